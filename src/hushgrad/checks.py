@@ -1,0 +1,30 @@
+"""Checks on settings, with uniform messages. Each rejects NaN and returns a plain Python value."""
+
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral, Real
+
+from hushgrad.errors import SettingError
+
+
+def number(name: str, value: object, constraint: str, holds: Callable[[float], bool]) -> float:
+    """`value` as a float, if `holds`; `constraint` says the same in words."""
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or not holds(float(value)):
+        raise SettingError(f"{name} must be {constraint}, but is {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    return number(name, value, "a finite number above 0", lambda x: 0 < x < math.inf)
+
+
+def count(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SettingError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+    return value

@@ -1,0 +1,33 @@
+"""Everything Hushgrad raises or warns with. A message states the value, the constraint and the remedy."""
+
+
+class HushgradError(Exception):
+    """The base of every error that Hushgrad raises on purpose."""
+
+
+class SettingError(HushgradError, ValueError):
+    """A setting makes no sense, alone or beside another."""
+
+
+class DataError(HushgradError, ValueError):
+    """Data or a file cannot be used as given."""
+
+
+class ModelError(HushgradError, ValueError):
+    """A model or loss cannot be trained privately as given."""
+
+
+class OutputError(HushgradError):
+    """A result cannot be written, or would overwrite an earlier one."""
+
+
+class BudgetExceeded(HushgradError):
+    """A release would spend more than was accounted for."""
+
+
+class UtilityWarning(UserWarning):
+    """The guarantee holds, but the model is unlikely to be what was hoped for."""
+
+
+class SlowPathWarning(UserWarning):
+    """Gradients are exact, but are computed one example at a time."""
