@@ -1,0 +1,89 @@
+"""The least noise that keeps a plan within a target epsilon."""
+
+import math
+from collections.abc import Callable
+
+from hushgrad import checks
+from hushgrad.accounting import composition, limits
+from hushgrad.errors import SettingError
+
+_SMALLEST_TARGET, _LARGEST_TARGET = 1e-6, 1e6
+_UNSPENT = 1e-3  # the share of the target that may go unused
+_MOST_PROBES = 60
+
+
+def calibrate(
+    *,
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    steps: int,
+    adjacency: str = "add-remove",
+    method: str = "pld",
+) -> float:
+    """A noise multiplier whose reported epsilon is at most `epsilon`, and within about 0.1% of it.
+
+    The other arguments are those of `hushgrad.epsilon`.
+    """
+    target = checks.number(
+        "epsilon",
+        epsilon,
+        f"between {_SMALLEST_TARGET:g} and {_LARGEST_TARGET:g}",
+        lambda x: _SMALLEST_TARGET <= x <= _LARGEST_TARGET,
+    )
+    delta = limits.delta(delta)
+    sample_rate = limits.rate("sample_rate", sample_rate)
+    steps = limits.steps(steps, least=1)
+
+    def cost(multiplier: float) -> float:
+        return composition.epsilon(
+            sample_rate=sample_rate,
+            noise_multiplier=multiplier,
+            steps=steps,
+            delta=delta,
+            adjacency=adjacency,
+            method=method,
+        )
+
+    multiplier = _search(cost, target, _first_guess(target, delta, sample_rate, steps))
+    if multiplier == math.inf:
+        raise SettingError(
+            f"epsilon {target!r} at delta {delta!r} is out of reach for any noise multiplier up to "
+            f"{limits.LARGEST_MULTIPLIER:g}. Raise epsilon or delta, or take fewer steps."
+        )
+    return multiplier
+
+
+def _first_guess(target: float, delta: float, rate: float, steps: int) -> float:
+    """Treats the total loss as normal. That only picks where the search starts."""
+    deviations = 0.85 * math.sqrt(-2 * math.log(delta))
+    shift = 2 * target / (math.sqrt(deviations**2 + 2 * target) + deviations)
+    return 1 / math.sqrt(math.log1p((shift / max(rate, limits.SMALLEST_RATE)) ** 2 / steps))
+
+
+def _search(cost: Callable[[float], float], target: float, multiplier: float) -> float:
+    """The smallest multiplier seen to cost at most `target`, or infinity.
+
+    Log cost is nearly linear in log multiplier, so secant steps arrive in a few probes. Where one would leave
+    the bracket, or the bracket is slow to close, it is halved instead.
+    """
+    aim = target * (1 - _UNSPENT / 2)
+    too_small, sufficient = 0.0, math.inf
+    previous: tuple[float, float] | None = None
+    for probe in range(_MOST_PROBES):
+        multiplier = min(max(multiplier, limits.SMALLEST_MULTIPLIER), limits.LARGEST_MULTIPLIER)
+        if not too_small < multiplier < sufficient or sufficient < too_small * (1 + 1e-6):
+            break
+        spent = cost(multiplier)
+        if target * (1 - _UNSPENT) <= spent <= target:
+            return multiplier
+        too_small, sufficient = (too_small, multiplier) if spent <= target else (multiplier, sufficient)
+
+        position, miss = math.log(multiplier), math.log(max(spent / aim, 1e-6))
+        slope = (miss - previous[1]) / (position - previous[0]) if previous else -2.0
+        previous = position, miss
+        multiplier *= math.exp(min(max(-miss / min(slope, -0.1), -2.0), 2.0))
+        bracketed = too_small > 0 and sufficient < math.inf
+        if bracketed and (not too_small < multiplier < sufficient or (probe > 5 and probe % 2 == 0)):
+            multiplier = math.sqrt(too_small * sufficient)
+    return sufficient

@@ -1,0 +1,88 @@
+"""The epsilon of a plan that is fixed in advance: one repeated step, or a mixture of events."""
+
+import math
+from collections.abc import Sequence
+
+from hushgrad import checks
+from hushgrad.accounting import analytic, limits, pld, rdp
+from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Poisson
+from hushgrad.accounting.pairs import Composition, NoiselessError
+
+METHODS = ("pld", "rdp")
+
+# The number of steps that each distinct mechanism runs for.
+Plan = dict[tuple[Poisson, Gaussian], int]
+
+
+def epsilon(
+    *,
+    sample_rate: float,
+    noise_multiplier: float,
+    steps: int,
+    delta: float,
+    adjacency: str = "add-remove",
+    method: str = "pld",
+) -> float:
+    """An upper bound on the epsilon of `steps` Poisson-sampled Gaussian releases.
+
+    Args:
+        sample_rate: The probability that a unit joins a step.
+        noise_multiplier: The noise's standard deviation over the clipping bound. 0 gives infinity.
+        steps: The number of releases. 0 gives 0.
+        delta: The delta at which epsilon is stated.
+        adjacency: How neighbouring data sets differ: "add-remove", "zero-out" or "replace".
+        method: "pld", the smaller of the privacy-loss-distribution and Renyi bounds; or "rdp", the latter.
+    """
+    sampling = Poisson(rate=limits.rate("sample_rate", sample_rate))
+    plan = {(sampling, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
+    return _plan_epsilon(plan, delta, adjacency, method)
+
+
+def composed_epsilon(events: Sequence[Event], *, delta: float, adjacency: str, method: str = "pld") -> float:
+    """An upper bound on the epsilon of all `events` together, whose settings were fixed in advance."""
+    return _plan_epsilon(plan_of(events), delta, adjacency, method)
+
+
+def plan_of(events: Sequence[Event]) -> Plan:
+    """The steps of `events` by mechanism, if they are within the accountant's limits."""
+    limits.instance("events", events, tuple, list)
+    plan: Plan = {}
+    for event in events:
+        limits.instance("each of events", event, Event)
+        mechanism = event.sampling, event.noise
+        plan[mechanism] = plan.get(mechanism, 0) + event.steps
+    limits.steps(sum(plan.values()), name="the total of steps over events")
+    checks.number(
+        "the number of events that differ in sampling or noise",
+        len(plan),
+        f"at most {limits.MOST_MECHANISMS}",
+        lambda x: x <= limits.MOST_MECHANISMS,
+    )
+    return plan
+
+
+def _plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float:
+    delta = limits.delta(delta)
+    checks.choice("adjacency", adjacency, ADJACENCIES)
+    checks.choice("method", method, METHODS)
+    try:
+        directions = _directions(plan, adjacency)
+    except NoiselessError:
+        return math.inf
+    if not directions:
+        return 0.0
+    renyi = rdp.epsilon(directions, delta)
+    if method == "rdp":
+        return renyi
+    shift = analytic.combined_shift(directions[0])
+    return min(renyi, pld.epsilon(directions, delta) if shift is None else analytic.epsilon(shift, delta))
+
+
+def _directions(plan: Plan, adjacency: str) -> list[Composition]:
+    """The distinct compositions to bound. The same two neighbours face each other in every step."""
+    both_ways = [
+        [(pair, steps) for pair in sampling.pairs(noise, adjacency)]
+        for (sampling, noise), steps in plan.items()
+        if steps
+    ]
+    return list(dict.fromkeys(zip(*both_ways, strict=True)))

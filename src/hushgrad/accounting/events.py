@@ -1,0 +1,106 @@
+"""What was released: a query, the sampling in front of it, the noise behind it, and how many times.
+
+A new kind of noise supplies `pair`, a new sampler supplies `pairs`, and each joins its table of kinds.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hushgrad import checks
+from hushgrad.accounting import limits
+from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair
+
+ADJACENCIES = ("add-remove", "zero-out", "replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gaussian:
+    """Gaussian noise whose standard deviation is `noise_multiplier` times the clipping bound."""
+
+    kind: ClassVar[str] = "gaussian"
+    noise_multiplier: float
+
+    def __post_init__(self) -> None:
+        multiplier = checks.number(
+            "noise_multiplier",
+            self.noise_multiplier,
+            "a finite number of at least 0",
+            lambda x: 0 <= x < math.inf,
+        )
+        limits.settle(self, noise_multiplier=multiplier)
+
+    def pair(self, up: float, down: float) -> Pair:
+        """Noise moved up by the bound with probability `up`, against noise moved down with `down`."""
+        if self.noise_multiplier < limits.SMALLEST_MULTIPLIER:
+            raise NoiselessError
+        shift = 1 / min(self.noise_multiplier, limits.LARGEST_MULTIPLIER)
+        if down == 1:
+            return GaussianPair(shift=shift * (2 if up else 1), up=1.0, down=0.0)
+        return GaussianPair(shift=shift, up=up, down=down)
+
+    def describe(self) -> str:
+        return f"Gaussian, standard deviation {self.noise_multiplier!r} times the clipping threshold"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Poisson:
+    """Each unit joins each step independently, with probability `rate`."""
+
+    kind: ClassVar[str] = "poisson"
+    rate: float
+
+    def __post_init__(self) -> None:
+        limits.settle(self, rate=limits.rate("rate", self.rate))
+
+    def pairs(self, noise: Gaussian, adjacency: str) -> tuple[Pair, Pair]:
+        """The dominating pairs for the two orders in which neighbours can be compared."""
+        rate = max(self.rate, limits.SMALLEST_RATE)
+        if adjacency == "replace":
+            return noise.pair(rate, rate), noise.pair(rate, rate)
+        # A unit that contributes zero and one that is absent give the same sum, as no other draw changes.
+        return noise.pair(rate, 0.0), noise.pair(0.0, rate)
+
+    def describe(self) -> str:
+        return f"Poisson: each unit joins each step independently with probability {self.rate!r}"
+
+
+NOISES = {Gaussian.kind: Gaussian}
+SAMPLINGS = {Poisson.kind: Poisson}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClippedSum:
+    """A sum of contributions, each clipped to L2 norm `bound`. It describes; epsilon does not depend on it.
+
+    `contribution` says what is clipped, `bound_choice` how the bound was chosen, and `normalisation` how the
+    loss and the sum are scaled.
+    """
+
+    contribution: str
+    bound: float
+    bound_choice: str
+    normalisation: str
+
+    def __post_init__(self) -> None:
+        for name in ("contribution", "bound_choice", "normalisation"):
+            limits.text(name, getattr(self, name))
+        limits.settle(self, bound=checks.positive("bound", self.bound))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """`steps` noised releases of `query`, each on a fresh sample."""
+
+    purpose: str
+    query: ClippedSum
+    sampling: Poisson
+    noise: Gaussian
+    steps: int
+
+    def __post_init__(self) -> None:
+        limits.text("purpose", self.purpose)
+        limits.instance("query", self.query, ClippedSum)
+        limits.instance("sampling", self.sampling, *SAMPLINGS.values())
+        limits.instance("noise", self.noise, *NOISES.values())
+        limits.settle(self, steps=limits.steps(self.steps))

@@ -1,0 +1,48 @@
+"""The range of settings that the accountant takes, and the checks that its public names share."""
+
+from hushgrad import checks
+from hushgrad.errors import SettingError
+
+MOST_STEPS = 10**9
+MOST_MECHANISMS = 256
+SMALLEST_DELTA = 1e-30
+LONGEST_TEXT = 10_000
+
+# Past these three, a setting is accounted as a less private one, which keeps the arithmetic in range.
+SMALLEST_MULTIPLIER = 1e-4
+LARGEST_MULTIPLIER = 1e9
+SMALLEST_RATE = 1e-12
+
+
+def delta(value: object) -> float:
+    return checks.number(
+        "delta", value, f"at least {SMALLEST_DELTA:g} and below 1", lambda x: SMALLEST_DELTA <= x < 1
+    )
+
+
+def rate(name: str, value: object) -> float:
+    return checks.number(name, value, "above 0 and at most 1", lambda x: 0 < x <= 1)
+
+
+def steps(value: object, *, name: str = "steps", least: int = 0) -> int:
+    whole = checks.count(name, value, least=least)
+    checks.number(name, whole, f"at most {MOST_STEPS:,}", lambda x: x <= MOST_STEPS)
+    return whole
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or len(value) > LONGEST_TEXT:
+        raise SettingError(f"{name} must be text of 1 to {LONGEST_TEXT:,} characters, but is {value!r:.80}.")
+    return value
+
+
+def instance(name: str, value: object, *types: type) -> None:
+    if not isinstance(value, types):
+        wanted = " or ".join(kind.__name__ for kind in types)
+        raise SettingError(f"{name} must be of type {wanted}, but is {value!r:.80}.")
+
+
+def settle(frozen: object, **checked: object) -> None:
+    """Store the plain values that the checks returned on a frozen dataclass."""
+    for name, value in checked.items():
+        object.__setattr__(frozen, name, value)

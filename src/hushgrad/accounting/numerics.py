@@ -1,0 +1,41 @@
+"""Small numerical routines that the accountants share."""
+
+import math
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# A generous bound on the relative error of one library function, or of one stage of an FFT.
+ROUND_OFF = 4 * sys.float_info.epsilon
+
+
+def log_sum_exp(terms: Floats) -> float:
+    largest = float(terms.max())
+    # Raising negligible terms errs upwards, and keeps `exp` off its slow subnormal path.
+    return largest + math.log(np.exp(np.maximum(terms - largest, -700.0)).sum())
+
+
+def minimise(
+    function: Callable[[float], float], low: float, high: float, *, precision: float
+) -> tuple[float, float]:
+    """The argument and value at the bottom of a function with one valley, to a relative `precision`.
+
+    This is a golden-section search on a logarithmic scale. Every caller minimises over a family of valid
+    bounds, so missing the bottom costs tightness and never correctness.
+    """
+    golden = (3 - math.sqrt(5)) / 2
+    near, far = math.log(low), math.log(high)
+    best = near + golden * (far - near)
+    lowest = function(math.exp(best))
+    while abs(far - near) > precision:
+        probe = best + golden * (far - best)
+        value = function(math.exp(probe))
+        if value < lowest:
+            near, best, lowest = best, probe, value
+        else:
+            near, far = probe, near
+    return math.exp(best), lowest

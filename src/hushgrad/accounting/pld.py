@@ -1,0 +1,154 @@
+"""The privacy-loss-distribution accountant.
+
+delta(epsilon) is the mean of max(0, 1 - exp(epsilon - loss)), where the loss is a sum over steps. Each step
+is put on a grid, tilted by exp(tilt * loss) so that the losses which decide delta are not lost in the FFT's
+round-off, and convolved. Every grid gives a valid bound; finer ones are tried until it is tight.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.fft import next_fast_len
+
+from hushgrad.accounting import rdp
+from hushgrad.accounting.convolution import Summand, convolve
+from hushgrad.accounting.grid import LossGrid, discretise
+from hushgrad.accounting.numerics import ROUND_OFF, minimise
+from hushgrad.accounting.pairs import Composition
+
+_RELATIVE_EXCESS = 1.5e-4  # what the grid may add to epsilon
+_NEGLIGIBLE_EPSILON = 1e-4  # below this, the excess allowed stops shrinking
+_TRUNCATED_SHARE = 1e-5  # of delta, spent on cutting off the steps' tails
+_OUTSIDE_WINDOW = 1e-15  # tilted mass on either side of the FFT's window
+_FIRST_BINS = 128
+_FINEST_SPACING = 2.0**-44
+_MOST_PASSES = 12
+# These bound time and memory. Spacings round down to a power of two, so a grid can be twice as large.
+_MOST_STEP_BINS = 2**17
+_MOST_WINDOW_BINS = 2**20
+_MOST_FULL_GRIDS = 4
+
+
+def epsilon(directions: Sequence[Composition], delta: float) -> float:
+    worst = 0.0
+    for composition in directions:
+        worst = max(worst, _refined_epsilon(composition, delta, enough=worst))
+    return worst
+
+
+def _refined_epsilon(composition: Composition, delta: float, *, enough: float) -> float:
+    """A bound for one direction, tightened no further once it is at most `enough`."""
+    steps = sum(count for _, count in composition)
+    tail = _TRUNCATED_SHARE * delta / steps
+    ranges = [pair.loss_range(tail) for pair, _ in composition]
+    widest = max(max(high, 0) - min(low, 0) for low, high in ranges)
+    share = min(1.0, _MOST_FULL_GRIDS / len(composition))
+    finest = max(_FINEST_SPACING, widest / (share * _MOST_STEP_BINS))
+
+    def spacing_for(estimate: float, decay: float) -> float:
+        # Splitting a loss between neighbours adds spacing^2 / 6 to its variance and half that to its mean.
+        excess = _RELATIVE_EXCESS * max(estimate, _NEGLIGIBLE_EPSILON)
+        return _power_of_two(max(finest, math.sqrt(12 * excess / (steps * (1 + decay)))))
+
+    best = math.inf
+    spacing = _power_of_two(max(finest, widest / _FIRST_BINS))
+    for _ in range(_MOST_PASSES):
+        grids = [(discretise(pair, spacing=spacing, tail=tail), count) for pair, count in composition]
+        total = _TotalLoss(grids=grids, spacing=spacing)
+        finite_delta = delta - total.infinite()
+        tilt, estimate = total.chernoff_epsilon(finite_delta)
+        best = min(best, estimate)
+        if best <= enough:
+            break
+        wanted = spacing_for(best, tilt)
+        if wanted >= spacing:
+            first, size = total.window(tilt)
+            affordable = _power_of_two(size * spacing / (share * _MOST_WINDOW_BINS))
+            if affordable > spacing:
+                spacing = finest = affordable
+                continue
+            estimate, decay = total.convolved_epsilon(finite_delta, tilt=tilt, first=first, size=size)
+            best = min(best, estimate)
+            wanted = max(affordable, spacing_for(best, decay))
+            if best <= enough or wanted >= spacing:
+                break
+        spacing = wanted
+    return best
+
+
+def _power_of_two(spacing: float) -> float:
+    """Rounded down, so that grid points are exact and nearby settings share a grid."""
+    return 2.0 ** math.floor(math.log2(spacing))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TotalLoss:
+    """The sum of the steps' losses, each on a grid of the same spacing."""
+
+    grids: list[tuple[LossGrid, int]]
+    spacing: float
+
+    def infinite(self) -> float:
+        return sum(count * grid.infinite for grid, count in self.grids) * (1 + 1e-9)
+
+    def log_moment(self, tilt: float) -> float:
+        """Raised by enough to cover the relative error of the masses, which compounds over the steps."""
+        moments = [(grid.log_moment(tilt), count) for grid, count in self.grids]
+        return sum(count * (moment + 64 * ROUND_OFF * (2 + abs(moment))) for moment, count in moments)
+
+    def chernoff_epsilon(self, delta: float) -> tuple[float, float]:
+        """The tilt that centres the loss near epsilon, and the bound that its moment gives."""
+        return minimise(
+            lambda tilt: rdp.convert(self.log_moment(tilt), tilt, delta),
+            rdp.SMALLEST_TILT / max(1.0, self.spacing),
+            4 / self.spacing,
+            precision=0.05,
+        )
+
+    def window(self, tilt: float) -> tuple[int, int]:
+        """The first grid point and size of a window that holds nearly all of the tilted loss."""
+        # The moment that normalises the tilted loss must not be the raised one.
+        base = sum(count * grid.log_moment(tilt) for grid, count in self.grids)
+
+        def reach(sign: int) -> int:
+            def chernoff(extra: float) -> float:
+                return (self.log_moment(tilt + sign * extra) - base - math.log(_OUTSIDE_WINDOW)) / extra
+
+            _, loss = minimise(chernoff, 1e-7 / self.spacing, 40 / self.spacing, precision=0.2)
+            return sign * math.ceil(loss / self.spacing)
+
+        first = reach(-1) - 1
+        return first, next_fast_len(max(reach(1) - first + 2, 16), real=True)
+
+    def convolved_epsilon(self, delta: float, *, tilt: float, first: int, size: int) -> tuple[float, float]:
+        """A bound on epsilon, and the rate at which log delta falls there."""
+        summands = (Summand(grid.first, grid.tilted(tilt), count) for grid, count in self.grids)
+        masses, error = convolve(summands, first=first, size=size)
+        masses = np.maximum(masses, 0.0)
+        excesses = np.arange(size) * self.spacing
+        weights = np.exp(-np.minimum(tilt * excesses, 300.0)) * -np.expm1(-excesses)
+        charged = error * math.sqrt(weights @ weights) + _OUTSIDE_WINDOW * math.exp(rdp.log_peak_weight(tilt))
+        log_moment = self.log_moment(tilt)
+
+        def log_overshoot(index: int) -> float:
+            """The log of the bound on delta at a grid point, over the delta allowed."""
+            untilt = tilt * (first + index) * self.spacing
+            tilted_delta = masses[index:] @ weights[: size - index] + charged
+            return math.log(tilted_delta / delta) + log_moment - untilt + ROUND_OFF * (size + abs(untilt))
+
+        low, high = 0, size - 1
+        if log_overshoot(high) > 0:
+            return math.inf, tilt
+        if log_overshoot(low) <= 0:
+            return first * self.spacing, tilt
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if log_overshoot(middle) > 0 else (low, middle)
+
+        # Delta is convex in exp(epsilon), so the chord between two bounds is a bound too.
+        above, below = log_overshoot(low), log_overshoot(high)
+        remaining = math.exp(-above) * math.expm1(below) / math.expm1(below - above)
+        retreat = math.log1p(min(remaining, 1 - 1e-12) * math.expm1(-self.spacing))
+        return (first + high) * self.spacing + retreat, (above - below) / self.spacing
