@@ -35,6 +35,12 @@ def calibrate(
     sample_rate = limits.rate("sample_rate", sample_rate)
     steps = limits.steps(steps, least=1)
 
+    if sample_rate < 1 and delta >= (ever_drawn := -math.expm1(steps * math.log1p(-sample_rate))):
+        raise SettingError(
+            f"delta must be below {ever_drawn:.3g}, the chance that a unit is ever sampled, "
+            f"but is {delta!r}: it would be met with no noise at all. Lower delta."
+        )
+
     def cost(multiplier: float) -> float:
         return composition.epsilon(
             sample_rate=sample_rate,

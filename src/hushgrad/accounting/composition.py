@@ -52,12 +52,7 @@ def plan_of(events: Sequence[Event]) -> Plan:
         mechanism = event.sampling, event.noise
         plan[mechanism] = plan.get(mechanism, 0) + event.steps
     limits.steps(sum(plan.values()), name="the total of steps over events")
-    checks.number(
-        "the number of events that differ in sampling or noise",
-        len(plan),
-        f"at most {limits.MOST_MECHANISMS}",
-        lambda x: x <= limits.MOST_MECHANISMS,
-    )
+    limits.at_most("the number of events that differ in sampling or noise", len(plan), limits.MOST_MECHANISMS)
     return plan
 
 

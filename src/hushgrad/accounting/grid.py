@@ -37,7 +37,7 @@ def discretise(pair: Pair, *, spacing: float, tail: float) -> LossGrid:
     """
     low, high = pair.loss_range(tail)
     first = math.floor(low / spacing) - 1
-    losses = np.arange(first, math.ceil(high / spacing) + 2) * spacing
+    losses = np.arange(first, math.ceil(high / spacing) + 2, dtype=np.float64) * spacing
     p, q = pair.masses(losses)
     inner = slice(1, -1)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -1,7 +1,6 @@
 """A privacy guarantee that a reviewer can read, and can recompute from its file alone."""
 
 import json
-import math
 import os
 import re
 from dataclasses import dataclass
@@ -103,7 +102,7 @@ class Guarantee:
         except (SettingError, OverflowError) as error:
             raise DataError(f"The guarantee is malformed: {error}") from error
         if stated < guarantee.epsilon * (1 - _RELATIVE_TOLERANCE) - _ABSOLUTE_TOLERANCE:
-            cost = format_epsilon(guarantee.epsilon) if guarantee.epsilon < math.inf else "infinity"
+            cost = format_epsilon(guarantee.epsilon)
             raise DataError(
                 f"The guarantee states epsilon {stated!r}, but its events cost {cost}. "
                 "It was altered or damaged: do not rely on it, and get the original."

@@ -25,9 +25,13 @@ def rate(name: str, value: object) -> float:
 
 
 def steps(value: object, *, name: str = "steps", least: int = 0) -> int:
-    whole = checks.count(name, value, least=least)
-    checks.number(name, whole, f"at most {MOST_STEPS:,}", lambda x: x <= MOST_STEPS)
-    return whole
+    return at_most(name, checks.count(name, value, least=least), MOST_STEPS)
+
+
+def at_most(name: str, value: int, most: int) -> int:
+    if value > most:
+        raise SettingError(f"{name} must be at most {most:,}, but is {value!r:.80}.")
+    return value
 
 
 def text(name: str, value: object) -> str:

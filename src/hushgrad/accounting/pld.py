@@ -1,8 +1,9 @@
 """The privacy-loss-distribution accountant.
 
 delta(epsilon) is the mean of max(0, 1 - exp(epsilon - loss)), where the loss is a sum over steps. Each step
-is put on a grid, tilted by exp(tilt * loss) so that the losses which decide delta are not lost in the FFT's
-round-off, and convolved. Every grid gives a valid bound; finer ones are tried until it is tight.
+is put on a grid and convolved. For a small delta the masses are first tilted by exp(tilt * loss), so that the
+losses which decide it are not drowned in the FFT's round-off. Every grid and every tilt gives a valid bound;
+better ones are tried until it is tight.
 """
 
 import math
@@ -20,13 +21,14 @@ from hushgrad.accounting.pairs import Composition
 
 _RELATIVE_EXCESS = 1.5e-4  # what the grid may add to epsilon
 _NEGLIGIBLE_EPSILON = 1e-4  # below this, the excess allowed stops shrinking
-_TRUNCATED_SHARE = 1e-5  # of delta, spent on cutting off the steps' tails
-_OUTSIDE_WINDOW = 1e-15  # tilted mass on either side of the FFT's window
+_TRUNCATED_SHARE = 1e-5  # of delta, spent on the steps' tails, and again on the sum's
+_LEAST_OUTSIDE_WINDOW = 1e-15  # a wider window would gain less than round-off loses
+_TILT_BELOW_DELTA = 5e-7  # above it round-off is negligible, and tilting would only widen the window
 _FIRST_BINS = 128
 _FINEST_SPACING = 2.0**-44
 _MOST_PASSES = 12
 # These bound time and memory. Spacings round down to a power of two, so a grid can be twice as large.
-_MOST_STEP_BINS = 2**17
+_MOST_STEP_BINS = 2**18
 _MOST_WINDOW_BINS = 2**20
 _MOST_FULL_GRIDS = 4
 
@@ -56,25 +58,31 @@ def _refined_epsilon(composition: Composition, delta: float, *, enough: float) -
     spacing = _power_of_two(max(finest, widest / _FIRST_BINS))
     for _ in range(_MOST_PASSES):
         grids = [(discretise(pair, spacing=spacing, tail=tail), count) for pair, count in composition]
-        total = _TotalLoss(grids=grids, spacing=spacing)
-        finite_delta = delta - total.infinite()
-        tilt, estimate = total.chernoff_epsilon(finite_delta)
+        infinite = sum(count * grid.infinite for grid, count in grids) * (1 + 1e-9)
+        total = _TotalLoss(grids=grids, spacing=spacing, delta=delta - infinite)
+        estimate, decay = total.chernoff_epsilon()
         best = min(best, estimate)
         if best <= enough:
             break
-        wanted = spacing_for(best, tilt)
-        if wanted >= spacing:
-            first, size = total.window(tilt)
-            affordable = _power_of_two(size * spacing / (share * _MOST_WINDOW_BINS))
-            if affordable > spacing:
-                spacing = finest = affordable
-                continue
-            estimate, decay = total.convolved_epsilon(finite_delta, tilt=tilt, first=first, size=size)
-            best = min(best, estimate)
-            wanted = max(affordable, spacing_for(best, decay))
-            if best <= enough or wanted >= spacing:
-                break
-        spacing = wanted
+        if spacing_for(best, decay) < spacing:
+            spacing = spacing_for(best, decay)
+            continue
+
+        aimed_at, tilted = best, delta < _TILT_BELOW_DELTA
+        tilt = total.tilt_towards(aimed_at) if tilted else total.tilts[0]
+        first, size = total.window(tilt)
+        affordable = _power_of_two(size * spacing / (share * _MOST_WINDOW_BINS))
+        if affordable > spacing:
+            spacing = finest = affordable
+            continue
+        estimate, decay = total.convolved_epsilon(tilt=tilt, first=first, size=size)
+        best = min(best, estimate)
+        wanted = max(affordable, spacing_for(best, decay))
+        # With a heavy tail the Chernoff bound is far too high, and so was the tilt aimed at it.
+        misaimed = tilted and best < 0.7 * aimed_at
+        if best <= enough or (wanted >= spacing and not misaimed):
+            break
+        spacing = min(spacing, wanted)
     return best
 
 
@@ -85,27 +93,42 @@ def _power_of_two(spacing: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class _TotalLoss:
-    """The sum of the steps' losses, each on a grid of the same spacing."""
+    """The sum of the steps' finite losses, each on a grid of the same spacing, and the delta left for it."""
 
     grids: list[tuple[LossGrid, int]]
     spacing: float
+    delta: float
 
-    def infinite(self) -> float:
-        return sum(count * grid.infinite for grid, count in self.grids) * (1 + 1e-9)
+    @property
+    def tilts(self) -> tuple[float, float]:
+        """From as good as none, to the steepest that the grid resolves."""
+        return rdp.SMALLEST_TILT / max(1.0, self.spacing), 4 / self.spacing
+
+    @property
+    def outside_window(self) -> float:
+        """The tilted mass that may lie on each side of the window."""
+        return max(_LEAST_OUTSIDE_WINDOW, _TRUNCATED_SHARE * self.delta)
 
     def log_moment(self, tilt: float) -> float:
         """Raised by enough to cover the relative error of the masses, which compounds over the steps."""
         moments = [(grid.log_moment(tilt), count) for grid, count in self.grids]
         return sum(count * (moment + 64 * ROUND_OFF * (2 + abs(moment))) for moment, count in moments)
 
-    def chernoff_epsilon(self, delta: float) -> tuple[float, float]:
-        """The tilt that centres the loss near epsilon, and the bound that its moment gives."""
-        return minimise(
-            lambda tilt: rdp.convert(self.log_moment(tilt), tilt, delta),
-            rdp.SMALLEST_TILT / max(1.0, self.spacing),
-            4 / self.spacing,
+    def chernoff_epsilon(self) -> tuple[float, float]:
+        """A loose bound on epsilon that needs no FFT, and the rate at which its log delta falls."""
+        tilt, bound = minimise(
+            lambda tilt: rdp.convert(self.log_moment(tilt), tilt, self.delta), *self.tilts, precision=0.05
+        )
+        return bound, tilt
+
+    def tilt_towards(self, epsilon: float) -> float:
+        """The tilt under which an error in the masses counts least in the delta at `epsilon`."""
+        tilt, _ = minimise(
+            lambda tilt: self.log_moment(tilt) - tilt * epsilon + rdp.log_peak_weight(tilt),
+            *self.tilts,
             precision=0.05,
         )
+        return tilt
 
     def window(self, tilt: float) -> tuple[int, int]:
         """The first grid point and size of a window that holds nearly all of the tilted loss."""
@@ -114,7 +137,7 @@ class _TotalLoss:
 
         def reach(sign: int) -> int:
             def chernoff(extra: float) -> float:
-                return (self.log_moment(tilt + sign * extra) - base - math.log(_OUTSIDE_WINDOW)) / extra
+                return (self.log_moment(tilt + sign * extra) - base - math.log(self.outside_window)) / extra
 
             _, loss = minimise(chernoff, 1e-7 / self.spacing, 40 / self.spacing, precision=0.2)
             return sign * math.ceil(loss / self.spacing)
@@ -122,21 +145,23 @@ class _TotalLoss:
         first = reach(-1) - 1
         return first, next_fast_len(max(reach(1) - first + 2, 16), real=True)
 
-    def convolved_epsilon(self, delta: float, *, tilt: float, first: int, size: int) -> tuple[float, float]:
+    def convolved_epsilon(self, *, tilt: float, first: int, size: int) -> tuple[float, float]:
         """A bound on epsilon, and the rate at which log delta falls there."""
         summands = (Summand(grid.first, grid.tilted(tilt), count) for grid, count in self.grids)
         masses, error = convolve(summands, first=first, size=size)
         masses = np.maximum(masses, 0.0)
         excesses = np.arange(size) * self.spacing
         weights = np.exp(-np.minimum(tilt * excesses, 300.0)) * -np.expm1(-excesses)
-        charged = error * math.sqrt(weights @ weights) + _OUTSIDE_WINDOW * math.exp(rdp.log_peak_weight(tilt))
+        charged = error * math.sqrt(weights @ weights)
+        charged += self.outside_window * math.exp(rdp.log_peak_weight(tilt))
         log_moment = self.log_moment(tilt)
 
         def log_overshoot(index: int) -> float:
             """The log of the bound on delta at a grid point, over the delta allowed."""
             untilt = tilt * (first + index) * self.spacing
             tilted_delta = masses[index:] @ weights[: size - index] + charged
-            return math.log(tilted_delta / delta) + log_moment - untilt + ROUND_OFF * (size + abs(untilt))
+            rounding = ROUND_OFF * (size + abs(untilt))
+            return math.log(tilted_delta / self.delta) + log_moment - untilt + rounding
 
         low, high = 0, size - 1
         if log_overshoot(high) > 0:

@@ -5,6 +5,7 @@ Orders are written as a tilt, the order minus 1, and range over the real numbers
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from hushgrad.accounting.numerics import minimise
 from hushgrad.accounting.pairs import Composition
@@ -24,10 +25,15 @@ def convert(log_moment: float, tilt: float, delta: float) -> float:
 
 
 def epsilon(directions: Sequence[Composition], delta: float) -> float:
-    def bound(composition: Composition, tilt: float) -> float:
-        return convert(sum(steps * pair.log_moment(tilt) for pair, steps in composition), tilt, delta)
+    worst, tilt = 0.0, 1.0
+    for composition in directions:
+        bound = partial(_bound, composition, delta)
+        # The order that suited one direction usually shows at once that the next costs no more.
+        if bound(tilt) > worst:
+            tilt, least = minimise(bound, SMALLEST_TILT, _LARGEST_TILT, precision=1e-3)
+            worst = max(worst, least)
+    return worst
 
-    # The first direction is the costlier one, so it picks the order, and the others are only checked there.
-    first, *others = directions
-    tilt, least = minimise(lambda tilt: bound(first, tilt), SMALLEST_TILT, _LARGEST_TILT, precision=1e-3)
-    return max(0.0, least, *(bound(other, tilt) for other in others))
+
+def _bound(composition: Composition, delta: float, tilt: float) -> float:
+    return convert(sum(steps * pair.log_moment(tilt) for pair, steps in composition), tilt, delta)

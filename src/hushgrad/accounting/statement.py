@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _WIDTH = 100
 _LABEL_WIDTH = 20
+_BULLET = "- "
 _WEAK_EPSILON = 10
 
 _CHANGES = {
@@ -96,7 +97,7 @@ def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
 
 def _scope(guarantee: "Guarantee") -> list[tuple[str, str]]:
     def listed(label: str, items: tuple[str, ...]) -> list[tuple[str, str]]:
-        return [("" if index else label, f"- {item}") for index, item in enumerate(dict.fromkeys(items))]
+        return [("" if index else label, _BULLET + item) for index, item in enumerate(dict.fromkeys(items))]
 
     return [
         ("Trust", guarantee.trust),
@@ -115,6 +116,5 @@ def _rows(rows: list[tuple[str, str]]) -> str:
 def _wrap(text: str, lead: str = "") -> str:
     # All text passes here. Escaping keeps a caller's words from steering a terminal or forging a row.
     shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-    return textwrap.fill(
-        shown, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
-    )
+    indent = " " * (len(lead) + (len(_BULLET) if shown.startswith(_BULLET) else 0))
+    return textwrap.fill(shown, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
