@@ -134,7 +134,9 @@ def accuracy(count: int, ranges: dict[str, tuple[float, float]], seed: int) -> N
         truth = inverted_epsilon(ours, **settings)
         if truth is not None:
             gaps["the truth"].append((ours, truth, settings))
-        if ours < 500 and (truth is None or ranges is USUAL):
+        # dp-accounting's own round-off grows with the steps, and swamps a delta that is small beside it.
+        trusted = settings["delta"] > 1e-14 * settings["steps"]
+        if trusted and ours < 500 and (truth is None or ranges is USUAL):
             gaps["dp-accounting"].append((ours, peer_epsilon(ours, **settings), settings))
 
     measures: dict[str, Callable[[float, float], float]] = {

@@ -13,6 +13,8 @@ from scipy import integrate, optimize, special
 
 from hushgrad import SettingError
 from hushgrad.accounting import ClippedSum, Event, Gaussian, Poisson, composed_epsilon, epsilon, pld
+from hushgrad.accounting.convolution import convolve
+from hushgrad.accounting.grid import discretise
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:hushgrad")
 
@@ -82,6 +84,32 @@ def test_the_grid_and_the_formula_both_bound_the_plain_gaussian(multiplier, step
     by_formula = epsilon(sample_rate=1, noise_multiplier=multiplier, steps=steps, delta=delta)
     assert gaussian_delta(shift, by_grid) <= delta < gaussian_delta(shift, by_grid * (1 - 5e-4))
     assert gaussian_delta(shift, by_formula) <= delta < gaussian_delta(shift, by_formula * (1 - 1e-9))
+
+
+def cut_tails_early(pair, *, spacing, tail):
+    return discretise(pair, spacing=spacing, tail=5e-8)
+
+
+def convolve_badly(summands, **window):
+    masses, error = convolve(summands, **window)
+    # From three deviations above the mean, which is short of epsilon.
+    indices = np.arange(len(masses))
+    mean = masses @ indices
+    lost = np.where(indices > mean + 3 * math.sqrt(masses @ (indices - mean) ** 2), 1e-10, 0)
+    return masses - lost, error + np.linalg.norm(lost)
+
+
+@pytest.mark.parametrize(
+    ("name", "cruder"),
+    [("discretise", cut_tails_early), ("_LEAST_OUTSIDE_WINDOW", 5e-6), ("convolve", convolve_badly)],
+)
+def test_each_numerical_shortcut_is_charged_to_delta(monkeypatch, name, cruder):
+    """The real errors are too small to see, so each is magnified in turn."""
+    tight = pld_of_direction([(1, 10, 100)], "remove", 1e-5)
+    monkeypatch.setattr(pld, name, cruder)
+    found = pld_of_direction([(1, 10, 100)], "remove", 1e-5)
+    assert gaussian_delta(1, found) <= 1e-5
+    assert tight < found < 1.05 * tight
 
 
 def test_replacing_without_sampling_doubles_the_sensitivity():
