@@ -100,15 +100,20 @@ def convolve_badly(summands, **window):
 
 
 @pytest.mark.parametrize(
-    ("name", "cruder"),
-    [("discretise", cut_tails_early), ("_LEAST_OUTSIDE_WINDOW", 5e-6), ("convolve", convolve_badly)],
+    ("name", "cruder", "true_delta"),
+    [
+        ("discretise", cut_tails_early, 1e-5),
+        ("convolve", convolve_badly, 1e-5),
+        # What wraps round from below hides what is lost above, so here the charge itself must show.
+        ("_LEAST_OUTSIDE_WINDOW", 5e-6, 1e-5 - 4e-6),
+    ],
 )
-def test_each_numerical_shortcut_is_charged_to_delta(monkeypatch, name, cruder):
+def test_each_numerical_shortcut_is_charged_to_delta(monkeypatch, name, cruder, true_delta):
     """The real errors are too small to see, so each is magnified in turn."""
     tight = pld_of_direction([(1, 10, 100)], "remove", 1e-5)
     monkeypatch.setattr(pld, name, cruder)
     found = pld_of_direction([(1, 10, 100)], "remove", 1e-5)
-    assert gaussian_delta(1, found) <= 1e-5
+    assert gaussian_delta(1, found) <= true_delta
     assert tight < found < 1.05 * tight
 
 
