@@ -1,0 +1,8 @@
+"""Learning problems: the sources that they come from, the built-in models, and training one to a release."""
+
+from hushgrad.tasks.recipes import Recipe
+from hushgrad.tasks.run import Outcome, Settings, train_task
+from hushgrad.tasks.sources import open_task
+from hushgrad.tasks.task import Task
+
+__all__ = ["Outcome", "Recipe", "Settings", "Task", "open_task", "train_task"]

@@ -1,0 +1,132 @@
+"""From a file's arrays to examples, or to a message that says what is wrong with them."""
+
+import math
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.tasks.encodings import ArrayEncoding, encoding_for
+from hushgrad.tasks.examples import Examples
+
+MOST_VALUES = 2**30
+MOST_CLASSES = 10_000
+_NUMERIC_KINDS = "biuf"
+
+
+class NamedArray(NamedTuple):
+    """An array, and what to call it in a message."""
+
+    name: str
+    values: np.ndarray
+
+
+class Split(NamedTuple):
+    inputs: NamedArray
+    labels: NamedArray
+
+
+def check_size(name: str, shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MOST_VALUES:
+        raise DataError(
+            f"{name} has shape {shape}, but an array may hold at most {MOST_VALUES:,} values. "
+            "For more, give a task file whose data set reads from disk."
+        )
+
+
+def examples_from_arrays(train: Split, test: Split | None, *, classes: int | None) -> Examples:
+    """Check and encode both splits. Without `classes`, the largest training label sets their number."""
+    if classes is not None and checks.count("classes", classes, least=2) > MOST_CLASSES:
+        raise SettingError(f"classes must be at most {MOST_CLASSES:,}, but is {classes!r}.")
+    splits = [train] if test is None else [train, test]
+    for split in splits:
+        _check_inputs(split.inputs)
+    labels = [_class_numbers(split) for split in splits]
+
+    origin = "as declared"
+    if classes is None:
+        classes, origin = int(labels[0].max()) + 1, "read from the largest training label"
+    if classes < 2:
+        raise DataError(f"Every label of {train.labels.name} is 0, but a classifier needs two classes.")
+    for split, numbers in zip(splits, labels, strict=True):
+        remedy = f"There are {classes} classes, {origin}; give their true number with --classes."
+        _refuse_rows(split.labels.name, numbers >= classes, f"a label above {classes - 1}", remedy)
+
+    encoding = encoding_for(*train.inputs)
+    if test is not None:
+        _check_alike(train.inputs, test.inputs, encoding)
+    encoded = [
+        (_encode(split.inputs, encoding), torch.from_numpy(numbers))
+        for split, numbers in zip(splits, labels, strict=True)
+    ]
+    return Examples(
+        train=encoded[0],
+        test=None if test is None else encoded[1],
+        encoding=asdict(encoding),
+        class_names=tuple(map(str, range(classes))),
+        public=(f"the number of classes, {classes}, {origin}", *encoding.public),
+    )
+
+
+def _check_inputs(inputs: NamedArray) -> None:
+    name, values = inputs
+    if values.dtype.kind not in _NUMERIC_KINDS:
+        raise DataError(f"{name} must hold real numbers, but has type {values.dtype}. Convert it first.")
+    if not 1 <= values.ndim <= 4:
+        raise DataError(
+            f"{name} has shape {values.shape}, but must be a table (rows, features), grey images "
+            "(rows, height, width), or colour images with the channels second or last."
+        )
+    if values.size == 0:
+        raise DataError(f"{name} is empty: its shape is {values.shape}.")
+
+
+def _class_numbers(split: Split) -> np.ndarray:
+    name, values = split.labels
+    rows = len(split.inputs.values)
+    numbering = "Number the classes 0, 1, 2 and so on."
+    if values.dtype.kind not in _NUMERIC_KINDS:
+        raise DataError(f"{name} must hold class numbers, but has type {values.dtype}. {numbering}")
+    if values.shape not in ((rows,), (rows, 1)):
+        one_hot = " If the labels are one-hot, save y.argmax(1)." if values.shape[:1] == (rows,) else ""
+        raise DataError(
+            f"{name} has shape {values.shape}, but must hold one label for each of the {rows:,} rows "
+            f"of {split.inputs.name}.{one_hot}"
+        )
+    numbers = values.reshape(rows).astype(np.float64)
+    _refuse_rows(name, ~np.isfinite(numbers), "a label that is NaN or infinite", "Drop unlabelled rows.")
+    _refuse_rows(name, numbers < 0, "a negative label", numbering)
+    _refuse_rows(name, numbers % 1 != 0, "a fractional label", f"Built-in models classify. {numbering}")
+    _refuse_rows(name, numbers >= MOST_CLASSES, f"a label of {MOST_CLASSES:,} or more", numbering)
+    return numbers.astype(np.int64)
+
+
+def _check_alike(train: NamedArray, test: NamedArray, encoding: ArrayEncoding) -> None:
+    if encoding_for(*test) != encoding:
+        raise DataError(
+            f"{test.name} has rows of shape {test.values.shape[1:]} and type {test.values.dtype}, but "
+            f"{train.name} has {train.values.shape[1:]} and {train.values.dtype}. Save both alike."
+        )
+
+
+def _encode(inputs: NamedArray, encoding: ArrayEncoding) -> torch.Tensor:
+    name, values = inputs
+    with np.errstate(over="ignore"):
+        rows = values.astype(np.float32, order="C")
+    if values.dtype.kind == "f":
+        _refuse_rows(
+            name,
+            np.logical_not(np.isfinite(rows).reshape(len(rows), -1).all(axis=1)),
+            "a value that is NaN, infinite or too large for float32",
+            "Replace such values by a fixed constant, not by a statistic of the other rows.",
+        )
+    return encoding.encode(torch.from_numpy(rows))
+
+
+def _refuse_rows(name: str, faulty: np.ndarray, fault: str, remedy: str) -> None:
+    # The row is named but never quoted, since messages end up in logs.
+    if faulty.any():
+        raise DataError(f"{name} has {fault} at index {faulty.argmax()}. {remedy}")

@@ -1,0 +1,95 @@
+"""How an array's rows become a model's inputs.
+
+An encoding follows from the array's type and row shape alone, and treats each row alone. A mean, a range or
+a brightest pixel would carry one person's data into everyone's inputs.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from hushgrad.errors import DataError
+
+_MOST_CHANNELS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Features as they are."""
+
+    kind: str = field(default="table", init=False)
+    row_shape: tuple[int, ...]
+
+    def encode(self, rows: Tensor) -> Tensor:
+        return rows.reshape(len(rows), -1)
+
+    @property
+    def public(self) -> tuple[str, ...]:
+        return (f"the shape of a row, {self.row_shape}, and any scaling of the features in the file",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Images:
+    row_shape: tuple[int, ...]
+    axes: str  # "HW", "CHW" or "HWC"
+
+    def _channels_first(self, rows: Tensor) -> Tensor:
+        if self.axes == "HW":
+            return rows.unsqueeze(1)
+        return rows.movedim(3, 1).contiguous() if self.axes == "HWC" else rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByteImages(_Images):
+    """Pixels from 0 to 255, mapped to `(pixel - centre) / spread`."""
+
+    kind: str = field(default="byte-images", init=False)
+    centre: float = 64.0
+    spread: float = 96.0
+
+    def encode(self, rows: Tensor) -> Tensor:
+        return (self._channels_first(rows) - self.centre).div_(self.spread)
+
+    @property
+    def public(self) -> tuple[str, ...]:
+        return f"the shape of an image, {self.row_shape}", "the pixel range, 0 to 255"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RealImages(_Images):
+    """Pixels of unknown range. An image whose root mean square is above 1 is scaled down to 1."""
+
+    kind: str = field(default="real-images", init=False)
+
+    def encode(self, rows: Tensor) -> Tensor:
+        images = self._channels_first(rows)
+        return images / images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1)
+
+    @property
+    def public(self) -> tuple[str, ...]:
+        return (f"the shape of an image, {self.row_shape}, and any scaling of the pixels in the file",)
+
+
+ArrayEncoding = Table | ByteImages | RealImages
+
+
+def encoding_for(name: str, values: np.ndarray) -> ArrayEncoding:
+    row_shape = values.shape[1:]
+    if len(row_shape) < 2:
+        return Table(row_shape=row_shape)
+    kind = ByteImages if values.dtype == np.uint8 else RealImages
+    return kind(row_shape=row_shape, axes=_axes(name, row_shape))
+
+
+def _axes(name: str, row_shape: tuple[int, ...]) -> str:
+    if len(row_shape) == 2:
+        return "HW"
+    first, last = row_shape[0] <= _MOST_CHANNELS, row_shape[-1] <= _MOST_CHANNELS
+    if first == last:
+        raise DataError(
+            f"{name} has rows of shape {row_shape}, so its channels cannot be told: exactly one of a row's "
+            f"first and last axes must have length {_MOST_CHANNELS} or less. To train on it as a table, "
+            "save x.reshape(len(x), -1)."
+        )
+    return "CHW" if first else "HWC"

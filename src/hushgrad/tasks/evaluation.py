@@ -1,0 +1,101 @@
+"""Exact metrics on test data. No guarantee covers them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.errors import ModelError
+from hushgrad.gradients.records import as_records
+from hushgrad.tasks.task import Task
+
+_BATCH_SIZE = 256
+
+Metrics = dict[str, float | None]
+
+
+@torch.no_grad()
+def evaluate(task: Task, model: nn.Module) -> Metrics:
+    """Loss, and for a classifier accuracy, the majority baseline and, with two classes, AUC.
+
+    A metric that does not apply or is not finite is None. `model` is left in evaluation mode and sees the
+    test data unprotected, so pass a copy of one that is to be released.
+    """
+    model.eval()
+    records = as_records(task.test)
+    device = next(model.parameters()).device
+
+    def losses(size: int) -> Tensor:
+        return torch.cat([task.loss(model, batch).flatten() for batch in records.batches(size, device)])
+
+    each = losses(_BATCH_SIZE)
+    if len(each) != len(records):
+        # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
+        each = losses(1)
+    metrics = {"examples": len(records), "loss": each.cpu().double().mean().item()}
+    if scored := _scores_and_labels(task, model, records.batches(_BATCH_SIZE, device)):
+        metrics |= _classification_metrics(*scored)
+    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    return {name: finite.get(name) for name in ("examples", "loss", "accuracy", "majority_baseline", "auc")}
+
+
+def _scores_and_labels(task: Task, model: nn.Module, batches: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
+    parts = []
+    for batch in batches:
+        scores, labels = task.scores(model, batch) if task.scores else _guess_scores(model, batch)
+        if _are_class_scores(scores, labels):
+            parts.append((scores.cpu().double(), labels.cpu().long()))
+        elif task.scores:
+            raise ModelError(
+                "scores must return class scores of shape (B, classes), for two classes or more, "
+                "and integer labels of shape (B,)."
+            )
+        else:
+            return None
+    return torch.cat([scores for scores, _ in parts]), torch.cat([labels for _, labels in parts])
+
+
+def _guess_scores(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        return None, None
+    try:
+        return model(batch[0]), batch[1]
+    except Exception:
+        # The loss has already run on this batch, so the task is sound: it just calls its model another way.
+        return None, None
+
+
+def _are_class_scores(scores: object, labels: object) -> bool:
+    return (
+        isinstance(scores, Tensor)
+        and isinstance(labels, Tensor)
+        and scores.ndim == 2
+        and scores.shape[1] >= 2
+        and labels.shape == scores.shape[:1]
+        and not labels.is_floating_point()
+    )
+
+
+def _classification_metrics(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    # argmax takes NaN for the largest score, which would count a broken model as right.
+    right = (scores.argmax(1) == labels) & ~scores.isnan().any(1)
+    metrics = {
+        "accuracy": right.double().mean().item(),
+        "majority_baseline": labels.unique(return_counts=True)[1].max().item() / len(labels),
+    }
+    if scores.shape[1] == 2:
+        metrics["auc"] = _auc(scores[:, 1] - scores[:, 0], labels == 1)
+    return metrics
+
+
+def _auc(margins: Tensor, positive: Tensor) -> float:
+    """The chance that a positive outranks a negative, ties counting half. NaN if either is absent."""
+    if margins.isnan().any():
+        return math.nan
+    negatives, positives = margins[~positive].sort().values, margins[positive]
+    outranked = torch.searchsorted(negatives, positives) + torch.searchsorted(
+        negatives, positives, right=True
+    )
+    return (outranked.double().mean() / (2 * len(negatives))).item()

@@ -1,0 +1,77 @@
+"""Default settings for a task, and the table of them for the built-in models."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from hushgrad import checks
+from hushgrad.training import Plan
+
+SCHEDULES = ("constant", "linear")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings that a run takes when it is given none. They adapt to public quantities only.
+
+    Attributes:
+        epochs: Passes over the data. None takes the default of `PrivateTraining`.
+        batch_size: The expected batch, which `batch_share` may lower. None likewise.
+        batch_share: The largest share of the data that a batch may be.
+        clip: The clipping threshold.
+        learning_rate: At the first step. None keeps the optimizer's own.
+        momentum: Of SGD. None keeps the optimizer's own.
+        schedule: "constant", or "linear" to decay to zero over the run.
+        drift: The most that the noise of a whole run of SGD may move a weight, as a standard deviation.
+            `learning_rate` is lowered to keep within it, which matters on small data or a small epsilon.
+    """
+
+    epochs: float | None = None
+    batch_size: int | None = None
+    batch_share: float = 1.0
+    clip: float = 1.0
+    learning_rate: float | None = None
+    momentum: float | None = None
+    schedule: str = "constant"
+    drift: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "drift"):
+            if getattr(self, name) is not None:
+                checks.positive(name, getattr(self, name))
+        if self.batch_size is not None:
+            checks.count("batch_size", self.batch_size)
+        checks.number("batch_share", self.batch_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
+        checks.positive("clip", self.clip)
+        checks.choice("schedule", self.schedule, SCHEDULES)
+        if self.learning_rate is not None or self.drift is not None:
+            checks.positive("learning_rate", self.learning_rate)
+        if self.momentum is not None:
+            checks.number("momentum", self.momentum, "at least 0 and below 1", lambda x: 0 <= x < 1)
+
+    def batch_size_for(self, size: int) -> int | None:
+        return self.batch_size and min(self.batch_size, math.ceil(size * self.batch_share))
+
+    def learning_rate_for(self, plan: Plan, clip: float) -> float | None:
+        if self.learning_rate is None or self.drift is None:
+            return self.learning_rate
+        # The steps' noises add in quadrature, and the square of a linear decay averages a third.
+        walk = math.sqrt(plan.steps / 3 if self.schedule == "linear" else plan.steps)
+        noise_per_step = plan.noise_multiplier * clip / plan.batch_size / (1 - (self.momentum or 0))
+        return min(self.learning_rate, self.drift / (walk * noise_per_step))
+
+
+_built_in = partial(Recipe, batch_share=1 / 8, clip=1.0, momentum=0.9, schedule="linear")
+
+# By kind of input, then by model. A kind's first model is its default.
+RECIPES = {
+    "table": {
+        "linear": _built_in(epochs=30, batch_size=2048, learning_rate=2.0, drift=0.3),
+        "mlp": _built_in(epochs=20, batch_size=2048, learning_rate=1.0, drift=0.12),
+    },
+    "image": {
+        "cnn": _built_in(epochs=40, batch_size=2048, learning_rate=0.8, drift=0.16),
+        "mlp": _built_in(epochs=20, batch_size=2048, learning_rate=0.8, drift=0.09),
+        "linear": _built_in(epochs=20, batch_size=2048, learning_rate=0.8, drift=0.08),
+    },
+}

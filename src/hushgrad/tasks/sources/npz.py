@@ -1,0 +1,63 @@
+"""An `.npz` file of inputs and labels. Nothing in it is ever unpickled."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.npyio import NpzFile
+
+from hushgrad.errors import DataError
+from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size
+
+# Names of inputs and labels, in order of preference. The third pair is MedMNIST's.
+_TRAIN = (("x_train", "y_train"), ("train_x", "train_y"), ("train_images", "train_labels"), ("x", "y"))
+_TEST = (("x_test", "y_test"), ("test_x", "test_y"), ("test_images", "test_labels"))
+
+
+def read_npz(path: Path) -> tuple[Split, Split | None]:
+    """The training split, and the test split if the file has one. Other arrays are not read."""
+    try:
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
+            found = archive.files
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(
+            f"Cannot read {str(path)!r} as an .npz; it may be cut short or damaged: {error}. "
+            "Write it with numpy.savez."
+        ) from error
+    if train is None:
+        raise DataError(
+            f"{str(path)!r} needs arrays named x_train and y_train, or x and y, but holds {found}. "
+            "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
+        )
+    return train, test
+
+
+def _read_split(archive: NpzFile, path: Path, namings: tuple[tuple[str, str], ...]) -> Split | None:
+    for inputs, labels in namings:
+        if any(key.lower() in (inputs, labels) for key in archive.files):
+            return Split(_read_array(archive, path, inputs), _read_array(archive, path, labels))
+    return None
+
+
+def _read_array(archive: NpzFile, path: Path, wanted: str) -> NamedArray:
+    keys = [key for key in archive.files if key.lower() == wanted]
+    if len(keys) != 1:
+        raise DataError(
+            f"{str(path)!r} needs exactly one array named {wanted}, in any letter case, "
+            f"but holds {archive.files}."
+        )
+    name = f"{keys[0]} in {str(path)!r}"
+    try:
+        values = archive[keys[0]]
+    except MemoryError as error:
+        raise DataError(f"{name} does not fit in memory. The limit is {MOST_VALUES:,} values.") from error
+    except ValueError as error:
+        raise DataError(
+            f"Cannot read {name}: {error}. Arrays of Python objects are never unpickled: "
+            "save plain numbers, such as x.astype('float32')."
+        ) from error
+    array = NamedArray(name, np.asarray(values))
+    check_size(name, array.values.shape)
+    return array

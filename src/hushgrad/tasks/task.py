@@ -1,0 +1,80 @@
+"""A learning problem, apart from any privacy setting."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hushgrad.errors import ModelError, SettingError
+from hushgrad.tasks.recipes import Recipe
+from hushgrad.training import Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What the command line trains. It holds factories, so that each run starts afresh.
+
+    Attributes:
+        model: Takes no arguments and returns a new model.
+        optimizer: Takes the model's parameters and returns an optimizer.
+        data: As `PrivateTraining` takes it: a tuple or dict of tensors, or a map-style data set.
+        loss: Takes the model and a batch, and returns one loss per example.
+        test: Held-out data of the same structure. Its exact metrics are internal.
+        scores: Takes the model and a test batch, and returns class scores (B, classes) and labels (B,).
+            Not needed where a batch is `(x, y)` with integer `y`, and `model(x)` gives the scores.
+        recipe: The settings to use where a run names none.
+        provenance: What the guarantee should say about things that the library cannot see.
+        description: Plain data that is released as it is in `model.json`, so it must be public.
+    """
+
+    model: Callable[[], nn.Module]
+    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer]
+    data: Any = field(repr=False)
+    loss: Callable[[Any, Any], Tensor]
+    test: Any = field(default=None, repr=False)
+    _: KW_ONLY
+    scores: Callable[[Any, Any], tuple[Tensor, Tensor]] | None = None
+    recipe: Recipe = field(default_factory=Recipe)
+    provenance: Provenance = field(default_factory=Provenance)
+    description: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_function("model", self.model, 0, "lambda: MyModel()")
+        _check_function("optimizer", self.optimizer, 1, "lambda parameters: SGD(parameters, lr=0.1)")
+        _check_function("loss", self.loss, 2, "lambda model, batch: ...")
+        if self.scores is not None:
+            _check_function("scores", self.scores, 2, "lambda model, batch: (scores, labels)")
+        for name, kind in (("recipe", Recipe), ("provenance", Provenance), ("description", Mapping)):
+            if not isinstance(value := getattr(self, name), kind):
+                raise SettingError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
+        try:
+            json.dumps(dict(self.description), allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"description must be plain data that JSON can hold: {error}.") from error
+
+    def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
+        """A new model, moved to `device` if one is given, and its optimizer."""
+        model = self.model()
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"model must return a torch.nn.Module, but returned {type(model).__name__}.")
+        if device is not None:
+            model.to(device)
+        optimizer = self.optimizer(model.parameters())
+        if not isinstance(optimizer, Optimizer):
+            raise ModelError(f"optimizer must return an Optimizer, but returned {type(optimizer).__name__}.")
+        return model, optimizer
+
+
+def _check_function(name: str, value: object, arguments: int, example: str) -> None:
+    advice = f"{name} must be a function such as `{example}`"
+    # A module is callable too, and is the likeliest thing to be passed by mistake.
+    if not callable(value) or isinstance(value, nn.Module):
+        raise SettingError(f"{advice}, but is a {type(value).__name__}.")
+    try:
+        inspect.signature(value).bind(*[None] * arguments)
+    except TypeError as error:
+        raise SettingError(f"{advice}, but cannot be called so: {error}.") from error

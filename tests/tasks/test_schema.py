@@ -1,0 +1,31 @@
+import numpy as np
+
+from hushgrad.tasks.schema import encode_table
+from hushgrad.tasks.sources.adult import read_adult
+
+COLUMNS = [
+    {"name": "dose", "thresholds": [1, 10, 100], "usual": 5},
+    {"name": "side", "categories": ["left", "right"]},
+    {"name": "ward", "categories": ["a", "b"], "usual": "a"},
+]
+TABLE = {"ward": ["a", "b", "?"], "side": ["left", "right", "both"], "dose": ["0", "10", "1e9"]}
+
+
+def test_features_are_centred_on_declared_values():
+    assert encode_table(COLUMNS, TABLE).tolist() == [
+        [-1, 0, 0, 0.5, -0.5, 0, 0],
+        [0, 1, 0, -0.5, 0.5, -1, 1],
+        [0, 1, 1, -0.5, -0.5, -1, 0],
+    ]
+
+
+def test_a_row_is_encoded_alike_whatever_the_other_rows():
+    alone = [encode_table(COLUMNS, {name: [TABLE[name][row]] for name in TABLE}) for row in range(3)]
+    assert np.array_equal(np.vstack(alone), encode_table(COLUMNS, TABLE))
+
+
+def test_adult_has_its_published_sizes_and_class_counts():
+    adult = read_adult()
+    assert adult.train[1].bincount().tolist() == [24_720, 7_841]
+    assert adult.test[1].bincount().tolist() == [12_435, 3_846]
+    assert "income" not in [column["name"] for column in adult.encoding["columns"]]
