@@ -1,0 +1,57 @@
+"""The `hushgrad` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from hushgrad.cli import output
+from hushgrad.cli.calibrate import calibrate
+from hushgrad.cli.epsilon import epsilon
+from hushgrad.cli.train import train
+from hushgrad.errors import HushgradError
+from hushgrad.version import __version__
+
+# Typer's own tracebacks can print local variables, which here hold private data.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (train, epsilon, calibrate):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.say(f"hushgrad {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train PyTorch models under differential privacy.
+
+    \b
+    To try it: hushgrad train example:adult --epsilon 1
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 0 on success, 2 on bad input, and 130 on Ctrl-C."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: output.tell(f"Warning: {message}")
+            app(arguments, prog_name="hushgrad", obj=arguments)
+    except HushgradError as error:
+        output.tell(f"Error: {error}")
+        sys.exit(2)

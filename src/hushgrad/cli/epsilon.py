@@ -1,0 +1,42 @@
+"""`hushgrad epsilon`."""
+
+from hushgrad.cli import options, output
+from hushgrad.errors import SettingError
+
+
+def epsilon(
+    file: options.GuaranteeFile = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    batch_size: options.BatchSize = None,
+    dataset_size: options.DatasetSize = None,
+    steps: options.Steps = None,
+    epochs: options.Epochs = None,
+    delta: options.Delta = None,
+    adjacency: options.Adjacency = None,
+    method: options.Method = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compute the epsilon of a plan, or recompute a guarantee's.
+
+    Give FILE alone, or --noise-multiplier with a rate and a length.
+    """
+    from hushgrad import accounting
+    from hushgrad.cli.question import accounting_settings
+    from hushgrad.cli.summaries import epsilon_summary, guarantee_summary
+
+    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, method)
+    if file is not None:
+        if any(value is not None for value in (noise_multiplier, *given)):
+            raise SettingError(
+                "A guarantee is recomputed from its file alone. Give FILE or settings, not both."
+            )
+        output.result(*guarantee_summary(accounting.Guarantee.read(file)), as_json=as_json)
+        return
+    if noise_multiplier is None:
+        raise SettingError(
+            "Give a guarantee's FILE, or a plan such as: "
+            "--noise-multiplier 1.1 --batch-size 512 --dataset-size 60000 --epochs 20"
+        )
+    settings = {"noise_multiplier": noise_multiplier, **accounting_settings(*given)}
+    output.result(*epsilon_summary(accounting.epsilon(**settings), settings), as_json=as_json)

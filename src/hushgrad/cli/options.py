@@ -1,0 +1,98 @@
+"""Every option, spelt once. A value that is wrong whatever the data is refused here, before torch loads."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hushgrad import checks
+
+
+def _option(flag: str, metavar: str, text: str, check: Callable[[str, Any], Any] | None = None) -> Any:
+    def checked(value: Any) -> Any:
+        return value if check is None or value is None else check(flag, value)
+
+    return typer.Option(flag, metavar=metavar, help=text, callback=checked)
+
+
+_chance = partial(checks.number, constraint="above 0 and below 1", holds=lambda x: 0 < x < 1)
+_share = partial(checks.number, constraint="above 0 and at most 1", holds=lambda x: 0 < x <= 1)
+_size = partial(checks.number, constraint="a finite number of at least 0", holds=lambda x: 0 <= x < math.inf)
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="example:adult, a folder of IDX files, an .npz file, or file.py:function."
+    ),
+]
+GuaranteeFile = Annotated[
+    Path | None, typer.Argument(metavar="FILE", help="A guarantee.json, or a run or release folder.")
+]
+
+Epsilon = Annotated[
+    float | None,
+    _option("--epsilon", "E", "The privacy budget: 1 is strong, 3 moderate, 8 weak.", checks.positive),
+]
+NoiseMultiplier = Annotated[
+    float | None,
+    _option("--noise-multiplier", "Z", "The noise's standard deviation over the clipping threshold.", _size),
+]
+Delta = Annotated[
+    float | None,
+    _option("--delta", "D", "By default 1e-5, or 1/(10N) for N examples if that is smaller.", _chance),
+]
+Epochs = Annotated[float | None, _option("--epochs", "N", "Passes over the data.", checks.positive)]
+Steps = Annotated[int | None, _option("--steps", "N", "Noised steps, in place of --epochs.", checks.count)]
+BatchSize = Annotated[int | None, _option("--batch-size", "N", "Expected examples in a step.", checks.count)]
+DatasetSize = Annotated[
+    int | None, _option("--dataset-size", "N", "A public figure for the number of examples.", checks.count)
+]
+SampleRate = Annotated[
+    float | None,
+    _option("--sample-rate", "Q", "An example's chance to join a step, in place of --batch-size.", _share),
+]
+Adjacency = Annotated[
+    str | None,
+    _option("--adjacency", "NAME", "How neighbouring data sets differ: add-remove, zero-out or replace."),
+]
+Method = Annotated[str | None, _option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
+
+Model = Annotated[
+    str | None,
+    _option("--model", "NAME", "linear (the default for tables), mlp, or cnn (the default for images)."),
+]
+Classes = Annotated[
+    int | None,
+    _option(
+        "--classes",
+        "N",
+        "Declare the number of classes. Otherwise it is read from the labels and taken as public.",
+        partial(checks.count, least=2),
+    ),
+]
+Clip = Annotated[
+    float | None, _option("--clip", "C", "The bound on one example's gradient norm.", checks.positive)
+]
+LearningRate = Annotated[
+    float | None, _option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
+]
+MicrobatchSize = Annotated[
+    int | None, _option("--microbatch-size", "N", "Examples in memory at once.", checks.count)
+]
+Device = Annotated[str | None, _option("--device", "NAME", "Where to train, such as cpu or cuda.")]
+InsecureSeed = Annotated[
+    int | None,
+    _option(
+        "--insecure-seed",
+        "N",
+        "Make the run repeatable, for experiments. This voids the guarantee.",
+        partial(checks.count, least=0),
+    ),
+]
+
+Out = Annotated[Path, _option("--out", "FOLDER", "Where to write release/ and internal/.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -1,0 +1,48 @@
+"""From the ways that a plan can be spelt on the command line to the accountant's arguments."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from hushgrad import checks
+from hushgrad.errors import SettingError
+
+
+def accounting_settings(
+    sample_rate: float | None,
+    batch_size: int | None,
+    dataset_size: int | None,
+    steps: int | None,
+    epochs: float | None,
+    delta: float | None,
+    adjacency: str | None,
+    method: str | None,
+) -> dict[str, Any]:
+    rate = _rate(sample_rate, batch_size, dataset_size)
+    if steps is None and epochs is not None:
+        # In exact fractions, as training counts them: a float's last digit could add a step.
+        steps = math.ceil(Fraction(str(epochs)) / rate)
+    elif steps is None or epochs is not None:
+        raise SettingError("Give either --steps or --epochs.")
+    size = dataset_size or 1
+    if delta is None:
+        delta = min(1e-5, 1 / (10 * size))
+    return {
+        "delta": checks.number("--delta", delta, f"below 1/N = {1 / size:.3g}", lambda x: x < 1 / size),
+        "sample_rate": float(rate),
+        "steps": steps,
+        "adjacency": "add-remove" if adjacency is None else adjacency,
+        "method": "pld" if method is None else method,
+    }
+
+
+def _rate(sample_rate: float | None, batch_size: int | None, dataset_size: int | None) -> Fraction:
+    if sample_rate is not None and batch_size is None:
+        return Fraction(str(sample_rate))
+    if sample_rate is not None or batch_size is None or dataset_size is None:
+        raise SettingError("Give either --sample-rate, or --batch-size with --dataset-size.")
+    if batch_size > dataset_size:
+        raise SettingError(
+            f"--batch-size must be at most --dataset-size, {dataset_size}, but is {batch_size}."
+        )
+    return Fraction(batch_size, dataset_size)

@@ -1,0 +1,66 @@
+"""Each command's result, as a JSON object and as text."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hushgrad.accounting import Guarantee, format_epsilon
+
+Summary = tuple[dict[str, Any], str]
+
+_METRICS = {
+    "accuracy": "Accuracy           {:.2%}",
+    "majority_baseline": "Majority baseline  {:.2%}",
+    "auc": "AUC                {:.3f}",
+    "loss": "Loss               {:.4g}",
+}
+
+
+def training_summary(guarantee: Guarantee, test: Mapping[str, float | None] | None, out: Path) -> Summary:
+    paths = {"release": str(out / "release"), "internal": str(out / "internal")}
+    data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "internal": ["test"]}
+    lines = [_claim(guarantee), *(f"  Taken as public: {item}" for item in guarantee.public), ""]
+    if test is None:
+        lines.append("The source has no test data, so the model was not scored.")
+    else:
+        lines.append("Test metrics (INTERNAL: exact, and not covered by the guarantee)")
+        lines += [f"  {row.format(test[name])}" for name, row in _METRICS.items() if test[name] is not None]
+    status = "the model and its guarantee" if _holds(guarantee) else "the model, which is NOT protected"
+    lines += ["", f"{paths['release']}   {status}", f"{paths['internal']}  keep as private as the data"]
+    return data, "\n".join(lines)
+
+
+def guarantee_summary(guarantee: Guarantee) -> Summary:
+    return {**guarantee.to_dict(), "internal": []}, f"{_claim(guarantee)}\nRecomputed from the file alone."
+
+
+def epsilon_summary(epsilon: float, settings: Mapping[str, Any]) -> Summary:
+    data = {"epsilon": epsilon if math.isfinite(epsilon) else None, **settings, "internal": []}
+    return data, f"epsilon {format_epsilon(epsilon)}\n{_listed(settings)}"
+
+
+def calibration_summary(multiplier: float, settings: Mapping[str, Any]) -> Summary:
+    # In full: a multiplier that was rounded down would overspend.
+    data = {"noise_multiplier": multiplier, **settings, "internal": []}
+    return data, f"noise multiplier {multiplier!r}\n{_listed(settings)}"
+
+
+def _holds(guarantee: Guarantee) -> bool:
+    return guarantee.void is None and math.isfinite(guarantee.epsilon)
+
+
+def _claim(guarantee: Guarantee) -> str:
+    figures = (
+        f"epsilon {format_epsilon(guarantee.epsilon)} at delta {guarantee.delta!r}, "
+        f"for one {guarantee.unit} ({guarantee.adjacency})"
+    )
+    if _holds(guarantee):
+        return f"Guarantee: {figures}."
+    if guarantee.void is None:
+        return "THERE IS NO GUARANTEE: epsilon is infinite."
+    return f"THE GUARANTEE IS VOID: {guarantee.void.rstrip('.')}.\nIt would otherwise have been {figures}."
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return "\n".join(f"  {name.replace('_', ' '):<18}{value}" for name, value in settings.items())
