@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hushgrad.accounting import Guarantee, calibrate, epsilon
     from hushgrad.gradients import ClippedGradient, replace_batch_norm
     from hushgrad.tasks import Task
-    from hushgrad.training import PrivateTraining, Provenance
+    from hushgrad.training import PrivateTraining, Provenance, pad_to_buckets
 
 # Loaded on first use, so that accounting and `--help` never wait for torch.
 _HOMES = {
@@ -30,6 +30,7 @@ _HOMES = {
     "Task": "tasks",
     "calibrate": "accounting",
     "epsilon": "accounting",
+    "pad_to_buckets": "training",
     "replace_batch_norm": "gradients",
 }
 
@@ -50,6 +51,7 @@ __all__ = [
     "__version__",
     "calibrate",
     "epsilon",
+    "pad_to_buckets",
     "replace_batch_norm",
 ]
 

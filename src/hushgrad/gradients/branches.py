@@ -1,0 +1,69 @@
+"""Models that branch on the values of tensors."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+
+class Split(BaseException):
+    """The examples take different branches, and each part must run on its own."""
+
+    def __init__(self, parts: list[list[int]]) -> None:
+        self.parts = parts
+
+
+class Branches:
+    """Which examples of a microbatch are on the path that the current pass follows.
+
+    Running a part on its own would redraw its randomness, and make a branch that depends on a draw
+    rarer than it is. So once anything has been drawn, the pass goes on with the other examples
+    masked, and is replayed for them with the same draws.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.following = list(range(size))
+        self._waiting: list[int] = []
+        self._device = device
+        self._start = self._generator_states()
+        self.replays = 0
+
+    def choose(self, values: Tensor) -> int:
+        """An example whose row of `values` is that of every example still following."""
+        rows = values.detach().cpu().reshape(len(values), -1).clone(memory_format=torch.contiguous_format)
+        contents = rows.flatten().view(torch.uint8).view(len(rows), -1).numpy()
+        outcomes = defaultdict(list)
+        for example in self.following:
+            outcomes[contents[example].tobytes()].append(example)
+        parts = list(outcomes.values())
+        if len(parts) > 1:
+            if all(map(torch.equal, self._start, self._generator_states())):
+                raise Split(parts)
+            self.following = parts[0]
+            self._waiting += [example for part in parts[1:] for example in part]
+        return self.following[0]
+
+    def replay(self) -> bool:
+        """Turn to the examples that were masked, if there are any."""
+        self.following, self._waiting = sorted(self._waiting), []
+        if self.following:
+            self.replays += 1
+            self._set_generator_states(self._start)
+        elif self.replays:
+            # The last path may have drawn less than another, whose draws must not be used again.
+            seed = int(torch.randint(2**62, ()))
+            fresh = [
+                torch.Generator(device).manual_seed(seed).get_state() for device in ("cpu", self._device)
+            ]
+            self._set_generator_states(fresh)
+        return bool(self.following)
+
+    def _generator_states(self) -> list[Tensor]:
+        if self._device.type == "cpu":
+            return [torch.get_rng_state()]
+        return [torch.get_rng_state(), torch.get_device_module(self._device).get_rng_state(self._device)]
+
+    def _set_generator_states(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(states[1], self._device)

@@ -1,0 +1,164 @@
+"""Clipped sums of any batch: sizing the microbatches, guarding the model, and falling back when needed."""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad import checks
+from hushgrad.errors import ModelError, SlowPathWarning
+from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.clipping import GradientSum, select
+from hushgrad.gradients.microbatches import Microbatches
+from hushgrad.gradients.passes import Loss, Passes
+from hushgrad.gradients.records import Columns, Group
+from hushgrad.gradients.screening import screen_modules, screen_parameters, spectral_norms_advanced
+from hushgrad.gradients.state import ModelState, same_bits
+from hushgrad.gradients.tape import Unbatchable
+
+# Past this many replays of one microbatch, one example at a time is the faster way.
+_MOST_REPLAYS = 8
+
+
+class ClippedGradient:
+    """The sum of a batch's per-example gradients, each clipped to L2 norm `clip`. It adds no noise.
+
+    `loss(model, batch)` is ordinary batch code that returns one loss per example. It sees every
+    example as a batch of one, so adding or removing an example moves the sum by at most `clip`.
+    The model, its buffers and its `.grad` fields are left as they were.
+
+    Args:
+        microbatch_size: the most examples to run at once; by default chosen to bound memory.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Loss, *, clip: float, microbatch_size: int | None = None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+        if not callable(loss):
+            raise ModelError(f"loss must be a function of (model, batch), but is a {type(loss).__name__}.")
+        # Within these limits, float32 holds the squares and the scales that clipping needs.
+        self.clip = checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)
+        self._microbatches = Microbatches(microbatch_size)
+        self._model, self._loss = model, loss
+        screen_modules(model.named_modules())
+        self._cautious = False
+        self._vetted: Hashable = None
+        self.fallback: str | None = None
+        """Why examples run one at a time, if they do."""
+
+    def __call__(self, batch: Any) -> GradientSum:
+        """`batch` is a tensor, or a tuple, list or dict of tensors, with one row per example."""
+        columns = Columns(batch)
+        trainable = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        return self.of_groups(columns.groups(torch.arange(len(columns))), trainable)
+
+    def of_groups(self, groups: Iterable[Group], parameters: dict[str, Tensor]) -> GradientSum:
+        """The clipped sum over `groups` of the gradients of `parameters`."""
+        named = list(self._model.named_modules())
+        screen_modules(named)
+        screen_parameters(parameters)
+        modules = [module for _, module in named]
+        setting = tuple([(id(module), module.training) for module in modules]), tuple(parameters)
+        total = GradientSum(parameters, self.clip)
+        passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype)
+        with spectral_norms_advanced(modules), torch.enable_grad():
+            state = ModelState(
+                [self._model, self._loss] if isinstance(self._loss, nn.Module) else [self._model]
+            )
+            try:
+                for group in groups:
+                    if setting != self._vetted:
+                        self._vet(passes, state, group[:1])
+                        self._vetted = setting
+                        self._microbatches.forget()
+                    self._add_group(passes, state, group, total)
+            except BaseException:
+                state.restore()
+                raise
+            finally:
+                state.release()
+        return total
+
+    def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:
+        """Refuse a model that stores what it sees as a matter of course. Later, rare writes are just undone."""
+        before = {**dict(self._model.named_buffers()), **dict(self._model.named_parameters())}
+        passes.forward_alone(example)
+        after = {**dict(self._model.named_buffers()), **dict(self._model.named_parameters())}
+        written = {id(tensor) for tensor in state.restore()}
+        for name, old in before.items():
+            new = after.get(name, old)
+            # A buffer replaced by one of another shape is a cache, such as a table of positions.
+            if id(old) in written or (new is not old and new.shape == old.shape and not same_bits(new, old)):
+                raise ModelError(
+                    f"Running the model changes its buffer or parameter {name!r}, which would store data without "
+                    "noise. Put that layer in eval mode, remove the write, or make it a trained parameter."
+                )
+
+    def _add_group(self, passes: Passes, state: ModelState, group: Group, total: GradientSum) -> None:
+        waiting = [group]
+        while waiting:
+            group = waiting.pop()
+            size = 1 if self.fallback else self._microbatches.size(group, total.flat)
+            if size < len(group):
+                waiting.append(group[size:])
+                group = group[:size]
+            if self.fallback:
+                result = passes.alone(group)
+                state.restore()
+                total.add(result.blocks, result.losses, group.positions)
+            else:
+                waiting += self._add_batched(passes, state, group, total)
+
+    def _add_batched(
+        self, passes: Passes, state: ModelState, group: Group, total: GradientSum
+    ) -> list[Group]:
+        """Add what can be added of one microbatch, and give back the examples that must run again."""
+        branches = Branches(len(group), passes.device)
+        weigh = self._microbatches.wants_weight(group)
+        left = set(range(len(group)))
+        while True:
+            try:
+                result = passes.batched(group, branches, cautious=self._cautious, weigh=weigh)
+                if state.restore():
+                    raise Unbatchable("the model writes to its own tensors")
+            except Split as split:
+                state.restore()
+                return [group[part] for part in split.parts]
+            except (Exception, Unbatchable) as error:
+                state.restore()
+                self._retreat(error, group)
+                return [group[sorted(left)]]
+            if weigh:
+                self._microbatches.learn(group, result.bytes_per_example)
+            if len(branches.following) == len(group):
+                total.add(result.blocks, result.losses, group.positions)
+                return []
+            kept = torch.tensor(branches.following)
+            total.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
+            left -= set(branches.following)
+            if not branches.replay():
+                if branches.replays > _MOST_REPLAYS:
+                    self._fall_back("examples take many different random branches")
+                return []
+
+    def _retreat(self, error: BaseException, group: Group) -> None:
+        """Choose a safer way to run. An error of the user's own comes back from the last of them."""
+        cause = error.__cause__ or error
+        if isinstance(cause, ModelError):
+            raise cause from None
+        if isinstance(cause, torch.OutOfMemoryError) and len(group) > 1:
+            self._microbatches.limit(math.ceil(len(group) / 2))
+        elif not self._cautious:
+            self._cautious = True
+        else:
+            self._fall_back(str(error).partition("\n")[0])
+
+    def _fall_back(self, reason: str) -> None:
+        self.fallback = reason
+        message = f"Examples now run one at a time, which is exact but slower: {reason}"
+        warnings.warn(message, SlowPathWarning, stacklevel=2)

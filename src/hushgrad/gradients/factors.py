@@ -1,0 +1,235 @@
+"""The per-example gradients of one parameter, in the forms that avoid building them.
+
+Shapes: B examples, T tokens or positions, and a parameter seen as a (P, Q) matrix.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# A sum of Gram products is trusted only above this share of the sum of their magnitudes.
+_TRUSTED_SHARE = 1 / 32
+# Squares underflow below 1e-19, so a factor can be 1e-16 longer than measured. Times the other
+# factor, that stays under 1e-5 of any norm that is at least this share of the other factor.
+_UNDERFLOW_SHARE = 1e-11
+# `vector_norm` adds naively, and drifts on longer runs.
+_LONGEST_RUN = 4096
+# Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
+_MEMORY_COST = 48
+
+
+class Measure(NamedTuple):
+    """Norms of shape (B,). They can be trusted where the example's whole norm is at least `doubt`."""
+
+    norms: Tensor
+    doubt: Tensor | None = None
+
+
+class Gradients(Protocol):
+    def measure(self) -> Measure: ...
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        """Add the gradients, each times its scale, to a contiguous tensor of the parameter's shape."""
+
+    def build(self) -> Tensor:
+        """The gradients in full, (B, ...), with elements in the parameter's order."""
+
+    def select(self, examples: Tensor) -> "Gradients": ...
+
+
+def row_norms(values: Tensor) -> Tensor:
+    rows = values.reshape(len(values), -1)
+    width = rows.shape[1]
+    if width <= _LONGEST_RUN:
+        return torch.linalg.vector_norm(rows, dim=1)
+    run = math.gcd(width, _LONGEST_RUN)
+    if run >= 64:
+        rows = torch.linalg.vector_norm(rows.view(len(rows), -1, run), dim=2)
+    return rows.square().sum(1).sqrt_()
+
+
+def cheaper_to_build(tokens: int, height: int, width: int) -> bool:
+    """Whether a (height, width) gradient costs less to build than to measure from Gram matrices."""
+    factors, built = tokens * (height + width), height * width
+    faster = tokens * factors > _MEMORY_COST * built
+    return (faster and built <= 2 * factors) or tokens * tokens > built
+
+
+@dataclass(slots=True)
+class Dense:
+    values: Tensor  # (B, ...)
+
+    def measure(self) -> Measure:
+        return Measure(row_norms(self.values))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        total.view(1, -1).addmm_(scales[None], self.values.reshape(len(scales), -1))
+
+    def build(self) -> Tensor:
+        return self.values
+
+    def select(self, examples: Tensor) -> "Dense":
+        return Dense(self.values[examples])
+
+
+@dataclass(slots=True)
+class Outer:
+    """The sum over tokens of outer products."""
+
+    left: Tensor  # (B, T, P)
+    right: Tensor  # (B, T, Q)
+
+    def measure(self) -> Measure:
+        if self.left.shape[1] == 1:
+            left, right = row_norms(self.left), row_norms(self.right)
+            return Measure(left * right, (left + right).mul_(_UNDERFLOW_SHARE))
+        return _measure_terms(*self.gram_terms())
+
+    def gram_terms(self) -> tuple[Tensor, Tensor]:
+        """Terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
+        left, right = self.left @ self.left.mT, self.right @ self.right.mT
+        size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
+        return left.mul_(right).flatten(1), size
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        left, right, scales = self.left, self.right, scales.view(-1, 1, 1)
+        if left.shape[2] <= right.shape[2]:
+            left = left * scales
+        else:
+            right = right * scales
+        total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+    def build(self) -> Tensor:
+        return self.left.mT @ self.right
+
+    def select(self, examples: Tensor) -> "Outer":
+        return Outer(self.left[examples], self.right[examples])
+
+
+@dataclass(slots=True)
+class Rows:
+    """A few rows of a table. It can be measured only once `merged`."""
+
+    indices: Tensor  # (B, T)
+    values: Tensor  # (B, T, Q)
+    height: int
+
+    def merged(self) -> "Rows":
+        """The same gradients, with an example's repeats of a row added into one and zeroed elsewhere."""
+        ordered = self.indices.sort(1).values.contiguous()
+        slots = torch.searchsorted(ordered, self.indices.contiguous())
+        values = self.values.new_zeros(self.values.shape)
+        return Rows(ordered, _add_rows(values, slots, self.values), self.height)
+
+    def measure(self) -> Measure:
+        return Measure(row_norms(self.values))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        _add_rows(total, self.indices.flatten(), (self.values * scales.view(-1, 1, 1)).flatten(0, 1))
+
+    def build(self) -> Tensor:
+        return self.add_into(self.values.new_zeros(len(self.values), self.height, self.values.shape[2]))
+
+    def add_into(self, built: Tensor) -> Tensor:
+        return _add_rows(built, self.indices, self.values)
+
+    def select(self, examples: Tensor) -> "Rows":
+        return Rows(self.indices[examples], self.values[examples], self.height)
+
+
+@dataclass(slots=True)
+class Tied:
+    """A table that is both looked up and multiplied by."""
+
+    outer: Outer
+    rows: Rows
+
+    def measure(self) -> Measure:
+        terms, size = self.outer.gram_terms()
+        left, right = self.outer.left, self.outer.right
+        shared = left.gather(2, self.rows.indices[:, None].expand(-1, left.shape[1], -1))
+        cross = shared.mul_(right @ self.rows.values.mT).flatten(1).mul_(2)
+        return _measure_terms(
+            torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size
+        )
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        self.outer.add_to(total, scales)
+        self.rows.add_to(total, scales)
+
+    def build(self) -> Tensor:
+        return self.rows.add_into(self.outer.build())
+
+    def select(self, examples: Tensor) -> "Tied":
+        return Tied(self.outer.select(examples), self.rows.select(examples))
+
+
+@dataclass(slots=True)
+class Kernel:
+    """The gradients of a convolution kernel, held with its input channels last."""
+
+    matrix: Dense | Outer
+    shape: torch.Size
+
+    def measure(self) -> Measure:
+        return self.matrix.measure()
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        summed = total.new_zeros(self.shape[0], self.shape[1:].numel())
+        self.matrix.add_to(summed, scales)
+        total.add_(self._reordered(summed)[0])
+
+    def build(self) -> Tensor:
+        return self._reordered(self.matrix.build())
+
+    def select(self, examples: Tensor) -> "Kernel":
+        return Kernel(self.matrix.select(examples), self.shape)
+
+    def _reordered(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 2)
+
+
+def combine(uses: list[Gradients]) -> Gradients:
+    """The sum of several uses of one parameter, cross terms included, in its cheapest form."""
+    outers = [use for use in uses if isinstance(use, Outer)]
+    lookups = [use for use in uses if isinstance(use, Rows)]
+    others = [use for use in uses if not isinstance(use, Outer | Rows)]
+    rows = None
+    if lookups:
+        indices, values = _join([use.indices for use in lookups]), _join([use.values for use in lookups])
+        rows = Rows(indices, values, lookups[0].height).merged()
+    if outers:
+        outer = Outer(_join([use.left for use in outers]), _join([use.right for use in outers]))
+        if not others and not cheaper_to_build(*outer.left.shape[1:], outer.right.shape[2]):
+            return outer if rows is None else Tied(outer, rows)
+        others.append(Dense((outer if rows is None else Tied(outer, rows)).build()))
+    elif rows is not None:
+        others.append(rows)
+    if len(others) == 1:
+        return others[0]
+    built = others[0].build()
+    for other in others[1:]:
+        built = built + other.build().reshape(built.shape)
+    return Dense(built)
+
+
+def built_part(gradients: Gradients) -> Dense | None:
+    inner = gradients.matrix if isinstance(gradients, Kernel) else gradients
+    return inner if isinstance(inner, Dense) else None
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, 1)
+
+
+def _add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return table.scatter_add_(-2, indices[..., None].expand_as(rows), rows)
+
+
+def _measure_terms(terms: Tensor, factor_size: Tensor) -> Measure:
+    norms = terms.sum(1).clamp_min_(0).sqrt_()
+    cancellation = terms.abs_().sum(1).mul_(_TRUSTED_SHARE).sqrt_()
+    return Measure(norms, cancellation.add_(factor_size, alpha=_UNDERFLOW_SHARE))

@@ -1,0 +1,157 @@
+"""The mode that sees every tensor operation of a batched pass and decides how it runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hushgrad.gradients import internals
+from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.rules import RULES
+from hushgrad.gradients.screening import WEIGHTED_LOSSES, refuse_weighted_mean
+from hushgrad.gradients.tape import Decline, Tape, Unbatchable
+
+
+def _members(*names: str) -> set[Any]:
+    """Methods and properties of `Tensor`, as a mode receives them."""
+    members = [getattr(Tensor, name) for name in names]
+    return {member if callable(member) else member.__get__ for member in members}
+
+
+# These pass on no gradient, so they may see a parameter itself.
+_HARMLESS = _members(
+    "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "is_sparse", "is_meta",
+    "size", "dim", "numel", "is_floating_point", "__len__", "__hash__", "detach",
+)  # fmt: skip
+_READS_VALUES = _members("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
+# Under vmap these would do nothing, or depend on how the examples lie in memory.
+_NEEDS_REAL_TENSORS = {
+    *_members("register_hook", "retain_grad", "backward", "grad", "as_strided", "as_strided_"),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    torch.as_strided,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    # A custom autograd function may bring a vmap rule of its own, which need not keep examples apart.
+    torch._functorch.autograd_function.custom_function_call,
+}
+(_REQUIRES_GRAD,) = _members("requires_grad")
+_CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
+_FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
+_COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
+_SPECIAL = {
+    *_READS_VALUES, *_NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
+    _REQUIRES_GRAD, Tensor.view,
+}  # fmt: skip
+
+
+class Interception(TorchFunctionMode):
+    """Gives an operation to its rule, or else runs it under `vmap` on per-example views of the parameters."""
+
+    def __init__(self, tape: Tape, branches: Branches, *, weigh: bool) -> None:
+        super().__init__()
+        self._tape, self._branches, self._weigh = tape, branches, weigh
+        self._interruption: BaseException | None = None
+        self._copies: list[tuple[Tensor, int]] = []
+
+    def check(self) -> None:
+        """Raise if the pass went wrong, even if the model swallowed the error."""
+        if self._interruption is not None:
+            raise self._interruption
+        if any(tensor._version != version for tensor, version in self._copies):
+            raise Unbatchable("a view of a convolution's output is written to")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _HARMLESS:
+            return func(*args, **(kwargs or {}))
+        try:
+            result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
+        except (Split, Unbatchable) as interruption:
+            self._interruption = interruption
+            raise
+        except Exception as error:
+            # Were the model to handle this, one example's error would steer all the others.
+            self._interruption = Unbatchable(f"{_name(func)} cannot run under vmap")
+            raise self._interruption from error
+        if self._weigh and internals.current_level() == self._tape.level:
+            self._count_bytes(result)
+        return result
+
+    def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule = RULES.get(func)
+        if rule is not None and internals.current_level() == self._tape.level:
+            layer = internals.leave_vmap()
+            try:
+                return rule(self._tape, *args, **kwargs)
+            except (Decline, TypeError):  # A TypeError is an argument that the rule does not know.
+                pass
+            finally:
+                internals.return_to_vmap(layer)
+        if kwargs:
+            if kwargs.get("generator") is not None:
+                raise Unbatchable(f"{_name(func)} draws from a generator of its own")
+            kwargs = dict(zip(kwargs, self._with_views(list(kwargs.values())), strict=True))
+        return func(*self._with_views(args), **kwargs)
+
+    def _special(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _NEEDS_REAL_TENSORS:
+            raise Unbatchable(f"{_name(func)} needs an example's real tensors")
+        if func in _COMPOSITES:
+            with self:
+                return _COMPOSITES[func](*args, **kwargs)
+        if func in WEIGHTED_LOSSES:
+            refuse_weighted_mean(*args, **kwargs)
+        elif func in _FACTORIES:
+            made = self._ordinary(func, args, kwargs)
+            return self._tape.batched(self._tape.physical(made).clone()) if self._tape.cautious else made
+        elif func is Tensor.view:
+            return self._view(args, kwargs)
+        elif func in _CONVERSIONS:
+            # A conversion that changes nothing should leave a parameter recognisable to the rules.
+            if id(args[0]) in self._tape.parameter_ids and func(*args, **kwargs) is args[0]:
+                return args[0]
+        elif not internals.is_batched(args[0]):
+            return func(*args, **kwargs)
+        elif internals.current_level() != self._tape.level:
+            raise Unbatchable(f"{_name(func)} is used inside another transform")
+        else:
+            physical = internals.unbatched(args[0])
+            return func(
+                physical if func == _REQUIRES_GRAD else physical[self._branches.choose(physical)].detach()
+            )
+        return self._ordinary(func, args, kwargs)
+
+    def _view(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """`view` can fail only because a rule chose a faster layout. A copy serves, while nothing writes."""
+        try:
+            return self._ordinary(Tensor.view, args, kwargs)
+        except RuntimeError:
+            if self._tape.cautious or not internals.is_batched(args[0]):
+                raise
+        copy = args[0].reshape(*args[1:], **kwargs)
+        self._copies += [(t, t._version) for t in map(internals.unbatched, (args[0], copy))]
+        return copy
+
+    def _with_views(self, values: Any) -> Any:
+        trained = self._tape.parameter_ids
+        changed = None
+        for place, value in enumerate(values):
+            if id(value) in trained:
+                replacement = self._tape.own_view(value)
+            elif type(value) not in (list, tuple) or (replacement := self._with_views(value)) is value:
+                continue
+            changed = changed or list(values)
+            changed[place] = replacement
+        return values if changed is None else type(values)(changed)
+
+    def _count_bytes(self, result: Any) -> None:
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, Tensor) and internals.is_batched(tensor):
+                self._tape.count_memory(internals.unbatched(tensor))
+
+
+def _name(func: Callable[..., Any]) -> str:
+    name = getattr(func, "__name__", repr(func))
+    return getattr(func, "__self__").__name__ if name in ("__get__", "__set__") else name  # noqa: B009

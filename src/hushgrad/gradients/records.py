@@ -1,0 +1,181 @@
+"""A user's data as groups of examples of equal shape. No example is ever padded to match another."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset
+
+from hushgrad.errors import DataError
+from hushgrad.gradients.structure import Structure, put_together, take_apart
+from hushgrad.gradients.tape import Unbatchable
+
+# Records are read this many bytes at a time, so that memory does not grow with the batch.
+_READ_BYTES = 64 << 20
+
+
+class _Unreadable:
+    """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unbatchable("the loss reads a field that is not a tensor")
+
+    __getitem__ = __iter__ = __len__ = __eq__ = __repr__ = __contains__ = _refuse
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Examples of one structure and shape: some `rows` of `columns`, at `positions` in their batch."""
+
+    structure: Structure
+    columns: list[Any]
+    rows: Tensor
+    positions: Tensor
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    def __getitem__(self, examples: slice | list[int]) -> "Group":
+        return Group(self.structure, self.columns, self.rows[examples], self.positions[examples])
+
+    def shapes(self) -> Hashable:
+        return tuple([column.shape[1:] for column in self.columns if isinstance(column, Tensor)])
+
+    def batch(self, device: torch.device) -> Any:
+        """A fresh copy of the examples, as an ordinary batch."""
+        fields = (
+            self._gather(column, device)
+            if isinstance(column, Tensor)
+            else [column[i] for i in self.rows.tolist()]
+            for column in self.columns
+        )
+        return put_together(self.structure, fields)
+
+    def fields(self, device: torch.device) -> list[Any]:
+        """A fresh copy of the examples' tensors, each example a batch of one."""
+        return [
+            self._gather(column, device).unsqueeze(1) if isinstance(column, Tensor) else _Unreadable()
+            for column in self.columns
+        ]
+
+    def _gather(self, column: Tensor, device: torch.device) -> Tensor:
+        return column.index_select(0, self.rows.to(column.device)).to(device)
+
+
+class Records:
+    """Examples that can be fetched by index."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def groups(self, indices: Tensor) -> Iterable[Group]:
+        raise NotImplementedError
+
+    def batches(self, size: int, device: torch.device) -> Iterator[Any]:
+        """Every example once, in ordinary batches of at most `size`."""
+        for indices in torch.arange(len(self)).split(size):
+            for group in self.groups(indices):
+                yield group.batch(device)
+
+
+class Columns(Records):
+    """Tensors with one row per example, batched by indexing."""
+
+    def __init__(self, data: Any, rows: Tensor | None = None) -> None:
+        self._columns: list[Any] = []
+        self._structure, self._rows = take_apart(data, self._columns), rows
+        if not any(isinstance(column, Tensor) for column in self._columns):
+            raise DataError(f"The data must hold tensors, but is a {type(data).__name__} with none.")
+        for column in self._columns:
+            if not isinstance(column, Tensor | list | np.ndarray) or getattr(column, "ndim", 1) == 0:
+                raise DataError(
+                    f"Every field of the data needs one row per example, but one is a single {type(column).__name__}."
+                )
+        if len(set(lengths := [len(column) for column in self._columns])) > 1:
+            raise DataError(
+                f"Every field of the data needs one row per example, but their lengths are {lengths}."
+            )
+
+    def __len__(self) -> int:
+        return len(self._columns[0] if self._rows is None else self._rows)
+
+    def groups(self, indices: Tensor) -> Iterable[Group]:
+        rows = indices if self._rows is None else self._rows[indices]
+        return [Group(self._structure, self._columns, rows, torch.arange(len(rows)))] if len(rows) else []
+
+
+class MapStyle(Records):
+    """A dataset that is read one record at a time."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def groups(self, indices: Tensor) -> Iterator[Group]:
+        waiting: dict[Hashable, list[tuple[int, list[Any]]]] = defaultdict(list)
+        size = 0
+        for position, index in enumerate(indices.tolist()):
+            fields: list[Any] = []
+            structure = take_apart(self._dataset[index], fields)
+            kinds = tuple([(f.shape, f.dtype, f.device) if isinstance(f, Tensor) else None for f in fields])
+            # A dataset may fill the same buffer for every record.
+            waiting[structure, kinds].append(
+                (position, [f.clone() if isinstance(f, Tensor) else f for f in fields])
+            )
+            size += sum(field.nbytes for field in fields if isinstance(field, Tensor))
+            if size >= _READ_BYTES:
+                yield from _stacked(waiting)
+                size = 0
+        yield from _stacked(waiting)
+
+
+def _stacked(waiting: dict[Any, list[tuple[int, list[Any]]]]) -> Iterator[Group]:
+    while waiting:
+        (structure, _), members = waiting.popitem()
+        positions, records = zip(*members, strict=True)
+        columns = [torch.stack(c) if isinstance(c[0], Tensor) else c for c in zip(*records, strict=True)]
+        yield Group(structure, columns, torch.arange(len(records)), torch.tensor(positions))
+
+
+def as_records(data: Any) -> Records:
+    """Read a tensor, a tuple or dict of tensors, or a map-style dataset."""
+    if isinstance(data, Records):
+        return data
+    kind = type(data).__name__
+    if isinstance(data, DataLoader | Sampler):
+        raise DataError(
+            f"data is a {kind}, but the guarantee holds only for batches that Hushgrad draws itself, by Poisson "
+            "sampling. Pass the dataset (loader.dataset) and batch_size. In place of a weighted sampler, put "
+            'class weights inside the loss, with reduction="none".'
+        )
+    if type(data) is TensorDataset:
+        return Columns(data.tensors)
+    if type(data) is Subset and type(data.dataset) is TensorDataset:
+        return Columns(
+            data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % len(data.dataset)
+        )
+    if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
+        return Columns(data)
+    if isinstance(data, IterableDataset | str | bytes) or not (
+        hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    ):
+        raise DataError(
+            f"data must be a tuple or dict of tensors, or a dataset with a length that can be indexed, but is a {kind}."
+        )
+    if isinstance(data, list) and _looks_like_columns(data):
+        raise DataError(
+            f"data is a list of {len(data)} tensors of equal length, which could be fields or records. "
+            "Pass fields as a tuple, and records as torch.stack(data)."
+        )
+    return MapStyle(data)
+
+
+def _looks_like_columns(items: list[Any]) -> bool:
+    lengths = {len(item) if isinstance(item, Tensor | np.ndarray) and item.ndim else 0 for item in items[:5]}
+    return len(lengths) == 1 and len(items) <= 4 and len(items) < lengths.pop()

@@ -1,0 +1,15 @@
+"""One small rule per operation. Importing a module here registers its rules."""
+
+from hushgrad.gradients.rules import (  # noqa: F401
+    attention,
+    convolution,
+    embedding,
+    linear,
+    losses,
+    normalisation,
+    recurrent,
+    views,
+)
+from hushgrad.gradients.rules.registry import RULES
+
+__all__ = ["RULES"]

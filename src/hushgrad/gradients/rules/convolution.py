@@ -1,0 +1,145 @@
+"""Convolutions of any dimension, as products with patches of the input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.gradients.factors import Dense, Kernel, Outer, cheaper_to_build
+from hushgrad.gradients.rules.registry import autocast, rule, value_of
+from hushgrad.gradients.tape import Decline, Tape
+
+Sizes = int | Sequence[int]
+
+# Patches repeat each pixel many times, so they are made a few examples at a time and stay in the cache.
+_PATCH_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True, slots=True)
+class _Geometry:
+    shape: torch.Size
+    stride: Sizes
+    padding: Sizes | str
+    dilation: Sizes
+    groups: int
+
+    def gradients(self, size: int, coarse: Tensor, fine: Tensor) -> Kernel:
+        """`coarse` has one position for each placing of the kernel on `fine`."""
+        patches = self._patches(fine, coarse.shape[2:]).unflatten(0, (size, -1)).movedim(2, 1)
+        left = (
+            coarse.movedim(1, -1).reshape(size, -1, self.groups, self.shape[0] // self.groups).transpose(1, 2)
+        )
+        tokens, height, width = left.shape[2], left.shape[3], self.shape[1:].numel()
+        if self.groups == 1 and not cheaper_to_build(tokens, height, width):
+            return Kernel(Outer(left[:, 0], patches.reshape(size, tokens, width)), self.shape)
+        built = left.new_empty(size, self.groups, height, width)
+        step = max(1, _PATCH_ELEMENTS // patches[0].numel()) if left.is_cpu else size
+        step += step % 2
+        for output, factor, part in zip(
+            built.split(step), left.split(step), patches.split(step), strict=True
+        ):
+            torch.bmm(factor.flatten(0, 1).mT, part.reshape(-1, tokens, width), out=output.flatten(0, 1))
+        return Kernel(Dense(built), self.shape)
+
+    def _patches(self, images: Tensor, positions: torch.Size) -> Tensor:
+        """A view of shape (images, groups, *positions, *kernel, channels of a group)."""
+        kernel, stride, dilation = self.shape[2:], self._each(self.stride), self._each(self.dilation)
+        if self.padding == "same":
+            reach = [d * (k - 1) for d, k in zip(dilation, kernel, strict=True)]
+            margins = [(total // 2, total - total // 2) for total in reach]
+        else:
+            margins = [(p, p) for p in self._each(0 if isinstance(self.padding, str) else self.padding)]
+        pixels = images.movedim(1, -1)
+        if any(map(any, margins)):
+            pixels = F.pad(pixels, [0, 0, *(side for pair in reversed(margins) for side in pair)])
+        pixels = pixels.contiguous()
+        image, *axes, _ = pixels.stride()
+        moves = [axis * s for axis, s in zip(axes, stride, strict=True)]
+        taps = [axis * d for axis, d in zip(axes, dilation, strict=True)]
+        channels = self.shape[1]
+        return pixels.as_strided(
+            (len(pixels), self.groups, *positions, *kernel, channels), (image, channels, *moves, *taps, 1)
+        )
+
+    def _each(self, sizes: Sizes) -> list[int]:
+        listed = [sizes] if isinstance(sizes, int) else list(sizes)
+        return listed * (len(self.shape) - 2) if len(listed) == 1 else listed
+
+
+def _convolve(
+    tape: Tape,
+    kernel: Callable[..., Tensor],
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    geometry: _Geometry,
+    *,
+    transposed: bool,
+) -> Tensor:
+    inputs, weight, bias = (
+        tape.physical(operands[0]),
+        tape.weight(operands[1]),
+        tape.optional_weight(operands[2]),
+    )
+    if inputs.ndim - len(geometry.shape) not in (0, 1) or not inputs.numel():
+        raise Decline
+    leading = inputs.shape[: 1 - len(geometry.shape)]
+    images = autocast(inputs).flatten(0, len(leading) - 1)
+    if images.ndim == 4 and images.is_cpu and not tape.cautious:
+        images = images.to(memory_format=torch.channels_last)
+    output = kernel(images, weight.value, value_of(bias))
+    size = tape.size
+
+    def of_weight(gradient: Tensor, images: Tensor) -> Kernel:
+        return geometry.gradients(size, *((images, gradient) if transposed else (gradient, images)))
+
+    tape.record(output, weight, of_weight, images)
+    tape.record(output, bias, lambda g: Dense(g.movedim(1, -1).reshape(size, -1, g.shape[1]).sum(1)))
+    return tape.batched(output.unflatten(0, leading))
+
+
+def _convolution(
+    operation: Callable[..., Tensor],
+    tape: Tape,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    kernel = partial(operation, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    geometry = _Geometry(weight.shape, stride, padding, dilation, groups)
+    return _convolve(tape, kernel, (input, weight, bias), geometry, transposed=False)
+
+
+def _transposed_convolution(
+    operation: Callable[..., Tensor],
+    tape: Tape,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    kernel = partial(
+        operation,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        dilation=dilation,
+    )
+    geometry = _Geometry(weight.shape, stride, padding, dilation, groups)
+    return _convolve(tape, kernel, (input, weight, bias), geometry, transposed=True)
+
+
+for _operation in (F.conv1d, F.conv2d, F.conv3d):
+    rule(_operation)(partial(_convolution, _operation))
+for _operation in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+    rule(_operation)(partial(_transposed_convolution, _operation))

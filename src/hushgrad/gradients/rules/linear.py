@@ -1,0 +1,68 @@
+"""Products with a shared matrix."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.gradients.factors import Dense, Outer
+from hushgrad.gradients.rules.registry import autocast, rule, value_of
+from hushgrad.gradients.tape import Decline, Tape, Weight
+
+
+def project(tape: Tape, inputs: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+    """`F.linear` on a physical tensor."""
+    if weight.value.ndim != 2 or inputs.ndim < 2 or not inputs.numel():
+        raise Decline
+    if bias is not None and bias.value.shape != weight.value.shape[:1]:
+        raise Decline
+    rows = autocast(inputs).reshape(-1, inputs.shape[-1])
+    output = F.linear(rows, weight.value, value_of(bias))
+    record_product(tape, output, rows, weight, bias)
+    return output.view(*inputs.shape[:-1], -1)
+
+
+def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, bias: Weight | None) -> None:
+    """Record that `output` is, or has as a term, `F.linear(inputs, weight, bias)`."""
+    size = tape.size
+
+    def by_token(tensor: Tensor) -> Tensor:
+        return tensor.reshape(size, -1, tensor.shape[-1])
+
+    def of_weight(gradient: Tensor, inputs: Tensor) -> Outer:
+        left, right = by_token(gradient), by_token(inputs)
+        return Outer(right, left) if weight.transposed else Outer(left, right)
+
+    def of_bias(gradient: Tensor) -> Dense:
+        return Dense(gradient if gradient.shape[:-1] == (size,) else by_token(gradient).sum(1))
+
+    tape.record(output, weight, of_weight, inputs)
+    tape.record(output, bias, of_bias)
+
+
+@rule(F.linear)
+def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return tape.batched(project(tape, tape.physical(input), tape.weight(weight), tape.optional_weight(bias)))
+
+
+@rule(torch.addmm, Tensor.addmm)
+def addmm(tape: Tape, input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    return tape.batched(project(tape, tape.physical(mat1), _matrix(tape, mat2).t(), tape.weight(input)))
+
+
+@rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+def matmul(tape: Tape, input: Tensor, other: Tensor) -> Tensor:
+    try:
+        weight = _matrix(tape, other)
+    except Decline:
+        weight, columns = _matrix(tape, input), tape.physical(other)
+        if other.ndim == 1:
+            return tape.batched(project(tape, columns, weight))
+        return tape.batched(project(tape, columns.mT, weight).mT.contiguous())
+    return tape.batched(project(tape, tape.physical(input), weight.t()))
+
+
+def _matrix(tape: Tape, tensor: Tensor) -> Weight:
+    weight = tape.weight(tensor)
+    if weight.value.ndim != 2:
+        raise Decline
+    return weight

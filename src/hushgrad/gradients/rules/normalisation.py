@@ -1,0 +1,129 @@
+"""Layers that normalise within one example, then scale and shift."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.gradients.factors import Dense
+from hushgrad.gradients.rules.registry import rule, value_of
+from hushgrad.gradients.tape import Decline, Tape
+
+
+@rule(F.layer_norm)
+def layer_norm(
+    tape: Tape,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    normalise = partial(F.layer_norm, normalized_shape=normalized_shape, eps=eps)
+    return _over_features(tape, normalise, input, len(normalized_shape), weight, bias)
+
+
+@rule(F.rms_norm)
+def rms_norm(
+    tape: Tape,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    if eps is None and input.element_size() < 4:
+        raise Decline  # The default follows the input's precision, and gradients are taken in a wider one.
+
+    def normalise(inputs: Tensor, weight: Tensor | None = None, bias: None = None) -> Tensor:
+        return F.rms_norm(inputs, list(normalized_shape), weight, eps)
+
+    return _over_features(tape, normalise, input, len(normalized_shape), weight, None)
+
+
+@rule(F.group_norm)
+def group_norm(
+    tape: Tape,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _over_channels(tape, partial(F.group_norm, num_groups=num_groups, eps=eps), input, weight, bias)
+
+
+@rule(F.batch_norm)
+def batch_norm(
+    tape: Tape,
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Only with fixed statistics, where it treats each example alone."""
+    if training:
+        raise Decline
+    mean, variance = tape.weight(running_mean).value, tape.weight(running_var).value
+
+    def normalise(inputs: Tensor, **affine: Tensor | None) -> Tensor:
+        like = inputs if not affine else mean
+        return F.batch_norm(
+            inputs, mean.to(like), variance.to(like), affine.get("weight"), affine.get("bias"), eps=eps
+        )
+
+    return _over_channels(tape, normalise, input, weight, bias)
+
+
+def _over_features(
+    tape: Tape,
+    normalise: Callable[..., Tensor],
+    input: Tensor,
+    dimensions: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    if input.ndim < dimensions:
+        raise Decline  # The statistics would reach across the examples.
+    size, width = tape.size, input.shape[-dimensions:].numel()
+
+    def total(values: Tensor) -> Tensor:
+        return values.reshape(size, -1, width).sum(1)
+
+    return tape.batched(_scale_and_shift(tape, normalise, total, tape.physical(input), weight, bias))
+
+
+def _over_channels(
+    tape: Tape, normalise: Callable[..., Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    if input.ndim < 2:
+        raise Decline
+    size, channels = tape.size, input.shape[1]
+
+    def total(values: Tensor) -> Tensor:
+        return values.movedim(1, -1).reshape(size, -1, channels).sum(1)
+
+    output = _scale_and_shift(tape, normalise, total, tape.physical(input).flatten(0, 1), weight, bias)
+    return tape.batched(output.unflatten(0, (size, -1)))
+
+
+def _scale_and_shift(
+    tape: Tape,
+    normalise: Callable[..., Tensor],
+    total: Callable[[Tensor], Tensor],
+    inputs: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    scale, shift = tape.optional_weight(weight), tape.optional_weight(bias)
+    if (scale is not None and scale.transposed) or (shift is not None and shift.transposed):
+        raise Decline
+    output = normalise(inputs, weight=value_of(scale), bias=value_of(shift))
+    tape.record(output, scale, lambda g, x: Dense(total(torch.mul(normalise(x), g))), inputs)
+    tape.record(output, shift, lambda g: Dense(total(g)))
+    return output

@@ -1,0 +1,155 @@
+"""Recurrent layers, unrolled so that each weight is one product over all time steps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.gradients.rules.linear import project, record_product
+from hushgrad.gradients.rules.registry import rule
+from hushgrad.gradients.tape import Decline, Tape, Weight
+
+State = tuple[Tensor, ...]
+# From the input's and the hidden state's terms, and the state, to the next state.
+Cell = Callable[[Tensor, Tensor, State], State]
+
+
+def _lstm(fed: Tensor, recurrent: Tensor, state: State) -> State:
+    gates = fed + recurrent
+    admit, keep, _, show = gates.sigmoid().chunk(4, 1)
+    memory = torch.addcmul(keep * state[1], admit, gates.chunk(4, 1)[2].tanh())
+    return show * memory.tanh(), memory
+
+
+def _gru(fed: Tensor, recurrent: Tensor, state: State) -> State:
+    sizes = [2 * state[0].shape[1], state[0].shape[1]]
+    (fed_gates, fed_new), (gates, new) = fed.split(sizes, 1), recurrent.split(sizes, 1)
+    reset, keep = (fed_gates + gates).sigmoid().chunk(2, 1)
+    candidate = torch.addcmul(fed_new, reset, new).tanh()
+    return (torch.addcmul(candidate, keep, state[0] - candidate),)
+
+
+class _Repeated:
+    """A product made at every time step, and recorded once.
+
+    A term is added to each step's product. The gradient of those terms is that of the products.
+    """
+
+    def __init__(self, tape: Tape, weight: Weight, bias: Weight | None, rows: int, steps: int) -> None:
+        self._tape, self._weight, self._bias = tape, weight, bias
+        term = weight.value.new_zeros(len(weight.value), requires_grad=True) if bias is None else bias.value
+        if not term.requires_grad:
+            term = term.detach().requires_grad_()
+        self._terms = term.expand(rows, steps, -1)
+        self._each = self._terms.unbind(1)
+        self._matrix = weight.value.t()
+        self._inputs: dict[int, Tensor] = {}
+
+    def __call__(self, step: int, inputs: Tensor) -> Tensor:
+        self._inputs[step] = inputs.detach()
+        return torch.addmm(self._each[step], inputs, self._matrix)
+
+    def record(self) -> None:
+        inputs = torch.stack([self._inputs[step] for step in sorted(self._inputs)], 1)
+        record_product(self._tape, self._terms, inputs, self._weight, self._bias)
+
+
+def _sweep(
+    tape: Tape,
+    cell: Cell,
+    inputs: Tensor,
+    state: State,
+    weights: list[Weight],
+    *,
+    biased: bool,
+    backwards: bool,
+) -> tuple[Tensor, State]:
+    """One direction of one layer, over inputs of shape (rows, steps, features)."""
+    input_weight, hidden_weight, *rest = weights
+    input_bias, hidden_bias = (rest.pop(0), rest.pop(0)) if biased else (None, None)
+    rows, steps = inputs.shape[:2]
+    fed = project(tape, inputs, input_weight, input_bias).unbind(1)
+    recurrence = _Repeated(tape, hidden_weight, hidden_bias, rows, steps)
+    projections = [_Repeated(tape, weight, None, rows, steps) for weight in rest]
+    outputs = []
+    for step in reversed(range(steps)) if backwards else range(steps):
+        state = cell(fed[step], recurrence(step, state[0]), state)
+        for projection in projections:
+            state = (projection(step, state[0]), *state[1:])
+        outputs.append(state[0])
+    for product in (recurrence, *projections):
+        product.record()
+    return torch.stack(outputs[::-1] if backwards else outputs, 1), state
+
+
+def _recurrent(
+    cell: Cell,
+    tape: Tape,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: Any,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    if not isinstance(has_biases, bool):
+        raise Decline  # A packed sequence, whose arguments come in another order.
+    weights = iter([tape.weight(tensor) for tensor in params])
+    directions = 2 if bidirectional else 1
+    each = len(params) // (num_layers * directions)
+    values = tape.physical(input)
+    values = (values if batch_first else values.transpose(1, 2)).flatten(0, 1)
+    parts = [tape.physical(h).transpose(0, 1).flatten(1, 2) for h in ([hx] if isinstance(hx, Tensor) else hx)]
+    starts, ends = zip(*parts, strict=True), []
+    for layer in range(num_layers):
+        if layer:
+            values = F.dropout(values, dropout, train)
+        outputs = []
+        for direction in range(directions):
+            own = list(islice(weights, each))
+            output, end = _sweep(
+                tape, cell, values, next(starts), own, biased=has_biases, backwards=direction == 1
+            )
+            outputs.append(output)
+            ends.append(end)
+        values = torch.cat(outputs, 2) if bidirectional else outputs[0]
+    values = values.unflatten(0, (tape.size, -1))
+    finals = [
+        torch.stack([h.unflatten(0, (tape.size, -1)) for h in part], 1) for part in zip(*ends, strict=True)
+    ]
+    return tuple(map(tape.batched, [values if batch_first else values.transpose(1, 2).contiguous(), *finals]))
+
+
+def _single_step(
+    cell: Cell,
+    tape: Tape,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor | State:
+    state = tuple(tape.physical(h).flatten(0, 1) for h in ([hx] if isinstance(hx, Tensor) else hx))
+    fed = project(tape, tape.physical(input).flatten(0, 1), tape.weight(w_ih), tape.optional_weight(b_ih))
+    state = cell(fed, project(tape, state[0], tape.weight(w_hh), tape.optional_weight(b_hh)), state)
+    state = tuple(tape.batched(h.unflatten(0, (tape.size, -1))) for h in state)
+    return state[0] if isinstance(hx, Tensor) else state
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda fed, recurrent, _: ((fed + recurrent).tanh(),),
+    "rnn_relu": lambda fed, recurrent, _: ((fed + recurrent).relu(),),
+}
+for _name, _cell in _CELLS.items():
+    rule(getattr(torch, _name))(partial(_recurrent, _cell))
+    rule(getattr(torch, f"{_name}_cell"))(partial(_single_step, _cell))

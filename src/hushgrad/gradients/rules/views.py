@@ -1,0 +1,48 @@
+"""Transposes and slices of a parameter, which the other rules should still recognise."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.rules.registry import rule
+from hushgrad.gradients.tape import Decline, Tape, Weight
+
+
+@rule(torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__, torch.transpose, Tensor.transpose)  # type: ignore[attr-defined]
+def transpose(tape: Tape, input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor:
+    weight = _trained(tape, input)
+    if input.ndim != 2 or {dim0, dim1} not in ({0, 1}, {-2, -1}, {0, -1}, {-2, 1}):
+        raise Decline
+    return tape.derive(weight.t())
+
+
+@rule(torch.chunk, Tensor.chunk)
+def chunk(tape: Tape, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    weight = _trained(tape, input)
+    return _pieces(tape, weight, weight.value.chunk(chunks, dim), dim)
+
+
+@rule(torch.split, Tensor.split)
+def split(tape: Tape, tensor: Tensor, sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    weight = _trained(tape, tensor)
+    return _pieces(tape, weight, weight.value.split(sizes, dim), dim)
+
+
+def _trained(tape: Tape, tensor: Tensor) -> Weight:
+    weight = tape.weight(tensor)
+    if weight.block is None or not torch.is_grad_enabled():
+        raise Decline
+    return weight
+
+
+def _pieces(tape: Tape, whole: Weight, pieces: tuple[Tensor, ...], dim: int) -> tuple[Tensor, ...]:
+    if dim != 0 or whole.transposed or whole.block is None or whole.block.span is not None:
+        raise Decline
+    spans = pairwise(accumulate(map(len, pieces), initial=0))
+    name = whole.block.name
+    return tuple(
+        tape.derive(Weight(piece, Block(name, span))) for piece, span in zip(pieces, spans, strict=True)
+    )

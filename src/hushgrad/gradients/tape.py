@@ -1,0 +1,166 @@
+"""The record of how one batched pass used the trainable parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from hushgrad.gradients import internals
+from hushgrad.gradients.clipping import Block, full_precision
+from hushgrad.gradients.factors import Dense, Gradients, combine
+
+
+class Decline(Exception):
+    """A rule does not cover this call, which then runs under plain `vmap`."""
+
+
+class Unbatchable(BaseException):
+    """This pass cannot be trusted. It is no `Exception`, so that a model's own handlers let it by."""
+
+
+@dataclass(slots=True)
+class Weight:
+    """An operand that all examples share. It is trained if it has a `block`."""
+
+    value: Tensor
+    block: Block | None = None
+    transposed: bool = False
+
+    def t(self) -> "Weight":
+        return Weight(self.value.t(), self.block, not self.transposed)
+
+
+@dataclass(slots=True)
+class _Use:
+    output: GradientEdge
+    block: Block
+    gradients: Callable[..., Gradients]
+    saved: tuple[Tensor, ...]
+    versions: list[int]
+
+
+class Tape:
+    """What a rule works with: physical tensors in and out, and a place to record uses of weights.
+
+    A physical tensor has the examples along dimension 0, then the shape that the model sees.
+    """
+
+    def __init__(self, parameters: dict[str, Tensor], size: int, *, cautious: bool) -> None:
+        self.size = size
+        self.level = 0
+        # A cautious pass keeps the usual memory layout and gives each example its own scratch tensors.
+        self.cautious = cautious
+        self._parameters = parameters
+        # Rules compute with stand-ins, so a gradient that reaches a real parameter went round them.
+        self._weights = {
+            id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()
+        }
+        self.parameter_ids = frozenset(self._weights)
+        self._views: dict[int, Tensor] = {}
+        self._derived: list[Tensor] = []
+        self._uses: list[_Use] = []
+        self._counted: list[Tensor] = []
+
+    def physical(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise Decline
+        if id(tensor) in self.parameter_ids:
+            tensor = self.own_view(tensor)
+        if internals.is_batched(tensor):
+            return internals.unbatched(tensor)
+        return tensor.expand(self.size, *tensor.shape)
+
+    def batched(self, physical: Tensor) -> Tensor:
+        return internals.batched(physical, self.level)
+
+    def weight(self, tensor: Tensor) -> Weight:
+        """A shared operand. Declines one that differs between examples."""
+        if (weight := self._weights.get(id(tensor))) is not None:
+            return weight
+        if not isinstance(tensor, Tensor) or internals.is_batched(tensor) or tensor.layout != torch.strided:
+            raise Decline
+        return Weight(tensor)
+
+    def optional_weight(self, tensor: Tensor | None) -> Weight | None:
+        return None if tensor is None else self.weight(tensor)
+
+    def record(
+        self, output: Tensor, weight: Weight | None, gradients: Callable[..., Gradients], *saved: Tensor
+    ) -> None:
+        """Note that `gradients(gradient of output, *saved)` gives this use's per-example gradients.
+
+        `output` must not be a view that the model can write to, since a write would drop it from the graph.
+        """
+        if weight is not None and weight.block is not None and output.grad_fn is not None and output.numel():
+            edge = GradientEdge(output.grad_fn, output.output_nr)
+            self._uses.append(_Use(edge, weight.block, gradients, saved, [t._version for t in saved]))
+
+    def own_view(self, parameter: Tensor) -> Tensor:
+        """The parameter as each example's own copy, so that autograd keeps their gradients apart."""
+        if id(parameter) not in self._views:
+            self._views[id(parameter)] = self.derive(self._weights[id(parameter)])
+        return self._views[id(parameter)]
+
+    def derive(self, weight: Weight) -> Tensor:
+        """A batched view of a weight, which rules still recognise as that weight."""
+        if internals.current_level() not in (None, self.level):
+            raise Unbatchable("a parameter is used inside another torch.func transform")
+        with torch.enable_grad():
+            physical = weight.value.expand(self.size, *weight.value.shape)
+        self.record(physical, weight, (lambda g: Dense(g.mT)) if weight.transposed else Dense)
+        view = self.batched(physical)
+        self._weights[id(view)] = weight
+        self._derived.append(view)  # An id is unique only while its object lives.
+        return view
+
+    def count_memory(self, physical: Tensor) -> None:
+        """Include a tensor in `bytes_used`."""
+        self._counted.append(physical)
+
+    def bytes_used(self) -> int:
+        """The memory behind the counted tensors, leaving out what the examples share."""
+        storages = [t.untyped_storage() for t in self._counted if t.layout == torch.strided and t.stride(0)]
+        return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+    def backward(self, losses: Tensor, dtype: torch.dtype) -> dict[Block, Gradients]:
+        """One backward pass that computes no weight gradient, then every block's per-example gradients."""
+        if not losses.requires_grad:
+            return {}
+        uses, self._uses = self._uses, []
+        if any(t._version != v for use in uses for t, v in zip(use.saved, use.versions, strict=True)):
+            raise Unbatchable("a layer's input is overwritten after use")
+        wanted = [*(use.output for use in uses), *self._parameters.values()]
+        found = list(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))  # type: ignore[arg-type]
+        for name in reversed(self._parameters):
+            if found.pop() is not None:
+                raise Unbatchable(f"{name} is used where operations cannot be seen, such as TorchScript")
+
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+        by_block = defaultdict(list)
+        with full_precision(losses.device):
+            while uses:  # Popping frees each activation as soon as nothing needs it.
+                use, gradient = uses.pop(), found.pop()
+                if gradient is not None:
+                    by_block[use.block].append(use.gradients(widen(gradient), *map(widen, use.saved)))
+            self._join_overlaps(by_block)
+            return {block: combine(by_block.pop(block)) for block in list(by_block)}
+
+    def _join_overlaps(self, by_block: dict[Block, list[Gradients]]) -> None:
+        """Overlapping ranges of one parameter have cross terms, so build them into a single block."""
+        for name in {block.name for block in by_block if block.span is not None}:
+            shape = self._parameters[name].shape
+            blocks = [block for block in by_block if block.name == name]
+            spans = sorted(block.span or (0, shape[0]) for block in blocks)
+            if any(before[1] > after[0] for before, after in pairwise(spans)):
+                parts = {block: combine(by_block.pop(block)).build() for block in blocks}
+                whole = parts[blocks[0]].new_zeros(self.size, *shape)
+                for block, values in parts.items():
+                    part = block.of(whole.transpose(0, 1)).transpose(0, 1)
+                    part.add_(values.reshape(part.shape))
+                by_block[Block(name)] = [Dense(whole)]

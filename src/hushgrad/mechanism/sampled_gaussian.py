@@ -1,0 +1,61 @@
+"""The Poisson-sampled Gaussian mechanism."""
+
+import torch
+from torch import Tensor
+
+from hushgrad.accounting import ClippedSum, Event, Gaussian, Poisson
+from hushgrad.errors import BudgetExceeded
+from hushgrad.mechanism.noise import add_gaussian_noise
+from hushgrad.randomness import Keystream, bernoulli_indices
+
+
+class SampledGaussian:
+    """Draws batches and noises their sums, both from the one event that it reports to the accountant."""
+
+    def __init__(
+        self,
+        *,
+        purpose: str,
+        query: ClippedSum,
+        population: int,
+        rate: float,
+        noise_multiplier: float,
+        steps: int,
+        insecure_seed: int | None = None,
+    ) -> None:
+        noise = Gaussian(noise_multiplier=noise_multiplier)
+        self._event = Event(
+            purpose=purpose, query=query, sampling=Poisson(rate=rate), noise=noise, steps=steps
+        )
+        self._population = population
+        self._sampling = Keystream(insecure_seed, "sampling")
+        self._noise = Keystream(insecure_seed, "noise")
+        self._released = 0
+
+    @property
+    def event(self) -> Event:
+        return self._event
+
+    @property
+    def released(self) -> int:
+        return self._released
+
+    def draw(self) -> Tensor:
+        """The indices of a fresh batch, which may be empty. A batch serves one release at most."""
+        return torch.from_numpy(
+            bernoulli_indices(self._sampling, self._population, self._event.sampling.rate)
+        )
+
+    def prepare(self, coordinates: int) -> None:
+        """Start on the keystream for the next release, while an accelerator computes its sum."""
+        self._noise.read_ahead(4 * (coordinates + 1))
+
+    def release(self, total: Tensor, *, divisor: float) -> None:
+        """Charge one step, then turn a batch's clipped sum into its noised mean, in place."""
+        if self._released >= self._event.steps:
+            raise BudgetExceeded(f"All {self._event.steps} steps that were accounted for have been taken.")
+        self._released += 1
+        bound, multiplier = self._event.query.bound, self._event.noise.noise_multiplier
+        add_gaussian_noise(
+            self._noise, total, sensitivity=bound, noise_multiplier=multiplier, divisor=divisor
+        )

@@ -1,0 +1,63 @@
+"""AES-256 in counter mode, keyed by the operating system."""
+
+import hashlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NoReturn
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import DTypeLike
+
+_ZEROS = memoryview(bytes(1 << 18))
+# `update_into` wants room for one cipher block more than it writes.
+_SLACK = 16
+
+
+class Keystream:
+    """Random bytes that no seed affects and no copy repeats.
+
+    With `insecure_seed` the bytes are a public function of the seed and `purpose`, and protect nothing.
+    """
+
+    def __init__(self, insecure_seed: int | None = None, purpose: str = "") -> None:
+        self._label = None if insecure_seed is None else f"{insecure_seed}/{purpose}".encode()
+        self._rekey()
+
+    def read(self, count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
+        """`count` integers with every bit uniform. The caller owns the array."""
+        size = count * np.dtype(dtype).itemsize
+        self._settle()
+        ready, self._ready = self._ready[:size], self._ready[size:]
+        return (ready if len(ready) == size else self._extend(ready, size)).view(dtype)
+
+    def read_ahead(self, size: int) -> None:
+        """Prepare the next `size` bytes on another thread. What `read` returns does not change."""
+        self._settle()
+        if size > len(self._ready):
+            worker = ThreadPoolExecutor(1)
+            self._pending = worker.submit(self._extend, self._ready, size)
+            worker.shutdown(wait=False)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A keystream cannot be copied or saved: the copy would repeat its noise.")
+
+    def _rekey(self) -> None:
+        key = os.urandom(32) if self._label is None else hashlib.sha256(self._label).digest()
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        self._process = os.getpid()
+        self._ready = np.empty(0, np.uint8)
+        self._pending: Future[np.ndarray] | None = None
+
+    def _settle(self) -> None:
+        if self._process != os.getpid():
+            self._rekey()
+        if self._pending is not None:
+            self._ready, self._pending = self._pending.result(), None
+
+    def _extend(self, start: np.ndarray, size: int) -> np.ndarray:
+        output = np.empty(size + _SLACK, np.uint8)
+        output[: len(start)] = start
+        for offset in range(len(start), size, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: size - offset], output[offset:].data)
+        return output[:size]

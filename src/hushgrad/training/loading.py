@@ -1,0 +1,89 @@
+"""Reading batches from a dataset: ahead of time in workers, and padded to fixed lengths."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients.records import Group, Records
+from hushgrad.randomness import Keystream
+
+
+def batches(
+    records: Records, draw: Callable[[], Tensor], workers: int, stream: Keystream
+) -> Iterator[Iterable[Group]]:
+    """The groups of one freshly drawn batch after another."""
+    draws = (draw() for _ in itertools.count())
+    if not workers:
+        return map(records.groups, draws)
+    # The workers' generators drive augmentation, and must be as secret as the main process's.
+    generator = torch.Generator().manual_seed(stream.read(1, np.uint64).item())
+    reader = _Reader(records)
+    return iter(
+        DataLoader(reader, None, sampler=draws, num_workers=workers, collate_fn=list, generator=generator)
+    )
+
+
+class _Reader(Dataset[list[Group]]):
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    def __getitem__(self, indices: Tensor) -> list[Group]:
+        return list(self._records.groups(indices))
+
+
+def pad_to_buckets(
+    dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]
+) -> Dataset[dict[str, Any]]:
+    """A dataset of dict records, each padded on the right to the shortest of `lengths` that holds it.
+
+    Records of equal shape run together, so a few buckets are much faster than many exact lengths.
+    A record's padding depends on that record alone.
+
+    Args:
+        lengths: the buckets, chosen without looking at the private records.
+        fill: the fields to pad, each with its padding value, such as
+            `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
+    """
+    if not isinstance(lengths, Sequence) or not lengths:
+        raise SettingError(f"lengths must list at least one length, but is {lengths!r}.")
+    if not isinstance(fill, Mapping) or not fill:
+        raise SettingError(f"fill must map at least one field to its padding value, but is {fill!r}.")
+    return _Padded(dataset, sorted(checks.count("each of lengths", length) for length in lengths), dict(fill))
+
+
+class _Padded(Dataset[dict[str, Any]]):
+    def __init__(self, dataset: Any, lengths: list[int], fill: dict[str, float]) -> None:
+        self._dataset, self._lengths, self._fill = dataset, lengths, fill
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        record = self._dataset[index]
+        if not isinstance(record, Mapping):
+            raise DataError(f"Only dict records can be padded, but a record is a {type(record).__name__}.")
+        padded = dict(record)
+        for name, value in self._fill.items():
+            if name not in record:
+                raise DataError(f"fill names the field {name!r}, but a record has only {list(record)}.")
+            field = torch.as_tensor(
+                record[name], dtype=None if np.size(record[name]) else torch.tensor(value).dtype
+            )
+            if field.ndim == 0:
+                raise DataError(f"Field {name!r} is a single value, not a sequence. Leave it out of fill.")
+            if len(field) > self._lengths[-1]:
+                raise DataError(
+                    f"Field {name!r} of a record is longer than the largest bucket, {self._lengths[-1]}. "
+                    "Truncate the records, or add a bucket."
+                )
+            missing = next(length for length in self._lengths if length >= len(field)) - len(field)
+            padded[name] = F.pad(field, [0, 0] * (field.ndim - 1) + [0, missing], value=value)
+        return padded

@@ -1,0 +1,75 @@
+"""Handing noised gradients to the user's optimizer and scheduler."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from hushgrad.errors import SettingError
+
+
+class Optimizing:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise SettingError(
+                f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}."
+            )
+        if isinstance(optimizer, LBFGS) and any(
+            group["max_iter"] != 1 or group["line_search_fn"] for group in optimizer.param_groups
+        ):
+            raise SettingError(
+                "optimizer LBFGS would ask for exact losses and more gradients than the one that a step pays for. "
+                "Build it with max_iter=1 and no line search."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise SettingError(
+                "scheduler ReduceLROnPlateau needs a metric. Step it yourself in `for step in run:`, "
+                "with one measured on public data."
+            )
+        if scheduler is not None and not (
+            callable(getattr(scheduler, "step", None))
+            and getattr(scheduler, "optimizer", optimizer) is optimizer
+        ):
+            raise SettingError(
+                f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}."
+            )
+        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
+
+    def trained(self) -> dict[str, Tensor]:
+        """The parameters that require a gradient and that the optimizer holds. Both can change between steps."""
+        held = {id(p): p for group in self._optimizer.param_groups for p in group["params"]}
+        found = {name: p for name, p in self._model.named_parameters() if held.pop(id(p), None) is not None}
+        if held:
+            raise SettingError(
+                f"optimizer holds {len(held)} parameter(s) that are not in the model, the first of shape "
+                f"{tuple(next(iter(held.values())).shape)}. Build it from model.parameters(), after any change "
+                "to the model's layers."
+            )
+        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
+
+    def clear(self) -> None:
+        """A gradient left from elsewhere, even on a frozen parameter, would be applied without noise."""
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def step(self, parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> float | None:
+        """Apply noised gradients, and give the learning rate that was used."""
+        self.clear()
+        for name, parameter in parameters.items():
+            gradient = gradients[name]
+            # Fused optimizers walk a parameter and its gradient in the same order through memory.
+            if gradient.dtype != parameter.dtype or not parameter.is_contiguous():
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient.to_sparse() if isinstance(self._optimizer, SparseAdam) else gradient
+        rate = self._optimizer.param_groups[0].get("lr")
+        rate = None if rate is None else float(rate)
+        if isinstance(self._optimizer, LBFGS):
+            self._optimizer.step(lambda: 0.0)
+        else:
+            self._optimizer.step()
+        if self._scheduler is not None:
+            self._scheduler.step()
+        return rate

@@ -1,0 +1,107 @@
+"""The public constants of a run, settled before any record is read."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from hushgrad import accounting, checks
+from hushgrad.errors import DataError, SettingError
+
+_DEFAULT_EPOCHS = 20
+_DEFAULT_STEPS_PER_EPOCH = 30
+_DEFAULT_BATCH_RANGE = 64, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    size: int
+    batch_size: int
+    steps: int
+    noise_multiplier: float
+    delta: float
+    adjacency: str
+
+    @property
+    def sample_rate(self) -> float:
+        return self.batch_size / self.size
+
+    @classmethod
+    def resolve(
+        cls,
+        size: int,
+        *,
+        epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        delta: float | None = None,
+        epochs: float | None = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        dataset_size: int | None = None,
+        adjacency: str | None = None,
+    ) -> Self:
+        """Check the settings and fill in the rest. With `dataset_size`, nothing depends on the true `size`."""
+        if (epsilon is None) == (noise_multiplier is None):
+            raise SettingError(
+                "Give exactly one of epsilon and noise_multiplier. Epsilon 1 is strong protection, "
+                "3 a common balance, and 8 weak but still meaningful."
+            )
+        adjacency = _adjacency(adjacency, declared=dataset_size is not None)
+        if dataset_size is not None:
+            size = checks.count("dataset_size", dataset_size)
+        elif size == 0:
+            raise DataError("data is empty. Give at least one example.")
+        batch_size = _batch_size(batch_size, size)
+        steps = _steps(epochs, steps, Fraction(size, batch_size))
+        if delta is None:
+            delta = min(1e-5, 1 / (10 * size))
+        limit = f"above 0 and below 1/N = {1 / size:.3g}, at which a run could publish one whole record"
+        delta = checks.number("delta", delta, limit, lambda x: 0 < x < 1 / size)
+        if epsilon is not None:
+            noise_multiplier = accounting.calibrate(
+                epsilon=epsilon, delta=delta, sample_rate=batch_size / size, steps=steps, adjacency=adjacency
+            )
+        noise_multiplier = checks.number(
+            "noise_multiplier",
+            noise_multiplier,
+            "a number from 1e-100 to 1e12",
+            lambda x: 1e-100 <= x <= 1e12,
+        )
+        return cls(
+            size=size,
+            batch_size=batch_size,
+            steps=steps,
+            noise_multiplier=noise_multiplier,
+            delta=delta,
+            adjacency=adjacency,
+        )
+
+
+def _adjacency(adjacency: str | None, *, declared: bool) -> str:
+    if adjacency is None:
+        return "add-remove" if declared else "zero-out"
+    if adjacency == "add-remove" and not declared:
+        raise SettingError(
+            "adjacency 'add-remove' hides the number of records, so the sample rate cannot be taken from it. "
+            "Declare a public dataset_size, or leave adjacency out for 'zero-out', which costs the same."
+        )
+    return checks.choice("adjacency", adjacency, accounting.ADJACENCIES)
+
+
+def _batch_size(batch_size: int | None, size: int) -> int:
+    if batch_size is None:
+        least, most = _DEFAULT_BATCH_RANGE
+        return min(size, most, max(least, size // _DEFAULT_STEPS_PER_EPOCH))
+    if checks.count("batch_size", batch_size) > size:
+        raise SettingError(f"batch_size must be at most the size of the data, {size}, but is {batch_size}.")
+    return int(batch_size)
+
+
+def _steps(epochs: float | None, steps: int | None, steps_per_epoch: Fraction) -> int:
+    if steps is None:
+        epochs = checks.positive("epochs", _DEFAULT_EPOCHS if epochs is None else epochs)
+        # Through text, so that 0.1 means a tenth and not the float just above it.
+        return math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+    if epochs is not None:
+        raise SettingError(f"Give epochs or steps, not both: epochs is {epochs!r} and steps is {steps!r}.")
+    return checks.count("steps", steps)
