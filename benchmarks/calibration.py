@@ -31,9 +31,7 @@ EXTREME = {
 }
 
 
-def random_settings(
-    count: int, ranges: dict[str, tuple[float, float]], seed: int
-) -> Iterator[dict[str, Any]]:
+def random_settings(count: int, ranges: dict[str, tuple[float, float]], seed: int) -> Iterator[dict[str, Any]]:
     """Arguments for `hushgrad.epsilon`, log-uniform in `ranges`, with each adjacency in turn."""
     generator = np.random.default_rng(seed)
     for index in range(count):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from numbers import Integral, Real
 
 from hushgrad.errors import SettingError
@@ -9,9 +10,11 @@ from hushgrad.errors import SettingError
 
 def number(name: str, value: object, constraint: str, holds: Callable[[float], bool]) -> float:
     """`value` as a float, if `holds`; `constraint` says the same in words."""
-    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or not holds(float(value)):
-        raise SettingError(f"{name} must be {constraint}, but is {value!r}.")
-    return float(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if not math.isnan(value) and holds(float(value)):
+                return float(value)
+    raise SettingError(f"{name} must be {constraint}, but is {value!r:.80}.")
 
 
 def positive(name: str, value: object) -> float:

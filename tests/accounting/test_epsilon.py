@@ -40,9 +40,7 @@ class OneStep:
         self.sigma = multiplier
         absent = [(1.0, 0.0)]
         raised, lowered = ([(1 - rate, 0.0), (rate, mean)] for mean in (1.0, -1.0))
-        self.p, self.q = {"remove": (raised, absent), "add": (absent, lowered), "replace": (raised, lowered)}[
-            direction
-        ]
+        self.p, self.q = {"remove": (raised, absent), "add": (absent, lowered), "replace": (raised, lowered)}[direction]
         self.span = -14 * multiplier, 1 + 14 * multiplier
 
     def density(self, mixture, x):
@@ -157,9 +155,7 @@ def test_many_steps_lie_just_above_the_inverse_laplace_transform():
     assert compared >= 18
 
 
-@pytest.mark.parametrize(
-    ("rate", "multiplier", "steps"), [(1e-5, 0.5, 1000), (1e-4, 0.8, 30), (1e-6, 0.3, 10)]
-)
+@pytest.mark.parametrize(("rate", "multiplier", "steps"), [(1e-5, 0.5, 1000), (1e-4, 0.8, 30), (1e-6, 0.3, 10)])
 @pytest.mark.parametrize("delta", [1e-7, 1e-12])
 def test_a_heavy_tail_is_not_lost(rate, multiplier, steps, delta):
     """Asking whether any one output passed a threshold already tells this much."""

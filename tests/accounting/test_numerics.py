@@ -80,9 +80,7 @@ def test_mass_outside_the_window_wraps_into_it():
     masses = np.random.default_rng(0).dirichlet(np.ones(40))
     found, _ = convolve([Summand(-7, masses, 2), Summand(3, masses[::-1], 1)], first=10, size=32)
     direct = np.convolve(np.convolve(masses, masses), masses[::-1])
-    np.testing.assert_allclose(
-        found, np.bincount((np.arange(len(direct)) - 11 - 10) % 32, direct), atol=1e-14
-    )
+    np.testing.assert_allclose(found, np.bincount((np.arange(len(direct)) - 11 - 10) % 32, direct), atol=1e-14)
 
 
 def test_the_renyi_bound_falls_steadily_as_noise_grows():

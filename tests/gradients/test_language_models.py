@@ -33,9 +33,7 @@ def bert_classifier(**settings):
 
 
 def llama(**settings):
-    config = hf.LlamaConfig(
-        vocab_size=VOCABULARY, num_key_value_heads=2, tie_word_embeddings=True, **SMALL, **settings
-    )
+    config = hf.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=2, tie_word_embeddings=True, **SMALL, **settings)
     return hf.LlamaForCausalLM(config), text()
 
 
@@ -76,9 +74,7 @@ def test_model_equals_the_loop(build, attention):
 @pytest.mark.parametrize("build", MODELS)
 def test_lora_equals_the_loop(build):
     model, batch = build()
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     assert_matches_loop(model.eval(), own_loss, batch)
 
 

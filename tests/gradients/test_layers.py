@@ -23,9 +23,7 @@ def scrambled(module):
 
 
 def tied(vocabulary, width):
-    model = nn.Sequential(
-        nn.Embedding(vocabulary, width), nn.Tanh(), nn.Linear(width, vocabulary, bias=False)
-    )
+    model = nn.Sequential(nn.Embedding(vocabulary, width), nn.Tanh(), nn.Linear(width, vocabulary, bias=False))
     model[2].weight = model[0].weight
     model[0].weight.data *= 0.2
     return model
@@ -173,9 +171,7 @@ CASES = {
         randn(B, 2, 4, 4),
     ),
     "conv then a written view": lambda: (Model(written_view, a=nn.Conv2d(2, 3, 2)), randn(B, 2, 4, 4)),
-    "kernel also used bare": lambda: use(
-        lambda s, x: F.conv2d(x, s.w) + s.w.sum(), (2, 4, 4), w=(3, 2, 2, 2)
-    ),
+    "kernel also used bare": lambda: use(lambda s, x: F.conv2d(x, s.w) + s.w.sum(), (2, 4, 4), w=(3, 2, 2, 2)),
     "scratch tensor": lambda: (Model(scratch, a=nn.Linear(4, 3)), randn(B, 4)),
     "matmul": lambda: use(lambda s, x: x @ s.w, w=(4, 3)),
     "matmul by transpose": lambda: use(lambda s, x: x @ s.w.T + x.mm(s.w.t()), w=(3, 4)),
@@ -184,9 +180,7 @@ CASES = {
     "weight and its transpose": lambda: use(lambda s, x: (x @ s.w / 9).tanh() @ s.w.T / 9, (30,), w=(30, 40)),
     "transpose used bare": lambda: use(lambda s, x: x * s.w.T, w=(4, 3)),
     "addmm": lambda: use(lambda s, x: torch.addmm(s.b, x, s.w), w=(4, 3), b=(3,)),
-    "addmm with scales": lambda: use(
-        lambda s, x: torch.addmm(s.b, x, s.w, beta=2, alpha=0.5), w=(4, 3), b=(3,)
-    ),
+    "addmm with scales": lambda: use(lambda s, x: torch.addmm(s.b, x, s.w, beta=2, alpha=0.5), w=(4, 3), b=(3,)),
     "broadcast bias": lambda: use(lambda s, x: F.linear(x, s.w, s.b), w=(3, 4), b=(1,)),
     "einsum": lambda: use(lambda s, x: torch.einsum("bi,oi->bo", x, s.w), w=(3, 4)),
     "scalar parameter": lambda: use(lambda s, x: x * s.w.exp(), w=()),
@@ -195,21 +189,15 @@ CASES = {
     "parameter as input": lambda: use(lambda s, x: F.linear(s.q, s.w) * x, q=(2, 5), w=(4, 5)),
     "parameter times itself": lambda: use(lambda s, x: x @ (s.w @ s.w), w=(4, 4)),
     "weight with a penalty": lambda: use(lambda s, x: x @ s.w + s.w.square().mean(), w=(4, 3)),
-    "weight converted": lambda: use(
-        lambda s, x: x @ s.w.to(x) + (x.double() @ s.w.double()).float(), w=(4, 3)
-    ),
+    "weight converted": lambda: use(lambda s, x: x @ s.w.to(x) + (x.double() @ s.w.double()).float(), w=(4, 3)),
     "weight in chunks": lambda: use(lambda s, x: torch.cat([F.linear(x, w) for w in s.w.chunk(2)]), w=(6, 4)),
     "overlapping chunks": lambda: use(
-        lambda s, x: (
-            F.linear(x, s.w.chunk(2)[0]) * F.linear(x, s.w.split([1, 3, 2])[1]) + F.linear(x, s.w).sum()
-        ),
+        lambda s, x: F.linear(x, s.w.chunk(2)[0]) * F.linear(x, s.w.split([1, 3, 2])[1]) + F.linear(x, s.w).sum(),
         w=(6, 4),
     ),
     "weight sliced": lambda: use(lambda s, x: F.linear(x, s.w[1:3]), w=(5, 4)),
     "first use without gradient": lambda: use(first_use_without_gradient, w=(3, 4)),
-    "an inner vmap": lambda: use(
-        lambda s, x: torch.vmap(lambda v: v * v.sum())(x[0] @ s.w), (2, 4), w=(4, 3)
-    ),
+    "an inner vmap": lambda: use(lambda s, x: torch.vmap(lambda v: v * v.sum())(x[0] @ s.w), (2, 4), w=(4, 3)),
 }
 
 
@@ -241,9 +229,7 @@ def random_model(choose):
     shared = nn.Linear(width, width)
     for _ in range(choose([1, 3, 5])):
         fresh = nn.Linear(width, width, bias=choose([True, False]))
-        layers += [
-            choose([shared, fresh, nn.GELU(), nn.LayerNorm(width, eps=0.1), nn.RMSNorm(width, eps=0.1)])
-        ]
+        layers += [choose([shared, fresh, nn.GELU(), nn.LayerNorm(width, eps=0.1), nn.RMSNorm(width, eps=0.1)])]
     model, batch = nn.Sequential(*layers), randn(B, *shape)
     model(batch)
     for parameter in list(model.parameters())[1:]:
@@ -282,9 +268,7 @@ def test_recurrent_layer_equals_the_loop(kind, settings, batch_first):
 
 
 def test_recurrent_layer_with_a_learned_state_and_several_sequences():
-    model = Model(
-        lambda s, x: s.a(x[0], s.start)[0], a=nn.GRU(4, 5, 2, batch_first=True), start=randn(2, 3, 5)
-    )
+    model = Model(lambda s, x: s.a(x[0], s.start)[0], a=nn.GRU(4, 5, 2, batch_first=True), start=randn(2, 3, 5))
     assert_matches_loop(model, uneven_loss, randn(B, 3, 7, 4))
 
 
@@ -310,9 +294,7 @@ def test_multihead_attention_equals_the_loop(batch_first, need_weights, use):
     def forward(self, x, mask):
         x = x if batch_first else x.transpose(0, 1)
         other = x.cos()
-        key, value = {"self": (x, x), "cross": (other, other), "separate": (other, x)}.get(
-            use, [x[..., :3]] * 2
-        )
+        key, value = {"self": (x, x), "cross": (other, other), "separate": (other, x)}.get(use, [x[..., :3]] * 2)
         return self.a(x, key, value, key_padding_mask=mask, need_weights=need_weights)[0]
 
     settings = {"kdim": 3, "vdim": 3, "add_bias_kv": True} if use == "other widths" else {}

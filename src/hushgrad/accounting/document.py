@@ -140,6 +140,4 @@ def load(path: str | os.PathLike[str]) -> tuple[Path, str]:
 
 def _check_size(size: int) -> None:
     if size > LARGEST_FILE:
-        raise DataError(
-            f"A guarantee is at most {LARGEST_FILE:,} bytes, but this is {size:,}. Is it the right file?"
-        )
+        raise DataError(f"A guarantee is at most {LARGEST_FILE:,} bytes, but this is {size:,}. Is it the right file?")

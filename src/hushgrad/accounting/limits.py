@@ -15,9 +15,7 @@ SMALLEST_RATE = 1e-12
 
 
 def delta(value: object) -> float:
-    return checks.number(
-        "delta", value, f"at least {SMALLEST_DELTA:g} and below 1", lambda x: SMALLEST_DELTA <= x < 1
-    )
+    return checks.number("delta", value, f"at least {SMALLEST_DELTA:g} and below 1", lambda x: SMALLEST_DELTA <= x < 1)
 
 
 def rate(name: str, value: object) -> float:

@@ -19,9 +19,7 @@ def log_sum_exp(terms: Floats) -> float:
     return largest + math.log(np.exp(np.maximum(terms - largest, -700.0)).sum())
 
 
-def minimise(
-    function: Callable[[float], float], low: float, high: float, *, precision: float
-) -> tuple[float, float]:
+def minimise(function: Callable[[float], float], low: float, high: float, *, precision: float) -> tuple[float, float]:
     """The argument and value at the bottom of a function with one valley, to a relative `precision`.
 
     This is a golden-section search on a logarithmic scale. Every caller minimises over a family of valid

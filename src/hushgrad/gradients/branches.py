@@ -52,9 +52,7 @@ class Branches:
         elif self.replays:
             # The last path may have drawn less than another, whose draws must not be used again.
             seed = int(torch.randint(2**62, ()))
-            fresh = [
-                torch.Generator(device).manual_seed(seed).get_state() for device in ("cpu", self._device)
-            ]
+            fresh = [torch.Generator(device).manual_seed(seed).get_state() for device in ("cpu", self._device)]
             self._set_generator_states(fresh)
         return bool(self.following)
 

@@ -34,9 +34,7 @@ class ClippedGradient:
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
     """
 
-    def __init__(
-        self, model: nn.Module, loss: Loss, *, clip: float, microbatch_size: int | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, *, clip: float, microbatch_size: int | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
         if not callable(loss):
@@ -67,9 +65,7 @@ class ClippedGradient:
         total = GradientSum(parameters, self.clip)
         passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype)
         with spectral_norms_advanced(modules), torch.enable_grad():
-            state = ModelState(
-                [self._model, self._loss] if isinstance(self._loss, nn.Module) else [self._model]
-            )
+            state = ModelState([self._model, self._loss] if isinstance(self._loss, nn.Module) else [self._model])
             try:
                 for group in groups:
                     if setting != self._vetted:
@@ -114,9 +110,7 @@ class ClippedGradient:
             else:
                 waiting += self._add_batched(passes, state, group, total)
 
-    def _add_batched(
-        self, passes: Passes, state: ModelState, group: Group, total: GradientSum
-    ) -> list[Group]:
+    def _add_batched(self, passes: Passes, state: ModelState, group: Group, total: GradientSum) -> list[Group]:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
         branches = Branches(len(group), passes.device)
         weigh = self._microbatches.wants_weight(group)

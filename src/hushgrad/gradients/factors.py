@@ -152,9 +152,7 @@ class Tied:
         left, right = self.outer.left, self.outer.right
         shared = left.gather(2, self.rows.indices[:, None].expand(-1, left.shape[1], -1))
         cross = shared.mul_(right @ self.rows.values.mT).flatten(1).mul_(2)
-        return _measure_terms(
-            torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size
-        )
+        return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.outer.add_to(total, scales)

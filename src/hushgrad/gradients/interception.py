@@ -118,9 +118,7 @@ class Interception(TorchFunctionMode):
             raise Unbatchable(f"{_name(func)} is used inside another transform")
         else:
             physical = internals.unbatched(args[0])
-            return func(
-                physical if func == _REQUIRES_GRAD else physical[self._branches.choose(physical)].detach()
-            )
+            return func(physical if func == _REQUIRES_GRAD else physical[self._branches.choose(physical)].detach())
         return self._ordinary(func, args, kwargs)
 
     def _view(self, args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -54,9 +54,7 @@ class Passes:
         mode = Interception(tape, branches, weigh=weigh)
         fields, shared_randomness = group.fields(self.device), _python_generators()
         with _inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
-            batch = put_together(
-                group.structure, (tape.batched(f) if isinstance(f, Tensor) else f for f in fields)
-            )
+            batch = put_together(group.structure, (tape.batched(f) if isinstance(f, Tensor) else f for f in fields))
             with mode:
                 value = self.loss(self.model, batch)
             mode.check()
@@ -86,12 +84,9 @@ class Passes:
             with _gradients_set_aside([*self.parameters.values(), *_leaves(loss)]):
                 if loss.requires_grad:
                     loss.backward()
-                found = {
-                    name: p.grad for name, p in self.parameters.items() if p.grad is not None and p.numel()
-                }
+                found = {name: p.grad for name, p in self.parameters.items() if p.grad is not None and p.numel()}
         blocks: dict[Block, Gradients] = {
-            Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None])
-            for name, gradient in found.items()
+            Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None]) for name, gradient in found.items()
         }
         return Result(blocks, loss.detach())
 

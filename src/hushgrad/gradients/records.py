@@ -48,9 +48,7 @@ class Group:
     def batch(self, device: torch.device) -> Any:
         """A fresh copy of the examples, as an ordinary batch."""
         fields = (
-            self._gather(column, device)
-            if isinstance(column, Tensor)
-            else [column[i] for i in self.rows.tolist()]
+            self._gather(column, device) if isinstance(column, Tensor) else [column[i] for i in self.rows.tolist()]
             for column in self.columns
         )
         return put_together(self.structure, fields)
@@ -96,9 +94,7 @@ class Columns(Records):
                     f"Every field of the data needs one row per example, but one is a single {type(column).__name__}."
                 )
         if len(set(lengths := [len(column) for column in self._columns])) > 1:
-            raise DataError(
-                f"Every field of the data needs one row per example, but their lengths are {lengths}."
-            )
+            raise DataError(f"Every field of the data needs one row per example, but their lengths are {lengths}.")
 
     def __len__(self) -> int:
         return len(self._columns[0] if self._rows is None else self._rows)
@@ -125,9 +121,7 @@ class MapStyle(Records):
             structure = take_apart(self._dataset[index], fields)
             kinds = tuple([(f.shape, f.dtype, f.device) if isinstance(f, Tensor) else None for f in fields])
             # A dataset may fill the same buffer for every record.
-            waiting[structure, kinds].append(
-                (position, [f.clone() if isinstance(f, Tensor) else f for f in fields])
-            )
+            waiting[structure, kinds].append((position, [f.clone() if isinstance(f, Tensor) else f for f in fields]))
             size += sum(field.nbytes for field in fields if isinstance(field, Tensor))
             if size >= _READ_BYTES:
                 yield from _stacked(waiting)
@@ -157,9 +151,7 @@ def as_records(data: Any) -> Records:
     if type(data) is TensorDataset:
         return Columns(data.tensors)
     if type(data) is Subset and type(data.dataset) is TensorDataset:
-        return Columns(
-            data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % len(data.dataset)
-        )
+        return Columns(data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % len(data.dataset))
     if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
         return Columns(data)
     if isinstance(data, IterableDataset | str | bytes) or not (

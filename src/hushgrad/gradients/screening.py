@@ -43,13 +43,9 @@ def screen_parameters(parameters: dict[str, Tensor]) -> None:
         raise ModelError("The model has no trainable parameter. Set requires_grad=True on those to train.")
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
-            raise ModelError(
-                f"Parameter {name!r} is uninitialised. Run the model once on made-up input first."
-            )
+            raise ModelError(f"Parameter {name!r} is uninitialised. Run the model once on made-up input first.")
         if not parameter.is_floating_point():
-            raise ModelError(
-                f"Parameter {name!r} is {parameter.dtype}; only real floating point is supported."
-            )
+            raise ModelError(f"Parameter {name!r} is {parameter.dtype}; only real floating point is supported.")
         if parameter._post_accumulate_grad_hooks:
             raise ModelError(
                 f"Parameter {name!r} has a post-accumulate-grad hook, which would see gradients without noise. "
@@ -72,9 +68,7 @@ def refuse_weighted_mean(
 def checked_loss(value: object) -> Tensor:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise ModelError(
-            f"The loss must return a floating-point tensor, one loss per example, but gave {kind}."
-        )
+        raise ModelError(f"The loss must return a floating-point tensor, one loss per example, but gave {kind}.")
     if value.numel() != 1:
         raise ModelError(
             f"The loss must return one value per example, shape (B,), but gave shape {tuple(value.shape)} for a "

@@ -31,9 +31,7 @@ class _SavedTensor:
         self.tensor, self.alias, self.requires_grad = tensor, tensor.detach(), tensor.requires_grad
         self.plain = type(self.alias) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
         # Memory that NumPy or a file shares is not resizable, and can change behind PyTorch's back.
-        self.lazy = (
-            self.plain and tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
-        )
+        self.lazy = self.plain and tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
         self.value = internals.copy_on_write(self.alias) if self.lazy else self.alias.clone()
         self.version = 0 if self.plain else tensor._version
 

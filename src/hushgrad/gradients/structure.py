@@ -51,9 +51,7 @@ def put_together(structure: Structure, fields: Iterator[Any]) -> Any:
 
 def _holds_numbers(values: list[Any]) -> bool:
     if values and isinstance(values[0], list):
-        return _holds_numbers(values[0]) and all(
-            isinstance(v, list) and len(v) == len(values[0]) for v in values
-        )
+        return _holds_numbers(values[0]) and all(isinstance(v, list) and len(v) == len(values[0]) for v in values)
     return all(isinstance(value, int | float | np.number) for value in values)
 
 
@@ -61,6 +59,4 @@ def _tensor_of(value: Any) -> Tensor:
     try:
         return torch.tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(
-            f"A record holds a {type(value).__name__} that cannot become a tensor: {error}"
-        ) from error
+        raise DataError(f"A record holds a {type(value).__name__} that cannot become a tensor: {error}") from error

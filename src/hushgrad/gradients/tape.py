@@ -56,9 +56,7 @@ class Tape:
         self.cautious = cautious
         self._parameters = parameters
         # Rules compute with stand-ins, so a gradient that reaches a real parameter went round them.
-        self._weights = {
-            id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()
-        }
+        self._weights = {id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()}
         self.parameter_ids = frozenset(self._weights)
         self._views: dict[int, Tensor] = {}
         self._derived: list[Tensor] = []

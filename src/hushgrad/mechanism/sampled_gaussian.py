@@ -24,9 +24,7 @@ class SampledGaussian:
         insecure_seed: int | None = None,
     ) -> None:
         noise = Gaussian(noise_multiplier=noise_multiplier)
-        self._event = Event(
-            purpose=purpose, query=query, sampling=Poisson(rate=rate), noise=noise, steps=steps
-        )
+        self._event = Event(purpose=purpose, query=query, sampling=Poisson(rate=rate), noise=noise, steps=steps)
         self._population = population
         self._sampling = Keystream(insecure_seed, "sampling")
         self._noise = Keystream(insecure_seed, "noise")
@@ -42,9 +40,7 @@ class SampledGaussian:
 
     def draw(self) -> Tensor:
         """The indices of a fresh batch, which may be empty. A batch serves one release at most."""
-        return torch.from_numpy(
-            bernoulli_indices(self._sampling, self._population, self._event.sampling.rate)
-        )
+        return torch.from_numpy(bernoulli_indices(self._sampling, self._population, self._event.sampling.rate))
 
     def prepare(self, coordinates: int) -> None:
         """Start on the keystream for the next release, while an accelerator computes its sum."""
@@ -56,6 +52,4 @@ class SampledGaussian:
             raise BudgetExceeded(f"All {self._event.steps} steps that were accounted for have been taken.")
         self._released += 1
         bound, multiplier = self._event.query.bound, self._event.noise.noise_multiplier
-        add_gaussian_noise(
-            self._noise, total, sensitivity=bound, noise_multiplier=multiplier, divisor=divisor
-        )
+        add_gaussian_noise(self._noise, total, sensitivity=bound, noise_multiplier=multiplier, divisor=divisor)

@@ -16,9 +16,7 @@ from hushgrad.gradients.records import Group, Records
 from hushgrad.randomness import Keystream
 
 
-def batches(
-    records: Records, draw: Callable[[], Tensor], workers: int, stream: Keystream
-) -> Iterator[Iterable[Group]]:
+def batches(records: Records, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Iterable[Group]]:
     """The groups of one freshly drawn batch after another."""
     draws = (draw() for _ in itertools.count())
     if not workers:
@@ -26,9 +24,7 @@ def batches(
     # The workers' generators drive augmentation, and must be as secret as the main process's.
     generator = torch.Generator().manual_seed(stream.read(1, np.uint64).item())
     reader = _Reader(records)
-    return iter(
-        DataLoader(reader, None, sampler=draws, num_workers=workers, collate_fn=list, generator=generator)
-    )
+    return iter(DataLoader(reader, None, sampler=draws, num_workers=workers, collate_fn=list, generator=generator))
 
 
 class _Reader(Dataset[list[Group]]):
@@ -39,9 +35,7 @@ class _Reader(Dataset[list[Group]]):
         return list(self._records.groups(indices))
 
 
-def pad_to_buckets(
-    dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]
-) -> Dataset[dict[str, Any]]:
+def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
     """A dataset of dict records, each padded on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
@@ -74,9 +68,7 @@ class _Padded(Dataset[dict[str, Any]]):
         for name, value in self._fill.items():
             if name not in record:
                 raise DataError(f"fill names the field {name!r}, but a record has only {list(record)}.")
-            field = torch.as_tensor(
-                record[name], dtype=None if np.size(record[name]) else torch.tensor(value).dtype
-            )
+            field = torch.as_tensor(record[name], dtype=None if np.size(record[name]) else torch.tensor(value).dtype)
             if field.ndim == 0:
                 raise DataError(f"Field {name!r} is a single value, not a sequence. Leave it out of fill.")
             if len(field) > self._lengths[-1]:

@@ -13,9 +13,7 @@ from hushgrad.errors import SettingError
 class Optimizing:
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise SettingError(
-                f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}."
-            )
+            raise SettingError(f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}.")
         if isinstance(optimizer, LBFGS) and any(
             group["max_iter"] != 1 or group["line_search_fn"] for group in optimizer.param_groups
         ):
@@ -29,12 +27,9 @@ class Optimizing:
                 "with one measured on public data."
             )
         if scheduler is not None and not (
-            callable(getattr(scheduler, "step", None))
-            and getattr(scheduler, "optimizer", optimizer) is optimizer
+            callable(getattr(scheduler, "step", None)) and getattr(scheduler, "optimizer", optimizer) is optimizer
         ):
-            raise SettingError(
-                f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}."
-            )
+            raise SettingError(f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}.")
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
 
     def trained(self) -> dict[str, Tensor]:

@@ -106,9 +106,7 @@ class PrivateTraining:
             steps=self._plan.steps,
             insecure_seed=insecure_seed,
         )
-        self._guarantee = guarantee_of(
-            self._mechanism.event, self._plan, provenance, seeded=insecure_seed is not None
-        )
+        self._guarantee = guarantee_of(self._mechanism.event, self._plan, provenance, seeded=insecure_seed is not None)
         self._model_randomness = Keystream(insecure_seed, "model")
         self._history = History()
         self._rehearse()

@@ -18,9 +18,7 @@ def with_progress(steps: Iterator[Item], *, done: int, total: int) -> Iterator[I
     console = Console(stderr=True)
     if console.is_terminal or console.is_jupyter:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-        with Progress(
-            *columns, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
+        with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()) as bar:
             yield from bar.track(steps, total=total, completed=done, description="Training")
         return
     started = time.monotonic()

@@ -28,9 +28,7 @@ def serialised(model: nn.Module) -> bytes:
     tensors = {}
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):
-            raise ModelError(
-                f"The model's state {name!r} is a {type(value).__name__}; a release holds only tensors."
-            )
+            raise ModelError(f"The model's state {name!r} is a {type(value).__name__}; a release holds only tensors.")
         # Copied, so that tied weights stand under each of their names and `load_state_dict` finds them all.
         tensors[name] = value.to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
@@ -51,9 +49,7 @@ def write_run(
 ) -> None:
     for name in [*public, *internal]:
         if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
-            raise SettingError(
-                f"An extra file needs a plain name of its own ending in .json, but is {name!r}."
-            )
+            raise SettingError(f"An extra file needs a plain name of its own ending in .json, but is {name!r}.")
     weights = serialised(model)
     guarantee = bound_to(guarantee, weights)
     texts = {

@@ -11,9 +11,6 @@ _TRUST = (
     "readers of the released model need not be trusted"
 )
 _NOT_COVERED = (
-    "any data behind the initial weights, such as pretraining data",
-    "choosing settings or preprocessing by looking at these records, which is not charged",
-    "other runs on the same records, whose costs add to this one",
     "a person with several examples, who is protected less than one example is",
     "exact losses, test metrics and everything else marked internal",
 )

@@ -19,9 +19,7 @@ def attention(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    if not query.ndim == key.ndim == value.ndim >= 2 or (
-        attn_mask is not None and attn_mask.ndim > query.ndim
-    ):
+    if not query.ndim == key.ndim == value.ndim >= 2 or (attn_mask is not None and attn_mask.ndim > query.ndim):
         raise Decline
     operands = [tape.physical(tensor) for tensor in (query, key, value)]
     if attn_mask is not None:

@@ -73,9 +73,7 @@ def batch_norm(
 
     def normalise(inputs: Tensor, **affine: Tensor | None) -> Tensor:
         like = inputs if not affine else mean
-        return F.batch_norm(
-            inputs, mean.to(like), variance.to(like), affine.get("weight"), affine.get("bias"), eps=eps
-        )
+        return F.batch_norm(inputs, mean.to(like), variance.to(like), affine.get("weight"), affine.get("bias"), eps=eps)
 
     return _over_channels(tape, normalise, input, weight, bias)
 

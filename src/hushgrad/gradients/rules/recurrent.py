@@ -114,16 +114,12 @@ def _recurrent(
         outputs = []
         for direction in range(directions):
             own = list(islice(weights, each))
-            output, end = _sweep(
-                tape, cell, values, next(starts), own, biased=has_biases, backwards=direction == 1
-            )
+            output, end = _sweep(tape, cell, values, next(starts), own, biased=has_biases, backwards=direction == 1)
             outputs.append(output)
             ends.append(end)
         values = torch.cat(outputs, 2) if bidirectional else outputs[0]
     values = values.unflatten(0, (tape.size, -1))
-    finals = [
-        torch.stack([h.unflatten(0, (tape.size, -1)) for h in part], 1) for part in zip(*ends, strict=True)
-    ]
+    finals = [torch.stack([h.unflatten(0, (tape.size, -1)) for h in part], 1) for part in zip(*ends, strict=True)]
     return tuple(map(tape.batched, [values if batch_first else values.transpose(1, 2).contiguous(), *finals]))
 
 

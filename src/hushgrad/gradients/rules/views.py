@@ -43,6 +43,4 @@ def _pieces(tape: Tape, whole: Weight, pieces: tuple[Tensor, ...], dim: int) -> 
         raise Decline
     spans = pairwise(accumulate(map(len, pieces), initial=0))
     name = whole.block.name
-    return tuple(
-        tape.derive(Weight(piece, Block(name, span))) for piece, span in zip(pieces, spans, strict=True)
-    )
+    return tuple(tape.derive(Weight(piece, Block(name, span))) for piece, span in zip(pieces, spans, strict=True))

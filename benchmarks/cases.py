@@ -1,0 +1,122 @@
+"""What the benchmarks run: the five reference workloads, and a wider set of shapes and models."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import workloads
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build` gives a model from inputs to logits, and a batch `(inputs, labels)` to repeat or cut to size."""
+
+    build: Callable
+    batch_size: int
+
+
+class _Logits(nn.Module):
+    """A Hugging Face model as a function of one tensor. Token 0 is padding.
+
+    Positions are given per example because Opacus needs that.
+    """
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        if x.is_floating_point():
+            return self.model(x).logits
+        places = torch.arange(x.shape[1], device=x.device).expand_as(x)
+        return self.model(input_ids=x, attention_mask=x != 0, position_ids=places).logits
+
+
+def decoder(tokens):
+    return workloads._Decoder(length=tokens), (torch.randint(8192, (64, tokens)), torch.randint(8192, (64, tokens)))
+
+
+def distilgpt2(lora):
+    """The architecture of distilgpt2; time does not depend on the weights."""
+    import peft
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
+    return _Logits(model), (torch.randint(1, 50257, (16, 64)), torch.randint(50257, (16, 64)))
+
+
+def masked_bert():
+    """An 11M-parameter BERT on padded sentences, with 15% of the tokens to predict."""
+    import transformers
+
+    config = transformers.BertConfig(
+        hidden_size=256, num_hidden_layers=4, num_attention_heads=4, intermediate_size=1024
+    )
+    tokens = torch.randint(1, 30522, (32, 64)) * (torch.arange(64) < torch.randint(32, 65, (32, 1)))
+    labels = tokens.masked_fill((torch.rand(32, 64) > 0.15) | (tokens == 0), -100)
+    return _Logits(transformers.BertForMaskedLM(config)), (tokens, labels)
+
+
+def vit():
+    """A 2.7M-parameter vision transformer on 32x32 images."""
+    import transformers
+
+    sizes = {"hidden_size": 192, "num_hidden_layers": 6, "num_attention_heads": 3, "intermediate_size": 768}
+    config = transformers.ViTConfig(image_size=32, patch_size=4, num_labels=10, **sizes)
+    model = transformers.ViTForImageClassification(config)
+    return _Logits(model), (torch.randn(64, 3, 32, 32), torch.randint(10, (64,)))
+
+
+class _Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.lstm = nn.Embedding(10_000, 128), nn.LSTM(128, 256, batch_first=True)
+        self.head = nn.Linear(256, 2)
+
+    def forward(self, x):
+        return self.head(self.lstm(self.words(x))[0].mean(1))
+
+
+def lstm():
+    return _Reader(), (torch.randint(10_000, (128, 64)), torch.randint(2, (128,)))
+
+
+REFERENCE = {
+    "mlp": Case(workloads.mlp, 512),
+    "cnn": Case(workloads.cnn, 512),
+    "resnet": Case(workloads.resnet, 64),
+    "transformer": Case(workloads.transformer, 32),
+    "embedding": Case(workloads.embedding, 256),
+}
+WIDER = {
+    **{
+        f"{name}-batch-{size}": Case(REFERENCE[name].build, size) for name in ("mlp", "cnn") for size in (16, 128, 8192)
+    },
+    **{f"decoder-{n}-tokens": Case(partial(decoder, n), size) for n, size in ((16, 64), (128, 16), (512, 8))},
+    "distilgpt2": Case(partial(distilgpt2, lora=False), 16),
+    "distilgpt2-lora": Case(partial(distilgpt2, lora=True), 16),
+    "masked-bert": Case(masked_bert, 32),
+    "lstm": Case(lstm, 128),
+    "vit": Case(vit, 64),
+}
+
+
+def choose(parser):
+    """Parse the command line, and give its options and the cases that it names."""
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(REFERENCE | WIDER)}")
+    parser.add_argument("--wider", action="store_true", help="run the wider set instead of the reference workloads")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    names = options.cases or (WIDER if options.wider else REFERENCE)
+    return options, {name: (REFERENCE | WIDER)[name] for name in names}
+
+
+def prepared(case, rows, device):
+    """The case's model, and `rows` examples, on `device`."""
+    model, batch = case.build()
+    order = torch.arange(rows) % len(batch[0])
+    return model.to(device), tuple(field[order].to(device) for field in batch)

@@ -1,0 +1,212 @@
+"""Branches, randomness and whatever vmap cannot run are still exact."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from reference import Model, assert_matches_loop, dot_product, engine_sum, uneven_loss
+from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
+
+import hushgrad as hg
+
+
+def two_layers(forward):
+    return Model(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+
+
+def routed(self, x):
+    return [self.a, self.b, torch.sin][int(x[0, :3].argmax())](x)
+
+
+def repeated(self, x):
+    while x.abs().sum() < 30:
+        x = x * 2 + self.a(x).tanh() / 10
+    return x / 10
+
+
+BRANCHES = {
+    "bool": lambda s, x: s.a(x) if x.sum() > 0 else s.b(x),
+    "item": lambda s, x: s.a(x) / x.abs().max().item(),
+    "tolist": lambda s, x: s.a(x) * sum((x > 0).tolist()[0]),
+    "routing": routed,
+    "loop": repeated,
+    "on a parameter": lambda s, x: s.a(x) if s.a.bias.sum() > 0 else s.b(x),
+    "on requires_grad": lambda s, x: s.b(h) if (h := s.a(x)).requires_grad and not x.requires_grad else h,
+}
+
+
+@pytest.mark.parametrize("case", BRANCHES)
+def test_a_data_dependent_branch_stays_on_the_batched_path(case):
+    assert_matches_loop(two_layers(BRANCHES[case]), uneven_loss, randn(12, 4))
+
+
+class OldStyle(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return -gradient * weight, (gradient * x).sum(0)
+
+
+class MixesUnderVmap(torch.autograd.Function):
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda context, gradient: gradient * 2)
+    vmap = staticmethod(lambda info, dimensions, x: (x.flip(0) * 2, 0))
+
+
+def hooked(self, x):
+    hidden = self.a(x)
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: -3 * gradient)
+    return self.b(hidden)
+
+
+def penalised(self, x):
+    x = x.clone().requires_grad_()
+    output = self.b(self.a(x).tanh())
+    return output + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square()
+
+
+def forgiving(self, x):
+    try:
+        return self.a(x)[:, (x[:, 0] > 0).long() * 9]
+    except Exception:
+        return self.b(x)
+
+
+def forgiving_everything(self, x):
+    try:
+        return self.a(x)[x > 0]
+    except BaseException:
+        return self.b(x)
+
+
+def packed(self, x):
+    sequence = nn.utils.rnn.pack_padded_sequence(x, 1 + (x[:, 0] > 0).sum(1), batch_first=True)
+    return self.a(sequence)[1]
+
+
+def with_module_hook():
+    model = two_layers(lambda s, x: s.b(s.a(x)))
+    model.b.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 5,))
+    return model
+
+
+def with_parameter_hook():
+    model = two_layers(lambda s, x: s.b(s.a(x)))
+    model.a.weight.register_hook(lambda gradient: gradient.tril())
+    return model
+
+
+def with_early_view():
+    model = two_layers(lambda s, x: s.b(x @ s.transposed))
+    model.transposed = model.a.weight.T
+    return model
+
+
+UNBATCHABLE = {
+    "boolean mask": lambda: two_layers(lambda s, x: s.a(x)[x > -0.5]),
+    "numpy": lambda: two_layers(lambda s, x: s.a(torch.from_numpy(np.sort(x.numpy())))),
+    "old-style function": lambda: two_layers(lambda s, x: OldStyle.apply(s.a(x), s.b.bias)),
+    "function with a vmap rule": lambda: two_layers(lambda s, x: MixesUnderVmap.apply(s.a(x))),
+    "checkpoint": lambda: two_layers(lambda s, x: checkpoint(s.b, s.a(x).tanh(), use_reentrant=False)),
+    "reentrant checkpoint": lambda: two_layers(lambda s, x: checkpoint(s.b, s.a(x), use_reentrant=True)),
+    "gradient in the loss": lambda: two_layers(penalised),
+    "torch.func in the loss": lambda: two_layers(lambda s, x: torch.func.grad(lambda v: s.a(v).sin().sum())(x)),
+    "tensor hook": lambda: two_layers(hooked),
+    "module hook": with_module_hook,
+    "parameter hook": with_parameter_hook,
+    "view made beforehand": with_early_view,
+    "TorchScript": lambda: nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4))),
+    "an error that the model handles": lambda: two_layers(forgiving),
+    "a model that handles everything": lambda: two_layers(forgiving_everything),
+    "strided view": lambda: two_layers(lambda s, x: s.a(x).as_strided((2,), (2,))),
+    "gradient scaled by frequency": lambda: Model(
+        lambda s, x: s.a((x > 0).long()), a=nn.Embedding(2, 3, scale_grad_by_freq=True)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("case", UNBATCHABLE)
+def test_what_cannot_be_batched_is_exact_one_example_at_a_time(case):
+    assert_matches_loop(UNBATCHABLE[case](), uneven_loss, randn(8, 4), fast=False)
+
+
+def test_packed_sequences_are_exact():
+    assert_matches_loop(Model(packed, a=nn.GRU(2, 3)), uneven_loss, randn(5, 4, 2), fast=None)
+
+
+def test_the_slow_path_is_reported_once_with_the_operation_to_blame():
+    engine = hg.ClippedGradient(two_layers(lambda s, x: s.a(x) * x.unique().sum()), uneven_loss, clip=1)
+    with pytest.warns(hg.SlowPathWarning, match="unique") as caught:
+        engine(randn(5, 4)), engine(randn(5, 4))
+    assert len(caught) == 1
+
+
+def test_an_input_overwritten_after_use_fails_as_it_does_in_plain_pytorch():
+    def forward(self, x):
+        output = self.a(x)
+        x.zero_()
+        return output
+
+    with pytest.warns(hg.SlowPathWarning), pytest.raises(RuntimeError, match="inplace"):
+        engine_sum(two_layers(forward), uneven_loss, randn(4, 4))
+
+
+def test_an_index_past_a_computed_table_cannot_reach_another_example():
+    model = Model(lambda s, x: F.embedding(x, s.w * 2), w=randn(3, 2))
+    with pytest.warns(hg.SlowPathWarning), pytest.raises(IndexError):
+        engine_sum(model, uneven_loss, torch.tensor([[0], [4], [1]]), microbatch_size=3)
+
+
+def taken_share(draw, count=2000, **settings):
+    """The share of examples that took a branch, which multiplies a gradient of 1 by 2."""
+    model, loss = dot_product(1)
+    engine = hg.ClippedGradient(model, lambda m, x: loss(m, x) * (2 if draw() else 1), clip=9, **settings)
+    return engine(torch.ones(count, 1)).norms.mean().item() - 1, engine
+
+
+@pytest.mark.parametrize("microbatch_size", [2, 2000])
+def test_a_random_branch_is_taken_at_its_own_rate(microbatch_size):
+    share, engine = taken_share(lambda: torch.rand(()) < 0.3, microbatch_size=microbatch_size)
+    assert share == pytest.approx(0.3, abs=0.04)
+    assert engine.fallback is None
+
+
+def test_nested_random_branches_are_taken_at_their_own_rate():
+    share, _ = taken_share(lambda: torch.rand(()) < 0.5 and torch.rand(()) < 0.6)
+    assert share == pytest.approx(0.3, abs=0.04)
+
+
+@pytest.mark.parametrize("source", [random, np.random, "generator"])
+def test_randomness_that_vmap_cannot_see_is_not_shared_between_examples(source):
+    random.seed(0), np.random.seed(0)
+    generator = torch.Generator().manual_seed(0)
+    draw = source.random if source != "generator" else lambda: torch.rand((), generator=generator)
+    with pytest.warns(hg.SlowPathWarning):
+        share, _ = taken_share(lambda: draw() < 0.3, count=500, microbatch_size=500)
+    assert share == pytest.approx(0.3, abs=0.08)
+
+
+def test_dropout_differs_between_examples_and_is_the_mask_that_the_gradient_uses():
+    model = Model(lambda s, x: F.dropout(s.w, 0.25) * x + F.dropout(s.v * x, 0.25), w=torch.ones(8), v=torch.ones(8))
+    result = hg.ClippedGradient(model, lambda m, x: m(x).sum(), clip=99)(torch.ones(1000, 8))
+    for gradient in result.gradients.values():
+        assert gradient.tolist() == pytest.approx([1000] * 8, rel=0.08)
+    # The loss counts the kept elements, each worth 4/3, and so does the squared norm.
+    torch.testing.assert_close(result.norms.square(), result.losses * 4 / 3)
+
+
+def test_text_fields_cost_nothing_unless_the_loss_reads_them():
+    model, batch = nn.Linear(4, 2), {"x": randn(3, 4), "note": ["a", "bbb", "cc"]}
+    assert_matches_loop(model, lambda m, b: uneven_loss(m, b["x"]), batch)
+    assert_matches_loop(model, lambda m, b: uneven_loss(m, b["x"]) * len(b["note"][0]), batch, fast=False)

@@ -1,0 +1,42 @@
+"""Memory follows the microbatch and the tokens used, not the batch or the vocabulary."""
+
+import pytest
+import torch
+from measuring import peak_bytes
+from reference import Model, assert_matches_loop, engine_sum, uneven_loss
+from torch import nn
+from workloads import WORKLOADS, per_example_loss
+
+import hushgrad as hg
+
+
+def test_memory_is_flat_as_the_batch_grows_tenfold():
+    model, (x, y) = WORKLOADS["cnn"]()
+    engine = hg.ClippedGradient(model, per_example_loss, clip=1)
+    usual, tenfold = (x.repeat(4, 1, 1, 1), y.repeat(4)), (x.repeat(40, 1, 1, 1), y.repeat(40))
+    engine(usual)
+    assert peak_bytes(lambda: engine(tenfold)) < 1.5 * peak_bytes(lambda: engine(usual))
+
+
+def test_a_million_row_table_costs_only_the_tokens_used():
+    model, batch = nn.Embedding(1_000_000, 5), torch.randint(1_000_000, (16_000, 3))
+    engine = hg.ClippedGradient(model, uneven_loss, clip=1)
+    assert peak_bytes(lambda: engine(batch)) < 2 * model.weight.nbytes
+
+
+@pytest.mark.parametrize("use", [lambda s, x: x @ s.w.T, lambda s, x: torch.einsum("bi,oi->bo", x, s.w)])
+def test_no_use_of_a_large_weight_holds_a_gradient_for_the_whole_batch(use):
+    model = Model(use, w=torch.randn(1000, 1000))
+    assert peak_bytes(lambda: engine_sum(model, uneven_loss, torch.randn(100, 1000))) < 30 * model.w.nbytes
+
+
+def test_running_out_of_memory_halves_the_microbatch(monkeypatch):
+    gradient = torch.autograd.grad
+
+    def scarce(outputs, *args, **kwargs):
+        if outputs.grad_fn._saved_self_sym_sizes[0] > 3:
+            raise torch.OutOfMemoryError
+        return gradient(outputs, *args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "grad", scarce)
+    assert_matches_loop(nn.Linear(4, 2), uneven_loss, torch.randn(12, 4))

@@ -1,0 +1,139 @@
+"""Contract rules 11 and 12: the keystream, and the distributions drawn from it."""
+
+import copy
+import hashlib
+import math
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy import stats
+
+from hushgrad.mechanism import add_gaussian_noise
+from hushgrad.randomness import Keystream, add_normal, bernoulli_indices
+
+
+class Planted:
+    """A stream that gives chosen values, one per read."""
+
+    def __init__(self, *values):
+        self._values = list(values)
+
+    def read(self, count, dtype=np.uint8):
+        return np.full(count, self._values.pop(0), dtype)
+
+
+def normals(count, seed=0, dtype=torch.float32):
+    values = torch.zeros(count, dtype=dtype)
+    add_normal(Keystream(seed), values, 1.0)
+    return values.double().numpy()
+
+
+def test_the_stream_is_aes_256_of_a_counter_however_it_is_read():
+    cipher = Cipher(algorithms.AES(hashlib.sha256(b"5/noise").digest()), modes.ECB()).encryptor()
+    expected = cipher.update(b"".join(block.to_bytes(16) for block in range(40_000)))
+    stream = Keystream(5, "noise")
+    found = stream.read(3).tobytes() + stream.read(70_000, np.int32).tobytes()
+    stream.read_ahead(1000)
+    found += stream.read(10, np.uint64).tobytes()
+    stream.read_ahead(5000)
+    found += stream.read(300_000).tobytes()
+    assert found == expected[: len(found)]
+
+
+def test_streams_differ_by_default_and_by_purpose():
+    streams = [
+        Keystream(),
+        Keystream(),
+        Keystream(1, "noise"),
+        Keystream(1, "sampling"),
+        Keystream(2, "noise"),
+    ]
+    assert len({stream.read(16).tobytes() for stream in streams}) == 5
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_stream_cannot_be_duplicated(duplicate):
+    with pytest.raises(TypeError, match="repeat"):
+        duplicate(Keystream())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_does_not_repeat_the_stream():
+    stream = Keystream()
+    stream.read_ahead(64)
+    stream.read(1)
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        os.write(writer, stream.read(16).tobytes())
+        os._exit(0)
+    os.waitpid(child, 0)
+    theirs = os.read(reader, 16)
+    assert len(theirs) == 16
+    assert theirs != stream.read(16).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_noise_is_normal(dtype):
+    values = normals(2_000_001, dtype=dtype)
+    assert stats.kstest(values, "norm").pvalue > 1e-3
+    assert stats.normaltest(values).pvalue > 1e-3
+    assert values.var() == pytest.approx(1, abs=4 * math.sqrt(2 / len(values)))
+
+
+def test_noise_has_normal_tails():
+    edges = np.array([3, 3.5, 4, 4.5, 4.75, 5, np.inf])
+    counts = sum(np.histogram(np.abs(normals(2**22, seed)), edges)[0] for seed in range(16))
+    expected = -2 * np.diff(stats.norm.sf(edges)) * 2**26
+    assert (np.abs(counts - expected) < 4 * np.sqrt(expected)).all()
+
+
+def test_the_two_halves_of_a_pair_are_independent():
+    first, second = normals(2_000_000).reshape(2, -1)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.004
+    assert abs(np.corrcoef(first**2, second**2)[0, 1]) < 0.004
+
+
+@pytest.mark.parametrize("depth", [1, 3, 40])
+def test_the_tails_have_no_cut_off(depth):
+    values = torch.zeros(2)
+    add_normal(Planted(*[0] * depth, 2**30, 0), values, 1.0)
+    uniform = 2.0 ** (-16 * depth - 1)
+    assert values[0].item() == pytest.approx(math.sqrt(-2 * math.log(uniform)), rel=1e-5)
+
+
+def test_noise_reaches_every_coordinate_with_the_stated_deviation():
+    total = torch.full((600_001,), 10.0)
+    add_gaussian_noise(Keystream(0), total, sensitivity=0.3, noise_multiplier=7, divisor=4)
+    for part in total.split(100_001):
+        assert part.mean().item() == pytest.approx(2.5, abs=0.01)
+        assert part.std().item() == pytest.approx(2.1 / 4, rel=0.01)
+    assert total[-1] != 2.5
+
+
+def test_the_noised_sum_lies_on_a_grid_that_the_sum_does_not_shift():
+    total = torch.rand(10_000)
+    add_gaussian_noise(Keystream(0), total, sensitivity=2, noise_multiplier=2.2)
+    assert not (total * 2**8).frac().any()
+    assert (total * 2**7).frac().any()
+
+
+@pytest.mark.parametrize("probability", [1e-4, 1 / 256, 0.3, 0.999])
+def test_each_index_is_drawn_independently_at_its_rate(probability):
+    stream, size = Keystream(0), 50_000
+    draws = [bernoulli_indices(stream, size, probability) for _ in range(200)]
+    sizes = np.array([len(draw) for draw in draws])
+    assert stats.binomtest(int(sizes.sum()), 200 * size, probability).pvalue > 1e-3
+    assert sizes.var() == pytest.approx(size * probability * (1 - probability), rel=0.35)
+    assert stats.kstest(np.concatenate(draws[:20]) / size, "uniform").pvalue > 1e-3
+    assert all((np.diff(draw) > 0).all() for draw in draws)
+
+
+def test_the_probability_is_exact_to_72_bits_and_rounds_down():
+    probability = 2.0**-30 + 2.0**-72 + 2.0**-73
+    assert len(bernoulli_indices(Planted(0, 2**42), 1, probability)) == 1
+    assert len(bernoulli_indices(Planted(0, 2**42 + 1), 1, probability)) == 0
+    assert bernoulli_indices(Planted(), 3, 1.0).tolist() == [0, 1, 2]
