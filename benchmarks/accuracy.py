@@ -43,9 +43,7 @@ def measure(name, arguments, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=3, help="runs of each task")
-    parser.add_argument(
-        "--fashion-mnist", metavar="FOLDER", help="its IDX files; without it, only Adult runs"
-    )
+    parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files; without it, only Adult runs")
     parser.add_argument("--models", nargs="+", default=["mlp", "cnn"], help="for Fashion-MNIST")
     options = parser.parse_args()
     if options.runs < 1:

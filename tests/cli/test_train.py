@@ -86,9 +86,7 @@ def test_options_reach_the_guarantee(hushgrad, table):
 def test_a_given_learning_rate_is_used_as_it_is(hushgrad, table):
     weights = []
     for rate in (10, 20, 40):
-        hushgrad(
-            f"train table.npz --epsilon 3 --steps 1 --insecure-seed 0 --learning-rate {rate} --overwrite"
-        )
+        hushgrad(f"train table.npz --epsilon 3 --steps 1 --insecure-seed 0 --learning-rate {rate} --overwrite")
         weights.append(load_file("run/release/model.safetensors")["1.weight"].clone())
     assert (weights[1] - weights[0]).abs().max() > 0.1
     assert torch.allclose(weights[2] - weights[1], 2 * (weights[1] - weights[0]), atol=1e-4)

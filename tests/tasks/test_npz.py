@@ -149,7 +149,9 @@ def test_a_cut_or_damaged_file_is_refused(load, tmp_path, save):
     path = tmp_path / "data.npz"
     save(path, x=IMAGES, y=Y)
     whole = path.read_bytes()
-    for damaged in (b"", whole[:20], whole[:-30], whole[:400] + bytes(50) + whole[450:]):
+    method = whole.index(b"PK\1\2") + 10
+    unknown_method = whole[:method] + b"\x7f" + whole[method + 1 :]
+    for damaged in (b"", whole[:20], whole[:-30], whole[:400] + bytes(50) + whole[450:], unknown_method):
         path.write_bytes(damaged)
         with pytest.raises(DataError, match="damaged"):
             load()

@@ -1,4 +1,5 @@
 import math
+import threading
 from dataclasses import replace
 
 import pytest
@@ -113,6 +114,13 @@ def test_test_data_cannot_reach_the_release_through_a_buffer(tmp_path):
     assert load_file(tmp_path / "release" / "model.safetensors")["seen"].tolist() == [0, 0]
 
 
+def test_a_model_that_cannot_be_copied_never_meets_test_data(tmp_path):
+    model = identity()
+    model.lock = threading.Lock()
+    with pytest.raises(hg.ModelError, match="no test data"):
+        train_task(replace(TASK, model=lambda: model), Settings(epsilon=3), tmp_path, progress=False)
+
+
 def test_test_data_that_cannot_be_scored_fails_before_training(tmp_path):
     model = identity()
     task = replace(TASK, model=lambda: model, test=(TEST[0], TEST[1] + 1))
@@ -128,9 +136,7 @@ def test_noise_moves_a_weight_by_the_recipes_drift(tmp_path, schedule):
     nn.init.zeros_(model.weight)
     recipe = Recipe(learning_rate=100, momentum=0.5, drift=0.2, schedule=schedule)
     # Inputs of zero give no gradient, so all that moves the weights is noise.
-    task = hg.Task(
-        lambda: model, torch.optim.SGD, (torch.zeros(5, 2000), TEST[1]), cross_entropy, recipe=recipe
-    )
+    task = hg.Task(lambda: model, torch.optim.SGD, (torch.zeros(5, 2000), TEST[1]), cross_entropy, recipe=recipe)
     train_task(task, Settings(epsilon=1, steps=60, clip=3), tmp_path, progress=False)
     assert model.weight.std().item() == pytest.approx(0.2, rel=0.1)
 

@@ -28,9 +28,7 @@ def epsilon(
     given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, method)
     if file is not None:
         if any(value is not None for value in (noise_multiplier, *given)):
-            raise SettingError(
-                "A guarantee is recomputed from its file alone. Give FILE or settings, not both."
-            )
+            raise SettingError("A guarantee is recomputed from its file alone. Give FILE or settings, not both.")
         output.result(*guarantee_summary(accounting.Guarantee.read(file)), as_json=as_json)
         return
     if noise_multiplier is None:

@@ -24,9 +24,7 @@ _size = partial(checks.number, constraint="a finite number of at least 0", holds
 
 Source = Annotated[
     str,
-    typer.Argument(
-        metavar="SOURCE", help="example:adult, a folder of IDX files, an .npz file, or file.py:function."
-    ),
+    typer.Argument(metavar="SOURCE", help="example:adult, a folder of IDX files, an .npz file, or file.py:function."),
 ]
 GuaranteeFile = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="A guarantee.json, or a run or release folder.")
@@ -73,15 +71,11 @@ Classes = Annotated[
         partial(checks.count, least=2),
     ),
 ]
-Clip = Annotated[
-    float | None, _option("--clip", "C", "The bound on one example's gradient norm.", checks.positive)
-]
+Clip = Annotated[float | None, _option("--clip", "C", "The bound on one example's gradient norm.", checks.positive)]
 LearningRate = Annotated[
     float | None, _option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
 ]
-MicrobatchSize = Annotated[
-    int | None, _option("--microbatch-size", "N", "Examples in memory at once.", checks.count)
-]
+MicrobatchSize = Annotated[int | None, _option("--microbatch-size", "N", "Examples in memory at once.", checks.count)]
 Device = Annotated[str | None, _option("--device", "NAME", "Where to train, such as cpu or cuda.")]
 InsecureSeed = Annotated[
     int | None,

@@ -42,7 +42,5 @@ def _rate(sample_rate: float | None, batch_size: int | None, dataset_size: int |
     if sample_rate is not None or batch_size is None or dataset_size is None:
         raise SettingError("Give either --sample-rate, or --batch-size with --dataset-size.")
     if batch_size > dataset_size:
-        raise SettingError(
-            f"--batch-size must be at most --dataset-size, {dataset_size}, but is {batch_size}."
-        )
+        raise SettingError(f"--batch-size must be at most --dataset-size, {dataset_size}, but is {batch_size}.")
     return Fraction(batch_size, dataset_size)

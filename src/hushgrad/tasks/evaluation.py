@@ -95,7 +95,5 @@ def _auc(margins: Tensor, positive: Tensor) -> float:
     if margins.isnan().any():
         return math.nan
     negatives, positives = margins[~positive].sort().values, margins[positive]
-    outranked = torch.searchsorted(negatives, positives) + torch.searchsorted(
-        negatives, positives, right=True
-    )
+    outranked = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
     return (outranked.double().mean() / (2 * len(negatives))).item()

@@ -67,7 +67,7 @@ _built_in = partial(Recipe, batch_share=1 / 8, clip=1.0, momentum=0.9, schedule=
 RECIPES = {
     "table": {
         "linear": _built_in(epochs=30, batch_size=2048, learning_rate=2.0, drift=0.3),
-        "mlp": _built_in(epochs=20, batch_size=2048, learning_rate=1.0, drift=0.12),
+        "mlp": _built_in(epochs=20, batch_size=2048, learning_rate=1.0, drift=0.2),
     },
     "image": {
         "cnn": _built_in(epochs=40, batch_size=2048, learning_rate=0.8, drift=0.16),

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee
-from hushgrad.errors import SettingError
+from hushgrad.errors import ModelError, SettingError
 from hushgrad.files import check_run_folder
 from hushgrad.gradients.records import as_records
 from hushgrad.tasks.evaluation import Metrics, evaluate
@@ -54,9 +54,7 @@ class Outcome:
     test: Metrics | None
 
 
-def train_task(
-    task: Task, settings: Settings, out: Path, *, overwrite: bool = False, progress: bool = True
-) -> Outcome:
+def train_task(task: Task, settings: Settings, out: Path, *, overwrite: bool = False, progress: bool = True) -> Outcome:
     """Train, and write `release/` and `internal/` under `out`."""
     check_run_folder(out, overwrite=overwrite)
     if settings.device is not None:
@@ -66,7 +64,7 @@ def train_task(
     training = _prepare(task, settings, model, optimizer)
 
     # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
-    twin = None if task.test is None else copy.deepcopy(model)
+    twin = None if task.test is None else _copy_of(model)
     if twin is not None:
         evaluate(task, twin)  # Test data that cannot be scored must fail now, not after the training.
     training.fit(progress=progress)
@@ -137,6 +135,16 @@ def _override(optimizer: Optimizer, key: str, value: float | None) -> None:
         if key not in group:
             raise SettingError(f"{type(optimizer).__name__} has no {key}. Leave it out of the recipe.")
         group[key] = value
+
+
+def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
+    try:
+        return copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(
+            f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
+            "Make the model copyable, or give the task no test data."
+        ) from error
 
 
 def _check_device(device: str) -> None:

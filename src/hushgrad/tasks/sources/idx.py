@@ -31,9 +31,7 @@ def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:
             continue
         role = (match[1].lower().replace("test", "t10k"), match[2].lower())
         if role in files:
-            raise DataError(
-                f"{str(folder)!r} holds both {files[role].name!r} and {name!r}. Keep one set in a folder."
-            )
+            raise DataError(f"{str(folder)!r} holds both {files[role].name!r} and {name!r}. Keep one set in a folder.")
         files[role] = folder / name
 
     def split(part: str) -> Split:

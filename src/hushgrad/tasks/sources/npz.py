@@ -21,10 +21,10 @@ def read_npz(path: Path) -> tuple[Split, Split | None]:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
             found = archive.files
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    # zipfile reports encryption and unknown compression as RuntimeError.
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
-            f"Cannot read {str(path)!r} as an .npz; it may be cut short or damaged: {error}. "
-            "Write it with numpy.savez."
+            f"Cannot read {str(path)!r} as an .npz; it may be cut short or damaged: {error}. Write it with numpy.savez."
         ) from error
     if train is None:
         raise DataError(
@@ -45,8 +45,7 @@ def _read_array(archive: NpzFile, path: Path, wanted: str) -> NamedArray:
     keys = [key for key in archive.files if key.lower() == wanted]
     if len(keys) != 1:
         raise DataError(
-            f"{str(path)!r} needs exactly one array named {wanted}, in any letter case, "
-            f"but holds {archive.files}."
+            f"{str(path)!r} needs exactly one array named {wanted}, in any letter case, but holds {archive.files}."
         )
     name = f"{keys[0]} in {str(path)!r}"
     try:

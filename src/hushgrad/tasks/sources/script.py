@@ -43,9 +43,7 @@ def read_task(file: Path, function: str) -> Task:
         raise DataError(f"{function} in {str(file)!r} must need no arguments: {error}.") from error
     task = build()
     if not isinstance(task, Task):
-        raise DataError(
-            f"{function} in {str(file)!r} must return an hg.Task, but returned {type(task).__name__}."
-        )
+        raise DataError(f"{function} in {str(file)!r} must return an hg.Task, but returned {type(task).__name__}.")
     return task
 
 
