@@ -12,6 +12,12 @@ from hushgrad.errors import OutputError
 RUN_FOLDERS = ("internal", "release")
 
 
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
 def check_run_folder(path: Path, *, overwrite: bool) -> None:
     """Refuse a place where a run cannot be written, or where one already lies."""
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))

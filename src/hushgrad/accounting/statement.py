@@ -22,7 +22,7 @@ _CHANGES = {
     "replace": "replaced by any other",
 }
 _NEVER_COVERED = (
-    "any data that the initial weights were trained on",
+    "pretraining: any data that the initial weights were trained on",
     "tuning or other choices made by looking at the same data, unless charged as an event above",
     "other runs and releases on the same data, whose costs add to this one",
 )

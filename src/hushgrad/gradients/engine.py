@@ -52,7 +52,7 @@ class ClippedGradient:
     def __call__(self, batch: Any) -> GradientSum:
         """`batch` is a tensor, or a tuple, list or dict of tensors, with one row per example."""
         columns = Columns(batch)
-        trainable = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        trainable: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         return self.of_groups(columns.groups(torch.arange(len(columns))), trainable)
 
     def of_groups(self, groups: Iterable[Group], parameters: dict[str, Tensor]) -> GradientSum:

@@ -201,7 +201,7 @@ def combine(uses: list[Gradients]) -> Gradients:
         rows = Rows(indices, values, lookups[0].height).merged()
     if outers:
         outer = Outer(_join([use.left for use in outers]), _join([use.right for use in outers]))
-        if not others and not cheaper_to_build(*outer.left.shape[1:], outer.right.shape[2]):
+        if not others and not cheaper_to_build(outer.left.shape[1], outer.left.shape[2], outer.right.shape[2]):
             return outer if rows is None else Tied(outer, rows)
         others.append(Dense((outer if rows is None else Tied(outer, rows)).build()))
     elif rows is not None:

@@ -123,7 +123,7 @@ class ModelState:
             return ()
         if isinstance(value, _OUTSIDE):
             return ()
-        slots = [(value, slot, _read(slot, value)) for slot in _slots_of(type(value))]
+        slots = [(value, slot, _read(slot, value)) for slot in _slots_of(value.__class__)]
         self._slots += slots
         return [getattr(value, "__dict__", None), *(held for _, _, held in slots)]
 

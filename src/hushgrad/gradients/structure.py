@@ -1,7 +1,7 @@
 """Taking a record or a batch apart into its fields, and putting it together again."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from hushgrad.errors import DataError
 
 # None for a field. Otherwise the container's type, its keys if it has any, and its parts.
-Structure = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
+Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
 def take_apart(value: Any, fields: list[Any]) -> Structure:
@@ -27,7 +27,7 @@ def take_apart(value: Any, fields: list[Any]) -> Structure:
         names = tuple(field.name for field in dataclasses.fields(value))
         return type(value), names, tuple([take_apart(getattr(value, name), fields) for name in names])
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        fields.append(torch.from_numpy(np.require(value, requirements="CW")))
+        fields.append(torch.from_numpy(np.require(np.asarray(value), requirements=["C", "W"])))
     elif isinstance(value, Number) or (isinstance(value, list) and _holds_numbers(value)):
         fields.append(_tensor_of(value))
     elif isinstance(value, tuple) or (isinstance(value, list) and not isinstance(value[0], str)):

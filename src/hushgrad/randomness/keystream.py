@@ -20,6 +20,9 @@ class Keystream:
     With `insecure_seed` the bytes are a public function of the seed and `purpose`, and protect nothing.
     """
 
+    _ready: np.ndarray
+    _pending: Future[np.ndarray] | None
+
     def __init__(self, insecure_seed: int | None = None, purpose: str = "") -> None:
         self._label = None if insecure_seed is None else f"{insecure_seed}/{purpose}".encode()
         self._rekey()
@@ -47,7 +50,7 @@ class Keystream:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         self._process = os.getpid()
         self._ready = np.empty(0, np.uint8)
-        self._pending: Future[np.ndarray] | None = None
+        self._pending = None
 
     def _settle(self) -> None:
         if self._process != os.getpid():

@@ -132,7 +132,7 @@ class PrivateTraining:
         """The guarantee of the whole planned run. After the last step it carries the weights' hash."""
         if self.steps_taken < self.total_steps:
             return self._guarantee
-        return release.bound_to(self._guarantee, release.serialised(self._model))
+        return release.bound_to(self._guarantee, [release.serialised(self._model)])
 
     def __len__(self) -> int:
         return self.total_steps

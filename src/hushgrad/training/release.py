@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import ModelError, SettingError
-from hushgrad.files import staged_run_folder
+from hushgrad.files import replace_text, staged_run_folder
 
 Documents = Mapping[str, Mapping[str, Any]]
 
@@ -34,8 +34,19 @@ def serialised(model: nn.Module) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
-def bound_to(guarantee: Guarantee, weights: bytes) -> Guarantee:
-    return dataclasses.replace(guarantee, weights_sha256=hashlib.sha256(weights).hexdigest())
+def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
+    digest = hashlib.sha256()
+    for part in weights:
+        digest.update(part)
+    return dataclasses.replace(guarantee, weights_sha256=digest.hexdigest())
+
+
+def write_guarantee(folder: Path, guarantee: Guarantee, weights: list[Path]) -> None:
+    """Write the guarantee with the hash of the files `weights`, taken end to end."""
+    if weights:
+        guarantee = bound_to(guarantee, (file.read_bytes() for file in weights))
+    replace_text(folder / "guarantee.json", guarantee.to_json())
+    replace_text(folder / "guarantee.txt", f"{guarantee}\n")
 
 
 def write_run(
@@ -50,17 +61,15 @@ def write_run(
     for name in [*public, *internal]:
         if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
             raise SettingError(f"An extra file needs a plain name of its own ending in .json, but is {name!r}.")
-    weights = serialised(model)
-    guarantee = bound_to(guarantee, weights)
     texts = {
-        "release/guarantee.json": guarantee.to_json(),
-        "release/guarantee.txt": f"{guarantee}\n",
         "internal/README.txt": f"{_NOTICE}\n",
         **{f"release/{name}": _json(document) for name, document in public.items()},
         **{f"internal/{name}": _json({"notice": _NOTICE, **document}) for name, document in internal.items()},
     }
     with staged_run_folder(path, overwrite=overwrite) as stage:
-        (stage / "release" / "model.safetensors").write_bytes(weights)
+        weights = stage / "release" / "model.safetensors"
+        weights.write_bytes(serialised(model))
+        write_guarantee(weights.parent, guarantee, [weights])
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
 

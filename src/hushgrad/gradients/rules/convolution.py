@@ -135,7 +135,7 @@ def _transposed_convolution(
     return _convolve(tape, kernel, (input, weight, bias), geometry, transposed=True)
 
 
-for _operation in (F.conv1d, F.conv2d, F.conv3d):
-    rule(_operation)(partial(_convolution, _operation))
-for _operation in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
-    rule(_operation)(partial(_transposed_convolution, _operation))
+for _plain in (F.conv1d, F.conv2d, F.conv3d):
+    rule(_plain)(partial(_convolution, _plain))
+for _transposed in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+    rule(_transposed)(partial(_transposed_convolution, _transposed))

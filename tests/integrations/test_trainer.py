@@ -1,0 +1,147 @@
+"""An existing Hugging Face `Trainer` script, trained privately."""
+
+import hashlib
+import json
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers as hf
+from reference import assert_near, assert_unchanged, clipped_sum, gradients_by_loop
+from torch.nn.utils import parameters_to_vector
+from torch.nn.utils.rnn import pad_sequence
+
+import hushgrad as hg
+from hushgrad.huggingface import PrivateTrainer
+
+pytestmark = pytest.mark.filterwarnings("error::hushgrad.SlowPathWarning")
+
+
+def small_model():
+    sizes = {"vocab_size": 30, "n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    return hf.GPT2LMHeadModel(hf.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes))
+
+
+def sentences(count=24):
+    rows = [{"input_ids": torch.randint(1, 30, (2 + i % 4,)).tolist(), "text": f"note {i}"} for i in range(count)]
+    return datasets.Dataset.from_list(rows)
+
+
+def pad_to_longest(records):
+    tokens = pad_sequence([torch.tensor(record["input_ids"]) for record in records], batch_first=True)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    def make(kind=PrivateTrainer, arguments=None, **settings):
+        usual = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no", "use_cpu": True}
+        args = hf.TrainingArguments(tmp_path, report_to=[], disable_tqdm=True, **{**usual, **(arguments or {})})
+        parts = {"model": small_model(), "train_dataset": sentences(), "data_collator": pad_to_longest, "epsilon": 3}
+        return kind(args=args, **{**parts, **settings})
+
+    return make
+
+
+def test_a_step_is_the_clipped_mean_of_unpadded_examples(trainer):
+    model, data = small_model(), sentences()
+    alone = gradients_by_loop(model, lambda m, b: m(**b).loss, [pad_to_longest([row]) for row in data])
+    before = parameters_to_vector(model.parameters()).detach().clone()
+    arguments = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0.5, "gradient_accumulation_steps": 6}
+    trainer(arguments=arguments, model=model, train_dataset=data, epsilon=None, noise_multiplier=1e-9).train()
+    assert_near((before - parameters_to_vector(model.parameters())).double(), clipped_sum(alone, 0.5) / 24)
+
+
+def test_the_noised_gradient_is_not_clipped_again(trainer):
+    made = trainer(arguments={"optim": "sgd", "learning_rate": 1, "max_steps": 1}, epsilon=None, noise_multiplier=8)
+    before = parameters_to_vector(made.model.parameters()).detach().clone()
+    made.train()
+    assert (before - parameters_to_vector(made.model.parameters())).std().item() == pytest.approx(8 / 4, rel=0.05)
+
+
+def test_callbacks_and_schedule_run_and_no_exact_loss_is_logged(trainer):
+    class Recorder(hf.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen.append(dict(logs))
+
+    seen = []
+    arguments = {"gradient_accumulation_steps": 2, "num_train_epochs": 1.5, "logging_steps": 1, "learning_rate": 0.05}
+    made = trainer(arguments=arguments, callbacks=[Recorder()], train_dataset=sentences(26))
+    output = made.train()
+    (event,) = made.guarantee.events
+    assert (event.steps, event.sampling.rate, output.global_step, made.run.steps_taken) == (6, 8 / 26, 6, 6)
+    assert [logs["learning_rate"] for logs in seen[:6]] == pytest.approx([0.05 * (1 - i / 6) for i in range(6)])
+    assert seen[-1]["epsilon_spent"] == made.guarantee.epsilon <= 3
+    assert "loss" not in json.dumps([seen, made.state.log_history, output.metrics])
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_saved_model_loads_generates_and_carries_its_guarantee(trainer, tmp_path, lora):
+    model = small_model()
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
+    made = trainer(model=model, arguments={"save_strategy": "epoch", "bf16": lora})
+    made.train()
+    made.save_model(tmp_path / "final")
+    for folder in (tmp_path / "final", tmp_path / "checkpoint-6"):
+        (weights,) = folder.glob("*.safetensors")
+        assert hg.Guarantee.read(folder).weights_sha256 == hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert model.generate(input_ids=torch.tensor([[3]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 3)
+    if not lora:
+        assert_unchanged(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "final"), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"fp16": True},
+        {"auto_find_batch_size": True},
+        {"train_sampling_strategy": "group_by_length"},
+        {"max_grad_norm": 0},
+        {"debug": "underflow_overflow"},
+    ],
+)
+def test_an_argument_that_would_break_the_guarantee_is_refused_by_name(trainer, arguments):
+    with pytest.raises(hg.SettingError, match=next(iter(arguments))):
+        trainer(arguments=arguments)
+
+
+def test_a_sampler_of_the_users_own_is_refused(trainer):
+    class Balanced(PrivateTrainer):
+        def _get_train_sampler(self, *args):
+            return range(24)
+
+    with pytest.raises(hg.SettingError, match="_get_train_sampler"):
+        trainer(Balanced)
+
+
+def test_data_that_cannot_be_protected_is_refused(trainer):
+    data = sentences()
+    with pytest.raises(hg.SettingError, match="eval_dataset"):
+        trainer(train_dataset=data, eval_dataset=data)
+    with pytest.raises(hg.DataError, match="train_dataset"):
+        trainer(train_dataset=data.to_iterable_dataset(), arguments={"max_steps": 2})
+    with pytest.raises(hg.DataError, match="data_collator"):
+        trainer(data_collator=lambda records: {**pad_to_longest(records), "longest": 5})
+
+
+def test_the_budget_cannot_be_spent_twice(trainer):
+    made = trainer()
+    with pytest.raises(hg.SettingError, match="resume_from_checkpoint"):
+        made.train(resume_from_checkpoint=True)
+    made.train()
+    with pytest.raises(hg.BudgetExceeded):
+        made.train()
+
+
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_a_hugging_face_dataset_trains_without_the_trainer(form):
+    def loss(model, batch):
+        return model(batch["input_ids"], labels=batch["input_ids"]).loss
+
+    model, data = small_model(), sentences()
+    alone = gradients_by_loop(model, loss, [pad_to_longest([row]) for row in data])
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    hg.PrivateTraining(model, optimizer, data.with_format(form), loss, noise_multiplier=1e-9, steps=1).fit()
+    assert_near(parameters_to_vector(p.grad for p in model.parameters()).double(), clipped_sum(alone, 1.0) / 24)
