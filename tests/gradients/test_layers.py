@@ -341,6 +341,13 @@ def test_cross_entropy_with_ignored_labels_equals_the_loop(settings):
     assert engine(batch).norms[0] == 0
 
 
+def test_cross_entropy_over_a_vocabulary_equals_the_loop():
+    labels = ids(4, high=1500)
+    labels[0], labels[1, :2] = -100, -100
+    batch = randn(B, 4, 5), labels
+    assert_matches_loop(nn.Linear(5, 1500), lambda model, b: F.cross_entropy(model(b[0])[0], b[1][0]), batch)
+
+
 def test_cross_entropy_with_soft_labels_equals_the_loop():
     batch = randn(B, 5), randn(B, 3).softmax(1)
     assert_matches_loop(nn.Linear(5, 3), lambda model, b: F.cross_entropy(model(b[0]), b[1]), batch)

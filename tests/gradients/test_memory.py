@@ -8,14 +8,20 @@ from torch import nn
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
+from hushgrad.gradients import microbatches
+
+
+@pytest.fixture(autouse=True)
+def small_microbatches(monkeypatch):
+    monkeypatch.setattr(microbatches, "_CPU_BYTES", 16 << 20)
 
 
 def test_memory_is_flat_as_the_batch_grows_tenfold():
     model, (x, y) = WORKLOADS["cnn"]()
     engine = hg.ClippedGradient(model, per_example_loss, clip=1)
-    usual, tenfold = (x.repeat(4, 1, 1, 1), y.repeat(4)), (x.repeat(40, 1, 1, 1), y.repeat(40))
+    usual, tenfold = (x.repeat(3, 1, 1, 1), y.repeat(3)), (x.repeat(30, 1, 1, 1), y.repeat(30))
     engine(usual)
-    assert peak_bytes(lambda: engine(tenfold)) < 1.5 * peak_bytes(lambda: engine(usual))
+    assert peak_bytes(lambda: engine(tenfold)) < 1.3 * peak_bytes(lambda: engine(usual))
 
 
 def test_a_million_row_table_costs_only_the_tokens_used():

@@ -100,7 +100,7 @@ def test_the_two_halves_of_a_pair_are_independent():
 @pytest.mark.parametrize("depth", [1, 3, 40])
 def test_the_tails_have_no_cut_off(depth):
     values = torch.zeros(2)
-    add_normal(Planted(*[0] * depth, 2**30, 0), values, 1.0)
+    add_normal(Planted(*[0] * depth, 2**30), values, 1.0)
     uniform = 2.0 ** (-16 * depth - 1)
     assert values[0].item() == pytest.approx(math.sqrt(-2 * math.log(uniform)), rel=1e-5)
 

@@ -48,7 +48,7 @@ def test_the_guarantee_states_everything_a_reviewer_needs():
     for fact in [
         *("example", "zero-out", "gradient", "0.125", "fixed before training", "expected batch size, 50"),
         *("Poisson", "0.25", "1.75", "37", "PLD", "1e-05", "whoever runs the training"),
-        *("from checkpoint X", "ten classes", "the scan", "pretraining", "other runs", "not charged"),
+        *("from checkpoint X", "ten classes", "the scan", "pretraining", "other runs", "tuning"),
         *(run.guarantee.weights_sha256, hg.__version__),
     ]:
         assert fact in text

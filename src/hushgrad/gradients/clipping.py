@@ -1,7 +1,5 @@
 """From per-example gradients to their clipped sum."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +8,11 @@ from torch import Tensor
 
 from hushgrad.gradients.factors import Gradients, row_norms
 
+# Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
+_MOST_CANCELLATION = 32**0.5
+# Squares underflow below 1e-19, so a factor can be 1e-16 longer than measured. Times the other
+# factor, that stays under 1e-5 of the norm while the other factor is at most this many norms.
+_LARGEST_FACTOR = 1e11
 # A norm far below the bound leaves its example unclipped, so it need not be known well.
 _NEGLIGIBLE = 1e-4
 
@@ -43,7 +46,7 @@ class GradientSum:
     """
 
     def __init__(self, parameters: dict[str, Tensor], clip: float) -> None:
-        self.clip = clip
+        self.clip, self.parameters = clip, parameters
         tensors = list(parameters.values())
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
         sizes = [p.numel() for p in tensors]
@@ -62,7 +65,7 @@ class GradientSum:
 
     def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
         """Clip and add some examples. `positions` are their places in the batch."""
-        with full_precision(self.flat.device):
+        with FullPrecision(self.flat.device):
             norms = self._clip_and_add(blocks) if blocks else self.flat.new_zeros(len(losses))
         self.observations.norms.append(norms)
         self.observations.losses.append(losses)
@@ -71,10 +74,12 @@ class GradientSum:
     def _clip_and_add(self, blocks: dict[Block, Gradients]) -> Tensor:
         measures = [gradients.measure() for gradients in blocks.values()]
         norms = _hypotenuse([measure.norms for measure in measures])
-        trusted = norms < torch.inf
-        if doubts := [measure.doubt for measure in measures if measure.doubt is not None]:
-            trusted &= _hypotenuse(doubts) <= norms.clamp_min(_NEGLIGIBLE * self.clip)
-        scales = (self.clip / norms).clamp_max_(1)
+        trusted, relevant = norms < torch.inf, norms.clamp_min(_NEGLIGIBLE * self.clip)
+        if factors := [factor for measure in measures for factor in measure.factors]:
+            trusted &= _hypotenuse(factors) <= _LARGEST_FACTOR * relevant
+        if uncancelled := [measure.uncancelled for measure in measures if measure.uncancelled is not None]:
+            trusted &= _hypotenuse(uncancelled) <= _MOST_CANCELLATION * relevant
+        scales = norms.clamp_min(self.clip).div_(self.clip).reciprocal_()
         # The one place where a pass waits for the device.
         if not trusted.all():
             for example in (~trusted).nonzero():
@@ -114,18 +119,25 @@ def select(blocks: dict[Block, Gradients], examples: Tensor) -> dict[Block, Grad
 
 
 def _hypotenuse(parts: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(parts, 1), dim=1)
+    return torch.stack(parts).square_().sum(0).sqrt_()
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+class FullPrecision:
     """No gradients, autocast or reduced-precision products: a norm and its sum must see the same numbers."""
-    matmul: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with ExitStack() as undo:
-        undo.enter_context(torch.no_grad())
-        if torch.is_autocast_enabled(device.type):
-            undo.enter_context(torch.autocast(device.type, enabled=False))
-        if (precision := matmul.fp32_precision) not in ("ieee", "none"):
-            undo.callback(setattr, matmul, "fp32_precision", precision)
-            matmul.fp32_precision = "ieee"
-        yield
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device.type
+        self._matmul: Any = getattr(torch.backends, "cuda" if self._device == "cuda" else "mkldnn").matmul
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device), self._matmul.fp32_precision
+        self._set(False, False, "ieee")
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._before)
+
+    def _set(self, gradients: bool, autocast: bool, precision: str) -> None:
+        torch.set_grad_enabled(gradients)
+        torch.set_autocast_enabled(self._device, autocast)
+        if self._before[2] not in ("ieee", "none"):
+            self._matmul.fp32_precision = precision

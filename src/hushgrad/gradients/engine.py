@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.errors import ModelError, SlowPathWarning
+from hushgrad.gradients import spectral
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes
 from hushgrad.gradients.records import Columns, Group
-from hushgrad.gradients.screening import screen_modules, screen_parameters, spectral_norms_advanced
+from hushgrad.gradients.screening import screen_modules, screen_parameters
 from hushgrad.gradients.state import ModelState, same_bits
 from hushgrad.gradients.tape import Unbatchable
+
+Parameters = dict[str, Tensor]
 
 # Past this many replays of one microbatch, one example at a time is the faster way.
 _MOST_REPLAYS = 8
@@ -43,41 +46,50 @@ class ClippedGradient:
         self.clip = checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)
         self._microbatches = Microbatches(microbatch_size)
         self._model, self._loss = model, loss
-        screen_modules(model.named_modules())
+        self._roots = [model, loss] if isinstance(loss, nn.Module) else [model]
         self._cautious = False
         self._vetted: Hashable = None
+        self._survey()
         self.fallback: str | None = None
         """Why examples run one at a time, if they do."""
 
     def __call__(self, batch: Any) -> GradientSum:
         """`batch` is a tensor, or a tuple, list or dict of tensors, with one row per example."""
         columns = Columns(batch)
-        trainable: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
-        return self.of_groups(columns.groups(torch.arange(len(columns))), trainable)
+        return self.of_groups(columns.groups(torch.arange(len(columns))))
 
-    def of_groups(self, groups: Iterable[Group], parameters: dict[str, Tensor]) -> GradientSum:
-        """The clipped sum over `groups` of the gradients of `parameters`."""
-        named = list(self._model.named_modules())
-        screen_modules(named)
+    def of_groups(self, groups: Iterable[Group], choose: Callable[[Parameters], Parameters] = dict) -> GradientSum:
+        """The clipped sum over `groups`. `choose` picks from the model's parameters those to consider."""
+        if not self._state.is_current():
+            self._survey()
+        parameters = {name: tensor for name, tensor in choose(self._parameters).items() if tensor.requires_grad}
         screen_parameters(parameters)
-        modules = [module for _, module in named]
-        setting = tuple([(id(module), module.training) for module in modules]), tuple(parameters)
         total = GradientSum(parameters, self.clip)
         passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype)
-        with spectral_norms_advanced(modules), torch.enable_grad():
-            state = ModelState([self._model, self._loss] if isinstance(self._loss, nn.Module) else [self._model])
-            try:
-                for group in groups:
-                    if setting != self._vetted:
-                        self._vet(passes, state, group[:1])
-                        self._vetted = setting
-                        self._microbatches.forget()
-                    self._add_group(passes, state, group, total)
-            except BaseException:
-                state.restore()
-                raise
-            finally:
-                state.release()
+        if not self._spectral:
+            return self._add_groups(passes, self._state, groups, total)
+        with spectral.advanced_once(self._spectral):
+            return self._add_groups(passes, ModelState(self._roots), groups, total)
+
+    def _survey(self) -> None:
+        """Look at the model afresh. What this finds holds until any attribute under the model changes."""
+        screen_modules(self._model.named_modules())
+        self._parameters: Parameters = dict(self._model.named_parameters())
+        self._modes = tuple((id(module), module.training) for module in self._model.modules())
+        self._spectral = list(filter(spectral.iterates, self._model.modules()))
+        self._state = ModelState(self._roots)
+
+    def _add_groups(
+        self, passes: Passes, state: ModelState, groups: Iterable[Group], total: GradientSum
+    ) -> GradientSum:
+        setting = self._modes, tuple(passes.parameters)
+        with state, torch.enable_grad():
+            for group in groups:
+                if setting != self._vetted:
+                    self._vet(passes, state, group[:1])
+                    self._vetted = setting
+                    self._microbatches.forget()
+                self._add_group(passes, state, group, total)
         return total
 
     def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:

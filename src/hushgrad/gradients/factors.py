@@ -10,11 +10,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# A sum of Gram products is trusted only above this share of the sum of their magnitudes.
-_TRUSTED_SHARE = 1 / 32
-# Squares underflow below 1e-19, so a factor can be 1e-16 longer than measured. Times the other
-# factor, that stays under 1e-5 of any norm that is at least this share of the other factor.
-_UNDERFLOW_SHARE = 1e-11
 # `vector_norm` adds naively, and drifts on longer runs.
 _LONGEST_RUN = 4096
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
@@ -22,10 +17,13 @@ _MEMORY_COST = 48
 
 
 class Measure(NamedTuple):
-    """Norms of shape (B,). They can be trusted where the example's whole norm is at least `doubt`."""
+    """Norms, and what says whether to trust them. Every tensor has shape (B,)."""
 
     norms: Tensor
-    doubt: Tensor | None = None
+    uncancelled: Tensor | None = None
+    """What the norms would be if no terms cancelled."""
+    factors: tuple[Tensor, ...] = ()
+    """The norms of what was multiplied together."""
 
 
 class Gradients(Protocol):
@@ -41,13 +39,13 @@ class Gradients(Protocol):
 
 
 def row_norms(values: Tensor) -> Tensor:
-    rows = values.reshape(len(values), -1)
+    rows = values.flatten(1) if values.ndim > 1 else values[:, None]
     width = rows.shape[1]
     if width <= _LONGEST_RUN:
         return torch.linalg.vector_norm(rows, dim=1)
     run = math.gcd(width, _LONGEST_RUN)
     if run >= 64:
-        rows = torch.linalg.vector_norm(rows.view(len(rows), -1, run), dim=2)
+        rows = torch.linalg.vector_norm(rows.view(-1, width // run, run), dim=2)
     return rows.square().sum(1).sqrt_()
 
 
@@ -66,13 +64,41 @@ class Dense:
         return Measure(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        total.view(1, -1).addmm_(scales[None], self.values.reshape(len(scales), -1))
+        if total.ndim == 1 and self.values.ndim == 2:
+            total.addmv_(self.values.t(), scales)
+        else:
+            total.view(-1).addmv_(self.values.reshape(-1, total.numel()).t(), scales)
 
     def build(self) -> Tensor:
         return self.values
 
     def select(self, examples: Tensor) -> "Dense":
         return Dense(self.values[examples])
+
+
+@dataclass(slots=True)
+class Product:
+    """One outer product per example, whose norm is the product of its factors' norms."""
+
+    left: Tensor  # (B, P)
+    right: Tensor  # (B, Q)
+
+    def measure(self) -> Measure:
+        left, right = row_norms(self.left), row_norms(self.right)
+        return Measure(left * right, factors=(left, right))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        left, right = _scaled(self.left, self.right, scales.unsqueeze(1))
+        total.addmm_(left.t(), right)
+
+    def build(self) -> Tensor:
+        return self.as_outer().build()
+
+    def select(self, examples: Tensor) -> "Product":
+        return Product(self.left[examples], self.right[examples])
+
+    def as_outer(self) -> "Outer":
+        return Outer(self.left[:, None], self.right[:, None])
 
 
 @dataclass(slots=True)
@@ -83,9 +109,6 @@ class Outer:
     right: Tensor  # (B, T, Q)
 
     def measure(self) -> Measure:
-        if self.left.shape[1] == 1:
-            left, right = row_norms(self.left), row_norms(self.right)
-            return Measure(left * right, (left + right).mul_(_UNDERFLOW_SHARE))
         return _measure_terms(*self.gram_terms())
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
@@ -95,11 +118,7 @@ class Outer:
         return left.mul_(right).flatten(1), size
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        left, right, scales = self.left, self.right, scales.view(-1, 1, 1)
-        if left.shape[2] <= right.shape[2]:
-            left = left * scales
-        else:
-            right = right * scales
+        left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1))
         total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
     def build(self) -> Tensor:
@@ -192,6 +211,9 @@ class Kernel:
 
 def combine(uses: list[Gradients]) -> Gradients:
     """The sum of several uses of one parameter, cross terms included, in its cheapest form."""
+    if len(uses) == 1 and not isinstance(uses[0], Outer | Rows):
+        return uses[0]
+    uses = [use.as_outer() if isinstance(use, Product) else use for use in uses]
     outers = [use for use in uses if isinstance(use, Outer)]
     lookups = [use for use in uses if isinstance(use, Rows)]
     others = [use for use in uses if not isinstance(use, Outer | Rows)]
@@ -219,6 +241,10 @@ def built_part(gradients: Gradients) -> Dense | None:
     return inner if isinstance(inner, Dense) else None
 
 
+def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return (left * scales, right) if left.shape[-1] <= right.shape[-1] else (left, right * scales)
+
+
 def _join(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, 1)
 
@@ -229,5 +255,4 @@ def _add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 def _measure_terms(terms: Tensor, factor_size: Tensor) -> Measure:
     norms = terms.sum(1).clamp_min_(0).sqrt_()
-    cancellation = terms.abs_().sum(1).mul_(_TRUSTED_SHARE).sqrt_()
-    return Measure(norms, cancellation.add_(factor_size, alpha=_UNDERFLOW_SHARE))
+    return Measure(norms, terms.abs_().sum(1).sqrt_(), (factor_size,))

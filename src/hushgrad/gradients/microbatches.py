@@ -12,7 +12,7 @@ from hushgrad.gradients.records import Group
 # Examples of a new shape are first run this many at a time, to learn what they weigh.
 _TRIAL = 2
 # On a CPU, small tensors stay in the cache and are not mapped afresh from the system each time.
-_CPU_BYTES = 48 << 20
+_CPU_BYTES = 96 << 20
 # Every pass reads and writes all the gradients, so a large model needs more examples to repay that.
 _BYTES_PER_GRADIENT_BYTE = 2
 _SHARE_OF_DEVICE = 4

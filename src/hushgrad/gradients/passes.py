@@ -1,5 +1,6 @@
 """The two ways to get per-example gradients: many examples under `vmap`, or one example alone."""
 
+import ctypes
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,9 @@ from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
 
 Loss = Callable[[Any, Any], Tensor]
+
+# 624 words and the position among them.
+_MT19937_BYTES = 625 * 4
 
 
 @dataclass(slots=True)
@@ -126,5 +130,8 @@ def _inference_kernels_off() -> Iterator[None]:
 
 
 def _python_generators() -> object:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return random.getstate(), repr(generator.state)
+    # Asking NumPy for this state would take a tenth of a small model's step.
+    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

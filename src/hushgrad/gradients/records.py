@@ -61,7 +61,7 @@ class Group:
         ]
 
     def _gather(self, column: Tensor, device: torch.device) -> Tensor:
-        return column.index_select(0, self.rows.to(column.device)).to(device)
+        return column.index_select(0, self.rows if column.is_cpu else self.rows.to(column.device)).to(device)
 
 
 class Records:

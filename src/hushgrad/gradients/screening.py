@@ -1,17 +1,13 @@
 """Models and losses that cannot be trained privately as they are, and their remedies."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
 from hushgrad.errors import ModelError
 
@@ -78,27 +74,6 @@ def checked_loss(value: object) -> Tensor:
             "compare the examples of a batch."
         )
     return value
-
-
-@contextmanager
-def spectral_norms_advanced(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Run each spectral norm's power iteration once, and hold it still while the loss runs."""
-    with ExitStack() as undo:
-        for module in modules:
-            if isinstance(module, nn.utils.parametrize.ParametrizationList):
-                if norms := [part for part in module if isinstance(part, _SpectralNorm) and part.training]:
-                    with torch.no_grad():
-                        module()
-                    for norm in norms:
-                        undo.callback(norm.train)
-                        norm.eval()
-            elif module._forward_pre_hooks and module.training:
-                for hook in module._forward_pre_hooks.values():
-                    if isinstance(hook, SpectralNorm):
-                        hook.compute_weight(module, do_power_iteration=True)
-                        undo.callback(setattr, hook, "n_power_iterations", hook.n_power_iterations)
-                        hook.n_power_iterations = 0
-        yield
 
 
 def replace_batch_norm(model: nn.Module) -> dict[str, str]:

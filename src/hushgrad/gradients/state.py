@@ -6,9 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from functools import cache
+from itertools import starmap
 from operator import is_
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,8 +31,12 @@ class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.alias, self.requires_grad = tensor, tensor.detach(), tensor.requires_grad
         self.plain = type(self.alias) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-        # Memory that NumPy or a file shares is not resizable, and can change behind PyTorch's back.
-        self.lazy = self.plain and tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
+        # Memory that NumPy, a file or another process shares can change behind PyTorch's back.
+        self.lazy = (
+            self.plain
+            and (storage := tensor.untyped_storage()).resizable()
+            and not (tensor.is_cpu and storage.is_shared())
+        )
         self.value = internals.copy_on_write(self.alias) if self.lazy else self.alias.clone()
         self.version = 0 if self.plain else tensor._version
 
@@ -54,16 +59,18 @@ class _SavedTensor:
 
 
 class ModelState:
-    """Everything reachable from some modules' attributes: containers, objects, tensors and arrays."""
+    """Everything reachable from some modules' attributes: containers, objects, tensors and arrays.
+
+    The structure is recorded once, and serves while `is_current`. Values are saved for one `with` block.
+    """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.modules: list[nn.Module] = []
         self._empty: list[Any] = []
         self._dictionaries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._collections: list[tuple[Any, list[Any]]] = []
         self._slots: list[tuple[object, Any, object]] = []
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._tensors: list[_SavedTensor] = []
+        self._arrays: list[np.ndarray] = []
+        self._tensors: list[Tensor] = []
         seen: set[int] = set()
         found = list(roots)
         for value in found:
@@ -78,37 +85,56 @@ class ModelState:
                     else:
                         found.append(part)
 
+    def __enter__(self) -> Self:
+        self._saved_arrays = [(array, array.copy()) for array in self._arrays]
+        self._saved_tensors = list(map(_SavedTensor, self._tensors))
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:
+            self.restore()
+        # While the saved values live, the optimizer's writes would copy every parameter.
+        del self._saved_arrays, self._saved_tensors
+
+    def is_current(self) -> bool:
+        """Whether every container and attribute still holds the very objects that it held."""
+        return (
+            not any(self._empty)
+            and all(starmap(_same_entries, self._dictionaries))
+            and all(starmap(_same_items, self._collections))
+            and all(_read(slot, owner) is value for owner, slot, value in self._slots)
+        )
+
     def restore(self) -> list[Tensor]:
         """Put everything back, and list the tensors that had been written to."""
+        if not self.is_current():
+            self._restore_structure()
+        for array, copy in self._saved_arrays:
+            np.copyto(array, copy)
+        return [saved.tensor for saved in self._saved_tensors if saved.restore()]
+
+    def _restore_structure(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
         for dictionary, saved in self._dictionaries:
-            if not (_identical(dictionary.values(), saved.values()) and dictionary.keys() == saved.keys()):
+            if not _same_entries(dictionary, saved):
                 dictionary.clear()
                 dictionary.update(saved)
         for collection, items in self._collections:
-            if not _identical(collection, items):
+            if not _same_items(collection, items):
                 collection.clear()
                 (collection.update if isinstance(collection, set) else collection.extend)(items)
         for owner, slot, value in self._slots:
             if _read(slot, owner) is not value:
                 slot.__delete__(owner) if value is _UNSET else slot.__set__(owner, value)
-        for array, copy in self._arrays:
-            np.copyto(array, copy)
-        return [saved.tensor for saved in self._tensors if saved.restore()]
-
-    def release(self) -> None:
-        """Drop the saved values. While they live, the optimizer's writes would copy every parameter."""
-        self._tensors.clear()
 
     def _save(self, value: Any) -> Iterable[object]:
         """Save one object, and give the objects that it holds."""
         if isinstance(value, nn.Module):
-            self.modules.append(value)
             return self._save_dictionary(vars(value))
         if isinstance(value, Tensor):
             if not (value.is_meta or nn.parameter.is_lazy(value)):
-                self._tensors.append(_SavedTensor(value))
+                self._tensors.append(value)
             return ()
         if isinstance(value, dict):
             return self._save_dictionary(value)
@@ -119,7 +145,7 @@ class ModelState:
             return value
         if isinstance(value, np.ndarray):
             if value.flags.writeable:
-                self._arrays.append((value, value.copy()))
+                self._arrays.append(value)
             return ()
         if isinstance(value, _OUTSIDE):
             return ()
@@ -128,7 +154,7 @@ class ModelState:
         return [getattr(value, "__dict__", None), *(held for _, _, held in slots)]
 
     def _save_dictionary(self, dictionary: dict[Any, Any]) -> Iterable[object]:
-        self._dictionaries.append((dictionary, dict(dictionary)))
+        self._dictionaries.append((dictionary, dict(dictionary.items())))
         return dictionary.values()
 
 
@@ -139,8 +165,12 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _identical(now: Any, before: Any) -> bool:
+def _same_items(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
+
+
+def _same_entries(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+    return _same_items(now, before) and all(map(is_, now.values(), before.values()))
 
 
 @cache

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from hushgrad.gradients import internals
-from hushgrad.gradients.clipping import Block, full_precision
+from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients, combine
 
 
@@ -141,7 +141,7 @@ class Tape:
             return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
         by_block = defaultdict(list)
-        with full_precision(losses.device):
+        with FullPrecision(losses.device):
             while uses:  # Popping frees each activation as soon as nothing needs it.
                 use, gradient = uses.pop(), found.pop()
                 if gradient is not None:

@@ -20,6 +20,8 @@ def add_gaussian_noise(
     """Turn a vector of at least float32 into `round(total + noise) / divisor`, in place."""
     deviation = sensitivity * noise_multiplier
     grid = 2.0 ** round(max(math.log2(deviation) - _GRID_BITS, math.log2(sensitivity) - _FINEST_BITS))
-    for block in total.split(_CPU_BLOCK if total.is_cpu else _DEVICE_BLOCK):
+    size = _CPU_BLOCK if total.is_cpu else _DEVICE_BLOCK
+    for start in range(0, total.shape[0], size):
+        block = total[start : start + size]
         add_normal(stream, block.mul_(1 / grid), deviation / grid)
         block.round_().mul_(grid / divisor)

@@ -1,7 +1,6 @@
 """Distributions drawn from a keystream."""
 
 import math
-from fractions import Fraction
 
 import numpy as np
 import torch
@@ -21,43 +20,47 @@ def bernoulli_indices(stream: Keystream, size: int, probability: float) -> np.nd
     """
     if probability >= 1:
         return np.arange(size)
-    first, rest = divmod(math.floor(Fraction(probability) * 2**72), 2**64)
+    numerator, denominator = probability.as_integer_ratio()
+    first, rest = divmod((numerator << 72) // denominator, 2**64)
     leading = stream.read(size)
-    candidates = np.flatnonzero(leading <= first)
+    (candidates,) = (leading <= first).nonzero()
     won = leading[candidates] < first
-    tied = np.flatnonzero(~won)
-    won[tied] = stream.read(len(tied), np.uint64) < np.uint64(rest)
+    (tied,) = (~won).nonzero()
+    won[tied] = stream.read(len(tied), np.uint64) < rest
     return candidates[won]
 
 
 def add_normal(stream: Keystream, values: Tensor, deviation: float) -> None:
-    """Add independent normal noise to a vector in place, by the Box-Muller transform.
+    """Add independent normal noise to a vector in place, by the Box-Muller transform in float32."""
+    count = values.shape[0]
+    pairs = (count + 1) // 2
+    words = stream.read(2 * pairs, np.int32)
+    deepened = _deepen(stream, words[:pairs])
+    integers = torch.from_numpy(words).to(values.device)
+    radius, angle = integers.view(torch.float32).copy_(integers).view(2, pairs).unbind()
+    radius.mul_(2.0**-_UNIFORM_BITS).log_()
+    for places in deepened:
+        radius[places] -= _TAIL_BITS * math.log(2)
+    radius.neg_().sqrt_()
+    angle.mul_(math.tau / 2**32)
+    first, second = values.split_with_sizes([pairs, count - pairs])
+    first.addcmul_(radius, angle.cos(), value=deviation * math.sqrt(2))
+    if count % 2:
+        radius, angle = radius[:-1], angle[:-1]
+    second.addcmul_(radius, angle.sin_(), value=deviation * math.sqrt(2))
 
-    The tails have no cut-off: see `_log_uniform`.
+
+def _deepen(stream: Keystream, words: np.ndarray) -> list[Tensor]:
+    """Make `words` 31-bit uniforms, redraw those below 2^-16, and list the places of each redraw.
+
+    A uniform known to lie below 2^-16 is 2^-16 times a fresh one. Repeated for as long as it takes,
+    that keeps the resolution of the tail, and leaves it with no cut-off.
     """
-    pairs = (len(values) + 1) // 2
-    radius = _log_uniform(stream, pairs, values).mul_(-2 * deviation**2).sqrt_()
-    angle = _like(stream.read(pairs, np.int32), values).mul_(math.tau / 2**32)
-    values[:pairs].addcmul_(radius, angle.cos())
-    others = len(values) - pairs
-    values[pairs:].addcmul_(radius[:others], angle.sin_()[:others])
-
-
-def _log_uniform(stream: Keystream, count: int, like: Tensor) -> Tensor:
-    """Logarithms of uniforms on (0, 1].
-
-    A uniform known to lie below 2^-16 is 2^-16 times a fresh uniform. Applied recursively, this
-    keeps the resolution in the tail and leaves the logarithm unbounded.
-    """
-    words = stream.read(count, np.int32)
-    words &= 2**_UNIFORM_BITS - 1
-    logarithms = _like(words, like).mul_(2.0**-_UNIFORM_BITS).log_()
-    tail = np.flatnonzero(words < 2 ** (_UNIFORM_BITS - _TAIL_BITS))
-    if len(tail):
-        deeper = _log_uniform(stream, len(tail), like).sub_(_TAIL_BITS * math.log(2))
-        logarithms[torch.from_numpy(tail)] = deeper
-    return logarithms
-
-
-def _like(words: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(words).to(like.device).to(like.dtype)
+    mask, least = 2**_UNIFORM_BITS - 1, 2 ** (_UNIFORM_BITS - _TAIL_BITS)
+    words &= mask
+    (places,), redraws = (words < least).nonzero(), []
+    while len(places):
+        words[places] = stream.read(len(places), np.int32) & mask
+        redraws.append(torch.from_numpy(places))
+        places = places[words[places] < least]
+    return redraws

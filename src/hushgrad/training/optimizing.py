@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -11,7 +11,7 @@ from hushgrad.errors import SettingError
 
 
 class Optimizing:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
+    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
         if not isinstance(optimizer, Optimizer):
             raise SettingError(f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}.")
         if isinstance(optimizer, LBFGS) and any(
@@ -30,19 +30,22 @@ class Optimizing:
             callable(getattr(scheduler, "step", None)) and getattr(scheduler, "optimizer", optimizer) is optimizer
         ):
             raise SettingError(f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}.")
-        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
+        self._optimizer, self._scheduler = optimizer, scheduler
 
-    def trained(self) -> dict[str, Tensor]:
-        """The parameters that require a gradient and that the optimizer holds. Both can change between steps."""
+    def held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those of the model's parameters that the optimizer holds, which can change between steps."""
         held = {id(p): p for group in self._optimizer.param_groups for p in group["params"]}
-        found = {name: p for name, p in self._model.named_parameters() if held.pop(id(p), None) is not None}
+        found = {name: p for name, p in parameters.items() if held.pop(id(p), None) is not None}
         if held:
             raise SettingError(
                 f"optimizer holds {len(held)} parameter(s) that are not in the model, the first of shape "
                 f"{tuple(next(iter(held.values())).shape)}. Build it from model.parameters(), after any change "
                 "to the model's layers."
             )
-        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
+        return found
+
+    def device(self) -> torch.device:
+        return next(p.device for group in self._optimizer.param_groups for p in group["params"])
 
     def clear(self) -> None:
         """A gradient left from elsewhere, even on a frozen parameter, would be applied without noise."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
@@ -85,7 +85,7 @@ class PrivateTraining:
         self._in_memory = isinstance(self._records, Columns)
         self._workers = checks.count("workers", workers, least=0)
         self._engine = ClippedGradient(model, loss, clip=clip, microbatch_size=microbatch_size)
-        self._optimizing = Optimizing(model, optimizer, scheduler)
+        self._optimizing = Optimizing(optimizer, scheduler)
         self._plan = Plan.resolve(
             len(self._records),
             epsilon=epsilon,
@@ -186,30 +186,28 @@ class PrivateTraining:
         )
 
     def _step(self, batch: Iterable[Group]) -> Step:
-        parameters = self._optimizing.trained()
         self._optimizing.clear()
-        if not all(parameter.is_cpu for parameter in parameters.values()):
-            self._mechanism.prepare(sum(parameter.numel() for parameter in parameters.values()))
-        total = self._clipped_sum(batch, parameters)
+        total = self._clipped_sum(batch)
         index = self.steps_taken
         self._mechanism.release(total.flat, divisor=self._plan.batch_size)
-        learning_rate = self._optimizing.step(parameters, total.gradients)
+        learning_rate = self._optimizing.step(total.parameters, total.gradients)
+        if not total.flat.is_cpu:
+            self._mechanism.prepare(total.flat.numel())
         epoch = index * self._plan.batch_size // self._plan.size
         step = Step(index, epoch, self._plan, self._engine.clip, learning_rate, total.observations)
         self._history.append(step)
         return step
 
-    def _clipped_sum(self, batch: Iterable[Group], parameters: dict[str, Tensor]) -> GradientSum:
-        device = next((parameter.device for parameter in parameters.values()), torch.device("cpu"))
+    def _clipped_sum(self, batch: Iterable[Group]) -> GradientSum:
         # A batched pass over tensors is never kept if it drew from `random` or NumPy.
         beyond_torch = not self._in_memory or self._engine.fallback is not None
-        with secret_generators(self._model_randomness, device, beyond_torch=beyond_torch):
-            return self._engine.of_groups(batch, parameters)
+        with secret_generators(self._model_randomness, self._optimizing.device(), beyond_torch=beyond_torch):
+            return self._engine.of_groups(batch, self._optimizing.held)
 
     def _rehearse(self) -> None:
         """Run a few examples and discard their sum, so that what must be refused is refused before any step."""
         first = torch.arange(min(len(self._records), _REHEARSED_EXAMPLES))
-        norms = self._clipped_sum(self._records.groups(first), self._optimizing.trained()).norms
+        norms = self._clipped_sum(self._records.groups(first)).norms
         if len(norms) == _REHEARSED_EXAMPLES and not norms.any():
             warnings.warn(
                 "The first examples all have zero gradient, so the model may learn only noise. Each example is "

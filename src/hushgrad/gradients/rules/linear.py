@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad.gradients.factors import Dense, Outer
+from hushgrad.gradients.factors import Dense, Outer, Product
 from hushgrad.gradients.rules.registry import autocast, rule, value_of
 from hushgrad.gradients.tape import Decline, Tape, Weight
 
@@ -15,7 +15,7 @@ def project(tape: Tape, inputs: Tensor, weight: Weight, bias: Weight | None = No
         raise Decline
     if bias is not None and bias.value.shape != weight.value.shape[:1]:
         raise Decline
-    rows = autocast(inputs).reshape(-1, inputs.shape[-1])
+    rows = autocast(inputs).flatten(0, -2)
     output = F.linear(rows, weight.value, value_of(bias))
     record_product(tape, output, rows, weight, bias)
     return output.view(*inputs.shape[:-1], -1)
@@ -24,19 +24,17 @@ def project(tape: Tape, inputs: Tensor, weight: Weight, bias: Weight | None = No
 def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, bias: Weight | None) -> None:
     """Record that `output` is, or has as a term, `F.linear(inputs, weight, bias)`."""
     size = tape.size
+    one_token = inputs.shape[:-1] == (size,)
 
     def by_token(tensor: Tensor) -> Tensor:
         return tensor.reshape(size, -1, tensor.shape[-1])
 
-    def of_weight(gradient: Tensor, inputs: Tensor) -> Outer:
-        left, right = by_token(gradient), by_token(inputs)
-        return Outer(right, left) if weight.transposed else Outer(left, right)
-
-    def of_bias(gradient: Tensor) -> Dense:
-        return Dense(gradient if gradient.shape[:-1] == (size,) else by_token(gradient).sum(1))
+    def of_weight(gradient: Tensor, inputs: Tensor) -> Product | Outer:
+        left, right = (inputs, gradient) if weight.transposed else (gradient, inputs)
+        return Product(left, right) if one_token else Outer(by_token(left), by_token(right))
 
     tape.record(output, weight, of_weight, inputs)
-    tape.record(output, bias, of_bias)
+    tape.record(output, bias, Dense if one_token else lambda gradient: Dense(by_token(gradient).sum(1)))
 
 
 @rule(F.linear)

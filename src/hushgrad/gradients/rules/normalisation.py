@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -122,6 +121,6 @@ def _scale_and_shift(
     if (scale is not None and scale.transposed) or (shift is not None and shift.transposed):
         raise Decline
     output = normalise(inputs, weight=value_of(scale), bias=value_of(shift))
-    tape.record(output, scale, lambda g, x: Dense(total(torch.mul(normalise(x), g))), inputs)
+    tape.record(output, scale, lambda g, x: Dense(total(normalise(x).mul_(g))), inputs)
     tape.record(output, shift, lambda g: Dense(total(g)))
     return output
