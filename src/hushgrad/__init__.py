@@ -18,7 +18,7 @@ from hushgrad.version import __version__
 if TYPE_CHECKING:
     from hushgrad.accounting import Guarantee, calibrate, epsilon
     from hushgrad.gradients import ClippedGradient, replace_batch_norm
-    from hushgrad.tasks import Task
+    from hushgrad.tasks import Recipe, Task
     from hushgrad.training import PrivateTraining, Provenance, pad_to_buckets
 
 # Loaded on first use, so that accounting and `--help` never wait for torch.
@@ -27,6 +27,7 @@ _HOMES = {
     "Guarantee": "accounting",
     "PrivateTraining": "training",
     "Provenance": "training",
+    "Recipe": "tasks",
     "Task": "tasks",
     "calibrate": "accounting",
     "epsilon": "accounting",
@@ -44,6 +45,7 @@ __all__ = [
     "OutputError",
     "PrivateTraining",
     "Provenance",
+    "Recipe",
     "SettingError",
     "SlowPathWarning",
     "Task",

@@ -202,8 +202,12 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:There is a performance drop")
+@pytest.mark.parametrize("as_if_large", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_layer_equals_the_loop(case):
+def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr("hushgrad.gradients.tape._TAPPED_ELEMENTS", 1)
+        monkeypatch.setattr("hushgrad.gradients.kernels._CPU_ELEMENTS", 1)
     model, batch = CASES[case]()
     assert_matches_loop(model, uneven_loss, batch)
 

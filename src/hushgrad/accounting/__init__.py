@@ -4,6 +4,7 @@ from hushgrad.accounting.calibration import calibrate
 from hushgrad.accounting.composition import composed_epsilon, epsilon
 from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson
 from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.plan import Plan
 from hushgrad.accounting.statement import format_epsilon
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Event",
     "Gaussian",
     "Guarantee",
+    "Plan",
     "Poisson",
     "calibrate",
     "composed_epsilon",

@@ -1,10 +1,8 @@
 """From the ways that a plan can be spelt on the command line to the accountant's arguments."""
 
-import math
 from fractions import Fraction
 from typing import Any
 
-from hushgrad import checks
 from hushgrad.errors import SettingError
 
 
@@ -18,17 +16,15 @@ def accounting_settings(
     adjacency: str | None,
     method: str | None,
 ) -> dict[str, Any]:
+    from hushgrad.accounting.plan import delta_for, steps_for  # Kept out of `--help`, as it loads SciPy.
+
     rate = _rate(sample_rate, batch_size, dataset_size)
     if steps is None and epochs is not None:
-        # In exact fractions, as training counts them: a float's last digit could add a step.
-        steps = math.ceil(Fraction(str(epochs)) / rate)
+        steps = steps_for(epochs, rate)
     elif steps is None or epochs is not None:
         raise SettingError("Give either --steps or --epochs.")
-    size = dataset_size or 1
-    if delta is None:
-        delta = min(1e-5, 1 / (10 * size))
     return {
-        "delta": checks.number("--delta", delta, f"below 1/N = {1 / size:.3g}", lambda x: x < 1 / size),
+        "delta": delta_for(dataset_size or 1, delta),
         "sample_rate": float(rate),
         "steps": steps,
         "adjacency": "add-remove" if adjacency is None else adjacency,

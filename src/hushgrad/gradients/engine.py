@@ -88,7 +88,7 @@ class ClippedGradient:
                 if setting != self._vetted:
                     self._vet(passes, state, group[:1])
                     self._vetted = setting
-                    self._microbatches.forget()
+                    self._microbatches.start_over(self._parameters.values())
                 self._add_group(passes, state, group, total)
         return total
 
@@ -111,7 +111,7 @@ class ClippedGradient:
         waiting = [group]
         while waiting:
             group = waiting.pop()
-            size = 1 if self.fallback else self._microbatches.size(group, total.flat)
+            size = 1 if self.fallback else self._microbatches.size(group, passes.device)
             if size < len(group):
                 waiting.append(group[size:])
                 group = group[:size]

@@ -184,31 +184,6 @@ class Tied:
         return Tied(self.outer.select(examples), self.rows.select(examples))
 
 
-@dataclass(slots=True)
-class Kernel:
-    """The gradients of a convolution kernel, held with its input channels last."""
-
-    matrix: Dense | Outer
-    shape: torch.Size
-
-    def measure(self) -> Measure:
-        return self.matrix.measure()
-
-    def add_to(self, total: Tensor, scales: Tensor) -> None:
-        summed = total.new_zeros(self.shape[0], self.shape[1:].numel())
-        self.matrix.add_to(summed, scales)
-        total.add_(self._reordered(summed)[0])
-
-    def build(self) -> Tensor:
-        return self._reordered(self.matrix.build())
-
-    def select(self, examples: Tensor) -> "Kernel":
-        return Kernel(self.matrix.select(examples), self.shape)
-
-    def _reordered(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 2)
-
-
 def combine(uses: list[Gradients]) -> Gradients:
     """The sum of several uses of one parameter, cross terms included, in its cheapest form."""
     if len(uses) == 1 and not isinstance(uses[0], Outer | Rows):
@@ -234,11 +209,6 @@ def combine(uses: list[Gradients]) -> Gradients:
     for other in others[1:]:
         built = built + other.build().reshape(built.shape)
     return Dense(built)
-
-
-def built_part(gradients: Gradients) -> Dense | None:
-    inner = gradients.matrix if isinstance(gradients, Kernel) else gradients
-    return inner if isinstance(inner, Dense) else None
 
 
 def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """How many examples to run at once."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from hushgrad.gradients.records import Group
 _TRIAL = 2
 # On a CPU, small tensors stay in the cache and are not mapped afresh from the system each time.
 _CPU_BYTES = 96 << 20
-# Every pass reads and writes all the gradients, so a large model needs more examples to repay that.
-_BYTES_PER_GRADIENT_BYTE = 2
+# Every pass reads all the weights, so a large model needs more examples to repay that.
+_BYTES_PER_MODEL_BYTE = 2
 _SHARE_OF_DEVICE = 4
 
 
@@ -22,14 +22,15 @@ class Microbatches:
     def __init__(self, size: int | None) -> None:
         self._automatic = size is None
         self._most = math.inf if size is None else checks.count("microbatch_size", size)
+        self._model_bytes = 0
         self._weights: dict[Hashable, int] = {}
 
-    def size(self, group: Group, gradients: Tensor) -> int:
+    def size(self, group: Group, device: torch.device) -> int:
         """The size of the next microbatch of `group`, chosen so that the rest come out even."""
         most = self._most
         if self._automatic:
             weight = self._weights.get(group.shapes())
-            most = min(most, _TRIAL if weight is None else max(1, _budget(gradients) // weight))
+            most = min(most, _TRIAL if weight is None else max(1, self._budget(device) // weight))
         return math.ceil(len(group) / math.ceil(len(group) / most))
 
     def wants_weight(self, group: Group) -> bool:
@@ -41,11 +42,12 @@ class Microbatches:
     def limit(self, size: int) -> None:
         self._most = size
 
-    def forget(self) -> None:
+    def start_over(self, parameters: Iterable[Tensor]) -> None:
+        """Forget what was learned, as the model has changed."""
         self._weights.clear()
+        self._model_bytes = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
 
-
-def _budget(gradients: Tensor) -> int:
-    if gradients.is_cuda:
-        return torch.cuda.get_device_properties(gradients.device).total_memory // _SHARE_OF_DEVICE
-    return max(_CPU_BYTES, _BYTES_PER_GRADIENT_BYTE * gradients.nbytes)
+    def _budget(self, device: torch.device) -> int:
+        if device.type == "cuda":
+            return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_DEVICE
+        return max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * self._model_bytes)

@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
-from hushgrad.gradients.factors import Dense, Gradients, built_part
+from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.interception import Interception
+from hushgrad.gradients.kernels import Kernel
 from hushgrad.gradients.records import Group
 from hushgrad.gradients.screening import WEIGHTED_LOSSES, checked_loss, refuse_weighted_mean
 from hushgrad.gradients.structure import put_together
@@ -54,7 +55,7 @@ class Passes:
         """Gradients that are right for the examples left in `branches.following`."""
         if any(parameter._backward_hooks for parameter in self.parameters.values()):
             raise Unbatchable("a parameter has a gradient hook")
-        tape = Tape(self.parameters, len(group), cautious=cautious)
+        tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
         mode = Interception(tape, branches, weigh=weigh)
         fields, shared_randomness = group.fields(self.device), _python_generators()
         with _inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
@@ -66,9 +67,10 @@ class Passes:
             losses = tape.physical(value).reshape(-1)
         if _python_generators() != shared_randomness:
             raise Unbatchable("the loss draws from `random` or NumPy, which would give all examples one draw")
-        blocks = tape.backward(losses, self.dtype)
+        blocks = tape.backward(losses)
         if weigh:
-            for tensor in [*fields, *(g.values for g in map(built_part, blocks.values()) if g is not None)]:
+            parts = [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()]
+            for tensor in [*fields, *(part.values for part in parts if isinstance(part, Dense))]:
                 if isinstance(tensor, Tensor):
                     tape.count_memory(tensor)
         return Result(blocks, losses.detach(), tape.bytes_used() // len(group))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from torch.autograd.graph import GradientEdge
 from hushgrad.gradients import internals
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients, combine
+
+# A smaller output's gradient is kept until the backward pass ends, which costs less than tapping it.
+_TAPPED_ELEMENTS = 1 << 19
 
 
 class Decline(Exception):
@@ -36,11 +40,37 @@ class Weight:
 
 @dataclass(slots=True)
 class _Use:
-    output: GradientEdge
+    """One use of a weight. It holds what was saved until its gradients are made, and then those."""
+
     block: Block
-    gradients: Callable[..., Gradients]
+    make: Callable[..., Gradients]
     saved: tuple[Tensor, ...]
     versions: list[int]
+    dtype: torch.dtype
+    gradients: Gradients | None = None
+
+    def receive(self, gradient: Tensor) -> None:
+        operands = [
+            t.to(self.dtype) if t.dtype != self.dtype and t.is_floating_point() else t for t in (gradient, *self.saved)
+        ]
+        self.gradients, self.saved = self.make(*operands), ()
+
+
+class _Tap(torch.autograd.Function):
+    """Hands a use its gradient as the backward pass goes by, so that what it no longer needs is freed at once."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, anchor: Tensor, use: _Use) -> Tensor:
+        context.use = use
+        context.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        use, context.use = context.use, None
+        with FullPrecision(gradient.device):
+            use.receive(gradient)
+        return gradient, None, None
 
 
 class Tape:
@@ -49,18 +79,21 @@ class Tape:
     A physical tensor has the examples along dimension 0, then the shape that the model sees.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], size: int, *, cautious: bool) -> None:
+    def __init__(self, parameters: dict[str, Tensor], size: int, dtype: torch.dtype, *, cautious: bool) -> None:
         self.size = size
         self.level = 0
         # A cautious pass keeps the usual memory layout and gives each example its own scratch tensors.
         self.cautious = cautious
-        self._parameters = parameters
+        self._parameters, self._dtype = parameters, dtype
         # Rules compute with stand-ins, so a gradient that reaches a real parameter went round them.
         self._weights = {id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()}
         self.parameter_ids = frozenset(self._weights)
         self._views: dict[int, Tensor] = {}
         self._derived: list[Tensor] = []
         self._uses: list[_Use] = []
+        self._edges: list[tuple[GradientEdge, _Use]] = []
+        # Asking for this tensor's gradient makes the backward pass visit every tap.
+        self._anchor = torch.empty(0, requires_grad=True)
         self._counted: list[Tensor] = []
 
     def physical(self, tensor: Tensor) -> Tensor:
@@ -93,9 +126,14 @@ class Tape:
 
         `output` must not be a view that the model can write to, since a write would drop it from the graph.
         """
-        if weight is not None and weight.block is not None and output.grad_fn is not None and output.numel():
-            edge = GradientEdge(output.grad_fn, output.output_nr)
-            self._uses.append(_Use(edge, weight.block, gradients, saved, [t._version for t in saved]))
+        if weight is None or weight.block is None or output.grad_fn is None or not output.numel():
+            return
+        use = _Use(weight.block, gradients, saved, [tensor._version for tensor in saved], self._dtype)
+        self._uses.append(use)
+        if output.numel() >= _TAPPED_ELEMENTS and not output._is_view():
+            _Tap.apply(output, self._anchor, use)
+        else:
+            self._edges.append((GradientEdge(output.grad_fn, output.output_nr), use))
 
     def own_view(self, parameter: Tensor) -> Tensor:
         """The parameter as each example's own copy, so that autograd keeps their gradients apart."""
@@ -124,28 +162,27 @@ class Tape:
         storages = [t.untyped_storage() for t in self._counted if t.layout == torch.strided and t.stride(0)]
         return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
-    def backward(self, losses: Tensor, dtype: torch.dtype) -> dict[Block, Gradients]:
+    def backward(self, losses: Tensor) -> dict[Block, Gradients]:
         """One backward pass that computes no weight gradient, then every block's per-example gradients."""
         if not losses.requires_grad:
             return {}
-        uses, self._uses = self._uses, []
-        if any(t._version != v for use in uses for t, v in zip(use.saved, use.versions, strict=True)):
+        if any([tensor._version for tensor in use.saved] != use.versions for use in self._uses):
             raise Unbatchable("a layer's input is overwritten after use")
-        wanted = [*(use.output for use in uses), *self._parameters.values()]
-        found = list(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))  # type: ignore[arg-type]
+        wanted: list[Any] = [self._anchor, *(edge for edge, _ in self._edges), *self._parameters.values()]
+        found = list(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
         for name in reversed(self._parameters):
             if found.pop() is not None:
                 raise Unbatchable(f"{name} is used where operations cannot be seen, such as TorchScript")
-
-        def widen(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
-
         by_block = defaultdict(list)
         with FullPrecision(losses.device):
-            while uses:  # Popping frees each activation as soon as nothing needs it.
-                use, gradient = uses.pop(), found.pop()
+            # Popping frees each tensor as soon as nothing needs it.
+            while self._edges:
+                (_, use), gradient = self._edges.pop(), found.pop()
                 if gradient is not None:
-                    by_block[use.block].append(use.gradients(widen(gradient), *map(widen, use.saved)))
+                    use.receive(gradient)
+            while self._uses:
+                if (use := self._uses.pop()).gradients is not None:
+                    by_block[use.block].append(use.gradients)
             self._join_overlaps(by_block)
             return {block: combine(by_block.pop(block)) for block in list(by_block)}
 

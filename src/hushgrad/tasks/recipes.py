@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hushgrad import checks
-from hushgrad.training import Plan
+from hushgrad.accounting import Plan
 
 SCHEDULES = ("constant", "linear")
 

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee
+from hushgrad.accounting import Guarantee, Plan
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.files import check_run_folder
 from hushgrad.gradients.records import as_records
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.task import Task
-from hushgrad.training import Plan, PrivateTraining
+from hushgrad.training import PrivateTraining
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
 

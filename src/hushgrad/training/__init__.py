@@ -1,9 +1,8 @@
 """Private training on one machine."""
 
 from hushgrad.training.loading import pad_to_buckets
-from hushgrad.training.plan import Plan
 from hushgrad.training.private_training import PrivateTraining
 from hushgrad.training.statement import Provenance
 from hushgrad.training.step import Step
 
-__all__ = ["Plan", "PrivateTraining", "Provenance", "Step", "pad_to_buckets"]
+__all__ = ["PrivateTraining", "Provenance", "Step", "pad_to_buckets"]

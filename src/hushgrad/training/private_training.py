@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee
+from hushgrad.accounting import Guarantee, Plan
 from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.passes import Loss
@@ -20,7 +20,6 @@ from hushgrad.mechanism import SampledGaussian
 from hushgrad.randomness import Keystream, secret_generators
 from hushgrad.training import loading, release
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.plan import Plan
 from hushgrad.training.progress import with_progress
 from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
 from hushgrad.training.step import History, Step

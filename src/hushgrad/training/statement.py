@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from hushgrad.accounting import ClippedSum, Event, Guarantee
+from hushgrad.accounting import ClippedSum, Event, Guarantee, Plan
 from hushgrad.errors import SettingError
-from hushgrad.training.plan import Plan
 
 _TRUST = (
     "whoever runs the training, and the machine it runs on, since both see the records; "

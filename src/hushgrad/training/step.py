@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hushgrad import accounting
+from hushgrad.accounting import Plan
 from hushgrad.gradients.clipping import Observations
-from hushgrad.training.plan import Plan
 
 
 @dataclass(frozen=True)

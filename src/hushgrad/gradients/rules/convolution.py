@@ -8,14 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad.gradients.factors import Dense, Kernel, Outer, cheaper_to_build
+from hushgrad.gradients.factors import Dense
+from hushgrad.gradients.kernels import Kernel, Patches
 from hushgrad.gradients.rules.registry import autocast, rule, value_of
 from hushgrad.gradients.tape import Decline, Tape
 
 Sizes = int | Sequence[int]
-
-# Patches repeat each pixel many times, so they are made a few examples at a time and stay in the cache.
-_PATCH_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +28,7 @@ class _Geometry:
         """`coarse` has one position for each placing of the kernel on `fine`."""
         patches = self._patches(fine, coarse.shape[2:]).unflatten(0, (size, -1)).movedim(2, 1)
         left = coarse.movedim(1, -1).reshape(size, -1, self.groups, self.shape[0] // self.groups).transpose(1, 2)
-        tokens, height, width = left.shape[2], left.shape[3], self.shape[1:].numel()
-        if self.groups == 1 and not cheaper_to_build(tokens, height, width):
-            return Kernel(Outer(left[:, 0], patches.reshape(size, tokens, width)), self.shape)
-        built = left.new_empty(size, self.groups, height, width)
-        step = max(1, _PATCH_ELEMENTS // patches[0].numel()) if left.is_cpu else size
-        step += step % 2
-        for output, factor, part in zip(built.split(step), left.split(step), patches.split(step), strict=True):
-            torch.bmm(factor.flatten(0, 1).mT, part.reshape(-1, tokens, width), out=output.flatten(0, 1))
-        return Kernel(Dense(built), self.shape)
+        return Kernel.cheapest(Patches(left, patches), self.shape)
 
     def _patches(self, images: Tensor, positions: torch.Size) -> Tensor:
         """A view of shape (images, groups, *positions, *kernel, channels of a group)."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-from hushgrad import accounting, checks
+from hushgrad import checks
+from hushgrad.accounting.calibration import calibrate
+from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.errors import DataError, SettingError
 
 _DEFAULT_EPOCHS = 20
@@ -52,13 +54,10 @@ class Plan:
         elif size == 0:
             raise DataError("data is empty. Give at least one example.")
         batch_size = _batch_size(batch_size, size)
-        steps = _steps(epochs, steps, Fraction(size, batch_size))
-        if delta is None:
-            delta = min(1e-5, 1 / (10 * size))
-        limit = f"above 0 and below 1/N = {1 / size:.3g}, at which a run could publish one whole record"
-        delta = checks.number("delta", delta, limit, lambda x: 0 < x < 1 / size)
+        steps = _steps(epochs, steps, Fraction(batch_size, size))
+        delta = delta_for(size, delta)
         if epsilon is not None:
-            noise_multiplier = accounting.calibrate(
+            noise_multiplier = calibrate(
                 epsilon=epsilon, delta=delta, sample_rate=batch_size / size, steps=steps, adjacency=adjacency
             )
         noise_multiplier = checks.number(
@@ -77,6 +76,18 @@ class Plan:
         )
 
 
+def delta_for(size: int, delta: float | None) -> float:
+    """`delta` if it suits `size` units, or the default if it is None."""
+    limit = f"above 0 and below 1/N = {1 / size:.3g}, at which a run could publish one whole record"
+    delta = min(1e-5, 1 / (10 * size)) if delta is None else delta
+    return checks.number("delta", delta, limit, lambda x: 0 < x < 1 / size)
+
+
+def steps_for(epochs: float, sample_rate: Fraction) -> int:
+    # Through text, so that 0.1 means a tenth and not the float just above it, which could add a step.
+    return math.ceil(Fraction(str(checks.positive("epochs", epochs))) / sample_rate)
+
+
 def _adjacency(adjacency: str | None, *, declared: bool) -> str:
     if adjacency is None:
         return "add-remove" if declared else "zero-out"
@@ -85,7 +96,7 @@ def _adjacency(adjacency: str | None, *, declared: bool) -> str:
             "adjacency 'add-remove' hides the number of records, so the sample rate cannot be taken from it. "
             "Declare a public dataset_size, or leave adjacency out for 'zero-out', which costs the same."
         )
-    return checks.choice("adjacency", adjacency, accounting.ADJACENCIES)
+    return checks.choice("adjacency", adjacency, ADJACENCIES)
 
 
 def _batch_size(batch_size: int | None, size: int) -> int:
@@ -97,11 +108,9 @@ def _batch_size(batch_size: int | None, size: int) -> int:
     return int(batch_size)
 
 
-def _steps(epochs: float | None, steps: int | None, steps_per_epoch: Fraction) -> int:
+def _steps(epochs: float | None, steps: int | None, sample_rate: Fraction) -> int:
     if steps is None:
-        epochs = checks.positive("epochs", _DEFAULT_EPOCHS if epochs is None else epochs)
-        # Through text, so that 0.1 means a tenth and not the float just above it.
-        return math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+        return steps_for(_DEFAULT_EPOCHS if epochs is None else epochs, sample_rate)
     if epochs is not None:
         raise SettingError(f"Give epochs or steps, not both: epochs is {epochs!r} and steps is {steps!r}.")
     return checks.count("steps", steps)

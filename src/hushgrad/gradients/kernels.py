@@ -1,0 +1,79 @@
+"""The per-example gradients of a convolution kernel: products with patches of the input."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper_to_build
+
+# Patches repeat each pixel many times, so they are copied out a few examples at a time and stay in the cache.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 26
+
+
+@dataclass(slots=True)
+class Patches:
+    """An `Outer` for each group of channels, whose right factor is still a strided view of the input."""
+
+    left: Tensor  # (B, groups, T, P)
+    right: Tensor  # (B, groups, ...), which reshapes to (B, groups, T, Q)
+
+    def measure(self) -> Measure:
+        """Valid for one group, as is `add_to`."""
+        measures = [outer.measure() for _, outer in self._parts()]
+        norms, uncancelled, factors = zip(*measures, strict=True)
+        return Measure(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        for examples, outer in self._parts():
+            outer.add_to(total, scales[examples])
+
+    def build(self) -> Tensor:
+        size, groups, tokens, height = self.left.shape
+        built = self.left.new_empty(size, groups, height, self.right[0, 0].numel() // tokens)
+        for examples, outer in self._parts():
+            torch.bmm(outer.left.mT, outer.right, out=built[examples].flatten(0, 1))
+        return built
+
+    def select(self, examples: Tensor) -> "Patches":
+        return Patches(self.left[examples], self.right[examples])
+
+    def _parts(self) -> Iterator[tuple[slice, Outer]]:
+        step = max(1, (_CPU_ELEMENTS if self.left.is_cpu else _DEVICE_ELEMENTS) // self.right[0].numel())
+        step += -step % torch.get_num_threads()  # A batched product gives each thread whole examples.
+        for start in range(0, self.left.shape[0], step):
+            examples = slice(start, start + step)
+            left = self.left[examples].flatten(0, 1)
+            yield examples, Outer(left, self.right[examples].reshape(*left.shape[:2], -1))
+
+
+@dataclass(slots=True)
+class Kernel:
+    """Gradients of a kernel of the given `shape`, held with its input channels last."""
+
+    matrix: Gradients
+    shape: torch.Size
+
+    @classmethod
+    def cheapest(cls, patches: Patches, shape: torch.Size) -> "Kernel":
+        _, groups, tokens, height = patches.left.shape
+        build = groups > 1 or cheaper_to_build(tokens, height, shape[1:].numel())
+        return cls(Dense(patches.build()) if build else patches, shape)
+
+    def measure(self) -> Measure:
+        return self.matrix.measure()
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        summed = total.new_zeros(self.shape[0], self.shape[1:].numel())
+        self.matrix.add_to(summed, scales)
+        total.add_(self._reordered(summed)[0])
+
+    def build(self) -> Tensor:
+        return self._reordered(self.matrix.build())
+
+    def select(self, examples: Tensor) -> "Kernel":
+        return Kernel(self.matrix.select(examples), self.shape)
+
+    def _reordered(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 2)
