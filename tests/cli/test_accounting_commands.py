@@ -46,7 +46,7 @@ def test_the_printed_multiplier_keeps_within_the_target(hushgrad):
 
 @pytest.mark.parametrize(("size", "batch", "epochs"), [(60_000, 512, 20), (490, 10, 1), (1000, 300, 2.5)])
 def test_calibrate_plans_as_training_does(hushgrad, size, batch, epochs):
-    from hushgrad.training import Plan
+    from hushgrad.accounting import Plan
 
     command = f"calibrate --epsilon 3 --dataset-size {size} --batch-size {batch} --epochs {epochs} --json"
     result = hushgrad(command).json()
