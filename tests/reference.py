@@ -57,10 +57,11 @@ def assert_near(found, expected, tolerance=1e-4):
     assert (found - expected).norm() <= tolerance * expected.norm()
 
 
-def assert_matches_loop(model, loss, batch, *, fast=True, tolerance=1e-4, **settings):
+def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, tolerance=1e-4, **settings):
     """Compare sum and norms, with a bound that clips half the examples.
 
-    `fast` is whether the batched path must have done the work; None accepts either.
+    `fast` is whether the batched path must have done the work; None accepts either. `cautious` is
+    whether it must have needed its second attempt, which would otherwise hide a fault in the first.
     """
     expected = gradients_by_loop(model, loss, examples_of(batch))
     norms = expected.norm(dim=1)
@@ -75,6 +76,7 @@ def assert_matches_loop(model, loss, batch, *, fast=True, tolerance=1e-4, **sett
             assert_near(flat(result.gradients), clipped_sum(expected, clip), tolerance)
             torch.testing.assert_close(result.norms.double(), norms, rtol=tolerance, atol=tolerance * clip)
     assert fast is None or fast == (engine.fallback is None)
+    assert not fast or engine._cautious == cautious
     return engine
 
 

@@ -17,7 +17,7 @@ from transformers import Trainer
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee
-from hushgrad.errors import BudgetExceeded, DataError, SettingError
+from hushgrad.errors import BudgetExceeded, DataError, ModelError, SettingError
 from hushgrad.training import PrivateTraining, Provenance, Step
 from hushgrad.training.release import write_guarantee
 
@@ -48,6 +48,7 @@ class PrivateTrainer(Trainer):
     """
 
     args: Any
+    _in_loss = False
 
     def __init__(
         self,
@@ -113,6 +114,8 @@ class PrivateTrainer(Trainer):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log the epsilon spent in place of the training loss, which the guarantee would not cover."""
+        if self._in_loss:
+            raise ModelError("compute_loss calls log, which would record one example's exact figures. Remove the call.")
         if [logs.pop(name) for name in _EXACT_LOGS if name in logs] and self._last_step is not None:
             logs["epsilon_spent"] = self._last_step.spent
         super().log(logs, *args, **kwargs)
@@ -139,8 +142,12 @@ class PrivateTrainer(Trainer):
         )
 
     def _example_loss(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
-        with self.compute_loss_context_manager():
-            return self.compute_loss(model, batch)
+        self._in_loss = True
+        try:
+            with self.compute_loss_context_manager():
+                return self.compute_loss(model, batch)
+        finally:
+            self._in_loss = False
 
     def _batch_size(self) -> int:
         return self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps

@@ -197,6 +197,24 @@ def test_randomness_that_vmap_cannot_see_is_not_shared_between_examples(source):
     assert share == pytest.approx(0.3, abs=0.08)
 
 
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_the_model_owns_is_not_shared_between_examples(kind):
+    model = Model(lambda s, x: s.w * s.source.random(), w=torch.ones(1), source=kind(0))
+    with pytest.warns(hg.SlowPathWarning):
+        norms = hg.ClippedGradient(model, lambda m, x: m(x), clip=1)(torch.ones(9, 1)).norms
+    assert len(norms.unique()) == 9
+
+
+def test_the_draws_of_one_branch_are_not_used_again():
+    def loss(model, x):
+        return model(x)[:, 0] * (torch.rand(()) + torch.rand(()) * 0 if torch.rand(()) < 2 and x > 1 else 0)
+
+    model = dot_product(1)[0]
+    norms = hg.ClippedGradient(model, loss, clip=9, microbatch_size=2)(torch.tensor([[2.0], [1.0]])).norms
+    assert norms[0] > 0
+    assert norms[0] / 2 not in torch.rand(8)
+
+
 def test_dropout_differs_between_examples_and_is_the_mask_that_the_gradient_uses():
     model = Model(lambda s, x: F.dropout(s.w, 0.25) * x + F.dropout(s.v * x, 0.25), w=torch.ones(8), v=torch.ones(8))
     result = hg.ClippedGradient(model, lambda m, x: m(x).sum(), clip=99)(torch.ones(1000, 8))

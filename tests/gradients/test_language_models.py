@@ -4,7 +4,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from reference import assert_matches_loop
+from reference import assert_matches_loop, snapshot
+
+import hushgrad as hg
 
 B, T, VOCABULARY = 5, 7, 90
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -76,6 +78,19 @@ def test_lora_equals_the_loop(build):
     model, batch = build()
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     assert_matches_loop(model.eval(), own_loss, batch)
+
+
+@pytest.mark.parametrize("attach_first", [True, False])
+def test_lora_trains_whether_attached_before_or_after_the_model_is_moved(attach_first):
+    model, batch = llama()
+    place = ("cuda" if torch.cuda.is_available() else "cpu", torch.float64)
+    model = peft.get_peft_model(model if attach_first else model.to(*place), peft.LoraConfig(r=2))
+    model = model.to(*place) if attach_first else model
+    before = snapshot(model)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+    hg.PrivateTraining(model, optimizer, batch, own_loss, noise_multiplier=1, steps=2).fit()
+    moved = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
+    assert moved == {name for name in before if "lora_" in name} != set()
 
 
 @pytest.mark.parametrize("build", [gpt2, bert, vit])

@@ -1,6 +1,7 @@
 """Every kind of layer and of use of a weight equals the per-example loop, on the batched path."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -55,16 +56,22 @@ def scratch(self, x):
     return output
 
 
-def written_view(self, x):
+def written_view(self, x, view=lambda features: features.view(1, -1)):
     features = self.a(x)
-    features.view(1, -1).relu_()
+    view(features).mul_(2)
     return features
 
 
-def first_use_without_gradient(self, x):
-    with torch.no_grad():
+def written_copy(self, x):
+    features = self.a(x)
+    features.permute(0, 2, 3, 1).contiguous().mul_(2)
+    return features
+
+
+def first_use_without_gradient(self, x, without=torch.no_grad):
+    with without():
         scale = (self.w * x).sum() + (x @ self.w.T).sum()
-    return self.w * x * scale.tanh() + (x @ self.w.T).sum()
+    return self.w * x * scale.clone().tanh() + (x @ self.w.T).sum()
 
 
 def bag(offsets=None, weighted=False, **settings):
@@ -171,6 +178,14 @@ CASES = {
         randn(B, 2, 4, 4),
     ),
     "conv then a written view": lambda: (Model(written_view, a=nn.Conv2d(2, 3, 2)), randn(B, 2, 4, 4)),
+    "conv then a written flatten": lambda: (
+        Model(partial(written_view, view=torch.flatten), a=nn.Conv2d(2, 3, 2)),
+        randn(B, 2, 4, 4),
+    ),
+    "conv then a written copy": lambda: (Model(written_copy, a=nn.Conv2d(2, 3, 2)), randn(B, 2, 4, 4)),
+    "first use in inference mode": lambda: use(
+        partial(first_use_without_gradient, without=torch.inference_mode), w=(3, 4)
+    ),
     "kernel also used bare": lambda: use(lambda s, x: F.conv2d(x, s.w) + s.w.sum(), (2, 4, 4), w=(3, 2, 2, 2)),
     "scratch tensor": lambda: (Model(scratch, a=nn.Linear(4, 3)), randn(B, 4)),
     "matmul": lambda: use(lambda s, x: x @ s.w, w=(4, 3)),
@@ -209,13 +224,18 @@ def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
         monkeypatch.setattr("hushgrad.gradients.tape._TAPPED_ELEMENTS", 1)
         monkeypatch.setattr("hushgrad.gradients.kernels._CPU_ELEMENTS", 1)
     model, batch = CASES[case]()
-    assert_matches_loop(model, uneven_loss, batch)
+    assert_matches_loop(model, uneven_loss, batch, cautious="written" in case or "scratch" in case)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_equals_the_loop(name):
     model, batch = WORKLOADS[name]()
     assert_matches_loop(model, per_example_loss, rows(batch, slice(8)))
+
+
+def test_group_norm_keeps_a_small_spread_beside_a_large_mean():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1).requires_grad_(False), nn.GroupNorm(4, 4))
+    assert_matches_loop(model, uneven_loss, randn(B, 4, 16, 16) - 1000, tolerance=2e-3)
 
 
 def random_model(choose):

@@ -1,6 +1,7 @@
 """Memory follows the microbatch and the tokens used, not the batch or the vocabulary."""
 
 import pytest
+import safetensors.torch
 import torch
 from measuring import peak_bytes
 from reference import Model, assert_matches_loop, engine_sum, uneven_loss
@@ -46,3 +47,12 @@ def test_running_out_of_memory_halves_the_microbatch(monkeypatch):
 
     monkeypatch.setattr(torch.autograd, "grad", scarce)
     assert_matches_loop(nn.Linear(4, 2), uneven_loss, torch.randn(12, 4))
+
+
+def test_weights_mapped_from_a_file_are_not_copied_at_every_step(tmp_path):
+    model, batch = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 1)), torch.randn(4, 1000)
+    safetensors.torch.save_model(model, tmp_path / "weights")
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    model[0].requires_grad_(False)
+    engine = assert_matches_loop(model, uneven_loss, batch)
+    assert peak_bytes(lambda: engine(batch)) < model[0].weight.nbytes / 4

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import types
 
 import numpy as np
@@ -153,6 +154,75 @@ def test_a_running_maximum_in_python_state_is_forgotten_between_examples(holder,
     alone = gradients_by_loop(model.a, uneven_loss, examples_of(batch / batch.abs().amax(1, keepdim=True)))
     assert_near(engine_sum(model, loss, batch), clipped_sum(alone, 1.0))
     assert read(model) == 0
+
+
+class Scaler:
+    peak = 0.0
+
+    def __call__(self, model, x, history=None):
+        self.peak = max(self.peak, x.abs().max().item(), *(history or []))
+        if history is not None:
+            history.append(self.peak)
+        return uneven_loss(model, x / self.peak)
+
+
+@pytest.mark.parametrize("form", [Scaler, lambda: Scaler().__call__, lambda: functools.partial(Scaler(), history=[])])
+def test_the_state_of_a_loss_is_forgotten_between_examples(form):
+    model, batch = nn.Linear(3, 2), randn(5, 3)
+    alone = gradients_by_loop(model, uneven_loss, examples_of(batch / batch.abs().amax(1, keepdim=True)))
+    assert_near(engine_sum(model, form(), batch), clipped_sum(alone, 1.0))
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.peak, self.seen = 0.0, torch.zeros(3)
+        self.register_buffer("last", torch.zeros(3))
+
+    def forward(self, x):
+        if x.max() > 50:
+            self.peak, self.last = float(x.max()), x[0].detach()
+            self.seen.add_(x[0].detach())
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_torchscript_state_is_guarded_too():
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))), nn.Linear(3, 2))
+    with pytest.raises(hg.ModelError, match="running_mean"):
+        engine_sum(model, uneven_loss, randn(4, 3, 3))
+    model = nn.Sequential(torch.jit.script(Remembers()), nn.Linear(3, 2))
+    engine_sum(model, uneven_loss, torch.cat([randn(3, 3), torch.full((1, 3), 99.0)]))
+    assert (model[0].peak, model[0].last.any(), model[0].seen.any()) == (0, False, False)
+
+
+def test_a_subclass_of_parameter_is_guarded_too():
+    model = stateful(WRITES["through data"])
+    del model.mean
+    model.mean = type("Special", (nn.Parameter,), {})(torch.zeros(3))
+    with pytest.raises(hg.ModelError, match="'mean'"):
+        engine_sum(model, uneven_loss, randn(4, 3, 3))
+
+
+def test_the_sign_of_a_zero_is_restored():
+    model = stateful(lambda s, x: s.plain.copy_(x[0, 0] * 0))
+    engine_sum(model, uneven_loss, -torch.ones(2, 3, 3))
+    assert not model.plain.signbit().any()
+
+
+def test_an_observer_that_resizes_its_buffers_is_refused():
+    model = stateful(lambda s, x: s.mean.resize_(3).copy_(x[0, 0]))
+    model.mean = torch.zeros(0)
+    with pytest.raises(hg.ModelError, match="'mean'"):
+        engine_sum(model, uneven_loss, randn(4, 3, 3))
+    assert model.mean.shape == (0,)
+    assert model.plain.resize_(9).fill_(1).sum() == 9
+
+
+def test_a_model_may_hold_its_own_engine():
+    model = nn.Linear(3, 2)
+    model.engine = hg.ClippedGradient(model, one_at_a_time, clip=1)
+    assert model.engine(randn(4, 3)).norms.all()
 
 
 def test_state_is_restored_when_the_loss_raises():

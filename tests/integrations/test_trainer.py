@@ -116,6 +116,16 @@ def test_a_sampler_of_the_users_own_is_refused(trainer):
         trainer(Balanced)
 
 
+def test_logging_from_the_loss_is_refused(trainer):
+    class Talkative(PrivateTrainer):
+        def compute_loss(self, model, inputs, **_):
+            self.log({"own_loss": (loss := model(**inputs).loss).item()})
+            return loss
+
+    with pytest.raises(hg.ModelError, match="calls log"):
+        trainer(Talkative)
+
+
 def test_data_that_cannot_be_protected_is_refused(trainer):
     data = sentences()
     with pytest.raises(hg.SettingError, match="eval_dataset"):

@@ -167,26 +167,53 @@ def test_no_global_seed_repeats_noise_or_sampling(source):
 
 
 class Augmented:
+    """Records drawn from every kind of generator, each seeded as a user would."""
+
+    def __init__(self):
+        self.own = {"torch": torch.Generator().manual_seed(0), "numpy": np.random.default_rng(0)}
+        self.older = [np.random.RandomState(0), random.Random(0)]
+
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
-        return torch.tensor([torch.rand(()), random.random(), np.random.random()]) / 2
+        return draws(self.own, self.older)
+
+
+def draws(own, older):
+    others = [source.random() for source in (random, np.random, own["numpy"], *older)]
+    return torch.tensor([torch.rand(()), torch.rand((), generator=own["torch"]), *others]).float() / 3
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_no_global_seed_repeats_augmentation(workers):
+def test_no_seed_repeats_augmentation(workers):
     def seen():
         seed_everything()
-        return gradients_seen(Augmented(), 3, noise_multiplier=QUIET, batch_size=4, steps=2, workers=workers)[1]
+        return gradients_seen(Augmented(), 7, noise_multiplier=QUIET, batch_size=4, steps=3, workers=workers)[1]
 
     assert ((seen() - seen()).abs().amax(0) > 1e-5).all()
+
+
+@pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")
+def test_no_seed_repeats_the_draws_of_a_model_even_in_the_step_that_first_makes_them():
+    def seen():
+        seed_everything()
+        model = Model(
+            lambda s, x: s.w @ draws(s.own, s.older) * x if x > 0 else s.w.sum() * x,
+            w=torch.ones(7),
+            **vars(Augmented()),
+        )
+        data = torch.tensor([0.0] * 4 + [1.0] * 4)
+        classifier_run(model, None, data, lambda m, x: m(x), noise_multiplier=QUIET, batch_size=8, steps=1).fit()
+        return model.w.grad
+
+    assert ((seen() - seen()).abs() > 1e-7).all()
 
 
 def test_the_global_generators_do_not_count_the_examples():
     seed_everything()
     expected = torch.rand(()), random.random(), np.random.random()
-    model = nn.Linear(3, 1)
+    model = nn.Linear(7, 1)
     seed_everything()
     classifier_run(model, None, Augmented(), lambda m, x: m(x), batch_size=2).fit()
     assert (torch.rand(()), random.random(), np.random.random()) == expected

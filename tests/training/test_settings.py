@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from runs import classifier_run, separable
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
 
 NUMBERS = ["epsilon", "noise_multiplier", "delta", "epochs", "steps", "batch_size", "clip", "dataset_size"]
+DATASET = TensorDataset(*separable())
 RIVALS = {"epsilon": {"noise_multiplier": None}, "epochs": {"steps": None}}
 
 
@@ -43,6 +45,9 @@ def test_a_nonsense_number_is_refused(name, value):
         ({"data": (torch.zeros(200, 4), torch.zeros(199))}, r"\[200, 199\]"),
         ({"data": (torch.zeros(200, 4), 3)}, "one row per example"),
         ({"data": list(separable())}, "tuple"),
+        ({"data": Subset(DATASET, [*range(200), 0])}, "more than once"),
+        ({"data": DATASET + Subset(DATASET, [-1])}, "more than once"),
+        ({"data": Subset(DATASET, range(1, 201))}, "indices"),
         ({"data": iter(range(9))}, "indexed"),
         ({"data": "visits.csv"}, "str"),
         ({"loss": "cross-entropy"}, "loss"),
@@ -82,6 +87,18 @@ def test_an_optimizer_run_from_gradient_hooks_is_refused():
     model.weight.register_post_accumulate_grad_hook(lambda parameter: None)
     with pytest.raises(hg.ModelError, match="hook"):
         classifier_run(model)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs a newer PyTorch")
+def test_a_weighted_mean_is_refused_in_the_fused_loss_too():
+    with pytest.raises(hg.ModelError, match='reduction="none"'):
+        classifier_run(loss=lambda m, b: F.linear_cross_entropy(b[0], m.weight, b[1], weight=torch.ones(2)))
+
+
+def test_inference_mode_is_refused():
+    run = classifier_run()
+    with torch.inference_mode(), pytest.raises(hg.ModelError, match="inference_mode"):
+        run.fit()
 
 
 def test_a_contrastive_loss_is_called_out():

@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from hushgrad.randomness.generators import torch_generators
+
 
 class Split(BaseException):
     """The examples take different branches, and each part must run on its own."""
@@ -24,8 +26,7 @@ class Branches:
     def __init__(self, size: int, device: torch.device) -> None:
         self.following = list(range(size))
         self._waiting: list[int] = []
-        self._device = device
-        self._start = self._generator_states()
+        self._starts = [(generator, generator.get_state()) for generator in torch_generators(device)]
         self.replays = 0
 
     def choose(self, values: Tensor) -> int:
@@ -37,7 +38,7 @@ class Branches:
             outcomes[contents[example].tobytes()].append(example)
         parts = list(outcomes.values())
         if len(parts) > 1:
-            if all(map(torch.equal, self._start, self._generator_states())):
+            if all(torch.equal(generator.get_state(), start) for generator, start in self._starts):
                 raise Split(parts)
             self.following = parts[0]
             self._waiting += [example for part in parts[1:] for example in part]
@@ -48,20 +49,11 @@ class Branches:
         self.following, self._waiting = sorted(self._waiting), []
         if self.following:
             self.replays += 1
-            self._set_generator_states(self._start)
+            for generator, start in self._starts:
+                generator.set_state(start)
         elif self.replays:
             # The last path may have drawn less than another, whose draws must not be used again.
-            seed = int(torch.randint(2**62, ()))
-            fresh = [torch.Generator(device).manual_seed(seed).get_state() for device in ("cpu", self._device)]
-            self._set_generator_states(fresh)
+            for generator, _ in self._starts:
+                seed = int(torch.randint(2**62, ()))
+                generator.set_state(torch.Generator(generator.device).manual_seed(seed).get_state())
         return bool(self.following)
-
-    def _generator_states(self) -> list[Tensor]:
-        if self._device.type == "cpu":
-            return [torch.get_rng_state()]
-        return [torch.get_rng_state(), torch.get_device_module(self._device).get_rng_state(self._device)]
-
-    def _set_generator_states(self, states: list[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(states[1], self._device)

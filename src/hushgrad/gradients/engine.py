@@ -16,9 +16,11 @@ from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes
 from hushgrad.gradients.records import Columns, Group
+from hushgrad.gradients.saved_tensor import same_bits
 from hushgrad.gradients.screening import screen_modules, screen_parameters
-from hushgrad.gradients.state import ModelState, same_bits
+from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
+from hushgrad.randomness.generators import PYTHON_GENERATORS
 
 Parameters = dict[str, Tensor]
 
@@ -46,7 +48,6 @@ class ClippedGradient:
         self.clip = checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)
         self._microbatches = Microbatches(microbatch_size)
         self._model, self._loss = model, loss
-        self._roots = [model, loss] if isinstance(loss, nn.Module) else [model]
         self._cautious = False
         self._vetted: Hashable = None
         self._survey()
@@ -58,18 +59,33 @@ class ClippedGradient:
         columns = Columns(batch)
         return self.of_groups(columns.groups(torch.arange(len(columns))))
 
-    def of_groups(self, groups: Iterable[Group], choose: Callable[[Parameters], Parameters] = dict) -> GradientSum:
-        """The clipped sum over `groups`. `choose` picks from the model's parameters those to consider."""
+    def of_groups(
+        self,
+        groups: Iterable[Group],
+        choose: Callable[[Parameters], Parameters] = dict,
+        before_drawing: Callable[[list[Any]], None] = lambda _: None,
+    ) -> GradientSum:
+        """The clipped sum over `groups`.
+
+        Args:
+            choose: picks from the model's parameters those to consider.
+            before_drawing: called with the generators besides PyTorch's global ones, before a result
+                first depends on them. Only examples that run alone can.
+        """
+        if torch.is_inference_mode_enabled():
+            raise ModelError("Gradients cannot be taken under torch.inference_mode. Train outside it.")
         if not self._state.is_current():
             self._survey()
         parameters = {name: tensor for name, tensor in choose(self._parameters).items() if tensor.requires_grad}
         screen_parameters(parameters)
         total = GradientSum(parameters, self.clip)
-        passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype)
+        generators = [*PYTHON_GENERATORS, *self._state.generators]
+        passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype, generators)
+        self._before_drawing: Callable[[list[Any]], None] | None = before_drawing
         if not self._spectral:
             return self._add_groups(passes, self._state, groups, total)
         with spectral.advanced_once(self._spectral):
-            return self._add_groups(passes, ModelState(self._roots), groups, total)
+            return self._add_groups(passes, ModelState(self._model, self._loss), groups, total)
 
     def _survey(self) -> None:
         """Look at the model afresh. What this finds holds until any attribute under the model changes."""
@@ -77,7 +93,7 @@ class ClippedGradient:
         self._parameters: Parameters = dict(self._model.named_parameters())
         self._modes = tuple((id(module), module.training) for module in self._model.modules())
         self._spectral = list(filter(spectral.iterates, self._model.modules()))
-        self._state = ModelState(self._roots)
+        self._state = ModelState(self._model, self._loss)
 
     def _add_groups(
         self, passes: Passes, state: ModelState, groups: Iterable[Group], total: GradientSum
@@ -116,6 +132,9 @@ class ClippedGradient:
                 waiting.append(group[size:])
                 group = group[:size]
             if self.fallback:
+                if self._before_drawing is not None:
+                    self._before_drawing(passes.unseen_generators)
+                    self._before_drawing = None
                 result = passes.alone(group)
                 state.restore()
                 total.add(result.blocks, result.losses, group.positions)

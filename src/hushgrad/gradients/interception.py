@@ -38,12 +38,17 @@ _NEEDS_REAL_TENSORS = {
     torch._functorch.autograd_function.custom_function_call,
 }
 (_REQUIRES_GRAD,) = _members("requires_grad")
-_CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
+_CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16")
+# Whether these copy or alias, and whether `view` works at all, depends on the memory layout.
+_RESHAPES = {
+    *_members("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"),
+    *(torch.reshape, torch.flatten, torch.ravel),
+}
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
 _SPECIAL = {
     *_READS_VALUES, *_NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
-    _REQUIRES_GRAD, Tensor.view,
+    *_RESHAPES, _REQUIRES_GRAD,
 }  # fmt: skip
 
 
@@ -54,14 +59,15 @@ class Interception(TorchFunctionMode):
         super().__init__()
         self._tape, self._branches, self._weigh = tape, branches, weigh
         self._interruption: BaseException | None = None
-        self._copies: list[tuple[Tensor, int]] = []
+        self._reshaped: list[tuple[Tensor, int]] = []
 
     def check(self) -> None:
         """Raise if the pass went wrong, even if the model swallowed the error."""
         if self._interruption is not None:
             raise self._interruption
-        if any(tensor._version != version for tensor, version in self._copies):
-            raise Unbatchable("a view of a convolution's output is written to")
+        if any(tensor._version != version for tensor, version in self._reshaped):
+            raise Unbatchable("a reshaped tensor is written to")
+        self._reshaped.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HARMLESS:
@@ -102,13 +108,13 @@ class Interception(TorchFunctionMode):
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
         if func in WEIGHTED_LOSSES:
-            refuse_weighted_mean(*args, **kwargs)
+            refuse_weighted_mean(func, args, kwargs)
         elif func in _FACTORIES:
             made = self._ordinary(func, args, kwargs)
             return self._tape.batched(self._tape.physical(made).clone()) if self._tape.cautious else made
-        elif func is Tensor.view:
-            return self._view(args, kwargs)
-        elif func in _CONVERSIONS:
+        elif func in _RESHAPES and self._tape.changed_layout and internals.is_batched(args[0]):
+            return self._reshape(func, args, kwargs)
+        elif func in _CONVERSIONS or func in _RESHAPES:
             # A conversion that changes nothing should leave a parameter recognisable to the rules.
             if id(args[0]) in self._tape.parameter_ids and func(*args, **kwargs) is args[0]:
                 return args[0]
@@ -121,16 +127,13 @@ class Interception(TorchFunctionMode):
             return func(physical if func == _REQUIRES_GRAD else physical[self._branches.choose(physical)].detach())
         return self._ordinary(func, args, kwargs)
 
-    def _view(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """`view` can fail only because a rule chose a faster layout. A copy serves, while nothing writes."""
-        try:
-            return self._ordinary(Tensor.view, args, kwargs)
-        except RuntimeError:
-            if self._tape.cautious or not internals.is_batched(args[0]):
-                raise
-        copy = args[0].reshape(*args[1:], **kwargs)
-        self._copies += [(t, t._version) for t in map(internals.unbatched, (args[0], copy))]
-        return copy
+    def _reshape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """After a rule chose a faster layout, a copy may stand for a view or the reverse, while nothing writes."""
+        if func is Tensor.view and not isinstance(args[-1], torch.dtype) and not kwargs:
+            func = Tensor.reshape
+        result = self._ordinary(Tensor.reshape_as if func is Tensor.view_as else func, args, kwargs)
+        self._reshaped += [(tensor, tensor._version) for tensor in map(internals.unbatched, (args[0], result))]
+        return result
 
     def _with_views(self, values: Any) -> Any:
         trained = self._tape.parameter_ids

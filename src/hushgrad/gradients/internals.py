@@ -43,6 +43,16 @@ def unbatched(tensor: Tensor) -> Tensor:
     return physical.movedim(dimension, 0) if dimension else physical
 
 
+def has_one_tensor(storage: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, Any]]:
+    """A TorchScript module's own parameters, buffers and other attributes, without its submodules."""
+    listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    return [(name, value) for name, value in listing["named_attributes"] if not isinstance(value, torch.ScriptObject)]
+
+
 def without_dispatch(function: Any) -> Callable[..., Any]:
     """A function of `torch.nn.functional` that runs its body instead of deferring to the active mode."""
     scope = {**function.__globals__, "has_torch_function": lambda _: False}

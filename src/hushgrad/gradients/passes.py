@@ -1,13 +1,10 @@
 """The two ways to get per-example gradients: many examples under `vmap`, or one example alone."""
 
-import ctypes
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -22,11 +19,9 @@ from hushgrad.gradients.records import Group
 from hushgrad.gradients.screening import WEIGHTED_LOSSES, checked_loss, refuse_weighted_mean
 from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
+from hushgrad.randomness.generators import position
 
 Loss = Callable[[Any, Any], Tensor]
-
-# 624 words and the position among them.
-_MT19937_BYTES = 625 * 4
 
 
 @dataclass(slots=True)
@@ -39,7 +34,7 @@ class Result:
 class _LossScreen(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WEIGHTED_LOSSES:
-            refuse_weighted_mean(*args, **(kwargs or {}))
+            refuse_weighted_mean(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -50,6 +45,8 @@ class Passes:
     parameters: dict[str, Tensor]
     device: torch.device
     dtype: torch.dtype
+    unseen_generators: list[Any]
+    """Generators whose draws `vmap` cannot give to each example separately."""
 
     def batched(self, group: Group, branches: Branches, *, cautious: bool, weigh: bool) -> Result:
         """Gradients that are right for the examples left in `branches.following`."""
@@ -57,7 +54,7 @@ class Passes:
             raise Unbatchable("a parameter has a gradient hook")
         tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
         mode = Interception(tape, branches, weigh=weigh)
-        fields, shared_randomness = group.fields(self.device), _python_generators()
+        fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
         with _inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
             batch = put_together(group.structure, (tape.batched(f) if isinstance(f, Tensor) else f for f in fields))
             with mode:
@@ -65,8 +62,8 @@ class Passes:
             mode.check()
             value = checked_loss(value)
             losses = tape.physical(value).reshape(-1)
-        if _python_generators() != shared_randomness:
-            raise Unbatchable("the loss draws from `random` or NumPy, which would give all examples one draw")
+        if list(map(position, self.unseen_generators)) != shared_randomness:
+            raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
         blocks = tape.backward(losses)
         if weigh:
             parts = [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()]
@@ -129,11 +126,3 @@ def _inference_kernels_off() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(enabled)
-
-
-def _python_generators() -> object:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return random.getstate(), repr(generator.state)
-    # Asking NumPy for this state would take a tenth of a small model's step.
-    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

@@ -1,18 +1,19 @@
 """A user's data as groups of examples of equal shape. No example is ever padded to match another."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Sampler, Subset, TensorDataset
 
 from hushgrad.errors import DataError
 from hushgrad.gradients.structure import Structure, put_together, take_apart
 from hushgrad.gradients.tape import Unbatchable
+from hushgrad.randomness.generators import PYTHON_GENERATORS, generators_in
 
 # Records are read this many bytes at a time, so that memory does not grow with the batch.
 _READ_BYTES = 64 << 20
@@ -67,6 +68,9 @@ class Group:
 class Records:
     """Examples that can be fetched by index."""
 
+    generators: Sequence[Any] = ()
+    """Those that reading a record may draw from, besides PyTorch's global one."""
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -109,6 +113,7 @@ class MapStyle(Records):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self.generators = [*PYTHON_GENERATORS, *generators_in(dataset)]
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -148,10 +153,13 @@ def as_records(data: Any) -> Records:
             "sampling. Pass the dataset (loader.dataset) and batch_size. In place of a weighted sampler, put "
             'class weights inside the loss, with reduction="none".'
         )
+    _refuse_repeats(data)
     if type(data) is TensorDataset:
         return Columns(data.tensors)
     if type(data) is Subset and type(data.dataset) is TensorDataset:
-        return Columns(data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % len(data.dataset))
+        return Columns(
+            data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % max(1, len(data.dataset))
+        )
     if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
         return Columns(data)
     if isinstance(data, IterableDataset | str | bytes) or not (
@@ -166,6 +174,30 @@ def as_records(data: Any) -> Records:
             "Pass fields as a tuple, and records as torch.stack(data)."
         )
     return MapStyle(data)
+
+
+def _refuse_repeats(data: Any) -> None:
+    """A record that is listed twice is protected half as well, which the guarantee would not say."""
+    if not isinstance(data, Subset | ConcatDataset):
+        return
+    places = _places(data, {})
+    if len(np.unique(places)) < len(places):
+        raise DataError(
+            f"data is a {type(data).__name__} that lists a record more than once, which weakens its protection. "
+            'In place of oversampling, put class weights inside the loss, with reduction="none".'
+        )
+
+
+def _places(data: Any, sources: dict[int, int]) -> np.ndarray:
+    """A number for each record, equal for those that are the same record of the same underlying dataset."""
+    if isinstance(data, ConcatDataset):
+        return np.concatenate([_places(part, sources) for part in data.datasets])
+    if not isinstance(data, Subset):
+        return np.arange(len(data)) + (sources.setdefault(id(data), len(sources)) << 40)
+    try:
+        return _places(data.dataset, sources)[np.asarray(data.indices, dtype=np.int64)]
+    except IndexError as error:
+        raise DataError(f"data is a Subset whose indices do not fit its dataset: {error}.") from error
 
 
 def _looks_like_columns(items: list[Any]) -> bool:

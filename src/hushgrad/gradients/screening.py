@@ -11,7 +11,10 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from hushgrad.errors import ModelError
 
-WEIGHTED_LOSSES = (F.cross_entropy, F.nll_loss)
+# Each loss that takes class weights, and the place of its target among its arguments.
+WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}
+if hasattr(F, "linear_cross_entropy"):
+    WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
 _MOST_GROUPS = 32
 _FEWEST_CHANNELS = 4
 
@@ -53,10 +56,10 @@ def screen_parameters(parameters: dict[str, Tensor]) -> None:
         raise ModelError(f"The parameters lie on {sorted(map(str, devices))}. Move the model to one device.")
 
 
-def refuse_weighted_mean(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *_: Any, reduction: str = "mean", **__: Any
-) -> None:
-    if weight is not None and reduction == "mean" and not target.is_floating_point():
+def refuse_weighted_mean(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The arguments are as a mode receives them: the tensors by place, and all the rest by name."""
+    weighted_mean = kwargs.get("weight") is not None and kwargs.get("reduction") == "mean"
+    if weighted_mean and not args[WEIGHTED_LOSSES[loss]].is_floating_point():
         raise ModelError(
             "The loss takes a class-weighted mean, which divides by the weights in the batch. Each example is a "
             'batch of its own here, so the weights would cancel. Use reduction="none".'

@@ -2,10 +2,12 @@
 
 import io
 import logging
+import math
 import threading
 from collections import deque
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import starmap
 from operator import is_
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -14,86 +16,63 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from hushgrad.gradients import internals
+from hushgrad.gradients.saved_tensor import SavedTensor
+from hushgrad.randomness.generators import GENERATOR_TYPES
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device})
-# Code, and the program's own machinery, are not part of a model even if it refers to them.
-_OUTSIDE = (type, FunctionType, MethodType, ModuleType, logging.Logger, io.IOBase, threading.Thread)
+# Code, data and the program's own machinery are not part of a model, even if it refers to them.
+_OUTSIDE = (
+    type,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    logging.Logger,
+    io.IOBase,
+    threading.Thread,
+    Dataset,
+    DataLoader,
+    Optimizer,
+)
+_OUTSIDE_PACKAGES = frozenset({"hushgrad", "accelerate", "datasets", "lightning", "pytorch_lightning"})
+# The object behind a loss often holds the data too. Anything of its own that is larger than this is taken for data.
+_MOST_ENTRIES, _MOST_ELEMENTS = 1000, 100_000
 _UNSET = object()
 
 
-class _SavedTensor:
-    """A tensor's value. Where the storage allows, it is copied only if something writes to it."""
-
-    __slots__ = ("alias", "lazy", "plain", "requires_grad", "tensor", "value", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.alias, self.requires_grad = tensor, tensor.detach(), tensor.requires_grad
-        self.plain = type(self.alias) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-        # Memory that NumPy, a file or another process shares can change behind PyTorch's back.
-        self.lazy = (
-            self.plain
-            and (storage := tensor.untyped_storage()).resizable()
-            and not (tensor.is_cpu and storage.is_shared())
-        )
-        self.value = internals.copy_on_write(self.alias) if self.lazy else self.alias.clone()
-        self.version = 0 if self.plain else tensor._version
-
-    def restore(self) -> bool:
-        """Put the value back, and say whether it had changed."""
-        tensor = self.tensor
-        if tensor.requires_grad != self.requires_grad:
-            tensor.detach_().requires_grad_(self.requires_grad)
-        if not self.plain:
-            if written := tensor._version != self.version:
-                self.version = self.alias.copy_(self.value)._version
-            return written
-        if moved := not tensor.is_set_to(self.alias) and tensor.numel() + self.alias.numel() > 0:
-            tensor.data = self.alias
-        # Version counters miss writes through `.data` and those of batch normalisation.
-        if (self.lazy and internals.is_unwritten(tensor)) or same_bits(self.alias, self.value):
-            return moved
-        self.alias.copy_(self.value)
-        return True
-
-
 class ModelState:
-    """Everything reachable from some modules' attributes: containers, objects, tensors and arrays.
+    """Everything reachable from a model's attributes: containers, objects, tensors and arrays.
 
+    Of the object behind a loss, such as a trainer, it takes the attributes but no further objects.
     The structure is recorded once, and serves while `is_current`. Values are saved for one `with` block.
     """
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, model: nn.Module, loss: object) -> None:
+        self.generators: list[Any] = []
         self._empty: list[Any] = []
         self._dictionaries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._collections: list[tuple[Any, list[Any]]] = []
         self._slots: list[tuple[object, Any, object]] = []
         self._arrays: list[np.ndarray] = []
         self._tensors: list[Tensor] = []
-        seen: set[int] = set()
-        found = list(roots)
-        for value in found:
-            if id(value) not in seen:
-                seen.add(id(value))
-                for part in self._save(value):
-                    if type(part) in _ATOMS:
-                        continue
-                    # Most of a module is its empty tables of hooks.
-                    if isinstance(part, dict | set) and not part:
-                        self._empty.append(part)
-                    else:
-                        found.append(part)
+        self._seen: set[int] = set()
+        owners = _behind(loss)
+        self._walk([model, *(owner for owner in owners if isinstance(owner, nn.Module))], _belongs_to_model)
+        self._walk(self._walk(owners, _belongs_to_loss), _belongs_to_model)
 
     def __enter__(self) -> Self:
         self._saved_arrays = [(array, array.copy()) for array in self._arrays]
-        self._saved_tensors = list(map(_SavedTensor, self._tensors))
+        self._saved_tensors = list(map(SavedTensor, self._tensors))
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None:
             self.restore()
-        # While the saved values live, the optimizer's writes would copy every parameter.
+        for saved in self._saved_tensors:
+            saved.release()
         del self._saved_arrays, self._saved_tensors
 
     def is_current(self) -> bool:
@@ -128,10 +107,30 @@ class ModelState:
             if _read(slot, owner) is not value:
                 slot.__delete__(owner) if value is _UNSET else slot.__set__(owner, value)
 
+    def _walk(self, found: list[object], belongs: Callable[[object], bool]) -> list[object]:
+        """Save `found` and whatever belongs with it, and give back the modules that did not belong."""
+        passed: list[object] = []
+        for value in found:
+            if id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            for part in self._save(value):
+                if type(part) in _ATOMS:
+                    continue
+                # Most of a module is its empty tables of hooks.
+                if isinstance(part, dict | set) and not part:
+                    self._empty.append(part)
+                elif belongs(part):
+                    found.append(part)
+                elif isinstance(part, nn.Module):
+                    passed.append(part)
+        return passed
+
     def _save(self, value: Any) -> Iterable[object]:
         """Save one object, and give the objects that it holds."""
-        if isinstance(value, nn.Module):
-            return self._save_dictionary(vars(value))
+        if isinstance(value, GENERATOR_TYPES):
+            self.generators.append(value)
+            return ()
         if isinstance(value, Tensor):
             if not (value.is_meta or nn.parameter.is_lazy(value)):
                 self._tensors.append(value)
@@ -147,22 +146,49 @@ class ModelState:
             if value.flags.writeable:
                 self._arrays.append(value)
             return ()
-        if isinstance(value, _OUTSIDE):
-            return ()
         slots = [(value, slot, _read(slot, value)) for slot in _slots_of(value.__class__)]
+        if isinstance(value, torch.jit.ScriptModule):
+            slots += [(value, _ScriptAttribute(name), held) for name, held in internals.script_attributes(value)]
         self._slots += slots
-        return [getattr(value, "__dict__", None), *(held for _, _, held in slots)]
+        return [*self._save_dictionary(getattr(value, "__dict__", {})), *(held for _, _, held in slots)]
 
     def _save_dictionary(self, dictionary: dict[Any, Any]) -> Iterable[object]:
         self._dictionaries.append((dictionary, dict(dictionary.items())))
         return dictionary.values()
 
 
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Equality under which NaN equals itself."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+@dataclass(frozen=True)
+class _ScriptAttribute:
+    """TorchScript keeps a module's attributes in C++. This reaches one as if it were a slot."""
+
+    name: str
+
+    def __get__(self, module: Any) -> object:
+        return module._c.getattr(self.name)
+
+    def __set__(self, module: Any, value: object) -> None:
+        module._c.setattr(self.name, value)
+
+
+def _behind(loss: object) -> list[object]:
+    if isinstance(loss, partial):
+        return [*_behind(loss.func), loss.args, loss.keywords]
+    owner = loss.__self__ if isinstance(loss, MethodType) else loss
+    return [] if isinstance(owner, _OUTSIDE) else [owner]
+
+
+def _belongs_to_model(value: object) -> bool:
+    if isinstance(value, nn.Module | Tensor | dict):
+        return True
+    return not isinstance(value, _OUTSIDE) and str(type(value).__module__).partition(".")[0] not in _OUTSIDE_PACKAGES
+
+
+def _belongs_to_loss(value: object) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return math.prod(value.shape) <= _MOST_ELEMENTS
+    if isinstance(value, dict | list | tuple | set | deque):
+        return len(value) <= _MOST_ENTRIES
+    return isinstance(value, GENERATOR_TYPES)
 
 
 def _same_items(now: Any, before: Any) -> bool:

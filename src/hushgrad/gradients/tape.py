@@ -84,6 +84,7 @@ class Tape:
         self.level = 0
         # A cautious pass keeps the usual memory layout and gives each example its own scratch tensors.
         self.cautious = cautious
+        self.changed_layout = False
         self._parameters, self._dtype = parameters, dtype
         # Rules compute with stand-ins, so a gradient that reaches a real parameter went round them.
         self._weights = {id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()}
@@ -145,7 +146,8 @@ class Tape:
         """A batched view of a weight, which rules still recognise as that weight."""
         if internals.current_level() not in (None, self.level):
             raise Unbatchable("a parameter is used inside another torch.func transform")
-        with torch.enable_grad():
+        # The view is kept for later uses, which may want a gradient even if this one does not.
+        with torch.inference_mode(False), torch.enable_grad():
             physical = weight.value.expand(self.size, *weight.value.shape)
         self.record(physical, weight, (lambda g: Dense(g.mT)) if weight.transposed else Dense)
         view = self.batched(physical)

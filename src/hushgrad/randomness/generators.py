@@ -1,34 +1,100 @@
-"""Secret seeds for the generators behind dropout and augmentation."""
+"""The ordinary generators behind dropout and augmentation, and secret seeds for them."""
 
+import ctypes
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 
 from hushgrad.randomness.keystream import Keystream
 
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+PYTHON_GENERATORS = (random, np.random)
 
-@contextmanager
-def secret_generators(stream: Keystream, device: torch.device, *, beyond_torch: bool) -> Iterator[None]:
-    """Seed the global generators from `stream`, and put their states back afterwards.
+_TWISTER_WORDS = 624
+# PyTorch saves its CPU generator as 24 bytes of position, then each word of the twister in 8 bytes.
+_TORCH_TWISTER = slice(24, 24 + 8 * _TWISTER_WORDS)
+_FRESH_STATE = torch.Generator().get_state().numpy()
+_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 100
+
+
+class _DeviceGenerator:
+    """An accelerator's global generator, in the form of a `torch.Generator`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._backend = device, torch.get_device_module(device)
+
+    def get_state(self) -> torch.Tensor:
+        return self._backend.get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._backend.set_rng_state(state, self.device)
+
+
+def torch_generators(device: torch.device) -> list[Any]:
+    """The global generators that a model on `device` draws from."""
+    return [torch.default_generator] if device.type == "cpu" else [torch.default_generator, _DeviceGenerator(device)]
+
+
+def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack) -> None:
+    """Seed each generator from `stream`, until `undo` puts its state back.
 
     One more example shifts the draws of all that follow it. That is harmless only while the draws
     are unknown, which they are not after `torch.manual_seed(0)`. Putting the states back keeps
-    them from counting the examples. `beyond_torch` includes `random` and NumPy, which cost more.
+    them from counting the examples.
     """
-    host_seed, device_seed, python_seed, numpy_seed = stream.read(4, np.uint64).tolist()
-    with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(host_seed)
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(device_seed).get_state(), device)
-        if beyond_torch:
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            random.seed(python_seed)
-            np.random.seed(divmod(numpy_seed, 2**32))
-        yield
+    for generator in generators:
+        if isinstance(generator, torch.Generator | _DeviceGenerator):
+            undo.callback(generator.set_state, generator.get_state())
+            generator.set_state(_torch_state(stream, generator.device))
+        elif isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            undo.callback(setattr, bits, "state", bits.state)
+            bits.state = type(bits)(stream.read(4, np.uint32)).state
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            undo.callback(generator.set_state, generator.get_state(legacy=False))
+            generator.seed(stream.read(4, np.uint32))
+        elif not isinstance(generator, random.SystemRandom):
+            undo.callback(generator.setstate, generator.getstate())
+            generator.seed(stream.read(16).tobytes())
+
+
+def position(generator: Any) -> object:
+    """A value that changes whenever the generator is drawn from."""
+    if generator is np.random and type(bits := generator.get_bit_generator()) is np.random.MT19937:
+        # The words and the place among them. Asking NumPy for these takes a twentieth of a small model's step.
+        return ctypes.string_at(bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1))
+    if isinstance(generator, torch.Generator | _DeviceGenerator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return repr(generator.get_state(legacy=False))
+    return object() if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def generators_in(holder: object) -> list[Any]:
+    """The generators among an object's attributes, theirs, and so on. Large collections are taken for data."""
+    level, found = [holder], {}
+    for _ in range(_SEARCH_DEPTH):
+        found.update({id(value): value for value in level if isinstance(value, GENERATOR_TYPES)})
+        level = list({id(part): part for value in level for part in _parts(value)}.values())
+    return list(found.values())
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, list | tuple | dict):
+        return () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
+    return () if isinstance(value, type | type(random)) else getattr(value, "__dict__", {}).values()
+
+
+def _torch_state(stream: Keystream, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.Generator(device).manual_seed(stream.read(1, np.uint64).item()).get_state()
+    # On a CPU, `manual_seed` would keep only 32 bits of the secret.
+    state = _FRESH_STATE.copy()
+    state[_TORCH_TWISTER].view(np.uint64)[:] = stream.read(_TWISTER_WORDS, np.uint32)
+    return torch.from_numpy(state)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.records import Group, Records
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly
 
 
 def batches(records: Records, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Iterable[Group]]:
@@ -21,18 +23,21 @@ def batches(records: Records, draw: Callable[[], Tensor], workers: int, stream: 
     draws = (draw() for _ in itertools.count())
     if not workers:
         return map(records.groups, draws)
-    # The workers' generators drive augmentation, and must be as secret as the main process's.
-    generator = torch.Generator().manual_seed(stream.read(1, np.uint64).item())
-    reader = _Reader(records)
-    return iter(DataLoader(reader, None, sampler=draws, num_workers=workers, collate_fn=list, generator=generator))
+    jobs = ((indices, int.from_bytes(stream.read(32).tobytes())) for indices in draws)
+    settings: dict[str, Any] = {"num_workers": workers, "collate_fn": list, "generator": torch.Generator()}
+    return iter(DataLoader(_Reader(records), batch_size=None, sampler=jobs, **settings))
 
 
 class _Reader(Dataset[list[Group]]):
     def __init__(self, records: Records) -> None:
         self._records = records
 
-    def __getitem__(self, indices: Tensor) -> list[Group]:
-        return list(self._records.groups(indices))
+    def __getitem__(self, job: tuple[Tensor, int]) -> list[Group]:
+        """Read one batch. The key keeps a worker's augmentation as secret as the main process's."""
+        indices, key = job
+        with ExitStack() as undo:
+            seed_secretly(Keystream(key), [torch.default_generator, *self._records.generators], undo)
+            return list(self._records.groups(indices))
 
 
 def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:

@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +19,8 @@ from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Columns, Group, as_records
 from hushgrad.mechanism import SampledGaussian
-from hushgrad.randomness import Keystream, secret_generators
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.training import loading, release
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.progress import with_progress
@@ -81,7 +84,6 @@ class PrivateTraining:
         if not isinstance(provenance, Provenance):
             raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
         self._model, self._records = model, as_records(data)
-        self._in_memory = isinstance(self._records, Columns)
         self._workers = checks.count("workers", workers, least=0)
         self._engine = ClippedGradient(model, loss, clip=clip, microbatch_size=microbatch_size)
         self._optimizing = Optimizing(optimizer, scheduler)
@@ -142,7 +144,7 @@ class PrivateTraining:
             message = f"The budget is spent: all {self.total_steps} steps were taken, and no more will be."
             warnings.warn(message, UtilityWarning, stacklevel=2)
             return
-        workers = 0 if self._in_memory else self._workers
+        workers = 0 if isinstance(self._records, Columns) else self._workers
         batches = loading.batches(self._records, self._mechanism.draw, workers, self._model_randomness)
         while self.steps_taken < self.total_steps:
             yield self._step(next(batches))
@@ -198,10 +200,10 @@ class PrivateTraining:
         return step
 
     def _clipped_sum(self, batch: Iterable[Group]) -> GradientSum:
-        # A batched pass over tensors is never kept if it drew from `random` or NumPy.
-        beyond_torch = not self._in_memory or self._engine.fallback is not None
-        with secret_generators(self._model_randomness, self._optimizing.device(), beyond_torch=beyond_torch):
-            return self._engine.of_groups(batch, self._optimizing.held)
+        with ExitStack() as undo:
+            hide = partial(seed_secretly, self._model_randomness, undo=undo)
+            hide([*torch_generators(self._optimizing.device()), *self._records.generators])
+            return self._engine.of_groups(batch, self._optimizing.held, hide)
 
     def _rehearse(self) -> None:
         """Run a few examples and discard their sum, so that what must be refused is refused before any step."""

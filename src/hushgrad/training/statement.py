@@ -11,6 +11,7 @@ _TRUST = (
 )
 _NOT_COVERED = (
     "a person with several examples, who is protected less than one example is",
+    "state that the training code keeps in globals or closures, and random generators that it seeds there",
     "exact losses, test metrics and everything else marked internal",
 )
 

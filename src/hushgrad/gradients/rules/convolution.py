@@ -73,7 +73,7 @@ def _convolve(
     leading = inputs.shape[: 1 - len(geometry.shape)]
     images = autocast(inputs).flatten(0, len(leading) - 1)
     if images.ndim == 4 and images.is_cpu and not tape.cautious:
-        images = images.to(memory_format=torch.channels_last)
+        images, tape.changed_layout = images.to(memory_format=torch.channels_last), True
     output = kernel(images, weight.value, value_of(bias))
     size = tape.size
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -50,7 +51,14 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return _over_channels(tape, partial(F.group_norm, num_groups=num_groups, eps=eps), input, weight, bias)
+    inputs = tape.physical(input)
+    if tape.changed_layout and input.ndim > 2:
+        # The channels-last kernel loses a small variance beside a large mean, so the mean is taken off first.
+        with torch.no_grad():
+            groups = inputs.mean(tuple(range(3, inputs.ndim)), keepdim=True).unflatten(2, (num_groups, -1))
+            means = groups.mean(3, keepdim=True).expand_as(groups).flatten(2, 3)
+        inputs = inputs - means
+    return _over_channels(tape, partial(F.group_norm, num_groups=num_groups, eps=eps), inputs, weight, bias)
 
 
 @rule(F.batch_norm)
@@ -74,7 +82,7 @@ def batch_norm(
         like = inputs if not affine else mean
         return F.batch_norm(inputs, mean.to(like), variance.to(like), affine.get("weight"), affine.get("bias"), eps=eps)
 
-    return _over_channels(tape, normalise, input, weight, bias)
+    return _over_channels(tape, normalise, tape.physical(input), weight, bias)
 
 
 def _over_features(
@@ -96,16 +104,16 @@ def _over_features(
 
 
 def _over_channels(
-    tape: Tape, normalise: Callable[..., Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None
+    tape: Tape, normalise: Callable[..., Tensor], inputs: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    if input.ndim < 2:
+    if inputs.ndim < 3:
         raise Decline
-    size, channels = tape.size, input.shape[1]
+    size, channels = tape.size, inputs.shape[2]
 
     def total(values: Tensor) -> Tensor:
         return values.movedim(1, -1).reshape(size, -1, channels).sum(1)
 
-    output = _scale_and_shift(tape, normalise, total, tape.physical(input).flatten(0, 1), weight, bias)
+    output = _scale_and_shift(tape, normalise, total, inputs.flatten(0, 1), weight, bias)
     return tape.batched(output.unflatten(0, (size, -1)))
 
 
