@@ -3,15 +3,15 @@
 import torch
 from measuring import interleaved
 
-from hushgrad.mechanism import add_gaussian_noise
+from hushgrad.mechanism import GaussianNoise
 from hushgrad.randomness import Keystream
 
 
 def compare(size):
-    stream, total = Keystream(), torch.zeros(size)
+    noise, total = GaussianNoise(Keystream(), sensitivity=1, noise_multiplier=1), torch.zeros(size)
 
     def secure():
-        add_gaussian_noise(stream, total, sensitivity=1, noise_multiplier=1, divisor=2)
+        noise.add_to(total, divisor=2)
         return size
 
     times = interleaved({"secure": secure, "randn": lambda: len(torch.randn(size))}, seconds=4)

@@ -9,7 +9,7 @@ from torch import nn
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
-from hushgrad.gradients import microbatches
+from hushgrad.gradients import internals, microbatches
 
 
 @pytest.fixture(autouse=True)
@@ -38,14 +38,14 @@ def test_no_use_of_a_large_weight_holds_a_gradient_for_the_whole_batch(use):
 
 
 def test_running_out_of_memory_halves_the_microbatch(monkeypatch):
-    gradient = torch.autograd.grad
+    gradient = internals.gradients_of_sum
 
     def scarce(outputs, *args, **kwargs):
-        if outputs.grad_fn._saved_self_sym_sizes[0] > 3:
+        if len(outputs) > 3:
             raise torch.OutOfMemoryError
         return gradient(outputs, *args, **kwargs)
 
-    monkeypatch.setattr(torch.autograd, "grad", scarce)
+    monkeypatch.setattr(internals, "gradients_of_sum", scarce)
     assert_matches_loop(nn.Linear(4, 2), uneven_loss, torch.randn(12, 4))
 
 

@@ -12,8 +12,8 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from hushgrad.mechanism import add_gaussian_noise
-from hushgrad.randomness import Keystream, add_normal, bernoulli_indices
+from hushgrad.mechanism import GaussianNoise
+from hushgrad.randomness import Keystream, Normals, bernoulli_indices
 
 
 class Planted:
@@ -26,10 +26,14 @@ class Planted:
         return np.full(count, self._values.pop(0), dtype)
 
 
-def normals(count, seed=0, dtype=torch.float32):
-    values = torch.zeros(count, dtype=dtype)
-    add_normal(Keystream(seed), values, 1.0)
-    return values.double().numpy()
+CPU = torch.device("cpu")
+
+
+def normals(count, seed=0):
+    source, parts = Normals(Keystream(seed), 1.0), []
+    while missing := count - sum(map(len, parts)):
+        parts.append(source.take(missing, CPU))
+    return torch.cat(parts).double().numpy()
 
 
 def test_the_stream_is_aes_256_of_a_counter_however_it_is_read():
@@ -62,23 +66,25 @@ def test_a_stream_cannot_be_duplicated(duplicate):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_process_does_not_repeat_the_stream():
+@pytest.mark.parametrize("source", ["stream", "normals"])
+def test_a_forked_process_repeats_nothing_that_was_prepared(source):
     stream = Keystream()
-    stream.read_ahead(64)
-    stream.read(1)
+    prepared = Normals(stream, 1.0)
+    read = (lambda: stream.read(16)) if source == "stream" else (lambda: prepared.take(4, CPU).numpy())
+    read(), stream.read_ahead(64)
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
-        os.write(writer, stream.read(16).tobytes())
+        torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
+        os.write(writer, read().tobytes())
         os._exit(0)
     os.waitpid(child, 0)
     theirs = os.read(reader, 16)
     assert len(theirs) == 16
-    assert theirs != stream.read(16).tobytes()
+    assert theirs != read().tobytes()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_noise_is_normal(dtype):
-    values = normals(2_000_001, dtype=dtype)
+def test_noise_is_normal():
+    values = normals(2_000_001)
     assert stats.kstest(values, "norm").pvalue > 1e-3
     assert stats.normaltest(values).pvalue > 1e-3
     assert values.var() == pytest.approx(1, abs=4 * math.sqrt(2 / len(values)))
@@ -92,31 +98,37 @@ def test_noise_has_normal_tails():
 
 
 def test_the_two_halves_of_a_pair_are_independent():
-    first, second = normals(2_000_000).reshape(2, -1)
+    first, second = normals(2**21).reshape(-1, 2, 2**17).swapaxes(0, 1).reshape(2, -1)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.004
     assert abs(np.corrcoef(first**2, second**2)[0, 1]) < 0.004
 
 
 @pytest.mark.parametrize("depth", [1, 3, 40])
 def test_the_tails_have_no_cut_off(depth):
-    values = torch.zeros(2)
-    add_normal(Planted(*[0] * depth, 2**30), values, 1.0)
+    values = Normals(Planted(*[0] * depth, 2**30), 1.0).take(1, CPU)
     uniform = 2.0 ** (-16 * depth - 1)
     assert values[0].item() == pytest.approx(math.sqrt(-2 * math.log(uniform)), rel=1e-5)
 
 
-def test_noise_reaches_every_coordinate_with_the_stated_deviation():
-    total = torch.full((600_001,), 10.0)
-    add_gaussian_noise(Keystream(0), total, sensitivity=0.3, noise_multiplier=7, divisor=4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_noise_reaches_every_coordinate_with_the_stated_deviation(dtype):
+    total = torch.full((600_001,), 10.0, dtype=dtype)
+    GaussianNoise(Keystream(0), sensitivity=0.3, noise_multiplier=7).add_to(total, divisor=4)
     for part in total.split(100_001):
         assert part.mean().item() == pytest.approx(2.5, abs=0.01)
         assert part.std().item() == pytest.approx(2.1 / 4, rel=0.01)
     assert total[-1] != 2.5
 
 
+def test_no_normal_is_given_out_twice_however_they_are_asked_for():
+    source = Normals(Keystream(0), 1.0)
+    pieces = torch.cat([source.take(count, CPU) for count in (1, 7, 100_000, 200_000, 5, 300_000)])
+    assert np.array_equal(pieces, normals(len(pieces)))
+
+
 def test_the_noised_sum_lies_on_a_grid_that_the_sum_does_not_shift():
     total = torch.rand(10_000)
-    add_gaussian_noise(Keystream(0), total, sensitivity=2, noise_multiplier=2.2)
+    GaussianNoise(Keystream(0), sensitivity=2, noise_multiplier=2.2).add_to(total)
     assert not (total * 2**8).frac().any()
     assert (total * 2**7).frac().any()
 

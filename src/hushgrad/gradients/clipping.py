@@ -74,12 +74,14 @@ class GradientSum:
     def _clip_and_add(self, blocks: dict[Block, Gradients]) -> Tensor:
         measures = [gradients.measure() for gradients in blocks.values()]
         norms = _hypotenuse([measure.norms for measure in measures])
-        trusted, relevant = norms < torch.inf, norms.clamp_min(_NEGLIGIBLE * self.clip)
+        # The least norm that can be trusted. Zero times the norm makes it NaN where that is not finite.
+        doubts = norms * 0
         if factors := [factor for measure in measures for factor in measure.factors]:
-            trusted &= _hypotenuse(factors) <= _LARGEST_FACTOR * relevant
+            doubts.add_(_hypotenuse(factors), alpha=1 / _LARGEST_FACTOR)
         if uncancelled := [measure.uncancelled for measure in measures if measure.uncancelled is not None]:
-            trusted &= _hypotenuse(uncancelled) <= _MOST_CANCELLATION * relevant
-        scales = norms.clamp_min(self.clip).div_(self.clip).reciprocal_()
+            doubts.add_(_hypotenuse(uncancelled), alpha=1 / _MOST_CANCELLATION)
+        trusted = doubts <= norms.clamp_min(_NEGLIGIBLE * self.clip)
+        scales = torch.div(self.clip, norms).clamp_max_(1)
         # The one place where a pass waits for the device.
         if not trusted.all():
             for example in (~trusted).nonzero():
@@ -119,7 +121,7 @@ def select(blocks: dict[Block, Gradients], examples: Tensor) -> dict[Block, Grad
 
 
 def _hypotenuse(parts: list[Tensor]) -> Tensor:
-    return torch.stack(parts).square_().sum(0).sqrt_()
+    return torch.linalg.vector_norm(torch.stack(parts, 1), dim=1)
 
 
 class FullPrecision:

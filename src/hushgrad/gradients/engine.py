@@ -145,7 +145,7 @@ class ClippedGradient:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
         branches = Branches(len(group), passes.device)
         weigh = self._microbatches.wants_weight(group)
-        left = set(range(len(group)))
+        done: set[int] = set()
         while True:
             try:
                 result = passes.batched(group, branches, cautious=self._cautious, weigh=weigh)
@@ -157,7 +157,7 @@ class ClippedGradient:
             except (Exception, Unbatchable) as error:
                 state.restore()
                 self._retreat(error, group)
-                return [group[sorted(left)]]
+                return [group[sorted(set(range(len(group))) - done)]]
             if weigh:
                 self._microbatches.learn(group, result.bytes_per_example)
             if len(branches.following) == len(group):
@@ -165,7 +165,7 @@ class ClippedGradient:
                 return []
             kept = torch.tensor(branches.following)
             total.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
-            left -= set(branches.following)
+            done.update(branches.following)
             if not branches.replay():
                 if branches.replays > _MOST_REPLAYS:
                     self._fall_back("examples take many different random branches")

@@ -43,6 +43,12 @@ def unbatched(tensor: Tensor) -> Tensor:
     return physical.movedim(dimension, 0) if dimension else physical
 
 
+def gradients_of_sum(losses: Tensor, wanted: tuple[Any, ...]) -> list[Tensor | None]:
+    """`torch.autograd.grad(losses.sum(), wanted, allow_unused=True)`, without its checks on each argument."""
+    run = torch.autograd.graph._engine_run_backward
+    return list(run((losses,), (torch.ones_like(losses),), False, False, wanted, True, accumulate_grad=False))
+
+
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
 

@@ -170,8 +170,8 @@ class Tape:
             return {}
         if any([tensor._version for tensor in use.saved] != use.versions for use in self._uses):
             raise Unbatchable("a layer's input is overwritten after use")
-        wanted: list[Any] = [self._anchor, *(edge for edge, _ in self._edges), *self._parameters.values()]
-        found = list(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
+        wanted = (self._anchor, *(edge for edge, _ in self._edges), *self._parameters.values())
+        found = internals.gradients_of_sum(losses, wanted)
         for name in reversed(self._parameters):
             if found.pop() is not None:
                 raise Unbatchable(f"{name} is used where operations cannot be seen, such as TorchScript")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Event, Gaussian, Poisson
 from hushgrad.errors import BudgetExceeded
-from hushgrad.mechanism.noise import add_gaussian_noise
+from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream, bernoulli_indices
 
 
@@ -27,7 +27,9 @@ class SampledGaussian:
         self._event = Event(purpose=purpose, query=query, sampling=Poisson(rate=rate), noise=noise, steps=steps)
         self._population = population
         self._sampling = Keystream(insecure_seed, "sampling")
-        self._noise = Keystream(insecure_seed, "noise")
+        self._noise = GaussianNoise(
+            Keystream(insecure_seed, "noise"), sensitivity=query.bound, noise_multiplier=noise.noise_multiplier
+        )
         self._released = 0
 
     @property
@@ -42,14 +44,9 @@ class SampledGaussian:
         """The indices of a fresh batch, which may be empty. A batch serves one release at most."""
         return torch.from_numpy(bernoulli_indices(self._sampling, self._population, self._event.sampling.rate))
 
-    def prepare(self, coordinates: int) -> None:
-        """Start on the keystream for the next release, while an accelerator computes its sum."""
-        self._noise.read_ahead(4 * (coordinates + 1))
-
     def release(self, total: Tensor, *, divisor: float) -> None:
         """Charge one step, then turn a batch's clipped sum into its noised mean, in place."""
         if self._released >= self._event.steps:
             raise BudgetExceeded(f"All {self._event.steps} steps that were accounted for have been taken.")
         self._released += 1
-        bound, multiplier = self._event.query.bound, self._event.noise.noise_multiplier
-        add_gaussian_noise(self._noise, total, sensitivity=bound, noise_multiplier=multiplier, divisor=divisor)
+        self._noise.add_to(total, divisor=divisor)

@@ -1,6 +1,7 @@
 """A cryptographic keystream, and the samplers that read it."""
 
+from hushgrad.randomness.bernoulli import bernoulli_indices
 from hushgrad.randomness.keystream import Keystream
-from hushgrad.randomness.samplers import add_normal, bernoulli_indices
+from hushgrad.randomness.normal import Normals
 
-__all__ = ["Keystream", "add_normal", "bernoulli_indices"]
+__all__ = ["Keystream", "Normals", "bernoulli_indices"]

@@ -192,8 +192,6 @@ class PrivateTraining:
         index = self.steps_taken
         self._mechanism.release(total.flat, divisor=self._plan.batch_size)
         learning_rate = self._optimizing.step(total.parameters, total.gradients)
-        if not total.flat.is_cpu:
-            self._mechanism.prepare(total.flat.numel())
         epoch = index * self._plan.batch_size // self._plan.size
         step = Step(index, epoch, self._plan, self._engine.clip, learning_rate, total.observations)
         self._history.append(step)
