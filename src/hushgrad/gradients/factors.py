@@ -39,7 +39,7 @@ class Gradients(Protocol):
 
 
 def row_norms(values: Tensor) -> Tensor:
-    rows = values.flatten(1) if values.ndim > 1 else values[:, None]
+    rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     width = rows.shape[1]
     if width <= _LONGEST_RUN:
         return torch.linalg.vector_norm(rows, dim=1)

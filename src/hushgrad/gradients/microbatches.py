@@ -15,6 +15,8 @@ _TRIAL = 2
 _CPU_BYTES = 96 << 20
 # Every pass reads all the weights, so a large model needs more examples to repay that.
 _BYTES_PER_MODEL_BYTE = 2
+# Every pass also pays Python's overhead on each parameter.
+_BYTES_PER_PARAMETER = 2 << 20
 _SHARE_OF_DEVICE = 4
 
 
@@ -22,7 +24,7 @@ class Microbatches:
     def __init__(self, size: int | None) -> None:
         self._automatic = size is None
         self._most = math.inf if size is None else checks.count("microbatch_size", size)
-        self._model_bytes = 0
+        self._cpu_bytes = _CPU_BYTES
         self._weights: dict[Hashable, int] = {}
 
     def size(self, group: Group, device: torch.device) -> int:
@@ -45,9 +47,10 @@ class Microbatches:
     def start_over(self, parameters: Iterable[Tensor]) -> None:
         """Forget what was learned, as the model has changed."""
         self._weights.clear()
-        self._model_bytes = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+        sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+        self._cpu_bytes = max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * sum(sizes), _BYTES_PER_PARAMETER * len(sizes))
 
     def _budget(self, device: torch.device) -> int:
         if device.type == "cuda":
             return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_DEVICE
-        return max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * self._model_bytes)
+        return self._cpu_bytes

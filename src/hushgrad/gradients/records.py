@@ -105,7 +105,8 @@ class Columns(Records):
 
     def groups(self, indices: Tensor) -> Iterable[Group]:
         rows = indices if self._rows is None else self._rows[indices]
-        return [Group(self._structure, self._columns, rows, torch.arange(len(rows)))] if len(rows) else []
+        count = rows.numel()
+        return [Group(self._structure, self._columns, rows, torch.arange(count))] if count else []
 
 
 class MapStyle(Records):

@@ -12,7 +12,11 @@ class SavedTensor:
     __slots__ = ("_alias", "_lazy", "_plain", "_requires_grad", "_value", "_version", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+        self._plain = (
+            (type(tensor) is nn.Parameter or type(tensor.detach()) is Tensor)
+            and tensor.layout == torch.strided
+            and not tensor.is_quantized
+        )
         # An empty tensor is there to be resized, which PyTorch cannot do to one that is copied on write.
         self._lazy = self._plain and tensor.numel() > 0 and _owns_its_memory(tensor)
         self.tensor, self._alias, self._requires_grad = tensor, tensor.detach(), tensor.requires_grad

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from hushgrad import accounting
@@ -71,14 +72,17 @@ class History:
 
 def _summary(observations: Sequence[Observations], clip: float) -> dict[str, Any]:
     """A figure is None where there was no example to take it from."""
-    nothing = [torch.zeros(0)]
-    norms = torch.cat([part for seen in observations for part in seen.norms] or nothing).cpu()
-    losses = torch.cat([part for seen in observations for part in seen.losses] or nothing).cpu().double()
-    finite_norms, finite_losses = norms[norms.isfinite()], losses[losses.isfinite()]
+    norms = _joined([part for seen in observations for part in seen.norms])
+    losses = _joined([part for seen in observations for part in seen.losses])
+    finite_norms, finite_losses = norms[np.isfinite(norms)], losses[np.isfinite(losses)]
     return {
         "examples": len(norms),
-        "loss": finite_losses.mean().item() if len(finite_losses) else None,
-        "median_norm": finite_norms.median().item() if len(finite_norms) else None,
-        "clip_rate": (norms > clip).sum().item() / len(norms) if len(norms) else None,
-        "non_finite": int(norms.isnan().sum()),
+        "loss": float(finite_losses.mean()) if len(finite_losses) else None,
+        "median_norm": float(np.median(finite_norms)) if len(finite_norms) else None,
+        "clip_rate": float((norms > clip).mean()) if len(norms) else None,
+        "non_finite": int(np.isnan(norms).sum()),
     }
+
+
+def _joined(parts: list[torch.Tensor]) -> np.ndarray:
+    return torch.cat(parts).cpu().double().numpy() if parts else np.zeros(0)

@@ -15,6 +15,8 @@ from hushgrad.gradients.tape import Decline, Tape
 
 Sizes = int | Sequence[int]
 
+_SHORT_RUN = 16
+
 
 @dataclass(frozen=True, slots=True)
 class _Geometry:
@@ -34,21 +36,23 @@ class _Geometry:
         """A view of shape (images, groups, *positions, *kernel, channels of a group)."""
         kernel, stride, dilation = self.shape[2:], self._each(self.stride), self._each(self.dilation)
         if self.padding == "same":
-            reach = [d * (k - 1) for d, k in zip(dilation, kernel, strict=True)]
-            margins = [(total // 2, total - total // 2) for total in reach]
+            totals = [d * (k - 1) for d, k in zip(dilation, kernel, strict=True)]
+            margins = [(total // 2, total - total // 2) for total in totals]
         else:
             margins = [(p, p) for p in self._each(0 if isinstance(self.padding, str) else self.padding)]
         pixels = images.movedim(1, -1)
         if any(map(any, margins)):
             pixels = F.pad(pixels, [0, 0, *(side for pair in reversed(margins) for side in pair)])
-        pixels = pixels.contiguous()
-        image, *axes, _ = pixels.stride()
-        moves = [axis * s for axis, s in zip(axes, stride, strict=True)]
-        taps = [axis * d for axis, d in zip(axes, dilation, strict=True)]
-        channels = self.shape[1]
-        return pixels.as_strided(
-            (len(pixels), self.groups, *positions, *kernel, channels), (image, channels, *moves, *taps, 1)
-        )
+        patches = pixels.contiguous().unflatten(-1, (self.groups, -1)).movedim(-2, 1)
+        for axis in reversed(range(len(kernel))):
+            # The new axis of taps goes before those already made, and the channels stay last.
+            reach = dilation[axis] * (kernel[axis] - 1) + 1
+            windows = patches.unfold(2 + axis, reach, stride[axis]).narrow(2 + axis, 0, positions[axis])
+            patches = windows[..., :: dilation[axis]].movedim(-1, 2 + len(kernel))
+            if len(kernel) == 2 and axis == 1 and kernel[1] * self.shape[1] < _SHORT_RUN:
+                # Copying is slow in short runs. With each column of windows laid end to end, a patch is one run.
+                patches = patches.transpose(2, 3).contiguous().transpose(2, 3)
+        return patches
 
     def _each(self, sizes: Sizes) -> list[int]:
         listed = [sizes] if isinstance(sizes, int) else list(sizes)
