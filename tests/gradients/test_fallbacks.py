@@ -141,8 +141,9 @@ def test_what_cannot_be_batched_is_exact_one_example_at_a_time(case):
     assert_matches_loop(UNBATCHABLE[case](), uneven_loss, randn(8, 4), fast=False)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_packed_sequences_are_exact():
-    assert_matches_loop(Model(packed, a=nn.GRU(2, 3)), uneven_loss, randn(5, 4, 2), fast=None)
+    assert_matches_loop(Model(packed, a=nn.GRU(2, 3)), uneven_loss, randn(5, 4, 2), fast=False)
 
 
 def test_the_slow_path_is_reported_once_with_the_operation_to_blame():

@@ -42,14 +42,14 @@ class _Images:
 
 @dataclass(frozen=True, kw_only=True)
 class ByteImages(_Images):
-    """Pixels from 0 to 255, mapped to `(pixel - centre) / spread`."""
+    """Pixels from 0 to 255, mapped to `(sqrt(pixel / 255) - centre) / spread`. The root brings out dark detail."""
 
     kind: str = field(default="byte-images", init=False)
-    centre: float = 64.0
-    spread: float = 96.0
+    centre: float = 0.4
+    spread: float = 0.4
 
     def encode(self, rows: Tensor) -> Tensor:
-        return (self._channels_first(rows) - self.centre).div_(self.spread)
+        return (self._channels_first(rows) / 255).sqrt_().sub_(self.centre).div_(self.spread)
 
     @property
     def public(self) -> tuple[str, ...]:
