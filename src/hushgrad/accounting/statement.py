@@ -55,12 +55,12 @@ def _opening(guarantee: "Guarantee") -> str:
         return "THERE IS NO PRIVACY GUARANTEE: a step added little or no noise, so epsilon is infinite."
     claim = (
         f"This result is differentially private, with epsilon {format_epsilon(epsilon)} and delta "
-        f"{guarantee.delta!r}. It protects each single unit of the data, where the unit is: "
+        f"{format_epsilon(guarantee.delta)}. It protects each single unit of the data, where the unit is: "
         f"{guarantee.unit}. Had any one unit been {_CHANGES[guarantee.adjacency]}, the chance of any "
         "conclusion that someone draws from the result would have changed by at most "
     )
     factor = format_epsilon(math.exp(epsilon)) if epsilon <= _WEAK_EPSILON else f"e^{format_epsilon(epsilon)}"
-    claim += f"a factor of {factor}, plus {guarantee.delta!r}, whatever else they know. "
+    claim += f"a factor of {factor}, plus {format_epsilon(guarantee.delta)}, whatever else they know. "
     if epsilon > _WEAK_EPSILON:
         claim += "An epsilon this large gives little formal protection. "
     return claim + (
@@ -74,7 +74,7 @@ def _terms(guarantee: "Guarantee") -> list[tuple[str, str]]:
     size_status = "a declared figure" if guarantee.adjacency == "add-remove" else "treated as public"
     return [
         ("Epsilon", format_epsilon(guarantee.epsilon) + void),
-        ("Delta", repr(guarantee.delta)),
+        ("Delta", format_epsilon(guarantee.delta)),
         ("Unit", guarantee.unit),
         ("Adjacency", f"{guarantee.adjacency}: one unit is {_CHANGES[guarantee.adjacency]}"),
         ("Data set size", f"{guarantee.dataset_size:,} units; the size is {size_status}"),

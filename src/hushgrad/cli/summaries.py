@@ -52,7 +52,7 @@ def _holds(guarantee: Guarantee) -> bool:
 
 def _claim(guarantee: Guarantee) -> str:
     figures = (
-        f"epsilon {format_epsilon(guarantee.epsilon)} at delta {guarantee.delta!r}, "
+        f"epsilon {format_epsilon(guarantee.epsilon)} at delta {format_epsilon(guarantee.delta)}, "
         f"for one {guarantee.unit} ({guarantee.adjacency})"
     )
     if _holds(guarantee):
