@@ -32,7 +32,7 @@ def fastest_opacus(model, data, batch_size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="time to spend on each case")
+    parser.add_argument("--seconds", type=float, default=24, help="time to spend on each case")
     parser.add_argument("--no-opacus", action="store_true")
     options, chosen = cases.choose(parser)
     warnings.filterwarnings("ignore", category=UserWarning, module="opacus|torch|arms")

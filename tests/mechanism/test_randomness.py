@@ -105,8 +105,8 @@ def test_the_two_halves_of_a_pair_are_independent():
 
 @pytest.mark.parametrize("depth", [1, 3, 40])
 def test_the_tails_have_no_cut_off(depth):
-    values = Normals(Planted(*[0] * depth, 2**30), 1.0).take(1, CPU)
-    uniform = 2.0 ** (-16 * depth - 1)
+    values = Normals(Planted(*[0] * depth, 2**31), 1.0).take(1, CPU)
+    uniform = 2.0 ** (-18 * depth - 1)
     assert values[0].item() == pytest.approx(math.sqrt(-2 * math.log(uniform)), rel=1e-5)
 
 

@@ -14,6 +14,8 @@ from torch import Tensor
 _LONGEST_RUN = 4096
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
 _MEMORY_COST = 48
+# From this many elements an example, plain products on a CPU beat the batched kernel by a third.
+_LARGE_FACTOR = 48_000
 
 
 class Measure(NamedTuple):
@@ -113,7 +115,7 @@ class Outer:
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
         """Terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
-        left, right = self.left @ self.left.mT, self.right @ self.right.mT
+        left, right = _gram(self.left), _gram(self.right)
         size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
         return left.mul_(right).flatten(1), size
 
@@ -209,6 +211,16 @@ def combine(uses: list[Gradients]) -> Gradients:
     for other in others[1:]:
         built = built + other.build().reshape(built.shape)
     return Dense(built)
+
+
+def _gram(factor: Tensor) -> Tensor:
+    size, tokens, width = factor.shape
+    if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
+        return factor @ factor.mT
+    grams = factor.new_empty(size, tokens, tokens)
+    for rows, gram in zip(factor.unbind(), grams.unbind(), strict=True):
+        torch.mm(rows, rows.t(), out=gram)
+    return grams
 
 
 def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from hushgrad.randomness.keystream import Keystream
 
-_UNIFORM_BITS = 31
-# Below 2^-16 a uniform has too few bits left, so it is drawn afresh.
-_TAIL_BITS = 16
+# Below 2^-18 a 32-bit uniform has too few bits left, so it is drawn afresh.
+_TAIL_BITS = 18
 # A CPU works through blocks that fit its cache; an accelerator wants few, large kernels.
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 24
 
@@ -28,7 +27,8 @@ class Normals:
         if not self._unused.numel() or self._unused.device != device or self._process != os.getpid():
             size = _CPU_BLOCK if device.type == "cpu" else min(_DEVICE_BLOCK, max(_CPU_BLOCK, most))
             self._unused, self._process = self._block((size + 1) // 2, device), os.getpid()
-        taken, self._unused = self._unused[:most], self._unused[most:]
+        count = min(most, self._unused.numel())
+        taken, self._unused = self._unused.split_with_sizes([count, self._unused.numel() - count])
         return taken
 
     def prepare(self, count: int) -> None:
@@ -36,12 +36,12 @@ class Normals:
         self._stream.read_ahead(4 * count)
 
     def _block(self, pairs: int, device: torch.device) -> Tensor:
-        words = self._stream.read(2 * pairs, np.int32)
+        words = self._stream.read(2 * pairs, np.uint32)
         deepened = _deepen(self._stream, words[:pairs])
-        integers = torch.from_numpy(words).to(device)
-        values = integers.view(torch.float32).copy_(integers)
+        integers = torch.from_numpy(words.view(np.int32)).to(device)
+        values = integers.view(torch.float32).copy_(integers.view(torch.uint32))
         radius, angle = values[:pairs], values[pairs:]
-        radius.mul_(2.0**-_UNIFORM_BITS).log_()
+        radius.mul_(2.0**-32).log_()
         for places in deepened:
             radius[places] -= _TAIL_BITS * math.log(2)
         radius.mul_(-2 * self._deviation**2).sqrt_()
@@ -52,16 +52,15 @@ class Normals:
 
 
 def _deepen(stream: Keystream, words: np.ndarray) -> list[Tensor]:
-    """Make `words` 31-bit uniforms, redraw those below 2^-16, and list the places of each redraw.
+    """Redraw the uniforms below 2^-18, and list the places of each redraw.
 
-    A uniform known to lie below 2^-16 is 2^-16 times a fresh one. Repeated for as long as it takes,
+    A uniform known to lie below 2^-18 is 2^-18 times a fresh one. Repeated for as long as it takes,
     that keeps the resolution of the tail, and leaves it with no cut-off.
     """
-    mask, least = 2**_UNIFORM_BITS - 1, 2 ** (_UNIFORM_BITS - _TAIL_BITS)
-    words &= mask
-    (places,), redraws = (words < least).nonzero(), []
+    least, redraws = 2 ** (32 - _TAIL_BITS), []
+    places = np.flatnonzero(words < least)
     while len(places):
-        words[places] = stream.read(len(places), np.int32) & mask
+        words[places] = stream.read(len(places), np.uint32)
         redraws.append(torch.from_numpy(places))
         places = places[words[places] < least]
     return redraws
