@@ -1,6 +1,7 @@
 """Peak tensor memory of a training step, weights included: beside an ordinary step, and at ten times the batch."""
 
 import argparse
+import gc
 
 import arms
 import cases
@@ -8,8 +9,9 @@ from measuring import peak_bytes
 
 
 def peak(step, model, device):
-    step()
-    return peak_bytes(step, device) + sum(parameter.nbytes for parameter in model.parameters())
+    gc.collect()
+    # Two steps, so that the gradients left by the first are counted while the second holds them.
+    return peak_bytes(lambda: (step(), step()), device) + sum(parameter.nbytes for parameter in model.parameters())
 
 
 def main():

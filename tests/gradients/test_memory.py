@@ -1,5 +1,6 @@
 """Memory follows the microbatch and the tokens used, not the batch or the vocabulary."""
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -47,6 +48,19 @@ def test_running_out_of_memory_halves_the_microbatch(monkeypatch):
 
     monkeypatch.setattr(internals, "gradients_of_sum", scarce)
     assert_matches_loop(nn.Linear(4, 2), uneven_loss, torch.randn(12, 4))
+
+
+def test_data_held_by_the_object_behind_a_loss_is_not_copied():
+    class Experiment:
+        def __init__(self):
+            self.images = [torch.from_numpy(np.zeros(50_000)) for _ in range(20)]
+            self.first, self.second = torch.zeros(1_000_000).split(10)[:2]
+
+        def loss(self, model, x):
+            return uneven_loss(model, x)
+
+    engine = hg.ClippedGradient(nn.Linear(4, 2), Experiment().loss, clip=1)
+    assert peak_bytes(lambda: engine(torch.randn(4, 4))) < 100_000
 
 
 def test_weights_mapped_from_a_file_are_not_copied_at_every_step(tmp_path):

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
 from hushgrad.gradients import records
+from hushgrad.randomness.generators import generators_in
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -111,6 +114,21 @@ def test_workers_do_not_change_which_batches_are_drawn():
         return model.weight
 
     assert torch.equal(trained(0), trained(2))
+
+
+def test_a_dataset_can_be_sent_to_a_spawned_worker():
+    sent = pickle.loads(
+        pickle.dumps(records.as_records(hg.pad_to_buckets(sentences(), lengths=[8], fill={"tokens": 0})))
+    )
+    assert [len(group) for group in sent.groups(torch.arange(5))] == [5]
+
+
+def test_a_generator_is_found_however_a_dataset_holds_it():
+    owned = [np.random.default_rng(seed) for seed in range(3)]
+    dataset = Record(functools.partial(print, source=owned[0]), [owned[1].normal, {"deep": [[owned[2]]]}])
+    for _ in range(8):
+        dataset = Subset(dataset, [0])
+    assert set(map(id, generators_in(dataset))) == set(map(id, owned))
 
 
 def test_a_record_is_padded_to_its_own_bucket():

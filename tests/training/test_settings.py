@@ -47,6 +47,7 @@ def test_a_nonsense_number_is_refused(name, value):
         ({"data": list(separable())}, "tuple"),
         ({"data": Subset(DATASET, [*range(200), 0])}, "more than once"),
         ({"data": DATASET + Subset(DATASET, [-1])}, "more than once"),
+        ({"data": hg.pad_to_buckets(DATASET + DATASET, lengths=[4], fill={"x": 0})}, "more than once"),
         ({"data": Subset(DATASET, range(1, 201))}, "indices"),
         ({"data": iter(range(9))}, "indexed"),
         ({"data": "visits.csv"}, "str"),

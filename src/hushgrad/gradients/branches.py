@@ -5,7 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from hushgrad.randomness.generators import torch_generators
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import fresh_torch_state, torch_generators
 
 
 class Split(BaseException):
@@ -53,7 +54,7 @@ class Branches:
                 generator.set_state(start)
         elif self.replays:
             # The last path may have drawn less than another, whose draws must not be used again.
+            stream = Keystream(int.from_bytes(torch.randint(256, (32,), dtype=torch.uint8).numpy().tobytes()))
             for generator, _ in self._starts:
-                seed = int(torch.randint(2**62, ()))
-                generator.set_state(torch.Generator(generator.device).manual_seed(seed).get_state())
+                generator.set_state(fresh_torch_state(stream, generator.device))
         return bool(self.following)

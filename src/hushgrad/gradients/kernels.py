@@ -41,7 +41,8 @@ class Patches:
 
     def _parts(self) -> Iterator[tuple[slice, Outer]]:
         step = max(1, (_CPU_ELEMENTS if self.left.is_cpu else _DEVICE_ELEMENTS) // self.right[0].numel())
-        step += -step % torch.get_num_threads()  # A batched product gives each thread whole examples.
+        if self.left.is_cpu:
+            step += -step % torch.get_num_threads()  # A batched product gives each thread whole examples.
         for start in range(0, self.left.shape[0], step):
             examples = slice(start, start + step)
             left = self.left[examples].flatten(0, 1)

@@ -1,14 +1,14 @@
 """A user's data as groups of examples of equal shape. No example is ever padded to match another."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Sampler, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
 from hushgrad.errors import DataError
 from hushgrad.gradients.structure import Structure, put_together, take_apart
@@ -68,8 +68,9 @@ class Group:
 class Records:
     """Examples that can be fetched by index."""
 
-    generators: Sequence[Any] = ()
-    """Those that reading a record may draw from, besides PyTorch's global one."""
+    def generators(self) -> list[Any]:
+        """Those that reading a record may draw from, besides PyTorch's global one."""
+        return []
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -114,7 +115,10 @@ class MapStyle(Records):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.generators = [*PYTHON_GENERATORS, *generators_in(dataset)]
+        self._own_generators = generators_in(dataset)
+
+    def generators(self) -> list[Any]:
+        return [*PYTHON_GENERATORS, *self._own_generators]
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -141,6 +145,16 @@ def _stacked(waiting: dict[Any, list[tuple[int, list[Any]]]]) -> Iterator[Group]
         positions, records = zip(*members, strict=True)
         columns = [torch.stack(c) if isinstance(c[0], Tensor) else c for c in zip(*records, strict=True)]
         yield Group(structure, columns, torch.arange(len(records)), torch.tensor(positions))
+
+
+class Transformed(Dataset[Any]):
+    """A dataset whose every record is made from the same record of another."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
 
 
 def as_records(data: Any) -> Records:
@@ -179,18 +193,20 @@ def as_records(data: Any) -> Records:
 
 def _refuse_repeats(data: Any) -> None:
     """A record that is listed twice is protected half as well, which the guarantee would not say."""
-    if not isinstance(data, Subset | ConcatDataset):
+    if not isinstance(data, Subset | ConcatDataset | Transformed):
         return
     places = _places(data, {})
     if len(np.unique(places)) < len(places):
         raise DataError(
-            f"data is a {type(data).__name__} that lists a record more than once, which weakens its protection. "
+            "data lists a record more than once, through a Subset or ConcatDataset, which weakens its protection. "
             'In place of oversampling, put class weights inside the loss, with reduction="none".'
         )
 
 
 def _places(data: Any, sources: dict[int, int]) -> np.ndarray:
     """A number for each record, equal for those that are the same record of the same underlying dataset."""
+    if isinstance(data, Transformed):
+        return _places(data.dataset, sources)
     if isinstance(data, ConcatDataset):
         return np.concatenate([_places(part, sources) for part in data.datasets])
     if not isinstance(data, Subset):

@@ -41,11 +41,15 @@ class SavedTensor:
         alias.copy_(self._value)
         return True
 
-    def release(self) -> None:
-        """Leave the tensor the plain owner of its memory, so that the optimizer's write copies nothing."""
-        del self._value
-        if self._lazy:
-            self.tensor.data_ptr()
+
+def release(saved: list[SavedTensor]) -> None:
+    """Leave each tensor the plain owner of its memory, so that the optimizer's write copies nothing."""
+    # All values go first: tensors may share a storage, which would be copied while any of its values lived.
+    for each in saved:
+        del each._value
+    for each in saved:
+        if each._lazy:
+            each.tensor.data_ptr()
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

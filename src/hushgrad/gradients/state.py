@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from hushgrad.gradients import internals
-from hushgrad.gradients.saved_tensor import SavedTensor
+from hushgrad.gradients.saved_tensor import SavedTensor, release
 from hushgrad.randomness.generators import GENERATOR_TYPES
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device})
@@ -37,9 +37,13 @@ _OUTSIDE = (
     DataLoader,
     Optimizer,
 )
-_OUTSIDE_PACKAGES = frozenset({"hushgrad", "accelerate", "datasets", "lightning", "pytorch_lightning"})
-# The object behind a loss often holds the data too. Anything of its own that is larger than this is taken for data.
-_MOST_ENTRIES, _MOST_ELEMENTS = 1000, 100_000
+_OUTSIDE_PACKAGES = frozenset(
+    {"hushgrad", "accelerate", "datasets", "lightning", "pytorch_lightning"}
+    | {"asyncio", "concurrent", "multiprocessing", "queue", "threading"}
+)
+# The object behind a loss often holds the data too. An attribute with more values than this in all is taken for data.
+_MOST_VALUES = 100_000
+_VALUES_PER_ENTRY = 100
 _UNSET = object()
 
 
@@ -71,8 +75,7 @@ class ModelState:
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None:
             self.restore()
-        for saved in self._saved_tensors:
-            saved.release()
+        release(self._saved_tensors)
         del self._saved_arrays, self._saved_tensors
 
     def is_current(self) -> bool:
@@ -184,11 +187,18 @@ def _belongs_to_model(value: object) -> bool:
 
 
 def _belongs_to_loss(value: object) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return math.prod(value.shape) <= _MOST_ELEMENTS
-    if isinstance(value, dict | list | tuple | set | deque):
-        return len(value) <= _MOST_ENTRIES
-    return isinstance(value, GENERATOR_TYPES)
+    if not isinstance(value, Tensor | np.ndarray | dict | list | tuple | set | deque):
+        return isinstance(value, GENERATOR_TYPES)
+    parts, size = [value], 0
+    while parts and size <= _MOST_VALUES:
+        part = parts.pop()
+        if isinstance(part, Tensor | np.ndarray):
+            size += math.prod(part.shape)
+        elif isinstance(part, dict | list | tuple | set | deque):
+            size += _VALUES_PER_ENTRY * len(part)
+            if size <= _MOST_VALUES:
+                parts += part.values() if isinstance(part, dict) else part
+    return size <= _MOST_VALUES
 
 
 def _same_items(now: Any, before: Any) -> bool:

@@ -4,6 +4,9 @@ import ctypes
 import random
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
+from logging import Logger
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,7 @@ _TWISTER_WORDS = 624
 # PyTorch saves its CPU generator as 24 bytes of position, then each word of the twister in 8 bytes.
 _TORCH_TWISTER = slice(24, 24 + 8 * _TWISTER_WORDS)
 _FRESH_STATE = torch.Generator().get_state().numpy()
-_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 100
+_SEARCH_WIDTH, _SEARCH_OBJECTS = 1000, 100_000
 
 
 class _DeviceGenerator:
@@ -49,7 +52,7 @@ def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack)
     for generator in generators:
         if isinstance(generator, torch.Generator | _DeviceGenerator):
             undo.callback(generator.set_state, generator.get_state())
-            generator.set_state(_torch_state(stream, generator.device))
+            generator.set_state(fresh_torch_state(stream, generator.device))
         elif isinstance(generator, np.random.Generator):
             bits = generator.bit_generator
             undo.callback(setattr, bits, "state", bits.state)
@@ -78,20 +81,26 @@ def position(generator: Any) -> object:
 
 def generators_in(holder: object) -> list[Any]:
     """The generators among an object's attributes, theirs, and so on. Large collections are taken for data."""
-    level, found = [holder], {}
-    for _ in range(_SEARCH_DEPTH):
-        found.update({id(value): value for value in level if isinstance(value, GENERATOR_TYPES)})
-        level = list({id(part): part for value in level for part in _parts(value)}.values())
-    return list(found.values())
+    found, seen = [holder], {id(holder)}
+    for value in found:
+        if len(found) < _SEARCH_OBJECTS and not isinstance(value, GENERATOR_TYPES):
+            fresh = {id(part): part for part in _parts(value) if id(part) not in seen}
+            seen.update(fresh)
+            found += fresh.values()
+    return [value for value in found if isinstance(value, GENERATOR_TYPES)]
 
 
 def _parts(value: object) -> Iterable[object]:
     if isinstance(value, list | tuple | dict):
         return () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
-    return () if isinstance(value, type | type(random)) else getattr(value, "__dict__", {}).values()
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return (value.__self__,)
+    return () if isinstance(value, type | ModuleType | Logger) else getattr(value, "__dict__", {}).values()
 
 
-def _torch_state(stream: Keystream, device: torch.device) -> torch.Tensor:
+def fresh_torch_state(stream: Keystream, device: torch.device) -> torch.Tensor:
     if device.type != "cpu":
         return torch.Generator(device).manual_seed(stream.read(1, np.uint64).item()).get_state()
     # On a CPU, `manual_seed` would keep only 32 bits of the secret.

@@ -1,6 +1,7 @@
 """Reading batches from a dataset: ahead of time in workers, and padded to fixed lengths."""
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.records import Group, Records
+from hushgrad.gradients.records import Group, Records, Transformed
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
@@ -24,20 +25,21 @@ def batches(records: Records, draw: Callable[[], Tensor], workers: int, stream: 
     if not workers:
         return map(records.groups, draws)
     jobs = ((indices, int.from_bytes(stream.read(32).tobytes())) for indices in draws)
-    settings: dict[str, Any] = {"num_workers": workers, "collate_fn": list, "generator": torch.Generator()}
-    return iter(DataLoader(_Reader(records), batch_size=None, sampler=jobs, **settings))
+    settings: dict[str, Any] = {"num_workers": workers, "collate_fn": bytes, "generator": torch.Generator()}
+    return map(pickle.loads, DataLoader(_Reader(records), batch_size=None, sampler=jobs, **settings))
 
 
-class _Reader(Dataset[list[Group]]):
+class _Reader(Dataset[bytes]):
     def __init__(self, records: Records) -> None:
         self._records = records
 
-    def __getitem__(self, job: tuple[Tensor, int]) -> list[Group]:
+    def __getitem__(self, job: tuple[Tensor, int]) -> bytes:
         """Read one batch. The key keeps a worker's augmentation as secret as the main process's."""
         indices, key = job
         with ExitStack() as undo:
-            seed_secretly(Keystream(key), [torch.default_generator, *self._records.generators], undo)
-            return list(self._records.groups(indices))
+            seed_secretly(Keystream(key), [torch.default_generator, *self._records.generators()], undo)
+            # Sent as tensors, a batch of many shapes would hold a file descriptor open for each.
+            return pickle.dumps(list(self._records.groups(indices)))
 
 
 def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
@@ -58,15 +60,13 @@ def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, f
     return _Padded(dataset, sorted(checks.count("each of lengths", length) for length in lengths), dict(fill))
 
 
-class _Padded(Dataset[dict[str, Any]]):
+class _Padded(Transformed):
     def __init__(self, dataset: Any, lengths: list[int], fill: dict[str, float]) -> None:
-        self._dataset, self._lengths, self._fill = dataset, lengths, fill
-
-    def __len__(self) -> int:
-        return len(self._dataset)
+        super().__init__(dataset)
+        self._lengths, self._fill = lengths, fill
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        record = self._dataset[index]
+        record = self.dataset[index]
         if not isinstance(record, Mapping):
             raise DataError(f"Only dict records can be padded, but a record is a {type(record).__name__}.")
         padded = dict(record)

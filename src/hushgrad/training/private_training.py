@@ -200,7 +200,7 @@ class PrivateTraining:
     def _clipped_sum(self, batch: Iterable[Group]) -> GradientSum:
         with ExitStack() as undo:
             hide = partial(seed_secretly, self._model_randomness, undo=undo)
-            hide([*torch_generators(self._optimizing.device()), *self._records.generators])
+            hide([*torch_generators(self._optimizing.device()), *self._records.generators()])
             return self._engine.of_groups(batch, self._optimizing.held, hide)
 
     def _rehearse(self) -> None:
