@@ -183,6 +183,25 @@ def test_a_random_branch_is_taken_at_its_own_rate(microbatch_size):
     assert engine.fallback is None
 
 
+@pytest.mark.parametrize("use", ["combined", "written into", "followed by"])
+def test_a_mask_does_not_hide_a_draw(use):
+    def loss(model, batch):
+        x, mask = batch
+        drawn = torch.rand(()) < 0.3
+        if use == "followed by":
+            taken = bool(drawn)
+            bool(mask.all())
+        else:
+            ones = mask | True
+            taken = bool((ones & drawn if use == "combined" else ones.logical_and_(drawn)).all())
+        return model(x)[:, 0] * (2 if taken else 1)
+
+    engine = hg.ClippedGradient(dot_product(1)[0], loss, clip=9, microbatch_size=2)
+    norms = engine((torch.ones(2000, 1), torch.arange(2000) % 2 == 0)).norms
+    assert norms.mean().item() == pytest.approx(1.3, abs=0.035)
+    assert engine.fallback is None
+
+
 def test_nested_random_branches_are_taken_at_their_own_rate():
     share, _ = taken_share(lambda: torch.rand(()) < 0.5 and torch.rand(()) < 0.6)
     assert share == pytest.approx(0.3, abs=0.04)

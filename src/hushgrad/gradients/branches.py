@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from hushgrad.gradients import internals
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import fresh_torch_state, torch_generators
 
@@ -20,8 +21,9 @@ class Branches:
     """Which examples of a microbatch are on the path that the current pass follows.
 
     Running a part on its own would redraw its randomness, and make a branch that depends on a draw
-    rarer than it is. So once anything has been drawn, the pass goes on with the other examples
-    masked, and is replayed for them with the same draws.
+    rarer than it is. So once a branch may have depended on a draw, the pass goes on with the other
+    examples masked, and is replayed for them with the same draws. To spare padding masks that cost,
+    the batch's fields and the integers computed from them alone are known to depend on no draw.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -29,25 +31,43 @@ class Branches:
         self._waiting: list[int] = []
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(device)]
         self.replays = 0
+        self._certain: dict[int, tuple[Tensor, int]] = {}
+        self._read_a_draw = False
 
-    def choose(self, values: Tensor) -> int:
-        """An example whose row of `values` is that of every example still following."""
-        rows = values.detach().cpu().reshape(len(values), -1).clone(memory_format=torch.contiguous_format)
+    def mark_certain(self, tensor: Tensor) -> Tensor:
+        """Note that a batched tensor, as it is now, depends on no draw."""
+        self._certain[id(tensor)] = tensor, internals.unbatched(tensor)._version
+        return tensor
+
+    def is_certain(self, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(self.is_certain, value))
+        if not isinstance(value, Tensor) or not internals.is_batched(value):
+            return True  # Under vmap, every draw is batched.
+        return id(value) in self._certain and self._certain[id(value)][1] == internals.unbatched(value)._version
+
+    def choose(self, tensor: Tensor) -> Tensor:
+        """The value of a batched tensor for every example that is still following."""
+        if not self.is_certain(tensor):
+            self._read_a_draw |= not all(torch.equal(source.get_state(), start) for source, start in self._starts)
+        values = internals.unbatched(tensor).detach()
+        rows = values.cpu().reshape(len(values), -1).clone(memory_format=torch.contiguous_format)
         contents = rows.flatten().view(torch.uint8).view(len(rows), -1).numpy()
         outcomes = defaultdict(list)
         for example in self.following:
             outcomes[contents[example].tobytes()].append(example)
         parts = list(outcomes.values())
         if len(parts) > 1:
-            if all(torch.equal(generator.get_state(), start) for generator, start in self._starts):
+            if not self._read_a_draw:
                 raise Split(parts)
             self.following = parts[0]
             self._waiting += [example for part in parts[1:] for example in part]
-        return self.following[0]
+        return values[self.following[0]]
 
     def replay(self) -> bool:
         """Turn to the examples that were masked, if there are any."""
         self.following, self._waiting = sorted(self._waiting), []
+        self._certain.clear()
         if self.following:
             self.replays += 1
             for generator, start in self._starts:

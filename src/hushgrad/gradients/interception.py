@@ -44,6 +44,13 @@ _RESHAPES = {
     *_members("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"),
     *(torch.reshape, torch.flatten, torch.ravel),
 }
+# What models do to their masks and lengths before branching on them. None of it draws.
+_MASK_ARITHMETIC = {
+    *_members("to", "bool", "int", "long", "all", "any", "sum", "cumsum", "max", "min", "__getitem__", "__invert__"),
+    *_members("eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__and__", "__or__", "add", "sub", "__rsub__", "mul"),
+    *_members("view", "reshape", "flatten", "expand", "squeeze", "unsqueeze", "contiguous", "clone"),
+    *(torch.all, torch.any, torch.sum, torch.max, torch.min, torch.eq, torch.ne, torch.cat, torch.diff, F.pad),
+}
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
 _SPECIAL = {
@@ -81,6 +88,9 @@ class Interception(TorchFunctionMode):
             # Were the model to handle this, one example's error would steer all the others.
             self._interruption = Unbatchable(f"{_name(func)} cannot run under vmap")
             raise self._interruption from error
+        on_a_mask = func in _MASK_ARITHMETIC and _is_batched_integer(result)
+        if on_a_mask and self._branches.is_certain([*args, *(kwargs or {}).values()]):
+            self._branches.mark_certain(result)
         if self._weigh and internals.current_level() == self._tape.level:
             self._count_bytes(result)
         return result
@@ -123,8 +133,7 @@ class Interception(TorchFunctionMode):
         elif internals.current_level() != self._tape.level:
             raise Unbatchable(f"{_name(func)} is used inside another transform")
         else:
-            physical = internals.unbatched(args[0])
-            return func(physical if func == _REQUIRES_GRAD else physical[self._branches.choose(physical)].detach())
+            return func(internals.unbatched(args[0]) if func == _REQUIRES_GRAD else self._branches.choose(args[0]))
         return self._ordinary(func, args, kwargs)
 
     def _reshape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -151,6 +160,10 @@ class Interception(TorchFunctionMode):
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and internals.is_batched(tensor):
                 self._tape.count_memory(internals.unbatched(tensor))
+
+
+def _is_batched_integer(result: object) -> bool:
+    return isinstance(result, Tensor) and not result.is_floating_point() and internals.is_batched(result)
 
 
 def _name(func: Callable[..., Any]) -> str:

@@ -56,7 +56,10 @@ class Passes:
         mode = Interception(tape, branches, weigh=weigh)
         fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
         with _inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
-            batch = put_together(group.structure, (tape.batched(f) if isinstance(f, Tensor) else f for f in fields))
+            batch = put_together(
+                group.structure,
+                (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields),
+            )
             with mode:
                 value = self.loss(self.model, batch)
             mode.check()
