@@ -149,7 +149,7 @@ class Rows:
         return Measure(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        _add_rows(total, self.indices.flatten(), (self.values * scales.view(-1, 1, 1)).flatten(0, 1))
+        total.index_add_(0, self.indices.flatten(), (self.values * scales.view(-1, 1, 1)).flatten(0, 1))
 
     def build(self) -> Tensor:
         return self.add_into(self.values.new_zeros(len(self.values), self.height, self.values.shape[2]))
@@ -231,8 +231,12 @@ def _join(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, 1)
 
 
-def _add_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    return table.scatter_add_(-2, indices[..., None].expand_as(rows), rows)
+def _add_rows(tables: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    """Add each example's `rows` (B, T, Q) to its own table (B, P, Q), in place."""
+    size, height, width = tables.shape
+    starts = torch.arange(0, size * height, height, device=indices.device)[:, None]
+    tables.view(-1, width).index_add_(0, (indices + starts).flatten(), rows.flatten(0, 1))
+    return tables
 
 
 def _measure_terms(terms: Tensor, factor_size: Tensor) -> Measure:
