@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.gradients import internals
+from hushgrad.gradients.saved_tensor import as_bytes
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import fresh_torch_state, torch_generators
 
@@ -51,8 +52,7 @@ class Branches:
         if not self.is_certain(tensor):
             self._read_a_draw |= not all(torch.equal(source.get_state(), start) for source, start in self._starts)
         values = internals.unbatched(tensor).detach()
-        rows = values.cpu().reshape(len(values), -1).clone(memory_format=torch.contiguous_format)
-        contents = rows.flatten().view(torch.uint8).view(len(rows), -1).numpy()
+        contents = as_bytes(values.cpu()).view(len(values), -1).numpy()
         outcomes = defaultdict(list)
         for example in self.following:
             outcomes[contents[example].tobytes()].append(example)

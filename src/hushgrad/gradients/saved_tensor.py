@@ -55,10 +55,10 @@ def release(saved: list[SavedTensor]) -> None:
 def same_bits(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    return torch.equal(_bytes(first), _bytes(second))
+    return torch.equal(as_bytes(first), as_bytes(second))
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

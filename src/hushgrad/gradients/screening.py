@@ -1,6 +1,5 @@
 """Models and losses that cannot be trained privately as they are, and their remedies."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -97,7 +96,7 @@ def replace_batch_norm(model: nn.Module) -> dict[str, str]:
     changes = {}
     for name, old in found:
         most = max(1, min(_MOST_GROUPS, old.num_features // _FEWEST_CHANNELS))
-        groups = next(n for n in range(most, 0, -1) if math.gcd(n, old.num_features) == n)
+        groups = next(n for n in range(most, 0, -1) if old.num_features % n == 0)
         new = nn.GroupNorm(groups, old.num_features, old.eps, old.affine).train(old.training)
         new.weight, new.bias = old.weight, old.bias
         model.set_submodule(name, new)
