@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hushgrad.errors import OutputError
@@ -12,10 +12,42 @@ from hushgrad.errors import OutputError
 RUN_FOLDERS = ("internal", "release")
 
 
-def replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
+    """Put `data` at `path` whole or not at all, and on the disk by the time this returns.
+
+    `mode` is the file's exact permissions. By default they are those of any new file.
+    """
+    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    # Owner-only until a given mode is set, so that nobody else can open it in between.
+    first_mode = 0o666 if mode is None else 0o600
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+            if mode is not None:
+                partial.chmod(mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        _sync_folder(path.parent)
+    except OSError as error:
+        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def replace_text(path: Path, text: str, *, mode: int | None = None) -> None:
+    replace_bytes(path, text.encode("utf-8"), mode=mode)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A rename survives a power cut only once its folder is written. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def check_run_folder(path: Path, *, overwrite: bool) -> None:
