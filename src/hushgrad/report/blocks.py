@@ -1,0 +1,120 @@
+"""The parts of a page. Every string in them is shown as it is: none is markup."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+Cell = str | int | float | None
+Values = Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """One headline figure."""
+
+    label: str
+    value: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A row's first cell names it. A float is shown to four digits, and None as a dash."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    _: KW_ONLY
+    title: str = ""
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        if any(len(row) != len(self.columns) for row in self.rows):
+            raise ValueError(f"Every row must have {len(self.columns)} cells, one for each column.")
+
+
+@dataclass(frozen=True)
+class Series:
+    """A line, or one bar in each category. A value that is None or not finite leaves a gap.
+
+    Attributes:
+        x: Positions, or in a bar chart the categories' names.
+        low, high: The ends of an interval around each value: a band along a line, a whisker on a bar or point.
+        colour: A place in the palette, to keep a thing's colour from chart to chart. By default its own place.
+    """
+
+    name: str
+    x: Sequence[float] | Sequence[str]
+    y: Values
+    _: KW_ONLY
+    low: Values | None = None
+    high: Values | None = None
+    style: Literal["line", "dashed", "points", "line+points"] = "line"
+    colour: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.low is None) != (self.high is None):
+            raise ValueError("low and high must be given together.")
+        if any(values is not None and len(values) != len(self.x) for values in (self.y, self.low, self.high)):
+            raise ValueError(f"y, low and high must each have {len(self.x)} values, like x.")
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A ringed point, with a word or two beside it."""
+
+    label: str
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A dotted line across a chart, at `x` or at `y`. In a bar chart `y` is the bars' value."""
+
+    label: str
+    _: KW_ONLY
+    x: float | None = None
+    y: float | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Shown in HTML only. Bars lie on their side, under their categories' names, and `y` is still their value.
+
+    Attributes:
+        percent: `y` is a share, to be shown in percent.
+    """
+
+    title: str
+    series: Sequence[Series]
+    _: KW_ONLY
+    kind: Literal["lines", "bars"] = "lines"
+    x_label: str = ""
+    y_label: str = ""
+    log_x: bool = False
+    log_y: bool = False
+    percent: bool = False
+    y_range: tuple[float | None, float | None] = (None, None)
+    marks: Sequence[Mark] = ()
+    references: Sequence[Reference] = ()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Preformatted:
+    """Text whose line breaks matter, such as a guarantee."""
+
+    text: str
+
+
+Block = str | Table | Chart | Preformatted
+
+
+@dataclass(frozen=True)
+class Section:
+    """A string among `blocks` is a paragraph. With `in_text=False` the section is left out of a terminal's text."""
+
+    title: str
+    blocks: Sequence[Block]
+    _: KW_ONLY
+    in_text: bool = True

@@ -1,0 +1,46 @@
+"""A page as one HTML file."""
+
+from functools import cache
+from itertools import count, groupby
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from hushgrad.report.blocks import Chart, Section
+from hushgrad.report.palette import colours
+from hushgrad.report.text import cell_text, printable, printable_lines
+from hushgrad.version import __version__
+
+if TYPE_CHECKING:
+    from hushgrad.report.page import Page
+
+
+def render(page: "Page") -> str:
+    numbers = count()
+
+    def drawn(chart: Chart) -> Markup:
+        from hushgrad.report.drawing import to_svg
+
+        return Markup(to_svg(chart, salt=str(next(numbers))))
+
+    return _template().render(page=page, drawn=drawn, runs=_runs, colours=colours, version=__version__)
+
+
+def _runs(section: Section) -> list[tuple[str, list[object]]]:
+    """Neighbouring blocks of one kind, so that charts can stand side by side."""
+    kinds = groupby(section.blocks, lambda block: "str" if isinstance(block, str) else type(block).__name__)
+    return [(kind, list(blocks)) for kind, blocks in kinds]
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("hushgrad.report", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"line": printable, "lines": printable_lines, "cell": cell_text}
+    return environment.get_template("page.html")

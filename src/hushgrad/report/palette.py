@@ -1,0 +1,11 @@
+"""The colours of series, shared by a chart and its legend."""
+
+from hushgrad.report.blocks import Chart
+
+# Mostly Okabe and Ito's, which stay apart under the common kinds of colour blindness.
+_PALETTE = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#5b6472", "#7a4f1d")
+
+
+def colours(chart: Chart) -> list[str]:
+    places = (place if series.colour is None else series.colour for place, series in enumerate(chart.series))
+    return [_PALETTE[place % len(_PALETTE)] for place in places]
