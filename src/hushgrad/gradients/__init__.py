@@ -3,5 +3,6 @@
 from hushgrad.gradients.clipping import GradientSum
 from hushgrad.gradients.engine import ClippedGradient
 from hushgrad.gradients.screening import replace_batch_norm
+from hushgrad.gradients.units import Population, Units
 
-__all__ = ["ClippedGradient", "GradientSum", "replace_batch_norm"]
+__all__ = ["ClippedGradient", "GradientSum", "Population", "Units", "replace_batch_norm"]

@@ -1,11 +1,13 @@
 """From per-example gradients to their clipped sum."""
 
+from collections import defaultdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hushgrad.gradients.bounds import Bound
 from hushgrad.gradients.factors import Gradients, row_norms
 
 # Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
@@ -13,7 +15,8 @@ _MOST_CANCELLATION = 32**0.5
 # Squares underflow below 1e-19, so a factor can be 1e-16 longer than measured. Times the other
 # factor, that stays under 1e-5 of the norm while the other factor is at most this many norms.
 _LARGEST_FACTOR = 1e11
-# A norm far below the bound leaves its example unclipped, so it need not be known well.
+# A norm far below the bound leaves its example unclipped, so it need not be known well. The bound itself would be
+# safe too. It is used for layers and users, where cancelling is common and building a gradient for each would be slow.
 _NEGLIGIBLE = 1e-4
 
 
@@ -28,31 +31,36 @@ class Block(NamedTuple):
 
 
 class Observations:
-    """Each example's loss and gradient norm, as the microbatches gave them."""
+    """Each unit's figures, as the microbatches gave them."""
 
     def __init__(self) -> None:
         self.positions: list[Tensor] = []
         self.norms: list[Tensor] = []
         self.losses: list[Tensor] = []
+        self.layer_norms: list[Tensor] = []
+        self.projections: list[Tensor] = []
 
 
 class GradientSum:
-    """The sum of clipped per-example gradients. It holds no noise: nothing here is safe to publish.
+    """The sum of the units' clipped gradients. It holds no noise: nothing here is safe to publish.
 
     Attributes:
         gradients: parameter name to clipped sum, in at least float32. All are views of `flat`.
-        norms: each example's gradient norm before clipping; NaN where the gradient is not finite.
-        losses: each example's loss.
+        norms: each unit's gradient norm before clipping; NaN where the gradient is not finite.
+        layer_norms: the same by layer, if the bound has layers.
+        losses: each unit's mean loss.
+        projections: each unit's unclipped gradient times `direction`, a vector like `flat`, if one was given.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], clip: float) -> None:
-        self.clip, self.parameters = clip, parameters
+    def __init__(self, parameters: dict[str, Tensor], bound: Bound, direction: Tensor | None = None) -> None:
+        self.bound, self.parameters = bound, parameters
         tensors = list(parameters.values())
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
-        sizes = [p.numel() for p in tensors]
-        self.flat = torch.zeros(sum(sizes), dtype=dtype, device=tensors[0].device)
-        parts = zip(parameters.items(), self.flat.split_with_sizes(sizes), strict=True)
-        self.gradients = {name: part.view(parameter.shape) for (name, parameter), part in parts}
+        self._sizes = [p.numel() for p in tensors]
+        self.flat = torch.zeros(sum(self._sizes), dtype=dtype, device=tensors[0].device)
+        self.gradients = self._by_name(self.flat)
+        fits = direction is not None and direction.shape == self.flat.shape
+        self._direction = self._by_name(direction.to(self.flat)) if direction is not None and fits else None
         self.observations = Observations()
 
     @cached_property
@@ -60,55 +68,93 @@ class GradientSum:
         return self._in_order(self.observations.norms)
 
     @cached_property
+    def layer_norms(self) -> dict[str, Tensor]:
+        table = self._in_order(self.observations.layer_norms).view(-1, len(self.bound.limits))
+        return dict(zip(self.bound.limits, table.unbind(1), strict=True))
+
+    @cached_property
     def losses(self) -> Tensor:
         return self._in_order(self.observations.losses)
 
-    def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
-        """Clip and add some examples. `positions` are their places in the batch."""
-        with FullPrecision(self.flat.device):
-            norms = self._clip_and_add(blocks) if blocks else self.flat.new_zeros(len(losses))
-        self.observations.norms.append(norms)
-        self.observations.losses.append(losses)
-        self.observations.positions.append(positions)
+    @cached_property
+    def projections(self) -> Tensor:
+        return self._in_order(self.observations.projections) if self._direction else torch.zeros_like(self.norms)
 
-    def _clip_and_add(self, blocks: dict[Block, Gradients]) -> Tensor:
-        measures = [gradients.measure() for gradients in blocks.values()]
-        norms = _hypotenuse([measure.norms for measure in measures])
+    def add(
+        self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor, weights: Tensor | None = None
+    ) -> None:
+        """Clip and add some units' gradients, each times its weight. `positions` are their places in the batch."""
+        seen = self.observations
+        with FullPrecision(self.flat.device):
+            if blocks:
+                norms = self._clip_and_add(blocks, weights)
+            else:
+                norms = self.flat.new_zeros(len(losses), len(self.bound.limits))
+            if self._direction is not None:
+                dots = (gradients.dot(block.of(self._direction[block.name])) for block, gradients in blocks.items())
+                seen.projections.append(
+                    sum(dots, self.flat.new_zeros(len(losses))) * (1 if weights is None else weights)
+                )
+        seen.norms.append(norms.view(-1) if self.bound.layer_of is None else torch.linalg.vector_norm(norms, dim=1))
+        seen.layer_norms.append(norms)
+        seen.losses.append(losses)
+        seen.positions.append(positions)
+
+    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None) -> Tensor:
+        bound = self.bound
+        measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
+        norms = bound.lengths([(name, measure.norms) for name, measure in measures])
         # The least norm that can be trusted. Zero times the norm makes it NaN where that is not finite.
         doubts = norms * 0
-        if factors := [factor for measure in measures for factor in measure.factors]:
-            doubts.add_(_hypotenuse(factors), alpha=1 / _LARGEST_FACTOR)
-        if uncancelled := [measure.uncancelled for measure in measures if measure.uncancelled is not None]:
-            doubts.add_(_hypotenuse(uncancelled), alpha=1 / _MOST_CANCELLATION)
-        trusted = doubts <= norms.clamp_min(_NEGLIGIBLE * self.clip)
-        scales = torch.div(self.clip, norms).clamp_max_(1)
+        if factors := [(name, factor) for name, measure in measures for factor in measure.factors]:
+            doubts.add_(bound.lengths(factors), alpha=1 / _LARGEST_FACTOR)
+        if uncancelled := [
+            (name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None
+        ]:
+            doubts.add_(bound.lengths(uncancelled), alpha=1 / _MOST_CANCELLATION)
+        if weights is not None:
+            weights = weights.unsqueeze(1)
+            norms, doubts = norms.mul_(weights), doubts.mul_(weights)
+        trusted = doubts <= bound.divisors(norms, share=_NEGLIGIBLE if weights is None and not bound.layer_of else 1)
+        scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
         # The one place where a pass waits for the device.
         if not trusted.all():
-            for example in (~trusted).nonzero():
-                norms[example] = self._add_carefully(select(blocks, example))
+            trusted = trusted.all(1)
+            for unit in (~trusted).nonzero():
+                norms[unit] = self._add_carefully(select(blocks, unit), 1 if weights is None else weights[unit[0], 0])
             # Leaving these out, rather than scaling them by zero, keeps NaN from spreading.
             kept = trusted.nonzero()[:, 0]
             blocks, scales = select(blocks, kept) if len(kept) else {}, scales[kept]
+        by_layer = scales.unbind(1)
         for block, gradients in blocks.items():
-            gradients.add_to(block.of(self.gradients[block.name]), scales)
+            gradients.add_to(block.of(self.gradients[block.name]), by_layer[bound.column(block.name)])
         return norms
 
-    def _add_carefully(self, blocks: dict[Block, Gradients]) -> Tensor | float:
-        """Build one example's gradient, and use that one tensor for both the norm and the sum."""
-        built = {block: gradients.build() for block, gradients in blocks.items()}
-        peak = torch.stack([values.abs().amax() for values in built.values()]).amax()
-        if not peak.isfinite():
+    def _add_carefully(self, blocks: dict[Block, Gradients], weight: Tensor | float) -> Tensor | float:
+        """Build one unit's gradient, and use that one tensor for both the norms and the sum."""
+        layers: dict[int, dict[Block, Tensor]] = defaultdict(dict)
+        for block, gradients in blocks.items():
+            layers[self.bound.column(block.name)][block] = gradients.build()
+        peaks = [torch.stack([values.abs().amax() for values in layer.values()]).amax() for layer in layers.values()]
+        if not torch.stack(peaks).isfinite().all():
             return torch.nan
-        if peak == 0:
-            return 0.0
-        # Relative to the largest element, no square that matters can overflow or underflow.
-        built = {block: values / peak for block, values in built.items()}
-        length = _hypotenuse([row_norms(values) for values in built.values()])[0]
-        scale = torch.minimum(peak, self.clip / length)
-        for block, values in built.items():
-            total = block.of(self.gradients[block.name])
-            total.addcmul_(values.reshape(total.shape), scale)
-        return peak * length
+        norms = self.flat.new_zeros(len(self.bound.limits))
+        for (column, layer), peak in zip(layers.items(), peaks, strict=True):
+            if peak == 0:
+                continue
+            # Relative to the largest element, no square that matters can overflow or underflow.
+            built = {block: values / peak for block, values in layer.items()}
+            length = torch.linalg.vector_norm(torch.cat([row_norms(values) for values in built.values()]))
+            scale = self.bound.scale_after_dividing(column, peak * weight, length)
+            for block, values in built.items():
+                total = block.of(self.gradients[block.name])
+                total.addcmul_(values.reshape(total.shape), scale)
+            norms[column] = peak * weight * length
+        return norms
+
+    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = zip(self.parameters.items(), flat.split_with_sizes(self._sizes), strict=True)
+        return {name: part.view(parameter.shape) for (name, parameter), part in parts}
 
     def _in_order(self, parts: list[Tensor]) -> Tensor:
         if not parts:
@@ -116,12 +162,8 @@ class GradientSum:
         return torch.cat(parts)[torch.cat(self.observations.positions).argsort()]
 
 
-def select(blocks: dict[Block, Gradients], examples: Tensor) -> dict[Block, Gradients]:
+def select(blocks: dict[Block, Gradients], examples: Tensor | slice) -> dict[Block, Gradients]:
     return {block: gradients.select(examples) for block, gradients in blocks.items()}
-
-
-def _hypotenuse(parts: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(parts, 1), dim=1)
 
 
 class FullPrecision:

@@ -2,17 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hushgrad import checks
 from hushgrad.errors import ModelError, SlowPathWarning
 from hushgrad.gradients import spectral
+from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import GradientSum, select
+from hushgrad.gradients.collecting import Collector, UnitCollector
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes
 from hushgrad.gradients.records import Columns, Group
@@ -20,6 +21,8 @@ from hushgrad.gradients.saved_tensor import same_bits
 from hushgrad.gradients.screening import screen_modules, screen_parameters
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
+from hushgrad.gradients.units import Batch, Population
+from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS
 
 Parameters = dict[str, Tensor]
@@ -29,23 +32,25 @@ _MOST_REPLAYS = 8
 
 
 class ClippedGradient:
-    """The sum of a batch's per-example gradients, each clipped to L2 norm `clip`. It adds no noise.
+    """The sum of a batch's gradients, each unit's clipped to L2 norm `clip` or by a policy. It adds no noise.
 
     `loss(model, batch)` is ordinary batch code that returns one loss per example. It sees every
-    example as a batch of one, so adding or removing an example moves the sum by at most `clip`.
+    example as a batch of one, so adding or removing a unit moves the sum by at most `sensitivity`.
     The model, its buffers and its `.grad` fields are left as they were.
 
     Args:
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, *, clip: float, microbatch_size: int | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, *, clip: float | ClipPolicy, microbatch_size: int | None = None
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
         if not callable(loss):
             raise ModelError(f"loss must be a function of (model, batch), but is a {type(loss).__name__}.")
-        # Within these limits, float32 holds the squares and the scales that clipping needs.
-        self.clip = checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)
+        self.clip = clip if isinstance(clip, ClipPolicy) else as_policy(clip).sensitivity
+        self._bounded: tuple[Any, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
         self._model, self._loss = model, loss
         self._cautious = False
@@ -54,38 +59,75 @@ class ClippedGradient:
         self.fallback: str | None = None
         """Why examples run one at a time, if they do."""
 
-    def __call__(self, batch: Any) -> GradientSum:
-        """`batch` is a tensor, or a tuple, list or dict of tensors, with one row per example."""
-        columns = Columns(batch)
-        return self.of_groups(columns.groups(torch.arange(len(columns))))
+    @property
+    def sensitivity(self) -> float:
+        return as_policy(self.clip).sensitivity
 
-    def of_groups(
+    def __call__(self, batch: Any, units: Any = None) -> GradientSum:
+        """The clipped sum of `batch`: a tensor, or a tuple, list or dict of tensors, with one row per example.
+
+        `units` is an id for each example, a field's name, or an `hg.Units`. The result then has a
+        norm for each distinct id, in sorted order.
+        """
+        population = Population(Columns(batch), units)
+        return self.of_batch(population.batch(torch.arange(len(population)), Keystream()))
+
+    def of_batch(
         self,
-        groups: Iterable[Group],
+        batch: Batch,
         choose: Callable[[Parameters], Parameters] = dict,
         before_drawing: Callable[[list[Any]], None] = lambda _: None,
+        direction: Tensor | None = None,
     ) -> GradientSum:
-        """The clipped sum over `groups`.
+        """The clipped sum of a population's batch.
 
         Args:
             choose: picks from the model's parameters those to consider.
             before_drawing: called with the generators besides PyTorch's global ones, before a result
                 first depends on them. Only examples that run alone can.
+            direction: a vector to project each unit's gradient on.
         """
+        parameters = self.trained(choose)
+        setting = self.clip, tuple(parameters)
+        if self._bounded is None or self._bounded[0] != setting:
+            self._bounded = setting, as_policy(self.clip).bound(parameters)
+        total = GradientSum(parameters, self._bounded[1], direction)
+        self._fill([total], batch, before_drawing)
+        return total
+
+    def compare(
+        self,
+        batch: Batch,
+        clips: Sequence[float | ClipPolicy],
+        choose: Callable[[Parameters], Parameters] = dict,
+        before_drawing: Callable[[list[Any]], None] = lambda _: None,
+    ) -> list[GradientSum]:
+        """The sum under each of `clips`, from one pass through the model."""
+        parameters = self.trained(choose)
+        totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
+        self._fill(totals, batch, before_drawing)
+        return totals
+
+    def trained(self, choose: Callable[[Parameters], Parameters] = dict) -> Parameters:
+        """The parameters that a sum would now be taken over."""
         if torch.is_inference_mode_enabled():
             raise ModelError("Gradients cannot be taken under torch.inference_mode. Train outside it.")
         if not self._state.is_current():
             self._survey()
         parameters = {name: tensor for name, tensor in choose(self._parameters).items() if tensor.requires_grad}
         screen_parameters(parameters)
-        total = GradientSum(parameters, self.clip)
+        return parameters
+
+    def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: Callable[[list[Any]], None]) -> None:
+        parameters, flat = totals[0].parameters, totals[0].flat
+        collector = Collector(totals) if batch.members is None else UnitCollector(totals, batch.members)
         generators = [*PYTHON_GENERATORS, *self._state.generators]
-        passes = Passes(self._model, self._loss, parameters, total.flat.device, total.flat.dtype, generators)
+        passes = Passes(self._model, self._loss, parameters, flat.device, flat.dtype, generators)
         self._before_drawing: Callable[[list[Any]], None] | None = before_drawing
         if not self._spectral:
-            return self._add_groups(passes, self._state, groups, total)
+            return self._add_groups(passes, self._state, batch.groups, collector)
         with spectral.advanced_once(self._spectral):
-            return self._add_groups(passes, ModelState(self._model, self._loss), groups, total)
+            return self._add_groups(passes, ModelState(self._model, self._loss), batch.groups, collector)
 
     def _survey(self) -> None:
         """Look at the model afresh. What this finds holds until any attribute under the model changes."""
@@ -95,18 +137,15 @@ class ClippedGradient:
         self._spectral = list(filter(spectral.iterates, self._model.modules()))
         self._state = ModelState(self._model, self._loss)
 
-    def _add_groups(
-        self, passes: Passes, state: ModelState, groups: Iterable[Group], total: GradientSum
-    ) -> GradientSum:
+    def _add_groups(self, passes: Passes, state: ModelState, groups: Iterable[Group], collector: Collector) -> None:
         setting = self._modes, tuple(passes.parameters)
         with state, torch.enable_grad():
-            for group in groups:
+            for group in collector.scheduled(groups):
                 if setting != self._vetted:
                     self._vet(passes, state, group[:1])
                     self._vetted = setting
                     self._microbatches.start_over(self._parameters.values())
-                self._add_group(passes, state, group, total)
-        return total
+                self._add_group(passes, state, group, collector)
 
     def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:
         """Refuse a model that stores what it sees as a matter of course. Later, rare writes are just undone."""
@@ -123,11 +162,11 @@ class ClippedGradient:
                     "noise. Put that layer in eval mode, remove the write, or make it a trained parameter."
                 )
 
-    def _add_group(self, passes: Passes, state: ModelState, group: Group, total: GradientSum) -> None:
+    def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: Collector) -> None:
         waiting = [group]
         while waiting:
             group = waiting.pop()
-            size = 1 if self.fallback else self._microbatches.size(group, passes.device)
+            size = 1 if self.fallback else collector.cut(group, self._microbatches.size(group, passes.device))
             if size < len(group):
                 waiting.append(group[size:])
                 group = group[:size]
@@ -137,11 +176,11 @@ class ClippedGradient:
                     self._before_drawing = None
                 result = passes.alone(group)
                 state.restore()
-                total.add(result.blocks, result.losses, group.positions)
+                collector.add(result.blocks, result.losses, group.positions)
             else:
-                waiting += self._add_batched(passes, state, group, total)
+                waiting += reversed(collector.interleaved(self._add_batched(passes, state, group, collector)))
 
-    def _add_batched(self, passes: Passes, state: ModelState, group: Group, total: GradientSum) -> list[Group]:
+    def _add_batched(self, passes: Passes, state: ModelState, group: Group, collector: Collector) -> list[Group]:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
         branches = Branches(len(group), passes.device)
         weigh = self._microbatches.wants_weight(group)
@@ -161,10 +200,10 @@ class ClippedGradient:
             if weigh:
                 self._microbatches.learn(group, result.bytes_per_example)
             if len(branches.following) == len(group):
-                total.add(result.blocks, result.losses, group.positions)
+                collector.add(result.blocks, result.losses, group.positions)
                 return []
             kept = torch.tensor(branches.following)
-            total.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
+            collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
             done.update(branches.following)
             if not branches.replay():
                 if branches.replays > _MOST_REPLAYS:

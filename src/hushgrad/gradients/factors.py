@@ -34,10 +34,13 @@ class Gradients(Protocol):
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         """Add the gradients, each times its scale, to a contiguous tensor of the parameter's shape."""
 
+    def dot(self, direction: Tensor) -> Tensor:
+        """Each gradient's inner product with a contiguous tensor of the parameter's shape."""
+
     def build(self) -> Tensor:
         """The gradients in full, (B, ...), with elements in the parameter's order."""
 
-    def select(self, examples: Tensor) -> "Gradients": ...
+    def select(self, examples: Tensor | slice) -> "Gradients": ...
 
 
 def row_norms(values: Tensor) -> Tensor:
@@ -71,10 +74,13 @@ class Dense:
         else:
             total.view(-1).addmv_(self.values.reshape(-1, total.numel()).t(), scales)
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.values.reshape(-1, direction.numel()) @ direction.view(-1)
+
     def build(self) -> Tensor:
         return self.values
 
-    def select(self, examples: Tensor) -> "Dense":
+    def select(self, examples: Tensor | slice) -> "Dense":
         return Dense(self.values[examples])
 
 
@@ -93,11 +99,17 @@ class Product:
         left, right = _scaled(self.left, self.right, scales.unsqueeze(1))
         total.addmm_(left.t(), right)
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.as_outer().dot(direction)
+
     def build(self) -> Tensor:
         return self.as_outer().build()
 
-    def select(self, examples: Tensor) -> "Product":
+    def select(self, examples: Tensor | slice) -> "Product":
         return Product(self.left[examples], self.right[examples])
+
+    def dimensions(self) -> tuple[int, int, int]:
+        return 1, self.left.shape[1], self.right.shape[1]
 
     def as_outer(self) -> "Outer":
         return Outer(self.left[:, None], self.right[:, None])
@@ -115,7 +127,7 @@ class Outer:
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
         """Terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
-        left, right = _gram(self.left), _gram(self.right)
+        left, right = gram(self.left), gram(self.right)
         size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
         return left.mul_(right).flatten(1), size
 
@@ -123,10 +135,17 @@ class Outer:
         left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1))
         total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return (self.right @ direction.t()).mul_(self.left).sum((1, 2))
+
     def build(self) -> Tensor:
         return self.left.mT @ self.right
 
-    def select(self, examples: Tensor) -> "Outer":
+    def dimensions(self) -> tuple[int, int, int]:
+        """T, P and Q."""
+        return self.left.shape[1], self.left.shape[2], self.right.shape[2]
+
+    def select(self, examples: Tensor | slice) -> "Outer":
         return Outer(self.left[examples], self.right[examples])
 
 
@@ -151,13 +170,16 @@ class Rows:
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         total.index_add_(0, self.indices.flatten(), (self.values * scales.view(-1, 1, 1)).flatten(0, 1))
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return direction[self.indices].mul_(self.values).sum((1, 2))
+
     def build(self) -> Tensor:
         return self.add_into(self.values.new_zeros(len(self.values), self.height, self.values.shape[2]))
 
     def add_into(self, built: Tensor) -> Tensor:
         return _add_rows(built, self.indices, self.values)
 
-    def select(self, examples: Tensor) -> "Rows":
+    def select(self, examples: Tensor | slice) -> "Rows":
         return Rows(self.indices[examples], self.values[examples], self.height)
 
 
@@ -170,19 +192,26 @@ class Tied:
 
     def measure(self) -> Measure:
         terms, size = self.outer.gram_terms()
+        cross = self.cross_terms().flatten(1)
+        return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
+
+    def cross_terms(self) -> Tensor:
+        """What each token of the product and each looked-up row add to the squared norm together."""
         left, right = self.outer.left, self.outer.right
         shared = left.gather(2, self.rows.indices[:, None].expand(-1, left.shape[1], -1))
-        cross = shared.mul_(right @ self.rows.values.mT).flatten(1).mul_(2)
-        return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
+        return shared.mul_(right @ self.rows.values.mT).mul_(2)
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.outer.add_to(total, scales)
         self.rows.add_to(total, scales)
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.outer.dot(direction) + self.rows.dot(direction)
+
     def build(self) -> Tensor:
         return self.rows.add_into(self.outer.build())
 
-    def select(self, examples: Tensor) -> "Tied":
+    def select(self, examples: Tensor | slice) -> "Tied":
         return Tied(self.outer.select(examples), self.rows.select(examples))
 
 
@@ -200,7 +229,7 @@ def combine(uses: list[Gradients]) -> Gradients:
         rows = Rows(indices, values, lookups[0].height).merged()
     if outers:
         outer = Outer(_join([use.left for use in outers]), _join([use.right for use in outers]))
-        if not others and not cheaper_to_build(outer.left.shape[1], outer.left.shape[2], outer.right.shape[2]):
+        if not others and not cheaper_to_build(*outer.dimensions()):
             return outer if rows is None else Tied(outer, rows)
         others.append(Dense((outer if rows is None else Tied(outer, rows)).build()))
     elif rows is not None:
@@ -213,13 +242,13 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(built)
 
 
-def _gram(factor: Tensor) -> Tensor:
+def gram(factor: Tensor) -> Tensor:
     size, tokens, width = factor.shape
     if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
         return factor @ factor.mT
     grams = factor.new_empty(size, tokens, tokens)
-    for rows, gram in zip(factor.unbind(), grams.unbind(), strict=True):
-        torch.mm(rows, rows.t(), out=gram)
+    for rows, square in zip(factor.unbind(), grams.unbind(), strict=True):
+        torch.mm(rows, rows.t(), out=square)
     return grams
 
 

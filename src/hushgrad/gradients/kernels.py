@@ -20,7 +20,7 @@ class Patches:
     right: Tensor  # (B, groups, ...), which reshapes to (B, groups, T, Q)
 
     def measure(self) -> Measure:
-        """Valid for one group, as is `add_to`."""
+        """Valid for one group, as are `add_to`, `dot` and `as_outer`."""
         measures = [outer.measure() for _, outer in self._parts()]
         norms, uncancelled, factors = zip(*measures, strict=True)
         return Measure(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
@@ -29,14 +29,24 @@ class Patches:
         for examples, outer in self._parts():
             outer.add_to(total, scales[examples])
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return torch.cat([outer.dot(direction) for _, outer in self._parts()])
+
+    def dimensions(self) -> tuple[int, int, int]:
+        tokens, height = self.left.shape[2:]
+        return tokens, height, self.right.shape[2:].numel() // tokens
+
+    def as_outer(self) -> Outer:
+        left = self.left.flatten(0, 1)
+        return Outer(left, self.right.reshape(*left.shape[:2], -1))
+
     def build(self) -> Tensor:
-        size, groups, tokens, height = self.left.shape
-        built = self.left.new_empty(size, groups, height, self.right[0, 0].numel() // tokens)
+        built = self.left.new_empty(*self.left.shape[:2], *self.dimensions()[1:])
         for examples, outer in self._parts():
             torch.bmm(outer.left.mT, outer.right, out=built[examples].flatten(0, 1))
         return built
 
-    def select(self, examples: Tensor) -> "Patches":
+    def select(self, examples: Tensor | slice) -> "Patches":
         return Patches(self.left[examples], self.right[examples])
 
     def _parts(self) -> Iterator[tuple[slice, Outer]]:
@@ -45,8 +55,7 @@ class Patches:
             step += -step % torch.get_num_threads()  # A batched product gives each thread whole examples.
         for start in range(0, self.left.shape[0], step):
             examples = slice(start, start + step)
-            left = self.left[examples].flatten(0, 1)
-            yield examples, Outer(left, self.right[examples].reshape(*left.shape[:2], -1))
+            yield examples, self.select(examples).as_outer()
 
 
 @dataclass(slots=True)
@@ -70,10 +79,13 @@ class Kernel:
         self.matrix.add_to(summed, scales)
         total.add_(self._reordered(summed)[0])
 
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.matrix.dot(direction.movedim(1, -1).reshape(self.shape[0], -1).contiguous())
+
     def build(self) -> Tensor:
         return self._reordered(self.matrix.build())
 
-    def select(self, examples: Tensor) -> "Kernel":
+    def select(self, examples: Tensor | slice) -> "Kernel":
         return Kernel(self.matrix.select(examples), self.shape)
 
     def _reordered(self, values: Tensor) -> Tensor:

@@ -68,6 +68,9 @@ class Group:
 class Records:
     """Examples that can be fetched by index."""
 
+    source: Any
+    """The data as it was given."""
+
     def generators(self) -> list[Any]:
         """Those that reading a record may draw from, besides PyTorch's global one."""
         return []
@@ -91,6 +94,7 @@ class Columns(Records):
     def __init__(self, data: Any, rows: Tensor | None = None) -> None:
         self._columns: list[Any] = []
         self._structure, self._rows = take_apart(data, self._columns), rows
+        self.source = data
         if not any(isinstance(column, Tensor) for column in self._columns):
             raise DataError(f"The data must hold tensors, but is a {type(data).__name__} with none.")
         for column in self._columns:
@@ -114,21 +118,21 @@ class MapStyle(Records):
     """A dataset that is read one record at a time."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self.source = dataset
         self._own_generators = generators_in(dataset)
 
     def generators(self) -> list[Any]:
         return [*PYTHON_GENERATORS, *self._own_generators]
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.source)
 
     def groups(self, indices: Tensor) -> Iterator[Group]:
         waiting: dict[Hashable, list[tuple[int, list[Any]]]] = defaultdict(list)
         size = 0
         for position, index in enumerate(indices.tolist()):
             fields: list[Any] = []
-            structure = take_apart(self._dataset[index], fields)
+            structure = take_apart(self.source[index], fields)
             kinds = tuple([(f.shape, f.dtype, f.device) if isinstance(f, Tensor) else None for f in fields])
             # A dataset may fill the same buffer for every record.
             waiting[structure, kinds].append((position, [f.clone() if isinstance(f, Tensor) else f for f in fields]))

@@ -18,6 +18,7 @@ from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Columns, Group, as_records
+from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import SampledGaussian
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
@@ -201,7 +202,7 @@ class PrivateTraining:
         with ExitStack() as undo:
             hide = partial(seed_secretly, self._model_randomness, undo=undo)
             hide([*torch_generators(self._optimizing.device()), *self._records.generators()])
-            return self._engine.of_groups(batch, self._optimizing.held, hide)
+            return self._engine.of_batch(Batch(batch), self._optimizing.held, hide)
 
     def _rehearse(self) -> None:
         """Run a few examples and discard their sum, so that what must be refused is refused before any step."""

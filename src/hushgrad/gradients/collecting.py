@@ -1,0 +1,130 @@
+"""Handing the examples of each pass to the clipped sums, one whole unit at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad.gradients.clipping import Block, FullPrecision, GradientSum, select
+from hushgrad.gradients.factors import Dense, Gradients
+from hushgrad.gradients.joining import Layout, joined
+from hushgrad.gradients.records import Group
+from hushgrad.gradients.units import Members
+
+# Units whose examples run in different passes each hold a whole gradient meanwhile. This bounds them together.
+_OPEN_BYTES = 128 << 20
+
+
+class Collector:
+    """For batches in which each example is a unit."""
+
+    def __init__(self, totals: Sequence[GradientSum]) -> None:
+        self._totals = totals
+
+    def scheduled(self, groups: Iterable[Group]) -> Iterable[Group]:
+        """A batch's examples, in the order to run them."""
+        return groups
+
+    def interleaved(self, groups: list[Group]) -> list[Group]:
+        """The same, for groups that are all at hand."""
+        return groups
+
+    def cut(self, group: Group, most: int) -> int:
+        """How many of a group's first examples to run together."""
+        return most
+
+    def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
+        for total in self._totals:
+            total.add(blocks, losses, positions)
+
+
+@dataclass
+class _OpenUnit:
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    losses: list[Tensor] = field(default_factory=list)
+    examples: int = 0
+
+
+class UnitCollector(Collector):
+    """For units of several examples. Nothing reaches a sum before the unit's last example is in."""
+
+    def __init__(self, totals: Sequence[GradientSum], members: Members) -> None:
+        super().__init__(totals)
+        self._members, self._flat = members, totals[0].flat
+        self._owners = np.arange(len(members.sizes)).repeat(members.sizes)
+        self._open: dict[int, _OpenUnit] = {}
+
+    def scheduled(self, groups: Iterable[Group]) -> Iterator[Group]:
+        window: list[Group] = []
+        count = end = 0
+        for group in groups:
+            window.append(group)
+            count, end = count + len(group), max(end, int(group.positions[-1]) + 1)
+            # Records are read in order, so no gap means that every shape of this stretch has come.
+            if count == end:
+                yield from self.interleaved(window)
+                window = []
+
+    def interleaved(self, groups: list[Group]) -> list[Group]:
+        if len(groups) < 2:
+            return groups
+        owners = [self._owners[group.positions.numpy()] for group in groups]
+        units, counts = np.unique(np.concatenate([np.unique(part) for part in owners]), return_counts=True)
+        most_open = max(1, _OPEN_BYTES // max(1, self._flat.nbytes))
+        edges = [0, *units[counts > 1][most_open::most_open], len(self._members.sizes)]
+        cuts = [np.searchsorted(part, edges).tolist() for part in owners]
+        return [
+            group[cut[stretch] : cut[stretch + 1]]
+            for stretch in range(len(edges) - 1)
+            for group, cut in zip(groups, cuts, strict=True)
+            if cut[stretch] < cut[stretch + 1]
+        ]
+
+    def cut(self, group: Group, most: int) -> int:
+        if most >= len(group):
+            return most
+        owners = self._owners[group.positions[: most + 1].numpy()]
+        return int(np.searchsorted(owners, owners[-1])) or most
+
+    def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
+        owners = self._owners[positions.numpy()]
+        counts = np.bincount(owners - owners[0])
+        (units,) = counts.nonzero()
+        counts, units = counts[units], units + owners[0]
+        whole = counts == self._members.sizes[units]
+        losses = losses.to(self._flat.dtype)
+        with FullPrecision(self._flat.device):
+            if not whole.all():
+                for unit, count, end in zip(units[~whole], counts[~whole], np.cumsum(counts)[~whole], strict=True):
+                    examples = slice(end - count, end)
+                    self._hold(unit, select(blocks, examples), losses[examples])
+                if not whole.any():
+                    return
+                kept = torch.from_numpy(np.flatnonzero(whole.repeat(counts)))
+                blocks, losses, units = select(blocks, kept), losses[kept], units[whole]
+            layout = Layout(self._members.sizes[units], self._flat.device)
+            by_unit = {block: joined(gradients, layout) for block, gradients in blocks.items()}
+            self._finish(units, by_unit, layout.summed(losses))
+
+    def _hold(self, unit: int, blocks: dict[Block, Gradients], losses: Tensor) -> None:
+        """Add some of a unit's examples to its plain gradient, as ordinary accumulation would."""
+        held = self._open.setdefault(unit, _OpenUnit())
+        ones = torch.ones_like(losses)
+        for block, gradients in blocks.items():
+            if block.name not in held.gradients:
+                held.gradients[block.name] = torch.zeros_like(self._totals[0].gradients[block.name])
+            gradients.add_to(block.of(held.gradients[block.name]), ones)
+        held.losses.append(losses)
+        held.examples += len(losses)
+        if held.examples == self._members.sizes[unit]:
+            del self._open[unit]
+            whole: dict[Block, Gradients] = {Block(name): Dense(sum_[None]) for name, sum_ in held.gradients.items()}
+            self._finish(np.array([unit]), whole, torch.cat(held.losses).sum(0, keepdim=True))
+
+    def _finish(self, units: np.ndarray, blocks: dict[Block, Gradients], summed_losses: Tensor) -> None:
+        sizes, weights, places = (torch.from_numpy(values[units]) for values in self._members)
+        losses, weights = summed_losses / sizes.to(summed_losses.device), weights.to(self._flat)
+        for total in self._totals:
+            total.add(blocks, losses, places, weights)

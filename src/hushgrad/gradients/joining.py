@@ -1,0 +1,246 @@
+"""From the gradients of examples to those of the units that own them, still factored.
+
+Shapes: B examples of T tokens, U units, and a parameter seen as a (P, Q) matrix.
+"""
+
+import bisect
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad.gradients.factors import (
+    Dense,
+    Gradients,
+    Measure,
+    Outer,
+    Product,
+    Rows,
+    Tied,
+    cheaper_to_build,
+    gram,
+    row_norms,
+)
+from hushgrad.gradients.kernels import Kernel, Patches
+
+Factored = Product | Outer | Patches | Tied
+
+
+class _Bins(NamedTuple):
+    """Units packed into equal bins of W slots, so that one batched product holds all their Gram matrices."""
+
+    width: int
+    rows: Tensor | None
+    """The example in each slot; None if they lie so already."""
+    owners: Tensor
+    """The unit in each slot; U in an empty one."""
+    apart: Tensor | None
+    """(bins, W, 1, W, 1): whether two slots belong to different units."""
+
+    def take(self, values: Tensor) -> Tensor:
+        """(B, T, ...) as (bins, W * T, ...)."""
+        values = values if self.rows is None else values.index_select(0, self.rows)
+        return values.reshape(-1, self.width * values.shape[1], *values.shape[2:])
+
+    def by_slot(self, terms: Tensor) -> Tensor:
+        """Terms between the tokens of a bin, as a row for each slot, without those between different units."""
+        if self.apart is not None:
+            bins, tokens, _ = terms.shape
+            # Filled, not multiplied, so that one unit's NaN cannot reach another.
+            terms.view(bins, self.width, tokens // self.width, self.width, -1).masked_fill_(self.apart, 0)
+        return terms.view(len(self.owners), -1)
+
+
+class Layout:
+    """Which examples belong to which unit. They lie unit after unit, and `sizes` ascend."""
+
+    def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+        self.starts: list[int] = [0, *np.cumsum(sizes).tolist()]
+        self.owners = self._tensor(np.arange(len(sizes)).repeat(sizes))
+        self._halves: dict[int, tuple[Layout, Layout]] = {}
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def summed(self, values: Tensor) -> Tensor:
+        """(B, ...) as (U, ...)."""
+        if self.sizes[0] == self.sizes[-1]:
+            return values.unflatten(0, (len(self), -1)).sum(1)
+        return values.new_zeros(len(self), *values.shape[1:]).index_add_(0, self.owners, values)
+
+    def divided(self, at: int) -> tuple["Layout", "Layout"]:
+        if at not in self._halves:
+            self._halves[at] = Layout(self.sizes[:at], self.device), Layout(self.sizes[at:], self.device)
+        return self._halves[at]
+
+    def select(self, units: Tensor) -> tuple[Tensor, "Layout"]:
+        """The examples of some units, which ascend, and their layout."""
+        chosen = np.zeros(len(self), bool)
+        chosen[units.cpu().numpy()] = True
+        return self._tensor(np.flatnonzero(chosen.repeat(self.sizes))), Layout(self.sizes[chosen], self.device)
+
+    @cached_property
+    def runs(self) -> list[tuple[slice, slice]]:
+        """The units, and their examples, of each size."""
+        edges = [0, *(np.flatnonzero(np.diff(self.sizes)) + 1).tolist(), len(self)]
+        return [(slice(a, b), slice(self.starts[a], self.starts[b])) for a, b in itertools.pairwise(edges)]
+
+    @cached_property
+    def bins(self) -> _Bins:
+        sizes = self.sizes.tolist()
+        width = sizes[-1]
+        if sizes[0] == width:
+            return _Bins(width, None, self.owners, None)
+        # Each bin takes the largest unit that is left, and is filled up with the smallest.
+        first_slots, small, large, end = [0] * len(sizes), 0, len(sizes) - 1, 0
+        while small <= large:
+            first_slots[large], slot, end, large = end, end + sizes[large], end + width, large - 1
+            while small <= large and slot + sizes[small] <= end:
+                first_slots[small], slot, small = slot, slot + sizes[small], small + 1
+        examples = np.arange(self.starts[-1])
+        slots = (np.array(first_slots) - self.starts[:-1]).repeat(self.sizes) + examples
+        rows, owners = np.zeros(end, np.int64), np.full(end, len(sizes))
+        rows[slots], owners[slots] = examples, np.arange(len(sizes)).repeat(self.sizes)
+        apart = owners.reshape(-1, width, 1, 1, 1) != owners.reshape(-1, 1, 1, width, 1)
+        return _Bins(width, self._tensor(rows), self._tensor(owners), self._tensor(apart))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+
+def joined(gradients: Gradients, layout: Layout) -> Gradients:
+    """Each unit's summed gradient, cross terms included, in its cheapest form."""
+    if isinstance(gradients, Kernel):
+        return Kernel(joined(gradients.matrix, layout), gradients.shape)
+    if isinstance(gradients, Rows):
+        return _Shared(_merged(gradients, layout), layout)
+    if not isinstance(gradients, Factored):
+        return Dense(layout.summed(gradients.build()))
+    tokens, height, width = (gradients.outer if isinstance(gradients, Tied) else gradients).dimensions()
+    if layout.sizes[0] < layout.sizes[-1] and height * width <= 2 * tokens * (height + width):
+        return Dense(layout.summed(gradients.build()))
+    if isinstance(gradients, Tied):
+        gradients = Tied(gradients.outer, _merged(gradients.rows, layout))
+    at = bisect.bisect(layout.sizes, False, key=lambda size: cheaper_to_build(int(size) * tokens, height, width))
+    if at == 0:
+        return Dense(_built(gradients, layout))
+    if at == len(layout):
+        return _Shared(gradients, layout)
+    (small, large), edge = layout.divided(at), layout.starts[at]
+    rest = Dense(_built(gradients.select(slice(edge, None)), large))
+    return _Chained(_Shared(gradients.select(slice(edge)), small), rest, at)
+
+
+@dataclass(slots=True)
+class _Shared:
+    """Units that are measured from Gram matrices, and added by one product over all their examples."""
+
+    examples: Factored | Rows
+    layout: Layout
+
+    def measure(self) -> Measure:
+        if isinstance(self.examples, Rows):
+            return Measure(self._squares(self.examples).sqrt_())
+        bins, outer = self.layout.bins, _outer(self.examples)
+        left, right = bins.take(outer.left), bins.take(outer.right)
+        left_gram, right_gram = gram(left), gram(right)
+        sizes = (left_gram.diagonal(0, 1, 2) + right_gram.diagonal(0, 1, 2)).view(len(bins.owners), -1)
+        terms = bins.by_slot(left_gram.mul_(right_gram))
+        if isinstance(self.examples, Tied):
+            rows = self.examples.rows
+            binned = Tied(Outer(left, right), Rows(bins.take(rows.indices), bins.take(rows.values), rows.height))
+            terms = torch.cat([terms, bins.by_slot(binned.cross_terms())], 1)
+        by_slot = torch.stack([terms.sum(1), terms.abs_().sum(1), sizes.sum(1)])
+        squares = by_slot.new_zeros(3, len(self.layout) + 1).index_add_(1, bins.owners, by_slot)[:, :-1]
+        if isinstance(self.examples, Tied):
+            squares[:2] += self._squares(self.examples.rows)
+        norms, uncancelled, size = squares.clamp_min_(0).sqrt_().unbind()
+        return Measure(norms, uncancelled, (size,))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        self.examples.add_to(total, scales.index_select(0, self.layout.owners))
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.layout.summed(self.examples.dot(direction))
+
+    def build(self) -> Tensor:
+        if not isinstance(rows := self.examples, Rows):
+            return _built(rows, self.layout)
+        return _with_rows(rows.values.new_zeros(len(self.layout), rows.height, rows.values.shape[2]), rows, self.layout)
+
+    def select(self, units: Tensor | slice) -> "_Shared":
+        assert isinstance(units, Tensor)
+        examples, layout = self.layout.select(units)
+        return _Shared(self.examples.select(examples), layout)
+
+    def _squares(self, rows: Rows) -> Tensor:
+        squares = row_norms(rows.values).square_()
+        # A unit may have any number of examples, which are added one after another.
+        return self.layout.summed(squares.double()).to(squares.dtype)
+
+
+@dataclass(slots=True)
+class _Chained:
+    """`at` units in one form, then the rest in another."""
+
+    first: Gradients
+    second: Gradients
+    at: int
+
+    def measure(self) -> Measure:
+        first, rest = self.first.measure(), self.second.measure().norms
+        assert first.uncancelled is not None
+        return Measure(*(torch.cat([part, rest]) for part in first[:2]), (torch.cat([*first.factors, rest]),))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        self.first.add_to(total, scales[: self.at])
+        self.second.add_to(total, scales[self.at :])
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return torch.cat([self.first.dot(direction), self.second.dot(direction)])
+
+    def build(self) -> Tensor:
+        return torch.cat([self.first.build(), self.second.build()])
+
+    def select(self, units: Tensor | slice) -> Gradients:
+        assert isinstance(units, Tensor)
+        early, late = units[units < self.at], units[units >= self.at] - self.at
+        if not len(early) or not len(late):
+            return self.first.select(early) if len(early) else self.second.select(late)
+        return _Chained(self.first.select(early), self.second.select(late), len(early))
+
+
+def _outer(gradients: Factored) -> Outer:
+    if isinstance(gradients, Tied):
+        return gradients.outer
+    return gradients if isinstance(gradients, Outer) else gradients.as_outer()
+
+
+def _merged(rows: Rows, layout: Layout) -> Rows:
+    """The same sum for each unit, with its repeats of a row added into one, whichever examples they are in."""
+    offsets = layout.owners[:, None] * rows.height
+    whole = Rows((rows.indices + offsets).reshape(1, -1), rows.values.flatten(0, 1)[None], 0).merged()
+    return Rows(whole.indices.view(rows.indices.shape) - offsets, whole.values.view(rows.values.shape), rows.height)
+
+
+def _built(gradients: Factored, layout: Layout) -> Tensor:
+    """(U, P, Q), by one batched product for the units of each size."""
+    outer = _outer(gradients)
+    _, height, width = outer.dimensions()
+    built = outer.left.new_empty(len(layout), height, width)
+    for units, examples in layout.runs:
+        count = units.stop - units.start
+        left, right = outer.left[examples].reshape(count, -1, height), outer.right[examples].reshape(count, -1, width)
+        torch.bmm(left.mT, right, out=built[units])
+    return _with_rows(built, gradients.rows, layout) if isinstance(gradients, Tied) else built
+
+
+def _with_rows(built: Tensor, rows: Rows, layout: Layout) -> Tensor:
+    places = (rows.indices + layout.owners[:, None] * rows.height).flatten()
+    built.view(-1, built.shape[2]).index_add_(0, places, rows.values.flatten(0, 1))
+    return built

@@ -1,0 +1,192 @@
+"""Who is protected: single examples, or users who each own several."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients.records import Group, MapStyle, Records, as_records
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly
+
+EXAMPLE, USER = "example", "user"
+_MOST_VIEWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Whose each example is, and how one unit's examples become one contribution.
+
+    Attributes:
+        ids: a whole number or a text for each example, or the name of the field that holds them.
+        combine: "mean" or "sum" of the unit's gradients, taken before clipping.
+        cap: the most examples of one unit to use in a step, drawn afresh each time. It bounds the
+            time that a step takes; the guarantee is the same without it.
+        name: what the guarantee calls a unit; by default the field's name, or "user".
+    """
+
+    ids: Any = field(repr=False)
+    _: KW_ONLY
+    combine: str = "mean"
+    cap: int | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("combine", self.combine, ("mean", "sum"))
+        if self.cap is not None:
+            checks.count("cap", self.cap)
+        if self.name is not None and (not isinstance(self.name, str) or self.name.strip() in ("", EXAMPLE)):
+            raise SettingError(f"name must be a text such as 'patient', and not {EXAMPLE!r}, but is {self.name!r}.")
+
+
+class Members(NamedTuple):
+    """The units of a batch, smallest first. The batch holds their examples in this order, unit after unit."""
+
+    sizes: np.ndarray
+    weights: np.ndarray
+    """What each unit's summed gradient is multiplied by."""
+    places: np.ndarray
+    """Where each unit stood among those that were asked for."""
+
+
+class Batch(NamedTuple):
+    groups: Iterable[Group]
+    members: Members | None = None
+    """None if each example is a unit."""
+
+
+class Population:
+    """Records, divided into the units that are sampled and protected.
+
+    Attributes:
+        units: the settings, or None if each example is a unit.
+        ids: the distinct ids in sorted order, which is the order of the units.
+        owners: each record's unit.
+    """
+
+    def __init__(self, data: Any, units: Any = None, views: int = 1) -> None:
+        self.records = as_records(data)
+        self.views = checks.count("views", views)
+        if self.views > _MOST_VIEWS:
+            raise SettingError(f"views must be at most {_MOST_VIEWS}, but is {views}.")
+        self.units: Units | None = units if units is None or isinstance(units, Units) else Units(units)
+        self.ids: np.ndarray | None = None
+        self.owners: np.ndarray | None = None
+        if self.units is not None:
+            ids = labels_of("units", self.units.ids, self.records)
+            self.ids, self.owners, self._sizes = np.unique(ids, return_inverse=True, return_counts=True)
+            self._rows = np.argsort(self.owners, kind="stable")
+            self._starts = np.cumsum(self._sizes) - self._sizes
+
+    @property
+    def unit(self) -> str:
+        if self.units is None:
+            return EXAMPLE
+        named_by_field = isinstance(self.units.ids, str) and self.units.ids.strip() not in ("", EXAMPLE)
+        return self.units.name or (self.units.ids if named_by_field else USER)
+
+    def __len__(self) -> int:
+        return len(self.records if self.ids is None else self.ids)
+
+    def batch(self, chosen: Tensor, stream: Keystream) -> Batch:
+        """The examples of the `chosen` units. `stream` picks among those of a unit that is over the cap."""
+        if self.units is None and self.views == 1:
+            return Batch(self.records.groups(chosen))
+        if self.units is None:
+            rows, sizes, places = chosen.numpy(), np.ones(len(chosen), np.int64), np.arange(len(chosen))
+        else:
+            places = np.argsort(self._sizes[chosen.numpy()], kind="stable")
+            rows, sizes = self._examples(chosen.numpy()[places], self.units.cap, stream)
+        averaged = sizes if self.units is None or self.units.combine == "mean" else np.ones_like(sizes)
+        members = Members(sizes * self.views, 1 / (averaged * self.views), places)
+        return Batch(self.records.groups(torch.from_numpy(rows.repeat(self.views))), members)
+
+    def _examples(self, units: np.ndarray, cap: int | None, stream: Keystream) -> tuple[np.ndarray, np.ndarray]:
+        sizes = self._sizes[units]
+        ranks = np.arange(sizes.sum()) - (np.cumsum(sizes) - sizes).repeat(sizes)
+        rows = self._rows[self._starts[units].repeat(sizes) + ranks]
+        if cap is None or not len(units) or sizes[-1] <= cap:
+            return rows, sizes
+        shuffled = np.lexsort((stream.read(len(rows), np.uint64), np.arange(len(units)).repeat(sizes)))
+        return rows[shuffled[ranks < cap]], np.minimum(sizes, cap)
+
+
+def labels_of(setting: str, labels: Any, data: Any) -> np.ndarray:
+    """One whole number or one text for each record of `data`. `labels` holds them, or names the field that does."""
+    records = as_records(data)
+    if isinstance(labels, str):
+        labels = _field(setting, labels, records)
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu().numpy()
+    values = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
+    if values.shape not in ((len(records),), (len(records), 1)):
+        raise DataError(
+            f"{setting} must be a field's name, or hold one value for each of the {len(records):,} examples, "
+            f"but has shape {values.shape}."
+        )
+    values = values.reshape(-1)
+    if values.dtype.kind == "O":
+        values = _plain(setting, [v.item() if isinstance(v, Tensor | np.generic) else v for v in values])
+    if values.dtype.kind in "US":
+        # A stray space would make two people of one, and halve their protection.
+        values = np.char.strip(values)
+        _refuse(setting, np.char.str_len(values) == 0, "is empty")
+    elif values.dtype.kind == "f":
+        _refuse(setting, ~(np.abs(values) < 2**63) | (values != np.floor(values)), "is missing or not a whole number")
+        values = values.astype(np.int64)
+    elif values.dtype.kind not in "biu":
+        raise DataError(f"{setting} must hold whole numbers or texts, but has type {values.dtype}.")
+    return values
+
+
+def _plain(setting: str, values: list[Any]) -> np.ndarray:
+    texts = np.array([isinstance(value, str) for value in values], dtype=bool)
+    if texts.any():
+        _refuse(setting, ~texts, "is missing, or is not a text as the others are")
+        return np.array(values)
+    _refuse(setting, np.array([not isinstance(v, Integral | float) for v in values]), "is not a number or a text")
+    numbers = np.array(values)
+    # Past 64 bits, NumPy would keep whole numbers as objects or round them to floats.
+    exact = numbers.dtype.kind in "biu" or not all(isinstance(value, Integral) for value in values)
+    return numbers if exact or not values else np.array([str(value) for value in values])
+
+
+def _refuse(setting: str, faulty: np.ndarray, fault: str) -> None:
+    # The row is named but never quoted, since messages end up in logs.
+    if faulty.any():
+        raise DataError(f"In {setting}, the value of example {faulty.argmax()} {fault}. Give every example one.")
+
+
+def _field(setting: str, name: str, records: Records) -> Any:
+    data = records.source
+    if not isinstance(records, MapStyle):
+        return _entry(setting, name, data)
+    if name in getattr(data, "column_names", ()):
+        return data.with_format(None)[name][:]  # A Hugging Face data set gives a column without decoding the rest.
+    with ExitStack() as undo:
+        seed_secretly(Keystream(), [torch.default_generator, *records.generators()], undo)
+        found = (_entry(setting, name, data[index]) for index in range(len(records)))
+        # Taken at once, as a dataset may fill the same buffer for every record.
+        return [v.item() if isinstance(v, Tensor | np.ndarray) and np.prod(v.shape) == 1 else v for v in found]
+
+
+def _entry(setting: str, name: str, record: Any) -> Any:
+    fields = record._asdict() if hasattr(record, "_asdict") else record
+    if not isinstance(fields, Mapping):
+        raise DataError(
+            f"{setting} names the field {name!r}, but the data's fields have no names. "
+            "Give the data as a dict, or give one value for each example."
+        )
+    if name not in fields:
+        names = list(map(str, fields))
+        guess = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, 1))
+        raise DataError(f"{setting} names the field {name!r}, but the data has only {names}.{guess}")
+    return fields[name]
