@@ -1,5 +1,6 @@
 """Writing results so that a failure loses nothing and leaves nothing half-written."""
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -17,7 +18,7 @@ def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
 
     `mode` is the file's exact permissions. By default they are those of any new file.
     """
-    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    partial = path.parent / f"{_partial_prefix(path)}{secrets.token_hex(8)}.partial"
     # Owner-only until a given mode is set, so that nobody else can open it in between.
     first_mode = 0o666 if mode is None else 0o600
     try:
@@ -38,6 +39,18 @@ def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
 
 def replace_text(path: Path, text: str, *, mode: int | None = None) -> None:
     replace_bytes(path, text.encode("utf-8"), mode=mode)
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what writers of `path` left when they were killed. Only for a caller that is its sole writer."""
+    for partial in path.parent.glob(f"{_partial_prefix(path)}*.partial"):
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _partial_prefix(path: Path) -> str:
+    # A digest, as the name itself may already be as long as a name can be.
+    return f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}-"
 
 
 def _sync_folder(folder: Path) -> None:

@@ -9,6 +9,7 @@ from calibration import PLAN, USUAL, random_settings
 
 from hushgrad import SettingError
 from hushgrad.accounting import calibrate, composition, epsilon
+from hushgrad.accounting.calibration import least_noise
 
 
 @pytest.mark.parametrize("method", ["pld", "rdp"])
@@ -37,8 +38,11 @@ def test_extreme_targets_take_little_time_and_memory(target):
 @pytest.mark.parametrize("target", [1, 3, 8])
 def test_a_usual_target_takes_few_evaluations(target, monkeypatch):
     calls = []
-    monkeypatch.setattr(composition, "epsilon", lambda **plan: calls.append(plan) or epsilon(**plan))
-    calibrate(epsilon=target, delta=1e-5, **PLAN)
+    account = composition.plan_epsilon
+    monkeypatch.setattr(composition, "plan_epsilon", lambda *plan: calls.append(plan) or account(*plan))
+    least_noise.cache_clear()
+    for _ in range(6):
+        calibrate(epsilon=target, delta=1e-5, **PLAN)
     assert 1 <= len(calls) <= 5
 
 

@@ -83,7 +83,7 @@ def test_a_changed_copy_never_keeps_the_old_epsilon():
 
 def test_recording_the_hash_does_not_account_again(monkeypatch):
     before = GUARANTEE.epsilon
-    monkeypatch.setattr(composition, "_plan_epsilon", None)
+    monkeypatch.setattr(composition, "plan_epsilon", None)
     assert replace(GUARANTEE, weights_sha256="cd" * 32).epsilon == before
 
 
@@ -211,7 +211,7 @@ def test_a_stated_epsilon_that_is_true_opens_and_is_recomputed(stated):
         (" " * 5_000_000, "at most 4,194,304 bytes"),
         ("[]", "not a Hushgrad guarantee"),
         (GUARANTEE.to_json().replace("{", '{"epsilon": 0.1,', 1), "'epsilon' appears twice"),
-        (altered(["format_version"], 2), "newer format"),
+        (altered(["format_version"], 3), "newer format"),
         (altered(["epsilon"], math.nan), "NaN"),
         (altered(["epsilon"], "3"), "epsilon must"),
         (altered(["delta"], 10**400), "malformed"),

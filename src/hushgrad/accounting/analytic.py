@@ -1,10 +1,11 @@
 """The exact cost of Gaussian noise without sampling (Balle and Wang, 2018, Theorem 8)."""
 
 import math
+from functools import partial
 
 from scipy.special import log_ndtr, ndtri
 
-from hushgrad.accounting.numerics import ROUND_OFF
+from hushgrad.accounting.numerics import ROUND_OFF, bisect
 from hushgrad.accounting.pairs import Composition, GaussianPair
 
 
@@ -20,18 +21,20 @@ def combined_shift(composition: Composition) -> float | None:
 
 def epsilon(shift: float, delta: float) -> float:
     """The least epsilon at which N(shift, 1) and N(0, 1) differ by `delta`, approached from above."""
-
-    def holds(candidate: float) -> bool:
-        log_p = log_ndtr(shift / 2 - candidate / shift)
-        log_q = log_ndtr(-shift / 2 - candidate / shift)
-        error = 4 * ROUND_OFF * (1 + candidate - log_p - log_q)
-        return math.exp(log_p) * (error - math.expm1(min(0.0, candidate + log_q - log_p))) <= delta
-
+    holds = partial(_holds, shift, delta=delta)
     if holds(0.0):
         return 0.0
-    # The loss exceeds `high` with probability below delta, which suffices.
-    low, high = 0.0, shift * (shift / 2 + abs(float(ndtri(delta))) + 1)
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high
+    # The loss exceeds this with probability below delta, which suffices.
+    return bisect(holds, good=shift * (shift / 2 + abs(float(ndtri(delta))) + 1), bad=0.0)
+
+
+def shift_for(target: float, delta: float) -> float:
+    """The largest shift whose epsilon is at most `target`."""
+    return math.exp(bisect(lambda log: _holds(math.exp(log), target, delta), good=-25.0, bad=10.0))
+
+
+def _holds(shift: float, candidate: float, delta: float) -> bool:
+    log_p = log_ndtr(shift / 2 - candidate / shift)
+    log_q = log_ndtr(-shift / 2 - candidate / shift)
+    error = 4 * ROUND_OFF * (1 + candidate - log_p - log_q)
+    return math.exp(log_p) * (error - math.expm1(min(0.0, candidate + log_q - log_p))) <= delta

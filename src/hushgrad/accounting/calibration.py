@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
 
 from hushgrad import checks
 from hushgrad.accounting import composition, limits
+from hushgrad.accounting.events import ADJACENCIES, FixedSize, Gaussian, Poisson, Sampler, sampler_named
 from hushgrad.errors import SettingError
 
-_SMALLEST_TARGET, _LARGEST_TARGET = 1e-6, 1e6
 _UNSPENT = 1e-3  # the share of the target that may go unused
 _MOST_PROBES = 60
+
+
+class Side(NamedTuple):
+    """Gaussian releases on all the data, made beside the sampled steps."""
+
+    releases: int
+    noise_multiplier: float
 
 
 def calibrate(
@@ -19,22 +28,37 @@ def calibrate(
     sample_rate: float,
     steps: int,
     adjacency: str = "add-remove",
+    sampling: str = "poisson",
     method: str = "pld",
 ) -> float:
     """A noise multiplier whose reported epsilon is at most `epsilon`, and within about 0.1% of it.
 
     The other arguments are those of `hushgrad.epsilon`.
     """
-    target = checks.number(
-        "epsilon",
-        epsilon,
-        f"between {_SMALLEST_TARGET:g} and {_LARGEST_TARGET:g}",
-        lambda x: _SMALLEST_TARGET <= x <= _LARGEST_TARGET,
+    return least_noise(
+        target=limits.target(epsilon),
+        delta=limits.delta(delta),
+        sampler=sampler_named(sampling, limits.rate("sample_rate", sample_rate)),
+        steps=limits.steps(steps, least=1),
+        adjacency=checks.choice("adjacency", adjacency, ADJACENCIES),
+        method=checks.choice("method", method, composition.METHODS),
     )
-    delta = limits.delta(delta)
-    sample_rate = limits.rate("sample_rate", sample_rate)
-    steps = limits.steps(steps, least=1)
 
+
+def with_side_releases(sampler: Sampler, multiplier: float, steps: int, side: Side | None) -> composition.Plan:
+    plan = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
+    if side is not None:
+        mechanism = Poisson(rate=1), Gaussian(noise_multiplier=side.noise_multiplier)
+        plan[mechanism] = plan.get(mechanism, 0) + side.releases
+    return plan
+
+
+@lru_cache(maxsize=1024)
+def least_noise(
+    *, target: float, delta: float, sampler: Sampler, steps: int, adjacency: str, method: str, side: Side | None = None
+) -> float:
+    """`calibrate` for settings that have been checked, leaving room for the `side` releases."""
+    sample_rate = sampler.rate
     if sample_rate < 1 and delta >= (ever_drawn := -math.expm1(steps * math.log1p(-sample_rate))):
         raise SettingError(
             f"delta must be below {ever_drawn:.3g}, the chance that a unit is ever sampled, "
@@ -42,16 +66,10 @@ def calibrate(
         )
 
     def cost(multiplier: float) -> float:
-        return composition.epsilon(
-            sample_rate=sample_rate,
-            noise_multiplier=multiplier,
-            steps=steps,
-            delta=delta,
-            adjacency=adjacency,
-            method=method,
-        )
+        return composition.plan_epsilon(with_side_releases(sampler, multiplier, steps, side), delta, adjacency, method)
 
-    multiplier = _search(cost, target, _first_guess(target, delta, sample_rate, steps))
+    guess = _first_guess(target, delta, sample_rate, steps) * (2 if isinstance(sampler, FixedSize) else 1)
+    multiplier = least_multiplier(cost, target, guess)
     if multiplier == math.inf:
         raise SettingError(
             f"epsilon {target!r} at delta {delta!r} is out of reach for any noise multiplier up to "
@@ -67,13 +85,15 @@ def _first_guess(target: float, delta: float, rate: float, steps: int) -> float:
     return 1 / math.sqrt(math.log1p((shift / max(rate, limits.SMALLEST_RATE)) ** 2 / steps))
 
 
-def _search(cost: Callable[[float], float], target: float, multiplier: float) -> float:
+def least_multiplier(
+    cost: Callable[[float], float], target: float, multiplier: float, *, unspent: float = _UNSPENT
+) -> float:
     """The smallest multiplier seen to cost at most `target`, or infinity.
 
     Log cost is nearly linear in log multiplier, so secant steps arrive in a few probes. Where one would leave
     the bracket, or the bracket is slow to close, it is halved instead.
     """
-    aim = target * (1 - _UNSPENT / 2)
+    aim = target * (1 - unspent / 2)
     too_small, sufficient = 0.0, math.inf
     previous: tuple[float, float] | None = None
     for probe in range(_MOST_PROBES):
@@ -81,7 +101,7 @@ def _search(cost: Callable[[float], float], target: float, multiplier: float) ->
         if not too_small < multiplier < sufficient or sufficient < too_small * (1 + 1e-6):
             break
         spent = cost(multiplier)
-        if target * (1 - _UNSPENT) <= spent <= target:
+        if target * (1 - unspent) <= spent <= target:
             return multiplier
         too_small, sufficient = (too_small, multiplier) if spent <= target else (multiplier, sufficient)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits, pld, rdp
-from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Poisson
+from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Sampler, sampler_named
 from hushgrad.accounting.pairs import Composition, NoiselessError
 
 METHODS = ("pld", "rdp")
 
 # The number of steps that each distinct mechanism runs for.
-Plan = dict[tuple[Poisson, Gaussian], int]
+Plan = dict[tuple[Sampler, Gaussian], int]
 
 
 def epsilon(
@@ -21,9 +21,10 @@ def epsilon(
     steps: int,
     delta: float,
     adjacency: str = "add-remove",
+    sampling: str = "poisson",
     method: str = "pld",
 ) -> float:
-    """An upper bound on the epsilon of `steps` Poisson-sampled Gaussian releases.
+    """An upper bound on the epsilon of `steps` sampled Gaussian releases.
 
     Args:
         sample_rate: The probability that a unit joins a step.
@@ -31,16 +32,17 @@ def epsilon(
         steps: The number of releases. 0 gives 0.
         delta: The delta at which epsilon is stated.
         adjacency: How neighbouring data sets differ: "add-remove", "zero-out" or "replace".
+        sampling: "poisson", or "fixed" for batches of one size, which cost far more.
         method: "pld", the smaller of the privacy-loss-distribution and Renyi bounds; or "rdp", the latter.
     """
-    sampling = Poisson(rate=limits.rate("sample_rate", sample_rate))
-    plan = {(sampling, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
-    return _plan_epsilon(plan, delta, adjacency, method)
+    sampler = sampler_named(sampling, limits.rate("sample_rate", sample_rate))
+    plan = {(sampler, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
+    return plan_epsilon(plan, delta, adjacency, method)
 
 
 def composed_epsilon(events: Sequence[Event], *, delta: float, adjacency: str, method: str = "pld") -> float:
     """An upper bound on the epsilon of all `events` together, whose settings were fixed in advance."""
-    return _plan_epsilon(plan_of(events), delta, adjacency, method)
+    return plan_epsilon(plan_of(events), delta, adjacency, method)
 
 
 def plan_of(events: Sequence[Event]) -> Plan:
@@ -56,7 +58,7 @@ def plan_of(events: Sequence[Event]) -> Plan:
     return plan
 
 
-def _plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float:
+def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float:
     delta = limits.delta(delta)
     checks.choice("adjacency", adjacency, ADJACENCIES)
     checks.choice("method", method, METHODS)
@@ -71,6 +73,14 @@ def _plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> floa
         return renyi
     shift = analytic.combined_shift(directions[0])
     return min(renyi, pld.epsilon(directions, delta) if shift is None else analytic.epsilon(shift, delta))
+
+
+def log_moment(plan: Plan, adjacency: str, tilt: float) -> float:
+    """`tilt` times the Renyi divergence of order `tilt` + 1, in the worse direction."""
+    try:
+        return max((rdp.log_moment(composition, tilt) for composition in _directions(plan, adjacency)), default=0.0)
+    except NoiselessError:
+        return math.inf
 
 
 def _directions(plan: Plan, adjacency: str) -> list[Composition]:

@@ -11,17 +11,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.events import NOISES, SAMPLINGS, ClippedSum, Event
+from hushgrad.accounting.search import Search
 from hushgrad.errors import DataError
 
 if TYPE_CHECKING:
     from hushgrad.accounting.guarantee import Guarantee
 
 FORMAT = "hushgrad-guarantee"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "guarantee.json"
 LARGEST_FILE = 4 * 2**20
 
 _DERIVED = ("format", "format_version", "epsilon", "accountant")
+# What version 1 lacks, and the values that say so.
+_NEW_AT_TOP: dict[str, Any] = {"run_id": None, "search": None, "inherited": []}
+_NEW_IN_QUERY: dict[str, Any] = {"details": []}
 
 
 def encode(guarantee: "Guarantee") -> dict[str, Any]:
@@ -35,18 +39,27 @@ def encode(guarantee: "Guarantee") -> dict[str, Any]:
         "adjacency": guarantee.adjacency,
         "dataset_size": guarantee.dataset_size,
         "accountant": guarantee.accountant,
-        "events": [_encode_event(event) for event in guarantee.events],
+        "events": [encode_event(event) for event in guarantee.events],
+        "search": None if guarantee.search is None else encode_search(guarantee.search),
+        "inherited": [encode(earlier) for earlier in guarantee.inherited],
         "trust": guarantee.trust,
         "initial_weights": guarantee.initial_weights,
         "public": list(guarantee.public),
         "not_covered": list(guarantee.not_covered),
         "weights_sha256": guarantee.weights_sha256,
+        "run_id": guarantee.run_id,
         "version": guarantee.version,
     }
 
 
-def _encode_event(event: Event) -> dict[str, Any]:
+def encode_search(search: Search) -> dict[str, Any]:
+    candidates = [[encode_event(event) for event in events] for events in search.candidates]
+    return {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates}
+
+
+def encode_event(event: Event) -> dict[str, Any]:
     data = asdict(event)
+    data["query"]["details"] = list(event.query.details)
     data["sampling"] = {"kind": event.sampling.kind, **data["sampling"]}
     data["noise"] = {"kind": event.noise.kind, **data["noise"]}
     return data
@@ -62,19 +75,31 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], float]:
             f"The guarantee has the newer format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Hushgrad to open it."
         )
-    settings = _fields("the top level", data, shape, also=_DERIVED)
+    settings = _fields("the top level", _NEW_AT_TOP | data if version == 1 else data, shape, also=_DERIVED)
     limits.text("accountant", data["accountant"])
-    limits.instance("events", settings["events"], list)
-    settings["events"] = [_decode_event(event) for event in settings["events"]]
+    limits.instance("inherited", settings["inherited"], list)
+    settings["events"] = _decode_events(settings["events"], version)
+    if settings["search"] is not None:
+        search = _fields("search", settings["search"], Search)
+        limits.instance("candidates", search["candidates"], list)
+        search["candidates"] = [_decode_events(events, version) for events in search["candidates"]]
+        settings["search"] = Search(**search)
     if data["epsilon"] is None:
         return settings, math.inf
     constraint = "null or a finite number of at least 0"
     return settings, checks.number("epsilon", data["epsilon"], constraint, lambda x: 0 <= x < math.inf)
 
 
-def _decode_event(data: object) -> Event:
+def _decode_events(data: Any, version: int) -> list[Event]:
+    limits.instance("events", data, list)
+    return [_decode_event(event, version) for event in data]
+
+
+def _decode_event(data: object, version: int) -> Event:
     settings = _fields("an event", data, Event)
-    settings["query"] = ClippedSum(**_fields("query", settings["query"], ClippedSum))
+    limits.instance("query", settings["query"], dict)
+    query = _NEW_IN_QUERY | settings["query"] if version == 1 else settings["query"]
+    settings["query"] = ClippedSum(**_fields("query", query, ClippedSum))
     settings["sampling"] = _tagged("sampling", settings["sampling"], SAMPLINGS)
     settings["noise"] = _tagged("noise", settings["noise"], NOISES)
     return Event(**settings)
@@ -102,9 +127,13 @@ def parse(text: str) -> object:
     limits.instance("text", text, str)
     _check_size(len(text))
     try:
-        return json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse, object_pairs_hook=_unique)
+        return strict_json(text)
     except (ValueError, RecursionError) as error:
         raise DataError(f"The guarantee is truncated or is not valid JSON: {error}.") from error
+
+
+def strict_json(text: str) -> Any:
+    return json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse, object_pairs_hook=_unique)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -10,6 +10,8 @@ from typing import ClassVar
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair
+from hushgrad.accounting.symmetric import SymmetricPair
+from hushgrad.errors import SettingError
 
 ADJACENCIES = ("add-remove", "zero-out", "replace")
 
@@ -30,7 +32,7 @@ class Gaussian:
         )
         limits.settle(self, noise_multiplier=multiplier)
 
-    def pair(self, up: float, down: float) -> Pair:
+    def pair(self, up: float, down: float) -> GaussianPair:
         """Noise moved up by the bound with probability `up`, against noise moved down with `down`."""
         if self.noise_multiplier < limits.SMALLEST_MULTIPLIER:
             raise NoiselessError
@@ -65,8 +67,47 @@ class Poisson:
         return f"Poisson: each unit joins each step independently with probability {self.rate!r}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class FixedSize:
+    """Each step takes a uniform subset of a fixed size, afresh, which holds a given unit with probability `rate`."""
+
+    kind: ClassVar[str] = "fixed-size"
+    rate: float
+
+    def __post_init__(self) -> None:
+        limits.settle(self, rate=limits.rate("rate", self.rate))
+
+    def pairs(self, noise: Gaussian, adjacency: str) -> tuple[Pair, Pair]:
+        """One pair for every adjacency.
+
+        A unit that joins the batch pushes another out, which moves the sum by twice the bound. The other
+        units' contributions then decide which neighbour sees the mixture, and can decide anew at every step.
+        """
+        one_sided = Gaussian(noise_multiplier=noise.noise_multiplier / 2).pair(max(self.rate, limits.SMALLEST_RATE), 0)
+        pair = one_sided if self.rate == 1 else SymmetricPair(one_sided)
+        return pair, pair
+
+    def describe(self) -> str:
+        return (
+            f"fixed size: each step draws a fresh uniform subset, which holds a unit with probability {self.rate!r}; "
+            "accounted at twice the clipping threshold, as a unit that joins pushes another out"
+        )
+
+
+Sampler = Poisson | FixedSize
+
 NOISES = {Gaussian.kind: Gaussian}
-SAMPLINGS = {Poisson.kind: Poisson}
+SAMPLINGS = {Poisson.kind: Poisson, FixedSize.kind: FixedSize}
+
+
+def sampler_named(sampling: object, rate: float) -> Sampler:
+    """The sampler that a user's `sampling=` asks for."""
+    if not isinstance(sampling, str) or sampling not in ("poisson", "fixed"):
+        raise SettingError(
+            f"sampling must be 'poisson' or 'fixed', but is {sampling!r:.80}. The guarantee holds only for batches "
+            "that Hushgrad draws itself. In place of a weighted sampler, put class weights inside the loss."
+        )
+    return Poisson(rate=rate) if sampling == "poisson" else FixedSize(rate=rate)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,18 +115,19 @@ class ClippedSum:
     """A sum of contributions, each clipped to L2 norm `bound`. It describes; epsilon does not depend on it.
 
     `contribution` says what is clipped, `bound_choice` how the bound was chosen, and `normalisation` how the
-    loss and the sum are scaled.
+    loss and the sum are scaled. `details` says the rest, such as per-layer bounds or what is noised jointly.
     """
 
     contribution: str
     bound: float
     bound_choice: str
     normalisation: str
+    details: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("contribution", "bound_choice", "normalisation"):
             limits.text(name, getattr(self, name))
-        limits.settle(self, bound=checks.positive("bound", self.bound))
+        limits.settle(self, bound=checks.positive("bound", self.bound), details=limits.texts("details", self.details))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +136,7 @@ class Event:
 
     purpose: str
     query: ClippedSum
-    sampling: Poisson
+    sampling: Sampler
     noise: Gaussian
     steps: int
 

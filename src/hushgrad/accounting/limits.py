@@ -1,10 +1,14 @@
 """The range of settings that the accountant takes, and the checks that its public names share."""
 
+import re
+
 from hushgrad import checks
 from hushgrad.errors import SettingError
 
 MOST_STEPS = 10**9
 MOST_MECHANISMS = 256
+MOST_CANDIDATES = 1000
+MOST_INHERITED = 256
 SMALLEST_DELTA = 1e-30
 LONGEST_TEXT = 10_000
 
@@ -12,6 +16,11 @@ LONGEST_TEXT = 10_000
 SMALLEST_MULTIPLIER = 1e-4
 LARGEST_MULTIPLIER = 1e9
 SMALLEST_RATE = 1e-12
+
+
+def target(value: object) -> float:
+    """An epsilon to stay within."""
+    return checks.number("epsilon", value, "between 1e-06 and 1e+06", lambda x: 1e-6 <= x <= 1e6)
 
 
 def delta(value: object) -> float:
@@ -36,6 +45,16 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip() or len(value) > LONGEST_TEXT:
         raise SettingError(f"{name} must be text of 1 to {LONGEST_TEXT:,} characters, but is {value!r:.80}.")
     return value
+
+
+def texts(name: str, values: tuple[str, ...]) -> tuple[str, ...]:
+    instance(name, values, tuple, list)
+    return tuple(text(f"each of {name}", value) for value in values)
+
+
+def hex_digits(name: str, value: object, length: int) -> None:
+    if not re.fullmatch(f"[0-9a-f]{{{length}}}", text(name, value)):
+        raise SettingError(f"{name} must be {length} lower-case hex digits, but is {value!r:.80}.")
 
 
 def instance(name: str, value: object, *types: type) -> None:

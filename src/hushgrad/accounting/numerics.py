@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,28 @@ def log_sum_exp(terms: Floats) -> float:
     largest = float(terms.max())
     # Raising negligible terms errs upwards, and keeps `exp` off its slow subnormal path.
     return largest + math.log(np.exp(np.maximum(terms - largest, -700.0)).sum())
+
+
+def decimal_sum(values: Iterable[float]) -> Fraction:
+    """The exact sum of finite `values` as they are written, so that ten of 1e-6 make 1e-5."""
+    return sum((Fraction(repr(value)) for value in values), Fraction())
+
+
+def rounded_up(exact: Fraction) -> float:
+    nearest = float(exact)
+    return nearest if Fraction(repr(nearest)) >= exact else math.nextafter(nearest, math.inf)
+
+
+def rounded_down(exact: Fraction) -> float:
+    return 0.0 - rounded_up(-exact)
+
+
+def bisect(holds: Callable[[float], bool], *, good: float, bad: float) -> float:
+    """The value nearest to `bad` at which `holds` was seen to be true, or else `good`."""
+    for _ in range(60):
+        middle = (good + bad) / 2
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    return good
 
 
 def minimise(function: Callable[[float], float], low: float, high: float, *, precision: float) -> tuple[float, float]:

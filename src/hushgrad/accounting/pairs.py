@@ -13,8 +13,8 @@ from scipy.special import log_ndtr, ndtri
 
 from hushgrad.accounting.numerics import ROUND_OFF, Floats, log_sum_exp
 
-_MOST_NODES = 50_000
-_NEGLIGIBLE_DEVIATIONS = 13.0
+MOST_NODES = 50_000
+NEGLIGIBLE_DEVIATIONS = 13.0
 
 
 class Masses(NamedTuple):
@@ -61,7 +61,7 @@ class GaussianPair:
         if self.up > tail:
             highest = max(highest, self.shift - ndtri(tail / self.up))
         outcomes = np.array([lowest, highest])
-        low, high = self._log_ratio(self.up, outcomes) - self._log_ratio(self.down, -outcomes)
+        low, high = self.log_ratio(self.up, outcomes) - self.log_ratio(self.down, -outcomes)
         return float(low), float(high)
 
     def masses(self, losses: Floats) -> tuple[Masses, Masses]:
@@ -87,21 +87,18 @@ class GaussianPair:
         spacing = 0.4 / math.sqrt(1 + self.shift**2 * (1 + (tilt / 4 if self.down else 0)))
         separation = self.shift * ((self.up > 0) + (self.down > 0))
         last_peak = self.shift + tilt * separation
-        nodes = math.ceil((last_peak + 2 * _NEGLIGIBLE_DEVIATIONS) / spacing)
+        nodes = math.ceil((last_peak + 2 * NEGLIGIBLE_DEVIATIONS) / spacing)
         weight = max(self.up, self.down)
-        if nodes > _MOST_NODES or weight == 1:
-            # The moment is jointly convex in (P, Q), so it is at most the mixture of the parts' moments.
-            unsampled = tilt * (tilt + 1) * separation**2 / 2
-            bound = float(np.logaddexp(_log_complement(weight), math.log(weight) + unsampled))
-            return bound + ROUND_OFF * (1 + unsampled)
-        outcomes = np.arange(nodes + 1) * spacing - _NEGLIGIBLE_DEVIATIONS
-        log_p, log_q = self._log_ratio(self.up, outcomes), self._log_ratio(self.down, -outcomes)
+        if nodes > MOST_NODES or weight == 1:
+            return mixed_log_moment(weight, separation, tilt)
+        outcomes = np.arange(nodes + 1) * spacing - NEGLIGIBLE_DEVIATIONS
+        log_p, log_q = self.log_ratio(self.up, outcomes), self.log_ratio(self.down, -outcomes)
         exponent = outcomes**2 / 2
         error = ROUND_OFF * (16 + exponent + (tilt + 1) * (1 + np.abs(log_p) + np.abs(log_q)))
         terms = log_p + tilt * (log_p - log_q) - exponent + error
         return log_sum_exp(terms) + math.log(spacing / math.sqrt(2 * math.pi))
 
-    def _log_ratio(self, weight: float, outcomes: Floats) -> Floats:
+    def log_ratio(self, weight: float, outcomes: Floats) -> Floats:
         """The log density of (1 - weight) N(0, 1) + weight N(shift, 1), relative to N(0, 1)."""
         if weight == 0:
             return np.zeros_like(outcomes)
@@ -123,6 +120,12 @@ class GaussianPair:
             log_y = np.where(plus > minus, log_sum - log_a, log_c - log_sum)
         # 0/0 arises only exactly at the end of a one-sided range of losses.
         return np.where(np.isnan(log_y), -np.inf if self.up else np.inf, log_y / self.shift)
+
+
+def mixed_log_moment(weight: float, separation: float, tilt: float) -> float:
+    """A moment is jointly convex in (P, Q), so it is at most the mixture of the parts' moments."""
+    unsampled = tilt * (tilt + 1) * separation**2 / 2
+    return float(np.logaddexp(_log_complement(weight), math.log(weight) + unsampled)) + ROUND_OFF * (1 + unsampled)
 
 
 def _log_complement(weight: float) -> float:

@@ -11,7 +11,7 @@ from hushgrad.accounting.numerics import minimise
 from hushgrad.accounting.pairs import Composition
 
 SMALLEST_TILT = 1e-8
-_LARGEST_TILT = 1e10
+LARGEST_TILT = 1e10
 
 
 def log_peak_weight(tilt: float) -> float:
@@ -30,10 +30,14 @@ def epsilon(directions: Sequence[Composition], delta: float) -> float:
         bound = partial(_bound, composition, delta)
         # The order that suited one direction usually shows at once that the next costs no more.
         if bound(tilt) > worst:
-            tilt, least = minimise(bound, SMALLEST_TILT, _LARGEST_TILT, precision=1e-3)
+            tilt, least = minimise(bound, SMALLEST_TILT, LARGEST_TILT, precision=1e-3)
             worst = max(worst, least)
     return worst
 
 
+def log_moment(composition: Composition, tilt: float) -> float:
+    return sum(steps * pair.log_moment(tilt) for pair, steps in composition)
+
+
 def _bound(composition: Composition, delta: float, tilt: float) -> float:
-    return convert(sum(steps * pair.log_moment(tilt) for pair, steps in composition), tilt, delta)
+    return convert(log_moment(composition, tilt), tilt, delta)

@@ -2,11 +2,13 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING
 
 from hushgrad import checks
 from hushgrad.accounting.events import Event
+from hushgrad.accounting.search import Search
 
 if TYPE_CHECKING:
     from hushgrad.accounting.guarantee import Guarantee
@@ -16,15 +18,15 @@ _LABEL_WIDTH = 20
 _BULLET = "- "
 _WEAK_EPSILON = 10
 
-_CHANGES = {
+CHANGES = {
     "add-remove": "added to the data or removed from it",
     "zero-out": "left in place but made to contribute nothing",
     "replace": "replaced by any other",
 }
 _NEVER_COVERED = (
     "pretraining: any data that the initial weights were trained on",
-    "tuning or other choices made by looking at the same data, unless charged as an event above",
-    "other runs and releases on the same data, whose costs add to this one",
+    "tuning or other choices made by looking at the same data, unless charged above",
+    "other runs and releases on the same data that are not listed above, whose costs add to this one",
 )
 
 
@@ -37,11 +39,33 @@ def format_epsilon(value: float) -> str:
     return f"{float(rounded):.10g}"
 
 
+def format_spend(epsilon: float, delta: float) -> str:
+    return f"epsilon {format_epsilon(epsilon)} and delta {format_epsilon(delta)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def statement(guarantee: "Guarantee") -> str:
-    blocks = [_wrap(_opening(guarantee)), _rows(_terms(guarantee))]
-    blocks += [_rows(_event_rows(number, event)) for number, event in enumerate(guarantee.events, 1)]
-    blocks.append(_rows(_scope(guarantee)))
+    blocks = [wrap(_opening(guarantee)), rows(_terms(guarantee))]
+    if guarantee.search is not None:
+        blocks.append(rows(_search_rows(guarantee.search)))
+    blocks += [rows(_event_rows(number, event)) for number, event in enumerate(guarantee.events, 1)]
+    blocks += [rows(_inherited_rows(number, earlier)) for number, earlier in enumerate(guarantee.inherited, 1)]
+    blocks.append(rows(_scope(guarantee)))
     return "\n\n".join(blocks)
+
+
+def breakdown(guarantee: "Guarantee") -> list[str]:
+    """A line for each part of a guarantee that is more than one run's events."""
+
+    def line(name: str, part: "Guarantee") -> str:
+        search = "" if part.search is None else f", for a search of {part.search.mean_trials:g} trials on average"
+        return f"  {name}: {format_spend(part.epsilon, part.delta)}{search}"
+
+    lines = [line(f"Inherited {number}", earlier) for number, earlier in enumerate(guarantee.inherited, 1)]
+    return [*lines, line("This release", guarantee.own)] if lines or guarantee.search else []
 
 
 def _opening(guarantee: "Guarantee") -> str:
@@ -56,11 +80,17 @@ def _opening(guarantee: "Guarantee") -> str:
     claim = (
         f"This result is differentially private, with epsilon {format_epsilon(epsilon)} and delta "
         f"{format_epsilon(guarantee.delta)}. It protects each single unit of the data, where the unit is: "
-        f"{guarantee.unit}. Had any one unit been {_CHANGES[guarantee.adjacency]}, the chance of any "
+        f"{guarantee.unit}. Had any one unit been {CHANGES[guarantee.adjacency]}, the chance of any "
         "conclusion that someone draws from the result would have changed by at most "
     )
     factor = format_epsilon(math.exp(epsilon)) if epsilon <= _WEAK_EPSILON else f"e^{format_epsilon(epsilon)}"
     claim += f"a factor of {factor}, plus {format_epsilon(guarantee.delta)}, whatever else they know. "
+    covered = [] if guarantee.search is None else ["the search that chose its settings"]
+    covered += (
+        [f"{counted(len(guarantee.inherited), 'earlier release')} that it builds on"] if guarantee.inherited else []
+    )
+    if covered:
+        claim += f"The figures also cover {', and '.join(covered)}. "
     if epsilon > _WEAK_EPSILON:
         claim += "An epsilon this large gives little formal protection. "
     return claim + (
@@ -75,8 +105,13 @@ def _terms(guarantee: "Guarantee") -> list[tuple[str, str]]:
     return [
         ("Epsilon", format_epsilon(guarantee.epsilon) + void),
         ("Delta", format_epsilon(guarantee.delta)),
+        *(
+            [("This run's part", format_spend(guarantee.own.epsilon, guarantee.own.delta))]
+            if guarantee.inherited
+            else []
+        ),
         ("Unit", guarantee.unit),
-        ("Adjacency", f"{guarantee.adjacency}: one unit is {_CHANGES[guarantee.adjacency]}"),
+        ("Adjacency", f"{guarantee.adjacency}: one unit is {CHANGES[guarantee.adjacency]}"),
         ("Data set size", f"{guarantee.dataset_size:,} units; the size is {size_status}"),
         ("Accountant", guarantee.accountant),
     ]
@@ -89,31 +124,68 @@ def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
         ("  Threshold", f"L2 norm {event.query.bound!r}"),
         ("  Threshold choice", event.query.bound_choice),
         ("  Normalisation", event.query.normalisation),
+        *listed("  Details", event.query.details),
         ("  Sampling", event.sampling.describe()),
         ("  Noise", event.noise.describe()),
         ("  Steps", f"{event.steps:,}"),
     ]
 
 
-def _scope(guarantee: "Guarantee") -> list[tuple[str, str]]:
-    def listed(label: str, items: tuple[str, ...]) -> list[tuple[str, str]]:
-        return [("" if index else label, _BULLET + item) for index, item in enumerate(dict.fromkeys(items))]
+def _search_rows(search: Search) -> list[tuple[str, str]]:
+    return [
+        ("Search", "the events below are those of the best of several trials; the whole search is charged"),
+        ("  Trials", f"a random, secret number: {search.distribution}, with mean {search.mean_trials:g}"),
+        ("  Settings", "drawn at random for each trial, which is charged as the costliest candidate"),
+        ("  Kept secret", "the number of trials, and the settings, scores and weights of all but the best"),
+        *listed("  Candidates", ["; ".join(map(_in_brief, events)) for events in search.candidates]),
+    ]
 
+
+def _inherited_rows(number: int, earlier: "Guarantee") -> list[tuple[str, str]]:
+    search = [] if earlier.search is None else [f"a search of {earlier.search.mean_trials:g} trials on average"]
+    return [
+        (f"Inherited {number}", f"{format_spend(earlier.epsilon, earlier.delta)}, added in full"),
+        *listed("  Spent on", [*search, *map(_in_brief, earlier.events)], repeats=True),
+        ("  Data set size", f"{earlier.dataset_size:,} units"),
+        ("  Trust", earlier.trust),
+        ("  Initial weights", earlier.initial_weights),
+        *_identity(earlier, "  "),
+    ]
+
+
+def _in_brief(event: Event) -> str:
+    return (
+        f"{event.purpose}: {counted(event.steps, 'step')}, {event.sampling.kind} rate {event.sampling.rate:.4g}, "
+        f"noise multiplier {event.noise.noise_multiplier:.4g}"
+    )
+
+
+def _identity(guarantee: "Guarantee", indent: str = "") -> list[tuple[str, str]]:
+    run = [] if guarantee.run_id is None else [(f"{indent}Run", guarantee.run_id)]
+    return [(f"{indent}Weights SHA-256", guarantee.weights_sha256 or "none recorded"), *run]
+
+
+def _scope(guarantee: "Guarantee") -> list[tuple[str, str]]:
     return [
         ("Trust", guarantee.trust),
         ("Initial weights", guarantee.initial_weights),
         *listed("Taken as public", guarantee.public),
         *listed("Not covered", _NEVER_COVERED + guarantee.not_covered),
-        ("Weights SHA-256", guarantee.weights_sha256 or "none recorded"),
+        *_identity(guarantee),
         ("Hushgrad version", guarantee.version),
     ]
 
 
-def _rows(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(_wrap(value, label.ljust(_LABEL_WIDTH)) for label, value in rows)
+def listed(label: str, items: Iterable[str], *, repeats: bool = False) -> list[tuple[str, str]]:
+    shown = items if repeats else dict.fromkeys(items)
+    return [("" if index else label, _BULLET + item) for index, item in enumerate(shown)]
 
 
-def _wrap(text: str, lead: str = "") -> str:
+def rows(pairs: list[tuple[str, str]]) -> str:
+    return "\n".join(wrap(value, label.ljust(_LABEL_WIDTH)) for label, value in pairs)
+
+
+def wrap(text: str, lead: str = "") -> str:
     # All text passes here. Escaping keeps a caller's words from steering a terminal or forging a row.
     shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
     indent = " " * (len(lead) + (len(_BULLET) if shown.startswith(_BULLET) else 0))

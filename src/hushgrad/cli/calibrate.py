@@ -4,6 +4,7 @@ import typer
 
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
+from hushgrad.cli.question import Sampling, accounting_settings
 from hushgrad.errors import SettingError
 
 
@@ -17,6 +18,7 @@ def calibrate(
     epochs: options.Epochs = None,
     delta: options.Delta = None,
     adjacency: options.Adjacency = None,
+    sampling: Sampling = None,
     method: options.Method = None,
     as_json: options.Json = False,
 ) -> None:
@@ -28,9 +30,8 @@ def calibrate(
         raise SettingError(choose_epsilon(context.obj))
 
     from hushgrad import accounting
-    from hushgrad.cli.question import accounting_settings
     from hushgrad.cli.summaries import calibration_summary
 
-    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, method)
+    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, sampling, method)
     settings = {"epsilon": epsilon, **accounting_settings(*given)}
     output.result(*calibration_summary(accounting.calibrate(**settings), settings), as_json=as_json)

@@ -1,6 +1,7 @@
 """`hushgrad epsilon`."""
 
 from hushgrad.cli import options, output
+from hushgrad.cli.question import Sampling, accounting_settings
 from hushgrad.errors import SettingError
 
 
@@ -14,6 +15,7 @@ def epsilon(
     epochs: options.Epochs = None,
     delta: options.Delta = None,
     adjacency: options.Adjacency = None,
+    sampling: Sampling = None,
     method: options.Method = None,
     as_json: options.Json = False,
 ) -> None:
@@ -22,14 +24,16 @@ def epsilon(
     Give FILE alone, or --noise-multiplier with a rate and a length.
     """
     from hushgrad import accounting
-    from hushgrad.cli.question import accounting_settings
+    from hushgrad.accounting.statement import breakdown
     from hushgrad.cli.summaries import epsilon_summary, guarantee_summary
 
-    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, method)
+    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, sampling, method)
     if file is not None:
         if any(value is not None for value in (noise_multiplier, *given)):
             raise SettingError("A guarantee is recomputed from its file alone. Give FILE or settings, not both.")
-        output.result(*guarantee_summary(accounting.Guarantee.read(file)), as_json=as_json)
+        guarantee = accounting.Guarantee.read(file)
+        data, text = guarantee_summary(guarantee)
+        output.result(data, "\n".join([text, *breakdown(guarantee)]), as_json=as_json)
         return
     if noise_multiplier is None:
         raise SettingError(

@@ -1,9 +1,22 @@
 """From the ways that a plan can be spelt on the command line to the accountant's arguments."""
 
 from fractions import Fraction
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
+from hushgrad import checks
+from hushgrad.cli import options
 from hushgrad.errors import SettingError
+
+Sampling = Annotated[
+    str | None,
+    options._option(
+        "--sampling",
+        "NAME",
+        "How batches are drawn: poisson (the default), or fixed, which needs about twice the noise.",
+        partial(checks.choice, choices=("poisson", "fixed")),
+    ),
+]
 
 
 def accounting_settings(
@@ -14,6 +27,7 @@ def accounting_settings(
     epochs: float | None,
     delta: float | None,
     adjacency: str | None,
+    sampling: str | None,
     method: str | None,
 ) -> dict[str, Any]:
     from hushgrad.accounting.plan import delta_for, steps_for  # Kept out of `--help`, as it loads SciPy.
@@ -28,6 +42,7 @@ def accounting_settings(
         "sample_rate": float(rate),
         "steps": steps,
         "adjacency": "add-remove" if adjacency is None else adjacency,
+        "sampling": "poisson" if sampling is None else sampling,
         "method": "pld" if method is None else method,
     }
 

@@ -1,0 +1,186 @@
+"""Rules for when to stop, which hold even if each run's settings are chosen after seeing earlier results.
+
+"renyi" is the filter of Feldman and Zrnic (2021): divergences of one order, fixed beforehand, may add up to a
+fixed capacity. "sum" is that of Rogers, Roth, Ullman and Vadhan (2016): epsilons add, and so do deltas.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import ROUND_FLOOR, Context
+from typing import NamedTuple, Protocol, Self
+
+from hushgrad import checks
+from hushgrad.accounting import composition, rdp
+from hushgrad.accounting.calibration import least_multiplier
+from hushgrad.accounting.events import Event, Gaussian, Poisson
+from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.numerics import decimal_sum, minimise, rounded_down, rounded_up
+
+COMPOSITIONS = ("renyi", "sum")
+
+# The filter uses only the first order. The others make the progress figure meaningful early on.
+_ORDERS_KEPT = 16
+# The corners of what counts as an ordinary run, as (sample rate, steps). At a given epsilon, the filter charges
+# most for rare sampling and few steps.
+_ORDINARY_RUNS = ((1.0, 1), (0.2, 25), (0.03, 167), (0.004, 1250))
+_MARGIN = 0.98
+
+
+class Allowance(NamedTuple):
+    epsilon: float
+    delta: float
+
+
+class Cost(Protocol):
+    @property
+    def epsilon(self) -> float: ...
+
+    @property
+    def delta(self) -> float: ...
+
+    @property
+    def divergences(self) -> Sequence[float]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumBudget:
+    epsilon: float
+    delta: float
+
+    def divergences(self, guarantee: Guarantee) -> list[float]:
+        return []
+
+    def admits(self, costs: Sequence[Cost]) -> bool:
+        return min(self._left(costs)) >= 0
+
+    def used(self, costs: Sequence[Cost]) -> float:
+        epsilon, delta = self.spent(costs)
+        return max(epsilon / self.epsilon, delta / self.delta)
+
+    def spent(self, costs: Sequence[Cost]) -> Allowance:
+        return _summed(costs)
+
+    def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
+        epsilon, delta = (_floored(rounded_down(decimal_sum([left]) / releases)) for left in self._left(costs))
+        return Allowance(epsilon, delta) if epsilon and delta else Allowance(0.0, 0.0)
+
+    def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
+        return self.divide(costs, 1, guarantee.adjacency)
+
+    def _left(self, costs: Sequence[Cost]) -> Allowance:
+        return Allowance(
+            rounded_down(decimal_sum([self.epsilon, *(-cost.epsilon for cost in costs)])),
+            rounded_down(decimal_sum([self.delta, *(-cost.delta for cost in costs)])),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenyiBudget:
+    epsilon: float
+    delta: float
+    order: float
+
+    def __post_init__(self) -> None:
+        checks.number("order", self.order, "a finite number above 1", lambda x: 1 < x < math.inf)
+
+    @classmethod
+    def best_for(cls, epsilon: float, delta: float) -> Self:
+        """With the order that admits the most Gaussian noise releases, whose divergence grows as the order."""
+        tilt, _ = minimise(
+            lambda tilt: (rdp.convert(0.0, tilt, delta) - epsilon) / (tilt + 1),
+            rdp.SMALLEST_TILT,
+            rdp.LARGEST_TILT,
+            precision=1e-3,
+        )
+        return cls(epsilon=epsilon, delta=delta, order=1 + float(f"{tilt:.3g}"))
+
+    @property
+    def capacity(self) -> float:
+        """The total divergence that converts to the budget, less a margin for round-off."""
+        return (self.epsilon - rdp.convert(0.0, self.order - 1, self.delta)) * (1 - 1e-9)
+
+    @property
+    def _tilts(self) -> list[float]:
+        return [(self.order - 1) * 2 ** (index / 2) for index in range(_ORDERS_KEPT)]
+
+    def divergences(self, guarantee: Guarantee) -> list[float]:
+        return [_divergence(guarantee, tilt) for tilt in self._tilts]
+
+    def admits(self, costs: Sequence[Cost]) -> bool:
+        # The first release is chosen before any result is seen. If it is also the last, it needs no filter.
+        alone = len(costs) == 1 and costs[0].epsilon <= self.epsilon and costs[0].delta <= self.delta
+        return alone or self._left(costs) >= 0
+
+    def used(self, costs: Sequence[Cost]) -> float:
+        return min(1.0, 1 - self._left(costs) / self.capacity)
+
+    def spent(self, costs: Sequence[Cost]) -> Allowance:
+        """What `costs` would come to at the budget's delta, had they been planned together."""
+        if not costs:
+            return Allowance(0.0, 0.0)
+        totals = map(math.fsum, zip(*(cost.divergences for cost in costs), strict=True))
+        bounds = [rdp.convert(tilt * total, tilt, self.delta) for tilt, total in zip(self._tilts, totals, strict=True)]
+        summed = _summed(costs)
+        return Allowance(max(0.0, min(*bounds, summed.epsilon if summed.delta <= self.delta else math.inf)), self.delta)
+
+    def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
+        if not costs and releases == 1:
+            return Allowance(self.epsilon, self.delta)
+        share, tilt = self._left(costs) / releases, self.order - 1
+
+        def epsilon_within(rate: float, steps: int) -> float:
+            def plan(multiplier: float) -> composition.Plan:
+                return {(Poisson(rate=rate), Gaussian(noise_multiplier=multiplier)): steps}
+
+            multiplier = least_multiplier(lambda z: composition.log_moment(plan(z), adjacency, tilt) / tilt, share, 2.0)
+            return (
+                0.0
+                if multiplier == math.inf
+                else composition.plan_epsilon(plan(multiplier), self.delta, adjacency, "pld")
+            )
+
+        return self._allowance(min(epsilon_within(*run) for run in _ORDINARY_RUNS) if share > 0 else 0.0)
+
+    def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
+        """About the largest spend of a run that differs from `guarantee` only in its noise."""
+        left = self._left(costs)
+        if not costs or left <= 0:
+            return self.divide(costs, 1, guarantee.adjacency)
+        factor = least_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
+        epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon
+        return self._allowance(epsilon, guarantee.delta)
+
+    def _allowance(self, epsilon: float, delta: float | None = None) -> Allowance:
+        return Allowance(_floored(_MARGIN * epsilon), delta or self.delta) if epsilon else Allowance(0.0, 0.0)
+
+    def _left(self, costs: Sequence[Cost]) -> float:
+        return self.capacity - math.fsum(cost.divergences[0] for cost in costs)
+
+
+Budget = RenyiBudget | SumBudget
+
+
+def _summed(costs: Sequence[Cost]) -> Allowance:
+    return Allowance(
+        rounded_up(decimal_sum(cost.epsilon for cost in costs)), rounded_up(decimal_sum(cost.delta for cost in costs))
+    )
+
+
+def _divergence(guarantee: Guarantee, tilt: float) -> float:
+    if guarantee.search is not None:
+        return guarantee.search.log_moment(guarantee.adjacency, tilt) / tilt
+    return composition.log_moment(composition.plan_of(guarantee.events), guarantee.adjacency, tilt) / tilt
+
+
+def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:
+    def scaled(events: Sequence[Event]) -> tuple[Event, ...]:
+        return tuple(replace(e, noise=Gaussian(noise_multiplier=factor * e.noise.noise_multiplier)) for e in events)
+
+    search = guarantee.search and replace(guarantee.search, candidates=tuple(map(scaled, guarantee.search.candidates)))
+    return replace(guarantee, events=scaled(guarantee.events), search=search)
+
+
+def _floored(value: float) -> float:
+    """To four digits, so that the figure can be typed as it is printed, and still fits."""
+    return float(Context(prec=4, rounding=ROUND_FLOOR).create_decimal(repr(value)))

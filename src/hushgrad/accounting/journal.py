@@ -1,0 +1,76 @@
+"""A durable count of the steps that a run may have taken, so that resuming never takes more than were charged."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from hushgrad import checks
+from hushgrad.accounting import limits
+from hushgrad.accounting.stored import StoredFile
+from hushgrad.errors import DataError, SettingError
+
+
+class Journal(ABC):
+    """Hands out each of a run's `total` steps at most once, across processes and crashes."""
+
+    def __init__(self, file: StoredFile[Any], total: int) -> None:
+        self._file = file
+        self.total = limits.steps(total, name="total")
+
+    @property
+    @abstractmethod
+    def claimed(self) -> int:
+        """The number of steps that may have been taken."""
+
+    @abstractmethod
+    def _store(self, claimed: int) -> None: ...
+
+    def claim(self, count: int, *, at_least: int = 0) -> range:
+        """Up to `count` further steps, stored before this returns; empty when none are left.
+
+        `at_least` is the number known to have been taken, as by a checkpoint.
+        """
+        count, at_least = checks.count("count", count), checks.count("at_least", at_least, least=0)
+        with self._file.locked():
+            stored = self.claimed
+            start = min(self.total, max(stored, at_least))
+            stop = min(self.total, start + count)
+            if stop > stored:
+                self._store(stop)
+        return range(start, stop)
+
+    def give_back(self, unused: range) -> None:
+        """Return the untaken end of a claim, once. It is lost if any later claim stands."""
+        if not isinstance(unused, range) or unused.step != 1 or unused.start < 0:
+            raise SettingError(f"unused must be the end of a claimed range, but is {unused!r:.80}.")
+        if unused:
+            with self._file.locked():
+                if self.claimed == unused.stop:
+                    self._store(unused.start)
+
+    def _check_total(self, stored: int) -> None:
+        if stored != self.total:
+            raise DataError(
+                f"{self._file.name} counts the steps of a run of {stored:,}, but this run has {self.total:,}. "
+                "Resume with the settings that the run began with."
+            )
+
+
+class StepJournal(Journal):
+    """A journal in a file of its own. A missing file counts as no steps."""
+
+    def __init__(self, path: str | os.PathLike[str], total: int) -> None:
+        super().__init__(StoredFile(path, kind="step journal", version=1, decode=_counts), total)
+
+    @property
+    def claimed(self) -> int:
+        claimed, total = self._file.read() or (0, self.total)
+        self._check_total(total)
+        return claimed
+
+    def _store(self, claimed: int) -> None:
+        self._file.write({"claimed": claimed, "total": self.total})
+
+
+def _counts(claimed: int, total: int) -> tuple[int, int]:
+    return limits.steps(claimed, name="claimed"), limits.steps(total, name="total")

@@ -1,0 +1,240 @@
+"""One population's privacy budget, kept in a file across runs, processes and crashes."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hushgrad import checks
+from hushgrad.accounting import limits
+from hushgrad.accounting.book import FORMAT_VERSION, Book, Entry, charged_for, now
+from hushgrad.accounting.budget import COMPOSITIONS, Allowance, RenyiBudget
+from hushgrad.accounting.events import ADJACENCIES
+from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.journal import Journal
+from hushgrad.accounting.ledger_statement import ledger_statement, refusal, remaining, summary
+from hushgrad.accounting.stored import StoredFile
+from hushgrad.errors import BudgetExceeded, DataError, SettingError
+
+_INHERITED_NOTE = "an earlier release that a later entry builds on"
+
+
+class Ledger:
+    """All that is charged here is together (epsilon, delta)-private, however each run's settings were chosen.
+
+    A missing file is created, which needs `epsilon` and `delta`. An existing one is opened, and a setting that
+    is given must then equal the stored one. Every member reads the file afresh.
+
+    Args:
+        unit, adjacency: What is protected, against which change. Left out, the first charge fixes them.
+        composition: "renyi" (the default for a new ledger), which fits more runs, or "sum", which adds
+            epsilons and deltas.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        unit: str | None = None,
+        adjacency: str | None = None,
+        composition: str | None = None,
+    ) -> None:
+        given: dict[str, Any] = {
+            "epsilon": None if epsilon is None else limits.target(epsilon),
+            "delta": None if delta is None else limits.delta(delta),
+            "unit": None if unit is None else limits.text("unit", unit),
+            "adjacency": None if adjacency is None else checks.choice("adjacency", adjacency, ADJACENCIES),
+            "composition": None if composition is None else checks.choice("composition", composition, COMPOSITIONS),
+        }
+        self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+        self._seen = self._file.read() or self._create(given)
+        if self._with_terms(self._seen, given) != self._seen:
+            with self._file.locked():
+                self._write(self._with_terms(self._read(), given))
+
+    @property
+    def path(self) -> Path:
+        return self._file.path
+
+    @property
+    def epsilon(self) -> float:
+        return self._seen.epsilon
+
+    @property
+    def delta(self) -> float:
+        return self._seen.delta
+
+    @property
+    def unit(self) -> str | None:
+        return self._read().unit
+
+    @property
+    def adjacency(self) -> str | None:
+        return self._read().adjacency
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self._read().entries
+
+    @property
+    def spent(self) -> float:
+        """The epsilon of the entries so far. It is a progress figure: the guarantee is the budget."""
+        book = self._read()
+        return book.budget.spent(book.entries).epsilon
+
+    @property
+    def remaining(self) -> float:
+        """The budget's epsilon less `spent`. To learn what further runs may spend, use `divide`."""
+        return remaining(self._read())
+
+    def check(self, guarantee: Guarantee) -> None:
+        """Raise what `charge` would raise for `guarantee`, and write nothing."""
+        self._charged(self._read(), guarantee, "")
+
+    def charge(self, guarantee: Guarantee, note: str = "") -> None:
+        """Record `guarantee`, and any release that it inherits and that is not here yet, or raise BudgetExceeded.
+
+        The charge is on the disk when this returns. A `run_id` is charged once, however often it is given.
+        """
+        if note != "":
+            limits.text("note", note)
+        # This leaves the epsilons cached, so that others are not locked out while the accountant finds them.
+        self.check(guarantee)
+        with self._file.locked():
+            # Written even if unchanged: an earlier writer may have died before its charge reached the disk.
+            self._write(self._charged(self._read(), guarantee, note))
+
+    def has_unfinished(self, guarantee: Guarantee) -> bool:
+        """Whether a run with the same events was charged, so that `guarantee` may be about to resume it."""
+        limits.instance("guarantee", guarantee, Guarantee)
+        book, charged = self._read(), charged_for(guarantee)
+        same_terms = (book.unit, book.adjacency) == (guarantee.unit, guarantee.adjacency)
+        return same_terms and guarantee.void is None and any(entry.charged == charged for entry in book.entries)
+
+    def divide(self, releases: int) -> Allowance:
+        """An (epsilon, delta) at which `releases` more ordinary runs fit; zeros if nothing is left.
+
+        Under "renyi", ordinary means Poisson sampling at a rate of at least 0.004, for at least five epochs.
+        """
+        book = self._read()
+        releases = limits.at_most("releases", checks.count("releases", releases), 10_000)
+        return book.budget.divide(book.entries, releases, book.adjacency or "zero-out")
+
+    def journal(self, run_id: str, total: int) -> Journal:
+        """The step journal of a run, kept in its entry. The run must be charged before it claims a step."""
+        limits.hex_digits("run_id", run_id, 32)
+        return _EntryJournal(self, run_id, total)
+
+    def to_dict(self) -> dict[str, Any]:
+        return summary(self._read())
+
+    def __str__(self) -> str:
+        return ledger_statement(self._read())
+
+    def __repr__(self) -> str:
+        return f"Ledger({str(self.path)!r}, epsilon={self.epsilon!r}, delta={self.delta!r})"
+
+    def _create(self, given: dict[str, Any]) -> Book:
+        if given["epsilon"] is None or given["delta"] is None:
+            raise SettingError(
+                f"There is no ledger at {str(self.path)!r}. To create one, give its budget, both epsilon and delta, "
+                "as in: hushgrad ledger FILE --epsilon 8 --delta 1e-6"
+            )
+        terms: dict[str, Any] = given | {"composition": given["composition"] or "renyi", "order": None}
+        if terms["composition"] == "renyi":
+            terms["order"] = RenyiBudget.best_for(given["epsilon"], given["delta"]).order
+        with self._file.locked():
+            book = self._file.read()
+            if book is None:
+                book = Book(created_at=now(), **terms)
+                self._write(book)
+        return book
+
+    def _read(self) -> Book:
+        seen = self._seen
+        book = self._file.read()
+        if book is None or book.created_at != seen.created_at or len(book.entries) < len(seen.entries):
+            fate = "has vanished" if book is None else "was replaced by another, or by an older copy,"
+            raise DataError(f"{self._file.name} {fate} while open. Put it back: it is the record of what was spent.")
+        self._seen = book
+        return book
+
+    def _write(self, book: Book) -> None:
+        self._file.write(book.encode())
+        self._seen = book
+
+    def _with_terms(self, book: Book, terms: dict[str, Any]) -> Book:
+        """`book` with those of `terms` that it had left open."""
+        for name, value in terms.items():
+            if value is not None and getattr(book, name) not in (None, value):
+                raise SettingError(
+                    f"{self._file.name} has {name} {getattr(book, name)!r}, not {value!r}. A ledger's terms never "
+                    f"change, and it holds one unit and one adjacency: use its {name}."
+                )
+        return replace(book, **{name: value for name, value in terms.items() if value is not None})
+
+    def _charged(self, book: Book, guarantee: Guarantee, note: str) -> Book:
+        limits.instance("guarantee", guarantee, Guarantee)
+        if guarantee.void is not None:
+            raise SettingError(
+                f"A void guarantee cannot be charged: {guarantee.void.rstrip('.')}. No budget bounds what such a "
+                "run reveals. Run experiments without a ledger."
+            )
+        book = self._with_terms(book, {"unit": guarantee.unit, "adjacency": guarantee.adjacency})
+        if guarantee.epsilon == math.inf:
+            raise BudgetExceeded("This release adds little or no noise, so its epsilon is infinite and fits no budget.")
+        before = book
+        for part in (*guarantee.inherited, guarantee.own):
+            inherited = any(part is earlier for earlier in guarantee.inherited)
+            if not self._holds(book, part, by_weights=inherited):
+                entry = Entry.of(part, book.budget, _INHERITED_NOTE if inherited else note)
+                book = replace(book, entries=(*book.entries, entry))
+        if book is not before and not book.budget.admits(book.entries):
+            raise BudgetExceeded(refusal(self._file.name, before, book, guarantee.own))
+        return book
+
+    def _holds(self, book: Book, part: Guarantee, *, by_weights: bool) -> bool:
+        """Whether `part` was charged before.
+
+        Only what is inherited is known by its weights: a new release about the same weights is a new cost.
+        """
+        charged = charged_for(part)
+        if entry := book.entry_of(part.run_id):
+            if entry.charged != charged:
+                raise SettingError(
+                    f"{self._file.name} has charged run {part.run_id} for other events. Resume that run with the "
+                    "settings that it began with, or start a new one."
+                )
+            return True
+        if part.run_id is not None or part.weights_sha256 is None or not by_weights:
+            return False
+        return any((entry.weights_sha256, entry.charged) == (part.weights_sha256, charged) for entry in book.entries)
+
+
+class _EntryJournal(Journal):
+    def __init__(self, ledger: Ledger, run_id: str, total: int) -> None:
+        super().__init__(ledger._file, total)
+        self._ledger, self._run_id = ledger, run_id
+
+    @property
+    def claimed(self) -> int:
+        entry = self._ledger._read().entry_of(self._run_id)
+        if entry is None or entry.steps_total is None:
+            return 0
+        self._check_total(entry.steps_total)
+        return entry.steps_claimed
+
+    def _store(self, claimed: int) -> None:
+        book = self._ledger._read()
+        entry = book.entry_of(self._run_id)
+        charged = 0 if entry is None else sum(event["steps"] for event in entry.events)
+        if entry is None or charged < self.total:
+            raise BudgetExceeded(
+                f"{self._file.name} has charged {charged:,} steps to run {self._run_id}, which wants {self.total:,}. "
+                "Charge the run's guarantee before its first step."
+            )
+        counted = replace(entry, steps_claimed=claimed, steps_total=self.total)
+        self._ledger._write(replace(book, entries=tuple(counted if each is entry else each for each in book.entries)))
