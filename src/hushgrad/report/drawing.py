@@ -22,6 +22,7 @@ _WIDTH, _HEIGHT = 4.4, 2.75
 _BAR, _BAR_MARGIN = 0.17, 0.6
 _LONGEST_LABEL = 44
 _INK, _FAINT, _GRID = "#1c2430", "#5b6472", "#e6e9ee"
+_BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
 _STYLE = {
     # Text stays text, so the browser's fonts draw the scripts that matplotlib's lack.
     "svg.fonttype": "none",
@@ -84,7 +85,8 @@ def _draw_lines(axes: Axes, chart: Chart) -> None:
         across, up = _place(axes, mark.x, mark.y)
         side = "left" if across < 0.2 else "right" if across > 0.8 else "center"
         offset = (0, -16 if up > 0.85 else 9)
-        axes.annotate(_label(mark.label), (mark.x, mark.y), offset, textcoords="offset points", ha=side, size=9.5)
+        note = axes.annotate(_label(mark.label), (mark.x, mark.y), offset, textcoords="offset points", size=9.5)
+        note.set(ha=side, bbox=_BACKING, in_layout=False)
     axes.set(xlabel=_label(chart.x_label), ylabel=_label(chart.y_label, 32))
     axes.grid(axis="y")
     whole = all(isinstance(x, int) for series in chart.series for x in series.x)
@@ -132,7 +134,7 @@ def _draw_reference(axes: Axes, label: str, x: float | None, y: float | None) ->
         return
     frame = axes.get_yaxis_transform() if x is None else axes.get_xaxis_transform()
     note = axes.annotate(_label(label), anchor, offset, frame, "offset points", size=9, color=_FAINT)
-    note.set(ha=corner[0], va=corner[1], in_layout=False)
+    note.set(ha=corner[0], va=corner[1], bbox=_BACKING, in_layout=False)
 
 
 def _place(axes: Axes, x: float, y: float) -> np.ndarray:

@@ -1,0 +1,247 @@
+"""The error of one private step, split into squared bias, sampling variance and noise."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.report import Chart, Mark, Page, Reference, Reportable, Section, Series, Table
+
+SAMPLERS = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed-size": "fixed-size batches"}
+
+_MOST_VALUES = 2**28
+_DEFAULT_THRESHOLDS = 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepError:
+    """How far one step's noised mean is from the true mean gradient, in expected squared norm.
+
+    Attributes:
+        cosine: Between the clipped and the true mean. Below zero, clipping reverses the step. None if either is zero.
+    """
+
+    clip: float
+    squared_bias: float
+    variance: float
+    noise: float
+    clip_rate: float
+    cosine: float | None
+
+    @property
+    def total(self) -> float:
+        return self.squared_bias + self.variance + self.noise
+
+    @property
+    def reversed(self) -> bool:
+        return self.cosine is not None and self.cosine < 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "total": self.total, "reversed": self.reversed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """How a step's batch is drawn from `size` units. Its sum is divided by `batch_size`."""
+
+    name: str
+    batch_size: int
+    size: int | None
+
+    def variance(self, second_moment: float, squared_mean: float) -> float:
+        """Of the batch's mean, from the mean squared norm of a contribution and the squared norm of their mean."""
+        spread = max(second_moment - squared_mean, 0.0)
+        if self.name == "independent" or self.size is None:
+            return spread / self.batch_size
+        if self.name == "poisson":
+            # The size of the batch varies and the divisor does not, so even equal gradients have a variance.
+            return (1 - self.batch_size / self.size) * second_moment / self.batch_size
+        return (self.size - self.batch_size) / max(self.size - 1, 1) * spread / self.batch_size
+
+    def noise(self, deviation: float, dimension: int) -> float:
+        """The expected squared norm, in the batch's mean, of noise added to each coordinate of its sum."""
+        return dimension * (deviation / self.batch_size) ** 2
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ErrorSplit(Reportable):
+    """`errors` has an entry for each threshold, and `clipped_means` a row."""
+
+    errors: tuple[StepError, ...]
+    true_mean: np.ndarray
+    clipped_means: np.ndarray
+    sampler: Sampler
+    noise_multiplier: float
+
+    @property
+    def best(self) -> StepError:
+        return least(self.errors)
+
+    def to_dict(self) -> dict[str, Any]:
+        means = zip(self.errors, self.clipped_means.tolist(), strict=True)
+        return {
+            "sampling": self.sampler.name,
+            "batch_size": self.sampler.batch_size,
+            "dataset_size": self.sampler.size,
+            "noise_multiplier": self.noise_multiplier,
+            "true_mean": self.true_mean.tolist(),
+            "errors": [{**error.to_dict(), "clipped_mean": mean} for error, mean in means],
+            "best_clip": self.best.clip,
+        }
+
+    def page(self) -> Page:
+        best, backwards = self.best, [error.clip for error in self.errors if error.reversed]
+        finding = [
+            f"Of these thresholds, {best.clip:.4g} has the least one-step error, {best.total:.4g}: "
+            f"{best.squared_bias:.4g} squared bias, {best.variance:.4g} sampling variance and {best.noise:.4g} noise."
+        ]
+        if backwards:
+            finding.append(
+                f"Clipping reverses the mean gradient at {len(backwards)} of the {len(self.errors)} thresholds, "
+                f"the largest being {max(backwards):.4g}. A step there goes uphill, however large the batch."
+            )
+        rows = [
+            (e.clip, e.squared_bias, e.variance, e.noise, e.total, f"{e.clip_rate:.0%}", e.cosine) for e in self.errors
+        ]
+        table = Table(("Threshold", "Squared bias", "Variance", "Noise", "Total", "Clipped", "Cosine"), rows)
+        return Page(
+            title="The error of one step",
+            subtitle=f"{SAMPLERS[self.sampler.name].capitalize()}, batch {self.sampler.batch_size:,}, "
+            f"noise multiplier {self.noise_multiplier:.4g}",
+            internal=True,
+            finding=finding,
+            sections=[Section("By threshold", [error_chart(self.errors), table])],
+        )
+
+
+def split_error(
+    gradients: Any,
+    weights: Any = None,
+    *,
+    batch_size: int,
+    noise_multiplier: float,
+    clip: float | Iterable[float] | None = None,
+    sampling: str = "independent",
+    dataset_size: int | None = None,
+) -> ErrorSplit:
+    """Split the mean squared error of one step on these gradients, exactly. The result is internal.
+
+    Args:
+        gradients: an array or tensor with one gradient in each row, of at most 2^28 values in all.
+        weights: each gradient's share of the population, in any scale. By default they are equal.
+        clip: one threshold or several. By default 25, from well below the norms to the largest of them.
+        sampling: "independent" draws with replacement, "poisson", or "fixed-size" without replacement.
+        dataset_size: the population that the last two draw from. Without `weights` it defaults to the rows.
+    """
+    vectors = _array("gradients", gradients)
+    vectors = vectors.reshape(len(vectors), -1)
+    shares = _shares(weights, len(vectors))
+    sampler = _sampler(sampling, batch_size, len(vectors) if dataset_size is weights is None else dataset_size)
+    multiplier = checks.number(
+        "noise_multiplier", noise_multiplier, "a number from 0 to 1e12", lambda x: 0 <= x <= 1e12
+    )
+    norms = np.linalg.norm(vectors, axis=1)
+    true_mean, errors, means = shares @ vectors, [], []
+    for threshold in _thresholds(clip, norms[shares > 0]):
+        scaled = shares * (threshold / np.maximum(norms, threshold))
+        means.append(mean := scaled @ vectors)
+        # A mean that is only the round-off of its terms has no direction.
+        directed = all(np.linalg.norm(m) > 1e-12 * (s @ norms) for m, s in ((mean, scaled), (true_mean, shares)))
+        error = StepError(
+            clip=threshold,
+            squared_bias=float(np.square(mean - true_mean).sum()),
+            variance=sampler.variance(float(shares @ np.minimum(norms, threshold) ** 2), float(mean @ mean)),
+            noise=sampler.noise(multiplier * threshold, vectors.shape[1]),
+            clip_rate=float(shares @ (norms > threshold)),
+            cosine=cosine(mean @ true_mean, mean @ mean, true_mean @ true_mean) if directed else None,
+        )
+        errors.append(error)
+    return ErrorSplit(
+        errors=tuple(errors),
+        true_mean=true_mean,
+        clipped_means=np.array(means),
+        sampler=sampler,
+        noise_multiplier=multiplier,
+    )
+
+
+def cosine(product: float, first_squared: float, second_squared: float) -> float | None:
+    """From the inner product of two vectors and their squared norms."""
+    if not (0 < first_squared < math.inf and 0 < second_squared < math.inf):
+        return None
+    return float(np.clip(product / math.sqrt(first_squared) / math.sqrt(second_squared), -1, 1))
+
+
+def least(errors: Sequence[StepError]) -> StepError:
+    return min(errors, key=lambda error: error.total)
+
+
+def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, note: str = "") -> Chart:
+    best, clips = least(errors), [error.clip for error in errors]
+    parts = {"Squared bias": "squared_bias", "Sampling variance": "variance", "Noise": "noise"}
+    return Chart(
+        "The error of one step, by threshold",
+        [
+            Series("Total", clips, [error.total for error in errors], colour=6),
+            *(
+                Series(name, clips, [getattr(error, part) for error in errors], style="dashed", colour=colour)
+                for colour, (name, part) in enumerate(parts.items())
+            ),
+        ],
+        x_label="Clipping threshold",
+        y_label="Mean squared error",
+        log_x=True,
+        log_y=True,
+        y_range=(best.total / 300 or None, None),
+        marks=[Mark(f"best: {best.clip:.3g}", best.clip, best.total)] if best.total else [],
+        references=[] if in_use is None else [Reference("in use", x=in_use)],
+        note=note,
+    )
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
+    except ValueError as error:
+        raise DataError(f"{name} must have rows of one shape, as an array does: {error}") from error
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or not 0 < array.size <= _MOST_VALUES:
+        raise DataError(
+            f"{name} must be an array of 1 to 2^28 real numbers, but has shape {array.shape} and type {array.dtype}."
+        )
+    array = array.astype(np.float64, copy=False)
+    if not (np.abs(array) <= 1e100).all():
+        raise DataError(f"{name} must be finite and at most 1e100 in size. Leave out or zero the rows that are not.")
+    return array
+
+
+def _shares(weights: Any, rows: int) -> np.ndarray:
+    values = np.ones(rows) if weights is None else _array("weights", weights)
+    if values.shape != (rows,) or values.min() < 0 or values.sum() == 0:
+        raise DataError(f"weights must be {rows} numbers, one for each gradient, none below 0 and not all 0.")
+    return values / values.sum()
+
+
+def _sampler(name: str, batch_size: int, size: int | None) -> Sampler:
+    batch_size = checks.count("batch_size", batch_size)
+    if checks.choice("sampling", name, SAMPLERS) == "independent":
+        return Sampler(name=name, batch_size=batch_size, size=None)
+    if size is None:
+        raise SettingError(f"sampling {name!r} draws from a finite population. With weights, give its dataset_size.")
+    if batch_size > checks.count("dataset_size", size):
+        raise SettingError(f"batch_size must be at most the size of the data, {size}, but is {batch_size}.")
+    return Sampler(name=name, batch_size=batch_size, size=int(size))
+
+
+def _thresholds(clip: Any, norms: np.ndarray) -> list[float]:
+    if clip is None:
+        positive = norms[norms > 0] if norms.any() else np.ones(1)
+        return np.geomspace(np.quantile(positive, 0.1) / 10, positive.max(), _DEFAULT_THRESHOLDS).tolist()
+    given = clip.tolist() if hasattr(clip, "tolist") else clip
+    thresholds = list(given) if isinstance(given, Iterable) else [given]
+    if not thresholds:
+        raise SettingError("clip must be a threshold or list at least one, but is empty.")
+    return [checks.number("clip", each, "above 0 and at most 1e100", lambda x: 0 < x <= 1e100) for each in thresholds]

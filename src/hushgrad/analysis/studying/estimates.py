@@ -1,0 +1,99 @@
+"""Means with confidence intervals, over seeds and over the units that they were scored on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+RISK = 0.05
+"""An interval misses the truth this often."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval. The ends are None where a single seed or unit leaves the spread unknown."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def sign(self) -> int:
+        """+1 or -1 if the whole interval lies on that side of zero, and otherwise 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
+    def within(self, least: float, most: float) -> "Estimate":
+        """With the interval cut to the values that are possible."""
+        if self.low is None or self.high is None:
+            return self
+        return Estimate(self.value, max(self.low, least), min(self.high, most))
+
+
+def over_seeds(values: Sequence[float] | np.ndarray) -> Estimate | None:
+    """Student's interval for the mean of one figure from each run."""
+    return interval(float(np.mean(values)), [_mean_variance(np.asarray(values))]) if len(values) else None
+
+
+def over_seeds_and_units(
+    values: np.ndarray,
+    owners: np.ndarray,
+    among: np.ndarray | None = None,
+    *,
+    less_the_rest: bool = False,
+    risk: float = RISK,
+) -> Estimate | None:
+    """The mean of `values` (seeds, examples), with an interval for other seeds on another sample of units.
+
+    The two variances are added. That counts their interaction twice, so the interval errs on the wide side.
+
+    Args:
+        owners: each example's unit. The examples of one unit are not independent, and are taken together.
+        among: a mask of the examples to average.
+        less_the_rest: subtract the mean of the other examples.
+    """
+    inside = np.ones(len(owners), dtype=bool) if among is None else among
+    sides = [(1, inside), (-1, ~inside)] if less_the_rest else [(1, inside)]
+    if not len(values) or not all(mask.any() for _, mask in sides):
+        return None
+    by_seed, by_example = np.zeros(len(values)), values.mean(0)
+    influence = np.zeros(len(owners))
+    for sign, mask in sides:
+        by_seed += sign * values[:, mask].mean(1)
+        influence[mask] = sign * (by_example[mask] - by_example[mask].mean()) / mask.sum()
+    freedom = min(len(np.unique(owners[mask])) for _, mask in sides) - 1
+    of_units = np.square(np.bincount(owners, influence)).sum() * (freedom + 1) / max(freedom, 1)
+    return interval(float(by_seed.mean()), [_mean_variance(by_seed), (of_units, freedom)], risk)
+
+
+def interval(value: float, variances: Sequence[tuple[float, int]], risk: float = RISK) -> Estimate:
+    """From the independent parts of the value's variance, each with its degrees of freedom."""
+    total = sum(variance for variance, _ in variances)
+    if not math.isfinite(total) or any(freedom < 1 for _, freedom in variances):
+        return Estimate(value)
+    if total == 0:
+        return Estimate(value, value, value)
+    # Welch and Satterthwaite's degrees of freedom.
+    freedom = 1 / sum((variance / total) ** 2 / freedom for variance, freedom in variances)
+    half = float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(total)
+    return Estimate(value, value - half, value + half)
+
+
+def product_of_means(of_sample_means: float, mean_product: float, count: int, share: float) -> float:
+    """An unbiased estimate of the inner product of two population means, from one sample without replacement.
+
+    The product of the sample's own means is too large by their covariance, which would pass for bias or agreement.
+
+    Args:
+        mean_product: the mean over the sample of each member's own product.
+        count: the sample's members, two at least.
+        share: the part of the population that the sample is. At 1 the estimate is exact.
+    """
+    return of_sample_means - (1 - share) * (mean_product - of_sample_means) / (count - 1)
+
+
+def _mean_variance(values: np.ndarray) -> tuple[float, int]:
+    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else 0.0, len(values) - 1

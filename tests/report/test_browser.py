@@ -1,0 +1,54 @@
+import pytest
+from report import browser
+from report.pages import NAMES, awkward_page
+
+from hushgrad.analysis.studying.reversal import reversal
+
+pytestmark = pytest.mark.skipif(browser.PROGRAM is None, reason="chromium is not on the path")
+
+FAULTS = """(() => {
+  const all = selector => [...document.querySelectorAll(selector)], page = document.documentElement;
+  const size = text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a;
+  return Object.entries({
+    overflow: page.scrollWidth > page.clientWidth,
+    injected: all(".injected, script, img").length,
+    "small print": all("svg text").some(text => !text.getScreenCTM().b && size(text) < 9.5),
+  }).filter(([, found]) => found).map(([fault]) => fault);
+})()"""
+
+
+@pytest.fixture(scope="module")
+def tab(tmp_path_factory):
+    with browser.opened(tmp_path_factory.mktemp("profile")) as tab:
+        yield tab
+
+
+@pytest.fixture(scope="module", params=[awkward_page, reversal])
+def report(request, tmp_path_factory):
+    request.param().save_html(path := tmp_path_factory.mktemp("report") / "report.html")
+    return path
+
+
+@pytest.mark.parametrize("width", [1280, 800, 375])
+def test_a_report_fits_and_loads_nothing_even_without_its_policy(tab, report, width):
+    assert tab.visit(report, width, policy=False) == [report.as_uri()]
+    assert tab.evaluate(FAULTS) == []
+    assert tab.evaluate("document.querySelectorAll('figure svg').length") >= 2
+
+
+def test_markup_in_a_name_is_shown_as_it_was_written(tab, tmp_path):
+    awkward_page().save_html(path := tmp_path / "report.html")
+    tab.visit(path, 375)
+    shown = tab.evaluate("document.body.innerText")
+    assert shown.startswith("INTERNAL")
+    assert all(name in shown for name in NAMES[:-1])
+
+
+@pytest.mark.parametrize("policy", [False, True])
+def test_faults_would_be_seen_and_the_policy_would_stop_a_script(tab, tmp_path, policy):
+    spoilt = awkward_page().to_html().replace("<main>", f'<main style="width: 2000px">{NAMES[0]}{NAMES[1]}')
+    (path := tmp_path / "spoilt.html").write_text(spoilt, encoding="utf-8")
+    asked = tab.visit(path, 375, policy=policy)
+    assert tab.evaluate(FAULTS) == ["overflow", "injected"]
+    assert (tab.evaluate("document.title") == "ran") != policy
+    assert policy or (tmp_path / "missing.png").as_uri() in asked
