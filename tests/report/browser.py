@@ -64,7 +64,8 @@ class Tab:
     def _receive(self):
         while b"\0" not in self._unread:
             assert select.select([self._process.stdout], [], [], 60)[0], "Chromium does not answer."
-            assert (more := self._process.stdout.read(1 << 20)), "Chromium has stopped."
+            more = self._process.stdout.read(1 << 20)
+            assert more, "Chromium has stopped."
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
         return json.loads(message)

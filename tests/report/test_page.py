@@ -72,7 +72,7 @@ def test_a_result_prints_and_saves_itself_but_never_overwrites_unasked(tmp_path)
         def page(self):
             return page_of("Evidence.")
 
-    assert str(Result()).split() == "Title Found. What to try next - Try. S Evidence.".split()
+    assert " ".join(str(Result()).split()) == "Title Found. What to try next - Try. S Evidence."
     (path := tmp_path / "report.html").write_text("mine")
     with pytest.raises(hg.OutputError, match="already exists"):
         Result().save_html(path)
