@@ -1,0 +1,202 @@
+"""Sums of bounded vectors that are read off a model's outputs, one vector for each unit.
+
+The gradient of `probe @ vector` by `probe` is the vector. So the gradient engine gives the clipped sum of the
+vectors, with the isolation of examples, the guard on the model's state and the units that training has.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.accounting import ClippedSum, Event
+from hushgrad.errors import ModelError
+from hushgrad.gradients import ClippedGradient, Population, Units
+from hushgrad.gradients.records import Group, Records
+from hushgrad.mechanism.sampled_gaussian import SampledGaussian
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly, torch_generators
+
+Vector = Callable[[Any, Any, Tensor], Tensor]
+
+_BOUND = 1.0
+_REHEARSED_EXAMPLES = 4
+
+
+class BoundedSum:
+    """The sum over a population's units of each unit's mean vector, clipped to L2 norm 1.
+
+    Args:
+        vector: `vector(model, batch, tag)` gives `size` numbers for a batch of one example. The model is in
+            evaluation mode. A unit with a vector that is not finite contributes zero.
+        tags: a whole number for each record, such as its group; by default 0.
+        functions: the user's functions that `vector` calls. What they write to their own objects is undone.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        population: Population,
+        vector: Vector,
+        size: int,
+        *,
+        tags: Tensor | None = None,
+        functions: Sequence[object] = (),
+        insecure_seed: int | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+        units = None if population.units is None else Units(population.owners, cap=population.units.cap)
+        self._population = Population(_Tagged(population.records, tags), units)
+        self._probed, self._size = _Probed(model, functions), size
+        self._randomness = Keystream(insecure_seed, "statistic")
+        with _evaluation_mode(model):
+            self._engine = ClippedGradient(self._probed, partial(_probe_loss, vector), clip=_BOUND)
+
+    def exact(self) -> Tensor:
+        """The sum without noise, which no guarantee covers."""
+        model = self._probed.model
+        device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+        # In single precision, a count would stop being exact at 16 million. Apple's GPUs have nothing else.
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        with torch.inference_mode(False), _evaluation_mode(model), ExitStack() as undo:
+            self._probed.probe = nn.Parameter(torch.zeros(self._size, dtype=dtype, device=device))
+            hide = partial(seed_secretly, self._randomness, undo=undo)
+            hide([*torch_generators(device), *self._population.records.generators()])
+            batch = self._population.batch(self._chosen(), self._randomness)
+            total = self._engine.of_batch(batch, lambda parameters: {"probe": parameters["probe"]}, hide)
+        return total.flat.cpu().double()
+
+    def _chosen(self) -> Tensor:
+        return torch.arange(len(self._population))
+
+
+class _Rehearsal(BoundedSum):
+    def _chosen(self) -> Tensor:
+        self._engine.fallback = "a rehearsal should raise the user's own errors, from plain tensors"
+        return super()._chosen()[:_REHEARSED_EXAMPLES]
+
+
+def rehearse(
+    model: nn.Module, records: Records, check: Callable[[Any, Any], object], functions: Sequence[object] = ()
+) -> None:
+    """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was."""
+
+    def vector(model: nn.Module, batch: Any, tag: Tensor) -> Tensor:
+        check(model, batch)
+        return tag
+
+    _Rehearsal(model, Population(records), vector, 1, functions=functions).exact()
+
+
+class NoisedSums:
+    """Gaussian noise for at most `releases` bounded sums, from the one event that it reports to the accountant."""
+
+    def __init__(
+        self,
+        *,
+        purpose: str,
+        contribution: str,
+        normalisation: str,
+        noise_multiplier: float,
+        releases: int = 1,
+        insecure_seed: int | None = None,
+    ) -> None:
+        query = ClippedSum(
+            contribution=contribution,
+            bound=_BOUND,
+            bound_choice="follows from the declared range of each metric",
+            normalisation=normalisation,
+        )
+        self._mechanism = SampledGaussian(
+            purpose=purpose,
+            query=query,
+            population=0,  # Every unit takes part, so nothing is drawn.
+            rate=1,
+            noise_multiplier=noise_multiplier,
+            steps=releases,
+            insecure_seed=derived_seed(insecure_seed, purpose),
+        )
+
+    @property
+    def event(self) -> Event:
+        return self._mechanism.event
+
+    @property
+    def deviation(self) -> float:
+        """Of the noise on each element of a sum."""
+        return _BOUND * self.event.noise.noise_multiplier
+
+    def release(self, statistic: BoundedSum, charge: Callable[[], object] = lambda: None) -> Tensor:
+        """The noised sum. `charge` is called once the data has been read without error, and may refuse."""
+        total = statistic.exact()
+        charge()
+        self._mechanism.release(total, divisor=1)
+        return total
+
+
+def derived_seed(insecure_seed: int | None, purpose: str) -> int | None:
+    """Another seed for each purpose, so that the parts of a seeded experiment do not share their noise."""
+    return None if insecure_seed is None else int.from_bytes(Keystream(insecure_seed, purpose).read(7).tobytes())
+
+
+class _Probed(nn.Module):
+    probe: nn.Parameter
+
+    def __init__(self, model: nn.Module, functions: Sequence[object]) -> None:
+        super().__init__()
+        self.model = model
+        # The engine restores whatever can be reached from the model that it is given.
+        self.owners = list(_owners(functions))
+
+
+def _owners(functions: Iterable[object]) -> Iterator[object]:
+    for function in functions:
+        if isinstance(function, partial):
+            yield from _owners(filter(callable, [function.func, *function.args, *function.keywords.values()]))
+        else:
+            yield getattr(function, "__self__", function)
+
+
+def _probe_loss(vector: Vector, probed: _Probed, tagged: tuple[Any, Tensor]) -> Tensor:
+    with torch.no_grad():
+        values = vector(probed.model, *tagged).reshape(-1).to(probed.probe.device, probed.probe.dtype)
+    return (probed.probe * values).sum()
+
+
+class _Tagged(Records):
+    """Records as `(record, tag)`."""
+
+    def __init__(self, records: Records, tags: Tensor | None) -> None:
+        self._records, self.source = records, records.source
+        self._tags = torch.zeros(len(records), dtype=torch.int64) if tags is None else tags
+
+    def generators(self) -> list[Any]:
+        return self._records.generators()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def groups(self, indices: Tensor) -> Iterable[Group]:
+        for group in self._records.groups(indices):
+            column = self._tags.new_zeros(int(group.rows.max()) + 1)
+            column[group.rows] = self._tags[indices[group.positions]]
+            yield replace(group, structure=(tuple, None, (group.structure, None)), columns=[*group.columns, column])
+
+
+@contextmanager
+def _evaluation_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        # Parents come first, so a child in a mode of its own is set after its parent has set it.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
