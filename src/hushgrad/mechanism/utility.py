@@ -1,0 +1,232 @@
+"""The quick utility check: whether a run can learn, judged from public quantities alone. It is a heuristic.
+
+The thresholds were set on the runs marked "fitting" in benchmarks/utility.csv. Changing one calls for a fresh
+set of runs to judge it on.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hushgrad.accounting import Plan
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+    from hushgrad.gradients.bounds import ClipPolicy
+
+VERDICTS = ("hopeless", "doubtful", "plausible")
+TYPICAL_NORM = 3.0  # Of one unit's gradient. A threshold above it adds noise and little signal.
+
+_MEAN_SQUARE_GRADIENT = 0.1  # The squared norm of a batch's mean gradient, which Adam divides by with the noise.
+_SIGNAL_GROWTH = 1 / 8  # Most of the noise falls in directions that the loss ignores, so this is far below 1/2.
+_HOPELESS_SIGNAL, _DOUBTFUL_SIGNAL = 5.0, 30.0
+_HOPELESS_REACH, _DOUBTFUL_REACH, _AMPLE_REACH = 0.1, 15.0, 500.0
+_DOUBTFUL_DRIFT, _MODEST_DRIFT = 50.0, 5.0
+_SAMPLED_WEIGHTS = 4096
+
+
+class Check(NamedTuple):
+    """One test of a run. `margin` is the factor by which `value` is on the safe side of `limit`."""
+
+    value: float
+    limit: float
+    margin: float
+    hopeless: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return "hopeless" if self.hopeless else "doubtful" if self.margin < 1 else "plausible"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """A verdict, and the figures behind it.
+
+    Attributes:
+        clip: The norm of the largest possible signal, a batch's mean gradient.
+        noise: The noise's standard deviation on each coordinate of that mean.
+        noise_norm: The noise's norm over all the coordinates.
+        checks: "signal" is the whole run's signal over its noise, in one direction. With a learning rate,
+            "reach" is how far the gradients can carry the weights; with a weight scale too, "drift" is how
+            far the noise moves a weight, in weight scales.
+        suggested_learning_rate: One that gives ample reach, as far as the drift allows.
+    """
+
+    clip: float
+    noise: float
+    noise_norm: float
+    checks: Mapping[str, Check]
+    suggested_learning_rate: float
+    oversized_clip: bool
+
+    @property
+    def weakest(self) -> str:
+        """The check to mend first. No learning rate makes up for a weak signal."""
+        return min(self.checks, key=lambda name: (VERDICTS.index(self.checks[name].verdict), name != "signal"))
+
+    @property
+    def verdict(self) -> str:
+        return self.checks[self.weakest].verdict
+
+    @property
+    def margin(self) -> float:
+        return min(check.margin for check in self.checks.values())
+
+    @property
+    def reason(self) -> str:
+        value, limit = map(figure, self.checks[self.weakest][:2])
+        needed = f"and learning takes about {limit}."
+        if self.oversized_clip:
+            needed = f"if gradients have a typical norm of {TYPICAL_NORM:g}, {needed}"
+        signal = f"Over the run, the signal comes to {value} times the noise, {needed}"
+        if self.verdict == "plausible":
+            return signal
+        return {
+            "signal": f"Each step adds noise of {figure(self.noise)} to every coordinate of the gradient, with norm "
+            f"{figure(self.noise_norm)} against a signal of at most {figure(self.clip)}. {signal}",
+            "reach": f"The weights move too little: all the steps carry them a distance of {value} at most, {needed}",
+            "drift": f"The noise alone moves each weight by {value} times its initial size, and few models "
+            f"survive more than {limit}.",
+        }[self.weakest]
+
+    @property
+    def remedy(self) -> str:
+        if self.verdict == "plausible":
+            return ""
+        if self.weakest != "signal":
+            return f"Try a learning rate near {figure(self.suggested_learning_rate, 1)}."
+        shortfall = 1 / self.checks["signal"].margin
+        if self.oversized_clip and shortfall < self.clip / TYPICAL_NORM:
+            return f"Try a threshold of 1, unless the gradients are known to be as long as {figure(self.clip)}."
+        return f"It needs {figure(shortfall)} times the data, in batches larger by as much, or a larger epsilon."
+
+    @property
+    def message(self) -> str:
+        return " ".join(filter(None, [f"This run looks {self.verdict}.", self.reason, self.remedy]))
+
+
+def assess(
+    plan: Plan,
+    *,
+    parameters: int,
+    clip: float,
+    learning_rate: float | None = None,
+    momentum: float = 0.0,
+    adaptive_optimizer: bool = False,
+    weight_scale: float | None = None,
+    decays: bool = False,
+    clipping: str = "fixed",
+) -> Assessment:
+    """Judge a plan. A check that needs a quantity which is None is left out.
+
+    Args:
+        parameters: The number of trained weights.
+        momentum: Of the kind that adds to the step, as in SGD. Adam's averages, and counts as 0.
+        adaptive_optimizer: Whether it divides by the gradient's root mean square, as Adam does.
+        weight_scale: The size of a typical initial weight.
+        decays: Whether the learning rate falls to zero over the run.
+        clipping: "fixed"; "adaptive", where `clip` is only the start; or "automatic", where every gradient fills it.
+    """
+    clip = TYPICAL_NORM if clipping == "adaptive" else clip
+    filled = 1.0 if clipping == "automatic" else min(1.0, TYPICAL_NORM / clip)
+    noise, steps = plan.noise_multiplier * clip / plan.batch_size, plan.steps
+
+    # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
+    signal, growth = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier, parameters**_SIGNAL_GROWTH
+    checks = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
+
+    gain = (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
+    if adaptive_optimizer:
+        gain /= math.hypot(noise, min(clip, 1) * math.sqrt(_MEAN_SQUARE_GRADIENT / parameters))
+    # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
+    reach = gain * clip * ((steps + 1) / 2 if decays else steps)
+    drift = gain * noise * math.sqrt((steps + 2) / 3 if decays else steps)
+
+    suggested = _AMPLE_REACH / (reach * filled)
+    if weight_scale:
+        suggested = min(suggested, max(_MODEST_DRIFT * weight_scale / drift, 2 * _DOUBTFUL_REACH / (reach * filled)))
+    if learning_rate:
+        # Small initial weights are outgrown sooner, and zero ones at once.
+        least = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
+        stuck = clipping != "adaptive" and learning_rate * reach < least
+        checks["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
+    if learning_rate and weight_scale:
+        scales = learning_rate * drift / weight_scale
+        checks["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
+    return Assessment(
+        clip=clip,
+        noise=noise,
+        noise_norm=noise * math.sqrt(parameters),
+        checks=checks,
+        suggested_learning_rate=suggested,
+        oversized_clip=filled < 1,
+    )
+
+
+def assess_run(
+    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
+) -> Assessment:
+    """Judge a run that is about to start, from the initial values of its trained `parameters`."""
+    return assess(plan, **public_quantities(plan, clip, parameters, optimizer, decays=decays))
+
+
+def public_quantities(
+    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
+) -> dict[str, Any]:
+    """The arguments of `assess`. Of an optimizer's several groups, the one that fares best speaks for the run."""
+    from hushgrad.gradients.bounds import as_policy
+    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
+
+    policy, trained = as_policy(clip), set(map(id, parameters.values()))
+    shared = {
+        "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
+        "weight_scale": weight_scale_of(parameters.values()),
+        "clip": policy.sensitivity,
+        "clipping": {AdaptiveClip: "adaptive", AutomaticClip: "automatic"}.get(type(policy), "fixed"),
+        "decays": decays,
+    }
+    groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
+    options: list[dict[str, Any]] = [{**shared, **_stepping(group)} for group in groups] or [shared]
+    return max(options, key=lambda option: assess(plan, **option).margin)
+
+
+def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
+    """The root mean square of the tensor that holds the median weight. Tensors that start at zero do not count."""
+    scales = []
+    for parameter in parameters:
+        values = parameter.detach().flatten()
+        scale = values[:: 1 + len(values) // _SAMPLED_WEIGHTS].abs().float().square().mean().sqrt().item()
+        if 0 < scale < math.inf:
+            scales.append((scale, len(values)))
+    left = sum(size for _, size in scales) / 2
+    for scale, size in sorted(scales):
+        if (left := left - size) <= 0:
+            return scale
+    return None
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """`value` to `digits` significant digits, with an exponent only if it is extreme."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if 1e3 <= rounded < 1e12 else f"{rounded:g}"
+
+
+def _at_least(value: float, limit: float, hopeless: bool) -> Check:
+    return Check(value, limit, value / limit, hopeless)
+
+
+def _stepping(group: Mapping[str, Any]) -> dict[str, Any]:
+    """How a group turns gradients into steps. Empty unless it is like SGD, Adam or RMSprop."""
+    # A warm-up starts below its rate, which torch's schedulers keep beside it.
+    rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
+    momentum = float(group.get("momentum") or 0)
+    if not (0 < rate < math.inf and 0 <= momentum < 1):
+        return {}
+    if "dampening" in group:
+        return {"learning_rate": rate * (1 - group["dampening"] if momentum else 1), "momentum": momentum}
+    if "eps" in group and ("betas" in group or "centered" in group):
+        return {"learning_rate": rate, "momentum": momentum, "adaptive_optimizer": True}
+    return {}
