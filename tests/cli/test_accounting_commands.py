@@ -25,7 +25,7 @@ def test_the_printed_epsilon_is_never_below_the_computed_one(hushgrad):
         assert exact <= float(hushgrad(command).out.split()[1]) < exact * 1.002
 
 
-@pytest.mark.parametrize("option", ["--method rdp", "--adjacency replace", "--delta 1e-9"])
+@pytest.mark.parametrize("option", ["--method rdp", "--adjacency replace", "--delta 1e-9", "--sampling fixed"])
 def test_a_stricter_question_gets_a_larger_answer(hushgrad, option):
     for command, key in (
         ("epsilon --noise-multiplier 5", "epsilon"),
@@ -66,6 +66,15 @@ def test_a_guarantee_is_recomputed_from_its_file_alone(hushgrad, table):
     assert "do not rely on it" in hushgrad("epsilon alone.json").refusal()
 
 
+def test_a_search_and_inherited_spend_are_recomputed_and_shown(hushgrad):
+    file = Path(__file__).parents[1] / "accounting" / "guarantee_v2.json"
+    stated = json.loads(file.read_text())["epsilon"]
+    assert hushgrad("epsilon --json", str(file)).json()["epsilon"] == pytest.approx(stated, rel=5e-4)
+    shown = hushgrad("epsilon", str(file)).out
+    assert "Inherited 1: epsilon 2.51" in shown
+    assert "for a search of 8 trials" in shown
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -80,6 +89,7 @@ def test_a_guarantee_is_recomputed_from_its_file_alone(hushgrad, table):
         ("epsilon --noise-multiplier 1 --sample-rate 1e-300 --epochs 1e300", "steps"),
         (f"epsilon --noise-multiplier nan {PLAN}", "--noise-multiplier must be"),
         (f"epsilon --noise-multiplier 1 {PLAN} --method clt", "'pld', 'rdp'"),
+        (f"epsilon --noise-multiplier 1 {PLAN} --sampling shuffle", "'poisson', 'fixed'"),
         (f"calibrate {PLAN}", "--epsilon 3"),
         (f"calibrate --epsilon 1 {PLAN} --adjacency swap", "'replace'"),
         (f"calibrate --epsilon 1 {PLAN} --dataset-size 1000 --delta 0.001", "delta must be"),

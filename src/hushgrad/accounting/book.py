@@ -1,6 +1,6 @@
 """What a ledger's file holds: its terms and its entries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -37,20 +37,6 @@ class Entry:
     events: list[dict[str, Any]]
     search: dict[str, Any] | None
 
-    @classmethod
-    def of(cls, guarantee: Guarantee, budget: Budget, note: str) -> Self:
-        return cls(
-            charged_at=now(),
-            note=note,
-            run_id=guarantee.run_id,
-            weights_sha256=guarantee.weights_sha256,
-            dataset_size=guarantee.dataset_size,
-            epsilon=guarantee.epsilon,
-            delta=guarantee.delta,
-            divergences=budget.divergences(guarantee),
-            **charged_for(guarantee),
-        )
-
     @property
     def charged(self) -> dict[str, Any]:
         return {"events": self.events, "search": self.search}
@@ -83,6 +69,20 @@ class Book:
         if self.order is None:
             return SumBudget(epsilon=self.epsilon, delta=self.delta)
         return RenyiBudget(epsilon=self.epsilon, delta=self.delta, order=self.order)
+
+    def with_entry(self, guarantee: Guarantee, note: str) -> Self:
+        entry = Entry(
+            charged_at=now(),
+            note=note,
+            run_id=guarantee.run_id,
+            weights_sha256=guarantee.weights_sha256,
+            dataset_size=guarantee.dataset_size,
+            epsilon=guarantee.epsilon,
+            delta=guarantee.delta,
+            divergences=self.budget.divergences(guarantee),
+            **charged_for(guarantee),
+        )
+        return replace(self, entries=(*self.entries, entry))
 
     def entry_of(self, run_id: str | None) -> Entry | None:
         return next((entry for entry in self.entries if run_id is not None and entry.run_id == run_id), None)

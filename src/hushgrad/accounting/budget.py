@@ -25,6 +25,8 @@ _ORDERS_KEPT = 16
 # most for rare sampling and few steps.
 _ORDINARY_RUNS = ((1.0, 1), (0.2, 25), (0.03, 167), (0.004, 1250))
 _MARGIN = 0.98
+# A sole release closes the ledger, so it must be large enough to have been meant to.
+_LEAST_SOLE_SHARE = 0.8
 
 
 class Allowance(NamedTuple):
@@ -86,7 +88,7 @@ class RenyiBudget:
 
     @classmethod
     def best_for(cls, epsilon: float, delta: float) -> Self:
-        """With the order that admits the most Gaussian noise releases, whose divergence grows as the order."""
+        """With the order that admits the most Gaussian releases, whose divergence grows as the order."""
         tilt, _ = minimise(
             lambda tilt: (rdp.convert(0.0, tilt, delta) - epsilon) / (tilt + 1),
             rdp.SMALLEST_TILT,
@@ -109,8 +111,9 @@ class RenyiBudget:
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         # The first release is chosen before any result is seen. If it is also the last, it needs no filter.
-        alone = len(costs) == 1 and costs[0].epsilon <= self.epsilon and costs[0].delta <= self.delta
-        return alone or self._left(costs) >= 0
+        if len(costs) == 1 and _LEAST_SOLE_SHARE * self.epsilon <= costs[0].epsilon <= self.epsilon:
+            return costs[0].delta <= self.delta or self._left(costs) >= 0
+        return self._left(costs) >= 0
 
     def used(self, costs: Sequence[Cost]) -> float:
         return min(1.0, 1 - self._left(costs) / self.capacity)
@@ -145,7 +148,7 @@ class RenyiBudget:
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
         """About the largest spend of a run that differs from `guarantee` only in its noise."""
         left = self._left(costs)
-        if not costs or left <= 0:
+        if left <= 0 or (not costs and guarantee.epsilon > self.epsilon):
             return self.divide(costs, 1, guarantee.adjacency)
         factor = least_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
         epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon

@@ -101,6 +101,8 @@ class Guarantee:
                     f"protects one {self.unit!r} under {self.adjacency}. Their costs cannot be added: "
                     "use the earlier unit and adjacency."
                 )
+            if earlier.run_id is not None and earlier.run_id == self.run_id:
+                raise SettingError(f"A run cannot inherit from itself, but both have the run_id {self.run_id}.")
             if earlier.inherited or (earlier.void is not None and self.void is None):
                 raise SettingError("inherited must be flat, and void only if this guarantee is. Build it with after().")
         if self._own_delta < limits.SMALLEST_DELTA:

@@ -120,7 +120,7 @@ class Ledger:
         Under "renyi", ordinary means Poisson sampling at a rate of at least 0.004, for at least five epochs.
         """
         book = self._read()
-        releases = limits.at_most("releases", checks.count("releases", releases), 10_000)
+        releases = limits.steps(releases, name="releases", least=1)
         return book.budget.divide(book.entries, releases, book.adjacency or "zero-out")
 
     def journal(self, run_id: str, total: int) -> Journal:
@@ -186,14 +186,17 @@ class Ledger:
         book = self._with_terms(book, {"unit": guarantee.unit, "adjacency": guarantee.adjacency})
         if guarantee.epsilon == math.inf:
             raise BudgetExceeded("This release adds little or no noise, so its epsilon is infinite and fits no budget.")
-        before = book
-        for part in (*guarantee.inherited, guarantee.own):
-            inherited = any(part is earlier for earlier in guarantee.inherited)
-            if not self._holds(book, part, by_weights=inherited):
-                entry = Entry.of(part, book.budget, _INHERITED_NOTE if inherited else note)
-                book = replace(book, entries=(*book.entries, entry))
+        before, own = book, guarantee.own
+        resumed = self._holds(book, own, by_weights=False)
+        for earlier in guarantee.inherited:
+            # What has no name to be known by came along when this run was first charged.
+            named = earlier.run_id or earlier.weights_sha256
+            if not (self._holds(book, earlier, by_weights=True) if named else resumed):
+                book = book.with_entry(earlier, _INHERITED_NOTE)
+        if not resumed:
+            book = book.with_entry(own, note)
         if book is not before and not book.budget.admits(book.entries):
-            raise BudgetExceeded(refusal(self._file.name, before, book, guarantee.own))
+            raise BudgetExceeded(refusal(self._file.name, before, book, own))
         return book
 
     def _holds(self, book: Book, part: Guarantee, *, by_weights: bool) -> bool:

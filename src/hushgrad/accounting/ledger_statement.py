@@ -74,7 +74,7 @@ def _terms(book: Book) -> list[tuple[str, str]]:
     if isinstance(budget, RenyiBudget):
         rule = (
             f"Renyi filter: the releases' divergences of order {budget.order:.6g} may add up to {budget.capacity:.4g}. "
-            "A sole release need only be within the budget"
+            "Or else one release alone may take the whole budget"
         )
         meaning = ", so it can be less than the sum of their epsilons"
     terms = [

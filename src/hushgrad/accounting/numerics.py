@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable
+from decimal import MAX_PREC, Decimal, localcontext
 from fractions import Fraction
 
 import numpy as np
@@ -22,7 +23,8 @@ def log_sum_exp(terms: Floats) -> float:
 
 def decimal_sum(values: Iterable[float]) -> Fraction:
     """The exact sum of finite `values` as they are written, so that ten of 1e-6 make 1e-5."""
-    return sum((Fraction(repr(value)) for value in values), Fraction())
+    with localcontext(prec=MAX_PREC):
+        return Fraction(sum(Decimal(repr(float(value))) for value in values))
 
 
 def rounded_up(exact: Fraction) -> float:

@@ -5,7 +5,7 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -82,7 +82,9 @@ class StoredFile(Generic[Content]):
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system frees the lock if its holder dies."""
         # Whoever may write the file must be able to open its lock.
-        lock = FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS, mode=(self._mode() or 0o644) | 0o600)
+        status = self._status()
+        mode = stat.S_IMODE(status.st_mode) | 0o600 if status else 0o644
+        lock = FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS, mode=mode)
         try:
             lock.acquire(poll_interval=0.005)
         except Timeout as error:
@@ -105,15 +107,19 @@ class StoredFile(Generic[Content]):
         text = "{\n" + ",\n".join(lines) + "\n}\n"
         if len(text) > LARGEST_FILE:
             raise OutputError(f"{self.name} is full: it holds at most {LARGEST_FILE:,} bytes.")
-        mode = self._mode()
+        before = self._status()
         # Replacing needs only the folder's permission, which would override the file's.
-        if mode is not None and not os.access(self.path, os.W_OK):
+        if before and not os.access(self.path, os.W_OK):
             raise OutputError(f"{self.name} is read-only for this user.")
         files.remove_partials(self.path)
-        files.replace_text(self.path, text, mode=mode)
+        files.replace_text(self.path, text, mode=stat.S_IMODE(before.st_mode) if before else None)
+        if before and os.name == "posix":
+            # A shared file must stay with its group. Only root can also give it back to its owner.
+            with suppress(OSError):
+                os.chown(self.path, before.st_uid if os.geteuid() == 0 else -1, before.st_gid)
 
-    def _mode(self) -> int | None:
-        return stat.S_IMODE(self.path.stat().st_mode) if os.path.exists(self.path) else None
+    def _status(self) -> os.stat_result | None:
+        return self.path.stat() if os.path.exists(self.path) else None
 
 
 def _checksum(data: dict[str, Any]) -> str:

@@ -1,0 +1,30 @@
+"""Guarantees to spend, for tests of accounting that need no training."""
+
+import itertools
+
+from hushgrad.accounting import ClippedSum, Event, Gaussian, Guarantee, Poisson, calibrate
+
+_RUNS = itertools.count(1)
+
+
+def event(rate, multiplier, steps, sampler=Poisson):
+    query = ClippedSum(contribution="gradient", bound=1, bound_choice="fixed", normalisation="none")
+    noise = Gaussian(noise_multiplier=multiplier)
+    return Event(purpose="training", query=query, sampling=sampler(rate=rate), noise=noise, steps=steps)
+
+
+def guarantee(*events, **changes):
+    """A guarantee with a run id of its own."""
+    terms = {"delta": 1e-6, "unit": "patient", "adjacency": "zero-out", "dataset_size": 50_000}
+    terms |= {"trust": "the trainer", "initial_weights": "random", "run_id": f"{next(_RUNS):032x}"}
+    return Guarantee(events=events, **terms | changes)
+
+
+def run_at(epsilon, delta=1e-6, rate=0.03, steps=600, **changes):
+    adjacency = changes.get("adjacency", "zero-out")
+    multiplier = calibrate(epsilon=epsilon, delta=delta, sample_rate=rate, steps=steps, adjacency=adjacency)
+    return guarantee(event(rate, multiplier, steps), delta=delta, **changes)
+
+
+def words(statement):
+    return " ".join(str(statement).split())
