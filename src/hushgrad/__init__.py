@@ -1,8 +1,8 @@
 """Train PyTorch models under differential privacy."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hushgrad import lazy
 from hushgrad.errors import (
     BudgetExceeded,
     DataError,
@@ -16,52 +16,83 @@ from hushgrad.errors import (
 from hushgrad.version import __version__
 
 if TYPE_CHECKING:
-    from hushgrad.accounting import Guarantee, calibrate, epsilon
-    from hushgrad.gradients import ClippedGradient, replace_batch_norm
+    from hushgrad.accounting import Guarantee, Ledger, calibrate, epsilon
+    from hushgrad.analysis.error_split import split_error
+    from hushgrad.analysis.planning import plan
+    from hushgrad.analysis.studying import study
+    from hushgrad.analysis.tuning import tune
+    from hushgrad.gradients import ClippedGradient, Units, replace_batch_norm
+    from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
-    from hushgrad.training import PrivateTraining, Provenance, pad_to_buckets
+    from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
+    from hushgrad.training.evaluation import evaluate
+    from hushgrad.training.metrics import Metric
+    from hushgrad.training.validation import Validation
 
-# Loaded on first use, so that accounting and `--help` never wait for torch.
 _HOMES = {
+    "AdaptiveClip": "mechanism",
+    "AutomaticClip": "mechanism",
+    "Checkpoints": "training",
     "ClippedGradient": "gradients",
+    "Diagnostics": "mechanism",
     "Guarantee": "accounting",
+    "Ledger": "accounting",
+    "Metric": "training.metrics",
+    "PerLayerClip": "mechanism",
     "PrivateTraining": "training",
     "Provenance": "training",
     "Recipe": "tasks",
     "Task": "tasks",
+    "Units": "gradients",
+    "Validation": "training.validation",
     "calibrate": "accounting",
     "epsilon": "accounting",
+    "evaluate": "training.evaluation",
     "pad_to_buckets": "training",
+    "plan": "analysis.planning",
     "replace_batch_norm": "gradients",
+    "split_error": "analysis.error_split",
+    "study": "analysis.studying",
+    "tune": "analysis.tuning",
 }
 
 __all__ = [
+    "AdaptiveClip",
+    "AutomaticClip",
     "BudgetExceeded",
+    "Checkpoints",
     "ClippedGradient",
     "DataError",
+    "Diagnostics",
     "Guarantee",
     "HushgradError",
+    "Ledger",
+    "Metric",
     "ModelError",
     "OutputError",
+    "PerLayerClip",
     "PrivateTraining",
     "Provenance",
     "Recipe",
     "SettingError",
     "SlowPathWarning",
     "Task",
+    "Units",
     "UtilityWarning",
+    "Validation",
     "__version__",
     "calibrate",
     "epsilon",
+    "evaluate",
     "pad_to_buckets",
+    "plan",
     "replace_batch_norm",
+    "split_error",
+    "study",
+    "tune",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'hushgrad' has no attribute {name!r}")
-    return getattr(import_module(f"hushgrad.{_HOMES[name]}"), name)
+__getattr__ = lazy.exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

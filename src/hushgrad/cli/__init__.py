@@ -10,7 +10,12 @@ import typer
 from hushgrad.cli import output
 from hushgrad.cli.calibrate import calibrate
 from hushgrad.cli.epsilon import epsilon
+from hushgrad.cli.evaluate import evaluate
+from hushgrad.cli.ledger import ledger
+from hushgrad.cli.plan import plan
+from hushgrad.cli.study import study
 from hushgrad.cli.train import train
+from hushgrad.cli.tune import tune
 from hushgrad.errors import HushgradError
 from hushgrad.version import __version__
 
@@ -22,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (train, epsilon, calibrate):
+for command in (train, evaluate, plan, study, tune, ledger, epsilon, calibrate):
     app.command()(command)
 
 

@@ -40,17 +40,17 @@ NoiseMultiplier = Annotated[
 ]
 Delta = Annotated[
     float | None,
-    _option("--delta", "D", "By default 1e-5, or 1/(10N) for N examples if that is smaller.", _chance),
+    _option("--delta", "D", "By default 1e-5, or 1/(10N) for N units if that is smaller.", _chance),
 ]
 Epochs = Annotated[float | None, _option("--epochs", "N", "Passes over the data.", checks.positive)]
 Steps = Annotated[int | None, _option("--steps", "N", "Noised steps, in place of --epochs.", checks.count)]
-BatchSize = Annotated[int | None, _option("--batch-size", "N", "Expected examples in a step.", checks.count)]
+BatchSize = Annotated[int | None, _option("--batch-size", "N", "Expected units in a step.", checks.count)]
 DatasetSize = Annotated[
-    int | None, _option("--dataset-size", "N", "A public figure for the number of examples.", checks.count)
+    int | None, _option("--dataset-size", "N", "A public figure for the number of units.", checks.count)
 ]
 SampleRate = Annotated[
     float | None,
-    _option("--sample-rate", "Q", "An example's chance to join a step, in place of --batch-size.", _share),
+    _option("--sample-rate", "Q", "A unit's chance to join a step, in place of --batch-size.", _share),
 ]
 Adjacency = Annotated[
     str | None,
@@ -71,7 +71,11 @@ Classes = Annotated[
         partial(checks.count, least=2),
     ),
 ]
-Clip = Annotated[float | None, _option("--clip", "C", "The bound on one example's gradient norm.", checks.positive)]
+Clip = Annotated[float | None, _option("--clip", "C", "The bound on one unit's gradient norm.", checks.positive)]
+Clipping = Annotated[
+    str | None,
+    _option("--clipping", "NAME", "flat (the default), per-layer, adaptive or automatic, each starting from --clip."),
+]
 LearningRate = Annotated[
     float | None, _option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
 ]
@@ -86,6 +90,34 @@ InsecureSeed = Annotated[
         partial(checks.count, least=0),
     ),
 ]
+
+Unit = Annotated[
+    str | None, _option("--unit", "COLUMN", "The field that says whose each example is. That person is protected.")
+]
+Combine = Annotated[
+    str | None, _option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
+]
+Cap = Annotated[int | None, _option("--cap", "N", "The most examples of one unit in a step.", checks.count)]
+Views = Annotated[int | None, _option("--views", "N", "Augmented views of each example to average.", checks.count)]
+MovingAverage = Annotated[
+    float | None, _option("--moving-average", "DECAY", "Release a moving average of the weights.", _chance)
+]
+Validate = Annotated[
+    bool, typer.Option("--validate", help="Stop early and keep the best weights, by noised scores on the test data.")
+]
+Diagnostics = Annotated[
+    bool, typer.Option("--diagnostics", help="Spend 5% of the budget on releasable figures about the clipping.")
+]
+InitFrom = Annotated[
+    Path | None, _option("--init-from", "RUN", "Start from an earlier release's weights, and inherit its spend.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out, if there is one.")]
+Parallel = Annotated[
+    str, _option("--parallel", "NAME", "Under torchrun, the ranks' data: auto, replicated, sharded or off.")
+]
+Group = Annotated[str | None, _option("--group", "COLUMN", "The field to break results down by.")]
+LedgerFile = Annotated[Path | None, _option("--ledger", "FILE", "Charge the population's budget in this file.")]
+Force = Annotated[bool, typer.Option("--force", help="Run even if the noise looks hopeless.")]
 
 Out = Annotated[Path, _option("--out", "FOLDER", "Where to write release/ and internal/.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]

@@ -15,12 +15,20 @@ _METRICS = {
     "auc": "AUC                {:.3f}",
     "loss": "Loss               {:.4g}",
 }
+_STATES = {
+    "trained": [],
+    "interrupted": [
+        "Interrupted. The model so far is released, and all planned steps are charged. To go on, add --resume.",
+        "",
+    ],
+    "finished earlier": ["The run in this folder has finished already, so nothing was trained.", ""],
+}
 
 
-def training_summary(guarantee: Guarantee, test: Mapping[str, float | None] | None, out: Path) -> Summary:
+def training_summary(guarantee: Guarantee, test: Mapping[str, float | None] | None, out: Path, state: str) -> Summary:
     paths = {"release": str(out / "release"), "internal": str(out / "internal")}
-    data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "internal": ["test"]}
-    lines = [_claim(guarantee), *(f"  Taken as public: {item}" for item in guarantee.public), ""]
+    data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "state": state, "internal": ["test"]}
+    lines = [*_STATES[state], _claim(guarantee), *(f"  Taken as public: {item}" for item in guarantee.public), ""]
     if test is None:
         lines.append("The source has no test data, so the model was not scored.")
     else:

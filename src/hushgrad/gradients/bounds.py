@@ -89,6 +89,14 @@ class ClipPolicy(ABC):
     def bound(self, parameters: Collection[str]) -> Bound:
         """The bound on a gradient over the named parameters."""
 
+    def noise_sensitivities(self, bound: Bound) -> list[float] | None:
+        """What each layer's noise is scaled to, if that is not `sensitivity`."""
+        return None
+
+    def details(self) -> tuple[str, ...]:
+        """What the guarantee must say beside the sensitivity."""
+        return ()
+
 
 @dataclass(frozen=True)
 class FlatClip(ClipPolicy):

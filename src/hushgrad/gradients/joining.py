@@ -195,7 +195,10 @@ class _Chained:
     def measure(self) -> Measure:
         first, rest = self.first.measure(), self.second.measure().norms
         assert first.uncancelled is not None
-        return Measure(*(torch.cat([part, rest]) for part in first[:2]), (torch.cat([*first.factors, rest]),))
+        norms, uncancelled, size = (
+            torch.cat([part, rest]) for part in (first.norms, first.uncancelled, *first.factors)
+        )
+        return Measure(norms, uncancelled, (size,))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.first.add_to(total, scales[: self.at])

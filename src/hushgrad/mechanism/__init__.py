@@ -1,6 +1,34 @@
 """Every noised release, together with the event that accounts for it."""
 
-from hushgrad.mechanism.noise import GaussianNoise
-from hushgrad.mechanism.sampled_gaussian import SampledGaussian
+from typing import TYPE_CHECKING
 
-__all__ = ["GaussianNoise", "SampledGaussian"]
+from hushgrad import lazy
+
+if TYPE_CHECKING:
+    from hushgrad.mechanism.diagnostics import Diagnostics
+    from hushgrad.mechanism.gradient_mechanism import GradientMechanism
+    from hushgrad.mechanism.noise import GaussianNoise
+    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip, PerLayerClip
+    from hushgrad.mechanism.sampled_gaussian import SampledGaussian
+
+_HOMES = {
+    "AdaptiveClip": "policies",
+    "AutomaticClip": "policies",
+    "Diagnostics": "diagnostics",
+    "GaussianNoise": "noise",
+    "GradientMechanism": "gradient_mechanism",
+    "PerLayerClip": "policies",
+    "SampledGaussian": "sampled_gaussian",
+}
+
+__all__ = [
+    "AdaptiveClip",
+    "AutomaticClip",
+    "Diagnostics",
+    "GaussianNoise",
+    "GradientMechanism",
+    "PerLayerClip",
+    "SampledGaussian",
+]
+
+__getattr__ = lazy.exports(__name__, _HOMES)

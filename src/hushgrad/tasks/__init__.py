@@ -1,7 +1,8 @@
 """Learning problems: the sources that they come from, the built-in models, and training one to a release."""
 
+from hushgrad.tasks.folder import Outcome, train_task
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.run import Outcome, Settings, train_task
+from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import open_task
 from hushgrad.tasks.task import Task
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushgrad.errors import ModelError
 from hushgrad.gradients.records import as_records
 from hushgrad.tasks.task import Task
+from hushgrad.training.metrics import class_scores, is_right
 
 _BATCH_SIZE = 256
 
@@ -44,45 +44,15 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
 def _scores_and_labels(task: Task, model: nn.Module, batches: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
     parts = []
     for batch in batches:
-        scores, labels = task.scores(model, batch) if task.scores else _guess_scores(model, batch)
-        if _are_class_scores(scores, labels):
-            parts.append((scores.cpu().double(), labels.cpu().long()))
-        elif task.scores:
-            raise ModelError(
-                "scores must return class scores of shape (B, classes), for two classes or more, "
-                "and integer labels of shape (B,)."
-            )
-        else:
+        if (found := class_scores(model, batch, task.scores)) is None:
             return None
+        parts.append((found[0].cpu().double(), found[1].cpu().long()))
     return torch.cat([scores for scores, _ in parts]), torch.cat([labels for _, labels in parts])
 
 
-def _guess_scores(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        return None, None
-    try:
-        return model(batch[0]), batch[1]
-    except Exception:
-        # The loss has already run on this batch, so the task is sound: it just calls its model another way.
-        return None, None
-
-
-def _are_class_scores(scores: object, labels: object) -> bool:
-    return (
-        isinstance(scores, Tensor)
-        and isinstance(labels, Tensor)
-        and scores.ndim == 2
-        and scores.shape[1] >= 2
-        and labels.shape == scores.shape[:1]
-        and not labels.is_floating_point()
-    )
-
-
 def _classification_metrics(scores: Tensor, labels: Tensor) -> dict[str, float]:
-    # argmax takes NaN for the largest score, which would count a broken model as right.
-    right = (scores.argmax(1) == labels) & ~scores.isnan().any(1)
     metrics = {
-        "accuracy": right.double().mean().item(),
+        "accuracy": is_right(scores, labels).double().mean().item(),
         "majority_baseline": labels.unique(return_counts=True)[1].max().item() / len(labels),
     }
     if scores.shape[1] == 2:

@@ -1,9 +1,19 @@
 """What a source of data hands to a built-in model."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class Column(NamedTuple):
+    """A value for each example that is no input by itself, such as a patient's id."""
+
+    train: Any
+    test: Any
+    categories: tuple[str, ...] | None = None
+    """Its possible values, if they are public."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +29,7 @@ class Examples:
     encoding: dict[str, Any]
     class_names: tuple[str, ...]
     public: tuple[str, ...]
+    columns: Mapping[str, Column] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.errors import ModelError, SettingError
+from hushgrad.gradients import Units
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
 
@@ -26,6 +27,10 @@ class Task:
         test: Held-out data of the same structure. Its exact metrics are internal.
         scores: Takes the model and a test batch, and returns class scores (B, classes) and labels (B,).
             Not needed where a batch is `(x, y)` with integer `y`, and `model(x)` gives the scores.
+        units, test_units: Whose each example is, as `PrivateTraining` takes `units`.
+        groups, test_groups: Each example's group, or a field's name, for results by group.
+            A field's name given for the training data holds for the test data too.
+        group_names: The groups whose names are public.
         recipe: The settings to use where a run names none.
         provenance: What the guarantee should say about things that the library cannot see.
         description: Plain data that is released as it is in `model.json`, so it must be public.
@@ -38,6 +43,11 @@ class Task:
     test: Any = field(default=None, repr=False)
     _: KW_ONLY
     scores: Callable[[Any, Any], tuple[Tensor, Tensor]] | None = None
+    units: Any = field(default=None, repr=False)
+    test_units: Any = field(default=None, repr=False)
+    groups: Any = field(default=None, repr=False)
+    test_groups: Any = field(default=None, repr=False)
+    group_names: tuple[str, ...] | None = None
     recipe: Recipe = field(default_factory=Recipe)
     provenance: Provenance = field(default_factory=Provenance)
     description: Mapping[str, Any] = field(default_factory=dict)
@@ -51,6 +61,11 @@ class Task:
         for name, kind in (("recipe", Recipe), ("provenance", Provenance), ("description", Mapping)):
             if not isinstance(value := getattr(self, name), kind):
                 raise SettingError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
+        for name in ("units", "groups"):
+            given = getattr(self, name)
+            by_field = isinstance(given.ids if isinstance(given, Units) else given, str)
+            if by_field and self.test is not None and getattr(self, f"test_{name}") is None:
+                object.__setattr__(self, f"test_{name}", given)
         try:
             json.dumps(dict(self.description), allow_nan=False)
         except (TypeError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,32 +14,34 @@ from torch.utils.data import DataLoader, Dataset
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.records import Group, Records, Transformed
+from hushgrad.gradients.records import Columns, Transformed
+from hushgrad.gradients.units import Batch, Population
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
 
-def batches(records: Records, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Iterable[Group]]:
-    """The groups of one freshly drawn batch after another."""
+def batches(population: Population, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Batch]:
+    """One freshly drawn batch after another."""
     draws = (draw() for _ in itertools.count())
-    if not workers:
-        return map(records.groups, draws)
-    jobs = ((indices, int.from_bytes(stream.read(32).tobytes())) for indices in draws)
+    if not workers or isinstance(population.records, Columns):
+        return (population.batch(units, stream) for units in draws)
+    jobs = ((units, int.from_bytes(stream.read(32).tobytes())) for units in draws)
     settings: dict[str, Any] = {"num_workers": workers, "collate_fn": bytes, "generator": torch.Generator()}
-    return map(pickle.loads, DataLoader(_Reader(records), batch_size=None, sampler=jobs, **settings))
+    return map(pickle.loads, DataLoader(_Reader(population), batch_size=None, sampler=jobs, **settings))
 
 
 class _Reader(Dataset[bytes]):
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, population: Population) -> None:
+        self._population = population
 
     def __getitem__(self, job: tuple[Tensor, int]) -> bytes:
         """Read one batch. The key keeps a worker's augmentation as secret as the main process's."""
-        indices, key = job
+        units, stream = job[0], Keystream(job[1])
         with ExitStack() as undo:
-            seed_secretly(Keystream(key), [torch.default_generator, *self._records.generators()], undo)
+            seed_secretly(stream, [torch.default_generator, *self._population.records.generators()], undo)
+            groups, members = self._population.batch(units, stream)
             # Sent as tensors, a batch of many shapes would hold a file descriptor open for each.
-            return pickle.dumps(list(self._records.groups(indices)))
+            return pickle.dumps(Batch(list(groups), members))
 
 
 def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Handing noised gradients to the user's optimizer and scheduler."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -30,11 +31,11 @@ class Optimizing:
             callable(getattr(scheduler, "step", None)) and getattr(scheduler, "optimizer", optimizer) is optimizer
         ):
             raise SettingError(f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}.")
-        self._optimizer, self._scheduler = optimizer, scheduler
+        self.optimizer, self.scheduler = optimizer, scheduler
 
     def held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of the model's parameters that the optimizer holds, which can change between steps."""
-        held = {id(p): p for group in self._optimizer.param_groups for p in group["params"]}
+        held = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
         found = {name: p for name, p in parameters.items() if held.pop(id(p), None) is not None}
         if held:
             raise SettingError(
@@ -45,11 +46,11 @@ class Optimizing:
         return found
 
     def device(self) -> torch.device:
-        return next(p.device for group in self._optimizer.param_groups for p in group["params"])
+        return next(p.device for group in self.optimizer.param_groups for p in group["params"])
 
     def clear(self) -> None:
         """A gradient left from elsewhere, even on a frozen parameter, would be applied without noise."""
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
 
@@ -61,13 +62,35 @@ class Optimizing:
             # Fused optimizers walk a parameter and its gradient in the same order through memory.
             if gradient.dtype != parameter.dtype or not parameter.is_contiguous():
                 gradient = torch.empty_like(parameter).copy_(gradient)
-            parameter.grad = gradient.to_sparse() if isinstance(self._optimizer, SparseAdam) else gradient
-        rate = self._optimizer.param_groups[0].get("lr")
+            parameter.grad = gradient.to_sparse() if isinstance(self.optimizer, SparseAdam) else gradient
+        rate = self.optimizer.param_groups[0].get("lr")
         rate = None if rate is None else float(rate)
-        if isinstance(self._optimizer, LBFGS):
-            self._optimizer.step(lambda: 0.0)
+        if isinstance(self.optimizer, LBFGS):
+            self.optimizer.step(lambda: 0.0)
         else:
-            self._optimizer.step()
-        if self._scheduler is not None:
-            self._scheduler.step()
+            self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
         return rate
+
+    def skip(self, steps: int) -> None:
+        """Move the schedule past steps that were forfeited, so that it still ends with the run."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(steps if self.scheduler is not None else 0):
+                self.scheduler.step()
+
+    def kinds(self) -> list[Any]:
+        """What must be the same for a saved state to fit."""
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return [type(self.optimizer).__name__, sizes, self.scheduler and type(self.scheduler).__name__]
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.scheduler is not None and not hasattr(self.scheduler, "state_dict"):
+            raise SettingError("The scheduler has no state_dict, so the run cannot be saved. Give it one.")
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler and self.scheduler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"])

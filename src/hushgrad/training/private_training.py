@@ -1,51 +1,71 @@
-"""DP-SGD: draw a batch, clip each example's gradient, noise the sum, and step."""
+"""DP-SGD: draw a batch, clip each unit's gradient, noise the sum, and step."""
 
+import json
 import os
+import secrets
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Plan
+from hushgrad.accounting import Guarantee, Ledger, Plan
 from hushgrad.errors import SettingError, UtilityWarning
-from hushgrad.gradients import ClippedGradient, GradientSum
+from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.records import Columns, Group, as_records
 from hushgrad.gradients.units import Batch
-from hushgrad.mechanism import SampledGaussian
+from hushgrad.mechanism import AutomaticClip, Diagnostics, GradientMechanism
+from hushgrad.mechanism.utility import assess_run
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
-from hushgrad.training import loading, release
+from hushgrad.training import loading, saving, sharding, terms
+from hushgrad.training.averaging import MovingAverage, holding
+from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.findings import Findings
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.progress import with_progress
+from hushgrad.training.ranks import Ranks, join_ranks
+from hushgrad.training.run import Run
 from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
 from hushgrad.training.step import History, Step
+from hushgrad.training.summary import release_page
+from hushgrad.training.validation import Validator, as_validation
 
-_REHEARSED_EXAMPLES = 4
+_REHEARSED_UNITS = 4
+# Ranks apply the same gradient, but unlike processors may round it differently.
+_STEPS_PER_COPY = 100
 
 
-class PrivateTraining:
+class PrivateTraining(Run):
     """Trains `model` with `optimizer` under differential privacy. Neither is wrapped, replaced or hooked.
 
     Args:
         data: a tuple or dict of tensors with one row per example, or a map-style dataset.
         loss: `loss(model, batch)`, ordinary batch code that returns one loss per example.
         epsilon: the budget of the whole run. Give this or `noise_multiplier`.
-        delta: by default min(1e-5, 1 / (10 N)) for N examples.
-        epochs: expected passes over the data, by default 20. Give this or `steps`.
-        batch_size: the expected size of a batch, by default N / 30 kept within 64 to 4096.
-        clip: the L2 bound on each example's gradient.
+        delta: by default min(1e-5, 1 / (10 N)) for N units.
+        epochs: expected passes over the units, by default 20. Give this or `steps`.
+        batch_size: the expected units in a batch, by default N / 30 kept within 64 to 4096.
+        clip: the L2 bound on each unit's gradient, or a policy such as `hg.AdaptiveClip()`.
+        units: an id for each example, a field's name, or an `hg.Units`. By default each example is a unit.
         dataset_size: a public figure to use for N, which keeps the true size private.
         adjacency: "zero-out" by default, "add-remove" with `dataset_size`, or "replace".
-        sampling: how batches are drawn; "poisson".
+        sampling: "poisson", or "fixed" for batches of exactly `batch_size` units, which cost far more.
+        views: how many times to read each example, for augmentation. They are averaged before clipping.
         scheduler: a learning-rate scheduler, stepped after every step.
+        moving_average: the decay of a moving average of the weights, which the run then ends with.
+        validation: held-out data or an `hg.Validation`, to stop early and keep the best weights.
+        diagnostics: True or an `hg.Diagnostics`, to release noised figures about the clipping.
+        ledger: an `hg.Ledger` or its path. The whole plan is charged before the first step.
+        init_from: an earlier release on the same people, whose weights and spend this run takes over.
+        checkpoints: a path or an `hg.Checkpoints`, to save the run as it goes.
+        parallel: under `torchrun`, whether the ranks hold the same data: "auto", "replicated", "sharded" or "off".
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
         workers: processes that read a map-style dataset ahead of time.
         provenance: what the guarantee should say of things that the library cannot see.
@@ -65,31 +85,43 @@ class PrivateTraining:
         epochs: float | None = None,
         steps: int | None = None,
         batch_size: int | None = None,
-        clip: float = 1.0,
+        clip: float | ClipPolicy = 1.0,
+        units: Any = None,
         dataset_size: int | None = None,
         adjacency: str | None = None,
         sampling: str = "poisson",
+        views: int = 1,
         scheduler: Any = None,
+        moving_average: float | None = None,
+        validation: Any = None,
+        diagnostics: bool | Diagnostics | None = None,
+        ledger: Ledger | str | os.PathLike[str] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
+        parallel: str = "auto",
         microbatch_size: int | None = None,
         workers: int = 0,
         provenance: Provenance = Provenance(),  # noqa: B008
         insecure_seed: int | None = None,
     ) -> None:
-        if not isinstance(sampling, str) or sampling != "poisson":
-            raise SettingError(
-                f"sampling must be 'poisson', but is {sampling!r}. The guarantee holds only for batches that "
-                "Hushgrad draws itself. In place of a weighted sampler, put class weights inside the loss."
-            )
-        if insecure_seed is not None:
-            insecure_seed = checks.count("insecure_seed", insecure_seed, least=0)
         if not isinstance(provenance, Provenance):
             raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
-        self._model, self._records = model, as_records(data)
+        self._seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
         self._workers = checks.count("workers", workers, least=0)
+        self._policy, self._provenance = as_policy(clip), provenance
+        self._diagnostics = terms.diagnostics_from(diagnostics)
+        self._validation = None if validation is None else as_validation(validation)
+        self._average = None if moving_average is None else MovingAverage(moving_average)
+        self.population = Population(data, units, views)
         self._engine = ClippedGradient(model, loss, clip=clip, microbatch_size=microbatch_size)
         self._optimizing = Optimizing(optimizer, scheduler)
-        self._plan = Plan.resolve(
-            len(self._records),
+        alone = checks.choice("parallel", parallel, sharding.MODES) == "off"
+        super().__init__(model, Ranks() if alone else join_ranks(self._optimizing.device()), ledger, checkpoints)
+        self._share = sharding.share_of(self.population, self._ranks, parallel)
+
+        held = self._ledger_terms()
+        plan = Plan.resolve(
+            self._share.size,
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             delta=delta,
@@ -97,121 +129,194 @@ class PrivateTraining:
             steps=steps,
             batch_size=batch_size,
             dataset_size=dataset_size,
-            adjacency=adjacency,
+            adjacency=held.adjacency if adjacency is None else adjacency,
+            sampling=sampling,
+            **terms.side_releases(self._validation),
         )
-        self._mechanism = SampledGaussian(
-            purpose="training",
-            query=gradient_query(self._plan, self._engine.clip, provenance),
-            population=len(self._records),
-            rate=self._plan.sample_rate,
-            noise_multiplier=self._plan.noise_multiplier,
-            steps=self._plan.steps,
-            insecure_seed=insecure_seed,
+        unit = terms.unit_for(self.population, held.unit)
+        self._settings = saving.plain(
+            {
+                **terms.describe(plan, self.population, self._policy, self._diagnostics, self._validation),
+                "epsilon": epsilon,
+                "noise_multiplier": noise_multiplier,
+                "unit": unit,
+                "moving_average": moving_average,
+                "optimizer and scheduler": self._optimizing.kinds(),
+                "use of insecure_seed": insecure_seed is not None,
+            }
         )
-        self._guarantee = guarantee_of(self._mechanism.event, self._plan, provenance, seeded=insecure_seed is not None)
-        self._model_randomness = Keystream(insecure_seed, "model")
+        self._agree()
+        self._follow(plan, 0)
         self._history = History()
         self._rehearse()
+        self._begin(partial(self._first_guarantee, unit), init_from)
+        if not self.steps_taken:
+            self._warn_if_unlikely_to_learn()
 
     @property
-    def total_steps(self) -> int:
-        return self._plan.steps
+    def batch_size(self) -> int:
+        return self.plan.batch_size
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self.plan.noise_multiplier
 
     @property
     def steps_taken(self) -> int:
         return self._mechanism.released
 
     @property
-    def batch_size(self) -> int:
-        return self._plan.batch_size
+    def total_steps(self) -> int:
+        return self.plan.steps
 
     @property
-    def noise_multiplier(self) -> float:
-        return self._plan.noise_multiplier
+    def validation(self) -> list[dict[str, Any]]:
+        """Each validation check's `steps` and noised `score`, and whether it is the `best`. Only rank 0 has them."""
+        return [] if self._validator is None else self._validator.history
 
     @property
-    def guarantee(self) -> Guarantee:
-        """The guarantee of the whole planned run. After the last step it carries the weights' hash."""
-        if self.steps_taken < self.total_steps:
-            return self._guarantee
-        return release.bound_to(self._guarantee, [release.serialised(self._model)])
+    def diagnostics(self) -> Findings | None:
+        """What the private diagnostics show so far, if there are any. The guarantee covers it."""
+        prober = self._mechanism.prober
+        if prober is None or not prober.probes:
+            return None
+        return Findings.of(prober, scales_up=isinstance(self._policy, AutomaticClip))
 
-    def __len__(self) -> int:
-        return self.total_steps
+    def averaged(self) -> Any:
+        """A context in which the model holds the moving average of its weights."""
+        return holding(self._model, {} if self._average is None or self._finished else self._average.weights)
 
-    def __iter__(self) -> Iterator[Step]:
-        """Take the steps that are left. A loop that was left early can be entered again."""
-        if self.steps_taken == self.total_steps:
-            message = f"The budget is spent: all {self.total_steps} steps were taken, and no more will be."
-            warnings.warn(message, UtilityWarning, stacklevel=2)
-            return
-        workers = 0 if isinstance(self._records, Columns) else self._workers
-        batches = loading.batches(self._records, self._mechanism.draw, workers, self._model_randomness)
-        while self.steps_taken < self.total_steps:
-            yield self._step(next(batches))
+    def _agree(self) -> None:
+        """Refuse ranks that would not take the same steps."""
+        if self._ranks.size > 1:
+            rates = [float(group.get("lr") or 0) for group in self._optimizing.optimizer.param_groups]
+            shapes = [[list(t.shape), str(t.dtype), t.requires_grad] for t in self._tensors()]
+            mine = {**self._settings, "workers": self._workers, "the learning rate": rates}
+            mine |= {"the model's layout": terms.digest(shapes), "insecure_seed": self._seed}
+            first, *others = map(json.loads, self._ranks.gather(json.dumps(mine).encode()))
+            for rank, theirs in enumerate(others, 1):
+                remedy = "Give every rank the same settings, or parallel='off' for separate runs."
+                saving.refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)
 
-    def fit(self, *, progress: bool = True) -> Self:
-        """Take all the steps that are left, showing progress on standard error."""
-        steps = iter(self)
-        for _ in with_progress(steps, done=self.steps_taken, total=self.total_steps) if progress else steps:
-            pass
-        return self
-
-    def release(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        overwrite: bool = False,
-        public: release.Documents | None = None,
-        internal: release.Documents | None = None,
-    ) -> None:
-        """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`.
-
-        Args:
-            overwrite: replace a run that is already there.
-            public: more JSON files for `release/`, by name. They must not depend on the records.
-            internal: more JSON files for `internal/`, by name.
-        """
-        training = {
-            "steps_taken": self.steps_taken,
-            "fallback": self._engine.fallback,
-            "epochs": self._history.epochs(),
-        }
-        documents = {"training.json": training, **(internal or {})}
-        release.write_run(
-            Path(path),
-            self._model,
-            self._guarantee,
-            public=public or {},
-            internal=documents,
-            overwrite=overwrite,
+    def _follow(self, plan: Plan, start: int) -> None:
+        """Set up the mechanisms of `plan`, with fresh keys, for the steps from `start` on."""
+        self.plan, ranks = plan, self._ranks
+        seed = None if self._seed is None else self._seed + (start << 128)
+        self._mechanism = GradientMechanism(
+            self._policy,
+            plan,
+            query=gradient_query(plan, self._policy.sensitivity, self._provenance, self.population),
+            population=self._share.size,
+            diagnostics=self._diagnostics,
+            insecure_seed=seed,
         )
+        self._mechanism.forfeit(start)
+        if ranks.size > 1 and seed is None:
+            self._mechanism.draw_alike(ranks.lead(partial(secrets.randbits, 256)))
+        self._model_randomness = Keystream(seed, "model" + "+" * ranks.rank)
+        self._validator: Validator | None = None
 
-    def _step(self, batch: Iterable[Group]) -> Step:
+        def checks_due() -> list[int]:
+            if self._validation is None:
+                return []
+            self._validator = Validator(self._validation, self._model, self.population, plan, insecure_seed=seed)
+            return sorted(self._validator._schedule)
+
+        self._checks_due = set(ranks.lead(checks_due))
+
+    def _events(self) -> list[Any]:
+        scoring = None if self._validator is None else self._validator.event
+        return [self._mechanism.event, *filter(None, [scoring])]
+
+    def _first_guarantee(self, unit: str) -> Guarantee:
+        public = () if self._validator is None else self._validator.public
+        provenance = replace(self._provenance, public=(*self._provenance.public, *public))
+        seed = None if self._seed is None else terms.digest([self._seed, self._settings])
+        return guarantee_of(self._events(), self.plan, provenance, unit=unit, ranks=self._ranks.size, seed=seed)
+
+    def _stepper(self) -> Any:
+        def draw() -> torch.Tensor:
+            return self._share.of(self._mechanism.draw())
+
+        return partial(self._step, loading.batches(self.population, draw, self._workers, self._model_randomness))
+
+    def _step(self, batches: Iterator[Batch]) -> Step:
+        mechanism, index = self._mechanism, self.steps_taken
         self._optimizing.clear()
-        total = self._clipped_sum(batch)
-        index = self.steps_taken
-        self._mechanism.release(total.flat, divisor=self._plan.batch_size)
+        policy = self._engine.clip = mechanism.clip
+        total = self._clipped_sum(next(batches))
+        mechanism.release_gradient(total, self._ranks)
         learning_rate = self._optimizing.step(total.parameters, total.gradients)
-        epoch = index * self._plan.batch_size // self._plan.size
-        step = Step(index, epoch, self._plan, self._engine.clip, learning_rate, total.observations)
+        if index % _STEPS_PER_COPY == _STEPS_PER_COPY - 1:
+            self._ranks.copy_from_leader(total.parameters.values())
+        if self._average is not None:
+            self._average.update(total.parameters)
+        score = None
+        if index + 1 in self._checks_due:
+            score, self._stopping = self._ranks.lead(self._validate)
+        epoch = index * self.plan.batch_size // self.plan.size
+        step = Step(index, epoch, self.plan, policy.sensitivity, total.bound, learning_rate, total.observations, score)
         self._history.append(step)
         return step
 
-    def _clipped_sum(self, batch: Iterable[Group]) -> GradientSum:
+    def _validate(self) -> tuple[float, bool]:
+        assert self._validator is not None
+        with self.averaged():
+            return self._validator.check(self.steps_taken), self._validator.should_stop
+
+    def _clipped_sum(self, batch: Batch) -> GradientSum:
         with ExitStack() as undo:
             hide = partial(seed_secretly, self._model_randomness, undo=undo)
-            hide([*torch_generators(self._optimizing.device()), *self._records.generators()])
-            return self._engine.of_batch(Batch(batch), self._optimizing.held, hide)
+            hide([*torch_generators(self._optimizing.device()), *self.population.records.generators()])
+            return self._engine.of_batch(batch, self._optimizing.held, hide, self._mechanism.direction)
 
     def _rehearse(self) -> None:
-        """Run a few examples and discard their sum, so that what must be refused is refused before any step."""
-        first = torch.arange(min(len(self._records), _REHEARSED_EXAMPLES))
-        norms = self._clipped_sum(self._records.groups(first)).norms
-        if len(norms) == _REHEARSED_EXAMPLES and not norms.any():
+        """Run a few units and discard their sum, so that what must be refused is refused before any step."""
+        first = torch.arange(min(len(self.population), _REHEARSED_UNITS))
+        norms = self._clipped_sum(self.population.batch(first, Keystream(0))).norms
+        if len(norms) == _REHEARSED_UNITS and not norms.any():
             warnings.warn(
                 "The first examples all have zero gradient, so the model may learn only noise. Each example is "
                 "scored alone: a loss that compares the examples of a batch, as a contrastive one does, cannot work.",
                 UtilityWarning,
                 stacklevel=3,
             )
+
+    def _warn_if_unlikely_to_learn(self) -> None:
+        optimizing = self._optimizing
+        trained, decays = self._engine.trained(optimizing.held), optimizing.scheduler is not None
+        assessment = assess_run(self.plan, self._policy, trained, optimizing.optimizer, decays=decays)
+        if assessment.verdict != "plausible":
+            warnings.warn(f"{assessment.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
+
+    def _forfeit(self, index: int) -> None:
+        self._optimizing.skip(index - self.steps_taken)
+        self._mechanism.forfeit(index)
+
+    def _result_weights(self) -> dict[str, Any]:
+        best = None if self._validator is None else self._validator.best_weights
+        return best or ({} if self._average is None else self._average.weights)
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"optimizing": self._optimizing, "mechanism": self._mechanism}
+        return {**parts, "average": self._average, "validation": self._validator}
+
+    def _noise(self) -> dict[str, Any]:
+        return {name: getattr(self.plan, name) for name in ("noise_multiplier", "side_noise_multiplier")}
+
+    def _restart(self, noise: dict[str, Any], start: int) -> None:
+        self._follow(replace(self.plan, **noise), start)
+
+    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        findings = self.diagnostics
+        training = {
+            "steps_taken": self.steps_taken,
+            "fallback": self._engine.fallback,
+            "epochs": self._history.epochs(),
+        }
+        return {} if findings is None else {"diagnostics.json": findings.to_dict()}, {"training.json": training}
+
+    def _page(self, guarantee: Guarantee) -> Any:
+        return release_page(
+            guarantee, self.plan, self.steps_taken, findings=self.diagnostics, validation=self.validation
+        )

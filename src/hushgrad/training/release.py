@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hushgrad.accounting import Guarantee
-from hushgrad.errors import ModelError, SettingError
+from hushgrad.accounting import Guarantee, document
+from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
+from hushgrad.report import Page
 
 Documents = Mapping[str, Mapping[str, Any]]
 
@@ -41,12 +43,13 @@ def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
     return dataclasses.replace(guarantee, weights_sha256=digest.hexdigest())
 
 
-def write_guarantee(folder: Path, guarantee: Guarantee, weights: list[Path]) -> None:
+def write_guarantee(folder: Path, guarantee: Guarantee, weights: list[Path]) -> Guarantee:
     """Write the guarantee with the hash of the files `weights`, taken end to end."""
     if weights:
         guarantee = bound_to(guarantee, (file.read_bytes() for file in weights))
     replace_text(folder / "guarantee.json", guarantee.to_json())
     replace_text(folder / "guarantee.txt", f"{guarantee}\n")
+    return guarantee
 
 
 def write_run(
@@ -57,7 +60,9 @@ def write_run(
     public: Documents,
     internal: Documents,
     overwrite: bool,
+    page: Callable[[Guarantee], Page] | None = None,
 ) -> None:
+    """`page` makes `release/report.html` from the guarantee as it is released."""
     for name in [*public, *internal]:
         if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
             raise SettingError(f"An extra file needs a plain name of its own ending in .json, but is {name!r}.")
@@ -69,9 +74,36 @@ def write_run(
     with staged_run_folder(path, overwrite=overwrite) as stage:
         weights = stage / "release" / "model.safetensors"
         weights.write_bytes(serialised(model))
-        write_guarantee(weights.parent, guarantee, [weights])
+        guarantee = write_guarantee(weights.parent, guarantee, [weights])
+        if page is not None:
+            texts["release/report.html"] = page(guarantee).to_html()
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
+
+
+def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guarantee]:
+    """The weights in a run or release folder, and the guarantee that vouches for them."""
+    guarantee = Guarantee.read(path)
+    file = document.load(path)[0].with_name("model.safetensors")
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise DataError(f"Cannot read the weights {str(file)!r}: {error.strerror}.") from error
+    if bound_to(guarantee, [data]) != guarantee:
+        raise DataError(
+            f"{str(file)!r} is not the file that its guarantee is for: their hashes differ. Get the original release."
+        )
+    return safetensors.torch.load(data), guarantee
+
+
+def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
+    """Refuse weights that `model` could not take whole, before any is copied."""
+    own, given = (
+        {name: getattr(v, "shape", None) for name, v in state.items()} for state in (model.state_dict(), weights)
+    )
+    if name := next((name for name in {**own, **given} if own.get(name, "") != given.get(name, "")), None):
+        found = [f"has shape {tuple(side[name] or ())}" if name in side else "is missing" for side in (given, own)]
+        raise ModelError(f"{source} is for another model: {name!r} {found[0]} there, and {found[1]} in this model.")
 
 
 def _json(document: Mapping[str, Any]) -> str:

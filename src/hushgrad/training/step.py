@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from hushgrad import accounting
 from hushgrad.accounting import Plan
+from hushgrad.gradients.bounds import Bound
 from hushgrad.gradients.clipping import Observations
 
 
@@ -21,37 +22,33 @@ class Step:
     epoch: int
     _plan: Plan = field(repr=False)
     _clip: float = field(repr=False)
+    _bound: Bound = field(repr=False)
     _learning_rate: float | None = field(repr=False)
     _observations: Observations = field(repr=False)
+    _validation: float | None = field(default=None, repr=False)
 
     @cached_property
     def spent(self) -> float:
         """The epsilon of the steps so far. It shows progress: the guarantee charges the whole planned run."""
-        plan = self._plan
-        return accounting.epsilon(
-            sample_rate=plan.sample_rate,
-            noise_multiplier=plan.noise_multiplier,
-            steps=self.index + 1,
-            delta=plan.delta,
-            adjacency=plan.adjacency,
-        )
+        return self._plan.epsilon_after(self.index + 1)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Figures that do not depend on the data, and are safe to send to a tracker."""
+        """Figures that the guarantee covers, and that are safe to send to a tracker."""
         rate = {} if self._learning_rate is None else {"learning_rate": self._learning_rate}
         noise = {"noise_multiplier": self._plan.noise_multiplier, "clip": self._clip}
-        return {"step": self.index, "epoch": self.epoch, "epsilon_spent": self.spent, **rate, **noise}
+        score = {} if self._validation is None else {"validation": self._validation}
+        return {"step": self.index, "epoch": self.epoch, "epsilon_spent": self.spent, **rate, **noise, **score}
 
     @cached_property
     def internal(self) -> dict[str, Any]:
         """Exact figures of this step's batch. The guarantee does not cover them: keep them with the data."""
-        summary = _summary([self._observations], self._clip)
-        return {"batch_size": summary.pop("examples"), **summary}
+        summary = _summary([self])
+        return {"batch_size": summary.pop("units"), **summary}
 
 
 class History:
-    """Exact figures by epoch, for `internal/`. Only the current epoch is kept example by example."""
+    """Exact figures by epoch, for `internal/`. Only the current epoch is kept unit by unit."""
 
     def __init__(self) -> None:
         self._finished: list[dict[str, Any]] = []
@@ -65,23 +62,30 @@ class History:
     def epochs(self) -> list[dict[str, Any]]:
         if not self._current:
             return self._finished
-        last = self._current[-1]
-        summary = _summary([step._observations for step in self._current], last._clip)
-        return [*self._finished, {"epoch": last.epoch, **summary}]
+        return [*self._finished, {"epoch": self._current[-1].epoch, **_summary(self._current)}]
 
 
-def _summary(observations: Sequence[Observations], clip: float) -> dict[str, Any]:
-    """A figure is None where there was no example to take it from."""
-    norms = _joined([part for seen in observations for part in seen.norms])
-    losses = _joined([part for seen in observations for part in seen.losses])
+def _summary(steps: Sequence[Step]) -> dict[str, Any]:
+    """A figure is None where there was no unit to take it from."""
+    norms = _joined([part for step in steps for part in step._observations.norms])
+    losses = _joined([part for step in steps for part in step._observations.losses])
     finite_norms, finite_losses = norms[np.isfinite(norms)], losses[np.isfinite(losses)]
     return {
-        "examples": len(norms),
+        "units": len(norms),
         "loss": float(finite_losses.mean()) if len(finite_losses) else None,
         "median_norm": float(np.median(finite_norms)) if len(finite_norms) else None,
-        "clip_rate": float((norms > clip).mean()) if len(norms) else None,
+        "clip_rate": _count_clipped(steps) / len(norms) if len(norms) else None,
         "non_finite": int(np.isnan(norms).sum()),
     }
+
+
+def _count_clipped(steps: Sequence[Step]) -> int:
+    """The units that were over the bound in any layer."""
+    count = 0
+    for bound, alike in groupby(steps, lambda step: step._bound):
+        norms = _joined([part for step in alike for part in step._observations.layer_norms])
+        count += int((norms.reshape(-1, len(bound.limits)) > list(bound.limits.values())).any(1).sum())
+    return count
 
 
 def _joined(parts: list[torch.Tensor]) -> np.ndarray:

@@ -1,15 +1,19 @@
 """The kinds of source that a command takes, each opened as a `Task`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients import Units
 from hushgrad.tasks.arrays import examples_from_arrays
 from hushgrad.tasks.classification import classification_task
-from hushgrad.tasks.examples import Examples
+from hushgrad.tasks.examples import Column, Examples
 from hushgrad.tasks.sources.adult import read_adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
@@ -18,22 +22,56 @@ from hushgrad.tasks.task import Task
 
 _EXAMPLES = {"example:adult": read_adult}
 _KINDS = "A source is example:adult, a folder of IDX files, an .npz file, or file.py:function."
+EACH_ROW = "row"
 
 
 @contextmanager
-def open_task(source: str, *, model: str | None = None, classes: int | None = None) -> Iterator[Task]:
-    """The task that `source` names. Inside the block, an error in a task file is given its file and line."""
+def open_task(
+    source: str,
+    *,
+    model: str | None = None,
+    classes: int | None = None,
+    unit: str | None = None,
+    group: str | None = None,
+) -> Iterator[Task]:
+    """The task that `source` names. Inside the block, an error in a task file is given its file and line.
+
+    `unit` and `group` name columns. The unit "row" says that each example is a unit of its own.
+    """
     file, _, function = source.rpartition(":")
     if not file.lower().endswith(".py"):
-        yield classification_task(_read_examples(source, classes), model)
+        names = [name for name in (None if unit == EACH_ROW else unit, group) if name is not None]
+        examples = _read_examples(source, classes, names)
+        yield _with_columns(classification_task(examples, model), unit, group, partial(_column, examples))
         return
     if model is not None or classes is not None:
         raise SettingError("A task file brings its own model. Leave out --model and --classes.")
     with locating_errors(Path(file)):
-        yield read_task(Path(file), function)
+        yield _with_columns(read_task(Path(file), function), unit, group, lambda name: Column(name, None))
 
 
-def _read_examples(source: str, classes: int | None) -> Examples:
+def _with_columns(task: Task, unit: str | None, group: str | None, column: Callable[[str], Column]) -> Task:
+    if unit == EACH_ROW:
+        task = replace(task, units=None, test_units=None)
+    elif unit is not None:
+        own, (train, test, _) = task.units, column(unit)
+        units = replace(own, ids=train, name=unit) if isinstance(own, Units) else Units(train, name=unit)
+        task = replace(task, units=units, test_units=None if test is None else replace(units, ids=test))
+    if group is not None:
+        train, test, categories = column(group)
+        task = replace(task, groups=train, test_groups=test, group_names=categories)
+    return task
+
+
+def _column(examples: Examples, name: str) -> Column:
+    if name not in examples.columns:
+        guess = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, examples.columns, 1))
+        held = f"only {list(examples.columns)}" if examples.columns else "none"
+        raise DataError(f"There is no column {name!r}: the source has {held}.{guess}")
+    return examples.columns[name]
+
+
+def _read_examples(source: str, classes: int | None, columns: list[str]) -> Examples:
     if source.startswith("example:"):
         if classes is not None:
             raise SettingError("An example's schema declares its classes. Leave out --classes.")
@@ -44,7 +82,8 @@ def _read_examples(source: str, classes: int | None) -> Examples:
     if not os.path.exists(source):
         raise DataError(f"{source!r} does not exist. {_KINDS}")
     if path.suffix.lower() == ".npz":
-        return examples_from_arrays(*read_npz(path), classes=classes)
+        train, test, beside = read_npz(path, columns)
+        return replace(examples_from_arrays(train, test, classes=classes), columns=beside)
     if path.suffix.lower() == ".py":
         raise DataError(f"Name the function that returns the task too, as in {source + ':build'!r}.")
     raise DataError(f"Cannot train on {source!r}. {_KINDS}")

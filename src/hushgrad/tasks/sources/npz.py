@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +10,19 @@ from numpy.lib.npyio import NpzFile
 
 from hushgrad.errors import DataError
 from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size
+from hushgrad.tasks.examples import Column
 
 # Names of inputs and labels, in order of preference. The third pair is MedMNIST's.
 _TRAIN = (("x_train", "y_train"), ("train_x", "train_y"), ("train_images", "train_labels"), ("x", "y"))
 _TEST = (("x_test", "y_test"), ("test_x", "test_y"), ("test_images", "test_labels"))
 
 
-def read_npz(path: Path) -> tuple[Split, Split | None]:
-    """The training split, and the test split if the file has one. Other arrays are not read."""
+def read_npz(path: Path, columns: Iterable[str] = ()) -> tuple[Split, Split | None, dict[str, Column]]:
+    """The training split, the test split if the file has one, and the arrays for `columns`. No others are read."""
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
-            found = archive.files
+            found, beside = archive.files, {name: _read_column(archive, path, name) for name in columns}
     # zipfile reports encryption and unknown compression as RuntimeError.
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
@@ -31,7 +33,15 @@ def read_npz(path: Path) -> tuple[Split, Split | None]:
             f"{str(path)!r} needs arrays named x_train and y_train, or x and y, but holds {found}. "
             "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    return train, test
+    return train, test, beside
+
+
+def _read_column(archive: NpzFile, path: Path, name: str) -> Column:
+    held, plain = {key.lower() for key in archive.files}, name.lower()
+    stem = plain.removesuffix("_train").removeprefix("train_")
+    train = next((key for key in (f"{stem}_train", f"train_{stem}") if key in held), plain)
+    test = next((key for key in (f"{stem}_test", f"test_{stem}") if key in held), None)
+    return Column(_read_array(archive, path, train).values, test and _read_array(archive, path, test).values)
 
 
 def _read_split(archive: NpzFile, path: Path, namings: tuple[tuple[str, str], ...]) -> Split | None:

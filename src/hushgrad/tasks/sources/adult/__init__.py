@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hushgrad.tasks.examples import Examples
+from hushgrad.tasks.examples import Column, Examples
 from hushgrad.tasks.schema import encode_table
 
 _FOLDER = Path(__file__).parent
@@ -16,17 +16,23 @@ _FOLDER = Path(__file__).parent
 
 def read_adult() -> Examples:
     schema = json.loads((_FOLDER / "schema.json").read_text(encoding="utf-8"))
+    train, test = _read_table("train.csv.gz"), _read_table("test.csv.gz")
+    listed = {column["name"]: tuple(column["categories"]) for column in schema["columns"] if "categories" in column}
     return Examples(
-        train=_read_split("train.csv.gz", schema),
-        test=_read_split("test.csv.gz", schema),
+        train=_encoded(train, schema),
+        test=_encoded(test, schema),
+        columns={name: Column(train[name], test[name], listed.get(name)) for name in train},
         encoding={"kind": "schema", "target": schema["target"], "columns": schema["columns"]},
         class_names=tuple(schema["classes"]),
         public=("the declared schema: its columns, category lists, grids, usual values and two classes",),
     )
 
 
-def _read_split(name: str, schema: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def _read_table(name: str) -> dict[str, tuple[str, ...]]:
     with gzip.open(_FOLDER / name, "rt", encoding="utf-8", newline="") as file:
-        table = {column[0]: column[1:] for column in zip(*csv.reader(file), strict=True)}
+        return {column[0]: column[1:] for column in zip(*csv.reader(file), strict=True)}
+
+
+def _encoded(table: dict[str, tuple[str, ...]], schema: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     labels = [schema["classes"].index(label) for label in table[schema["target"]]]
     return torch.from_numpy(encode_table(schema["columns"], table)), torch.tensor(labels)

@@ -1,0 +1,129 @@
+"""One step's release: the noised gradient, and whatever else is learned from the same batch."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from hushgrad.accounting import ClippedSum, Plan
+from hushgrad.gradients import GradientSum
+from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
+from hushgrad.mechanism.diagnostics import Diagnostics, Prober
+from hushgrad.mechanism.policies import AdaptiveClip
+from hushgrad.mechanism.sampled_gaussian import SampledGaussian
+from hushgrad.mechanism.threshold import Threshold
+
+
+class Pool:
+    """The processes that each hold part of a batch. This one is a single process."""
+
+    leads = True
+
+    def add_up(self, sums: list[Tensor]) -> None:
+        """Leave the totals over all the processes with the one that leads, in place."""
+
+    def hand_out(self, values: list[Tensor]) -> None:
+        """Give every process the leader's values, in place."""
+
+
+class GradientMechanism(SampledGaussian):
+    """Draws batches, says how to clip them, and noises the result.
+
+    Args:
+        query: the words for the event. Its bound and details are taken from `clip`.
+        population: the true number of units.
+    """
+
+    def __init__(
+        self,
+        clip: float | ClipPolicy,
+        plan: Plan,
+        *,
+        query: ClippedSum,
+        population: int,
+        diagnostics: Diagnostics | None = None,
+        insecure_seed: int | None = None,
+    ) -> None:
+        self._policy, self._plan = as_policy(clip), plan
+        self._threshold = Threshold(self._policy, plan) if isinstance(self._policy, AdaptiveClip) else None
+        self.prober = None if diagnostics is None else Prober(diagnostics, plan)
+        super().__init__(
+            purpose="training",
+            query=replace(query, bound=self._policy.sensitivity, details=(*self._policy.details(), *self._riding())),
+            population=population,
+            rate=plan.sample_rate,
+            noise_multiplier=plan.noise_multiplier,
+            steps=plan.steps,
+            fixed_size=None if plan.sampling == "poisson" else plan.batch_size,
+            insecure_seed=insecure_seed,
+        )
+
+    @property
+    def clip(self) -> ClipPolicy:
+        """How the coming step must be clipped."""
+        return self._policy if self._threshold is None else FlatClip(self._threshold.value)
+
+    @property
+    def direction(self) -> Tensor | None:
+        """What the coming step's gradients must be projected on."""
+        return None if self.prober is None else self.prober.direction
+
+    def release_gradient(self, total: GradientSum, pool: Pool = Pool()) -> None:  # noqa: B008
+        """Charge one step, and turn a sum that was clipped by `clip` into the optimizer's gradient, in place."""
+        index, policy = self.released, self.clip
+        threshold = policy.sensitivity
+        if math.hypot(*total.bound.limits.values()) > threshold * (1 + 1e-12):
+            raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
+        probed = self.prober is not None and self.prober.due(index)
+        counts = [] if self._threshold is None else [self._threshold.rider(total.norms.to(total.flat))]
+        probes = self.prober.riders(total, threshold) if self.prober is not None and probed else []
+        riders = [*counts, *probes]
+        sums = [total.flat, *(rider.values for rider in riders)]
+
+        pool.add_up(sums)
+        if pool.leads:
+            self.release_jointly(_parts(total, policy), divisor=self._plan.batch_size, riders=riders)
+        pool.hand_out(sums)
+        self.forfeit(index + 1)
+
+        if self.prober is not None:
+            if probed:
+                self.prober.record(index, threshold, [rider.values for rider in probes], total.flat)
+            self.prober.look_ahead(index, total.flat)
+        if self._threshold is not None and not self._threshold.follow(counts[0].values.item()):
+            total.flat.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was learned from noised values. It holds no key and no exact figure."""
+        return {name: part.state_dict() for name, part in self._learners().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._learners().items():
+            part.load_state_dict(state[name])
+
+    def _learners(self) -> dict[str, Threshold | Prober]:
+        learners: dict[str, Threshold | Prober | None] = {"threshold": self._threshold, "prober": self.prober}
+        return {name: part for name, part in learners.items() if part is not None}
+
+    def _riding(self) -> list[str]:
+        shares = []
+        if self._threshold is not None:
+            shares.append(f"a count of the norms within the threshold takes {self._threshold.share:.3g} of each step")
+        if self.prober is not None:
+            shares.append(
+                "diagnostics (a histogram of the norms, the bounded loss, and the bounded gradient along the previous "
+                f"update) take {self.prober.share:.3g} of one step in {self.prober.every}"
+            )
+        joint = (
+            "these are noised with the gradient, as one mechanism on the same batch. Shares are of "
+            "1 / multiplier^2, so the gradient's own noise is larger than stated below, by 1 / sqrt(1 - shares)"
+        )
+        return [*shares, joint] if shares else []
+
+
+def _parts(total: GradientSum, policy: ClipPolicy) -> list[tuple[Tensor, float]]:
+    by_layer = policy.noise_sensitivities(total.bound)
+    if by_layer is None:
+        return [(total.flat, policy.sensitivity)]
+    return [(part.view(-1), by_layer[total.bound.column(name)]) for name, part in total.gradients.items()]

@@ -1,0 +1,151 @@
+"""Training into a run's folder: `checkpoint/` while it lasts, then `release/` and `internal/`."""
+
+import copy
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from hushgrad.accounting import Guarantee
+from hushgrad.errors import DataError, ModelError, OutputError, SettingError, UtilityWarning
+from hushgrad.files import check_run_folder
+from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.run import MODEL_FORMAT, prepare
+from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.task import Task
+from hushgrad.training import Checkpoints, checkpoint
+from hushgrad.training.run import Run
+
+CHECKPOINT = Path("checkpoint", "run.safetensors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """The guarantee as released, and the exact test metrics, which it does not cover.
+
+    Attributes:
+        state: "trained", "interrupted" with a release of the steps so far, or "finished earlier".
+        leads: False on the ranks that wrote nothing.
+    """
+
+    guarantee: Guarantee
+    test: Metrics | None
+    state: str = "trained"
+    leads: bool = True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    overwrite: bool = False
+    resume: bool = False
+
+    def finished(self) -> Outcome | None:
+        """The outcome of a run that needs no resuming. Refuses a folder in which another run would be lost."""
+        unfinished = (self.path / CHECKPOINT).exists()
+        if unfinished and not self.resume and not self.overwrite:
+            raise OutputError(
+                f"{str(self.path)!r} holds an unfinished run. Go on with it by adding --resume, or discard it with "
+                "--overwrite, which refunds nothing."
+            )
+        if self.resume and not unfinished and (self.path / "release").exists():
+            return Outcome(guarantee=Guarantee.read(self.path), test=self._stored_test(), state="finished earlier")
+        check_run_folder(self.path, overwrite=self.overwrite or (unfinished and self._holds_no_other_run()))
+        return None
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / CHECKPOINT, resume=self.resume, overwrite=self.overwrite)
+
+    def train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
+        # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
+        twin = None if task.test is None or not run.leads else _copy_of(model)
+        if twin is not None:
+            evaluate(task, twin)  # Test data that cannot be scored must fail now, not after the training.
+        try:
+            if not run.finished:
+                run.fit(progress=progress)
+        except KeyboardInterrupt:
+            # A finished run is not given up for part of one.
+            if not run.steps_taken or (run.leads and not self._holds_no_other_run()):
+                raise
+        test, state = None, "trained" if run.finished else "interrupted"
+        if twin is not None:
+            with run.result():
+                twin.load_state_dict(model.state_dict())
+            test = evaluate(task, twin)
+        if not run.leads:
+            return Outcome(guarantee=run.guarantee, test=None, state=state, leads=False)
+        run.release(
+            self.path,
+            overwrite=self.overwrite or self._holds_no_other_run(),
+            public={"model.json": {**task.description, **MODEL_FORMAT}},
+            internal={} if test is None else {"test.json": test},
+        )
+        if run.finished:
+            # The checkpoint goes before its count of steps, without which it could be resumed again.
+            (self.path / CHECKPOINT).unlink(missing_ok=True)
+            for leftover in (self.path / CHECKPOINT.parent, *self.path.glob(".staged-*")):
+                shutil.rmtree(leftover, ignore_errors=True)
+        return Outcome(guarantee=Guarantee.read(self.path), test=test, state=state)
+
+    def _holds_no_other_run(self) -> bool:
+        if not (self.path / "release").exists():
+            return True
+        try:
+            return Guarantee.read(self.path).run_id == (checkpoint.run_id_at(self.path / CHECKPOINT) or "")
+        except DataError:
+            return False
+
+    def _stored_test(self) -> Metrics | None:
+        try:
+            stored = json.loads((self.path / "internal" / "test.json").read_bytes())
+        except (OSError, ValueError):
+            return None
+        return {name: value for name, value in stored.items() if name != "notice"}
+
+
+def train_task(
+    task: Task,
+    settings: Settings,
+    out: Path,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+) -> Outcome:
+    """Train, and write `release/` and `internal/` under `out`. A hopeless run is refused unless forced."""
+    folder = RunFolder(out, overwrite, resume)
+    if outcome := folder.finished():
+        return outcome
+    with refusing_hopeless(force=force):
+        model, _, training = prepare(task, settings, folder.checkpoints)
+    return folder.train(task, model, training, progress=progress)
+
+
+@contextmanager
+def refusing_hopeless(*, force: bool) -> Iterator[None]:
+    with warnings.catch_warnings():
+        if not force:
+            warnings.filterwarnings("error", "This run looks hopeless", UtilityWarning)
+        try:
+            yield
+        except UtilityWarning as warning:
+            reason = str(warning).replace("hg.plan", "`hushgrad plan`")
+            raise SettingError(f"{reason} Nothing was spent. To run it anyway, add --force.") from None
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(
+            f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
+            "Make the model copyable, or give the task no test data."
+        ) from error

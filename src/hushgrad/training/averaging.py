@@ -1,0 +1,57 @@
+"""A moving average of the weights. It reads only what noise has made public, so it costs nothing."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad import checks
+
+# The decay grows from nothing, so that the average reaches back over about a tenth of the steps so far at most.
+_WARM_UP = 10
+
+
+class MovingAverage:
+    def __init__(self, decay: float) -> None:
+        self.decay = checks.number("moving_average", decay, "a decay above 0 and below 1", lambda x: 0 < x < 1)
+        self.weights: dict[str, Tensor] = {}
+        self._updates = 0
+
+    @torch.no_grad()
+    def update(self, parameters: dict[str, Tensor]) -> None:
+        self._updates += 1
+        share = 1 - min(self.decay, self._updates / (self._updates + _WARM_UP - 1))
+        for name, parameter in parameters.items():
+            # In half precision, a small share of a small change would round to nothing.
+            current = parameter.to(torch.promote_types(parameter.dtype, torch.float32))
+            if name in self.weights:
+                self.weights[name] = self.weights[name].to(current).lerp_(current, share)
+            else:
+                self.weights[name] = current.clone()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights, "updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights, self._updates = state["weights"], state["updates"]
+
+
+def put_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    state = model.state_dict()
+    for name, value in weights.items():
+        if isinstance(value, Tensor):
+            state[name].copy_(value)
+
+
+@contextmanager
+def holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
+    """Inside the block, `model` has `weights` in place of its own."""
+    state = model.state_dict() if weights else {}
+    own = {name: state[name].clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    try:
+        put_weights(model, weights)
+        yield
+    finally:
+        put_weights(model, own)

@@ -1,0 +1,317 @@
+"""The life of a run, whatever its steps are: paying, stepping, stopping, saving, resuming and releasing."""
+
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from hushgrad.accounting import Event, Guarantee, Ledger
+from hushgrad.errors import DataError, UtilityWarning
+from hushgrad.report import Page
+from hushgrad.training import checkpoint, release, saving
+from hushgrad.training.averaging import holding, put_weights
+from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.interrupts import interrupt_deferred
+from hushgrad.training.progress import with_progress
+from hushgrad.training.ranks import Ranks
+from hushgrad.training.spending import Spending
+from hushgrad.training.step import Step
+
+Place = str | os.PathLike[str]
+
+
+class LedgerTerms(NamedTuple):
+    unit: str | None = None
+    adjacency: str | None = None
+
+
+class Run(ABC):
+    """A subclass sets `_settings`, sets up its mechanisms, and then calls `_begin`."""
+
+    _settings: dict[str, Any]
+    """Plain data that must be the same for a checkpoint to go on."""
+    _guarantee: Guarantee
+    _spending: Spending
+
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, ledger: Ledger | Place | None, checkpoints: Checkpoints | Place | None
+    ) -> None:
+        self._model, self._ranks = model, ranks
+        self._given_ledger = ledger
+        self._ledger: Ledger | None = None
+        if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
+            checkpoints = Checkpoints(checkpoints)
+        self._periodic = None if checkpoints is None else saving.Periodic(checkpoints)
+        self._started = self._stopping = self._finished = False
+
+    @property
+    @abstractmethod
+    def total_steps(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def steps_taken(self) -> int:
+        """The steps that are spent, those forfeited in a crash included."""
+
+    @property
+    def finished(self) -> bool:
+        return self._finished
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that writes: the only one, or rank 0."""
+        return self._ranks.leads
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """The guarantee of the whole planned run. Once that has ended, it carries the weights' hash."""
+        if not self._finished:
+            return self._guarantee
+        return release.bound_to(self._guarantee, [release.serialised(self._model)])
+
+    def __len__(self) -> int:
+        return self.total_steps
+
+    def __iter__(self) -> Iterator[Step]:
+        """Take the steps that are left. A loop that was left early can be entered again."""
+        if self._finished:
+            message = f"The budget is spent: all {self.total_steps} steps were charged, and no more will be taken."
+            warnings.warn(message, UtilityWarning, stacklevel=2)
+            return
+        take_step = self._stepper()
+        while not self._finished:
+            with interrupt_deferred(self._ranks.ask_to_stop):
+                step = self._advance(take_step)
+            if self._ranks.told_to_stop():
+                self._save_periodic()
+                self._spending.settle(self.steps_taken)
+                raise KeyboardInterrupt
+            if step is not None:
+                yield step
+
+    def fit(self, *, progress: bool = True) -> Self:
+        """Take all the steps that are left, showing progress on standard error."""
+        steps = iter(self)
+        if progress and self._ranks.leads:
+            steps = with_progress(steps, done=self.steps_taken, total=self.total_steps)
+        with interrupt_deferred(self._ranks.ask_to_stop):
+            for _ in steps:
+                pass
+        return self
+
+    def save(self, path: Place, *, overwrite: bool = False) -> None:
+        """Write a checkpoint, which the guarantee covers. Of several ranks, only rank 0 writes.
+
+        Args:
+            overwrite: replace a file that is not an earlier checkpoint of this run.
+        """
+        if self._ranks.leads:
+            if not overwrite:
+                saving.check_place(Path(path), self._guarantee.run_id)
+            self._write(Path(path))
+            self._spending.settle(self.steps_taken)
+
+    def load(self, path: Place) -> Self:
+        """Go on from a checkpoint of a run with the same settings. All ranks call this; only rank 0 reads."""
+        path = Path(path)
+        state = checkpoint.decode(self._ranks.lead_bytes(lambda: checkpoint.read(path)), path)
+        remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
+        saving.refuse_difference(self._settings, state["settings"], where="in the checkpoint", remedy=remedy)
+        release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
+        saved = Guarantee.from_dict(state["guarantee"])
+        guarantee = replace(
+            saved,
+            trust=self._guarantee.trust if self._ranks.size > 1 else saved.trust,
+            public=tuple(dict.fromkeys(saved.public + self._guarantee.public)),
+            not_covered=tuple(dict.fromkeys(saved.not_covered + self._guarantee.not_covered)),
+        )
+        spending = Spending(guarantee, self.total_steps, self._ledger, self._ranks)
+        taken = max(state["steps_taken"], self.steps_taken * (guarantee.run_id == self._guarantee.run_id))
+
+        def spent() -> int:
+            self._spending.settle(self.steps_taken)
+            spending.watch(path, taken)
+            return spending.spent(taken)
+
+        gone = self._ranks.lead(spent)
+        # Another release may calibrate a little differently, but the run must keep the noise that was charged.
+        self._restart(state["noise"], state["steps_taken"])
+        self._guarantee, self._spending = guarantee, spending
+        self._started, self._stopping, self._finished = False, state["stopping"], state["finished"]
+        self._model.load_state_dict(state["model"])
+        for name, part in self._parts().items():
+            if part is not None:
+                part.load_state_dict(state[name])
+        self._ranks.lead(lambda: _check_events(self._events(), guarantee, path))
+        self._skip_to(gone)
+        return self
+
+    def release(
+        self,
+        path: Place,
+        *,
+        overwrite: bool = False,
+        public: release.Documents | None = None,
+        internal: release.Documents | None = None,
+    ) -> None:
+        """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`.
+
+        Of several ranks, only rank 0 writes.
+
+        Args:
+            overwrite: replace a run that is already there.
+            public: more JSON files for `release/`, by name. They must not depend on the records.
+            internal: more JSON files for `internal/`, by name.
+        """
+        if not self._ranks.leads:
+            return
+        own_public, own_internal = self._documents()
+        with self.result():
+            release.write_run(
+                Path(path),
+                self._model,
+                self._guarantee,
+                public={**own_public, **(public or {})},
+                internal={**own_internal, **(internal or {})},
+                overwrite=overwrite,
+                page=self._page,
+            )
+
+    def result(self) -> Any:
+        """A context in which the model holds the weights that the run would end with now."""
+        return holding(self._model, {} if self._finished else self._result_weights())
+
+    def _ledger_terms(self) -> LedgerTerms:
+        """Open the ledger, on the leader."""
+
+        def opened() -> LedgerTerms:
+            given = self._given_ledger
+            self._ledger = given if given is None or isinstance(given, Ledger) else Ledger(given)
+            return LedgerTerms() if self._ledger is None else LedgerTerms(self._ledger.unit, self._ledger.adjacency)
+
+        return LedgerTerms(*self._ranks.lead(opened))
+
+    def _begin(self, first_guarantee: Callable[[], Guarantee], init_from: Place | None) -> None:
+        """Settle the guarantee and the first weights. Nothing is changed until nothing can be refused."""
+        weights: dict[str, Tensor] = {}
+
+        def settle() -> tuple[bool, bool]:
+            self._guarantee = first_guarantee()
+            resumes = self._periodic is not None and self._periodic.resumes
+            if init_from is not None and not resumes:
+                found, earlier = release.read_weights(init_from)
+                release.check_fit(self._model, found, f"The release {str(init_from)!r}")
+                origin = f"those of an earlier release, whose cost is inherited (SHA-256 {earlier.weights_sha256})"
+                self._guarantee = replace(self._guarantee, initial_weights=origin).after(earlier)
+                weights.update(found)
+            if self._periodic is not None and not resumes:
+                self._periodic.check_place(self._guarantee.run_id)
+            # A run that is about to load a checkpoint has been charged already, and need not fit again.
+            if self._ledger is not None and not resumes and not self._ledger.has_unfinished(self._guarantee):
+                self._ledger.check(self._guarantee)
+            return resumes, self._ledger is not None
+
+        resumes, self._settings["use of a ledger"] = self._ranks.lead(settle)
+        put_weights(self._model, weights)
+        if self._ranks.size > 1:
+            self._guarantee = Guarantee.from_dict(self._ranks.lead(lambda: self._guarantee.to_dict()))
+            self._ranks.copy_from_leader(self._tensors())
+        self._spending = Spending(self._guarantee, self.total_steps, self._ledger, self._ranks)
+        if resumes and self._periodic is not None:
+            self.load(self._periodic.path)
+
+    def _advance(self, take_step: Callable[[], Step]) -> Step | None:
+        if not self._started:
+            self._ranks.lead(self._start)
+            self._started = True
+        if not self._stopping:
+            self._skip_to(self._spending.next_step(self.steps_taken))
+        step = take_step() if not self._stopping and self.steps_taken < self.total_steps else None
+        if self._stopping or self.steps_taken == self.total_steps:
+            put_weights(self._model, self._result_weights())
+            self._ranks.copy_from_leader(self._tensors())
+            self._finished = True
+        if self._periodic is not None and (self._finished or self._periodic.due(self.steps_taken)):
+            self._save_periodic()
+        return step
+
+    def _start(self) -> None:
+        """Save before charging, so that a crash can never leave a charge without a run to resume."""
+        if self._ledger is not None:
+            self._ledger.check(self._guarantee)
+        self._save_periodic()
+
+    def _skip_to(self, index: int) -> None:
+        if index > self.steps_taken and not self._stopping and not self._finished:
+            warnings.warn(
+                f"Steps {self.steps_taken + 1} to {index} are skipped. They may have been taken after the checkpoint, "
+                "and taking them again would release more than was charged.",
+                UtilityWarning,
+                stacklevel=3,
+            )
+            self._forfeit(index)
+
+    def _save_periodic(self) -> None:
+        if self._periodic is not None and self._ranks.leads:
+            self._periodic.check_place(self._guarantee.run_id)
+            self._periodic.timed(self._write)
+
+    def _write(self, path: Path) -> None:
+        state = {
+            "settings": self._settings,
+            "guarantee": self._guarantee.to_dict(),
+            "noise": self._noise(),
+            "steps_taken": self.steps_taken,
+            "stopping": self._stopping,
+            "finished": self._finished,
+            "model": self._model.state_dict(),
+            **{name: part.state_dict() for name, part in self._parts().items() if part is not None},
+        }
+        assert self._guarantee.run_id is not None
+        saving.write(path, state, self._guarantee.run_id, lambda path: self._spending.watch(path, self.steps_taken))
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self._model.parameters(), *self._model.buffers()]
+
+    @abstractmethod
+    def _stepper(self) -> Callable[[], Step]:
+        """What takes one step after another, each of which has been paid for."""
+
+    @abstractmethod
+    def _forfeit(self, index: int) -> None:
+        """Count the steps before `index` as spent."""
+
+    @abstractmethod
+    def _events(self) -> list[Event]: ...
+
+    @abstractmethod
+    def _result_weights(self) -> dict[str, Any]:
+        """What is to replace the model's own state at the end."""
+
+    @abstractmethod
+    def _parts(self) -> dict[str, Any]:
+        """Whatever has a `state_dict` to save beside the model's."""
+
+    @abstractmethod
+    def _noise(self) -> dict[str, Any]:
+        """What calibration found."""
+
+    @abstractmethod
+    def _restart(self, noise: dict[str, Any], start: int) -> None: ...
+
+    @abstractmethod
+    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """JSON files for `release/` and for `internal/`."""
+
+    @abstractmethod
+    def _page(self, guarantee: Guarantee) -> Page: ...
+
+
+def _check_events(events: list[Event], guarantee: Guarantee, path: Path) -> None:
+    if [(e.sampling, e.noise, e.steps) for e in events] != [(e.sampling, e.noise, e.steps) for e in guarantee.events]:
+        raise DataError(f"The checkpoint {str(path)!r} has a guarantee for other steps than its own. It was edited.")

@@ -1,0 +1,121 @@
+"""The report that goes into `release/`. It is given nothing that the guarantee does not cover."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hushgrad.accounting import Guarantee, Plan, format_epsilon
+from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Section, Series, Table
+from hushgrad.report.blocks import Block, Cell
+from hushgrad.training.findings import Estimate, Findings
+
+_DEVIATIONS = 1.96
+_BIAS = {
+    "reversed": "Clipping reversed the gradient: the updates went against the unclipped gradient.",
+    "opposed": "Clipping bent the gradient: what it cut off pulled against the updates.",
+    "none seen": "The diagnostics saw no sign that clipping worked against the true gradient. That is not proof.",
+    "unmeasured": "The run was too short to measure clipping bias.",
+}
+
+
+def release_page(
+    guarantee: Guarantee,
+    plan: Plan,
+    steps_taken: int,
+    *,
+    findings: Findings | None,
+    validation: Sequence[dict[str, Any]],
+) -> Page:
+    finding, advice, sections = [_claim(guarantee)], [], []
+    if steps_taken < plan.steps:
+        finding.append(f"Training stopped after {steps_taken:,} of {plan.steps:,} steps. All of them are charged.")
+    if findings is None:
+        advice.append("To see the clip rate, the loss and any clipping bias here, train with private diagnostics.")
+    else:
+        share = min(1, max(0, findings.clip_rate.value))
+        finding.append(f"{_BIAS[findings.bias]} About {share:.0%} of the gradients were longer than the threshold.")
+        if findings.bias in ("reversed", "opposed"):
+            advice.append(
+                "Raise the threshold and lower the learning rate by the same factor, or weight rare cases in the loss."
+            )
+        sections.append(Section("Private diagnostics", _diagnostics(findings)))
+    if validation:
+        best = next(check for check in validation if check["best"])
+        finding.append(f"The weights are those of the best validation check, after {best['steps']:,} steps.")
+        scores = Series(
+            "score", *([check[key] for check in validation] for key in ("steps", "score")), style="line+points"
+        )
+        sections.append(Section("Validation", [Chart("Validation score", [scores], x_label="Step")]))
+    advice.append("To learn how much accuracy went to clipping and how much to noise, run a study. It stays internal.")
+    protocol: list[tuple[str, Cell]] = [
+        ("Units", f"{plan.size:,}"),
+        ("Batch size", f"{plan.batch_size:,}"),
+        ("Sampling", plan.sampling),
+        ("Steps", f"{steps_taken:,} of {plan.steps:,}"),
+        ("Noise multiplier", plan.noise_multiplier),
+    ]
+    void = "" if guarantee.void is None else "void"
+    return Page(
+        title="A privately trained model",
+        subtitle="This page holds only what the guarantee covers.",
+        internal=False,
+        finding=finding,
+        highlights=[
+            Highlight("Epsilon", format_epsilon(guarantee.epsilon), void),
+            Highlight("Delta", format_epsilon(guarantee.delta), void),
+            Highlight("Unit", guarantee.unit, guarantee.adjacency),
+        ],
+        advice=advice,
+        sections=[
+            *sections,
+            Section("Guarantee", [Preformatted(str(guarantee))]),
+            Section("Protocol", [Table(("Setting", "Value"), protocol)]),
+        ],
+    )
+
+
+def _claim(guarantee: Guarantee) -> str:
+    if guarantee.void is not None:
+        return f"The guarantee is void: {guarantee.void.rstrip('.')}."
+    if guarantee.epsilon == math.inf:
+        return "There is no guarantee: epsilon is infinite."
+    return (
+        f"This model protects each {guarantee.unit} with epsilon {format_epsilon(guarantee.epsilon)} "
+        f"at delta {format_epsilon(guarantee.delta)}."
+    )
+
+
+def _diagnostics(findings: Findings) -> list[Block]:
+    steps = [window.step + 1 for window in findings.windows]
+    edges = [f"{edge:g}" if edge >= 1 else f"1/{1 / edge:g}" for edge in findings.edges]
+    bins = [f"up to {edge}" for edge in edges] + [f"over {edges[-1]}"]
+    blocks: list[Block] = [
+        "Every figure here has noise, and was charged with the gradients. Bands and whiskers are 95% intervals.",
+        Chart("Training loss", [_series("loss", steps, [w.loss for w in findings.windows])], x_label="Step"),
+        Chart(
+            "Gradients longer than the threshold",
+            [_series("share", steps, [window.clip_rate for window in findings.windows])],
+            x_label="Step",
+            percent=True,
+        ),
+        Chart("Gradient norms, in thresholds", [_series("share", bins, findings.histogram)], kind="bars", percent=True),
+    ]
+    if findings.unclipped is not None and findings.clipped is not None:
+        blocks.append(
+            Chart(
+                "Mean gradient along the previous update, in thresholds",
+                [_series("mean", ["clipped", "unclipped"], [findings.clipped, findings.unclipped])],
+                kind="bars",
+                references=[Reference("", y=0)],
+                note="Opposite signs mean that clipping reversed the gradient.",
+            )
+        )
+    if len({window.threshold for window in findings.windows}) > 1:
+        thresholds = Series("threshold", steps, [window.threshold for window in findings.windows])
+        blocks.append(Chart("Threshold", [thresholds], x_label="Step", log_y=True))
+    return blocks
+
+
+def _series(name: str, x: Any, estimates: Sequence[Estimate]) -> Series:
+    low, middle, high = ([value + side * _DEVIATIONS * error for value, error in estimates] for side in (-1, 0, 1))
+    return Series(name, x, middle, low=low, high=high)

@@ -1,0 +1,57 @@
+"""A run's settings in plain form, to hold against a ledger, a checkpoint or another rank."""
+
+import hashlib
+import json
+from typing import Any
+
+from hushgrad.accounting import Plan
+from hushgrad.errors import SettingError
+from hushgrad.gradients import Population
+from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients.units import EXAMPLE
+from hushgrad.mechanism import Diagnostics
+from hushgrad.training.validation import Validation
+
+
+def diagnostics_from(value: object) -> Diagnostics | None:
+    if value is None or isinstance(value, bool):
+        return Diagnostics() if value else None
+    if not isinstance(value, Diagnostics):
+        raise SettingError(f"diagnostics must be True, False or an hg.Diagnostics, but is {value!r:.80}.")
+    return value
+
+
+def side_releases(validation: Validation | None) -> dict[str, Any]:
+    """What `Plan.resolve` must leave room for."""
+    return {} if validation is None else {"side_releases": validation.releases, "side_share": validation.share}
+
+
+def unit_for(population: Population, of_ledger: str | None) -> str:
+    """Ids that were given no name take the one that the ledger has for its units."""
+    units = population.units
+    unnamed = units is not None and units.name is None and not isinstance(units.ids, str)
+    return of_ledger if unnamed and of_ledger is not None and of_ledger != EXAMPLE else population.unit
+
+
+def describe(
+    plan: Plan,
+    population: Population,
+    policy: ClipPolicy,
+    diagnostics: Diagnostics | None,
+    validation: Validation | None,
+) -> dict[str, Any]:
+    """Checkpoints store these names and values: they are part of that format."""
+    units = population.units
+    return {
+        "the number of units": plan.size,
+        **{name: getattr(plan, name) for name in ("batch_size", "steps", "delta", "adjacency", "sampling")},
+        "combine and cap": units and [units.combine, units.cap],
+        "views": population.views,
+        "clip": [type(policy).__name__, vars(policy)],
+        "diagnostics": diagnostics and vars(diagnostics),
+        "validation": validation and {name: getattr(validation, name) for name in ("checks", "share", "public")},
+    }
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
