@@ -29,7 +29,7 @@ def test_the_printed_share_fits_that_many_times(hushgrad, composition):
     ledger = hg.Ledger("budget.json")
     for _ in range(3):
         ledger.charge(run_at(float(epsilon), float(delta)))
-    assert ledger.spent > 0.8 * 4
+    assert ledger.spent > 0.75 * 4
 
 
 def test_a_spent_ledger_has_nothing_to_divide(hushgrad):

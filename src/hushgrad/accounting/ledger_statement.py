@@ -85,8 +85,8 @@ def _terms(book: Book) -> list[tuple[str, str]]:
         ("Created", _when(book.created_at)),
     ]
     if book.entries:
-        progress = "This is a progress figure, not a guarantee: it is what the releases would cost had all been planned"
-        terms.append(("Spent so far", f"{_total(book, len(book.entries))}. {progress} in advance{meaning}"))
+        progress = "This is a progress figure, not a guarantee: it bounds what the releases would cost had all been"
+        terms.append(("Spent so far", f"{_total(book, len(book.entries))}. {progress} planned in advance{meaning}"))
     largest = max((entry.dataset_size for entry in book.entries), default=0)
     if book.delta * largest >= 1:
         terms.append(("Caution", f"delta is not below 1/N for {largest:,} units, so it allows one to be exposed"))
