@@ -18,7 +18,9 @@ from hushgrad.gradients.units import labels_of
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.training.evaluation_report import Evaluation
 from hushgrad.training.metrics import Metric, Scores, accuracy, as_metric, bounded_loss, count_classes
+from hushgrad.training.statement import VOID_SEED
 from hushgrad.training.tallies import AUC, UNITS, Tallies, bins_for
+from hushgrad.training.terms import unit_for
 
 _MOST_GROUPS, _MOST_METRICS = 1000, 32
 
@@ -62,6 +64,9 @@ def evaluate(
     if not len(population):
         raise DataError("data is empty. Give at least one example.")
     size = len(population) if dataset_size is None else checks.count("dataset_size", dataset_size)
+    book = ledger if ledger is None or isinstance(ledger, Ledger) else Ledger(ledger)
+    if book is not None and adjacency is None:
+        adjacency = book.adjacency
     budget: dict[str, Any] = {"delta": delta, "dataset_size": dataset_size, "adjacency": adjacency}
     plan = Plan.resolve(size, epsilon=checks.positive("epsilon", epsilon), batch_size=size, steps=1, **budget)
 
@@ -91,13 +96,13 @@ def evaluate(
         insecure_seed=insecure_seed,
     )
     noise = _noise(tallies, plan, insecure_seed)
-    guarantee = _guarantee(noise.event, plan, population.unit, names, seeded=insecure_seed is not None)
-    if ledger is None:
+    unit = unit_for(population, None if book is None else book.unit)
+    guarantee = _guarantee(noise.event, plan, unit, names, seeded=insecure_seed is not None)
+    if book is None:
         total = noise.release(statistic)
     else:
-        book = ledger if isinstance(ledger, Ledger) else Ledger(ledger)
         book.check(guarantee)
-        total = noise.release(statistic, lambda: book.charge(guarantee))
+        total = noise.release(statistic, lambda: book.charge(guarantee, "evaluation"))
     overall, by_group = tallies.read(total, noise.deviation)
     ranges = {name: (metric.low, metric.high) for name, metric in tallies.metrics.items()}
     return Evaluation(overall, dict(zip(names, by_group, strict=True)), ranges, guarantee)
@@ -181,6 +186,6 @@ def _guarantee(event: Event, plan: Plan, unit: str, names: list[str], *, seeded:
             "the model: if it was trained or chosen on these records, that cost adds to this one",
             "state that the model or a metric keeps in globals or closures",
         ),
-        void="insecure_seed was set, so whoever guesses the seed can remove the noise" if seeded else None,
+        void=VOID_SEED if seeded else None,
         run_id=secrets.token_hex(16),
     )

@@ -49,7 +49,8 @@ class Evaluation(Reportable):
 
     def page(self) -> Page:
         names = [name for name in self.overall if name != UNITS]
-        charts = [self._chart(name) for name in self.ranges if 0 < len(self.groups) <= _MOST_BARS]
+        known = {group: row for group, row in self.groups.items() if row[names[0]].value is not None}
+        charts = [self._chart(name, known) for name in self.ranges if 0 < len(known) <= _MOST_BARS]
         return Page(
             title="Private evaluation",
             internal=self.guarantee.void is not None,
@@ -97,20 +98,23 @@ class Evaluation(Reportable):
 
     def _table(self) -> Table:
         rows = [("All", self.overall), *self.groups.items()]
-        held = [f"{name} within {a:g} and {b:g}" for name, (a, b) in self.ranges.items() if (a, b) != (0, 1)]
+        held = "".join(
+            f" Each example's {name} is held within {low:g} and {high:g}."
+            for name, (low, high) in self.ranges.items()
+            if (low, high) != (0, 1)
+        )
         return Table(
             ["Group", "Units", *map(self._label, self.ranges)],
             [[group, _size(row[UNITS]), *(self._cell(name, row[name]) for name in self.ranges)] for group, row in rows],
-            note=f"In brackets: {CONFIDENCE:.0%} intervals, which allow for the noise and for sampling."
-            + (f" Each example is held to: {', '.join(held)}." if held else ""),
+            note=f"In brackets: {CONFIDENCE:.0%} intervals, which allow for the noise and for sampling.{held}",
         )
 
-    def _chart(self, name: str) -> Chart:
-        values, lows, highs = zip(*(row[name] for row in self.groups.values()), strict=True)
+    def _chart(self, name: str, groups: Mapping[str, Mapping[str, Estimate]]) -> Chart:
+        values, lows, highs = zip(*(row[name] for row in groups.values()), strict=True)
         overall = self.overall[name].value
         return Chart(
             f"{self._label(name)} by group",
-            [Series(self._label(name), list(self.groups), values, low=lows, high=highs)],
+            [Series(self._label(name), list(groups), values, low=lows, high=highs)],
             kind="bars",
             percent=name == "accuracy",
             references=[] if overall is None else [Reference("all", y=overall)],
@@ -136,8 +140,5 @@ class Evaluation(Reportable):
 
 
 def _size(count: Estimate) -> str:
-    return f"{count.value:,.0f}" + ("" if count.low == count.high == count.value != 0 else f" ({_ends(count)})")
-
-
-def _ends(count: Estimate) -> str:
-    return f"{count.low:,.0f} to {count.high:,.0f}"
+    public = count.low == count.high > 0
+    return f"{count.value:,.0f}" + ("" if public else f" ({count.low:,.0f} to {count.high:,.0f})")

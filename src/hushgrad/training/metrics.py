@@ -83,8 +83,8 @@ def as_metric(metric: Any, model: nn.Module, records: Records) -> Metric:
     return declared
 
 
-def bounded_loss(loss: Any) -> Metric:
-    return loss if isinstance(loss, Metric) else Metric(loss, high=_LOSS_LIMIT, lower_is_better=True)
+def bounded_loss(loss: Any, limit: float | None = None) -> Metric:
+    return loss if isinstance(loss, Metric) else Metric(loss, high=limit or _LOSS_LIMIT, lower_is_better=True)
 
 
 def accuracy(scores: Scores | None = None) -> Metric:

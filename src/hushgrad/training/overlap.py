@@ -1,7 +1,5 @@
 """Noticing held-out data that is also training data. It catches mistakes; no guarantee rests on it."""
 
-from collections import Counter
-
 import numpy as np
 import torch
 from scipy.special import bdtrc
@@ -9,10 +7,9 @@ from torch import Tensor
 
 from hushgrad.errors import DataError
 from hushgrad.gradients import Population
-from hushgrad.gradients.records import Columns, Group, Records, _places
-from hushgrad.gradients.saved_tensor import as_bytes
+from hushgrad.gradients.fingerprints import fingerprints
+from hushgrad.gradients.records import Columns, Records, _places
 
-_HASHED_BYTES = 16 << 20
 _BY_CHANCE = 1e-9
 
 
@@ -49,7 +46,8 @@ def _identities(records: Records, sources: dict[int, int]) -> np.ndarray:
         return np.array(list(map(id, records.source))) if listed else -_places(records.source, sources)
     # The widest field is the input. A narrow or repeated one, such as a dummy label, may be shared innocently.
     for group in records.groups(torch.arange(len(records))):
-        if columns := [column for column in _tensors(group) if column.stride(0)]:
+        dense = [column for column in group.columns if isinstance(column, Tensor) and column.layout == torch.strided]
+        if columns := [column for column in dense if column.numel() and column.stride(0)]:
             widest = max(columns, key=lambda column: column[0].numel())
             return widest.data_ptr() + group.rows.numpy() * widest.stride(0) * widest.element_size()
     return np.zeros(0, np.int64)
@@ -57,23 +55,10 @@ def _identities(records: Records, sources: dict[int, int]) -> np.ndarray:
 
 def _mostly_copied(held_out: Records, training: Records) -> bool:
     """Whether far more held-out rows equal a training row than training rows equal one another."""
-    if not (isinstance(held_out, Columns) and isinstance(training, Columns) and len(training)):
+    # Any other data set may decode a file for each record, which is too slow for a courtesy.
+    if not len(training) or not all(isinstance(r, Columns) or isinstance(r.source, list) for r in (held_out, training)):
         return False
-    seen = Counter(_row_hashes(training))
-    natural = sum(count for count in seen.values() if count > 1) / len(training)
-    copied = sum(row in seen for row in _row_hashes(held_out))
+    seen, counts = np.unique(fingerprints(training), return_counts=True)
+    natural = counts[counts > 1].sum() / len(training)
+    copied = np.isin(fingerprints(held_out), seen).sum()
     return copied > len(held_out) * (1 + natural) / 2 and bdtrc(copied - 1, len(held_out), natural) < _BY_CHANCE
-
-
-def _row_hashes(records: Columns) -> list[int]:
-    (group,) = records.groups(torch.arange(len(records)))
-    columns, hashes = _tensors(group), []
-    row_bytes = sum(column[0].numel() * column.element_size() for column in columns)
-    for rows in group.rows.split(max(1, _HASHED_BYTES // row_bytes)) if columns else ():
-        parts = [as_bytes(column[rows.to(column.device)].cpu()).view(len(rows), -1) for column in columns]
-        hashes += [hash(row.tobytes()) for row in torch.cat(parts, 1).numpy()]
-    return hashes
-
-
-def _tensors(group: Group) -> list[Tensor]:
-    return [c for c in group.columns if isinstance(c, Tensor) and c.layout == torch.strided and c.numel()]

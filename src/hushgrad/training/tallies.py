@@ -23,7 +23,7 @@ _REACH = 3.5
 def bins_for(size: int, noise_multiplier: float) -> int:
     """More bins hide fewer pairs and gather more noise. Their sum is least at this power of signal over noise."""
     least, most = _BIN_RANGE
-    return min(most, max(least, round(0.4 * (size / noise_multiplier) ** (2 / 3))))
+    return min(most, max(least, round(0.3 * (size / noise_multiplier) ** (2 / 3))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,9 @@ class Validator:
             insecure_seed=insecure_seed,
         )
         self._model = model
-        self._schedule = {-(-check * plan.steps // settings.checks) for check in range(1, settings.checks + 1)}
+        self.schedule = {-(-check * plan.steps // settings.checks) for check in range(1, settings.checks + 1)}
+        """The step counts after which a check is due."""
+        self._schedule = self.schedule
         self._checks: list[dict[str, Any]] = []
         self._best_weights: dict[str, Any] | None = None
         if self._size and (noise := self._scorer.merit_deviation / self._size / 2) > _USELESS_NOISE:
@@ -116,7 +118,7 @@ class Validator:
         return () if self._size is None else (f"the number of units in the validation data, {self._size:,}",)
 
     def due(self, steps_taken: int) -> bool:
-        return steps_taken in self._schedule
+        return steps_taken in self.schedule
 
     def check(self, steps_taken: int) -> float:
         """Score the model as it is now. A check that was made already is never made, or paid for, again."""
@@ -142,7 +144,7 @@ class Validator:
             return False
         best, recent = max(merits[:-patience]), merits[-patience:]
         # A union bound over every earlier check and later stretch that a run can compare.
-        comparisons = math.comb(max(len(self._schedule), len(merits)) - patience + 1, 2)
+        comparisons = math.comb(max(len(self.schedule), len(merits)) - patience + 1, 2)
         deviations = -NormalDist().inv_cdf(_FALSE_STOP / comparisons)
         margin = deviations * self._scorer.merit_deviation * math.sqrt(1 + 1 / patience)
         return max(recent) <= best and fmean(recent) <= best - margin

@@ -1,0 +1,228 @@
+"""Searching for settings: with the search itself charged, or for free on data that is declared public."""
+
+import os
+import secrets
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from torch import nn
+
+from hushgrad import checks
+from hushgrad.accounting import Guarantee, Ledger, Plan, Search, trial_epsilon
+from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
+from hushgrad.analysis.tuning_space import described, listed
+from hushgrad.analysis.tuning_trials import Failure, Trial, Trials, best_of, quietly
+from hushgrad.errors import SettingError, UtilityWarning
+from hushgrad.gradients import Population
+from hushgrad.randomness import Keystream
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.folder import _copy_of
+from hushgrad.training import release, terms
+
+_MEAN_TRIALS = 10
+_MOST_ASSESSED = 32
+_NOT_COVERED = (
+    "how long the search ran, and the number, settings and scores of its other trials, which must stay secret",
+    "whether some record makes the training code raise an error, since a trial that raises one ranks last",
+)
+
+
+def tune(
+    task: Task,
+    space: Mapping[str, Any] | None = None,
+    *,
+    epsilon: float,
+    delta: float | None = None,
+    trials: float | None = None,
+    public: bool = False,
+    metric: Any = None,
+    ledger: Ledger | str | os.PathLike[str] | None = None,
+    dataset_size: int | None = None,
+    adjacency: str | None = None,
+    microbatch_size: int | None = None,
+    device: str | None = None,
+    progress: bool = True,
+    insecure_seed: int | None = None,
+) -> PrivateTuning | PublicTuning:
+    """Train `task` under several settings, and keep the best.
+
+    Args:
+        space: the values to try for "learning_rate", "clip", "batch_size" and "epochs". What it leaves out comes
+            from the task's recipe. By default, learning rates and lengths around the recipe's.
+        epsilon: the cost of the whole search. With `public`, the budget of the private run to tune for.
+        trials: their mean number, by default 10; the true number is random and secret. With `public`, how many
+            combinations to try, by default all.
+        public: declares the data public. Scores are then exact, on the test data, and nothing is released.
+        metric: as for `hg.Validation`. By default a classifier's accuracy, or else the loss held within 0 and 5.
+        ledger: charged once, before the first trial.
+
+    The other arguments are as for `PrivateTraining`.
+    """
+    settings = Settings(
+        epsilon=epsilon,
+        delta=delta,
+        dataset_size=dataset_size,
+        adjacency=adjacency,
+        ledger=ledger,
+        microbatch_size=microbatch_size,
+        device=device,
+        insecure_seed=insecure_seed,
+    )
+    if not isinstance(task, Task):
+        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
+    if not isinstance(public, bool):
+        raise SettingError(f"public must be True or False, but is {public!r:.80}.")
+    if public:
+        return _search_public_data(task, space, settings, trials, metric, progress=progress)
+    return _PrivateSearch(task, space, settings, trials, metric).run(progress=progress)
+
+
+class _PrivateSearch:
+    """Papernot and Steinke's search: a secret, random number of independent trials, of which the best is released."""
+
+    def __init__(self, task: Task, space: Any, settings: Settings, mean: float | None, metric: Any) -> None:
+        epsilon = checks.positive("epsilon", settings.epsilon)
+        mean = _MEAN_TRIALS if mean is None else mean
+        mean = checks.number("trials", mean, "a mean above 1 and at most 1000", lambda x: 1 < x <= 1000)
+        ledger = settings.ledger
+        self._ledger = ledger if ledger is None or isinstance(ledger, Ledger) else Ledger(ledger)
+        if self._ledger is not None and settings.adjacency is None:
+            settings = replace(settings, adjacency=self._ledger.adjacency)
+        self._seed = settings.insecure_seed
+        self._trials = trials = Trials(task, space, replace(settings, ledger=None), metric)
+
+        budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
+        distinct = list({tuple(budget.items()): budget for budget in budgets}.values())
+        size = len(trials.population)
+        self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean)
+        plans = [Plan.resolve(size, epsilon=self._each, **budget) for budget in distinct]
+        self._plans = [plans[distinct.index(budget)] for budget in budgets]
+        self._search = Search.over(plans, mean_trials=mean)
+        self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
+
+        with quietly(UtilityWarning):
+            model, _, training = trials.prepare(trials.choices[0], self._plans[0], self._seed)
+        events = (*training.guarantee.events, *filter(None, [trials.scorer(model, self._plans[0]).event]))
+        self._charged = self._covering(replace(training.guarantee, events=events))
+        if self._ledger is not None:
+            self._ledger.check(self._charged)
+        # What could not be released or scored must fail now, not after the budget is spent.
+        release.serialised(model)
+        _exact_test_metrics(task, model)
+        self._warn_of_noise()
+
+    def run(self, *, progress: bool) -> PrivateTuning:
+        run_id = secrets.token_hex(16)
+        if self._ledger is not None:
+            self._ledger.charge(replace(self._charged, run_id=run_id), "search")
+        try:
+            with self._waiting() if progress else nullcontext():
+                best, records = best_of(self._drawn())
+        except KeyboardInterrupt:
+            # The best so far would be the best of a number of trials that the bound does not allow for.
+            print("Interrupted. An unfinished search releases nothing, and any charge stands.", file=sys.stderr)
+            raise
+        trials, guarantee = self._trials, replace(self._covering(best.guarantee), run_id=run_id)
+        return PrivateTuning(
+            best=best.choice,
+            score=best.score.value,
+            model=best.model,
+            metric_name=trials.metric_name,
+            metric=trials.metric,
+            space=trials.space,
+            guarantee=release.bound_to(guarantee, [release.serialised(best.model)]),
+            trial_epsilon=self._each,
+            diverged=best.diverged,
+            description=trials.task.description,
+            internal={"trials": records, "test": _exact_test_metrics(trials.task, best.model)},
+        )
+
+    def _drawn(self) -> Iterator[Trial | Failure]:
+        stream = Keystream(self._seed, "search")
+        for number in range(self._search.trials(_uniform(stream))):
+            place = int(_uniform(stream) * len(self._plans))
+            yield self._trials.run(self._trials.choices[place], self._plans[place], number)
+
+    def _covering(self, trial: Guarantee) -> Guarantee:
+        """The guarantee of the whole search, had `trial` won it."""
+        space, (training, scoring) = self._trials.space, trial.events
+        if len(space.get("clip", ())) > 1:
+            training = replace(training, query=replace(training.query, bound_choice="chosen by the search"))
+        values_by_name = "; ".join(f"{name} {listed(values)}" for name, values in space.items())
+        return replace(
+            trial,
+            events=(training, scoring),
+            search=self._search,
+            unit=self._unit,
+            public=(*trial.public, f"the settings to search among: {values_by_name}"),
+            not_covered=(*trial.not_covered, *_NOT_COVERED),
+        )
+
+    def _warn_of_noise(self) -> None:
+        """A search is there to weed out poor settings, so only the most promising one speaks for it."""
+        assessments = []
+        for place in np.random.default_rng(0).permutation(len(self._plans))[:_MOST_ASSESSED]:
+            assessments.append(self._trials.assess(self._trials.choices[place], self._plans[place]))
+            if assessments[-1].verdict == "plausible":
+                return
+        best = max(assessments, key=lambda each: (each.verdict != "hopeless", each.margin))
+        warnings.warn(f"{best.message} The search's other settings look no better.", UtilityWarning, stacklevel=4)
+
+    def _waiting(self) -> AbstractContextManager[Any]:
+        text = f"Searching: {self._search.mean_trials:g} trials on average. Their number is secret, so none is shown."
+        console = Console(stderr=True)
+        if console.is_terminal:
+            return console.status(text)
+        print(text, file=sys.stderr)
+        return nullcontext()
+
+
+def _search_public_data(
+    task: Task, space: Any, settings: Settings, count: float | None, metric: Any, *, progress: bool
+) -> PublicTuning:
+    """Try `count` different choices, or all, each with the noise of a private run at the settings' epsilon."""
+    epsilon = checks.positive("epsilon", settings.epsilon)
+    if settings.ledger is not None:
+        raise SettingError("A search on public data costs nothing. Leave out the ledger, or do not declare it public.")
+    if count is not None:
+        count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
+    test = None if task.test is None else Population(task.test, task.test_units) or None
+    trials = Trials(task, space, settings, metric, test)
+    order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
+    choices = [trials.choices[place] for place in sorted(order[:count])]
+    plans = [Plan.resolve(len(trials.population), epsilon=epsilon, **trials.budget(choice)) for choice in choices]
+
+    def each() -> Iterator[Trial | Failure]:
+        for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
+            if progress:
+                print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
+            yield trials.run(choice, plan, number)
+
+    best, records = best_of(each())
+    return PublicTuning(
+        best=best.choice,
+        score=best.score.value,
+        model=best.model,
+        metric_name=trials.metric_name,
+        metric=trials.metric,
+        space=trials.space,
+        epsilon=epsilon,
+        delta=settings.delta,
+        trials=records,
+        scored_on="training" if test is None else "test",
+    )
+
+
+def _uniform(stream: Keystream) -> float:
+    return (stream.read(1, np.uint64).item() >> 11) / 2**53
+
+
+def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
+    return None if task.test is None else evaluate(task, _copy_of(model))

@@ -1,0 +1,216 @@
+"""What a search found."""
+
+import os
+import shlex
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import nn
+
+from hushgrad.accounting import Guarantee, format_epsilon
+from hushgrad.accounting.statement import format_spend
+from hushgrad.analysis.tuning_space import Choice, Space, described, listed
+from hushgrad.errors import SettingError
+from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
+from hushgrad.tasks.run import MODEL_FORMAT
+from hushgrad.training import release
+from hushgrad.training.metrics import Metric
+
+FORMAT = {"format": "hushgrad-tuning", "format_version": 1}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Tuning(Reportable):
+    """The `best` settings in `space`, the `model` that they gave, and its `score`."""
+
+    best: Choice
+    score: float
+    model: nn.Module
+    metric_name: str
+    metric: Metric
+    space: Space
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    @abstractmethod
+    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None: ...
+
+    def to_dict(self) -> dict[str, Any]:
+        metric = {name: getattr(self.metric, name) for name in ("low", "high", "lower_is_better")}
+        return {
+            **FORMAT,
+            "best": dict(self.best),
+            "score": self.score,
+            "metric": {"name": self.metric_name, **metric},
+            "space": {name: list(values) for name, values in self.space.items()},
+        }
+
+    def _shown(self, score: float) -> str:
+        return f"{score:.2%}" if self.metric_name == "accuracy" else f"{score:.4g}"
+
+    def _highlights(self) -> list[Highlight]:
+        return [Highlight(_label(name), f"{value:.12g}") for name, value in self.best.items()]
+
+    def _saturation(self) -> list[str]:
+        worst = self.metric.high if self.metric.lower_is_better else self.metric.low
+        if abs(self.score - worst) > 0.1 * self.metric.half_width:
+            return []
+        return [
+            f"The best {self.metric_name} is near the worst end of its range, {self.metric.low:g} to "
+            f"{self.metric.high:g}, where trials cannot be told apart. Check that the range suits the task."
+        ]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class PrivateTuning(Tuning):
+    """The winner of a charged search. `guarantee` covers everything here but `internal`.
+
+    Attributes:
+        trial_epsilon: what each trial spent.
+        internal: all the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
+            trials, and even their number, stay secret.
+    """
+
+    guarantee: Guarantee
+    trial_epsilon: float
+    diverged: bool
+    description: Mapping[str, Any]
+    internal: Mapping[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        void = [] if self.guarantee.void is None else ["best", "score"]
+        return {**self._summary(), "guarantee": self.guarantee.to_dict(), "internal": void}
+
+    def _summary(self) -> dict[str, Any]:
+        figures = {"mean_trials": self._mean_trials, "trial_epsilon": self.trial_epsilon, "diverged": self.diverged}
+        return {**super().to_dict(), "public": False, **figures}
+
+    @property
+    def _mean_trials(self) -> float:
+        assert self.guarantee.search is not None
+        return self.guarantee.search.mean_trials
+
+    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`."""
+        test = self.internal["test"]
+        release.write_run(
+            Path(path),
+            self.model,
+            self.guarantee,
+            public={"model.json": {**self.description, **MODEL_FORMAT}, "tuning.json": self._summary()},
+            internal={"trials.json": {"trials": self.internal["trials"]}, **({"test.json": test} if test else {})},
+            overwrite=overwrite,
+            page=lambda guarantee: replace(self, guarantee=guarantee).page(),
+        )
+
+    def page(self) -> Page:
+        guarantee, score = self.guarantee, self._shown(self.score)
+        claim = (
+            f"The whole search costs {format_spend(guarantee.epsilon, guarantee.delta)} for one {guarantee.unit} "
+            f"({guarantee.adjacency}). Each trial spent epsilon {format_epsilon(self.trial_epsilon)}. Their number "
+            f"was random, with mean {self._mean_trials:g}, and must stay secret."
+        )
+        finding = [
+            f"Best settings: {described(self.best)}.",
+            f"The model's {self.metric_name} on the training data is {score}, with noise. As the best of several "
+            "scores, it errs on the good side.",
+            claim if guarantee.void is None else f"THE GUARANTEE IS VOID: {guarantee.void}.",
+        ]
+        if self.diverged:
+            finding.insert(0, "Even the best trial diverged, so the model is useless. Try smaller learning rates.")
+        rows = [(_label(name), self.best[name], listed(values)) for name, values in self.space.items()]
+        return Page(
+            title="Private search for settings",
+            internal=guarantee.void is not None,
+            finding=finding,
+            highlights=[
+                *self._highlights(),
+                Highlight(_label(self.metric_name), score, "noised"),
+                Highlight("Epsilon", format_epsilon(guarantee.epsilon), "void" if guarantee.void else "whole search"),
+            ],
+            advice=[*self._saturation(), "Use this model as it is: training again with these settings is a new cost."],
+            sections=[
+                Section("Search space", [Table(("Setting", "Best", "Values"), rows)]),
+                Section("Guarantee", [Preformatted(str(guarantee))], in_text=False),
+            ],
+        )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class PublicTuning(Tuning):
+    """A search on data that was declared public, for a private run at `epsilon`. Nothing here has a guarantee.
+
+    Attributes:
+        trials: each one's "settings", exact "score" and "failure".
+        shared_options: more words for `command`.
+    """
+
+    epsilon: float
+    delta: float | None
+    trials: Sequence[Mapping[str, Any]]
+    scored_on: str
+    shared_options: Sequence[str] = ()
+    guarantee: None = None
+
+    @property
+    def command(self) -> str:
+        """Trains with the best settings, once the private source's name is put in."""
+        settings = {"epsilon": self.epsilon, **({} if self.delta is None else {"delta": self.delta}), **self.best}
+        words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", f"{value:.12g}")]
+        return shlex.join(["hushgrad", "train", "PRIVATE_SOURCE", *self.shared_options, *words])
+
+    def to_dict(self) -> dict[str, Any]:
+        details = {name: getattr(self, name) for name in ("epsilon", "scored_on", "trials", "command", "guarantee")}
+        return {**super().to_dict(), "public": True, **details, "internal": ["best", "score", "trials", "command"]}
+
+    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> NoReturn:
+        raise SettingError(f"A search on public data has no guarantee to release. Train privately: {self.command}")
+
+    def page(self) -> Page:
+        sign = 1 if self.metric.lower_is_better else -1
+        ranked = sorted(self.trials, key=lambda trial: (bool(trial["failure"]), sign * (trial["score"] or 0)))
+        rows = [
+            (
+                *(f"{value:.12g}" for value in trial["settings"].values()),
+                trial["failure"] or self._shown(trial["score"]),
+            )
+            for trial in ranked
+        ]
+        varied = [name for name, values in self.space.items() if len(values) > 1]
+        edges = [
+            f"The best {_label(name).lower()} is the {end} of those listed. Try {further} ones."
+            for name in varied
+            for end, further, pick in (("smallest", "smaller", min), ("largest", "larger", max))
+            if len(self.space[name]) > 2 and self.best[name] == pick(self.space[name])
+        ]
+        table = Table([*map(_label, self.space), _label(self.metric_name)], rows)
+        return Page(
+            title="Search for settings on public data",
+            subtitle="The data was declared public. Nothing was charged, and no guarantee covers these figures.",
+            internal=False,
+            finding=[
+                f"Best settings: {described(self.best)}.",
+                f"With the noise of a private run at epsilon {self.epsilon:g}, their {self.metric_name} on the "
+                f"{self.scored_on} data is {self._shown(self.score)}. They suit private data of about the same size.",
+            ],
+            highlights=[*self._highlights(), Highlight(_label(self.metric_name), self._shown(self.score))],
+            advice=[*self._saturation(), *edges],
+            sections=[
+                Section("To train with them", [Preformatted(self.command)]),
+                Section("Trials", [*map(self._chart, varied), table]),
+            ],
+        )
+
+    def _chart(self, name: str) -> Chart:
+        done = [trial for trial in self.trials if not trial["failure"]]
+        points = Series("trial", [t["settings"][name] for t in done], [t["score"] for t in done], style="points")
+        title = f"{_label(self.metric_name)} by {_label(name).lower()}"
+        return Chart(title, [points], x_label=_label(name), log_x=True, percent=self.metric_name == "accuracy")
+
+
+def _label(name: str) -> str:
+    return name.replace("_", " ").capitalize()

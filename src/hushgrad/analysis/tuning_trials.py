@@ -1,0 +1,179 @@
+"""One trial of a search: a fresh model, trained under one choice of settings, and scored."""
+
+import math
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from hushgrad.accounting import Guarantee, Plan
+from hushgrad.analysis.tuning_space import Choice, Space, checked_space, choices_in, space_around
+from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.gradients import Population
+from hushgrad.mechanism.statistics import derived_seed
+from hushgrad.mechanism.utility import Assessment, assess_run
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.run import Prepared, configure, prepare
+from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
+from hushgrad.training.scoring import Score, Scorer
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    model: nn.Module
+    score: Score
+    guarantee: Guarantee
+    diverged: bool
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """It follows from the trial's own weights and score alone, as the bound on a search requires."""
+        return not self.diverged, self.score.merit
+
+    def record(self) -> dict[str, Any]:
+        return {"settings": self.choice, "score": self.score.value, "failure": "diverged" if self.diverged else None}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A trial that raised an error."""
+
+    choice: Choice
+    error: Exception
+    rank = False, -math.inf
+
+    def record(self) -> dict[str, Any]:
+        return {"settings": self.choice, "score": None, "failure": f"{type(self.error).__name__}: {self.error}"}
+
+
+class Trials:
+    """What the trials of one search share. Making it refuses whatever can be refused without training.
+
+    Args:
+        settings: those that no trial changes. Their `epsilon` only places the default space.
+        scored: the data to score on; by default the training data.
+    """
+
+    def __init__(
+        self, task: Task, space: Any, settings: Settings, metric: Any, scored: Population | None = None
+    ) -> None:
+        self.task, self._settings = task, settings
+        given = None if space is None else checked_space(space)
+        first = {} if given is None else choices_in(given)[0]
+        with quietly(UtilityWarning):
+            sample = prepare(task, replace(settings, **first))
+        _refuse_shared_weights(sample.model, task.build(settings.device)[0])
+        self.population, self._device = sample.population, next(sample.model.parameters()).device
+        self.space = given or _default_space(sample, task)
+        self.choices = choices_in(self.space)
+        self._scored = self.population if scored is None else scored
+        self.metric_name, self.metric = _metric(task, metric, sample.model, self._scored)
+        self._stream = Keystream(settings.insecure_seed, "trials")
+
+    def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
+        """What `Plan.resolve` takes for `choice`, apart from epsilon."""
+        budget = replace(self._settings, **choice).budget(self.task.recipe, len(self.population))
+        return {name: value for name, value in budget.items() if name != "epsilon"} | more
+
+    def prepare(self, choice: Choice, plan: Plan, seed: int | None = None) -> Prepared:
+        return prepare(self.task, self._settings_for(choice, plan, seed))
+
+    def assess(self, choice: Choice, plan: Plan) -> Assessment:
+        """The quick utility check, which reads no record."""
+        run = configure(self.task, self._settings_for(choice, plan, None), self.population)
+        return assess_run(plan, run.policy, _trained(run.model), run.optimizer, decays=run.scheduler is not None)
+
+    def _settings_for(self, choice: Choice, plan: Plan, seed: int | None) -> Settings:
+        noise = plan.noise_multiplier
+        return replace(self._settings, **choice, epsilon=None, noise_multiplier=noise, insecure_seed=seed)
+
+    def scorer(self, model: nn.Module, plan: Plan, seed: int | None = None) -> Scorer:
+        """Noised if `plan` has paid for a score, and exact otherwise."""
+        return Scorer(
+            model,
+            self._scored,
+            self.metric,
+            purpose="scoring",
+            size=plan.size if self._scored is self.population else len(self._scored),
+            noise_multiplier=plan.side_noise_multiplier,
+            insecure_seed=seed,
+        )
+
+    def run(self, choice: Choice, plan: Plan, number: int) -> Trial | Failure:
+        seed = derived_seed(self._settings.insecure_seed, f"trial {number}")
+        # After a known global seed, the winner's initial weights and the generators' final states would each
+        # give away a count of the trials. So would the number of warnings.
+        with ExitStack() as undo, quietly(Warning):
+            seed_secretly(self._stream, [*torch_generators(self._device), *PYTHON_GENERATORS], undo)
+            try:
+                model, _, training = self.prepare(choice, plan, seed)
+                guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
+                training.fit(progress=False)
+                score = scorer.score()
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the trial's tensors.
+                return Failure(choice, error)
+        model.zero_grad()  # The last noised gradient is no part of the result.
+        events = (*guarantee.events, *filter(None, [scorer.event]))
+        diverged = not all(weights.isfinite().all() for weights in _trained(model).values())
+        return Trial(choice, model, score, replace(guarantee, events=events), diverged)
+
+
+def best_of(trials: Iterator[Trial | Failure]) -> tuple[Trial, list[dict[str, Any]]]:
+    """The best trial, and a record of each."""
+    best = next(trials)
+    records = [best.record()]
+    for trial in trials:
+        records.append(trial.record())
+        best = max(best, trial, key=lambda each: each.rank)
+    if isinstance(best, Failure):
+        raise ModelError(
+            f"The search gave no model, because training raised {type(best.error).__name__}. Any charge stands. "
+            "To find the fault at no cost, train on public or made-up data of the same form."
+        ) from best.error
+    return best, records
+
+
+@contextmanager
+def quietly(category: type[Warning]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", category)
+        yield
+
+
+def _trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weights for name, weights in model.named_parameters() if weights.requires_grad and weights.numel()}
+
+
+def _refuse_shared_weights(first: nn.Module, second: nn.Module) -> None:
+    places = [
+        {weights.untyped_storage().data_ptr() for weights in _trained(model).values()} for model in (first, second)
+    ]
+    if places[0] & places[1]:
+        raise ModelError(
+            "The task's model function returns trainable weights that it has returned before, so each trial would "
+            "build on the last, and the guarantee would not hold. Return a new model, or a copy.deepcopy of one."
+        )
+
+
+def _default_space(sample: Prepared, task: Task) -> Space:
+    rate = sample.optimizer.param_groups[0].get("lr")
+    if not rate:
+        raise SettingError(f"{type(sample.optimizer).__name__} has no learning rate to search around. Give a space.")
+    return space_around(float(rate), task.recipe.epochs or round(sample.plan.steps * sample.plan.sample_rate))
+
+
+def _metric(task: Task, metric: Any, model: nn.Module, scored: Population) -> tuple[str, Metric]:
+    if metric is not None:
+        is_loss = getattr(metric, "function", None) is task.loss
+        return "loss" if is_loss else "score", as_metric(metric, model, scored.records)
+    if count_classes(model, scored.records, task.scores):
+        return "accuracy", accuracy(task.scores)
+    return "loss", as_metric(bounded_loss(task.loss), model, scored.records)

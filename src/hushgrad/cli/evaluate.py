@@ -1,0 +1,87 @@
+"""`hushgrad evaluate`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hushgrad import checks
+from hushgrad.cli import options, output
+from hushgrad.cli.advice import choose_epsilon
+from hushgrad.errors import OutputError, SettingError
+from hushgrad.files import check_run_folder, replace_text
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
+Groups = Annotated[
+    str | None,
+    options._option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
+]
+LossLimit = Annotated[
+    float | None, options._option("--loss-limit", "L", "Hold each example's loss within 0 and L (5).", checks.positive)
+]
+Out = Annotated[Path | None, options._option("--out", "FILE", "Also write the result, as .html or .json.")]
+
+
+def evaluate(
+    context: typer.Context,
+    run: Run,
+    source: options.Source,
+    epsilon: options.Epsilon = None,
+    out: Out = None,
+    group: options.Group = None,
+    groups: Groups = None,
+    unit: options.Unit = None,
+    ledger: options.LedgerFile = None,
+    loss_limit: LossLimit = None,
+    delta: options.Delta = None,
+    dataset_size: options.DatasetSize = None,
+    adjacency: options.Adjacency = None,
+    device: options.Device = None,
+    insecure_seed: options.InsecureSeed = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Score a release on the source's test data, with noise, so that the figures can be shared.
+
+    Only --epsilon is needed, and each evaluation costs it again. Results are by class, or by --group.
+    """
+    if epsilon is None:
+        raise SettingError(choose_epsilon(context.obj))
+    if out is not None:
+        # A task file may change the working directory.
+        out = out.absolute()
+        if out.suffix.lower() not in (".html", ".json"):
+            raise SettingError(f"--out must end in .html or .json, but is {out.name!r}.")
+        check_new_file(out, overwrite=overwrite)
+
+    from hushgrad.tasks import Settings
+    from hushgrad.tasks.scoring import evaluate_release
+
+    settings = Settings(
+        epsilon=epsilon,
+        delta=delta,
+        dataset_size=dataset_size,
+        adjacency=adjacency,
+        ledger=ledger and ledger.absolute(),
+        device=device,
+        insecure_seed=insecure_seed,
+    )
+    names = None if groups is None else groups.split(",")
+    with output.prints_to_stderr():
+        result = evaluate_release(run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit)
+    # The budget is spent, so the figures are shown even if the file cannot be written.
+    output.result(result.to_dict(), str(result), as_json=as_json)
+    if out is not None and out.suffix.lower() == ".html":
+        result.save_html(out, overwrite=overwrite)
+    elif out is not None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        mode = None if result.guarantee.void is None else 0o600
+        replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
+
+
+def check_new_file(path: Path, *, overwrite: bool) -> None:
+    check_run_folder(path.parent, overwrite=True)
+    if path.is_dir() or (os.path.lexists(path) and not overwrite):
+        raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")

@@ -1,0 +1,137 @@
+"""`hushgrad tune`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hushgrad import checks
+from hushgrad.cli import options, output
+from hushgrad.cli.advice import choose_epsilon
+from hushgrad.cli.evaluate import LossLimit, check_new_file
+from hushgrad.errors import SettingError
+from hushgrad.files import check_run_folder
+
+
+def _values(flag: str, text: str) -> Any:
+    return options._option(flag, "A,B,...", f"{text} to try, with commas between them.")
+
+
+LearningRates = Annotated[str | None, _values("--learning-rate", "Learning rates")]
+Clips = Annotated[str | None, _values("--clip", "Clipping thresholds")]
+BatchSizes = Annotated[str | None, _values("--batch-size", "Batch sizes")]
+Lengths = Annotated[str | None, _values("--epochs", "Numbers of epochs")]
+Trials = Annotated[
+    float | None,
+    options._option(
+        "--trials", "N", "The mean number of trials (10). With --public, how many to run (all).", checks.positive
+    ),
+]
+Public = Annotated[
+    bool, typer.Option("--public", help="Declare the data public: search for free, with exact scores and no release.")
+]
+Out = Annotated[
+    Path | None,
+    options._option("--out", "FOLDER", "Where to write the best run (run). With --public, where to write tuning.html."),
+]
+
+
+def tune(
+    context: typer.Context,
+    source: options.Source,
+    epsilon: options.Epsilon = None,
+    out: Out = None,
+    learning_rate: LearningRates = None,
+    clip: Clips = None,
+    batch_size: BatchSizes = None,
+    epochs: Lengths = None,
+    trials: Trials = None,
+    public: Public = False,
+    loss_limit: LossLimit = None,
+    model: options.Model = None,
+    classes: options.Classes = None,
+    unit: options.Unit = None,
+    ledger: options.LedgerFile = None,
+    delta: options.Delta = None,
+    dataset_size: options.DatasetSize = None,
+    adjacency: options.Adjacency = None,
+    microbatch_size: options.MicrobatchSize = None,
+    device: options.Device = None,
+    insecure_seed: options.InsecureSeed = None,
+    force: options.Force = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Search for good settings, and release the best model. The search itself is charged.
+
+    --epsilon is the cost of the whole search, of which a trial gets about half. Without settings to try, it
+    searches learning rates and epochs around the defaults. Trials are scored by accuracy, or by their loss if
+    the model is no classifier or --loss-limit is given.
+    """
+    if epsilon is None:
+        raise SettingError(choose_epsilon(context.obj))
+    lists = {"learning_rate": learning_rate, "clip": clip, "batch_size": batch_size, "epochs": epochs}
+    space = {name: _numbers(name, text) for name, text in lists.items() if text is not None} or None
+    shown = out or Path("run")
+    # A task file may change the working directory.
+    folder = shown.absolute()
+    if out or not public:
+        check_run_folder(folder, overwrite=overwrite or public)
+
+    from hushgrad.analysis import tuning
+    from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
+    from hushgrad.cli.summaries import training_summary
+    from hushgrad.tasks import Settings, open_task
+    from hushgrad.tasks.folder import RunFolder, refusing_hopeless
+    from hushgrad.training.metrics import bounded_loss
+
+    if not public:
+        RunFolder(folder, overwrite).finished()
+    elif out:
+        check_new_file(folder / "tuning.html", overwrite=overwrite)
+    ledger = ledger and ledger.absolute()
+    Settings(insecure_seed=insecure_seed).seed_torch()
+    source_task = open_task(source, model=model, classes=classes, unit=unit)
+    with output.prints_to_stderr(), source_task as task, refusing_hopeless(force=force):
+        found = tuning.tune(
+            task,
+            space,
+            epsilon=epsilon,
+            delta=delta,
+            trials=trials,
+            public=public,
+            metric=None if loss_limit is None else bounded_loss(task.loss, loss_limit),
+            ledger=ledger,
+            dataset_size=dataset_size,
+            adjacency=adjacency,
+            microbatch_size=microbatch_size,
+            device=device,
+            insecure_seed=insecure_seed,
+        )
+
+    if isinstance(found, PublicTuning):
+        given = {"--model": model, "--classes": classes, "--unit": unit, "--adjacency": adjacency}
+        words = [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
+        found = replace(found, shared_options=words)
+        if out:
+            found.save_html(folder / "tuning.html", overwrite=overwrite)
+    data, text = found.to_dict(), str(found)
+    if isinstance(found, PrivateTuning):
+        found.release(folder, overwrite=overwrite)
+        trained, summary = training_summary(found.guarantee, found.internal["test"], shown, "trained")
+        data |= {"test": trained["test"], "paths": trained["paths"], "internal": [*data["internal"], "test"]}
+        text = f"{text}\n\n{summary}"
+    output.result(data, text, as_json=as_json)
+
+
+def _numbers(name: str, text: str) -> list[float]:
+    whole, flag = name == "batch_size", f"--{name.replace('_', '-')}"
+    try:
+        values = [int(word) if whole else float(word) for word in text.split(",")]
+    except ValueError:
+        kind = "whole numbers" if whole else "numbers"
+        raise SettingError(f"{flag} must be {kind} with commas between them, but is {text!r:.80}.") from None
+    for value in values:
+        checks.positive(f"each {flag}", value)
+    return values
