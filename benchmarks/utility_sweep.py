@@ -21,7 +21,7 @@ import hushgrad as hg
 from hushgrad.mechanism.utility import weight_scale_of
 
 UNSEEN = ("transfer-cnn", "resnet-lora")  # Left out of the fitting set.
-GENEROUS_FROM = 600
+GENEROUS_FROM = 600  # The runs of a set from this one on draw from the generous ranges.
 MOMENTUM = {"sgd": 0.0, "momentum": 0.9, "adam": 0.9}
 # Each is drawn log-uniformly. Wide draws alone would seldom end near non-private accuracy.
 RANGES = {

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hushgrad import checks
 from hushgrad.accounting import Plan
 
 if TYPE_CHECKING:
@@ -23,8 +24,9 @@ TYPICAL_NORM = 3.0  # Of one unit's gradient. A threshold above it adds noise an
 _MEAN_SQUARE_GRADIENT = 0.1  # The squared norm of a batch's mean gradient, which Adam divides by with the noise.
 _SIGNAL_GROWTH = 1 / 8  # Most of the noise falls in directions that the loss ignores, so this is far below 1/2.
 _HOPELESS_SIGNAL, _DOUBTFUL_SIGNAL = 5.0, 30.0
-_HOPELESS_REACH, _DOUBTFUL_REACH, _AMPLE_REACH = 0.1, 15.0, 500.0
-_DOUBTFUL_DRIFT, _MODEST_DRIFT = 50.0, 5.0
+_HOPELESS_REACH, _DOUBTFUL_REACH = 0.1, 15.0
+_DOUBTFUL_DRIFT = 50.0
+_AMPLE_REACH, _MODEST_REACH, _MODEST_DRIFT = 500.0, 60.0, 5.0  # These steer the advice, and no verdict.
 _SAMPLED_WEIGHTS = 4096
 
 
@@ -61,6 +63,7 @@ class Assessment:
     checks: Mapping[str, Check]
     suggested_learning_rate: float
     oversized_clip: bool
+    small_batches: bool
 
     @property
     def weakest(self) -> str:
@@ -81,7 +84,7 @@ class Assessment:
         needed = f"and learning takes about {limit}."
         if self.oversized_clip:
             needed = f"if gradients have a typical norm of {TYPICAL_NORM:g}, {needed}"
-        signal = f"Over the run, the signal comes to {value} times the noise, {needed}"
+        signal = f"Over the run, the signal can reach {value} times the noise, {needed}"
         if self.verdict == "plausible":
             return signal
         return {
@@ -101,10 +104,12 @@ class Assessment:
         shortfall = 1 / self.checks["signal"].margin
         if self.oversized_clip and shortfall < self.clip / TYPICAL_NORM:
             return f"Try a threshold of 1, unless the gradients are known to be as long as {figure(self.clip)}."
-        return f"It needs {figure(shortfall)} times the data, in batches larger by as much, or a larger epsilon."
+        more = f"{figure(shortfall)} times the data, in batches larger by as much, or a larger epsilon."
+        return f"Try larger batches first. Failing that, it needs {more}" if self.small_batches else f"It needs {more}"
 
     @property
     def message(self) -> str:
+        """Its opening words are what the command line's refusal matches."""
         return " ".join(filter(None, [f"This run looks {self.verdict}.", self.reason, self.remedy]))
 
 
@@ -136,7 +141,7 @@ def assess(
 
     # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
     signal, growth = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier, parameters**_SIGNAL_GROWTH
-    checks = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
+    found = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
     gain = (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
     if adaptive_optimizer:
@@ -147,22 +152,25 @@ def assess(
 
     suggested = _AMPLE_REACH / (reach * filled)
     if weight_scale:
-        suggested = min(suggested, max(_MODEST_DRIFT * weight_scale / drift, 2 * _DOUBTFUL_REACH / (reach * filled)))
+        gentle = max(_MODEST_DRIFT * weight_scale / drift, _MODEST_REACH / (reach * filled))
+        suggested = min(suggested, gentle, _DOUBTFUL_DRIFT / 2 * weight_scale / drift)
     if learning_rate:
         # Small initial weights are outgrown sooner, and zero ones at once.
         least = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
         stuck = clipping != "adaptive" and learning_rate * reach < least
-        checks["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
+        found["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
     if learning_rate and weight_scale:
         scales = learning_rate * drift / weight_scale
-        checks["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
+        found["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
     return Assessment(
         clip=clip,
         noise=noise,
         noise_norm=noise * math.sqrt(parameters),
-        checks=checks,
+        checks=found,
         suggested_learning_rate=suggested,
         oversized_clip=filled < 1,
+        # Below a multiplier of about 1, a given epsilon lets the batch grow much faster than the noise must.
+        small_batches=plan.noise_multiplier < 1 and plan.sample_rate < 1 / 4,
     )
 
 
@@ -177,20 +185,28 @@ def public_quantities(
     plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
 ) -> dict[str, Any]:
     """The arguments of `assess`. Of an optimizer's several groups, the one that fares best speaks for the run."""
-    from hushgrad.gradients.bounds import as_policy
-    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
-
-    policy, trained = as_policy(clip), set(map(id, parameters.values()))
+    trained = set(map(id, parameters.values()))
     shared = {
         "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
         "weight_scale": weight_scale_of(parameters.values()),
-        "clip": policy.sensitivity,
-        "clipping": {AdaptiveClip: "adaptive", AutomaticClip: "automatic"}.get(type(policy), "fixed"),
         "decays": decays,
+        **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
     options: list[dict[str, Any]] = [{**shared, **_stepping(group)} for group in groups] or [shared]
     return max(options, key=lambda option: assess(plan, **option).margin)
+
+
+def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
+    """A threshold or a policy, as arguments of `assess`."""
+    if isinstance(clip, int | float):
+        return {"clip": checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)}
+    from hushgrad.gradients.bounds import as_policy
+    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
+
+    policy = as_policy(clip)
+    kinds: dict[type, str] = {AdaptiveClip: "adaptive", AutomaticClip: "automatic"}
+    return {"clip": policy.sensitivity, "clipping": kinds.get(type(policy), "fixed")}
 
 
 def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:

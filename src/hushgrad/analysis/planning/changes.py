@@ -1,0 +1,163 @@
+"""The changes that would help a plan most. Each is worked out with the accountant, and judged like the plan."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.errors import SettingError
+from hushgrad.mechanism.utility import VERDICTS, figure
+
+_WORTHWHILE = 1.25  # The least factor by which a change must help to be named.
+_ROOM = 10  # By the measured runs, a signal that only just passes seldom trains a good model.
+_ENOUGH_STEPS, _MANY_STEPS = 100, 500
+_LARGEST_BATCH = 16_384
+_LARGER_EPSILONS = (1.0, 3.0, 8.0)
+_LARGE_MODEL, _SMALLER_BY = 50_000, 100
+
+
+@dataclass(frozen=True)
+class Change:
+    """`outlook.settings` are those of the changed run. A `free` change needs no more data, budget or new model."""
+
+    action: str
+    outlook: Outlook
+    free: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        outlook = self.outlook
+        return {
+            "action": self.action,
+            "free": self.free,
+            "verdict": outlook.verdict,
+            "signal": outlook.signal,
+            "noise_multiplier": outlook.plan.noise_multiplier,
+            "settings": outlook.settings,
+        }
+
+
+def changes_for(start: Outlook, unit: str) -> list[Change]:
+    """The best verdict first, and among equals the free ones."""
+    found: list[Change] = []
+
+    def attempt(step: Callable[[Outlook], Outlook], base: Outlook, *, free: bool) -> None:
+        with suppress(SettingError):  # The accountant cannot calibrate to every epsilon that a multiplier gives.
+            changed = _with_fitting_rate(step(base))
+            if _helps(changed, base) and all(changed != change.outlook for change in found):
+                found.append(Change(_action(start, changed, unit), changed, free))
+
+    for step in (_all_free_changes, _with_fitting_rate, _lower_threshold, _larger_batches):
+        attempt(step, start, free=True)
+    best = found[0].outlook if found else start
+    # Nobody should be sent for more data or a weaker guarantee where other settings would do.
+    if best.verdict != "plausible" or start.verdict == "plausible":
+        for step in (_more_data, _larger_epsilon, _fewer_parameters):
+            attempt(step, best, free=False)
+    # The best free change is always named, if only to show that settings alone are not enough.
+    kept = [c for c in found if c.outlook is best or c.outlook.verdict == "plausible" or _rise(c.outlook, best) > 0]
+    return sorted(kept, key=lambda change: (-_rise(change.outlook, start), not change.free))
+
+
+def _rise(new: Outlook, old: Outlook) -> int:
+    return VERDICTS.index(new.verdict) - VERDICTS.index(old.verdict)
+
+
+def _helps(new: Outlook, old: Outlook) -> bool:
+    stronger = new.assessment.checks["signal"].margin >= _WORTHWHILE * old.assessment.checks["signal"].margin
+    return _rise(new, old) > 0 or (_rise(new, old) == 0 and stronger)
+
+
+def _has_ample_signal(outlook: Outlook) -> bool:
+    return outlook.assessment.checks["signal"].margin >= _ROOM
+
+
+def _all_free_changes(outlook: Outlook) -> Outlook:
+    if outlook.verdict != "plausible" and outlook.plan.steps < _ENOUGH_STEPS:
+        outlook = outlook.replanned(steps=_ENOUGH_STEPS)
+    return _larger_batches(_lower_threshold(outlook))
+
+
+def _with_fitting_rate(outlook: Outlook) -> Outlook:
+    found = outlook.assessment
+    if all(check.verdict == "plausible" for name, check in found.checks.items() if name != "signal"):
+        return outlook
+    return outlook.given(learning_rate=_round(found.suggested_learning_rate))
+
+
+def _lower_threshold(outlook: Outlook) -> Outlook:
+    # Where the signal is ample anyway, a high threshold was probably chosen to spare long gradients.
+    wasteful = outlook.assessment.oversized_clip and not _has_ample_signal(outlook)
+    return outlook.given(clip=1.0) if wasteful else outlook
+
+
+def _larger_batches(outlook: Outlook) -> Outlook:
+    """The largest batch has the strongest signal. This is the first fourfold step that comes close to it."""
+    most, start = min(outlook.plan.size, _LARGEST_BATCH), outlook.plan.batch_size
+    if start >= most:
+        return outlook
+
+    def enlarged(batch_size: int) -> Outlook:
+        # Fewer steps keep the work down, and at a given epsilon cost little signal.
+        steps = max(min(outlook.plan.steps, _MANY_STEPS), outlook.plan.steps * start // batch_size)
+        return outlook.replanned(batch_size=batch_size, steps=steps)
+
+    enough = enlarged(most).signal / _WORTHWHILE
+    if outlook.signal >= enough:
+        return outlook
+    larger = [min(most, start * 4**power) for power in range(1, math.ceil(math.log(most / start, 4)) + 1)]
+    return enlarged(larger[bisect_left(larger[:-1], enough, key=lambda batch_size: enlarged(batch_size).signal)])
+
+
+def _more_data(outlook: Outlook) -> Outlook:
+    """At a fixed sample rate the multiplier stays, so the signal grows in step with the data."""
+    plan = outlook.plan
+    factor = max(2, _ROOM / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
+    size = math.ceil(_round(plan.size * factor))
+    grown = outlook.replanned(dataset_size=size, batch_size=math.ceil(size * plan.batch_size / plan.size))
+    return grown if outlook.verdict == "plausible" else _all_free_changes(grown)
+
+
+def _larger_epsilon(outlook: Outlook) -> Outlook:
+    raised = outlook
+    if _has_ample_signal(outlook):
+        return outlook
+    for epsilon in _LARGER_EPSILONS:
+        if epsilon >= 1.5 * outlook.budget:
+            raised = _with_fitting_rate(_larger_batches(outlook.replanned(epsilon=epsilon)))
+            if raised.verdict == "plausible":
+                break
+    return raised
+
+
+def _fewer_parameters(outlook: Outlook) -> Outlook:
+    parameters = outlook.quantities["parameters"]
+    if parameters < _LARGE_MODEL or _has_ample_signal(outlook):
+        return outlook
+    return outlook.given(parameters=round(_round(parameters / _SMALLER_BY)))
+
+
+def _action(old: Outlook, new: Outlook, unit: str) -> str:
+    phrases = {
+        "dataset_size": lambda size: f"train on {size:,} {unit}s" if unit.isalpha() else f"train on {size:,} units",
+        "epsilon": lambda epsilon: f"raise epsilon to {figure(epsilon)}",
+        "parameters": lambda count: f"train only {count:,} parameters (a head or LoRA on a pretrained model)",
+        "batch_size": lambda size: f"use batches of {size:,}",
+        "steps": lambda steps: f"take {steps:,} steps",
+        "clip": lambda clip: f"clip at {figure(clip)}",
+        "learning_rate": lambda rate: f"set the learning rate to {figure(rate)}",
+    }
+    before, after = old.settings, new.settings
+    said = {name: phrase(after[name]) for name, phrase in phrases.items() if after[name] != before[name]}
+    # A run that is given in epochs would otherwise be shortened by its larger batches.
+    if "batch_size" in said and not said.keys() & {"steps", "dataset_size"}:
+        said["batch_size"] += f" for the same {after['steps']:,} steps"
+    *first, last = said.values()
+    sentence = f"{', '.join(first)} and {last}" if first else last
+    return sentence[0].upper() + sentence[1:]
+
+
+def _round(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,72 @@
+"""The public quantities of a task, read without scoring or training on any record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.errors import ModelError, SettingError
+from hushgrad.gradients import Population
+from hushgrad.mechanism.utility import public_quantities
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.run import configure
+
+
+@dataclass(frozen=True)
+class Reading:
+    task: Task
+    settings: Settings
+    population: Population
+    basis: str
+
+    @classmethod
+    def of(cls, task: Task | None, stand_in: Task | None, given: Mapping[str, Any]) -> Self:
+        """Of `task`, or of `stand_in` if there is none."""
+        for name, value in (("task", task), ("stand_in", stand_in)):
+            if value is not None and not isinstance(value, Task):
+                raise SettingError(f"{name} must be an hg.Task, but is a {type(value).__name__}.")
+        if task is not None and stand_in is not None and _shares_data(task, stand_in):
+            raise SettingError(
+                "stand_in holds the task's own data, and a rehearsal's figures are not protected. Give public or "
+                "synthetic data. If this data is public, give it as the stand-in alone."
+            )
+        read = task or stand_in
+        assert read is not None
+        settings = Settings(**given)
+        size = "" if settings.dataset_size else ", and the number of units, which training treats as public too"
+        basis = (
+            f"From the {'stand-in' if task is None else 'task'}, the verdict used only the shapes and initial "
+            f"weights of the model, the optimizer's settings and the recipe{size}."
+        )
+        if task is not None:
+            basis += " None of the task's records was scored or trained on, and no budget was spent."
+        return cls(read, settings, settings.population(read), basis)
+
+    def outlook(self, *, epsilon: float | None = None, noise_multiplier: float | None = None) -> Outlook:
+        """At one budget, for which the recipe may choose its own learning rate."""
+        settings = replace(self.settings, epsilon=epsilon, noise_multiplier=noise_multiplier)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # So that the weight scale is the same at every budget.
+            run = configure(self.task, settings, self.population)
+        held = {id(parameter) for group in run.optimizer.param_groups for parameter in group["params"]}
+        trained = {name: p for name, p in run.model.named_parameters() if p.requires_grad and id(p) in held}
+        if not trained:
+            raise ModelError("The optimizer holds none of the model's trainable parameters. Unfreeze a layer.")
+        quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
+        return Outlook(run.plan, quantities, epsilon)
+
+
+def _shares_data(task: Task, stand_in: Task) -> bool:
+    """Catches the slip of passing the same objects. That other data is public rests on the user's word."""
+
+    def parts(task: Task) -> set[int]:
+        found = set()
+        for data in filter(lambda data: data is not None, (task.data, task.test)):
+            fields = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
+            found |= {f.data_ptr() if isinstance(f, Tensor) else id(f) for f in fields}
+        return found
+
+    return not parts(task).isdisjoint(parts(stand_in))

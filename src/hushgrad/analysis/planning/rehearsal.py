@@ -1,0 +1,164 @@
+"""Training on public stand-in data with the noise of the planned run, to measure what that noise costs."""
+
+import statistics
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hushgrad.accounting import format_epsilon
+from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.reading import Reading
+from hushgrad.errors import DataError, HushgradError, UtilityWarning
+from hushgrad.mechanism.utility import figure
+from hushgrad.report import Chart, Reference, Section, Series, Table
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.run import prepare
+
+_NOISE_FACTORS = (4, 2, 0.5)  # Beside a single budget.
+_NO_NOISE = 1e-30
+
+
+@dataclass(frozen=True)
+class Level:
+    """The runs at one level of noise. `outlook` is of the planned run, and None for clipping without noise."""
+
+    outlook: Outlook | None
+    multiplier_used: float
+    runs: Sequence[Metrics]
+
+    def values(self, metric: str) -> list[float]:
+        return [value for run in self.runs if (value := run[metric]) is not None]
+
+    def mean(self, metric: str) -> float | None:
+        """None if any run lacks the metric, as one that diverged lacks a loss."""
+        values = self.values(metric)
+        return statistics.fmean(values) if len(values) == len(self.runs) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        planned = self.outlook.to_dict() if self.outlook else {"noise_multiplier": 0.0, "noise_per_coordinate": 0.0}
+        return {
+            **{name: planned.get(name) for name in ("epsilon", "noise_multiplier", "noise_per_coordinate", "verdict")},
+            "multiplier_used": self.multiplier_used,
+            **{metric: self.mean(metric) for metric in ("accuracy", "loss")},
+            "runs": list(self.runs),
+        }
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """`levels` run from the most noise to none. `planned` is the one among them that the plan asks about."""
+
+    levels: Sequence[Level]
+    planned: Level
+    size: int
+    batch_size: int
+
+    @property
+    def metric(self) -> str:
+        return "loss" if self.planned.mean("accuracy") is None else "accuracy"
+
+    @property
+    def chance(self) -> float | None:
+        return self.planned.mean("majority_baseline")
+
+    def to_dict(self) -> dict[str, Any]:
+        levels = [level.to_dict() for level in self.levels]
+        return {"stand_in_size": self.size, "batch_size": self.batch_size, "chance": self.chance, "levels": levels}
+
+    def finding(self) -> str:
+        noised, clean = (self._shown(level.mean(self.metric)) for level in (self.planned, self.levels[-1]))
+        chance = "" if self.chance is None else f" Always naming the commonest class gives {self.chance:.1%}."
+        return f"Rehearsed on the stand-in, {self.metric} is {noised} with this noise and {clean} with none.{chance}"
+
+    def section(self) -> Section:
+        columns = ["Epsilon", "Noise multiplier", "Noise per coordinate", "Verdict", self.metric.capitalize()]
+        table = Table(columns, list(map(self._row, self.levels)), note=self._method())
+        return Section("Rehearsal on the stand-in", [table, self._chart()])
+
+    def _shown(self, value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.1%}" if self.metric == "accuracy" else figure(value)
+
+    def _row(self, level: Level) -> list[str | None]:
+        values, score = level.values(self.metric), self._shown(level.mean(self.metric))
+        if len(values) > 1:
+            score += f" ({self._shown(min(values))} to {self._shown(max(values))})"
+        if (outlook := level.outlook) is None:
+            return ["no noise", "0", "0", None, score]
+        noise = map(figure, (outlook.plan.noise_multiplier, outlook.assessment.noise))
+        return [format_epsilon(outlook.budget), *noise, outlook.verdict, score]
+
+    def _method(self) -> str:
+        assert self.planned.outlook is not None
+        plan, runs = self.planned.outlook.plan, len(self.planned.runs)
+        text = "One run a row." if runs == 1 else f"The mean and range of {runs} runs a row."
+        if self.size != plan.size:
+            text += (
+                f" The stand-in has {self.size:,} units, not {plan.size:,}. Each step took a batch of "
+                f"{self.batch_size:,}, with the noise per coordinate of the planned run. "
+                + ("Less data overfits sooner." if self.size < plan.size else "More data may flatter the result.")
+            )
+        return f"{text} These figures are exact, and safe to share only because the stand-in was declared public."
+
+    def _chart(self) -> Chart:
+        noised = [(level.outlook.plan.noise_multiplier, level) for level in self.levels if level.outlook]
+        multipliers, scores = zip(*((z, level.mean(self.metric)) for z, level in noised), strict=True)
+        marks = {"no noise": self.levels[-1].mean(self.metric), "chance": self.chance}
+        return Chart(
+            f"{self.metric.capitalize()} against noise",
+            [Series(self.metric.capitalize(), multipliers, scores, style="line+points")],
+            x_label="Noise multiplier",
+            log_x=True,
+            percent=self.metric == "accuracy",
+            references=[Reference(label, y=value) for label, value in marks.items() if value is not None],
+        )
+
+
+def rehearse(reading: Reading, stand_in: Task, asked: Sequence[Outlook], repeats: int, *, progress: bool) -> Rehearsal:
+    """Train the model that was read on the stand-in's data. Every level has the same seeds."""
+    if stand_in.test is None:
+        raise DataError("stand_in has no test data, so a rehearsal could not be scored. Give it some.")
+    fields = ("data", "test", "units", "test_units", "groups", "test_groups")
+    task = replace(reading.task, **{name: getattr(stand_in, name) for name in fields})
+    plan, size = asked[0].plan, len(reading.settings.population(task))
+    batch_size = min(plan.batch_size, size)
+    shared = replace(reading.settings, steps=plan.steps, batch_size=batch_size)
+    shared = replace(shared, epochs=None, delta=None, dataset_size=None, adjacency=None)
+
+    outlooks = list(asked)
+    if len(asked) == 1:
+        outlooks += [reading.outlook(noise_multiplier=factor * plan.noise_multiplier) for factor in _NOISE_FACTORS]
+    outlooks.sort(key=lambda outlook: -outlook.plan.noise_multiplier)
+
+    levels = []
+    for number, outlook in enumerate([*outlooks, None], 1):
+        if progress:
+            print(f"Rehearsing: level {number}/{len(outlooks) + 1}", file=sys.stderr)
+        # The optimizer sees the noise over the batch size, so a smaller batch must get less of it.
+        # A recipe, which lowers its learning rate by that same quotient, then chooses as it would for the real run.
+        multiplier = outlook.plan.noise_multiplier * batch_size / plan.batch_size if outlook else 0.0
+        settings = replace(shared, noise_multiplier=max(multiplier, _NO_NOISE))
+        runs = [_train(task, replace(settings, insecure_seed=seed)) for seed in range(repeats)]
+        levels.append(Level(outlook, multiplier, runs))
+    return Rehearsal(levels, next(level for level in levels if level.outlook is asked[0]), size, batch_size)
+
+
+def _train(task: Task, settings: Settings) -> Metrics:
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UtilityWarning)
+        try:
+            evaluate(task, task.build()[0])
+        except HushgradError:
+            raise
+        except (RuntimeError, IndexError, KeyError, ValueError) as error:
+            raise DataError(
+                f"The planned model cannot score the stand-in's test data: {error!s:.300}. "
+                "A stand-in needs the fields, shapes and classes of the real data."
+            ) from error
+        run = prepare(task, settings)
+        run.training.fit(progress=False)
+        return evaluate(task, run.model)

@@ -1,0 +1,164 @@
+"""What `hg.plan` returns, as data and as a page."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hushgrad.accounting import format_epsilon
+from hushgrad.analysis.planning.changes import Change
+from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.mechanism.utility import figure
+from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
+
+if TYPE_CHECKING:
+    from hushgrad.analysis.planning.rehearsal import Rehearsal
+
+FORMAT = {"format": "hushgrad-plan", "format_version": 1}
+
+_NOISE_ROWS: dict[str, Callable[[Outlook], str]] = {
+    "Epsilon under replacement": lambda outlook: format_epsilon(outlook.epsilon_replace),
+    "Noise multiplier": lambda outlook: figure(outlook.plan.noise_multiplier),
+    "Noise per coordinate": lambda outlook: figure(outlook.assessment.noise),
+    "Norm of the noise": lambda outlook: figure(outlook.assessment.noise_norm),
+    "Largest possible signal": lambda outlook: figure(outlook.assessment.clip),
+}
+_CHECK_ROWS = {
+    "signal": "Run's signal over noise (at least {})",
+    "reach": "Reach of the weights (at least {})",
+    "drift": "Drift in weight scales (at most {})",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast(Reportable):
+    """What a run would cost, and whether it can learn. It holds nothing private.
+
+    Attributes:
+        outlooks: One for each epsilon asked for. `verdict`, `epsilon` and `changes` are the first one's.
+        changes: What would help most, best first.
+        basis: What was read to make the forecast.
+        rehearsal: Accuracy as measured on the stand-in, if there was one.
+    """
+
+    outlooks: Sequence[Outlook]
+    changes: Sequence[Change]
+    unit: str
+    basis: str
+    rehearsal: "Rehearsal | None" = None
+
+    @property
+    def verdict(self) -> str:
+        return self.outlooks[0].verdict
+
+    @property
+    def epsilon(self) -> float:
+        return self.outlooks[0].epsilon
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self.outlooks[0].plan.noise_multiplier
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **FORMAT,
+            **self.outlooks[0].to_dict(),
+            "unit": self.unit,
+            "basis": self.basis,
+            "changes": [change.to_dict() for change in self.changes],
+            "outlooks": [outlook.to_dict() for outlook in self.outlooks],
+            "rehearsal": self.rehearsal and self.rehearsal.to_dict(),
+            "internal": [],
+        }
+
+    def page(self) -> Page:
+        first = self.outlooks[0]
+        found = first.assessment
+        return Page(
+            title="Training plan",
+            internal=False,
+            subtitle=self._subtitle(),
+            finding=[self._headline(), found.reason, *([self.rehearsal.finding()] if self.rehearsal else [])],
+            highlights=[
+                Highlight("Verdict", first.verdict, "a heuristic"),
+                Highlight("Epsilon", _named(first), f"{format_epsilon(first.epsilon_replace)} under replacement"),
+                Highlight("Noise multiplier", figure(first.plan.noise_multiplier)),
+                Highlight("Norm of the noise", figure(found.noise_norm), f"signal at most {figure(found.clip)}"),
+            ],
+            advice=[self._advice(change) for change in self.changes],
+            sections=[
+                *([self.rehearsal.section()] if self.rehearsal else []),
+                Section("Noise and signal", [self._table(), *self._chart()]),
+                Section("Basis", [self._caveats()]),
+            ],
+        )
+
+    def _subtitle(self) -> str:
+        plan, quantities = self.outlooks[0].plan, self.outlooks[0].quantities
+        clipping, unit = quantities.get("clipping", "fixed"), "" if self.unit == "unit" else f" by {self.unit}"
+        return (
+            f"Trained parameters {quantities['parameters']:,}; size {plan.size:,}{unit}; "
+            f"batch {plan.batch_size:,} ({plan.sampling}); steps {plan.steps:,}; "
+            f"threshold {figure(quantities['clip'])}{'' if clipping == 'fixed' else f' ({clipping})'}; "
+            f"delta {format_epsilon(plan.delta)} ({plan.adjacency})"
+        )
+
+    def _headline(self) -> str:
+        first, *others = self.outlooks
+        rest = ", ".join(f"{outlook.verdict} at {_named(outlook)}" for outlook in others)
+        headline = f"At epsilon {_named(first)} this run looks {first.verdict}."
+        return f"{headline} It looks {rest}." if others else headline
+
+    def _advice(self, change: Change) -> str:
+        before, after = self.outlooks[0], change.outlook
+        same = f" at epsilon {_named(before)}" if after.budget == before.budget else ""
+        effects = [
+            f"{name} {figure(old.value)} to {figure(new.value)}"
+            for (name, old), new in zip(before.assessment.checks.items(), after.assessment.checks.values(), strict=True)
+            if figure(old.value) != figure(new.value) and (name == "signal" or old.verdict != "plausible")
+        ]
+        if after.quantities["parameters"] != before.quantities["parameters"]:
+            effects.append(f"signal needed {figure(after.assessment.checks['signal'].limit)}")
+        work = after.plan.batch_size * after.plan.steps / (before.plan.batch_size * before.plan.steps)
+        if change.free and work >= 2:
+            effects.append(f"{figure(work, 2)} times the work")
+        return f"{change.action}: {after.verdict}{same} ({'; '.join(effects)})."
+
+    def _table(self) -> Table:
+        outlooks = self.outlooks
+        rows = [[label, *map(cell, outlooks)] for label, cell in _NOISE_ROWS.items()]
+        if outlooks[0].quantities.get("learning_rate"):
+            rows.append(["Learning rate", *(figure(outlook.quantities["learning_rate"]) for outlook in outlooks)])
+        for name, check in outlooks[0].assessment.checks.items():
+            values = (figure(outlook.assessment.checks[name].value) for outlook in outlooks)
+            rows.append([_CHECK_ROWS[name].format(figure(check.limit)), *values])
+        return Table(
+            ["Quantity", *(f"Epsilon {_named(outlook)}" for outlook in outlooks)],
+            [*rows, ["Verdict", *(outlook.verdict for outlook in outlooks)]],
+            note="Noise and signal are those of one step's mean gradient. The noise's norm may well exceed the "
+            "signal: it averages out over the steps, and most of it falls in directions that do not matter.",
+        )
+
+    def _chart(self) -> list[Chart]:
+        if len(self.outlooks) < 2 or any(outlook.target is None for outlook in self.outlooks):
+            return []
+        epsilons, signals = zip(*sorted((outlook.budget, outlook.signal) for outlook in self.outlooks), strict=True)
+        needed = Reference("needed", y=self.outlooks[0].assessment.checks["signal"].limit)
+        line = Series("Signal over noise", epsilons, signals, style="line+points")
+        title = "The run's signal over its noise"
+        return [Chart(title, [line], x_label="Epsilon", log_x=True, log_y=True, references=[needed])]
+
+    def _caveats(self) -> str:
+        checks = self.outlooks[0].assessment.checks
+        sentences = [self.basis, "The verdict is a heuristic, and plausible is no promise of a good model."]
+        if "reach" not in checks:
+            sentences.append("The learning rate was not judged: that takes the rate of an optimizer like SGD or Adam.")
+        elif "drift" not in checks:
+            sentences.append("The drift was not judged: that takes the scale of the initial weights.")
+        return " ".join(sentences)
+
+
+def _named(outlook: Outlook) -> str:
+    return format_epsilon(outlook.budget)
