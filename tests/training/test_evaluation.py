@@ -157,6 +157,12 @@ def test_a_metric_needs_a_finite_range(ends):
         Metric(classification_loss, **ends)
 
 
+def test_three_examples_give_no_estimate():
+    result = evaluate(scored(3), 0.001, insecure_seed=0)
+    assert result.overall["accuracy"] == result.overall["auc"] == (None, 0, 1)
+    assert "hides every figure" in str(result)
+
+
 def test_without_noise_the_interval_is_wilsons():
     _, low, high = mean_estimate(Noised(2 * 37 - 50, 0), Noised(50, 0))
     assert ((low + 1) / 2, (high + 1) / 2) == pytest.approx(binomtest(37, 50).proportion_ci(method="wilson"))

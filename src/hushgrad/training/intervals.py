@@ -46,7 +46,7 @@ def mean_estimate(total: Noised, count: Noised) -> Estimate:
     centre = summed * size / square
     reach = math.sqrt(max(centre**2 - constant / square, 0.0))
     mean = summed / size
-    return Estimate(mean, max(min(centre - reach, mean), -1.0), min(max(centre + reach, mean), 1.0))
+    return _within(-1.0, 1.0, mean, min(centre - reach, mean), max(centre + reach, mean))
 
 
 def auc_estimate(negatives: np.ndarray, positives: np.ndarray, deviation: float) -> Estimate:
@@ -64,4 +64,10 @@ def auc_estimate(negatives: np.ndarray, positives: np.ndarray, deviation: float)
     _, low, high = mean_estimate(Noised((2 * auc - 1) * fewer, 2 * noise * fewer), Noised(fewer, 0.0))
     # Pairs within one bin count as half right, and could be all right or all wrong.
     unseen = max(float(positives @ negatives), 0.0) / 2
-    return Estimate(min(max(auc, 0.0), 1.0), max((low + 1) / 2 - unseen, 0.0), min((high + 1) / 2 + unseen, 1.0))
+    return _within(0.0, 1.0, auc, (low + 1) / 2 - unseen, (high + 1) / 2 + unseen)
+
+
+def _within(least: float, most: float, value: float, low: float, high: float) -> Estimate:
+    """An interval that rules nothing out gives no estimate."""
+    value, low, high = (min(max(figure, least), most) for figure in (value, low, high))
+    return Estimate(None if (low, high) == (least, most) else value, low, high)

@@ -132,8 +132,8 @@ def class_scores(model: nn.Module, batch: Any, scores: Scores | None) -> tuple[T
         return None
     try:
         found = scores_and_labels(model, batch, None)
-    except TypeError:
-        return None  # The model is called another way.
+    except Exception:
+        return None  # The model is called another way, or the loss prepares its input.
     return found if _are_class_scores(*found) else None
 
 
