@@ -22,7 +22,7 @@ def clipped(vector, clip):
 def test_the_reversal_has_its_known_errors():
     split = hg.split_error(**REVERSAL, clip=[1, 5, 10])
     assert [e.total for e in split.errors] == pytest.approx([0.8222265625, 0.3756640625, 0.43796875], abs=1e-14)
-    assert [e.reversed for e in split.errors] == [True, True, False]
+    assert split.reversed_at == [1, 5]
     assert split.best.clip == 5
     assert split.true_mean == pytest.approx([-0.1])
 
@@ -37,7 +37,7 @@ def test_the_reversal_agrees_with_the_second_moment_summed_over_every_batch(clip
     split = hg.split_error(**REVERSAL, clip=clip)
     assert split.best.total == pytest.approx(float(second + (c / 32) ** 2 - 2 * truth * first + truth**2), abs=1e-13)
     assert split.clipped_means.item() == pytest.approx(0.8 * clip if clip <= 1 else max(0.9 - 0.1 * clip, -0.1))
-    assert split.best.cosine == (None if clip == 9 else pytest.approx(-1 if clip < 9 else 1))
+    assert split.cosines[0] == (None if clip == 9 else pytest.approx(-1 if clip < 9 else 1))
 
 
 def every_batch(sampling, size, batch_size):
@@ -51,7 +51,7 @@ def every_batch(sampling, size, batch_size):
     return [(1 / len(batches), batch) for batch in batches]
 
 
-@pytest.mark.parametrize("sampling", ["independent", "poisson", "fixed-size"])
+@pytest.mark.parametrize("sampling", ["independent", "poisson", "fixed"])
 @pytest.mark.parametrize("batch_size", [1, 3, 5])
 def test_each_sampler_agrees_with_enumeration(sampling, batch_size):
     rows = np.array([clipped(row, 0.7) for row in GRADIENTS])
@@ -63,13 +63,13 @@ def test_each_sampler_agrees_with_enumeration(sampling, batch_size):
     assert error.total == pytest.approx(noiseless + 3 * (2 * 0.7 / batch_size) ** 2)
 
 
-@pytest.mark.parametrize("sampling", ["independent", "poisson", "fixed-size"])
+@pytest.mark.parametrize("sampling", ["independent", "poisson", "fixed"])
 def test_weights_stand_for_repeated_rows(sampling):
     counts, settings = [3, 0, 1, 2, 4], {"batch_size": 4, "noise_multiplier": 1, "sampling": sampling, "clip": [0.3, 2]}
     weighted = hg.split_error(torch.tensor(GRADIENTS), counts, dataset_size=10, **settings)
     repeated = hg.split_error(GRADIENTS.repeat(counts, 0), **settings)
     for one, other in zip(weighted.errors, repeated.errors, strict=True):
-        assert one.to_dict() == pytest.approx(other.to_dict())
+        assert vars(one) == pytest.approx(vars(other))
 
 
 @pytest.mark.parametrize("gradients", [GRADIENTS, np.zeros((3, 2, 2))])
@@ -94,7 +94,7 @@ def test_the_default_thresholds_end_without_bias_and_make_a_report(gradients):
         ({"clip": [1, 0]}, "above 0"),
         ({"sampling": "shuffled"}, "one of"),
         ({"sampling": "poisson"}, "dataset_size"),
-        ({"sampling": "fixed-size", "dataset_size": 10}, "at most the size"),
+        ({"sampling": "fixed", "dataset_size": 10}, "at most the size"),
         ({"noise_multiplier": -1}, "noise_multiplier"),
     ],
 )

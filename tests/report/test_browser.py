@@ -1,7 +1,9 @@
 import pytest
+from analysis.studied import QUICK, skewed
 from report import browser
 from report.pages import NAMES, awkward_page
 
+import hushgrad as hg
 from hushgrad.analysis.studying.reversal import reversal
 
 pytestmark = pytest.mark.skipif(browser.PROGRAM is None, reason="chromium is not on the path")
@@ -17,13 +19,17 @@ FAULTS = """(() => {
 })()"""
 
 
+def study_with_markup_in_its_groups():
+    return hg.study(skewed(groups=(NAMES[0] + NAMES[7], NAMES[2])), epsilon=8, **QUICK | {"compare": [25]})
+
+
 @pytest.fixture(scope="module")
 def tab(tmp_path_factory):
     with browser.opened(tmp_path_factory.mktemp("profile")) as tab:
         yield tab
 
 
-@pytest.fixture(scope="module", params=[awkward_page, reversal])
+@pytest.fixture(scope="module", params=[awkward_page, reversal, study_with_markup_in_its_groups])
 def report(request, tmp_path_factory):
     request.param().save_html(path := tmp_path_factory.mktemp("report") / "report.html")
     return path

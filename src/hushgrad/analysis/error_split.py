@@ -1,8 +1,7 @@
 """The error of one private step, split into squared bias, sampling variance and noise."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.report import Chart, Mark, Page, Reference, Reportable, Section, Series, Table
 
-SAMPLERS = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed-size": "fixed-size batches"}
+SAMPLERS = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed": "fixed-size batches"}
 
 _MOST_VALUES = 2**28
 _DEFAULT_THRESHOLDS = 25
@@ -19,29 +18,17 @@ _DEFAULT_THRESHOLDS = 25
 
 @dataclass(frozen=True, kw_only=True)
 class StepError:
-    """How far one step's noised mean is from the true mean gradient, in expected squared norm.
-
-    Attributes:
-        cosine: Between the clipped and the true mean. Below zero, clipping reverses the step. None if either is zero.
-    """
+    """How far one step's noised mean is from the true mean gradient, in expected squared norm."""
 
     clip: float
     squared_bias: float
     variance: float
     noise: float
     clip_rate: float
-    cosine: float | None
+    total: float = field(init=False)
 
-    @property
-    def total(self) -> float:
-        return self.squared_bias + self.variance + self.noise
-
-    @property
-    def reversed(self) -> bool:
-        return self.cosine is not None and self.cosine < 0
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "total": self.total, "reversed": self.reversed}
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "total", self.squared_bias + self.variance + self.noise)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +56,14 @@ class Sampler:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ErrorSplit(Reportable):
-    """`errors` has an entry for each threshold, and `clipped_means` a row."""
+    """`errors`, `cosines` and `clipped_means` have an entry for each threshold.
+
+    Attributes:
+        cosines: Between the clipped and the true mean. Below zero, clipping reverses the step. None if either is zero.
+    """
 
     errors: tuple[StepError, ...]
+    cosines: tuple[float | None, ...]
     true_mean: np.ndarray
     clipped_means: np.ndarray
     sampler: Sampler
@@ -81,20 +73,26 @@ class ErrorSplit(Reportable):
     def best(self) -> StepError:
         return least(self.errors)
 
+    @property
+    def reversed_at(self) -> list[float]:
+        """The thresholds at which the clipped mean points against the true one."""
+        return [error.clip for error, cosine in zip(self.errors, self.cosines, strict=True) if (cosine or 0) < 0]
+
     def to_dict(self) -> dict[str, Any]:
-        means = zip(self.errors, self.clipped_means.tolist(), strict=True)
+        rows = zip(self.errors, self.cosines, self.clipped_means.tolist(), strict=True)
         return {
             "sampling": self.sampler.name,
             "batch_size": self.sampler.batch_size,
             "dataset_size": self.sampler.size,
             "noise_multiplier": self.noise_multiplier,
             "true_mean": self.true_mean.tolist(),
-            "errors": [{**error.to_dict(), "clipped_mean": mean} for error, mean in means],
+            "errors": [{**asdict(error), "cosine": cosine, "clipped_mean": mean} for error, cosine, mean in rows],
+            "reversed_at": self.reversed_at,
             "best_clip": self.best.clip,
         }
 
     def page(self) -> Page:
-        best, backwards = self.best, [error.clip for error in self.errors if error.reversed]
+        best, backwards = self.best, self.reversed_at
         finding = [
             f"Of these thresholds, {best.clip:.4g} has the least one-step error, {best.total:.4g}: "
             f"{best.squared_bias:.4g} squared bias, {best.variance:.4g} sampling variance and {best.noise:.4g} noise."
@@ -105,7 +103,8 @@ class ErrorSplit(Reportable):
                 f"the largest being {max(backwards):.4g}. A step there goes uphill, however large the batch."
             )
         rows = [
-            (e.clip, e.squared_bias, e.variance, e.noise, e.total, f"{e.clip_rate:.0%}", e.cosine) for e in self.errors
+            (e.clip, e.squared_bias, e.variance, e.noise, e.total, f"{e.clip_rate:.0%}", cosine)
+            for e, cosine in zip(self.errors, self.cosines, strict=True)
         ]
         table = Table(("Threshold", "Squared bias", "Variance", "Noise", "Total", "Clipped", "Cosine"), rows)
         return Page(
@@ -134,7 +133,7 @@ def split_error(
         gradients: an array or tensor with one gradient in each row, of at most 2^28 values in all.
         weights: each gradient's share of the population, in any scale. By default they are equal.
         clip: one threshold or several. By default 25, from well below the norms to the largest of them.
-        sampling: "independent" draws with replacement, "poisson", or "fixed-size" without replacement.
+        sampling: "independent" draws with replacement, "poisson", or "fixed" in size and without replacement.
         dataset_size: the population that the last two draw from. Without `weights` it defaults to the rows.
     """
     vectors = _array("gradients", gradients)
@@ -145,35 +144,29 @@ def split_error(
         "noise_multiplier", noise_multiplier, "a number from 0 to 1e12", lambda x: 0 <= x <= 1e12
     )
     norms = np.linalg.norm(vectors, axis=1)
-    true_mean, errors, means = shares @ vectors, [], []
+    true_mean, errors, cosines, means = shares @ vectors, [], [], []
     for threshold in _thresholds(clip, norms[shares > 0]):
         scaled = shares * (threshold / np.maximum(norms, threshold))
         means.append(mean := scaled @ vectors)
         # A mean that is only the round-off of its terms has no direction.
         directed = all(np.linalg.norm(m) > 1e-12 * (s @ norms) for m, s in ((mean, scaled), (true_mean, shares)))
+        cosines.append(_cosine(mean, true_mean) if directed else None)
         error = StepError(
             clip=threshold,
             squared_bias=float(np.square(mean - true_mean).sum()),
             variance=sampler.variance(float(shares @ np.minimum(norms, threshold) ** 2), float(mean @ mean)),
             noise=sampler.noise(multiplier * threshold, vectors.shape[1]),
             clip_rate=float(shares @ (norms > threshold)),
-            cosine=cosine(mean @ true_mean, mean @ mean, true_mean @ true_mean) if directed else None,
         )
         errors.append(error)
     return ErrorSplit(
         errors=tuple(errors),
+        cosines=tuple(cosines),
         true_mean=true_mean,
         clipped_means=np.array(means),
         sampler=sampler,
         noise_multiplier=multiplier,
     )
-
-
-def cosine(product: float, first_squared: float, second_squared: float) -> float | None:
-    """From the inner product of two vectors and their squared norms."""
-    if not (0 < first_squared < math.inf and 0 < second_squared < math.inf):
-        return None
-    return float(np.clip(product / math.sqrt(first_squared) / math.sqrt(second_squared), -1, 1))
 
 
 def least(errors: Sequence[StepError]) -> StepError:
@@ -201,6 +194,10 @@ def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, not
         references=[] if in_use is None else [Reference("in use", x=in_use)],
         note=note,
     )
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.clip((first / np.linalg.norm(first)) @ (second / np.linalg.norm(second)), -1, 1))
 
 
 def _array(name: str, values: Any) -> np.ndarray:

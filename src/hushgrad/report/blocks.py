@@ -48,7 +48,7 @@ class Series:
     _: KW_ONLY
     low: Values | None = None
     high: Values | None = None
-    style: Literal["line", "dashed", "points", "line+points"] = "line"
+    style: Literal["line", "dashed", "points", "line+points", "dashed+points"] = "line"
     colour: int | None = None
 
     def __post_init__(self) -> None:

@@ -40,7 +40,6 @@ _STYLE = {
     "xtick.major.size": 0,
     "ytick.major.size": 0,
     "lines.linewidth": 1.6,
-    "lines.markersize": 4,
 }
 # Matplotlib takes these settings only from a process-wide table, which is put back after each chart.
 _STYLE_LOCK = threading.Lock()
@@ -69,9 +68,11 @@ def _draw_lines(axes: Axes, chart: Chart) -> None:
     axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
     for series, colour in zip(chart.series, colours(chart), strict=True):
         x, y = _numbers(series.x, chart.log_x), _numbers(series.y, chart.log_y)  # type: ignore[arg-type]
-        line = {"points": "none", "dashed": "--"}.get(series.style, "-")
+        line = "none" if series.style == "points" else "--" if "dashed" in series.style else "-"
         marker = "o" if "points" in series.style or np.isfinite(y).sum() == 1 else "none"
-        axes.plot(x, y, color=colour, linestyle=line, marker=marker)
+        axes.plot(x, y, color=colour, linestyle=line, marker=marker, markersize=3 if line == "--" else 4.5)
+        # A gap at either end of a line still has its place on the axis.
+        axes.update_datalim(np.column_stack([x, np.ones_like(x)]), updatey=False)
         if (ends := _interval(series, chart)) and "points" in series.style:
             axes.vlines(x, *ends, color=colour, linewidth=1)
         elif ends:
@@ -151,7 +152,7 @@ def _set_ticks(axis: Axis, *, log: bool, percent: bool, whole: bool = False) -> 
             LogLocator(subs=(1,) if decades > 2.4 else (1, 3) if decades > 1.5 else (1, 2, 5), numticks=7)
         )
     else:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%" if percent else f"{value:,g}"))
 

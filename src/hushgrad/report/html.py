@@ -1,5 +1,6 @@
 """A page as one HTML file."""
 
+import re
 from functools import cache
 from itertools import count, groupby
 from typing import TYPE_CHECKING
@@ -24,13 +25,20 @@ def render(page: "Page") -> str:
 
         return Markup(to_svg(chart, salt=str(next(numbers))))
 
-    return _template().render(page=page, drawn=drawn, runs=_runs, colours=colours, version=__version__)
+    return _template().render(page=page, drawn=drawn, runs=_runs, items=_items, colours=colours, version=__version__)
 
 
 def _runs(section: Section) -> list[tuple[str, list[object]]]:
     """Neighbouring blocks of one kind, so that charts can stand side by side."""
     kinds = groupby(section.blocks, lambda block: "str" if isinstance(block, str) else type(block).__name__)
     return [(kind, list(blocks)) for kind, blocks in kinds]
+
+
+def _items(text: str) -> list[tuple[str, str]]:
+    """Text that was wrapped for a terminal, as the label and the lines of each row, bullet or paragraph."""
+    rows = re.split(r"\n(?=\n| {0,2}\S[^\n]*?  | *- )|(?<=\n)\n", text)
+    labels = (re.match(r"(?: {0,2}\S[^\n]{0,30}?  +)?", row) for row in rows)
+    return [(label.group(), label.string[label.end() :]) for label in labels if label]
 
 
 @cache

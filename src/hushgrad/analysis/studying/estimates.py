@@ -26,11 +26,18 @@ class Estimate:
             return 0
         return (self.low > 0) - (self.high < 0)
 
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.value, self.high and -self.high, self.low and -self.low)
+
     def within(self, least: float, most: float) -> "Estimate":
         """With the interval cut to the values that are possible."""
         if self.low is None or self.high is None:
             return self
         return Estimate(self.value, max(self.low, least), min(self.high, most))
+
+
+def is_positive(estimate: Estimate | None) -> bool:
+    return estimate is not None and estimate.sign > 0
 
 
 def over_seeds(values: Sequence[float] | np.ndarray) -> Estimate | None:
@@ -64,9 +71,15 @@ def over_seeds_and_units(
     for sign, mask in sides:
         by_seed += sign * values[:, mask].mean(1)
         influence[mask] = sign * (by_example[mask] - by_example[mask].mean()) / mask.sum()
-    freedom = min(len(np.unique(owners[mask])) for _, mask in sides) - 1
-    of_units = np.square(np.bincount(owners, influence)).sum() * (freedom + 1) / max(freedom, 1)
-    return interval(float(by_seed.mean()), [_mean_variance(by_seed), (of_units, freedom)], risk)
+    of_units = _unit_variance(influence, owners, [owners[mask] for _, mask in sides])
+    return interval(float(by_seed.mean()), [_mean_variance(by_seed), of_units], risk)
+
+
+def over_units(values: np.ndarray, owners: np.ndarray, risk: float = RISK) -> Estimate:
+    """The mean of one run's `values`, with an interval for another sample of units alone."""
+    return interval(
+        float(values.mean()), [_unit_variance((values - values.mean()) / len(values), owners, [owners])], risk
+    )
 
 
 def interval(value: float, variances: Sequence[tuple[float, int]], risk: float = RISK) -> Estimate:
@@ -93,6 +106,12 @@ def product_of_means(of_sample_means: float, mean_product: float, count: int, sh
         share: the part of the population that the sample is. At 1 the estimate is exact.
     """
     return of_sample_means - (1 - share) * (mean_product - of_sample_means) / (count - 1)
+
+
+def _unit_variance(influence: np.ndarray, owners: np.ndarray, sides: list[np.ndarray]) -> tuple[float, int]:
+    """From what each example adds to a mean's deviation. The side with the fewest units sets the degrees of freedom."""
+    freedom = min(int(np.count_nonzero(np.bincount(side))) for side in sides) - 1
+    return float(np.square(np.bincount(owners, influence)).sum()) * (freedom + 1) / max(freedom, 1), freedom
 
 
 def _mean_variance(values: np.ndarray) -> tuple[float, int]:

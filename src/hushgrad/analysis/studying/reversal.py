@@ -42,6 +42,7 @@ class Reversal(Reportable):
         errors, best, truth = self.split.errors, self.split.best, self.split.true_mean.item()
         exact = dict(zip(_THRESHOLDS, self.split.clipped_means[:, 0].round(12) + 0, strict=True))
         at_one = errors[_THRESHOLDS.index(1)]
+        heading = "still points" if best.clip in self.split.reversed_at else "no longer points"
         means = Chart(
             "The clipped mean, by threshold",
             [
@@ -72,8 +73,8 @@ class Reversal(Reportable):
                 "before any noise is added, and neither a larger batch nor a larger epsilon helps.",
                 "The clipped mean is 0.8C up to threshold C = 1 and then 0.9 - 0.1C, so it is zero at 9 and true from "
                 f"10. With 32 independent draws and noise multiplier 1, the least error from threshold 1 up is at "
-                f"{best.clip:g}, where the step {'still points' if best.reversed else 'no longer points'} the wrong "
-                "way. Least error need not train best: noise averages out over the steps, and bias does not.",
+                f"{best.clip:g}, where the step {heading} the wrong way. "
+                "Least error need not train best: noise averages out over the steps, and bias does not.",
             ],
             highlights=[
                 Highlight("True mean", f"{truth:+.4g}"),

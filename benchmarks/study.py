@@ -1,0 +1,51 @@
+"""Time a default study of Adult, and what its probes add to one private run.
+
+Give a folder of IDX files, such as Fashion-MNIST, to time the probes on the built-in cnn as well.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from hushgrad.analysis.studying.conducting import first_look
+from hushgrad.analysis.studying.held_out import Scores
+from hushgrad.analysis.studying.runs import Setup, train
+from hushgrad.tasks import Settings, open_task
+from hushgrad.tasks.run import prepare
+
+
+def whole_study():
+    with tempfile.TemporaryDirectory() as out:
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "hushgrad", "study", "example:adult", "--epsilon", "1", "--out", out]
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+
+def added_by_probes(source, model, rounds, **settings):
+    """Time outside the steps, as a share of the time in them. Both are of one run, so that drift cancels."""
+    with open_task(source, model=model) as task:
+        bare = Setup(name=model, task=task, settings=Settings(epsilon=1, **settings))
+    probed = replace(bare, schedule=first_look(prepare(task, bare.settings), bare)[0])
+    shares = []
+    for seed in range(rounds):
+        started = time.perf_counter()
+        run = train(probed, lambda _: Scores(np.zeros(1)), seed, None)
+        shares.append((time.perf_counter() - started) / run.seconds - 1)
+    return statistics.median(shares)
+
+
+if __name__ == "__main__":
+    print("| Measure | Result |\n|---|---|")
+    for model in ("linear", "mlp"):
+        print(
+            f"| Probes, added to a private run of Adult's {model} | {added_by_probes('example:adult', model, 5):.0%} |"
+        )
+    for folder in sys.argv[1:]:
+        print(f"| Probes, added to 5 private epochs of the cnn | {added_by_probes(folder, 'cnn', 1, epochs=5):.0%} |")
+    print(f"| `hushgrad study example:adult --epsilon 1` | {whole_study():.0f} s |")

@@ -1,0 +1,134 @@
+"""The part of a study's report that follows the gradients along training."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hushgrad.analysis.error_split import error_chart, least
+from hushgrad.analysis.studying.course import Moment
+from hushgrad.analysis.studying.results import ARMS, Results
+from hushgrad.analysis.studying.sections import COLOURS
+from hushgrad.report import Chart, Mark, Reference, Section, Series, Table
+
+_CHARTED_LAYERS = 6
+# Dashed, so that an arm still shows where the same arm with noise lies on top of it.
+_NOISED = ("noise_only", "private")
+
+_along = partial(Chart, x_label="Step")
+
+
+def along_training(study: Results) -> list[Section]:
+    course = study.arms["private"].course
+    if not course:
+        return []
+    steps, best = [moment.step for moment in course], least(study.errors)
+    clip_rates = _along(
+        "Gradients above the threshold", _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
+    )
+    norms = [
+        Series(
+            "Median",
+            steps,
+            [m.norms["p50"] for m in course],
+            low=[m.norms["p10"] for m in course],
+            high=[m.norms["p90"] for m in course],
+        ),
+        Series("99th percentile", steps, [moment.norms["p99"] for moment in course], colour=5),
+        Series("Threshold", steps, [moment.threshold for moment in course], style="dashed", colour=6),
+        Series("Threshold of least error", steps, [moment.best_clip for moment in course], style="points", colour=2),
+    ]
+    steady = len({moment.threshold for moment in course}) == 1
+    charts = [
+        clip_rates,
+        _along(
+            "Gradient norms in the private arm",
+            norms,
+            log_y=True,
+            y_range=(
+                min(min(m.norms["p50"], m.threshold, m.best_clip or m.threshold) for m in course) / 10 or None,
+                None,
+            ),
+            note="The band runs from the 10th to the 90th percentile.",
+        ),
+        _cosines(
+            study,
+            "Cosine of the clipped and the true mean gradient",
+            lambda moment: (moment.cosine, moment.reversed),
+            ("clipping_only", "private"),
+            "A ring marks a reversal beyond sampling error. A gap is a mean too near zero to have a direction.",
+        ),
+        _cosines(
+            study,
+            f"Cosine of {study.protocol.optimizer}'s step and the true way down",
+            lambda moment: (moment.update_cosine, moment.uphill),
+            tuple(ARMS),
+            "The step that was really taken, after any momentum, scaling and noise. A ring marks one that went uphill.",
+        ),
+        error_chart(
+            study.errors,
+            in_use=course[0].threshold if steady else None,
+            note=f"Averaged over the private arm's steps. Least error, here at {best.clip:.3g}, need not train best: "
+            "noise averages out over the steps, and a higher learning rate undoes mere shrinking.",
+        ),
+        *_layers(course),
+    ]
+    columns = ["Step", "Clipped", "Median norm", "99th percentile", "Cosine", "After the optimizer", "Least error at"]
+    rows = [
+        [
+            f"{m.step:,}",
+            f"{m.clip_rate:.1%}",
+            *(f"{m.norms[name]:.3g}" for name in ("p50", "p99")),
+            _cosine(m.cosine, "reversed" * m.reversed),
+            _cosine(m.update_cosine, "uphill" * m.uphill),
+            f"{m.best_clip:.3g}",
+        ]
+        for m in course
+    ]
+    return [Section("Along training", [*charts, Table(columns, rows, title="The private arm")], in_text=False)]
+
+
+def _by_arm(
+    study: Results, figure: Callable[[Moment], float | None], names: tuple[str, ...] = tuple(ARMS)
+) -> list[Series]:
+    courses = {name: study.arms[name].course for name in names}
+    return [
+        Series(
+            ARMS[name],
+            [m.step for m in course],
+            list(map(figure, course)),
+            style="dashed+points" if name in _NOISED else "line+points",
+            colour=COLOURS[name],
+        )
+        for name, course in courses.items()
+    ]
+
+
+def _cosines(
+    study: Results, title: str, read: Callable[[Moment], tuple[float | None, bool]], names: tuple[str, ...], note: str
+) -> Chart:
+    moments = [(moment.step, *read(moment)) for name in names for moment in study.arms[name].course]
+    return _along(
+        title,
+        _by_arm(study, lambda moment: read(moment)[0], names),
+        y_range=(-1.1, 1.1),
+        marks=[Mark("", step, cosine) for step, cosine, flagged in moments if flagged and cosine is not None],
+        references=[Reference("", y=0)],
+        note=note,
+    )
+
+
+def _layers(course: tuple[Moment, ...]) -> list[Chart]:
+    layers = sorted(course[0].layer_norms, key=lambda name: -sum(m.layer_norms[name]["p90"] for m in course))
+    if len(layers) < 2:
+        return []
+    steps, series = [moment.step for moment in course], []
+    for name in layers[:_CHARTED_LAYERS]:
+        median, high = ([moment.layer_norms[name][quantile] for moment in course] for quantile in ("p50", "p90"))
+        series.append(Series(f"Layer {name}" if name else "The model's own", steps, high, low=median, high=high))
+    note = "Each line is the 90th percentile in the private arm, and its band reaches down to the median."
+    if len(layers) > _CHARTED_LAYERS:
+        note += f" These are the largest {_CHARTED_LAYERS} of {len(layers)} layers; the study's JSON has them all."
+    return [_along("Gradient norms by layer", series, log_y=True, note=note)]
+
+
+def _cosine(value: float | None, flag: str) -> str:
+    return " ".join(filter(None, ["-" if value is None else f"{value:.2f}", flag]))

@@ -1,0 +1,167 @@
+"""The data that a study does not train on: one part chooses learning rates, and the other gives the results."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.analysis.studying.estimates import over_units
+from hushgrad.errors import DataError, ModelError
+from hushgrad.gradients import Population
+from hushgrad.gradients.records import Group, Records
+from hushgrad.gradients.units import labels_of
+from hushgrad.tasks import Task
+from hushgrad.training.metrics import class_scores, is_right
+
+FEWEST_UNITS, MOST_GROUPS = 8, 100
+
+_HELD_OUT_SHARE, _VALIDATION_SHARE = 0.25, 0.25
+_BATCH_SIZE = 256
+_BEYOND_ONE_STANDARD_ERROR = 0.32
+
+
+class Scores(NamedTuple):
+    """A value for each example. Only a classifier has the last two."""
+
+    loss: np.ndarray
+    right: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+    @property
+    def merit(self) -> np.ndarray:
+        """What the study measures, signed so that more is better."""
+        return -self.loss if self.right is None else self.right
+
+    def of(self, rows: np.ndarray) -> "Scores":
+        return Scores._make(None if values is None else values[rows] for values in self)
+
+
+class Rows(Records):
+    """Some of the examples of other records."""
+
+    def __init__(self, records: Records, rows: np.ndarray) -> None:
+        self._records, self._rows = records, torch.from_numpy(rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def generators(self) -> list[Any]:
+        return self._records.generators()
+
+    def groups(self, indices: Tensor) -> Iterable[Group]:
+        return self._records.groups(self._rows[indices])
+
+
+class HeldOut:
+    """Divides a task's data by unit, and scores models on what is held out.
+
+    Attributes:
+        task: The task to train: without a quarter of its units, if it came with no test data.
+        validation, scored: The held-out examples that choose learning rates, and those that give the results.
+        owners, groups: The unit and the group of each scored example. A group is a place in `group_names`.
+        training_groups: The group of each training example.
+    """
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        self._whole = whole = Population(task.data, task.units)
+        groups = None if task.groups is None else labels_of("groups", task.groups, whole.records)
+        self._kept = np.arange(len(whole.records))
+        self.task = task
+        self._records: Records
+        if task.test is None:
+            held = _some_units(_owners(whole), _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
+            self._kept, rows = np.flatnonzero(~held), np.flatnonzero(held)
+            self.task = replace(task, data=Rows(whole.records, self._kept), units=self.kept(task.units), groups=None)
+            self._records, owners = Rows(whole.records, rows), _owners(whole)[rows]
+            groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
+        else:
+            test = Population(task.test, task.test_units)
+            self._records, owners = test.records, _owners(test)
+            labels = task.test_groups
+            held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
+            if groups is not None and held_groups is None:
+                raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
+        choosing = _some_units(owners, _VALIDATION_SHARE, "test data", FEWEST_UNITS)
+        self.validation, self.scored = np.flatnonzero(choosing), np.flatnonzero(~choosing)
+        self.owners, self._validation_owners = owners[self.scored], owners[self.validation]
+
+        self.untrained = first = self.score(model)
+        if not np.isfinite(first.loss).all():
+            raise DataError(
+                f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "
+                "so no run could be scored. Repair or remove such examples."
+            )
+        self.by_class = held_groups is None
+        if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MOST_GROUPS:
+            held_groups, groups = first.labels, _score(task, model, Rows(whole.records, self._kept)).labels
+        self._set_groups(groups, np.zeros(0) if held_groups is None else held_groups[self.scored])
+
+    def score(self, model: nn.Module) -> Scores:
+        return _score(self.task, model, self._records)
+
+    def beats(self, one: Scores, other: Scores) -> bool:
+        """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
+        one, other, floor = one.of(self.validation), other.of(self.validation), self.baseline(self.validation)
+        # Accuracy is flat among models that learned nothing. There, the loss still shows which way to go.
+        flat = floor is not None and max(one.merit.mean(), other.merit.mean()) <= floor
+        gain = other.loss - one.loss if flat else one.merit - other.merit
+        return over_units(gain, self._validation_owners, _BEYOND_ONE_STANDARD_ERROR).sign > 0
+
+    def kept(self, units: Any) -> Any:
+        """`units` of the whole data, for the examples that are trained on."""
+        if units is None or len(self._kept) == len(self._whole.records):
+            return units
+        whole = Population(self._whole.records, units)
+        assert whole.units is not None
+        return replace(whole.units, ids=_owners(whole)[self._kept], name=whole.unit)
+
+    def baseline(self, rows: np.ndarray) -> float | None:
+        """The accuracy of always giving the commonest class."""
+        labels = self.untrained.labels
+        return None if labels is None else float(np.unique(labels[rows], return_counts=True)[1].max() / len(rows))
+
+    def _set_groups(self, training: np.ndarray | None, scored: np.ndarray) -> None:
+        values, self.groups = np.unique(scored, return_inverse=True)
+        if len(values) > MOST_GROUPS:
+            raise DataError(f"A study takes at most {MOST_GROUPS} groups, but there are {len(values):,}. Merge some.")
+        places = {value: place for place, value in enumerate(values.tolist())}
+        known = [None] * len(self._kept) if training is None else training.tolist()
+        self.training_groups = np.array([places.get(value, -1) for value in known])
+        names = dict(enumerate(self.task.description.get("class_names", ()))) if self.by_class else {}
+        self.group_names = [str(names.get(value, value)) for value in places]
+
+
+def _owners(population: Population) -> np.ndarray:
+    return np.arange(len(population)) if population.owners is None else population.owners
+
+
+def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.ndarray:
+    """A mask of the examples of a random share of the units, the same in every study."""
+    units = np.unique(owners)
+    if len(units) < fewest:
+        raise DataError(f"A study needs at least {fewest} units in the {name}, but there are {len(units)}.")
+    return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(share * len(units))])
+
+
+@torch.no_grad()
+def _score(task: Task, model: nn.Module, records: Records) -> Scores:
+    model.eval()
+    device = next(model.parameters()).device
+    table = np.full((3, len(records)), np.nan)
+    for indices in torch.arange(len(records)).split(_BATCH_SIZE):
+        for group in records.groups(indices):
+            rows, losses = indices[group.positions].numpy(), task.loss(model, group.batch(device)).flatten()
+            if len(losses) != len(group):
+                # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
+                alone = (task.loss(model, group[[place]].batch(device)).flatten() for place in range(len(group)))
+                losses = torch.cat(list(alone))
+            if len(losses) != len(group):
+                raise ModelError(f"loss must return one value for each example, but gave {len(losses) // len(group)}.")
+            table[0, rows] = losses.cpu().double()
+            if scored := class_scores(model, group.batch(device), task.scores):
+                table[1, rows], table[2, rows] = is_right(*scored).cpu(), scored[1].cpu()
+    return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))

@@ -1,0 +1,203 @@
+"""A close look at the gradient before a few of a run's steps. Looking changes nothing in the run."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.accounting import Plan
+from hushgrad.analysis.error_split import Sampler
+from hushgrad.analysis.studying.estimates import product_of_means
+from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
+from hushgrad.gradients.engine import Parameters
+from hushgrad.mechanism import PerLayerClip
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly, torch_generators
+
+FOLDS = 4
+"""A probe's sample is summed in this many parts, whose disagreement shows the sampling error."""
+QUANTILES = (0.1, 0.5, 0.9, 0.99)
+UNCLIPPED = PerLayerClip(LARGEST_LIMIT)
+"""By layer, so that it gives the layers' norms as well."""
+
+# A probed unit costs two to three times a trained one, and a pass of any size as much as a small step.
+_SHARE_OF_WORK, _STEPS_PER_PROBE, _MOST_PROBES = 0.05, 64, 8
+_MOST_THRESHOLDS = 8
+
+
+class Measured(NamedTuple):
+    """An unbiased estimate, with its variance from the spread of the folds."""
+
+    value: float
+    variance: float
+
+
+_UNKNOWN = Measured(math.nan, math.nan)
+
+
+@dataclass(kw_only=True, eq=False)
+class Probe:
+    """What one sample of units showed. "Clipped" and "true" are the whole population's mean gradients.
+
+    Attributes:
+        descent: The true mean along the direction that the optimizer then moved against.
+        split: For each threshold of the grid: squared bias, sampling variance, noise and clip rate.
+    """
+
+    step: int
+    threshold: float
+    units: np.ndarray
+    norms: np.ndarray
+    clipped: np.ndarray
+    layer_quantiles: dict[str, np.ndarray]
+    clipped_squared: Measured
+    true_squared: Measured
+    product: Measured
+    split: np.ndarray
+    descent: Measured = _UNKNOWN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Before which steps to probe, on how many units in each fold, and which thresholds to try."""
+
+    steps: tuple[int, ...]
+    fold: int
+    grid: tuple[float, ...]
+
+    @classmethod
+    def of(
+        cls, plan: Plan, units: int, grid: Sequence[float], count: int | None = None, size: int | None = None
+    ) -> "Schedule":
+        count = count or min(max(plan.steps // _STEPS_PER_PROBE, 3), _MOST_PROBES)
+        # Closer together at the start, where gradients change fastest. The last step may swap in averaged weights.
+        steps = sorted({round((place / (count - 1)) ** 2 * max(plan.steps - 2, 0)) for place in range(count)})
+        size = size or round(_SHARE_OF_WORK * plan.steps * plan.batch_size / count)
+        return cls(steps=tuple(steps), fold=max(min(size, units) // FOLDS, 2), grid=tuple(grid))
+
+
+def threshold_grid(clip: float, norms: np.ndarray) -> list[float]:
+    """Powers of two times `clip`, from well below it and the first norms to well above them."""
+    low, high = np.quantile(norms[norms > 0], (0.5, 0.99)) if (norms > 0).any() else (clip, clip)
+    below, above = math.log2(4 * clip / min(low, clip)), math.log2(2 * max(high, 2 * clip) / clip)
+    stride = math.ceil((below + above) / (_MOST_THRESHOLDS - 1))
+    powers = range(-round(below / stride), round(above / stride) + 1)
+    return [value for power in powers if SMALLEST_LIMIT <= (value := clip * 2.0 ** (stride * power)) <= LARGEST_LIMIT]
+
+
+class Recorder:
+    """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        engine: ClippedGradient,
+        choose: Callable[[Parameters], Parameters],
+        population: Population,
+        plan: Plan,
+        schedule: Schedule,
+        seed: int,
+    ) -> None:
+        self._model, self._engine, self._choose, self._population = model, engine, choose, population
+        self._plan, self._schedule = plan, schedule
+        self._sampling, self._stream = np.random.default_rng(seed), Keystream(seed, "probes")
+        self._share = FOLDS * schedule.fold / len(population)
+        self._pending: tuple[Tensor, Tensor] | None = None
+        self.probes: list[Probe] = []
+
+    def before(self, step: int, clip: ClipPolicy) -> None:
+        if step not in self._schedule.steps:
+            return
+        size, grid = self._schedule.fold, self._schedule.grid
+        units = self._sampling.choice(len(self._population), (FOLDS, size), replace=False)
+        weights = self._weights()
+        means = weights.new_empty(2, FOLDS, len(weights))
+        # The grid costs a sum for each threshold, so it gets one fold, unless the probe is meant to be exact.
+        gridded = FOLDS if len(self._population) < units.size + FOLDS else 1
+        norms, over, layers, grid_sums = [], [], [], weights.new_zeros(len(grid), len(weights))
+        for fold, chosen in enumerate(units):
+            clipped, true, *others = self._sums(chosen, [clip, UNCLIPPED, *(grid if fold < gridded else ())])
+            means[0, fold], means[1, fold] = clipped.flat / size, true.flat / size
+            limits = clipped.bound.limits
+            over.append(torch.stack([part > limits[name] for name, part in clipped.layer_norms.items()]).any(0))
+            norms.append(true.norms)
+            layers.append(torch.stack(list(true.layer_norms.values())))
+            for into, other in zip(grid_sums, others, strict=False):
+                into.add_(other.flat)
+        gram = _array(means.flatten(0, 1) @ means.flatten(0, 1).T)
+        # A gradient that is not finite counts as zero, here as in training.
+        by_layer = np.quantile(np.nan_to_num(_array(torch.cat(layers, 1))), QUANTILES, axis=1).T
+        lengths = np.nan_to_num(_array(torch.cat(norms)))
+        split = self._split(grid_sums.div_(gridded * size), means[1, :gridded].mean(0), lengths[: gridded * size])
+        probe = Probe(
+            step=step,
+            threshold=clip.sensitivity,
+            units=units.reshape(-1),
+            norms=lengths,
+            clipped=torch.cat(over).cpu().numpy(),
+            layer_quantiles=dict(zip(true.layer_norms, by_layer, strict=True)),
+            clipped_squared=self._jackknife(gram[:FOLDS, :FOLDS]),
+            true_squared=self._jackknife(gram[FOLDS:, FOLDS:]),
+            product=self._jackknife(gram[:FOLDS, FOLDS:]),
+            split=split,
+        )
+        self.probes.append(probe)
+        self._pending = weights, means[1]
+
+    def after(self) -> None:
+        """Measure the step that the real optimizer took, with whatever state, decay and noise went into it."""
+        if self._pending is None:
+            return
+        (weights, true), self._pending = self._pending, None
+        against = weights.sub_(self._weights())
+        along = _array(true @ (against / against.norm()))
+        self.probes[-1].descent = Measured(along.mean(), (1 - self._share) * along.var(ddof=1) / FOLDS)
+
+    def _weights(self) -> Tensor:
+        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._engine.trained(self._choose).values()])
+        return flat.to(torch.promote_types(flat.dtype, torch.float32))
+
+    def _sums(self, units: np.ndarray, clips: list[float | ClipPolicy]) -> list[GradientSum]:
+        with ExitStack() as undo:
+            # A pass advances spectral norm's vectors, which must move only with the run's own steps.
+            for buffer in self._model.buffers():
+                undo.callback(buffer.data.copy_, buffer.clone())
+            hide = partial(seed_secretly, self._stream, undo=undo)
+            hide([*torch_generators(next(self._model.parameters()).device), *self._population.records.generators()])
+            batch = self._population.batch(torch.from_numpy(units), self._stream)
+            return self._engine.compare(batch, clips, self._choose, hide)
+
+    def _split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
+        plan, share = self._plan, len(norms) / len(self._population)
+        sampler = Sampler(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
+
+        def squared(mean: Tensor, lengths: np.ndarray) -> float:
+            return product_of_means(mean.square().sum().item(), np.square(lengths).mean(), len(norms), share)
+
+        rows = []
+        for clip, mean in zip(self._schedule.grid, clipped_means, strict=True):
+            kept = np.minimum(norms, clip)
+            variance = sampler.variance(np.square(kept).mean(), squared(mean, kept))
+            noise = sampler.noise(plan.noise_multiplier * clip, len(mean))
+            rows.append((squared(true_mean - mean, norms - kept), variance, noise, (norms > clip).mean()))
+        return np.array(rows)
+
+    def _jackknife(self, products: np.ndarray) -> Measured:
+        """From the inner products of each fold's mean of one kind with each fold's mean of another."""
+
+        def estimate(table: np.ndarray) -> float:
+            return product_of_means(table.mean(), table.diagonal().mean(), len(table), self._share * len(table) / FOLDS)
+
+        without = [estimate(np.delete(np.delete(products, fold, 0), fold, 1)) for fold in range(FOLDS)]
+        return Measured(estimate(products), (1 - self._share) * (FOLDS - 1) * float(np.var(without)))
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.cpu().double().numpy()

@@ -1,0 +1,63 @@
+"""A study's results, with their report."""
+
+import math
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from hushgrad.accounting.statement import counted
+from hushgrad.analysis.error_split import least
+from hushgrad.analysis.studying import sections
+from hushgrad.analysis.studying.advice import advice
+from hushgrad.analysis.studying.course_section import along_training
+from hushgrad.analysis.studying.finding import finding
+from hushgrad.analysis.studying.results import Results
+from hushgrad.report import Page, Reportable
+
+
+class Study(Results, Reportable):
+    """Print it, `save_html` it, or read its figures. No guarantee covers any of it."""
+
+    def __repr__(self) -> str:
+        return f"<Study: {finding(self)[0]}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {
+            "finding": finding(self),
+            "advice": advice(self),
+            **{field.name: _plain(getattr(self, field.name)) for field in fields(self)},
+            "best_clip": least(self.errors).clip if self.errors else None,
+            "planned_guarantee": self.planned_guarantee.to_dict(),
+        }
+        return {**data, "internal": list(data)}
+
+    def page(self) -> Page:
+        protocol = self.protocol
+        return Page(
+            title="Where the accuracy went" if self.measure == "accuracy" else "Where the loss came from",
+            subtitle=f"{counted(protocol.size, protocol.unit)}, {counted(protocol.steps, 'step')}, {protocol.clip}, "
+            f"noise multiplier {protocol.noise_multiplier:.3g}, {counted(len(protocol.seeds), 'seed')}",
+            internal=True,
+            finding=finding(self),
+            highlights=sections.highlights(self),
+            advice=advice(self),
+            sections=[
+                sections.arms(self),
+                *sections.groups(self),
+                *sections.comparisons(self),
+                *along_training(self),
+                *sections.groups_in_full(self),
+                sections.guarantee(self),
+                sections.protocol(self),
+            ],
+        )
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it: what is not finite becomes None."""
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
