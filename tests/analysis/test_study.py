@@ -168,6 +168,15 @@ def test_a_study_repeats_itself_and_leaves_the_global_generators_alone():
     assert hg.study(task, **settings).lost == first.lost != hg.study(task, **settings, insecure_seed=3).lost
 
 
+def test_a_frozen_part_may_be_shared_and_keeps_its_mode():
+    frozen = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)).requires_grad_(False)
+    task = plane(lambda: nn.Sequential(frozen, nn.Linear(4, 3), nn.Linear(3, 2)))
+    study = hg.study(task, epsilon=1, seeds=2, **QUICK | {"steps": 3})
+    assert list(study.arms["private"].course[0].layer_norms) == ["1", "2"]
+    assert "Norms by layer" in study.page().to_html()
+    assert frozen.training
+
+
 SHARED = nn.Linear(4, 2)
 
 

@@ -20,7 +20,7 @@ class Moment:
     Attributes:
         clip_rate: The share of units above the threshold, whether or not this arm clips them.
         norms, layer_norms: Quantiles of the units' gradient norms before clipping, as "p10", "p50", "p90" and "p99".
-        cosine: Between the clipped and the true mean gradient.
+        cosine: Between the clipped and the true mean gradient, whether or not this arm clips.
         reversed: That cosine is below zero by more than sampling error, allowing for the number of probes.
         update_cosine: Between the step that the optimizer took and the true way down.
         uphill: As `reversed`, for `update_cosine`.

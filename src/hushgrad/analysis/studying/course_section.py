@@ -9,7 +9,7 @@ from hushgrad.analysis.studying.results import ARMS, Results
 from hushgrad.analysis.studying.sections import COLOURS
 from hushgrad.report import Chart, Mark, Reference, Section, Series, Table
 
-_CHARTED_LAYERS = 6
+_SHOWN_LAYERS = 8
 # Dashed, so that an arm still shows where the same arm with noise lies on top of it.
 _NOISED = ("noise_only", "private")
 
@@ -36,6 +36,7 @@ def along_training(study: Results) -> list[Section]:
         Series("Threshold", steps, [moment.threshold for moment in course], style="dashed", colour=6),
         Series("Threshold of least error", steps, [moment.best_clip for moment in course], style="points", colour=2),
     ]
+    layer_charts, layer_tables = _layers(course)
     steady = len({moment.threshold for moment in course}) == 1
     charts = [
         clip_rates,
@@ -69,7 +70,7 @@ def along_training(study: Results) -> list[Section]:
             note=f"Averaged over the private arm's steps. Least error, here at {best.clip:.3g}, need not train best: "
             "noise averages out over the steps, and a higher learning rate undoes mere shrinking.",
         ),
-        *_layers(course),
+        *layer_charts,
     ]
     columns = ["Step", "Clipped", "Median norm", "99th percentile", "Cosine", "After the optimizer", "Least error at"]
     rows = [
@@ -83,7 +84,8 @@ def along_training(study: Results) -> list[Section]:
         ]
         for m in course
     ]
-    return [Section("Along training", [*charts, Table(columns, rows, title="The private arm")], in_text=False)]
+    tables = [Table(columns, rows, title="The private arm"), *layer_tables]
+    return [Section("Along training", [*charts, *tables], in_text=False)]
 
 
 def _by_arm(
@@ -116,18 +118,19 @@ def _cosines(
     )
 
 
-def _layers(course: tuple[Moment, ...]) -> list[Chart]:
+def _layers(course: tuple[Moment, ...]) -> tuple[list[Chart], list[Table]]:
     layers = sorted(course[0].layer_norms, key=lambda name: -sum(m.layer_norms[name]["p90"] for m in course))
     if len(layers) < 2:
-        return []
-    steps, series = [moment.step for moment in course], []
-    for name in layers[:_CHARTED_LAYERS]:
-        median, high = ([moment.layer_norms[name][quantile] for moment in course] for quantile in ("p50", "p90"))
-        series.append(Series(f"Layer {name}" if name else "The model's own", steps, high, low=median, high=high))
-    note = "Each line is the 90th percentile in the private arm, and its band reaches down to the median."
-    if len(layers) > _CHARTED_LAYERS:
-        note += f" These are the largest {_CHARTED_LAYERS} of {len(layers)} layers; the study's JSON has them all."
-    return [_along("Gradient norms by layer", series, log_y=True, note=note)]
+        return [], []
+    shown = {name: f"Layer {name}" if name else "The model's own" for name in layers[:_SHOWN_LAYERS]}
+    steps, last = [moment.step for moment in course], course[-1]
+    series = [Series(label, steps, [m.layer_norms[name]["p90"] for m in course]) for name, label in shown.items()]
+    note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."
+    note *= len(layers) > len(shown)
+    chart = _along("Norms by layer, 90th percentile", series, log_y=True, note=f"In the private arm. {note}")
+    rows = [[label, *(f"{value:.3g}" for value in last.layer_norms[name].values())] for name, label in shown.items()]
+    columns = ["Layer", "10th percentile", "Median", "90th percentile", "99th percentile"]
+    return [chart], [Table(columns, rows, title=f"Its norms by layer at step {last.step:,}", note=note)]
 
 
 def _cosine(value: float | None, flag: str) -> str:

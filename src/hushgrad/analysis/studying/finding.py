@@ -3,7 +3,7 @@
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.statement import counted
 from hushgrad.analysis.studying.estimates import is_positive
-from hushgrad.analysis.studying.phrases import amount, cost, group_name, level
+from hushgrad.analysis.studying.phrases import amount, cost, group_name, level, span
 from hushgrad.analysis.studying.rate_search import FARTHEST
 from hushgrad.analysis.studying.results import ARMS, Lost, Results
 
@@ -38,9 +38,15 @@ def _headline(study: Results) -> list[str]:
 def _split(study: Results) -> list[str]:
     lost, sentences = study.lost, []
     if lost.total and lost.clipping and lost.noise:
-        sentences.append(f"Clipping {cost(study, lost.clipping)}, and noise {cost(study, lost.noise)}.")
+        if lost.total.low is not None and not (lost.clipping.sign or lost.noise.sign):
+            parts = f"Neither clipping ({span(study, lost.clipping)}) nor noise ({span(study, lost.noise)})"
+            sentences.append(f"{parts} has a measurable cost.")
+        else:
+            sentences.append(f"Clipping {cost(study, lost.clipping)}, and noise {cost(study, lost.noise)}.")
+        if lost.total.sign:
+            sentences.append(f"In all, privacy {cost(study, lost.total)}.")
         if lost.total.low is not None:
-            sentences.append(f"In all, privacy {cost(study, lost.total)}; ranges are 95% intervals.")
+            sentences.append("Ranges are 95% intervals.")
     in_loss = study.lost_in_loss
     if study.measure == "accuracy" and in_loss.total and in_loss.total.sign > 0 and not is_positive(lost.total):
         sentences.append(

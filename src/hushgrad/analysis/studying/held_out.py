@@ -14,6 +14,7 @@ from hushgrad.errors import DataError, ModelError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Group, Records
 from hushgrad.gradients.units import labels_of
+from hushgrad.mechanism.statistics import _evaluation_mode
 from hushgrad.tasks import Task
 from hushgrad.training.metrics import class_scores, is_right
 
@@ -147,9 +148,14 @@ def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.
     return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(share * len(units))])
 
 
-@torch.no_grad()
 def _score(task: Task, model: nn.Module, records: Records) -> Scores:
-    model.eval()
+    with torch.no_grad(), _evaluation_mode(model):
+        table = _table(task, model, records)
+    return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))
+
+
+def _table(task: Task, model: nn.Module, records: Records) -> np.ndarray:
+    """A row for each field of `Scores`, with NaN where there are no class scores."""
     device = next(model.parameters()).device
     table = np.full((3, len(records)), np.nan)
     for indices in torch.arange(len(records)).split(_BATCH_SIZE):
@@ -164,4 +170,4 @@ def _score(task: Task, model: nn.Module, records: Records) -> Scores:
             table[0, rows] = losses.cpu().double()
             if scored := class_scores(model, group.batch(device), task.scores):
                 table[1, rows], table[2, rows] = is_right(*scored).cpu(), scored[1].cpu()
-    return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))
+    return table

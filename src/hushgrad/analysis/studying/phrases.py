@@ -24,10 +24,16 @@ def amount(study: Results, estimate: Estimate) -> str:
     return size(study, estimate.value) + _interval(study, estimate)
 
 
+def span(study: Results, estimate: Estimate) -> str:
+    if estimate.low is None or estimate.high is None:
+        return "no interval"
+    return f"{difference(study, estimate.low)} to {size(study, estimate.high)}"
+
+
 def cost(study: Results, estimate: Estimate) -> str:
     """What follows "clipping" or "noise" in a sentence."""
-    if estimate.sign == 0 and estimate.low is not None and estimate.high is not None:
-        return f"has no measurable cost ({difference(study, estimate.low)} to {size(study, estimate.high)})"
+    if estimate.sign == 0 and estimate.low is not None:
+        return f"has no measurable cost ({span(study, estimate)})"
     worse = estimate.value >= 0
     change = estimate if worse else -estimate
     if study.measure == "accuracy":

@@ -14,6 +14,7 @@ from hushgrad.report import Chart, Highlight, Preformatted, Reference, Section, 
 COLOURS = {"ordinary": 6, "clipping_only": 0, "noise_only": 3, "private": 1}
 
 _CHARTED_GROUPS = 10
+_EFFORT = ("Learning rate", "Failed", "Seconds")
 
 
 def highlights(study: Results) -> list[Highlight]:
@@ -149,9 +150,6 @@ def protocol(study: Results) -> Section:
     return Section(
         "Protocol", [Table(["Part", "How"], list(rows.items())), *([tried] if p.tuned else [])], in_text=False
     )
-
-
-_EFFORT = ("Learning rate", "Failed", "Seconds")
 
 
 def _effort(arm: Arm) -> list[str]:

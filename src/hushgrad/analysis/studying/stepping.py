@@ -13,6 +13,7 @@ from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.statistics import _evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
@@ -101,10 +102,9 @@ def plain_microbatch(
 
     A loss that reduces its batch, or mixes examples, means one thing to the engine and another to plain code.
     """
-    model.eval()
     engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=given)
     generators = [*torch_generators(next(model.parameters()).device), *population.records.generators()]
-    with ExitStack() as undo:
+    with _evaluation_mode(model), ExitStack() as undo:
         seed_secretly(Keystream(0), generators, undo)
         groups, members = population.batch(units, Keystream(0))
         batch = Batch(list(groups), members)
