@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import hushgrad as hg
+from hushgrad.gradients import Population
+from hushgrad.randomness import Keystream
 
 
 def rows(batch, which):
@@ -57,11 +59,12 @@ def assert_near(found, expected, tolerance=1e-4):
     assert (found - expected).norm() <= tolerance * expected.norm()
 
 
-def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, tolerance=1e-4, **settings):
+def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, as_units=True, tolerance=1e-4, **settings):
     """Compare sum and norms, with a bound that clips half the examples.
 
     `fast` is whether the batched path must have done the work; None accepts either. `cautious` is
     whether it must have needed its second attempt, which would otherwise hide a fault in the first.
+    `as_units` also compares the examples joined into units.
     """
     expected = gradients_by_loop(model, loss, examples_of(batch))
     norms = expected.norm(dim=1)
@@ -75,9 +78,33 @@ def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, tolera
             assert list(result.gradients) == [name for name, p in model.named_parameters() if p.requires_grad]
             assert_near(flat(result.gradients), clipped_sum(expected, clip), tolerance)
             torch.testing.assert_close(result.norms.double(), norms, rtol=tolerance, atol=tolerance * clip)
+        if fast and as_units:
+            _assert_units_match(model, loss, batch, expected, tolerance, settings)
     assert fast is None or fast == (engine.fallback is None)
     assert not fast or engine._cautious == cautious
     return engine
+
+
+def by_unit(gradients, ids, combine="mean"):
+    return torch.stack([getattr(gradients[ids == name], combine)(0) for name in ids.unique()])
+
+
+def _assert_units_match(model, loss, batch, gradients, tolerance, settings):
+    """The same examples as units of unequal and of equal sizes, and their projections on a direction."""
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.randn(gradients.shape[1], generator=generator).to(gradients)
+    order = torch.randperm(len(gradients), generator=generator)
+    engine = hg.ClippedGradient(model, loss, clip=1, **settings)
+    engine(batch)
+    for ids in (order // 2, ((8 * order + 1).sqrt() - 1).long() // 2):
+        expected = by_unit(gradients, ids.to(gradients.device))
+        norms = expected.norm(dim=1)
+        engine.clip = norms[norms > 0].median().item()
+        population = Population(batch, ids)
+        result = engine.of_batch(population.batch(torch.arange(len(population)), Keystream()), direction=direction)
+        assert_near(flat(result.gradients), clipped_sum(expected, engine.clip), tolerance)
+        torch.testing.assert_close(result.norms.double(), norms, rtol=tolerance, atol=tolerance * engine.clip)
+        assert ((result.projections - expected @ direction).abs() <= 10 * tolerance * norms.max()).all()
 
 
 class Model(nn.Module):

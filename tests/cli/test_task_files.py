@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from hushgrad.training.release import read_weights
+
 TASK = """\
 import torch
 import hushgrad as hg
@@ -20,7 +22,7 @@ def build():
     data = x, (x[:, 0] > 0).long()
     return hg.Task(lambda: torch.nn.Linear(3, 2), torch.optim.Adam, data, loss, data)
 """
-TRAIN = "train project/task.py:build --epsilon 3 --steps 2"
+TRAIN = "train project/task.py:build --epsilon 3 --steps 2 --force"
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ def test_a_task_named_wrongly_is_refused(hushgrad, write, arguments, message):
     assert message in hushgrad(f"train {arguments} --epsilon 1").refusal()
 
 
-def test_ctrl_c_exits_130_and_writes_nothing(write, tmp_path):
+def test_ctrl_c_exits_130_and_leaves_a_model_with_the_planned_guarantee(write, tmp_path):
     write(in_loss="print('running', flush=True)")
     command = "-m hushgrad train project/task.py:build --noise-multiplier 50 --steps 1000000"
     with subprocess.Popen(
@@ -108,4 +110,7 @@ def test_ctrl_c_exits_130_and_writes_nothing(write, tmp_path):
         rest = process.stderr.read()
     assert process.returncode == 130
     assert "Traceback" not in rest
-    assert not (tmp_path / "run").exists()
+    weights, guarantee = read_weights(tmp_path / "run")
+    assert guarantee.events[0].steps == 1000000
+    assert all(weight.isfinite().all() for weight in weights.values())
+    assert (tmp_path / "run" / "checkpoint" / "run.safetensors").exists()

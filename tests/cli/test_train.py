@@ -41,7 +41,7 @@ def test_test_metrics_are_internal_everywhere(hushgrad, table):
     assert result.json()["internal"] == ["test"]
     assert json.loads(Path("run/internal/test.json").read_text()).items() >= test.items()
     assert stat.S_IMODE(Path("run/internal/test.json").stat().st_mode) == 0o600
-    assert set(released()) == {"model.safetensors", "model.json", "guarantee.json", "guarantee.txt"}
+    assert set(released()) == {"model.safetensors", "model.json", "guarantee.json", "guarantee.txt", "report.html"}
     assert "accuracy" not in result.err.lower()
 
     before, _, after = hushgrad(QUICK, "--overwrite").out.partition("INTERNAL")
@@ -97,7 +97,7 @@ def test_the_release_alone_reproduces_the_predictions(hushgrad, side):
     generator = np.random.default_rng(0)
     x, y = generator.integers(256, size=(64, side, side, 3), dtype=np.uint8), np.arange(64) % 3
     np.savez("images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    result = hushgrad("train images.npz --epsilon 3 --steps 2 --json")
+    result = hushgrad("train images.npz --epsilon 3 --steps 2 --force --json")
     assert "one example at a time" not in result.err
 
     card = json.loads(released()["model.json"])

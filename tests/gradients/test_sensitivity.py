@@ -123,7 +123,7 @@ def test_tied_uses_that_nearly_cancel_do_not_hide_a_large_gradient(size):
 
     model, batch = Model(forward, table=randn(64, 64)), cancelling(size, size * 1e-5)
     assert_bounded_on_neighbours(model, lambda m, x: m(x), batch, clip=0.01)
-    assert_matches_loop(model, lambda m, x: m(x), batch)
+    assert_matches_loop(model, lambda m, x: m(x), batch, as_units=False)
 
 
 def test_repeated_rows_that_nearly_cancel_do_not_hide_a_large_gradient():

@@ -109,7 +109,7 @@ def test_test_data_cannot_reach_the_release_through_a_buffer(tmp_path):
             return super().forward(x)
 
     settings = Settings(epsilon=3, steps=2)
-    outcome = train_task(replace(TASK, model=Remembers), settings, tmp_path, progress=False)
+    outcome = train_task(replace(TASK, model=Remembers), settings, tmp_path, force=True, progress=False)
     assert outcome.test["examples"] == 5
     assert load_file(tmp_path / "release" / "model.safetensors")["seen"].tolist() == [0, 0]
 
@@ -118,14 +118,14 @@ def test_a_model_that_cannot_be_copied_never_meets_test_data(tmp_path):
     model = identity()
     model.lock = threading.Lock()
     with pytest.raises(hg.ModelError, match="no test data"):
-        train_task(replace(TASK, model=lambda: model), Settings(epsilon=3), tmp_path, progress=False)
+        train_task(replace(TASK, model=lambda: model), Settings(epsilon=3), tmp_path, force=True, progress=False)
 
 
 def test_test_data_that_cannot_be_scored_fails_before_training(tmp_path):
     model = identity()
     task = replace(TASK, model=lambda: model, test=(TEST[0], TEST[1] + 1))
     with pytest.raises(IndexError):
-        train_task(task, Settings(epsilon=3), tmp_path, progress=False)
+        train_task(task, Settings(epsilon=3), tmp_path, force=True, progress=False)
     assert torch.equal(model.weight, torch.eye(2))
 
 
@@ -137,7 +137,7 @@ def test_noise_moves_a_weight_by_the_recipes_drift(tmp_path, schedule):
     recipe = Recipe(learning_rate=100, momentum=0.5, drift=0.2, schedule=schedule)
     # Inputs of zero give no gradient, so all that moves the weights is noise.
     task = hg.Task(lambda: model, torch.optim.SGD, (torch.zeros(5, 2000), TEST[1]), cross_entropy, recipe=recipe)
-    train_task(task, Settings(epsilon=1, steps=60, clip=3), tmp_path, progress=False)
+    train_task(task, Settings(epsilon=1, steps=60, clip=3), tmp_path, force=True, progress=False)
     assert model.weight.std().item() == pytest.approx(0.2, rel=0.1)
 
 
@@ -153,7 +153,9 @@ def test_with_a_declared_size_the_true_one_changes_nothing_released(tmp_path):
             return optimizers[0]
 
         task = replace(TASK, data=data, optimizer=optimizer, recipe=recipe)
-        outcome = train_task(task, Settings(epsilon=1, dataset_size=72), tmp_path / str(rows), progress=False)
-        guarantee = replace(outcome.guarantee, weights_sha256=None)
+        outcome = train_task(
+            task, Settings(epsilon=1, dataset_size=72), tmp_path / str(rows), force=True, progress=False
+        )
+        guarantee = replace(outcome.guarantee, weights_sha256=None, run_id=None)
         released.append((guarantee, optimizers[0].param_groups[0]["initial_lr"]))
     assert released[0] == released[1]

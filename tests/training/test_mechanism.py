@@ -1,6 +1,7 @@
 """Contract rules 6, 7 and 11, seen from the optimizer: what is drawn, added, divided by and charged."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,7 +85,8 @@ def test_with_a_declared_size_the_guarantee_does_not_depend_on_the_true_one():
         "batch_size": None,
         "dataset_size": 3000,
     }
-    guarantees = [classifier_run(data=separable(count), **settings).guarantee for count in (0, 7, 4000)]
+    runs = [classifier_run(data=separable(count), **settings) for count in (0, 7, 4000)]
+    guarantees = [replace(run.guarantee, run_id=None) for run in runs]
     assert guarantees[0] == guarantees[1] == guarantees[2]
     assert guarantees[0].adjacency == "add-remove"
 

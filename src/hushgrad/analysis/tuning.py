@@ -23,7 +23,7 @@ from hushgrad.gradients import Population
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.folder import _copy_of
+from hushgrad.tasks.folder import copy_of
 from hushgrad.training import release, terms
 
 _MEAN_TRIALS = 10
@@ -225,4 +225,4 @@ def _uniform(stream: Keystream) -> float:
 
 
 def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
-    return None if task.test is None else evaluate(task, _copy_of(model))
+    return None if task.test is None else evaluate(task, copy_of(model))

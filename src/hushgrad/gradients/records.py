@@ -199,7 +199,7 @@ def _refuse_repeats(data: Any) -> None:
     """A record that is listed twice is protected half as well, which the guarantee would not say."""
     if not isinstance(data, Subset | ConcatDataset | Transformed):
         return
-    places = _places(data, {})
+    places = places_of(data, {})
     if len(np.unique(places)) < len(places):
         raise DataError(
             "data lists a record more than once, through a Subset or ConcatDataset, which weakens its protection. "
@@ -207,16 +207,16 @@ def _refuse_repeats(data: Any) -> None:
         )
 
 
-def _places(data: Any, sources: dict[int, int]) -> np.ndarray:
+def places_of(data: Any, sources: dict[int, int]) -> np.ndarray:
     """A number for each record, equal for those that are the same record of the same underlying dataset."""
     if isinstance(data, Transformed):
-        return _places(data.dataset, sources)
+        return places_of(data.dataset, sources)
     if isinstance(data, ConcatDataset):
-        return np.concatenate([_places(part, sources) for part in data.datasets])
+        return np.concatenate([places_of(part, sources) for part in data.datasets])
     if not isinstance(data, Subset):
         return np.arange(len(data)) + (sources.setdefault(id(data), len(sources)) << 40)
     try:
-        return _places(data.dataset, sources)[np.asarray(data.indices, dtype=np.int64)]
+        return places_of(data.dataset, sources)[np.asarray(data.indices, dtype=np.int64)]
     except IndexError as error:
         raise DataError(f"data is a Subset whose indices do not fit its dataset: {error}.") from error
 

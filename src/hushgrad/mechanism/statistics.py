@@ -55,7 +55,7 @@ class BoundedSum:
         self._population = Population(_Tagged(population.records, tags), units)
         self._probed, self._size = _Probed(model, functions), size
         self._randomness = Keystream(insecure_seed, "statistic")
-        with _evaluation_mode(model):
+        with evaluation_mode(model):
             self._engine = ClippedGradient(self._probed, partial(_probe_loss, vector), clip=_BOUND)
 
     def exact(self) -> Tensor:
@@ -64,7 +64,7 @@ class BoundedSum:
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
         # In single precision, a count would stop being exact at 16 million. Apple's GPUs have nothing else.
         dtype = torch.float32 if device.type == "mps" else torch.float64
-        with torch.inference_mode(False), _evaluation_mode(model), ExitStack() as undo:
+        with torch.inference_mode(False), evaluation_mode(model), ExitStack() as undo:
             self._probed.probe = nn.Parameter(torch.zeros(self._size, dtype=dtype, device=device))
             hide = partial(seed_secretly, self._randomness, undo=undo)
             hide([*torch_generators(device), *self._population.records.generators()])
@@ -190,7 +190,7 @@ class _Tagged(Records):
 
 
 @contextmanager
-def _evaluation_mode(model: nn.Module) -> Iterator[None]:
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

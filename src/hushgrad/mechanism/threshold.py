@@ -39,7 +39,7 @@ class Threshold:
     def follow(self, count: float) -> bool:
         """Move on from a noised count. False if the threshold was so high that its step's gradient is just noise."""
         quantile, within = self._policy.quantile, 0.5 + count / self._batch_size
-        heading = -1 if within > (3 + quantile) / 4 else 1 if within < quantile / 4 else 0
+        heading = -1 if within > (1 + quantile) / 2 else 1 if within < quantile / 2 else 0
         if self._heading is None or not heading:
             factor, self._heading = math.exp(-self._policy.rate * min(1, max(-1, within - quantile))), None
         elif heading == -self._heading:

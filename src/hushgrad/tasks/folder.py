@@ -64,7 +64,7 @@ class RunFolder:
 
     def train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
         # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
-        twin = None if task.test is None or not run.leads else _copy_of(model)
+        twin = None if task.test is None or not run.leads else copy_of(model)
         if twin is not None:
             evaluate(task, twin)  # Test data that cannot be scored must fail now, not after the training.
         try:
@@ -141,7 +141,7 @@ def refusing_hopeless(*, force: bool) -> Iterator[None]:
             raise SettingError(f"{reason} Nothing was spent. To run it anyway, add --force.") from None
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
+def copy_of(model: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(model)
     except (RuntimeError, TypeError) as error:

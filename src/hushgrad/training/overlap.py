@@ -8,7 +8,7 @@ from torch import Tensor
 from hushgrad.errors import DataError
 from hushgrad.gradients import Population
 from hushgrad.gradients.fingerprints import fingerprints
-from hushgrad.gradients.records import Columns, Records, _places
+from hushgrad.gradients.records import Columns, Records, places_of
 
 _BY_CHANCE = 1e-9
 
@@ -43,7 +43,7 @@ def _identities(records: Records, sources: dict[int, int]) -> np.ndarray:
     if not isinstance(records, Columns):
         listed = isinstance(records.source, list)
         # Places are negated to keep them apart from addresses.
-        return np.array(list(map(id, records.source))) if listed else -_places(records.source, sources)
+        return np.array(list(map(id, records.source))) if listed else -places_of(records.source, sources)
     # The widest field is the input. A narrow or repeated one, such as a dummy label, may be shared innocently.
     for group in records.groups(torch.arange(len(records))):
         dense = [column for column in group.columns if isinstance(column, Tensor) and column.layout == torch.strided]

@@ -220,7 +220,7 @@ class PrivateTraining(Run):
             if self._validation is None:
                 return []
             self._validator = Validator(self._validation, self._model, self.population, plan, insecure_seed=seed)
-            return sorted(self._validator._schedule)
+            return sorted(self._validator.schedule)
 
         self._checks_due = set(ranks.lead(checks_due))
 

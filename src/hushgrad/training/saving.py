@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.errors import OutputError, SettingError
-from hushgrad.files import replace_bytes
+from hushgrad.files import remove_partials, replace_bytes
 from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
 
@@ -55,6 +55,7 @@ def write(path: Path, state: dict[str, Any], run_id: str, before: Callable[[Path
     except OSError as error:
         raise OutputError(f"Cannot make the folder {str(path.parent)!r}: {error.strerror}.") from error
     before(path)
+    remove_partials(path.resolve())
     replace_bytes(path.resolve(), data)
 
 

@@ -95,7 +95,6 @@ class Validator:
         self._model = model
         self.schedule = {-(-check * plan.steps // settings.checks) for check in range(1, settings.checks + 1)}
         """The step counts after which a check is due."""
-        self._schedule = self.schedule
         self._checks: list[dict[str, Any]] = []
         self._best_weights: dict[str, Any] | None = None
         if self._size and (noise := self._scorer.merit_deviation / self._size / 2) > _USELESS_NOISE:

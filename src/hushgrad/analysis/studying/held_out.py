@@ -14,7 +14,7 @@ from hushgrad.errors import DataError, ModelError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Group, Records
 from hushgrad.gradients.units import labels_of
-from hushgrad.mechanism.statistics import _evaluation_mode
+from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
 from hushgrad.training.metrics import class_scores, is_right
 
@@ -149,7 +149,7 @@ def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.
 
 
 def _score(task: Task, model: nn.Module, records: Records) -> Scores:
-    with torch.no_grad(), _evaluation_mode(model):
+    with torch.no_grad(), evaluation_mode(model):
         table = _table(task, model, records)
     return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))
 

@@ -13,7 +13,7 @@ from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
-from hushgrad.mechanism.statistics import _evaluation_mode
+from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
@@ -104,7 +104,7 @@ def plain_microbatch(
     """
     engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=given)
     generators = [*torch_generators(next(model.parameters()).device), *population.records.generators()]
-    with _evaluation_mode(model), ExitStack() as undo:
+    with evaluation_mode(model), ExitStack() as undo:
         seed_secretly(Keystream(0), generators, undo)
         groups, members = population.batch(units, Keystream(0))
         batch = Batch(list(groups), members)

@@ -1,0 +1,122 @@
+"""What each rank of `test_ranks.py` runs under torchrun. It saves what it saw for the test to judge."""
+
+import signal
+import sys
+import warnings
+from os import environ
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from reference import dot_product, uneven_loss
+from torch import nn
+
+import hushgrad as hg
+
+X = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
+IDS = torch.arange(60) // 3
+EDGES = {1: (0, 60), 2: (0, 12, 60), 4: (0, 3, 3, 24, 60)}
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 2))
+
+
+def records(x):
+    return [(row,) for row in x]
+
+
+def build(model, data, loss=uneven_loss, **settings):
+    settings = {"noise_multiplier": 1e-9, "steps": 1, **settings}
+    return hg.PrivateTraining(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), data, loss, **settings)
+
+
+def first_gradient(data, seed=0, **settings):
+    model = network(seed)
+    build(model, data, **settings).fit(progress=False)
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def refusal(*arguments, **settings):
+    try:
+        build(network(0), *arguments, **settings).fit(progress=False)
+    except hg.HushgradError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def draws(data, **settings):
+    model, loss = dot_product(60)
+    run = build(model, data, loss, steps=40, batch_size=15, **settings)
+    return torch.stack([(model.weight.grad[0] * 15).round() for _ in run])
+
+
+def noise(seed):
+    torch.manual_seed(seed)
+    model, loss = dot_product(20_000)
+    build(model, torch.zeros(4, 20_000), loss, noise_multiplier=2, batch_size=4).fit(progress=False)
+    return model.weight.grad[0]
+
+
+def interrupted_and_resumed(rank, size, own, folder):
+    ledger = folder / "ledger.json"
+    if rank == 0:
+        hg.Ledger(ledger, epsilon=3, delta=1e-5)
+    settings = {"noise_multiplier": None, "epsilon": 2.5, "steps": 12, "batch_size": 20, "ledger": ledger}
+    settings |= {"clip": hg.AdaptiveClip(), "diagnostics": True, "moving_average": 0.9}
+    settings["validation"] = hg.Validation(-X, metric=hg.Metric(uneven_loss, low=-2, high=2), checks=2)
+    settings["checkpoints"] = hg.Checkpoints(folder / "saved", resume=True)
+    first = build(network(rank), X[own], **settings)
+    first._optimizing.optimizer.register_step_post_hook(
+        lambda *_: rank == size - 1 and first.steps_taken == 4 and signal.raise_signal(signal.SIGINT)
+    )
+    try:
+        first.fit(progress=False)
+    except KeyboardInterrupt:
+        stopped = first.steps_taken
+    second = build(model := network(rank + 10), X[own], **settings)
+    indices = [step.index for step in second]
+    second.release(folder / "run")
+    return {
+        "stopped": stopped,
+        "indices": indices,
+        "weights": model.state_dict(),
+        "guarantee": second.guarantee.to_json(),
+    }
+
+
+def main(folder):
+    rank, size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
+    own = slice(*EDGES[size][rank : rank + 2])
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    seen = {
+        "sums": {
+            "replicated": first_gradient(X, rank, batch_size=60),
+            "sharded": first_gradient(X[own], rank, batch_size=60),
+            "listed": first_gradient(records(X[own]), rank, batch_size=60, parallel="sharded"),
+            "replicated units": first_gradient(X, rank, units=IDS, batch_size=20),
+            "sharded units": first_gradient(X[own], rank, units=IDS[own], batch_size=20),
+            "seeded": first_gradient(X[own], rank, batch_size=10, insecure_seed=3, noise_multiplier=1),
+        },
+        "draws": [draws(torch.eye(60)), draws(torch.eye(60)[own]), draws(torch.eye(60)[own], sampling="fixed")],
+        "noise": [noise(0), noise(0), noise(rank)],
+        "refusals": {
+            "reordered": refusal(X.roll(rank, 0)),
+            "reordered, declared": refusal(X.roll(rank, 0), parallel="sharded"),
+            "padded": refusal(X[(torch.arange(60 // size + 1) + rank * 60 // size) % 60]),
+            "spanning": refusal(X[rank::size], units=IDS[rank::size]),
+            "unseen": refusal(records(X[own])),
+            "not sharded": refusal(records(X), parallel="sharded"),
+            "not replicated": refusal(X[own], parallel="replicated"),
+            "settings": refusal(X, clip=1 + (rank == size - 1)),
+            "ledger": refusal(X, ledger=folder / "missing.json"),
+        },
+        "resumed": interrupted_and_resumed(rank, size, own, folder),
+    }
+    torch.save(seen, folder / f"{rank}.pt")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
