@@ -77,6 +77,12 @@ def check_run_folder(path: Path, *, overwrite: bool) -> None:
         )
 
 
+def check_new_file(path: Path, *, overwrite: bool) -> None:
+    check_run_folder(path.parent, overwrite=True)
+    if path.is_dir() or (os.path.lexists(path) and not overwrite):
+        raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")
+
+
 @contextmanager
 def staged_run_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield a folder with an empty `release/` and `internal/`, and move both into `path` once written.

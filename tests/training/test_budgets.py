@@ -116,12 +116,9 @@ def test_workers_read_whole_users():
 def test_the_run_ends_with_the_moving_average_and_releases_it_meanwhile(tmp_path):
     model = nn.Linear(4, 2)
     run = classifier_run(model, steps=30, moving_average=0.6)
-    average = None
+    average = last = None
     for step in run:
-        if step.index < 29:
-            last = model.weight.detach().clone()
-        else:
-            last = last - 0.5 * model.weight.grad
+        last = model.weight.detach().clone() if step.index < 29 else last - 0.5 * model.weight.grad
         decay = min(0.6, (step.index + 1) / (step.index + 10))
         average = last if average is None else decay * average + (1 - decay) * last
         if step.index == 20:

@@ -244,9 +244,10 @@ def test_ctrl_c_finishes_the_step_saves_and_loses_none(tmp_path):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
+    fresh = nn.Linear(4, 2)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Steps")
-        assert build(fresh := nn.Linear(4, 2)).steps_taken == 4
+        assert build(fresh).steps_taken == 4
     assert_unchanged(fresh, snapshot(model))
 
 

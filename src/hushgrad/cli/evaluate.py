@@ -1,7 +1,6 @@
 """`hushgrad evaluate`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,8 @@ import typer
 from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.errors import OutputError, SettingError
-from hushgrad.files import check_run_folder, replace_text
+from hushgrad.errors import SettingError
+from hushgrad.files import check_new_file, replace_text
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
 Groups = Annotated[
@@ -79,9 +78,3 @@ def evaluate(
         out.parent.mkdir(parents=True, exist_ok=True)
         mode = None if result.guarantee.void is None else 0o600
         replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
-
-
-def check_new_file(path: Path, *, overwrite: bool) -> None:
-    check_run_folder(path.parent, overwrite=True)
-    if path.is_dir() or (os.path.lexists(path) and not overwrite):
-        raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")

@@ -11,9 +11,9 @@ import typer
 from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.evaluate import check_new_file
 from hushgrad.cli.question import Sampling
 from hushgrad.errors import SettingError
+from hushgrad.files import check_new_file
 
 Source = Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="As for train. No record is trained on.")]
 Epsilons = Annotated[list[str] | None, options._option("--epsilon", "E", "The budget, or several to compare: 1,3,8.")]

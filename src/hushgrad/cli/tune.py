@@ -9,9 +9,9 @@ import typer
 from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.evaluate import LossLimit, check_new_file
+from hushgrad.cli.evaluate import LossLimit
 from hushgrad.errors import SettingError
-from hushgrad.files import check_run_folder
+from hushgrad.files import check_new_file, check_run_folder
 
 
 def _values(flag: str, text: str) -> Any:

@@ -67,6 +67,10 @@ class GradientSum:
     def norms(self) -> Tensor:
         return self._in_order(self.observations.norms)
 
+    def unordered_norms(self) -> Tensor:
+        norms = self.observations.norms
+        return norms[0] if len(norms) == 1 else torch.cat([self.flat[:0], *norms])
+
     @cached_property
     def layer_norms(self) -> dict[str, Tensor]:
         table = self._in_order(self.observations.layer_norms).view(-1, len(self.bound.limits))
@@ -81,13 +85,21 @@ class GradientSum:
         return self._in_order(self.observations.projections) if self._direction else torch.zeros_like(self.norms)
 
     def add(
-        self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor, weights: Tensor | None = None
+        self,
+        blocks: dict[Block, Gradients],
+        losses: Tensor,
+        positions: Tensor,
+        weights: Tensor | None = None,
+        shares: Tensor | None = None,
     ) -> None:
-        """Clip and add some units' gradients, each times its weight. `positions` are their places in the batch."""
+        """Clip and add some units' gradients. `positions` are their places in the batch.
+
+        A gradient is multiplied by its weight before it is clipped, and by its share, at most 1, after.
+        """
         seen = self.observations
         with FullPrecision(self.flat.device):
             if blocks:
-                norms = self._clip_and_add(blocks, weights)
+                norms = self._clip_and_add(blocks, weights, None if shares is None else shares.clamp(0, 1))
             else:
                 norms = self.flat.new_zeros(len(losses), len(self.bound.limits))
             if self._direction is not None:
@@ -100,7 +112,7 @@ class GradientSum:
         seen.losses.append(losses)
         seen.positions.append(positions)
 
-    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None) -> Tensor:
+    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
         bound = self.bound
         measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
         norms = bound.lengths([(name, measure.norms) for name, measure in measures])
@@ -117,11 +129,14 @@ class GradientSum:
             norms, doubts = norms.mul_(weights), doubts.mul_(weights)
         trusted = doubts <= bound.divisors(norms, share=_NEGLIGIBLE if weights is None and not bound.layer_of else 1)
         scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
+        if shares is not None:
+            scales.mul_(shares.unsqueeze(1))
         # The one place where a pass waits for the device.
         if not trusted.all():
             trusted = trusted.all(1)
             for unit in (~trusted).nonzero():
-                norms[unit] = self._add_carefully(select(blocks, unit), 1 if weights is None else weights[unit[0], 0])
+                weight, share = (1.0 if given is None else given[unit].squeeze() for given in (weights, shares))
+                norms[unit] = self._add_carefully(select(blocks, unit), weight, share)
             # Leaving these out, rather than scaling them by zero, keeps NaN from spreading.
             kept = trusted.nonzero()[:, 0]
             blocks, scales = select(blocks, kept) if len(kept) else {}, scales[kept]
@@ -130,7 +145,9 @@ class GradientSum:
             gradients.add_to(block.of(self.gradients[block.name]), by_layer[bound.column(block.name)])
         return norms
 
-    def _add_carefully(self, blocks: dict[Block, Gradients], weight: Tensor | float) -> Tensor | float:
+    def _add_carefully(
+        self, blocks: dict[Block, Gradients], weight: Tensor | float, share: Tensor | float
+    ) -> Tensor | float:
         """Build one unit's gradient, and use that one tensor for both the norms and the sum."""
         layers: dict[int, dict[Block, Tensor]] = defaultdict(dict)
         for block, gradients in blocks.items():
@@ -145,7 +162,7 @@ class GradientSum:
             # Relative to the largest element, no square that matters can overflow or underflow.
             built = {block: values / peak for block, values in layer.items()}
             length = torch.linalg.vector_norm(torch.cat([row_norms(values) for values in built.values()]))
-            scale = self.bound.scale_after_dividing(column, peak * weight, length)
+            scale = self.bound.scale_after_dividing(column, peak * weight, length) * share
             for block, values in built.items():
                 total = block.of(self.gradients[block.name])
                 total.addcmul_(values.reshape(total.shape), scale)

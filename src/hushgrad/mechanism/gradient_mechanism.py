@@ -76,7 +76,7 @@ class GradientMechanism(SampledGaussian):
         if math.hypot(*total.bound.limits.values()) > threshold * (1 + 1e-12):
             raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
         probed = self.prober is not None and self.prober.due(index)
-        counts = [] if self._threshold is None else [self._threshold.rider(total.norms.to(total.flat))]
+        counts = [] if self._threshold is None else [self._threshold.rider(total.unordered_norms())]
         probes = self.prober.riders(total, threshold) if self.prober is not None and probed else []
         riders = [*counts, *probes]
         sums = [total.flat, *(rider.values for rider in riders)]

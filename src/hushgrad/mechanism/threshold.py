@@ -32,9 +32,9 @@ class Threshold:
         self._heading: int | None = 0
 
     def rider(self, norms: Tensor) -> Rider:
-        """Each unit counts a half, for or against. One whose gradient is not finite counts nothing."""
-        votes = (norms <= self.value).sum() - (norms > self.value).sum()
-        return Rider((votes.to(norms.dtype) / 2).reshape(1), bound=0.5, share=self.share)
+        """Each unit counts a half, for or against. One that ties, or is not finite, counts nothing."""
+        votes = (self.value - norms).sign_().nansum(0, keepdim=True)
+        return Rider(votes.mul_(0.5), bound=0.5, share=self.share)
 
     def follow(self, count: float) -> bool:
         """Move on from a noised count. False if the threshold was so high that its step's gradient is just noise."""

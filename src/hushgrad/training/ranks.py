@@ -15,6 +15,8 @@ from hushgrad import errors
 from hushgrad.mechanism.gradient_mechanism import Pool
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# Gloo reduces in several rounds, which for a small model take longer than sending it whole.
+_GATHERED_BYTES = 4 << 20
 
 
 class Ranks(Pool):
@@ -64,7 +66,7 @@ class _Several(Ranks):
         return told
 
     def add_up(self, sums: list[Tensor]) -> None:
-        self._exchange(sums, dist.reduce, self._asked, keep=self.leads)
+        self._exchange(sums, self._reduce, self._asked, keep=self.leads)
 
     def hand_out(self, values: list[Tensor]) -> None:
         self._exchange(values, dist.broadcast, self._told, keep=not self.leads)
@@ -95,6 +97,15 @@ class _Several(Ranks):
                 sent = tensor.detach().to(self._device).contiguous()
                 dist.broadcast(sent.view(-1).view(torch.uint8), 0)
                 tensor.detach().copy_(sent)
+
+    def _reduce(self, message: Tensor, leader: int) -> None:
+        if not message.is_cpu or message.nbytes * self.size > _GATHERED_BYTES:
+            dist.reduce(message, leader)
+            return
+        parts = message.new_empty(self.size if self.leads else 0, len(message))
+        dist.gather(message, list(parts) or None, leader)
+        if self.leads:
+            torch.sum(parts, 0, out=message)
 
     def _exchange(
         self, parts: list[Tensor], collective: Callable[[Tensor, int], Any], stop: bool, *, keep: bool

@@ -1,0 +1,1 @@
+"""Federated training: rounds, clients, the server and its aggregators."""
