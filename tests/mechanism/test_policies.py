@@ -154,7 +154,9 @@ def thresholds(norm, **settings):
 
 @pytest.mark.parametrize("norm", [1.0, 0.01, 1e4])
 def test_an_adaptive_threshold_finds_the_norms_and_noise_follows_the_one_that_clipped(norm):
-    run, steps = thresholds(norm, clip=hg.AdaptiveClip(0.1), noise_multiplier=5, steps=40, batch_size=200)
+    run, steps = thresholds(
+        norm, clip=hg.AdaptiveClip(0.1, quantile=0.5, normalise=False), noise_multiplier=5, steps=40, batch_size=200
+    )
     assert steps[0][0] == 0.1
     assert all(0.75 < clip / norm < 1.33 for clip, _ in steps[-15:])
     # The count's deviation is 200 / 20, so it takes a sixteenth of each step.
@@ -164,8 +166,17 @@ def test_an_adaptive_threshold_finds_the_norms_and_noise_follows_the_one_that_cl
 
 
 def test_steps_with_a_threshold_far_too_high_do_not_reach_the_weights():
-    _, steps = thresholds(1.0, clip=hg.AdaptiveClip(100), noise_multiplier=1, steps=8, batch_size=200)
+    _, steps = thresholds(
+        1.0, clip=hg.AdaptiveClip(100, quantile=0.5, normalise=False), noise_multiplier=1, steps=8, batch_size=200
+    )
     assert [deviation == 0 for _, deviation in steps] == [clip > 1 and i < 4 for i, (clip, _) in enumerate(steps)]
+
+
+@pytest.mark.parametrize("norm", [1e-3, 1e3])
+def test_by_default_the_size_of_a_step_does_not_follow_the_threshold(norm):
+    settings = {"noise_multiplier": 0.01, "steps": 30, "batch_size": 100}
+    _, seen = gradients_seen(torch.full((100, 1), norm), clip=hg.AdaptiveClip(), **settings)
+    assert all(0.7 < size < 1.01 for size in seen[-10:].flatten().tolist())
 
 
 def test_an_adaptive_threshold_settles_at_its_quantile():
@@ -179,7 +190,7 @@ def test_an_adaptive_threshold_settles_at_its_quantile():
 def test_adaptive_clipping_with_a_batch_of_eight_chooses_a_valid_split():
     run, steps = thresholds(1.0, clip=hg.AdaptiveClip(), epsilon=1, steps=20, batch_size=8)
     assert run.guarantee.epsilon <= 1
-    assert steps[-1][1] / steps[-1][0] == pytest.approx(run.noise_multiplier / 0.9**0.5 / 8, rel=0.06)
+    assert steps[-1][1] == pytest.approx(run.noise_multiplier / 0.9**0.5 / 8, rel=0.06)
 
 
 @pytest.mark.parametrize("count", [0, 2, 4, 5])

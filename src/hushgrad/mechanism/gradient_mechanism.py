@@ -91,8 +91,8 @@ class GradientMechanism(SampledGaussian):
             if probed:
                 self.prober.record(index, threshold, [rider.values for rider in probes], total.flat)
             self.prober.look_ahead(index, total.flat)
-        if self._threshold is not None and not self._threshold.follow(counts[0].values.item()):
-            total.flat.zero_()
+        if self._threshold is not None:
+            total.flat.mul_(self._threshold.follow(counts[0].values.item()))
 
     def state_dict(self) -> dict[str, Any]:
         """What was learned from noised values. It holds no key and no exact figure."""

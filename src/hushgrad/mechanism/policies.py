@@ -109,14 +109,18 @@ class AdaptiveClip(ClipPolicy):
     Attributes:
         quantile: the share of the units that should go unclipped.
         rate: how fast the threshold moves: by a factor of exp(rate) for a share that is off by 1.
+        normalise: divide the optimizer's gradient by the threshold too. Otherwise the step size follows the
+            threshold, which moves by orders of magnitude in a run, and no one learning rate suits it.
     """
 
     initial: float = 1.0
     _: KW_ONLY
-    quantile: float = 0.5
+    quantile: float = 0.75
     rate: float = 0.2
+    normalise: bool = True
 
     def __post_init__(self) -> None:
+        limits.instance("normalise", self.normalise, bool)
         limits.settle(
             self,
             initial=checked_limit("initial", self.initial),
@@ -135,6 +139,7 @@ class AdaptiveClip(ClipPolicy):
         return (
             f"the threshold above is the first; it then follows the {self.quantile!r} quantile of the norms, from "
             "noised counts alone, and each step's noise is scaled to the threshold that did its clipping",
+            *(["the noised gradient is then divided by that threshold"] if self.normalise else []),
         )
 
 

@@ -36,8 +36,9 @@ class Threshold:
         votes = (self.value - norms).sign_().nansum(0, keepdim=True)
         return Rider(votes.mul_(0.5), bound=0.5, share=self.share)
 
-    def follow(self, count: float) -> bool:
-        """Move on from a noised count. False if the threshold was so high that its step's gradient is just noise."""
+    def follow(self, count: float) -> float:
+        """Move on from a noised count, and give the factor for the gradient that was released with it."""
+        clipped_at = self.value
         quantile, within = self._policy.quantile, 0.5 + count / self._batch_size
         heading = -1 if within > (1 + quantile) / 2 else 1 if within < quantile / 2 else 0
         if self._heading is None or not heading:
@@ -47,7 +48,10 @@ class Threshold:
         else:
             factor, self._heading = _SEARCH_FACTOR**heading, heading
         self.value = min(LARGEST_LIMIT, max(SMALLEST_LIMIT, self.value * factor))
-        return self._heading != -1
+        if self._policy.normalise:
+            return 1 / clipped_at
+        # One step with noise scaled to a threshold that is far too high would ruin the weights.
+        return float(self._heading != -1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value, "heading": self._heading}

@@ -119,7 +119,9 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
 
 def usual_threshold(policy: ClipPolicy, default: float) -> float:
     """The threshold to choose a learning rate for. An adaptive one soon forgets where it started."""
-    return default if isinstance(policy, AdaptiveClip) else policy.sensitivity
+    if isinstance(policy, AdaptiveClip):
+        return 1.0 if policy.normalise else default
+    return policy.sensitivity
 
 
 def usable_device(device: str | None) -> str | None:
