@@ -1,0 +1,50 @@
+"""The plain way: one client after another, with any optimizer and any model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hushgrad.federated.local.clients import Client
+from hushgrad.federated.local.guard import averaging
+from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.factors import Dense, Gradients
+from hushgrad.gradients.passes import Passes, _gradients_set_aside
+from hushgrad.gradients.state import ModelState
+from hushgrad.training.optimizing import Optimizing
+
+
+def train_alone(
+    clients: list[Client], passes: Passes, state: ModelState, fresh_optimizer: Callable[[], Optimizing]
+) -> tuple[dict[Block, Gradients], Tensor]:
+    """The clients' updates and mean losses."""
+    start = {name: parameter.detach() for name, parameter in passes.parameters.items()}
+    updates = {name: w.new_empty(len(clients), *w.shape, dtype=passes.dtype) for name, w in start.items()}
+    losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
+    with _gradients_set_aside(list(passes.model.parameters())):
+        for row, client in enumerate(clients):
+            optimizer, local = fresh_optimizer(), {name: weights.clone() for name, weights in start.items()}
+            for minibatch in client.minibatches:
+                _swap(passes.parameters, local)
+                gradients: dict[str, Tensor] = {}
+                for group in client.read(minibatch):
+                    result = averaging(passes, len(group)).alone(group)
+                    losses[row] += result.losses[0] * (len(group) / len(client.order))
+                    for (name, _), found in result.blocks.items():
+                        part = found.build()[0]
+                        part = part if len(group) == minibatch.size else part * (len(group) / minibatch.size)
+                        gradients[name] = gradients[name] + part if name in gradients else part
+                optimizer.step({name: passes.parameters[name] for name in gradients}, gradients)
+                local = _swap(passes.parameters, start)
+                state.restore()
+            for name, weights in local.items():
+                torch.sub(start[name].to(passes.dtype), weights, out=updates[name][row])
+    return {Block(name): Dense(values) for name, values in updates.items() if values.numel()}, losses
+
+
+def _swap(parameters: dict[str, Tensor], values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Point the parameters at other memory, so that the global weights are never written. Gives what they held."""
+    held = {name: parameter.detach() for name, parameter in parameters.items()}
+    for name, parameter in parameters.items():
+        parameter.data = values[name]
+    return held

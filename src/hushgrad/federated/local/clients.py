@@ -1,0 +1,85 @@
+"""Reading the examples that clients will see in a round, a bounded number at a time."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushgrad.federated.local.schedule import LocalTraining, Minibatch
+from hushgrad.gradients.records import Group, Records, as_records
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly
+
+# Clients are read ahead until their examples take this much, to find those that can train together.
+WINDOW_BYTES = 64 << 20
+_MOST_CLIENTS = 4096
+
+
+@dataclass(slots=True)
+class Client:
+    position: int
+    examples: int
+    minibatches: list[Minibatch]
+    order: Tensor
+    groups: list[Group]
+    """A copy of the examples in `order`, by shape."""
+    unread: Records | None = None
+    """In place of `groups`, where those would fill a window."""
+
+    def kind(self) -> Hashable:
+        """Equal for clients whose examples can be stacked; None if this one's cannot."""
+        if len(self.groups) != 1:
+            return None
+        fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in self.groups[0].columns]
+        return self.groups[0].structure, tuple(fields)
+
+    def read(self, minibatch: Minibatch) -> Iterable[Group]:
+        start, stop = minibatch.start, minibatch.start + minibatch.size
+        if self.unread is not None:
+            return self.unread.groups(self.order[start:stop])
+        if len(self.groups) == 1:
+            return [self.groups[0][start:stop]]
+        edges = torch.tensor([start, stop])
+        return filter(len, (g[slice(*torch.searchsorted(g.positions, edges).tolist())] for g in self.groups))
+
+
+def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream: Keystream) -> list[Client]:
+    """The next clients of a numbered cohort; none at its end."""
+    window, size = [], 0
+    with ExitStack() as undo:
+        # A client that is loaded on demand may draw as it loads.
+        seed_secretly(stream, [torch.default_generator, *PYTHON_GENERATORS], undo)
+        for position, data in cohort:
+            client, held = _read(position, as_records(data), local, stream)
+            window.append(client)
+            size += held
+            if size > WINDOW_BYTES or len(window) == _MOST_CLIENTS:
+                break
+    return window
+
+
+def _read(position: int, records: Records, local: LocalTraining, stream: Keystream) -> tuple[Client, int]:
+    examples, size = len(records), 0
+    order = torch.from_numpy(local.order(examples, stream))
+    client = Client(position, examples, local.minibatches(examples), order, [])
+    with ExitStack() as undo:
+        if generators := records.generators():
+            seed_secretly(stream, [torch.default_generator, *generators], undo)
+        for group in records.groups(order):
+            size += len(group) * sum(c.nbytes // c.shape[0] for c in group.columns if isinstance(c, Tensor))
+            if size > WINDOW_BYTES:
+                client.groups, client.unread = [], records
+                break
+            # Copied at once, as a loader may fill the same buffer for every client.
+            columns = [_rows(column, group.rows) for column in group.columns]
+            client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
+    return client, size
+
+
+def _rows(column: Any, rows: Tensor) -> Any:
+    if isinstance(column, Tensor):
+        return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
+    return [column[row] for row in rows.tolist()]
