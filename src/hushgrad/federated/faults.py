@@ -1,0 +1,168 @@
+"""Simulated faulty clients and dropouts, to measure how well an aggregator holds up."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients.records import Transformed
+from hushgrad.randomness import Keystream, bernoulli_indices
+
+FAULTS = ("sign-flip", "scale", "label-flip", "collude", "nan")
+_STRENGTHS = {"sign-flip": 1.0, "scale": 10.0, "collude": 0.3}
+_LABEL_FIELDS = ("label", "labels", "target", "y")
+
+
+@dataclass(frozen=True)
+class Faults:
+    """What goes wrong in a simulated federation.
+
+    A fault changes each record by itself, or an update after its client has made it, so no guarantee is weakened.
+
+    Attributes:
+        kind: What the faulty clients do; None for dropouts alone.
+            "sign-flip" and "scale" multiply the update by -`strength` (1) and `strength` (10).
+            "label-flip" trains on label `classes` - 1 - y in place of y.
+            "collude" moves every coordinate by `strength` (0.3) deviations of the noise, in a direction that all
+            share and keep, and shrinks the rest so that the update is as long as an honest one.
+            "nan" sends NaN.
+        clients: The faulty clients' numbers, or a count, which means the first so many.
+        dropout: The chance that a client, faulty or not, fails to deliver in a round.
+    """
+
+    kind: str | None = None
+    _: KW_ONLY
+    clients: int | Collection[int] = 0
+    dropout: float = 0.0
+    strength: float | None = None
+    classes: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.clients, Iterable) and not isinstance(self.clients, str):
+            given = self.clients.tolist() if isinstance(self.clients, Tensor) else self.clients
+            ids = {checks.count("Each of the faulty clients", client, least=0) for client in given}
+            object.__setattr__(self, "clients", tuple(sorted(ids)))
+        else:
+            object.__setattr__(self, "clients", checks.count("The count of faulty clients", self.clients, least=0))
+        checks.number("dropout", self.dropout, "at least 0 and below 1", lambda x: 0 <= x < 1)
+        if self.kind is not None or self.clients:
+            checks.choice("The kind of fault", self.kind, FAULTS)
+            if not self.clients:
+                raise SettingError(f"The fault {self.kind!r} has no clients. Say how many are faulty, or which.")
+        if self.kind == "label-flip" or self.classes is not None:
+            checks.count("classes, the number of labels to flip among,", self.classes, least=2)
+        if self.strength is None:
+            object.__setattr__(self, "strength", _STRENGTHS.get(self.kind or ""))
+        elif self.kind not in _STRENGTHS:
+            raise SettingError(f"strength belongs to the faults {', '.join(_STRENGTHS)}, but kind is {self.kind!r}.")
+        elif self.kind == "collude":
+            checks.number("strength", self.strength, "above 0 and at most 1 for colluders", lambda x: 0 < x <= 1)
+        else:
+            checks.positive("strength", self.strength)
+
+    @property
+    def alters_updates(self) -> bool:
+        return self.kind not in (None, "label-flip")
+
+    def is_faulty(self, client: int) -> bool:
+        return int(client) in self._faulty
+
+    def check(self, population: int) -> None:
+        """Refuse faulty clients that a population of this size does not have."""
+        if self._faulty and self._faulty[-1] >= population:
+            raise SettingError(
+                f"Client {self._faulty[-1]:,} is to be faulty, but the {population:,} clients are numbered from 0 to "
+                f"{population - 1:,}. Name fewer faulty clients."
+            )
+
+    def describe(self) -> str:
+        strength = "" if self.strength is None else f" of strength {self.strength:g}"
+        who = f"the first {self.clients:,} of the clients" if isinstance(self.clients, int) else "clients "
+        who += "" if isinstance(self.clients, int) else ", ".join(map(str, self.clients))
+        parts = [self.kind and f"{self.kind}{strength} by {who}", self.dropout and f"dropout {self.dropout:g}"]
+        return "; ".join(part for part in parts if isinstance(part, str)) or "none"
+
+    def drops(self, client: int, stream: Keystream) -> bool:
+        """Whether the client fails to deliver this time. Each call is a fresh draw."""
+        return self.dropout > 0 and len(bernoulli_indices(stream, 1, float(self.dropout))) > 0
+
+    def corrupt_data(self, client: int, data: Any) -> Any:
+        """The data that the client trains on. `data` is left as it was."""
+        if self.kind != "label-flip" or not self.is_faulty(client):
+            return data
+        assert self.classes is not None
+        data = data.tensors if type(data) is TensorDataset else data
+        if isinstance(data, Tensor | tuple | Mapping):
+            return _flipped(data, self.classes)
+        return _Flipped(data, self.classes)
+
+    def corrupt_updates(self, updates: Tensor, clients: Sequence[int], deviations: Tensor | None = None) -> Tensor:
+        """What the server receives in place of `updates`, (n, D), which are left as they were.
+
+        `deviations` are those of the noise that the clients added. Where there is none, colluders go by the size
+        of their own coordinates.
+        """
+        rows = [row for row, client in enumerate(clients) if self.is_faulty(client)]
+        if not self.alters_updates or not rows:
+            return updates
+        sent, strength = updates.clone(), self.strength or math.nan
+        for row in rows:
+            update = sent[row]
+            if self.kind == "collude":
+                deviation = (0 if deviations is None else float(deviations[row])) or float(
+                    update.square().mean()
+                ) ** 0.5
+                shift = _shared_direction(len(update)).to(update)
+                update.mul_(math.sqrt(1 - strength**2)).add_(shift, alpha=strength * deviation)
+            else:
+                update.mul_(-strength if self.kind == "sign-flip" else strength)
+        return sent
+
+    @property
+    def _faulty(self) -> Sequence[int]:
+        return range(self.clients) if isinstance(self.clients, int) else tuple(self.clients)
+
+
+@lru_cache(1)
+def _shared_direction(size: int) -> Tensor:
+    """Signs that look like noise. Honest gradients barely push back along them, so the shift piles up unopposed."""
+    return torch.from_numpy(Keystream(0, "colluders").read(size) < 128) * 2.0 - 1
+
+
+def label_field(record: Any) -> int | str | None:
+    """Where a record or a batch keeps its label: second in a tuple, or under one of the usual names."""
+    if isinstance(record, Mapping):
+        return next((name for name in _LABEL_FIELDS if name in record), None)
+    return 1 if isinstance(record, tuple | list) and len(record) > 1 else None
+
+
+def _flipped(record: Any, classes: int) -> Any:
+    field = label_field(record)
+    if field is None:
+        raise DataError(
+            "Flipping labels needs data of the form (inputs, labels), or a field named one of "
+            f"{', '.join(_LABEL_FIELDS)}. Choose another fault."
+        )
+    labels = torch.as_tensor(record[field])
+    # Anything else, such as the -100 that a loss ignores, is no class and stays.
+    flipped = torch.where((labels >= 0) & (labels <= classes - 1), classes - 1 - labels.double(), labels).to(labels)
+    if isinstance(record, Mapping):
+        return {**record, field: flipped}
+    fields = [record[0], flipped, *record[2:]]
+    return record._make(fields) if hasattr(record, "_make") else type(record)(fields)
+
+
+class _Flipped(Transformed):
+    def __init__(self, dataset: Any, classes: int) -> None:
+        super().__init__(dataset)
+        self._classes = classes
+
+    def __getitem__(self, index: int) -> Any:
+        return _flipped(self.dataset[index], self._classes)

@@ -1,0 +1,229 @@
+"""Dealing a task's data to simulated clients."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.federated.faults import label_field
+from hushgrad.gradients import Population, Units
+from hushgrad.gradients.records import Columns, Records, as_records
+from hushgrad.gradients.units import labels_of
+from hushgrad.tasks.task import Task
+
+SCHEMES = ("iid", "equal", "dirichlet", "shards", "column")
+_DEFAULTS = {"dirichlet": "0.5", "shards": "2"}
+_MOST_LABELS = 10_000
+
+_DEALT = "the dealing of the data to simulated clients, where {}: the guarantee takes each client's data as given"
+_BY_ROW = "adding or removing a row would move later rows to other clients"
+_BY_COUNT = "adding or removing a unit would move others between clients"
+_BY_LABEL = "a unit's label chose its client, so that the clients' sizes reflect the labels"
+_BY_COLUMN = "the values of a column, which say what clients there are and how large each is, were read without charge"
+
+
+class _Lazy(Sequence[Any]):
+    def __init__(self, count: int, make: Callable[[int], Any]) -> None:
+        self._numbers, self._make = range(count), make
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._numbers[index]
+        return _Lazy(len(chosen), lambda i: self._make(chosen[i])) if isinstance(chosen, range) else self._make(chosen)
+
+
+class Partition(_Lazy):
+    """Each client's data, gathered when it is asked for. A client may have none.
+
+    Attributes:
+        units: Each client's `Units`, or None if each example is a unit.
+        sizes: How many units each client has.
+        not_covered: What a guarantee should say about the dealing.
+    """
+
+    def __init__(self, population: Population, homes: np.ndarray, clients: int, scheme: str, caveats: list[str]):
+        super().__init__(clients, self._data)
+        self._population, self._scheme = population, scheme
+        self._order = np.argsort(homes, kind="stable")
+        self._edges = np.searchsorted(homes[self._order], np.arange(clients + 1))
+        self.units: Sequence[Units] | None = None if population.units is None else _Lazy(clients, self._units)
+        self.sizes = np.bincount(_pairs(_owners(population), homes)[0][1], minlength=clients)
+        self.not_covered = (_DEALT.format(", and ".join(caveats)),) if caveats else ()
+
+    def describe(self) -> str:
+        return self._scheme
+
+    def rows(self, client: int) -> np.ndarray:
+        """Where the client's examples stand in the task's data."""
+        client = self._numbers[client]
+        return self._order[self._edges[client] : self._edges[client + 1]].copy()
+
+    def _data(self, client: int) -> Any:
+        records, rows = self._population.records, self.rows(client)
+        if not isinstance(records, Columns):
+            return Subset(records.source, rows.tolist())
+        # No examples make no group, so an empty client takes none of the first example's.
+        (group,) = records.groups(torch.from_numpy(rows) if len(rows) else torch.tensor([0]))
+        return group[: len(rows)].batch(next(c.device for c in group.columns if isinstance(c, Tensor)))
+
+    def _units(self, client: int) -> Units:
+        whole = self._population
+        assert whole.units is not None
+        assert whole.ids is not None
+        return replace(whole.units, ids=whole.ids[_owners(whole)[self.rows(client)]], name=whole.unit)
+
+
+def partition(
+    task: Task, clients: int | None = None, scheme: str = "iid", *, column: Any = None, sites: int = 1, seed: int = 0
+) -> Partition:
+    """Deal the task's training data to `clients`. A unit's examples stay together, and the same call deals alike.
+
+    Args:
+        scheme: "iid" draws each unit's client by itself, and "equal" shuffles them into equal parts.
+            "dirichlet:ALPHA" shares out each label in proportions drawn from Dirichlet(ALPHA).
+            "shards:K" gives each client K shards, each of one label. A unit goes by its commonest label.
+            "column:NAME" makes a client of each value of a field.
+        column: Each example's value, where the data has no such field. By default the task's groups.
+        sites: Under "column", the most clients that may hold examples of one unit.
+    """
+    name, _, setting = scheme.partition(":") if isinstance(scheme, str) else (scheme, "", "")
+    checks.choice("partition", name, SCHEMES)
+    checks.count("seed", seed, least=0)
+    population = Population(task.data, task.units)
+    if not len(population):
+        raise DataError("The task has no examples to deal to clients.")
+    if name == "column":
+        values = column if column is not None else setting or task.groups
+        homes, clients = _by_column(population, values, clients, checks.count("sites", sites))
+        return Partition(population, homes, clients, scheme, [_BY_COLUMN])
+    if column is not None or (setting and name not in _DEFAULTS):
+        raise SettingError(f"partition {name!r} takes no {'setting' if column is None else 'column'}. Leave it out.")
+    clients = checks.count("clients", clients)
+    if clients > len(population):
+        raise SettingError(f"clients must be at most the {len(population):,} units in the data, but is {clients:,}.")
+
+    draws, caveats = _draws(population, seed), [_BY_ROW] if population.ids is None else []
+    if name == "iid":
+        homes = (draws * clients).astype(np.int64)
+    elif name == "equal":
+        homes, caveats = np.argsort(np.argsort(draws)) % clients, [_BY_COUNT]
+    else:
+        setting = setting or _DEFAULTS[name]
+        labels, scheme = _unit_labels(task, population), f"{name}:{setting}"
+        homes = (_by_dirichlet if name == "dirichlet" else _by_shards)(labels, draws, clients, _number(setting), seed)
+        caveats.append(_BY_LABEL)
+    return Partition(population, homes[_owners(population)], clients, scheme, caveats)
+
+
+def class_count(task: Task) -> int:
+    """As the task declares it, or else by its largest label."""
+    return len(task.description.get("class_names", ())) or int(_labels(task, as_records(task.data)).max()) + 1
+
+
+def _owners(population: Population) -> np.ndarray:
+    return np.arange(len(population)) if population.owners is None else population.owners
+
+
+def _pairs(first: np.ndarray, second: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """The distinct pairs of two arrays of small natural numbers, and how often each occurs."""
+    base = int(second.max()) + 1
+    codes, counts = np.unique(first * base + second, return_counts=True)
+    return np.divmod(codes, base), counts
+
+
+def _hashed(seed: int, key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{key}".encode(), digest_size=8).digest(), "little")
+
+
+def _draws(population: Population, seed: int) -> np.ndarray:
+    """A uniform number for each unit, fixed by its id or else its row, whatever other units there are."""
+    if population.ids is None:
+        return np.random.default_rng(seed).random(len(population))
+    return np.array([_hashed(seed, unit) >> 11 for unit in population.ids.tolist()]) / 2**53
+
+
+def _number(text: str) -> object:
+    """Text that is no number is left for the check that follows to refuse."""
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return text
+
+
+def _by_dirichlet(labels: np.ndarray, draws: np.ndarray, clients: int, alpha: object, seed: int) -> np.ndarray:
+    alpha = checks.number("Dirichlet's alpha", alpha, "between 0.001 and 1e6", lambda x: 1e-3 <= x <= 1e6)
+    homes = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        edges = np.random.default_rng(_hashed(seed, f"label/{label}")).dirichlet(np.full(clients, alpha)).cumsum()
+        homes[labels == label] = np.searchsorted(edges[:-1], draws[labels == label], side="right")
+    return homes
+
+
+def _by_shards(labels: np.ndarray, draws: np.ndarray, clients: int, each: object, seed: int) -> np.ndarray:
+    each = checks.count("The number of shards for each client", each)
+    kinds, labels = np.unique(labels, return_inverse=True)
+    if not len(kinds) <= clients * each <= max(len(labels), len(kinds)):
+        raise SettingError(
+            f"{clients:,} clients with {each:,} shards each make {clients * each:,} shards, but there must be at least "
+            f"one for each of the {len(kinds):,} labels and at most one for each of the {len(labels):,} units."
+        )
+    # Shard k holds label k modulo their number, and a unit draws one of its own label's shards.
+    holders = np.random.default_rng(_hashed(seed, "shards")).permutation(clients * each) // each
+    choices = (clients * each - labels + len(kinds) - 1) // len(kinds)
+    return holders[labels + len(kinds) * (draws * choices).astype(np.int64)]
+
+
+def _by_column(population: Population, values: Any, clients: int | None, sites: int) -> tuple[np.ndarray, int]:
+    if values is None:
+        raise SettingError("partition 'column' needs a column. Name it, as in 'column:hospital'.")
+    names, homes = np.unique(labels_of("column", values, population.records), return_inverse=True)
+    if clients is not None and clients != len(names):
+        raise SettingError(f"The column makes {len(names):,} clients, but clients is {clients!r}. Leave clients out.")
+    (units, _), _ = _pairs(_owners(population), homes)
+    if np.bincount(units).max() > sites:
+        raise DataError(
+            f"The column puts one {population.unit}'s examples at more clients than sites, which is {sites}. Set sites "
+            f"to the most clients at which one {population.unit} may appear: the guarantee is composed over them."
+        )
+    return homes, len(names)
+
+
+def _unit_labels(task: Task, population: Population) -> np.ndarray:
+    """Each unit's commonest label, and of several the smallest."""
+    kinds, labels = np.unique(_labels(task, population.records), return_inverse=True)
+    if len(kinds) > _MOST_LABELS:
+        raise DataError(f"Dealing by label takes at most {_MOST_LABELS:,} different labels. Use 'iid' or a column.")
+    (units, labels), counts = _pairs(_owners(population), labels)
+    order = np.lexsort((-counts, units))
+    return kinds[labels[order][np.unique(units[order], return_index=True)[1]]]
+
+
+def _labels(task: Task, records: Records) -> np.ndarray:
+    model = None if task.scores is None else task.build("cpu")[0].eval()
+    labels: list[Any] = [None] * len(records)
+    for indices in torch.arange(len(records)).split(1024):
+        for group in records.groups(indices):
+            batch = group.batch(torch.device("cpu"))
+            if task.scores is not None:
+                with torch.no_grad():
+                    found = task.scores(model, batch)[1]
+            else:
+                found = None if (field := label_field(batch)) is None else batch[field]
+            if found is None or (isinstance(found, Tensor) and found.numel() != len(group)):
+                raise DataError(
+                    "Dealing by label needs one label for each example: data of the form (inputs, labels), a field "
+                    "named 'label', or the task's scores. Use 'iid' or a column instead."
+                )
+            values = found.flatten().tolist() if isinstance(found, Tensor) else found
+            for row, label in zip(indices[group.positions].tolist(), values, strict=True):
+                labels[row] = label
+    return labels_of("labels", labels, records)
