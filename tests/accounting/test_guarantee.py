@@ -208,7 +208,7 @@ def test_a_stated_epsilon_that_is_true_opens_and_is_recomputed(stated):
         (GUARANTEE.to_json()[:200], "truncated"),
         ("", "truncated"),
         ("[" * 100_000, "not valid JSON"),
-        (" " * 5_000_000, "at most 4,194,304 bytes"),
+        (" " * 34_000_000, "at most 33,554,432 bytes"),
         ("[]", "not a Hushgrad guarantee"),
         (GUARANTEE.to_json().replace("{", '{"epsilon": 0.1,', 1), "'epsilon' appears twice"),
         (altered(["format_version"], 3), "newer format"),
@@ -246,7 +246,7 @@ def test_read_finds_the_file_from_a_release_or_a_run_and_ignores_a_byte_order_ma
         (Path.mkdir, "no guarantee at"),
         (lambda path: os.mkfifo(path), "no guarantee at"),
         (lambda path: path.write_bytes(b"\xff\xfe\x00"), "UTF-8"),
-        (lambda path: path.write_bytes(bytes(5_000_000)), "at most"),
+        (lambda path: path.write_bytes(bytes(34_000_000)), "at most"),
         (lambda path: path.write_text("{"), "thing.*truncated"),
     ],
 )

@@ -2,7 +2,9 @@
 
 from hushgrad.accounting.calibration import calibrate
 from hushgrad.accounting.composition import composed_epsilon, epsilon
-from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, FixedSize, Gaussian, Poisson
+from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, FixedSize, Gaussian, Laplace, Poisson
+from hushgrad.accounting.federated_calibration import central_noise, local_noise, plan_sites
+from hushgrad.accounting.federation import TRUSTS, Federation, Site
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal, StepJournal
 from hushgrad.accounting.ledger import Ledger
@@ -12,20 +14,27 @@ from hushgrad.accounting.statement import format_epsilon
 
 __all__ = [
     "ADJACENCIES",
+    "TRUSTS",
     "ClippedSum",
     "Event",
+    "Federation",
     "FixedSize",
     "Gaussian",
     "Guarantee",
     "Journal",
+    "Laplace",
     "Ledger",
     "Plan",
     "Poisson",
     "Search",
+    "Site",
     "StepJournal",
     "calibrate",
+    "central_noise",
     "composed_epsilon",
     "epsilon",
     "format_epsilon",
+    "local_noise",
+    "plan_sites",
     "trial_epsilon",
 ]

@@ -22,6 +22,7 @@ class Entry:
         divergences: Under a Renyi filter, the cost at the ledger's order, and then at higher ones.
         events, search: What was charged, as in a guarantee's file. A search has no events, as it is charged
             before its winner is known.
+        federation: As in a guarantee's file. It is stored only for a federated run.
     """
 
     charged_at: str
@@ -36,10 +37,19 @@ class Entry:
     divergences: list[float]
     events: list[dict[str, Any]]
     search: dict[str, Any] | None
+    federation: dict[str, Any] | None = None
 
     @property
     def charged(self) -> dict[str, Any]:
-        return {"events": self.events, "search": self.search}
+        return {"events": self.events, "search": self.search, "federation": self.federation}
+
+    @property
+    def steps_charged(self) -> int:
+        """The most that a journal may count: the events' steps, or a federation's rounds."""
+        return max(sum(event["steps"] for event in self.events), self.federation["rounds"] if self.federation else 0)
+
+    def encode(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "federation" or value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +68,11 @@ class Book:
         book = cls(entries=tuple(Entry(**entry) for entry in entries), **terms)
         checks.choice("composition", book.composition, COMPOSITIONS)
         limits.target(book.epsilon)
-        limits.delta(book.delta)
+        limits.delta(book.delta, pure=book.order is None)
         return book
 
     def encode(self) -> dict[str, Any]:
-        return {**vars(self), "entries": [vars(entry) for entry in self.entries]}
+        return {**vars(self), "entries": [entry.encode() for entry in self.entries]}
 
     @property
     def budget(self) -> Budget:
@@ -90,8 +100,9 @@ class Book:
 
 def charged_for(guarantee: Guarantee) -> dict[str, Any]:
     if guarantee.search is not None:
-        return {"events": [], "search": document.encode_search(guarantee.search)}
-    return {"events": [document.encode_event(event) for event in guarantee.events], "search": None}
+        return {"events": [], "search": document.encode_search(guarantee.search), "federation": None}
+    federation = guarantee.federation and document.encode_federation(guarantee.federation)
+    return {"events": list(map(document.encode_event, guarantee.events)), "search": None, "federation": federation}
 
 
 def now() -> str:

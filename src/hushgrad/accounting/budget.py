@@ -58,16 +58,18 @@ class SumBudget:
 
     def used(self, costs: Sequence[Cost]) -> float:
         epsilon, delta = self.spent(costs)
-        return max(epsilon / self.epsilon, delta / self.delta)
+        return max(epsilon / self.epsilon, delta / self.delta if self.delta else 0.0)
 
     def spent(self, costs: Sequence[Cost]) -> Allowance:
         return _summed(costs)
 
     def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
         epsilon, delta = (_floored(rounded_down(decimal_sum([left]) / releases)) for left in self._left(costs))
-        return Allowance(epsilon, delta) if epsilon and delta else Allowance(0.0, 0.0)
+        return Allowance(epsilon, delta) if epsilon and (delta or not self.delta) else Allowance(0.0, 0.0)
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
+        if guarantee.delta == 0:
+            return Allowance(_floored(self._left(costs).epsilon), 0.0)
         return self.divide(costs, 1, guarantee.adjacency)
 
     def _left(self, costs: Sequence[Cost]) -> Allowance:
@@ -143,7 +145,7 @@ class RenyiBudget:
                 else composition.plan_epsilon(plan(multiplier), self.delta, adjacency, "pld")
             )
 
-        return self._allowance(min(epsilon_within(*run) for run in _ORDINARY_RUNS) if share > 0 else 0.0)
+        return self._allowance(min(epsilon_within(*run) for run in _ORDINARY_RUNS) if share > 0 else 0.0, self.delta)
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
         """About the largest spend of a run that differs from `guarantee` only in its noise."""
@@ -154,8 +156,8 @@ class RenyiBudget:
         epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon
         return self._allowance(epsilon, guarantee.delta)
 
-    def _allowance(self, epsilon: float, delta: float | None = None) -> Allowance:
-        return Allowance(_floored(_MARGIN * epsilon), delta or self.delta) if epsilon else Allowance(0.0, 0.0)
+    def _allowance(self, epsilon: float, delta: float) -> Allowance:
+        return Allowance(_floored(_MARGIN * epsilon), delta) if epsilon else Allowance(0.0, 0.0)
 
     def _left(self, costs: Sequence[Cost]) -> float:
         return self.capacity - math.fsum(cost.divergences[0] for cost in costs)
@@ -173,15 +175,21 @@ def _summed(costs: Sequence[Cost]) -> Allowance:
 def _divergence(guarantee: Guarantee, tilt: float) -> float:
     if guarantee.search is not None:
         return guarantee.search.log_moment(guarantee.adjacency, tilt) / tilt
+    if guarantee.federation is not None:
+        return guarantee.federation.log_moment(guarantee.events, guarantee.adjacency, tilt) / tilt
     return composition.log_moment(composition.plan_of(guarantee.events), guarantee.adjacency, tilt) / tilt
 
 
 def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:
     def scaled(events: Sequence[Event]) -> tuple[Event, ...]:
-        return tuple(replace(e, noise=Gaussian(noise_multiplier=factor * e.noise.noise_multiplier)) for e in events)
+        return tuple(
+            replace(e, noise=replace(e.noise, noise_multiplier=factor * e.noise.noise_multiplier)) for e in events
+        )
 
     search = guarantee.search and replace(guarantee.search, candidates=tuple(map(scaled, guarantee.search.candidates)))
-    return replace(guarantee, events=scaled(guarantee.events), search=search)
+    sites = tuple(replace(site, events=scaled(site.events)) for site in guarantee.sites)
+    federation = guarantee.federation and replace(guarantee.federation, sites=sites)
+    return replace(guarantee, events=scaled(guarantee.events), search=search, federation=federation)
 
 
 def _floored(value: float) -> float:

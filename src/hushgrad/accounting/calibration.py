@@ -46,7 +46,7 @@ def calibrate(
 
 
 def with_side_releases(sampler: Sampler, multiplier: float, steps: int, side: Side | None) -> composition.Plan:
-    plan = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
+    plan: composition.Plan = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
     if side is not None:
         mechanism = Poisson(rate=1), Gaussian(noise_multiplier=side.noise_multiplier)
         plan[mechanism] = plan.get(mechanism, 0) + side.releases

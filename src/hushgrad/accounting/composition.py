@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits, pld, rdp
-from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Sampler, sampler_named
+from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Noise, Sampler, sampler_named
+from hushgrad.accounting.numerics import decimal_sum, rounded_up
 from hushgrad.accounting.pairs import Composition, NoiselessError
+from hushgrad.accounting.pure import PurePair
 
 METHODS = ("pld", "rdp")
 
 # The number of steps that each distinct mechanism runs for.
-Plan = dict[tuple[Sampler, Gaussian], int]
+Plan = dict[tuple[Sampler, Noise], int]
 
 
 def epsilon(
@@ -36,8 +39,8 @@ def epsilon(
         method: "pld", the smaller of the privacy-loss-distribution and Renyi bounds; or "rdp", the latter.
     """
     sampler = sampler_named(sampling, limits.rate("sample_rate", sample_rate))
-    plan = {(sampler, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
-    return plan_epsilon(plan, delta, adjacency, method)
+    plan: Plan = {(sampler, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
+    return plan_epsilon(plan, limits.delta(delta), adjacency, method)
 
 
 def composed_epsilon(events: Sequence[Event], *, delta: float, adjacency: str, method: str = "pld") -> float:
@@ -59,7 +62,7 @@ def plan_of(events: Sequence[Event]) -> Plan:
 
 
 def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float:
-    delta = limits.delta(delta)
+    delta = limits.delta(delta, pure=True)
     checks.choice("adjacency", adjacency, ADJACENCIES)
     checks.choice("method", method, METHODS)
     try:
@@ -68,7 +71,10 @@ def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float
         return math.inf
     if not directions:
         return 0.0
-    renyi = rdp.epsilon(directions, delta)
+    pure = _pure_epsilon(directions[0])
+    if delta == 0:
+        return pure
+    renyi = min(pure, rdp.epsilon(directions, delta))
     if method == "rdp":
         return renyi
     shift = analytic.combined_shift(directions[0])
@@ -81,6 +87,14 @@ def log_moment(plan: Plan, adjacency: str, tilt: float) -> float:
         return max((rdp.log_moment(composition, tilt) for composition in _directions(plan, adjacency)), default=0.0)
     except NoiselessError:
         return math.inf
+
+
+def _pure_epsilon(composition: Composition) -> float:
+    """The epsilon at delta 0: pure costs add up, and any other noise has none that is finite."""
+    pure = [(pair.epsilon, steps) for pair, steps in composition if isinstance(pair, PurePair)]
+    if len(pure) < len(composition):
+        return math.inf
+    return rounded_up(sum((steps * decimal_sum([each]) for each, steps in pure), Fraction()))
 
 
 def _directions(plan: Plan, adjacency: str) -> list[Composition]:

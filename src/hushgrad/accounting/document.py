@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.events import NOISES, SAMPLINGS, ClippedSum, Event
+from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.search import Search
 from hushgrad.errors import DataError
 
@@ -20,12 +21,16 @@ if TYPE_CHECKING:
 FORMAT = "hushgrad-guarantee"
 FORMAT_VERSION = 2
 FILE_NAME = "guarantee.json"
-LARGEST_FILE = 4 * 2**20
+LARGEST_FILE = 32 * 2**20
 
 _DERIVED = ("format", "format_version", "epsilon", "accountant")
 # What version 1 lacks, and the values that say so.
 _NEW_AT_TOP: dict[str, Any] = {"run_id": None, "search": None, "inherited": []}
 _NEW_IN_QUERY: dict[str, Any] = {"details": []}
+# Written only where they differ from these values, so that a ledger still knows the events that it has charged.
+_OPTIONAL_AT_TOP: dict[str, Any] = {"federation": None}
+_OPTIONAL_IN_QUERY: dict[str, Any] = {"norm": "l2"}
+_VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
 def encode(guarantee: "Guarantee") -> dict[str, Any]:
@@ -33,13 +38,15 @@ def encode(guarantee: "Guarantee") -> dict[str, Any]:
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "void": guarantee.void,
-        "epsilon": guarantee.epsilon if guarantee.epsilon < math.inf else None,
+        "epsilon": _finite(guarantee.epsilon),
         "delta": guarantee.delta,
         "unit": guarantee.unit,
         "adjacency": guarantee.adjacency,
         "dataset_size": guarantee.dataset_size,
         "accountant": guarantee.accountant,
         "events": [encode_event(event) for event in guarantee.events],
+        **_views(guarantee),
+        **({} if guarantee.federation is None else {"federation": encode_federation(guarantee.federation)}),
         "search": None if guarantee.search is None else encode_search(guarantee.search),
         "inherited": [encode(earlier) for earlier in guarantee.inherited],
         "trust": guarantee.trust,
@@ -52,6 +59,24 @@ def encode(guarantee: "Guarantee") -> dict[str, Any]:
     }
 
 
+def _views(guarantee: "Guarantee") -> dict[str, Any]:
+    return {
+        name: {"epsilon": _finite(view.epsilon), "delta": view.delta, "adjacency": view.adjacency, "trust": view.trust}
+        for name, view in guarantee.views().items()
+    }
+
+
+def _finite(epsilon: float) -> float | None:
+    return epsilon if epsilon < math.inf else None
+
+
+def encode_federation(federation: Federation) -> dict[str, Any]:
+    data = {field.name: getattr(federation, field.name) for field in fields(federation)}
+    data["sites"] = [{**vars(site), "events": list(map(encode_event, site.events))} for site in federation.sites]
+    data["reader_events"] = list(map(encode_event, federation.reader_events))
+    return data
+
+
 def encode_search(search: Search) -> dict[str, Any]:
     candidates = [[encode_event(event) for event in events] for events in search.candidates]
     return {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates}
@@ -60,13 +85,14 @@ def encode_search(search: Search) -> dict[str, Any]:
 def encode_event(event: Event) -> dict[str, Any]:
     data = asdict(event)
     data["query"]["details"] = list(event.query.details)
+    data["query"] = {key: value for key, value in data["query"].items() if _OPTIONAL_IN_QUERY.get(key) != value}
     data["sampling"] = {"kind": event.sampling.kind, **data["sampling"]}
     data["noise"] = {"kind": event.noise.kind, **data["noise"]}
     return data
 
 
-def decode(data: object, shape: type) -> tuple[dict[str, Any], float]:
-    """The arguments for the dataclass `shape`, and the epsilon that the document states."""
+def decode(data: object, shape: type) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments for the dataclass `shape`, and what the document states against each audience."""
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise DataError(f'This is not a Hushgrad guarantee, which is an object whose "format" is "{FORMAT}".')
     version = checks.count("format_version", data.get("format_version"))
@@ -75,7 +101,11 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], float]:
             f"The guarantee has the newer format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Hushgrad to open it."
         )
-    settings = _fields("the top level", _NEW_AT_TOP | data if version == 1 else data, shape, also=_DERIVED)
+    top = _OPTIONAL_AT_TOP | (_NEW_AT_TOP | data if version == 1 else data)
+    views = [name for name in _VIEWS if name in top and top["federation"] is not None]
+    settings = _fields("the top level", top, shape, also=[*_DERIVED, *views])
+    if settings["federation"] is not None:
+        settings["federation"] = _decode_federation(settings["federation"], version)
     limits.text("accountant", data["accountant"])
     limits.instance("inherited", settings["inherited"], list)
     settings["events"] = _decode_events(settings["events"], version)
@@ -84,10 +114,40 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], float]:
         limits.instance("candidates", search["candidates"], list)
         search["candidates"] = [_decode_events(events, version) for events in search["candidates"]]
         settings["search"] = Search(**search)
+    return settings, {name: data[name] for name in views}
+
+
+def stated_epsilon(data: Any) -> float:
     if data["epsilon"] is None:
-        return settings, math.inf
+        return math.inf
     constraint = "null or a finite number of at least 0"
-    return settings, checks.number("epsilon", data["epsilon"], constraint, lambda x: 0 <= x < math.inf)
+    return checks.number("epsilon", data["epsilon"], constraint, lambda x: 0 <= x < math.inf)
+
+
+def check_views(stated: dict[str, Any], guarantee: "Guarantee") -> None:
+    """Refuse summaries of the two audiences' guarantees whose terms are not those of `guarantee`."""
+
+    def terms(view: Any) -> object:
+        return (view.keys(), view.get("delta"), view.get("adjacency")) if isinstance(view, dict) else view
+
+    actual = _views(guarantee)
+    for name in _VIEWS:
+        if terms(stated.get(name)) != terms(actual.get(name)):
+            raise DataError(f"The guarantee is malformed: {name} does not match the rest of it.")
+
+
+def _decode_federation(data: object, version: int) -> Federation:
+    settings = _fields("federation", data, Federation)
+    limits.instance("sites", settings["sites"], list)
+    settings["sites"] = [_decode_site(site, version) for site in settings["sites"]]
+    settings["reader_events"] = _decode_events(settings["reader_events"], version)
+    return Federation(**settings)
+
+
+def _decode_site(data: object, version: int) -> Site:
+    settings = _fields("a site", data, Site)
+    settings["events"] = _decode_events(settings["events"], version)
+    return Site(**settings)
 
 
 def _decode_events(data: Any, version: int) -> list[Event]:
@@ -99,7 +159,7 @@ def _decode_event(data: object, version: int) -> Event:
     settings = _fields("an event", data, Event)
     limits.instance("query", settings["query"], dict)
     query = _NEW_IN_QUERY | settings["query"] if version == 1 else settings["query"]
-    settings["query"] = ClippedSum(**_fields("query", query, ClippedSum))
+    settings["query"] = ClippedSum(**_fields("query", _OPTIONAL_IN_QUERY | query, ClippedSum))
     settings["sampling"] = _tagged("sampling", settings["sampling"], SAMPLINGS)
     settings["noise"] = _tagged("noise", settings["noise"], NOISES)
     return Event(**settings)

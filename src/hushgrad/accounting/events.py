@@ -10,17 +10,16 @@ from typing import ClassVar
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair
+from hushgrad.accounting.pure import PurePair
 from hushgrad.accounting.symmetric import SymmetricPair
 from hushgrad.errors import SettingError
 
 ADJACENCIES = ("add-remove", "zero-out", "replace")
+NORMS = ("l2", "l1")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gaussian:
-    """Gaussian noise whose standard deviation is `noise_multiplier` times the clipping bound."""
-
-    kind: ClassVar[str] = "gaussian"
+class _Scaled:
     noise_multiplier: float
 
     def __post_init__(self) -> None:
@@ -31,6 +30,13 @@ class Gaussian:
             lambda x: 0 <= x < math.inf,
         )
         limits.settle(self, noise_multiplier=multiplier)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gaussian(_Scaled):
+    """Gaussian noise whose standard deviation is `noise_multiplier` times the clipping bound."""
+
+    kind: ClassVar[str] = "gaussian"
 
     def pair(self, up: float, down: float) -> GaussianPair:
         """Noise moved up by the bound with probability `up`, against noise moved down with `down`."""
@@ -46,6 +52,25 @@ class Gaussian:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Laplace(_Scaled):
+    """Laplace noise whose scale is `noise_multiplier` times the bound on the L1 norm."""
+
+    kind: ClassVar[str] = "laplace"
+
+    def pair(self, up: float, down: float) -> PurePair:
+        """As for Gaussian noise, but sampling earns nothing: any chance of a move counts as a move."""
+        if self.noise_multiplier < limits.SMALLEST_MULTIPLIER:
+            raise NoiselessError
+        return PurePair(((up > 0) + (down > 0)) / min(self.noise_multiplier, limits.LARGEST_MULTIPLIER))
+
+    def describe(self) -> str:
+        return f"Laplace, scale {self.noise_multiplier!r} times the clipping threshold"
+
+
+Noise = Gaussian | Laplace
+
+
+@dataclass(frozen=True, kw_only=True)
 class Poisson:
     """Each unit joins each step independently, with probability `rate`."""
 
@@ -55,7 +80,7 @@ class Poisson:
     def __post_init__(self) -> None:
         limits.settle(self, rate=limits.rate("rate", self.rate))
 
-    def pairs(self, noise: Gaussian, adjacency: str) -> tuple[Pair, Pair]:
+    def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
         """The dominating pairs for the two orders in which neighbours can be compared."""
         rate = max(self.rate, limits.SMALLEST_RATE)
         if adjacency == "replace":
@@ -64,6 +89,8 @@ class Poisson:
         return noise.pair(rate, 0.0), noise.pair(0.0, rate)
 
     def describe(self) -> str:
+        if self.rate == 1:
+            return "none: every step is charged to every unit (Poisson with probability 1.0)"
         return f"Poisson: each unit joins each step independently with probability {self.rate!r}"
 
 
@@ -77,12 +104,13 @@ class FixedSize:
     def __post_init__(self) -> None:
         limits.settle(self, rate=limits.rate("rate", self.rate))
 
-    def pairs(self, noise: Gaussian, adjacency: str) -> tuple[Pair, Pair]:
+    def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
         """One pair for every adjacency.
 
         A unit that joins the batch pushes another out, which moves the sum by twice the bound. The other
         units' contributions then decide which neighbour sees the mixture, and can decide anew at every step.
         """
+        assert isinstance(noise, Gaussian)
         one_sided = Gaussian(noise_multiplier=noise.noise_multiplier / 2).pair(max(self.rate, limits.SMALLEST_RATE), 0)
         pair = one_sided if self.rate == 1 else SymmetricPair(one_sided)
         return pair, pair
@@ -96,7 +124,7 @@ class FixedSize:
 
 Sampler = Poisson | FixedSize
 
-NOISES = {Gaussian.kind: Gaussian}
+NOISES = {Gaussian.kind: Gaussian, Laplace.kind: Laplace}
 SAMPLINGS = {Poisson.kind: Poisson, FixedSize.kind: FixedSize}
 
 
@@ -112,7 +140,7 @@ def sampler_named(sampling: object, rate: float) -> Sampler:
 
 @dataclass(frozen=True, kw_only=True)
 class ClippedSum:
-    """A sum of contributions, each clipped to L2 norm `bound`. It describes; epsilon does not depend on it.
+    """A sum of contributions, each clipped to `bound` in `norm`. It describes; epsilon does not depend on it.
 
     `contribution` says what is clipped, `bound_choice` how the bound was chosen, and `normalisation` how the
     loss and the sum are scaled. `details` says the rest, such as per-layer bounds or what is noised jointly.
@@ -123,8 +151,10 @@ class ClippedSum:
     bound_choice: str
     normalisation: str
     details: tuple[str, ...] = ()
+    norm: str = "l2"
 
     def __post_init__(self) -> None:
+        checks.choice("norm", self.norm, NORMS)
         for name in ("contribution", "bound_choice", "normalisation"):
             limits.text(name, getattr(self, name))
         limits.settle(self, bound=checks.positive("bound", self.bound), details=limits.texts("details", self.details))
@@ -137,7 +167,7 @@ class Event:
     purpose: str
     query: ClippedSum
     sampling: Sampler
-    noise: Gaussian
+    noise: Noise
     steps: int
 
     def __post_init__(self) -> None:
@@ -146,3 +176,11 @@ class Event:
         limits.instance("sampling", self.sampling, *SAMPLINGS.values())
         limits.instance("noise", self.noise, *NOISES.values())
         limits.settle(self, steps=limits.steps(self.steps))
+        if isinstance(self.noise, Laplace):
+            if self.query.norm != "l1":
+                raise SettingError("Laplace noise needs a bound on the L1 norm, but the query's norm is 'l2'.")
+            if self.sampling != Poisson(rate=1):
+                raise SettingError(
+                    f"Laplace noise is accounted without sampling, so sampling must be Poisson(rate=1), "
+                    f"but is {self.sampling!r}."
+                )

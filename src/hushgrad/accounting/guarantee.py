@@ -10,10 +10,11 @@ from typing import Any, Self
 from hushgrad import checks
 from hushgrad.accounting import document, limits
 from hushgrad.accounting.composition import composed_epsilon, plan_of
-from hushgrad.accounting.events import ADJACENCIES, Event
+from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Poisson
+from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.search import Search
-from hushgrad.accounting.statement import format_epsilon, statement
+from hushgrad.accounting.statement import counted, format_epsilon, statement
 from hushgrad.errors import DataError, SettingError
 from hushgrad.version import __version__
 
@@ -21,6 +22,12 @@ from hushgrad.version import __version__
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 5e-4, 1e-7
 
 _INHERITED_VOID = "it builds on a release whose guarantee is void: "
+_SERVER_SEES_ALL = (
+    "the server sees who takes part, and what they contribute before any noise is added, so nothing protects them "
+    "from it"
+)
+_READERS_TRUST = "readers of the model need not be trusted: all they see is computed from what the server receives"
+_NOISIER_FOR_READERS = "the server and the other sites, to keep each site's own noised contribution from readers"
 
 # Keyed by everything that epsilon depends on, so a copy is cheap and a changed copy is never stale.
 _cached_epsilon = lru_cache(maxsize=64)(composed_epsilon)
@@ -31,8 +38,9 @@ class Guarantee:
     """An (epsilon, delta) guarantee. The events are the source of truth: epsilon is derived from them.
 
     Attributes:
-        events: Every noised release that is charged; after a search, those of the winning trial.
-        delta: The delta at which epsilon is stated, the inherited deltas included.
+        events: Every noised release that is charged; after a search, those of the winning trial; in a federation
+            whose sites add their own noise, those of one site.
+        delta: The delta at which epsilon is stated, the inherited deltas included. 0 needs Laplace noise.
         unit: What is protected, such as "example" or "patient".
         adjacency: How neighbouring data sets differ: "add-remove", "zero-out" or "replace".
         dataset_size: The public number of units; under "add-remove", a declared figure.
@@ -46,6 +54,8 @@ class Guarantee:
         run_id: 32 random hex digits, which name the run in ledgers and checkpoints.
         search: The search that chose this result, if one did. It is charged in place of `events`.
         inherited: The earlier releases that this one builds on, each with only its own spend. See `after`.
+        federation: How a federated run was arranged. Epsilon is then against readers of the model under central
+            trust, and otherwise against the server.
     """
 
     events: tuple[Event, ...]
@@ -63,6 +73,7 @@ class Guarantee:
     run_id: str | None = None
     search: Search | None = None
     inherited: tuple["Guarantee", ...] = ()
+    federation: Federation | None = None
 
     def __post_init__(self) -> None:
         if not plan_of(self.events):
@@ -79,11 +90,16 @@ class Guarantee:
             limits.instance("search", self.search, Search)
             if not self.search.includes(self.events):
                 raise SettingError("events must have the sampling, noise and steps of one of the search's candidates.")
+        if self.federation is not None:
+            limits.instance("federation", self.federation, Federation)
+            if self.search is not None:
+                raise SettingError("A search over federated runs cannot be accounted: give search or federation.")
+            self.federation.check(self.events, self.adjacency)
         limits.instance("inherited", self.inherited, tuple, list)
         limits.settle(
             self,
             events=tuple(self.events),
-            delta=limits.delta(self.delta),
+            delta=limits.delta(self.delta, pure=self._pure),
             dataset_size=checks.count("dataset_size", self.dataset_size),
             public=limits.texts("public", self.public),
             not_covered=limits.texts("not_covered", self.not_covered),
@@ -101,12 +117,25 @@ class Guarantee:
                     f"protects one {self.unit!r} under {self.adjacency}. Their costs cannot be added: "
                     "use the earlier unit and adjacency."
                 )
+            if earlier.sites_per_person < self.sites_per_person:
+                raise SettingError(
+                    f"The earlier release covers a person at {counted(earlier.sites_per_person, 'site')}, but this one "
+                    f"is to cover {self.sites_per_person}. Their costs cannot be added: lower sites_per_person."
+                )
             if earlier.run_id is not None and earlier.run_id == self.run_id:
                 raise SettingError(f"A run cannot inherit from itself, but both have the run_id {self.run_id}.")
             if earlier.inherited or (earlier.void is not None and self.void is None):
                 raise SettingError("inherited must be flat, and void only if this guarantee is. Build it with after().")
-        if self._own_delta < limits.SMALLEST_DELTA:
+        if self._own_delta < limits.SMALLEST_DELTA and not (self._pure and self._own_delta == 0):
             raise SettingError(f"delta must be above the total of the inherited deltas, but is {self.delta!r}.")
+
+    @property
+    def _pure(self) -> bool:
+        """Whether a delta of 0 makes sense. A step without noise has an infinite epsilon at any delta."""
+        events = [*self.events, *(event for site in self.sites for event in site.events)]
+        return self.search is None and all(
+            isinstance(event.noise, Laplace) or event.noise.noise_multiplier == 0 for event in events
+        )
 
     @property
     def _own_delta(self) -> float:
@@ -125,6 +154,8 @@ class Guarantee:
             return math.inf if math.inf in parts else rounded_up(decimal_sum(parts))
         if self.search is not None:
             return self.search.epsilon(delta=self.delta, adjacency=self.adjacency)
+        if self.federation is not None:
+            return self.federation.epsilon(self.events, self.delta, self.adjacency)
         return float(_cached_epsilon(self.events, delta=self.delta, adjacency=self.adjacency))
 
     @property
@@ -132,7 +163,68 @@ class Guarantee:
         method = "the smaller of two upper bounds: privacy loss distribution (PLD) and Renyi (RDP)"
         if self.search is not None:
             method = "Renyi (RDP), with Papernot and Steinke's bound for the best of a random number of trials"
+        elif self._pure and self._own_delta == 0:
+            method = "pure epsilon: the releases' epsilons are added"
+        if len(self.sites) > 1 or self.sites_per_person > 1:
+            most = self.sites_per_person
+            method += "; for the costliest site" if most == 1 else f"; bounded over any {most} sites together"
         return method + ("; the inherited epsilons and deltas are added" if self.inherited else "")
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """The sites that add noise of their own."""
+        return () if self.federation is None else self.federation.sites
+
+    @property
+    def sites_per_person(self) -> int:
+        return 1 if self.federation is None else self.federation.sites_per_person
+
+    @property
+    def against_readers(self) -> Self:
+        """What holds against anyone who sees the model after every round, and nothing else."""
+        if self.federation is None or self.federation.audience == "readers":
+            return self
+        federation = replace(self.federation, audience="readers", reader_events=())
+        if self.federation.binds == "readers":
+            return replace(self, federation=federation)
+        # The model is computed from what the server sees, so whatever holds against the server holds here too.
+        derived = replace(self, federation=federation, trust=_READERS_TRUST)
+        if not self.federation.reader_events or self._own_delta == 0:
+            return derived
+        events, federation = self.federation.reader_events, replace(federation, sites=())
+        noisier = replace(self, events=events, federation=federation, trust=_NOISIER_FOR_READERS)
+        return min(derived, noisier, key=lambda view: view.epsilon)
+
+    @property
+    def against_server(self) -> Self:
+        """What holds against whoever coordinates the run. If they are trusted, epsilon is infinite."""
+        federation = self.federation
+        if federation is not None and federation.binds == "server":
+            return replace(self, federation=replace(federation, audience="server", reader_events=()))
+        if federation is not None and federation.trust != "central":
+            raise SettingError("This is only the guarantee against readers. Ask the run's own for against_server.")
+        unnoised = Gaussian(noise_multiplier=0)
+        return replace(
+            self.own,
+            events=tuple(replace(event, sampling=Poisson(rate=1), noise=unnoised) for event in self.events),
+            adjacency="replace" if self.adjacency == "replace" else "zero-out",
+            trust=self.trust if federation is None else _SERVER_SEES_ALL,
+            search=None,
+            federation=federation and replace(federation, audience="server"),
+        )
+
+    def views(self) -> dict[str, Self]:
+        """Both audiences' guarantees by their attributes' names, if this is a federated run's own."""
+        whole = self.federation is not None and self.federation.audience is None
+        return {name: getattr(self, name) for name in map("against_{}".format, AUDIENCES) if whole}
+
+    def at_site(self, name: str) -> Self:
+        """The guarantee for the data of one site alone, which is what that site's own ledger is charged."""
+        site = next((site for site in self.sites if site.name == name), None)
+        if site is None or self.federation is None:
+            raise SettingError(f"name must be that of one of the guarantee's sites, but is {name!r:.80}.")
+        alone = replace(self.federation, sites=(replace(site, count=1),), sites_per_person=1, reader_events=())
+        return replace(self, events=site.events, dataset_size=site.size, federation=alone)
 
     def after(self, earlier: "Guarantee") -> Self:
         """This guarantee for a result that builds on `earlier`, such as by starting from its weights.
@@ -168,17 +260,20 @@ class Guarantee:
     def from_dict(cls, data: object) -> Self:
         """The guarantee in `data`. Raises DataError if it is malformed or understates its epsilon."""
         try:
-            settings, stated = document.decode(data, cls)
+            settings, views = document.decode(data, cls)
             settings["inherited"] = [cls.from_dict(earlier) for earlier in settings["inherited"]]
             guarantee = cls(**settings)
+            document.check_views(views, guarantee)
+            claims = [(data, guarantee), *((views[name], view) for name, view in guarantee.views().items())]
+            epsilons = [(document.stated_epsilon(claim), part.epsilon) for claim, part in claims]
         except (SettingError, OverflowError, RecursionError) as error:
             raise DataError(f"The guarantee is malformed: {error}") from error
-        if stated < guarantee.epsilon * (1 - _RELATIVE_TOLERANCE) - _ABSOLUTE_TOLERANCE:
-            cost = format_epsilon(guarantee.epsilon)
-            raise DataError(
-                f"The guarantee states epsilon {stated!r}, but its events cost {cost}. "
-                "It was altered or damaged: do not rely on it, and get the original."
-            )
+        for stated, cost in epsilons:
+            if stated < cost * (1 - _RELATIVE_TOLERANCE) - _ABSOLUTE_TOLERANCE:
+                raise DataError(
+                    f"The guarantee states epsilon {stated!r}, but its events cost {format_epsilon(cost)}. "
+                    "It was altered or damaged: do not rely on it, and get the original."
+                )
         return guarantee
 
     @classmethod

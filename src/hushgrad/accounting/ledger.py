@@ -29,7 +29,7 @@ class Ledger:
     Args:
         unit, adjacency: What is protected, against which change. Left out, the first charge fixes them.
         composition: "renyi" (the default for a new ledger), which fits more runs, or "sum", which adds
-            epsilons and deltas.
+            epsilons and deltas. A `delta` of 0, which admits only Laplace noise, needs "sum" and defaults to it.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Ledger:
     ) -> None:
         given: dict[str, Any] = {
             "epsilon": None if epsilon is None else limits.target(epsilon),
-            "delta": None if delta is None else limits.delta(delta),
+            "delta": None if delta is None else limits.delta(delta, pure=composition != "renyi"),
             "unit": None if unit is None else limits.text("unit", unit),
             "adjacency": None if adjacency is None else checks.choice("adjacency", adjacency, ADJACENCIES),
             "composition": None if composition is None else checks.choice("composition", composition, COMPOSITIONS),
@@ -143,7 +143,8 @@ class Ledger:
                 f"There is no ledger at {str(self.path)!r}. To create one, give its budget, both epsilon and delta, "
                 "as in: hushgrad ledger FILE --epsilon 8 --delta 1e-6"
             )
-        terms: dict[str, Any] = given | {"composition": given["composition"] or "renyi", "order": None}
+        usual = "renyi" if given["delta"] else "sum"
+        terms: dict[str, Any] = given | {"composition": given["composition"] or usual, "order": None}
         if terms["composition"] == "renyi":
             terms["order"] = RenyiBudget.best_for(given["epsilon"], given["delta"]).order
         with self._file.locked():
@@ -206,7 +207,9 @@ class Ledger:
         """
         charged = charged_for(part)
         if entry := book.entry_of(part.run_id):
-            if entry.charged != charged:
+            # A site's own ledger holds only that site's part of an earlier federated run.
+            own_parts = (charged_for(part.at_site(site.name)) for site in part.sites if by_weights)
+            if entry.charged != charged and entry.charged not in own_parts:
                 raise SettingError(
                     f"{self._file.name} has charged run {part.run_id} for other events. Resume that run with the "
                     "settings that it began with, or start a new one."
@@ -233,7 +236,7 @@ class _EntryJournal(Journal):
     def _store(self, claimed: int) -> None:
         book = self._ledger._read()
         entry = book.entry_of(self._run_id)
-        charged = 0 if entry is None else sum(event["steps"] for event in entry.events)
+        charged = 0 if entry is None else entry.steps_charged
         if entry is None or charged < self.total:
             raise BudgetExceeded(
                 f"{self._file.name} has charged {charged:,} steps to run {self._run_id}, which wants {self.total:,}. "

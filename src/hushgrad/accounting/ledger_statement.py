@@ -1,6 +1,5 @@
 """A ledger in words and as plain data: what is guaranteed, what was spent on what, and what is left."""
 
-from dataclasses import asdict
 from typing import Any
 
 from hushgrad.accounting.book import Book, Entry
@@ -24,7 +23,7 @@ def remaining(book: Book) -> float:
 
 
 def summary(book: Book) -> dict[str, Any]:
-    entries = [asdict(entry) | _progress(book, number) for number, entry in enumerate(book.entries, 1)]
+    entries = [entry.encode() | _progress(book, number) for number, entry in enumerate(book.entries, 1)]
     return {**book.encode(), **_progress(book, len(entries)), "remaining": remaining(book), "entries": entries}
 
 
@@ -97,6 +96,10 @@ def _entry_rows(book: Book, number: int, entry: Entry) -> list[tuple[str, str]]:
     purposes = [f"{event['purpose']} ({counted(event['steps'], 'step')})" for event in entry.events]
     if entry.search is not None:
         purposes = [f"a search for settings, with {entry.search['mean_trials']:g} trials on average"]
+    if entry.federation is not None:
+        purposes.append(f"in a federation of {counted(entry.federation['rounds'], 'round')}")
+        if entry.federation["trust"] == "central":
+            purposes.append("its server was trusted, and the budget does not bound what it saw")
     steps = entry.steps_total and f"at most {entry.steps_claimed:,} of the {entry.steps_total:,} charged"
     every_row = [
         (f"Release {number}", _when(entry.charged_at)),

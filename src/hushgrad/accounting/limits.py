@@ -9,6 +9,8 @@ MOST_STEPS = 10**9
 MOST_MECHANISMS = 256
 MOST_CANDIDATES = 1000
 MOST_INHERITED = 256
+MOST_SITES = 10_000
+MOST_SITES_PER_PERSON = 1000
 SMALLEST_DELTA = 1e-30
 LONGEST_TEXT = 10_000
 
@@ -23,8 +25,14 @@ def target(value: object) -> float:
     return checks.number("epsilon", value, "between 1e-06 and 1e+06", lambda x: 1e-6 <= x <= 1e6)
 
 
-def delta(value: object) -> float:
-    return checks.number("delta", value, f"at least {SMALLEST_DELTA:g} and below 1", lambda x: SMALLEST_DELTA <= x < 1)
+def delta(value: object, *, pure: bool = False) -> float:
+    """With `pure`, 0 is allowed too."""
+    constraint = f"{'0, or ' if pure else ''}at least {SMALLEST_DELTA:g} and below 1"
+    return abs(checks.number("delta", value, constraint, lambda x: SMALLEST_DELTA <= x < 1 or (pure and x == 0)))
+
+
+def sites_per_person(value: object) -> int:
+    return at_most("sites_per_person", checks.count("sites_per_person", value), MOST_SITES_PER_PERSON)
 
 
 def rate(name: str, value: object) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hushgrad import checks
 from hushgrad.accounting.events import Event
+from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.search import Search
 
 if TYPE_CHECKING:
@@ -17,11 +18,18 @@ _WIDTH = 100
 _LABEL_WIDTH = 20
 _BULLET = "- "
 _WEAK_EPSILON = 10
+_MOST_SITES_SHOWN = 20
 
 CHANGES = {
     "add-remove": "added to the data or removed from it",
     "zero-out": "left in place but made to contribute nothing",
     "replace": "replaced by any other",
+}
+AUDIENCE_NAMES = {"readers": "readers of the model", "server": "the server"}
+_WHO_ADDS_NOISE = {
+    "central": "the server adds the noise",
+    "local": "each site adds its own noise",
+    "distributed": "the sites add shares of the noise, and only the sum is seen",
 }
 _NEVER_COVERED = (
     "pretraining: any data that the initial weights were trained on",
@@ -51,6 +59,8 @@ def statement(guarantee: "Guarantee") -> str:
     blocks = [wrap(_opening(guarantee)), rows(_terms(guarantee))]
     if guarantee.search is not None:
         blocks.append(rows(_search_rows(guarantee.search)))
+    if guarantee.federation is not None:
+        blocks.append(rows(_federation_rows(guarantee, guarantee.federation)))
     blocks += [rows(_event_rows(number, event)) for number, event in enumerate(guarantee.events, 1)]
     blocks += [rows(_inherited_rows(number, earlier)) for number, earlier in enumerate(guarantee.inherited, 1)]
     blocks.append(rows(_scope(guarantee)))
@@ -68,6 +78,27 @@ def breakdown(guarantee: "Guarantee") -> list[str]:
     return [*lines, line("This release", guarantee.own)] if lines or guarantee.search else []
 
 
+def where_people_appear(guarantee: "Guarantee") -> str:
+    if guarantee.sites_per_person == 1:
+        return "A person may appear at one site only; whoever appears at more is protected less."
+    return f"A person may appear at up to {guarantee.sites_per_person} sites, and the figures cover them together."
+
+
+def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
+    """Against whom the opening's figures hold, and what holds against the other audience."""
+    text = f"That holds against {AUDIENCE_NAMES[federation.binds]}"
+    if federation.audience is not None:
+        text += ". "
+    elif federation.binds == "readers":
+        text += f". THERE IS NO GUARANTEE AGAINST THE SERVER: {guarantee.against_server.trust}. "
+    else:
+        epsilon = format_epsilon(guarantee.against_readers.epsilon)
+        text += (
+            f", which sees who takes part and all that they send. Against readers of the model, epsilon is {epsilon}. "
+        )
+    return f"{text}{where_people_appear(guarantee)} "
+
+
 def _opening(guarantee: "Guarantee") -> str:
     if guarantee.void is not None:
         return (
@@ -75,6 +106,9 @@ def _opening(guarantee: "Guarantee") -> str:
             "protection. The figures below say only what would otherwise have held."
         )
     epsilon = guarantee.epsilon
+    federation = guarantee.federation
+    if federation is not None and (federation.trust, federation.binds) == ("central", "server"):
+        return f"THERE IS NO PRIVACY GUARANTEE AGAINST THE SERVER: {guarantee.trust}. Epsilon is infinite."
     if epsilon == math.inf:
         return "THERE IS NO PRIVACY GUARANTEE: a step added little or no noise, so epsilon is infinite."
     claim = (
@@ -84,7 +118,10 @@ def _opening(guarantee: "Guarantee") -> str:
         "conclusion that someone draws from the result would have changed by at most "
     )
     factor = format_epsilon(math.exp(epsilon)) if epsilon <= _WEAK_EPSILON else f"e^{format_epsilon(epsilon)}"
-    claim += f"a factor of {factor}, plus {format_epsilon(guarantee.delta)}, whatever else they know. "
+    slack = f", plus {format_epsilon(guarantee.delta)}" if guarantee.delta else ""
+    claim += f"a factor of {factor}{slack}, whatever else they know. "
+    if federation is not None:
+        claim += _audiences(guarantee, federation)
     covered = [] if guarantee.search is None else ["the search that chose its settings"]
     covered += (
         [f"{counted(len(guarantee.inherited), 'earlier release')} that it builds on"] if guarantee.inherited else []
@@ -117,11 +154,35 @@ def _terms(guarantee: "Guarantee") -> list[tuple[str, str]]:
     ]
 
 
+def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tuple[str, str]]:
+    found = [
+        ("Federation", f"{counted(federation.rounds, 'round')}; {_WHO_ADDS_NOISE[federation.trust]}"),
+        ("  Sites a person", f"at most {federation.sites_per_person}"),
+    ]
+    for name, view in guarantee.views().items():
+        held = view.epsilon < math.inf
+        figures = f"{format_spend(view.epsilon, view.delta)} ({view.adjacency})" if held else "no guarantee"
+        found.append((f"  {name.replace('_', ' ').capitalize()}", figures))
+    if federation.sites:
+        shown = [_site_in_brief(site) for site in federation.sites[:_MOST_SITES_SHOWN]]
+        if hidden := federation.sites[_MOST_SITES_SHOWN:]:
+            shown.append(f"and {sum(site.count for site in hidden):,} more, which the guarantee's file lists")
+        found += listed("  Sites", shown)
+    if len(federation.sites) > 1:
+        found.append(("  Events below", "those of one site"))
+    return found + listed("  Readers see", map(_in_brief, federation.reader_events))
+
+
+def _site_in_brief(site: Site) -> str:
+    size = counted(site.size, "unit") if site.count == 1 else f"{site.count:,} alike, of {counted(site.size, 'unit')}"
+    return f"{site.name} ({size}): {'; '.join(map(_in_brief, site.events))}"
+
+
 def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
     return [
         (f"Event {number}", event.purpose),
         ("  Clipped", event.query.contribution),
-        ("  Threshold", f"L2 norm {event.query.bound!r}"),
+        ("  Threshold", f"{event.query.norm.upper()} norm {event.query.bound!r}"),
         ("  Threshold choice", event.query.bound_choice),
         ("  Normalisation", event.query.normalisation),
         *listed("  Details", event.query.details),
@@ -154,9 +215,10 @@ def _inherited_rows(number: int, earlier: "Guarantee") -> list[tuple[str, str]]:
 
 
 def _in_brief(event: Event) -> str:
+    noise = "noise" if event.noise.kind == "gaussian" else f"{event.noise.kind.capitalize()} noise"
     return (
         f"{event.purpose}: {counted(event.steps, 'step')}, {event.sampling.kind} rate {event.sampling.rate:.4g}, "
-        f"noise multiplier {event.noise.noise_multiplier:.4g}"
+        f"{noise} multiplier {event.noise.noise_multiplier:.4g}"
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Guarantee, format_epsilon
+from hushgrad.accounting.statement import AUDIENCE_NAMES, where_people_appear
 
 Summary = tuple[dict[str, Any], str]
 
@@ -59,6 +60,18 @@ def _holds(guarantee: Guarantee) -> bool:
 
 
 def _claim(guarantee: Guarantee) -> str:
+    lines = [_headline(guarantee)]
+    if guarantee.federation is not None and guarantee.epsilon < math.inf:
+        for view in guarantee.views().values() or [guarantee]:
+            assert view.federation is not None
+            figures = f"epsilon {format_epsilon(view.epsilon)} ({view.adjacency})"
+            claim = figures if view.epsilon < math.inf else f"NO GUARANTEE: {view.trust}"
+            lines.append(f"  Against {AUDIENCE_NAMES[view.federation.binds]}: {claim}.")
+        lines.append(f"  {where_people_appear(guarantee)}")
+    return "\n".join(lines)
+
+
+def _headline(guarantee: Guarantee) -> str:
     figures = (
         f"epsilon {format_epsilon(guarantee.epsilon)} at delta {format_epsilon(guarantee.delta)}, "
         f"for one {guarantee.unit} ({guarantee.adjacency})"

@@ -1,0 +1,165 @@
+"""The least noise that keeps a federation within a target epsilon, for each place where noise can be added."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from hushgrad import checks
+from hushgrad.accounting import analytic, limits
+from hushgrad.accounting.calibration import calibrate, least_multiplier, least_noise
+from hushgrad.accounting.composition import plan_epsilon
+from hushgrad.accounting.events import ADJACENCIES, NOISES, Gaussian, Laplace, Noise, Poisson
+from hushgrad.accounting.federation import Spend, group_epsilon, rivals, worst_sites_epsilon
+from hushgrad.accounting.plan import Plan, delta_for
+from hushgrad.errors import SettingError
+
+# Beyond this many distinct plans, sites that are within a factor of `_ALIKE` share the noise of the costliest.
+_MOST_CALIBRATIONS = 32
+_ALIKE = 1.04
+
+
+def central_noise(
+    *,
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    rounds: int,
+    adjacency: str = "zero-out",
+    sites_per_person: int = 1,
+) -> Gaussian:
+    """What the server adds to the sum over a Poisson-sampled cohort, in each of `rounds`."""
+    members = limits.sites_per_person(sites_per_person)
+    share = limits.target(epsilon) / members
+    multiplier = calibrate(epsilon=share, delta=delta, sample_rate=sample_rate, steps=rounds, adjacency=adjacency)
+    if members > 1:
+
+        def cost(candidate: float) -> float:
+            mechanism = Poisson(rate=sample_rate), Gaussian(noise_multiplier=candidate)
+            return group_epsilon(((mechanism, rounds),), members, delta, adjacency)
+
+        multiplier = _within(cost, epsilon, multiplier)
+    return Gaussian(noise_multiplier=multiplier)
+
+
+def local_noise(
+    *,
+    epsilon: float,
+    delta: float,
+    participations: int,
+    kind: str = "gaussian",
+    adjacency: str = "zero-out",
+    sites_per_person: int = 1,
+) -> Noise:
+    """What a client adds to its own update, if it joins at most `participations` rounds.
+
+    Laplace noise is calibrated to a pure epsilon, whatever `delta` is.
+    """
+    target = limits.target(epsilon)
+    releases = limits.steps(participations, name="participations", least=1) * limits.sites_per_person(sites_per_person)
+    reach = 2 if checks.choice("adjacency", adjacency, ADJACENCIES) == "replace" else 1
+    noise: Noise
+    if checks.choice("kind", kind, NOISES) == Laplace.kind:
+        noise, delta = Laplace(noise_multiplier=reach * releases / target), 0.0
+    else:
+        noise = Gaussian(noise_multiplier=reach * math.sqrt(releases) / analytic.shift_for(target, limits.delta(delta)))
+    # The accountant rounds against us, and has the last word.
+    for excess in (0, 1e-15, 1e-12, 1e-9, 1e-6, 1e-3):
+        raised = replace(noise, noise_multiplier=noise.noise_multiplier * (1 + excess))
+        if plan_epsilon({(Poisson(rate=1), raised): releases}, delta, adjacency, "pld") <= target:
+            return raised
+    raise _out_of_reach(target)
+
+
+def plan_sites(
+    sizes: Sequence[int],
+    *,
+    steps: int | Sequence[int],
+    batch_size: int | Sequence[int] | None = None,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    delta: float | None = None,
+    adjacency: str | None = None,
+    sampling: str = "poisson",
+    sites_per_person: int = 1,
+) -> list[Plan]:
+    """A plan for each silo, such that any `sites_per_person` of them together cost at most `epsilon`.
+
+    `steps` counts a silo's local steps over all rounds. It and `batch_size` are one number, or one for each silo.
+    """
+    sizes = [checks.count("a site's size", size) for size in sizes]
+    limits.at_most("the number of sites", checks.count("the number of sites", len(sizes)), limits.MOST_SITES)
+    most = min(limits.sites_per_person(sites_per_person), len(sizes))
+    # Any multiplier will do until it is calibrated. Giving both or neither is left for `resolve` to refuse.
+    calibrated = epsilon is not None and noise_multiplier is None
+    shared: dict[str, Any] = {
+        "epsilon": None if calibrated else epsilon,
+        "noise_multiplier": 1.0 if calibrated else noise_multiplier,
+        "delta": delta_for(sum(sizes), delta),
+        "adjacency": adjacency,
+        "sampling": sampling,
+    }
+    each = zip(sizes, _each("steps", steps, len(sizes)), _each("batch_size", batch_size, len(sizes)), strict=True)
+    plans = [Plan.resolve(size, steps=length, batch_size=batch, **shared) for size, length, batch in each]
+    return list(_calibrated(tuple(plans), limits.target(epsilon), most)) if calibrated else plans
+
+
+@lru_cache(maxsize=64)
+def _calibrated(plans: tuple[Plan, ...], target: float, most: int) -> tuple[Plan, ...]:
+    delta, adjacency = plans[0].delta, plans[0].adjacency
+    crowded = len({(plan.sample_rate, plan.steps) for plan in plans}) > _MOST_CALIBRATIONS
+
+    def kind(plan: Plan) -> tuple[float, ...]:
+        figures = plan.sample_rate, plan.steps
+        return tuple(math.ceil(math.log(figure, _ALIKE)) for figure in figures) if crowded else figures
+
+    alike: dict[tuple[float, ...], list[Plan]] = {}
+    for plan in plans:
+        alike.setdefault(kind(plan), []).append(plan)
+    multipliers = {
+        key: least_noise(
+            target=target,
+            delta=delta,
+            sampler=max(group, key=lambda plan: plan.sample_rate).sampler,
+            steps=limits.steps(most * max(plan.steps for plan in group)),
+            adjacency=adjacency,
+            method="pld",
+        )
+        for key, group in alike.items()
+    }
+
+    def scaled(factor: float) -> tuple[Plan, ...]:
+        return tuple(replace(plan, noise_multiplier=factor * multipliers[kind(plan)]) for plan in plans)
+
+    def cost(factor: float) -> float:
+        spends = rivals(((_spend(plan), 1) for plan in scaled(factor)), most)
+        return worst_sites_epsilon(spends, most, delta, adjacency)
+
+    # Each silo now fits when composed with copies of itself, which does not yet prove it for a mixture.
+    return scaled(1.0 if cost(1.0) <= target else _within(cost, target, 1.0))
+
+
+def _spend(plan: Plan) -> Spend:
+    return (((plan.sampler, Gaussian(noise_multiplier=plan.noise_multiplier)), plan.steps),)
+
+
+def _each(name: str, value: Any, sites: int) -> Sequence[Any]:
+    if not isinstance(value, Sequence):
+        return [value] * sites
+    if len(value) != sites:
+        raise SettingError(f"{name} must be one number, or one for each of the {sites} sites, but has {len(value)}.")
+    return value
+
+
+def _within(cost: Callable[[float], float], target: float, guess: float) -> float:
+    if (found := least_multiplier(cost, target, guess, unspent=5e-3)) == math.inf:
+        raise _out_of_reach(target)
+    return found
+
+
+def _out_of_reach(target: float) -> SettingError:
+    return SettingError(
+        f"epsilon {target!r} is out of reach for any noise multiplier from {limits.SMALLEST_MULTIPLIER:g} to "
+        f"{limits.LARGEST_MULTIPLIER:g}. Change epsilon, or the number of rounds."
+    )
