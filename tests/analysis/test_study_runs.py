@@ -89,7 +89,12 @@ def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, p
 
 @pytest.mark.parametrize(
     ("clip", "plain_size"),
-    [(0.5, None), (0.5, 64), (hg.PerLayerClip(0.5, noise="proportional"), 64), (hg.AdaptiveClip(5), None)],
+    [
+        (0.5, None),
+        (0.5, 64),
+        (hg.PerLayerClip(0.5, noise="proportional"), 64),
+        (hg.AdaptiveClip(5, normalise=False), None),
+    ],
 )
 def test_both_noised_arms_get_the_same_noise(clip, plain_size):
     # The gradient does not depend on the weights, so the arms' differences are their summed noise and nothing else.
@@ -100,6 +105,15 @@ def test_both_noised_arms_get_the_same_noise(clip, plain_size):
     )
     assert (private - clipping_only).std() > 0.02
     torch.testing.assert_close(noise_only - ordinary, private - clipping_only, atol=5e-3, rtol=0)
+
+
+def test_only_the_arms_that_clip_divide_by_an_adaptive_threshold():
+    task = plane(layered, recipe=RECIPE)
+    settings = replace(SETTINGS, epsilon=None, noise_multiplier=1e-9, clip=hg.AdaptiveClip(0.2))
+    ordinary, noise_only, clipping_only, private = (weights(trained(task, settings, **arm)[0]) for arm in ARMS)
+    plain = weights(trained(task, replace(settings, clip=1.0), clipped=False, noised=False)[0])
+    for found, expected in [(clipping_only, private), (ordinary, plain), (noise_only, plain)]:
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_plain_autograd_stands_in_only_where_it_means_the_same():

@@ -28,6 +28,7 @@ _HOPELESS_REACH, _DOUBTFUL_REACH = 0.1, 15.0
 _DOUBTFUL_DRIFT = 50.0
 _AMPLE_REACH, _MODEST_REACH, _MODEST_DRIFT = 500.0, 60.0, 5.0  # These steer the advice, and no verdict.
 _SAMPLED_WEIGHTS = 4096
+_UNNORMALISED = "unnormalised adaptive"
 
 
 class Check(NamedTuple):
@@ -43,6 +44,20 @@ class Check(NamedTuple):
         return "hopeless" if self.hopeless else "doubtful" if self.margin < 1 else "plausible"
 
 
+class Wording(NamedTuple):
+    """What a kind of run calls things. `more` is what it needs, given the `factor` by which its signal falls short."""
+
+    step: str = "step"
+    contribution: str = "gradient"
+    mean: str = "gradient"
+    rate: str = "learning rate"
+    batches: str = "batches"
+    more: str = "{factor} times the data, in batches larger by as much, or a larger epsilon."
+
+
+_STEPS = Wording()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Assessment:
     """A verdict, and the figures behind it.
@@ -55,6 +70,8 @@ class Assessment:
             "reach" is how far the gradients can carry the weights; with a weight scale too, "drift" is how
             far the noise moves a weight, in weight scales.
         suggested_learning_rate: One that gives ample reach, as far as the drift allows.
+        typical_norm: The norm that one contribution was supposed to have.
+        threshold_scale: The user's threshold over `clip`, where the threshold bounds another norm than L2.
     """
 
     clip: float
@@ -62,8 +79,15 @@ class Assessment:
     noise_norm: float
     checks: Mapping[str, Check]
     suggested_learning_rate: float
+    typical_norm: float
     oversized_clip: bool
     small_batches: bool
+    threshold_scale: float = 1.0
+    words: Wording = _STEPS
+
+    @property
+    def suggested_clip(self) -> float:
+        return float(f"{self.threshold_scale * self.typical_norm / TYPICAL_NORM:.2g}")
 
     @property
     def weakest(self) -> str:
@@ -81,16 +105,18 @@ class Assessment:
     @property
     def reason(self) -> str:
         value, limit = map(figure, self.checks[self.weakest][:2])
-        needed = f"and learning takes about {limit}."
+        needed, words = f"and learning takes about {limit}.", self.words
         if self.oversized_clip:
-            needed = f"if gradients have a typical norm of {TYPICAL_NORM:g}, {needed}"
+            needed = f"if {words.contribution}s have a typical norm of {figure(self.typical_norm)}, {needed}"
         signal = f"Over the run, the signal can reach {value} times the noise, {needed}"
         if self.verdict == "plausible":
             return signal
         return {
-            "signal": f"Each step adds noise of {figure(self.noise)} to every coordinate of the gradient, with norm "
-            f"{figure(self.noise_norm)} against a signal of at most {figure(self.clip)}. {signal}",
-            "reach": f"The weights move too little: all the steps carry them a distance of {value} at most, {needed}",
+            "signal": f"Each {words.step} adds noise of {figure(self.noise)} to every coordinate of the "
+            f"{words.mean}, with norm {figure(self.noise_norm)} against a signal of at most "
+            f"{figure(self.clip)}. {signal}",
+            "reach": f"The weights move too little: all the {words.step}s carry them a distance of {value} at most, "
+            + needed,
             "drift": f"The noise alone moves each weight by {value} times its initial size, and few models "
             f"survive more than {limit}.",
         }[self.weakest]
@@ -100,12 +126,16 @@ class Assessment:
         if self.verdict == "plausible":
             return ""
         if self.weakest != "signal":
-            return f"Try a learning rate near {figure(self.suggested_learning_rate, 1)}."
-        shortfall = 1 / self.checks["signal"].margin
-        if self.oversized_clip and shortfall < self.clip / TYPICAL_NORM:
-            return f"Try a threshold of 1, unless the gradients are known to be as long as {figure(self.clip)}."
-        more = f"{figure(shortfall)} times the data, in batches larger by as much, or a larger epsilon."
-        return f"Try larger batches first. Failing that, it needs {more}" if self.small_batches else f"It needs {more}"
+            return f"Try a {self.words.rate} near {figure(self.suggested_learning_rate, 1)}."
+        shortfall, words = 1 / self.checks["signal"].margin, self.words
+        if self.oversized_clip and shortfall < self.clip / self.typical_norm:
+            return (
+                f"Try a threshold of {figure(self.suggested_clip)}, unless the {words.contribution}s are known to be "
+                f"as long as {figure(self.clip)}."
+            )
+        more = words.more.format(factor=figure(shortfall), squared=figure(shortfall**2, 2))
+        first = f"Try larger {words.batches} first. Failing that, it" if self.small_batches else "It"
+        return f"{first} needs {more}"
 
     @property
     def message(self) -> str:
@@ -124,6 +154,7 @@ def assess(
     weight_scale: float | None = None,
     decays: bool = False,
     clipping: str = "fixed",
+    typical_norm: float = TYPICAL_NORM,
 ) -> Assessment:
     """Judge a plan. A check that needs a quantity which is None is left out.
 
@@ -133,19 +164,19 @@ def assess(
         adaptive_optimizer: Whether it divides by the gradient's root mean square, as Adam does.
         weight_scale: The size of a typical initial weight.
         decays: Whether the learning rate falls to zero over the run.
-        clipping: "fixed"; "adaptive", where `clip` is only the start; or "automatic", where every gradient fills it.
+        clipping: "fixed"; "automatic", where every gradient fills `clip`; "adaptive", which acts like that at a
+            threshold of 1; or "unnormalised adaptive", where `clip` is only the start.
+        typical_norm: Of one contribution, if it is not a gradient.
     """
-    clip = TYPICAL_NORM if clipping == "adaptive" else clip
-    filled = 1.0 if clipping == "automatic" else min(1.0, TYPICAL_NORM / clip)
+    clip = {"adaptive": 1.0, _UNNORMALISED: typical_norm}.get(clipping, clip)
+    filled = min(1.0, typical_norm / clip) if clipping == "fixed" else 1.0
     noise, steps = plan.noise_multiplier * clip / plan.batch_size, plan.steps
 
     # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
     signal, growth = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier, parameters**_SIGNAL_GROWTH
     found = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
-    gain = (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
-    if adaptive_optimizer:
-        gain /= math.hypot(noise, min(clip, 1) * math.sqrt(_MEAN_SQUARE_GRADIENT / parameters))
+    gain = optimizer_gain(steps, noise, clip, parameters, momentum=momentum, adaptive_optimizer=adaptive_optimizer)
     # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
     reach = gain * clip * ((steps + 1) / 2 if decays else steps)
     drift = gain * noise * math.sqrt((steps + 2) / 3 if decays else steps)
@@ -157,7 +188,7 @@ def assess(
     if learning_rate:
         # Small initial weights are outgrown sooner, and zero ones at once.
         least = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
-        stuck = clipping != "adaptive" and learning_rate * reach < least
+        stuck = clipping != _UNNORMALISED and learning_rate * reach < least
         found["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
     if learning_rate and weight_scale:
         scales = learning_rate * drift / weight_scale
@@ -168,10 +199,21 @@ def assess(
         noise_norm=noise * math.sqrt(parameters),
         checks=found,
         suggested_learning_rate=suggested,
+        typical_norm=typical_norm,
         oversized_clip=filled < 1,
         # Below a multiplier of about 1, a given epsilon lets the batch grow much faster than the noise must.
         small_batches=plan.noise_multiplier < 1 and plan.sample_rate < 1 / 4,
     )
+
+
+def optimizer_gain(
+    steps: int, noise: float, clip: float, parameters: int, *, momentum: float = 0.0, adaptive_optimizer: bool = False
+) -> float:
+    """How much longer an optimizer's steps are, on average, than those of plain SGD at the same rate."""
+    gain = (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
+    if adaptive_optimizer:
+        gain /= math.hypot(noise, min(clip, 1) * math.sqrt(_MEAN_SQUARE_GRADIENT / parameters))
+    return gain
 
 
 def assess_run(
@@ -193,7 +235,7 @@ def public_quantities(
         **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
-    options: list[dict[str, Any]] = [{**shared, **_stepping(group)} for group in groups] or [shared]
+    options: list[dict[str, Any]] = [{**shared, **stepping_of(group)} for group in groups] or [shared]
     return max(options, key=lambda option: assess(plan, **option).margin)
 
 
@@ -205,8 +247,9 @@ def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
     from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
 
     policy = as_policy(clip)
-    kinds: dict[type, str] = {AdaptiveClip: "adaptive", AutomaticClip: "automatic"}
-    return {"clip": policy.sensitivity, "clipping": kinds.get(type(policy), "fixed")}
+    if isinstance(policy, AdaptiveClip):
+        return {"clip": policy.sensitivity, "clipping": "adaptive" if policy.normalise else _UNNORMALISED}
+    return {"clip": policy.sensitivity, "clipping": "automatic" if isinstance(policy, AutomaticClip) else "fixed"}
 
 
 def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
@@ -234,7 +277,7 @@ def _at_least(value: float, limit: float, hopeless: bool) -> Check:
     return Check(value, limit, value / limit, hopeless)
 
 
-def _stepping(group: Mapping[str, Any]) -> dict[str, Any]:
+def stepping_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """How a group turns gradients into steps. Empty unless it is like SGD, Adam or RMSprop."""
     # A warm-up starts below its rate, which torch's schedulers keep beside it.
     rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))

@@ -90,7 +90,7 @@ def _with_fitting_rate(outlook: Outlook) -> Outlook:
 def _lower_threshold(outlook: Outlook) -> Outlook:
     # Where the signal is ample anyway, a high threshold was probably chosen to spare long gradients.
     wasteful = outlook.assessment.oversized_clip and not _has_ample_signal(outlook)
-    return outlook.given(clip=1.0) if wasteful else outlook
+    return outlook.given(clip=outlook.assessment.suggested_clip) if wasteful else outlook
 
 
 def _larger_batches(outlook: Outlook) -> Outlook:

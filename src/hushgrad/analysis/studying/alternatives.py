@@ -31,7 +31,8 @@ def alternatives(compare: Any, private: Setup, plan: Plan, held: HeldOut) -> lis
 def describe(policy: ClipPolicy) -> str:
     size = f"{policy.sensitivity:.3g}"
     if isinstance(policy, AdaptiveClip):
-        return "adaptive clipping" + f" to the {policy.quantile:g} quantile" * (policy.quantile != 0.5)
+        aim = f" to the {policy.quantile:g} quantile" * (policy.quantile != AdaptiveClip.quantile)
+        return f"adaptive clipping{aim}" + ", not normalised" * (not policy.normalise)
     if isinstance(policy, PerLayerClip):
         uneven = " in given parts" * isinstance(policy.bounds, Mapping)
         return f"per-layer clipping to {size}{uneven}" + ", with proportional noise" * (policy.noise != "uniform")

@@ -47,7 +47,9 @@ def control_steps(
     mechanism, population, optimizing = run.mechanism, run.population, Optimizing(run.optimizer, run.scheduler)
     engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
     # An adaptive threshold moves only through a release, so it gets one even where the noise is thrown away.
-    released = noised or isinstance(settings.policy(task.recipe), AdaptiveClip)
+    given = settings.policy(task.recipe)
+    released = noised or isinstance(given, AdaptiveClip)
+    normalises = isinstance(given, AdaptiveClip) and given.normalise
     average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
     stream = Keystream(settings.insecure_seed, "model")
     for _ in range(run.plan.steps):
@@ -67,8 +69,11 @@ def control_steps(
         exact = None if noised else total.flat / run.plan.batch_size
         if released:
             mechanism.release_gradient(total)
+        # Dividing by the threshold is part of such clipping, so the arms that do not clip go without it.
         if exact is not None:
-            total.flat.copy_(exact)
+            total.flat.copy_(exact / policy.sensitivity if normalises and clipped else exact)
+        elif normalises:
+            total.flat.mul_(policy.sensitivity)
         optimizing.step(total.parameters, total.gradients)
         if average is not None:
             average.update(total.parameters)
