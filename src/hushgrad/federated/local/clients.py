@@ -28,13 +28,8 @@ class Client:
     """A copy of the examples in `order`, by shape."""
     unread: Records | None = None
     """In place of `groups`, where those would fill a window."""
-
-    def kind(self) -> Hashable:
-        """Equal for clients whose examples can be stacked; None if this one's cannot."""
-        if len(self.groups) != 1:
-            return None
-        fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in self.groups[0].columns]
-        return self.groups[0].structure, tuple(fields)
+    kind: Hashable = None
+    """Equal for clients whose examples can be stacked; None if this one's cannot."""
 
     def read(self, minibatch: Minibatch) -> Iterable[Group]:
         start, stop = minibatch.start, minibatch.start + minibatch.size
@@ -76,6 +71,10 @@ def _read(position: int, records: Records, local: LocalTraining, stream: Keystre
             # Copied at once, as a loader may fill the same buffer for every client.
             columns = [_rows(column, group.rows) for column in group.columns]
             client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
+    if len(client.groups) == 1:
+        (group,) = client.groups
+        fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in group.columns]
+        client.kind = group.structure, tuple(fields)
     return client, size
 
 

@@ -1,23 +1,33 @@
 """Training a cohort: which clients train together, and in which way."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad.errors import SettingError
+from hushgrad.errors import ModelError, SettingError, SlowPathWarning
 from hushgrad.federated.local.alone import train_alone
-from hushgrad.federated.local.clients import next_window
+from hushgrad.federated.local.clients import Client, next_window
 from hushgrad.federated.local.guard import Guard
 from hushgrad.federated.local.schedule import LocalTraining
-from hushgrad.federated.local.updates import Updates
-from hushgrad.gradients.passes import Loss
+from hushgrad.federated.local.sgd import Sgd, sgd_rules
+from hushgrad.federated.local.together import Together, size_class
+from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
+from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.factors import Gradients
+from hushgrad.gradients.passes import Loss, Passes
+from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream
 from hushgrad.training.optimizing import Optimizing
 
-CHUNK_BYTES = 64 << 20
+# Clients of a new sort are first run this many at a time, to learn what they weigh.
+_TRIAL = 2
 
 
 class CohortTrainer:
@@ -41,6 +51,10 @@ class CohortTrainer:
         if not isinstance(local, LocalTraining):
             raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
         self._guard, self._factory, self._local = Guard(model, loss), client_optimizer, local
+        self._cautious = False
+        self._weights: dict[Hashable, tuple[int, int]] = {}
+        self.fallback: str | None = None
+        """Why the model makes clients train one at a time, if it does."""
         trainable = self._guard.trained()
         if self._optimizer(trainable).optimizer.state is self._optimizer(trainable).optimizer.state:
             raise SettingError(
@@ -57,16 +71,61 @@ class CohortTrainer:
 
         Clients are read only as they are needed. `stream` shuffles their data and seeds dropout.
         """
-        trainable, parameters, cohort = self._guard.trained(), self.parameters(), enumerate(clients)
+        trainable, cohort = self._guard.trained(), enumerate(clients)
+        optimizer = self._optimizer(trainable)
+        parameters = self._guard.trained(optimizer.held)
+        rules = sgd_rules(optimizer.optimizer, parameters)
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
-        most = max(1, CHUNK_BYTES // (4 * sum(shape.numel() for shape in shapes.values())))
         while window := next_window(cohort, self._local, stream):
-            for start in range(0, len(window), most):
-                chunk = window[start : start + most]
-                with self._guard.watching(parameters, chunk, stream) as (passes, state):
-                    blocks, losses = train_alone(chunk, passes, state, lambda: self._optimizer(trainable))
-                positions, examples = torch.tensor([(client.position, client.examples) for client in chunk]).unbind(1)
-                yield Updates(blocks, losses, positions, examples, shapes)
+            for waiting in _alike(window):
+                while waiting:
+                    with self._guard.watching(parameters, waiting, stream) as (passes, state):
+                        count, blocks, losses = self._train_some(waiting, passes, state, rules)
+                    done, waiting = waiting[:count], waiting[count:]
+                    positions, examples = torch.tensor([(c.position, c.examples) for c in done]).unbind(1)
+                    yield Updates(blocks, losses, positions, examples, shapes)
+
+    def _train_some(
+        self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd] | None
+    ) -> tuple[int, dict[Block, Gradients], Tensor]:
+        """Train as many of the first clients as fit in memory: their count, updates and losses."""
+        if not clients[0].minibatches:
+            return len(clients), {}, torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
+        while rules is not None and self.fallback is None and clients[0].kind is not None:
+            try:
+                return self._train_together(clients, passes, state, rules)
+            except (Exception, Unbatchable) as error:
+                state.restore()
+                self._retreat(error)
+        shapes = {name: parameter.shape for name, parameter in passes.parameters.items()}
+        chunk, trainable = clients[: dense_clients(shapes, passes.dtype)], self._guard.trained()
+        return len(chunk), *train_alone(chunk, passes, state, lambda: self._optimizer(trainable))
+
+    def _train_together(
+        self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]
+    ) -> tuple[int, dict[Block, Gradients], Tensor]:
+        largest = clients[0]
+        key = self._guard.setting(), largest.kind, size_class(largest), len(largest.minibatches) > 1
+        weight, seen = self._weights.get(key, (0, 0))
+        # A few clients of a new sort are weighed first, and again if much larger ones come.
+        weigh = 2 * seen <= len(largest.order)
+        most = _TRIAL if weigh else max(1, CHUNK_BYTES * seen // (weight * max(seen, len(largest.order))))
+        chunk = clients[: math.ceil(len(clients) / math.ceil(len(clients) / most))]
+        together = Together(chunk, passes, state, rules, cautious=self._cautious)
+        blocks, losses = together.train(weigh=weigh)
+        if weigh:
+            self._weights[key] = max(1, together.bytes_per_client()), len(largest.order)
+        return len(chunk), blocks, losses
+
+    def _retreat(self, error: BaseException) -> None:
+        """Choose a safer way to train. An error of the user's own comes back from the last of them."""
+        if isinstance(cause := error.__cause__ or error, ModelError):
+            raise cause from None
+        if self._cautious:
+            self.fallback = str(error).partition("\n")[0]
+            message = f"Clients now train one at a time, which is exact but slower: {self.fallback}"
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
+        self._cautious = True
 
     def _optimizer(self, parameters: dict[str, Tensor]) -> Optimizing:
         optimizer = self._factory(list(parameters.values()))
@@ -75,3 +134,11 @@ class CohortTrainer:
                 f"client_optimizer must return a torch.optim.Optimizer, but gave a {type(optimizer).__name__}."
             )
         return Optimizing(optimizer, None)
+
+
+def _alike(window: list[Client]) -> Iterable[list[Client]]:
+    """The clients that can share passes, largest first."""
+    found = defaultdict(list)
+    for client in sorted(window, key=lambda client: -len(client.order)):
+        found[client.kind, size_class(client) if client.minibatches else 0].append(client)
+    return found.values()

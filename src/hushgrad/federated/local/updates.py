@@ -1,12 +1,16 @@
 """What some clients send back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.clipping import Block, FullPrecision
+from hushgrad.gradients.clipping import Block, FullPrecision, select
 from hushgrad.gradients.factors import Gradients
+
+# The memory that the clients of one chunk may take, for their weights and for a pass through the model.
+CHUNK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,14 @@ class Updates:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def split(self) -> Iterator["Updates"]:
+        """The same clients, in parts that are small enough to build with `dense`."""
+        most = dense_clients(self.shapes, self.losses.dtype)
+        for start in range(0, len(self), most):
+            part = slice(start, start + most)
+            figures = self.losses[part], self.positions[part], self.examples[part]
+            yield Updates(select(self.blocks, part), *figures, self.shapes)
+
     def dense(self) -> Tensor:
         """(clients, D), in the order of `GradientSum.flat`."""
         sizes = [shape.numel() for shape in self.shapes.values()]
@@ -39,3 +51,8 @@ class Updates:
             for block, gradients in self.blocks.items():
                 parts[block.name].copy_(gradients.build().reshape(len(self), -1))
         return flat
+
+
+def dense_clients(shapes: dict[str, torch.Size], dtype: torch.dtype) -> int:
+    """How many updates fill a chunk when they are built in full."""
+    return max(1, CHUNK_BYTES // max(1, dtype.itemsize * sum(shape.numel() for shape in shapes.values())))

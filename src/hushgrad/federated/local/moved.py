@@ -1,0 +1,161 @@
+"""A batched pass after the first step, when every client has weights of its own.
+
+The central engine's rules assume shared weights, so they decline every trained parameter here. The few rules
+below take their place, and all other operations run under `vmap` on each client's weights in full.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.federated.local.weights import Copies, Factors, LocalWeights, Who
+from hushgrad.gradients import internals
+from hushgrad.gradients.factors import Dense, Outer, Rows
+from hushgrad.gradients.interception import _READS_VALUES, Interception
+from hushgrad.gradients.rules import RULES
+from hushgrad.gradients.rules.linear import record_product
+from hushgrad.gradients.tape import Decline, Tape, Unbatchable, Weight
+
+
+class MovedTape(Tape):
+    def __init__(self, weights: LocalWeights, who: Who, *args: Any, cautious: bool) -> None:
+        super().__init__(*args, cautious=cautious)
+        self.who, self._held, self._as_shared = who, weights.held, False
+        self.device = next(iter(self._parameters.values())).device.type
+        self._lent: list[tuple[Tensor, int]] = []
+
+    def weight(self, tensor: Tensor) -> Weight:
+        weight = super().weight(tensor)
+        if weight.block is not None and not self._as_shared:
+            raise Decline
+        return weight
+
+    @contextmanager
+    def as_shared(self) -> Iterator[None]:
+        """Let a central rule record the use of a weight, for a caller that sees to its values."""
+        self._as_shared = True
+        try:
+            yield
+        finally:
+            self._as_shared = False
+
+    def trained(self, tensor: Tensor) -> tuple[Weight, Factors | Copies]:
+        weight = super().weight(tensor)
+        if weight.block is None:
+            raise Decline
+        return weight, self._held[weight.block.name]
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """Each client's own values of an operand, with no use recorded."""
+        weight = super().weight(tensor)
+        if weight.block is None:
+            return tensor.expand(self.size, *tensor.shape)
+        return self._held[weight.block.name].values(self.who).detach().requires_grad_()
+
+    def derive(self, weight: Weight) -> Tensor:
+        if internals.current_level() not in (None, self.level):
+            raise Unbatchable("a parameter is used inside another torch.func transform")
+        assert weight.block is not None
+        with torch.inference_mode(False), torch.enable_grad(), _outside_vmap():
+            values = self._held[weight.block.name].values(self.who).detach().requires_grad_()
+            physical = values.expand(values.shape)
+        self._lent.append((physical, physical._version))
+        self.record(physical, weight, Dense)
+        self.count_memory(physical)
+        return self.batched(physical)
+
+    def backward(self, losses: Tensor) -> Any:
+        if any(tensor._version != version for tensor, version in self._lent):
+            raise Unbatchable("the model writes to its own tensors")
+        return super().backward(losses)
+
+
+class MovedInterception(Interception):
+    _tape: MovedTape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # With shared weights these may see the parameter itself, which here holds the global values.
+        if (func is Tensor.detach or func in _READS_VALUES) and id(args[0]) in self._tape.parameter_ids:
+            args = self._with_views(args)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.is_autocast_enabled(self._tape.device):
+            raise Unbatchable("autocast would round the global weights and a client's changes to them apart")
+        if func in _RULES and internals.current_level() == self._tape.level:
+            try:
+                with _outside_vmap():
+                    return _RULES[func](self._tape, *args, **kwargs)
+            except (Decline, TypeError):
+                pass
+        return super()._ordinary(func, args, kwargs)
+
+
+@contextmanager
+def _outside_vmap() -> Iterator[None]:
+    layer = None if internals.current_level() is None else internals.leave_vmap()
+    try:
+        yield
+    finally:
+        if layer is not None:
+            internals.return_to_vmap(layer)
+
+
+def _linear(tape: MovedTape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    (shared, held), inputs = tape.trained(weight), tape.physical(input)
+    if weight.ndim != 2 or not input.ndim or not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):
+        raise Decline
+    if isinstance(held, Factors) and held.form is not Outer:
+        raise Decline
+    rows = inputs.reshape(tape.size, -1, inputs.shape[-1])
+    output = held.linear(tape.who, rows)
+    # A sum is no view, so the model may write to it.
+    output = output + (0 if bias is None else tape.physical(bias)[:, None])
+    record_product(tape, output, rows, shared, None)
+    return tape.batched(output.view(*inputs.shape[:-1], -1))
+
+
+def _embedding(tape: MovedTape, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _, held = tape.trained(weight)
+    if not isinstance(held, Factors) or held.form is not Rows or not input.numel():
+        raise Decline
+    with tape.as_shared():
+        shared = tape.physical(RULES[F.embedding](tape, input, weight, *args, **kwargs))
+    indices = tape.physical(input).reshape(tape.size, -1).long()
+    change = held.looked_up(tape.who, indices, shared.detach().reshape(*indices.shape, -1))
+    return tape.batched(shared + change.view(shared.shape))
+
+
+def _convolution(
+    operation: Any,
+    tape: MovedTape,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    tape.trained(weight)
+    kernels, biases = tape.values(weight), [None] * tape.size if bias is None else tape.values(bias)
+
+    def client_by_client(images: Tensor, *_: object, **geometry: Any) -> Tensor:
+        # On a CPU this is up to twice as fast as the grouped convolution that vmap would make.
+        operands = zip(images.chunk(tape.size), kernels, biases, strict=True)
+        return torch.cat([operation(*own, **geometry) for own in operands])
+
+    central: Any = RULES[operation]
+    with tape.as_shared():
+        return central.func(client_by_client, tape, input, weight, bias, *args, **kwargs)
+
+
+_CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+_RULES: dict[Any, Callable[..., Tensor]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    **{operation: partial(_convolution, operation) for operation in _CONVOLUTIONS},
+}

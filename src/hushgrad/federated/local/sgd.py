@@ -1,0 +1,50 @@
+"""SGD as a linear rule, which steps the coefficients of factors as well as it steps weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+@dataclass(frozen=True, slots=True)
+class Sgd:
+    rate: float
+    momentum: float
+    decay: float
+    nesterov: bool
+
+    def step(self, weights: Tensor, velocity: Tensor, gradient: Tensor) -> None:
+        """In place. `velocity` starts at zero, and is not touched without momentum."""
+        if self.decay:
+            gradient = gradient.add(weights, alpha=self.decay)
+        if self.momentum:
+            torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
+            gradient = gradient.add(velocity, alpha=self.momentum) if self.nesterov else velocity
+        weights.sub_(gradient, alpha=self.rate)
+
+
+def sgd_rules(optimizer: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Sgd] | None:
+    """Each parameter's rule, or None unless `Sgd` does exactly what the optimizer would."""
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+    )
+    if type(optimizer) is not SGD or "step" in vars(optimizer) or optimizer.state or any(hooks):
+        return None
+    # Half-precision weights are rounded after every step, which factors cannot be.
+    if {parameter.dtype for parameter in parameters.values()} not in ({torch.float32}, {torch.float64}):
+        return None
+    rules = {}
+    for group in optimizer.param_groups:
+        if group["dampening"] or group["maximize"] or group["differentiable"]:
+            return None
+        rule = Sgd(float(group["lr"]), float(group["momentum"]), float(group["weight_decay"]), group["nesterov"])
+        for parameter in group["params"]:
+            if id(parameter) in rules:
+                return None
+            rules[id(parameter)] = rule
+    return {name: rules[id(parameter)] for name, parameter in parameters.items()}

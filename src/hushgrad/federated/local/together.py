@@ -1,0 +1,157 @@
+"""The fast way: clients with SGD step side by side under `vmap`, each as one row.
+
+Clients share a pass only when their minibatches have the same shape, so nothing is padded or masked.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushgrad.federated.local.clients import Client
+from hushgrad.federated.local.guard import averaging
+from hushgrad.federated.local.moved import MovedInterception, MovedTape
+from hushgrad.federated.local.sgd import Sgd
+from hushgrad.federated.local.weights import LocalWeights, Who
+from hushgrad.gradients import internals
+from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.clipping import Block, FullPrecision
+from hushgrad.gradients.factors import Dense, Gradients
+from hushgrad.gradients.interception import Interception
+from hushgrad.gradients.passes import Passes, _inference_kernels_off
+from hushgrad.gradients.records import _Unreadable
+from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.structure import put_together
+from hushgrad.gradients.tape import Tape, Unbatchable
+from hushgrad.randomness.generators import position, torch_generators
+
+# Clients that see at most this many examples are of one size class.
+_SMALLEST_CLASS = 32
+# Past this many ways through one pass, one client at a time is faster.
+_MOST_BRANCHES = 8
+
+# For each size of minibatch in a turn, the clients' rows and where their minibatches start.
+Turn = dict[int, list[tuple[int, int]]]
+
+
+def size_class(client: Client) -> int:
+    """The power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
+    return max(_SMALLEST_CLASS, 1 << (len(client.order) - 1).bit_length())
+
+
+class _Undrawn(Branches):
+    """Refuses a branch that may depend on any draw since `starts`, even one that all the clients take.
+
+    Going on only when they agreed would make one client's draws depend on another's.
+    """
+
+    def __init__(self, size: int, device: torch.device, starts: list[tuple[Any, Tensor]]) -> None:
+        super().__init__(size, device)
+        self._starts = starts
+
+    def choose(self, tensor: Tensor) -> Tensor:
+        value = super().choose(tensor)
+        if self._read_a_draw:
+            raise Unbatchable("the model reads the values of a tensor after a random draw")
+        return value
+
+
+class Together:
+    """The local training of clients of one kind and size class. It raises `Unbatchable` if it cannot be done."""
+
+    def __init__(
+        self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd], *, cautious: bool
+    ) -> None:
+        self._clients, self._passes, self._state, self._cautious = clients, passes, state, cautious
+        turns: dict[Any, Turn] = defaultdict(lambda: defaultdict(list))
+        for row, client in enumerate(clients):
+            for start, size, turn in client.minibatches:
+                turns[turn][size].append((row, start))
+        self._turns = [turns[turn] for turn in sorted(turns)]
+        room, typical = sum(map(max, self._turns)), 0.75 * size_class(clients[0])
+        self._weights = LocalWeights(passes.parameters, rules, len(clients), room, typical)
+        self._losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
+        self._starts = [(generator, generator.get_state()) for generator in torch_generators(passes.device)]
+        self._pass_bytes = 0
+
+    def train(self, *, weigh: bool) -> tuple[dict[Block, Gradients], Tensor]:
+        """The clients' updates and mean losses. `weigh` prepares `bytes_per_client`."""
+        passes = self._passes
+        if any(parameter._backward_hooks for parameter in passes.parameters.values()):
+            raise Unbatchable("a parameter has a gradient hook")
+        shared_randomness = list(map(position, passes.unseen_generators))
+        for index, turn in enumerate(self._turns):
+            waiting = sorted(turn.items())
+            while waiting:
+                size, members = waiting.pop()
+                try:
+                    self._step(members, size, moved=index > 0, weigh=weigh)
+                except Split as split:
+                    self._state.restore()
+                    if len(split.parts) > _MOST_BRANCHES:
+                        raise Unbatchable("clients take many different branches") from None
+                    waiting += [(size, [members[row] for row in part]) for part in split.parts]
+            self._weights.end_turn()
+            if list(map(position, passes.unseen_generators)) != shared_randomness:
+                raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
+        with FullPrecision(passes.device):
+            blocks = {Block(name): update for name, update in self._weights.updates().items()}
+        return blocks, self._losses / self._losses.new_tensor([len(client.order) for client in self._clients])
+
+    def bytes_per_client(self) -> int:
+        return self._pass_bytes + self._weights.nbytes() // len(self._clients)
+
+    def _step(self, members: list[tuple[int, int]], size: int, *, moved: bool, weigh: bool) -> None:
+        passes, count, first, last = averaging(self._passes, size), len(members), members[0][0], members[-1][0]
+        who: Who = slice(first, last + 1) if last - first < count else torch.tensor([row for row, _ in members])
+        settings = passes.parameters, count, passes.dtype
+        tape = (
+            MovedTape(self._weights, who, *settings, cautious=self._cautious)
+            if moved
+            else Tape(*settings, cautious=self._cautious)
+        )
+        branches, fields = _Undrawn(count, passes.device, self._starts), list(self._fields(members, size))
+        mode = (MovedInterception if moved else Interception)(tape, branches, weigh=weigh)
+        with _inference_kernels_off(), internals.vmap_level(count) as tape.level:
+            batched = (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
+            batch = put_together(self._clients[0].groups[0].structure, batched)
+            with mode:
+                value = passes.loss(passes.model, batch)
+            mode.check()
+            losses = tape.physical(value)
+        blocks = tape.backward(losses)
+        if self._state.restore():
+            raise Unbatchable("the model writes to its own tensors")
+        with FullPrecision(passes.device):
+            self._losses[who] += losses * size
+            for name, gradient in _whole(blocks, passes.parameters, count).items():
+                self._weights.step(who, name, gradient, size)
+        if weigh:
+            for tensor in [*fields, *(part.values for part in blocks.values() if isinstance(part, Dense))]:
+                if isinstance(tensor, Tensor):
+                    tape.count_memory(tensor)
+            self._pass_bytes = max(self._pass_bytes, tape.bytes_used() // count)
+
+    def _fields(self, members: list[tuple[int, int]], size: int) -> Iterator[Any]:
+        """A fresh copy of the minibatches' tensors, (clients, size, ...)."""
+        sources = [(self._clients[row].groups[0].columns, start) for row, start in members]
+        for field, column in enumerate(sources[0][0]):
+            if isinstance(column, Tensor):
+                parts = [columns[field].narrow(0, start, size) for columns, start in sources]
+                yield torch.stack(parts).to(self._passes.device)
+            else:
+                yield _Unreadable()
+
+
+def _whole(blocks: dict[Block, Gradients], parameters: dict[str, Tensor], count: int) -> dict[str, Gradients]:
+    """One gradient for each parameter, where a pass may give ranges of it."""
+    whole = {block.name: gradient for block, gradient in blocks.items() if block.span is None}
+    for block, gradient in blocks.items():
+        if block.span is not None:
+            if block.name not in whole:
+                whole[block.name] = Dense(parameters[block.name].new_zeros(count, *parameters[block.name].shape))
+            part = whole[block.name].build()[:, slice(*block.span)]
+            part.copy_(gradient.build().reshape(part.shape))
+    return whole

@@ -1,0 +1,223 @@
+"""One parameter as each of C clients holds it: the global weights plus factors, or a copy for each client.
+
+Shapes: a parameter seen as a (P, Q) matrix, and R terms. `who` picks the clients that take a step.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hushgrad.federated.local.sgd import Sgd
+from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, Product, Rows, row_norms
+
+Who = slice | Tensor
+
+
+class Copies:
+    """Each client's weights in full, (C, ...)."""
+
+    def __init__(self, start: Tensor, sgd: Sgd, weights: Tensor, velocity: Tensor) -> None:
+        self._start, self._sgd, self._weights, self._velocity = start, sgd, weights, velocity
+
+    def values(self, who: Who) -> Tensor:
+        return self._weights[who]
+
+    def linear(self, who: Who, inputs: Tensor) -> Tensor:
+        """`F.linear` of (clients, T, Q) with each client's own matrix."""
+        return inputs @ self._weights[who].detach().requires_grad_().mT
+
+    def step(self, who: Who, gradient: Gradients) -> None:
+        sgd, weights, velocity = self._sgd, self._weights[who], self._velocity[who]
+        if isinstance(gradient, Outer) and not sgd.momentum:
+            weights.baddbmm_(gradient.left.mT, gradient.right, beta=1 - sgd.rate * sgd.decay, alpha=-sgd.rate)
+        else:
+            sgd.step(weights, velocity, gradient.build().reshape(weights.shape))
+        if isinstance(who, Tensor):
+            self._weights[who], self._velocity[who] = weights, velocity
+
+    def update(self) -> Gradients:
+        return Dense(torch.sub(self._start, self._weights, out=self._weights))
+
+    def nbytes(self) -> int:
+        return self._weights.nbytes + self._velocity.nbytes
+
+
+class Factors:
+    """Each client's weights as a combination of the global ones and the terms of its gradients so far.
+
+    A term is an outer product, or one row of a table. The clients' terms of one turn share their slots, and a
+    slot that a client does not fill stays zero. Before its first step this serves for a parameter of any shape.
+    """
+
+    def __init__(self, start: Tensor, sgd: Sgd, clients: int) -> None:
+        self._start, self._sgd = start, sgd
+        # The coefficient of the global weights, then those of the terms. Decay moves the first only a little from 1.
+        self._weights = torch.ones(clients, 1, dtype=torch.float64)
+        self._velocity = torch.zeros_like(self._weights)
+        self._left = self._right = start.new_zeros(clients, 0, 0)
+        self.form: type | None = None
+        self._used = self._filling = 0
+
+    def suits(self, gradient: Gradients, steps: float) -> bool:
+        """Whether `steps` gradients like this one are cheaper kept as terms than added to copies."""
+        if self.form is not None:
+            return isinstance(gradient, self.form)
+        if isinstance(gradient, Rows):
+            return steps * gradient.indices.shape[1] <= gradient.height
+        if not isinstance(gradient, Outer):
+            return False
+        tokens, height, width = gradient.dimensions()
+        return steps * tokens * (height + width) <= _FACTOR * height * width
+
+    def copies(self) -> Copies:
+        velocity = self._built(self._velocity) if self._sgd.momentum else self._start.new_zeros(len(self._weights), 0)
+        return Copies(self._start, self._sgd, self._built(self._weights), velocity)
+
+    def values(self, who: Who) -> Tensor:
+        return self._built(self._weights, who)
+
+    def linear(self, who: Who, inputs: Tensor) -> Tensor:
+        """`F.linear` of (clients, T, Q) with each client's own matrix."""
+        terms, output = self._terms(self._weights, who, self._used), F.linear(inputs, self._shared())
+        assert isinstance(terms, Outer)
+        if self._sgd.decay:
+            output = output * self._shares(self._weights, who)
+        return output.baddbmm(inputs @ terms.right.mT, terms.left)
+
+    def looked_up(self, who: Who, indices: Tensor, shared: Tensor) -> Tensor:
+        """What each client's rows at `indices` (clients, T) add to the `shared` ones (clients, T, Q)."""
+        terms = self._terms(self._weights, who, self._used)
+        assert isinstance(terms, Rows)
+        terms = terms.merged()
+        slots = torch.searchsorted(terms.indices, indices.contiguous()).clamp_max_(self._used - 1)
+        found = terms.values.gather(1, slots[..., None].expand_as(shared))
+        found.masked_fill_((terms.indices.gather(1, slots) != indices)[..., None], 0)
+        return found.addcmul_(shared, self._shares(self._weights - 1, who)) if self._sgd.decay else found
+
+    def step(self, who: Who, gradient: Gradients, steps: float) -> None:
+        """`steps` is how many gradients of this size to make room for, if there is none."""
+        assert isinstance(gradient, Outer | Rows)
+        left, right = (
+            (gradient.left, gradient.right) if isinstance(gradient, Outer) else (gradient.indices, gradient.values)
+        )
+        start, stop = self._used, self._used + right.shape[1]
+        if self.form is None:
+            self.form = type(gradient)
+            self._left, self._right = (side.new_zeros(len(self._weights), 0, *side.shape[2:]) for side in (left, right))
+        if stop > self._right.shape[1]:
+            self._make_room(max(stop, round(steps * right.shape[1])))
+        self._left[who, start:stop], self._right[who, start:stop] = left, right
+        weights, velocity = self._weights[who], self._velocity[who]
+        fresh = torch.zeros_like(weights)
+        fresh[:, 1 + start : 1 + stop] = 1
+        self._sgd.step(weights, velocity, fresh)
+        self._weights[who], self._velocity[who] = weights, velocity
+        self._filling = max(self._filling, stop)
+
+    def end_turn(self) -> None:
+        self._used = self._filling
+
+    def update(self) -> Gradients | None:
+        if self.form is None:
+            return None
+        terms = self._terms(-self._weights, slice(None), self._used)
+        terms = terms.merged() if isinstance(terms, Rows) else terms
+        if not self._sgd.decay:
+            return terms
+        # The server may have stepped the global weights by the time that this is read.
+        return Decayed(terms, self._shares(1 - self._weights, slice(None)).flatten(), self._start.clone().contiguous())
+
+    def nbytes(self) -> int:
+        return self._left.nbytes + self._right.nbytes
+
+    def _shared(self) -> Tensor:
+        return self._start.detach().requires_grad_()
+
+    def _shares(self, coefficients: Tensor, who: Who) -> Tensor:
+        return coefficients[who, :1, None].to(self._start)
+
+    def _terms(self, coefficients: Tensor, who: Who, count: int) -> Outer | Rows:
+        left, right = self._left[who, :count], self._right[who, :count]
+        scales = coefficients[who, 1 : 1 + count, None].to(right)
+        return Rows(left, right * scales, len(self._start)) if self.form is Rows else Outer(left * scales, right)
+
+    def _built(self, coefficients: Tensor, who: Who = slice(None)) -> Tensor:
+        shared = self._shares(coefficients, who).view(-1, *[1] * self._start.ndim) * self._start.contiguous()
+        return shared if self.form is None else shared.add_(self._terms(coefficients, who, self._filling).build())
+
+    def _make_room(self, count: int) -> None:
+        more = count - self._right.shape[1]
+        self._left, self._right, self._weights, self._velocity = (
+            F.pad(held, (*[0, 0] * (held.ndim - 2), 0, more))
+            for held in (self._left, self._right, self._weights, self._velocity)
+        )
+
+
+_FACTOR = 1
+
+
+@dataclass(slots=True)
+class Decayed:
+    """Terms, plus the share of the global weights that weight decay took from each client."""
+
+    terms: Gradients
+    shares: Tensor  # (C,)
+    weights: Tensor  # (P, Q)
+
+    def measure(self) -> Measure:
+        terms, length = self.terms.measure(), row_norms(self.weights.view(1, -1))
+        shared = self.shares.abs() * length
+        squares = terms.norms.square() + 2 * self.shares * self.terms.dot(self.weights) + shared.square()
+        uncancelled = (terms.norms if terms.uncancelled is None else terms.uncancelled) + shared
+        return Measure(squares.clamp_min_(0).sqrt_(), uncancelled, (*terms.factors, length.expand_as(shared)))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        self.terms.add_to(total, scales)
+        total.addcmul_(self.weights, self.shares @ scales)
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.terms.dot(direction) + self.shares * (self.weights * direction).sum()
+
+    def build(self) -> Tensor:
+        return self.terms.build().addcmul_(self.shares.view(-1, 1, 1), self.weights)
+
+    def select(self, examples: Tensor | slice) -> "Decayed":
+        return Decayed(self.terms.select(examples), self.shares[examples], self.weights)
+
+
+class LocalWeights:
+    """All the trained parameters of some clients, each in its cheaper form.
+
+    Args:
+        room: the slots that a client's examples will take, at one term each.
+        typical: the examples that a client is taken to see when a form is chosen.
+    """
+
+    def __init__(self, parameters: dict[str, Tensor], rules: dict[str, Sgd], clients: int, room: int, typical: float):
+        self._room, self._typical = room, typical
+        self.held: dict[str, Factors | Copies] = {
+            name: Factors(parameter.detach(), rules[name], clients) for name, parameter in parameters.items()
+        }
+
+    def step(self, who: Who, name: str, gradient: Gradients, examples: int) -> None:
+        """Apply the gradient of a minibatch of so many `examples`."""
+        held, gradient = self.held[name], gradient.as_outer() if isinstance(gradient, Product) else gradient
+        if isinstance(held, Factors):
+            if held.suits(gradient, self._typical / examples):
+                return held.step(who, gradient, self._room / examples)
+            held = self.held[name] = held.copies()
+        held.step(who, gradient)
+
+    def end_turn(self) -> None:
+        for held in self.held.values():
+            if isinstance(held, Factors):
+                held.end_turn()
+
+    def updates(self) -> dict[str, Gradients]:
+        """Global minus local weights. No step may follow."""
+        return {name: update for name, held in self.held.items() if (update := held.update()) is not None}
+
+    def nbytes(self) -> int:
+        return sum(held.nbytes() for held in self.held.values())
