@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,8 +29,8 @@ class Faults:
         kind: What the faulty clients do; None for dropouts alone.
             "sign-flip" and "scale" multiply the update by -`strength` (1) and `strength` (10).
             "label-flip" trains on label `classes` - 1 - y in place of y.
-            "collude" moves every coordinate by `strength` (0.3) deviations of the noise, in a direction that all
-            share and keep, and shrinks the rest so that the update is as long as an honest one.
+            "collude" lowers every coordinate by `strength` (0.3) deviations of the noise, and shrinks the honest
+            update under it, noise and all, so that the whole is as long as before.
             "nan" sends NaN.
         clients: The faulty clients' numbers, or a count, which means the first so many.
         dropout: The chance that a client, faulty or not, fails to deliver in a round.
@@ -84,8 +83,7 @@ class Faults:
 
     def describe(self) -> str:
         strength = "" if self.strength is None else f" of strength {self.strength:g}"
-        who = f"the first {self.clients:,} of the clients" if isinstance(self.clients, int) else "clients "
-        who += "" if isinstance(self.clients, int) else ", ".join(map(str, self.clients))
+        who = f"{len(self._faulty):,} of the clients ({_listed(self._faulty)})"
         parts = [self.kind and f"{self.kind}{strength} by {who}", self.dropout and f"dropout {self.dropout:g}"]
         return "; ".join(part for part in parts if isinstance(part, str)) or "none"
 
@@ -112,15 +110,15 @@ class Faults:
         rows = [row for row, client in enumerate(clients) if self.is_faulty(client)]
         if not self.alters_updates or not rows:
             return updates
-        sent, strength = updates.clone(), self.strength or math.nan
+        sent = updates.clone()
+        # "nan" alone has no strength.
+        strength = self.strength or math.nan
         for row in rows:
             update = sent[row]
             if self.kind == "collude":
-                deviation = (0 if deviations is None else float(deviations[row])) or float(
-                    update.square().mean()
-                ) ** 0.5
-                shift = _shared_direction(len(update)).to(update)
-                update.mul_(math.sqrt(1 - strength**2)).add_(shift, alpha=strength * deviation)
+                noise = 0 if deviations is None else float(deviations[row])
+                shift = strength * (noise or float(update.square().mean().sqrt()))
+                update.mul_(math.sqrt(1 - strength**2)).sub_(shift)
             else:
                 update.mul_(-strength if self.kind == "sign-flip" else strength)
         return sent
@@ -130,10 +128,8 @@ class Faults:
         return range(self.clients) if isinstance(self.clients, int) else tuple(self.clients)
 
 
-@lru_cache(1)
-def _shared_direction(size: int) -> Tensor:
-    """Signs that look like noise. Honest gradients barely push back along them, so the shift piles up unopposed."""
-    return torch.from_numpy(Keystream(0, "colluders").read(size) < 128) * 2.0 - 1
+def _listed(clients: Sequence[int]) -> str:
+    return f"0 to {len(clients) - 1}" if isinstance(clients, range) and len(clients) > 2 else str(list(clients))[1:-1]
 
 
 def label_field(record: Any) -> int | str | None:

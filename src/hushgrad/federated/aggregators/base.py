@@ -48,7 +48,8 @@ class Aggregator:
         divisor: float | None = None,
         clients: Sequence[int] | None = None,
     ) -> Aggregate:
-        """Combine `updates`, (n, D). One that is not finite is rejected; if all are, the result is zero.
+        """Combine `updates`, (n, D). One that is not finite is rejected. If all are, or dropouts have left fewer
+        than `least_clients`, none is kept and the result is zero.
 
         Args:
             deviations: Of the noise in each coordinate of each update, as the agreed plan has it. A figure that
@@ -60,7 +61,7 @@ class Aggregator:
         if not isinstance(updates, Tensor) or updates.ndim != 2 or not updates.is_floating_point():
             raise DataError("updates must be a floating-point tensor with one row for each client.")
         count, size = updates.shape
-        self.check(count)
+        self.check(max(count, self.least_clients))
         variances = _per_client("deviations", deviations, count, 0.0).square()
         weights = _per_client("weights", weights, count, 1.0)
         divisor = float(weights.sum()) or 1.0 if divisor is None else checks.positive("divisor", divisor)
@@ -72,8 +73,8 @@ class Aggregator:
         # Both extremes carry a NaN through, and unlike `isfinite` they build no tensor as large as the updates.
         kept = (updates.amax(1).isfinite() & updates.amin(1).isfinite()).cpu()
         (rows,) = kept.nonzero(as_tuple=True)
-        if not len(rows):
-            return Aggregate(updates.new_zeros(size), kept)
+        if not len(rows) or count < self.least_clients:
+            return Aggregate(updates.new_zeros(size), kept.fill_(False))
         if len(rows) < count:
             updates, ids = updates[rows], ids and [ids[row] for row in rows.tolist()]
         value, kept[rows] = self.combine(Round(updates, variances[rows], weights[rows], divisor, ids))

@@ -14,6 +14,7 @@ from hushgrad.federated.aggregators.base import Round, gram
 
 # About ten rounds, which soon shows a client that turns bad; and the whole run, which shows the smallest shifts.
 _DECAYS = (0.9, 1.0)
+TALLIES = 3
 
 
 class Memory:
@@ -37,13 +38,19 @@ class Memory:
                 scale = rounds[slots].outer(rounds[slots])
                 yield rows, gram(sums, slots) / scale, noise[slots][:, slots] / scale
 
-    def add(self, round: Round, chosen: Tensor, shares: Tensor, value: Tensor) -> None:
+    def totals(self, clients: list[int]) -> tuple[Tensor, Tensor]:
+        """The rows of `clients` that are known, and the sums of their tallies, (TALLIES, rows)."""
+        rows, slots = self._find(dict(enumerate(clients)))
+        return rows, self._tallies[:, slots]
+
+    def add(self, round: Round, chosen: Tensor, shares: Tensor, value: Tensor, tallies: Tensor) -> None:
         """Remember the `chosen` updates of a round whose aggregate, `value`, took these `shares` of each."""
         if round.clients is None:
             return
         clients = {row: client for row, client in enumerate(round.clients) if chosen[row]}
         self._make_room(list(clients.values()), value)
         rows, slots = self._find(clients)
+        self._tallies[:, slots] += tallies[:, rows]
         # The aggregate holds a share of each client's own noise, and all who took part hold the aggregate's.
         shared = (shares * round.variances)[rows]
         added = round.variances[rows].diag() - shared[:, None] - shared + shares.square() @ round.variances
@@ -58,19 +65,22 @@ class Memory:
     def state_dict(self) -> dict[str, Tensor]:
         if not self._slots:
             return {}
-        parts = {"sums": self._sums, "noise": self._noise, "rounds": self._rounds}
+        parts = {"sums": self._sums, "noise": self._noise, "rounds": self._rounds, "tallies": self._tallies}
         return {"clients": torch.tensor(list(self._slots))} | {k: v.to("cpu", copy=True) for k, v in parts.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         count, size = (len(state["clients"]), state["sums"].shape[-1]) if {"clients", "sums"} <= set(state) else (0, 0)
         each = (len(_DECAYS), count)
         shapes = {"clients": (count,), "sums": (*each, size), "noise": (*each, count), "rounds": each}
+        shapes["tallies"] = (TALLIES, count)
         if state and {name: tuple(part.shape) for name, part in state.items()} != shapes:
             raise DataError("The saved state is not that of a noise-aware aggregator, or is damaged.")
         state = state or {name: torch.zeros(shape) for name, shape in shapes.items()}
         self._slots = {client: slot for slot, client in enumerate(state["clients"].tolist())}
         self._sums = state["sums"].clone()
-        self._noise, self._rounds = (state[name].to("cpu", torch.float64, copy=True) for name in ("noise", "rounds"))
+        self._noise, self._rounds, self._tallies = (
+            state[name].to("cpu", torch.float64, copy=True) for name in ("noise", "rounds", "tallies")
+        )
 
     def _find(self, clients: dict[int, int]) -> tuple[Tensor, Tensor]:
         """The rows whose client is known, and those clients' slots."""
@@ -86,4 +96,4 @@ class Memory:
             self._slots |= {client: slot for slot, client in enumerate(new, len(self._slots))}
             self._sums = F.pad(self._sums, (0, 0, 0, len(new)))
             self._noise = F.pad(self._noise, (0, len(new), 0, len(new)))
-            self._rounds = F.pad(self._rounds, (0, len(new)))
+            self._rounds, self._tallies = F.pad(self._rounds, (0, len(new))), F.pad(self._tallies, (0, len(new)))

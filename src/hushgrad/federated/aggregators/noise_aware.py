@@ -22,13 +22,16 @@ from hushgrad.federated.aggregators.base import (
 )
 from hushgrad.federated.aggregators.memory import Memory
 
+_NORMAL_QUARTILE = 0.6745
+
 
 class NoiseAware(Aggregator):
-    """The weighted mean of the updates that pass three tests. It needs an honest majority.
+    """The weighted mean of the updates that pass four tests. It needs an honest majority.
 
     1. Size: an update is no shorter than its noise, and not far longer than the noise and a typical signal.
     2. Independence: no two updates are closer than independent noise allows.
     3. Agreement: an update is near those of half the clients, in this round and on average over earlier ones.
+    4. Direction: a client's updates have not, on balance, pointed against the aggregate.
 
     Args:
         spread: How many times the typical length or distance, without noise, an honest client may reach.
@@ -39,7 +42,7 @@ class NoiseAware(Aggregator):
 
     name, most_clients = "noise-aware", 4096
 
-    def __init__(self, *, spread: float = 2.0, margin: float = 5.0, remembered: int = 256) -> None:
+    def __init__(self, *, spread: float = 3.0, margin: float = 5.0, remembered: int = 256) -> None:
         self.spread = checks.number("spread", spread, "a finite number above 1", lambda x: 1 < x < math.inf)
         self.margin = checks.positive("margin", margin)
         self._memory = Memory(checks.count("remembered", remembered, least=0))
@@ -53,10 +56,13 @@ class NoiseAware(Aggregator):
             for rows, past_products, past_noise in self._memory.averages(round.clients, size):
                 if len(rows) >= self.least_clients:
                     kept[rows] &= self._agreeing(past_products, past_noise, size)
+            rows, totals = self._memory.totals(round.clients)
+            if len(rows) >= self.least_clients:
+                kept[rows] &= self._aligned(*totals)
         shares = shares_of(round.weights, kept)
         value = weighted_sum(round.updates, shares)
         # An absurd update is not remembered, or one slip would count against its sender for ever.
-        self._memory.add(round, plausible, shares, value)
+        self._memory.add(round, plausible, shares, value, _alignment(products, round.variances, shares, size))
         return Aggregate(value, kept)
 
     def describe(self) -> str:
@@ -87,6 +93,15 @@ class NoiseAware(Aggregator):
         near = distances <= high + self._slack(size) * variances + _rounding(products)
         return 2 * near.sum(1) >= len(near)
 
+    def _aligned(self, alignments: Tensor, usual: Tensor, variances: Tensor) -> Tensor:
+        """Summed over a run, a client's alignment is about the fall in its own loss. That is positive even for an
+        honest client with unusual data, which its distance from the others cannot tell from a faulty one."""
+        shortfalls = usual - alignments
+        shortfalls = shortfalls - shortfalls.median()
+        typical = shortfalls.abs().median() / _NORMAL_QUARTILE
+        allowed = torch.maximum(self.margin * variances.sqrt(), self.spread * typical)
+        return (alignments >= 0) | (shortfalls <= allowed)
+
     def _range(self, typical: Tensor) -> tuple[Tensor, Tensor]:
         """Of honest squared lengths. Local training damps its own noise a little, so `typical` may be negative."""
         return self.spread**2 * typical.clamp(max=0), self.spread**2 * typical.clamp(min=0)
@@ -100,6 +115,15 @@ def _without_noise(products: Tensor, noise: Tensor, size: int) -> tuple[Tensor, 
     """Each pair's squared distance less the noise's part, and the noise's variance in their difference."""
     variances = squared_distances(noise)
     return squared_distances(products) - size * variances, variances
+
+
+def _alignment(products: Tensor, variances: Tensor, shares: Tensor, size: int) -> Tensor:
+    """Each update's inner product with the aggregate without noise, the round's usual one, and its variance."""
+    kept = shares > 0
+    alignments = products[:, kept] @ shares[kept] - size * variances * shares
+    usual = (shares[kept] @ alignments[kept]).expand(len(shares))
+    own = shares.square() * variances
+    return torch.stack([alignments, usual, size * variances * (own.sum() + own)])
 
 
 def _typical(distances: Tensor) -> Tensor:
