@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.records import Transformed
+from hushgrad.gradients.structure import take_apart
 from hushgrad.randomness import Keystream, bernoulli_indices
 
 FAULTS = ("sign-flip", "scale", "label-flip", "collude", "nan")
@@ -141,12 +142,13 @@ def label_field(record: Any) -> int | str | None:
 
 def _flipped(record: Any, classes: int) -> Any:
     field = label_field(record)
-    if field is None:
+    found: list[Any] = []
+    take_apart(None if field is None else record[field], found)
+    if len(found) != 1 or not isinstance(labels := found[0], Tensor):
         raise DataError(
-            "Flipping labels needs data of the form (inputs, labels), or a field named one of "
+            "Flipping labels needs class numbers, in data of the form (inputs, labels) or in a field named one of "
             f"{', '.join(_LABEL_FIELDS)}. Choose another fault."
         )
-    labels = torch.as_tensor(record[field])
     # Anything else, such as the -100 that a loss ignores, is no class and stays.
     flipped = torch.where((labels >= 0) & (labels <= classes - 1), classes - 1 - labels.double(), labels).to(labels)
     if isinstance(record, Mapping):

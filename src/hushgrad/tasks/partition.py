@@ -213,6 +213,7 @@ def _labels(task: Task, records: Records) -> np.ndarray:
     for indices in torch.arange(len(records)).split(1024):
         for group in records.groups(indices):
             batch = group.batch(torch.device("cpu"))
+            found: Any
             if task.scores is not None:
                 with torch.no_grad():
                     found = task.scores(model, batch)[1]

@@ -1,6 +1,6 @@
 """What every aggregator shares: the call, its checks, and the fate of updates that are not finite."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -64,7 +64,7 @@ class Aggregator:
         self.check(max(count, self.least_clients))
         variances = _per_client("deviations", deviations, count, 0.0).square()
         weights = _per_client("weights", weights, count, 1.0)
-        divisor = float(weights.sum()) or 1.0 if divisor is None else checks.positive("divisor", divisor)
+        divisor = (float(weights.sum()) or 1.0) if divisor is None else checks.positive("divisor", divisor)
         ids = None if clients is None else [int(client) for client in clients]
         if ids is not None and not len(ids) == len(set(ids)) == count:
             raise DataError(f"clients must name a different client for each of the {count} updates.")
@@ -119,16 +119,16 @@ def _per_client(name: str, values: Tensor | None, count: int, default: float) ->
     return values
 
 
-def column_blocks(rows: Tensor) -> Iterator[Tensor]:
-    yield from rows.split(max(256, _BLOCK // len(rows)), dim=1)
+def column_blocks(rows: Tensor) -> Sequence[Tensor]:
+    return rows.split(max(256, _BLOCK // len(rows)), dim=1)
 
 
 def gram(rows: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
     """Every inner product of the `chosen` rows, in float64, where the square of a float32 cannot overflow."""
-    blocks = (block[chosen].double() for block in column_blocks(rows))
-    first = next(blocks)
-    total = first @ first.T
-    for block in blocks:
+    count = len(rows[:, :0][chosen])
+    total = rows.new_zeros(count, count, dtype=torch.float64)
+    for block in column_blocks(rows):
+        block = block[chosen].double()
         total.addmm_(block, block.T)
     return total.cpu()
 

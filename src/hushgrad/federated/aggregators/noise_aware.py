@@ -83,7 +83,14 @@ class NoiseAware(Aggregator):
     def _independent(self, products: Tensor, noise: Tensor, size: int) -> Tensor:
         distances, variances = _without_noise(products, noise, size)
         low, _ = self._range(_typical(distances))
-        return (distances >= low - self._slack(size) * variances - _rounding(products)).all(1)
+        close = distances < low - self._slack(size) * variances - _rounding(products)
+        # One faulty update can be too close to every honest one, so the blame goes to whoever is in most such pairs.
+        pairs, kept = close.sum(1), torch.ones(len(close), dtype=torch.bool)
+        while pairs.any():
+            blamed = pairs == pairs.max()
+            kept &= ~blamed
+            pairs = (pairs - close[blamed].sum(0)) * kept
+        return kept
 
     def _agreeing(self, products: Tensor, noise: Tensor, size: int) -> Tensor:
         distances, _ = _without_noise(products, noise, size)

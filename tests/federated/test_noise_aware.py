@@ -1,0 +1,147 @@
+"""The noise-aware rule on synthetic rounds whose noise, as in a real run, is far longer than the signal."""
+
+import pytest
+import torch
+
+from hushgrad.errors import DataError
+from hushgrad.federated.aggregators import MultiKrum, NoiseAware
+from hushgrad.federated.faults import Faults
+
+CLIENTS, SIZE = 12, 2500
+EQUAL, UNEQUAL = torch.ones(CLIENTS), torch.logspace(-0.5, 0.5, CLIENTS)
+
+
+def of_length(length, *shape):
+    return length * torch.nn.functional.normalize(torch.randn(*shape, SIZE), dim=-1)
+
+
+def rejections(rule, signals, deviations=EQUAL, *, rounds=40, send=None, present=None, noise=torch.randn):
+    """(rounds, clients) booleans. `signals(round)` gives the updates without noise."""
+    rejected = torch.zeros(rounds, CLIENTS, dtype=torch.bool)
+    for index in range(rounds):
+        updates = signals(index) + deviations[:, None] * noise(CLIENTS, SIZE)
+        updates = updates if send is None else send(index, updates)
+        rows = torch.arange(CLIENTS) if present is None else present(index)
+        rejected[index, rows] = ~rule(updates[rows], deviations=deviations[rows], clients=rows).kept
+    return rejected
+
+
+def steady(common=8, own=0):
+    signals = of_length(common) + of_length(own, CLIENTS)
+    return lambda _: signals
+
+
+def faulty(kind, since=0, **settings):
+    faults = Faults(kind, clients=3, **settings)
+    return lambda index, updates: faults.corrupt_updates(updates, range(CLIENTS)) if index >= since else updates
+
+
+def laplace(*shape):
+    return torch.distributions.Laplace(0, 0.5**0.5).sample(shape)
+
+
+@pytest.mark.parametrize("deviations", [EQUAL, UNEQUAL, 0 * EQUAL], ids=["equal", "unequal", "none"])
+@pytest.mark.parametrize("own", [0, 20])
+@pytest.mark.parametrize("noise", [torch.randn, laplace])
+def test_honest_clients_are_kept(deviations, own, noise):
+    assert rejections(NoiseAware(), steady(own=own), deviations, noise=noise).float().mean() < 0.02
+
+
+def test_a_classical_rule_rejects_the_noisiest_honest_clients():
+    assert rejections(MultiKrum(), steady(), UNEQUAL, rounds=5)[:, -2:].all()
+
+
+@pytest.mark.parametrize("size", [1, 3, 30])
+def test_honest_clients_are_kept_in_few_dimensions(size):
+    rule = NoiseAware()
+    kept = [rule(torch.randn(8, size), deviations=torch.ones(8), clients=range(8)).kept for _ in range(60)]
+    assert torch.stack(kept).float().mean() > 0.99
+
+
+def test_missing_the_rounds_with_a_large_signal_is_no_fault():
+    direction = of_length(1)
+
+    def present(index):
+        return torch.arange(4, CLIENTS) if index < 10 else torch.randperm(CLIENTS)[:8]
+
+    assert not rejections(NoiseAware(), lambda index: direction * (200 if index < 10 else 3), present=present).any()
+
+
+@pytest.mark.parametrize("factor", [0, 0.8, 1.3, 1e30])
+def test_an_update_too_short_or_long_for_its_noise_is_rejected_at_once_and_then_forgiven(factor):
+    def send(index, updates):
+        updates[0] *= factor if index == 3 else 1
+        return updates
+
+    assert rejections(NoiseAware(), steady(3), rounds=8, send=send).nonzero().tolist() == [[3, 0]]
+
+
+def test_a_client_that_sends_the_signal_at_the_length_of_noise_cannot_frame_the_others():
+    direction = of_length(1)
+
+    def send(_, updates):
+        updates[:2] = direction * SIZE**0.5
+        return updates
+
+    rejected = rejections(NoiseAware(), lambda _: 15 * direction, rounds=1, send=send)
+    assert rejected.nonzero().tolist() == [[0, 0], [0, 1]]
+
+
+def test_a_quiet_client_cannot_hide_behind_the_noise_of_others():
+    def send(_, updates):
+        updates[0] *= 3
+        return updates
+
+    assert rejections(NoiseAware(), steady(1), UNEQUAL, rounds=1, send=send).nonzero().tolist() == [[0, 0]]
+
+
+def test_colluders_of_an_honest_length_are_rejected_at_once():
+    rejected = rejections(NoiseAware(), steady(), rounds=1, send=faulty("collude", strength=0.6))
+    assert rejected[0].tolist() == [True] * 3 + [False] * 9
+
+
+@pytest.mark.parametrize("since", [0, 60])
+def test_a_shift_that_hides_in_one_round_is_found_over_many(since):
+    settings = {"rounds": since + 40, "send": faulty("collude", since, strength=0.25)}
+    rejected = rejections(NoiseAware(), steady(), **settings)
+    assert rejected[-10:, :3].all()
+    assert not rejected[:, 3:].any()
+    assert rejections(NoiseAware(remembered=0), steady(), **settings)[since:, :3].float().mean() < 0.1
+
+
+def test_flipped_signs_are_found_among_clients_who_differ_as_much():
+    rejected = rejections(NoiseAware(), steady(common=15, own=15), send=faulty("sign-flip"))
+    assert rejected[-20:, :3].all()
+    assert not rejected[:, 3:].any()
+
+
+def test_flipped_signs_stay_rejected_after_the_signal_fades():
+    direction = of_length(25)
+    rejected = rejections(NoiseAware(), lambda index: direction * (index < 5), rounds=100, send=faulty("sign-flip"))
+    assert rejected[5:, :3].all()
+
+
+def test_the_remembered_noise_is_what_the_sums_hold():
+    rule, size = NoiseAware(), 100_000
+    deviations, weights = torch.tensor([0.5, 1, 1, 2, 3]), torch.tensor([3.0, 1, 2, 1, 1])
+    for _ in range(6):
+        rows = torch.randperm(5)[:4]
+        updates = deviations[rows, None] * torch.randn(4, size)
+        rule(updates, deviations=deviations[rows], weights=weights[rows], clients=rows)
+    state = rule.state_dict()
+    measured = (state["sums"] @ state["sums"].mT / size).double()
+    torch.testing.assert_close(measured, state["noise"], rtol=0.02, atol=0.15)
+
+
+def test_memory_does_not_grow_with_the_population():
+    rule = NoiseAware(remembered=10)
+    for first in range(0, 60, 6):
+        assert rule(torch.randn(6, 20), deviations=torch.ones(6), clients=range(first, first + 6)).kept.all()
+    assert rule.state_dict()["sums"].shape == (2, 10, 20)
+
+
+def test_the_memory_of_another_model_is_refused():
+    rule = NoiseAware()
+    rule(torch.randn(4, 20), clients=range(4))
+    with pytest.raises(DataError, match="an aggregator of its own"):
+        rule(torch.randn(4, 30), clients=range(4))
