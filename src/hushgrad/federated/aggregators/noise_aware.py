@@ -51,7 +51,7 @@ class NoiseAware(Aggregator):
         size = round.updates.shape[1]
         products, noise = gram(round.updates), round.variances.diag()
         plausible = self._sized(products.diagonal(), round.variances, size)
-        kept = plausible & self._independent(products, noise, size) & self._agreeing(products, noise, size)
+        kept = self._independent(products, noise, size, plausible) & self._agreeing(products, noise, size)
         if round.clients is not None:
             for rows, past_products, past_noise in self._memory.averages(round.clients, size):
                 if len(rows) >= self.least_clients:
@@ -80,12 +80,12 @@ class NoiseAware(Aggregator):
         slack = self._slack(size) * variances
         return (signals >= low - slack) & (signals <= high + slack)
 
-    def _independent(self, products: Tensor, noise: Tensor, size: int) -> Tensor:
+    def _independent(self, products: Tensor, noise: Tensor, size: int, among: Tensor) -> Tensor:
         distances, variances = _without_noise(products, noise, size)
         low, _ = self._range(_typical(distances))
         close = distances < low - self._slack(size) * variances - _rounding(products)
         # One faulty update can be too close to every honest one, so the blame goes to whoever is in most such pairs.
-        pairs, kept = close.sum(1), torch.ones(len(close), dtype=torch.bool)
+        pairs, kept = close[among].sum(0) * among, among.clone()
         while pairs.any():
             blamed = pairs == pairs.max()
             kept &= ~blamed
