@@ -45,6 +45,25 @@ def refusal(*arguments, **settings):
         return f"{type(error).__name__}: {error}"
 
 
+def retried():
+    failures = [OSError("unreadable")]
+
+    class Flaky(list):
+        def __getitem__(self, index):
+            if run is not None and failures:
+                raise failures.pop()
+            return super().__getitem__(index)
+
+    run = None
+    run = build(network(0), Flaky(records(X)), batch_size=60)
+    for _ in range(2):
+        try:
+            run.fit(progress=False)
+        except (OSError, hg.HushgradError) as error:
+            message = str(error)
+    return message
+
+
 def draws(data, **settings):
     model, loss = dot_product(60)
     run = build(model, data, loss, steps=40, batch_size=15, **settings)
@@ -104,6 +123,10 @@ def main(folder):
         "refusals": {
             "reordered": refusal(X.roll(rank, 0)),
             "reordered, declared": refusal(X.roll(rank, 0), parallel="sharded"),
+            "categorical": refusal(X.sign()[:, :1].roll(rank, 0).expand(-1, 8)),
+            "categorical, declared": refusal(X.sign()[:, :1].roll(rank, 0).expand(-1, 8), parallel="sharded"),
+            "split by seed": refusal(records(X.roll(rank, 0)), parallel="replicated"),
+            "retried": retried(),
             "padded": refusal(X[(torch.arange(60 // size + 1) + rank * 60 // size) % 60]),
             "spanning": refusal(X[rank::size], units=IDS[rank::size]),
             "unseen": refusal(records(X[own])),

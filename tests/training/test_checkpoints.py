@@ -6,6 +6,7 @@ import shutil
 import signal
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -103,11 +104,70 @@ def test_two_resumptions_of_one_checkpoint_share_the_steps_that_are_left(with_le
     if with_ledger:
         settings["ledger"] = hg.Ledger(tmp_path / "ledger", epsilon=8, delta=1e-5)
     take(noise_run(**settings)[0], 10).save(tmp_path / "one" / "saved")
-    # Only a ledger can follow a checkpoint that is copied away from its count of steps.
-    copy = Path(shutil.copy(tmp_path / "one" / "saved", tmp_path if with_ledger else tmp_path / "one" / "copy"))
+    copy = Path(shutil.copy(tmp_path / "one" / "saved", tmp_path))
+    if with_ledger:
+        for count in tmp_path.glob("one/.steps-*"):
+            count.unlink()
     loops = [iter(noise_run(**settings)[0].load(path)) for path in (tmp_path / "one" / "saved", copy)]
     indices = [step.index for _ in range(250) for loop in loops if (step := next(loop, None))]
     assert sorted(indices) == list(range(10, 250))
+
+
+@pytest.mark.filterwarnings("ignore:Steps")
+def test_a_folder_for_each_checkpoint_does_not_let_an_early_one_repeat_later_steps(tmp_path):
+    run = noise_run()[0]
+    for name in "abc":
+        take(run, 2).save(tmp_path / name / "saved")
+    shutil.rmtree(tmp_path / "b")
+    assert len([*zip(range(1), run, strict=False), *noise_run()[0].load(tmp_path / "c" / "saved")]) == 4
+    assert list(noise_run()[0].load(tmp_path / "a" / "saved")) == []
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_checkpoint_that_has_lost_its_count_needs_the_users_word(steps, tmp_path):
+    take(noise_run()[0], steps).save(tmp_path / "old" / "saved")
+    assert noise_run()[0].load(tmp_path / "old" / "saved").steps_taken == steps
+    moved = shutil.move(tmp_path / "old" / "saved", tmp_path)
+    shutil.rmtree(tmp_path / "old")
+    with pytest.raises(hg.DataError, match="lost its count"):
+        noise_run()[0].load(moved)
+    assert len(list(noise_run()[0].load(moved, unused=True))) == 10 - steps
+
+
+def test_a_signal_handler_saves_between_steps_and_nothing_saves_within_one(tmp_path):
+    path, acts = tmp_path / "saved", []
+
+    def loss(model, batch):
+        while acts:
+            acts.pop()()
+        return classification_loss(model, batch)
+
+    run = classifier_run(loss=loss, steps=500)
+    before = signal.signal(signal.SIGTERM, lambda *_: run.save(path))
+    try:
+        acts.append(lambda: signal.raise_signal(signal.SIGTERM))
+        take(run, 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert classifier_run(steps=500).load(path).steps_taken == 1
+    for act in (run.save, run.release, run.load):
+        acts.append(lambda act=act: act(path))
+        with pytest.raises(hg.ModelError, match="middle of a step"):
+            take(run, 1)
+
+
+def test_a_forked_copy_of_a_run_leaves_the_parent_its_claimed_steps(tmp_path, monkeypatch):
+    run = take(classifier_run(steps=500, checkpoints=tmp_path / "saved"), 1)
+    monkeypatch.setattr("hushgrad.training.spending.os", SimpleNamespace(getpid=lambda: -1, path=os.path))
+    with pytest.warns(hg.UtilityWarning, match="Steps 2 to 5 are skipped"):
+        assert next(iter(run)).index == 5
+
+
+def test_resuming_from_another_release_than_the_run_began_with_is_refused(tmp_path):
+    classifier_run().fit().release(tmp_path / "earlier")
+    classifier_run().save(tmp_path / "saved")
+    with pytest.raises(hg.SettingError, match="init_from"):
+        classifier_run(init_from=tmp_path / "earlier", checkpoints=hg.Checkpoints(tmp_path / "saved", resume=True))
 
 
 def test_rolling_back_in_one_process_refunds_nothing(tmp_path):
@@ -274,7 +334,7 @@ def stored_run():
 
 
 def test_a_version_1_checkpoint_resumes_whole(tmp_path):
-    run = stored_run().load(shutil.copy(Path(__file__).with_name("checkpoint_v1.safetensors"), tmp_path))
+    run = stored_run().load(shutil.copy(Path(__file__).with_name("checkpoint_v1.safetensors"), tmp_path), unused=True)
     assert [check["steps"] for check in run.validation] == [4]
     assert [step.metrics["learning_rate"] for step in run] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-4])
     assert len(run.diagnostics.windows) == 8

@@ -63,6 +63,10 @@ def test_the_noise_is_that_of_one_process_however_the_ranks_are_seeded(ranks):
     [
         ("reordered", "DataError: Some records are on more than one rank"),
         ("reordered, declared", "DataError: Some records are on more than one rank"),
+        ("categorical", "DataError: Some records are on more than one rank"),
+        ("categorical, declared", "DataError: Some records are on more than one rank"),
+        ("split by seed", "the ranks' data differ"),
+        ("retried", "may no longer draw the same batches"),
         ("padded", "DataError: Some records are on more than one rank"),
         ("spanning", "DataError: Some 'user' has examples on two ranks"),
         ("unseen", "whether they overlap cannot be seen"),

@@ -18,7 +18,7 @@ from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.run import MODEL_FORMAT, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, checkpoint
+from hushgrad.training import Checkpoints, checkpoint, saving
 from hushgrad.training.run import Run
 
 CHECKPOINT = Path("checkpoint", "run.safetensors")
@@ -88,9 +88,8 @@ class RunFolder:
             internal={} if test is None else {"test.json": test},
         )
         if run.finished:
-            # The checkpoint goes before its count of steps, without which it could be resumed again.
-            (self.path / CHECKPOINT).unlink(missing_ok=True)
-            for leftover in (self.path / CHECKPOINT.parent, *self.path.glob(".staged-*")):
+            saving.remove(self.path / CHECKPOINT, run.guarantee.run_id or "")
+            for leftover in self.path.glob(".staged-" + "[0-9a-f]" * 8):
                 shutil.rmtree(leftover, ignore_errors=True)
         return Outcome(guarantee=Guarantee.read(self.path), test=test, state=state)
 

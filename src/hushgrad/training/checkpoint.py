@@ -28,7 +28,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Saves a run to `path` before its first step, at intervals, on Ctrl-C and at its end.
+    """Saves a run to `path` before its first step, at intervals, on Ctrl-C in a step or in `fit`, and at its end.
 
     Attributes:
         every: the steps between saves. By default, as often as saving takes under 3% of the time.

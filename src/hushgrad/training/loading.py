@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -27,7 +28,13 @@ def batches(population: Population, draw: Callable[[], Tensor], workers: int, st
         return (population.batch(units, stream) for units in draws)
     jobs = ((units, int.from_bytes(stream.read(32).tobytes())) for units in draws)
     settings: dict[str, Any] = {"num_workers": workers, "collate_fn": bytes, "generator": torch.Generator()}
+    settings["worker_init_fn"] = _leave_signals_to_parent
     return map(pickle.loads, DataLoader(_Reader(population), batch_size=None, sampler=jobs, **settings))
+
+
+def _leave_signals_to_parent(_: int) -> None:
+    """Ctrl-C reaches the whole process group, but the step that is under way still needs its batch."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class _Reader(Dataset[bytes]):

@@ -29,6 +29,9 @@ class Ranks(Pool):
         """Any rank may, alone."""
         self._asked = True
 
+    def withdraw_stop(self) -> None:
+        self._asked = False
+
     def told_to_stop(self) -> bool:
         """True once after `ask_to_stop`, on all the ranks after the same step."""
         asked, self._asked = self._asked, False

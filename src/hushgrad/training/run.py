@@ -4,6 +4,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,15 +12,15 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Ledger
-from hushgrad.errors import DataError, UtilityWarning
+from hushgrad.errors import DataError, HushgradError, ModelError, SettingError, UtilityWarning
 from hushgrad.report import Page
 from hushgrad.training import checkpoint, release, saving
 from hushgrad.training.averaging import holding, put_weights
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.interrupts import interrupt_deferred
+from hushgrad.training.interrupts import handlers_deferred, interrupt_deferred
 from hushgrad.training.progress import with_progress
 from hushgrad.training.ranks import Ranks
-from hushgrad.training.spending import Spending
+from hushgrad.training.spending import Spending, journal_in
 from hushgrad.training.step import Step
 
 Place = str | os.PathLike[str]
@@ -47,7 +48,7 @@ class Run(ABC):
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             checkpoints = Checkpoints(checkpoints)
         self._periodic = None if checkpoints is None else saving.Periodic(checkpoints)
-        self._started = self._stopping = self._finished = False
+        self._started = self._stopping = self._finished = self._stepping = self._out_of_step = False
 
     @property
     @abstractmethod
@@ -85,7 +86,7 @@ class Run(ABC):
             return
         take_step = self._stepper()
         while not self._finished:
-            with interrupt_deferred(self._ranks.ask_to_stop):
+            with interrupt_deferred(self._ranks.ask_to_stop), handlers_deferred(), self._within_step():
                 step = self._advance(take_step)
             if self._ranks.told_to_stop():
                 self._save_periodic()
@@ -110,20 +111,28 @@ class Run(ABC):
         Args:
             overwrite: replace a file that is not an earlier checkpoint of this run.
         """
+        self._refuse_within_step("save")
         if self._ranks.leads:
             if not overwrite:
                 saving.check_place(Path(path), self._guarantee.run_id)
             self._write(Path(path))
             self._spending.settle(self.steps_taken)
 
-    def load(self, path: Place) -> Self:
-        """Go on from a checkpoint of a run with the same settings. All ranks call this; only rank 0 reads."""
+    def load(self, path: Place, *, unused: bool = False) -> Self:
+        """Go on from a checkpoint of a run with the same settings. All ranks call this; only rank 0 reads.
+
+        Args:
+            unused: for a checkpoint that has lost its count of steps, your word that no step was taken after it.
+        """
+        self._refuse_within_step("load")
         path = Path(path)
         state = checkpoint.decode(self._ranks.lead_bytes(lambda: checkpoint.read(path)), path)
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
         saving.refuse_difference(self._settings, state["settings"], where="in the checkpoint", remedy=remedy)
         release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
         saved = Guarantee.from_dict(state["guarantee"])
+        if any(earlier not in saved.inherited for earlier in self._guarantee.inherited):
+            raise SettingError(f"init_from names a release that the checkpoint did not start from. {remedy}")
         guarantee = replace(
             saved,
             trust=self._guarantee.trust if self._ranks.size > 1 else saved.trust,
@@ -135,7 +144,16 @@ class Run(ABC):
 
         def spent() -> int:
             self._spending.settle(self.steps_taken)
-            spending.watch(path, taken)
+            folder = path.resolve().parent
+            if not spending.take_up([folder, *map(Path, state["counted_in"])], taken) and not state["finished"]:
+                if not unused:
+                    raise DataError(
+                        f"The checkpoint {str(path)!r} has lost its count of steps, the hidden file "
+                        f"{journal_in(Path(), str(guarantee.run_id))}, so steps that were already released might be "
+                        "taken again. Put that file beside it. If you know that no step was taken after it, "
+                        "load it from Python with unused=True."
+                    )
+                spending.watch(folder, taken)
             return spending.spent(taken)
 
         gone = self._ranks.lead(spent)
@@ -143,6 +161,7 @@ class Run(ABC):
         self._restart(state["noise"], state["steps_taken"])
         self._guarantee, self._spending = guarantee, spending
         self._started, self._stopping, self._finished = False, state["stopping"], state["finished"]
+        self._out_of_step = False
         self._model.load_state_dict(state["model"])
         for name, part in self._parts().items():
             if part is not None:
@@ -168,6 +187,7 @@ class Run(ABC):
             public: more JSON files for `release/`, by name. They must not depend on the records.
             internal: more JSON files for `internal/`, by name.
         """
+        self._refuse_within_step("release")
         if not self._ranks.leads:
             return
         own_public, own_internal = self._documents()
@@ -203,7 +223,7 @@ class Run(ABC):
         def settle() -> tuple[bool, bool]:
             self._guarantee = first_guarantee()
             resumes = self._periodic is not None and self._periodic.resumes
-            if init_from is not None and not resumes:
+            if init_from is not None:
                 found, earlier = release.read_weights(init_from)
                 release.check_fit(self._model, found, f"The release {str(init_from)!r}")
                 origin = f"those of an earlier release, whose cost is inherited (SHA-256 {earlier.weights_sha256})"
@@ -224,6 +244,29 @@ class Run(ABC):
         self._spending = Spending(self._guarantee, self.total_steps, self._ledger, self._ranks)
         if resumes and self._periodic is not None:
             self.load(self._periodic.path)
+
+    @contextmanager
+    def _within_step(self) -> Iterator[None]:
+        self._refuse_within_step("step")
+        if self._out_of_step:
+            raise HushgradError(
+                "A step failed, so the ranks may no longer draw the same batches, and a unit could count twice. "
+                "Start the job again from a checkpoint."
+            )
+        self._stepping = True
+        try:
+            yield
+        except BaseException:
+            self._out_of_step = self._ranks.size > 1
+            self._ranks.withdraw_stop()
+            raise
+        finally:
+            self._stepping = False
+
+    def _refuse_within_step(self, action: str) -> None:
+        """Within a step, the model may hold what an example wrote, and the step is not yet counted."""
+        if self._stepping:
+            raise ModelError(f"A run cannot {action} in the middle of a step. Do it in the body of `for step in run:`.")
 
     def _advance(self, take_step: Callable[[], Step]) -> Step | None:
         if not self._started:
@@ -262,7 +305,9 @@ class Run(ABC):
             self._periodic.timed(self._write)
 
     def _write(self, path: Path) -> None:
+        self._spending.watch(saving.make_folder(path), self.steps_taken)
         state = {
+            "counted_in": list(map(str, self._spending.folders)),
             "settings": self._settings,
             "guarantee": self._guarantee.to_dict(),
             "noise": self._noise(),
@@ -273,7 +318,7 @@ class Run(ABC):
             **{name: part.state_dict() for name, part in self._parts().items() if part is not None},
         }
         assert self._guarantee.run_id is not None
-        saving.write(path, state, self._guarantee.run_id, lambda path: self._spending.watch(path, self.steps_taken))
+        saving.write(path, state, self._guarantee.run_id)
 
     def _tensors(self) -> list[Tensor]:
         return [*self._model.parameters(), *self._model.buffers()]

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from hushgrad.errors import OutputError, SettingError
 from hushgrad.files import remove_partials, replace_bytes
 from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.spending import journal_in
 
 _LEAST_SECONDS = 1.0
 _WORK_PER_SAVE = 30
@@ -47,16 +49,29 @@ def check_place(path: Path, run_id: str | None) -> None:
         )
 
 
-def write(path: Path, state: dict[str, Any], run_id: str, before: Callable[[Path], None]) -> None:
-    """`before` is called once the folder exists."""
-    data = checkpoint.encode(state, run_id)
+def make_folder(path: Path) -> Path:
+    """The real folder of the checkpoint `path`."""
+    folder = path.resolve().parent
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OutputError(f"Cannot make the folder {str(path.parent)!r}: {error.strerror}.") from error
-    before(path)
+        raise OutputError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
+    return folder
+
+
+def write(path: Path, state: dict[str, Any], run_id: str) -> None:
     remove_partials(path.resolve())
-    replace_bytes(path.resolve(), data)
+    replace_bytes(path.resolve(), checkpoint.encode(state, run_id))
+
+
+def remove(path: Path, run_id: str) -> None:
+    """Remove a checkpoint and its count of steps, and their folder if that leaves it empty."""
+    journal = journal_in(path.parent, run_id)
+    for file in (path, journal, journal.with_name(f"{journal.name}.lock")):
+        remove_partials(file)
+        file.unlink(missing_ok=True)
+    with suppress(OSError):
+        path.parent.rmdir()
 
 
 def plain(settings: dict[str, Any]) -> dict[str, Any]:

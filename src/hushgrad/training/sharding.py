@@ -10,7 +10,7 @@ from torch import Tensor
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.fingerprints import fingerprints, hashes
-from hushgrad.gradients.records import Columns
+from hushgrad.gradients.records import Columns, places_of
 from hushgrad.training.ranks import Ranks
 
 MODES = ("auto", "replicated", "sharded", "off")
@@ -42,13 +42,17 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
     records = population.records
     ids = hashes(str(name).encode() for name in ([] if population.ids is None else population.ids.tolist()))
     owners = b"" if population.owners is None else population.owners.tobytes()
-    sample = fingerprints(records, torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long())
-    summary = [len(population), isinstance(records, Columns), *hashes([ids.tobytes() + owners, sample.data]).tolist()]
-    sizes, tensors, owned, samples = zip(*map(json.loads, ranks.gather(json.dumps(summary).encode())), strict=True)
+    sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
+    sample = fingerprints(records, sampled)
+    repeats = bool((sample == fingerprints(records, sampled)).all())
+    places = b"" if isinstance(records, Columns) else places_of(records.source, {}).tobytes()
+    digests = hashes([ids.tobytes() + owners + places, sample.data]).tolist()
+    summary = json.dumps([len(population), isinstance(records, Columns), repeats, *digests]).encode()
+    sizes, tensors, repeatable, orders, samples = zip(*map(json.loads, ranks.gather(summary)), strict=True)
 
-    same_units, same_records = len({*zip(sizes, owned, strict=True)}) == 1, len(set(samples)) == 1
-    # A dataset's records may differ by augmentation alone, so there the user's word is taken.
-    if mode != "sharded" and same_units and (same_records or (mode == "replicated" and not all(tensors))):
+    same_order, same_records = len({*zip(sizes, orders, strict=True)}) == 1, len(set(samples)) == 1
+    # Records that differ from one reading to the next cannot be compared, so there the user's word is taken.
+    if mode != "sharded" and same_order and (same_records or (mode == "replicated" and not any(repeatable))):
         return Share(len(population), offset=ranks.rank, stride=ranks.size)
     if mode == "replicated":
         raise DataError(
@@ -64,7 +68,7 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
             "The ranks' datasets differ, but whether they overlap cannot be seen. If no record is on two ranks, pass "
             "parallel='sharded'. If every rank has the same records in the same order, pass parallel='replicated'."
         )
-    elif same_units and same_records and len(set(sample.tolist())) > 1:
+    elif same_order and same_records and len(set(sample.tolist())) > 1:
         raise DataError("parallel is 'sharded', but every rank has the same records. Pass parallel='replicated'.")
     start = sum(sizes[: ranks.rank])
     return Share(sum(sizes), range(start, start + len(population)))
@@ -84,11 +88,14 @@ def _refuse_shared_units(shards: list[np.ndarray], unit: str) -> None:
 
 
 def _refuse_shared_records(shards: list[np.ndarray], *, declared: bool) -> None:
+    """Equal records may be one person's or two people's. Only the user knows, and is believed within reason."""
     total, distinct = sum(map(len, shards)), sum(len(np.unique(shard)) for shard in shards)
     within, between = total - distinct, distinct - len(np.unique(np.concatenate(shards)))
-    if between > _NATURAL_COPIES * (len(shards) - 1) * within + (total // 10 if declared else 0):
-        advice = "" if declared else " If they are different people's and equal by chance, pass parallel='sharded'."
+    varied = [np.sort(shard).tobytes() for shard in shards if len(np.unique(shard)) > 1]
+    unnatural = between > _NATURAL_COPIES * ((len(shards) - 1) * within + 1) or len(set(varied)) < len(varied)
+    if unnatural or (between and not declared):
+        advice = "" if unnatural else " If they are different people's and equal by chance, pass parallel='sharded'."
         raise DataError(
             "Some records are on more than one rank, and would count twice. Give each rank a shard of its own, or "
-            f"every rank the same records in the same order.{advice}"
+            f"every rank the same records in the same order. With units=, ids are compared instead.{advice}"
         )

@@ -5,6 +5,7 @@ twice. Taking those steps again would release more than was charged, so a resume
 """
 
 import math
+import os
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
@@ -15,48 +16,72 @@ from hushgrad.training.ranks import Ranks
 _CLAIMS = 100
 
 
+def journal_in(folder: Path, run_id: str) -> Path:
+    return folder / f".steps-{run_id}.json"
+
+
 class Spending:
     def __init__(self, guarantee: Guarantee, total: int, ledger: Ledger | None, ranks: Ranks) -> None:
         assert guarantee.run_id is not None
         self._guarantee, self._run_id, self._total, self._ranks = guarantee, guarantee.run_id, total, ranks
         self._uncharged = ledger if ranks.leads else None
-        self._journals: dict[object, Journal] = {}
-        if self._uncharged is not None:
-            self._journals[ledger] = self._uncharged.journal(self._run_id, total)
+        self._in_ledger = [] if self._uncharged is None else [self._uncharged.journal(self._run_id, total)]
+        self._in_folders: dict[Path, Journal] = {}
         self._claims: dict[Journal, range] = {}
         self._held = range(0)
+        self._process = os.getpid()
 
-    def journal_beside(self, checkpoint: Path) -> Path:
-        return checkpoint.resolve().parent / f".steps-{self._run_id}.json"
+    @property
+    def folders(self) -> list[Path]:
+        """Where count is kept. A checkpoint lists them, so that each earlier checkpoint learns of later steps."""
+        return list(self._in_folders)
 
-    def watch(self, checkpoint: Path, taken: int) -> None:
-        """Keep count beside `checkpoint` from now on. Only the leader does this."""
-        path = self.journal_beside(checkpoint)
-        if self._guarantee.void is None and path not in self._journals:
-            journal = StepJournal(path, self._total)
-            if taken or self._held:
-                # Up to the end of what is held, without asking for any step that is still free.
-                last = max(taken, self._held.stop) - 1
-                if (claimed := journal.claimed) <= last:
-                    self._claims[journal] = range(max(taken, claimed), journal.claim(1, at_least=last).stop)
-            self._journals[path] = journal
+    def watch(self, folder: Path, taken: int) -> None:
+        """Keep count in `folder` from now on. Only the leader does this."""
+        if self._guarantee.void is not None or (folder in self._in_folders and self._counts_in(folder)):
+            return
+        journal = StepJournal(journal_in(folder, self._run_id), self._total)
+        # Up to the end of what is held, without keeping any step that is still free.
+        end = max(taken, self._held.stop)
+        if (claimed := journal.claimed) < end:
+            self._claims[journal] = range(max(taken, claimed), journal.claim(1, at_least=end - 1).stop)
+        elif not self._counts_in(folder):
+            journal.give_back(journal.claim(1))
+        self._in_folders[folder] = journal
+
+    def take_up(self, folders: list[Path], taken: int) -> bool:
+        """Watch those of `folders` that hold this run's count. False if nothing says what was spent since."""
+        for folder in filter(self._counts_in, folders):
+            self.watch(folder, taken)
+        return bool(self._journals()) or self._guarantee.void is not None
 
     def spent(self, taken: int) -> int:
         """The steps that are gone, here or elsewhere. Only the leader knows."""
-        return max([taken, *(journal.claimed for journal in self._journals.values())])
+        return max([taken, *(journal.claimed for journal in self._journals())])
 
     def next_step(self, taken: int) -> int:
         """The index of a step that is paid for and that nobody else will take; the total if none is left."""
+        if self._process != os.getpid():
+            # What was claimed before a fork is the parent's.
+            self._process, self._claims, self._held = os.getpid(), {}, range(0)
         if taken not in self._held:
             self._held = range(*self._ranks.lead(lambda: self._claim(taken)))
         return max(taken, self._held.start)
 
     def settle(self, taken: int) -> None:
-        """Return the claimed steps that were not taken. Other ranks would not know, so then they are kept."""
-        if self._ranks.size == 1:
+        """Return the claimed steps that were not taken. Other processes would not know, so then they are kept."""
+        if self._ranks.size == 1 and self._process == os.getpid():
             claims, self._claims, self._held = self._claims, {}, range(0)
-            for journal, claim in claims.items():
-                journal.give_back(range(max(taken, claim.start), claim.stop))
+            for journal in filter(claims.__contains__, self._journals()):
+                journal.give_back(range(max(taken, claims[journal].start), claims[journal].stop))
+
+    def _counts_in(self, folder: Path) -> bool:
+        return os.path.exists(journal_in(folder, self._run_id))
+
+    def _journals(self) -> list[Journal]:
+        # People delete the folders of old checkpoints, which can then no longer be resumed.
+        self._in_folders = {folder: journal for folder, journal in self._in_folders.items() if self._counts_in(folder)}
+        return [*self._in_ledger, *self._in_folders.values()]
 
     def _claim(self, start: int) -> tuple[int, int]:
         if self._uncharged is not None:
@@ -65,7 +90,7 @@ class Spending:
         count = math.ceil(self._total / _CLAIMS)
         while True:
             start = self.spent(start)
-            self._claims = {journal: journal.claim(count, at_least=start) for journal in self._journals.values()}
+            self._claims = {journal: journal.claim(count, at_least=start) for journal in self._journals()}
             claims = list(self._claims.values()) or [range(start, min(self._total, start + count))]
             start, stop = max(claim.start for claim in claims), min(claim.stop for claim in claims)
             if start < stop or start == self._total:

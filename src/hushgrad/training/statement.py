@@ -15,12 +15,13 @@ _TRUST = (
 )
 _TRUST_IN_RANKS = (
     "whoever runs the training, every machine that takes part and the network between them, since sums travel "
-    "without noise; readers of the released model need not be trusted"
+    "without noise; that no unit was given to two ranks as two; readers of the released model need not be trusted"
 )
 _SEVERAL_EXAMPLES = "a person with several examples, who is protected less than one example is"
 _SEVERAL_IDS = "a person who appears under several ids, or in the examples of others"
 _NOT_COVERED = (
     "state that the training code keeps in globals or closures, and random generators that it seeds there",
+    "steps repeated in a copy of the process or of a checkpoint's folder, unless a ledger counts them",
     "exact losses, test metrics and everything else marked internal",
 )
 VOID_SEED = "insecure_seed was set, so whoever guesses the seed can remove the noise"
