@@ -21,9 +21,14 @@ if TYPE_CHECKING:
     from hushgrad.analysis.planning import plan
     from hushgrad.analysis.studying import study
     from hushgrad.analysis.tuning import tune
+    from hushgrad.federated.aggregators import Krum, MultiKrum, NoiseAware, TrimmedMean
+    from hushgrad.federated.faults import Faults
+    from hushgrad.federated.local import LocalTraining
+    from hushgrad.federated.training import FederatedTraining
     from hushgrad.gradients import ClippedGradient, Units, replace_batch_norm
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
+    from hushgrad.tasks.partition import partition
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
     from hushgrad.training.metrics import Metric
@@ -35,20 +40,28 @@ _HOMES = {
     "Checkpoints": "training",
     "ClippedGradient": "gradients",
     "Diagnostics": "mechanism",
+    "Faults": "federated.faults",
+    "FederatedTraining": "federated.training",
     "Guarantee": "accounting",
+    "Krum": "federated.aggregators",
     "Ledger": "accounting",
+    "LocalTraining": "federated.local",
     "Metric": "training.metrics",
+    "MultiKrum": "federated.aggregators",
+    "NoiseAware": "federated.aggregators",
     "PerLayerClip": "mechanism",
     "PrivateTraining": "training",
     "Provenance": "training",
     "Recipe": "tasks",
     "Task": "tasks",
+    "TrimmedMean": "federated.aggregators",
     "Units": "gradients",
     "Validation": "training.validation",
     "calibrate": "accounting",
     "epsilon": "accounting",
     "evaluate": "training.evaluation",
     "pad_to_buckets": "training",
+    "partition": "tasks.partition",
     "plan": "analysis.planning",
     "replace_batch_norm": "gradients",
     "split_error": "analysis.error_split",
@@ -64,11 +77,17 @@ __all__ = [
     "ClippedGradient",
     "DataError",
     "Diagnostics",
+    "Faults",
+    "FederatedTraining",
     "Guarantee",
     "HushgradError",
+    "Krum",
     "Ledger",
+    "LocalTraining",
     "Metric",
     "ModelError",
+    "MultiKrum",
+    "NoiseAware",
     "OutputError",
     "PerLayerClip",
     "PrivateTraining",
@@ -77,6 +96,7 @@ __all__ = [
     "SettingError",
     "SlowPathWarning",
     "Task",
+    "TrimmedMean",
     "Units",
     "UtilityWarning",
     "Validation",
@@ -85,6 +105,7 @@ __all__ = [
     "epsilon",
     "evaluate",
     "pad_to_buckets",
+    "partition",
     "plan",
     "replace_batch_norm",
     "split_error",

@@ -11,6 +11,7 @@ from hushgrad.cli import output
 from hushgrad.cli.calibrate import calibrate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
+from hushgrad.cli.federate import federate
 from hushgrad.cli.ledger import ledger
 from hushgrad.cli.plan import plan
 from hushgrad.cli.study import study
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (train, evaluate, plan, study, tune, ledger, epsilon, calibrate):
+for command in (train, federate, evaluate, plan, study, tune, ledger, epsilon, calibrate):
     app.command()(command)
 
 

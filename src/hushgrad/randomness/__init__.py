@@ -2,7 +2,8 @@
 
 from hushgrad.randomness.bernoulli import bernoulli_indices
 from hushgrad.randomness.keystream import Keystream
+from hushgrad.randomness.laplace import Laplaces
 from hushgrad.randomness.normal import Normals
 from hushgrad.randomness.subset import subset_indices
 
-__all__ = ["Keystream", "Normals", "bernoulli_indices", "subset_indices"]
+__all__ = ["Keystream", "Laplaces", "Normals", "bernoulli_indices", "subset_indices"]

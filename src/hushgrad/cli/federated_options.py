@@ -1,0 +1,124 @@
+"""The options that describe a federation, for every command that takes one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from hushgrad import checks
+from hushgrad.cli.options import _option
+from hushgrad.errors import SettingError
+
+if TYPE_CHECKING:
+    from hushgrad.tasks import Task
+    from hushgrad.tasks.federating import FederatedSettings
+
+
+def _one_of(*choices: str) -> Any:
+    return partial(checks.choice, choices=choices)
+
+
+Clients = Annotated[int | None, _option("--clients", "N", "How many clients to deal the data to.", checks.count)]
+Protect = Annotated[
+    str | None,
+    _option(
+        "--protect", "WHAT", "client: all of a client's data. record: each unit in it.", _one_of("client", "record")
+    ),
+]
+Trust = Annotated[
+    str | None,
+    _option(
+        "--trust",
+        "NAME",
+        "Who adds the noise: central, the server (the default for clients), or local, each client (for records).",
+        _one_of("central", "local", "distributed"),
+    ),
+]
+Partition = Annotated[
+    str, _option("--partition", "NAME", "How to deal the data: iid, equal, dirichlet:0.5, shards:2 or column:NAME.")
+]
+Rounds = Annotated[int | None, _option("--rounds", "N", "Rounds of training.", checks.count)]
+CohortSize = Annotated[int | None, _option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
+LocalEpochs = Annotated[int | None, _option("--local-epochs", "N", "A client's passes in a round.", checks.count)]
+LocalSteps = Annotated[int | None, _option("--local-steps", "N", "A client's steps in a round.", checks.count)]
+LocalBatchSize = Annotated[int | None, _option("--batch-size", "N", "The batch of a client's step.", checks.count)]
+UpdateClip = Annotated[
+    float | None, _option("--clip", "C", "The bound on a client's update, or on a record's gradient.", checks.positive)
+]
+ServerLearningRate = Annotated[
+    float | None, _option("--learning-rate", "R", "The server's learning rate at the first round.", checks.positive)
+]
+ClientLearningRate = Annotated[
+    float | None, _option("--client-learning-rate", "R", "The learning rate of a client's steps.", checks.positive)
+]
+Aggregator = Annotated[
+    str,
+    _option(
+        "--aggregator", "NAME", "mean; or under local trust noise-aware, median, trimmed-mean, krum or multi-krum."
+    ),
+]
+Noise = Annotated[
+    str,
+    _option(
+        "--noise", "NAME", "gaussian, or laplace for a pure epsilon under local trust.", _one_of("gaussian", "laplace")
+    ),
+]
+Participations = Annotated[
+    int | None,
+    _option("--participations", "N", "Under local trust, the most rounds that a client joins.", checks.count),
+]
+WeightCap = Annotated[
+    int | None, _option("--weight-cap", "N", "Weigh clients by their size, up to this size.", checks.count)
+]
+SitesPerPerson = Annotated[
+    int, _option("--sites-per-person", "N", "The most clients at which one person may appear.", checks.count)
+]
+Faulty = Annotated[
+    int | None, _option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))
+]
+Fault = Annotated[
+    str | None, _option("--fault", "NAME", "What they do: sign-flip (the default), scale, label-flip, collude or nan.")
+]
+Dropout = Annotated[float, _option("--dropout", "P", "The chance that a client misses a round.")]
+
+
+def check_federation(protect: str | None, clients: int | None, partition: str) -> None:
+    """Refuse a federation that is not described."""
+    if protect is None:
+        raise SettingError(
+            "Choose what to protect. --protect client hides all of one client's data, and needs thousands of clients, "
+            "such as phones. --protect record hides one record or --unit, and suits a few silos, such as hospitals."
+        )
+    if clients is None and not partition.startswith("column"):
+        raise SettingError("Say how many clients there are with --clients, or make one of each value of a column.")
+
+
+def settings_from(arguments: Mapping[str, Any]) -> "FederatedSettings":
+    """From those of a command's arguments that have a setting's name."""
+    from hushgrad.tasks.federating import FederatedSettings
+
+    given = {field.name: arguments[field.name] for field in fields(FederatedSettings) if field.name in arguments}
+    paths = {name: value.absolute() for name, value in given.items() if isinstance(value, Path)}
+    return FederatedSettings(**given | paths)
+
+
+@contextmanager
+def federated_task(
+    source: str, settings: "FederatedSettings", **opening: Any
+) -> Iterator[tuple["Task", "FederatedSettings"]]:
+    """`open_task`, and `settings` with the values of the column that its partition names."""
+    from hushgrad.tasks import open_task
+
+    # A task file may draw random data or splits as it loads.
+    settings.central.seed_torch()
+    scheme, _, column = settings.partition.partition(":")
+    if scheme == "column" and column:
+        with open_task(source, **{**opening, "group": column}) as task:
+            settings = replace(settings, column=task.groups)
+            if opening.get("group") in (None, column):
+                yield (task if opening.get("group") else replace(task, groups=None, test_groups=None)), settings
+                return
+    with open_task(source, **opening) as task:
+        yield task, settings

@@ -1,0 +1,69 @@
+"""What a federated run tells its caller after each round."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from hushgrad.accounting import Gaussian, Laplace, Poisson
+from hushgrad.accounting.federation import group_epsilon, rivals, worst_sites_epsilon
+from hushgrad.federated.terms import Terms
+from hushgrad.gradients import GradientSum
+from hushgrad.gradients.bounds import Bound, ClipPolicy
+from hushgrad.gradients.clipping import Observations
+from hushgrad.training import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round(Step):
+    """One finished round. An epoch is as many rounds as it takes to invite every client once, on average."""
+
+    _terms: Terms = field(repr=False)
+    _seen: dict[str, Any] | None = field(repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        index: int,
+        terms: Terms,
+        policy: ClipPolicy,
+        learning_rate: float | None,
+        *,
+        total: GradientSum | None = None,
+        seen: dict[str, Any] | None = None,
+    ) -> Self:
+        """A trusted server has the `total` that it clipped. Any other has only `seen` who answered."""
+        plan, epoch = terms.plans[0], index * terms.cohort_size // terms.size
+        bound = Bound({}) if total is None else total.bound
+        observations = Observations() if total is None else total.observations
+        return cls(index, epoch, plan, policy.sensitivity, bound, learning_rate, observations, _terms=terms, _seen=seen)
+
+    @cached_property
+    def spent(self) -> float:
+        """The epsilon so far of whoever may have joined most. It shows progress: the whole run is charged."""
+        terms, done = self._terms, self.index + 1
+        turns = done if terms.trust == "central" else math.ceil(done * terms.cohort_size / terms.size)
+        noise = Laplace if terms.noise == "laplace" else Gaussian
+        spends = [
+            (((Poisson(rate=p.sample_rate), noise(noise_multiplier=p.noise_multiplier)), p.steps // n * min(n, turns)),)
+            for p, n in zip(terms.plans, terms.participations, strict=True)
+            if n
+        ]
+        cost = terms.sites_per_person, terms.delta, terms.adjacency
+        if terms.trust == "central":
+            return group_epsilon(spends[0], *cost)
+        alike = terms.size if terms.protect == "client" else 1
+        return worst_sites_epsilon(rivals(((spend, alike) for spend in spends), terms.sites_per_person), *cost)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {**super().metrics, "noise_multiplier": self._terms.noise_multiplier}
+
+    @cached_property
+    def internal(self) -> dict[str, Any]:
+        """What the server knows of the round. Keep it with the server.
+
+        A trusted one has exact figures of the updates. Any other knows how many were `invited` and `answered`, and
+        whose updates it `rejected`.
+        """
+        return super().internal if self._seen is None else self._seen

@@ -1,0 +1,137 @@
+"""A whole federation in one process: the server and clients that the terms call for, and the network's faults."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushgrad.accounting import Ledger
+from hushgrad.errors import DataError, SettingError
+from hushgrad.federated.aggregators import Aggregator
+from hushgrad.federated.clients import Clients, NoisingClients, Setup, TrustingClients
+from hushgrad.federated.deviations import planned_deviations
+from hushgrad.federated.faults import Faults
+from hushgrad.federated.messages import Reply
+from hushgrad.federated.round import Round
+from hushgrad.federated.server import AggregatingServer, NoisingServer, Server
+from hushgrad.federated.silos import Silos
+from hushgrad.federated.terms import Terms, each_silo
+from hushgrad.gradients import Population, Units
+from hushgrad.randomness import Keystream
+from hushgrad.training.optimizing import Optimizing
+
+
+@dataclass(frozen=True)
+class Members(Sequence[Any]):
+    """Each client's data as it trains on it, read when it is asked for."""
+
+    data: Sequence[Any]
+    faults: Faults
+
+    def __post_init__(self) -> None:
+        fields = isinstance(self.data, tuple) and len({isinstance(p, Tensor) and p.shape[1:] for p in self.data}) > 1
+        if fields or hasattr(self.data, "keys") or isinstance(self.data, str) or not _indexable(self.data):
+            raise DataError(
+                f"clients must be a list or other sequence with each client's data, but is a {type(self.data).__name__}"
+                f"{' of fields' if fields else ''}. hg.partition deals one data set to simulated clients."
+            )
+        if not isinstance(self.faults, Faults):
+            raise SettingError(f"faults must be an hg.Faults, but is {self.faults!r:.80}.")
+        self.faults.check(len(self))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, client: Any) -> Any:
+        return self.faults.corrupt_data(client, self.data[client])
+
+    def populations(self, units: Any) -> dict[int, Population]:
+        """The clients as silos. `units` names a field, or has an entry for each."""
+        if not (units is None or isinstance(units.ids if isinstance(units, Units) else units, str)):
+            if not _indexable(units) or len(units) != len(self):
+                raise SettingError(
+                    f"units must name a field, or hold the ids of each of the {len(self)} silos in turn."
+                )
+            units = [units[silo] for silo in range(len(self))]
+        found = {silo: Population(self[silo], own) for silo, own in enumerate(each_silo("units", units, len(self)))}
+        if len(names := sorted({population.unit for population in found.values()})) > 1:
+            raise SettingError(f"Every silo must protect the same kind of unit, but there are {names}.")
+        return found
+
+
+def open_ledgers(given: Sequence[Any], silos: int) -> dict[int, Ledger]:
+    """The silos' own. An entry is a ledger, its path, or None."""
+    entries = enumerate(each_silo("ledger", given, silos))
+    ledgers = {silo: own if isinstance(own, Ledger) else Ledger(own) for silo, own in entries if own is not None}
+    if len({os.fspath(ledger.path) for ledger in ledgers.values()}) < len(ledgers):
+        raise SettingError("Two silos are given the same ledger. For one budget over them all, give it once, unlisted.")
+    return ledgers
+
+
+@dataclass(frozen=True)
+class Simulation:
+    server: Server
+    clients: Clients
+    faults: Faults
+    stream: Keystream
+
+    def round(self) -> Round:
+        request, cohort = self.server.invite()
+        present = [client for client in cohort if not self.faults.drops(client, self.stream)]
+        replies = self.clients.answer(request, present)
+        return self.server.conclude(self._corrupted(replies) if self.faults.alters_updates else replies)
+
+    def _corrupted(self, replies: Iterable[Reply]) -> Iterator[Reply]:
+        for reply in replies:
+            if not any(map(self.faults.is_faulty, reply.clients.tolist())):
+                yield reply
+                continue
+            for part in reply.split():
+                deviations = self.server.deviations(part.clients)
+                yield replace(
+                    part, updates=self.faults.corrupt_updates(part.dense(), part.clients.tolist(), deviations)
+                )
+
+
+def simulate(
+    terms: Terms,
+    setup: Setup,
+    members: Members,
+    optimizing: Optimizing,
+    aggregator: Aggregator,
+    populations: dict[int, Population],
+    ledgers: dict[int, Ledger],
+) -> Simulation:
+    clients: Clients
+    server: Server
+    if terms.protect == "record":
+        clients = Silos(terms, setup, populations, ledgers)
+    else:
+        clients = (TrustingClients if terms.trust == "central" else NoisingClients)(terms, setup, members)
+    parameters, seed = clients.parameters, setup.insecure_seed
+    if idle := set(parameters) - set(optimizing.held(dict(setup.model.named_parameters()))):
+        raise SettingError(
+            f"The clients train {min(idle)!r}, but server_optimizer does not hold it. Freeze it, or give it to both."
+        )
+    if terms.trust == "central":
+        if not aggregator.is_sum:
+            raise SettingError(
+                f"aggregator {aggregator.name!r} cannot go with trust 'central': the server's noise is scaled to what "
+                "one client can do to a sum, and one client can move this rule's result further. Use the mean, whose "
+                "clipping already bounds a faulty client, or trust 'local', where updates arrive private."
+            )
+        server = NoisingServer(
+            terms, parameters, optimizing, clients=len(members), provenance=setup.provenance, insecure_seed=seed
+        )
+    else:
+        with torch.no_grad():
+            deviations = planned_deviations(terms, parameters, setup.optimizer)
+        server = AggregatingServer(terms, parameters, optimizing, aggregator=aggregator, deviations=deviations)
+    return Simulation(server, clients, members.faults, Keystream(seed, "dropouts"))
+
+
+def _indexable(value: object) -> bool:
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__")

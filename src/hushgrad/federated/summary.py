@@ -1,0 +1,69 @@
+"""The report that goes into a federated run's `release/`. It is given nothing that the guarantee does not cover."""
+
+import math
+from dataclasses import replace
+
+from hushgrad.accounting import Guarantee, format_epsilon
+from hushgrad.federated.aggregators import Aggregator
+from hushgrad.federated.faults import Faults
+from hushgrad.federated.statement import site_name
+from hushgrad.federated.terms import Terms
+from hushgrad.report import Highlight, Page, Preformatted, Section, Table
+from hushgrad.report.blocks import Cell
+from hushgrad.training.summary import release_page
+
+_AUDIENCES = {
+    "central": "That holds against readers of the model only. The server sees every update without noise: against it, "
+    "and against anyone who learns who took part in a round, this figure does not hold.",
+    "local": "That holds against the server and the other clients as well as against readers of the model, because "
+    "every update is noised before it leaves its client.",
+}
+
+
+def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: Aggregator, faults: Faults) -> Page:
+    page = release_page(guarantee, terms.central_plan, rounds, findings=None, validation=())
+    finding = [page.finding[0]]
+    if guarantee.void is None and guarantee.epsilon < math.inf:
+        finding.append(_AUDIENCES[terms.trust])
+    if rounds < terms.rounds:
+        finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
+    void = "" if guarantee.void is None else "void"
+    audiences = {"readers": guarantee.against_readers.epsilon, "the server": guarantee.against_server.epsilon}
+    highlights = [
+        Highlight(f"Epsilon against {name}", *((format_epsilon(e), void) if e < math.inf else ("none", "no guarantee")))
+        for name, e in audiences.items()
+    ]
+    protocol: list[tuple[str, Cell]] = [
+        ("Protects", f"each {guarantee.unit}"),
+        ("Trust", terms.trust),
+        ("Clients", f"{terms.size:,}"),
+        ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trust == 'central' else 'in turn'}"),
+        ("Rounds", f"{rounds:,} of {terms.rounds:,}"),
+        ("Aggregator", aggregator.describe()),
+        ("Simulated faults", faults.describe()),
+    ]
+    if terms.protect == "client":
+        protocol += [("Most rounds for a client", f"{terms.participations[0]:,}")]
+        protocol += [("Noise", f"{terms.noise.capitalize()}, multiplier {terms.noise_multiplier:.4g}")]
+    sections = [
+        Section("Protocol", [Table(("Setting", "Value"), protocol)]),
+        *([Section("Silos", [_silos(terms)])] if terms.protect == "record" else []),
+        Section("Guarantee", [Preformatted(str(guarantee))]),
+    ]
+    return replace(
+        page,
+        title="A model trained privately by a federation",
+        finding=finding,
+        highlights=[*highlights, *page.highlights[1:]],
+        advice=page.advice[-1:],
+        sections=sections,
+    )
+
+
+def _silos(terms: Terms) -> Table:
+    rows: list[tuple[Cell, ...]] = [
+        (site_name(silo), plan.size, plan.sample_rate, plan.noise_multiplier, rounds, terms.local_steps(silo))
+        for silo, (plan, rounds) in enumerate(zip(terms.plans, terms.participations, strict=True))
+        if rounds
+    ]
+    return Table(("Silo", "Units", "Sample rate", "Noise multiplier", "Most rounds", "Steps in a round"), rows)

@@ -1,0 +1,338 @@
+"""What the server and its clients agree on before the first round. All of it is public."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.accounting import Plan, central_noise, limits, local_noise, plan_sites
+from hushgrad.accounting.plan import delta_for, steps_for
+from hushgrad.errors import DataError, SettingError
+from hushgrad.federated.local import LocalTraining
+from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
+from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.threshold import Threshold
+
+MOST_CLIENTS, MOST_SILOS = 100_000_000, 1000
+DEFAULT_CLIPS = {"client": 0.1, "record": 1.0}
+_DEFAULT_ROUNDS, _FEWEST_DEFAULT_ROUNDS = 200, 10
+_COHORT_RANGE, _COHORTS_PER_PASS = (100, 1000), 10
+_SILO_BATCHES_PER_EPOCH, _SMALLEST_SILO_BATCH = 10, 64
+_MEDIANS_PER_CAP = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """The settings of `FederatedTraining`, completed and calibrated.
+
+    Attributes:
+        size: the public number of clients.
+        plans: the server's; or one that holds for each client that noises its own update; or each silo's.
+        participations: the most rounds that a client may join, for each of `plans`. An empty silo joins none.
+    """
+
+    protect: str
+    trust: str
+    size: int
+    rounds: int
+    cohort_size: int
+    policy: ClipPolicy
+    local: LocalTraining
+    noise: str
+    plans: tuple[Plan, ...]
+    participations: tuple[int, ...]
+    weight_cap: int | None
+    sites_per_person: int
+
+    @classmethod
+    def resolve(
+        cls,
+        size: int,
+        silo_sizes: Sequence[int] | None = None,
+        *,
+        protect: str,
+        trust: str,
+        epsilon: Any = None,
+        noise_multiplier: Any = None,
+        delta: float | None = None,
+        rounds: int | None = None,
+        cohort_size: int | None = None,
+        clip: float | ClipPolicy | None = None,
+        local: LocalTraining | None = None,
+        noise: str = "gaussian",
+        participations: Any = None,
+        weight_cap: int | None = None,
+        sites_per_person: int = 1,
+        dataset_size: int | None = None,
+        adjacency: str | None = None,
+    ) -> Self:
+        """For `size` clients. At record level, `silo_sizes` counts the units of each."""
+        check_model(protect, trust, size)
+        policy = as_policy(DEFAULT_CLIPS[protect] if clip is None else clip)
+        _refuse_senseless(protect, trust, noise, policy, participations, dataset_size, adjacency)
+        size = size if dataset_size is None else checks.count("dataset_size", dataset_size)
+        rounds, cohort_size = _schedule(protect, trust, size, rounds, cohort_size)
+        if local is not None and not isinstance(local, LocalTraining):
+            raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
+        weight_cap = None if weight_cap is None else checks.count("weight_cap", weight_cap)
+        sites = checks.count("sites_per_person", sites_per_person)
+        budget = {"epsilon": epsilon, "noise_multiplier": noise_multiplier}
+        turns = math.ceil(rounds * cohort_size / size)
+        if protect == "record":
+            assert silo_sizes is not None
+            local = local or LocalTraining(steps=1, batch_size=silo_batch_size(silo_sizes))
+            caps = [_cap(cap, turns) for cap in each_silo("participations", participations, size)]
+            plans = _silo_plans(silo_sizes, local, caps, budget, delta=delta, adjacency=adjacency, sites=sites)
+            caps = [cap if units else 0 for cap, units in zip(caps, silo_sizes, strict=True)]
+            weight_cap = weight_cap or _MEDIANS_PER_CAP * _typical(silo_sizes)
+        elif trust == "local":
+            caps = [_cap(participations, turns)]
+            plans = [_client_plan(size, caps[0], noise, budget, delta=delta, adjacency=adjacency, sites=sites)]
+        else:
+            shape: dict[str, Any] = {"delta": delta, "dataset_size": dataset_size, "adjacency": adjacency}
+            caps, plans = [rounds], [_server_plan(size, budget, sites, steps=rounds, batch_size=cohort_size, **shape)]
+        return cls(
+            protect=protect,
+            trust=trust,
+            size=size,
+            rounds=rounds,
+            cohort_size=cohort_size,
+            policy=policy,
+            local=local or LocalTraining(),
+            noise=noise,
+            plans=tuple(plans),
+            participations=tuple(caps),
+            weight_cap=weight_cap,
+            sites_per_person=sites,
+        )
+
+    @property
+    def delta(self) -> float:
+        return self.plans[0].delta
+
+    @property
+    def adjacency(self) -> str:
+        return self.plans[0].adjacency
+
+    @property
+    def noise_multiplier(self) -> float:
+        """Of silos, the smallest."""
+        return min(plan.noise_multiplier for plan in self.plans if plan.size)
+
+    @property
+    def central_plan(self) -> Plan:
+        """A central run whose steps have as much noise as the mean of a cohort's. It guarantees nothing."""
+        first = self.plans[0]
+        if self.trust == "central":
+            return first
+        if self.protect == "client":
+            spread = math.sqrt(self.cohort_size * (2 if self.noise == "laplace" else 1))
+            multiplier, rounds = first.noise_multiplier * spread, self.rounds
+            return replace(
+                first, size=self.size, batch_size=self.cohort_size, steps=rounds, noise_multiplier=multiplier
+            )
+        weights = self.weights(np.arange(self.size)) / self.divisor * self.cohort_size / self.size
+        noises = np.array([plan.noise_multiplier / plan.batch_size for plan in self.plans])
+        noise = math.hypot(*(weights * noises)) * math.sqrt(self.size / self.cohort_size)
+        batch = max(1, sum(plan.batch_size for plan in self.plans) * self.cohort_size // self.size)
+        steps = self.rounds * max(map(self.local_steps, np.flatnonzero(self.participations)))
+        units = sum(plan.size for plan in self.plans)
+        return replace(first, size=units, batch_size=batch, steps=steps, noise_multiplier=noise * batch)
+
+    @property
+    def divisor(self) -> float:
+        """The expected total weight of a cohort."""
+        mean = self.weights(np.arange(self.size)).mean() if self.protect == "record" else 1
+        return float(self.cohort_size * mean)
+
+    def weights(self, clients: np.ndarray) -> np.ndarray:
+        """What the server weighs updates by. It knows the size of a silo, but not that of a protected client."""
+        if self.protect == "client" or self.weight_cap is None:
+            return np.ones(len(clients))
+        capped = np.minimum([plan.size for plan in self.plans], self.weight_cap)
+        return capped[clients] / capped.max()
+
+    def local_steps(self, silo: int) -> int:
+        return self.plans[silo].steps // max(1, self.participations[silo])
+
+    def threshold(self) -> Threshold | None:
+        """At client level, a fresh one for an adaptive policy."""
+        return Threshold(self.policy, self.central_plan) if isinstance(self.policy, AdaptiveClip) else None
+
+    def turn(self, index: int) -> np.ndarray:
+        """Under local trust, who is invited to a round: the next `cohort_size` in a public rotation.
+
+        Sampling would amplify nothing there. Taking turns uses every client's budget, and tells who may have joined
+        a round that was lost in a crash.
+        """
+        places = (index * self.cohort_size % self.size + np.arange(self.cohort_size)) % self.size
+        # Strides of the golden section spread a cohort over clients that may have been listed by kind.
+        stride = round(self.size * 0.618)
+        while math.gcd(stride, self.size) > 1:
+            stride += 1
+        return np.sort(places * stride % self.size)
+
+    def with_noise(self, multipliers: Sequence[float]) -> Self:
+        plans = (replace(plan, noise_multiplier=z) for plan, z in zip(self.plans, multipliers, strict=True))
+        return replace(self, plans=tuple(plans))
+
+    def describe(self) -> dict[str, Any]:
+        """All but the noise. Checkpoints store these names and values: they are part of that format."""
+        names = ("protect", "trust", "rounds", "cohort_size", "noise", "participations", "weight_cap")
+        return {
+            **{name: getattr(self, name) for name in (*names, "sites_per_person", "delta", "adjacency")},
+            "the number of clients": self.size,
+            "the number of units": [plan.size for plan in self.plans],
+            "local": vars(self.local),
+            "clip": [type(self.policy).__name__, vars(self.policy)],
+        }
+
+
+def check_model(protect: object, trust: object, size: int) -> None:
+    """Refuse a trust model that cannot work, and more clients than it takes."""
+    checks.choice("protect", protect, ("client", "record"))
+    if checks.choice("trust", trust, ("central", "local", "distributed")) == "distributed":
+        raise SettingError(
+            "trust 'distributed' needs secure aggregation, which is not available yet. Choose 'central' to trust "
+            "the server with the updates, or 'local' for each client to add all the noise itself."
+        )
+    if (protect, trust) == ("record", "central"):
+        raise SettingError(
+            "protect 'record' cannot go with trust 'central': after local steps, one record can change a silo's whole "
+            "update, so the server could protect only the whole silo. Choose trust 'local', or protect 'client'. "
+            "A server that may see the records can train on them centrally."
+        )
+    if not size:
+        raise DataError("clients is empty. Give the data of at least one client.")
+    limits.at_most(
+        f"the number of clients at {protect} level", size, MOST_SILOS if protect == "record" else MOST_CLIENTS
+    )
+
+
+def silo_batch_size(silo_sizes: Sequence[int]) -> int:
+    return max(_SMALLEST_SILO_BATCH, _typical(silo_sizes) // _SILO_BATCHES_PER_EPOCH)
+
+
+def _typical(silo_sizes: Sequence[int]) -> int:
+    if not any(silo_sizes):
+        raise DataError("Every silo is empty. Give at least one record.")
+    return int(np.median([size for size in silo_sizes if size]))
+
+
+def _refuse_senseless(
+    protect: str, trust: str, noise: str, policy: ClipPolicy, participations: Any, declared: Any, adjacency: Any
+) -> None:
+    if checks.choice("noise", noise, ("gaussian", "laplace")) == "laplace":
+        if (protect, trust) != ("client", "local"):
+            raise SettingError(
+                "noise 'laplace' is for protect 'client' with trust 'local'. Over many sampled steps, a pure epsilon "
+                "takes far more noise than the Gaussian mechanism: leave noise out."
+            )
+        if not isinstance(policy, FlatClip):
+            raise SettingError(
+                f"Laplace noise needs one bound on the L1 norm, but {type(policy).__name__} bounds L2 norms. "
+                "Give clip as a number."
+            )
+    if trust == "central" and participations is not None:
+        raise SettingError(
+            "participations is for trust 'local'. Under central trust every client joins every round with the same "
+            "chance, which is what is accounted. Leave it out."
+        )
+    if trust == "local" and (declared is not None or adjacency == "add-remove"):
+        raise SettingError(
+            "Under local trust the server sees who takes part and knows each silo's size, so neither adjacency "
+            "'add-remove' nor dataset_size can hide them. Use adjacency 'zero-out' or 'replace'."
+        )
+
+
+def _schedule(protect: str, trust: str, size: int, rounds: int | None, cohort_size: int | None) -> tuple[int, int]:
+    least, most = _COHORT_RANGE
+    # A client that noises its own update gains nothing from joining more often.
+    once_each = (protect, trust) == ("client", "local")
+    if rounds is None:
+        passing = size // (least if cohort_size is None else checks.count("cohort_size", cohort_size))
+        rounds = min(_DEFAULT_ROUNDS, max(_FEWEST_DEFAULT_ROUNDS, passing)) if once_each else _DEFAULT_ROUNDS
+    rounds = limits.steps(rounds, name="rounds", least=1)
+    if cohort_size is None:
+        wanted = size // rounds if once_each else min(most, size // _COHORTS_PER_PASS)
+        return rounds, size if protect == "record" else min(size, max(least, wanted))
+    if checks.count("cohort_size", cohort_size) > size:
+        raise SettingError(f"cohort_size must be at most the number of clients, {size}, but is {cohort_size}.")
+    return rounds, int(cohort_size)
+
+
+def each_silo(name: str, value: Any, silos: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * silos
+    if len(value) != silos:
+        raise SettingError(f"{name} must be one value, or one for each of the {silos} silos, but has {len(value)}.")
+    return list(value)
+
+
+def _cap(participations: object, turns: int) -> int:
+    """No client pays for more rounds than it is invited to."""
+    return turns if participations is None else min(turns, checks.count("participations", participations))
+
+
+def _server_plan(size: int, budget: dict[str, Any], sites: int, **shape: Any) -> Plan:
+    plan = Plan.resolve(size, **budget, **shape)
+    if sites == 1 or budget["epsilon"] is None:
+        return plan
+    noise = central_noise(
+        epsilon=budget["epsilon"],
+        delta=plan.delta,
+        sample_rate=plan.sample_rate,
+        rounds=plan.steps,
+        adjacency=plan.adjacency,
+        sites_per_person=sites,
+    )
+    return replace(plan, noise_multiplier=noise.noise_multiplier)
+
+
+def _client_plan(
+    size: int, cap: int, kind: str, budget: dict[str, Any], *, delta: float | None, adjacency: str | None, sites: int
+) -> Plan:
+    pure = kind == "laplace" and (delta is None or delta == 0)
+    plan = Plan.resolve(1, **budget, steps=cap, delta=delta_for(size, None if pure else delta), adjacency=adjacency)
+    plan = replace(plan, delta=0.0) if pure else plan
+    if budget["epsilon"] is None:
+        return plan
+    noise = local_noise(
+        epsilon=budget["epsilon"],
+        delta=plan.delta,
+        participations=cap,
+        kind=kind,
+        adjacency=plan.adjacency,
+        sites_per_person=sites,
+    )
+    return replace(plan, noise_multiplier=noise.noise_multiplier)
+
+
+def _silo_plans(
+    sizes: Sequence[int],
+    local: LocalTraining,
+    caps: Sequence[int],
+    budget: dict[str, Any],
+    *,
+    delta: float | None,
+    adjacency: str | None,
+    sites: int,
+) -> list[Plan]:
+    delta, true_sizes, sizes = delta_for(max(1, sum(sizes)), delta), sizes, [max(1, size) for size in sizes]
+    batches = [min(size, local.batch_size or size) for size in sizes]
+    steps = [
+        cap * (local.steps or steps_for(local.epochs or 1, Fraction(batch, size)))
+        for cap, batch, size in zip(caps, batches, sizes, strict=True)
+    ]
+    shared: dict[str, Any] = {"delta": delta, "adjacency": adjacency, "sites_per_person": sites}
+    # Silos with one budget are calibrated together, since a person may be at any few of them.
+    budgets = list(zip(*(each_silo(name, value, len(sizes)) for name, value in budget.items()), strict=True))
+    alike = {
+        own: plan_sites(sizes, steps=steps, batch_size=batches, **dict(zip(budget, own, strict=True)), **shared)
+        for own in set(budgets)
+    }
+    return [replace(alike[own][silo], size=true_sizes[silo]) for silo, own in enumerate(budgets)]

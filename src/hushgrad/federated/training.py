@@ -1,0 +1,275 @@
+"""DP-FedAvg: invite a cohort, let each client train, and step the model along their private mean update."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import SGD, Optimizer
+
+from hushgrad import checks
+from hushgrad.accounting import Event, Guarantee
+from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.federated.aggregators import Aggregator, as_aggregator
+from hushgrad.federated.assessing import assess_federation
+from hushgrad.federated.clients import OptimizerFactory, Setup
+from hushgrad.federated.faults import Faults
+from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.round import Round
+from hushgrad.federated.simulation import Members, open_ledgers, simulate
+from hushgrad.federated.statement import CLIENT, federated_guarantee
+from hushgrad.federated.summary import federated_page
+from hushgrad.federated.terms import Terms, check_model
+from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients.passes import Loss
+from hushgrad.report import Page
+from hushgrad.training import Checkpoints, Provenance, saving
+from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.ranks import Ranks
+from hushgrad.training.run import Place, Run
+from hushgrad.training.terms import digest, unit_for
+
+_CLIENT_RATE = 0.1
+
+
+class FederatedTraining(Run):
+    """Trains `model` across `clients` under differential privacy, in one process. A step is a round.
+
+    Args:
+        clients: a sequence of each client's data. At client level, only those who are invited are read.
+        protect: "client" for all of a client's data, or "record" for each unit within a silo.
+        trust: "central" if the server may see updates and add the noise, or "local" if each client adds its own.
+        epsilon: binds readers of the model under central trust, and otherwise the server too. Give this or
+            `noise_multiplier`. At record level either may be a list with a value for each silo.
+        cohort_size: the clients in a round; under central trust, as expected of Poisson sampling.
+        client_optimizer: makes an optimizer from parameters, for each client and round. By default SGD at 0.1.
+        server_optimizer: the same for the server, or one that is built. By default SGD at 1, which is FedAvg.
+        scheduler: makes a scheduler from the server's optimizer, or is one. It is stepped after every round.
+        local: a client's steps in a round. By default one on all its data, or in a silo one of DP-SGD.
+        clip: the bound on a client's update (by default 0.1) or on a unit's gradient (1), or a policy.
+        units: at record level, a field's name, or each silo's ids or `hg.Units`.
+        aggregator: "mean", or under local trust a robust rule such as "noise-aware".
+        noise: "gaussian", or "laplace" for a pure epsilon at client level under local trust. `clip` then bounds L1.
+        participations: under local trust, the most rounds that a client joins; or a list with each silo's.
+        weight_cap: the size at which a client has full weight. By default protected clients weigh the same.
+        sites_per_person: the most clients at which one person may appear. `epsilon` covers them together.
+        dataset_size: under central trust, a public figure for the number of clients.
+        faults: an `hg.Faults`, to simulate faulty clients and dropouts.
+        ledger: one for the whole population, or at record level a list with each silo's own, or None.
+
+    The other arguments are those of `PrivateTraining`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        clients: Sequence[Any],
+        loss: Loss,
+        *,
+        protect: str,
+        trust: str,
+        epsilon: float | Sequence[float] | None = None,
+        noise_multiplier: float | Sequence[float] | None = None,
+        delta: float | None = None,
+        rounds: int | None = None,
+        cohort_size: int | None = None,
+        client_optimizer: OptimizerFactory | None = None,
+        server_optimizer: OptimizerFactory | Optimizer | None = None,
+        scheduler: Any = None,
+        local: LocalTraining | None = None,
+        clip: float | ClipPolicy | None = None,
+        units: Any = None,
+        aggregator: str | Aggregator = "mean",
+        noise: str = "gaussian",
+        participations: int | Sequence[int] | None = None,
+        weight_cap: int | None = None,
+        sites_per_person: int = 1,
+        dataset_size: int | None = None,
+        adjacency: str | None = None,
+        faults: Faults | None = None,
+        moving_average: float | None = None,
+        ledger: Any = None,
+        init_from: Place | None = None,
+        checkpoints: Checkpoints | Place | None = None,
+        provenance: Provenance = Provenance(),  # noqa: B008
+        insecure_seed: int | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+        if not isinstance(provenance, Provenance):
+            raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
+        seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
+        self._members = Members(clients, Faults() if faults is None else faults)
+        check_model(protect, trust, len(clients))
+        listed = isinstance(ledger, list | tuple)
+        if protect == "client" and (units is not None or listed):
+            raise SettingError(
+                f"{'A ledger for each client' if listed else 'units'} is for protect 'record'. With protect 'client', "
+                "the unit is the client, and one ledger holds the budget of them all."
+            )
+        self._populations = self._members.populations(units) if protect == "record" else {}
+        self._ledgers = open_ledgers(ledger, len(clients)) if listed else {}
+        super().__init__(model, Ranks(), None if listed else ledger, checkpoints)
+        held = next(iter(self._ledgers.values()), None) or self._ledger_terms()
+        terms = Terms.resolve(
+            len(clients),
+            [len(population) for population in self._populations.values()],
+            protect=protect,
+            trust=trust,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            delta=delta,
+            rounds=rounds,
+            cohort_size=cohort_size,
+            clip=clip,
+            local=local,
+            noise=noise,
+            participations=participations,
+            weight_cap=weight_cap,
+            sites_per_person=sites_per_person,
+            dataset_size=dataset_size,
+            adjacency=held.adjacency if adjacency is None else adjacency,
+        )
+        self._unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
+        factory = partial(SGD, lr=_CLIENT_RATE) if client_optimizer is None else client_optimizer
+        self._setup = Setup(model, loss, factory, provenance, seed)
+        self._optimizing = _server_optimizing(model, server_optimizer, scheduler)
+        self._aggregator = as_aggregator(aggregator)
+        self._average = None if moving_average is None else MovingAverage(moving_average)
+        self._history: list[dict[str, Any]] = []
+        self._follow(terms, 0)
+        self._settings = saving.plain(
+            {
+                **terms.describe(),
+                "epsilon": epsilon,
+                "noise_multiplier": noise_multiplier,
+                "unit": self._unit,
+                "aggregator": self._aggregator.describe(),
+                "faults": self._members.faults.describe(),
+                "moving_average": moving_average,
+                "server_optimizer and scheduler": self._optimizing.kinds(),
+                "client_optimizer": _described(factory(list(self._simulation.clients.parameters.values()))),
+                "the list of silos with a ledger": list(self._ledgers),
+                "what is taken as public": provenance.public,
+                "use of insecure_seed": insecure_seed is not None,
+            }
+        )
+        self._simulation.clients.rehearse(0)
+        self._begin(self._first_guarantee, init_from)
+        if not self.steps_taken:
+            self._warn_if_unlikely_to_learn()
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self.terms.noise_multiplier
+
+    @property
+    def clip(self) -> ClipPolicy:
+        """How the coming round is clipped. A silo's adaptive threshold is its own, and is not shown."""
+        return self._simulation.server.clip
+
+    @property
+    def steps_taken(self) -> int:
+        return self._simulation.server.rounds
+
+    @property
+    def total_steps(self) -> int:
+        return self.terms.rounds
+
+    def averaged(self) -> Any:
+        """A context in which the model holds the moving average of its weights."""
+        return self.result()
+
+    def _follow(self, terms: Terms, start: int) -> None:
+        """Set up the server and the clients of `terms`, with fresh keys, for the rounds from `start` on."""
+        self.terms, seed = terms, self._setup.insecure_seed
+        setup = replace(self._setup, insecure_seed=None if seed is None else seed + (start << 128))
+        parts = self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
+        self._simulation = simulate(terms, setup, *parts)
+        self._simulation.server.forfeit(start)
+
+    def _statement(self) -> Guarantee:
+        events, sites = self._simulation.server.events(), self._simulation.clients.sites()
+        seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
+        return federated_guarantee(self.terms, events, sites, self._setup.provenance, unit=self._unit, seed=seed)
+
+    def _first_guarantee(self) -> Guarantee:
+        guarantee = self._statement()
+        self._simulation.clients.enrol(guarantee, tentatively=True)
+        return guarantee
+
+    def _events(self) -> list[Event]:
+        return list(self._statement().events)
+
+    def _start(self) -> None:
+        self._simulation.clients.enrol(self._guarantee)
+        super()._start()
+
+    def _stepper(self) -> Callable[[], Round]:
+        return self._round
+
+    def _round(self) -> Round:
+        index, clients = self.steps_taken, self._simulation.clients
+        try:
+            finished = self._simulation.round()
+        except BaseException:
+            # Some clients may have answered, and the round must not be offered to them again.
+            self._optimizing.skip(index + 1 - self.steps_taken)
+            self._simulation.server.forfeit(index + 1)
+            raise
+        if self._average is not None:
+            self._average.update(clients.parameters)
+        self._stopping = clients.exhausted
+        self._history.append({"round": index, **finished.internal})
+        return finished
+
+    def _warn_if_unlikely_to_learn(self) -> None:
+        optimizing, trained = self._optimizing, self._simulation.clients.parameters
+        decays, factory = optimizing.scheduler is not None, self._setup.optimizer
+        assessment = assess_federation(self.terms, trained, factory, optimizing.optimizer, decays=decays)
+        if assessment.verdict != "plausible":
+            warnings.warn(f"{assessment.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
+
+    def _forfeit(self, index: int) -> None:
+        for lost in range(self.steps_taken, index) if self.terms.trust == "local" else ():
+            self._simulation.clients.forfeit(self.terms.turn(lost))
+        self._optimizing.skip(index - self.steps_taken)
+        self._simulation.server.forfeit(index)
+        self._stopping = self._simulation.clients.exhausted
+
+    def _result_weights(self) -> dict[str, Any]:
+        return {} if self._average is None else self._average.weights
+
+    def _parts(self) -> dict[str, Any]:
+        sides = {"server": self._simulation.server, "clients": self._simulation.clients}
+        return {**sides, "optimizing": self._optimizing, "average": self._average}
+
+    def _noise(self) -> dict[str, Any]:
+        return {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
+
+    def _restart(self, noise: dict[str, Any], start: int) -> None:
+        self._follow(self.terms.with_noise(**noise), start)
+
+    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"training.json": {"steps_taken": self.steps_taken, "rounds": self._history}}
+
+    def _page(self, guarantee: Guarantee) -> Page:
+        return federated_page(guarantee, self.terms, self.steps_taken, self._aggregator, self._members.faults)
+
+
+def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Optimizing:
+    optimizer = partial(SGD, lr=1.0) if optimizer is None else optimizer
+    if callable(optimizer):
+        optimizer = optimizer(list(model.parameters()))
+    if not isinstance(optimizer, Optimizer):
+        raise SettingError(
+            f"server_optimizer must be an optimizer or make one, but gives a {type(optimizer).__name__}."
+        )
+    return Optimizing(optimizer, scheduler(optimizer) if callable(scheduler) else scheduler)
+
+
+def _described(optimizer: Optimizer) -> list[Any]:
+    return [type(optimizer).__name__, [group.get("lr") for group in optimizer.param_groups]]

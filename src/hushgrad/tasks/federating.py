@@ -1,0 +1,227 @@
+"""Federated training of a task: its data dealt to simulated clients, and defaults that follow from its recipe."""
+
+import os
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from hushgrad import checks
+from hushgrad.accounting import Ledger
+from hushgrad.errors import SettingError
+from hushgrad.federated.aggregators import Aggregator
+from hushgrad.federated.clients import OptimizerFactory
+from hushgrad.federated.faults import Faults
+from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.terms import DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.training import FederatedTraining
+from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.tasks.folder import Outcome, RunFolder, refusing_hopeless
+from hushgrad.tasks.partition import Partition, class_count, partition
+from hushgrad.tasks.recipes import Recipe
+from hushgrad.tasks.run import _first_rate, _override, usable_device, usual_threshold
+from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.task import Task
+from hushgrad.training import Checkpoints
+
+_USUAL_TRUST = {"client": "central", "record": "local"}
+# A silo's rate of 1 makes the update of its one step a gradient, so the server's rate means what it does centrally.
+_CLIENT_RATES = {"client": 0.1, "record": 1.0}
+_CLIENT_STEPS, _CLIENT_BATCH = 2, 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class FederatedSettings:
+    """As for `FederatedTraining` and `Settings`. What is None comes from the task and its recipe.
+
+    Attributes:
+        clients, partition, column: as `hg.partition` takes them.
+        trust: by default "central" for clients and "local" for records.
+        learning_rate: the server's, at the first round.
+        local_epochs, local_steps, batch_size: as in `hg.LocalTraining`.
+        faulty, fault, dropout: how many clients are faulty, the kind of their fault, and the chance of dropping out.
+    """
+
+    protect: str
+    clients: int | None = None
+    trust: str | None = None
+    partition: str = "iid"
+    column: Any = field(default=None, repr=False)
+    epsilon: Any = None
+    noise_multiplier: Any = None
+    delta: float | None = None
+    rounds: int | None = None
+    cohort_size: int | None = None
+    clip: float | ClipPolicy | None = None
+    clipping: str | None = None
+    learning_rate: float | None = None
+    client_learning_rate: float | None = None
+    local_epochs: int | None = None
+    local_steps: int | None = None
+    batch_size: int | None = None
+    aggregator: str | Aggregator = "mean"
+    noise: str = "gaussian"
+    participations: Any = None
+    weight_cap: int | None = None
+    sites_per_person: int = 1
+    dataset_size: int | None = None
+    adjacency: str | None = None
+    combine: str | None = None
+    cap: int | None = None
+    faulty: int | None = None
+    fault: str | None = None
+    dropout: float = 0.0
+    moving_average: float | None = None
+    ledger: Ledger | str | os.PathLike[str] | None = None
+    init_from: str | os.PathLike[str] | None = None
+    device: str | None = None
+    insecure_seed: int | None = None
+
+    @property
+    def central(self) -> Settings:
+        """Those of the settings that central training has too."""
+        return Settings(**{f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)})
+
+    def faults(self, task: Task) -> Faults:
+        kind = "sign-flip" if self.faulty and self.fault is None else self.fault
+        classes = class_count(task) if kind == "label-flip" else None
+        return Faults(kind, clients=self.faulty or 0, dropout=self.dropout, classes=classes)
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A run's parts before it is built. `agreed` holds the arguments that gave `terms`."""
+
+    model: nn.Module
+    terms: Terms
+    clients: Partition
+    client_optimizer: OptimizerFactory
+    server_optimizer: Optimizer
+    scheduler: LambdaLR | None
+    agreed: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prepared(Configured):
+    training: FederatedTraining
+
+
+def configure(task: Task, settings: FederatedSettings) -> Configured:
+    """A new model, its clients and their terms."""
+    protect, central, recipe = checks.choice("protect", settings.protect, _USUAL_TRUST), settings.central, task.recipe
+    trust = settings.trust or _USUAL_TRUST[protect]
+    check_model(protect, trust, 1)
+    if protect == "client" and (settings.combine or settings.cap):
+        raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
+    central.seed_torch()
+    model, own = task.build(usable_device(settings.device))
+    clients = partition(
+        replace(task, units=central.units(task)),
+        settings.clients,
+        settings.partition,
+        column=settings.column,
+        sites=settings.sites_per_person,
+    )
+    usual_clip = recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
+    shared = "epsilon noise_multiplier delta rounds cohort_size noise participations weight_cap sites_per_person"
+    agreed = {name: getattr(settings, name) for name in (*shared.split(), "dataset_size", "adjacency")}
+    agreed |= {"protect": protect, "trust": trust, "local": _local(settings, clients)}
+    agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
+    if (ledger := settings.ledger) is not None and settings.adjacency is None:
+        agreed["adjacency"] = (ledger if isinstance(ledger, Ledger) else Ledger(ledger)).adjacency
+    terms = Terms.resolve(len(clients), clients.sizes.tolist() if protect == "record" else None, **agreed)
+
+    tuned = type(own) is SGD and recipe.learning_rate is not None
+    factory: OptimizerFactory
+    if tuned or (protect == "record" and terms.local.steps == 1):
+        # An update is much like a gradient, so the task's optimizer and recipe serve the server.
+        client_rate = settings.client_learning_rate or _CLIENT_RATES[protect]
+        factory, server = partial(SGD, lr=client_rate), own
+        _override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
+        _override(server, "momentum", recipe.momentum)
+    else:
+        factory = partial(_own_optimizer, task, settings.client_learning_rate or recipe.learning_rate)
+        server = SGD(model.parameters(), lr=1.0)
+    if settings.learning_rate is not None:
+        _override(server, "lr", checks.positive("learning_rate", settings.learning_rate))
+    decay = LambdaLR(server, lambda index: 1 - index / terms.rounds) if recipe.schedule == "linear" else None
+    return Configured(model, terms, clients, factory, server, decay, agreed)
+
+
+def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | None = None) -> Prepared:
+    """The same, with its run."""
+    parts, provenance = configure(task, settings), task.provenance
+    if settings.clip is not None:
+        provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
+    dealt = f"the rule that dealt the data to simulated clients: {parts.clients.describe()}"
+    not_covered = (*provenance.not_covered, *parts.clients.not_covered)
+    first_rate = _first_rate(parts.server_optimizer)
+    training = FederatedTraining(
+        parts.model,
+        parts.clients,
+        task.loss,
+        **parts.agreed,
+        client_optimizer=parts.client_optimizer,
+        server_optimizer=parts.server_optimizer,
+        scheduler=parts.scheduler,
+        units=parts.clients.units if settings.protect == "record" else None,
+        aggregator=settings.aggregator,
+        faults=settings.faults(task),
+        moving_average=settings.moving_average,
+        ledger=settings.ledger,
+        init_from=settings.init_from,
+        checkpoints=checkpoints,
+        provenance=replace(provenance, public=(*provenance.public, dealt), not_covered=not_covered),
+        insecure_seed=settings.insecure_seed,
+    )
+    if settings.learning_rate is not None and (saved := _first_rate(parts.server_optimizer)) != first_rate:
+        raise SettingError(f"learning_rate is {first_rate!r}, but the run began with {saved!r}. Resume with that.")
+    return Prepared(**vars(parts), training=training)
+
+
+def federate_task(
+    task: Task,
+    settings: FederatedSettings,
+    out: Path,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+) -> Outcome:
+    """As `train_task`, across a federation."""
+    folder = RunFolder(out, overwrite, resume)
+    if outcome := folder.finished():
+        return outcome
+    with refusing_hopeless(force=force):
+        prepared = prepare(task, settings, folder.checkpoints)
+    return folder.train(task, prepared.model, prepared.training, progress=progress)
+
+
+def _local(settings: FederatedSettings, clients: Partition) -> LocalTraining:
+    """The size of a protected client is private, so no default follows it."""
+    silos = settings.protect == "record"
+    batch_size = settings.batch_size or (silo_batch_size(clients.sizes.tolist()) if silos else _CLIENT_BATCH)
+    usual_steps = None if settings.local_epochs else 1 if silos else _CLIENT_STEPS
+    return LocalTraining(epochs=settings.local_epochs, steps=settings.local_steps or usual_steps, batch_size=batch_size)
+
+
+def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: float) -> float | None:
+    """The recipe's rate for a central run with as much noise, over the length of an update in gradients."""
+    threshold = usual_threshold(terms.policy, usual_clip)
+    if terms.protect == "client":
+        rate, length = recipe.learning_rate_for(terms.central_plan, recipe.clip), threshold / recipe.clip
+    else:
+        rate, length = recipe.learning_rate_for(terms.central_plan, threshold), client_rate
+    return rate and rate / length
+
+
+def _own_optimizer(task: Task, rate: float | None, parameters: Any) -> Optimizer:
+    optimizer = task.optimizer(iter(parameters))
+    _override(optimizer, "lr", rate)
+    _override(optimizer, "momentum", task.recipe.momentum)
+    return optimizer
