@@ -11,6 +11,8 @@ from pathlib import Path
 from hushgrad.errors import OutputError
 
 RUN_FOLDERS = ("internal", "release")
+# A stored file names its format first.
+_FORMAT_BYTES = 256
 
 
 def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
@@ -75,6 +77,10 @@ def check_run_folder(path: Path, *, overwrite: bool) -> None:
             f"{str(path)!r} already holds a run. Choose another folder, or replace it with "
             "--overwrite (overwrite=True in Python)."
         )
+    for file in (file for name in RUN_FOLDERS for file in (path / name).rglob("*") if file.is_file()):
+        with suppress(OSError), file.open("rb") as opened:
+            if b'"hushgrad-ledger"' in opened.read(_FORMAT_BYTES):
+                raise OutputError(f"Replacing the run would delete the ledger {str(file)!r}. Move it out first.")
 
 
 def check_new_file(path: Path, *, overwrite: bool) -> None:

@@ -106,3 +106,17 @@ def test_a_public_search_gives_a_command_that_trains(hushgrad, table):
 def test_a_bad_search_is_refused(hushgrad, table, words, message):
     assert message in hushgrad(f"tune table.npz {words}").refusal()
     assert not Path("run").exists()
+
+
+def test_figures_of_a_void_release_are_never_called_safe(hushgrad, table):
+    hushgrad("train table.npz --epsilon 8 --epochs 2 --insecure-seed 0")
+    assert "no guarantee" in hushgrad("evaluate run table.npz --epsilon 1").refusal()
+    assert "VOID" in hushgrad("evaluate run table.npz --epsilon 1 --insecure-seed 0").out
+
+
+@pytest.mark.parametrize("command", ["train", "tune"])
+def test_replacing_a_run_never_deletes_a_ledger(command, hushgrad, trained):
+    assert hushgrad("ledger run/internal/budget --epsilon 9 --delta 1e-5 --unit row").status == 0
+    assert "ledger" in hushgrad(f"{command} table.npz --epsilon 3 --ledger run/internal/budget --overwrite").refusal()
+    ledger = hg.Ledger("run/internal/budget")
+    assert (ledger.spent, ledger.unit) == (0, "example")

@@ -126,3 +126,16 @@ def test_the_run_ends_with_the_moving_average_and_releases_it_meanwhile(tmp_path
             torch.testing.assert_close(load_file(tmp_path / "release/model.safetensors")["weight"], average)
             assert torch.equal(model.weight, last)
     torch.testing.assert_close(model.weight.detach(), average)
+
+
+def test_validation_cannot_protect_another_unit_than_training():
+    validation = hg.Validation(separable(), units=hg.Units(torch.arange(200, 400), name="visit"))
+    with pytest.raises(hg.SettingError, match="one kind of unit"):
+        classifier_run(units=hg.Units(torch.arange(200), name="patient"), validation=validation)
+
+
+@pytest.mark.filterwarnings("ignore:Each validation score")
+def test_scores_of_another_amount_of_validation_data_are_not_compared_on_resuming(tmp_path):
+    classifier_run(validation=separable(300)).save(tmp_path / "saved")
+    with pytest.raises(hg.SettingError, match="validation units"):
+        classifier_run(validation=separable(100)).load(tmp_path / "saved")

@@ -141,7 +141,7 @@ class _PrivateSearch:
             trial_epsilon=self._each,
             diverged=best.diverged,
             description=trials.task.description,
-            internal={"trials": records, "test": _exact_test_metrics(trials.task, best.model)},
+            internal={"trials": records, "test": _final_test_metrics(trials.task, best.model)},
         )
 
     def _drawn(self) -> Iterator[Trial | Failure]:
@@ -226,3 +226,12 @@ def _uniform(stream: Keystream) -> float:
 
 def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
     return None if task.test is None else evaluate(task, copy_of(model))
+
+
+def _final_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
+    """The search is paid for by now, and must not be lost over figures that are only for the user's eyes."""
+    try:
+        return _exact_test_metrics(task, model)
+    except Exception as error:
+        warnings.warn(f"The best model cannot be scored on the test data: {error!r}", UtilityWarning, stacklevel=4)
+        return None

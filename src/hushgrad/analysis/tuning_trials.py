@@ -96,12 +96,13 @@ class Trials:
 
     def scorer(self, model: nn.Module, plan: Plan, seed: int | None = None) -> Scorer:
         """Noised if `plan` has paid for a score, and exact otherwise."""
+        declared = self._scored is self.population and self._settings.dataset_size is not None
         return Scorer(
             model,
             self._scored,
             self.metric,
             purpose="scoring",
-            size=plan.size if self._scored is self.population else len(self._scored),
+            size=None if declared else len(self._scored),
             noise_multiplier=plan.side_noise_multiplier,
             insecure_seed=seed,
         )

@@ -70,11 +70,13 @@ def evaluate(
     names = None if groups is None else groups.split(",")
     with output.prints_to_stderr():
         result = evaluate_release(run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit)
-    # The budget is spent, so the figures are shown even if the file cannot be written.
-    output.result(result.to_dict(), str(result), as_json=as_json)
-    if out is not None and out.suffix.lower() == ".html":
-        result.save_html(out, overwrite=overwrite)
-    elif out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        mode = None if result.guarantee.void is None else 0o600
-        replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
+    # The budget is spent, so neither way of giving the figures may be lost because the other fails.
+    try:
+        if out is not None and out.suffix.lower() == ".html":
+            result.save_html(out, overwrite=overwrite)
+        elif out is not None:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            mode = None if result.guarantee.void is None else 0o600
+            replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
+    finally:
+        output.result(result.to_dict(), str(result), as_json=as_json)

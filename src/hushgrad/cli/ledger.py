@@ -41,6 +41,7 @@ def ledger(
     """
     from hushgrad.accounting import Ledger
 
+    unit = "example" if unit == "row" else unit
     opened = Ledger(file, epsilon=epsilon, delta=delta, unit=unit, adjacency=adjacency, composition=composition)
     data: dict[str, Any] = {**opened.to_dict(), "divided": None, "internal": []}
     text = str(opened)

@@ -112,6 +112,7 @@ def tune(
 
     if isinstance(found, PublicTuning):
         given = {"--model": model, "--classes": classes, "--unit": unit, "--adjacency": adjacency}
+        given["--dataset-size"] = dataset_size
         words = [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
         found = replace(found, shared_options=words)
         if out:

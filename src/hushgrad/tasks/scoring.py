@@ -1,6 +1,7 @@
 """Scoring a release on a source's test data, privately."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,11 @@ def evaluate_release(
 ) -> Evaluation:
     """Noised metrics of the weights in `run`: by `group`, by the task's own groups, or else by class."""
     weights, trained = release.read_weights(run)
+    if (trained.void is not None or trained.epsilon == math.inf) and settings.insecure_seed is None:
+        raise DataError(
+            f"The release {str(run)!r} has no guarantee, so its figures could reveal its training data, however they "
+            "are noised. To score it as an experiment, add --insecure-seed."
+        )
     described = _description(run)
     settings.seed_torch()
     with open_task(source, unit=unit, group=group, **_built_in(source, described)) as task:
@@ -58,7 +64,7 @@ def evaluate_release(
     guarantee = replace(
         result.guarantee,
         weights_sha256=trained.weights_sha256,
-        public=(*result.guarantee.public, *task.provenance.public),
+        public=(*result.guarantee.public, *trained.public),
     )
     return replace(result, guarantee=guarantee)
 

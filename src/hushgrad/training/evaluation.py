@@ -117,11 +117,11 @@ def _declared(groups: Any, group_names: Iterable[Any] | None) -> list[str]:
             )
         return []
     if isinstance(group_names, str) or not isinstance(group_names, Iterable):
-        raise SettingError(f"group_names must be a list of names, but is {group_names!r:.80}.")
+        raise SettingError(f"group_names must be a list of names, but is a {type(group_names).__name__}.")
     names = [_name(name) for name in group_names]
     if not 0 < len(names) <= _MOST_GROUPS or len(set(names)) < len(names) or "" in names:
         raise SettingError(
-            f"group_names must hold 1 to {_MOST_GROUPS:,} different names, none empty, but is {names!r:.200}."
+            f"group_names must hold 1 to {_MOST_GROUPS:,} different names, none empty. Name each group once."
         )
     return names
 
@@ -184,6 +184,7 @@ def _guarantee(event: Event, plan: Plan, unit: str, names: list[str], *, seeded:
         public=("the metrics and their ranges", *([f"the groups to report: {', '.join(names)}"] if names else [])),
         not_covered=(
             "the model: if it was trained or chosen on these records, that cost adds to this one",
+            "the people whom the model was trained on, for whom these figures are only as private as the model",
             "state that the model or a metric keeps in globals or closures",
         ),
         void=VOID_SEED if seeded else None,

@@ -101,7 +101,7 @@ class Evaluation(Reportable):
         held = "".join(
             f" Each example's {name} is held within {low:g} and {high:g}."
             for name, (low, high) in self.ranges.items()
-            if (low, high) != (0, 1)
+            if (low, high) != (0, 1) or name not in ("accuracy", "auc")
         )
         return Table(
             ["Group", "Units", *map(self._label, self.ranges)],

@@ -147,6 +147,9 @@ class PrivateTraining(Run):
         )
         self._agree()
         self._follow(plan, 0)
+        self._settings["the number of validation units"] = self._ranks.lead(
+            lambda: self._validator and self._validator.size
+        )
         self._history = History()
         self._rehearse()
         self._begin(partial(self._first_guarantee, unit), init_from)

@@ -13,6 +13,7 @@ from hushgrad import checks
 from hushgrad.accounting import Event, Plan
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population, Units
+from hushgrad.gradients.units import USER
 from hushgrad.training.metrics import Metric, accuracy, as_metric, count_classes
 from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.scoring import Scorer
@@ -81,13 +82,13 @@ class Validator:
         refuse_overlap(population, training)
         metric = _metric(settings, model, population)
         # Under add-remove the number of units is a secret, in held-out data too.
-        self._size = None if plan.adjacency == "add-remove" and not settings.public else len(population)
+        self.size = None if plan.adjacency == "add-remove" and not settings.public else len(population)
         self._scorer = Scorer(
             model,
             population,
             metric,
             purpose="validation",
-            size=self._size,
+            size=self.size,
             noise_multiplier=plan.side_noise_multiplier,
             releases=settings.checks,
             insecure_seed=insecure_seed,
@@ -97,7 +98,7 @@ class Validator:
         """The step counts after which a check is due."""
         self._checks: list[dict[str, Any]] = []
         self._best_weights: dict[str, Any] | None = None
-        if self._size and (noise := self._scorer.merit_deviation / self._size / 2) > _USELESS_NOISE:
+        if self.size and (noise := self._scorer.merit_deviation / self.size / 2) > _USELESS_NOISE:
             warnings.warn(
                 f"Each validation score will have noise of {noise:.0%} of its range, so the weights that are kept "
                 "may not be the best. Use fewer checks, a larger share or more validation data.",
@@ -114,7 +115,7 @@ class Validator:
         """What the guarantee must list as taken to be public."""
         if self._settings.public:
             return ("the validation data, declared public by the user: its scores are exact, and chose the weights",)
-        return () if self._size is None else (f"the number of units in the validation data, {self._size:,}",)
+        return () if self.size is None else (f"the number of units in the validation data, {self.size:,}",)
 
     def due(self, steps_taken: int) -> bool:
         return steps_taken in self.schedule
@@ -186,9 +187,18 @@ def _population(settings: Validation, training: Population) -> Population:
     if isinstance(units, Units):
         units = replace(units, cap=None)  # Drawn afresh, a cap would make scores differ that should not.
     population = Population(settings.data, units)
+    if not settings.public and _is_named(population) and _is_named(training) and population.unit != training.unit:
+        raise SettingError(
+            f"The run protects each {training.unit!r}, but the validation data's unit is {population.unit!r}, and a "
+            "guarantee has one kind of unit. Give both the same."
+        )
     if not len(population):
         raise DataError("The validation data is empty. Give at least one example.")
     return population
+
+
+def _is_named(population: Population) -> bool:
+    return population.unit != USER
 
 
 def _metric(settings: Validation, model: nn.Module, population: Population) -> Metric:
