@@ -232,7 +232,7 @@ def test_mistakes_are_refused_before_anything_is_charged(settings, message, tmp_
 
 def test_the_score_does_not_follow_a_declared_size(count):
     count(3)
-    assert tune(space={"learning_rate": [1.0]}, dataset_size=2500, epsilon=20, insecure_seed=0).score > 0.85
+    assert tune(space={"learning_rate": [1.0, 2.0]}, dataset_size=2500, epsilon=20, insecure_seed=0).score > 0.85
 
 
 def test_a_search_that_is_paid_for_survives_test_data_that_fails_at_the_end(count, monkeypatch):
