@@ -48,6 +48,8 @@ class GradientMechanism(SampledGaussian):
         self._policy, self._plan = as_policy(clip), plan
         self._threshold = Threshold(self._policy, plan) if isinstance(self._policy, AdaptiveClip) else None
         self.prober = None if diagnostics is None else Prober(diagnostics, plan)
+        if self._threshold is not None:
+            query = replace(query, bound_choice=f"adaptive, from a first value that was {query.bound_choice}")
         super().__init__(
             purpose="training",
             query=replace(query, bound=self._policy.sensitivity, details=(*self._policy.details(), *self._riding())),

@@ -87,8 +87,7 @@ def _claim(guarantee: Guarantee) -> str:
 
 def _diagnostics(findings: Findings) -> list[Block]:
     steps = [window.step + 1 for window in findings.windows]
-    edges = [f"{edge:g}" if edge >= 1 else f"1/{1 / edge:g}" for edge in findings.edges]
-    bins = [f"up to {edge}" for edge in edges] + [f"over {edges[-1]}"]
+    edges = [*findings.edges, 2 * findings.edges[-1]]
     blocks: list[Block] = [
         "Every figure here has noise, and was charged with the gradients. Bands and whiskers are 95% intervals.",
         Chart("Training loss", [_series("loss", steps, [w.loss for w in findings.windows])], x_label="Step"),
@@ -98,7 +97,15 @@ def _diagnostics(findings: Findings) -> list[Block]:
             x_label="Step",
             percent=True,
         ),
-        Chart("Gradient norms, in thresholds", [_series("share", bins, findings.histogram)], kind="bars", percent=True),
+        Chart(
+            "Gradient norms",
+            [_series("share", edges, findings.histogram, style="line+points")],
+            x_label="Upper edge of the bin, in thresholds",
+            log_x=True,
+            percent=True,
+            references=[Reference("threshold", x=1)],
+            note="The first and last bins hold everything beyond them.",
+        ),
     ]
     if findings.unclipped is not None and findings.clipped is not None:
         blocks.append(
@@ -116,6 +123,6 @@ def _diagnostics(findings: Findings) -> list[Block]:
     return blocks
 
 
-def _series(name: str, x: Any, estimates: Sequence[Estimate]) -> Series:
+def _series(name: str, x: Any, estimates: Sequence[Estimate], **style: Any) -> Series:
     low, middle, high = ([value + side * _DEVIATIONS * error for value, error in estimates] for side in (-1, 0, 1))
-    return Series(name, x, middle, low=low, high=high)
+    return Series(name, x, middle, low=low, high=high, **style)
