@@ -522,6 +522,11 @@ def test_an_optimizer_that_is_not_made_afresh_is_refused():
             CohortTrainer(model, sines, given, EPOCHS)
 
 
+def test_spectral_norm_is_refused_even_where_its_estimate_has_settled():
+    with pytest.raises(hg.ModelError, match="spectral norm"):
+        dense(nn.utils.parametrizations.spectral_norm(nn.Linear(1, 1)), sines, normal(1))
+
+
 def always_writes():
     model = wide(lambda s, x: s.a(x) + s.count.add_(1))[0]
     model.register_buffer("count", torch.zeros(1))

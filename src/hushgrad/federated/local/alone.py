@@ -29,7 +29,7 @@ def train_alone(
                 gradients: dict[str, Tensor] = {}
                 for group in client.read(minibatch):
                     result = averaging(passes, len(group)).alone(group)
-                    losses[row].add_(result.losses[0], alpha=len(group) / len(client.order))
+                    losses[row].add_(result.losses[0], alpha=len(group) / client.seen)
                     for (name, _), found in result.blocks.items():
                         part = found.build()[0]
                         part = part if len(group) == minibatch.size else part * (len(group) / minibatch.size)

@@ -31,6 +31,11 @@ class Client:
     kind: Hashable = None
     """Equal for clients whose examples can be stacked; None if this one's cannot."""
 
+    @property
+    def seen(self) -> int:
+        """How many examples its minibatches hold together."""
+        return self.order.shape[0]
+
     def read(self, minibatch: Minibatch) -> Iterable[Group]:
         start, stop = minibatch.start, minibatch.start + minibatch.size
         if self.unread is not None:
@@ -57,25 +62,31 @@ def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream:
 
 
 def _read(position: int, records: Records, local: LocalTraining, stream: Keystream) -> tuple[Client, int]:
-    examples, size = len(records), 0
+    """A client, and the bytes of the examples that it sees."""
+    examples = len(records)
     order = torch.from_numpy(local.order(examples, stream))
     client = Client(position, examples, local.minibatches(examples), order, [])
-    with ExitStack() as undo:
-        if generators := records.generators():
+    if generators := records.generators():
+        with ExitStack() as undo:
             seed_secretly(stream, [torch.default_generator, *generators], undo)
-        for group in records.groups(order):
-            size += len(group) * sum(c.nbytes // c.shape[0] for c in group.columns if isinstance(c, Tensor))
-            if size > WINDOW_BYTES:
-                client.groups, client.unread = [], records
-                break
-            # Copied at once, as a loader may fill the same buffer for every client.
-            columns = [_rows(column, group.rows) for column in group.columns]
-            client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
+            return client, _copy_examples(client, records)
+    return client, _copy_examples(client, records)
+
+
+def _copy_examples(client: Client, records: Records) -> int:
+    """At once, as a loader may fill the same buffer for every client."""
+    size = 0
+    for group in records.groups(client.order):
+        size += len(group) * sum([c.nbytes // c.shape[0] for c in group.columns if isinstance(c, Tensor)])
+        if size > WINDOW_BYTES:
+            client.groups, client.unread = [], records
+            return size
+        columns = [_rows(column, group.rows) for column in group.columns]
+        client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
     if len(client.groups) == 1:
-        (group,) = client.groups
-        fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in group.columns]
+        fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in columns]
         client.kind = group.structure, tuple(fields)
-    return client, size
+    return size
 
 
 def _rows(column: Any, rows: Tensor) -> Any:

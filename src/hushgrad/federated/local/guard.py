@@ -35,6 +35,11 @@ class Guard(ClippedGradient):
     ) -> Iterator[tuple[Passes, ModelState]]:
         """Let `clients` run the model with secret randomness. They must restore its state after every step."""
         self.trained()
+        if self._spectral:
+            raise ModelError(
+                "The model has spectral norm in training mode, whose buffers must follow the weights, but clients "
+                "may change no buffer. Remove it, use weight norm, or protect records in place of clients."
+            )
         device = next(iter(parameters.values())).device
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
         unseen = [*PYTHON_GENERATORS, *self._state.generators]

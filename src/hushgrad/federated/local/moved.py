@@ -1,7 +1,7 @@
-"""A batched pass after the first step, when every client has weights of its own.
+"""Batched passes over clients, whose weights move apart after the first step.
 
-The central engine's rules assume shared weights, so they decline every trained parameter here. The few rules
-below take their place, and all other operations run under `vmap` on each client's weights in full.
+The central engine's rules assume shared weights, so from then on they decline every trained parameter. The few
+rules below take their place, and all other operations run under `vmap` on each client's weights in full.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,6 @@ class MovedTape(Tape):
     def __init__(self, weights: LocalWeights, who: Who, *args: Any, cautious: bool) -> None:
         super().__init__(*args, cautious=cautious)
         self.who, self._held, self._as_shared = who, weights.held, False
-        self.device = next(iter(self._parameters.values())).device.type
         self._lent: list[tuple[Tensor, int]] = []
 
     def weight(self, tensor: Tensor) -> Weight:
@@ -75,7 +74,18 @@ class MovedTape(Tape):
         return super().backward(losses)
 
 
-class MovedInterception(Interception):
+class FirstInterception(Interception):
+    """For the first step, when the weights are still shared."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
+        if torch._C._is_any_autocast_enabled():
+            self._interruption = Unbatchable("the loss runs under autocast")
+            raise self._interruption
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class MovedInterception(FirstInterception):
     _tape: MovedTape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,8 +95,6 @@ class MovedInterception(Interception):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.is_autocast_enabled(self._tape.device):
-            raise Unbatchable("autocast would round the global weights and a client's changes to them apart")
         if func in _RULES and internals.current_level() == self._tape.level:
             try:
                 with _outside_vmap():

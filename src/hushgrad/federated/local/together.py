@@ -12,14 +12,13 @@ from torch import Tensor
 
 from hushgrad.federated.local.clients import Client
 from hushgrad.federated.local.guard import averaging
-from hushgrad.federated.local.moved import MovedInterception, MovedTape
+from hushgrad.federated.local.moved import FirstInterception, MovedInterception, MovedTape
 from hushgrad.federated.local.sgd import Sgd
 from hushgrad.federated.local.weights import LocalWeights, Who
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.interception import Interception
 from hushgrad.gradients.passes import Passes, _inference_kernels_off
 from hushgrad.gradients.records import _Unreadable
 from hushgrad.gradients.state import ModelState
@@ -38,7 +37,7 @@ Turn = dict[int, list[tuple[int, int]]]
 
 def size_class(client: Client) -> int:
     """The power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
-    return max(_SMALLEST_CLASS, 1 << (len(client.order) - 1).bit_length())
+    return max(_SMALLEST_CLASS, 1 << (client.seen - 1).bit_length())
 
 
 class _Undrawn(Branches):
@@ -98,7 +97,7 @@ class Together:
                 raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
         with FullPrecision(passes.device):
             blocks = {Block(name): update for name, update in self._weights.updates().items()}
-        return blocks, self._losses / self._losses.new_tensor([len(client.order) for client in self._clients])
+        return blocks, self._losses / self._losses.new_tensor([client.seen for client in self._clients])
 
     def bytes_per_client(self) -> int:
         return self._pass_bytes + self._weights.nbytes() // len(self._clients)
@@ -113,7 +112,7 @@ class Together:
             else Tape(*settings, cautious=self._cautious)
         )
         branches, fields = _Undrawn(count, passes.device, self._starts), list(self._fields(members, size))
-        mode = (MovedInterception if moved else Interception)(tape, branches, weigh=weigh)
+        mode = (MovedInterception if moved else FirstInterception)(tape, branches, weigh=weigh)
         with _inference_kernels_off(), internals.vmap_level(count) as tape.level:
             batched = (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
             batch = put_together(self._clients[0].groups[0].structure, batched)

@@ -52,7 +52,8 @@ class CohortTrainer:
             raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
         self._guard, self._factory, self._local = Guard(model, loss), client_optimizer, local
         self._cautious = False
-        self._weights: dict[Hashable, tuple[int, int]] = {}
+        # For each sort of client, the bytes that one took and the examples that it saw.
+        self._footprints: dict[Hashable, tuple[int, int]] = {}
         self.fallback: str | None = None
         """Why the model makes clients train one at a time, if it does."""
         trainable = self._guard.trained()
@@ -106,15 +107,15 @@ class CohortTrainer:
     ) -> tuple[int, dict[Block, Gradients], Tensor]:
         largest = clients[0]
         key = self._guard.setting(), largest.kind, size_class(largest), len(largest.minibatches) > 1
-        weight, seen = self._weights.get(key, (0, 0))
+        size, seen = self._footprints.get(key, (0, 0))
         # A few clients of a new sort are weighed first, and again if much larger ones come.
-        weigh = 2 * seen <= len(largest.order)
-        most = _TRIAL if weigh else max(1, CHUNK_BYTES * seen // (weight * max(seen, len(largest.order))))
+        weigh = 2 * seen <= largest.seen
+        most = _TRIAL if weigh else max(1, int(CHUNK_BYTES / (size * max(1, largest.seen / seen))))
         chunk = clients[: math.ceil(len(clients) / math.ceil(len(clients) / most))]
         together = Together(chunk, passes, state, rules, cautious=self._cautious)
         blocks, losses = together.train(weigh=weigh)
         if weigh:
-            self._weights[key] = max(1, together.bytes_per_client()), len(largest.order)
+            self._footprints[key] = max(1, together.bytes_per_client()), largest.seen
         return len(chunk), blocks, losses
 
     def _retreat(self, error: BaseException) -> None:
@@ -139,6 +140,6 @@ class CohortTrainer:
 def _alike(window: list[Client]) -> Iterable[list[Client]]:
     """The clients that can share passes, largest first."""
     found = defaultdict(list)
-    for client in sorted(window, key=lambda client: -len(client.order)):
+    for client in sorted(window, key=lambda client: -client.seen):
         found[client.kind, size_class(client) if client.minibatches else 0].append(client)
     return found.values()

@@ -58,6 +58,7 @@ class Factors:
         self._velocity = torch.zeros_like(self._weights)
         self._left = self._right = start.new_zeros(clients, 0, 0)
         self.form: type | None = None
+        # The slots of the turns that are over, and those with the present one's.
         self._used = self._filling = 0
 
     def suits(self, gradient: Gradients, steps: float) -> bool:
@@ -69,7 +70,7 @@ class Factors:
         if not isinstance(gradient, Outer):
             return False
         tokens, height, width = gradient.dimensions()
-        return steps * tokens * (height + width) <= _FACTOR * height * width
+        return steps * tokens * (height + width) <= height * width
 
     def copies(self) -> Copies:
         velocity = self._built(self._velocity) if self._sgd.momentum else self._start.new_zeros(len(self._weights), 0)
@@ -80,7 +81,8 @@ class Factors:
 
     def linear(self, who: Who, inputs: Tensor) -> Tensor:
         """`F.linear` of (clients, T, Q) with each client's own matrix."""
-        terms, output = self._terms(self._weights, who, self._used), F.linear(inputs, self._shared())
+        terms = self._terms(self._weights, who, self._used)
+        output = F.linear(inputs, self._start.detach().requires_grad_())
         assert isinstance(terms, Outer)
         if self._sgd.decay:
             output = output * self._shares(self._weights, who)
@@ -88,10 +90,10 @@ class Factors:
 
     def looked_up(self, who: Who, indices: Tensor, shared: Tensor) -> Tensor:
         """What each client's rows at `indices` (clients, T) add to the `shared` ones (clients, T, Q)."""
-        terms = self._terms(self._weights, who, self._used)
+        terms = self._terms(self._weights, who, self._filling)
         assert isinstance(terms, Rows)
         terms = terms.merged()
-        slots = torch.searchsorted(terms.indices, indices.contiguous()).clamp_max_(self._used - 1)
+        slots = torch.searchsorted(terms.indices, indices.contiguous()).clamp_max_(self._filling - 1)
         found = terms.values.gather(1, slots[..., None].expand_as(shared))
         found.masked_fill_((terms.indices.gather(1, slots) != indices)[..., None], 0)
         return found.addcmul_(shared, self._shares(self._weights - 1, who)) if self._sgd.decay else found
@@ -132,9 +134,6 @@ class Factors:
     def nbytes(self) -> int:
         return self._left.nbytes + self._right.nbytes
 
-    def _shared(self) -> Tensor:
-        return self._start.detach().requires_grad_()
-
     def _shares(self, coefficients: Tensor, who: Who) -> Tensor:
         return coefficients[who, :1, None].to(self._start)
 
@@ -153,9 +152,6 @@ class Factors:
             F.pad(held, (*[0, 0] * (held.ndim - 2), 0, more))
             for held in (self._left, self._right, self._weights, self._velocity)
         )
-
-
-_FACTOR = 1
 
 
 @dataclass(slots=True)
@@ -195,7 +191,9 @@ class LocalWeights:
         typical: the examples that a client is taken to see when a form is chosen.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], rules: dict[str, Sgd], clients: int, room: int, typical: float):
+    def __init__(
+        self, parameters: dict[str, Tensor], rules: dict[str, Sgd], clients: int, room: int, typical: float
+    ) -> None:
         self._room, self._typical = room, typical
         self.held: dict[str, Factors | Copies] = {
             name: Factors(parameter.detach(), rules[name], clients) for name, parameter in parameters.items()
