@@ -4,14 +4,16 @@ import json
 import math
 import re
 import shutil
+import warnings
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import dp_accounting
 import pytest
 from spending import event, guarantee, run_at, words
 
-from hushgrad import BudgetExceeded, SettingError
+from hushgrad import BudgetExceeded, SettingError, UtilityWarning
 from hushgrad.accounting import FixedSize, Ledger, Search, calibrate, composed_epsilon
 
 
@@ -242,3 +244,21 @@ def test_a_stored_version_1_ledger_always_opens(tmp_path):
     ledger.charge(guarantee(event(0.03, 3, 600), run_id="1f" * 16))
     assert len(ledger.entries) == 2
     assert len(fill(ledger, [run_at(3) for _ in range(6)])) == 3
+
+
+def test_an_entry_tells_its_date_but_not_its_time(tmp_path):
+    ledger = Ledger(tmp_path / "ledger.json", epsilon=8, delta=1e-5)
+    ledger.charge(run_at(1))
+    (entry,) = json.loads(ledger.path.read_text())["entries"]
+    assert date.fromisoformat(entry["charged_at"]).isoformat() == entry["charged_at"]
+
+
+def test_a_release_that_would_close_the_ledger_is_warned_of_once_before_its_charge(tmp_path):
+    ledger, whole = Ledger(tmp_path / "ledger.json", epsilon=3, delta=1e-6), run_at(2.95)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ledger.check(run_at(1))
+        with pytest.raises(UtilityWarning, match="only as its sole one"):
+            ledger.check(whole)
+        ledger.charge(whole)
+    assert ledger.remaining == 0

@@ -17,7 +17,8 @@ class Entry:
     """One release's own spend.
 
     Attributes:
-        charged_at: The time in UTC, as ISO 8601 text.
+        charged_at: The date in UTC, as ISO 8601 text. Times would tell how long a search ran, and so its secret
+            number of trials.
         steps_claimed, steps_total: The run's step journal, if it keeps one here.
         divergences: Under a Renyi filter, the cost at the ledger's order, and then at higher ones.
         events, search: What was charged, as in a guarantee's file. A search has no events, as it is charged
@@ -82,7 +83,7 @@ class Book:
 
     def with_entry(self, guarantee: Guarantee, note: str) -> Self:
         entry = Entry(
-            charged_at=now(),
+            charged_at=datetime.now(UTC).date().isoformat(),
             note=note,
             run_id=guarantee.run_id,
             weights_sha256=guarantee.weights_sha256,

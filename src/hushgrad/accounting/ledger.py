@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
 from hushgrad.accounting.ledger_statement import ledger_statement, refusal, remaining, summary
+from hushgrad.accounting.statement import format_epsilon
 from hushgrad.accounting.stored import StoredFile
-from hushgrad.errors import BudgetExceeded, DataError, SettingError
+from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
 _INHERITED_NOTE = "an earlier release that a later entry builds on"
 
@@ -50,6 +52,7 @@ class Ledger:
             "composition": None if composition is None else checks.choice("composition", composition, COMPOSITIONS),
         }
         self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+        self._warned = False
         self._seen = self._file.read() or self._create(given)
         if self._with_terms(self._seen, given) != self._seen:
             with self._file.locked():
@@ -91,8 +94,18 @@ class Ledger:
         return remaining(self._read())
 
     def check(self, guarantee: Guarantee) -> None:
-        """Raise what `charge` would raise for `guarantee`, and write nothing."""
-        self._charged(self._read(), guarantee, "")
+        """Raise what `charge` would raise for `guarantee`, and write nothing. Warn if it would close the ledger."""
+        before = self._read()
+        after = self._charged(before, guarantee, "")
+        sole = not before.entries and after.order is not None and after.budget.used(after.entries) >= 1
+        if sole and not self._warned:
+            self._warned = True
+            message = (
+                f"{self._file.name} admits this release, at epsilon {format_epsilon(guarantee.epsilon)} of "
+                f"{format_epsilon(after.epsilon)}, only as its sole one: nothing more will fit. To leave room, take "
+                "an epsilon from its divide."
+            )
+            warnings.warn(message, UtilityWarning, stacklevel=2)
 
     def charge(self, guarantee: Guarantee, note: str = "") -> None:
         """Record `guarantee`, and any release that it inherits and that is not here yet, or raise BudgetExceeded.

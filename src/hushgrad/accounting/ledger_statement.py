@@ -102,7 +102,7 @@ def _entry_rows(book: Book, number: int, entry: Entry) -> list[tuple[str, str]]:
             purposes.append("its server was trusted, and the budget does not bound what it saw")
     steps = entry.steps_total and f"at most {entry.steps_claimed:,} of the {entry.steps_total:,} charged"
     every_row = [
-        (f"Release {number}", _when(entry.charged_at)),
+        (f"Release {number}", entry.charged_at[:10]),
         ("  Note", entry.note),
         ("  Spent on", "; ".join(purposes)),
         ("  Data set size", counted(entry.dataset_size, "unit")),
