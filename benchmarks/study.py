@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hushgrad.analysis.studying.conducting import first_look
+from hushgrad.analysis.studying.design import first_look
 from hushgrad.analysis.studying.held_out import Scores
 from hushgrad.analysis.studying.runs import Setup, train
 from hushgrad.tasks import Settings, open_task

@@ -116,7 +116,7 @@ def test_no_private_record_is_read_even_in_a_rehearsal():
     state = torch.get_rng_state()
     forecast = hg.plan(private, epsilon=[1, 3], steps=5, stand_in=make_task(200), progress=False)
     assert forecast.to_dict()["dataset_size"] == 5000
-    assert "None of the task's records" in forecast.basis
+    assert "If the stand-in shares no data with the task, then none of the task's records" in forecast.basis
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -160,12 +160,28 @@ def test_a_rehearsal_without_classes_reports_the_loss(tmp_path):
     assert "Loss against noise" in (tmp_path / "plan.html").read_text()
 
 
+def test_a_rehearsal_never_trains_the_users_own_model():
+    model = nn.Linear(30, 4)
+    before = model.weight.clone()
+    with pytest.raises(hg.ModelError, match="same weights each time"):
+        hg.plan(make_task(200, model=lambda: model), epsilon=1, steps=2, stand_in=make_task(200, seed=1))
+    assert torch.equal(model.weight, before)
+
+
+def test_what_the_task_takes_as_public_is_listed():
+    forecast = hg.plan(make_task(200, provenance=hg.Provenance(public=("the four classes",))), epsilon=1)
+    assert forecast.to_dict()["public"] == ["the four classes"]
+    assert "Taken as public: the four classes." in " ".join(str(forecast).split())
+
+
 def test_a_stand_in_that_cannot_serve_is_refused():
     task = make_task(100)
     for stand_in, words in [
         (task, "task's own data"),
+        (replace(make_task(50, seed=3), data=tuple(part[20:60] for part in task.data)), "task's own data"),
+        (replace(make_task(50, seed=3), test=tuple(part[20:60].clone() for part in task.data)), "task's own data"),
         (replace(make_task(50), data=tuple(part[:50] for part in task.data)), "task's own data"),
-        (make_task(50, test=None), "no test data"),
+        (make_task(50, seed=3, test=None), "no test data"),
         (make_task(50, features=7), "shapes and classes"),
         ("public.npz", "must be an hg.Task"),
     ]:

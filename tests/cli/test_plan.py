@@ -1,5 +1,4 @@
-import shutil
-
+import numpy as np
 import pytest
 
 ONE_CLIENT = "plan --parameters 109386 --clip 10 --noise-multiplier 0.5 --batch-size 1 --dataset-size 1 --steps 1"
@@ -31,7 +30,8 @@ def test_a_source_is_planned_as_it_would_be_trained(hushgrad):
 
 @pytest.mark.usefixtures("table")
 def test_a_rehearsal_prints_its_table_and_never_overwrites_its_page_unasked(hushgrad, tmp_path):
-    shutil.copy(tmp_path / "table.npz", tmp_path / "public.npz")
+    with np.load(tmp_path / "table.npz") as table:
+        np.savez(tmp_path / "public.npz", **{name: -v if v.dtype.kind == "f" else v for name, v in table.items()})
     command = "plan table.npz --stand-in public.npz --epsilon 1,8 --steps 10 --out plan.html"
     first = hushgrad(command)
     assert "no noise" in first.out
@@ -65,3 +65,21 @@ def test_training_refuses_what_the_plan_calls_hopeless(hushgrad):
     settings = "table.npz --epsilon 0.1 --batch-size 1 --steps 3"
     assert hushgrad(f"plan {settings} --json").json()["verdict"] == "hopeless"
     assert "--force" in hushgrad(f"train {settings}").refusal()
+
+
+def test_trust_models_are_set_side_by_side(hushgrad):
+    command = "plan --parameters 109386 --clients 300 --dataset-size 60000 --epsilon 3"
+    verdicts = {(o["protect"], o["trust"]): o["verdict"] for o in hushgrad(command, "--json").json()["outlooks"]}
+    assert verdicts.pop(("client", "local")) == "hopeless"
+    assert verdicts == {("client", "central"): "plausible", ("record", "local"): "plausible"}
+    chosen = hushgrad(f"{command} --protect client --trust local,central --rounds 20 --cohort-size 30 --json").json()
+    found = [(o["trust"], o["rounds"], o["cohort_size"], o["epsilon_against_server"]) for o in chosen["outlooks"]]
+    assert found == [("local", 20, 30, pytest.approx(3)), ("central", 20, 30, None)]
+    assert "Give rounds" in hushgrad(command, "--steps", "5").refusal()
+
+
+@pytest.mark.usefixtures("table")
+def test_a_federation_is_planned_as_it_would_be_run(hushgrad):
+    options = "table.npz --clients 3 --protect record --rounds 5 --noise-multiplier 2 --json"
+    planned, run = hushgrad(f"plan {options}").json(), hushgrad(f"federate {options} --force").json()["guarantee"]
+    assert (planned["epsilon"], planned["delta"]) == (run["against_server"]["epsilon"], run["delta"])

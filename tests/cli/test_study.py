@@ -63,3 +63,12 @@ def test_the_reversal_needs_no_options(hushgrad):
 def test_bad_input_is_refused_and_writes_nothing(hushgrad, arguments, message):
     assert message in hushgrad(f"study {arguments}").refusal()
     assert not Path("study").exists()
+
+
+@pytest.mark.usefixtures("table")
+def test_a_federated_run_is_studied(hushgrad):
+    command = "study table.npz --epsilon 3 --rounds 4 --seeds 1 --compare none --no-tuning --json"
+    assert "--protect client hides" in hushgrad(f"{command} --clients 20").refusal()
+    figures = hushgrad(f"{command} --clients 20 --protect client --trust local").json()
+    assert (figures["protocol"]["unit"], figures["protocol"]["steps"]) == ("client", 4)
+    assert figures["planned_guarantee"]["federation"]["trust"] == "local"

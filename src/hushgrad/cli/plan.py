@@ -9,9 +9,10 @@ from typing import Annotated
 import typer
 
 from hushgrad import checks
+from hushgrad.cli import federated_options as federated
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.question import Sampling
+from hushgrad.cli.question import Sampling, changed
 from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file
 
@@ -29,6 +30,9 @@ WeightScale = Annotated[
 ]
 StandIn = Annotated[
     str | None, options._option("--stand-in", "SOURCE", "Rehearse on this data, which you declare public or synthetic.")
+]
+Trusts = Annotated[
+    str | None, options._option("--trust", "NAMES", "Who adds the noise: central, local, or central,local to compare.")
 ]
 Repeats = Annotated[int, options._option("--repeats", "N", "Rehearsals at each level of noise.", checks.count)]
 Out = Annotated[Path | None, options._option("--out", "FILE", "Also write the plan as a page, FILE.html.")]
@@ -53,6 +57,18 @@ def plan(
     learning_rate: options.LearningRate = None,
     adjacency: options.Adjacency = None,
     sampling: Sampling = None,
+    clients: federated.Clients = None,
+    protect: federated.Protect = None,
+    trust: Trusts = None,
+    partition: federated.Partition = "iid",
+    rounds: federated.Rounds = None,
+    cohort_size: federated.CohortSize = None,
+    participations: federated.Participations = None,
+    local_epochs: federated.LocalEpochs = None,
+    local_steps: federated.LocalSteps = None,
+    client_learning_rate: federated.ClientLearningRate = None,
+    noise: federated.Noise = "gaussian",
+    sites_per_person: federated.SitesPerPerson = 1,
     parameters: Parameters = None,
     optimizer: Optimizer = None,
     momentum: Momentum = None,
@@ -66,7 +82,8 @@ def plan(
 ) -> None:
     """Say whether a run can learn, before any budget is spent.
 
-    Give SOURCE, or --parameters with --dataset-size. Only public quantities are used.
+    Give SOURCE, or --parameters with --dataset-size. Only public quantities are used. With --clients the run is
+    federated, and without --protect the trust models are compared.
     """
     if not epsilon and noise_multiplier is None:
         raise SettingError(choose_epsilon(context.obj))
@@ -84,16 +101,24 @@ def plan(
         )
 
     from hushgrad.analysis import planning
+    from hushgrad.analysis.planning.forecasting import FEDERATED
 
+    federation = {name: value for name, value in changed(context).items() if name in FEDERATED}
+    if trust is not None:
+        federation["trust"] = [word.strip() for word in trust.split(",")]
+    scheme, _, column = partition.partition(":")
     with output.prints_to_stderr(), ExitStack() as opened:
         task = public = None
         if source is not None or stand_in is not None:
             from hushgrad.tasks import open_task
 
-            open_as_told = partial(open_task, model=model, classes=classes, unit=unit)
+            group = column if scheme == "column" and column else None
+            open_as_told = partial(open_task, model=model, classes=classes, unit=unit, group=group)
             task, public = (
                 None if name is None else opened.enter_context(open_as_told(name)) for name in (source, stand_in)
             )
+            if group is not None:
+                federation["partition"] = scheme
         forecast = planning.plan(
             task,
             epsilon=epsilons,
@@ -115,6 +140,7 @@ def plan(
             weight_scale=weight_scale,
             stand_in=public,
             repeats=repeats,
+            **federation,
         )
     if out is not None:
         forecast.save_html(out, overwrite=overwrite)

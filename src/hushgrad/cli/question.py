@@ -4,6 +4,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Annotated, Any
 
+import typer
+
 from hushgrad import checks
 from hushgrad.cli import options
 from hushgrad.errors import SettingError
@@ -17,6 +19,12 @@ Sampling = Annotated[
         partial(checks.choice, choices=("poisson", "fixed")),
     ),
 ]
+
+
+def changed(context: typer.Context) -> dict[str, Any]:
+    """The command's arguments that differ from their defaults."""
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    return {name: value for name, value in context.params.items() if value not in (None, defaults[name])}
 
 
 def accounting_settings(

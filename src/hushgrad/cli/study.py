@@ -1,6 +1,6 @@
 """`hushgrad study`."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,14 +8,16 @@ from typing import Annotated
 import typer
 
 from hushgrad import checks
+from hushgrad.cli import federated_options as federated
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.question import Sampling
+from hushgrad.cli.question import Sampling, changed
 from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
 
 _REVERSAL = "example:reversal"
 _OWN = ("source", "out", "no_tuning", "overwrite", "as_json")
+_FEDERATED = ("clients", "protect", "trust", "partition", "rounds", "cohort_size")
 
 _Out = Annotated[Path, options._option("--out", "FOLDER", "Where to write internal/, with the report.")]
 _Seeds = Annotated[int | None, options._option("--seeds", "N", "Runs of each arm; by default 3.", checks.count)]
@@ -71,6 +73,20 @@ def study(
     sampling: Sampling = None,
     views: options.Views = None,
     moving_average: options.MovingAverage = None,
+    clients: federated.Clients = None,
+    protect: federated.Protect = None,
+    trust: federated.Trust = None,
+    partition: federated.Partition = "iid",
+    rounds: federated.Rounds = None,
+    cohort_size: federated.CohortSize = None,
+    participations: federated.Participations = None,
+    local_epochs: federated.LocalEpochs = None,
+    local_steps: federated.LocalSteps = None,
+    client_learning_rate: federated.ClientLearningRate = None,
+    noise: federated.Noise = "gaussian",
+    weight_cap: federated.WeightCap = None,
+    sites_per_person: federated.SitesPerPerson = 1,
+    aggregator: federated.Aggregator = "mean",
     microbatch_size: options.MicrobatchSize = None,
     device: options.Device = None,
     insecure_seed: _FirstSeed = None,
@@ -80,14 +96,16 @@ def study(
     """Measure how much accuracy goes to clipping and to noise, and who pays.
 
     It takes about 35 trainings, and no guarantee covers the result. The source example:reversal needs no
-    options, and shows clipping reverse a gradient.
+    options, and shows clipping reverse a gradient. With --clients and --protect the run is federated.
     """
     # Every other option is passed on under its own name.
-    given = {name: value for name, value in context.params.items() if name not in _OWN and value is not None}
+    given = {name: value for name, value in changed(context).items() if name not in _OWN}
     if source == _REVERSAL and given:
         raise SettingError(f"{_REVERSAL} is a fixed demonstration. Leave out --{next(iter(given)).replace('_', '-')}.")
     if source != _REVERSAL and epsilon is None and noise_multiplier is None:
         raise SettingError(choose_epsilon(context.obj))
+    if is_federated := not given.keys().isdisjoint(_FEDERATED):
+        federated.check_federation(protect, clients, partition)
     check_run_folder(out, overwrite=overwrite)
 
     from hushgrad.analysis import studying
@@ -104,7 +122,13 @@ def study(
     else:
         given["compare"] = _choices(compare)
         opening = {name: given.pop(name, None) for name in ("model", "classes", "unit", "group")}
-        with output.prints_to_stderr(), open_task(source, **opening) as task:
+        with output.prints_to_stderr(), ExitStack() as opened:
+            if is_federated:
+                dealing = federated.settings_from({"protect": protect, "partition": partition})
+                task, dealing = opened.enter_context(federated.federated_task(source, dealing, **opening))
+                given["column"] = dealing.column
+            else:
+                task = opened.enter_context(open_task(source, **opening))
             result = studying.study(task, **given, tune=not no_tuning)
     page, data = result.page(), result.to_dict()
     write_study(folder, page, data, overwrite=overwrite)

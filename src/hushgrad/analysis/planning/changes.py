@@ -2,14 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.errors import SettingError
-from hushgrad.mechanism.utility import VERDICTS, figure
+from hushgrad.mechanism.utility import figure
 
 _WORTHWHILE = 1.25  # The least factor by which a change must help to be named.
 _ROOM = 10  # By the measured runs, a signal that only just passes seldom trains a good model.
@@ -39,22 +39,31 @@ class Change:
         }
 
 
-def changes_for(start: Outlook, unit: str) -> list[Change]:
+class Remedies(NamedTuple):
+    """What may be tried on one kind of outlook, and the words for what then differs. The first free step does most."""
+
+    free: Sequence[Callable[[Any], Outlook]]
+    costly: Sequence[Callable[[Any], Outlook]]
+    phrases: Callable[[Any, Any, str], list[str]]
+
+
+def changes_for(start: Outlook, unit: str, remedies: Remedies) -> list[Change]:
     """The best verdict first, and among equals the free ones."""
     found: list[Change] = []
 
     def attempt(step: Callable[[Outlook], Outlook], base: Outlook, *, free: bool) -> None:
         with suppress(SettingError):  # The accountant cannot calibrate to every epsilon that a multiplier gives.
-            changed = _with_fitting_rate(step(base))
+            changed = with_fitting_rate(step(base))
             if _helps(changed, base) and all(changed != change.outlook for change in found):
-                found.append(Change(_action(start, changed, unit), changed, free))
+                sentence = listing(remedies.phrases(start, changed, unit))
+                found.append(Change(sentence[0].upper() + sentence[1:], changed, free))
 
-    for step in (_all_free_changes, _with_fitting_rate, _lower_threshold, _larger_batches):
+    for step in remedies.free:
         attempt(step, start, free=True)
     best = found[0].outlook if found else start
     # Nobody should be sent for more data or a weaker guarantee where other settings would do.
     if best.verdict != "plausible" or start.verdict == "plausible":
-        for step in (_more_data, _larger_epsilon, _fewer_parameters):
+        for step in remedies.costly:
             attempt(step, best, free=False)
     # The best free change is always named, if only to show that settings alone are not enough.
     kept = [c for c in found if c.outlook is best or c.outlook.verdict == "plausible" or _rise(c.outlook, best) > 0]
@@ -62,7 +71,7 @@ def changes_for(start: Outlook, unit: str) -> list[Change]:
 
 
 def _rise(new: Outlook, old: Outlook) -> int:
-    return VERDICTS.index(new.verdict) - VERDICTS.index(old.verdict)
+    return new.rank - old.rank
 
 
 def _helps(new: Outlook, old: Outlook) -> bool:
@@ -77,17 +86,17 @@ def _has_ample_signal(outlook: Outlook) -> bool:
 def _all_free_changes(outlook: Outlook) -> Outlook:
     if outlook.verdict != "plausible" and outlook.plan.steps < _ENOUGH_STEPS:
         outlook = outlook.replanned(steps=_ENOUGH_STEPS)
-    return _larger_batches(_lower_threshold(outlook))
+    return _larger_batches(lower_threshold(outlook))
 
 
-def _with_fitting_rate(outlook: Outlook) -> Outlook:
+def with_fitting_rate(outlook: Outlook) -> Outlook:
     found = outlook.assessment
     if all(check.verdict == "plausible" for name, check in found.checks.items() if name != "signal"):
         return outlook
-    return outlook.given(learning_rate=_round(found.suggested_learning_rate))
+    return outlook.given(learning_rate=rounded(found.suggested_learning_rate))
 
 
-def _lower_threshold(outlook: Outlook) -> Outlook:
+def lower_threshold(outlook: Outlook) -> Outlook:
     # Where the signal is ample anyway, a high threshold was probably chosen to spare long gradients.
     wasteful = outlook.assessment.oversized_clip and not _has_ample_signal(outlook)
     return outlook.given(clip=outlook.assessment.suggested_clip) if wasteful else outlook
@@ -111,53 +120,69 @@ def _larger_batches(outlook: Outlook) -> Outlook:
     return enlarged(larger[bisect_left(larger[:-1], enough, key=lambda batch_size: enlarged(batch_size).signal)])
 
 
+def growth_needed(outlook: Outlook) -> float:
+    """The factor by which the signal should grow."""
+    return max(2, _ROOM / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
+
+
 def _more_data(outlook: Outlook) -> Outlook:
     """At a fixed sample rate the multiplier stays, so the signal grows in step with the data."""
     plan = outlook.plan
-    factor = max(2, _ROOM / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
-    size = math.ceil(_round(plan.size * factor))
+    size = math.ceil(rounded(plan.size * growth_needed(outlook)))
     grown = outlook.replanned(dataset_size=size, batch_size=math.ceil(size * plan.batch_size / plan.size))
     return grown if outlook.verdict == "plausible" else _all_free_changes(grown)
 
 
-def _larger_epsilon(outlook: Outlook) -> Outlook:
+def larger_epsilon(outlook: Outlook, mended: Callable[[Any], Outlook] = _larger_batches) -> Outlook:
     raised = outlook
     if _has_ample_signal(outlook):
         return outlook
     for epsilon in _LARGER_EPSILONS:
         if epsilon >= 1.5 * outlook.budget:
-            raised = _with_fitting_rate(_larger_batches(outlook.replanned(epsilon=epsilon)))
+            raised = with_fitting_rate(mended(outlook.replanned(epsilon=epsilon)))
             if raised.verdict == "plausible":
                 break
     return raised
 
 
-def _fewer_parameters(outlook: Outlook) -> Outlook:
+def fewer_parameters(outlook: Outlook) -> Outlook:
     parameters = outlook.quantities["parameters"]
     if parameters < _LARGE_MODEL or _has_ample_signal(outlook):
         return outlook
-    return outlook.given(parameters=round(_round(parameters / _SMALLER_BY)))
+    return outlook.given(parameters=round(rounded(parameters / _SMALLER_BY)))
 
 
-def _action(old: Outlook, new: Outlook, unit: str) -> str:
-    phrases = {
-        "dataset_size": lambda size: f"train on {size:,} {unit}s" if unit.isalpha() else f"train on {size:,} units",
-        "epsilon": lambda epsilon: f"raise epsilon to {figure(epsilon)}",
-        "parameters": lambda count: f"train only {count:,} parameters (a head or LoRA on a pretrained model)",
-        "batch_size": lambda size: f"use batches of {size:,}",
-        "steps": lambda steps: f"take {steps:,} steps",
-        "clip": lambda clip: f"clip at {figure(clip)}",
-        "learning_rate": lambda rate: f"set the learning rate to {figure(rate)}",
-    }
+PHRASES: dict[str, Callable[[Any], str]] = {
+    "epsilon": lambda epsilon: f"raise epsilon to {figure(epsilon)}",
+    "parameters": lambda count: f"train only {count:,} parameters (a head or LoRA on a pretrained model)",
+    "batch_size": lambda size: f"use batches of {size:,}",
+    "steps": lambda steps: f"take {steps:,} steps",
+    "clip": lambda clip: f"clip at {figure(clip)}",
+    "learning_rate": lambda rate: f"set the learning rate to {figure(rate)}",
+}
+
+
+def _phrases(old: Outlook, new: Outlook, unit: str) -> list[str]:
+    phrases = {"dataset_size": lambda size: f"train on {size:,} {unit if unit.isalpha() else 'unit'}s", **PHRASES}
     before, after = old.settings, new.settings
     said = {name: phrase(after[name]) for name, phrase in phrases.items() if after[name] != before[name]}
     # A run that is given in epochs would otherwise be shortened by its larger batches.
     if "batch_size" in said and not said.keys() & {"steps", "dataset_size"}:
         said["batch_size"] += f" for the same {after['steps']:,} steps"
-    *first, last = said.values()
-    sentence = f"{', '.join(first)} and {last}" if first else last
-    return sentence[0].upper() + sentence[1:]
+    return list(said.values())
 
 
-def _round(value: float) -> float:
+def listing(items: Sequence[str]) -> str:
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def rounded(value: float) -> float:
     return float(f"{value:.2g}")
+
+
+REMEDIES = Remedies(
+    free=(_all_free_changes, with_fitting_rate, lower_threshold, _larger_batches),
+    costly=(_more_data, larger_epsilon, fewer_parameters),
+    phrases=_phrases,
+)

@@ -1,22 +1,34 @@
 """`hg.plan`. Without a task it needs no torch."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
-from hushgrad.analysis.planning.changes import changes_for
+from hushgrad.analysis.planning.changes import REMEDIES, changes_for
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.result import Forecast
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.utility import clipping_of
 
 if TYPE_CHECKING:
+    from hushgrad.analysis.planning.reading import Reading
     from hushgrad.gradients.bounds import ClipPolicy
     from hushgrad.tasks import Task
 
 MOST_EPSILONS = 8
 MOST_REPEATS = 20
+FEDERATED = (
+    *("clients", "protect", "trust", "partition", "column", "rounds", "cohort_size", "participations", "noise"),
+    *("local_epochs", "local_steps", "client_learning_rate", "sites_per_person"),
+)
+_NOT_FEDERATED = {
+    "epochs": "Give rounds, and local_epochs for each client.",
+    "steps": "Give rounds, and local_steps for each client.",
+    "sampling": "Its trust model says how cohorts are drawn.",
+}
+_FROM_NUMBERS = "Only the numbers given were used."
 _LARGEST_COUNT = 10**15
 _CLIPPINGS = {"flat": "fixed", "per-layer": "fixed", "adaptive": "adaptive", "automatic": "automatic"}
 
@@ -44,6 +56,7 @@ def plan(
     stand_in: "Task | None" = None,
     repeats: int = 1,
     progress: bool = True,
+    **federation: Any,
 ) -> Forecast:
     """Forecast a run from public quantities, and spend nothing. Settings are as for `PrivateTraining`.
 
@@ -57,6 +70,9 @@ def plan(
         weight_scale: Without a task, the root mean square of the initial weights in a typical layer.
         stand_in: A task whose data you declare public or synthetic. The planned model, or without `task` the
             stand-in's own, is trained on it at each level of noise, `repeats` times, and scored on its test data.
+        federation: `clients` makes the run federated. It takes `protect`, `trust`, `rounds`, `cohort_size`,
+            `partition` and the other settings of `hushgrad federate` that bear on the noise. `trust` may list several
+            models, and without `protect` all are compared.
     """
     settings = {
         **{"delta": delta, "dataset_size": dataset_size, "epochs": epochs, "steps": steps, "batch_size": batch_size},
@@ -70,10 +86,20 @@ def plan(
     if dataset_size is not None:
         _bounded("dataset_size", dataset_size)
 
+    federation = {checks.choice("a setting's name", name, FEDERATED): value for name, value in federation.items()}
+    federated = any(value is not None for value in federation.values())
+
     if task is None and stand_in is None:
+        if parameters is None or (dataset_size is None and not federated):
+            raise SettingError(
+                "Give a task (SOURCE on the command line), or else both the number of trained parameters and "
+                "dataset_size (--parameters and --dataset-size). For a federation, clients replaces the latter."
+            )
         quantities = _quantities(settings, **described)
+        if federated:
+            return _federated(None, quantities, {**settings, **federation}, budgets)
         outlooks = [_from_numbers({**settings, **budget}, quantities) for budget in budgets]
-        return Forecast(outlooks, changes_for(outlooks[0], "unit"), "unit", "Only the numbers given were used.")
+        return Forecast(outlooks, changes_for(outlooks[0], "unit", REMEDIES), "unit", _FROM_NUMBERS)
     if given := [name for name, value in described.items() if value is not None]:
         raise SettingError(f"{given[0]} is read from the task's own model and recipe. Leave out one or the other.")
 
@@ -81,10 +107,37 @@ def plan(
     from hushgrad.analysis.planning.rehearsal import rehearse
 
     reading = Reading.of(task, stand_in, settings)
-    outlooks = [reading.outlook(**budget) for budget in budgets]
-    rehearsal = None if stand_in is None else rehearse(reading, stand_in, outlooks, repeats, progress=progress)
-    unit = reading.population.unit
-    return Forecast(outlooks, changes_for(outlooks[0], unit), unit, reading.basis, rehearsal)
+    if federated:
+        forecast = _federated(reading, {}, {**settings, **federation}, budgets)
+    else:
+        outlooks, unit = [reading.outlook(**budget) for budget in budgets], reading.population.unit
+        forecast = Forecast(outlooks, changes_for(outlooks[0], unit, REMEDIES), unit, reading.basis)
+    forecast = replace(forecast, public=tuple(reading.task.provenance.public))
+    if stand_in is None:
+        return forecast
+    return replace(forecast, rehearsal=rehearse(reading, stand_in, forecast.outlooks, repeats, progress=progress))
+
+
+def _federated(
+    reading: "Reading | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
+) -> Forecast:
+    from hushgrad.analysis.planning import federated, federated_changes
+
+    asked = {"protect": None, "trust": None, **given}
+    for name, instead in _NOT_FEDERATED.items():
+        if asked.pop(name) is not None:
+            raise SettingError(f"{name} is not a setting of a federated run. {instead}")
+    if reading is None:
+        if asked.get("partition") is not None:
+            raise SettingError("partition deals out a task's data. Without a task, silos are taken to be equal.")
+        source, unit, basis = federated.Federations(None, described, asked["dataset_size"]), "record", _FROM_NUMBERS
+    else:
+        source, unit = federated.Federations(reading.task, {}, len(reading.population)), reading.population.unit
+        basis = f"{reading.basis} The data was dealt to the clients as in training, for the sizes of silos."
+    outlooks, refusals = federated.compare_trust(source, asked, budgets)
+    limits.at_most("the number of budgets times that of trust models", len(outlooks), MOST_EPSILONS + 1)
+    changes = changes_for(outlooks[0], unit, federated_changes.REMEDIES)
+    return Forecast(outlooks, changes, unit, " ".join([basis, *refusals]))
 
 
 def _epsilons(epsilon: float | Iterable[float] | None) -> list[float | None]:
@@ -99,11 +152,6 @@ def _epsilons(epsilon: float | Iterable[float] | None) -> list[float | None]:
 def _quantities(
     settings: Mapping[str, Any], *, parameters: Any, optimizer: Any, momentum: Any, decays: Any, weight_scale: Any
 ) -> dict[str, Any]:
-    if parameters is None or settings["dataset_size"] is None:
-        raise SettingError(
-            "Give a task (SOURCE on the command line), or else both the number of trained parameters and "
-            "dataset_size (--parameters and --dataset-size)."
-        )
     adam = checks.choice("optimizer", "sgd" if optimizer is None else optimizer, ("sgd", "adam")) == "adam"
     if adam and momentum is not None:
         raise SettingError("momentum is for optimizer 'sgd'. Adam's only averages, so leave it out.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.plan import delta_for
-from hushgrad.mechanism.utility import Assessment, assess
+from hushgrad.mechanism.utility import VERDICTS, Assessment, assess, figure
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Outlook:
     @property
     def verdict(self) -> str:
         return self.assessment.verdict
+
+    @property
+    def rank(self) -> int:
+        """Higher for a better verdict."""
+        return VERDICTS.index(self.verdict)
 
     @property
     def signal(self) -> float:
@@ -49,13 +54,30 @@ class Outlook:
         """What `hg.plan` takes by the same names, and advice may change."""
         plan = self.plan
         return {
-            "epsilon": _finite(self.budget),
+            "epsilon": finite(self.budget),
             "delta": plan.delta,
             "dataset_size": plan.size,
             "batch_size": plan.batch_size,
             "steps": plan.steps,
             **{name: self.quantities.get(name) for name in ("clip", "learning_rate", "parameters")},
         }
+
+    @property
+    def trust_model(self) -> str:
+        """Empty unless the run is federated."""
+        return ""
+
+    def describe(self, unit: str) -> str:
+        plan, clipping = self.plan, self.quantities.get("clipping", "fixed")
+        return (
+            f"size {plan.size:,}{'' if unit == 'unit' else f' by {unit}'}; "
+            f"batch {plan.batch_size:,} ({plan.sampling}); steps {plan.steps:,}; "
+            f"threshold {figure(self.quantities['clip'])}{'' if clipping == 'fixed' else f' ({clipping})'}"
+        )
+
+    def rows(self) -> dict[str, str]:
+        """What a table of outlooks should show beside their noise and checks."""
+        return {}
 
     def given(self, **quantities: Any) -> "Outlook":
         return replace(self, quantities={**self.quantities, **quantities})
@@ -76,8 +98,8 @@ class Outlook:
             "verdict": self.verdict,
             "message": found.message,
             **self.settings,
-            "epsilon": _finite(self.epsilon),
-            "epsilon_replace": _finite(self.epsilon_replace),
+            "epsilon": finite(self.epsilon),
+            "epsilon_replace": finite(self.epsilon_replace),
             "adjacency": self.plan.adjacency,
             "sampling": self.plan.sampling,
             "weight_scale": self.quantities.get("weight_scale"),
@@ -86,11 +108,11 @@ class Outlook:
             "noise_norm": found.noise_norm,
             "largest_signal": found.clip,
             "checks": {
-                name: {"value": _finite(check.value), "limit": check.limit, "verdict": check.verdict}
+                name: {"value": finite(check.value), "limit": check.limit, "verdict": check.verdict}
                 for name, check in found.checks.items()
             },
         }
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

@@ -1,18 +1,21 @@
 """The public quantities of a task, read without scoring or training on any record."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hushgrad.analysis.planning.outlook import Outlook
-from hushgrad.errors import ModelError, SettingError
+from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.mechanism.utility import public_quantities
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure
+from hushgrad.training.overlap import refuse_overlap
 
 
 @dataclass(frozen=True)
@@ -42,31 +45,44 @@ class Reading:
             f"weights of the model, the optimizer's settings and the recipe{size}."
         )
         if task is not None:
-            basis += " None of the task's records was scored or trained on, and no budget was spent."
+            proviso = "None" if stand_in is None else "If the stand-in shares no data with the task, then none"
+            basis += f" {proviso} of the task's records was scored or trained on, and no budget was spent."
         return cls(read, settings, settings.population(read), basis)
 
     def outlook(self, *, epsilon: float | None = None, noise_multiplier: float | None = None) -> Outlook:
         """At one budget, for which the recipe may choose its own learning rate."""
         settings = replace(self.settings, epsilon=epsilon, noise_multiplier=noise_multiplier)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # So that the weight scale is the same at every budget.
+        with same_first_weights():
             run = configure(self.task, settings, self.population)
-        held = {id(parameter) for group in run.optimizer.param_groups for parameter in group["params"]}
-        trained = {name: p for name, p in run.model.named_parameters() if p.requires_grad and id(p) in held}
-        if not trained:
-            raise ModelError("The optimizer holds none of the model's trainable parameters. Unfreeze a layer.")
+        trained = trained_by(run.optimizer, run.model)
         quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
         return Outlook(run.plan, quantities, epsilon)
 
 
+@contextmanager
+def same_first_weights() -> Iterator[None]:
+    """So that the weight scale is the same in every outlook."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def trained_by(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Tensor]:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    trained: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad and id(p) in held}
+    if not trained:
+        raise ModelError("The optimizer holds none of the model's trainable parameters. Unfreeze a layer.")
+    return trained
+
+
 def _shares_data(task: Task, stand_in: Task) -> bool:
-    """Catches the slip of passing the same objects. That other data is public rests on the user's word."""
-
-    def parts(task: Task) -> set[int]:
-        found = set()
-        for data in filter(lambda data: data is not None, (task.data, task.test)):
-            fields = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
-            found |= {f.data_ptr() if isinstance(f, Tensor) else id(f) for f in fields}
-        return found
-
-    return not parts(task).isdisjoint(parts(stand_in))
+    """Catches the slip of passing part of the same data. That other data is public rests on the user's word."""
+    private, public = (
+        [Population(data) for data in (each.data, each.test) if data is not None] for each in (task, stand_in)
+    )
+    try:
+        for pair in product(public, private):
+            refuse_overlap(*pair)
+    except DataError:
+        return True
+    return False

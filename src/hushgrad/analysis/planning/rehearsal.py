@@ -3,20 +3,24 @@
 import statistics
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.analysis.fresh import refuse_shared_weights
+from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
-from hushgrad.analysis.planning.reading import Reading
+from hushgrad.analysis.planning.reading import Reading, same_first_weights
 from hushgrad.errors import DataError, HushgradError, UtilityWarning
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
-from hushgrad.tasks import Settings, Task
+from hushgrad.tasks import Settings, Task, federating
 from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import prepare
 
 _NOISE_FACTORS = (4, 2, 0.5)  # Beside a single budget.
@@ -122,32 +126,56 @@ def rehearse(reading: Reading, stand_in: Task, asked: Sequence[Outlook], repeats
     """Train the model that was read on the stand-in's data. Every level has the same seeds."""
     if stand_in.test is None:
         raise DataError("stand_in has no test data, so a rehearsal could not be scored. Give it some.")
+    with same_first_weights():
+        refuse_shared_weights(reading.task.build()[0], reading.task.build()[0])
     fields = ("data", "test", "units", "test_units", "groups", "test_groups")
     task = replace(reading.task, **{name: getattr(stand_in, name) for name in fields})
-    plan, size = asked[0].plan, len(reading.settings.population(task))
+    first, plan, size = asked[0], asked[0].plan, len(reading.settings.population(task))
     batch_size = min(plan.batch_size, size)
-    shared = replace(reading.settings, steps=plan.steps, batch_size=batch_size)
-    shared = replace(shared, epochs=None, delta=None, dataset_size=None, adjacency=None)
+    at_multiplier: Callable[..., Outlook] = reading.outlook
+    if isinstance(first, FederatedOutlook):
+        at_multiplier = partial(first.replanned, epsilon=None)
+        size = first.terms.size if first.terms.protect == "client" else size
 
-    outlooks = list(asked)
-    if len(asked) == 1:
-        outlooks += [reading.outlook(noise_multiplier=factor * plan.noise_multiplier) for factor in _NOISE_FACTORS]
+    outlooks = [outlook for outlook in asked if outlook.trust_model == first.trust_model]
+    if len(outlooks) == 1:
+        outlooks += [at_multiplier(noise_multiplier=factor * plan.noise_multiplier) for factor in _NOISE_FACTORS]
     outlooks.sort(key=lambda outlook: -outlook.plan.noise_multiplier)
 
     levels = []
     for number, outlook in enumerate([*outlooks, None], 1):
         if progress:
             print(f"Rehearsing: level {number}/{len(outlooks) + 1}", file=sys.stderr)
-        # The optimizer sees the noise over the batch size, so a smaller batch must get less of it.
-        # A recipe, which lowers its learning rate by that same quotient, then chooses as it would for the real run.
-        multiplier = outlook.plan.noise_multiplier * batch_size / plan.batch_size if outlook else 0.0
-        settings = replace(shared, noise_multiplier=max(multiplier, _NO_NOISE))
+        multiplier, settings = _scaled(reading, task, outlook or first, batch_size, noised=outlook is not None)
         runs = [_train(task, replace(settings, insecure_seed=seed)) for seed in range(repeats)]
         levels.append(Level(outlook, multiplier, runs))
     return Rehearsal(levels, next(level for level in levels if level.outlook is asked[0]), size, batch_size)
 
 
-def _train(task: Task, settings: Settings) -> Metrics:
+def _scaled(
+    reading: Reading, task: Task, outlook: Outlook, batch_size: int, *, noised: bool
+) -> tuple[float, Settings | FederatedSettings]:
+    """The multiplier, and all the settings, that give the stand-in's optimizer the noise of the planned run.
+
+    It sees the noise over the batch size, so a smaller batch must get less of it. A recipe, which lowers its learning
+    rate by that same quotient, then chooses as it would for the real run.
+    """
+    plan = outlook.plan
+    unaccounted: dict[str, Any] = dict.fromkeys(("epsilon", "delta", "dataset_size", "adjacency"))
+    if not isinstance(outlook, FederatedOutlook):
+        multiplier = noised * plan.noise_multiplier * batch_size / plan.batch_size
+        settings = replace(reading.settings, **unaccounted, epochs=None, steps=plan.steps, batch_size=batch_size)
+        return multiplier, replace(settings, noise_multiplier=max(multiplier, _NO_NOISE))
+    terms = outlook.terms
+    schedule = {"rounds": terms.rounds, "cohort_size": terms.cohort_size, "batch_size": terms.local.batch_size}
+    federated = FederatedSettings(**{**outlook.asked, **unaccounted, **schedule, "noise_multiplier": 1.0})
+    # Silos may be of other sizes in the stand-in. What counts is the noise on their mean.
+    planned, found = terms.central_plan, federating.configure(task, federated).terms.central_plan
+    multiplier = noised * planned.noise_multiplier / planned.batch_size * found.batch_size / found.noise_multiplier
+    return multiplier, replace(federated, noise_multiplier=max(multiplier, _NO_NOISE))
+
+
+def _train(task: Task, settings: Settings | FederatedSettings) -> Metrics:
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", UtilityWarning)
         try:
@@ -159,6 +187,6 @@ def _train(task: Task, settings: Settings) -> Metrics:
                 f"The planned model cannot score the stand-in's test data: {error!s:.300}. "
                 "A stand-in needs the fields, shapes and classes of the real data."
             ) from error
-        run = prepare(task, settings)
+        run = prepare(task, settings) if isinstance(settings, Settings) else federating.prepare(task, settings)
         run.training.fit(progress=False)
         return evaluate(task, run.model)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.planning.changes import Change
+from hushgrad.analysis.planning.changes import Change, listing
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
@@ -34,9 +34,10 @@ class Forecast(Reportable):
     """What a run would cost, and whether it can learn. It holds nothing private.
 
     Attributes:
-        outlooks: One for each epsilon asked for. `verdict`, `epsilon` and `changes` are the first one's.
+        outlooks: One for each epsilon and trust model. `verdict`, `epsilon` and `changes` are the first one's.
         changes: What would help most, best first.
         basis: What was read to make the forecast.
+        public: What the task takes as public, and so what the forecast does.
         rehearsal: Accuracy as measured on the stand-in, if there was one.
     """
 
@@ -44,6 +45,7 @@ class Forecast(Reportable):
     changes: Sequence[Change]
     unit: str
     basis: str
+    public: tuple[str, ...] = ()
     rehearsal: "Rehearsal | None" = None
 
     @property
@@ -67,6 +69,7 @@ class Forecast(Reportable):
             **self.outlooks[0].to_dict(),
             "unit": self.unit,
             "basis": self.basis,
+            "public": list(self.public),
             "changes": [change.to_dict() for change in self.changes],
             "outlooks": [outlook.to_dict() for outlook in self.outlooks],
             "rehearsal": self.rehearsal and self.rehearsal.to_dict(),
@@ -96,17 +99,22 @@ class Forecast(Reportable):
         )
 
     def _subtitle(self) -> str:
-        plan, quantities = self.outlooks[0].plan, self.outlooks[0].quantities
-        clipping, unit = quantities.get("clipping", "fixed"), "" if self.unit == "unit" else f" by {self.unit}"
+        first = self.outlooks[0]
         return (
-            f"Trained parameters {quantities['parameters']:,}; size {plan.size:,}{unit}; "
-            f"batch {plan.batch_size:,} ({plan.sampling}); steps {plan.steps:,}; "
-            f"threshold {figure(quantities['clip'])}{'' if clipping == 'fixed' else f' ({clipping})'}; "
-            f"delta {format_epsilon(plan.delta)} ({plan.adjacency})"
+            f"Trained parameters {first.quantities['parameters']:,}; {first.describe(self.unit)}; "
+            f"delta {format_epsilon(first.plan.delta)} ({first.plan.adjacency})"
         )
+
+    @property
+    def _compares_trust(self) -> bool:
+        return len({outlook.trust_model for outlook in self.outlooks}) > 1
 
     def _headline(self) -> str:
         first, *others = self.outlooks
+        if self._compares_trust:
+            alike = [outlook for outlook in self.outlooks if outlook.target == first.target]
+            verdicts = listing([f"{outlook.verdict} at {outlook.trust_model}" for outlook in alike])
+            return f"At epsilon {_named(first)} this run looks {verdicts}. What follows is about the first."
         rest = ", ".join(f"{outlook.verdict} at {_named(outlook)}" for outlook in others)
         headline = f"At epsilon {_named(first)} this run looks {first.verdict}."
         return f"{headline} It looks {rest}." if others else headline
@@ -116,33 +124,42 @@ class Forecast(Reportable):
         same = f" at epsilon {_named(before)}" if after.budget == before.budget else ""
         effects = [
             f"{name} {figure(old.value)} to {figure(new.value)}"
-            for (name, old), new in zip(before.assessment.checks.items(), after.assessment.checks.values(), strict=True)
-            if figure(old.value) != figure(new.value) and (name == "signal" or old.verdict != "plausible")
+            for name, old in before.assessment.checks.items()
+            if (new := after.assessment.checks.get(name, old))
+            and figure(old.value) != figure(new.value)
+            and (name == "signal" or old.verdict != "plausible")
         ]
         if after.quantities["parameters"] != before.quantities["parameters"]:
             effects.append(f"signal needed {figure(after.assessment.checks['signal'].limit)}")
         work = after.plan.batch_size * after.plan.steps / (before.plan.batch_size * before.plan.steps)
         if change.free and work >= 2:
             effects.append(f"{figure(work, 2)} times the work")
-        return f"{change.action}: {after.verdict}{same} ({'; '.join(effects)})."
+        return f"{change.action}: {after.verdict}{same}" + (f" ({'; '.join(effects)})." if effects else ".")
 
     def _table(self) -> Table:
         outlooks = self.outlooks
-        rows = [[label, *map(cell, outlooks)] for label, cell in _NOISE_ROWS.items()]
-        if outlooks[0].quantities.get("learning_rate"):
-            rows.append(["Learning rate", *(figure(outlook.quantities["learning_rate"]) for outlook in outlooks)])
-        for name, check in outlooks[0].assessment.checks.items():
-            values = (figure(outlook.assessment.checks[name].value) for outlook in outlooks)
-            rows.append([_CHECK_ROWS[name].format(figure(check.limit)), *values])
+        words, columns = outlooks[0].assessment.words, list(map(self._column, outlooks))
+        what = f"{words.step}'s mean " + ("contribution" if self._compares_trust else words.contribution)
         return Table(
             ["Quantity", *(f"Epsilon {_named(outlook)}" for outlook in outlooks)],
-            [*rows, ["Verdict", *(outlook.verdict for outlook in outlooks)]],
-            note="Noise and signal are those of one step's mean gradient. The noise's norm may well exceed the "
-            "signal: it averages out over the steps, and most of it falls in directions that do not matter.",
+            [[label, *(column.get(label, "-") for column in columns)] for label in columns[0]],
+            note=f"Noise and signal are those of one {what}. The noise's norm may well exceed the signal: it "
+            f"averages out over the {words.step}s, and most of it falls in directions that do not matter.",
         )
 
+    @staticmethod
+    def _column(outlook: Outlook) -> dict[str, str]:
+        found, rate = outlook.assessment, outlook.quantities.get("learning_rate")
+        return {
+            **outlook.rows(),
+            **{label: cell(outlook) for label, cell in _NOISE_ROWS.items()},
+            **({found.words.rate.capitalize(): figure(rate)} if rate else {}),
+            **{_CHECK_ROWS[name].format(figure(each.limit)): figure(each.value) for name, each in found.checks.items()},
+            "Verdict": outlook.verdict,
+        }
+
     def _chart(self) -> list[Chart]:
-        if len(self.outlooks) < 2 or any(outlook.target is None for outlook in self.outlooks):
+        if len(self.outlooks) < 2 or self._compares_trust or any(outlook.target is None for outlook in self.outlooks):
             return []
         epsilons, signals = zip(*sorted((outlook.budget, outlook.signal) for outlook in self.outlooks), strict=True)
         needed = Reference("needed", y=self.outlooks[0].assessment.checks["signal"].limit)
@@ -153,6 +170,8 @@ class Forecast(Reportable):
     def _caveats(self) -> str:
         checks = self.outlooks[0].assessment.checks
         sentences = [self.basis, "The verdict is a heuristic, and plausible is no promise of a good model."]
+        if self.public:
+            sentences.insert(1, f"Taken as public: {'; '.join(self.public)}.")
         if "reach" not in checks:
             sentences.append("The learning rate was not judged: that takes the rate of an optimizer like SGD or Adam.")
         elif "drift" not in checks:

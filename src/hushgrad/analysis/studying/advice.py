@@ -1,5 +1,7 @@
 """What to try after a study."""
 
+import math
+
 from hushgrad.analysis.error_split import least
 from hushgrad.analysis.studying.estimates import Estimate, is_positive
 from hushgrad.analysis.studying.phrases import cost, group_name, size
@@ -13,9 +15,13 @@ def advice(study: Results) -> list[str]:
     elif not items and study.measure == "accuracy" and study.lost_in_loss.cause == "clipping":
         items.append("If the probabilities matter, try a larger threshold, or recalibrate them on public data.")
     if lost.cause == "noise" or (lost.cause is None and is_positive(lost.noise)):
+        first, more = "a larger batch", "more data"
+        if study.protocol.contribution == "update":
+            trusted = study.planned_guarantee.against_server.epsilon == math.inf
+            first, more = "a larger cohort" if trusted else "a trusted server", "more clients, protecting records"
         items.append(
-            "Against noise, try a larger batch, fewer trained parameters (a smaller model, or fine-tuning part of a "
-            'pretrained one), more data, or a larger epsilon. "hushgrad plan" puts numbers on these.'
+            f"Against noise, try {first}, fewer trained parameters (a smaller model, or fine-tuning part of a "
+            f'pretrained one), {more}, or a larger epsilon. "hushgrad plan" puts numbers on these.'
         )
     if any(arm.failed for arm in study.arms.values()):
         items.append("Against failed runs, start from a lower learning rate, and bring the inputs to a scale near 1.")
@@ -66,7 +72,9 @@ def _against_clipping(study: Results) -> str:
             f"Against clipping, try a larger threshold with a lower learning rate. One step errs least at threshold "
             f"{best:.3g}; --compare {best:.3g} measures it. A larger epsilon alone will not remove this cost."
         )
+    whom, more = ("examples", "batch") if study.protocol.contribution == "gradient" else ("clients", "cohort")
+    noisier = ", but a larger threshold would bring more noise than it saves in one step" * bool(study.errors)
     return (
-        "Clipping weakens the examples with the largest gradients, but a larger threshold would bring more noise than "
-        "it saves in one step. Try a larger batch together with a larger threshold."
+        f"Clipping weakens the {whom} with the largest {study.protocol.contribution}s{noisier}. "
+        f"Try a larger {more} together with a larger threshold."
     )

@@ -39,19 +39,24 @@ def describe(policy: ClipPolicy) -> str:
     return f"automatic clipping to {size}" if isinstance(policy, AutomaticClip) else f"threshold {size}"
 
 
-def _defaults(private: Setup, policy: ClipPolicy, plan: Plan) -> list[Any]:
+def other_thresholds(policy: ClipPolicy) -> list[Any]:
+    """A lower one, a higher one, and the other way to choose one."""
     thresholds = [policy.sensitivity / _THRESHOLD_FACTOR, policy.sensitivity * _THRESHOLD_FACTOR]
+    return [*thresholds, "adaptive" if isinstance(policy, FlatClip) else "flat"]
+
+
+def _defaults(private: Setup, policy: ClipPolicy, plan: Plan) -> list[Any]:
     population = private.settings.population(private.task)
     # The units' delta may be too large to mean anything for the more numerous examples.
     by_row = len(population) < len(population.records) and plan.delta * len(population.records) < 1
-    return [*thresholds, "adaptive" if isinstance(policy, FlatClip) else "flat", *([EACH_ROW] if by_row else [])]
+    return [*other_thresholds(policy), *([EACH_ROW] if by_row else [])]
 
 
 def _alternative(choice: Any, private: Setup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> Setup:
     task, settings, name = private.task, private.settings, choice if isinstance(choice, str) else None
     if isinstance(choice, Real | ClipPolicy) or name in POLICIES:
         other = as_policy(choice if name is None else POLICIES[name](policy.sensitivity))
-        return Setup(name=describe(other), task=task, settings=replace(settings, clip=other, clipping=None))
+        return replace(private, name=describe(other), settings=replace(settings, clip=other, clipping=None))
     if name in _COMBINATIONS:
         return Setup(name=f"the {name} of a unit's gradients", task=task, settings=replace(settings, combine=name))
     if name != EACH_ROW and not isinstance(choice, Units):

@@ -6,36 +6,33 @@ import warnings
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 
 from hushgrad import checks
+from hushgrad.analysis.fresh import refuse_shared_weights
 from hushgrad.analysis.studying import tallying
-from hushgrad.analysis.studying.alternatives import alternatives, describe
+from hushgrad.analysis.studying.alternatives import describe
 from hushgrad.analysis.studying.course import errors_over_the_run
-from hushgrad.analysis.studying.held_out import FEWEST_UNITS, HeldOut
-from hushgrad.analysis.studying.probes import FOLDS, Schedule, threshold_grid
+from hushgrad.analysis.studying.design import Design, central_design
+from hushgrad.analysis.studying.federated import federated_design
+from hushgrad.analysis.studying.held_out import HeldOut
+from hushgrad.analysis.studying.probes import FOLDS
 from hushgrad.analysis.studying.reporting import Study
 from hushgrad.analysis.studying.results import ARMS, Protocol
-from hushgrad.analysis.studying.runs import Setup, first_rate, run_trial, seeded
-from hushgrad.analysis.studying.stepping import plain_microbatch
-from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
-from hushgrad.gradients import ClippedGradient
-from hushgrad.gradients.bounds import LARGEST_LIMIT
-from hushgrad.mechanism import AdaptiveClip
-from hushgrad.randomness import Keystream
+from hushgrad.analysis.studying.runs import run_trial, seeded
+from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import Prepared, configure, prepare, usable_device, usual_threshold
+from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.run import usable_device, usual_threshold
 
 MOST_SEEDS = 100
 
 # A study releases nothing, so it has nothing to charge, to inherit or to stop early for.
 _NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 _VOID = "this is a study, which seeds its noise and also trains without any"
-
-_Probing = tuple[int | None, int | None]
 
 
 def study(
@@ -64,12 +61,16 @@ def study(
             times, on a twentieth of the units that training reads.
         progress: name each run on standard error.
         settings: `hushgrad train`'s, such as `delta`, `epochs`, `batch_size`, `clip` and `learning_rate`. What is
-            left out comes from the task's recipe. `insecure_seed` is the first seed, by default 0.
+            left out comes from the task's recipe. `insecure_seed` is the first seed, by default 0. With `protect` and
+            `clients` the run is federated, and the settings are `hushgrad federate`'s.
     """
     if not isinstance(task, Task):
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
+    kind = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
     for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(Settings) if f.name not in _NOT_STUDIED])
+        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in _NOT_STUDIED])
+    if kind is FederatedSettings:
+        checks.choice("protect", settings.get("protect"), ("client", "record"))
     if checks.count("seeds", seeds) > MOST_SEEDS:
         raise SettingError(f"seeds must be at most {MOST_SEEDS}, but is {seeds}.")
     probing = (
@@ -78,99 +79,70 @@ def study(
     )
     first = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
     device = usable_device(settings.pop("device", None))
-    chosen = Settings(epsilon=epsilon, insecure_seed=first, device=device, **settings)
+    chosen = kind(epsilon=epsilon, insecure_seed=first, device=device, **settings)
+    central = chosen if isinstance(chosen, Settings) else chosen.central
     with warnings.catch_warnings():
         # A hopeless setting is a fair thing to study, and the result says more than the warning.
         warnings.simplefilter("ignore", UtilityWarning)
-        with seeded(chosen):
-            held = HeldOut(task, _checked_model(task, chosen))
-            return _conduct(held, chosen, range(first, first + seeds), compare, tune, probing, _teller(progress))
+        with seeded(central):
+            held = HeldOut(task, _checked_model(task, central))
+            if isinstance(chosen, Settings):
+                design = central_design(held, chosen, compare, probing)
+            else:
+                design = federated_design(held, chosen, task, compare, probing)
+            return _conduct(held, design, range(first, first + seeds), tune, _teller(progress))
 
 
-def _conduct(
-    held: HeldOut,
-    settings: Settings,
-    seeds: range,
-    compare: Any,
-    tune: bool,
-    probing: _Probing,
-    tell: Callable[[str], None],
-) -> Study:
-    task, sample = held.task, prepare(held.task, settings)
-    plan, population, policy = sample.plan, sample.population, settings.policy(task.recipe)
-    private = Setup(name=ARMS["private"], task=task, settings=settings)
-    others = alternatives(compare, private, plan, held)
-    # A setting that cannot run must fail now, not after the arms have been trained.
-    units = [prepare(other.task, other.settings).population.unit for other in others]
-    schedule, plain_size = first_look(sample, private, probing)
-    start, optimizer = first_rate(sample.optimizer), type(sample.optimizer)
-    planned = replace(sample.training.guarantee, void=_VOID, run_id=None)
-    del sample
+def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Callable[[str], None]) -> Study:
+    private, start, recipe = design.private, design.learning_rate, held.task.recipe
+    schedule, settings = private.schedule, private.settings
+    policy, grid = settings.policy(recipe), () if schedule is None else schedule.grid
+    planned = replace(design.guarantee, void=_VOID, run_id=None)
 
-    control = partial(replace, private, schedule=replace(schedule, grid=()), plain_size=plain_size)
+    control = partial(replace, private, schedule=schedule and replace(schedule, grid=()))
     setups = {
         "ordinary": control(name=ARMS["ordinary"], clipped=False, noised=False),
         "clipping_only": control(name=ARMS["clipping_only"], noised=False),
         "noise_only": control(name=ARMS["noise_only"], clipped=False),
-        "private": replace(private, schedule=schedule),
+        "private": private,
     }
     trial_of = partial(run_trial, held=held, seeds=seeds, tune=tune, tell=tell)
     trials = {name: trial_of(setup, start=start) for name, setup in setups.items()}
     comparisons = []
-    for other, unit in zip(others, units, strict=True):
+    for other, unit in design.others:
         rate = trials["private"].runs[0].learning_rate
-        if rate is not None and issubclass(optimizer, torch.optim.SGD):
+        if rate is not None and issubclass(design.optimizer, torch.optim.SGD):
             # Its clipped steps grow with the threshold, so this starts the search at steps of the same length.
-            usual = usual_threshold(policy, task.recipe.clip)
-            rate *= usual / usual_threshold(other.settings.policy(task.recipe), usual)
+            usual = usual_threshold(policy, recipe.clip)
+            rate *= usual / usual_threshold(other.settings.policy(recipe), usual)
         comparisons.append(tallying.comparison(other.name, unit, trial_of(other, start=rate), trials["private"], held))
 
     protocol = Protocol(
-        epsilon=planned.epsilon if settings.epsilon is None else float(settings.epsilon),
+        epsilon=float(settings.epsilon) if isinstance(settings.epsilon, Real) else planned.epsilon,
         seeds=tuple(seeds),
         clip=describe(policy),
-        optimizer=optimizer.__name__,
-        unit=population.unit,
-        size=len(population),
-        batch_size=plan.batch_size,
-        steps=plan.steps,
-        sampling=plan.sampling,
-        noise_multiplier=plan.noise_multiplier,
+        optimizer=design.optimizer.__name__,
+        **design.facts,
         tuned=tune and start is not None,
-        has_test_data=task.test is not None,
+        has_test_data=held.task.test is not None,
         validation_examples=len(held.validation),
         scored_examples=len(held.scored),
-        probe_size=FOLDS * schedule.fold,
-        plain_autograd=plain_size is not None,
+        probe_size=0 if schedule is None else FOLDS * schedule.fold,
+        plain_autograd=private.plain_size is not None,
     )
     return Study(
         measure="loss" if held.untrained.right is None else "accuracy",
         majority_baseline=held.baseline(held.scored),
-        arms={name: tallying.arm(trials[name], held, schedule.grid if name == "private" else ()) for name in ARMS},
+        arms={name: tallying.arm(trials[name], held, grid if name == "private" else ()) for name in ARMS},
         lost=tallying.lost(trials, held),
         lost_in_loss=tallying.lost(trials, held, in_loss=True),
         group_kind="class" if held.by_class else "group",
-        groups=tallying.groups(trials, held, population.owners),
-        errors=errors_over_the_run([run.probes for run in trials["private"].finished], schedule.grid),
+        groups=tallying.groups(trials, held, design.owners),
+        errors=errors_over_the_run([run.probes for run in trials["private"].finished], grid),
         comparisons=tuple(comparisons),
         protocol=protocol,
         planned_guarantee=planned,
     )
-
-
-def first_look(run: Prepared, setup: Setup, probing: _Probing = (None, None)) -> tuple[Schedule, int | None]:
-    """From one batch at the initial weights: the probes' thresholds, and whether plain autograd will do."""
-    population, loss, size = run.population, setup.task.loss, setup.settings.microbatch_size
-    if len(population) < FEWEST_UNITS:
-        raise DataError(f"A study needs at least {FEWEST_UNITS} units to train on, but there are {len(population)}.")
-    policy = setup.settings.policy(setup.task.recipe)
-    units = torch.randperm(len(population))[: max(run.plan.batch_size, FEWEST_UNITS)]
-    engine = ClippedGradient(run.model, loss, clip=LARGEST_LIMIT, microbatch_size=size)
-    norms = np.nan_to_num(engine.of_batch(population.batch(units, Keystream(0))).norms.cpu().double().numpy())
-    schedule = Schedule.of(run.plan, len(population), threshold_grid(policy.sensitivity, norms), *probing)
-    # An adaptive threshold follows the units' norms, which only the engine gives.
-    adaptive = isinstance(policy, AdaptiveClip)
-    return schedule, None if adaptive else plain_microbatch(run.model, loss, population, units, size)
 
 
 def _checked_model(task: Task, settings: Settings) -> torch.nn.Module:
@@ -178,13 +150,10 @@ def _checked_model(task: Task, settings: Settings) -> torch.nn.Module:
     models = []
     for _ in range(2):
         with seeded(settings):
-            models.append(configure(task, settings).model)
+            settings.seed_torch()
+            models.append(task.build(settings.device)[0])
     first, second = ([p for p in model.parameters() if p.requires_grad] for model in models)
-    if {p.data_ptr() for p in first if p.numel()} & {p.data_ptr() for p in second}:
-        raise ModelError(
-            "The task's model function returns the same weights each time, so each run would go on from the last. "
-            "Build a new model in it, or return a copy.deepcopy."
-        )
+    refuse_shared_weights(*models)
     if len(first) != len(second) or not all(map(torch.equal, first, second)):
         raise ModelError(
             "The task's model function gives different weights for the same seed, so the arms could not be compared. "

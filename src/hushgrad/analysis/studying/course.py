@@ -48,7 +48,7 @@ def course(runs: Sequence[Sequence[Probe]], grid: Sequence[float]) -> tuple[Mome
 
 
 def errors_over_the_run(runs: Sequence[Sequence[Probe]], grid: Sequence[float]) -> tuple[StepError, ...]:
-    if not runs:
+    if not runs or not runs[0]:
         return ()
     splits = np.array([[probe.split for probe in run] for run in runs])
     return _errors(grid, np.average(splits.mean(0), 0, spans(runs[0])))

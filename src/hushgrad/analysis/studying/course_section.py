@@ -1,19 +1,17 @@
 """The part of a study's report that follows the gradients along training."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 from hushgrad.analysis.error_split import error_chart, least
 from hushgrad.analysis.studying.course import Moment
 from hushgrad.analysis.studying.results import ARMS, Results
-from hushgrad.analysis.studying.sections import COLOURS
+from hushgrad.analysis.studying.sections import COLOURS, above_threshold
 from hushgrad.report import Chart, Mark, Reference, Section, Series, Table
 
 _SHOWN_LAYERS = 8
 # Dashed, so that an arm still shows where the same arm with noise lies on top of it.
 _NOISED = ("noise_only", "private")
-
-_along = partial(Chart, x_label="Step")
 
 
 def along_training(study: Results) -> list[Section]:
@@ -21,8 +19,9 @@ def along_training(study: Results) -> list[Section]:
     if not course:
         return []
     steps, best = [moment.step for moment in course], least(study.errors)
+    what = study.protocol.contribution
     clip_rates = _along(
-        "Gradients above the threshold", _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
+        study, above_threshold(study), _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
     )
     norms = [
         Series(
@@ -36,12 +35,13 @@ def along_training(study: Results) -> list[Section]:
         Series("Threshold", steps, [moment.threshold for moment in course], style="dashed", colour=6),
         Series("Threshold of least error", steps, [moment.best_clip for moment in course], style="points", colour=2),
     ]
-    layer_charts, layer_tables = _layers(course)
+    layer_charts, layer_tables = _layers(study, course)
     steady = len({moment.threshold for moment in course}) == 1
     charts = [
         clip_rates,
         _along(
-            "Gradient norms in the private arm",
+            study,
+            f"{what.capitalize()} norms in the private arm",
             norms,
             log_y=True,
             y_range=(
@@ -52,7 +52,7 @@ def along_training(study: Results) -> list[Section]:
         ),
         _cosines(
             study,
-            "Cosine of the clipped and the true mean gradient",
+            f"Cosine of the clipped and the true mean {what}",
             lambda moment: (moment.cosine, moment.reversed),
             ("clipping_only", "private"),
             "A ring marks a reversal beyond sampling error. A gap is a mean too near zero to have a direction.",
@@ -72,7 +72,15 @@ def along_training(study: Results) -> list[Section]:
         ),
         *layer_charts,
     ]
-    columns = ["Step", "Clipped", "Median norm", "99th percentile", "Cosine", "After the optimizer", "Least error at"]
+    columns = [
+        study.protocol.step.capitalize(),
+        "Clipped",
+        "Median norm",
+        "99th percentile",
+        "Cosine",
+        "After the optimizer",
+        "Least error at",
+    ]
     rows = [
         [
             f"{m.step:,}",
@@ -86,6 +94,10 @@ def along_training(study: Results) -> list[Section]:
     ]
     tables = [Table(columns, rows, title="The private arm"), *layer_tables]
     return [Section("Along training", [*charts, *tables], in_text=False)]
+
+
+def _along(study: Results, title: str, series: list[Series], **style: Any) -> Chart:
+    return Chart(title, series, x_label=study.protocol.step.capitalize(), **style)
 
 
 def _by_arm(
@@ -109,6 +121,7 @@ def _cosines(
 ) -> Chart:
     moments = [(moment.step, *read(moment)) for name in names for moment in study.arms[name].course]
     return _along(
+        study,
         title,
         _by_arm(study, lambda moment: read(moment)[0], names),
         y_range=(-1.1, 1.1),
@@ -118,7 +131,7 @@ def _cosines(
     )
 
 
-def _layers(course: tuple[Moment, ...]) -> tuple[list[Chart], list[Table]]:
+def _layers(study: Results, course: tuple[Moment, ...]) -> tuple[list[Chart], list[Table]]:
     layers = sorted(course[0].layer_norms, key=lambda name: -sum(m.layer_norms[name]["p90"] for m in course))
     if len(layers) < 2:
         return [], []
@@ -127,10 +140,12 @@ def _layers(course: tuple[Moment, ...]) -> tuple[list[Chart], list[Table]]:
     series = [Series(label, steps, [m.layer_norms[name]["p90"] for m in course]) for name, label in shown.items()]
     note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."
     note *= len(layers) > len(shown)
-    chart = _along("Norms by layer, 90th percentile", series, log_y=True, note=f"In the private arm. {note}")
+    chart = _along(study, "Norms by layer, 90th percentile", series, log_y=True, note=f"In the private arm. {note}")
     rows = [[label, *(f"{value:.3g}" for value in last.layer_norms[name].values())] for name, label in shown.items()]
     columns = ["Layer", "10th percentile", "Median", "90th percentile", "99th percentile"]
-    return [chart], [Table(columns, rows, title=f"Its norms by layer at step {last.step:,}", note=note)]
+    return [chart], [
+        Table(columns, rows, title=f"Its norms by layer at {study.protocol.step} {last.step:,}", note=note)
+    ]
 
 
 def _cosine(value: float | None, flag: str) -> str:

@@ -76,7 +76,9 @@ def _who_pays(study: Results) -> list[str]:
     ]
     own, overall = worst.arms["private"].clip_rate, study.arms["private"].clip_rate
     if own and overall and worst.lost.cause == "clipping":
-        sentences.append(f"Of its gradients {own.value:.0%} are clipped, against {overall.value:.0%} overall.")
+        sentences.append(
+            f"Of its {study.protocol.contribution}s {own.value:.0%} are clipped, against {overall.value:.0%} overall."
+        )
     if len(payers) > 1:
         sentences.append(f"In all, {len(payers)} of the {len(study.groups)} pay more than the rest.")
     return sentences
@@ -87,12 +89,13 @@ def _through(lost: Lost) -> str:
 
 
 def _direction(study: Results) -> list[str]:
+    what, step = study.protocol.contribution, study.protocol.step
     for name in ("private", "clipping_only"):
         course = study.arms[name].course
         if steps := [moment.step for moment in course if moment.reversed]:
             return [
-                f"Clipping reverses the mean gradient at {len(steps)} of the {len(course)} probes in the "
-                f"{ARMS[name].lower()} arm, first at step {steps[0]:,}. There a step on the clipped gradient "
+                f"Clipping reverses the mean {what} at {len(steps)} of the {len(course)} probes in the "
+                f"{ARMS[name].lower()} arm, first at {step} {steps[0]:,}. There a step on the clipped {what} "
                 "raises the training loss, however large the batch."
             ]
     return []

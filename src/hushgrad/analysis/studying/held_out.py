@@ -16,6 +16,8 @@ from hushgrad.gradients.records import Group, Records
 from hushgrad.gradients.units import labels_of
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
+from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.partition import Partition
 from hushgrad.training.metrics import class_scores, is_right
 
 FEWEST_UNITS, MOST_GROUPS = 8, 100
@@ -119,6 +121,18 @@ class HeldOut:
         whole = Population(self._whole.records, units)
         assert whole.units is not None
         return replace(whole.units, ids=_owners(whole)[self._kept], name=whole.unit)
+
+    def dealable(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
+        """The task to train as plain data, which can be dealt to clients, and `settings` for just its examples."""
+        if whole.test is not None:
+            return whole, settings
+        records = self._whole.records
+        data = Partition(self._whole, np.isin(np.arange(len(records)), self._kept, invert=True) * 1, 2, "", [])[0]
+        name, _, field = str(settings.partition).partition(":")
+        column = (field or whole.groups) if settings.column is None else settings.column
+        if name == "column" and column is not None:
+            settings = replace(settings, column=labels_of("column", column, records)[self._kept])
+        return replace(self.task, data=data), settings
 
     def baseline(self, rows: np.ndarray) -> float | None:
         """The accuracy of always giving the commonest class."""

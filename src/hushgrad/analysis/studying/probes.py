@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from hushgrad.analysis.studying.estimates import product_of_means
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
 from hushgrad.gradients.engine import Parameters
+from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import PerLayerClip
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
@@ -92,23 +93,52 @@ def threshold_grid(clip: float, norms: np.ndarray) -> list[float]:
     return [value for power in powers if SMALLEST_LIMIT <= (value := clip * 2.0 ** (stride * power)) <= LARGEST_LIMIT]
 
 
-class Recorder:
-    """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
+class Probed(Protocol):
+    """The units of a run, and what each would contribute at the model's present weights."""
 
+    def __len__(self) -> int: ...
+
+    def parameters(self) -> Parameters: ...
+
+    def sums(
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+    ) -> list[GradientSum]:
+        """Their sum under each of `clips`. `hide` must be given any other generator before it is drawn from."""
+
+
+class Gradients:
     def __init__(
         self,
         model: nn.Module,
-        engine: ClippedGradient,
-        choose: Callable[[Parameters], Parameters],
+        loss: Loss,
         population: Population,
-        plan: Plan,
-        schedule: Schedule,
-        seed: int,
+        microbatch_size: int | None,
+        choose: Callable[[Parameters], Parameters] = dict,
     ) -> None:
-        self._model, self._engine, self._choose, self._population = model, engine, choose, population
+        self._engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=microbatch_size)
+        self._population, self._choose = population, choose
+
+    def __len__(self) -> int:
+        return len(self._population)
+
+    def parameters(self) -> Parameters:
+        return self._engine.trained(self._choose)
+
+    def sums(
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+    ) -> list[GradientSum]:
+        hide(self._population.records.generators())
+        return self._engine.compare(self._population.batch(units, stream), clips, self._choose, hide)
+
+
+class Recorder:
+    """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
+
+    def __init__(self, model: nn.Module, probed: Probed, plan: Plan, schedule: Schedule, seed: int) -> None:
+        self._model, self._probed = model, probed
         self._plan, self._schedule = plan, schedule
         self._sampling, self._stream = np.random.default_rng(seed), Keystream(seed, "probes")
-        self._share = FOLDS * schedule.fold / len(population)
+        self._share = FOLDS * schedule.fold / len(probed)
         self._pending: tuple[Tensor, Tensor] | None = None
         self.probes: list[Probe] = []
 
@@ -116,11 +146,11 @@ class Recorder:
         if step not in self._schedule.steps:
             return
         size, grid = self._schedule.fold, self._schedule.grid
-        units = self._sampling.choice(len(self._population), (FOLDS, size), replace=False)
+        units = self._sampling.choice(len(self._probed), (FOLDS, size), replace=False)
         weights = self._weights()
         means = weights.new_empty(2, FOLDS, len(weights))
         # The grid costs a sum for each threshold, so it gets one fold, unless the probe is meant to be exact.
-        gridded = FOLDS if len(self._population) < units.size + FOLDS else 1
+        gridded = FOLDS if len(self._probed) < units.size + FOLDS else 1
         norms, over, layers, grid_sums = [], [], [], weights.new_zeros(len(grid), len(weights))
         for fold, chosen in enumerate(units):
             clipped, true, *others = self._sums(chosen, [clip, UNCLIPPED, *(grid if fold < gridded else ())])
@@ -161,7 +191,7 @@ class Recorder:
         self.probes[-1].descent = Measured(along.mean(), (1 - self._share) * along.var(ddof=1) / FOLDS)
 
     def _weights(self) -> Tensor:
-        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._engine.trained(self._choose).values()])
+        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._probed.parameters().values()])
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
     def _sums(self, units: np.ndarray, clips: list[float | ClipPolicy]) -> list[GradientSum]:
@@ -170,12 +200,11 @@ class Recorder:
             for buffer in self._model.buffers():
                 undo.callback(buffer.data.copy_, buffer.clone())
             hide = partial(seed_secretly, self._stream, undo=undo)
-            hide([*torch_generators(next(self._model.parameters()).device), *self._population.records.generators()])
-            batch = self._population.batch(torch.from_numpy(units), self._stream)
-            return self._engine.compare(batch, clips, self._choose, hide)
+            hide(torch_generators(next(self._model.parameters()).device))
+            return self._probed.sums(torch.from_numpy(units), clips, self._stream, hide)
 
     def _split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
-        plan, share = self._plan, len(norms) / len(self._population)
+        plan, share = self._plan, len(norms) / len(self._probed)
         sampler = Sampler(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
 
         def squared(mean: Tensor, lengths: np.ndarray) -> float:

@@ -34,8 +34,9 @@ class Study(Results, Reportable):
         protocol = self.protocol
         return Page(
             title="Where the accuracy went" if self.measure == "accuracy" else "Where the loss came from",
-            subtitle=f"{counted(protocol.size, protocol.unit)}, {counted(protocol.steps, 'step')}, {protocol.clip}, "
-            f"noise multiplier {protocol.noise_multiplier:.3g}, {counted(len(protocol.seeds), 'seed')}",
+            subtitle=f"{counted(protocol.size, protocol.unit)}, {counted(protocol.steps, protocol.step)}, "
+            f"{protocol.clip}, noise multiplier {protocol.noise_multiplier:.3g}, "
+            f"{counted(len(protocol.seeds), 'seed')}",
             internal=True,
             finding=finding(self),
             highlights=sections.highlights(self),

@@ -94,7 +94,7 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """`size`, `batch_size` and `probe_size` count units."""
+    """`size`, `batch_size` and `probe_size` count units. `federation` describes a federated run."""
 
     epsilon: float
     seeds: tuple[int, ...]
@@ -112,6 +112,12 @@ class Protocol:
     scored_examples: int
     probe_size: int
     plain_autograd: bool
+    contribution: str = "gradient"
+    federation: str | None = None
+
+    @property
+    def step(self) -> str:
+        return "step" if self.federation is None else "round"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

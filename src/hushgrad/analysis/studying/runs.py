@@ -5,21 +5,35 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad.analysis.studying.held_out import HeldOut, Scores
-from hushgrad.analysis.studying.probes import Probe, Recorder, Schedule
+from hushgrad.analysis.studying.probes import Gradients, Probe, Recorder, Schedule
 from hushgrad.analysis.studying.rate_search import FACTOR, climb
 from hushgrad.analysis.studying.stepping import Diverged, control_steps, private_steps
-from hushgrad.gradients import ClippedGradient
+from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import Prepared, prepare
+from hushgrad.tasks.run import prepare
 from hushgrad.training.optimizing import Optimizing
+
+
+class Started(NamedTuple):
+    """A run before its first step. `clip` gives the policy of the coming one."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scheduler: LambdaLR | None
+    length: int
+    steps: Iterator[None]
+    clip: Callable[[], ClipPolicy]
+    recorder: Recorder | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +47,20 @@ class Setup:
     noised: bool = True
     schedule: Schedule | None = None
     plain_size: int | None = None
+
+    def start(self, seed: int) -> Started:
+        settings, recorder = replace(self.settings, insecure_seed=seed), None
+        run = prepare(self.task, settings)
+        if self.schedule is not None:
+            held = Optimizing(run.optimizer, None).held
+            probed = Gradients(run.model, self.task.loss, run.population, settings.microbatch_size, held)
+            recorder = Recorder(run.model, probed, run.plan, self.schedule, seed)
+        steps = private_steps(run)
+        if not (self.clipped and self.noised):
+            switches = {"clipped": self.clipped, "noised": self.noised}
+            steps = control_steps(run, self.task, settings, **switches, plain_size=self.plain_size)
+        count, scheduler = run.plan.steps, run.scheduler
+        return Started(run.model, run.optimizer, scheduler, count, steps, lambda: run.mechanism.clip, recorder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,22 +108,17 @@ def run_trial(
 
 
 def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> Run:
-    settings = replace(setup.settings, insecure_seed=seed)
-    with seeded(settings):
-        run = prepare(setup.task, settings)
+    with seeded(replace(setup.settings, insecure_seed=seed)):
+        run = setup.start(seed)
         _set_rate(run, rate)
-        recorder = _recorder(run, setup, seed)
-        steps = private_steps(run)
-        if not (setup.clipped and setup.noised):
-            switches = {"clipped": setup.clipped, "noised": setup.noised}
-            steps = control_steps(run, setup.task, settings, **switches, plain_size=setup.plain_size)
+        steps, recorder = run.steps, run.recorder
         seconds, scores = 0.0, None
         try:
-            for step in range(run.plan.steps):
+            for step in range(run.length):
                 if recorder is not None:
-                    recorder.before(step, run.mechanism.clip)
+                    recorder.before(step, run.clip())
                 started = time.perf_counter()
-                next(steps)
+                next(steps, None)
                 seconds += time.perf_counter() - started
                 if recorder is not None:
                     recorder.after()
@@ -125,7 +148,7 @@ def first_rate(optimizer: torch.optim.Optimizer) -> float | None:
     return float(rate) if isinstance(rate, Real | torch.Tensor) and float(rate) > 0 else None
 
 
-def _set_rate(run: Prepared, rate: float | None) -> None:
+def _set_rate(run: Started, rate: float | None) -> None:
     """Other groups of parameters keep their ratio to the first."""
     if rate is None or (first := first_rate(run.optimizer)) is None:
         return
@@ -133,15 +156,6 @@ def _set_rate(run: Prepared, rate: float | None) -> None:
         group["lr"] = rate * (group["lr"] / first)
     if run.scheduler is not None:
         run.scheduler.base_lrs = [group["lr"] for group in run.optimizer.param_groups]
-
-
-def _recorder(run: Prepared, setup: Setup, seed: int) -> Recorder | None:
-    if setup.schedule is None:
-        return None
-    size = setup.settings.microbatch_size
-    engine = ClippedGradient(run.model, setup.task.loss, clip=run.mechanism.clip, microbatch_size=size)
-    held = Optimizing(run.optimizer, None).held
-    return Recorder(run.model, engine, held, run.population, run.plan, setup.schedule, seed)
 
 
 def _is_finite(model: nn.Module) -> bool:

@@ -46,8 +46,9 @@ def arms(study: Results) -> Section:
         _bars(study, f"Held-out {study.measure}", [_series("", list(ARMS.values()), scores, 5)], baseline),
     ]
     rows = [[ARMS[name], *_figures(study, arm), *_effort(arm)] for name, arm in study.arms.items()]
+    shared = "batches and steps" if study.protocol.federation is None else "cohorts, batches and rounds"
     note = (
-        "The arms share initial weights, batches and steps. Only the private one would have a guarantee: "
+        f"The arms share initial weights, {shared}. Only the private one would have a guarantee: "
         "noise without clipping protects nothing."
     )
     return Section("The four arms", [*charts, Table(["Arm", *_measures(study), *_EFFORT], rows, note=note)])
@@ -70,8 +71,8 @@ def groups(study: Results) -> list[Section]:
     ]
     charts = [
         _bars(study, _lost_title(study), causes, note=note),
-        Chart("Gradients above the threshold", rates, kind="bars", percent=True, y_range=(0, None), note=note),
-    ]
+        Chart(above_threshold(study), rates, kind="bars", percent=True, y_range=(0, None), note=note),
+    ][: 2 if study.protocol.probe_size else 1]
     unit = ", points" if study.measure == "accuracy" else ""
     columns = [
         study.group_kind.capitalize(),
@@ -128,6 +129,7 @@ def protocol(study: Results) -> Section:
             f"{study.measure} by over a standard error, or else multiplied, at most {FARTHEST} times. "
             "The best run counts as that seed's."
         )
+    probed = "training unit" if p.contribution == "gradient" else "client"
     rows = {
         "Training": f"{counted(p.steps, 'step')} of {p.optimizer} on {counted(p.size, p.unit)}, with "
         f"{SAMPLERS[p.sampling]}, batch {p.batch_size:,}, {p.clip} and noise multiplier {p.noise_multiplier:.4g}.",
@@ -137,11 +139,19 @@ def protocol(study: Results) -> Section:
         "Learning rates": search,
         "Intervals": "95%, for other seeds and another sample of held-out units. Differences are paired by seed "
         "and example. Clip rates and norms by group have intervals over seeds alone.",
-        "Probes": f"Each looks at a fresh sample of {counted(p.probe_size, 'training unit')}. Squared bias and cosines "
+        "Probes": f"Each looks at a fresh sample of {counted(p.probe_size, probed)}. Squared bias and cosines "
         "are corrected for that sample's own error.",
         "Running time": "The median of one training, without probes and scoring. Arms that do not clip use "
         + ("plain autograd." if p.plain_autograd else "the private engine with no limit, which is slower than plain."),
     }
+    if p.federation is not None:
+        rows["Training"] = (
+            f"{counted(p.steps, 'round')} on {p.federation}; {p.clip} and noise multiplier {p.noise_multiplier:.4g}. "
+            f"The server steps by {p.optimizer}, and the learning rates shown are its."
+        )
+        rows["Running time"] = "The median of one training, without probes and scoring. Every arm runs the same code."
+    if not p.probe_size:
+        rows["Probes"] = "None: they need 8 units, Gaussian noise, and a threshold that all the clients share."
     named = {ARMS[name]: arm for name, arm in study.arms.items()} | {each.name: each.arm for each in study.comparisons}
     tried = Table(
         ["Arm", f"Validation {study.measure} at each learning rate"],
@@ -150,6 +160,10 @@ def protocol(study: Results) -> Section:
     return Section(
         "Protocol", [Table(["Part", "How"], list(rows.items())), *([tried] if p.tuned else [])], in_text=False
     )
+
+
+def above_threshold(study: Results) -> str:
+    return f"{study.protocol.contribution.capitalize()}s above the threshold"
 
 
 def _effort(arm: Arm) -> list[str]:

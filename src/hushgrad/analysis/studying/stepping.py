@@ -32,7 +32,7 @@ class Diverged(Exception):
 def private_steps(run: Prepared) -> Iterator[None]:
     for step in run.training:
         if step.index % _STEPS_PER_CHECK == 0:
-            _check_finite(step.internal["non_finite"], step.internal["batch_size"])
+            check_finite(step.internal["non_finite"], step.internal["batch_size"])
         yield
 
 
@@ -63,7 +63,7 @@ def control_steps(
             if total is None or not total.flat.sum().isfinite():
                 clips: list[float | ClipPolicy] = [policy] if clipped else [policy, LARGEST_LIMIT]
                 total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, hide)
-                _check_finite(int(total.norms.isnan().sum()), len(units))
+                check_finite(int(total.norms.isnan().sum()), len(units))
                 if unclipped:
                     total.flat.copy_(unclipped[0].flat)
         exact = None if noised else total.flat / run.plan.batch_size
@@ -123,6 +123,6 @@ def plain_microbatch(
     return size if (plain.flat - exact.flat).norm() <= 1e-3 * exact.flat.norm() else None
 
 
-def _check_finite(non_finite: int, units: int) -> None:
+def check_finite(non_finite: int, units: int) -> None:
     if non_finite > max(_FEW, units / 2):
         raise Diverged

@@ -1,0 +1,108 @@
+"""The changes that would help a federated plan most."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hushgrad.analysis.planning import changes
+from hushgrad.analysis.planning.federated import FederatedOutlook
+from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.federated.terms import MOST_CLIENTS
+from hushgrad.mechanism.utility import figure
+
+_TUNING = dict.fromkeys(
+    ("rounds", "cohort_size", "clip", "clipping", "learning_rate", "client_learning_rate", "participations", "noise")
+)
+_LOCAL_TRAINING = dict.fromkeys(("local_epochs", "local_steps", "batch_size"))
+_LARGER_BY = 4
+# A task's own data can be dealt to more clients only while each still has enough to train on.
+_FEWEST_UNITS_EACH = 10
+
+
+def _usual_settings(outlook: FederatedOutlook) -> Outlook:
+    return outlook.replanned(**_TUNING)
+
+
+def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
+    """A client that noises its own update gains nothing from company: it only joins more often."""
+    terms = outlook.terms
+    if terms.protect == "record":
+        return outlook.replanned(batch_size=_LARGER_BY * max(plan.batch_size for plan in terms.plans))
+    if terms.trust == "local":
+        return outlook
+    return outlook.replanned(cohort_size=min(terms.size, _LARGER_BY * terms.cohort_size))
+
+
+def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
+    own = changes.lower_threshold(_larger_rounds(outlook))
+    options = [changes.with_fitting_rate(each) for each in (own, _usual_settings(outlook))]
+    return max(options, key=lambda option: (option.rank, option.assessment.checks["signal"].margin))
+
+
+# Weaker protection is offered only to a run that needs it.
+def _trusted_server(outlook: FederatedOutlook) -> FederatedOutlook:
+    if (outlook.terms.protect, outlook.terms.trust) != ("client", "local") or outlook.verdict == "plausible":
+        return outlook
+    return outlook.replanned(trust="central", **_TUNING)
+
+
+def _trusted_server_with_more_clients(outlook: FederatedOutlook) -> Outlook:
+    trusting = _trusted_server(outlook)
+    return outlook if trusting is outlook or trusting.verdict == "plausible" else _more_data(trusting)
+
+
+def _protected_records(outlook: FederatedOutlook) -> Outlook:
+    if outlook.terms.protect == "record" or outlook.verdict == "plausible":
+        return outlook
+    declared = {} if outlook.source.task is None else {"dataset_size": None}
+    return outlook.replanned(protect="record", trust="local", **_TUNING, **_LOCAL_TRAINING, **declared)
+
+
+def _more_data(outlook: FederatedOutlook) -> Outlook:
+    terms, source, factor = outlook.terms, outlook.source, changes.growth_needed(outlook)
+    if terms.protect == "record":
+        if source.task is not None:
+            return outlook
+        return outlook.replanned(dataset_size=math.ceil(changes.rounded(outlook.plan.size * factor)), batch_size=None)
+    most = MOST_CLIENTS if source.task is None or source.units is None else source.units // _FEWEST_UNITS_EACH
+    # Noise that each client adds falls only as the root of their number.
+    clients = min(most, math.ceil(changes.rounded(terms.size * factor ** (2 if terms.trust == "local" else 1))))
+    if clients <= terms.size:
+        return outlook
+    grown = outlook.replanned(clients=clients, delta=None, **_TUNING)
+    return grown if grown.verdict == "plausible" else _all_free_changes(grown)
+
+
+def _phrases(old: FederatedOutlook, new: FederatedOutlook, unit: str) -> list[str]:
+    phrases: dict[str, Callable[[Any], str]] = {
+        "protect": lambda _: f"protect each {unit} in place of each client's data as a whole",
+        "trust": lambda trust: "trust the server" if trust == "central" else "let each silo add the noise",
+        "clients": lambda count: f"train across {count:,} clients",
+        "dataset_size": lambda size: f"train on {size:,} units in all",
+        "epsilon": changes.PHRASES["epsilon"],
+        "parameters": changes.PHRASES["parameters"],
+        "cohort_size": lambda size: f"invite {size:,} clients a round",
+        "batch_size": lambda size: f"use local batches of {size:,}",
+        "clip": changes.PHRASES["clip"],
+        "learning_rate": lambda rate: f"set the server's learning rate to {figure(rate)}",
+    }
+    before, after = ({**each.settings, "parameters": each.quantities["parameters"]} for each in (old, new))
+    said = [phrase(after[name]) for name, phrase in phrases.items() if after.get(name) not in (None, before.get(name))]
+    if dropped := [name for name in before if name not in after]:
+        said.append(f"leave out {changes.listing(dropped)}")
+    return said
+
+
+REMEDIES = changes.Remedies(
+    free=(_all_free_changes, changes.with_fitting_rate, changes.lower_threshold),
+    costly=(
+        _trusted_server,
+        _protected_records,
+        _trusted_server_with_more_clients,
+        _more_data,
+        partial(changes.larger_epsilon, mended=changes.with_fitting_rate),
+        changes.fewer_parameters,
+    ),
+    phrases=_phrases,
+)
