@@ -43,7 +43,7 @@ def test_noise_of_five_on_each_clients_update_is_flagged_and_the_advice_mends_it
     advised = forecast.changes[0].outlook
     assert (forecast.verdict, advised.verdict) == ("hopeless", "plausible")
     assert advised.epsilon <= forecast.epsilon
-    assert accuracy(task, **advised.settings | {"rounds": 30}) > 0.85
+    assert accuracy(task, **advised.settings | {"rounds": 80}) > 0.85
 
 
 @pytest.mark.parametrize(

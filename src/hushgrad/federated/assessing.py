@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from hushgrad.accounting import Plan
 from hushgrad.federated.terms import Terms
 from hushgrad.mechanism.utility import (
+    HOPELESS_MARGIN,
     TYPICAL_NORM,
     Assessment,
     Wording,
@@ -87,8 +88,8 @@ def _judge_updates(terms: Terms, client: dict[str, Any], quantities: dict[str, A
     plan = replace(plan, noise_multiplier=plan.noise_multiplier * scale)
     found = assess(plan, **{**quantities, "clip": quantities["clip"] / scale}, typical_norm=typical)
     signal, drift = found.checks["signal"], found.checks.get("drift")
-    # Local training takes a client only so far, so no update can outrun a noise that both drowns and scatters.
-    if drift is not None and max(signal.margin, drift.margin) < 1:
+    # A threshold far above any likely update is given no benefit of the doubt once its noise scatters the weights.
+    if drift is not None and drift.margin < 1 and signal.margin < HOPELESS_MARGIN:
         found = replace(found, checks={**found.checks, "signal": signal._replace(hopeless=True)})
     return replace(found, threshold_scale=scale, small_batches=found.small_batches and terms.trust == "central")
 

@@ -24,6 +24,7 @@ TYPICAL_NORM = 3.0  # Of one unit's gradient. A threshold above it adds noise an
 _MEAN_SQUARE_GRADIENT = 0.1  # The squared norm of a batch's mean gradient, which Adam divides by with the noise.
 _SIGNAL_GROWTH = 1 / 8  # Most of the noise falls in directions that the loss ignores, so this is far below 1/2.
 _HOPELESS_SIGNAL, _DOUBTFUL_SIGNAL = 5.0, 30.0
+HOPELESS_MARGIN = _HOPELESS_SIGNAL / _DOUBTFUL_SIGNAL
 _HOPELESS_REACH, _DOUBTFUL_REACH = 0.1, 15.0
 _DOUBTFUL_DRIFT = 50.0
 _AMPLE_REACH, _MODEST_REACH, _MODEST_DRIFT = 500.0, 60.0, 5.0  # These steer the advice, and no verdict.

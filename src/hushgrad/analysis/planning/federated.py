@@ -14,15 +14,14 @@ from hushgrad.errors import SettingError
 from hushgrad.federated.assessing import assess_terms, quantities_of
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
-from hushgrad.federated.terms import DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
 from hushgrad.mechanism.utility import Assessment, clipping_of, figure
 from hushgrad.tasks import Recipe, Settings, Task
 from hushgrad.tasks.federating import FederatedSettings, configure
 
 TRUST_MODELS = (("client", "central"), ("client", "local"), ("record", "local"))
 
-# Those of `hg.FederatedTraining`, which a plan without a task describes.
-_SERVER_RATE, _CLIENT_RATE = 1.0, 0.1
+_FEDAVG_RATE = 1.0
 _TERMS = ("epsilon", "noise_multiplier", "delta", "rounds", "cohort_size", "adjacency", "noise", "participations")
 
 
@@ -72,13 +71,13 @@ class Federations:
             local=LocalTraining(epochs=epochs, steps=steps, batch_size=batch_size),
             **{name: given[name] for name in (*_TERMS, "sites_per_person") if name in given},
         )
-        client_rate = checks.positive("client_learning_rate", get("client_learning_rate", _CLIENT_RATE))
+        client_rate = get("client_learning_rate", DEFAULT_CLIENT_RATES[protect])
         return terms, {
             **self.described,
             "clipping": "fixed",
             **clipping_of(terms.policy),
-            "learning_rate": get("learning_rate", _SERVER_RATE),
-            "client_stepping": {"learning_rate": client_rate},
+            "learning_rate": get("learning_rate", _FEDAVG_RATE),
+            "client_stepping": {"learning_rate": checks.positive("client_learning_rate", client_rate)},
         }
 
 

@@ -8,19 +8,19 @@ from hushgrad.errors import OutputError
 from hushgrad.files import check_run_folder, replace_text
 from hushgrad.report import Page
 
-STUDY_FORMAT = {"format": "hushgrad-study", "format_version": 1}
 
-
-def write_study(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool) -> None:
+def write_study(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str = "study") -> None:
+    """`kind` names the file of figures and its format, for other analyses that are internal too."""
     check_run_folder(out, overwrite=overwrite)
     notice = {"notice": page.notice} if page.internal else {}
+    versioned = {"format": f"hushgrad-{kind}", "format_version": 1}
     texts = {
-        "study.json": json.dumps({**notice, **STUDY_FORMAT, **data}, indent=2, allow_nan=False) + "\n",
+        f"{kind}.json": json.dumps({**notice, **versioned, **data}, indent=2, allow_nan=False) + "\n",
         "report.html": page.to_html(),
     }
     try:
         (out / "internal").mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise OutputError(f"Cannot write the study to {str(out)!r}: {error.strerror or error}.") from error
+        raise OutputError(f"Cannot write the {kind} to {str(out)!r}: {error.strerror or error}.") from error
     for name, text in texts.items():
         replace_text(out / "internal" / name, text, mode=0o600)
