@@ -1,0 +1,14 @@
+"""A secure sum of bounded integer vectors: the server learns the survivors' sum, and who they are.
+
+This is the masking protocol of Bonawitz et al. (2017) on the sparse graph of Bell et al. (2020), for a server that
+follows it. The package imports no torch, adds no noise and opens no connection.
+"""
+
+from hushgrad.federated.secure.client import SumClient
+from hushgrad.federated.secure.server import Sum, SumServer
+from hushgrad.federated.secure.simulation import simulate_sum
+from hushgrad.federated.secure.terms import SumTerms
+from hushgrad.federated.secure.transcript import RoundAborted
+from hushgrad.federated.secure.wire import MessageError
+
+__all__ = ["MessageError", "RoundAborted", "Sum", "SumClient", "SumServer", "SumTerms", "simulate_sum"]

@@ -1,0 +1,167 @@
+"""A client's side of a secure sum."""
+
+from typing import NoReturn, Self
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from numpy.typing import ArrayLike
+
+from hushgrad.errors import DataError
+from hushgrad.federated.secure import keys, shamir
+from hushgrad.federated.secure.keys import CHANNEL, OWN_MASK, PAIR_MASKS
+from hushgrad.federated.secure.masks import apply_masks, pack
+from hushgrad.federated.secure.terms import SumTerms
+from hushgrad.federated.secure.transcript import ADVERT_SIZE, ADVERTISE, MASK, REVEAL, SHARE, STAGES, Transcript
+from hushgrad.federated.secure.wire import Kind, MessageError, Reader, wrap
+
+
+class SumClient:
+    """Client number `index` in one round, with fresh keys. It answers each of four stages once, in order.
+
+    A call that raises changes nothing. No error's text depends on a secret or quotes the vector.
+    """
+
+    def __init__(self, terms: SumTerms, index: int) -> None:
+        self.terms, self.index = terms, terms.client(index)
+        self._transcript = Transcript.begin(terms)
+        self._answered = 0
+        self._secrets = shamir.draw(3)
+        # For the neighbour in each slot: the key of the channel to it, and this client's shares of its two secrets.
+        self._held = np.zeros((terms.degree, *self._secrets.shape), np.uint8)
+
+    @property
+    def stage(self) -> str:
+        """The method to call next, or "done"."""
+        return (*STAGES, "done")[self._answered]
+
+    def advertise(self) -> bytes:
+        """Announce public keys."""
+        self._expect(ADVERTISE)
+        return self._answer(self._transcript, self._advert())
+
+    def share(self, message: bytes) -> bytes:
+        """Given the roster, seal a share of both mask secrets for each neighbour."""
+        reader, completed = self._open(SHARE, message, self.terms.clients * ADVERT_SIZE)
+        transcript = self._transcript.close(completed, reader.last(completed.sum(), *keys.ADVERT_SHAPE))
+        roster = transcript.roster
+        if roster.adverts[self.index].tobytes() != self._advert():
+            raise MessageError(f"The roster holds other keys for client {self.index}: it is replayed or forged.")
+        slots, peers = transcript.peers(self.index)
+        channels = self._pair_keys(transcript, CHANNEL, peers)
+        shares = shamir.split(self._secrets[:CHANNEL], peers, self.terms.threshold)
+        sealed = [
+            keys.seal(key, share.tobytes(), roster.session, self.index, peer)
+            for key, share, peer in zip(channels, shares, peers, strict=True)
+        ]
+        self._held[slots, CHANNEL] = _rows(channels)
+        self._secrets[CHANNEL] = 0
+        return self._answer(transcript, *sealed)
+
+    def mask(self, message: bytes, vector: ArrayLike) -> bytes:
+        """Given the neighbours' sealed shares, mask `vector`: `terms.length` integers within `terms.limit` of 0."""
+        reader, completed = self._open(MASK, message, self.terms.degree * keys.SEALED_SIZE)
+        transcript = self._transcript.close(completed)
+        slots, peers = transcript.peers(self.index)
+        shares = [
+            self._unseal(sealed, slot, peer)
+            for sealed, slot, peer in zip(reader.last(len(peers), keys.SEALED_SIZE), slots, peers, strict=True)
+        ]
+        words = self._words(vector)
+        own = keys.own_mask_key(self._secrets[OWN_MASK], transcript.roster.session)
+        pairs = zip(self._pair_keys(transcript, PAIR_MASKS, peers), self.index < peers, strict=True)
+        apply_masks(words, [(own, True), *pairs])
+        self._secrets[:], self._held[:] = 0, 0
+        self._held[slots, :CHANNEL] = _rows(shares).reshape(len(slots), CHANNEL, -1)
+        return self._answer(transcript, pack(words, self.terms.width))
+
+    def reveal(self, message: bytes) -> bytes:
+        """Given the survivors, give up one share for each neighbour, and forget the other.
+
+        For a survivor it is the share of its own mask; for one that left, the share of its pairwise masks.
+        """
+        _, completed = self._open(REVEAL, message, 0)
+        transcript = self._transcript.close(completed)
+        slots, peers = self._transcript.peers(self.index)
+        shares = self._held[slots, np.where(completed[peers], OWN_MASK, PAIR_MASKS)]
+        self._held[:] = 0
+        return self._answer(transcript, shares.tobytes())
+
+    def to_bytes(self) -> bytes:
+        """The whole state, secrets included. Store it before sending an answer, and never go back to an older one."""
+        parts = self._transcript.to_bytes(), bytes([self._answered]), self._secrets.tobytes(), self._held.tobytes()
+        return wrap(Kind.CLIENT_STATE, self.index, self.terms.digest, *parts)
+
+    @classmethod
+    def from_bytes(cls, terms: SumTerms, index: int, state: bytes) -> Self:
+        client = cls(terms, index)
+        size = Transcript.size(terms) + 1 + client._secrets.size + client._held.size
+        reader = Reader(state, Kind.CLIENT_STATE, client.index, terms.digest, size)
+        client._transcript = Transcript.read(terms, reader)
+        client._answered = reader.numbers(1, len(STAGES)).item()
+        if max(client._answered - 1, 0) != client._transcript.stage:
+            raise MessageError("This client state is damaged: its parts are from different stages.")
+        client._secrets[:] = reader.take(*client._secrets.shape)
+        client._held[:] = reader.last(*client._held.shape)
+        return client
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A client cannot be copied or pickled: the copy could answer a stage again. Use to_bytes().")
+
+    def _expect(self, stage: int) -> None:
+        if self._answered > stage:
+            raise MessageError(f"Client {self.index} has already answered {STAGES[stage]!r}, and answers only once.")
+        if self._answered < stage:
+            raise MessageError(f"{STAGES[stage]!r} is out of order: client {self.index} is at {self.stage!r}.")
+
+    def _open(self, stage: int, message: bytes, most: int) -> tuple[Reader, np.ndarray]:
+        """Every message from the server starts with who completed the stage before; `most` bytes may follow."""
+        self._expect(stage)
+        reader = Reader(message, Kind(2 * stage - 1), self.index, self._transcript.context, self.terms.clients + most)
+        completed = reader.numbers(self.terms.clients, 1).astype(bool)
+        if not completed[self.index]:
+            raise MessageError(f"The message lists client {self.index} as having left, so it must not answer.")
+        return reader, completed
+
+    def _answer(self, transcript: Transcript, *parts: bytes) -> bytes:
+        self._transcript, self._answered = transcript, transcript.stage + 1
+        return wrap(Kind(2 * transcript.stage), self.index, transcript.context, *parts)
+
+    def _advert(self) -> bytes:
+        return b"".join(keys.public_value(secret, kind) for kind, secret in enumerate(self._secrets))
+
+    def _pair_keys(self, transcript: Transcript, kind: int, peers: np.ndarray) -> list[bytes]:
+        roster = transcript.roster
+        try:
+            return keys.pair_keys(self._secrets[kind], kind, roster.adverts, roster.session, self.index, peers)
+        except ValueError:
+            raise MessageError("The roster holds a public key that would give no secret. Start a new round.") from None
+
+    def _unseal(self, sealed: np.ndarray, slot: int, peer: int) -> bytes:
+        key, session = self._held[slot, CHANNEL].tobytes(), self._transcript.roster.session
+        try:
+            return keys.unseal(key, sealed.tobytes(), session, peer, self.index)
+        except InvalidTag:
+            raise MessageError(
+                f"The shares of client {peer} were altered, or not sealed for client {self.index} in this round."
+            ) from None
+
+    def _words(self, vector: ArrayLike) -> np.ndarray:
+        terms = self.terms
+        try:
+            values = np.asarray(vector)
+        except (TypeError, ValueError, RuntimeError):
+            raise DataError(f"The vector must be one array of {terms.length:,} integers. Flatten it first.") from None
+        if values.dtype.kind not in "iu" or values.shape != (terms.length,):
+            raise DataError(
+                f"The vector must be {terms.length:,} integers in one dimension, but is {values.dtype} of shape "
+                f"{values.shape}. Scale, round and flatten it first."
+            )
+        if int(values.min()) < -terms.limit or int(values.max()) > terms.limit:
+            raise DataError(
+                f"The vector holds a value beyond ±{terms.limit:,}, so the sum could wrap. Clip it, or raise bound."
+            )
+        return values.astype(terms.word)
+
+
+def _rows(parts: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(parts), np.uint8).reshape(len(parts), -1)

@@ -1,0 +1,149 @@
+"""What the server and every client must agree on before a sum, and all that follows from it."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.errors import SettingError
+from hushgrad.federated.secure.degree import degree_and_threshold
+from hushgrad.federated.secure.keys import fingerprint
+
+MOST_CLIENTS = 10_000
+MOST_VALUES = 1 << 28
+_LARGEST_SUM = (1 << 31) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumTerms:
+    """One sum of `clients` vectors of `length` integers. The clients are numbered from 0.
+
+    Each party builds its own terms from what it has agreed to, and refuses messages made under any others.
+
+    `round_id` names the run, round and group. No value exceeds `bound` in magnitude before its client adds Skellam or
+    discrete Gaussian noise of scale `noise`. Up to a share `corrupt` of the clients may tell the server all that they
+    know, and up to a share `dropout` may leave. Then the graph exposes more than the honest survivors' sum with
+    probability at most `privacy_failure`, and loses the round with probability at most `abort_failure`.
+    """
+
+    round_id: str
+    clients: int
+    length: int
+    bound: int
+    noise: float = 0.0
+    corrupt: float = 0.2
+    dropout: float = 0.2
+    privacy_failure: float = 2.0**-40
+    abort_failure: float = 2.0**-20
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.round_id, str) or not 0 < len(self.round_id) <= 256:
+            raise SettingError(f"round_id must be text of 1 to 256 characters, but is {self.round_id!r:.80}.")
+        for name, least, most, remedy in (
+            ("clients", 2, MOST_CLIENTS, "Sum smaller groups separately."),
+            ("length", 1, MOST_VALUES, "Sum the vector in parts."),
+            ("bound", 1, _LARGEST_SUM, "Round to a coarser grid."),
+        ):
+            value = checks.count(name, getattr(self, name), least=least)
+            if value > most:
+                raise SettingError(f"{name} must be at most {most:,}, but is {value:,}. {remedy}")
+            object.__setattr__(self, name, value)
+        for names, constraint, holds in (
+            (["noise"], "at least 0 and below 2^31", lambda x: 0 <= x <= _LARGEST_SUM),
+            (["corrupt", "dropout"], "a share of at least 0 and below 1", lambda x: 0 <= x < 1),
+            (["privacy_failure", "abort_failure"], "a probability above 0 and below 1", lambda x: 0 < x < 1),
+        ):
+            for name in names:
+                object.__setattr__(self, name, checks.number(name, getattr(self, name), constraint, holds))
+        if self.least_honest < 2:
+            raise SettingError(
+                f"corrupt={self.corrupt:g} and dropout={self.dropout:g} leave fewer than 2 honest survivors among "
+                f"{self.clients} clients, and a sum of one hides nothing. Lower either, or add clients."
+            )
+        if self.clients * self.limit > _LARGEST_SUM:
+            raise SettingError(
+                f"A sum of {self.clients:,} values of up to {self.limit:,} (bound and noise) needs {self.bits} bits, "
+                f"and the most is 32. Round to a grid coarse enough that values stay within "
+                f"{_LARGEST_SUM // self.clients:,}, or sum smaller groups separately."
+            )
+        _ = self.degree  # A graph that cannot be built is refused now, not in mid-round.
+
+    @property
+    def least_survivors(self) -> int:
+        """Clients go on only while this many remain."""
+        return self.clients - self._count(self.dropout)
+
+    @property
+    def least_honest(self) -> int:
+        """The fewest honest clients in any sum: those whose noise can be counted on."""
+        return self.least_survivors - self._count(self.corrupt)
+
+    @property
+    def degree(self) -> int:
+        """Each client's number of neighbours."""
+        return self._graph[0]
+
+    @property
+    def threshold(self) -> int:
+        """How many neighbours it takes to rebuild a client's secret."""
+        return self._graph[1]
+
+    @cached_property
+    def limit(self) -> int:
+        """The largest magnitude that a client may send, noise included.
+
+        By Bernstein's inequality, the noise of any value of any client passes it with probability at most
+        `privacy_failure`.
+        """
+        if not self.noise:
+            return self.bound
+        nats = math.log(2 * self.clients * self.length) - math.log(self.privacy_failure)
+        return self.bound + math.ceil(self.noise * math.sqrt(2 * nats) + nats / 3)
+
+    @property
+    def bits(self) -> int:
+        """What it takes to tell apart all possible sums."""
+        return (2 * self.clients * self.limit).bit_length()
+
+    @property
+    def width(self) -> int:
+        """The bytes that a masked value takes."""
+        return math.ceil(self.bits / 8)
+
+    @property
+    def modulus(self) -> int:
+        return 256**self.width
+
+    @property
+    def word(self) -> np.dtype:
+        """The machine integer whose overflow is a multiple of the modulus."""
+        return np.dtype("<u4" if self.width == 3 else f"<u{self.width}")
+
+    @cached_property
+    def digest(self) -> bytes:
+        binding = [self.round_id, self.clients, self.length, self.limit, self.least_survivors, *self._graph]
+        return fingerprint(json.dumps(binding).encode())
+
+    def client(self, index: int) -> int:
+        """`index`, if it numbers one of the clients."""
+        if checks.count("client", index, least=0) >= self.clients:
+            raise SettingError(f"client must be below {self.clients}, the number of clients, but is {index}.")
+        return int(index)
+
+    def __str__(self) -> str:
+        return (
+            f"A sum of {self.least_survivors:,} to {self.clients:,} clients, at least {self.least_honest:,} of them "
+            f"honest: {self.degree} neighbours each, threshold {self.threshold}, {8 * self.width} bits a value."
+        )
+
+    @cached_property
+    def _graph(self) -> tuple[int, int]:
+        counts = self._count(self.corrupt), self._count(self.dropout)
+        return degree_and_threshold(self.clients, *counts, self.privacy_failure, self.abort_failure)
+
+    def _count(self, share: float) -> int:
+        # 0.29 * 100 falls just short of 29.
+        return math.floor(share * self.clients + 1e-9)

@@ -1,0 +1,99 @@
+"""The one envelope of messages and saved states.
+
+Little-endian: `HGSS`, version (1 byte), kind (1), client (2), context (32), the body, and a CRC-32 of all that.
+A body has no length fields: the reader knows its exact size from its own terms, so no message steers an allocation.
+"""
+
+import math
+import struct
+import zlib
+from enum import IntEnum
+
+import numpy as np
+
+from hushgrad.errors import DataError
+
+VERSION = 1
+_MAGIC = b"HGSS"
+_HEADER = struct.Struct("<4sBBH32s")
+_CHECKSUM_SIZE = 4
+OVERHEAD = _HEADER.size + _CHECKSUM_SIZE
+
+
+class MessageError(DataError):
+    """A message or saved state is refused. Whoever refused it is as it was before."""
+
+
+class Kind(IntEnum):
+    """The messages in the order in which they are sent, a client's at even numbers; then the saved states."""
+
+    KEYS = 0
+    ROSTER = 1
+    SEALED_SHARES = 2
+    FORWARDED_SHARES = 3
+    MASKED_VECTOR = 4
+    SURVIVOR_LIST = 5
+    REVEALED_SHARES = 6
+    CLIENT_STATE = 7
+    SERVER_STATE = 8
+
+    def __str__(self) -> str:
+        return repr(self.name.lower().replace("_", " "))
+
+
+def wrap(kind: Kind, client: int, context: bytes, *parts: bytes) -> bytes:
+    """`client` is the sender or the recipient; `context` is a digest of what both ends must agree on."""
+    content = b"".join([_HEADER.pack(_MAGIC, VERSION, kind, client, context), *parts])
+    return content + zlib.crc32(content).to_bytes(_CHECKSUM_SIZE, "little")
+
+
+class Reader:
+    """The body of `message`, if its envelope is as expected and it holds at most `most` bytes."""
+
+    def __init__(self, message: bytes, kind: Kind, client: int, context: bytes, most: int) -> None:
+        if not isinstance(message, bytes):
+            raise MessageError(f"Expected {kind} as bytes, but got {type(message).__name__}.")
+        if len(message) < OVERHEAD:
+            raise MessageError(f"Expected {kind}, but the message is truncated: it has {len(message)} bytes.")
+        magic, version, its_kind, its_client, its_context = _HEADER.unpack_from(message)
+        if magic != _MAGIC or its_kind > max(Kind):
+            raise MessageError(f"Expected {kind}, but these bytes are no message of a secure sum.")
+        if version != VERSION:
+            raise MessageError(f"The message has version {version}, not {VERSION}. Run the same Hushgrad everywhere.")
+        if its_kind != kind:
+            raise MessageError(f"Expected {kind}, but got {Kind(its_kind)}: it is repeated, late or out of order.")
+        if its_client != client:
+            raise MessageError(f"Expected {kind} of client {client}, but got that of client {its_client}.")
+        if its_context != context:
+            raise MessageError(
+                f"This {kind} is replayed from another round, or was made under other terms or another list of "
+                "clients. Give every party the same SumTerms."
+            )
+        if len(message) > most + OVERHEAD:
+            raise MessageError(f"This {kind} is oversized: {len(message):,} bytes, of at most {most + OVERHEAD:,}.")
+        content = memoryview(message)[:-_CHECKSUM_SIZE]
+        if zlib.crc32(content) != int.from_bytes(message[-_CHECKSUM_SIZE:], "little"):
+            raise MessageError(f"This {kind} is truncated or damaged: its checksum does not match. Send it again.")
+        self._kind, self._rest = kind, np.frombuffer(content, np.uint8, offset=_HEADER.size)
+
+    def take(self, *shape: int) -> np.ndarray:
+        """The next bytes, read-only, in this shape."""
+        size = math.prod(shape)
+        if size > len(self._rest):
+            raise MessageError(f"This {self._kind} is truncated: at least {size - len(self._rest):,} bytes short.")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken.reshape(shape)
+
+    def last(self, *shape: int) -> np.ndarray:
+        """As `take`, where nothing may follow."""
+        taken = self.take(*shape)
+        if len(self._rest):
+            raise MessageError(f"This {self._kind} is oversized by {len(self._rest):,} bytes.")
+        return taken
+
+    def numbers(self, count: int, most: int) -> np.ndarray:
+        """The next `count` bytes, as numbers from 0 to `most`."""
+        taken = self.take(count)
+        if taken.max() > most:
+            raise MessageError(f"This {self._kind} is damaged: it holds {taken.max()} where the most is {most}.")
+        return taken
