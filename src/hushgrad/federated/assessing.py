@@ -108,7 +108,7 @@ def _judge_records(terms: Terms, client: dict[str, Any], quantities: dict[str, A
     return replace(
         found,
         suggested_learning_rate=found.suggested_learning_rate / (length or 1),
-        small_batches=any(own.noise_multiplier < 1 and own.sample_rate < 1 / 4 for own in terms.plans),
+        small_batches=any(own.noise_multiplier < 1 and 4 * own.batch_size < own.size for own in terms.plans),
     )
 
 

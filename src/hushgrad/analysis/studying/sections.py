@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.statement import AUDIENCE_NAMES, counted
 from hushgrad.analysis.error_split import SAMPLERS
 from hushgrad.analysis.studying.estimates import Estimate
 from hushgrad.analysis.studying.phrases import difference, level
@@ -110,11 +110,12 @@ def comparisons(study: Results) -> list[Section]:
 
 def guarantee(study: Results) -> Section:
     planned = study.planned_guarantee
+    against = "" if planned.federation is None else f", against {AUDIENCE_NAMES[planned.federation.binds]}"
     opening = (
         f"A real run with the private arm's settings would have epsilon {format_epsilon(planned.epsilon)} at delta "
-        f"{format_epsilon(planned.delta)}, for one {planned.unit}. The study itself has no guarantee. Settings chosen "
-        "from it depend on the data, and a later run's guarantee does not cover that choice: study public or stand-in "
-        "data, or search with hushgrad tune, which is charged."
+        f"{format_epsilon(planned.delta)}, for one {planned.unit}{against}. The study itself has no guarantee. "
+        "Settings chosen from it depend on the data, and a later run's guarantee does not cover that choice: study "
+        "public or stand-in data, or search with hushgrad tune, which is charged."
     )
     return Section("The guarantee that a real run would have", [opening, Preformatted(str(planned))], in_text=False)
 
