@@ -1,0 +1,208 @@
+"""The parts of the report that are about the whole training."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+
+import numpy as np
+
+from hushgrad.accounting.numerics import Floats
+from hushgrad.accounting.statement import counted
+from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
+from hushgrad.analysis.instances.update_rules import QUANTILES
+from hushgrad.report import Chart, Reference, Section, Series, Table
+from hushgrad.report.blocks import Block, Cell
+
+SPREAD = ["Mean", "Best tenth", "Median", "Worst tenth"]
+_CURVES = {"Worst tenth": "worst_tenth", "Mean": "mean", "Best tenth": "best_tenth"}
+_WORST = Reference("Worst case", y=1)
+_SHOWN_GROUPS = 20
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def article(kind: str) -> str:
+    return "a bound" if kind == "bound" else "an estimate"
+
+
+def cells(spread: Spread | None, show: Callable[[float], Cell] = percent) -> list[Cell]:
+    return [None] * len(SPREAD) if spread is None else list(map(show, astuple(spread)))
+
+
+def distribution(name: str, values: Floats, colour: int | None = None) -> Series:
+    """The share of `values` at or below each of them."""
+    return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist(), colour=colour)
+
+
+def over_training(results: Results) -> Section:
+    rows, blocks = [], list[Block]()
+    for direction, leakage in results.leakage.items():
+        spreads = {
+            "estimate": leakage.share,
+            "estimate, classified correctly": leakage.correct,
+            "estimate, classified wrongly": leakage.wrong,
+            "upper limit": leakage.limit_by_runs[leakage.runs],
+        }
+        rows += [[f"{direction.title()}, {name}", *cells(spread)] for name, spread in spreads.items() if spread]
+        note = f"Estimates from {counted(leakage.runs, 'run')}, as shares of the worst case"
+        blocks += [
+            _course(f"Leakage so far, {direction}", leakage.so_far, f"{note} after as many steps."),
+            _course(f"Leakage of one step, {direction}", leakage.per_step, f"{note} of one step."),
+        ]
+    pairs = " ".join(
+        f"{direction.title()} compares {each.pair}; its worst case is {each.worst:.4g}."
+        for direction, each in results.leakage.items()
+    )
+    table = Table(["Share of the worst case", *SPREAD], rows, note=pairs)
+    by_runs = [
+        [f"{direction.title()}, {counted(runs, 'run')}", *cells(spread), percent(leakage.limit_by_runs[runs].mean)]
+        for direction, leakage in results.leakage.items()
+        for runs, spread in leakage.by_runs.items()
+    ]
+    note = "More runs meet more of the rare steps that leak most, so an estimate tends to rise and a limit to fall."
+    runs = Table(["Estimate", *SPREAD, "Mean upper limit"], by_runs, title="With fewer runs", note=note)
+    return Section("Over training", [table, *blocks, *_by_outcome(results), _by_runs(results.leakage), runs])
+
+
+def everyone(results: Results) -> Section:
+    protocol, found = results.protocol, results.everyone
+    name = f"Epsilon, {found.kind}"
+    rows = [[name, *cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *cells(Spread.of(found.share))]]
+    note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
+    if protocol.refreshes < protocol.steps:
+        kind = "estimate" if protocol.random_gradients else "bound"
+        rows.append([f"Epsilon, {kind}, the rest charged in full", *cells(Spread.of(found.epsilon_in_full), float)])
+        note += f" It measured {protocol.refreshes:,} of the steps, and the estimate takes the nearest for the rest."
+    if found.largest_error is not None:
+        note += f" Among the studied records, that moves epsilon by {found.largest_error:.2g} at most."
+    chart = Chart(
+        "Epsilon of every record",
+        [distribution(name, found.epsilon)],
+        x_label="Epsilon",
+        y_label="Records at or below it",
+        percent=True,
+        y_range=(0, 1),
+        references=[Reference("Guarantee", x=protocol.epsilon)],
+    )
+    exposed = [[str(found.ids[at]), found.epsilon[at], percent(found.share[at])] for at in found.most_exposed]
+    tied = int((found.share > 1 - 1e-9).sum())
+    ties = f"In all, {tied:,} contribute in full at every measured step, and tie." * (tied > len(exposed))
+    who = "Row" if protocol.unit == "example" else protocol.unit
+    most = Table([who, name, "Share"], exposed, title="The most exposed", note=ties)
+    charts, tables = _groups(results)
+    return Section(
+        "Every record, along one run", [Table(["", *SPREAD], rows, note=note), chart, *charts, *tables, most]
+    )
+
+
+def comparisons(results: Results) -> list[Section]:
+    if not results.comparisons:
+        return []
+
+    def row(each: Comparison) -> list[Cell]:
+        leaked = each.divergence
+        figures = [None] * 3 if leaked is None else [leaked.mean, leaked.best_tenth, percent(leaked.mean / each.worst)]
+        lower, accuracy = (None if value is None else percent(value) for value in (each.lower, each.accuracy))
+        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, lower, accuracy]
+
+    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Mean share", "Leak less", "Accuracy"]
+    note = (
+        'Estimates for "add": the Renyi divergences of the studied records, summed along one run each. "Leak less" '
+        "counts the records that fall below all their other runs as given, so the first row shows what chance does. "
+        "Accuracy is on the test data. Another threshold keeps the multiplier, and so the guarantee."
+    )
+    done = [(each.name, each.divergence, each.worst) for each in results.comparisons if each.divergence]
+    names = [name for name, *_ in done]
+    series = [Series("Worst case", names, [worst for *_, worst in done], colour=6)] + [
+        Series(label, names, [getattr(spread, field) for _, spread, _ in done], colour=colour)
+        for colour, (label, field) in enumerate(_CURVES.items())
+    ]
+    chart = Chart("Leakage by setting, add", series, kind="bars", log_y=True, y_label="Renyi divergence, estimate")
+    return [
+        Section(
+            "Less noise, and other thresholds", [Table(columns, list(map(row, results.comparisons)), note=note), chart]
+        )
+    ]
+
+
+def deletions(results: Results) -> list[Section]:
+    if not results.deletions:
+        return []
+    protocol = results.protocol
+    rows = [[str(d.id), *d.estimate.values(), *d.limit.values(), d.verdict] for d in results.deletions]
+    columns = ["Record", "Estimate, add", "Estimate, remove", "Limit, add", "Limit, remove", "Verdict"]
+    note = (
+        f"Epsilon at delta {protocol.delta:.3g} between training on all the data and training without that one record. "
+        f'"Within" needs both upper limits, which hold together at {protocol.confidence:.0%} confidence, to be at most '
+        f'{results.deletions[0].tolerance:g}. An estimate never decides, and "not established" does not mean far.'
+    )
+    return [Section("Deletion requests", [Table(columns, rows, note=note)])]
+
+
+def method(results: Results) -> Section:
+    protocol = results.protocol
+    blocks = [
+        "Each figure holds for one pair of data sets, and is computed from the records. It is no privacy guarantee, "
+        "and publishing it leaks. The runs were seeded and then discarded.",
+        '"Add" is the Renyi divergence of training with a record from training without it, and "remove" the reverse. '
+        "Each is an expectation over training on the first of the two, so each has its own runs and worst case.",
+        f"Steps are composed with p = {protocol.p:,g}, which raises the order of the early steps. A record whose "
+        "gradient is always clipped gains nothing, and one for which the composition comes out above the worst case "
+        "is given the worst case.",
+    ]
+    if protocol.random_gradients:
+        blocks.append(
+            "A record's gradient is random even at fixed weights, and was drawn once for each step. The upper limits "
+            "still hold, but the figures for one step and for one run are only estimates."
+        )
+    return Section("How to read this", blocks, in_text=False)
+
+
+def _course(title: str, course: dict[int, Spread], note: str) -> Chart:
+    series = [
+        Series(label, list(course), [getattr(spread, field) for spread in course.values()])
+        for label, field in _CURVES.items()
+    ]
+    return Chart(title, series, x_label="Step", log_y=True, percent=True, references=[_WORST], note=note)
+
+
+def _by_outcome(results: Results) -> list[Chart]:
+    correct, add = results.classified_correctly, results.leakage["add"]
+    if correct is None:
+        return []
+    sides = {"Classified correctly": correct, "Classified wrongly": ~correct}
+    series = [
+        distribution(f"{name} ({among.sum():,})", add.estimate[among] / add.worst)
+        for name, among in sides.items()
+        if among.any()
+    ]
+    labels = {"x_label": "Share of the worst case, estimate", "y_label": "Records at or below it"}
+    return [Chart("Correct and wrong records, add", series, log_x=True, percent=True, y_range=(0, 1), **labels)]
+
+
+def _by_runs(leakages: dict[str, Leakage]) -> Chart:
+    series = [
+        Series(
+            f"{direction.title()}, {name}", list(by), [each.mean for each in by.values()], style=style, colour=colour
+        )
+        for colour, (direction, leakage) in enumerate(leakages.items())
+        for name, by, style in (
+            ("estimate", leakage.by_runs, "line+points"),
+            ("upper limit", leakage.limit_by_runs, "dashed"),
+        )
+    ]
+    return Chart("Mean share by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
+
+
+def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
+    if not results.groups:
+        return [], []
+    kind, label = results.group_kind, f"Epsilon, {results.everyone.kind}"
+    groups = sorted(results.groups, key=lambda group: -group.share.mean)
+    shown, rest = groups[:_SHOWN_GROUPS], f"The {_SHOWN_GROUPS} most exposed." * (len(groups) > _SHOWN_GROUPS)
+    bars = Series("Mean", [group.name for group in shown], [group.epsilon.mean for group in shown])
+    guarantee = Reference("Guarantee", y=results.protocol.epsilon)
+    chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
+    rows = [[each.name, each.units, *cells(each.epsilon, float), percent(each.share.mean)] for each in groups]
+    return [chart], [Table([kind.title(), "Records", *SPREAD, "Mean share"], rows, title=f"{label}, by {kind}")]

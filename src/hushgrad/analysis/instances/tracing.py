@@ -1,0 +1,81 @@
+"""Training real private runs, with or without some units, and following those units' contributions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from hushgrad.accounting import Plan
+from hushgrad.analysis.instances.meter import Meter
+from hushgrad.analysis.studying.held_out import Rows, _owners
+from hushgrad.analysis.studying.runs import _is_finite, _set_rate, seeded
+from hushgrad.analysis.studying.stepping import Diverged, private_steps
+from hushgrad.gradients import Population
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.run import prepare
+
+Watcher = Callable[[int, Meter], None]
+"""Called before each step, with its index."""
+
+
+class Trace:
+    """A watcher that keeps some units' `levels`, (measured, units)."""
+
+    def __init__(self, units: np.ndarray, measured: np.ndarray) -> None:
+        self._units, self._places = torch.from_numpy(units), {step: at for at, step in enumerate(measured.tolist())}
+        self.levels = np.empty((len(measured), len(units)), dtype=np.uint8)
+
+    def __call__(self, step: int, meter: Meter) -> None:
+        if step in self._places:
+            self.levels[self._places[step]] = meter.levels(self._units)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """`population` is all the data, which can be measured whether or not `task` trains on all of it."""
+
+    task: Task
+    settings: Settings
+    population: Population
+    learning_rate: float | None
+
+    @classmethod
+    def pinned(
+        cls, task: Task, settings: Settings, population: Population, plan: Plan, rate: float | None
+    ) -> "Trainer":
+        """One whose sampling rate, steps and noise stay those of `plan`, whatever is left out."""
+        fixed = replace(
+            settings,
+            epsilon=None,
+            noise_multiplier=plan.noise_multiplier,
+            delta=plan.delta,
+            epochs=None,
+            steps=plan.steps,
+            batch_size=plan.batch_size,
+            dataset_size=plan.size,
+        )
+        return cls(task, fixed, population, rate)
+
+    def without(self, units: np.ndarray) -> "Trainer":
+        whole, owners = self.population, _owners(self.population)
+        rows = np.flatnonzero(~np.isin(owners, units))
+        kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
+        return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
+
+    def train(self, seed: int, *watchers: Watcher) -> nn.Module:
+        """Raises `Diverged`, as weights that are not finite give no gradient and would seem to leak nothing."""
+        settings = replace(self.settings, insecure_seed=seed)
+        with seeded(settings):
+            run = prepare(self.task, settings)
+            _set_rate(run, self.learning_rate)
+            meter, steps = Meter(run, self.task, settings, self.population), private_steps(run)
+            for step in range(run.plan.steps):
+                for watcher in watchers:
+                    watcher(step, meter)
+                next(steps)
+            next(steps, None)
+        if not _is_finite(run.model):
+            raise Diverged
+        return run.model

@@ -1,0 +1,123 @@
+"""One step under the sum rule and under the mean rule, from the distribution of its updates over sampled batches.
+
+The mean rule divides by the batch's realised size, and adds the noise that the sum rule has after its own division.
+Hushgrad never trains so. It is here to show what a rule whose updates look alike would give.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import gammaln, xlog1py, xlogy
+
+from hushgrad.accounting import Plan
+from hushgrad.accounting.numerics import Floats
+from hushgrad.analysis.instances import one_step
+from hushgrad.analysis.instances.meter import Meter
+
+RULES = ("sum", "mean")
+RECORDS, MOST_ORDER, MOST_VALUES = 16, 32, 2**28
+QUANTILES = np.linspace(0.01, 0.99, 50)
+
+_OTHERS, _SPARE, _TUPLES = 8, 12, 100
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Clipped sums of batches drawn without the records, followed by those records' own contributions."""
+
+    gram: Floats
+    sizes: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleFigures:
+    """One rule in one direction, with a value for each record. The first three are estimates from sampled batches.
+
+    Attributes:
+        any_rule: The Renyi divergence from the sensitivity distribution.
+        coupled: The same from the distribution of the shift alone.
+        shift_quantiles, exponent_quantiles: The two distributions at `QUANTILES`, pooled over the records.
+    """
+
+    rule: str
+    direction: str
+    epsilon: Floats
+    any_rule: Floats
+    coupled: Floats
+    shift_quantiles: Floats
+    exponent_quantiles: Floats
+
+
+def whole_order(order: float) -> int:
+    return min(math.ceil(order), MOST_ORDER)
+
+
+def batch_count(order: float) -> int:
+    return _OTHERS + _SPARE + whole_order(order)
+
+
+def sample_batches(meter: Meter, others: np.ndarray, records: np.ndarray, rate: float, count: int) -> Batches:
+    batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
+    sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
+    # Updates that look alike cancel in the exponents, so their products need double precision.
+    gram = sum(part.double() @ part.double().T for part in sums.split(1 << 16, 1))
+    return Batches(np.asarray(gram), np.array([len(batch) for batch in batches]))
+
+
+def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:
+    count, rate = len(batches.sizes), plan.sample_rate
+    tuples, log_chances, others, chances = _design(count, order, rate, direction)
+    even, plain = np.full(count, 1 / count), np.arange(count)
+    rows, shifts, values = [], [], []
+    for record in range(count, len(batches.gram)):
+        gram = _updates(batches, record, rule, plan)
+        squares = gram[plain, plain] + gram[plain + count, plain + count] - 2 * gram[plain, plain + count]
+        shifts.append(np.sqrt(squares.clip(0)))
+        # Under the sum rule every batch gives the same shift.
+        moved = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
+        values.append(one_step.exponents(gram, tuples, others))
+        rows.append(
+            (
+                one_step.step_epsilon(*moved, rate, plan.delta, direction),
+                one_step.any_rule(values[-1], log_chances, chances, order),
+                one_step.coupled(*moved, rate, order, direction),
+            )
+        )
+    epsilon, any_rule, coupled = np.array(rows).T
+    weights = np.broadcast_to(chances[:, None] * np.exp(log_chances), np.shape(values))
+    return RuleFigures(
+        rule=rule,
+        direction=direction,
+        epsilon=epsilon,
+        any_rule=any_rule,
+        coupled=coupled,
+        shift_quantiles=np.quantile(shifts, QUANTILES),
+        exponent_quantiles=np.quantile(values, QUANTILES, weights=weights, method="inverted_cdf"),
+    )
+
+
+def _updates(batches: Batches, record: int, rule: str, plan: Plan) -> Floats:
+    """The inner products of the batches' updates without the record and then with it, in units of the noise."""
+    count = len(batches.sizes)
+    mixing = np.tile(np.eye(count, len(batches.gram)), (2, 1))
+    mixing[count:, record] = 1
+    if rule == "mean":
+        mixing *= plan.batch_size / np.concatenate([batches.sizes.clip(1), batches.sizes + 1])[:, None]
+    return mixing @ batches.gram @ mixing.T / plan.noise_multiplier**2
+
+
+def _design(count: int, order: int, rate: float, direction: str) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
+    """Tuples and other updates, with their chances. The record is drawn too rarely to sample, so that is enumerated."""
+    generator, others = np.random.default_rng(0), np.arange(_OTHERS)
+    # The theorem's batches are independent, so none may occur twice in one exponent.
+    tuples = generator.permuted(np.tile(np.arange(_OTHERS, count), (_TUPLES, 1)), axis=1)[:, :order]
+    if direction == "remove":
+        chances = np.repeat([1 - rate, rate], _OTHERS) / _OTHERS
+        return tuples, np.full(_TUPLES, -math.log(_TUPLES)), np.concatenate([others, others + count]), chances
+    holding = np.arange(order + 1)
+    ways = gammaln(order + 1) - gammaln(holding + 1) - gammaln(order - holding + 1)
+    log_chances = ways + xlogy(holding, rate) + xlog1py(order - holding, -rate) - math.log(_TUPLES)
+    tuples = (tuples + count * (np.arange(order) < holding[:, None])[:, None]).reshape(-1, order)
+    return tuples, log_chances.repeat(_TUPLES), others, np.full(_OTHERS, 1 / _OTHERS)
