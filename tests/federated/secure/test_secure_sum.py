@@ -54,14 +54,15 @@ def test_the_sum_is_exact_on_a_sparse_graph_with_the_most_dropouts(clients, seed
     assert Round(terms=terms, leaves=leaves).ends_exactly()
 
 
-def test_survivors_that_fall_into_two_groups_reveal_nothing():
-    terms = terms_for(8, dropout=0.25)
+@pytest.mark.parametrize(("places", "reason"), [([0, 4], "separate groups"), ([0, 1, 2], "Only 0 neighbours")])
+def test_no_share_is_asked_for_if_survivors_are_split_or_a_leaver_is_unrecoverable(places, reason):
+    terms = terms_for(8, dropout=0.4)
     vars(terms)["_graph"] = 2, 1  # A bare ring, which real terms would not risk.
     round_ = Round("mask", terms)
     ring = round_.server._transcript.roster.graph._ring
-    round_.leaves = {ring[0]: "mask", ring[4]: "mask"}
-    with pytest.raises(RoundAborted, match="separate groups"):
-        round_.ends_exactly()
+    round_.leaves = dict.fromkeys(ring[places], "mask")
+    with pytest.raises(RoundAborted, match=reason):
+        round_.reach("reveal")
     round_.leaves = {ring[0]: "mask"}
     assert round_.ends_exactly()
 
@@ -120,6 +121,8 @@ def test_a_simulation_refuses_what_does_not_fit_its_terms():
     terms = terms_for()
     with pytest.raises(DataError, match="4 vectors"):
         simulate_sum(terms, vectors_for(terms)[:4])
+    with pytest.raises(SettingError, match="at most 4,000"):
+        simulate_sum(terms_for(4001), [[0] * 6] * 4001)
     for leaves in ({5: "mask"}, {0: "masking"}):
         with pytest.raises(SettingError):
             simulate_sum(terms, vectors_for(terms), leaves=leaves)

@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hushgrad import checks
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.secure.client import SumClient
 from hushgrad.federated.secure.server import Sum, SumServer
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import STAGES
+
+# Every client keeps its own copy of the roster, which at this size comes to 2 GB in one process.
+MOST_SIMULATED = 4000
 
 
 def simulate_sum(
@@ -20,6 +23,10 @@ def simulate_sum(
 
     A vector is read once, when it is masked, so `vectors` may be lazy.
     """
+    if terms.clients > MOST_SIMULATED:
+        raise SettingError(
+            f"One process simulates at most {MOST_SIMULATED:,} clients, not {terms.clients:,}. Sum smaller groups."
+        )
     if len(vectors) != terms.clients:
         raise DataError(f"The terms are for {terms.clients} clients, but there are {len(vectors)} vectors.")
     silent = {(terms.client(index), checks.choice("A stage", stage, STAGES)) for index, stage in (leaves or {}).items()}
