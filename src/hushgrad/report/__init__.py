@@ -1,6 +1,6 @@
 """Plain data as text and as self-contained HTML."""
 
-from hushgrad.report.blocks import Chart, Highlight, Mark, Preformatted, Reference, Section, Series, Table
+from hushgrad.report.blocks import Chart, Highlight, Mark, Pictures, Preformatted, Reference, Section, Series, Table
 from hushgrad.report.page import Page, Reportable
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "Highlight",
     "Mark",
     "Page",
+    "Pictures",
     "Preformatted",
     "Reference",
     "Reportable",

@@ -1,8 +1,8 @@
 """The parts of a page. Every string in them is shown as it is: none is markup."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Cell = str | int | float | None
 Values = Sequence[float | None]
@@ -107,7 +107,16 @@ class Preformatted:
     text: str
 
 
-Block = str | Table | Chart | Preformatted
+@dataclass(frozen=True)
+class Pictures:
+    """Named rows of small images, shown in HTML only. Each is an array (height, width, 3) of values from 0 to 1."""
+
+    rows: Mapping[str, Sequence[Any]]
+    _: KW_ONLY
+    note: str = ""
+
+
+Block = str | Table | Chart | Preformatted | Pictures
 
 
 @dataclass(frozen=True)

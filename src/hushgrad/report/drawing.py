@@ -1,5 +1,6 @@
 """A chart as inline SVG. Its title and legend are HTML, where they can wrap."""
 
+import base64
 import io
 import math
 import re
@@ -11,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from hushgrad.report.blocks import Chart, Series, Values
@@ -62,6 +64,13 @@ def to_svg(chart: Chart, *, salt: str) -> str:
     # HTML needs neither the prologue nor the namespaces, and groups' ids would repeat from chart to chart.
     box, _, body = svg.getvalue().partition("viewBox=")[2].partition(">")
     return f"<svg viewBox={box.partition(' xmlns')[0]}>" + re.sub(r'<g id="[^"]*"', "<g", body)
+
+
+def to_data_url(pixels: np.ndarray) -> str:
+    """An image (height, width, 3), as a PNG that a page can hold."""
+    png = io.BytesIO()
+    imsave(png, pixels, format="png", origin="upper", metadata={"Software": ""})
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def _draw_lines(axes: Axes, chart: Chart) -> None:

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 from itertools import count, groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
@@ -28,6 +28,12 @@ def render(page: "Page") -> str:
     return _template().render(page=page, drawn=drawn, runs=_runs, items=_items, colours=colours, version=__version__)
 
 
+def _embedded(pixels: Any) -> str:
+    from hushgrad.report.drawing import to_data_url
+
+    return to_data_url(pixels)
+
+
 def _runs(section: Section) -> list[tuple[str, list[object]]]:
     """Neighbouring blocks of one kind, so that charts can stand side by side."""
     kinds = groupby(section.blocks, lambda block: "str" if isinstance(block, str) else type(block).__name__)
@@ -50,5 +56,5 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"line": printable, "lines": printable_lines, "cell": cell_text}
+    environment.filters |= {"line": printable, "lines": printable_lines, "cell": cell_text, "embedded": _embedded}
     return environment.get_template("page.html")

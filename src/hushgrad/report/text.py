@@ -46,7 +46,7 @@ def paragraph(text: str, *, bullet: str = "") -> str:
 
 
 def block_text(block: Block) -> str:
-    """Empty for a chart."""
+    """Empty for a chart or pictures."""
     if isinstance(block, str):
         return paragraph(block)
     if isinstance(block, Preformatted):

@@ -1,0 +1,120 @@
+"""The units that an audit trains on: the task's own, relabelled ones, and ones with a chosen gradient.
+
+A chosen gradient falls on one cell of a small matrix that is added to the model. No real record touches that matrix,
+and a canary reaches it as any record reaches a linear layer: through its loss, the engine and the clipping.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hushgrad.gradients.passes import Loss
+from hushgrad.gradients.records import Group, Records
+
+# An example is `weight` times the task's loss on record `row`, whose label is moved on by `relabel`, plus `strength`
+# times the matrix's `cell`.
+_EXAMPLE = np.dtype([("row", "i8"), ("weight", "f4"), ("relabel", "i8"), ("cell", "i8"), ("strength", "f4")])
+
+
+@dataclass(frozen=True)
+class Cast:
+    """`examples` holds those of one unit after another, as many as `sizes` says."""
+
+    examples: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def real(cls, owners: np.ndarray, units: int) -> Self:
+        examples = np.zeros(len(owners), _EXAMPLE)
+        examples["row"], examples["weight"] = np.argsort(owners, kind="stable"), 1
+        return cls(examples, np.bincount(owners, minlength=units))
+
+    @classmethod
+    def chosen(cls, cells: Any, strengths: Any, size: int) -> Self:
+        """A unit of `size` like examples for each cell. The first record stands in for their inputs."""
+        examples = np.zeros(len(cells), _EXAMPLE)
+        examples["cell"], examples["strength"] = cells, strengths
+        return cls(examples.repeat(size), np.full(len(cells), size))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __add__(self, other: "Cast") -> "Cast":
+        return Cast(np.concatenate([self.examples, other.examples]), np.concatenate([self.sizes, other.sizes]))
+
+    def __getitem__(self, units: Any) -> "Cast":
+        starts, sizes = (np.cumsum(self.sizes) - self.sizes)[units], self.sizes[units]
+        places = np.arange(sizes.sum()) + (starts - np.cumsum(sizes) + sizes).repeat(sizes)
+        return Cast(self.examples[places], sizes)
+
+    @property
+    def owners(self) -> np.ndarray:
+        return np.arange(len(self)).repeat(self.sizes)
+
+    def each(self) -> list[np.ndarray]:
+        """The examples of each unit."""
+        return np.split(self.examples, self.sizes.cumsum())[:-1]
+
+    def changed(self, **fields: Any) -> "Cast":
+        examples = self.examples.copy()
+        for name, values in fields.items():
+            examples[name] = values
+        return Cast(examples, self.sizes)
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Each unit's, from a value for each example."""
+        return np.bincount(self.owners, values, len(self)) / np.maximum(self.sizes, 1)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Where a classifier's records hold their label."""
+
+    field: int
+    classes: int
+
+
+class Played(Records):
+    """The records of some examples. With `side`, that of the matrix, each comes with what `played_loss` needs."""
+
+    def __init__(self, records: Records, examples: np.ndarray, labels: Labels | None, side: int | None = None) -> None:
+        self._records, self._examples, self._labels, self._side = records, examples, labels, side
+        self.source = records.source
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def generators(self) -> list[Any]:
+        return self._records.generators()
+
+    def groups(self, indices: Tensor) -> Iterator[Group]:
+        asked = self._examples[indices.numpy()]
+        for group in self._records.groups(torch.from_numpy(asked["row"].copy())):
+            parts = {name: torch.from_numpy(asked[name][group.positions.numpy()]) for name in _EXAMPLE.names or ()}
+            structure, rows = group.structure, group.rows
+            columns: list[Any] = [
+                column[rows] if isinstance(column, Tensor) else [column[row] for row in rows.tolist()]
+                for column in group.columns
+            ]
+            if self._labels is not None and parts["relabel"].any():
+                true = columns[self._labels.field]
+                moved = parts["relabel"].to(true)
+                columns[self._labels.field] = torch.where(moved > 0, (true + moved) % self._labels.classes, true)
+            if (side := self._side) is not None:
+                down, across = torch.zeros(2, len(group), side)
+                down.scatter_(1, parts["cell"][:, None] // side, parts["strength"][:, None])
+                across.scatter_(1, parts["cell"][:, None] % side, 1.0)
+                structure = tuple, None, (structure, None, None, None)
+                columns += [parts["weight"], down, across]
+            yield Group(structure, columns, torch.arange(len(group)), group.positions)
+
+
+def played_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: Any) -> Tensor:
+    record, weight, down, across = batch
+    matrix = model.get_parameter(matrix_name)
+    return weight * loss(model, record).reshape(-1) + (F.linear(across.to(matrix.dtype), matrix) * down).sum(1)

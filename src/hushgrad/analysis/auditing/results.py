@@ -1,0 +1,121 @@
+"""An audit's figures."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hushgrad.accounting import Guarantee
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    found: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guesses:
+    """The best of the guesses about one kind of canary. Trying several has been paid for.
+
+    Attributes:
+        gaussian_estimate: the epsilon if the trade-off curve were a Gaussian's. It is not a general lower bound.
+        reach: the bound that all guesses being right would have given.
+    """
+
+    canaries: int
+    guesses: int
+    right: int
+    epsilon_lower_bound: float
+    gaussian_estimate: float
+    reach: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roc:
+    """`true_positive_rates` are at `Membership.false_positive_rates`."""
+
+    auc: float
+    true_positive_rates: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """Telling training units from others by their loss. The others are the task's test data, or were held out."""
+
+    members: int
+    others: int
+    from_test_data: bool
+    false_positive_rates: tuple[float, ...]
+    ceiling: tuple[float, ...]
+    private: Roc
+    noiseless: Roc
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reconstruction:
+    """Inputs rebuilt from updates. The figures are mean correlations with the true inputs.
+
+    Attributes:
+        pictures: for images, the true ones, then those rebuilt without and with privacy. They are left out of JSON.
+    """
+
+    method: str
+    examples: int
+    unprotected: float
+    private: float
+    pictures: Any = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassMix:
+    """Silos' shares of each class, inferred from one update under each kind of protection.
+
+    Attributes:
+        errors: the mean share of a silo's records that is put in the wrong class.
+        truth, inferred: the first silo's shares.
+    """
+
+    silos: int
+    size: int
+    classes: tuple[str, ...]
+    errors: dict[str, float]
+    truth: tuple[float, ...]
+    inferred: dict[str, tuple[float, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """
+    Attributes:
+        canaries: by kind, "gradient" and "input".
+        ceiling: the most that any membership test can find, by false-positive rate.
+        left_out: why each demonstration that is None was not made.
+    """
+
+    planned_guarantee: Guarantee
+    confidence: float
+    checks: tuple[Check, ...]
+    canaries: dict[str, Guesses]
+    ceiling: dict[float, float]
+    membership: Membership | None = None
+    reconstruction: Reconstruction | None = None
+    class_mix: ClassMix | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def epsilon_claimed(self) -> float:
+        return self.planned_guarantee.epsilon
+
+    @property
+    def epsilon_lower_bound(self) -> float:
+        """The true epsilon is at least this, with `confidence`."""
+        return max(kind.epsilon_lower_bound for kind in self.canaries.values())
+
+    @property
+    def failed(self) -> list[str]:
+        """The names of the checks that failed."""
+        return [check.name for check in self.checks if not check.passed]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed
