@@ -1,6 +1,5 @@
 """All the training that the analysis needs, kept as each record's level at each step."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from torch import nn
 from hushgrad.accounting import Plan
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.meter import Meter
-from hushgrad.analysis.instances.tracing import Trace, Trainer
+from hushgrad.analysis.instances.tracing import Trace, Trainer, Watcher
 from hushgrad.analysis.studying.alternatives import describe
 from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, _owners, _score
 from hushgrad.analysis.studying.stepping import Diverged
@@ -82,7 +81,7 @@ class _Extras:
     def __call__(self, step: int, meter: Meter) -> None:
         design, units = self._design, torch.from_numpy(self._design.studied)
         if step in (0, design.plan.steps - 1):
-            self.random |= not np.allclose(meter.sizes(units), meter.sizes(units), rtol=1e-3)
+            self.random |= meter.is_random(units)
         if step == design.plan.steps - 1:
             count, some = update_rules.batch_count(design.order), design.studied[: update_rules.RECORDS]
             if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MOST_VALUES:
@@ -93,11 +92,13 @@ class _Extras:
 def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evidence:
     population, task, count = trainer.population, trainer.task, len(design.studied)
     everyone, extras = Trace(np.arange(len(population)), design.refreshed), _Extras(design, len(population))
-    traces, rights, labels, variations = [], [], None, []
+    once: list[Watcher] = [everyone, extras]
+    traces: list[np.ndarray] = []
+    rights, labels, variations = [], None, []
     for seed in design.seeds:
         tell(f"run {len(traces) + 1} of {len(design.seeds)} with the records")
         trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
-        model = trainer.train(seed, trace, *([] if traces else [everyone, extras]))
+        model = trainer.train(seed, trace, *([] if traces else once))
         if not traces:
             labels = _score(task, model, population.records).labels if task.groups is None else None
             variations.append(_variation("As given", trainer, trace.levels[:, :count], model))
@@ -163,8 +164,7 @@ def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn
     if model is not None and task.test is not None:
         right = _score(task, model, Population(task.test).records).right
     accuracy = None if right is None else float(right.mean())
-    multiplier = trainer.settings.noise_multiplier or math.nan
-    return Variation(name=name, noise_multiplier=multiplier, levels=levels, accuracy=accuracy)
+    return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, accuracy=accuracy)
 
 
 def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:

@@ -38,7 +38,7 @@ class Costs:
     """One step's Renyi divergence under Poisson sampling, by order and level, in one direction."""
 
     def __init__(self, rate: float, noise_multiplier: float, direction: str) -> None:
-        self.at = cache(lambda order, level: divergence(SIZES[level] / noise_multiplier, rate, order, direction))
+        self.at = cache(lambda order, level: divergence(float(SIZES[level]) / noise_multiplier, rate, order, direction))
 
     def table(self, orders: Sequence[float] | Floats, used: Sequence[int] | np.ndarray) -> Floats:
         """A row for each order and a column for each level, of which only those `used` are filled."""

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.accounting import Plan
 from hushgrad.analysis.instances.levels import to_levels
+from hushgrad.analysis.studying.runs import Started
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import Bound, as_policy
 from hushgrad.gradients.clipping import Block
@@ -20,7 +22,6 @@ from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.threshold import Threshold
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import Prepared
 from hushgrad.training.optimizing import Optimizing
 
 
@@ -66,25 +67,27 @@ class Meter:
     noise is then the multiplier in every coordinate, and a unit's contribution has a size of at most 1.
     """
 
-    def __init__(self, run: Prepared, task: Task, settings: Settings, population: Population) -> None:
+    def __init__(self, run: Started, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
         policy = settings.policy(task.recipe)
         self._run, self._population = run, population
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
         self._held = Optimizing(run.optimizer, None).held
         self._stream = Keystream(settings.insecure_seed, "instances")
         # An adaptive threshold's count takes this share of each step, and even the smallest gradient votes in it.
-        self._count_share = Threshold(policy, run.plan).share if isinstance(policy, AdaptiveClip) else 0.0
+        self._count_share = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
 
     def levels(self, units: Tensor) -> np.ndarray:
         return to_levels(self.sizes(units))
 
     def sizes(self, units: Tensor) -> np.ndarray:
-        with self._looking(units) as batch:
-            norms, bound = self._engine.norms(batch, self._engine.trained(self._held))
-        # As in training, a gradient that is not finite counts as zero.
-        norms = norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100)
+        norms, bound = self._norms(units)
         clipped = norms * bound.scales(norms) / norms.new_tensor(self._sensitivities(bound))
         return (clipped.square().sum(1) * (1 - self._count_share) + self._count_share).sqrt().numpy()
+
+    def is_random(self, units: Tensor) -> bool:
+        """Whether gradients vary at fixed weights, as with dropout, augmentation, or a cap on a unit's examples."""
+        capped = self._population.units is not None and self._population.units.cap is not None
+        return capped or not torch.allclose(self._norms(units)[0], self._norms(units)[0], rtol=1e-3)
 
     def summed(self, units: Tensor) -> Tensor:
         """The sum of the units' contributions, as one vector."""
@@ -96,13 +99,19 @@ class Meter:
         votes = (self._engine.sensitivity - total.norms).sign().nansum(0, keepdim=True)
         return torch.cat([total.flat, votes * math.sqrt(self._count_share)]).cpu()
 
+    def _norms(self, units: Tensor) -> tuple[Tensor, Bound]:
+        with self._looking(units) as batch:
+            norms, bound = self._engine.norms(batch, self._engine.trained(self._held))
+        # As in training, a gradient that is not finite counts as zero.
+        return norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100), bound
+
     def _sensitivities(self, bound: Bound) -> list[float]:
-        policy = self._run.mechanism.clip
+        policy = self._run.clip()
         return policy.noise_sensitivities(bound) or [policy.sensitivity] * len(bound.limits)
 
     @contextmanager
     def _looking(self, units: Tensor) -> Iterator[Batch]:
-        self._engine.clip = self._run.mechanism.clip
+        self._engine.clip = self._run.clip()
         # A pass advances spectral norm's vectors, which must move only with the run's own steps.
         kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine._spectral]
         yield self._population.batch(units, self._stream)

@@ -9,6 +9,7 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances.update_rules import RuleFigures
 
 Kind = Literal["bound", "estimate"]
+Verdict = Literal["within", "not established"]
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Deletion:
     estimate: dict[str, float]
     limit: dict[str, float]
     tolerance: float
-    verdict: Literal["within", "not established"]
+    verdict: Verdict
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -30,9 +30,18 @@ def cells(spread: Spread | None, show: Callable[[float], Cell] = percent) -> lis
     return [None] * len(SPREAD) if spread is None else list(map(show, astuple(spread)))
 
 
-def distribution(name: str, values: Floats, colour: int | None = None) -> Series:
+def distribution(name: str, values: Floats) -> Series:
     """The share of `values` at or below each of them."""
-    return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist(), colour=colour)
+    return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist())
+
+
+def cumulative(
+    title: str, series: list[Series], x_label: str, *references: Reference, of: str = "Records", log: bool = True
+) -> Chart:
+    y_label = f"{of} at or below it"
+    return Chart(
+        title, series, x_label=x_label, y_label=y_label, log_x=log, percent=True, y_range=(0, 1), references=references
+    )
 
 
 def over_training(results: Results) -> Section:
@@ -76,16 +85,10 @@ def everyone(results: Results) -> Section:
         note += f" It measured {protocol.refreshes:,} of the steps, and the estimate takes the nearest for the rest."
     if found.largest_error is not None:
         note += f" Among the studied records, that moves epsilon by {found.largest_error:.2g} at most."
-    chart = Chart(
-        "Epsilon of every record",
-        [distribution(name, found.epsilon)],
-        x_label="Epsilon",
-        y_label="Records at or below it",
-        percent=True,
-        y_range=(0, 1),
-        references=[Reference("Guarantee", x=protocol.epsilon)],
-    )
-    exposed = [[str(found.ids[at]), found.epsilon[at], percent(found.share[at])] for at in found.most_exposed]
+    guarantee = Reference("Guarantee", x=protocol.epsilon)
+    chart = cumulative("Epsilon of every record", [distribution(name, found.epsilon)], "Epsilon", guarantee, log=False)
+    ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
+    exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
     tied = int((found.share > 1 - 1e-9).sum())
     ties = f"In all, {tied:,} contribute in full at every measured step, and tie." * (tied > len(exposed))
     who = "Row" if protocol.unit == "example" else protocol.unit
@@ -130,7 +133,9 @@ def deletions(results: Results) -> list[Section]:
     if not results.deletions:
         return []
     protocol = results.protocol
-    rows = [[str(d.id), *d.estimate.values(), *d.limit.values(), d.verdict] for d in results.deletions]
+    rows: list[list[Cell]] = [
+        [str(d.id), *d.estimate.values(), *d.limit.values(), d.verdict] for d in results.deletions
+    ]
     columns = ["Record", "Estimate, add", "Estimate, remove", "Limit, add", "Limit, remove", "Verdict"]
     note = (
         f"Epsilon at delta {protocol.delta:.3g} between training on all the data and training without that one record. "
@@ -177,21 +182,18 @@ def _by_outcome(results: Results) -> list[Chart]:
         for name, among in sides.items()
         if among.any()
     ]
-    labels = {"x_label": "Share of the worst case, estimate", "y_label": "Records at or below it"}
-    return [Chart("Correct and wrong records, add", series, log_x=True, percent=True, y_range=(0, 1), **labels)]
+    return [cumulative("Correct and wrong records, add", series, "Share of the worst case, estimate")]
 
 
 def _by_runs(leakages: dict[str, Leakage]) -> Chart:
-    series = [
-        Series(
-            f"{direction.title()}, {name}", list(by), [each.mean for each in by.values()], style=style, colour=colour
-        )
-        for colour, (direction, leakage) in enumerate(leakages.items())
-        for name, by, style in (
-            ("estimate", leakage.by_runs, "line+points"),
-            ("upper limit", leakage.limit_by_runs, "dashed"),
-        )
-    ]
+    series = []
+    for colour, (direction, leakage) in enumerate(leakages.items()):
+        runs, name = list(leakage.by_runs), direction.title()
+        estimates, limits = ([each.mean for each in by.values()] for by in (leakage.by_runs, leakage.limit_by_runs))
+        series += [
+            Series(f"{name}, estimate", runs, estimates, style="line+points", colour=colour),
+            Series(f"{name}, upper limit", runs, limits, style="dashed", colour=colour),
+        ]
     return Chart("Mean share by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
 
 

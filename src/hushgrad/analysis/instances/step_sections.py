@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.statement import counted
 from hushgrad.analysis.instances.one_step import DIRECTIONS
 from hushgrad.analysis.instances.results import Results, Spread
-from hushgrad.analysis.instances.sections import SPREAD, cells, distribution
+from hushgrad.analysis.instances.sections import SPREAD, cells, cumulative, distribution
 from hushgrad.analysis.instances.update_rules import QUANTILES, RULES, whole_order
 from hushgrad.report import Chart, Reference, Section, Series, Table
+from hushgrad.report.blocks import Block, Cell
 
 
 def one_step(results: Results) -> Section:
@@ -23,9 +25,9 @@ def one_step(results: Results) -> Section:
     sizes = [distribution(f"Step {step.step:,}", step.sizes) for step in steps]
     leaks = [distribution(f"Step {step.step:,}", step.divergence["add"]) for step in steps]
     worst = Reference("Worst case", x=steps[0].worst_divergence["add"])
-    blocks = [
-        _chart("Contributions after clipping", sizes, "Share of the largest", "Records", log=True),
-        _chart("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", "Records", worst, log=True),
+    blocks: list[Block] = [
+        cumulative("Contributions after clipping", sizes, "Share of the largest"),
+        cumulative("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", worst),
         Table(columns, divergences, title=f"Renyi divergence at order {protocol.order:g}, {kind}s"),
         Table(
             columns,
@@ -41,7 +43,7 @@ def any_rule(results: Results) -> Section:
     title, rules = "One step under other update rules", results.rules
     if not rules:
         return Section(title, ["This model is too large to hold the sums of enough batches."], in_text=False)
-    rows = []
+    rows: list[list[Cell]] = []
     for each in rules:
         figures = each.epsilon, each.any_rule, each.coupled, np.minimum(each.any_rule, each.coupled)
         rows.append([f"{each.rule.title()}, {each.direction}", *(float(np.median(values)) for values in figures)])
@@ -53,23 +55,18 @@ def any_rule(results: Results) -> Section:
         "is far above the coupled figure. Hushgrad trains with the sum rule only."
     )
     columns = ["Rule", "Epsilon", "Renyi, sensitivity distribution", "Renyi, coupled", "The smaller"]
-    shares = QUANTILES.tolist()
-    shifts = [
-        Series(f"{each.rule.title()} rule", each.shift_quantiles.tolist(), shares, style=style)
-        for each, style in zip(rules[:: len(DIRECTIONS)], ("line", "dashed"), strict=True)
-    ]
-    charts = [_chart("How far a record moves the update", shifts, "Deviations of the noise", "Cases", log=True)]
+    shifts = {f"{each.rule.title()} rule": each.shift_quantiles for each in rules}
+    charts = [_two("How far a record moves the update", shifts, "Deviations of the noise", log=True)]
     for rule in RULES:
-        series = [
-            Series(each.direction.title(), each.exponent_quantiles.tolist(), shares, style=style)
-            for each, style in zip((each for each in rules if each.rule == rule), ("line", "dashed"), strict=True)
-        ]
-        charts.append(_chart(f"Sensitivity distribution, {rule} rule", series, "Exponent", "Cases", log=False))
+        exponents = {each.direction.title(): each.exponent_quantiles for each in rules if each.rule == rule}
+        charts.append(_two(f"Sensitivity distribution, {rule} rule", exponents, "Exponent", log=False))
     return Section(title, [Table(columns, rows, note=note), *charts], in_text=False)
 
 
-def _chart(title: str, series: list[Series], x_label: str, what: str, *references: Reference, log: bool) -> Chart:
-    y_label = f"{what} at or below it"
-    return Chart(
-        title, series, x_label=x_label, y_label=y_label, log_x=log, percent=True, y_range=(0, 1), references=references
-    )
+def _two(title: str, quantiles: dict[str, Floats], x_label: str, *, log: bool) -> Chart:
+    """The second is dashed, as they often coincide."""
+    series = [
+        Series(name, values.tolist(), QUANTILES.tolist(), style="dashed" if place else "line")
+        for place, (name, values) in enumerate(quantiles.items())
+    ]
+    return cumulative(title, series, x_label, of="Cases", log=log)

@@ -11,7 +11,7 @@ from hushgrad.analysis.instances.composition import Composer
 from hushgrad.analysis.instances.gathering import Design, Evidence
 from hushgrad.analysis.instances.levels import FULL, SIZES, Costs, at_every_step, levels_in
 from hushgrad.analysis.instances.one_step import DIRECTIONS, step_epsilon
-from hushgrad.analysis.instances.results import Comparison, Deletion, Everyone, Group, Leakage, OneStep, Spread
+from hushgrad.analysis.instances.results import Comparison, Deletion, Everyone, Group, Leakage, OneStep, Spread, Verdict
 from hushgrad.analysis.studying.estimates import RISK
 
 _PAIRS = {
@@ -114,7 +114,7 @@ class Tally:
         found = []
         for place, name in enumerate(ids.tolist()):
             estimate, limit = ({way: float(both[row, place]) for way, both in distances.items()} for row in range(2))
-            verdict = "within" if max(limit.values()) <= tolerance else "not established"
+            verdict: Verdict = "within" if max(limit.values()) <= tolerance else "not established"
             found.append(Deletion(id=name, estimate=estimate, limit=limit, tolerance=tolerance, verdict=verdict))
         return tuple(found)
 

@@ -10,11 +10,10 @@ from torch import nn
 from hushgrad.accounting import Plan
 from hushgrad.analysis.instances.meter import Meter
 from hushgrad.analysis.studying.held_out import Rows, _owners
-from hushgrad.analysis.studying.runs import _is_finite, _set_rate, seeded
-from hushgrad.analysis.studying.stepping import Diverged, private_steps
+from hushgrad.analysis.studying.runs import Setup, Started, _is_finite, _set_rate, seeded
+from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import prepare
 
 Watcher = Callable[[int, Meter], None]
 """Called before each step, with its index."""
@@ -41,6 +40,10 @@ class Trainer:
     population: Population
     learning_rate: float | None
 
+    @property
+    def plan(self) -> Plan:
+        return Plan.resolve(len(self.population), **self.settings.budget(self.task.recipe, len(self.population)))
+
     @classmethod
     def pinned(
         cls, task: Task, settings: Settings, population: Population, plan: Plan, rate: float | None
@@ -64,18 +67,20 @@ class Trainer:
         kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
         return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
 
+    def start(self, seed: int) -> tuple[Started, Meter]:
+        run = Setup(name="", task=self.task, settings=self.settings).start(seed)
+        _set_rate(run, self.learning_rate)
+        return run, Meter(run, self.task, replace(self.settings, insecure_seed=seed), self.population, self.plan)
+
     def train(self, seed: int, *watchers: Watcher) -> nn.Module:
         """Raises `Diverged`, as weights that are not finite give no gradient and would seem to leak nothing."""
-        settings = replace(self.settings, insecure_seed=seed)
-        with seeded(settings):
-            run = prepare(self.task, settings)
-            _set_rate(run, self.learning_rate)
-            meter, steps = Meter(run, self.task, settings, self.population), private_steps(run)
-            for step in range(run.plan.steps):
+        with seeded(replace(self.settings, insecure_seed=seed)):
+            run, meter = self.start(seed)
+            for step in range(run.length):
                 for watcher in watchers:
                     watcher(step, meter)
-                next(steps)
-            next(steps, None)
+                next(run.steps)
+            next(run.steps, None)
         if not _is_finite(run.model):
             raise Diverged
         return run.model

@@ -76,13 +76,13 @@ def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction:
         squares = gram[plain, plain] + gram[plain + count, plain + count] - 2 * gram[plain, plain + count]
         shifts.append(np.sqrt(squares.clip(0)))
         # Under the sum rule every batch gives the same shift.
-        moved = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
+        moves, shares = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
         values.append(one_step.exponents(gram, tuples, others))
         rows.append(
             (
-                one_step.step_epsilon(*moved, rate, plan.delta, direction),
+                one_step.step_epsilon(moves, shares, rate, plan.delta, direction),
                 one_step.any_rule(values[-1], log_chances, chances, order),
-                one_step.coupled(*moved, rate, order, direction),
+                one_step.coupled(moves, shares, rate, order, direction),
             )
         )
     epsilon, any_rule, coupled = np.array(rows).T
