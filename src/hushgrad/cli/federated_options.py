@@ -100,8 +100,8 @@ def settings_from(arguments: Mapping[str, Any]) -> "FederatedSettings":
     from hushgrad.tasks.federating import FederatedSettings
 
     given = {field.name: arguments[field.name] for field in fields(FederatedSettings) if field.name in arguments}
-    paths = {name: value.absolute() for name, value in given.items() if isinstance(value, Path)}
-    return FederatedSettings(**given | paths)
+    given.update({name: value.absolute() for name, value in given.items() if isinstance(value, Path)})
+    return FederatedSettings(**given)
 
 
 @contextmanager

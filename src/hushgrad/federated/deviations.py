@@ -30,7 +30,8 @@ def planned_deviations(terms: Terms, parameters: dict[str, Tensor], factory: Opt
         return None
     steps = [terms.local_steps(silo) for silo in range(terms.size)]
     gains = {count: _gain(optimizer.param_groups, count) for count in set(steps)}
-    spreads = (relative_noise(policy, adaptive and Threshold(adaptive, plan), parameters) for plan in terms.plans)
+    thresholds = (None if adaptive is None else Threshold(adaptive, plan) for plan in terms.plans)
+    spreads = (relative_noise(policy, threshold, parameters) for threshold in thresholds)
     noises = zip(terms.plans, spreads, steps, strict=True)
     deviations = [plan.noise_multiplier * scale * spread / plan.batch_size * gains[n] for plan, spread, n in noises]
     return torch.tensor(deviations, dtype=torch.float64)

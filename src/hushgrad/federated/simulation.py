@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
@@ -127,8 +126,7 @@ def simulate(
             terms, parameters, optimizing, clients=len(members), provenance=setup.provenance, insecure_seed=seed
         )
     else:
-        with torch.no_grad():
-            deviations = planned_deviations(terms, parameters, setup.optimizer)
+        deviations = planned_deviations(terms, parameters, setup.optimizer)
         server = AggregatingServer(terms, parameters, optimizing, aggregator=aggregator, deviations=deviations)
     return Simulation(server, clients, members.faults, Keystream(seed, "dropouts"))
 

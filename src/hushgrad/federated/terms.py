@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,8 @@ from hushgrad.mechanism.threshold import Threshold
 
 MOST_CLIENTS, MOST_SILOS = 100_000_000, 1000
 DEFAULT_CLIPS = {"client": 0.1, "record": 1.0}
+# At a rate of 1, the update of a silo's one step is a gradient, and the server's rate means what it does centrally.
+DEFAULT_CLIENT_RATES = {"client": 0.1, "record": 1.0}
 _DEFAULT_ROUNDS, _FEWEST_DEFAULT_ROUNDS = 200, 10
 _COHORT_RANGE, _COHORTS_PER_PASS = (100, 1000), 10
 _SILO_BATCHES_PER_EPOCH, _SMALLEST_SILO_BATCH = 10, 64
@@ -139,7 +142,7 @@ class Terms:
         noises = np.array([plan.noise_multiplier / plan.batch_size for plan in self.plans])
         noise = math.hypot(*(weights * noises)) * math.sqrt(self.size / self.cohort_size)
         batch = max(1, sum(plan.batch_size for plan in self.plans) * self.cohort_size // self.size)
-        steps = self.rounds * max(map(self.local_steps, np.flatnonzero(self.participations)))
+        steps = self.rounds * max(map(self.local_steps, np.flatnonzero(self.participations).tolist()))
         units = sum(plan.size for plan in self.plans)
         return replace(first, size=units, batch_size=batch, steps=steps, noise_multiplier=noise * batch)
 
@@ -151,10 +154,12 @@ class Terms:
 
     def weights(self, clients: np.ndarray) -> np.ndarray:
         """What the server weighs updates by. It knows the size of a silo, but not that of a protected client."""
-        if self.protect == "client" or self.weight_cap is None:
-            return np.ones(len(clients))
-        capped = np.minimum([plan.size for plan in self.plans], self.weight_cap)
-        return capped[clients] / capped.max()
+        return np.ones(len(clients)) if self.protect == "client" else self._silo_weights[clients]
+
+    @cached_property
+    def _silo_weights(self) -> np.ndarray:
+        capped = np.array([min(plan.size, self.weight_cap or plan.size) for plan in self.plans])
+        return capped / capped.max()
 
     def local_steps(self, silo: int) -> int:
         return self.plans[silo].steps // max(1, self.participations[silo])
@@ -266,6 +271,7 @@ def _schedule(protect: str, trust: str, size: int, rounds: int | None, cohort_si
 
 
 def each_silo(name: str, value: Any, silos: int) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple):
         return [value] * silos
     if len(value) != silos:
@@ -329,10 +335,14 @@ def _silo_plans(
         for cap, batch, size in zip(caps, batches, sizes, strict=True)
     ]
     shared: dict[str, Any] = {"delta": delta, "adjacency": adjacency, "sites_per_person": sites}
-    # Silos with one budget are calibrated together, since a person may be at any few of them.
     budgets = list(zip(*(each_silo(name, value, len(sizes)) for name, value in budget.items()), strict=True))
-    alike = {
-        own: plan_sites(sizes, steps=steps, batch_size=batches, **dict(zip(budget, own, strict=True)), **shared)
-        for own in set(budgets)
-    }
-    return [replace(alike[own][silo], size=true_sizes[silo]) for silo, own in enumerate(budgets)]
+    plans: dict[int, Plan] = {}
+    while len(plans) < len(sizes):
+        # Silos with one budget are calibrated together, since a person may be at any few of them.
+        own = next(own for silo, own in enumerate(budgets) if silo not in plans)
+        alike = [silo for silo, other in enumerate(budgets) if other == own]
+        padded = alike + alike[:1] * (min(sites, len(sizes)) - len(alike))
+        size, length, batch = ([figures[silo] for silo in padded] for figures in (sizes, steps, batches))
+        found = plan_sites(size, steps=length, batch_size=batch, **dict(zip(budget, own, strict=True)), **shared)
+        plans.update(zip(alike, found, strict=False))
+    return [replace(plans[silo], size=size) for silo, size in enumerate(true_sizes)]

@@ -21,7 +21,7 @@ from hushgrad.federated.round import Round
 from hushgrad.federated.simulation import Members, open_ledgers, simulate
 from hushgrad.federated.statement import CLIENT, federated_guarantee
 from hushgrad.federated.summary import federated_page
-from hushgrad.federated.terms import Terms, check_model
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, Terms, check_model
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.report import Page
@@ -31,8 +31,6 @@ from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.run import Place, Run
 from hushgrad.training.terms import digest, unit_for
-
-_CLIENT_RATE = 0.1
 
 
 class FederatedTraining(Run):
@@ -45,7 +43,8 @@ class FederatedTraining(Run):
         epsilon: binds readers of the model under central trust, and otherwise the server too. Give this or
             `noise_multiplier`. At record level either may be a list with a value for each silo.
         cohort_size: the clients in a round; under central trust, as expected of Poisson sampling.
-        client_optimizer: makes an optimizer from parameters, for each client and round. By default SGD at 0.1.
+        client_optimizer: makes an optimizer from parameters, for each client and round. By default SGD, at a rate
+            of 0.1, or of 1 in a silo.
         server_optimizer: the same for the server, or one that is built. By default SGD at 1, which is FedAvg.
         scheduler: makes a scheduler from the server's optimizer, or is one. It is stepped after every round.
         local: a client's steps in a round. By default one on all its data, or in a silo one of DP-SGD.
@@ -134,7 +133,7 @@ class FederatedTraining(Run):
             adjacency=held.adjacency if adjacency is None else adjacency,
         )
         self._unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
-        factory = partial(SGD, lr=_CLIENT_RATE) if client_optimizer is None else client_optimizer
+        factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[protect]) if client_optimizer is None else client_optimizer
         self._setup = Setup(model, loss, factory, provenance, seed)
         self._optimizing = _server_optimizing(model, server_optimizer, scheduler)
         self._aggregator = as_aggregator(aggregator)

@@ -17,7 +17,7 @@ from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import OptimizerFactory
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
-from hushgrad.federated.terms import DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import Outcome, RunFolder, refusing_hopeless
@@ -29,9 +29,9 @@ from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
 
 _USUAL_TRUST = {"client": "central", "record": "local"}
-# A silo's rate of 1 makes the update of its one step a gradient, so the server's rate means what it does centrally.
-_CLIENT_RATES = {"client": 0.1, "record": 1.0}
 _CLIENT_STEPS, _CLIENT_BATCH = 2, 10
+# Silos take a fraction of the steps that a recipe was tuned for, so each may be longer, and drift further.
+_SILO_PACE, _SILO_DRIFT = 3.0, 1.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,7 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
     factory: OptimizerFactory
     if tuned or (protect == "record" and terms.local.steps == 1):
         # An update is much like a gradient, so the task's optimizer and recipe serve the server.
-        client_rate = settings.client_learning_rate or _CLIENT_RATES[protect]
+        client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[protect]
         factory, server = partial(SGD, lr=client_rate), own
         _override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
         _override(server, "momentum", recipe.momentum)
@@ -216,6 +216,8 @@ def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: f
     if terms.protect == "client":
         rate, length = recipe.learning_rate_for(terms.central_plan, recipe.clip), threshold / recipe.clip
     else:
+        if recipe.learning_rate and recipe.drift:
+            recipe = replace(recipe, learning_rate=_SILO_PACE * recipe.learning_rate, drift=_SILO_DRIFT * recipe.drift)
         rate, length = recipe.learning_rate_for(terms.central_plan, threshold), client_rate
     return rate and rate / length
 
