@@ -17,7 +17,9 @@ from hushgrad.version import __version__
 
 if TYPE_CHECKING:
     from hushgrad.accounting import Guarantee, Ledger, calibrate, epsilon
+    from hushgrad.analysis.auditing import audit
     from hushgrad.analysis.error_split import split_error
+    from hushgrad.analysis.instances import instance_privacy
     from hushgrad.analysis.planning import plan
     from hushgrad.analysis.studying import study
     from hushgrad.analysis.tuning import tune
@@ -57,9 +59,11 @@ _HOMES = {
     "TrimmedMean": "federated.aggregators",
     "Units": "gradients",
     "Validation": "training.validation",
+    "audit": "analysis.auditing",
     "calibrate": "accounting",
     "epsilon": "accounting",
     "evaluate": "training.evaluation",
+    "instance_privacy": "analysis.instances",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
     "plan": "analysis.planning",
@@ -101,9 +105,11 @@ __all__ = [
     "UtilityWarning",
     "Validation",
     "__version__",
+    "audit",
     "calibrate",
     "epsilon",
     "evaluate",
+    "instance_privacy",
     "pad_to_buckets",
     "partition",
     "plan",

@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 
 from hushgrad.cli import output
+from hushgrad.cli.audit import audit
 from hushgrad.cli.calibrate import calibrate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
 from hushgrad.cli.federate import federate
+from hushgrad.cli.instances import instances
 from hushgrad.cli.ledger import ledger
 from hushgrad.cli.plan import plan
 from hushgrad.cli.study import study
@@ -28,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (train, federate, evaluate, plan, study, tune, ledger, epsilon, calibrate):
+for command in (train, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
     app.command()(command)
 
 
@@ -52,7 +54,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit: with 0 on success, 2 on bad input, and 130 on Ctrl-C."""
+    """Run a command and exit: with 0 on success, 1 if an audit fails, 2 on bad input, and 130 on Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
         with warnings.catch_warnings():
