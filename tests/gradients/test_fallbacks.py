@@ -248,3 +248,13 @@ def test_text_fields_cost_nothing_unless_the_loss_reads_them():
     model, batch = nn.Linear(4, 2), {"x": randn(3, 4), "note": ["a", "bbb", "cc"]}
     assert_matches_loop(model, lambda m, b: uneven_loss(m, b["x"]), batch)
     assert_matches_loop(model, lambda m, b: uneven_loss(m, b["x"]) * len(b["note"][0]), batch, fast=False)
+
+
+def test_an_error_without_a_message_comes_back_to_the_user():
+    def loss(model, x):
+        if x.sum() > 5:
+            raise ValueError
+        return model(x).sum(1)
+
+    with pytest.warns(hg.SlowPathWarning, match="ValueError"), pytest.raises(ValueError, match=r"^$"):
+        hg.ClippedGradient(nn.Linear(1, 1), loss, clip=1)(torch.tensor([[0.0], [9.0]]))

@@ -220,7 +220,7 @@ class ClippedGradient:
         elif not self._cautious:
             self._cautious = True
         else:
-            self._fall_back(str(error).partition("\n")[0])
+            self._fall_back(str(error).partition("\n")[0] or type(error).__name__)
 
     def _fall_back(self, reason: str) -> None:
         self.fallback = reason
