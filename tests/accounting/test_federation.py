@@ -77,6 +77,7 @@ def test_under_local_trust_epsilon_binds_the_server_and_readers_fare_no_worse():
     assert whole.against_readers.trust != whole.against_server.trust == whole.trust
     assert "That holds against the server" in words(whole)
     assert "up to 2 sites" in words(whole)
+    assert "If an earlier release trusted this server" in words(silos(event(1, 4, 5)).after(run_at(1)))
     for summed, expected in [(40, guarantee(event(1, 20, 5)).epsilon), (1, whole.epsilon)]:
         noisier = replace(whole, federation=replace(whole.federation, reader_events=(event(1, summed, 5),)))
         assert noisier.against_readers.epsilon == pytest.approx(expected)

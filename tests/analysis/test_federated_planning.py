@@ -68,10 +68,16 @@ def test_the_drift_is_how_far_real_noise_moves_the_weights(settings):
     assert figures["epsilon"] == pytest.approx(run.training.guarantee.epsilon)
 
 
+def test_an_empty_silo_does_not_upset_the_check():
+    forecast = hg.plan(plane(), clients=30, protect="record", partition="dirichlet:0.01", noise_multiplier=0.5)
+    assert 0 in [plan.size for plan in forecast.outlooks[0].terms.plans]
+    assert forecast.outlooks[0].signal > 0
+
+
 def test_an_l1_bound_leaves_far_less_signal():
     numbers = {"parameters": 90_000, "clients": 10**6, "protect": "client", "trust": "local", "epsilon": 8}
     gaussian, laplace = (hg.plan(**numbers, noise=noise).to_dict() for noise in ("gaussian", "laplace"))
-    assert laplace["largest_signal"] == pytest.approx(gaussian["largest_signal"] / 100)
+    assert laplace["largest_signal"] == pytest.approx(gaussian["largest_signal"] / 200)
     assert laplace["checks"]["signal"]["value"] < gaussian["checks"]["signal"]["value"] / 20
     assert (laplace["delta"], laplace["epsilon_replace"]) == (0, pytest.approx(16))
 

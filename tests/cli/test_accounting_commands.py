@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from scipy.stats import norm
+from spending import event, guarantee
 
 import hushgrad as hg
 
@@ -64,6 +66,14 @@ def test_a_guarantee_is_recomputed_from_its_file_alone(hushgrad, table):
 
     Path("alone.json").write_text(json.dumps({**stated, "epsilon": 1}))
     assert "do not rely on it" in hushgrad("epsilon alone.json").refusal()
+
+
+def test_a_file_shows_how_well_any_test_could_find_a_unit(hushgrad):
+    Path("one.json").write_text(guarantee(event(1, 1, 1)).to_json())
+    for test in hushgrad("epsilon one.json --json").json()["membership_tests"]:
+        best = norm.cdf(norm.ppf(test["false_positive_rate"]) + 1)
+        assert best <= test["true_positive_rate"] <= 1.02 * best
+    assert "wrongly finds 0.1% of those absent finds at most 1.8" in hushgrad("epsilon one.json").out
 
 
 def test_a_search_and_inherited_spend_are_recomputed_and_shown(hushgrad):

@@ -96,6 +96,8 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
         text += (
             f", which sees who takes part and all that they send. Against readers of the model, epsilon is {epsilon}. "
         )
+    if guarantee.inherited and federation.binds == "server":
+        text += "If an earlier release trusted this server, nothing bounds what it saw then. "
     return f"{text}{where_people_appear(guarantee)} "
 
 

@@ -7,8 +7,12 @@ from typing import Any
 
 from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.statement import AUDIENCE_NAMES, where_people_appear
+from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
 
 Summary = tuple[dict[str, Any], str]
+
+# The bound on a test takes dozens of epsilons for each kind of site.
+_MOST_SITES_TESTED = 16
 
 _METRICS = {
     "accuracy": "Accuracy           {:.2%}",
@@ -41,7 +45,16 @@ def training_summary(guarantee: Guarantee, test: Mapping[str, float | None] | No
 
 
 def guarantee_summary(guarantee: Guarantee) -> Summary:
-    return {**guarantee.to_dict(), "internal": []}, f"{_claim(guarantee)}\nRecomputed from the file alone."
+    shown = _holds(guarantee) and len({site.spend for site in guarantee.sites}) <= _MOST_SITES_TESTED
+    rates = {rate: true_positive_rate(guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES if shown}
+    tests = [{"false_positive_rate": wrong, "true_positive_rate": right} for wrong, right in rates.items()]
+    lines = [
+        f"  A test that wrongly finds {100 * wrong:g}% of those absent finds at most "
+        f"{math.ceil(1e4 * right) / 100:g}% of those present."
+        for wrong, right in rates.items()
+    ]
+    text = "\n".join([_claim(guarantee), *lines, "Recomputed from the file alone."])
+    return {**guarantee.to_dict(), "membership_tests": tests, "internal": []}, text
 
 
 def epsilon_summary(epsilon: float, settings: Mapping[str, Any]) -> Summary:

@@ -22,7 +22,7 @@ from hushgrad.mechanism.utility import (
 )
 
 # An update's L2 norm is about this times its L1 norm over the root of its length. A normal vector's is 1.25 times.
-_PEAKEDNESS = 3.0
+_PEAKEDNESS = 1.5
 
 _ROUNDS = Wording(
     step="round", contribution="update", mean="mean update", rate="server learning rate", batches="cohorts"
