@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hushgrad.federated.local.clients import _rows
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Group, Records
 
@@ -95,23 +96,18 @@ class Played(Records):
     def groups(self, indices: Tensor) -> Iterator[Group]:
         asked = self._examples[indices.numpy()]
         for group in self._records.groups(torch.from_numpy(asked["row"].copy())):
-            parts = {name: torch.from_numpy(asked[name][group.positions.numpy()]) for name in _EXAMPLE.names or ()}
-            structure, rows = group.structure, group.rows
-            columns: list[Any] = [
-                column[rows] if isinstance(column, Tensor) else [column[row] for row in rows.tolist()]
-                for column in group.columns
-            ]
-            if self._labels is not None and parts["relabel"].any():
+            own, structure, rows = asked[group.positions.numpy()], group.structure, group.rows
+            columns, places = [_rows(column, rows) for column in group.columns], np.arange(len(own))
+            if self._labels is not None and own["relabel"].any():
                 true = columns[self._labels.field]
-                moved = parts["relabel"].to(true)
+                moved = torch.tensor(own["relabel"].tolist()).to(true)
                 columns[self._labels.field] = torch.where(moved > 0, (true + moved) % self._labels.classes, true)
             if (side := self._side) is not None:
-                down, across = torch.zeros(2, len(group), side)
-                down.scatter_(1, parts["cell"][:, None] // side, parts["strength"][:, None])
-                across.scatter_(1, parts["cell"][:, None] % side, 1.0)
+                down, across = np.zeros((2, len(own), side), np.float32)
+                down[places, own["cell"] // side], across[places, own["cell"] % side] = own["strength"], 1
                 structure = tuple, None, (structure, None, None, None)
-                columns += [parts["weight"], down, across]
-            yield Group(structure, columns, torch.arange(len(group)), group.positions)
+                columns += map(torch.from_numpy, (own["weight"].copy(), down, across))
+            yield Group(structure, columns, torch.from_numpy(places), group.positions)
 
 
 def played_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: Any) -> Tensor:

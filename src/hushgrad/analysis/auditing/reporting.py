@@ -61,7 +61,7 @@ class Audit(Results, Reportable):
                 Highlight("Checks passed", f"{held} of {len(self.checks)}"),
                 Highlight("Epsilon is at least", shown_from_below(self.epsilon_lower_bound), self._confidently()),
                 Highlight("Claimed epsilon", format_epsilon(self.epsilon_claimed), f"at delta {guarantee.delta:.3g}"),
-                Highlight("Members found, at most", sections.at_most(self.ceiling[0.01]), "at 1% false positives"),
+                Highlight("Ceiling for any attack", sections.at_most(self.ceiling[0.01]), "at 1% false positives"),
             ],
             advice=self._advice(),
             sections=[

@@ -22,7 +22,7 @@ def at_most(share: float) -> str:
 
 
 def checks(results: Results) -> Section:
-    verdicts = [(check.name, "passed" if check.passed else "FAILED", check.found) for check in results.checks]
+    verdicts = [(check.name, f"{'passed' if check.passed else 'FAILED'}: {check.found}") for check in results.checks]
     canaries = [
         (
             kind,
@@ -39,7 +39,7 @@ def checks(results: Results) -> Section:
         "sampled training need not have: it is not a lower bound, and no check uses it."
     )
     columns = ("Canaries", "Number", "Guessed right", "Lower bound on epsilon", "Gaussian-curve estimate")
-    return Section("Checks", [Table(("Check", "Result", "Found"), verdicts), Table(columns, canaries, note=note)])
+    return Section("Checks", [Table(("Check", "Result"), verdicts), Table(columns, canaries, note=note)])
 
 
 def demonstrations(results: Results) -> Iterator[Section]:
