@@ -211,6 +211,14 @@ def test_the_server_refuses_replies_that_are_repeated_uninvited_or_misshapen(mod
     assert not network.weight.any()
 
 
+def test_a_reply_that_misses_its_round_is_refused():
+    server, _ = server_for(CENTRAL, 6)
+    server.invite()
+    server.conclude([])
+    with pytest.raises(hg.DataError, match="not invited"):
+        server.conclude([Reply(torch.tensor([1]), torch.ones(1, 6), examples=torch.tensor([1]), losses=torch.ones(1))])
+
+
 def test_damaged_messages_get_a_clear_error():
     data = Request(0, {"weight": torch.ones(3)}).to_bytes()
     for kind, damaged in [(Request, data[:-1]), (Request, b""), (Reply, data)]:

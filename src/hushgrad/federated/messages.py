@@ -75,9 +75,9 @@ class Reply:
     def check(self, width: int, *needed: str) -> None:
         """Refuse a reply that has not a row of `width` values, and one of each of `needed`, for each client."""
         count = self.clients.numel()
-        shapes = {"clients": (count,), **dict.fromkeys(needed, (count,))}
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("clients", *needed), (count,))
         if isinstance(self.updates, Tensor):
-            shapes["updates"] = (count, width)  # type: ignore[assignment]
+            shapes["updates"] = (count, width)
         for name, shape in shapes.items():
             part = getattr(self, name)
             if part is None or part.shape != shape or part.is_floating_point() == (name in ("clients", "examples")):

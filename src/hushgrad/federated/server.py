@@ -61,7 +61,8 @@ class Server(ABC):
         return None
 
     def forfeit(self, rounds: int) -> None:
-        self.rounds = max(self.rounds, rounds)
+        """Count the rounds before `rounds` as spent. A reply that comes late is then refused."""
+        self.rounds, self._awaited = max(self.rounds, rounds), set()
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -201,8 +202,10 @@ class AggregatingServer(Server):
                 clients=reply.clients.tolist(),
             )
             step = value if step is None else step + value
-            votes += 0 if reply.votes is None else float(reply.votes.nan_to_num(0, 0, 0).double().sum())
+            if self._threshold is not None and reply.votes is not None:
+                votes += float(reply.votes.nan_to_num(0, 0, 0).double().sum())
             rejected += reply.clients[~kept].tolist()
+        seen = {"invited": invited, "answered": invited - len(self._awaited), "rejected": sorted(rejected)}
         self.forfeit(index + 1)
         if step is not None and self._threshold is not None:
             step = step * self._threshold.follow(votes)
@@ -211,7 +214,6 @@ class AggregatingServer(Server):
             rate = self._optimizing.step(self._parameters, self._by_name(step))
         else:
             self._optimizing.skip(1)
-        seen = {"invited": invited, "answered": invited - len(self._awaited), "rejected": sorted(rejected)}
         return Round.of(index, self._terms, policy, rate, seen=seen)
 
     def deviations(self, clients: Tensor) -> Tensor | None:
@@ -240,5 +242,5 @@ class AggregatingServer(Server):
         parts = list(replies)
         if sum(len(part.clients) for part in parts) < max(1, self._aggregator.least_clients):
             return []
-        votes = None if self._threshold is None else torch.cat([part.votes for part in parts])  # type: ignore[misc]
+        votes = None if self._threshold is None else torch.cat([part.votes for part in parts if part.votes is not None])
         return [Reply(torch.cat([part.clients for part in parts]), torch.cat([part.dense() for part in parts]), votes)]

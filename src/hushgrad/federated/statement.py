@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hushgrad.accounting import ClippedSum, Event, Federation, Guarantee, Site
+from hushgrad.accounting.statement import counted
 from hushgrad.federated.terms import Terms
 from hushgrad.training import Provenance
 from hushgrad.training.statement import guarantee_of
@@ -50,7 +51,7 @@ def federated_guarantee(
         provenance = replace(provenance, public=(_SEEN, *sizes, *provenance.public))
     size = terms.size if terms.protect == "client" else sum(site.size for site in sites)
     plain = guarantee_of(events, replace(terms.plans[0], size=size), provenance, unit=unit, ranks=1, seed=seed)
-    beyond = f"a person whose data is at more clients than {terms.sites_per_person}"
+    beyond = f"a person whose data is at more than {counted(terms.sites_per_person, 'client')}"
     # Where the client is the unit, that is the only way for a person to span several.
     others = plain.not_covered[1:] if terms.protect == "client" else plain.not_covered
     return replace(plain, federation=federation, trust=_TRUST[terms.trust], not_covered=(beyond, *others))

@@ -24,7 +24,7 @@ DEFAULT_CLIPS = {"client": 0.1, "record": 1.0}
 DEFAULT_CLIENT_RATES = {"client": 0.1, "record": 1.0}
 _DEFAULT_ROUNDS, _FEWEST_DEFAULT_ROUNDS = 200, 10
 _COHORT_RANGE, _COHORTS_PER_PASS = (100, 1000), 10
-_SILO_BATCHES_PER_EPOCH, _SMALLEST_SILO_BATCH = 10, 64
+_SILO_BATCHES_PER_EPOCH, _MOST_BATCHES, _SMALLEST_SILO_BATCH = 10, 40, 64
 _MEDIANS_PER_CAP = 10
 
 
@@ -219,7 +219,8 @@ def check_model(protect: object, trust: object, size: int) -> None:
 
 
 def silo_batch_size(silo_sizes: Sequence[int]) -> int:
-    return max(_SMALLEST_SILO_BATCH, _typical(silo_sizes) // _SILO_BATCHES_PER_EPOCH)
+    """For the typical silo, unless a far larger one, which weighs most, would then leave its data unused."""
+    return max(_SMALLEST_SILO_BATCH, _typical(silo_sizes) // _SILO_BATCHES_PER_EPOCH, max(silo_sizes) // _MOST_BATCHES)
 
 
 def _typical(silo_sizes: Sequence[int]) -> int:
