@@ -220,7 +220,7 @@ def test_public_trials_have_the_noise_of_a_whole_run_and_do_not_repeat(monkeypat
         ({"public": True}, "Leave out the ledger"),
         ({"public": "no"}, "True or False"),
         ({"task": "example:adult"}, "must be an hg.Task"),
-        ({"task": toy(lambda shared=nn.Linear(4, 2): nn.Sequential(shared))}, "returned before"),  # noqa: B008
+        ({"task": toy(lambda shared=nn.Linear(4, 2): nn.Sequential(shared))}, "same weights"),  # noqa: B008
     ],
 )
 def test_mistakes_are_refused_before_anything_is_charged(settings, message, tmp_path):

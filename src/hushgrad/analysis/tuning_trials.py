@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, Plan
+from hushgrad.analysis.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning_space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
@@ -69,7 +70,7 @@ class Trials:
         first = {} if given is None else choices_in(given)[0]
         with quietly(UtilityWarning):
             sample = prepare(task, replace(settings, **first))
-        _refuse_shared_weights(sample.model, task.build(settings.device)[0])
+        refuse_shared_weights(sample.model, task.build(settings.device)[0])
         self.population, self._device = sample.population, next(sample.model.parameters()).device
         self.space = given or _default_space(sample, task)
         self.choices = choices_in(self.space)
@@ -151,17 +152,6 @@ def quietly(category: type[Warning]) -> Iterator[None]:
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: weights for name, weights in model.named_parameters() if weights.requires_grad and weights.numel()}
-
-
-def _refuse_shared_weights(first: nn.Module, second: nn.Module) -> None:
-    places = [
-        {weights.untyped_storage().data_ptr() for weights in _trained(model).values()} for model in (first, second)
-    ]
-    if places[0] & places[1]:
-        raise ModelError(
-            "The task's model function returns trainable weights that it has returned before, so each trial would "
-            "build on the last, and the guarantee would not hold. Return a new model, or a copy.deepcopy of one."
-        )
 
 
 def _default_space(sample: Prepared, task: Task) -> Space:

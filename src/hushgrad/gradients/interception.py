@@ -26,7 +26,7 @@ _HARMLESS = _members(
     "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested", "is_sparse", "is_meta",
     "size", "dim", "numel", "is_floating_point", "__len__", "__hash__", "detach",
 )  # fmt: skip
-_READS_VALUES = _members("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
+READS_VALUES = _members("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
 # Under vmap these would do nothing, or depend on how the examples lie in memory.
 _NEEDS_REAL_TENSORS = {
     *_members("register_hook", "retain_grad", "backward", "grad", "as_strided", "as_strided_"),
@@ -54,7 +54,7 @@ _MASK_ARITHMETIC = {
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
 _SPECIAL = {
-    *_READS_VALUES, *_NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
+    *READS_VALUES, *_NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
     *_RESHAPES, _REQUIRES_GRAD,
 }  # fmt: skip
 

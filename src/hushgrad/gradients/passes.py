@@ -55,7 +55,7 @@ class Passes:
         tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
         mode = Interception(tape, branches, weigh=weigh)
         fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
-        with _inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
+        with inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
             batch = put_together(
                 group.structure,
                 (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields),
@@ -84,10 +84,10 @@ class Passes:
 
     def alone(self, example: Group) -> Result:
         """One example by plain `backward`, which is what checkpointing and hooks expect."""
-        with _gradients_set_aside(list(self.model.parameters())):
+        with gradients_set_aside(list(self.model.parameters())):
             loss = self.forward_alone(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.
-            with _gradients_set_aside([*self.parameters.values(), *_leaves(loss)]):
+            with gradients_set_aside([*self.parameters.values(), *_leaves(loss)]):
                 if loss.requires_grad:
                     loss.backward()
                 found = {name: p.grad for name, p in self.parameters.items() if p.grad is not None and p.numel()}
@@ -98,7 +98,7 @@ class Passes:
 
 
 @contextmanager
-def _gradients_set_aside(tensors: list[Tensor]) -> Iterator[None]:
+def gradients_set_aside(tensors: list[Tensor]) -> Iterator[None]:
     saved = [tensor.grad for tensor in tensors]
     for tensor in tensors:
         tensor.grad = None
@@ -121,7 +121,7 @@ def _leaves(loss: Tensor) -> list[Tensor]:
 
 
 @contextmanager
-def _inference_kernels_off() -> Iterator[None]:
+def inference_kernels_off() -> Iterator[None]:
     """PyTorch's fused transformer kernels for inference have no batching rule."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

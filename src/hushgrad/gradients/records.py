@@ -19,7 +19,7 @@ from hushgrad.randomness.generators import PYTHON_GENERATORS, generators_in
 _READ_BYTES = 64 << 20
 
 
-class _Unreadable:
+class Unreadable:
     """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
 
     def _refuse(self, *_: object) -> NoReturn:
@@ -57,7 +57,7 @@ class Group:
     def fields(self, device: torch.device) -> list[Any]:
         """A fresh copy of the examples' tensors, each example a batch of one."""
         return [
-            self._gather(column, device).unsqueeze(1) if isinstance(column, Tensor) else _Unreadable()
+            self._gather(column, device).unsqueeze(1) if isinstance(column, Tensor) else Unreadable()
             for column in self.columns
         ]
 

@@ -32,7 +32,7 @@ def screen_modules(modules: Iterable[tuple[str, nn.Module]]) -> None:
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             problem = "rescales the rows that the data looks up, without noise. Build it with max_norm=None"
         elif isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            problem = "would exchange gradients before they are clipped. Pass its .module: under torchrun, Hushgrad joins the processes itself"
+            problem = "would exchange gradients before they are clipped. Pass its .module, under torchrun too"
         else:
             continue
         raise ModelError(f"{type(module).__name__} {name or '(the model)'!r} {problem}.")

@@ -9,7 +9,7 @@ from hushgrad.federated.local.clients import Client
 from hushgrad.federated.local.guard import averaging
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.passes import Passes, _gradients_set_aside
+from hushgrad.gradients.passes import Passes, gradients_set_aside
 from hushgrad.gradients.state import ModelState
 from hushgrad.training.optimizing import Optimizing
 
@@ -21,7 +21,7 @@ def train_alone(
     start = {name: parameter.detach() for name, parameter in passes.parameters.items()}
     updates = {name: w.new_empty(len(clients), *w.shape, dtype=passes.dtype) for name, w in start.items()}
     losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
-    with _gradients_set_aside(list(passes.model.parameters())):
+    with gradients_set_aside(list(passes.model.parameters())):
         for row, client in enumerate(clients):
             optimizer, local = fresh_optimizer(), {name: weights.clone() for name, weights in start.items()}
             for minibatch in client.minibatches:

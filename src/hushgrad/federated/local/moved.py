@@ -16,7 +16,7 @@ from torch import Tensor
 from hushgrad.federated.local.weights import Copies, Factors, LocalWeights, Who
 from hushgrad.gradients import internals
 from hushgrad.gradients.factors import Dense, Outer, Rows
-from hushgrad.gradients.interception import _READS_VALUES, Interception
+from hushgrad.gradients.interception import READS_VALUES, Interception
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.rules.linear import record_product
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable, Weight
@@ -90,7 +90,7 @@ class MovedInterception(FirstInterception):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # With shared weights these may see the parameter itself, which here holds the global values.
-        if (func is Tensor.detach or func in _READS_VALUES) and id(args[0]) in self._tape.parameter_ids:
+        if (func is Tensor.detach or func in READS_VALUES) and id(args[0]) in self._tape.parameter_ids:
             args = self._with_views(args)
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -19,8 +19,8 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.passes import Passes, _inference_kernels_off
-from hushgrad.gradients.records import _Unreadable
+from hushgrad.gradients.passes import Passes, inference_kernels_off
+from hushgrad.gradients.records import Unreadable
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
@@ -113,7 +113,7 @@ class Together:
         )
         branches, fields = _Undrawn(count, passes.device, self._starts), list(self._fields(members, size))
         mode = (MovedInterception if moved else FirstInterception)(tape, branches, weigh=weigh)
-        with _inference_kernels_off(), internals.vmap_level(count) as tape.level:
+        with inference_kernels_off(), internals.vmap_level(count) as tape.level:
             batched = (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
             batch = put_together(self._clients[0].groups[0].structure, batched)
             with mode:
@@ -141,7 +141,7 @@ class Together:
                 parts = [columns[field].narrow(0, start, size) for columns, start in sources]
                 yield torch.stack(parts).to(self._passes.device)
             else:
-                yield _Unreadable()
+                yield Unreadable()
 
 
 def _whole(blocks: dict[Block, Gradients], parameters: dict[str, Tensor], count: int) -> dict[str, Gradients]:

@@ -123,7 +123,7 @@ class CohortTrainer:
         if isinstance(cause := error.__cause__ or error, ModelError):
             raise cause from None
         if self._cautious:
-            self.fallback = str(error).partition("\n")[0]
+            self.fallback = str(error).partition("\n")[0] or type(error).__name__
             message = f"Clients now train one at a time, which is exact but slower: {self.fallback}"
             warnings.warn(message, SlowPathWarning, stacklevel=2)
         self._cautious = True
