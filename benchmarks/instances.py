@@ -19,8 +19,10 @@ from hushgrad.analysis.instances.conducting import results_of
 from hushgrad.analysis.instances.designing import checked_p, design_for
 from hushgrad.analysis.instances.gathering import gather
 from hushgrad.analysis.instances.levels import Costs, to_levels
+from hushgrad.analysis.instances.step_sections import any_rule
 from hushgrad.analysis.instances.tracing import Trainer
 from hushgrad.analysis.studying.runs import seeded
+from hushgrad.report.text import block_text
 from hushgrad.tasks import Settings, open_task
 
 SETTINGS = Settings(epsilon=10, insecure_seed=0)
@@ -37,8 +39,12 @@ def findings(task):
     p = checked_p(None, design.plan.steps)
     result = results_of(trainer, design, evidence, p=p)
     result.page().to_html()
-    print(f"The analysis and its report took {time.perf_counter() - started:.0f} s.\n\n{result}\n")
-    print(results_of(trainer, replace(design, order=PAPERS_ORDER), evidence, p=p))
+    print(f"The analysis and its report took {time.perf_counter() - started:.0f} s.")
+    for each in (result, results_of(trainer, replace(design, order=PAPERS_ORDER), evidence, p=p)):
+        print(f"\n{each}\n")
+        for direction, leakage in each.leakage.items():
+            print(f"Share of the last step, {direction}: {leakage.per_step[design.plan.steps]}")
+        print(block_text(any_rule(each).blocks[0]))
 
 
 def norms(task):

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 def batches(count, rate):
     """Every batch as a row of flags, and its chance."""
     flags = np.array(list(itertools.product([0, 1], repeat=count))).reshape(2**count, count)
-    return flags, np.where(flags, rate, 1 - rate).prod(1)
+    return flags, np.where(flags, rate, 1 - rate).prod(1).clip(1e-300)
 
 
 def updates(gradients, rate, rule="sum"):

@@ -112,6 +112,7 @@ def test_one_steps_epsilon_has_its_reference_values(rule, p, bound, true):
     laws = one_step_laws(PAIR, 0.8, 0.25, 4, rule, points=20001)
     assert (true_epsilon(*laws, 1e-5), true_epsilon(*laws[::-1], 1e-5)) == pytest.approx(true, abs=1e-5)
     assert true[0] < one_step.step_epsilon(shifts, chances, 0.25, 1e-5, "add") < bound
+    assert true[1] < one_step.step_epsilon(shifts, chances, 0.25, 1e-5, "remove") < -math.log(1 - 0.25)
 
 
 @pytest.mark.parametrize(("delta", "crossing"), [(1e-2, 6.77), (1e-3, 7.46), (1e-5, 8.42)])
@@ -125,7 +126,7 @@ def test_no_bound_on_one_step_falls_below_the_truth():
     generator = np.random.default_rng(0)
     for case in range(60):
         gradients, added = generator.uniform(-1, 1, case % 3).tolist(), generator.uniform(-1, 1)
-        rate, noise, rule = generator.uniform(0.02, 0.98), generator.uniform(0.3, 2), ("sum", "mean")[case % 2]
+        rate, noise, rule = min(1, generator.uniform(0.02, 1.1)), generator.uniform(0.3, 2), ("sum", "mean")[case % 2]
         order, delta, sets = (
             generator.uniform(1.1, 4),
             10 ** generator.uniform(-7, -1),

@@ -149,7 +149,7 @@ def test_known_gradients_give_their_known_leakage():
     assert {each.name: each.divergence.mean for each in result.comparisons} == pytest.approx(
         {name: 4 * rho(3, np.array(each) / 2, 0.2).mean() for name, each in shifts.items()}, rel=0.01
     )
-    assert [each.lower for each in result.comparisons] == [None, 0, 0, pytest.approx(1 / 3)]
+    assert [each.lower for each in result.comparisons] == [None, (0, 0), (0, 0), (1 / 3, 1 / 3)]
 
 
 def test_each_direction_trains_on_its_own_data_under_one_plan(monkeypatch):

@@ -46,7 +46,10 @@ def design_for(
     refuse_shared_weights(model, task.build()[0])
     _refuse_uncovered(plan)
     size, steps, first = len(population), plan.steps, settings.insecure_seed or 0
-    studied, forgotten = _studied(records, population, first), _places("forget", forget, population)
+    studied, forgotten = (
+        _studied(records, population, first),
+        _places("forget", () if forget is None else forget, population),
+    )
     _at_most("runs", checks.count("runs", runs), MOST_RUNS, "Use fewer.")
     _at_most("The number of steps", steps, MOST_STEPS, "Use larger batches or fewer epochs.")
     _at_most("The number of records to forget", len(forgotten), MOST_REQUESTS, "Each needs runs of its own.")
@@ -107,8 +110,8 @@ def _refuse_uncovered(plan: Plan) -> None:
             "adjacency is 'replace', but per-instance bounds compare training with a record and without it. Leave "
             f"adjacency out, and give noise_multiplier={plan.noise_multiplier!r} to study the same training."
         )
-    constraint = "from 0.05 to 1e6 for per-instance bounds"
-    checks.number("The noise multiplier", plan.noise_multiplier, constraint, lambda x: 0.05 <= x <= 1e6)
+    constraint = "from 0.05 to 1,000 for per-instance bounds"
+    checks.number("The noise multiplier", plan.noise_multiplier, constraint, lambda x: 0.05 <= x <= 1000)
 
 
 def _studied(records: Any, population: Population, seed: int) -> np.ndarray:

@@ -34,10 +34,13 @@ def coupled(shifts: Floats, chances: Floats, rate: float, order: float, directio
 
 def step_epsilon(shifts: Floats, chances: Floats, rate: float, delta: float, direction: str) -> float:
     """Epsilon at `delta` (Corollary 3.1), with each batch's exact Gaussian epsilon in place of the classical one."""
-    if direction == "remove" and rate < 1:
-        return -math.log1p(-rate)  # P' is at least (1 - rate) P everywhere.
-    each = [analytic.epsilon(shift, min(delta / (2 * rate), 0.5)) if shift else 0.0 for shift in shifts.tolist()]
-    return amplified(np.array(each), chances, rate, delta / 2, _HOLDER)
+    half = min(delta / (2 * rate), 0.5)
+    each = np.array([analytic.epsilon(shift, half) if shift else 0.0 for shift in shifts.tolist()])
+    if direction == "add":
+        return amplified(each, chances, rate, delta / 2, _HOLDER)
+    # With Q the law when the record is drawn, P' = (1 - rate) P + rate Q and P <= exp(drawn) Q + delta / rate.
+    drawn = amplified(each, chances, 1.0, half, _HOLDER)
+    return -float(logsumexp([0, -drawn], b=[1 - rate, rate]))
 
 
 def amplified(epsilons: Floats, chances: Floats, rate: float, slack: float, p: float) -> float:

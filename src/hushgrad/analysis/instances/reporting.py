@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.statement import counted, format_epsilon
 from hushgrad.analysis.instances import sections, step_sections
 from hushgrad.analysis.instances.results import Results
 from hushgrad.analysis.instances.sections import article, percent
@@ -34,7 +34,11 @@ class InstancePrivacy(Results, Reportable):
             finding=_finding(self),
             highlights=[
                 *(Highlight(name, percent(each), "of the worst case; add, estimate") for name, each in shares.items()),
-                Highlight("Worst case", f"epsilon {protocol.epsilon:.3g}", f"a bound, at delta {protocol.delta:.3g}"),
+                Highlight(
+                    "Worst case",
+                    f"epsilon {format_epsilon(protocol.epsilon)}",
+                    f"a bound, at delta {protocol.delta:.3g}",
+                ),
             ],
             sections=[
                 *sections.deletions(self),
@@ -50,9 +54,10 @@ class InstancePrivacy(Results, Reportable):
 
 def _finding(results: Results) -> list[str]:
     protocol, add, everyone = results.protocol, results.leakage["add"], results.everyone
+    worst = "all of it" if add.share.worst_tenth == 1 else f"{percent(add.share.worst_tenth)} or more"
     found = [
         f"On average a studied record leaks {percent(add.share.mean)} of the worst case. The best tenth leak "
-        f"{percent(add.share.best_tenth)} or less, and the worst tenth {percent(add.share.worst_tenth)} or more.",
+        f"{percent(add.share.best_tenth)} or less, and the worst tenth {worst}.",
         f'These are estimates for the "add" direction from {counted(add.runs, "run")}, and few runs err low. The upper '
         f"limit at {protocol.confidence:.0%} confidence averages {percent(add.limit_by_runs[add.runs].mean)}.",
     ]
@@ -68,12 +73,12 @@ def _finding(results: Results) -> list[str]:
     found.append(
         f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
         f"{everyone.epsilon.mean():.3g}, {article(everyone.kind)} for that run alone. {percent(capped)} of them do no "
-        f"better than the guarantee's {protocol.epsilon:.3g}, which remains the only figure that may be promised."
+        f"better than the guarantee's {format_epsilon(protocol.epsilon)}, which is all that may be promised."
     )
     if results.deletions:
         within = sum(each.verdict == "within" for each in results.deletions)
         found.append(
-            f"Of {counted(len(results.deletions), 'deletion request')}, {within} can be said to be within epsilon "
-            f"{results.deletions[0].tolerance:g} of training without the record."
+            f"Deletion requests: {within} within epsilon {results.deletions[0].tolerance:g} of training without the "
+            f"record, and {len(results.deletions) - within} not established."
         )
     return found

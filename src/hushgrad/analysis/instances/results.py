@@ -129,7 +129,8 @@ class Comparison:
     """The studied records' summed divergences along one run, in the "add" direction. None where it diverged.
 
     Attributes:
-        lower: The share of records that leak less than in each of the other runs with the given settings.
+        lower: The shares of records that leak less than in each of the other runs with the given settings: over
+            the whole training, and in the last measured step.
     """
 
     name: str
@@ -137,7 +138,7 @@ class Comparison:
     worst: float
     accuracy: float | None
     divergence: Spread | None
-    lower: float | None
+    lower: tuple[float, float] | None
 
 
 @dataclass(frozen=True, kw_only=True)

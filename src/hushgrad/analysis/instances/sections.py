@@ -6,7 +6,7 @@ from dataclasses import astuple
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.statement import counted, format_epsilon
 from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
 from hushgrad.analysis.instances.update_rules import QUANTILES
 from hushgrad.report import Chart, Reference, Section, Series, Table
@@ -90,7 +90,9 @@ def everyone(results: Results) -> Section:
     ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
     exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
     tied = int((found.share > 1 - 1e-9).sum())
-    ties = f"In all, {tied:,} contribute in full at every measured step, and tie." * (tied > len(exposed))
+    ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
+        tied > len(exposed)
+    )
     who = "Row" if protocol.unit == "example" else protocol.unit
     most = Table([who, name, "Share"], exposed, title="The most exposed", note=ties)
     charts, tables = _groups(results)
@@ -105,16 +107,18 @@ def comparisons(results: Results) -> list[Section]:
 
     def row(each: Comparison) -> list[Cell]:
         leaked = each.divergence
-        figures = [None] * 3 if leaked is None else [leaked.mean, leaked.best_tenth, percent(leaked.mean / each.worst)]
-        lower, accuracy = (None if value is None else percent(value) for value in (each.lower, each.accuracy))
-        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, lower, accuracy]
+        figures = [None, None] if leaked is None else [leaked.mean, leaked.best_tenth]
+        shares = (None if value is None else percent(value) for value in (*(each.lower or [None] * 2), each.accuracy))
+        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *shares]
 
-    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Mean share", "Leak less", "Accuracy"]
+    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", "Accuracy"]
     note = (
         'Estimates for "add": the Renyi divergences of the studied records, summed along one run each. "Leak less" '
-        "counts the records that fall below all their other runs as given, so the first row shows what chance does. "
-        "Accuracy is on the test data. Another threshold keeps the multiplier, and so the guarantee."
+        "counts the records that fall below all their other runs as given, over training and then at the last step; "
+        "the first row shows what chance alone does. Accuracy is on the test data. Another threshold keeps the "
+        "multiplier, and so the guarantee, and under SGD the learning rate makes up for it."
     )
+    table = Table(columns, list(map(row, results.comparisons)), note=note)
     done = [(each.name, each.divergence, each.worst) for each in results.comparisons if each.divergence]
     names = [name for name, *_ in done]
     series = [Series("Worst case", names, [worst for *_, worst in done], colour=6)] + [
@@ -122,11 +126,7 @@ def comparisons(results: Results) -> list[Section]:
         for colour, (label, field) in enumerate(_CURVES.items())
     ]
     chart = Chart("Leakage by setting, add", series, kind="bars", log_y=True, y_label="Renyi divergence, estimate")
-    return [
-        Section(
-            "Less noise, and other thresholds", [Table(columns, list(map(row, results.comparisons)), note=note), chart]
-        )
-    ]
+    return [Section("Less noise, and other thresholds", [table, chart])]
 
 
 def deletions(results: Results) -> list[Section]:
@@ -134,7 +134,7 @@ def deletions(results: Results) -> list[Section]:
         return []
     protocol = results.protocol
     rows: list[list[Cell]] = [
-        [str(d.id), *d.estimate.values(), *d.limit.values(), d.verdict] for d in results.deletions
+        [str(d.id), *d.estimate.values(), *map(format_epsilon, d.limit.values()), d.verdict] for d in results.deletions
     ]
     columns = ["Record", "Estimate, add", "Estimate, remove", "Limit, add", "Limit, remove", "Verdict"]
     note = (

@@ -33,7 +33,7 @@ def one_step(results: Results) -> Section:
             columns,
             epsilons,
             title=f"Epsilon at delta {protocol.delta:.3g}, {kind}s",
-            note='At the weights of the first run. For "remove", the sampling rate alone gives the epsilon.',
+            note="At the weights of the first run. The worst case is over both directions.",
         ),
     ]
     return Section("One step", blocks, in_text=False)

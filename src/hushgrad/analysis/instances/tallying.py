@@ -21,6 +21,7 @@ _PAIRS = {
 _POINTS, _STEP_POINTS, _MOST_EXPOSED = 12, 40, 10
 # A deletion request is answered in epsilon, and a small epsilon needs a high order.
 _DELETION_ORDERS = 2, 4, 8, 16, 32, 64
+_ROUND_OFF = 1e-11
 
 
 class Tally:
@@ -84,25 +85,29 @@ class Tally:
     def comparisons(self) -> tuple[Comparison, ...]:
         design, plan, found = self._design, self._plan, []
 
-        def summed(levels: np.ndarray, costs: Costs) -> Floats:
+        def leaked(levels: np.ndarray, costs: Costs) -> Floats:
+            """Two rows: over training, and in the last measured step."""
             sums = output_specific.path_sums(levels, design.measured, plan.steps, costs, np.array([design.order]))
-            return (sums.estimate if self._interpolate else sums.bound)[:, 0]
+            last = costs.table([design.order], levels_in(levels[-1]))[0, levels[-1]]
+            return np.array([(sums.estimate if self._interpolate else sums.bound)[:, 0], last])
 
         # The other seeds are the yardstick, so the given settings' own row shows what chance alone does.
         given = self._evidence.studied["add"]
-        least = np.min([summed(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
+        least = np.min([leaked(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
         for place, each in enumerate(self._evidence.variations if design.compare else ()):
             costs = Costs(plan.sample_rate, each.noise_multiplier, "add")
-            sums = None if each.levels is None else summed(each.levels, costs)
-            comparable = sums is not None and (place > 0 or len(given) > 1)
+            sums = None if each.levels is None else leaked(each.levels, costs)
+            lower = None
+            if sums is not None and (place > 0 or len(given) > 1):
+                lower = tuple((sums < least - _ROUND_OFF).mean(1).tolist())
             found.append(
                 Comparison(
                     name=each.name,
                     noise_multiplier=each.noise_multiplier,
                     worst=plan.steps * costs.at(design.order, FULL),
                     accuracy=each.accuracy,
-                    divergence=None if sums is None else Spread.of(sums),
-                    lower=float(np.mean(sums < least * (1 - 1e-9))) if comparable else None,
+                    divergence=None if sums is None else Spread.of(sums[0]),
+                    lower=lower,
                 )
             )
         return tuple(found)

@@ -90,7 +90,7 @@ def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction:
     return RuleFigures(
         rule=rule,
         direction=direction,
-        epsilon=epsilon,
+        epsilon=epsilon.clip(max=plan.epsilon_after(1)) if rule == "sum" else epsilon,
         any_rule=any_rule,
         coupled=coupled,
         shift_quantiles=np.quantile(shifts, QUANTILES),
