@@ -16,16 +16,16 @@ from hushgrad.files import check_run_folder
 
 _OWN = ("source", "out", "overwrite", "as_json")
 
-_Out = Annotated[Path, options._option("--out", "FOLDER", "Where to write internal/, with the report.")]
+_Out = Annotated[Path, options.option("--out", "FOLDER", "Where to write internal/, with the report.")]
 _Canaries = Annotated[
-    int | None, options._option("--canaries", "N", "Canaries of each kind; by default 1000.", checks.count)
+    int | None, options.option("--canaries", "N", "Canaries of each kind; by default 1000.", checks.count)
 ]
 _Confidence = Annotated[
-    float | None, options._option("--confidence", "P", "Of the lower bound on epsilon; by default 0.95.")
+    float | None, options.option("--confidence", "P", "Of the lower bound on epsilon; by default 0.95.")
 ]
 _Quick = Annotated[bool, typer.Option("--quick", help="Make only the checks, which take one training.")]
 _Seed = Annotated[
-    int | None, options._option("--insecure-seed", "N", "Make the audit repeatable.", partial(checks.count, least=0))
+    int | None, options.option("--insecure-seed", "N", "Make the audit repeatable.", partial(checks.count, least=0))
 ]
 
 

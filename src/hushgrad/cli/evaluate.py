@@ -15,12 +15,12 @@ from hushgrad.files import check_new_file, replace_text
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
 Groups = Annotated[
     str | None,
-    options._option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
+    options.option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
 ]
 LossLimit = Annotated[
-    float | None, options._option("--loss-limit", "L", "Hold each example's loss within 0 and L (5).", checks.positive)
+    float | None, options.option("--loss-limit", "L", "Hold each example's loss within 0 and L (5).", checks.positive)
 ]
-Out = Annotated[Path | None, options._option("--out", "FILE", "Also write the result, as .html or .json.")]
+Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the result, as .html or .json.")]
 
 
 def evaluate(

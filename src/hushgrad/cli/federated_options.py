@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from hushgrad import checks
-from hushgrad.cli.options import _option
+from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 
 if TYPE_CHECKING:
@@ -20,16 +20,16 @@ def _one_of(*choices: str) -> Any:
     return partial(checks.choice, choices=choices)
 
 
-Clients = Annotated[int | None, _option("--clients", "N", "How many clients to deal the data to.", checks.count)]
+Clients = Annotated[int | None, option("--clients", "N", "How many clients to deal the data to.", checks.count)]
 Protect = Annotated[
     str | None,
-    _option(
+    option(
         "--protect", "WHAT", "client: all of a client's data. record: each unit in it.", _one_of("client", "record")
     ),
 ]
 Trust = Annotated[
     str | None,
-    _option(
+    option(
         "--trust",
         "NAME",
         "Who adds the noise: central, the server (the default for clients), or local, each client (for records).",
@@ -37,51 +37,49 @@ Trust = Annotated[
     ),
 ]
 Partition = Annotated[
-    str, _option("--partition", "NAME", "How to deal the data: iid, equal, dirichlet:0.5, shards:2 or column:NAME.")
+    str, option("--partition", "NAME", "How to deal the data: iid, equal, dirichlet:0.5, shards:2 or column:NAME.")
 ]
-Rounds = Annotated[int | None, _option("--rounds", "N", "Rounds of training.", checks.count)]
-CohortSize = Annotated[int | None, _option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
-LocalEpochs = Annotated[int | None, _option("--local-epochs", "N", "A client's passes in a round.", checks.count)]
-LocalSteps = Annotated[int | None, _option("--local-steps", "N", "A client's steps in a round.", checks.count)]
-LocalBatchSize = Annotated[int | None, _option("--batch-size", "N", "The batch of a client's step.", checks.count)]
+Rounds = Annotated[int | None, option("--rounds", "N", "Rounds of training.", checks.count)]
+CohortSize = Annotated[int | None, option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
+LocalEpochs = Annotated[int | None, option("--local-epochs", "N", "A client's passes in a round.", checks.count)]
+LocalSteps = Annotated[int | None, option("--local-steps", "N", "A client's steps in a round.", checks.count)]
+LocalBatchSize = Annotated[int | None, option("--batch-size", "N", "The batch of a client's step.", checks.count)]
 UpdateClip = Annotated[
-    float | None, _option("--clip", "C", "The bound on a client's update, or on a record's gradient.", checks.positive)
+    float | None, option("--clip", "C", "The bound on a client's update, or on a record's gradient.", checks.positive)
 ]
 ServerLearningRate = Annotated[
-    float | None, _option("--learning-rate", "R", "The server's learning rate at the first round.", checks.positive)
+    float | None, option("--learning-rate", "R", "The server's learning rate at the first round.", checks.positive)
 ]
 ClientLearningRate = Annotated[
-    float | None, _option("--client-learning-rate", "R", "The learning rate of a client's steps.", checks.positive)
+    float | None, option("--client-learning-rate", "R", "The learning rate of a client's steps.", checks.positive)
 ]
 Aggregator = Annotated[
     str,
-    _option(
-        "--aggregator", "NAME", "mean; or under local trust noise-aware, median, trimmed-mean, krum or multi-krum."
-    ),
+    option("--aggregator", "NAME", "mean; or under local trust noise-aware, median, trimmed-mean, krum or multi-krum."),
 ]
 Noise = Annotated[
     str,
-    _option(
+    option(
         "--noise", "NAME", "gaussian, or laplace for a pure epsilon under local trust.", _one_of("gaussian", "laplace")
     ),
 ]
 Participations = Annotated[
     int | None,
-    _option("--participations", "N", "Under local trust, the most rounds that a client joins.", checks.count),
+    option("--participations", "N", "Under local trust, the most rounds that a client joins.", checks.count),
 ]
 WeightCap = Annotated[
-    int | None, _option("--weight-cap", "N", "Weigh clients by their size, up to this size.", checks.count)
+    int | None, option("--weight-cap", "N", "Weigh clients by their size, up to this size.", checks.count)
 ]
 SitesPerPerson = Annotated[
-    int, _option("--sites-per-person", "N", "The most clients at which one person may appear.", checks.count)
+    int, option("--sites-per-person", "N", "The most clients at which one person may appear.", checks.count)
 ]
 Faulty = Annotated[
-    int | None, _option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))
+    int | None, option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))
 ]
 Fault = Annotated[
-    str | None, _option("--fault", "NAME", "What they do: sign-flip (the default), scale, label-flip, collude or nan.")
+    str | None, option("--fault", "NAME", "What they do: sign-flip (the default), scale, label-flip, collude or nan.")
 ]
-Dropout = Annotated[float, _option("--dropout", "P", "The chance that a client misses a round.")]
+Dropout = Annotated[float, option("--dropout", "P", "The chance that a client misses a round.")]
 
 
 def check_federation(protect: str | None, clients: int | None, partition: str) -> None:

@@ -9,37 +9,37 @@ import typer
 from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.options import _option
-from hushgrad.cli.study import _FirstSeed, _Out
+from hushgrad.cli.options import option
+from hushgrad.cli.study import FirstSeed, InternalOut
 from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
 
 _OWN = ("source", "out", "record", "forget", "no_comparisons", "overwrite", "as_json")
 
 _Records = Annotated[
-    int | None, _option("--records", "N", "Records to study; by default a tenth, and at most 500.", checks.count)
+    int | None, option("--records", "N", "Records to study; by default a tenth, and at most 500.", checks.count)
 ]
-_Record = Annotated[list[str] | None, _option("--record", "ID", "Study this row or unit instead. May be repeated.")]
+_Record = Annotated[list[str] | None, option("--record", "ID", "Study this row or unit instead. May be repeated.")]
 _Runs = Annotated[
-    int | None, _option("--runs", "N", "Trainings, half of them without the records; by default 10.", checks.count)
+    int | None, option("--runs", "N", "Trainings, half of them without the records; by default 10.", checks.count)
 ]
 _above_one = partial(checks.number, constraint="above 1", holds=lambda x: x > 1)
 _Order = Annotated[
-    float | None, _option("--order", "A", "The Renyi order; by default the one that decides epsilon.", _above_one)
+    float | None, option("--order", "A", "The Renyi order; by default the one that decides epsilon.", _above_one)
 ]
 _P = Annotated[
-    float | None, _option("--p", "P", "The composition's free parameter; by default 3 times the steps.", _above_one)
+    float | None, option("--p", "P", "The composition's free parameter; by default 3 times the steps.", _above_one)
 ]
-_Every = Annotated[int | None, _option("--every", "N", "Measure one step in N; charge the rest in full.", checks.count)]
+_Every = Annotated[int | None, option("--every", "N", "Measure one step in N; charge the rest in full.", checks.count)]
 _Interpolate = Annotated[bool, typer.Option("--interpolate", help="Estimate those steps from the nearest measured.")]
 _Refreshes = Annotated[
-    int | None, _option("--refreshes", "N", "How often the first run measures every record.", checks.count)
+    int | None, option("--refreshes", "N", "How often the first run measures every record.", checks.count)
 ]
 _Forget = Annotated[
-    list[str] | None, _option("--forget", "ID", "The row or unit of a deletion request. May be repeated.")
+    list[str] | None, option("--forget", "ID", "The row or unit of a deletion request. May be repeated.")
 ]
 _Tolerance = Annotated[
-    float | None, _option("--tolerance", "E", "The epsilon that such a request allows; by default 1.", checks.positive)
+    float | None, option("--tolerance", "E", "The epsilon that such a request allows; by default 1.", checks.positive)
 ]
 _NoComparisons = Annotated[bool, typer.Option("--no-comparisons", help="Skip less noise and the other thresholds.")]
 
@@ -48,7 +48,7 @@ def instances(
     context: typer.Context,
     source: options.Source,
     epsilon: options.Epsilon = None,
-    out: _Out = Path("instances"),
+    out: InternalOut = Path("instances"),
     records: _Records = None,
     record: _Record = None,
     runs: _Runs = None,
@@ -78,7 +78,7 @@ def instances(
     views: options.Views = None,
     microbatch_size: options.MicrobatchSize = None,
     device: options.Device = None,
-    insecure_seed: _FirstSeed = None,
+    insecure_seed: FirstSeed = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:

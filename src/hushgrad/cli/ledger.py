@@ -9,19 +9,19 @@ from hushgrad import checks
 from hushgrad.cli import options, output
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The ledger.")]
-Epsilon = Annotated[float | None, options._option("--epsilon", "E", "The budget for all releases.", checks.positive)]
+Epsilon = Annotated[float | None, options.option("--epsilon", "E", "The budget for all releases.", checks.positive)]
 Delta = Annotated[
-    float | None, options._option("--delta", "D", "Its delta: well below 1/N for the most units N to come.")
+    float | None, options.option("--delta", "D", "Its delta: well below 1/N for the most units N to come.")
 ]
 Unit = Annotated[
     str | None,
-    options._option("--unit", "NAME", "What is protected: example, or the column that runs give as --unit."),
+    options.option("--unit", "NAME", "What is protected: example, or the column that runs give as --unit."),
 ]
 Composition = Annotated[
-    str | None, options._option("--composition", "NAME", "renyi (the default), which fits more runs, or sum.")
+    str | None, options.option("--composition", "NAME", "renyi (the default), which fits more runs, or sum.")
 ]
 Divide = Annotated[
-    int | None, options._option("--divide", "N", "Show what each of N more releases may spend.", checks.count)
+    int | None, options.option("--divide", "N", "Show what each of N more releases may spend.", checks.count)
 ]
 
 

@@ -11,7 +11,7 @@ import typer
 from hushgrad import checks
 
 
-def _option(flag: str, metavar: str, text: str, check: Callable[[str, Any], Any] | None = None) -> Any:
+def option(flag: str, metavar: str, text: str, check: Callable[[str, Any], Any] | None = None) -> Any:
     def checked(value: Any) -> Any:
         return value if check is None or value is None else check(flag, value)
 
@@ -32,58 +32,58 @@ GuaranteeFile = Annotated[
 
 Epsilon = Annotated[
     float | None,
-    _option("--epsilon", "E", "The privacy budget: 1 is strong, 3 moderate, 8 weak.", checks.positive),
+    option("--epsilon", "E", "The privacy budget: 1 is strong, 3 moderate, 8 weak.", checks.positive),
 ]
 NoiseMultiplier = Annotated[
     float | None,
-    _option("--noise-multiplier", "Z", "The noise's standard deviation over the clipping threshold.", _size),
+    option("--noise-multiplier", "Z", "The noise's standard deviation over the clipping threshold.", _size),
 ]
 Delta = Annotated[
     float | None,
-    _option("--delta", "D", "By default 1e-5, or 1/(10N) for N units if that is smaller.", _chance),
+    option("--delta", "D", "By default 1e-5, or 1/(10N) for N units if that is smaller.", _chance),
 ]
-Epochs = Annotated[float | None, _option("--epochs", "N", "Passes over the data.", checks.positive)]
-Steps = Annotated[int | None, _option("--steps", "N", "Noised steps, in place of --epochs.", checks.count)]
-BatchSize = Annotated[int | None, _option("--batch-size", "N", "Expected units in a step.", checks.count)]
+Epochs = Annotated[float | None, option("--epochs", "N", "Passes over the data.", checks.positive)]
+Steps = Annotated[int | None, option("--steps", "N", "Noised steps, in place of --epochs.", checks.count)]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Expected units in a step.", checks.count)]
 DatasetSize = Annotated[
-    int | None, _option("--dataset-size", "N", "A public figure for the number of units.", checks.count)
+    int | None, option("--dataset-size", "N", "A public figure for the number of units.", checks.count)
 ]
 SampleRate = Annotated[
     float | None,
-    _option("--sample-rate", "Q", "A unit's chance to join a step, in place of --batch-size.", _share),
+    option("--sample-rate", "Q", "A unit's chance to join a step, in place of --batch-size.", _share),
 ]
 Adjacency = Annotated[
     str | None,
-    _option("--adjacency", "NAME", "How neighbouring data sets differ: add-remove, zero-out or replace."),
+    option("--adjacency", "NAME", "How neighbouring data sets differ: add-remove, zero-out or replace."),
 ]
-Method = Annotated[str | None, _option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
+Method = Annotated[str | None, option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
 
 Model = Annotated[
     str | None,
-    _option("--model", "NAME", "linear (the default for tables), mlp, or cnn (the default for images)."),
+    option("--model", "NAME", "linear (the default for tables), mlp, or cnn (the default for images)."),
 ]
 Classes = Annotated[
     int | None,
-    _option(
+    option(
         "--classes",
         "N",
         "Declare the number of classes. Otherwise it is read from the labels and taken as public.",
         partial(checks.count, least=2),
     ),
 ]
-Clip = Annotated[float | None, _option("--clip", "C", "The bound on one unit's gradient norm.", checks.positive)]
+Clip = Annotated[float | None, option("--clip", "C", "The bound on one unit's gradient norm.", checks.positive)]
 Clipping = Annotated[
     str | None,
-    _option("--clipping", "NAME", "flat (the default), per-layer, adaptive or automatic, each starting from --clip."),
+    option("--clipping", "NAME", "flat (the default), per-layer, adaptive or automatic, each starting from --clip."),
 ]
 LearningRate = Annotated[
-    float | None, _option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
+    float | None, option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
 ]
-MicrobatchSize = Annotated[int | None, _option("--microbatch-size", "N", "Examples in memory at once.", checks.count)]
-Device = Annotated[str | None, _option("--device", "NAME", "Where to train, such as cpu or cuda.")]
+MicrobatchSize = Annotated[int | None, option("--microbatch-size", "N", "Examples in memory at once.", checks.count)]
+Device = Annotated[str | None, option("--device", "NAME", "Where to train, such as cpu or cuda.")]
 InsecureSeed = Annotated[
     int | None,
-    _option(
+    option(
         "--insecure-seed",
         "N",
         "Make the run repeatable, for experiments. This voids the guarantee.",
@@ -92,15 +92,15 @@ InsecureSeed = Annotated[
 ]
 
 Unit = Annotated[
-    str | None, _option("--unit", "COLUMN", "The field that says whose each example is. That person is protected.")
+    str | None, option("--unit", "COLUMN", "The field that says whose each example is. That person is protected.")
 ]
 Combine = Annotated[
-    str | None, _option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
+    str | None, option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
 ]
-Cap = Annotated[int | None, _option("--cap", "N", "The most examples of one unit in a step.", checks.count)]
-Views = Annotated[int | None, _option("--views", "N", "Augmented views of each example to average.", checks.count)]
+Cap = Annotated[int | None, option("--cap", "N", "The most examples of one unit in a step.", checks.count)]
+Views = Annotated[int | None, option("--views", "N", "Augmented views of each example to average.", checks.count)]
 MovingAverage = Annotated[
-    float | None, _option("--moving-average", "DECAY", "Release a moving average of the weights.", _chance)
+    float | None, option("--moving-average", "DECAY", "Release a moving average of the weights.", _chance)
 ]
 Validate = Annotated[
     bool, typer.Option("--validate", help="Stop early and keep the best weights, by noised scores on the test data.")
@@ -109,16 +109,16 @@ Diagnostics = Annotated[
     bool, typer.Option("--diagnostics", help="Spend 5% of the budget on releasable figures about the clipping.")
 ]
 InitFrom = Annotated[
-    Path | None, _option("--init-from", "RUN", "Start from an earlier release's weights, and inherit its spend.")
+    Path | None, option("--init-from", "RUN", "Start from an earlier release's weights, and inherit its spend.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out, if there is one.")]
 Parallel = Annotated[
-    str, _option("--parallel", "NAME", "Under torchrun, the ranks' data: auto, replicated, sharded or off.")
+    str, option("--parallel", "NAME", "Under torchrun, the ranks' data: auto, replicated, sharded or off.")
 ]
-Group = Annotated[str | None, _option("--group", "COLUMN", "The field to break results down by.")]
-LedgerFile = Annotated[Path | None, _option("--ledger", "FILE", "Charge the population's budget in this file.")]
+Group = Annotated[str | None, option("--group", "COLUMN", "The field to break results down by.")]
+LedgerFile = Annotated[Path | None, option("--ledger", "FILE", "Charge the population's budget in this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Run even if the noise looks hopeless.")]
 
-Out = Annotated[Path, _option("--out", "FOLDER", "Where to write release/ and internal/.")]
+Out = Annotated[Path, option("--out", "FOLDER", "Where to write release/ and internal/.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -17,25 +17,25 @@ from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file
 
 Source = Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="As for train. No record is trained on.")]
-Epsilons = Annotated[list[str] | None, options._option("--epsilon", "E", "The budget, or several to compare: 1,3,8.")]
+Epsilons = Annotated[list[str] | None, options.option("--epsilon", "E", "The budget, or several to compare: 1,3,8.")]
 Parameters = Annotated[
-    int | None, options._option("--parameters", "N", "Without SOURCE: the number of trained weights.", checks.count)
+    int | None, options.option("--parameters", "N", "Without SOURCE: the number of trained weights.", checks.count)
 ]
-Optimizer = Annotated[str | None, options._option("--optimizer", "NAME", "Without SOURCE: sgd (the default) or adam.")]
-Momentum = Annotated[float | None, options._option("--momentum", "M", "Without SOURCE: the momentum of SGD.")]
+Optimizer = Annotated[str | None, options.option("--optimizer", "NAME", "Without SOURCE: sgd (the default) or adam.")]
+Momentum = Annotated[float | None, options.option("--momentum", "M", "Without SOURCE: the momentum of SGD.")]
 Decays = Annotated[bool, typer.Option("--decays", help="Without SOURCE: the learning rate falls to zero.")]
 WeightScale = Annotated[
     float | None,
-    options._option("--weight-scale", "S", "Without SOURCE: the size of a typical initial weight.", checks.positive),
+    options.option("--weight-scale", "S", "Without SOURCE: the size of a typical initial weight.", checks.positive),
 ]
 StandIn = Annotated[
-    str | None, options._option("--stand-in", "SOURCE", "Rehearse on this data, which you declare public or synthetic.")
+    str | None, options.option("--stand-in", "SOURCE", "Rehearse on this data, which you declare public or synthetic.")
 ]
 Trusts = Annotated[
-    str | None, options._option("--trust", "NAMES", "Who adds the noise: central, local, or central,local to compare.")
+    str | None, options.option("--trust", "NAMES", "Who adds the noise: central, local, or central,local to compare.")
 ]
-Repeats = Annotated[int, options._option("--repeats", "N", "Rehearsals at each level of noise.", checks.count)]
-Out = Annotated[Path | None, options._option("--out", "FILE", "Also write the plan as a page, FILE.html.")]
+Repeats = Annotated[int, options.option("--repeats", "N", "Rehearsals at each level of noise.", checks.count)]
+Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the plan as a page, FILE.html.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file.")]
 
 

@@ -12,7 +12,7 @@ from hushgrad.errors import SettingError
 
 Sampling = Annotated[
     str | None,
-    options._option(
+    options.option(
         "--sampling",
         "NAME",
         "How batches are drawn: poisson (the default), or fixed, which needs about twice the noise.",

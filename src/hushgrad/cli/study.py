@@ -19,11 +19,11 @@ _REVERSAL = "example:reversal"
 _OWN = ("source", "out", "no_tuning", "overwrite", "as_json")
 _FEDERATED = ("clients", "protect", "trust", "partition", "rounds", "cohort_size")
 
-_Out = Annotated[Path, options._option("--out", "FOLDER", "Where to write internal/, with the report.")]
-_Seeds = Annotated[int | None, options._option("--seeds", "N", "Runs of each arm; by default 3.", checks.count)]
+InternalOut = Annotated[Path, options.option("--out", "FOLDER", "Where to write internal/, with the report.")]
+_Seeds = Annotated[int | None, options.option("--seeds", "N", "Runs of each arm; by default 3.", checks.count)]
 _Compare = Annotated[
     str | None,
-    options._option(
+    options.option(
         "--compare",
         "LIST",
         "Other settings, with commas between: thresholds, flat, per-layer, adaptive, automatic, mean, sum, row; or "
@@ -32,15 +32,15 @@ _Compare = Annotated[
 ]
 _NoTuning = Annotated[bool, typer.Option("--no-tuning", help="Give every arm the learning rate that train would take.")]
 _Probes = Annotated[
-    int | None, options._option("--probes", "N", "Probes of the gradient in a run.", partial(checks.count, least=2))
+    int | None, options.option("--probes", "N", "Probes of the gradient in a run.", partial(checks.count, least=2))
 ]
 _ProbeSize = Annotated[
     int | None,
-    options._option("--probe-size", "N", "Units in one probe.", partial(checks.count, least=8)),
+    options.option("--probe-size", "N", "Units in one probe.", partial(checks.count, least=8)),
 ]
-_FirstSeed = Annotated[
+FirstSeed = Annotated[
     int | None,
-    options._option("--insecure-seed", "N", "The first seed; by default 0.", partial(checks.count, least=0)),
+    options.option("--insecure-seed", "N", "The first seed; by default 0.", partial(checks.count, least=0)),
 ]
 
 
@@ -48,7 +48,7 @@ def study(
     context: typer.Context,
     source: options.Source,
     epsilon: options.Epsilon = None,
-    out: _Out = Path("study"),
+    out: InternalOut = Path("study"),
     group: options.Group = None,
     seeds: _Seeds = None,
     compare: _Compare = None,
@@ -89,7 +89,7 @@ def study(
     aggregator: federated.Aggregator = "mean",
     microbatch_size: options.MicrobatchSize = None,
     device: options.Device = None,
-    insecure_seed: _FirstSeed = None,
+    insecure_seed: FirstSeed = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:

@@ -15,7 +15,7 @@ from hushgrad.files import check_new_file, check_run_folder
 
 
 def _values(flag: str, text: str) -> Any:
-    return options._option(flag, "A,B,...", f"{text} to try, with commas between them.")
+    return options.option(flag, "A,B,...", f"{text} to try, with commas between them.")
 
 
 LearningRates = Annotated[str | None, _values("--learning-rate", "Learning rates")]
@@ -24,7 +24,7 @@ BatchSizes = Annotated[str | None, _values("--batch-size", "Batch sizes")]
 Lengths = Annotated[str | None, _values("--epochs", "Numbers of epochs")]
 Trials = Annotated[
     float | None,
-    options._option(
+    options.option(
         "--trials", "N", "The mean number of trials (10). With --public, how many to run (all).", checks.positive
     ),
 ]
@@ -33,7 +33,7 @@ Public = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    options._option("--out", "FOLDER", "Where to write the best run (run). With --public, where to write tuning.html."),
+    options.option("--out", "FOLDER", "Where to write the best run (run). With --public, where to write tuning.html."),
 ]
 
 

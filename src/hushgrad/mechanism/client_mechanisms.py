@@ -12,7 +12,7 @@ from hushgrad.accounting import Event, Laplace
 from hushgrad.errors import BudgetExceeded
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, checked_limit
-from hushgrad.mechanism.gradient_mechanism import _parts
+from hushgrad.mechanism.gradient_mechanism import noised_parts
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.mechanism.threshold import Threshold
 from hushgrad.randomness import Keystream, Laplaces
@@ -79,7 +79,7 @@ class UpdateMechanism:
             rider = self._threshold.rider(total.unordered_norms())
             self._noise.add_to(rider.values, sensitivity=rider.bound / math.sqrt(rider.share))
             vote, left = rider.values.item(), math.sqrt(1 - rider.share)
-        for part, sensitivity in _parts(total, policy):
+        for part, sensitivity in noised_parts(total, policy):
             self._noise.add_to(part, sensitivity=sensitivity / left)
         return vote
 
@@ -94,5 +94,5 @@ def relative_noise(policy: ClipPolicy, threshold: Threshold | None, parameters: 
     """The root mean square of Gaussian noise over the coordinates, for a multiplier and a threshold of 1."""
     if threshold is not None:
         return 1 / math.sqrt(1 - threshold.share)
-    parts = _parts(total := GradientSum(dict(parameters), policy.bound(parameters)), policy)
+    parts = noised_parts(total := GradientSum(dict(parameters), policy.bound(parameters)), policy)
     return math.sqrt(sum(len(part) * scale**2 for part, scale in parts) / len(total.flat)) / policy.sensitivity

@@ -85,7 +85,7 @@ class GradientMechanism(SampledGaussian):
 
         pool.add_up(sums)
         if pool.leads:
-            self.release_jointly(_parts(total, policy), divisor=self._plan.batch_size, riders=riders)
+            self.release_jointly(noised_parts(total, policy), divisor=self._plan.batch_size, riders=riders)
         pool.hand_out(sums)
         self.forfeit(index + 1)
 
@@ -124,7 +124,7 @@ class GradientMechanism(SampledGaussian):
         return [*shares, joint] if shares else []
 
 
-def _parts(total: GradientSum, policy: ClipPolicy) -> list[tuple[Tensor, float]]:
+def noised_parts(total: GradientSum, policy: ClipPolicy) -> list[tuple[Tensor, float]]:
     by_layer = policy.noise_sensitivities(total.bound)
     if by_layer is None:
         return [(total.flat, policy.sensitivity)]

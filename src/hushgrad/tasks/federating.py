@@ -23,7 +23,7 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import Outcome, RunFolder, refusing_hopeless
 from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.run import _first_rate, _override, usable_device, usual_threshold
+from hushgrad.tasks.run import first_rate_of, override, usable_device, usual_threshold
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
@@ -141,13 +141,13 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
         # An update is much like a gradient, so the task's optimizer and recipe serve the server.
         client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[protect]
         factory, server = partial(SGD, lr=client_rate), own
-        _override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
-        _override(server, "momentum", recipe.momentum)
+        override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
+        override(server, "momentum", recipe.momentum)
     else:
         factory = partial(_own_optimizer, task, settings.client_learning_rate or recipe.learning_rate)
         server = SGD(model.parameters(), lr=1.0)
     if settings.learning_rate is not None:
-        _override(server, "lr", checks.positive("learning_rate", settings.learning_rate))
+        override(server, "lr", checks.positive("learning_rate", settings.learning_rate))
     decay = LambdaLR(server, lambda index: 1 - index / terms.rounds) if recipe.schedule == "linear" else None
     return Configured(model, terms, clients, factory, server, decay, agreed)
 
@@ -159,7 +159,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
     dealt = f"the rule that dealt the data to simulated clients: {parts.clients.describe()}"
     not_covered = (*provenance.not_covered, *parts.clients.not_covered)
-    first_rate = _first_rate(parts.server_optimizer)
+    first_rate = first_rate_of(parts.server_optimizer)
     training = FederatedTraining(
         parts.model,
         parts.clients,
@@ -178,7 +178,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         provenance=replace(provenance, public=(*provenance.public, dealt), not_covered=not_covered),
         insecure_seed=settings.insecure_seed,
     )
-    if settings.learning_rate is not None and (saved := _first_rate(parts.server_optimizer)) != first_rate:
+    if settings.learning_rate is not None and (saved := first_rate_of(parts.server_optimizer)) != first_rate:
         raise SettingError(f"learning_rate is {first_rate!r}, but the run began with {saved!r}. Resume with that.")
     return Prepared(**vars(parts), training=training)
 
@@ -224,6 +224,6 @@ def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: f
 
 def _own_optimizer(task: Task, rate: float | None, parameters: Any) -> Optimizer:
     optimizer = task.optimizer(iter(parameters))
-    _override(optimizer, "lr", rate)
-    _override(optimizer, "momentum", task.recipe.momentum)
+    override(optimizer, "lr", rate)
+    override(optimizer, "momentum", task.recipe.momentum)
     return optimizer

@@ -75,8 +75,8 @@ def configure(task: Task, settings: Settings, population: Population | None = No
     rate = recipe.learning_rate_for(plan, usual_threshold(policy, recipe.clip))
     if settings.learning_rate is not None:
         rate = checks.positive("learning_rate", settings.learning_rate)
-    _override(optimizer, "lr", rate)
-    _override(optimizer, "momentum", recipe.momentum)
+    override(optimizer, "lr", rate)
+    override(optimizer, "momentum", recipe.momentum)
     decay = LambdaLR(optimizer, lambda step: 1 - step / plan.steps) if recipe.schedule == "linear" else None
     return Configured(model, optimizer, plan, policy, decay, budget)
 
@@ -87,7 +87,7 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
     model, optimizer, _, policy, decay, budget = configure(task, settings, population)
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    first_rate = _first_rate(optimizer)
+    first_rate = first_rate_of(optimizer)
     training = PrivateTraining(
         model,
         optimizer,
@@ -109,9 +109,9 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
         provenance=provenance,
         insecure_seed=settings.insecure_seed,
     )
-    if settings.learning_rate is not None and _first_rate(optimizer) != first_rate:
+    if settings.learning_rate is not None and first_rate_of(optimizer) != first_rate:
         raise SettingError(
-            f"learning_rate is {first_rate!r} here, but {_first_rate(optimizer)!r} in the checkpoint. "
+            f"learning_rate is {first_rate!r} here, but {first_rate_of(optimizer)!r} in the checkpoint. "
             "Resume with the settings that the run began with."
         )
     return Prepared(model, optimizer, training)
@@ -144,12 +144,12 @@ def _validation(task: Task, settings: Settings) -> Validation | None:
     return Validation(task.test, units=task.test_units, metric=metric)
 
 
-def _first_rate(optimizer: Optimizer) -> float | None:
+def first_rate_of(optimizer: Optimizer) -> float | None:
     group = optimizer.param_groups[0]
     return group.get("initial_lr", group.get("lr"))
 
 
-def _override(optimizer: Optimizer, key: str, value: float | None) -> None:
+def override(optimizer: Optimizer, key: str, value: float | None) -> None:
     if value is None:
         return
     for group in optimizer.param_groups:

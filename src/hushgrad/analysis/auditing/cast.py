@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hushgrad.federated.local.clients import _rows
+from hushgrad.federated.local.clients import rows_of
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Group, Records
 
@@ -97,7 +97,7 @@ class Played(Records):
         asked = self._examples[indices.numpy()]
         for group in self._records.groups(torch.from_numpy(asked["row"].copy())):
             own, structure, rows = asked[group.positions.numpy()], group.structure, group.rows
-            columns, places = [_rows(column, rows) for column in group.columns], np.arange(len(own))
+            columns, places = [rows_of(column, rows) for column in group.columns], np.arange(len(own))
             if self._labels is not None and own["relabel"].any():
                 true = columns[self._labels.field]
                 moved = torch.tensor(own["relabel"].tolist()).to(true)

@@ -10,7 +10,7 @@ from hushgrad.analysis.auditing.cast import Played
 from hushgrad.analysis.auditing.results import ClassMix
 from hushgrad.analysis.auditing.rig import Rig
 from hushgrad.analysis.auditing.updates import Sender, Unsuited
-from hushgrad.analysis.studying.held_out import _score
+from hushgrad.analysis.studying.held_out import score_examples
 
 PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
 GUESS = "guessing equal shares"
@@ -25,7 +25,7 @@ _LAST_WEIGHTS = 10_000
 def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
     """On silos that are drawn from the task's examples, each with uneven shares of the commonest classes."""
     examples = rig.random.permutation(rig.everyone.examples)[:_MOST_READ]
-    labels = _score(rig.task, sender.model, Played(rig.records, examples, None)).labels
+    labels = score_examples(rig.task, sender.model, Played(rig.records, examples, None)).labels
     if labels is None:
         raise Unsuited("the task is not a classifier")
     values, counts = np.unique(labels, return_counts=True)

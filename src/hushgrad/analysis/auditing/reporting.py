@@ -7,7 +7,7 @@ from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.auditing import sections
 from hushgrad.analysis.auditing.canaries import shown_from_below
 from hushgrad.analysis.auditing.results import Results
-from hushgrad.analysis.studying.reporting import _plain
+from hushgrad.analysis.studying.reporting import plain_data
 from hushgrad.report import Highlight, Page, Preformatted, Reportable, Section
 
 _VOID = "this is the plan that was audited, and nothing was released under it"
@@ -35,14 +35,14 @@ class Audit(Results, Reportable):
             "checks": self.checks,
             "canaries": self.canaries,
         }
-        reconstruction = self.reconstruction and _plain(replace(self.reconstruction, pictures=None))
+        reconstruction = self.reconstruction and plain_data(replace(self.reconstruction, pictures=None))
         data = {
             "finding": self._finding(),
-            "audit": _plain(summary),
+            "audit": plain_data(summary),
             "ceiling": [{"false_positive_rate": a, "true_positive_rate": b} for a, b in self.ceiling.items()],
-            "membership": _plain(self.membership),
+            "membership": plain_data(self.membership),
             "reconstruction": reconstruction and {k: v for k, v in reconstruction.items() if k != "pictures"},
-            "class_mix": _plain(self.class_mix),
+            "class_mix": plain_data(self.class_mix),
             "left_out": dict(self.left_out),
             "planned_guarantee": replace(self.planned_guarantee, void=_VOID).to_dict(),
         }

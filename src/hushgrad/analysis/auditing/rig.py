@@ -15,7 +15,7 @@ from torch.optim import SGD, Optimizer
 from hushgrad.accounting import Plan
 from hushgrad.analysis.auditing.cast import Cast, Labels, Played, played_loss
 from hushgrad.analysis.fresh import refuse_shared_weights
-from hushgrad.analysis.studying.held_out import _owners, _score
+from hushgrad.analysis.studying.held_out import owners_of, score_examples
 from hushgrad.analysis.studying.runs import first_rate, seeded
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
@@ -152,7 +152,7 @@ class Rig(ABC):
     def losses(self, model: nn.Module, cast: Cast, records: Records | None = None) -> np.ndarray:
         """Each unit's mean loss."""
         played = Played(self.records if records is None else records, cast.examples, self.labels)
-        return cast.means(_score(self.task, model, played).loss)
+        return cast.means(score_examples(self.task, model, played).loss)
 
     def _model(self) -> nn.Module:
         model, (module, _, name) = self.task.model(), self.matrix.rpartition(".")
@@ -174,7 +174,7 @@ class CentralRig(Rig):
     def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
         own = prepare(task, settings)
         self.units, self._unit = own.population.units, own.population.unit
-        self.everyone = Cast.real(_owners(own.population), len(own.population))
+        self.everyone = Cast.real(owners_of(own.population), len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
         started = Started(*own, lambda: own.mechanism.clip)
         super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)

@@ -19,9 +19,9 @@ from hushgrad.analysis.instances.reporting import InstancePrivacy
 from hushgrad.analysis.instances.results import Protocol
 from hushgrad.analysis.instances.tracing import Trainer
 from hushgrad.analysis.studying.alternatives import describe
-from hushgrad.analysis.studying.conducting import _NOT_STUDIED
+from hushgrad.analysis.studying.conducting import NOT_STUDIED
 from hushgrad.analysis.studying.estimates import RISK
-from hushgrad.analysis.studying.held_out import MOST_GROUPS, _owners
+from hushgrad.analysis.studying.held_out import MOST_GROUPS, owners_of
 from hushgrad.analysis.studying.runs import seeded
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.errors import DataError, SettingError, UtilityWarning
@@ -68,7 +68,7 @@ def instance_privacy(
     if not isinstance(task, Task):
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
     for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(Settings) if f.name not in _NOT_STUDIED])
+        checks.choice("a setting's name", name, [f.name for f in fields(Settings) if f.name not in NOT_STUDIED])
     limits.instance("interpolate", interpolate, bool)
     limits.instance("compare", compare, bool)
     tolerance = checks.positive("tolerance", tolerance)
@@ -144,7 +144,7 @@ def results_of(
         ),
         everyone=everyone,
         group_kind="class" if groups is None else "group",
-        groups=() if labels is None else tallying.groups(everyone, labels, _owners(population), names),
+        groups=() if labels is None else tallying.groups(everyone, labels, owners_of(population), names),
         comparisons=tally.comparisons(),
         deletions=tally.deletions(ids[design.forgotten], tolerance),
     )

@@ -13,7 +13,7 @@ from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.meter import Meter
 from hushgrad.analysis.instances.tracing import Trace, Trainer, Watcher
 from hushgrad.analysis.studying.alternatives import describe
-from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, _owners, _score
+from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, owners_of, score_examples
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import FlatClip, as_policy
@@ -100,7 +100,7 @@ def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evi
         trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
         model = trainer.train(seed, trace, *([] if traces else once))
         if not traces:
-            labels = _score(task, model, population.records).labels if task.groups is None else None
+            labels = score_examples(task, model, population.records).labels if task.groups is None else None
             variations.append(_variation("As given", trainer, trace.levels[:, :count], model))
         traces.append(trace.levels)
         rights.append(_right(trainer, model, design.studied))
@@ -162,13 +162,13 @@ def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
 def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn.Module | None) -> Variation:
     task, right = trainer.task, None
     if model is not None and task.test is not None:
-        right = _score(task, model, Population(task.test).records).right
+        right = score_examples(task, model, Population(task.test).records).right
     accuracy = None if right is None else float(right.mean())
     return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, accuracy=accuracy)
 
 
 def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:
-    owners = _owners(trainer.population)
+    owners = owners_of(trainer.population)
     rows = np.flatnonzero(np.isin(owners, units))
-    right = _score(trainer.task, model, Rows(trainer.population.records, rows)).right
+    right = score_examples(trainer.task, model, Rows(trainer.population.records, rows)).right
     return None if right is None else np.bincount(owners[rows], right)[units] / np.bincount(owners[rows])[units]

@@ -9,8 +9,8 @@ from torch import nn
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.instances.meter import Meter
-from hushgrad.analysis.studying.held_out import Rows, _owners
-from hushgrad.analysis.studying.runs import Setup, Started, _is_finite, _set_rate, seeded
+from hushgrad.analysis.studying.held_out import Rows, owners_of
+from hushgrad.analysis.studying.runs import Setup, Started, is_finite, seeded, set_rate
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, Task
@@ -62,14 +62,14 @@ class Trainer:
         return cls(task, fixed, population, rate)
 
     def without(self, units: np.ndarray) -> "Trainer":
-        whole, owners = self.population, _owners(self.population)
+        whole, owners = self.population, owners_of(self.population)
         rows = np.flatnonzero(~np.isin(owners, units))
         kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
         return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
 
     def start(self, seed: int) -> tuple[Started, Meter]:
         run = Setup(name="", task=self.task, settings=self.settings).start(seed)
-        _set_rate(run, self.learning_rate)
+        set_rate(run, self.learning_rate)
         return run, Meter(run, self.task, replace(self.settings, insecure_seed=seed), self.population, self.plan)
 
     def train(self, seed: int, *watchers: Watcher) -> nn.Module:
@@ -81,6 +81,6 @@ class Trainer:
                     watcher(step, meter)
                 next(run.steps)
             next(run.steps, None)
-        if not _is_finite(run.model):
+        if not is_finite(run.model):
             raise Diverged
         return run.model

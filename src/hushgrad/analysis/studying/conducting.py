@@ -31,7 +31,7 @@ from hushgrad.tasks.run import usable_device, usual_threshold
 MOST_SEEDS = 100
 
 # A study releases nothing, so it has nothing to charge, to inherit or to stop early for.
-_NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
+NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 _VOID = "this is a study, which seeds its noise and also trains without any"
 
 
@@ -68,7 +68,7 @@ def study(
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
     kind = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
     for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in _NOT_STUDIED])
+        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in NOT_STUDIED])
     if kind is FederatedSettings:
         checks.choice("protect", settings.get("protect"), ("client", "record"))
     if checks.count("seeds", seeds) > MOST_SEEDS:

@@ -76,14 +76,14 @@ class HeldOut:
         self.task = task
         self._records: Records
         if task.test is None:
-            held = _some_units(_owners(whole), _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
+            held = _some_units(owners_of(whole), _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
             self._kept, rows = np.flatnonzero(~held), np.flatnonzero(held)
             self.task = replace(task, data=Rows(whole.records, self._kept), units=self.kept(task.units), groups=None)
-            self._records, owners = Rows(whole.records, rows), _owners(whole)[rows]
+            self._records, owners = Rows(whole.records, rows), owners_of(whole)[rows]
             groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
         else:
             test = Population(task.test, task.test_units)
-            self._records, owners = test.records, _owners(test)
+            self._records, owners = test.records, owners_of(test)
             labels = task.test_groups
             held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
             if groups is not None and held_groups is None:
@@ -100,11 +100,11 @@ class HeldOut:
             )
         self.by_class = held_groups is None
         if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MOST_GROUPS:
-            held_groups, groups = first.labels, _score(task, model, Rows(whole.records, self._kept)).labels
+            held_groups, groups = first.labels, score_examples(task, model, Rows(whole.records, self._kept)).labels
         self._set_groups(groups, np.zeros(0) if held_groups is None else held_groups[self.scored])
 
     def score(self, model: nn.Module) -> Scores:
-        return _score(self.task, model, self._records)
+        return score_examples(self.task, model, self._records)
 
     def beats(self, one: Scores, other: Scores) -> bool:
         """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
@@ -120,7 +120,7 @@ class HeldOut:
             return units
         whole = Population(self._whole.records, units)
         assert whole.units is not None
-        return replace(whole.units, ids=_owners(whole)[self._kept], name=whole.unit)
+        return replace(whole.units, ids=owners_of(whole)[self._kept], name=whole.unit)
 
     def dealable(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
         """The task to train as plain data, which can be dealt to clients, and `settings` for just its examples."""
@@ -150,7 +150,7 @@ class HeldOut:
         self.group_names = [str(names.get(value, value)) for value in places]
 
 
-def _owners(population: Population) -> np.ndarray:
+def owners_of(population: Population) -> np.ndarray:
     return np.arange(len(population)) if population.owners is None else population.owners
 
 
@@ -162,7 +162,7 @@ def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.
     return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(share * len(units))])
 
 
-def _score(task: Task, model: nn.Module, records: Records) -> Scores:
+def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
     with torch.no_grad(), evaluation_mode(model):
         table = _table(task, model, records)
     return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))

@@ -24,7 +24,7 @@ class Study(Results, Reportable):
         data = {
             "finding": finding(self),
             "advice": advice(self),
-            **{field.name: _plain(getattr(self, field.name)) for field in fields(self)},
+            **{field.name: plain_data(getattr(self, field.name)) for field in fields(self)},
             "best_clip": least(self.errors).clip if self.errors else None,
             "planned_guarantee": self.planned_guarantee.to_dict(),
         }
@@ -53,12 +53,12 @@ class Study(Results, Reportable):
         )
 
 
-def _plain(value: Any) -> Any:
+def plain_data(value: Any) -> Any:
     """As JSON can hold it: what is not finite becomes None."""
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: plain_data(each) for name, each in value.items()}
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return list(map(plain_data, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

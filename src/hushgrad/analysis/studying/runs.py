@@ -110,7 +110,7 @@ def run_trial(
 def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> Run:
     with seeded(replace(setup.settings, insecure_seed=seed)):
         run = setup.start(seed)
-        _set_rate(run, rate)
+        set_rate(run, rate)
         steps, recorder = run.steps, run.recorder
         seconds, scores = 0.0, None
         try:
@@ -123,10 +123,10 @@ def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: f
                 if recorder is not None:
                     recorder.after()
             next(steps, None)
-            scores = score(run.model) if _is_finite(run.model) else None
+            scores = score(run.model) if is_finite(run.model) else None
         except Exception as error:
             # Code that checks its inputs raises once the weights have blown up. Any other error is the user's to see.
-            if not isinstance(error, Diverged) and _is_finite(run.model):
+            if not isinstance(error, Diverged) and is_finite(run.model):
                 raise
     # A study squares its losses, and beyond this a run has failed in all but name.
     usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
@@ -148,7 +148,7 @@ def first_rate(optimizer: torch.optim.Optimizer) -> float | None:
     return float(rate) if isinstance(rate, Real | torch.Tensor) and float(rate) > 0 else None
 
 
-def _set_rate(run: Started, rate: float | None) -> None:
+def set_rate(run: Started, rate: float | None) -> None:
     """Other groups of parameters keep their ratio to the first."""
     if rate is None or (first := first_rate(run.optimizer)) is None:
         return
@@ -158,5 +158,5 @@ def _set_rate(run: Started, rate: float | None) -> None:
         run.scheduler.base_lrs = [group["lr"] for group in run.optimizer.param_groups]
 
 
-def _is_finite(model: nn.Module) -> bool:
+def is_finite(model: nn.Module) -> bool:
     return all(parameter.isfinite().all() for parameter in model.parameters() if parameter.requires_grad)

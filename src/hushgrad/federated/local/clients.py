@@ -81,7 +81,7 @@ def _copy_examples(client: Client, records: Records) -> int:
         if size > WINDOW_BYTES:
             client.groups, client.unread = [], records
             return size
-        columns = [_rows(column, group.rows) for column in group.columns]
+        columns = [rows_of(column, group.rows) for column in group.columns]
         client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
     if len(client.groups) == 1:
         fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in columns]
@@ -89,7 +89,7 @@ def _copy_examples(client: Client, records: Records) -> int:
     return size
 
 
-def _rows(column: Any, rows: Tensor) -> Any:
+def rows_of(column: Any, rows: Tensor) -> Any:
     if isinstance(column, Tensor):
         return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
     return [column[row] for row in rows.tolist()]
