@@ -100,7 +100,9 @@ def assert_matches_loop(model, loss, cohort, optimizer=PLAIN, local=EPOCHS, *, f
         list(training.updates(cohort, BySize()))
     # The second round runs in the chunks that the first one learned.
     chunks = list(training.updates(iter(cohort), BySize()))
-    assert ((in_order(chunks) - expected).norm(dim=1) <= tolerance * norms).all()
+    # The loop rounds each update to the precision of the weights.
+    rounding = 1e-7 * nn.utils.parameters_to_vector(model.parameters()).detach().double().norm()
+    assert ((in_order(chunks) - expected).norm(dim=1) <= tolerance * norms + rounding).all()
     torch.testing.assert_close(in_order(chunks, lambda chunk: chunk.losses), losses, rtol=tolerance, atol=tolerance)
     assert in_order(chunks, lambda chunk: chunk.examples).tolist() == list(map(size_of, cohort))
     total = summed(training, chunks, clip, direction)
@@ -551,3 +553,14 @@ def test_what_central_training_refuses_is_refused(build, loss, words, optimizer)
     with pytest.raises(hg.ModelError, match=words):
         dense(model, loss, normal(WIDE), optimizer)
     assert_unchanged(model, before)
+
+
+@pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")
+def test_a_client_that_sends_all_down_the_slow_path_does_not_change_how_tiny_updates_round():
+    def loss(model, x):
+        return sines(model, x[x[:, 0] < 50] if (x[:, 0] > 50).any() else x)
+
+    model, cohort, odd = nn.Linear(6, 6), list(torch.randn(5, 6, 6)), torch.randn(6, 6)
+    odd[0, 0] = 99
+    alone, beside = (dense(model, loss, [*first, *cohort], partial(SGD, lr=1e-7))[-5:] for first in ([], [odd]))
+    assert_near(beside, alone)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hushgrad.federated.local.clients import Client
 from hushgrad.federated.local.guard import averaging
+from hushgrad.federated.local.schedule import Minibatch
+from hushgrad.federated.local.sgd import Sgd
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.passes import Passes, gradients_set_aside
@@ -15,31 +17,49 @@ from hushgrad.training.optimizing import Optimizing
 
 
 def train_alone(
-    clients: list[Client], passes: Passes, state: ModelState, fresh_optimizer: Callable[[], Optimizing]
+    clients: list[Client],
+    passes: Passes,
+    state: ModelState,
+    fresh_optimizer: Callable[[], Optimizing],
+    rules: dict[str, Sgd] | None,
 ) -> tuple[dict[Block, Gradients], Tensor]:
-    """The clients' updates and mean losses."""
+    """The clients' updates and mean losses. With `rules`, they round as those of clients who train together do."""
     start = {name: parameter.detach() for name, parameter in passes.parameters.items()}
-    updates = {name: w.new_empty(len(clients), *w.shape, dtype=passes.dtype) for name, w in start.items()}
+    moved = {name: w.new_zeros(len(clients), *w.shape, dtype=passes.dtype) for name, w in start.items()}
     losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
     with gradients_set_aside(list(passes.model.parameters())):
         for row, client in enumerate(clients):
             optimizer, local = fresh_optimizer(), {name: weights.clone() for name, weights in start.items()}
+            velocities = {
+                name: w.new_zeros(w.shape if rules and rules[name].momentum else 0) for name, w in start.items()
+            }
             for minibatch in client.minibatches:
                 _swap(passes.parameters, local)
-                gradients: dict[str, Tensor] = {}
-                for group in client.read(minibatch):
-                    result = averaging(passes, len(group)).alone(group)
-                    losses[row].add_(result.losses[0], alpha=len(group) / client.seen)
-                    for (name, _), found in result.blocks.items():
-                        part = found.build()[0]
-                        part = part if len(group) == minibatch.size else part * (len(group) / minibatch.size)
-                        gradients[name] = gradients[name] + part if name in gradients else part
-                optimizer.step({name: passes.parameters[name] for name in gradients}, gradients)
+                gradients = _mean_gradient(client, minibatch, passes, losses[row])
+                if rules is None:
+                    optimizer.step({name: passes.parameters[name] for name in gradients}, gradients)
                 local = _swap(passes.parameters, start)
                 state.restore()
-            for name, weights in local.items():
-                torch.sub(start[name].to(passes.dtype), weights, out=updates[name][row])
-    return {Block(name): Dense(values) for name, values in updates.items() if values.numel()}, losses
+                for name, rule in (rules or {}).items():
+                    if name in gradients:
+                        rule.step(moved[name][row], velocities[name], gradients[name], start[name])
+                    torch.add(start[name], moved[name][row], out=local[name])
+            for name, weights in local.items() if rules is None else ():
+                torch.sub(weights, start[name].to(passes.dtype), out=moved[name][row])
+    return {Block(name): Dense(values.neg_()) for name, values in moved.items() if values.numel()}, losses
+
+
+def _mean_gradient(client: Client, minibatch: Minibatch, passes: Passes, loss: Tensor) -> dict[str, Tensor]:
+    """Also adds the minibatch's part to the client's mean `loss`."""
+    gradients: dict[str, Tensor] = {}
+    for group in client.read(minibatch):
+        result = averaging(passes, len(group)).alone(group)
+        loss.add_(result.losses[0], alpha=len(group) / client.seen)
+        for (name, _), found in result.blocks.items():
+            part = found.build()[0]
+            part = part if len(group) == minibatch.size else part * (len(group) / minibatch.size)
+            gradients[name] = gradients[name] + part if name in gradients else part
+    return gradients
 
 
 def _swap(parameters: dict[str, Tensor], values: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -15,10 +15,14 @@ class Sgd:
     decay: float
     nesterov: bool
 
-    def step(self, weights: Tensor, velocity: Tensor, gradient: Tensor) -> None:
-        """In place. `velocity` starts at zero, and is not touched without momentum."""
+    def step(self, weights: Tensor, velocity: Tensor, gradient: Tensor, start: Tensor | None = None) -> None:
+        """In place. `velocity` starts at zero, and is not touched without momentum.
+
+        With `start`, `weights` is only the distance from it. Kept inside the weights, a small update would be
+        rounded to their precision on one path and not on another, and other clients can decide the path.
+        """
         if self.decay:
-            gradient = gradient.add(weights, alpha=self.decay)
+            gradient = gradient.add(weights if start is None else weights + start, alpha=self.decay)
         if self.momentum:
             torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
             gradient = gradient.add(velocity, alpha=self.momentum) if self.nesterov else velocity

@@ -100,7 +100,7 @@ class CohortTrainer:
                 self._retreat(error)
         shapes = {name: parameter.shape for name, parameter in passes.parameters.items()}
         chunk, trainable = clients[: dense_clients(shapes, passes.dtype)], self._guard.trained()
-        return len(chunk), *train_alone(chunk, passes, state, lambda: self._optimizer(trainable))
+        return len(chunk), *train_alone(chunk, passes, state, lambda: self._optimizer(trainable), rules)
 
     def _train_together(
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]

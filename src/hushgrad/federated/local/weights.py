@@ -16,32 +16,32 @@ Who = slice | Tensor
 
 
 class Copies:
-    """Each client's weights in full, (C, ...)."""
+    """How far each client's weights have moved from the global ones, in full, (C, ...)."""
 
-    def __init__(self, start: Tensor, sgd: Sgd, weights: Tensor, velocity: Tensor) -> None:
-        self._start, self._sgd, self._weights, self._velocity = start, sgd, weights, velocity
+    def __init__(self, start: Tensor, sgd: Sgd, moved: Tensor, velocity: Tensor) -> None:
+        self._start, self._sgd, self._moved, self._velocity = start.contiguous(), sgd, moved, velocity
 
     def values(self, who: Who) -> Tensor:
-        return self._weights[who]
+        return self._moved[who] + self._start
 
     def linear(self, who: Who, inputs: Tensor) -> Tensor:
         """`F.linear` of (clients, T, Q) with each client's own matrix."""
-        return inputs @ self._weights[who].detach().requires_grad_().mT
+        return F.linear(inputs, self._start.detach().requires_grad_()).baddbmm(inputs, self._moved[who].mT)
 
     def step(self, who: Who, gradient: Gradients) -> None:
-        sgd, weights, velocity = self._sgd, self._weights[who], self._velocity[who]
-        if isinstance(gradient, Outer) and not sgd.momentum:
-            weights.baddbmm_(gradient.left.mT, gradient.right, beta=1 - sgd.rate * sgd.decay, alpha=-sgd.rate)
+        sgd, moved, velocity = self._sgd, self._moved[who], self._velocity[who]
+        if isinstance(gradient, Outer) and not sgd.momentum and not sgd.decay:
+            moved.baddbmm_(gradient.left.mT, gradient.right, alpha=-sgd.rate)
         else:
-            sgd.step(weights, velocity, gradient.build().reshape(weights.shape))
+            sgd.step(moved, velocity, gradient.build().reshape(moved.shape), self._start)
         if isinstance(who, Tensor):
-            self._weights[who], self._velocity[who] = weights, velocity
+            self._moved[who], self._velocity[who] = moved, velocity
 
     def update(self) -> Gradients:
-        return Dense(torch.sub(self._start, self._weights, out=self._weights))
+        return Dense(self._moved.neg_())
 
     def nbytes(self) -> int:
-        return self._weights.nbytes + self._velocity.nbytes
+        return self._moved.nbytes + self._velocity.nbytes
 
 
 class Factors:
@@ -74,7 +74,9 @@ class Factors:
 
     def copies(self) -> Copies:
         velocity = self._built(self._velocity) if self._sgd.momentum else self._start.new_zeros(len(self._weights), 0)
-        return Copies(self._start, self._sgd, self._built(self._weights), velocity)
+        moved = self._weights.clone()
+        moved[:, 0] -= 1
+        return Copies(self._start, self._sgd, self._built(moved), velocity)
 
     def values(self, who: Who) -> Tensor:
         return self._built(self._weights, who)
