@@ -123,6 +123,9 @@ class NoisingServer(Server):
             losses = reply.losses.to(total.flat)
             shares = shares_of(self._terms, reply.examples, losses)
             total.add(self._blocks(reply, total.flat), losses, reply.clients, shares=shares)
+            # Small tensors left from every reply would splinter the heap, which would then grow with the cohort.
+            for figures in filter(None, vars(total.observations).values()):
+                figures[:] = [torch.cat(figures)]
         self._mechanism.release_gradient(total)
         self.forfeit(index + 1)
         rate = self._optimizing.step(self._parameters, total.gradients)
