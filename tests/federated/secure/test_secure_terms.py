@@ -2,6 +2,7 @@ import itertools
 import math
 import subprocess
 import sys
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -111,6 +112,15 @@ def test_the_limit_leaves_room_for_skellam_and_discrete_gaussian_noise(noise):
 def test_impossible_terms_are_refused_with_the_reason(changes, reason):
     with pytest.raises(SettingError, match=reason):
         terms_for(**changes)
+
+
+def test_every_field_is_in_the_digest():
+    terms = terms_for(noise=1)
+    nudged = {"round_id": "other", "clients": 6, "length": 7, "bound": 999}
+    for name, value in asdict(terms).items():
+        assert replace(terms, **{name: nudged.get(name) or value * (1 + 1e-9)}).digest != terms.digest, name
+    assert replace(terms, noise=0, bound=terms.limit).digest != terms.digest
+    assert terms_for(noise=-0.0).digest == terms_for().digest
 
 
 def test_numpy_numbers_make_the_same_terms():

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from hushgrad.errors import DataError
 from hushgrad.federated.secure import keys, shamir
 from hushgrad.federated.secure.keys import CHANNEL, OWN_MASK, PAIR_MASKS
+from hushgrad.federated.secure.locking import ClientLock, exclusive
 from hushgrad.federated.secure.masks import apply_masks, pack
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import ADVERT_SIZE, ADVERTISE, MASK, REVEAL, SHARE, STAGES, Transcript
@@ -18,13 +19,14 @@ from hushgrad.federated.secure.wire import Kind, MessageError, Reader, wrap
 class SumClient:
     """Client number `index` in one round, with fresh keys. It answers each of four stages once, in order.
 
-    A call that raises changes nothing. No error's text depends on a secret or quotes the vector.
+    A call that raises changes nothing. No error's text depends on a secret or quotes the vector. Calls from
+    several threads take turns, and a forked copy neither answers nor saves.
     """
 
     def __init__(self, terms: SumTerms, index: int) -> None:
         self.terms, self.index = terms, terms.client(index)
         self._transcript = Transcript.begin(terms)
-        self._answered = 0
+        self._answered, self._lock = 0, ClientLock()
         self._secrets = shamir.draw(3)
         # For the neighbour in each slot: the key of the channel to it, and this client's shares of its two secrets.
         self._held = np.zeros((terms.degree, *self._secrets.shape), np.uint8)
@@ -34,11 +36,13 @@ class SumClient:
         """The method to call next, or "done"."""
         return (*STAGES, "done")[self._answered]
 
+    @exclusive
     def advertise(self) -> bytes:
         """Announce public keys."""
         self._expect(ADVERTISE)
         return self._answer(self._transcript, self._advert())
 
+    @exclusive
     def share(self, message: bytes) -> bytes:
         """Given the roster, seal a share of both mask secrets for each neighbour."""
         reader, completed = self._open(SHARE, message, self.terms.clients * ADVERT_SIZE)
@@ -57,6 +61,7 @@ class SumClient:
         self._secrets[CHANNEL] = 0
         return self._answer(transcript, *sealed)
 
+    @exclusive
     def mask(self, message: bytes, vector: ArrayLike) -> bytes:
         """Given the neighbours' sealed shares, mask `vector`: `terms.length` integers within `terms.limit` of 0."""
         reader, completed = self._open(MASK, message, self.terms.degree * keys.SEALED_SIZE)
@@ -74,6 +79,7 @@ class SumClient:
         self._held[slots, :CHANNEL] = _rows(shares).reshape(len(slots), CHANNEL, -1)
         return self._answer(transcript, pack(words, self.terms.width))
 
+    @exclusive
     def reveal(self, message: bytes) -> bytes:
         """Given the survivors, give up one share for each neighbour, and forget the other.
 
@@ -86,6 +92,7 @@ class SumClient:
         self._held[:] = 0
         return self._answer(transcript, shares.tobytes())
 
+    @exclusive
     def to_bytes(self) -> bytes:
         """The whole state, secrets included. Store it before sending an answer, and never go back to an older one."""
         parts = self._transcript.to_bytes(), bytes([self._answered]), self._secrets.tobytes(), self._held.tobytes()

@@ -1,6 +1,7 @@
 """The server's side of a secure sum."""
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +10,7 @@ import numpy as np
 
 from hushgrad.federated.secure import keys, shamir
 from hushgrad.federated.secure.keys import CHANNEL, OWN_MASK, PAIR_MASKS
+from hushgrad.federated.secure.locking import exclusive
 from hushgrad.federated.secure.masks import apply_masks, unpack
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import ADVERTISE, MASK, REVEAL, SHARE, STAGES, RoundAborted, Transcript
@@ -27,11 +29,11 @@ class SumServer:
     """Collects a stage's answers with `receive`, and ends it with `advance`, or the last stage with `result`.
 
     When to stop waiting is the caller's choice. A call that raises changes nothing. Masked vectors are added up as
-    they arrive, so only one is held.
+    they arrive, so only one is held. Calls from several threads take turns.
     """
 
     def __init__(self, terms: SumTerms) -> None:
-        self.terms = terms
+        self.terms, self._lock = terms, threading.Lock()
         self._transcript = Transcript.begin(terms)
         self._previous_context = terms.digest
         self._arrived = np.zeros(terms.clients, bool)
@@ -44,10 +46,12 @@ class SumServer:
         return STAGES[self._transcript.stage]
 
     @property
+    @exclusive
     def waiting(self) -> tuple[int, ...]:
         """The clients that are still in the round and have not answered this stage."""
         return _numbers(self._transcript.present & ~self._arrived)
 
+    @exclusive
     def receive(self, client: int, message: bytes) -> None:
         """Take an answer. `client` is who sent it according to the transport, not according to the message."""
         terms, transcript, client = self.terms, self._transcript, self._present(client)
@@ -67,6 +71,7 @@ class SumServer:
             self._mail[peers, terms.degree - 1 - slots] = body
         self._arrived[client] = True
 
+    @exclusive
     def advance(self) -> None:
         """End the stage: whoever has not answered has left. Then send `message_for` each client in `waiting`."""
         before = self._transcript
@@ -78,6 +83,7 @@ class SumServer:
         if self._transcript.stage != MASK:
             self._mail = np.zeros(_mail_shape(self.terms, self._transcript.stage), np.uint8)
 
+    @exclusive
     def message_for(self, client: int) -> bytes:
         """What `client` needs to answer this stage. Asking again gives the same bytes."""
         transcript, client = self._transcript, self._present(client)
@@ -90,6 +96,7 @@ class SumServer:
             parts.append(self._mail[client, transcript.peers(client)[0]].tobytes())
         return wrap(Kind(2 * transcript.stage - 1), client, self._previous_context, *parts)
 
+    @exclusive
     def result(self) -> Sum:
         """The sum, once enough shares have been revealed. A survivor that fell silent after masking is in it."""
         terms, transcript = self.terms, self._transcript
@@ -104,6 +111,7 @@ class SumServer:
             raise RoundAborted("The sum is out of range: a client did not follow the protocol. Start a new round.")
         return Sum(total, survivors)
 
+    @exclusive
     def to_bytes(self) -> bytes:
         """The whole state. Store it after `advance`, before sending any message."""
         arrays = (array.tobytes() for array in (self._arrived, self._mail, self._total))

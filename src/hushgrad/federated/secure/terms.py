@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -57,7 +57,8 @@ class SumTerms:
             (["privacy_failure", "abort_failure"], "a probability above 0 and below 1", lambda x: 0 < x < 1),
         ):
             for name in names:
-                object.__setattr__(self, name, checks.number(name, getattr(self, name), constraint, holds))
+                # Adding 0 turns -0.0 into 0.0, so that equal terms have equal digests.
+                object.__setattr__(self, name, checks.number(name, getattr(self, name), constraint, holds) + 0.0)
         if self.least_honest < 2:
             raise SettingError(
                 f"corrupt={self.corrupt:g} and dropout={self.dropout:g} leave fewer than 2 honest survivors among "
@@ -124,7 +125,8 @@ class SumTerms:
 
     @cached_property
     def digest(self) -> bytes:
-        binding = [self.round_id, self.clients, self.length, self.limit, self.least_survivors, *self._graph]
+        """Of every field, and of what is derived in floating point, on which two machines could differ."""
+        binding = [*astuple(self), self.limit, self.least_survivors, *self._graph]
         return fingerprint(json.dumps(binding).encode())
 
     def client(self, index: int) -> int:
