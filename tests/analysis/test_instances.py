@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import hushgrad as hg
 from hushgrad.accounting import Plan
 from hushgrad.analysis.instances import instance_privacy, one_step, tracing, update_rules
 from hushgrad.analysis.instances.levels import FULL
+from hushgrad.analysis.instances.results import Spread
 from hushgrad.analysis.instances.tallying import Tally
 from hushgrad.analysis.studying.runs import seeded
 from hushgrad.tasks import Settings
@@ -217,6 +219,60 @@ def test_random_gradients_turn_bounds_into_estimates():
     )
 
 
+class Augmented:
+    """Only the last record, which is not studied, goes through `change`."""
+
+    def __init__(self, change):
+        self.change, self.own = change, np.random.default_rng(0)
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return (SIZES[row, None] * (self.change(self.own) if row == 39 else 1),)
+
+
+UNSEEN = random.Random(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda own: 1, "bound"),
+        (lambda own: 1 + (torch.rand(()).item() < 1e-6), "estimate"),
+        (lambda own: 1 + (random.random() < 1e-6), "estimate"),
+        (lambda own: 1 + int(own.random() < 1e-6), "estimate"),
+        (lambda own: UNSEEN.random(), "estimate"),
+    ],
+)
+def test_a_draw_for_any_record_rules_out_a_bound_even_if_it_changes_nothing(change, kind):
+    result = instance_privacy(replace(steady(), data=Augmented(change)), **{**QUICK, "records": [1], "runs": 1})
+    assert (result.everyone.kind, result.steps[0].kind) == (kind, kind)
+
+
+def test_what_is_printed_names_no_record_and_holds_no_figure_of_a_few():
+    names = [f"MRN-{row}" for row in range(40)]
+    task = steady(units=names, groups=[f"MRN-ward-{row % 2}" for row in range(40)])
+    result = instance_privacy(task, records=names[:10], forget=["MRN-2"], **QUICK)
+
+    def printed(each):
+        return str(each) + json.dumps(each.summary())
+
+    def changed(each, **figures):
+        return replace(each, leakage={way: replace(one, **figures) for way, one in each.leakage.items()})
+
+    assert "MRN-2" in json.dumps(result.to_dict())
+    assert "MRN" not in printed(result)
+    other, request = Spread(0.1, 0.2, 0.3, 0.4), result.deletions[0]
+    figures = dict.fromkeys(request.limit, 0.123)
+    assert printed(replace(result, deletions=(replace(request, estimate=figures, limit=figures),))) == printed(result)
+    assert printed(changed(result, share=other)) != printed(result)
+    few = replace(result, records=result.records[:9])
+    assert printed(changed(few, share=other)) == printed(few)
+    one_wrong = replace(result, classified_correctly=np.arange(10) > 0)
+    assert printed(changed(one_wrong, correct=other, wrong=other)) == printed(one_wrong)
+
+
 def test_a_classifiers_report_is_internal_repeatable_and_sets_wrong_records_apart(capsys):
     inputs, labels = (task := plane(rows=100)).data
     labels[:4] = 1 - labels[:4]
@@ -251,6 +307,7 @@ SHARED = at_zero()
         (steady(), {"records": []}, "from 1 to half"),
         (steady(), {"forget": [3, 40]}, "entry 2 is not"),
         (steady(), {"forget": [3], "runs": 1}, "at least 2"),
+        (steady(), {"forget": [3, "3"]}, "twice"),
         (steady(), {"forget": range(21)}, "at most 20"),
         (steady(), {"order": 1}, "order must be"),
         (steady(), {"p": 1.5}, "p must be"),

@@ -14,18 +14,18 @@ def test_the_analysis_writes_only_what_is_internal(hushgrad, tmp_path):
     result = hushgrad(f"instances visits.npz {options} --tolerance 3 --json")
     data = result.json()
     assert set(data) - set(data["internal"]) == {"internal", "paths"}
-    assert (data["records"], data["deletions"][0]["verdict"]) == (["<b>7", "<b>9"], "within")
-    assert [(group["name"], group["units"]) for group in data["groups"]] == [("\x1b[2J", 40), ("a", 40)]
-    assert "<b>" not in result.err + Path(data["paths"]["report"]).read_text(encoding="utf-8")
+    assert (data["leakage"], data["deletions"]) == (None, [{"request": 1, "verdict": "within"}])
+    assert "<b>" not in result.out + result.err + Path(data["paths"]["report"]).read_text(encoding="utf-8")
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("instances/**/*")}
     assert modes == {"internal": 0o700, "report.html": 0o600, "instances.json": 0o600}
     stored = json.loads(Path(data["paths"]["figures"]).read_text())
-    assert (next(iter(stored)), stored["format"], stored["leakage"]) == (
-        "notice",
-        "hushgrad-instances",
-        data["leakage"],
-    )
+    assert (next(iter(stored)), stored["format"]) == ("notice", "hushgrad-instances")
+    assert (stored["records"], stored["deletions"][0]["id"]) == (["<b>7", "<b>9"], "<b>31")
+    assert [(group["name"], group["units"]) for group in stored["groups"]] == [("\x1b[2J", 40), ("a", 40)]
     assert "--overwrite" in hushgrad(f"instances visits.npz {options}").refusal()
+    text = hushgrad(f"instances visits.npz {options} --no-comparisons --overwrite").out
+    assert "not established" in text
+    assert "<b>" not in text
 
 
 @pytest.mark.usefixtures("table")

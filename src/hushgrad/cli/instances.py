@@ -105,8 +105,7 @@ def instances(
     folder, opening = out.absolute(), {name: given.pop(name, None) for name in ("model", "classes", "unit", "group")}
     with output.prints_to_stderr(), open_task(source, **opening) as task:
         result = instance_privacy(task, **given, forget=forget or (), compare=not no_comparisons)
-    page, data = result.page(), result.to_dict()
-    write_study(folder, page, data, overwrite=overwrite, kind="instances")
+    write_study(folder, result.page(), result.to_dict(), overwrite=overwrite, kind="instances")
     paths = {"report": str(out / "internal" / "report.html"), "figures": str(out / "internal" / "instances.json")}
-    text = f"{page}\n\nThe whole report, with its charts: {paths['report']}"
-    output.result({**data, "paths": paths}, text, as_json=as_json)
+    text = f"{result}\n\nThe whole report, with its charts and records: {paths['report']}"
+    output.result({**result.summary(), "paths": paths}, text, as_json=as_json)

@@ -142,6 +142,8 @@ def _places(setting: str, names: Any, population: Population) -> np.ndarray:
         kind = f"a row from 0 to {len(population) - 1:,}" if population.ids is None else "a unit's id in the data"
         # The entry is counted but never quoted, since messages end up in logs.
         raise SettingError(f"Each entry of {setting} must be {kind}, but entry {places.index(None) + 1} is not.")
+    if setting == "forget" and len(set(places)) < len(places):
+        raise SettingError("forget names a record twice, but requests are answered by their place. Name each once.")
     return np.array(list(dict.fromkeys(places)), dtype=np.int64)
 
 

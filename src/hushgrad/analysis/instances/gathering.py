@@ -57,7 +57,7 @@ class Evidence:
         everyone: Levels (refreshed, units) in the first run.
         right: For each studied record, the share of its examples that the runs with it classify correctly.
         labels: Each example's class.
-        random: Whether a unit's gradient at the same weights varies, as with dropout or augmentation.
+        random: Whether measuring any unit in the first run rested on a draw, as with dropout or augmentation.
     """
 
     studied: dict[str, np.ndarray]
@@ -71,7 +71,7 @@ class Evidence:
 
 
 class _Extras:
-    """What is looked at once, before the first run's last step."""
+    """What only the first run looks at. It comes after the traces, so as to learn of all their draws."""
 
     def __init__(self, design: Design, size: int) -> None:
         self._design, self._size = design, size
@@ -81,7 +81,7 @@ class _Extras:
     def __call__(self, step: int, meter: Meter) -> None:
         design, units = self._design, torch.from_numpy(self._design.studied)
         if step in (0, design.plan.steps - 1):
-            self.random |= meter.is_random(units)
+            self.random = meter.drew or self.random or meter.varies(torch.arange(self._size))
         if step == design.plan.steps - 1:
             count, some = update_rules.batch_count(design.order), design.studied[: update_rules.RECORDS]
             if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MOST_VALUES:

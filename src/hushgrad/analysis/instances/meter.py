@@ -21,6 +21,7 @@ from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.threshold import Threshold
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings, Task
 from hushgrad.training.optimizing import Optimizing
 
@@ -65,6 +66,9 @@ class Meter:
 
     Everything that a step releases is divided by the sensitivity that its noise is scaled to. Whatever the policy, the
     noise is then the multiplier in every coordinate, and a unit's contribution has a size of at most 1.
+
+    Attributes:
+        drew: Whether any measurement so far rested on a random draw, as with dropout, augmentation or a cap.
     """
 
     def __init__(self, run: Started, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
@@ -73,6 +77,7 @@ class Meter:
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
         self._held = Optimizing(run.optimizer, None).held
         self._stream = Keystream(settings.insecure_seed, "instances")
+        self.drew = population.units is not None and population.units.cap is not None
         # An adaptive threshold's count takes this share of each step, and even the smallest gradient votes in it.
         self._count_share = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
 
@@ -84,10 +89,9 @@ class Meter:
         clipped = norms * bound.scales(norms) / norms.new_tensor(self._sensitivities(bound))
         return (clipped.square().sum(1) * (1 - self._count_share) + self._count_share).sqrt().numpy()
 
-    def is_random(self, units: Tensor) -> bool:
-        """Whether gradients vary at fixed weights, as with dropout, augmentation, or a cap on a unit's examples."""
-        capped = self._population.units is not None and self._population.units.cap is not None
-        return capped or not torch.allclose(self._norms(units)[0], self._norms(units)[0], rtol=1e-3)
+    def varies(self, units: Tensor) -> bool:
+        """Whether two measurements differ, which may show randomness from a generator that is out of sight."""
+        return not torch.allclose(self._norms(units)[0], self._norms(units)[0], rtol=1e-3)
 
     def summed(self, units: Tensor) -> Tensor:
         """The sum of the units' contributions, as one vector."""
@@ -101,7 +105,17 @@ class Meter:
 
     def _norms(self, units: Tensor) -> tuple[Tensor, Bound]:
         with self._looking(units) as batch:
-            norms, bound = self._engine.norms(batch, self._engine.trained(self._held))
+            parameters = self._engine.trained(self._held)
+            # A rare augmentation seldom changes a gradient, but always moves its generator.
+            generators = [
+                *torch_generators(next(iter(parameters.values())).device),
+                *PYTHON_GENERATORS,
+                *self._engine._state.generators,
+                *self._population.records.generators(),
+            ]
+            before = list(map(position, generators))
+            norms, bound = self._engine.norms(batch, parameters)
+            self.drew |= list(map(position, generators)) != before
         # As in training, a gradient that is not finite counts as zero.
         return norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100), bound
 

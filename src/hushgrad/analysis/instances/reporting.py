@@ -1,14 +1,18 @@
 """The results of a per-instance analysis, with their report."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from hushgrad.accounting.statement import counted, format_epsilon
 from hushgrad.analysis.instances import sections, step_sections
-from hushgrad.analysis.instances.results import Results
+from hushgrad.analysis.instances.results import Results, Spread
 from hushgrad.analysis.instances.sections import article, percent
-from hushgrad.report import Highlight, Page, Reportable
+from hushgrad.report import Highlight, Page, Reportable, Section, Table
+from hushgrad.report.blocks import Cell
+
+# A mean or a percentile of fewer records is as good as their own figures.
+_FEWEST = 10
 
 
 class InstancePrivacy(Results, Reportable):
@@ -18,7 +22,34 @@ class InstancePrivacy(Results, Reportable):
         # A repr ends up in logs, so it holds no figure.
         return "<InstancePrivacy: internal>"
 
+    def __str__(self) -> str:
+        """Printed text ends up in logs too, so it names no record and holds only summaries of many."""
+        shown = _without_small_summaries(self)
+        verdicts: list[list[Cell]] = [[place, each.verdict] for place, each in enumerate(self.deletions, 1)]
+        parts = [Section("Deletion requests", [Table(["Request", "Verdict"], verdicts)])] if verdicts else []
+        if len(self.records) >= _FEWEST:
+            parts += [sections.over_training(shown), *sections.comparisons(shown)]
+        if self.protocol.size >= _FEWEST:
+            parts.append(sections.everyone(shown, by_record=False))
+        return replace(self.page(), finding=_finding(shown, _FEWEST), sections=parts).to_text()
+
+    def summary(self) -> dict[str, Any]:
+        """The main figures of the printed text. Those of too few records are None."""
+        shown, everyone = _without_small_summaries(self), self.everyone
+        wanted = "runs", "worst", "share", "correct", "wrong"
+        leakage = {way: {name: getattr(each, name) for name in wanted} for way, each in shown.leakage.items()}
+        along = {"kind": everyone.kind, "delta": everyone.delta, "epsilon": Spread.of(everyone.epsilon)}
+        data = {
+            "finding": _finding(shown, _FEWEST),
+            "protocol": self.protocol,
+            "leakage": leakage if len(self.records) >= _FEWEST else None,
+            "everyone": along if self.protocol.size >= _FEWEST else None,
+            "deletions": [{"request": place, "verdict": each.verdict} for place, each in enumerate(self.deletions, 1)],
+        }
+        return {**json.loads(json.dumps(data, default=asdict)), "internal": list(data)}
+
     def to_dict(self) -> dict[str, Any]:
+        """Every figure, with the records' ids."""
         data = json.loads(json.dumps({"finding": _finding(self), **asdict(self)}, default=lambda array: array.tolist()))
         return {**data, "internal": list(data)}
 
@@ -52,29 +83,46 @@ class InstancePrivacy(Results, Reportable):
         )
 
 
-def _finding(results: Results) -> list[str]:
+def _without_small_summaries(results: Results) -> Results:
+    """One small part takes the others with it, since the whole less those would give it away."""
+    correct, leakage = results.classified_correctly, results.leakage
+    if correct is not None and any(0 < side.sum() < _FEWEST for side in (correct, ~correct)):
+        leakage = {direction: replace(each, correct=None, wrong=None) for direction, each in leakage.items()}
+    # The names of the user's own groups may be ids.
+    classes = results.group_kind == "class" and all(group.units >= _FEWEST for group in results.groups)
+    everyone = results.everyone if len(results.records) >= _FEWEST else replace(results.everyone, largest_error=None)
+    return replace(results, leakage=leakage, everyone=everyone, groups=results.groups if classes else ())
+
+
+def _finding(results: Results, fewest: int = 1) -> list[str]:
+    """It quotes no figure of fewer than `fewest` studied records, or units."""
     protocol, add, everyone = results.protocol, results.leakage["add"], results.everyone
-    worst = "all of it" if add.share.worst_tenth == 1 else f"{percent(add.share.worst_tenth)} or more"
-    found = [
-        f"On average a studied record leaks {percent(add.share.mean)} of the worst case. The best tenth leak "
-        f"{percent(add.share.best_tenth)} or less, and the worst tenth {worst}.",
-        f'These are estimates for the "add" direction from {counted(add.runs, "run")}, and few runs err low. The upper '
-        f"limit at {protocol.confidence:.0%} confidence averages {percent(add.limit_by_runs[add.runs].mean)}.",
-    ]
-    if add.correct and add.wrong:
-        found[1] += (
-            f" Records that are classified correctly leak {percent(add.correct.mean)}, and the others "
-            f"{percent(add.wrong.mean)}."
-        )
+    found = [f"Figures of fewer than {fewest} records are not printed. They are in the whole report."]
+    if len(results.records) >= fewest:
+        worst = "all of it" if add.share.worst_tenth == 1 else f"{percent(add.share.worst_tenth)} or more"
+        limit = percent(add.limit_by_runs[add.runs].mean)
+        found = [
+            f"On average a studied record leaks {percent(add.share.mean)} of the worst case. The best tenth leak "
+            f"{percent(add.share.best_tenth)} or less, and the worst tenth {worst}.",
+            f'These are estimates for the "add" direction from {counted(add.runs, "run")}, and few runs err low. The '
+            f"upper limit at {protocol.confidence:.0%} confidence averages {limit}.",
+        ]
+        if add.correct and add.wrong:
+            found[-1] += (
+                f" Records that are classified correctly leak {percent(add.correct.mean)}, and the others "
+                f"{percent(add.wrong.mean)}."
+            )
     if protocol.measured_steps < protocol.steps:
         rest = "interpolated" if protocol.interpolated else "charged in full"
-        found[1] += f" Only {protocol.measured_steps:,} of the steps were measured, and the rest are {rest}."
-    capped = (everyone.epsilon >= protocol.epsilon).mean()
-    found.append(
-        f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
-        f"{everyone.epsilon.mean():.3g}, {article(everyone.kind)} for that run alone. {percent(capped)} of them do no "
-        f"better than the guarantee's {format_epsilon(protocol.epsilon)}, which is all that may be promised."
-    )
+        found[-1] += f" Only {protocol.measured_steps:,} of the steps were measured, and the rest are {rest}."
+    if protocol.size >= fewest:
+        capped = (everyone.epsilon >= protocol.epsilon).mean()
+        found.append(
+            f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
+            f"{everyone.epsilon.mean():.3g}, {article(everyone.kind)} at delta {everyone.delta:.3g}. {percent(capped)} "
+            f"of them do no better than the guarantee's {format_epsilon(protocol.epsilon)}, which is all that may be "
+            "promised."
+        )
     if results.deletions:
         within = sum(each.verdict == "within" for each in results.deletions)
         found.append(

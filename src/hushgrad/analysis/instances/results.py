@@ -107,7 +107,8 @@ class Everyone:
     """Output-specific accounting of the first run, in the "add" direction, for every unit.
 
     Attributes:
-        kind: Of `epsilon` and `share`: a bound if every step was measured, and otherwise an estimate.
+        kind: Of `epsilon` and `share`: a bound if every step was measured and nothing drawn, otherwise an estimate.
+        epsilon: Holds in the (epsilon, delta) sense, so the privacy loss on a path may exceed it.
         epsilon_in_full: With the unmeasured steps charged in full. A bound, unless the gradients are random.
         delta: Twice the guarantee's, since a unit gets the lower of its own epsilon and the guarantee's.
         largest_error: Of `epsilon` among the studied records, against measuring every step, where that is known.

@@ -74,11 +74,12 @@ def over_training(results: Results) -> Section:
     return Section("Over training", [table, *blocks, *_by_outcome(results), _by_runs(results.leakage), runs])
 
 
-def everyone(results: Results) -> Section:
+def everyone(results: Results, *, by_record: bool = True) -> Section:
     protocol, found = results.protocol, results.everyone
     name = f"Epsilon, {found.kind}"
     rows = [[name, *cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *cells(Spread.of(found.share))]]
     note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
+    note += " It holds in the (epsilon, delta) sense, and is no ceiling on this run's privacy loss."
     if protocol.refreshes < protocol.steps:
         kind = "estimate" if protocol.random_gradients else "bound"
         rows.append([f"Epsilon, {kind}, the rest charged in full", *cells(Spread.of(found.epsilon_in_full), float)])
@@ -87,17 +88,10 @@ def everyone(results: Results) -> Section:
         note += f" Among the studied records, that moves epsilon by {found.largest_error:.2g} at most."
     guarantee = Reference("Guarantee", x=protocol.epsilon)
     chart = cumulative("Epsilon of every record", [distribution(name, found.epsilon)], "Epsilon", guarantee, log=False)
-    ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
-    exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
-    tied = int((found.share > 1 - 1e-9).sum())
-    ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
-        tied > len(exposed)
-    )
-    who = "Row" if protocol.unit == "example" else protocol.unit
-    most = Table([who, name, "Share"], exposed, title="The most exposed", note=ties)
     charts, tables = _groups(results)
+    most = [_most_exposed(results, name)] if by_record else []
     return Section(
-        "Every record, along one run", [Table(["", *SPREAD], rows, note=note), chart, *charts, *tables, most]
+        "Every record, along one run", [Table(["", *SPREAD], rows, note=note), chart, *charts, *tables, *most]
     )
 
 
@@ -158,10 +152,21 @@ def method(results: Results) -> Section:
     ]
     if protocol.random_gradients:
         blocks.append(
-            "A record's gradient is random even at fixed weights, and was drawn once for each step. The upper limits "
+            "Gradients rest on random draws even at fixed weights, made once for each step. The upper limits "
             "still hold, but the figures for one step and for one run are only estimates."
         )
     return Section("How to read this", blocks, in_text=False)
+
+
+def _most_exposed(results: Results, name: str) -> Table:
+    found, unit = results.everyone, results.protocol.unit
+    ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
+    exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
+    tied = int((found.share > 1 - 1e-9).sum())
+    ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
+        tied > len(exposed)
+    )
+    return Table(["Row" if unit == "example" else unit, name, "Share"], exposed, title="The most exposed", note=ties)
 
 
 def _course(title: str, course: dict[int, Spread], note: str) -> Chart:

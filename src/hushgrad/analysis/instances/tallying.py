@@ -161,6 +161,7 @@ class Tally:
         )
 
     def _epsilons(self, sums: Floats) -> Floats:
+        """The lower of two epsilons holds at the sum of their deltas, and is no ceiling on a path's privacy loss."""
         own = output_specific.epsilons(sums[:, :-1], output_specific.TILTS, self._plan.delta)
         return own.clip(max=self.worst_epsilon)
 
