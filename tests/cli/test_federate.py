@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -97,3 +98,12 @@ def test_a_task_file_trains_with_its_own_optimizer(hushgrad, tmp_path, protect):
 )
 def test_bad_input_is_refused(hushgrad, words, reason):
     assert reason in hushgrad(f"federate table.npz {words}").refusal()
+
+
+def test_a_run_that_dealt_out_whole_people_does_not_resume_by_rows(hushgrad, monkeypatch):
+    np.savez("visits.npz", x=np.ones((40, 2)), y=np.arange(40) % 2, person=np.arange(40) // 2)
+    command = "federate visits.npz --clients 4 --protect client --trust local --epsilon 8 --force --resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(Simulation, "round", lambda _: sys.exit(9))
+        assert hushgrad(f"{command} --unit person").status == 9
+    assert "one person at a time" in hushgrad(command).refusal()

@@ -558,7 +558,7 @@ def test_what_central_training_refuses_is_refused(build, loss, words, optimizer)
 @pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")
 def test_a_client_that_sends_all_down_the_slow_path_does_not_change_how_tiny_updates_round():
     def loss(model, x):
-        return sines(model, x[x[:, 0] < 50] if (x[:, 0] > 50).any() else x)
+        return sines(model, x[x[:, 0] < 50] if (x[:, 0] > 50).any() else x).mean()
 
     model, cohort, odd = nn.Linear(6, 6), list(torch.randn(5, 6, 6)), torch.randn(6, 6)
     odd[0, 0] = 99

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from dp_accounting.pld import PLDAccountant
-from federations import CENTRAL, LOCAL, MODELS, NOISELESS, SILOS, federation, projection, sgd
+from federations import CENTRAL, LOCAL, MODELS, NOISELESS, SILOS, federation, projection, sgd, updates_seen
 from runs import classification_loss, separable
 from torch import nn
 
@@ -227,3 +227,51 @@ def test_damaged_messages_get_a_clear_error():
     client, _ = lone_client(LOCAL)
     with pytest.raises(hg.DataError, match="not those of this client's model"):
         client.answer(Request.from_bytes(data), [2])
+
+
+def test_the_order_of_replies_does_not_rank_the_clients_by_size():
+    run = federation(clients=[separable(size) for size in (3, 0, 40, 7, 19, 1)], **LOCAL, cohort_size=6)
+    request, cohort = run._simulation.server.invite()
+    assert [int(reply.clients) for reply in run._simulation.clients.answer(request, cohort)] == cohort
+
+
+def test_a_generator_in_the_sequence_of_clients_is_seeded_secretly_and_put_back():
+    class OnDemand(list):
+        def __getitem__(self, client):
+            return torch.rand(1, 3, generator=self.generator)
+
+    def first_update():
+        clients = OnDemand(range(2))
+        clients.generator = torch.Generator()
+        settings = {"noise_multiplier": NOISELESS, "cohort_size": 2, "clip": 10, "rounds": 1}
+        _, seen = updates_seen(clients, 3, **CENTRAL, **settings)
+        return seen, clients.generator.get_state()
+
+    (one, state), (other, _) = first_update(), first_update()
+    assert (one - other).norm() > 1e-3
+    assert torch.equal(state, torch.Generator().get_state())
+
+
+def test_a_clients_weight_scales_its_update_after_the_l1_clip():
+    settings = {"noise": "laplace", "noise_multiplier": 1e-4, "clip": 1, "weight_cap": 100, "rounds": 1}
+    small, full = (updates_seen([torch.ones(size, 400)], **LOCAL, **settings)[1].sum() for size in (10, 100))
+    assert (small / full).item() == pytest.approx(0.1, abs=0.02)
+
+
+def test_a_change_of_the_trained_parameters_is_refused_and_costs_no_round():
+    model = nn.Linear(4, 2)
+    model.bias.requires_grad_(False)
+    run = federation(model, **LOCAL)
+    model.bias.requires_grad_(True)
+    with pytest.raises(hg.SettingError, match="trainable parameters"):
+        run.fit()
+    assert run.steps_taken == 0
+
+
+def test_silos_do_not_resume_with_another_way_of_joining_a_units_examples(tmp_path):
+    def silos(**settings):
+        return federation(**SILOS, units=[hg.Units(torch.arange(20) // 2, **settings)] * 6)
+
+    silos(cap=1).save(tmp_path / "saved")
+    with pytest.raises(hg.SettingError, match="combine and cap"):
+        silos(combine="sum").load(tmp_path / "saved")

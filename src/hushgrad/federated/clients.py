@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.accounting import Event, Gaussian, Guarantee, Laplace, Poisson, Site
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.local import CohortTrainer, Updates
+from hushgrad.federated.local.updates import dense_clients
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.statement import update_query
 from hushgrad.federated.terms import Terms
@@ -21,6 +23,7 @@ from hushgrad.gradients.clipping import select
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism.client_mechanisms import UpdateMechanism
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import generators_in, seed_secretly
 from hushgrad.training import Provenance
 
 OptimizerFactory = Callable[[Any], Optimizer]
@@ -44,7 +47,15 @@ class Clients(ABC):
         self._terms, self._setup, self._data = terms, setup, data
         self._trainer = CohortTrainer(setup.model, setup.loss, setup.optimizer, terms.local)
         self._stream = Keystream(setup.insecure_seed, "clients")
+        self._generators = generators_in(data)
         self.parameters = self._trainer.parameters()
+
+    def check_parameters(self) -> None:
+        if list(self._trainer.parameters()) != list(self.parameters):
+            raise SettingError(
+                "The model's trainable parameters have changed since the run was made, but the server and the clients "
+                "have agreed on them. Undo the change, or release the run and go on with init_from."
+            )
 
     def answer(self, request: Request, invited: Sequence[int]) -> Iterator[Reply]:
         """The replies of those of `invited` who have budget left, a few at a time."""
@@ -89,8 +100,11 @@ class Clients(ABC):
 
     def _trained(self, cohort: list[int]) -> Iterator[tuple[Tensor, Updates]]:
         numbers = torch.tensor(cohort, dtype=torch.int64)
-        for updates in self._trainer.updates((self._data[client] for client in cohort), self._stream):
-            yield numbers[updates.positions], updates
+        with ExitStack() as undo:
+            # A sequence that loads clients on demand may draw as it does, and one more client would shift the draws.
+            seed_secretly(self._stream, self._generators, undo)
+            for updates in self._trainer.updates((self._data[client] for client in cohort), self._stream):
+                yield numbers[updates.positions], updates
 
     @abstractmethod
     def _replies(self, request: Request, cohort: list[int]) -> Iterator[Reply]: ...
@@ -142,15 +156,23 @@ class NoisingClients(Clients):
         return bool(self._mechanism.joined[client] < self._event.steps)
 
     def _replies(self, request: Request, cohort: list[int]) -> Iterator[Reply]:
+        # Clients finish in order of size, which the order of their replies must not tell the server.
+        step = dense_clients({name: parameter.shape for name, parameter in self.parameters.items()}, torch.float32)
+        for start in range(0, len(cohort), step):
+            some = cohort[start : start + step]
+            replies = {int(reply.clients): reply for reply in self._noised(request, some)}
+            yield from (replies.pop(client) for client in some)
+
+    def _noised(self, request: Request, cohort: list[int]) -> Iterator[Reply]:
         for clients, updates in self._trained(cohort):
-            shares = shares_of(self._terms, updates.examples, updates.losses)
+            shares = shares_of(self._terms, updates.examples, updates.losses).tolist()
             for row, client in enumerate(clients.tolist()):
                 one = slice(row, row + 1)
                 self._mechanism.propose(request.threshold)
                 total = GradientSum(self.parameters, self._mechanism.clip.bound(self.parameters))
+                total.add(select(updates.blocks, one), updates.losses[one], clients[one])
                 # The weight goes in before the noise, so the server never learns the count behind it.
-                total.add(select(updates.blocks, one), updates.losses[one], clients[one], shares=shares[one])
-                vote = self._mechanism.release(client, total)
+                vote = self._mechanism.release(client, total, shares[row])
                 yield Reply(clients[one], total.flat[None], votes=torch.tensor([vote]))
 
 

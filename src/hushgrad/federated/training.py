@@ -146,6 +146,9 @@ class FederatedTraining(Run):
                 "epsilon": epsilon,
                 "noise_multiplier": noise_multiplier,
                 "unit": self._unit,
+                "each silo's combine and cap": [
+                    p.units and [p.units.combine, p.units.cap] for p in self._populations.values()
+                ],
                 "aggregator": self._aggregator.describe(),
                 "faults": self._members.faults.describe(),
                 "moving_average": moving_average,
@@ -212,6 +215,7 @@ class FederatedTraining(Run):
 
     def _round(self) -> Round:
         index, clients = self.steps_taken, self._simulation.clients
+        clients.check_parameters()
         try:
             finished = self._simulation.round()
         except BaseException:

@@ -56,10 +56,10 @@ class UpdateMechanism:
         if self._threshold is not None:
             self._threshold.value = checked_limit("threshold", threshold)
 
-    def release(self, client: int, total: GradientSum) -> float:
+    def release(self, client: int, total: GradientSum, share: float = 1.0) -> float:
         """Charge `client`, and noise in place a sum that holds its update alone, clipped by `clip`.
 
-        Returns its noised vote on an adaptive threshold, or 0.
+        The update is first scaled by `share`, at most 1. Returns its noised vote on an adaptive threshold, or 0.
         """
         policy = self.clip
         if len(total.unordered_norms()) > 1 or math.hypot(*total.bound.limits.values()) > policy.sensitivity * 1.000001:
@@ -67,13 +67,16 @@ class UpdateMechanism:
         if self.joined[client] >= self._event.steps:
             raise BudgetExceeded(f"Client {client} has joined all {self._event.steps} rounds that were accounted for.")
         self.joined[client] += 1
+        share = min(1.0, max(0.0, share))
         if self._laplace:
             # An L2 norm is never above the L1 norm, so the clipping so far took nothing that this would have left.
             update = total.flat.double()
-            update.mul_((policy.sensitivity / update.abs().sum()).clamp_max_(1))
+            update.mul_((policy.sensitivity / update.abs().sum()).clamp_max_(1) * share)
             self._noise.add_to(update)
             total.flat.copy_(update)
             return 0.0
+        if share < 1:
+            total.flat.mul_(share)
         vote, left = 0.0, 1.0
         if self._threshold is not None:
             rider = self._threshold.rider(total.unordered_norms())

@@ -92,7 +92,8 @@ def generators_in(holder: object) -> list[Any]:
 
 def _parts(value: object) -> Iterable[object]:
     if isinstance(value, list | tuple | dict):
-        return () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
+        items = () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
+        return [*items, *getattr(value, "__dict__", {}).values()]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType | BuiltinMethodType):

@@ -157,7 +157,8 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
     parts, provenance = configure(task, settings), task.provenance
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    dealt = f"the rule that dealt the data to simulated clients: {parts.clients.describe()}"
+    whole = settings.central.population(task).unit
+    dealt = f"the rule that dealt the data, one {whole} at a time, to simulated clients: {parts.clients.describe()}"
     not_covered = (*provenance.not_covered, *parts.clients.not_covered)
     first_rate = first_rate_of(parts.server_optimizer)
     training = FederatedTraining(
