@@ -40,7 +40,7 @@ def prints_to_stderr() -> Iterator[None]:
         atexit.register(os.dup2, _STDERR, _STDOUT)
 
 
-def _plain(text: str, encoding: str) -> str:
+def _plain(text: str, encoding: str | None) -> str:
     """`text` with escapes for whatever a terminal would act on or cannot show."""
     shown = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return shown.encode(encoding, "backslashreplace").decode(encoding) if encoding else shown

@@ -67,7 +67,7 @@ class Clients(ABC):
 
     def rehearse(self, client: int) -> None:
         """Train one client and discard the result, so that what must be refused is refused before any round."""
-        list(self._trainer.updates([self._data[client]], self._stream))
+        list(self._trained([client]))
 
     def sites(self) -> list[Site]:
         """What the clients release with noise of their own."""
