@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from audit_faults import CENTRAL, CLIENTS, FAULTS, small_task
+from audit_faults import CENTRAL, CLIENTS, FAULTS, sampling_twice_as_often, small_task
 
 from hushgrad.analysis.auditing import audit
 from hushgrad.tasks import open_task
@@ -36,7 +36,7 @@ def show(name, results):
 def main(seeds=100):
     for name, settings in SOUND.items():
         show(name, audits(settings, seeds // 2 if "clients" in settings else seeds))
-    for fault in FAULTS:
+    for fault in (*FAULTS, sampling_twice_as_often):
         with pytest.MonkeyPatch.context() as patch:
             fault(patch)
             show(fault.__name__, audits(CENTRAL, max(1, seeds // 10)))

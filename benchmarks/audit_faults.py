@@ -6,7 +6,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.gradients.bounds import Bound
-from hushgrad.mechanism import GradientMechanism
+from hushgrad.mechanism import GradientMechanism, sampled_gaussian
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream, Normals
 
@@ -63,6 +63,13 @@ def repeated_noise(patch):
         add_to(self, total, **options)
 
     patch.setattr(GaussianNoise, "add_to", from_the_start)
+
+
+def sampling_twice_as_often(patch):
+    draw = sampled_gaussian.bernoulli_indices
+    patch.setattr(
+        sampled_gaussian, "bernoulli_indices", lambda stream, size, rate: draw(stream, size, min(1, 2 * rate))
+    )
 
 
 # Each with the check that must expose it.

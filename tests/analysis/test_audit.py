@@ -4,16 +4,29 @@ from functools import partial
 
 import pytest
 import torch
-from audit_faults import CENTRAL, CLIENTS, FAULTS, loss, no_clipping, noise_over_batch_size, small_task
+from audit_faults import (
+    CENTRAL,
+    CLIENTS,
+    FAULTS,
+    clipping_the_batch,
+    loss,
+    no_clipping,
+    noise_over_batch_size,
+    sampling_twice_as_often,
+    small_task,
+)
 from torch import nn
 
 import hushgrad as hg
 from hushgrad.analysis.auditing import audit
 from hushgrad.gradients import Population
-from hushgrad.mechanism import GradientMechanism, SampledGaussian, gradient_mechanism
+from hushgrad.gradients.bounds import Bound
+from hushgrad.mechanism import GradientMechanism, SampledGaussian, gradient_mechanism, sampled_gaussian
+from hushgrad.randomness import Keystream
 
 full = partial(audit, canaries=200, progress=False, insecure_seed=0)
 quick = partial(full, quick=True)
+BRIEF = CENTRAL | {"steps": 2, "canaries": 20}
 PATIENTS = torch.arange(200) // 2
 
 
@@ -37,7 +50,9 @@ def test_dropout_and_weight_decay_raise_no_alarm():
     task = small_task(
         lambda: nn.Sequential(nn.Dropout(), nn.Linear(8, 3)), optimizer=partial(torch.optim.SGD, weight_decay=30)
     )
-    assert quick(task, **CLIENTS, canaries=40).passed
+    result = quick(task, **CLIENTS, canaries=40)
+    assert result.passed
+    assert "was not looked for" in result.checks[2].found
 
 
 @pytest.mark.parametrize("settings", [CENTRAL, CLIENTS | {"canaries": 40}], ids=["central", "clients"])
@@ -63,7 +78,55 @@ def test_missing_clipping_shows_however_short_the_clients_steps_are(kind, monkey
 def test_canaries_expose_a_sampler_that_draws_everyone(monkeypatch):
     monkeypatch.setattr(SampledGaussian, "draw", lambda self: torch.arange(self._population))
     settings = {"epsilon": 1, "steps": 40, "batch_size": 10}
-    assert quick(small_task(), **settings).failed == ["gradient canaries"]
+    assert quick(small_task(), **settings).failed == ["gradient canaries", "sampling"]
+
+
+@pytest.mark.parametrize("settings", [{"epsilon": 2, "steps": 8, "batch_size": 20}, CLIENTS | {"cohort_size": 15}])
+def test_sampling_at_twice_the_rate_is_exposed(settings, monkeypatch):
+    sampling_twice_as_often(monkeypatch)
+    assert "sampling" in quick(small_task(), **settings, canaries=100).failed
+
+
+@pytest.mark.parametrize(("purpose", "check"), [("noise", "noise correlation"), ("sampling", "sampling")])
+def test_a_key_from_the_global_generator_is_exposed_by_an_audit_without_a_seed(purpose, check, monkeypatch):
+    def keyed(seed, use):
+        return Keystream(int(torch.randint(2**62, ())) if use == purpose else seed, use)
+
+    monkeypatch.setattr(sampled_gaussian, "Keystream", keyed)
+    assert check in quick(small_task(), **BRIEF, insecure_seed=None).failed
+
+
+def test_records_that_are_not_finite_hide_no_fault(monkeypatch):
+    task = small_task()
+    task.data[0][:180, 0] = torch.nan
+    assert quick(task, **BRIEF).passed
+    clipping_the_batch(monkeypatch)
+    assert "sensitivity" in quick(task, **BRIEF).failed
+    task.data[0][:, 0] = torch.nan
+    with pytest.raises(hg.DataError, match="finite"):
+        quick(task, **BRIEF)
+
+
+def test_an_audit_whose_canaries_do_not_arrive_is_refused(monkeypatch):
+    monkeypatch.setattr(Bound, "scales", lambda self, norms: torch.zeros_like(norms))
+    with pytest.raises(hg.ModelError, match="did not reach"):
+        quick(small_task(), **BRIEF)
+
+
+def test_a_loss_that_carries_state_between_examples_is_exposed():
+    sign = [1]
+
+    def stateful(model, batch):
+        sign[0] *= 1 if float(batch[0][0, 0]) > 0 else -1
+        return sign[0] * loss(model, batch)
+
+    assert quick(replace(small_task(), loss=stateful), **BRIEF).failed == ["sensitivity"]
+
+
+def test_the_planned_guarantee_is_void_but_the_ceiling_is_that_of_a_real_run():
+    result = quick(small_task(), **BRIEF)
+    assert hg.Guarantee.from_json(result.planned_guarantee.to_json()).void
+    assert 0.01 < result.ceiling[0.01] < 0.1
 
 
 def test_clipping_each_example_of_a_unit_is_exposed(monkeypatch):
@@ -78,7 +141,7 @@ def test_one_small_parameter_without_noise_is_named(monkeypatch):
     def all_but_a_bias(total, policy):
         return [(part.view(-1), policy.sensitivity) for name, part in total.gradients.items() if name != "2.bias"]
 
-    monkeypatch.setattr(gradient_mechanism, "_parts", all_but_a_bias)
+    monkeypatch.setattr(gradient_mechanism, "noised_parts", all_but_a_bias)
     failures = {check.name: check.found for check in quick(small_task(), **CENTRAL).checks if not check.passed}
     assert "'2.bias'" in failures["noise variance"]
 

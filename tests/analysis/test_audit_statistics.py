@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from hushgrad.accounting import analytic
+from hushgrad.accounting import Plan, analytic
 from hushgrad.analysis.auditing.bounds import best_guesses, epsilon_lower_bound, gaussian_shift
 from hushgrad.analysis.auditing.membership import roc_of
 from hushgrad.analysis.auditing.noise import correlation_check, variance_check
+from hushgrad.analysis.auditing.sampling import sizes_check
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,19 @@ def test_the_curve_counts_pairs_and_splits_ties():
     roc = roc_of(members, others, (0.125, 0.25, 0.5, 1.0))
     assert roc.auc == pytest.approx((3.5 + 3.5 + 3 + 2.5 + 0) / 20)
     assert roc.true_positive_rates == pytest.approx((0.2, 0.6, 0.8, 1))
+
+
+def test_batch_sizes_pass_only_under_the_stated_sampler():
+    random = np.random.default_rng(0)
+    poisson, fixed = (
+        Plan.resolve(200, noise_multiplier=1, steps=30, batch_size=20, sampling=kind) for kind in ("poisson", "fixed")
+    )
+    assert all(sizes_check(poisson, sizes, 300).passed for sizes in random.binomial(300, 0.1, (200, 30)).tolist())
+    assert all(
+        sizes_check(fixed, sizes, 150).passed for sizes in random.hypergeometric(150, 50, 20, (200, 30)).tolist()
+    )
+    assert sizes_check(fixed, [20] * 30, 200).passed
+    assert not sizes_check(fixed, [21] + [15] * 29, 150).passed
+    assert not sizes_check(poisson, random.binomial(300, 0.13, 30).tolist(), 300).passed
+    assert "exactly 30" in sizes_check(poisson, [30] * 30, 300).found
+    assert "took 31 steps" in sizes_check(poisson, random.binomial(300, 0.1, 31).tolist(), 300).found

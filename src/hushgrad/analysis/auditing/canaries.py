@@ -6,7 +6,6 @@ import numpy as np
 
 from hushgrad.accounting import Plan, format_epsilon
 from hushgrad.analysis.auditing.bounds import best_guesses
-from hushgrad.analysis.auditing.cast import Cast
 from hushgrad.analysis.auditing.results import Check, Guesses
 from hushgrad.analysis.auditing.rig import SPARE_CELLS, Rig
 
@@ -20,6 +19,8 @@ class CanaryRun(NamedTuple):
     guesses: dict[str, Guesses]
     noise: np.ndarray
     """(steps, cells) on the spare cells, in stated deviations."""
+    batch_sizes: list[int]
+    units: int
 
 
 def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
@@ -35,11 +36,12 @@ def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
         inputs = inputs[: plan.size // 4]
         others = random.permutation(others)[: plan.size - count - len(inputs)]
     gradient_in, input_in = random.random(count) < 0.5, random.random(len(inputs)) < 0.5
-    gradients = Cast.chosen(np.arange(count), np.where(gradient_in, rig.strength, -rig.strength), rig.canary_size)
+    gradients = rig.chosen(np.arange(count), np.where(gradient_in, rig.strength, -rig.strength))
     # Where a neighbour replaces a unit, a canary that is out gives way to its opposite.
     gradients = gradients if plan.adjacency == "replace" else gradients[gradient_in]
 
-    run = rig.start(rig.everyone[others] + inputs[input_in] + gradients, rig.seed())
+    cast = rig.everyone[others] + inputs[input_in] + gradients
+    run = rig.start(cast, rig.seed())
     before = rig.losses(run.model, inputs)
     evidence, noise = np.zeros(count), []
     for step, sums in enumerate(rig.watch(run)):
@@ -56,7 +58,7 @@ def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
         learned = before - rig.losses(run.model, inputs)
     kinds = {"gradient": (evidence, gradient_in), "input": (learned, input_in)}
     guesses = {name: best_guesses(*kind, delta=plan.delta, level=level / len(kinds)) for name, kind in kinds.items()}
-    return CanaryRun(guesses, np.array(noise).reshape(-1, SPARE_CELLS))
+    return CanaryRun(guesses, np.array(noise).reshape(-1, SPARE_CELLS), run.batch_sizes, len(cast))
 
 
 def canary_check(kind: str, guesses: Guesses, claimed: float) -> Check:

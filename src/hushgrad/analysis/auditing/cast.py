@@ -36,11 +36,11 @@ class Cast:
         return cls(examples, np.bincount(owners, minlength=units))
 
     @classmethod
-    def chosen(cls, cells: Any, strengths: Any, size: int) -> Self:
-        """A unit of `size` like examples for each cell. The first record stands in for their inputs."""
-        examples = np.zeros(len(cells), _EXAMPLE)
-        examples["cell"], examples["strength"] = cells, strengths
-        return cls(examples.repeat(size), np.full(len(cells), size))
+    def copies(cls, rows: Any, size: int, cells: Any = 0, strengths: Any = 0) -> Self:
+        """A unit of `size` like examples for each row, with no weight on the task's loss."""
+        examples = np.zeros(len(rows), _EXAMPLE)
+        examples["row"], examples["cell"], examples["strength"] = rows, cells, strengths
+        return cls(examples.repeat(size), np.full(len(rows), size))
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -4,7 +4,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from hushgrad import checks
@@ -16,6 +16,7 @@ from hushgrad.analysis.auditing.noise import noise_checks
 from hushgrad.analysis.auditing.reconstruction import reconstruct
 from hushgrad.analysis.auditing.reporting import Audit
 from hushgrad.analysis.auditing.rig import CentralRig, ClientRig, Rig
+from hushgrad.analysis.auditing.sampling import sampling_check
 from hushgrad.analysis.auditing.sensitivity import sensitivity_check
 from hushgrad.analysis.auditing.updates import Sender, Unsuited
 from hushgrad.analysis.studying.runs import seeded
@@ -25,6 +26,7 @@ from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device
 
 FEWEST_CANARIES, MOST_CANARIES = 20, 100_000
+_VOID = "this is the plan that was audited, and nothing was released under it"
 
 # An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
 _NOT_AUDITED = ("validate", "ledger", "init_from", "parallel", "faulty", "fault", "dropout")
@@ -72,13 +74,17 @@ def audit(
         tell("sensitivity")
         sensitivity = sensitivity_check(rig)
         tell("training with canaries")
-        guesses, noise = run_canaries(rig, canaries, 1 - confidence)
+        with rig.same_global_state():
+            guesses, noise, batch_sizes, units = run_canaries(rig, canaries, 1 - confidence)
         by_canaries = [canary_check(kind, found, rig.guarantee.epsilon) for kind, found in guesses.items()]
-        tell("noise")
+        tell("sampling and noise")
+        sampling = sampling_check(rig, batch_sizes, units)
+        with rig.same_global_state():
+            of_noise = noise_checks(rig, noise)
         return Audit(
-            planned_guarantee=rig.guarantee,
+            planned_guarantee=replace(rig.guarantee, void=_VOID),
             confidence=confidence,
-            checks=(*by_canaries, sensitivity, *noise_checks(rig, noise)),
+            checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
             ceiling={rate: true_positive_rate(rig.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
             **({} if quick else _demonstrations(rig, tell)),

@@ -8,12 +8,9 @@ import numpy as np
 from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import chdtri
 
-from hushgrad.analysis.auditing.cast import Cast
-from hushgrad.analysis.auditing.results import Check
+from hushgrad.analysis.auditing.results import FALSE_ALARM, Check
 from hushgrad.analysis.auditing.rig import SPARE_CELLS, CentralRig, Rig
 
-# The chance that either check fails on sound code is at most this.
-FALSE_ALARM = 1e-6
 _SLACK = 0.005
 _MOST_STEPS, _MOST_DRAWS = 32, 1 << 20
 # Noise any smaller is lost in the rounding of the sum.
@@ -27,7 +24,7 @@ def noise_checks(rig: Rig, in_training: np.ndarray) -> list[Check]:
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     totals["the canaries' run"] += np.square(in_training).sum(), in_training.size
     # A client with examples would send its weight decay.
-    run = rig.start(Cast.chosen([0], 0, size=int(isinstance(rig, CentralRig))), rig.seed())
+    run = rig.start(rig.chosen([0], 0, size=int(isinstance(rig, CentralRig))), rig.seed())
     stream: list[np.ndarray] = []
     rows = [in_training]
     for step, sums in enumerate(islice(rig.watch(run), _MOST_STEPS)):
@@ -46,7 +43,7 @@ def noise_checks(rig: Rig, in_training: np.ndarray) -> list[Check]:
 def variance_check(totals: dict[str, np.ndarray]) -> Check:
     """`totals` has, by place, the sum of squares and the count of what should be standard normals."""
     totals = {"all": np.sum(list(totals.values()), 0), **totals}
-    tail = FALSE_ALARM / (4 * len(totals))
+    tail = FALSE_ALARM / (2 * len(totals))
     for place, (squares, count) in totals.items():
         low, high = chdtri(count, [1 - tail, tail])
         if count and not low * (1 - _SLACK) ** 2 <= squares <= high * (1 + _SLACK) ** 2:
@@ -68,7 +65,7 @@ def correlation_check(steps: np.ndarray, stream: np.ndarray) -> Check:
     length = next_fast_len(2 * len(run) + 1, real=True)
     shifted = irfft(np.abs(rfft(run, length)) ** 2, length)[1 : len(run)]
     overlaps = np.arange(len(run) - 1, 0, -1)
-    limit = math.sqrt(2 * math.log(4 * (pairs.size + len(run) + 1) / FALSE_ALARM))
+    limit = math.sqrt(2 * math.log(2 * (pairs.size + len(run) + 1) / FALSE_ALARM))
     most, chance = np.abs(pairs).max(initial=0), limit / math.sqrt(signs.shape[1])
     found = f"the signs of two steps' noise correlate by up to {most:.2f}, and chance allows {chance:.2f}"
     scores = np.abs(shifted) / np.sqrt(overlaps)

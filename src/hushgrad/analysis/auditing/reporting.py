@@ -10,12 +10,12 @@ from hushgrad.analysis.auditing.results import Results
 from hushgrad.analysis.studying.reporting import plain_data
 from hushgrad.report import Highlight, Page, Preformatted, Reportable, Section
 
-_VOID = "this is the plan that was audited, and nothing was released under it"
 _CAUSES = {
     "sensitivity": "Look for clipping that is missing, or is applied to a batch or an example in place of a unit, and "
     "for a model or loss that carries state from one example to the next.",
+    "sampling": "Look for a sampler that was replaced, or keyed from a global generator, and for extra steps.",
     "noise variance": "Look for noise that is missing or rescaled, and for hooks that change gradients.",
-    "noise correlation": "Look for a key or a buffer of noise that is used twice.",
+    "noise correlation": "Look for a key or a buffer of noise that is used twice, or a key from a global generator.",
 }
 
 
@@ -44,7 +44,7 @@ class Audit(Results, Reportable):
             "reconstruction": reconstruction and {k: v for k, v in reconstruction.items() if k != "pictures"},
             "class_mix": plain_data(self.class_mix),
             "left_out": dict(self.left_out),
-            "planned_guarantee": replace(self.planned_guarantee, void=_VOID).to_dict(),
+            "planned_guarantee": self.planned_guarantee.to_dict(),
         }
         return {**data, "internal": list(data)}
 
@@ -67,7 +67,7 @@ class Audit(Results, Reportable):
             sections=[
                 sections.checks(self),
                 *sections.demonstrations(self),
-                Section("The claim", [Preformatted(str(replace(guarantee, void=_VOID)))], in_text=False),
+                Section("The claim", [Preformatted(str(guarantee))], in_text=False),
             ],
         )
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from hushgrad.accounting import Guarantee
 
+# The most that sound code fails each of the three checks on noise and sampling. Together they stay within 1e-6.
+FALSE_ALARM = 1e-6 / 3
+
 
 @dataclass(frozen=True)
 class Check:
@@ -87,6 +90,7 @@ class ClassMix:
 class Results:
     """
     Attributes:
+        planned_guarantee: what a real run with these settings would have. It is marked void.
         canaries: by kind, "gradient" and "input".
         ceiling: the most that any membership test can find, by false-positive rate.
         left_out: why each demonstration that is None was not made.

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.auditing.cast import Cast, Labels, Played, played_loss
+from hushgrad.analysis.auditing.specimens import find_specimens
 from hushgrad.analysis.fresh import refuse_shared_weights
 from hushgrad.analysis.studying.held_out import owners_of, score_examples
 from hushgrad.analysis.studying.runs import first_rate, seeded
@@ -47,6 +49,8 @@ class Started:
     optimizer: Optimizer
     training: Run
     clip: Callable[[], ClipPolicy]
+    batch_sizes: list[int] = field(default_factory=list, init=False)
+    """Of the steps that have been watched."""
 
 
 class Rig(ABC):
@@ -55,6 +59,9 @@ class Rig(ABC):
         everyone: the task's own units.
         strength, canary_size: the length of a canary's gradient, and the examples in its unit.
         matrix: the name of the parameter that canaries' gradients fall on.
+        guarantee: what a real run would have. It is not void, so it must not leave the audit as it is.
+        discards: whether a step whose gradients are nearly all below the threshold is thrown away.
+        spare_random: for choices that do not affect the canaries.
     """
 
     everyone: Cast
@@ -68,8 +75,13 @@ class Rig(ABC):
         self.device: str | None = settings.device
         self.records = as_records(task.data)
         self.guarantee = replace(own.training.guarantee, void=None, run_id=None)
+        self.discards = isinstance(policy, AdaptiveClip) and not policy.normalise
         self.strength = _STRENGTH * policy.sensitivity
         self.random = np.random.default_rng(settings.insecure_seed)
+        (self.spare_random,) = self.random.spawn(1)
+        self.is_seeded = settings.insecure_seed is not None
+        self._global_seed = int(self.spare_random.integers(2**62))
+        self.specimens = find_specimens(own.model, task.loss, self.records, self.spare_random)
         self.labels = _labels(task, own.model, self.records)
         self._side = math.isqrt(canaries + SPARE_CELLS - 1) + 1
         # A recipe lowers its rate for the noise, and a run without noise must not train at another.
@@ -80,6 +92,7 @@ class Rig(ABC):
         trained = [name for name, p in own.model.named_parameters() if p.requires_grad and id(p) in held]
         # Beside a trained parameter, the matrix joins a layer that has a bound and makes no new one.
         self._host = own.model.get_parameter(trained[0]).detach()
+        self.rounding = max(torch.finfo(own.model.get_parameter(name).dtype).eps for name in trained)
         self.matrix = "".join(trained[0].rpartition(".")[:2]) + "audit_canaries"
         try:
             policy.bound([*trained, self.matrix])
@@ -92,21 +105,40 @@ class Rig(ABC):
 
     def seed(self) -> int | None:
         """For a run of its own. Unless the audit is seeded there is none, and runs draw their keys as real ones do."""
-        return None if self._settings.insecure_seed is None else int(self.random.integers(2**62))
+        return int(self.random.integers(2**62)) if self.is_seeded else None
 
-    def start(self, cast: Cast, seed: int | None, *, noise: bool = True, whole: int | None = None) -> Started:
-        """A run on `cast` at the user's own rate, steps and noise; or with `whole`, one step on up to so many units."""
+    def same_global_state(self) -> AbstractContextManager[None]:
+        """For runs that are compared. As in two scripts that seed PyTorch, a key drawn from there then comes again."""
+        return seeded(Settings(insecure_seed=self._global_seed, device=self.device))
+
+    def chosen(self, cells: Any, strengths: Any, size: int | None = None) -> Cast:
+        """A canary for each cell. Its input has a finite gradient, since zero times any other would void its own."""
+        rows = np.full(len(cells), self.specimens.rows[0])
+        return Cast.copies(rows, self.canary_size if size is None else size, cells, strengths)
+
+    def start(
+        self,
+        cast: Cast,
+        seed: int | None,
+        *,
+        noise: bool = True,
+        probe: tuple[int, int] | None = None,
+        one_local_step: bool = False,
+    ) -> Started:
+        """A run on `cast` at the user's own rate, steps and noise; or one step at a `probe`'s size and batch size."""
         plan = self.plan
-        size, batch_size, steps = (plan.size, plan.batch_size, plan.steps) if whole is None else (whole, whole, 1)
+        size, batch_size, steps = (plan.size, plan.batch_size, plan.steps) if probe is None else (*probe, 1)
         settings = replace(
             self._settings,
             noise_multiplier=plan.noise_multiplier if noise else NO_NOISE,
-            delta=plan.delta if whole is None else None,
+            delta=plan.delta if probe is None else None,
             dataset_size=size,
             insecure_seed=seed,
         )
-        with seeded(Settings(insecure_seed=seed, device=self.device)):
-            return self._start(cast, settings, batch_size, steps, whole is not None)
+        if one_local_step and isinstance(settings, FederatedSettings):
+            settings = replace(settings, local_epochs=None, local_steps=1)
+        with nullcontext() if seed is None else seeded(Settings(insecure_seed=seed, device=self.device)):
+            return self._start(cast, settings, batch_size, steps, probe is not None)
 
     def watch(self, run: Started) -> Iterator[dict[str, Tensor]]:
         """Take the steps, and give for each the noised sum that the optimizer was handed, in thresholds."""
@@ -119,12 +151,13 @@ class Rig(ABC):
         run.optimizer.register_step_pre_hook(look)
         normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
         batch_size, threshold = self._batch_size(run.training), run.clip().sensitivity
-        for _ in run.training:
+        for step in run.training:
             if self.matrix not in handed:
                 raise ModelError(
                     "An audit adds a parameter to the model, but the task's optimizer did not take it. "
                     "Build the optimizer from all the parameters that it is given, and freeze those it must leave."
                 )
+            run.batch_sizes.append(step.internal["batch_size"])
             # At zero, weight decay and penalties in the loss put no gradient on the matrix.
             parameters[self.matrix].detach().zero_()
             scale = batch_size / (1 if normalised else threshold)
@@ -146,8 +179,7 @@ class Rig(ABC):
 
     def discarded(self, sums: dict[str, Tensor]) -> bool:
         """Whether this is a step that an adaptive threshold threw away while it was still far too high."""
-        discards = isinstance(self.policy, AdaptiveClip) and not self.policy.normalise
-        return discards and not any(values.any() for values in sums.values())
+        return self.discards and not any(values.any() for values in sums.values())
 
     def losses(self, model: nn.Module, cast: Cast, records: Records | None = None) -> np.ndarray:
         """Each unit's mean loss."""
@@ -237,8 +269,8 @@ def _labels(task: Task, model: nn.Module, records: Records) -> Labels | None:
     group, device = next(iter(records.groups(torch.arange(FEWEST_UNITS)))), next(model.parameters()).device
     with torch.no_grad(), evaluation_mode(model):
         scored = class_scores(model, group.batch(device), task.scores)
-    for field, column in reversed(list(enumerate(group.columns))):
+    for place, column in reversed(list(enumerate(group.columns))):
         whole = isinstance(column, Tensor) and not column.is_floating_point() and column.dtype != torch.bool
         if scored is not None and whole and column[group.rows].tolist() == scored[1].tolist():
-            return Labels(field, scored[0].shape[1])
+            return Labels(place, scored[0].shape[1])
     return None
