@@ -46,7 +46,7 @@ BOTH_PATHS = pytest.mark.parametrize("loss", [uneven_loss, one_at_a_time])
         (nn.SyncBatchNorm(3), "GroupNorm"),
         (nn.BatchNorm1d(3, track_running_stats=False).eval(), "GroupNorm"),
         (nn.InstanceNorm1d(3, track_running_stats=True), "track_running_stats=False"),
-        (nn.DataParallel(nn.Linear(3, 3)), "one process"),
+        (nn.DataParallel(nn.Linear(3, 3)), "Pass its .module"),
         (nn.Embedding(3, 3, max_norm=1), "max_norm=None"),
         (nn.EmbeddingBag(3, 3, max_norm=1), "max_norm=None"),
     ],
