@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hushgrad.federated.aggregators import Krum, MultiKrum, NoiseAware, TrimmedMean
     from hushgrad.federated.faults import Faults
     from hushgrad.federated.local import LocalTraining
+    from hushgrad.federated.tolerance import Tolerance
     from hushgrad.federated.training import FederatedTraining
     from hushgrad.gradients import ClippedGradient, Units, replace_batch_norm
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
@@ -56,6 +57,7 @@ _HOMES = {
     "Provenance": "training",
     "Recipe": "tasks",
     "Task": "tasks",
+    "Tolerance": "federated.tolerance",
     "TrimmedMean": "federated.aggregators",
     "Units": "gradients",
     "Validation": "training.validation",
@@ -100,6 +102,7 @@ __all__ = [
     "SettingError",
     "SlowPathWarning",
     "Task",
+    "Tolerance",
     "TrimmedMean",
     "Units",
     "UtilityWarning",

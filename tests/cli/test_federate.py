@@ -90,7 +90,7 @@ def test_a_task_file_trains_with_its_own_optimizer(hushgrad, tmp_path, protect):
         ("--clients 4 --protect record", "--epsilon 3"),
         ("--clients 4 --protect record --trust central --epsilon 1", "cannot go with"),
         ("--clients 400 --protect client --aggregator median --epsilon 1", "cannot go with"),
-        ("--clients 4 --protect record --trust distributed --epsilon 1", "not available yet"),
+        ("--clients 4 --protect record --trust distributed --epsilon 1 --tolerate-corrupt 0.7", "fewer than 2"),
         ("--clients 4 --protect record --faulty 5 --epsilon 1", "faulty"),
         ("--clients 4 --protect record --partition column:ward --epsilon 1", "ward"),
         ("--clients 4 --protect record --local-steps 2 --local-epochs 1 --epsilon 1", "has both"),

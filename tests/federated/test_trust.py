@@ -84,7 +84,6 @@ def test_a_person_at_two_clients_of_a_trusted_server_needs_twice_the_noise():
         *[({**CENTRAL, "aggregator": rule}, "scaled to what one") for rule in ("median", "trimmed-mean", "krum")],
         *[({**CENTRAL, "aggregator": rule}, "scaled to what one") for rule in ("multi-krum", "noise-aware")],
         ({"protect": "record", "trust": "central"}, "one record can change a silo's whole update"),
-        ({"protect": "client", "trust": "distributed"}, "not available yet"),
         ({"protect": "user", "trust": "local"}, "protect must be one of"),
         ({**LOCAL, "adjacency": "add-remove"}, "sees who takes part"),
         ({**SILOS, "dataset_size": 100}, "sees who takes part"),

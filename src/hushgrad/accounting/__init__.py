@@ -10,6 +10,7 @@ from hushgrad.accounting.journal import Journal, StepJournal
 from hushgrad.accounting.ledger import Ledger
 from hushgrad.accounting.plan import Plan
 from hushgrad.accounting.search import Search, trial_epsilon
+from hushgrad.accounting.shared_noise import SharedNoise
 from hushgrad.accounting.statement import format_epsilon
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Plan",
     "Poisson",
     "Search",
+    "SharedNoise",
     "Site",
     "StepJournal",
     "calibrate",

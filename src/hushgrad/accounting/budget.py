@@ -16,6 +16,7 @@ from hushgrad.accounting.calibration import least_multiplier
 from hushgrad.accounting.events import Event, Gaussian, Poisson
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.numerics import decimal_sum, minimise, rounded_down, rounded_up
+from hushgrad.accounting.shared_noise import share_of
 
 COMPOSITIONS = ("renyi", "sum")
 
@@ -25,6 +26,8 @@ _ORDERS_KEPT = 16
 # most for rare sampling and few steps.
 _ORDINARY_RUNS = ((1.0, 1), (0.2, 25), (0.03, 167), (0.004, 1250))
 _MARGIN = 0.98
+# The share of a filter's capacity that is held back: half for round-off, and half for secure sums that fail.
+_HELD_BACK = 1e-9
 # A sole release closes the ledger, so it must be large enough to have been meant to.
 _LEAST_SOLE_SHARE = 0.8
 
@@ -101,15 +104,25 @@ class RenyiBudget:
 
     @property
     def capacity(self) -> float:
-        """The total divergence that converts to the budget, less a margin for round-off."""
-        return (self.epsilon - rdp.convert(0.0, self.order - 1, self.delta)) * (1 - 1e-9)
+        """The total divergence that converts to the budget, less what is held back."""
+        return (self.epsilon - rdp.convert(0.0, self.order - 1, self.delta)) * (1 - _HELD_BACK)
 
     @property
     def _tilts(self) -> list[float]:
         return [(self.order - 1) * 2 ** (index / 2) for index in range(_ORDERS_KEPT)]
 
     def divergences(self, guarantee: Guarantee) -> list[float]:
-        return [_divergence(guarantee, tilt) for tilt in self._tilts]
+        return [_divergence(guarantee, tilt) + self._surcharge(guarantee) for tilt in self._tilts]
+
+    def _surcharge(self, guarantee: Guarantee) -> float:
+        """A chance of failure has no divergence, and is paid from the delta that the held-back capacity leaves unused.
+
+        A release takes the same share of the capacity as of that delta, so one filter keeps both within bounds.
+        """
+        if guarantee.federation is None or not guarantee.federation.failure:
+            return 0.0
+        unused = self.delta * -math.expm1(-(self.order - 1) * self.capacity * _HELD_BACK / 2)
+        return self.capacity * share_of(unused, guarantee.federation.failure, self.epsilon)
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         # The first release is chosen before any result is seen. If it is also the last, it needs no filter.
@@ -149,7 +162,7 @@ class RenyiBudget:
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
         """About the largest spend of a run that differs from `guarantee` only in its noise."""
-        left = self._left(costs)
+        left = self._left(costs) - self._surcharge(guarantee)
         if left <= 0 or (not costs and guarantee.epsilon > self.epsilon):
             return self.divide(costs, 1, guarantee.adjacency)
         factor = least_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
@@ -188,7 +201,7 @@ def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:
 
     search = guarantee.search and replace(guarantee.search, candidates=tuple(map(scaled, guarantee.search.candidates)))
     sites = tuple(replace(site, events=scaled(site.events)) for site in guarantee.sites)
-    federation = guarantee.federation and replace(guarantee.federation, sites=sites)
+    federation = guarantee.federation and replace(guarantee.federation, sites=sites, shared_noise=None)
     return replace(guarantee, events=scaled(guarantee.events), search=search, federation=federation)
 
 

@@ -13,6 +13,7 @@ from hushgrad.accounting import limits
 from hushgrad.accounting.events import NOISES, SAMPLINGS, ClippedSum, Event
 from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.search import Search
+from hushgrad.accounting.shared_noise import SharedNoise
 from hushgrad.errors import DataError
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _NEW_IN_QUERY: dict[str, Any] = {"details": []}
 # Written only where they differ from these values, so that a ledger still knows the events that it has charged.
 _OPTIONAL_AT_TOP: dict[str, Any] = {"federation": None}
 _OPTIONAL_IN_QUERY: dict[str, Any] = {"norm": "l2"}
+_OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None}
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
@@ -74,6 +76,8 @@ def encode_federation(federation: Federation) -> dict[str, Any]:
     data = {field.name: getattr(federation, field.name) for field in fields(federation)}
     data["sites"] = [{**vars(site), "events": list(map(encode_event, site.events))} for site in federation.sites]
     data["reader_events"] = list(map(encode_event, federation.reader_events))
+    if (shared := data.pop("shared_noise")) is not None:
+        data["shared_noise"] = asdict(shared)
     return data
 
 
@@ -136,8 +140,11 @@ def check_views(stated: dict[str, Any], guarantee: "Guarantee") -> None:
             raise DataError(f"The guarantee is malformed: {name} does not match the rest of it.")
 
 
-def _decode_federation(data: object, version: int) -> Federation:
-    settings = _fields("federation", data, Federation)
+def _decode_federation(data: Any, version: int) -> Federation:
+    limits.instance("federation", data, dict)
+    settings = _fields("federation", _OPTIONAL_IN_FEDERATION | data, Federation)
+    if settings["shared_noise"] is not None:
+        settings["shared_noise"] = SharedNoise(**_fields("shared_noise", settings["shared_noise"], SharedNoise))
     limits.instance("sites", settings["sites"], list)
     settings["sites"] = [_decode_site(site, version) for site in settings["sites"]]
     settings["reader_events"] = _decode_events(settings["reader_events"], version)

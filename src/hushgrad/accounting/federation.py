@@ -4,15 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 
 import numpy as np
 
 from hushgrad import checks
 from hushgrad.accounting import composition, limits, rdp
-from hushgrad.accounting.events import Event, Noise, Poisson, Sampler
+from hushgrad.accounting.events import Event, Gaussian, Noise, Poisson, Sampler
 from hushgrad.accounting.numerics import ROUND_OFF, decimal_sum, minimise, rounded_down, rounded_up
+from hushgrad.accounting.shared_noise import SharedNoise, epsilon_despite, failure_of
 from hushgrad.errors import SettingError
 
 TRUSTS = ("central", "local", "distributed")
@@ -64,6 +65,7 @@ class Federation:
         sites_per_person: The most sites at which one person may appear. Epsilon covers all of them together.
         reader_events: What readers of the model see, where that is noisier than what the server sees.
         audience: Set in `Guarantee.against_readers` and `.against_server`, which speak of that audience alone.
+        shared_noise: Under distributed trust, the noise in a secure sum, which must cover every site's events.
     """
 
     trust: str
@@ -72,6 +74,7 @@ class Federation:
     sites_per_person: int = 1
     reader_events: tuple[Event, ...] = ()
     audience: str | None = None
+    shared_noise: SharedNoise | None = None
 
     def __post_init__(self) -> None:
         checks.choice("trust", self.trust, TRUSTS)
@@ -96,6 +99,29 @@ class Federation:
             sites_per_person=limits.sites_per_person(self.sites_per_person),
             reader_events=tuple(self.reader_events),
         )
+        if self.shared_noise is not None:
+            self._check_shared(self.shared_noise)
+
+    def _check_shared(self, noise: SharedNoise) -> None:
+        limits.instance("shared_noise", noise, SharedNoise)
+        if self.trust != "distributed" or not self.sites or self.reader_events or self.sites_per_person > 1:
+            raise SettingError("shared_noise needs trust 'distributed', sites, no reader_events and one site a person.")
+        for site in self.sites:
+            if noise.rounding == "conditional" and site.size > 1:
+                raise SettingError(f"Conditional rounding is for one unit's vector, but {site.name!r:.80} has more.")
+            if sum(event.steps for event in site.events) > self.rounds or not all(
+                isinstance(event.noise, Gaussian) and event.noise.noise_multiplier <= noise.noise_multiplier
+                for event in site.events
+            ):
+                raise SettingError(
+                    f"shared_noise gives one Gaussian release a round, at a multiplier of {noise.noise_multiplier!r}, "
+                    f"which does not cover the events of {site.name!r:.80}."
+                )
+
+    @property
+    def failure(self) -> float:
+        """The total variation between the run and its events, which is charged to delta."""
+        return 0.0 if self.shared_noise is None else failure_of(self.rounds, self.shared_noise.privacy_failure)
 
     @property
     def binds(self) -> str:
@@ -121,10 +147,12 @@ class Federation:
 
     def epsilon(self, events: Sequence[Event], delta: float, adjacency: str) -> float:
         if self.sites:
-            return worst_sites_epsilon(self._rivals, self.sites_per_person, delta, adjacency)
+            cost = partial(worst_sites_epsilon, self._rivals, self.sites_per_person, adjacency=adjacency)
+            return epsilon_despite(self.failure, cost, delta) if self.failure else cost(delta)
         return group_epsilon(spend_of(events), self.sites_per_person, delta, adjacency)
 
     def log_moment(self, events: Sequence[Event], adjacency: str, tilt: float) -> float:
+        """Of the events. Whoever uses it must charge `failure` too."""
         if self.sites:
             return _worst_sites_moment(self._rivals, self.sites_per_person, adjacency, tilt)
         return composition.log_moment(_as_one_unit(spend_of(events), self.sites_per_person), adjacency, tilt)

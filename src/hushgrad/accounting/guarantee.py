@@ -165,6 +165,8 @@ class Guarantee:
             method = "Renyi (RDP), with Papernot and Steinke's bound for the best of a random number of trials"
         elif self._pure and self._own_delta == 0:
             method = "pure epsilon: the releases' epsilons are added"
+        if self.federation is not None and self.federation.failure:
+            method += ", for the Gaussian mechanism that covers the shares; the secure sums' failures go to delta"
         if len(self.sites) > 1 or self.sites_per_person > 1:
             most = self.sites_per_person
             method += "; for the costliest site" if most == 1 else f"; bounded over any {most} sites together"

@@ -100,6 +100,8 @@ def _entry_rows(book: Book, number: int, entry: Entry) -> list[tuple[str, str]]:
         purposes.append(f"in a federation of {counted(entry.federation['rounds'], 'round')}")
         if entry.federation["trust"] == "central":
             purposes.append("its server was trusted, and the budget does not bound what it saw")
+        elif "shared_noise" in entry.federation:
+            purposes.append("its noise was shared, and the budget rests on the trust that its guarantee states")
     steps = entry.steps_total and f"at most {entry.steps_claimed:,} of the {entry.steps_total:,} charged"
     every_row = [
         (f"Release {number}", entry.charged_at[:10]),

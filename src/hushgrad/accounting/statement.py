@@ -10,6 +10,7 @@ from hushgrad import checks
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.search import Search
+from hushgrad.accounting.shared_noise import SharedNoise
 
 if TYPE_CHECKING:
     from hushgrad.accounting.guarantee import Guarantee
@@ -84,6 +85,12 @@ def where_people_appear(guarantee: "Guarantee") -> str:
     return f"A person may appear at up to {guarantee.sites_per_person} sites, and the figures cover them together."
 
 
+def shared_noise_conditions(noise: SharedNoise) -> str:
+    text = f"It needs a server that follows the protocol, and at most {noise.corrupt:,} of a round's {noise.clients:,}"
+    alone = "" if noise.corrupt else " It does not hold against a client, which can take its own noise out of the sum."
+    return f"{text} clients sharing what they know, with it or with each other.{alone}"
+
+
 def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
     """Against whom the opening's figures hold, and what holds against the other audience."""
     text = f"That holds against {AUDIENCE_NAMES[federation.binds]}"
@@ -93,9 +100,10 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
         text += f". THERE IS NO GUARANTEE AGAINST THE SERVER: {guarantee.against_server.trust}. "
     else:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)
-        text += (
-            f", which sees who takes part and all that they send. Against readers of the model, epsilon is {epsilon}. "
-        )
+        sent = "all that they send" if federation.shared_noise is None else "the sum of what they send"
+        text += f", which sees who takes part and {sent}. Against readers of the model, epsilon is {epsilon}. "
+    if federation.shared_noise is not None:
+        text += f"{shared_noise_conditions(federation.shared_noise)} "
     if guarantee.inherited and federation.binds == "server":
         text += "If an earlier release trusted this server, nothing bounds what it saw then. "
     return f"{text}{where_people_appear(guarantee)} "
@@ -165,6 +173,8 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
         held = view.epsilon < math.inf
         figures = f"{format_spend(view.epsilon, view.delta)} ({view.adjacency})" if held else "no guarantee"
         found.append((f"  {name.replace('_', ' ').capitalize()}", figures))
+    if federation.shared_noise is not None:
+        found += listed("  Secure sum", _shared_noise_facts(federation.shared_noise, federation.failure))
     if federation.sites:
         shown = [_site_in_brief(site) for site in federation.sites[:_MOST_SITES_SHOWN]]
         if hidden := federation.sites[_MOST_SITES_SHOWN:]:
@@ -173,6 +183,18 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
     if len(federation.sites) > 1:
         found.append(("  Events below", "those of one site"))
     return found + listed("  Readers see", map(_in_brief, federation.reader_events))
+
+
+def _shared_noise_facts(noise: SharedNoise, failure: float) -> list[str]:
+    return [
+        f"of {noise.clients:,} clients, {noise.corrupt:,} may be corrupt and {noise.dropouts:,} may drop out; only the "
+        f"noise of the other {noise.honest:,} is counted, and a round with more dropouts releases nothing",
+        f"{noise.length:,} rotated values on a grid on which the threshold is {noise.threshold:,} steps; after "
+        f"{noise.rounding} rounding, one unit moves them by at most {math.ceil(noise.sensitivity):,}",
+        f"each client adds discrete Gaussian noise of scale {noise.scale!r} steps",
+        f"the events are Gaussian releases from which the sums could be computed, but for a chance of "
+        f"{format_epsilon(failure)}, which is charged to delta",
+    ]
 
 
 def _site_in_brief(site: Site) -> str:

@@ -42,6 +42,8 @@ def federate(
     weight_cap: federated.WeightCap = None,
     dataset_size: options.DatasetSize = None,
     adjacency: options.Adjacency = None,
+    tolerate_corrupt: federated.TolerateCorrupt = None,
+    tolerate_dropout: federated.TolerateDropout = None,
     aggregator: federated.Aggregator = "mean",
     faulty: federated.Faulty = None,
     fault: federated.Fault = None,

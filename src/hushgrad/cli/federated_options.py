@@ -32,7 +32,8 @@ Trust = Annotated[
     option(
         "--trust",
         "NAME",
-        "Who adds the noise: central, the server (the default for clients), or local, each client (for records).",
+        "Who adds the noise: central, the server (the default for clients); local, each client (for records); or "
+        "distributed, each client a share under a secure sum.",
         _one_of("central", "local", "distributed"),
     ),
 ]
@@ -65,13 +66,19 @@ Noise = Annotated[
 ]
 Participations = Annotated[
     int | None,
-    option("--participations", "N", "Under local trust, the most rounds that a client joins.", checks.count),
+    option("--participations", "N", "Without central trust, the most rounds that a client joins.", checks.count),
 ]
 WeightCap = Annotated[
     int | None, option("--weight-cap", "N", "Weigh clients by their size, up to this size.", checks.count)
 ]
 SitesPerPerson = Annotated[
     int, option("--sites-per-person", "N", "The most clients at which one person may appear.", checks.count)
+]
+TolerateCorrupt = Annotated[
+    float | None, option("--tolerate-corrupt", "P", "Under distributed trust, the share that may collude (0.1).")
+]
+TolerateDropout = Annotated[
+    float | None, option("--tolerate-dropout", "P", "Under distributed trust, the share that may drop out (0.1).")
 ]
 Faulty = Annotated[
     int | None, option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))

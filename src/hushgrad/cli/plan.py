@@ -32,7 +32,8 @@ StandIn = Annotated[
     str | None, options.option("--stand-in", "SOURCE", "Rehearse on this data, which you declare public or synthetic.")
 ]
 Trusts = Annotated[
-    str | None, options.option("--trust", "NAMES", "Who adds the noise: central, local, or central,local to compare.")
+    str | None,
+    options.option("--trust", "NAMES", "Who adds the noise: central, local or distributed; several to compare."),
 ]
 Repeats = Annotated[int, options.option("--repeats", "N", "Rehearsals at each level of noise.", checks.count)]
 Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the plan as a page, FILE.html.")]
@@ -69,6 +70,8 @@ def plan(
     client_learning_rate: federated.ClientLearningRate = None,
     noise: federated.Noise = "gaussian",
     sites_per_person: federated.SitesPerPerson = 1,
+    tolerate_corrupt: federated.TolerateCorrupt = None,
+    tolerate_dropout: federated.TolerateDropout = None,
     parameters: Parameters = None,
     optimizer: Optimizer = None,
     momentum: Momentum = None,

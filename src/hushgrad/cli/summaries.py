@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Guarantee, format_epsilon
-from hushgrad.accounting.statement import AUDIENCE_NAMES, where_people_appear
+from hushgrad.accounting.statement import AUDIENCE_NAMES, shared_noise_conditions, where_people_appear
 from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
 
 Summary = tuple[dict[str, Any], str]
@@ -80,6 +80,8 @@ def _claim(guarantee: Guarantee) -> str:
             figures = f"epsilon {format_epsilon(view.epsilon)} ({view.adjacency})"
             claim = figures if view.epsilon < math.inf else f"NO GUARANTEE: {view.trust}"
             lines.append(f"  Against {AUDIENCE_NAMES[view.federation.binds]}: {claim}.")
+        if guarantee.federation.shared_noise is not None:
+            lines.append(f"  {shared_noise_conditions(guarantee.federation.shared_noise)}")
         lines.append(f"  {where_people_appear(guarantee)}")
     return "\n".join(lines)
 

@@ -27,6 +27,12 @@ _PEAKEDNESS = 1.5
 _ROUNDS = Wording(
     step="round", contribution="update", mean="mean update", rate="server learning rate", batches="cohorts"
 )
+_SILOS = _ROUNDS._replace(
+    contribution="gradient",
+    mean="mean gradient",
+    batches="local batches",
+    more="{factor} times the data in each silo, in batches larger by as much, or a larger epsilon.",
+)
 _WORDS = {
     ("client", "central"): _ROUNDS._replace(
         more="{factor} times the clients, in cohorts larger by as much, or a larger epsilon; or protect records."
@@ -34,12 +40,11 @@ _WORDS = {
     ("client", "local"): _ROUNDS._replace(
         more="{squared} times the clients, as each adds all the noise itself; or trust the server, or protect records."
     ),
-    ("record", "local"): _ROUNDS._replace(
-        contribution="gradient",
-        mean="mean gradient",
-        batches="local batches",
-        more="{factor} times the data in each silo, in batches larger by as much, or a larger epsilon.",
+    ("client", "distributed"): _ROUNDS._replace(
+        more="{factor} times the clients, in cohorts larger by as much; or trust the server, or protect records."
     ),
+    ("record", "local"): _SILOS,
+    ("record", "distributed"): _SILOS,
 }
 
 

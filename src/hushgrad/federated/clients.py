@@ -172,8 +172,11 @@ class NoisingClients(Clients):
                 total = GradientSum(self.parameters, self._mechanism.clip.bound(self.parameters))
                 total.add(select(updates.blocks, one), updates.losses[one], clients[one])
                 # The weight goes in before the noise, so the server never learns the count behind it.
-                vote = self._mechanism.release(client, total, shares[row])
-                yield Reply(clients[one], total.flat[None], votes=torch.tensor([vote]))
+                yield self._release(client, total, shares[row])
+
+    def _release(self, client: int, total: GradientSum, share: float) -> Reply:
+        vote = self._mechanism.release(client, total, share)
+        return Reply(torch.tensor([client]), total.flat[None], votes=torch.tensor([vote]))
 
 
 def shares_of(terms: Terms, examples: Tensor, like: Tensor) -> Tensor:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from hushgrad.accounting import Gaussian, Laplace, Poisson
 from hushgrad.accounting.federation import group_epsilon, rivals, worst_sites_epsilon
+from hushgrad.accounting.shared_noise import epsilon_despite, failure_of
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import Bound, ClipPolicy
@@ -52,6 +53,9 @@ class Round(Step):
         cost = terms.sites_per_person, terms.delta, terms.adjacency
         if terms.trust == "central":
             return group_epsilon(spends[0], *cost)
+        if terms.trust == "distributed":
+            alone = partial(group_epsilon, spends[0], 1, adjacency=terms.adjacency)
+            return epsilon_despite(failure_of(done), alone, terms.delta)
         alike = terms.size if terms.protect == "client" else 1
         return worst_sites_epsilon(rivals(((spend, alike) for spend in spends), terms.sites_per_person), *cost)
 
@@ -64,6 +68,6 @@ class Round(Step):
         """What the server knows of the round. Keep it with the server.
 
         A trusted one has exact figures of the updates. Any other knows how many were `invited` and `answered`, and
-        whose updates it `rejected`.
+        under local trust whose updates it `rejected`. A lost secure sum counts no answer.
         """
         return super().internal if self._seen is None else self._seen

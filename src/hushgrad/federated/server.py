@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import Event
+from hushgrad.accounting import Event, SharedNoise
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator, NoiseAware
 from hushgrad.federated.clients import shares_of
@@ -27,8 +27,10 @@ from hushgrad.training.optimizing import Optimizing
 # A robust rule needs a round's updates all at once.
 MOST_GATHERED_BYTES = 8 << 30
 
+Replies = TypeVar("Replies")
 
-class Server(ABC):
+
+class Server(ABC, Generic[Replies]):
     """Call `invite`, carry its request to the cohort, and give `conclude` whatever replies come back."""
 
     def __init__(self, terms: Terms, parameters: dict[str, Tensor], optimizing: Optimizing) -> None:
@@ -49,12 +51,16 @@ class Server(ABC):
         return Request(self.rounds, weights, self._proposed_threshold()), cohort
 
     @abstractmethod
-    def conclude(self, replies: Iterable[Reply]) -> Round:
+    def conclude(self, replies: Replies) -> Round:
         """End the round, and step the model."""
 
     def events(self) -> list[Event]:
         """What the server releases with noise of its own."""
         return []
+
+    def shared_noise(self) -> SharedNoise | None:
+        """What is in the secure sums that it is given, if any."""
+        return None
 
     def deviations(self, clients: Tensor) -> Tensor | None:
         """Of the noise on a coordinate of these clients' updates, where they add any and it is known."""
@@ -91,7 +97,7 @@ class Server(ABC):
         return {name: part.reshape(*flat.shape[:-1], *parameter.shape) for (name, parameter), part in parts}
 
 
-class NoisingServer(Server):
+class NoisingServer(Server[Iterable[Reply]]):
     """A trusted server. It draws a secret Poisson cohort, clips each update as it arrives, and noises the sum."""
 
     def __init__(
@@ -154,7 +160,7 @@ class NoisingServer(Server):
         return {Block(name): Dense(part.reshape(len(part), -1).contiguous()) for name, part in parts.items()}
 
 
-class AggregatingServer(Server):
+class AggregatingServer(Server[Iterable[Reply]]):
     """A server that need not be trusted. All that it receives is private already, so any rule may combine it.
 
     Args:

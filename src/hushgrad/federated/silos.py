@@ -27,8 +27,9 @@ class Silo:
     """One silo's records and budget. Its count of rounds is that of its mechanism's steps."""
 
     def __init__(self, number: int, terms: Terms, setup: Setup, population: Population, ledger: Ledger | None) -> None:
-        plan, seed = terms.plans[number], setup.insecure_seed
-        self.name, self.population, self.steps = site_name(number), population, terms.local_steps(number)
+        place = 0 if terms.pooled else number
+        plan, seed = terms.plans[place], setup.insecure_seed
+        self.name, self.population, self.steps = site_name(number), population, terms.local_steps(place)
         self.mechanism = GradientMechanism(
             terms.policy,
             plan,
@@ -36,9 +37,9 @@ class Silo:
             population=len(population),
             insecure_seed=None if seed is None else seed + (number + 1 << 64),
         )
-        self._rounds, self._ledger = terms.participations[number], ledger
+        self._rounds, self._ledger = terms.participations[place], ledger
         self._guarantee: Guarantee | None = None
-        self._charged = self._refused = False
+        self._charged = self.refused = False
 
     @property
     def joined(self) -> int:
@@ -46,21 +47,21 @@ class Silo:
 
     @property
     def has_budget(self) -> bool:
-        return self.joined < self._rounds and not self._refused
+        return self.joined < self._rounds and not self.refused
 
     def forfeit(self, joined: int) -> None:
         self.mechanism.forfeit(joined * self.steps)
 
     def enrol(self, guarantee: Guarantee, tentatively: bool) -> BudgetExceeded | None:
         """Why the silo's ledger has no room for its part of the run, if it has none."""
-        self._charged = self._refused = False
+        self._charged = self.refused = False
         if self._ledger is not None:
             self._guarantee = guarantee.at_site(self.name)
             try:
                 if not (tentatively and self._ledger.has_unfinished(self._guarantee)):
                     self._ledger.check(self._guarantee)
             except BudgetExceeded as refusal:
-                self._refused = True
+                self.refused = True
                 return refusal
         return None
 
@@ -74,7 +75,7 @@ class Silo:
                 if not self._charged:
                     self._ledger.charge(self._guarantee, "federated training")
             except BudgetExceeded:
-                self._refused = True
+                self.refused = True
                 return False
             self._charged = True
             self.forfeit(

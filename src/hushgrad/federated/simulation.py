@@ -12,15 +12,20 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Clients, NoisingClients, Setup, TrustingClients
 from hushgrad.federated.deviations import planned_deviations
+from hushgrad.federated.distributed import Grid, SharingClients, SharingSilos, SummingServer
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.messages import Reply
 from hushgrad.federated.round import Round
-from hushgrad.federated.server import AggregatingServer, NoisingServer, Server
+from hushgrad.federated.secure import RoundAborted, Sum, simulate_sum
+from hushgrad.federated.secure.simulation import MOST_SIMULATED
+from hushgrad.federated.server import MOST_GATHERED_BYTES, AggregatingServer, NoisingServer, Server
 from hushgrad.federated.silos import Silos
 from hushgrad.federated.terms import Terms, each_silo
 from hushgrad.gradients import Population, Units
 from hushgrad.randomness import Keystream
 from hushgrad.training.optimizing import Optimizing
+
+_CLIENTS: dict[str, Any] = {"central": TrustingClients, "local": NoisingClients, "distributed": SharingClients}
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def open_ledgers(given: Sequence[Any], silos: int) -> dict[int, Ledger]:
 
 @dataclass(frozen=True)
 class Simulation:
-    server: Server
+    server: Server[Any]
     clients: Clients
     faults: Faults
     stream: Keystream
@@ -80,8 +85,11 @@ class Simulation:
     def round(self) -> Round:
         request, cohort = self.server.invite()
         present = [client for client in cohort if not self.faults.drops(client, self.stream)]
-        replies = self.clients.answer(request, present)
-        return self.server.conclude(self._corrupted(replies) if self.faults.alters_updates else replies)
+        return self.server.conclude(self._carried(cohort, self.clients.answer(request, present)))
+
+    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> object:
+        """What reaches the server."""
+        return self._corrupted(replies) if self.faults.alters_updates else replies
 
     def _corrupted(self, replies: Iterable[Reply]) -> Iterator[Reply]:
         for reply in replies:
@@ -95,6 +103,35 @@ class Simulation:
                 )
 
 
+@dataclass(frozen=True)
+class SecureSimulation(Simulation):
+    """Every round runs the whole masking protocol. Those who miss it leave just before the vectors are sent."""
+
+    grid: Grid
+
+    def __post_init__(self) -> None:
+        if self.faults.alters_updates:
+            raise SettingError(
+                f"The fault {self.faults.kind!r} cannot go with trust 'distributed': it would alter a client's share "
+                "of the noise, which protects the others. Simulate 'label-flip' or dropouts, or use trust 'local'."
+            )
+        noise = self.grid.noise
+        if noise.clients > (most := min(MOST_SIMULATED, MOST_GATHERED_BYTES // (4 * noise.length))):
+            raise SettingError(
+                f"One process simulates a secure sum of at most {most:,} clients with this model, but a cohort has "
+                f"{noise.clients:,}. Lower cohort_size."
+            )
+
+    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> Sum | None:
+        # Each client has paid for the round by now, whether or not a sum comes of it.
+        sent = {int(reply.clients): reply.dense()[0].numpy() for reply in replies}
+        leaves = {place: "mask" for place, client in enumerate(cohort) if client not in sent}
+        try:
+            return simulate_sum(self.grid.sum_terms(), [sent.get(client, ()) for client in cohort], leaves=leaves)
+        except RoundAborted:
+            return None
+
+
 def simulate(
     terms: Terms,
     setup: Setup,
@@ -105,16 +142,25 @@ def simulate(
     ledgers: dict[int, Ledger],
 ) -> Simulation:
     clients: Clients
-    server: Server
+    server: Server[Any]
     if terms.protect == "record":
-        clients = Silos(terms, setup, populations, ledgers)
+        clients = (SharingSilos if terms.pooled else Silos)(terms, setup, populations, ledgers)
     else:
-        clients = (TrustingClients if terms.trust == "central" else NoisingClients)(terms, setup, members)
+        clients = _CLIENTS[terms.trust](terms, setup, members)
     parameters, seed = clients.parameters, setup.insecure_seed
     if idle := set(parameters) - set(optimizing.held(dict(setup.model.named_parameters()))):
         raise SettingError(
             f"The clients train {min(idle)!r}, but server_optimizer does not hold it. Freeze it, or give it to both."
         )
+    dropouts = Keystream(seed, "dropouts")
+    if terms.trust == "distributed":
+        if not aggregator.is_sum:
+            raise SettingError(
+                f"aggregator {aggregator.name!r} cannot go with trust 'distributed': the server sees only the sum of "
+                "the updates. Use the mean, or trust 'local', where each update arrives private."
+            )
+        server = SummingServer(terms, parameters, optimizing)
+        return SecureSimulation(server, clients, members.faults, dropouts, Grid.of(terms, parameters))
     if terms.trust == "central":
         if not aggregator.is_sum:
             raise SettingError(
@@ -128,7 +174,7 @@ def simulate(
     else:
         deviations = planned_deviations(terms, parameters, setup.optimizer)
         server = AggregatingServer(terms, parameters, optimizing, aggregator=aggregator, deviations=deviations)
-    return Simulation(server, clients, members.faults, Keystream(seed, "dropouts"))
+    return Simulation(server, clients, members.faults, dropouts)
 
 
 def _indexable(value: object) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hushgrad.accounting import ClippedSum, Event, Federation, Guarantee, Site
+from hushgrad.accounting import ClippedSum, Event, Federation, Guarantee, SharedNoise, Site
 from hushgrad.accounting.statement import counted
 from hushgrad.federated.terms import Terms
 from hushgrad.training import Provenance
@@ -16,6 +16,10 @@ _TRUST = {
     "stay secret; readers of the released model need not be trusted",
     "local": "only the machine that holds the unit's data, which adds the noise itself; neither the server, the other "
     "clients nor readers of the model need be trusted. In a simulation, one machine holds everybody's data",
+    "distributed": "the machine that holds the unit's data; the server and all the clients, to follow the secure sum's "
+    "protocol, over connections that nobody can alter; and all but the stated number of a round's clients, to add "
+    "their share of the noise and keep it secret. A client knows its own share, so one that studies the model counts "
+    "towards that number. In a simulation, one machine holds everybody's data",
 }
 _SEEN = "which clients take part in each round, and when they drop out"
 
@@ -39,11 +43,22 @@ def update_query(terms: Terms, provenance: Provenance) -> ClippedSum:
 
 
 def federated_guarantee(
-    terms: Terms, events: Sequence[Event], sites: Sequence[Site], provenance: Provenance, *, unit: str, seed: str | None
+    terms: Terms,
+    events: Sequence[Event],
+    sites: Sequence[Site],
+    provenance: Provenance,
+    *,
+    unit: str,
+    seed: str | None,
+    shared_noise: SharedNoise | None = None,
 ) -> Guarantee:
     """Of a run whose server releases `events`, or whose `sites` release their own."""
     federation = Federation(
-        trust=terms.trust, rounds=terms.rounds, sites=tuple(sites), sites_per_person=terms.sites_per_person
+        trust=terms.trust,
+        rounds=terms.rounds,
+        sites=tuple(sites),
+        sites_per_person=terms.sites_per_person,
+        shared_noise=shared_noise,
     )
     if sites:
         events = federation.costliest(terms.delta, terms.adjacency).events
@@ -54,6 +69,6 @@ def federated_guarantee(
     beyond = f"a person whose data is at more than {counted(terms.sites_per_person, 'client')}"
     # Where the client is the unit, that is the only way for a person to span several.
     others = plain.not_covered[1:] if terms.protect == "client" else plain.not_covered
-    if terms.trust == "local":
+    if terms.trust != "central":
         others = (*others, "a run that is resumed with its clients in another order, as each is known by its place")
     return replace(plain, federation=federation, trust=_TRUST[terms.trust], not_covered=(beyond, *others))

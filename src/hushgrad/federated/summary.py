@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from hushgrad.accounting import Guarantee, format_epsilon
+from hushgrad.accounting.statement import shared_noise_conditions
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.statement import site_name
@@ -17,6 +18,8 @@ _AUDIENCES = {
     "and against anyone who learns who took part in a round, this figure does not hold.",
     "local": "That holds against the server and the other clients as well as against readers of the model, because "
     "every update is noised before it leaves its client.",
+    "distributed": "That holds against the server as well as against readers of the model, because the server sees "
+    "only the sum of the clients' updates and of their shares of the noise.",
 }
 
 
@@ -25,6 +28,8 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
     finding = [page.finding[0]]
     if guarantee.void is None and guarantee.epsilon < math.inf:
         finding.append(_AUDIENCES[terms.trust])
+        if guarantee.federation is not None and guarantee.federation.shared_noise is not None:
+            finding.append(shared_noise_conditions(guarantee.federation.shared_noise))
     if rounds < terms.rounds:
         finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
     void = "" if guarantee.void is None else "void"
@@ -61,6 +66,10 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
 
 
 def _silos(terms: Terms) -> Table:
+    if terms.pooled:
+        rate = terms.plans[0].sample_rate
+        sizes = [(site_name(silo), size, rate) for silo, size in enumerate(terms.silo_sizes) if size]
+        return Table(("Silo", "Units", "Sample rate"), sizes)
     rows: list[tuple[Cell, ...]] = [
         (site_name(silo), plan.size, plan.sample_rate, plan.noise_multiplier, rounds, terms.local_steps(silo))
         for silo, (plan, rounds) in enumerate(zip(terms.plans, terms.participations, strict=True))

@@ -10,12 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from hushgrad import checks
-from hushgrad.accounting import Plan, central_noise, limits, local_noise, plan_sites
+from hushgrad.accounting import TRUSTS, Plan, central_noise, limits, local_noise, plan_sites
 from hushgrad.accounting.plan import delta_for, steps_for
+from hushgrad.accounting.shared_noise import epsilon_despite, failure_of
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
-from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.threshold import Threshold
 
 MOST_CLIENTS, MOST_SILOS = 100_000_000, 1000
@@ -34,8 +36,10 @@ class Terms:
 
     Attributes:
         size: the public number of clients.
-        plans: the server's; or one that holds for each client that noises its own update; or each silo's.
+        plans: the server's; or one that holds for each client that noises its own update; or each silo's; or if
+            they are `pooled`, one for all the silos' records.
         participations: the most rounds that a client may join, for each of `plans`. An empty silo joins none.
+        silo_sizes: if they are `pooled`, the units that each silo trains on.
     """
 
     protect: str
@@ -50,6 +54,8 @@ class Terms:
     participations: tuple[int, ...]
     weight_cap: int | None
     sites_per_person: int
+    tolerance: Tolerance | None = None
+    silo_sizes: tuple[int, ...] = ()
 
     @classmethod
     def resolve(
@@ -72,6 +78,7 @@ class Terms:
         sites_per_person: int = 1,
         dataset_size: int | None = None,
         adjacency: str | None = None,
+        tolerance: Tolerance | None = None,
     ) -> Self:
         """For `size` clients. At record level, `silo_sizes` counts the units of each."""
         check_model(protect, trust, size)
@@ -85,19 +92,38 @@ class Terms:
         sites = checks.count("sites_per_person", sites_per_person)
         budget = {"epsilon": epsilon, "noise_multiplier": noise_multiplier}
         turns = math.ceil(rounds * cohort_size / size)
-        if protect == "record":
+        pooled_sizes: tuple[int, ...] = ()
+        if trust == "distributed":
+            tolerance = Tolerance() if tolerance is None else tolerance
+            limits.instance("tolerance", tolerance, Tolerance)
+            tolerance.counts(cohort_size)
+            _refuse_unshared(policy, sites, budget)
+        elif tolerance is not None:
+            raise SettingError(f"tolerance is for trust 'distributed', but trust is {trust!r}. Leave it out.")
+        if (protect, trust) == ("record", "distributed"):
+            assert silo_sizes is not None
+            _refuse_unpooled(local, participations=participations, weight_cap=weight_cap, sit_out=size - cohort_size)
+            # A site of one unit is accounted as a client, for which sampling earns nothing.
+            pooled_sizes = tuple(units if units > 1 else 0 for units in silo_sizes)
+            if not any(pooled_sizes):
+                raise DataError("No silo has more than one unit. Give them more, or choose protect 'client'.")
+            local = local or LocalTraining(steps=1, batch_size=silo_batch_size(pooled_sizes))
+            caps, plans = [rounds], [_pooled_plan(pooled_sizes, local, rounds, budget, delta, adjacency)]
+        elif protect == "record":
             assert silo_sizes is not None
             local = local or LocalTraining(steps=1, batch_size=silo_batch_size(silo_sizes))
             caps = [_cap(cap, turns) for cap in each_silo("participations", participations, size)]
             plans = _silo_plans(silo_sizes, local, caps, budget, delta=delta, adjacency=adjacency, sites=sites)
             caps = [cap if units else 0 for cap, units in zip(caps, silo_sizes, strict=True)]
             weight_cap = weight_cap or _MEDIANS_PER_CAP * _typical(silo_sizes)
-        elif trust == "local":
+        elif trust != "central":
             caps = [_cap(participations, turns)]
             plans = [_client_plan(size, caps[0], noise, budget, delta=delta, adjacency=adjacency, sites=sites)]
         else:
             shape: dict[str, Any] = {"delta": delta, "dataset_size": dataset_size, "adjacency": adjacency}
             caps, plans = [rounds], [_server_plan(size, budget, sites, steps=rounds, batch_size=cohort_size, **shape)]
+        if trust == "distributed" and epsilon is not None:
+            plans = [_despite_failures(plans[0], limits.target(epsilon), rounds)]
         return cls(
             protect=protect,
             trust=trust,
@@ -111,7 +137,21 @@ class Terms:
             participations=tuple(caps),
             weight_cap=weight_cap,
             sites_per_person=sites,
+            tolerance=tolerance,
+            silo_sizes=pooled_sizes,
         )
+
+    @property
+    def pooled(self) -> bool:
+        """Whether a round is one step of DP-SGD on all the silos' records, each silo adding a share of its noise."""
+        return bool(self.silo_sizes)
+
+    def check_client_optimizer(self, given: object) -> None:
+        if self.pooled and given is not None:
+            raise SettingError(
+                "At record level under distributed trust a silo sends a sum of gradients and takes no step, so it has "
+                "no client_optimizer or client_learning_rate. Set the server's."
+            )
 
     @property
     def delta(self) -> float:
@@ -132,8 +172,12 @@ class Terms:
         first = self.plans[0]
         if self.trust == "central":
             return first
+        spread = math.sqrt(self.cohort_size * (2 if self.noise == "laplace" else 1))
+        if self.tolerance is not None:
+            spread = self.tolerance.excess(self.cohort_size)
+        if self.pooled:
+            return replace(first, noise_multiplier=first.noise_multiplier * spread)
         if self.protect == "client":
-            spread = math.sqrt(self.cohort_size * (2 if self.noise == "laplace" else 1))
             multiplier, rounds = first.noise_multiplier * spread, self.rounds
             return replace(
                 first, size=self.size, batch_size=self.cohort_size, steps=rounds, noise_multiplier=multiplier
@@ -149,6 +193,8 @@ class Terms:
     @property
     def divisor(self) -> float:
         """The expected total weight of a cohort."""
+        if self.pooled:
+            return float(self.plans[0].batch_size)
         mean = self.weights(np.arange(self.size)).mean() if self.protect == "record" else 1
         return float(self.cohort_size * mean)
 
@@ -169,7 +215,7 @@ class Terms:
         return Threshold(self.policy, self.central_plan) if isinstance(self.policy, AdaptiveClip) else None
 
     def turn(self, index: int) -> np.ndarray:
-        """Under local trust, who is invited to a round: the next `cohort_size` in a public rotation.
+        """Unless the server is trusted, who is invited to a round: the next `cohort_size` in a public rotation.
 
         Sampling would amplify nothing there. Taking turns uses every client's budget, and tells who may have joined
         a round that was lost in a crash.
@@ -191,7 +237,8 @@ class Terms:
         return {
             **{name: getattr(self, name) for name in (*names, "sites_per_person", "delta", "adjacency")},
             "the number of clients": self.size,
-            "the number of units": [plan.size for plan in self.plans],
+            "the number of units": list(self.silo_sizes) or [plan.size for plan in self.plans],
+            **({} if self.tolerance is None else {"tolerance": vars(self.tolerance)}),
             "local": vars(self.local),
             "clip": [type(self.policy).__name__, vars(self.policy)],
         }
@@ -200,16 +247,12 @@ class Terms:
 def check_model(protect: object, trust: object, size: int) -> None:
     """Refuse a trust model that cannot work, and more clients than it takes."""
     checks.choice("protect", protect, ("client", "record"))
-    if checks.choice("trust", trust, ("central", "local", "distributed")) == "distributed":
-        raise SettingError(
-            "trust 'distributed' needs secure aggregation, which is not available yet. Choose 'central' to trust "
-            "the server with the updates, or 'local' for each client to add all the noise itself."
-        )
+    checks.choice("trust", trust, TRUSTS)
     if (protect, trust) == ("record", "central"):
         raise SettingError(
             "protect 'record' cannot go with trust 'central': after local steps, one record can change a silo's whole "
-            "update, so the server could protect only the whole silo. Choose trust 'local', or protect 'client'. "
-            "A server that may see the records can train on them centrally."
+            "update, so the server could protect only the whole silo. Choose trust 'local' or 'distributed', or "
+            "protect 'client'. A server that may see the records can train on them centrally."
         )
     if not size:
         raise DataError("clients is empty. Give the data of at least one client.")
@@ -245,26 +288,54 @@ def _refuse_senseless(
             )
     if trust == "central" and participations is not None:
         raise SettingError(
-            "participations is for trust 'local'. Under central trust every client joins every round with the same "
-            "chance, which is what is accounted. Leave it out."
+            "participations is for a server that is not trusted. Under central trust every client joins every round "
+            "with the same chance, which is what is accounted. Leave it out."
         )
-    if trust == "local" and (declared is not None or adjacency == "add-remove"):
+    if trust != "central" and (declared is not None or adjacency == "add-remove"):
         raise SettingError(
-            "Under local trust the server sees who takes part and knows each silo's size, so neither adjacency "
+            f"Under {trust} trust the server sees who takes part and knows each silo's size, so neither adjacency "
             "'add-remove' nor dataset_size can hide them. Use adjacency 'zero-out' or 'replace'."
         )
 
 
+def _refuse_unshared(policy: ClipPolicy, sites: int, budget: dict[str, Any]) -> None:
+    for refused, name, reason in (
+        (isinstance(policy, AdaptiveClip), "an adaptive clip", "the sum carries no count of norms"),
+        (isinstance(policy, PerLayerClip) and policy.noise != "uniform", "proportional noise", "layers are mixed"),
+        (sites > 1, "sites_per_person above 1", "a person's sites would share one sum's noise"),
+        (any(map(np.ndim, budget.values())), "a budget for each silo", "all share one sum's noise"),
+    ):
+        if refused:
+            raise SettingError(f"trust 'distributed' cannot go with {name}, as {reason}. Change that, or the trust.")
+
+
+def _refuse_unpooled(local: LocalTraining | None, *, participations: Any, weight_cap: Any, sit_out: int) -> None:
+    for refused, name in (
+        (local is not None and (local.steps or 1, local.epochs) != (1, None), "local epochs or several local steps"),
+        (local is not None and local.steps is None and local.batch_size is not None, "a local epoch (give steps=1)"),
+        (participations is not None, "participations"),
+        (weight_cap is not None, "weight_cap"),
+        (sit_out, "a cohort_size below the number of silos"),
+    ):
+        if refused:
+            raise SettingError(
+                "At record level under distributed trust, every silo sends one clipped sum in every round. That "
+                f"cannot go with {name}: leave it out, or choose trust 'local'."
+            )
+
+
 def _schedule(protect: str, trust: str, size: int, rounds: int | None, cohort_size: int | None) -> tuple[int, int]:
     least, most = _COHORT_RANGE
-    # A client that noises its own update gains nothing from joining more often.
-    once_each = (protect, trust) == ("client", "local")
+    # A client that noises its own update gains nothing from joining more often. One that shares the noise does, but
+    # a secure sum is slow.
+    once_each = protect == "client" and trust != "central"
     if rounds is None:
         passing = size // (least if cohort_size is None else checks.count("cohort_size", cohort_size))
         rounds = min(_DEFAULT_ROUNDS, max(_FEWEST_DEFAULT_ROUNDS, passing)) if once_each else _DEFAULT_ROUNDS
     rounds = limits.steps(rounds, name="rounds", least=1)
     if cohort_size is None:
         wanted = size // rounds if once_each else min(most, size // _COHORTS_PER_PASS)
+        wanted = min(most, wanted) if trust == "distributed" else wanted
         return rounds, size if protect == "record" else min(size, max(least, wanted))
     if checks.count("cohort_size", cohort_size) > size:
         raise SettingError(f"cohort_size must be at most the number of clients, {size}, but is {cohort_size}.")
@@ -317,6 +388,33 @@ def _client_plan(
         sites_per_person=sites,
     )
     return replace(plan, noise_multiplier=noise.noise_multiplier)
+
+
+def _pooled_plan(
+    sizes: Sequence[int], local: LocalTraining, rounds: int, budget: dict[str, Any], delta: Any, adjacency: Any
+) -> Plan:
+    """Every silo samples at one rate, which gives the average silo the local batch size."""
+    units = sum(sizes)
+    batch = min(units, (local.batch_size or units) * sum(map(bool, sizes)))
+    return Plan.resolve(units, **budget, steps=rounds, batch_size=batch, delta=delta, adjacency=adjacency)
+
+
+def _despite_failures(plan: Plan, target: float, rounds: int) -> Plan:
+    """The plan with enough noise for `target`, once part of its delta has gone to the secure sums."""
+
+    def cost(multiplier: float) -> float:
+        def alone(delta: float) -> float:
+            return replace(plan, noise_multiplier=multiplier, delta=delta).epsilon_after(plan.steps)
+
+        return epsilon_despite(failure_of(rounds), alone, plan.delta)
+
+    for excess in (0, 1e-6, 1e-4, 1e-3, 1e-2):
+        if cost(multiplier := plan.noise_multiplier * (1 + excess)) <= target:
+            return replace(plan, noise_multiplier=multiplier)
+    raise SettingError(
+        f"At epsilon {target:g}, the chance that a secure sum fails does not fit in delta {plan.delta:g}. "
+        "Lower epsilon, or raise delta."
+    )
 
 
 def _silo_plans(

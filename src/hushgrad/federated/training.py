@@ -22,6 +22,7 @@ from hushgrad.federated.simulation import Members, open_ledgers, simulate
 from hushgrad.federated.statement import CLIENT, federated_guarantee
 from hushgrad.federated.summary import federated_page
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, Terms, check_model
+from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.report import Page
@@ -39,9 +40,10 @@ class FederatedTraining(Run):
     Args:
         clients: a sequence of each client's data. At client level, only those who are invited are read.
         protect: "client" for all of a client's data, or "record" for each unit within a silo.
-        trust: "central" if the server may see updates and add the noise, or "local" if each client adds its own.
+        trust: "central" if the server may see updates and add the noise, "local" if each client adds its own, or
+            "distributed" if each adds a share and the server sees only their secure sum.
         epsilon: binds readers of the model under central trust, and otherwise the server too. Give this or
-            `noise_multiplier`. At record level either may be a list with a value for each silo.
+            `noise_multiplier`. For silos under local trust either may be a list with a value for each silo.
         cohort_size: the clients in a round; under central trust, as expected of Poisson sampling.
         client_optimizer: makes an optimizer from parameters, for each client and round. By default SGD, at a rate
             of 0.1, or of 1 in a silo.
@@ -52,10 +54,11 @@ class FederatedTraining(Run):
         units: at record level, a field's name, or each silo's ids or `hg.Units`.
         aggregator: "mean", or under local trust a robust rule such as "noise-aware".
         noise: "gaussian", or "laplace" for a pure epsilon at client level under local trust. `clip` then bounds L1.
-        participations: under local trust, the most rounds that a client joins; or a list with each silo's.
+        participations: unless the server is trusted, the most rounds that a client joins; or a list with each silo's.
         weight_cap: the size at which a client has full weight. By default protected clients weigh the same.
         sites_per_person: the most clients at which one person may appear. `epsilon` covers them together.
         dataset_size: under central trust, a public figure for the number of clients.
+        tolerance: under distributed trust, an `hg.Tolerance` for clients that collude or leave.
         faults: an `hg.Faults`, to simulate faulty clients and dropouts.
         ledger: one for the whole population, or at record level a list with each silo's own, or None.
 
@@ -88,6 +91,7 @@ class FederatedTraining(Run):
         sites_per_person: int = 1,
         dataset_size: int | None = None,
         adjacency: str | None = None,
+        tolerance: Tolerance | None = None,
         faults: Faults | None = None,
         moving_average: float | None = None,
         ledger: Any = None,
@@ -131,7 +135,9 @@ class FederatedTraining(Run):
             sites_per_person=sites_per_person,
             dataset_size=dataset_size,
             adjacency=held.adjacency if adjacency is None else adjacency,
+            tolerance=tolerance,
         )
+        terms.check_client_optimizer(client_optimizer)
         self._unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
         factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[protect]) if client_optimizer is None else client_optimizer
         self._setup = Setup(model, loss, factory, provenance, seed)
@@ -196,7 +202,10 @@ class FederatedTraining(Run):
     def _statement(self) -> Guarantee:
         events, sites = self._simulation.server.events(), self._simulation.clients.sites()
         seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
-        return federated_guarantee(self.terms, events, sites, self._setup.provenance, unit=self._unit, seed=seed)
+        provenance, shared = self._setup.provenance, self._simulation.server.shared_noise()
+        return federated_guarantee(
+            self.terms, events, sites, provenance, unit=self._unit, seed=seed, shared_noise=shared
+        )
 
     def _first_guarantee(self) -> Guarantee:
         guarantee = self._statement()
@@ -237,7 +246,7 @@ class FederatedTraining(Run):
             warnings.warn(f"{assessment.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
 
     def _forfeit(self, index: int) -> None:
-        for lost in range(self.steps_taken, index) if self.terms.trust == "local" else ():
+        for lost in range(self.steps_taken, index) if self.terms.trust != "central" else ():
             self._simulation.clients.forfeit(self.terms.turn(lost))
         self._optimizing.skip(index - self.steps_taken)
         self._simulation.server.forfeit(index)

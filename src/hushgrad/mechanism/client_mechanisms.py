@@ -56,18 +56,22 @@ class UpdateMechanism:
         if self._threshold is not None:
             self._threshold.value = checked_limit("threshold", threshold)
 
+    def charge(self, client: int, total: GradientSum) -> None:
+        """Spend one of `client`'s rounds on `total`. `release` does this itself."""
+        limit = self.clip.sensitivity
+        if len(total.unordered_norms()) > 1 or math.hypot(*total.bound.limits.values()) > limit * 1.000001:
+            raise RuntimeError("The sum is larger than its noise is scaled to.")
+        if self.joined[client] >= self._event.steps:
+            raise BudgetExceeded(f"Client {client} has joined all {self._event.steps} rounds that were accounted for.")
+        self.joined[client] += 1
+
     def release(self, client: int, total: GradientSum, share: float = 1.0) -> float:
         """Charge `client`, and noise in place a sum that holds its update alone, clipped by `clip`.
 
         The update is first scaled by `share`, at most 1. Returns its noised vote on an adaptive threshold, or 0.
         """
-        policy = self.clip
-        if len(total.unordered_norms()) > 1 or math.hypot(*total.bound.limits.values()) > policy.sensitivity * 1.000001:
-            raise RuntimeError("The sum is larger than its noise is scaled to.")
-        if self.joined[client] >= self._event.steps:
-            raise BudgetExceeded(f"Client {client} has joined all {self._event.steps} rounds that were accounted for.")
-        self.joined[client] += 1
-        share = min(1.0, max(0.0, share))
+        self.charge(client, total)
+        policy, share = self.clip, min(1.0, max(0.0, share))
         if self._laplace:
             # An L2 norm is never above the L1 norm, so the clipping so far took nothing that this would have left.
             update = total.flat.double()

@@ -77,6 +77,12 @@ class SampledGaussian:
         drawn = subset_indices(self._sampling, places, self._fixed_size)
         return torch.from_numpy(drawn[drawn < self._population])
 
+    def charge(self) -> None:
+        """Spend one step. A release does this itself, unless its noise is added in shares."""
+        if self._released >= self._event.steps:
+            raise BudgetExceeded(f"All {self._event.steps} steps that were accounted for have been taken.")
+        self._released += 1
+
     def release(self, total: Tensor, *, divisor: float) -> None:
         """Charge one step, then turn a batch's clipped sum into its noised mean, in place."""
         self.release_jointly([(total, self._event.query.bound)], divisor=divisor)
@@ -90,9 +96,7 @@ class SampledGaussian:
         all must have norm 1 at most. Then all that is released, over its noise's deviation, is moved by one unit
         no further than 1 / noise_multiplier, as the event says.
         """
-        if self._released >= self._event.steps:
-            raise BudgetExceeded(f"All {self._event.steps} steps that were accounted for have been taken.")
-        self._released += 1
+        self.charge()
         left = math.sqrt(1 - sum(rider.share for rider in riders))
         for part, sensitivity in parts:
             self._noise.add_to(part, divisor=divisor, sensitivity=sensitivity / left)

@@ -1,9 +1,10 @@
 """A cryptographic keystream, and the samplers that read it."""
 
 from hushgrad.randomness.bernoulli import bernoulli_indices
+from hushgrad.randomness.discrete_gaussian import DiscreteGaussians
 from hushgrad.randomness.keystream import Keystream
 from hushgrad.randomness.laplace import Laplaces
 from hushgrad.randomness.normal import Normals
 from hushgrad.randomness.subset import subset_indices
 
-__all__ = ["Keystream", "Laplaces", "Normals", "bernoulli_indices", "subset_indices"]
+__all__ = ["DiscreteGaussians", "Keystream", "Laplaces", "Normals", "bernoulli_indices", "subset_indices"]

@@ -18,6 +18,7 @@ from hushgrad.federated.clients import OptimizerFactory
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import Outcome, RunFolder, refusing_hopeless
@@ -43,6 +44,7 @@ class FederatedSettings:
         trust: by default "central" for clients and "local" for records.
         learning_rate: the server's, at the first round.
         local_epochs, local_steps, batch_size: as in `hg.LocalTraining`.
+        tolerate_corrupt, tolerate_dropout: the shares of `hg.Tolerance`.
         faulty, fault, dropout: how many clients are faulty, the kind of their fault, and the chance of dropping out.
     """
 
@@ -72,6 +74,8 @@ class FederatedSettings:
     adjacency: str | None = None
     combine: str | None = None
     cap: int | None = None
+    tolerate_corrupt: float | None = None
+    tolerate_dropout: float | None = None
     faulty: int | None = None
     fault: str | None = None
     dropout: float = 0.0
@@ -85,6 +89,10 @@ class FederatedSettings:
     def central(self) -> Settings:
         """Those of the settings that central training has too."""
         return Settings(**{f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)})
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        return tolerance_of(self.tolerate_corrupt, self.tolerate_dropout)
 
     def faults(self, task: Task) -> Faults:
         kind = "sign-flip" if self.faulty and self.fault is None else self.fault
@@ -110,6 +118,12 @@ class Prepared(Configured):
     training: FederatedTraining
 
 
+def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | None:
+    """A share that is None has its default."""
+    given = {name: share for name, share in (("corrupt", corrupt), ("dropout", dropout)) if share is not None}
+    return Tolerance(**given) if given else None
+
+
 def configure(task: Task, settings: FederatedSettings) -> Configured:
     """A new model, its clients and their terms."""
     protect, central, recipe = checks.choice("protect", settings.protect, _USUAL_TRUST), settings.central, task.recipe
@@ -128,12 +142,13 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
     )
     usual_clip = recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
     shared = "epsilon noise_multiplier delta rounds cohort_size noise participations weight_cap sites_per_person"
-    agreed = {name: getattr(settings, name) for name in (*shared.split(), "dataset_size", "adjacency")}
+    agreed = {name: getattr(settings, name) for name in (*shared.split(), "dataset_size", "adjacency", "tolerance")}
     agreed |= {"protect": protect, "trust": trust, "local": _local(settings, clients)}
     agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
     if (ledger := settings.ledger) is not None and settings.adjacency is None:
         agreed["adjacency"] = (ledger if isinstance(ledger, Ledger) else Ledger(ledger)).adjacency
     terms = Terms.resolve(len(clients), clients.sizes.tolist() if protect == "record" else None, **agreed)
+    terms.check_client_optimizer(settings.client_learning_rate)
 
     tuned = type(own) is SGD and recipe.learning_rate is not None
     factory: OptimizerFactory
@@ -166,7 +181,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         parts.clients,
         task.loss,
         **parts.agreed,
-        client_optimizer=parts.client_optimizer,
+        client_optimizer=None if parts.terms.pooled else parts.client_optimizer,
         server_optimizer=parts.server_optimizer,
         scheduler=parts.scheduler,
         units=parts.clients.units if settings.protect == "record" else None,

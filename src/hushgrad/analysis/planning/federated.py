@@ -17,9 +17,12 @@ from hushgrad.federated.round import Round
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
 from hushgrad.mechanism.utility import Assessment, clipping_of, figure
 from hushgrad.tasks import Recipe, Settings, Task
-from hushgrad.tasks.federating import FederatedSettings, configure
+from hushgrad.tasks.federating import FederatedSettings, configure, tolerance_of
 
 TRUST_MODELS = (("client", "central"), ("client", "local"), ("record", "local"))
+# Compared only when they are asked for by name.
+_DISTRIBUTED = (("client", "distributed"), ("record", "distributed"))
+_TOLERANCE = ("tolerate_corrupt", "tolerate_dropout")
 
 _FEDAVG_RATE = 1.0
 _TERMS = ("epsilon", "noise_multiplier", "delta", "rounds", "cohort_size", "adjacency", "noise", "participations")
@@ -39,6 +42,8 @@ class Federations:
 
     def outlook(self, asked: Mapping[str, Any]) -> "FederatedOutlook":
         given = {name: value for name, value in asked.items() if value is not None}
+        if given["trust"] != "distributed":
+            given = {name: value for name, value in given.items() if name not in _TOLERANCE}
         terms, quantities = self._of_numbers(given) if self.task is None else self._of_task(self.task, given)
         plan = replace(terms.central_plan, noise_multiplier=terms.noise_multiplier)
         return FederatedOutlook(plan, quantities, given.get("epsilon"), terms=terms, asked=given, source=self)
@@ -70,7 +75,9 @@ class Federations:
             clip=Settings(clip=get("clip"), clipping=get("clipping")).policy(Recipe(clip=DEFAULT_CLIPS[protect])),
             local=LocalTraining(epochs=epochs, steps=steps, batch_size=batch_size),
             **{name: given[name] for name in (*_TERMS, "sites_per_person") if name in given},
+            tolerance=tolerance_of(*map(get, _TOLERANCE)),
         )
+        terms.check_client_optimizer(get("client_learning_rate"))
         client_rate = get("client_learning_rate", DEFAULT_CLIENT_RATES[protect])
         return terms, {
             **self.described,
@@ -160,13 +167,15 @@ def compare_trust(
     """An outlook for each trust model and budget, and why any model that was not asked for by name is missing."""
     protect, trust = asked["protect"], asked["trust"]
     trusts = list(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) else [trust] * bool(trust)
+    if "distributed" not in trusts and any(asked.get(name) is not None for name in _TOLERANCE):
+        raise SettingError("A tolerance is for trust 'distributed'. Name that trust, or leave the tolerance out.")
     if protect is not None:
         checks.choice("protect", protect, DEFAULT_CLIPS)
         models = [(protect, each) for each in trusts] or [next(pair for pair in TRUST_MODELS if pair[0] == protect)]
     else:
         for each in trusts:
             check_model("client", each, 1)
-        models = [pair for pair in TRUST_MODELS if pair[1] in trusts or not trusts]
+        models = [pair for pair in (*TRUST_MODELS, *_DISTRIBUTED) if pair[1] in trusts] or list(TRUST_MODELS)
     found: list[list[FederatedOutlook]] = []
     refusals: list[str] = []
     for level, kind in dict.fromkeys(models):

@@ -8,6 +8,7 @@ from typing import Any
 from hushgrad.analysis.planning import changes
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.federated.secure.simulation import MOST_SIMULATED
 from hushgrad.federated.terms import MOST_CLIENTS
 from hushgrad.mechanism.utility import figure
 
@@ -28,10 +29,12 @@ def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
     """A client that noises its own update gains nothing from company: it only joins more often."""
     terms = outlook.terms
     if terms.protect == "record":
-        return outlook.replanned(batch_size=_LARGER_BY * max(plan.batch_size for plan in terms.plans))
+        batch = max(plan.batch_size for plan in terms.plans) / (terms.size if terms.pooled else 1)
+        return outlook.replanned(batch_size=math.ceil(_LARGER_BY * batch))
     if terms.trust == "local":
         return outlook
-    return outlook.replanned(cohort_size=min(terms.size, _LARGER_BY * terms.cohort_size))
+    most = terms.size if terms.trust == "central" else min(terms.size, MOST_SIMULATED)
+    return outlook.replanned(cohort_size=min(most, _LARGER_BY * terms.cohort_size))
 
 
 def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
@@ -42,7 +45,7 @@ def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
 
 # Weaker protection is offered only to a run that needs it.
 def _trusted_server(outlook: FederatedOutlook) -> FederatedOutlook:
-    if (outlook.terms.protect, outlook.terms.trust) != ("client", "local") or outlook.verdict == "plausible":
+    if outlook.terms.protect == "record" or outlook.terms.trust == "central" or outlook.verdict == "plausible":
         return outlook
     return outlook.replanned(trust="central", **_TUNING)
 

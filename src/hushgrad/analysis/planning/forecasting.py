@@ -21,7 +21,14 @@ MOST_EPSILONS = 8
 MOST_REPEATS = 20
 FEDERATED = (
     *("clients", "protect", "trust", "partition", "column", "rounds", "cohort_size", "participations", "noise"),
-    *("local_epochs", "local_steps", "client_learning_rate", "sites_per_person"),
+    *(
+        "local_epochs",
+        "local_steps",
+        "client_learning_rate",
+        "sites_per_person",
+        "tolerate_corrupt",
+        "tolerate_dropout",
+    ),
 )
 _NOT_FEDERATED = {
     "epochs": "Give rounds, and local_epochs for each client.",

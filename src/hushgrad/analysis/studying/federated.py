@@ -92,6 +92,11 @@ class ClientUpdates:
 
 
 def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing) -> Design:
+    if settings.trust == "distributed":
+        raise SettingError(
+            "A study cannot run trust 'distributed', whose grid has no room for an arm without clipping. "
+            "Study trust 'central' for clients, or central training for records."
+        )
     task, settings = held.dealable(whole, settings)
     sample = prepare(task, settings)
     terms, clients = sample.terms, sample.clients

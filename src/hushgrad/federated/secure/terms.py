@@ -14,7 +14,7 @@ from hushgrad.federated.secure.keys import fingerprint
 
 MOST_CLIENTS = 10_000
 MOST_VALUES = 1 << 28
-_LARGEST_SUM = (1 << 31) - 1
+LARGEST_SUM = (1 << 31) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +45,14 @@ class SumTerms:
         for name, least, most, remedy in (
             ("clients", 2, MOST_CLIENTS, "Sum smaller groups separately."),
             ("length", 1, MOST_VALUES, "Sum the vector in parts."),
-            ("bound", 1, _LARGEST_SUM, "Round to a coarser grid."),
+            ("bound", 1, LARGEST_SUM, "Round to a coarser grid."),
         ):
             value = checks.count(name, getattr(self, name), least=least)
             if value > most:
                 raise SettingError(f"{name} must be at most {most:,}, but is {value:,}. {remedy}")
             object.__setattr__(self, name, value)
         for names, constraint, holds in (
-            (["noise"], "at least 0 and below 2^31", lambda x: 0 <= x <= _LARGEST_SUM),
+            (["noise"], "at least 0 and below 2^31", lambda x: 0 <= x <= LARGEST_SUM),
             (["corrupt", "dropout"], "a share of at least 0 and below 1", lambda x: 0 <= x < 1),
             (["privacy_failure", "abort_failure"], "a probability above 0 and below 1", lambda x: 0 < x < 1),
         ):
@@ -64,11 +64,11 @@ class SumTerms:
                 f"corrupt={self.corrupt:g} and dropout={self.dropout:g} leave fewer than 2 honest survivors among "
                 f"{self.clients} clients, and a sum of one hides nothing. Lower either, or add clients."
             )
-        if self.clients * self.limit > _LARGEST_SUM:
+        if self.clients * self.limit > LARGEST_SUM:
             raise SettingError(
                 f"A sum of {self.clients:,} values of up to {self.limit:,} (bound and noise) needs {self.bits} bits, "
                 f"and the most is 32. Round to a grid coarse enough that values stay within "
-                f"{_LARGEST_SUM // self.clients:,}, or sum smaller groups separately."
+                f"{LARGEST_SUM // self.clients:,}, or sum smaller groups separately."
             )
         _ = self.degree  # A graph that cannot be built is refused now, not in mid-round.
 
