@@ -209,3 +209,14 @@ def test_a_plan_shows_what_sharing_the_noise_gains_and_a_study_is_refused():
     assert hopeless.changes
     with pytest.raises(hg.SettingError, match="cannot run trust 'distributed'"):
         hg.study(plane(), clients=4, epsilon=1, **RECORDS)
+
+
+def test_the_conditions_on_collusion_follow_the_weights_into_a_later_run(tmp_path):
+    first = federation(**RECORDS, epsilon=1, tolerance=hg.Tolerance(corrupt=0)).fit(progress=False)
+    assert first.guarantee.against_readers.trust == first.guarantee.trust
+    first.release(tmp_path / "first")
+    later = federation(protect="record", trust="local", epsilon=1, init_from=tmp_path / "first")
+    later.release(tmp_path / "later")
+    report = (tmp_path / "later/release/report.html").read_text()
+    for opening in (str(later.guarantee).partition("\n\n")[0], report.partition("<pre")[0]):
+        assert "does not hold against a client" in " ".join(opening.split())

@@ -190,7 +190,7 @@ class Guarantee:
         if self.federation.binds == "readers":
             return replace(self, federation=federation)
         # The model is computed from what the server sees, so whatever holds against the server holds here too.
-        derived = replace(self, federation=federation, trust=_READERS_TRUST)
+        derived = replace(self, federation=federation, trust=self.trust if federation.shared_noise else _READERS_TRUST)
         if not self.federation.reader_events or self._own_delta == 0:
             return derived
         events, federation = self.federation.reader_events, replace(federation, sites=())

@@ -85,7 +85,17 @@ def where_people_appear(guarantee: "Guarantee") -> str:
     return f"A person may appear at up to {guarantee.sites_per_person} sites, and the figures cover them together."
 
 
-def shared_noise_conditions(noise: SharedNoise) -> str:
+def shared_noise_conditions(guarantee: "Guarantee") -> list[str]:
+    """What the figures rest on where clients shared the noise, in this release or in one that it inherits."""
+    found = [
+        lead + _conditions(part.federation.shared_noise)
+        for lead, part in [("", guarantee), *(("For an earlier release: ", part) for part in guarantee.inherited)]
+        if part.federation is not None and part.federation.shared_noise is not None
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _conditions(noise: SharedNoise) -> str:
     text = f"It needs a server that follows the protocol, and at most {noise.corrupt:,} of a round's {noise.clients:,}"
     alone = "" if noise.corrupt else " It does not hold against a client, which can take its own noise out of the sum."
     return f"{text} clients sharing what they know, with it or with each other.{alone}"
@@ -102,8 +112,6 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)
         sent = "all that they send" if federation.shared_noise is None else "the sum of what they send"
         text += f", which sees who takes part and {sent}. Against readers of the model, epsilon is {epsilon}. "
-    if federation.shared_noise is not None:
-        text += f"{shared_noise_conditions(federation.shared_noise)} "
     if guarantee.inherited and federation.binds == "server":
         text += "If an earlier release trusted this server, nothing bounds what it saw then. "
     return f"{text}{where_people_appear(guarantee)} "
@@ -132,6 +140,7 @@ def _opening(guarantee: "Guarantee") -> str:
     claim += f"a factor of {factor}{slack}, whatever else they know. "
     if federation is not None:
         claim += _audiences(guarantee, federation)
+    claim += "".join(f"{condition} " for condition in shared_noise_conditions(guarantee))
     covered = [] if guarantee.search is None else ["the search that chose its settings"]
     covered += (
         [f"{counted(len(guarantee.inherited), 'earlier release')} that it builds on"] if guarantee.inherited else []

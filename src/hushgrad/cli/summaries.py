@@ -80,9 +80,8 @@ def _claim(guarantee: Guarantee) -> str:
             figures = f"epsilon {format_epsilon(view.epsilon)} ({view.adjacency})"
             claim = figures if view.epsilon < math.inf else f"NO GUARANTEE: {view.trust}"
             lines.append(f"  Against {AUDIENCE_NAMES[view.federation.binds]}: {claim}.")
-        if guarantee.federation.shared_noise is not None:
-            lines.append(f"  {shared_noise_conditions(guarantee.federation.shared_noise)}")
         lines.append(f"  {where_people_appear(guarantee)}")
+    lines += [f"  {condition}" for condition in shared_noise_conditions(guarantee)]
     return "\n".join(lines)
 
 

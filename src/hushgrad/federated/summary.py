@@ -28,8 +28,7 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
     finding = [page.finding[0]]
     if guarantee.void is None and guarantee.epsilon < math.inf:
         finding.append(_AUDIENCES[terms.trust])
-        if guarantee.federation is not None and guarantee.federation.shared_noise is not None:
-            finding.append(shared_noise_conditions(guarantee.federation.shared_noise))
+        finding += shared_noise_conditions(guarantee)
     if rounds < terms.rounds:
         finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
     void = "" if guarantee.void is None else "void"
