@@ -67,26 +67,41 @@ def _sync_folder(folder: Path) -> None:
 
 def check_run_folder(path: Path, *, overwrite: bool) -> None:
     """Refuse a place where a run cannot be written, or where one already lies."""
-    nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
-    if not nearest.is_dir():
-        raise OutputError(f"{str(nearest)!r} is not a folder. Choose another place for the run.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise OutputError(f"{str(nearest)!r} is not writable. Choose another place for the run.")
+    _check_writable(path)
     if not overwrite and any(os.path.lexists(path / name) for name in RUN_FOLDERS):
         raise OutputError(
             f"{str(path)!r} already holds a run. Choose another folder, or replace it with "
             "--overwrite (overwrite=True in Python)."
         )
-    for file in (file for name in RUN_FOLDERS for file in (path / name).rglob("*") if file.is_file()):
-        with suppress(OSError), file.open("rb") as opened:
-            if b'"hushgrad-ledger"' in opened.read(_FORMAT_BYTES):
-                raise OutputError(f"Replacing the run would delete the ledger {str(file)!r}. Move it out first.")
+    for name in RUN_FOLDERS:
+        for file in (path / name).rglob("*"):
+            _refuse_to_replace_spending(file)
 
 
 def check_new_file(path: Path, *, overwrite: bool) -> None:
-    check_run_folder(path.parent, overwrite=True)
+    _check_writable(path.parent)
     if path.is_dir() or (os.path.lexists(path) and not overwrite):
         raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")
+    _refuse_to_replace_spending(path)
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not nearest.is_dir():
+        raise OutputError(f"{str(nearest)!r} is not a folder. Choose another place for the run.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise OutputError(f"{str(nearest)!r} is not writable. Choose another place for the run.")
+
+
+def _refuse_to_replace_spending(file: Path) -> None:
+    start = b""
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as opened:
+                start = opened.read(_FORMAT_BYTES)
+    for marker, kind in ((b'"hushgrad-ledger"', "the ledger"), (b'"hushgrad-step-journal"', "a checkpoint's count")):
+        if marker in start:
+            raise OutputError(f"This would delete {kind} {str(file)!r}. Move it, or write somewhere else.")
 
 
 @contextmanager

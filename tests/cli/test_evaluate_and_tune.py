@@ -120,3 +120,10 @@ def test_replacing_a_run_never_deletes_a_ledger(command, hushgrad, trained):
     assert "ledger" in hushgrad(f"{command} table.npz --epsilon 3 --ledger run/internal/budget --overwrite").refusal()
     ledger = hg.Ledger("run/internal/budget")
     assert (ledger.spent, ledger.unit) == (0, "example")
+
+
+def test_a_report_never_replaces_a_ledger_and_may_lie_beside_one(hushgrad, trained):
+    hg.Ledger("run/internal/budget.json", epsilon=9, delta=1e-5)
+    command = "evaluate run table.npz --epsilon 1 --overwrite --out"
+    assert "ledger" in hushgrad(f"{command} run/internal/budget.json").refusal()
+    assert hushgrad(f"{command} run/figures.json").status == 0

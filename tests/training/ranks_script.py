@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from reference import dot_product, uneven_loss
 from torch import nn
+from torch.utils.data import Subset
 
 import hushgrad as hg
 
@@ -126,6 +127,7 @@ def main(folder):
             "categorical": refusal(X.sign()[:, :1].roll(rank, 0).expand(-1, 8)),
             "categorical, declared": refusal(X.sign()[:, :1].roll(rank, 0).expand(-1, 8), parallel="sharded"),
             "split by seed": refusal(records(X.roll(rank, 0)), parallel="replicated"),
+            "subsets": refusal(Subset(records(X), torch.arange(60).roll(5 * rank)[:30].tolist()), parallel="sharded"),
             "retried": retried(),
             "padded": refusal(X[(torch.arange(60 // size + 1) + rank * 60 // size) % 60]),
             "spanning": refusal(X[rank::size], units=IDS[rank::size]),

@@ -134,6 +134,53 @@ def test_a_checkpoint_that_has_lost_its_count_needs_the_users_word(steps, tmp_pa
     assert len(list(noise_run()[0].load(moved, unused=True))) == 10 - steps
 
 
+@pytest.mark.filterwarnings("ignore:Steps")
+@pytest.mark.parametrize("change", ["move both", "rename the first", "delete the first"])
+def test_folders_that_are_moved_or_deleted_still_share_one_count(change, tmp_path):
+    run, home = noise_run()[0], tmp_path / "runs"
+    for name in "ab":
+        take(run, 2).save(home / name / "saved")
+    first, second = "b", "a"
+    if change == "move both":
+        home = home.rename(tmp_path / "moved")
+    elif change == "rename the first":
+        second = (home / "a").rename(home / "best").name
+    else:
+        first, second = second, first
+    assert len(list(noise_run()[0].load(home / first / "saved"))) == 6
+    if change == "delete the first":
+        shutil.rmtree(home / "a")
+    assert list(noise_run()[0].load(home / second / "saved")) == []
+
+
+def test_a_ledger_that_never_saw_the_run_is_no_count_of_its_steps(tmp_path):
+    first, other = (hg.Ledger(tmp_path / name, epsilon=8, delta=1e-5) for name in ("first", "other"))
+    take(noise_run(ledger=first)[0], 2).save(tmp_path / "saved")
+    next(tmp_path.glob(".steps-*.json")).unlink()
+    with pytest.raises(hg.DataError, match="lost its count"):
+        noise_run(ledger=other)[0].load(tmp_path / "saved")
+
+
+def test_a_handler_that_saves_waits_until_loading_is_over(tmp_path):
+    path, (trained, weights) = tmp_path / "saved", noise_run()
+    take(trained, 5).save(path)
+    run, model = noise_run()
+    model.register_load_state_dict_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: run.save(path))
+    try:
+        run.load(path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert torch.equal(checkpoint.decode(path.read_bytes(), path)["model"]["weight"], weights.weight)
+
+
+def test_replacing_a_release_never_deletes_a_checkpoint(tmp_path):
+    (run := classifier_run()).release(tmp_path)
+    run.save(tmp_path / "internal" / "saved")
+    with pytest.raises(hg.OutputError, match="checkpoint's count"):
+        run.release(tmp_path, overwrite=True)
+
+
 def test_a_signal_handler_saves_between_steps_and_nothing_saves_within_one(tmp_path):
     path, acts = tmp_path / "saved", []
 

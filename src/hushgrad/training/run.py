@@ -105,6 +105,7 @@ class Run(ABC):
                 pass
         return self
 
+    @handlers_deferred()
     def save(self, path: Place, *, overwrite: bool = False) -> None:
         """Write a checkpoint, which the guarantee covers. Of several ranks, only rank 0 writes.
 
@@ -118,6 +119,7 @@ class Run(ABC):
             self._write(Path(path))
             self._spending.settle(self.steps_taken)
 
+    @handlers_deferred()
     def load(self, path: Place, *, unused: bool = False) -> Self:
         """Go on from a checkpoint of a run with the same settings. All ranks call this; only rank 0 reads.
 
@@ -170,6 +172,7 @@ class Run(ABC):
         self._skip_to(gone)
         return self
 
+    @handlers_deferred()
     def release(
         self,
         path: Place,
@@ -299,6 +302,7 @@ class Run(ABC):
             )
             self._forfeit(index)
 
+    @handlers_deferred()
     def _save_periodic(self) -> None:
         if self._periodic is not None and self._ranks.leads:
             self._periodic.check_place(self._guarantee.run_id)

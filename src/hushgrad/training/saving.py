@@ -11,7 +11,7 @@ from hushgrad.errors import OutputError, SettingError
 from hushgrad.files import remove_partials, replace_bytes
 from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.spending import journal_in
+from hushgrad.training.spending import journal_in, links_in
 
 _LEAST_SECONDS = 1.0
 _WORK_PER_SAVE = 30
@@ -67,7 +67,7 @@ def write(path: Path, state: dict[str, Any], run_id: str) -> None:
 def remove(path: Path, run_id: str) -> None:
     """Remove a checkpoint and its count of steps, and their folder if that leaves it empty."""
     journal = journal_in(path.parent, run_id)
-    for file in (path, journal, journal.with_name(f"{journal.name}.lock")):
+    for file in (path, links_in(path.parent, run_id), journal, journal.with_name(f"{journal.name}.lock")):
         remove_partials(file)
         file.unlink(missing_ok=True)
     with suppress(OSError):

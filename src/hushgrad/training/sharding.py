@@ -10,7 +10,7 @@ from torch import Tensor
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.fingerprints import fingerprints, hashes
-from hushgrad.gradients.records import Columns, places_of
+from hushgrad.gradients.records import Columns, Records, places_of
 from hushgrad.training.ranks import Ranks
 
 MODES = ("auto", "replicated", "sharded", "off")
@@ -68,14 +68,29 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
             "The ranks' datasets differ, but whether they overlap cannot be seen. If no record is on two ranks, pass "
             "parallel='sharded'. If every rank has the same records in the same order, pass parallel='replicated'."
         )
-    elif same_order and same_records and len(set(sample.tolist())) > 1:
-        raise DataError("parallel is 'sharded', but every rank has the same records. Pass parallel='replicated'.")
+    else:
+        _refuse_shared_places(records, ranks)
     start = sum(sizes[: ranks.rank])
     return Share(sum(sizes), range(start, start + len(population)))
 
 
 def _from_all(ranks: Ranks, values: np.ndarray) -> list[np.ndarray]:
     return [np.frombuffer(data, np.int64) for data in ranks.gather(values.tobytes())]
+
+
+def _refuse_shared_places(records: Records, ranks: Ranks) -> None:
+    """Refuse datasets that hold the same records at the same places of what they were cut from."""
+    own = places_of(records.source, {}).astype(np.int64)
+    places, holders = np.unique(np.concatenate(_from_all(ranks, own)), return_counts=True)
+    (probed,) = np.isin(own, places[holders > 1][:_SAMPLED_RECORDS]).nonzero()
+    # One at a time, so that a record's augmentation does not depend on its neighbours.
+    seen = np.array([(own[row], fingerprints(records, torch.tensor([row]))[0]) for row in probed], np.int64)
+    pairs, copies = np.unique(np.concatenate(_from_all(ranks, seen)).reshape(-1, 2), axis=0, return_counts=True)
+    if 2 * np.count_nonzero(copies > 1) > len(pairs) and len(np.unique(pairs[:, 1])) > 1:
+        raise DataError(
+            "parallel is 'sharded', but the ranks have the same records. Split the data with the same seed on every "
+            "rank, or give each all of it with parallel='replicated'."
+        )
 
 
 def _refuse_shared_units(shards: list[np.ndarray], unit: str) -> None:

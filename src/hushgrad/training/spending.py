@@ -4,12 +4,15 @@ The steps after a run's last checkpoint may have been seen before it crashed, an
 twice. Taking those steps again would release more than was charged, so a resumed run skips them.
 """
 
+import json
 import math
 import os
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
 from hushgrad.accounting.journal import Journal, StepJournal
+from hushgrad.errors import DataError
+from hushgrad.files import replace_text
 from hushgrad.training.ranks import Ranks
 
 # Each claim is a write to disk, and a crash forfeits what is left of one.
@@ -18,6 +21,11 @@ _CLAIMS = 100
 
 def journal_in(folder: Path, run_id: str) -> Path:
     return folder / f".steps-{run_id}.json"
+
+
+def links_in(folder: Path, run_id: str) -> Path:
+    """The file that names the run's other folders."""
+    return folder / f".folders-{run_id}.json"
 
 
 class Spending:
@@ -48,12 +56,16 @@ class Spending:
         elif not self._counts_in(folder):
             journal.give_back(journal.claim(1))
         self._in_folders[folder] = journal
+        self._link()
 
     def take_up(self, folders: list[Path], taken: int) -> bool:
         """Watch those of `folders` that hold this run's count. False if nothing says what was spent since."""
-        for folder in filter(self._counts_in, folders):
+        found = list(dict.fromkeys(filter(self._counts_in, folders)))
+        for folder in found:
+            found += [other for other in self._linked(folder) if other not in found]
+        for folder in found:
             self.watch(folder, taken)
-        return bool(self._journals()) or self._guarantee.void is not None
+        return bool(found) or any(journal.claimed for journal in self._in_ledger) or self._guarantee.void is not None
 
     def spent(self, taken: int) -> int:
         """The steps that are gone, here or elsewhere. Only the leader knows."""
@@ -74,6 +86,26 @@ class Spending:
             claims, self._claims, self._held = self._claims, {}, range(0)
             for journal in filter(claims.__contains__, self._journals()):
                 journal.give_back(range(max(taken, claims[journal].start), claims[journal].stop))
+
+    def _link(self) -> None:
+        """Let an earlier checkpoint find the later ones, also after a move of it alone or of them all."""
+        self._journals()
+        for folder in self._in_folders:
+            others = [other for other in self._in_folders if other != folder]
+            if set(others) - set(linked := self._linked(folder)):
+                known = dict.fromkeys([*linked, *others])
+                near = [os.path.relpath(other, folder) for other in known if other.anchor == folder.anchor]
+                replace_text(links_in(folder, self._run_id), json.dumps([*map(str, known), *near]))
+
+    def _linked(self, folder: Path) -> list[Path]:
+        file = links_in(folder, self._run_id)
+        try:
+            named = [(folder / name).resolve() for name in json.loads(file.read_bytes())]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, TypeError) as error:
+            raise DataError(f"{str(file)!r}, which lists the run's checkpoint folders, is damaged: {error}.") from error
+        return list(dict.fromkeys(filter(self._counts_in, named)))
 
     def _counts_in(self, folder: Path) -> bool:
         return os.path.exists(journal_in(folder, self._run_id))
