@@ -1,8 +1,9 @@
 """Checks on settings, with uniform messages. Each rejects NaN and returns a plain Python value."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from difflib import get_close_matches
 from numbers import Integral, Real
 
 from hushgrad.errors import SettingError
@@ -31,3 +32,8 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
     return value
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """A sentence to end a message with, if one of `names` is near."""
+    return "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, 1))

@@ -31,3 +31,8 @@ class UtilityWarning(UserWarning):
 
 class SlowPathWarning(UserWarning):
     """Gradients are exact, but are computed one example at a time."""
+
+
+def first_line(error: BaseException) -> str:
+    """Never empty, so that it can stand for the fact that something failed."""
+    return str(error).partition("\n")[0] or type(error).__name__

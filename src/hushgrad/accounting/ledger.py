@@ -233,6 +233,11 @@ class Ledger:
         return any((entry.weights_sha256, entry.charged) == (part.weights_sha256, charged) for entry in book.entries)
 
 
+def as_ledger(ledger: Ledger | str | os.PathLike[str]) -> Ledger:
+    """What `ledger=` takes: one that is open, or the path of one that exists."""
+    return ledger if isinstance(ledger, Ledger) else Ledger(ledger)
+
+
 class _EntryJournal(Journal):
     def __init__(self, ledger: Ledger, run_id: str, total: int) -> None:
         super().__init__(ledger._file, total)

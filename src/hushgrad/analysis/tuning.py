@@ -15,6 +15,7 @@ from torch import nn
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, Ledger, Plan, Search, trial_epsilon
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
 from hushgrad.analysis.tuning_space import described, listed
 from hushgrad.analysis.tuning_trials import Failure, Trial, Trials, best_of, quietly
@@ -92,7 +93,7 @@ class _PrivateSearch:
         mean = _MEAN_TRIALS if mean is None else mean
         mean = checks.number("trials", mean, "a mean above 1 and at most 1000", lambda x: 1 < x <= 1000)
         ledger = settings.ledger
-        self._ledger = ledger if ledger is None or isinstance(ledger, Ledger) else Ledger(ledger)
+        self._ledger = None if ledger is None else as_ledger(ledger)
         if self._ledger is not None and settings.adjacency is None:
             settings = replace(settings, adjacency=self._ledger.adjacency)
         self._seed = settings.insecure_seed

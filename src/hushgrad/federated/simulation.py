@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Clients, NoisingClients, Setup, TrustingClients
@@ -69,7 +70,7 @@ class Members(Sequence[Any]):
 def open_ledgers(given: Sequence[Any], silos: int) -> dict[int, Ledger]:
     """The silos' own. An entry is a ledger, its path, or None."""
     entries = enumerate(each_silo("ledger", given, silos))
-    ledgers = {silo: own if isinstance(own, Ledger) else Ledger(own) for silo, own in entries if own is not None}
+    ledgers = {silo: as_ledger(own) for silo, own in entries if own is not None}
     if len({os.fspath(ledger.path) for ledger in ledgers.values()}) < len(ledgers):
         raise SettingError("Two silos are given the same ledger. For one budget over them all, give it once, unlisted.")
     return ledgers

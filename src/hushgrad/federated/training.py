@@ -1,6 +1,5 @@
 """DP-FedAvg: invite a cohort, let each client train, and step the model along their private mean update."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from torch.optim import SGD, Optimizer
 
 from hushgrad import checks
 from hushgrad.accounting import Event, Guarantee
-from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import OptimizerFactory, Setup
@@ -241,9 +240,7 @@ class FederatedTraining(Run):
     def _warn_if_unlikely_to_learn(self) -> None:
         optimizing, trained = self._optimizing, self._simulation.clients.parameters
         decays, factory = optimizing.scheduler is not None, self._setup.optimizer
-        assessment = assess_federation(self.terms, trained, factory, optimizing.optimizer, decays=decays)
-        if assessment.verdict != "plausible":
-            warnings.warn(f"{assessment.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
+        assess_federation(self.terms, trained, factory, optimizing.optimizer, decays=decays).warn()
 
     def _forfeit(self, index: int) -> None:
         for lost in range(self.steps_taken, index) if self.terms.trust != "central" else ():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushgrad.errors import ModelError, SlowPathWarning
+from hushgrad.errors import ModelError, SlowPathWarning, first_line
 from hushgrad.gradients import spectral
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, Split
@@ -220,7 +220,7 @@ class ClippedGradient:
         elif not self._cautious:
             self._cautious = True
         else:
-            self._fall_back(str(error).partition("\n")[0] or type(error).__name__)
+            self._fall_back(first_line(error))
 
     def _fall_back(self, reason: str) -> None:
         self.fallback = reason

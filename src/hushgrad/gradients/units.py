@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
-from difflib import get_close_matches
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -187,6 +186,6 @@ def _entry(setting: str, name: str, record: Any) -> Any:
         )
     if name not in fields:
         names = list(map(str, fields))
-        guess = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, 1))
+        guess = checks.did_you_mean(name, names)
         raise DataError(f"{setting} names the field {name!r}, but the data has only {names}.{guess}")
     return fields[name]

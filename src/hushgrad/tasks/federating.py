@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import OptimizerFactory
@@ -21,7 +22,7 @@ from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms,
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.tasks.folder import Outcome, RunFolder, refusing_hopeless
+from hushgrad.tasks.folder import Outcome, RunFolder
 from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.run import first_rate_of, override, usable_device, usual_threshold
@@ -146,7 +147,7 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
     agreed |= {"protect": protect, "trust": trust, "local": _local(settings, clients)}
     agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
     if (ledger := settings.ledger) is not None and settings.adjacency is None:
-        agreed["adjacency"] = (ledger if isinstance(ledger, Ledger) else Ledger(ledger)).adjacency
+        agreed["adjacency"] = as_ledger(ledger).adjacency
     terms = Terms.resolve(len(clients), clients.sizes.tolist() if protect == "record" else None, **agreed)
     terms.check_client_optimizer(settings.client_learning_rate)
 
@@ -172,7 +173,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
     parts, provenance = configure(task, settings), task.provenance
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    whole = settings.central.population(task).unit
+    whole = parts.clients.unit
     dealt = f"the rule that dealt the data, one {whole} at a time, to simulated clients: {parts.clients.describe()}"
     not_covered = (*provenance.not_covered, *parts.clients.not_covered)
     first_rate = first_rate_of(parts.server_optimizer)
@@ -211,11 +212,7 @@ def federate_task(
 ) -> Outcome:
     """As `train_task`, across a federation."""
     folder = RunFolder(out, overwrite, resume)
-    if outcome := folder.finished():
-        return outcome
-    with refusing_hopeless(force=force):
-        prepared = prepare(task, settings, folder.checkpoints)
-    return folder.train(task, prepared.model, prepared.training, progress=progress)
+    return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
 def _local(settings: FederatedSettings, clients: Partition) -> LocalTraining:

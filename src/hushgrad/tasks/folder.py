@@ -4,10 +4,12 @@ import copy
 import json
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from torch import nn
 
@@ -39,6 +41,16 @@ class Outcome:
     leads: bool = True
 
 
+class Ready(Protocol):
+    """A model with its run, central or federated."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def training(self) -> Run: ...
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -58,11 +70,15 @@ class RunFolder:
         check_run_folder(self.path, overwrite=self.overwrite or (unfinished and self._holds_no_other_run()))
         return None
 
-    @property
-    def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path / CHECKPOINT, resume=self.resume, overwrite=self.overwrite)
+    def train(self, task: Task, prepare_run: Callable[[Checkpoints], Ready], *, force: bool, progress: bool) -> Outcome:
+        """Start, resume or report the run that `prepare_run` makes."""
+        if outcome := self.finished():
+            return outcome
+        with refusing_hopeless(force=force):
+            ready = prepare_run(Checkpoints(self.path / CHECKPOINT, resume=self.resume, overwrite=self.overwrite))
+        return self._train(task, ready.model, ready.training, progress=progress)
 
-    def train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
+    def _train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
         # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
         twin = None if task.test is None or not run.leads else copy_of(model)
         if twin is not None:
@@ -87,11 +103,12 @@ class RunFolder:
             public={"model.json": {**task.description, **MODEL_FORMAT}},
             internal={} if test is None else {"test.json": test},
         )
+        released = Guarantee.read(self.path)
         if run.finished:
-            saving.remove(self.path / CHECKPOINT, run.guarantee.run_id or "")
+            saving.remove(self.path / CHECKPOINT, released.run_id or "")
             for leftover in self.path.glob(".staged-" + "[0-9a-f]" * 8):
                 shutil.rmtree(leftover, ignore_errors=True)
-        return Outcome(guarantee=Guarantee.read(self.path), test=test, state=state)
+        return Outcome(guarantee=released, test=test, state=state)
 
     def _holds_no_other_run(self) -> bool:
         if not (self.path / "release").exists():
@@ -121,11 +138,7 @@ def train_task(
 ) -> Outcome:
     """Train, and write `release/` and `internal/` under `out`. A hopeless run is refused unless forced."""
     folder = RunFolder(out, overwrite, resume)
-    if outcome := folder.finished():
-        return outcome
-    with refusing_hopeless(force=force):
-        model, _, training = prepare(task, settings, folder.checkpoints)
-    return folder.train(task, model, training, progress=progress)
+    return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
 @contextmanager

@@ -59,6 +59,11 @@ class Partition(_Lazy):
         self.sizes = np.bincount(_pairs(_owners(population), homes)[0][1], minlength=clients)
         self.not_covered = (_DEALT.format(", and ".join(caveats)),) if caveats else ()
 
+    @property
+    def unit(self) -> str:
+        """What is dealt whole."""
+        return self._population.unit
+
     def describe(self) -> str:
         return self._scheme
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
-from hushgrad.accounting import Ledger, Plan
+from hushgrad.accounting import Plan
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
@@ -69,7 +70,7 @@ def configure(task: Task, settings: Settings, population: Population | None = No
     budget = settings.budget(recipe, size)
     if settings.ledger is not None and settings.adjacency is None:
         ledger = settings.ledger
-        budget["adjacency"] = ranks.lead(lambda: (ledger if isinstance(ledger, Ledger) else Ledger(ledger)).adjacency)
+        budget["adjacency"] = ranks.lead(lambda: as_ledger(ledger).adjacency)
     plan = Plan.resolve(size, **budget, **terms.side_releases(_validation(task, settings)))
 
     rate = recipe.learning_rate_for(plan, usual_threshold(policy, recipe.clip))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.accounting import Event, Guarantee, Ledger, Plan
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Records
@@ -64,7 +65,7 @@ def evaluate(
     if not len(population):
         raise DataError("data is empty. Give at least one example.")
     size = len(population) if dataset_size is None else checks.count("dataset_size", dataset_size)
-    book = ledger if ledger is None or isinstance(ledger, Ledger) else Ledger(ledger)
+    book = None if ledger is None else as_ledger(ledger)
     if book is not None and adjacency is None:
         adjacency = book.adjacency
     budget: dict[str, Any] = {"delta": delta, "dataset_size": dataset_size, "adjacency": adjacency}

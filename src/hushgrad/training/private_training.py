@@ -288,9 +288,7 @@ class PrivateTraining(Run):
     def _warn_if_unlikely_to_learn(self) -> None:
         optimizing = self._optimizing
         trained, decays = self._engine.trained(optimizing.held), optimizing.scheduler is not None
-        assessment = assess_run(self.plan, self._policy, trained, optimizing.optimizer, decays=decays)
-        if assessment.verdict != "plausible":
-            warnings.warn(f"{assessment.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
+        assess_run(self.plan, self._policy, trained, optimizing.optimizer, decays=decays).warn()
 
     def _forfeit(self, index: int) -> None:
         self._optimizing.skip(index - self.steps_taken)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Ledger
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, HushgradError, ModelError, SettingError, UtilityWarning
 from hushgrad.report import Page
 from hushgrad.training import checkpoint, release, saving
@@ -214,7 +215,7 @@ class Run(ABC):
 
         def opened() -> LedgerTerms:
             given = self._given_ledger
-            self._ledger = given if given is None or isinstance(given, Ledger) else Ledger(given)
+            self._ledger = None if given is None else as_ledger(given)
             return LedgerTerms() if self._ledger is None else LedgerTerms(self._ledger.unit, self._ledger.adjacency)
 
         return LedgerTerms(*self._ranks.lead(opened))

@@ -41,7 +41,7 @@ class Spending:
 
     @property
     def folders(self) -> list[Path]:
-        """Where count is kept. A checkpoint lists them, so that each earlier checkpoint learns of later steps."""
+        """Where count is kept. A checkpoint lists them, so that it finds its count if it is copied out alone."""
         return list(self._in_folders)
 
     def watch(self, folder: Path, taken: int) -> None:
@@ -89,7 +89,7 @@ class Spending:
 
     def _link(self) -> None:
         """Let an earlier checkpoint find the later ones, also after a move of it alone or of them all."""
-        self._journals()
+        self._forget_deleted()
         for folder in self._in_folders:
             others = [other for other in self._in_folders if other != folder]
             if set(others) - set(linked := self._linked(folder)):
@@ -110,9 +110,12 @@ class Spending:
     def _counts_in(self, folder: Path) -> bool:
         return os.path.exists(journal_in(folder, self._run_id))
 
-    def _journals(self) -> list[Journal]:
-        # People delete the folders of old checkpoints, which can then no longer be resumed.
+    def _forget_deleted(self) -> None:
+        """People delete the folders of old checkpoints, which can then no longer be resumed."""
         self._in_folders = {folder: journal for folder, journal in self._in_folders.items() if self._counts_in(folder)}
+
+    def _journals(self) -> list[Journal]:
+        self._forget_deleted()
         return [*self._in_ledger, *self._in_folders.values()]
 
     def _claim(self, start: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hushgrad.errors import ModelError, SettingError, SlowPathWarning
+from hushgrad.errors import ModelError, SettingError, SlowPathWarning, first_line
 from hushgrad.federated.local.alone import train_alone
 from hushgrad.federated.local.clients import Client, next_window
 from hushgrad.federated.local.guard import Guard
@@ -123,7 +123,7 @@ class CohortTrainer:
         if isinstance(cause := error.__cause__ or error, ModelError):
             raise cause from None
         if self._cautious:
-            self.fallback = str(error).partition("\n")[0] or type(error).__name__
+            self.fallback = first_line(error)
             message = f"Clients now train one at a time, which is exact but slower: {self.fallback}"
             warnings.warn(message, SlowPathWarning, stacklevel=2)
         self._cautious = True

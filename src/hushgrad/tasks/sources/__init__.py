@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def _with_columns(task: Task, unit: str | None, group: str | None, column: Calla
 
 def _column(examples: Examples, name: str) -> Column:
     if name not in examples.columns:
-        guess = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, examples.columns, 1))
+        guess = checks.did_you_mean(name, examples.columns)
         held = f"only {list(examples.columns)}" if examples.columns else "none"
         raise DataError(f"There is no column {name!r}: the source has {held}.{guess}")
     return examples.columns[name]
