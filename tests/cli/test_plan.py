@@ -49,7 +49,7 @@ def test_a_rehearsal_prints_its_table_and_never_overwrites_its_page_unasked(hush
         (f"{NUMBERS} --epsilon 1,,3", "1,3,8"),
         (f"{NUMBERS} --epsilon 1,-3", "above 0"),
         (f"{NUMBERS} --epsilon 1 --noise-multiplier 1", "exactly one"),
-        (f"{NUMBERS} --epsilon 1 --model mlp", "describe a source"),
+        (f"{NUMBERS} --epsilon 1 --model mlp", "describes a source"),
         (f"{NUMBERS} --epsilon 1 --out run", ".html file"),
         ("plan --epsilon 1", "--parameters"),
         ("plan table.npz --epsilon 1 --parameters 9", "read from the task"),

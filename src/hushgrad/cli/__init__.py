@@ -9,6 +9,7 @@ import typer
 
 from hushgrad.cli import output
 from hushgrad.cli.audit import audit
+from hushgrad.cli.bundles import HeadedCommand, unbundled
 from hushgrad.cli.calibrate import calibrate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
@@ -31,7 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (train, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
-    app.command()(command)
+    app.command(cls=HeadedCommand)(unbundled(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -4,14 +4,22 @@ import math
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from hushgrad.errors import SettingError
 
 _LEVELS = {
     1: "strong: for sensitive data, or a model that will be published",
     3: "moderate: a common balance of privacy and accuracy",
     8: "weak: guards against memorising a record, but promises little",
 }
+
+
+def require_budget(privacy: Mapping[str, Any], arguments: Sequence[str]) -> None:
+    if privacy.keys().isdisjoint(("epsilon", "noise_multiplier")):
+        raise SettingError(choose_epsilon(arguments))
 
 
 def choose_epsilon(arguments: Sequence[str]) -> str:

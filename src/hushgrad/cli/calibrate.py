@@ -4,7 +4,7 @@ import typer
 
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.question import Sampling, accounting_settings
+from hushgrad.cli.question import accounting_settings
 from hushgrad.errors import SettingError
 
 
@@ -18,7 +18,7 @@ def calibrate(
     epochs: options.Epochs = None,
     delta: options.Delta = None,
     adjacency: options.Adjacency = None,
-    sampling: Sampling = None,
+    sampling: options.Sampling = None,
     method: options.Method = None,
     as_json: options.Json = False,
 ) -> None:

@@ -1,7 +1,7 @@
 """`hushgrad epsilon`."""
 
 from hushgrad.cli import options, output
-from hushgrad.cli.question import Sampling, accounting_settings
+from hushgrad.cli.question import accounting_settings
 from hushgrad.errors import SettingError
 
 
@@ -15,7 +15,7 @@ def epsilon(
     epochs: options.Epochs = None,
     delta: options.Delta = None,
     adjacency: options.Adjacency = None,
-    sampling: Sampling = None,
+    sampling: options.Sampling = None,
     method: options.Method = None,
     as_json: options.Json = False,
 ) -> None:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from hushgrad import checks
 from hushgrad.cli import options, output
-from hushgrad.cli.advice import choose_epsilon
+from hushgrad.cli.advice import require_budget
+from hushgrad.cli.bundles import Given
 from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file, replace_text
 
@@ -17,9 +17,6 @@ Groups = Annotated[
     str | None,
     options.option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
 ]
-LossLimit = Annotated[
-    float | None, options.option("--loss-limit", "L", "Hold each example's loss within 0 and L (5).", checks.positive)
-]
 Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the result, as .html or .json.")]
 
 
@@ -27,16 +24,12 @@ def evaluate(
     context: typer.Context,
     run: Run,
     source: options.Source,
-    epsilon: options.Epsilon = None,
+    privacy: Annotated[Given, options.PRIVACY.without("noise_multiplier", "combine", "cap")],
     out: Out = None,
     group: options.Group = None,
     groups: Groups = None,
     unit: options.Unit = None,
-    ledger: options.LedgerFile = None,
-    loss_limit: LossLimit = None,
-    delta: options.Delta = None,
-    dataset_size: options.DatasetSize = None,
-    adjacency: options.Adjacency = None,
+    loss_limit: options.LossLimit = None,
     device: options.Device = None,
     insecure_seed: options.InsecureSeed = None,
     overwrite: options.Overwrite = False,
@@ -46,8 +39,7 @@ def evaluate(
 
     Only --epsilon is needed, and each evaluation costs it again. Results are by class, or by --group.
     """
-    if epsilon is None:
-        raise SettingError(choose_epsilon(context.obj))
+    require_budget(privacy, context.obj)
     if out is not None:
         # A task file may change the working directory.
         out = out.absolute()
@@ -58,15 +50,7 @@ def evaluate(
     from hushgrad.tasks import Settings
     from hushgrad.tasks.scoring import evaluate_release
 
-    settings = Settings(
-        epsilon=epsilon,
-        delta=delta,
-        dataset_size=dataset_size,
-        adjacency=adjacency,
-        ledger=ledger and ledger.absolute(),
-        device=device,
-        insecure_seed=insecure_seed,
-    )
+    settings = Settings(**privacy, device=device, insecure_seed=insecure_seed)
     names = None if groups is None else groups.split(",")
     with output.prints_to_stderr():
         result = evaluate_release(run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit)

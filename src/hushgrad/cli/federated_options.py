@@ -1,19 +1,20 @@
 """The options that describe a federation, for every command that takes one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from hushgrad import checks
+from hushgrad.cli import options
+from hushgrad.cli.bundles import Bundle, Given
+from hushgrad.cli.opening import opened
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 
 if TYPE_CHECKING:
     from hushgrad.tasks import Task
-    from hushgrad.tasks.federating import FederatedSettings
 
 
 def _one_of(*choices: str) -> Any:
@@ -38,7 +39,10 @@ Trust = Annotated[
     ),
 ]
 Partition = Annotated[
-    str, option("--partition", "NAME", "How to deal the data: iid, equal, dirichlet:0.5, shards:2 or column:NAME.")
+    str | None,
+    option(
+        "--partition", "NAME", "How to deal the data: iid (the default), equal, dirichlet:0.5, shards:2 or column:NAME."
+    ),
 ]
 Rounds = Annotated[int | None, option("--rounds", "N", "Rounds of training.", checks.count)]
 CohortSize = Annotated[int | None, option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
@@ -55,11 +59,11 @@ ClientLearningRate = Annotated[
     float | None, option("--client-learning-rate", "R", "The learning rate of a client's steps.", checks.positive)
 ]
 Aggregator = Annotated[
-    str,
+    str | None,
     option("--aggregator", "NAME", "mean; or under local trust noise-aware, median, trimmed-mean, krum or multi-krum."),
 ]
 Noise = Annotated[
-    str,
+    str | None,
     option(
         "--noise", "NAME", "gaussian, or laplace for a pure epsilon under local trust.", _one_of("gaussian", "laplace")
     ),
@@ -72,7 +76,7 @@ WeightCap = Annotated[
     int | None, option("--weight-cap", "N", "Weigh clients by their size, up to this size.", checks.count)
 ]
 SitesPerPerson = Annotated[
-    int, option("--sites-per-person", "N", "The most clients at which one person may appear.", checks.count)
+    int | None, option("--sites-per-person", "N", "The most clients at which one person may appear (1).", checks.count)
 ]
 TolerateCorrupt = Annotated[
     float | None, option("--tolerate-corrupt", "P", "Under distributed trust, the share that may collude (0.1).")
@@ -86,44 +90,63 @@ Faulty = Annotated[
 Fault = Annotated[
     str | None, option("--fault", "NAME", "What they do: sign-flip (the default), scale, label-flip, collude or nan.")
 ]
-Dropout = Annotated[float, option("--dropout", "P", "The chance that a client misses a round.")]
+Dropout = Annotated[float | None, option("--dropout", "P", "The chance that a client misses a round.")]
+
+FEDERATION = Bundle(
+    "Federation",
+    {
+        "clients": Clients,
+        "protect": Protect,
+        "trust": Trust,
+        "partition": Partition,
+        "sites_per_person": SitesPerPerson,
+        "rounds": Rounds,
+        "cohort_size": CohortSize,
+        "participations": Participations,
+        "local_epochs": LocalEpochs,
+        "local_steps": LocalSteps,
+        "client_learning_rate": ClientLearningRate,
+        "noise": Noise,
+        "weight_cap": WeightCap,
+        "tolerate_corrupt": TolerateCorrupt,
+        "tolerate_dropout": TolerateDropout,
+        "aggregator": Aggregator,
+    },
+)
+TRAINING = Bundle(
+    "Training",
+    {
+        "batch_size": LocalBatchSize,
+        "clip": UpdateClip,
+        "learning_rate": ServerLearningRate,
+        **options.TRAINING.only("clipping", "moving_average", "init_from", "device").options,
+    },
+)
+FAULTS = Bundle("Simulated faults", {"faulty": Faulty, "fault": Fault, "dropout": Dropout})
 
 
-def check_federation(protect: str | None, clients: int | None, partition: str) -> None:
+def check_federation(federation: Given) -> None:
     """Refuse a federation that is not described."""
-    if protect is None:
+    if "protect" not in federation:
         raise SettingError(
             "Choose what to protect. --protect client hides all of one client's data, and needs thousands of clients, "
             "such as phones. --protect record hides one record or --unit, and suits a few silos, such as hospitals."
         )
-    if clients is None and not partition.startswith("column"):
+    if "clients" not in federation and not federation.get("partition", "").startswith("column"):
         raise SettingError("Say how many clients there are with --clients, or make one of each value of a column.")
 
 
-def settings_from(arguments: Mapping[str, Any]) -> "FederatedSettings":
-    """From those of a command's arguments that have a setting's name."""
-    from hushgrad.tasks.federating import FederatedSettings
-
-    given = {field.name: arguments[field.name] for field in fields(FederatedSettings) if field.name in arguments}
-    given.update({name: value.absolute() for name, value in given.items() if isinstance(value, Path)})
-    return FederatedSettings(**given)
-
-
 @contextmanager
-def federated_task(
-    source: str, settings: "FederatedSettings", **opening: Any
-) -> Iterator[tuple["Task", "FederatedSettings"]]:
-    """`open_task`, and `settings` with the values of the column that its partition names."""
-    from hushgrad.tasks import open_task
-
-    # A task file may draw random data or splits as it loads.
-    settings.central.seed_torch()
-    scheme, _, column = settings.partition.partition(":")
+def opened_to_deal(
+    source: str, data: Given, saved_as: Given, federation: Given, seed: int | None = None
+) -> Iterator[tuple["Task", Given]]:
+    """The source's task, and `federation` with the values of the column that its partition names."""
+    scheme, _, column = federation.get("partition", "").partition(":")
     if scheme == "column" and column:
-        with open_task(source, **{**opening, "group": column}) as task:
-            settings = replace(settings, column=task.groups)
-            if opening.get("group") in (None, column):
-                yield (task if opening.get("group") else replace(task, groups=None, test_groups=None)), settings
+        with opened(source, {**data, "group": column}, saved_as, seed) as task:
+            federation = {**federation, "column": task.groups}
+            if data.get("group") in (None, column):
+                yield (task if "group" in data else replace(task, groups=None, test_groups=None)), federation
                 return
-    with open_task(source, **opening) as task:
-        yield task, settings
+    with opened(source, data, saved_as, seed) as task:
+        yield task, federation

@@ -7,14 +7,13 @@ from typing import Annotated
 import typer
 
 from hushgrad import checks
-from hushgrad.cli import options, output
-from hushgrad.cli.advice import choose_epsilon
+from hushgrad.cli import options
+from hushgrad.cli.advice import require_budget
+from hushgrad.cli.bundles import Bundle, Given
+from hushgrad.cli.internal_results import InternalFolder
+from hushgrad.cli.opening import opened
 from hushgrad.cli.options import option
-from hushgrad.cli.study import FirstSeed, InternalOut
 from hushgrad.errors import SettingError
-from hushgrad.files import check_run_folder
-
-_OWN = ("source", "out", "record", "forget", "no_comparisons", "overwrite", "as_json")
 
 _Records = Annotated[
     int | None, option("--records", "N", "Records to study; by default a tenth, and at most 500.", checks.count)
@@ -42,43 +41,35 @@ _Tolerance = Annotated[
     float | None, option("--tolerance", "E", "The epsilon that such a request allows; by default 1.", checks.positive)
 ]
 _NoComparisons = Annotated[bool, typer.Option("--no-comparisons", help="Skip less noise and the other thresholds.")]
+_DESIGN = Bundle(
+    "Options",
+    {
+        "records": _Records,
+        "runs": _Runs,
+        "order": _Order,
+        "p": _P,
+        "every": _Every,
+        "interpolate": _Interpolate,
+        "refreshes": _Refreshes,
+        "forget": _Forget,
+        "tolerance": _Tolerance,
+        "insecure_seed": options.FirstSeed,
+    },
+)
+_TRAINING = options.TRAINING.without("sampling", "moving_average", "validate", "diagnostics", "init_from", "parallel")
 
 
 def instances(
     context: typer.Context,
     source: options.Source,
-    epsilon: options.Epsilon = None,
-    out: InternalOut = Path("instances"),
-    records: _Records = None,
+    design: Annotated[Given, _DESIGN],
+    privacy: Annotated[Given, options.PRIVACY.without("adjacency", "ledger")],
+    data: Annotated[Given, options.DATA],
+    saved_as: Annotated[Given, options.FORMAT],
+    training: Annotated[Given, _TRAINING],
     record: _Record = None,
-    runs: _Runs = None,
-    order: _Order = None,
-    p: _P = None,
-    every: _Every = None,
-    interpolate: _Interpolate = False,
-    refreshes: _Refreshes = None,
-    forget: _Forget = None,
-    tolerance: _Tolerance = None,
     no_comparisons: _NoComparisons = False,
-    group: options.Group = None,
-    model: options.Model = None,
-    classes: options.Classes = None,
-    unit: options.Unit = None,
-    combine: options.Combine = None,
-    cap: options.Cap = None,
-    delta: options.Delta = None,
-    epochs: options.Epochs = None,
-    steps: options.Steps = None,
-    batch_size: options.BatchSize = None,
-    clip: options.Clip = None,
-    clipping: options.Clipping = None,
-    learning_rate: options.LearningRate = None,
-    noise_multiplier: options.NoiseMultiplier = None,
-    dataset_size: options.DatasetSize = None,
-    views: options.Views = None,
-    microbatch_size: options.MicrobatchSize = None,
-    device: options.Device = None,
-    insecure_seed: FirstSeed = None,
+    out: options.InternalOut = Path("instances"),
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
@@ -86,26 +77,15 @@ def instances(
 
     It takes about 13 trainings. The figures are as private as the records, and none is a guarantee.
     """
-    # Every other option is passed on under its own name.
-    given = {name: value for name, value in context.params.items() if name not in _OWN and value is not None}
-    if epsilon is None and noise_multiplier is None:
-        raise SettingError(choose_epsilon(context.obj))
-    if record and given.setdefault("records", record) is not record:
+    require_budget(privacy, context.obj)
+    if record and design.setdefault("records", record) is not record:
         raise SettingError("--records draws records at random, and --record names them. Give only one of the two.")
-    if tolerance is not None and not forget:
+    if "tolerance" in design and "forget" not in design:
         raise SettingError("--tolerance is for a deletion request. Name its record with --forget.")
-    check_run_folder(out, overwrite=overwrite)
+    folder = InternalFolder(out, "instances", overwrite=overwrite)
 
     from hushgrad.analysis.instances import instance_privacy
-    from hushgrad.analysis.studying.folder import write_study
-    from hushgrad.tasks import Settings, open_task
 
-    # A task file may draw random data as it loads, and may change the working directory.
-    Settings(insecure_seed=insecure_seed or 0).seed_torch()
-    folder, opening = out.absolute(), {name: given.pop(name, None) for name in ("model", "classes", "unit", "group")}
-    with output.prints_to_stderr(), open_task(source, **opening) as task:
-        result = instance_privacy(task, **given, forget=forget or (), compare=not no_comparisons)
-    write_study(folder, result.page(), result.to_dict(), overwrite=overwrite, kind="instances")
-    paths = {"report": str(out / "internal" / "report.html"), "figures": str(out / "internal" / "instances.json")}
-    text = f"{result}\n\nThe whole report, with its charts and records: {paths['report']}"
-    output.result({**result.summary(), "paths": paths}, text, as_json=as_json)
+    with opened(source, data, saved_as, design.get("insecure_seed", 0)) as task:
+        result = instance_privacy(task, **design, **privacy, **training, compare=not no_comparisons)
+    folder.deliver(result, as_json=as_json, summary=result.summary())

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from hushgrad import checks
+from hushgrad.cli.bundles import Bundle
 
 
 def option(flag: str, metavar: str, text: str, check: Callable[[str, Any], Any] | None = None) -> Any:
@@ -24,7 +25,11 @@ _size = partial(checks.number, constraint="a finite number of at least 0", holds
 
 Source = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="example:adult, a folder of IDX files, an .npz file, or file.py:function."),
+    typer.Argument(
+        metavar="SOURCE",
+        help="A table (CSV, TSV, Parquet or xlsx), a folder of IDX files, an .npz file, file.py:function, or "
+        "example:adult.",
+    ),
 ]
 GuaranteeFile = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="A guarantee.json, or a run or release folder.")
@@ -56,11 +61,20 @@ Adjacency = Annotated[
     str | None,
     option("--adjacency", "NAME", "How neighbouring data sets differ: add-remove, zero-out or replace."),
 ]
+Sampling = Annotated[
+    str | None,
+    option(
+        "--sampling",
+        "NAME",
+        "How batches are drawn: poisson (the default), or fixed, which needs about twice the noise.",
+        partial(checks.choice, choices=("poisson", "fixed")),
+    ),
+]
 Method = Annotated[str | None, option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
 
 Model = Annotated[
     str | None,
-    option("--model", "NAME", "linear (the default for tables), mlp, or cnn (the default for images)."),
+    option("--model", "NAME", "linear (the default for tables), mlp, cnn (the default for images) or scatter."),
 ]
 Classes = Annotated[
     int | None,
@@ -92,7 +106,16 @@ InsecureSeed = Annotated[
 ]
 
 Unit = Annotated[
-    str | None, option("--unit", "COLUMN", "The field that says whose each example is. That person is protected.")
+    str | None,
+    option("--unit", "COLUMN", "Whose each row is: that person is protected. Or row, if each row is one person."),
+]
+Target = Annotated[str | None, option("--target", "COLUMN", "The column of a table to predict.")]
+Test = Annotated[
+    Path | None, option("--test", "FILE", "A table to test on. Without it, some units are held out at random.")
+]
+Drop = Annotated[list[str] | None, option("--drop", "COLUMN", "A column not to learn from. May be repeated.")]
+Schema = Annotated[
+    Path | None, option("--schema", "FILE", "What is public about the columns. The rest is learned under the budget.")
 ]
 Combine = Annotated[
     str | None, option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
@@ -113,12 +136,68 @@ InitFrom = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out, if there is one.")]
 Parallel = Annotated[
-    str, option("--parallel", "NAME", "Under torchrun, the ranks' data: auto, replicated, sharded or off.")
+    str | None,
+    option("--parallel", "NAME", "Under torchrun, the ranks' data: auto (the default), replicated, sharded or off."),
+]
+FirstSeed = Annotated[
+    int | None, option("--insecure-seed", "N", "The first seed; by default 0.", partial(checks.count, least=0))
+]
+LossLimit = Annotated[
+    float | None, option("--loss-limit", "L", "Hold each example's loss within 0 and L (5).", checks.positive)
 ]
 Group = Annotated[str | None, option("--group", "COLUMN", "The field to break results down by.")]
 LedgerFile = Annotated[Path | None, option("--ledger", "FILE", "Charge the population's budget in this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Run even if the noise looks hopeless.")]
 
 Out = Annotated[Path, option("--out", "FOLDER", "Where to write release/ and internal/.")]
+InternalOut = Annotated[Path, option("--out", "FOLDER", "Where to write internal/, with the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+DATA = Bundle(
+    "Data and model",
+    {
+        "target": Target,
+        "unit": Unit,
+        "test": Test,
+        "group": Group,
+        "drop": Drop,
+        "schema": Schema,
+        "model": Model,
+        "classes": Classes,
+    },
+)
+FORMAT = Bundle("How a table was saved", {})
+PRIVACY = Bundle(
+    "Privacy",
+    {
+        "epsilon": Epsilon,
+        "delta": Delta,
+        "noise_multiplier": NoiseMultiplier,
+        "dataset_size": DatasetSize,
+        "adjacency": Adjacency,
+        "combine": Combine,
+        "cap": Cap,
+        "ledger": LedgerFile,
+    },
+)
+TRAINING = Bundle(
+    "Training",
+    {
+        "epochs": Epochs,
+        "steps": Steps,
+        "batch_size": BatchSize,
+        "clip": Clip,
+        "clipping": Clipping,
+        "learning_rate": LearningRate,
+        "sampling": Sampling,
+        "views": Views,
+        "moving_average": MovingAverage,
+        "validate": Validate,
+        "diagnostics": Diagnostics,
+        "init_from": InitFrom,
+        "parallel": Parallel,
+        "microbatch_size": MicrobatchSize,
+        "device": Device,
+    },
+)

@@ -1,30 +1,9 @@
 """From the ways that a plan can be spelt on the command line to the accountant's arguments."""
 
 from fractions import Fraction
-from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from hushgrad import checks
-from hushgrad.cli import options
 from hushgrad.errors import SettingError
-
-Sampling = Annotated[
-    str | None,
-    options.option(
-        "--sampling",
-        "NAME",
-        "How batches are drawn: poisson (the default), or fixed, which needs about twice the noise.",
-        partial(checks.choice, choices=("poisson", "fixed")),
-    ),
-]
-
-
-def changed(context: typer.Context) -> dict[str, Any]:
-    """The command's arguments that differ from their defaults."""
-    defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    return {name: value for name, value in context.params.items() if value not in (None, defaults[name])}
 
 
 def accounting_settings(

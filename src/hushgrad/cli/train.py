@@ -1,47 +1,26 @@
 """`hushgrad train`."""
 
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from hushgrad.cli import options, output
-from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.question import Sampling
-from hushgrad.errors import SettingError
+from hushgrad.cli.advice import require_budget
+from hushgrad.cli.bundles import Given
+from hushgrad.cli.opening import opened
 from hushgrad.files import check_run_folder
 
 
 def train(
     context: typer.Context,
     source: options.Source,
-    epsilon: options.Epsilon = None,
+    privacy: Annotated[Given, options.PRIVACY],
+    data: Annotated[Given, options.DATA],
+    saved_as: Annotated[Given, options.FORMAT],
+    training: Annotated[Given, options.TRAINING],
     out: options.Out = Path("run"),
-    model: options.Model = None,
-    classes: options.Classes = None,
-    unit: options.Unit = None,
-    combine: options.Combine = None,
-    cap: options.Cap = None,
-    delta: options.Delta = None,
-    epochs: options.Epochs = None,
-    steps: options.Steps = None,
-    batch_size: options.BatchSize = None,
-    clip: options.Clip = None,
-    clipping: options.Clipping = None,
-    learning_rate: options.LearningRate = None,
-    noise_multiplier: options.NoiseMultiplier = None,
-    dataset_size: options.DatasetSize = None,
-    adjacency: options.Adjacency = None,
-    sampling: Sampling = None,
-    views: options.Views = None,
-    moving_average: options.MovingAverage = None,
-    validate: options.Validate = False,
-    diagnostics: options.Diagnostics = False,
-    ledger: options.LedgerFile = None,
-    init_from: options.InitFrom = None,
     resume: options.Resume = False,
-    parallel: options.Parallel = "auto",
-    microbatch_size: options.MicrobatchSize = None,
-    device: options.Device = None,
     insecure_seed: options.InsecureSeed = None,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
@@ -49,45 +28,18 @@ def train(
 ) -> None:
     """Train a model privately, and write it with its guarantee.
 
-    Only --epsilon is needed. Share release/; keep internal/ as private as the data.
+    Only --epsilon is needed, and for a table --target and --unit. Share release/; keep internal/ as private as the
+    data.
     """
-    if epsilon is None and noise_multiplier is None:
-        raise SettingError(choose_epsilon(context.obj))
+    require_budget(privacy, context.obj)
     check_run_folder(out, overwrite=overwrite or resume or (out / "checkpoint").exists())
 
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.tasks import Settings, open_task, train_task
+    from hushgrad.tasks import Settings, train_task
 
-    settings = Settings(
-        epsilon=epsilon,
-        noise_multiplier=noise_multiplier,
-        delta=delta,
-        epochs=epochs,
-        steps=steps,
-        batch_size=batch_size,
-        clip=clip,
-        clipping=clipping,
-        learning_rate=learning_rate,
-        dataset_size=dataset_size,
-        adjacency=adjacency,
-        sampling=sampling,
-        combine=combine,
-        cap=cap,
-        views=views,
-        moving_average=moving_average,
-        validate=validate,
-        diagnostics=diagnostics,
-        ledger=ledger and ledger.absolute(),
-        init_from=init_from and init_from.absolute(),
-        parallel=parallel,
-        microbatch_size=microbatch_size,
-        device=device,
-        insecure_seed=insecure_seed,
-    )
-    # A task file may draw random data or splits as it loads, and may change the working directory.
-    settings.seed_torch()
+    settings = Settings(**privacy, **{"parallel": "auto", **training}, insecure_seed=insecure_seed)
     folder = out.absolute()
-    with output.prints_to_stderr(), open_task(source, model=model, classes=classes, unit=unit) as task:
+    with opened(source, data, saved_as, insecure_seed) as task:
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     if outcome.leads:
         output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

@@ -8,10 +8,13 @@ import typer
 
 from hushgrad import checks
 from hushgrad.cli import options, output
-from hushgrad.cli.advice import choose_epsilon
-from hushgrad.cli.evaluate import LossLimit
+from hushgrad.cli.advice import require_budget
+from hushgrad.cli.bundles import Given, flag_of
+from hushgrad.cli.opening import opened
 from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file, check_run_folder
+
+_SHARED_WITH_TRAIN = ("target", "unit", "drop", "schema", "model", "classes", "adjacency", "dataset_size")
 
 
 def _values(flag: str, text: str) -> Any:
@@ -40,7 +43,10 @@ Out = Annotated[
 def tune(
     context: typer.Context,
     source: options.Source,
-    epsilon: options.Epsilon = None,
+    privacy: Annotated[Given, options.PRIVACY.without("noise_multiplier", "combine", "cap")],
+    data: Annotated[Given, options.DATA.without("group")],
+    saved_as: Annotated[Given, options.FORMAT],
+    training: Annotated[Given, options.TRAINING.only("microbatch_size", "device")],
     out: Out = None,
     learning_rate: LearningRates = None,
     clip: Clips = None,
@@ -48,16 +54,7 @@ def tune(
     epochs: Lengths = None,
     trials: Trials = None,
     public: Public = False,
-    loss_limit: LossLimit = None,
-    model: options.Model = None,
-    classes: options.Classes = None,
-    unit: options.Unit = None,
-    ledger: options.LedgerFile = None,
-    delta: options.Delta = None,
-    dataset_size: options.DatasetSize = None,
-    adjacency: options.Adjacency = None,
-    microbatch_size: options.MicrobatchSize = None,
-    device: options.Device = None,
+    loss_limit: options.LossLimit = None,
     insecure_seed: options.InsecureSeed = None,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
@@ -69,8 +66,7 @@ def tune(
     searches learning rates and epochs around the defaults. Trials are scored by accuracy, or by their loss if
     the model is no classifier or --loss-limit is given.
     """
-    if epsilon is None:
-        raise SettingError(choose_epsilon(context.obj))
+    require_budget(privacy, context.obj)
     lists = {"learning_rate": learning_rate, "clip": clip, "batch_size": batch_size, "epochs": epochs}
     space = {name: _numbers(name, text) for name, text in lists.items() if text is not None} or None
     shown = out or Path("run")
@@ -82,7 +78,6 @@ def tune(
     from hushgrad.analysis import tuning
     from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.tasks import Settings, open_task
     from hushgrad.tasks.folder import RunFolder, refusing_hopeless
     from hushgrad.training.metrics import bounded_loss
 
@@ -90,44 +85,33 @@ def tune(
         RunFolder(folder, overwrite).finished()
     elif out:
         check_new_file(folder / "tuning.html", overwrite=overwrite)
-    ledger = ledger and ledger.absolute()
-    Settings(insecure_seed=insecure_seed).seed_torch()
-    source_task = open_task(source, model=model, classes=classes, unit=unit)
-    with output.prints_to_stderr(), source_task as task, refusing_hopeless(force=force):
+    with opened(source, data, saved_as, insecure_seed) as task, refusing_hopeless(force=force):
+        metric = None if loss_limit is None else bounded_loss(task.loss, loss_limit)
         found = tuning.tune(
-            task,
-            space,
-            epsilon=epsilon,
-            delta=delta,
-            trials=trials,
-            public=public,
-            metric=None if loss_limit is None else bounded_loss(task.loss, loss_limit),
-            ledger=ledger,
-            dataset_size=dataset_size,
-            adjacency=adjacency,
-            microbatch_size=microbatch_size,
-            device=device,
-            insecure_seed=insecure_seed,
+            task, space, **privacy, **training, trials=trials, public=public, metric=metric, insecure_seed=insecure_seed
         )
 
     if isinstance(found, PublicTuning):
-        given = {"--model": model, "--classes": classes, "--unit": unit, "--adjacency": adjacency}
-        given["--dataset-size"] = dataset_size
-        words = [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
+        shared = {name: value for name, value in (data | privacy).items() if name in _SHARED_WITH_TRAIN}
+        words = [word for name, value in shared.items() for one in _each(value) for word in (flag_of(name), str(one))]
         found = replace(found, shared_options=words)
         if out:
             found.save_html(folder / "tuning.html", overwrite=overwrite)
-    data, text = found.to_dict(), str(found)
+    figures, text = found.to_dict(), str(found)
     if isinstance(found, PrivateTuning):
         found.release(folder, overwrite=overwrite)
         trained, summary = training_summary(found.guarantee, found.internal["test"], shown, "trained")
-        data |= {"test": trained["test"], "paths": trained["paths"], "internal": [*data["internal"], "test"]}
+        figures |= {"test": trained["test"], "paths": trained["paths"], "internal": [*figures["internal"], "test"]}
         text = f"{text}\n\n{summary}"
-    output.result(data, text, as_json=as_json)
+    output.result(figures, text, as_json=as_json)
+
+
+def _each(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _numbers(name: str, text: str) -> list[float]:
-    whole, flag = name == "batch_size", f"--{name.replace('_', '-')}"
+    whole, flag = name == "batch_size", flag_of(name)
     try:
         values = [int(word) if whole else float(word) for word in text.split(",")]
     except ValueError:

@@ -1,0 +1,34 @@
+"""Ending a command whose result no guarantee covers."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hushgrad.cli import output
+from hushgrad.files import check_run_folder
+
+if TYPE_CHECKING:
+    from hushgrad.report import Page
+
+
+class Result(Protocol):
+    def page(self) -> "Page": ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+class InternalFolder:
+    """Checked and fixed before the work begins, as a task file may change the working directory."""
+
+    def __init__(self, out: Path, kind: str, *, overwrite: bool) -> None:
+        check_run_folder(out, overwrite=overwrite)
+        self._shown, self._path, self._kind, self._overwrite = out / "internal", out.absolute(), kind, overwrite
+
+    def deliver(self, result: Result, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
+        """Write the report and its figures, and print the result, or its `summary` as JSON."""
+        from hushgrad.analysis.studying.folder import write_study
+
+        data = result.to_dict()
+        write_study(self._path, result.page(), data, overwrite=self._overwrite, kind=self._kind)
+        paths = {"report": str(self._shown / "report.html"), "figures": str(self._shown / f"{self._kind}.json")}
+        text = f"{result}\n\nThe whole report, with its charts: {paths['report']}"
+        output.result({**(summary or data), "paths": paths}, text, as_json=as_json)

@@ -1,0 +1,22 @@
+"""Opening a command's source."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from hushgrad.cli import output
+from hushgrad.cli.bundles import Given
+
+if TYPE_CHECKING:
+    from hushgrad.tasks import Task
+
+
+@contextmanager
+def opened(source: str, data: Given, saved_as: Given, seed: int | None = None) -> Iterator["Task"]:
+    """The source's task. Inside the block, whatever a task file prints goes to standard error."""
+    from hushgrad.tasks import Settings, open_task
+
+    # A task file may draw random data or splits as it loads.
+    Settings(insecure_seed=seed).seed_torch()
+    with output.prints_to_stderr(), open_task(source, **data, **saved_as) as task:
+        yield task
