@@ -1,0 +1,1 @@
+"""Tables: reading them, and learning from them. Only `formats` can be imported without polars."""

@@ -1,0 +1,174 @@
+"""A column whose cells are each understood alone. A column has no type: inferring one would read other rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hushgrad.errors import DataError
+from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables.formats import TableFormat
+
+
+class BadCell(DataError):
+    """Raised without the cell's place in the file, which `Table` adds."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"Value {index + 1} {problem}")
+        self.index, self.problem = index, problem
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Each cell is a finite number, a text, or missing. The arrays have one entry a row, and are read-only.
+
+    Which `words` there are, and so every code, depends on all rows: neither may be released.
+    """
+
+    numbers: np.ndarray  # float64; NaN where the cell is no number
+    dated: np.ndarray  # whether the number is a date, in days since 1970
+    codes: np.ndarray  # int32 places in `words`; -1 where the cell is no text
+    words: Sequence[str]  # distinct and sorted, in lower case with single spaces
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Cells":
+        """Some of the rows, with only their own words."""
+        codes = self.codes[rows]
+        used = np.bincount(codes + 1, minlength=len(self.words) + 1)[1:] > 0
+        words = [self.words[place] for place in np.flatnonzero(used)]
+        places = np.append(used.cumsum() - 1, -1).astype(np.int32)
+        return _compact(self.numbers[rows], self.dated[rows], places[codes], words)
+
+    @property
+    def missing(self) -> np.ndarray:
+        return np.isnan(self.numbers) & (self.codes < 0)
+
+    def labels(self) -> tuple[np.ndarray, list[str]]:
+        """Each cell as a class: its place among the distinct labels (-1 if missing), and those labels.
+
+        A label is the same however the cell was spelt: "1" for 1.0 and "yes" for " YES". Numbers come first, in order.
+        """
+        places = np.full(len(self), -1, np.int32)
+        labels: list[str] = []
+        for rows, spell in ((~np.isnan(self.numbers) & ~self.dated, _number_label), (self.dated, _date_label)):
+            values, inverse = np.unique(self.numbers[rows], return_inverse=True)
+            places[rows] = inverse + len(labels)
+            labels += map(spell, values.tolist())
+        return np.where(self.codes < 0, places, self.codes + len(labels)), [*labels, *self.words]
+
+    @staticmethod
+    def of(values: pl.Series | Iterable[Any], format: TableFormat | None = None) -> "Cells":
+        """From a polars column, or from Python values of any mix of types."""
+        format = format or TableFormat()
+        column = values if isinstance(values, pl.Series) else spelt(values, format)
+        kind = column.dtype
+        if kind == pl.Object:
+            return Cells.of(column.to_list(), format)
+        if kind.is_nested() or kind == pl.Binary:
+            raise BadCell(0, f"is of type {kind}, but a cell must be a number, a date or text.")
+        if kind.is_numeric():
+            # Through its shortest spelling, so that a float32 0.1 is the 0.1 of a text file.
+            exact = column if kind == pl.Float64 or kind.is_integer() else column.cast(pl.String)
+            numbers = exact.cast(pl.Float64)
+            return _with_text(numbers, numbers.is_infinite(), column, format)
+        if kind in (pl.Date, pl.Datetime, pl.Duration):
+            dated = kind != pl.Duration
+            ticks = column.dt.epoch("us") if dated else column.dt.total_microseconds()
+            days = ticks.cast(pl.Float64).to_numpy() / 1e6 / 86400
+            return _compact(days, ~np.isnan(days) & dated, np.full(len(days), -1, np.int32), [])
+        text = column.cast(pl.String)
+        numbers = _plain_numbers(text, format)
+        return _with_text(numbers, text.is_not_null() & ~numbers.is_finite().fill_null(False), text, format)
+
+    @staticmethod
+    def joined(parts: Sequence["Cells"]) -> "Cells":
+        words = sorted({word for part in parts for word in part.words})
+        places = {word: place for place, word in enumerate(words)}
+        codes = [np.array([*map(places.get, part.words), -1], np.int32)[part.codes] for part in parts]
+        numbers, dated = (np.concatenate([getattr(part, name) for part in parts]) for name in ("numbers", "dated"))
+        return _compact(numbers, dated, np.concatenate(codes), words)
+
+
+def spelt(values: Iterable[Any], format: TableFormat) -> pl.Series:
+    """Python values as a text file in `format` would hold them."""
+
+    def spell(value: Any) -> str | None:
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, Real | Decimal) and not isinstance(value, Integral):
+            return spell_numbers(str(value), format)
+        return str(value)
+
+    return pl.Series([spell(value) for value in values], dtype=pl.String)
+
+
+def spell_numbers(text: str, format: TableFormat) -> str:
+    return text.replace(".", ",") if format.decimal_comma else text
+
+
+def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
+    """The commonest cells at polars' speed, with the values that `spelling` gives them. Null for the rest."""
+    text = text.str.strip_chars(" ")
+    if format.decimal_comma:
+        text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+    elif format.decimal_comma is None and format.separator == ";":
+        text = text.str.replace(spelling.POINT_OR_THOUSANDS, "?")
+    return text.cast(pl.Float64, strict=False)
+
+
+def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: TableFormat) -> Cells:
+    """The `plain` numbers, with the `others` of `column` understood once for each distinct spelling."""
+    numbers = plain.to_numpy() + 0.0  # a copy, without negative zeros
+    dated, codes = np.zeros(len(numbers), bool), np.full(len(numbers), -1, np.int32)
+    rows = others.arg_true().to_numpy()
+    if not len(rows):
+        return _compact(numbers, dated, codes, [])
+    text = column.gather(rows).cast(pl.String)
+    distinct = text.unique(maintain_order=True)
+    inverse = text.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    meanings: list[Any] = []
+    try:
+        for cell in distinct.to_list():
+            meanings.append(spelling.understand(cell, format))
+    except spelling.Ambiguous as error:
+        raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"holds {cell!r:.70}, {error}") from None
+    words = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
+    places = {word: place for place, word in enumerate(words)}
+    numbers[rows] = np.array([_as_number(meaning) for meaning in meanings])[inverse]
+    dated[rows] = np.array([isinstance(meaning, datetime) for meaning in meanings])[inverse]
+    codes[rows] = np.array([places.get(meaning, -1) for meaning in meanings])[inverse]
+    return _compact(numbers, dated, codes, words)
+
+
+def _as_number(meaning: object) -> float:
+    if isinstance(meaning, datetime):
+        return spelling.days(meaning)
+    return meaning + 0.0 if isinstance(meaning, float) else np.nan
+
+
+def _compact(numbers: np.ndarray, dated: np.ndarray, codes: np.ndarray, words: Sequence[str]) -> Cells:
+    """An array that says the same of every row takes no memory."""
+    return Cells(
+        np.broadcast_to(np.nan if np.isnan(numbers).all() else numbers, numbers.shape),
+        np.broadcast_to(dated if dated.any() else False, dated.shape),
+        np.broadcast_to(codes if words else np.int32(-1), codes.shape),
+        words,
+    )
+
+
+def _number_label(number: float) -> str:
+    return repr(number).removesuffix(".0")
+
+
+def _date_label(days: float) -> str:
+    try:
+        return str(datetime(1970, 1, 1) + timedelta(milliseconds=round(days * 86400e3))).removesuffix(" 00:00:00")
+    except OverflowError:
+        return f"day {_number_label(days)}"
