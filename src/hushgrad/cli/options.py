@@ -149,6 +149,24 @@ Group = Annotated[str | None, option("--group", "COLUMN", "The field to break re
 LedgerFile = Annotated[Path | None, option("--ledger", "FILE", "Charge the population's budget in this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Run even if the noise looks hopeless.")]
 
+Separator = Annotated[
+    str | None, option("--separator", "CHAR", "Between cells, such as ';' or tab. By default a comma.")
+]
+DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="Numbers are written as 1.234,5.")]
+DecimalPoint = Annotated[bool, typer.Option("--decimal-point", help="Numbers are written as 1,234.5.")]
+Encoding = Annotated[str | None, option("--encoding", "NAME", "Such as cp1252 or utf-16. By default utf-8.")]
+SkipRows = Annotated[
+    int | None, option("--skip-rows", "N", "Rows above the header, such as a title.", partial(checks.count, least=0))
+]
+Sheet = Annotated[str | None, option("--sheet", "NAME", "Which sheet of a workbook to read.")]
+DateFormat = Annotated[
+    str | None, option("--date-format", "PATTERN", "For dates that do not begin with the year, such as '%d/%m/%Y'.")
+]
+Ids = Annotated[
+    str | None,
+    option("--ids", "NAME", "Whether ids such as 007 and 7, or a1 and A1, are one unit (loose) or two (exact)."),
+]
+
 Out = Annotated[Path, option("--out", "FOLDER", "Where to write release/ and internal/.")]
 InternalOut = Annotated[Path, option("--out", "FOLDER", "Where to write internal/, with the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]
@@ -167,7 +185,19 @@ DATA = Bundle(
         "classes": Classes,
     },
 )
-FORMAT = Bundle("How a table was saved", {})
+FORMAT = Bundle(
+    "How a table was saved",
+    {
+        "separator": Separator,
+        "decimal_comma": DecimalComma,
+        "decimal_point": DecimalPoint,
+        "encoding": Encoding,
+        "skip_rows": SkipRows,
+        "sheet": Sheet,
+        "date_format": DateFormat,
+        "ids": Ids,
+    },
+)
 PRIVACY = Bundle(
     "Privacy",
     {

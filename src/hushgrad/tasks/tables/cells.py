@@ -118,7 +118,7 @@ def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
     text = text.str.strip_chars(" ")
     if format.decimal_comma:
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
-    elif format.decimal_comma is None and format.separator == ";":
+    elif not format.decimal_point and format.separator == ";":
         text = text.str.replace(spelling.POINT_OR_THOUSANDS, "?")
     return text.cast(pl.Float64, strict=False)
 

@@ -24,7 +24,7 @@ class TableFormat:
     """The options for reading a table. Where one is needed and not given, the error names it.
 
     `separator` is one character or "tab": by default a tab in .tsv and .tab files, and a comma in others.
-    `decimal_comma` is True for 1.234,5 and False for 1,234.5; None reads points and refuses what could be either.
+    `decimal_comma` reads 1.234,5 and `decimal_point` 1,234.5. With neither, a number that could be either is refused.
     `skip_rows` counts the rows above the header. `sheet` names a workbook's sheet.
     `date_format` is a `strptime` pattern such as "%d/%m/%Y", for dates that do not begin with the year.
     `ids` says whether unit ids that differ only in letter case or leading zeros are one unit ("loose") or
@@ -32,7 +32,8 @@ class TableFormat:
     """
 
     separator: str | None = None
-    decimal_comma: bool | None = None
+    decimal_comma: bool = False
+    decimal_point: bool = False
     encoding: str = "utf-8"
     skip_rows: int = 0
     sheet: str | None = None
@@ -44,8 +45,10 @@ class TableFormat:
             object.__setattr__(self, "separator", "\t")
         if self.separator not in (None, *"\t ,;|:^~"):
             raise SettingError(f"The separator must be 'tab', a space or one of ,;|:^~ but is {self.separator!r}.")
-        if not isinstance(self.decimal_comma, bool | None):
-            raise SettingError(f"decimal_comma must be True, False or None, but is {self.decimal_comma!r}.")
+        if (self.decimal_comma, self.decimal_point) not in ((False, False), (True, False), (False, True)):
+            raise SettingError(
+                "Give --decimal-comma or --decimal-point, but not both. In Python each is True or False."
+            )
         try:
             io.TextIOWrapper(io.BytesIO(), encoding=self.encoding or "?")
         except (LookupError, TypeError, ValueError) as error:

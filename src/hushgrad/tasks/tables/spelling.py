@@ -70,10 +70,11 @@ def _number(text: str, format: TableFormat) -> float | None:
         return None
     sign, inner_sign, digits, exponent, unit = amount.groups("")
     point, comma = _plain(digits, False), _plain(digits, True)
-    if format.decimal_comma is None and comma not in (None, point) and ("," in digits or format.separator == ";"):
+    declared = format.decimal_comma or format.decimal_point
+    if not declared and comma not in (None, point) and ("," in digits or format.separator == ";"):
         raise Ambiguous(
             "whose decimal mark may be a comma. Say which it is with --decimal-comma or --decimal-point "
-            "(decimal_comma=True or False in a TableFormat)."
+            "(decimal_comma= or decimal_point= in a TableFormat)."
         )
     if format.decimal_comma and comma is None and point is not None:
         raise Ambiguous("which has a decimal point, though --decimal-comma was given. Use one mark throughout.")
