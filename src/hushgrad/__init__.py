@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
+    from hushgrad.tasks.tables.formats import TableFormat
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
     from hushgrad.training.metrics import Metric
@@ -56,6 +57,7 @@ _HOMES = {
     "PrivateTraining": "training",
     "Provenance": "training",
     "Recipe": "tasks",
+    "TableFormat": "tasks.tables.formats",
     "Task": "tasks",
     "Tolerance": "federated.tolerance",
     "TrimmedMean": "federated.aggregators",
@@ -101,6 +103,7 @@ __all__ = [
     "Recipe",
     "SettingError",
     "SlowPathWarning",
+    "TableFormat",
     "Task",
     "Tolerance",
     "TrimmedMean",
