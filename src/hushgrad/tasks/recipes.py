@@ -16,6 +16,7 @@ class Recipe:
 
     Attributes:
         epochs: Passes over the data. None takes the default of `PrivateTraining`.
+        most_steps: Lowers `epochs` where they would take more steps than this.
         batch_size: The expected batch, which `batch_share` may lower. None likewise.
         batch_share: The largest share of the data that a batch may be.
         clip: The clipping threshold.
@@ -27,6 +28,7 @@ class Recipe:
     """
 
     epochs: float | None = None
+    most_steps: int | None = None
     batch_size: int | None = None
     batch_share: float = 1.0
     clip: float = 1.0
@@ -39,8 +41,9 @@ class Recipe:
         for name in ("epochs", "drift"):
             if getattr(self, name) is not None:
                 checks.positive(name, getattr(self, name))
-        if self.batch_size is not None:
-            checks.count("batch_size", self.batch_size)
+        for name in ("most_steps", "batch_size"):
+            if getattr(self, name) is not None:
+                checks.count(name, getattr(self, name))
         checks.number("batch_share", self.batch_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
         checks.positive("clip", self.clip)
         checks.choice("schedule", self.schedule, SCHEDULES)
