@@ -141,7 +141,7 @@ def test_the_grid_fills_32_bits_and_covers_the_multiplier(protect, multiplier, c
     settings = {"protect": protect, "trust": "distributed", "noise_multiplier": multiplier}
     grid = Grid.of(Terms.resolve(clients, [6000] * clients, **settings), {"weight": torch.empty(weights)})
     assert grid.noise.noise_multiplier >= multiplier
-    assert grid.sum_terms().bits == 32 or grid.noise.threshold == 2**30
+    assert grid.sum_terms(clients, "any").bits == 32 or grid.noise.threshold == 2**30
 
 
 @BOTH

@@ -17,8 +17,10 @@ from hushgrad.federated.local import CohortTrainer, Updates
 from hushgrad.federated.local.updates import dense_clients
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.statement import update_query
+from hushgrad.federated.summing import Summing
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
+from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.clipping import select
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism.client_mechanisms import UpdateMechanism
@@ -41,10 +43,15 @@ class Setup:
 
 
 class Clients(ABC):
-    """Answers requests for the clients whose `data` it holds, by number. They are read only when invited."""
+    """Answers requests for the clients whose `data` it holds, by number. They are read only when invited.
 
-    def __init__(self, terms: Terms, setup: Setup, data: Sequence[Any] | Mapping[int, Any]) -> None:
-        self._terms, self._setup, self._data = terms, setup, data
+    With a `summing`, a reply holds the integers that its client masks, and is not for the server.
+    """
+
+    def __init__(
+        self, terms: Terms, setup: Setup, data: Sequence[Any] | Mapping[int, Any], summing: Summing | None = None
+    ) -> None:
+        self._terms, self._setup, self._data, self.summing = terms, setup, data, summing
         self._trainer = CohortTrainer(setup.model, setup.loss, setup.optimizer, terms.local)
         self._stream = Keystream(setup.insecure_seed, "clients")
         self._generators = generators_in(data)
@@ -106,6 +113,15 @@ class Clients(ABC):
             for updates in self._trainer.updates((self._data[client] for client in cohort), self._stream):
                 yield numbers[updates.positions], updates
 
+    def _clipped(self, cohort: list[int], policy: ClipPolicy) -> Iterator[tuple[int, GradientSum, float]]:
+        """Each client, its clipped update, and the share by which that is still to be multiplied."""
+        for clients, updates in self._trained(cohort):
+            shares = shares_of(self._terms, updates.examples, updates.losses).tolist()
+            for row, client in enumerate(clients.tolist()):
+                one, total = slice(row, row + 1), GradientSum(self.parameters, policy.bound(self.parameters))
+                total.add(select(updates.blocks, one), updates.losses[one], clients[one])
+                yield client, total, shares[row]
+
     @abstractmethod
     def _replies(self, request: Request, cohort: list[int]) -> Iterator[Reply]: ...
 
@@ -121,8 +137,10 @@ class TrustingClients(Clients):
 class NoisingClients(Clients):
     """Each clips and noises its whole update, and counts the rounds that it has joined."""
 
-    def __init__(self, terms: Terms, setup: Setup, data: Sequence[Any] | Mapping[int, Any]) -> None:
-        super().__init__(terms, setup, data)
+    def __init__(
+        self, terms: Terms, setup: Setup, data: Sequence[Any] | Mapping[int, Any], summing: Summing | None = None
+    ) -> None:
+        super().__init__(terms, setup, data, summing)
         plan, threshold = terms.plans[0], terms.threshold()
         voted = [] if threshold is None else [f"a vote on the threshold takes {threshold.share:.3g} of each release"]
         self._event = Event(
@@ -164,15 +182,10 @@ class NoisingClients(Clients):
             yield from (replies.pop(client) for client in some)
 
     def _noised(self, request: Request, cohort: list[int]) -> Iterator[Reply]:
-        for clients, updates in self._trained(cohort):
-            shares = shares_of(self._terms, updates.examples, updates.losses).tolist()
-            for row, client in enumerate(clients.tolist()):
-                one = slice(row, row + 1)
-                self._mechanism.propose(request.threshold)
-                total = GradientSum(self.parameters, self._mechanism.clip.bound(self.parameters))
-                total.add(select(updates.blocks, one), updates.losses[one], clients[one])
-                # The weight goes in before the noise, so the server never learns the count behind it.
-                yield self._release(client, total, shares[row])
+        self._mechanism.propose(request.threshold)
+        for client, total, share in self._clipped(cohort, self._mechanism.clip):
+            # The weight goes in before the noise, so the server never learns the count behind it.
+            yield self._release(client, total, share)
 
     def _release(self, client: int, total: GradientSum, share: float) -> Reply:
         vote = self._mechanism.release(client, total, share)

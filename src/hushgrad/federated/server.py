@@ -1,7 +1,7 @@
 """The server's side of a round: whom to invite, and how their replies become one step of its optimizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from hushgrad.federated.clients import shares_of
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.round import Round
 from hushgrad.federated.statement import update_query
+from hushgrad.federated.summing import Summing
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip
@@ -31,9 +32,15 @@ Replies = TypeVar("Replies")
 
 
 class Server(ABC, Generic[Replies]):
-    """Call `invite`, carry its request to the cohort, and give `conclude` whatever replies come back."""
+    """Call `invite`, carry its request to the cohort, and give `conclude` whatever replies come back.
 
-    def __init__(self, terms: Terms, parameters: dict[str, Tensor], optimizing: Optimizing) -> None:
+    With a `summing`, those are `Totals`: what came of the secure sums of its `groups`.
+    """
+
+    def __init__(
+        self, terms: Terms, parameters: dict[str, Tensor], optimizing: Optimizing, summing: Summing | None = None
+    ) -> None:
+        self.summing = summing
         self._terms, self._parameters, self._optimizing = terms, parameters, optimizing
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._awaited: set[int] = set()
@@ -82,14 +89,16 @@ class Server(ABC, Generic[Replies]):
     def _proposed_threshold(self) -> float | None:
         return None
 
-    def _admitted(self, replies: Iterable[Reply], *needed: str) -> Iterator[Reply]:
+    def count_in(self, senders: Sequence[int]) -> None:
         """A client that counted twice, or uninvited, would move the sum further or more often than is accounted."""
+        if len(set(senders)) < len(senders) or not self._awaited.issuperset(senders):
+            raise DataError("A reply is from a client that was not invited to this round, or has answered already.")
+        self._awaited.difference_update(senders)
+
+    def _admitted(self, replies: Iterable[Reply], *needed: str) -> Iterator[Reply]:
         for reply in replies:
             reply.check(sum(self._sizes), *needed)
-            senders = set(reply.clients.tolist())
-            if len(senders) < len(reply.clients) or not senders <= self._awaited:
-                raise DataError("A reply is from a client that was not invited to this round, or has answered already.")
-            self._awaited -= senders
+            self.count_in(reply.clients.tolist())
             yield reply
 
     def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
@@ -105,12 +114,13 @@ class NoisingServer(Server[Iterable[Reply]]):
         terms: Terms,
         parameters: dict[str, Tensor],
         optimizing: Optimizing,
+        summing: Summing | None = None,
         *,
         clients: int,
         provenance: Provenance,
         insecure_seed: int | None = None,
     ) -> None:
-        super().__init__(terms, parameters, optimizing)
+        super().__init__(terms, parameters, optimizing, summing)
         query = update_query(terms, provenance)
         self._mechanism = GradientMechanism(
             terms.policy, terms.plans[0], query=query, population=clients, insecure_seed=insecure_seed
@@ -121,8 +131,7 @@ class NoisingServer(Server[Iterable[Reply]]):
         return self._mechanism.clip
 
     def conclude(self, replies: Iterable[Reply]) -> Round:
-        policy, index = self.clip, self.rounds
-        total = GradientSum(self._parameters, policy.bound(self._parameters))
+        total = GradientSum(self._parameters, self.clip.bound(self._parameters))
         for reply in self._admitted(replies, "examples", "losses"):
             assert reply.examples is not None
             assert reply.losses is not None
@@ -132,10 +141,7 @@ class NoisingServer(Server[Iterable[Reply]]):
             # Small tensors left from every reply would splinter the heap, which would then grow with the cohort.
             for figures in filter(None, vars(total.observations).values()):
                 figures[:] = [torch.cat(figures)]
-        self._mechanism.release_gradient(total)
-        self.forfeit(index + 1)
-        rate = self._optimizing.step(self._parameters, total.gradients)
-        return Round.of(index, self._terms, policy, rate, total=total)
+        return self._released(total)
 
     def events(self) -> list[Event]:
         return [self._mechanism.event]
@@ -152,6 +158,13 @@ class NoisingServer(Server[Iterable[Reply]]):
 
     def _cohort(self) -> np.ndarray:
         return self._mechanism.draw().numpy()
+
+    def _released(self, total: GradientSum, seen: dict[str, Any] | None = None) -> Round:
+        policy, index = self.clip, self.rounds
+        self._mechanism.release_gradient(total)
+        self.forfeit(index + 1)
+        rate = self._optimizing.step(self._parameters, total.gradients)
+        return Round.of(index, self._terms, policy, rate, total=total, seen=seen)
 
     def _blocks(self, reply: Reply, like: Tensor) -> dict[Block, Gradients]:
         if not isinstance(reply.updates, Tensor):
@@ -180,17 +193,12 @@ class AggregatingServer(Server[Iterable[Reply]]):
         self._aggregator, self._deviations, self._divisor = aggregator, deviations, terms.divisor
         self._threshold = terms.threshold() if terms.protect == "client" else None
         self._device = next(iter(parameters.values())).device
-        aggregator.check(terms.cohort_size)
+        check_gathering(aggregator, terms.cohort_size, sum(self._sizes))
         if deviations is None and isinstance(aggregator, NoiseAware):
             raise SettingError(
                 "aggregator 'noise-aware' must know how much noise a silo's update carries, which it does only if "
                 "client_optimizer is torch.optim.SGD and an adaptive clip normalises. Other optimizers can go on the "
                 "server."
-            )
-        if not aggregator.is_sum and (needed := 4 * terms.cohort_size * sum(self._sizes)) > MOST_GATHERED_BYTES:
-            raise SettingError(
-                f"aggregator {aggregator.name!r} holds a round's updates all at once, here {needed / 2**30:,.1f} GiB, "
-                f"and the limit is {MOST_GATHERED_BYTES >> 30}. Lower cohort_size, or use the mean."
             )
 
     @property
@@ -253,3 +261,13 @@ class AggregatingServer(Server[Iterable[Reply]]):
             return []
         votes = None if self._threshold is None else torch.cat([part.votes for part in parts if part.votes is not None])
         return [Reply(torch.cat([part.clients for part in parts]), torch.cat([part.dense() for part in parts]), votes)]
+
+
+def check_gathering(aggregator: Aggregator, updates: int, weights: int) -> None:
+    """Refuse rounds of so many `updates` that the rule cannot take them."""
+    aggregator.check(updates)
+    if not aggregator.is_sum and (needed := 4 * updates * weights) > MOST_GATHERED_BYTES:
+        raise SettingError(
+            f"aggregator {aggregator.name!r} holds a round's updates all at once, here {needed / 2**30:,.1f} GiB, "
+            f"and the limit is {MOST_GATHERED_BYTES >> 30}. Lower cohort_size, or use the mean."
+        )

@@ -15,6 +15,7 @@ from hushgrad.errors import BudgetExceeded, UtilityWarning
 from hushgrad.federated.clients import Clients, Setup
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.statement import site_name
+from hushgrad.federated.summing import Summing
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.mechanism import GradientMechanism
@@ -88,9 +89,14 @@ class Silos(Clients):
     """`ledgers` are the silos' own, for those that keep one."""
 
     def __init__(
-        self, terms: Terms, setup: Setup, populations: Mapping[int, Population], ledgers: Mapping[int, Ledger]
+        self,
+        terms: Terms,
+        setup: Setup,
+        populations: Mapping[int, Population],
+        ledgers: Mapping[int, Ledger],
+        summing: Summing | None = None,
     ) -> None:
-        super().__init__(terms, setup, populations)
+        super().__init__(terms, setup, populations, summing)
         self._engine = ClippedGradient(setup.model, setup.loss, clip=terms.policy)
         self._silos = {
             number: Silo(number, terms, setup, population, ledgers.get(number))
@@ -112,6 +118,7 @@ class Silos(Clients):
         refusals = {s.name: refusal for s in self._silos.values() if (refusal := s.enrol(guarantee, tentatively))}
         if len(refusals) == len(self._silos):
             raise BudgetExceeded(f"No silo has the budget for this run. {next(iter(refusals.values()))}")
+        self._check_enough_remain(list(refusals))
         for name, refusal in () if tentatively else refusals.items():
             warnings.warn(f"{name.capitalize()} sits this run out. {refusal}", UtilityWarning, stacklevel=2)
 
@@ -126,6 +133,14 @@ class Silos(Clients):
         for silo in self._silos.values():
             silo.forfeit(state[silo.name]["joined"])
             silo.mechanism.load_state_dict(state[silo.name]["mechanism"])
+
+    def _check_enough_remain(self, refused: list[str]) -> None:
+        if self._terms.sums == 1 and len(refused) > (dropouts := self._terms.tolerated(self._terms.cohort_size)[1]):
+            raise BudgetExceeded(
+                f"There is no room for this run in the ledger of {', '.join(refused):.200}, and only {dropouts} may "
+                "drop out, so no round would release anything. Lower epsilon, raise the tolerance's dropout, or leave "
+                "those silos out."
+            )
 
     def _has_budget(self, client: int) -> bool:
         return client in self._silos and self._silos[client].has_budget

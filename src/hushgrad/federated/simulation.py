@@ -1,32 +1,32 @@
 """A whole federation in one process: the server and clients that the terms call for, and the network's faults."""
 
 import os
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
-from hushgrad.federated.clients import Clients, NoisingClients, Setup, TrustingClients
-from hushgrad.federated.deviations import planned_deviations
-from hushgrad.federated.distributed import Grid, SharingClients, SharingSilos, SummingServer
+from hushgrad.federated.clients import Clients, Setup
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.messages import Reply
 from hushgrad.federated.round import Round
 from hushgrad.federated.secure import RoundAborted, Sum, simulate_sum
 from hushgrad.federated.secure.simulation import MOST_SIMULATED
-from hushgrad.federated.server import MOST_GATHERED_BYTES, AggregatingServer, NoisingServer, Server
-from hushgrad.federated.silos import Silos
+from hushgrad.federated.server import MOST_GATHERED_BYTES, Server
+from hushgrad.federated.sides import client_side, server_side
+from hushgrad.federated.summing import Group, Summing, Totals
 from hushgrad.federated.terms import Terms, each_silo
 from hushgrad.gradients import Population, Units
 from hushgrad.randomness import Keystream
 from hushgrad.training.optimizing import Optimizing
-
-_CLIENTS: dict[str, Any] = {"central": TrustingClients, "local": NoisingClients, "distributed": SharingClients}
 
 
 @dataclass(frozen=True)
@@ -108,29 +108,58 @@ class Simulation:
 class SecureSimulation(Simulation):
     """Every round runs the whole masking protocol. Those who miss it leave just before the vectors are sent."""
 
-    grid: Grid
+    summing: Summing
 
     def __post_init__(self) -> None:
-        if self.faults.alters_updates:
+        terms, kind = self.summing.terms, self.faults.kind
+        if self.faults.alters_updates and terms.trust == "central":
             raise SettingError(
-                f"The fault {self.faults.kind!r} cannot go with trust 'distributed': it would alter a client's share "
+                f"The fault {kind!r} cannot go with secure_sum under trust 'central': it would alter an update after "
+                "its clipping, which the server cannot check. Simulate 'label-flip' or dropouts, or leave out one."
+            )
+        if self.faults.alters_updates and (terms.trust, terms.sums) == ("distributed", 1):
+            raise SettingError(
+                f"The fault {kind!r} cannot go with trust 'distributed': it would alter a client's share "
                 "of the noise, which protects the others. Simulate 'label-flip' or dropouts, or use trust 'local'."
             )
-        noise = self.grid.noise
-        if noise.clients > (most := min(MOST_SIMULATED, MOST_GATHERED_BYTES // (4 * noise.length))):
+        held = MOST_GATHERED_BYTES // (4 * self.summing.length)
+        if terms.cohort_size > held or (terms.group_sizes[-1] > MOST_SIMULATED and not self.summing.insists):
             raise SettingError(
-                f"One process simulates a secure sum of at most {most:,} clients with this model, but a cohort has "
-                f"{noise.clients:,}. Lower cohort_size."
+                f"One process simulates a secure sum of at most {min(MOST_SIMULATED, held):,} clients with this model, "
+                f"but a cohort has {terms.cohort_size:,}. Lower cohort_size."
             )
 
-    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> Sum | None:
+    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> Totals:
         # Each client has paid for the round by now, whether or not a sum comes of it.
-        sent = {int(reply.clients): reply.dense()[0].numpy() for reply in replies}
-        leaves = {place: "mask" for place, client in enumerate(cohort) if client not in sent}
-        try:
-            return simulate_sum(self.grid.sum_terms(), [sent.get(client, ()) for client in cohort], leaves=leaves)
-        except RoundAborted:
-            return None
+        return self._totals(cohort, {int(reply.clients): self._sent(reply) for reply in replies})
+
+    def _totals(self, cohort: Sequence[int], sent: dict[int, np.ndarray]) -> Totals:
+        totals: list[tuple[Group, Sum | None]] = []
+        for group in self.summing.groups(cohort, secrets.token_hex(16)):
+            if (found := _summed(group, sent)) is None and self.summing.insists:
+                totals += self._totals([client for client in group.members if client in sent], sent)
+            else:
+                totals.append((group, found))
+        return totals
+
+    def _sent(self, reply: Reply) -> np.ndarray:
+        """A faulty client can send any integers within the range, and no others."""
+        client, values, summing, index = int(reply.clients), reply.dense()[0].numpy(), self.summing, self.server.rounds
+        if not (self.faults.alters_updates and self.faults.is_faulty(client)):
+            return values
+        deviations = torch.from_numpy(summing.deviations([client]))
+        (update,) = self.faults.corrupt_updates(summing.restored(values, index)[None], [client], deviations)
+        return summing.reply(client, np.rint(summing.in_steps(update, index))).dense()[0].numpy()
+
+
+def _summed(group: Group, sent: dict[int, np.ndarray]) -> Sum | None:
+    if group.terms is None:
+        return Sum(sent[group.members[0]], (0,)) if group.members[0] in sent else None
+    leaves = {place: "mask" for place, client in enumerate(group.members) if client not in sent}
+    try:
+        return simulate_sum(group.terms, [sent.get(client, ()) for client in group.members], leaves=leaves)
+    except RoundAborted:
+        return None
 
 
 def simulate(
@@ -142,40 +171,10 @@ def simulate(
     populations: dict[int, Population],
     ledgers: dict[int, Ledger],
 ) -> Simulation:
-    clients: Clients
-    server: Server[Any]
-    if terms.protect == "record":
-        clients = (SharingSilos if terms.pooled else Silos)(terms, setup, populations, ledgers)
-    else:
-        clients = _CLIENTS[terms.trust](terms, setup, members)
-    parameters, seed = clients.parameters, setup.insecure_seed
-    if idle := set(parameters) - set(optimizing.held(dict(setup.model.named_parameters()))):
-        raise SettingError(
-            f"The clients train {min(idle)!r}, but server_optimizer does not hold it. Freeze it, or give it to both."
-        )
-    dropouts = Keystream(seed, "dropouts")
-    if terms.trust == "distributed":
-        if not aggregator.is_sum:
-            raise SettingError(
-                f"aggregator {aggregator.name!r} cannot go with trust 'distributed': the server sees only the sum of "
-                "the updates. Use the mean, or trust 'local', where each update arrives private."
-            )
-        server = SummingServer(terms, parameters, optimizing)
-        return SecureSimulation(server, clients, members.faults, dropouts, Grid.of(terms, parameters))
-    if terms.trust == "central":
-        if not aggregator.is_sum:
-            raise SettingError(
-                f"aggregator {aggregator.name!r} cannot go with trust 'central': the server's noise is scaled to what "
-                "one client can do to a sum, and one client can move this rule's result further. Use the mean, whose "
-                "clipping already bounds a faulty client, or trust 'local', where updates arrive private."
-            )
-        server = NoisingServer(
-            terms, parameters, optimizing, clients=len(members), provenance=setup.provenance, insecure_seed=seed
-        )
-    else:
-        deviations = planned_deviations(terms, parameters, setup.optimizer)
-        server = AggregatingServer(terms, parameters, optimizing, aggregator=aggregator, deviations=deviations)
-    return Simulation(server, clients, members.faults, dropouts)
+    clients = client_side(terms, setup, populations if terms.protect == "record" else members, ledgers)
+    server = server_side(terms, setup, optimizing, aggregator, clients=len(members))
+    parts = server, clients, members.faults, Keystream(setup.insecure_seed, "dropouts")
+    return Simulation(*parts) if server.summing is None else SecureSimulation(*parts, server.summing)
 
 
 def _indexable(value: object) -> bool:

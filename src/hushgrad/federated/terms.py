@@ -15,12 +15,15 @@ from hushgrad.accounting.plan import delta_for, steps_for
 from hushgrad.accounting.shared_noise import epsilon_despite, failure_of
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.secure.terms import MOST_CLIENTS as MOST_SUMMED
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.threshold import Threshold
 
 MOST_CLIENTS, MOST_SILOS = 100_000_000, 1000
+# Under central trust a cohort's size is random. One that is larger than this is dealt to several secure sums.
+MOST_DRAWN = 4000
 DEFAULT_CLIPS = {"client": 0.1, "record": 1.0}
 # At a rate of 1, the update of a silo's one step is a gradient, and the server's rate means what it does centrally.
 DEFAULT_CLIENT_RATES = {"client": 0.1, "record": 1.0}
@@ -40,6 +43,7 @@ class Terms:
             they are `pooled`, one for all the silos' records.
         participations: the most rounds that a client may join, for each of `plans`. An empty silo joins none.
         silo_sizes: if they are `pooled`, the units that each silo trains on.
+        secure_sum: True to sum a whole cohort securely, or the size of the groups that are summed apart.
     """
 
     protect: str
@@ -56,6 +60,7 @@ class Terms:
     sites_per_person: int
     tolerance: Tolerance | None = None
     silo_sizes: tuple[int, ...] = ()
+    secure_sum: bool | int = False
 
     @classmethod
     def resolve(
@@ -79,6 +84,7 @@ class Terms:
         dataset_size: int | None = None,
         adjacency: str | None = None,
         tolerance: Tolerance | None = None,
+        secure_sum: bool | int = False,
     ) -> Self:
         """For `size` clients. At record level, `silo_sizes` counts the units of each."""
         check_model(protect, trust, size)
@@ -93,13 +99,19 @@ class Terms:
         budget = {"epsilon": epsilon, "noise_multiplier": noise_multiplier}
         turns = math.ceil(rounds * cohort_size / size)
         pooled_sizes: tuple[int, ...] = ()
-        if trust == "distributed":
+        secure_sum = _checked_sum(secure_sum, trust, cohort_size)
+        if trust == "distributed" or secure_sum:
             tolerance = Tolerance() if tolerance is None else tolerance
             limits.instance("tolerance", tolerance, Tolerance)
-            tolerance.counts(cohort_size)
-            _refuse_unshared(policy, sites, budget)
+            tolerance.counts(cohort_size // _sums(secure_sum, cohort_size))
         elif tolerance is not None:
-            raise SettingError(f"tolerance is for trust 'distributed', but trust is {trust!r}. Leave it out.")
+            raise SettingError(
+                f"tolerance is for trust 'distributed' or secure_sum, but trust is {trust!r}. Leave it out."
+            )
+        if trust == "distributed":
+            _refuse_unshared(policy, sites, budget)
+        elif secure_sum:
+            _refuse_unsummed(protect, trust, policy, participations)
         if (protect, trust) == ("record", "distributed"):
             assert silo_sizes is not None
             _refuse_unpooled(local, participations=participations, weight_cap=weight_cap, sit_out=size - cohort_size)
@@ -139,12 +151,28 @@ class Terms:
             sites_per_person=sites,
             tolerance=tolerance,
             silo_sizes=pooled_sizes,
+            secure_sum=secure_sum,
         )
 
     @property
     def pooled(self) -> bool:
         """Whether a round is one step of DP-SGD on all the silos' records, each silo adding a share of its noise."""
         return bool(self.silo_sizes)
+
+    @property
+    def sums(self) -> int:
+        """The secure sums in a round. With none, the server sees each update."""
+        return 0 if self.tolerance is None else _sums(self.secure_sum, self.cohort_size)
+
+    @property
+    def group_sizes(self) -> tuple[int, int]:
+        """The fewest and the most clients that are invited to one secure sum, unless the cohort is drawn."""
+        return self.cohort_size // self.sums, math.ceil(self.cohort_size / self.sums)
+
+    def tolerated(self, clients: int) -> tuple[int, int]:
+        """How many in a secure sum of `clients` may be corrupt, and how many may leave."""
+        assert self.tolerance is not None
+        return self.tolerance.fitted(clients) if self.trust == "central" else self.tolerance.counts(self.group_sizes[0])
 
     def check_client_optimizer(self, given: object) -> None:
         if self.pooled and given is not None:
@@ -173,8 +201,9 @@ class Terms:
         if self.trust == "central":
             return first
         spread = math.sqrt(self.cohort_size * (2 if self.noise == "laplace" else 1))
-        if self.tolerance is not None:
-            spread = self.tolerance.excess(self.cohort_size)
+        if self.trust == "distributed":
+            least = self.group_sizes[0]
+            spread = math.sqrt(self.cohort_size / (least - sum(self.tolerated(least))))
         if self.pooled:
             return replace(first, noise_multiplier=first.noise_multiplier * spread)
         if self.protect == "client":
@@ -204,6 +233,8 @@ class Terms:
 
     @cached_property
     def _silo_weights(self) -> np.ndarray:
+        if self.pooled:
+            return np.array(self.silo_sizes) * self.plans[0].sample_rate
         capped = np.array([min(plan.size, self.weight_cap or plan.size) for plan in self.plans])
         return capped / capped.max()
 
@@ -239,6 +270,7 @@ class Terms:
             "the number of clients": self.size,
             "the number of units": list(self.silo_sizes) or [plan.size for plan in self.plans],
             **({} if self.tolerance is None else {"tolerance": vars(self.tolerance)}),
+            **({"secure_sum": self.secure_sum} if self.secure_sum else {}),
             "local": vars(self.local),
             "clip": [type(self.policy).__name__, vars(self.policy)],
         }
@@ -296,6 +328,47 @@ def _refuse_senseless(
             f"Under {trust} trust the server sees who takes part and knows each silo's size, so neither adjacency "
             "'add-remove' nor dataset_size can hide them. Use adjacency 'zero-out' or 'replace'."
         )
+
+
+def _checked_sum(secure_sum: object, trust: str, cohort_size: int) -> bool | int:
+    """In one form for each meaning. Under distributed trust, where it goes without saying, the one sum is False."""
+    if not isinstance(secure_sum, bool):
+        size = checks.count("secure_sum, as the size of a group,", secure_sum, least=2)
+        if trust == "central":
+            raise SettingError(
+                "secure_sum cannot be a size of group under trust 'central': groups serve robust aggregators, which "
+                "central noise does not cover. Sum the whole cohort, or choose trust 'local' or 'distributed'."
+            )
+        if size > cohort_size:
+            raise SettingError(f"secure_sum must be at most the size of a cohort, {cohort_size}, but is {size}.")
+        secure_sum = size if cohort_size // size > 1 else True
+    if secure_sum and trust != "central":
+        largest = math.ceil(cohort_size / _sums(secure_sum, cohort_size))
+        if largest > MOST_SUMMED:
+            raise SettingError(
+                f"A secure sum takes at most {MOST_SUMMED:,} clients, but would have {largest:,}. Lower cohort_size, "
+                "or give secure_sum a smaller size of group."
+            )
+    return False if secure_sum is True and trust == "distributed" else secure_sum
+
+
+def _sums(secure_sum: bool | int, cohort_size: int) -> int:
+    return 1 if isinstance(secure_sum, bool) else cohort_size // secure_sum
+
+
+def _refuse_unsummed(protect: str, trust: str, policy: ClipPolicy, participations: Any) -> None:
+    proportional = trust == "local" and isinstance(policy, PerLayerClip) and policy.noise != "uniform"
+    for refused, name, reason in (
+        (
+            protect == "client" and isinstance(policy, AdaptiveClip),
+            "an adaptive clip",
+            "a sum carries no count of norms",
+        ),
+        (proportional, "proportional noise", "all layers share one range"),
+        (participations is not None, "participations", "clients that have used theirs would count as dropouts"),
+    ):
+        if refused:
+            raise SettingError(f"secure_sum cannot go with {name}, as {reason}. Leave out one of them.")
 
 
 def _refuse_unshared(policy: ClipPolicy, sites: int, budget: dict[str, Any]) -> None:

@@ -51,13 +51,15 @@ class FederatedTraining(Run):
         local: a client's steps in a round. By default one on all its data, or in a silo one of DP-SGD.
         clip: the bound on a client's update (by default 0.1) or on a unit's gradient (1), or a policy.
         units: at record level, a field's name, or each silo's ids or `hg.Units`.
-        aggregator: "mean", or under local trust a robust rule such as "noise-aware".
+        aggregator: "mean", or unless the server is trusted a robust rule such as "noise-aware".
         noise: "gaussian", or "laplace" for a pure epsilon at client level under local trust. `clip` then bounds L1.
         participations: unless the server is trusted, the most rounds that a client joins; or a list with each silo's.
         weight_cap: the size at which a client has full weight. By default protected clients weigh the same.
         sites_per_person: the most clients at which one person may appear. `epsilon` covers them together.
         dataset_size: under central trust, a public figure for the number of clients.
-        tolerance: under distributed trust, an `hg.Tolerance` for clients that collude or leave.
+        secure_sum: True shows the server only the sum of a cohort's updates, as distributed trust always does. A
+            number shows it the sums of groups of that size, for a robust aggregator to compare.
+        tolerance: for secure sums, an `hg.Tolerance` for clients that collude or leave.
         faults: an `hg.Faults`, to simulate faulty clients and dropouts.
         ledger: one for the whole population, or at record level a list with each silo's own, or None.
 
@@ -90,6 +92,7 @@ class FederatedTraining(Run):
         sites_per_person: int = 1,
         dataset_size: int | None = None,
         adjacency: str | None = None,
+        secure_sum: bool | int = False,
         tolerance: Tolerance | None = None,
         faults: Faults | None = None,
         moving_average: float | None = None,
@@ -135,6 +138,7 @@ class FederatedTraining(Run):
             dataset_size=dataset_size,
             adjacency=held.adjacency if adjacency is None else adjacency,
             tolerance=tolerance,
+            secure_sum=secure_sum,
         )
         terms.check_client_optimizer(client_optimizer)
         self._unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
