@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from hushgrad.errors import OutputError
 
@@ -15,8 +16,9 @@ RUN_FOLDERS = ("internal", "release")
 _FORMAT_BYTES = 256
 
 
-def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
-    """Put `data` at `path` whole or not at all, and on the disk by the time this returns.
+@contextmanager
+def replacing(path: Path, *, mode: int | None = None) -> Iterator[BinaryIO]:
+    """Put what the block writes at `path` whole or not at all, and on the disk by the time it ends.
 
     `mode` is the file's exact permissions. By default they are those of any new file.
     """
@@ -27,7 +29,7 @@ def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
             if mode is not None:
                 partial.chmod(mode)
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -37,6 +39,11 @@ def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
+    with replacing(path, mode=mode) as file:
+        file.write(data)
 
 
 def replace_text(path: Path, text: str, *, mode: int | None = None) -> None:

@@ -1,8 +1,6 @@
 """CSV and TSV files, a block of whole rows at a time, with every cell as text."""
 
-import csv
 import gzip
-import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +9,14 @@ from typing import TextIO
 import numpy as np
 import polars as pl
 
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, first_line
 from hushgrad.tasks.tables.formats import MOST_COLUMNS, MOST_ROW_CHARACTERS, TableFormat
 
 SKIP_ADVICE = "If there is a title above the header, give the number of rows to pass over with --skip-rows."
 
 _BLOCK_CHARACTERS = 2**22
+_WIDEST_PATTERN = 100  # up to here, one pattern for whole rows is the quickest check
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
-_QUOTE_ADVICE = 'A cell that holds a quotation mark must be quoted, with the mark doubled: "5"" wide".'
 
 
 def text_rows(path: Path, name: str, format: TableFormat) -> Iterator[tuple[np.ndarray, pl.DataFrame]]:
@@ -68,7 +66,7 @@ def _whole_rows(file: TextIO, characters: int, name: str) -> str:
             break
     text = "".join(parts)
     if "\0" in text:
-        raise UnicodeError
+        raise DataError(f"{name} holds zero bytes, so it is damaged, is no text file, or needs --encoding utf-16-le.")
     return text
 
 
@@ -78,7 +76,7 @@ def _width(header: str, name: str, separator: str) -> int:
     if unquoted.lower().startswith("sep="):
         raise DataError(f"{name} begins with Excel's {header.strip()!r:.20}. Give --skip-rows 1, and that --separator.")
     for other, plural in _SEPARATORS.items():
-        if other != separator and unquoted.count(other) >= width:
+        if other != separator and unquoted.count(other) >= width and (width == 1 or separator == ","):
             option = "tab" if other == "\t" else repr(other)
             raise DataError(
                 f"The header of {name} is divided by {plural}, not by {separator!r}. Give --separator {option} "
@@ -90,37 +88,45 @@ def _width(header: str, name: str, separator: str) -> int:
 
 
 def _parse(block: str, width: int, first_row: int, name: str, separator: str) -> pl.DataFrame:
+    _check_rows(block, width, first_row, name, separator)
     # A header of our own fixes the width, and keeps polars from taking a block's first bytes for compression.
     data = f"{separator.join(map(str, range(width)))}\n{block}".encode()
     try:
         frame = pl.read_csv(data, separator=separator, infer_schema=False)
-    except pl.exceptions.PolarsError:
-        raise _fault(block, width, first_row, name, separator) or _stray_quote(name, first_row) from None
-    # Polars fills a short row with nulls, which would hide cells that have slipped or a file that was cut off.
-    quoted = '"' in block
-    separators = ("".join(block.split('"')[::2]) if quoted else block).count(separator)
-    if separators != len(frame) * (width - 1) and (fault := _fault(block, width, first_row, name, separator)):
-        raise fault
-    if quoted and ' "' in block:
+    except pl.exceptions.PolarsError as error:
+        raise DataError(f"Cannot read {name} from row {first_row} on: {first_line(error)}.") from error
+    if ' "' in block:
         frame = frame.select(pl.all().str.replace(r'^ +"([^"]*)" *$', "$1"))
     return frame
 
 
-def _fault(block: str, width: int, first_row: int, name: str, separator: str) -> DataError | None:
-    """Polars does not say which row is at fault."""
-    row = first_row - 1
-    try:
-        for row, cells in enumerate(csv.reader(io.StringIO(block), delimiter=separator, strict=True), first_row):
-            if len(cells) > width or (len(cells) < width and "".join(cells).strip()):
-                return DataError(
-                    f"Row {row} of {name} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {width}. "
-                    f"Mend or remove the row: a cell that holds {separator!r} needs quotes, with no space before "
-                    f"them. {SKIP_ADVICE}"
-                )
-    except csv.Error:
-        return DataError(f"Row {row + 1} of {name} has a misplaced quotation mark. {_QUOTE_ADVICE}")
-    return None
-
-
-def _stray_quote(name: str, first_row: int) -> DataError:
-    return DataError(f"{name} has a misplaced quotation mark in row {first_row} or later. {_QUOTE_ADVICE}")
+def _check_rows(block: str, width: int, first_row: int, name: str, separator: str) -> None:
+    """Polars names no row, fills a short one with nulls, and lets a stray quotation mark join a row to the next."""
+    text = pl.Series([block.removesuffix("\n") + "\n"])
+    mark = f"\\x{ord(separator):02x}"
+    plain = f'[^"{mark}\\n]'
+    cell = f'(?:"(?:[^"]|"")*"|{plain}(?:{plain}|"{plain}*")*)?'
+    if width <= _WIDEST_PATTERN and text.str.contains(f"^(?:(?:(?:{cell}{mark}){{{width - 1}}}{cell})?\\n)*$").item():
+        return
+    if '"' in block:
+        cells = f"^(?:{cell}[{mark}\\n])*"
+        sound = text.str.contains(f"{cells}$").item()
+        text = (text if sound else text.str.extract(cells, 0)).str.replace_all('"[^"]*"', "x")
+        if not sound:
+            row = first_row + text.item().count("\n")
+            raise DataError(
+                f"Row {row} of {name} has a misplaced quotation mark. Quotes go around a whole cell, with no space "
+                'outside them, and a mark within is doubled: "5"" wide".'
+            )
+    rows = text.str.split("\n").item()
+    counts = rows.str.count_matches(separator, literal=True) + 1
+    ragged = (counts > width) | ((counts < width) & (rows.str.strip_chars(f" \t{separator}") != ""))
+    if ragged.any():
+        place = ragged.arg_true()[0]
+        row, count = first_row + place, counts[place]
+        advice = f"Mend or remove the row: a cell that holds {separator!r} needs quotes. {SKIP_ADVICE}"
+        if width == 1:
+            advice = f"If the header is in row {row}, below a title, give --skip-rows {row - 1}."
+        raise DataError(
+            f"Row {row} of {name} has {count} cell{'s' * (count > 1)}, but the header has {width}. {advice}"
+        )

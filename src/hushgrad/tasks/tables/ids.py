@@ -35,7 +35,7 @@ def exact_ids(column: pl.Series, format: TableFormat) -> pl.Series:
 
 def loose_ids(exact: pl.Series) -> pl.Series:
     """Also without letter case, spaces, and what spreadsheets do to numbers: leading zeros, marks and apostrophes."""
-    text = exact.str.to_lowercase().str.replace_all(" ", "", literal=True).str.strip_prefix("'")
+    text = exact.str.normalize("NFKC").str.to_lowercase().str.replace_all(" ", "", literal=True).str.strip_prefix("'")
     text = text.str.replace(r"^([0-9]{1,3})[.,']([0-9]{3})(?:[.,']([0-9]{3}))?(?:[.,']([0-9]{3}))?$", "$1$2$3$4")
     return text.str.replace(r"^\+?0*([0-9]+)(\.0+)?$", "$1")
 

@@ -164,6 +164,8 @@ def _from_rows(open_rows: Callable[[], Iterator[Block]], name: str, format: Tabl
             for index in (frame.to_series(first_name) == first[1].item(0, first_name)).arg_true():
                 if len(columns) > 1 and frame.row(index) == first[1].row(0):
                     raise DataError(f"Row {rows[index]} of {name} repeats the header. Remove it.")
+            if len(rows) and _is_total(frame.to_series(first_name)):
+                raise DataError(f"Row {rows[-1]} of {name} looks like a total of the others, not a record. Remove it.")
             yield rows, pl.DataFrame({column: frame.to_series(header.index(column)) for column in wanted})
 
     # A title is best reported now, before somebody looks for a column in it.
@@ -234,6 +236,12 @@ def _folded(name: str) -> str:
 
 def _filled(column: pl.Series) -> pl.Series:
     return column.str.strip_chars().fill_null("") != ""
+
+
+def _is_total(column: pl.Series) -> bool:
+    """Whether the last row alone is headed so. Such a row holds everybody's data, so it belongs to no one unit."""
+    headed = re.fullmatch("(grand )?totals?:?|sum", tidy(column[-1] or ""), re.IGNORECASE)
+    return headed is not None and (column == column[-1]).sum() == 1
 
 
 def _without_blanks(block: Block) -> Block:

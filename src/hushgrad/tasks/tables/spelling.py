@@ -5,6 +5,7 @@ import re
 import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from hushgrad.tasks.tables.formats import TableFormat
 
@@ -15,9 +16,12 @@ MISSING = frozenset(
 LONGEST_TEXT = 200
 # 1.234 is also how a thousand is written where semicolons separate cells.
 POINT_OR_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 _LOOKALIKES = {0x2212: "-", 0x2019: "'", 0x200B: None, 0x200E: None, 0x200F: None, 0xFEFF: None}
 _AMOUNT = re.compile(r"([+-]?)[$€£¥]? ?([+-]?)([0-9.,][0-9.,' ]*?)(e[+-]?[0-9]+)? ?([%$€£¥]?)")
+# As accountants write a negative amount. Without decimals, 65- is more likely an age band.
+_DEBIT = re.compile(r"\((.+)\)|(.+[.,][0-9]+)-")
 _DIGITS = {
     comma: re.compile(rf"([0-9]*|[1-9][0-9]{{0,2}}(?:[{group}' ][0-9]{{3}})+)(?:[{mark}]([0-9]*))?")
     for comma, mark, group in ((False, ".", ","), (True, ",", "."))
@@ -45,9 +49,12 @@ def tidy(text: str) -> str:
     return " ".join(text.split())
 
 
+@lru_cache(2**14)
 def understand(text: str, format: TableFormat) -> float | datetime | str | None:
     """A finite number, a moment, text in lower case, or None for a missing value."""
     text = tidy(text).lower()
+    if not text.isascii():
+        text = text.translate(FULL_WIDTH)
     if text in MISSING:
         return None
     if len(text) <= 64:
@@ -64,8 +71,9 @@ def days(moment: datetime) -> float:
 
 
 def _number(text: str, format: TableFormat) -> float | None:
-    in_brackets = text[0] == "(" and text[-1] == ")"
-    amount = _AMOUNT.fullmatch(text[1:-1] if in_brackets else text)
+    if text[-1] in ")-" and (debit := _DEBIT.fullmatch(text)):
+        text = f"-{debit[1] or debit[2]}"
+    amount = _AMOUNT.fullmatch(text)
     if amount is None:
         return None
     sign, inner_sign, digits, exponent, unit = amount.groups("")
@@ -79,11 +87,11 @@ def _number(text: str, format: TableFormat) -> float | None:
     if format.decimal_comma and comma is None and point is not None:
         raise Ambiguous("which has a decimal point, though --decimal-comma was given. Use one mark throughout.")
     plain = comma if format.decimal_comma else point
-    if plain is None or len(sign + inner_sign) + in_brackets > 1:
+    if plain is None or (sign and inner_sign):
         return None
     # Moving the exponent gives 1.1% exactly the value of 0.011, which dividing would not.
     power = int(exponent[1:] or 0) - 2 * (unit == "%")
-    number = float(f"{'-' if in_brackets else sign + inner_sign}{plain}e{power}")
+    number = float(f"{sign}{inner_sign}{plain}e{power}")
     return number if math.isfinite(number) else None
 
 
