@@ -11,7 +11,7 @@ from hushgrad.tasks.run import prepare
 
 
 def accuracy(task, **settings):
-    model, _, training = prepare(task, Settings(epsilon=3, delta=1e-5, **settings))
+    model, _, training, _ = prepare(task, Settings(epsilon=3, delta=1e-5, **settings))
     training.fit(progress=False)
     return evaluate(task, model)["accuracy"]
 

@@ -29,6 +29,10 @@ class UtilityWarning(UserWarning):
     """The guarantee holds, but the model is unlikely to be what was hoped for."""
 
 
+class HopelessWarning(UtilityWarning):
+    """The settings leave the model no real chance. The command line refuses such a run unless it is forced."""
+
+
 class SlowPathWarning(UserWarning):
     """Gradients are exact, but are computed one example at a time."""
 

@@ -9,6 +9,7 @@ from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal, StepJournal
 from hushgrad.accounting.ledger import Ledger
 from hushgrad.accounting.plan import Plan
+from hushgrad.accounting.reserves import Reserve
 from hushgrad.accounting.search import Search, trial_epsilon
 from hushgrad.accounting.shared_noise import SharedNoise
 from hushgrad.accounting.statement import format_epsilon
@@ -27,6 +28,7 @@ __all__ = [
     "Ledger",
     "Plan",
     "Poisson",
+    "Reserve",
     "Search",
     "SharedNoise",
     "Site",

@@ -30,6 +30,8 @@ _MARGIN = 0.98
 _HELD_BACK = 1e-9
 # A sole release closes the ledger, so it must be large enough to have been meant to.
 _LEAST_SOLE_SHARE = 0.8
+# About how much a run's thresholds may add to its cost under the filter. It is well within `_MARGIN`.
+_THRESHOLD_SURCHARGE = 0.005
 
 
 class Allowance(NamedTuple):
@@ -55,6 +57,9 @@ class SumBudget:
 
     def divergences(self, guarantee: Guarantee) -> list[float]:
         return []
+
+    def most_failure(self, epsilon: float) -> float:
+        return 1.0
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         return min(self._left(costs)) >= 0
@@ -120,9 +125,17 @@ class RenyiBudget:
         A release takes the same share of the capacity as of that delta, so one filter keeps both within bounds.
         """
         if guarantee.federation is None or not guarantee.federation.failure:
-            return 0.0
-        unused = self.delta * -math.expm1(-(self.order - 1) * self.capacity * _HELD_BACK / 2)
-        return self.capacity * share_of(unused, guarantee.federation.failure, self.epsilon)
+            # A threshold's failure has the same weight on both neighbours, and so counts once.
+            return self.capacity * min(2.0, guarantee.failure / self._unused_delta) if guarantee.failure else 0.0
+        return self.capacity * share_of(self._unused_delta, guarantee.federation.failure, self.epsilon)
+
+    @property
+    def _unused_delta(self) -> float:
+        return self.delta * -math.expm1(-(self.order - 1) * self.capacity * _HELD_BACK / 2)
+
+    def most_failure(self, epsilon: float) -> float:
+        """The chance of failure that adds little to the cost of a run at `epsilon`."""
+        return _floored(self._unused_delta * _THRESHOLD_SURCHARGE * min(1.0, epsilon / self.epsilon) ** 2)
 
     def admits(self, costs: Sequence[Cost]) -> bool:
         # The first release is chosen before any result is seen. If it is also the last, it needs no filter.
@@ -199,7 +212,8 @@ def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:
             replace(e, noise=replace(e.noise, noise_multiplier=factor * e.noise.noise_multiplier)) for e in events
         )
 
-    search = guarantee.search and replace(guarantee.search, candidates=tuple(map(scaled, guarantee.search.candidates)))
+    search = guarantee.search
+    search = search and replace(search, candidates=tuple(map(scaled, search.candidates)), beside=scaled(search.beside))
     sites = tuple(replace(site, events=scaled(site.events)) for site in guarantee.sites)
     federation = guarantee.federation and replace(guarantee.federation, sites=sites, shared_noise=None)
     return replace(guarantee, events=scaled(guarantee.events), search=search, federation=federation)

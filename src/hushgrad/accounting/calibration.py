@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hushgrad import checks
 from hushgrad.accounting import composition, limits
 from hushgrad.accounting.events import ADJACENCIES, FixedSize, Gaussian, Poisson, Sampler, sampler_named
+from hushgrad.accounting.numerics import decimal_sum, rounded_up
 from hushgrad.errors import SettingError
 
 _UNSPENT = 1e-3  # the share of the target that may go unused
@@ -19,6 +20,7 @@ class Side(NamedTuple):
 
     releases: int
     noise_multiplier: float
+    failure: float = 0.0
 
 
 def calibrate(
@@ -45,19 +47,29 @@ def calibrate(
     )
 
 
-def with_side_releases(sampler: Sampler, multiplier: float, steps: int, side: Side | None) -> composition.Plan:
+def joint_epsilon(
+    sampler: Sampler, multiplier: float, steps: int, sides: tuple[Side, ...], delta: float, adjacency: str, method: str
+) -> float:
     plan: composition.Plan = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
-    if side is not None:
+    for side in sides:
         mechanism = Poisson(rate=1), Gaussian(noise_multiplier=side.noise_multiplier)
         plan[mechanism] = plan.get(mechanism, 0) + side.releases
-    return plan
+    failure = rounded_up(decimal_sum(side.failure for side in sides))
+    return composition.plan_epsilon(plan, delta, adjacency, method, failure)
 
 
 @lru_cache(maxsize=1024)
 def least_noise(
-    *, target: float, delta: float, sampler: Sampler, steps: int, adjacency: str, method: str, side: Side | None = None
+    *,
+    target: float,
+    delta: float,
+    sampler: Sampler,
+    steps: int,
+    adjacency: str,
+    method: str,
+    sides: tuple[Side, ...] = (),
 ) -> float:
-    """`calibrate` for settings that have been checked, leaving room for the `side` releases."""
+    """`calibrate` for settings that have been checked, leaving room for the `sides`."""
     sample_rate = sampler.rate
     if sample_rate < 1 and delta >= (ever_drawn := -math.expm1(steps * math.log1p(-sample_rate))):
         raise SettingError(
@@ -66,7 +78,7 @@ def least_noise(
         )
 
     def cost(multiplier: float) -> float:
-        return composition.plan_epsilon(with_side_releases(sampler, multiplier, steps, side), delta, adjacency, method)
+        return joint_epsilon(sampler, multiplier, steps, sides, delta, adjacency, method)
 
     guess = _first_guess(target, delta, sample_rate, steps) * (2 if isinstance(sampler, FixedSize) else 1)
     multiplier = least_multiplier(cost, target, guess)

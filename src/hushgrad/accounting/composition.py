@@ -7,7 +7,7 @@ from fractions import Fraction
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits, pld, rdp
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Noise, Sampler, sampler_named
-from hushgrad.accounting.numerics import decimal_sum, rounded_up
+from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.pairs import Composition, NoiselessError
 from hushgrad.accounting.pure import PurePair
 
@@ -45,7 +45,17 @@ def epsilon(
 
 def composed_epsilon(events: Sequence[Event], *, delta: float, adjacency: str, method: str = "pld") -> float:
     """An upper bound on the epsilon of all `events` together, whose settings were fixed in advance."""
-    return plan_epsilon(plan_of(events), delta, adjacency, method)
+    return plan_epsilon(plan_of(events), delta, adjacency, method, failure_of(events))
+
+
+def failure_of(events: Sequence[Event]) -> float:
+    return rounded_up(decimal_sum(event.failure for event in events))
+
+
+def delta_after(failure: float, delta: float) -> float:
+    """What a chance of `failure` leaves of `delta`; negative if it does not fit."""
+    left = rounded_down(decimal_sum([delta, -failure])) if failure else delta
+    return 0.0 if 0 < left < limits.SMALLEST_DELTA else left
 
 
 def plan_of(events: Sequence[Event]) -> Plan:
@@ -61,10 +71,12 @@ def plan_of(events: Sequence[Event]) -> Plan:
     return plan
 
 
-def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str) -> float:
-    delta = limits.delta(delta, pure=True)
+def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str, failure: float = 0.0) -> float:
+    delta = delta_after(failure, limits.delta(delta, pure=True))
     checks.choice("adjacency", adjacency, ADJACENCIES)
     checks.choice("method", method, METHODS)
+    if delta < 0:
+        return math.inf
     try:
         directions = _directions(plan, adjacency)
     except NoiselessError:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hushgrad.accounting.guarantee import Guarantee
 
 FORMAT = "hushgrad-guarantee"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "guarantee.json"
 LARGEST_FILE = 32 * 2**20
 
@@ -31,6 +31,8 @@ _NEW_IN_QUERY: dict[str, Any] = {"details": []}
 # Written only where they differ from these values, so that a ledger still knows the events that it has charged.
 _OPTIONAL_AT_TOP: dict[str, Any] = {"federation": None}
 _OPTIONAL_IN_QUERY: dict[str, Any] = {"norm": "l2"}
+_OPTIONAL_IN_EVENT: dict[str, Any] = {"failure": 0.0}
+_OPTIONAL_IN_SEARCH: dict[str, Any] = {"beside": []}
 _OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None}
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
@@ -38,7 +40,7 @@ _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 def encode(guarantee: "Guarantee") -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": _version_for(guarantee),
         "void": guarantee.void,
         "epsilon": _finite(guarantee.epsilon),
         "delta": guarantee.delta,
@@ -59,6 +61,12 @@ def encode(guarantee: "Guarantee") -> dict[str, Any]:
         "run_id": guarantee.run_id,
         "version": guarantee.version,
     }
+
+
+def _version_for(guarantee: "Guarantee") -> int:
+    """The oldest that can say it all, so that earlier releases of Hushgrad read what they can."""
+    new = guarantee.failure or (guarantee.search is not None and guarantee.search.beside)
+    return max([3 if new else 2, *map(_version_for, guarantee.inherited)])
 
 
 def _views(guarantee: "Guarantee") -> dict[str, Any]:
@@ -83,11 +91,12 @@ def encode_federation(federation: Federation) -> dict[str, Any]:
 
 def encode_search(search: Search) -> dict[str, Any]:
     candidates = [[encode_event(event) for event in events] for events in search.candidates]
-    return {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates}
+    beside = {"beside": list(map(encode_event, search.beside))} if search.beside else {}
+    return {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates, **beside}
 
 
 def encode_event(event: Event) -> dict[str, Any]:
-    data = asdict(event)
+    data = {key: value for key, value in asdict(event).items() if _OPTIONAL_IN_EVENT.get(key) != value}
     data["query"]["details"] = list(event.query.details)
     data["query"] = {key: value for key, value in data["query"].items() if _OPTIONAL_IN_QUERY.get(key) != value}
     data["sampling"] = {"kind": event.sampling.kind, **data["sampling"]}
@@ -114,7 +123,9 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], dict[str, Any]]:
     limits.instance("inherited", settings["inherited"], list)
     settings["events"] = _decode_events(settings["events"], version)
     if settings["search"] is not None:
-        search = _fields("search", settings["search"], Search)
+        limits.instance("search", settings["search"], dict)
+        search = _fields("search", _OPTIONAL_IN_SEARCH | settings["search"], Search)
+        search["beside"] = _decode_events(search["beside"], version)
         limits.instance("candidates", search["candidates"], list)
         search["candidates"] = [_decode_events(events, version) for events in search["candidates"]]
         settings["search"] = Search(**search)
@@ -162,8 +173,9 @@ def _decode_events(data: Any, version: int) -> list[Event]:
     return [_decode_event(event, version) for event in data]
 
 
-def _decode_event(data: object, version: int) -> Event:
-    settings = _fields("an event", data, Event)
+def _decode_event(data: Any, version: int) -> Event:
+    limits.instance("an event", data, dict)
+    settings = _fields("an event", _OPTIONAL_IN_EVENT | data, Event)
     limits.instance("query", settings["query"], dict)
     query = _NEW_IN_QUERY | settings["query"] if version == 1 else settings["query"]
     settings["query"] = ClippedSum(**_fields("query", _OPTIONAL_IN_QUERY | query, ClippedSum))

@@ -162,20 +162,26 @@ class ClippedSum:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """`steps` noised releases of `query`, each on a fresh sample."""
+    """`steps` noised releases of `query`, each on a fresh sample.
+
+    `failure` is a chance that is charged to delta: on any two neighbours, what is released is a mixture which gives
+    the same weight, at least 1 - `failure`, to such releases, and the rest to anything at all.
+    """
 
     purpose: str
     query: ClippedSum
     sampling: Sampler
     noise: Noise
     steps: int
+    failure: float = 0.0
 
     def __post_init__(self) -> None:
         limits.text("purpose", self.purpose)
         limits.instance("query", self.query, ClippedSum)
         limits.instance("sampling", self.sampling, *SAMPLINGS.values())
         limits.instance("noise", self.noise, *NOISES.values())
-        limits.settle(self, steps=limits.steps(self.steps))
+        failure = checks.number("failure", self.failure, "at least 0 and below 1", lambda x: 0 <= x < 1)
+        limits.settle(self, steps=limits.steps(self.steps), failure=failure)
         if isinstance(self.noise, Laplace):
             if self.query.norm != "l1":
                 raise SettingError("Laplace noise needs a bound on the L1 norm, but the query's norm is 'l2'.")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from hushgrad import checks
 from hushgrad.accounting import document, limits
-from hushgrad.accounting.composition import composed_epsilon, plan_of
+from hushgrad.accounting.composition import composed_epsilon, failure_of, plan_of
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Poisson
 from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
@@ -95,6 +95,9 @@ class Guarantee:
             if self.search is not None:
                 raise SettingError("A search over federated runs cannot be accounted: give search or federation.")
             self.federation.check(self.events, self.adjacency)
+            at_sites = (event for site in self.sites for event in site.events)
+            if failure_of([*self.events, *self.federation.reader_events, *at_sites]):
+                raise SettingError("A federation's events cannot have a chance of failure.")
         limits.instance("inherited", self.inherited, tuple, list)
         limits.settle(
             self,
@@ -159,6 +162,11 @@ class Guarantee:
         return float(_cached_epsilon(self.events, delta=self.delta, adjacency=self.adjacency))
 
     @property
+    def failure(self) -> float:
+        """The part of this release's own delta that its thresholds take."""
+        return failure_of(self.events if self.search is None else self.search.beside)
+
+    @property
     def accountant(self) -> str:
         method = "the smaller of two upper bounds: privacy loss distribution (PLD) and Renyi (RDP)"
         if self.search is not None:
@@ -167,6 +175,8 @@ class Guarantee:
             method = "pure epsilon: the releases' epsilons are added"
         if self.federation is not None and self.federation.failure:
             method += ", for the Gaussian mechanism that covers the shares; the secure sums' failures go to delta"
+        if self.failure:
+            method += "; the chance that a threshold fails is taken out of delta first"
         if len(self.sites) > 1 or self.sites_per_person > 1:
             most = self.sites_per_person
             method += "; for the costliest site" if most == 1 else f"; bounded over any {most} sites together"

@@ -136,6 +136,10 @@ class Ledger:
         releases = limits.steps(releases, name="releases", least=1)
         return book.budget.divide(book.entries, releases, book.adjacency or "zero-out")
 
+    def most_failure(self, epsilon: float) -> float:
+        """The chance of a failed threshold that a run at `epsilon` should keep within. "renyi" has little to spare."""
+        return self._seen.budget.most_failure(epsilon)
+
     def journal(self, run_id: str, total: int) -> Journal:
         """The step journal of a run, kept in its entry. The run must be charged before it claims a step."""
         limits.hex_digits("run_id", run_id, 32)

@@ -1,15 +1,16 @@
 """The public constants of a run, settled before any record is read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Self
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits
-from hushgrad.accounting.calibration import Side, least_noise, with_side_releases
-from hushgrad.accounting.composition import plan_epsilon
+from hushgrad.accounting.calibration import Side, joint_epsilon, least_noise
 from hushgrad.accounting.events import ADJACENCIES, Sampler, sampler_named
+from hushgrad.accounting.reserves import FAILURE_SHARE, Reserve
 from hushgrad.errors import DataError, SettingError
 
 SIDE_SHARE = 0.05
@@ -23,7 +24,7 @@ class Plan:
     """`size` and `batch_size` count units.
 
     The `side_releases` are Gaussian releases on all the data (Poisson sampling at rate 1), such as validation
-    checks, each with `side_noise_multiplier`.
+    checks, each with `side_noise_multiplier`. The `reserves` are for queries before and after the steps.
     """
 
     size: int
@@ -35,6 +36,7 @@ class Plan:
     sampling: str = "poisson"
     side_releases: int = 0
     side_noise_multiplier: float | None = None
+    reserves: tuple[Reserve, ...] = ()
 
     @property
     def sample_rate(self) -> float:
@@ -44,12 +46,19 @@ class Plan:
     def sampler(self) -> Sampler:
         return sampler_named(self.sampling, self.sample_rate)
 
+    def reserve(self, purpose: str) -> Reserve:
+        return next(reserve for reserve in self.reserves if reserve.purpose == purpose)
+
     def epsilon_after(self, steps: int) -> float:
-        """The cost of the first `steps` steps and all the side releases. Short of the end, a progress figure."""
-        multiplier = self.side_noise_multiplier
-        side = None if multiplier is None else Side(self.side_releases, multiplier)
-        taken = with_side_releases(self.sampler, self.noise_multiplier, limits.steps(steps), side)
-        return plan_epsilon(taken, self.delta, self.adjacency, "pld")
+        """The cost of the first `steps` steps and all that is beside them. Short of the end, a progress figure."""
+        taken = self.sampler, self.noise_multiplier, limits.steps(steps)
+        return joint_epsilon(*taken, self._sides, self.delta, self.adjacency, "pld")
+
+    @property
+    def _sides(self) -> tuple[Side, ...]:
+        sides = [(self.side_releases, self.side_noise_multiplier, 0.0)]
+        sides += [(1, reserve.noise_multiplier, reserve.failure) for reserve in self.reserves]
+        return tuple(Side(count, multiplier, failure) for count, multiplier, failure in sides if multiplier is not None)
 
     @classmethod
     def resolve(
@@ -67,11 +76,12 @@ class Plan:
         sampling: str = "poisson",
         side_releases: int = 0,
         side_share: float = SIDE_SHARE,
+        reserves: Sequence[Reserve] = (),
     ) -> Self:
         """Check the settings and fill in the rest. With `dataset_size`, nothing depends on the true `size`.
 
         The side releases take about `side_share` of the budget, measured in squared Gaussian shift: out of
-        `epsilon`, or on top of what `noise_multiplier` costs.
+        `epsilon`, or on top of what `noise_multiplier` costs. So does each of `reserves` take its share.
         """
         if (epsilon is None) == (noise_multiplier is None):
             raise SettingError(
@@ -89,38 +99,57 @@ class Plan:
         sampler = sampler_named(sampling, batch_size / size)
         releases = limits.steps(side_releases, name="side_releases")
         share = checks.number("side_share", side_share, "above 0 and below 1", lambda x: 0 < x < 1)
-        side = None
-        if epsilon is not None:
-            target, delta, steps = limits.target(epsilon), limits.delta(delta), limits.steps(steps)
-            side = _side(releases, share, target, delta, adjacency) if releases else None
-            noise_multiplier = least_noise(
-                target=target, delta=delta, sampler=sampler, steps=steps, adjacency=adjacency, method="pld", side=side
+        set_aside = share * bool(releases) + sum(reserve.share for reserve in reserves)
+        if set_aside >= 1:
+            raise SettingError(
+                f"The shares of validation and of other queries add up to {set_aside:.3g}. Keep below 1."
             )
-        noise_multiplier = checks.number(
-            "noise_multiplier",
-            noise_multiplier,
-            "a number from 1e-100 to 1e12",
-            lambda x: 1e-100 <= x <= 1e12,
-        )
         plan = cls(
             size=size,
             batch_size=batch_size,
             steps=steps,
-            noise_multiplier=noise_multiplier,
+            noise_multiplier=math.inf if noise_multiplier is None else _multiplier(noise_multiplier),
             delta=delta,
             adjacency=adjacency,
             sampling=sampling,
         )
-        if not releases:
-            return plan
-        side = side or _side(releases, share / (1 - share), plan.epsilon_after(steps), delta, adjacency)
-        return replace(plan, side_releases=releases, side_noise_multiplier=side.noise_multiplier)
+        if epsilon is None:
+            if not set_aside:
+                return plan
+            whole = whole_multiplier(plan.epsilon_after(steps), delta, adjacency) * math.sqrt(1 - set_aside)
+            return plan._setting_aside(whole, releases, share, reserves)
+        target, delta, steps = limits.target(epsilon), limits.delta(delta), limits.steps(steps)
+        if set_aside:
+            plan = plan._setting_aside(whole_multiplier(target, delta, adjacency), releases, share, reserves)
+        least = least_noise(
+            target=target,
+            delta=delta,
+            sampler=sampler,
+            steps=steps,
+            adjacency=adjacency,
+            method="pld",
+            sides=plan._sides,
+        )
+        return replace(plan, noise_multiplier=_multiplier(least))
+
+    def _setting_aside(self, whole: float, releases: int, share: float, reserves: Sequence[Reserve]) -> Self:
+        def settled(reserve: Reserve) -> Reserve:
+            if reserve.noise_multiplier is not None:
+                return reserve
+            failure = min(reserve.most_failure, float(f"{FAILURE_SHARE * self.delta:.3g}"))
+            return replace(reserve, noise_multiplier=whole / math.sqrt(reserve.share), failure=failure)
+
+        side = whole * math.sqrt(releases / share) if releases else None
+        return replace(self, side_releases=releases, side_noise_multiplier=side, reserves=tuple(map(settled, reserves)))
 
 
-def _side(releases: int, share: float, epsilon: float, delta: float, adjacency: str) -> Side:
-    """Releases that have `share` of the squared shift of one Gaussian release at `epsilon`."""
-    shift = analytic.shift_for(min(epsilon, 1e6), delta) * math.sqrt(share / releases)
-    return Side(releases, (2 if adjacency == "replace" else 1) / shift)
+def whole_multiplier(epsilon: float, delta: float, adjacency: str) -> float:
+    """The noise multiplier of one Gaussian release that would take the whole budget."""
+    return (2 if adjacency == "replace" else 1) / analytic.shift_for(min(epsilon, 1e6), delta)
+
+
+def _multiplier(value: object) -> float:
+    return checks.number("noise_multiplier", value, "a number from 1e-100 to 1e12", lambda x: 1e-100 <= x <= 1e12)
 
 
 def delta_for(size: int, delta: float | None) -> float:

@@ -36,19 +36,25 @@ class Search:
         mean_trials: The mean of the number of trials, which is truncated negative binomial.
         candidates: For each setting that may be drawn, all that one trial releases, its score included.
         shape: 1 for a geometric number of trials; 0 for a logarithmic one, which is cheaper and more often 1.
+        beside: What is released once, and not by each trial: preprocessing before, or a query on the winner.
     """
 
     mean_trials: float
     candidates: tuple[tuple[Event, ...], ...]
     shape: float = GEOMETRIC
+    beside: tuple[Event, ...] = ()
 
     def __post_init__(self) -> None:
         limits.instance("candidates", self.candidates, tuple, list)
         limits.at_most("the number of candidates", len(self.candidates), limits.MOST_CANDIDATES)
         if not self.candidates or not all(map(composition.plan_of, self.candidates)):
             raise SettingError("candidates must hold at least one list of events, and no empty one.")
+        if any(map(composition.failure_of, self.candidates)):
+            raise SettingError("A trial cannot have a chance of failure. Make that query once, beside the search.")
+        composition.plan_of(self.beside)
         limits.settle(
             self,
+            beside=tuple(self.beside),
             mean_trials=checks.number(
                 "mean_trials", self.mean_trials, "above 1 and at most 1000", lambda x: 1 < x <= 1e3
             ),
@@ -58,8 +64,12 @@ class Search:
 
     @classmethod
     def over(cls, plans: Sequence[Plan], *, mean_trials: float, shape: float = GEOMETRIC) -> Self:
-        """The search whose trials each follow one of `plans`."""
-        return cls(mean_trials=mean_trials, candidates=tuple(dict.fromkeys(map(_events, plans))), shape=shape)
+        """The search whose trials each follow one of `plans`. Their reserves must be the same, and are used once."""
+        if len({plan.reserves for plan in plans}) > 1:
+            raise SettingError("The candidates of a search must share their reserves.")
+        candidates = tuple(dict.fromkeys(map(events_of, plans)))
+        beside = tuple(reserve.event for plan in plans[:1] for reserve in plan.reserves)
+        return cls(mean_trials=mean_trials, candidates=candidates, shape=shape, beside=beside)
 
     @property
     def distribution(self) -> str:
@@ -80,12 +90,17 @@ class Search:
         return trials
 
     def includes(self, events: Sequence[Event]) -> bool:
-        """Whether some candidate has the sampling, noise and steps of `events`."""
-        return composition.plan_of(events) in self._plans
+        """Whether some candidate has the sampling, noise and steps of `events`, leaving out those that are `beside`."""
+        own = list(events)
+        for event in filter(own.__contains__, self.beside):
+            own.remove(event)
+        return composition.plan_of(own) in self._plans and not composition.failure_of(own)
 
     def epsilon(self, *, delta: float, adjacency: str) -> float:
         """An upper bound on the cost of the whole search."""
-        return _epsilon(self, limits.delta(delta), checks.choice("adjacency", adjacency, ADJACENCIES))
+        checks.choice("adjacency", adjacency, ADJACENCIES)
+        left = composition.delta_after(composition.failure_of(self.beside), limits.delta(delta))
+        return _epsilon(self, left, adjacency) if left > 0 else math.inf
 
     def log_moment(self, adjacency: str, tilt: float) -> float:
         """`tilt` times a bound on the search's Renyi divergence of order `tilt` + 1."""
@@ -95,6 +110,7 @@ class Search:
 
     def _log_moment(self, adjacency: str, tilt: float) -> float:
         total = self._trial(adjacency, tilt) + tilt * _selection_cost(self, adjacency) + math.log(self.mean_trials)
+        total += composition.log_moment(composition.plan_of(self.beside), adjacency, tilt)
         return total * (1 + 4 * ROUND_OFF)
 
     def _trial(self, adjacency: str, tilt: float) -> float:
@@ -137,7 +153,9 @@ def trial_epsilon(
     return 1 / least_multiplier(cost, target, 2 / target, unspent=0.01)
 
 
-def _events(plan: Plan) -> tuple[Event, ...]:
+def events_of(plan: Plan) -> tuple[Event, ...]:
+    """The steps and side releases of `plan`, for when no more is known of them."""
+
     def event(purpose: str, sampling: Any, multiplier: float, steps: int) -> Event:
         noise = Gaussian(noise_multiplier=multiplier)
         return Event(purpose=purpose, query=_UNDESCRIBED, sampling=sampling, noise=noise, steps=steps)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from hushgrad import checks
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
+from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
 
@@ -141,7 +142,9 @@ def _opening(guarantee: "Guarantee") -> str:
     if federation is not None:
         claim += _audiences(guarantee, federation)
     claim += "".join(f"{condition} " for condition in shared_noise_conditions(guarantee))
-    covered = [] if guarantee.search is None else ["the search that chose its settings"]
+    learned = any(event.purpose == PREPROCESSING for event in guarantee.events)
+    covered = ["what was learned from the data to encode it"] if learned else []
+    covered += [] if guarantee.search is None else ["the search that chose its settings"]
     covered += (
         [f"{counted(len(guarantee.inherited), 'earlier release')} that it builds on"] if guarantee.inherited else []
     )
@@ -212,6 +215,7 @@ def _site_in_brief(site: Site) -> str:
 
 
 def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
+    failure = f"{format_epsilon(event.failure)}, the chance that a value passes a threshold because of one unit"
     return [
         (f"Event {number}", event.purpose),
         ("  Clipped", event.query.contribution),
@@ -222,6 +226,7 @@ def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
         ("  Sampling", event.sampling.describe()),
         ("  Noise", event.noise.describe()),
         ("  Steps", f"{event.steps:,}"),
+        *([("  Charged to delta", failure)] if event.failure else []),
     ]
 
 
@@ -232,6 +237,7 @@ def _search_rows(search: Search) -> list[tuple[str, str]]:
         ("  Settings", "drawn at random for each trial, which is charged as the costliest candidate"),
         ("  Kept secret", "the number of trials, and the settings, scores and weights of all but the best"),
         *listed("  Candidates", ["; ".join(map(_in_brief, events)) for events in search.candidates]),
+        *listed("  Charged once", map(_in_brief, search.beside)),
     ]
 
 

@@ -109,7 +109,7 @@ class _PrivateSearch:
         self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
 
         with quietly(UtilityWarning):
-            model, _, training = trials.prepare(trials.choices[0], self._plans[0], self._seed)
+            model, _, training, _ = trials.prepare(trials.choices[0], self._plans[0], self._seed)
         events = (*training.guarantee.events, *filter(None, [trials.scorer(model, self._plans[0]).event]))
         self._charged = self._covering(replace(training.guarantee, events=events))
         if self._ledger is not None:

@@ -115,7 +115,7 @@ class Trials:
         with ExitStack() as undo, quietly(Warning):
             seed_secretly(self._stream, [*torch_generators(self._device), *PYTHON_GENERATORS], undo)
             try:
-                model, _, training = self.prepare(choice, plan, seed)
+                model, _, training, _ = self.prepare(choice, plan, seed)
                 guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
                 training.fit(progress=False)
                 score = scorer.score()

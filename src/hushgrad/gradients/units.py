@@ -108,6 +108,10 @@ class Population:
         members = Members(sizes * self.views, 1 / (averaged * self.views), places)
         return Batch(self.records.groups(torch.from_numpy(rows.repeat(self.views))), members)
 
+    def drawn_rows(self, most: int, stream: Keystream) -> np.ndarray:
+        """Up to `most` rows of every unit, which `stream` picks. There must be `units`."""
+        return self._examples(np.argsort(self._sizes, kind="stable"), most, stream)[0]
+
     def _examples(self, units: np.ndarray, cap: int | None, stream: Keystream) -> tuple[np.ndarray, np.ndarray]:
         sizes = self._sizes[units]
         ranks = np.arange(sizes.sum()) - (np.cumsum(sizes) - sizes).repeat(sizes)

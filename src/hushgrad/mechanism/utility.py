@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hushgrad import checks
 from hushgrad.accounting import Plan
-from hushgrad.errors import UtilityWarning
+from hushgrad.errors import HopelessWarning, UtilityWarning
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -142,13 +142,13 @@ class Assessment:
 
     @property
     def message(self) -> str:
-        """Its opening words are what the command line's refusal matches."""
         return " ".join(filter(None, [f"This run looks {self.verdict}.", self.reason, self.remedy]))
 
     def warn(self) -> None:
         """Unless plausible. It is for a method that a run's constructor calls, and points at whoever made the run."""
         if self.verdict != "plausible":
-            warnings.warn(f"{self.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=4)
+            kind = HopelessWarning if self.verdict == "hopeless" else UtilityWarning
+            warnings.warn(f"{self.message} hg.plan compares the remedies.", kind, stacklevel=4)
 
 
 def assess(

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from hushgrad.tasks.folder import Outcome, train_task
     from hushgrad.tasks.recipes import Recipe
     from hushgrad.tasks.settings import Settings
+    from hushgrad.tasks.settling import settle
     from hushgrad.tasks.sources import open_task
     from hushgrad.tasks.task import Task
 
-__all__ = ["Outcome", "Recipe", "Settings", "Task", "open_task", "train_task"]
+__all__ = ["Outcome", "Recipe", "Settings", "Task", "open_task", "settle", "train_task"]
 
 # Reading a table needs no torch.
 __getattr__ = lazy.exports(
@@ -22,6 +23,7 @@ __getattr__ = lazy.exports(
         "Settings": "settings",
         "Task": "task",
         "open_task": "sources",
+        "settle": "settling",
         "train_task": "folder",
     },
 )

@@ -6,24 +6,26 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
 from hushgrad.accounting import Guarantee
-from hushgrad.errors import DataError, ModelError, OutputError, SettingError, UtilityWarning
-from hushgrad.files import check_run_folder
+from hushgrad.errors import DataError, HopelessWarning, ModelError, OutputError, SettingError
+from hushgrad.files import check_run_folder, replace_text
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.run import MODEL_FORMAT, prepare
+from hushgrad.tasks.run import MODEL_FORMAT, Prepared, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, checkpoint, saving
+from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, saving
+from hushgrad.training.release import internal_json
 from hushgrad.training.run import Run
 
 CHECKPOINT = Path("checkpoint", "run.safetensors")
+TASK_FILE = CHECKPOINT.with_name("task.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,7 @@ class RunFolder:
             return outcome
         with refusing_hopeless(force=force):
             ready = prepare_run(Checkpoints(self.path / CHECKPOINT, resume=self.resume, overwrite=self.overwrite))
+        task = ready.task if isinstance(ready, Prepared) else task
         return self._train(task, ready.model, ready.training, progress=progress)
 
     def _train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
@@ -85,12 +88,14 @@ class RunFolder:
             evaluate(task, twin)  # Test data that cannot be scored must fail now, not after the training.
         try:
             if not run.finished:
+                self._keep_internal(task, run)
                 run.fit(progress=progress)
         except KeyboardInterrupt:
             # A finished run is not given up for part of one.
             if not run.steps_taken or (run.leads and not self._holds_no_other_run()):
                 raise
         test, state = None, "trained" if run.finished else "interrupted"
+        task = finished_task(task, run)
         if twin is not None:
             with run.result():
                 twin.load_state_dict(model.state_dict())
@@ -101,14 +106,21 @@ class RunFolder:
             self.path,
             overwrite=self.overwrite or self._holds_no_other_run(),
             public={"model.json": {**task.description, **MODEL_FORMAT}},
-            internal={} if test is None else {"test.json": test},
+            internal={**internal_documents(task), **({} if test is None else {"test.json": test})},
         )
         released = Guarantee.read(self.path)
         if run.finished:
+            (self.path / TASK_FILE).unlink(missing_ok=True)
             saving.remove(self.path / CHECKPOINT, released.run_id or "")
             for leftover in self.path.glob(".staged-" + "[0-9a-f]" * 8):
                 shutil.rmtree(leftover, ignore_errors=True)
         return Outcome(guarantee=released, test=test, state=state)
+
+    def _keep_internal(self, task: Task, run: Run) -> None:
+        """A resumed run needs it to open its task as it was."""
+        if task.internal and run.leads:
+            saving.make_folder(self.path / TASK_FILE)
+            replace_text(self.path / TASK_FILE, internal_json(task.internal), mode=0o600)
 
     def _holds_no_other_run(self) -> bool:
         if not (self.path / "release").exists():
@@ -141,14 +153,24 @@ def train_task(
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
+def finished_task(task: Task, run: Run) -> Task:
+    """`task` with what its finishing query found, if `run` made it."""
+    found = run.finishing if isinstance(run, PrivateTraining) else {}
+    return replace(task, description={**task.description, **found}) if found else task
+
+
+def internal_documents(task: Task) -> dict[str, Any]:
+    return {TASK_FILE.name: task.internal} if task.internal else {}
+
+
 @contextmanager
 def refusing_hopeless(*, force: bool) -> Iterator[None]:
     with warnings.catch_warnings():
         if not force:
-            warnings.filterwarnings("error", "This run looks hopeless", UtilityWarning)
+            warnings.simplefilter("error", HopelessWarning)
         try:
             yield
-        except UtilityWarning as warning:
+        except HopelessWarning as warning:
             reason = str(warning).replace("hg.plan", "`hushgrad plan`")
             raise SettingError(f"{reason} Nothing was spent. To run it anyway, add --force.") from None
 

@@ -1,6 +1,7 @@
 """Setting up one private training of a task."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,20 +17,27 @@ from hushgrad.errors import SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
+from hushgrad.mechanism.queries import Queries
+from hushgrad.mechanism.utility import assess_run
+from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.settling import paid_for, settle_under, terms_of
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, PrivateTraining, sharding, terms
-from hushgrad.training.metrics import Metric, accuracy
+from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
+from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.queried import Queried
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
-from hushgrad.training.validation import Validation
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
+_DRAFT = "the preprocessing, which is a draft that was learned for an analysis and never charged"
 
 
 class Prepared(NamedTuple):
     model: nn.Module
     optimizer: Optimizer
     training: PrivateTraining
+    task: Task
+    """After its preprocessing."""
 
     @property
     def plan(self) -> Plan:
@@ -60,18 +68,21 @@ class Configured(NamedTuple):
 
 
 def configure(task: Task, settings: Settings, population: Population | None = None) -> Configured:
-    """A new model and its plan, with what `settings` leaves open taken from the task's recipe."""
+    """A new model and its plan, with what `settings` leaves open taken from the task's recipe.
+
+    Of a task that is still to be preprocessed, the plan is final and the model a stand-in.
+    """
     settings.seed_torch()
     model, optimizer = task.build(usable_device(settings.device))
     recipe, policy = task.recipe, settings.policy(task.recipe)
-    ranks = Ranks() if settings.parallel == "off" else join_ranks(next(model.parameters()).device)
+    ranks = _ranks(settings, model)
     population = settings.population(task) if population is None else population
     size = sharding.share_of(population, ranks, settings.parallel).size
-    budget = settings.budget(recipe, size)
-    if settings.ledger is not None and settings.adjacency is None:
-        ledger = settings.ledger
-        budget["adjacency"] = ranks.lead(lambda: as_ledger(ledger).adjacency)
-    plan = Plan.resolve(size, **budget, **terms.side_releases(_validation(task, settings)))
+    if ranks.size > 1 and size != len(population) and (task.preprocessing or task.finishing):
+        raise SettingError(
+            "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."
+        )
+    plan, budget = budgeted(task, settings, size, ranks)
 
     rate = recipe.learning_rate_for(plan, usual_threshold(policy, recipe.clip))
     if settings.learning_rate is not None:
@@ -83,9 +94,42 @@ def configure(task: Task, settings: Settings, population: Population | None = No
 
 
 def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = None) -> Prepared:
-    """The same, with its run."""
+    """The same, with its run. If the task's preprocessing has to look at the data, the ledger is charged at once."""
+    if task.preprocessing is None:
+        return _prepared(task, settings, checkpoints)
+    population = settings.population(task)
+    model, optimizer, plan, policy, decay, _ = configure(task, settings, population)
+    ranks, periodic = _ranks(settings, model), checkpoints and saving.Periodic(checkpoints)
+    resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
+    if resumed is not None or settings.init_from is not None:
+        return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
+
+    # Whatever can be refused on public grounds is refused here, while nothing is spent.
+    terms.diagnostics_from(settings.diagnostics)
+    for name, check in (("microbatch_size", checks.count), ("moving_average", lambda _, decay: MovingAverage(decay))):
+        if getattr(settings, name) is not None:
+            check(name, getattr(settings, name))
+    ranks.lead(lambda: periodic and periodic.check_place(""))
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
+        prospects.warn()
+    ledger = settings.ledger
+    unit = terms.unit_for(population, ranks.lead(lambda: ledger and as_ledger(ledger).unit))
+    with paid_for(plan, task, settings, unit, ranks):
+        ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
+        ready.training._spending.charge()
+    return ready
+
+
+def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -> Prepared:
     population, provenance = settings.population(task), task.provenance
-    model, optimizer, _, policy, decay, budget = configure(task, settings, population)
+    model, optimizer, plan, policy, decay, budget = configure(task, settings, population)
+    if task.settled is not None and task.settled.terms is None:
+        provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
+    elif task.settled is not None and task.settled.terms is not None:
+        remedy = "Settle the task with the settings that it is to run with."
+        here = terms_of(plan, settings, population)
+        saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
     first_rate = first_rate_of(optimizer)
@@ -100,7 +144,7 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
         views=population.views,
         scheduler=decay,
         moving_average=settings.moving_average,
-        validation=_validation(task, settings),
+        validation=validation_for(task, settings),
         diagnostics=settings.diagnostics,
         ledger=settings.ledger,
         init_from=settings.init_from,
@@ -108,6 +152,7 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
         parallel=settings.parallel,
         microbatch_size=settings.microbatch_size,
         provenance=provenance,
+        queried=Queried(plan.reserves, task.settled and task.settled.learned, _finish_of(task)),
         insecure_seed=settings.insecure_seed,
     )
     if settings.learning_rate is not None and first_rate_of(optimizer) != first_rate:
@@ -115,7 +160,19 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
             f"learning_rate is {first_rate!r} here, but {first_rate_of(optimizer)!r} in the checkpoint. "
             "Resume with the settings that the run began with."
         )
-    return Prepared(model, optimizer, training)
+    return Prepared(model, optimizer, training, task)
+
+
+def _finish_of(task: Task) -> Callable[[Queries, nn.Module], dict[str, Any]] | None:
+    finishing = task.finishing
+    if finishing is None:
+        return None
+    blind = replace(task, test=None, test_units=None, test_groups=None)
+    return lambda queries, model: finishing.finish(queries, blind, model)
+
+
+def _ranks(settings: Settings, model: nn.Module) -> Ranks:
+    return Ranks() if settings.parallel == "off" else join_ranks(next(model.parameters()).device)
 
 
 def usual_threshold(policy: ClipPolicy, default: float) -> float:
@@ -134,15 +191,6 @@ def usable_device(device: str | None) -> str | None:
         reason = str(error).partition("\n")[0]
         raise SettingError(f"device {device!r} cannot be used: {reason:.200}. Try 'cpu'.") from error
     return device
-
-
-def _validation(task: Task, settings: Settings) -> Validation | None:
-    if not settings.validate:
-        return None
-    if task.test is None:
-        raise SettingError("--validate scores the source's test data, but it has none.")
-    metric: Metric | None = None if task.scores is None else accuracy(task.scores)
-    return Validation(task.test, units=task.test_units, metric=metric)
 
 
 def first_rate_of(optimizer: Optimizer) -> float | None:

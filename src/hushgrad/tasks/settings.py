@@ -79,14 +79,19 @@ class Settings:
         """What `Plan.resolve` takes for `size` units, completed from the recipe."""
         # Once a size is declared, the true one is private and no default may follow it.
         size = size if self.dataset_size is None else checks.count("dataset_size", self.dataset_size)
-        no_length = self.epochs is None and self.steps is None
+        batch_size = recipe.batch_size_for(size) if self.batch_size is None else self.batch_size
+        epochs, steps = self.epochs, self.steps
+        if epochs is None and steps is None:
+            epochs, most = recipe.epochs, getattr(recipe, "most_steps", None)
+            if epochs and most and batch_size and epochs * size > most * checks.count("batch_size", batch_size):
+                epochs, steps = None, most
         return {
             "epsilon": self.epsilon,
             "noise_multiplier": self.noise_multiplier,
             "delta": self.delta,
-            "epochs": recipe.epochs if no_length else self.epochs,
-            "steps": self.steps,
-            "batch_size": recipe.batch_size_for(size) if self.batch_size is None else self.batch_size,
+            "epochs": epochs,
+            "steps": steps,
+            "batch_size": batch_size,
             "dataset_size": self.dataset_size,
             "adjacency": self.adjacency,
             "sampling": self.sampling or "poisson",

@@ -11,8 +11,12 @@ from torch.optim import Optimizer
 
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.gradients import Units
+from hushgrad.tasks.preprocessing import Finisher, Preprocessor, Settled
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
+
+_KINDS: dict[str, type] = {"recipe": Recipe, "provenance": Provenance, "description": Mapping, "internal": Mapping}
+_MEMBERS = {"preprocessing": ("share", "thresholds", "learn", "apply"), "finishing": ("share", "finish")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,11 @@ class Task:
         recipe: The settings to use where a run names none.
         provenance: What the guarantee should say about things that the library cannot see.
         description: Plain data that is released as it is in `model.json`, so it must be public.
+        internal: Plain data that is kept, owner-only, in `task.json` beside the checkpoint and in `internal/`.
+        preprocessing: Learns an encoding of the raw `data` under the run's budget. Until it has, `model` is a public
+            stand-in of about the right size, by which a run's prospects are judged.
+        finishing: Makes one more query, on the trained model. Its result joins `description`.
+        settled: What preprocessing found. Only `settle` sets it.
     """
 
     model: Callable[[], nn.Module]
@@ -51,6 +60,10 @@ class Task:
     recipe: Recipe = field(default_factory=Recipe)
     provenance: Provenance = field(default_factory=Provenance)
     description: Mapping[str, Any] = field(default_factory=dict)
+    internal: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    preprocessing: Preprocessor | None = field(default=None, repr=False)
+    finishing: Finisher | None = field(default=None, repr=False)
+    settled: Settled | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _check_function("model", self.model, 0, "lambda: MyModel()")
@@ -58,7 +71,10 @@ class Task:
         _check_function("loss", self.loss, 2, "lambda model, batch: ...")
         if self.scores is not None:
             _check_function("scores", self.scores, 2, "lambda model, batch: (scores, labels)")
-        for name, kind in (("recipe", Recipe), ("provenance", Provenance), ("description", Mapping)):
+        for name, needs in _MEMBERS.items():
+            if (value := getattr(self, name)) is not None and not all(hasattr(value, member) for member in needs):
+                raise SettingError(f"{name} must have {', '.join(needs)}, but is a {type(value).__name__}.")
+        for name, kind in _KINDS.items():
             if not isinstance(value := getattr(self, name), kind):
                 raise SettingError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
         for name in ("units", "groups"):
@@ -66,10 +82,11 @@ class Task:
             by_field = isinstance(given.ids if isinstance(given, Units) else given, str)
             if by_field and self.test is not None and getattr(self, f"test_{name}") is None:
                 object.__setattr__(self, f"test_{name}", given)
-        try:
-            json.dumps(dict(self.description), allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise SettingError(f"description must be plain data that JSON can hold: {error}.") from error
+        for name in ("description", "internal"):
+            try:
+                json.dumps(dict(getattr(self, name)), allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise SettingError(f"{name} must be plain data that JSON can hold: {error}.") from error
 
     def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
         """A new model, moved to `device` if one is given, and its optimizer."""

@@ -72,6 +72,12 @@ def decode(data: bytes, path: Path) -> dict[str, Any]:
     return _restored(json.loads(header["state"]), safetensors.torch.load(data))
 
 
+def digest(state: Any) -> str:
+    tensors: list[Tensor] = []
+    tree = json.dumps(_plain(state, tensors)).encode()
+    return hashlib.sha256(tree + safetensors.torch.save({str(i): t for i, t in enumerate(tensors)})).hexdigest()[:32]
+
+
 def read(path: Path) -> bytes:
     try:
         if not path.is_file():

@@ -15,13 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Ledger, Plan
+from hushgrad.accounting import Guarantee, Ledger, Plan, Reserve
+from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AutomaticClip, Diagnostics, GradientMechanism
+from hushgrad.mechanism.queries import Queries
 from hushgrad.mechanism.utility import assess_run
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
@@ -30,6 +32,7 @@ from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.findings import Findings
 from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.queried import Queried
 from hushgrad.training.ranks import Ranks, join_ranks
 from hushgrad.training.run import Run
 from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
@@ -69,6 +72,7 @@ class PrivateTraining(Run):
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
         workers: processes that read a map-style dataset ahead of time.
         provenance: what the guarantee should say of things that the library cannot see.
+        queried: how a task passes on its preprocessing and its finishing query.
         insecure_seed: makes sampling, noise and dropout repeatable, and the guarantee void.
     """
 
@@ -102,6 +106,7 @@ class PrivateTraining(Run):
         microbatch_size: int | None = None,
         workers: int = 0,
         provenance: Provenance = Provenance(),  # noqa: B008
+        queried: Queried = Queried(),  # noqa: B008
         insecure_seed: int | None = None,
     ) -> None:
         if not isinstance(provenance, Provenance):
@@ -109,6 +114,9 @@ class PrivateTraining(Run):
         self._seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
         self._workers = checks.count("workers", workers, least=0)
         self._policy, self._provenance = as_policy(clip), provenance
+        self._queried = queried
+        self.finishing: dict[str, Any] = {}
+        """What a task's finishing query found, once the run has ended. The guarantee covers it."""
         self._diagnostics = terms.diagnostics_from(diagnostics)
         self._validation = None if validation is None else as_validation(validation)
         self._average = None if moving_average is None else MovingAverage(moving_average)
@@ -131,6 +139,7 @@ class PrivateTraining(Run):
             dataset_size=dataset_size,
             adjacency=held.adjacency if adjacency is None else adjacency,
             sampling=sampling,
+            reserves=queried.reserves,
             **terms.side_releases(self._validation),
         )
         unit = terms.unit_for(self.population, held.unit)
@@ -143,6 +152,7 @@ class PrivateTraining(Run):
                 "moving_average": moving_average,
                 "optimizer and scheduler": self._optimizing.kinds(),
                 "use of insecure_seed": insecure_seed is not None,
+                **queried.settings(),
             }
         )
         self._agree()
@@ -229,7 +239,7 @@ class PrivateTraining(Run):
 
     def _events(self) -> list[Any]:
         scoring = None if self._validator is None else self._validator.event
-        return [self._mechanism.event, *filter(None, [scoring])]
+        return [self._mechanism.event, *filter(None, [scoring]), *(each.event for each in self.plan.reserves)]
 
     def _first_guarantee(self, unit: str) -> Guarantee:
         public = () if self._validator is None else self._validator.public
@@ -290,6 +300,20 @@ class PrivateTraining(Run):
         trained, decays = self._engine.trained(optimizing.held), optimizing.scheduler is not None
         assess_run(self.plan, self._policy, trained, optimizing.optimizer, decays=decays).warn()
 
+    def _finish(self) -> None:
+        def ask() -> dict[str, Any]:
+            queries = Queries(self.population, self.plan.reserve(FINISHING), self.plan.size, self._seed)
+            return self._queried.finishing(queries, self._model)
+
+        if self._queried.finish is not None and self._spending.close():
+            self.finishing = self._ranks.lead(ask)
+
+    def _kept(self) -> dict[str, Any]:
+        return {"learned": self._queried.learned, "finishing": self.finishing}
+
+    def _take_back(self, state: dict[str, Any]) -> None:
+        self.finishing = state.get("finishing", {})
+
     def _forfeit(self, index: int) -> None:
         self._optimizing.skip(index - self.steps_taken)
         self._mechanism.forfeit(index)
@@ -303,10 +327,12 @@ class PrivateTraining(Run):
         return {**parts, "average": self._average, "validation": self._validator}
 
     def _noise(self) -> dict[str, Any]:
-        return {name: getattr(self.plan, name) for name in ("noise_multiplier", "side_noise_multiplier")}
+        noise = {name: getattr(self.plan, name) for name in ("noise_multiplier", "side_noise_multiplier")}
+        return noise | ({"reserves": list(map(vars, self.plan.reserves))} if self.plan.reserves else {})
 
     def _restart(self, noise: dict[str, Any], start: int) -> None:
-        self._follow(replace(self.plan, **noise), start)
+        reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
+        self._follow(replace(self.plan, **{**noise, "reserves": reserves}), start)
 
     def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         findings = self.diagnostics

@@ -69,7 +69,7 @@ def write_run(
     texts = {
         "internal/README.txt": f"{_NOTICE}\n",
         **{f"release/{name}": _json(document) for name, document in public.items()},
-        **{f"internal/{name}": _json({"notice": _NOTICE, **document}) for name, document in internal.items()},
+        **{f"internal/{name}": internal_json(document) for name, document in internal.items()},
     }
     with staged_run_folder(path, overwrite=overwrite) as stage:
         weights = stage / "release" / "model.safetensors"
@@ -104,6 +104,10 @@ def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None
     if name := next((name for name in {**own, **given} if own.get(name, "") != given.get(name, "")), None):
         found = [f"has shape {tuple(side[name] or ())}" if name in side else "is missing" for side in (given, own)]
         raise ModelError(f"{source} is for another model: {name!r} {found[0]} there, and {found[1]} in this model.")
+
+
+def internal_json(document: Mapping[str, Any]) -> str:
+    return _json({"notice": _NOTICE, **document})
 
 
 def _json(document: Mapping[str, Any]) -> str:

@@ -162,6 +162,7 @@ class Run(ABC):
         gone = self._ranks.lead(spent)
         # Another release may calibrate a little differently, but the run must keep the noise that was charged.
         self._restart(state["noise"], state["steps_taken"])
+        self._take_back(state)
         self._guarantee, self._spending = guarantee, spending
         self._started, self._stopping, self._finished = False, state["stopping"], state["finished"]
         self._out_of_step = False
@@ -283,9 +284,14 @@ class Run(ABC):
             put_weights(self._model, self._result_weights())
             self._ranks.copy_from_leader(self._tensors())
             self._finished = True
+            if step is not None:
+                self._finish()
         if self._periodic is not None and (self._finished or self._periodic.due(self.steps_taken)):
             self._save_periodic()
         return step
+
+    def _finish(self) -> None:  # noqa: B027
+        """What follows the step that ended the run."""
 
     def _start(self) -> None:
         """Save before charging, so that a crash can never leave a charge without a run to resume."""
@@ -320,10 +326,18 @@ class Run(ABC):
             "stopping": self._stopping,
             "finished": self._finished,
             "model": self._model.state_dict(),
+            **self._kept(),
             **{name: part.state_dict() for name, part in self._parts().items() if part is not None},
         }
         assert self._guarantee.run_id is not None
         saving.write(path, state, self._guarantee.run_id)
+
+    def _kept(self) -> dict[str, Any]:
+        """What else a checkpoint holds."""
+        return {}
+
+    def _take_back(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Restore that from a checkpoint's `state`."""
 
     def _tensors(self) -> list[Tensor]:
         return [*self._model.parameters(), *self._model.buffers()]
@@ -360,6 +374,11 @@ class Run(ABC):
 
     @abstractmethod
     def _page(self, guarantee: Guarantee) -> Page: ...
+
+
+def seed_from(insecure_seed: int | None, start: int) -> int | None:
+    """For the steps from `start` on. A seeded run that is resumed must not draw its first steps' noise again."""
+    return None if insecure_seed is None else insecure_seed + (start << 128)
 
 
 def _check_events(events: list[Event], guarantee: Guarantee, path: Path) -> None:

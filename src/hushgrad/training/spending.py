@@ -71,6 +71,10 @@ class Spending:
         """The steps that are gone, here or elsewhere. Only the leader knows."""
         return max([taken, *(journal.claimed for journal in self._journals())])
 
+    def charge(self) -> None:
+        """Charge the ledger now. Otherwise the first step does."""
+        self._ranks.lead(self._charge)
+
     def next_step(self, taken: int) -> int:
         """The index of a step that is paid for and that nobody else will take; the total if none is left."""
         if self._process != os.getpid():
@@ -79,6 +83,24 @@ class Spending:
         if taken not in self._held:
             self._held = range(*self._ranks.lead(lambda: self._claim(taken)))
         return max(taken, self._held.start)
+
+    def close(self) -> bool:
+        """Give up the steps that are left, for good. True if the last is among those that only this process had.
+
+        What is done with the last step is then done once, however early a run stops and however often it resumes.
+        """
+
+        def claim_the_rest() -> bool:
+            last = self._total - 1
+            claims, self._claims = self._claims, {}
+            return all(
+                [
+                    last in claims.get(journal, ()) or bool(journal.claim(1, at_least=last))
+                    for journal in self._journals()
+                ]
+            )
+
+        return self._ranks.lead(claim_the_rest)
 
     def settle(self, taken: int) -> None:
         """Return the claimed steps that were not taken. Other processes would not know, so then they are kept."""
@@ -118,10 +140,13 @@ class Spending:
         self._forget_deleted()
         return [*self._in_ledger, *self._in_folders.values()]
 
-    def _claim(self, start: int) -> tuple[int, int]:
+    def _charge(self) -> None:
         if self._uncharged is not None:
             self._uncharged.charge(self._guarantee, "training")
             self._uncharged = None
+
+    def _claim(self, start: int) -> tuple[int, int]:
+        self._charge()
         count = math.ceil(self._total / _CLAIMS)
         while True:
             start = self.spent(start)

@@ -50,6 +50,7 @@ def describe(
         "clip": [type(policy).__name__, vars(policy)],
         "diagnostics": diagnostics and vars(diagnostics),
         "validation": validation and {name: getattr(validation, name) for name in ("checks", "share", "public")},
+        **({"the shares of queries": {each.purpose: each.share for each in plan.reserves}} if plan.reserves else {}),
     }
 
 

@@ -1,0 +1,52 @@
+"""Parts of a run's budget that are set aside for queries on all the data, before or after the training."""
+
+from dataclasses import dataclass
+
+from hushgrad import checks
+from hushgrad.accounting.events import ClippedSum, Event, Gaussian, Poisson
+
+PREPROCESSING, FINISHING = "preprocessing", "finishing"
+FAILURE_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reserve:
+    """Any number of Gaussian queries that together cost as much as one with `noise_multiplier`.
+
+    Each query may be chosen after seeing the earlier answers, and so may its noise: Gaussian releases whose squared
+    shifts never add up to more than a fixed total are as private as one release of that total.
+
+    Attributes:
+        share: The part of the run's budget, measured in squared Gaussian shift.
+        most_failure: A limit on `failure`, which is otherwise a tenth of delta. 0 rules out thresholds.
+        noise_multiplier: None until a plan has settled it and `failure`. Later plans then keep both.
+        failure: The chance, charged to delta, that a threshold lets a token pass because of one unit.
+    """
+
+    purpose: str
+    share: float
+    most_failure: float = 0.0
+    noise_multiplier: float | None = None
+    failure: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.number(f"the share of {self.purpose}", self.share, "above 0 and below 1", lambda x: 0 < x < 1)
+
+    @property
+    def event(self) -> Event:
+        assert self.noise_multiplier is not None
+        thresholds = (
+            "a histogram counts one secretly drawn example of each unit, and shows a value only if two units hold it "
+            "and its noised count passes a threshold"
+        )
+        query = ClippedSum(
+            contribution="each unit's part in counts and sums over all the data, each scaled by its share of the cost",
+            bound=1.0,
+            bound_choice="the total is fixed in advance; each query's bound and share may follow from earlier answers",
+            normalisation="a unit's examples are clipped and then averaged, so that it counts once",
+            details=(thresholds,) if self.failure else (),
+        )
+        noise = Gaussian(noise_multiplier=self.noise_multiplier)
+        return Event(
+            purpose=self.purpose, query=query, sampling=Poisson(rate=1), noise=noise, steps=1, failure=self.failure
+        )

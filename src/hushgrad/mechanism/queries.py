@@ -1,0 +1,220 @@
+"""Noised counts and sums over all the data, for what is learned before and after the training.
+
+The unit is the run's: whatever its number of rows, it moves an answer no further than one row could.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from hushgrad import checks
+from hushgrad.accounting import Reserve
+from hushgrad.errors import BudgetExceeded, DataError, SettingError
+from hushgrad.gradients import Population
+from hushgrad.mechanism.noise import GaussianNoise
+from hushgrad.randomness import Keystream
+
+Vectors = Tensor | np.ndarray | Iterable[Tensor | np.ndarray]
+
+_FEWEST_HOLDERS = 2
+# In deviations. It covers the rounding of a noised count to its grid, and the sampler's float32 arithmetic.
+_THRESHOLD_MARGIN = 0.01
+# Shares that add up to the whole may exceed it by round-off, so every query gets this much less than it asks for.
+_SLACK = 1e-9
+_CHUNK_ROWS = 1024
+
+
+class Tokens(NamedTuple):
+    """A column in which each row holds one token, out of a set that is not known in advance.
+
+    Attributes:
+        codes: a whole number for each row. Equal tokens have equal codes, and different tokens different ones.
+        name: takes an array of codes and returns their tokens, such as texts. It is needed wherever codes are
+            numbered from the data, since such numbers tell of other rows. None says that a code is a function of its
+            own row alone, such as its cell on a fixed grid, and is itself the token.
+        where: False for the rows that hold no token.
+    """
+
+    codes: Any
+    name: Callable[[np.ndarray], Iterable[Any]] | None
+    where: Any = None
+
+
+class Queries:
+    """Answers queries until `reserve` is used up. Each may depend on the answers before it.
+
+    A `share` is a part of the whole run's budget, so the shares may add up to the reserve's. What is given for a row
+    must depend on nothing but that row, public things and earlier answers. Columns and dimensions must be public.
+
+    Attributes:
+        size: the public number of units.
+    """
+
+    def __init__(self, population: Population, reserve: Reserve, size: int, insecure_seed: int | None = None) -> None:
+        assert reserve.noise_multiplier is not None
+        self.size = size
+        self._population, self._rows = population, len(population.records)
+        self._reserve, self._multiplier, self._seed = reserve, reserve.noise_multiplier, insecure_seed
+        self._spent, self._streams = 0.0, 0
+
+    @property
+    def left(self) -> float:
+        """The share that is not yet spent."""
+        return max(0.0, self._reserve.share - self._spent)
+
+    def deviation(self, share: float) -> float:
+        """The standard deviation of the noise on a count, or on a sum with bound 1, that takes `share`."""
+        return self._multiplier / math.sqrt(self._part(share))
+
+    def threshold(self, share: float) -> float:
+        """The noised count that a token must exceed, in a column that takes `share`.
+
+        Take a data set with and without one unit, and fix every unit's drawn row. The tokens that have two holders on
+        both sides make an ordinary Gaussian query. Each column has at most one more, which has two holders only with
+        that unit, and so a count of exactly 2. It passes with at most the column's part of the reserve's `failure`,
+        and unless it does, nothing shows that it was there.
+        """
+        if not self._reserve.failure:
+            raise SettingError(f"Histograms need a part of delta, but {self._reserve.purpose} has `thresholds` off.")
+        deviations = -float(ndtri(self._reserve.failure * self._part(share)))
+        return _FEWEST_HOLDERS + (deviations + _THRESHOLD_MARGIN) * self.deviation(share)
+
+    def histograms(
+        self, columns: Sequence[Tokens], *, share: float, weights: Sequence[float] | None = None
+    ) -> list[dict[Any, float]]:
+        """For each column, the tokens that pass its threshold, in sorted order, with their noised counts of units.
+
+        A unit is counted by one of its rows, drawn in secret. The columns divide `share` in proportion to `weights`.
+        """
+        weights = [1.0] * len(columns) if weights is None else [checks.positive("each of weights", w) for w in weights]
+        if len(weights) != len(columns):
+            raise SettingError(f"weights must hold a number for each of {len(columns)} columns, not {len(weights)}.")
+        self._spend(share)
+        drawn, total = self._drawn(1), math.fsum(weights)
+        return [self._histogram(column, drawn, share * w / total) for column, w in zip(columns, weights, strict=True)]
+
+    def counts(self, codes: Any, bins: int, *, share: float) -> Tensor:
+        """The noised number of units in each of `bins` public bins. A code outside `range(bins)` counts nowhere.
+
+        A unit's count is divided equally among its rows.
+        """
+        codes, bins = self._column("codes", codes, "biu").astype(np.int64), checks.count("bins", bins)
+        self._spend(share)
+        inside = (codes >= 0) & (codes < bins)
+        total = np.bincount(codes[inside], self._weights().numpy()[inside], bins)
+        return self._noised(torch.from_numpy(total).double(), 1.0, share)
+
+    def sum(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
+        """The noised sum over units of the mean of their rows, each clipped to L2 norm `bound`, in float64.
+
+        `vectors` has a row of any shape for each row of the data, or yields them in order, in chunks.
+        """
+        bound = checks.positive("bound", bound)
+        self._spend(share)
+        total: Any = 0
+        for chunk, weights in self._chunks(vectors):
+            rows = _clipped(chunk.reshape(len(chunk), -1).double(), bound)
+            total += (weights.to(rows) @ rows).view(chunk.shape[1:])
+        return self._noised(total, bound, share)
+
+    def second_moment(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
+        """The same for each clipped row's outer product with itself: a symmetric matrix.
+
+        The noise is `deviation(share) * bound**2` on the diagonal, and 1 / sqrt(2) of that off it. Rows of shape
+        (blocks, d) give a matrix for each block. Each block is then clipped alone, and takes an equal part of `share`.
+        """
+        bound = checks.positive("bound", bound)
+        self._spend(share)
+        total: Any = 0
+        for chunk, weights in self._chunks(vectors):
+            rows = _clipped(chunk.to(torch.promote_types(chunk.dtype, torch.float32)), bound).movedim(0, -1)
+            total += ((rows * weights.to(rows)) @ rows.mT).double()
+        noised = self._noised(total, bound**2 * math.sqrt(math.prod(total.shape[:-2])), share)
+        return (noised + noised.mT) / 2
+
+    def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Any, float]:
+        if not isinstance(column, Tokens):
+            raise SettingError(f"Each of columns must be Tokens(codes, name), but one is a {type(column).__name__}.")
+        threshold, codes = self.threshold(share), self._column("codes", column.codes, "biu")[drawn]
+        if column.where is not None:
+            codes = codes[self._column("where", column.where, "b")[drawn]]
+        codes, counts = np.unique(codes, return_counts=True)
+        codes, counts = codes[counts >= _FEWEST_HOLDERS], counts[counts >= _FEWEST_HOLDERS]
+        if self._seed is not None:
+            # A token's noise must not depend on how the codes were numbered, or a seeded run would not repeat.
+            order = [place for _, place in _named(column, codes, range(len(codes)))]
+            codes, counts = codes[order], counts[order]
+        noised = self._noised(torch.from_numpy(counts).double(), 1.0, share).numpy()
+        return dict(_named(column, codes[noised > threshold], noised[noised > threshold].tolist()))
+
+    def _part(self, share: float) -> float:
+        return checks.positive("share", share) / self._reserve.share / (1 + 2 * _SLACK)
+
+    def _spend(self, share: float) -> None:
+        if self._spent + checks.positive("share", share) > self._reserve.share * (1 + _SLACK):
+            raise BudgetExceeded(
+                f"A query asks for a share of {share:.4g}, but only {self.left:.4g} is left of the "
+                f"{self._reserve.share:.4g} that was set aside for {self._reserve.purpose}."
+            )
+        self._spent += share
+
+    def _stream(self) -> Keystream:
+        self._streams += 1
+        return Keystream(self._seed, f"{self._reserve.purpose} {self._streams}")
+
+    def _noised(self, total: Tensor, sensitivity: float, share: float) -> Tensor:
+        total = total.cpu().contiguous()
+        noise = GaussianNoise(self._stream(), sensitivity=sensitivity, noise_multiplier=self.deviation(share))
+        noise.add_to(total.view(-1))
+        return total
+
+    def _drawn(self, most: int | None) -> np.ndarray | slice:
+        """Up to `most` rows of each unit. No unit's draw depends on another's rows."""
+        if self._population.units is None or most is None:
+            return slice(None)
+        return self._population.drawn_rows(most, self._stream())
+
+    def _weights(self) -> Tensor:
+        """For each row; those of one unit add up to 1."""
+        owners, units = self._population.owners, self._population.units
+        if owners is None or units is None:
+            return torch.ones(self._rows, dtype=torch.float64)
+        weights, drawn = np.zeros(self._rows), self._drawn(units.cap)
+        weights[drawn] = 1 / np.bincount(owners[drawn])[owners[drawn]]
+        return torch.from_numpy(weights)
+
+    def _chunks(self, vectors: Vectors) -> Iterator[tuple[Tensor, Tensor]]:
+        weights, start = self._weights(), 0
+        for given in [vectors] if isinstance(vectors, Tensor | np.ndarray) else vectors:
+            for chunk in torch.as_tensor(given).detach().split(_CHUNK_ROWS) if len(given) else ():
+                if (start := start + len(chunk)) <= self._rows:
+                    yield chunk, weights[start - len(chunk) : start]
+        if start != self._rows or not start:
+            raise DataError("vectors must hold one row for each row of the data, in the same order.")
+
+    def _column(self, name: str, values: Any, kinds: str) -> np.ndarray:
+        column = np.asarray(values)
+        if column.shape != (self._rows,) or column.dtype.kind not in kinds:
+            wanted = "truth value" if kinds == "b" else "whole number"
+            raise DataError(f"{name} must hold one {wanted} for each row of the data.")
+        return column
+
+
+def _clipped(rows: Tensor, bound: float) -> Tensor:
+    """Along the last dimension. A row whose norm is not finite counts as zero."""
+    norms = rows.square().sum(-1, keepdim=True).sqrt()
+    return torch.where(norms.isfinite(), rows * (bound / norms.clamp(min=bound)), 0)
+
+
+def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Each code's token with its value, in an order that depends on the tokens alone."""
+    names = codes if column.name is None or not len(codes) else column.name(codes)
+    tokens = [name.item() if isinstance(name, np.generic) else name for name in names]
+    if len(set(tokens)) != len(codes):
+        raise SettingError("name must give each code a token of its own. Give equal tokens the same code.")
+    return sorted(zip(tokens, values, strict=True), key=lambda pair: (type(pair[0]).__name__, pair[0]))

@@ -1,0 +1,152 @@
+"""Running a task's preprocessing, which turns it into a task that can be trained."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hushgrad.accounting import Guarantee, Plan, document
+from hushgrad.accounting.ledger import as_ledger
+from hushgrad.accounting.reserves import PREPROCESSING
+from hushgrad.accounting.search import events_of
+from hushgrad.errors import DataError, HopelessWarning, HushgradError, SettingError, UtilityWarning
+from hushgrad.gradients import Population
+from hushgrad.gradients.records import as_records
+from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.budgeting import budgeted
+from hushgrad.tasks.preprocessing import Preprocessor, Settled
+from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.task import Task
+from hushgrad.training import checkpoint
+from hushgrad.training.ranks import Ranks
+from hushgrad.training.statement import guarantee_of
+from hushgrad.training.terms import digest
+
+_FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share")
+
+
+def settle(task: Task, settings: Settings) -> Task:
+    """`task` after its preprocessing, if it has any. The guarantee of a run of the result covers what was learned.
+
+    No ledger is charged until that run is prepared, so show nothing before. `prepare` does both.
+    """
+    if task.preprocessing is None:
+        return task
+    population = settings.population(task)
+    return settle_under(budgeted(task, settings, len(population), Ranks()).plan, task, settings, population, Ranks())
+
+
+def draft(task: Task, settings: Settings) -> Task:
+    """The same for an analysis whose results are internal: nothing pays for it, and it can never be released.
+
+    Its runs may have any budget, and each sets aside the share that preprocessing would take.
+    """
+    if task.preprocessing is None:
+        return task
+    found = settle(task, settings)
+    assert found.settled is not None
+    reserves = tuple(replace(reserve, noise_multiplier=None, failure=0.0) for reserve in found.settled.reserves)
+    return replace(found, settled=Settled(found.settled.learned, reserves, None))
+
+
+def settle_under(
+    plan: Plan, task: Task, settings: Settings, population: Population, ranks: Ranks, resumed: Path | None = None
+) -> Task:
+    """Only the leader asks, and nobody does if the checkpoint `resumed` or an earlier release has the answers."""
+
+    def find() -> bytes:
+        assert task.preprocessing is not None
+        if resumed is not None:
+            return checkpoint.read(resumed)
+        if settings.init_from is not None:
+            learned = _recalled(task.preprocessing, settings.init_from)
+        else:
+            queries = Queries(population, plan.reserve(PREPROCESSING), plan.size, settings.insecure_seed)
+            learned = task.preprocessing.learn(queries)
+        # A fresh run then sees exactly what a resumed one will.
+        return checkpoint.encode({"learned": learned}, "")
+
+    learned = checkpoint.decode(ranks.lead_bytes(find), resumed or Path()).get("learned")
+    if learned is None:
+        raise SettingError(
+            f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
+            "Resume with the source and the options that the run began with."
+        )
+    settled = Settled(learned, plan.reserves, terms_of(plan, settings, population))
+    return replace(_applied(task, learned), settled=settled)
+
+
+@contextmanager
+def paid_for(plan: Plan, task: Task, settings: Settings, unit: str, ranks: Ranks) -> Iterator[None]:
+    """A context in which preprocessing may ask. A warning or an error in it may tell of the answers.
+
+    So warnings wait until its end, by when the caller must have charged the run, and an error charges the plan.
+    """
+    seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
+    events = [*events_of(plan), *(reserve.event for reserve in plan.reserves)]
+    ledger = None if settings.ledger is None or not ranks.leads else as_ledger(settings.ledger)
+
+    def planned() -> Guarantee:
+        return guarantee_of(events, plan, task.provenance, unit=unit, ranks=ranks.size, seed=seed)
+
+    ranks.lead(lambda: ledger and ledger.check(planned()))
+    try:
+        with warnings.catch_warnings(record=True) as held:
+            warnings.simplefilter("always")
+            yield
+    except Exception as error:
+        if ledger is not None:
+            try:
+                ledger.charge(planned(), "a run that failed after its preprocessing")
+            except HushgradError as refusal:
+                raise refusal from None
+        if not isinstance(error, HushgradError):
+            raise
+        spent = "the ledger was charged for the run" if settings.ledger else "this counts as a release of its share"
+        raise type(error)(f"{error} Preprocessing had already looked at the data, so {spent}.") from error
+    for each in held:
+        # It is too late to refuse the run for nothing.
+        kind = UtilityWarning if each.category is HopelessWarning else each.category
+        warnings.warn_explicit(str(each.message), kind, each.filename, each.lineno)
+
+
+def terms_of(plan: Plan, settings: Settings, population: Population) -> dict[str, Any]:
+    seeded = settings.insecure_seed is not None
+    return {"unit": population.unit, "adjacency": plan.adjacency, "use of insecure_seed": seeded}
+
+
+def _applied(task: Task, learned: dict[str, Any]) -> Task:
+    assert task.preprocessing is not None
+    found = task.preprocessing.apply(replace(task, preprocessing=None), learned)
+    if not isinstance(found, Task) or found.preprocessing is not None:
+        raise SettingError("apply must return an hg.Task that needs no more preprocessing.")
+    if len(as_records(found.data)) != len(as_records(task.data)) or found.units is not task.units:
+        raise SettingError("apply must keep the task's rows and units. Give a row that cannot be used a loss of zero.")
+    for name in _FIXED_IN_ADVANCE:
+        if getattr(found.recipe, name) != getattr(task.recipe, name):
+            raise SettingError(
+                f"apply changed the recipe's {name}, but the plan must be fixed before anything is learned. "
+                "Set it in the recipe of the task that is given to preprocessing."
+            )
+    if found.finishing is not None and task.finishing is None:
+        raise SettingError("apply added a finishing query, but its share must be set aside before anything is learned.")
+    return found
+
+
+def _recalled(preprocessing: Preprocessor, release: Any) -> dict[str, Any]:
+    if not hasattr(preprocessing, "recall"):
+        raise SettingError(
+            "init_from cannot be used with this task: its preprocessing would learn a new encoding, which the earlier "
+            "weights do not fit. Leave init_from out, or declare the encoding as public."
+        )
+    file = document.load(release)[0].with_name("model.json")
+    try:
+        description = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"init_from needs the earlier encoding in {str(file)!r}, which is unreadable: {error}"
+        ) from error
+    return preprocessing.recall(description)
