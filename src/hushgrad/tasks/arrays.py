@@ -9,7 +9,7 @@ import torch
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tasks.encodings import ArrayEncoding, encoding_for
+from hushgrad.tasks.encodings import ArrayEncoding, ByteImages, Table, encoding_for
 from hushgrad.tasks.examples import Examples
 
 MOST_VALUES = 2**30
@@ -69,6 +69,22 @@ def examples_from_arrays(train: Split, test: Split | None, *, classes: int | Non
         class_names=tuple(map(str, range(classes))),
         public=(f"the number of classes, {classes}, {origin}", *encoding.public),
     )
+
+
+def encode_inputs(inputs: NamedArray, encoding: ArrayEncoding) -> torch.Tensor:
+    """New rows for a trained model, which must be saved as its training rows were."""
+    name, values = inputs
+    _check_inputs(inputs)
+    if values.shape[1:] != encoding.row_shape:
+        raise DataError(
+            f"{name} has rows of shape {values.shape[1:]}, but the model was trained on rows of shape "
+            f"{encoding.row_shape}. Its first axis must count the rows, even if there is only one."
+        )
+    in_bytes = isinstance(encoding, ByteImages)
+    if not isinstance(encoding, Table) and (values.dtype == np.uint8) != in_bytes:
+        trained = "uint8 pixels from 0 to 255" if in_bytes else "pixels that were not uint8"
+        raise DataError(f"{name} has type {values.dtype}, but the model was trained on {trained}. Save both alike.")
+    return _encode(inputs, encoding)
 
 
 def _check_inputs(inputs: NamedArray) -> None:

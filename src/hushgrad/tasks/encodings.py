@@ -4,12 +4,15 @@ An encoding follows from the array's type and row shape alone, and treats each r
 a brightest pixel would carry one person's data into everyone's inputs.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hushgrad.errors import DataError
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
 
 _MOST_CHANNELS = 4
 
@@ -72,6 +75,26 @@ class RealImages(_Images):
 
 
 ArrayEncoding = Table | ByteImages | RealImages
+_BY_KIND = {kind.kind: kind for kind in (Table, ByteImages, RealImages)}
+
+
+def encoding_from(described: Mapping[str, Any]) -> ArrayEncoding:
+    """The encoding that `model.json` describes."""
+    try:
+        fields = {name: value for name, value in described.items() if name != "kind"}
+        fields["row_shape"] = tuple(checks.count("each side", side) for side in described["row_shape"])
+        encoding = _BY_KIND[described["kind"]](**fields)
+        if isinstance(encoding, _Images):
+            checks.choice("axes", encoding.axes, [_axes("the encoding", encoding.row_shape)])
+        if isinstance(encoding, ByteImages):
+            checks.number("centre", encoding.centre, "from 0 to 1", lambda x: 0 <= x <= 1)
+            checks.positive("spread", encoding.spread)
+    except (LookupError, TypeError, AttributeError, SettingError) as error:
+        raise DataError(
+            f"The release's encoding is damaged or in a newer format ({error!r:.200}). "
+            "Get the original release, or upgrade Hushgrad."
+        ) from error
+    return encoding
 
 
 def encoding_for(name: str, values: np.ndarray) -> ArrayEncoding:
