@@ -41,7 +41,7 @@ class Server(ABC, Generic[Replies]):
         self, terms: Terms, parameters: dict[str, Tensor], optimizing: Optimizing, summing: Summing | None = None
     ) -> None:
         self.summing = summing
-        self._terms, self._parameters, self._optimizing = terms, parameters, optimizing
+        self._terms, self.parameters, self._optimizing = terms, parameters, optimizing
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._awaited: set[int] = set()
         self.rounds = 0
@@ -54,7 +54,7 @@ class Server(ABC, Generic[Replies]):
     def invite(self) -> tuple[Request, list[int]]:
         cohort = self._cohort().tolist()
         self._awaited = set(cohort)
-        weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+        weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         return Request(self.rounds, weights, self._proposed_threshold()), cohort
 
     @abstractmethod
@@ -102,7 +102,7 @@ class Server(ABC, Generic[Replies]):
             yield reply
 
     def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        parts = zip(self._parameters.items(), flat.split(self._sizes, -1), strict=True)
+        parts = zip(self.parameters.items(), flat.split(self._sizes, -1), strict=True)
         return {name: part.reshape(*flat.shape[:-1], *parameter.shape) for (name, parameter), part in parts}
 
 
@@ -131,7 +131,7 @@ class NoisingServer(Server[Iterable[Reply]]):
         return self._mechanism.clip
 
     def conclude(self, replies: Iterable[Reply]) -> Round:
-        total = GradientSum(self._parameters, self.clip.bound(self._parameters))
+        total = GradientSum(self.parameters, self.clip.bound(self.parameters))
         for reply in self._admitted(replies, "examples", "losses"):
             assert reply.examples is not None
             assert reply.losses is not None
@@ -163,7 +163,7 @@ class NoisingServer(Server[Iterable[Reply]]):
         policy, index = self.clip, self.rounds
         self._mechanism.release_gradient(total)
         self.forfeit(index + 1)
-        rate = self._optimizing.step(self._parameters, total.gradients)
+        rate = self._optimizing.step(self.parameters, total.gradients)
         return Round.of(index, self._terms, policy, rate, total=total, seen=seen)
 
     def _blocks(self, reply: Reply, like: Tensor) -> dict[Block, Gradients]:
@@ -228,7 +228,7 @@ class AggregatingServer(Server[Iterable[Reply]]):
             step = step * self._threshold.follow(votes)
         rate = None
         if step is not None and step.isfinite().all():
-            rate = self._optimizing.step(self._parameters, self._by_name(step))
+            rate = self._optimizing.step(self.parameters, self._by_name(step))
         else:
             self._optimizing.skip(1)
         return Round.of(index, self._terms, policy, rate, seen=seen)

@@ -1,11 +1,13 @@
 """The server's side and the clients' side that the terms call for, whatever carries the messages between them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hushgrad.accounting import Ledger
+from hushgrad.accounting import Ledger, Site
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Clients, NoisingClients, Setup, TrustingClients
@@ -13,10 +15,11 @@ from hushgrad.federated.deviations import planned_deviations
 from hushgrad.federated.distributed import Grid, SharingClients, SharingSilos
 from hushgrad.federated.local import CohortTrainer
 from hushgrad.federated.server import AggregatingServer, NoisingServer, Server
-from hushgrad.federated.silos import Silos
+from hushgrad.federated.silos import Silo, Silos
 from hushgrad.federated.summed import ClippingClients, MaskingClients, SummedSilos, SummingServer, SumNoisingServer
 from hushgrad.federated.summing import Summing
 from hushgrad.federated.terms import Terms
+from hushgrad.gradients import Population, Units
 from hushgrad.training.optimizing import Optimizing
 
 # By what is protected, who is trusted, and whether replies are securely summed.
@@ -71,6 +74,14 @@ def server_side(
         return SummingServer(terms, parameters, optimizing, summing=summing, aggregator=aggregator)
     deviations = planned_deviations(terms, parameters, setup.optimizer)
     return AggregatingServer(terms, parameters, optimizing, aggregator=aggregator, deviations=deviations)
+
+
+def planned_sites(terms: Terms, setup: Setup, units: Units | None = None) -> list[Site]:
+    """The guarantee's sites, for a party that holds nobody's data. Of `units`, the ids are not read."""
+    if terms.protect == "client":
+        return client_side(terms, setup, {}).sites()
+    stand_in = Population(torch.zeros(1, 1), units and replace(units, ids=[0]))
+    return [Silo(n, terms, setup, stand_in, None).site for n in range(terms.size) if terms.units_at(n)]
 
 
 def trained_parameters(terms: Terms, setup: Setup) -> dict[str, Tensor]:

@@ -31,6 +31,7 @@ class Silo:
         place = 0 if terms.pooled else number
         plan, seed = terms.plans[place], setup.insecure_seed
         self.name, self.population, self.steps = site_name(number), population, terms.local_steps(place)
+        self._size = terms.units_at(number)
         self.mechanism = GradientMechanism(
             terms.policy,
             plan,
@@ -41,6 +42,10 @@ class Silo:
         self._rounds, self._ledger = terms.participations[place], ledger
         self._guarantee: Guarantee | None = None
         self._charged = self.refused = False
+
+    @property
+    def site(self) -> Site:
+        return Site(name=self.name, size=self._size, events=(self.mechanism.event,))
 
     @property
     def joined(self) -> int:
@@ -101,14 +106,14 @@ class Silos(Clients):
         self._silos = {
             number: Silo(number, terms, setup, population, ledgers.get(number))
             for number, population in populations.items()
-            if len(population)
+            if terms.units_at(number)
         }
 
     def rehearse(self, client: int) -> None:
         self._clipped_sum(next(iter(self._silos.values())), torch.tensor([0]))
 
     def sites(self) -> list[Site]:
-        return [Site(name=s.name, size=len(s.population), events=(s.mechanism.event,)) for s in self._silos.values()]
+        return [silo.site for silo in self._silos.values()]
 
     @property
     def exhausted(self) -> bool:

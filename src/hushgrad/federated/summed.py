@@ -65,7 +65,7 @@ class SumNoisingServer(NoisingServer):
         assert self.summing is not None
         if any(found is None for _, found in replies):
             raise DataError("Under central trust a lost sum cannot be left out. Run it again among those who remain.")
-        invited, total = len(self._awaited), GradientSum(self._parameters, self.clip.bound(self._parameters))
+        invited, total = len(self._awaited), GradientSum(self.parameters, self.clip.bound(self.parameters))
         if sums := [values for _, _, values in _admitted(self, replies)]:
             total.flat.copy_(self.summing.restored(sum(sums[1:], sums[0]), self.rounds))
         return self._released(total, seen={"invited": invited, "answered": invited - len(self._awaited)})
@@ -108,9 +108,9 @@ class SummingServer(Server[Totals]):
         if step is None:
             self._optimizing.skip(1)
         else:
-            wide = any(parameter.dtype == torch.float64 for parameter in self._parameters.values())
-            step = step.to(next(iter(self._parameters.values())).device, torch.float64 if wide else torch.float32)
-            rate = self._optimizing.step(self._parameters, self._by_name(step))
+            wide = any(parameter.dtype == torch.float64 for parameter in self.parameters.values())
+            step = step.to(next(iter(self.parameters.values())).device, torch.float64 if wide else torch.float32)
+            rate = self._optimizing.step(self.parameters, self._by_name(step))
         if len(sums) < self._terms.sums and not self._warned:
             self._warn(index, self._terms.sums - len(sums))
         return Round.of(index, self._terms, self.clip, rate, seen=seen)

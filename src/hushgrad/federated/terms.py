@@ -238,6 +238,10 @@ class Terms:
         capped = np.array([min(plan.size, self.weight_cap or plan.size) for plan in self.plans])
         return capped / capped.max()
 
+    def units_at(self, silo: int) -> int:
+        """The public size of a silo. One of size 0 trains on nothing."""
+        return self.silo_sizes[silo] if self.pooled else self.plans[silo].size
+
     def local_steps(self, silo: int) -> int:
         return self.plans[silo].steps // max(1, self.participations[silo])
 

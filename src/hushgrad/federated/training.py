@@ -1,6 +1,6 @@
 """DP-FedAvg: invite a cohort, let each client train, and step the model along their private mean update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,31 +9,31 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Event, Guarantee
+from hushgrad.accounting import Guarantee, Site
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
-from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import OptimizerFactory, Setup
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
+from hushgrad.federated.run import FederatedRun
+from hushgrad.federated.server import Server
 from hushgrad.federated.simulation import Members, open_ledgers, simulate
-from hushgrad.federated.statement import CLIENT, federated_guarantee
-from hushgrad.federated.summary import federated_page
+from hushgrad.federated.statement import CLIENT
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, Terms, check_model
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
-from hushgrad.report import Page
 from hushgrad.training import Checkpoints, Provenance, saving
-from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.ranks import Ranks
-from hushgrad.training.run import Place, Run
-from hushgrad.training.terms import digest, unit_for
+from hushgrad.training.run import Place
+from hushgrad.training.terms import unit_for
+
+_VOID_FAULTS = "simulated faults altered some clients' shares of the noise, so those shares cannot be counted on"
 
 
-class FederatedTraining(Run):
+class FederatedTraining(FederatedRun):
     """Trains `model` across `clients` under differential privacy, in one process. A step is a round.
 
     Args:
@@ -107,7 +107,8 @@ class FederatedTraining(Run):
         if not isinstance(provenance, Provenance):
             raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
         seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
-        self._members = Members(clients, Faults() if faults is None else faults)
+        self._faults = Faults() if faults is None else faults
+        self._members = Members(clients, self._faults)
         check_model(protect, trust, len(clients))
         listed = isinstance(ledger, list | tuple)
         if protect == "client" and (units is not None or listed):
@@ -141,14 +142,11 @@ class FederatedTraining(Run):
             secure_sum=secure_sum,
         )
         terms.check_client_optimizer(client_optimizer)
-        self._unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
+        unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
         factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[protect]) if client_optimizer is None else client_optimizer
-        self._setup = Setup(model, loss, factory, provenance, seed)
-        self._optimizing = _server_optimizing(model, server_optimizer, scheduler)
-        self._aggregator = as_aggregator(aggregator)
-        self._average = None if moving_average is None else MovingAverage(moving_average)
-        self._history: list[dict[str, Any]] = []
-        self._follow(terms, 0)
+        setup = Setup(model, loss, factory, provenance, seed)
+        optimizing = _server_optimizing(model, server_optimizer, scheduler)
+        self._open(terms, setup, optimizing, as_aggregator(aggregator), unit=unit, moving_average=moving_average)
         self._settings = saving.plain(
             {
                 **terms.describe(),
@@ -173,104 +171,42 @@ class FederatedTraining(Run):
         if not self.steps_taken:
             self._warn_if_unlikely_to_learn()
 
-    @property
-    def noise_multiplier(self) -> float:
-        return self.terms.noise_multiplier
-
-    @property
-    def clip(self) -> ClipPolicy:
-        """How the coming round is clipped. A silo's adaptive threshold is its own, and is not shown."""
-        return self._simulation.server.clip
-
-    @property
-    def steps_taken(self) -> int:
-        return self._simulation.server.rounds
-
-    @property
-    def total_steps(self) -> int:
-        return self.terms.rounds
-
-    def averaged(self) -> Any:
-        """A context in which the model holds the moving average of its weights."""
-        return self.result()
-
-    def _follow(self, terms: Terms, start: int) -> None:
-        """Set up the server and the clients of `terms`, with fresh keys, for the rounds from `start` on."""
-        self.terms, seed = terms, self._setup.insecure_seed
-        setup = replace(self._setup, insecure_seed=None if seed is None else seed + (start << 128))
+    def _connect(self, terms: Terms, setup: Setup) -> Server[Any]:
         parts = self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
         self._simulation = simulate(terms, setup, *parts)
-        self._simulation.server.forfeit(start)
+        return self._simulation.server
 
-    def _statement(self) -> Guarantee:
-        events, sites = self._simulation.server.events(), self._simulation.clients.sites()
-        seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
-        provenance, shared = self._setup.provenance, self._simulation.server.shared_noise()
-        return federated_guarantee(
-            self.terms, events, sites, provenance, unit=self._unit, seed=seed, shared_noise=shared
-        )
+    def _sites(self) -> list[Site]:
+        return self._simulation.clients.sites()
 
     def _first_guarantee(self) -> Guarantee:
         guarantee = self._statement()
+        if self.terms.trust == "distributed" and self._faults.alters_updates:
+            guarantee = replace(guarantee, void=guarantee.void or _VOID_FAULTS)
         self._simulation.clients.enrol(guarantee, tentatively=True)
         return guarantee
-
-    def _events(self) -> list[Event]:
-        return list(self._statement().events)
 
     def _start(self) -> None:
         self._simulation.clients.enrol(self._guarantee)
         super()._start()
 
-    def _stepper(self) -> Callable[[], Round]:
-        return self._round
-
     def _round(self) -> Round:
-        index, clients = self.steps_taken, self._simulation.clients
-        clients.check_parameters()
-        try:
-            finished = self._simulation.round()
-        except BaseException:
-            # Some clients may have answered, and the round must not be offered to them again.
-            self._optimizing.skip(index + 1 - self.steps_taken)
-            self._simulation.server.forfeit(index + 1)
-            raise
-        if self._average is not None:
-            self._average.update(clients.parameters)
-        self._stopping = clients.exhausted
-        self._history.append({"round": index, **finished.internal})
+        self._simulation.clients.check_parameters()
+        finished = super()._round()
+        self._stopping = self._simulation.clients.exhausted
         return finished
 
-    def _warn_if_unlikely_to_learn(self) -> None:
-        optimizing, trained = self._optimizing, self._simulation.clients.parameters
-        decays, factory = optimizing.scheduler is not None, self._setup.optimizer
-        assess_federation(self.terms, trained, factory, optimizing.optimizer, decays=decays).warn()
+    def _exchange(self) -> Round:
+        return self._simulation.round()
 
     def _forfeit(self, index: int) -> None:
         for lost in range(self.steps_taken, index) if self.terms.trust != "central" else ():
             self._simulation.clients.forfeit(self.terms.turn(lost))
-        self._optimizing.skip(index - self.steps_taken)
-        self._simulation.server.forfeit(index)
+        super()._forfeit(index)
         self._stopping = self._simulation.clients.exhausted
 
-    def _result_weights(self) -> dict[str, Any]:
-        return {} if self._average is None else self._average.weights
-
     def _parts(self) -> dict[str, Any]:
-        sides = {"server": self._simulation.server, "clients": self._simulation.clients}
-        return {**sides, "optimizing": self._optimizing, "average": self._average}
-
-    def _noise(self) -> dict[str, Any]:
-        return {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
-
-    def _restart(self, noise: dict[str, Any], start: int) -> None:
-        self._follow(self.terms.with_noise(**noise), start)
-
-    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {}, {"training.json": {"steps_taken": self.steps_taken, "rounds": self._history}}
-
-    def _page(self, guarantee: Guarantee) -> Page:
-        return federated_page(guarantee, self.terms, self.steps_taken, self._aggregator, self._members.faults)
+        return {**super()._parts(), "clients": self._simulation.clients}
 
 
 def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Optimizing:

@@ -1,6 +1,7 @@
 """Federated training of a task: its data dealt to simulated clients, and defaults that follow from its recipe."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -25,8 +26,9 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import Outcome, RunFolder
 from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.run import first_rate_of, override, usable_device, usual_threshold
+from hushgrad.tasks.run import check_resumed_rate, override, usable_device, usual_threshold
 from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.settling import refuse_queries
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
 
@@ -75,6 +77,7 @@ class FederatedSettings:
     adjacency: str | None = None
     combine: str | None = None
     cap: int | None = None
+    secure_sum: bool | int = False
     tolerate_corrupt: float | None = None
     tolerate_dropout: float | None = None
     faulty: int | None = None
@@ -102,16 +105,20 @@ class FederatedSettings:
 
 
 @dataclass(frozen=True)
-class Configured:
+class Agreed:
     """A run's parts before it is built. `agreed` holds the arguments that gave `terms`."""
 
     model: nn.Module
     terms: Terms
-    clients: Partition
     client_optimizer: OptimizerFactory
     server_optimizer: Optimizer
     scheduler: LambdaLR | None
     agreed: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Configured(Agreed):
+    clients: Partition
 
 
 @dataclass(frozen=True)
@@ -127,28 +134,53 @@ def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | No
 
 def configure(task: Task, settings: FederatedSettings) -> Configured:
     """A new model, its clients and their terms."""
-    protect, central, recipe = checks.choice("protect", settings.protect, _USUAL_TRUST), settings.central, task.recipe
-    trust = settings.trust or _USUAL_TRUST[protect]
-    check_model(protect, trust, 1)
-    if protect == "client" and (settings.combine or settings.cap):
-        raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
-    central.seed_torch()
-    model, own = task.build(usable_device(settings.device))
+    _check_model(task, settings)
+    settings.central.seed_torch()
+    built = task.build(usable_device(settings.device))
     clients = partition(
-        replace(task, units=central.units(task)),
+        replace(task, units=settings.central.units(task)),
         settings.clients,
         settings.partition,
         column=settings.column,
         sites=settings.sites_per_person,
     )
+    sizes = clients.sizes.tolist() if settings.protect == "record" else None
+    return Configured(**vars(_agreed(task, settings, built, len(clients), sizes)), clients=clients)
+
+
+def agree(task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequence[int] | None = None) -> Agreed:
+    """A new model and its terms for `size` clients, from public things alone: the task's data is not read."""
+    _check_model(task, settings)
+    settings.central.seed_torch()
+    return _agreed(task, settings, task.build(usable_device(settings.device)), size, silo_sizes)
+
+
+def _check_model(task: Task, settings: FederatedSettings) -> None:
+    refuse_queries(task)
+    protect = checks.choice("protect", settings.protect, _USUAL_TRUST)
+    check_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
+    if protect == "client" and (settings.combine or settings.cap):
+        raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
+
+
+def _agreed(
+    task: Task,
+    settings: FederatedSettings,
+    built: tuple[nn.Module, Optimizer],
+    size: int,
+    silo_sizes: Sequence[int] | None,
+) -> Agreed:
+    (model, own), protect, central, recipe = built, settings.protect, settings.central, task.recipe
+    trust = settings.trust or _USUAL_TRUST[protect]
     usual_clip = recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
     shared = "epsilon noise_multiplier delta rounds cohort_size noise participations weight_cap sites_per_person"
     agreed = {name: getattr(settings, name) for name in (*shared.split(), "dataset_size", "adjacency", "tolerance")}
-    agreed |= {"protect": protect, "trust": trust, "local": _local(settings, clients)}
+    agreed["secure_sum"] = settings.secure_sum
+    agreed |= {"protect": protect, "trust": trust, "local": _local(settings, silo_sizes)}
     agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
     if (ledger := settings.ledger) is not None and settings.adjacency is None:
         agreed["adjacency"] = as_ledger(ledger).adjacency
-    terms = Terms.resolve(len(clients), clients.sizes.tolist() if protect == "record" else None, **agreed)
+    terms = Terms.resolve(size, silo_sizes, **agreed)
     terms.check_client_optimizer(settings.client_learning_rate)
 
     tuned = type(own) is SGD and recipe.learning_rate is not None
@@ -165,7 +197,7 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
     if settings.learning_rate is not None:
         override(server, "lr", checks.positive("learning_rate", settings.learning_rate))
     decay = LambdaLR(server, lambda index: 1 - index / terms.rounds) if recipe.schedule == "linear" else None
-    return Configured(model, terms, clients, factory, server, decay, agreed)
+    return Agreed(model, terms, factory, server, decay, agreed)
 
 
 def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | None = None) -> Prepared:
@@ -176,7 +208,6 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
     whole = parts.clients.unit
     dealt = f"the rule that dealt the data, one {whole} at a time, to simulated clients: {parts.clients.describe()}"
     not_covered = (*provenance.not_covered, *parts.clients.not_covered)
-    first_rate = first_rate_of(parts.server_optimizer)
     training = FederatedTraining(
         parts.model,
         parts.clients,
@@ -195,8 +226,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         provenance=replace(provenance, public=(*provenance.public, dealt), not_covered=not_covered),
         insecure_seed=settings.insecure_seed,
     )
-    if settings.learning_rate is not None and (saved := first_rate_of(parts.server_optimizer)) != first_rate:
-        raise SettingError(f"learning_rate is {first_rate!r}, but the run began with {saved!r}. Resume with that.")
+    check_resumed_rate(parts.server_optimizer, settings.learning_rate)
     return Prepared(**vars(parts), training=training)
 
 
@@ -215,10 +245,10 @@ def federate_task(
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
-def _local(settings: FederatedSettings, clients: Partition) -> LocalTraining:
+def _local(settings: FederatedSettings, silo_sizes: Sequence[int] | None) -> LocalTraining:
     """The size of a protected client is private, so no default follows it."""
     silos = settings.protect == "record"
-    batch_size = settings.batch_size or (silo_batch_size(clients.sizes.tolist()) if silos else _CLIENT_BATCH)
+    batch_size = settings.batch_size or (silo_batch_size(silo_sizes or ()) if silos else _CLIENT_BATCH)
     usual_steps = None if settings.local_epochs else 1 if silos else _CLIENT_STEPS
     return LocalTraining(epochs=settings.local_epochs, steps=settings.local_steps or usual_steps, batch_size=batch_size)
 

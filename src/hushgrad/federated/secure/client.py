@@ -36,6 +36,11 @@ class SumClient:
         """The method to call next, or "done"."""
         return (*STAGES, "done")[self._answered]
 
+    @property
+    def transcript(self) -> Transcript:
+        """The public record of the round, as this client has been told it."""
+        return self._transcript
+
     @exclusive
     def advertise(self) -> bytes:
         """Announce public keys."""
