@@ -17,7 +17,7 @@ _FORMAT_BYTES = 256
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, mode: int | None = None, parents: bool = False) -> Iterator[BinaryIO]:
     """Put what the block writes at `path` whole or not at all, and on the disk by the time it ends.
 
     `mode` is the file's exact permissions. By default they are those of any new file.
@@ -26,6 +26,8 @@ def replacing(path: Path, *, mode: int | None = None) -> Iterator[BinaryIO]:
     # Owner-only until a given mode is set, so that nobody else can open it in between.
     first_mode = 0o666 if mode is None else 0o600
     try:
+        if parents:
+            path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
             if mode is not None:
                 partial.chmod(mode)

@@ -31,6 +31,7 @@ Source = Annotated[
         "example:adult.",
     ),
 ]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
 GuaranteeFile = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="A guarantee.json, or a run or release folder.")
 ]
@@ -170,6 +171,7 @@ Ids = Annotated[
 Out = Annotated[Path, option("--out", "FOLDER", "Where to write release/ and internal/.")]
 InternalOut = Annotated[Path, option("--out", "FOLDER", "Where to write internal/, with the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in that folder.")]
+OverwriteFile = Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 DATA = Bundle(

@@ -19,6 +19,34 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 
 def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:
     """The training split, and the test split if the folder has one."""
+    files = _files(folder)
+
+    def split(part: str) -> Split:
+        for content, rank in (("images", 3), ("labels", 1)):
+            if (part, content) not in files:
+                raise DataError(
+                    f"{str(folder)!r} has no {part}-{content}-idx{rank}-ubyte, gzipped or not. "
+                    "Name the folder that holds the IDX files themselves, under MNIST's names."
+                )
+        return Split(_read_file(files[part, "images"]), _read_file(files[part, "labels"]))
+
+    return split("train"), split("t10k") if any(part == "t10k" for part, _ in files) else None
+
+
+def read_idx_inputs(path: Path) -> NamedArray:
+    """What to predict for: one IDX file, or a folder's test images, or else its training images."""
+    if path.is_file() and re.search(r"ubyte|\.idx", path.name, re.IGNORECASE):
+        return _read_file(path)
+    files = _files(path) if path.is_dir() else {}
+    if file := files.get(("t10k", "images")) or files.get(("train", "images")):
+        return _read_file(file)
+    raise DataError(
+        f"The model was trained on arrays, but {str(path)!r} is not an .npz file, an IDX file, or a folder with IDX "
+        "images under MNIST's names. Write the inputs with numpy.savez(path, x=...)."
+    )
+
+
+def _files(folder: Path) -> dict[tuple[str, str], Path]:
     try:
         names = sorted(path.name for path in folder.iterdir() if path.is_file())
     except OSError as error:
@@ -33,17 +61,7 @@ def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:
         if role in files:
             raise DataError(f"{str(folder)!r} holds both {files[role].name!r} and {name!r}. Keep one set in a folder.")
         files[role] = folder / name
-
-    def split(part: str) -> Split:
-        for content, rank in (("images", 3), ("labels", 1)):
-            if (part, content) not in files:
-                raise DataError(
-                    f"{str(folder)!r} has no {part}-{content}-idx{rank}-ubyte, gzipped or not. "
-                    "Name the folder that holds the IDX files themselves, under MNIST's names."
-                )
-        return Split(_read_file(files[part, "images"]), _read_file(files[part, "labels"]))
-
-    return split("train"), split("t10k") if any(part == "t10k" for part, _ in files) else None
+    return files
 
 
 def _read_file(path: Path) -> NamedArray:

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +20,38 @@ _TEST = (("x_test", "y_test"), ("test_x", "test_y"), ("test_images", "test_label
 
 def read_npz(path: Path, columns: Iterable[str] = ()) -> tuple[Split, Split | None, dict[str, Column]]:
     """The training split, the test split if the file has one, and the arrays for `columns`. No others are read."""
-    try:
-        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
-            found, beside = archive.files, {name: _read_column(archive, path, name) for name in columns}
-    # zipfile reports encryption and unknown compression as RuntimeError.
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(
-            f"Cannot read {str(path)!r} as an .npz; it may be cut short or damaged: {error}. Write it with numpy.savez."
-        ) from error
+    with _opened(path) as archive:
+        train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
+        found, beside = archive.files, {name: _read_column(archive, path, name) for name in columns}
     if train is None:
         raise DataError(
             f"{str(path)!r} needs arrays named x_train and y_train, or x and y, but holds {found}. "
             "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
     return train, test, beside
+
+
+def read_npz_inputs(path: Path, columns: Iterable[str] = ()) -> tuple[NamedArray, dict[str, np.ndarray]]:
+    """What to predict for: the test inputs, or else the training inputs, or else the only array beside `columns`."""
+    with _opened(path) as archive:
+        beside = {name: _read_array(archive, path, name.lower()).values for name in columns}
+        held = {key.lower() for key in archive.files} - {name.lower() for name in beside}
+        named = [inputs for inputs, _ in (*_TEST, *_TRAIN) if inputs in held]
+        if not named and len(held) != 1:
+            raise DataError(f"{str(path)!r} needs its inputs in an array named x or x_test, but holds {archive.files}.")
+        return _read_array(archive, path, named[0] if named else held.pop()), beside
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[NpzFile]:
+    try:
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            yield archive
+    # zipfile reports encryption and unknown compression as RuntimeError.
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(
+            f"Cannot read {str(path)!r} as an .npz; it may be cut short or damaged: {error}. Write it with numpy.savez."
+        ) from error
 
 
 def _read_column(archive: NpzFile, path: Path, name: str) -> Column:
