@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
+    from hushgrad.tasks.released import Release, load
     from hushgrad.tasks.tables.formats import TableFormat
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
@@ -57,6 +58,7 @@ _HOMES = {
     "PrivateTraining": "training",
     "Provenance": "training",
     "Recipe": "tasks",
+    "Release": "tasks.released",
     "TableFormat": "tasks.tables.formats",
     "Task": "tasks",
     "Tolerance": "federated.tolerance",
@@ -68,6 +70,7 @@ _HOMES = {
     "epsilon": "accounting",
     "evaluate": "training.evaluation",
     "instance_privacy": "analysis.instances",
+    "load": "tasks.released",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
     "plan": "analysis.planning",
@@ -101,6 +104,7 @@ __all__ = [
     "PrivateTraining",
     "Provenance",
     "Recipe",
+    "Release",
     "SettingError",
     "SlowPathWarning",
     "TableFormat",
@@ -116,6 +120,7 @@ __all__ = [
     "epsilon",
     "evaluate",
     "instance_privacy",
+    "load",
     "pad_to_buckets",
     "partition",
     "plan",

@@ -17,6 +17,7 @@ from hushgrad.cli.federate import federate
 from hushgrad.cli.instances import instances
 from hushgrad.cli.ledger import ledger
 from hushgrad.cli.plan import plan
+from hushgrad.cli.predict import predict
 from hushgrad.cli.study import study
 from hushgrad.cli.train import train
 from hushgrad.cli.tune import tune
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (train, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
+for command in (train, predict, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
     app.command(cls=HeadedCommand)(unbundled(command))
 
 

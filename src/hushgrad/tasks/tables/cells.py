@@ -1,5 +1,6 @@
 """A column whose cells are each understood alone. A column has no type: inferring one would read other rows."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -138,7 +139,9 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
         for cell in distinct.to_list():
             meanings.append(spelling.understand(cell, format))
     except spelling.Ambiguous as error:
-        raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"holds {cell!r:.70}, {error}") from None
+        # Only its form, since messages end up in logs.
+        form = re.sub("[a-z]", "x", re.sub(r"\d", "#", spelling.tidy(cell).lower()))
+        raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"has the form {form}, {error}") from None
     words = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
     places = {word: place for place, word in enumerate(words)}
     numbers[rows] = np.array([_as_number(meaning) for meaning in meanings])[inverse]

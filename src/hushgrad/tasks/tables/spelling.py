@@ -39,7 +39,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Ambiguous(Exception):
-    """A cell that the options leave open. The message completes "... holds <the cell>, "."""
+    """A cell that the options leave open. The message completes "... has the form ##/##/####, "."""
 
 
 def tidy(text: str) -> str:

@@ -1,0 +1,76 @@
+"""`hushgrad predict`."""
+
+import sys
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hushgrad.cli import options, output
+from hushgrad.cli.bundles import Given
+from hushgrad.errors import OutputError, SettingError
+from hushgrad.files import check_new_file, replacing
+from hushgrad.tasks.tables.formats import TableFormat
+
+New = Annotated[
+    Path,
+    typer.Argument(metavar="NEW", help="The rows to score: a table, or for images an .npz file or IDX folder."),
+]
+Out = Annotated[Path | None, options.option("--out", "FILE", "The .csv file to write. By default, standard output.")]
+Keep = Annotated[
+    list[str] | None, options.option("--keep", "COLUMN", "A column to copy across, such as an id. May be repeated.")
+]
+
+_NOTICE = "The predictions are as private as the rows that they are for: the guarantee does not cover them."
+
+
+def predict(
+    run: options.Run,
+    new: New,
+    saved_as: Annotated[Given, options.FORMAT.without("ids")],
+    out: Out = None,
+    keep: Keep = None,
+    overwrite: options.OverwriteFile = False,
+    as_json: options.Json = False,
+) -> None:
+    """Score new rows with a release. This costs no privacy.
+
+    Columns may be in any order. The result has a row for each row, and only you may read the file.
+    """
+    format, keep = TableFormat(**saved_as), list(dict.fromkeys(keep or ()))
+    out = None if out == Path("-") else out
+    if out is not None:
+        _check_out(out, new, overwrite=overwrite)
+    elif as_json:
+        raise SettingError("With --json, standard output holds a summary. Name a file for the predictions with --out.")
+
+    from hushgrad.tasks.prediction_files import csv_parts, header
+    from hushgrad.tasks.released import load
+
+    release = load(run)
+    if release.guarantee.void is not None:
+        output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
+    names, rows = header(release.classes, keep), 0
+    with nullcontext(sys.stdout.buffer) if out is None else replacing(out, mode=0o600, parents=True) as file:
+        for count, part in csv_parts(names, release.batches(new, format=format, keep=keep)):
+            file.write(part)
+            if (rows + count) // 10**6 > rows // 10**6:
+                output.tell(f"Scored {rows + count:,} rows")
+            rows += count
+        file.flush()
+    if out is not None:
+        summary = {"out": str(out), "rows": rows, "columns": names, "notice": _NOTICE, "internal": ["rows"]}
+        output.result(summary, f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {out}.\n{_NOTICE}", as_json=as_json)
+
+
+def _check_out(out: Path, new: Path, *, overwrite: bool) -> None:
+    if out.suffix.lower() != ".csv":
+        raise SettingError(f"--out must end in .csv, but is {out.name!r}.")
+    with suppress(OSError):
+        if out.samefile(new):
+            raise OutputError(f"--out would replace the input {str(new)!r}. Choose another name.")
+    place = out.parent.resolve()
+    if any(folder.name == "release" and (folder / "guarantee.json").exists() for folder in (place, *place.parents)):
+        raise OutputError(f"{str(out)!r} is in a release, which is made to be shared. {_NOTICE} Choose another place.")
+    check_new_file(out, overwrite=overwrite)

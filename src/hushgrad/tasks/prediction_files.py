@@ -1,0 +1,56 @@
+"""Predictions as a CSV file that a spreadsheet can open without running anything."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hushgrad.errors import DataError, SettingError
+from hushgrad.tasks.predictors import Scored
+
+_DECIMALS = 6
+# Where semicolons or tabs divide cells, a spreadsheet also starts a new cell after one, whatever the quotes say.
+_FORMULA = r"""(^|[;\t\r\n])([\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])"""
+_NUMBER = r"^[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?$"
+_CONTROLS = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+
+
+def header(classes: np.ndarray | None, keep: Sequence[str]) -> list[str]:
+    labels = [] if classes is None else _text(classes).to_list()
+    names = [*keep, "prediction", *(f"probability_{label}" for label in labels)]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise SettingError(f"The predictions would have {times} columns called {name!r}. Leave it out of --keep.")
+    return names
+
+
+def csv_parts(names: Sequence[str], batches: Iterable[Scored]) -> Iterator[tuple[int, bytes]]:
+    """The file in parts, each with its number of rows. The header waits for the first, so a refusal prints nothing."""
+    start = _csv([_text([name]) for name in names])
+    for batch in batches:
+        columns = [_text(values) for values in (*batch.kept.values(), batch.predictions)]
+        if batch.probabilities is not None:
+            columns += map(pl.Series, batch.probabilities.astype(float).T.round(_DECIMALS))
+        yield len(batch.predictions), start + _csv(columns)
+        start = b""
+
+
+def _text(values: Any) -> pl.Series:
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
+        values = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
+    column = pl.Series(values)
+    try:
+        text = column.cast(pl.String)
+    except pl.exceptions.PolarsError as error:
+        raise DataError(f"Cannot keep the column {column.name!r}, whose type is {column.dtype}.") from error
+    return text.str.strip_suffix(".0") if column.dtype.is_float() else text
+
+
+def _csv(columns: Sequence[pl.Series]) -> bytes:
+    frame = pl.DataFrame({str(place): column for place, column in enumerate(columns)})
+    text = pl.col(pl.String)
+    defused = text.str.replace_all(_CONTROLS, "\ufffd").str.replace_all(_FORMULA, "${1}'${2}")
+    frame = frame.with_columns(pl.when(text.str.contains(_NUMBER)).then(text).otherwise(defused))
+    return frame.write_csv(include_header=False, float_scientific=False).encode()

@@ -1,0 +1,122 @@
+"""From arrays to predictions, by a built-in model or the user's own. Tables have `tables/predictor.py`."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.errors import DataError, ModelError, SettingError, first_line
+from hushgrad.tasks.arrays import NamedArray, encode_inputs
+from hushgrad.tasks.encodings import encoding_from
+from hushgrad.tasks.models import MODELS
+from hushgrad.tasks.sources.idx import read_idx_inputs
+from hushgrad.tasks.sources.npz import read_npz_inputs
+from hushgrad.tasks.stored import Stored
+from hushgrad.tasks.tables.formats import TableFormat
+
+_BATCH_VALUES = 2**18
+_MOST_BATCH_ROWS = 1024
+
+
+class Scored(NamedTuple):
+    predictions: np.ndarray  # values, or classes: their places from a predictor, their labels from a release
+    probabilities: Any  # (rows, classes), or None
+    kept: Mapping[str, Any]
+
+
+class Predictor(Protocol):
+    model: nn.Module
+    columns: tuple[str, ...] | None
+
+    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]: ...
+
+
+class OwnPredictor:
+    columns: tuple[str, ...] | None = None
+
+    def __init__(self, model: nn.Module, *, classifies: bool) -> None:
+        self.model, self._classifies = model, classifies
+
+    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        if format not in (None, TableFormat()):
+            raise SettingError("The release was trained on arrays. Leave out the options for how a table was saved.")
+        inputs, kept = _read_inputs(data, keep)
+        size = min(_BATCH_VALUES // max(math.prod(inputs.values.shape[1:]), 1) + 1, _MOST_BATCH_ROWS)
+        for start in range(0, len(inputs.values), size):
+            rows = slice(start, start + size)
+            name = f"{inputs.name}, counted from index {start}," if start else inputs.name
+            outputs = self._outputs(NamedArray(name, inputs.values[rows]))
+            beside = {name: values[rows] for name, values in kept.items()}
+            if self._classifies:
+                yield Scored(outputs.argmax(-1).numpy(), outputs.double().softmax(-1).numpy(), beside)
+            else:
+                yield Scored(outputs.numpy(), None, beside)
+
+    def _outputs(self, inputs: NamedArray) -> Tensor:
+        try:
+            batch = torch.tensor(np.ascontiguousarray(inputs.values))
+            kind = next(self.model.parameters()).dtype if batch.is_floating_point() else batch.dtype
+            return outputs_of(self.model, batch.to(kind))
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise ModelError(
+                f"model(inputs) did not give a tensor for {inputs.name}: {first_line(error)}. If the model is called "
+                "another way, call the release's .model yourself."
+            ) from error
+
+
+class ArrayPredictor(OwnPredictor):
+    def __init__(self, stored: Stored) -> None:
+        architecture = stored.described["architecture"]
+        with stored.blaming_description():
+            self._encoding = encoding_from(stored.described["encoding"])
+            shape, classes = tuple(architecture["shape"]), architecture["classes"]
+            if architecture["name"] not in MODELS:
+                raise ValueError(f"there is no built-in model {architecture['name']!r}")
+            if self._encoding.encode(torch.empty(1, *self._encoding.row_shape, device="meta")).shape[1:] != shape:
+                raise ValueError("its encoding does not give the shape that its architecture takes")
+            if len(stored.described["class_names"]) != classes:
+                raise ValueError("its class names do not match its number of classes")
+        super().__init__(stored.rebuild(lambda: MODELS[architecture["name"]](shape, classes)), classifies=True)
+
+    def _outputs(self, inputs: NamedArray) -> Tensor:
+        return outputs_of(self.model, encode_inputs(inputs, self._encoding))
+
+
+@torch.no_grad()
+def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
+    """On whichever device the user has moved the model to."""
+    outputs = model(inputs.to(next(model.parameters()).device)).cpu()
+    return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
+
+
+def as_array(data: Any) -> np.ndarray:
+    try:
+        if isinstance(data, list | tuple) and not any(isinstance(row, Tensor) for row in data[:1]):
+            values = np.array(data)
+            return np.array(data, object) if values.dtype.kind == "U" else values
+        return data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"data must be a path, a data frame or an array with rows of one shape: {error}") from error
+
+
+def _read_inputs(data: Any, keep: Sequence[str]) -> tuple[NamedArray, dict[str, np.ndarray]]:
+    kept: dict[str, np.ndarray] = {}
+    if not isinstance(data, str | os.PathLike):
+        inputs = NamedArray("data", as_array(data))
+    elif not os.path.exists(path := Path(data)):
+        raise DataError(f"{str(path)!r} does not exist.")
+    elif path.suffix.lower() == ".npz" and path.is_file():
+        inputs, kept = read_npz_inputs(path, keep)
+    else:
+        inputs = read_idx_inputs(path)
+    if inputs.values.ndim == 0 or not len(inputs.values):
+        raise DataError(f"{inputs.name} must hold one input for each row, but has shape {inputs.values.shape}.")
+    for name in keep:
+        if name not in kept or kept[name].shape != inputs.values.shape[:1]:
+            raise DataError(f"To keep {name!r}, it must be an array in the same .npz, with one value for each input.")
+    return inputs, kept

@@ -1,0 +1,85 @@
+"""From a table to predictions, by the encoder and calibration that were released with the weights."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+
+from hushgrad import checks
+from hushgrad.errors import DataError
+from hushgrad.tasks.predictors import Scored, as_array, outputs_of
+from hushgrad.tasks.stored import Stored
+from hushgrad.tasks.tables.calibration import interpret
+from hushgrad.tasks.tables.cells import Cells, spelt
+from hushgrad.tasks.tables.encoder import Encoder
+from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.networks import build_model
+from hushgrad.tasks.tables.reading import Table, read_table
+
+_BATCH_ROWS = 2048
+
+
+class TablePredictor:
+    def __init__(self, stored: Stored) -> None:
+        self._described = stored.described
+        with stored.blaming_description():
+            self._encoder = Encoder.from_dict(stored.described["encoding"])
+        self.columns: tuple[str, ...] | None = tuple(self._encoder.columns)
+        self.model = stored.rebuild(lambda: build_model(stored.described)).eval()
+        # A fault in the description shows now, and not halfway through a file.
+        with stored.blaming_description():
+            self._scored({name: Cells.of([None]) for name in self._encoder.columns}, {})
+
+    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        names = self._encoder.columns
+        # Training's format is no default: it describes another file, and would silently turn 1.234 into 1234
+        # or swap day and month in this one.
+        table = read_table(self._as_table(data, format or TableFormat()), format)
+        _check_columns(table, names)
+        empty = True
+        for block in table.blocks([*names, *keep]):
+            empty = False
+            yield self._scored(table.understand(block, names), {name: block[1].get_column(name) for name in keep})
+        if empty:
+            blank = self._scored({name: Cells.of([None]) for name in names}, {})
+            probabilities = None if blank.probabilities is None else blank.probabilities[:0]
+            yield Scored(blank.predictions[:0], probabilities, {name: [] for name in keep})
+
+    def _scored(self, cells: dict[str, Cells], kept: dict[str, pl.Series]) -> Scored:
+        codes = torch.as_tensor(self._encoder.encode(cells))
+        found = interpret(
+            self._described, torch.cat([outputs_of(self.model, part) for part in codes.split(_BATCH_ROWS)])
+        )
+        return Scored(found.values if found.decisions is None else found.decisions, found.probabilities, kept)
+
+    def _as_table(self, data: Any, format: TableFormat) -> Any:
+        if isinstance(data, str | os.PathLike | pl.DataFrame | pl.LazyFrame) or hasattr(data, "iloc"):
+            return data
+        names = self._encoder.columns
+        if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
+            keys = dict.fromkeys(key for row in data for key in row)
+            return pl.DataFrame({str(key): spelt([row.get(key) for row in data], format) for key in keys})
+        values = as_array(data)
+        if values.shape[1:] != (len(names),):
+            raise DataError(
+                f"data must be a path, a data frame, a list of dicts, or an array of shape (rows, {len(names)}) in "
+                f"the order of the release's .columns, but is a {type(data).__name__} of shape {values.shape}."
+            )
+        typed = values.dtype.kind in "biuf"
+        columns = (pl.Series(np.array(column)) if typed else spelt(column, format) for column in values.T)
+        return pl.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+def _check_columns(table: Table, names: Sequence[str]) -> None:
+    found = {name: table.get(name) for name in names}
+    if missing := [name for name, column in found.items() if column is None]:
+        spare = [column for column in table.columns if column not in found.values()]
+        listed = ", ".join(f"{name!r}" for name in missing[:12]) + ", ..." * (len(missing) > 12)
+        guesses = "".join(checks.did_you_mean(name, spare) for name in missing[:3])
+        raise DataError(
+            f"The model needs {listed}, which {table.name} lacks.{guesses} Rename or add "
+            f"{'them' if missing[1:] else 'it'}; a cell may be left empty."
+        )
