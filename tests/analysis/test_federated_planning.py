@@ -96,7 +96,7 @@ def test_every_change_can_be_planned_from_its_settings(trust):
 def test_a_comparison_says_why_a_model_is_missing_and_a_named_one_is_refused():
     numbers = {"parameters": 100, "clients": 5000, "dataset_size": 10**6, "epsilon": 3}
     forecast = hg.plan(**numbers)
-    assert [outlook.terms.protect for outlook in forecast.outlooks] == ["client", "client"]
+    assert [outlook.terms.protect for outlook in forecast.outlooks] == ["client"] * 3
     assert "record level with local trust is left out" in forecast.basis
     for wrong, cause in [
         ({"protect": "record"}, "at most 1,000"),
@@ -108,6 +108,20 @@ def test_a_comparison_says_why_a_model_is_missing_and_a_named_one_is_refused():
     ]:
         with pytest.raises(hg.SettingError, match=cause):
             hg.plan(**numbers | wrong)
+
+
+def test_a_level_is_compared_under_all_three_trusts_at_one_epsilon():
+    task, settings = plane(rows=2000), {"clients": 4, "protect": "record", "rounds": 5}
+    local, shared, pooled = hg.plan(task, **settings, epsilon=3).to_dict()["outlooks"]
+    found = [(each["trust"], each["exchanges"], each["epsilon_against_server"]) for each in (local, shared, pooled)]
+    assert found == [
+        ("local", 1, pytest.approx(3, rel=0.01)),
+        ("distributed", 2, pytest.approx(3, rel=0.01)),
+        ("central", 0, None),
+    ]
+    assert shared["noise_per_coordinate"] < 0.7 * local["noise_per_coordinate"]
+    assert pooled["noise_multiplier"] == hg.plan(task, epsilon=3).noise_multiplier
+    assert [each.terms.trust for each in hg.plan(task, **settings, epsilon=[1, 3]).outlooks] == ["local"] * 2
 
 
 def test_a_rehearsal_gives_smaller_silos_the_planned_noise():

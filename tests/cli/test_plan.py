@@ -71,7 +71,9 @@ def test_trust_models_are_set_side_by_side(hushgrad):
     command = "plan --parameters 109386 --clients 300 --dataset-size 60000 --epsilon 3"
     verdicts = {(o["protect"], o["trust"]): o["verdict"] for o in hushgrad(command, "--json").json()["outlooks"]}
     assert verdicts.pop(("client", "local")) == "hopeless"
-    assert verdicts == {("client", "central"): "plausible", ("record", "local"): "plausible"}
+    assert verdicts.pop(("client", "distributed")) == "doubtful"
+    silos = [("record", trust) for trust in ("local", "distributed", "central")]
+    assert verdicts == dict.fromkeys([("client", "central"), *silos], "plausible")
     chosen = hushgrad(f"{command} --protect client --trust local,central --rounds 20 --cohort-size 30 --json").json()
     found = [(o["trust"], o["rounds"], o["cohort_size"], o["epsilon_against_server"]) for o in chosen["outlooks"]]
     assert found == [("local", 20, 30, pytest.approx(3)), ("central", 20, 30, None)]
@@ -80,6 +82,7 @@ def test_trust_models_are_set_side_by_side(hushgrad):
 
 @pytest.mark.usefixtures("table")
 def test_a_federation_is_planned_as_it_would_be_run(hushgrad):
-    options = "table.npz --clients 3 --protect record --rounds 5 --noise-multiplier 2 --json"
+    options = "table.npz --clients 3 --protect record --rounds 5 --noise-multiplier 2 --secure-sum all --json"
     planned, run = hushgrad(f"plan {options}").json(), hushgrad(f"federate {options} --force").json()["guarantee"]
     assert (planned["epsilon"], planned["delta"]) == (run["against_server"]["epsilon"], run["delta"])
+    assert (planned["exchanges"], run["federation"]["secure_sums"]) == (2, 1)

@@ -33,7 +33,7 @@ _OPTIONAL_AT_TOP: dict[str, Any] = {"federation": None}
 _OPTIONAL_IN_QUERY: dict[str, Any] = {"norm": "l2"}
 _OPTIONAL_IN_EVENT: dict[str, Any] = {"failure": 0.0}
 _OPTIONAL_IN_SEARCH: dict[str, Any] = {"beside": []}
-_OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None}
+_OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None, "secure_sums": 0}
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
@@ -66,6 +66,7 @@ def encode(guarantee: "Guarantee") -> dict[str, Any]:
 def _version_for(guarantee: "Guarantee") -> int:
     """The oldest that can say it all, so that earlier releases of Hushgrad read what they can."""
     new = guarantee.failure or (guarantee.search is not None and guarantee.search.beside)
+    new = new or (guarantee.federation is not None and guarantee.federation.secure_sums)
     return max([3 if new else 2, *map(_version_for, guarantee.inherited)])
 
 
@@ -86,6 +87,8 @@ def encode_federation(federation: Federation) -> dict[str, Any]:
     data["reader_events"] = list(map(encode_event, federation.reader_events))
     if (shared := data.pop("shared_noise")) is not None:
         data["shared_noise"] = asdict(shared)
+    if not federation.secure_sums:
+        del data["secure_sums"]
     return data
 
 

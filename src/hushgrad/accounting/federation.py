@@ -66,6 +66,8 @@ class Federation:
         reader_events: What readers of the model see, where that is noisier than what the server sees.
         audience: Set in `Guarantee.against_readers` and `.against_server`, which speak of that audience alone.
         shared_noise: Under distributed trust, the noise in a secure sum, which must cover every site's events.
+        secure_sums: The secure sums of a round, which the server sees in place of the sites' contributions. It is 0
+            also for the one sum that `shared_noise` implies. No epsilon depends on it.
     """
 
     trust: str
@@ -75,6 +77,7 @@ class Federation:
     reader_events: tuple[Event, ...] = ()
     audience: str | None = None
     shared_noise: SharedNoise | None = None
+    secure_sums: int = 0
 
     def __post_init__(self) -> None:
         checks.choice("trust", self.trust, TRUSTS)
@@ -98,6 +101,7 @@ class Federation:
             sites=tuple(self.sites),
             sites_per_person=limits.sites_per_person(self.sites_per_person),
             reader_events=tuple(self.reader_events),
+            secure_sums=checks.count("secure_sums", self.secure_sums, least=0),
         )
         if self.shared_noise is not None:
             self._check_shared(self.shared_noise)

@@ -26,6 +26,10 @@ _SERVER_SEES_ALL = (
     "the server sees who takes part, and what they contribute before any noise is added, so nothing protects them "
     "from it"
 )
+_SERVER_SEES_SUM = (
+    "the server sees who takes part, and the sum of what they contribute before any noise is added. No epsilon holds "
+    "for that sum, and where only one takes part it is that one's contribution"
+)
 _READERS_TRUST = "readers of the model need not be trusted: all they see is computed from what the server receives"
 _NOISIER_FOR_READERS = "the server and the other sites, to keep each site's own noised contribution from readers"
 
@@ -216,11 +220,12 @@ class Guarantee:
         if federation is not None and federation.trust != "central":
             raise SettingError("This is only the guarantee against readers. Ask the run's own for against_server.")
         unnoised = Gaussian(noise_multiplier=0)
+        seen = _SERVER_SEES_SUM if federation is not None and federation.secure_sums else _SERVER_SEES_ALL
         return replace(
             self.own,
             events=tuple(replace(event, sampling=Poisson(rate=1), noise=unnoised) for event in self.events),
             adjacency="replace" if self.adjacency == "replace" else "zero-out",
-            trust=self.trust if federation is None else _SERVER_SEES_ALL,
+            trust=self.trust if federation is None else seen,
             search=None,
             federation=federation and replace(federation, audience="server"),
         )

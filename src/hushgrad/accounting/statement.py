@@ -89,15 +89,16 @@ def where_people_appear(guarantee: "Guarantee") -> str:
 def shared_noise_conditions(guarantee: "Guarantee") -> list[str]:
     """What the figures rest on where clients shared the noise, in this release or in one that it inherits."""
     found = [
-        lead + _conditions(part.federation.shared_noise)
+        lead + _conditions(part.federation.shared_noise, part.federation.secure_sums)
         for lead, part in [("", guarantee), *(("For an earlier release: ", part) for part in guarantee.inherited)]
         if part.federation is not None and part.federation.shared_noise is not None
     ]
     return list(dict.fromkeys(found))
 
 
-def _conditions(noise: SharedNoise) -> str:
-    text = f"It needs a server that follows the protocol, and at most {noise.corrupt:,} of a round's {noise.clients:,}"
+def _conditions(noise: SharedNoise, groups: int) -> str:
+    among = f"any one group's {noise.clients:,} or more" if groups else f"a round's {noise.clients:,}"
+    text = f"It needs a server that follows the protocol, and at most {noise.corrupt:,} of {among}"
     alone = "" if noise.corrupt else " It does not hold against a client, which can take its own noise out of the sum."
     return f"{text} clients sharing what they know, with it or with each other.{alone}"
 
@@ -111,11 +112,22 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
         text += f". THERE IS NO GUARANTEE AGAINST THE SERVER: {guarantee.against_server.trust}. "
     else:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)
-        sent = "all that they send" if federation.shared_noise is None else "the sum of what they send"
+        sent = _sent(federation)
         text += f", which sees who takes part and {sent}. Against readers of the model, epsilon is {epsilon}. "
     if guarantee.inherited and federation.binds == "server":
         text += "If an earlier release trusted this server, nothing bounds what it saw then. "
     return f"{text}{where_people_appear(guarantee)} "
+
+
+def _sent(federation: Federation) -> str:
+    """What a server that is not trusted sees of the sites' contributions."""
+    sums = federation.secure_sums
+    summed = (
+        f"for each of {sums:,} groups the sum of what its members send" if sums > 1 else "the sum of what they send"
+    )
+    if federation.shared_noise is not None:
+        return summed
+    return f"{summed}. It would hold even if the server saw all that they send" if sums else "all that they send"
 
 
 def _opening(guarantee: "Guarantee") -> str:
@@ -185,6 +197,9 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
         held = view.epsilon < math.inf
         figures = f"{format_spend(view.epsilon, view.delta)} ({view.adjacency})" if held else "no guarantee"
         found.append((f"  {name.replace('_', ' ').capitalize()}", figures))
+    if federation.secure_sums:
+        noised = "without noise" if federation.trust == "central" else "with the noise in it"
+        found.append(("  Server sees", f"{counted(federation.secure_sums, 'secure sum')} a round, each {noised}"))
     if federation.shared_noise is not None:
         found += listed("  Secure sum", _shared_noise_facts(federation.shared_noise, federation.failure))
     if federation.sites:

@@ -21,6 +21,12 @@ def _one_of(*choices: str) -> Any:
     return partial(checks.choice, choices=choices)
 
 
+def _size_of_sum(name: str, word: str) -> bool | int:
+    if word != "all" and not word.isdecimal():
+        raise SettingError(f"{name} must be 'all' or the size of a group, but is {word!r:.80}.")
+    return word == "all" or checks.count(name, int(word), least=2)
+
+
 Clients = Annotated[int | None, option("--clients", "N", "How many clients to deal the data to.", checks.count)]
 Protect = Annotated[
     str | None,
@@ -60,7 +66,9 @@ ClientLearningRate = Annotated[
 ]
 Aggregator = Annotated[
     str | None,
-    option("--aggregator", "NAME", "mean; or under local trust noise-aware, median, trimmed-mean, krum or multi-krum."),
+    option(
+        "--aggregator", "NAME", "mean; or without central trust noise-aware, median, trimmed-mean, krum or multi-krum."
+    ),
 ]
 Noise = Annotated[
     str | None,
@@ -78,11 +86,20 @@ WeightCap = Annotated[
 SitesPerPerson = Annotated[
     int | None, option("--sites-per-person", "N", "The most clients at which one person may appear (1).", checks.count)
 ]
+SecureSum = Annotated[
+    str | None,
+    option(
+        "--secure-sum",
+        "SIZE",
+        "Show the server only secure sums: of all a round's clients (all), or of groups of this size.",
+        _size_of_sum,
+    ),
+]
 TolerateCorrupt = Annotated[
-    float | None, option("--tolerate-corrupt", "P", "Under distributed trust, the share that may collude (0.1).")
+    float | None, option("--tolerate-corrupt", "P", "In a secure sum, the share that may collude (0.1).")
 ]
 TolerateDropout = Annotated[
-    float | None, option("--tolerate-dropout", "P", "Under distributed trust, the share that may drop out (0.1).")
+    float | None, option("--tolerate-dropout", "P", "In a secure sum, the share that may drop out (0.1).")
 ]
 Faulty = Annotated[
     int | None, option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))
@@ -108,6 +125,7 @@ FEDERATION = Bundle(
         "client_learning_rate": ClientLearningRate,
         "noise": Noise,
         "weight_cap": WeightCap,
+        "secure_sum": SecureSum,
         "tolerate_corrupt": TolerateCorrupt,
         "tolerate_dropout": TolerateDropout,
         "aggregator": Aggregator,

@@ -74,7 +74,7 @@ def plan(
     """Say whether a run can learn, before any budget is spent.
 
     Give SOURCE, or --parameters with --dataset-size. Only public quantities are used. With --clients the run is
-    federated, and without --protect the trust models are compared.
+    federated, and without --trust the trust models are compared.
     """
     require_budget(privacy, context.obj)
     if "epsilon" in privacy:

@@ -21,6 +21,14 @@ _TRUST = {
     "their share of the noise and keep it secret. A client knows its own share, so one that studies the model counts "
     "towards that number. In a simulation, one machine holds everybody's data",
 }
+_SUMMED_TRUST = {
+    "central": "the server, which sees the sum of a round's updates without noise; the network, as who took part in a "
+    "round must stay secret; and the clients, to clip their own updates and follow the secure sum's protocol; readers "
+    "of the released model need not be trusted",
+    "local": f"{_TRUST['local']}. Secure sums hide single updates from a server that follows their protocol, but the "
+    "figures do not rest on them",
+    "distributed": _TRUST["distributed"].replace("a round's clients", "the clients in the unit's own group"),
+}
 _SEEN = "which clients take part in each round, and when they drop out"
 
 
@@ -33,6 +41,8 @@ def update_query(terms: Terms, provenance: Provenance) -> ClippedSum:
     cap = terms.weight_cap
     weighted = "" if cap is None else f"after clipping, an update is scaled by its client's examples over {cap}, or 1; "
     summed = "the noised sum" if terms.trust == "central" else "the sum of the noised updates"
+    if terms.trust == "central" and terms.secure_sum:
+        weighted += "each update is rounded towards zero, and a lost secure sum is run again among those who remain; "
     return ClippedSum(
         contribution="each client's whole update in a round: the global weights less those that it trained from them",
         bound=terms.policy.sensitivity,
@@ -59,6 +69,7 @@ def federated_guarantee(
         sites=tuple(sites),
         sites_per_person=terms.sites_per_person,
         shared_noise=shared_noise,
+        secure_sums=terms.sums if terms.secure_sum else 0,
     )
     if sites:
         events = federation.costliest(terms.delta, terms.adjacency).events
@@ -71,4 +82,5 @@ def federated_guarantee(
     others = plain.not_covered[1:] if terms.protect == "client" else plain.not_covered
     if terms.trust != "central":
         others = (*others, "a run that is resumed with its clients in another order, as each is known by its place")
-    return replace(plain, federation=federation, trust=_TRUST[terms.trust], not_covered=(beyond, *others))
+    trust = (_SUMMED_TRUST if terms.secure_sum else _TRUST)[terms.trust]
+    return replace(plain, federation=federation, trust=trust, not_covered=(beyond, *others))

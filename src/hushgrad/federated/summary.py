@@ -21,13 +21,20 @@ _AUDIENCES = {
     "distributed": "That holds against the server as well as against readers of the model, because the server sees "
     "only the sum of the clients' updates and of their shares of the noise.",
 }
+_SUMMED_AUDIENCES = {
+    "central": "That holds against readers of the model only. The server sees each round's sum without noise: against "
+    "it, and against anyone who learns who took part in a round, this figure does not hold.",
+    "local": f"{_AUDIENCES['local']} The server sees only sums of them, which the figure does not count on.",
+    "distributed": "That holds against the server as well as against readers of the model, because the server sees "
+    "only each group's sum, to which its own members add all the noise.",
+}
 
 
 def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: Aggregator, faults: Faults) -> Page:
     page = release_page(guarantee, terms.central_plan, rounds, findings=None, validation=())
     finding = [page.finding[0]]
     if guarantee.void is None and guarantee.epsilon < math.inf:
-        finding.append(_AUDIENCES[terms.trust])
+        finding.append((_SUMMED_AUDIENCES if terms.secure_sum else _AUDIENCES)[terms.trust])
         finding += shared_noise_conditions(guarantee)
     if rounds < terms.rounds:
         finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
@@ -42,6 +49,7 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
         ("Trust", terms.trust),
         ("Clients", f"{terms.size:,}"),
         ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trust == 'central' else 'in turn'}"),
+        ("Secure sums in a round", f"{terms.sums:,}" if terms.sums else "none"),
         ("Rounds", f"{rounds:,} of {terms.rounds:,}"),
         ("Aggregator", aggregator.describe()),
         ("Simulated faults", faults.describe()),

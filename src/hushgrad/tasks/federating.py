@@ -28,7 +28,7 @@ from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.run import check_resumed_rate, override, usable_device, usual_threshold
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import refuse_queries
+from hushgrad.tasks.settling import for_federation
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
 
@@ -36,6 +36,8 @@ _USUAL_TRUST = {"client": "central", "record": "local"}
 _CLIENT_STEPS, _CLIENT_BATCH = 2, 10
 # Silos take a fraction of the steps that a recipe was tuned for, so each may be longer, and drift further.
 _SILO_PACE, _SILO_DRIFT = 3.0, 1.6
+# With one step a round they take fewest of all. Nesterov's momentum keeps such long steps stable.
+_SINGLE_STEP_PACE = 6.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +158,8 @@ def agree(task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequen
 
 
 def _check_model(task: Task, settings: FederatedSettings) -> None:
-    refuse_queries(task)
+    if for_federation(task) is not task:
+        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
     protect = checks.choice("protect", settings.protect, _USUAL_TRUST)
     check_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
     if protect == "client" and (settings.combine or settings.cap):
@@ -185,12 +188,14 @@ def _agreed(
 
     tuned = type(own) is SGD and recipe.learning_rate is not None
     factory: OptimizerFactory
-    if tuned or (protect == "record" and terms.local.steps == 1):
+    if tuned or _single_steps(terms):
         # An update is much like a gradient, so the task's optimizer and recipe serve the server.
         client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[protect]
         factory, server = partial(SGD, lr=client_rate), own
         override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
         override(server, "momentum", recipe.momentum)
+        if tuned and recipe.momentum and recipe.drift and _single_steps(terms):
+            override(server, "nesterov", True)
     else:
         factory = partial(_own_optimizer, task, settings.client_learning_rate or recipe.learning_rate)
         server = SGD(model.parameters(), lr=1.0)
@@ -253,6 +258,10 @@ def _local(settings: FederatedSettings, silo_sizes: Sequence[int] | None) -> Loc
     return LocalTraining(epochs=settings.local_epochs, steps=settings.local_steps or usual_steps, batch_size=batch_size)
 
 
+def _single_steps(terms: Terms) -> bool:
+    return terms.protect == "record" and terms.local.steps == 1
+
+
 def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: float) -> float | None:
     """The recipe's rate for a central run with as much noise, over the length of an update in gradients."""
     threshold = usual_threshold(terms.policy, usual_clip)
@@ -260,7 +269,8 @@ def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: f
         rate, length = recipe.learning_rate_for(terms.central_plan, recipe.clip), threshold / recipe.clip
     else:
         if recipe.learning_rate and recipe.drift:
-            recipe = replace(recipe, learning_rate=_SILO_PACE * recipe.learning_rate, drift=_SILO_DRIFT * recipe.drift)
+            pace = _SINGLE_STEP_PACE if _single_steps(terms) else _SILO_PACE
+            recipe = replace(recipe, learning_rate=pace * recipe.learning_rate, drift=_SILO_DRIFT * recipe.drift)
         rate, length = recipe.learning_rate_for(terms.central_plan, threshold), client_rate
     return rate and rate / length
 

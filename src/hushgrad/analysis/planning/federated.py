@@ -1,6 +1,6 @@
-"""The outlook of a federated run, under one trust model or several."""
+"""The outlook of a federated run, under one trust model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,10 +19,11 @@ from hushgrad.mechanism.utility import Assessment, clipping_of, figure
 from hushgrad.tasks import Recipe, Settings, Task
 from hushgrad.tasks.federating import FederatedSettings, configure, tolerance_of
 
-TRUST_MODELS = (("client", "central"), ("client", "local"), ("record", "local"))
-# Compared only when they are asked for by name.
-_DISTRIBUTED = (("client", "distributed"), ("record", "distributed"))
-_TOLERANCE = ("tolerate_corrupt", "tolerate_dropout")
+SUMMING = ("tolerate_corrupt", "tolerate_dropout")
+# Who must be trusted, beside the machine that holds a unit's data.
+_TRUSTED = {"central": "the server", "local": "nobody", "distributed": "most clients"}
+# Of a deployed round in which nobody leaves. The keys of a secure sum travel with the round before.
+_EXCHANGES = {False: 1, True: 2}
 
 _FEDAVG_RATE = 1.0
 _TERMS = ("epsilon", "noise_multiplier", "delta", "rounds", "cohort_size", "adjacency", "noise", "participations")
@@ -42,8 +43,8 @@ class Federations:
 
     def outlook(self, asked: Mapping[str, Any]) -> "FederatedOutlook":
         given = {name: value for name, value in asked.items() if value is not None}
-        if given["trust"] != "distributed":
-            given = {name: value for name, value in given.items() if name not in _TOLERANCE}
+        if given["trust"] != "distributed" and not given.get("secure_sum"):
+            given = {name: value for name, value in given.items() if name not in SUMMING}
         terms, quantities = self._of_numbers(given) if self.task is None else self._of_task(self.task, given)
         plan = replace(terms.central_plan, noise_multiplier=terms.noise_multiplier)
         return FederatedOutlook(plan, quantities, given.get("epsilon"), terms=terms, asked=given, source=self)
@@ -74,8 +75,8 @@ class Federations:
             trust=given["trust"],
             clip=Settings(clip=get("clip"), clipping=get("clipping")).policy(Recipe(clip=DEFAULT_CLIPS[protect])),
             local=LocalTraining(epochs=epochs, steps=steps, batch_size=batch_size),
-            **{name: given[name] for name in (*_TERMS, "sites_per_person") if name in given},
-            tolerance=tolerance_of(*map(get, _TOLERANCE)),
+            **{name: given[name] for name in (*_TERMS, "sites_per_person", "secure_sum") if name in given},
+            tolerance=tolerance_of(*map(get, SUMMING)),
         )
         terms.check_client_optimizer(get("client_learning_rate"))
         client_rate = get("client_learning_rate", DEFAULT_CLIENT_RATES[protect])
@@ -130,9 +131,7 @@ class FederatedOutlook(Outlook):
     def rows(self) -> dict[str, str]:
         terms = self.terms
         return {
-            "Protects": terms.protect,
-            "Trust": terms.trust,
-            "Epsilon against the server": "none" if terms.trust == "central" else format_epsilon(self.budget),
+            **trust_rows(terms.protect, terms.trust, self.budget, **self._demands),
             "Rounds": f"{terms.rounds:,}",
             "Clients in a round": f"{terms.cohort_size:,}",
             "Threshold": figure(terms.policy.sensitivity),
@@ -151,9 +150,14 @@ class FederatedOutlook(Outlook):
             **super().to_dict(),
             **{name: getattr(terms, name) for name in ("protect", "trust", "rounds", "cohort_size", "noise", "delta")},
             **{name: self.quantities.get(name) for name in ("clip", "learning_rate", "parameters")},
+            **self._demands,
             "clients": terms.size,
             "epsilon_against_server": None if terms.trust == "central" else finite(self.epsilon),
         }
+
+    @property
+    def _demands(self) -> dict[str, Any]:
+        return {"trusted": _TRUSTED[self.terms.trust], "exchanges": _EXCHANGES[bool(self.terms.sums)]}
 
     def _asking(self, **changes: Any) -> "FederatedOutlook":
         new = self.source.outlook({**self.asked, **changes})
@@ -161,33 +165,14 @@ class FederatedOutlook(Outlook):
         return replace(new, quantities=quantities)
 
 
-def compare_trust(
-    source: Federations, asked: Mapping[str, Any], budgets: Sequence[Mapping[str, Any]]
-) -> tuple[list[FederatedOutlook], list[str]]:
-    """An outlook for each trust model and budget, and why any model that was not asked for by name is missing."""
-    protect, trust = asked["protect"], asked["trust"]
-    trusts = list(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) else [trust] * bool(trust)
-    if "distributed" not in trusts and any(asked.get(name) is not None for name in _TOLERANCE):
-        raise SettingError("A tolerance is for trust 'distributed'. Name that trust, or leave the tolerance out.")
-    if protect is not None:
-        checks.choice("protect", protect, DEFAULT_CLIPS)
-        models = [(protect, each) for each in trusts] or [next(pair for pair in TRUST_MODELS if pair[0] == protect)]
-    else:
-        for each in trusts:
-            check_model("client", each, 1)
-        models = [pair for pair in (*TRUST_MODELS, *_DISTRIBUTED) if pair[1] in trusts] or list(TRUST_MODELS)
-    found: list[list[FederatedOutlook]] = []
-    refusals: list[str] = []
-    for level, kind in dict.fromkeys(models):
-        try:
-            found.append([source.outlook({**asked, **budget, "protect": level, "trust": kind}) for budget in budgets])
-        except SettingError as error:
-            if protect is not None or len(refusals) == len(models) - 1:
-                raise
-            refusals.append(f"The {level} level with {kind} trust is left out: {error}")
-    if protect is None:
-        found.sort(key=lambda outlooks: -outlooks[0].rank)
-    return [outlook for outlooks in found for outlook in outlooks], refusals
+def trust_rows(protect: str, trust: str, epsilon: float, *, trusted: str, exchanges: int) -> dict[str, str]:
+    return {
+        "Protects": protect,
+        "Trust": trust,
+        "Who else is trusted": trusted,
+        "Epsilon against the server": "none" if trust == "central" else format_epsilon(epsilon),
+        "Exchanges in a round": str(exchanges or "-"),
+    }
 
 
 def _epsilon(terms: Terms) -> float:

@@ -47,7 +47,7 @@ def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
 def _trusted_server(outlook: FederatedOutlook) -> FederatedOutlook:
     if outlook.terms.protect == "record" or outlook.terms.trust == "central" or outlook.verdict == "plausible":
         return outlook
-    return outlook.replanned(trust="central", **_TUNING)
+    return outlook.replanned(trust="central", secure_sum=None, **_TUNING)
 
 
 def _trusted_server_with_more_clients(outlook: FederatedOutlook) -> Outlook:

@@ -21,14 +21,8 @@ MOST_EPSILONS = 8
 MOST_REPEATS = 20
 FEDERATED = (
     *("clients", "protect", "trust", "partition", "column", "rounds", "cohort_size", "participations", "noise"),
-    *(
-        "local_epochs",
-        "local_steps",
-        "client_learning_rate",
-        "sites_per_person",
-        "tolerate_corrupt",
-        "tolerate_dropout",
-    ),
+    *("local_epochs", "local_steps", "client_learning_rate", "sites_per_person"),
+    *("secure_sum", "tolerate_corrupt", "tolerate_dropout"),
 )
 _NOT_FEDERATED = {
     "epochs": "Give rounds, and local_epochs for each client.",
@@ -79,7 +73,7 @@ def plan(
             stand-in's own, is trained on it at each level of noise, `repeats` times, and scored on its test data.
         federation: `clients` makes the run federated. It takes `protect`, `trust`, `rounds`, `cohort_size`,
             `partition` and the other settings of `hushgrad federate` that bear on the noise. `trust` may list several
-            models, and without `protect` all are compared.
+            models. Without it, all are compared at one epsilon.
     """
     settings = {
         **{"delta": delta, "dataset_size": dataset_size, "epochs": epochs, "steps": steps, "batch_size": batch_size},
@@ -112,9 +106,11 @@ def plan(
 
     from hushgrad.analysis.planning.reading import Reading
     from hushgrad.analysis.planning.rehearsal import rehearse
+    from hushgrad.tasks.settling import for_federation
 
     reading = Reading.of(task, stand_in, settings)
     if federated:
+        reading, stand_in = replace(reading, task=for_federation(reading.task)), stand_in and for_federation(stand_in)
         forecast = _federated(reading, {}, {**settings, **federation}, budgets)
     else:
         outlooks, unit = [reading.outlook(**budget) for budget in budgets], reading.population.unit
@@ -128,7 +124,7 @@ def plan(
 def _federated(
     reading: "Reading | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
 ) -> Forecast:
-    from hushgrad.analysis.planning import federated, federated_changes
+    from hushgrad.analysis.planning import federated, federated_changes, trusts
 
     asked = {"protect": None, "trust": None, **given}
     for name, instead in _NOT_FEDERATED.items():
@@ -141,10 +137,20 @@ def _federated(
     else:
         source, unit = federated.Federations(reading.task, {}, len(reading.population)), reading.population.unit
         basis = f"{reading.basis} The data was dealt to the clients as in training, for the sizes of silos."
-    outlooks, refusals = federated.compare_trust(source, asked, budgets)
+
+    def central(**budget: Any) -> Outlook:
+        """A federation's batch and learning rate mean something else there."""
+        if reading is None:
+            shared = {name: asked[name] for name in ("dataset_size", "delta", "adjacency")}
+            unstepped = {name: value for name, value in described.items() if name != "learning_rate"}
+            return _from_numbers({**shared, **budget}, unstepped)
+        own = replace(reading.settings, batch_size=None, learning_rate=None)
+        return replace(reading, settings=own).outlook(**budget)
+
+    outlooks, notes = trusts.compare_trust(source, asked, budgets, central)
     limits.at_most("the number of budgets times that of trust models", len(outlooks), MOST_EPSILONS + 1)
     changes = changes_for(outlooks[0], unit, federated_changes.REMEDIES)
-    return Forecast(outlooks, changes, unit, " ".join([basis, *refusals]))
+    return Forecast(outlooks, changes, unit, " ".join([basis, *notes]))
 
 
 def _epsilons(epsilon: float | Iterable[float] | None) -> list[float | None]:

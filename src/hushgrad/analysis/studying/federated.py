@@ -92,10 +92,10 @@ class ClientUpdates:
 
 
 def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing) -> Design:
-    if settings.trust == "distributed":
+    if settings.trust == "distributed" or settings.secure_sum:
         raise SettingError(
-            "A study cannot run trust 'distributed', whose grid has no room for an arm without clipping. "
-            "Study trust 'central' for clients, or central training for records."
+            "A study cannot run trust 'distributed' or secure_sum, whose grid has no room for an arm without clipping. "
+            "Study trust 'central' for clients, or central training for records; or leave secure_sum out."
         )
     task, settings = held.dealable(whole, settings)
     sample = prepare(task, settings)
