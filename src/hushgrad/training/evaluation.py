@@ -96,7 +96,7 @@ def evaluate(
         functions=[scores, *(metric.function for metric in tallies.metrics.values())],
         insecure_seed=insecure_seed,
     )
-    noise = _noise(tallies, plan, insecure_seed)
+    noise = noise_for(tallies, plan.noise_multiplier, insecure_seed)
     unit = unit_for(population, None if book is None else book.unit)
     guarantee = _guarantee(noise.event, plan, unit, names, seeded=insecure_seed is not None)
     if book is None:
@@ -160,7 +160,7 @@ def _metrics(model: nn.Module, records: Records, metrics: Any, loss: Any, defaul
     return {name: as_metric(metric, model, records) for name, metric in chosen.items()}
 
 
-def _noise(tallies: Tallies, plan: Plan, insecure_seed: int | None) -> NoisedSums:
+def noise_for(tallies: Tallies, noise_multiplier: float, insecure_seed: int | None) -> NoisedSums:
     parts = [f"its {name} (held within {m.low:g} and {m.high:g})" for name, m in tallies.metrics.items()]
     parts += ["a count of one"] * tallies.counted
     parts += [f"its place among {tallies.bins} bins of scores, for the {AUC.upper()}"] * bool(tallies.bins)
@@ -168,7 +168,7 @@ def _noise(tallies: Tallies, plan: Plan, insecure_seed: int | None) -> NoisedSum
         purpose="evaluation",
         contribution=f"the mean over each unit's examples of one vector, which holds: {'; '.join(parts)}",
         normalisation="each figure is a noised sum divided by a noised count, or by the size where that is public",
-        noise_multiplier=plan.noise_multiplier,
+        noise_multiplier=noise_multiplier,
         insecure_seed=insecure_seed,
     )
 

@@ -16,8 +16,8 @@ _MODULE_NAME = "hushgrad_user_task"
 _INSTALLED = (Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix))
 
 
-def read_task(file: Path, function: str) -> Task:
-    """Run `file` as a module, with its siblings importable, and call `function` without arguments."""
+def read_task(file: Path, function: str, **arguments: object) -> Task:
+    """Run `file` as a module, with its siblings importable, and call `function` with `arguments`."""
     path = file.resolve()
     module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
@@ -38,10 +38,11 @@ def read_task(file: Path, function: str) -> Task:
         ]
         raise DataError(f"{str(file)!r} has no function {function!r}. Its functions are {own}.")
     try:
-        inspect.signature(build).bind()
+        inspect.signature(build).bind(**arguments)
     except TypeError as error:
-        raise DataError(f"{function} in {str(file)!r} must need no arguments: {error}.") from error
-    task = build()
+        wanted = f"take the arguments {' and '.join(arguments)}" if arguments else "need no arguments"
+        raise DataError(f"{function} in {str(file)!r} must {wanted}: {error}.") from error
+    task = build(**arguments)
     if not isinstance(task, Task):
         raise DataError(f"{function} in {str(file)!r} must return an hg.Task, but returned {type(task).__name__}.")
     return task

@@ -1,0 +1,62 @@
+"""A party's Ed25519 key, kept in its own folder. The manifest lists the public halves."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from hushgrad.errors import DataError, OutputError
+from hushgrad.files import replace_bytes
+
+Place = str | os.PathLike[str]
+
+KEY_SIZE, SIGNATURE_SIZE = 32, 64
+_FILE = "identity.pem"
+
+
+class Identity:
+    def __init__(self, folder: Place) -> None:
+        file = Path(folder, _FILE)
+        try:
+            private = serialization.load_pem_private_key(file.read_bytes(), password=None)
+        except OSError as error:
+            raise DataError(
+                f"Cannot read the key {str(file)!r}: {error.strerror}. Give the folder whose key the manifest lists."
+            ) from error
+        except (ValueError, TypeError):
+            private = None
+        if not isinstance(private, Ed25519PrivateKey):
+            raise DataError(f"{str(file)!r} is not an unencrypted Ed25519 key. Restore it from a copy.")
+        self._private, self.key = private, private.public_key().public_bytes_raw()
+
+    def sign(self, purpose: str, content: bytes) -> bytes:
+        return self._private.sign(_statement(purpose, content))
+
+
+def is_signed(key: bytes, signature: bytes, purpose: str, content: bytes | memoryview) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(key).verify(signature, _statement(purpose, content))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def public_key(folder: Place) -> str:
+    """What a manifest lists for the party that keeps `folder`. A missing folder or key is made, owner-only."""
+    file = Path(folder, _FILE)
+    if not os.path.lexists(file):
+        try:
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise OutputError(f"Cannot make the folder {str(file.parent)!r}: {error.strerror}.") from error
+        form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        replace_bytes(file, Ed25519PrivateKey.generate().private_bytes(*form), mode=0o600)
+    return Identity(folder).key.hex()
+
+
+def _statement(purpose: str, content: bytes | memoryview) -> bytes:
+    """The purpose keeps a signature from being passed off as one of another kind."""
+    return f"hushgrad deployment 1: {purpose}: ".encode() + hashlib.sha256(content).digest()

@@ -1,0 +1,99 @@
+"""Federated evaluation: each site noises one bounded sum over its held-out data, and the coordinator adds them up."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.accounting import Federation, Guarantee, Site
+from hushgrad.deployment.manifest import Manifest
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients import Population
+from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
+from hushgrad.tasks.task import Task
+from hushgrad.training.evaluation import noise_for
+from hushgrad.training.evaluation_report import Evaluation
+from hushgrad.training.metrics import accuracy, bounded_loss, count_classes
+from hushgrad.training.tallies import AUC, Tallies, bins_for
+
+_WIRE_TYPE = np.dtype("<f8")
+# The size of the held-out data is private. Its bins are chosen for this share of the declared training data.
+_USUAL_SHARE = 0.25
+_TRUST = "only the machine that holds the unit's held-out data, which adds all of the noise itself"
+
+
+def usual_metrics(task: Task) -> list[str]:
+    """Without data, only a built-in model is known to be a classifier."""
+    classes = len(task.description.get("class_names") or ())
+    return ["accuracy", AUC] if classes == 2 else ["accuracy"] if classes else ["loss"]
+
+
+class Measure:
+    """The manifest's evaluation, for a run whose training has the guarantee `training`."""
+
+    def __init__(self, manifest: Manifest, task: Task, training: Guarantee) -> None:
+        spec, self._multiplier = manifest["evaluation"], manifest["noise"]["evaluation"]
+        self._task, self._names, count = task, spec.get("metrics", usual_metrics(task)), len(manifest.sites)
+        known = {"accuracy": accuracy(task.scores), "loss": bounded_loss(task.loss)}
+        if not (metrics := {name: known[name] for name in self._names if name != AUC}):
+            raise SettingError(f"evaluation's metrics must hold 'accuracy' or 'loss' beside {AUC!r}.")
+        size = math.ceil(training.dataset_size * _USUAL_SHARE)
+        bins = bins_for(size, self._multiplier * math.sqrt(count)) if AUC in self._names else 0
+        self._tallies = Tallies(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
+        events = (self._noise().event,)
+        sites = training.sites or (Site(name="each client", size=1, events=events, count=count),)
+        federation = Federation(
+            trust="local",
+            rounds=1,
+            sites=tuple(replace(site, events=events) for site in sites),
+            sites_per_person=training.sites_per_person,
+        )
+        self.guarantee = replace(
+            training,
+            events=events,
+            delta=spec["delta"],
+            federation=federation,
+            trust=_TRUST,
+            initial_weights="none are trained: the model is taken as given",
+            public=("the metrics and their ranges", "which sites answered"),
+            run_id=manifest.digest[32:],
+        )
+
+    def check(self, model: nn.Module, population: Population) -> None:
+        """Refuse held-out data or a model that the metrics do not suit."""
+        if not len(population):
+            raise DataError("This site's test data is empty. Give at least one example.")
+        classes = count_classes(model, population.records, self._task.scores)
+        if ("accuracy" in self._names and not classes) or (AUC in self._names and classes != 2):
+            raise SettingError(
+                f"The manifest's metrics are {self._names}, but the model scores {classes or 'no'} classes. Accuracy "
+                "needs a classifier, and AUC two classes."
+            )
+
+    def noised(self, model: nn.Module, population: Population, guard: Callable[..., Any]) -> bytes:
+        """A site's answer, which must have been paid for. `guard` wraps what is computed of each example."""
+        tallies = self._tallies
+        vector = guard(tallies.vector, lambda *_: torch.zeros(tallies.length))
+        statistic = BoundedSum(
+            model, population, vector, tallies.length, functions=[self._task.scores, self._task.loss]
+        )
+        return self._noise().release(statistic).numpy().astype(_WIRE_TYPE).tobytes()
+
+    def read(self, answer: bytes) -> Tensor | None:
+        """A site's noised sum, unless `answer` cannot be one."""
+        if len(answer) != self._tallies.length * _WIRE_TYPE.itemsize:
+            return None
+        values = np.frombuffer(answer, _WIRE_TYPE)
+        return torch.tensor(values) if (np.abs(values) < 2**53).all() else None
+
+    def result(self, sums: Sequence[Tensor]) -> Evaluation:
+        overall, _ = self._tallies.read(torch.stack(list(sums)).sum(0), self._noise().deviation * math.sqrt(len(sums)))
+        ranges = {name: (metric.low, metric.high) for name, metric in self._tallies.metrics.items()}
+        return Evaluation(overall, {}, ranges, self.guarantee)
+
+    def _noise(self) -> NoisedSums:
+        return noise_for(self._tallies, self._multiplier, None)

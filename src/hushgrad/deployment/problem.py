@@ -1,0 +1,81 @@
+"""A manifest's task: as everybody knows it, without data, and with one site's data."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hushgrad.deployment.fields import EACH_ROW
+from hushgrad.deployment.identity import Place
+from hushgrad.deployment.manifest import Manifest
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients import Units
+from hushgrad.tasks.arrays import NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.classification import classification_task
+from hushgrad.tasks.settling import for_federation
+from hushgrad.tasks.sources import open_task
+from hushgrad.tasks.sources.script import locating_errors, read_task
+from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.task import Task
+
+
+def public_task(manifest: Manifest) -> Task:
+    """The model, loss and recipe. Every party takes them from here, so that no site's data can shape them."""
+    spec = manifest["task"]
+    if spec["kind"] == "arrays":
+        check_size("One row", tuple(spec["shape"]))
+        row = np.zeros((1, *spec["shape"]), np.uint8 if spec.get("dtype") == "uint8" else np.float32)
+        split = Split(NamedArray("The task", row), NamedArray("Its labels", np.zeros(1)))
+        task = classification_task(examples_from_arrays(split, None, classes=spec["classes"]), spec.get("model"))
+    else:
+        task = _opened(manifest, None, None, None)
+    return replace(for_federation(task), test=None, test_units=None, finishing=None, internal={})
+
+
+def own_task(
+    manifest: Manifest, public: Task, data: Place | Task, test: Place | None, format: TableFormat | None
+) -> Task:
+    """`public` with a site's data, test data and units."""
+    if isinstance(data, Task) and test is not None:
+        raise SettingError("A Task brings its own test data. Leave out test.")
+    own = for_federation(data if isinstance(data, Task) else _opened(manifest, data, test, format))
+    for name in ("architecture", "encoding", "class_names"):
+        listed, found = (json.dumps(task.description.get(name)) for task in (public, own))
+        if listed != found:
+            raise DataError(
+                f"This site's data does not fit the manifest. Its {name} is {found:.300}, but must be {listed:.300}."
+            )
+    unit, held_out = manifest["unit"], own.test is not None
+    units, test_units = _units(own.units, unit), _units(own.test_units, unit) if held_out else None
+    return replace(public, data=own.data, test=own.test, units=units, test_units=test_units)
+
+
+def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: TableFormat | None) -> Task:
+    spec, unit = manifest["task"], manifest["unit"]
+    if format not in (None, TableFormat()) and spec["kind"] != "table":
+        raise SettingError(f"A format is for tables, but the manifest's task is of kind {spec['kind']!r}.")
+    if spec["kind"] == "file":
+        file, _, function = spec["file"].rpartition(":")
+        with locating_errors(manifest.folder / file):
+            return read_task(manifest.folder / file, function, data=data and str(data), test=test and str(test))
+    if spec["kind"] == "table":
+        from hushgrad.tasks.tables.opening import open_table
+
+        options: dict[str, Any] = {name: spec.get(name) for name in ("target", "schema", "model")}
+        return open_table(data, unit=unit, test=test, holdout=0, format=format, **options)
+    if test is not None:
+        raise SettingError("Arrays hold their own test data, as x_test and y_test. Leave out test.")
+    if not os.path.isdir(str(data)) and not str(data).lower().endswith(".npz"):
+        raise DataError(f"The manifest's task is on arrays, so give an .npz file or an IDX folder, not {str(data)!r}.")
+    with open_task(str(data), model=spec.get("model"), classes=spec["classes"], unit=unit) as task:
+        return task
+
+
+def _units(given: Any, unit: str) -> Units | None:
+    if unit == EACH_ROW:
+        if given is not None:
+            raise DataError("This site's task has units, but the manifest protects each row. Name the unit in it.")
+        return None
+    return Units(unit if given is None else given.ids if isinstance(given, Units) else given, name=unit)

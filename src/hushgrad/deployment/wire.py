@@ -1,0 +1,146 @@
+"""The signed envelope of everything that passes between the coordinator and a site.
+
+Little-endian: `HGFD`, version (1 byte), the manifest's hash (32), the sender's key (32), the recipient's (32), a
+nonce (16), the parts, and the sender's signature of all that (64). A part is its kind (1), a code (1), a round (4),
+the length of its body (4) and the body. A reply repeats its request's nonce, and answers the parts in order.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from hushgrad.deployment.identity import KEY_SIZE, SIGNATURE_SIZE, Identity, is_signed
+from hushgrad.errors import DataError
+
+VERSION = 1
+NONCE_SIZE = 16
+ANYONE = bytes(KEY_SIZE)
+MOST_PARTS = 4
+_MAGIC = b"HGFD"
+_HEADER = struct.Struct(f"<4sB32s{KEY_SIZE}s{KEY_SIZE}s{NONCE_SIZE}s")
+_PART = struct.Struct("<BBII")
+_SIGNED = struct.Struct(f"<H{SIGNATURE_SIZE}s")
+
+
+class Kind(IntEnum):
+    HELLO = 0
+    TRAIN = 1
+    ADVERTISE = 2
+    SHARE = 3
+    MASK = 4
+    CONFIRM = 5
+    REVEAL = 6
+    EVALUATE = 7
+    GOODBYE = 8
+
+
+class Code(IntEnum):
+    """All that a site ever says about a refusal."""
+
+    OK = 0
+    MALFORMED = 1
+    OTHER_MANIFEST = 2
+    UNKNOWN_SENDER = 3
+    NOT_INVITED = 4
+    SPENT = 5
+    OUT_OF_ORDER = 6
+    UNPROVEN = 7
+    NO_BUDGET = 8
+    FAILED = 9
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+class Refusal(DataError):
+    """`code` is for the sender. The text is for the refuser's own log."""
+
+    def __init__(self, code: Code, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Part(NamedTuple):
+    kind: Kind
+    round: int = 0
+    body: bytes = b""
+    code: Code = Code.OK
+
+
+class Message(NamedTuple):
+    manifest: bytes
+    sender: bytes
+    recipient: bytes
+    nonce: bytes
+    parts: tuple[Part, ...]
+
+
+def pack(sender: Identity, manifest: bytes, recipient: bytes, nonce: bytes, parts: Sequence[Part]) -> bytes:
+    pieces = [_HEADER.pack(_MAGIC, VERSION, manifest, sender.key, recipient, nonce)]
+    for part in parts:
+        pieces += [_PART.pack(part.kind, part.code, part.round, len(part.body)), part.body]
+    content = b"".join(pieces)
+    return content + sender.sign("message", content)
+
+
+def unpack(data: bytes, most: int) -> Message:
+    """The message, if it has at most `most` bytes and the sender that it names has signed it."""
+    if not isinstance(data, bytes):
+        raise _malformed(f"is a {type(data).__name__}, not bytes")
+    if len(data) > most:
+        raise _malformed(f"is oversized: {len(data):,} bytes, of at most {most:,}")
+    if len(data) < _HEADER.size + SIGNATURE_SIZE:
+        raise _malformed(f"is truncated: it has {len(data)} bytes")
+    magic, version, manifest, sender, recipient, nonce = _HEADER.unpack_from(data)
+    if magic != _MAGIC:
+        raise _malformed("is not one of a Hushgrad federation")
+    if version != VERSION:
+        raise _malformed(f"has version {version}, not {VERSION}. Run the same Hushgrad everywhere")
+    content = memoryview(data)[:-SIGNATURE_SIZE]
+    if not is_signed(sender, data[-SIGNATURE_SIZE:], "message", content):
+        raise _malformed("is truncated, altered or forged: its signature does not match")
+    return Message(manifest, sender, recipient, nonce, _parts(content[_HEADER.size :]))
+
+
+def _parts(rest: memoryview) -> tuple[Part, ...]:
+    parts: list[Part] = []
+    while len(rest) >= _PART.size and len(parts) < MOST_PARTS:
+        kind, code, index, length = _PART.unpack_from(rest)
+        if kind > max(Kind) or code > max(Code) or length > len(rest) - _PART.size:
+            break
+        parts.append(Part(Kind(kind), index, bytes(rest[_PART.size : _PART.size + length]), Code(code)))
+        rest = rest[_PART.size + length :]
+    if rest or not parts:
+        raise _malformed(f"does not consist of 1 to {MOST_PARTS} whole parts of known kinds")
+    return tuple(parts)
+
+
+def joined(*fields: bytes) -> bytes:
+    """Several fields as one body."""
+    return b"".join(piece for field in fields for piece in (len(field).to_bytes(4, "little"), field))
+
+
+def split(body: bytes, count: int) -> list[bytes]:
+    fields, end = [], 0
+    for _ in range(count):
+        start = end + 4
+        end = start + int.from_bytes(body[end:start], "little")
+        fields.append(body[start:end])
+    if end != len(body):
+        raise _malformed(f"has a part that does not consist of {count} whole fields")
+    return fields
+
+
+def pack_signatures(signatures: Mapping[int, bytes]) -> bytes:
+    return b"".join(_SIGNED.pack(place, signature) for place, signature in signatures.items())
+
+
+def unpack_signatures(field: bytes) -> dict[int, bytes]:
+    if len(field) % _SIGNED.size:
+        raise _malformed("has a list of signatures that is cut short")
+    return dict(_SIGNED.iter_unpack(field))
+
+
+def _malformed(how: str) -> Refusal:
+    return Refusal(Code.MALFORMED, f"The message {how}.")
