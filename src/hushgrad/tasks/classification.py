@@ -11,6 +11,7 @@ from hushgrad.errors import SettingError
 from hushgrad.tasks.examples import Examples
 from hushgrad.tasks.models import MODELS
 from hushgrad.tasks.recipes import RECIPES
+from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
 
@@ -33,6 +34,7 @@ def classification_task(examples: Examples, model: str | None = None) -> Task:
         loss=_cross_entropy,
         test=examples.test,
         recipe=recipes[name],
+        preprocessing=ScatterPreprocessing(examples) if name == "scatter" else None,
         provenance=Provenance(
             initial_weights="random, drawn without regard to any data",
             threshold_choice="fixed before training: the built-in default",

@@ -1,8 +1,11 @@
 """The built-in classifiers. Each follows from a name, an input shape and a class count alone."""
 
 import math
+from collections.abc import Callable
 
 from torch import nn
+
+from hushgrad.tasks.scatter.model import Scatter
 
 _CNN_SIDE = 28
 _CNN_CELLS = 4
@@ -49,4 +52,9 @@ def cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
     )
 
 
-MODELS = {"linear": linear, "mlp": mlp, "cnn": cnn}
+MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
+    "linear": linear,
+    "mlp": mlp,
+    "cnn": cnn,
+    "scatter": Scatter,
+}

@@ -76,5 +76,6 @@ RECIPES = {
         "cnn": _built_in(epochs=40, batch_size=2048, learning_rate=0.8, drift=0.16),
         "mlp": _built_in(epochs=40, batch_size=2048, learning_rate=0.6, drift=0.09),
         "linear": _built_in(epochs=20, batch_size=2048, learning_rate=0.8, drift=0.08),
+        "scatter": _built_in(epochs=40, batch_size=4096, learning_rate=6.0, drift=0.23),
     },
 }

@@ -1,0 +1,1 @@
+"""The `scatter` model: fixed wavelet features, whitened under the budget, and a linear classifier on them."""

@@ -1,0 +1,89 @@
+"""Turning a task's images into whitened features, once, before it is trained."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.errors import DataError, SettingError
+from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.examples import Examples
+from hushgrad.tasks.scatter.model import CHUNK, stored
+from hushgrad.tasks.scatter.transform import CELLS, channel_count, scattering
+from hushgrad.tasks.scatter.whitening import Whitening, learn_whitening
+from hushgrad.tasks.task import Task
+from hushgrad.training.progress import with_progress
+
+MOST_FEATURES = 2**31
+_SHARE = 0.06
+# Progress counts these and not images, whose number may be private.
+_PARTS = 100
+
+
+class ScatterPreprocessing:
+    """What it learns is the state of the model's `Whitening`, and so is released among the weights."""
+
+    thresholds = False
+
+    def __init__(self, examples: Examples) -> None:
+        self._images, self._channels = examples.train[0], channel_count(examples.shape[0])
+        self._features: Tensor | None = None
+        most = MOST_FEATURES // (self._channels * CELLS)
+        if len(self._images) + (0 if examples.test is None else len(examples.test[0])) > most:
+            raise DataError(
+                f"The model 'scatter' keeps every image's features in memory, and takes at most {most:,} images of "
+                "this kind, test images included. Give fewer, or choose --model cnn."
+            )
+
+    def share(self, size: int, deviation: float) -> float:
+        return _SHARE
+
+    def learn(self, queries: Queries) -> dict[str, Any]:
+        self._features = _features_of(self._images, progress=True)
+        return dict(learn_whitening(self._features, queries).state_dict())
+
+    def unlearned(self) -> dict[str, Any]:
+        return dict(Whitening(self._channels).state_dict())
+
+    def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        learned = {name: weights.get(f"whitening.{name}", torch.empty(0)) for name in self.unlearned()}
+        if any(learned[name].shape != blank.shape for name, blank in self.unlearned().items()):
+            raise SettingError("init_from must be a release of the model 'scatter', for images of as many channels.")
+        return learned
+
+    def apply(self, task: Task, learned: dict[str, Any]) -> Task:
+        whitening = Whitening(self._channels)
+        whitening.load_state_dict(learned)
+        # They are whitened in place, so that only one copy is ever held.
+        kept, self._features = self._features if task.data[0] is self._images else None, None
+        features = _features_of(task.data[0], progress=True) if kept is None else kept
+        return replace(
+            task,
+            model=partial(_with_whitening, task.model, learned),
+            data=(_whitened(features, whitening), task.data[1]),
+            test=task.test and (_whitened(_features_of(task.test[0], progress=False), whitening), task.test[1]),
+        )
+
+
+def _features_of(images: Tensor, *, progress: bool) -> Tensor:
+    features = torch.empty(len(images), channel_count(images.shape[1]), CELLS, dtype=torch.float16)
+    starts = torch.arange(0, len(images), CHUNK).tensor_split(_PARTS)
+    for part in with_progress(iter(starts), done=0, total=_PARTS, what="Features") if progress else starts:
+        for start in part.tolist():
+            features[start : start + CHUNK] = scattering(images[start : start + CHUNK])
+    return features
+
+
+def _whitened(features: Tensor, whitening: Whitening) -> Tensor:
+    for chunk in features.split(CHUNK):
+        chunk.flatten(1).copy_(stored(whitening, chunk))
+    return features.flatten(1)
+
+
+def _with_whitening(build: Callable[[], nn.Module], learned: dict[str, Any]) -> nn.Module:
+    model = build()
+    model.get_submodule("whitening").load_state_dict(learned)
+    return model
