@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from hushgrad.tasks.partition import partition
     from hushgrad.tasks.released import Release, load
     from hushgrad.tasks.tables.formats import TableFormat
+    from hushgrad.tasks.tables.opening import open_table
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
     from hushgrad.training.metrics import Metric
@@ -71,6 +72,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "instance_privacy": "analysis.instances",
     "load": "tasks.released",
+    "open_table": "tasks.tables.opening",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
     "plan": "analysis.planning",
@@ -121,6 +123,7 @@ __all__ = [
     "evaluate",
     "instance_privacy",
     "load",
+    "open_table",
     "pad_to_buckets",
     "partition",
     "plan",

@@ -1,7 +1,8 @@
 import numpy as np
 
-from hushgrad.tasks.schema import encode_table
 from hushgrad.tasks.sources.adult import read_adult
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.encoder import Encoder, Features
 
 COLUMNS = [
     {"name": "dose", "thresholds": [1, 10, 100], "usual": 5},
@@ -9,6 +10,11 @@ COLUMNS = [
     {"name": "ward", "categories": ["a", "b"], "usual": "a"},
 ]
 TABLE = {"ward": ["a", "b", "?"], "side": ["left", "right", "both"], "dose": ["0", "10", "1e9"]}
+
+
+def encode_table(columns, table):
+    encoder = Encoder.from_dict({"columns": columns})
+    return Features(encoder)(encoder.encode({name: Cells.of(values) for name, values in table.items()})).numpy()
 
 
 def test_features_are_centred_on_declared_values():

@@ -71,9 +71,9 @@ def test_a_wrong_recipe_is_refused_by_name(wrong):
 def test_metrics_match_a_hand_count(reduction):
     task = replace(TASK, loss=lambda model, batch: cross_entropy(model, batch, reduction))
     loss = sum(math.log1p(math.exp(-margin)) for margin in (2, 1, -1, -1, 3)) / 5
-    assert evaluate(task, identity()) == pytest.approx(
-        {"examples": 5, "loss": loss, "accuracy": 3 / 5, "majority_baseline": 3 / 5, "auc": 4.5 / 6}
-    )
+    expected = {"examples": 5, "loss": loss, "accuracy": 3 / 5, "majority_baseline": 3 / 5, "auc": 4.5 / 6}
+    metrics = evaluate(task, identity())
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
 def test_metrics_that_do_not_exist_are_none():

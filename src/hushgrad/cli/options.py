@@ -118,6 +118,18 @@ Drop = Annotated[list[str] | None, option("--drop", "COLUMN", "A column not to l
 Schema = Annotated[
     Path | None, option("--schema", "FILE", "What is public about the columns. The rest is learned under the budget.")
 ]
+TaskKind = Annotated[
+    str | None,
+    option(
+        "--task",
+        "NAME",
+        "classification or regression. By default the schema or noised counts of the target decide.",
+        partial(checks.choice, choices=("classification", "regression")),
+    ),
+]
+Holdout = Annotated[
+    float | None, option("--holdout", "P", "Without --test, each unit's chance to be held out (0.2).", _size)
+]
 Combine = Annotated[
     str | None, option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
 ]
@@ -183,6 +195,8 @@ DATA = Bundle(
         "group": Group,
         "drop": Drop,
         "schema": Schema,
+        "task": TaskKind,
+        "holdout": Holdout,
         "model": Model,
         "classes": Classes,
     },

@@ -8,18 +8,13 @@ from typing import Any
 from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.statement import AUDIENCE_NAMES, shared_noise_conditions, where_people_appear
 from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.cli.model_summary import metric_lines, model_lines, table_model
 
 Summary = tuple[dict[str, Any], str]
 
 # The bound on a test takes dozens of epsilons for each kind of site.
 _MOST_SITES_TESTED = 16
 
-_METRICS = {
-    "accuracy": "Accuracy           {:.2%}",
-    "majority_baseline": "Majority baseline  {:.2%}",
-    "auc": "AUC                {:.3f}",
-    "loss": "Loss               {:.4g}",
-}
 _STATES = {
     "trained": [],
     "interrupted": [
@@ -30,15 +25,18 @@ _STATES = {
 }
 
 
-def training_summary(guarantee: Guarantee, test: Mapping[str, float | None] | None, out: Path, state: str) -> Summary:
+def training_summary(guarantee: Guarantee, test: Mapping[str, Any] | None, out: Path, state: str) -> Summary:
     paths = {"release": str(out / "release"), "internal": str(out / "internal")}
     data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "state": state, "internal": ["test"]}
     lines = [*_STATES[state], _claim(guarantee), *(f"  Taken as public: {item}" for item in guarantee.public), ""]
+    if model := table_model(out):
+        data["model"] = model
+        lines += [*model_lines(model), ""]
     if test is None:
         lines.append("The source has no test data, so the model was not scored.")
     else:
         lines.append("Test metrics (INTERNAL: exact, and not covered by the guarantee)")
-        lines += [f"  {row.format(test[name])}" for name, row in _METRICS.items() if test[name] is not None]
+        lines += [f"  {line}".rstrip() for line in metric_lines(test)]
     status = "the model and its guarantee" if _holds(guarantee) else "the model, which is NOT protected"
     lines += ["", f"{paths['release']}   {status}", f"{paths['internal']}  keep as private as the data"]
     return data, "\n".join(lines)

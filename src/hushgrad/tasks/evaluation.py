@@ -1,27 +1,32 @@
 """Exact metrics on test data. No guarantee covers them."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushgrad.gradients.records import as_records
+from hushgrad.gradients.records import Records, as_records
+from hushgrad.gradients.units import labels_of
+from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, unstandardised
 from hushgrad.tasks.task import Task
-from hushgrad.training.metrics import class_scores, is_right
+from hushgrad.training.metrics import class_scores
 
 _BATCH_SIZE = 256
+_MOST_GROUPS = 30
+_ALWAYS = ("examples", "loss", "accuracy", "majority_baseline", "auc")
 
-Metrics = dict[str, float | None]
+Metrics = dict[str, Any]
 
 
 @torch.no_grad()
 def evaluate(task: Task, model: nn.Module) -> Metrics:
-    """Loss, and for a classifier accuracy, the majority baseline and, with two classes, AUC.
+    """The loss, and the metrics of a classifier or of a table's regression, as a release would predict.
 
-    A metric that does not apply or is not finite is None. `model` is left in evaluation mode and sees the
-    test data unprotected, so pass a copy of one that is to be released.
+    A metric that is not finite is None. Rows without a usable label are counted as `unscored`. `groups` has the same
+    for the largest of the task's groups, and `notes` what its source has to say. `model` is left in evaluation mode and
+    sees the test data unprotected, so pass a copy of one that is to be released.
     """
     model.eval()
     records = as_records(task.test)
@@ -34,36 +39,100 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
     if len(each) != len(records):
         # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
         each = losses(1)
-    metrics = {"examples": len(records), "loss": each.cpu().double().mean().item()}
-    if scored := _scores_and_labels(task, model, records.batches(_BATCH_SIZE, device)):
-        metrics |= _classification_metrics(*scored)
-    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    return {name: finite.get(name) for name in ("examples", "loss", "accuracy", "majority_baseline", "auc")}
+    metrics: Metrics = dict.fromkeys(_ALWAYS) | {"examples": len(records), "loss": each.cpu().double().mean().item()}
+    if found := _outputs_and_labels(task, model, records, device):
+        outputs, labels = found
+        scored = (~labels.isnan() if labels.is_floating_point() else labels >= 0).numpy()
+        metrics |= _metrics(task, outputs[scored], labels[scored])
+        if unscored := len(records) - metrics["examples"]:
+            metrics |= {"unscored": unscored, "loss": each.double().sum().div(metrics["examples"]).item()}
+        if task.test_groups is not None:
+            groups = labels_of("test_groups", task.test_groups, records)
+            names, sizes = np.unique(groups[scored], return_counts=True)
+            largest = np.sort(names[np.argsort(-sizes, kind="stable")[:_MOST_GROUPS]])
+            members = {str(name): scored & (groups == name) for name in largest}
+            metrics["groups"] = {name: _metrics(task, outputs[rows], labels[rows]) for name, rows in members.items()}
+    if notes := task.internal.get("notes"):
+        metrics["notes"] = notes
+    return _finite(metrics)
 
 
-def _scores_and_labels(task: Task, model: nn.Module, batches: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
-    parts = []
-    for batch in batches:
-        if (found := class_scores(model, batch, task.scores)) is None:
-            return None
-        parts.append((found[0].cpu().double(), found[1].cpu().long()))
-    return torch.cat([scores for scores, _ in parts]), torch.cat([labels for _, labels in parts])
+def _outputs_and_labels(
+    task: Task, model: nn.Module, records: Records, device: torch.device
+) -> tuple[Tensor, Tensor] | None:
+    """In the records' order."""
+    parts, regression = [], is_regression(task.description)
+    for indices in torch.arange(len(records)).split(_BATCH_SIZE):
+        for group in records.groups(indices):
+            batch = group.batch(device)
+            found = (model(batch[0]), batch[1]) if regression else class_scores(model, batch, task.scores)
+            if found is None:
+                return None
+            parts.append((indices[group.positions], found[0].cpu().double(), found[1].cpu()))
+    places, outputs, labels = (torch.cat(part) for part in zip(*parts, strict=True))
+    return outputs[places.argsort()], (labels if regression else labels.long())[places.argsort()]
 
 
-def _classification_metrics(scores: Tensor, labels: Tensor) -> dict[str, float]:
-    metrics = {
-        "accuracy": is_right(scores, labels).double().mean().item(),
-        "majority_baseline": labels.unique(return_counts=True)[1].max().item() / len(labels),
+def _metrics(task: Task, outputs: Tensor, labels: Tensor) -> Metrics:
+    if not len(labels):
+        return {"examples": 0}
+    # A task file's description is its own, and may use the same keys for other things.
+    description = task.description if is_of_table(task.description) else {}
+    probabilities, decisions, values = interpret(description, outputs)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if values is not None:
+            return _finite({"examples": len(labels), **_regression(values, unstandardised(description, labels))})
+        assert probabilities is not None
+        truth, decisions = labels.numpy(), np.where(outputs.isnan().any(1), -1, decisions)
+        metrics = {
+            "examples": len(truth),
+            "accuracy": np.mean(decisions == truth),
+            "majority_baseline": np.bincount(truth).max() / len(truth),
+        }
+        if outputs.shape[1] == 2:
+            metrics |= _ranking((outputs[:, 1] - outputs[:, 0]).numpy(), truth == 1)
+            metrics |= _detection(probabilities[:, 1], decisions == 1, truth == 1)
+    return _finite(metrics)
+
+
+def _regression(values: np.ndarray, truth: np.ndarray) -> Metrics:
+    """The baselines predict the test data's own mean."""
+    errors, spread = values - truth, truth - truth.mean()
+    return {
+        "rmse": np.sqrt(np.mean(errors**2)),
+        "mae": np.abs(errors).mean(),
+        "r2": 1 - (errors @ errors) / (spread @ spread),
+        "mean_baseline_rmse": spread.std(),
+        "mean_baseline_mae": np.abs(spread).mean(),
     }
-    if scores.shape[1] == 2:
-        metrics["auc"] = _auc(scores[:, 1] - scores[:, 0], labels == 1)
-    return metrics
 
 
-def _auc(margins: Tensor, positive: Tensor) -> float:
-    """The chance that a positive outranks a negative, ties counting half. NaN if either is absent."""
-    if margins.isnan().any():
-        return math.nan
-    negatives, positives = margins[~positive].sort().values, margins[positive]
-    outranked = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
-    return (outranked.double().mean() / (2 * len(negatives))).item()
+def _ranking(margins: np.ndarray, positive: np.ndarray) -> Metrics:
+    """AUC is the chance that a positive outranks a negative, ties counting half."""
+    if np.isnan(margins).any() or positive.all() or not positive.any():
+        return {"auc": None, "average_precision": None}
+    negatives, positives = np.sort(margins[~positive]), np.sort(margins[positive])
+    below, not_above = (np.searchsorted(negatives, positives, side) for side in ("left", "right"))
+    found = len(positives) - np.searchsorted(positives, positives)
+    return {
+        "auc": np.mean(below + not_above) / (2 * len(negatives)),
+        "average_precision": np.mean(found / (found + len(negatives) - below)),
+    }
+
+
+def _detection(chances: np.ndarray, decided: np.ndarray, positive: np.ndarray) -> Metrics:
+    hits = np.sum(decided & positive)
+    return {
+        "recall": hits / positive.sum(),
+        "precision": hits / decided.sum(),
+        "positive_share": positive.mean(),
+        "mean_probability": chances.mean(),
+        "brier": np.mean((chances - positive) ** 2),
+    }
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    return {
+        name: (float(value) if math.isfinite(value) else None) if isinstance(value, float) else value
+        for name, value in metrics.items()
+    }

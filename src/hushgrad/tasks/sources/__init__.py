@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
@@ -17,10 +18,14 @@ from hushgrad.tasks.sources.adult import read_adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 from hushgrad.tasks.sources.script import locating_errors, read_task
+from hushgrad.tasks.tables.formats import SUFFIXES, TableFormat
 from hushgrad.tasks.task import Task
 
 _EXAMPLES = {"example:adult": read_adult}
-_KINDS = "A source is example:adult, a folder of IDX files, an .npz file, or file.py:function."
+_KINDS = (
+    "A source is a table (.csv, .tsv, .parquet or .xlsx), example:adult, a folder of IDX files, an .npz file, or "
+    "file.py:function."
+)
 EACH_ROW = "row"
 
 
@@ -32,11 +37,27 @@ def open_task(
     classes: int | None = None,
     unit: str | None = None,
     group: str | None = None,
+    split_from: Path | None = None,
+    insecure_seed: int | None = None,
+    **table: Any,
 ) -> Iterator[Task]:
     """The task that `source` names. Inside the block, an error in a task file is given its file and line.
 
-    `unit` and `group` name columns. The unit "row" says that each example is a unit of its own.
+    `unit` and `group` name columns. The unit "row" says that each example is a unit of its own. `split_from`,
+    `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
     """
+    if is_table(source):
+        from hushgrad.tasks.tables.opening import open_table
+
+        if classes is not None:
+            raise SettingError("A table's classes are learned, or declared with --schema. Leave out --classes.")
+        saved_as = TableFormat(**{f.name: table.pop(f.name) for f in fields(TableFormat) if f.name in table})
+        table |= {"unit": unit, "group": group, "model": model, "format": saved_as}
+        yield open_table(source, **table, split_from=split_from, insecure_seed=insecure_seed)
+        return
+    if table and (source.startswith("example:") or os.path.exists(source.rpartition(":")[0] or source)):
+        flag = next(iter(table)).replace("_", "-")
+        raise SettingError(f"--{flag} is for a table of your own, but {source!r} is not one. {_KINDS}")
     file, _, function = source.rpartition(":")
     if not file.lower().endswith(".py"):
         names = [name for name in (None if unit == EACH_ROW else unit, group) if name is not None]
@@ -47,6 +68,10 @@ def open_task(
         raise SettingError("A task file brings its own model. Leave out --model and --classes.")
     with locating_errors(Path(file)):
         yield _with_columns(read_task(Path(file), function), unit, group, lambda name: Column(name, None))
+
+
+def is_table(source: str) -> bool:
+    return source.lower().endswith(SUFFIXES) and not os.path.isdir(source)
 
 
 def _with_columns(task: Task, unit: str | None, group: str | None, column: Callable[[str], Column]) -> Task:

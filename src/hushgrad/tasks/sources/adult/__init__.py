@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from hushgrad.tasks.examples import Column, Examples
-from hushgrad.tasks.schema import encode_table
 
 _FOLDER = Path(__file__).parent
 
@@ -34,5 +33,14 @@ def _read_table(name: str) -> dict[str, tuple[str, ...]]:
 
 
 def _encoded(table: dict[str, tuple[str, ...]], schema: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The table is small, so its features are made once."""
+    # These load polars, which other sources do without.
+    import polars as pl
+
+    from hushgrad.tasks.tables.cells import Cells
+    from hushgrad.tasks.tables.encoder import Encoder, Features
+
+    encoder = Encoder.from_dict(schema)
+    codes = encoder.encode({name: Cells.of(pl.Series(table[name])) for name in encoder.columns})
     labels = [schema["classes"].index(label) for label in table[schema["target"]]]
-    return torch.from_numpy(encode_table(schema["columns"], table)), torch.tensor(labels)
+    return Features(encoder)(codes), torch.tensor(labels)

@@ -1,0 +1,84 @@
+"""What a trained model predicts from, and how well, as text."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+_MOST_LISTED = 12
+# Each metric's label and format, and what to set beside it.
+_METRICS = {
+    "auc": ("AUC", ".3f", "0.500 by chance"),
+    "average_precision": ("Average precision", ".3f", "{positive_share:.3f} by chance"),
+    "recall": ("Recall", ".1%", ""),
+    "precision": ("Precision", ".1%", ""),
+    "accuracy": ("Accuracy", ".2%", ""),
+    "majority_baseline": ("Majority baseline", ".2%", ""),
+    "mean_probability": ("Mean probability", ".1%", "{positive_share:.1%} are positive"),
+    "rmse": ("RMSE", ".4g", "{mean_baseline_rmse:.4g} for the mean"),
+    "mae": ("MAE", ".4g", "{mean_baseline_mae:.4g} for the mean"),
+    "r2": ("R2", ".3f", "0.000 for the mean"),
+    "loss": ("Loss", ".4g", ""),
+}
+_BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r2")
+
+
+def table_model(out: Path) -> dict[str, Any] | None:
+    """The gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
+    # Not at the top, as the accounting commands share this module and load no torch.
+    from hushgrad.tasks.tables.calibration import is_of_table
+
+    try:
+        described = json.loads((out / "release" / "model.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not is_of_table(described):
+        return None
+    encoding, classes = described["encoding"], described.get("class_names")
+    threshold = described.get("calibration", {}).get("threshold", 0.5)
+    return {
+        "name": described["architecture"]["name"],
+        "target": encoding["target"],
+        "classes": classes,
+        "threshold": threshold if len(classes or ()) == 2 else None,
+        "calibrated": "calibration" in described,
+        "columns": [column["name"] for column in encoding["columns"]],
+        "left_out": encoding["left_out"],
+    }
+
+
+def model_lines(model: Mapping[str, Any]) -> list[str]:
+    what = f"one of {_listed(model['classes'])}" if model["classes"] else "a number"
+    count = len(model["columns"])
+    lines = [f"Model: {model['name']}, predicting {model['target']!r} ({what}) from {count} column{'s' * (count > 1)}."]
+    if model["threshold"] is not None:
+        kind = "a calibrated probability" if model["calibrated"] else "an uncalibrated probability"
+        lines.append(
+            f"  The positive outcome, {model['classes'][1]!r}, is decided above {kind} of {model['threshold']:.3g}."
+        )
+    if model["left_out"]:
+        lines.append(f"  Left out, as no values stood out from the noise: {_listed(model['left_out'])}.")
+    return lines
+
+
+def metric_lines(test: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for name, (label, style, beside) in _METRICS.items():
+        if test.get(name) is not None:
+            known = {key: float("nan") if value is None else value for key, value in test.items()}
+            lines.append(f"{label:<19}{test[name]:<9{style}}{beside.format_map(known)}".rstrip())
+    if groups := test.get("groups"):
+        shown = [name for name in _BY_GROUP if test.get(name) is not None]
+        rows = [["Group", "Rows", *(_METRICS[name][0] for name in shown)]]
+        for group, found in groups.items():
+            cells = ("" if found.get(name) is None else format(found[name], _METRICS[name][1]) for name in shown)
+            rows.append([f"{group!r:.30}", f"{found['examples']:,}", *cells])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    return lines + [f"Note: {note}" for note in test.get("notes", ())]
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [f"{name!r:.40}" for name in names]
+    more = len(shown) - _MOST_LISTED
+    return ", ".join(shown[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

@@ -1,0 +1,69 @@
+"""From a model's outputs to probabilities, decisions or values, as its `model.json` says. It needs no polars."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad import checks
+from hushgrad.errors import DataError
+
+ENCODING_KIND = "columns"
+
+
+class Predictions(NamedTuple):
+    """For each row: a classifier's probabilities and the class decided on, or else a value."""
+
+    probabilities: np.ndarray | None = None
+    decisions: np.ndarray | None = None
+    values: np.ndarray | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Outputs become `scale * outputs + shift`. Of two classes, the second is decided on above `threshold`."""
+
+    scale: float = 1.0
+    shift: float | list[float] = 0.0
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        checks.positive("scale", self.scale)
+        checks.number("threshold", self.threshold, "above 0 and below 1", lambda x: 0 < x < 1)
+        for shift in self.shift if isinstance(self.shift, list) else [self.shift]:
+            checks.number("shift", shift, "a finite number", math.isfinite)
+
+    def applied(self, outputs: Tensor) -> Tensor:
+        if isinstance(self.shift, list) and len(self.shift) != outputs.shape[1]:
+            raise DataError(f"The calibration is for {len(self.shift)} classes, but the model has {outputs.shape[1]}.")
+        return self.scale * outputs.detach().cpu().double() + torch.tensor(self.shift, dtype=torch.float64)
+
+
+def is_of_table(description: Mapping[str, Any]) -> bool:
+    encoding = description.get("encoding")
+    return isinstance(encoding, Mapping) and encoding.get("kind") == ENCODING_KIND
+
+
+def is_regression(description: Mapping[str, Any]) -> bool:
+    return is_of_table(description) and "range" in description["encoding"]
+
+
+def unstandardised(description: Mapping[str, Any], values: Tensor) -> np.ndarray:
+    """In the target's own units."""
+    return description["encoding"]["mean"] + description["encoding"]["deviation"] * values.cpu().double().numpy()
+
+
+def interpret(description: Mapping[str, Any], outputs: Tensor) -> Predictions:
+    """An interrupted or federated run has no calibration. Its outputs are then taken as they are."""
+    calibration = Calibration(**description.get("calibration", {}))
+    scores = calibration.applied(outputs)
+    if is_regression(description):
+        return Predictions(values=unstandardised(description, scores[:, 0]).clip(*description["encoding"]["range"]))
+    probabilities = scores.softmax(1).numpy()
+    two = probabilities.shape[1] == 2
+    decisions = (probabilities[:, 1] > calibration.threshold).astype(np.int64) if two else probabilities.argmax(1)
+    return Predictions(probabilities, decisions)

@@ -1,0 +1,73 @@
+"""From cells to a model's inputs. A row is kept as one code for each column, and becomes features only in a batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.errors import DataError
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.columns import Column
+from hushgrad.tasks.tables.schema import read_schema
+
+MOST_FEATURES = 20_000
+
+
+@dataclass(frozen=True)
+class Encoder:
+    inputs: tuple[Column, ...]
+
+    def __post_init__(self) -> None:
+        if not 0 < self.width <= MOST_FEATURES:
+            raise DataError(f"The columns make {self.width:,} features, but a model takes 1 to {MOST_FEATURES:,}.")
+
+    @classmethod
+    def from_dict(cls, encoding: Mapping[str, Any]) -> Self:
+        """From a schema, or the `encoding` of a `model.json`."""
+        return cls(read_schema(encoding).columns)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.inputs)
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.inputs)
+
+    def encode(self, cells: Mapping[str, Cells]) -> Tensor:
+        """Codes of shape (rows, columns)."""
+        codes = np.empty((len(cells[self.inputs[0].name]), len(self.inputs)), np.float32)
+        for place, column in enumerate(self.inputs):
+            codes[:, place] = column.codes(cells[column.name])
+        return torch.from_numpy(codes)
+
+
+class Features(nn.Module):
+    """A model's first layer, from codes to centred features. It has no weights, and stores nothing.
+
+    A cell that is no number leaves the number's features at their centre. One that is in no category has none set.
+    """
+
+    source: Tensor
+    constants: Tensor
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        parts = []
+        for column in encoder.inputs:
+            place, centre = np.arange(column.width), column.centring()
+            number = place < column.steps
+            scale = np.where(number, column.scale, 1)
+            last = np.where(number, column.steps, place + 1)
+            parts.append([place, last, scale, -centre * scale, np.where(number, 0, -centre)])
+        source = np.repeat(np.arange(len(parts)), [column.width for column in encoder.inputs])
+        self.register_buffer("source", torch.tensor(source), persistent=False)
+        self.register_buffer("constants", torch.tensor(np.hstack(parts), dtype=torch.float32), persistent=False)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        start, last, scale, shift, otherwise = self.constants
+        own = codes.index_select(-1, self.source)
+        return torch.where(own <= last, torch.addcmul(shift, (own - start).clamp(0, 1), scale), otherwise)

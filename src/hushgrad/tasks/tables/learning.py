@@ -1,0 +1,119 @@
+"""Learning what a schema leaves open. The cells meet nothing but `Queries`: each choice follows from its answers."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from hushgrad.mechanism.queries import Queries, Tokens
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.columns import Column
+from hushgrad.tasks.tables.encoder import MOST_FEATURES
+from hushgrad.tasks.tables.quantiles import ROUNDS, Distribution
+
+_KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
+_KINDS_PART = 0.12
+# A category needs some five deviations to pass its threshold, so it gains more from the budget than a number does.
+_CATEGORY_WEIGHT = 1.5
+_SIGNIFICANT = 3.0
+_RAREST = 0.002
+_MOST_CATEGORIES = 100
+_MOST_STEPS = 16
+_IDENTIFIER = re.compile(r"(?i:(^|[ _.-])(id|uuid|key)$|^(index|rownames|unnamed: 0)$)|[a-z]I[dD]$")
+
+
+def learn_columns(
+    queries: Queries, cells: Mapping[str, Cells], declared: Mapping[str, str], share: float
+) -> dict[str, Column | None]:
+    """Each column's encoding, or None if nothing about it stands out from the noise. `declared` gives some kinds."""
+    # An identifier's size means nothing. As a category, only values that many units share can survive.
+    kinds = {name: declared.get(name, "category" if _IDENTIFIER.search(name) else None) for name in cells}
+    each = share * _KINDS_PART / len(cells)
+    held = {name: count_kinds(queries, column, each) for name, column in cells.items()}
+    total = max(float(np.mean([sum(counts.values()) for counts in held.values()])), 1.0)
+    least = max(_SIGNIFICANT * queries.deviation(each), _RAREST * total)
+
+    numbers, texts = {}, []
+    for name, counts in held.items():
+        numeric = sum(counts[kind] for kind in _KINDS[2:])
+        if kinds[name] == "number" or (kinds[name] is None and numeric > min(2 * least, counts["text"])):
+            numbers[name] = distribution_of(cells[name], counts, total, least)
+        if kinds[name] == "category" or (kinds[name] is None and counts["text"] >= min(least, numeric)):
+            texts.append(name)
+
+    left, found = share * (1 - _KINDS_PART), {}
+    if texts:
+        part = left * _CATEGORY_WEIGHT * len(texts) / (_CATEGORY_WEIGHT * len(texts) + len(numbers))
+        columns = [tokens_of(cells[name], texts_only=name in numbers) for name in texts]
+        found, left = dict(zip(texts, queries.histograms(columns, share=part), strict=True)), left - part
+    for done in range(ROUNDS):
+        if asked := [distribution for distribution in numbers.values() if not distribution.settled]:
+            part = left / (ROUNDS - done)
+            left -= part
+            for distribution in asked:
+                distribution.refine(queries, part / len(asked))
+
+    room = MOST_FEATURES // len(cells) - 1
+    build = partial(_column, steps=min(steps_for(queries, len(cells)), room // 2), room=room)
+    return {
+        name: build(
+            name,
+            numbers.get(name),
+            {token: count / total for token, count in found.get(name, {}).items()},
+            counts["missing"] / total if least < counts["missing"] < total - least else 0,
+        )
+        for name, counts in held.items()
+    }
+
+
+def steps_for(queries: Queries, columns: int) -> int:
+    """How many features a number gets: more, the further the data outweighs the noise."""
+    return int(np.clip(math.sqrt(queries.size / queries.deviation(1.0) / columns) / 2, 2, _MOST_STEPS))
+
+
+def count_kinds(queries: Queries, cells: Cells, share: float) -> dict[str, float]:
+    numbers = cells.numbers
+    tests = [cells.missing, cells.codes >= 0, cells.dated, numbers == 0, numbers == np.round(numbers)]
+    order = [_KINDS.index(kind) for kind in ("missing", "text", "date", "zero", "whole")]
+    codes = np.select(tests, order, _KINDS.index("fraction"))
+    return dict(zip(_KINDS, queries.counts(codes, len(_KINDS), share=share).tolist(), strict=True))
+
+
+def distribution_of(cells: Cells, counts: Mapping[str, float], total: float, least: float) -> Distribution:
+    """Ready to be refined. Counts of kinds below `least` are taken for noise."""
+    kind = max(("whole", "fraction", "date"), key=counts.__getitem__)
+    if (kind == "whole" and counts["fraction"] > least) or (kind == "date" and counts["date"] < least):
+        kind = "fraction"
+    others = sum(counts[other] for other in ("missing", "text") if counts[other] > least)
+    return Distribution(cells.numbers, kind, max(total - others, least))
+
+
+def tokens_of(cells: Cells, *, texts_only: bool = False) -> Tokens:
+    codes, labels = (cells.codes, cells.words) if texts_only else cells.labels()
+    return Tokens(codes, lambda found: [labels[code] for code in found], codes >= 0)
+
+
+def _column(
+    name: str, number: Distribution | None, found: dict[str, float], missing: float, *, steps: int, room: int
+) -> Column | None:
+    knots = () if number is None else number.knots(steps)
+    commonest = sorted(found, key=found.__getitem__, reverse=True)[: min(_MOST_CATEGORIES, room - steps)]
+    categories = tuple(sorted(token for token in commonest if found[token] > _RAREST))
+    if len(categories) == 1 and found[categories[0]] > 1 - _RAREST:
+        categories = ()
+    if not (knots or categories):
+        return None
+    column = Column(name=name, knots=knots, categories=categories, missing=missing > 0)
+    centres = [*(found[token] for token in categories), *[missing] * column.missing]
+    if number is not None and knots:
+        positions = column.positions(number.sample())
+        centres = [*np.clip(positions[:, None] - np.arange(column.steps), 0, 1).mean(0), *centres]
+    return replace(column, centres=tuple(np.clip(centres, 0, 1).round(3).tolist()), scale=_scale(column.steps))
+
+
+def _scale(steps: int) -> float:
+    """So that a number with many features does not take the whole of the clipped gradient."""
+    return round(1.5 / math.sqrt(steps), 3) if steps > 2 else 1.0

@@ -1,0 +1,121 @@
+"""From a table's cells to a task: at once under a complete schema, and otherwise after learning the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad.errors import DataError, SettingError
+from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.tables import networks
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.columns import Column, Target
+from hushgrad.tasks.tables.encoder import Encoder
+from hushgrad.tasks.tables.learning import learn_columns
+from hushgrad.tasks.tables.schema import Schema, read_schema
+from hushgrad.tasks.tables.targets import learn_target
+from hushgrad.tasks.task import Task
+
+_MOST_LABELS_NAMED = 5
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TablePreprocessor:
+    """Completes `schema`, whose `target` has at least a name.
+
+    Attributes:
+        unknown: the names of the inputs that are to be learned.
+        task: "classification" or "regression", or None to learn which.
+        model: the built-in model's name, or None to choose by the public size and the noise.
+    """
+
+    train: Mapping[str, Cells] = field(repr=False)
+    test: Mapping[str, Cells] | None = field(repr=False)
+    schema: Schema
+    target: Target
+    unknown: tuple[str, ...]
+    task: str | None
+    model: str | None
+
+    thresholds = True
+
+    def share(self, size: int, deviation: float) -> float:
+        return sum(self._shares(size, deviation))
+
+    def _shares(self, size: int, deviation: float) -> tuple[float, float]:
+        """The target's and the inputs'. Plenty of data needs less."""
+        scarcity = deviation / size
+        target = float(np.clip(60 * scarcity, 0.01, 0.03 if self.target.known else 0.1))
+        return target, float(np.clip(250 * scarcity * len(self.unknown) ** 0.5, 0.05, 0.2)) * bool(self.unknown)
+
+    def learn(self, queries: Queries) -> dict[str, Any]:
+        for_target, for_inputs = self._shares(queries.size, queries.deviation(1.0))
+        share = queries.left * for_target / (for_target + for_inputs)
+        target = learn_target(queries, self.train[self.target.name], self.target, self.task, share)
+        found: dict[str, Column | None] = {}
+        if self.unknown:
+            cells = {name: self.train[name] for name in self.unknown}
+            found = learn_columns(queries, cells, self.schema.kinds, queries.left)
+        columns = (*self.schema.columns, *filter(None, found.values()))
+        if not columns:
+            raise DataError(
+                "No column has values that stand out from the noise. Declare the columns with --schema, or raise "
+                "--epsilon."
+            )
+        left_out = tuple(name for name, column in found.items() if column is None)
+        schema = Schema(target=target, columns=columns, closed=True, left_out=left_out)
+        return {"encoding": schema.to_dict(), "architecture": {"name": self.model or "linear"}}
+
+    def recall(self, description: Mapping[str, Any]) -> dict[str, Any]:
+        earlier = read_schema(description)
+        if not earlier.complete or earlier.target is None or earlier.target.name != self.target.name:
+            raise SettingError(f"init_from names a release that does not predict {self.target.name!r}.")
+        for column in earlier.columns:
+            if column.name not in self.train:
+                raise SettingError(f"init_from names a release that needs the column {column.name!r}. Keep it.")
+        return {"encoding": earlier.to_dict(), "architecture": {"name": self.model or earlier.model}}
+
+    def apply(self, task: Task, learned: dict[str, Any]) -> Task:
+        schema = read_schema(learned)
+        assert schema.target is not None
+        assert schema.model is not None
+        encoder, target = Encoder(schema.columns), schema.target
+
+        def encoded(cells: Mapping[str, Cells]) -> tuple[Tensor, Tensor]:
+            return encoder.encode(cells), torch.from_numpy(target.labels(cells[target.name]))
+
+        data, test = encoded(self.train), None if self.test is None else encoded(self.test)
+        notes = _unlabelled(self.train[target.name], data[1], "training", "taught the model nothing")
+        if self.test is not None and test is not None:
+            notes += _unlabelled(self.test[target.name], test[1], "test", "are not scored")
+        architecture = {"name": schema.model, "shape": [encoder.width], "classes": len(target.classes) or None}
+        names = {"class_names": list(target.classes)} if target.classes else {}
+        return replace(
+            task,
+            model=partial(networks.network, schema.model, encoder, target),
+            data=data,
+            test=test,
+            loss=networks.cross_entropy if target.classes else networks.squared_error,
+            recipe=networks.RECIPES[schema.model],
+            description={**task.description, "architecture": architecture, "encoding": schema.to_dict(), **names},
+            internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]},
+        )
+
+
+def _unlabelled(cells: Cells, labels: Tensor, part: str, fate: str) -> list[str]:
+    """Notes for the data's owner. They quote cells, so they are internal."""
+    unusable = (labels.isnan() if labels.is_floating_point() else labels < 0).numpy()
+    notes = []
+    if missing := np.count_nonzero(cells.missing):
+        notes.append(f"{missing:,} of the {part} rows have no target, and {fate}.")
+    if (others := unusable & ~cells.missing).any():
+        places, names = cells[others].labels()
+        commonest = np.argsort(-np.bincount(places), kind="stable")[:_MOST_LABELS_NAMED]
+        listed = ", ".join(f"{names[place]!r:.40}" for place in commonest) + ", ..." * (len(names) > len(commonest))
+        what = "a target that is no number" if labels.is_floating_point() else "a label that the model does not know"
+        notes.append(f"{others.sum():,} of the {part} rows have {what} ({listed}), and {fate}.")
+    return notes

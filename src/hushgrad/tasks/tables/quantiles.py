@@ -1,0 +1,143 @@
+"""A number column's distribution from noised counts, with no bounds given.
+
+The first count is on a fixed grid of magnitudes. Each later one cuts the estimate so far into bins of equal mass, and
+so zooms in on wherever the values lie: incomes over four decades, or temperatures within one degree.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushgrad.mechanism.queries import Queries
+
+ROUNDS = 4
+_BINS = 8, 64
+# In deviations. Of some seventy empty bins, one rarely reaches it.
+_SIGNIFICANT = 3.3
+_NEIGHBOUR = 0.25
+_TINY = 1e-30
+_MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
+_WHOLE = np.sort([0, 1899, 2099, *_MAGNITUDES[_MAGNITUDES >= 1]]) + 0.5
+_FRACTION = np.array([_TINY, *_MAGNITUDES])
+_GRIDS = {
+    "whole": np.concatenate([-_WHOLE[::-1], _WHOLE]),
+    "fraction": np.concatenate([-_FRACTION[::-1], _FRACTION]),
+    "score": np.array([-100, -20, -14, -10, *range(-8, 9), 10, 14, 20, 100.0]),
+    "date": 365.25 * (np.array([1, 1800, 1900, 1930, 1950, 1970, *range(1990, 2050, 10), 2100, 10000]) - 1970.0),
+}
+
+
+@dataclass
+class Distribution:
+    """The share of units at or below each of `edges`, linear in between. Only `numbers` is private.
+
+    Attributes:
+        kind: names the first grid. A whole number is taken to fill the interval of width 1 around it.
+        total: about how many units hold a number.
+    """
+
+    numbers: np.ndarray
+    kind: str
+    total: float
+
+    def __post_init__(self) -> None:
+        self.edges = _GRIDS[self.kind]
+        self.below: np.ndarray | None = None
+        self.resolution = 0.0  # the total over a count's noise
+
+    @property
+    def settled(self) -> bool:
+        """Whether it is known to be a flag, of which more counts would tell little."""
+        return self.below is not None and self.kind == "whole" and np.ptp(self.quantiles(_middles(20))) <= 1
+
+    def refine(self, queries: Queries, share: float) -> None:
+        deviation = queries.deviation(share)
+        self.resolution = self.total / deviation
+        cuts = self.edges[1:-1] if self.below is None else self._cuts(int(np.clip(self.resolution, *_BINS)))
+        bins = np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers))
+        shares = queries.counts(bins, len(cuts) + 1, share=share).numpy() / self.total
+        if self.below is None:
+            self.below = _cumulative(_occupied(shares, 1 / self.resolution))
+            return
+        before = np.concatenate([[0], np.interp(cuts, self.edges, self.below), [1]])
+        # James and Stein's shrinkage: a change that the noise alone could explain is not followed.
+        change = shares - np.diff(before)
+        trust = max(0.2, 1 - len(change) / self.resolution**2 / max(change @ change, _TINY))
+        after = _cumulative(_nearest_shares(np.diff(before) + trust * change))
+        edges = np.union1d(self.edges, cuts)
+        self.edges, self.below = edges, np.interp(np.interp(edges, self.edges, self.below), before, after)
+
+    def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        values = self._inverse(levels)
+        return np.round(values) + 0.0 if self.kind == "whole" else np.where(np.abs(values) <= _TINY, 0, values)
+
+    def sample(self) -> np.ndarray:
+        """Values that are distributed as the estimate is."""
+        return self.quantiles(_middles(1000))
+
+    def span(self, least_tail: float) -> tuple[float, float]:
+        """The levels beyond which the noise hides the distribution."""
+        tail = float(np.clip(1 / self.resolution, least_tail, 0.1))
+        return tail, 1 - tail
+
+    def knots(self, steps: int) -> tuple[float, ...]:
+        """Up to `steps` + 1 round values, evenly among the distinct quantiles: a common value counts only once."""
+        values = np.unique(self.quantiles(np.linspace(*self.span(0.005), int(np.clip(self.resolution, 17, 200)))))
+        # Zooming in on one common value leaves many quantiles that differ by next to nothing.
+        least = np.ptp(np.quantile(values, [0.1, 0.9])) / 500
+        values = values[np.concatenate([[True], np.diff(values) > least])]
+        return rounded(_thinned(values, steps + 1))
+
+    def _cuts(self, bins: int) -> np.ndarray:
+        values = self._inverse(_middles(4 * bins))
+        if self.kind == "whole":
+            values = np.concatenate([np.round(values) - 0.5, np.round(values) + 0.5])
+        else:
+            values = np.where(np.abs(values) <= _TINY, np.copysign(_TINY, values), values)
+        return _thinned(np.unique(values), bins)
+
+    def _inverse(self, levels: np.ndarray) -> np.ndarray:
+        assert self.below is not None
+        upper = np.searchsorted(self.below, levels).clip(1, len(self.edges) - 1)
+        part = (levels - self.below[upper - 1]) / np.maximum(self.below[upper] - self.below[upper - 1], _TINY)
+        return self.edges[upper - 1] + part * (self.edges[upper] - self.edges[upper - 1])
+
+
+def rounded(values: np.ndarray) -> tuple[float, ...]:
+    """Rising values, each to two digits of the distance to its nearest neighbour."""
+    values = np.unique(values)
+    if len(values) < 2:
+        return ()
+    gaps = np.diff(values)
+    nearest = np.minimum([gaps[0], *gaps], [*gaps, gaps[-1]])
+    return tuple(round(float(v), 1 - math.floor(math.log10(gap))) for v, gap in zip(values, nearest, strict=True))
+
+
+def _middles(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+def _thinned(values: np.ndarray, most: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int)]
+
+
+def _cumulative(shares: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], shares.cumsum() / shares.sum()])
+
+
+def _occupied(shares: np.ndarray, noise: float) -> np.ndarray:
+    """Shares on the fixed grid, most of which is empty. The bins beside the others keep a little, to be asked again."""
+    kept = np.arange(len(shares)) == np.convolve(shares, [0.5, 1, 0.5], "same").argmax()
+    kept |= shares > _SIGNIFICANT * noise
+    pairs = shares[1:] + shares[:-1] > _SIGNIFICANT * noise * math.sqrt(2)
+    kept |= (np.append(pairs, False) | np.append(False, pairs)) & (shares > noise)
+    found = np.zeros(len(shares))
+    found[kept] = _nearest_shares(shares[kept])
+    return np.maximum(found, min(_NEIGHBOUR * noise, 0.05) * (np.convolve(kept, [1, 1, 1], "same") > 0))
+
+
+def _nearest_shares(values: np.ndarray) -> np.ndarray:
+    """The nearest vector that is not negative and adds up to 1."""
+    ranked = np.sort(values)[::-1]
+    return np.maximum(values - ((ranked.cumsum() - 1) / np.arange(1, len(values) + 1)).max(), 0)
