@@ -8,11 +8,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from learning import learning_task
 from reference import dot_product, uneven_loss
 from torch import nn
 from torch.utils.data import Subset
 
 import hushgrad as hg
+from hushgrad.tasks import Settings
+from hushgrad.tasks.run import prepare
 
 X = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(60) // 3
@@ -105,6 +108,17 @@ def interrupted_and_resumed(rank, size, own, folder):
     }
 
 
+def preprocessed(rank):
+    task, settings = learning_task(), Settings(epsilon=3, parallel="auto")
+    run = prepare(task, settings)
+    seen = {**run.task.description, **run.training.fit(progress=False).finishing}
+    try:
+        prepare(learning_task(seed=rank), settings)
+    except hg.SettingError as error:
+        seen["sharded"] = str(error)
+    return seen, len(task.preprocessing.asked) + len(task.finishing.asked)
+
+
 def main(folder):
     rank, size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
     own = slice(*EDGES[size][rank : rank + 2])
@@ -137,6 +151,7 @@ def main(folder):
             "settings": refusal(X, clip=1 + (rank == size - 1)),
             "ledger": refusal(X, ledger=folder / "missing.json"),
         },
+        "preprocessed": preprocessed(rank),
         "resumed": interrupted_and_resumed(rank, size, own, folder),
     }
     torch.save(seen, folder / f"{rank}.pt")

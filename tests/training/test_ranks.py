@@ -44,6 +44,13 @@ def test_a_seeded_run_repeats_one_process_noise_and_all(ranks):
     torch.testing.assert_close(ranks[-1]["sums"]["seeded"], alone, rtol=0, atol=2e-4)
 
 
+def test_only_the_leader_asks_queries_and_every_rank_gets_the_answers(ranks):
+    (first, asked), *others = (seen["preprocessed"] for seen in ranks)
+    assert (list(first), asked) == (["words", "mean", "decisions", "sharded"], 2)
+    assert "Give every rank the same records" in first["sharded"]
+    assert others == [(first, 0)] * len(others)
+
+
 def test_each_unit_is_drawn_once_at_most_and_at_the_accounted_rate(ranks):
     for drawn in ranks[0]["draws"]:
         assert set(drawn.unique().tolist()) == {0, 1}

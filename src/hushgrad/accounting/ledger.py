@@ -214,7 +214,7 @@ class Ledger:
         if not resumed:
             book = book.with_entry(own, note)
         if book is not before and not book.budget.admits(book.entries):
-            raise BudgetExceeded(refusal(self._file.name, before, book, own))
+            raise BudgetExceeded(refusal(self._file.name, before, book, guarantee))
         return book
 
     def _holds(self, book: Book, part: Guarantee, *, by_weights: bool) -> bool:

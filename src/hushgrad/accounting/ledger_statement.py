@@ -33,8 +33,9 @@ def _progress(book: Book, entries: int) -> dict[str, float]:
     return {"spent": epsilon, "spent_delta": delta, "share_used": book.budget.used(book.entries[:entries])}
 
 
-def refusal(name: str, before: Book, after: Book, own: Guarantee) -> str:
-    """Why the entries that `after` adds to `before` do not fit. `own` is the release that asked."""
+def refusal(name: str, before: Book, after: Book, asking: Guarantee) -> str:
+    """Why the entries that `after` adds to `before` do not fit."""
+    own, parts = asking.own, (asking, *asking.inherited)
     others = after.entries if before.entry_of(own.run_id) else after.entries[:-1]
     text = (
         f"{name} has no room for a release at {format_spend(own.epsilon, own.delta)}. Its budget is "
@@ -42,6 +43,11 @@ def refusal(name: str, before: Book, after: Book, own: Guarantee) -> str:
     )
     if inherited := len(others) - len(before.entries):
         text += f"It would also have to take {counted(inherited, 'earlier release')} that this one builds on. "
+    if after.order is not None and any(part.failure > after.budget.most_failure(after.epsilon) for part in parts):
+        return text + (
+            "Its preprocessing used a threshold whose chance of failure is more than a Renyi ledger can carry. A run "
+            "that is given this ledger keeps that chance small enough; one made without it needs composition 'sum'."
+        )
     epsilon, delta = after.budget.would_fit(others, own) if after.budget.admits(others) else (0.0, 0.0)
     if epsilon <= 0:
         return text + "Nothing more fits."

@@ -1,6 +1,7 @@
 """Parts of a run's budget that are set aside for queries on all the data, before or after the training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from hushgrad import checks
 from hushgrad.accounting.events import ClippedSum, Event, Gaussian, Poisson
@@ -31,6 +32,11 @@ class Reserve:
 
     def __post_init__(self) -> None:
         checks.number(f"the share of {self.purpose}", self.share, "above 0 and below 1", lambda x: 0 < x < 1)
+
+    @property
+    def unsettled(self) -> Self:
+        """The same share of another budget."""
+        return replace(self, noise_multiplier=None, failure=0.0)
 
     @property
     def event(self) -> Event:

@@ -63,12 +63,11 @@ class Search:
         )
 
     @classmethod
-    def over(cls, plans: Sequence[Plan], *, mean_trials: float, shape: float = GEOMETRIC) -> Self:
-        """The search whose trials each follow one of `plans`. Their reserves must be the same, and are used once."""
-        if len({plan.reserves for plan in plans}) > 1:
-            raise SettingError("The candidates of a search must share their reserves.")
+    def over(
+        cls, plans: Sequence[Plan], *, mean_trials: float, shape: float = GEOMETRIC, beside: tuple[Event, ...] = ()
+    ) -> Self:
+        """The search whose trials each follow one of `plans`."""
         candidates = tuple(dict.fromkeys(map(events_of, plans)))
-        beside = tuple(reserve.event for plan in plans[:1] for reserve in plan.reserves)
         return cls(mean_trials=mean_trials, candidates=candidates, shape=shape, beside=beside)
 
     @property
@@ -134,6 +133,7 @@ def trial_epsilon(
     epsilon: float,
     mean_trials: float,
     shape: float = GEOMETRIC,
+    beside: tuple[Event, ...] = (),
     **shared: Any,
 ) -> float:
     """The epsilon that each trial may spend, so that the whole search costs at most `epsilon`, and within about 1%.
@@ -145,25 +145,27 @@ def trial_epsilon(
 
     def cost(inverse: float) -> float:
         plans = [Plan.resolve(size, epsilon=1 / inverse, **(shared | dict(candidate))) for candidate in candidates]
-        search = Search.over(plans, mean_trials=mean_trials, shape=shape)
+        search = Search.over(plans, mean_trials=mean_trials, shape=shape, beside=beside)
         if len({(plan.delta, plan.adjacency) for plan in plans}) > 1:
             raise SettingError("The candidates of a search must share one delta and one adjacency.")
         return search.epsilon(delta=plans[0].delta, adjacency=plans[0].adjacency)
 
-    return 1 / least_multiplier(cost, target, 2 / target, unspent=0.01)
+    if (inverse := least_multiplier(cost, target, 2 / target, unspent=0.01)) == math.inf:
+        raise SettingError(f"epsilon {target!r} leaves nothing for the trials of a search. Raise it.")
+    return 1 / inverse
 
 
 def events_of(plan: Plan) -> tuple[Event, ...]:
-    """The steps and side releases of `plan`, for when no more is known of them."""
+    """All that `plan` releases, for when no more is known of it."""
 
     def event(purpose: str, sampling: Any, multiplier: float, steps: int) -> Event:
         noise = Gaussian(noise_multiplier=multiplier)
         return Event(purpose=purpose, query=_UNDESCRIBED, sampling=sampling, noise=noise, steps=steps)
 
     training = event("training", plan.sampler, plan.noise_multiplier, plan.steps)
-    if plan.side_noise_multiplier is None:
-        return (training,)
-    return training, event("scoring", Poisson(rate=1), plan.side_noise_multiplier, plan.side_releases)
+    side = plan.side_noise_multiplier
+    scoring = [] if side is None else [event("scoring", Poisson(rate=1), side, plan.side_releases)]
+    return training, *scoring, *(reserve.event for reserve in plan.reserves)
 
 
 def _expm1_over(shape: float, x: float) -> float:

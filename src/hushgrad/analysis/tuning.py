@@ -16,16 +16,23 @@ from torch import nn
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, Ledger, Plan, Search, trial_epsilon
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.accounting.reserves import FINISHING
 from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
 from hushgrad.analysis.tuning_space import described, listed
 from hushgrad.analysis.tuning_trials import Failure, Trial, Trials, best_of, quietly
 from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.gradients import Population
+from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.folder import copy_of
+from hushgrad.tasks.folder import copy_of, internal_documents
+from hushgrad.tasks.run import finish_of
+from hushgrad.tasks.settling import checked, draft, paid_for, planned_guarantee, settle_under
 from hushgrad.training import release, terms
+from hushgrad.training.queried import finishing
+from hushgrad.training.ranks import Ranks
 
 _MEAN_TRIALS = 10
 _MOST_ASSESSED = 32
@@ -97,17 +104,33 @@ class _PrivateSearch:
         if self._ledger is not None and settings.adjacency is None:
             settings = replace(settings, adjacency=self._ledger.adjacency)
         self._seed = settings.insecure_seed
-        self._trials = trials = Trials(task, space, replace(settings, ledger=None), metric)
+        self._trials = trials = Trials(task, space, replace(settings, ledger=None))
 
         budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
         distinct = list({tuple(budget.items()): budget for budget in budgets}.values())
         size = len(trials.population)
-        self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean)
+        # Queries are made once, with the noise that they would have in a single run at the whole epsilon.
+        self._single = single = budgeted(task, replace(trials.first_settings, ledger=self._ledger), size, Ranks()).plan
+        beside = tuple(reserve.event for reserve in single.reserves)
+        self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean, beside=beside)
         plans = [Plan.resolve(size, epsilon=self._each, **budget) for budget in distinct]
         self._plans = [plans[distinct.index(budget)] for budget in budgets]
-        self._search = Search.over(plans, mean_trials=mean)
+        self._search = Search.over(plans, mean_trials=mean, beside=beside)
         self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
+        self._run_id = secrets.token_hex(16)
+        if task.preprocessing is None:
+            self._rehearse(checked(task, single, settings, trials.population), metric)
+            self._warn_of_noise()
+            return
+        self._warn_of_noise()
+        planned = planned_guarantee(replace(plans[0], reserves=single.reserves), task, settings, self._unit)
+        with paid_for(replace(planned, search=self._search), replace(settings, ledger=self._ledger), Ranks()):
+            self._rehearse(settle_under(single, task, settings, trials.population, Ranks()), metric)
+            self._charge()
 
+    def _rehearse(self, task: Task, metric: Any) -> None:
+        trials, self._finish = self._trials, finish_of(task)
+        trials.rehearse(task, metric)
         with quietly(UtilityWarning):
             model, _, training, _ = trials.prepare(trials.choices[0], self._plans[0], self._seed)
         events = (*training.guarantee.events, *filter(None, [trials.scorer(model, self._plans[0]).event]))
@@ -117,12 +140,13 @@ class _PrivateSearch:
         # What could not be released or scored must fail now, not after the budget is spent.
         release.serialised(model)
         _exact_test_metrics(task, model)
-        self._warn_of_noise()
+
+    def _charge(self) -> None:
+        if self._ledger is not None:
+            self._ledger.charge(replace(self._charged, run_id=self._run_id), "search")
 
     def run(self, *, progress: bool) -> PrivateTuning:
-        run_id = secrets.token_hex(16)
-        if self._ledger is not None:
-            self._ledger.charge(replace(self._charged, run_id=run_id), "search")
+        self._charge()
         try:
             with self._waiting() if progress else nullcontext():
                 best, records = best_of(self._drawn())
@@ -130,7 +154,11 @@ class _PrivateSearch:
             # The best so far would be the best of a number of trials that the bound does not allow for.
             print("Interrupted. An unfinished search releases nothing, and any charge stands.", file=sys.stderr)
             raise
-        trials, guarantee = self._trials, replace(self._covering(best.guarantee), run_id=run_id)
+        trials, guarantee = self._trials, replace(self._covering(best.guarantee), run_id=self._run_id)
+        task = trials.task
+        if self._finish is not None:
+            queries = Queries(trials.population, self._single.reserve(FINISHING), self._single.size, self._seed)
+            task = replace(task, description={**task.description, **finishing(self._finish, queries, best.model)})
         return PrivateTuning(
             best=best.choice,
             score=best.score.value,
@@ -141,8 +169,9 @@ class _PrivateSearch:
             guarantee=release.bound_to(guarantee, [release.serialised(best.model)]),
             trial_epsilon=self._each,
             diverged=best.diverged,
-            description=trials.task.description,
-            internal={"trials": records, "test": _final_test_metrics(trials.task, best.model)},
+            description=task.description,
+            internal={"trials": records, "test": _final_test_metrics(task, best.model)},
+            internal_files=internal_documents(task),
         )
 
     def _drawn(self) -> Iterator[Trial | Failure]:
@@ -159,7 +188,7 @@ class _PrivateSearch:
         values_by_name = "; ".join(f"{name} {listed(values)}" for name, values in space.items())
         return replace(
             trial,
-            events=(training, scoring),
+            events=(training, scoring, *self._search.beside),
             search=self._search,
             unit=self._unit,
             public=(*trial.public, f"the settings to search among: {values_by_name}"),
@@ -174,7 +203,7 @@ class _PrivateSearch:
             if assessments[-1].verdict == "plausible":
                 return
         best = max(assessments, key=lambda each: (each.verdict != "hopeless", each.margin))
-        warnings.warn(f"{best.message} The search's other settings look no better.", UtilityWarning, stacklevel=4)
+        warnings.warn(f"{best.message} The search's other settings look no better.", best.warning, stacklevel=4)
 
     def _waiting(self) -> AbstractContextManager[Any]:
         text = f"Searching: {self._search.mean_trials:g} trials on average. Their number is secret, so none is shown."
@@ -194,11 +223,13 @@ def _search_public_data(
         raise SettingError("A search on public data costs nothing. Leave out the ledger, or do not declare it public.")
     if count is not None:
         count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
-    test = None if task.test is None else Population(task.test, task.test_units) or None
-    trials = Trials(task, space, settings, metric, test)
+    trials = Trials(task, space, settings)
+    task = draft(task, trials.first_settings)
+    trials.rehearse(task, metric, None if task.test is None else Population(task.test, task.test_units) or None)
+    shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.settled.reserves if task.settled else ()}
     order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
     choices = [trials.choices[place] for place in sorted(order[:count])]
-    plans = [Plan.resolve(len(trials.population), epsilon=epsilon, **trials.budget(choice)) for choice in choices]
+    plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
 
     def each() -> Iterator[Trial | Failure]:
         for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
@@ -217,7 +248,7 @@ def _search_public_data(
         epsilon=epsilon,
         delta=settings.delta,
         trials=records,
-        scored_on="training" if test is None else "test",
+        scored_on="test" if trials.scores_held_out else "training",
     )
 
 

@@ -4,7 +4,7 @@ import os
 import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -73,6 +73,7 @@ class PrivateTuning(Tuning):
         trial_epsilon: what each trial spent.
         internal: all the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
             trials, and even their number, stay secret.
+        internal_files: what the task keeps in `internal/`.
     """
 
     guarantee: Guarantee
@@ -80,6 +81,7 @@ class PrivateTuning(Tuning):
     diverged: bool
     description: Mapping[str, Any]
     internal: Mapping[str, Any]
+    internal_files: Mapping[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         void = [] if self.guarantee.void is None else ["best", "score"]
@@ -102,7 +104,11 @@ class PrivateTuning(Tuning):
             self.model,
             self.guarantee,
             public={"model.json": {**self.description, **MODEL_FORMAT}, "tuning.json": self._summary()},
-            internal={"trials.json": {"trials": self.internal["trials"]}, **({"test.json": test} if test else {})},
+            internal={
+                **self.internal_files,
+                "trials.json": {"trials": self.internal["trials"]},
+                **({"test.json": test} if test else {}),
+            },
             overwrite=overwrite,
             page=lambda guarantee: replace(self, guarantee=guarantee).page(),
         )

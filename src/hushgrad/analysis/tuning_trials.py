@@ -20,7 +20,8 @@ from hushgrad.mechanism.utility import Assessment, assess_run
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import Prepared, configure, prepare
+from hushgrad.tasks.run import Configured, Prepared, configure, prepare
+from hushgrad.tasks.settling import without_queries
 from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.training.scoring import Score, Scorer
 
@@ -55,28 +56,42 @@ class Failure:
 
 
 class Trials:
-    """What the trials of one search share. Making it refuses whatever can be refused without training.
+    """What the trials of one search share. Making it reads no record.
 
     Args:
         settings: those that no trial changes. Their `epsilon` only places the default space.
-        scored: the data to score on; by default the training data.
     """
 
-    def __init__(
-        self, task: Task, space: Any, settings: Settings, metric: Any, scored: Population | None = None
-    ) -> None:
-        self.task, self._settings = task, settings
-        given = None if space is None else checked_space(space)
-        first = {} if given is None else choices_in(given)[0]
+    def __init__(self, task: Task, space: Any, settings: Settings) -> None:
+        self._settings, self._given = settings, None if space is None else checked_space(space)
+        self.first_settings = settings if self._given is None else replace(settings, **choices_in(self._given)[0])
+        self._stream = Keystream(settings.insecure_seed, "trials")
+        self._take(task)
+
+    def rehearse(self, task: Task, metric: Any, scored: Population | None = None) -> None:
+        """Go on with the settled `task`, and refuse whatever can be refused without training.
+
+        `scored` is the data to score on; by default the training data.
+        """
+        if task is not self.task:
+            self._take(task)
+        self.task = without_queries(task)
         with quietly(UtilityWarning):
-            sample = prepare(task, replace(settings, **first))
-        refuse_shared_weights(sample.model, task.build(settings.device)[0])
-        self.population, self._device = sample.population, next(sample.model.parameters()).device
-        self.space = given or _default_space(sample, task)
-        self.choices = choices_in(self.space)
+            sample = prepare(self.task, self.first_settings)
+        refuse_shared_weights(sample.model, task.build(self._settings.device)[0])
+        self._device = next(sample.model.parameters()).device
         self._scored = self.population if scored is None else scored
         self.metric_name, self.metric = _metric(task, metric, sample.model, self._scored)
-        self._stream = Keystream(settings.insecure_seed, "trials")
+
+    def _take(self, task: Task) -> None:
+        """Preprocessing may move the default learning rates, but no choice's plan."""
+        self.task, self.population = task, self._settings.population(task)
+        self.space = self._given or _default_space(configure(task, self._settings, self.population), task)
+        self.choices = choices_in(self.space)
+
+    @property
+    def scores_held_out(self) -> bool:
+        return self._scored is not self.population
 
     def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
         """What `Plan.resolve` takes for `choice`, apart from epsilon."""
@@ -97,7 +112,7 @@ class Trials:
 
     def scorer(self, model: nn.Module, plan: Plan, seed: int | None = None) -> Scorer:
         """Noised if `plan` has paid for a score, and exact otherwise."""
-        declared = self._scored is self.population and self._settings.dataset_size is not None
+        declared = not self.scores_held_out and self._settings.dataset_size is not None
         return Scorer(
             model,
             self._scored,
@@ -154,7 +169,7 @@ def _trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: weights for name, weights in model.named_parameters() if weights.requires_grad and weights.numel()}
 
 
-def _default_space(sample: Prepared, task: Task) -> Space:
+def _default_space(sample: Configured, task: Task) -> Space:
     rate = sample.optimizer.param_groups[0].get("lr")
     if not rate:
         raise SettingError(f"{type(sample.optimizer).__name__} has no learning rate to search around. Give a space.")

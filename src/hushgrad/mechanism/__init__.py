@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hushgrad.mechanism.gradient_mechanism import GradientMechanism
     from hushgrad.mechanism.noise import GaussianNoise
     from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip, PerLayerClip
+    from hushgrad.mechanism.queries import Queries, Tokens
     from hushgrad.mechanism.sampled_gaussian import SampledGaussian
 
 _HOMES = {
@@ -18,7 +19,9 @@ _HOMES = {
     "GaussianNoise": "noise",
     "GradientMechanism": "gradient_mechanism",
     "PerLayerClip": "policies",
+    "Queries": "queries",
     "SampledGaussian": "sampled_gaussian",
+    "Tokens": "queries",
 }
 
 __all__ = [
@@ -28,7 +31,9 @@ __all__ = [
     "GaussianNoise",
     "GradientMechanism",
     "PerLayerClip",
+    "Queries",
     "SampledGaussian",
+    "Tokens",
 ]
 
 __getattr__ = lazy.exports(__name__, _HOMES)

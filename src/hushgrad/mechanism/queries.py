@@ -191,7 +191,9 @@ class Queries:
     def _chunks(self, vectors: Vectors) -> Iterator[tuple[Tensor, Tensor]]:
         weights, start = self._weights(), 0
         for given in [vectors] if isinstance(vectors, Tensor | np.ndarray) else vectors:
-            for chunk in torch.as_tensor(given).detach().split(_CHUNK_ROWS) if len(given) else ():
+            for first in range(0, len(given), _CHUNK_ROWS):
+                part = given[first : first + _CHUNK_ROWS]
+                chunk = part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
                 if (start := start + len(chunk)) <= self._rows:
                     yield chunk, weights[start - len(chunk) : start]
         if start != self._rows or not start:

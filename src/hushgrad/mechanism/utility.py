@@ -144,11 +144,14 @@ class Assessment:
     def message(self) -> str:
         return " ".join(filter(None, [f"This run looks {self.verdict}.", self.reason, self.remedy]))
 
+    @property
+    def warning(self) -> type[UtilityWarning]:
+        return HopelessWarning if self.verdict == "hopeless" else UtilityWarning
+
     def warn(self) -> None:
         """Unless plausible. It is for a method that a run's constructor calls, and points at whoever made the run."""
         if self.verdict != "plausible":
-            kind = HopelessWarning if self.verdict == "hopeless" else UtilityWarning
-            warnings.warn(f"{self.message} hg.plan compares the remedies.", kind, stacklevel=4)
+            warnings.warn(f"{self.message} hg.plan compares the remedies.", self.warning, stacklevel=4)
 
 
 def assess(

@@ -44,6 +44,8 @@ def validation_for(task: Task, settings: Settings) -> Validation | None:
 
 def _reserves(task: Task, settings: Settings, size: int, budget: dict[str, Any], ranks: Ranks) -> tuple[Reserve, ...]:
     if task.settled is not None:
+        if task.finishing is not None and all(each.purpose != FINISHING for each in task.settled.reserves):
+            raise SettingError("A finishing query must be given before preprocessing, which fixes the plan.")
         return task.settled.reserves
     # A run that starts from an earlier release takes over its encoding too.
     preprocessing = task.preprocessing if settings.init_from is None else None

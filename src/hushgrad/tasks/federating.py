@@ -136,6 +136,7 @@ def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | No
 
 def configure(task: Task, settings: FederatedSettings) -> Configured:
     """A new model, its clients and their terms."""
+    task = for_federation(task)
     _check_model(task, settings)
     settings.central.seed_torch()
     built = task.build(usable_device(settings.device))
@@ -207,6 +208,7 @@ def _agreed(
 
 def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | None = None) -> Prepared:
     """The same, with its run."""
+    task = for_federation(task)
     parts, provenance = configure(task, settings), task.provenance
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
@@ -246,7 +248,7 @@ def federate_task(
     progress: bool = True,
 ) -> Outcome:
     """As `train_task`, across a federation."""
-    folder = RunFolder(out, overwrite, resume)
+    task, folder = for_federation(task), RunFolder(out, overwrite, resume)
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 

@@ -82,6 +82,10 @@ class RunFolder:
         return self._train(task, ready.model, ready.training, progress=progress)
 
     def _train(self, task: Task, model: nn.Module, run: Run, *, progress: bool) -> Outcome:
+        if task.settled is not None and not run.finished:
+            # It has been paid for already, so from here on it must be there to resume.
+            self._keep_internal(task, run)
+            run.save(self.path / CHECKPOINT, overwrite=self.overwrite)
         # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
         twin = None if task.test is None or not run.leads else copy_of(model)
         if twin is not None:

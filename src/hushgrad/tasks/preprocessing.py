@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class Preprocessor(Protocol):
     """Learns how to encode the data. It may warn and raise, but must not print or write anything that it learned.
 
-    It may also have `recall(description) -> learned`, which reads an earlier release's `model.json`. Without that,
-    `init_from` is refused.
+    It may also have `recall(description, weights) -> learned`, which reads an earlier release's `model.json` and state
+    dict, for `init_from`; and `unlearned() -> learned`, which takes no look at the data, for a federation.
     """
 
     def share(self, size: int, deviation: float) -> float:
@@ -35,7 +35,7 @@ class Preprocessor(Protocol):
     def apply(self, task: "Task", learned: dict[str, Any]) -> "Task":
         """The task to train, with the same rows in the same order. Each depends only on its raw self and `learned`.
 
-        The recipe's `epochs`, `batch_size` and `batch_share` must stay, as the plan is fixed before any query.
+        The recipe's length and batch size must stay, as the plan is fixed before any query.
         """
 
 
@@ -58,7 +58,7 @@ class Settled:
 
     Attributes:
         reserves: what each run of the task sets aside.
-        terms: the unit, adjacency and use of a seed, which a run must share. None for a draft, which nobody has paid
+        terms: the unit, adjacency and the like, which a run must share. None for a draft, which nobody has paid
             for and which only analyses may use.
     """
 

@@ -1,7 +1,6 @@
 """Setting up one private training of a task."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,19 +16,18 @@ from hushgrad.errors import SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
-from hushgrad.mechanism.queries import Queries
 from hushgrad.mechanism.utility import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import paid_for, settle_under, terms_of
+from hushgrad.tasks.settling import checked, paid_for, planned_guarantee, settle_under
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
 from hushgrad.training.averaging import MovingAverage
-from hushgrad.training.queried import Queried
+from hushgrad.training.queried import Finish, Queried
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
-_DRAFT = "the preprocessing, which is a draft that was learned for an analysis and never charged"
+_DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
 
 
 class Prepared(NamedTuple):
@@ -113,11 +111,12 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
         prospects.warn()
-    ledger = settings.ledger
-    unit = terms.unit_for(population, ranks.lead(lambda: ledger and as_ledger(ledger).unit))
-    with paid_for(plan, task, settings, unit, ranks):
+    ledger = as_ledger(settings.ledger) if settings.ledger is not None and ranks.leads else None
+    settings = replace(settings, ledger=ledger or settings.ledger)
+    unit = terms.unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
+    with paid_for(planned_guarantee(plan, task, settings, unit), settings, ranks):
         ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
-        ready.training._spending.charge()
+        ready.training.charge()
     return ready
 
 
@@ -126,13 +125,9 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
     model, optimizer, plan, policy, decay, budget = configure(task, settings, population)
     if task.settled is not None and task.settled.terms is None:
         provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
-    elif task.settled is not None and task.settled.terms is not None:
-        remedy = "Settle the task with the settings that it is to run with."
-        here = terms_of(plan, settings, population)
-        saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
+    checked(task, plan, settings, population)
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    first_rate = first_rate_of(optimizer)
     training = PrivateTraining(
         model,
         optimizer,
@@ -152,18 +147,14 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
         parallel=settings.parallel,
         microbatch_size=settings.microbatch_size,
         provenance=provenance,
-        queried=Queried(plan.reserves, task.settled and task.settled.learned, _finish_of(task)),
+        queried=Queried(plan.reserves, task.settled and task.settled.learned, finish_of(task)),
         insecure_seed=settings.insecure_seed,
     )
-    if settings.learning_rate is not None and first_rate_of(optimizer) != first_rate:
-        raise SettingError(
-            f"learning_rate is {first_rate!r} here, but {first_rate_of(optimizer)!r} in the checkpoint. "
-            "Resume with the settings that the run began with."
-        )
+    check_resumed_rate(optimizer, settings.learning_rate)
     return Prepared(model, optimizer, training, task)
 
 
-def _finish_of(task: Task) -> Callable[[Queries, nn.Module], dict[str, Any]] | None:
+def finish_of(task: Task) -> Finish | None:
     finishing = task.finishing
     if finishing is None:
         return None
@@ -193,9 +184,14 @@ def usable_device(device: str | None) -> str | None:
     return device
 
 
-def first_rate_of(optimizer: Optimizer) -> float | None:
+def check_resumed_rate(optimizer: Optimizer, wanted: float | None) -> None:
+    """A checkpoint brings back its own learning rate, which must not silently replace one that was asked for."""
     group = optimizer.param_groups[0]
-    return group.get("initial_lr", group.get("lr"))
+    if wanted is not None and (saved := group.get("initial_lr", group["lr"])) != wanted:
+        raise SettingError(
+            f"learning_rate is {float(wanted)!r} here, but {saved!r} in the checkpoint. "
+            "Resume with the settings that the run began with."
+        )
 
 
 def override(optimizer: Optimizer, key: str, value: float | None) -> None:

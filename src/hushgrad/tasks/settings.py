@@ -82,7 +82,7 @@ class Settings:
         batch_size = recipe.batch_size_for(size) if self.batch_size is None else self.batch_size
         epochs, steps = self.epochs, self.steps
         if epochs is None and steps is None:
-            epochs, most = recipe.epochs, getattr(recipe, "most_steps", None)
+            epochs, most = recipe.epochs, recipe.most_steps
             if epochs and most and batch_size and epochs * size > most * checks.count("batch_size", batch_size):
                 epochs, steps = None, most
         return {

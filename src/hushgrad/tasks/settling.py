@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hushgrad.accounting import Guarantee, Plan, document
+from hushgrad.accounting import Guarantee, Plan, document, format_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import events_of
@@ -20,12 +20,13 @@ from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.preprocessing import Preprocessor, Settled
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
-from hushgrad.training import checkpoint
+from hushgrad.training import checkpoint, saving
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.release import read_weights
 from hushgrad.training.statement import guarantee_of
 from hushgrad.training.terms import digest
 
-_FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share")
+_FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share", "most_steps")
 
 
 def settle(task: Task, settings: Settings) -> Task:
@@ -40,16 +41,46 @@ def settle(task: Task, settings: Settings) -> Task:
 
 
 def draft(task: Task, settings: Settings) -> Task:
-    """The same for an analysis whose results are internal: nothing pays for it, and it can never be released.
+    """The same for an analysis that releases nothing, so that nothing pays for it. It makes no finishing query.
 
-    Its runs may have any budget, and each sets aside the share that preprocessing would take.
+    Its runs may have any budget, and each sets aside the shares that a real run would.
     """
-    if task.preprocessing is None:
+    if not task.asks_queries:
         return task
     found = settle(task, settings)
-    assert found.settled is not None
-    reserves = tuple(replace(reserve, noise_multiplier=None, failure=0.0) for reserve in found.settled.reserves)
-    return replace(found, settled=Settled(found.settled.learned, reserves, None))
+    reserves = budgeted(found, settings, len(settings.population(found)), Ranks()).plan.reserves
+    return replace(found, finishing=None, settled=Settled({}, tuple(each.unsettled for each in reserves), None))
+
+
+def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | None]:
+    """A draft for an analysis of the training steps, settings that keep their noise, and a caution for its report."""
+    if not task.asks_queries:
+        return task, settings, None
+    plan = budgeted(task, settings, len(settings.population(task)), Ranks()).plan
+    caution = (
+        "Every figure here is for the training steps alone, with one encoding held fixed. A real run also asks noised "
+        f"queries, for {' and '.join(each.purpose for each in plan.reserves)}, which bring its epsilon to "
+        f"{format_epsilon(plan.epsilon_after(plan.steps))}. Only that may be promised."
+    )
+    steps = replace(settings, epsilon=None, noise_multiplier=plan.noise_multiplier)
+    return without_queries(settle(task, settings)), steps, caution if plan.reserves else None
+
+
+def for_federation(task: Task) -> Task:
+    """`task` with an encoding that takes no look at the data, since nobody in a federation holds it all."""
+    if task.preprocessing is not None and hasattr(task.preprocessing, "unlearned"):
+        return _applied(task, task.preprocessing.unlearned())
+    if task.preprocessing is not None or task.settled is not None:
+        raise SettingError(
+            "This source learns its encoding from all the data in one place, which a federation does not have. "
+            "Declare a table's columns, with their categories and ranges, in a public --schema."
+        )
+    return task
+
+
+def without_queries(task: Task) -> Task:
+    """A settled task, for a caller that accounts for its queries itself."""
+    return replace(task, settled=None, finishing=None)
 
 
 def settle_under(
@@ -75,24 +106,24 @@ def settle_under(
             f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
             "Resume with the source and the options that the run began with."
         )
-    settled = Settled(learned, plan.reserves, terms_of(plan, settings, population))
+    settled = Settled(learned, plan.reserves, _terms(plan, settings, population))
     return replace(_applied(task, learned), settled=settled)
 
 
+def planned_guarantee(plan: Plan, task: Task, settings: Settings, unit: str) -> Guarantee:
+    """What `plan` costs, for a ledger, before there is a run to describe."""
+    seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
+    return guarantee_of(events_of(plan), plan, task.provenance, unit=unit, ranks=1, seed=seed)
+
+
 @contextmanager
-def paid_for(plan: Plan, task: Task, settings: Settings, unit: str, ranks: Ranks) -> Iterator[None]:
+def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[None]:
     """A context in which preprocessing may ask. A warning or an error in it may tell of the answers.
 
-    So warnings wait until its end, by when the caller must have charged the run, and an error charges the plan.
+    So warnings wait until its end, by when the caller must have charged the run, and an error charges `planned`.
     """
-    seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
-    events = [*events_of(plan), *(reserve.event for reserve in plan.reserves)]
     ledger = None if settings.ledger is None or not ranks.leads else as_ledger(settings.ledger)
-
-    def planned() -> Guarantee:
-        return guarantee_of(events, plan, task.provenance, unit=unit, ranks=ranks.size, seed=seed)
-
-    ranks.lead(lambda: ledger and ledger.check(planned()))
+    ranks.lead(lambda: ledger and ledger.check(planned))
     try:
         with warnings.catch_warnings(record=True) as held:
             warnings.simplefilter("always")
@@ -100,7 +131,7 @@ def paid_for(plan: Plan, task: Task, settings: Settings, unit: str, ranks: Ranks
     except Exception as error:
         if ledger is not None:
             try:
-                ledger.charge(planned(), "a run that failed after its preprocessing")
+                ledger.charge(planned, "a run that failed after its preprocessing")
             except HushgradError as refusal:
                 raise refusal from None
         if not isinstance(error, HushgradError):
@@ -113,9 +144,18 @@ def paid_for(plan: Plan, task: Task, settings: Settings, unit: str, ranks: Ranks
         warnings.warn_explicit(str(each.message), kind, each.filename, each.lineno)
 
 
-def terms_of(plan: Plan, settings: Settings, population: Population) -> dict[str, Any]:
-    seeded = settings.insecure_seed is not None
-    return {"unit": population.unit, "adjacency": plan.adjacency, "use of insecure_seed": seeded}
+def checked(task: Task, plan: Plan, settings: Settings, population: Population) -> Task:
+    """`task`, if the guarantee of `plan` would be true of the preprocessing that it has had."""
+    if task.settled is not None and task.settled.terms is not None:
+        remedy = "Settle the task with the settings that it is to run with."
+        here = _terms(plan, settings, population)
+        saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
+    return task
+
+
+def _terms(plan: Plan, settings: Settings, population: Population) -> dict[str, Any]:
+    used = {f"use of {name}": getattr(settings, name) is not None for name in ("insecure_seed", "init_from")}
+    return {"unit": population.unit, "the number of units": plan.size, "adjacency": plan.adjacency, **used}
 
 
 def _applied(task: Task, learned: dict[str, Any]) -> Task:
@@ -131,8 +171,6 @@ def _applied(task: Task, learned: dict[str, Any]) -> Task:
                 f"apply changed the recipe's {name}, but the plan must be fixed before anything is learned. "
                 "Set it in the recipe of the task that is given to preprocessing."
             )
-    if found.finishing is not None and task.finishing is None:
-        raise SettingError("apply added a finishing query, but its share must be set aside before anything is learned.")
     return found
 
 
@@ -149,4 +187,4 @@ def _recalled(preprocessing: Preprocessor, release: Any) -> dict[str, Any]:
         raise DataError(
             f"init_from needs the earlier encoding in {str(file)!r}, which is unreadable: {error}"
         ) from error
-    return preprocessing.recall(description)
+    return preprocessing.recall(description, read_weights(release)[0])

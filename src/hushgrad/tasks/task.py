@@ -88,6 +88,11 @@ class Task:
             except (TypeError, ValueError) as error:
                 raise SettingError(f"{name} must be plain data that JSON can hold: {error}.") from error
 
+    @property
+    def asks_queries(self) -> bool:
+        """Whether a run of it sets part of its budget aside."""
+        return any(part is not None for part in (self.preprocessing, self.finishing, self.settled))
+
     def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
         """A new model, moved to `device` if one is given, and its optimizer."""
         model = self.model()

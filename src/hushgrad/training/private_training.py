@@ -32,9 +32,9 @@ from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.findings import Findings
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.queried import Queried
+from hushgrad.training.queried import Queried, finishing
 from hushgrad.training.ranks import Ranks, join_ranks
-from hushgrad.training.run import Run
+from hushgrad.training.run import Run, seed_from
 from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
 from hushgrad.training.step import History, Step
 from hushgrad.training.summary import release_page
@@ -214,7 +214,7 @@ class PrivateTraining(Run):
     def _follow(self, plan: Plan, start: int) -> None:
         """Set up the mechanisms of `plan`, with fresh keys, for the steps from `start` on."""
         self.plan, ranks = plan, self._ranks
-        seed = None if self._seed is None else self._seed + (start << 128)
+        seed = seed_from(self._seed, start)
         self._mechanism = GradientMechanism(
             self._policy,
             plan,
@@ -302,11 +302,13 @@ class PrivateTraining(Run):
 
     def _finish(self) -> None:
         def ask() -> dict[str, Any]:
+            assert self._queried.finish is not None
             queries = Queries(self.population, self.plan.reserve(FINISHING), self.plan.size, self._seed)
-            return self._queried.finishing(queries, self._model)
+            return finishing(self._queried.finish, queries, self._model)
 
-        if self._queried.finish is not None and self._spending.close():
-            self.finishing = self._ranks.lead(ask)
+        if self._queried.finish is not None:
+            self._save_periodic()  # Should the query fail, the model can still be released without it.
+            self.finishing = self._ranks.lead(ask) if self._spending.close() else {}
 
     def _kept(self) -> dict[str, Any]:
         return {"learned": self._queried.learned, "finishing": self.finishing}

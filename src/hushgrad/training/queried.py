@@ -14,6 +14,8 @@ from hushgrad.errors import ModelError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.training import checkpoint
 
+Finish = Callable[[Queries, nn.Module], dict[str, Any]]
+
 
 @dataclass(frozen=True, eq=False)
 class Queried:
@@ -27,7 +29,7 @@ class Queried:
 
     reserves: tuple[Reserve, ...] = ()
     learned: dict[str, Any] | None = None
-    finish: Callable[[Queries, nn.Module], dict[str, Any]] | None = None
+    finish: Finish | None = None
 
     def settings(self) -> dict[str, Any]:
         """A checkpoint can go on only with the encoding that its weights were trained on."""
@@ -35,13 +37,13 @@ class Queried:
             {} if self.learned is None else {"the hash of what preprocessing learned": checkpoint.digest(self.learned)}
         )
 
-    def finishing(self, queries: Queries, model: nn.Module) -> dict[str, Any]:
-        assert self.finish is not None
-        # A module that remembers its inputs must not carry them into the release.
-        twin = copy.deepcopy(model).eval()
-        with torch.no_grad():
-            found = self.finish(queries, twin)
-        try:
-            return json.loads(json.dumps(dict(found), allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise ModelError(f"finish must return a dict that JSON can hold: {error}.") from error
+
+def finishing(finish: Finish, queries: Queries, model: nn.Module) -> dict[str, Any]:
+    # A module that remembers its inputs must not carry them into the release.
+    twin = copy.deepcopy(model).eval()
+    with torch.no_grad():
+        found = finish(queries, twin)
+    try:
+        return json.loads(json.dumps(dict(found), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"finish must return a dict that JSON can hold: {error}.") from error

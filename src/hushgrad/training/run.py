@@ -207,6 +207,10 @@ class Run(ABC):
                 page=self._page,
             )
 
+    def charge(self) -> None:
+        """Charge the ledger now, if there is one. Otherwise the first step does."""
+        self._spending.charge()
+
     def result(self) -> Any:
         """A context in which the model holds the weights that the run would end with now."""
         return holding(self._model, {} if self._finished else self._result_weights())

@@ -72,7 +72,6 @@ class Spending:
         return max([taken, *(journal.claimed for journal in self._journals())])
 
     def charge(self) -> None:
-        """Charge the ledger now. Otherwise the first step does."""
         self._ranks.lead(self._charge)
 
     def next_step(self, taken: int) -> int:
@@ -93,12 +92,8 @@ class Spending:
         def claim_the_rest() -> bool:
             last = self._total - 1
             claims, self._claims = self._claims, {}
-            return all(
-                [
-                    last in claims.get(journal, ()) or bool(journal.claim(1, at_least=last))
-                    for journal in self._journals()
-                ]
-            )
+            had = [last in claims.get(each, ()) or bool(each.claim(1, at_least=last)) for each in self._journals()]
+            return all(had)
 
         return self._ranks.lead(claim_the_rest)
 

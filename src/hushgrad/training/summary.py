@@ -53,6 +53,7 @@ def release_page(
         ("Sampling", plan.sampling),
         ("Steps", f"{steps_taken:,} of {plan.steps:,}"),
         ("Noise multiplier", plan.noise_multiplier),
+        *((f"Budget's share for {each.purpose}", f"{each.share:.1%}") for each in plan.reserves),
     ]
     void = "" if guarantee.void is None else "void"
     return Page(

@@ -24,6 +24,7 @@ from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device
+from hushgrad.tasks.settling import for_federation, steps_alone
 
 FEWEST_CANARIES, MOST_CANARIES = 20, 100_000
 _VOID = "this is the plan that was audited, and nothing was released under it"
@@ -70,6 +71,10 @@ def audit(
     with warnings.catch_warnings(), seeded(Settings(insecure_seed=chosen.insecure_seed, device=chosen.device)):
         # Whether the model learns is not the question, and some of these runs have no data at all.
         warnings.simplefilter("ignore", UtilityWarning)
+        if isinstance(chosen, Settings):
+            task, chosen, caution = steps_alone(task, chosen)
+        else:
+            task, caution = for_federation(task), None
         rig = CentralRig(task, chosen, canaries) if isinstance(chosen, Settings) else ClientRig(task, chosen, canaries)
         tell("sensitivity")
         sensitivity = sensitivity_check(rig)
@@ -84,6 +89,7 @@ def audit(
         return Audit(
             planned_guarantee=replace(rig.guarantee, void=_VOID),
             confidence=confidence,
+            caution=caution,
             checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
             ceiling={rate: true_positive_rate(rig.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},

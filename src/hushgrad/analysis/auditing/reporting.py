@@ -85,6 +85,7 @@ class Audit(Results, Reportable):
             f"has a true-positive rate of at most {found}.",
             "An audit can refute a guarantee, but never prove one. A failed attack proves nothing: a better one may "
             "succeed, and the lower bound is no estimate of the true epsilon.",
+            *filter(None, [self.caution]),
         ]
 
     def _advice(self) -> list[str]:

@@ -94,6 +94,7 @@ class Results:
         canaries: by kind, "gradient" and "input".
         ceiling: the most that any membership test can find, by false-positive rate.
         left_out: why each demonstration that is None was not made.
+        caution: if the task also makes queries, that the claim and the checks leave them out.
     """
 
     planned_guarantee: Guarantee
@@ -105,6 +106,7 @@ class Results:
     reconstruction: Reconstruction | None = None
     class_mix: ClassMix | None = None
     left_out: dict[str, str] = field(default_factory=dict)
+    caution: str | None = None
 
     @property
     def epsilon_claimed(self) -> float:

@@ -208,14 +208,14 @@ class CentralRig(Rig):
         self.units, self._unit = own.population.units, own.population.unit
         self.everyone = Cast.real(owners_of(own.population), len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
-        started = Started(*own, lambda: own.mechanism.clip)
+        started = Started(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
         super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)
 
     def _start(self, cast: Cast, settings: Settings, batch_size: int, steps: int, probing: bool) -> Started:
         units = self.units and replace(self.units, ids=cast.owners, name=self._unit)
         task = replace(self._played, data=self._records(cast.examples), units=units)
         run = prepare(task, replace(settings, batch_size=batch_size, steps=steps, epochs=None))
-        return Started(*run, lambda: run.mechanism.clip)
+        return Started(run.model, run.optimizer, run.training, lambda: run.mechanism.clip)
 
     def _batch_size(self, training: Any) -> int:
         return int(training.batch_size)

@@ -4,7 +4,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import usable_device
+from hushgrad.tasks.settling import steps_alone
 
 
 def instance_privacy(
@@ -82,6 +83,7 @@ def instance_privacy(
 
     with warnings.catch_warnings(), seeded(chosen):
         warnings.simplefilter("ignore", UtilityWarning)
+        task, chosen, caution = steps_alone(task, chosen)
         options = {"order": order, "every": every, "refreshes": refreshes, "forget": forget, "compare": compare}
         trainer, design = design_for(task, chosen, records=records, runs=runs, **options)  # type: ignore[arg-type]
         p, groups = checked_p(p, design.plan.steps), _groups(trainer)
@@ -93,7 +95,8 @@ def instance_privacy(
                 "bring the inputs to a scale near 1."
             ) from None
     tell("accounting")
-    return results_of(trainer, design, evidence, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups)
+    found = results_of(trainer, design, evidence, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups)
+    return replace(found, protocol=replace(found.protocol, caution=caution))
 
 
 def results_of(

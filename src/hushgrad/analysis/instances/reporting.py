@@ -117,11 +117,15 @@ def _finding(results: Results, fewest: int = 1) -> list[str]:
         found[-1] += f" Only {protocol.measured_steps:,} of the steps were measured, and the rest are {rest}."
     if protocol.size >= fewest:
         capped = (everyone.epsilon >= protocol.epsilon).mean()
+        limit = (
+            "the steps' worst case, {}."
+            if protocol.caution
+            else "the guarantee's {}, which is all that may be promised."
+        )
         found.append(
             f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
             f"{everyone.epsilon.mean():.3g}, {article(everyone.kind)} at delta {everyone.delta:.3g}. {percent(capped)} "
-            f"of them do no better than the guarantee's {format_epsilon(protocol.epsilon)}, which is all that may be "
-            "promised."
+            f"of them do no better than {limit.format(format_epsilon(protocol.epsilon))}"
         )
     if results.deletions:
         within = sum(each.verdict == "within" for each in results.deletions)
@@ -129,4 +133,4 @@ def _finding(results: Results, fewest: int = 1) -> list[str]:
             f"Deletion requests: {within} within epsilon {results.deletions[0].tolerance:g} of training without the "
             f"record, and {len(results.deletions) - within} not established."
         )
-    return found
+    return [*found, *filter(None, [protocol.caution])]

@@ -28,7 +28,10 @@ class Spread:
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """`epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee."""
+    """`epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee.
+
+    `caution` says so if the task also makes queries, which they leave out.
+    """
 
     unit: str
     size: int
@@ -46,6 +49,7 @@ class Protocol:
     interpolated: bool
     refreshes: int
     random_gradients: bool
+    caution: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

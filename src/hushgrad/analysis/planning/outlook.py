@@ -77,7 +77,7 @@ class Outlook:
 
     def rows(self) -> dict[str, str]:
         """What a table of outlooks should show beside their noise and checks."""
-        return {}
+        return {f"Budget's share for {each.purpose}": f"{each.share:.1%}" for each in self.plan.reserves}
 
     def given(self, **quantities: Any) -> "Outlook":
         return replace(self, quantities={**self.quantities, **quantities})
@@ -87,7 +87,7 @@ class Outlook:
         old = self.plan
         names = ("delta", "batch_size", "steps", "adjacency", "sampling")
         settings = {"epsilon": self.budget, "dataset_size": old.size, **{name: getattr(old, name) for name in names}}
-        settings |= changes
+        settings |= {"reserves": [reserve.unsettled for reserve in old.reserves], **changes}
         if settings["dataset_size"] != old.size:
             settings["delta"] = min(old.delta, delta_for(settings["dataset_size"], None))
         return Outlook(Plan.resolve(0, **settings), self.quantities, settings["epsilon"])
@@ -102,6 +102,7 @@ class Outlook:
             "epsilon_replace": finite(self.epsilon_replace),
             "adjacency": self.plan.adjacency,
             "sampling": self.plan.sampling,
+            "shares": {reserve.purpose: reserve.share for reserve in self.plan.reserves},
             "weight_scale": self.quantities.get("weight_scale"),
             "noise_multiplier": self.plan.noise_multiplier,
             "noise_per_coordinate": found.noise,

@@ -44,6 +44,8 @@ class Reading:
             f"From the {'stand-in' if task is None else 'task'}, the verdict used only the shapes and initial "
             f"weights of the model, the optimizer's settings and the recipe{size}."
         )
+        if read.preprocessing is not None:
+            basis += " The encoding is yet to be learned, so the model's size is the task's own public estimate."
         if task is not None:
             proviso = "None" if stand_in is None else "If the stand-in shares no data with the task, then none"
             basis += f" {proviso} of the task's records was scored or trained on, and no budget was spent."

@@ -15,13 +15,14 @@ from hushgrad.analysis.fresh import refuse_shared_weights
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.reading import Reading, same_first_weights
-from hushgrad.errors import DataError, HushgradError, UtilityWarning
+from hushgrad.errors import DataError, HushgradError, SettingError, UtilityWarning
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
 from hushgrad.tasks import Settings, Task, federating
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import prepare
+from hushgrad.tasks.settling import settle, without_queries
 
 _NOISE_FACTORS = (4, 2, 0.5)  # Beside a single budget.
 _NO_NOISE = 1e-30
@@ -128,8 +129,7 @@ def rehearse(reading: Reading, stand_in: Task, asked: Sequence[Outlook], repeats
         raise DataError("stand_in has no test data, so a rehearsal could not be scored. Give it some.")
     with same_first_weights():
         refuse_shared_weights(reading.task.build()[0], reading.task.build()[0])
-    fields = ("data", "test", "units", "test_units", "groups", "test_groups")
-    task = replace(reading.task, **{name: getattr(stand_in, name) for name in fields})
+    task = _on_stand_in(reading, stand_in, asked[0])
     first, plan, size = asked[0], asked[0].plan, len(reading.settings.population(task))
     batch_size = min(plan.batch_size, size)
     at_multiplier: Callable[..., Outlook] = reading.outlook
@@ -150,6 +150,20 @@ def rehearse(reading: Reading, stand_in: Task, asked: Sequence[Outlook], repeats
         runs = [_train(task, replace(settings, insecure_seed=seed)) for seed in range(repeats)]
         levels.append(Level(outlook, multiplier, runs))
     return Rehearsal(levels, next(level for level in levels if level.outlook is asked[0]), size, batch_size)
+
+
+def _on_stand_in(reading: Reading, stand_in: Task, planned: Outlook) -> Task:
+    if (reading.task.preprocessing is None) != (stand_in.preprocessing is None):
+        raise SettingError(
+            "Of the task and the stand-in, only one learns its encoding. Open both in the same way, with the same "
+            "schema or with none."
+        )
+    if stand_in.preprocessing is None:
+        fields = ("data", "test", "units", "test_units", "groups", "test_groups")
+        return without_queries(replace(reading.task, **{name: getattr(stand_in, name) for name in fields}))
+    # The task's own preprocessing would read the private records, and the model follows from the encoding.
+    settings = Settings(epsilon=min(planned.budget, 1e6), insecure_seed=0)
+    return without_queries(settle(replace(stand_in, recipe=reading.task.recipe), settings))
 
 
 def _scaled(

@@ -27,6 +27,7 @@ from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device, usual_threshold
+from hushgrad.tasks.settling import draft, for_federation
 
 MOST_SEEDS = 100
 
@@ -85,6 +86,7 @@ def study(
         # A hopeless setting is a fair thing to study, and the result says more than the warning.
         warnings.simplefilter("ignore", UtilityWarning)
         with seeded(central):
+            task = draft(task, chosen) if isinstance(chosen, Settings) else for_federation(task)
             held = HeldOut(task, _checked_model(task, central))
             if isinstance(chosen, Settings):
                 design = central_design(held, chosen, compare, probing)

@@ -1,6 +1,7 @@
 """What a study found, in sentences that claim no more than its intervals show."""
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.statement import counted
 from hushgrad.analysis.studying.estimates import is_positive
 from hushgrad.analysis.studying.phrases import amount, cost, group_name, level, span
@@ -9,8 +10,17 @@ from hushgrad.analysis.studying.results import ARMS, Lost, Results
 
 
 def finding(study: Results) -> list[str]:
-    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _cautions(study)]
+    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _cautions(study), _encoding(study)]
     return [" ".join(sentences) for sentences in parts if sentences]
+
+
+def _encoding(study: Results) -> list[str]:
+    if all(event.purpose != PREPROCESSING for event in study.planned_guarantee.events):
+        return []
+    return [
+        "Every arm, the one without privacy too, uses one encoding that was learned with noise. What that noise costs "
+        "is not measured; its share of epsilon is taken from the private arm."
+    ]
 
 
 def _headline(study: Results) -> list[str]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import hushgrad as hg
-from hushgrad.mechanism.queries import Tokens
+from hushgrad.mechanism import Tokens
 
 
 @dataclass
@@ -65,8 +65,8 @@ def rows(count, seed):
     return words, numbers, ((words == 1) | (numbers[:, 0] > 2)).long()
 
 
-def learning_task(count=1200, vocabulary=Vocabulary, **changes):
-    data = rows(count, 0)
+def learning_task(count=1200, seed=0, vocabulary=Vocabulary, **changes):
+    data = rows(count, seed)
     data[0][0] = 777
     return hg.Task(
         lambda: nn.Linear(5, 2),
@@ -74,7 +74,7 @@ def learning_task(count=1200, vocabulary=Vocabulary, **changes):
         data,
         loss,
         **{
-            "test": rows(300, 1),
+            "test": rows(300, seed + 1),
             "recipe": hg.Recipe(epochs=3, batch_size=300),
             "preprocessing": vocabulary(np.array([f"w{word}" for word in data[0].tolist()]), data[1]),
             "finishing": Decisions(),
