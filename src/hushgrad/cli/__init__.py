@@ -11,11 +11,16 @@ from hushgrad.cli import output
 from hushgrad.cli.audit import audit
 from hushgrad.cli.bundles import HeadedCommand, unbundled
 from hushgrad.cli.calibrate import calibrate
+from hushgrad.cli.coordinate import coordinate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
 from hushgrad.cli.federate import federate
 from hushgrad.cli.instances import instances
+from hushgrad.cli.join import join
+from hushgrad.cli.keys import keys
 from hushgrad.cli.ledger import ledger
+from hushgrad.cli.loopback import loopback
+from hushgrad.cli.manifest import manifest
 from hushgrad.cli.plan import plan
 from hushgrad.cli.predict import predict
 from hushgrad.cli.study import study
@@ -33,6 +38,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (train, predict, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
+    app.command(cls=HeadedCommand)(unbundled(command))
+for command in (keys, manifest, coordinate, join, loopback):
     app.command(cls=HeadedCommand)(unbundled(command))
 
 

@@ -1,0 +1,60 @@
+"""`hushgrad coordinate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hushgrad import checks
+from hushgrad.cli import deployment_options as deployment
+from hushgrad.cli import options, output
+from hushgrad.cli.options import option
+from hushgrad.errors import SettingError
+from hushgrad.flower.addresses import Address
+from hushgrad.flower.children import terminating_as_interrupt
+from hushgrad.flower.installation import confine_flower
+
+
+def coordinate(
+    manifest: deployment.ManifestFile,
+    folder: deployment.Folder,
+    listen: Annotated[
+        str, option("--listen", "HOST:PORT", "Where sites connect, such as 0.0.0.0:8443. Port 0 is any free one.")
+    ] = "127.0.0.1:0",
+    out: options.Out = Path("run"),
+    preflight: Annotated[
+        bool, typer.Option("--preflight", help="Only say which sites are ready. This spends nothing.")
+    ] = False,
+    timeout: deployment.Timeout = 120,
+    wait: Annotated[float, option("--wait", "SECONDS", "How long to wait for missing sites.", checks.positive)] = 600,
+    quorum: Annotated[
+        int | None, option("--quorum", "N", "Wait whenever fewer sites than this are there.", checks.count)
+    ] = None,
+    resume: options.Resume = False,
+    force: options.Force = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Serve a Flower SuperLink over TLS, and train with the sites that join it. The coordinator holds no data."""
+    address = Address.parse(listen)
+    confine_flower()
+
+    from hushgrad.deployment import Coordinator, Manifest
+    from hushgrad.flower.superlink import SuperLink
+
+    agreed = Manifest.read(manifest)
+    choices: dict[str, Any] = {"timeout": timeout, "wait": wait, "quorum": quorum}
+    choices |= {"resume": resume, "overwrite": overwrite, "force": force}
+    with terminating_as_interrupt(), output.prints_to_stderr(), SuperLink(address, folder) as link:
+        coordinator = Coordinator(agreed, link, out.absolute(), folder=folder, progress=output.tell, **choices)
+        output.tell(f"Listening at {link.address}.")
+        if preflight:
+            states = coordinator.check()
+        else:
+            result = coordinator.run()
+    if not preflight:
+        return deployment.report(result, out, as_json=as_json)
+    text = "\n".join(f"{name}: {state}" for name, state in states.items())
+    if set(states.values()) != {"ready"}:
+        raise SettingError(f"Not every site is ready.\n{text}")
+    output.result({"sites": states, "internal": []}, text, as_json=as_json)

@@ -1,0 +1,33 @@
+"""What the commands of a deployment share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hushgrad import checks
+from hushgrad.cli import output
+from hushgrad.cli.options import option
+
+if TYPE_CHECKING:
+    from hushgrad.deployment import Result
+
+ManifestFile = Annotated[Path, typer.Argument(metavar="MANIFEST", help="The manifest that all parties share.")]
+Folder = Annotated[Path, option("--folder", "FOLDER", "This party's own folder, from `hushgrad keys`.")]
+Timeout = Annotated[
+    float, option("--timeout", "SECONDS", "How long a site may take to answer before it is left out.", checks.positive)
+]
+
+_STATES = {
+    "interrupted": "Interrupted. The model so far is released, and all planned rounds are charged.\n\n",
+    "finished earlier": "The run in this folder has finished already, so nothing was trained.\n\n",
+}
+
+
+def report(result: "Result", out: Path, *, as_json: bool) -> None:
+    """Print what a coordinator's run came to."""
+    release = str(out / "release")
+    text = f"{_STATES.get(result.state, '')}{result}\n\n{release}   the model and its guarantee"
+    output.result({**result.to_dict(), "paths": {"release": release}}, text, as_json=as_json)
+    if result.state == "interrupted":
+        raise KeyboardInterrupt

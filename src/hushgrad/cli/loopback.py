@@ -1,0 +1,71 @@
+"""`hushgrad loopback`."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hushgrad import checks
+from hushgrad.cli import deployment_options as deployment
+from hushgrad.cli import federated_options as federated
+from hushgrad.cli import options, output
+from hushgrad.cli.advice import require_budget
+from hushgrad.cli.bundles import Bundle, Given
+from hushgrad.cli.options import option
+from hushgrad.errors import SettingError
+from hushgrad.files import check_run_folder
+from hushgrad.flower.children import terminating_as_interrupt
+from hushgrad.flower.installation import confine_flower
+
+_DEALT = Bundle(
+    "In place of a draft",
+    {
+        "sites": Annotated[int | None, option("--sites", "N", "How many sites to deal the rows to (3).", checks.count)],
+        **options.PRIVACY.only("epsilon", "delta").options,
+        "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default), local or central.")],
+        **federated.FEDERATION.only("rounds", "tolerate_corrupt", "tolerate_dropout").options,
+        "model": options.Model,
+    },
+)
+
+
+def loopback(
+    context: typer.Context,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="example:adult, IDX files or an .npz to deal out, or a draft.toml.")
+    ],
+    dealt: Annotated[Given, _DEALT],
+    data: Annotated[list[Path] | None, option("--data", "FILE", "With a draft: each site's data, in order.")] = None,
+    test: Annotated[list[Path] | None, option("--test", "FILE", "With a draft: each site's held-out data.")] = None,
+    out: options.Out = Path("run"),
+    timeout: deployment.Timeout = 120,
+    force: options.Force = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Try a deployment on this machine: start a Flower SuperLink and sites over TLS, train, and clean up.
+
+    Its keys and ledgers are thrown away, so the run cannot be resumed.
+    """
+    drafted = source.lower().endswith(".toml")
+    if dealt if drafted else data or test:
+        raise SettingError("A draft takes --data and --test, and holds the other settings. Other sources take those.")
+    if test and len(test) != len(data or ()):
+        raise SettingError("Give --test once for each --data, or not at all.")
+    if not drafted:
+        require_budget(dealt, context.obj)
+    check_run_folder(out, overwrite=overwrite)
+    confine_flower()
+
+    from hushgrad.flower.dealing import deal
+    from hushgrad.flower.loopback import Loopback
+
+    with terminating_as_interrupt(), output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as name:
+        if drafted:
+            parties = Loopback.from_draft(Path(source), data or [], test or [], Path(name))
+        else:
+            parties = deal(source, Path(name), **dealt)
+        output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
+        result = parties.train(out.absolute(), timeout=timeout, overwrite=overwrite, force=force, progress=output.tell)
+    deployment.report(result, out, as_json=as_json)

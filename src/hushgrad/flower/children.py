@@ -1,0 +1,66 @@
+"""Child processes that never outlive their parent: each ends when its standard input closes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+_GRACE_SECONDS = 30
+
+
+def start(module: str, arguments: Iterable[object], log: Path, settings: Mapping[str, str]) -> subprocess.Popen:
+    """Run `module` in a session of its own, so that Ctrl-C reaches only the parent, which then stops it."""
+    with open(log, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as output:
+        return subprocess.Popen(
+            # -P keeps files in the working directory from standing in for modules.
+            [sys.executable, "-P", "-m", module, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **settings},
+            start_new_session=True,
+        )
+
+
+def stop(*children: subprocess.Popen) -> None:
+    for child in children:
+        if child.stdin:
+            child.stdin.close()
+    try:
+        for child in children:
+            child.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+@contextmanager
+def terminating_as_interrupt() -> Iterator[None]:
+    """Let SIGTERM and a closed terminal unwind the stack as Ctrl-C does, so that children are stopped in order."""
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def end_with_parent(first: Callable[[], object] = lambda: None) -> None:
+    """In a child: once the parent stops it or dies, call `first`, then send the main thread SIGTERM."""
+    main = threading.get_ident()
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        first()
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

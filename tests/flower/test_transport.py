@@ -1,0 +1,220 @@
+"""Flower carries bytes between a SuperLink in this process and one real SuperNode, and does nothing else."""
+
+import logging
+import os
+import ssl
+import stat
+import sys
+import threading
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+import hushgrad.flower
+from hushgrad.errors import DataError, OutputError, SettingError
+from hushgrad.flower import credentials, superlink
+from hushgrad.flower.addresses import Address
+from hushgrad.flower.apps import SOCKET_KEY, GridTransport, client_app
+from hushgrad.flower.connection import Connection, Unreachable
+from hushgrad.flower.envelopes import PIECE_BYTES, enclose, enclosed, instruction
+from hushgrad.flower.installation import confine_flower
+from hushgrad.flower.relay import Relay
+
+PATIENCE = 120
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """A SuperLink whose app would leave a mark if it ran, and a site that reverses what it is sent."""
+    home = tmp_path_factory.mktemp("flower")
+    certificate = credentials.write_certificate(home / "hub", ["127.0.0.1"])
+    (home / "hub/sites/north.pub").write_bytes(credentials.write_site_key(home / "north").read_bytes())
+    asked, released, done = threading.Event(), threading.Event(), threading.Event()
+
+    def answer(request):
+        if request == b"slow":
+            asked.set()
+            released.wait(PATIENCE)
+        return request[::-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", {**os.environ, "HOME": str(home), "no_proxy": "*"})
+        patch.setitem(superlink._APP, "relay.py", f"open({str(home / 'ran')!r}, 'w')".encode())
+        confine_flower()
+        with superlink.SuperLink(Address("127.0.0.1", 0), home / "hub") as link:
+            connection = Connection(link.address, home / "north/node.key", certificate)
+            site = threading.Thread(target=connection.serve, args=(answer, done.is_set, home / "log", print))
+            site.start()
+            try:
+                until(link.nodes)
+                yield SimpleNamespace(**locals(), node=link.nodes()[0])
+            finally:
+                done.set()
+                released.set()
+                site.join()
+    assert not supernodes()
+
+
+def supernodes():
+    running = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in running if "hushgrad.flower.supernode" in child.cmdline()]
+
+
+@pytest.mark.parametrize("size", [0, 10, PIECE_BYTES, PIECE_BYTES + 1])
+def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
+    data = os.urandom(size)
+    assert hub.link.exchange({hub.node: data}, PATIENCE) == {hub.node: data[::-1]}
+    assert (len(hub.link._state.object_store), hub.link._state.num_message_ins()) == (0, 0)
+
+
+def test_a_site_never_runs_the_links_app_opens_no_port_and_leaves_the_home_alone(hub):
+    assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
+    assert sorted(path.name for path in hub.home.iterdir()) == ["hub", "log", "north"]
+    (node,) = supernodes()
+    assert [connection for connection in node.net_connections() if connection.status == psutil.CONN_LISTEN] == []
+    assert (node.children(), node.environ()["FLWR_TELEMETRY_ENABLED"]) == ([], "0")
+    assert not any("torch" in mapped.path for mapped in node.memory_maps())
+
+
+def test_a_waiting_node_is_kept_on_the_line_rather_than_sent_to_sleep(hub):
+    until(lambda: hub.node in hub.link._gate._waiting)
+
+
+def test_a_late_answer_is_left_out_and_not_taken_for_the_next(hub):
+    assert hub.link.exchange({hub.node: b"slow"}, 0.5) == {}
+    hub.released.set()
+    assert hub.link.exchange({hub.node: b"next"}, PATIENCE) == {hub.node: b"txen"}
+
+
+def test_a_node_that_dies_is_not_waited_for_and_comes_back(hub):
+    hub.asked.clear()
+    hub.released.clear()
+
+    def kill():
+        hub.asked.wait(PATIENCE)
+        supernodes()[0].kill()
+        hub.released.set()
+
+    threading.Thread(target=kill).start()
+    # Flower itself would take a minute to give the node up, and only then let it back in.
+    assert hub.link.exchange({hub.node: b"slow"}, PATIENCE) == {}
+    assert hub.link.nodes() == [hub.node]
+    assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
+
+
+def test_only_bounded_and_signed_fleet_requests_pass_the_gate(hub):
+    trusting = ssl.create_default_context(cafile=hub.certificate)
+    protobuf = {"content-type": "application/protobuf"}
+    with httpx.Client(base_url=f"https://{hub.link.address}", verify=trusting, headers=protobuf) as client:
+        served = hub.link._gate._superlink.openapi()["paths"]
+        others = [path for path in served if not path.startswith("/v1/fleet/")]
+        assert "/v1/control/start-run" in others
+        assert {client.post(path).status_code for path in others} == {404}
+        assert client.get("/docs").status_code == 404
+        assert client.post("/v1/fleet/pull-messages").status_code == 401
+        assert client.post("/v1/fleet/push-object", content=bytes(PIECE_BYTES + (1 << 16) + 1)).status_code == 413
+
+
+def test_the_check_names_what_is_wrong_with_a_connection_and_disturbs_nothing(hub, tmp_path):
+    address, key, certificate = hub.link.address, hub.connection.key, hub.certificate
+    other = credentials.write_certificate(tmp_path, ["127.0.0.1"])
+    (tmp_path / "sites/a.pub").write_bytes(credentials.write_site_key(tmp_path).read_bytes())
+    hub.connection.check()
+    assert hub.link.nodes() == [hub.node]
+    for connection, problem in [
+        (Connection(address, tmp_path / "node.key", certificate), "does not admit"),
+        (Connection(address, key, other), "did not prove who it is"),
+        (Connection(address, key), "did not prove who it is"),
+    ]:
+        with pytest.raises(SettingError, match=problem):
+            connection.check()
+    with closing(superlink.socket.socket()) as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(Unreachable):
+            Connection(Address(*silent.getsockname()), key, certificate).check()
+
+
+@pytest.fixture
+def in_a_run(monkeypatch):
+    for name in ("_run_id", "_task_id", "_node_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+
+
+@pytest.mark.usefixtures("in_a_run")
+def test_no_exception_text_leaves_a_node(tmp_path, monkeypatch, caplog):
+    def fail(request):
+        raise ValueError("patient 4711")
+
+    def serve():
+        with pytest.raises(ValueError, match="4711"):
+            relay.serve(fail, PATIENCE)
+
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.CRITICAL, "flwr")
+    with closing(Relay(tmp_path.relative_to(tmp_path) / "site")) as relay:
+        assert stat.S_IMODE(relay.path.stat().st_mode) == 0o600
+        (site := threading.Thread(target=serve)).start()
+        configurations = [{SOCKET_KEY: "site"}, {SOCKET_KEY: "4711"}, {}]
+        replies = [client_app()(instruction(7, b"", 9), Context(1, 7, it, RecordDict(), {})) for it in configurations]
+        site.join()
+        with pytest.raises(OutputError, match="not in use"):
+            Relay(relay.path)
+    assert {(reply.error.code, reply.error.reason) for reply in replies} == {(0, "The site gave no answer.")}
+
+
+@pytest.mark.usefixtures("in_a_run")
+def test_over_a_grid_only_well_formed_answers_count():
+    class Grid:
+        def push_messages(self, messages):
+            self.sent = {f"to {message.metadata.dst_node_id}": message for message in messages}
+            for name, message in self.sent.items():
+                message.metadata.__dict__["_message_id"] = name
+            return list(self.sent)
+
+        def pull_messages(self, names):
+            contents = {"to 2": enclose(enclosed(self.sent["to 2"]) * 2), "to 3": RecordDict({"0": MetricRecord()})}
+            return [Message(contents[name], reply_to=self.sent[name]) for name in names if name in contents]
+
+    assert GridTransport(Grid()).exchange({2: b"a", 3: b"b", 4: b"c"}, 0.3) == {2: b"aa"}
+
+
+def test_keys_are_owner_only_never_replaced_unasked_and_never_shared(tmp_path):
+    credentials.write_certificate(tmp_path, ["hub.example.org", "::1"])
+    public = credentials.write_site_key(tmp_path)
+    assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("tls.key", "node.key")} == {0o600}
+    with pytest.raises(OutputError, match="already exists"):
+        credentials.write_site_key(tmp_path)
+    with pytest.raises(DataError, match=r"no \.pub file"):
+        credentials.read_admitted(tmp_path / "sites")
+    for name in ("a.pub", "b.pub"):
+        (tmp_path / "sites" / name).write_bytes(public.read_bytes())
+    with pytest.raises(DataError, match="repeats another key"):
+        credentials.read_admitted(tmp_path / "sites")
+    with pytest.raises(DataError, match="not the private key"):
+        credentials.check_certificate(tmp_path / "tls.crt", tmp_path / "node.key")
+
+
+@pytest.mark.parametrize("text", ["hub", "hub:", ":1", "hub:x", "hub:70000", "https://hub:1", "a@hub:1", "hub:1/x"])
+def test_an_address_is_a_host_and_a_port(text):
+    assert str(Address.parse("[::1]:8443")) == "[::1]:8443"
+    with pytest.raises(SettingError, match="HOST:PORT"):
+        Address.parse(text)
+
+
+def test_without_flower_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flwr", None)
+    with pytest.raises(SettingError, match=r"hushgrad\[flower\]"):
+        hushgrad.flower.server_app()
