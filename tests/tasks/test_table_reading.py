@@ -205,6 +205,8 @@ def test_limits_are_enforced(saved, workbook, monkeypatch):
         saved("a," * 5000 + "a\n")
     with pytest.raises(DataError, match="a row of more than"):
         saved("a" * 2**23)
+    with pytest.raises(DataError, match="too many blank"):
+        saved(",".join(f"c{n}" for n in range(200)) + "\n" * 10**5 + "," * 199)
     monkeypatch.setattr(formats, "MOST_CELLS", 17)
     with pytest.raises(DataError, match="more than 17 cells"):
         contents(saved(CLEAN))

@@ -12,7 +12,10 @@ from hushgrad.cli.bundles import Given
 from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file, replace_text
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
+Source = Annotated[
+    str | None, typer.Argument(metavar="SOURCE", help="What the run was trained on. Not needed with --test.")
+]
+Test = Annotated[Path | None, options.option("--test", "FILE", "A table, every row of which is scored.")]
 Groups = Annotated[
     str | None,
     options.option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
@@ -22,17 +25,21 @@ Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the res
 
 def evaluate(
     context: typer.Context,
-    run: Run,
-    source: options.Source,
+    run: options.Run,
+    source: Source = None,
+    *,
     privacy: Annotated[Given, options.PRIVACY.without("noise_multiplier", "combine", "cap")],
+    saved_as: Annotated[Given, options.FORMAT],
     out: Out = None,
+    test: Test = None,
+    target: options.Target = None,
     group: options.Group = None,
     groups: Groups = None,
     unit: options.Unit = None,
     loss_limit: options.LossLimit = None,
     device: options.Device = None,
     insecure_seed: options.InsecureSeed = None,
-    overwrite: options.Overwrite = False,
+    overwrite: options.OverwriteFile = False,
     as_json: options.Json = False,
 ) -> None:
     """Score a release on the source's test data, with noise, so that the figures can be shared.
@@ -52,8 +59,11 @@ def evaluate(
 
     settings = Settings(**privacy, device=device, insecure_seed=insecure_seed)
     names = None if groups is None else groups.split(",")
+    table = {name: value for name, value in {"test": test, "target": target, **saved_as}.items() if value is not None}
     with output.prints_to_stderr():
-        result = evaluate_release(run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit)
+        result = evaluate_release(
+            run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit, tell=output.tell, **table
+        )
     # The budget is spent, so neither way of giving the figures may be lost because the other fails.
     try:
         if out is not None and out.suffix.lower() == ".html":

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,7 @@ from hushgrad.tasks.sources.idx import read_idx_inputs
 from hushgrad.tasks.sources.npz import read_npz_inputs
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.training.release import check_fit
 
 _BATCH_VALUES = 2**18
 _MOST_BATCH_ROWS = 1024
@@ -77,14 +79,21 @@ class ArrayPredictor(OwnPredictor):
             shape, classes = tuple(architecture["shape"]), architecture["classes"]
             if architecture["name"] not in MODELS:
                 raise ValueError(f"there is no built-in model {architecture['name']!r}")
-            if self._encoding.encode(torch.empty(1, *self._encoding.row_shape, device="meta")).shape[1:] != shape:
-                raise ValueError("its encoding does not give the shape that its architecture takes")
             if len(stored.described["class_names"]) != classes:
                 raise ValueError("its class names do not match its number of classes")
-        super().__init__(stored.rebuild(lambda: MODELS[architecture["name"]](shape, classes)), classifies=True)
+            build = partial(MODELS[architecture["name"]], shape, classes)
+            # The model takes no memory until it is known to be the size of the weights.
+            with torch.device("meta"):
+                check_fit(build(), stored.weights, "model.safetensors")
+        self._stored, self._shape = stored, shape
+        super().__init__(stored.rebuild(build), classifies=True)
 
     def _outputs(self, inputs: NamedArray) -> Tensor:
-        return outputs_of(self.model, encode_inputs(inputs, self._encoding))
+        encoded = encode_inputs(inputs, self._encoding)
+        with self._stored.blaming_description():
+            if encoded.shape[1:] != self._shape:
+                raise ValueError("its encoding does not give the shape that its architecture takes")
+        return outputs_of(self.model, encoded)
 
 
 @torch.no_grad()

@@ -2,85 +2,121 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hushgrad.accounting import Guarantee, document
+from hushgrad.accounting import Guarantee
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.units import EXAMPLE
-from hushgrad.tasks.run import MODEL_FORMAT, usable_device
+from hushgrad.tasks.run import usable_device
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.sources import EACH_ROW, open_task
+from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
+from hushgrad.tasks.stored import Stored, read_release
+from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
-from hushgrad.training import release
 from hushgrad.training.evaluation import evaluate
 from hushgrad.training.evaluation_report import Evaluation
-from hushgrad.training.metrics import bounded_loss
+from hushgrad.training.metrics import Metric, bounded_loss
 
 
 def evaluate_release(
     run: Path,
-    source: str,
+    source: str | None,
     settings: Settings,
     *,
     unit: str | None = None,
     group: str | None = None,
     names: Sequence[str] | None = None,
     loss_limit: float | None = None,
+    tell: Callable[[str], None] = lambda note: None,
+    **table: Any,
 ) -> Evaluation:
-    """Noised metrics of the weights in `run`: by `group`, by the task's own groups, or else by class."""
-    weights, trained = release.read_weights(run)
+    """Noised metrics of the weights in `run`: by `group`, by the task's own groups, or else by class.
+
+    `table` may hold `target`, `test` and the fields of a `TableFormat`. `tell` is given notes that are internal.
+    """
+    stored = read_release(run)
+    trained = stored.guarantee
     if (trained.void is not None or trained.epsilon == math.inf) and settings.insecure_seed is None:
         raise DataError(
             f"The release {str(run)!r} has no guarantee, so its figures could reveal its training data, however they "
             "are noised. To score it as an experiment, add --insecure-seed."
         )
-    described = _description(run)
     settings.seed_torch()
-    with open_task(source, unit=unit, group=group, **_built_in(source, described)) as task:
-        _check_source(task, described, trained, unit)
-        model, _ = task.build(usable_device(settings.device))
-        release.check_fit(model, weights, f"The release {str(run)!r}")
-        model.load_state_dict(weights)
-        groups, names = _groups(task, group, names)
-        assert settings.epsilon is not None
-        result = evaluate(
-            model,
-            task.test,
-            epsilon=settings.epsilon,
-            delta=settings.delta,
-            loss=bounded_loss(task.loss, loss_limit),
-            scores=task.scores,
-            groups=groups,
-            group_names=names,
-            units=task.test_units,
-            dataset_size=settings.dataset_size,
-            adjacency=settings.adjacency,
-            ledger=settings.ledger,
-            insecure_seed=settings.insecure_seed,
-        )
+    score = partial(_score, stored, group=group, names=names, loss_limit=loss_limit)
+    if source is not None and not is_table(source):
+        with open_task(source, unit=unit, group=group, **_built_in(source, stored.described), **table) as task:
+            _check_source(task, stored.described, trained, unit)
+            return score(task, settings)
+
+    from hushgrad.tasks.tables.scoring import open_test_table
+
+    test, target = table.pop("test", None), table.pop("target", None)
+    if (rows := test or source) is None:
+        raise SettingError("Give a SOURCE, or a table to score as --test.")
+    opened = open_test_table(
+        stored,
+        str(rows),
+        whole=bool(test),
+        target=target,
+        unit=unit,
+        group=group,
+        names=names,
+        format=TableFormat(**table),
+    )
+    for note in opened.notes:
+        tell(note)
+    return score(opened.task, _of_size(settings, opened.size), metrics=opened.metrics)
+
+
+def _of_size(settings: Settings, size: int) -> Settings:
+    """The public size counts every unit, so that it does not show how many have no usable target."""
+    ledger = None if settings.ledger is None else as_ledger(settings.ledger)
+    adjacency = settings.adjacency or (ledger.adjacency if ledger else "zero-out")
+    if settings.dataset_size is not None or adjacency == "add-remove":
+        return settings
+    return replace(settings, dataset_size=size, adjacency=adjacency)
+
+
+def _score(
+    stored: Stored,
+    task: Task,
+    settings: Settings,
+    *,
+    group: str | None,
+    names: Sequence[str] | None,
+    loss_limit: float | None,
+    metrics: dict[str, Metric] | None = None,
+) -> Evaluation:
+    model = stored.fill(task.build(usable_device(settings.device))[0])
+    groups, names = _groups(task, group, names)
+    assert settings.epsilon is not None
+    result = evaluate(
+        model,
+        task.test,
+        epsilon=settings.epsilon,
+        delta=settings.delta,
+        metrics=metrics,
+        loss=bounded_loss(task.loss, loss_limit),
+        scores=task.scores,
+        groups=groups,
+        group_names=names,
+        units=task.test_units,
+        dataset_size=settings.dataset_size,
+        adjacency=settings.adjacency,
+        ledger=settings.ledger,
+        insecure_seed=settings.insecure_seed,
+    )
     guarantee = replace(
         result.guarantee,
-        weights_sha256=trained.weights_sha256,
-        public=(*result.guarantee.public, *trained.public),
+        weights_sha256=stored.guarantee.weights_sha256,
+        public=(*result.guarantee.public, *stored.guarantee.public),
     )
     return replace(result, guarantee=guarantee)
-
-
-def _description(run: Path) -> dict[str, Any]:
-    """What `model.json` says. A release that was written from Python has none."""
-    file = document.load(run)[0].with_name("model.json")
-    if not file.exists():
-        return {}
-    try:
-        described = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise DataError(f"Cannot read {str(file)!r}: {error}. Get the original release.") from error
-    if not isinstance(described, dict) or any(described.get(key) != value for key, value in MODEL_FORMAT.items()):
-        raise DataError(f"{str(file)!r} is damaged or in a newer format. Get the original, or upgrade Hushgrad.")
-    return described
 
 
 def _built_in(source: str, described: dict[str, Any]) -> dict[str, Any]:

@@ -44,11 +44,8 @@ class Stored:
         return model
 
     def rebuild(self, build: Callable[[], nn.Module]) -> nn.Module:
-        """A model that `model.json` describes takes no memory until it is known to be the size of the weights."""
+        """The model that `model.json` describes, with the weights. The caller's random state is left alone."""
         with self.blaming_description(), torch.random.fork_rng(devices=[]):
-            with torch.device("meta"):
-                outline = build()
-            release.check_fit(outline, self.weights, "model.safetensors")
             return self.fill(build())
 
     @contextmanager

@@ -15,6 +15,7 @@ from hushgrad.tasks.tables.formats import MOST_COLUMNS, MOST_ROW_CHARACTERS, Tab
 SKIP_ADVICE = "If there is a title above the header, give the number of rows to pass over with --skip-rows."
 
 _BLOCK_CHARACTERS = 2**22
+_MOST_BLANK_CELLS = 2**24
 _WIDEST_PATTERN = 100  # up to here, one pattern for whole rows is the quickest check
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
 
@@ -47,10 +48,14 @@ def _blocks(file: TextIO, name: str, format: TableFormat) -> Iterator[tuple[np.n
         return
     width = _width(header, name, separator)
     yield np.array([row]), _parse(header, width, row, name, separator)
-    while block := _whole_rows(file, _BLOCK_CHARACTERS, name):
-        frame = _parse(block, width, row + 1, name, separator)
+    # Each column of each block has a fixed cost, so a wide table takes larger blocks.
+    while block := _whole_rows(file, _BLOCK_CHARACTERS * min(1 + width // 128, 8), name):
+        filled = block.rstrip("\n")
+        if filled.count("\n") * width > max(_MOST_BLANK_CELLS, 4 * len(filled)):
+            raise DataError(f"{name} has too many blank or short rows from row {row + 1} on. Remove them.")
+        frame = _parse(f"{filled}\n", width, row + 1, name, separator)
         yield np.arange(len(frame)) + row + 1, frame
-        row += len(frame)
+        row += len(frame) + len(block) - len(filled) - 1
 
 
 def _whole_rows(file: TextIO, characters: int, name: str) -> str:

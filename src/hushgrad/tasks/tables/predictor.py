@@ -1,6 +1,7 @@
 """From a table to predictions, by the encoder and calibration that were released with the weights."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,18 +9,18 @@ import numpy as np
 import polars as pl
 import torch
 
-from hushgrad import checks
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, UtilityWarning
 from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import interpret
-from hushgrad.tasks.tables.cells import Cells, spelt
+from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.networks import build_model
-from hushgrad.tasks.tables.reading import Table, read_table
+from hushgrad.tasks.tables.reading import Table, read_table, suggestion
 
-_BATCH_ROWS = 2048
+_BATCH_VALUES = 2**20
+_LEAST_TO_DOUBT = 10  # cells
 
 
 class TablePredictor:
@@ -27,11 +28,13 @@ class TablePredictor:
         self._described = stored.described
         with stored.blaming_description():
             self._encoder = Encoder.from_dict(stored.described["encoding"])
-        self.columns: tuple[str, ...] | None = tuple(self._encoder.columns)
+        self.columns: tuple[str, ...] | None = self._encoder.columns
+        # The encoder's limits bound this model's size.
         self.model = stored.rebuild(lambda: build_model(stored.described)).eval()
         # A fault in the description shows now, and not halfway through a file.
         with stored.blaming_description():
-            self._scored({name: Cells.of([None]) for name in self._encoder.columns}, {})
+            self._scored(torch.zeros(1, len(self._encoder.columns)), {})
+            self._rows = _BATCH_VALUES // max(self._encoder.width, len(stored.described.get("class_names", ())), 128)
 
     def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
         names = self._encoder.columns
@@ -39,21 +42,32 @@ class TablePredictor:
         # or swap day and month in this one.
         table = read_table(self._as_table(data, format or TableFormat()), format)
         _check_columns(table, names)
-        empty = True
+        widths = np.array([column.width for column in self._encoder.inputs])
+        filled, known, rows = np.zeros(len(names), int), np.zeros(len(names), bool), 0
         for block in table.blocks([*names, *keep]):
-            empty = False
-            yield self._scored(table.understand(block, names), {name: block[1].get_column(name) for name in keep})
-        if empty:
-            blank = self._scored({name: Cells.of([None]) for name in names}, {})
-            probabilities = None if blank.probabilities is None else blank.probabilities[:0]
-            yield Scored(blank.predictions[:0], probabilities, {name: [] for name in keep})
+            cells = table.understand(block, names)
+            codes, present = self._encoder.encode(cells), ~np.stack([cells[name].missing for name in names], 1)
+            filled += present.sum(0)
+            known |= (present & (codes.numpy() <= widths)).any(0)
+            rows += len(codes)
+            for start in range(0, len(codes), self._rows):
+                part = slice(start, start + self._rows)
+                yield self._scored(codes[part], {name: block[1].get_column(name)[part] for name in keep})
+        if not rows:
+            yield self._scored(torch.zeros(0, len(names)), {name: [] for name in keep})
+        for name in np.array(names)[(filled >= _LEAST_TO_DOUBT) & ~known].tolist():
+            warnings.warn(
+                f"The model knows none of the values in column {name!r} of {table.name}, so it predicted without them. "
+                "Write them as the training table did; model.json lists what it knows.",
+                UtilityWarning,
+                stacklevel=2,
+            )
 
-    def _scored(self, cells: dict[str, Cells], kept: dict[str, pl.Series]) -> Scored:
-        codes = torch.as_tensor(self._encoder.encode(cells))
-        found = interpret(
-            self._described, torch.cat([outputs_of(self.model, part) for part in codes.split(_BATCH_ROWS)])
-        )
-        return Scored(found.values if found.decisions is None else found.decisions, found.probabilities, kept)
+    def _scored(self, codes: torch.Tensor, kept: dict[str, Any]) -> Scored:
+        found = interpret(self._described, outputs_of(self.model, codes))
+        predictions = found.values if found.decisions is None else found.decisions
+        assert predictions is not None
+        return Scored(predictions, found.probabilities, kept)
 
     def _as_table(self, data: Any, format: TableFormat) -> Any:
         if isinstance(data, str | os.PathLike | pl.DataFrame | pl.LazyFrame) or hasattr(data, "iloc"):
@@ -78,7 +92,7 @@ def _check_columns(table: Table, names: Sequence[str]) -> None:
     if missing := [name for name, column in found.items() if column is None]:
         spare = [column for column in table.columns if column not in found.values()]
         listed = ", ".join(f"{name!r}" for name in missing[:12]) + ", ..." * (len(missing) > 12)
-        guesses = "".join(checks.did_you_mean(name, spare) for name in missing[:3])
+        guesses = "".join(suggestion(name, spare) for name in missing[:3])
         raise DataError(
             f"The model needs {listed}, which {table.name} lacks.{guesses} Rename or add "
             f"{'them' if missing[1:] else 'it'}; a cell may be left empty."

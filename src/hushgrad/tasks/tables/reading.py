@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hushgrad import checks
 from hushgrad.errors import DataError, first_line
 from hushgrad.tasks.tables import formats, ids
 from hushgrad.tasks.tables.cells import BadCell, Cells, spelt
@@ -27,6 +27,7 @@ from hushgrad.tasks.tables.workbooks import sheet_rows
 Block = tuple[np.ndarray, pl.DataFrame]
 
 _BLOCK_CELLS = 2**21
+_LEAST_BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Table:
     def find(self, name: str) -> str:
         if (column := self.get(name)) is None:
             listed = ", ".join(f"{column!r:.40}" for column in self.columns[:12]) + ", ..." * (len(self.columns) > 12)
-            advice = checks.did_you_mean(name, self.columns) or f" Its columns are {listed}."
+            advice = suggestion(name, self.columns) or f" Its columns are {listed}."
             raise DataError(f"There is no column {name!r} in {self.name}.{advice}")
         return column
 
@@ -116,6 +117,12 @@ class Table:
             raise DataError(f"In row {rows[cell.index]} of {self.name}, column {name!r} {cell.problem}") from None
 
 
+def suggestion(name: str, columns: Sequence[str]) -> str:
+    """A sentence to end a message with, if one of `columns` is near in any letter case."""
+    spellings = {_folded(column): column for column in columns}
+    return "".join(f" Did you mean {spellings[near]!r}?" for near in get_close_matches(_folded(name), spellings, 1))
+
+
 def read_table(source: Any, format: TableFormat | None = None) -> Table:
     """Open a CSV, TSV, Parquet or xlsx file, or a polars or pandas frame. Only a workbook is read whole at once."""
     format = format or TableFormat()
@@ -180,7 +187,7 @@ def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFor
 
     def blocks(wanted: list[str]) -> Iterator[Block]:
         chosen = frame.select(pl.nth(header.index(column)).alias(column) for column in wanted)
-        size, done = _BLOCK_CELLS // max(len(wanted), 16), 0
+        size, done = _block_rows(wanted), 0
         with _reading(name):
             parts = (
                 chosen.iter_slices(size)
@@ -209,13 +216,17 @@ def _from_pandas(frame: Any, format: TableFormat) -> Table:
     header = [tidy(str(column)) for column in frame.columns]
 
     def blocks(wanted: list[str]) -> Iterator[Block]:
-        size = _BLOCK_CELLS // max(len(wanted), 16)
+        size = _block_rows(wanted)
         for start in range(0, len(frame), size):
             part = frame.iloc[start : start + size]
             columns = {column: converted(part.iloc[:, header.index(column)]) for column in wanted}
             yield np.arange(len(part)) + start + 1, pl.DataFrame(columns)
 
     return Table("the data frame", _named(header, "the data frame"), replace(format, separator=None), blocks)
+
+
+def _block_rows(wanted: list[str]) -> int:
+    return max(_BLOCK_CELLS // max(len(wanted), 16), _LEAST_BLOCK_ROWS)
 
 
 def _named(header: list[str], name: str) -> tuple[str, ...]:

@@ -1,0 +1,131 @@
+"""A table as test data for a release, through the release's own encoder, calibration and threshold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients.units import EXAMPLE
+from hushgrad.tasks.sources import EACH_ROW
+from hushgrad.tasks.stored import Stored
+from hushgrad.tasks.tables.calibration import Calibration, is_regression
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.columns import places_in
+from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.holdout import stored_split
+from hushgrad.tasks.tables.opening import open_table
+from hushgrad.tasks.tables.predictor import TablePredictor
+from hushgrad.tasks.task import Task
+from hushgrad.training.metrics import Metric
+
+_WORST_ERROR = 3  # deviations
+
+
+class TestTable(NamedTuple):
+    task: Task  # its test data has only the rows with a usable target
+    size: int  # units, counting those that have no such row
+    metrics: dict[str, Metric] | None
+    notes: list[str]  # internal
+
+
+def open_test_table(
+    stored: Stored,
+    source: str,
+    *,
+    whole: bool,
+    target: str | None,
+    unit: str | None,
+    group: str | None,
+    names: Sequence[str] | None,
+    format: TableFormat,
+) -> TestTable:
+    """The units of `source` that the run held out, unless it held out none or the `whole` table is asked for."""
+    if not stored.of_table:
+        raise DataError("The release was not trained on a table. Give a source of the same form as its own.")
+    model = TablePredictor(stored).model
+    run = stored.folder.parent if stored.folder.name == "release" else stored.folder
+    held = not whole and stored_split(run) is not None
+    task = open_table(
+        source,
+        target=target,
+        unit=unit,  # type: ignore[arg-type]
+        group=group,
+        schema=stored.described,
+        holdout=None if held else 0,
+        split_from=run if held else None,
+        format=format,
+    )
+    if held:
+        if (EXAMPLE if task.units is None else task.units.name or "").casefold() != stored.guarantee.unit.casefold():
+            trained = EACH_ROW if stored.guarantee.unit == EXAMPLE else stored.guarantee.unit
+            raise SettingError(f"The run held units out by {trained!r}. Give that --unit, or another table as --test.")
+        data, units, groups = task.test, task.test_units, task.test_groups
+        notes = ["Scoring the units that the run held out. To score every row of a table, give it as --test."]
+    else:
+        data, units, groups = task.data, task.units, task.groups
+        notes = [] if whole else ["Scoring every row. If the model was trained on some, the figures will flatter it."]
+    if data is None:
+        raise DataError("The run held out none of this table's units. To score all of them, give it as --test.")
+
+    codes, labels = data
+    usable = ~labels.isnan() if labels.is_floating_point() else labels >= 0
+    if not usable.all():
+        notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
+    if groups is not None and names is not None:
+        groups = np.array([*names, ""])[places_in(names, Cells.of(groups, TableFormat(decimal_point=True)))]
+    calibration = Calibration(**stored.described.get("calibration", {}))
+    regression = is_regression(stored.described)
+    tested = replace(
+        task,
+        model=lambda: model,
+        test=(codes[usable], labels[usable]),
+        test_units=units and replace(units, ids=units.ids[usable.numpy()]),
+        test_groups=None if groups is None else groups[usable.numpy()],
+        loss=partial(_squared_error if regression else _log_loss, calibration, stored.described["encoding"]),
+        scores=None if regression else partial(_decisive_scores, calibration),
+    )
+    size = len(labels) if units is None else len(np.unique(units.ids))
+    metrics = {"absolute error": _absolute_error(calibration, stored.described["encoding"])} if regression else None
+    return TestTable(tested, size, metrics, notes)
+
+
+def _calibrated(calibration: Calibration, model: nn.Module, codes: Tensor) -> Tensor:
+    outputs = model(codes)
+    return calibration.scale * outputs + torch.tensor(calibration.shift, device=outputs.device)
+
+
+def _log_loss(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
+    return F.cross_entropy(_calibrated(calibration, model, batch[0]), batch[1], reduction="none")
+
+
+def _decisive_scores(calibration: Calibration, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """Scores of which the largest is the class that `predict` gives."""
+    scores = _calibrated(calibration, model, batch[0])
+    if scores.shape[1] == 2:
+        odds = calibration.threshold / (1 - calibration.threshold)
+        scores = scores - torch.tensor([0, math.log(odds)], device=scores.device)
+    return scores, batch[1]
+
+
+def _errors(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
+    """In deviations of the target."""
+    low, high = ((end - encoding["mean"]) / encoding["deviation"] for end in encoding["range"])
+    return _calibrated(calibration, model, batch[0])[:, 0].clamp(low, high) - batch[1]
+
+
+def _squared_error(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
+    return _errors(calibration, encoding, model, batch).square() / 2
+
+
+def _absolute_error(calibration: Calibration, encoding: Any) -> Metric:
+    def error(model: nn.Module, batch: Any) -> Tensor:
+        return _errors(calibration, encoding, model, batch).abs() * encoding["deviation"]
+
+    return Metric(error, high=_WORST_ERROR * encoding["deviation"], lower_is_better=True)
