@@ -91,7 +91,9 @@ def test_a_refusal_leaves_every_file_as_it_was(hushgrad, here, monkeypatch):
     assert hushgrad("predict cost semicolons.csv --separator ;").out == hushgrad("predict cost new.csv").out
 
 
-@pytest.mark.parametrize("command", ["train --model scatter --steps 2", "federate --clients 20 --rounds 2"])
+@pytest.mark.parametrize(
+    "command", ["train --model scatter --steps 2", "federate --protect record --clients 3 --rounds 2"]
+)
 def test_other_kinds_of_run_can_predict(hushgrad, command):
     bright = np.arange(120) % 2
     images = np.random.default_rng(0).integers(0, 100, (120, 8, 8)) + 150 * bright[:, None, None] * np.eye(8)

@@ -219,6 +219,11 @@ def test_a_name_is_found_in_any_case_and_a_misspelling_gets_a_suggestion(saved):
         table.find("Patent ID")
 
 
+def test_a_name_is_never_taken_for_a_pattern(saved):
+    table = saved("^a$,*\n1,b\n")
+    assert (contents(table), table.ids("^a$").to_list()) == ({"^a$": ["1"], "*": ["b"]}, ["1"])
+
+
 def units(values, **options):
     ids = read_table(pl.DataFrame({"id": values}), TableFormat(**options)).ids("id").to_list()
     return [ids.index(each) for each in ids]
@@ -230,14 +235,16 @@ def test_ids_are_neither_merged_nor_split():
     assert units(["7", " 7\xa0", "7.0", "1.1", "1.10", "1e3", "1000"]) == [0, 0, 0, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("pair", [["007", "7"], ["ab1", "AB1"], ["AB 1", "AB1"], ["1,234", "1234"]])
+@pytest.mark.parametrize("pair", [["007", "7"], ["ab1", "AB1"], ["AB 1", "AB1"], ["7.000", "7"], ["1,234", "1234"]])
 def test_ids_that_may_be_one_person_need_a_choice(pair):
     with pytest.raises(DataError, match=r"Rows 2 and 3 .*--ids loose"):
         units(["x", *pair])
     assert (units(pair, ids="loose"), units(pair, ids="exact")) == ([0, 0], [0, 1])
 
 
-@pytest.mark.parametrize("values", [["a", None], ["a", " NA"], [1.0, np.nan], [1.0, 2.0**53], ["1", "1.23457E+18"]])
+@pytest.mark.parametrize(
+    "values", [["a", None], ["a", " NA"], [1.0, np.nan], [1.0, 2.0**53], ["1", "1.23457E+18"], ["1", str(2.0**53)]]
+)
 def test_a_missing_or_rounded_id_is_refused(values):
     with pytest.raises(DataError, match=r"In row 2 .*(has no id|digits may have been lost)"):
         units(values)

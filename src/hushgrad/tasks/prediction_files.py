@@ -40,11 +40,11 @@ def csv_parts(names: Sequence[str], batches: Iterable[Scored]) -> Iterator[tuple
 def _text(values: Any) -> pl.Series:
     if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
         values = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
-    column = pl.Series(values)
+    column = pl.Series(values).alias("")
     try:
         text = column.cast(pl.String)
     except pl.exceptions.PolarsError as error:
-        raise DataError(f"Cannot keep the column {column.name!r}, whose type is {column.dtype}.") from error
+        raise DataError(f"A column of type {column.dtype} cannot be kept in a CSV file.") from error
     return text.str.strip_suffix(".0") if column.dtype.is_float() else text
 
 

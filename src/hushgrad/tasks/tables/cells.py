@@ -68,7 +68,8 @@ class Cells:
     def of(values: pl.Series | Iterable[Any], format: TableFormat | None = None) -> "Cells":
         """From a polars column, or from Python values of any mix of types."""
         format = format or TableFormat()
-        column = values if isinstance(values, pl.Series) else spelt(values, format)
+        # Without its name, which polars could take for a pattern.
+        column = values.alias("") if isinstance(values, pl.Series) else spelt(values, format)
         kind = column.dtype
         if kind == pl.Object:
             return Cells.of(column.to_list(), format)
@@ -101,11 +102,11 @@ def spelt(values: Iterable[Any], format: TableFormat) -> pl.Series:
     """Python values as a text file in `format` would hold them."""
 
     def spell(value: Any) -> str | None:
-        if value is None or isinstance(value, str):
+        if value is None or (isinstance(value, str) and value.isascii()):
             return value
         if isinstance(value, Real | Decimal) and not isinstance(value, Integral):
             return spell_numbers(str(value), format)
-        return str(value)
+        return str(value).encode(errors="replace").decode()
 
     return pl.Series([spell(value) for value in values], dtype=pl.String)
 

@@ -7,6 +7,7 @@ from hushgrad.tasks.tables.cells import BadCell, spelt
 from hushgrad.tasks.tables.formats import TableFormat
 
 _NOBODY = sorted(spelling.MISSING | {"none", "unknown", "missing", "-", "--", "inf", "-inf"})
+_LONG_FLOAT = r"^-?([0-9]([.,][0-9]+)?[eE]\+[0-9]+|(9|[0-9]{2,})[0-9]{15}[.,]0)$"
 _ROUNDED = (
     "is a number so long that digits may have been lost, which would mix up units. Export the ids again, as text."
 )
@@ -28,15 +29,18 @@ def exact_ids(column: pl.Series, format: TableFormat) -> pl.Series:
         text.str.to_lowercase().is_in(_NOBODY),
         "has no id, so nobody can tell whose row it is. Fill it in or remove the row.",
     )
-    _refuse(text.str.contains(r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"), _ROUNDED)
+    _refuse(text.str.contains(_LONG_FLOAT), _ROUNDED)
+    if column.dtype == pl.Decimal:
+        text = text.str.replace(r"\.0*$|(\.[0-9]*[1-9])0+$", "$1")
     text = text.str.replace(r"^(-?[0-9]+)[.,]00?$", "$1").str.replace(r" 00:00:00(\.0+)?$", "")
     return text.str.replace(r"^(-?[0-9]+),([0-9]+)$", "$1.$2") if format.decimal_comma else text
 
 
-def loose_ids(exact: pl.Series) -> pl.Series:
+def loose_ids(exact: pl.Series, format: TableFormat) -> pl.Series:
     """Also without letter case, spaces, and what spreadsheets do to numbers: leading zeros, marks and apostrophes."""
     text = exact.str.normalize("NFKC").str.to_lowercase().str.replace_all(" ", "", literal=True).str.strip_prefix("'")
-    text = text.str.replace(r"^([0-9]{1,3})[.,']([0-9]{3})(?:[.,']([0-9]{3}))?(?:[.,']([0-9]{3}))?$", "$1$2$3$4")
+    thousand = "[.']([0-9]{3})" if format.decimal_comma else "[,']([0-9]{3})"
+    text = text.str.replace(f"^([0-9]{{1,3}}){thousand}(?:{thousand})?(?:{thousand})?$", "$1$2$3$4")
     return text.str.replace(r"^\+?0*([0-9]+)(\.0+)?$", "$1")
 
 

@@ -90,12 +90,12 @@ class Table:
         parts, numbers = [pl.Series(dtype=pl.String)], []
         for rows, frame in self.blocks([name]):
             with self._placing(name, rows):
-                parts.append(ids.exact_ids(frame.to_series(), self.format))
+                parts.append(ids.exact_ids(frame.to_series().alias(""), self.format))
             numbers.append(rows)
-        exact = pl.concat(parts, rechunk=True).alias(name)
+        exact = pl.concat(parts, rechunk=True)
         if self.format.ids == "exact":
             return exact
-        loose = ids.loose_ids(exact)
+        loose = ids.loose_ids(exact, self.format)
         if self.format.ids is None and (doubt := ids.first_doubt(exact, loose)):
             first, second = np.concatenate(numbers)[list(doubt)]
             raise DataError(

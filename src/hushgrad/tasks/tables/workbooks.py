@@ -27,7 +27,15 @@ def sheet_rows(path: Path, format: TableFormat) -> tuple[np.ndarray, pl.DataFram
             book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind).to_polars()
             for kind in ("string", "float", "boolean")
         )
-    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
+    except (
+        fastexcel.FastExcelError,
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        EOFError,
+        RuntimeError,
+        UnicodeError,
+    ) as error:
         raise DataError(
             f"Cannot read {name} as a workbook: {first_line(error)}. Save it again as .xlsx, without a password."
         ) from error
