@@ -43,7 +43,7 @@ class Cells:
         """Some of the rows, with only their own words."""
         codes = self.codes[rows]
         used = np.bincount(codes + 1, minlength=len(self.words) + 1)[1:] > 0
-        words = [self.words[place] for place in np.flatnonzero(used)]
+        words = [self.words[place] for place in np.flatnonzero(used).tolist()]
         places = np.append(used.cumsum() - 1, -1).astype(np.int32)
         return _compact(self.numbers[rows], self.dated[rows], places[codes], words)
 

@@ -20,7 +20,7 @@ def exact_ids(column: pl.Series, format: TableFormat) -> pl.Series:
     if column.dtype.is_nested():
         raise BadCell(0, f"is of type {column.dtype}, but an id must be a number or text.")
     if column.dtype.is_float():
-        digits = {pl.Float64: 53, pl.Float32: 24}.get(type(column.dtype), 11)
+        digits = 53 if column.dtype == pl.Float64 else 24 if column.dtype == pl.Float32 else 11
         _refuse(column.is_finite() & (column.abs() >= 2.0**digits), _ROUNDED)
     text = (column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)).fill_null("")
     untidy = text.str.contains("[^!-~]").arg_true()

@@ -17,7 +17,8 @@ from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.networks import build_model
-from hushgrad.tasks.tables.reading import Table, read_table, suggestion
+from hushgrad.tasks.tables.reading import read_table
+from hushgrad.tasks.tables.table import Table, suggestion
 
 _BATCH_VALUES = 2**20
 _LEAST_TO_DOUBT = 10  # cells
