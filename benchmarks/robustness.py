@@ -2,6 +2,7 @@
 
 python benchmarks/robustness.py FOLDER
 python benchmarks/robustness.py FOLDER --partition dirichlet:0.5 --aggregators noise-aware mean --faults none sign-flip
+python benchmarks/robustness.py FOLDER --trust distributed --secure-sum 4 --faulty 2 --aggregators noise-aware mean
 
 Runs are seeded, so that the cells share their initial weights, batches and noise.
 """
@@ -20,7 +21,7 @@ from hushgrad.federated.faults import FAULTS
 from hushgrad.tasks import open_task
 from hushgrad.tasks.federating import FederatedSettings, prepare
 
-SILOS, FAULTY = 20, 4
+SILOS = 20
 HONEST_ALONE = "honest-alone"
 
 
@@ -33,10 +34,10 @@ class Settings(FederatedSettings):
         return replace(faults, strength=self.strength) if self.strength else faults
 
 
-def without_the_faulty(task, settings):
+def without_the_faulty(task, settings, faulty):
     """The task and settings of a federation of the very same honest silos, and no others."""
     silos = hg.partition(task, SILOS, settings.partition)
-    rows = [silos.rows(silo) for silo in range(FAULTY, SILOS)]
+    rows = [silos.rows(silo) for silo in range(faulty, SILOS)]
     homes = np.repeat(np.arange(len(rows)), [len(own) for own in rows])
     data = tuple(field[np.concatenate(rows)] for field in task.data)
     return replace(task, data=data), replace(settings, clients=None, partition="column", column=homes)
@@ -47,19 +48,19 @@ def train(task, settings):
     prepared, faulty = prepare(task, settings), settings.faulty or 0
     rejected = np.zeros((prepared.training.total_steps, len(prepared.clients)))
     for step in prepared.training:
-        rejected[step.index, step.internal["rejected"]] = 1
+        rejected[step.index, step.internal.get("rejected", [])] = 1
     inputs, labels = task.test
     with torch.no_grad():
         accuracy = (prepared.model.eval()(inputs).argmax(1) == labels).float().mean().item()
     return accuracy, rejected[:, faulty:].mean(), rejected[:, :faulty].mean() if faulty else 0
 
 
-def measure(task, settings, fault, runs):
+def measure(task, settings, fault, faulty, runs):
     if fault == HONEST_ALONE:
-        task, settings = without_the_faulty(task, settings)
+        task, settings = without_the_faulty(task, settings, faulty)
     elif fault != "none":
         kind, _, strength = fault.partition(":")
-        settings = replace(settings, faulty=FAULTY, fault=kind, strength=float(strength or 0))
+        settings = replace(settings, faulty=faulty, fault=kind, strength=float(strength or 0))
     results = [train(task, replace(settings, insecure_seed=seed)) for seed in range(runs)]
     accuracy, honest, faulty = map(statistics.mean, zip(*results, strict=True))
     print(
@@ -76,21 +77,24 @@ def main():
     parser.add_argument("--aggregators", nargs="+", default=list(AGGREGATORS))
     parser.add_argument("--faults", nargs="+", default=[HONEST_ALONE, "none", *FAULTS], help="KIND[:STRENGTH]")
     parser.add_argument("--partition", default="iid")
+    parser.add_argument("--faulty", type=int, default=4, help="how many silos are")
+    parser.add_argument("--trust", default="local", choices=["local", "distributed"])
+    parser.add_argument("--secure-sum", type=int, default=False, help="the size of the groups that the rules compare")
     parser.add_argument("--rounds", type=int, help="in place of the default")
     parser.add_argument("--runs", type=int, default=1, help="runs of each cell")
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
 
-    common = Settings(
-        protect="record", clients=SILOS, partition=options.partition, epsilon=3, delta=1e-5, rounds=options.rounds
-    )
+    given = {name: getattr(options, name) for name in ("partition", "rounds", "trust", "secure_sum")}
+    common = Settings(protect="record", clients=SILOS, epsilon=3, delta=1e-5, **given)
+    counts = options.faulty, options.runs
     lines = [["Fault", *options.aggregators], ["---"] * (1 + len(options.aggregators))]
     with open_task(options.folder, model="mlp") as task:
         for fault in options.faults:
             # The silos that are honest are the yardstick for every rule, and they need only the mean.
             rules = [rule if fault != HONEST_ALONE or rule == "mean" else None for rule in options.aggregators]
-            cells = [rule and measure(task, replace(common, aggregator=rule), fault, options.runs) for rule in rules]
+            cells = [rule and measure(task, replace(common, aggregator=rule), fault, *counts) for rule in rules]
             lines.append([fault, *(cell or "" for cell in cells)])
     print("\n".join(f"| {' | '.join(line)} |" for line in lines))
 

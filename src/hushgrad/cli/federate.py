@@ -40,7 +40,8 @@ def federate(
     from hushgrad.tasks.federating import FederatedSettings, federate_task
 
     folder = out.absolute()
-    with federated.opened_to_deal(source, data, saved_as, federation, insecure_seed) as (task, federation):
+    resumed = folder if resume else None
+    with federated.opened_to_deal(source, data, saved_as, federation, insecure_seed, resumed) as (task, federation):
         settings = FederatedSettings(**privacy, **federation, **training, **faults, insecure_seed=insecure_seed)
         outcome = federate_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

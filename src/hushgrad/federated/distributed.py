@@ -127,9 +127,7 @@ class SharingSilos(SummedSilos):
         ledgers: Mapping[int, Ledger],
         summing: Grid,
     ) -> None:
-        super().__init__(
-            terms, setup, {n: own for n, own in populations.items() if terms.silo_sizes[n]}, ledgers, summing
-        )
+        super().__init__(terms, setup, populations, ledgers, summing)
         self.grid, self._share = summing, summing.share(setup.insecure_seed)
 
     def _replies(self, request: Request, cohort: list[int]) -> Iterator[Reply]:

@@ -118,6 +118,8 @@ def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
             f"{given.get('protect')!r} and trust {given.get('trust')!r}. A silo that protects records takes steps of "
             "ordinary private training: audit those on its data, without clients."
         )
+    if given.get("secure_sum"):
+        raise SettingError("An audit does not run the secure sum, which changes no noise. Leave out secure_sum.")
     return kind(**given)
 
 
