@@ -69,6 +69,13 @@ def test_a_refusal_on_public_grounds_comes_before_any_query(tmp_path, settings, 
     assert (task.preprocessing.asked, ledger.entries) == ([], ())
 
 
+def test_validation_on_the_training_data_is_refused_before_any_query():
+    task = learning_task(test=rows(500, 0), units=torch.arange(1200), test_units=torch.arange(500))
+    with pytest.raises(hg.DataError, match="in both"):
+        prepare(task, replace(SETTINGS, validate=True))
+    assert task.preprocessing.asked == []
+
+
 def test_an_error_that_may_tell_of_the_answers_is_charged(tmp_path):
     class Failing(Vocabulary):
         def apply(self, task, learned):

@@ -62,6 +62,9 @@ class Trials:
         settings: those that no trial changes. Their `epsilon` only places the default space.
     """
 
+    task: Task
+    population: Population
+
     def __init__(self, task: Task, space: Any, settings: Settings) -> None:
         self._settings, self._given = settings, None if space is None else checked_space(space)
         self.first_settings = settings if self._given is None else replace(settings, **choices_in(self._given)[0])

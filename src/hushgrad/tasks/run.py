@@ -23,6 +23,7 @@ from hushgrad.tasks.settling import checked, paid_for, planned_guarantee, settle
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
 from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.queried import Finish, Queried
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
 
@@ -96,21 +97,15 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
     if task.preprocessing is None:
         return _prepared(task, settings, checkpoints)
     population = settings.population(task)
-    model, optimizer, plan, policy, decay, _ = configure(task, settings, population)
-    ranks, periodic = _ranks(settings, model), checkpoints and saving.Periodic(checkpoints)
+    stand_in = configure(task, settings, population)
+    plan, ranks = stand_in.plan, _ranks(settings, stand_in.model)
+    periodic = checkpoints and saving.Periodic(checkpoints)
     resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
     if resumed is not None or settings.init_from is not None:
         return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
 
-    # Whatever can be refused on public grounds is refused here, while nothing is spent.
-    terms.diagnostics_from(settings.diagnostics)
-    for name, check in (("microbatch_size", checks.count), ("moving_average", lambda _, decay: MovingAverage(decay))):
-        if getattr(settings, name) is not None:
-            check(name, getattr(settings, name))
-    ranks.lead(lambda: periodic and periodic.check_place(""))
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
-        prospects.warn()
+    ranks.lead(lambda: None if periodic is None else periodic.check_place(""))
+    _refuse_while_free(task, settings, population, stand_in)
     ledger = as_ledger(settings.ledger) if settings.ledger is not None and ranks.leads else None
     settings = replace(settings, ledger=ledger or settings.ledger)
     unit = terms.unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
@@ -118,6 +113,21 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
         ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
         ready.training.charge()
     return ready
+
+
+def _refuse_while_free(task: Task, settings: Settings, population: Population, stand_in: Configured) -> None:
+    """What the run would refuse whatever was learned. After the first query, a refusal costs the whole budget."""
+    terms.diagnostics_from(settings.diagnostics)
+    if settings.microbatch_size is not None:
+        checks.count("microbatch_size", settings.microbatch_size)
+    if settings.moving_average is not None:
+        MovingAverage(settings.moving_average)
+    if settings.validate:
+        refuse_overlap(Population(task.test, task.test_units), population)
+    model, optimizer, plan, policy, decay, _ = stand_in
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
+        prospects.warn()
 
 
 def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -> Prepared:
@@ -147,7 +157,7 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
         parallel=settings.parallel,
         microbatch_size=settings.microbatch_size,
         provenance=provenance,
-        queried=Queried(plan.reserves, task.settled and task.settled.learned, finish_of(task)),
+        queried=Queried(plan.reserves, task.settled.learned if task.settled else None, finish_of(task)),
         insecure_seed=settings.insecure_seed,
     )
     check_resumed_rate(optimizer, settings.learning_rate)

@@ -123,7 +123,7 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[N
     So warnings wait until its end, by when the caller must have charged the run, and an error charges `planned`.
     """
     ledger = None if settings.ledger is None or not ranks.leads else as_ledger(settings.ledger)
-    ranks.lead(lambda: ledger and ledger.check(planned))
+    ranks.lead(lambda: None if ledger is None else ledger.check(planned))
     try:
         with warnings.catch_warnings(record=True) as held:
             warnings.simplefilter("always")
