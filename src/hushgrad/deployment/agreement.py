@@ -14,6 +14,7 @@ from hushgrad.deployment.measuring import Measure, usual_metrics
 from hushgrad.deployment.problem import public_task
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import as_aggregator
+from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.sides import planned_sites, server_side
 from hushgrad.federated.statement import CLIENT, federated_guarantee, site_name
@@ -22,13 +23,14 @@ from hushgrad.gradients import Population, Units
 from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.federating import Agreed, FederatedSettings, agree
 from hushgrad.tasks.task import Task
+from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizing import Optimizing
 
 # Another platform's accountant may settle on another grid.
 _SLACK = 1 + 5e-4
 _SIMULATED = ". In a simulation, one machine holds everybody's data"
 _NOT_COVERED = (
-    "how long a site takes to answer, and whether it starts at all",
+    "how long a site takes to answer, whether it starts, and its failures outside the loss, as for lack of memory",
     "a site whose ledger is deleted, or replaced by an older copy",
 )
 _ONLY_IN_SIMULATION = ("a run that is resumed with its clients in another order", "steps repeated in a copy")
@@ -46,7 +48,7 @@ class Agreement:
         parts = _agreed(manifest, self.task, self.settings)
         self.model, self.terms = parts.model, parts.terms
         provenance = self.task.provenance
-        if training["clip"] != self.task.recipe.clip:
+        if self.terms.policy.sensitivity != self.task.recipe.clip:
             provenance = replace(provenance, threshold_choice="fixed before training, in the manifest")
         provenance = replace(
             provenance,
@@ -89,8 +91,12 @@ class Agreement:
 
     def groups(self, index: int) -> list[Group]:
         """A round's secure sums. Its sites' fresh keys tell one attempt from another."""
-        assert self.summing is not None
-        return self.summing.groups(self.terms.turn(index).tolist(), f"{self.manifest.digest}/{index}")
+        name = f"{self.manifest.digest}/{index}"
+        return [] if self.summing is None else self.summing.groups(self.terms.turn(index).tolist(), name)
+
+    def warn_if_unlikely_to_learn(self) -> None:
+        server, decays = self.optimizing.optimizer, self.optimizing.scheduler is not None
+        assess_federation(self.terms, self.parameters, self.setup.optimizer, server, decays=decays).warn()
 
     def _training(self) -> Guarantee:
         parts = self.terms, self._server.events(), self.sites, self.setup.provenance
@@ -119,7 +125,7 @@ class Agreement:
                 "Between machines, trust 'central' takes neither secure_sum nor weight_cap: a site would have to mask "
                 "one update twice, or to tell its size. Leave it out, or choose trust 'distributed'."
             )
-        for _, terms in self.groups(0) if self.summing else ():
+        for _, terms in self.groups(0):
             # Two lists of survivors could otherwise each be confirmed by enough sites, with no honest one in both.
             if terms is not None and terms.least_survivors + terms.least_honest <= terms.clients:
                 raise SettingError(
@@ -138,6 +144,8 @@ def completed(draft: Manifest) -> dict[str, Any]:
     parts = _agreed(draft, task, FederatedSettings(**training))
     terms = parts.terms
     training |= {"rounds": terms.rounds, "cohort_size": terms.cohort_size, "clip": terms.policy.sensitivity}
+    if "moving_average" in training:
+        MovingAverage(training["moving_average"])
     if terms.tolerance is not None:
         training |= {f"tolerate_{name}": share for name, share in vars(terms.tolerance).items()}
     noise: dict[str, Any] = {"training": [plan.noise_multiplier for plan in terms.plans]}

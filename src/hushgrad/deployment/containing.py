@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.deployment.wire import Code, Refusal
+from hushgrad.errors import ModelError
 from hushgrad.gradients.internals import current_level
 
 LOG = "site.log"
@@ -57,8 +58,12 @@ class Containment:
             try:
                 return function(*arguments)
             except (Exception, SystemExit) as error:
-                # Among other examples, the engine must see the error: it then runs each alone.
-                if not self._running or current_level() is not None:
+                if not self._running:
+                    raise
+                if current_level() is not None:
+                    # Among other examples. The engine then runs each alone, unless it takes the error for a refusal.
+                    if isinstance(error.__cause__ or error, ModelError | SystemExit):
+                        raise RuntimeError("an example raised an error") from None
                     raise
                 if not self._told:
                     self._log_error("An example raised an error, and counts as zero.", error)

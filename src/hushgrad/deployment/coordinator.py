@@ -16,7 +16,7 @@ from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import Network, Transport
-from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, Patience
+from hushgrad.deployment.run import EVALUATION, ROUNDS, Conduct, DeployedRun
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.tasks.folder import RunFolder
@@ -66,7 +66,7 @@ class Coordinator:
     """Trains the model of `manifest` with the sites that `transport` reaches, into the run folder `out`.
 
     Args:
-        folder: holds the key that the manifest lists as the coordinator's.
+        folder: holds the key that the manifest lists as the coordinator's, and its count of rounds.
         timeout: the seconds that sites have for one answer, their training included.
         wait: the seconds to wait for all sites at the start, and for `quorum` of them whenever fewer are there.
         quorum: by default all but the dropouts that a secure sum tolerates, or without one a majority.
@@ -96,13 +96,14 @@ class Coordinator:
             limits.at_most("quorum", checks.count("quorum", quorum), len(manifest.sites))
         manifest.check_code()
         self._manifest, self._folder, self._force = manifest, RunFolder(Path(out), overwrite, resume), force
-        self._patience = Patience(checks.number("wait", wait, "at least 0", lambda x: x >= 0), quorum)
-        self._say = progress if callable(progress) else _print if progress else lambda _: None
-        self._network = Network(manifest, identity, transport, checks.positive("timeout", timeout), self._say)
+        say = progress if callable(progress) else _print if progress else lambda _: None
+        wait = checks.number("wait", wait, "at least 0", lambda x: x >= 0)
+        self._conduct = Conduct(folder=Path(folder), wait=wait, quorum=quorum, say=say)
+        self._network = Network(manifest, identity, transport, checks.positive("timeout", timeout), say)
 
     def check(self) -> dict[str, str]:
         """Wait for the sites, and say of each whether it is "ready", "absent", or why it refuses. Nothing is spent."""
-        self._network.gather(len(self._manifest.sites), self._patience.seconds)
+        self._network.gather(len(self._manifest.sites), self._conduct.wait)
         return self._network.states()
 
     def run(self) -> Result:
@@ -110,7 +111,7 @@ class Coordinator:
         agreed = Agreement(self._manifest)
 
         def prepare(checkpoints: Checkpoints) -> _Ready:
-            run = DeployedRun(agreed, self._network, replace(checkpoints, every=1), self._patience, self._say)
+            run = DeployedRun(agreed, self._network, replace(checkpoints, every=1), self._conduct)
             return _Ready(agreed.model, run)
 
         outcome = self._folder.train(agreed.task, prepare, force=self._force, progress=False)

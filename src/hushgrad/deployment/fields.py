@@ -1,5 +1,6 @@
 """What a manifest and its draft may hold. Settings are checked further by what takes them."""
 
+import math
 from collections.abc import Collection
 from pathlib import PureWindowsPath
 from typing import Any
@@ -8,7 +9,7 @@ from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.errors import SettingError
 
-MOST_SITES, MOST_UNITS, MOST_WEIGHTS, LONGEST_NAME = 1000, 10**9, 10**8, 100
+MOST_SITES, MOST_UNITS, MOST_VALUES, MOST_WEIGHTS, LONGEST_NAME = 1000, 10**9, 1 << 20, 10**8, 100
 EACH_ROW = "row"
 METRICS = ("accuracy", "auc", "loss")
 TRUSTS = {
@@ -42,6 +43,7 @@ def checked(data: Any, *, sealed: bool) -> dict[str, Any]:
     checks.choice("trust", training["trust"], TRUSTS)
     for name, value in training.items():
         limits.instance(name, value, str, int, float)
+    checks.positive("client_learning_rate", training.get("client_learning_rate", 1))
     if records and data["task"]["kind"] == "table" and "unit" not in data:
         raise SettingError(f"Give the unit: the column that says whose each row is, or {EACH_ROW!r} for one row each.")
     data.setdefault("unit", EACH_ROW)
@@ -64,8 +66,8 @@ def _check_task(task: Any, sealed: bool) -> None:
     needed, optional = _TASKS[checks.choice("task's kind", task.get("kind"), _TASKS)]
     _table(f"A task of kind {task['kind']!r}", task, ("kind", *needed), optional)
     if task["kind"] == "arrays":
-        for length in _items("task's shape", task["shape"], 1, 3):
-            checks.count("each of task's shape", length)
+        lengths = [checks.count("each of task's shape", each) for each in _items("task's shape", task["shape"], 1, 3)]
+        limits.at_most("the number of values in a row", math.prod(lengths), MOST_VALUES)
         checks.count("classes", task["classes"], least=2)
         checks.choice("task's dtype", task.get("dtype", "float"), ("float", "uint8"))
     elif task["kind"] == "table":

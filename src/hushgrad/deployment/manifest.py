@@ -1,5 +1,6 @@
 """The one file that the coordinator and every site share. Reading it runs no code and needs no torch."""
 
+import copy
 import hashlib
 import json
 import secrets
@@ -55,7 +56,8 @@ class Manifest:
         code = {"version": __version__, **code_hashes(task, Path(folder))}
         unsealed = cls(_canonical({**data, "code": code, "nonce": secrets.token_hex(16)}), Path(folder).absolute())
         manifest = cls.from_dict({**FORMAT, **completed(unsealed)}, folder)
-        Agreement(manifest)  # What every site would refuse is refused here.
+        # What no site would accept, or what would not learn, is best found before anybody is asked to approve it.
+        Agreement(manifest).warn_if_unlikely_to_learn()
         return manifest
 
     @classmethod
@@ -88,7 +90,11 @@ class Manifest:
         return json.loads(self._text)
 
     def __getitem__(self, name: str) -> Any:
-        return self.to_dict()[name]
+        return copy.deepcopy(self._content[name])
+
+    @cached_property
+    def _content(self) -> dict[str, Any]:
+        return self.to_dict()
 
     @cached_property
     def digest(self) -> str:

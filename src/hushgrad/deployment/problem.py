@@ -12,7 +12,7 @@ from hushgrad.deployment.identity import Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Units
-from hushgrad.tasks.arrays import NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.arrays import NamedArray, Split, examples_from_arrays
 from hushgrad.tasks.classification import classification_task
 from hushgrad.tasks.settling import for_federation
 from hushgrad.tasks.sources import open_task
@@ -25,7 +25,6 @@ def public_task(manifest: Manifest) -> Task:
     """The model, loss and recipe. Every party takes them from here, so that no site's data can shape them."""
     spec = manifest["task"]
     if spec["kind"] == "arrays":
-        check_size("One row", tuple(spec["shape"]))
         row = np.zeros((1, *spec["shape"]), np.uint8 if spec.get("dtype") == "uint8" else np.float32)
         split = Split(NamedArray("The task", row), NamedArray("Its labels", np.zeros(1)))
         task = classification_task(examples_from_arrays(split, None, classes=spec["classes"]), spec.get("model"))
@@ -47,9 +46,14 @@ def own_task(
             raise DataError(
                 f"This site's data does not fit the manifest. Its {name} is {found:.300}, but must be {listed:.300}."
             )
-    unit, held_out = manifest["unit"], own.test is not None
-    units, test_units = _units(own.units, unit), _units(own.test_units, unit) if held_out else None
-    return replace(public, data=own.data, test=own.test, units=units, test_units=test_units)
+    unit, task = manifest["unit"], replace(public, data=own.data, test=own.test, units=None)
+    if manifest["training"]["protect"] == "client":
+        return task
+    if own.test is None or "evaluation" not in manifest.to_dict():
+        return replace(task, test=None, units=_units(own.units, unit))
+    if own.units is not None and own.test_units is None:
+        raise DataError(f"This site's test data does not say which {unit!r} each row belongs to. Add that column.")
+    return replace(task, units=_units(own.units, unit), test_units=_units(own.test_units, unit))
 
 
 def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: TableFormat | None) -> Task:

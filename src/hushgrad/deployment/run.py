@@ -1,51 +1,53 @@
 """The coordinator's run: a federated run whose clients are reached through a network."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from hushgrad.accounting import Site
+from hushgrad.accounting import Guarantee, Site
 from hushgrad.deployment.agreement import Agreement
+from hushgrad.deployment.measuring import Measure
 from hushgrad.deployment.network import Network, SitesMissing
 from hushgrad.deployment.sums import Collector, carry
 from hushgrad.deployment.wire import Kind, Part
-from hushgrad.errors import BudgetExceeded, DataError
+from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.round import Round
 from hushgrad.federated.run import FederatedRun
+from hushgrad.federated.terms import Terms
+from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
+from hushgrad.training.evaluation_report import FORMAT, Evaluation
 from hushgrad.training.ranks import Ranks
 
 EVALUATION, ROUNDS = "evaluation.json", "rounds.json"
-# Keys can be exchanged again at no cost, since no site has yet spent anything on the round.
+_ROUNDS_FORMAT = {"format": "hushgrad-rounds", "format_version": 1}
+# Of what costs nothing to ask again: keys for a secure sum, and the evaluation.
 _ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
-class Patience:
-    """For how many `seconds` to wait for sites, and how many of them must then be there."""
+@dataclass(frozen=True, kw_only=True)
+class Conduct:
+    """As `Coordinator` takes them."""
 
-    seconds: float
+    folder: Path
+    wait: float
     quorum: int | None
+    say: Callable[[str], None]
 
 
 class DeployedRun(FederatedRun):
-    def __init__(
-        self,
-        agreed: Agreement,
-        network: Network,
-        checkpoints: Checkpoints,
-        patience: Patience,
-        say: Callable[[str], None],
-    ) -> None:
+    def __init__(self, agreed: Agreement, network: Network, checkpoints: Checkpoints, conduct: Conduct) -> None:
         super().__init__(agreed.model, Ranks(), None, checkpoints)
-        self._agreed, self._network, self._seconds, self._say = agreed, network, patience.seconds, say
-        self._quorum = patience.quorum or _usual_quorum(agreed)
-        self._ahead: list[Collector] = []
+        self._agreed, self._network, self._conduct = agreed, network, conduct
+        self._quorum = _quorum(agreed.terms, conduct.quorum)
+        self._sums: list[Collector] = []
         self._released = _Count()
+        self._evaluation: Evaluation | None = None
         parts = agreed.terms, agreed.setup, agreed.optimizing, agreed.aggregator
         self._open(*parts, unit=agreed.unit, moving_average=agreed.settings.moving_average)
         self._settings = {"the manifest's hash": agreed.manifest.digest}
@@ -55,14 +57,16 @@ class DeployedRun(FederatedRun):
 
     def fit(self, *, progress: bool = True) -> Self:
         """Sites are waited for between rounds, where giving up loses none."""
-        self._network.gather(self.terms.size, self._seconds)
+        self._network.gather(self.terms.size, self._conduct.wait)
         self._await_quorum(0)
         self._catch_up()
         rounds = iter(self)
         try:
             while not self.finished:
-                if self.steps_taken < self.total_steps:
-                    self._prepare(self.steps_taken)
+                for attempt in range(_ATTEMPTS if self.steps_taken < self.total_steps else 0):
+                    self._await_quorum(self._conduct.wait)
+                    if not self._exchange_keys(self.steps_taken, for_latecomers=not attempt):
+                        break
                 next(rounds, None)
         finally:
             self._spending.settle(self.steps_taken)
@@ -79,55 +83,54 @@ class DeployedRun(FederatedRun):
             )
 
     def _catch_up(self) -> None:
-        """Skip the rounds that too many sites have answered already, to a coordinator whose checkpoint is gone."""
-        first = sorted(self._network.spent[site] for site in self._network.present)[self._quorum - 1]
+        """Skip the rounds that were answered under this manifest, to a run whose checkpoint is not this one."""
+        # A site cannot count the rounds for which a trusted server did not draw it, and those are spent too.
+        self._spending.watch(self._conduct.folder.resolve(), self.steps_taken)
+        spent = sorted(self._network.spent[site] for site in self._network.present)
+        first = max(self._spending.spent(0), spent[-1 if self.terms.trust == "central" else self._quorum - 1])
         if first >= self.total_steps and not self.steps_taken:
             raise BudgetExceeded(
-                "The sites have already answered all the rounds of this manifest. Resume the run that they answered, "
-                "or make a new manifest, which they will be charged for."
+                "All the rounds of this manifest are spent. Resume the run that took them, or make a new manifest, "
+                "which the sites will be charged for."
             )
         self._skip_to(min(first, self.total_steps))
 
-    def _prepare(self, index: int) -> None:
-        """Wait for the sites, and for a secure sum have them exchange keys, unless the last round's messages did."""
-        for _ in range(_ATTEMPTS):
-            self._await_quorum(self._seconds)
-            if self._agreed.summing is None:
-                return
-            carry(self._network, self._ahead)
-            if self._is_prepared(index):
-                return
-            self._ahead = self._collectors(index)
-            carry(self._network, self._ahead)
-            if self._is_prepared(index):
-                return
-
-    def _is_prepared(self, index: int) -> bool:
+    def _exchange_keys(self, index: int, *, for_latecomers: bool = False) -> bool:
+        """Ready the secure sums of round `index`, unless the last round's messages have. True if that took any."""
         present = self._network.present
-        return bool(self._ahead) and all(own.index == index and own.is_viable(present) for own in self._ahead)
-
-    def _collectors(self, index: int) -> list[Collector]:
-        return [Collector(index, group) for group in self._agreed.groups(index)] if index < self.total_steps else []
+        kept = {
+            own.group.members: own
+            for own in self._sums
+            if own.index == index and own.is_viable(present) and not (for_latecomers and own.leaves_out(present))
+        }
+        self._sums = [kept.get(group.members) or Collector(index, group) for group in self._agreed.groups(index)]
+        return carry(self._network, [own for own in self._sums if own.is_viable(present)])
 
     def _exchange(self) -> Round:
         request, cohort = self._server.invite()
         index, body = request.round, request.to_bytes()
         if self._agreed.summing is None:
             answers = self._network.ask({site: [Part(Kind.TRAIN, index, body)] for site in cohort})
-            found = {site: self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items())}
-            heard = {site for site, reply in found.items() if reply is not None}
-            finished = self._server.conclude([found[site] for site in sorted(heard)])
+            found = (self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items()))
+            replies = [reply for reply in found if reply is not None]
+            finished, heard = self._server.conclude(replies), {int(reply.clients) for reply in replies}
         else:
-            sums = self._ahead if self._ahead and self._ahead[0].index == index else self._collectors(index)
-            carry(self._network, sums)
-            for collector in sums:
-                collector.request = body
-            self._ahead = self._collectors(index + 1)
-            carry(self._network, sums, riding=self._ahead)
-            heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
+            sums = self._summed(index, body)
             finished = self._server.conclude([(own.group, own.result) for own in sums])
+            heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
         self._tell(index, cohort, heard)
         return finished
+
+    def _summed(self, index: int, request: bytes) -> list[Collector]:
+        """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
+        self._exchange_keys(index)
+        sums, present = self._sums, self._network.present
+        following = self._agreed.groups(index + 1) if index + 1 < self.total_steps else []
+        self._sums = [Collector(index + 1, group) for group in following]
+        for own in sums:
+            own.request = request
+        carry(self._network, [own for own in sums if own.is_viable(present)], riding=self._sums)
+        return sums
 
     def _reply(self, site: int, body: bytes | None) -> Reply | None:
         """A site speaks only for itself, and tells no count or loss. One that sends anything else has dropped out."""
@@ -149,43 +152,50 @@ class DeployedRun(FederatedRun):
         self._released.count += secret or bool(heard)
         absent = [self._agreed.manifest.sites[site].name for site in cohort if site not in heard]
         if secret or not absent:
-            self._say(line)
+            self._conduct.say(line)
         else:
-            self._say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
+            self._conduct.say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
 
     def _parts(self) -> dict[str, Any]:
         return {**super()._parts(), "released": self._released}
 
     def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         public, internal = super()._documents()
-        counts = {
-            "planned": self.total_steps,
-            "taken": self.steps_taken,
-            "lost": self.steps_taken - self._released.count,
-        }
-        public |= {"manifest.json": self._agreed.manifest.to_dict()}
-        public |= {ROUNDS: {"format": "hushgrad-rounds", "format_version": 1, **counts}}
-        if self.finished and self._agreed.measure is not None:
-            public[EVALUATION] = self._evaluation()
+        taken = self.steps_taken
+        counts = {"planned": self.total_steps, "taken": taken, "lost": taken - self._released.count}
+        public |= {"manifest.json": self._agreed.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
+        if self.finished and (measure := self._agreed.measure) is not None:
+            sums = self._measured(measure)
+            self._evaluation = measure.result(list(sums.values())) if sums else None
+            names = [self._agreed.manifest.sites[site].name for site in sorted(sums)]
+            public[EVALUATION] = {**(self._evaluation.to_dict() if self._evaluation else FORMAT), "sites": names}
+            self._conduct.say(f"Evaluated at {len(sums)} of {self.terms.size} sites")
         return public, internal
 
-    def _evaluation(self) -> dict[str, Any]:
-        """Sites repeat their answer for the same weights, so this can be asked again after any crash."""
-        measure, sums = self._agreed.measure, {}
-        assert measure is not None
+    def _measured(self, measure: Measure) -> dict[int, Tensor]:
+        """Sites repeat their answer for the same weights, so it can be asked for again. No absence stops a release."""
         weights = {name: parameter.detach() for name, parameter in self._server.parameters.items()}
         part = Part(Kind.EVALUATE, self.total_steps, Request(self.total_steps, weights).to_bytes())
+        network, sums = self._network, {}
+        network.gather(self._quorum, self._conduct.wait)
         for _ in range(_ATTEMPTS):
-            self._network.gather(self.terms.size, 0)
-            self._await_quorum(self._seconds)
-            for site, parts in self._network.ask({site: [part] for site in self._network.present - set(sums)}).items():
+            network.gather(self.terms.size, 0)
+            if not (asked := network.present - set(sums)):
+                break
+            for site, parts in network.ask({site: [part] for site in asked}).items():
                 if (total := measure.read(parts.get((part.kind, part.round), b""))) is not None:
                     sums[site] = total
-            if len(sums) == self.terms.size:
-                break
-        names = [self._agreed.manifest.sites[site].name for site in sorted(sums)]
-        self._say(f"Evaluated at {len(names)} of {self.terms.size} sites")
-        return {**(measure.result([sums[site] for site in sorted(sums)]).to_dict() if sums else {}), "sites": names}
+        return sums
+
+    def _page(self, guarantee: Guarantee) -> Page:
+        page, manifest = super()._page(guarantee), self._agreed.manifest
+        named = [(number, site.name) for number, site in enumerate(manifest.sites)]
+        added = [Section("Sites", [Table(("Number", "Name"), named, note=f"Under the manifest {manifest.digest}.")])]
+        if self._evaluation is not None:
+            measured = self._evaluation.page()
+            page = replace(page, highlights=[*measured.highlights, *page.highlights])
+            added = [replace(measured.sections[0], title="Private evaluation"), *added]
+        return replace(page, sections=[*added, *page.sections])
 
 
 class _Count:
@@ -198,10 +208,12 @@ class _Count:
         self.count = state["count"]
 
 
-def _usual_quorum(agreed: Agreement) -> int:
-    """All but the dropouts that a secure sum tolerates, or else a majority."""
-    terms = agreed.terms
+def _quorum(terms: Terms, given: int | None) -> int:
+    """By default all but the dropouts that the secure sums tolerate, or without any a majority."""
     if terms.tolerance is None:
-        return terms.size // 2 + 1
+        return given or terms.size // 2 + 1
     group = terms.group_sizes[0]
-    return terms.size - math.floor(terms.tolerated(group)[1] * terms.size / group)
+    usual = terms.size - terms.tolerated(group)[1] * terms.size // group
+    if given is not None and given < usual and group == terms.size:
+        raise SettingError(f"quorum is {given}, but a secure sum of fewer than {usual} sites would release nothing.")
+    return given or usual

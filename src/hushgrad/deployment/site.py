@@ -44,7 +44,7 @@ class Site:
         approve: the hash of the manifest, as this site's people have read it.
         ledger: by default `ledger.json` in `folder`, which the first charge makes with the budget of `policy`.
         format: how this site's table was saved.
-        report: is given each line of the log. The lines may quote private data.
+        report: is given each line of the log, but no error's text, which may quote private data.
     """
 
     def __init__(

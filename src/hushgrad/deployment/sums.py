@@ -1,6 +1,6 @@
 """The coordinator's part in a round's secure sums."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from hushgrad.deployment import wire
 from hushgrad.deployment.network import Answers, Network
@@ -27,8 +27,10 @@ class Collector:
         return self._stage is not None and (self._stage != Kind.MASK or self.request is not None)
 
     def is_viable(self, present: set[int]) -> bool:
-        remaining = {self.group.members[place] for place in self._server.waiting} & present
-        return self._stage is not None and len(remaining) >= self._server.terms.least_survivors
+        return self._stage is not None and len(self._remaining & present) >= self._server.terms.least_survivors
+
+    def leaves_out(self, present: set[int]) -> bool:
+        return bool(present.intersection(self.group.members) - self._remaining)
 
     def parts(self) -> dict[int, Part]:
         assert self._stage is not None
@@ -54,6 +56,10 @@ class Collector:
             self._stage = None
 
     @property
+    def _remaining(self) -> set[int]:
+        return {self.group.members[place] for place in self._server.waiting}
+
+    @property
     def _asked(self) -> tuple[int, ...]:
         return tuple(self._signatures) if self._confirmed else self._server.waiting
 
@@ -75,9 +81,9 @@ class Collector:
             self._stage = Kind.REVEAL if stage == Kind.MASK and everybody else Kind(stage + 1)
 
 
-def carry(network: Network, needed: Iterable[Collector], riding: Iterable[Collector] = ()) -> None:
-    """Take the `needed` sums as far as they can go. The stages of those that are `riding` share their exchanges."""
-    needed, riding = list(needed), list(riding)
+def carry(network: Network, needed: Sequence[Collector], riding: Sequence[Collector] = ()) -> bool:
+    """Take the `needed` sums as far as they can go, and say if any moved. Those `riding` share their exchanges."""
+    moved = any(collector.busy for collector in needed)
     while any(collector.busy for collector in needed):
         busy = [collector for collector in (*needed, *riding) if collector.busy]
         requests: dict[int, list[Part]] = {}
@@ -87,3 +93,4 @@ def carry(network: Network, needed: Iterable[Collector], riding: Iterable[Collec
         answers = network.ask(requests)
         for collector in busy:
             collector.take(answers)
+    return moved
