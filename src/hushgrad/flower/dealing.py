@@ -1,6 +1,7 @@
 """One source dealt out to the sites of a loopback deployment, a row at a time."""
 
 import gzip
+import json
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ def _deal_adult(stems: list[Path]) -> _Dealt:
         for site, stem in enumerate(stems):
             stem.with_suffix(f".{split}.csv").write_bytes(b"".join([header, *lines[site :: len(stems)]]))
     holdings = [Holding(stem.with_suffix(".train.csv"), stem.with_suffix(".test.csv")) for stem in stems]
-    return {"kind": "table", "target": "income", "schema": str(home / "schema.json")}, rows["train"], holdings, True
+    schema = {**json.loads((home / "schema.json").read_bytes()), "other_columns": "ignore"}
+    return {"kind": "table", "schema": schema}, rows["train"], holdings, True
 
 
 def _deal_arrays(source: str, stems: list[Path]) -> _Dealt:

@@ -59,14 +59,14 @@ class Loopback:
     def from_draft(cls, path: Path, data: Sequence[Path], tests: Sequence[Path], scratch: Path) -> Self:
         return cls(read_draft(path), list(starmap(Holding, zip_longest(data, tests))), scratch, path.parent)
 
-    def start_site(self, number: int, address: Address) -> subprocess.Popen:
+    def start_site(self, number: int, *route: object) -> subprocess.Popen:
+        """`route` holds the options by which the site is reached."""
         folder, (data, test) = self.site_folders[number], self._holdings[number]
         arguments = ["join", self.manifest_file, data, *(["--test", test] if test else []), "--folder", folder]
-        arguments += ["--coordinator", address, "--certificate", self.folder / CERTIFICATE, "--supervised"]
         # The policy accepts the manifest, whose author is the only party here.
         parts = [part for part in map(self.manifest.to_dict().get, ("training", "evaluation")) if part]
         arguments += [f"--{name}={2 * sum(part[name] for part in parts)}" for name in ("epsilon", "delta")]
-        arguments += ["--approve", self.manifest.digest, "--allow-central"]
+        arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *route]
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // len(self.site_folders))))
         return children.start("hushgrad", arguments, folder / _LOG, {"OMP_NUM_THREADS": threads, "no_proxy": "*"})
 
@@ -75,8 +75,9 @@ class Loopback:
         """The coordinator's transport, once every site has connected. All processes end with the block."""
         sites: list[subprocess.Popen] = []
         with SuperLink(Address(_HOST, 0), self.folder) as link:
+            route = "--coordinator", link.address, "--certificate", self.folder / CERTIFICATE
             try:
-                sites.extend(self.start_site(number, link.address) for number in range(len(self.site_folders)))
+                sites.extend(self.start_site(number, *route) for number in range(len(self.site_folders)))
                 while len(link.nodes()) < len(sites):
                     time.sleep(0.1)
                     self._check_alive(sites)
