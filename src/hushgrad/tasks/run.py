@@ -99,7 +99,7 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
     population = settings.population(task)
     stand_in = configure(task, settings, population)
     plan, ranks = stand_in.plan, _ranks(settings, stand_in.model)
-    periodic = checkpoints and saving.Periodic(checkpoints)
+    periodic = None if checkpoints is None else saving.Periodic(checkpoints)
     resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
     if resumed is not None or settings.init_from is not None:
         return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
