@@ -80,9 +80,23 @@ def classifiers(x, y, epsilon):
     yield "RandomForestClassifier", forest, np.asarray
 
 
+def regressions(x, y, x_test, epsilon):
+    """Each candidate's predictions. The linear regression is so noisy that fewer inputs, or none, often do better."""
+    from diffprivlib import models, tools
+
+    yield "tools.mean", np.full(len(x_test), tools.mean(y, epsilon=epsilon, bounds=(y.min(), y.max())))
+    z = ((y - y.mean()) / y.std()).clip(-3, 3)
+    strongest = np.argsort([-abs(np.nan_to_num(np.corrcoef(column, z)[0, 1])) for column in x.T])
+    for count in (1, 3, x.shape[1]):
+        chosen = x[:, strongest[:count]]
+        inputs, tested = (((v[:, strongest[:count]] - chosen.mean(0)) / chosen.std(0)).clip(-2, 2) for v in (x, x_test))
+        model = models.LinearRegression(epsilon=epsilon, bounds_X=(-2, 2), bounds_y=(-3, 3), fit_intercept=False)
+        guess = np.nan_to_num(model.fit(inputs, z).predict(tested))
+        yield f"LinearRegression on {count} of {x.shape[1]} features", y.mean() + y.std() * guess
+
+
 def best_of_diffprivlib(folder, name, epsilon, runs):
     """For each metric, the best mean of any candidate on the test data."""
-    from diffprivlib.models import LinearRegression
     from sklearn.metrics import r2_score, roc_auc_score
 
     about = json.loads((folder / "index.json").read_text())[name]
@@ -90,9 +104,8 @@ def best_of_diffprivlib(folder, name, epsilon, runs):
     scores = {}
     for _ in range(runs):
         if about["regression"]:
-            bounds = {"bounds_X": (x.min(0), x.max(0)), "bounds_y": (y.min(), y.max())}
-            guess = LinearRegression(epsilon=epsilon, **bounds).fit(x, y).predict(x_test).clip(y.min(), y.max())
-            scores.setdefault(("r2", "LinearRegression"), []).append(r2_score(y_test, guess))
+            for label, guess in regressions(x, y, x_test, epsilon):
+                scores.setdefault(("r2", label), []).append(r2_score(y_test, guess.clip(y.min(), y.max())))
             continue
         for label, model, inputs in classifiers(x, y, epsilon):
             chances = np.nan_to_num(model.fit(inputs(x), y).predict_proba(inputs(x_test)))

@@ -187,7 +187,7 @@ def _listed(name: str, values: object) -> tuple[Any, ...]:
 
 def _labels(name: str, values: object) -> tuple[str, ...]:
     labels = tuple(map(str, _listed(name, values)))
-    own = places_in(labels, Cells.of(labels, _PLAIN)) if labels else []
+    own = places_in(labels, Cells.of(labels, _PLAIN))
     for place, label in enumerate(labels):
         if own[place] != place:
             fault = "which means a missing value" if own[place] < 0 else "twice, if case and spacing are ignored"

@@ -7,22 +7,39 @@ that size would tell something of the ids, so the key is internal.
 
 import json
 import os
-import secrets
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes, hmac
 
-from hushgrad.errors import DataError
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
+from hushgrad.tasks.tables.rows import Rows
+from hushgrad.training.ranks import launched_ranks
 
+_USUAL_CHANCE = 0.2
 _STORED = ("checkpoint", "internal")
 
 
-def new_key(insecure_seed: int | None) -> str:
-    return (
-        secrets.token_hex(32) if insecure_seed is None else Keystream(insecure_seed, "holdout").read(32).tobytes().hex()
-    )
+def hold_out(
+    rows: Rows, chance: float | None, run: str | os.PathLike[str] | None, insecure_seed: int | None
+) -> tuple[Rows, Rows | None, dict[str, Any]]:
+    """Training rows, test rows, and what to keep in `Task.internal` so that `run` can name this split later."""
+    stored = None if run is None else stored_split(run)
+    key, usual = stored or (Keystream(insecure_seed, "holdout").read(32).tobytes().hex(), _USUAL_CHANCE)
+    chance = checks.number("holdout", usual if chance is None else chance, "from 0 to 0.9", lambda x: 0 <= x <= 0.9)
+    if stored and chance != usual:
+        raise SettingError(f"holdout is {chance:g} here, but was {usual:g} in the run. Leave it out.")
+    if not chance:
+        return rows, None, {}
+    if launched_ranks() > 1:
+        raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
+    train, test = rows.split(held_out(key, chance, len(rows), rows.ids))
+    if not len(train):
+        raise DataError("Every unit was held out, as there are so few. Give more data, or --holdout 0.")
+    return train, test if len(test) else None, {"holdout": {"key": key, "chance": chance}}
 
 
 def stored_split(run: str | os.PathLike[str]) -> tuple[str, float] | None:
@@ -50,3 +67,13 @@ def held_out(key: str, chance: float, rows: int, ids: np.ndarray | None) -> np.n
 
     distinct, owners = np.unique(ids, return_inverse=True)
     return np.fromiter(map(coin, distinct.tolist()), bool, len(distinct))[owners]
+
+
+def overlap_notes(train: Rows, test: Rows, unit: str | None) -> list[str]:
+    if train.ids is None:
+        return []
+    if test.ids is None:
+        return [f"The test table has no column {unit!r}, so it may share units with the training table."]
+    shared = len(np.intersect1d(train.ids, test.ids))
+    consequence = "so the test metrics may be better than they would be for new units"
+    return [f"{shared:,} values of {unit!r} are in both the training and the test table, {consequence}."] * bool(shared)

@@ -12,7 +12,7 @@ from hushgrad.mechanism.queries import Queries, Tokens
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column
 from hushgrad.tasks.tables.encoder import MOST_FEATURES
-from hushgrad.tasks.tables.quantiles import ROUNDS, Distribution
+from hushgrad.tasks.tables.quantiles import Distribution, estimate
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
 _KINDS_PART = 0.12
@@ -49,12 +49,7 @@ def learn_columns(
         part = left * _CATEGORY_WEIGHT * len(texts) / (_CATEGORY_WEIGHT * len(texts) + len(numbers))
         columns = [tokens_of(cells[name], texts_only=name in numbers) for name in texts]
         found, left = dict(zip(texts, queries.histograms(columns, share=part), strict=True)), left - part
-    for done in range(ROUNDS):
-        if asked := [distribution for distribution in numbers.values() if not distribution.settled]:
-            part = left / (ROUNDS - done)
-            left -= part
-            for distribution in asked:
-                distribution.refine(queries, part / len(asked))
+    estimate(queries, list(numbers.values()), left)
 
     room = MOST_FEATURES // len(cells) - 1
     build = partial(_column, steps=min(steps_for(queries, len(cells)), room // 2), room=room)
@@ -71,7 +66,7 @@ def learn_columns(
 
 def steps_for(queries: Queries, columns: int) -> int:
     """How many features a number gets: more, the further the data outweighs the noise."""
-    return int(np.clip(math.sqrt(queries.size / queries.deviation(1.0) / columns) / 2, 2, _MOST_STEPS))
+    return int(np.clip(math.sqrt(queries.size / queries.deviation(1.0) / columns) / 2, 3, _MOST_STEPS))
 
 
 def count_kinds(queries: Queries, cells: Cells, share: float) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """From a table's cells to a task: at once under a complete schema, and otherwise after learning the rest."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,21 @@ from torch import Tensor
 
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks import models
 from hushgrad.tasks.tables import networks
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column, Target
 from hushgrad.tasks.tables.encoder import Encoder
+from hushgrad.tasks.tables.finishing import Calibrator
 from hushgrad.tasks.tables.learning import learn_columns
+from hushgrad.tasks.tables.rows import Rows
 from hushgrad.tasks.tables.schema import Schema, read_schema
 from hushgrad.tasks.tables.targets import learn_target
 from hushgrad.tasks.task import Task
+from hushgrad.training import Provenance
 
 _MOST_LABELS_NAMED = 5
+_USUAL_WIDTH = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,15 +38,49 @@ class TablePreprocessor:
         model: the built-in model's name, or None to choose by the public size and the noise.
     """
 
-    train: Mapping[str, Cells] = field(repr=False)
-    test: Mapping[str, Cells] | None = field(repr=False)
+    train: Rows
+    test: Rows | None = None
     schema: Schema
     target: Target
-    unknown: tuple[str, ...]
-    task: str | None
-    model: str | None
+    unknown: tuple[str, ...] = ()
+    task: str | None = None
+    model: str | None = None
 
-    thresholds = True
+    @property
+    def thresholds(self) -> bool:
+        return bool(self.unknown) or not self.target.known
+
+    def opened(self, unit: str | None, group: str | None, internal: dict[str, Any]) -> Task:
+        """The task, with this as its preprocessing if there is anything to learn."""
+        schema, train, test = self.schema, self.train, self.test
+        names = next((column.categories for column in schema.columns if column.name == group), ())
+        width = sum(column.width for column in schema.columns) + _USUAL_WIDTH * len(self.unknown)
+        declared = bool(schema.columns or schema.kinds or self.target.known)
+        raw = Task(
+            model=partial(models.linear, (width,), 2),
+            optimizer=torch.optim.SGD,
+            data=(torch.empty(len(train), 0),),
+            loss=networks.cross_entropy,
+            test=None if test is None else (torch.empty(len(test), 0),),
+            units=train.units(unit),
+            test_units=None if test is None else test.units(unit),
+            groups=train.groups(group, names),
+            test_groups=None if test is None else test.groups(group, names),
+            group_names=names or None,
+            recipe=networks.RECIPES[self.model or "linear"],
+            provenance=Provenance(
+                initial_weights="set without regard to any data, beyond the declared or learned schema",
+                threshold_choice="fixed before training: the built-in default",
+                public=("the table's column names", *["the declared schema"] * declared),
+                not_covered=("the built-in defaults, which were tuned on public tables without charge",),
+            ),
+            internal=internal,
+            finishing=Calibrator(),
+        )
+        if self.unknown or not self.target.known:
+            return replace(raw, preprocessing=self)
+        encoding = replace(schema, target=self.target, closed=True).to_dict()
+        return self.apply(raw, {"encoding": encoding, "architecture": {"name": self.model or "linear"}})
 
     def share(self, size: int, deviation: float) -> float:
         return sum(self._shares(size, deviation))
@@ -50,15 +89,15 @@ class TablePreprocessor:
         """The target's and the inputs'. Plenty of data needs less."""
         scarcity = deviation / size
         target = float(np.clip(60 * scarcity, 0.01, 0.03 if self.target.known else 0.1))
-        return target, float(np.clip(250 * scarcity * len(self.unknown) ** 0.5, 0.05, 0.2)) * bool(self.unknown)
+        return target, float(np.clip(300 * scarcity * len(self.unknown) ** 0.5, 0.05, 0.3)) * bool(self.unknown)
 
     def learn(self, queries: Queries) -> dict[str, Any]:
         for_target, for_inputs = self._shares(queries.size, queries.deviation(1.0))
         share = queries.left * for_target / (for_target + for_inputs)
-        target = learn_target(queries, self.train[self.target.name], self.target, self.task, share)
+        target = learn_target(queries, self.train.cells[self.target.name], self.target, self.task, share)
         found: dict[str, Column | None] = {}
         if self.unknown:
-            cells = {name: self.train[name] for name in self.unknown}
+            cells = {name: self.train.cells[name] for name in self.unknown}
             found = learn_columns(queries, cells, self.schema.kinds, queries.left)
         columns = (*self.schema.columns, *filter(None, found.values()))
         if not columns:
@@ -68,14 +107,15 @@ class TablePreprocessor:
             )
         left_out = tuple(name for name, column in found.items() if column is None)
         schema = Schema(target=target, columns=columns, closed=True, left_out=left_out)
-        return {"encoding": schema.to_dict(), "architecture": {"name": self.model or "linear"}}
+        model = self.model or networks.usual_model(queries.size, queries.deviation(1.0))
+        return {"encoding": schema.to_dict(), "architecture": {"name": model}}
 
     def recall(self, description: Mapping[str, Any]) -> dict[str, Any]:
         earlier = read_schema(description)
         if not earlier.complete or earlier.target is None or earlier.target.name != self.target.name:
             raise SettingError(f"init_from names a release that does not predict {self.target.name!r}.")
         for column in earlier.columns:
-            if column.name not in self.train:
+            if column.name not in self.train.cells:
                 raise SettingError(f"init_from names a release that needs the column {column.name!r}. Keep it.")
         return {"encoding": earlier.to_dict(), "architecture": {"name": self.model or earlier.model}}
 
@@ -85,23 +125,23 @@ class TablePreprocessor:
         assert schema.model is not None
         encoder, target = Encoder(schema.columns), schema.target
 
-        def encoded(cells: Mapping[str, Cells]) -> tuple[Tensor, Tensor]:
-            return encoder.encode(cells), torch.from_numpy(target.labels(cells[target.name]))
+        def encoded(rows: Rows) -> tuple[Tensor, Tensor]:
+            return encoder.encode(rows.cells), torch.from_numpy(target.labels(rows.cells[target.name]))
 
         data, test = encoded(self.train), None if self.test is None else encoded(self.test)
-        notes = _unlabelled(self.train[target.name], data[1], "training", "taught the model nothing")
+        notes = _unlabelled(self.train.cells[target.name], data[1], "training", "taught the model nothing")
         if self.test is not None and test is not None:
-            notes += _unlabelled(self.test[target.name], test[1], "test", "are not scored")
+            notes += _unlabelled(self.test.cells[target.name], test[1], "test", "are not scored")
         architecture = {"name": schema.model, "shape": [encoder.width], "classes": len(target.classes) or None}
         names = {"class_names": list(target.classes)} if target.classes else {}
         return replace(
             task,
-            model=partial(networks.network, schema.model, encoder, target),
+            model=partial(networks.Network, schema.model, encoder, target),
             data=data,
             test=test,
-            loss=networks.cross_entropy if target.classes else networks.squared_error,
+            loss=networks.loss_for(target),
             recipe=networks.RECIPES[schema.model],
-            description={**task.description, "architecture": architecture, "encoding": schema.to_dict(), **names},
+            description={"architecture": architecture, "encoding": schema.to_dict(), **names},
             internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]},
         )
 

@@ -8,14 +8,16 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import log_ndtr
 
 from hushgrad.mechanism.queries import Queries
 
-ROUNDS = 4
-_BINS = 8, 64
-# In deviations. Of some seventy empty bins, one rarely reaches it.
-_SIGNIFICANT = 3.3
-_NEIGHBOUR = 0.25
+# Each count's part of the budget that is left. The first has the most bins to choose among.
+_ROUNDS = (0.4, 1 / 3, 1 / 2, 1.0)
+_BINS = 6, 64
+# In log odds: of one more occupied bin, and of one more run of them, at a usual magnitude and at another.
+_BIN_COST, _RUN_COSTS = 0.7, (3.0, 7.0)
+_USUAL_MAGNITUDES = 0.009, 1.1e6
 _TINY = 1e-30
 _MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
 _WHOLE = np.sort([0, 1899, 2099, *_MAGNITUDES[_MAGNITUDES >= 1]]) + 0.5
@@ -45,6 +47,7 @@ class Distribution:
         self.edges = _GRIDS[self.kind]
         self.below: np.ndarray | None = None
         self.resolution = 0.0  # the total over a count's noise
+        self._crowded = False
 
     @property
     def settled(self) -> bool:
@@ -54,11 +57,14 @@ class Distribution:
     def refine(self, queries: Queries, share: float) -> None:
         deviation = queries.deviation(share)
         self.resolution = self.total / deviation
-        cuts = self.edges[1:-1] if self.below is None else self._cuts(int(np.clip(self.resolution, *_BINS)))
+        # Mass that crowded into one bin will stand out again from many.
+        wanted = int(np.clip(self.resolution * (2 if self._crowded else 0.5), *_BINS))
+        cuts = self.edges[1:-1] if self.below is None else self._cuts(wanted)
         bins = np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers))
         shares = queries.counts(bins, len(cuts) + 1, share=share).numpy() / self.total
+        self._crowded = np.delete(shares, np.searchsorted(cuts, 0)).max() > 0.7
         if self.below is None:
-            self.below = _cumulative(_occupied(shares, 1 / self.resolution))
+            self.below = _cumulative(_occupied(shares, 1 / self.resolution, self.edges))
             return
         before = np.concatenate([[0], np.interp(cuts, self.edges, self.below), [1]])
         # James and Stein's shrinkage: a change that the noise alone could explain is not followed.
@@ -78,7 +84,7 @@ class Distribution:
 
     def span(self, least_tail: float) -> tuple[float, float]:
         """The levels beyond which the noise hides the distribution."""
-        tail = float(np.clip(1 / self.resolution, least_tail, 0.1))
+        tail = float(np.clip(2.5 / self.resolution, least_tail, 0.15))
         return tail, 1 - tail
 
     def knots(self, steps: int) -> tuple[float, ...]:
@@ -104,6 +110,14 @@ class Distribution:
         return self.edges[upper - 1] + part * (self.edges[upper] - self.edges[upper - 1])
 
 
+def estimate(queries: Queries, distributions: list[Distribution], share: float) -> None:
+    for part in _ROUNDS:
+        asked = [distribution for distribution in distributions if not distribution.settled]
+        for distribution in asked:
+            distribution.refine(queries, share * part / len(asked))
+        share *= 1 - part
+
+
 def rounded(values: np.ndarray) -> tuple[float, ...]:
     """Rising values, each to two digits of the distance to its nearest neighbour."""
     values = np.unique(values)
@@ -126,15 +140,28 @@ def _cumulative(shares: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], shares.cumsum() / shares.sum()])
 
 
-def _occupied(shares: np.ndarray, noise: float) -> np.ndarray:
-    """Shares on the fixed grid, most of which is empty. The bins beside the others keep a little, to be asked again."""
-    kept = np.arange(len(shares)) == np.convolve(shares, [0.5, 1, 0.5], "same").argmax()
-    kept |= shares > _SIGNIFICANT * noise
-    pairs = shares[1:] + shares[:-1] > _SIGNIFICANT * noise * math.sqrt(2)
-    kept |= (np.append(pairs, False) | np.append(False, pairs)) & (shares > noise)
-    found = np.zeros(len(shares))
+def _occupied(shares: np.ndarray, noise: float, edges: np.ndarray) -> np.ndarray:
+    """Shares on the fixed grid, most of which is empty: those of zero, and of the likeliest runs of adjacent bins.
+
+    The bins beside a run keep a little, so that they are asked about again.
+    """
+    zero = (edges[:-1] < 0) & (edges[1:] > 0)
+    usual = (edges[:-1] >= _USUAL_MAGNITUDES[0]) & (edges[1:] <= _USUAL_MAGNITUDES[1])
+    # The log odds that a bin is occupied, if its share is then exponentially distributed with a mean of a third.
+    tilted = np.minimum(shares / noise - 3 * noise, 100)
+    odds = np.maximum(tilted**2 / 2 + log_ndtr(tilted) + math.log(3 * noise * math.sqrt(2 * math.pi)), -3) - _BIN_COST
+    runs = np.zeros(len(shares), bool)
+    while not (runs | zero).all():
+        sums = np.concatenate([[0], np.where(runs | zero, -1e9, odds).cumsum()])
+        gains = sums[1:] - sums[:-1, None] - np.where(usual, *_RUN_COSTS)[:, None]
+        gains[np.tril_indices(len(shares), -1)] = -np.inf
+        first, last = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[first, last] < 0 and runs.any():
+            break
+        runs[first : last + 1] = True
+    kept, found = runs | (zero & (odds > 0)), np.zeros(len(shares))
     found[kept] = _nearest_shares(shares[kept])
-    return np.maximum(found, min(_NEIGHBOUR * noise, 0.05) * (np.convolve(kept, [1, 1, 1], "same") > 0))
+    return np.maximum(found, min(noise / 4, 0.05) * (np.convolve(runs, [1, 1, 1], "same") > 0))
 
 
 def _nearest_shares(values: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import MOST_ENTRIES, Target
 from hushgrad.tasks.tables.learning import count_kinds, distribution_of, tokens_of
-from hushgrad.tasks.tables.quantiles import ROUNDS, rounded
+from hushgrad.tasks.tables.quantiles import estimate, rounded
 
 TASKS = ("classification", "regression")
 RARE = 0.2
@@ -47,8 +47,7 @@ def learn_target(queries: Queries, cells: Cells, target: Target, task: str | Non
     if kinds["text"] + kinds["missing"] > max(0.95 * total, 6 * noise):
         raise DataError(f"The target {target.name!r} holds hardly any numbers, so it cannot be predicted as one.")
     distribution = distribution_of(cells, kinds, total, 3 * noise)
-    for _ in range(ROUNDS):
-        distribution.refine(queries, left / ROUNDS)
+    estimate(queries, [distribution], left)
     ends = distribution.quantiles(np.array(distribution.span(0.001)))
     if not (limits := target.range or rounded(distribution.quantiles(np.array([0.0005, 0.9995])))):
         raise DataError(
