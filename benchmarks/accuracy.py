@@ -2,6 +2,7 @@
 
 python benchmarks/accuracy.py --runs 10
 python benchmarks/accuracy.py --runs 3 --fashion-mnist FOLDER
+python benchmarks/accuracy.py --runs 5 --fashion-mnist FOLDER --models scatter
 """
 
 import argparse
@@ -11,6 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+
+# The published result that scatter is compared with is at 2.4.
+EPSILONS = {"linear": "3", "mlp": "3", "cnn": "3", "scatter": "2.4"}
 
 
 def train(arguments):
@@ -44,14 +48,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=3, help="runs of each task")
     parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files; without it, only Adult runs")
-    parser.add_argument("--models", nargs="+", default=["mlp", "cnn"], help="for Fashion-MNIST")
+    parser.add_argument("--models", nargs="+", choices=EPSILONS, default=["mlp", "cnn", "scatter"])
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
 
     measure("Adult", ["example:adult", "--epsilon", "1"], options.runs)
     for model in options.models if options.fashion_mnist else []:
-        arguments = [options.fashion_mnist, "--model", model, "--epsilon", "3"]
+        arguments = [options.fashion_mnist, "--model", model, "--epsilon", EPSILONS[model]]
         measure(f"Fashion-MNIST {model}", arguments, options.runs)
 
 

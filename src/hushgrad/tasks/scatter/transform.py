@@ -17,8 +17,8 @@ CELLS = GRID**2
 _GREY_CHANNELS, _COLOUR_CHANNELS = 89, 9
 # Width in pixels, frequency in radians a pixel, and radius of the support.
 _FINE, _MIDDLE, _COARSE = (0.8, 3 * math.pi / 4, 2), (0.8, math.pi / 2, 2), (1.6, 3 * math.pi / 8, 5)
-# Without these floors, the round-off in a flat region would be scaled up to look like texture.
-_LEAST_ENERGY, _LEAST_SIZE = 1e-4, 0.02
+# Without these floors, roots and normalisation would scale up a flat region until it looked like texture.
+_ROUND_OFF, _LEAST_ENERGY, _LEAST_SIZE = 1e-5, 1e-4, 0.02
 # Most of the features' length is common to all images. This much of it goes without a look at any data.
 _COMMON_TO_CHANNELS, _COMMON_TO_CELLS = 0.7, 0.6
 
@@ -55,7 +55,7 @@ def _filtered(maps: Tensor, scale: tuple[float, float, int], angles: int, stride
     """Each map under each wavelet, as (B, maps x angles x 2, height, width): the real part, then the imaginary."""
     padded = F.pad(maps, (scale[2],) * 4, mode="replicate")
     wavelets = _morlets(*scale, angles).to(maps).repeat(maps.shape[1], 1, 1, 1)
-    return F.conv2d(padded, wavelets, stride=stride, groups=maps.shape[1])
+    return F.softshrink(F.conv2d(padded, wavelets, stride=stride, groups=maps.shape[1]), _ROUND_OFF)
 
 
 @cache
@@ -73,7 +73,7 @@ def _morlets(width: float, frequency: float, radius: int, angles: int) -> Tensor
 
 def _modulus(responses: Tensor) -> Tensor:
     real, imaginary = responses[:, 0::2], responses[:, 1::2]
-    return real.square().addcmul_(imaginary, imaginary).sqrt_()
+    return torch.addcmul(real.square(), imaginary, imaginary).sqrt_()
 
 
 def _pooled(maps: Tensor) -> Tensor:

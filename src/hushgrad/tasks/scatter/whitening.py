@@ -55,10 +55,11 @@ def learn_whitening(features: Tensor, queries: Queries) -> Whitening:
 
 
 def _learn_mean(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
-    total = queries.sum(chunks, bound=1, share=share)
-    # James and Stein's shrinkage: the part of the squared length that is not noise.
-    signal = 1 - total.numel() * queries.deviation(share) ** 2 / total.square().sum()
-    whitening.mean.copy_(total / queries.size * signal.clamp(min=0))
+    mean = queries.sum(chunks, bound=1, share=share) / queries.size
+    # It is shrunk to the part of its squared length that is not noise. The true mean's is at most 1.
+    noise = mean.numel() * (queries.deviation(share) / queries.size) ** 2
+    signal = (mean.square().sum() - noise).clamp(0, 1)
+    whitening.mean.copy_(mean * signal / (signal + noise))
 
 
 def _learn_factors(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
