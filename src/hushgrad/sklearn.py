@@ -1,0 +1,223 @@
+"""Private estimators for scikit-learn. They train as `hushgrad train` does on a table, and every `fit` spends."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+import torch
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError("hushgrad.sklearn needs scikit-learn 1.6 or later: pip install 'hushgrad[sklearn]'.") from error
+
+from hushgrad.errors import DataError, SettingError, UtilityWarning
+from hushgrad.tasks.folder import finished_task
+from hushgrad.tasks.run import prepare
+from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.sources import EACH_ROW
+from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables.calibration import Predictions, interpret
+from hushgrad.tasks.tables.cells import spelt
+from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.encoder import Encoder
+from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.opening import open_table
+from hushgrad.tasks.tables.reading import read_table
+from hushgrad.tasks.tables.schema import Schema, read_schema
+
+__all__ = ["PrivateClassifier", "PrivateRegressor"]
+
+_TARGET, _UNIT = "(target)", "(unit)"
+_ESCAPE = "x-"
+_BATCH_ROWS = 4096
+
+
+class _Estimator(BaseEstimator):
+    """A fitted one holds only what its guarantee covers, and its own parameters."""
+
+    def __init__(
+        self,
+        epsilon: float | None = None,
+        *,
+        delta: float | None = None,
+        schema: Any = None,
+        model: str | None = None,
+        epochs: float | None = None,
+        dataset_size: int | None = None,
+        ledger: Any = None,
+        insecure_seed: int | None = None,
+    ) -> None:
+        self.epsilon, self.delta, self.schema, self.model, self.epochs = epsilon, delta, schema, model, epochs
+        self.dataset_size, self.ledger, self.insecure_seed = dataset_size, ledger, insecure_seed
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.non_deterministic = self.insecure_seed is None
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "guarantee_")
+
+    def _begin(self, X: Any, y: Any) -> tuple[pl.DataFrame, np.ndarray, Schema]:
+        if self.epsilon is None:
+            raise SettingError("Give epsilon, the privacy budget: 1 is strong, 3 moderate and 8 weak.")
+        if y is None:
+            raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        vars(self).pop("guarantee_", None)
+        frame, y = self._frame(X, reset=True), column_or_1d(y, warn=True)
+        check_consistent_length(frame, y)
+        assert_all_finite(y, input_name="y")
+        if len(y) == 1:
+            raise DataError("Nothing can be learned privately from 1 sample.")
+        return frame, y, Schema() if self.schema is None else read_schema(self.schema)
+
+    def _train(self, frame: pl.DataFrame, labels: pl.Series, units: Any, schema: Schema, task: str) -> None:
+        target = _TARGET if schema.target is None else schema.target.name
+        if target in frame.columns:
+            raise DataError(f"X has the target, {target!r}, among its columns. Leave it out.")
+        frame, unit = frame.with_columns(labels.alias(target)), EACH_ROW if units is None else units
+        if not isinstance(unit, str):
+            check_consistent_length(frame, units)
+            frame, unit = frame.with_columns(_series(column_or_1d(units)).alias(_UNIT)), _UNIT
+        model = self.model or schema.model
+        opened = open_table(frame, target=target, unit=unit, schema=schema.to_dict(), task=task, model=model, holdout=0)
+        if unit == _UNIT:
+            opened = replace(opened, units=replace(opened.units, name=None))
+        names = ("epsilon", "delta", "epochs", "dataset_size", "ledger", "insecure_seed")
+        prepared = prepare(opened, Settings(**{name: getattr(self, name) for name in names}))
+        prepared.training.fit(progress=False)
+        self.description_ = dict(finished_task(prepared.task, prepared.training).description)
+        self.model_ = prepared.model.double().eval()
+        self.guarantee_ = prepared.training.guarantee
+
+    def _frame(self, X: Any, *, reset: bool) -> pl.DataFrame:
+        """With the columns named as they were in `fit`, or x0, x1 and so on."""
+        if hasattr(X, "columns"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            table = read_table(X)
+            if not (blocks := [block for _, block in table.blocks(table.columns)]):
+                raise DataError("X has no rows.")
+            columns = pl.concat(blocks).get_columns()
+        else:
+            values = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
+            columns = [_series(column) for column in values.T]
+        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)])
+        return pl.DataFrame([column.alias(name) for column, name in zip(columns, names, strict=True)])
+
+    @torch.no_grad()
+    def _predictions(self, X: Any) -> Predictions:
+        check_is_fitted(self)
+        encoder = Encoder.from_dict(self.description_["encoding"])
+        codes = encoder.encode(read_table(self._frame(X, reset=False)).read(encoder.columns))
+        return interpret(
+            self.description_, torch.cat([self.model_(part.double()) for part in codes.split(_BATCH_ROWS)])
+        )
+
+
+class PrivateClassifier(ClassifierMixin, _Estimator):
+    """A classifier whose preprocessing, labels, weights and calibration are all within `epsilon`.
+
+    Args:
+        schema: what is public about the columns and the classes: a dict, a JSON file, or an earlier run.
+        model: "linear" or "mlp". By default the size and the noise decide.
+        delta, epochs, dataset_size, ledger, insecure_seed: as for `hg.PrivateTraining`.
+
+    Attributes:
+        guarantee_: the `hg.Guarantee` of the last fit.
+        classes_: the declared labels, or those that enough units share to pass the noise.
+        threshold_: of two classes, `positive_class_` is predicted above this probability. None for more.
+        description_: what a release's `model.json` would say.
+    """
+
+    def fit(self, X: Any, y: Any, units: Any = None) -> Self:
+        """`units` says whose each row is, by an id for each or a column's name. By default each row is a person."""
+        frame, y, schema = self._begin(X, y)
+        check_classification_targets(y)
+        declared = schema.target is not None and bool(schema.target.classes)
+        texts = y.dtype.kind in "US" or isinstance(y[0], str)
+        labels = pl.Series([_escaped(str(label)) for label in y]) if texts and not declared else _series(y)
+        self._train(frame, labels, units, schema, "classification")
+        names = self._typed(self.description_, y.dtype, texts=texts, escaped=not declared)
+        self._order = np.argsort(names.astype(str) if names.dtype == object else names)
+        self.classes_ = names[self._order]
+        two = len(names) == 2
+        self.positive_class_ = names[1] if two else None
+        self.threshold_ = self.description_["calibration"]["threshold"] if two else None
+        return self
+
+    @staticmethod
+    def _typed(description: Mapping[str, Any], dtype: np.dtype, *, texts: bool, escaped: bool) -> np.ndarray:
+        """The labels as `y` holds them. They come from the noised answers: `y` gives only its type."""
+        target = read_schema(description).target
+        assert isinstance(target, Target)
+        listed = target.classes[: len(target.classes) - target.rest]
+        if texts:
+            labels: Any = np.array([_unescaped(name) if escaped else name for name in listed], object)
+        elif dtype.kind == "b":
+            labels = np.array([name.lower() == "true" for name in listed])
+        else:
+            labels = np.array(listed, float).astype(dtype if dtype.kind in "iuf" else float)
+        if not target.rest:
+            return labels
+        warnings.warn(
+            f"Only one label passed the noise, so all others are predicted as {target.classes[-1]!r}. "
+            "Declare the classes in `schema`.",
+            UtilityWarning,
+            stacklevel=3,
+        )
+        return np.array([*labels.tolist(), target.classes[-1]], object)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated, in the order of `classes_`."""
+        probabilities = self._predictions(X).probabilities
+        assert probabilities is not None
+        return probabilities[:, self._order]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class, or for a rare outcome the decision at `threshold_`."""
+        decisions = self._predictions(X).decisions
+        return self.classes_[np.argsort(self._order)[decisions]]
+
+
+class PrivateRegressor(RegressorMixin, _Estimator):
+    """The same for a number, with the parameters of `PrivateClassifier`, and its `guarantee_` and `description_`."""
+
+    def fit(self, X: Any, y: Any, units: Any = None) -> Self:
+        """`units` says whose each row is, by an id for each or a column's name. By default each row is a person."""
+        frame, y, schema = self._begin(X, y)
+        self._train(frame, pl.Series(y.astype(float)), units, schema, "regression")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        values = self._predictions(X).values
+        assert values is not None
+        return values
+
+
+def _series(values: np.ndarray) -> pl.Series:
+    if values.dtype.kind in "biuf":
+        return pl.Series(values.astype(values.dtype.newbyteorder("=")))
+    return spelt(values.tolist(), TableFormat())
+
+
+def _escaped(label: str) -> str:
+    """A spelling that reading leaves alone. To look the original up in `y` would reveal one person's spelling."""
+    if re.fullmatch("[a-z]{1,50}", label) and label not in spelling.MISSING:
+        return label
+    escaped = _ESCAPE + label.encode().hex()
+    if len(escaped) > spelling.LONGEST_TEXT:
+        raise DataError("A label is longer than 99 bytes. Shorten it, or declare the classes in `schema`.")
+    return escaped
+
+
+def _unescaped(name: str) -> str:
+    return bytes.fromhex(name.removeprefix(_ESCAPE)).decode() if name.startswith(_ESCAPE) else name
