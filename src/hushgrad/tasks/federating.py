@@ -36,8 +36,9 @@ _USUAL_TRUST = {"client": "central", "record": "local"}
 _CLIENT_STEPS, _CLIENT_BATCH = 2, 10
 # Silos take a fraction of the steps that a recipe was tuned for, so each may be longer, and drift further.
 _SILO_PACE, _SILO_DRIFT = 3.0, 1.6
-# With one step a round they take fewest of all. Nesterov's momentum keeps such long steps stable.
-_SINGLE_STEP_PACE = 6.0
+# With one step a round they take fewest of all. Nesterov's momentum keeps longer steps stable, up to this many
+# thresholds. Beyond that they overshoot, and a table's probabilities come out too sure.
+_SINGLE_STEP_PACE, _LONGEST_STEP = 6.0, 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,7 +272,8 @@ def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: f
         rate, length = recipe.learning_rate_for(terms.central_plan, recipe.clip), threshold / recipe.clip
     else:
         if recipe.learning_rate and recipe.drift:
-            pace = _SINGLE_STEP_PACE if _single_steps(terms) else _SILO_PACE
+            fastest = min(_SINGLE_STEP_PACE, _LONGEST_STEP / (recipe.learning_rate * recipe.clip))
+            pace = max(_SILO_PACE, fastest) if _single_steps(terms) else _SILO_PACE
             recipe = replace(recipe, learning_rate=pace * recipe.learning_rate, drift=_SILO_DRIFT * recipe.drift)
         rate, length = recipe.learning_rate_for(terms.central_plan, threshold), client_rate
     return rate and rate / length
