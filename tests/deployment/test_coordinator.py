@@ -1,5 +1,6 @@
 import json
 import signal
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -205,6 +206,37 @@ def test_an_interrupted_run_is_released_so_far_and_is_evaluated_once_finished(tm
     assert (last.state, last.rounds, last.lost_rounds, len(last.evaluation["sites"])) == ("trained", 3, 0, 2)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_losses_repeats_and_kills_never_draw_a_second_answer(tmp_path, seed):
+    training = [SHARED, {**SHARED, "protect": "client", "cohort_size": 4}, {"cohort_size": 3}][seed % 3]
+    consortium, chance = Consortium(tmp_path, 5, rounds=6, **training).start(), np.random.default_rng(seed).random
+
+    def havoc(requests, replies):
+        for node in list(replies):
+            if chance() < 0.05:
+                consortium.start(node)
+            if chance() < 0.1:
+                consortium.exchanges.append(({}, {node: consortium.sites[node].answer(requests[node])}))
+            if chance() < 0.05:
+                consortium.exchanges.append(({}, {node: replies.pop(node)}))
+        if chance() < 0.05:
+            die()
+
+    consortium.after, result = havoc, None
+    while result is None:
+        with suppress(Killed, SitesMissing):
+            result = consortium.run(resume=True)
+    updates = answered(consortium, Kind.TRAIN, Kind.MASK)
+    assert (result.rounds, len(set(updates))) == (6, len(updates))
+    assert result.lost_rounds < 6
+    assert all(
+        part.code != Code.FAILED
+        for _, sent in consortium.exchanges
+        for data in sent.values()
+        for part in consortium.parts(data)
+    )
+
+
 def test_a_run_is_not_resumed_under_another_manifest(tmp_path):
     consortium = Consortium(tmp_path, 2).start()
     consortium.after = once(consortium, 0, Kind.TRAIN, 1, die)
@@ -284,7 +316,7 @@ def test_sites_train_on_their_own_tables_and_the_release_predicts(tmp_path):
         table = {"patient": np.arange(2 * SIZE) // 2, "ward": ward, "age": generator.integers(0, 100, 2 * SIZE)}
         frame = pl.DataFrame({**table, "ill": np.where(ward == "north", "yes", "no")})
         frame.write_csv(path := tmp_path / f"{number}.csv", separator=",;"[number])
-        consortium.start(number, data=path, test=path)
+        consortium.start(number, data=path, test=path, format=hg.TableFormat(separator=",;"[number]))
     result = consortium.run()
     assert (result.guarantee.unit, len(consortium.sites[0].population)) == ("patient", SIZE)
     assert (np.asarray(hg.load(tmp_path / "run").predict(frame)) == frame["ill"].to_numpy()).mean() > 0.95

@@ -114,7 +114,7 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)
         sent = _sent(federation)
         text += f", which sees who takes part and {sent}. Against readers of the model, epsilon is {epsilon}. "
-    if guarantee.inherited and federation.binds == "server":
+    if _built_on(guarantee) and federation.binds == "server":
         text += "If an earlier release trusted this server, nothing bounds what it saw then. "
     return f"{text}{where_people_appear(guarantee)} "
 
@@ -128,6 +128,11 @@ def _sent(federation: Federation) -> str:
     if federation.shared_noise is not None:
         return summed
     return f"{summed}. It would hold even if the server saw all that they send" if sums else "all that they send"
+
+
+def _built_on(guarantee: "Guarantee") -> int:
+    """How many inherited releases came earlier. A federation's evaluation is added as one, but comes with the model."""
+    return sum(part.federation is None or part.events[0].purpose != "evaluation" for part in guarantee.inherited)
 
 
 def _opening(guarantee: "Guarantee") -> str:
@@ -157,9 +162,9 @@ def _opening(guarantee: "Guarantee") -> str:
     learned = any(event.purpose == PREPROCESSING for event in guarantee.events)
     covered = ["what was learned from the data to encode it"] if learned else []
     covered += [] if guarantee.search is None else ["the search that chose its settings"]
-    covered += (
-        [f"{counted(len(guarantee.inherited), 'earlier release')} that it builds on"] if guarantee.inherited else []
-    )
+    earlier = _built_on(guarantee)
+    covered += [f"{counted(earlier, 'earlier release')} that it builds on"] * bool(earlier)
+    covered += ["the evaluation at the sites"] * (earlier < len(guarantee.inherited))
     if covered:
         claim += f"The figures also cover {', and '.join(covered)}. "
     if epsilon > _WEAK_EPSILON:

@@ -65,7 +65,7 @@ def preflight(*arguments: Any, **options: Any) -> Preflight:
         unit=account.cost.unit,
         epsilon=account.cost.epsilon,
         delta=account.cost.delta,
-        ledger=account.ledger and str(account.ledger.path),
+        ledger=None if account.ledger is None else str(account.ledger.path),
         rounds_spent=account.rounds_spent,
         declared_size=declared,
         size=size,

@@ -176,7 +176,8 @@ class DeployedRun(FederatedRun):
         """Sites repeat their answer for the same weights, so it can be asked for again. No absence stops a release."""
         weights = {name: parameter.detach() for name, parameter in self._server.parameters.items()}
         part = Part(Kind.EVALUATE, self.total_steps, Request(self.total_steps, weights).to_bytes())
-        network, sums = self._network, {}
+        network = self._network
+        sums: dict[int, Tensor] = {}
         network.gather(self._quorum, self._conduct.wait)
         for _ in range(_ATTEMPTS):
             network.gather(self.terms.size, 0)
@@ -195,7 +196,7 @@ class DeployedRun(FederatedRun):
             measured = self._evaluation.page()
             page = replace(page, highlights=[*measured.highlights, *page.highlights])
             added = [replace(measured.sections[0], title="Private evaluation"), *added]
-        return replace(page, sections=[*added, *page.sections])
+        return replace(page, advice=[], sections=[*added, *page.sections])
 
 
 class _Count:

@@ -2,11 +2,10 @@
 
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -75,7 +74,8 @@ class Site:
         self._agreed = agreed = Agreement(manifest, device)
         terms, measure = agreed.terms, agreed.measure
         own = partial(agreed.at_site, number=self._number)
-        self.account = Account(self._folder, ledger, policy, own(agreed.training), measure and own(measure.guarantee))
+        evaluation = None if measure is None else own(measure.guarantee)
+        self.account = Account(self._folder, ledger, policy, own(agreed.training), evaluation)
         policy.check(self.account.cost, terms.trust, terms.group_sizes[0] if terms.sums else terms.cohort_size)
         self.account.check()
 
@@ -210,7 +210,7 @@ class Site:
         self._containment.log(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
         return reply.dense()[0]
 
-    def _take(self, index: int, body: bytes, invited: list[int]) -> Any:
+    def _take(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:
         """Put a request's weights in the model. No record is read until the result is iterated."""
         try:
             request = Request.from_bytes(body)
