@@ -46,6 +46,19 @@ def test_one_unit_moves_an_answer_by_its_bound_at_most(kind, extra, cap, value, 
     assert moves is None or moved == pytest.approx(moves, abs=1e-4)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_round_off_among_many_rows_adds_nothing_to_what_one_can_do(autocast):
+    rows = torch.rand(60_001, 2, generator=torch.Generator().manual_seed(0)) + 1
+    with torch.autocast("cpu", enabled=autocast):
+        within, without = (ASK["second moment"](queries(len(data)), 2 * data) for data in (rows, rows[1:]))
+    assert (within - without).norm().item() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_row_is_clipped_even_if_its_square_underflows():
+    found = queries(1).sum(np.array([[1e-165]]), bound=1e-170, share=SHARE)
+    assert found.item() / 1e-170 == pytest.approx(1, abs=1e-5)
+
+
 def test_sums_match_a_loop_over_units_however_they_are_chunked():
     rows = torch.randn(2500, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     owners = np.random.default_rng(0).integers(40, size=2500)

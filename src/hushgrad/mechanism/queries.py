@@ -118,7 +118,7 @@ class Queries:
         self._spend(share)
         total: Any = 0
         for chunk, weights in self._chunks(vectors):
-            rows = _clipped(chunk.reshape(len(chunk), -1).double(), bound)
+            rows = _clipped(chunk.reshape(len(chunk), -1), bound)
             total += (weights.to(rows) @ rows).view(chunk.shape[1:])
         return self._noised(total, bound, share)
 
@@ -132,8 +132,8 @@ class Queries:
         self._spend(share)
         total: Any = 0
         for chunk, weights in self._chunks(vectors):
-            rows = _clipped(chunk.to(torch.promote_types(chunk.dtype, torch.float32)), bound).movedim(0, -1)
-            total += ((rows * weights.to(rows)) @ rows.mT).double()
+            rows = _clipped(chunk, bound).movedim(0, -1)
+            total += (rows * weights.to(rows)) @ rows.mT
         noised = self._noised(total, bound**2 * math.sqrt(math.prod(total.shape[:-2])), share)
         return (noised + noised.mT) / 2
 
@@ -208,9 +208,14 @@ class Queries:
 
 
 def _clipped(rows: Tensor, bound: float) -> Tensor:
-    """Along the last dimension. A row whose norm is not finite counts as zero."""
-    norms = rows.square().sum(-1, keepdim=True).sqrt()
-    return torch.where(norms.isfinite(), rows * (bound / norms.clamp(min=bound)), 0)
+    """Along the last dimension. A row whose norm is not finite counts as zero.
+
+    It is in float64, which autocast leaves alone. One more row changes the round-off of all those after it, and in
+    float32 that would move a large sum further than the row itself may.
+    """
+    rows = rows.double()
+    excess = torch.linalg.vector_norm(rows / bound, dim=-1, keepdim=True)
+    return torch.where(excess.isfinite(), rows / excess.clamp(min=1), 0)
 
 
 def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Any, Any]]:
