@@ -160,6 +160,7 @@ def test_no_two_queries_share_their_noise_and_the_reserve_runs_out():
         (lambda q: queries(4, failure=0).histograms([Tokens([0] * 4, None)], share=SHARE), "part of delta"),
         (lambda q: q.sum([torch.zeros(4, 2)] * 2, bound=1, share=SHARE), "one row for each"),
         (lambda q: q.sum(torch.zeros(3, 2), bound=1, share=SHARE), "one row for each"),
+        (lambda q: q.sum([torch.zeros(3, 9), torch.ones(1, 1)], bound=1, share=SHARE), "same shape"),
         (lambda q: q.sum(torch.zeros(4, 2), bound=1, share=math.nan), "share must"),
     ],
 )

@@ -189,11 +189,14 @@ class Queries:
         return torch.from_numpy(weights)
 
     def _chunks(self, vectors: Vectors) -> Iterator[tuple[Tensor, Tensor]]:
-        weights, start = self._weights(), 0
+        weights, start, shapes = self._weights(), 0, set()
         for given in [vectors] if isinstance(vectors, Tensor | np.ndarray) else vectors:
             for first in range(0, len(given), _CHUNK_ROWS):
                 part = given[first : first + _CHUNK_ROWS]
                 chunk = part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
+                shapes.add(chunk.shape[1:])
+                if len(shapes) > 1:  # A narrower row would be broadcast after it was clipped.
+                    raise DataError("Every row of vectors must have the same shape, which must be public.")
                 if (start := start + len(chunk)) <= self._rows:
                     yield chunk, weights[start - len(chunk) : start]
         if start != self._rows or not start:
