@@ -128,6 +128,15 @@ def test_a_settled_task_keeps_its_cost_and_its_terms():
         prepare(settle(learning_task(), replace(SETTINGS, insecure_seed=0)), SETTINGS)
 
 
+def test_a_ledger_takes_no_task_that_was_settled_before_its_charge(tmp_path):
+    task, settings = learning_task(), replace(SETTINGS, ledger=ledger_in(tmp_path))
+    with pytest.raises(hg.SettingError, match="settle cannot charge a ledger"):
+        settle(task, settings)
+    assert task.preprocessing.asked == []
+    with pytest.raises(hg.SettingError, match=r"ledger.*in its preprocessing"):
+        prepare(settle(task, SETTINGS), settings)
+
+
 def test_an_interrupted_run_resumes_with_what_it_learned_and_finishes_once(tmp_path, monkeypatch):
     def interrupted(run, **_):
         next(iter(run))

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 import hushgrad as hg
-from hushgrad.tasks import Settings
+from hushgrad.tasks import Settings, settle
 from hushgrad.tasks.run import prepare
 
 X = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
@@ -112,10 +112,11 @@ def preprocessed(rank):
     task, settings = learning_task(), Settings(epsilon=3, parallel="auto")
     run = prepare(task, settings)
     seen = {**run.task.description, **run.training.fit(progress=False).finishing}
-    try:
-        prepare(learning_task(seed=rank), settings)
-    except hg.SettingError as error:
-        seen["sharded"] = str(error)
+    for name, other in {"sharded": learning_task(seed=rank), "settled": settle(learning_task(), settings)}.items():
+        try:
+            prepare(other, settings)
+        except hg.SettingError as error:
+            seen[name] = str(error)
     return seen, len(task.preprocessing.asked) + len(task.finishing.asked)
 
 

@@ -46,8 +46,9 @@ def test_a_seeded_run_repeats_one_process_noise_and_all(ranks):
 
 def test_only_the_leader_asks_queries_and_every_rank_gets_the_answers(ranks):
     (first, asked), *others = (seen["preprocessed"] for seen in ranks)
-    assert (list(first), asked) == (["words", "mean", "decisions", "sharded"], 2)
+    assert (list(first), asked) == (["words", "mean", "decisions", "sharded", "settled"], 2)
     assert "Give every rank the same records" in first["sharded"]
+    assert "the number of ranks" in first["settled"]
     assert others == [(first, 0)] * len(others)
 
 

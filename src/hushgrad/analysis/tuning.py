@@ -29,7 +29,7 @@ from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.folder import copy_of, internal_documents
 from hushgrad.tasks.run import finish_of
-from hushgrad.tasks.settling import checked, draft, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.settling import check_settled, draft, paid_for, planned_guarantee, settle_under
 from hushgrad.training import release, terms
 from hushgrad.training.queried import finishing
 from hushgrad.training.ranks import Ranks
@@ -119,7 +119,8 @@ class _PrivateSearch:
         self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
         self._run_id = secrets.token_hex(16)
         if task.preprocessing is None:
-            self._rehearse(checked(task, single, settings, trials.population), metric)
+            check_settled(task, single, settings, trials.population, Ranks())
+            self._rehearse(task, metric)
             self._warn_of_noise()
             return
         self._warn_of_noise()

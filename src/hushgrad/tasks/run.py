@@ -19,7 +19,7 @@ from hushgrad.mechanism import AdaptiveClip, GradientMechanism
 from hushgrad.mechanism.utility import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import checked, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
 from hushgrad.training.averaging import MovingAverage
@@ -135,7 +135,7 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
     model, optimizer, plan, policy, decay, budget = configure(task, settings, population)
     if task.settled is not None and task.settled.terms is None:
         provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
-    checked(task, plan, settings, population)
+    check_settled(task, plan, settings, population, _ranks(settings, model))
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
     training = PrivateTraining(

@@ -32,10 +32,12 @@ _FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share", "most_steps")
 def settle(task: Task, settings: Settings) -> Task:
     """`task` after its preprocessing, if it has any. The guarantee of a run of the result covers what was learned.
 
-    No ledger is charged until that run is prepared, so show nothing before. `prepare` does both.
+    It is for one process with no ledger. `prepare` and `train_task` take the task as it is, and have no such limit.
     """
     if task.preprocessing is None:
         return task
+    if settings.ledger is not None:
+        raise SettingError("settle cannot charge a ledger for what it learns. Give train_task the task as it is.")
     population = settings.population(task)
     return settle_under(budgeted(task, settings, len(population), Ranks()).plan, task, settings, population, Ranks())
 
@@ -106,7 +108,7 @@ def settle_under(
             f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
             "Resume with the source and the options that the run began with."
         )
-    settled = Settled(learned, plan.reserves, _terms(plan, settings, population))
+    settled = Settled(learned, plan.reserves, _terms(plan, settings, population, ranks))
     return replace(_applied(task, learned), settled=settled)
 
 
@@ -144,18 +146,22 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[N
         warnings.warn_explicit(str(each.message), kind, each.filename, each.lineno)
 
 
-def checked(task: Task, plan: Plan, settings: Settings, population: Population) -> Task:
-    """`task`, if the guarantee of `plan` would be true of the preprocessing that it has had."""
+def check_settled(task: Task, plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> None:
+    """Refuse unless the guarantee of `plan` would be true of the preprocessing that `task` has had."""
     if task.settled is not None and task.settled.terms is not None:
-        remedy = "Settle the task with the settings that it is to run with."
-        here = _terms(plan, settings, population)
+        remedy = "Give the run the task as it was before `settle`."
+        here = _terms(plan, settings, population, ranks)
         saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
-    return task
 
 
-def _terms(plan: Plan, settings: Settings, population: Population) -> dict[str, Any]:
-    used = {f"use of {name}": getattr(settings, name) is not None for name in ("insecure_seed", "init_from")}
-    return {"unit": population.unit, "the number of units": plan.size, "adjacency": plan.adjacency, **used}
+def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> dict[str, Any]:
+    return {
+        "unit": population.unit,
+        "the number of units": plan.size,
+        "adjacency": plan.adjacency,
+        "the number of ranks": ranks.size,  # Ranks that each settle alone would each take a look.
+        **{f"use of {name}": getattr(settings, name) is not None for name in ("insecure_seed", "init_from", "ledger")},
+    }
 
 
 def _applied(task: Task, learned: dict[str, Any]) -> Task:
