@@ -16,6 +16,11 @@ from hushgrad.tasks.run import prepare
 SETTINGS = Settings(epsilon=3)
 
 
+class Stalling(Vocabulary):
+    def apply(self, task, learned):
+        return replace(super().apply(task, learned), recipe=replace(task.recipe, learning_rate=1e-9))
+
+
 def train(task, out, **settings):
     options = {name: settings.pop(name) for name in ("resume", "force") if name in settings}
     return train_task(task, replace(SETTINGS, **settings), out, progress=False, **options)
@@ -88,10 +93,6 @@ def test_an_error_that_may_tell_of_the_answers_is_charged(tmp_path):
 
 
 def test_a_warning_about_the_answers_waits_for_the_charge_and_refuses_nothing(tmp_path):
-    class Stalling(Vocabulary):
-        def apply(self, task, learned):
-            return replace(super().apply(task, learned), recipe=replace(task.recipe, learning_rate=1e-9))
-
     ledger, seen = ledger_in(tmp_path), []
     with warnings.catch_warnings():
         warnings.simplefilter("always")
@@ -99,6 +100,12 @@ def test_a_warning_about_the_answers_waits_for_the_charge_and_refuses_nothing(tm
         assert train(learning_task(vocabulary=Stalling), tmp_path / "run", ledger=ledger).state == "trained"
     assert seen == [(True, 1)]
     assert len(ledger.entries) == 1
+
+
+def test_a_run_that_has_paid_is_not_refused_as_hopeless_when_it_resumes(tmp_path):
+    with pytest.warns(hg.UtilityWarning, match="hopeless"), pytest.raises(RuntimeError):
+        train(learning_task(vocabulary=Stalling, scores=lambda model, batch: model(batch[0].T)), tmp_path)
+    assert train(learning_task(vocabulary=Stalling), tmp_path, resume=True).state == "trained"
 
 
 @pytest.mark.parametrize(

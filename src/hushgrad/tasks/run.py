@@ -1,6 +1,7 @@
 """Setting up one private training of a task."""
 
 import os
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from hushgrad import checks
 from hushgrad.accounting import Plan
 from hushgrad.accounting.ledger import as_ledger
-from hushgrad.errors import SettingError
+from hushgrad.errors import HopelessWarning, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
@@ -102,7 +103,10 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
     periodic = None if checkpoints is None else saving.Periodic(checkpoints)
     resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
     if resumed is not None or settings.init_from is not None:
-        return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
+        with warnings.catch_warnings():
+            if resumed is not None:  # It has been paid for, and was warned of when it began.
+                warnings.simplefilter("ignore", HopelessWarning)
+            return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
 
     ranks.lead(lambda: None if periodic is None else periodic.check_place(""))
     _refuse_while_free(task, settings, population, stand_in)
