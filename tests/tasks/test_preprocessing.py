@@ -64,6 +64,7 @@ def test_the_test_data_does_not_reach_the_release(tmp_path):
         ({"epsilon": 30}, "ledger"),
         ({"batch_size": 5000}, "batch_size"),
         ({"moving_average": 2}, "moving_average"),
+        ({"parallel": "both"}, "parallel"),
         ({"init_from": "nowhere"}, "init_from cannot be used"),
     ],
 )

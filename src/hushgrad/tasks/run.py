@@ -122,6 +122,7 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
 def _refuse_while_free(task: Task, settings: Settings, population: Population, stand_in: Configured) -> None:
     """What the run would refuse whatever was learned. After the first query, a refusal costs the whole budget."""
     terms.diagnostics_from(settings.diagnostics)
+    checks.choice("parallel", settings.parallel, sharding.MODES)
     if settings.microbatch_size is not None:
         checks.count("microbatch_size", settings.microbatch_size)
     if settings.moving_average is not None:
