@@ -5,6 +5,8 @@ python benchmarks/deployment.py FOLDER distributed --rounds 3 --stock
 
 Every party is a process of its own, and they talk over TLS with node authentication. With --stock the same sites run
 behind Flower's own flower-superlink, flower-supernode and `flwr run examples/flower_app`.
+
+A trusted server can protect only whole silos, and five are too few to learn from: that row is there for its time.
 """
 
 import argparse
@@ -26,7 +28,7 @@ from hushgrad.flower import children
 from hushgrad.flower.installation import confine_flower
 from hushgrad.tasks.sources.idx import read_idx_folder
 
-TRUSTS = ("central", "local", "distributed")
+PROTECTS = {"local": "record", "distributed": "record", "central": "client"}
 APP = Path(__file__).parents[1] / "examples" / "flower_app"
 
 
@@ -41,9 +43,12 @@ def deal(train, trust, rounds, scratch):
     draft = {
         "name": "benchmark",
         "task": {"kind": "arrays", "shape": [28, 28], "dtype": "uint8", "classes": 10, "model": "mlp"},
-        "training": {"protect": "record", "trust": trust, "rounds": rounds, **BUDGET},
-        "sites": [{"name": f"silo {silo}", "size": int(size)} for silo, size in enumerate(np.bincount(homes))],
+        "training": {"protect": PROTECTS[trust], "trust": trust, "rounds": rounds, **BUDGET},
+        "sites": [{"name": f"silo {silo}"} for silo in range(len(SHARES))],
     }
+    if PROTECTS[trust] == "record":
+        for site, size in zip(draft["sites"], np.bincount(homes).tolist(), strict=True):
+            site["size"] = size
     return Loopback(draft, holdings, scratch, scratch)
 
 
@@ -55,7 +60,7 @@ def own_commands(parties, out):
         lines.append((time.perf_counter(), line))
 
     with parties.running() as link:
-        Coordinator(parties.manifest, link, out, folder=parties.folder, progress=note).run()
+        Coordinator(parties.manifest, link, out, folder=parties.folder, force=True, progress=note).run()
     yield from lines
 
 
@@ -93,7 +98,7 @@ def stock_commands(parties, out):
             node = f"flower-supernode --superlink 127.0.0.1:{port} --root-certificates {hub}/tls.crt"
             node += f" --auth-supernode-private-key {folder}/node.key --port {free_port()}"
             start([*node.split(), "--node-config", f'hushgrad-socket="{folder}/site"'])
-        config = f'manifest="{parties.manifest_file}" folder="{hub}" out="{out}"'
+        config = f'manifest="{parties.manifest_file}" folder="{hub}" out="{out}" force=true'
         for line in start(["flwr", "run", APP, "hub", "--stream", "--run-config", config], subprocess.PIPE).stdout:
             yield time.perf_counter(), line
 
@@ -107,8 +112,8 @@ def main():
     options = parser.parse_args()
     confine_flower()
     train, test = read_idx_folder(options.folder)
-    print("| Trust | Test accuracy | Seconds a round | Seconds in all |\n|---|---|---|---|")
-    for trust in options.trusts or TRUSTS:
+    print("| Trust | Protects | Test accuracy | Seconds a round | Seconds in all |\n|---|---|---|---|---|")
+    for trust in options.trusts or PROTECTS:
         with tempfile.TemporaryDirectory() as scratch:
             parties, out = deal(train, trust, options.rounds, Path(scratch)), Path(scratch, "run")
             started = time.perf_counter()
@@ -116,7 +121,8 @@ def main():
             ends = [moment for moment, line in lines if line.startswith("Round ")]
             seconds = time.perf_counter() - started
             accuracy = np.mean(np.asarray(hg.load(out).predict(test.inputs.values), int) == test.labels.values)
-        print(f"| {trust} | {accuracy:.1%} | {np.diff(ends).mean():.2f} | {seconds:.0f} |", flush=True)
+        row = f"| {trust} | {PROTECTS[trust]} | {accuracy:.1%} | {np.diff(ends).mean():.2f} | {seconds:.0f} |"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

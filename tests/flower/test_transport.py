@@ -2,12 +2,14 @@
 
 import logging
 import os
+import socket
 import ssl
 import stat
 import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -80,9 +82,10 @@ def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
     assert (len(hub.link._state.object_store), hub.link._state.num_message_ins()) == (0, 0)
 
 
-def test_a_site_never_runs_the_links_app_opens_no_port_and_leaves_the_home_alone(hub):
+def test_a_site_never_runs_the_links_app_tells_no_timing_and_opens_no_port(hub):
     assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
     assert sorted(path.name for path in hub.home.iterdir()) == ["hub", "log", "north"]
+    assert hub.link._state.get_run_info()[0].clientapp_runtime == 0
     (node,) = supernodes()
     assert [connection for connection in node.net_connections() if connection.status == psutil.CONN_LISTEN] == []
     assert (node.children(), node.environ()["FLWR_TELEMETRY_ENABLED"]) == ([], "0")
@@ -141,7 +144,7 @@ def test_the_check_names_what_is_wrong_with_a_connection_and_disturbs_nothing(hu
     ]:
         with pytest.raises(SettingError, match=problem):
             connection.check()
-    with closing(superlink.socket.socket()) as silent:
+    with closing(socket.socket()) as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(Unreachable):
             Connection(Address(*silent.getsockname()), key, certificate).check()
@@ -164,7 +167,7 @@ def test_no_exception_text_leaves_a_node(tmp_path, monkeypatch, caplog):
 
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.CRITICAL, "flwr")
-    with closing(Relay(tmp_path.relative_to(tmp_path) / "site")) as relay:
+    with closing(Relay(Path("site"))) as relay:
         assert stat.S_IMODE(relay.path.stat().st_mode) == 0o600
         (site := threading.Thread(target=serve)).start()
         configurations = [{SOCKET_KEY: "site"}, {SOCKET_KEY: "4711"}, {}]

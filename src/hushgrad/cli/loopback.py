@@ -11,7 +11,7 @@ from hushgrad.cli import deployment_options as deployment
 from hushgrad.cli import federated_options as federated
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import require_budget
-from hushgrad.cli.bundles import Bundle, Given
+from hushgrad.cli.bundles import Bundle, Given, flag_of
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
@@ -23,8 +23,9 @@ _DEALT = Bundle(
     {
         "sites": Annotated[int | None, option("--sites", "N", "How many sites to deal the rows to (3).", checks.count)],
         **options.PRIVACY.only("epsilon", "delta").options,
-        "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default), local or central.")],
-        **federated.FEDERATION.only("rounds", "tolerate_corrupt", "tolerate_dropout").options,
+        "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default) or local.")],
+        "rounds": Annotated[int | None, option("--rounds", "N", "Rounds of training (50).", checks.count)],
+        **federated.FEDERATION.only("tolerate_corrupt", "tolerate_dropout").options,
         "model": options.Model,
     },
 )
@@ -49,8 +50,10 @@ def loopback(
     Its keys and ledgers are thrown away, so the run cannot be resumed.
     """
     drafted = source.lower().endswith(".toml")
-    if dealt if drafted else data or test:
-        raise SettingError("A draft takes --data and --test, and holds the other settings. Other sources take those.")
+    if drafted and dealt:
+        raise SettingError(f"A draft holds its own settings. Leave out {', '.join(map(flag_of, dealt))}.")
+    if not drafted and (data or test):
+        raise SettingError(f"--data and --test go with a draft, whose name ends in .toml, not with {source!r}.")
     if test and len(test) != len(data or ()):
         raise SettingError("Give --test once for each --data, or not at all.")
     if not drafted:

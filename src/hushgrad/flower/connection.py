@@ -1,5 +1,6 @@
 """A site's connection to its coordinator."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from hushgrad.flower.credentials import read_certificates, read_site_key
 from hushgrad.flower.relay import Relay
 
 _LOOK_SECONDS = 0.5
+# Even with telemetry off, Flower writes an id for it into its home. This node needs no home.
+_NODE_SETTINGS = {"FLWR_HOME": os.devnull, "FLWR_LOG_LEVEL": "WARNING"}
 
 
 class Unreachable(SettingError):
@@ -71,25 +74,24 @@ class Connection:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hushgrad-")))
             node: subprocess.Popen | None = None
-            stack.callback(lambda: node and children.stop(node))
+            stack.callback(lambda: children.stop(node) if node else None)
             relay = stack.enter_context(closing(Relay(folder / "site")))
             arguments = [self.address, relay.path, self.key, *filter(None, [self.certificate])]
-            told = None
+            told = ""
             while not finished():
                 if node is None or node.poll() is not None:
-                    try:
-                        self.check()
-                    except SettingError as error:
-                        # Once a site has joined, it outlasts a coordinator that is restarted wrongly, too.
-                        if node is None and not isinstance(error, Unreachable):
-                            raise
-                        if told is not type(error):
-                            tell(f"{error} Waiting.")
-                        told = type(error)
-                    else:
+                    # Once a site has joined, it outlasts a coordinator that is restarted wrongly, too.
+                    if not (obstacle := self._obstacle(SettingError if node else Unreachable)):
                         if node:
                             children.stop(node)
-                        node = children.start("hushgrad.flower.supernode", arguments, log, {"FLWR_HOME": str(folder)})
-                        tell(f"Connected to {self.address}.")
-                        told = None
+                        node = children.start("hushgrad.flower.supernode", arguments, log, _NODE_SETTINGS)
+                    if (state := f"{obstacle} Waiting." if obstacle else f"Connected to {self.address}.") != told:
+                        tell(told := state)
                 relay.serve(answer, _LOOK_SECONDS)
+
+    def _obstacle(self, passing: type[SettingError]) -> SettingError | None:
+        try:
+            self.check()
+        except passing as error:
+            return error
+        return None

@@ -14,7 +14,7 @@ from hushgrad.tasks.sources import adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 
-_EVALUATION_SHARE = 0.1
+_ROUNDS, _EVALUATION_SHARE = 50, 0.1
 
 _Dealt = tuple[dict[str, Any], int, list[Holding], bool]
 """The manifest's task, the number of training rows, each site's files, and whether they hold test rows."""
@@ -28,7 +28,7 @@ def deal(source: str, scratch: Path, *, sites: int = 3, model: str | None = None
         "name": "loopback",
         "unit": "row",
         "task": task | ({"model": model} if model else {}),
-        "training": {"protect": "record", "trust": "distributed", **training},
+        "training": {"protect": "record", "trust": "distributed", "rounds": _ROUNDS, **training},
         "sites": [{"name": f"site-{site + 1}", "size": len(range(site, rows, sites))} for site in range(sites)],
     }
     if tested:

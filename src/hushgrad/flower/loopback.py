@@ -68,7 +68,8 @@ class Loopback:
         arguments += [f"--{name}={2 * sum(part[name] for part in parts)}" for name in ("epsilon", "delta")]
         arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *route]
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // len(self.site_folders))))
-        return children.start("hushgrad", arguments, folder / _LOG, {"OMP_NUM_THREADS": threads, "no_proxy": "*"})
+        settings = {"OMP_NUM_THREADS": threads, "no_proxy": "*", "TMPDIR": str(folder.parent)}
+        return children.start("hushgrad", arguments, folder / _LOG, settings)
 
     @contextmanager
     def running(self) -> Iterator[SuperLink]:

@@ -121,7 +121,8 @@ class SuperLink:
     def exchange(self, requests: Mapping[int, bytes], timeout: float) -> dict[int, bytes]:
         """The answers that came in time. A node that is known to be gone is not waited for."""
         state, store, deadline = self._state, self._state.object_store, time.monotonic() + timeout
-        sent, replies, answers = {}, {}, {}
+        sent, answers = {}, {}
+        replies: dict[str, str] = {}
         for node, data in requests.items():
             message = instruction(node, data, timeout)
             sent[objects.put(store, message)] = node

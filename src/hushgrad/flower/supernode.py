@@ -32,13 +32,14 @@ class _AnsweringState(InMemoryNodeState):
 
     def get_messages_legacy(self, **filters: Any) -> Sequence[Message]:
         for header in super().get_messages_legacy(is_reply=False):
-            name = header.metadata.message_id
-            self.record_message_processing_start(name)
             reply = self._reply(header)
             objects.put(self.object_store, reply)
             self.store_message(reply)
-            self.record_message_processing_end(name)
         return super().get_messages_legacy(**filters)
+
+    def get_message_processing_duration(self, message_id: str) -> float:
+        # Flower would send the exact time with each reply, and that follows the size of the batch that was drawn.
+        return 0.0
 
     def _reply(self, header: Message) -> Message:
         try:
