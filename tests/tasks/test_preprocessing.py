@@ -82,6 +82,21 @@ def test_validation_on_the_training_data_is_refused_before_any_query():
     assert task.preprocessing.asked == []
 
 
+def test_validation_of_what_turns_out_to_be_no_classifier_scores_its_loss():
+    class Regressing(Vocabulary):
+        def apply(self, task, learned):
+            found = super().apply(task, learned)
+            return replace(found, data=(found.data[0], task.data[1]), test=(found.test[0], task.test[1]))
+
+    def loss(model, batch):
+        return (model(batch[0]) - batch[1]).square().mean(1)
+
+    task = replace(learning_task(vocabulary=Regressing), loss=loss)
+    run = prepare(task, Settings(epsilon=100, validate=True, learning_rate=0.5, insecure_seed=0))
+    best = next(check for check in run.training.fit(progress=False).validation if check["best"])
+    assert best["score"] == pytest.approx(loss(run.model, run.task.test).clamp(max=5).mean().item(), abs=0.1)
+
+
 def test_an_error_that_may_tell_of_the_answers_is_charged(tmp_path):
     class Failing(Vocabulary):
         def apply(self, task, learned):

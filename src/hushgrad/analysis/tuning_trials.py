@@ -20,9 +20,10 @@ from hushgrad.mechanism.utility import Assessment, assess_run
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.budgeting import usual_metric
 from hushgrad.tasks.run import Configured, Prepared, configure, prepare
 from hushgrad.tasks.settling import without_queries
-from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
+from hushgrad.training.metrics import Metric, as_metric
 from hushgrad.training.scoring import Score, Scorer
 
 
@@ -183,6 +184,4 @@ def _metric(task: Task, metric: Any, model: nn.Module, scored: Population) -> tu
     if metric is not None:
         is_loss = getattr(metric, "function", None) is task.loss
         return "loss" if is_loss else "score", as_metric(metric, model, scored.records)
-    if count_classes(model, scored.records, task.scores):
-        return "accuracy", accuracy(task.scores)
-    return "loss", as_metric(bounded_loss(task.loss), model, scored.records)
+    return usual_metric(task, model, scored.records)

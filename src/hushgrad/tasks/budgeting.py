@@ -2,15 +2,18 @@
 
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from hushgrad.accounting import Plan, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.plan import whole_multiplier
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.errors import SettingError
+from hushgrad.gradients.records import Records, as_records
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training import terms
-from hushgrad.training.metrics import Metric, accuracy
+from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.validation import Validation
 
@@ -33,13 +36,23 @@ def budgeted(task: Task, settings: Settings, size: int, ranks: Ranks) -> Budgete
     )
 
 
-def validation_for(task: Task, settings: Settings) -> Validation | None:
+def validation_for(task: Task, settings: Settings, model: nn.Module | None = None) -> Validation | None:
+    """Without the `model` that is to be trained, it is good only for its cost."""
     if not settings.validate:
         return None
     if task.test is None:
         raise SettingError("--validate scores the source's test data, but it has none.")
     metric: Metric | None = None if task.scores is None else accuracy(task.scores)
+    if model is not None and task.asks_queries and len(records := as_records(task.test)):
+        # Whether it classifies may itself have been learned, and a refusal would then cost the whole budget.
+        _, metric = usual_metric(task, model, records)
     return Validation(task.test, units=task.test_units, metric=metric)
+
+
+def usual_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
+    if count_classes(model, records, task.scores):
+        return "accuracy", accuracy(task.scores)
+    return "loss", as_metric(bounded_loss(task.loss), model, records)
 
 
 def _reserves(task: Task, settings: Settings, size: int, budget: dict[str, Any], ranks: Ranks) -> tuple[Reserve, ...]:

@@ -154,7 +154,7 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
         views=population.views,
         scheduler=decay,
         moving_average=settings.moving_average,
-        validation=validation_for(task, settings),
+        validation=validation_for(task, settings, model),
         diagnostics=settings.diagnostics,
         ledger=settings.ledger,
         init_from=settings.init_from,
