@@ -56,6 +56,8 @@ def model_lines(model: Mapping[str, Any]) -> list[str]:
         lines.append(
             f"  The positive outcome, {model['classes'][1]!r}, is decided above {kind} of {model['threshold']:.3g}."
         )
+    elif model["classes"] and all(name.lstrip("-").isdecimal() for name in model["classes"]):
+        lines.append("  To predict these as a number and not as classes, add --task regression.")
     if model["left_out"]:
         lines.append(f"  Left out, as no values stood out from the noise: {_listed(model['left_out'])}.")
     return lines

@@ -1,8 +1,8 @@
 """Opening a command's source."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hushgrad.cli import output
@@ -14,12 +14,13 @@ if TYPE_CHECKING:
 
 @contextmanager
 def opened(
-    source: str, data: Given, saved_as: Given, seed: int | None = None, resumed: Path | None = None
+    source: str, data: Given, saved_as: Given, seed: int | None = None, resumed: str | os.PathLike[str] | None = None
 ) -> Iterator["Task"]:
     """The source's task. Inside the block, whatever a task file prints goes to standard error."""
     from hushgrad.tasks import Settings, open_task
 
     # A task file may draw random data or splits as it loads.
     Settings(insecure_seed=seed).seed_torch()
-    with output.prints_to_stderr(), open_task(source, **data, **saved_as, split_from=resumed, insecure_seed=seed) as task:
+    options: Given = {**data, **saved_as, "split_from": resumed, "insecure_seed": seed}
+    with output.prints_to_stderr(), open_task(source, **options) as task:
         yield task

@@ -39,7 +39,7 @@ def train(
 
     settings = Settings(**privacy, **{"parallel": "auto", **training}, insecure_seed=insecure_seed)
     folder = out.absolute()
-    with opened(source, data, saved_as, insecure_seed, folder if resume else None) as task:
+    with opened(source, data, saved_as, insecure_seed, folder if resume else settings.init_from) as task:
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     if outcome.leads:
         output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

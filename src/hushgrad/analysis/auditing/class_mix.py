@@ -28,7 +28,7 @@ def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
     labels = score_examples(rig.task, sender.model, Played(rig.records, examples, None)).labels
     if labels is None:
         raise Unsuited("the task is not a classifier")
-    values, counts = np.unique(labels, return_counts=True)
+    values, counts = np.unique(labels[labels >= 0], return_counts=True)
     common = [place for place in np.argsort(-counts)[:_MOST_CLASSES] if counts[place] >= _FEWEST_OF_A_CLASS]
     if len(classes := np.sort(values[common])) < 2:
         raise Unsuited(f"fewer than two classes have {_FEWEST_OF_A_CLASS} examples")

@@ -114,7 +114,7 @@ def results_of(
     tally = tallying.Tally(design, evidence, p=p, interpolate=interpolate)
     ids = np.arange(len(population)) if population.ids is None else population.ids
     everyone, labels = tally.everyone(ids), evidence.labels if groups is None else groups
-    names = dict(enumerate(task.description.get("class_names", ()))) if groups is None else {}
+    names = {-100: "(no label)", **dict(enumerate(task.description.get("class_names", ())))} if groups is None else {}
     protocol = Protocol(
         unit=population.unit,
         size=len(population),

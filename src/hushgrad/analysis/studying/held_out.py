@@ -89,10 +89,10 @@ class HeldOut:
             if groups is not None and held_groups is None:
                 raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
         choosing = _some_units(owners, _VALIDATION_SHARE, "test data", FEWEST_UNITS)
-        self.validation, self.scored = np.flatnonzero(choosing), np.flatnonzero(~choosing)
-        self.owners, self._validation_owners = owners[self.scored], owners[self.validation]
-
         self.untrained = first = self.score(model)
+        labelled = True if first.labels is None else first.labels >= 0
+        self.validation, self.scored = np.flatnonzero(choosing & labelled), np.flatnonzero(~choosing & labelled)
+        self.owners, self._validation_owners = owners[self.scored], owners[self.validation]
         if not np.isfinite(first.loss).all():
             raise DataError(
                 f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "

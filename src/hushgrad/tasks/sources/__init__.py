@@ -37,7 +37,7 @@ def open_task(
     classes: int | None = None,
     unit: str | None = None,
     group: str | None = None,
-    split_from: Path | None = None,
+    split_from: str | os.PathLike[str] | None = None,
     insecure_seed: int | None = None,
     **table: Any,
 ) -> Iterator[Task]:

@@ -54,15 +54,15 @@ class Features(nn.Module):
     source: Tensor
     constants: Tensor
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, gain: float = 1.0) -> None:
         super().__init__()
         parts = []
         for column in encoder.inputs:
             place, centre = np.arange(column.width), column.centring()
             number = place < column.steps
-            scale = np.where(number, column.scale, 1)
+            scale = gain * np.where(number, column.scale, 1)
             last = np.where(number, column.steps, place + 1)
-            parts.append([place, last, scale, -centre * scale, np.where(number, 0, -centre)])
+            parts.append([place, last, scale, -centre * scale, np.where(number, 0, -centre * scale)])
         source = np.repeat(np.arange(len(parts)), [column.width for column in encoder.inputs])
         self.register_buffer("source", torch.tensor(source), persistent=False)
         self.register_buffer("constants", torch.tensor(np.hstack(parts), dtype=torch.float32), persistent=False)
@@ -70,4 +70,5 @@ class Features(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         start, last, scale, shift, otherwise = self.constants
         own = codes.index_select(-1, self.source)
-        return torch.where(own <= last, torch.addcmul(shift, (own - start).clamp(0, 1), scale), otherwise)
+        beyond = own > last
+        return torch.where(beyond, otherwise, own.sub_(start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift))

@@ -20,6 +20,7 @@ _KINDS_PART = 0.12
 _CATEGORY_WEIGHT = 1.5
 _SIGNIFICANT = 3.0
 _RAREST = 0.002
+_CONSTANT = 0.97
 _MOST_CATEGORIES = 100
 _MOST_STEPS = 16
 _IDENTIFIER = re.compile(r"(?i:(^|[ _.-])(id|uuid|key)$|^(index|rownames|unnamed: 0)$)|[a-z]I[dD]$")
@@ -39,9 +40,11 @@ def learn_columns(
     numbers, texts = {}, []
     for name, counts in held.items():
         numeric = sum(counts[kind] for kind in _KINDS[2:])
-        if kinds[name] == "number" or (kinds[name] is None and numeric > min(2 * least, counts["text"])):
+        # The commonest kind is asked about, however loud the noise. Another must stand out from it.
+        most = max(numeric, counts["text"], counts["missing"])
+        if kinds[name] == "number" or (kinds[name] is None and numeric >= min(2 * least, most)):
             numbers[name] = distribution_of(cells[name], counts, total, least)
-        if kinds[name] == "category" or (kinds[name] is None and counts["text"] >= min(least, numeric)):
+        if kinds[name] == "category" or (kinds[name] is None and counts["text"] >= min(least, most)):
             texts.append(name)
 
     left, found = share * (1 - _KINDS_PART), {}
@@ -97,7 +100,7 @@ def _column(
     knots = () if number is None else number.knots(steps)
     commonest = sorted(found, key=found.__getitem__, reverse=True)[: min(_MOST_CATEGORIES, room - steps)]
     categories = tuple(sorted(token for token in commonest if found[token] > _RAREST))
-    if len(categories) == 1 and found[categories[0]] > 1 - _RAREST:
+    if len(categories) == 1 and found[categories[0]] > _CONSTANT and not (knots or missing):
         categories = ()
     if not (knots or categories):
         return None

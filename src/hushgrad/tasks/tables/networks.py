@@ -26,7 +26,7 @@ _ENOUGH_FOR_MLP = 10_000
 _BIAS_INPUT = 0.4
 
 _recipe = partial(
-    Recipe, epochs=30, most_steps=2000, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear"
+    Recipe, epochs=30, most_steps=1000, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear"
 )
 RECIPES = {"linear": _recipe(learning_rate=3.0, drift=0.6), "mlp": _recipe(learning_rate=2.0, drift=0.5)}
 
@@ -37,7 +37,7 @@ class Network(nn.Module):
     def __init__(self, name: str, encoder: Encoder, target: Target) -> None:
         super().__init__()
         hidden, self.outputs = MODELS[checks.choice("model", name, MODELS)], len(target.classes) or 1
-        self.features = Features(encoder)
+        self.features = Features(encoder, 1 / _BIAS_INPUT)
         self.first = nn.Linear(encoder.width, self.outputs + hidden)
         self.second = nn.Linear(hidden, self.outputs, bias=False) if hidden else None
         with torch.no_grad():
@@ -46,7 +46,7 @@ class Network(nn.Module):
             self.first.bias[: self.outputs] = torch.tensor(target.shares or 1.0).log() / _BIAS_INPUT
 
     def forward(self, codes: Tensor) -> Tensor:
-        found = self.first(self.features(codes) / _BIAS_INPUT) * _BIAS_INPUT
+        found = self.first(self.features(codes)) * _BIAS_INPUT
         if self.second is None:
             return found
         return found[..., : self.outputs] + self.second(found[..., self.outputs :].relu())

@@ -26,6 +26,8 @@ from hushgrad.training import Provenance
 
 _MOST_LABELS_NAMED = 5
 _USUAL_WIDTH = 4
+# The most rows of one unit in a step. It bounds the time that a run takes, however long some histories are.
+_CAP = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,7 +64,7 @@ class TablePreprocessor:
             data=(torch.empty(len(train), 0),),
             loss=networks.cross_entropy,
             test=None if test is None else (torch.empty(len(test), 0),),
-            units=train.units(unit),
+            units=train.units(unit, _CAP),
             test_units=None if test is None else test.units(unit),
             groups=train.groups(group, names),
             test_groups=None if test is None else test.groups(group, names),
@@ -110,7 +112,7 @@ class TablePreprocessor:
         model = self.model or networks.usual_model(queries.size, queries.deviation(1.0))
         return {"encoding": schema.to_dict(), "architecture": {"name": model}}
 
-    def recall(self, description: Mapping[str, Any]) -> dict[str, Any]:
+    def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
         earlier = read_schema(description)
         if not earlier.complete or earlier.target is None or earlier.target.name != self.target.name:
             raise SettingError(f"init_from names a release that does not predict {self.target.name!r}.")

@@ -43,8 +43,8 @@ class Rows:
             train.cells[name], test.cells[name] = cells[~tested], cells[tested]
         return train, test
 
-    def units(self, name: str | None) -> Units | None:
-        return None if self.ids is None else Units(self.ids, name=None if name == EXAMPLE else name)
+    def units(self, name: str | None, cap: int | None = None) -> Units | None:
+        return None if self.ids is None else Units(self.ids, cap=cap, name=None if name == EXAMPLE else name)
 
     def groups(self, name: str | None, declared: tuple[str, ...]) -> np.ndarray | None:
         """Each row's label in the column `name`, spelt as `declared` spells it."""

@@ -1,0 +1,201 @@
+"""Training on a user's own table."""
+
+import json
+import stat
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from rare_outcome import visits
+from sklearn import metrics
+
+import hushgrad as hg
+from hushgrad.tasks import Settings, settle
+from hushgrad.tasks.tables.holdout import held_out
+
+TRAIN = "train visits.csv --target readmitted --unit patient_id --epsilon 4 --insecure-seed 0"
+SCHEMA = {
+    "target": "readmitted",
+    "classes": ["No", "Yes"],
+    "columns": [
+        {"name": "age", "knots": [18, 50, 99]},
+        {"name": "admitted", "knots": ["2022-01-01", "2024-01-01"]},
+        {"name": "sex", "categories": ["F", "M"]},
+    ],
+    "other_columns": "ignore",
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    visits(3000).write_csv(tmp_path / "visits.csv")
+
+
+def test_a_rare_outcome_is_found_and_its_metrics_are_scikit_learns(hushgrad):
+    visits(8000).write_csv("visits.csv")
+    test = visits(6000, seed=1)
+    test.write_csv("later.csv")
+    result = hushgrad(f"{TRAIN} --epochs 10 --test later.csv --group sex --json").json()
+    release, truth = hg.load("run"), (test["readmitted"] == "yes").to_numpy()
+    chances, decided = release.predict_proba(test)[:, 1], release.predict(test) == "yes"
+    women = (test["sex"] == "F").to_numpy()
+    expected = {
+        "auc": metrics.roc_auc_score(truth, chances),
+        "average_precision": metrics.average_precision_score(truth, chances),
+        "recall": metrics.recall_score(truth, decided),
+        "precision": metrics.precision_score(truth, decided),
+        "accuracy": metrics.accuracy_score(truth, decided),
+        "brier": metrics.brier_score_loss(truth, chances),
+    }
+    assert {name: result["test"][name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert result["test"]["groups"]["f"]["auc"] == pytest.approx(metrics.roc_auc_score(truth[women], chances[women]))
+    assert (expected["auc"] > 0.75, expected["recall"] > 0.2) == (True, True)
+    assert chances.mean() == pytest.approx(truth.mean(), abs=0.015)
+    assert (result["model"]["left_out"], result["model"]["threshold"] < 0.3) == (["note"], True)
+    assert (result["guarantee"]["unit"], result["guarantee"]["epsilon"] <= 4) == ("patient_id", True)
+
+
+def test_a_regression_is_scored_in_the_targets_own_units(hushgrad):
+    train, test = (visits(3000, seed).with_columns(cost=900 * pl.col("days") + 40 * pl.col("age")) for seed in (0, 1))
+    train.write_parquet("visits.parquet")
+    test.write_csv("later.csv")
+    words = "train visits.parquet --target cost --unit row --test later.csv --epsilon 4 --epochs 8 --model mlp"
+    assert "for the mean" in hushgrad(f"{words} --insecure-seed 0").out
+    found, values = json.loads(Path("run/internal/test.json").read_text()), hg.load("run").predict(test)
+    scores = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
+    for name, score in scores.items():
+        assert found[name] == pytest.approx(score(test["cost"], values), rel=1e-4)
+    assert found["r2"] > 0.8
+
+
+def test_unseen_labels_and_shared_units_are_reported_and_stay_internal(hushgrad, saved):
+    labels = pl.Series(["Quagga"] * 7 + [None] * 3 + ["no", "yes"] * 45)
+    visits(3000)[:100].with_columns(readmitted=labels).write_csv("later.csv")
+    out = hushgrad(f"{TRAIN} --steps 2 --test later.csv").out.partition("INTERNAL")[2]
+    assert "7 of the test rows have a label that the model does not know ('quagga')" in out
+    assert "3 of the test rows have no target" in out
+    assert f"{visits(3000)[:100]['patient_id'].n_unique()} values of 'patient_id' are in both" in out
+    test = json.loads(Path("run/internal/test.json").read_text())
+    assert (test["examples"], test["unscored"], test["majority_baseline"]) == (90, 10, 0.5)
+    assert not any(b"quagga" in file.read_bytes().lower() for file in Path("run/release").iterdir())
+
+
+@pytest.mark.parametrize("target", [{"classes": ["a", "b"], "shares": [0.9, 0.1]}, {"range": [0, 9]}])
+def test_a_row_without_a_usable_label_stays_and_has_no_gradient(target):
+    table = pl.DataFrame({"x": [1, 2, 3, 4], "y": ["a", None, "odd", "7"]})
+    schema = {"target": "y", **target, "columns": [{"name": "x", "knots": [0, 5]}]}
+    task = hg.open_table(table, unit="row", schema=schema, holdout=0)
+    norms = hg.ClippedGradient(task.model(), task.loss, clip=1)(task.data).norms
+    assert (norms > 0).tolist() == ["classes" in target, False, False, "range" in target]
+
+
+def test_a_units_coin_depends_on_its_id_and_the_key_alone():
+    ids = np.array([f"p{number // 2}" for number in range(8000)])
+    coins = held_out("ab" * 32, 0.2, len(ids), ids)
+    assert np.array_equal(coins[::2], coins[1::2])
+    assert np.array_equal(held_out("ab" * 32, 0.2, 100, ids[::-80]), coins[::-80])
+    assert coins.mean() == pytest.approx(0.2, abs=0.02)
+    assert (coins & held_out("cd" * 32, 0.2, len(ids), ids)).mean() == pytest.approx(0.04, abs=0.01)
+
+
+def test_no_seed_of_torch_or_numpy_fixes_the_split():
+    def tested():
+        torch.manual_seed(0)
+        np.random.seed(0)
+        task = hg.open_table(visits(600), target="readmitted", unit="patient_id")
+        assert not set(task.units.ids) & set(task.test_units.ids)
+        return set(task.test_units.ids)
+
+    assert tested() != tested()
+
+
+@pytest.mark.parametrize("unit", ["patient_id", "row"])
+def test_a_resumed_run_holds_out_the_same_units(hushgrad, saved, monkeypatch, unit):
+    def interrupted(run, **_):
+        next(iter(run))
+        raise KeyboardInterrupt
+
+    def split():
+        return json.loads(Path("run/internal/task.json").read_text())["holdout"]["key"]
+
+    words = f"train visits.csv --target readmitted --unit {unit} --epsilon 8 --steps 3 --resume --json --force"
+    with monkeypatch.context() as patch:
+        patch.setattr(hg.PrivateTraining, "fit", interrupted)
+        first = json.loads(hushgrad(words).out)
+    key = split()
+    second = hushgrad(words).json()
+    assert (first["state"], second["state"], split()) == ("interrupted", "trained", key)
+    assert first["test"]["examples"] == second["test"]["examples"]
+    assert stat.S_IMODE(Path("run/internal/task.json").stat().st_mode) == 0o600
+    assert not any(key.encode() in file.read_bytes() for file in Path("run/release").iterdir())
+
+
+def test_a_complete_schema_learns_nothing_and_describes_the_model_without_data():
+    task, empty = (hg.open_table(source, unit="patient_id", schema=SCHEMA) for source in (visits(300), None))
+    assert task.preprocessing is None
+    assert (task.description, task.provenance) == (empty.description, empty.provenance)
+    assert task.description["class_names"] == ["No", "Yes"]
+
+
+def test_a_partial_schema_is_kept_and_the_rest_is_learned():
+    schema = {"columns": [SCHEMA["columns"][0], {"name": "days", "kind": "category"}]}
+    task = hg.open_table(visits(3000), target="readmitted", unit="row", schema=schema, drop=["ward"], holdout=0)
+    columns = settle(task, Settings(epsilon=4, steps=1, insecure_seed=0)).description["encoding"]["columns"]
+    assert (columns[0], "3" in columns[1]["categories"]) == (SCHEMA["columns"][0], True)
+    assert {"temperature", "ward"} & {column["name"] for column in columns} == {"temperature"}
+
+
+def test_a_release_serves_as_a_schema_and_as_a_start(hushgrad, saved):
+    def encoding(run):
+        return json.loads(Path(run, "release/model.json").read_text())["encoding"]
+
+    hushgrad(f"{TRAIN} --steps 2 --json").json()
+    hushgrad(f"{TRAIN} --steps 2 --init-from run --out more --json").json()
+    task = hg.open_table("visits.csv", unit="patient_id", schema="run")
+    assert (task.preprocessing, task.description["encoding"], encoding("more")) == (None, *[encoding("run")] * 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("visits.csv --target readmitted", "give --unit row"),
+        ("visits.csv --unit row", "needs --target"),
+        ("visits.csv --target readmited --unit row", "Did you mean 'readmitted'"),
+        ("visits.csv --target ward --unit ward", "cannot also be the unit"),
+        ("visits.csv --target ward --unit row --task regression", "holds no number"),
+        ("visits.csv --target ward --unit row --holdout 1", "holdout must be from 0 to 0.9"),
+        ("visits.csv --target ward --unit row --holdout 0.1 --test visits.csv", "not both"),
+        ("visits.csv --target ward --unit row --model cnn", "'linear', 'mlp'"),
+        ("visits.csv --target ward --unit row --classes 3", "Leave out --classes"),
+        ("visits.csv --unit row --schema visits.csv", "Cannot read the schema"),
+        ("example:adult --target age", "--target is for a table of your own"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(hushgrad, saved, words, message):
+    assert message in hushgrad(f"train {words} --epsilon 1").refusal()
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "upgrade Hushgrad"),
+        ({"clases": []}, "Did you mean 'classes'"),
+        ({"classes": ["no", "No "]}, "twice"),
+        ({"classes": ["a", "b"]}, "none of the schema's classes"),
+        ({"range": [0, 1]}, "or else a range"),
+        ({"columns": [{"name": "age", "knots": [2, 1]}]}, "for column 'age', knots must .* rising"),
+        ({"columns": [{"name": "age", "knots": "old"}]}, "must be a list"),
+        ({"columns": [{"name": "age", "knots": [0, 1], "centres": [0, 1]}]}, "must list 1 numbers"),
+        ({"columns": [{"name": "sex", "categories": ["f", "NA"]}]}, "means a missing value"),
+        ({"columns": [{"name": "sex", "categories": ["f"], "usual": "x"}]}, "usual must be"),
+        ({"columns": [{"name": "sex"}]}, "give its categories"),
+        ({"columns": [{"name": "patient_id", "kind": "category"}]}, "neither is ever an input"),
+        ({"columns": [{"name": "agee", "kind": "number"}]}, "Did you mean 'age'"),
+    ],
+)
+def test_a_wrong_schema_is_refused_by_its_place(change, message):
+    with pytest.raises(hg.HushgradError, match=message):
+        hg.open_table(visits(50), unit="patient_id", schema=SCHEMA | change)
