@@ -38,8 +38,7 @@ def settle(task: Task, settings: Settings) -> Task:
         return task
     if settings.ledger is not None:
         raise SettingError("settle cannot charge a ledger for what it learns. Give train_task the task as it is.")
-    population = settings.population(task)
-    return settle_under(budgeted(task, settings, len(population), Ranks()).plan, task, settings, population, Ranks())
+    return settle_under(_plan(task, settings), task, settings, settings.population(task), Ranks())
 
 
 def draft(task: Task, settings: Settings) -> Task:
@@ -50,15 +49,15 @@ def draft(task: Task, settings: Settings) -> Task:
     if not task.asks_queries:
         return task
     found = settle(task, settings)
-    reserves = budgeted(found, settings, len(settings.population(found)), Ranks()).plan.reserves
-    return replace(found, finishing=None, settled=Settled({}, tuple(each.unsettled for each in reserves), None))
+    reserves = tuple(each.unsettled for each in _plan(found, settings).reserves)
+    return replace(found, finishing=None, settled=Settled({}, reserves, None))
 
 
 def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | None]:
     """A draft for an analysis of the training steps, settings that keep their noise, and a caution for its report."""
     if not task.asks_queries:
         return task, settings, None
-    plan = budgeted(task, settings, len(settings.population(task)), Ranks()).plan
+    plan = _plan(task, settings)
     caution = (
         "Every figure here is for the training steps alone, with one encoding held fixed. A real run also asks noised "
         f"queries, for {' and '.join(each.purpose for each in plan.reserves)}, which bring its epsilon to "
@@ -152,6 +151,10 @@ def check_settled(task: Task, plan: Plan, settings: Settings, population: Popula
         remedy = "Give the run the task as it was before `settle`."
         here = _terms(plan, settings, population, ranks)
         saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
+
+
+def _plan(task: Task, settings: Settings) -> Plan:
+    return budgeted(task, settings, len(settings.population(task)), Ranks()).plan
 
 
 def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> dict[str, Any]:
