@@ -59,7 +59,8 @@ class ScatterPreprocessing:
         whitening.load_state_dict(learned)
         # They are whitened in place, so that only one copy is ever held.
         kept, self._features = self._features if task.data[0] is self._images else None, None
-        features = _features_of(task.data[0], progress=True) if kept is None else kept
+        # A coordinator has one stand-in image and no data.
+        features = _features_of(task.data[0], progress=len(task.data[0]) > 1) if kept is None else kept
         return replace(
             task,
             model=partial(_with_whitening, task.model, learned),
