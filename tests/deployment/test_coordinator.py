@@ -1,5 +1,6 @@
 import json
 import signal
+import stat
 from contextlib import suppress
 from functools import partial
 
@@ -190,6 +191,18 @@ def test_a_trusted_coordinator_counts_the_rounds_for_which_it_drew_nobody(tmp_pa
     assert (consortium.spent(), lines) == ([0, 0], ["Round 1/3", "Round 2/3", "Round 3/3"])
     with pytest.raises(hg.BudgetExceeded):
         consortium.run("second")
+
+
+def test_a_site_is_charged_whether_or_not_a_trusted_coordinator_draws_it(tmp_path, monkeypatch):
+    consortium = Consortium(tmp_path, 3, protect="client", trust="central", cohort_size=1).start(0, 1)
+    monkeypatch.setattr("hushgrad.federated.server.NoisingServer._cohort", lambda _: np.array([0]))
+    consortium.after = once(consortium, 0, Kind.TRAIN, 0, lambda: consortium.start(2))
+    result = consortium.run()
+    for number in range(3):
+        ledger = hg.Ledger(consortium.folder(number) / "ledger.json")
+        assert ledger.spent == pytest.approx(result.guarantee.epsilon)
+        assert stat.S_IMODE(ledger.path.stat().st_mode) == 0o600
+    assert consortium.spent() == [3, 0, 0]
 
 
 def test_an_interrupted_run_is_released_so_far_and_is_evaluated_once_finished(tmp_path):

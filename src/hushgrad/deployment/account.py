@@ -78,14 +78,17 @@ class Account:
         self._claim(self._evaluation, 1, 0, "The evaluation")
 
     def _claim(self, guarantee: Guarantee, total: int, index: int, name: str) -> None:
-        journal = self._charge().journal(str(guarantee.run_id), total)
+        journal = self.charge().journal(str(guarantee.run_id), total)
         # Asked first, as a claim that comes too late would use up the next step in place of this one.
         if journal.claimed > index or journal.claim(1, at_least=index) != range(index, index + 1):
             raise Refusal(Code.SPENT, f"{name} was answered already, or a later one was.")
 
-    def _charge(self) -> Ledger:
+    def charge(self) -> Ledger:
+        """Pay for the whole run, unless that is done. The first claim does this itself."""
         if self.ledger is None:
             self.ledger = Ledger(self._usual, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum")
+            # Under central trust, its count of rounds tells when this site was last drawn.
+            self.ledger.path.chmod(0o600)
         if not self._charged:
             self.check_room()
             if self._evaluation is not None:

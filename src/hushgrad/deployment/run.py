@@ -46,6 +46,7 @@ class DeployedRun(FederatedRun):
         self._agreed, self._network, self._conduct = agreed, network, conduct
         self._quorum = _quorum(agreed.terms, conduct.quorum)
         self._sums: list[Collector] = []
+        self._charged: set[int] = set()
         self._released = _Count()
         self._evaluation: Evaluation | None = None
         parts = agreed.terms, agreed.setup, agreed.optimizing, agreed.aggregator
@@ -110,7 +111,11 @@ class DeployedRun(FederatedRun):
         request, cohort = self._server.invite()
         index, body = request.round, request.to_bytes()
         if self._agreed.summing is None:
-            answers = self._network.ask({site: [Part(Kind.TRAIN, index, body)] for site in cohort})
+            # A secret draw's epsilon counts on the chance of being passed over, so those who are must pay too.
+            unpaid = self._network.present - self._charged if self.terms.trust == "central" else set()
+            joining = {site: [Part(Kind.JOIN)] for site in unpaid}
+            answers = self._network.ask(joining | {site: [Part(Kind.TRAIN, index, body)] for site in cohort})
+            self._charged |= {site for site, parts in answers.items() if parts}
             found = (self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items()))
             replies = [reply for reply in found if reply is not None]
             finished, heard = self._server.conclude(replies), {int(reply.clients) for reply in replies}

@@ -138,6 +138,10 @@ class Site:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
             return Part(part.kind, part.round, code=self._containment.refuse(asked, _as_refusal(error)))
 
+    def _join(self, *_: object) -> bytes:
+        self.account.charge()
+        return b""
+
     def _train(self, index: int, body: bytes) -> bytes:
         if self._agreed.summing is not None:
             raise Refusal(Code.NOT_INVITED, "Under this manifest an update leaves only masked, for a secure sum.")

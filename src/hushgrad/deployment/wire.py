@@ -33,6 +33,7 @@ class Kind(IntEnum):
     REVEAL = 6
     EVALUATE = 7
     GOODBYE = 8
+    JOIN = 9
 
 
 class Code(IntEnum):
