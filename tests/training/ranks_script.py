@@ -112,9 +112,10 @@ def preprocessed(rank):
     task, settings = learning_task(), Settings(epsilon=3, parallel="auto")
     run = prepare(task, settings)
     seen = {**run.task.description, **run.training.fit(progress=False).finishing}
-    for name, other in {"sharded": learning_task(seed=rank), "settled": settle(learning_task(), settings)}.items():
+    seeded = Settings(epsilon=3, parallel="auto", insecure_seed=0)  # So that ranks which each ask learn the same.
+    for name, other in {"sharded": learning_task(seed=rank), "settled": settle(learning_task(), seeded)}.items():
         try:
-            prepare(other, settings)
+            prepare(other, seeded)
         except hg.SettingError as error:
             seen[name] = str(error)
     return seen, len(task.preprocessing.asked) + len(task.finishing.asked)
