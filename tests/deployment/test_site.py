@@ -169,6 +169,12 @@ def test_central_trust_must_be_accepted_expressly(tmp_path):
         Consortium(tmp_path, 2, protect="client", trust="central").start(0, policy=Policy(epsilon=9))
 
 
+def test_under_central_trust_a_site_is_charged_for_a_person_at_several(tmp_path):
+    consortium = Consortium(tmp_path, protect="client", trust="central", sites_per_person=2, evaluation={"epsilon": 1})
+    assert consortium.start(0).ask(0, Part(Kind.EVALUATE, 3, consortium.weights(3))).code == Code.OK
+    assert consortium.sites[0].account.ledger.spent == pytest.approx(9, abs=0.1)
+
+
 def test_a_manifest_that_understates_its_cost_is_refused(pair):
     content = pair.manifest.to_dict()
     content["noise"]["training"][1] /= 2

@@ -84,8 +84,8 @@ class Agreement:
         return self.settings.central.population(task)
 
     def at_site(self, guarantee: Guarantee, number: int) -> Guarantee:
-        """The part of `guarantee` that a site's ledger is charged."""
-        if not guarantee.sites:
+        """The part of `guarantee` that a site's ledger is charged. A trusted server's noise has no parts."""
+        if self.terms.trust == "central":
             return guarantee
         return guarantee.at_site(site_name(number) if self.terms.protect == "record" else guarantee.sites[0].name)
 
