@@ -1,3 +1,4 @@
+import re
 import stat
 
 import numpy as np
@@ -36,8 +37,8 @@ def build(data, test):
 """
 
 
-def from_file(home, **training):
-    (home / "task.py").write_text(TASK_FILE)
+def from_file(home, source=TASK_FILE, **training):
+    (home / "task.py").write_text(source)
     return Consortium(home, 2, task={"kind": "file", "file": "task.py:build"}, **training)
 
 
@@ -225,6 +226,20 @@ def test_a_record_that_raises_counts_as_zero_and_the_others_in_full(tmp_path):
     consortium.start().sites[0].population.records.source[0][-1, 0] = 2000
     with_it, without = (update(train(consortium, 0, number)) * SIZE for number in range(2))
     assert (with_it - without).norm() < 0.3 < without.norm()
+
+
+@pytest.mark.filterwarnings("ignore::hushgrad.errors.SlowPathWarning")
+@pytest.mark.parametrize(("protect", "result"), [("record", "model(x)[:0, 0]"), ("record", "0.0"), ("client", "None")])
+def test_a_record_for_which_the_loss_gives_no_loss_changes_no_reply(tmp_path, protect, result):
+    source = re.sub("raise .*", f"return {result}", TASK_FILE)
+    consortium = from_file(tmp_path, source, protect=protect, rounds=1, local_steps=1, batch_size=SIZE)
+    x, y = rows(0, 12)
+    np.savez(consortium.data(0), x_train=x, y_train=y)
+    consortium.start(0).sites[0].population.records.source[0][7, 0] = 2000
+    assert update(train(consortium, 0)).isfinite().all()
+    np.savez(consortium.data(0), x_train=x + 2000, y_train=y)
+    with pytest.raises(hg.ModelError, match="The loss must return"):
+        consortium.start(0)
 
 
 def test_any_other_failure_leaves_as_a_code(pair, monkeypatch):

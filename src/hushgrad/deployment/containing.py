@@ -9,9 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from hushgrad.deployment.wire import Code, Refusal
 from hushgrad.errors import ModelError
 from hushgrad.gradients.internals import current_level
+from hushgrad.gradients.passes import Loss
+from hushgrad.gradients.screening import checked_loss
 
 LOG = "site.log"
 LARGEST_LOG = 16 << 20
@@ -73,5 +78,19 @@ class Containment:
         # As an argument, `function` stays within reach of the engine, which undoes what it writes to itself.
         return partial(guarded, function)
 
+    def guard_loss(self, loss: Loss) -> Loss:
+        """The engine refuses a result that is not a loss, which would tell as much as an error."""
+
+        def reduced(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
+            value = loss(model, batch)
+            return checked_loss(value.mean()) if self._running else value
+
+        return self.guard(partial(reduced, loss), _no_gradient)
+
     def _log_error(self, line: str, error: BaseException) -> None:
         self.log(f"{line} See {str(self._file)!r}.", "".join(traceback.format_exception(error)))
+
+
+def _no_gradient(model: nn.Module, _: object) -> Tensor:
+    """A loss whose gradient is not finite, so that its unit contributes zero."""
+    return torch.stack([weight.sum() for weight in model.parameters() if weight.requires_grad]).sum() * torch.nan

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hushgrad.accounting import Ledger
 from hushgrad.deployment import wire
@@ -105,7 +105,7 @@ class Site:
         self.population = Population(task.data) if whole else agreed.population(task)
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
-        setup = replace(agreed.setup, loss=self._containment.guard(task.loss, _no_gradient))
+        setup = replace(agreed.setup, loss=self._containment.guard_loss(task.loss))
         self._clients = client_side(agreed.terms, setup, {self._number: task.data if whole else self.population})
         self.held_out: Population | None = None
         if agreed.measure is not None:
@@ -238,8 +238,3 @@ def _as_refusal(error: BaseException) -> BaseException:
     if isinstance(error, MessageError | RoundAborted):
         return Refusal(Code.MALFORMED if isinstance(error, MessageError) else Code.UNPROVEN, str(error))
     return error
-
-
-def _no_gradient(model: nn.Module, _: object) -> Tensor:
-    """A loss whose gradient is not finite, so that its unit contributes zero."""
-    return torch.stack([weight.sum() for weight in model.parameters() if weight.requires_grad]).sum() * torch.nan
