@@ -1,5 +1,6 @@
 import re
 import stat
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from consortium import FEATURES, SIZE, Consortium, rows
 import hushgrad as hg
 from hushgrad.deployment import Manifest, Policy, Site, preflight, public_key, wire
 from hushgrad.deployment.identity import Identity
+from hushgrad.deployment.problem import public_task
 from hushgrad.deployment.wire import Code, Kind, Part
 from hushgrad.federated.messages import Reply, Request
 
@@ -301,6 +303,16 @@ def test_a_preflight_checks_the_data_and_spends_nothing(pair):
         np.savez(pair.data(0), **arrays)
         with pytest.raises(hg.DataError, match=complaint):
             preflight(**pair.arguments(0))
+
+
+def test_a_task_that_protects_another_unit_than_the_manifests_is_refused(tmp_path):
+    consortium, ids = from_file(tmp_path, unit="patient"), np.arange(SIZE) // 2
+    task = replace(public_task(consortium.manifest), data=tuple(map(torch.from_numpy, rows(0, SIZE))))
+    for units in (ids, hg.Units(ids, name="patient")):
+        assert preflight(**consortium.arguments(0, data=replace(task, units=units))).size == SIZE // 2
+    for units in ("visit", hg.Units(ids, name="visit")):
+        with pytest.raises(hg.DataError, match="each 'visit', but the manifest protects each 'patient'"):
+            preflight(**consortium.arguments(0, data=replace(task, units=units)))
 
 
 def test_the_true_size_is_in_no_guarantee(pair):

@@ -49,6 +49,9 @@ def own_task(
     unit, task = manifest["unit"], replace(public, data=own.data, test=own.test, units=None)
     if manifest["training"]["protect"] == "client":
         return task
+    if isinstance(data, Task) or manifest["task"]["kind"] == "file":
+        for units in (own.units, own.test_units):
+            _refuse_other_unit(units, unit)
     if own.test is None or "evaluation" not in manifest.to_dict():
         return replace(task, test=None, units=_units(own.units, unit))
     if own.units is not None and own.test_units is None:
@@ -75,6 +78,16 @@ def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: 
         raise DataError(f"The manifest's task is on arrays, so give an .npz file or an IDX folder, not {str(data)!r}.")
     with open_task(str(data), model=spec.get("model"), classes=spec["classes"], unit=unit) as task:
         return task
+
+
+def _refuse_other_unit(given: Any, unit: str) -> None:
+    """Visits must not be protected under the name of patients. Ids without a name are taken at their word."""
+    named = (given.name, given.ids) if isinstance(given, Units) else (given,)
+    if (names := [name for name in named if isinstance(name, str)]) and unit not in names:
+        raise DataError(
+            f"This site's task protects each {names[0]!r}, but the manifest protects each {unit!r}. "
+            "Name the same unit in both."
+        )
 
 
 def _units(given: Any, unit: str) -> Units | None:
