@@ -18,6 +18,7 @@ try:
 except ImportError as error:
     raise ImportError("hushgrad.sklearn needs scikit-learn 1.6 or later: pip install 'hushgrad[sklearn]'.") from error
 
+from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.tasks.folder import finished_task
 from hushgrad.tasks.run import prepare
@@ -42,6 +43,8 @@ _BATCH_ROWS = 4096
 
 class _Estimator(BaseEstimator):
     """A fitted one holds only what its guarantee covers, and its own parameters."""
+
+    guarantee_: Guarantee
 
     def __init__(
         self,
@@ -72,7 +75,8 @@ class _Estimator(BaseEstimator):
             raise SettingError("Give epsilon, the privacy budget: 1 is strong, 3 moderate and 8 weak.")
         if y is None:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        vars(self).pop("guarantee_", None)
+        if self.__sklearn_is_fitted__():
+            del self.guarantee_
         frame, y = self._frame(X, reset=True), column_or_1d(y, warn=True)
         check_consistent_length(frame, y)
         assert_all_finite(y, input_name="y")

@@ -155,6 +155,14 @@ def test_a_release_serves_as_a_schema_and_as_a_start(hushgrad, saved):
     hushgrad(f"{TRAIN} --steps 2 --init-from run --out more --json").json()
     task = hg.open_table("visits.csv", unit="patient_id", schema="run")
     assert (task.preprocessing, task.description["encoding"], encoding("more")) == (None, *[encoding("run")] * 2)
+    assert "an earlier run learned" in task.provenance.public[-1]
+    assert "earlier run that learned the schema" in task.provenance.not_covered[-1]
+
+
+def test_a_copy_of_the_table_is_no_public_stand_in(hushgrad, saved):
+    visits(3000).reverse().write_parquet("copy.parquet")
+    words = "plan visits.csv --target readmitted --unit row --epsilon 1 --steps 2 --stand-in copy.parquet"
+    assert "stand-in" in hushgrad(words).refusal()
 
 
 @pytest.mark.parametrize(

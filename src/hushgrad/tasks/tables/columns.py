@@ -32,7 +32,8 @@ class Entry:
                 raise SettingError(f"there is no key {key!r:.40}.{checks.did_you_mean(key, known)}")
         if not isinstance(entry.get("name"), str):
             raise SettingError("a name is needed, as text.")
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()})
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()}
+        return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}

@@ -57,13 +57,17 @@ class TablePreprocessor:
         schema, train, test = self.schema, self.train, self.test
         names = next((column.categories for column in schema.columns if column.name == group), ())
         width = sum(column.width for column in schema.columns) + _USUAL_WIDTH * len(self.unknown)
-        declared = bool(schema.columns or schema.kinds or self.target.known)
+        declared = ["the declared schema"] * bool(schema.columns or schema.kinds or self.target.known)
+        uncharged = ["the built-in defaults, which were tuned on public tables without charge"]
+        if schema.learned:
+            declared = ["the schema, which an earlier run learned: if from the same people, that run's epsilon ADDS"]
+            uncharged.append("the earlier run that learned the schema, unless this run inherits its spend")
         raw = Task(
             model=partial(models.linear, (width,), 2),
             optimizer=torch.optim.SGD,
-            data=(torch.empty(len(train), 0),),
+            data=train.digests(),
             loss=networks.cross_entropy,
-            test=None if test is None else (torch.empty(len(test), 0),),
+            test=None if test is None else test.digests(),
             units=train.units(unit, _CAP),
             test_units=None if test is None else test.units(unit),
             groups=train.groups(group, names),
@@ -73,8 +77,8 @@ class TablePreprocessor:
             provenance=Provenance(
                 initial_weights="set without regard to any data, beyond the declared or learned schema",
                 threshold_choice="fixed before training: the built-in default",
-                public=("the table's column names", *["the declared schema"] * declared),
-                not_covered=("the built-in defaults, which were tuned on public tables without charge",),
+                public=("the table's column names", *declared),
+                not_covered=tuple(uncharged),
             ),
             internal=internal,
             finishing=Calibrator(),
@@ -108,7 +112,7 @@ class TablePreprocessor:
                 "--epsilon."
             )
         left_out = tuple(name for name, column in found.items() if column is None)
-        schema = Schema(target=target, columns=columns, closed=True, left_out=left_out)
+        schema = Schema(target=target, columns=columns, closed=True, left_out=left_out, learned=True)
         model = self.model or networks.usual_model(queries.size, queries.deviation(1.0))
         return {"encoding": schema.to_dict(), "architecture": {"name": model}}
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
 
 from hushgrad.errors import DataError
 from hushgrad.gradients import Units
@@ -42,6 +45,14 @@ class Rows:
             cells = self.cells.pop(name)
             train.cells[name], test.cells[name] = cells[~tested], cells[tested]
         return train, test
+
+    def digests(self) -> tuple[Tensor]:
+        """Stands for the data until it can be encoded, so that the same rows in two sources are still noticed."""
+        total = np.zeros(len(self), np.uint64)
+        for cells in self.cells.values():
+            words = pl.Series([*cells.words, ""], dtype=pl.String).hash().to_numpy()
+            total += words[cells.codes] + pl.Series(cells.numbers).hash().to_numpy()
+        return (torch.from_numpy(total.view(np.int64))[:, None],)
 
     def units(self, name: str | None, cap: int | None = None) -> Units | None:
         return None if self.ids is None else Units(self.ids, cap=cap, name=None if name == EXAMPLE else name)

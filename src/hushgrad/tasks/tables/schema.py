@@ -19,7 +19,7 @@ FORMAT = {"format": "hushgrad-schema", "format_version": 1}
 ENCODING_KINDS = ("schema", ENCODING_KIND)
 _MOST_BYTES = 2**26
 _TARGET_KEYS = [entry.name for entry in fields(Target) if entry.name != "name"]
-_KEYS = [*FORMAT, "kind", "target", *_TARGET_KEYS, "columns", "other_columns", "left_out"]
+_KEYS = [*FORMAT, "kind", "target", *_TARGET_KEYS, "columns", "other_columns", "left_out", "learned"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Schema:
         kinds: "number" or "category", for the columns of which nothing else is declared.
         closed: whether the columns that are not listed are ignored. Otherwise they are learned.
         left_out: the columns of which nothing could be learned.
+        learned: whether a run learned some of it, at a cost to its own budget.
         model: the built-in model's name, if the schema is a release's.
     """
 
@@ -39,6 +40,7 @@ class Schema:
     kinds: Mapping[str, str] = field(default_factory=dict)
     closed: bool = False
     left_out: tuple[str, ...] = ()
+    learned: bool = False
     model: str | None = None
 
     @property
@@ -56,6 +58,7 @@ class Schema:
             "columns": [*map(Column.to_dict, self.columns), *({"name": n, "kind": k} for n, k in self.kinds.items())],
             "other_columns": "ignore" if self.closed else "learn",
             "left_out": list(self.left_out),
+            "learned": self.learned,
         }
 
 
@@ -106,9 +109,14 @@ def _parsed(content: Any, name: str) -> Schema:
             if entry["name"] in seen:
                 raise SettingError("the name is the target's, or is listed twice.")
             seen.add(entry["name"])
-    closed = others == "ignore"
     return Schema(
-        target=target, columns=tuple(columns), kinds=kinds, closed=closed, left_out=tuple(left_out), model=model
+        target=target,
+        columns=tuple(columns),
+        kinds=kinds,
+        closed=others == "ignore",
+        left_out=tuple(left_out),
+        learned=bool(content.get("learned")),
+        model=model,
     )
 
 
