@@ -73,6 +73,11 @@ def test_a_faulty_draft_is_refused_with_the_reason(pilot, path, value, complaint
         Manifest.create(changed(pilot.draft, path, value))
 
 
+def test_a_column_named_client_is_a_unit_like_any_other(pilot):
+    draft = changed({**pilot.draft, "unit": "client"}, ("training", "combine"), "sum")
+    assert "for each unit, the sum over" in Manifest.create(draft).guarantee.events[0].query.contribution
+
+
 def test_what_no_site_could_honour_is_refused(pilot):
     sites = [{"name": site["name"], "key": site["key"]} for site in pilot.draft["sites"]]
     for changes, complaint in [

@@ -77,7 +77,8 @@ class Agreement:
     @cached_property
     def sites(self) -> list[Site]:
         """What they release with noise of their own."""
-        units = None if self.unit in (EXAMPLE, CLIENT) else Units((), name=self.unit)
+        ungrouped = self.terms.protect == "client" or self.manifest["unit"] == EACH_ROW
+        units = None if ungrouped else Units((), name=self.unit)
         return planned_sites(self.terms, self.setup, self.settings.central.units(replace(self.task, units=units)))
 
     def population(self, task: Task) -> Population:
