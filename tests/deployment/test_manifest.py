@@ -109,6 +109,11 @@ def test_any_damage_to_a_manifest_is_a_clear_error(pilot):
                     _ = Manifest.from_dict(damaged).guarantee
 
 
+def test_a_manifest_shows_no_hash_that_a_site_would_not_check(pilot):
+    with pytest.raises(hg.SettingError, match="must be the task's"):
+        Manifest.from_dict(changed(pilot.manifest.to_dict(), ("code", "files", "helper.py"), "ab" * 32))
+
+
 def test_a_file_of_another_kind_or_version_is_refused(pilot, tmp_path):
     path = tmp_path / "manifest.json"
     newer = json.dumps({**pilot.manifest.to_dict(), "format_version": 2})

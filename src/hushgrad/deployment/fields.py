@@ -1,7 +1,7 @@
 """What a manifest and its draft may hold. Settings are checked further by what takes them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -61,6 +61,10 @@ def checked(data: Any, *, sealed: bool) -> dict[str, Any]:
     return data
 
 
+def task_files(task: Mapping[str, Any]) -> list[str]:
+    return [task["file"].rpartition(":")[0], *task.get("imports", [])] if task["kind"] == "file" else []
+
+
 def _check_task(task: Any, sealed: bool) -> None:
     limits.instance("task", task, dict)
     needed, optional = _TASKS[checks.choice("task's kind", task.get("kind"), _TASKS)]
@@ -75,10 +79,11 @@ def _check_task(task: Any, sealed: bool) -> None:
         # A path in a manifest would let each site read another schema under the same hash.
         limits.instance("schema", task["schema"], *((dict,) if sealed else (str, dict)))
     else:
-        file = _name("task's file", task["file"]).rpartition(":")[0]
-        for name in (file, *_items("task's imports", task.get("imports", []), 0, 100)):
+        _name("task's file", task["file"])
+        _items("task's imports", task.get("imports", []), 0, 100)
+        for name in (names := task_files(task)):
             path = PureWindowsPath(_name("each of a task's files", name or task["file"]))
-            if path.anchor or ".." in path.parts or not file.endswith(".py"):
+            if path.anchor or ".." in path.parts or not names[0].endswith(".py"):
                 raise SettingError(
                     f"A task is named as in 'task.py:build', and its files lie in the manifest's folder or below it, "
                     f"but one is {name or task['file']!r}."
@@ -111,6 +116,8 @@ def _check_seal(data: dict[str, Any]) -> None:
     limits.instance("code's files", code["files"], dict)
     for name, digest in [("hushgrad", code["hushgrad"]), *code["files"].items()]:
         limits.hex_digits(f"The hash of {_name('each file', name)!r}", digest, 64)
+    if set(code["files"]) != set(task_files(data["task"])):
+        raise SettingError("code's files must be the task's file and imports. It was edited: make a new manifest.")
 
 
 def _table(name: str, value: Any, needed: Collection[str], optional: Collection[str]) -> dict[str, Any]:

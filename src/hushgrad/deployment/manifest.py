@@ -131,7 +131,7 @@ class Manifest:
                 f"this is {__version__} with {found['hushgrad'][:12]}. Install the same release everywhere."
             )
         for name, digest in found["files"].items():
-            if digest != listed["files"].get(name):
+            if digest != listed["files"][name]:
                 raise SettingError(
                     f"{str(self.folder / name)!r} is not the file that the manifest lists: their hashes differ. "
                     "Get the original, or make and approve a new manifest."
@@ -191,8 +191,7 @@ def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, An
 
 
 def code_hashes(task: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    names = [task["file"].rpartition(":")[0], *task.get("imports", [])] if task["kind"] == "file" else []
-    files = {name: hashlib.sha256(_content(folder / name, "task file")).hexdigest() for name in names}
+    files = {name: hashlib.sha256(_content(folder / name, "task file")).hexdigest() for name in fields.task_files(task)}
     return {"hushgrad": _installed_hash(), "files": files}
 
 
