@@ -47,6 +47,11 @@ def test_a_manifest_that_would_not_learn_is_warned_of_before_anybody_approves_it
         Manifest.create(changed(pilot.draft, ("training", "epsilon"), 0.01))
 
 
+def test_a_manifest_says_so_if_it_trusts_the_other_sites(pilot):
+    trusting = Manifest.from_dict(changed(pilot.manifest.to_dict(), ("training", "tolerate_corrupt"), 0))
+    assert ["AGAINST ANY OTHER SITE" in str(each) for each in (pilot.manifest, trusting)] == [False, True]
+
+
 def test_a_key_is_made_once_and_is_its_owners_alone(tmp_path):
     assert public_key(tmp_path / "site") == public_key(tmp_path / "site") != public_key(tmp_path / "other")
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "site", tmp_path / "site" / "identity.pem")]

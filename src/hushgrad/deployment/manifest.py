@@ -148,6 +148,7 @@ class Manifest:
         whom = "each site as a whole" if training["protect"] == "client" else f"each {data['unit']}"
         noise = sorted({min(data["noise"]["training"]), max(data["noise"]["training"])})
         shown = ("protect", "trust")
+        trusting = training["trust"] == "distributed" and training.get("tolerate_corrupt") == 0
         if "schema" in task:
             task["schema"] = "in the manifest"
         rows = [
@@ -155,6 +156,7 @@ class Manifest:
             ("Hash", self.digest),
             ("Protects", whom),
             ("Trust", f"{training['trust']}: {fields.TRUSTS[training['trust']]}"),
+            *[("", "THE BUDGET DOES NOT HOLD AGAINST ANY OTHER SITE, which knows its share of the noise")] * trusting,
             ("Budget", f"epsilon {epsilon:g}, delta {delta:g} in all"),
             ("Training", _listed({name: value for name, value in training.items() if name not in shown})),
             ("Noise", f"multiplier {' to '.join(f'{multiplier:.4g}' for multiplier in noise)}"),
