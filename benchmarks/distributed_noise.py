@@ -22,9 +22,6 @@ CASES = {
     "record": {
         "distributed": {**SILOS, "trust": "distributed"},
         "local": {**SILOS, "trust": "local"},
-        # As many epochs as central training takes.
-        "distributed-400": {**SILOS, "trust": "distributed", "rounds": 400},
-        "local-400": {**SILOS, "trust": "local", "rounds": 400},
     },
     "client": {
         "distributed": {**ONCE, "trust": "distributed", "epsilon": 3},

@@ -137,8 +137,7 @@ def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | No
 
 def configure(task: Task, settings: FederatedSettings) -> Configured:
     """A new model, its clients and their terms."""
-    task = for_federation(task)
-    _check_model(task, settings)
+    task = _checked(task, settings)
     settings.central.seed_torch()
     built = task.build(usable_device(settings.device))
     clients = partition(
@@ -154,18 +153,19 @@ def configure(task: Task, settings: FederatedSettings) -> Configured:
 
 def agree(task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequence[int] | None = None) -> Agreed:
     """A new model and its terms for `size` clients, from public things alone: the task's data is not read."""
-    _check_model(task, settings)
+    if _checked(task, settings) is not task:
+        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
     settings.central.seed_torch()
     return _agreed(task, settings, task.build(usable_device(settings.device)), size, silo_sizes)
 
 
-def _check_model(task: Task, settings: FederatedSettings) -> None:
-    if for_federation(task) is not task:
-        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
+def _checked(task: Task, settings: FederatedSettings) -> Task:
+    """The task as a federation takes it. That can be slow, so what the settings alone rule out is refused first."""
     protect = checks.choice("protect", settings.protect, _USUAL_TRUST)
     check_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
     if protect == "client" and (settings.combine or settings.cap):
         raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
+    return for_federation(task)
 
 
 def _agreed(
@@ -209,7 +209,7 @@ def _agreed(
 
 def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | None = None) -> Prepared:
     """The same, with its run."""
-    task = for_federation(task)
+    task = _checked(task, settings)
     parts, provenance = configure(task, settings), task.provenance
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
@@ -249,7 +249,7 @@ def federate_task(
     progress: bool = True,
 ) -> Outcome:
     """As `train_task`, across a federation."""
-    task, folder = for_federation(task), RunFolder(out, overwrite, resume)
+    task, folder = _checked(task, settings), RunFolder(out, overwrite, resume)
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
