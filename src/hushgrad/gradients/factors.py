@@ -4,7 +4,10 @@ Shapes: B examples, T tokens or positions, and a parameter seen as a (P, Q) matr
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +17,9 @@ from torch import Tensor
 _LONGEST_RUN = 4096
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
 _MEMORY_COST = 48
+# A CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
+# numbers of tokens and of elements an example; the last is also how many are transposed at once, to stay in the cache.
+_TRANSPOSED_TOKENS, _TRANSPOSED_ELEMENTS = range(16, 128), range(1 << 12, 1 << 19)
 # From this many elements an example, plain products on a CPU beat the batched kernel by a third.
 _LARGE_FACTOR = 48_000
 
@@ -121,13 +127,15 @@ class Outer:
 
     left: Tensor  # (B, T, P)
     right: Tensor  # (B, T, Q)
+    right_gram: Callable[[], Tensor] | None = None
+    """Gives the Gram matrices of `right`, if other layers share them."""
 
     def measure(self) -> Measure:
         return _measure_terms(*self.gram_terms())
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
         """Terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
-        left, right = gram(self.left), gram(self.right)
+        left, right = gram(self.left), gram(self.right) if self.right_gram is None else self.right_gram()
         size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
         return left.mul_(right).flatten(1), size
 
@@ -138,8 +146,8 @@ class Outer:
     def dot(self, direction: Tensor) -> Tensor:
         return (self.right @ direction.t()).mul_(self.left).sum((1, 2))
 
-    def build(self) -> Tensor:
-        return self.left.mT @ self.right
+    def build(self, out: Tensor | None = None) -> Tensor:
+        return torch.bmm(self.left.mT, self.right, out=out)
 
     def dimensions(self) -> tuple[int, int, int]:
         """T, P and Q."""
@@ -242,14 +250,46 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(built)
 
 
+def share_inputs(blocks: Iterable[Gradients]) -> None:
+    """Let layers that read the same input, as queries, keys and values do, make its Gram matrices once."""
+    readers = defaultdict(list)
+    for outer in blocks:
+        if isinstance(outer, Outer):
+            readers[outer.right.data_ptr(), outer.right.shape, outer.right.stride()].append(outer)
+    for alike in readers.values():
+        if len(alike) > 1:
+            once = cache(partial(gram, alike[0].right))
+            for outer in alike:
+                outer.right_gram = once
+
+
 def gram(factor: Tensor) -> Tensor:
     size, tokens, width = factor.shape
+    if factor.is_cpu and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
+        return _gram_of_columns(factor)
     if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
         return factor @ factor.mT
     grams = factor.new_empty(size, tokens, tokens)
     for rows, square in zip(factor.unbind(), grams.unbind(), strict=True):
         torch.mm(rows, rows.t(), out=square)
     return grams
+
+
+def _gram_of_columns(factor: Tensor) -> Tensor:
+    size, tokens, width = factor.shape
+    grams, step = factor.new_empty(size, tokens, tokens), examples_at_once(_TRANSPOSED_ELEMENTS.stop, tokens * width)
+    for rows, squares in zip(factor.split(step), grams.split(step), strict=True):
+        # Shuffling the channels of one pixel is a transposition, and much faster than `contiguous`.
+        pixels = rows.contiguous().view(-1, 1, 1, tokens * width).permute(0, 3, 1, 2)
+        columns = torch.channel_shuffle(pixels, tokens).view(-1, width, tokens)
+        torch.bmm(columns.mT, columns, out=squares)
+    return grams
+
+
+def examples_at_once(elements: int, each: int) -> int:
+    """The examples that hold about `elements`, rounded up: a batched product gives each CPU thread whole ones."""
+    count = max(1, elements // each)
+    return count + -count % torch.get_num_threads()
 
 
 def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

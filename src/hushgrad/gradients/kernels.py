@@ -1,12 +1,11 @@
 """The per-example gradients of a convolution kernel: products with patches of the input."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper_to_build
+from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper_to_build, examples_at_once
 
 # Patches repeat each pixel many times, so they are copied out a few examples at a time and stay in the cache.
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 26
@@ -21,16 +20,16 @@ class Patches:
 
     def measure(self) -> Measure:
         """Valid for one group, as are `add_to`, `dot` and `as_outer`."""
-        measures = [outer.measure() for _, outer in self._parts()]
+        measures = [self._outer(examples).measure() for examples in self._parts()]
         norms, uncancelled, factors = zip(*measures, strict=True)
         return Measure(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        for examples, outer in self._parts():
-            outer.add_to(total, scales[examples])
+        for examples in self._parts():
+            self._outer(examples).add_to(total, scales[examples])
 
     def dot(self, direction: Tensor) -> Tensor:
-        return torch.cat([outer.dot(direction) for _, outer in self._parts()])
+        return torch.cat([self._outer(examples).dot(direction) for examples in self._parts()])
 
     def dimensions(self) -> tuple[int, int, int]:
         tokens, height = self.left.shape[2:]
@@ -42,20 +41,20 @@ class Patches:
 
     def build(self) -> Tensor:
         built = self.left.new_empty(*self.left.shape[:2], *self.dimensions()[1:])
-        for examples, outer in self._parts():
-            torch.bmm(outer.left.mT, outer.right, out=built[examples].flatten(0, 1))
+        for examples in self._parts():
+            self._outer(examples).build(out=built[examples].flatten(0, 1))
         return built
 
     def select(self, examples: Tensor | slice) -> "Patches":
         return Patches(self.left[examples], self.right[examples])
 
-    def _parts(self) -> Iterator[tuple[slice, Outer]]:
-        step = max(1, (_CPU_ELEMENTS if self.left.is_cpu else _DEVICE_ELEMENTS) // self.right[0].numel())
-        if self.left.is_cpu:
-            step += -step % torch.get_num_threads()  # A batched product gives each thread whole examples.
-        for start in range(0, self.left.shape[0], step):
-            examples = slice(start, start + step)
-            yield examples, self.select(examples).as_outer()
+    def _parts(self) -> list[slice]:
+        each = self.right.shape[1:].numel()
+        step = examples_at_once(_CPU_ELEMENTS, each) if self.left.is_cpu else max(1, _DEVICE_ELEMENTS // each)
+        return [slice(start, start + step) for start in range(0, self.left.shape[0], step)]
+
+    def _outer(self, examples: slice) -> Outer:
+        return self.select(examples).as_outer()
 
 
 @dataclass(slots=True)
