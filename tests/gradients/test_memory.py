@@ -1,5 +1,7 @@
 """Memory follows the microbatch and the tokens used, not the batch or the vocabulary."""
 
+import itertools
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -10,7 +12,9 @@ from torch import nn
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
-from hushgrad.gradients import internals, microbatches
+from hushgrad.gradients import Population, internals, microbatches
+from hushgrad.gradients.factors import Product
+from hushgrad.randomness import Keystream
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +52,25 @@ def test_running_out_of_memory_halves_the_microbatch(monkeypatch):
 
     monkeypatch.setattr(internals, "gradients_of_sum", scarce)
     assert_matches_loop(nn.Linear(4, 2), uneven_loss, torch.randn(12, 4))
+
+
+@pytest.mark.parametrize("units", [None, torch.arange(12) // 5])
+@pytest.mark.parametrize("stored", [lambda x: x, list], ids=["columns", "records"])
+def test_running_out_of_memory_in_the_middle_of_a_sum_counts_no_example_twice(monkeypatch, stored, units):
+    model, x = nn.Sequential(nn.Linear(4, 30), nn.Linear(30, 20)), torch.randn(12, 4)
+    engine = hg.ClippedGradient(model, uneven_loss, clip=0.1, microbatch_size=6)
+    expected, add_to, calls = engine(x, units), Product.add_to, itertools.count()
+
+    def scarce(*args):
+        add_to(*args)
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Product, "add_to", scarce)
+    population = Population(stored(x), units)
+    found = engine.of_batch(population.batch(torch.arange(len(population)), Keystream()))
+    assert next(calls) > 3
+    torch.testing.assert_close((found.flat, found.norms), (expected.flat, expected.norms))
 
 
 def test_data_held_by_the_object_behind_a_loss_is_not_copied():

@@ -55,13 +55,22 @@ class GradientSum:
     def __init__(self, parameters: dict[str, Tensor], bound: Bound, direction: Tensor | None = None) -> None:
         self.bound, self.parameters = bound, parameters
         tensors = list(parameters.values())
-        dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
+        self.device = tensors[0].device
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
         self._sizes = [p.numel() for p in tensors]
-        self.flat = torch.zeros(sum(self._sizes), dtype=dtype, device=tensors[0].device)
-        self.gradients = self._by_name(self.flat)
-        fits = direction is not None and direction.shape == self.flat.shape
-        self._direction = self._by_name(direction.to(self.flat)) if direction is not None and fits else None
+        self._direction = None
+        if direction is not None and direction.shape == (sum(self._sizes),):
+            self._direction = self._by_name(direction.to(self.device, self.dtype))
         self.observations = Observations()
+
+    @cached_property
+    def flat(self) -> Tensor:
+        """Made at its first use, when the backward pass is over its peak of memory."""
+        return torch.zeros(sum(self._sizes), dtype=self.dtype, device=self.device)
+
+    @cached_property
+    def gradients(self) -> dict[str, Tensor]:
+        return self._by_name(self.flat)
 
     @cached_property
     def norms(self) -> Tensor:
@@ -97,7 +106,7 @@ class GradientSum:
         A gradient is multiplied by its weight before it is clipped, and by its share, at most 1, after.
         """
         seen = self.observations
-        with FullPrecision(self.flat.device):
+        with FullPrecision(self.device):
             if blocks:
                 norms = self._clip_and_add(blocks, weights, None if shares is None else shares.clamp(0, 1))
             else:
@@ -112,18 +121,14 @@ class GradientSum:
         seen.losses.append(losses)
         seen.positions.append(positions)
 
+    def clear(self) -> None:
+        """Forget all that was added."""
+        self.flat.zero_()
+        self.observations = Observations()
+
     def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
         bound = self.bound
-        measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
-        norms = bound.lengths([(name, measure.norms) for name, measure in measures])
-        # The least norm that can be trusted. Zero times the norm makes it NaN where that is not finite.
-        doubts = norms * 0
-        if factors := [(name, factor) for name, measure in measures for factor in measure.factors]:
-            doubts.add_(bound.lengths(factors), alpha=1 / _LARGEST_FACTOR)
-        if uncancelled := [
-            (name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None
-        ]:
-            doubts.add_(bound.lengths(uncancelled), alpha=1 / _MOST_CANCELLATION)
+        norms, doubts = self._measure(blocks)
         if weights is not None:
             weights = weights.unsqueeze(1)
             norms, doubts = norms.mul_(weights), doubts.mul_(weights)
@@ -144,6 +149,20 @@ class GradientSum:
         for block, gradients in blocks.items():
             gradients.add_to(block.of(self.gradients[block.name]), by_layer[bound.column(block.name)])
         return norms
+
+    def _measure(self, blocks: dict[Block, Gradients]) -> tuple[Tensor, Tensor]:
+        """Each unit's norm in each layer, and the least norm that can be trusted there."""
+        bound = self.bound
+        measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
+        norms = bound.lengths([(name, measure.norms) for name, measure in measures])
+        doubts = norms * 0  # NaN where the norm is not finite.
+        if factors := [(name, factor) for name, measure in measures for factor in measure.factors]:
+            doubts.add_(bound.lengths(factors), alpha=1 / _LARGEST_FACTOR)
+        if uncancelled := [
+            (name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None
+        ]:
+            doubts.add_(bound.lengths(uncancelled), alpha=1 / _MOST_CANCELLATION)
+        return norms, doubts
 
     def _add_carefully(
         self, blocks: dict[Block, Gradients], weight: Tensor | float, share: Tensor | float

@@ -1,8 +1,8 @@
 """Clipped sums of any batch: sizing the microbatches, guarding the model, and falling back when needed."""
 
-import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.collecting import Collector, UnitCollector
 from hushgrad.gradients.microbatches import Microbatches
-from hushgrad.gradients.passes import Loss, Passes
+from hushgrad.gradients.passes import Loss, Passes, Result
 from hushgrad.gradients.records import Columns, Group
 from hushgrad.gradients.saved_tensor import same_bits
 from hushgrad.gradients.screening import screen_modules, screen_parameters
@@ -29,6 +29,10 @@ Parameters = dict[str, Tensor]
 
 # Past this many replays of one microbatch, one example at a time is the faster way.
 _MOST_REPLAYS = 8
+
+
+class _StartOver(Exception):
+    """Memory ran out while a microbatch was being added. Part of it may be in the sums, so they must be discarded."""
 
 
 class ClippedGradient:
@@ -119,15 +123,14 @@ class ClippedGradient:
         return parameters
 
     def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: Callable[[list[Any]], None]) -> None:
-        parameters, flat = totals[0].parameters, totals[0].flat
-        collector = Collector(totals) if batch.members is None else UnitCollector(totals, batch.members)
+        first = totals[0]
         generators = [*PYTHON_GENERATORS, *self._state.generators]
-        passes = Passes(self._model, self._loss, parameters, flat.device, flat.dtype, generators)
+        passes = Passes(self._model, self._loss, first.parameters, first.device, first.dtype, generators)
         self._before_drawing: Callable[[list[Any]], None] | None = before_drawing
         if not self._spectral:
-            return self._add_groups(passes, self._state, batch.groups, collector)
+            return self._add_batch(passes, self._state, batch, totals)
         with spectral.advanced_once(self._spectral):
-            return self._add_groups(passes, ModelState(self._model, self._loss), batch.groups, collector)
+            return self._add_batch(passes, ModelState(self._model, self._loss), batch, totals)
 
     def _survey(self) -> None:
         """Look at the model afresh. What this finds holds until any attribute under the model changes."""
@@ -136,6 +139,14 @@ class ClippedGradient:
         self._modes = tuple((id(module), module.training) for module in self._model.modules())
         self._spectral = list(filter(spectral.iterates, self._model.modules()))
         self._state = ModelState(self._model, self._loss)
+
+    def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
+        while True:
+            collector = Collector(totals) if batch.members is None else UnitCollector(totals, batch.members)
+            with suppress(_StartOver):
+                return self._add_groups(passes, state, batch.groups, collector)
+            for total in totals:
+                total.clear()
 
     def _add_groups(self, passes: Passes, state: ModelState, groups: Iterable[Group], collector: Collector) -> None:
         setting = self._modes, tuple(passes.parameters)
@@ -199,16 +210,26 @@ class ClippedGradient:
                 return [group[sorted(set(range(len(group))) - done)]]
             if weigh:
                 self._microbatches.learn(group, result.bytes_per_example)
+            self._collect(result, group, branches.following, collector)
             if len(branches.following) == len(group):
-                collector.add(result.blocks, result.losses, group.positions)
                 return []
-            kept = torch.tensor(branches.following)
-            collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
             done.update(branches.following)
             if not branches.replay():
                 if branches.replays > _MOST_REPLAYS:
                     self._fall_back("examples take many different random branches")
                 return []
+
+    def _collect(self, result: Result, group: Group, examples: list[int], collector: Collector) -> None:
+        try:
+            if len(examples) == len(group):
+                return collector.add(result.blocks, result.losses, group.positions)
+            kept = torch.tensor(examples)
+            collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
+        except torch.OutOfMemoryError:
+            if len(group) == 1:
+                raise
+            self._microbatches.halve(group)
+            raise _StartOver from None
 
     def _retreat(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
@@ -216,7 +237,7 @@ class ClippedGradient:
         if isinstance(cause, ModelError):
             raise cause from None
         if isinstance(cause, torch.OutOfMemoryError) and len(group) > 1:
-            self._microbatches.limit(math.ceil(len(group) / 2))
+            self._microbatches.halve(group)
         elif not self._cautious:
             self._cautious = True
         else:

@@ -41,8 +41,9 @@ class Microbatches:
     def learn(self, group: Group, bytes_per_example: int) -> None:
         self._weights[group.shapes()] = max(1, bytes_per_example)
 
-    def limit(self, size: int) -> None:
-        self._most = size
+    def halve(self, group: Group) -> None:
+        """From now on, run at most half as many examples as `group`, which did not fit."""
+        self._most = math.ceil(len(group) / 2)
 
     def start_over(self, parameters: Iterable[Tensor]) -> None:
         """Forget what was learned, as the model has changed."""

@@ -1,6 +1,6 @@
 """Who is protected: single examples, or users who each own several."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
@@ -56,8 +56,18 @@ class Members(NamedTuple):
     """Where each unit stood among those that were asked for."""
 
 
+@dataclass(slots=True)
+class _Unread:
+    records: Records
+    indices: Tensor
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.records.groups(self.indices))
+
+
 class Batch(NamedTuple):
     groups: Iterable[Group]
+    """They can be gone through more than once."""
     members: Members | None = None
     """None if each example is a unit."""
 
@@ -98,7 +108,7 @@ class Population:
     def batch(self, chosen: Tensor, stream: Keystream) -> Batch:
         """The examples of the `chosen` units. `stream` picks among those of a unit that is over the cap."""
         if self.units is None and self.views == 1:
-            return Batch(self.records.groups(chosen))
+            return Batch(_Unread(self.records, chosen))
         if self.units is None:
             rows, sizes, places = chosen.numpy(), np.ones(len(chosen), np.int64), np.arange(len(chosen))
         else:
@@ -106,7 +116,7 @@ class Population:
             rows, sizes = self._examples(chosen.numpy()[places], self.units.cap, stream)
         averaged = sizes if self.units is None or self.units.combine == "mean" else np.ones_like(sizes)
         members = Members(sizes * self.views, 1 / (averaged * self.views), places)
-        return Batch(self.records.groups(torch.from_numpy(rows.repeat(self.views))), members)
+        return Batch(_Unread(self.records, torch.from_numpy(rows.repeat(self.views))), members)
 
     def _examples(self, units: np.ndarray, cap: int | None, stream: Keystream) -> tuple[np.ndarray, np.ndarray]:
         sizes = self._sizes[units]
