@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,11 +26,15 @@ class Branches:
     rarer than it is. So once a branch may have depended on a draw, the pass goes on with the other
     examples masked, and is replayed for them with the same draws. To spare padding masks that cost,
     the batch's fields and the integers computed from them alone are known to depend on no draw.
+
+    An example that would have left the path is astray. What it computes from there on is discarded.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.following = list(range(size))
         self._waiting: list[int] = []
+        self.astray: list[int] = []
+        self._size = size
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(device)]
         self.replays = 0
         self._certain: dict[int, tuple[Tensor, int]] = {}
@@ -62,11 +67,32 @@ class Branches:
                 raise Split(parts)
             self.following = parts[0]
             self._waiting += [example for part in parts[1:] for example in part]
+        if len(self.following) < self._size:
+            left = np.flatnonzero((contents != contents[self.following[0]]).any(1))
+            self.astray = np.union1d(left, np.array(self.astray, int)).tolist()
         return values[self.following[0]]
+
+    def cover_astray(self, value: object) -> None:
+        """Overwrite the astray examples' rows of an operand with those of an example on the path.
+
+        The branch may be what keeps an index in range, and on an accelerator a kernel that checks its values ends the
+        process. A CPU only raises, so there floats are not worth the copying. Which rows are covered, and by which,
+        depends on the path alone, so a replay computes the same values and repeats its draws.
+        """
+        if isinstance(value, list | tuple):
+            for part in value:
+                self.cover_astray(part)
+        elif isinstance(value, Tensor) and internals.is_batched(value):
+            rows = internals.unbatched(value)
+            if rows.stride(0) and rows.numel() and not (rows.is_cpu and rows.is_floating_point()):
+                # Through `data`, so that this does not count as a write; and once only where the tensor is expanded.
+                rows = rows.data[tuple(slice(None if stride else 1) for stride in rows.stride())]
+                on_path = next((row for row, astray in enumerate(self.astray) if row != astray), len(self.astray))
+                rows[self.astray] = rows[on_path].clone()
 
     def replay(self) -> bool:
         """Turn to the examples that were masked, if there are any."""
-        self.following, self._waiting = sorted(self._waiting), []
+        self.following, self._waiting, self.astray = sorted(self._waiting), [], []
         self._certain.clear()
         if self.following:
             self.replays += 1

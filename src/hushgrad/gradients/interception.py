@@ -80,6 +80,8 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
+            if self._branches.astray and internals.current_level() == self._tape.level:
+                self._branches.cover_astray([*args, *(kwargs or {}).values()])
             result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
         except (Split, Unbatchable) as interruption:
             self._interruption = interruption
