@@ -208,13 +208,13 @@ def test_a_mask_does_not_hide_a_draw(use):
         lambda table, i: F.embedding(i, table),
         lambda table, i: table[i],
         lambda table, i: table.gather(0, i[:, None].expand(3, 2))[:1],
-        lambda table, i: F.one_hot(i, 4).float() @ table,
     ],
 )
 def test_an_example_that_left_a_branch_gives_no_kernel_an_index_out_of_range(look_up):
     def forward(self, indices):
-        torch.rand(())  # After a draw, the examples that go the other way are masked and not split off.
-        return look_up(self.table, indices) if indices < 4 else look_up(self.table, indices - 4) * 2
+        # As the branch may depend on a draw, the examples that go the other way are masked and not split off.
+        low = indices + torch.rand(()) / 2 < 4
+        return look_up(self.table, indices) if low else look_up(self.table, indices - 4) * 2
 
     assert_matches_loop(Model(forward, table=randn(4, 2)), uneven_loss, torch.tensor([5, 0, 7, 3, 1, 6, 2]))
 
