@@ -36,6 +36,11 @@ def shared_between_linears():
     return model
 
 
+def with_one_input():
+    layers = {name: nn.Linear(250, width) for name, width in zip("abcd", (250, 60, 50, 40), strict=True)}
+    return Model(lambda s, x: torch.cat([s.b(x), s.c(x), s.d(s.a(x))], -1), **layers)
+
+
 def frozen(model, *, but):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(but in name)
@@ -120,6 +125,7 @@ CASES = {
         randn(B, 3),
     ),
     "shared linear weight": lambda: (shared_between_linears(), randn(B, 2, 40)),
+    "layers with one input": lambda: (with_one_input(), randn(B, 17, 250)),
     "tied embedding": lambda: (tied(50, 40), ids(4)),
     "tied embedding, many tokens": lambda: (tied(7, 3), ids(20)),
     "layer norm twice": lambda: (
@@ -223,6 +229,7 @@ def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
     if as_if_large:
         monkeypatch.setattr("hushgrad.gradients.tape._TAPPED_ELEMENTS", 1)
         monkeypatch.setattr("hushgrad.gradients.kernels._CPU_ELEMENTS", 1)
+        monkeypatch.setattr("hushgrad.gradients.kernels._SMALL_KERNEL", 0)
     model, batch = CASES[case]()
     assert_matches_loop(model, uneven_loss, batch, cautious="written" in case or "scratch" in case)
 

@@ -9,6 +9,8 @@ from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper
 
 # Patches repeat each pixel many times, so they are copied out a few examples at a time and stay in the cache.
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 26
+# Gram matrices need the patches copied out twice, once to measure and once to add. A small kernel costs less to build.
+_SMALL_KERNEL = 1 << 14
 
 
 @dataclass(slots=True)
@@ -67,7 +69,9 @@ class Kernel:
     @classmethod
     def cheapest(cls, patches: Patches, shape: torch.Size) -> "Kernel":
         _, groups, tokens, height = patches.left.shape
-        build = groups > 1 or cheaper_to_build(tokens, height, shape[1:].numel())
+        width = shape[1:].numel()
+        small = height * width <= min(_SMALL_KERNEL, tokens * (height + width) * 2)
+        build = groups > 1 or small or cheaper_to_build(tokens, height, width)
         return cls(Dense(patches.build()) if build else patches, shape)
 
     def measure(self) -> Measure:
