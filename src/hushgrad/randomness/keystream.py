@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike
 _ZEROS = memoryview(bytes(1 << 18))
 # `update_into` wants room for one cipher block more than it writes.
 _SLACK = 16
+# GCM is counter mode from block 2 on, and OpenSSL runs it a third faster on recent processors. No tag is ever made.
+# It counts only 2^32 blocks, so the stream goes in shorter laps, and the lap's number is the rest of the counter.
+_BEFORE_GCM, _LAP_BYTES = 32, 1 << 35
 
 
 class Keystream:
@@ -47,10 +50,14 @@ class Keystream:
 
     def _rekey(self) -> None:
         key = os.urandom(32) if self._label is None else hashlib.sha256(self._label).digest()
-        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-        self._process = os.getpid()
-        self._ready = np.empty(0, np.uint8)
-        self._pending = None
+        self._key, self._process, self._pending = algorithms.AES(key), os.getpid(), None
+        first = Cipher(self._key, modes.CTR(bytes(16))).encryptor().update(bytes(_BEFORE_GCM))
+        self._ready = np.frombuffer(first, np.uint8).copy()
+        self._start_lap(0)
+
+    def _start_lap(self, lap: int) -> None:
+        self._cipher = Cipher(self._key, modes.GCM(lap.to_bytes(12))).encryptor()
+        self._lap, self._left_in_lap = lap, _LAP_BYTES
 
     def _settle(self) -> None:
         if self._process != os.getpid():
@@ -61,6 +68,10 @@ class Keystream:
     def _extend(self, start: np.ndarray, size: int) -> np.ndarray:
         output = np.empty(size + _SLACK, np.uint8)
         output[: len(start)] = start
-        for offset in range(len(start), size, len(_ZEROS)):
-            self._cipher.update_into(_ZEROS[: size - offset], output[offset:].data)
+        offset = len(start)
+        while offset < size:
+            if not self._left_in_lap:
+                self._start_lap(self._lap + 1)
+            made = self._cipher.update_into(_ZEROS[: min(size - offset, self._left_in_lap)], output[offset:].data)
+            offset, self._left_in_lap = offset + made, self._left_in_lap - made
         return output[:size]
