@@ -57,6 +57,20 @@ def test_the_counter_moves_on_from_lap_to_lap(monkeypatch):
     assert found == cipher.update(b"".join(counter.to_bytes(16) for counter in counters))
 
 
+def test_a_forked_process_that_is_interrupted_while_it_takes_a_new_key_takes_one_again(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stream, parents = Keystream(5), Keystream(5).read(64)
+    monkeypatch.setattr(stream, "_label", None)
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    monkeypatch.setattr(keystream, "Cipher", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        stream.read(1)
+    monkeypatch.setattr(keystream, "Cipher", Cipher)
+    assert (stream.read(64) == parents).mean() < 0.25
+
+
 def test_streams_differ_by_default_and_by_purpose():
     streams = [
         Keystream(),

@@ -50,10 +50,11 @@ class Keystream:
 
     def _rekey(self) -> None:
         key = os.urandom(32) if self._label is None else hashlib.sha256(self._label).digest()
-        self._key, self._process, self._pending = algorithms.AES(key), os.getpid(), None
+        self._key, self._pending = algorithms.AES(key), None
         first = Cipher(self._key, modes.CTR(bytes(16))).encryptor().update(bytes(_BEFORE_GCM))
         self._ready = np.frombuffer(first, np.uint8).copy()
         self._start_lap(0)
+        self._process = os.getpid()  # Last, or an interruption would leave a child with its parent's stream.
 
     def _start_lap(self, lap: int) -> None:
         self._cipher = Cipher(self._key, modes.GCM(lap.to_bytes(12))).encryptor()
