@@ -73,6 +73,17 @@ def test_running_out_of_memory_in_the_middle_of_a_sum_counts_no_example_twice(mo
     torch.testing.assert_close((found.flat, found.norms), (expected.flat, expected.norms))
 
 
+def test_a_batch_that_cannot_be_read_again_is_not_started_again(monkeypatch):
+    def scarce(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Product, "add_to", scarce)
+    batch = Population(torch.randn(4, 4)).batch(torch.arange(4), Keystream())
+    engine = hg.ClippedGradient(nn.Linear(4, 30), uneven_loss, clip=0.1)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.of_batch(batch._replace(groups=iter(batch.groups)))
+
+
 def test_data_held_by_the_object_behind_a_loss_is_not_copied():
     class Experiment:
         def __init__(self):

@@ -1,8 +1,7 @@
 """Clipped sums of any batch: sizing the microbatches, guarding the model, and falling back when needed."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ Parameters = dict[str, Tensor]
 _MOST_REPLAYS = 8
 
 
-class _StartOver(Exception):
+class _StartOver(torch.OutOfMemoryError):
     """Memory ran out while a microbatch was being added. Part of it may be in the sums, so they must be discarded."""
 
 
@@ -143,8 +142,11 @@ class ClippedGradient:
     def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
         while True:
             collector = Collector(totals) if batch.members is None else UnitCollector(totals, batch.members)
-            with suppress(_StartOver):
+            try:
                 return self._add_groups(passes, state, batch.groups, collector)
+            except _StartOver:
+                if isinstance(batch.groups, Iterator):
+                    raise  # What it has given is gone, and would be missing from the sum.
             for total in totals:
                 total.clear()
 
@@ -225,11 +227,11 @@ class ClippedGradient:
                 return collector.add(result.blocks, result.losses, group.positions)
             kept = torch.tensor(examples)
             collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             if len(group) == 1:
                 raise
             self._microbatches.halve(group)
-            raise _StartOver from None
+            raise _StartOver(*error.args) from None
 
     def _retreat(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
