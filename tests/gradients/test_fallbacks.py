@@ -202,6 +202,23 @@ def test_a_mask_does_not_hide_a_draw(use):
     assert engine.fallback is None
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, i: F.embedding(i, table),
+        lambda table, i: table[i],
+        lambda table, i: table.gather(0, i[:, None].expand(3, 2))[:1],
+    ],
+)
+def test_an_example_that_left_a_branch_gives_no_kernel_an_index_out_of_range(look_up):
+    def forward(self, indices):
+        # As the branch may depend on a draw, the examples that go the other way are masked and not split off.
+        low = indices + torch.rand(()) / 2 < 4
+        return look_up(self.table, indices) if low else look_up(self.table, indices - 4) * 2
+
+    assert_matches_loop(Model(forward, table=randn(4, 2)), uneven_loss, torch.tensor([5, 0, 7, 3, 1, 6, 2]))
+
+
 def test_nested_random_branches_are_taken_at_their_own_rate():
     share, _ = taken_share(lambda: torch.rand(()) < 0.5 and torch.rand(()) < 0.6)
     assert share == pytest.approx(0.3, abs=0.04)
