@@ -1,6 +1,7 @@
 import re
 import stat
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -242,6 +243,29 @@ def test_a_record_for_which_the_loss_gives_no_loss_changes_no_reply(tmp_path, pr
     np.savez(consortium.data(0), x_train=x + 2000, y_train=y)
     with pytest.raises(hg.ModelError, match="The loss must return"):
         consortium.start(0)
+
+
+class Remembering:
+    """A loss that would let each record move the gradients of all that come after it."""
+
+    def __init__(self):
+        self.seen = torch.zeros(())
+
+    def __call__(self, model, batch, scale=1):
+        self.seen = self.seen + batch[0].sum()
+        return scale * self.seen * torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("protect", "form"),
+    [("record", lambda own: own), ("record", lambda own: partial(own, scale=2)), ("client", lambda own: own.__call__)],
+)
+def test_what_a_loss_writes_to_its_own_object_is_undone(tmp_path, monkeypatch, protect, form):
+    consortium, own = Consortium(tmp_path, 2, protect=protect), Remembering()
+    task = replace(public_task(consortium.manifest), loss=form(own))
+    monkeypatch.setattr("hushgrad.deployment.agreement.public_task", lambda _: task)
+    update(train(consortium.start(0), 0))
+    assert own.seen == 0
 
 
 def test_any_other_failure_leaves_as_a_code(pair, monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Containment:
         A refusal in its place would tell the coordinator that a certain record is here, and was drawn.
         """
 
-        def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+        def guarded(*arguments: Any) -> Any:
             try:
                 return function(*arguments)
             except (Exception, SystemExit) as error:
@@ -75,20 +76,27 @@ class Containment:
                     self._told = True
                 return instead(*arguments)
 
-        # As an argument, `function` stays within reach of the engine, which undoes what it writes to itself.
-        return partial(guarded, function)
+        return guarded
 
     def guard_loss(self, loss: Loss) -> Loss:
         """The engine refuses a result that is not a loss, which would tell as much as an error."""
 
-        def reduced(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
+        def reduced(model: nn.Module, batch: Any) -> Tensor:
             value = loss(model, batch)
             return checked_loss(value.mean()) if self._running else value
 
-        return self.guard(partial(reduced, loss), _no_gradient)
+        return _posing_as(loss, self.guard(reduced, _no_gradient))
 
     def _log_error(self, line: str, error: BaseException) -> None:
         self.log(f"{line} See {str(self._file)!r}.", "".join(traceback.format_exception(error)))
+
+
+def _posing_as(loss: Callable[..., Any], wrapper: Loss) -> Callable[..., Any]:
+    """`wrapper` in the outward form of `loss`, by which the engine finds the objects whose changes it must undo."""
+    if isinstance(loss, partial):
+        return partial(_posing_as(loss.func, wrapper), *loss.args, **loss.keywords)
+    owner = loss.__self__ if isinstance(loss, MethodType) else loss
+    return MethodType(lambda *arguments, **_: wrapper(*arguments[-2:]), owner)
 
 
 def _no_gradient(model: nn.Module, _: object) -> Tensor:
