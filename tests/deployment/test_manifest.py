@@ -70,6 +70,7 @@ def test_a_key_is_made_once_and_is_its_owners_alone(tmp_path):
         (("sites", 0, "name"), "a\x1b[2J", "printable"),
         (("task",), {"kind": "file", "file": "../task.py:build"}, "manifest's folder or below"),
         (("task",), {"kind": "table", "schema": {}}, "Give the unit"),
+        (("evaluation", "delta"), 0.1, "below 1/N"),
         (("evaluation", "metrics"), ["auc"], "beside 'auc'"),
     ],
 )

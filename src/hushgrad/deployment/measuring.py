@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Federation, Guarantee, Site
+from hushgrad.accounting.plan import delta_for
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
@@ -55,7 +56,7 @@ class Measure:
         self.guarantee = replace(
             training,
             events=events,
-            delta=spec["delta"],
+            delta=delta_for(training.dataset_size, spec["delta"]),
             federation=federation,
             trust=_TRUST,
             initial_weights="none are trained: the model is taken as given",
