@@ -272,6 +272,14 @@ def test_replies_that_are_replayed_altered_or_another_sites_count_as_dropouts(tm
     assert lines[-1] == "Round 2/2, without site 0, site 1, site 2"
 
 
+def test_on_a_sparse_graph_nothing_is_revealed_unconfirmed_even_if_nobody_left(tmp_path, monkeypatch):
+    consortium = Consortium(tmp_path, 33, trust="distributed", rounds=2).start()
+    monkeypatch.setattr("hushgrad.deployment.sums.always_confirmed", lambda _: False, raising=False)
+    consortium.after = once(consortium, 0, Kind.REVEAL, 0, monkeypatch.undo)
+    assert consortium.run().lost_rounds == 1
+    assert {index for _, index in answered(consortium, Kind.CONFIRM, Kind.REVEAL)} == {1}
+
+
 def test_robust_rules_compare_securely_summed_groups(tmp_path):
     consortium = Consortium(tmp_path, 6, secure_sum=2, tolerate_corrupt=0, aggregator="median", rounds=2).start()
     assert consortium.run().lost_rounds == 0

@@ -18,6 +18,15 @@ from hushgrad.federated.secure.wire import Kind, wrap
 KEYS, MASKED, SURVIVORS = "keys", "masked", "survivors"
 
 
+def always_confirmed(terms: SumTerms) -> bool:
+    """Whether the survivors must be confirmed even if nobody has left, as on a sparse graph.
+
+    As many sites as may leave could be told that nobody did, while the rest confirm that one has. With the corrupt,
+    they must be too few to rebuild that one's own mask.
+    """
+    return terms.threshold < terms.clients - terms.least_honest
+
+
 class Summand:
     """`keys` are those of the sum's sites, in order. Once a call has raised, the object must not be used again."""
 
@@ -54,8 +63,8 @@ class Summand:
         if self._withheld is None:
             peers = self._client.transcript.present
             shares = self._shares(body)
-            if (peers != self._client.transcript.present).any():
-                raise Refusal(Code.UNPROVEN, "The coordinator says that sites have left, but nobody has confirmed it.")
+            if (peers != self._client.transcript.present).any() or always_confirmed(self._client.terms):
+                raise Refusal(Code.UNPROVEN, "Nobody has confirmed the coordinator's list of survivors.")
         else:
             shares, self._withheld, context = self._withheld, None, self._client.transcript.context
             self._require(wire.split(body, 2)[1], SURVIVORS, lambda _: context, self._client.terms.least_survivors)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hushgrad.deployment import wire
 from hushgrad.deployment.network import Answers, Network
+from hushgrad.deployment.summand import always_confirmed
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import DataError
 from hushgrad.federated.secure import RoundAborted, Sum, SumServer
@@ -77,8 +78,9 @@ class Collector:
             self._stage = Kind.REVEAL if len(self._signatures) >= self._server.terms.least_survivors else None
         else:
             self._server.advance()
-            # If nobody has left, the signatures on the masked vectors already confirm the survivors.
-            self._stage = Kind.REVEAL if stage == Kind.MASK and everybody else Kind(stage + 1)
+            # If nobody has left, the signatures on the masked vectors may already confirm the survivors.
+            confirmed = stage == Kind.MASK and everybody and not always_confirmed(self._server.terms)
+            self._stage = Kind.REVEAL if confirmed else Kind(stage + 1)
 
 
 def carry(network: Network, needed: Sequence[Collector], riding: Sequence[Collector] = ()) -> bool:
