@@ -153,7 +153,7 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     west.kill()
     assert coordinator.says("Round 3/8") == "Round 3/8, without west"
     assert coordinator.says("Round 4/8") == "Round 4/8, without west"
-    charged = Path("west/ledger.json").read_bytes()
+    charged = hg.Ledger("west/ledger.json").entries
     found = here(f"{join.format('west')} --preflight")
     assert (found["rounds_spent"], found["coordinator"]) == (3, address)
 
@@ -174,8 +174,10 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     assert result["evaluation"]["sites"] == list(NAMES)
     assert result["evaluation"]["overall"]["accuracy"]["value"] > 0.8
     assert result["guarantee"]["epsilon"] <= 8
-    assert Path("west/ledger.json").read_bytes() == charged
-    assert [len(hg.Ledger(f"{name}/ledger.json").entries) for name in NAMES] == [2, 2, 2]
+    for name in NAMES:
+        entries = hg.Ledger(f"{name}/ledger.json").entries
+        assert [(it.run_id, it.epsilon) for it in entries] == [(it.run_id, it.epsilon) for it in charged]
+        assert [it.steps_claimed for it in entries] == [1, 8]
 
 
 @pytest.fixture
