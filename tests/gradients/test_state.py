@@ -166,7 +166,16 @@ class Scaler:
         return uneven_loss(model, x / self.peak)
 
 
-@pytest.mark.parametrize("form", [Scaler, lambda: Scaler().__call__, lambda: functools.partial(Scaler(), history=[])])
+@pytest.mark.parametrize(
+    "form",
+    [
+        Scaler,
+        lambda: Scaler().__call__,
+        lambda: functools.partial(Scaler(), history=[]),
+        lambda: functools.partial(Scaler.__call__, Scaler()),
+        lambda: functools.partial(lambda model, x, by: by(model, x), by=Scaler().__call__),
+    ],
+)
 def test_the_state_of_a_loss_is_forgotten_between_examples(form):
     model, batch = nn.Linear(3, 2), randn(5, 3)
     alone = gradients_by_loop(model, uneven_loss, examples_of(batch / batch.abs().amax(1, keepdim=True)))

@@ -44,6 +44,7 @@ _OUTSIDE_PACKAGES = frozenset(
 # The object behind a loss often holds the data too. An attribute with more values than this in all is taken for data.
 _MOST_VALUES = 100_000
 _VALUES_PER_ENTRY = 100
+_HOLDS_VALUES = (Tensor, np.ndarray, dict, list, tuple, set, deque)
 _UNSET = object()
 
 
@@ -175,7 +176,9 @@ class _ScriptAttribute:
 
 def _behind(loss: object) -> list[object]:
     if isinstance(loss, partial):
-        return [*_behind(loss.func), loss.args, loss.keywords]
+        # Tensors and containers may be data, so they are judged by their size as parts of `args` and `keywords`.
+        objects = [given for given in (*loss.args, *loss.keywords.values()) if not isinstance(given, _HOLDS_VALUES)]
+        return [*(owner for part in (loss.func, *objects) for owner in _behind(part)), loss.args, loss.keywords]
     owner = loss.__self__ if isinstance(loss, MethodType) else loss
     return [] if isinstance(owner, _OUTSIDE) else [owner]
 
@@ -187,7 +190,7 @@ def _belongs_to_model(value: object) -> bool:
 
 
 def _belongs_to_loss(value: object) -> bool:
-    if not isinstance(value, Tensor | np.ndarray | dict | list | tuple | set | deque):
+    if not isinstance(value, _HOLDS_VALUES):
         return isinstance(value, GENERATOR_TYPES)
     parts, size = [value], 0
     while parts and size <= _MOST_VALUES:
