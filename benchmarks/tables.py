@@ -70,9 +70,21 @@ def accuracy(options):
                 start = "| | | |"
 
 
+def rare_without_privacy(train, test):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    both = pl.concat([train, test]).drop("patient_id", "note", "admitted", "readmitted").fill_null(strategy="mean")
+    x = both.to_dummies(["sex", "diabetic", "ward"]).to_numpy()
+    x, truth = (x - x.mean(0)) / x.std(0), test["readmitted"] == "yes"
+    scores = LogisticRegression().fit(x[: len(train)], train["readmitted"] == "yes").decision_function(x[len(train) :])
+    return f"AUC {roc_auc_score(truth, scores):.3f}, average precision {average_precision_score(truth, scores):.3f}"
+
+
 def rare(options):
     train, test = visits(8000, seed=0), visits(40_000, seed=1)
     print(f"{train['patient_id'].n_unique():,} patients; {(test['readmitted'] == 'yes').mean():.2%} positive in test")
+    print(f"Logistic regression without privacy: {rare_without_privacy(train, test)}")
     print(f"| Epsilon | {' | '.join(RARE_METRICS)} |")
     for epsilon in (1, 3, 8):
         runs = [trained(train, test, epsilon, target="readmitted", unit="patient_id")[0] for _ in range(options.runs)]
