@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import socket
 import ssl
 import stat
@@ -17,6 +18,7 @@ import psutil
 import pytest
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
+from starlette.responses import RedirectResponse
 
 import hushgrad.flower
 from hushgrad.errors import DataError, OutputError, SettingError
@@ -148,6 +150,26 @@ def test_the_check_names_what_is_wrong_with_a_connection_and_disturbs_nothing(hu
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(Unreachable):
             Connection(Address(*silent.getsockname()), key, certificate).check()
+
+
+def test_a_site_follows_no_redirect(hub, monkeypatch):
+    until(lambda: hub.node in hub.link._gate._waiting)
+    (node,) = supernodes()
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        redirect = RedirectResponse(f"http://{Address(*elsewhere.getsockname())}/")
+
+        def called():
+            return bool(select.select([elsewhere], [], [], 0)[0])
+
+        monkeypatch.setattr(hub.link._gate, "_superlink", redirect)
+        hub.link._gate.wake(hub.node)
+        until(lambda: called() or not node.is_running())
+        assert not called()
+        with pytest.raises(SettingError, match="not a Flower SuperLink"):
+            hub.connection.check()
+        assert not called()
+    monkeypatch.undo()
+    until(lambda: hub.node in hub.link._gate._waiting)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
@@ -30,6 +31,14 @@ class Unreachable(SettingError):
     """Nothing answers at the coordinator's address, which may only mean that it has not started."""
 
 
+class DirectClient(FleetHttpClient):
+    """Follows no redirect, by which a coordinator could have a site leave TLS, or call hosts inside its own network."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._client.follow_redirects = False
+
+
 @dataclass(frozen=True)
 class Connection:
     """`certificate` is the coordinator's own or its authority's. Without one, the public authorities are trusted."""
@@ -47,7 +56,7 @@ class Connection:
         request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()), heartbeat_interval=0)
         problem = "is not a Flower SuperLink. Check the address"
         try:
-            with FleetHttpClient.from_server_address(str(self.address), False, trusted, signing) as client:
+            with DirectClient.from_server_address(str(self.address), False, trusted, signing) as client:
                 client.ActivateNode(request)
         except httpx.HTTPStatusError as error:
             code = getattr(FlowerError.from_json(error.response.text), "code", None)

@@ -14,12 +14,14 @@ from typing import Any
 from flwr.app import Message
 from flwr.common.constant import ISOLATION_MODE_PROCESS
 from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.supernode import fleet_http_connection
 from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from flwr.supernode.start_client_internal import start_client_internal
 
 from hushgrad.flower import children, objects
 from hushgrad.flower.apps import SOCKET_KEY, client_app, no_answer
+from hushgrad.flower.connection import DirectClient
 from hushgrad.flower.credentials import read_certificates, read_site_key
 
 # After these the process ends, and the site starts another once the coordinator is back.
@@ -61,6 +63,8 @@ def main(address: str, socket: str, key_file: str, certificate: str | None = Non
     key = read_site_key(Path(key_file))
     factory = NodeStateFactory(ObjectStoreFactory())
     factory.state_instance = state = _AnsweringState(factory.objectstore_factory.store())
+    # Flower's loop takes no client as an argument.
+    vars(fleet_http_connection).update(FleetHttpClient=DirectClient)
     children.end_with_parent(state.finish_sending)
     start_client_internal(
         state_factory=factory,
