@@ -75,6 +75,16 @@ def test_under_central_noise_no_cohort_is_too_small_and_no_sum_is_lost(monkeypat
     assert "the sum of what they contribute before any noise" in run.guarantee.against_server.trust
 
 
+def test_a_graph_that_cannot_be_built_is_refused_before_any_round_and_never_by_a_draw():
+    settings = {"secure_sum": True, "tolerance": hg.Tolerance(corrupt=0.45, dropout=0.45)}
+    clients = [separable(2)] * 600
+    for level in (CENTRAL, LOCAL):
+        with pytest.raises(hg.SettingError, match="neighbours"):
+            federation(clients=clients, **level, **settings, cohort_size=600)
+    summing = federation(clients=clients, **CENTRAL, **settings, cohort_size=500)._simulation.summing
+    assert sorted(sum((group.members for group in summing.groups(range(600), "any")), ())) == list(range(600))
+
+
 def test_a_trusted_server_refuses_to_go_on_without_a_lost_sum():
     server = federation(**CENTRAL, cohort_size=6, secure_sum=True)._simulation.server
     groups = server.summing.groups(server.invite()[1], "once")

@@ -66,6 +66,8 @@ def server_side(
             f"The clients train {min(idle)!r}, but server_optimizer does not hold it. Freeze it, or give it to both."
         )
     check_aggregator(terms, aggregator)
+    if summing is not None:
+        summing.check_graphs()
     if terms.trust == "central":
         kind = NoisingServer if summing is None else SumNoisingServer
         parts, seed = (terms, parameters, optimizing, summing), setup.insecure_seed

@@ -14,6 +14,7 @@ from hushgrad.accounting import SharedNoise, limits
 from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.federated.messages import Reply
 from hushgrad.federated.secure import Sum, SumTerms
+from hushgrad.federated.secure.degree import MOST_NEIGHBOURS
 from hushgrad.federated.secure.terms import LARGEST_SUM, MOST_VALUES
 from hushgrad.federated.terms import MOST_DRAWN, Terms
 
@@ -100,12 +101,18 @@ class Summing:
 
     def groups(self, cohort: Sequence[int], name: str) -> list[Group]:
         """The sums of a round's whole `cohort`. `name` is new for every attempt, even at the same round."""
-        count = math.ceil(len(cohort) / MOST_DRAWN) if self.insists else self.terms.sums
-        dealt = (tuple(map(int, cohort[start::count])) for start in range(count))
-        return [
-            Group(members, self.sum_terms(len(members), f"{name}/{number}") if len(members) > 1 else None)
-            for number, members in enumerate(dealt)
-        ]
+        if not self.insists:
+            return self._dealt(cohort, self.terms.sums, name)
+        try:
+            return self._dealt(cohort, math.ceil(len(cohort) / MOST_DRAWN), name)
+        except SettingError:
+            # No sparse graph meets the tolerance at this size. A draw must never fail a round, and complete ones do.
+            return self._dealt(cohort, math.ceil(len(cohort) / MOST_NEIGHBOURS), name)
+
+    def check_graphs(self) -> None:
+        """Refuse now a tolerance that the planned sums cannot meet. In a round, the clients would have paid."""
+        for clients in set(self.terms.group_sizes):
+            self.sum_terms(min(clients, MOST_DRAWN) if self.insists else clients, "any")
 
     def sum_terms(self, clients: int, name: str, **noise: Any) -> SumTerms:
         corrupt, dropouts = self.terms.tolerated(clients)
@@ -144,6 +151,13 @@ class Summing:
         """Integers for the client's own `SumClient`. This reply is not for the server."""
         values = np.nan_to_num(steps, nan=self.limit).clip(-self.limit, self.limit).astype(np.int32)
         return Reply(torch.tensor([client]), torch.from_numpy(values)[None])
+
+    def _dealt(self, cohort: Sequence[int], count: int, name: str) -> list[Group]:
+        dealt = (tuple(map(int, cohort[start::count])) for start in range(count))
+        return [
+            Group(members, self.sum_terms(len(members), f"{name}/{number}") if len(members) > 1 else None)
+            for number, members in enumerate(dealt)
+        ]
 
 
 def count_weights(parameters: Mapping[str, Tensor]) -> int:
