@@ -109,6 +109,8 @@ def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
     if federation.audience is not None:
         text += ". "
     elif federation.binds == "readers":
+        if federation.secure_sums:
+            text += ", but not against a client, as a secure sum tells its members how many were drawn"
         text += f". THERE IS NO GUARANTEE AGAINST THE SERVER: {guarantee.against_server.trust}. "
     else:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)

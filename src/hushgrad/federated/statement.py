@@ -23,8 +23,8 @@ _TRUST = {
 }
 _SUMMED_TRUST = {
     "central": "the server, which sees the sum of a round's updates without noise; the network, as who took part in a "
-    "round must stay secret; and the clients, to clip their own updates and follow the secure sum's protocol; readers "
-    "of the released model need not be trusted",
+    "round must stay secret; and the clients, to clip their own updates, to follow the secure sum's protocol, and to "
+    "keep secret how many were drawn, which it tells them; other readers of the released model need not be trusted",
     "local": f"{_TRUST['local']}. Secure sums hide single updates from a server that follows their protocol, but the "
     "figures do not rest on them",
     "distributed": _TRUST["distributed"].replace("a round's clients", "the clients in the unit's own group"),

@@ -23,7 +23,8 @@ _AUDIENCES = {
 }
 _SUMMED_AUDIENCES = {
     "central": "That holds against readers of the model only. The server sees each round's sum without noise: against "
-    "it, and against anyone who learns who took part in a round, this figure does not hold.",
+    "it, and against anyone who learns who or how many took part in a round, as a secure sum's members do, this figure "
+    "does not hold.",
     "local": f"{_AUDIENCES['local']} The server sees only sums of them, which the figure does not count on.",
     "distributed": "That holds against the server as well as against readers of the model, because the server sees "
     "only each group's sum, to which its own members add all the noise.",
