@@ -130,6 +130,7 @@ def test_the_honest_members_of_every_group_hold_all_the_accounted_noise(level, m
     ("level", "size", "phrases"),
     [
         (POOLED, 3, ["at most 1 of any one group's 3 or more clients", "for each of 2 groups the sum"]),
+        (POOLED, 3, ["a group with more dropouts releases nothing"]),
         (LOCAL, True, ["and the sum of what they send", "even if the server saw all that they send"]),
         (CENTRAL, True, ["NO GUARANTEE AGAINST THE SERVER", "1 secure sum a round, each without noise"]),
         (CENTRAL, True, ["readers of the model, but not against a client", "to keep secret how many were drawn"]),

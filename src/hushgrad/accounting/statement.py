@@ -208,7 +208,7 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
         noised = "without noise" if federation.trust == "central" else "with the noise in it"
         found.append(("  Server sees", f"{counted(federation.secure_sums, 'secure sum')} a round, each {noised}"))
     if federation.shared_noise is not None:
-        found += listed("  Secure sum", _shared_noise_facts(federation.shared_noise, federation.failure))
+        found += listed("  Secure sum", _shared_noise_facts(federation.shared_noise, federation))
     if federation.sites:
         shown = [_site_in_brief(site) for site in federation.sites[:_MOST_SITES_SHOWN]]
         if hidden := federation.sites[_MOST_SITES_SHOWN:]:
@@ -219,15 +219,16 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
     return found + listed("  Readers see", map(_in_brief, federation.reader_events))
 
 
-def _shared_noise_facts(noise: SharedNoise, failure: float) -> list[str]:
+def _shared_noise_facts(noise: SharedNoise, federation: Federation) -> list[str]:
+    whole = "group" if federation.secure_sums else "round"
     return [
         f"of {noise.clients:,} clients, {noise.corrupt:,} may be corrupt and {noise.dropouts:,} may drop out; only the "
-        f"noise of the other {noise.honest:,} is counted, and a round with more dropouts releases nothing",
+        f"noise of the other {noise.honest:,} is counted, and a {whole} with more dropouts releases nothing",
         f"{noise.length:,} rotated values on a grid on which the threshold is {noise.threshold:,} steps; after "
         f"{noise.rounding} rounding, one unit moves them by at most {math.ceil(noise.sensitivity):,}",
         f"each client adds discrete Gaussian noise of scale {noise.scale!r} steps",
         f"the events are Gaussian releases from which the sums could be computed, but for a chance of "
-        f"{format_epsilon(failure)}, which is charged to delta",
+        f"{format_epsilon(federation.failure)}, which is charged to delta",
     ]
 
 
