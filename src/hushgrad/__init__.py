@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from hushgrad.tasks.released import Release, load
     from hushgrad.tasks.tables.formats import TableFormat
     from hushgrad.tasks.tables.opening import open_table
+    from hushgrad.tasks.train import train
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
     from hushgrad.training.metrics import Metric
@@ -79,6 +80,7 @@ _HOMES = {
     "replace_batch_norm": "gradients",
     "split_error": "analysis.error_split",
     "study": "analysis.studying",
+    "train": "tasks.train",
     "tune": "analysis.tuning",
 }
 
@@ -130,6 +132,7 @@ __all__ = [
     "replace_batch_norm",
     "split_error",
     "study",
+    "train",
     "tune",
 ]
 
