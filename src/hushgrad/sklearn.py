@@ -16,7 +16,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
-    raise ImportError("hushgrad.sklearn needs scikit-learn 1.6 or later: pip install 'hushgrad[sklearn]'.") from error
+    raise ImportError("hushgrad.sklearn needs scikit-learn: pip install 'scikit-learn>=1.6'.") from error
 
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning

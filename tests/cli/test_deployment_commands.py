@@ -77,4 +77,4 @@ def test_bad_input_is_refused_with_its_remedy(hushgrad, words, remedy):
 
 def test_without_flower_the_extra_is_named(hushgrad, monkeypatch):
     monkeypatch.setitem(sys.modules, "flwr", None)
-    assert "hushgrad[flower]" in hushgrad("loopback example:adult --epsilon 3").refusal()
+    assert "pip install '.[flower]'" in hushgrad("loopback example:adult --epsilon 3").refusal()

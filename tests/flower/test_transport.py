@@ -9,6 +9,7 @@ import stat
 import sys
 import threading
 import time
+import tomllib
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -241,5 +242,10 @@ def test_an_address_is_a_host_and_a_port(text):
 
 def test_without_flower_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "flwr", None)
-    with pytest.raises(SettingError, match=r"hushgrad\[flower\]"):
+    with pytest.raises(SettingError, match=r"pip install '\.\[flower\]'"):
         hushgrad.flower.server_app()
+
+
+def test_the_example_app_has_flower_fetch_nothing():
+    project = tomllib.loads((Path(__file__).parents[2] / "examples/flower_app/pyproject.toml").read_text())["project"]
+    assert project["dependencies"] == []

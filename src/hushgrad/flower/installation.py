@@ -14,7 +14,7 @@ _SWITCHES = {
 
 def require_flower() -> None:
     if find_spec("flwr") is None:
-        raise SettingError("Deployment needs Flower, which is not installed. Run: pip install 'hushgrad[flower]'")
+        raise SettingError("Deployment needs Flower. In a clone of Hushgrad, run: pip install '.[flower]'")
     if os.name != "posix":
         raise SettingError("Deployment needs Linux or macOS. On Windows, use WSL.")
 
