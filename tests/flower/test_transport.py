@@ -85,7 +85,7 @@ def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
     assert (len(hub.link._state.object_store), hub.link._state.num_message_ins()) == (0, 0)
 
 
-def test_a_site_never_runs_the_links_app_tells_no_timing_and_opens_no_port(hub):
+def test_a_site_never_runs_the_links_app_reports_no_runtime_and_opens_no_port(hub):
     assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
     assert sorted(path.name for path in hub.home.iterdir()) == ["hub", "log", "north"]
     assert hub.link._state.get_run_info()[0].clientapp_runtime == 0

@@ -9,7 +9,7 @@ from hushgrad.cli import options, output
 
 
 def keys(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The party's own folder. It is made owner-only.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The party's own folder. A new one is owner-only.")],
     hosts: Annotated[
         list[str] | None,
         options.option(

@@ -40,7 +40,7 @@ class _AnsweringState(InMemoryNodeState):
         return super().get_messages_legacy(**filters)
 
     def get_message_processing_duration(self, message_id: str) -> float:
-        # Flower would send the exact time with each reply, and that follows the size of the batch that was drawn.
+        # Flower would send it with each reply, and only its executor records it.
         return 0.0
 
     def _reply(self, header: Message) -> Message:
