@@ -72,6 +72,7 @@ def test_under_central_noise_no_cohort_is_too_small_and_no_sum_is_lost(monkeypat
     assert torch.allclose(steps, expected, atol=1e-5)
     assert set((3 * steps).sum(1).round().tolist()) == {0, 1, 2, 3}
     assert run.guarantee.against_server.epsilon == math.inf
+    assert "not against a client" in " ".join(str(run.guarantee.against_readers).split())
     assert "the sum of what they contribute before any noise" in run.guarantee.against_server.trust
 
 

@@ -106,11 +106,11 @@ def _conditions(noise: SharedNoise, groups: int) -> str:
 def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
     """Against whom the opening's figures hold, and what holds against the other audience."""
     text = f"That holds against {AUDIENCE_NAMES[federation.binds]}"
+    if federation.trust == "central" and federation.secure_sums:
+        text += ", but not against a client, as a secure sum tells its members how many were drawn"
     if federation.audience is not None:
         text += ". "
     elif federation.binds == "readers":
-        if federation.secure_sums:
-            text += ", but not against a client, as a secure sum tells its members how many were drawn"
         text += f". THERE IS NO GUARANTEE AGAINST THE SERVER: {guarantee.against_server.trust}. "
     else:
         epsilon = format_epsilon(guarantee.against_readers.epsilon)
