@@ -72,7 +72,6 @@ def test_under_central_noise_no_cohort_is_too_small_and_no_sum_is_lost(monkeypat
     assert torch.allclose(steps, expected, atol=1e-5)
     assert set((3 * steps).sum(1).round().tolist()) == {0, 1, 2, 3}
     assert run.guarantee.against_server.epsilon == math.inf
-    assert "not against a client" in " ".join(str(run.guarantee.against_readers).split())
     assert "the sum of what they contribute before any noise" in run.guarantee.against_server.trust
 
 
@@ -134,12 +133,18 @@ def test_the_honest_members_of_every_group_hold_all_the_accounted_noise(level, m
         (POOLED, 3, ["a group with more dropouts releases nothing"]),
         (LOCAL, True, ["and the sum of what they send", "even if the server saw all that they send"]),
         (CENTRAL, True, ["NO GUARANTEE AGAINST THE SERVER", "1 secure sum a round, each without noise"]),
-        (CENTRAL, True, ["readers of the model, but not against a client", "to keep secret how many were drawn"]),
     ],
 )
 def test_the_statement_says_what_the_server_sees(level, size, phrases):
     text = " ".join(str(federation(**level, secure_sum=size).guarantee).split())
     assert all(phrase in text for phrase in phrases)
+
+
+def test_under_central_noise_the_guarantee_excepts_clients_who_learn_the_cohorts_size():
+    guarantee = federation(**CENTRAL, secure_sum=True).guarantee
+    for view in (guarantee, guarantee.against_readers):
+        assert "readers of the model, but not against a client" in " ".join(str(view).split())
+        assert "to keep secret how many were drawn" in view.trust
 
 
 @pytest.mark.parametrize("level", [LOCAL, SILOS, POOLED, SHARED])
