@@ -1,6 +1,6 @@
 """The manual's examples run, and its links lead somewhere.
 
-A page's `python` and `sh` blocks run in order in one empty folder; its Python blocks share a namespace.
+A page's `python` and `sh` blocks run in order in a folder that holds only `examples/`; its Python blocks share a namespace.
 """
 
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import hushgrad as hg
+from hushgrad.cli import app
 from hushgrad.gradients.rules import RULES
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +36,7 @@ def rules_restored():
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     namespace = {}
     for language, code in examples(page):
@@ -52,6 +54,14 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
-def test_every_public_name_exists_and_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in hg.__all__ if not (getattr(hg, name) and (name in manual or "__" in name))] == []
+def test_every_public_name_exists_and_is_in_the_reference():
+    named = set(re.findall(r"`hg\.(\w+)", (ROOT / "docs" / "reference.md").read_text()))
+    assert named - {"NAME"} == {name for name in hg.__all__ if getattr(hg, name) and "__" not in name}
+
+
+def test_every_command_and_page_is_listed():
+    commands = (ROOT / "docs" / "command-line.md").read_text()
+    assert [
+        c.callback.__name__ for c in app.registered_commands if f"`hushgrad {c.callback.__name__}" not in commands
+    ] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []

@@ -54,7 +54,7 @@ def gradient_query(plan: Plan, clip: float, provenance: Provenance, population: 
     if population.views > 1:
         contribution += f" (the mean over {population.views} views of it)"
     if units := population.units:
-        drawn = "all its examples" if units.cap is None else f"at most {units.cap} of its examples, drawn afresh"
+        drawn = "all its examples" if units.cap is None else f"at most {units.cap} of its examples (drawn afresh)"
         contribution = f"for each unit, the {units.combine} over {drawn} of {contribution}"
     expected = "expected " if plan.sampling == "poisson" else ""
     return ClippedSum(
