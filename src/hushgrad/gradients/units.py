@@ -102,6 +102,11 @@ class Population:
         named_by_field = isinstance(self.units.ids, str) and self.units.ids.strip() not in ("", EXAMPLE)
         return self.units.name or (self.units.ids if named_by_field else USER)
 
+    @property
+    def unit_of_each(self) -> np.ndarray:
+        """As `owners`, but also where each record is its own unit."""
+        return np.arange(len(self)) if self.owners is None else self.owners
+
     def __len__(self) -> int:
         return len(self.records if self.ids is None else self.ids)
 

@@ -56,7 +56,7 @@ class Partition(_Lazy):
         self._order = np.argsort(homes, kind="stable")
         self._edges = np.searchsorted(homes[self._order], np.arange(clients + 1))
         self.units: Sequence[Units] | None = None if population.units is None else _Lazy(clients, self._units)
-        self.sizes = np.bincount(_pairs(_owners(population), homes)[0][1], minlength=clients)
+        self.sizes = np.bincount(_pairs(population.unit_of_each, homes)[0][1], minlength=clients)
         self.not_covered = (_DEALT.format(", and ".join(caveats)),) if caveats else ()
 
     @property
@@ -84,7 +84,7 @@ class Partition(_Lazy):
         whole = self._population
         assert whole.units is not None
         assert whole.ids is not None
-        return replace(whole.units, ids=whole.ids[_owners(whole)[self.rows(client)]], name=whole.unit)
+        return replace(whole.units, ids=whole.ids[whole.unit_of_each[self.rows(client)]], name=whole.unit)
 
 
 def partition(
@@ -126,16 +126,12 @@ def partition(
         labels, scheme = _unit_labels(task, population), f"{name}:{setting}"
         homes = (_by_dirichlet if name == "dirichlet" else _by_shards)(labels, draws, clients, _number(setting), seed)
         caveats.append(_BY_LABEL)
-    return Partition(population, homes[_owners(population)], clients, scheme, caveats)
+    return Partition(population, homes[population.unit_of_each], clients, scheme, caveats)
 
 
 def class_count(task: Task) -> int:
     """As the task declares it, or else by its largest label."""
     return len(task.description.get("class_names", ())) or int(_labels(task, as_records(task.data)).max()) + 1
-
-
-def _owners(population: Population) -> np.ndarray:
-    return np.arange(len(population)) if population.owners is None else population.owners
 
 
 def _pairs(first: np.ndarray, second: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
@@ -193,7 +189,7 @@ def _by_column(population: Population, values: Any, clients: int | None, sites: 
     names, homes = np.unique(labels_of("column", values, population.records), return_inverse=True)
     if clients is not None and clients != len(names):
         raise SettingError(f"The column makes {len(names):,} clients, but clients is {clients!r}. Leave clients out.")
-    (units, _), _ = _pairs(_owners(population), homes)
+    (units, _), _ = _pairs(population.unit_of_each, homes)
     if np.bincount(units).max() > sites:
         raise DataError(
             f"The column puts one {population.unit}'s examples at more clients than sites, which is {sites}. Set sites "
@@ -207,7 +203,7 @@ def _unit_labels(task: Task, population: Population) -> np.ndarray:
     kinds, labels = np.unique(_labels(task, population.records), return_inverse=True)
     if len(kinds) > _MOST_LABELS:
         raise DataError(f"Dealing by label takes at most {_MOST_LABELS:,} different labels. Use 'iid' or a column.")
-    (units, labels), counts = _pairs(_owners(population), labels)
+    (units, labels), counts = _pairs(population.unit_of_each, labels)
     order = np.lexsort((-counts, units))
     return kinds[labels[order][np.unique(units[order], return_index=True)[1]]]
 

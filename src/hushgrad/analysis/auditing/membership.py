@@ -7,7 +7,6 @@ from hushgrad.accounting.tradeoff import true_positive_rate
 from hushgrad.analysis.auditing.cast import Cast
 from hushgrad.analysis.auditing.results import Membership, Roc
 from hushgrad.analysis.auditing.rig import CentralRig, Rig
-from hushgrad.analysis.studying.held_out import owners_of
 from hushgrad.gradients import Population
 
 _MOST_SCORED, _HELD_OUT_SHARE = 20_000, 0.25
@@ -25,7 +24,7 @@ def infer_membership(rig: Rig) -> Membership:
     )
     if from_test:
         test = Population(task.test, task.test_units)
-        others, records = Cast.real(owners_of(test), len(test)), test.records
+        others, records = Cast.real(test.unit_of_each, len(test)), test.records
         others = others[rig.random.permutation(len(others))[:_MOST_SCORED]]
     else:
         held, order = np.split(order, [min(_MOST_SCORED, int(_HELD_OUT_SHARE * len(order)))])

@@ -17,7 +17,7 @@ from hushgrad.accounting import Plan
 from hushgrad.analysis.auditing.cast import Cast, Labels, Played, played_loss
 from hushgrad.analysis.auditing.specimens import find_specimens
 from hushgrad.analysis.fresh import refuse_shared_weights
-from hushgrad.analysis.studying.held_out import owners_of, score_examples
+from hushgrad.analysis.studying.held_out import score_examples
 from hushgrad.analysis.studying.runs import first_rate, seeded
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
@@ -206,7 +206,7 @@ class CentralRig(Rig):
     def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
         own = prepare(task, settings)
         self.units, self._unit = own.population.units, own.population.unit
-        self.everyone = Cast.real(owners_of(own.population), len(own.population))
+        self.everyone = Cast.real(own.population.unit_of_each, len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
         started = Started(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
         super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)

@@ -21,7 +21,7 @@ from hushgrad.analysis.instances.tracing import Trainer
 from hushgrad.analysis.studying.alternatives import describe
 from hushgrad.analysis.studying.conducting import NOT_STUDIED
 from hushgrad.analysis.studying.estimates import RISK
-from hushgrad.analysis.studying.held_out import MOST_GROUPS, owners_of
+from hushgrad.analysis.studying.held_out import MOST_GROUPS
 from hushgrad.analysis.studying.runs import seeded
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.errors import DataError, SettingError, UtilityWarning
@@ -147,7 +147,7 @@ def results_of(
         ),
         everyone=everyone,
         group_kind="class" if groups is None else "group",
-        groups=() if labels is None else tallying.groups(everyone, labels, owners_of(population), names),
+        groups=() if labels is None else tallying.groups(everyone, labels, population.unit_of_each, names),
         comparisons=tally.comparisons(),
         deletions=tally.deletions(ids[design.forgotten], tolerance),
     )

@@ -13,7 +13,7 @@ from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.meter import Meter
 from hushgrad.analysis.instances.tracing import Trace, Trainer, Watcher
 from hushgrad.analysis.studying.alternatives import describe
-from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, owners_of, score_examples
+from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, score_examples
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import FlatClip, as_policy
@@ -168,7 +168,7 @@ def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn
 
 
 def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:
-    owners = owners_of(trainer.population)
+    owners = trainer.population.unit_of_each
     rows = np.flatnonzero(np.isin(owners, units))
     right = score_examples(trainer.task, model, Rows(trainer.population.records, rows)).right
     return None if right is None else np.bincount(owners[rows], right)[units] / np.bincount(owners[rows])[units]

@@ -9,7 +9,7 @@ from torch import nn
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.instances.meter import Meter
-from hushgrad.analysis.studying.held_out import Rows, owners_of
+from hushgrad.analysis.studying.held_out import Rows
 from hushgrad.analysis.studying.runs import Setup, Started, is_finite, seeded, set_rate
 from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
@@ -62,7 +62,7 @@ class Trainer:
         return cls(task, fixed, population, rate)
 
     def without(self, units: np.ndarray) -> "Trainer":
-        whole, owners = self.population, owners_of(self.population)
+        whole, owners = self.population, self.population.unit_of_each
         rows = np.flatnonzero(~np.isin(owners, units))
         kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
         return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))

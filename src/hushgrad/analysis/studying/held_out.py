@@ -76,14 +76,14 @@ class HeldOut:
         self.task = task
         self._records: Records
         if task.test is None:
-            held = _some_units(owners_of(whole), _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
+            held = _some_units(whole.unit_of_each, _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
             self._kept, rows = np.flatnonzero(~held), np.flatnonzero(held)
             self.task = replace(task, data=Rows(whole.records, self._kept), units=self.kept(task.units), groups=None)
-            self._records, owners = Rows(whole.records, rows), owners_of(whole)[rows]
+            self._records, owners = Rows(whole.records, rows), whole.unit_of_each[rows]
             groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
         else:
             test = Population(task.test, task.test_units)
-            self._records, owners = test.records, owners_of(test)
+            self._records, owners = test.records, test.unit_of_each
             labels = task.test_groups
             held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
             if groups is not None and held_groups is None:
@@ -120,7 +120,7 @@ class HeldOut:
             return units
         whole = Population(self._whole.records, units)
         assert whole.units is not None
-        return replace(whole.units, ids=owners_of(whole)[self._kept], name=whole.unit)
+        return replace(whole.units, ids=whole.unit_of_each[self._kept], name=whole.unit)
 
     def dealable(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
         """The task to train as plain data, which can be dealt to clients, and `settings` for just its examples."""
@@ -148,10 +148,6 @@ class HeldOut:
         self.training_groups = np.array([places.get(value, -1) for value in known])
         names = dict(enumerate(self.task.description.get("class_names", ()))) if self.by_class else {}
         self.group_names = [str(names.get(value, value)) for value in places]
-
-
-def owners_of(population: Population) -> np.ndarray:
-    return np.arange(len(population)) if population.owners is None else population.owners
 
 
 def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.ndarray:
