@@ -13,8 +13,8 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.accounting import Search
-from hushgrad.analysis.tuning import _PrivateSearch
-from hushgrad.analysis.tuning_trials import Trials
+from hushgrad.analysis.tuning.private import PrivateSearch
+from hushgrad.analysis.tuning.trials import Trials
 from hushgrad.tasks import Settings
 from hushgrad.training.release import read_weights
 
@@ -77,7 +77,7 @@ def test_every_trial_spends_what_a_candidate_was_charged_for(count, monkeypatch)
 
 
 def test_the_number_of_trials_is_geometric_and_each_draws_its_settings_alone(monkeypatch):
-    search = _PrivateSearch(toy(), {"learning_rate": [1, 2, 3]}, Settings(epsilon=4), 4, None)
+    search = PrivateSearch(toy(), {"learning_rate": [1, 2, 3]}, Settings(epsilon=4), 4, None)
     monkeypatch.setattr(Trials, "run", lambda self, choice, plan, number: choice["learning_rate"])
     draws = []
     for _ in range(4000):
@@ -238,6 +238,6 @@ def test_the_score_does_not_follow_a_declared_size(count):
 def test_a_search_that_is_paid_for_survives_test_data_that_fails_at_the_end(count, monkeypatch):
     count(1)
     outcomes = iter([{}])
-    monkeypatch.setattr("hushgrad.analysis.tuning.evaluate", lambda *_: next(outcomes))
+    monkeypatch.setattr("hushgrad.analysis.tuning.private.evaluate", lambda *_: next(outcomes))
     with pytest.warns(hg.UtilityWarning, match="cannot be scored"):
         assert tune().internal["test"] is None

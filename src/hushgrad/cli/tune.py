@@ -76,7 +76,7 @@ def tune(
         check_run_folder(folder, overwrite=overwrite or public)
 
     from hushgrad.analysis import tuning
-    from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
+    from hushgrad.analysis.tuning import PrivateTuning, PublicTuning
     from hushgrad.cli.summaries import training_summary
     from hushgrad.tasks.folder import RunFolder, refusing_hopeless
     from hushgrad.training.metrics import bounded_loss

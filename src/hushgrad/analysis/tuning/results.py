@@ -12,7 +12,7 @@ from torch import nn
 
 from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.statement import format_spend
-from hushgrad.analysis.tuning_space import Choice, Space, described, listed
+from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
 from hushgrad.tasks.run import MODEL_FORMAT

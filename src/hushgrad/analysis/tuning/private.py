@@ -1,10 +1,9 @@
-"""Searching for settings: with the search itself charged, or for free on data that is declared public."""
+"""A search on private data, charged as a whole."""
 
-import os
 import secrets
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,13 @@ from rich.console import Console
 from torch import nn
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Ledger, Plan, Search, trial_epsilon
+from hushgrad.accounting import Guarantee, Plan, Search, trial_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
-from hushgrad.analysis.tuning_result import PrivateTuning, PublicTuning
-from hushgrad.analysis.tuning_space import described, listed
-from hushgrad.analysis.tuning_trials import Failure, Trial, Trials, best_of, quietly
-from hushgrad.errors import SettingError, UtilityWarning
-from hushgrad.gradients import Population
+from hushgrad.analysis.tuning.results import PrivateTuning
+from hushgrad.analysis.tuning.space import listed
+from hushgrad.analysis.tuning.trials import Failure, Trial, Trials, best_of, quietly
+from hushgrad.errors import UtilityWarning
 from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
@@ -29,7 +27,7 @@ from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.folder import copy_of, internal_documents
 from hushgrad.tasks.run import finish_of
-from hushgrad.tasks.settling import check_settled, draft, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
 from hushgrad.training import release, terms
 from hushgrad.training.queried import finishing
 from hushgrad.training.ranks import Ranks
@@ -42,57 +40,7 @@ _NOT_COVERED = (
 )
 
 
-def tune(
-    task: Task,
-    space: Mapping[str, Any] | None = None,
-    *,
-    epsilon: float,
-    delta: float | None = None,
-    trials: float | None = None,
-    public: bool = False,
-    metric: Any = None,
-    ledger: Ledger | str | os.PathLike[str] | None = None,
-    dataset_size: int | None = None,
-    adjacency: str | None = None,
-    microbatch_size: int | None = None,
-    device: str | None = None,
-    progress: bool = True,
-    insecure_seed: int | None = None,
-) -> PrivateTuning | PublicTuning:
-    """Train `task` under several settings, and keep the best.
-
-    Args:
-        space: the values to try for "learning_rate", "clip", "batch_size" and "epochs". What it leaves out comes
-            from the task's recipe. By default, learning rates and lengths around the recipe's.
-        epsilon: the cost of the whole search. With `public`, the budget of the private run to tune for.
-        trials: their mean number, by default 10; the true number is random and secret. With `public`, how many
-            combinations to try, by default all.
-        public: declares the data public. Scores are then exact, on the test data, and nothing is released.
-        metric: as for `hg.Validation`. By default a classifier's accuracy, or else the loss held within 0 and 5.
-        ledger: charged once, before the first trial.
-
-    The other arguments are as for `PrivateTraining`.
-    """
-    settings = Settings(
-        epsilon=epsilon,
-        delta=delta,
-        dataset_size=dataset_size,
-        adjacency=adjacency,
-        ledger=ledger,
-        microbatch_size=microbatch_size,
-        device=device,
-        insecure_seed=insecure_seed,
-    )
-    if not isinstance(task, Task):
-        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
-    if not isinstance(public, bool):
-        raise SettingError(f"public must be True or False, but is {public!r:.80}.")
-    if public:
-        return _search_public_data(task, space, settings, trials, metric, progress=progress)
-    return _PrivateSearch(task, space, settings, trials, metric).run(progress=progress)
-
-
-class _PrivateSearch:
+class PrivateSearch:
     """Papernot and Steinke's search: a secret, random number of independent trials, of which the best is released."""
 
     def __init__(self, task: Task, space: Any, settings: Settings, mean: float | None, metric: Any) -> None:
@@ -213,44 +161,6 @@ class _PrivateSearch:
             return console.status(text)
         print(text, file=sys.stderr)
         return nullcontext()
-
-
-def _search_public_data(
-    task: Task, space: Any, settings: Settings, count: float | None, metric: Any, *, progress: bool
-) -> PublicTuning:
-    """Try `count` different choices, or all, each with the noise of a private run at the settings' epsilon."""
-    epsilon = checks.positive("epsilon", settings.epsilon)
-    if settings.ledger is not None:
-        raise SettingError("A search on public data costs nothing. Leave out the ledger, or do not declare it public.")
-    if count is not None:
-        count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
-    trials = Trials(task, space, settings)
-    task = draft(task, trials.first_settings)
-    trials.rehearse(task, metric, None if task.test is None else Population(task.test, task.test_units) or None)
-    shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.settled.reserves if task.settled else ()}
-    order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
-    choices = [trials.choices[place] for place in sorted(order[:count])]
-    plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
-
-    def each() -> Iterator[Trial | Failure]:
-        for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
-            if progress:
-                print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
-            yield trials.run(choice, plan, number)
-
-    best, records = best_of(each())
-    return PublicTuning(
-        best=best.choice,
-        score=best.score.value,
-        model=best.model,
-        metric_name=trials.metric_name,
-        metric=trials.metric,
-        space=trials.space,
-        epsilon=epsilon,
-        delta=settings.delta,
-        trials=records,
-        scored_on="test" if trials.scores_held_out else "training",
-    )
 
 
 def _uniform(stream: Keystream) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, Plan
 from hushgrad.analysis.fresh import refuse_shared_weights
-from hushgrad.analysis.tuning_space import Choice, Space, checked_space, choices_in, space_around
+from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.mechanism.statistics import derived_seed

@@ -1,0 +1,56 @@
+"""A search on data that is declared public, with exact scores and no release."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.accounting import Plan
+from hushgrad.analysis.tuning.results import PublicTuning
+from hushgrad.analysis.tuning.space import described
+from hushgrad.analysis.tuning.trials import Failure, Trial, Trials, best_of
+from hushgrad.errors import SettingError
+from hushgrad.gradients import Population
+from hushgrad.randomness import Keystream
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.settling import draft
+
+
+def search_public_data(
+    task: Task, space: Any, settings: Settings, count: float | None, metric: Any, *, progress: bool
+) -> PublicTuning:
+    """Try `count` different choices, or all, each with the noise of a private run at the settings' epsilon."""
+    epsilon = checks.positive("epsilon", settings.epsilon)
+    if settings.ledger is not None:
+        raise SettingError("A search on public data costs nothing. Leave out the ledger, or do not declare it public.")
+    if count is not None:
+        count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
+    trials = Trials(task, space, settings)
+    task = draft(task, trials.first_settings)
+    trials.rehearse(task, metric, None if task.test is None else Population(task.test, task.test_units) or None)
+    shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.settled.reserves if task.settled else ()}
+    order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
+    choices = [trials.choices[place] for place in sorted(order[:count])]
+    plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
+
+    def each() -> Iterator[Trial | Failure]:
+        for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
+            if progress:
+                print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
+            yield trials.run(choice, plan, number)
+
+    best, records = best_of(each())
+    return PublicTuning(
+        best=best.choice,
+        score=best.score.value,
+        model=best.model,
+        metric_name=trials.metric_name,
+        metric=trials.metric,
+        space=trials.space,
+        epsilon=epsilon,
+        delta=settings.delta,
+        trials=records,
+        scored_on="test" if trials.scores_held_out else "training",
+    )
