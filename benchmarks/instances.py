@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from measuring import interleaved
 
+from hushgrad.analysis.experiments.setups import seeded
 from hushgrad.analysis.instances import output_specific
 from hushgrad.analysis.instances.conducting import results_of
 from hushgrad.analysis.instances.designing import checked_p, design_for
@@ -21,7 +22,6 @@ from hushgrad.analysis.instances.gathering import gather
 from hushgrad.analysis.instances.levels import Costs, to_levels
 from hushgrad.analysis.instances.step_sections import any_rule
 from hushgrad.analysis.instances.tracing import Trainer
-from hushgrad.analysis.studying.runs import seeded
 from hushgrad.report.text import block_text
 from hushgrad.tasks import Settings, open_task
 

@@ -12,9 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from hushgrad.analysis.experiments.scores import Scores
+from hushgrad.analysis.experiments.setups import Setup
 from hushgrad.analysis.studying.design import first_look
-from hushgrad.analysis.studying.held_out import Scores
-from hushgrad.analysis.studying.runs import Setup, train
+from hushgrad.analysis.studying.runs import train
 from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.run import prepare
 

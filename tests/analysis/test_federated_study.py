@@ -9,8 +9,9 @@ from analysis.studied import at_zero, plane, sgd, skewed
 from torch.nn.utils import parameters_to_vector
 
 import hushgrad as hg
+from hushgrad.analysis.experiments.scores import Scores
 from hushgrad.analysis.studying.federated import federated_design
-from hushgrad.analysis.studying.held_out import HeldOut, Scores
+from hushgrad.analysis.studying.held_out import HeldOut
 from hushgrad.analysis.studying.runs import train
 from hushgrad.tasks.federating import FederatedSettings, prepare
 

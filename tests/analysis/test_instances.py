@@ -13,11 +13,11 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.setups import seeded
 from hushgrad.analysis.instances import instance_privacy, one_step, tracing, update_rules
 from hushgrad.analysis.instances.levels import FULL
 from hushgrad.analysis.instances.results import Spread
 from hushgrad.analysis.instances.tallying import Tally
-from hushgrad.analysis.studying.runs import seeded
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
 
@@ -170,7 +170,7 @@ def test_each_direction_trains_on_its_own_data_under_one_plan(monkeypatch):
         )
         return run
 
-    monkeypatch.setattr("hushgrad.analysis.studying.runs.prepare", spying)
+    monkeypatch.setattr("hushgrad.analysis.experiments.setups.prepare", spying)
     task = replace(steady(), data=(torch.arange(12.0)[:, None],), units=[name for name in "abcdef" for _ in range(2)])
     result = instance_privacy(
         task, records=["c", "a"], forget=["f"], **{**QUICK, "runs": 3, "batch_size": 2, "steps": 2}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hushgrad.analysis.studying.estimates import over_seeds, over_seeds_and_units, over_units, product_of_means
+from hushgrad.analysis.experiments.estimates import over_seeds, over_seeds_and_units, over_units, product_of_means
 from hushgrad.analysis.studying.rate_search import FARTHEST, climb
 
 

@@ -12,11 +12,12 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.parametrizations import spectral_norm
 
 import hushgrad as hg
+from hushgrad.analysis.experiments.probes import QUANTILES, Schedule
+from hushgrad.analysis.experiments.scores import Scores
+from hushgrad.analysis.experiments.setups import Setup
+from hushgrad.analysis.experiments.stepping import plain_microbatch
 from hushgrad.analysis.studying.course import course
-from hushgrad.analysis.studying.held_out import Scores
-from hushgrad.analysis.studying.probes import QUANTILES, Schedule
-from hushgrad.analysis.studying.runs import Setup, train
-from hushgrad.analysis.studying.stepping import plain_microbatch
+from hushgrad.analysis.studying.runs import train
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, train_task
 from hushgrad.tasks.run import prepare

@@ -10,7 +10,7 @@ from hushgrad.analysis.auditing.cast import Played
 from hushgrad.analysis.auditing.results import ClassMix
 from hushgrad.analysis.auditing.rig import Rig
 from hushgrad.analysis.auditing.updates import Sender, Unsuited
-from hushgrad.analysis.studying.held_out import score_examples
+from hushgrad.analysis.experiments.scores import score_examples
 
 PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
 GUESS = "guessing equal shares"

@@ -19,7 +19,7 @@ from hushgrad.analysis.auditing.rig import CentralRig, ClientRig, Rig
 from hushgrad.analysis.auditing.sampling import sampling_check
 from hushgrad.analysis.auditing.sensitivity import sensitivity_check
 from hushgrad.analysis.auditing.updates import Sender, Unsuited
-from hushgrad.analysis.studying.runs import seeded
+from hushgrad.analysis.experiments.setups import seeded
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings

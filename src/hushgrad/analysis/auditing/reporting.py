@@ -7,7 +7,7 @@ from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.auditing import sections
 from hushgrad.analysis.auditing.canaries import shown_from_below
 from hushgrad.analysis.auditing.results import Results
-from hushgrad.analysis.studying.reporting import plain_data
+from hushgrad.analysis.experiments.folder import plain_data
 from hushgrad.report import Highlight, Page, Preformatted, Reportable, Section
 
 _CAUSES = {

@@ -16,9 +16,9 @@ from torch.optim import SGD, Optimizer
 from hushgrad.accounting import Plan
 from hushgrad.analysis.auditing.cast import Cast, Labels, Played, played_loss
 from hushgrad.analysis.auditing.specimens import find_specimens
-from hushgrad.analysis.fresh import refuse_shared_weights
-from hushgrad.analysis.studying.held_out import score_examples
-from hushgrad.analysis.studying.runs import first_rate, seeded
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.scores import score_examples
+from hushgrad.analysis.experiments.setups import first_rate, seeded
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy

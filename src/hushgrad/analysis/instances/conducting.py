@@ -11,6 +11,11 @@ import numpy as np
 
 from hushgrad import checks
 from hushgrad.accounting import limits
+from hushgrad.analysis.experiments.estimates import RISK
+from hushgrad.analysis.experiments.policies import describe
+from hushgrad.analysis.experiments.scores import MOST_GROUPS
+from hushgrad.analysis.experiments.setups import NOT_STUDIED, seeded
+from hushgrad.analysis.experiments.stepping import Diverged
 from hushgrad.analysis.instances import tallying, update_rules
 from hushgrad.analysis.instances.designing import checked_p, design_for
 from hushgrad.analysis.instances.gathering import Design, Evidence, gather
@@ -18,12 +23,6 @@ from hushgrad.analysis.instances.one_step import DIRECTIONS
 from hushgrad.analysis.instances.reporting import InstancePrivacy
 from hushgrad.analysis.instances.results import Protocol
 from hushgrad.analysis.instances.tracing import Trainer
-from hushgrad.analysis.studying.alternatives import describe
-from hushgrad.analysis.studying.conducting import NOT_STUDIED
-from hushgrad.analysis.studying.estimates import RISK
-from hushgrad.analysis.studying.held_out import MOST_GROUPS
-from hushgrad.analysis.studying.runs import seeded
-from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task

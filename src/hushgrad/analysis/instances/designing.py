@@ -11,11 +11,11 @@ import torch
 from hushgrad import checks
 from hushgrad.accounting import Plan, rdp
 from hushgrad.accounting.numerics import minimise
-from hushgrad.analysis.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.setups import first_rate
 from hushgrad.analysis.instances.gathering import Design
 from hushgrad.analysis.instances.one_step import divergence
 from hushgrad.analysis.instances.tracing import Trainer
-from hushgrad.analysis.studying.runs import first_rate
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, Task

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.policies import describe
+from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, score_examples
+from hushgrad.analysis.experiments.stepping import Diverged
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.meter import Meter
 from hushgrad.analysis.instances.tracing import Trace, Trainer, Watcher
-from hushgrad.analysis.studying.alternatives import describe
-from hushgrad.analysis.studying.held_out import MOST_GROUPS, Rows, score_examples
-from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import FlatClip, as_policy
 from hushgrad.mechanism import PerLayerClip

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.setups import Started
 from hushgrad.analysis.instances.levels import to_levels
-from hushgrad.analysis.studying.runs import Started
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import Bound, as_policy
 from hushgrad.gradients.clipping import Block

@@ -6,13 +6,13 @@ import numpy as np
 
 from hushgrad.accounting import rdp
 from hushgrad.accounting.numerics import Floats
+from hushgrad.analysis.experiments.estimates import RISK
 from hushgrad.analysis.instances import output_specific
 from hushgrad.analysis.instances.composition import Composer
 from hushgrad.analysis.instances.gathering import Design, Evidence
 from hushgrad.analysis.instances.levels import FULL, SIZES, Costs, at_every_step, levels_in
 from hushgrad.analysis.instances.one_step import DIRECTIONS, step_epsilon
 from hushgrad.analysis.instances.results import Comparison, Deletion, Everyone, Group, Leakage, OneStep, Spread, Verdict
-from hushgrad.analysis.studying.estimates import RISK
 
 _PAIRS = {
     "add": "all the data, against all the data less this record",

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.scores import Rows
+from hushgrad.analysis.experiments.setups import Setup, Started, is_finite, seeded, set_rate
+from hushgrad.analysis.experiments.stepping import Diverged
 from hushgrad.analysis.instances.meter import Meter
-from hushgrad.analysis.studying.held_out import Rows
-from hushgrad.analysis.studying.runs import Setup, Started, is_finite, seeded, set_rate
-from hushgrad.analysis.studying.stepping import Diverged
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, Task
 

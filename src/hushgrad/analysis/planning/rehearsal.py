@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.reading import Reading, same_first_weights

@@ -3,7 +3,7 @@
 import math
 
 from hushgrad.analysis.error_split import least
-from hushgrad.analysis.studying.estimates import Estimate, is_positive
+from hushgrad.analysis.experiments.estimates import Estimate, is_positive
 from hushgrad.analysis.studying.phrases import cost, group_name, size
 from hushgrad.analysis.studying.results import Comparison, Results
 

@@ -1,17 +1,17 @@
 """Other thresholds, policies and units to set beside the private arm, at the same epsilon and delta."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.policies import describe
+from hushgrad.analysis.experiments.setups import Setup
 from hushgrad.analysis.studying.held_out import HeldOut
-from hushgrad.analysis.studying.runs import Setup
 from hushgrad.errors import SettingError
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
-from hushgrad.mechanism import AdaptiveClip, AutomaticClip, PerLayerClip
 from hushgrad.tasks.settings import POLICIES
 from hushgrad.tasks.sources import EACH_ROW
 
@@ -26,17 +26,6 @@ def alternatives(compare: Any, private: Setup, plan: Plan, held: HeldOut) -> lis
     elif isinstance(compare, str) or not isinstance(compare, Iterable):
         compare = [compare]
     return [_alternative(choice, private, policy, plan, held) for choice in compare]
-
-
-def describe(policy: ClipPolicy) -> str:
-    size = f"{policy.sensitivity:.3g}"
-    if isinstance(policy, AdaptiveClip):
-        aim = f" to the {policy.quantile:g} quantile" * (policy.quantile != AdaptiveClip.quantile)
-        return f"adaptive clipping{aim}" + ", not normalised" * (not policy.normalise)
-    if isinstance(policy, PerLayerClip):
-        uneven = " in given parts" * isinstance(policy.bounds, Mapping)
-        return f"per-layer clipping to {size}{uneven}" + ", with proportional noise" * (policy.noise != "uniform")
-    return f"automatic clipping to {size}" if isinstance(policy, AutomaticClip) else f"threshold {size}"
 
 
 def other_thresholds(policy: ClipPolicy) -> list[Any]:

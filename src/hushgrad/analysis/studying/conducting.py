@@ -12,17 +12,18 @@ from typing import Any
 import torch
 
 from hushgrad import checks
-from hushgrad.analysis.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.policies import describe
+from hushgrad.analysis.experiments.probes import FOLDS
+from hushgrad.analysis.experiments.setups import NOT_STUDIED, seeded
 from hushgrad.analysis.studying import tallying
-from hushgrad.analysis.studying.alternatives import describe
 from hushgrad.analysis.studying.course import errors_over_the_run
 from hushgrad.analysis.studying.design import Design, central_design
 from hushgrad.analysis.studying.federated import federated_design
 from hushgrad.analysis.studying.held_out import HeldOut
-from hushgrad.analysis.studying.probes import FOLDS
 from hushgrad.analysis.studying.reporting import Study
 from hushgrad.analysis.studying.results import ARMS, Protocol
-from hushgrad.analysis.studying.runs import run_trial, seeded
+from hushgrad.analysis.studying.runs import run_trial
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
@@ -31,8 +32,6 @@ from hushgrad.tasks.settling import draft, for_federation
 
 MOST_SEEDS = 100
 
-# A study releases nothing, so it has nothing to charge, to inherit or to stop early for.
-NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 _VOID = "this is a study, which seeds its noise and also trains without any"
 
 

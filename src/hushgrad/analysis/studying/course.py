@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushgrad.analysis.error_split import StepError, least
-from hushgrad.analysis.studying.estimates import RISK, interval
-from hushgrad.analysis.studying.probes import FOLDS, QUANTILES, Measured, Probe
+from hushgrad.analysis.experiments.estimates import RISK, interval
+from hushgrad.analysis.experiments.probes import FOLDS, QUANTILES, Measured, Probe
 
 Quantiles = dict[str, float]
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from hushgrad.accounting import Guarantee, Plan
+from hushgrad.analysis.experiments.probes import UNCLIPPED, Gradients, Probed, Schedule, threshold_grid
+from hushgrad.analysis.experiments.setups import Setup, first_rate
+from hushgrad.analysis.experiments.stepping import plain_microbatch
 from hushgrad.analysis.studying.alternatives import alternatives
 from hushgrad.analysis.studying.held_out import FEWEST_UNITS, HeldOut
-from hushgrad.analysis.studying.probes import UNCLIPPED, Gradients, Probed, Schedule, threshold_grid
 from hushgrad.analysis.studying.results import ARMS
-from hushgrad.analysis.studying.runs import Setup, first_rate
-from hushgrad.analysis.studying.stepping import plain_microbatch
 from hushgrad.errors import DataError
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.randomness import Keystream

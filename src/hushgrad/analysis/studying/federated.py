@@ -10,13 +10,13 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.statement import counted
+from hushgrad.analysis.experiments.probes import Gradients, Probed, Recorder
+from hushgrad.analysis.experiments.setups import Setup, Started, first_rate
+from hushgrad.analysis.experiments.stepping import check_finite
 from hushgrad.analysis.studying.alternatives import alternatives, other_thresholds
 from hushgrad.analysis.studying.design import Design, Probing, schedule_for
 from hushgrad.analysis.studying.held_out import FEWEST_UNITS, HeldOut
-from hushgrad.analysis.studying.probes import Gradients, Probed, Recorder
 from hushgrad.analysis.studying.results import ARMS
-from hushgrad.analysis.studying.runs import Setup, Started, first_rate
-from hushgrad.analysis.studying.stepping import check_finite
 from hushgrad.errors import SettingError
 from hushgrad.federated.clients import shares_of
 from hushgrad.federated.local import CohortTrainer

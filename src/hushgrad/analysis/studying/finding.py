@@ -3,7 +3,7 @@
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.statement import counted
-from hushgrad.analysis.studying.estimates import is_positive
+from hushgrad.analysis.experiments.estimates import is_positive
 from hushgrad.analysis.studying.phrases import amount, cost, group_name, level, span
 from hushgrad.analysis.studying.rate_search import FARTHEST
 from hushgrad.analysis.studying.results import ARMS, Lost, Results

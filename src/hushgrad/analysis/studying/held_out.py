@@ -1,62 +1,26 @@
 """The data that a study does not train on: one part chooses learning rates, and the other gives the results."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from hushgrad.analysis.studying.estimates import over_units
-from hushgrad.errors import DataError, ModelError
+from hushgrad.analysis.experiments.estimates import over_units
+from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, Scores, score_examples
+from hushgrad.errors import DataError
 from hushgrad.gradients import Population
-from hushgrad.gradients.records import Group, Records
+from hushgrad.gradients.records import Records
 from hushgrad.gradients.units import labels_of
-from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.partition import Partition
-from hushgrad.training.metrics import class_scores, is_right
 
-FEWEST_UNITS, MOST_GROUPS = 8, 100
+FEWEST_UNITS = 8
 
 _HELD_OUT_SHARE, _VALIDATION_SHARE = 0.25, 0.25
-_BATCH_SIZE = 256
 _BEYOND_ONE_STANDARD_ERROR = 0.32
-
-
-class Scores(NamedTuple):
-    """A value for each example. Only a classifier has the last two."""
-
-    loss: np.ndarray
-    right: np.ndarray | None = None
-    labels: np.ndarray | None = None
-
-    @property
-    def merit(self) -> np.ndarray:
-        """What the study measures, signed so that more is better."""
-        return -self.loss if self.right is None else self.right
-
-    def of(self, rows: np.ndarray) -> "Scores":
-        return Scores._make(None if values is None else values[rows] for values in self)
-
-
-class Rows(Records):
-    """Some of the examples of other records."""
-
-    def __init__(self, records: Records, rows: np.ndarray) -> None:
-        self._records, self._rows = records, torch.from_numpy(rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def generators(self) -> list[Any]:
-        return self._records.generators()
-
-    def groups(self, indices: Tensor) -> Iterable[Group]:
-        return self._records.groups(self._rows[indices])
 
 
 class HeldOut:
@@ -156,28 +120,3 @@ def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.
     if len(units) < fewest:
         raise DataError(f"A study needs at least {fewest} units in the {name}, but there are {len(units)}.")
     return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(share * len(units))])
-
-
-def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
-    with torch.no_grad(), evaluation_mode(model):
-        table = _table(task, model, records)
-    return Scores(table[0]) if np.isnan(table[1]).any() else Scores(table[0], table[1], table[2].astype(np.int64))
-
-
-def _table(task: Task, model: nn.Module, records: Records) -> np.ndarray:
-    """A row for each field of `Scores`, with NaN where there are no class scores."""
-    device = next(model.parameters()).device
-    table = np.full((3, len(records)), np.nan)
-    for indices in torch.arange(len(records)).split(_BATCH_SIZE):
-        for group in records.groups(indices):
-            rows, losses = indices[group.positions].numpy(), task.loss(model, group.batch(device)).flatten()
-            if len(losses) != len(group):
-                # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
-                alone = (task.loss(model, group[[place]].batch(device)).flatten() for place in range(len(group)))
-                losses = torch.cat(list(alone))
-            if len(losses) != len(group):
-                raise ModelError(f"loss must return one value for each example, but gave {len(losses) // len(group)}.")
-            table[0, rows] = losses.cpu().double()
-            if scored := class_scores(model, group.batch(device), task.scores):
-                table[1, rows], table[2, rows] = is_right(*scored).cpu(), scored[1].cpu()
-    return table

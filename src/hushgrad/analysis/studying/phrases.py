@@ -1,6 +1,6 @@
 """A study's figures in words."""
 
-from hushgrad.analysis.studying.estimates import Estimate
+from hushgrad.analysis.experiments.estimates import Estimate
 from hushgrad.analysis.studying.results import Group, Results
 from hushgrad.report.text import shortened
 

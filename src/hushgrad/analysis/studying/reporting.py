@@ -1,11 +1,11 @@
 """A study's results, with their report."""
 
-import math
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from typing import Any
 
 from hushgrad.accounting.statement import counted
 from hushgrad.analysis.error_split import least
+from hushgrad.analysis.experiments.folder import plain_data
 from hushgrad.analysis.studying import sections
 from hushgrad.analysis.studying.advice import advice
 from hushgrad.analysis.studying.course_section import along_training
@@ -51,14 +51,3 @@ class Study(Results, Reportable):
                 sections.protocol(self),
             ],
         )
-
-
-def plain_data(value: Any) -> Any:
-    """As JSON can hold it: what is not finite becomes None."""
-    if is_dataclass(value):
-        return {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, dict):
-        return {name: plain_data(each) for name, each in value.items()}
-    if isinstance(value, tuple):
-        return list(map(plain_data, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from hushgrad.accounting import Guarantee
 from hushgrad.analysis.error_split import StepError
+from hushgrad.analysis.experiments.estimates import Estimate
 from hushgrad.analysis.studying.course import Moment
-from hushgrad.analysis.studying.estimates import Estimate
 
 ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": "Noise only", "private": "Private"}
 

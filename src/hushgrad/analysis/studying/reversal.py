@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.analysis.error_split import ErrorSplit, error_chart, split_error
-from hushgrad.analysis.studying.estimates import Estimate, over_seeds
+from hushgrad.analysis.experiments.estimates import Estimate, over_seeds
 from hushgrad.errors import UtilityWarning
 from hushgrad.gradients import ClippedGradient
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.statement import AUDIENCE_NAMES, counted
 from hushgrad.analysis.error_split import SAMPLERS
-from hushgrad.analysis.studying.estimates import Estimate
+from hushgrad.analysis.experiments.estimates import Estimate
 from hushgrad.analysis.studying.phrases import difference, level
 from hushgrad.analysis.studying.rate_search import FACTOR, FARTHEST
 from hushgrad.analysis.studying.results import ARMS, Arm, Group, GroupFigures, Results

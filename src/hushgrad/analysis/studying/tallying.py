@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hushgrad.analysis.studying.course import course, spans
-from hushgrad.analysis.studying.estimates import (
+from hushgrad.analysis.experiments.estimates import (
     RISK,
     Estimate,
     is_positive,
@@ -15,6 +14,7 @@ from hushgrad.analysis.studying.estimates import (
     over_seeds_and_units,
     over_units,
 )
+from hushgrad.analysis.studying.course import course, spans
 from hushgrad.analysis.studying.held_out import HeldOut
 from hushgrad.analysis.studying.results import Arm, Comparison, Group, GroupFigures, Lost, TriedRate
 from hushgrad.analysis.studying.runs import Run, Trial

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, Plan
-from hushgrad.analysis.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.error_split import Sampler
-from hushgrad.analysis.studying.estimates import product_of_means
+from hushgrad.analysis.experiments.estimates import product_of_means
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
 from hushgrad.gradients.engine import Parameters

@@ -1,6 +1,8 @@
-"""A study on disk. It goes under `internal/` alone: a study releases nothing."""
+"""An analysis on disk. It goes under `internal/` alone, as an experiment releases nothing."""
 
 import json
+import math
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,3 +26,14 @@ def write_study(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool,
         raise OutputError(f"Cannot write the {kind} to {str(out)!r}: {error.strerror or error}.") from error
     for name, text in texts.items():
         replace_text(out / "internal" / name, text, mode=0o600)
+
+
+def plain_data(value: Any) -> Any:
+    """As JSON can hold it: what is not finite becomes None."""
+    if is_dataclass(value):
+        return {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {name: plain_data(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(plain_data, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
