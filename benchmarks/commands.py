@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from tables import write_large
-
 TABLE = "t.csv --target label --unit person --epsilon 3"
 FEDERATION = "t.csv --unit person --schema schema.json --epsilon 3 --protect record --clients 5"
 SCHEMA = """{"target": "label", "classes": ["false", "true"], "other_columns": "ignore",
@@ -63,7 +61,9 @@ def main():
         for rows, folder in folders.items():
             folder.mkdir()
             (folder / "schema.json").write_text(SCHEMA)
-            write_large(folder / "t.csv", rows)
+            # In a process of its own, since a child's peak memory starts at its parent's.
+            write = f"import pathlib, tables; tables.write_large(pathlib.Path({str(folder / 't.csv')!r}), {rows})"
+            subprocess.run([sys.executable, "-c", write], cwd=Path(__file__).parent, check=True)
         print(f"| | {' | '.join(f'{rows:,} rows | Memory' for rows in folders)} |\n|---|{'---|---|' * len(folders)}")
         for name in options.only:
             costs = [cost(COMMANDS[name].format(rows=rows), folder) for rows, folder in folders.items()]
