@@ -132,6 +132,43 @@ def test_a_resumed_run_holds_out_the_same_units(hushgrad, saved, monkeypatch, un
     assert not any(key.encode() in file.read_bytes() for file in Path("run/release").iterdir())
 
 
+@pytest.mark.parametrize("change", ["key", "order", "holdout"])
+def test_a_run_is_not_resumed_on_another_split(tmp_path, monkeypatch, change):
+    def interrupted(run, **_):
+        next(iter(run))
+        raise KeyboardInterrupt
+
+    def train(table, **options):
+        task = hg.open_table(table, unit="row", schema=SCHEMA, **options)
+        return hg.train(task, run, epsilon=8, steps=3, dataset_size=500, resume=True, force=True, progress=False)
+
+    run, table = tmp_path / "run", visits(600)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(hg.PrivateTraining, "fit", interrupted)
+        train(table)
+    options = {"key": {}, "order": {"split_from": run}, "holdout": {"holdout": 0}}[change]
+    with pytest.raises(hg.SettingError, match="holds out other units"):
+        train(table.reverse() if change == "order" else table, **options)
+    assert train(table, split_from=run).state == "trained"
+
+
+def test_rows_that_were_trained_on_never_pass_for_held_out(hushgrad, saved):
+    def notes(words):
+        return " ".join(hushgrad(f"{train} {words}").json()["test"].get("notes", ()))
+
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    visits(3000).sort("age").write_csv("sorted.csv")
+    train = "train --schema schema.json --unit row --epsilon 4 --steps 2 --force --json"
+    assert notes("visits.csv") == notes("visits.csv --init-from run/release --out same") == ""
+    assert "may have been trained on" in notes("sorted.csv --init-from run --out other")
+    assert "not the run's" in hushgrad("evaluate run sorted.csv --unit row --epsilon 1").refusal()
+    # As when a run that was to overwrite this one has crashed.
+    Path("run/checkpoint").mkdir()
+    Path("run/checkpoint/task.json").write_text(json.dumps({"holdout": {"key": "ab", "chance": 0.6}}))
+    scored = hushgrad("evaluate run visits.csv --unit row --epsilon 1 --json").json()["guarantee"]["dataset_size"]
+    assert scored + hg.load("run").guarantee.dataset_size == 3000
+
+
 def test_a_complete_schema_learns_nothing_and_describes_the_model_without_data():
     task, empty = (hg.open_table(source, unit="patient_id", schema=SCHEMA) for source in (visits(300), None))
     assert task.preprocessing is None

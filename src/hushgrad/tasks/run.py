@@ -21,6 +21,7 @@ from hushgrad.mechanism.utility import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
 from hushgrad.training.averaging import MovingAverage
@@ -95,12 +96,13 @@ def configure(task: Task, settings: Settings, population: Population | None = No
 
 def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = None) -> Prepared:
     """The same, with its run. If the task's preprocessing has to look at the data, the ledger is charged at once."""
+    periodic = None if checkpoints is None else saving.Periodic(checkpoints)
+    task = on_same_split(task, periodic.path if periodic and periodic.resumes else None, settings.init_from)
     if task.preprocessing is None:
         return _prepared(task, settings, checkpoints)
     population = settings.population(task)
     stand_in = configure(task, settings, population)
     plan, ranks = stand_in.plan, _ranks(settings, stand_in.model)
-    periodic = None if checkpoints is None else saving.Periodic(checkpoints)
     resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
     if resumed is not None or settings.init_from is not None:
         with warnings.catch_warnings():

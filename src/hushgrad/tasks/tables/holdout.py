@@ -5,9 +5,8 @@ sets that differ in at most that unit, and the training set's size tells no more
 that size would tell something of the ids, so the key is internal.
 """
 
-import json
+import hashlib
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,21 @@ from cryptography.hazmat.primitives import hashes, hmac
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
+from hushgrad.tasks.splits import SPLIT, stored_split
 from hushgrad.tasks.tables.rows import Rows
 from hushgrad.training.ranks import launched_ranks
 
 _USUAL_CHANCE = 0.2
-_STORED = ("checkpoint", "internal")
 
 
 def hold_out(
-    rows: Rows, chance: float | None, run: str | os.PathLike[str] | None, insecure_seed: int | None
+    rows: Rows, unit: str | None, chance: float | None, run: str | os.PathLike[str] | None, insecure_seed: int | None
 ) -> tuple[Rows, Rows | None, dict[str, Any]]:
-    """Training rows, test rows, and what to keep in `Task.internal` so that `run` can name this split later."""
-    stored = None if run is None else stored_split(run)
+    """Training rows, test rows, and what to keep in `Task.internal` so that `run` can name this split later.
+
+    The first column of `rows` is the target.
+    """
+    stored = None if run is None else _stored(run)
     key, usual = stored or (Keystream(insecure_seed, "holdout").read(32).tobytes().hex(), _USUAL_CHANCE)
     chance = checks.number("holdout", usual if chance is None else chance, "from 0 to 0.9", lambda x: 0 <= x <= 0.9)
     if stored and chance != usual:
@@ -36,22 +38,25 @@ def hold_out(
         return rows, None, {}
     if launched_ranks() > 1:
         raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
+    split = {"key": key, "chance": chance, "by": _order_of(rows) if unit is None else unit.casefold()}
     train, test = rows.split(held_out(key, chance, len(rows), rows.ids))
     if not len(train):
         raise DataError("Every unit was held out, as there are so few. Give more data, or --holdout 0.")
-    return train, test if len(test) else None, {"holdout": {"key": key, "chance": chance}}
+    return train, test if len(test) else None, {SPLIT: split}
 
 
-def stored_split(run: str | os.PathLike[str]) -> tuple[str, float] | None:
-    """The key and the chance with which the run in this folder held units out, if it did."""
-    for folder in _STORED:
-        if (path := Path(run, folder, "task.json")).exists():
-            try:
-                stored = json.loads(path.read_bytes()).get("holdout")
-                return stored and (bytes.fromhex(stored["key"]).hex(), float(stored["chance"]))
-            except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-                raise DataError(f"{str(path)!r} is damaged, so the run's held-out units are not known.") from error
-    return None
+def _stored(run: str | os.PathLike[str]) -> tuple[str, float] | None:
+    stored = stored_split(run)
+    try:
+        return stored and (bytes.fromhex(stored["key"]).hex(), float(stored["chance"]))
+    except (ValueError, TypeError, KeyError) as error:
+        raise DataError(f"The task.json of {str(run)!r} is damaged, so its held-out units are not known.") from error
+
+
+def _order_of(rows: Rows) -> str:
+    """Coins that go by row number fall on other people once the table is sorted, or a row is added or removed."""
+    target = next(iter(rows.cells.values()))
+    return hashlib.sha256(np.nan_to_num(target.numbers, nan=np.inf).tobytes() + target.codes.tobytes()).hexdigest()
 
 
 def held_out(key: str, chance: float, rows: int, ids: np.ndarray | None) -> np.ndarray:

@@ -52,7 +52,7 @@ def open_table(
         task: "classification" or "regression". By default the schema or noised counts decide.
         model: "linear" or "mlp". By default the public size and the noise decide.
         holdout: without `test`, each unit's chance to be held out for testing; by default 0.2.
-        split_from: a run's folder. If that run held units out, the same ones are held out again.
+        split_from: a run's folder. If that run held units out, the same ones are held out again. Resuming needs it.
         insecure_seed: makes the held-out units repeatable, for experiments.
     """
     declared = Schema() if schema is None else read_schema(schema)
@@ -84,7 +84,7 @@ def open_table(
     _check_target(train.cells[goal.name], goal, task, table)
 
     if other is None:
-        train, held, internal = hold_out(train, holdout, split_from, insecure_seed)
+        train, held, internal = hold_out(train, column, holdout, split_from, insecure_seed)
     else:
         held = Rows.read(other, names, column and other.get(column))
         internal = {"notes": overlap_notes(train, held, column)}

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.sources import EACH_ROW
+from hushgrad.tasks.splits import SPLIT, stored_split
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import Calibration, is_regression
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import places_in
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.holdout import stored_split
 from hushgrad.tasks.tables.opening import open_table
 from hushgrad.tasks.tables.predictor import TablePredictor
 from hushgrad.tasks.task import Task
@@ -50,8 +50,7 @@ def open_test_table(
     if not stored.of_table:
         raise DataError("The release was not trained on a table. Give a source of the same form as its own.")
     model = TablePredictor(stored).model
-    run = stored.folder.parent if stored.folder.name == "release" else stored.folder
-    held = not whole and stored_split(run) is not None
+    held = None if whole else stored_split(stored.folder)
     task = open_table(
         source,
         target=target,
@@ -59,13 +58,18 @@ def open_test_table(
         group=group,
         schema=stored.described,
         holdout=None if held else 0,
-        split_from=run if held else None,
+        split_from=stored.folder if held else None,
         format=format,
     )
     if held:
         if (EXAMPLE if task.units is None else task.units.name or "").casefold() != stored.guarantee.unit.casefold():
             trained = EACH_ROW if stored.guarantee.unit == EXAMPLE else stored.guarantee.unit
             raise SettingError(f"The run held units out by {trained!r}. Give that --unit, or another table as --test.")
+        if task.internal[SPLIT] != held:
+            raise DataError(
+                "The run held rows out by their place in its table, but these rows or their order are not the run's. "
+                "Give the table as it was, or one of new people as --test."
+            )
         data, units, groups = task.test, task.test_units, task.test_groups
         notes = ["Scoring the units that the run held out. To score every row of a table, give it as --test."]
     else:
