@@ -53,3 +53,13 @@ def test_every_fit_is_charged(frame, tmp_path):
 def test_epsilon_has_no_default():
     with pytest.raises(hg.SettingError, match="Give epsilon"):
         PrivateClassifier().fit(np.eye(3), [0, 1, 0])
+
+
+def test_one_odd_value_in_a_list_does_not_retype_the_others():
+    rows = [[bool(place % 2), place / 7] for place in range(1500)]
+    labels = [int(flag) for flag, _ in rows]
+    fitted = PrivateClassifier(8, epochs=0.5, insecure_seed=0).fit(rows, labels)
+    assert fitted.predict_proba([*rows[:2], [True, "unknown"]])[:2] == pytest.approx(fitted.predict_proba(rows[:2]))
+    for odd in ("unknown", 1.0, True):
+        with pytest.raises(hg.DataError, match="one type"):
+            fitted.fit(rows, [*labels[1:], odd])

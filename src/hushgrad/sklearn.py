@@ -112,6 +112,8 @@ class _Estimator(BaseEstimator):
                 raise DataError("X has no rows.")
             columns = pl.concat(blocks).get_columns()
         else:
+            # NumPy would choose one type for a list, so that a single text turned every other row's True into "True".
+            X = np.array(X, object) if isinstance(X, list | tuple) else X
             values = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
             columns = [_series(column) for column in values.T]
         names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)])
@@ -144,6 +146,9 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, units: Any = None) -> Self:
         """`units` says whose each row is, by an id for each or a column's name. By default each row is a person."""
+        if isinstance(y, list | tuple) and len({np.dtype(type(label)).kind for label in np.array(y, object).flat}) > 1:
+            # One label would otherwise decide the type of `classes_`.
+            raise DataError("y mixes texts, whole numbers, floats or booleans. Give every label one type.")
         frame, y, schema = self._begin(X, y)
         check_classification_targets(y)
         declared = schema.target is not None and bool(schema.target.classes)
