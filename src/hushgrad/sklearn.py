@@ -133,7 +133,7 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
     """A classifier whose preprocessing, labels, weights and calibration are all within `epsilon`.
 
     Args:
-        schema: what is public about the columns and the classes: a dict, a JSON file, or an earlier run.
+        schema: what is public about the columns and the classes: a dict or a JSON file.
         model: "linear" or "mlp". By default the size and the noise decide.
         delta, epochs, dataset_size, ledger, insecure_seed: as for `hg.PrivateTraining`.
 

@@ -12,7 +12,9 @@ from rare_outcome import visits
 from sklearn import metrics
 
 import hushgrad as hg
+from hushgrad.sklearn import PrivateClassifier
 from hushgrad.tasks import Settings, settle
+from hushgrad.tasks.settling import for_federation
 from hushgrad.tasks.tables.holdout import held_out
 
 TRAIN = "train visits.csv --target readmitted --unit patient_id --epsilon 4 --insecure-seed 0"
@@ -184,16 +186,29 @@ def test_a_partial_schema_is_kept_and_the_rest_is_learned():
     assert {"temperature", "ward"} & {column["name"] for column in columns} == {"temperature"}
 
 
-def test_a_release_serves_as_a_schema_and_as_a_start(hushgrad, saved):
+def test_a_learned_schema_is_used_only_with_the_spend_of_its_release(hushgrad, saved):
     def encoding(run):
         return json.loads(Path(run, "release/model.json").read_text())["encoding"]
 
     hushgrad(f"{TRAIN} --steps 2 --json").json()
-    hushgrad(f"{TRAIN} --steps 2 --init-from run --out more --json").json()
-    task = hg.open_table("visits.csv", unit="patient_id", schema="run")
-    assert (task.preprocessing, task.description["encoding"], encoding("more")) == (None, *[encoding("run")] * 2)
-    assert "an earlier run learned" in task.provenance.public[-1]
-    assert "earlier run that learned the schema" in task.provenance.not_covered[-1]
+    hushgrad(f"{TRAIN} --steps 2 --drop age --out other --json").json()
+    for place, words in enumerate(["--init-from run", "--init-from run --schema run"]):
+        assert hushgrad(f"{TRAIN} --steps 2 {words} --out more{place} --json").json()["guarantee"]["epsilon"] > 7.9
+        assert encoding(f"more{place}") == encoding("run")
+    Path("copy.json").write_text(json.dumps(encoding("more0")))
+    for words in (
+        f"{TRAIN} --schema run",
+        f"{TRAIN} --schema copy.json",
+        f"{TRAIN} --schema run --init-from other",
+        f"{TRAIN.replace('train', 'tune')} --schema run",
+    ):
+        assert "learned from private data" in hushgrad(f"{words} --out refused").refusal()
+    table = visits(3000)
+    with pytest.raises(hg.SettingError, match="learned from private data"):
+        PrivateClassifier(4, schema="run").fit(table.drop("readmitted"), table["readmitted"])
+    shared = for_federation(hg.open_table("visits.csv", unit="patient_id", schema="run"))
+    assert "an earlier run learned" in shared.provenance.public[-1]
+    assert "earlier run that learned the schema" in shared.provenance.not_covered[-1]
 
 
 def test_a_copy_of_the_table_is_no_public_stand_in(hushgrad, saved):

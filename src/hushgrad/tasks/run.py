@@ -20,7 +20,7 @@ from hushgrad.mechanism import AdaptiveClip, GradientMechanism
 from hushgrad.mechanism.utility import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.settling import check_borrowed, check_settled, paid_for, planned_guarantee, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
@@ -73,6 +73,7 @@ def configure(task: Task, settings: Settings, population: Population | None = No
 
     Of a task that is still to be preprocessed, the plan is final and the model a stand-in.
     """
+    check_borrowed(task, settings.init_from)
     settings.seed_torch()
     model, optimizer = task.build(usable_device(settings.device))
     recipe, policy = task.recipe, settings.policy(task.recipe)

@@ -69,6 +69,8 @@ def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | N
 
 def for_federation(task: Task) -> Task:
     """`task` with an encoding that takes no look at the data, since nobody in a federation holds it all."""
+    if task.borrowed:  # Sites have no earlier release to inherit from. The task's provenance discloses it.
+        task = replace(task, borrowed=False)
     if task.preprocessing is not None and hasattr(task.preprocessing, "unlearned"):
         return _applied(task, task.preprocessing.unlearned())
     if task.preprocessing is not None or task.settled is not None:
@@ -77,6 +79,18 @@ def for_federation(task: Task) -> Task:
             "Declare a table's columns, with their categories and ranges, in a public --schema."
         )
     return task
+
+
+def check_borrowed(task: Task, init_from: Any) -> None:
+    """Refuse an encoding that an earlier release learned, unless the run inherits the spend of one that holds it."""
+    if task.borrowed and (
+        init_from is None or _described(init_from).get("encoding") != task.description.get("encoding")
+    ):
+        raise SettingError(
+            "The schema was learned from private data by an earlier run, whose cost this run's epsilon would leave "
+            "out. Leave the schema out: the encoding is then learned again, or `hushgrad train --init-from RUN` takes "
+            "over that run's encoding, weights and spend."
+        )
 
 
 def without_queries(task: Task) -> Task:
@@ -189,11 +203,14 @@ def _recalled(preprocessing: Preprocessor, release: Any) -> dict[str, Any]:
             "init_from cannot be used with this task: its preprocessing would learn a new encoding, which the earlier "
             "weights do not fit. Leave init_from out, or declare the encoding as public."
         )
+    return preprocessing.recall(_described(release), read_weights(release)[0])
+
+
+def _described(release: Any) -> dict[str, Any]:
     file = document.load(release)[0].with_name("model.json")
     try:
-        description = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
         raise DataError(
             f"init_from needs the earlier encoding in {str(file)!r}, which is unreadable: {error}"
         ) from error
-    return preprocessing.recall(description, read_weights(release)[0])

@@ -9,12 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hushgrad import checks
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.gradients import Units
 from hushgrad.tasks.preprocessing import Finisher, Preprocessor, Settled
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
+from hushgrad.training.metrics import Metric
 
+MEASURES = ("accuracy", "auc", "r2", "loss")
 _KINDS: dict[str, type] = {"recipe": Recipe, "provenance": Provenance, "description": Mapping, "internal": Mapping}
 _MEMBERS = {"preprocessing": ("share", "thresholds", "learn", "apply"), "finishing": ("share", "finish")}
 
@@ -31,6 +34,10 @@ class Task:
         test: Held-out data of the same structure. Its exact metrics are internal.
         scores: Takes the model and a test batch, and returns class scores (B, classes) and labels (B,).
             Not needed where a batch is `(x, y)` with integer `y`, and `model(x)` gives the scores.
+        metric: What a search and validation choose by, with noise. By default a classifier's accuracy, or else the
+            loss held within 0 and 5.
+        measure: What the exact analyses report: "accuracy", "auc", "loss", or "r2" where a batch is `(x, y)` and
+            `model(x)` predicts the number `y`. By default a classifier's accuracy, or else the loss.
         units, test_units: Whose each example is, as `PrivateTraining` takes `units`.
         groups, test_groups: Each example's group, or a field's name, for results by group.
             A field's name given for the training data holds for the test data too.
@@ -43,6 +50,7 @@ class Task:
             stand-in of about the right size, by which a run's prospects are judged.
         finishing: Makes one more query, on the trained model. Its result joins `description`.
         settled: What preprocessing found. Only `settle` sets it.
+        borrowed: Whether an earlier release learned its encoding, so that a run must inherit that release's spend.
     """
 
     model: Callable[[], nn.Module]
@@ -52,6 +60,8 @@ class Task:
     test: Any = field(default=None, repr=False)
     _: KW_ONLY
     scores: Callable[[Any, Any], tuple[Tensor, Tensor]] | None = None
+    metric: Metric | None = None
+    measure: str | None = None
     units: Any = field(default=None, repr=False)
     test_units: Any = field(default=None, repr=False)
     groups: Any = field(default=None, repr=False)
@@ -64,6 +74,7 @@ class Task:
     preprocessing: Preprocessor | None = field(default=None, repr=False)
     finishing: Finisher | None = field(default=None, repr=False)
     settled: Settled | None = field(default=None, repr=False)
+    borrowed: bool = False
 
     def __post_init__(self) -> None:
         _check_function("model", self.model, 0, "lambda: MyModel()")
@@ -71,6 +82,10 @@ class Task:
         _check_function("loss", self.loss, 2, "lambda model, batch: ...")
         if self.scores is not None:
             _check_function("scores", self.scores, 2, "lambda model, batch: (scores, labels)")
+        if self.metric is not None and not isinstance(self.metric, Metric):
+            raise SettingError(f"metric must be an hg.Metric, but is a {type(self.metric).__name__}.")
+        if self.measure is not None:
+            checks.choice("measure", self.measure, MEASURES)
         for name, needs in _MEMBERS.items():
             if (value := getattr(self, name)) is not None and not all(hasattr(value, member) for member in needs):
                 raise SettingError(f"{name} must have {', '.join(needs)}, but is a {type(value).__name__}.")

@@ -48,7 +48,8 @@ def open_table(
         target: may be left out if the schema names it.
         unit: the column that says whose each row is, or "row" if each row is one person. It is never an input.
         group: a column by which to break results down. It stays an input unless it is in `drop`.
-        schema: what is public about the columns: a dict, a JSON file, or an earlier run.
+        schema: what is public about the columns: a dict or a JSON file. One that a release learned can be trained on
+            only with that release as `init_from`.
         task: "classification" or "regression". By default the schema or noised counts decide.
         model: "linear" or "mlp". By default the public size and the noise decide.
         holdout: without `test`, each unit's chance to be held out for testing; by default 0.2.
@@ -91,7 +92,7 @@ def open_table(
     preprocessor = TablePreprocessor(
         train=train, test=held, schema=declared, target=goal, unknown=unknown, task=task, model=model
     )
-    return preprocessor.opened(column, group, internal)
+    return replace(preprocessor.opened(column, group, internal), borrowed=declared.learned)
 
 
 def _goal(schema: Schema, target: str | None, task: str | None) -> tuple[Target, str | None]:
