@@ -63,8 +63,8 @@ def tune(
     """Search for good settings, and release the best model. The search itself is charged.
 
     --epsilon is the cost of the whole search, of which a trial gets about half. Without settings to try, it
-    searches learning rates and epochs around the defaults. Trials are scored by accuracy, or by their loss if
-    the model is no classifier or --loss-limit is given.
+    searches learning rates and epochs around the defaults. Trials are scored by the task's metric, which is
+    usually accuracy, or by their loss if --loss-limit is given.
     """
     require_budget(privacy, context.obj)
     lists = {"learning_rate": learning_rate, "clip": clip, "batch_size": batch_size, "epochs": epochs}

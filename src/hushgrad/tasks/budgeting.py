@@ -42,7 +42,7 @@ def validation_for(task: Task, settings: Settings, model: nn.Module | None = Non
         return None
     if task.test is None:
         raise SettingError("--validate scores the source's test data, but it has none.")
-    metric: Metric | None = None if task.scores is None else accuracy(task.scores)
+    metric = task.metric or (None if task.scores is None else accuracy(task.scores))
     if model is not None and task.asks_queries and len(records := as_records(task.test)):
         # Whether it classifies may itself have been learned, and a refusal would then cost the whole budget.
         _, metric = usual_metric(task, model, records)
@@ -50,6 +50,8 @@ def validation_for(task: Task, settings: Settings, model: nn.Module | None = Non
 
 
 def usual_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
+    if task.metric is not None:
+        return task.metric.name, as_metric(task.metric, model, records)
     if count_classes(model, records, task.scores):
         return "accuracy", accuracy(task.scores)
     return "loss", as_metric(bounded_loss(task.loss), model, records)

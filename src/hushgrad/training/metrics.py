@@ -16,6 +16,8 @@ from hushgrad.mechanism.statistics import rehearse
 
 Scores = Callable[[Any, Any], tuple[Tensor, Tensor]]
 
+# Noise on a score, as a share of the metric's `room`, beyond which it hides what there is to choose between.
+USELESS_NOISE = 0.05
 # A cross-entropy of 5 gives the true class under 1%. A wider range would add noise and tell little more.
 _LOSS_LIMIT = 5.0
 
@@ -28,6 +30,9 @@ class Metric:
         function: `function(model, batch)`, ordinary batch code that returns one figure per example.
         low, high: the range, chosen without looking at the private records. The noise grows with its width.
         lower_is_better: as for a loss or an error.
+        name: what a search's report calls it.
+        baseline: the mean of a model that learned nothing, if that is known. Noise is then judged against the distance
+            from there to the best end of the range.
     """
 
     function: Callable[[Any, Any], Tensor]
@@ -35,6 +40,8 @@ class Metric:
     low: float = 0.0
     high: float = 1.0
     lower_is_better: bool = False
+    name: str = "score"
+    baseline: float | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -43,6 +50,11 @@ class Metric:
             )
         low = checks.number("low", self.low, "a finite number", math.isfinite)
         checks.number("high", self.high, f"a finite number above low, {low:g}", lambda x: 0 < x - low < math.inf)
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise SettingError(f"name must be a text such as 'recall', but is {self.name!r:.80}.")
+        if self.baseline is not None:
+            inside = f"from low to high, and not the best figure, {self.best:g}"
+            checks.number("baseline", self.baseline, inside, lambda x: low <= x <= self.high and x != self.best)
 
     def raw(self, model: nn.Module, example: Any) -> Tensor:
         value = self.function(model, example)
@@ -65,6 +77,15 @@ class Metric:
     @property
     def half_width(self) -> float:
         return (self.high - self.low) / 2
+
+    @property
+    def best(self) -> float:
+        return self.low if self.lower_is_better else self.high
+
+    @property
+    def room(self) -> float:
+        """The most that learning can improve the mean by."""
+        return 2 * self.half_width if self.baseline is None else abs(self.baseline - self.best)
 
 
 def as_metric(metric: Any, model: nn.Module, records: Records) -> Metric:

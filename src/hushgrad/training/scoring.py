@@ -73,6 +73,10 @@ class Scorer:
         """The standard deviation of the noise on a score's `merit`."""
         return 0.0 if self._noise is None else self._noise.deviation / self._scale
 
+    def deviation(self, size: int) -> float:
+        """That of the noise on a score's `value`, for `size` units."""
+        return self.merit_deviation / size * self._metric.half_width
+
     def score(self) -> Score:
         """Score the model as it is now."""
         total = self._sum.exact() if self._noise is None else self._noise.release(self._sum)

@@ -14,15 +14,13 @@ from hushgrad.accounting import Event, Plan
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.units import USER
-from hushgrad.training.metrics import Metric, accuracy, as_metric, count_classes
+from hushgrad.training.metrics import USELESS_NOISE, Metric, accuracy, as_metric, count_classes
 from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.scoring import Scorer
 
 _MOST_CHECKS = 10_000
 # The chance, at most, that noise stops a run whose true score never falls.
 _FALSE_STOP = 0.05
-# As a share of the metric's range.
-_USELESS_NOISE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +96,10 @@ class Validator:
         """The step counts after which a check is due."""
         self._checks: list[dict[str, Any]] = []
         self._best_weights: dict[str, Any] | None = None
-        if self.size and (noise := self._scorer.merit_deviation / self.size / 2) > _USELESS_NOISE:
+        if self.size and (noise := self._scorer.deviation(self.size) / metric.room) > USELESS_NOISE:
+            whole = "its range" if metric.baseline is None else "all that learning can gain"
             warnings.warn(
-                f"Each validation score will have noise of {noise:.0%} of its range, so the weights that are kept "
+                f"Each validation score will have noise of {noise:.0%} of {whole}, so the weights that are kept "
                 "may not be the best. Use fewer checks, a larger share or more validation data.",
                 UtilityWarning,
                 stacklevel=3,

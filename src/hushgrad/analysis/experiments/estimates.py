@@ -56,6 +56,7 @@ def over_seeds_and_units(
     """The mean of `values` (seeds, examples), with an interval for other seeds on another sample of units.
 
     The two variances are added. That counts their interaction twice, so the interval errs on the wide side.
+    It is None if there is nothing to average, or a NaN among it.
 
     Args:
         owners: each example's unit. The examples of one unit are not independent, and are taken together.
@@ -64,7 +65,7 @@ def over_seeds_and_units(
     """
     inside = np.ones(len(owners), dtype=bool) if among is None else among
     sides = [(1, inside), (-1, ~inside)] if less_the_rest else [(1, inside)]
-    if not len(values) or not all(mask.any() for _, mask in sides):
+    if not len(values) or not all(mask.any() and not np.isnan(values[:, mask]).any() for _, mask in sides):
         return None
     by_seed, by_example = np.zeros(len(values)), values.mean(0)
     influence = np.zeros(len(owners))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.measures import ACCURACY, measure_for
 from hushgrad.analysis.experiments.policies import describe
 from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, score_examples
 from hushgrad.analysis.experiments.stepping import Diverged
@@ -45,7 +46,7 @@ class Variation:
     name: str
     noise_multiplier: float
     levels: np.ndarray | None
-    accuracy: float | None
+    test: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,11 +161,13 @@ def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
 
 
 def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn.Module | None) -> Variation:
-    task, right = trainer.task, None
+    task, test = trainer.task, {}
     if model is not None and task.test is not None:
-        right = score_examples(task, model, Population(task.test).records).right
-    accuracy = None if right is None else float(right.mean())
-    return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, accuracy=accuracy)
+        scores = score_examples(task, model, Population(task.test).records)
+        if len((scores := scores.of(scores.labelled)).loss):
+            measures = [measure_for(task, scores), *([] if scores.right is None else [ACCURACY])]
+            test = {measure.key: measure.of(scores) for measure in measures}
+    return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, test=test)
 
 
 def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:

@@ -142,6 +142,8 @@ class Comparison:
     noise_multiplier: float
     worst: float
     accuracy: float | None
+    test: dict[str, float]
+    """By measure, with the task's own first."""
     divergence: Spread | None
     lower: tuple[float, float] | None
 

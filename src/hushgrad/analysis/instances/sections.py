@@ -7,6 +7,7 @@ import numpy as np
 
 from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.statement import counted, format_epsilon
+from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
 from hushgrad.analysis.instances.update_rules import QUANTILES
 from hushgrad.report import Chart, Reference, Section, Series, Table
@@ -99,17 +100,20 @@ def comparisons(results: Results) -> list[Section]:
     if not results.comparisons:
         return []
 
+    measure = MEASURES[next((key for each in results.comparisons for key in each.test), "accuracy")]
+
     def row(each: Comparison) -> list[Cell]:
         leaked = each.divergence
         figures = [None, None] if leaked is None else [leaked.mean, leaked.best_tenth]
-        shares = (None if value is None else percent(value) for value in (*(each.lower or [None] * 2), each.accuracy))
-        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *shares]
+        shares = (None if value is None else percent(value) for value in each.lower or [None] * 2)
+        score = measure.shown(each.test[measure.key]) if measure.key in each.test else None
+        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *shares, score]
 
-    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", "Accuracy"]
+    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", measure.title]
     note = (
         'Estimates for "add": the Renyi divergences of the studied records, summed along one run each. "Leak less" '
         "counts the records that fall below all their other runs as given, over training and then at the last step; "
-        "the first row shows what chance alone does. Accuracy is on the test data. Another threshold keeps the "
+        f"the first row shows what chance alone does. {measure.title} is on the test data. Another threshold keeps the "
         "multiplier, and so the guarantee, and under SGD the learning rate makes up for it."
     )
     table = Table(columns, list(map(row, results.comparisons)), note=note)

@@ -105,7 +105,8 @@ class Tally:
                     name=each.name,
                     noise_multiplier=each.noise_multiplier,
                     worst=plan.steps * costs.at(design.order, FULL),
-                    accuracy=each.accuracy,
+                    accuracy=each.test.get("accuracy"),
+                    test=each.test,
                     divergence=None if sums is None else Spread.of(sums[0]),
                     lower=lower,
                 )

@@ -12,6 +12,7 @@ import torch
 
 from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.reading import Reading, same_first_weights
@@ -37,7 +38,7 @@ class Level:
     runs: Sequence[Metrics]
 
     def values(self, metric: str) -> list[float]:
-        return [value for run in self.runs if (value := run[metric]) is not None]
+        return [value for run in self.runs if (value := run.get(metric)) is not None]
 
     def mean(self, metric: str) -> float | None:
         """None if any run lacks the metric, as one that diverged lacks a loss."""
@@ -49,7 +50,7 @@ class Level:
         return {
             **{name: planned.get(name) for name in ("epsilon", "noise_multiplier", "noise_per_coordinate", "verdict")},
             "multiplier_used": self.multiplier_used,
-            **{metric: self.mean(metric) for metric in ("accuracy", "loss")},
+            **{metric: self.mean(metric) for metric in MEASURES},
             "runs": list(self.runs),
         }
 
@@ -62,31 +63,38 @@ class Rehearsal:
     planned: Level
     size: int
     batch_size: int
+    measure: str | None = None
 
     @property
     def metric(self) -> str:
-        return "loss" if self.planned.mean("accuracy") is None else "accuracy"
+        wanted = self.measure or "accuracy"
+        return "loss" if self.planned.mean(wanted) is None else wanted
 
     @property
     def chance(self) -> float | None:
-        return self.planned.mean("majority_baseline")
+        return self.planned.mean("majority_baseline") if self.metric == "accuracy" else MEASURES[self.metric].chance[1]
 
     def to_dict(self) -> dict[str, Any]:
         levels = [level.to_dict() for level in self.levels]
-        return {"stand_in_size": self.size, "batch_size": self.batch_size, "chance": self.chance, "levels": levels}
+        sizes = {"stand_in_size": self.size, "batch_size": self.batch_size}
+        return {**sizes, "measure": self.metric, "chance": self.chance, "levels": levels}
 
     def finding(self) -> str:
         noised, clean = (self._shown(level.mean(self.metric)) for level in (self.planned, self.levels[-1]))
-        chance = "" if self.chance is None else f" Always naming the commonest class gives {self.chance:.1%}."
-        return f"Rehearsed on the stand-in, {self.metric} is {noised} with this noise and {clean} with none.{chance}"
+        measure = MEASURES[self.metric]
+        useless = "always naming the commonest class" if self.metric == "accuracy" else measure.chance[0]
+        chance = "" if self.chance is None else f" {useless.capitalize()} gives {measure.shown(self.chance)}."
+        return f"Rehearsed on the stand-in, {measure.name} is {noised} with this noise and {clean} with none.{chance}"
 
     def section(self) -> Section:
-        columns = ["Epsilon", "Noise multiplier", "Noise per coordinate", "Verdict", self.metric.capitalize()]
+        columns = ["Epsilon", "Noise multiplier", "Noise per coordinate", "Verdict", MEASURES[self.metric].title]
         table = Table(columns, list(map(self._row, self.levels)), note=self._method())
         return Section("Rehearsal on the stand-in", [table, self._chart()])
 
     def _shown(self, value: float | None) -> str:
-        return "not finite" if value is None else f"{value:.1%}" if self.metric == "accuracy" else figure(value)
+        return (
+            "not finite" if value is None else (figure if self.metric == "loss" else MEASURES[self.metric].shown)(value)
+        )
 
     def _row(self, level: Level) -> list[str | None]:
         values, score = level.values(self.metric), self._shown(level.mean(self.metric))
@@ -114,8 +122,8 @@ class Rehearsal:
         multipliers, scores = zip(*((z, level.mean(self.metric)) for z, level in noised), strict=True)
         marks = {"no noise": self.levels[-1].mean(self.metric), "chance": self.chance}
         return Chart(
-            f"{self.metric.capitalize()} against noise",
-            [Series(self.metric.capitalize(), multipliers, scores, style="line+points")],
+            f"{MEASURES[self.metric].title} against noise",
+            [Series(MEASURES[self.metric].title, multipliers, scores, style="line+points")],
             x_label="Noise multiplier",
             log_x=True,
             percent=self.metric == "accuracy",
@@ -149,7 +157,9 @@ def rehearse(reading: Reading, stand_in: Task, asked: Sequence[Outlook], repeats
         multiplier, settings = _scaled(reading, task, outlook or first, batch_size, noised=outlook is not None)
         runs = [_train(task, replace(settings, insecure_seed=seed)) for seed in range(repeats)]
         levels.append(Level(outlook, multiplier, runs))
-    return Rehearsal(levels, next(level for level in levels if level.outlook is asked[0]), size, batch_size)
+    return Rehearsal(
+        levels, next(level for level in levels if level.outlook is asked[0]), size, batch_size, task.measure
+    )
 
 
 def _on_stand_in(reading: Reading, stand_in: Task, planned: Outlook) -> Task:

@@ -125,6 +125,7 @@ def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Call
         optimizer=design.optimizer.__name__,
         **design.facts,
         tuned=tune and start is not None,
+        chosen_by=held.chooses_by.key,
         has_test_data=held.task.test is not None,
         validation_examples=len(held.validation),
         scored_examples=len(held.scored),
@@ -132,7 +133,7 @@ def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Call
         plain_autograd=private.plain_size is not None,
     )
     return Study(
-        measure="loss" if held.untrained.right is None else "accuracy",
+        measure=held.measure.key,
         majority_baseline=held.baseline(held.scored),
         arms={name: tallying.arm(trials[name], held, grid if name == "private" else ()) for name in ARMS},
         lost=tallying.lost(trials, held),

@@ -1,7 +1,7 @@
 """What a study found, in sentences that claim no more than its intervals show."""
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.reserves import PREPROCESSING
+from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.accounting.statement import counted
 from hushgrad.analysis.experiments.estimates import is_positive
 from hushgrad.analysis.studying.phrases import amount, cost, group_name, level, span
@@ -10,17 +10,19 @@ from hushgrad.analysis.studying.results import ARMS, Lost, Results
 
 
 def finding(study: Results) -> list[str]:
-    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _cautions(study), _encoding(study)]
+    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _cautions(study), _queries(study)]
     return [" ".join(sentences) for sentences in parts if sentences]
 
 
-def _encoding(study: Results) -> list[str]:
-    if all(event.purpose != PREPROCESSING for event in study.planned_guarantee.events):
-        return []
-    return [
-        "Every arm, the one without privacy too, uses one encoding that was learned with noise. What that noise costs "
-        "is not measured; its share of epsilon is taken from the private arm."
-    ]
+def _queries(study: Results) -> list[str]:
+    purposes = {event.purpose for event in study.planned_guarantee.events}
+    caveats = {
+        PREPROCESSING: "Every arm, the one without privacy too, uses one encoding that was learned with noise. What "
+        "that noise costs is not measured; its share of epsilon is taken from the private arm.",
+        FINISHING: "The arms are scored without the query that ends a real run. On a table, that calibrates the "
+        "predictions, which repairs part of the rise in the loss.",
+    }
+    return [caveat for purpose, caveat in caveats.items() if purpose in purposes]
 
 
 def _headline(study: Results) -> list[str]:
@@ -28,7 +30,8 @@ def _headline(study: Results) -> list[str]:
     opening = f"At epsilon {format_epsilon(study.protocol.epsilon)},"
     if private is None:
         return [f"{opening} every private run failed."]
-    reached = f"{level(study, private.value)} accuracy" if study.measure == "accuracy" else f"loss {private.value:.4g}"
+    figure = level(study, private.value)
+    reached = f"{figure} accuracy" if study.measure == "accuracy" else f"{study.judged_by.name} {figure}"
     if ordinary is None or study.lost.total is None:
         return [f"{opening} private training reaches {reached}. No ordinary run finished beside it."]
     sentences = [
@@ -63,17 +66,19 @@ def _split(study: Results) -> list[str]:
             f"The held-out loss does rise, by {in_loss.total.value:.2g} ({in_loss.total.low:.2g} to "
             f"{in_loss.total.high:.2g}){_through(in_loss)}, so predicted probabilities are worse."
         )
-    baseline = study.majority_baseline
+    baseline = study.chance
     for name in ("ordinary", "private"):
-        accuracy = study.arms[name].accuracy
-        if accuracy and baseline is not None and (accuracy.value if accuracy.low is None else accuracy.low) <= baseline:
+        score = study.score(study.arms[name])
+        if score and baseline is not None and (score.value if score.low is None else score.low) <= baseline:
             sentences.append(
-                f"The {name} arm is not clearly better than always giving the commonest class, at {baseline:.1%}."
+                f"The {name} arm is not clearly better than {study.judged_by.chance[0]}, at {level(study, baseline)}."
             )
     return sentences
 
 
 def _who_pays(study: Results) -> list[str]:
+    if not study.groups_are_scored:
+        return _most_clipped(study)
     payers = study.payers()
     if not payers:
         comparable = len(study.groups) > 1 and study.lost.total is not None and study.lost.total.low is not None
@@ -92,6 +97,15 @@ def _who_pays(study: Results) -> list[str]:
     if len(payers) > 1:
         sentences.append(f"In all, {len(payers)} of the {len(study.groups)} pay more than the rest.")
     return sentences
+
+
+def _most_clipped(study: Results) -> list[str]:
+    rates = [(rate.value, group) for group in study.groups if (rate := group.arms["private"].clip_rate)]
+    if len(rates) < 2 or (overall := study.arms["private"].clip_rate) is None:
+        return []
+    most, group = max(rates, key=lambda pair: pair[0])
+    whose = f"{study.protocol.contribution}s with the {group_name(study, group)}"
+    return [f"Of the {whose}, {most:.0%} are clipped, against {overall.value:.0%} overall."]
 
 
 def _through(lost: Lost) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from hushgrad.analysis.experiments.estimates import over_units
+from hushgrad.analysis.experiments.measures import ACCURACY, LOSS, Measure, measure_for
 from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, Scores, score_examples
 from hushgrad.errors import DataError
 from hushgrad.gradients import Population
@@ -29,6 +30,7 @@ class HeldOut:
     Attributes:
         task: The task to train: without a quarter of its units, if it came with no test data.
         validation, scored: The held-out examples that choose learning rates, and those that give the results.
+        measure, chooses_by: What the results are in, and what chooses learning rates.
         owners, groups: The unit and the group of each scored example. A group is a place in `group_names`.
         training_groups: The group of each training example.
     """
@@ -54,7 +56,7 @@ class HeldOut:
                 raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
         choosing = _some_units(owners, _VALIDATION_SHARE, "test data", FEWEST_UNITS)
         self.untrained = first = self.score(model)
-        labelled = True if first.labels is None else first.labels >= 0
+        labelled = first.labelled
         self.validation, self.scored = np.flatnonzero(choosing & labelled), np.flatnonzero(~choosing & labelled)
         self.owners, self._validation_owners = owners[self.scored], owners[self.validation]
         if not np.isfinite(first.loss).all():
@@ -62,6 +64,7 @@ class HeldOut:
                 f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "
                 "so no run could be scored. Repair or remove such examples."
             )
+        self.measure, self.chooses_by = (measure_for(task, first.of(rows)) for rows in (self.scored, self.validation))
         self.by_class = held_groups is None
         if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MOST_GROUPS:
             held_groups, groups = first.labels, score_examples(task, model, Rows(whole.records, self._kept)).labels
@@ -70,12 +73,23 @@ class HeldOut:
     def score(self, model: nn.Module) -> Scores:
         return score_examples(self.task, model, self._records)
 
+    def merits(self, scores: Scores, measure: Measure, among: np.ndarray | None = None) -> np.ndarray:
+        """Of the scored examples. Those `among` a group are measured on their own, and so are the rest."""
+        scores = scores.of(self.scored)
+        if among is None:
+            return measure.merits(scores)
+        merits = np.empty(len(among))
+        for side in (among, ~among):
+            merits[side] = measure.merits(scores.of(side))
+        return merits
+
     def beats(self, one: Scores, other: Scores) -> bool:
         """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
-        one, other, floor = one.of(self.validation), other.of(self.validation), self.baseline(self.validation)
+        one, other, measure = one.of(self.validation), other.of(self.validation), self.chooses_by
         # Accuracy is flat among models that learned nothing. There, the loss still shows which way to go.
-        flat = floor is not None and max(one.merit.mean(), other.merit.mean()) <= floor
-        gain = other.loss - one.loss if flat else one.merit - other.merit
+        if measure is ACCURACY and max(measure.of(one), measure.of(other)) <= (self.baseline(self.validation) or 0):
+            measure = LOSS
+        gain = measure.merits(one) - measure.merits(other)
         return over_units(gain, self._validation_owners, _BEYOND_ONE_STANDARD_ERROR).sign > 0
 
     def kept(self, units: Any) -> Any:

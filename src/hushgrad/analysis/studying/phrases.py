@@ -8,16 +8,18 @@ _LONGEST_NAME = 60
 
 
 def level(study: Results, value: float) -> str:
-    return f"{value:.1%}" if study.measure == "accuracy" else f"{value:.4g}"
+    return study.judged_by.shown(value)
 
 
 def difference(study: Results, value: float) -> str:
     """In points, if of accuracy."""
-    return f"{100 * value:.2f}" if study.measure == "accuracy" else f"{value:.3g}"
+    if study.measure == "accuracy":
+        return f"{100 * value:.2f}"
+    return f"{value:.3g}" if study.measure == "loss" else f"{value:.4f}"
 
 
 def size(study: Results, value: float) -> str:
-    return f"{difference(study, value)} {'points' if study.measure == 'accuracy' else 'in loss'}"
+    return difference(study, value) + (" points" if study.measure == "accuracy" else f" in {study.judged_by.name}")
 
 
 def amount(study: Results, estimate: Estimate) -> str:
@@ -36,7 +38,7 @@ def cost(study: Results, estimate: Estimate) -> str:
         return f"has no measurable cost ({span(study, estimate)})"
     worse = estimate.value >= 0
     change = estimate if worse else -estimate
-    if study.measure == "accuracy":
+    if study.measure != "loss":
         return f"{'costs' if worse else 'gains'} {amount(study, change)}"
     return f"{'raises' if worse else 'lowers'} the loss by {difference(study, change.value)}{_interval(study, change)}"
 

@@ -33,7 +33,7 @@ class Study(Results, Reportable):
     def page(self) -> Page:
         protocol = self.protocol
         return Page(
-            title="Where the accuracy went" if self.measure == "accuracy" else "Where the loss came from",
+            title="Where the loss came from" if self.measure == "loss" else f"Where the {self.judged_by.name} went",
             subtitle=f"{counted(protocol.size, protocol.unit)}, {counted(protocol.steps, protocol.step)}, "
             f"{protocol.clip}, noise multiplier {protocol.noise_multiplier:.3g}, "
             f"{counted(len(protocol.seeds), 'seed')}",

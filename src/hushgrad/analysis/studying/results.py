@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hushgrad.accounting import Guarantee
 from hushgrad.analysis.error_split import StepError
 from hushgrad.analysis.experiments.estimates import Estimate
+from hushgrad.analysis.experiments.measures import MEASURES, Measure
 from hushgrad.analysis.studying.course import Moment
 
 ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": "Noise only", "private": "Private"}
@@ -12,7 +13,7 @@ ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": 
 
 @dataclass(frozen=True)
 class TriedRate:
-    """`score` is the study's measure on the validation part, or None if the run failed."""
+    """`score` is the protocol's `chosen_by` on the validation part, or None if the run failed."""
 
     learning_rate: float | None
     score: float | None
@@ -35,6 +36,8 @@ class Arm:
     runs: int
     failed: int
     accuracy: Estimate | None
+    auc: Estimate | None
+    r2: Estimate | None
     loss: Estimate | None
     clip_rate: Estimate | None
     seconds: float | None
@@ -65,6 +68,8 @@ class GroupFigures:
     """One group in one arm. The last two are of its training units, over the whole run."""
 
     accuracy: Estimate | None
+    auc: Estimate | None
+    r2: Estimate | None
     loss: Estimate | None
     clip_rate: Estimate | None
     median_norm: Estimate | None
@@ -94,7 +99,7 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """`size`, `batch_size` and `probe_size` count units. `federation` describes a federated run."""
+    """`size`, `batch_size` and `probe_size` count units. `chosen_by` is the measure that chose learning rates."""
 
     epsilon: float
     seeds: tuple[int, ...]
@@ -107,6 +112,7 @@ class Protocol:
     sampling: str
     noise_multiplier: float
     tuned: bool
+    chosen_by: str
     has_test_data: bool
     validation_examples: int
     scored_examples: int
@@ -125,7 +131,7 @@ class Results:
     """All of it is internal.
 
     Attributes:
-        measure: "accuracy" for a classifier, and otherwise "loss".
+        measure: "accuracy", "auc", "r2" or "loss".
         arms: By "ordinary", "clipping_only", "noise_only" and "private".
         lost_in_loss: As `lost`, but always in the held-out loss.
         group_kind: "group" if the task has groups, and otherwise "class".
@@ -153,4 +159,18 @@ class Results:
         return [group for group in self.ranked_groups() if group.pays_more]
 
     def score(self, figures: Arm | GroupFigures) -> Estimate | None:
-        return figures.accuracy if self.measure == "accuracy" else figures.loss
+        return getattr(figures, self.measure)
+
+    @property
+    def judged_by(self) -> Measure:
+        return MEASURES[self.measure]
+
+    @property
+    def chance(self) -> float | None:
+        """The measure of a model that learned nothing."""
+        return self.majority_baseline if self.measure == "accuracy" else self.judged_by.chance[1]
+
+    @property
+    def groups_are_scored(self) -> bool:
+        """One class alone has no AUC."""
+        return any(self.score(figures) for group in self.groups for figures in group.arms.values())

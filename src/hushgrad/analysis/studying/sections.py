@@ -6,6 +6,7 @@ from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.statement import AUDIENCE_NAMES, counted
 from hushgrad.analysis.error_split import SAMPLERS
 from hushgrad.analysis.experiments.estimates import Estimate
+from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.studying.phrases import difference, level
 from hushgrad.analysis.studying.rate_search import FACTOR, FARTHEST
 from hushgrad.analysis.studying.results import ARMS, Arm, Group, GroupFigures, Results
@@ -18,7 +19,7 @@ _EFFORT = ("Learning rate", "Failed", "Seconds")
 
 
 def highlights(study: Results) -> list[Highlight]:
-    levels = {f"{ARMS[name]} {study.measure}": study.score(study.arms[name]) for name in ("ordinary", "private")}
+    levels = {f"{ARMS[name]} {study.judged_by.name}": study.score(study.arms[name]) for name in ("ordinary", "private")}
     losses = {"Lost to clipping": study.lost.clipping, "Lost to noise": study.lost.noise}
     unit = " points" if study.measure == "accuracy" else ""
     return [
@@ -40,10 +41,11 @@ def arms(study: Results) -> Section:
     parts = {"To clipping": lost.clipping, "To noise, after clipping": lost.noise, "In all": lost.total}
     parts |= {"To noise without clipping (a control)": lost.noise_alone}
     scores = [study.score(arm) for arm in study.arms.values()]
-    baseline = [] if study.majority_baseline is None else [Reference("commonest class", y=study.majority_baseline)]
+    useless = "commonest class" if study.measure == "accuracy" else "chance"
+    baseline = [Reference(useless, y=study.chance)] if study.chance else []
     charts = [
         _bars(study, _lost_title(study), [_series("", list(parts), list(parts.values()))]),
-        _bars(study, f"Held-out {study.measure}", [_series("", list(ARMS.values()), scores, 5)], baseline),
+        _bars(study, f"Held-out {study.judged_by.name}", [_series("", list(ARMS.values()), scores, 5)], baseline),
     ]
     rows = [[ARMS[name], *_figures(study, arm), *_effort(arm)] for name, arm in study.arms.items()]
     shared = "batches and steps" if study.protocol.federation is None else "cohorts, batches and rounds"
@@ -73,6 +75,8 @@ def groups(study: Results) -> list[Section]:
         _bars(study, _lost_title(study), causes, note=note),
         Chart(above_threshold(study), rates, kind="bars", percent=True, y_range=(0, None), note=note),
     ][: 2 if study.protocol.probe_size else 1]
+    if not study.groups_are_scored:
+        return [Section(f"Who is clipped, by {study.group_kind}", charts[1:], in_text=False)] if charts[1:] else []
     unit = ", points" if study.measure == "accuracy" else ""
     columns = [
         study.group_kind.capitalize(),
@@ -97,7 +101,7 @@ def groups_in_full(study: Results) -> list[Section]:
 def comparisons(study: Results) -> list[Section]:
     if not study.comparisons:
         return []
-    private, measure = study.arms["private"], study.measure.capitalize()
+    private, measure = study.arms["private"], study.judged_by.title
     rows = [[f"{study.protocol.clip} (private arm)", _figures(study, private)[0], "-", *_effort(private)]]
     rows += [[c.name, _figures(study, c.arm)[0], _gap(study, c.gain), *_effort(c.arm)] for c in study.comparisons]
     note = "A gain is over the private arm, and above zero is better. Each setting has its own learning rate."
@@ -121,13 +125,13 @@ def guarantee(study: Results) -> Section:
 
 
 def protocol(study: Results) -> Section:
-    p = study.protocol
+    p, chooser = study.protocol, MEASURES[study.protocol.chosen_by].name
     source = "The test data" if p.has_test_data else "For want of test data, a quarter of the training data"
     search = "Every arm and setting keeps its starting rate, which may suit some better than others."
     if p.tuned:
         search = (
             f"On the first seed, each arm's rate is divided by {FACTOR} while that improves the validation "
-            f"{study.measure} by over a standard error, or else multiplied, at most {FARTHEST} times. "
+            f"{chooser} by over a standard error, or else multiplied, at most {FARTHEST} times. "
             "The best run counts as that seed's."
         )
     probed = "training unit" if p.contribution == "gradient" else "client"
@@ -155,7 +159,7 @@ def protocol(study: Results) -> Section:
         rows["Probes"] = "None: they need 8 units, Gaussian noise, and a threshold that all the clients share."
     named = {ARMS[name]: arm for name, arm in study.arms.items()} | {each.name: each.arm for each in study.comparisons}
     tried = Table(
-        ["Arm", f"Validation {study.measure} at each learning rate"],
+        ["Arm", f"Validation {chooser} at each learning rate"],
         [(name, _tried(study, arm)) for name, arm in named.items()],
     )
     return Section(
@@ -174,31 +178,31 @@ def _effort(arm: Arm) -> list[str]:
 
 def _tried(study: Results, arm: Arm) -> str:
     ordered = sorted(arm.tried, key=lambda tried: tried.learning_rate or 0)
-    return "; ".join(
-        f"{'failed' if t.score is None else level(study, t.score)} at {t.learning_rate:.3g}" for t in ordered
-    )
+    shown = MEASURES[study.protocol.chosen_by].shown
+    return "; ".join(f"{'failed' if t.score is None else shown(t.score)} at {t.learning_rate:.3g}" for t in ordered)
 
 
 def _measures(study: Results) -> list[str]:
-    return ["Accuracy", "Loss"] if study.measure == "accuracy" else ["Loss"]
+    return ["Loss"] if study.measure == "loss" else [study.judged_by.title, "Loss"]
 
 
 def _figures(study: Results, figures: Arm | GroupFigures) -> list[str]:
-    accuracy = [_cell(figures.accuracy, "{:.1%}".format)] if study.measure == "accuracy" else []
-    return [*accuracy, _cell(figures.loss, "{:#.3g}".format)]
+    score = [] if study.measure == "loss" else [_cell(study.score(figures), study.judged_by.shown)]
+    return [*score, _cell(figures.loss, "{:#.3g}".format)]
 
 
 def _group_table(study: Results, group: Group) -> Table:
+    first = 0 if study.groups_are_scored else -1
     rows = [
         [
             ARMS[name],
-            *_figures(study, own),
+            *_figures(study, own)[first:],
             _cell(own.clip_rate, "{:.1%}".format),
             _cell(own.median_norm, "{:.3g}".format),
         ]
         for name, own in group.arms.items()
     ]
-    return Table(["Arm", *_measures(study), "Above the threshold", "Median norm"], rows, title=group.name)
+    return Table(["Arm", *_measures(study)[first:], "Above the threshold", "Median norm"], rows, title=group.name)
 
 
 def _gap(study: Results, estimate: Estimate | None) -> str:
@@ -216,7 +220,7 @@ def _range(estimate: Estimate, show: Callable[[float], str]) -> str:
 
 
 def _lost_title(study: Results) -> str:
-    return "Accuracy lost" if study.measure == "accuracy" else "Loss added"
+    return "Loss added" if study.measure == "loss" else f"{study.judged_by.title} lost"
 
 
 def _series(name: str, categories: Sequence[str], estimates: Sequence[Estimate | None], colour: int = 0) -> Series:

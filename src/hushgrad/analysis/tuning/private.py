@@ -82,7 +82,9 @@ class PrivateSearch:
         trials.rehearse(task, metric)
         with quietly(UtilityWarning):
             model, _, training, _ = trials.prepare(trials.choices[0], self._plans[0], self._seed)
-        events = (*training.guarantee.events, *filter(None, [trials.scorer(model, self._plans[0]).event]))
+        scorer = trials.scorer(model, self._plans[0])
+        self._score_noise = scorer.deviation(self._plans[0].size)
+        events = (*training.guarantee.events, *filter(None, [scorer.event]))
         self._charged = self._covering(replace(training.guarantee, events=events))
         if self._ledger is not None:
             self._ledger.check(self._charged)
@@ -109,14 +111,10 @@ class PrivateSearch:
             queries = Queries(trials.population, self._single.reserve(FINISHING), self._single.size, self._seed)
             task = replace(task, description={**task.description, **finishing(self._finish, queries, best.model)})
         return PrivateTuning(
-            best=best.choice,
-            score=best.score.value,
-            model=best.model,
-            metric_name=trials.metric_name,
-            metric=trials.metric,
-            space=trials.space,
+            **trials.outcome(best),
             guarantee=release.bound_to(guarantee, [release.serialised(best.model)]),
             trial_epsilon=self._each,
+            score_noise=self._score_noise,
             diverged=best.diverged,
             description=task.description,
             internal={"trials": records, "test": _final_test_metrics(task, best.model)},

@@ -43,12 +43,7 @@ def search_public_data(
 
     best, records = best_of(each())
     return PublicTuning(
-        best=best.choice,
-        score=best.score.value,
-        model=best.model,
-        metric_name=trials.metric_name,
-        metric=trials.metric,
-        space=trials.space,
+        **trials.outcome(best),
         epsilon=epsilon,
         delta=settings.delta,
         trials=records,

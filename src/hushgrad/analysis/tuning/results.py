@@ -17,7 +17,7 @@ from hushgrad.errors import SettingError
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
 from hushgrad.tasks.run import MODEL_FORMAT
 from hushgrad.training import release
-from hushgrad.training.metrics import Metric
+from hushgrad.training.metrics import USELESS_NOISE, Metric
 
 FORMAT = {"format": "hushgrad-tuning", "format_version": 1}
 
@@ -52,6 +52,13 @@ class Tuning(Reportable):
     def _shown(self, score: float) -> str:
         return f"{score:.2%}" if self.metric_name == "accuracy" else f"{score:.4g}"
 
+    def _scale(self) -> str:
+        baseline = self.metric.baseline
+        known = "" if baseline is None else f", and a model that learned nothing gets {self._shown(baseline)}"
+        return (
+            f" Lower is better{known}." if self.metric.lower_is_better else f" Higher is better{known}." * bool(known)
+        )
+
     def _highlights(self) -> list[Highlight]:
         return [Highlight(_label(name), f"{value:.12g}") for name, value in self.best.items()]
 
@@ -71,6 +78,7 @@ class PrivateTuning(Tuning):
 
     Attributes:
         trial_epsilon: what each trial spent.
+        score_noise: about the standard deviation of the noise on a trial's score.
         internal: all the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
             trials, and even their number, stay secret.
         internal_files: what the task keeps in `internal/`.
@@ -78,6 +86,7 @@ class PrivateTuning(Tuning):
 
     guarantee: Guarantee
     trial_epsilon: float
+    score_noise: float
     diverged: bool
     description: Mapping[str, Any]
     internal: Mapping[str, Any]
@@ -89,12 +98,27 @@ class PrivateTuning(Tuning):
 
     def _summary(self) -> dict[str, Any]:
         figures = {"mean_trials": self._mean_trials, "trial_epsilon": self.trial_epsilon, "diverged": self.diverged}
-        return {**super().to_dict(), "public": False, **figures}
+        return {**super().to_dict(), "public": False, **figures, "score_noise": self.score_noise}
 
     @property
     def _mean_trials(self) -> float:
         assert self.guarantee.search is not None
         return self.guarantee.search.mean_trials
+
+    def _advice(self) -> list[str]:
+        metric, advice = self.metric, []
+        if metric.baseline is not None and abs(self.score - metric.best) >= metric.room:
+            advice.append(
+                "The best score is no better than that of a model that learned nothing. The trials that were drawn "
+                "may all have had poor settings, so test this model before you rely on it."
+            )
+        if self.score_noise > USELESS_NOISE * metric.room:
+            advice.append(
+                "The scores are too noisy to tell similar settings apart, so a search can only weed out very poor "
+                "ones. On data like this, one run with the usual settings and the whole epsilon may well do better."
+            )
+        again = "training again with these settings is a new cost."
+        return [*advice, again.capitalize() if advice else f"Use this model as it is: {again}"]
 
     def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`."""
@@ -122,8 +146,9 @@ class PrivateTuning(Tuning):
         )
         finding = [
             f"Best settings: {described(self.best)}.",
-            f"The model's {self.metric_name} on the training data is {score}, with noise. As the best of several "
-            "scores, it errs on the good side.",
+            f"The model's {self.metric_name} on the training data is {score}, with noise of about "
+            f"{self._shown(float(f'{self.score_noise:.2g}'))}. As the best of several scores, it errs on the good side."
+            + self._scale(),
             claim if guarantee.void is None else f"THE GUARANTEE IS VOID: {guarantee.void}.",
         ]
         if self.diverged:
@@ -138,7 +163,7 @@ class PrivateTuning(Tuning):
                 Highlight(_label(self.metric_name), score, "noised"),
                 Highlight("Epsilon", format_epsilon(guarantee.epsilon), "void" if guarantee.void else "whole search"),
             ],
-            advice=[*self._saturation(), "Use this model as it is: training again with these settings is a new cost."],
+            advice=[*self._saturation(), *self._advice()],
             sections=[
                 Section("Search space", [Table(("Setting", "Best", "Values"), rows)]),
                 Section("Guarantee", [Preformatted(str(guarantee))], in_text=False),
@@ -201,7 +226,8 @@ class PublicTuning(Tuning):
             finding=[
                 f"Best settings: {described(self.best)}.",
                 f"With the noise of a private run at epsilon {self.epsilon:g}, their {self.metric_name} on the "
-                f"{self.scored_on} data is {self._shown(self.score)}. They suit private data of about the same size.",
+                f"{self.scored_on} data is {self._shown(self.score)}. They suit private data of about the same size."
+                + self._scale(),
             ],
             highlights=[*self._highlights(), Highlight(_label(self.metric_name), self._shown(self.score))],
             advice=[*self._saturation(), *edges],
@@ -219,4 +245,4 @@ class PublicTuning(Tuning):
 
 
 def _label(name: str) -> str:
-    return name.replace("_", " ").capitalize()
+    return name[0].upper() + name[1:].replace("_", " ")

@@ -77,6 +77,8 @@ class Trials:
 
         `scored` is the data to score on; by default the training data.
         """
+        if isinstance(metric, Metric) and metric.function is self.task.loss:
+            metric = replace(metric, function=task.loss)  # Preprocessing may have replaced the loss.
         if task is not self.task:
             self._take(task)
         self.task = without_queries(task)
@@ -96,6 +98,11 @@ class Trials:
     @property
     def scores_held_out(self) -> bool:
         return self._scored is not self.population
+
+    def outcome(self, best: Trial) -> dict[str, Any]:
+        """The fields that both kinds of result have."""
+        winner = {"best": best.choice, "score": best.score.value, "model": best.model}
+        return {**winner, "metric_name": self.metric_name, "metric": self.metric, "space": self.space}
 
     def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
         """What `Plan.resolve` takes for `choice`, apart from epsilon."""
@@ -182,6 +189,6 @@ def _default_space(sample: Configured, task: Task) -> Space:
 
 def _metric(task: Task, metric: Any, model: nn.Module, scored: Population) -> tuple[str, Metric]:
     if metric is not None:
-        is_loss = getattr(metric, "function", None) is task.loss
-        return "loss" if is_loss else "score", as_metric(metric, model, scored.records)
+        metric = as_metric(metric, model, scored.records)
+        return "loss" if metric.function is task.loss and metric.name == Metric.name else metric.name, metric
     return usual_metric(task, model, scored.records)

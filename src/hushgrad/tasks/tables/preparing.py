@@ -17,6 +17,7 @@ from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column, Target
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.finishing import Calibrator
+from hushgrad.tasks.tables.judging import judged_by
 from hushgrad.tasks.tables.learning import learn_columns
 from hushgrad.tasks.tables.rows import Rows
 from hushgrad.tasks.tables.schema import Schema, read_schema
@@ -146,6 +147,7 @@ class TablePreprocessor:
             data=data,
             test=test,
             loss=networks.loss_for(target),
+            **judged_by(target),
             recipe=networks.RECIPES[schema.model],
             description={"architecture": architecture, "encoding": schema.to_dict(), **names},
             internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]},
