@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.units import labels_of
-from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, unstandardised
+from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, labelled, unstandardised
 from hushgrad.tasks.task import Task
 from hushgrad.training.metrics import class_scores
 
@@ -42,7 +42,7 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
     metrics: Metrics = dict.fromkeys(_ALWAYS) | {"examples": len(records), "loss": each.cpu().double().mean().item()}
     if found := _outputs_and_labels(task, model, records, device):
         outputs, labels = found
-        scored = (~labels.isnan() if labels.is_floating_point() else labels >= 0).numpy()
+        scored = labelled(labels).numpy()
         metrics |= _metrics(task, outputs[scored], labels[scored])
         if unscored := len(records) - metrics["examples"]:
             metrics |= {"unscored": unscored, "loss": each.double().sum().div(metrics["examples"]).item()}

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from hushgrad.accounting import Guarantee, document
 from hushgrad.errors import DataError, first_line
 from hushgrad.tasks.run import MODEL_FORMAT
+from hushgrad.tasks.tables.calibration import ENCODING_KINDS
 from hushgrad.training import release
 
 MOST_DESCRIPTION_BYTES = 2**24
-_TABLE_KINDS = ("schema", "columns")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Stored:
 
     @property
     def of_table(self) -> bool:
-        return self.built_in and self.described["encoding"].get("kind") in _TABLE_KINDS
+        return self.built_in and self.described["encoding"].get("kind") in ENCODING_KINDS
 
     def fill(self, model: nn.Module) -> nn.Module:
         release.check_fit(model, self.weights, f"The release {str(self.folder)!r}")

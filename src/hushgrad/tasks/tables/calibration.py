@@ -13,6 +13,8 @@ from hushgrad import checks
 from hushgrad.errors import DataError
 
 ENCODING_KIND = "columns"
+# The first is example:adult's, which lists nothing but its target's name and its columns.
+ENCODING_KINDS = ("schema", ENCODING_KIND)
 
 
 class Predictions(NamedTuple):
@@ -50,6 +52,11 @@ def is_of_table(description: Mapping[str, Any]) -> bool:
 
 def is_regression(description: Mapping[str, Any]) -> bool:
     return is_of_table(description) and "range" in description["encoding"]
+
+
+def labelled(labels: Tensor) -> Tensor:
+    """Which rows have a class that the model knows, or in a regression a number."""
+    return ~labels.isnan() if labels.is_floating_point() else labels >= 0
 
 
 def unstandardised(description: Mapping[str, Any], values: Tensor) -> np.ndarray:

@@ -10,13 +10,11 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tasks.tables.calibration import ENCODING_KIND
+from hushgrad.tasks.tables.calibration import ENCODING_KIND, ENCODING_KINDS
 from hushgrad.tasks.tables.columns import Column, Target
 from hushgrad.tasks.tables.formats import MOST_COLUMNS
 
 FORMAT = {"format": "hushgrad-schema", "format_version": 1}
-# The first is example:adult's, which lists nothing but its target's name and its columns.
-ENCODING_KINDS = ("schema", ENCODING_KIND)
 _MOST_BYTES = 2**26
 _TARGET_KEYS = [entry.name for entry in fields(Target) if entry.name != "name"]
 _KEYS = [*FORMAT, "kind", "target", *_TARGET_KEYS, "columns", "other_columns", "left_out", "learned"]

@@ -16,7 +16,7 @@ from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.splits import SPLIT, stored_split
 from hushgrad.tasks.stored import Stored
-from hushgrad.tasks.tables.calibration import Calibration, is_regression
+from hushgrad.tasks.tables.calibration import Calibration, is_regression, labelled
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import places_in
 from hushgrad.tasks.tables.formats import TableFormat
@@ -79,7 +79,7 @@ def open_test_table(
         raise DataError("The run held out none of this table's units. To score all of them, give it as --test.")
 
     codes, labels = data
-    usable = ~labels.isnan() if labels.is_floating_point() else labels >= 0
+    usable = labelled(labels)
     if not usable.all():
         notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
     if groups is not None and names is not None:
