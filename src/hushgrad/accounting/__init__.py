@@ -12,7 +12,7 @@ from hushgrad.accounting.plan import Plan
 from hushgrad.accounting.reserves import Reserve
 from hushgrad.accounting.search import Search, trial_epsilon
 from hushgrad.accounting.shared_noise import SharedNoise
-from hushgrad.accounting.statement import format_epsilon
+from hushgrad.accounting.wording import format_epsilon
 
 __all__ = [
     "ADJACENCIES",

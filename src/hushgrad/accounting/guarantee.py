@@ -14,7 +14,8 @@ from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Po
 from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.search import Search
-from hushgrad.accounting.statement import counted, format_epsilon, statement
+from hushgrad.accounting.statement import statement
+from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.errors import DataError, SettingError
 from hushgrad.version import __version__
 

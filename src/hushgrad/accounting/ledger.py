@@ -15,8 +15,8 @@ from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
 from hushgrad.accounting.ledger_statement import ledger_statement, refusal, remaining, summary
-from hushgrad.accounting.statement import format_epsilon
 from hushgrad.accounting.stored import StoredFile
+from hushgrad.accounting.wording import format_epsilon
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
 _INHERITED_NOTE = "an earlier release that a later entry builds on"

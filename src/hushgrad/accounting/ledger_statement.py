@@ -6,7 +6,8 @@ from hushgrad.accounting.book import Book, Entry
 from hushgrad.accounting.budget import RenyiBudget
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
-from hushgrad.accounting.statement import CHANGES, counted, format_spend, listed, rows, wrap
+from hushgrad.accounting.statement import CHANGES
+from hushgrad.accounting.wording import counted, format_spend, listed, rows, wrap
 
 _NOT_COVERED = (
     "any release from the same people's data that was not charged here",

@@ -1,24 +1,25 @@
 """A guarantee in words: a paragraph for a compliance reader, then the details for a reviewer."""
 
 import math
-import textwrap
-from collections.abc import Iterable
-from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING
 
-from hushgrad import checks
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
+from hushgrad.accounting.wording import (
+    counted,
+    format_epsilon,
+    format_spend,
+    listed,
+    rows,
+    wrap,
+)
 
 if TYPE_CHECKING:
     from hushgrad.accounting.guarantee import Guarantee
 
-_WIDTH = 100
-_LABEL_WIDTH = 20
-_BULLET = "- "
 _WEAK_EPSILON = 10
 _MOST_SITES_SHOWN = 20
 
@@ -38,23 +39,6 @@ _NEVER_COVERED = (
     "tuning or other choices made by looking at the same data, unless charged above",
     "other runs and releases on the same data that are not listed above, whose costs add to this one",
 )
-
-
-def format_epsilon(value: float) -> str:
-    """`value` to four significant digits, rounded up so that the printed claim is still true."""
-    value = checks.number("epsilon", value, "a number of at least 0", lambda x: x >= 0)
-    if value == math.inf:
-        return "inf"
-    rounded = Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(abs(value)))
-    return f"{float(rounded):.10g}"
-
-
-def format_spend(epsilon: float, delta: float) -> str:
-    return f"epsilon {format_epsilon(epsilon)} and delta {format_epsilon(delta)}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def statement(guarantee: "Guarantee") -> str:
@@ -298,19 +282,3 @@ def _scope(guarantee: "Guarantee") -> list[tuple[str, str]]:
         *_identity(guarantee),
         ("Hushgrad version", guarantee.version),
     ]
-
-
-def listed(label: str, items: Iterable[str], *, repeats: bool = False) -> list[tuple[str, str]]:
-    shown = items if repeats else dict.fromkeys(items)
-    return [("" if index else label, _BULLET + item) for index, item in enumerate(shown)]
-
-
-def rows(pairs: list[tuple[str, str]]) -> str:
-    return "\n".join(wrap(value, label.ljust(_LABEL_WIDTH)) for label, value in pairs)
-
-
-def wrap(text: str, lead: str = "") -> str:
-    # All text passes here. Escaping keeps a caller's words from steering a terminal or forging a row.
-    shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-    indent = " " * (len(lead) + (len(_BULLET) if shown.startswith(_BULLET) else 0))
-    return textwrap.fill(shown, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)

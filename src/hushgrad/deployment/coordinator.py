@@ -11,7 +11,7 @@ from torch import nn
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, limits
-from hushgrad.accounting.statement import counted, format_spend
+from hushgrad.accounting.wording import counted, format_spend
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hushgrad.accounting.statement import counted, format_spend
+from hushgrad.accounting.wording import counted, format_spend
 from hushgrad.deployment.site import Site
 
 _SIZE_SLACK = 0.1

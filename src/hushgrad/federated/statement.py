@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hushgrad.accounting import ClippedSum, Event, Federation, Guarantee, SharedNoise, Site
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.federated.terms import Terms
 from hushgrad.training import Provenance
 from hushgrad.training.statement import guarantee_of

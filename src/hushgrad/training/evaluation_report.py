@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hushgrad.accounting import Guarantee
-from hushgrad.accounting.statement import format_spend
+from hushgrad.accounting.wording import format_spend
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
 from hushgrad.training.intervals import CONFIDENCE, Estimate
 from hushgrad.training.tallies import AUC, UNITS

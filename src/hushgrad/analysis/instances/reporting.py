@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from hushgrad.accounting.statement import counted, format_epsilon
+from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.analysis.instances import sections, step_sections
 from hushgrad.analysis.instances.results import Results, Spread
 from hushgrad.analysis.instances.sections import article, percent

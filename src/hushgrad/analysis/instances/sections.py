@@ -6,7 +6,7 @@ from dataclasses import astuple
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
-from hushgrad.accounting.statement import counted, format_epsilon
+from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
 from hushgrad.analysis.instances.update_rules import QUANTILES

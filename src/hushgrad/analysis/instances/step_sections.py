@@ -3,7 +3,7 @@
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.instances.one_step import DIRECTIONS
 from hushgrad.analysis.instances.results import Results, Spread
 from hushgrad.analysis.instances.sections import SPREAD, cells, cumulative, distribution

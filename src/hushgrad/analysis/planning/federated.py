@@ -7,7 +7,7 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.planning.outlook import Outlook, finite
 from hushgrad.analysis.planning.reading import same_first_weights, trained_by
 from hushgrad.errors import SettingError

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from hushgrad.accounting import Plan
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.experiments.probes import Gradients, Probed, Recorder
 from hushgrad.analysis.experiments.setups import Setup, Started, first_rate
 from hushgrad.analysis.experiments.stepping import check_finite

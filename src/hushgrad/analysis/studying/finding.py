@@ -2,7 +2,7 @@
 
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.experiments.estimates import is_positive
 from hushgrad.analysis.studying.phrases import amount, cost, group_name, level, span
 from hushgrad.analysis.studying.rate_search import FARTHEST

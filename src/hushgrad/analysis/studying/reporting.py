@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from hushgrad.accounting.statement import counted
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.error_split import least
 from hushgrad.analysis.experiments.folder import plain_data
 from hushgrad.analysis.studying import sections

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.statement import AUDIENCE_NAMES, counted
+from hushgrad.accounting.statement import AUDIENCE_NAMES
+from hushgrad.accounting.wording import counted
 from hushgrad.analysis.error_split import SAMPLERS
 from hushgrad.analysis.experiments.estimates import Estimate
 from hushgrad.analysis.experiments.measures import MEASURES
