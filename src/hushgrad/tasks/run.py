@@ -66,6 +66,7 @@ class Configured(NamedTuple):
     policy: ClipPolicy
     scheduler: LambdaLR | None
     budget: dict[str, Any]
+    share: sharding.Share
 
 
 def configure(task: Task, settings: Settings, population: Population | None = None) -> Configured:
@@ -79,12 +80,12 @@ def configure(task: Task, settings: Settings, population: Population | None = No
     recipe, policy = task.recipe, settings.policy(task.recipe)
     ranks = _ranks(settings, model)
     population = settings.population(task) if population is None else population
-    size = sharding.share_of(population, ranks, settings.parallel).size
-    if ranks.size > 1 and size != len(population) and (task.preprocessing or task.finishing):
+    share = sharding.share_of(population, ranks, checks.choice("parallel", settings.parallel, sharding.MODES))
+    if ranks.size > 1 and share.size != len(population) and (task.preprocessing or task.finishing):
         raise SettingError(
             "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."
         )
-    plan, budget = budgeted(task, settings, size, ranks)
+    plan, budget = budgeted(task, settings, share.size, ranks)
 
     rate = recipe.learning_rate_for(plan, usual_threshold(policy, recipe.clip))
     if settings.learning_rate is not None:
@@ -92,7 +93,7 @@ def configure(task: Task, settings: Settings, population: Population | None = No
     override(optimizer, "lr", rate)
     override(optimizer, "momentum", recipe.momentum)
     decay = LambdaLR(optimizer, lambda step: 1 - step / plan.steps) if recipe.schedule == "linear" else None
-    return Configured(model, optimizer, plan, policy, decay, budget)
+    return Configured(model, optimizer, plan, policy, decay, budget, share)
 
 
 def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = None) -> Prepared:
@@ -125,14 +126,13 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
 def _refuse_while_free(task: Task, settings: Settings, population: Population, stand_in: Configured) -> None:
     """What the run would refuse whatever was learned. After the first query, a refusal costs the whole budget."""
     terms.diagnostics_from(settings.diagnostics)
-    checks.choice("parallel", settings.parallel, sharding.MODES)
     if settings.microbatch_size is not None:
         checks.count("microbatch_size", settings.microbatch_size)
     if settings.moving_average is not None:
         MovingAverage(settings.moving_average)
     if settings.validate:
         refuse_overlap(Population(task.test, task.test_units), population)
-    model, optimizer, plan, policy, decay, _ = stand_in
+    model, optimizer, plan, policy, decay, *_ = stand_in
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
         prospects.warn()
@@ -140,7 +140,7 @@ def _refuse_while_free(task: Task, settings: Settings, population: Population, s
 
 def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -> Prepared:
     population, provenance = settings.population(task), task.provenance
-    model, optimizer, plan, policy, decay, budget = configure(task, settings, population)
+    model, optimizer, plan, policy, decay, budget, share = configure(task, settings, population)
     if task.settled is not None and task.settled.terms is None:
         provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
     check_settled(task, plan, settings, population, _ranks(settings, model))
@@ -162,7 +162,7 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
         ledger=settings.ledger,
         init_from=settings.init_from,
         checkpoints=checkpoints,
-        parallel=settings.parallel,
+        parallel="off" if settings.parallel == "off" else share,
         microbatch_size=settings.microbatch_size,
         provenance=provenance,
         queried=Queried(plan.reserves, task.settled.learned if task.settled else None, finish_of(task)),

@@ -35,6 +35,7 @@ from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.queried import Queried, finishing
 from hushgrad.training.ranks import Ranks, join_ranks
 from hushgrad.training.run import Run, seed_from
+from hushgrad.training.sharding import Share
 from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
 from hushgrad.training.step import History, Step
 from hushgrad.training.summary import release_page
@@ -69,6 +70,7 @@ class PrivateTraining(Run):
         init_from: an earlier release on the same people, whose weights and spend this run takes over.
         checkpoints: a path or an `hg.Checkpoints`, to save the run as it goes.
         parallel: under `torchrun`, whether the ranks hold the same data: "auto", "replicated", "sharded" or "off".
+            A task, which has compared the ranks' data already, passes this rank's share of it.
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
         workers: processes that read a map-style dataset ahead of time.
         provenance: what the guarantee should say of things that the library cannot see.
@@ -102,7 +104,7 @@ class PrivateTraining(Run):
         ledger: Ledger | str | os.PathLike[str] | None = None,
         init_from: str | os.PathLike[str] | None = None,
         checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
-        parallel: str = "auto",
+        parallel: str | Share = "auto",
         microbatch_size: int | None = None,
         workers: int = 0,
         provenance: Provenance = Provenance(),  # noqa: B008
@@ -123,9 +125,11 @@ class PrivateTraining(Run):
         self.population = Population(data, units, views)
         self._engine = ClippedGradient(model, loss, clip=clip, microbatch_size=microbatch_size)
         self._optimizing = Optimizing(optimizer, scheduler)
-        alone = checks.choice("parallel", parallel, sharding.MODES) == "off"
+        alone = not isinstance(parallel, Share) and checks.choice("parallel", parallel, sharding.MODES) == "off"
         super().__init__(model, Ranks() if alone else join_ranks(self._optimizing.device()), ledger, checkpoints)
-        self._share = sharding.share_of(self.population, self._ranks, parallel)
+        self._share = (
+            parallel if isinstance(parallel, Share) else sharding.share_of(self.population, self._ranks, parallel)
+        )
 
         held = self._ledger_terms()
         plan = Plan.resolve(
