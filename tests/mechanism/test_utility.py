@@ -11,7 +11,8 @@ from torch import nn, optim
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
-from hushgrad.mechanism.utility import assess, assess_run, public_quantities, weight_scale_of
+from hushgrad.mechanism.prospects import assess_run, public_quantities, weight_scale_of
+from hushgrad.mechanism.utility import assess
 from hushgrad.tasks.models import MODELS
 from hushgrad.tasks.recipes import RECIPES
 

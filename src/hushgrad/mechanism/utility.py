@@ -6,19 +6,12 @@ set of runs to judge it on.
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from hushgrad import checks
 from hushgrad.accounting import Plan
 from hushgrad.errors import HopelessWarning, UtilityWarning
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.optim import Optimizer
-
-    from hushgrad.gradients.bounds import ClipPolicy
 
 VERDICTS = ("hopeless", "doubtful", "plausible")
 TYPICAL_NORM = 3.0  # Of one unit's gradient. A threshold above it adds noise and little signal.
@@ -30,8 +23,7 @@ HOPELESS_MARGIN = _HOPELESS_SIGNAL / _DOUBTFUL_SIGNAL
 _HOPELESS_REACH, _DOUBTFUL_REACH = 0.1, 15.0
 _DOUBTFUL_DRIFT = 50.0
 _AMPLE_REACH, _MODEST_REACH, _MODEST_DRIFT = 500.0, 60.0, 5.0  # These steer the advice, and no verdict.
-_SAMPLED_WEIGHTS = 4096
-_UNNORMALISED = "unnormalised adaptive"
+UNNORMALISED = "unnormalised adaptive"
 
 
 class Check(NamedTuple):
@@ -179,7 +171,7 @@ def assess(
             threshold of 1; or "unnormalised adaptive", where `clip` is only the start.
         typical_norm: Of one contribution, if it is not a gradient.
     """
-    clip = {"adaptive": 1.0, _UNNORMALISED: typical_norm}.get(clipping, clip)
+    clip = {"adaptive": 1.0, UNNORMALISED: typical_norm}.get(clipping, clip)
     filled = min(1.0, typical_norm / clip) if clipping == "fixed" else 1.0
     noise, steps = plan.noise_multiplier * clip / plan.batch_size, plan.steps
 
@@ -199,7 +191,7 @@ def assess(
     if learning_rate:
         # Small initial weights are outgrown sooner, and zero ones at once.
         least = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
-        stuck = clipping != _UNNORMALISED and learning_rate * reach < least
+        stuck = clipping != UNNORMALISED and learning_rate * reach < least
         found["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
     if learning_rate and weight_scale:
         scales = learning_rate * drift / weight_scale
@@ -227,57 +219,6 @@ def optimizer_gain(
     return gain
 
 
-def assess_run(
-    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
-) -> Assessment:
-    """Judge a run that is about to start, from the initial values of its trained `parameters`."""
-    return assess(plan, **public_quantities(plan, clip, parameters, optimizer, decays=decays))
-
-
-def public_quantities(
-    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
-) -> dict[str, Any]:
-    """The arguments of `assess`. Of an optimizer's several groups, the one that fares best speaks for the run."""
-    trained = set(map(id, parameters.values()))
-    shared = {
-        "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
-        "weight_scale": weight_scale_of(parameters.values()),
-        "decays": decays,
-        **clipping_of(clip),
-    }
-    groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
-    options: list[dict[str, Any]] = [{**shared, **stepping_of(group)} for group in groups] or [shared]
-    return max(options, key=lambda option: assess(plan, **option).margin)
-
-
-def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
-    """A threshold or a policy, as arguments of `assess`."""
-    if isinstance(clip, int | float):
-        return {"clip": checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)}
-    from hushgrad.gradients.bounds import as_policy
-    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
-
-    policy = as_policy(clip)
-    if isinstance(policy, AdaptiveClip):
-        return {"clip": policy.sensitivity, "clipping": "adaptive" if policy.normalise else _UNNORMALISED}
-    return {"clip": policy.sensitivity, "clipping": "automatic" if isinstance(policy, AutomaticClip) else "fixed"}
-
-
-def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
-    """The root mean square of the tensor that holds the median weight. Tensors that start at zero do not count."""
-    scales = []
-    for parameter in parameters:
-        values = parameter.detach().flatten()
-        scale = values[:: 1 + len(values) // _SAMPLED_WEIGHTS].abs().float().square().mean().sqrt().item()
-        if 0 < scale < math.inf:
-            scales.append((scale, len(values)))
-    left = sum(size for _, size in scales) / 2
-    for scale, size in sorted(scales):
-        if (left := left - size) <= 0:
-            return scale
-    return None
-
-
 def figure(value: float, digits: int = 3) -> str:
     """`value` to `digits` significant digits, with an exponent only if it is extreme."""
     rounded = float(f"{value:.{digits}g}")
@@ -286,17 +227,3 @@ def figure(value: float, digits: int = 3) -> str:
 
 def _at_least(value: float, limit: float, hopeless: bool) -> Check:
     return Check(value, limit, value / limit, hopeless)
-
-
-def stepping_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """How a group turns gradients into steps. Empty unless it is like SGD, Adam or RMSprop."""
-    # A warm-up starts below its rate, which torch's schedulers keep beside it.
-    rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
-    momentum = float(group.get("momentum") or 0)
-    if not (0 < rate < math.inf and 0 <= momentum < 1):
-        return {}
-    if "dampening" in group:
-        return {"learning_rate": rate * (1 - group["dampening"] if momentum else 1), "momentum": momentum}
-    if "eps" in group and ("betas" in group or "centered" in group):
-        return {"learning_rate": rate, "momentum": momentum, "adaptive_optimizer": True}
-    return {}

@@ -17,7 +17,7 @@ from hushgrad.errors import HopelessWarning, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
-from hushgrad.mechanism.utility import assess_run
+from hushgrad.mechanism.prospects import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.settling import check_borrowed, check_settled, paid_for, planned_guarantee, settle_under

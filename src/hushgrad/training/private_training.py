@@ -23,8 +23,8 @@ from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AutomaticClip, Diagnostics, GradientMechanism
+from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.queries import Queries
-from hushgrad.mechanism.utility import assess_run
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.training import loading, saving, sharding, terms

@@ -15,7 +15,8 @@ from hushgrad.federated.assessing import assess_terms, quantities_of
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
-from hushgrad.mechanism.utility import Assessment, clipping_of, figure
+from hushgrad.mechanism.prospects import clipping_of
+from hushgrad.mechanism.utility import Assessment, figure
 from hushgrad.tasks import Recipe, Settings, Task
 from hushgrad.tasks.federating import FederatedSettings, configure, tolerance_of
 

@@ -10,7 +10,7 @@ from hushgrad.analysis.planning.changes import REMEDIES, changes_for
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.result import Forecast
 from hushgrad.errors import SettingError
-from hushgrad.mechanism.utility import clipping_of
+from hushgrad.mechanism.prospects import clipping_of
 
 if TYPE_CHECKING:
     from hushgrad.analysis.planning.reading import Reading

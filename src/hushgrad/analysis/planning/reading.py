@@ -12,7 +12,7 @@ from torch import Tensor
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
-from hushgrad.mechanism.utility import public_quantities
+from hushgrad.mechanism.prospects import public_quantities
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure
 from hushgrad.training.overlap import refuse_overlap

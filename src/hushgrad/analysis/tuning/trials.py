@@ -15,8 +15,9 @@ from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
+from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.statistics import derived_seed
-from hushgrad.mechanism.utility import Assessment, assess_run
+from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
