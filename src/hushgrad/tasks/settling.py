@@ -88,8 +88,7 @@ def check_borrowed(task: Task, init_from: Any) -> None:
     ):
         raise SettingError(
             "The schema was learned from private data by an earlier run, whose cost this run's epsilon would leave "
-            "out. Leave the schema out: the encoding is then learned again, or `hushgrad train --init-from RUN` takes "
-            "over that run's encoding, weights and spend."
+            "out. Give that run as --init-from, which takes over its weights and its spend, or do without this schema."
         )
 
 
