@@ -83,6 +83,7 @@ def _metrics(task: Task, outputs: Tensor, labels: Tensor) -> Metrics:
         if values is not None:
             return _finite({"examples": len(labels), **_regression(values, unstandardised(description, labels))})
         assert probabilities is not None
+        assert decisions is not None
         truth, decisions = labels.numpy(), np.where(outputs.isnan().any(1), -1, decisions)
         metrics = {
             "examples": len(truth),
