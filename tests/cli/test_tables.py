@@ -135,18 +135,20 @@ def test_a_resumed_run_holds_out_the_same_units(hushgrad, saved, monkeypatch, un
 
 
 @pytest.mark.parametrize("change", ["key", "order", "holdout"])
-def test_a_run_is_not_resumed_on_another_split(tmp_path, monkeypatch, change):
+@pytest.mark.parametrize("federated", [False, True])
+def test_a_run_is_not_resumed_on_another_split(tmp_path, monkeypatch, change, federated):
     def interrupted(run, **_):
         next(iter(run))
         raise KeyboardInterrupt
 
     def train(table, **options):
         task = hg.open_table(table, unit="row", schema=SCHEMA, **options)
-        return hg.train(task, run, epsilon=8, steps=3, dataset_size=500, resume=True, force=True, progress=False)
+        length = {"protect": "record", "clients": 2, "rounds": 3} if federated else {"steps": 3, "dataset_size": 500}
+        return hg.train(task, run, epsilon=8, **length, resume=True, force=True, progress=False)
 
     run, table = tmp_path / "run", visits(600)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(hg.PrivateTraining, "fit", interrupted)
+        patch.setattr(hg.FederatedTraining if federated else hg.PrivateTraining, "fit", interrupted)
         train(table)
     options = {"key": {}, "order": {"split_from": run}, "holdout": {"holdout": 0}}[change]
     with pytest.raises(hg.SettingError, match="holds out other units"):
@@ -201,6 +203,7 @@ def test_a_learned_schema_is_used_only_with_the_spend_of_its_release(hushgrad, s
         f"{TRAIN} --schema copy.json",
         f"{TRAIN} --schema run --init-from other",
         f"{TRAIN.replace('train', 'tune')} --schema run",
+        f"{TRAIN.replace('train', 'federate')} --schema run --protect record --clients 2",
     ):
         assert "learned from private data" in hushgrad(f"{words} --out refused").refusal()
     table = visits(3000)

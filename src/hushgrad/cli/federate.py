@@ -9,6 +9,7 @@ from hushgrad.cli import federated_options as federated
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Given
+from hushgrad.cli.opening import earlier_run
 from hushgrad.files import check_run_folder
 
 
@@ -40,8 +41,8 @@ def federate(
     from hushgrad.tasks.federating import FederatedSettings, federate_task
 
     folder = out.absolute()
-    resumed = folder if resume else None
-    with federated.opened_to_deal(source, data, saved_as, federation, insecure_seed, resumed) as (task, federation):
+    earlier = earlier_run(folder, resume, training)
+    with federated.opened_to_deal(source, data, saved_as, federation, insecure_seed, earlier) as (task, federation):
         settings = FederatedSettings(**privacy, **federation, **training, **faults, insecure_seed=insecure_seed)
         outcome = federate_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

@@ -157,20 +157,25 @@ def check_federation(federation: Given) -> None:
 
 @contextmanager
 def opened_to_deal(
-    source: str, data: Given, saved_as: Given, federation: Given, seed: int | None = None, resumed: Path | None = None
+    source: str,
+    data: Given,
+    saved_as: Given,
+    federation: Given,
+    seed: int | None = None,
+    split_from: Path | None = None,
 ) -> Iterator[tuple["Task", Given]]:
     """The source's task, and `federation` with the values of the column that its partition names."""
     scheme, _, column = federation.get("partition", "").partition(":")
     if scheme == "column" and column:
-        with opened(source, {**data, "group": column}, saved_as, seed, resumed) as task:
+        with opened(source, {**data, "group": column}, saved_as, seed, split_from) as task:
             federation = {**federation, "column": task.groups}
             if data.get("group") in (None, column):
                 yield (task if "group" in data else replace(task, groups=None, test_groups=None)), federation
                 return
-            if task.internal and seed is None:
+            if "holdout" in task.internal and seed is None:
                 raise SettingError(
                     "--group and the column of --partition differ, so the table is read twice, and each reading would "
                     "hold out other rows. Give --test or --holdout 0, or leave out --group."
                 )
-    with opened(source, data, saved_as, seed, resumed) as task:
+    with opened(source, data, saved_as, seed, split_from) as task:
         yield task, federation

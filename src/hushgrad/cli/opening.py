@@ -1,8 +1,8 @@
 """Opening a command's source."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hushgrad.cli import output
@@ -12,15 +12,20 @@ if TYPE_CHECKING:
     from hushgrad.tasks import Task
 
 
+def earlier_run(folder: Path, resume: bool, training: Given) -> Path | None:
+    """The run that this one goes on from, and whose held-out units it must therefore keep."""
+    return folder if resume and (folder / "checkpoint").exists() else training.get("init_from")
+
+
 @contextmanager
 def opened(
-    source: str, data: Given, saved_as: Given, seed: int | None = None, resumed: str | os.PathLike[str] | None = None
+    source: str, data: Given, saved_as: Given, seed: int | None = None, split_from: Path | None = None
 ) -> Iterator["Task"]:
     """The source's task. Inside the block, whatever a task file prints goes to standard error."""
     from hushgrad.tasks import Settings, open_task
 
     # A task file may draw random data or splits as it loads.
     Settings(insecure_seed=seed).seed_torch()
-    options: Given = {**data, **saved_as, "split_from": resumed, "insecure_seed": seed}
+    options: Given = {**data, **saved_as, "split_from": split_from, "insecure_seed": seed}
     with output.prints_to_stderr(), open_task(source, **options) as task:
         yield task

@@ -75,7 +75,11 @@ Method = Annotated[str | None, option("--method", "NAME", "The accountant: pld (
 
 Model = Annotated[
     str | None,
-    option("--model", "NAME", "linear (the default for tables), mlp, cnn (the default for images) or scatter."),
+    option(
+        "--model",
+        "NAME",
+        "linear or mlp, which tables choose by their size; for images also cnn (the default) or scatter.",
+    ),
 ]
 Classes = Annotated[
     int | None,

@@ -8,7 +8,7 @@ import typer
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Given
-from hushgrad.cli.opening import opened
+from hushgrad.cli.opening import earlier_run, opened
 from hushgrad.files import check_run_folder
 
 
@@ -39,7 +39,7 @@ def train(
 
     settings = Settings(**privacy, **{"parallel": "auto", **training}, insecure_seed=insecure_seed)
     folder = out.absolute()
-    with opened(source, data, saved_as, insecure_seed, folder if resume else settings.init_from) as task:
+    with opened(source, data, saved_as, insecure_seed, earlier_run(folder, resume, training)) as task:
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     if outcome.leads:
         output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

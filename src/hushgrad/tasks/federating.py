@@ -23,12 +23,13 @@ from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms,
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.tasks.folder import Outcome, RunFolder
+from hushgrad.tasks.folder import CHECKPOINT, Outcome, RunFolder
 from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.run import check_resumed_rate, override, usable_device, usual_threshold
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import for_federation
+from hushgrad.tasks.settling import check_borrowed, for_federation
+from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
 
@@ -165,6 +166,7 @@ def _checked(task: Task, settings: FederatedSettings) -> Task:
     check_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
     if protect == "client" and (settings.combine or settings.cap):
         raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
+    check_borrowed(task, settings.init_from)
     return for_federation(task)
 
 
@@ -250,6 +252,8 @@ def federate_task(
 ) -> Outcome:
     """As `train_task`, across a federation."""
     task, folder = _checked(task, settings), RunFolder(out, overwrite, resume)
+    saved = out / CHECKPOINT
+    task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
 
 
