@@ -44,7 +44,7 @@ def test_runs_that_set_no_threshold_are_flagged_at_the_promised_rates():
 
 
 def test_the_manual_shows_the_rates_of_the_shipped_rule():
-    manual = Path(__file__).parents[2] / "docs" / "planning.md"
+    manual = Path(__file__).parents[2] / "docs" / "performance.md"
     assert benchmark.table(benchmark.recorded("judging")) in manual.read_text()
 
 
