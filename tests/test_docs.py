@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
-A page's `python` and `sh` blocks run in order in a folder that holds only `examples/`; its Python blocks share a namespace.
+A page's `python` and `sh` blocks run in order, in a folder that holds only `examples/`. Its Python blocks share
+a namespace.
 """
 
 import os

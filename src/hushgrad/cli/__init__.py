@@ -37,9 +37,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (train, predict, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate):
-    app.command(cls=HeadedCommand)(unbundled(command))
-for command in (keys, manifest, coordinate, join, loopback):
+for command in (
+    *(train, predict, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate),
+    *(keys, manifest, coordinate, join, loopback),
+):
     app.command(cls=HeadedCommand)(unbundled(command))
 
 

@@ -94,10 +94,6 @@ class Table:
             )
         return loose
 
-    def row_number(self, index: int) -> int:
-        """What to call the row at `index` in a message: its number in the file, counting header and blank rows."""
-        return int(np.concatenate([rows for rows, _ in self.blocks([])])[index])
-
     @contextmanager
     def _placing(self, name: str, rows: np.ndarray) -> Iterator[None]:
         try:
