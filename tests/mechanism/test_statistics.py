@@ -1,4 +1,6 @@
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,3 +119,15 @@ def test_no_more_is_released_than_was_accounted_for():
     assert not torch.equal(sums.release(statistic), sums.release(statistic))
     with pytest.raises(hg.BudgetExceeded):
         sums.release(statistic)
+
+
+@pytest.mark.parametrize("given", [lambda: SimpleNamespace(peak=[0.0]), lambda: [0.0], lambda: torch.zeros(1)])
+def test_what_a_metric_writes_to_the_arguments_of_its_partial_is_undone(given):
+    def running_peak(memory, model, batch):
+        peak = getattr(memory, "peak", memory)
+        peak[0] = max(float(peak[0]), batch.item())
+        return batch * 0 + peak[0]
+
+    metric, x = partial(running_peak, given()), torch.tensor([[0.9], [0.1], [0.2]])
+    total = exact(nn.Identity(), x, vector=lambda model, batch, tag: metric(model, batch), size=1, functions=[metric])
+    assert total.item() == pytest.approx(1.2)

@@ -55,8 +55,10 @@ class BoundedSum:
         self._population = Population(_Tagged(population.records, tags), units)
         self._probed, self._size = _Probed(model, functions), size
         self._randomness = Keystream(insecure_seed, "statistic")
+        # As arguments of the loss, the functions have their own partials' arguments restored, as in training.
+        loss = partial(_probe_loss, vector, *functions)
         with evaluation_mode(model):
-            self._engine = ClippedGradient(self._probed, partial(_probe_loss, vector), clip=_BOUND)
+            self._engine = ClippedGradient(self._probed, loss, clip=_BOUND)
 
     def exact(self) -> Tensor:
         """The sum without noise, which no guarantee covers."""
@@ -163,7 +165,8 @@ def _owners(functions: Iterable[object]) -> Iterator[object]:
             yield getattr(function, "__self__", function)
 
 
-def _probe_loss(vector: Vector, probed: _Probed, tagged: tuple[Any, Tensor]) -> Tensor:
+def _probe_loss(vector: Vector, *arguments: Any) -> Tensor:
+    *_, probed, tagged = arguments
     with torch.no_grad():
         values = vector(probed.model, *tagged).reshape(-1).to(probed.probe.device, probed.probe.dtype)
     return (probed.probe * values).sum()
