@@ -173,6 +173,14 @@ def test_rows_that_were_trained_on_never_pass_for_held_out(hushgrad, saved):
     assert scored + hg.load("run").guarantee.dataset_size == 3000
 
 
+def test_ids_that_are_read_another_way_are_another_split(hushgrad, saved):
+    train, evaluate = f"{TRAIN} --steps 2 --force --json", "evaluate run visits.csv --unit patient_id --epsilon 1"
+    trained = hushgrad(f"{train} --ids exact").json()["guarantee"]["dataset_size"]
+    assert "--ids exact" in hushgrad(f"{evaluate} --insecure-seed 0").refusal()
+    scored = hushgrad(f"{evaluate} --insecure-seed 0 --ids exact --json").json()["guarantee"]["dataset_size"]
+    assert trained + scored == visits(3000)["patient_id"].n_unique()
+
+
 def test_a_complete_schema_learns_nothing_and_describes_the_model_without_data():
     task, empty = (hg.open_table(source, unit="patient_id", schema=SCHEMA) for source in (visits(300), None))
     assert task.preprocessing is None

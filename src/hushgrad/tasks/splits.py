@@ -33,7 +33,8 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
     if resumed is not None and split != _split_in(resumed.parent):
         raise SettingError(
             "This task holds out other units than the run that it is to resume. Give the same table, in the same "
-            "order, with the same --holdout or --test. In Python, give open_table the run's folder as split_from."
+            "order, with the same --holdout, --ids or --test. In Python, give open_table the run's folder as "
+            "split_from."
         )
     if init_from is None or split is None or split == stored_split(document.load(init_from)[0]):
         return task

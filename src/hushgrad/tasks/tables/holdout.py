@@ -23,11 +23,16 @@ _USUAL_CHANCE = 0.2
 
 
 def hold_out(
-    rows: Rows, unit: str | None, chance: float | None, run: str | os.PathLike[str] | None, insecure_seed: int | None
+    rows: Rows,
+    unit: str | None,
+    ids: str | None,
+    chance: float | None,
+    run: str | os.PathLike[str] | None,
+    insecure_seed: int | None,
 ) -> tuple[Rows, Rows | None, dict[str, Any]]:
     """Training rows, test rows, and what to keep in `Task.internal` so that `run` can name this split later.
 
-    The first column of `rows` is the target.
+    The first column of `rows` is the target. `ids` is as in the table's format.
     """
     stored = None if run is None else _stored(run)
     key, usual = stored or (Keystream(insecure_seed, "holdout").read(32).tobytes().hex(), _USUAL_CHANCE)
@@ -39,6 +44,8 @@ def hold_out(
     if launched_ranks() > 1:
         raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
     split = {"key": key, "chance": chance, "by": _order_of(rows) if unit is None else unit.casefold()}
+    if unit is not None and ids == "exact":  # A coin follows from the id as it is read, and P01 is otherwise p01.
+        split["ids"] = ids
     train, test = rows.split(held_out(key, chance, len(rows), rows.ids))
     if not len(train):
         raise DataError("Every unit was held out, as there are so few. Give more data, or --holdout 0.")

@@ -85,7 +85,7 @@ def open_table(
     _check_target(train.cells[goal.name], goal, task, table)
 
     if other is None:
-        train, held, internal = hold_out(train, column, holdout, split_from, insecure_seed)
+        train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
     else:
         held = Rows.read(other, names, column and other.get(column))
         internal = {"notes": overlap_notes(train, held, column)}

@@ -65,6 +65,8 @@ def open_test_table(
         if (EXAMPLE if task.units is None else task.units.name or "").casefold() != stored.guarantee.unit.casefold():
             trained = EACH_ROW if stored.guarantee.unit == EXAMPLE else stored.guarantee.unit
             raise SettingError(f"The run held units out by {trained!r}. Give that --unit, or another table as --test.")
+        if task.internal[SPLIT].get("ids") != held.get("ids"):
+            raise SettingError(f"The run held units out with --ids {held.get('ids', 'loose')}. Give that here too.")
         if task.internal[SPLIT] != held:
             raise DataError(
                 "The run held rows out by their place in its table, but these rows or their order are not the run's. "
