@@ -181,6 +181,16 @@ def test_ids_that_are_read_another_way_are_another_split(hushgrad, saved):
     assert trained + scored == visits(3000)["patient_id"].n_unique()
 
 
+def test_a_ledgers_unit_can_be_used_however_a_table_spells_its_column(hushgrad):
+    visits(3000).rename({"patient_id": "Patient ID"}).write_csv("export.csv")
+    ledger = hg.Ledger("ledger.json", epsilon=20, delta=1e-5, unit="patient_id")
+    train = "train export.csv --target readmitted --epsilon 4 --steps 2 --force --ledger ledger.json --json"
+    assert "use its unit" in hushgrad(f"{train} --unit row").refusal()
+    assert hushgrad(f"{train} --unit patient_id").json()["guarantee"]["unit"] == "patient_id"
+    assert hushgrad("evaluate run export.csv --unit patient_id --epsilon 1 --ledger ledger.json").status == 0
+    assert len(ledger.entries) == 2
+
+
 def test_a_complete_schema_learns_nothing_and_describes_the_model_without_data():
     task, empty = (hg.open_table(source, unit="patient_id", schema=SCHEMA) for source in (visits(300), None))
     assert task.preprocessing is None

@@ -92,7 +92,8 @@ def open_table(
     preprocessor = TablePreprocessor(
         train=train, test=held, schema=declared, target=goal, unknown=unknown, task=task, model=model
     )
-    return replace(preprocessor.opened(column, group, internal), borrowed=declared.learned)
+    # The unit keeps the name that was given, so that it can be a ledger's however this table spells its column.
+    return replace(preprocessor.opened(column and unit, group, internal), borrowed=declared.learned)
 
 
 def _goal(schema: Schema, target: str | None, task: str | None) -> tuple[Target, str | None]:
