@@ -59,6 +59,19 @@ def pair(tmp_path):
     return Consortium(tmp_path, 2, rounds=5, evaluation={"epsilon": 1})
 
 
+def test_a_task_file_that_changes_directory_does_not_change_a_sites_ledger(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (elsewhere := tmp_path / "project").mkdir()
+    meant, other = (hg.Ledger(place / "budget.json", epsilon=20, delta=1e-4) for place in (tmp_path, elsewhere))
+    consortium = from_file(tmp_path, f"import os\nos.chdir({str(elsewhere)!r})\n{TASK_FILE}")
+    monkeypatch.chdir(tmp_path)
+    assert train(consortium.start(0, ledger="budget.json"), 0).code == Code.OK
+    assert (len(meant.entries), len(other.entries)) == (1, 0)
+    monkeypatch.chdir(tmp_path)
+    assert train(consortium.start(1, folder="site-1", data="data-1.npz"), 0, 1).code == Code.OK
+    assert (tmp_path / "site-1" / "ledger.json").exists()
+
+
 def test_no_round_is_answered_twice_or_out_of_order_even_after_a_restart(pair):
     request = pair.start(0).signed(0, Part(Kind.TRAIN, 0, pair.weights(0)))
     assert [pair.parts(pair.sites[0].answer(request))[0].code for _ in range(2)] == [Code.OK, Code.SPENT]

@@ -95,10 +95,11 @@ class Coordinator:
         if quorum is not None:
             limits.at_most("quorum", checks.count("quorum", quorum), len(manifest.sites))
         manifest.check_code()
-        self._manifest, self._folder, self._force = manifest, RunFolder(Path(out), overwrite, resume), force
+        # A task file may change the working directory as it loads.
+        self._manifest, self._folder, self._force = manifest, RunFolder(Path(out).absolute(), overwrite, resume), force
         say = progress if callable(progress) else _print if progress else lambda _: None
         wait = checks.number("wait", wait, "at least 0", lambda x: x >= 0)
-        self._conduct = Conduct(folder=Path(folder), wait=wait, quorum=quorum, say=say)
+        self._conduct = Conduct(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
         self._network = Network(manifest, identity, transport, checks.positive("timeout", timeout), say)
 
     def check(self) -> dict[str, str]:

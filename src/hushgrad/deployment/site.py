@@ -1,11 +1,13 @@
 """One site of a federation: its data, and the rules by which it answers."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +67,9 @@ class Site:
                 f"The manifest's hash is {manifest.digest}, but this site has approved {approve!r:.80}. Get the "
                 "manifest that was approved, or read this one and approve it."
             )
-        self.manifest, self._folder, self._identity = manifest, Path(folder), Identity(folder)
+        # A task file may change the working directory as it loads.
+        data, test, ledger = map(_anchored, (data, test, ledger))
+        self.manifest, self._folder, self._identity = manifest, Path(folder).absolute(), Identity(folder)
         keys = [site.key for site in manifest.sites]
         if self._identity.key not in keys:
             raise SettingError(f"The manifest lists no site with this folder's key, {self._identity.key.hex()}.")
@@ -225,6 +229,10 @@ class Site:
             return self._clients.answer(request, invited)
         except DataError as error:
             raise Refusal(Code.MALFORMED, str(error)) from error
+
+
+def _anchored(given: Any) -> Any:
+    return Path(given).absolute() if isinstance(given, str | os.PathLike) else given
 
 
 def _at(summand: Summand | None, index: int, *stages: str) -> Summand:
