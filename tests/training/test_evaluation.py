@@ -201,3 +201,11 @@ def test_intervals_cover_the_truth_from_end_to_end_when_a_persons_examples_agree
         result = evaluate(data, 2, metrics={"hit": lambda model, batch: batch["hit"]}, **settings)
         covered += [row["hit"].low <= 0.8 <= row["hit"].high for row in (result.overall, *result.groups.values())]
     assert 0.91 <= np.mean(covered) <= 0.985
+
+
+def test_the_text_says_when_the_noise_hides_the_auc():
+    scores, labels = scored()
+    result = evaluate((scores, torch.zeros_like(labels)), epsilon=1, insecure_seed=0)
+    assert result.overall["auc"].value is None
+    assert "The noise hides the AUC" in str(result)
+    assert "hides" not in str(evaluate((scores, labels)))

@@ -7,6 +7,7 @@ from typing import Any
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.wording import format_spend
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
+from hushgrad.report.text import cell_text
 from hushgrad.training.intervals import CONFIDENCE, Estimate
 from hushgrad.training.tallies import AUC, UNITS
 
@@ -70,7 +71,9 @@ class Evaluation(Reportable):
         known = [name for name in names if self.overall[name].value is not None]
         if not known:
             return "The noise hides every figure. More data or a larger epsilon is needed."
-        return "; ".join(f"{self._label(name)} {self._cell(name, self.overall[name])}" for name in known) + "."
+        figures = "; ".join(f"{self._label(name)} {self._cell(name, self.overall[name])}" for name in known)
+        hidden = " and ".join(self._label(name) for name in names if name not in known)
+        return f"{figures}. The noise hides the {hidden}." if hidden else f"{figures}."
 
     def _gap(self, name: str) -> list[str]:
         known = [(row[name].value, group) for group, row in self.groups.items() if row[name].value is not None]
@@ -129,7 +132,7 @@ class Evaluation(Reportable):
         low, high = self.ranges.get(name, (0, 1))
         if name == "accuracy" and (low, high) == (0, 1):
             return f"{value:.1%}"
-        return f"{value:.3f}" if 1 <= high - low <= 10 else f"{value:.4g}"
+        return f"{value:.3f}" if 1 <= high - low <= 10 else cell_text(float(value))
 
     def _span(self, name: str, estimate: Estimate) -> str:
         return f"{self._value(name, estimate.low)} to {self._value(name, estimate.high)}"
