@@ -9,9 +9,11 @@ import polars as pl
 import pytest
 import torch
 from rare_outcome import visits
+from rich.cells import cell_len
 from sklearn import metrics
 
 import hushgrad as hg
+from hushgrad.cli.model_summary import metric_lines
 from hushgrad.sklearn import PrivateClassifier
 from hushgrad.tasks import Settings, settle
 from hushgrad.tasks.settling import for_federation
@@ -280,3 +282,29 @@ def test_a_mistake_is_named_and_writes_nothing(hushgrad, saved, words, message):
 def test_a_wrong_schema_is_refused_by_its_place(change, message):
     with pytest.raises(hg.HushgradError, match=message):
         hg.open_table(visits(50), unit="patient_id", schema=SCHEMA | change)
+
+
+@pytest.mark.parametrize(
+    ("column", "note"),
+    [
+        (pl.col("readmitted").alias("billed"), "nearly perfect"),
+        (pl.lit("no").alias("readmitted"), "No training row has the label 'yes'"),
+        (pl.col("age"), None),
+    ],
+)
+def test_a_leaked_or_constant_target_gets_a_note(hushgrad, column, note):
+    table = visits(3000).select("patient_id", "age", readmitted=np.random.default_rng(0).choice(["no", "yes"], 3000))
+    table.with_columns(column).write_csv("visits.csv")
+    notes = hushgrad(f"{TRAIN} --epochs 3 --json").json()["test"].get("notes", [])
+    assert [note in each for each in notes] == [True] * (note is not None)
+
+
+def test_errors_of_ten_thousand_or_more_are_written_out():
+    lines = metric_lines({"rmse": 45271.3, "mean_baseline_rmse": 155540.0, "r2": 0.9})
+    assert lines[0].split() == ["RMSE", "45,271", "155,540", "for", "the", "mean"]
+
+
+def test_groups_line_up_whatever_their_script():
+    groups = {name: {"examples": 7, "accuracy": 0.5} for name in ("婦人科", "ward")}
+    rows = metric_lines({"accuracy": 0.5, "groups": groups})[-2:]
+    assert len({cell_len(row) for row in rows}) == 1

@@ -5,8 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
+
+from hushgrad.report.text import cell_text
+
 _MOST_LISTED = 12
-# Each metric's label and format, and what to set beside it.
+# Each metric's label, its format if it has a fixed scale, and what to set beside it.
 _METRICS = {
     "auc": ("AUC", ".3f", "0.500 by chance"),
     "average_precision": ("Average precision", ".3f", "{positive_share:.3f} by chance"),
@@ -15,10 +19,10 @@ _METRICS = {
     "accuracy": ("Accuracy", ".2%", ""),
     "majority_baseline": ("Majority baseline", ".2%", ""),
     "mean_probability": ("Mean probability", ".1%", "{positive_share:.1%} are positive"),
-    "rmse": ("RMSE", ".4g", "{mean_baseline_rmse:.4g} for the mean"),
-    "mae": ("MAE", ".4g", "{mean_baseline_mae:.4g} for the mean"),
+    "rmse": ("RMSE", None, "{mean_baseline_rmse} for the mean"),
+    "mae": ("MAE", None, "{mean_baseline_mae} for the mean"),
     "r2": ("R2", ".3f", "0.000 for the mean"),
-    "loss": ("Loss", ".4g", ""),
+    "loss": ("Loss", None, ""),
 }
 _BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r2")
 
@@ -65,19 +69,25 @@ def model_lines(model: Mapping[str, Any]) -> list[str]:
 
 def metric_lines(test: Mapping[str, Any]) -> list[str]:
     lines = []
-    for name, (label, style, beside) in _METRICS.items():
+    known = {key: float("nan") if value is None else value for key, value in test.items()}
+    known |= {key: cell_text(value) for key, value in test.items() if key.startswith("mean_baseline")}
+    for name, (label, _, beside) in _METRICS.items():
         if test.get(name) is not None:
-            known = {key: float("nan") if value is None else value for key, value in test.items()}
-            lines.append(f"{label:<19}{test[name]:<9{style}}{beside.format_map(known)}".rstrip())
+            lines.append(f"{label:<19}{_figure(name, test[name]):<8} {beside.format_map(known)}".rstrip())
     if groups := test.get("groups"):
         shown = [name for name in _BY_GROUP if test.get(name) is not None]
         rows = [["Group", "Rows", *(_METRICS[name][0] for name in shown)]]
         for group, found in groups.items():
-            cells = ("" if found.get(name) is None else format(found[name], _METRICS[name][1]) for name in shown)
+            cells = ("" if found.get(name) is None else _figure(name, found[name]) for name in shown)
             rows.append([f"{group!r:.30}", f"{found['examples']:,}", *cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", *("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)]
     return lines + [f"Note: {note}" for note in test.get("notes", ())]
+
+
+def _figure(name: str, value: float) -> str:
+    style = _METRICS[name][1]
+    return cell_text(value) if style is None else format(value, style)
 
 
 def _listed(names: Iterable[str]) -> str:

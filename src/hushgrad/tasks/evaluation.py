@@ -15,6 +15,7 @@ from hushgrad.training.metrics import class_scores
 
 _BATCH_SIZE = 256
 _MOST_GROUPS = 30
+_NEARLY_PERFECT, _FEWEST_TO_JUDGE = 0.995, 100
 _ALWAYS = ("examples", "loss", "accuracy", "majority_baseline", "auc")
 
 Metrics = dict[str, Any]
@@ -52,9 +53,19 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
             largest = np.sort(names[np.argsort(-sizes, kind="stable")[:_MOST_GROUPS]])
             members = {str(name): scored & (groups == name) for name in largest}
             metrics["groups"] = {name: _metrics(task, outputs[rows], labels[rows]) for name, rows in members.items()}
-    if notes := task.internal.get("notes"):
+    if notes := [*task.internal.get("notes", ()), *_too_good(task, metrics)]:
         metrics["notes"] = notes
     return _finite(metrics)
+
+
+def _too_good(task: Task, metrics: Metrics) -> list[str]:
+    """An export often holds a column that was filled in from the outcome."""
+    measure = next((name for name in ("auc", "r2", "accuracy") if metrics.get(name) is not None), None)
+    if measure is None or not is_of_table(task.description) or metrics["majority_baseline"] == 1:
+        return []
+    if metrics[measure] < _NEARLY_PERFECT or metrics["examples"] < _FEWEST_TO_JUDGE:
+        return []
+    return ["The model is nearly perfect. If a column is known only after the outcome, leave it out with --drop."]
 
 
 def _outputs_and_labels(

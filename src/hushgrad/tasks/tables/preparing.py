@@ -137,6 +137,7 @@ class TablePreprocessor:
 
         data, test = encoded(self.train), None if self.test is None else encoded(self.test)
         notes = _unlabelled(self.train.cells[target.name], data[1], "training", "taught the model nothing")
+        notes += _unused(target.classes, data[1])
         if self.test is not None and test is not None:
             notes += _unlabelled(self.test.cells[target.name], test[1], "test", "are not scored")
         architecture = {"name": schema.model, "shape": [encoder.width], "classes": len(target.classes) or None}
@@ -167,3 +168,11 @@ def _unlabelled(cells: Cells, labels: Tensor, part: str, fate: str) -> list[str]
         what = "a target that is no number" if labels.is_floating_point() else "a label that the model does not know"
         notes.append(f"{others.sum():,} of the {part} rows have {what} ({listed}), and {fate}.")
     return notes
+
+
+def _unused(classes: tuple[str, ...], labels: Tensor) -> list[str]:
+    """A constant target is given a second class, and a schema may spell one as the table does not."""
+    used = set(labels.unique().tolist()) if classes else set()
+    unused = [f"{name!r:.40}" for place, name in enumerate(classes) if place not in used]
+    listed = ", ".join(unused[:_MOST_LABELS_NAMED]) + ", ..." * (len(unused) > _MOST_LABELS_NAMED)
+    return [f"No training row has the label {listed}, so the model cannot have learned it."] if unused else []
