@@ -339,5 +339,6 @@ def test_sites_train_on_their_own_tables_and_the_release_predicts(tmp_path):
         frame.write_csv(path := tmp_path / f"{number}.csv", separator=",;"[number])
         consortium.start(number, data=path, test=path, format=hg.TableFormat(separator=",;"[number]))
     result = consortium.run()
+    assert 'column "ill", classes ["no", "yes"]\nFrom         "ward", "age"\n' in str(consortium.manifest)
     assert (result.guarantee.unit, len(consortium.sites[0].population)) == ("patient", SIZE)
     assert (np.asarray(hg.load(tmp_path / "run").predict(frame)) == frame["ill"].to_numpy()).mean() > 0.95

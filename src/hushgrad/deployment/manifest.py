@@ -149,8 +149,7 @@ class Manifest:
         noise = sorted({min(data["noise"]["training"]), max(data["noise"]["training"])})
         shown = ("protect", "trust")
         trusting = training["trust"] == "distributed" and training.get("tolerate_corrupt") == 0
-        if "schema" in task:
-            task["schema"] = "in the manifest"
+        table = _table_rows(task.pop("schema"), task.pop("target", None)) if "schema" in task else []
         rows = [
             ("Manifest", data["name"]),
             ("Hash", self.digest),
@@ -162,6 +161,7 @@ class Manifest:
             ("Noise", f"multiplier {' to '.join(f'{multiplier:.4g}' for multiplier in noise)}"),
             ("Evaluation", _listed(evaluation) if evaluation else "none"),
             ("Task", f"{_listed(task)}; {data['weights']:,} trained weights"),
+            *table,
             ("Code", f"Hushgrad {data['code']['version']} {data['code']['hushgrad']}"),
             *(("", f"{name} {digest}") for name, digest in data["code"]["files"].items()),
             ("Coordinator", data["coordinator"]),
@@ -237,6 +237,21 @@ def _canonical(data: object) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
+def _table_rows(schema: Mapping[str, Any], target: str | None) -> list[tuple[str, str]]:
+    """Which of its columns a site is asked to give. The schema has not been checked yet."""
+    columns = schema["columns"] if isinstance(schema.get("columns"), list) else []
+    names = [column.get("name") if isinstance(column, dict) else column for column in columns]
+    values = {name: schema[name] for name in ("classes", "range") if name in schema}
+    return [
+        ("Predicts", _listed({"column": target or schema.get("target"), **values})),
+        ("From", ", ".join(map(_quoted, names))),
+    ]
+
+
 def _listed(values: Mapping[str, Any]) -> str:
-    """As JSON, which escapes whatever could steer a terminal."""
-    return ", ".join(f"{name} {json.dumps(value)}" for name, value in values.items())
+    return ", ".join(f"{name} {_quoted(value)}" for name, value in values.items())
+
+
+def _quoted(value: object) -> str:
+    """As JSON, with escapes for whatever could steer a terminal."""
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(value, ensure_ascii=False))
