@@ -13,7 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer
+
+try:
+    from transformers import Trainer
+except ImportError as error:
+    raise ImportError("hushgrad.huggingface needs its extra. In a clone: pip install '.[huggingface]'") from error
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee

@@ -139,3 +139,8 @@ def test_evaluate_on_the_training_table_scores_only_the_held_out_units(hushgrad,
     trained = hg.load("outcome").guarantee.dataset_size
     assert hushgrad(f"{command} patient").json()["guarantee"]["dataset_size"] == 1500 - trained
     assert "held units out by 'patient'" in hushgrad(f"{command} row").refusal()
+
+
+def test_a_table_in_place_of_the_run_is_named(hushgrad):
+    Path("new.csv").write_text("age\n1\n")
+    assert "'new.csv' is a file, where a run's folder" in hushgrad("predict new.csv run").refusal()

@@ -49,8 +49,13 @@ class Account:
                 f"This site has joined runs before, but there is no ledger at {str(self._usual)!r}. Give the ledger "
                 "that it used, or put it back: it is the record of what was spent."
             )
-        if self.ledger is not None:
-            self.ledger.check(self.cost)
+        try:
+            if self.ledger is not None:
+                self.ledger.check(self.cost)
+        except BudgetExceeded as error:
+            if self._evaluation is None:
+                raise
+            raise BudgetExceeded(f"{error} The manifest's evaluation counts as an earlier release.") from error
 
     def check_room(self) -> None:
         """As `check`, for a coordinator's greeting: other runs may have been charged since this site started."""

@@ -114,7 +114,7 @@ class Site:
         self.held_out: Population | None = None
         if agreed.measure is not None:
             if task.test is None:
-                raise DataError("The manifest has an evaluation, but this site has no test data. Give it some.")
+                raise DataError("The manifest has an evaluation, but this site has no test data: give --test (test=).")
             units = Units(np.zeros(len(Population(task.test)), int)) if whole else task.test_units
             self.held_out = Population(task.test, units)
             agreed.measure.check(agreed.model, self.held_out)

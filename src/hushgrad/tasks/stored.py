@@ -60,6 +60,8 @@ class Stored:
 
 def read_release(path: str | os.PathLike[str]) -> Stored:
     """From a run or release folder, with the weights checked against the hash in the guarantee."""
+    if Path(path).is_file() and Path(path).suffix != ".json":
+        raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
     folder = document.load(path)[0].parent
     if not (folder / "model.safetensors").is_file():
         raise DataError(f"The release {str(folder)!r} has no file model.safetensors. Get the whole release.")
