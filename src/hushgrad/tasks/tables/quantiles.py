@@ -18,7 +18,7 @@ _BINS = 6, 64
 # In log odds: of one more occupied bin, and of one more run of them, at a usual magnitude and at another.
 _BIN_COST, _RUN_COSTS = 0.7, (3.0, 7.0)
 _USUAL_MAGNITUDES = 0.009, 1.1e6
-_TINY = 1e-30
+_TINY, _ROUND_OFF = 1e-30, 1e-12
 _MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
 _WHOLE = np.sort([0, 1899, 2099, *_MAGNITUDES[_MAGNITUDES >= 1]]) + 0.5
 _FRACTION = np.array([_TINY, *_MAGNITUDES])
@@ -105,6 +105,8 @@ class Distribution:
 
     def _inverse(self, levels: np.ndarray) -> np.ndarray:
         assert self.below is not None
+        # Noise can leave a share beyond the outermost edges. It is taken to lie where the values begin and end.
+        levels = levels.clip(self.below[0] + _ROUND_OFF, self.below[-1] - _ROUND_OFF)
         upper = np.searchsorted(self.below, levels).clip(1, len(self.edges) - 1)
         part = (levels - self.below[upper - 1]) / np.maximum(self.below[upper] - self.below[upper - 1], _TINY)
         return self.edges[upper - 1] + part * (self.edges[upper] - self.edges[upper - 1])

@@ -49,7 +49,9 @@ def learn_target(queries: Queries, cells: Cells, target: Target, task: str | Non
     distribution = distribution_of(cells, kinds, total, 3 * noise)
     estimate(queries, [distribution], left)
     ends = distribution.quantiles(np.array(distribution.span(0.001)))
-    if not (limits := target.range or rounded(distribution.quantiles(np.array([0.0005, 0.9995])))):
+    # With the median between them, one far end does not have the other rounded to zero.
+    found_limits = rounded(distribution.quantiles(np.array([0.0005, 0.5, 0.9995])))
+    if not (limits := target.range or found_limits[:1] + found_limits[-1:]):
         raise DataError(
             f"The target {target.name!r} has one value in nearly every row, as far as the noise shows. "
             "Declare its range or classes with --schema."
