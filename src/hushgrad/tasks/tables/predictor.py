@@ -14,6 +14,7 @@ from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import interpret
 from hushgrad.tasks.tables.cells import spelt
+from hushgrad.tasks.tables.doubts import Doubts
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.networks import build_model
@@ -21,7 +22,6 @@ from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.table import Table, suggestion
 
 _BATCH_VALUES = 2**20
-_LEAST_TO_DOUBT = 10  # cells
 
 
 class TablePredictor:
@@ -43,26 +43,20 @@ class TablePredictor:
         # or swap day and month in this one.
         table = read_table(self._as_table(data, format or TableFormat()), format)
         _check_columns(table, names)
-        widths = np.array([column.width for column in self._encoder.inputs])
-        filled, known, rows = np.zeros(len(names), int), np.zeros(len(names), bool), 0
+        doubts, rows = [Doubts(column) for column in self._encoder.inputs], 0
         for block in table.blocks([*names, *keep]):
             cells = table.understand(block, names)
-            codes, present = self._encoder.encode(cells), ~np.stack([cells[name].missing for name in names], 1)
-            filled += present.sum(0)
-            known |= (present & (codes.numpy() <= widths)).any(0)
+            codes = self._encoder.encode(cells)
+            for each, column in zip(doubts, codes.numpy().T, strict=True):
+                each.count(block[0], cells[each.column.name], column)
             rows += len(codes)
             for start in range(0, len(codes), self._rows):
                 part = slice(start, start + self._rows)
                 yield self._scored(codes[part], {name: block[1].get_column(name)[part] for name in keep})
         if not rows:
             yield self._scored(torch.zeros(0, len(names)), {name: [] for name in keep})
-        for name in np.array(names)[(filled >= _LEAST_TO_DOUBT) & ~known].tolist():
-            warnings.warn(
-                f"The model knows none of the values in column {name!r} of {table.name}, so it predicted without them. "
-                "Write them as the training table did; model.json lists what it knows.",
-                UtilityWarning,
-                stacklevel=2,
-            )
+        for message in filter(None, (each.warning(table.name) for each in doubts)):
+            warnings.warn(message, UtilityWarning, stacklevel=2)
 
     def _scored(self, codes: torch.Tensor, kept: dict[str, Any]) -> Scored:
         found = interpret(self._described, outputs_of(self.model, codes))
