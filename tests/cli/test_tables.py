@@ -308,3 +308,9 @@ def test_groups_line_up_whatever_their_script():
     groups = {name: {"examples": 7, "accuracy": 0.5} for name in ("婦人科", "ward")}
     rows = metric_lines({"accuracy": 0.5, "groups": groups})[-2:]
     assert len({cell_len(row) for row in rows}) == 1
+
+
+def test_notes_are_shown_without_test_data(hushgrad, saved):
+    Path("schema.json").write_text(json.dumps(SCHEMA | {"classes": ["No", "Ja"]}))
+    result = hushgrad(f"{TRAIN} --epochs 2 --holdout 0 --schema schema.json")
+    assert "a label that the model does not know ('yes')" in result.err

@@ -356,3 +356,17 @@ def test_the_true_size_is_in_no_guarantee(pair):
     x, y = rows(0, 77)
     np.savez(pair.data(0), x_train=x, y_train=y, x_test=x, y_test=y)
     assert pair.start(0).sites[0].account.cost.dataset_size == SIZE
+
+
+def test_a_preflight_names_labels_and_values_that_the_schema_spells_otherwise(tmp_path):
+    columns = [{"name": "ward", "categories": ["north", "south"]}]
+    schema = {"target": "ill", "classes": ["no", "yes"], "columns": columns, "other_columns": "ignore"}
+    consortium = Consortium(tmp_path, 2, task={"kind": "table", "schema": schema}, unit="row")
+
+    def notes(*rows):
+        (tmp_path / "own.csv").write_text("\n".join(["ward,ill", *rows * (SIZE // 2)]))
+        return " ".join(preflight(**consortium.arguments(0, data=tmp_path / "own.csv")).notes)
+
+    assert notes("north,no", "south,yes") == ""
+    assert "does not know ('ja')" in notes("north,no", "south,ja")
+    assert "values in column 'ward'" in notes("north,no", "süd,yes")

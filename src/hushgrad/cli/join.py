@@ -88,6 +88,8 @@ def join(
         return output.result(found.to_dict() | checked, f"{found}{reached}", as_json=as_json)
     with children.terminating_as_interrupt(), output.prints_to_stderr():
         site = parties.Site(parties.Manifest.read(manifest), folder, data, report=output.tell, **own)
+        for note in site.notes:
+            output.tell(f"Note: {note}")
         if connection:
             connection.serve(site.answer, lambda: site.finished, folder / "supernode.log", output.tell)
         elif socket:

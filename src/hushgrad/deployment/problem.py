@@ -46,7 +46,7 @@ def own_task(
             raise DataError(
                 f"This site's data does not fit the manifest. Its {name} is {found:.300}, but must be {listed:.300}."
             )
-    unit, task = manifest["unit"], replace(public, data=own.data, test=own.test, units=None)
+    unit, task = manifest["unit"], replace(public, data=own.data, test=own.test, units=None, internal=own.internal)
     if manifest["training"]["protect"] == "client":
         return task
     if isinstance(data, Task) or manifest["task"]["kind"] == "file":

@@ -53,7 +53,7 @@ def preflight(*arguments: Any, **options: Any) -> Preflight:
     site = Site(*arguments, **options)
     account, size = site.account, len(site.population)
     declared = next(member.size for member in site.manifest.sites if member.name == site.name)
-    notes = []
+    notes = list(site.notes)
     if declared is not None and abs(size - declared) > _SIZE_SLACK * declared:
         notes.append(
             "The size is far from the declared one. The guarantee holds, but batches and this site's weight follow "

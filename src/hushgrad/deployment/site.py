@@ -105,6 +105,8 @@ class Site:
 
     def _load(self, task: Task) -> None:
         agreed = self._agreed
+        # They may quote cells, so they are for the site's own operator and never go into a reply.
+        self.notes: tuple[str, ...] = tuple(task.internal.get("notes", ()))
         whole = agreed.terms.protect == "client"
         self.population = Population(task.data) if whole else agreed.population(task)
         if not len(self.population):

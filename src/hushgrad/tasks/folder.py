@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from hushgrad.accounting import Guarantee
-from hushgrad.errors import DataError, HopelessWarning, ModelError, OutputError, SettingError
+from hushgrad.errors import DataError, HopelessWarning, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.files import check_run_folder, replace_text
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.run import MODEL_FORMAT, Prepared, prepare
@@ -90,6 +90,10 @@ class RunFolder:
         twin = None if task.test is None or not run.leads else copy_of(model)
         if twin is not None:
             evaluate(task, twin)  # Test data that cannot be scored must fail now, not after the training.
+        elif run.leads:
+            # Otherwise they come with the test metrics.
+            for note in task.internal.get("notes", ()):
+                warnings.warn(f"{note} (Internal: no guarantee covers this.)", UtilityWarning, stacklevel=2)
         try:
             if not run.finished:
                 self._keep_internal(task, run)

@@ -1,4 +1,4 @@
-"""Signs that new rows are written otherwise than the training table was. The model would misread them in silence."""
+"""Signs that cells are written otherwise than a model's encoding expects. It would misread them in silence."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from hushgrad.tasks.tables.columns import Column
 
 _LEAST_TO_DOUBT = 10  # cells
 _UNUSUAL_SHARE = 0.1
-_ADVICE = "Write them as the training table did; model.json lists what it knows."
 
 
 @dataclass
@@ -22,12 +21,12 @@ class Doubts:
     far: int = 0
     first_unknown: int | None = None
 
-    def count(self, rows: np.ndarray, cells: Cells, codes: np.ndarray) -> None:
+    def count(self, cells: Cells, codes: np.ndarray, rows: np.ndarray | None = None) -> None:
         present = ~cells.missing
         unknown = present & (codes > self.column.width)
         self.filled += int(present.sum())
         self.unknown += int(unknown.sum())
-        if self.first_unknown is None and unknown.any():
+        if rows is not None and self.first_unknown is None and unknown.any():
             self.first_unknown = int(rows[unknown.argmax()])
         if knots := self.column.knots:
             margin = (knots[-1] - knots[0]) / 2
@@ -37,16 +36,14 @@ class Doubts:
     def warning(self, table: str) -> str | None:
         place = f"in column {self.column.name!r} of {table}"
         if self.unknown == self.filled >= _LEAST_TO_DOUBT:
-            return f"The model knows none of the values {place}, so it predicted without them. {_ADVICE}"
+            return f"The model knows none of the values {place}, and passes over them."
         if self.unknown > self._usually_unknown() * self.filled:
-            return (
-                f"The model does not know {self.unknown:,} of the {self.filled:,} values {place}, first in row "
-                f"{self.first_unknown}, so it predicted without them. {_ADVICE}"
-            )
+            first = "" if self.first_unknown is None else f", first in row {self.first_unknown}"
+            return f"The model does not know {self.unknown:,} of the {self.filled:,} values {place}{first}."
         if self.far >= _LEAST_TO_DOUBT and self.far > self.filled / 2:
             return (
                 f"Most values {place} are far outside the model's range, and count as its nearest end. Are they in "
-                f"other units, or dates saved as numbers? {_ADVICE}"
+                "other units, or dates saved as numbers?"
             )
         return None
 

@@ -22,6 +22,7 @@ from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.table import Table, suggestion
 
 _BATCH_VALUES = 2**20
+_ADVICE = "Write values as the training table did; model.json lists what it knows."
 
 
 class TablePredictor:
@@ -48,7 +49,7 @@ class TablePredictor:
             cells = table.understand(block, names)
             codes = self._encoder.encode(cells)
             for each, column in zip(doubts, codes.numpy().T, strict=True):
-                each.count(block[0], cells[each.column.name], column)
+                each.count(cells[each.column.name], column, block[0])
             rows += len(codes)
             for start in range(0, len(codes), self._rows):
                 part = slice(start, start + self._rows)
@@ -56,7 +57,7 @@ class TablePredictor:
         if not rows:
             yield self._scored(torch.zeros(0, len(names)), {name: [] for name in keep})
         for message in filter(None, (each.warning(table.name) for each in doubts)):
-            warnings.warn(message, UtilityWarning, stacklevel=2)
+            warnings.warn(f"{message} {_ADVICE}", UtilityWarning, stacklevel=2)
 
     def _scored(self, codes: torch.Tensor, kept: dict[str, Any]) -> Scored:
         found = interpret(self._described, outputs_of(self.model, codes))

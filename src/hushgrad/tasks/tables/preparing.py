@@ -15,6 +15,7 @@ from hushgrad.tasks import models
 from hushgrad.tasks.tables import networks
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column, Target
+from hushgrad.tasks.tables.doubts import Doubts
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.finishing import Calibrator
 from hushgrad.tasks.tables.judging import judged_by
@@ -138,6 +139,7 @@ class TablePreprocessor:
         data, test = encoded(self.train), None if self.test is None else encoded(self.test)
         notes = _unlabelled(self.train.cells[target.name], data[1], "training", "taught the model nothing")
         notes += _unused(target.classes, data[1])
+        notes += _misdeclared({column.name for column in self.schema.columns}, schema.columns, self.train, data[0])
         if self.test is not None and test is not None:
             notes += _unlabelled(self.test.cells[target.name], test[1], "test", "are not scored")
         architecture = {"name": schema.model, "shape": [encoder.width], "classes": len(target.classes) or None}
@@ -176,3 +178,14 @@ def _unused(classes: tuple[str, ...], labels: Tensor) -> list[str]:
     unused = [f"{name!r:.40}" for place, name in enumerate(classes) if place not in used]
     listed = ", ".join(unused[:_MOST_LABELS_NAMED]) + ", ..." * (len(unused) > _MOST_LABELS_NAMED)
     return [f"No training row has the label {listed}, so the model cannot have learned it."] if unused else []
+
+
+def _misdeclared(declared: set[str], columns: tuple[Column, ...], rows: Rows, codes: Tensor) -> list[str]:
+    """A schema is written without the rows, so it may spell values in another way or expect other units."""
+    notes = []
+    for place, column in enumerate(columns):
+        if column.name in declared:
+            doubts = Doubts(column)
+            doubts.count(rows.cells[column.name], codes[:, place].numpy())
+            notes.append(doubts.warning("the training rows"))
+    return list(filter(None, notes))
