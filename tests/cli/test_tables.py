@@ -314,3 +314,7 @@ def test_notes_are_shown_without_test_data(hushgrad, saved):
     Path("schema.json").write_text(json.dumps(SCHEMA | {"classes": ["No", "Ja"]}))
     result = hushgrad(f"{TRAIN} --epochs 2 --holdout 0 --schema schema.json")
     assert "a label that the model does not know ('yes')" in result.err
+
+
+def test_a_list_of_columns_is_told_to_repeat_the_option(hushgrad, saved):
+    assert "may be repeated" in hushgrad(f"{TRAIN} --drop age,sex").refusal()

@@ -39,6 +39,8 @@ class Table:
         if (column := self.get(name)) is None:
             listed = ", ".join(f"{column!r:.40}" for column in self.columns[:12]) + ", ..." * (len(self.columns) > 12)
             advice = suggestion(name, self.columns) or f" Its columns are {listed}."
+            if "," in name and all(self.get(part) for part in name.split(",")):
+                advice = " Name one column at a time: --drop and --keep may be repeated."
             raise DataError(f"There is no column {name!r} in {self.name}.{advice}")
         return column
 
