@@ -101,7 +101,8 @@ def tune(
     if isinstance(found, PrivateTuning):
         found.release(folder, overwrite=overwrite)
         trained, summary = training_summary(found.guarantee, found.internal["test"], shown, "trained")
-        figures |= {"test": trained["test"], "paths": trained["paths"], "internal": [*figures["internal"], "test"]}
+        figures |= {name: trained[name] for name in ("test", "model", "paths") if name in trained}
+        figures["internal"] = [*figures["internal"], "test"]
         text = f"{text}\n\n{summary}"
     output.result(figures, text, as_json=as_json)
 
