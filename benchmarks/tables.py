@@ -1,6 +1,6 @@
 """Tables at the defaults: accuracy beside diffprivlib and beside no privacy, a rare outcome, and large tables.
 
-python benchmarks/tables.py accuracy /tmp/tables --peer /tmp/peer/bin/python    # tables_peer.py says how to get both
+python benchmarks/tables.py accuracy runs/tables --peer .venv/peer/bin/python    # tables_peer.py says how to get both
 python benchmarks/tables.py rare
 python benchmarks/tables.py size --rows 100000 1000000
 """

@@ -17,8 +17,9 @@ from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, HopelessWarning, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.files import check_run_folder, replace_text
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.run import MODEL_FORMAT, Prepared, prepare
+from hushgrad.tasks.run import Prepared, prepare
 from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.stored import MODEL_FORMAT
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, saving
 from hushgrad.training.release import internal_json

@@ -29,7 +29,6 @@ from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.queried import Finish, Queried
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
 
-MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
 
 

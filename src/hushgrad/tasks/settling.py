@@ -1,6 +1,5 @@
 """Running a task's preprocessing, which turns it into a task that can be trained."""
 
-import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hushgrad.accounting import Guarantee, Plan, document, format_epsilon
+from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import events_of
@@ -19,10 +18,10 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.preprocessing import Preprocessor, Settled
 from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint, saving
 from hushgrad.training.ranks import Ranks
-from hushgrad.training.release import read_weights
 from hushgrad.training.statement import guarantee_of
 from hushgrad.training.terms import digest
 
@@ -84,7 +83,7 @@ def for_federation(task: Task) -> Task:
 def check_borrowed(task: Task, init_from: Any) -> None:
     """Refuse an encoding that an earlier release learned, unless the run inherits the spend of one that holds it."""
     if task.borrowed and (
-        init_from is None or _described(init_from).get("encoding") != task.description.get("encoding")
+        init_from is None or read_release(init_from).described.get("encoding") != task.description.get("encoding")
     ):
         raise SettingError(
             "The schema was learned from private data by an earlier run, whose cost this run's epsilon would leave "
@@ -202,14 +201,7 @@ def _recalled(preprocessing: Preprocessor, release: Any) -> dict[str, Any]:
             "init_from cannot be used with this task: its preprocessing would learn a new encoding, which the earlier "
             "weights do not fit. Leave init_from out, or declare the encoding as public."
         )
-    return preprocessing.recall(_described(release), read_weights(release)[0])
-
-
-def _described(release: Any) -> dict[str, Any]:
-    file = document.load(release)[0].with_name("model.json")
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise DataError(
-            f"init_from needs the earlier encoding in {str(file)!r}, which is unreadable: {error}"
-        ) from error
+    stored = read_release(release)
+    if not stored.described:
+        raise DataError(f"init_from needs the earlier encoding, but {str(stored.folder)!r} has no model.json.")
+    return preprocessing.recall(stored.described, stored.weights)

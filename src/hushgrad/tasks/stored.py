@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, document
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.run import MODEL_FORMAT
 from hushgrad.tasks.tables.calibration import ENCODING_KINDS
 from hushgrad.training import release
 
+MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
 MOST_DESCRIPTION_BYTES = 2**24
 
 
@@ -84,7 +84,7 @@ def _description(file: Path) -> dict[str, Any]:
         raise _damaged(file, first_line(error)) from error
     if not isinstance(described, dict) or described.get("format") != MODEL_FORMAT["format"]:
         raise _damaged(file, "it does not describe a Hushgrad model")
-    if (version := described.get("format_version")) not in (1, MODEL_FORMAT["format_version"]):
+    if (version := described.get("format_version")) != MODEL_FORMAT["format_version"]:
         raise _damaged(file, f"its version is {version!r:.20}")
     return described
 

@@ -15,7 +15,7 @@ from hushgrad.accounting.wording import format_spend
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
-from hushgrad.tasks.run import MODEL_FORMAT
+from hushgrad.tasks.stored import MODEL_FORMAT
 from hushgrad.training import release
 from hushgrad.training.metrics import USELESS_NOISE, Metric
 
