@@ -165,6 +165,8 @@ def opened_to_deal(
     split_from: Path | None = None,
 ) -> Iterator[tuple["Task", Given]]:
     """The source's task, and `federation` with the values of the column that its partition names."""
+    from hushgrad.tasks.splits import SPLIT
+
     scheme, _, column = federation.get("partition", "").partition(":")
     if scheme == "column" and column:
         with opened(source, {**data, "group": column}, saved_as, seed, split_from) as task:
@@ -172,7 +174,7 @@ def opened_to_deal(
             if data.get("group") in (None, column):
                 yield (task if "group" in data else replace(task, groups=None, test_groups=None)), federation
                 return
-            if "holdout" in task.internal and seed is None:
+            if SPLIT in task.internal and seed is None:
                 raise SettingError(
                     "--group and the column of --partition differ, so the table is read twice, and each reading would "
                     "hold out other rows. Give --test or --holdout 0, or leave out --group."

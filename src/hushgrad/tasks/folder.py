@@ -19,6 +19,7 @@ from hushgrad.files import check_run_folder, replace_text
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.run import Prepared, prepare
 from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.splits import INTERNAL_FILE
 from hushgrad.tasks.stored import MODEL_FORMAT
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, saving
@@ -26,7 +27,7 @@ from hushgrad.training.release import internal_json
 from hushgrad.training.run import Run
 
 CHECKPOINT = Path("checkpoint", "run.safetensors")
-TASK_FILE = CHECKPOINT.with_name("task.json")
+TASK_FILE = CHECKPOINT.with_name(INTERNAL_FILE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +170,7 @@ def finished_task(task: Task, run: Run) -> Task:
 
 
 def internal_documents(task: Task) -> dict[str, Any]:
-    return {TASK_FILE.name: task.internal} if task.internal else {}
+    return {INTERNAL_FILE: task.internal} if task.internal else {}
 
 
 @contextmanager

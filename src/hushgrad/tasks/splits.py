@@ -11,7 +11,7 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.task import Task
 
 SPLIT = "holdout"  # its key in `Task.internal`
-_FILE = "task.json"
+INTERNAL_FILE = "task.json"  # holds `Task.internal`
 _TRAINED_ON = (
     "The test rows may have been trained on by the release that this run started from, which held out other units or "
     "none. The test metrics may then be better than they would be for new units."
@@ -24,7 +24,7 @@ def stored_split(place: str | os.PathLike[str]) -> Any:
     folder = folder.parent if folder.name == document.FILE_NAME else folder
     if folder.name == "release" and not (folder / "release").exists():
         return _split_in(folder.parent / "internal")
-    return _split_in(folder / "checkpoint" if (folder / "checkpoint" / _FILE).exists() else folder / "internal")
+    return _split_in(folder / "checkpoint" if (folder / "checkpoint" / INTERNAL_FILE).exists() else folder / "internal")
 
 
 def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike[str] | None) -> Task:
@@ -43,8 +43,10 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
 
 def _split_in(folder: Path) -> Any:
     try:
-        return json.loads((folder / _FILE).read_bytes()).get(SPLIT)
+        return json.loads((folder / INTERNAL_FILE).read_bytes()).get(SPLIT)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, AttributeError) as error:
-        raise DataError(f"{str(folder / _FILE)!r} is damaged, so the run's held-out units are not known.") from error
+        raise DataError(
+            f"{str(folder / INTERNAL_FILE)!r} is damaged, so the run's held-out units are not known."
+        ) from error
