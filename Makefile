@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LOWEST := .venv/lowest
+PYTEST := pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test bench
+.PHONY: demo test test-lowest bench
 
 demo: $(READY)
 	$(BIN)/hushgrad train example:adult --epsilon 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -12,7 +14,14 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
+# The tests against the lowest version of each dependency that pyproject.toml admits. Flower needs newer ones, so it is left out.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	grep -v '^flower' pyproject.toml | sed -n '/^dependencies/,/^test/p' | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[test]"
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) --ignore tests/flower $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/step.py $(ARGS)
