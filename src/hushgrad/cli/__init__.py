@@ -73,3 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except HushgradError as error:
         output.tell(f"Error: {error}")
         sys.exit(2)
+    except OSError as error:
+        path = f" {str(error.filename)!r:.200}" if error.filename else ""
+        output.tell(f"Error: The system cannot use the path or address{path}: {error.strerror or error}.")
+        sys.exit(2)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer.core import TyperCommand
+
+from hushgrad.errors import SettingError
 
 Given = dict[str, Any]
 
@@ -78,9 +81,18 @@ def flag_of(name: str) -> str:
 
 
 class HeadedCommand(TyperCommand):
-    """Typer groups options under headings only in its boxed help, which is slow to load."""
+    """A command that refuses a repeated option, and shows its options under headings."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Click would keep the last of two values, and the budget would go to a run that nobody asked for."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for parameter, count in Counter(given).items():
+            if count > 1 and not parameter.multiple:
+                raise SettingError(f"{parameter.opts[0]} is given {count} times. Give it once.")
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Typer groups options under headings only in its boxed help, which is slow to load."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
             # The Typer that Flower requires loses an argument's help, and escapes brackets, under Click 8.5.
