@@ -1,6 +1,7 @@
 """From a model's outputs to probabilities, decisions or values, as its `model.json` says. It needs no polars."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, UtilityWarning
 
 ENCODING_KIND = "columns"
 # The first is example:adult's, which lists nothing but its target's name and its columns.
@@ -52,6 +53,18 @@ def is_of_table(description: Mapping[str, Any]) -> bool:
 
 def is_regression(description: Mapping[str, Any]) -> bool:
     return is_of_table(description) and "range" in description["encoding"]
+
+
+def warn_if_unreliable(description: Mapping[str, Any]) -> None:
+    """Warn if calibration could not show that a table's model beats a constant. The guarantee covers the warning."""
+    if is_of_table(description) and description.get("reliable") is False:
+        usual = "the mean" if is_regression(description) else "each class's frequency"
+        warnings.warn(
+            f"This model may be no better than predicting {usual} for every row, so its predictions were shrunk "
+            "towards that. Check it on test data. More units, a larger epsilon or fewer useless columns would help.",
+            UtilityWarning,
+            stacklevel=2,
+        )
 
 
 def labelled(labels: Tensor) -> Tensor:
