@@ -133,6 +133,7 @@ class Run(ABC):
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
         saving.refuse_difference(self._settings, state["settings"], where="in the checkpoint", remedy=remedy)
         release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
+        self._check_checkpoint(state, path)
         saved = Guarantee.from_dict(state["guarantee"])
         if any(earlier not in saved.inherited for earlier in self._guarantee.inherited):
             raise SettingError(f"init_from names a release that the checkpoint did not start from. {remedy}")
@@ -331,10 +332,18 @@ class Run(ABC):
             "finished": self._finished,
             "model": self._model.state_dict(),
             **self._kept(),
+            **self._write_beside(path.resolve().parent),
             **{name: part.state_dict() for name, part in self._parts().items() if part is not None},
         }
         assert self._guarantee.run_id is not None
         saving.write(path, state, self._guarantee.run_id)
+
+    def _write_beside(self, folder: Path) -> dict[str, Any]:
+        """Write the run's internal files into a checkpoint's `folder`, and return what the checkpoint says of them."""
+        return {}
+
+    def _check_checkpoint(self, state: dict[str, Any], path: Path) -> None:  # noqa: B027
+        """Refuse the checkpoint `state`, read from `path`, if this kind of run cannot go on from it."""
 
     def _kept(self) -> dict[str, Any]:
         """What else a checkpoint holds."""
