@@ -17,6 +17,10 @@ class ModelError(HushgradError, ValueError):
     """A model or loss cannot be trained privately as given."""
 
 
+class DivergedError(ModelError):
+    """Training made the weights, or most of the gradients, NaN or infinite."""
+
+
 class OutputError(HushgradError):
     """A result cannot be written, or would overwrite an earlier one."""
 
