@@ -1,46 +1,83 @@
 """Writing results so that a failure loses nothing and leaves nothing half-written."""
 
+import errno
 import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from hushgrad.errors import OutputError
 
 RUN_FOLDERS = ("internal", "release")
 # A stored file names its format first.
 _FORMAT_BYTES = 256
+# How a file system says that it has no such kind of sync.
+_UNSUPPORTED = (errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOTTY)
+_WINDOWS = sys.platform == "win32"
+_MAX_BUSY_SECONDS = 5.0
+
+Result = TypeVar("Result")
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int | None = None, parents: bool = False) -> Iterator[BinaryIO]:
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal of whatever the block does at `path` into an OutputError."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def replacing(
+    path: Path, *, mode: int | None = None, parents: bool = False, flush_drive: bool = True
+) -> Iterator[BinaryIO]:
     """Put what the block writes at `path` whole or not at all, and on the disk by the time it ends.
 
-    `mode` is the file's exact permissions. By default they are those of any new file.
+    Args:
+        mode: the file's exact permissions. By default they are those of any new file.
+        parents: make the folders that are missing.
+        flush_drive: on macOS, also wait for the drive to empty its own cache, which is slow.
     """
     partial = path.parent / f"{_partial_prefix(path)}{secrets.token_hex(8)}.partial"
+    written = partial
     # Owner-only until a given mode is set, so that nobody else can open it in between.
     first_mode = 0o666 if mode is None else 0o600
     try:
-        if parents:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
-            if mode is not None:
-                partial.chmod(mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        _sync_folder(path.parent)
-    except OSError as error:
-        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+        with writing(path):
+            if parents:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            if _WINDOWS and mode is not None and not mode & 0o077:
+                # Windows ignores a file's mode. But Python gives a folder of mode 0o700 an owner-only access list,
+                # which a file inherits when it is made there, and keeps when it is moved out.
+                partial.mkdir(mode=0o700)
+                written = partial / "file"
+            with open(written, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+                if mode is not None:
+                    written.chmod(mode)
+                yield file
+                file.flush()
+                _sync(file.fileno(), flush_drive=flush_drive)
+            when_free(lambda: os.replace(written, path))
+            _sync_folder(path.parent, flush_drive=flush_drive)
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        _remove_partial(partial)
+
+
+def when_free(action: Callable[[], Result]) -> Result:
+    """Do `action`, waiting while Windows refuses it because another process is reading or replacing the file."""
+    deadline = time.monotonic() + _MAX_BUSY_SECONDS
+    while _WINDOWS and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(0.01)
+    return action()
 
 
 def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
@@ -55,7 +92,14 @@ def replace_text(path: Path, text: str, *, mode: int | None = None) -> None:
 def remove_partials(path: Path) -> None:
     """Remove what writers of `path` left when they were killed. Only for a caller that is its sole writer."""
     for partial in path.parent.glob(f"{_partial_prefix(path)}*.partial"):
-        with suppress(OSError):
+        _remove_partial(partial)
+
+
+def _remove_partial(partial: Path) -> None:
+    with suppress(OSError):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
             partial.unlink()
 
 
@@ -64,14 +108,37 @@ def _partial_prefix(path: Path) -> str:
     return f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}-"
 
 
-def _sync_folder(folder: Path) -> None:
-    """A rename survives a power cut only once its folder is written. Windows cannot open a folder."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _sync(descriptor: int, *, flush_drive: bool = True) -> None:
+    """Wait until what was written is on the disk. On macOS, fsync only hands it to the drive's cache."""
+    if flush_drive and not _WINDOWS:
+        import fcntl
+
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            with _unless_unsupported():
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: Path, *, flush_drive: bool = True) -> None:
+    """A rename survives a power cut only once its folder is written. Not every system can sync a folder."""
+    if _WINDOWS or not os.access(folder, os.R_OK):
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with _unless_unsupported():
+            _sync(descriptor, flush_drive=flush_drive)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _unless_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def check_run_folder(path: Path, *, overwrite: bool) -> None:
@@ -82,24 +149,34 @@ def check_run_folder(path: Path, *, overwrite: bool) -> None:
             f"{str(path)!r} already holds a run. Choose another folder, or replace it with "
             "--overwrite (overwrite=True in Python)."
         )
-    for name in RUN_FOLDERS:
-        for file in (path / name).rglob("*"):
-            _refuse_to_replace_spending(file)
+    with writing(path):
+        for name in RUN_FOLDERS:
+            for file in (path / name).rglob("*"):
+                _refuse_to_replace_spending(file)
 
 
 def check_new_file(path: Path, *, overwrite: bool) -> None:
-    _check_writable(path.parent)
-    if path.is_dir() or (os.path.lexists(path) and not overwrite):
+    """Refuse a place where a file cannot be written, or where one lies that must not be replaced."""
+    _check_writable(path.parent, path.name)
+    if os.path.isdir(path) or (os.path.lexists(path) and not overwrite):
         raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")
     _refuse_to_replace_spending(path)
 
 
-def _check_writable(folder: Path) -> None:
-    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
-    if not nearest.is_dir():
-        raise OutputError(f"{str(nearest)!r} is not a folder. Choose another place for the run.")
+def _check_writable(folder: Path, *file_name: str) -> None:
+    """Refuse unless `folder` can be written or made, with a file of the given name in it."""
+    with writing(folder):
+        folder = folder.absolute()
+    nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    if not os.path.isdir(nearest):
+        raise OutputError(f"{str(nearest)!r} is not a folder. Choose another place.")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise OutputError(f"{str(nearest)!r} is not writable. Choose another place for the run.")
+        raise OutputError(f"{str(nearest)!r} is not writable. Choose another place.")
+    target = folder.joinpath(*file_name)
+    # The system finds fault with a name, such as with its length, only if it is asked in a folder that exists.
+    for probe in (target, *(nearest / name for name in target.relative_to(nearest).parts)):
+        with writing(target), suppress(FileNotFoundError):
+            probe.lstat()
 
 
 def _refuse_to_replace_spending(file: Path) -> None:
@@ -131,12 +208,15 @@ def staged_run_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             if file.parent.name == "internal":
                 file.chmod(0o600)
             with file.open("r+b") as written:
-                os.fsync(written.fileno())
+                _sync(written.fileno())
+        for name in RUN_FOLDERS:
+            _sync_folder(stage / name)
         check_run_folder(path, overwrite=overwrite)
         old = [(path / name, stage / f"old-{name}") for name in RUN_FOLDERS if os.path.lexists(path / name)]
         for source, target in [*old, *((stage / name, path / name) for name in RUN_FOLDERS)]:
             source.rename(target)
             moved.append((source, target))
+        _sync_folder(path)
     except BaseException as error:
         for source, target in reversed(moved):
             target.rename(source)
@@ -144,4 +224,4 @@ def staged_run_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
         if isinstance(error, OSError):
             raise OutputError(f"Cannot write the run to {str(path)!r}: {error.strerror or error}.") from error
         raise
-    shutil.rmtree(stage)
+    shutil.rmtree(stage, ignore_errors=True)

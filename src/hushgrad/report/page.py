@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hushgrad.errors import OutputError
-from hushgrad.files import replace_bytes
+from hushgrad.files import replacing
 from hushgrad.report.blocks import Highlight, Section
 from hushgrad.report.text import block_text, paragraph, printable
 
@@ -66,11 +66,8 @@ class Page:
                 "--overwrite (overwrite=True in Python)."
             )
         html = self.to_html().encode()
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OutputError(f"Cannot write the report to {str(target)!r}: {error.strerror or error}.") from error
-        replace_bytes(target, html, mode=0o600 if self.internal else None)
+        with replacing(target, mode=0o600 if self.internal else None, parents=True) as file:
+            file.write(html)
 
 
 class Reportable(ABC):
