@@ -195,9 +195,11 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
         Ledger(tmp_path / "thing", **TERMS)
 
 
-def test_a_ledger_that_vanishes_or_goes_back_in_time_is_no_fresh_budget(ledger):
+def test_a_ledger_that_vanishes_or_goes_back_in_time_is_no_fresh_budget(ledger, new_machine):
     older = ledger.path.read_bytes()
     ledger.charge(release())
+    new_machine()
+    ledger = Ledger(ledger.path)
     ledger.path.write_bytes(older)
     with pytest.raises(DataError, match="older copy"):
         ledger.charge(release())

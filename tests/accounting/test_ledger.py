@@ -113,13 +113,14 @@ def test_a_refusal_writes_nothing_and_names_an_epsilon_that_fits(make, compositi
     ("budget", "releases", "terms"),
     [(1, 2, {}), (3, 2, {}), (8, 4, {}), (8, 12, {}), (3, 3, {"adjacency": "replace"}), (4, 3, {"composition": "sum"})],
 )
-def test_ordinary_runs_at_the_divided_epsilon_all_fit(make, budget, releases, terms):
+def test_ordinary_runs_at_the_divided_epsilon_all_fit(make, new_machine, budget, releases, terms):
     adjacency = terms.get("adjacency", "zero-out")
     ledger = make(epsilon=budget, **terms)
     ledger.charge(run_at(budget / 5, 1e-7, adjacency=adjacency))
     each = ledger.divide(releases)
     assert each.epsilon > 0.75 * budget / releases
     for rate, epochs in [(1, 30), (0.4, 5), (0.1, 60), (0.033, 20), (0.008, 7), (0.004, 5), (0.004, 40)]:
+        new_machine()
         copy = Ledger(shutil.copy(ledger.path, ledger.path.with_name("copy")))
         runs = [run_at(*each, rate, math.ceil(epochs / rate), adjacency=adjacency) for _ in range(releases)]
         assert fill(copy, runs) == runs

@@ -2,18 +2,26 @@
 
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 from hushgrad import checks
 from hushgrad.accounting import limits
+from hushgrad.accounting.state import StateFile
 from hushgrad.accounting.stored import StoredFile
 from hushgrad.errors import DataError, SettingError
+
+
+class _Lockable(Protocol):
+    name: str
+
+    def locked(self) -> AbstractContextManager[None]: ...
 
 
 class Journal(ABC):
     """Hands out each of a run's `total` steps at most once, across processes and crashes."""
 
-    def __init__(self, file: StoredFile[Any], total: int) -> None:
+    def __init__(self, file: _Lockable, total: int) -> None:
         self._file = file
         self.total = limits.steps(total, name="total")
 
@@ -56,11 +64,8 @@ class Journal(ABC):
             )
 
 
-class StepJournal(Journal):
-    """A journal in a file of its own. A missing file counts as no steps."""
-
-    def __init__(self, path: str | os.PathLike[str], total: int) -> None:
-        super().__init__(StoredFile(path, kind="step journal", version=1, decode=_counts), total)
+class _FileJournal(Journal):
+    _file: StoredFile[tuple[int, int]]
 
     @property
     def claimed(self) -> int:
@@ -70,6 +75,23 @@ class StepJournal(Journal):
 
     def _store(self, claimed: int) -> None:
         self._file.write({"claimed": claimed, "total": self.total})
+
+
+class StepJournal(_FileJournal):
+    """A journal in a file of its own. A missing file counts as no steps."""
+
+    def __init__(self, path: str | os.PathLike[str], total: int) -> None:
+        super().__init__(StoredFile(path, kind="step journal", version=1, decode=_counts), total)
+
+
+class MachineJournal(_FileJournal):
+    """A journal in this machine's state folder, which no restored or copied run folder rolls back.
+
+    `name` says whose steps it counts, as a run id does. Only its hash is stored.
+    """
+
+    def __init__(self, name: str, total: int) -> None:
+        super().__init__(StateFile(name, kind="step journal", version=1, decode=_counts), total)
 
 
 def _counts(claimed: int, total: int) -> tuple[int, int]:

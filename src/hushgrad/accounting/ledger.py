@@ -9,13 +9,13 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import limits
-from hushgrad.accounting.book import FORMAT_VERSION, Book, Entry, charged_for, now
+from hushgrad.accounting.book import Book, Entry, charged_for, now
 from hushgrad.accounting.budget import COMPOSITIONS, Allowance, RenyiBudget
 from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
+from hushgrad.accounting.ledger_file import LedgerFile, book_of_owner, remember_owner
 from hushgrad.accounting.ledger_statement import ledger_statement, refusal, remaining, summary
-from hushgrad.accounting.stored import StoredFile
 from hushgrad.accounting.wording import format_epsilon
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
@@ -51,9 +51,11 @@ class Ledger:
             "adjacency": None if adjacency is None else checks.choice("adjacency", adjacency, ADJACENCIES),
             "composition": None if composition is None else checks.choice("composition", composition, COMPOSITIONS),
         }
-        self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+        self._file = LedgerFile(path)
         self._warned = False
-        self._seen = self._file.read() or self._create(given)
+        if self._file.read() is None:
+            self._create(given)
+        self._seen = self._read_file()
         if self._with_terms(self._seen, given) != self._seen:
             with self._file.locked():
                 self._write(self._with_terms(self._read(), given))
@@ -145,6 +147,10 @@ class Ledger:
         limits.hex_digits("run_id", run_id, 32)
         return _EntryJournal(self, run_id, total)
 
+    def remember_owner(self, owner: str) -> None:
+        """Record on this machine that this is the ledger of `owner`, such as a site's key, for `recover_ledger`."""
+        remember_owner(self._seen, owner)
+
     def to_dict(self) -> dict[str, Any]:
         return summary(self._read())
 
@@ -154,7 +160,7 @@ class Ledger:
     def __repr__(self) -> str:
         return f"Ledger({str(self.path)!r}, epsilon={self.epsilon!r}, delta={self.delta!r})"
 
-    def _create(self, given: dict[str, Any]) -> Book:
+    def _create(self, given: dict[str, Any]) -> None:
         if given["epsilon"] is None or given["delta"] is None:
             raise SettingError(
                 f"There is no ledger at {str(self.path)!r}. To create one, give its budget, both epsilon and delta, "
@@ -164,24 +170,26 @@ class Ledger:
         terms: dict[str, Any] = given | {"composition": given["composition"] or usual, "order": None}
         if terms["composition"] == "renyi":
             terms["order"] = RenyiBudget.best_for(given["epsilon"], given["delta"]).order
-        with self._file.locked():
-            book = self._file.read()
-            if book is None:
-                book = Book(created_at=now(), **terms)
-                self._write(book)
+        self._file.create(Book(created_at=now(), **terms))
+
+    def _read_file(self) -> Book:
+        if (book := self._file.read()) is None:
+            raise self._lost("has vanished")
         return book
 
     def _read(self) -> Book:
         seen = self._seen
-        book = self._file.read()
-        if book is None or book.created_at != seen.created_at or len(book.entries) < len(seen.entries):
-            fate = "has vanished" if book is None else "was replaced by another, or by an older copy,"
-            raise DataError(f"{self._file.name} {fate} while open. Put it back: it is the record of what was spent.")
+        book = self._read_file()
+        if book.created_at != seen.created_at or len(book.entries) < len(seen.entries):
+            raise self._lost("was replaced by another, or by an older copy,")
         self._seen = book
         return book
 
+    def _lost(self, fate: str) -> DataError:
+        return DataError(f"{self._file.name} {fate} while open. Put it back: it is the record of what was spent.")
+
     def _write(self, book: Book) -> None:
-        self._file.write(book.encode())
+        self._file.write(book)
         self._seen = book
 
     def _with_terms(self, book: Book, terms: dict[str, Any]) -> Book:
@@ -240,6 +248,18 @@ class Ledger:
 def as_ledger(ledger: Ledger | str | os.PathLike[str]) -> Ledger:
     """What `ledger=` takes: one that is open, or the path of one that exists."""
     return ledger if isinstance(ledger, Ledger) else Ledger(ledger)
+
+
+def recover_ledger(path: Path, owner: str) -> Ledger | None:
+    """The ledger at `path`. If the file is gone, it is first rebuilt from this machine's record of `owner`'s ledger.
+
+    Returns None if there is neither.
+    """
+    if not os.path.lexists(path):
+        if (book := book_of_owner(owner)) is None:
+            return None
+        LedgerFile(path).create(book, mode=0o600)
+    return Ledger(path)
 
 
 class _EntryJournal(Journal):

@@ -28,6 +28,8 @@ class StoredFile(Generic[Content]):
     Every write replaces the whole file, so reading needs no lock.
     """
 
+    _flush_drive = True
+
     def __init__(
         self, path: str | os.PathLike[str], *, kind: str, version: int, decode: Callable[..., Content]
     ) -> None:
@@ -45,7 +47,7 @@ class StoredFile(Generic[Content]):
             # Regular files only: reading a pipe could wait for ever.
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
                 raise DataError(f"{self.name} must be a regular file of at most {LARGEST_FILE:,} bytes.")
-            data = strict_json(self.path.read_text(encoding="utf-8"))
+            data = strict_json(files.when_free(lambda: self.path.read_text(encoding="utf-8")))
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -98,8 +100,8 @@ class StoredFile(Generic[Content]):
         finally:
             lock.release()
 
-    def write(self, fields: dict[str, Any]) -> None:
-        """Store `fields` durably, keeping the file's permissions. Call it while `locked`."""
+    def write(self, fields: dict[str, Any], *, mode: int | None = None) -> None:
+        """Store `fields` durably. A new file gets `mode`, and an old one keeps its own. Call it while `locked`."""
         data = {"format": self._format, "format_version": self._version, **fields}
         lines = [
             f"  {json.dumps(key)}: {_laid_out(value)}" for key, value in {**data, "sha256": _checksum(data)}.items()
@@ -112,7 +114,9 @@ class StoredFile(Generic[Content]):
         if before and not os.access(self.path, os.W_OK):
             raise OutputError(f"{self.name} is read-only for this user.")
         files.remove_partials(self.path)
-        files.replace_text(self.path, text, mode=stat.S_IMODE(before.st_mode) if before else None)
+        mode = stat.S_IMODE(before.st_mode) if before else mode
+        with files.replacing(self.path, mode=mode, flush_drive=self._flush_drive) as file:
+            file.write(text.encode())
         if before and os.name == "posix":
             # A shared file must stay with its group. Only root can also give it back to its owner.
             with suppress(OSError):

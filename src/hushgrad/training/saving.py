@@ -1,6 +1,7 @@
 """When and where a run is saved, and whether a saved one may go on."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.errors import OutputError, SettingError
-from hushgrad.files import remove_partials, replace_bytes
+from hushgrad.files import remove_partials, replace_bytes, writing
 from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.spending import journal_in, links_in
 
 _LEAST_SECONDS = 1.0
 _WORK_PER_SAVE = 30
@@ -22,7 +22,7 @@ class Periodic:
 
     def __init__(self, settings: Checkpoints) -> None:
         self.path, self._every = Path(settings.path).absolute(), settings.every
-        self.resumes = settings.resume and self.path.exists()
+        self.resumes = settings.resume and os.path.exists(self.path)
         self._overwrite, self._next = settings.overwrite, 0.0
 
     def check_place(self, run_id: str | None) -> None:
@@ -42,7 +42,7 @@ class Periodic:
 
 def check_place(path: Path, run_id: str | None) -> None:
     """Refuse to replace anything but an earlier checkpoint of the same run."""
-    if path.exists() and checkpoint.run_id_at(path) != run_id:
+    if os.path.exists(path) and checkpoint.run_id_at(path) != run_id:
         raise OutputError(
             f"{str(path)!r} exists, and is not a checkpoint of this run. To go on from it, load it first, as "
             "hg.Checkpoints(path, resume=True) does. Otherwise remove it, or choose another path."
@@ -51,25 +51,24 @@ def check_place(path: Path, run_id: str | None) -> None:
 
 def make_folder(path: Path) -> Path:
     """The real folder of the checkpoint `path`."""
-    folder = path.resolve().parent
-    try:
+    folder = Path(os.path.realpath(path)).parent
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OutputError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
     return folder
 
 
 def write(path: Path, state: dict[str, Any], run_id: str) -> None:
-    remove_partials(path.resolve())
-    replace_bytes(path.resolve(), checkpoint.encode(state, run_id))
+    path = Path(os.path.realpath(path))
+    remove_partials(path)
+    replace_bytes(path, checkpoint.encode(state, run_id))
 
 
 def remove(path: Path, run_id: str) -> None:
-    """Remove a checkpoint and its count of steps, and their folder if that leaves it empty."""
-    journal = journal_in(path.parent, run_id)
-    for file in (path, links_in(path.parent, run_id), journal, journal.with_name(f"{journal.name}.lock")):
+    """Remove a checkpoint and the run's hidden files beside it, and their folder if that leaves it empty."""
+    for file in (path, *path.parent.glob(f".*-{run_id}.*")):
         remove_partials(file)
-        file.unlink(missing_ok=True)
+        with writing(file):
+            file.unlink(missing_ok=True)
     with suppress(OSError):
         path.parent.rmdir()
 

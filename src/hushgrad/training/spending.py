@@ -2,17 +2,17 @@
 
 The steps after a run's last checkpoint may have been seen before it crashed, and one checkpoint may be resumed
 twice. Taking those steps again would release more than was charged, so a resumed run skips them.
+
+A saved run is counted beside its checkpoints, which travel with it to another machine, and in this machine's state
+folder, which a restored backup does not roll back. A step is taken only if every count hands it out.
 """
 
-import json
 import math
 import os
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
-from hushgrad.accounting.journal import Journal, StepJournal
-from hushgrad.errors import DataError
-from hushgrad.files import replace_text
+from hushgrad.accounting.journal import Journal, MachineJournal, StepJournal
 from hushgrad.training.ranks import Ranks
 
 # Each claim is a write to disk, and a crash forfeits what is left of one.
@@ -23,17 +23,13 @@ def journal_in(folder: Path, run_id: str) -> Path:
     return folder / f".steps-{run_id}.json"
 
 
-def links_in(folder: Path, run_id: str) -> Path:
-    """The file that names the run's other folders."""
-    return folder / f".folders-{run_id}.json"
-
-
 class Spending:
     def __init__(self, guarantee: Guarantee, total: int, ledger: Ledger | None, ranks: Ranks) -> None:
         assert guarantee.run_id is not None
         self._guarantee, self._run_id, self._total, self._ranks = guarantee, guarantee.run_id, total, ranks
         self._uncharged = ledger if ranks.leads else None
         self._in_ledger = [] if self._uncharged is None else [self._uncharged.journal(self._run_id, total)]
+        self._on_machine: list[Journal] = []
         self._in_folders: dict[Path, Journal] = {}
         self._claims: dict[Journal, range] = {}
         self._held = range(0)
@@ -49,23 +45,25 @@ class Spending:
         if self._guarantee.void is not None or (folder in self._in_folders and self._counts_in(folder)):
             return
         journal = StepJournal(journal_in(folder, self._run_id), self._total)
-        # Up to the end of what is held, without keeping any step that is still free.
-        end = max(taken, self._held.stop)
-        if (claimed := journal.claimed) < end:
-            self._claims[journal] = range(max(taken, claimed), journal.claim(1, at_least=end - 1).stop)
-        elif not self._counts_in(folder):
+        self._catch_up(journal, taken)
+        if not self._counts_in(folder):
+            # The file must be there even before the first step, or the checkpoint would seem to have lost it.
             journal.give_back(journal.claim(1))
         self._in_folders[folder] = journal
-        self._link()
+        self._count_on_machine(taken)
 
     def take_up(self, folders: list[Path], taken: int) -> bool:
-        """Watch those of `folders` that hold this run's count. False if nothing says what was spent since."""
-        found = list(dict.fromkeys(filter(self._counts_in, folders)))
-        for folder in found:
-            found += [other for other in self._linked(folder) if other not in found]
+        """Watch those of `folders` that hold this run's count. False if nothing says what was spent since.
+
+        This machine's count cannot say so alone, as the run may have gone on elsewhere.
+        """
+        found = [folder for folder in folders if self._counts_in(folder)]
         for folder in found:
             self.watch(folder, taken)
-        return bool(found) or any(journal.claimed for journal in self._in_ledger) or self._guarantee.void is not None
+        in_ledger = any(journal.claimed for journal in self._in_ledger)
+        if in_ledger:
+            self._count_on_machine(taken)
+        return bool(found) or in_ledger or self._guarantee.void is not None
 
     def spent(self, taken: int) -> int:
         """The steps that are gone, here or elsewhere. Only the leader knows."""
@@ -104,25 +102,17 @@ class Spending:
             for journal in filter(claims.__contains__, self._journals()):
                 journal.give_back(range(max(taken, claims[journal].start), claims[journal].stop))
 
-    def _link(self) -> None:
-        """Let an earlier checkpoint find the later ones, also after a move of it alone or of them all."""
-        self._forget_deleted()
-        for folder in self._in_folders:
-            others = [other for other in self._in_folders if other != folder]
-            if set(others) - set(linked := self._linked(folder)):
-                known = dict.fromkeys([*linked, *others])
-                near = [os.path.relpath(other, folder) for other in known if other.anchor == folder.anchor]
-                replace_text(links_in(folder, self._run_id), json.dumps([*map(str, known), *near]))
+    def _count_on_machine(self, taken: int) -> None:
+        if not self._on_machine:
+            journal = MachineJournal(self._run_id, self._total)
+            self._catch_up(journal, taken)
+            self._on_machine = [journal]
 
-    def _linked(self, folder: Path) -> list[Path]:
-        file = links_in(folder, self._run_id)
-        try:
-            named = [(folder / name).resolve() for name in json.loads(file.read_bytes())]
-        except FileNotFoundError:
-            return []
-        except (OSError, ValueError, TypeError) as error:
-            raise DataError(f"{str(file)!r}, which lists the run's checkpoint folders, is damaged: {error}.") from error
-        return list(dict.fromkeys(filter(self._counts_in, named)))
+    def _catch_up(self, journal: Journal, taken: int) -> None:
+        """Bring a new journal up to the end of the steps that are held, without keeping any that is still free."""
+        end = max(taken, self._held.stop)
+        if (claimed := journal.claimed) < end:
+            self._claims[journal] = range(max(taken, claimed), journal.claim(1, at_least=end - 1).stop)
 
     def _counts_in(self, folder: Path) -> bool:
         return os.path.exists(journal_in(folder, self._run_id))
@@ -133,7 +123,7 @@ class Spending:
 
     def _journals(self) -> list[Journal]:
         self._forget_deleted()
-        return [*self._in_ledger, *self._in_folders.values()]
+        return [*self._in_ledger, *self._in_folders.values(), *self._on_machine]
 
     def _charge(self) -> None:
         if self._uncharged is not None:

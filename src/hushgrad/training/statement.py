@@ -21,7 +21,7 @@ _SEVERAL_EXAMPLES = "a person with several examples, who is protected less than 
 _SEVERAL_IDS = "a person who appears under several ids, or in the examples of others"
 _NOT_COVERED = (
     "state that the training code keeps in globals or closures, and random generators that it seeds there",
-    "steps repeated in a copy of the process or of a checkpoint's folder, unless a ledger counts them",
+    "steps repeated in a copy of the process, or of a checkpoint on another machine, unless a ledger counts them",
     "exact losses, test metrics and everything else marked internal",
 )
 VOID_SEED = "insecure_seed was set, so whoever guesses the seed can remove the noise"

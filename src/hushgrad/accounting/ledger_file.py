@@ -1,0 +1,127 @@
+"""A ledger's file together with this machine's copy of its charges, so that an older file forgets none of them."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from hushgrad.accounting.book import FORMAT_VERSION, Book, Entry
+from hushgrad.accounting.state import StateFile
+from hushgrad.accounting.stored import StoredFile
+from hushgrad.accounting.wording import counted
+from hushgrad.errors import DataError, UtilityWarning
+
+# A note is the user's own text, which the state folder must not hold.
+_RECOVERED_NOTE = "recovered from this machine's record"
+
+
+class LedgerFile:
+    """Reads and writes a `Book`. A ledger is known by the moment of its creation, wherever a copy of it lies."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+        self.path = self._file.path
+        self.name = self._file.name
+        self._copy: StateFile[Book] | None = None
+        self._warned = False
+
+    def create(self, book: Book, *, mode: int | None = None) -> None:
+        """Store `book` with the given permissions, unless there is a file already."""
+        with self._file.locked():
+            if self._file.read() is None:
+                self._file.write(book.encode(), mode=mode)
+
+    def read(self) -> Book | None:
+        """The file's book, with every charge and step that this machine has seen in any copy. None if no file."""
+        if self._copy is None:
+            if (first := self._file.read()) is None:
+                return None
+            self._copy = _copy_of(first.created_at)
+        # In the opposite order to `write`, so that a charge in between does not look like a lost one.
+        remembered = self._copy.read()
+        book = self._file.read()
+        if book is None or remembered is None or book.created_at != remembered.created_at:
+            return book
+        joined = self._joined(book, remembered)
+        if (lost := len(joined.entries) - len(book.entries)) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self.name} lacks {counted(lost, 'charge')} made to it on this machine, so it is a copy or was "
+                "restored from one. What is missing still counts. For other people's data, create a new ledger.",
+                UtilityWarning,
+                stacklevel=2,
+            )
+        return joined
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out other writers of this file, and this machine's writers of any copy of it."""
+        with self._file.locked():
+            if self._copy is None:
+                yield
+            else:
+                with self._copy.locked():
+                    yield
+
+    def write(self, book: Book) -> None:
+        """Store `book` durably. Call it while `locked`."""
+        self._file.write(book.encode())
+        if self._copy is not None:
+            entries = tuple(replace(entry, note=_RECOVERED_NOTE) for entry in book.entries)
+            self._copy.write(replace(book, entries=entries).encode())
+
+    def _joined(self, book: Book, remembered: Book) -> Book:
+        """`book` with what only `remembered` holds."""
+        terms = {}
+        for name in ("unit", "adjacency"):
+            terms[name] = self._agreed(name, getattr(book, name), getattr(remembered, name))
+        runs = {entry.run_id: entry for entry in remembered.entries if entry.run_id is not None}
+        entries = [_further_on(entry, runs.get(entry.run_id or "", entry)) for entry in book.entries]
+        unmatched = Counter(map(_identity, book.entries))
+        for entry in remembered.entries:
+            identity = _identity(entry)
+            unmatched[identity] -= 1
+            if unmatched[identity] < 0:
+                entries.append(entry)
+        return replace(book, entries=tuple(entries), **terms)
+
+    def _agreed(self, name: str, own: object, remembered: object) -> object:
+        if own is not None and remembered is not None and own != remembered:
+            raise DataError(
+                f"{self.name} has {name} {own!r}, but a copy of it on this machine was charged with {remembered!r}. "
+                "Copies of a ledger are one budget. For other people's data, create a new ledger."
+            )
+        return remembered if own is None else own
+
+
+def remember_owner(book: Book, owner: str) -> None:
+    """Record on this machine that `book` is the ledger of `owner`."""
+    record = _owner_record(owner)
+    with record.locked():
+        record.write({"created_at": book.created_at})
+
+
+def book_of_owner(owner: str) -> Book | None:
+    """This machine's copy of the ledger that `owner` last used, if it has one."""
+    created_at = _owner_record(owner).read()
+    return None if created_at is None else _copy_of(created_at).read()
+
+
+def _owner_record(owner: str) -> StateFile[str]:
+    return StateFile(owner, kind="ledger owner", version=1, decode=lambda created_at: str(created_at))
+
+
+def _copy_of(created_at: str) -> StateFile[Book]:
+    return StateFile(created_at, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+
+
+def _identity(entry: Entry) -> object:
+    """What the same charge has in common in two copies. Charges with no run id can only be told by their cost."""
+    return entry.run_id or (entry.charged_at, entry.weights_sha256, entry.epsilon, entry.delta)
+
+
+def _further_on(entry: Entry, other: Entry) -> Entry:
+    """Of two copies of one run's entry, the one that has spent more, with the note of the first."""
+    return replace(other, note=entry.note) if other.steps_claimed > entry.steps_claimed else entry
