@@ -54,6 +54,16 @@ class TablePreprocessor:
     def thresholds(self) -> bool:
         return bool(self.unknown) or not self.target.known
 
+    def describe(self) -> dict[str, Any]:
+        """What the user asked for, by name, so that a resumed run can be compared with it. It reads no record."""
+        return {
+            "target": self.target.name,
+            "columns": sorted(self.train.cells),
+            "task": self.task,
+            "model": self.model,
+            "schema": self.schema.to_dict(),
+        }
+
     def opened(self, unit: str | None, group: str | None, internal: dict[str, Any]) -> Task:
         """The task, with this as its preprocessing if there is anything to learn."""
         schema, train, test = self.schema, self.train, self.test
