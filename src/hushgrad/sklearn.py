@@ -1,8 +1,8 @@
 """Private estimators for scikit-learn. They train as `hushgrad train` does on a table, and every `fit` spends."""
 
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -25,9 +25,10 @@ from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.tables import spelling
-from hushgrad.tasks.tables.calibration import Predictions, interpret
+from hushgrad.tasks.tables.calibration import Predictions, interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.doubts import CheckedEncoder
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.opening import open_table
@@ -102,6 +103,7 @@ class _Estimator(BaseEstimator):
         self.description_ = dict(finished_task(prepared.task, prepared.training).description)
         self.model_ = prepared.model.double().eval()
         self.guarantee_ = prepared.training.guarantee
+        warn_if_unreliable(self.description_)
 
     def _frame(self, X: Any, *, reset: bool) -> pl.DataFrame:
         """With the columns named as they were in `fit`, or x0, x1 and so on."""
@@ -119,14 +121,17 @@ class _Estimator(BaseEstimator):
         names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)])
         return pl.DataFrame([column.alias(name) for column, name in zip(columns, names, strict=True)])
 
-    @torch.no_grad()
-    def _predictions(self, X: Any) -> Predictions:
+    def _predictions(self, X: Any) -> Iterator[Predictions]:
+        """Yield the predictions for some rows at a time, so that the caller need not keep every probability."""
         check_is_fitted(self)
         encoder = Encoder.from_dict(self.description_["encoding"])
-        codes = encoder.encode(read_table(self._frame(X, reset=False)).read(encoder.columns))
-        return interpret(
-            self.description_, torch.cat([self.model_(part.double()) for part in codes.split(_BATCH_ROWS)])
-        )
+        checked = CheckedEncoder(encoder)
+        codes = checked.encode(read_table(self._frame(X, reset=False)).read(encoder.columns))
+        checked.warn("X")
+        for part in codes.split(_BATCH_ROWS):
+            with torch.no_grad():
+                outputs = self.model_(part.double())
+            yield interpret(self.description_, outputs)
 
 
 class PrivateClassifier(ClassifierMixin, _Estimator):
@@ -152,7 +157,7 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
         frame, y, schema = self._begin(X, y)
         check_classification_targets(y)
         declared = schema.target is not None and bool(schema.target.classes)
-        texts = y.dtype.kind in "US" or isinstance(y[0], str)
+        texts = y.dtype.kind in "OUS"  # scikit-learn has refused any other objects
         labels = pl.Series([_escaped(str(label)) for label in y]) if texts and not declared else _series(y)
         self._train(frame, labels, units, schema, "classification")
         names = self._typed(self.description_, y.dtype, texts=texts, escaped=not declared)
@@ -187,13 +192,11 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated, in the order of `classes_`."""
-        probabilities = self._predictions(X).probabilities
-        assert probabilities is not None
-        return probabilities[:, self._order]
+        return np.concatenate([batch.probabilities for batch in self._predictions(X)])[:, self._order]
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class, or for a rare outcome the decision at `threshold_`."""
-        decisions = self._predictions(X).decisions
+        decisions = np.concatenate([batch.decisions for batch in self._predictions(X)])
         return self.classes_[np.argsort(self._order)[decisions]]
 
 
@@ -207,9 +210,7 @@ class PrivateRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        values = self._predictions(X).values
-        assert values is not None
-        return values
+        return np.concatenate([batch.values for batch in self._predictions(X)])
 
 
 def _series(values: np.ndarray) -> pl.Series:
@@ -219,9 +220,13 @@ def _series(values: np.ndarray) -> pl.Series:
 
 
 def _escaped(label: str) -> str:
-    """A spelling that reading leaves alone. To look the original up in `y` would reveal one person's spelling."""
-    if re.fullmatch("[a-z]{1,50}", label) and label not in spelling.MISSING:
-        return label
+    """Return `label`, or an escape for it if reading would take it for a number, a date or a missing value.
+
+    To look the original up in `y` afterwards would reveal one person's spelling.
+    """
+    with suppress(spelling.Ambiguous):
+        if spelling.understand(label, TableFormat()) == label and not label.startswith(_ESCAPE):
+            return label
     escaped = _ESCAPE + label.encode().hex()
     if len(escaped) > spelling.LONGEST_TEXT:
         raise DataError("A label is longer than 99 bytes. Shorten it, or declare the classes in `schema`.")

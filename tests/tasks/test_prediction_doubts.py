@@ -31,7 +31,9 @@ def release(tmp_path_factory):
         ({}, None),
         ({"ward": ["c"] + ["a"] * 19}, None),
         ({"weight": [700] + [70] * 19}, None),
-        ({"weight": [None] * 20}, None),
+        ({"weight": [None] * 8 + [70] * 12}, None),
+        ({"weight": [None] * 18 + [70] * 2}, "18 of the 20 values in column 'weight' of the data frame are missing"),
+        ({"ward": ["None"] * 20}, "'ward' of the data frame are missing"),
         (
             {"weight": ["70", "ca. 70"] + ["70"] * 18},
             "1 of the 20 values in column 'weight' of the data frame, first in row 2",

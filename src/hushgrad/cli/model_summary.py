@@ -31,6 +31,7 @@ def table_model(out: Path) -> dict[str, Any] | None:
     """The gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
     # Not at the top, as the accounting commands share this module and load no torch.
     from hushgrad.tasks.tables.calibration import is_of_table
+    from hushgrad.tasks.tables.identifiers import is_identifier
 
     try:
         described = json.loads((out / "release" / "model.json").read_bytes())
@@ -48,6 +49,8 @@ def table_model(out: Path) -> dict[str, Any] | None:
         "calibrated": "calibration" in described,
         "columns": [column["name"] for column in encoding["columns"]],
         "left_out": encoding["left_out"],
+        "identifiers": list(filter(is_identifier, encoding["left_out"])),
+        "reliable": described.get("reliable"),
     }
 
 
@@ -62,8 +65,12 @@ def model_lines(model: Mapping[str, Any]) -> list[str]:
         )
     elif model["classes"] and all(name.lstrip("-").isdecimal() for name in model["classes"]):
         lines.append("  To predict these as a number and not as classes, add --task regression.")
-    if model["left_out"]:
-        lines.append(f"  Left out, as no values stood out from the noise: {_listed(model['left_out'])}.")
+    if model["reliable"] is False:
+        lines.append("  It may be no better than predicting the mean, so its predictions were shrunk towards that.")
+    if model["identifiers"]:
+        lines.append(f"  Left out as identifiers: {_listed(model['identifiers'])}.")
+    if others := [name for name in model["left_out"] if name not in model["identifiers"]]:
+        lines.append(f"  Left out, as no values stood out from the noise: {_listed(others)}.")
     return lines
 
 

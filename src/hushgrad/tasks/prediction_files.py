@@ -17,8 +17,8 @@ _NUMBER = r"^[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?$"
 _CONTROLS = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 
 
-def header(classes: np.ndarray | None, keep: Sequence[str]) -> list[str]:
-    labels = [] if classes is None else _text(classes).to_list()
+def header(class_names: Sequence[str] | None, keep: Sequence[str]) -> list[str]:
+    labels = () if class_names is None else class_names
     names = [*keep, "prediction", *(f"probability_{label}" for label in labels)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
@@ -30,7 +30,8 @@ def csv_parts(names: Sequence[str], batches: Iterable[Scored]) -> Iterator[tuple
     """The file in parts, each with its number of rows. The header waits for the first, so a refusal prints nothing."""
     start = _csv([_text([name]) for name in names])
     for batch in batches:
-        columns = [_text(values) for values in (*batch.kept.values(), batch.predictions)]
+        predictions = batch.predictions if batch.class_names is None else batch.class_names
+        columns = [_text(values) for values in (*batch.kept.values(), predictions)]
         if batch.probabilities is not None:
             columns += map(pl.Series, batch.probabilities.astype(float).T.round(_DECIMALS))
         yield len(batch.predictions), start + _csv(columns)

@@ -29,6 +29,7 @@ class Scored(NamedTuple):
     predictions: np.ndarray  # values, or classes: their places from a predictor, their labels from a release
     probabilities: Any  # (rows, classes), or None
     kept: Mapping[str, Any]
+    class_names: np.ndarray | None = None  # the predicted labels as text, from a release that classifies
 
 
 class Predictor(Protocol):

@@ -22,6 +22,7 @@ class Release:
         model: The network, in evaluation mode. A built-in one takes encoded inputs.
         classes: The labels, in the order of `predict_proba`'s columns; None unless the model classifies.
             They are numbers or booleans if all of them can be.
+        class_names: The same labels as text, spelt as in the table that was trained on.
         columns: The columns that a table must have; None unless the model was trained on one.
         description: What `model.json` says.
     """
@@ -33,6 +34,7 @@ class Release:
         self.description = stored.described
         with stored.blaming_description():
             self.classes = _labels(stored.described.get("class_names"))
+        self.class_names = None if self.classes is None else list(map(str, stored.described["class_names"]))
         self._predictor = predictor
 
     def predict(self, data: Any, *, format: TableFormat | None = None) -> np.ndarray:
@@ -53,7 +55,8 @@ class Release:
                     raise ModelError(f"The release names {len(self.classes)} classes, but its model scores others.")
                 if np.isnan(batch.probabilities).any():
                     raise DataError("The model's scores are not finite: its weights or an input are far too large.")
-                batch = batch._replace(predictions=self.classes[batch.predictions])
+                names = np.array(self.class_names, object)[batch.predictions]
+                batch = batch._replace(predictions=self.classes[batch.predictions], class_names=names)
             yield batch
 
     def __repr__(self) -> str:
@@ -96,7 +99,7 @@ def _labels(names: Any) -> np.ndarray | None:
     names = list(map(str, names))
     if len(set(names)) != len(names):
         raise ValueError("class_names must be distinct")
-    if {name.lower() for name in names} == {"false", "true"}:
+    if sorted(name.lower() for name in names) == ["false", "true"]:
         return np.array([name.lower() == "true" for name in names])
     for kind in (int, float):
         with suppress(ValueError, OverflowError):

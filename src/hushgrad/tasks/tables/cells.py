@@ -1,10 +1,11 @@
 """A column whose cells are each understood alone. A column has no type: inferring one would read other rows."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +15,7 @@ import polars as pl
 from hushgrad.errors import DataError
 from hushgrad.tasks.tables import spelling
 from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.letter_case import canonical
 
 
 class BadCell(DataError):
@@ -28,41 +30,69 @@ class BadCell(DataError):
 class Cells:
     """Each cell is a finite number, a text, or missing. The arrays have one entry a row, and are read-only.
 
-    Which `words` there are, and so every code, depends on all rows: neither may be released.
+    Which `spellings` there are, and so every code, depends on all rows: neither may be released.
     """
 
     numbers: np.ndarray  # float64; NaN where the cell is no number
     dated: np.ndarray  # whether the number is a date, in days since 1970
-    codes: np.ndarray  # int32 places in `words`; -1 where the cell is no text
-    words: Sequence[str]  # distinct and sorted, in lower case with single spaces
+    spelling_codes: np.ndarray  # int32 places in `spellings`; -1 where the cell is no text
+    spellings: Sequence[str]  # the distinct texts as the table spells them, sorted
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Cells":
-        """Some of the rows, with only their own words."""
-        codes = self.codes[rows]
-        used = np.bincount(codes + 1, minlength=len(self.words) + 1)[1:] > 0
-        words = [self.words[place] for place in np.flatnonzero(used).tolist()]
+        """Some of the rows, with only their own spellings."""
+        codes = self.spelling_codes[rows]
+        used = np.bincount(codes + 1, minlength=len(self.spellings) + 1)[1:] > 0
+        spellings = [self.spellings[place] for place in np.flatnonzero(used).tolist()]
         places = np.append(used.cumsum() - 1, -1).astype(np.int32)
-        return _compact(self.numbers[rows], self.dated[rows], places[codes], words)
+        return _compact(self.numbers[rows], self.dated[rows], places[codes], spellings)
+
+    @property
+    def words(self) -> Sequence[str]:
+        """The distinct texts in lower case with single spaces, sorted."""
+        return self._folded[1]
+
+    @property
+    def codes(self) -> np.ndarray:
+        """Each cell's place in `words`, or -1 where it is no text."""
+        return self._folded[0][self.spelling_codes]
+
+    @cached_property
+    def _folded(self) -> tuple[np.ndarray, list[str]]:
+        return _renamed(self.spellings, spelling.fold)
 
     @property
     def missing(self) -> np.ndarray:
-        return np.isnan(self.numbers) & (self.codes < 0)
+        return np.isnan(self.numbers) & (self.spelling_codes < 0)
 
-    def labels(self) -> tuple[np.ndarray, list[str]]:
-        """Each cell as a class: its place among the distinct labels (-1 if missing), and those labels.
+    def as_pandas_reads(self) -> "Cells":
+        """Return the same cells, with the texts that pandas takes for missing values, such as None, made missing."""
+        kept = np.array([*(text.strip() not in spelling.MISSING_IN_PANDAS for text in self.spellings), True])
+        if kept.all():
+            return self
+        codes = np.where(kept[self.spelling_codes], self.spelling_codes, np.int32(-1))
+        return Cells(self.numbers, self.dated, codes, self.spellings)[:]
 
-        A label is the same however the cell was spelt: "1" for 1.0 and "yes" for " YES". Numbers come first, in order.
+    def texts(self, spell: Callable[[str], str] = canonical) -> tuple[np.ndarray, list[str]]:
+        """Return each cell's place among the distinct texts as `spell` writes them (-1 if it is none), and those."""
+        places, texts = _renamed(self.spellings, spell)
+        return places[self.spelling_codes], texts
+
+    def labels(self, spell: Callable[[str], str] = canonical) -> tuple[np.ndarray, list[str]]:
+        """Return each cell as a class: its place among the distinct labels (-1 if missing), and those labels.
+
+        Numbers come first, in order, and 1.0 is "1". By default " YES" is "yes", but a code such as Aa keeps its case.
         """
         places = np.full(len(self), -1, np.int32)
         labels: list[str] = []
-        for rows, spell in ((~np.isnan(self.numbers) & ~self.dated, _number_label), (self.dated, _date_label)):
+        for rows, label_of in ((~np.isnan(self.numbers) & ~self.dated, _number_label), (self.dated, _date_label)):
             values, inverse = np.unique(self.numbers[rows], return_inverse=True)
             places[rows] = inverse + len(labels)
-            labels += map(spell, values.tolist())
-        return np.where(self.codes < 0, places, self.codes + len(labels)), [*labels, *self.words]
+            labels += map(label_of, values.tolist())
+        codes, texts = self.texts(spell)
+        return np.where(codes < 0, places, codes + len(labels)), [*labels, *texts]
 
     @staticmethod
     def of(values: pl.Series | Iterable[Any], format: TableFormat | None = None) -> "Cells":
@@ -91,11 +121,11 @@ class Cells:
 
     @staticmethod
     def joined(parts: Sequence["Cells"]) -> "Cells":
-        words = sorted({word for part in parts for word in part.words})
-        places = {word: place for place, word in enumerate(words)}
-        codes = [np.array([*map(places.get, part.words), -1], np.int32)[part.codes] for part in parts]
+        spellings = sorted({text for part in parts for text in part.spellings})
+        places = {text: place for place, text in enumerate(spellings)}
+        codes = [np.array([*map(places.get, part.spellings), -1], np.int32)[part.spelling_codes] for part in parts]
         numbers, dated = (np.concatenate([getattr(part, name) for part in parts]) for name in ("numbers", "dated"))
-        return _compact(numbers, dated, np.concatenate(codes), words)
+        return _compact(numbers, dated, np.concatenate(codes), spellings)
 
 
 def spelt(values: Iterable[Any], format: TableFormat) -> pl.Series:
@@ -121,7 +151,7 @@ def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
     if format.decimal_comma:
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
     elif not format.decimal_point and format.separator == ";":
-        text = text.str.replace(spelling.POINT_OR_THOUSANDS, "?")
+        text = text.str.replace(spelling.POINT_OR_THOUSANDS, "?").str.replace(",", ".", literal=True)
     return text.cast(pl.Float64, strict=False)
 
 
@@ -143,12 +173,20 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
         # Only its form, since messages end up in logs.
         form = re.sub("[a-z]", "x", re.sub(r"\d", "#", spelling.tidy(cell).lower()))
         raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"has the form {form}, {error}") from None
-    words = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
-    places = {word: place for place, word in enumerate(words)}
+    spellings = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
+    places = {text: place for place, text in enumerate(spellings)}
     numbers[rows] = np.array([_as_number(meaning) for meaning in meanings])[inverse]
     dated[rows] = np.array([isinstance(meaning, datetime) for meaning in meanings])[inverse]
     codes[rows] = np.array([places.get(meaning, -1) for meaning in meanings])[inverse]
-    return _compact(numbers, dated, codes, words)
+    return _compact(numbers, dated, codes, spellings)
+
+
+def _renamed(spellings: Sequence[str], spell: Callable[[str], str]) -> tuple[np.ndarray, list[str]]:
+    """Return each spelling's place among the sorted results of `spell`, followed by a -1, and those results."""
+    renamed = list(map(spell, spellings))
+    texts = sorted(set(renamed))
+    places = {text: place for place, text in enumerate(texts)}
+    return np.array([*map(places.get, renamed), -1], np.int32), texts
 
 
 def _as_number(meaning: object) -> float:
@@ -157,13 +195,13 @@ def _as_number(meaning: object) -> float:
     return meaning + 0.0 if isinstance(meaning, float) else np.nan
 
 
-def _compact(numbers: np.ndarray, dated: np.ndarray, codes: np.ndarray, words: Sequence[str]) -> Cells:
+def _compact(numbers: np.ndarray, dated: np.ndarray, codes: np.ndarray, spellings: Sequence[str]) -> Cells:
     """An array that says the same of every row takes no memory."""
     return Cells(
         np.broadcast_to(np.nan if np.isnan(numbers).all() else numbers, numbers.shape),
         np.broadcast_to(dated if dated.any() else False, dated.shape),
-        np.broadcast_to(codes if words else np.int32(-1), codes.shape),
-        words,
+        np.broadcast_to(codes if spellings else np.int32(-1), codes.shape),
+        spellings,
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, field, fields
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from hushgrad import checks
 from hushgrad.errors import SettingError
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.spelling import fold, tidy
 
 MOST_ENTRIES = 1000
 UNLABELLED = -100  # which PyTorch's cross-entropy ignores
@@ -26,7 +27,7 @@ class Entry:
 
     @classmethod
     def from_dict(cls, entry: Mapping[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
+        known = [entry.name for entry in cls._stored_fields()]
         for key in entry:
             if key not in known:
                 raise SettingError(f"there is no key {key!r:.40}.{checks.did_you_mean(key, known)}")
@@ -36,8 +37,12 @@ class Entry:
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        values = {f.name: getattr(self, f.name) for f in self._stored_fields() if getattr(self, f.name) != f.default}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+    @classmethod
+    def _stored_fields(cls) -> list[Field[object]]:
+        return [entry for entry in fields(cls) if entry.metadata.get("stored", True)]
 
     def _put(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -53,6 +58,8 @@ class Column(Entry):
         usual: the value whose features are zero. Centring shortens the gradients, so less is lost to clipping.
         centres: in place of `usual`, what is subtracted from each feature.
         scale: multiplies the number's features.
+        none_is_missing: whether a cell that pandas would read as missing, such as None, is the same as an empty one.
+            It follows from the schema's version.
     """
 
     knots: tuple[float, ...] = ()
@@ -62,6 +69,7 @@ class Column(Entry):
     usual: Any = None
     centres: tuple[float, ...] = ()
     scale: float = 1.0
+    none_is_missing: bool = field(default=True, metadata={"stored": False})
 
     def __post_init__(self) -> None:
         self._put("knots", _rising("knots", self.knots))
@@ -89,6 +97,7 @@ class Column(Entry):
 
     def codes(self, cells: Cells) -> np.ndarray:
         """From 0 to `steps` for a number, then one whole number for each other feature, and the last for the rest."""
+        cells = self.understood(cells)
         codes = np.full(len(cells), self.width + 1, np.float32)
         if self.steps:
             rows = ~np.isnan(cells.numbers)
@@ -98,7 +107,14 @@ class Column(Entry):
             np.copyto(codes, places + self.steps + 1, where=places >= 0, casting="unsafe")
         if self.missing:
             codes[cells.missing] = self.width
+        elif self.none_is_missing and "none" in (folded := list(map(fold, self.categories))):
+            codes[cells.missing] = self.steps + 1 + folded.index("none")
         return codes
+
+    def understood(self, cells: Cells) -> Cells:
+        """Return `cells` with None made missing, unless this column has one feature for None and one for missing."""
+        kept_apart = self.missing and "None" in self.categories
+        return cells.as_pandas_reads() if self.none_is_missing and not kept_apart else cells
 
     def positions(self, numbers: np.ndarray) -> np.ndarray:
         if self.thresholds:
@@ -167,10 +183,19 @@ class Target(Entry):
 
 
 def places_in(labels: Sequence[str], cells: Cells) -> np.ndarray:
-    """Each cell's place among `labels`, however either is spelt, or -1."""
+    """Return each cell's place among `labels`, or -1.
+
+    A text takes the label that has its letter case, or else the first that differs from it only in case.
+    """
     listed = Cells.of(labels, _PLAIN)
-    words = {listed.words[code]: place for place, code in enumerate(listed.codes) if code >= 0}
-    places = np.array([*(words.get(word, -1) for word in cells.words), -1], np.int32)[cells.codes]
+    texts = [(place, listed.spellings[code]) for place, code in enumerate(listed.spelling_codes) if code >= 0]
+    by_case = {tidy(text): place for place, text in texts}
+    by_word = {fold(text): place for place, text in reversed(texts)}
+    if len(by_word) == len(by_case):
+        places = np.array([*(by_word.get(word, -1) for word in cells.words), -1], np.int32)[cells.codes]
+    else:
+        found = (by_case.get(tidy(text), by_word.get(fold(text), -1)) for text in cells.spellings)
+        places = np.array([*found, -1], np.int32)[cells.spelling_codes]
     order = np.argsort(listed.numbers)[: np.count_nonzero(~np.isnan(listed.numbers))]
     if len(order):
         nearest = order[np.searchsorted(listed.numbers[order], cells.numbers).clip(max=len(order) - 1)]
@@ -191,7 +216,7 @@ def _labels(name: str, values: object) -> tuple[str, ...]:
     own = places_in(labels, Cells.of(labels, _PLAIN))
     for place, label in enumerate(labels):
         if own[place] != place:
-            fault = "which means a missing value" if own[place] < 0 else "twice, if case and spacing are ignored"
+            fault = "which means a missing value" if own[place] < 0 else "twice"
             raise SettingError(f"{name} lists {label!r:.40}, {fault}.")
     return labels
 

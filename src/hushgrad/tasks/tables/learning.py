@@ -1,8 +1,7 @@
 """Learning what a schema leaves open. The cells meet nothing but `Queries`: each choice follows from its answers."""
 
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +11,8 @@ from hushgrad.mechanism.queries import Queries, Tokens
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column
 from hushgrad.tasks.tables.encoder import MOST_FEATURES
+from hushgrad.tasks.tables.identifiers import is_code, undeclared_identifiers
+from hushgrad.tasks.tables.letter_case import join_spellings
 from hushgrad.tasks.tables.quantiles import Distribution, estimate
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
@@ -23,15 +24,34 @@ _RAREST = 0.002
 _CONSTANT = 0.97
 _MOST_CATEGORIES = 100
 _MOST_STEPS = 16
-_IDENTIFIER = re.compile(r"(?i:(^|[ _.-])(id|uuid|key)$|^(index|rownames|unnamed: 0)$)|[a-z]I[dD]$")
 
 
 def learn_columns(
     queries: Queries, cells: Mapping[str, Cells], declared: Mapping[str, str], share: float
 ) -> dict[str, Column | None]:
-    """Each column's encoding, or None if nothing about it stands out from the noise. `declared` gives some kinds."""
-    # An identifier's size means nothing. As a category, only values that many units share can survive.
-    kinds = {name: declared.get(name, "category" if _IDENTIFIER.search(name) else None) for name in cells}
+    """Return each column's encoding. It is None for an identifier, and where nothing stands out from the noise.
+
+    `declared` gives some columns' kinds, "number" or "category".
+    """
+    identifiers = set(undeclared_identifiers(cells, declared))
+    inputs = {name: column.as_pandas_reads() for name, column in cells.items() if name not in identifiers}
+    found = _learn_inputs(queries, inputs, declared, share) if inputs else {}
+    return {name: found.get(name) for name in cells}
+
+
+def learn_labels(queries: Queries, cells: Cells, share: float) -> dict[str, float]:
+    """Return the labels that pass the count threshold, as the table spells them, with their noised counts.
+
+    Each spelling is counted alone, so none is shown that only a few units use.
+    """
+    return join_spellings(queries.histograms([_tokens(*cells.labels(spell=str))], share=share)[0])
+
+
+def _learn_inputs(
+    queries: Queries, cells: Mapping[str, Cells], declared: Mapping[str, str], share: float
+) -> dict[str, Column | None]:
+    # The size of a code such as admission_type_id means nothing.
+    kinds = {name: declared.get(name, "category" if is_code(name) else None) for name in cells}
     each = share * _KINDS_PART / len(cells)
     held = {name: count_kinds(queries, column, each) for name, column in cells.items()}
     total = max(float(np.mean([sum(counts.values()) for counts in held.values()])), 1.0)
@@ -50,8 +70,9 @@ def learn_columns(
     left, found = share * (1 - _KINDS_PART), {}
     if texts:
         part = left * _CATEGORY_WEIGHT * len(texts) / (_CATEGORY_WEIGHT * len(texts) + len(numbers))
-        columns = [tokens_of(cells[name], texts_only=name in numbers) for name in texts]
-        found, left = dict(zip(texts, queries.histograms(columns, share=part), strict=True)), left - part
+        columns = [_tokens(*(cells[name].texts() if name in numbers else cells[name].labels())) for name in texts]
+        found = dict(zip(texts, map(join_spellings, queries.histograms(columns, share=part)), strict=True))
+        left -= part
     estimate(queries, list(numbers.values()), left)
 
     room = MOST_FEATURES // len(cells) - 1
@@ -74,7 +95,7 @@ def steps_for(queries: Queries, columns: int) -> int:
 
 def count_kinds(queries: Queries, cells: Cells, share: float) -> dict[str, float]:
     numbers = cells.numbers
-    tests = [cells.missing, cells.codes >= 0, cells.dated, numbers == 0, numbers == np.round(numbers)]
+    tests = [cells.missing, cells.spelling_codes >= 0, cells.dated, numbers == 0, numbers == np.round(numbers)]
     order = [_KINDS.index(kind) for kind in ("missing", "text", "date", "zero", "whole")]
     codes = np.select(tests, order, _KINDS.index("fraction"))
     return dict(zip(_KINDS, queries.counts(codes, len(_KINDS), share=share).tolist(), strict=True))
@@ -89,8 +110,11 @@ def distribution_of(cells: Cells, counts: Mapping[str, float], total: float, lea
     return Distribution(cells.numbers, kind, max(total - others, least))
 
 
-def tokens_of(cells: Cells, *, texts_only: bool = False) -> Tokens:
-    codes, labels = (cells.codes, cells.words) if texts_only else cells.labels()
+def tokens_of(cells: Cells) -> Tokens:
+    return _tokens(*cells.labels())
+
+
+def _tokens(codes: np.ndarray, labels: Sequence[str]) -> Tokens:
     return Tokens(codes, lambda found: [labels[code] for code in found], codes >= 0)
 
 
@@ -99,7 +123,7 @@ def _column(
 ) -> Column | None:
     knots = () if number is None else number.knots(steps)
     commonest = sorted(found, key=found.__getitem__, reverse=True)[: min(_MOST_CATEGORIES, room - steps)]
-    categories = tuple(sorted(token for token in commonest if found[token] > _RAREST))
+    categories = tuple(token for token in found if token in commonest and found[token] > _RAREST)
     if len(categories) == 1 and found[categories[0]] > _CONSTANT and not (knots or missing):
         categories = ()
     if not (knots or categories):

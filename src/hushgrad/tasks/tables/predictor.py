@@ -1,7 +1,6 @@
 """From a table to predictions, by the encoder and calibration that were released with the weights."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 import polars as pl
 import torch
 
-from hushgrad.errors import DataError, UtilityWarning
+from hushgrad.errors import DataError
 from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.stored import Stored
-from hushgrad.tasks.tables.calibration import interpret
+from hushgrad.tasks.tables.calibration import interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.doubts import Doubts
+from hushgrad.tasks.tables.doubts import CheckedEncoder
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.networks import build_model
@@ -22,7 +21,6 @@ from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.table import Table, suggestion
 
 _BATCH_VALUES = 2**20
-_ADVICE = "Write values as the training table did; model.json lists what it knows."
 
 
 class TablePredictor:
@@ -44,20 +42,18 @@ class TablePredictor:
         # or swap day and month in this one.
         table = read_table(self._as_table(data, format or TableFormat()), format)
         _check_columns(table, names)
-        doubts, rows = [Doubts(column) for column in self._encoder.inputs], 0
+        encoder = CheckedEncoder(self._encoder)
+        rows = 0
         for block in table.blocks([*names, *keep]):
-            cells = table.understand(block, names)
-            codes = self._encoder.encode(cells)
-            for each, column in zip(doubts, codes.numpy().T, strict=True):
-                each.count(cells[each.column.name], column, block[0])
+            codes = encoder.encode(table.understand(block, names), block[0])
             rows += len(codes)
             for start in range(0, len(codes), self._rows):
                 part = slice(start, start + self._rows)
                 yield self._scored(codes[part], {name: block[1].get_column(name)[part] for name in keep})
         if not rows:
             yield self._scored(torch.zeros(0, len(names)), {name: [] for name in keep})
-        for message in filter(None, (each.warning(table.name) for each in doubts)):
-            warnings.warn(f"{message} {_ADVICE}", UtilityWarning, stacklevel=2)
+        encoder.warn(table.name)
+        warn_if_unreliable(self._described)
 
     def _scored(self, codes: torch.Tensor, kept: dict[str, Any]) -> Scored:
         found = interpret(self._described, outputs_of(self.model, codes))

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from hushgrad.tasks.tables.calibration import ENCODING_KIND, ENCODING_KINDS
 from hushgrad.tasks.tables.columns import Column, Target
 from hushgrad.tasks.tables.formats import MOST_COLUMNS
 
-FORMAT = {"format": "hushgrad-schema", "format_version": 1}
+FORMAT = "hushgrad-schema"
+# In a release of version 1, the text None is not a missing value.
+VERSION = 2
 _MOST_BYTES = 2**26
 _TARGET_KEYS = [entry.name for entry in fields(Target) if entry.name != "name"]
-_KEYS = [*FORMAT, "kind", "target", *_TARGET_KEYS, "columns", "other_columns", "left_out", "learned"]
+_KEYS = ["format", "format_version", "kind", "target", *_TARGET_KEYS, "columns", "other_columns", "left_out", "learned"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +30,10 @@ class Schema:
         target: None if the schema does not name it.
         kinds: "number" or "category", for the columns of which nothing else is declared.
         closed: whether the columns that are not listed are ignored. Otherwise they are learned.
-        left_out: the columns of which nothing could be learned.
+        left_out: the identifiers, and the columns of which nothing could be learned.
         learned: whether a run learned some of it, at a cost to its own budget.
         model: the built-in model's name, if the schema is a release's.
+        version: a release's schema keeps the version that it was written in, so that it predicts the same.
     """
 
     target: Target | None = None
@@ -40,6 +43,7 @@ class Schema:
     left_out: tuple[str, ...] = ()
     learned: bool = False
     model: str | None = None
+    version: int = VERSION
 
     @property
     def complete(self) -> bool:
@@ -49,7 +53,8 @@ class Schema:
     def to_dict(self) -> dict[str, Any]:
         target = {} if self.target is None else self.target.to_dict()
         return {
-            **FORMAT,
+            "format": FORMAT,
+            "format_version": self.version,
             "kind": ENCODING_KIND,
             "target": target.pop("name", None),
             **target,
@@ -84,8 +89,11 @@ def _parsed(content: Any, name: str) -> Schema:
         for key in content:
             if key not in _KEYS:
                 raise SettingError(f"there is no key {key!r:.40}.{checks.did_you_mean(str(key), _KEYS)}")
-        if any(content.get(key, value) != value for key, value in FORMAT.items()):
-            raise SettingError(f"the format is not {FORMAT['format']} version 1. Correct it, or upgrade Hushgrad.")
+        version = content.get("format_version", 1)
+        if content.get("format", FORMAT) != FORMAT or version not in (1, VERSION):
+            raise SettingError(f"the format is not {FORMAT} version 1 or {VERSION}. Correct it, or upgrade Hushgrad.")
+        if "kind" not in content:  # Only a release's schema has that key.
+            version = VERSION
         usually = "ignore" if content.get("kind") == "schema" else "learn"
         others = checks.choice("other_columns", content.get("other_columns", usually), ("learn", "ignore"))
         entries, left_out = content.get("columns", []), content.get("left_out", [])
@@ -103,7 +111,7 @@ def _parsed(content: Any, name: str) -> Schema:
             elif "kind" in entry:
                 raise SettingError("kind goes with a name alone. Leave it out.")
             else:
-                columns.append(Column.from_dict(entry))
+                columns.append(replace(Column.from_dict(entry), none_is_missing=version > 1))
             if entry["name"] in seen:
                 raise SettingError("the name is the target's, or is listed twice.")
             seen.add(entry["name"])
@@ -115,6 +123,7 @@ def _parsed(content: Any, name: str) -> Schema:
         left_out=tuple(left_out),
         learned=bool(content.get("learned")),
         model=model,
+        version=version,
     )
 
 

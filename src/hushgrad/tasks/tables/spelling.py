@@ -13,12 +13,16 @@ MISSING = frozenset(
     {"", "?", ".", "na", "n/a", "n.a.", "<na>", "nan", "-nan", "nat", "null", "\\n"}
     | {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 )
+# pandas reads these as missing too. They are text here, since None may be a target's label.
+MISSING_IN_PANDAS = frozenset({"None", "#NA", "#N/A N/A", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"})
 LONGEST_TEXT = 200
 # 1.234 is also how a thousand is written where semicolons separate cells.
 POINT_OR_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
 FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 _LOOKALIKES = {0x2212: "-", 0x2019: "'", 0x200B: None, 0x200E: None, 0x200F: None, 0xFEFF: None}
+# As a frame spells them, once it has read them as numbers.
+_INFINITIES = {"infinity": "inf", "+infinity": "inf", "+inf": "inf", "-infinity": "-inf"}
 _AMOUNT = re.compile(r"([+-]?)[$€£¥]? ?([+-]?)([0-9.,][0-9.,' ]*?)(e[+-]?[0-9]+)? ?([%$€£¥]?)")
 # As accountants write a negative amount. Without decimals, 65- is more likely an age band.
 _DEBIT = re.compile(r"\((.+)\)|(.+[.,][0-9]+)-")
@@ -49,12 +53,18 @@ def tidy(text: str) -> str:
     return " ".join(text.split())
 
 
-@lru_cache(2**14)
-def understand(text: str, format: TableFormat) -> float | datetime | str | None:
-    """A finite number, a moment, text in lower case, or None for a missing value."""
+def fold(text: str) -> str:
+    """Return the form in which texts are compared when case is ignored: tidy, in lower case, and cut short."""
     text = tidy(text).lower()
     if not text.isascii():
         text = text.translate(FULL_WIDTH)
+    return _INFINITIES.get(text) or text[:LONGEST_TEXT].rstrip()
+
+
+@lru_cache(2**14)
+def understand(cell: str, format: TableFormat) -> float | datetime | str | None:
+    """Return a finite number, a moment, None for a missing value, or else the text as it is spelt."""
+    text = fold(cell)
     if text in MISSING:
         return None
     if len(text) <= 64:
@@ -62,7 +72,10 @@ def understand(text: str, format: TableFormat) -> float | datetime | str | None:
             return number
         if (moment := _moment(text, format)) is not None:
             return moment
-    return text[:LONGEST_TEXT].rstrip()
+    if len(cell) > LONGEST_TEXT:
+        return tidy(cell)[:LONGEST_TEXT].rstrip()
+    # Spaces around a cell are layout in a text file, and part of the value in a frame.
+    return cell if format.separator is None else cell.strip()
 
 
 def days(moment: datetime) -> float:
@@ -79,14 +92,17 @@ def _number(text: str, format: TableFormat) -> float | None:
     sign, inner_sign, digits, exponent, unit = amount.groups("")
     point, comma = _plain(digits, False), _plain(digits, True)
     declared = format.decimal_comma or format.decimal_point
-    if not declared and comma not in (None, point) and ("," in digits or format.separator == ";"):
+    # Files have semicolons because the comma is their decimal mark.
+    implied_comma = not declared and format.separator == ";" and "," in digits and comma is not None
+    unclear = comma not in (None, point) and ("," in digits or format.separator == ";")
+    if unclear and not declared and not implied_comma:
         raise Ambiguous(
             "whose decimal mark may be a comma. Say which it is with --decimal-comma or --decimal-point "
             "(decimal_comma= or decimal_point= in a TableFormat)."
         )
     if format.decimal_comma and comma is None and point is not None:
         raise Ambiguous("which has a decimal point, though --decimal-comma was given. Use one mark throughout.")
-    plain = comma if format.decimal_comma else point
+    plain = comma if format.decimal_comma or implied_comma else point
     if plain is None or (sign and inner_sign):
         return None
     # Moving the exponent gives 1.1% exactly the value of 0.011, which dividing would not.
