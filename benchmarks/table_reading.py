@@ -41,8 +41,7 @@ def write(folder, rows):
 def measure(path):
     start, cpu = time.perf_counter(), time.process_time()
     table = read_table(path, FILES[path.name][1])
-    table.ids("id")
-    table.read(table.columns[1:])
+    table.read_with_ids(table.columns[1:], "id")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{path.name}: {time.perf_counter() - start:.1f} s, {time.process_time() - cpu:.1f} s of CPU, {peak:.0f} MB")
 

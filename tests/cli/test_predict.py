@@ -84,11 +84,10 @@ def test_a_refusal_leaves_every_file_as_it_was(hushgrad, here, monkeypatch):
         "new.csv --out cost/release/p.csv": "made to be shared",
         "new.csv --keep patent": "Did you mean 'patient'",
         "new.csv --json": "--out",
-        "semicolons.csv": "--separator ';'",
     }.items():
         assert message in hushgrad(f"predict cost {words}").refusal()
     assert (sorted(Path().rglob("*")), Path("p.csv").read_text()) == (before, "earlier")
-    assert hushgrad("predict cost semicolons.csv --separator ;").out == hushgrad("predict cost new.csv").out
+    assert hushgrad("predict cost semicolons.csv").out == hushgrad("predict cost new.csv").out
 
 
 @pytest.mark.parametrize(

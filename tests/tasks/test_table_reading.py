@@ -2,7 +2,7 @@ import csv
 import gzip
 import io
 import random
-from datetime import date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,10 @@ def shown(cells):
 
 def contents(table, names=None):
     return {name: shown(cells) for name, cells in table.read(names or table.columns).items()}
+
+
+def ids_of(table, unit="id"):
+    return table.read_with_ids([], unit)[1].to_list()
 
 
 @pytest.fixture
@@ -95,9 +99,8 @@ def test_every_kind_of_source_gives_the_same_cells_and_ids(tmp_path, options):
     pandas = pd.read_csv(io.StringIO(CLEAN), parse_dates=["seen"])
     frames = (frame, narrow.lazy(), pandas, pandas.astype(object), pandas.convert_dtypes())
     for source in (tmp_path / "table.parquet", tmp_path / "table.xlsx", *frames):
-        table = read_table(source, TableFormat(**options))
-        assert contents(table) == MEANT
-        assert table.ids("id").to_list() == MEANT["id"]
+        assert contents(read_table(source, TableFormat(**options))) == MEANT
+        assert ids_of(read_table(source, TableFormat(**options))) == MEANT["id"]
 
 
 SPELLINGS = {
@@ -149,18 +152,15 @@ def test_a_selection_of_rows_holds_no_word_of_the_others():
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (EUROPEAN, {}, "semicolons.*--separator ';'"),
-        (EUROPEAN, {"separator": ";"}, "row 2 .*'cost'.*--decimal-comma"),
-        ("a;b\n1;1.234\n", {"separator": ";"}, "row 2 .*--decimal-point"),
+        (EUROPEAN.replace(";", "\t"), {}, "row 2 .*'cost'.*--decimal-comma"),
+        ("a;b\n1;1.234\n", {}, "row 2 .*--decimal-point"),
         ("a;b\n1;0.5\n", {"separator": ";", "decimal_comma": True}, "has a decimal point"),
-        ("sep=;\n" + EUROPEAN, {}, "--skip-rows 1"),
-        ("Visits\n\n" + CLEAN, {}, "--skip-rows 2"),
-        ("Visits,,,,,\n" + CLEAN, {}, "has no name.*--skip-rows"),
+        ("a,,c\n1,2,3\n", {}, "has no name.*--skip-rows.*--columns"),
         (CLEAN.encode("cp1252"), {}, "--encoding"),
         (CLEAN.encode("utf-16"), {}, "--encoding"),
         ("a,b\n\n1,13/02/2024\n", {}, "row 3 .*--date-format"),
         ("a,b\n1,02/13/2024\n", {"date_format": "%d/%m/%Y"}, "does not fit"),
-        ("a,b, a\n1,2,3\n", {}, "2 columns called 'a'"),
+        ("a,b, a\n1,2,3\n", {}, "called 'a', and differ in row 2"),
         ("a,b\n1,2\n1,2,3\n", {}, "Row 3 .* 3 cells"),
         ('a,b\n"1\n",2\n1\n', {}, "Row 3 .* 1 cell,"),
         ('a,b\n1,2\n5" wide,2\n6" wide,3\n', {}, "Row 3 .*quotation mark"),
@@ -170,7 +170,7 @@ def test_a_selection_of_rows_holds_no_word_of_the_others():
         (gzip.compress(CLEAN.encode())[:-12], {"name": "t.csv.gz"}, "Cannot read"),
         (CLEAN, {"name": "t.parquet"}, "Cannot read"),
         (CLEAN, {"name": "t.xlsx"}, "Cannot read"),
-        (CLEAN, {"name": "t.xls"}, "Save it as"),
+        (CLEAN, {"name": "t.xls"}, "Export the table as .csv.*Save As"),
     ],
 )
 def test_a_file_that_could_be_misread_is_refused_with_its_cause(saved, content, options, message):
@@ -184,11 +184,10 @@ def test_blocks_give_the_rows_that_the_csv_module_wrote(saved, monkeypatch):
     rows = [["a" + "".join(draw.choices('b",\n ', k=4)), str(n)] for n in range(60)]
     text = io.StringIO()
     csv.writer(text).writerows([["text", "n"], *rows])
-    table = saved(text.getvalue())
-    blocks = [frame for _, frame in table.blocks(table.columns)]
+    blocks = [frame for _, frame in saved(text.getvalue()).blocks(["text", "n"])]
     assert len(blocks) > 10
     assert list(map(list, pl.concat(blocks).rows())) == rows
-    assert contents(table)["text"] == [" ".join(cell.split()) for cell, _ in rows]
+    assert contents(saved(text.getvalue()))["text"] == [" ".join(cell.split()) for cell, _ in rows]
 
 
 def test_a_workbook_with_several_sheets_needs_a_choice(workbook):
@@ -206,7 +205,7 @@ def test_limits_are_enforced(saved, workbook, monkeypatch):
     with pytest.raises(DataError, match="a row of more than"):
         saved("a" * 2**23)
     with pytest.raises(DataError, match="too many blank"):
-        saved(",".join(f"c{n}" for n in range(200)) + "\n" * 10**5 + "," * 199)
+        contents(saved(",".join(f"c{n}" for n in range(200)) + "\n" * 10**5 + "," * 199))
     monkeypatch.setattr(formats, "MOST_CELLS", 17)
     with pytest.raises(DataError, match="more than 17 cells"):
         contents(saved(CLEAN))
@@ -220,12 +219,12 @@ def test_a_name_is_found_in_any_case_and_a_misspelling_gets_a_suggestion(saved):
 
 
 def test_a_name_is_never_taken_for_a_pattern(saved):
-    table = saved("^a$,*\n1,b\n")
-    assert (contents(table), table.ids("^a$").to_list()) == ({"^a$": ["1"], "*": ["b"]}, ["1"])
+    assert contents(saved("^a$,*\n1,b\n")) == {"^a$": ["1"], "*": ["b"]}
+    assert ids_of(saved("^a$,*\n1,b\n"), "^a$") == ["1"]
 
 
 def units(values, **options):
-    ids = read_table(pl.DataFrame({"id": values}), TableFormat(**options)).ids("id").to_list()
+    ids = ids_of(read_table(pl.DataFrame({"id": values}), TableFormat(**options)))
     return [ids.index(each) for each in ids]
 
 
@@ -251,10 +250,10 @@ def test_a_missing_or_rounded_id_is_refused(values):
 
 
 def test_a_workbook_keeps_long_ids_as_text_but_not_as_numbers(workbook):
-    assert workbook({"Data": [["id"], [str(2**62)], [7]]}).ids("id").to_list() == [str(2**62), "7"]
+    assert ids_of(workbook({"Data": [["id"], [str(2**62)], [7]]})) == [str(2**62), "7"]
     for number in (2**62, 10**15 + 10):
         with pytest.raises(DataError, match="digits may have been lost"):
-            workbook({"Data": [["id"], [number]]}).ids("id")
+            ids_of(workbook({"Data": [["id"], [number]]}))
 
 
 @pytest.mark.parametrize(
@@ -265,9 +264,65 @@ def test_a_workbook_keeps_long_ids_as_text_but_not_as_numbers(workbook):
         {"skip_rows": -1},
         {"date_format": "dd/mm/yyyy"},
         {"ids": "yes"},
+        {"columns": "a,,b"},
+        {"columns": ""},
+        {"columns": ["a", "a"]},
+        {"columns": 3},
         {"decimal_comma": True, "decimal_point": True},
     ],
 )
 def test_a_senseless_option_is_refused(options):
     with pytest.raises(SettingError):
         TableFormat(**options)
+
+
+@pytest.mark.parametrize("date_1904", [False, True])
+def test_a_workbook_cell_is_a_date_a_time_or_a_duration_by_its_own_format(tmp_path, date_1904):
+    cells = [
+        (date(2024, 1, 2), "dd/mm/yy", "2024-01-02"),
+        (time(8, 1), "hh:mm", "08:01:00"),
+        (1.5, "[h]:mm", "1.5"),
+        (0.25, 46, "0.25"),
+        ("soon", "[h]:mm", "soon"),
+        (45000, "0", "45000"),
+    ]
+    with xlsxwriter.Workbook(tmp_path / "table.xlsx", {"date_1904": date_1904}) as book:
+        book.add_worksheet("Empty")
+        sheet = book.add_worksheet()
+        sheet.write(1, 2, "x")
+        for row, (value, style, _) in enumerate(cells, 2):
+            sheet.write(row, 2, value, book.add_format({"num_format": style}))
+    assert contents(read_table(tmp_path / "table.xlsx")) == {"x": [meant for _, _, meant in cells]}
+
+
+def test_formulas_are_read_only_if_they_were_calculated(tmp_path):
+    def table(results):
+        with xlsxwriter.Workbook(tmp_path / "table.xlsx") as book:
+            sheet = book.add_worksheet()
+            sheet.write(0, 0, "x")
+            for row, result in enumerate(results, 1):
+                sheet.write_formula(row, 0, f"={row}-1", value=result)
+        return read_table(tmp_path / "table.xlsx")
+
+    assert contents(table([0, 1])) == {"x": ["0", "1"]}
+    with pytest.raises(DataError, match="never been calculated"):
+        table([0, 0])
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "meant"),
+    [
+        ([1.5, None], "Sparse[float]", ["1.5", None]),
+        ([0, 3], "Sparse[int]", ["0", "3"]),
+        ([True, False], "Sparse[bool]", ["true", "false"]),
+        (["a", None], "Sparse[object]", ["a", None]),
+        ([date(2024, 1, 2), None], "date32[pyarrow]", ["2024-01-02", None]),
+        ([datetime(2024, 1, 2, 3, tzinfo=UTC), None], "timestamp[s, tz=CET][pyarrow]", ["2024-01-02 03:00:00", None]),
+        ([datetime(2024, 1, 2, 3, tzinfo=UTC), None], "datetime64[ns, CET]", ["2024-01-02 03:00:00", None]),
+        ([timedelta(hours=36), None], "duration[s][pyarrow]", ["1.5", None]),
+        ([1.5, None], "float[pyarrow]", ["1.5", None]),
+        ([1, 2], ">i4", ["1", "2"]),
+    ],
+)
+def test_every_kind_of_pandas_column_is_read(values, dtype, meant):
+    assert contents(read_table(pd.DataFrame({"x": pd.Series(values, dtype=dtype)}))) == {"x": meant}

@@ -86,7 +86,7 @@ Classes = Annotated[
     option(
         "--classes",
         "N",
-        "Declare the number of classes. Otherwise it is read from the labels and taken as public.",
+        "The number of classes of an .npz file or IDX folder. Otherwise it is learned under the budget.",
         partial(checks.count, least=2),
     ),
 ]
@@ -166,14 +166,18 @@ Group = Annotated[str | None, option("--group", "COLUMN", "The field to break re
 LedgerFile = Annotated[Path | None, option("--ledger", "FILE", "Charge the population's budget in this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Run even if the noise looks hopeless.")]
 
+Columns = Annotated[
+    str | None, option("--columns", "A,B,...", "The name of every column, in order, of a table that has no header.")
+]
 Separator = Annotated[
-    str | None, option("--separator", "CHAR", "Between cells, such as ';' or tab. By default a comma.")
+    str | None, option("--separator", "CHAR", "Between cells, such as ';' or tab. By default the header shows it.")
 ]
 DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="Numbers are written as 1.234,5.")]
 DecimalPoint = Annotated[bool, typer.Option("--decimal-point", help="Numbers are written as 1,234.5.")]
 Encoding = Annotated[str | None, option("--encoding", "NAME", "Such as cp1252 or utf-16. By default utf-8.")]
 SkipRows = Annotated[
-    int | None, option("--skip-rows", "N", "Rows above the header, such as a title.", partial(checks.count, least=0))
+    int | None,
+    option("--skip-rows", "N", "Rows to pass over at the top. A title needs none.", partial(checks.count, least=0)),
 ]
 Sheet = Annotated[str | None, option("--sheet", "NAME", "Which sheet of a workbook to read.")]
 DateFormat = Annotated[
@@ -208,6 +212,7 @@ DATA = Bundle(
 FORMAT = Bundle(
     "How a table was saved",
     {
+        "columns": Columns,
         "separator": Separator,
         "decimal_comma": DecimalComma,
         "decimal_point": DecimalPoint,

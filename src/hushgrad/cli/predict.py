@@ -51,7 +51,7 @@ def predict(
     release = load(run)
     if release.guarantee.void is not None:
         output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
-    names, rows = header(release.classes, keep), 0
+    names, rows = header(release.class_names, keep), 0
     with nullcontext(sys.stdout.buffer) if out is None else replacing(out, mode=0o600, parents=True) as file:
         for count, part in csv_parts(names, release.batches(new, format=format, keep=keep)):
             file.write(part)

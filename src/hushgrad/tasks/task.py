@@ -2,10 +2,11 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -42,6 +43,8 @@ class Task:
         groups, test_groups: Each example's group, or a field's name, for results by group.
             A field's name given for the training data holds for the test data too.
         group_names: The groups whose names are public.
+        partition_values: Each training example's value in the column that was named as `partition` when the source
+            was opened, or that field's name.
         recipe: The settings to use where a run names none.
         provenance: What the guarantee should say about things that the library cannot see.
         description: Plain data that is released as it is in `model.json`, so it must be public.
@@ -67,6 +70,7 @@ class Task:
     groups: Any = field(default=None, repr=False)
     test_groups: Any = field(default=None, repr=False)
     group_names: tuple[str, ...] | None = None
+    partition_values: np.ndarray | Sequence[str] | Tensor | None = field(default=None, repr=False)
     recipe: Recipe = field(default_factory=Recipe)
     provenance: Provenance = field(default_factory=Provenance)
     description: Mapping[str, Any] = field(default_factory=dict)

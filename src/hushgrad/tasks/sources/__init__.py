@@ -18,7 +18,7 @@ from hushgrad.tasks.sources.adult import read_adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 from hushgrad.tasks.sources.script import locating_errors, read_task
-from hushgrad.tasks.tables.formats import SUFFIXES, TableFormat
+from hushgrad.tasks.tables.formats import SUFFIXES, TableFormat, conversion_advice, is_pipe
 from hushgrad.tasks.task import Task
 
 _EXAMPLES = {"example:adult": read_adult}
@@ -37,14 +37,15 @@ def open_task(
     classes: int | None = None,
     unit: str | None = None,
     group: str | None = None,
+    partition: str | None = None,
     split_from: str | os.PathLike[str] | None = None,
     insecure_seed: int | None = None,
     **table: Any,
 ) -> Iterator[Task]:
     """The task that `source` names. Inside the block, an error in a task file is given its file and line.
 
-    `unit` and `group` name columns. The unit "row" says that each example is a unit of its own. `split_from`,
-    `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
+    `unit`, `group` and `partition` name columns. The unit "row" says that each example is a unit of its own.
+    `split_from`, `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
     """
     if is_table(source):
         from hushgrad.tasks.tables.opening import open_table
@@ -52,29 +53,33 @@ def open_task(
         if classes is not None:
             raise SettingError("A table's classes are learned, or declared with --schema. Leave out --classes.")
         saved_as = TableFormat(**{f.name: table.pop(f.name) for f in fields(TableFormat) if f.name in table})
-        table |= {"unit": unit, "group": group, "model": model, "format": saved_as}
+        table |= {"unit": unit, "group": group, "partition": partition, "model": model, "format": saved_as}
         yield open_table(source, **table, split_from=split_from, insecure_seed=insecure_seed)
         return
+    if os.path.isfile(source) and not source.lower().endswith((".npz", ".py")):
+        raise DataError(f"Cannot read {source!r}. {conversion_advice(source)} {_KINDS}")
     if table and (source.startswith("example:") or os.path.exists(source.rpartition(":")[0] or source)):
         flag = next(iter(table)).replace("_", "-")
         raise SettingError(f"--{flag} is for a table of your own, but {source!r} is not one. {_KINDS}")
     file, _, function = source.rpartition(":")
     if not file.lower().endswith(".py"):
-        names = [name for name in (None if unit == EACH_ROW else unit, group) if name is not None]
+        names = [name for name in (None if unit == EACH_ROW else unit, group, partition) if name is not None]
         examples = _read_examples(source, classes, names)
-        yield _with_columns(classification_task(examples, model), unit, group, partial(_column, examples))
+        yield _with_columns(classification_task(examples, model), unit, group, partition, partial(_column, examples))
         return
     if model is not None or classes is not None:
         raise SettingError("A task file brings its own model. Leave out --model and --classes.")
     with locating_errors(Path(file)):
-        yield _with_columns(read_task(Path(file), function), unit, group, lambda name: Column(name, None))
+        yield _with_columns(read_task(Path(file), function), unit, group, partition, lambda name: Column(name, None))
 
 
 def is_table(source: str) -> bool:
-    return source.lower().endswith(SUFFIXES) and not os.path.isdir(source)
+    return (source.lower().endswith(SUFFIXES) and not os.path.isdir(source)) or is_pipe(source)
 
 
-def _with_columns(task: Task, unit: str | None, group: str | None, column: Callable[[str], Column]) -> Task:
+def _with_columns(
+    task: Task, unit: str | None, group: str | None, partition: str | None, column: Callable[[str], Column]
+) -> Task:
     if unit == EACH_ROW:
         task = replace(task, units=None, test_units=None)
     elif unit is not None:
@@ -84,6 +89,8 @@ def _with_columns(task: Task, unit: str | None, group: str | None, column: Calla
     if group is not None:
         train, test, categories = column(group)
         task = replace(task, groups=train, test_groups=test, group_names=categories)
+    if partition is not None:
+        task = replace(task, partition_values=column(partition).train)
     return task
 
 

@@ -1,61 +1,233 @@
-"""CSV and TSV files, a block of whole rows at a time, with every cell as text."""
+"""CSV and other delimited text, read once from top to bottom in blocks of whole rows, with every cell as text."""
 
+import bz2
 import gzip
+import io
+import lzma
+import re
+import weakref
+import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path, PurePosixPath
 from typing import TextIO
 
 import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.formats import MOST_COLUMNS, MOST_ROW_CHARACTERS, TableFormat
-
-SKIP_ADVICE = "If there is a title above the header, give the number of rows to pass over with --skip-rows."
+from hushgrad.tasks.tables.formats import MOST_COLUMNS, MOST_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
+from hushgrad.tasks.tables.headers import SKIP_ADVICE, Expected, find_header, is_header_of
+from hushgrad.tasks.tables.table import Block
 
 _BLOCK_CHARACTERS = 2**22
 _MOST_BLANK_CELLS = 2**24
 _WIDEST_PATTERN = 100  # up to here, one pattern for whole rows is the quickest check
-_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
+_SEPARATORS = ("\t", "|", ";", ",")  # those least likely to stand within a cell come first
+_DECOMPRESSORS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_SEPARATOR_LINE = re.compile(r'"?sep=([\t ,;|:^~])[\t ,;|"]*\n?', re.IGNORECASE)  # as Excel reads it
+_QUOTED_WORDS = re.compile(r'"[^"]*"( "[^"]*")+\n?')  # the header that R's write.table writes
+_QUOTED_CELL = re.compile(r'( *)"(.*)" *', re.DOTALL)
 
 
-def text_rows(path: Path, name: str, format: TableFormat) -> Iterator[tuple[np.ndarray, pl.DataFrame]]:
-    """The header alone and then blocks of rows, each with its rows' numbers. Blank rows may be among them."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding=format.encoding) as file:
-            yield from _blocks(file, name, format)
-    except UnicodeError as error:
-        raise DataError(
-            f"{name} is not {format.encoding} text. Name its encoding with --encoding: Excel on Windows saves CSV as "
-            "cp1252 in western countries, and 'Unicode text' as utf-16."
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+class DelimitedFile:
+    """An open text file that has been read as far as its header.
+
+    Attributes:
+        header: the names as they are written, or `format.columns` if there is no header. Empty if the file is.
+        separator: the one that the format, a `sep=` line or the header gives.
+    """
+
+    def __init__(self, path: Path, name: str, format: TableFormat, expected: Expected) -> None:
+        self.header: Sequence[str | None] = ()
+        self.separator = format.separator or ","
+        self._name = name
+        self._format = format
+        self._declared_separator = format.separator
+        self._separator_from_width = False
+        self._row = 0  # the number of the last row that has been dealt with
+        self._unread: list[str] = []  # rows that were taken from the file, and have not been dealt with
+        with self._reporting_errors():
+            self._file = _open(path, name, format.encoding)
+            weakref.finalize(self, self._file.close)
+            while self._row < format.skip_rows and _whole_rows(self._file, 0, name):
+                self._row += 1
+            if format.columns is None:
+                self._read_header(expected)
+            else:
+                self._name_columns(format.columns)
+
+    def blocks(self) -> Iterator[Block]:
+        """The rows below the header, with their numbers. Blank rows may be among them."""
+        width = len(self.header)
+        # Each column of each block has a fixed cost, so a wide table takes larger blocks.
+        size = _BLOCK_CHARACTERS * min(1 + width // 128, 8)
+        has_row_names = None
+        with self._reporting_errors(), self._file:
+            while block := self._take_unread() + _whole_rows(self._file, size, self._name):
+                filled = block.rstrip("\n")
+                first_row = self._row + 1
+                if filled.count("\n") * width > max(_MOST_BLANK_CELLS, 4 * len(filled)):
+                    raise DataError(
+                        f"{self._name} has too many blank or short rows from row {first_row} on. Remove them."
+                    )
+                if self._separator_from_width:
+                    self._check_one_separator(filled)
+                if has_row_names is None and filled:
+                    has_row_names = self._begins_with_row_name(filled)
+                if has_row_names:
+                    frame = self._parse_named_rows(filled, first_row)
+                else:
+                    widths_source = "the header" if self._format.columns is None else "--columns"
+                    frame = _parse(f"{filled}\n", width, first_row, self._name, self.separator, widths_source)
+                yield np.arange(len(frame)) + first_row, frame
+                self._row += len(frame) + len(block) - len(filled) - 1
+
+    def _filled_rows(self) -> Iterator[tuple[int, str]]:
+        """The rows at the top that hold something, with their places in `_unread`. A `sep=` line is acted on."""
+        while row := _whole_rows(self._file, 0, self._name).removeprefix("\ufeff"):
+            declaration = _SEPARATOR_LINE.fullmatch(row)
+            if self._unread:
+                self._unread.append(row)
+            elif declaration or _is_blank(row):
+                self._declared_separator = self._declared_separator or (declaration and declaration[1])
+                self._row += 1
+                continue
+            else:
+                self._unread = [row]
+            if not _is_blank(row):
+                yield len(self._unread) - 1, row
+
+    def _possible_separators(self, row: str) -> Sequence[str]:
+        if self._declared_separator:
+            return [self._declared_separator]
+        return [" "] if _QUOTED_WORDS.fullmatch(row) else _SEPARATORS[::-1]
+
+    def _read_header(self, expected: Expected) -> None:
+        places = []
+
+        def candidates() -> Iterator[dict[str, list[str]]]:
+            for place, row in self._filled_rows():
+                places.append(place)
+                yield {separator: _split(row, separator) for separator in self._possible_separators(row)}
+
+        if found := find_header(candidates(), expected):
+            self.separator = found.separator
+            self._take_header(places[found.position])
+
+    def _name_columns(self, columns: Sequence[str]) -> None:
+        """Without a header, a row's separator is the first that divides it into as many cells as there are names."""
+        self.header = columns
+        for place, row in islice(self._filled_rows(), 1):
+            splits = {separator: _split(row, separator) for separator in self._possible_separators(row)[::-1]}
+            fitting = [separator for separator, cells in splits.items() if len(cells) == len(columns)]
+            self.separator = fitting[0] if fitting else max(splits, key=lambda separator: len(splits[separator]))
+            if is_header_of(splits[self.separator], columns):
+                self._take_header(place)
+            elif len(columns) == 1:
+                self.separator = self._declared_separator or ","
+            else:
+                self._separator_from_width = len(splits) > 1
+
+    def _take_header(self, place: int) -> None:
+        row = self._unread[place]
+        del self._unread[: place + 1]
+        self._row += place + 1
+        width = len(_split(row, self.separator))
+        if width > MOST_COLUMNS:
+            raise DataError(f"{self._name} has {width:,} columns, but the limit is {MOST_COLUMNS:,}.")
+        self.header = _parse(row, width, self._row, self._name, self.separator, "the header").row(0)
+
+    def _take_unread(self) -> str:
+        text = "".join(self._unread)
+        self._unread.clear()
+        return text
+
+    def _check_one_separator(self, block: str) -> None:
+        """Refuse a row that alone would have had another separator, so that the first row decides for no other."""
+        for other in _SEPARATORS[: _SEPARATORS.index(self.separator)]:
+            if other not in block:
+                continue
+            unquoted = "".join(block.split('"')[::2])
+            if any(row.count(other) == len(self.header) - 1 for row in unquoted.split("\n")):
+                raise DataError(
+                    f"Rows of {self._name} could be divided by {self.separator!r} or by {other!r}. Give --separator."
+                )
+
+    def _begins_with_row_name(self, block: str) -> bool:
+        """Whether the first row has a cell before the header's columns, as R writes them.
+
+        All rows must then have one, so each is read by its own number of cells. Among commas, a stray one is as likely
+        as a row's name, unless that is quoted or counts from the start.
+        """
+        row = _whole_rows(io.StringIO(block[: 2 * MOST_ROW_CHARACTERS].lstrip("\n")), 0, self._name)
+        if self._format.columns is not None or len(_split(row, self.separator)) != len(self.header) + 1:
+            return False
+        return self.separator != "," or row.startswith(('"', "0,", "1,"))
+
+    def _parse_named_rows(self, block: str, first_row: int) -> pl.DataFrame:
+        width = len(self.header)
+        frame = _parse(f"{block}\n", width + 1, first_row, self._name, self.separator, "the first row below the header")
+        row_names = frame.to_series(0).drop_nulls()
+        last_is_empty = frame.to_series(width).is_null().all()
+        if row_names.is_duplicated().any() or last_is_empty:
+            raise DataError(
+                f"The rows of {self._name} have {width + 1} cells, but the header has {width}, and the first cells do "
+                f"not seem to be row names. Add the missing name, or a {self.separator!r} for an empty last column."
+            )
+        return frame.drop(frame.columns[0])
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise DataError(
+                f"{self._name} is not {self._format.encoding} text. Name its encoding with --encoding: Excel on "
+                "Windows saves CSV as cp1252 in western countries, and 'Unicode text' as utf-16."
+            ) from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            raise DataError(f"Cannot read {self._name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _blocks(file: TextIO, name: str, format: TableFormat) -> Iterator[tuple[np.ndarray, pl.DataFrame]]:
-    separator = format.separator or ","
-    row = 0
-    while row < format.skip_rows and _whole_rows(file, 0, name):
-        row += 1
-    while header := _whole_rows(file, 0, name).removeprefix("\ufeff"):
-        row += 1
-        if header.strip(f'{separator}" \t\n'):
-            break
-    else:
-        return
-    width = _width(header, name, separator)
-    yield np.array([row]), _parse(header, width, row, name, separator)
-    # Each column of each block has a fixed cost, so a wide table takes larger blocks.
-    while block := _whole_rows(file, _BLOCK_CHARACTERS * min(1 + width // 128, 8), name):
-        filled = block.rstrip("\n")
-        if filled.count("\n") * width > max(_MOST_BLANK_CELLS, 4 * len(filled)):
-            raise DataError(f"{name} has too many blank or short rows from row {row + 1} on. Remove them.")
-        frame = _parse(f"{filled}\n", width, row + 1, name, separator)
-        yield np.arange(len(frame)) + row + 1, frame
-        row += len(frame) + len(block) - len(filled) - 1
+def _open(path: Path, name: str, encoding: str) -> TextIO:
+    suffix = path.suffix.lower()
+    if suffix != ".zip":
+        return _DECOMPRESSORS.get(suffix, open)(path, "rt", encoding=encoding)
+    with zipfile.ZipFile(path) as archive:
+        member = _only_table(archive.namelist(), name)
+        try:
+            # The member stays open when the archive is closed.
+            return io.TextIOWrapper(archive.open(member), encoding=encoding)
+        except RuntimeError as error:
+            raise DataError(f"{name} has a password, or is packed by an unusual method. Unzip it first.") from error
+
+
+def _only_table(members: Sequence[str], name: str) -> str:
+    """The archive's one text table. macOS adds hidden files, and a .txt beside a table is its description."""
+    files = [member for member in members if not member.endswith("/") and PurePosixPath(member).name[:1] != "."]
+    tables = [member for member in files if member.lower().endswith(PLAIN_TEXT_SUFFIXES)]
+    tables = [member for member in tables if not member.lower().endswith(".txt")] or tables
+    if len(files) == 1 and not PurePosixPath(files[0]).suffix:  # as pandas names the member of table.zip
+        tables = files
+    if len(tables) != 1:
+        listed = ", ".join(f"{member!r:.60}" for member in (tables or files)[:5]) or "nothing"
+        raise DataError(f"{name} must hold one CSV file, but holds {listed}. Unzip it, and give the file to read.")
+    return tables[0]
+
+
+def _is_blank(row: str) -> bool:
+    return not row.strip('," ;|\t\n')
+
+
+def _split(row: str, separator: str) -> list[str]:
+    """The cells of a row that may be a title, and so need not be quoted properly. Leading spaces are kept."""
+    parts = row.removesuffix("\n").split('"')
+    parts[::2] = [part.replace(separator, "\0") for part in parts[::2]]
+    cells = '"'.join(parts).split("\0")
+    return [quoted[1] + quoted[2].replace('""', '"') if (quoted := _QUOTED_CELL.fullmatch(c)) else c for c in cells]
 
 
 def _whole_rows(file: TextIO, characters: int, name: str) -> str:
@@ -75,25 +247,9 @@ def _whole_rows(file: TextIO, characters: int, name: str) -> str:
     return text
 
 
-def _width(header: str, name: str, separator: str) -> int:
-    unquoted = "".join(header.split('"')[::2])
-    width = unquoted.count(separator) + 1
-    if unquoted.lower().startswith("sep="):
-        raise DataError(f"{name} begins with Excel's {header.strip()!r:.20}. Give --skip-rows 1, and that --separator.")
-    for other, plural in _SEPARATORS.items():
-        if other != separator and unquoted.count(other) >= width and (width == 1 or separator == ","):
-            option = "tab" if other == "\t" else repr(other)
-            raise DataError(
-                f"The header of {name} is divided by {plural}, not by {separator!r}. Give --separator {option} "
-                "(separator= in a TableFormat)."
-            )
-    if width > MOST_COLUMNS:
-        raise DataError(f"{name} has {width:,} columns, but the limit is {MOST_COLUMNS:,}.")
-    return width
-
-
-def _parse(block: str, width: int, first_row: int, name: str, separator: str) -> pl.DataFrame:
-    _check_rows(block, width, first_row, name, separator)
+def _parse(block: str, width: int, first_row: int, name: str, separator: str, widths_source: str) -> pl.DataFrame:
+    """Rows of `width` cells. `widths_source` says in a message where that number comes from."""
+    _check_rows(block, width, first_row, name, separator, widths_source)
     # A header of our own fixes the width, and keeps polars from taking a block's first bytes for compression.
     data = f"{separator.join(map(str, range(width)))}\n{block}".encode()
     try:
@@ -105,7 +261,7 @@ def _parse(block: str, width: int, first_row: int, name: str, separator: str) ->
     return frame
 
 
-def _check_rows(block: str, width: int, first_row: int, name: str, separator: str) -> None:
+def _check_rows(block: str, width: int, first_row: int, name: str, separator: str, widths_source: str) -> None:
     """Polars names no row, fills a short one with nulls, and lets a stray quotation mark join a row to the next."""
     text = pl.Series([block.removesuffix("\n") + "\n"])
     mark = f"\\x{ord(separator):02x}"
@@ -130,8 +286,10 @@ def _check_rows(block: str, width: int, first_row: int, name: str, separator: st
         place = ragged.arg_true()[0]
         row, count = first_row + place, counts[place]
         advice = f"Mend or remove the row: a cell that holds {separator!r} needs quotes. {SKIP_ADVICE}"
-        if width == 1:
-            advice = f"If the header is in row {row}, below a title, give --skip-rows {row - 1}."
+        if count == 1 and width > 1:
+            advice = (
+                f"If {separator!r} is not what divides the cells, give --separator. Otherwise mend or remove the row."
+            )
         raise DataError(
-            f"Row {row} of {name} has {count} cell{'s' * (count > 1)}, but the header has {width}. {advice}"
+            f"Row {row} of {name} has {count} cell{'s' * (count > 1)}, but {widths_source} has {width}. {advice}"
         )

@@ -1,16 +1,34 @@
-"""How a table's file is written. Nothing is detected: a guess from some rows would change how others are read."""
+"""How a table's file is written: the kinds that are read, their limits, and the options for reading one."""
 
+import csv
 import io
-from dataclasses import dataclass
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 
 from hushgrad import checks
 from hushgrad.errors import SettingError
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".tab.gz", ".txt.gz")
+PLAIN_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat", ".txt")
+TEXT_SUFFIXES = (*(text + packing for text in PLAIN_TEXT_SUFFIXES for packing in ("", ".gz", ".bz2", ".xz")), ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+
+# What makes a CSV file of the other kinds of table.
+_EXPORTS = {
+    (".dta",): "in Stata, export delimited",
+    (".sas7bdat", ".xpt"): "in SAS, PROC EXPORT with DBMS=CSV",
+    (".sav", ".zsav", ".por"): "in SPSS, File > Export > CSV Data",
+    (".rds", ".rda", ".rdata"): "in R, write.csv",
+    (".xls", ".xlsb", ".ods", ".numbers"): "in the spreadsheet, File > Save As",
+    (".json", ".jsonl", ".ndjson"): "in pandas, read_json and then to_csv",
+    (".feather", ".arrow"): "in polars, read_ipc and then write_csv",
+    (".arff",): "in Weka, Save as CSV",
+}
 
 MOST_COLUMNS = 5_000
 MOST_CELLS = 200_000_000  # held at once; streaming has no limit
@@ -23,14 +41,17 @@ MOST_WORKBOOK_BYTES = 2**29  # unpacked
 class TableFormat:
     """The options for reading a table. Where one is needed and not given, the error names it.
 
-    `separator` is one character or "tab": by default a tab in .tsv and .tab files, and a comma in others.
+    `columns` names every column, in order, of a table that has no header: as a list, or as one text with commas.
+    `separator` is one character or "tab". By default the header shows it.
     `decimal_comma` reads 1.234,5 and `decimal_point` 1,234.5. With neither, a number that could be either is refused.
-    `skip_rows` counts the rows above the header. `sheet` names a workbook's sheet.
+    `skip_rows` counts rows to pass over at the top. `sheet` names a workbook's sheet.
     `date_format` is a `strptime` pattern such as "%d/%m/%Y", for dates that do not begin with the year.
     `ids` says whether unit ids that differ only in letter case or leading zeros are one unit ("loose") or
     several ("exact"); None refuses a table that has such ids.
     """
 
+    # Left out of the hash, which is taken once for each distinct cell.
+    columns: Sequence[str] | None = field(default=None, hash=False)
     separator: str | None = None
     decimal_comma: bool = False
     decimal_point: bool = False
@@ -41,6 +62,8 @@ class TableFormat:
     ids: str | None = None
 
     def __post_init__(self) -> None:
+        if self.columns is not None:
+            object.__setattr__(self, "columns", _column_names(self.columns))
         if self.separator in ("tab", "\\t"):
             object.__setattr__(self, "separator", "\t")
         if self.separator not in (None, *"\t ,;|:^~"):
@@ -64,6 +87,32 @@ class TableFormat:
             )
         if self.ids is not None:
             checks.choice("ids", self.ids, ("exact", "loose"))
+
+
+def is_pipe(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a pipe or standard input, which is read as a text file whatever its name."""
+    return str(path) == "/dev/stdin" or (os.path.exists(path) and Path(path).is_fifo())
+
+
+def conversion_advice(path: str | os.PathLike[str]) -> str:
+    """A sentence on how to make a table that can be read from a file that cannot."""
+    for suffixes, how in _EXPORTS.items():
+        if str(path).lower().endswith(suffixes):
+            return f"Export the table as .csv ({how}), or save it as .parquet or .xlsx."
+    return "If it holds a table, unpack it, or save it as .csv, .parquet or .xlsx. If it is CSV text, rename it .csv."
+
+
+def _column_names(columns: object) -> tuple[str, ...]:
+    given = (
+        next(csv.reader([" ".join(columns.split())], skipinitialspace=True)) if isinstance(columns, str) else columns
+    )
+    names = list(given) if isinstance(given, Iterable) else []
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise SettingError(f"columns must give each column a name, as 'age,job,ill' does, but is {columns!r:.80}.")
+    [(repeated, times)] = Counter(name.strip() for name in names).most_common(1)
+    if times > 1:
+        raise SettingError(f"columns has the name {repeated!r:.60} {times} times. Give each column a name of its own.")
+    return tuple(name.strip() for name in names)
 
 
 def _keeps_a_date(pattern: str) -> bool:

@@ -15,6 +15,7 @@ from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Target
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.holdout import hold_out, overlap_notes
+from hushgrad.tasks.tables.identifiers import check_identifiers
 from hushgrad.tasks.tables.preparing import TablePreprocessor
 from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.rows import Rows
@@ -31,6 +32,7 @@ def open_table(
     unit: str,
     test: Any = None,
     group: str | None = None,
+    partition: str | None = None,
     drop: Sequence[str] = (),
     schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     task: str | None = None,
@@ -48,12 +50,14 @@ def open_table(
         target: may be left out if the schema names it.
         unit: the column that says whose each row is, or "row" if each row is one person. It is never an input.
         group: a column by which to break results down. It stays an input unless it is in `drop`.
+        partition: a column by which to divide the rows among a federation's clients; see `Task.partition_values`.
         schema: what is public about the columns: a dict or a JSON file. One that a release learned can be trained on
             only with that release as `init_from`.
         task: "classification" or "regression". By default the schema or noised counts decide.
         model: "linear" or "mlp". By default the public size and the noise decide.
         holdout: without `test`, each unit's chance to be held out for testing; by default 0.2.
         split_from: a run's folder. If that run held units out, the same ones are held out again. Resuming needs it.
+        format: how the files were saved, and the `columns` of a table that has no header.
         insecure_seed: makes the held-out units repeatable, for experiments.
     """
     declared = Schema() if schema is None else read_schema(schema)
@@ -72,17 +76,21 @@ def open_table(
         cells = dict.fromkeys([goal.name, *(entry.name for entry in declared.columns)], Cells.of([]))
         rows = Rows(cells, None if column is None else np.array([], str))
         return TablePreprocessor(train=rows, schema=declared, target=goal, model=model).opened(column, None, {})
-    table = read_table(source, format)
-    column, group = (None if name is None else table.find(name) for name in (column, group))
+    named = [goal.name, column, group, partition, *drop, *(entry.name for entry in declared.columns), *declared.kinds]
+    table = read_table(source, format, expected=[name for name in named if name is not None], min_columns=2)
+    column = column and table.find(column)
     if declared.target is None:
         goal = replace(goal, name=table.find(goal.name))
     declared, unknown = _inputs(table, declared, goal.name, column, drop)
     names = [goal.name, *(entry.name for entry in declared.columns), *unknown]
-    group = group and next((name for name in names if table.find(name) == group), group)
+    group = group and _read_as(table, group, names)
     names += [group] if group is not None and group not in names else []
-    other = None if test is None else read_table(test, format)
-    train = Rows.read(table, names, column)
+    partition = partition and _read_as(table, partition, names)
+    names += [partition] if partition is not None and partition not in names else []
+    other = None if test is None else read_table(test, format, expected=names)
+    train = Rows.read(table, names, column, releasing_names=not set(unknown) <= set(declared.kinds))
     _check_target(train.cells[goal.name], goal, task, table)
+    check_identifiers(train.cells, unknown, declared, column)
 
     if other is None:
         train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
@@ -93,7 +101,15 @@ def open_table(
         train=train, test=held, schema=declared, target=goal, unknown=unknown, task=task, model=model
     )
     # The unit keeps the name that was given, so that it can be a ledger's however this table spells its column.
-    return replace(preprocessor.opened(column and unit, group, internal), borrowed=declared.learned)
+    opened = preprocessor.opened(column and unit, group, internal)
+    categories = next((entry.categories for entry in declared.columns if entry.name == partition), ())
+    return replace(opened, borrowed=declared.learned, partition_values=train.groups(partition, categories))
+
+
+def _read_as(table: Table, name: str, names: Sequence[str]) -> str:
+    """The name under which the column `name` is read: as `names` spell it, or else as the table does."""
+    column = table.find(name)
+    return next((each for each in names if table.find(each) == column), column)
 
 
 def _goal(schema: Schema, target: str | None, task: str | None) -> tuple[Target, str | None]:

@@ -3,11 +3,9 @@
 import os
 import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,81 +15,99 @@ import polars as pl
 from hushgrad.errors import DataError, first_line
 from hushgrad.tasks.tables import formats
 from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.delimited import SKIP_ADVICE, text_rows
+from hushgrad.tasks.tables.delimited import DelimitedFile
 from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, Expected, find_header, is_header_of
 from hushgrad.tasks.tables.spelling import tidy
 from hushgrad.tasks.tables.table import Block, Table
 from hushgrad.tasks.tables.workbooks import sheet_rows
 
 _BLOCK_CELLS = 2**21
 _LEAST_BLOCK_ROWS = 2048
+_FRAME = "the data frame"
 
 
-def read_table(source: Any, format: TableFormat | None = None) -> Table:
-    """Open a CSV, TSV, Parquet or xlsx file, or a polars or pandas frame. Only a workbook is read whole at once."""
+def read_table(
+    source: Any, format: TableFormat | None = None, *, expected: Sequence[str] = (), min_columns: int = 1
+) -> Table:
+    """Open a delimited text file, a pipe, a Parquet or xlsx file, or a polars or pandas frame.
+
+    A file's header is its first row that has the `expected` names and at least `min_columns` in all.
+    Only a workbook is read whole at once.
+    """
     format = format or TableFormat()
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return _from_polars(source, "the data frame", format)
+        return _from_polars(source, _FRAME, format)
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
         return _from_pandas(source, format)
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"A table must be a path, or a polars or pandas frame, but is a {type(source).__name__}.")
     path = Path(source)
-    name, ending = repr(str(path)), path.name.lower()
-    if not os.path.isfile(path):
+    name = repr(str(path))
+    ending = path.name.lower()
+    if not os.path.isfile(path) and not formats.is_pipe(path):
         raise DataError(f"{name} is not a file." if os.path.exists(path) else f"There is no file {name}.")
     if ending.endswith(formats.PARQUET_SUFFIXES):
-        return _from_polars(pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False), name, format)
+        scanned = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+        return _from_polars(scanned, name, format)
     if ending.endswith(formats.WORKBOOK_SUFFIXES):
-        format = replace(format, separator=None)
-        rows, cells = _without_blanks(sheet_rows(path, format))
-        return _from_rows(lambda: iter([(rows[:1], cells[:1]), (rows[1:], cells[1:])][: len(rows) * 2]), name, format)
-    if ending.endswith(formats.TEXT_SUFFIXES):
-        format = replace(format, separator=format.separator or ("\t" if re.search(r"\.t(sv|ab)\b", ending) else ","))
-        return _from_rows(partial(text_rows, path.absolute(), name, format), name, format)
-    raise DataError(f"{name} is not a kind of table that can be read. Save it as .csv, .tsv, .parquet or .xlsx.")
+        return _from_workbook(path, name, replace(format, separator=None), Expected(expected, min_columns))
+    if ending.endswith(formats.TEXT_SUFFIXES) or formats.is_pipe(path):
+        file = DelimitedFile(path, name, format, Expected(expected, min_columns))
+        return _from_rows(file.header, file.blocks(), name, replace(format, separator=file.separator))
+    raise DataError(f"{name} is not a kind of table that can be read. {formats.conversion_advice(path)}")
 
 
-def _from_rows(open_rows: Callable[[], Iterator[Block]], name: str, format: TableFormat) -> Table:
-    """From text cells, whose first block is the header."""
-    first = next(open_rows(), None)
-    if first is None:
+def _from_workbook(path: Path, name: str, format: TableFormat, expected: Expected) -> Table:
+    rows, cells = _without_blanks(sheet_rows(path, format, expected))
+    header: Sequence[str | None] = ()
+    start = 0
+    if format.columns is None:
+        candidates = ({"": [cell or "" for cell in row]} for row in cells.iter_rows())
+        if found := find_header(candidates, expected):
+            header = cells.row(found.position)
+            start = found.position + 1
+    elif len(rows):
+        start = int(is_header_of(cells.row(0), format.columns))
+        header = cells.row(0) if start else _names_for(cells.width, format.columns, name)
+    return _from_rows(header, iter([(rows[start:], cells[start:])]), name, format)
+
+
+def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str, format: TableFormat) -> Table:
+    """From a header as it is written, and the blocks of text cells below it."""
+    header = [tidy(cell or "") for cell in written]
+    if not header:
         raise DataError(f"{name} is empty{' below the rows that are skipped' if format.skip_rows else ''}.")
-    header = [tidy(cell or "") for cell in first[1].row(0)]
-    columns = _named(header, name)
-    first_name = header.index(columns[0])
+    named = [position for position, column in enumerate(header) if column]
 
-    def blocks(wanted: list[str]) -> Iterator[Block]:
-        source = open_rows()
-        next(source, None)
-        for rows, frame in map(_without_blanks, source):
+    def read_columns(positions: list[int]) -> Iterator[Block]:
+        for rows, frame in map(_without_blanks, blocks):
             # The first column is where pandas and R write row numbers, without a name.
             for place in range(1, len(header)):
                 if not header[place] and (filled := _filled(frame.to_series(place))).any():
                     raise DataError(
                         f"Column {place + 1} of {name} has no name, but has a value in row "
-                        f"{rows[filled.arg_true()[0]]}. Name or remove it. {SKIP_ADVICE}"
+                        f"{rows[filled.arg_true()[0]]}. Name or remove it. {SKIP_ADVICE} {COLUMNS_ADVICE}"
                     )
-            for index in (frame.to_series(first_name) == first[1].item(0, first_name)).arg_true():
-                if len(columns) > 1 and frame.row(index) == first[1].row(0):
-                    raise DataError(f"Row {rows[index]} of {name} repeats the header. Remove it.")
-            if len(rows) and _is_total(frame.to_series(first_name)):
+            first_column = frame.to_series(named[0])
+            if len(rows) and _is_total(first_column):
                 raise DataError(f"Row {rows[-1]} of {name} looks like a total of the others, not a record. Remove it.")
-            yield rows, pl.DataFrame({column: frame.to_series(header.index(column)) for column in wanted})
+            for index in (first_column == written[named[0]]).arg_true():
+                if len(named) > 1 and frame.row(index) == tuple(written):
+                    raise DataError(f"Row {rows[index]} of {name} repeats the header. Remove it. {COLUMNS_ADVICE}")
+            yield rows, frame.select(pl.nth(positions))
 
-    # A title is best reported now, before somebody looks for a column in it.
-    next(blocks([]), None)
-    return Table(name, columns, format, blocks)
+    return Table(name, header, format, read_columns, names_given=format.columns is not None)
 
 
 def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFormat) -> Table:
     with _reading(name):
         stored = frame.collect_schema().names()
-    header = [tidy(column) for column in stored]
 
-    def blocks(wanted: list[str]) -> Iterator[Block]:
-        chosen = frame.select(pl.nth(header.index(column)).alias(column) for column in wanted)
-        size, done = _block_rows(wanted), 0
+    def read_columns(positions: list[int]) -> Iterator[Block]:
+        chosen = frame.select(pl.nth(position).alias(str(position)) for position in positions)
+        size = _block_rows(len(positions))
+        done = 0
         with _reading(name):
             parts = (
                 chosen.iter_slices(size)
@@ -102,47 +118,56 @@ def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFor
                 yield np.arange(len(part)) + done + 1, part
                 done += len(part)
 
-    return Table(name, _named(header, name), replace(format, separator=None), blocks)
+    header = _frame_header(stored, name, format)
+    return Table(name, header, replace(format, separator=None), read_columns, names_given=format.columns is not None)
 
 
 def _from_pandas(frame: Any, format: TableFormat) -> Table:
     """Column by column, as polars' own conversion needs pyarrow and refuses a column of mixed types."""
 
     def converted(column: Any) -> pl.Series:
+        if hasattr(column, "sparse"):
+            column = column.sparse.to_dense()
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-            return pl.Series(column.to_numpy())
+            return pl.Series(column.to_numpy(column.dtype.newbyteorder("=")))
         if column.dtype.kind in "mM":
-            return pl.Series(column.to_numpy(f"{column.dtype.kind}8[us]"))
+            microseconds = np.dtype(f"{column.dtype.kind}8[us]")
+            values = np.full(len(column), "NaT", microseconds)
+            values[column.notna().to_numpy()] = column.dropna().to_numpy(microseconds)
+            return pl.Series(values)
         if column.dtype.kind == "f":
             return pl.Series(column.to_numpy(f"f{column.dtype.itemsize}", na_value=np.nan))
         return spelt(column.astype(object).where(column.notna(), None), format)
 
-    header = [tidy(str(column)) for column in frame.columns]
-
-    def blocks(wanted: list[str]) -> Iterator[Block]:
-        size = _block_rows(wanted)
+    def read_columns(positions: list[int]) -> Iterator[Block]:
+        size = _block_rows(len(positions))
         for start in range(0, len(frame), size):
             part = frame.iloc[start : start + size]
-            columns = {column: converted(part.iloc[:, header.index(column)]) for column in wanted}
+            columns = {str(position): converted(part.iloc[:, position]) for position in positions}
             yield np.arange(len(part)) + start + 1, pl.DataFrame(columns)
 
-    return Table("the data frame", _named(header, "the data frame"), replace(format, separator=None), blocks)
+    header = _frame_header([str(label) for label in frame.columns], _FRAME, format)
+    # The labels that pandas makes up for an array, or for header=None, are whole numbers and not text.
+    numbered = list(frame.columns[:2]) == [0, 1]
+    names_given = numbered or format.columns is not None
+    return Table(_FRAME, header, replace(format, separator=None), read_columns, names_given=names_given)
 
 
-def _block_rows(wanted: list[str]) -> int:
-    return max(_BLOCK_CELLS // max(len(wanted), 16), _LEAST_BLOCK_ROWS)
+def _frame_header(stored: Sequence[str], name: str, format: TableFormat) -> list[str]:
+    """A frame's own names, or in their place those that the format gives."""
+    if format.columns is not None and not is_header_of(stored, format.columns):
+        stored = _names_for(len(stored), format.columns, name)
+    return [tidy(column) for column in stored]
 
 
-def _named(header: list[str], name: str) -> tuple[str, ...]:
-    columns = Counter(filter(None, header))
-    if not 0 < len(columns) <= formats.MOST_COLUMNS:
-        raise DataError(
-            f"There are {len(columns):,} named columns in {name}, but 1 to {formats.MOST_COLUMNS:,} are read."
-        )
-    repeated, times = columns.most_common(1)[0]
-    if times > 1:
-        raise DataError(f"There are {times} columns called {repeated!r:.60} in {name}. Give each a name of its own.")
-    return tuple(columns)
+def _names_for(width: int, columns: Sequence[str], name: str) -> Sequence[str]:
+    if len(columns) != width:
+        raise DataError(f"There are {width} columns in {name}, but --columns has {len(columns)}. Name each, in order.")
+    return columns
+
+
+def _block_rows(width: int) -> int:
+    return max(_BLOCK_CELLS // max(width, 16), _LEAST_BLOCK_ROWS)
 
 
 def _filled(column: pl.Series) -> pl.Series:

@@ -1,9 +1,7 @@
 """An open table: its column names, and its cells and ids, whole or in batches."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from difflib import get_close_matches
 
 import numpy as np
@@ -13,43 +11,125 @@ from hushgrad.errors import DataError
 from hushgrad.tasks.tables import formats, ids
 from hushgrad.tasks.tables.cells import BadCell, Cells
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.spelling import tidy
+from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, reads_like_record
 
 # Rows' numbers, as a spreadsheet would show them, and the rows as the source holds them.
 Block = tuple[np.ndarray, pl.DataFrame]
 
+_MAX_LISTED_COLUMNS = 12
 
-@dataclass(frozen=True)
+
 class Table:
-    """Each method passes over the source once. Names are looked up with `find`, and results are keyed as asked."""
+    """A source whose rows can be read once. A second pass could give other rows, or the same in another order.
 
-    name: str  # for messages
-    columns: tuple[str, ...]
-    format: TableFormat
-    _blocks: Callable[[list[str]], Iterator[Block]]
+    Names are looked up with `find`, and results are keyed as asked.
+
+    Args:
+        name: for messages.
+        header: a name for each stored column. It is empty if the column has none, and may be repeated.
+        read_columns: passes over the source, and gives the columns at some positions of the header.
+        names_given: whether the user wrote the names, so that they cannot be a record's values.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        header: Sequence[str],
+        format: TableFormat,
+        read_columns: Callable[[list[int]], Iterator[Block]],
+        *,
+        names_given: bool,
+    ) -> None:
+        self.name = name
+        self.format = format
+        self._header = header
+        self._positions: dict[str, list[int]] = {}
+        for position, column in enumerate(header):
+            if column:
+                self._positions.setdefault(column, []).append(position)
+        self.columns = tuple(self._positions)
+        if not 0 < len(self.columns) <= formats.MOST_COLUMNS:
+            raise DataError(
+                f"There are {len(self.columns):,} named columns in {name}, but 1 to {formats.MOST_COLUMNS:,} are read."
+            )
+        self._read_columns = read_columns
+        self._names_given = names_given
+        self._was_read = False
 
     def get(self, name: str) -> str | None:
         """The column called `name`, or else the only one that differs just in case, spaces, _ or -."""
-        if name in self.columns:
+        if name in self._positions:
             return name
-        alike = [column for column in self.columns if _folded(column) == _folded(name)]
+        alike = [column for column in self.columns if folded(column) == folded(name)]
         return alike[0] if len(alike) == 1 else None
 
     def find(self, name: str) -> str:
-        if (column := self.get(name)) is None:
-            listed = ", ".join(f"{column!r:.40}" for column in self.columns[:12]) + ", ..." * (len(self.columns) > 12)
+        """As `get`, but a name that the table lacks is an error."""
+        if (column := self.get(name)) is not None:
+            return column
+        if "," in name and all(self.get(part) for part in name.split(",")):
+            advice = " Name one column at a time: --drop and --keep may be repeated."
+        else:
+            self.require_header()
+            listed = ", ".join(f"{column!r:.40}" for column in self.columns[:_MAX_LISTED_COLUMNS])
+            listed += ", ..." if len(self.columns) > _MAX_LISTED_COLUMNS else ""
             advice = suggestion(name, self.columns) or f" Its columns are {listed}."
-            if "," in name and all(self.get(part) for part in name.split(",")):
-                advice = " Name one column at a time: --drop and --keep may be repeated."
-            raise DataError(f"There is no column {name!r} in {self.name}.{advice}")
-        return column
+        raise DataError(f"There is no column {name!r} in {self.name}.{advice}")
 
-    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
-        """The columns as they are stored, a few megabytes at a time."""
-        found = {name: self.find(name) for name in names}
-        for rows, frame in self._blocks(list(dict.fromkeys(found.values())) or [self.columns[0]]):
-            if len(rows):
-                yield rows, pl.DataFrame({name: frame.get_column(column) for name, column in found.items()})
+    def require_header(self) -> None:
+        """Explain a missing column by a missing header or a wrong separator, if it can be. This uses the table up."""
+        if self._names_given or self._was_read:
+            return
+        if len(self._header) == 1 and self.format.separator is not None:
+            raise DataError(
+                f"The first row of {self.name} has only one cell, and not the columns that are needed. If something "
+                f"else than a comma, semicolon, tab or bar divides its cells, give --separator. {SKIP_ADVICE}"
+            )
+        positions = [positions[0] for positions in self._positions.values()]
+        if block := next(self._only_pass(positions), None):
+            self._refuse_record_as_header(positions, block[1])
+
+    def blocks(self, names: Sequence[str], *, releasing_names: bool = False) -> Iterator[Block]:
+        """The columns as they are stored, a few megabytes at a time.
+
+        A caller that will release names from the header says so, and a header that reads like a record is refused.
+        """
+        found = {name: self._positions[self.find(name)] for name in names}
+        positions = sorted({position for copies in found.values() for position in copies})
+        unchecked = releasing_names and not self._names_given
+        for rows, frame in self._only_pass(positions):
+            if unchecked:
+                self._refuse_record_as_header(positions, frame)
+                unchecked = False
+            stored = dict(zip(positions, frame, strict=True))
+            for name, (first, *others) in found.items():
+                for other in others:
+                    self._check_copy(name, rows, stored[first], stored[other])
+            yield rows, pl.DataFrame({name: stored[copies[0]] for name, copies in found.items()})
+
+    def _only_pass(self, positions: list[int]) -> Iterator[Block]:
+        assert not self._was_read, "A table is read once."
+        self._was_read = True
+        return (block for block in self._read_columns(positions) if len(block[0]))
+
+    def _refuse_record_as_header(self, positions: Sequence[int], frame: pl.DataFrame) -> None:
+        """The message quotes none of the names, as they are probably one person's values."""
+        columns = [(self._header[position], cells) for position, cells in zip(positions, frame, strict=True)]
+        if reads_like_record(columns, self.format):
+            raise DataError(
+                f"The first row of {self.name} reads like a record, not like the names of its {len(self._header)} "
+                f"columns, and names are released with the model. {COLUMNS_ADVICE} If that row is the header, give its "
+                "names in the same way."
+            )
+
+    def _check_copy(self, name: str, rows: np.ndarray, first: pl.Series, other: pl.Series) -> None:
+        """A repeated column is read once, which is right only if the copies agree."""
+        differs = first.cast(pl.String).str.strip_chars().ne_missing(other.cast(pl.String).str.strip_chars())
+        if differs.any():
+            raise DataError(
+                f"Two columns of {self.name} are called {name!r}, and differ in row {rows[differs.arg_true()[0]]}. "
+                "Give each a name of its own, or leave both out with --drop."
+            )
 
     def understand(self, block: Block, names: Sequence[str]) -> dict[str, Cells]:
         rows, frame = block
@@ -59,36 +139,40 @@ class Table:
                 cells[name] = Cells.of(frame.get_column(name), self.format)
         return cells
 
-    def batches(self, names: Sequence[str]) -> Iterator[dict[str, Cells]]:
-        return (self.understand(block, names) for block in self.blocks(names))
-
     def read(self, names: Sequence[str]) -> dict[str, Cells]:
+        return self.read_with_ids(names, None)[0]
+
+    def read_with_ids(
+        self, names: Sequence[str], unit: str | None, *, releasing_names: bool = False
+    ) -> tuple[dict[str, Cells], pl.Series | None]:
+        """The cells of `names`, and each row's id in `unit`, as text that is the same in every kind of file."""
         parts: dict[str, list[Cells]] = {name: [] for name in names}
+        id_parts = [pl.Series(dtype=pl.String)]
+        row_numbers = []
         size = 0
-        for batch in self.batches(names):
-            size += sum(map(len, batch.values()))
+        for rows, frame in self.blocks(names if unit is None else [*names, unit], releasing_names=releasing_names):
+            size += len(rows) * len(parts)
             if size > formats.MOST_CELLS:
                 raise DataError(
                     f"There are more than {formats.MOST_CELLS:,} cells in {self.name}, which is the limit. "
                     "Leave out some columns with --drop."
                 )
-            for name, cells in batch.items():
+            if unit is not None:
+                with self._placing(unit, rows):
+                    id_parts.append(ids.exact_ids(frame.get_column(unit).alias(""), self.format))
+                row_numbers.append(rows)
+            for name, cells in self.understand((rows, frame), names).items():
                 parts[name].append(cells)
-        return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}
+        unit_ids = None if unit is None else self._joined_ids(unit, pl.concat(id_parts, rechunk=True), row_numbers)
+        return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}, unit_ids
 
-    def ids(self, name: str) -> pl.Series:
-        """Each row's unit, as text that is the same in every kind of file."""
-        parts, numbers = [pl.Series(dtype=pl.String)], []
-        for rows, frame in self.blocks([name]):
-            with self._placing(name, rows):
-                parts.append(ids.exact_ids(frame.to_series().alias(""), self.format))
-            numbers.append(rows)
-        exact = pl.concat(parts, rechunk=True)
+    def _joined_ids(self, name: str, exact: pl.Series, row_numbers: list[np.ndarray]) -> pl.Series:
+        """The ids, with those that the format takes for one unit spelt alike."""
         if self.format.ids == "exact":
             return exact
         loose = ids.loose_ids(exact, self.format)
         if self.format.ids is None and (doubt := ids.first_doubt(exact, loose)):
-            first, second = np.concatenate(numbers)[list(doubt)]
+            first, second = np.concatenate(row_numbers)[list(doubt)]
             raise DataError(
                 f"Rows {first} and {second} of {self.name} have ids in {name!r} that differ only in letter case, "
                 "spacing or how a number is written, as 007 and 7 do. If such ids are the same unit, give --ids loose; "
@@ -106,9 +190,5 @@ class Table:
 
 def suggestion(name: str, columns: Sequence[str]) -> str:
     """A sentence to end a message with, if one of `columns` is near in any letter case."""
-    spellings = {_folded(column): column for column in columns}
-    return "".join(f" Did you mean {spellings[near]!r}?" for near in get_close_matches(_folded(name), spellings, 1))
-
-
-def _folded(name: str) -> str:
-    return re.sub("[ _-]", "", tidy(name).casefold())
+    spellings = {folded(column): column for column in columns}
+    return "".join(f" Did you mean {spellings[near]!r}?" for near in get_close_matches(folded(name), spellings, 1))
