@@ -6,6 +6,7 @@ that size would tell something of the ids, so the key is internal.
 """
 
 import hashlib
+import json
 import os
 from typing import Any
 
@@ -15,7 +16,9 @@ from cryptography.hazmat.primitives import hashes, hmac
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
-from hushgrad.tasks.splits import SPLIT, stored_split
+from hushgrad.tasks.splits import COLUMN_DIGESTS, SPLIT, stored_split
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.headers import folded
 from hushgrad.tasks.tables.rows import Rows
 from hushgrad.training.ranks import launched_ranks
 
@@ -43,7 +46,13 @@ def hold_out(
         return rows, None, {}
     if launched_ranks() > 1:
         raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
-    split = {"key": key, "chance": chance, "by": _order_of(rows) if unit is None else unit.casefold()}
+    split: dict[str, Any] = {"key": key, "chance": chance}
+    if unit is None:
+        # Draws that go by position fall on other people once the table is sorted, or a row is added or removed.
+        split["by"] = _target_digest(next(iter(rows.cells.values())))
+        split[COLUMN_DIGESTS] = {folded(name): _column_digest(cells) for name, cells in rows.cells.items()}
+    else:
+        split["by"] = unit.casefold()
     if unit is not None and ids == "exact":  # A coin follows from the id as it is read, and P01 is otherwise p01.
         split["ids"] = ids
     train, test = rows.split(held_out(key, chance, len(rows), rows.ids))
@@ -60,10 +69,19 @@ def _stored(run: str | os.PathLike[str]) -> tuple[str, float] | None:
         raise DataError(f"The task.json of {str(run)!r} is damaged, so its held-out units are not known.") from error
 
 
-def _order_of(rows: Rows) -> str:
-    """Coins that go by row number fall on other people once the table is sorted, or a row is added or removed."""
-    target = next(iter(rows.cells.values()))
-    return hashlib.sha256(np.nan_to_num(target.numbers, nan=np.inf).tobytes() + target.codes.tobytes()).hexdigest()
+def _target_digest(cells: Cells) -> str:
+    """A digest of the target in row order. Every stored split has one, so what goes into it must not change."""
+    return hashlib.sha256(np.nan_to_num(cells.numbers, nan=np.inf).tobytes() + cells.codes.tobytes()).hexdigest()
+
+
+def _column_digest(cells: Cells) -> str:
+    """A digest of a column's values in row order, which is the same in every kind of file."""
+    digest = hashlib.sha256(json.dumps(list(cells.words)).encode())
+    if cells.words:
+        digest.update(cells.codes.tobytes())
+    digest.update(cells.numbers[~np.isnan(cells.numbers)].tobytes())
+    digest.update(np.packbits(np.isnan(cells.numbers)).tobytes())
+    return digest.hexdigest()
 
 
 def held_out(key: str, chance: float, rows: int, ids: np.ndarray | None) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.sources import EACH_ROW
-from hushgrad.tasks.splits import SPLIT, stored_split
+from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import Calibration, is_regression, labelled
 from hushgrad.tasks.tables.cells import Cells
@@ -67,13 +67,14 @@ def open_test_table(
             raise SettingError(f"The run held units out by {trained!r}. Give that --unit, or another table as --test.")
         if task.internal[SPLIT].get("ids") != held.get("ids"):
             raise SettingError(f"The run held units out with --ids {held.get('ids', 'loose')}. Give that here too.")
-        if task.internal[SPLIT] != held:
+        if not is_same_split(task.internal[SPLIT], held):
             raise DataError(
                 "The run held rows out by their place in its table, but these rows or their order are not the run's. "
                 "Give the table as it was, or one of new people as --test."
             )
         data, units, groups = task.test, task.test_units, task.test_groups
         notes = ["Scoring the units that the run held out. To score every row of a table, give it as --test."]
+        notes += inherited_notes(stored.folder)
     else:
         data, units, groups = task.data, task.units, task.groups
         notes = [] if whole else ["Scoring every row. If the model was trained on some, the figures will flatter it."]
