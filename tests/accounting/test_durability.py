@@ -168,7 +168,7 @@ def edited(**changes):
         (edited(entries=[]), "checksum"),
         (edited(epsilon=40.0), "checksum"),
         (edited(sha256=None), "checksum"),
-        (edited(format_version=2), "newer format version 2"),
+        (edited(format_version=3), "newer format version 3"),
         (edited(format_version="one"), "malformed"),
     ],
 )

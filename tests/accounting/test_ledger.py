@@ -87,11 +87,6 @@ def test_one_release_may_take_the_whole_budget_and_then_nothing_follows(make):
     assert (ledger.spent <= 4, ledger.remaining, ledger.divide(1)) == (True, 0, (0, 0))
 
 
-def test_a_small_release_that_the_filter_cannot_take_does_not_close_the_ledger(make):
-    with pytest.raises(BudgetExceeded, match="would fit"):
-        make(epsilon=1).charge(run_at(0.4, rate=0.001, steps=1000))
-
-
 @pytest.mark.parametrize(("rate", "steps"), [(0.03, 600), (0.0005, 2000), (1, 1)])
 @pytest.mark.parametrize("composition", ["renyi", "sum"])
 def test_a_refusal_writes_nothing_and_names_an_epsilon_that_fits(make, composition, rate, steps):

@@ -85,10 +85,10 @@ def test_a_search_pays_once_for_what_is_beside_it():
 def test_a_renyi_ledger_pays_for_failures_only_from_the_delta_that_it_has_spare(tmp_path):
     ledger = hg.Ledger(tmp_path / "ledger.json", epsilon=4, delta=1e-5)
     epsilon = ledger.divide(3).epsilon
-    with pytest.raises(hg.BudgetExceeded, match="threshold"):
-        ledger.charge(guarantee_of(plan_for(epsilon=epsilon)))
     modest = replace(RESERVES[0], most_failure=ledger.most_failure(epsilon))
     for _ in range(3):
         ledger.charge(guarantee_of(plan_for([modest], epsilon=epsilon)))
+    with pytest.raises(hg.BudgetExceeded, match="threshold"):
+        ledger.charge(guarantee_of(plan_for(epsilon=0.1)))
     order, spent = json.loads(ledger.path.read_text())["order"], sum(entry.divergences[0] for entry in ledger.entries)
     assert compute_delta([order], [spent], 4)[0] + 3 * modest.most_failure <= 1e-5

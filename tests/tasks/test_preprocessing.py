@@ -97,7 +97,7 @@ def test_validation_of_what_turns_out_to_be_no_classifier_scores_its_loss():
     assert best["score"] == pytest.approx(loss(run.model, run.task.test).clamp(max=5).mean().item(), abs=0.1)
 
 
-def test_an_error_that_may_tell_of_the_answers_is_charged(tmp_path):
+def test_an_error_that_may_tell_of_the_answers_costs_the_preprocessing_alone(tmp_path):
     class Failing(Vocabulary):
         def apply(self, task, learned):
             raise hg.DataError(f"Only {len(learned['words'])} words are common.")
@@ -105,7 +105,9 @@ def test_an_error_that_may_tell_of_the_answers_is_charged(tmp_path):
     ledger = ledger_in(tmp_path)
     with pytest.raises(hg.DataError, match=r"Only 3 words.*the ledger was charged"):
         train(learning_task(vocabulary=Failing), tmp_path / "run", ledger=ledger)
-    assert [round(entry.epsilon, 1) for entry in ledger.entries] == [3]
+    (entry,) = ledger.entries
+    assert [event["purpose"] for event in entry.events] == ["preprocessing"]
+    assert ledger.spent < 1.3
 
 
 def test_a_warning_about_the_answers_waits_for_the_charge_and_refuses_nothing(tmp_path):

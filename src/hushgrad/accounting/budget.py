@@ -28,8 +28,6 @@ _ORDINARY_RUNS = ((1.0, 1), (0.2, 25), (0.03, 167), (0.004, 1250))
 _MARGIN = 0.98
 # The share of a filter's capacity that is held back: half for round-off, and half for secure sums that fail.
 _HELD_BACK = 1e-9
-# A sole release closes the ledger, so it must be large enough to have been meant to.
-_LEAST_SOLE_SHARE = 0.8
 # About how much a run's thresholds may add to its cost under the filter. It is well within `_MARGIN`.
 _THRESHOLD_SURCHARGE = 0.005
 
@@ -62,14 +60,14 @@ class SumBudget:
         return 1.0
 
     def admits(self, costs: Sequence[Cost]) -> bool:
-        return min(self._left(costs)) >= 0
+        return total_of(costs).epsilon < math.inf and min(self._left(costs)) >= 0
 
     def used(self, costs: Sequence[Cost]) -> float:
         epsilon, delta = self.spent(costs)
         return max(epsilon / self.epsilon, delta / self.delta if self.delta else 0.0)
 
     def spent(self, costs: Sequence[Cost]) -> Allowance:
-        return _summed(costs)
+        return total_of(costs)
 
     def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
         epsilon, delta = (_floored(rounded_down(decimal_sum([left]) / releases)) for left in self._left(costs))
@@ -119,6 +117,18 @@ class RenyiBudget:
     def divergences(self, guarantee: Guarantee) -> list[float]:
         return [_divergence(guarantee, tilt) + self._surcharge(guarantee) for tilt in self._tilts]
 
+    def divergences_outside(self, epsilon: float, *, delta_left: float | None) -> list[float]:
+        """What to take from the capacity so that the rest is a filter for `epsilon` less, at only `delta_left`.
+
+        The capacity is the budget's epsilon less log(1 / delta) / (order - 1), less a term of the order alone.
+        A `delta_left` of None takes no delta.
+        """
+        if delta_left is None:
+            return [epsilon for _ in self._tilts]
+        # Later releases pay for their failures from the unused delta, which must therefore remain.
+        usable = delta_left - self._unused_delta
+        return [epsilon + math.log(self.delta / usable) / tilt if usable > 0 else math.inf for tilt in self._tilts]
+
     def _surcharge(self, guarantee: Guarantee) -> float:
         """A chance of failure has no divergence, and is paid from the delta that the held-back capacity leaves unused.
 
@@ -134,13 +144,14 @@ class RenyiBudget:
         return self.delta * -math.expm1(-(self.order - 1) * self.capacity * _HELD_BACK / 2)
 
     def most_failure(self, epsilon: float) -> float:
-        """The chance of failure that adds little to the cost of a run at `epsilon`."""
-        return _floored(self._unused_delta * _THRESHOLD_SURCHARGE * min(1.0, epsilon / self.epsilon) ** 2)
+        """The chance of failure that adds little to the cost of a run at `epsilon`.
+
+        It is part of a run's plan, so it must stay the same when a first charge changes the order.
+        """
+        unused = self.best_for(self.epsilon, self.delta)._unused_delta
+        return _floored(unused * _THRESHOLD_SURCHARGE * min(1.0, epsilon / self.epsilon) ** 2)
 
     def admits(self, costs: Sequence[Cost]) -> bool:
-        # The first release is chosen before any result is seen. If it is also the last, it needs no filter.
-        if len(costs) == 1 and _LEAST_SOLE_SHARE * self.epsilon <= costs[0].epsilon <= self.epsilon:
-            return costs[0].delta <= self.delta or self._left(costs) >= 0
         return self._left(costs) >= 0
 
     def used(self, costs: Sequence[Cost]) -> float:
@@ -152,7 +163,7 @@ class RenyiBudget:
             return Allowance(0.0, 0.0)
         totals = map(math.fsum, zip(*(cost.divergences for cost in costs), strict=True))
         bounds = [rdp.convert(tilt * total, tilt, self.delta) for tilt, total in zip(self._tilts, totals, strict=True)]
-        summed = _summed(costs)
+        summed = total_of(costs)
         return Allowance(max(0.0, min(*bounds, summed.epsilon if summed.delta <= self.delta else math.inf)), self.delta)
 
     def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
@@ -176,7 +187,7 @@ class RenyiBudget:
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
         """About the largest spend of a run that differs from `guarantee` only in its noise."""
         left = self._left(costs) - self._surcharge(guarantee)
-        if left <= 0 or (not costs and guarantee.epsilon > self.epsilon):
+        if left <= 0 or not costs:
             return self.divide(costs, 1, guarantee.adjacency)
         factor = least_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
         epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon
@@ -192,10 +203,11 @@ class RenyiBudget:
 Budget = RenyiBudget | SumBudget
 
 
-def _summed(costs: Sequence[Cost]) -> Allowance:
-    return Allowance(
-        rounded_up(decimal_sum(cost.epsilon for cost in costs)), rounded_up(decimal_sum(cost.delta for cost in costs))
-    )
+def total_of(costs: Sequence[Cost | Allowance]) -> Allowance:
+    """The sum of the epsilons and the sum of the deltas, rounded up."""
+    epsilons = [cost.epsilon for cost in costs]
+    epsilon = math.inf if math.inf in epsilons else rounded_up(decimal_sum(epsilons))
+    return Allowance(epsilon, rounded_up(decimal_sum(cost.delta for cost in costs)))
 
 
 def _divergence(guarantee: Guarantee, tilt: float) -> float:

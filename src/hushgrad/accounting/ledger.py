@@ -3,13 +3,15 @@
 import math
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import limits
-from hushgrad.accounting.book import Book, Entry, charged_for, now
+from hushgrad.accounting.admission import Release, admitted, with_preprocessing, with_releases
+from hushgrad.accounting.book import Book, Entry, now
 from hushgrad.accounting.budget import COMPOSITIONS, Allowance, RenyiBudget
 from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.guarantee import Guarantee
@@ -20,6 +22,8 @@ from hushgrad.accounting.wording import format_epsilon
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
 _INHERITED_NOTE = "an earlier release that a later entry builds on"
+# How much more than its own epsilon a run may pay for being charged in two stages, if it was given no limit.
+_STAGING_MARGIN = 1.001
 
 
 class Ledger:
@@ -57,8 +61,7 @@ class Ledger:
             self._create(given)
         self._seen = self._read_file()
         if self._with_terms(self._seen, given) != self._seen:
-            with self._file.locked():
-                self._write(self._with_terms(self._read(), given))
+            self._change(lambda book: self._with_terms(book, given))
 
     @property
     def path(self) -> Path:
@@ -99,7 +102,7 @@ class Ledger:
         """Raise what `charge` would raise for `guarantee`, and write nothing. Warn if it would close the ledger."""
         before = self._read()
         after = self._charged(before, guarantee, "")
-        sole = not before.entries and after.order is not None and after.budget.used(after.entries) >= 1
+        sole = not before.entries and not after.budget.admits(after.entries)
         if sole and not self._warned:
             self._warned = True
             message = (
@@ -109,25 +112,75 @@ class Ledger:
             )
             warnings.warn(message, UtilityWarning, stacklevel=2)
 
-    def charge(self, guarantee: Guarantee, note: str = "") -> None:
+    def charge(self, guarantee: Guarantee, note: str = "", *, followed_by: Guarantee | None = None) -> None:
         """Record `guarantee`, and any release that it inherits and that is not here yet, or raise BudgetExceeded.
 
         The charge is on the disk when this returns. A `run_id` is charged once, however often it is given.
+
+        Args:
+            followed_by: a release that is planned together with this one and must fit too. It is left for a later
+                call, unless the two fit only as one charge.
         """
+
+        def charged(book: Book) -> Book:
+            if followed_by is None:
+                return self._charged(book, guarantee, note)
+            try:
+                alone = self._charged(book, guarantee, note)
+                self._charged(alone, followed_by, "")
+            except BudgetExceeded:
+                return self._charged(book, guarantee.after(followed_by), note)
+            return alone
+
         if note != "":
             limits.text("note", note)
-        # This leaves the epsilons cached, so that others are not locked out while the accountant finds them.
         self.check(guarantee)
-        with self._file.locked():
-            # Written even if unchanged: an earlier writer may have died before its charge reached the disk.
-            self._write(self._charged(self._read(), guarantee, note))
+        self._change(charged)
+
+    def charge_preprocessing(self, guarantee: Guarantee, note: str = "", *, max_epsilon: float | None = None) -> None:
+        """Record only the preprocessing of the run that `guarantee` describes. `charge` then adds the rest.
+
+        The whole run must fit. It is charged at once where the ledger's rule cannot separate the two stages.
+
+        Args:
+            max_epsilon: the epsilon that the run was calibrated to, which its whole charge will not exceed.
+        """
+
+        def charged(book: Book) -> Book:
+            whole = self._charged(book, guarantee, note)
+            if guarantee.run_id is None:
+                return whole
+            if book.entry_of(guarantee.run_id) is not None:
+                return book
+            book = replace(book, unit=whole.unit, adjacency=whole.adjacency)
+            limit = max_epsilon or _STAGING_MARGIN * guarantee.epsilon
+            return with_preprocessing(book, Release(guarantee, note), limit) or whole
+
+        self._change(charged)
 
     def has_unfinished(self, guarantee: Guarantee) -> bool:
         """Whether a run with the same events was charged, so that `guarantee` may be about to resume it."""
         limits.instance("guarantee", guarantee, Guarantee)
-        book, charged = self._read(), charged_for(guarantee)
+        book = self._read()
         same_terms = (book.unit, book.adjacency) == (guarantee.unit, guarantee.adjacency)
-        return same_terms and guarantee.void is None and any(entry.charged == charged for entry in book.entries)
+        return same_terms and guarantee.void is None and any(entry.is_for(guarantee) for entry in book.entries)
+
+    def result_of(self, run_id: str) -> str | None:
+        """The hash of the one-time result that a run has claimed, if it has."""
+        entry = self._read().entry_of(run_id)
+        return None if entry is None else entry.result_sha256
+
+    def claim_result(self, run_id: str, sha256: str) -> bool:
+        """Record the hash of a charged run's one-time result. False if the run has claimed another."""
+
+        def claimed(book: Book) -> Book:
+            entry = book.entry_of(run_id)
+            if entry is None or entry.is_partial:
+                raise BudgetExceeded(f"{self._file.name} has not charged run {run_id}. Charge it before its result.")
+            return book.with_entry(replace(entry, result_sha256=entry.result_sha256 or sha256))
+
+        self._change(claimed)
+        return self.result_of(run_id) == sha256
 
     def divide(self, releases: int) -> Allowance:
         """An (epsilon, delta) at which `releases` more ordinary runs fit; zeros if nothing is left.
@@ -188,6 +241,13 @@ class Ledger:
     def _lost(self, fate: str) -> DataError:
         return DataError(f"{self._file.name} {fate} while open. Put it back: it is the record of what was spent.")
 
+    def _change(self, changed: Callable[[Book], Book]) -> None:
+        # A dry run leaves the epsilons cached, so that others are not locked out while the accountant finds them.
+        changed(self._read())
+        with self._file.locked():
+            # Written even if unchanged: an earlier writer may have died before its charge reached the disk.
+            self._write(changed(self._read()))
+
     def _write(self, book: Book) -> None:
         self._file.write(book)
         self._seen = book
@@ -212,37 +272,38 @@ class Ledger:
         book = self._with_terms(book, {"unit": guarantee.unit, "adjacency": guarantee.adjacency})
         if guarantee.epsilon == math.inf:
             raise BudgetExceeded("This release adds little or no noise, so its epsilon is infinite and fits no budget.")
-        before, own = book, guarantee.own
-        resumed = self._holds(book, own, by_weights=False)
+        resumed = self._holds(book, guarantee.own, by_weights=False)
+        releases: list[Release] = []
         for earlier in guarantee.inherited:
             # What has no name to be known by came along when this run was first charged.
             named = earlier.run_id or earlier.weights_sha256
             if not (self._holds(book, earlier, by_weights=True) if named else resumed):
-                book = book.with_entry(earlier, _INHERITED_NOTE)
+                releases.append(Release(earlier, _INHERITED_NOTE))
         if not resumed:
-            book = book.with_entry(own, note)
-        if book is not before and not book.budget.admits(book.entries):
-            raise BudgetExceeded(refusal(self._file.name, before, book, guarantee))
-        return book
+            releases.append(Release(guarantee.own, note))
+        if not releases:
+            return book
+        if (after := admitted(book, releases)) is None:
+            raise BudgetExceeded(refusal(self._file.name, book, with_releases(book, releases), guarantee))
+        return after
 
     def _holds(self, book: Book, part: Guarantee, *, by_weights: bool) -> bool:
-        """Whether `part` was charged before.
+        """Whether all of `part` was charged before.
 
         Only what is inherited is known by its weights: a new release about the same weights is a new cost.
         """
-        charged = charged_for(part)
         if entry := book.entry_of(part.run_id):
             # A site's own ledger holds only that site's part of an earlier federated run.
-            own_parts = (charged_for(part.at_site(site.name)) for site in part.sites if by_weights)
-            if entry.charged != charged and entry.charged not in own_parts:
+            own_parts = (part.at_site(site.name) for site in part.sites if by_weights)
+            if not entry.is_for(part) and not any(map(entry.is_for, own_parts)):
                 raise SettingError(
                     f"{self._file.name} has charged run {part.run_id} for other events. Resume that run with the "
                     "settings that it began with, or start a new one."
                 )
-            return True
+            return not entry.is_partial
         if part.run_id is not None or part.weights_sha256 is None or not by_weights:
             return False
-        return any((entry.weights_sha256, entry.charged) == (part.weights_sha256, charged) for entry in book.entries)
+        return any(entry.weights_sha256 == part.weights_sha256 and entry.is_for(part) for entry in book.entries)
 
 
 def as_ledger(ledger: Ledger | str | os.PathLike[str]) -> Ledger:
@@ -284,5 +345,4 @@ class _EntryJournal(Journal):
                 f"{self._file.name} has charged {charged:,} steps to run {self._run_id}, which wants {self.total:,}. "
                 "Charge the run's guarantee before its first step."
             )
-        counted = replace(entry, steps_claimed=claimed, steps_total=self.total)
-        self._ledger._write(replace(book, entries=tuple(counted if each is entry else each for each in book.entries)))
+        self._ledger._write(book.with_entry(replace(entry, steps_claimed=claimed, steps_total=self.total)))

@@ -77,6 +77,10 @@ class LedgerFile:
         terms = {}
         for name in ("unit", "adjacency"):
             terms[name] = self._agreed(name, getattr(book, name), getattr(remembered, name))
+        if _precedes(book, remembered):
+            terms["order"] = remembered.order
+        elif not _precedes(remembered, book):
+            self._agreed("order", book.order, remembered.order)
         runs = {entry.run_id: entry for entry in remembered.entries if entry.run_id is not None}
         entries = [_further_on(entry, runs.get(entry.run_id or "", entry)) for entry in book.entries]
         unmatched = Counter(map(_identity, book.entries))
@@ -122,6 +126,15 @@ def _identity(entry: Entry) -> object:
     return entry.run_id or (entry.charged_at, entry.weights_sha256, entry.epsilon, entry.delta)
 
 
+def _precedes(book: Book, other: Book) -> bool:
+    """Whether `other` holds a whole first charge that `book` does not yet. Such a charge can change the Renyi order."""
+    if not book.entries:
+        return True
+    extended = other.entry_of(book.entries[0].run_id)
+    return len(book.entries) == 1 and book.entries[0].is_partial and extended is not None and not extended.is_partial
+
+
 def _further_on(entry: Entry, other: Entry) -> Entry:
     """Of two copies of one run's entry, the one that has spent more, with the note of the first."""
-    return replace(other, note=entry.note) if other.steps_claimed > entry.steps_claimed else entry
+    further = max(entry, other, key=lambda each: (not each.is_partial, each.steps_claimed))
+    return replace(further, note=entry.note, result_sha256=entry.result_sha256 or other.result_sha256)

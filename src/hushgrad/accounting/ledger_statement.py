@@ -37,14 +37,17 @@ def _progress(book: Book, entries: int) -> dict[str, float]:
 def refusal(name: str, before: Book, after: Book, asking: Guarantee) -> str:
     """Why the entries that `after` adds to `before` do not fit."""
     own, parts = asking.own, (asking, *asking.inherited)
-    others = after.entries if before.entry_of(own.run_id) else after.entries[:-1]
+    entry = after.entry_of(own.run_id) or after.entries[-1]
+    charged = before.entry_of(own.run_id)
+    # An entry for the run's preprocessing alone is replaced by the run's own.
+    others = [each for each in after.entries if each is not entry or each is charged]
     text = (
         f"{name} has no room for a release at {format_spend(own.epsilon, own.delta)}. Its budget is "
         f"{format_spend(before.epsilon, before.delta)}, of which {1 - before.budget.used(before.entries):.1%} is left. "
     )
-    if inherited := len(others) - len(before.entries):
+    if inherited := len(after.entries) - len(before.entries) - (charged is None):
         text += f"It would also have to take {counted(inherited, 'earlier release')} that this one builds on. "
-    if after.order is not None and any(part.failure > after.budget.most_failure(after.epsilon) for part in parts):
+    if before.entries and any(part.failure > after.budget.most_failure(after.epsilon) for part in parts):
         return text + (
             "Its preprocessing used a threshold whose chance of failure is more than a Renyi ledger can carry. A run "
             "that is given this ledger keeps that chance small enough; one made without it needs composition 'sum'."
@@ -70,7 +73,7 @@ def _opening(book: Book) -> str:
         f"{format_spend(book.epsilon, book.delta)}{unit}. That budget is the guarantee. It holds even if each "
         "release was planned after seeing the earlier ones, because the ledger refuses any release that would exceed "
         f"it. So far it holds {counted(len(book.entries), 'release')}, and {used:.1%} of the budget is used. A run is "
-        "charged in full before it starts, and stopping early refunds nothing."
+        "charged in full before its first step, and stopping early refunds nothing."
     )
 
 
@@ -80,7 +83,7 @@ def _terms(book: Book) -> list[tuple[str, str]]:
     if isinstance(budget, RenyiBudget):
         rule = (
             f"Renyi filter: the releases' divergences of order {budget.order:.6g} may add up to {budget.capacity:.4g}. "
-            "Or else one release alone may take the whole budget"
+            "A first release that does not pass it is paid by its own epsilon"
         )
         meaning = ", so it can be less than the sum of their epsilons"
     terms = [
@@ -109,6 +112,8 @@ def _entry_rows(book: Book, number: int, entry: Entry) -> list[tuple[str, str]]:
             purposes.append("its server was trusted, and the budget does not bound what it saw")
         elif "shared_noise" in entry.federation:
             purposes.append("its noise was shared, and the budget rests on the trust that its guarantee states")
+    if entry.is_partial:
+        purposes.append("the run's training has not begun, and is not charged")
     steps = entry.steps_total and f"at most {entry.steps_claimed:,} of the {entry.steps_total:,} charged"
     every_row = [
         (f"Release {number}", entry.charged_at[:10]),

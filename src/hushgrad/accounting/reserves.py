@@ -49,7 +49,7 @@ class Reserve:
             contribution="each unit's part in counts and sums over all the data, each scaled by its share of the cost",
             bound=1.0,
             bound_choice="the total is fixed in advance; each query's bound and share may follow from earlier answers",
-            normalisation="a unit's examples are clipped and then averaged, so that it counts once",
+            normalisation="a unit's examples are averaged or added up, and the result never exceeds the query's bound",
             details=(thresholds,) if self.failure else (),
         )
         noise = Gaussian(noise_multiplier=self.noise_multiplier)

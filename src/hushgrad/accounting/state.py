@@ -87,6 +87,24 @@ class StateFile(StoredFile[Content]):
             _warn_once(self._root)
 
 
+class MachineClaim:
+    """A value that this machine lets `name` have only once, such as the hash of a run's result."""
+
+    def __init__(self, name: str, *, kind: str) -> None:
+        self._file: StateFile[str] = StateFile(name, kind=kind, version=1, decode=lambda value: str(value))
+
+    @property
+    def value(self) -> str | None:
+        return self._file.read()
+
+    def claim(self, value: str) -> bool:
+        """Store `value` unless another is stored, and return whether it now holds."""
+        with self._file.locked():
+            if self.value is None:
+                self._file.write({"value": value})
+            return self.value in (None, value)
+
+
 @cache
 def _warn_once(folder: Path) -> None:
     warnings.warn(

@@ -1,7 +1,7 @@
 """Running a task's preprocessing, which turns it into a task that can be trained."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -130,26 +130,35 @@ def planned_guarantee(plan: Plan, task: Task, settings: Settings, unit: str) -> 
 
 
 @contextmanager
-def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[None]:
+def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[Callable[[Guarantee], None]]:
     """A context in which preprocessing may ask. A warning or an error in it may tell of the answers.
 
-    So warnings wait until its end, by when the caller must have charged the run, and an error charges `planned`.
+    It yields a function that charges the preprocessing under the run's own guarantee, which the caller must call last.
+    The run's first step then extends that charge to the whole plan. Warnings wait until the context ends, and an
+    error charges the preprocessing of `planned`.
     """
     ledger = None if settings.ledger is None or not ranks.leads else as_ledger(settings.ledger)
+    charged = False
+
+    def charge(guarantee: Guarantee, note: str = "preprocessing") -> None:
+        nonlocal charged
+        if ledger is not None and not charged:
+            ledger.charge_preprocessing(guarantee, note, max_epsilon=settings.epsilon)
+            charged = True
+
     ranks.lead(lambda: None if ledger is None else ledger.check(planned))
     try:
         with warnings.catch_warnings(record=True) as held:
             warnings.simplefilter("always")
-            yield
+            yield lambda guarantee: ranks.lead(lambda: charge(guarantee))
     except Exception as error:
-        if ledger is not None:
-            try:
-                ledger.charge(planned, "a run that failed after its preprocessing")
-            except HushgradError as refusal:
-                raise refusal from None
+        try:
+            charge(planned, "a run that failed after its preprocessing")
+        except HushgradError as refusal:
+            raise refusal from None
         if not isinstance(error, HushgradError):
             raise
-        spent = "the ledger was charged for the run" if settings.ledger else "this counts as a release of its share"
+        spent = "the ledger was charged for it" if settings.ledger else "this counts as a release of its share"
         raise type(error)(f"{error} Preprocessing had already looked at the data, so {spent}.") from error
     for each in held:
         # It is too late to refuse the run for nothing.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
 from hushgrad.accounting.journal import Journal, MachineJournal, StepJournal
+from hushgrad.accounting.state import MachineClaim
 from hushgrad.training.ranks import Ranks
 
 # Each claim is a write to disk, and a crash forfeits what is left of one.
@@ -27,7 +28,9 @@ class Spending:
     def __init__(self, guarantee: Guarantee, total: int, ledger: Ledger | None, ranks: Ranks) -> None:
         assert guarantee.run_id is not None
         self._guarantee, self._run_id, self._total, self._ranks = guarantee, guarantee.run_id, total, ranks
-        self._uncharged = ledger if ranks.leads else None
+        self._ledger = ledger if ranks.leads else None
+        self._uncharged = self._ledger
+        self._result = MachineClaim(self._run_id, kind="result")
         self._in_ledger = [] if self._uncharged is None else [self._uncharged.journal(self._run_id, total)]
         self._on_machine: list[Journal] = []
         self._in_folders: dict[Path, Journal] = {}
@@ -94,6 +97,26 @@ class Spending:
             return all(had)
 
         return self._ranks.lead(claim_the_rest)
+
+    @property
+    def result_claimed(self) -> bool:
+        """Whether any copy of this run has claimed its one-time result. Only the leader knows."""
+        in_ledger = None if self._ledger is None else self._ledger.result_of(self._run_id)
+        return in_ledger is not None or self._result.value is not None
+
+    def claim_result(self, sha256: str) -> bool:
+        """Claim the run's one-time result, such as a search's winner, by its hash. Only the leader does this.
+
+        Returns True if it may be released: no copy of the run has claimed another.
+        """
+        if self._guarantee.void is not None:
+            return True
+        if self._result.value not in (None, sha256):
+            return False
+        self._charge()
+        if self._ledger is not None and not self._ledger.claim_result(self._run_id, sha256):
+            return False
+        return self._result.claim(sha256)
 
     def settle(self, taken: int) -> None:
         """Return the claimed steps that were not taken. Other processes would not know, so then they are kept."""

@@ -1,0 +1,168 @@
+"""What a ledger admits, and at what price. Every rule holds however later runs are chosen from earlier results.
+
+A release ordinarily has to pass the ledger's filter (see `budget`). Exact (PLD) accounting is no valid filter
+(Regehr et al., "Privacy filters are captured by residues", 2026), so it is only ever applied to a plan that was fixed
+before any of its results was seen. Below, the budget is (E, D).
+
+**The first charge** of a Renyi ledger is such a plan. If it does not pass the filter, it is paid outside it, at its
+exact (e, D / 2). Later releases pass a filter for (E - e, D / 2), whose order is chosen now, before any result exists.
+By basic composition the whole is (E, D)-private. If e leaves too little, the release may take all of D, and is the
+last.
+
+**Preprocessing** may be charged alone, and the entry extended when training begins. Whether training begins depends on
+the answers, so both outcomes must be covered:
+
+- Where the whole run passes the Renyi filter, its two stages are simply two releases whose divergences add up.
+- Where the run is a first charge outside the filter, a spare delta s is kept back. The histories in which the run goes
+  on next are (E, D - s)-private as above. All others pass a filter for (E, s) that holds the preprocessing too. The two
+  sets are disjoint, so their deltas add up to D.
+- Under "sum", a run with delta d pays d at once. Its epsilon is that of the preprocessing at s, and once training
+  begins, that of the whole run at d - s. Cap the density of each of these two outputs at exp(its epsilon) times the
+  neighbour's. That removes at most d of probability, and what remains multiplies over the runs to at most exp(E)
+  times the neighbour's density, whichever runs went on.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hushgrad.accounting.book import Book, Entry, plan_sha256
+from hushgrad.accounting.budget import Allowance, RenyiBudget, total_of
+from hushgrad.accounting.composition import delta_after
+from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.numerics import decimal_sum, rounded_down
+from hushgrad.accounting.reserves import PREPROCESSING
+
+# A first charge that would leave less than this fraction of epsilon closes the ledger.
+_MIN_REMAINDER = 0.05
+# The spare deltas to try, as fractions of the delta that they come out of. More leaves more if training never begins.
+_SPARE_FRACTIONS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+
+
+class Release(NamedTuple):
+    """A release's own guarantee, without what it inherits, and the note for its entry."""
+
+    guarantee: Guarantee
+    note: str
+
+
+def admitted(book: Book, releases: Sequence[Release]) -> Book | None:
+    """`book` with `releases` charged together, or None if they do not fit."""
+    after = with_releases(book, releases)
+    if after.budget.admits(after.entries):
+        return after
+    if book.order is None:
+        return None
+    if not book.entries:
+        return _as_first_charge(book, releases, spare_delta=0.0)
+    # Only the run's own preprocessing has been charged, so it is still the first charge.
+    if len(after.entries) == 1 and book.entries[0].spare_delta:
+        return _as_first_charge(book, releases, book.entries[0].spare_delta)
+    return None
+
+
+def with_releases(book: Book, releases: Sequence[Release]) -> Book:
+    """`book` with `releases` at the filter's ordinary price, whether or not they fit."""
+    for guarantee, note in releases:
+        entry = book.entry_for(guarantee, note)
+        stage = book.entry_of(guarantee.run_id)
+        if stage is not None and stage.spare_delta:
+            entry = _keeping_spare(book, entry, guarantee, stage.spare_delta)
+        book = book.with_entry(entry)
+    return book
+
+
+def with_preprocessing(book: Book, run: Release, max_epsilon: float) -> Book | None:
+    """`book` with only the preprocessing of `run` charged. None if the ledger's rule needs the whole run at once.
+
+    The whole run must fit `book`. Under "sum", extending the entry will cost it at most `max_epsilon`.
+    """
+    whole = run.guarantee
+    events = tuple(event for event in whole.events if event.purpose == PREPROCESSING)
+    if not events or whole.inherited:
+        return None
+    stage = replace(whole, events=events, search=None)
+    if book.order is None:
+        return _with_summed_stage(book, run, stage, max_epsilon)
+    after = with_releases(book, [run])
+    if after.budget.admits(after.entries):
+        return book.with_entry(_stage_entry(book, run, stage, spare_delta=0.0))
+    for spare in (fraction * book.delta for fraction in _SPARE_FRACTIONS):
+        reordered = replace(book, order=RenyiBudget.best_for(book.epsilon, spare).order)
+        entry = _keeping_spare(reordered, _stage_entry(reordered, run, stage, spare), stage, spare)
+        staged = reordered.with_entry(entry)
+        if staged.budget.admits(staged.entries) and admitted(staged, [run]) is not None:
+            return staged
+    return None
+
+
+def _with_summed_stage(book: Book, run: Release, stage: Guarantee, max_epsilon: float) -> Book | None:
+    for spare in (fraction * run.guarantee.delta for fraction in _SPARE_FRACTIONS):
+        # A threshold's failure is paid once, out of the whole run's delta.
+        epsilon = replace(stage, delta=spare + stage.failure).epsilon
+        if epsilon >= run.guarantee.epsilon:
+            return None
+        staged = book.with_entry(replace(_stage_entry(book, run, stage, spare), epsilon=epsilon))
+        extended = admitted(staged, [run])
+        if extended is not None and extended.entries[-1].epsilon <= max_epsilon:
+            return staged
+    return None
+
+
+def _stage_entry(book: Book, run: Release, stage: Guarantee, spare_delta: float) -> Entry:
+    return replace(book.entry_for(stage, run.note), plan_sha256=plan_sha256(run.guarantee), spare_delta=spare_delta)
+
+
+def _keeping_spare(book: Book, entry: Entry, guarantee: Guarantee, spare_delta: float) -> Entry:
+    """The `entry` for `guarantee`, at the price that leaves `spare_delta` to the run's other outcome."""
+    budget = book.budget
+    if not isinstance(budget, RenyiBudget):
+        return replace(entry, epsilon=_epsilon_at(guarantee, delta_after(spare_delta, guarantee.delta)))
+    forgone = budget.divergences_outside(0.0, delta_left=spare_delta)
+    return replace(entry, divergences=[own + more for own, more in zip(entry.divergences, forgone, strict=True)])
+
+
+def _as_first_charge(book: Book, releases: Sequence[Release], spare_delta: float) -> Book | None:
+    """`book` with `releases` paid outside its Renyi filter, or None if they exceed the budget."""
+    half = book.delta / 2
+    costs = _costs_within(releases, half)
+    remainder = book.epsilon - total_of(costs).epsilon
+    if remainder >= _MIN_REMAINDER * book.epsilon:
+        delta_left = delta_after(spare_delta, half)
+        order = RenyiBudget.best_for(remainder, delta_left).order
+        budget = RenyiBudget(epsilon=book.epsilon, delta=book.delta, order=order)
+        opened = replace(book, order=order)
+        for number, (release, cost) in enumerate(zip(releases, costs, strict=True)):
+            # The first entry bears all the delta that is set aside.
+            divergences = budget.divergences_outside(cost.epsilon, delta_left=None if number else delta_left)
+            opened = opened.with_entry(replace(book.entry_for(*release), divergences=divergences))
+        if budget.admits(opened.entries):
+            return opened
+
+    costs = _costs_within(releases, delta_after(spare_delta, book.delta))
+    if total_of(costs).epsilon > book.epsilon:
+        return None
+    # At the ordinary price they exceed the filter's capacity, which is what keeps all later releases out.
+    closed = with_releases(book, releases)
+    stated = total_of(closed.entries)
+    if stated.epsilon <= book.epsilon and stated.delta <= book.delta:
+        return closed
+    restated = (replace(entry, **cost._asdict()) for entry, cost in zip(closed.entries, costs, strict=True))
+    return replace(closed, entries=tuple(restated))
+
+
+def _costs_within(releases: Sequence[Release], delta: float) -> list[Allowance]:
+    """Each release's exact cost, with `delta` divided among them in proportion to their own deltas."""
+    stated = decimal_sum(guarantee.delta for guarantee, _ in releases)
+    costs = []
+    for guarantee, _ in releases:
+        part = rounded_down(decimal_sum([delta]) * decimal_sum([guarantee.delta]) / stated) if stated else 0.0
+        costs.append(Allowance(_epsilon_at(guarantee, part), part))
+    return costs
+
+
+def _epsilon_at(guarantee: Guarantee, delta: float) -> float:
+    """An upper bound on the epsilon of `guarantee` at another delta."""
+    stated = guarantee.epsilon if guarantee.delta <= delta else math.inf
+    return min(stated, replace(guarantee, delta=delta).epsilon)
