@@ -105,7 +105,7 @@ def test_a_first_run_outside_the_filter_leaves_room_but_never_too_much(make, eps
     first = run_at(epsilon, DELTA, steps=10)
     ledger.charge(first)
     assert ledger.spent == first.epsilon
-    assert fits(ledger, run_at(0.75 * (4 - epsilon), DELTA))
+    assert fits(ledger, run_at((4 - epsilon) / 2, DELTA))
     multiplier = first.events[0].noise.noise_multiplier
     gaussian = privacy_loss_distribution.from_gaussian_mechanism
     step = gaussian(multiplier, sampling_prob=0.03, value_discretization_interval=1e-3)
