@@ -22,7 +22,7 @@ def main():
     parser.add_argument("--runs", type=int, default=2)
     options = parser.parse_args()
     warnings.simplefilter("ignore", hg.UtilityWarning)
-    with open_task(options.folder, model="mlp") as task:
+    with open_task(options.folder, model="mlp", classes=10) as task:
         # Each fixed threshold gets the learning rate that keeps its steps as long as the recipe's.
         arms = {
             f"Fixed at {c}": {"clip": c, "learning_rate": task.recipe.learning_rate / c} for c in (0.1, 1, 3, 10, 30)

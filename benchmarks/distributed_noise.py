@@ -39,7 +39,7 @@ def main():
     parser.add_argument("cases", nargs="*", help="by default, all of that level")
     options = parser.parse_args()
     warnings.simplefilter("ignore", hg.UtilityWarning)
-    with open_task(options.folder, model="mlp") as task:
+    with open_task(options.folder, model="mlp", classes=10) as task:
         for name in options.cases or CASES[options.level]:
             start = time.process_time()
             run = prepare(task, FederatedSettings(**CASES[options.level][name], delta=DELTA))

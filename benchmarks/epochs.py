@@ -51,7 +51,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="Fashion-MNIST's IDX files")
     warnings.simplefilter("ignore", UserWarning)
-    with open_task(parser.parse_args().folder) as task:
+    with open_task(parser.parse_args().folder, classes=10) as task:
         data = TensorDataset(*task.data)
     times = interleaved({"ours": lambda: with_hushgrad(data), "opacus": lambda: with_opacus(data)}, 1, least_rounds=3)
     ours, opacus = times["ours"], times["opacus"]

@@ -50,7 +50,7 @@ def million(cohort_size):
 
 
 def accuracy(folder, cases):
-    with open_task(folder, model="mlp") as task:
+    with open_task(folder, model="mlp", classes=10) as task:
         for protect, clients, epsilon, partition in cases:
             settings = {"protect": protect, "clients": clients, "epsilon": epsilon, "partition": partition}
             with tempfile.TemporaryDirectory() as out:

@@ -104,5 +104,8 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("--sweep", type=int, metavar="RUNS", help="Judge this many short runs with random settings.")
     arguments = parser.parse_args()
-    with open_task(arguments.folder, model="mlp") as mlp, open_task(arguments.folder, model="linear") as linear:
+    with (
+        open_task(arguments.folder, model="mlp", classes=10) as mlp,
+        open_task(arguments.folder, model="linear", classes=10) as linear,
+    ):
         sweep({"mlp": mlp, "linear": linear}, arguments.sweep) if arguments.sweep else hopeless(mlp)

@@ -66,7 +66,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", hg.UtilityWarning)
     print("| Trust | Settings | Test accuracy | Wall seconds |\n|---|---|---|---|")
-    with open_task(options.folder, model="mlp") as task:
+    with open_task(options.folder, model="mlp", classes=10) as task:
         for trust in options.trusts or CANDIDATES:
             best = {} if options.defaults else best_settings(task, trust, options.rounds)
             for settings in [{}, best] if best else [{}]:

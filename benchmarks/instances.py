@@ -87,5 +87,5 @@ if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[1] not in ("findings", "speed"):
         sys.exit(__doc__)
     warnings.simplefilter("ignore")
-    with open_task(sys.argv[2], model="mlp") as opened:
+    with open_task(sys.argv[2], model="mlp", classes=10) as opened:
         {"findings": findings, "speed": speed}[sys.argv[1]](opened)

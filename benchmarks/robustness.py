@@ -90,7 +90,7 @@ def main():
     common = Settings(protect="record", clients=SILOS, epsilon=3, delta=1e-5, **given)
     counts = options.faulty, options.runs
     lines = [["Fault", *options.aggregators], ["---"] * (1 + len(options.aggregators))]
-    with open_task(options.folder, model="mlp") as task:
+    with open_task(options.folder, model="mlp", classes=10) as task:
         for fault in options.faults:
             # The silos that are honest are the yardstick for every rule, and they need only the mean.
             rules = [rule if fault != HONEST_ALONE or rule == "mean" else None for rule in options.aggregators]

@@ -30,7 +30,7 @@ def whole_study():
 
 def added_by_probes(source, model, rounds, **settings):
     """Time outside the steps, as a share of the time in them. Both are of one run, so that drift cancels."""
-    with open_task(source, model=model) as task:
+    with open_task(source, model=model, classes=None if source == "example:adult" else 10) as task:
         bare = Setup(name=model, task=task, settings=Settings(epsilon=1, **settings))
     probed = replace(bare, schedule=first_look(prepare(task, bare.settings), bare)[0])
     shares = []

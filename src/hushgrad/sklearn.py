@@ -107,6 +107,8 @@ class _Estimator(BaseEstimator):
 
     def _frame(self, X: Any, *, reset: bool) -> pl.DataFrame:
         """With the columns named as they were in `fit`, or x0, x1 and so on."""
+        if isinstance(X, pl.LazyFrame):
+            X = X.collect()
         if hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
             table = read_table(X)

@@ -87,9 +87,9 @@ def test_one_extreme_row_changes_no_other_row_and_nothing_released(load, inputs)
     assert (before.description, before.provenance) == (after.description, after.provenance)
 
 
-def test_what_is_read_from_the_file_is_listed_as_public(load):
-    public = "; ".join(load(x=IMAGES, y=Y).provenance.public)
-    assert "classes, 3, read from the largest training label" in public
+def test_what_is_declared_or_follows_from_the_arrays_type_is_listed_as_public(load):
+    public = "; ".join(load(x=IMAGES, y=Y, classes=3).provenance.public)
+    assert "classes, 3, as declared" in public
     assert "(3, 9, 8)" in public
     assert "0 to 255" in public
 
@@ -117,9 +117,8 @@ def test_declared_classes_hide_which_labels_occur(load):
         ({"x": X, "y": replaced(Y, 3, np.nan)}, "NaN or infinite at index 3"),
         ({"x": X, "y": Y * 10**15}, "label of 10,000 or more"),
         ({"x": X, "y": Y.astype(str)}, "Number the classes"),
-        ({"x": X, "y": Y * 0}, "needs two classes"),
         ({"x": X, "y": Y, "classes": 2}, "label above 1 at index 2"),
-        ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, "y_test .* label above 2.*--classes"),
+        ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1, "classes": 3}, "y_test .* label above 2.*--classes"),
         ({"x": X, "y": Y, "x_test": X[:, :3], "y_test": Y}, "Save both alike"),
         ({"x": IMAGES, "y": Y, "x_test": IMAGES / 255, "y_test": Y}, "Save both alike"),
         ({"x": X, "y": Y, "x_test": X}, "named y_test"),

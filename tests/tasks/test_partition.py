@@ -104,7 +104,14 @@ def test_every_form_of_data_is_dealt_alike():
         assert [part.tolist() for part, _ in partition(task_of(data), 4, "dirichlet")] == expected
     ragged = [(torch.full((1 + row % 3,), row), int(labels[row])) for row in range(60)]
     assert [[x[0] for x, _ in part] for part in partition(task_of(ragged), 4, "dirichlet")] == expected
-    assert class_count(scored) == 10
+
+
+def test_the_class_count_is_the_models_whatever_labels_occur():
+    task = hg.Task(lambda: torch.nn.Linear(1, 7), torch.optim.SGD, (torch.ones(4, 1), torch.arange(4)), lambda m, b: 0)
+    assert class_count(task) == 7
+    assert class_count(task_of(task.data, description={"class_names": list("abcde")})) == 5
+    with pytest.raises(hg.SettingError, match="class_names"):
+        class_count(task_of(task.data))
 
 
 def test_a_dataset_is_not_read_until_a_record_is_asked_for():

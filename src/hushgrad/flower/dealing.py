@@ -10,6 +10,7 @@ import numpy as np
 from hushgrad.errors import SettingError
 from hushgrad.flower.loopback import Holding, Loopback, check_site_count
 from hushgrad.tasks.arrays import examples_from_arrays
+from hushgrad.tasks.class_count import NEEDS_CLASSES
 from hushgrad.tasks.sources import adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
@@ -20,10 +21,17 @@ _Dealt = tuple[dict[str, Any], int, list[Holding], bool]
 """The manifest's task, the number of training rows, each site's files, and whether they hold test rows."""
 
 
-def deal(source: str, scratch: Path, *, sites: int = 3, model: str | None = None, **training: Any) -> Loopback:
+def deal(
+    source: str, scratch: Path, *, sites: int = 3, model: str | None = None, classes: int | None = None, **training: Any
+) -> Loopback:
     """Each row is a unit. If the source has test rows, a tenth of the budget goes to evaluating on them."""
     stems = [scratch / f"data-{number}" for number in range(check_site_count(sites))]
-    task, rows, holdings, tested = _deal_adult(stems) if source == "example:adult" else _deal_arrays(source, stems)
+    if source != "example:adult":
+        task, rows, holdings, tested = _deal_arrays(source, stems, classes)
+    elif classes is None:
+        task, rows, holdings, tested = _deal_adult(stems)
+    else:
+        raise SettingError("--classes is for an .npz file or IDX files. Leave it out.")
     draft: dict[str, Any] = {
         "name": "loopback",
         "unit": "row",
@@ -50,7 +58,7 @@ def _deal_adult(stems: list[Path]) -> _Dealt:
     return {"kind": "table", "schema": schema}, rows["train"], holdings, True
 
 
-def _deal_arrays(source: str, stems: list[Path]) -> _Dealt:
+def _deal_arrays(source: str, stems: list[Path], classes: int | None) -> _Dealt:
     path = Path(source)
     if not path.is_dir() and path.suffix.lower() != ".npz":
         raise SettingError(
@@ -58,7 +66,9 @@ def _deal_arrays(source: str, stems: list[Path]) -> _Dealt:
             "give the draft of a manifest, and --data for each site."
         )
     train, test = read_idx_folder(path) if path.is_dir() else read_npz(path)[:2]
-    classes = len(examples_from_arrays(train, test, classes=None).class_names)
+    classes = len(examples_from_arrays(train, test, classes=classes).class_names)
+    if not classes:
+        raise SettingError(NEEDS_CLASSES)
     named = dict(zip(("x_train", "y_train", "x_test", "y_test"), (*train, *(test or ())), strict=False))
     for site, stem in enumerate(stems):
         own: dict[str, Any] = {name: array.values[site :: len(stems)] for name, array in named.items()}

@@ -1,6 +1,7 @@
 """From a file's arrays to examples, or to a message that says what is wrong with them."""
 
 import math
+import os
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ import torch
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.tasks.class_count import MAX_CLASSES, ClassCount, earlier_class_count
 from hushgrad.tasks.encodings import ArrayEncoding, ByteImages, Table, encoding_for
 from hushgrad.tasks.examples import Examples
 
 MOST_VALUES = 2**30
-MOST_CLASSES = 10_000
 _NUMERIC_KINDS = "biuf"
 
 
@@ -37,23 +38,30 @@ def check_size(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def examples_from_arrays(train: Split, test: Split | None, *, classes: int | None) -> Examples:
-    """Check and encode both splits. Without `classes`, the largest training label sets their number."""
-    if classes is not None and checks.count("classes", classes, least=2) > MOST_CLASSES:
-        raise SettingError(f"classes must be at most {MOST_CLASSES:,}, but is {classes!r}.")
+def examples_from_arrays(
+    train: Split, test: Split | None, *, classes: int | None, earlier_run: str | os.PathLike[str] | None = None
+) -> Examples:
+    """Check and encode both splits. The result names no classes if their number is still to be learned.
+
+    The number is public if it is declared, if `earlier_run` has it, or if the labels are stored as booleans.
+    """
+    if classes is not None and checks.count("classes", classes, least=2) > MAX_CLASSES:
+        raise SettingError(f"classes must be at most {MAX_CLASSES:,}, but is {classes!r}.")
     splits = [train] if test is None else [train, test]
     for split in splits:
         _check_inputs(split.inputs)
     labels = [_class_numbers(split) for split in splits]
 
-    origin = "as declared"
-    if classes is None:
-        classes, origin = int(labels[0].max()) + 1, "read from the largest training label"
-    if classes < 2:
-        raise DataError(f"Every label of {train.labels.name} is 0, but a classifier needs two classes.")
-    for split, numbers in zip(splits, labels, strict=True):
-        remedy = f"There are {classes} classes, {origin}; give their true number with --classes."
-        _refuse_rows(split.labels.name, numbers >= classes, f"a label above {classes - 1}", remedy)
+    count = None
+    if classes is not None:
+        count = ClassCount(classes, "as declared")
+        for split, numbers in zip(splits, labels, strict=True):
+            remedy = f"There are {classes} classes, as declared; give their true number with --classes."
+            _refuse_rows(split.labels.name, numbers >= classes, f"a label above {classes - 1}", remedy)
+    elif earlier_run is not None:
+        count = earlier_class_count(earlier_run)
+    if count is None and train.labels.values.dtype == bool:
+        count = ClassCount(2, "as the labels are stored as booleans")
 
     encoding = encoding_for(*train.inputs)
     if test is not None:
@@ -66,8 +74,8 @@ def examples_from_arrays(train: Split, test: Split | None, *, classes: int | Non
         train=encoded[0],
         test=None if test is None else encoded[1],
         encoding=asdict(encoding),
-        class_names=tuple(map(str, range(classes))),
-        public=(f"the number of classes, {classes}, {origin}", *encoding.public),
+        class_names=() if count is None else tuple(map(str, range(count.number))),
+        public=encoding.public if count is None else (count.statement, *encoding.public),
     )
 
 
@@ -116,7 +124,7 @@ def _class_numbers(split: Split) -> np.ndarray:
     _refuse_rows(name, ~np.isfinite(numbers), "a label that is NaN or infinite", "Drop unlabelled rows.")
     _refuse_rows(name, numbers < 0, "a negative label", numbering)
     _refuse_rows(name, numbers % 1 != 0, "a fractional label", f"Built-in models classify. {numbering}")
-    _refuse_rows(name, numbers >= MOST_CLASSES, f"a label of {MOST_CLASSES:,} or more", numbering)
+    _refuse_rows(name, numbers >= MAX_CLASSES, f"a label of {MAX_CLASSES:,} or more", numbering)
     return numbers.astype(np.int64)
 
 

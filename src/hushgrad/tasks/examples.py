@@ -21,7 +21,7 @@ class Examples:
     """Encoded inputs with their class numbers.
 
     `encoding` and `class_names` are released with the model. `public` says, for the guarantee, everything
-    that they and the inputs' shape reveal.
+    that they and the inputs' shape reveal. `class_names` is empty if the number of classes is still to be learned.
     """
 
     train: tuple[Tensor, Tensor]

@@ -17,6 +17,7 @@ from hushgrad.gradients import Population, Units
 from hushgrad.gradients.records import Columns, Records, as_records
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks.task import Task
+from hushgrad.training.metrics import count_classes
 
 SCHEMES = ("iid", "equal", "dirichlet", "shards", "column")
 _DEFAULTS = {"dirichlet": "0.5", "shards": "2"}
@@ -130,8 +131,14 @@ def partition(
 
 
 def class_count(task: Task) -> int:
-    """As the task declares it, or else by its largest label."""
-    return len(task.description.get("class_names", ())) or int(_labels(task, as_records(task.data)).max()) + 1
+    """Return the number of classes that the task names, or else that its model scores. No label decides it."""
+    if names := task.description.get("class_names"):
+        return len(names)
+    with torch.random.fork_rng(devices=[]):
+        count = count_classes(task.build("cpu")[0], as_records(task.data), task.scores)
+    if count is None:
+        raise SettingError("The task's number of classes is not known. List them as class_names in its description.")
+    return count
 
 
 def _pairs(first: np.ndarray, second: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:

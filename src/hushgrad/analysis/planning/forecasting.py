@@ -115,6 +115,7 @@ def plan(
     else:
         outlooks, unit = [reading.outlook(**budget) for budget in budgets], reading.population.unit
         forecast = Forecast(outlooks, changes_for(outlooks[0], unit, REMEDIES), unit, reading.basis)
+        forecast = replace(forecast, assumption=reading.assumption(outlooks[0].plan))
     forecast = replace(forecast, public=tuple(reading.task.provenance.public))
     if stand_in is None:
         return forecast

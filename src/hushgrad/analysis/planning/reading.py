@@ -1,5 +1,6 @@
 """The public quantities of a task, read without scoring or training on any record."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,10 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hushgrad.accounting import Plan
+from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import public_quantities
+from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure
 from hushgrad.training.overlap import refuse_overlap
@@ -59,6 +63,18 @@ class Reading:
         trained = trained_by(run.optimizer, run.model)
         quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
         return Outlook(run.plan, quantities, epsilon)
+
+    def assumption(self, plan: Plan) -> str | None:
+        """Return what the verdict assumes of the columns, if their values are still to be learned under `plan`."""
+        if self.task.preprocessing is None or not self.task.preprocessing.thresholds:
+            return None
+        reserve = plan.reserve(PREPROCESSING)
+        fewest = math.floor(Queries(self.population, reserve, plan.size).threshold(reserve.share))
+        return (
+            "The verdict does not use what the columns hold, and assumes that some hold numbers, dates or common "
+            f"categories. A category or label needs over {fewest:,} units to be learned, and more with every column. "
+            "Free text is left out, so a table of nothing else gives no model."
+        )
 
 
 @contextmanager

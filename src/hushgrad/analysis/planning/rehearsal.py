@@ -166,7 +166,7 @@ def _on_stand_in(reading: Reading, stand_in: Task, planned: Outlook) -> Task:
     if (reading.task.preprocessing is None) != (stand_in.preprocessing is None):
         raise SettingError(
             "Of the task and the stand-in, only one learns its encoding. Open both in the same way, with the same "
-            "schema or with none."
+            "schema or --classes, or with neither."
         )
     if stand_in.preprocessing is None:
         fields = ("data", "test", "units", "test_units", "groups", "test_groups")

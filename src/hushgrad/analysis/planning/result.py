@@ -38,6 +38,7 @@ class Forecast(Reportable):
         changes: What would help most, best first.
         basis: What was read to make the forecast.
         public: What the task takes as public, and so what the forecast does.
+        assumption: What the verdict assumes of a table's columns, whose values it may not use.
         rehearsal: Accuracy as measured on the stand-in, if there was one.
     """
 
@@ -46,6 +47,7 @@ class Forecast(Reportable):
     unit: str
     basis: str
     public: tuple[str, ...] = ()
+    assumption: str | None = None
     rehearsal: "Rehearsal | None" = None
 
     @property
@@ -69,6 +71,7 @@ class Forecast(Reportable):
             **self.outlooks[0].to_dict(),
             "unit": self.unit,
             "basis": self.basis,
+            "assumption": self.assumption,
             "public": list(self.public),
             "changes": [change.to_dict() for change in self.changes],
             "outlooks": [outlook.to_dict() for outlook in self.outlooks],
@@ -79,11 +82,16 @@ class Forecast(Reportable):
     def page(self) -> Page:
         first = self.outlooks[0]
         found = first.assessment
+        finding = [self._headline(), found.reason]
+        if self.assumption is not None:
+            finding.append(self.assumption)
+        if self.rehearsal:
+            finding.append(self.rehearsal.finding())
         return Page(
             title="Training plan",
             internal=False,
             subtitle=self._subtitle(),
-            finding=[self._headline(), found.reason, *([self.rehearsal.finding()] if self.rehearsal else [])],
+            finding=finding,
             highlights=[
                 Highlight("Verdict", first.verdict, "a heuristic"),
                 Highlight("Epsilon", _named(first), f"{format_epsilon(first.epsilon_replace)} under replacement"),
@@ -116,7 +124,8 @@ class Forecast(Reportable):
             verdicts = listing([f"{outlook.verdict} at {outlook.trust_model}" for outlook in alike])
             return f"At epsilon {_named(first)} this run looks {verdicts}. What follows is about the first."
         rest = ", ".join(f"{outlook.verdict} at {_named(outlook)}" for outlook in others)
-        headline = f"At epsilon {_named(first)} this run looks {first.verdict}."
+        proviso = ", if its columns can be learned" if self.assumption and first.verdict != "hopeless" else ""
+        headline = f"At epsilon {_named(first)} this run looks {first.verdict}{proviso}."
         return f"{headline} It looks {rest}." if others else headline
 
     def _advice(self, change: Change) -> str:

@@ -45,7 +45,8 @@ def open_task(
     """The task that `source` names. Inside the block, an error in a task file is given its file and line.
 
     `unit`, `group` and `partition` name columns. The unit "row" says that each example is a unit of its own.
-    `split_from`, `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
+    `split_from` names an earlier run, from which a table takes its held-out units, and arrays their number of classes.
+    `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
     """
     if is_table(source):
         from hushgrad.tasks.tables.opening import open_table
@@ -64,7 +65,7 @@ def open_task(
     file, _, function = source.rpartition(":")
     if not file.lower().endswith(".py"):
         names = [name for name in (None if unit == EACH_ROW else unit, group, partition) if name is not None]
-        examples = _read_examples(source, classes, names)
+        examples = _read_examples(source, classes, names, split_from)
         yield _with_columns(classification_task(examples, model), unit, group, partition, partial(_column, examples))
         return
     if model is not None or classes is not None:
@@ -102,19 +103,21 @@ def _column(examples: Examples, name: str) -> Column:
     return examples.columns[name]
 
 
-def _read_examples(source: str, classes: int | None, columns: list[str]) -> Examples:
+def _read_examples(
+    source: str, classes: int | None, columns: list[str], earlier_run: str | os.PathLike[str] | None
+) -> Examples:
     if source.startswith("example:"):
         if classes is not None:
             raise SettingError("An example's schema declares its classes. Leave out --classes.")
         return _EXAMPLES[checks.choice("source", source, _EXAMPLES)]()
     path = Path(source)
     if os.path.isdir(source):
-        return examples_from_arrays(*read_idx_folder(path), classes=classes)
+        return examples_from_arrays(*read_idx_folder(path), classes=classes, earlier_run=earlier_run)
     if not os.path.exists(source):
         raise DataError(f"{source!r} does not exist. {_KINDS}")
     if path.suffix.lower() == ".npz":
         train, test, beside = read_npz(path, columns)
-        return replace(examples_from_arrays(train, test, classes=classes), columns=beside)
+        return replace(examples_from_arrays(train, test, classes=classes, earlier_run=earlier_run), columns=beside)
     if path.suffix.lower() == ".py":
         raise DataError(f"Name the function that returns the task too, as in {source + ':build'!r}.")
     raise DataError(f"Cannot train on {source!r}. {_KINDS}")

@@ -40,7 +40,7 @@ class TablePredictor:
         names = self._encoder.columns
         # Training's format is no default: it describes another file, and would silently turn 1.234 into 1234
         # or swap day and month in this one.
-        table = read_table(self._as_table(data, format or TableFormat()), format)
+        table = read_table(self._as_table(data, format or TableFormat()), format, expected=[*names, *keep])
         _check_columns(table, names)
         encoder = CheckedEncoder(self._encoder)
         rows = 0
@@ -82,6 +82,7 @@ class TablePredictor:
 def _check_columns(table: Table, names: Sequence[str]) -> None:
     found = {name: table.get(name) for name in names}
     if missing := [name for name, column in found.items() if column is None]:
+        table.require_header()
         spare = [column for column in table.columns if column not in found.values()]
         listed = ", ".join(f"{name!r}" for name in missing[:12]) + ", ..." * (len(missing) > 12)
         guesses = "".join(suggestion(name, spare) for name in missing[:3])
