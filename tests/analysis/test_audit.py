@@ -2,6 +2,8 @@ import json
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+import polars as pl
 import pytest
 import torch
 from audit_faults import (
@@ -18,7 +20,7 @@ from audit_faults import (
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.analysis.auditing import audit
+from hushgrad.analysis.auditing import audit, reconstruction
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound
 from hushgrad.mechanism import GradientMechanism, SampledGaussian, gradient_mechanism, sampled_gaussian
@@ -238,3 +240,21 @@ def test_a_task_that_the_audit_cannot_use_is_refused():
         quick(small_task(optimizer=lambda parameters: torch.optim.SGD(list(parameters)[:1])), **CENTRAL)
     with pytest.raises(hg.DataError, match="at least 16"):
         quick(replace(task, data=tuple(field[:9] for field in task.data)), epsilon=2)
+
+
+def test_a_table_row_is_rebuilt_whole_from_an_update_without_privacy():
+    random = np.random.default_rng(0)
+    age = random.integers(20, 90, 400)
+    frame = pl.DataFrame({"age": age, "job": random.choice(["clerk", "nurse", "driver"], 400), "ill": age > 55})
+    columns = [{"name": "age", "knots": [20, 40, 60, 90]}, {"name": "job", "categories": ["clerk", "nurse", "driver"]}]
+    schema = {"target": "ill", "classes": ["false", "true"], "columns": columns, "other_columns": "ignore"}
+    result = full(hg.open_table(frame, unit="row", schema=schema, insecure_seed=0), epsilon=1, steps=2, canaries=20)
+    assert result.reconstruction.unprotected > 0.999
+    assert result.reconstruction.private < 0.6
+
+
+def test_an_attack_that_fails_without_privacy_gives_no_reassuring_figure(monkeypatch):
+    monkeypatch.setattr(reconstruction, "_solved", lambda weight, bias: torch.zeros(weight.shape[1]))
+    result = full(small_task(), **BRIEF)
+    assert result.reconstruction is None
+    assert "even without privacy" in result.left_out["reconstruction"]

@@ -1,11 +1,12 @@
 """Rebuilding the input of a client with one example from its update."""
 
-from itertools import pairwise
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushgrad.analysis.auditing.cast import Played
 from hushgrad.analysis.auditing.results import Reconstruction
@@ -16,49 +17,97 @@ from hushgrad.gradients.structure import put_together
 
 _EXAMPLES, _ITERATIONS = 4, 120
 _RATE, _SMOOTHING = 0.3, 0.05
+_CANDIDATES_PER_EXAMPLE = 5
+_MIN_VALUES = 3
+# Below this, an attack on an update without any privacy has failed.
+_MIN_CORRELATION = 0.3
 _MOST_WEIGHTS = 5_000_000
 _SMALLEST_PICTURE, _LARGEST_PICTURE = 4, 128
 
 
+class _Attempt(NamedTuple):
+    """One example's input, and what was rebuilt of it from an update without and with privacy."""
+
+    truth: Tensor
+    unprotected: Tensor
+    private: Tensor
+    method: str
+
+
 def reconstruct(rig: Rig, sender: Sender) -> Reconstruction:
-    rows: list[list[Tensor]] = []
-    for place in rig.random.choice(len(rig.records), _EXAMPLES, replace=False):
-        (read,) = Played(rig.records, rig.everyone.examples[[place]], None).groups(torch.arange(1))
-        field = _input_field(read)
-        # Kept as it was read, since a data set may augment it anew each time.
-        truth, client = read.columns[field], Columns(read.batch(torch.device("cpu")))
-        layer = _first_linear(sender, truth.numel())
-        updates = (sender.send(client, protect) for protect in (None, "client"))
-        rebuilt = [
-            _matched(rig, sender, update, read, field) if layer is None else _solved(*(update[n] for n in layer))
-            for update in updates
-        ]
-        finite = (values.detach().cpu().double().nan_to_num(0, 0, 0) for values in (truth, *rebuilt))
-        rows.append([values.reshape(truth.shape[1:]) for values in finite])
-    unprotected, private = (float(np.mean([_correlation(row[0], row[arm]) for row in rows])) for arm in (1, 2))
-    shown = all(_is_picture(row[0]) for row in rows)
+    """Rebuild a few examples from their updates.
+
+    Raises:
+        Unsuited: if that cannot be tried, or fails even without privacy. A low figure would then reassure falsely.
+    """
+    candidates = rig.random.permutation(len(rig.records))[: _EXAMPLES * _CANDIDATES_PER_EXAMPLE]
+    attempts = list(islice(filter(None, (_attempt(rig, sender, index) for index in candidates)), _EXAMPLES))
+    if not attempts:
+        raise Unsuited("the examples that were tried have no gradient")
+    unprotected = float(np.mean([_correlation(each.truth, each.unprotected) for each in attempts]))
+    if unprotected < _MIN_CORRELATION:
+        raise Unsuited(
+            f"{attempts[0].method} fails on this model even without privacy, which says nothing about stronger attacks"
+        )
+    pictures = None
+    if all(_is_picture(each.truth) for each in attempts):
+        pictures = [list(map(_picture, arm)) for arm in zip(*(each[:3] for each in attempts), strict=True)]
     return Reconstruction(
-        method="gradient matching" if layer is None else "solving the first linear layer",
-        examples=len(rows),
+        method=attempts[0].method,
+        examples=len(attempts),
         unprotected=unprotected,
-        private=private,
-        pictures=[list(map(_picture, arm)) for arm in zip(*rows, strict=True)] if shown else None,
+        private=float(np.mean([_correlation(each.truth, each.private) for each in attempts])),
+        pictures=pictures,
     )
+
+
+def _attempt(rig: Rig, sender: Sender, index: int) -> _Attempt | None:
+    """None for an example without a gradient, such as a row without a label."""
+    (example,) = Played(rig.records, rig.everyone.examples[[index]], None).groups(torch.arange(1))
+    # Kept as it was read, since a data set may augment it anew each time.
+    client = Columns(example.batch(torch.device("cpu")))
+    updates = [sender.send(client, protect) for protect in (None, "client")]
+    if not any(values.any() for values in updates[0].values()):
+        return None
+    features = _first_layer_input(rig, sender, example)
+    if features is None:
+        field = _input_field(example)
+        truth = example.columns[field][0]
+        rebuilt = [_matched(rig, sender, update, example, field) for update in updates]
+        method = "gradient matching"
+    else:
+        fields = (column[0] for column in example.columns if isinstance(column, Tensor))
+        raw = next((f for f in fields if torch.equal(f.flatten().to(features), features)), None)
+        truth = features if raw is None else raw
+        rebuilt = [_solved(*islice(update.values(), 2)) for update in updates]
+        method = "solving the first linear layer" + (" for the encoded features" if raw is None else "")
+    true, unprotected, private = (
+        values.detach().cpu().double().nan_to_num(0, 0, 0).reshape(truth.shape) for values in (truth, *rebuilt)
+    )
+    return _Attempt(true, unprotected, private, method)
 
 
 def _input_field(group: Group) -> int:
     sizes = [c.numel() if isinstance(c, Tensor) and c.is_floating_point() else 0 for c in group.columns]
-    if max(sizes) < 3:
+    if max(sizes) < _MIN_VALUES:
         raise Unsuited("the records have no input of three or more real numbers")
     return int(np.argmax(sizes))
 
 
-def _first_linear(sender: Sender, inputs: int) -> tuple[str, str] | None:
-    """The names of the first weight and bias, if they look like a linear layer on the whole input."""
-    for (weight, matrix), (bias, vector) in list(pairwise(sender.parameters.items()))[:1]:
-        if matrix.shape[1:] == (inputs,) and vector.shape == matrix.shape[:1]:
-            return weight, bias
-    return None
+def _first_layer_input(rig: Rig, sender: Sender, example: Group) -> Tensor | None:
+    """The one vector that enters the first trained layer, if that layer is linear and has a trained bias.
+
+    For a table this is the row's encoding, from which its categories and numbers can be read.
+    """
+    first_two = list(map(id, islice(sender.parameters.values(), 2)))
+    linear = (module for module in sender.model.modules() if isinstance(module, nn.Linear))
+    layer = next((module for module in linear if [id(module.weight), id(module.bias)] == first_two), None)
+    if layer is None or layer.in_features < _MIN_VALUES:
+        return None
+    inputs: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)), torch.no_grad():
+        rig.task.loss(sender.model, example.batch(layer.weight.device))
+    return inputs[0].flatten() if [each.numel() for each in inputs] == [layer.in_features] else None
 
 
 def _solved(weight: Tensor, bias: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def demonstrations(results: Results) -> Iterator[Section]:
     if results.class_mix is not None:
         yield Section(_TITLES["class_mix"], _class_mix(results.class_mix))
     for name, reason in results.left_out.items():
-        yield Section(_TITLES[name], [f"Not tried: {reason}.", *([_CLASS_MIX] if name == "class_mix" else [])])
+        yield Section(_TITLES[name], [f"No result: {reason}.", *([_CLASS_MIX] if name == "class_mix" else [])])
 
 
 def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:
