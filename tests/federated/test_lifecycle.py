@@ -54,12 +54,13 @@ def test_each_silo_pays_from_its_own_ledger(tmp_path):
         federation(clients=silos, **SILOS, epsilon=0.1, ledger=[ledgers[0], ledgers[0].path])
 
 
-def test_a_silos_ledger_counts_its_rounds_even_if_the_coordinator_forgets(tmp_path):
+def test_a_silos_ledger_counts_its_rounds_even_if_the_coordinator_forgets(tmp_path, new_machine):
     ledger, silos = hg.Ledger(tmp_path / "ledger", epsilon=9, delta=1e-4), [separable(20)] * 2
     settings = {**SILOS, "clients": silos, "epsilon": 1, "rounds": 4, "ledger": [ledger, None]}
     first = federation(**settings)
     first.save(tmp_path / "saved")
     take(first, 3)
+    new_machine()
     for journal in tmp_path.glob(".steps-*"):
         journal.unlink()
     assert answered(federation(**settings).load(tmp_path / "saved", unused=True)) == [2, 1, 1, 1]
@@ -106,6 +107,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(model, tmp_path):
 @untrusted
 def test_rounds_lost_in_a_crash_count_against_those_who_were_invited(model, tmp_path):
     settings = {**model, "rounds": 6, "cohort_size": 2, "participations": 1}
+    settings["clients"] = [separable(20) for _ in range(6)]
     crashed = federation(**settings)
     take(crashed, 1)
     crashed.save(tmp_path / "saved")

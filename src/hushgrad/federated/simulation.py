@@ -31,10 +31,15 @@ from hushgrad.training.optimizing import Optimizing
 
 @dataclass(frozen=True)
 class Members(Sequence[Any]):
-    """Each client's data as it trains on it, read when it is asked for."""
+    """Each client's data as it trains on it, read when it is asked for.
+
+    Attributes:
+        indices: where each client stands in `data`, by its number, if that is not its number.
+    """
 
     data: Sequence[Any]
     faults: Faults
+    indices: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         fields = isinstance(self.data, tuple) and len({isinstance(p, Tensor) and p.shape[1:] for p in self.data}) > 1
@@ -51,7 +56,8 @@ class Members(Sequence[Any]):
         return len(self.data)
 
     def __getitem__(self, client: Any) -> Any:
-        return self.faults.corrupt_data(client, self.data[client])
+        index = client if self.indices is None else int(self.indices[client])
+        return self.faults.corrupt_data(client, self.data[index])
 
     def populations(self, units: Any) -> dict[int, Population]:
         """The clients as silos. `units` names a field, or has an entry for each."""

@@ -80,7 +80,5 @@ def federated_guarantee(
     beyond = f"a person whose data is at more than {counted(terms.sites_per_person, 'client')}"
     # Where the client is the unit, that is the only way for a person to span several.
     others = plain.not_covered[1:] if terms.protect == "client" else plain.not_covered
-    if terms.trust != "central":
-        others = (*others, "a run that is resumed with its clients in another order, as each is known by its place")
     trust = (_SUMMED_TRUST if terms.secure_sum else _TRUST)[terms.trust]
     return replace(plain, federation=federation, trust=trust, not_covered=(beyond, *others))

@@ -1,10 +1,14 @@
 """DP-FedAvg: invite a cohort, let each client train, and step the model along their private mean update."""
 
-from collections.abc import Sequence
+import copy
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.optim import SGD, Optimizer
 
@@ -15,6 +19,7 @@ from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.clients import OptimizerFactory, Setup
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.roster import Identities, Roster
 from hushgrad.federated.round import Round
 from hushgrad.federated.run import FederatedRun
 from hushgrad.federated.server import Server
@@ -38,6 +43,8 @@ class FederatedTraining(FederatedRun):
 
     Args:
         clients: a sequence of each client's data. At client level, only those who are invited are read.
+        client_ids: a lasting name or number for each client, by which a resumed run knows who has joined which
+            rounds. Without them, a client is known by its records, which must then stay as they are.
         protect: "client" for all of a client's data, or "record" for each unit within a silo.
         trust: "central" if the server may see updates and add the noise, "local" if each client adds its own, or
             "distributed" if each adds a share and the server sees only their secure sum.
@@ -74,6 +81,7 @@ class FederatedTraining(FederatedRun):
         *,
         protect: str,
         trust: str,
+        client_ids: Iterable[int | str] | None = None,
         epsilon: float | Sequence[float] | None = None,
         noise_multiplier: float | Sequence[float] | None = None,
         delta: float | None = None,
@@ -108,8 +116,11 @@ class FederatedTraining(FederatedRun):
             raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
         seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
         self._faults = Faults() if faults is None else faults
+        # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
+        clients = copy.copy(clients) if isinstance(clients, list) else clients
         self._members = Members(clients, self._faults)
         check_model(protect, trust, len(clients))
+        self._identities = Identities(clients, client_ids)
         listed = isinstance(ledger, list | tuple)
         if protect == "client" and (units is not None or listed):
             raise SettingError(
@@ -166,6 +177,13 @@ class FederatedTraining(FederatedRun):
                 "use of insecure_seed": insecure_seed is not None,
             }
         )
+        own_settings = listed or any(
+            isinstance(value, Iterable) for value in (epsilon, noise_multiplier, participations)
+        )
+        self._order_matters = trust != "central" and (terms.cohort_size < terms.size or own_settings)
+        self._rosters_written: set[Path] = set()
+        if self._order_matters and checkpoints is not None:
+            _ = self._roster  # A client that cannot be read is found before anything is charged.
         self._simulation.clients.rehearse(0)
         self._begin(self._first_guarantee, init_from)
         if not self.steps_taken:
@@ -175,6 +193,41 @@ class FederatedTraining(FederatedRun):
         parts = self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
         self._simulation = simulate(terms, setup, *parts)
         return self._simulation.server
+
+    @cached_property
+    def _roster(self) -> Roster:
+        terms = self.terms
+        one_pass = min(terms.rounds, math.ceil(terms.size / terms.cohort_size))
+        numbers = np.unique(np.concatenate([terms.turn(index) for index in range(one_pass)]))
+        return Roster(numbers, self._identities.at(numbers), self._identities.are_ids)
+
+    def _write_beside(self, folder: Path) -> dict[str, Any]:
+        if not self._order_matters:
+            return {}
+        file = Roster.file_in(folder, self._guarantee.run_id)
+        if file not in self._rosters_written or not file.exists():
+            self._roster.write(file)
+            self._rosters_written.add(file)
+        return {"roster": str(file)}
+
+    def _check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+        """Give each client the number that it had, wherever it stands in `clients` now."""
+        if "roster" not in state:
+            return
+        written = Path(state["roster"])
+        beside = path.resolve().with_name(written.name)
+        roster = Roster.read(written if written.exists() and not beside.exists() else beside)
+        indices = roster.locate(self._identities)
+        moved = np.flatnonzero(indices != np.arange(len(indices)))
+        if len(moved) and self.terms.protect == "record":
+            changes = ", ".join(f"silo {silo} is now at index {indices[silo]}" for silo in moved)
+            raise SettingError(
+                f"The silos are in another order than in the checkpoint: {changes:.300}. Each has its own budget, so "
+                "give them, and any list of their settings or ledgers, in the first order."
+            )
+        self._members = replace(self._members, indices=indices if len(moved) else None)
+        self._roster = Roster(roster.numbers, self._identities.at(indices[roster.numbers]), self._identities.are_ids)
+        self._rosters_written.clear()
 
     def _sites(self) -> list[Site]:
         return self._simulation.clients.sites()
