@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -165,19 +164,7 @@ def opened_to_deal(
     split_from: Path | None = None,
 ) -> Iterator[tuple["Task", Given]]:
     """The source's task, and `federation` with the values of the column that its partition names."""
-    from hushgrad.tasks.splits import SPLIT
-
     scheme, _, column = federation.get("partition", "").partition(":")
-    if scheme == "column" and column:
-        with opened(source, {**data, "group": column}, saved_as, seed, split_from) as task:
-            federation = {**federation, "column": task.groups}
-            if data.get("group") in (None, column):
-                yield (task if "group" in data else replace(task, groups=None, test_groups=None)), federation
-                return
-            if SPLIT in task.internal and seed is None:
-                raise SettingError(
-                    "--group and the column of --partition differ, so the table is read twice, and each reading would "
-                    "hold out other rows. Give --test or --holdout 0, or leave out --group."
-                )
-    with opened(source, data, saved_as, seed, split_from) as task:
-        yield task, federation
+    by_column = {"partition": column} if scheme == "column" and column else {}
+    with opened(source, {**data, **by_column}, saved_as, seed, split_from) as task:
+        yield task, {**federation, "column": task.partition_values} if by_column else federation
