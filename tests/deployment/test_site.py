@@ -1,4 +1,5 @@
 import re
+import shutil
 import stat
 from dataclasses import replace
 from functools import partial
@@ -77,7 +78,7 @@ def test_no_round_is_answered_twice_or_out_of_order_even_after_a_restart(pair):
     assert [pair.parts(pair.sites[0].answer(request))[0].code for _ in range(2)] == [Code.OK, Code.SPENT]
     assert [train(pair, index).code for index in (2, 1, 2)] == [Code.OK, Code.SPENT, Code.SPENT]
     assert [train(pair.start(0), index).code for index in (2, 3, 5)] == [Code.SPENT, Code.OK, Code.NOT_INVITED]
-    assert [entry.steps_claimed for entry in hg.Ledger(pair.folder(0) / "ledger.json").entries] == [0, 4]
+    assert [entry.steps_claimed for entry in hg.Ledger(pair.folder(0) / "ledger.json").entries] == [4]
 
 
 def test_two_processes_of_one_site_share_its_rounds(pair):
@@ -153,7 +154,25 @@ def test_the_evaluation_is_answered_for_one_model_only(pair):
     assert pair.ask(0, Part(Kind.EVALUATE, 5, other.to_bytes())).code == Code.SPENT
 
 
-def test_a_new_manifest_is_a_new_charge_and_a_lost_ledger_is_noticed(pair):
+@pytest.mark.parametrize("rounds_before_the_backup", [0, 1])
+def test_a_site_restored_from_a_backup_answers_no_round_again(pair, rounds_before_the_backup):
+    pair.start(0)
+    for index in range(rounds_before_the_backup):
+        train(pair, index)
+    shutil.copytree(pair.folder(0), pair.home / "backup")
+    assert train(pair, 2).code == Code.OK
+    shutil.rmtree(pair.folder(0))
+    shutil.copytree(pair.home / "backup", pair.folder(0))
+    assert train(pair.start(0), 2).code == Code.SPENT
+    assert train(pair, 3).code == Code.OK
+
+
+def test_an_evaluation_that_never_begins_is_not_charged(pair):
+    train(pair.start(0), 0)
+    assert pair.sites[0].account.ledger.spent == pytest.approx(8, abs=0.01)
+
+
+def test_a_new_manifest_is_a_new_charge_and_a_lost_ledger_is_noticed(pair, new_machine):
     train(pair.start(0, policy=Policy(epsilon=9)), 0)
     other = Manifest.create(pair.draft)
     again = pair.arguments(0, manifest=other, approve=other.digest)
@@ -162,6 +181,10 @@ def test_a_new_manifest_is_a_new_charge_and_a_lost_ledger_is_noticed(pair):
     with pytest.raises(hg.DataError, match="already joined this run"):
         pair.start(0, ledger=hg.Ledger(pair.home / "fresh.json", epsilon=20, delta=1e-4))
     (pair.folder(0) / "ledger.json").unlink()
+    with pytest.raises(hg.BudgetExceeded):
+        Site(**again)
+    (pair.folder(0) / "ledger.json").unlink()
+    new_machine()
     with pytest.raises(hg.DataError, match="has joined runs before"):
         Site(**again)
 

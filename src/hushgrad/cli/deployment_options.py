@@ -7,6 +7,7 @@ import typer
 
 from hushgrad import checks
 from hushgrad.cli import output
+from hushgrad.cli.bundles import Bundle
 from hushgrad.cli.options import option
 
 if TYPE_CHECKING:
@@ -15,8 +16,20 @@ if TYPE_CHECKING:
 ManifestFile = Annotated[Path, typer.Argument(metavar="MANIFEST", help="The manifest that all parties share.")]
 Folder = Annotated[Path, option("--folder", "FOLDER", "This party's own folder, from `hushgrad keys`.")]
 Timeout = Annotated[
-    float, option("--timeout", "SECONDS", "How long a site may take to answer before it is left out.", checks.positive)
+    float, option("--timeout", "SECONDS", "How late a site's answer may be before it is left out.", checks.positive)
 ]
+ANSWER_TIMES = Bundle(
+    "How long a site's answers take, whatever its records",
+    {
+        "round_seconds": Annotated[
+            float | None,
+            option("--round-seconds", "S", "The answer to a round. By default it is measured.", checks.positive),
+        ],
+        "evaluation_seconds": Annotated[
+            float | None, option("--evaluation-seconds", "S", "The answer to the evaluation.", checks.positive)
+        ],
+    },
+)
 
 _STATES = {
     "interrupted": "Interrupted. The model so far is released, and all planned rounds are charged.\n\n",

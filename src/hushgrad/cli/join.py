@@ -26,6 +26,7 @@ _POLICY = Bundle(
             float | None, option("--least-noise", "Z", "The least noise multiplier.", checks.positive)
         ],
         "cohort": Annotated[int | None, option("--least-cohort", "N", "The fewest sites in a round.", checks.count)],
+        **deployment.ANSWER_TIMES.options,
         "central": Annotated[
             bool, typer.Option("--allow-central", help="Accept central trust, under which updates leave without noise.")
         ],

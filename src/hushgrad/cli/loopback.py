@@ -27,6 +27,7 @@ _DEALT = Bundle(
         "rounds": Annotated[int | None, option("--rounds", "N", "Rounds of training (50).", checks.count)],
         **federated.FEDERATION.only("tolerate_corrupt", "tolerate_dropout").options,
         "model": options.Model,
+        "classes": options.Classes,
     },
 )
 
@@ -37,6 +38,8 @@ def loopback(
         str, typer.Argument(metavar="SOURCE", help="example:adult, IDX files or an .npz to deal out, or a draft.toml.")
     ],
     dealt: Annotated[Given, _DEALT],
+    saved_as: Annotated[Given, options.FORMAT],
+    answer_times: Annotated[Given, deployment.ANSWER_TIMES],
     data: Annotated[list[Path] | None, option("--data", "FILE", "With a draft: each site's data, in order.")] = None,
     test: Annotated[list[Path] | None, option("--test", "FILE", "With a draft: each site's held-out data.")] = None,
     out: options.Out = Path("run"),
@@ -54,6 +57,8 @@ def loopback(
         raise SettingError(f"A draft holds its own settings. Leave out {', '.join(map(flag_of, dealt))}.")
     if not drafted and (data or test):
         raise SettingError(f"--data and --test go with a draft, whose name ends in .toml, not with {source!r}.")
+    if not drafted and saved_as:
+        raise SettingError(f"{', '.join(map(flag_of, saved_as))} goes with a draft's tables, not with {source!r}.")
     if test and len(test) != len(data or ()):
         raise SettingError("Give --test once for each --data, or not at all.")
     if not drafted:
@@ -69,6 +74,8 @@ def loopback(
             parties = Loopback.from_draft(Path(source), data or [], test or [], Path(name))
         else:
             parties = deal(source, Path(name), **dealt)
+        for option_name, value in (saved_as | answer_times).items():
+            parties.site_options.append(flag_of(option_name) if value is True else f"{flag_of(option_name)}={value}")
         output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
         result = parties.train(out.absolute(), timeout=timeout, overwrite=overwrite, force=force, progress=output.tell)
     deployment.report(result, out, as_json=as_json)

@@ -1,10 +1,9 @@
 """What a site has spent on one manifest. The ledger on its disk is the only record that counts."""
 
-import os
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
-from hushgrad.accounting.ledger import as_ledger
+from hushgrad.accounting.ledger import as_ledger, recover_ledger
 from hushgrad.deployment.identity import Place
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.wire import Code, Refusal
@@ -15,15 +14,17 @@ LEDGER = "ledger.json"
 
 
 class Account:
-    """Training and evaluation are charged whole before the first answer. Then each round is claimed, once.
+    """Training and evaluation are each charged whole before their first answer. Each round is claimed once.
 
     Without a `ledger`, the one in `folder` is used. If there is none, the first charge makes it, with the budget of
-    `policy`.
+    `policy`. This machine remembers that ledger under `owner`, the site's key, in case the folder is put back to an
+    earlier state.
     """
 
     def __init__(
         self,
         folder: Path,
+        owner: str,
         ledger: Ledger | Place | None,
         policy: Policy,
         training: Guarantee,
@@ -34,8 +35,8 @@ class Account:
         self.cost = training if evaluation is None else training.after(evaluation)
         self._policy, self._usual, self._charged = policy, folder / LEDGER, False
         self._mark = folder / f"joined-{training.run_id}.txt"
-        given = self._usual if ledger is None and os.path.lexists(self._usual) else ledger
-        self.ledger = None if given is None else as_ledger(given)
+        self._owner = owner
+        self.ledger = recover_ledger(self._usual, owner) if ledger is None else as_ledger(ledger)
 
     def check(self) -> None:
         """Refuse a ledger that has no room for the run, or that has forgotten it."""
@@ -51,7 +52,7 @@ class Account:
             )
         try:
             if self.ledger is not None:
-                self.ledger.check(self.cost)
+                self.ledger.check(self._training if self.joined else self.cost)
         except BudgetExceeded as error:
             if self._evaluation is None:
                 raise
@@ -80,6 +81,10 @@ class Account:
 
     def claim_evaluation(self) -> None:
         assert self._evaluation is not None
+        try:
+            self.charge().charge(self._evaluation, "federated evaluation")
+        except BudgetExceeded as error:
+            raise Refusal(Code.NO_BUDGET, str(error)) from error
         self._claim(self._evaluation, 1, 0, "The evaluation")
 
     def _claim(self, guarantee: Guarantee, total: int, index: int, name: str) -> None:
@@ -89,16 +94,15 @@ class Account:
             raise Refusal(Code.SPENT, f"{name} was answered already, or a later one was.")
 
     def charge(self) -> Ledger:
-        """Pay for the whole run, unless that is done. The first claim does this itself."""
+        """Pay for all the training, unless that is done. The first claim does this itself."""
         if self.ledger is None:
             self.ledger = Ledger(self._usual, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum")
             # Under central trust, its count of rounds tells when this site was last drawn.
             self.ledger.path.chmod(0o600)
         if not self._charged:
             self.check_room()
-            if self._evaluation is not None:
-                self.ledger.charge(self._evaluation, "federated evaluation")
-            self.ledger.charge(self._training, "federated training")
+            self.ledger.remember_owner(self._owner)
+            self.ledger.charge(self._training, "federated training", followed_by=self._evaluation)
             replace_text(self._mark, f"{self.ledger.path}\n", mode=0o600)
             self._charged = True
         return self.ledger

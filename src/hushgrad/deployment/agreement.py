@@ -28,12 +28,14 @@ from hushgrad.training.optimizing import Optimizing
 
 # Another platform's accountant may settle on another grid.
 _SLACK = 1 + 5e-4
+# The most rows of one unit in a step. Without a bound, no time could be fixed for a site's answer.
+DEFAULT_CAP = 8
 _SIMULATED = ". In a simulation, one machine holds everybody's data"
 _NOT_COVERED = (
-    "how long a site takes to answer, whether it starts, and its failures outside the loss, as for lack of memory",
-    "a site whose ledger is deleted, or replaced by an older copy",
+    "a site whose machine fails, runs out of memory, or is so overloaded that it misses its fixed time to answer",
+    "a site that is moved to another machine with an older copy of its ledger",
 )
-_ONLY_IN_SIMULATION = ("a run that is resumed with its clients in another order", "steps repeated in a copy")
+_ONLY_IN_SIMULATION = ("steps repeated in a copy",)
 
 
 class Agreement:
@@ -142,6 +144,8 @@ def completed(draft: Manifest) -> dict[str, Any]:
     # By default the two deltas together are that of one ordinary run.
     delta = delta_for(sum(site.size or 1 for site in draft.sites), None) / (2 if evaluation else 1)
     training.setdefault("delta", delta)
+    if training["protect"] == "record" and data["unit"] != EACH_ROW:
+        training.setdefault("cap", DEFAULT_CAP)
     parts = _agreed(draft, task, FederatedSettings(**training))
     terms = parts.terms
     training |= {"rounds": terms.rounds, "cohort_size": terms.cohort_size, "clip": terms.policy.sensitivity}

@@ -67,7 +67,7 @@ class Coordinator:
 
     Args:
         folder: holds the key that the manifest lists as the coordinator's, and its count of rounds.
-        timeout: the seconds that sites have for one answer, their training included.
+        timeout: the seconds by which an answer may be later than the fixed time that its site has announced.
         wait: the seconds to wait for all sites at the start, and for `quorum` of them whenever fewer are there.
         quorum: by default all but the dropouts that a secure sum tolerates, or without one a majority.
         force: run even if the model is very unlikely to learn.

@@ -26,6 +26,9 @@ _WIRE_TYPE = np.dtype("<f8")
 _USUAL_SHARE = 0.25
 _TRUST = "only the machine that holds the unit's held-out data, which adds all of the noise itself"
 
+Guard = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
+"""Takes a function of one example and a second that stands in where it raises, and gives one that never raises."""
+
 
 def usual_metrics(task: Task) -> list[str]:
     """Without data, only a built-in model is known to be a classifier."""
@@ -75,13 +78,14 @@ class Measure:
                 "needs a classifier, and AUC two classes."
             )
 
-    def noised(self, model: nn.Module, population: Population, guard: Callable[..., Any]) -> bytes:
-        """A site's answer, which must have been paid for. `guard` wraps what is computed of each example."""
+    def statistic(self, model: nn.Module, population: Population, guard: Guard) -> BoundedSum:
+        """A site's sum before its noise. `guard` wraps what is computed of each example."""
         tallies = self._tallies
         vector = guard(tallies.vector, lambda *_: torch.zeros(tallies.length))
-        statistic = BoundedSum(
-            model, population, vector, tallies.length, functions=[self._task.scores, self._task.loss]
-        )
+        return BoundedSum(model, population, vector, tallies.length, functions=[self._task.scores, self._task.loss])
+
+    def noised(self, statistic: BoundedSum) -> bytes:
+        """A site's answer, which must have been paid for."""
         return self._noise().release(statistic).numpy().astype(_WIRE_TYPE).tobytes()
 
     def read(self, answer: bytes) -> Tensor | None:

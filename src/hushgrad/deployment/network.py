@@ -2,13 +2,15 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from hushgrad.accounting.wording import counted
 from hushgrad.deployment import wire
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
-from hushgrad.deployment.wire import Code, Kind, Part, Refusal
+from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import HushgradError
 
 READY, ABSENT = "ready", "absent"
@@ -45,6 +47,8 @@ class Network:
         self._exchanges = 0
         self._pauses: dict[Hashable, tuple[int, int]] = {}
         self._troubles: dict[int, str] = {}
+        self._answer_times: dict[int, AnswerTimes] = {}
+        self._failures: dict[int, str] = {}
         self.spent: dict[int, int] = {}
         """The rounds that each site said it could no longer answer, when it was last greeted."""
 
@@ -78,6 +82,12 @@ class Network:
         names = [name + f" ({state})" * (state != ABSENT) for name, state in self.states().items() if state != READY]
         return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 
+    def take_failures(self) -> str:
+        """Why sites have not answered since this was last called, and what would help. It names no site."""
+        causes = Counter(self._failures.values())
+        self._failures.clear()
+        return "; ".join(f"{counted(count, 'site')} {cause}" for cause, count in causes.most_common())
+
     def ask(self, requests: Mapping[int, Sequence[Part]]) -> Answers:
         """One exchange with those of the sites that are there. Nodes that are not known yet are greeted in it."""
         listed, self._exchanges = self._listed(), self._exchanges + 1
@@ -91,7 +101,10 @@ class Network:
             node: wire.pack(self._identity, self._digest, self._key(site), nonces[node], parts)
             for node, (site, parts) in asked.items()
         }
-        received = self._transport.exchange(sent, self._timeout) if sent else {}
+        held_back = [
+            self._answer_times[site].of(p.kind) for site, parts in asked.values() if site is not None for p in parts
+        ]
+        received = self._transport.exchange(sent, self._timeout + max(held_back, default=0)) if sent else {}
         answers: Answers = {}
         for node, (site, _) in asked.items():
             sender, parts = self._opened(received.get(node), nonces[node])
@@ -99,6 +112,9 @@ class Network:
                 self._greeted(node, sender, parts)
             elif sender != site:
                 del self._nodes[site]
+                self._failures[site] = (
+                    f"sent no answer within the timeout of {self._timeout:g} seconds (on a slow link, raise --timeout)"
+                )
             else:
                 answers[site] = {(part.kind, part.round): part.body for part in parts if part.code == Code.OK}
                 self._note_refusals(site, parts)
@@ -109,6 +125,7 @@ class Network:
 
     def _listed(self) -> set[Hashable]:
         listed = set(self._transport.nodes())
+        self._failures |= {site: "disconnected" for site, node in self._nodes.items() if node not in listed}
         self._nodes = {site: node for site, node in self._nodes.items() if node in listed}
         self._pauses = {node: pause for node, pause in self._pauses.items() if node in listed}
         return listed
@@ -132,6 +149,7 @@ class Network:
             self._troubles[site] = f"refuses: {parts[0].code}"
         elif site is not None and site not in self._nodes:
             self._nodes[site], self.spent[site] = node, parts[0].round
+            self._answer_times[site] = AnswerTimes.from_bytes(parts[0].body)
             self._troubles.pop(site, None)
             self._pauses.pop(node, None)
             return
@@ -140,6 +158,7 @@ class Network:
 
     def _note_refusals(self, site: int, parts: Sequence[Part]) -> None:
         for code in {part.code for part in parts} - {Code.OK}:
+            self._failures[site] = f"refused with the code '{code}' (site.log there has the reason)"
             # Under central trust, naming a site would tell whoever reads the log that it was drawn.
             if self._manifest["training"]["trust"] != "central":
                 self._say(f"{self._manifest.sites[site].name} refuses: {code}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hushgrad import checks
 from hushgrad.accounting import TRUSTS, Guarantee, format_epsilon, limits
+from hushgrad.deployment.wire import MAX_SECONDS
 from hushgrad.errors import SettingError
 
 
@@ -17,6 +18,8 @@ class Policy:
         noise_multiplier: the least that any release of it may have.
         trusts: under "central" a site sends updates without noise, so that is accepted only if it is listed.
         cohort: the fewest sites that a round, or a secure sum, may be planned for.
+        round_seconds, evaluation_seconds: how long this site's answers take, whatever its records. The coordinator
+            learns them. By default they are measured on made-up records.
     """
 
     epsilon: float
@@ -24,6 +27,8 @@ class Policy:
     noise_multiplier: float = 0.0
     trusts: Collection[str] = ("local", "distributed")
     cohort: int = 1
+    round_seconds: float | None = None
+    evaluation_seconds: float | None = None
 
     def __post_init__(self) -> None:
         limits.instance("trusts", self.trusts, tuple, list, set, frozenset)
@@ -35,6 +40,9 @@ class Policy:
             trusts=tuple(checks.choice("each of trusts", trust, TRUSTS) for trust in self.trusts),
             cohort=checks.count("cohort", self.cohort),
         )
+        for name in ("round_seconds", "evaluation_seconds"):
+            if (seconds := getattr(self, name)) is not None:
+                checks.number(name, seconds, f"above 0 and at most {MAX_SECONDS:,}", lambda x: 0 < x <= MAX_SECONDS)
 
     def check(self, cost: Guarantee, trust: str, cohort: int) -> None:
         """Refuse a run that would cost this site `cost`, naming all that is wrong with it."""

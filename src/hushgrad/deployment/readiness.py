@@ -17,6 +17,7 @@ class Preflight:
         epsilon, delta: what the run costs this site's data.
         ledger: its path, or None if the first round will make it.
         rounds_spent: above 0 if the site has joined this run before.
+        round_seconds: how long its answer to a round takes, whatever its records.
     """
 
     site: str
@@ -26,6 +27,7 @@ class Preflight:
     delta: float
     ledger: str | None
     rounds_spent: int
+    round_seconds: float
     declared_size: int | None
     size: int
     test_size: int | None
@@ -43,6 +45,10 @@ class Preflight:
             ("Data", f"{self.size:,} for training{declared}{held_out}. These counts are internal"),
             ("Cost", f"{format_spend(self.epsilon, self.delta)} for each {self.unit}"),
             ("Ledger", f"{self.ledger} has room{joined}" if self.ledger else "the first round makes it"),
+            (
+                "Answers",
+                f"each round's is held back for {self.round_seconds:.3g} seconds, so that its time tells nothing",
+            ),
             *(("Note", note) for note in self.notes),
         ]
         return "\n".join([f"{self.site} is ready. Nothing was spent.", *(f"{name:<10}{text}" for name, text in rows)])
@@ -67,6 +73,7 @@ def preflight(*arguments: Any, **options: Any) -> Preflight:
         delta=account.cost.delta,
         ledger=None if account.ledger is None else str(account.ledger.path),
         rounds_spent=account.rounds_spent,
+        round_seconds=site.answer_times.round,
         declared_size=declared,
         size=size,
         test_size=None if site.held_out is None else len(site.held_out if declared else site.held_out.records),

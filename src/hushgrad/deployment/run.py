@@ -28,6 +28,10 @@ EVALUATION, ROUNDS = "evaluation.json", "rounds.json"
 _ROUNDS_FORMAT = {"format": "hushgrad-rounds", "format_version": 1}
 # Of what costs nothing to ask again: keys for a secure sum, and the evaluation.
 _ATTEMPTS = 3
+# A lost round is charged all the same, so the run stops before a lasting fault uses up the budget.
+MAX_LOST_IN_A_ROW = 3
+# A model below this size travels about as fast as a greeting.
+_MIN_PROBED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,7 @@ class DeployedRun(FederatedRun):
         self._sums: list[Collector] = []
         self._charged: set[int] = set()
         self._released = _Count()
+        self._lost_in_a_row = 0
         self._evaluation: Evaluation | None = None
         parts = agreed.terms, agreed.setup, agreed.optimizing, agreed.aggregator
         self._open(*parts, unit=agreed.unit, moving_average=agreed.settings.moving_average)
@@ -61,7 +66,9 @@ class DeployedRun(FederatedRun):
         self._network.gather(self.terms.size, self._conduct.wait)
         self._await_quorum(0)
         self._catch_up()
+        self._probe_links()
         rounds = iter(self)
+        self._lost_in_a_row = 0
         try:
             while not self.finished:
                 for attempt in range(_ATTEMPTS if self.steps_taken < self.total_steps else 0):
@@ -69,6 +76,7 @@ class DeployedRun(FederatedRun):
                     if not self._exchange_keys(self.steps_taken, for_latecomers=not attempt):
                         break
                 next(rounds, None)
+                self._stop_if_losing_rounds()
         finally:
             self._spending.settle(self.steps_taken)
         return self
@@ -81,6 +89,30 @@ class DeployedRun(FederatedRun):
             raise SitesMissing(
                 f"Only {len(self._network.present)} of {self.terms.size} sites are ready, and {self._quorum} are "
                 f"needed. Missing: {self._network.missing()}. Start them, and go on with --resume."
+            )
+
+    def _probe_links(self) -> None:
+        """Send every site a model's worth of bytes and have them sent back, since a site pays before it uploads."""
+        size = sum(parameter.nbytes for parameter in self._server.parameters.values())
+        if size < _MIN_PROBED_BYTES or self.steps_taken == self.total_steps:
+            return
+        self._network.take_failures()
+        answers = self._network.ask({site: [Part(Kind.PROBE, body=bytes(size))] for site in self._network.present})
+        if sum(map(bool, answers.values())) < self._quorum:
+            raise SitesMissing(
+                f"Too few sites can receive and return the model's {size / 1e6:,.1f} MB in time: "
+                f"{self._network.take_failures()}. No round was begun."
+            )
+
+    def _stop_if_losing_rounds(self) -> None:
+        if not self._lost_in_a_row:
+            self._network.take_failures()
+        elif self._lost_in_a_row >= MAX_LOST_IN_A_ROW and not self.finished:
+            cause = self._network.take_failures() or "too few sites sent a usable update"
+            raise SitesMissing(
+                f"The last {self._lost_in_a_row} rounds released nothing, and each was charged: {cause}. The run has "
+                f"stopped with its checkpoint kept and {self.total_steps - self.steps_taken:,} of its "
+                f"{self.total_steps:,} rounds left. Mend that, and go on with --resume."
             )
 
     def _catch_up(self) -> None:
@@ -123,6 +155,9 @@ class DeployedRun(FederatedRun):
             sums = self._summed(index, body)
             finished = self._server.conclude([(own.group, own.result) for own in sums])
             heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
+        if cohort:
+            enough = len(heard) >= max(1, self._aggregator.least_clients)
+            self._lost_in_a_row = 0 if enough else self._lost_in_a_row + 1
         self._tell(index, cohort, heard)
         return finished
 

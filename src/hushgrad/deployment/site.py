@@ -23,7 +23,8 @@ from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.problem import own_task
 from hushgrad.deployment.summand import Summand
-from hushgrad.deployment.wire import Code, Kind, Part, Refusal
+from hushgrad.deployment.timing import Deadline, Stopwatch
+from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
@@ -79,13 +80,14 @@ class Site:
         terms, measure = agreed.terms, agreed.measure
         own = partial(agreed.at_site, number=self._number)
         evaluation = None if measure is None else own(measure.guarantee)
-        self.account = Account(self._folder, ledger, policy, own(agreed.training), evaluation)
+        self.account = Account(self._folder, self._identity.key.hex(), ledger, policy, own(agreed.training), evaluation)
         policy.check(self.account.cost, terms.trust, terms.group_sizes[0] if terms.sums else terms.cohort_size)
         self.account.check()
 
         self._containment = Containment(self._folder, report)
         self._load(own_task(manifest, agreed.task, data, test, format))
         self._containment.begin()
+        self._set_deadlines(policy)
         self._lock = threading.Lock()
         self._preparing: Summand | None = None
         self._masked: Summand | None = None
@@ -111,8 +113,8 @@ class Site:
         self.population = Population(task.data) if whole else agreed.population(task)
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
-        setup = replace(agreed.setup, loss=self._containment.guard_loss(task.loss))
-        self._clients = client_side(agreed.terms, setup, {self._number: task.data if whole else self.population})
+        self._setup = replace(agreed.setup, loss=self._containment.guard_loss(task.loss))
+        self._clients = client_side(agreed.terms, self._setup, {self._number: task.data if whole else self.population})
         self.held_out: Population | None = None
         if agreed.measure is not None:
             if task.test is None:
@@ -126,6 +128,19 @@ class Site:
                 list(population.records.groups(rows))
         self._clients.rehearse(self._number)
 
+    def _set_deadlines(self, policy: Policy) -> None:
+        stopwatch = Stopwatch(self._agreed, self._number, self._setup, self._containment.guard)
+        log = self._containment.log
+        self._round_deadline = Deadline(stopwatch.round_deadline(self.population, policy.round_seconds), log)
+        self._evaluation_deadline = Deadline(0.0, log)
+        if self.held_out is not None:
+            self._evaluation_deadline.seconds = stopwatch.evaluation_deadline(self.held_out, policy.evaluation_seconds)
+
+    @property
+    def answer_times(self) -> AnswerTimes:
+        """How long this site's answers take, whatever its records."""
+        return AnswerTimes(self._round_deadline.seconds, self._evaluation_deadline.seconds)
+
     def _admit(self, message: wire.Message, digest: bytes) -> None:
         if message.manifest != digest:
             raise Refusal(Code.OTHER_MANIFEST, f"It is for the manifest {message.manifest.hex()}.")
@@ -138,11 +153,15 @@ class Site:
         try:
             if part.kind == Kind.HELLO:
                 self.account.check_room()
-                return Part(Kind.HELLO, self.account.rounds_spent)
+                return Part(Kind.HELLO, self.account.rounds_spent, self.answer_times.to_bytes())
             return Part(part.kind, part.round, getattr(self, f"_{part.kind.name.lower()}")(part.round, part.body))
         except (Exception, SystemExit) as error:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
             return Part(part.kind, part.round, code=self._containment.refuse(asked, _as_refusal(error)))
+
+    def _probe(self, _: int, body: bytes) -> bytes:
+        """An echo, by which the coordinator learns whether the link can carry a model in time."""
+        return body
 
     def _join(self, *_: object) -> bytes:
         self.account.charge()
@@ -194,7 +213,8 @@ class Site:
             return stored.removeprefix(weights)
         self._take(index, body, [])
         self.account.claim_evaluation()
-        answer = measure.noised(self._agreed.model, self.held_out, self._containment.guard)
+        with self._evaluation_deadline.enforced():
+            answer = measure.noised(measure.statistic(self._agreed.model, self.held_out, self._containment.guard))
         replace_bytes(file, weights + answer, mode=0o600)
         self._containment.log("Answered the evaluation.")
         return answer
@@ -216,7 +236,8 @@ class Site:
         self._check_turn(index)
         replies = self._take(index, body, [self._number])
         self.account.claim_round(index)
-        (reply,) = replies
+        with self._round_deadline.enforced():
+            (reply,) = replies
         self._containment.log(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
         return reply.dense()[0]
 

@@ -17,9 +17,12 @@ VERSION = 1
 NONCE_SIZE = 16
 ANYONE = bytes(KEY_SIZE)
 MOST_PARTS = 4
+# The longest that a site may say an answer takes.
+MAX_SECONDS = 86_400
 _MAGIC = b"HGFD"
 _HEADER = struct.Struct(f"<4sB32s{KEY_SIZE}s{KEY_SIZE}s{NONCE_SIZE}s")
 _PART = struct.Struct("<BBII")
+_ANSWER_TIMES = struct.Struct("<dd")
 _SIGNED = struct.Struct(f"<H{SIGNATURE_SIZE}s")
 
 
@@ -34,6 +37,7 @@ class Kind(IntEnum):
     EVALUATE = 7
     GOODBYE = 8
     JOIN = 9
+    PROBE = 10
 
 
 class Code(IntEnum):
@@ -131,6 +135,25 @@ def split(body: bytes, count: int) -> list[bytes]:
     if end != len(body):
         raise _malformed(f"has a part that does not consist of {count} whole fields")
     return fields
+
+
+class AnswerTimes(NamedTuple):
+    """The seconds for which a site holds back its answers. It says so when it is greeted."""
+
+    round: float = 0.0
+    evaluation: float = 0.0
+
+    def to_bytes(self) -> bytes:
+        return _ANSWER_TIMES.pack(*self)
+
+    @classmethod
+    def from_bytes(cls, body: bytes) -> "AnswerTimes":
+        """What cannot be a time counts as none, so that its sender gets only the coordinator's own timeout."""
+        times = _ANSWER_TIMES.unpack(body) if len(body) == _ANSWER_TIMES.size else ()
+        return cls(*(seconds if 0 <= seconds <= MAX_SECONDS else 0.0 for seconds in times))
+
+    def of(self, kind: Kind) -> float:
+        return {Kind.TRAIN: self.round, Kind.MASK: self.round, Kind.EVALUATE: self.evaluation}.get(kind, 0.0)
 
 
 def pack_signatures(signatures: Mapping[int, bytes]) -> bytes:

@@ -45,6 +45,8 @@ class Loopback:
         self.folder, self.manifest_file = scratch / "coordinator", scratch / "shared" / "manifest.json"
         self.site_folders = [scratch / f"site-{number}" for number in range(check_site_count(len(sites)))]
         self._holdings = holdings
+        self.site_options: list[str] = []
+        """More arguments for each site's `hushgrad join`."""
         write_certificate(self.folder, [_HOST])
         for folder in self.site_folders:
             shutil.copy(write_site_key(folder), self.folder / ADMITTED / f"{folder.name}.pub")
@@ -66,7 +68,7 @@ class Loopback:
         # The policy accepts the manifest, whose author is the only party here.
         parts = [part for part in map(self.manifest.to_dict().get, ("training", "evaluation")) if part]
         arguments += [f"--{name}={2 * sum(part[name] for part in parts)}" for name in ("epsilon", "delta")]
-        arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *route]
+        arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *self.site_options, *route]
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // len(self.site_folders))))
         settings = {"OMP_NUM_THREADS": threads, "no_proxy": "*", "TMPDIR": str(folder.parent)}
         return children.start("hushgrad", arguments, folder / _LOG, settings)

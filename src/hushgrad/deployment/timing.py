@@ -1,0 +1,218 @@
+"""Holding a site's answers back until a time that does not depend on its records.
+
+The work of a round follows the batch that was drawn, so an answer that left when it was ready would show the
+coordinator whether a patient with many rows is there. A site therefore measures, before it joins, how long the largest
+workload that the manifest allows takes on made-up records, and sends every answer a fixed multiple of that after it
+began to read its data. Where the manifest does not bound the work, the site's operator declares the time.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad.deployment.agreement import Agreement
+from hushgrad.deployment.measuring import Guard
+from hushgrad.errors import SettingError
+from hushgrad.federated.clients import Setup
+from hushgrad.federated.messages import Request
+from hushgrad.federated.sides import client_side
+from hushgrad.gradients import ClippedGradient, Population, Units
+from hushgrad.gradients.records import Columns, Group, Records
+from hushgrad.gradients.structure import put_together
+from hushgrad.randomness import Keystream
+
+MIN_SECONDS = 0.1
+# For work that no public figure bounds, unless the operator declares a time.
+DEFAULT_SECONDS = 1.0
+# A deadline is this many times the measured work. A site starts only if its own work leaves the smaller margin.
+_MARGIN = 3.0
+_MIN_MARGIN = 1.5
+# A Poisson batch is larger than its mean plus this many standard deviations about once in 10^8 steps.
+_BATCH_DEVIATIONS = 6
+# The held-out data's size is private. It is planned for as so many rows for each declared unit, or for a whole client.
+_HELD_OUT_ROWS_PER_UNIT = 4
+_HELD_OUT_ROWS_PER_CLIENT = 10_000
+# Longer passes are timed on so many rows, and scaled up.
+_TIMED_HELD_OUT_ROWS = 2048
+_TIMED_SLOW_ROWS = 8
+_MAX_TIMINGS = 6
+_TIMING_SECONDS = 2.0
+_ATTEMPTS = 3
+
+
+@dataclass
+class Deadline:
+    """The `seconds` that one kind of answer takes, whatever the records. `log` is told if work ever outlasts them."""
+
+    seconds: float
+    log: Callable[[str], None]
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Make the block last exactly `seconds`, also if it raises.
+
+        If the machine is so busy that the block takes longer, it lasts a whole multiple of `seconds`, which are then
+        doubled, so that overruns stay few and coarse (Askarov, Zhang and Myers, 2010).
+        """
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            elapsed = time.monotonic() - start
+            end = start + self.seconds * max(1, math.ceil(elapsed / self.seconds))
+            if elapsed > self.seconds:
+                self.seconds *= 2
+                self.log(f"An answer took longer than planned. Answers now wait {self.seconds:.3g} seconds.")
+            time.sleep(max(0.0, end - time.monotonic()))
+
+
+class Stopwatch:
+    """Times the work of site `number` on workloads of any size. It sends nothing and charges nothing."""
+
+    def __init__(self, agreed: Agreement, number: int, setup: Setup, guard: Guard) -> None:
+        self._agreed = agreed
+        self._number = number
+        self._setup = setup
+        self._guard = guard
+        self._declared_size = agreed.manifest.sites[number].size
+
+    def round_deadline(self, population: Population, declared: float | None) -> float:
+        """The seconds that each round's answer is to take, which follow from public figures or are `declared`.
+
+        Raises:
+            SettingError: if the site's own data would not leave a margin.
+        """
+        made_up = _made_up(population.records)
+        seconds = declared or self._planned_round(made_up, population)
+        largest_unit = 1 if population.owners is None else int(np.bincount(population.owners).max())
+        rows_per_unit = min(largest_unit, self._cap(population) or largest_unit)
+        records = population.records if made_up is None else made_up
+        _check(seconds, partial(self._time_round, records, len(population), rows_per_unit), "a round", "round")
+        return seconds
+
+    def evaluation_deadline(self, held_out: Population, declared: float | None) -> float:
+        """As `round_deadline`, for the one answer to an evaluation."""
+        made_up = _made_up(held_out.records)
+        seconds = declared or DEFAULT_SECONDS
+        if declared is None and made_up is not None:
+            rows = _HELD_OUT_ROWS_PER_CLIENT
+            if self._declared_size is not None:
+                rows = self._declared_size * (1 if held_out.units is None else _HELD_OUT_ROWS_PER_UNIT)
+            batched = _fastest(partial(self._time_evaluation, made_up, rows))
+            slowest = max(batched, self._time_slow_path(made_up, rows))
+            seconds = max(DEFAULT_SECONDS, _MARGIN * slowest)
+        records = held_out.records if made_up is None else made_up
+        _check(seconds, partial(self._time_evaluation, records, len(held_out.records)), "the evaluation", "evaluation")
+        return seconds
+
+    def _planned_round(self, made_up: Records | None, population: Population) -> float:
+        """Of `population`, only the cap on a unit's rows is read, which the manifest sets."""
+        local = self._agreed.terms.local
+        cap = self._cap(population)
+        size = self._declared_size or (local.batch_size if local.steps else None)
+        if made_up is None or size is None or cap is None:
+            return DEFAULT_SECONDS
+        seconds = _fastest(partial(self._time_round, made_up, size, cap))
+        if self._declared_size is not None:
+            steps = 1 if self._agreed.terms.pooled else self._agreed.terms.local_steps(self._number)
+            seconds = max(seconds, self._time_slow_path(made_up, steps * self._largest_batch(size) * cap))
+        return max(MIN_SECONDS, _MARGIN * seconds)
+
+    @staticmethod
+    def _cap(population: Population) -> int | None:
+        return 1 if population.units is None else population.units.cap
+
+    @property
+    def _sample_rate(self) -> float:
+        terms = self._agreed.terms
+        return terms.plans[0 if terms.pooled else self._number].sample_rate
+
+    def _largest_batch(self, units: int) -> float:
+        mean = self._sample_rate * units
+        return mean + _BATCH_DEVIATIONS * math.sqrt(mean * (1 - self._sample_rate))
+
+    def _time_round(self, records: Records, size: int, rows_per_unit: int) -> float:
+        """The seconds of one round at a client of `size` examples, or a silo of `size` units that draws its most."""
+        data: Records | Population = _Repeated(records, size)
+        if self._declared_size is not None:
+            units = math.ceil(self._largest_batch(size) / self._sample_rate)
+            ids = None if rows_per_unit == 1 else Units(np.arange(units).repeat(rows_per_unit))
+            data = Population(_Repeated(records, units * rows_per_unit), ids)
+        clients = client_side(self._agreed.terms, self._setup, {self._number: data})
+        clients.rehearse(self._number)
+        weights = {name: parameter.detach().clone() for name, parameter in clients.parameters.items()}
+        return _timed(lambda: list(clients.answer(Request(0, weights), [self._number])))
+
+    def _time_slow_path(self, records: Records, rows: float) -> float:
+        """The seconds that `rows` take one at a time, to which one unusual record can force a task file's model."""
+        if self._agreed.manifest["task"]["kind"] != "file":
+            return 0.0
+        engine = ClippedGradient(self._setup.model, self._setup.loss, clip=1.0, microbatch_size=1)
+        batch = Population(_Repeated(records, _TIMED_SLOW_ROWS)).batch(torch.arange(_TIMED_SLOW_ROWS), Keystream())
+        return _fastest(lambda: _timed(lambda: engine.of_batch(batch))) * rows / _TIMED_SLOW_ROWS
+
+    def _time_evaluation(self, records: Records, rows: int) -> float:
+        assert self._agreed.measure is not None
+        timed_rows = min(rows, _TIMED_HELD_OUT_ROWS)
+        population = Population(_Repeated(records, timed_rows))
+        statistic = self._agreed.measure.statistic(self._agreed.model, population, self._guard)
+        return _timed(statistic.exact) * rows / timed_rows
+
+
+class _Repeated(Records):
+    """`count` examples that go round `records`."""
+
+    def __init__(self, records: Records, count: int) -> None:
+        self.source = records.source
+        self._records = records
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def generators(self) -> list[object]:
+        return self._records.generators()
+
+    def groups(self, indices: Tensor) -> Iterable[Group]:
+        return self._records.groups(indices % len(self._records))
+
+
+def _made_up(records: Records) -> Records | None:
+    """One record of zeros in the shape of all `records`. None unless they are plain tensors, which have one shape."""
+    if not isinstance(records, Columns):
+        return None
+    (first,) = records.groups(torch.tensor([0]))
+    if not all(isinstance(column, Tensor) for column in first.columns):
+        return None
+    return Columns(put_together(first.structure, (column.new_zeros(1, *column.shape[1:]) for column in first.columns)))
+
+
+def _check(seconds: float, time_own_work: Callable[[], float], work: str, option: str) -> None:
+    """A busy moment must not keep a site from starting, so the work is timed a few times."""
+    if not any(_MIN_MARGIN * time_own_work() <= seconds for _ in range(_ATTEMPTS)):
+        raise SettingError(
+            f"This site's work for {work} does not fit in the {seconds:.3g} seconds that its answer takes, so the time "
+            f"of the answer would tell the coordinator about its records. Give --{option}-seconds ({option}_seconds= "
+            "in its Policy) a generous round figure, which the coordinator will learn."
+        )
+
+
+def _fastest(time_work: Callable[[], float]) -> float:
+    """The least of a few timings. The first pays for warming up, and any may meet a busy moment."""
+    timings = [time_work(), time_work()]
+    while len(timings) < _MAX_TIMINGS and sum(timings) < _TIMING_SECONDS:
+        timings.append(time_work())
+    return min(timings)
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.monotonic()
+    work()
+    return time.monotonic() - start
