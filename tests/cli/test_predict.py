@@ -91,7 +91,7 @@ def test_a_refusal_leaves_every_file_as_it_was(hushgrad, here, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["train --model scatter --steps 2", "federate --protect record --clients 3 --rounds 2"]
+    "command", ["train --model scatter --steps 2", "federate --protect record --clients 3 --rounds 2 --classes 2"]
 )
 def test_other_kinds_of_run_can_predict(hushgrad, command):
     bright = np.arange(120) % 2
@@ -143,3 +143,27 @@ def test_evaluate_on_the_training_table_scores_only_the_held_out_units(hushgrad,
 def test_a_table_in_place_of_the_run_is_named(hushgrad):
     Path("new.csv").write_text("age\n1\n")
     assert "'new.csv' is a file, where a run's folder" in hushgrad("predict new.csv run").refusal()
+
+
+def test_a_table_without_a_header_is_trained_on_scored_and_predicted_as_one_with(hushgrad, here):
+    for name in ("visits", "new"):
+        pl.read_csv(f"{name}.csv").write_csv(f"{name}.data", include_header=False, separator="|")
+    columns = "--columns patient,age,ward,outcome,cost"
+    train = "train visits.data --target cost --drop outcome --unit patient --epsilon 20 --steps 20 --insecure-seed 0"
+    for words in (
+        train,
+        "predict cost new.data",
+        "evaluate cost visits.data --unit patient --epsilon 1 --insecure-seed 0",
+    ):
+        assert "--columns A,B,C" in hushgrad(words).refusal()
+    assert hushgrad(f"{train} {columns}").status == 0
+    assert hushgrad(f"predict run new.data {columns}").out == hushgrad("predict cost new.csv").out
+    evaluate = "--unit patient --epsilon 1 --insecure-seed 0 --json"
+    scored = hushgrad(f"evaluate run visits.data {evaluate} {columns}").json()
+    assert scored["overall"] == hushgrad(f"evaluate cost visits.csv {evaluate}").json()["overall"]
+
+
+def test_predict_finds_the_header_by_the_releases_columns(hushgrad, here):
+    european = pl.read_csv("new.csv").write_csv(separator=";", decimal_comma=True)
+    Path("export.csv").write_text(f"New visits; by age\n\n{european}")
+    assert hushgrad("predict outcome export.csv").out == hushgrad("predict outcome new.csv").out

@@ -102,6 +102,7 @@ ORDINARY = {
     "index.csv": text(header=["", *HEADER], rows=[[str(n), *row] for n, row in enumerate(ROWS)]),
     "repeated column.csv": text(header=[*HEADER, "age"], rows=[[*row, row[0]] for row in ROWS]),
     "uci.data": text(", "),
+    "aligned.dat": text("   ").replace("\n2", "\n 2"),
     "packed.csv.gz": gzip.compress(text(";").encode()),
     "packed.csv.bz2": bz2.compress(text().encode()),
     "packed.data.xz": lzma.compress(text().encode()),
@@ -167,13 +168,14 @@ def records(kind):
         "numbers": lambda n: [f"{draw.gauss(0, 1):.5f}", str(n % 2), f"{draw.random():.4f}"],
         "dates": lambda n: [f"{1900 + n}-03-04", draw.choice(["yes", "no"])],
         "names": lambda n: [f"Person {n}x", draw.choice(JOBS), draw.choice(["flu", "cold"])],
+        "addresses": lambda n: [f"p{n}@example.org", f"diagnosis {n}x"],
         "notes": lambda n: [f"seen by doctor {n}x", draw.choice(["flu", "cold"])],
         "a word among numbers": lambda n: [str(n or "unknown"), str(500 - n), draw.choice(["yes", "no"])],
     }[kind]
     return [make(n) for n in range(300)]
 
 
-@pytest.mark.parametrize("kind", ["mixed", "numbers", "dates", "names", "notes", "a word among numbers"])
+@pytest.mark.parametrize("kind", ["mixed", "numbers", "dates", "names", "addresses", "notes", "a word among numbers"])
 def test_a_first_record_is_never_taken_for_names_or_shown_as_names(save, kind):
     rows = records(kind)
     path = save(text(header=None, rows=rows))
@@ -211,6 +213,7 @@ def test_columns_names_a_table_without_a_header(save):
     sources = [
         plain,
         save(text(";", header=None).replace(".", ","), "semicolons.csv"),
+        save(text("  ", header=None), "aligned.data"),
         save(text(), "with the same header.csv"),
         save(workbook(Data=ROWS), "table.xlsx"),
         pd.read_csv(plain, header=None),

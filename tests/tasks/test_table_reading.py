@@ -164,7 +164,7 @@ def test_a_selection_of_rows_holds_no_word_of_the_others():
         ("a,b\n1,2\n1,2,3\n", {}, "Row 3 .* 3 cells"),
         ('a,b\n"1\n",2\n1\n', {}, "Row 3 .* 1 cell,"),
         ('a,b\n1,2\n5" wide,2\n6" wide,3\n', {}, "Row 3 .*quotation mark"),
-        (CLEAN + CLEAN, {}, "Row 5 .*repeats the header"),
+        (CLEAN + CLEAN, {}, "Row 5 .*repeats the first row"),
         (CLEAN + "Total,,,,1234.6,\n", {}, "Row 5 .*total"),
         ("\n", {}, "is empty"),
         (gzip.compress(CLEAN.encode())[:-12], {"name": "t.csv.gz"}, "Cannot read"),

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path, PurePosixPath
 from typing import TextIO
 
@@ -26,10 +26,12 @@ _BLOCK_CHARACTERS = 2**22
 _MOST_BLANK_CELLS = 2**24
 _WIDEST_PATTERN = 100  # up to here, one pattern for whole rows is the quickest check
 _SEPARATORS = ("\t", "|", ";", ",")  # those least likely to stand within a cell come first
+_SPACED_FILE = re.compile(r"\.data?(\.|$)", re.IGNORECASE)  # of the kinds in which spaces often divide the cells
+_QUOTED_OR_SPACES = re.compile(r'("[^"]*")|[ \t]+')
 _DECOMPRESSORS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t ,;|:^~])[\t ,;|"]*\n?', re.IGNORECASE)  # as Excel reads it
 _QUOTED_WORDS = re.compile(r'"[^"]*"( "[^"]*")+\n?')  # the header that R's write.table writes
-_QUOTED_CELL = re.compile(r'( *)"(.*)" *', re.DOTALL)
+_QUOTED_CELL = re.compile(r'^( *)"(.*)" *$', re.DOTALL)
 
 
 class DelimitedFile:
@@ -46,6 +48,7 @@ class DelimitedFile:
         self._name = name
         self._format = format
         self._declared_separator = format.separator
+        self._may_be_spaced = bool(_SPACED_FILE.search(path.name))
         self._separator_from_width = False
         self._row = 0  # the number of the last row that has been dealt with
         self._unread: list[str] = []  # rows that were taken from the file, and have not been dealt with
@@ -77,11 +80,12 @@ class DelimitedFile:
                     self._check_one_separator(filled)
                 if has_row_names is None and filled:
                     has_row_names = self._begins_with_row_name(filled)
+                text = _without_alignment(filled, width + bool(has_row_names)) if self.separator == " " else filled
                 if has_row_names:
-                    frame = self._parse_named_rows(filled, first_row)
+                    frame = self._parse_named_rows(text, first_row)
                 else:
                     widths_source = "the header" if self._format.columns is None else "--columns"
-                    frame = _parse(f"{filled}\n", width, first_row, self._name, self.separator, widths_source)
+                    frame = _parse(f"{text}\n", width, first_row, self._name, self.separator, widths_source)
                 yield np.arange(len(frame)) + first_row, frame
                 self._row += len(frame) + len(block) - len(filled) - 1
 
@@ -101,9 +105,13 @@ class DelimitedFile:
                 yield len(self._unread) - 1, row
 
     def _possible_separators(self, row: str) -> Sequence[str]:
+        """The commonest come first."""
         if self._declared_separator:
             return [self._declared_separator]
-        return [" "] if _QUOTED_WORDS.fullmatch(row) else _SEPARATORS[::-1]
+        undivided = not any(separator in row for separator in _SEPARATORS)
+        if _QUOTED_WORDS.fullmatch(row) or (self._may_be_spaced and undivided and " " in row.strip()):
+            return [" "]
+        return _SEPARATORS[::-1]
 
     def _read_header(self, expected: Expected) -> None:
         places = []
@@ -129,10 +137,10 @@ class DelimitedFile:
             elif len(columns) == 1:
                 self.separator = self._declared_separator or ","
             else:
-                self._separator_from_width = len(splits) > 1
+                self._separator_from_width = self._declared_separator is None
 
     def _take_header(self, place: int) -> None:
-        row = self._unread[place]
+        row = _single_spaced(self._unread[place]) if self.separator == " " else self._unread[place]
         del self._unread[: place + 1]
         self._row += place + 1
         width = len(_split(row, self.separator))
@@ -147,11 +155,10 @@ class DelimitedFile:
 
     def _check_one_separator(self, block: str) -> None:
         """Refuse a row that alone would have had another separator, so that the first row decides for no other."""
-        for other in _SEPARATORS[: _SEPARATORS.index(self.separator)]:
+        for other in takewhile(lambda separator: separator != self.separator, _SEPARATORS):
             if other not in block:
                 continue
-            unquoted = "".join(block.split('"')[::2])
-            if any(row.count(other) == len(self.header) - 1 for row in unquoted.split("\n")):
+            if any(row.count(other) == len(self.header) - 1 for row in _unquoted(block).split("\n")):
                 raise DataError(
                     f"Rows of {self._name} could be divided by {self.separator!r} or by {other!r}. Give --separator."
                 )
@@ -222,12 +229,27 @@ def _is_blank(row: str) -> bool:
     return not row.strip('," ;|\t\n')
 
 
+def _unquoted(text: str) -> str:
+    """What lies outside quotation marks."""
+    return "".join(text.split('"')[::2])
+
+
+def _single_spaced(row: str) -> str:
+    return _QUOTED_OR_SPACES.sub(lambda found: found[1] or " ", row).strip()
+
+
+def _without_alignment(block: str, width: int) -> str:
+    """Rows that spaces divide, with one between cells. A row that has `width` cells already keeps its empty ones."""
+    rows = block.split("\n")
+    return "\n".join(row if _unquoted(row).count(" ") == width - 1 else _single_spaced(row) for row in rows)
+
+
 def _split(row: str, separator: str) -> list[str]:
     """The cells of a row that may be a title, and so need not be quoted properly. Leading spaces are kept."""
-    parts = row.removesuffix("\n").split('"')
+    parts = (_single_spaced(row) if separator == " " else row.removesuffix("\n")).split('"')
     parts[::2] = [part.replace(separator, "\0") for part in parts[::2]]
     cells = '"'.join(parts).split("\0")
-    return [quoted[1] + quoted[2].replace('""', '"') if (quoted := _QUOTED_CELL.fullmatch(c)) else c for c in cells]
+    return [_QUOTED_CELL.sub(lambda found: found[1] + found[2].replace('""', '"'), cell) for cell in cells]
 
 
 def _whole_rows(file: TextIO, characters: int, name: str) -> str:

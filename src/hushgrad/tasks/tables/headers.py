@@ -7,6 +7,7 @@ search stops at it. Records are looked at only to refuse a table, never to choos
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ SKIP_ADVICE = "If there is a title above the header, give the number of rows to 
 COLUMNS_ADVICE = "If there is no header, name every column in order with --columns A,B,C (columns= in a TableFormat)."
 
 _SAMPLED_CELLS = 20
+_ADDRESS = re.compile(r"[\w.+-]+@[\w.-]+\.[a-z]+", re.IGNORECASE)
 # What pandas and polars add to a repeated name.
 _REPEAT_SUFFIX = re.compile(r"(\.|_duplicated_)[0-9]+$")
 # Names that no file held: pandas' for an empty cell, and the estimators' for the target and the unit.
@@ -39,14 +41,20 @@ class Expected:
     names: Sequence[str] = ()
     min_columns: int = 1
 
+    @cached_property
+    def _folded_names(self) -> frozenset[str]:
+        return frozenset(map(folded, self.names))
+
     def count_in(self, cells: Iterable[str]) -> int:
         """How many of the names are among `cells`."""
-        present = set(map(folded, cells))
-        return sum(folded(name) in present for name in self.names)
+        return len(self._folded_names.intersection(map(folded, cells)))
+
+    def all_in(self, cells: Iterable[str]) -> bool:
+        return self.count_in(cells) == len(self._folded_names)
 
     def fits(self, cells: Sequence[str]) -> bool:
         """Whether a row of `cells` could be the header."""
-        return self.count_in(cells) == len(self.names) and _count_filled(cells) >= self.min_columns
+        return self.all_in(cells) and _count_filled(cells) >= self.min_columns
 
 
 class FoundHeader(NamedTuple):
@@ -71,7 +79,7 @@ def find_header(rows: Iterable[Mapping[str, Sequence[str]]], expected: Expected)
         below_titles = matches > 1 or all(_is_title(each.get(separator, ()), cells) for each in above)
         if expected.fits(cells) and below_titles:
             return found
-        if matches < len(expected.names) or position == 0:
+        if not expected.all_in(cells) or position == 0:
             guesses.append((matches, _count_filled(cells), found))
         above.append(row)
     if not guesses:
@@ -98,8 +106,8 @@ def is_header_of(cells: Iterable[str | None], columns: Sequence[str]) -> bool:
 def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFormat) -> bool:
     """Whether the names seem to be one more row of their columns, of which the first cells are given.
 
-    A name counts for that if it is a number or a date, or if it occurs in its own column. It counts against if it is
-    text above numbers, or above a few categories that it is not among. A name that occurs in its column weighs least,
+    A name counts for that if it is a number, a date or an email address, or occurs in its own column. It counts against
+    if it is text above numbers, or above a few categories that it is not among. Occurring in the column weighs least,
     as a real column called smoker may hold "smoker" and "non-smoker".
     """
     numbered = [(name, cells) for name, cells in columns if _is_number_or_date(name, format)]
@@ -109,7 +117,9 @@ def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFor
         if _is_text(name, format) and not _MADE_UP_NAME.fullmatch(name) and _has_plain_cells(cells)
     ]
     recurs = [_occurs_in(name, cells) for name, cells in worded]
-    evidence = 2 * sum(recurs) + (0 if _is_numbering(numbered) else 3 * len(numbered))
+    evidence = 2 * sum(recurs) + 3 * sum(bool(_ADDRESS.fullmatch(name)) for name, _ in worded)
+    if not _is_numbering(numbered):
+        evidence += 3 * len(numbered)
     if not evidence:
         return False
     others = [cells for (_, cells), recurring in zip(worded, recurs, strict=True) if not recurring]

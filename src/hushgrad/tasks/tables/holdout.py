@@ -75,12 +75,16 @@ def _target_digest(cells: Cells) -> str:
 
 
 def _column_digest(cells: Cells) -> str:
-    """A digest of a column's values in row order, which is the same in every kind of file."""
-    digest = hashlib.sha256(json.dumps(list(cells.words)).encode())
-    if cells.words:
-        digest.update(cells.codes.tobytes())
-    digest.update(cells.numbers[~np.isnan(cells.numbers)].tobytes())
-    digest.update(np.packbits(np.isnan(cells.numbers)).tobytes())
+    """A digest of a column's values in row order. It ignores how readers differ: in last digits, and in None."""
+    cells = cells.as_pandas_reads()
+    is_number = ~np.isnan(cells.numbers)
+    codes, texts = cells.texts()
+    digest = hashlib.sha256(json.dumps(texts).encode())
+    digest.update(np.packbits(is_number).tobytes())
+    with np.errstate(over="ignore"):
+        digest.update(cells.numbers[is_number].astype(np.float32).tobytes())
+    if texts:
+        digest.update(codes.tobytes())
     return digest.hexdigest()
 
 

@@ -19,12 +19,11 @@ from hushgrad.tasks.tables.delimited import DelimitedFile
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, Expected, find_header, is_header_of
 from hushgrad.tasks.tables.spelling import tidy
-from hushgrad.tasks.tables.table import Block, Table
+from hushgrad.tasks.tables.table import FRAME_NAME, Block, Table
 from hushgrad.tasks.tables.workbooks import sheet_rows
 
 _BLOCK_CELLS = 2**21
 _LEAST_BLOCK_ROWS = 2048
-_FRAME = "the data frame"
 
 
 def read_table(
@@ -37,7 +36,7 @@ def read_table(
     """
     format = format or TableFormat()
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return _from_polars(source, _FRAME, format)
+        return _from_polars(source, FRAME_NAME, format)
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
         return _from_pandas(source, format)
     if not isinstance(source, str | os.PathLike):
@@ -94,7 +93,10 @@ def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str
                 raise DataError(f"Row {rows[-1]} of {name} looks like a total of the others, not a record. Remove it.")
             for index in (first_column == written[named[0]]).arg_true():
                 if len(named) > 1 and frame.row(index) == tuple(written):
-                    raise DataError(f"Row {rows[index]} of {name} repeats the header. Remove it. {COLUMNS_ADVICE}")
+                    raise DataError(
+                        f"Row {rows[index]} of {name} repeats the first row. {COLUMNS_ADVICE} If that is the header, "
+                        "remove the repeat."
+                    )
             yield rows, frame.select(pl.nth(positions))
 
     return Table(name, header, format, read_columns, names_given=format.columns is not None)
@@ -146,11 +148,11 @@ def _from_pandas(frame: Any, format: TableFormat) -> Table:
             columns = {str(position): converted(part.iloc[:, position]) for position in positions}
             yield np.arange(len(part)) + start + 1, pl.DataFrame(columns)
 
-    header = _frame_header([str(label) for label in frame.columns], _FRAME, format)
+    header = _frame_header([str(label) for label in frame.columns], FRAME_NAME, format)
     # The labels that pandas makes up for an array, or for header=None, are whole numbers and not text.
     numbered = list(frame.columns[:2]) == [0, 1]
     names_given = numbered or format.columns is not None
-    return Table(_FRAME, header, replace(format, separator=None), read_columns, names_given=names_given)
+    return Table(FRAME_NAME, header, replace(format, separator=None), read_columns, names_given=names_given)
 
 
 def _frame_header(stored: Sequence[str], name: str, format: TableFormat) -> list[str]:

@@ -16,7 +16,13 @@ from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, r
 # Rows' numbers, as a spreadsheet would show them, and the rows as the source holds them.
 Block = tuple[np.ndarray, pl.DataFrame]
 
+FRAME_NAME = "the data frame"  # in messages
+
 _MAX_LISTED_COLUMNS = 12
+_FRAME_ADVICE = (
+    "If its file has no header, read that with names= in pandas, or has_header=False in polars. Otherwise rename the "
+    "columns, or give their names as columns= in a TableFormat (--columns for a file)."
+)
 
 
 class Table:
@@ -82,8 +88,8 @@ class Table:
             return
         if len(self._header) == 1 and self.format.separator is not None:
             raise DataError(
-                f"The first row of {self.name} has only one cell, and not the columns that are needed. If something "
-                f"else than a comma, semicolon, tab or bar divides its cells, give --separator. {SKIP_ADVICE}"
+                f"The first row of {self.name} has only one cell, and not the columns that are needed. If anything "
+                f"but a comma, semicolon, tab or bar divides its cells, give --separator. {SKIP_ADVICE}"
             )
         positions = [positions[0] for positions in self._positions.values()]
         if block := next(self._only_pass(positions), None):
@@ -115,12 +121,15 @@ class Table:
     def _refuse_record_as_header(self, positions: Sequence[int], frame: pl.DataFrame) -> None:
         """The message quotes none of the names, as they are probably one person's values."""
         columns = [(self._header[position], cells) for position, cells in zip(positions, frame, strict=True)]
-        if reads_like_record(columns, self.format):
-            raise DataError(
-                f"The first row of {self.name} reads like a record, not like the names of its {len(self._header)} "
-                f"columns, and names are released with the model. {COLUMNS_ADVICE} If that row is the header, give its "
-                "names in the same way."
-            )
+        if not reads_like_record(columns, self.format):
+            return
+        advice = f"{COLUMNS_ADVICE} If that row is the header, give its names in the same way. {SKIP_ADVICE}"
+        if self.name == FRAME_NAME:
+            advice = _FRAME_ADVICE
+        raise DataError(
+            f"The header of {self.name} reads like a record, not like the names of its {len(self._header)} columns, "
+            f"and names are released with the model. {advice}"
+        )
 
     def _check_copy(self, name: str, rows: np.ndarray, first: pl.Series, other: pl.Series) -> None:
         """A repeated column is read once, which is right only if the copies agree."""
