@@ -100,7 +100,7 @@ ORDINARY = {
     "row names and spaces.txt": as_r_writes(" "),
     "plain row names.tsv": text("\t", rows=[[f"r{n}", *row] for n, row in enumerate(ROWS)]),
     "index.csv": text(header=["", *HEADER], rows=[[str(n), *row] for n, row in enumerate(ROWS)]),
-    "repeated column.csv": text(header=[*HEADER, "age"], rows=[[*row, row[0]] for row in ROWS]),
+    "repeated column.csv": text(header=[*HEADER, "age"], rows=[[*row, f"{row[0]}.0"] for row in ROWS]),
     "uci.data": text(", "),
     "aligned.dat": text("   ").replace("\n2", "\n 2"),
     "packed.csv.gz": gzip.compress(text(";").encode()),

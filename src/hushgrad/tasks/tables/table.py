@@ -133,10 +133,15 @@ class Table:
 
     def _check_copy(self, name: str, rows: np.ndarray, first: pl.Series, other: pl.Series) -> None:
         """A repeated column is read once, which is right only if the copies agree."""
-        differs = first.cast(pl.String).str.strip_chars().ne_missing(other.cast(pl.String).str.strip_chars())
+        if first.dtype == other.dtype and first.equals(other):
+            return
+        with self._placing(name, rows):
+            copies = [Cells.of(column, self.format).labels() for column in (first, other)]
+        first_values, other_values = (np.array([*labels, None], object)[codes] for codes, labels in copies)
+        differs = first_values != other_values
         if differs.any():
             raise DataError(
-                f"Two columns of {self.name} are called {name!r}, and differ in row {rows[differs.arg_true()[0]]}. "
+                f"Two columns of {self.name} are called {name!r}, and differ in row {rows[differs.argmax()]}. "
                 "Give each a name of its own, or leave both out with --drop."
             )
 
