@@ -70,12 +70,14 @@ def estimate_class_count(counts: np.ndarray, deviation: float, size: int) -> int
     """Return how many labels are in use, from a noised count of each label's units. It is at least 2.
 
     Labels run from 0, so the answer is where the running sum of counts above a threshold peaks. That finds the end of
-    many small classes, of which none would stand out alone. The threshold for the k-th label is half of what each of k
-    equal classes would hold, within limits. A label beyond a gap counts if the noise could not have made it.
+    many small classes, of which none would stand out alone. The threshold is half the size of a class, within limits,
+    if all were of one size. A label beyond a gap counts if the noise could not have made it.
     """
     numbers = np.arange(1, len(counts) + 1)
-    thresholds = np.clip(size / (2 * numbers), _MIN_THRESHOLD * deviation, _MAX_THRESHOLD * deviation)
-    peak = numbers[np.argmax(np.cumsum(counts - thresholds))]
+    totals = np.cumsum(counts)
+    equal_classes = numbers[np.argmax((totals - size / 2) / numbers)]  # the least-squares fit
+    threshold = np.clip(size / equal_classes / 2, _MIN_THRESHOLD * deviation, _MAX_THRESHOLD * deviation)
+    peak = numbers[np.argmax(totals - threshold * numbers)]
     return int(numbers[counts > _CERTAIN * deviation].max(initial=max(peak, 2)))
 
 

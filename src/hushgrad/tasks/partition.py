@@ -65,6 +65,11 @@ class Partition(_Lazy):
         """What is dealt whole."""
         return self._population.unit
 
+    @property
+    def by_id(self) -> bool:
+        """Whether a unit's id alone decides its client, whatever the data holds and however it is ordered."""
+        return self._scheme == "iid" and self._population.ids is not None
+
     def describe(self) -> str:
         return self._scheme
 

@@ -36,12 +36,16 @@ _PERSONAL = re.compile(
     r"|(^| )(first|last|middle|full|given|family|maiden|nick|sur|fore|f|l) ?name$"
     r"|(^| )(mrn|ssn|npi|iban|passport|social security|national (id|insurance)|medical record|"
     rf"e ?mail|(tele|cell)?phone|fax|address|ip)( ?({_NUMBER}|hash|address|line|home|work))?$"
-    rf"|(^| )(nhs|mobile|cell|contact) ?{_NUMBER}$"
+    rf"|(^| )(nhs|medicare|medicaid|tax|mobile|cell|contact) ?{_NUMBER}$"
 )
-_IMPERSONAL = re.compile(rf"(^| )(id|ids|uuid|guid|identifier)( |$)|(^| )key$|(^| ){_RECORD} ?{_NUMBER}$")
+_IMPERSONAL = re.compile(
+    r"(^| )(id|ids|idno|idnum|uuid|guid|identifier)( |$)|(^| )key$"
+    rf"|(^| ){_RECORD} ?{_NUMBER}$"
+    rf"|({_RECORD}|patient|person|user|unique ?p|site|school|unit|store|item|product)id$"
+)
 # has_phone and admission_type_id describe a row, and do not identify one.
 _DESCRIPTIVE = re.compile(
-    r"^(has|is|flag|owns?|n|num|number of|(years|months|time) at)( |$)"
+    r"^(has|is|flag|owns?|sent|n|num|number of|(years|months|time) at)( |$)"
     r"|(^| )(type|kind|category|class|status|source|disposition|level|sex|gender|race|ethnicity|diagnosis) (id|key)$"
     r"|(^| )id (type|status|verified)$"
 )
