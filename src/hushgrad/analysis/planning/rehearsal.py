@@ -4,6 +4,7 @@ import statistics
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.analysis.planning.reading import Reading, same_first_weights
-from hushgrad.errors import DataError, HushgradError, SettingError, UtilityWarning
+from hushgrad.errors import DataError, DivergedError, HushgradError, SettingError, UtilityWarning
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
 from hushgrad.tasks import Settings, Task, federating
@@ -212,5 +213,6 @@ def _train(task: Task, settings: Settings | FederatedSettings) -> Metrics:
                 "A stand-in needs the fields, shapes and classes of the real data."
             ) from error
         run = prepare(task, settings) if isinstance(settings, Settings) else federating.prepare(task, settings)
-        run.training.fit(progress=False)
+        with suppress(DivergedError):  # Its metrics then show it.
+            run.training.fit(progress=False)
         return evaluate(task, run.model)

@@ -26,7 +26,7 @@ def canonical(spelling: str) -> str:
     """Return a word in lower case, and a code such as Aa, AABB or CcDee in its own case."""
     text = tidy(spelling)
     folded = fold(text)
-    if folded in _SHORT_WORDS:
+    if folded == text or folded in _SHORT_WORDS:
         return folded
     is_code = not _THREE_LETTERS.search(text) or _INNER_CAPITAL.search(text) or _DOUBLED_LETTERS.fullmatch(folded)
     return text if is_code else folded
