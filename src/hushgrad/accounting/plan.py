@@ -170,7 +170,8 @@ def _adjacency(adjacency: str | None, *, declared: bool) -> str:
     if adjacency == "add-remove" and not declared:
         raise SettingError(
             "adjacency 'add-remove' hides the number of units, so the sample rate cannot be taken from it. "
-            "Declare a public dataset_size, or leave adjacency out for 'zero-out', which costs the same."
+            "Declare a public dataset_size (--dataset-size). Or, unless a ledger has fixed the adjacency, leave it out "
+            "for 'zero-out', which costs the same."
         )
     return checks.choice("adjacency", adjacency, ADJACENCIES)
 

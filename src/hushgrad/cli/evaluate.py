@@ -1,6 +1,7 @@
 """`hushgrad evaluate`."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -54,23 +55,35 @@ def evaluate(
             raise SettingError(f"--out must end in .html or .json, but is {out.name!r}.")
         check_new_file(out, overwrite=overwrite)
 
+    from hushgrad.outputs import reserved
     from hushgrad.tasks import Settings
     from hushgrad.tasks.scoring import evaluate_release
 
     settings = Settings(**privacy, device=device, insecure_seed=insecure_seed)
     names = None if groups is None else groups.split(",")
     table = {name: value for name, value in {"test": test, "target": target, **saved_as}.items() if value is not None}
-    with output.prints_to_stderr():
-        result = evaluate_release(
-            run, source, settings, unit=unit, group=group, names=names, loss_limit=loss_limit, tell=output.tell, **table
-        )
-    # The budget is spent, so neither way of giving the figures may be lost because the other fails.
-    try:
-        if out is not None and out.suffix.lower() == ".html":
-            result.save_html(out, overwrite=overwrite)
-        elif out is not None:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            mode = None if result.guarantee.void is None else 0o600
-            replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
-    finally:
-        output.result(result.to_dict(), str(result), as_json=as_json)
+    with nullcontext() if out is None else reserved(out):
+        if out is not None:
+            # Another evaluation may have written it since the first check.
+            check_new_file(out, overwrite=overwrite)
+        with output.prints_to_stderr():
+            result = evaluate_release(
+                run,
+                source,
+                settings,
+                unit=unit,
+                group=group,
+                names=names,
+                loss_limit=loss_limit,
+                tell=output.tell,
+                **table,
+            )
+        # The budget is spent, so neither way of giving the figures may be lost because the other fails.
+        try:
+            if out is not None and out.suffix.lower() == ".html":
+                result.save_html(out, overwrite=overwrite)
+            elif out is not None:
+                mode = None if result.guarantee.void is None else 0o600
+                replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
+        finally:
+            output.result(result.to_dict(), str(result), as_json=as_json)

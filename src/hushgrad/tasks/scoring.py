@@ -21,6 +21,7 @@ from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import evaluate
 from hushgrad.training.evaluation_report import Evaluation
 from hushgrad.training.metrics import Metric, bounded_loss
+from hushgrad.training.validation import PUBLIC_SIZE
 
 
 def evaluate_release(
@@ -74,9 +75,12 @@ def evaluate_release(
 
 
 def _of_size(settings: Settings, size: int) -> Settings:
-    """The public size counts every unit, so that it does not show how many have no usable target."""
-    ledger = None if settings.ledger is None else as_ledger(settings.ledger)
-    adjacency = settings.adjacency or (ledger.adjacency if ledger else "zero-out")
+    """`settings` for a table of `size` units, which counts those with no usable target so as not to show how many.
+
+    The true size may stand in for a declared one only under an adjacency that treats it as public.
+    """
+    of_ledger = None if settings.ledger is None else as_ledger(settings.ledger).adjacency
+    adjacency = settings.adjacency or of_ledger or "zero-out"
     if settings.dataset_size is not None or adjacency == "add-remove":
         return settings
     return replace(settings, dataset_size=size, adjacency=adjacency)
@@ -111,10 +115,12 @@ def _score(
         ledger=settings.ledger,
         insecure_seed=settings.insecure_seed,
     )
+    # The run may have validated on this very data, whose size an add-remove evaluation must not repeat.
+    taken_over = [text for text in stored.guarantee.public if not text.startswith(PUBLIC_SIZE)]
     guarantee = replace(
         result.guarantee,
         weights_sha256=stored.guarantee.weights_sha256,
-        public=(*result.guarantee.public, *stored.guarantee.public),
+        public=(*result.guarantee.public, *taken_over),
     )
     return replace(result, guarantee=guarantee)
 

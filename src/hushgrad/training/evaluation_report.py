@@ -6,6 +6,7 @@ from typing import Any
 
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.wording import format_spend
+from hushgrad.gradients.units import EXAMPLE
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
 from hushgrad.report.text import cell_text
 from hushgrad.training.intervals import CONFIDENCE, Estimate
@@ -55,7 +56,7 @@ class Evaluation(Reportable):
         return Page(
             title="Private evaluation",
             internal=self.guarantee.void is not None,
-            finding=[self._headline(names), *self._gap(names[0]), self._claim()],
+            finding=[self._headline(names), *self._gap(names[0]), *self._weighting(), self._claim()],
             highlights=[
                 Highlight(self._label(name), self._value(name, self.overall[name].value), self._span(name, estimate))
                 for name, estimate in self.overall.items()
@@ -89,6 +90,10 @@ class Evaluation(Reportable):
         if hidden := len(self.groups) - len(known):
             sentences.append(f"The noise hides {hidden} of the {len(self.groups)} groups, as too small or absent.")
         return [" ".join(sentences)] if sentences else []
+
+    def _weighting(self) -> list[str]:
+        unit = self.guarantee.unit
+        return [] if unit == EXAMPLE else [f"Each {unit} counts once, with the mean of its examples."]
 
     def _claim(self) -> str:
         guarantee = self.guarantee

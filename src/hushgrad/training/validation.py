@@ -18,6 +18,8 @@ from hushgrad.training.metrics import USELESS_NOISE, Metric, accuracy, as_metric
 from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.scoring import Scorer
 
+PUBLIC_SIZE = "the number of units in the validation data"
+
 _MOST_CHECKS = 10_000
 # The chance, at most, that noise stops a run whose true score never falls.
 _FALSE_STOP = 0.05
@@ -114,7 +116,7 @@ class Validator:
         """What the guarantee must list as taken to be public."""
         if self._settings.public:
             return ("the validation data, declared public by the user: its scores are exact, and chose the weights",)
-        return () if self.size is None else (f"the number of units in the validation data, {self.size:,}",)
+        return () if self.size is None else (f"{PUBLIC_SIZE}, {self.size:,}",)
 
     def due(self, steps_taken: int) -> bool:
         return steps_taken in self.schedule
