@@ -50,7 +50,7 @@ def evaluate_release(
     settings.seed_torch()
     score = partial(_score, stored, group=group, names=names, loss_limit=loss_limit)
     if source is not None and not is_table(source):
-        with open_task(source, unit=unit, group=group, **_built_in(source, stored.described), **table) as task:
+        with open_task(source, unit=unit, group=group, **_built_in(source, stored), **table) as task:
             _check_source(task, stored.described, trained, unit)
             return score(task, settings)
 
@@ -125,15 +125,14 @@ def _score(
     return replace(result, guarantee=guarantee)
 
 
-def _built_in(source: str, described: dict[str, Any]) -> dict[str, Any]:
+def _built_in(source: str, stored: Stored) -> dict[str, Any]:
     """What `open_task` needs to make the release's model, unless the source is a task file that brings its own."""
     if source.rpartition(":")[0].lower().endswith(".py"):
         return {}
-    architecture = described.get("architecture")
+    architecture = stored.described.get("architecture")
     if not isinstance(architecture, dict):
         raise DataError("The release does not hold a built-in model. Give the task file that makes it as SOURCE.")
-    classes = None if source.startswith("example:") else architecture.get("classes")
-    return {"model": architecture.get("name"), "classes": classes}
+    return {"model": architecture.get("name"), "split_from": stored.folder}
 
 
 def _check_source(task: Task, described: dict[str, Any], trained: Guarantee, unit: str | None) -> None:
