@@ -36,14 +36,14 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(
-    path: Path, *, mode: int | None = None, parents: bool = False, flush_drive: bool = True
+    path: Path, *, mode: int | None = None, parents: bool = False, durable: bool = True
 ) -> Iterator[BinaryIO]:
     """Put what the block writes at `path` whole or not at all, and on the disk by the time it ends.
 
     Args:
         mode: the file's exact permissions. By default they are those of any new file.
         parents: make the folders that are missing.
-        flush_drive: on macOS, also wait for the drive to empty its own cache, which is slow.
+        durable: False is quicker, but a power cut may then bring back the file as it was before.
     """
     partial = path.parent / f"{_partial_prefix(path)}{secrets.token_hex(8)}.partial"
     written = partial
@@ -63,9 +63,10 @@ def replacing(
                     written.chmod(mode)
                 yield file
                 file.flush()
-                _sync(file.fileno(), flush_drive=flush_drive)
+                (_sync if durable else os.fsync)(file.fileno())
             when_free(lambda: os.replace(written, path))
-            _sync_folder(path.parent, flush_drive=flush_drive)
+            if durable:
+                _sync_folder(path.parent)
     finally:
         _remove_partial(partial)
 
@@ -108,9 +109,9 @@ def _partial_prefix(path: Path) -> str:
     return f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}-"
 
 
-def _sync(descriptor: int, *, flush_drive: bool = True) -> None:
+def _sync(descriptor: int) -> None:
     """Wait until what was written is on the disk. On macOS, fsync only hands it to the drive's cache."""
-    if flush_drive and not _WINDOWS:
+    if not _WINDOWS:
         import fcntl
 
         if hasattr(fcntl, "F_FULLFSYNC"):
@@ -120,14 +121,14 @@ def _sync(descriptor: int, *, flush_drive: bool = True) -> None:
     os.fsync(descriptor)
 
 
-def _sync_folder(folder: Path, *, flush_drive: bool = True) -> None:
+def _sync_folder(folder: Path) -> None:
     """A rename survives a power cut only once its folder is written. Not every system can sync a folder."""
     if _WINDOWS or not os.access(folder, os.R_OK):
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with _unless_unsupported():
-            _sync(descriptor, flush_drive=flush_drive)
+            _sync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from hushgrad.accounting.book import FORMAT_VERSION, Book, Entry
 from hushgrad.accounting.state import StateFile
@@ -15,6 +16,8 @@ from hushgrad.errors import DataError, UtilityWarning
 
 # A note is the user's own text, which the state folder must not hold.
 _RECOVERED_NOTE = "recovered from this machine's record"
+
+Term = TypeVar("Term")
 
 
 class LedgerFile:
@@ -74,13 +77,14 @@ class LedgerFile:
 
     def _joined(self, book: Book, remembered: Book) -> Book:
         """`book` with what only `remembered` holds."""
-        terms = {}
-        for name in ("unit", "adjacency"):
-            terms[name] = self._agreed(name, getattr(book, name), getattr(remembered, name))
+        unit = self._agreed("unit", book.unit, remembered.unit)
+        adjacency = self._agreed("adjacency", book.adjacency, remembered.adjacency)
         if _precedes(book, remembered):
-            terms["order"] = remembered.order
-        elif not _precedes(remembered, book):
-            self._agreed("order", book.order, remembered.order)
+            order = remembered.order
+        elif _precedes(remembered, book):
+            order = book.order
+        else:
+            order = self._agreed("order", book.order, remembered.order)
         runs = {entry.run_id: entry for entry in remembered.entries if entry.run_id is not None}
         entries = [_further_on(entry, runs.get(entry.run_id or "", entry)) for entry in book.entries]
         unmatched = Counter(map(_identity, book.entries))
@@ -89,9 +93,10 @@ class LedgerFile:
             unmatched[identity] -= 1
             if unmatched[identity] < 0:
                 entries.append(entry)
-        return replace(book, entries=tuple(entries), **terms)
+        return replace(book, entries=tuple(entries), unit=unit, adjacency=adjacency, order=order)
 
-    def _agreed(self, name: str, own: object, remembered: object) -> object:
+    def _agreed(self, name: str, own: Term, remembered: Term) -> Term:
+        """The value of a term of the ledger, which either copy may have left open."""
         if own is not None and remembered is not None and own != remembered:
             raise DataError(
                 f"{self.name} has {name} {own!r}, but a copy of it on this machine was charged with {remembered!r}. "

@@ -39,7 +39,7 @@ class StateFile(StoredFile[Content]):
     """
 
     # Losing the last write to a power cut matters only if the user's file is lost too.
-    _flush_drive = False
+    _durable = False
 
     def __init__(self, name: str, *, kind: str, version: int, decode: Callable[..., Content]) -> None:
         digest = hashlib.sha256(f"{kind} {name}".encode()).hexdigest()[:32]

@@ -28,7 +28,7 @@ class StoredFile(Generic[Content]):
     Every write replaces the whole file, so reading needs no lock.
     """
 
-    _flush_drive = True
+    _durable = True
 
     def __init__(
         self, path: str | os.PathLike[str], *, kind: str, version: int, decode: Callable[..., Content]
@@ -115,7 +115,7 @@ class StoredFile(Generic[Content]):
             raise OutputError(f"{self.name} is read-only for this user.")
         files.remove_partials(self.path)
         mode = stat.S_IMODE(before.st_mode) if before else mode
-        with files.replacing(self.path, mode=mode, flush_drive=self._flush_drive) as file:
+        with files.replacing(self.path, mode=mode, durable=self._durable) as file:
             file.write(text.encode())
         if before and os.name == "posix":
             # A shared file must stay with its group. Only root can also give it back to its owner.
