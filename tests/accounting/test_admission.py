@@ -198,6 +198,15 @@ def test_a_release_that_follows_is_charged_early_only_if_it_would_not_fit_later(
         assert len(ledger.entries) == 2
 
 
+def test_a_run_that_is_inherited_as_two_releases_is_charged_once(make):
+    first = run_at(2, 2e-6, steps=10)
+    ledger = make()
+    ledger.charge(run_at(0.5, 2e-6).after(first).after(replace(first, weights_sha256="ab" * 32)))
+    alone = make("alone")
+    alone.charge(run_at(0.5, 2e-6).after(first))
+    assert [entry.divergences for entry in ledger.entries] == [entry.divergences for entry in alone.entries]
+
+
 def test_a_run_is_recognised_however_its_events_are_worded(make):
     ledger = make()
     run = run_at(4, DELTA)

@@ -138,6 +138,12 @@ def test_copies_of_a_ledger_that_are_charged_at_once_share_one_budget(tmp_path):
         assert sum(pool.map(charge, copies, [quarter() for _ in copies])) == 4
 
 
+def test_ledgers_created_at_the_same_moment_are_separate(tmp_path, monkeypatch):
+    monkeypatch.setattr("hushgrad.accounting.ledger.now", lambda: "2030-01-01T00:00:00.000000+00:00")
+    make_ledger(tmp_path / "first.json").charge(quarter())
+    assert make_ledger(tmp_path / "second.json").entries == ()
+
+
 def test_an_owners_deleted_ledger_is_rebuilt(tmp_path):
     path = tmp_path / "ledger.json"
     assert recover_ledger(path, "a site's key") is None

@@ -73,6 +73,9 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Book:
+    """A ledger's terms and entries. `ledger_id` is random, and None in a ledger that began as format version 1."""
+
+    ledger_id: str | None = None
     created_at: str
     epsilon: float
     delta: float
@@ -92,6 +95,11 @@ class Book:
 
     def encode(self) -> dict[str, Any]:
         return {**vars(self), "entries": [entry.encode() for entry in self.entries]}
+
+    @property
+    def identity(self) -> str:
+        """What all copies of this ledger share, and no other ledger has."""
+        return self.ledger_id or self.created_at
 
     @property
     def budget(self) -> Budget:

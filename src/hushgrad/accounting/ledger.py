@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -223,7 +224,7 @@ class Ledger:
         terms: dict[str, Any] = given | {"composition": given["composition"] or usual, "order": None}
         if terms["composition"] == "renyi":
             terms["order"] = RenyiBudget.best_for(given["epsilon"], given["delta"]).order
-        self._file.create(Book(created_at=now(), **terms))
+        self._file.create(Book(ledger_id=secrets.token_hex(16), created_at=now(), **terms))
 
     def _read_file(self) -> Book:
         if (book := self._file.read()) is None:
@@ -233,7 +234,7 @@ class Ledger:
     def _read(self) -> Book:
         seen = self._seen
         book = self._read_file()
-        if book.created_at != seen.created_at or len(book.entries) < len(seen.entries):
+        if book.identity != seen.identity or len(book.entries) < len(seen.entries):
             raise self._lost("was replaced by another, or by an older copy,")
         self._seen = book
         return book
@@ -277,7 +278,9 @@ class Ledger:
         for earlier in guarantee.inherited:
             # What has no name to be known by came along when this run was first charged.
             named = earlier.run_id or earlier.weights_sha256
-            if not (self._holds(book, earlier, by_weights=True) if named else resumed):
+            # One release may be inherited along two lines of descent.
+            so_far = with_releases(book, releases)
+            if not (self._holds(so_far, earlier, by_weights=True) if named else resumed):
                 releases.append(Release(earlier, _INHERITED_NOTE))
         if not resumed:
             releases.append(Release(guarantee.own, note))

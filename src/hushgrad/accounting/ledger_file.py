@@ -21,7 +21,7 @@ Term = TypeVar("Term")
 
 
 class LedgerFile:
-    """Reads and writes a `Book`. A ledger is known by the moment of its creation, wherever a copy of it lies."""
+    """Reads and writes a `Book`. A ledger is known by its identity, wherever a copy of it lies."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
@@ -41,11 +41,11 @@ class LedgerFile:
         if self._copy is None:
             if (first := self._file.read()) is None:
                 return None
-            self._copy = _copy_of(first.created_at)
+            self._copy = _copy_of(first.identity)
         # In the opposite order to `write`, so that a charge in between does not look like a lost one.
         remembered = self._copy.read()
         book = self._file.read()
-        if book is None or remembered is None or book.created_at != remembered.created_at:
+        if book is None or remembered is None or book.identity != remembered.identity:
             return book
         joined = self._joined(book, remembered)
         if (lost := len(joined.entries) - len(book.entries)) and not self._warned:
@@ -109,21 +109,21 @@ def remember_owner(book: Book, owner: str) -> None:
     """Record on this machine that `book` is the ledger of `owner`."""
     record = _owner_record(owner)
     with record.locked():
-        record.write({"created_at": book.created_at})
+        record.write({"identity": book.identity})
 
 
 def book_of_owner(owner: str) -> Book | None:
     """This machine's copy of the ledger that `owner` last used, if it has one."""
-    created_at = _owner_record(owner).read()
-    return None if created_at is None else _copy_of(created_at).read()
+    identity = _owner_record(owner).read()
+    return None if identity is None else _copy_of(identity).read()
 
 
 def _owner_record(owner: str) -> StateFile[str]:
-    return StateFile(owner, kind="ledger owner", version=1, decode=lambda created_at: str(created_at))
+    return StateFile(owner, kind="ledger owner", version=1, decode=lambda identity: str(identity))
 
 
-def _copy_of(created_at: str) -> StateFile[Book]:
-    return StateFile(created_at, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+def _copy_of(identity: str) -> StateFile[Book]:
+    return StateFile(identity, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
 
 
 def _identity(entry: Entry) -> object:

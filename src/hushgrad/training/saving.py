@@ -82,4 +82,6 @@ def plain(settings: dict[str, Any]) -> dict[str, Any]:
 def refuse_difference(these: dict[str, Any], those: dict[str, Any], *, where: str, remedy: str) -> None:
     for name in {**those, **these}:
         if these.get(name) != those.get(name):
-            raise SettingError(f"{name} is {these.get(name)!r} here, but {those.get(name)!r} {where}. {remedy}")
+            raise SettingError(
+                f"{name} is {these.get(name)!r:.200} here, but {those.get(name)!r:.200} {where}. {remedy}"
+            )
