@@ -41,13 +41,14 @@ def kill_again_and_again():
 
     import hushgrad.tasks
     from hushgrad.cli import main
-    from hushgrad.training import saving
+    from hushgrad.training import autosave
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)], 0.1)
     hushgrad.calibrate(epsilon=1, delta=1e-5, sample_rate=1, steps=STEPS)
     # So that many kills land in the middle of a write.
-    saving._LEAST_SECONDS, saving._WORK_PER_SAVE = 0, 1
+    autosave._MIN_SECONDS = 0
+    autosave._WORK_PER_SAVE = 1
     chance, released, statuses = random.Random(0), Path("released"), []
     released.touch()
     for attempt in range(KILLS + 1):

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,12 +24,19 @@ from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.settling import check_borrowed, check_settled, paid_for, planned_guarantee, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, PrivateTraining, saving, sharding, terms
+from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, sharding, terms
+from hushgrad.training.autosave import Autosave
 from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.divergence import check_optimizer
+from hushgrad.training.interrupts import stops_postponed
 from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.queried import Finish, Queried
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
 
+# A checkpoint may hold the weights, their moving average and two buffers of the optimizer.
+_COPIES_OF_WEIGHTS = 4
+# For what preprocessing learns, and a model that turns out larger than its stand-in.
+_PREPROCESSED_BYTES = 4 << 20
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
 
 
@@ -91,13 +99,23 @@ def configure(task: Task, settings: Settings, population: Population | None = No
         rate = checks.positive("learning_rate", settings.learning_rate)
     override(optimizer, "lr", rate)
     override(optimizer, "momentum", recipe.momentum)
+    check_optimizer(optimizer)
     decay = LambdaLR(optimizer, lambda step: 1 - step / plan.steps) if recipe.schedule == "linear" else None
     return Configured(model, optimizer, plan, policy, decay, budget, share)
 
 
-def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = None) -> Prepared:
-    """The same, with its run. If the task's preprocessing has to look at the data, the ledger is charged at once."""
-    periodic = None if checkpoints is None else saving.Periodic(checkpoints)
+def prepare(
+    task: Task,
+    settings: Settings,
+    checkpoints: Checkpoints | None = None,
+    keep: Callable[[Prepared], None] | None = None,
+) -> Prepared:
+    """Fit the task's preprocessing, charge it to the ledger, and return a run that is ready to fit.
+
+    Args:
+        keep: saves the run. It is called as soon as preprocessing has been paid for.
+    """
+    periodic = None if checkpoints is None else Autosave(checkpoints)
     task = on_same_split(task, periodic.path if periodic and periodic.resumes else None, settings.init_from)
     if task.preprocessing is None:
         return _prepared(task, settings, checkpoints)
@@ -111,19 +129,32 @@ def prepare(task: Task, settings: Settings, checkpoints: Checkpoints | None = No
                 warnings.simplefilter("ignore", HopelessWarning)
             return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
 
-    ranks.lead(lambda: None if periodic is None else periodic.check_place(""))
+    if periodic is not None:
+        ranks.lead(lambda: _check_checkpoint_path(periodic, stand_in.model))
     _refuse_while_free(task, settings, population, stand_in)
     ledger = as_ledger(settings.ledger) if settings.ledger is not None and ranks.leads else None
     settings = replace(settings, ledger=ledger or settings.ledger)
     unit = terms.unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
-    with paid_for(planned_guarantee(plan, task, settings, unit), settings, ranks):
+    with stops_postponed(), paid_for(planned_guarantee(plan, task, settings, unit), settings, ranks) as charge:
         ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
-        ready.training.charge()
+        charge(ready.training.guarantee)
+        if keep is not None:
+            keep(ready)
     return ready
 
 
+def _check_checkpoint_path(periodic: Autosave, stand_in: nn.Module) -> None:
+    with periodic.locked(""):
+        periodic.check_room(preprocessed_bytes(stand_in))
+
+
+def preprocessed_bytes(stand_in: nn.Module) -> int:
+    """The room to ask for before preprocessing, which decides the true size of the model and its checkpoints."""
+    return _COPIES_OF_WEIGHTS * checkpoint.tensor_bytes(stand_in.state_dict()) + _PREPROCESSED_BYTES
+
+
 def _refuse_while_free(task: Task, settings: Settings, population: Population, stand_in: Configured) -> None:
-    """What the run would refuse whatever was learned. After the first query, a refusal costs the whole budget."""
+    """What the run would refuse whatever was learned. After the first query, a refusal costs that query's share."""
     terms.diagnostics_from(settings.diagnostics)
     if settings.microbatch_size is not None:
         checks.count("microbatch_size", settings.microbatch_size)
@@ -177,6 +208,13 @@ def finish_of(task: Task) -> Finish | None:
         return None
     blind = replace(task, test=None, test_units=None, test_groups=None)
     return lambda queries, model: finishing.finish(queries, blind, model)
+
+
+def ranks_of(task: Task, settings: Settings) -> Ranks:
+    """The processes that will train `task` together. Joining them takes a model, whose device picks the backend."""
+    if launched_ranks() == 1:
+        return Ranks()
+    return _ranks(settings, task.build(usable_device(settings.device))[0])
 
 
 def _ranks(settings: Settings, model: nn.Module) -> Ranks:

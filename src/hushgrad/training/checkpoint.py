@@ -18,7 +18,7 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.errors import DataError, ModelError, SettingError
 
-FORMAT, FORMAT_VERSION = "hushgrad-checkpoint", 1
+FORMAT, FORMAT_VERSION = "hushgrad-checkpoint", 2
 
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'(?<!\\)"sha256":"([0-9a-f]{64})"')
@@ -28,10 +28,11 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Saves a run to `path` before its first step, at intervals, on Ctrl-C in a step or in `fit`, and at its end.
+    """Saves a run to `path` before its first step, at intervals, on Ctrl-C, SIGTERM or SIGHUP, and at its end.
 
     Attributes:
-        every: the steps between saves. By default, as often as saving takes under 3% of the time.
+        every: the steps between saves. By default, as often as saving takes under 3% of the time, and a
+            small checkpoint at least ten times.
         resume: go on from the checkpoint at `path`, if there is one. Otherwise one that is there is refused.
         overwrite: replace a file that is there and is not resumed.
     """
@@ -62,7 +63,7 @@ def decode(data: bytes, path: Path) -> dict[str, Any]:
     name = f"The checkpoint {str(path)!r}"
     if header is None:
         raise DataError(f"{str(path)!r} is not a Hushgrad checkpoint, or is cut short. Is it the right file?")
-    if header.get("format_version") != str(FORMAT_VERSION):
+    if header.get("format_version") not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
         raise DataError(
             f"{name} has format version {header.get('format_version')!r:.20}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Hushgrad to open it."
@@ -78,6 +79,17 @@ def digest(state: Any) -> str:
     return hashlib.sha256(tree + safetensors.torch.save({str(i): t for i, t in enumerate(tensors)})).hexdigest()[:32]
 
 
+def tensor_bytes(state: object) -> int:
+    """The room that the tensors in `state` take in a file, however deep they lie."""
+    if isinstance(state, Tensor):
+        return state.numel() * state.element_size()
+    if isinstance(state, Mapping):
+        return sum(map(tensor_bytes, state.values()))
+    if isinstance(state, list | tuple):
+        return sum(map(tensor_bytes, state))
+    return 0
+
+
 def read(path: Path) -> bytes:
     try:
         if not path.is_file():
@@ -89,11 +101,20 @@ def read(path: Path) -> bytes:
 
 def run_id_at(path: Path) -> str | None:
     """Whose checkpoint `path` is, if it is one."""
+    return _metadata_at(path).get("run_id")
+
+
+def checksum_at(path: Path) -> str | None:
+    """What tells the checkpoint at `path` from every other, if it is one."""
+    return _metadata_at(path).get("sha256")
+
+
+def _metadata_at(path: Path) -> dict[str, str]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return (file.metadata() or {}).get("run_id")
+            return file.metadata() or {}
     except (OSError, safetensors.SafetensorError):
-        return None
+        return {}
 
 
 def _header(data: bytes) -> dict[str, str] | None:

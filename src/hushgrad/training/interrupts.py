@@ -1,20 +1,31 @@
-"""Holding Ctrl-C and other signals back until a step is whole."""
+"""Stopping on Ctrl-C, SIGTERM and SIGHUP, at a point where the run can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # What schedulers send before they stop a job, and so what people's handlers save a checkpoint on.
-_WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_WARNINGS = _TERMINATIONS + [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+class Terminated(SystemExit):
+    """Ends the process after SIGTERM or SIGHUP, with the status that a shell reports for that signal."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager
 def interrupt_deferred(notice: Callable[[], None]) -> Iterator[None]:
     """Turn a first Ctrl-C into a call of `notice`. A second interrupts at once, and a user's own handler is kept."""
-    if threading.current_thread() is not threading.main_thread() or (
-        signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
+    if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
 
@@ -30,9 +41,46 @@ def interrupt_deferred(notice: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
+def termination_caught(notice: Callable[[Terminated], None]) -> Iterator[None]:
+    """Call `notice` on a SIGTERM or SIGHUP that would have killed the process. One that is handled or ignored stays so.
+
+    `notice` is given the exception with which to end the process, once it has saved what it must.
+    """
+    process = os.getpid()
+
+    def handle(number: int, _: object) -> None:
+        if os.getpid() == process:
+            notice(Terminated(number))
+        else:  # A forked worker has nothing to save.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    fatal = [number for number in _TERMINATIONS if _in_main_thread() and signal.getsignal(number) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            # The body of a training loop may have installed a handler of its own since.
+            if _in_main_thread() and signal.getsignal(number) is handle:
+                signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def stops_postponed() -> Iterator[None]:
+    """Let a first Ctrl-C, SIGTERM or SIGHUP take effect only after the block, whose work is paid for but not saved."""
+    stops: list[BaseException] = []
+    with interrupt_deferred(lambda: stops.append(KeyboardInterrupt())), termination_caught(stops.append):
+        yield
+    if stops:
+        raise stops[0]
+
+
+@contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """Run the user's own handlers of those signals after the block, and not wherever the signal strikes."""
-    in_main = threading.current_thread() is threading.main_thread()
+    """Run the handlers of a scheduler's signals after the block, and not wherever the signal strikes."""
+    in_main = _in_main_thread()
     handlers = {number: own for number in _WARNINGS if in_main and callable(own := signal.getsignal(number))}
     arrived: list[int] = []
     for number in handlers:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim import LBFGS, SGD, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hushgrad.errors import SettingError
+from hushgrad.training.checkpoint import tensor_bytes
+from hushgrad.training.divergence import check_optimizer
 
 
 class Optimizing:
@@ -31,7 +33,9 @@ class Optimizing:
             callable(getattr(scheduler, "step", None)) and getattr(scheduler, "optimizer", optimizer) is optimizer
         ):
             raise SettingError(f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}.")
-        self.optimizer, self.scheduler = optimizer, scheduler
+        check_optimizer(optimizer)
+        self.optimizer = optimizer
+        self.scheduler = scheduler
 
     def held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of the model's parameters that the optimizer holds, which can change between steps."""
@@ -79,6 +83,18 @@ class Optimizing:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(steps if self.scheduler is not None else 0):
                 self.scheduler.step()
+
+    def missing_state_bytes(self) -> int:
+        """About how much the optimizer's state will grow. It has none for a parameter until that one's first step."""
+        total = 0
+        for group in self.optimizer.param_groups:
+            if isinstance(self.optimizer, SGD):
+                buffers = 1 if group["momentum"] else 0
+            else:
+                buffers = 3 if group.get("amsgrad") or group.get("centered") else 2
+            waiting = [p for p in group["params"] if p.requires_grad and not self.optimizer.state.get(p)]
+            total += buffers * tensor_bytes(waiting)
+        return total
 
     def kinds(self) -> list[Any]:
         """What must be the same for a saved state to fit."""

@@ -27,10 +27,11 @@ from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
-from hushgrad.training import loading, saving, sharding, terms
+from hushgrad.training import checkpoint, divergence, loading, saving, sharding, terms
 from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.findings import Findings
+from hushgrad.training.finishing import answer_file, answer_once
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.queried import Queried, finishing
 from hushgrad.training.ranks import Ranks, join_ranks
@@ -119,6 +120,8 @@ class PrivateTraining(Run):
         self._queried = queried
         self.finishing: dict[str, Any] = {}
         """What a task's finishing query found, once the run has ended. The guarantee covers it."""
+        self.finishing_answered = False
+        self._finishing_due = queried.finish is not None
         self._diagnostics = terms.diagnostics_from(diagnostics)
         self._validation = None if validation is None else as_validation(validation)
         self._average = None if moving_average is None else MovingAverage(moving_average)
@@ -269,7 +272,8 @@ class PrivateTraining(Run):
         if self._average is not None:
             self._average.update(total.parameters)
         score = None
-        if index + 1 in self._checks_due:
+        # Noise could make the score of weights that are not finite the best.
+        if index + 1 in self._checks_due and divergence.first_non_finite(total.parameters) is None:
             score, self._stopping = self._ranks.lead(self._validate)
         epoch = index * self.plan.batch_size // self.plan.size
         step = Step(index, epoch, self.plan, policy.sensitivity, total.bound, learning_rate, total.observations, score)
@@ -310,15 +314,38 @@ class PrivateTraining(Run):
             queries = Queries(self.population, self.plan.reserve(FINISHING), self.plan.size, self._seed)
             return finishing(self._queried.finish, queries, self._model)
 
-        if self._queried.finish is not None:
-            self._save_periodic()  # Should the query fail, the model can still be released without it.
-            self.finishing = self._ranks.lead(ask) if self._spending.close() else {}
+        if self._finishing_due and self.steps_trained:
+            self._save_periodic()
+            self._spending.close()
+            kept_in = None if self._periodic is None else answer_file(self._periodic.path, self.run_id)
+            answer = self._ranks.lead(lambda: answer_once(ask, self._model, self._spending, kept_in))
+            self.finishing = answer or {}
+            self.finishing_answered = answer is not None
+            self._finishing_due = False
+
+    def _end(self) -> None:
+        super()._end()
+        if self._queried.finish is not None and self._periodic is not None and self.leads:
+            answer_file(self._periodic.path, self.run_id).unlink(missing_ok=True)
+
+    def _future_bytes(self) -> int:
+        keeps_best = self._validator is not None and self._validator.best_weights is None
+        return super()._future_bytes() + (checkpoint.tensor_bytes(self._model.state_dict()) if keeps_best else 0)
 
     def _kept(self) -> dict[str, Any]:
-        return {"learned": self._queried.learned, "finishing": self.finishing}
+        return {
+            "learned": self._queried.learned,
+            "finishing": self.finishing,
+            "finishing_answered": self.finishing_answered,
+            "finishing_due": self._finishing_due,
+        }
 
     def _take_back(self, state: dict[str, Any]) -> None:
         self.finishing = state.get("finishing", {})
+        self.finishing_answered = state.get("finishing_answered", bool(self.finishing))
+        # Under format 1 the query had no claim of its own, and was answered by whoever held the last step.
+        due = state.get("finishing_due", state["steps_spent"] < self.total_steps)
+        self._finishing_due = due and self._queried.finish is not None
 
     def _forfeit(self, index: int) -> None:
         self._optimizing.skip(index - self.steps_taken)
@@ -333,7 +360,7 @@ class PrivateTraining(Run):
         return {**parts, "average": self._average, "validation": self._validator}
 
     def _noise(self) -> dict[str, Any]:
-        noise = {name: getattr(self.plan, name) for name in ("noise_multiplier", "side_noise_multiplier")}
+        noise: dict[str, Any] = terms.multipliers(self.plan)
         return noise | ({"reserves": list(map(vars, self.plan.reserves))} if self.plan.reserves else {})
 
     def _restart(self, noise: dict[str, Any], start: int) -> None:
@@ -344,6 +371,7 @@ class PrivateTraining(Run):
         findings = self.diagnostics
         training = {
             "steps_taken": self.steps_taken,
+            "steps_trained": self.steps_trained,
             "fallback": self._engine.fallback,
             "epochs": self._history.epochs(),
         }
@@ -351,5 +379,5 @@ class PrivateTraining(Run):
 
     def _page(self, guarantee: Guarantee) -> Any:
         return release_page(
-            guarantee, self.plan, self.steps_taken, findings=self.diagnostics, validation=self.validation
+            guarantee, self.plan, self.steps_trained, findings=self.diagnostics, validation=self.validation
         )

@@ -17,10 +17,11 @@ from hushgrad.accounting import Guarantee, document
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
 from hushgrad.report import Page
+from hushgrad.training.divergence import check_finite
 
 Documents = Mapping[str, Mapping[str, Any]]
 
-_NOTICE = (
+INTERNAL_NOTICE = (
     "INTERNAL: computed from the private records without noise. The privacy guarantee does not cover this. "
     "Protect it as you do the records, and do not share it."
 )
@@ -63,11 +64,12 @@ def write_run(
     page: Callable[[Guarantee], Page] | None = None,
 ) -> None:
     """`page` makes `release/report.html` from the guarantee as it is released."""
+    check_finite(model, "They are not released.")
     for name in [*public, *internal]:
         if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
             raise SettingError(f"An extra file needs a plain name of its own ending in .json, but is {name!r}.")
     texts = {
-        "internal/README.txt": f"{_NOTICE}\n",
+        "internal/README.txt": f"{INTERNAL_NOTICE}\n",
         **{f"release/{name}": _json(document) for name, document in public.items()},
         **{f"internal/{name}": internal_json(document) for name, document in internal.items()},
     }
@@ -107,7 +109,7 @@ def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None
 
 
 def internal_json(document: Mapping[str, Any]) -> str:
-    return _json({"notice": _NOTICE, **document})
+    return _json({"notice": INTERNAL_NOTICE, **document})
 
 
 def _json(document: Mapping[str, Any]) -> str:

@@ -3,28 +3,44 @@
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Ledger
 from hushgrad.accounting.ledger import as_ledger
-from hushgrad.errors import DataError, HushgradError, ModelError, SettingError, UtilityWarning
+from hushgrad.errors import (
+    BudgetExceeded,
+    DataError,
+    DivergedError,
+    HushgradError,
+    ModelError,
+    SettingError,
+    UtilityWarning,
+)
+from hushgrad.outputs import SMALL_FILES_BYTES
 from hushgrad.report import Page
-from hushgrad.training import checkpoint, release, saving
-from hushgrad.training.averaging import holding, put_weights
+from hushgrad.training import checkpoint, divergence, release, saving, terms
+from hushgrad.training.autosave import Autosave
+from hushgrad.training.averaging import MovingAverage, holding, put_weights
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.interrupts import handlers_deferred, interrupt_deferred
+from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
+from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.progress import with_progress
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.spending import Spending, journal_in
 from hushgrad.training.step import Step
 
 Place = str | os.PathLike[str]
+
+# Looking at the weights makes the host wait for an accelerator, so not every step does.
+_STEPS_PER_FINITE_CHECK = 16
+# A run that lost more of its steps than this is not reported as trained.
+_MAX_LOST_FRACTION = 0.25
 
 
 class LedgerTerms(NamedTuple):
@@ -39,6 +55,8 @@ class Run(ABC):
     """Plain data that must be the same for a checkpoint to go on."""
     _guarantee: Guarantee
     _spending: Spending
+    _optimizing: Optimizing
+    _average: MovingAverage | None
 
     def __init__(
         self, model: nn.Module, ranks: Ranks, ledger: Ledger | Place | None, checkpoints: Checkpoints | Place | None
@@ -48,8 +66,10 @@ class Run(ABC):
         self._ledger: Ledger | None = None
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             checkpoints = Checkpoints(checkpoints)
-        self._periodic = None if checkpoints is None else saving.Periodic(checkpoints)
+        self._periodic = None if checkpoints is None else Autosave(checkpoints)
         self._started = self._stopping = self._finished = self._stepping = self._out_of_step = False
+        self._steps_trained = 0
+        self._termination: Terminated | None = None
 
     @property
     @abstractmethod
@@ -61,8 +81,24 @@ class Run(ABC):
         """The steps that are spent, those forfeited in a crash included."""
 
     @property
+    def steps_trained(self) -> int:
+        """The steps that went into the weights: those taken, less any that were skipped after a crash."""
+        return self._steps_trained
+
+    @property
+    def lost_many_steps(self) -> bool:
+        """Whether so many of the steps that are spent were skipped that the model is only partly trained."""
+        return self.steps_taken - self.steps_trained > _MAX_LOST_FRACTION * self.steps_taken
+
+    @property
     def finished(self) -> bool:
         return self._finished
+
+    @property
+    def run_id(self) -> str:
+        """What names the run in ledgers and checkpoints."""
+        assert self._guarantee.run_id is not None
+        return self._guarantee.run_id
 
     @property
     def leads(self) -> bool:
@@ -79,31 +115,31 @@ class Run(ABC):
     def __len__(self) -> int:
         return self.total_steps
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Generator[Step, None, None]:
         """Take the steps that are left. A loop that was left early can be entered again."""
         if self._finished:
             message = f"The budget is spent: all {self.total_steps} steps were charged, and no more will be taken."
             warnings.warn(message, UtilityWarning, stacklevel=2)
             return
-        take_step = self._stepper()
-        while not self._finished:
-            with interrupt_deferred(self._ranks.ask_to_stop), handlers_deferred(), self._within_step():
-                step = self._advance(take_step)
-            if self._ranks.told_to_stop():
-                self._save_periodic()
-                self._spending.settle(self.steps_taken)
-                raise KeyboardInterrupt
-            if step is not None:
-                yield step
+        with self._owning_checkpoint():
+            take_step = self._stepper()
+            while not self._finished:
+                with interrupt_deferred(self._ranks.ask_to_stop), handlers_deferred(), self._within_step():
+                    step = self._advance(take_step)
+                if self._ranks.told_to_stop():
+                    self._save_and_stop()
+                if step is not None:
+                    yield step
+            if self._termination is not None:
+                self._save_and_stop()
 
     def fit(self, *, progress: bool = True) -> Self:
         """Take all the steps that are left, showing progress on standard error."""
-        steps = iter(self)
-        if progress and self._ranks.leads:
-            steps = with_progress(steps, done=self.steps_taken, total=self.total_steps)
-        with interrupt_deferred(self._ranks.ask_to_stop):
-            for _ in steps:
+        with closing(iter(self)) as steps, interrupt_deferred(self._ranks.ask_to_stop):
+            shown = progress and self._ranks.leads
+            for _ in with_progress(steps, done=self.steps_taken, total=self.total_steps) if shown else steps:
                 pass
+        self._refuse_untrained()
         return self
 
     @handlers_deferred()
@@ -117,6 +153,7 @@ class Run(ABC):
         if self._ranks.leads:
             if not overwrite:
                 saving.check_place(Path(path), self._guarantee.run_id)
+            divergence.check_finite(self._model, "They are not saved.")
             self._write(Path(path))
             self._spending.settle(self.steps_taken)
 
@@ -129,9 +166,14 @@ class Run(ABC):
         """
         self._refuse_within_step("load")
         path = Path(path)
+        if self._periodic is not None:
+            self._periodic.note_use(path)
         state = checkpoint.decode(self._ranks.lead_bytes(lambda: checkpoint.read(path)), path)
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
-        saving.refuse_difference(self._settings, state["settings"], where="in the checkpoint", remedy=remedy)
+        settings = terms.comparable(self._settings)
+        saving.refuse_difference(
+            settings, terms.comparable(state["settings"]), where="in the checkpoint", remedy=remedy
+        )
         release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
         self._check_checkpoint(state, path)
         saved = Guarantee.from_dict(state["guarantee"])
@@ -163,7 +205,8 @@ class Run(ABC):
         gone = self._ranks.lead(spent)
         # Another release may calibrate a little differently, but the run must keep the noise that was charged.
         self._restart(state["noise"], state["steps_taken"])
-        self._take_back(state)
+        self._take_back({**state, "steps_spent": gone})
+        self._steps_trained = state.get("steps_trained", state["steps_taken"])
         self._guarantee, self._spending = guarantee, spending
         self._started, self._stopping, self._finished = False, state["stopping"], state["finished"]
         self._out_of_step = False
@@ -196,6 +239,7 @@ class Run(ABC):
         self._refuse_within_step("release")
         if not self._ranks.leads:
             return
+        self._refuse_untrained()
         own_public, own_internal = self._documents()
         with self.result():
             release.write_run(
@@ -210,7 +254,9 @@ class Run(ABC):
 
     def charge(self) -> None:
         """Charge the ledger now, if there is one. Otherwise the first step does."""
-        self._spending.charge()
+        with self._owning_checkpoint():
+            self._start_once()
+            self._spending.charge()
 
     def result(self) -> Any:
         """A context in which the model holds the weights that the run would end with now."""
@@ -233,6 +279,8 @@ class Run(ABC):
         def settle() -> tuple[bool, bool]:
             self._guarantee = first_guarantee()
             resumes = self._periodic is not None and self._periodic.resumes
+            if init_from is None and not resumes:
+                self._refuse_non_finite_start()
             if init_from is not None:
                 found, earlier = release.read_weights(init_from)
                 release.check_fit(self._model, found, f"The release {str(init_from)!r}")
@@ -240,7 +288,7 @@ class Run(ABC):
                 self._guarantee = replace(self._guarantee, initial_weights=origin).after(earlier)
                 weights.update(found)
             if self._periodic is not None and not resumes:
-                self._periodic.check_place(self._guarantee.run_id)
+                self._periodic.check_replaceable(self._guarantee.run_id)
             # A run that is about to load a checkpoint has been charged already, and need not fit again.
             if self._ledger is not None and not resumes and not self._ledger.has_unfinished(self._guarantee):
                 self._ledger.check(self._guarantee)
@@ -278,30 +326,103 @@ class Run(ABC):
         if self._stepping:
             raise ModelError(f"A run cannot {action} in the middle of a step. Do it in the body of `for step in run:`.")
 
+    @contextmanager
+    def _owning_checkpoint(self) -> Iterator[None]:
+        """If the run saves as it goes, keep other runs from its checkpoint, and save on SIGTERM and SIGHUP."""
+        periodic = self._periodic
+        with ExitStack() as stack:
+            if periodic is not None:
+                self._ranks.lead(lambda: stack.enter_context(periodic.locked(self._guarantee.run_id)))
+                stack.enter_context(termination_caught(self._terminate))
+            yield
+
+    def _terminate(self, termination: Terminated) -> None:
+        """Handle SIGTERM or SIGHUP. Like any handler of those, this runs only between steps."""
+        self._termination = termination
+        if self._ranks.size == 1:
+            self._save_and_stop()
+        self._ranks.ask_to_stop()
+
+    def _save_and_stop(self) -> NoReturn:
+        stop = self._termination or KeyboardInterrupt()
+        self._termination = None
+        self._ranks.withdraw_stop()
+        self._save_periodic()
+        self._spending.settle(self.steps_taken)
+        raise stop
+
     def _advance(self, take_step: Callable[[], Step]) -> Step | None:
-        if not self._started:
-            self._ranks.lead(self._start)
-            self._started = True
+        self._start_once()
         if not self._stopping:
             self._skip_to(self._spending.next_step(self.steps_taken))
-        step = take_step() if not self._stopping and self.steps_taken < self.total_steps else None
-        if self._stopping or self.steps_taken == self.total_steps:
-            put_weights(self._model, self._result_weights())
-            self._ranks.copy_from_leader(self._tensors())
-            self._finished = True
-            if step is not None:
-                self._finish()
-        if self._periodic is not None and (self._finished or self._periodic.due(self.steps_taken)):
+        step = None
+        if not self._ending():
+            step = take_step()
+            self._steps_trained += 1
+        if self._ending() or self._steps_trained % _STEPS_PER_FINITE_CHECK == 1:
+            self._stop_if_diverged()
+        if self._ending():
+            self._end()
+        elif self._periodic is not None and self._periodic.due(self.steps_taken, self.total_steps):
             self._save_periodic()
         return step
 
+    def _ending(self) -> bool:
+        return self._stopping or self.steps_taken == self.total_steps
+
+    def _end(self) -> None:
+        put_weights(self._model, self._result_weights())
+        self._ranks.copy_from_leader(self._tensors())
+        self._finish()
+        self._finished = True
+        self._save_periodic()
+        if self.lost_many_steps:
+            warnings.warn(
+                f"The model is only partly trained: {self.steps_trained:,} of the {self.steps_taken:,} steps that are "
+                "spent went into it.",
+                UtilityWarning,
+                stacklevel=4,
+            )
+
     def _finish(self) -> None:  # noqa: B027
-        """What follows the step that ended the run."""
+        """What follows the last step, once the model has its final weights. After a crash it is called again."""
+
+    def _stop_if_diverged(self) -> None:
+        """Raise if the weights are not finite, unless validation has kept better ones to end with."""
+        kept = "" if self._periodic is None else " The checkpoint holds the last finite ones."
+        try:
+            divergence.check_finite(self._model, f"The run stopped after step {self.steps_taken:,}.{kept}")
+        except DivergedError as error:
+            best = self._result_weights()
+            trained = divergence.trained_weights(self._model)
+            if not best or divergence.first_non_finite({name: best[name] for name in trained if name in best}):
+                raise
+            self._stopping = True
+            warnings.warn(f"{error} The run ends with the best weights so far.", UtilityWarning, stacklevel=4)
+
+    def _refuse_non_finite_start(self) -> None:
+        name = divergence.first_non_finite(divergence.trained_weights(self._model))
+        if name is not None:
+            raise ModelError(f"The weights {name!r} are not finite before training. Initialise them, or freeze them.")
+
+    def _refuse_untrained(self) -> None:
+        if self._finished and not self.steps_trained:
+            raise BudgetExceeded(
+                f"None of the run's {self.total_steps:,} steps went into these weights, and none is left: they were "
+                "spent after this checkpoint was written. Use a later checkpoint, or start a new run."
+            )
+
+    def _start_once(self) -> None:
+        if not self._started:
+            self._ranks.lead(self._start)
+            self._started = True
 
     def _start(self) -> None:
-        """Save before charging, so that a crash can never leave a charge without a run to resume."""
+        """Prove that the run can be kept, and save it. Only then may it be charged, so a charge can be resumed."""
         if self._ledger is not None:
             self._ledger.check(self._guarantee)
+        if self._periodic is not None:
+            self._periodic.check_room(checkpoint.tensor_bytes(self._state()) + self._future_bytes() + SMALL_FILES_BYTES)
         self._save_periodic()
 
     def _skip_to(self, index: int) -> None:
@@ -316,9 +437,12 @@ class Run(ABC):
 
     @handlers_deferred()
     def _save_periodic(self) -> None:
-        if self._periodic is not None and self._ranks.leads:
-            self._periodic.check_place(self._guarantee.run_id)
-            self._periodic.timed(self._write)
+        """Bring the run's checkpoint up to date, unless that would replace finite weights with others."""
+        if self._periodic is None or not self._ranks.leads:
+            return
+        if divergence.first_non_finite(divergence.trained_weights(self._model)) is None:
+            self._periodic.check_replaceable(self._guarantee.run_id)
+            self._periodic.save(self._write, self.steps_taken)
 
     def _write(self, path: Path) -> None:
         self._spending.watch(saving.make_folder(path), self.steps_taken)
@@ -328,15 +452,20 @@ class Run(ABC):
             "guarantee": self._guarantee.to_dict(),
             "noise": self._noise(),
             "steps_taken": self.steps_taken,
+            "steps_trained": self._steps_trained,
             "stopping": self._stopping,
             "finished": self._finished,
-            "model": self._model.state_dict(),
-            **self._kept(),
+            **self._state(),
             **self._write_beside(path.resolve().parent),
-            **{name: part.state_dict() for name, part in self._parts().items() if part is not None},
         }
-        assert self._guarantee.run_id is not None
-        saving.write(path, state, self._guarantee.run_id)
+        saving.write(path, state, self.run_id)
+        if self._periodic is not None:
+            self._periodic.note_use(path)
+
+    def _state(self) -> dict[str, Any]:
+        """The entries of a checkpoint that hold its tensors."""
+        parts = {name: part.state_dict() for name, part in self._parts().items() if part is not None}
+        return {"model": self._model.state_dict(), **self._kept(), **parts}
 
     def _write_beside(self, folder: Path) -> dict[str, Any]:
         """Write the run's internal files into a checkpoint's `folder`, and return what the checkpoint says of them."""
@@ -350,7 +479,14 @@ class Run(ABC):
         return {}
 
     def _take_back(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Restore that from a checkpoint's `state`."""
+        """Restore that from a checkpoint's `state`, whose "steps_spent" also counts those taken after it."""
+
+    def _future_bytes(self) -> int:
+        """About how much larger a checkpoint will be than one written now."""
+        growth = self._optimizing.missing_state_bytes()
+        if self._average is not None and not self._average.weights:
+            growth += sum(4 * weights.numel() for weights in divergence.trained_weights(self._model).values())
+        return growth
 
     def _tensors(self) -> list[Tensor]:
         return [*self._model.parameters(), *self._model.buffers()]

@@ -12,6 +12,8 @@ from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism import Diagnostics
 from hushgrad.training.validation import Validation
 
+_SHARES = "the shares of queries"
+
 
 def diagnostics_from(value: object) -> Diagnostics | None:
     if value is None or isinstance(value, bool):
@@ -50,8 +52,21 @@ def describe(
         "clip": [type(policy).__name__, vars(policy)],
         "diagnostics": diagnostics and vars(diagnostics),
         "validation": validation and {name: getattr(validation, name) for name in ("checks", "share", "public")},
-        **({"the shares of queries": {each.purpose: each.share for each in plan.reserves}} if plan.reserves else {}),
+        **({_SHARES: {each.purpose: each.share for each in plan.reserves}} if plan.reserves else {}),
     }
+
+
+def multipliers(plan: Plan) -> dict[str, float | None]:
+    """What calibration found for `plan`, by the names of its fields."""
+    return {"noise_multiplier": plan.noise_multiplier, "side_noise_multiplier": plan.side_noise_multiplier}
+
+
+def comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings` as they are held against a checkpoint's.
+
+    A resumed run keeps the shares that its queries were charged for, whatever the defaults have become.
+    """
+    return {**settings, _SHARES: sorted(settings.get(_SHARES, ()))}
 
 
 def digest(value: object) -> str:

@@ -1,0 +1,84 @@
+"""The checkpoint that a run keeps up to date as it goes: when it is due, and who may write it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hushgrad import outputs
+from hushgrad.errors import OutputError
+from hushgrad.training import checkpoint, saving
+from hushgrad.training.checkpoint import Checkpoints
+
+_MIN_SECONDS = 1.0
+_WORK_PER_SAVE = 30
+# A run can be over within a second, and a crash would then cost all of it. Small files take no time to write.
+_SMALL_BYTES = 4 << 20
+_SAVES_OF_SMALL_RUN = 10
+
+
+class Autosave:
+    """The file that `hg.Checkpoints` names, from the side of the one run that uses it."""
+
+    def __init__(self, settings: Checkpoints) -> None:
+        self.path = Path(settings.path).absolute()
+        self._known_checksum = checkpoint.checksum_at(self.path)
+        self.resumes = settings.resume and self.path.exists()
+        self._every = settings.every
+        self._overwrite = settings.overwrite
+        self._next_time = 0.0
+        self._saved_steps = 0
+        self._small = False
+        self._locked = False
+
+    def check_replaceable(self, run_id: str | None) -> None:
+        """Refuse to replace a file that is not a checkpoint of the run `run_id`, unless the user allowed it."""
+        if not self._overwrite:
+            saving.check_place(self.path, run_id)
+
+    def note_use(self, path: Path) -> None:
+        """Record that the run is up to date with `path`, which it has just written or is about to read."""
+        if path.resolve() == self.path.resolve():
+            self._known_checksum = checkpoint.checksum_at(self.path)
+
+    @contextmanager
+    def locked(self, run_id: str | None) -> Iterator[None]:
+        """Keep other runs from this path during the block. Refuses if one has saved there behind this run's back."""
+        if self._locked:
+            yield
+            return
+        with outputs.locked(self.path, outputs.lock_file_for(self.path)):
+            self.check_replaceable(run_id)
+            if checkpoint.checksum_at(self.path) not in (None, self._known_checksum):
+                raise OutputError(
+                    f"Another run has saved to {str(self.path)!r} since this one was set up. Load that checkpoint to "
+                    "go on from it, or choose another path."
+                )
+            self._locked = True
+            try:
+                yield
+            finally:
+                self._locked = False
+
+    def check_room(self, checkpoint_bytes: int) -> None:
+        """Refuse unless a checkpoint fits beside the one that it replaces. So then does a release: it is smaller."""
+        stored = self.path.stat().st_size if self.path.exists() else 0
+        growth = max(checkpoint_bytes - stored, 1)
+        outputs.check_room(self.path.resolve().parent, [growth, checkpoint_bytes])
+
+    def due(self, steps_taken: int, total_steps: int) -> bool:
+        if self._every is not None:
+            return steps_taken % self._every == 0
+        if self._small and (steps_taken - self._saved_steps) * _SAVES_OF_SMALL_RUN >= total_steps:
+            return True
+        return time.monotonic() >= self._next_time
+
+    def save(self, write: Callable[[Path], None], steps_taken: int) -> None:
+        """Call `write` with the path, and set the next save by how long that took."""
+        started = time.monotonic()
+        write(self.path)
+        ended = time.monotonic()
+        self._overwrite = False
+        self._saved_steps = steps_taken
+        self._small = self.path.stat().st_size <= _SMALL_BYTES
+        self._next_time = ended + max(_MIN_SECONDS, _WORK_PER_SAVE * (ended - started))
