@@ -21,6 +21,10 @@ _STATES = {
         "Interrupted. The model so far is released, and all planned steps are charged. To go on, add --resume.",
         "",
     ],
+    "incomplete": [
+        "INCOMPLETE. Crashes cost this run many of its steps or its calibration, and they cannot be taken again.",
+        "",
+    ],
     "finished earlier": ["The run in this folder has finished already, so nothing was trained.", ""],
 }
 

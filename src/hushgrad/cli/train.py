@@ -1,5 +1,6 @@
 """`hushgrad train`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def train(
     data.
     """
     require_budget(privacy, context.obj)
-    check_run_folder(out, overwrite=overwrite or resume or (out / "checkpoint").exists())
+    check_run_folder(out, overwrite=overwrite or resume or os.path.exists(out / "checkpoint"))
 
     from hushgrad.cli.summaries import training_summary
     from hushgrad.tasks import Settings, train_task
@@ -43,5 +44,5 @@ def train(
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     if outcome.leads:
         output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)
-    if outcome.state == "interrupted":
-        raise KeyboardInterrupt
+    if outcome.stop is not None:
+        raise outcome.stop

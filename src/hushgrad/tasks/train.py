@@ -27,7 +27,8 @@ def train(
     Args:
         settings: `epsilon`, and any other of that command's, such as `epochs` or `ledger`. With `protect` and
             `clients`, those of `hushgrad federate`. What is left out comes from the task's recipe.
-        resume: go on with the unfinished run in `out`, if there is one.
+        resume: go on with the unfinished run in `out`, if there is one. A finished one is reported, and a run of
+            another task or with other settings is refused.
         force: train even if the run looks hopeless.
     """
     if not isinstance(task, Task):
@@ -43,6 +44,6 @@ def train(
     for name in settings:
         checks.choice("a setting's name", name, [field.name for field in fields(kind)])
     outcome = run(task, kind(**settings), Path(out), overwrite=overwrite, resume=resume, force=force, progress=progress)
-    if outcome.state == "interrupted":
-        raise KeyboardInterrupt
+    if outcome.stop is not None:
+        raise outcome.stop
     return outcome
