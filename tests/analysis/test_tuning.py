@@ -76,17 +76,16 @@ def test_every_trial_spends_what_a_candidate_was_charged_for(count, monkeypatch)
         assert training.query.bound == trial.choice["clip"]
 
 
-def test_the_number_of_trials_is_geometric_and_each_draws_its_settings_alone(monkeypatch):
+def test_the_number_of_trials_is_geometric_and_each_draws_its_settings_alone():
     search = PrivateSearch(toy(), {"learning_rate": [1, 2, 3]}, Settings(epsilon=4), 4, None)
-    monkeypatch.setattr(Trials, "run", lambda self, choice, plan, number: choice["learning_rate"])
     draws = []
     for _ in range(4000):
         torch.default_generator.manual_seed(0)
-        draws.append(tuple(search._drawn()))
+        draws.append(tuple(search._draw()))
     lengths, pairs = Counter(map(len, draws)), Counter(draw[:2] for draw in draws if len(draw) > 1)
     assert [lengths[k] / 4000 for k in (1, 2, 3, 4)] == pytest.approx([0.25 * 0.75**k for k in range(4)], abs=0.04)
     assert np.mean(list(map(len, draws))) == pytest.approx(4, abs=0.35)
-    assert [pairs[a, b] / pairs.total() for a in (1, 2, 3) for b in (1, 2, 3)] == pytest.approx([1 / 9] * 9, abs=0.035)
+    assert [pairs[a, b] / pairs.total() for a in range(3) for b in range(3)] == pytest.approx([1 / 9] * 9, abs=0.035)
 
 
 def test_nothing_but_the_internal_folder_tells_how_many_trials_ran(count, capsys, recwarn, tmp_path):

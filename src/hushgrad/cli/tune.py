@@ -1,5 +1,6 @@
 """`hushgrad tune`."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -48,6 +49,7 @@ def tune(
     saved_as: Annotated[Given, options.FORMAT],
     training: Annotated[Given, options.TRAINING.only("microbatch_size", "device")],
     out: Out = None,
+    resume: options.Resume = False,
     learning_rate: LearningRates = None,
     clip: Clips = None,
     batch_size: BatchSizes = None,
@@ -73,22 +75,30 @@ def tune(
     # A task file may change the working directory.
     folder = shown.absolute()
     if out or not public:
-        check_run_folder(folder, overwrite=overwrite or public)
+        check_run_folder(folder, overwrite=overwrite or public or resume or os.path.exists(folder / "checkpoint"))
 
     from hushgrad.analysis import tuning
     from hushgrad.analysis.tuning import PrivateTuning, PublicTuning
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.tasks.folder import RunFolder, refusing_hopeless
+    from hushgrad.tasks.folder import refusing_hopeless
     from hushgrad.training.metrics import bounded_loss
 
-    if not public:
-        RunFolder(folder, overwrite).finished()
-    elif out:
+    if public and out:
         check_new_file(folder / "tuning.html", overwrite=overwrite)
-    with opened(source, data, saved_as, insecure_seed) as task, refusing_hopeless(force=force):
+    kept: dict[str, Any] = {"resume": resume} if public else {"out": folder, "resume": resume, "overwrite": overwrite}
+    split_from = folder if resume and os.path.isdir(folder) else None
+    with opened(source, data, saved_as, insecure_seed, split_from) as task, refusing_hopeless(force=force):
         metric = None if loss_limit is None else bounded_loss(task.loss, loss_limit)
         found = tuning.tune(
-            task, space, **privacy, **training, trials=trials, public=public, metric=metric, insecure_seed=insecure_seed
+            task,
+            space,
+            **privacy,
+            **training,
+            **kept,
+            trials=trials,
+            public=public,
+            metric=metric,
+            insecure_seed=insecure_seed,
         )
 
     if isinstance(found, PublicTuning):
@@ -99,7 +109,6 @@ def tune(
             found.save_html(folder / "tuning.html", overwrite=overwrite)
     figures, text = found.to_dict(), str(found)
     if isinstance(found, PrivateTuning):
-        found.release(folder, overwrite=overwrite)
         trained, summary = training_summary(found.guarantee, found.internal["test"], shown, "trained")
         figures |= {name: trained[name] for name in ("test", "model", "paths") if name in trained}
         figures["internal"] = [*figures["internal"], "test"]

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Ledger
-from hushgrad.analysis.tuning.private import (
-    PrivateSearch,
-)
+from hushgrad.analysis.tuning.private import PrivateSearch, search_in_folder
 from hushgrad.analysis.tuning.public import search_public_data
 from hushgrad.analysis.tuning.results import PrivateTuning, PublicTuning
+from hushgrad.analysis.tuning.space import checked_space
 from hushgrad.errors import SettingError
 from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.folder import RunFolder
+from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.tables.calibration import warn_if_unreliable
+from hushgrad.training.metrics import Metric
 
 
 def tune(
@@ -28,6 +32,9 @@ def tune(
     adjacency: str | None = None,
     microbatch_size: int | None = None,
     device: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
     progress: bool = True,
     insecure_seed: int | None = None,
 ) -> PrivateTuning | PublicTuning:
@@ -42,6 +49,8 @@ def tune(
         public: declares the data public. Scores are then exact, on the test data, and nothing is released.
         metric: as for `hg.Validation`. By default a classifier's accuracy, or else the loss held within 0 and 5.
         ledger: charged once, before the first trial.
+        out: a run folder in which to keep the search as it goes, and then to release its winner.
+        resume, overwrite: as for `hg.train`, on `out`.
 
     The other arguments are as for `PrivateTraining`.
     """
@@ -59,6 +68,28 @@ def tune(
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
     if not isinstance(public, bool):
         raise SettingError(f"public must be True or False, but is {public!r:.80}.")
+    if public and (out is not None or resume):
+        raise SettingError("A search on public data has nothing to release or resume. Give neither out nor resume.")
+    if resume and out is None:
+        raise SettingError("resume needs out, the folder in which the search was kept.")
     if public:
         return search_public_data(task, space, settings, trials, metric, progress=progress)
-    return PrivateSearch(task, space, settings, trials, metric).run(progress=progress)
+    if out is None:
+        found = PrivateSearch(task, space, settings, trials, metric).run(progress=progress)
+    else:
+        request = Request("tune", task, settings, given_settings(settings) | _search_options(space, trials, metric))
+        folder = RunFolder(Path(out).absolute(), overwrite, resume, request)
+        found = search_in_folder(folder, request, space, trials, metric, progress=progress)
+    warn_if_unreliable(found.description)
+    return found
+
+
+def _search_options(space: Mapping[str, Any] | None, trials: float | None, metric: Any) -> dict[str, Any]:
+    """What a resumed search must share with its beginning, beside the settings of a run."""
+    if isinstance(metric, Metric):
+        scored_by = [metric.name, metric.low, metric.high, metric.lower_is_better]
+    else:
+        scored_by = getattr(metric, "__name__", None)
+    # In order, since trials are drawn by their index among the combinations.
+    values = None if space is None else list(checked_space(space).items())
+    return {"the space": values, "trials": trials, "metric": scored_by}

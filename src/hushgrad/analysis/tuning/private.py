@@ -1,36 +1,50 @@
-"""A search on private data, charged as a whole."""
+"""A search on private data, charged as a whole.
 
+A search that was stopped goes on under the same charge. Its number of trials and their settings were drawn once, and
+every trial that ended counts as it ended. A trial that was cut short is run again from its start, with its settings
+and fresh noise. Nothing of the first attempt left the process, so the trials that count are distributed as in an
+unbroken search. Copies of a search's folder can each go on, but only the first to conclude may claim a result.
+"""
+
+import hashlib
+import json
 import secrets
 import sys
 import warnings
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from torch import nn
 
-from hushgrad import checks
-from hushgrad.accounting import Guarantee, Plan, Search, trial_epsilon
+from hushgrad import checks, outputs
+from hushgrad.accounting import Guarantee, Plan, Reserve, Search, trial_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.analysis.tuning.results import PrivateTuning
 from hushgrad.analysis.tuning.space import listed
-from hushgrad.analysis.tuning.trials import Failure, Trial, Trials, best_of, quietly
-from hushgrad.errors import UtilityWarning
+from hushgrad.analysis.tuning.state import SearchState, restored_state
+from hushgrad.analysis.tuning.trials import Trials, quietly
+from hushgrad.errors import BudgetExceeded, OutputError, UtilityWarning
+from hushgrad.files import writing
 from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.folder import copy_of, internal_documents
-from hushgrad.tasks.run import finish_of
+from hushgrad.tasks.folder import SEARCH_CHECKPOINT, RunFolder, copy_of, internal_documents
+from hushgrad.tasks.request import REQUEST_FILE, Request
+from hushgrad.tasks.run import finish_of, preprocessed_bytes
 from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
-from hushgrad.training import release, terms
+from hushgrad.tasks.splits import on_same_split
+from hushgrad.training import checkpoint, release, terms
+from hushgrad.training.interrupts import stops_postponed
 from hushgrad.training.queried import finishing
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.spending import Spending
 
 _MEAN_TRIALS = 10
 _MOST_ASSESSED = 32
@@ -40,10 +54,48 @@ _NOT_COVERED = (
 )
 
 
-class PrivateSearch:
-    """Papernot and Steinke's search: a secret, random number of independent trials, of which the best is released."""
+def search_in_folder(
+    folder: RunFolder, request: Request, space: Any, mean: float | None, metric: Any, *, progress: bool
+) -> PrivateTuning:
+    """Start, resume or report the search in `folder`, and write its release there."""
+    concluded = folder.path / "internal" / SEARCH_CHECKPOINT.name
+    with folder.reserved() as finished:
+        if finished and not concluded.exists():
+            raise OutputError(f"The search in {str(folder.path)!r} has finished, so there is nothing to resume.")
+        resumed = concluded if finished else folder.unfinished() if folder.resume else None
+        if resumed is not None:
+            # Trials are compared with each other, so all must be on the same data.
+            request.check_same(resumed.with_name(REQUEST_FILE))
+            on_same_split(request.task, resumed, None)
+        search = PrivateSearch(request.task, space, request.settings, mean, metric, folder, resumed)
+        found = search.run(progress=progress)
+        if not finished:
+            found.release(folder.path, overwrite=folder.overwrite or folder.holds_no_other_run())
+            with writing(concluded):
+                (folder.path / SEARCH_CHECKPOINT).replace(concluded)
+    return found
 
-    def __init__(self, task: Task, space: Any, settings: Settings, mean: float | None, metric: Any) -> None:
+
+class PrivateSearch:
+    """Papernot and Steinke's search: a secret, random number of independent trials, of which the best is released.
+
+    Args:
+        folder: where to keep the search's state. The caller has reserved it.
+        resumed: the file of the state to go on from.
+    """
+
+    _state: SearchState
+
+    def __init__(
+        self,
+        task: Task,
+        space: Any,
+        settings: Settings,
+        mean: float | None,
+        metric: Any,
+        folder: RunFolder | None = None,
+        resumed: Path | None = None,
+    ) -> None:
         epsilon = checks.positive("epsilon", settings.epsilon)
         mean = _MEAN_TRIALS if mean is None else mean
         mean = checks.number("trials", mean, "a mean above 1 and at most 1000", lambda x: 1 < x <= 1000)
@@ -52,33 +104,65 @@ class PrivateSearch:
         if self._ledger is not None and settings.adjacency is None:
             settings = replace(settings, adjacency=self._ledger.adjacency)
         self._seed = settings.insecure_seed
+        self._folder = folder
         self._trials = trials = Trials(task, space, replace(settings, ledger=None))
+        stored = None if resumed is None else checkpoint.decode(checkpoint.read(resumed), resumed)
+        self._calibrate(epsilon, mean, None if stored is None else stored["noise"])
+        self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
+        self._run_id = secrets.token_hex(16) if stored is None else stored["run_id"]
 
+        def preprocessed() -> Task:
+            return settle_under(self._single, task, settings, trials.population, Ranks(), resumed)
+
+        if task.preprocessing is None:
+            check_settled(task, self._single, settings, trials.population, Ranks())
+        if stored is not None:
+            self._rehearse(task if task.preprocessing is None else preprocessed(), metric)
+            self._state = restored_state(stored, trials.new_model)
+        elif task.preprocessing is None:
+            self._rehearse(task, metric)
+            self._warn_of_noise()
+            self._begin(task)
+        else:
+            self._warn_of_noise()
+            self._check_room(preprocessed_bytes(trials.new_model()))
+            first_plan = replace(self._plans[0], reserves=self._single.reserves)
+            planned = replace(planned_guarantee(first_plan, task, settings, self._unit), search=self._search)
+            with stops_postponed(), paid_for(planned, replace(settings, ledger=self._ledger), Ranks()) as charge:
+                settled = preprocessed()
+                self._rehearse(settled, metric)
+                charge(self._charged)
+                self._begin(settled)
+
+    def _calibrate(self, epsilon: float, mean: float, charged: dict[str, Any] | None) -> None:
+        """Plan each choice's trial, and the queries. A resumed search keeps the noise that was `charged`."""
+        trials = self._trials
         budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
         distinct = list({tuple(budget.items()): budget for budget in budgets}.values())
         size = len(trials.population)
         # Queries are made once, with the noise that they would have in a single run at the whole epsilon.
-        self._single = single = budgeted(task, replace(trials.first_settings, ledger=self._ledger), size, Ranks()).plan
-        beside = tuple(reserve.event for reserve in single.reserves)
-        self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean, beside=beside)
+        self._single = budgeted(trials.task, replace(trials.first_settings, ledger=self._ledger), size, Ranks()).plan
+        if charged is not None:
+            self._single = replace(self._single, reserves=tuple(Reserve(**each) for each in charged["reserves"]))
+        beside = tuple(reserve.event for reserve in self._single.reserves)
+        if charged is None:
+            self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean, beside=beside)
+        else:
+            self._each = charged["trial_epsilon"]
         plans = [Plan.resolve(size, epsilon=self._each, **budget) for budget in distinct]
+        if charged is not None:
+            plans = [replace(plan, **noise) for plan, noise in zip(plans, charged["plans"], strict=True)]
         self._plans = [plans[distinct.index(budget)] for budget in budgets]
         self._search = Search.over(plans, mean_trials=mean, beside=beside)
-        self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
-        self._run_id = secrets.token_hex(16)
-        if task.preprocessing is None:
-            check_settled(task, single, settings, trials.population, Ranks())
-            self._rehearse(task, metric)
-            self._warn_of_noise()
-            return
-        self._warn_of_noise()
-        planned = planned_guarantee(replace(plans[0], reserves=single.reserves), task, settings, self._unit)
-        with paid_for(replace(planned, search=self._search), replace(settings, ledger=self._ledger), Ranks()):
-            self._rehearse(settle_under(single, task, settings, trials.population, Ranks()), metric)
-            self._charge()
+        self._noise = {
+            "trial_epsilon": self._each,
+            "reserves": [vars(reserve) for reserve in self._single.reserves],
+            "plans": [terms.multipliers(plan) for plan in plans],
+        }
 
     def _rehearse(self, task: Task, metric: Any) -> None:
-        trials, self._finish = self._trials, finish_of(task)
+        trials = self._trials
+        self._finish = finish_of(task)
         trials.rehearse(task, metric)
         with quietly(UtilityWarning):
             model, _, training, _ = trials.prepare(trials.choices[0], self._plans[0], self._seed)
@@ -89,43 +173,97 @@ class PrivateSearch:
         if self._ledger is not None:
             self._ledger.check(self._charged)
         # What could not be released or scored must fail now, not after the budget is spent.
-        release.serialised(model)
+        self._model_bytes = len(release.serialised(model))
         _exact_test_metrics(task, model)
 
-    def _charge(self) -> None:
-        if self._ledger is not None:
-            self._ledger.charge(replace(self._charged, run_id=self._run_id), "search")
+    def _begin(self, task: Task) -> None:
+        """Draw the trials, and save them before anything more is charged."""
+        learned = None if task.settled is None else task.settled.learned
+        self._state = SearchState(run_id=self._run_id, schedule=self._draw(), noise=self._noise, learned=learned)
+        if self._folder is not None:
+            self._folder.begin(task)
+            self._save()
+
+    def _draw(self) -> list[int]:
+        """A secret number of trials, each as the index of its choice."""
+        stream = Keystream(self._seed, "search")
+        return [int(_uniform(stream) * len(self._plans)) for _ in range(self._search.trials(_uniform(stream)))]
+
+    def _check_room(self, size: int) -> None:
+        """The state must fit beside the one that it replaces, and then beside the release."""
+        if self._folder is not None:
+            outputs.check_room(self._folder.path, [size, size])
+
+    def _save(self) -> None:
+        if self._folder is not None:
+            self._state.save(self._folder.path / SEARCH_CHECKPOINT)
 
     def run(self, *, progress: bool) -> PrivateTuning:
-        self._charge()
-        try:
-            with self._waiting() if progress else nullcontext():
-                best, records = best_of(self._drawn())
-        except KeyboardInterrupt:
-            # The best so far would be the best of a number of trials that the bound does not allow for.
-            print("Interrupted. An unfinished search releases nothing, and any charge stands.", file=sys.stderr)
-            raise
-        trials, guarantee = self._trials, replace(self._covering(best.guarantee), run_id=self._run_id)
-        task = trials.task
-        if self._finish is not None:
-            queries = Queries(trials.population, self._single.reserve(FINISHING), self._single.size, self._seed)
-            task = replace(task, description={**task.description, **finishing(self._finish, queries, best.model)})
+        state, trials = self._state, self._trials
+        if state.finishing is None:
+            self._check_room(self._model_bytes + checkpoint.tensor_bytes(state.learned) + outputs.SMALL_FILES_BYTES)
+            if self._ledger is not None:
+                self._ledger.charge(self._charged, "search")
+            self._run_trials(progress=progress)
+            self._conclude()
+        self._claim_result()
+        best = state.standings.winner()
         return PrivateTuning(
             **trials.outcome(best),
-            guarantee=release.bound_to(guarantee, [release.serialised(best.model)]),
+            guarantee=release.bound_to(self._covering(best.guarantee), [release.serialised(best.model)]),
             trial_epsilon=self._each,
             score_noise=self._score_noise,
             diverged=best.diverged,
-            description=task.description,
-            internal={"trials": records, "test": _final_test_metrics(task, best.model)},
-            internal_files=internal_documents(task),
+            description={**trials.task.description, **(state.finishing or {})},
+            internal={"trials": state.standings.records, "test": _final_test_metrics(trials.task, best.model)},
+            internal_files=internal_documents(trials.task, None if self._folder is None else self._folder.request),
         )
 
-    def _drawn(self) -> Iterator[Trial | Failure]:
-        stream = Keystream(self._seed, "search")
-        for number in range(self._search.trials(_uniform(stream))):
-            place = int(_uniform(stream) * len(self._plans))
-            yield self._trials.run(self._trials.choices[place], self._plans[place], number)
+    def _run_trials(self, *, progress: bool) -> None:
+        schedule = self._state.schedule
+        standings = self._state.standings
+        try:
+            with self._waiting() if progress else nullcontext():
+                for number in range(len(standings.records), len(schedule)):
+                    index = schedule[number]
+                    standings.add(self._trials.run(self._trials.choices[index], self._plans[index], number))
+                    self._save()
+        except KeyboardInterrupt:
+            # The best so far would be the best of a number of trials that the bound does not allow for.
+            remedy = "Any charge stands." if self._folder is None else "To go on under the same charge, add --resume."
+            print(f"Interrupted. An unfinished search releases nothing. {remedy}", file=sys.stderr)
+            raise
+
+    def _conclude(self) -> None:
+        """Ask the task's query about the winner. A query that fails is not asked again."""
+        state = self._state
+        best = state.standings.best
+        answer = {}
+        try:
+            if best is not None and self._finish is not None:
+                reserve = self._single.reserve(FINISHING)
+                queries = Queries(self._trials.population, reserve, self._single.size, self._seed)
+                answer = finishing(self._finish, queries, best.model)
+        except Exception:
+            state.finishing = {}
+            self._save()
+            self._claim_result()
+            raise
+        state.finishing = answer
+        self._save()
+
+    def _claim_result(self) -> None:
+        """Refuse if a copy of this search, such as one restored from a backup, has had another result."""
+        if self._folder is None:
+            return
+        best = self._state.standings.best
+        winner = None if best is None else [checkpoint.digest(best.model.state_dict()), best.choice, best.score]
+        token = hashlib.sha256(json.dumps([winner, self._state.finishing]).encode()).hexdigest()
+        if not Spending(self._charged, 1, self._ledger, Ranks()).claim_result(token):
+            raise BudgetExceeded(
+                "A copy of this search has concluded already, and its charge covers one result. Use that copy's "
+                "release, or start a new search with --overwrite."
+            )
 
     def _covering(self, trial: Guarantee) -> Guarantee:
         """The guarantee of the whole search, had `trial` won it."""
@@ -137,6 +275,7 @@ class PrivateSearch:
             trial,
             events=(training, scoring, *self._search.beside),
             search=self._search,
+            run_id=self._run_id,
             unit=self._unit,
             public=(*trial.public, f"the settings to search among: {values_by_name}"),
             not_covered=(*trial.not_covered, *_NOT_COVERED),

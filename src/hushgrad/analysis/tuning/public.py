@@ -1,7 +1,6 @@
 """A search on data that is declared public, with exact scores and no release."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from hushgrad import checks
 from hushgrad.accounting import Plan
 from hushgrad.analysis.tuning.results import PublicTuning
 from hushgrad.analysis.tuning.space import described
-from hushgrad.analysis.tuning.trials import Failure, Trial, Trials, best_of
+from hushgrad.analysis.tuning.trials import Standings, Trials
 from hushgrad.errors import SettingError
 from hushgrad.gradients import Population
 from hushgrad.randomness import Keystream
@@ -35,17 +34,15 @@ def search_public_data(
     choices = [trials.choices[place] for place in sorted(order[:count])]
     plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
 
-    def each() -> Iterator[Trial | Failure]:
-        for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
-            if progress:
-                print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
-            yield trials.run(choice, plan, number)
-
-    best, records = best_of(each())
+    standings = Standings()
+    for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
+        if progress:
+            print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
+        standings.add(trials.run(choice, plan, number))
     return PublicTuning(
-        **trials.outcome(best),
+        **trials.outcome(standings.winner()),
         epsilon=epsilon,
         delta=settings.delta,
-        trials=records,
+        trials=standings.records,
         scored_on="test" if trials.scores_held_out else "training",
     )

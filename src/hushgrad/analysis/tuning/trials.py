@@ -1,19 +1,18 @@
 """One trial of a search: a fresh model, trained under one choice of settings, and scored."""
 
-import math
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from hushgrad.accounting import Guarantee, Plan
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
-from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.errors import DivergedError, ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.statistics import derived_seed
@@ -24,6 +23,7 @@ from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.budgeting import usual_metric
 from hushgrad.tasks.run import Configured, Prepared, configure, prepare
 from hushgrad.tasks.settling import without_queries
+from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.metrics import Metric, as_metric
 from hushgrad.training.scoring import Score, Scorer
 
@@ -51,7 +51,6 @@ class Failure:
 
     choice: Choice
     error: Exception
-    rank = False, -math.inf
 
     def record(self) -> dict[str, Any]:
         return {"settings": self.choice, "score": None, "failure": f"{type(self.error).__name__}: {self.error}"}
@@ -72,6 +71,9 @@ class Trials:
         self.first_settings = settings if self._given is None else replace(settings, **choices_in(self._given)[0])
         self._stream = Keystream(settings.insecure_seed, "trials")
         self._take(task)
+        if self._given is not None and "learning_rate" in self._given:
+            fastest = replace(self.first_settings, learning_rate=max(self._given["learning_rate"]))
+            configure(task, fastest, self.population)  # Refuses a rate that no trial could survive.
 
     def rehearse(self, task: Task, metric: Any, scored: Population | None = None) -> None:
         """Go on with the settled `task`, and refuse whatever can be refused without training.
@@ -85,7 +87,7 @@ class Trials:
         self.task = without_queries(task)
         with quietly(UtilityWarning):
             sample = prepare(self.task, self.first_settings)
-        refuse_shared_weights(sample.model, task.build(self._settings.device)[0])
+        refuse_shared_weights(sample.model, self.new_model())
         self._device = next(sample.model.parameters()).device
         self._scored = self.population if scored is None else scored
         self.metric_name, self.metric = _metric(task, metric, sample.model, self._scored)
@@ -113,10 +115,13 @@ class Trials:
     def prepare(self, choice: Choice, plan: Plan, seed: int | None = None) -> Prepared:
         return prepare(self.task, self._settings_for(choice, plan, seed))
 
+    def new_model(self) -> nn.Module:
+        return self.task.build(self._settings.device)[0]
+
     def assess(self, choice: Choice, plan: Plan) -> Assessment:
         """The quick utility check, which reads no record."""
         run = configure(self.task, self._settings_for(choice, plan, None), self.population)
-        return assess_run(plan, run.policy, _trained(run.model), run.optimizer, decays=run.scheduler is not None)
+        return assess_run(plan, run.policy, trained_weights(run.model), run.optimizer, decays=run.scheduler is not None)
 
     def _settings_for(self, choice: Choice, plan: Plan, seed: int | None) -> Settings:
         noise = plan.noise_multiplier
@@ -144,30 +149,42 @@ class Trials:
             try:
                 model, _, training, _ = self.prepare(choice, plan, seed)
                 guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
-                training.fit(progress=False)
+                with suppress(DivergedError):
+                    training.fit(progress=False)
                 score = scorer.score()
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the trial's tensors.
                 return Failure(choice, error)
         model.zero_grad()  # The last noised gradient is no part of the result.
         events = (*guarantee.events, *filter(None, [scorer.event]))
-        diverged = not all(weights.isfinite().all() for weights in _trained(model).values())
+        diverged = first_non_finite(trained_weights(model)) is not None
         return Trial(choice, model, score, replace(guarantee, events=events), diverged)
 
 
-def best_of(trials: Iterator[Trial | Failure]) -> tuple[Trial, list[dict[str, Any]]]:
-    """The best trial, and a record of each."""
-    best = next(trials)
-    records = [best.record()]
-    for trial in trials:
-        records.append(trial.record())
-        best = max(best, trial, key=lambda each: each.rank)
-    if isinstance(best, Failure):
-        raise ModelError(
-            f"The search gave no model, because training raised {type(best.error).__name__}. Any charge stands. "
-            "To find the fault at no cost, train on public or made-up data of the same form."
-        ) from best.error
-    return best, records
+@dataclass
+class Standings:
+    """The best trial so far, and a record of each."""
+
+    best: Trial | None = None
+    records: list[dict[str, Any]] = field(default_factory=list)
+    error: Exception | None = None
+
+    def add(self, trial: Trial | Failure) -> None:
+        self.records.append(trial.record())
+        if isinstance(trial, Failure):
+            self.error = self.error or trial.error
+        elif self.best is None or trial.rank > self.best.rank:
+            self.best = trial
+
+    def winner(self) -> Trial:
+        """The best trial. Raises ModelError if every trial raised an error."""
+        if self.best is None:
+            kind = self.records[0]["failure"].partition(":")[0]
+            raise ModelError(
+                f"The search gave no model, because training raised {kind}. Any charge stands. "
+                "To find the fault at no cost, train on public or made-up data of the same form."
+            ) from self.error
+        return self.best
 
 
 @contextmanager
@@ -175,10 +192,6 @@ def quietly(category: type[Warning]) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", category)
         yield
-
-
-def _trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: weights for name, weights in model.named_parameters() if weights.requires_grad and weights.numel()}
 
 
 def _default_space(sample: Configured, task: Task) -> Space:
