@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.tasks.incomplete import warn_if_incomplete
 from hushgrad.tasks.predictors import ArrayPredictor, OwnPredictor, Predictor, Scored
 from hushgrad.tasks.stored import Stored, read_release
 from hushgrad.tasks.tables.formats import TableFormat
@@ -73,21 +74,27 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | Callable[[], nn.Mod
     its outputs are taken as class scores; otherwise `predict` returns them unchanged.
     """
     stored = read_release(path)
+    release = Release(stored, _predictor(stored, model))
+    warn_if_incomplete(stored)
+    return release
+
+
+def _predictor(stored: Stored, model: nn.Module | Callable[[], nn.Module] | None) -> Predictor:
     if model is not None:
         made = model() if callable(model) and not isinstance(model, nn.Module) else model
         if not isinstance(made, nn.Module):
             raise SettingError(f"model must be a torch.nn.Module or make one, but gives a {type(made).__name__}.")
-        return Release(stored, OwnPredictor(stored.fill(made), classifies="class_names" in stored.described))
+        return OwnPredictor(stored.fill(made), classifies="class_names" in stored.described)
     if not stored.built_in:
         raise DataError(
             f"The release {str(stored.folder)!r} does not hold a built-in model, and a release holds no code. "
             "Load it in Python, with the model that was trained: hg.load(path, model=MyModel())."
         )
     if not stored.of_table:
-        return Release(stored, ArrayPredictor(stored))
+        return ArrayPredictor(stored)
     from hushgrad.tasks.tables.predictor import TablePredictor
 
-    return Release(stored, TablePredictor(stored))
+    return TablePredictor(stored)
 
 
 def _labels(names: Any) -> np.ndarray | None:
