@@ -1,9 +1,7 @@
-"""When and where a run is saved, and whether a saved one may go on."""
+"""Where a run is saved, and whether a saved one may go on."""
 
 import json
 import os
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,33 +9,6 @@ from typing import Any
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.files import remove_partials, replace_bytes, writing
 from hushgrad.training import checkpoint
-from hushgrad.training.checkpoint import Checkpoints
-
-_LEAST_SECONDS = 1.0
-_WORK_PER_SAVE = 30
-
-
-class Periodic:
-    """Says when a checkpoint is due."""
-
-    def __init__(self, settings: Checkpoints) -> None:
-        self.path, self._every = Path(settings.path).absolute(), settings.every
-        self.resumes = settings.resume and os.path.exists(self.path)
-        self._overwrite, self._next = settings.overwrite, 0.0
-
-    def check_place(self, run_id: str | None) -> None:
-        if not self._overwrite:
-            check_place(self.path, run_id)
-
-    def due(self, steps_taken: int) -> bool:
-        return time.monotonic() >= self._next if self._every is None else steps_taken % self._every == 0
-
-    def timed(self, save: Callable[[Path], None]) -> None:
-        started = time.monotonic()
-        save(self.path)
-        self._overwrite = False
-        ended = time.monotonic()
-        self._next = ended + max(_LEAST_SECONDS, _WORK_PER_SAVE * (ended - started))
 
 
 def check_place(path: Path, run_id: str | None) -> None:
