@@ -83,6 +83,11 @@ def test_inputs_keep_common_codes_apart_and_give_strays_to_the_commonest():
     assert places_in(["aa", "AA", "Yes"], Cells.of(["AA", "aA", " aa", "YES", "b"])).tolist() == [1, 0, 0, 2, -1]
 
 
+def test_groups_join_words_and_initials_and_keep_codes_apart():
+    task = opened(pl.DataFrame({"g": ["AA", "aa", "f", "F", "North", "NORTH"], "y": range(6)}), group="g")
+    assert task.groups.tolist() == ["AA", "aa", "F", "F", "north", "north"]
+
+
 def test_a_label_too_rare_to_learn_is_spelt_like_its_opposite():
     assert list(map(opposite_label, ["No", "FALSE", "n", "0", "Well"])) == ["Yes", "TRUE", "y", "1", None]
 

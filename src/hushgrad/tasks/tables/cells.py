@@ -15,7 +15,7 @@ import polars as pl
 from hushgrad.errors import DataError
 from hushgrad.tasks.tables import spelling
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.letter_case import canonical
+from hushgrad.tasks.tables.letter_case import canonical, group_name
 
 
 class BadCell(DataError):
@@ -80,7 +80,7 @@ class Cells:
         places, texts = _renamed(self.spellings, spell)
         return places[self.spelling_codes], texts
 
-    def labels(self, spell: Callable[[str], str] = canonical) -> tuple[np.ndarray, list[str]]:
+    def labels(self, spell: Callable[[str], str] = group_name) -> tuple[np.ndarray, list[str]]:
         """Return each cell as a class: its place among the distinct labels (-1 if missing), and those labels.
 
         Numbers come first, in order, and 1.0 is "1". By default " YES" is "yes", but a code such as Aa keeps its case.

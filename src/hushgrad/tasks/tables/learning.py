@@ -12,7 +12,7 @@ from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column
 from hushgrad.tasks.tables.encoder import MOST_FEATURES
 from hushgrad.tasks.tables.identifiers import is_code, undeclared_identifiers
-from hushgrad.tasks.tables.letter_case import join_spellings
+from hushgrad.tasks.tables.letter_case import canonical, join_spellings
 from hushgrad.tasks.tables.quantiles import Distribution, estimate
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
@@ -70,7 +70,9 @@ def _learn_inputs(
     left, found = share * (1 - _KINDS_PART), {}
     if texts:
         part = left * _CATEGORY_WEIGHT * len(texts) / (_CATEGORY_WEIGHT * len(texts) + len(numbers))
-        columns = [_tokens(*(cells[name].texts() if name in numbers else cells[name].labels())) for name in texts]
+        columns = [
+            _tokens(*(cells[name].texts() if name in numbers else cells[name].labels(canonical))) for name in texts
+        ]
         found = dict(zip(texts, map(join_spellings, queries.histograms(columns, share=part)), strict=True))
         left -= part
     estimate(queries, list(numbers.values()), left)

@@ -32,6 +32,12 @@ def canonical(spelling: str) -> str:
     return text if is_code else folded
 
 
+def group_name(spelling: str) -> str:
+    """Return `canonical(spelling)`, with an initial such as m or y in upper case, for where no counts may be used."""
+    folded = fold(spelling)
+    return folded.upper() if any(folded in pair for pair in _INITIALS) else canonical(spelling)
+
+
 def join_spellings(counts: Mapping[str, float]) -> dict[str, float]:
     """Add up the counts of the spellings that are one value, under the commonest of them.
 
