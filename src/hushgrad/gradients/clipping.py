@@ -1,5 +1,6 @@
 """From per-example gradients to their clipped sum."""
 
+import math
 from collections import defaultdict
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hushgrad.gradients.accumulator import Accumulator, Term
 from hushgrad.gradients.bounds import Bound
-from hushgrad.gradients.factors import Gradients, row_norms
+from hushgrad.gradients.factors import Dense, Gradients, row_norms
 
 # Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
 _MOST_CANCELLATION = 32**0.5
@@ -45,7 +47,8 @@ class GradientSum:
     """The sum of the units' clipped gradients. It holds no noise: nothing here is safe to publish.
 
     Attributes:
-        gradients: parameter name to clipped sum, in at least float32. All are views of `flat`.
+        gradients: parameter name to clipped sum. All are views of `flat`, which is float32, or float64 if the
+            parameters are or if the sum is so large that float32 would round it by more than the bound allows.
         norms: each unit's gradient norm before clipping; NaN where the gradient is not finite.
         layer_norms: the same by layer, if the bound has layers.
         losses: each unit's mean loss.
@@ -57,20 +60,31 @@ class GradientSum:
         tensors = list(parameters.values())
         self.device = tensors[0].device
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
-        self._sizes = [p.numel() for p in tensors]
         self._direction = None
-        if direction is not None and direction.shape == (sum(self._sizes),):
-            self._direction = self._by_name(direction.to(self.device, self.dtype))
+        if direction is not None and direction.shape == (sum(p.numel() for p in tensors),):
+            self._direction = self._accumulator.by_name(direction.to(self.device, self.dtype))
         self.observations = Observations()
 
     @cached_property
-    def flat(self) -> Tensor:
+    def _accumulator(self) -> Accumulator:
         """Made at its first use, when the backward pass is over its peak of memory."""
-        return torch.zeros(sum(self._sizes), dtype=self.dtype, device=self.device)
+        return Accumulator(self.parameters, math.hypot(*self.bound.limits.values()), self.dtype, self.device)
 
-    @cached_property
+    @property
+    def flat(self) -> Tensor:
+        return self._accumulator.result()[0]
+
+    @property
     def gradients(self) -> dict[str, Tensor]:
-        return self._by_name(self.flat)
+        return self._accumulator.result()[1]
+
+    def assign(self, flat: Tensor) -> None:
+        """Replace the sum by a vector of float32 or float64, without rounding it."""
+        self._accumulator.assign(flat.to(self.device, self.dtype if self.device.type == "mps" else flat.dtype))
+
+    def zeros(self, *shape: int) -> Tensor:
+        """Zeros of the type and on the device that the units' gradients have."""
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     @cached_property
     def norms(self) -> Tensor:
@@ -78,7 +92,7 @@ class GradientSum:
 
     def unordered_norms(self) -> Tensor:
         norms = self.observations.norms
-        return norms[0] if len(norms) == 1 else torch.cat([self.flat[:0], *norms])
+        return norms[0] if len(norms) == 1 else torch.cat([self.zeros(0), *norms])
 
     @cached_property
     def layer_norms(self) -> dict[str, Tensor]:
@@ -110,12 +124,10 @@ class GradientSum:
             if blocks:
                 norms = self._clip_and_add(blocks, weights, None if shares is None else shares.clamp(0, 1))
             else:
-                norms = self.flat.new_zeros(len(losses), len(self.bound.limits))
+                norms = self.zeros(len(losses), len(self.bound.limits))
             if self._direction is not None:
                 dots = (gradients.dot(block.of(self._direction[block.name])) for block, gradients in blocks.items())
-                seen.projections.append(
-                    sum(dots, self.flat.new_zeros(len(losses))) * (1 if weights is None else weights)
-                )
+                seen.projections.append(sum(dots, self.zeros(len(losses))) * (1 if weights is None else weights))
         seen.norms.append(norms.view(-1) if self.bound.layer_of is None else torch.linalg.vector_norm(norms, dim=1))
         seen.layer_norms.append(norms)
         seen.losses.append(losses)
@@ -123,7 +135,7 @@ class GradientSum:
 
     def clear(self) -> None:
         """Forget all that was added."""
-        self.flat.zero_()
+        vars(self).pop("_accumulator", None)
         self.observations = Observations()
 
     def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
@@ -146,8 +158,8 @@ class GradientSum:
             kept = trusted.nonzero()[:, 0]
             blocks, scales = select(blocks, kept) if len(kept) else {}, scales[kept]
         by_layer = scales.unbind(1)
-        for block, gradients in blocks.items():
-            gradients.add_to(block.of(self.gradients[block.name]), by_layer[bound.column(block.name)])
+        terms = [(*block, gradients, by_layer[bound.column(block.name)]) for block, gradients in blocks.items()]
+        self._accumulator.add(terms, len(scales))
         return norms
 
     def _measure(self, blocks: dict[Block, Gradients]) -> tuple[Tensor, Tensor]:
@@ -174,7 +186,8 @@ class GradientSum:
         peaks = [torch.stack([values.abs().amax() for values in layer.values()]).amax() for layer in layers.values()]
         if not torch.stack(peaks).isfinite().all():
             return torch.nan
-        norms = self.flat.new_zeros(len(self.bound.limits))
+        norms = self.zeros(len(self.bound.limits))
+        terms: list[Term] = []
         for (column, layer), peak in zip(layers.items(), peaks, strict=True):
             if peak == 0:
                 continue
@@ -182,19 +195,14 @@ class GradientSum:
             built = {block: values / peak for block, values in layer.items()}
             length = torch.linalg.vector_norm(torch.cat([row_norms(values) for values in built.values()]))
             scale = self.bound.scale_after_dividing(column, peak * weight, length) * share
-            for block, values in built.items():
-                total = block.of(self.gradients[block.name])
-                total.addcmul_(values.reshape(total.shape), scale)
+            terms += [(*block, Dense(values), scale.view(1)) for block, values in built.items()]
             norms[column] = peak * weight * length
+        self._accumulator.add(terms, 1)
         return norms
-
-    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.parameters.items(), flat.split_with_sizes(self._sizes), strict=True)
-        return {name: part.view(parameter.shape) for (name, parameter), part in parts}
 
     def _in_order(self, parts: list[Tensor]) -> Tensor:
         if not parts:
-            return self.flat.new_zeros(0)
+            return self.zeros(0)
         return torch.cat(parts)[torch.cat(self.observations.positions).argsort()]
 
 

@@ -52,7 +52,8 @@ class UnitCollector(Collector):
 
     def __init__(self, totals: Sequence[GradientSum], members: Members) -> None:
         super().__init__(totals)
-        self._members, self._flat = members, totals[0].flat
+        self._members = members
+        self._first = totals[0]
         self._owners = np.arange(len(members.sizes)).repeat(members.sizes)
         self._open: dict[int, _OpenUnit] = {}
 
@@ -72,7 +73,8 @@ class UnitCollector(Collector):
             return groups
         owners = [self._owners[group.positions.numpy()] for group in groups]
         units, counts = np.unique(np.concatenate([np.unique(part) for part in owners]), return_counts=True)
-        most_open = max(1, _OPEN_BYTES // max(1, self._flat.nbytes))
+        gradient_bytes = self._first.dtype.itemsize * sum(p.numel() for p in self._first.parameters.values())
+        most_open = max(1, _OPEN_BYTES // max(1, gradient_bytes))
         edges = [0, *units[counts > 1][most_open::most_open], len(self._members.sizes)]
         cuts = [np.searchsorted(part, edges).tolist() for part in owners]
         return [
@@ -94,8 +96,8 @@ class UnitCollector(Collector):
         (units,) = counts.nonzero()
         counts, units = counts[units], units + owners[0]
         whole = counts == self._members.sizes[units]
-        losses = losses.to(self._flat.dtype)
-        with FullPrecision(self._flat.device):
+        losses = losses.to(self._first.dtype)
+        with FullPrecision(self._first.device):
             if not whole.all():
                 for unit, count, end in zip(units[~whole], counts[~whole], np.cumsum(counts)[~whole], strict=True):
                     examples = slice(end - count, end)
@@ -104,7 +106,7 @@ class UnitCollector(Collector):
                     return
                 kept = torch.from_numpy(np.flatnonzero(whole.repeat(counts)))
                 blocks, losses, units = select(blocks, kept), losses[kept], units[whole]
-            layout = Layout(self._members.sizes[units], self._flat.device)
+            layout = Layout(self._members.sizes[units], self._first.device)
             by_unit = {block: joined(gradients, layout) for block, gradients in blocks.items()}
             self._finish(units, by_unit, layout.summed(losses))
 
@@ -114,7 +116,7 @@ class UnitCollector(Collector):
         ones = torch.ones_like(losses)
         for block, gradients in blocks.items():
             if block.name not in held.gradients:
-                held.gradients[block.name] = torch.zeros_like(self._totals[0].gradients[block.name])
+                held.gradients[block.name] = self._first.zeros(*self._first.parameters[block.name].shape)
             gradients.add_to(block.of(held.gradients[block.name]), ones)
         held.losses.append(losses)
         held.examples += len(losses)
@@ -125,6 +127,7 @@ class UnitCollector(Collector):
 
     def _finish(self, units: np.ndarray, blocks: dict[Block, Gradients], summed_losses: Tensor) -> None:
         sizes, weights, places = (torch.from_numpy(values[units]) for values in self._members)
-        losses, weights = summed_losses / sizes.to(summed_losses.device), weights.to(self._flat)
+        losses = summed_losses / sizes.to(summed_losses.device)
+        weights = weights.to(self._first.device, self._first.dtype)
         for total in self._totals:
             total.add(blocks, losses, places, weights)

@@ -38,7 +38,10 @@ class Gradients(Protocol):
     def measure(self) -> Measure: ...
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        """Add the gradients, each times its scale, to a contiguous tensor of the parameter's shape."""
+        """Add the gradients, each times its scale, to a contiguous tensor of the parameter's shape.
+
+        The additions are made in the type of `total`, which may be more precise than the gradients'.
+        """
 
     def dot(self, direction: Tensor) -> Tensor:
         """Each gradient's inner product with a contiguous tensor of the parameter's shape."""
@@ -75,10 +78,14 @@ class Dense:
         return Measure(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        if total.ndim == 1 and self.values.ndim == 2:
-            total.addmv_(self.values.t(), scales)
+        values = self.values
+        if values.dtype != total.dtype:
+            values = values.to(total.dtype)
+            scales = scales.to(total.dtype)
+        if total.ndim == 1 and values.ndim == 2:
+            total.addmv_(values.t(), scales)
         else:
-            total.view(-1).addmv_(self.values.reshape(-1, total.numel()).t(), scales)
+            total.view(-1).addmv_(values.reshape(-1, total.numel()).t(), scales)
 
     def dot(self, direction: Tensor) -> Tensor:
         return self.values.reshape(-1, direction.numel()) @ direction.view(-1)
@@ -102,7 +109,7 @@ class Product:
         return Measure(left * right, factors=(left, right))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        left, right = _scaled(self.left, self.right, scales.unsqueeze(1))
+        left, right = _scaled(self.left, self.right, scales.unsqueeze(1), total.dtype)
         total.addmm_(left.t(), right)
 
     def dot(self, direction: Tensor) -> Tensor:
@@ -140,7 +147,7 @@ class Outer:
         return left.mul_(right).flatten(1), size
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1))
+        left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1), total.dtype)
         total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
     def dot(self, direction: Tensor) -> Tensor:
@@ -176,7 +183,8 @@ class Rows:
         return Measure(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        total.index_add_(0, self.indices.flatten(), (self.values * scales.view(-1, 1, 1)).flatten(0, 1))
+        rows = (self.values * scales.view(-1, 1, 1)).flatten(0, 1)
+        total.index_add_(0, self.indices.flatten(), rows.to(total.dtype))
 
     def dot(self, direction: Tensor) -> Tensor:
         return direction[self.indices].mul_(self.values).sum((1, 2))
@@ -292,8 +300,9 @@ def examples_at_once(elements: int, each: int) -> int:
     return count + -count % torch.get_num_threads()
 
 
-def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return (left * scales, right) if left.shape[-1] <= right.shape[-1] else (left, right * scales)
+def _scaled(left: Tensor, right: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    left, right = (left * scales, right) if left.shape[-1] <= right.shape[-1] else (left, right * scales)
+    return (left, right) if left.dtype == dtype else (left.to(dtype), right.to(dtype))
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

@@ -84,13 +84,13 @@ class Prober:
         """A unit whose gradient is not finite counts in none of them."""
         counted = ~total.norms.isnan()
         (low, high), reach = self.settings.loss_range, self.settings.reach
-        bins = torch.bucketize(total.norms[counted] / threshold, total.flat.new_tensor(EDGES))
+        bins = torch.bucketize(total.norms[counted] / threshold, total.norms.new_tensor(EDGES))
         losses = ((total.losses[counted].double() - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)
         along = (total.projections[counted].double() / threshold).nan_to_num(0.0).clamp(-reach, reach)
         return [
             Rider(bins.bincount(minlength=len(EDGES) + 1).to(total.flat), 1.0, _HISTOGRAM_SHARE * self.share),
-            Rider(losses.sum(0, keepdim=True).to(total.flat), 1.0, _LOSS_SHARE * self.share),
-            Rider(along.sum(0, keepdim=True).to(total.flat), reach, _PROJECTION_SHARE * self.share),
+            Rider(losses.sum(0, keepdim=True), 1.0, _LOSS_SHARE * self.share),
+            Rider(along.sum(0, keepdim=True), reach, _PROJECTION_SHARE * self.share),
         ]
 
     def record(self, index: int, threshold: float, noised: list[Tensor], released: Tensor) -> None:

@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Plan
 from hushgrad.gradients import GradientSum
+from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism.diagnostics import Diagnostics, Prober
 from hushgrad.mechanism.policies import AdaptiveClip
@@ -19,6 +21,7 @@ class Pool:
     """The processes that each hold part of a batch. This one is a single process."""
 
     leads = True
+    size = 1
 
     def add_up(self, sums: list[Tensor]) -> None:
         """Leave the totals over all the processes with the one that leads, in place."""
@@ -81,6 +84,9 @@ class GradientMechanism(SampledGaussian):
         counts = [] if self._threshold is None else [self._threshold.rider(total.unordered_norms())]
         probes = self.prober.riders(total, threshold) if self.prober is not None and probed else []
         riders = [*counts, *probes]
+        if pool.size > 1:
+            # The processes must agree on a type, so it follows from the plan and not from their sums.
+            total.assign(total.flat.to(total.dtype if self._plan.batch_size <= MAX_FLOAT32_SUM else torch.float64))
         sums = [total.flat, *(rider.values for rider in riders)]
 
         pool.add_up(sums)

@@ -173,7 +173,7 @@ class Decayed:
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.terms.add_to(total, scales)
-        total.addcmul_(self.weights, self.shares @ scales)
+        total.addcmul_(self.weights, (self.shares * scales).sum(dtype=total.dtype))
 
     def dot(self, direction: Tensor) -> Tensor:
         return self.terms.dot(direction) + self.shares * (self.weights * direction).sum()

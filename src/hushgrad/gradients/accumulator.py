@@ -1,0 +1,120 @@
+"""Adding up clipped gradients so that rounding does not let one unit move the sum past the clipping norm.
+
+One more unit changes how all the others are rounded. In float32 that error grows with the sum, and passes 1e-4
+clipping norms once a few hundred gradients point the same way. Products in float64 take twice as long, so only the
+parameters whose sums can be that large use them.
+"""
+
+import torch
+from torch import Tensor
+
+from hushgrad.gradients.factors import Gradients, Rows
+
+# So many units cannot add up to a sum that float32 rounds too coarsely.
+_UNCHECKED_UNITS = 64
+# A parameter's sum stays in float32 while its largest element and its L2 norm are within these many clipping norms.
+_MAX_ELEMENT = 16
+_MAX_NORM = 128
+MAX_FLOAT32_SUM = 256
+"""The L2 norm, in clipping norms, up to which rounding a finished sum to float32 moves it by less than 2e-5 of one."""
+
+Term = tuple[str, tuple[int, int] | None, Gradients, Tensor]
+"""A parameter's name, a range of its rows or None for all, some units' gradients there, and each unit's scale."""
+
+
+class Accumulator:
+    """A running sum with one element for each element of `parameters`.
+
+    Args:
+        clip: the most that one unit adds, in L2 norm.
+    """
+
+    def __init__(self, parameters: dict[str, Tensor], clip: float, dtype: torch.dtype, device: torch.device) -> None:
+        self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
+        self._sizes = [parameter.numel() for parameter in parameters.values()]
+        self._clip = clip
+        self._units = 0
+        self._unchecked_units = 0
+        self._float64_parts: dict[str, Tensor] = {}
+        self.assign(torch.zeros(sum(self._sizes), dtype=dtype, device=device))
+
+    def assign(self, flat: Tensor) -> None:
+        """Replace the sum by a vector."""
+        self._flat = flat
+        self._parts = self.by_name(flat)
+        self._float64_parts.clear()
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a vector in the shapes of the parameters."""
+        parts = zip(self._shapes.items(), flat.split_with_sizes(self._sizes), strict=True)
+        return {name: part.view(shape) for (name, shape), part in parts}
+
+    def result(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sum as a vector, and its views by parameter. It is float64 if float32 would round it too coarsely."""
+        if self._float64_parts:
+            parts = dict(self._float64_parts)
+            norm = torch.stack([torch.linalg.vector_norm(part) for part in parts.values()]).norm()
+            self.assign(self._flat.double() if norm > MAX_FLOAT32_SUM * self._clip else self._flat)
+            for name, part in parts.items():
+                self._parts[name].copy_(part)
+        return self._flat, self._parts
+
+    def add(self, terms: list[Term], units: int) -> None:
+        """Add the scaled gradients of so many `units`."""
+        self._units += units
+        self._unchecked_units += units
+        # Apple's GPUs have no float64.
+        if self._unchecked_units <= _UNCHECKED_UNITS or self._flat.dtype == torch.float64 or self._flat.is_mps:
+            self._add_terms(terms)
+            return
+        self._unchecked_units = 0
+        # A partial sum can be large although the whole cancels. For a small parameter, float64 is cheap insurance.
+        small_size = (self._units / _MAX_ELEMENT) ** 2
+        self._switch_to_float64([name for name, part in self._parts.items() if part.numel() < small_size])
+        if len(self._float64_parts) == len(self._parts):
+            self._add_terms(terms)
+        elif units <= _UNCHECKED_UNITS:
+            self._add_terms(terms)
+            self._switch_to_float64(self._too_large())
+        else:
+            self._add_and_redo_if_too_large(terms)
+
+    def _add_and_redo_if_too_large(self, terms: list[Term]) -> None:
+        backups = []
+        for name, span, gradients, _ in terms:
+            if name not in self._float64_parts:
+                # A table may be huge, so only the rows that were looked up are copied.
+                rows = gradients.indices if isinstance(gradients, Rows) and span is None else ...
+                backups.append((name, rows, self._parts[name][rows].clone()))
+        self._add_terms(terms)
+        names = self._too_large()
+        for name, rows, values in backups:
+            if name in names:
+                self._parts[name][rows] = values
+        self._switch_to_float64(names)
+        self._add_terms([term for term in terms if term[0] in names])
+
+    def _switch_to_float64(self, names: list[str]) -> None:
+        for name in names:
+            if name not in self._float64_parts:
+                self._float64_parts[name] = self._parts[name].double()
+
+    def _add_terms(self, terms: list[Term]) -> None:
+        for name, span, gradients, scales in terms:
+            total = self._float64_parts.get(name, self._parts[name])
+            gradients.add_to(total if span is None else total[span[0] : span[1]], scales)
+
+    def _too_large(self) -> list[str]:
+        """The parameters whose sums have outgrown float32."""
+        if torch.linalg.vector_norm(self._flat) <= _MAX_ELEMENT * self._clip:
+            return []
+        parts = {name: part for name, part in self._parts.items() if name not in self._float64_parts and part.numel()}
+        if not parts:
+            return []
+        figures = [figure for part in parts.values() for figure in (*part.aminmax(), torch.linalg.vector_norm(part))]
+        rows = (torch.stack(figures).view(-1, 3) / self._clip).tolist()
+        return [
+            name
+            for name, (lowest, highest, norm) in zip(parts, rows, strict=True)
+            if max(-lowest, highest) > _MAX_ELEMENT or norm > _MAX_NORM
+        ]

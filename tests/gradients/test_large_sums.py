@@ -1,0 +1,77 @@
+"""Contract rule 1 at large batches, where the rounding of float32 alone would move a sum past the bound."""
+
+import pytest
+import torch
+from reference import dot_product, flat
+from torch import nn
+
+import hushgrad as hg
+
+
+def aligned(count, size):
+    return 3 * torch.randn(size) + 0.3 * torch.randn(count, size)
+
+
+def one_coordinate(count, size):
+    return torch.eye(1, size) * (0.5 + torch.rand(count, 1))
+
+
+def equal_coordinates(count, size):
+    return (0.5 + torch.rand(count, 1)).expand(count, size) / size**0.5
+
+
+def cancelling_halves(count, size):
+    return aligned(count, size) * torch.where(torch.arange(count) < count // 2, 1, -1)[:, None]
+
+
+def overflowing(count, size):
+    return aligned(count, size) * 1e25
+
+
+def assert_neighbours_differ_by_one_contribution(engine, data, units=None):
+    """The whole difference is compared with the unit's own sum, which is stricter than comparing its length."""
+
+    def total(rows):
+        return flat(engine(data[rows], None if units is None else units[rows]).gradients)
+
+    first = torch.arange(len(data)) == 0 if units is None else units == units[0]
+    assert (total(slice(None)) - total(~first) - total(first)).norm() <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("make", "count", "size", "microbatch_size"),
+    [
+        (aligned, 1_000_000, 4, None),
+        (aligned, 4096, 20, None),
+        (aligned, 4096, 20, 16),
+        (cancelling_halves, 8192, 3, None),
+        (one_coordinate, 1500, 10_000, None),
+        (one_coordinate, 1500, 10_000, 50),
+        (equal_coordinates, 1500, 10_000, None),
+        (overflowing, 1000, 3, None),
+    ],
+)
+def test_an_example_moves_a_large_sum_by_its_own_contribution(make, count, size, microbatch_size):
+    engine = hg.ClippedGradient(*dot_product(size), clip=1, microbatch_size=microbatch_size)
+    assert_neighbours_differ_by_one_contribution(engine, make(count, size))
+
+
+def test_a_user_moves_a_large_sum_by_their_own_contribution():
+    engine = hg.ClippedGradient(*dot_product(8), clip=1)
+    assert_neighbours_differ_by_one_contribution(engine, aligned(12_000, 8), torch.arange(12_000) // 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "make"),
+    [
+        (lambda: nn.Embedding(3, 4), lambda: torch.randint(3, (6000, 5))),
+        (lambda: nn.Conv1d(2, 3, 2), lambda: torch.rand(6000, 2, 4)),
+    ],
+)
+def test_lookups_and_convolutions_are_summed_as_precisely(model, make):
+    engine = hg.ClippedGradient(model(), lambda model, x: model(x).flatten(1).sum(1), clip=1)
+    assert_neighbours_differ_by_one_contribution(engine, make())
+
+
+def test_an_ordinary_sum_stays_in_float32():
+    assert hg.ClippedGradient(*dot_product(5000), clip=1)(torch.randn(1024, 5000)).flat.dtype == torch.float32
