@@ -138,6 +138,8 @@ UNBATCHABLE = {
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("case", UNBATCHABLE)
 def test_what_cannot_be_batched_is_exact_one_example_at_a_time(case):
+    if case == "TorchScript" and not hasattr(torch.jit, "script"):
+        pytest.skip("This PyTorch has no TorchScript.")
     assert_matches_loop(UNBATCHABLE[case](), uneven_loss, randn(8, 4), fast=False)
 
 
@@ -273,5 +275,5 @@ def test_an_error_without_a_message_comes_back_to_the_user():
             raise ValueError
         return model(x).sum(1)
 
-    with pytest.warns(hg.SlowPathWarning, match="ValueError"), pytest.raises(ValueError, match=r"^$"):
+    with pytest.warns(hg.SlowPathWarning, match="ValueError"), pytest.raises(ValueError, match=r"^\nHushgrad runs"):
         hg.ClippedGradient(nn.Linear(1, 1), loss, clip=1)(torch.tensor([[0.0], [9.0]]))

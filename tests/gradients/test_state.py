@@ -196,6 +196,7 @@ class Remembers(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This PyTorch has no TorchScript.")
 def test_torchscript_state_is_guarded_too():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))), nn.Linear(3, 2))
     with pytest.raises(hg.ModelError, match="running_mean"):

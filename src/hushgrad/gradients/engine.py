@@ -1,7 +1,9 @@
 """Clipped sums of any batch: sizing the microbatches, guarding the model, and falling back when needed."""
 
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,20 +11,23 @@ from torch import Tensor, nn
 
 from hushgrad.errors import ModelError, SlowPathWarning, first_line
 from hushgrad.gradients import spectral
+from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.carried_state import dry_run, refuse_stateful_loss, refuse_stray_generators
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.collecting import Collector, UnitCollector
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes, Result
 from hushgrad.gradients.records import Columns, Group
 from hushgrad.gradients.saved_tensor import same_bits
-from hushgrad.gradients.screening import screen_modules, screen_parameters
+from hushgrad.gradients.screening import screen_default_device, screen_modules, screen_parameters
 from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.surroundings import Surroundings
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.gradients.units import Batch, Population
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS
+from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, torch_generators
 
 Parameters = dict[str, Tensor]
 
@@ -45,6 +50,8 @@ class ClippedGradient:
         microbatch_size: the most examples to run at once; by default chosen to bound memory.
     """
 
+    _runs_minibatches = False
+
     def __init__(
         self, model: nn.Module, loss: Loss, *, clip: float | ClipPolicy, microbatch_size: int | None = None
     ) -> None:
@@ -52,12 +59,17 @@ class ClippedGradient:
             raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
         if not callable(loss):
             raise ModelError(f"loss must be a function of (model, batch), but is a {type(loss).__name__}.")
+        screen_default_device()
         self.clip = clip if isinstance(clip, ClipPolicy) else as_policy(clip).sensitivity
         self._bounded: tuple[Any, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
         self._model, self._loss = model, loss
         self._cautious = False
         self._vetted: Hashable = None
+        self._surroundings: Surroundings | None = None
+        # Modules outside the model: those that the loss refers to, and those that it was only seen to call.
+        self._referred_modules: list[nn.Module] = []
+        self._called_modules: list[nn.Module] = []
         self._survey()
         self.fallback: str | None = None
         """Why examples run one at a time, if they do."""
@@ -111,6 +123,23 @@ class ClippedGradient:
         self._fill(totals, batch, before_drawing)
         return totals
 
+    def check_loss(self, population: Population, choose: Callable[[Parameters], Parameters] = dict) -> None:
+        """Refuse a loss that learns only by comparing examples, and warn of one that has such a term.
+
+        Call it after a first sum, which refuses what is unsafe to run. Only a record's shapes are used.
+        """
+        passes = self._passes(GradientSum(parameters := self.trained(choose), as_policy(self.clip).bound(parameters)))
+        records = population.records
+        with (
+            self._state as state,
+            Surroundings(self._model, self._loss, records.source).saved(state),
+            torch.enable_grad(),
+        ):
+            with dry_run([torch.default_generator, *records.generators()]):
+                templates = list(records.groups(torch.arange(min(1, len(records)))))
+            for template in templates:
+                check_loss_is_per_example(passes, state, template)
+
     def trained(self, choose: Callable[[Parameters], Parameters] = dict) -> Parameters:
         """The parameters that a sum would now be taken over."""
         if torch.is_inference_mode_enabled():
@@ -122,22 +151,43 @@ class ClippedGradient:
         return parameters
 
     def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: Callable[[list[Any]], None]) -> None:
-        first = totals[0]
-        generators = [*PYTHON_GENERATORS, *self._state.generators]
-        passes = Passes(self._model, self._loss, first.parameters, first.device, first.dtype, generators)
+        self._search_surroundings()
+        passes = self._passes(totals[0])
         self._before_drawing: Callable[[list[Any]], None] | None = before_drawing
         if not self._spectral:
             return self._add_batch(passes, self._state, batch, totals)
         with spectral.advanced_once(self._spectral):
-            return self._add_batch(passes, ModelState(self._model, self._loss), batch, totals)
+            return self._add_batch(passes, self._fresh_state(), batch, totals)
+
+    def _passes(self, total: GradientSum) -> Passes:
+        return Passes(self._model, self._loss, total.parameters, total.device, total.dtype, self._generators())
+
+    def _generators(self) -> list[Any]:
+        """Those that the loss may draw from, besides PyTorch's global ones."""
+        outside = [] if self._surroundings is None else self._surroundings.generators()
+        return distinct([*PYTHON_GENERATORS, *self._state.generators, *outside])
+
+    def _fresh_state(self) -> ModelState:
+        return ModelState(self._model, self._loss, [*self._referred_modules, *self._called_modules])
+
+    def _search_surroundings(self) -> None:
+        """Find the generators and modules outside the model, at the first sum and after a module is replaced."""
+        if self._surroundings is None or not self._surroundings.is_current():
+            self._surroundings = Surroundings(self._model, self._loss)
+            inside = set(map(id, self._model.modules()))
+            self._referred_modules = [module for module in self._surroundings.modules if id(module) not in inside]
+            self._vetted = None
+            if self._referred_modules:
+                self._survey()
 
     def _survey(self) -> None:
         """Look at the model afresh. What this finds holds until any attribute under the model changes."""
-        screen_modules(self._model.named_modules())
+        screen_modules(self._model.named_modules(), minibatches=self._runs_minibatches)
         self._parameters: Parameters = dict(self._model.named_parameters())
-        self._modes = tuple((id(module), module.training) for module in self._model.modules())
-        self._spectral = list(filter(spectral.iterates, self._model.modules()))
-        self._state = ModelState(self._model, self._loss)
+        modules = {id(part): part for module in (self._model, *self._referred_modules) for part in module.modules()}
+        self._modes = tuple((key, module.training) for key, module in modules.items())
+        self._spectral = list(filter(spectral.iterates, modules.values()))
+        self._state = self._fresh_state()
 
     def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
         while True:
@@ -161,12 +211,18 @@ class ClippedGradient:
                 self._add_group(passes, state, group, collector)
 
     def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:
-        """Refuse a model that stores what it sees as a matter of course. Later, rare writes are just undone."""
-        before = {**dict(self._model.named_buffers()), **dict(self._model.named_parameters())}
-        passes.forward_alone(example)
-        after = {**dict(self._model.named_buffers()), **dict(self._model.named_parameters())}
+        """Refuse code that carries data past the clipped sum as a matter of course. Later, rare writes are undone."""
+        surroundings = Surroundings(self._model, self._loss)
+        with surroundings.saved(state) as outside, self._screening_called_modules(state) as called:
+            refuse_stateful_loss(passes, state, outside, example)
+            refuse_stray_generators(surroundings.stray_generators(state.generators), passes, example)
+            state.restore()
+            before = _named_tensors(self._model, [*self._referred_modules, *called])
+            with dry_run([*torch_generators(passes.device), *passes.unseen_generators]):
+                passes.forward_alone(example)
+        after = _named_tensors(self._model, [*self._referred_modules, *called])
         written = {id(tensor) for tensor in state.restore()}
-        for name, old in before.items():
+        for name, old in (after | before).items():
             new = after.get(name, old)
             # A buffer replaced by one of another shape is a cache, such as a table of positions.
             if id(old) in written or (new is not old and new.shape == old.shape and not same_bits(new, old)):
@@ -174,6 +230,26 @@ class ClippedGradient:
                     f"Running the model changes its buffer or parameter {name!r}, which would store data without "
                     "noise. Put that layer in eval mode, remove the write, or make it a trained parameter."
                 )
+
+    @contextmanager
+    def _screening_called_modules(self, state: ModelState) -> Iterator[list[nn.Module]]:
+        """Screen and guard each module outside the model just before it runs. Gives a list of those that ran."""
+        inside = set(map(id, self._model.modules()))
+        thread = threading.get_ident()
+        called: list[nn.Module] = []
+
+        def before_forward(module: nn.Module, _: object) -> None:
+            if torch.compiler.is_compiling() or id(module) in inside or threading.get_ident() != thread:
+                return
+            if not state.covers(module):
+                self._called_modules.append(module)
+                state.include(module)
+                self._state.include(module)
+            called.append(module)
+            screen_modules([("(called by the loss, outside the model)", module)], minibatches=self._runs_minibatches)
+
+        with nn.modules.module.register_module_forward_pre_hook(before_forward):
+            yield called
 
     def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: Collector) -> None:
         waiting = [group]
@@ -249,3 +325,14 @@ class ClippedGradient:
         self.fallback = reason
         message = f"Examples now run one at a time, which is exact but slower: {reason}"
         warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+
+def _named_tensors(model: nn.Module, outside: list[nn.Module]) -> Parameters:
+    """The buffers and parameters of the model, and of modules outside it, whose names then say so."""
+    tensors: Parameters = {}
+    others = {id(module): module for module in outside}.values()
+    labels = [f"({type(module).__name__} {number} outside the model)" for number, module in enumerate(others, 1)]
+    for label, module in zip(["", *labels], [model, *others], strict=True):
+        tensors.update(module.named_buffers(label))
+        tensors.update(module.named_parameters(label))
+    return tensors

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.records import Records
+from hushgrad.gradients.records import Group, Records
 from hushgrad.gradients.saved_tensor import as_bytes
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
@@ -17,18 +17,30 @@ _RECORDS_AT_ONCE = 1024
 
 
 def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
-    """64 bits for each record's tensors, the same in every process. Augmentation runs from a fixed seed."""
+    """64 bits for each record's tensors and texts, the same in every process. Augmentation runs from a fixed seed."""
     indices = torch.arange(len(records)) if indices is None else indices
     found = np.zeros(len(indices), np.int64)
     with ExitStack() as undo:
         seed_secretly(Keystream(0), [torch.default_generator, *records.generators()], undo)
         for start in range(0, len(indices), _RECORDS_AT_ONCE):
             for group in records.groups(indices[start : start + _RECORDS_AT_ONCE]):
-                fields = (field for field in group.fields(torch.device("cpu")) if isinstance(field, Tensor))
-                parts = [as_bytes(field.to_dense()).view(len(group), -1) for field in fields if field.numel()]
-                if parts:
-                    found[start + group.positions.numpy()] = hashes(row.data for row in torch.cat(parts, 1).numpy())
+                if contents := _contents(group):
+                    found[start + group.positions.numpy()] = hashes(contents)
     return found
+
+
+def _contents(group: Group) -> list[bytes | memoryview]:
+    """The bytes of each example, or an empty list if the examples have neither tensors nor texts."""
+    fields = group.compact().columns
+    parts = [
+        as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
+    ]
+    rows: list[bytes | memoryview] = [row.data for row in torch.cat(parts, 1).numpy()] if parts else []
+    texts = [field for field in fields if isinstance(field, list) and isinstance(field[0], str | bytes)]
+    if not texts:
+        return rows
+    encoded = [repr([str(text) for text in record]).encode() for record in zip(*texts, strict=True)]
+    return [bytes(row) + text for row, text in zip(rows or [b""] * len(group), encoded, strict=True)]
 
 
 def hashes(items: Iterable[bytes | memoryview]) -> np.ndarray:

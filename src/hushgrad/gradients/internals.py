@@ -53,8 +53,10 @@ def has_one_tensor(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
 
 
-def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, Any]]:
-    """A TorchScript module's own parameters, buffers and other attributes, without its submodules."""
+def script_attributes(module: object) -> list[tuple[str, Any]]:
+    """A TorchScript module's own parameters, buffers and other attributes. Any other object has none."""
+    if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
+        return []
     listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
     return [(name, value) for name, value in listing["named_attributes"] if not isinstance(value, torch.ScriptObject)]
 

@@ -1,14 +1,17 @@
 """The two ways to get per-example gradients: many examples under `vmap`, or one example alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hushgrad.errors import HushgradError, ModelError
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
@@ -22,6 +25,12 @@ from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.randomness.generators import position
 
 Loss = Callable[[Any, Any], Tensor]
+
+_BATCH_OF_ONE = (
+    "Hushgrad runs the loss, and any metric, on a batch of one example at a time, so that examples cannot mix. If this "
+    "code works on a larger batch, look for squeeze() without a dimension, a reshape across examples, or statistics "
+    "of the batch."
+)
 
 
 @dataclass(slots=True)
@@ -52,6 +61,7 @@ class Passes:
         """Gradients that are right for the examples left in `branches.following`."""
         if any(parameter._backward_hooks for parameter in self.parameters.values()):
             raise Unbatchable("a parameter has a gradient hook")
+        torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
         tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
         mode = Interception(tape, branches, weigh=weigh)
         fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
@@ -78,8 +88,13 @@ class Passes:
     def forward_alone(self, example: Group) -> Tensor:
         torch.clear_autocast_cache()  # Or a cast made before the last optimizer step would be reused.
         batch = example.batch(self.device)
-        with _LossScreen():
-            value = self.loss(self.model, batch)
+        try:
+            with _LossScreen():
+                value = self.loss(self.model, batch)
+        except Exception as error:
+            if len(example) == 1 and not isinstance(error, HushgradError):
+                error.add_note(_BATCH_OF_ONE)
+            raise
         return checked_loss(value).reshape(1)
 
     def alone(self, example: Group) -> Result:
@@ -95,6 +110,35 @@ class Passes:
             Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None]) for name, gradient in found.items()
         }
         return Result(blocks, loss.detach())
+
+
+def averaging(passes: Passes, size: int) -> Passes:
+    """The same passes, for the mean loss of a minibatch of `size` examples."""
+    return replace(passes, loss=partial(_mean_loss, passes.loss, size))
+
+
+def _mean_loss(loss: Loss, size: int, model: nn.Module, batch: Any) -> Tensor:
+    with _BatchNormOfOne() if size == 1 else nullcontext():
+        value = loss(model, batch)
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return checked_loss(value)
+    if value.numel() not in (1, size):
+        raise ModelError(
+            f"The loss must return one value per example, shape (B,), or their mean, but gave shape "
+            f"{tuple(value.shape)} for a minibatch of {size}. Reduce over the other dimensions."
+        )
+    return value.mean()
+
+
+class _BatchNormOfOne(TorchFunctionMode):
+    """Lets BatchNorm turn a single value into zero. PyTorch's error would stop a run at a client's short minibatch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.batch_norm or args[1] is not None or args[0].numel() != args[0].shape[1]:
+            return func(*args, **kwargs)
+        zeros = args[0] * 0
+        return zeros if kwargs["bias"] is None else zeros + kwargs["bias"].view(zeros.shape)
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
 from hushgrad.errors import DataError
+from hushgrad.gradients.sparse import SparseRows, from_scipy
 from hushgrad.gradients.structure import Structure, put_together, take_apart
+from hushgrad.gradients.surroundings import Surroundings
 from hushgrad.gradients.tape import Unbatchable
-from hushgrad.randomness.generators import PYTHON_GENERATORS, generators_in
+from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, generators_in
 
 # Records are read this many bytes at a time, so that memory does not grow with the batch.
 _READ_BYTES = 64 << 20
@@ -43,26 +45,32 @@ class Group:
     def __getitem__(self, examples: slice | list[int]) -> "Group":
         return Group(self.structure, self.columns, self.rows[examples], self.positions[examples])
 
+    def compact(self) -> "Group":
+        """A copy whose columns hold these examples and no others."""
+        columns = [rows_of(column, self.rows) for column in self.columns]
+        return Group(self.structure, columns, torch.arange(len(self)), self.positions)
+
     def shapes(self) -> Hashable:
         return tuple([column.shape[1:] for column in self.columns if isinstance(column, Tensor)])
 
     def batch(self, device: torch.device) -> Any:
         """A fresh copy of the examples, as an ordinary batch."""
-        fields = (
-            self._gather(column, device) if isinstance(column, Tensor) else [column[i] for i in self.rows.tolist()]
-            for column in self.columns
-        )
-        return put_together(self.structure, fields)
+        fields = (rows_of(column, self.rows) for column in self.columns)
+        return put_together(self.structure, (f.to(device) if isinstance(f, Tensor) else f for f in fields))
 
     def fields(self, device: torch.device) -> list[Any]:
         """A fresh copy of the examples' tensors, each example a batch of one."""
         return [
-            self._gather(column, device).unsqueeze(1) if isinstance(column, Tensor) else Unreadable()
+            rows_of(column, self.rows).to(device).unsqueeze(1) if isinstance(column, Tensor) else Unreadable()
             for column in self.columns
         ]
 
-    def _gather(self, column: Tensor, device: torch.device) -> Tensor:
-        return column.index_select(0, self.rows if column.is_cpu else self.rows.to(column.device)).to(device)
+
+def rows_of(column: Any, rows: Tensor) -> Any:
+    """A copy of some rows of a field. Those of a sparse field are dense."""
+    if isinstance(column, Tensor):
+        return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
+    return column.dense(rows) if isinstance(column, SparseRows) else [column[row] for row in rows.tolist()]
 
 
 class Records:
@@ -102,8 +110,14 @@ class Columns(Records):
                 raise DataError(
                     f"Every field of the data needs one row per example, but one is a single {type(column).__name__}."
                 )
+        self._columns = [SparseRows(column) if _is_sparse(column) else column for column in self._columns]
+        self._sparse = [column for column in self._columns if isinstance(column, SparseRows)]
         if len(set(lengths := [len(column) for column in self._columns])) > 1:
             raise DataError(f"Every field of the data needs one row per example, but their lengths are {lengths}.")
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self._sparse)
 
     def __len__(self) -> int:
         return len(self._columns[0] if self._rows is None else self._rows)
@@ -111,7 +125,17 @@ class Columns(Records):
     def groups(self, indices: Tensor) -> Iterable[Group]:
         rows = indices if self._rows is None else self._rows[indices]
         count = rows.numel()
-        return [Group(self._structure, self._columns, rows, torch.arange(count))] if count else []
+        if not count:
+            return []
+        group = Group(self._structure, self._columns, rows, torch.arange(count))
+        if not self._sparse:
+            return [group]
+        size = max(1, _READ_BYTES // max(1, sum(column.dense_row_bytes for column in self._sparse)))
+        return (group[start : start + size].compact() for start in range(0, count, size))
+
+
+def _is_sparse(field: object) -> bool:
+    return isinstance(field, Tensor) and field.layout != torch.strided
 
 
 class MapStyle(Records):
@@ -119,10 +143,15 @@ class MapStyle(Records):
 
     def __init__(self, dataset: Any) -> None:
         self.source = dataset
-        self._own_generators = generators_in(dataset)
+        self.own_generators = generators_in(dataset)
+        self._surroundings = Surroundings(dataset)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        """A worker process has global variables of its own, and so must search for its generators afresh."""
+        return MapStyle, (self.source,)
 
     def generators(self) -> list[Any]:
-        return [*PYTHON_GENERATORS, *self._own_generators]
+        return distinct([*PYTHON_GENERATORS, *self.own_generators, *self._surroundings.generators()])
 
     def __len__(self) -> int:
         return len(self.source)
@@ -133,6 +162,7 @@ class MapStyle(Records):
         for position, index in enumerate(indices.tolist()):
             fields: list[Any] = []
             structure = take_apart(self.source[index], fields)
+            fields = [field.to_dense() if _is_sparse(field) else field for field in fields]
             kinds = tuple([(f.shape, f.dtype, f.device) if isinstance(f, Tensor) else None for f in fields])
             # A dataset may fill the same buffer for every record.
             waiting[structure, kinds].append((position, [f.clone() if isinstance(f, Tensor) else f for f in fields]))
@@ -179,7 +209,7 @@ def as_records(data: Any) -> Records:
         return Columns(
             data.dataset.tensors, torch.as_tensor(data.indices, dtype=torch.int64) % max(1, len(data.dataset))
         )
-    if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
+    if isinstance(data, Tensor | np.ndarray | tuple | Mapping) or from_scipy(data) is not None:
         return Columns(data)
     if isinstance(data, IterableDataset | str | bytes) or not (
         hasattr(data, "__getitem__") and hasattr(data, "__len__")

@@ -18,7 +18,10 @@ class SavedTensor:
             and not tensor.is_quantized
         )
         # An empty tensor is there to be resized, which PyTorch cannot do to one that is copied on write.
-        self._lazy = self._plain and tensor.numel() > 0 and _owns_its_memory(tensor)
+        # Only on a CPU and on CUDA does every write end copy-on-write.
+        self._lazy = (
+            self._plain and tensor.numel() > 0 and (tensor.is_cpu or tensor.is_cuda) and _owns_its_memory(tensor)
+        )
         self.tensor, self._alias, self._requires_grad = tensor, tensor.detach(), tensor.requires_grad
         self._value = internals.copy_on_write(self._alias) if self._lazy else self._alias.clone()
         self._version = 0 if self._plain else tensor._version

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,28 +15,77 @@ from hushgrad.errors import ModelError
 WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
-_MOST_GROUPS = 32
-_FEWEST_CHANNELS = 4
 
 
-def screen_modules(modules: Iterable[tuple[str, nn.Module]]) -> None:
-    """Refuse layers that would learn from data by any way but the clipped sum."""
+def screen_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: bool = False) -> None:
+    """Refuse layers that would learn from data by any way but the clipped sum.
+
+    Args:
+        minibatches: whether the model is run on minibatches of one unit's examples, which it may then mix.
+    """
     for name, module in modules:
-        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
-            problem = (
-                "normalises by the statistics of a batch, which mixes examples and stores them without noise. "
-                "Replace it with GroupNorm, as hg.replace_batch_norm(model) does, or keep fixed running "
-                "statistics by putting it in eval mode"
-            )
+        if isinstance(module, _BatchNorm):
+            problem = _batch_norm_problem(module, minibatches)
         elif isinstance(module, _InstanceNorm) and module.training and module.track_running_stats:
             problem = "stores running statistics without noise. Build it with track_running_stats=False"
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             problem = "rescales the rows that the data looks up, without noise. Build it with max_norm=None"
         elif isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             problem = "would exchange gradients before they are clipped. Pass its .module, under torchrun too"
+        elif _has_base(module, "DDP", "FSDPModule", "FullyShardedDataParallel"):
+            problem = (
+                "is replicated or sharded by torch.distributed (replicate, fully_shard or FSDP), which would exchange "
+                "gradients before they are clipped. Pass the plain model, under torchrun too"
+            )
         else:
-            continue
-        raise ModelError(f"{type(module).__name__} {name or '(the model)'!r} {problem}.")
+            problem = _placement_problem(module)
+        if problem is not None:
+            raise ModelError(f"{type(module).__name__} {name or '(the model)'!r} {problem}.")
+
+
+def _batch_norm_problem(layer: _BatchNorm, minibatches: bool) -> str | None:
+    replace = "replace it with GroupNorm, as hg.replace_batch_norm(model) does"
+    if layer.running_mean is None or (layer.training and not layer.track_running_stats):
+        return None if minibatches else f"normalises over a batch, but each example runs alone. To train it, {replace}"
+    if not layer.training:
+        return None
+    stores = "is in training mode, where it stores the statistics of its inputs without noise"
+    frozen = layer.weight is not None and not layer.weight.requires_grad
+    pretrained = not nn.parameter.is_lazy(layer.running_mean) and bool(layer.running_mean.any())
+    if frozen or pretrained:
+        return (
+            f"{stores}. Put it in eval mode, which keeps the statistics that it has. Only to train the network from "
+            f"scratch, {replace}"
+        )
+    untracked = "build it with track_running_stats=False, or " if minibatches else ""
+    return f"{stores}. To train it from scratch, {untracked}{replace}. For a pretrained network, put it in eval mode"
+
+
+def _placement_problem(module: nn.Module) -> str | None:
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter.is_meta:
+            return (
+                "has weights on the meta device, as after offloading by device_map. Load the whole model onto one "
+                "device"
+            )
+        if _has_base(parameter, "DTensor"):
+            return "has weights that are sharded as a DTensor. Pass the plain model, under torchrun too"
+    return None
+
+
+def _has_base(value: object, *names: str) -> bool:
+    """Whether `value` is of one of the named classes of torch.distributed, which are slow to import."""
+    return any(
+        base.__name__ in names and base.__module__.startswith("torch.distributed") for base in type(value).__mro__
+    )
+
+
+def screen_default_device() -> None:
+    if (device := torch.get_default_device()).type != "cpu":
+        raise ModelError(
+            f"torch.set_default_device or `with torch.device(...)` has made {str(device)!r} the default device, but "
+            "batches are drawn on the CPU. Leave the default alone, and move the model with model.to(device)."
+        )
 
 
 def screen_parameters(parameters: dict[str, Tensor]) -> None:
@@ -76,29 +126,3 @@ def checked_loss(value: object) -> Tensor:
             "compare the examples of a batch."
         )
     return value
-
-
-def replace_batch_norm(model: nn.Module) -> dict[str, str]:
-    """Replace every BatchNorm in `model` by a GroupNorm, in place, and say what each became.
-
-    The scale and shift stay the same parameter objects, so an optimizer made earlier still holds them.
-    The running statistics are dropped. A group has at least four channels where there are that many.
-    """
-    found = [item for item in model.named_modules(remove_duplicate=False) if isinstance(item[1], _BatchNorm)]
-    for name, old in found:
-        if not name:
-            raise ModelError("The model itself is a BatchNorm. Put it in an nn.Sequential to replace it.")
-        if old.num_features < (2 if isinstance(old, nn.BatchNorm1d) else 1):
-            raise ModelError(
-                f"{type(old).__name__} {name!r} has {old.num_features} features, so a group could hold a single "
-                "value, which normalises to zero. Remove the layer, or initialise it if it is lazy."
-            )
-    changes = {}
-    for name, old in found:
-        most = max(1, min(_MOST_GROUPS, old.num_features // _FEWEST_CHANNELS))
-        groups = next(n for n in range(most, 0, -1) if old.num_features % n == 0)
-        new = nn.GroupNorm(groups, old.num_features, old.eps, old.affine).train(old.training)
-        new.weight, new.bias = old.weight, old.bias
-        model.set_submodule(name, new)
-        changes[name] = f"{type(old).__name__}({old.num_features}) -> GroupNorm({groups}, {old.num_features})"
-    return changes

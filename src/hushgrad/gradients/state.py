@@ -23,7 +23,7 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.saved_tensor import SavedTensor, release
 from hushgrad.randomness.generators import GENERATOR_TYPES
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device})
 # Code, data and the program's own machinery are not part of a model, even if it refers to them.
 _OUTSIDE = (
     type,
@@ -48,14 +48,13 @@ _HOLDS_VALUES = (Tensor, np.ndarray, dict, list, tuple, set, deque)
 _UNSET = object()
 
 
-class ModelState:
-    """Everything reachable from a model's attributes: containers, objects, tensors and arrays.
+class Snapshot:
+    """The contents of some containers, objects, tensors and arrays, which can be put back.
 
-    Of the object behind a loss, such as a trainer, it takes the attributes but no further objects.
     The structure is recorded once, and serves while `is_current`. Values are saved for one `with` block.
     """
 
-    def __init__(self, model: nn.Module, loss: object) -> None:
+    def __init__(self) -> None:
         self.generators: list[Any] = []
         self._empty: list[Any] = []
         self._dictionaries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
@@ -63,10 +62,6 @@ class ModelState:
         self._slots: list[tuple[object, Any, object]] = []
         self._arrays: list[np.ndarray] = []
         self._tensors: list[Tensor] = []
-        self._seen: set[int] = set()
-        owners = _behind(loss)
-        self._walk([model, *(owner for owner in owners if isinstance(owner, nn.Module))], _belongs_to_model)
-        self._walk(self._walk(owners, _belongs_to_loss), _belongs_to_model)
 
     def __enter__(self) -> Self:
         self._saved_arrays = [(array, array.copy()) for array in self._arrays]
@@ -111,26 +106,7 @@ class ModelState:
             if _read(slot, owner) is not value:
                 slot.__delete__(owner) if value is _UNSET else slot.__set__(owner, value)
 
-    def _walk(self, found: list[object], belongs: Callable[[object], bool]) -> list[object]:
-        """Save `found` and whatever belongs with it, and give back the modules that did not belong."""
-        passed: list[object] = []
-        for value in found:
-            if id(value) in self._seen:
-                continue
-            self._seen.add(id(value))
-            for part in self._save(value):
-                if type(part) in _ATOMS:
-                    continue
-                # Most of a module is its empty tables of hooks.
-                if isinstance(part, dict | set) and not part:
-                    self._empty.append(part)
-                elif belongs(part):
-                    found.append(part)
-                elif isinstance(part, nn.Module):
-                    passed.append(part)
-        return passed
-
-    def _save(self, value: Any) -> Iterable[object]:
+    def save(self, value: Any) -> Iterable[object]:
         """Save one object, and give the objects that it holds."""
         if isinstance(value, GENERATOR_TYPES):
             self.generators.append(value)
@@ -150,15 +126,62 @@ class ModelState:
             if value.flags.writeable:
                 self._arrays.append(value)
             return ()
-        slots = [(value, slot, _read(slot, value)) for slot in _slots_of(value.__class__)]
-        if isinstance(value, torch.jit.ScriptModule):
-            slots += [(value, _ScriptAttribute(name), held) for name, held in internals.script_attributes(value)]
+        slots = [(value, slot, _read(slot, value)) for slot in slots_of(value.__class__)]
+        slots += [(value, _ScriptAttribute(name), held) for name, held in internals.script_attributes(value)]
         self._slots += slots
         return [*self._save_dictionary(getattr(value, "__dict__", {})), *(held for _, _, held in slots)]
 
     def _save_dictionary(self, dictionary: dict[Any, Any]) -> Iterable[object]:
         self._dictionaries.append((dictionary, dict(dictionary.items())))
         return dictionary.values()
+
+
+class ModelState(Snapshot):
+    """Everything reachable from the attributes of a model, and of the `outside` modules that its loss can call.
+
+    Of the object behind a loss, such as a trainer, it takes the attributes but no further objects.
+    """
+
+    def __init__(self, model: nn.Module, loss: object, outside: Iterable[nn.Module] = ()) -> None:
+        super().__init__()
+        self._seen: set[int] = set()
+        self._modules: list[nn.Module] = []
+        owners = _behind(loss)
+        self._walk([model, *outside, *(owner for owner in owners if isinstance(owner, nn.Module))], _belongs_to_model)
+        self._walk(self._walk(owners, _belongs_to_loss), _belongs_to_model)
+
+    def covers(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def include(self, module: nn.Module) -> None:
+        """Guard one more module from now on, even in the middle of a `with` block."""
+        arrays = len(self._arrays)
+        tensors = len(self._tensors)
+        self._walk([module], _belongs_to_model)
+        if hasattr(self, "_saved_tensors"):
+            self._saved_arrays += [(array, array.copy()) for array in self._arrays[arrays:]]
+            self._saved_tensors += map(SavedTensor, self._tensors[tensors:])
+
+    def _walk(self, found: list[object], belongs: Callable[[object], bool]) -> list[object]:
+        """Save `found` and whatever belongs with it, and give back the modules that did not belong."""
+        passed: list[object] = []
+        for value in found:
+            if id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if isinstance(value, nn.Module):
+                self._modules.append(value)  # An id is unique only while its object lives.
+            for part in self.save(value):
+                if type(part) in ATOMS:
+                    continue
+                # Most of a module is its empty tables of hooks.
+                if isinstance(part, dict | set) and not part:
+                    self._empty.append(part)
+                elif belongs(part):
+                    found.append(part)
+                elif isinstance(part, nn.Module):
+                    passed.append(part)
+        return passed
 
 
 @dataclass(frozen=True)
@@ -213,7 +236,7 @@ def _same_entries(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
 
 
 @cache
-def _slots_of(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
     return [member for member in members if isinstance(member, MemberDescriptorType)]
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from hushgrad.errors import DataError
+from hushgrad.gradients.sparse import from_scipy
 
 # None for a field. Otherwise the container's type, its keys if it has any, and its parts.
 Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
 def take_apart(value: Any, fields: list[Any]) -> Structure:
-    """Append the fields of `value` to `fields`. Numbers, lists of numbers and arrays become tensors."""
+    """Append the fields of `value` to `fields`. Numbers, lists of numbers, arrays and SciPy matrices become tensors."""
     if isinstance(value, Tensor):
         fields.append(value.detach() if value.requires_grad else value)
     elif value is None:
@@ -33,7 +34,8 @@ def take_apart(value: Any, fields: list[Any]) -> Structure:
     elif isinstance(value, tuple) or (isinstance(value, list) and not isinstance(value[0], str)):
         return type(value), None, tuple([take_apart(part, fields) for part in value])
     else:
-        fields.append(value)
+        sparse = from_scipy(value)
+        fields.append(value if sparse is None else sparse)
     return None
 
 

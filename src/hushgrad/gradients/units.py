@@ -12,7 +12,9 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.records import Group, MapStyle, Records, as_records
+from hushgrad.gradients.screening import screen_default_device
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
@@ -82,7 +84,10 @@ class Population:
     """
 
     def __init__(self, data: Any, units: Any = None, views: int = 1) -> None:
+        screen_default_device()
         self.records = as_records(data)
+        if self.records is not data:
+            refuse_stateful_dataset(self.records)
         self.views = checks.count("views", views)
         if self.views > _MOST_VIEWS:
             raise SettingError(f"views must be at most {_MOST_VIEWS}, but is {views}.")

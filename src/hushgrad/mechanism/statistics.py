@@ -85,13 +85,16 @@ class _Rehearsal(BoundedSum):
 
 
 def rehearse(
-    model: nn.Module, records: Records, check: Callable[[Any, Any], object], functions: Sequence[object] = ()
+    model: nn.Module, records: Records, check: Callable[[Any, Any], Tensor | None], functions: Sequence[object] = ()
 ) -> None:
-    """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was."""
+    """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was.
+
+    `check` returns what the user's function gave, so that one which carries state between examples is refused now.
+    """
 
     def vector(model: nn.Module, batch: Any, tag: Tensor) -> Tensor:
-        check(model, batch)
-        return tag
+        values = check(model, batch)
+        return tag if values is None else values.float().square().sum()
 
     _Rehearsal(model, Population(records), vector, 1, functions=functions).exact()
 

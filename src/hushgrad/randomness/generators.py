@@ -65,6 +65,10 @@ def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack)
             generator.seed(stream.read(16).tobytes())
 
 
+def distinct(generators: Iterable[Any]) -> list[Any]:
+    return list({id(generator): generator for generator in generators}.values())
+
+
 def position(generator: Any) -> object:
     """A value that changes whenever the generator is drawn from."""
     if generator is np.random and type(bits := generator.get_bit_generator()) is np.random.MT19937:

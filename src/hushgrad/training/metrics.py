@@ -92,13 +92,14 @@ def as_metric(metric: Any, model: nn.Module, records: Records) -> Metric:
     """`metric` after a trial on a few examples. A plain function must give figures from 0 to 1."""
     declared = metric if isinstance(metric, Metric) else Metric(metric)
 
-    def check(model: nn.Module, example: Any) -> None:
+    def check(model: nn.Module, example: Any) -> Tensor:
         value = declared.raw(model, example)
         if declared is not metric and (value < 0 or value > 1):
             raise ModelError(
                 "A metric that is a plain function must give figures from 0 to 1, but gave one outside. Declare its "
                 "range, as in hg.Metric(function, low=0, high=5, lower_is_better=True)."
             )
+        return value
 
     rehearse(model, records, check, [declared.function])
     return declared
@@ -131,9 +132,10 @@ def count_classes(model: nn.Module, records: Records, scores: Scores | None) -> 
         raise SettingError(f"scores must be a function of (model, batch), but is a {type(scores).__name__}.")
     counts: list[int | None] = []
 
-    def check(model: nn.Module, example: Any) -> None:
+    def check(model: nn.Module, example: Any) -> Tensor | None:
         found = class_scores(model, example, scores)
         counts.append(None if found is None else found[0].shape[1])
+        return None if found is None else found[0]
 
     rehearse(model, records, check, [scores])
     return counts[0]

@@ -44,6 +44,8 @@ def _identities(records: Records, sources: dict[int, int]) -> np.ndarray:
         listed = isinstance(records.source, list)
         # Places are negated to keep them apart from addresses.
         return np.array(list(map(id, records.source))) if listed else -places_of(records.source, sources)
+    if records.is_sparse:
+        return np.zeros(0, np.int64)  # Its rows are copied as they are read.
     # The widest field is the input. A narrow or repeated one, such as a dummy label, may be shared innocently.
     for group in records.groups(torch.arange(len(records))):
         dense = [column for column in group.columns if isinstance(column, Tensor) and column.layout == torch.strided]

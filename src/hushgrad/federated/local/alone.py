@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from hushgrad.federated.local.clients import Client
-from hushgrad.federated.local.guard import averaging
 from hushgrad.federated.local.schedule import Minibatch
 from hushgrad.federated.local.sgd import Sgd
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.passes import Passes, gradients_set_aside
+from hushgrad.gradients.passes import Passes, averaging, gradients_set_aside
 from hushgrad.gradients.state import ModelState
 from hushgrad.training.optimizing import Optimizing
 

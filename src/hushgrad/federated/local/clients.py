@@ -81,15 +81,9 @@ def _copy_examples(client: Client, records: Records) -> int:
         if size > WINDOW_BYTES:
             client.groups, client.unread = [], records
             return size
-        columns = [rows_of(column, group.rows) for column in group.columns]
-        client.groups.append(Group(group.structure, columns, torch.arange(len(group)), group.positions))
+        client.groups.append(group.compact())
     if len(client.groups) == 1:
+        columns = client.groups[0].columns
         fields = [(c.shape[1:], c.dtype, c.device) if isinstance(c, Tensor) else None for c in columns]
         client.kind = group.structure, tuple(fields)
     return size
-
-
-def rows_of(column: Any, rows: Tensor) -> Any:
-    if isinstance(column, Tensor):
-        return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
-    return [column[row] for row in rows.tolist()]

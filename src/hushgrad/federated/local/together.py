@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hushgrad.federated.local.clients import Client
-from hushgrad.federated.local.guard import averaging
 from hushgrad.federated.local.moved import FirstInterception, MovedInterception, MovedTape
 from hushgrad.federated.local.sgd import Sgd
 from hushgrad.federated.local.weights import LocalWeights, Who
@@ -19,7 +18,7 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.passes import Passes, inference_kernels_off
+from hushgrad.gradients.passes import Passes, averaging, inference_kernels_off
 from hushgrad.gradients.records import Unreadable
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.structure import put_together

@@ -18,9 +18,11 @@ from hushgrad.federated.local.schedule import LocalTraining
 from hushgrad.federated.local.sgd import Sgd, sgd_rules
 from hushgrad.federated.local.together import Together, size_class
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
+from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Gradients
 from hushgrad.gradients.passes import Loss, Passes
+from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream
@@ -52,6 +54,7 @@ class CohortTrainer:
             raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
         self._guard, self._factory, self._local = Guard(model, loss), client_optimizer, local
         self._cautious = False
+        self._checked_data = False
         # For each sort of client, the bytes that one took and the examples that it saw.
         self._footprints: dict[Hashable, tuple[int, int]] = {}
         self.fallback: str | None = None
@@ -72,7 +75,7 @@ class CohortTrainer:
 
         Clients are read only as they are needed. `stream` shuffles their data and seeds dropout.
         """
-        trainable, cohort = self._guard.trained(), enumerate(clients)
+        trainable, cohort = self._guard.trained(), enumerate(map(self._records_of, clients))
         optimizer = self._optimizer(trainable)
         parameters = self._guard.trained(optimizer.held)
         rules = sgd_rules(optimizer.optimizer, parameters)
@@ -85,6 +88,14 @@ class CohortTrainer:
                     done, waiting = waiting[:count], waiting[count:]
                     positions, examples = torch.tensor([(c.position, c.examples) for c in done]).unbind(1)
                     yield Updates(blocks, losses, positions, examples, shapes)
+
+    def _records_of(self, data: Any) -> Records:
+        """Clients are read on demand, so only the first one's dataset can be checked before any round."""
+        records = as_records(data)
+        if not self._checked_data:
+            refuse_stateful_dataset(records)
+            self._checked_data = True
+        return records
 
     def _train_some(
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd] | None

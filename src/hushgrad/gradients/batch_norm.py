@@ -1,0 +1,99 @@
+"""Replacing BatchNorm, which mixes examples, by GroupNorm, which does not."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hushgrad.errors import ModelError
+
+_MAX_GROUPS = 32
+_MIN_CHANNELS_PER_GROUP = 4
+
+
+class GroupNormThenLayers(nn.GroupNorm):
+    """GroupNorm followed by its submodules in order, such as the dropout and activation of timm's BatchNormAct2d."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _through_children(self, super().forward(input))
+
+
+def replace_batch_norm(model: nn.Module) -> dict[str, str]:
+    """Replace every BatchNorm in `model` by a GroupNorm, in place, and say what each became.
+
+    The scale and shift stay the same parameter objects, so an optimizer made earlier still holds them.
+    The running statistics are dropped. A group has at least four channels where there are that many.
+    A subclass that applies its submodules after normalising keeps them. One that does anything else is refused.
+    """
+    found = [item for item in model.named_modules(remove_duplicate=False) if isinstance(item[1], _BatchNorm)]
+    for name, old in found:
+        _check_replaceable(name, old)
+    changes = {}
+    for name, old in found:
+        max_groups = max(1, min(_MAX_GROUPS, old.num_features // _MIN_CHANNELS_PER_GROUP))
+        groups = next(n for n in range(max_groups, 0, -1) if old.num_features % n == 0)
+        children = dict(old.named_children())
+        kind = GroupNormThenLayers if children else nn.GroupNorm
+        new = kind(groups, old.num_features, old.eps, old.affine).train(old.training)
+        new.weight = old.weight
+        new.bias = old.bias
+        for child_name, child in children.items():
+            new.add_module(child_name, child)
+        model.set_submodule(name, new)
+        layers = [f"GroupNorm({groups}, {old.num_features})", *(type(child).__name__ for child in children.values())]
+        changes[name] = f"{type(old).__name__}({old.num_features}) -> {', '.join(layers)}"
+    return changes
+
+
+def _check_replaceable(name: str, layer: _BatchNorm) -> None:
+    if not name:
+        raise ModelError("The model itself is a BatchNorm. Put it in an nn.Sequential to replace it.")
+    if layer.num_features < (2 if isinstance(layer, nn.BatchNorm1d) else 1):
+        raise ModelError(
+            f"{type(layer).__name__} {name!r} has {layer.num_features} features, so a group could hold a single "
+            "value, which normalises to zero. Remove the layer, or initialise it if it is lazy."
+        )
+    is_plain = type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    has_additions = layer._forward_hooks or layer._forward_pre_hooks or layer._modules or "forward" in vars(layer)
+    if (has_additions or not is_plain) and not _only_normalises_then_applies_children(layer):
+        raise ModelError(
+            f"{type(layer).__name__} {name!r} does more than normalise and then apply its submodules, and a GroupNorm "
+            "would lose that. Put it in eval mode, or replace it yourself. Nothing was replaced."
+        )
+
+
+@torch.no_grad()
+def _only_normalises_then_applies_children(layer: _BatchNorm) -> bool:
+    """Compare a copy of the layer with plain batch normalisation followed by its submodules, on made-up input."""
+    if not dict(layer.named_parameters(recurse=False)).keys() <= {"weight", "bias"}:
+        return False
+    rank = 5 if isinstance(layer, nn.BatchNorm3d) else 3 if isinstance(layer, nn.BatchNorm1d) else 4
+    generator = torch.Generator().manual_seed(0)
+    inputs = 10 * torch.randn(4, layer.num_features, *[3] * (rank - 2), generator=generator)
+    try:
+        twin = copy.deepcopy(layer).to("cpu", torch.float32)
+        for parameter in twin.parameters(recurse=False):
+            parameter.uniform_(1, 5, generator=generator)
+        for training in (False, True):
+            twin.train(training)
+            with torch.random.fork_rng(devices=[]):
+                found = twin(inputs.clone())
+            with torch.random.fork_rng(devices=[]):
+                statistics = twin.running_mean, twin.running_var
+                use_batch = training or twin.running_mean is None
+                normalised = nn.functional.batch_norm(
+                    inputs, *statistics, twin.weight, twin.bias, use_batch, 0, twin.eps
+                )
+                expected = _through_children(twin, normalised)
+            if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+                return False
+    except Exception:  # It takes other arguments or shapes than a BatchNorm does.
+        return False
+    return True
+
+
+def _through_children(layer: nn.Module, values: Tensor) -> Tensor:
+    for child in layer.children():
+        values = child(values)
+    return values
