@@ -6,10 +6,12 @@ batches, and each of its optimizer steps finds the gradient that `PrivateTrainin
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -22,7 +24,10 @@ except ImportError as error:
 from hushgrad import checks
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import BudgetExceeded, DataError, ModelError, SettingError
+from hushgrad.gradients.fingerprints import fingerprints
+from hushgrad.gradients.records import as_records
 from hushgrad.training import PrivateTraining, Provenance, Step
+from hushgrad.training.divergence import check_finite, check_optimizer
 from hushgrad.training.release import write_guarantee
 
 _ONE_PROCESS = "would combine gradients before they are clipped. Train in one process, on one device"
@@ -38,10 +43,15 @@ _REFUSED: dict[str, tuple[Callable[[Any], object], str]] = {
     "optim": (lambda name: "lomo" in name, "updates the weights from gradients without noise. Choose another"),
     "group_by_length": (bool, "chooses batches by their content. Leave it out"),
     "train_sampling_strategy": (lambda name: name != "random", "is not Poisson sampling. Leave it out"),
+    "lr_scheduler_type": (
+        lambda name: name in ("reduce_lr_on_plateau", "greedy"),
+        "follows exact metrics, and stores them in checkpoints. Choose a fixed schedule",
+    ),
     "debug": (bool, "prints exact activations. Turn it off"),
 }
 _OWN_METHODS = ("get_train_dataloader", "_get_train_sampler", "training_step")
 _EXACT_LOGS = ("loss", "train_loss")
+_MAX_COPIED_FRACTION = 0.05
 
 
 class PrivateTrainer(Trainer):
@@ -49,10 +59,15 @@ class PrivateTrainer(Trainer):
 
     The expected batch size is `per_device_train_batch_size * gradient_accumulation_steps`, and
     `max_grad_norm` bounds each example's gradient. The collator sees one record at a time.
+
+    Attributes:
+        internal_evaluations: the exact metrics of each evaluation, with its `step`. No guarantee covers them, and
+            `eval_dataset` may overlap the training data in ways that cannot be seen, so they are not logged or saved.
     """
 
     args: Any
     _in_loss = False
+    _in_evaluation = False
 
     def __init__(
         self,
@@ -80,6 +95,7 @@ class PrivateTrainer(Trainer):
             "provenance": provenance,
         }
         self._last_step: Step | None = None
+        self.internal_evaluations: list[dict[str, float]] = []
         self.run = self._planned_run()
 
     @property
@@ -95,9 +111,20 @@ class PrivateTrainer(Trainer):
             raise BudgetExceeded("This trainer has spent its budget. Another run needs its own, and their costs add.")
         # Scripts often change the arguments or the data after making the trainer.
         self.run = self._planned_run()
+        self._refuse_choosing_by_training_records()
         self._steps = iter(self.run)
         output = super().train(**kwargs)
+        check_finite(self.model, "The run has ended.")
         return output._replace(training_loss=math.nan)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Return exact metrics to the caller, and add them to `internal_evaluations` in place of the logs."""
+        outer = self._in_evaluation  # With several datasets, the trainer calls this method again for each.
+        self._in_evaluation = True
+        try:
+            return super().evaluate(*args, **kwargs)
+        finally:
+            self._in_evaluation = outer
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         count = self._steps_per_epoch() * self.args.gradient_accumulation_steps
@@ -111,6 +138,8 @@ class PrivateTrainer(Trainer):
             model.train()
             if callable(getattr(self.optimizer, "train", None)):
                 self.optimizer.train()
+            if self._last_step is None:
+                check_optimizer(getattr(self.optimizer, "optimizer", self.optimizer))
             self._last_step = next(self._steps, None)
             if self._last_step is None:
                 raise BudgetExceeded(f"All {self.run.total_steps} steps that were accounted for have been taken.")
@@ -120,15 +149,54 @@ class PrivateTrainer(Trainer):
         """Log the epsilon spent in place of the training loss, which the guarantee would not cover."""
         if self._in_loss:
             raise ModelError("compute_loss calls log, which would record one example's exact figures. Remove the call.")
+        if self._in_evaluation:
+            self.internal_evaluations.append({**logs, "step": self.state.global_step})
+            return
         if [logs.pop(name) for name in _EXACT_LOGS if name in logs] and self._last_step is not None:
             logs["epsilon_spent"] = self._last_step.spent
         super().log(logs, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        check_finite(self.model, "They are not saved.")
         super()._save(output_dir, *args, **kwargs)
         folder = Path(output_dir or self.args.output_dir)
         weights = sorted(folder.glob("adapter_model.safetensors")) or sorted(folder.glob("model*.safetensors"))
         write_guarantee(folder, self.run._guarantee, weights)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._without_best_metric():
+            super()._save_checkpoint(*args, **kwargs)
+
+    def save_state(self) -> None:
+        with self._without_best_metric():
+            super().save_state()
+
+    @contextmanager
+    def _without_best_metric(self) -> Iterator[None]:
+        best = self.state.best_metric
+        self.state.best_metric = None
+        try:
+            yield
+        finally:
+            self.state.best_metric = best
+
+    def _refuse_choosing_by_training_records(self) -> None:
+        """The choice of a best checkpoint, or of when to stop, is not charged, so it must rest on other records."""
+        if self.args.metric_for_best_model is None or self.eval_dataset is None:
+            return
+        ordinary = Trainer.get_train_dataloader(self)
+        seen, counts = np.unique(fingerprints(as_records(ordinary.dataset)), return_counts=True)
+        # Different people can have equal records, such as short texts, about as often as within the training data.
+        natural = counts[counts > 1].sum() / counts.sum()
+        for name in self.eval_dataset if isinstance(self.eval_dataset, dict) else [None]:
+            held_out = self.get_eval_dataloader(name).dataset
+            if isinstance(held_out, IterableDataset):
+                continue
+            if np.isin(fingerprints(as_records(held_out)), seen).mean() > natural + _MAX_COPIED_FRACTION:
+                raise SettingError(
+                    "eval_dataset holds records of train_dataset, so metric_for_best_model would choose the weights by "
+                    "their exact metrics. Split the data first, and train on one part only."
+                )
 
     def _planned_run(self) -> PrivateTraining:
         self._refuse_what_breaks_the_guarantee()
@@ -175,7 +243,7 @@ class PrivateTrainer(Trainer):
             raise DataError("train_dataset must have a length and be indexed, so that batches can be drawn from it.")
         tests = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         if any(test is self.train_dataset for test in tests):
-            raise SettingError("eval_dataset is train_dataset, so exact metrics of it would be logged. Use other data.")
+            raise SettingError("eval_dataset is train_dataset, whose exact metrics are not private. Use other data.")
         if getattr(self.data_collator, "seed", None) is not None:
             raise SettingError("data_collator has a seed, which ties a record's masks to the others drawn. Remove it.")
 

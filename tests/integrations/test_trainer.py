@@ -99,12 +99,13 @@ def test_a_saved_model_loads_generates_and_carries_its_guarantee(trainer, tmp_pa
         {"auto_find_batch_size": True},
         {"train_sampling_strategy": "group_by_length"},
         {"max_grad_norm": 0},
+        {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"},
         {"debug": "underflow_overflow"},
     ],
 )
 def test_an_argument_that_would_break_the_guarantee_is_refused_by_name(trainer, arguments):
     with pytest.raises(hg.SettingError, match=next(iter(arguments))):
-        trainer(arguments=arguments)
+        trainer(arguments=arguments, eval_dataset=sentences(4))
 
 
 def test_a_sampler_of_the_users_own_is_refused(trainer):
@@ -134,6 +135,35 @@ def test_data_that_cannot_be_protected_is_refused(trainer):
         trainer(train_dataset=data.to_iterable_dataset(), arguments={"max_steps": 2})
     with pytest.raises(hg.DataError, match="data_collator"):
         trainer(data_collator=lambda records: {**pad_to_longest(records), "longest": 5})
+
+
+def test_exact_metrics_reach_the_caller_but_no_log_or_file(trainer, tmp_path, capsys):
+    data = sentences()
+    cut = data.map(lambda row: {"input_ids": [*row["input_ids"], 5, 5, 5, 5]})
+    arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    made = trainer(train_dataset=data, eval_dataset=cut, arguments=arguments)
+    made.train()
+    made.save_state()
+    loss = made.evaluate()["eval_loss"]
+    assert [entry["eval_loss"] for entry in made.internal_evaluations] == [loss, loss] == [made.state.best_metric] * 2
+    written = [*capsys.readouterr(), *(file.read_text() for file in tmp_path.rglob("*.json"))]
+    assert not [text for text in written if "eval_loss" in text or repr(loss) in text]
+
+
+def test_the_best_checkpoint_cannot_be_chosen_by_training_records(trainer):
+    data = sentences()
+    arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    made = trainer(train_dataset=data, eval_dataset={"part": data.select(range(5))}, arguments=arguments)
+    with pytest.raises(hg.SettingError, match="records of train_dataset"):
+        made.train()
+    assert made.run.steps_taken == 0
+
+
+def test_weights_that_would_stop_being_finite_are_refused_before_the_first_step(trainer):
+    made = trainer(model=small_model().half(), arguments={"optim": "adamw_torch"})
+    with pytest.raises(hg.SettingError, match="float16"):
+        made.train()
+    assert made.run.steps_taken == 0
 
 
 def test_the_budget_cannot_be_spent_twice(trainer):
