@@ -106,4 +106,4 @@ def _matches(pattern: re.Pattern[str], name: str) -> bool:
 
 def _repeats(cells: Cells) -> bool:
     places, labels = cells.labels()
-    return np.count_nonzero(places >= 0) > len(labels)
+    return int(np.count_nonzero(places >= 0)) > len(labels)
