@@ -6,6 +6,7 @@ from hushgrad import lazy
 from hushgrad.errors import (
     BudgetExceeded,
     DataError,
+    DivergedError,
     HushgradError,
     ModelError,
     OutputError,
@@ -91,6 +92,7 @@ __all__ = [
     "Checkpoints",
     "ClippedGradient",
     "DataError",
+    "DivergedError",
     "Diagnostics",
     "Faults",
     "FederatedTraining",

@@ -142,9 +142,8 @@ class RunFolder:
 
     def keep(self, ready: Prepared) -> None:
         """Save a run whose preprocessing has just been paid for, so that it need never be paid for again."""
-        if ready.training.leads:
-            self.begin(ready.task)
-            ready.training.save(self.path / CHECKPOINT, overwrite=self.overwrite)
+        self.begin(ready.task)
+        ready.training.save(self.path / CHECKPOINT)
 
     def begin(self, task: Task) -> None:
         """Begin a new run, in place of any unfinished one: write the internal files that resuming will need."""
@@ -224,12 +223,14 @@ class RunFolder:
         return Outcome(guarantee=Guarantee.read(self.path), test=test, state=state, stop=stop)
 
     def _drop_if_surpassed(self, run: Run) -> bool:
-        """Remove a checkpoint, such as a restored one, that cannot reach the release which its run has made since."""
+        """Remove a checkpoint, such as a restored one, that cannot better the release which its run has made since."""
         if not self.resume or not self.holds_no_other_run():
             return False
         training = self._internal_document("training.json") or {}
         released_steps = training.get("steps_trained", training.get("steps_taken", 0))
-        if run.steps_trained + run.total_steps - run.steps_taken >= released_steps:
+        recorded = (self.path / "internal" / REQUEST_FILE).exists()
+        complete = recorded and not (self.path / "release" / INCOMPLETE_FILE).exists()
+        if not complete and run.steps_trained + run.total_steps - run.steps_taken >= released_steps:
             return False
         self.remove_checkpoint()
         return True

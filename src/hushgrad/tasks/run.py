@@ -113,7 +113,7 @@ def prepare(
     """Fit the task's preprocessing, charge it to the ledger, and return a run that is ready to fit.
 
     Args:
-        keep: saves the run. It is called as soon as preprocessing has been paid for.
+        keep: saves the run. Rank 0 calls it as soon as preprocessing has been paid for.
     """
     periodic = None if checkpoints is None else Autosave(checkpoints)
     task = on_same_split(task, periodic.path if periodic and periodic.resumes else None, settings.init_from)
@@ -139,7 +139,7 @@ def prepare(
         ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
         charge(ready.training.guarantee)
         if keep is not None:
-            keep(ready)
+            ranks.lead(lambda: keep(ready))
     return ready
 
 

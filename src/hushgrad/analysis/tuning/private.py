@@ -62,8 +62,12 @@ def search_in_folder(
     with folder.reserved() as finished:
         if finished and not concluded.exists():
             raise OutputError(f"The search in {str(folder.path)!r} has finished, so there is nothing to resume.")
-        resumed = concluded if finished else folder.unfinished() if folder.resume else None
+        resumed = None
+        if folder.resume:
+            resumed = concluded if finished else folder.unfinished()
         if resumed is not None:
+            if resumed.name != concluded.name:
+                raise OutputError(f"{str(folder.path)!r} holds an unfinished run, not a search. Choose another folder.")
             # Trials are compared with each other, so all must be on the same data.
             request.check_same(resumed.with_name(REQUEST_FILE))
             on_same_split(request.task, resumed, None)
