@@ -1,11 +1,46 @@
 """Small private runs for tests."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 import torch.nn.functional as F
 from reference import dot_product
 from torch import nn
 
 import hushgrad as hg
+
+
+class Killed(BaseException):
+    """Stands for SIGKILL: no code under test catches it."""
+
+
+def fail_at(monkeypatch, owner, name, error=Killed, *, call=1, after=False):
+    """Make `owner.name` raise `error` once, before or after its call number `call`."""
+    original = getattr(owner, name)
+    calls = []
+
+    def failing(*arguments, **keywords):
+        calls.append(None)
+        if len(calls) != call:
+            return original(*arguments, **keywords)
+        if after:
+            original(*arguments, **keywords)
+        raise error
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@contextmanager
+def file_size_limit(size):
+    """Stands for a full disk: within the block, the system refuses to let a file grow beyond `size` bytes."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def classification_loss(model, batch):
