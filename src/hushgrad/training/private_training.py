@@ -295,6 +295,7 @@ class PrivateTraining(Run):
         """Run a few units and discard their sum, so that what must be refused is refused before any step."""
         first = torch.arange(min(len(self.population), _REHEARSED_UNITS))
         norms = self._clipped_sum(self.population.batch(first, Keystream(0))).norms
+        self._engine.check_loss(self.population, self._optimizing.held)
         if len(norms) == _REHEARSED_UNITS and not norms.any():
             warnings.warn(
                 "The first examples all have zero gradient, so the model may learn only noise. Each example is "
