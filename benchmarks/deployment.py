@@ -24,8 +24,8 @@ from few_rounds import BUDGET, SHARES
 
 import hushgrad as hg
 from hushgrad.deployment import Coordinator
-from hushgrad.flower import children
-from hushgrad.flower.installation import confine_flower
+from hushgrad.flower import processes
+from hushgrad.flower.installation import isolate_flower
 from hushgrad.tasks.sources.idx import read_idx_folder
 
 PROTECTS = {"local": "record", "distributed": "record", "central": "client"}
@@ -94,7 +94,7 @@ def stock_commands(parties, out):
             time.sleep(0.2)
         for number, folder in enumerate(parties.site_folders):
             start(f"flwr supernode register {folder}/node.pub hub".split()).wait()
-            stack.callback(children.stop, parties.start_site(number, "--socket", folder / "site"))
+            stack.callback(processes.stop, parties.start_site(number, "--socket", folder / "site"))
             node = f"flower-supernode --superlink 127.0.0.1:{port} --root-certificates {hub}/tls.crt"
             node += f" --auth-supernode-private-key {folder}/node.key --port {free_port()}"
             start([*node.split(), "--node-config", f'hushgrad-socket="{folder}/site"'])
@@ -110,7 +110,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--stock", action="store_true", help="run Flower's own commands")
     options = parser.parse_args()
-    confine_flower()
+    isolate_flower()
     train, test = read_idx_folder(options.folder)
     print("| Trust | Protects | Test accuracy | Seconds a round | Seconds in all |\n|---|---|---|---|---|")
     for trust in options.trusts or PROTECTS:

@@ -27,8 +27,8 @@ from hushgrad.flower import credentials, superlink
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.apps import SOCKET_KEY, GridTransport, client_app
 from hushgrad.flower.connection import Connection, Unreachable
-from hushgrad.flower.envelopes import PIECE_BYTES, enclose, enclosed, instruction
-from hushgrad.flower.installation import confine_flower
+from hushgrad.flower.installation import isolate_flower
+from hushgrad.flower.messages import CHUNK_BYTES, pack_bytes, request_message, unpack_bytes
 from hushgrad.flower.relay import Relay
 
 PATIENCE = 120
@@ -58,7 +58,7 @@ def hub(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", {**os.environ, "HOME": str(home), "no_proxy": "*"})
         patch.setitem(superlink._APP, "relay.py", f"open({str(home / 'ran')!r}, 'w')".encode())
-        confine_flower()
+        isolate_flower()
         with superlink.SuperLink(Address("127.0.0.1", 0), home / "hub") as link:
             connection = Connection(link.address, home / "north/node.key", certificate)
             site = threading.Thread(target=connection.serve, args=(answer, done.is_set, home / "log", print))
@@ -78,7 +78,7 @@ def supernodes():
     return [child for child in running if "hushgrad.flower.supernode" in child.cmdline()]
 
 
-@pytest.mark.parametrize("size", [0, 10, PIECE_BYTES, PIECE_BYTES + 1])
+@pytest.mark.parametrize("size", [0, 10, CHUNK_BYTES, CHUNK_BYTES + 1])
 def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
     data = os.urandom(size)
     assert hub.link.exchange({hub.node: data}, PATIENCE) == {hub.node: data[::-1]}
@@ -131,7 +131,7 @@ def test_only_bounded_and_signed_fleet_requests_pass_the_gate(hub):
         assert {client.post(path).status_code for path in others} == {404}
         assert client.get("/docs").status_code == 404
         assert client.post("/v1/fleet/pull-messages").status_code == 401
-        assert client.post("/v1/fleet/push-object", content=bytes(PIECE_BYTES + (1 << 16) + 1)).status_code == 413
+        assert client.post("/v1/fleet/push-object", content=bytes(CHUNK_BYTES + (1 << 16) + 1)).status_code == 413
 
 
 def test_the_check_names_what_is_wrong_with_a_connection_and_disturbs_nothing(hub, tmp_path):
@@ -194,7 +194,9 @@ def test_no_exception_text_leaves_a_node(tmp_path, monkeypatch, caplog):
         assert stat.S_IMODE(relay.path.stat().st_mode) == 0o600
         (site := threading.Thread(target=serve)).start()
         configurations = [{SOCKET_KEY: "site"}, {SOCKET_KEY: "4711"}, {}]
-        replies = [client_app()(instruction(7, b"", 9), Context(1, 7, it, RecordDict(), {})) for it in configurations]
+        replies = [
+            client_app()(request_message(7, b"", 9), Context(1, 7, it, RecordDict(), {})) for it in configurations
+        ]
         site.join()
         with pytest.raises(OutputError, match="not in use"):
             Relay(relay.path)
@@ -211,7 +213,10 @@ def test_over_a_grid_only_well_formed_answers_count():
             return list(self.sent)
 
         def pull_messages(self, names):
-            contents = {"to 2": enclose(enclosed(self.sent["to 2"]) * 2), "to 3": RecordDict({"0": MetricRecord()})}
+            contents = {
+                "to 2": pack_bytes(unpack_bytes(self.sent["to 2"]) * 2),
+                "to 3": RecordDict({"0": MetricRecord()}),
+            }
             return [Message(contents[name], reply_to=self.sent[name]) for name in names if name in contents]
 
     assert GridTransport(Grid()).exchange({2: b"a", 3: b"b", 4: b"c"}, 0.3) == {2: b"aa"}

@@ -11,8 +11,8 @@ from hushgrad.cli import options, output
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 from hushgrad.flower.addresses import Address
-from hushgrad.flower.children import terminating_as_interrupt
-from hushgrad.flower.installation import confine_flower
+from hushgrad.flower.installation import isolate_flower
+from hushgrad.flower.processes import terminating_as_interrupt
 
 
 def coordinate(
@@ -37,7 +37,7 @@ def coordinate(
 ) -> None:
     """Serve a Flower SuperLink over TLS, and train with the sites that join it. The coordinator holds no data."""
     address = Address.parse(listen)
-    confine_flower()
+    isolate_flower()
 
     from hushgrad.deployment import Coordinator, Manifest
     from hushgrad.flower.superlink import SuperLink

@@ -11,9 +11,9 @@ from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Bundle, Given
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
-from hushgrad.flower import children
+from hushgrad.flower import processes
 from hushgrad.flower.addresses import Address
-from hushgrad.flower.installation import confine_flower
+from hushgrad.flower.installation import isolate_flower
 
 _POLICY = Bundle(
     "This site's policy",
@@ -63,9 +63,9 @@ def join(
     if "epsilon" not in limits:
         raise SettingError("Give --epsilon: the most that this site lets the run, and a new ledger, spend.")
     address = coordinator and Address.parse(coordinator)
-    confine_flower()
+    isolate_flower()
     if supervised:
-        children.end_with_parent()
+        processes.end_with_parent()
 
     from hushgrad import deployment as parties
     from hushgrad.flower.connection import Connection
@@ -87,7 +87,7 @@ def join(
             connection.check()
         reached = f"\nThe coordinator at {address} proved who it is, and admits this site." if connection else ""
         return output.result(found.to_dict() | checked, f"{found}{reached}", as_json=as_json)
-    with children.terminating_as_interrupt(), output.prints_to_stderr():
+    with processes.terminating_as_interrupt(), output.prints_to_stderr():
         site = parties.Site(parties.Manifest.read(manifest), folder, data, report=output.tell, **own)
         for note in site.notes:
             output.tell(f"Note: {note}")

@@ -15,8 +15,8 @@ from hushgrad.cli.bundles import Bundle, Given, flag_of
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
-from hushgrad.flower.children import terminating_as_interrupt
-from hushgrad.flower.installation import confine_flower
+from hushgrad.flower.installation import isolate_flower
+from hushgrad.flower.processes import terminating_as_interrupt
 
 _DEALT = Bundle(
     "In place of a draft",
@@ -64,7 +64,7 @@ def loopback(
     if not drafted:
         require_budget(dealt, context.obj)
     check_run_folder(out, overwrite=overwrite)
-    confine_flower()
+    isolate_flower()
 
     from hushgrad.flower.dealing import deal
     from hushgrad.flower.loopback import Loopback

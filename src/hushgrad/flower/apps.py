@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
 
 from hushgrad.errors import SettingError
-from hushgrad.flower.envelopes import enclose, enclosed, instruction
+from hushgrad.flower.messages import pack_bytes, request_message, unpack_bytes
 from hushgrad.flower.relay import ask
 
 SOCKET_KEY = "hushgrad-socket"
@@ -54,8 +54,8 @@ def client_app() -> ClientApp:
     @app.query()
     def relay(message: Message, context: Context) -> Message:
         try:
-            if (request := enclosed(message)) is not None:
-                return Message(enclose(ask(str(context.node_config[SOCKET_KEY]), request)), reply_to=message)
+            if (request := unpack_bytes(message)) is not None:
+                return Message(pack_bytes(ask(str(context.node_config[SOCKET_KEY]), request)), reply_to=message)
         except Exception:
             # Flower would send the exception's text to the server.
             logging.getLogger("flwr").exception("The site at the node's %s gave no answer.", SOCKET_KEY)
@@ -80,13 +80,13 @@ class GridTransport:
 
     def exchange(self, requests: Mapping[int, bytes], timeout: float) -> dict[int, bytes]:
         deadline = time.monotonic() + timeout
-        sent = self._grid.push_messages([instruction(node, data, timeout) for node, data in requests.items()])
+        sent = self._grid.push_messages([request_message(node, data, timeout) for node, data in requests.items()])
         waiting = {name: node for name, node in zip(sent, requests, strict=False) if name}
         answers = {}
         while waiting and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             for reply in self._grid.pull_messages(list(waiting)):
                 node = waiting.pop(reply.metadata.reply_to_message_id, None)
-                if node is not None and (data := enclosed(reply)) is not None:
+                if node is not None and (data := unpack_bytes(reply)) is not None:
                     answers[node] = data
         return answers

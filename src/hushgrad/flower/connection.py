@@ -17,7 +17,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from hushgrad.errors import SettingError, first_line
-from hushgrad.flower import children
+from hushgrad.flower import processes
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.credentials import read_certificates, read_site_key
 from hushgrad.flower.relay import Relay
@@ -83,7 +83,7 @@ class Connection:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hushgrad-")))
             node: subprocess.Popen | None = None
-            stack.callback(lambda: children.stop(node) if node else None)
+            stack.callback(lambda: processes.stop(node) if node else None)
             relay = stack.enter_context(closing(Relay(folder / "site")))
             arguments = [self.address, relay.path, self.key, *filter(None, [self.certificate])]
             told = ""
@@ -92,8 +92,8 @@ class Connection:
                     # Once a site has joined, it outlasts a coordinator that is restarted wrongly, too.
                     if not (obstacle := self._obstacle(SettingError if node else Unreachable)):
                         if node:
-                            children.stop(node)
-                        node = children.start("hushgrad.flower.supernode", arguments, log, _NODE_SETTINGS)
+                            processes.stop(node)
+                        node = processes.start("hushgrad.flower.supernode", arguments, log, _NODE_SETTINGS)
                     if (state := f"{obstacle} Waiting." if obstacle else f"Connected to {self.address}.") != told:
                         tell(told := state)
                 relay.serve(answer, _LOOK_SECONDS)

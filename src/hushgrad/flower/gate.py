@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hushgrad.flower.envelopes import PIECE_BYTES
+from hushgrad.flower.messages import CHUNK_BYTES
 
 _FLEET = {getattr(route, "path", None) for route in router.routes}
 _PULL = f"{router.prefix}/pull-messages"
-_REQUEST_BYTES = PIECE_BYTES + (1 << 16)
+_REQUEST_BYTES = CHUNK_BYTES + (1 << 16)
 # A SuperNode gives a request up after 30 seconds.
 _HOLD_SECONDS = 25
 

@@ -19,7 +19,7 @@ def require_flower() -> None:
         raise SettingError("Deployment needs Linux or macOS. On Windows, use WSL.")
 
 
-def confine_flower() -> None:
+def isolate_flower() -> None:
     """Replace Flower's settings in this process and its children. Flower reads some of them as it is imported."""
     require_flower()
     for name in [name for name in os.environ if name.startswith("FLWR_")]:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Self
 from hushgrad.deployment import Coordinator, Manifest, Result, public_key
 from hushgrad.deployment.manifest import read_draft
 from hushgrad.errors import DataError, SettingError
-from hushgrad.flower import children
+from hushgrad.flower import processes
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.credentials import ADMITTED, CERTIFICATE, write_certificate, write_site_key
 from hushgrad.flower.superlink import SuperLink
 
 # Each site is two processes, one of them with torch.
-_MOST_SITES = 32
+_MAX_SITES = 32
 _WAIT_SECONDS = 30
 _HOST, _LOG = "127.0.0.1", "output.log"
 
@@ -30,8 +30,8 @@ class Holding(NamedTuple):
 
 
 def check_site_count(sites: int) -> int:
-    if not 2 <= sites <= _MOST_SITES:
-        raise SettingError(f"One machine runs 2 to {_MOST_SITES} sites, not {sites}. `federate` simulates more.")
+    if not 2 <= sites <= _MAX_SITES:
+        raise SettingError(f"One machine runs 2 to {_MAX_SITES} sites, not {sites}. `federate` simulates more.")
     return sites
 
 
@@ -71,7 +71,7 @@ class Loopback:
         arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *self.site_options, *route]
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // len(self.site_folders))))
         settings = {"OMP_NUM_THREADS": threads, "no_proxy": "*", "TMPDIR": str(folder.parent)}
-        return children.start("hushgrad", arguments, folder / _LOG, settings)
+        return processes.start("hushgrad", arguments, folder / _LOG, settings)
 
     @contextmanager
     def running(self) -> Iterator[SuperLink]:
@@ -86,7 +86,7 @@ class Loopback:
                     self._check_alive(sites)
                 yield link
             finally:
-                children.stop(*sites)
+                processes.stop(*sites)
 
     def train(self, out: Path, **choices: Any) -> Result:
         """`choices` are a `Coordinator`'s. Nobody would restart a site here, so none is waited for long."""

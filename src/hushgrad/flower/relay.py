@@ -9,13 +9,13 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from hushgrad.errors import OutputError
-from hushgrad.flower.envelopes import MESSAGE_BYTES
+from hushgrad.flower.messages import MAX_MESSAGE_BYTES
 
 
 def ask(path: str, request: bytes) -> bytes:
     with Client(path, "AF_UNIX") as connection:
         connection.send_bytes(request)
-        return connection.recv_bytes(MESSAGE_BYTES)
+        return connection.recv_bytes(MAX_MESSAGE_BYTES)
 
 
 class Relay:
@@ -43,7 +43,7 @@ class Relay:
             return
         with Connection(self._listener.accept()[0].detach()) as connection:
             try:
-                request = connection.recv_bytes(MESSAGE_BYTES)
+                request = connection.recv_bytes(MAX_MESSAGE_BYTES)
             except (EOFError, OSError):
                 return
             reply = answer(request)

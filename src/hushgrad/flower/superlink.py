@@ -22,11 +22,11 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.main import create_app
 
 from hushgrad.errors import SettingError
-from hushgrad.flower import objects
+from hushgrad.flower import internals
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.credentials import ADMITTED, CERTIFICATE, TLS_KEY, check_certificate, read_admitted
-from hushgrad.flower.envelopes import enclosed, instruction
 from hushgrad.flower.gate import Gate
+from hushgrad.flower.messages import request_message, unpack_bytes
 
 # A run must have an app. Only a `flower-supernode` that somebody runs by hand ever installs it.
 _APP = {
@@ -124,8 +124,8 @@ class SuperLink:
         sent, answers = {}, {}
         replies: dict[str, str] = {}
         for node, data in requests.items():
-            message = instruction(node, data, timeout)
-            sent[objects.put(store, message)] = node
+            message = request_message(node, data, timeout)
+            sent[internals.put(store, message)] = node
             state.store_message_ins(remove_content_from_message(message))
             self._gate.wake(node)
         waiting = set(sent)
@@ -138,10 +138,10 @@ class SuperLink:
             for name in waiting & set(replies):
                 # Flower's parsers raise all kinds of things on a malformed reply, which counts as none.
                 with suppress(Exception):
-                    reply = objects.take(store, replies[name])
+                    reply = internals.take(store, replies[name])
                     if reply is None and sent[name] in online:
                         continue
-                    if reply is not None and (answer := enclosed(reply)) is not None:
+                    if reply is not None and (answer := unpack_bytes(reply)) is not None:
                         answers[sent[name]] = answer
                 waiting.remove(name)
         state.delete_messages(set(sent))

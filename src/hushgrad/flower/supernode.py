@@ -19,7 +19,7 @@ from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from flwr.supernode.start_client_internal import start_client_internal
 
-from hushgrad.flower import children, objects
+from hushgrad.flower import internals, processes
 from hushgrad.flower.apps import SOCKET_KEY, client_app, no_answer
 from hushgrad.flower.connection import DirectClient
 from hushgrad.flower.credentials import read_certificates, read_site_key
@@ -35,7 +35,7 @@ class _AnsweringState(InMemoryNodeState):
     def get_messages_legacy(self, **filters: Any) -> Sequence[Message]:
         for header in super().get_messages_legacy(is_reply=False):
             reply = self._reply(header)
-            objects.put(self.object_store, reply)
+            internals.put(self.object_store, reply)
             self.store_message(reply)
         return super().get_messages_legacy(**filters)
 
@@ -45,7 +45,7 @@ class _AnsweringState(InMemoryNodeState):
 
     def _reply(self, header: Message) -> Message:
         try:
-            message = objects.take(self.object_store, header.metadata.message_id)
+            message = internals.take(self.object_store, header.metadata.message_id)
             run = self.get_run(header.metadata.run_id)
             if message and run and (context := self.get_run_series_context(run.series_id)):
                 return client_app()(message, context)
@@ -65,7 +65,7 @@ def main(address: str, socket: str, key_file: str, certificate: str | None = Non
     factory.state_instance = state = _AnsweringState(factory.objectstore_factory.store())
     # Flower's loop takes no client as an argument.
     vars(fleet_http_connection).update(FleetHttpClient=DirectClient)
-    children.end_with_parent(state.finish_sending)
+    processes.end_with_parent(state.finish_sending)
     start_client_internal(
         state_factory=factory,
         server_address=address,
