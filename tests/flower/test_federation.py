@@ -153,7 +153,8 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     west.kill()
     assert coordinator.says("Round 3/8") == "Round 3/8, without west"
     assert coordinator.says("Round 4/8") == "Round 4/8, without west"
-    charged = hg.Ledger("west/ledger.json").entries
+    # The evaluation is charged only when it begins.
+    (charged,) = hg.Ledger("west/ledger.json").entries
     found = here(f"{join.format('west')} --preflight")
     assert (found["rounds_spent"], found["coordinator"]) == (3, address)
 
@@ -175,9 +176,10 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     assert result["evaluation"]["overall"]["accuracy"]["value"] > 0.8
     assert result["guarantee"]["epsilon"] <= 8
     for name in NAMES:
-        entries = hg.Ledger(f"{name}/ledger.json").entries
-        assert [(it.run_id, it.epsilon) for it in entries] == [(it.run_id, it.epsilon) for it in charged]
-        assert [it.steps_claimed for it in entries] == [1, 8]
+        training, evaluation = hg.Ledger(f"{name}/ledger.json").entries
+        assert (training.run_id, training.epsilon) == (charged.run_id, charged.epsilon)
+        assert evaluation.epsilon == pytest.approx(2)
+        assert (training.steps_claimed, evaluation.steps_claimed) == (8, 1)
 
 
 @pytest.fixture
