@@ -10,29 +10,23 @@ A trusted server can protect only whole silos, and five are too few to learn fro
 """
 
 import argparse
-import os
-import socket
-import subprocess
-import sysconfig
 import tempfile
 import time
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 from few_rounds import BUDGET, SHARES
+from stock_flower import StockFederation
 
 import hushgrad as hg
 from hushgrad.deployment import Coordinator
-from hushgrad.flower import processes
 from hushgrad.flower.installation import isolate_flower
 from hushgrad.tasks.sources.idx import read_idx_folder
 
 PROTECTS = {"local": "record", "distributed": "record", "central": "client"}
-APP = Path(__file__).parents[1] / "examples" / "flower_app"
 
 
-def deal(train, trust, rounds, scratch):
+def partition(train, trust, rounds, scratch):
     from hushgrad.flower.loopback import Holding, Loopback
 
     x, y = (array.values for array in train)
@@ -64,42 +58,10 @@ def own_commands(parties, out):
     yield from lines
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def stock_commands(parties, out):
-    """The same, as the page on deployment describes a federation of one's own."""
-    home, hub, port = out.parent / "flwr", parties.folder, free_port()
-    home.mkdir()
-    (home / "config.toml").write_text(
-        f'[superlink.hub]\naddress = "127.0.0.1:{port}"\nroot-certificates = "{hub}/tls.crt"\n'
-    )
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    settings = {**os.environ, "FLWR_HOME": str(home), "PATH": path, "no_proxy": "*", "PYTHONUNBUFFERED": "1"}
-    with ExitStack() as stack:
-
-        def start(words, output=subprocess.DEVNULL):
-            process = subprocess.Popen(words, env=settings, stdout=output, stderr=output, text=True)
-            stack.enter_context(process)
-            stack.callback(process.terminate)
-            return process
-
-        tls = f"--ssl-certfile {hub}/tls.crt --ssl-ca-certfile {hub}/tls.crt --ssl-keyfile {hub}/tls.key"
-        link = start(f"flower-superlink --host 127.0.0.1 --port {port} --enable-supernode-auth {tls}".split())
-        while link.poll() is None:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.2)
-        for number, folder in enumerate(parties.site_folders):
-            start(f"flwr supernode register {folder}/node.pub hub".split()).wait()
-            stack.callback(processes.stop, parties.start_site(number, "--socket", folder / "site"))
-            node = f"flower-supernode --superlink 127.0.0.1:{port} --root-certificates {hub}/tls.crt"
-            node += f" --auth-supernode-private-key {folder}/node.key --port {free_port()}"
-            start([*node.split(), "--node-config", f'hushgrad-socket="{folder}/site"'])
-        config = f'manifest="{parties.manifest_file}" folder="{hub}" out="{out}" force=true'
-        for line in start(["flwr", "run", APP, "hub", "--stream", "--run-config", config], subprocess.PIPE).stdout:
+    """As `own_commands`, through Flower's own commands."""
+    with StockFederation(parties, out.parent / "flower") as federation:
+        for line in federation.run(out):
             yield time.perf_counter(), line
 
 
@@ -115,7 +77,8 @@ def main():
     print("| Trust | Protects | Test accuracy | Seconds a round | Seconds in all |\n|---|---|---|---|---|")
     for trust in options.trusts or PROTECTS:
         with tempfile.TemporaryDirectory() as scratch:
-            parties, out = deal(train, trust, options.rounds, Path(scratch)), Path(scratch, "run")
+            parties = partition(train, trust, options.rounds, Path(scratch))
+            out = Path(scratch, "run")
             started = time.perf_counter()
             lines = (stock_commands if options.stock else own_commands)(parties, out)
             ends = [moment for moment, line in lines if line.startswith("Round ")]
