@@ -23,13 +23,13 @@ from starlette.responses import RedirectResponse
 
 import hushgrad.flower
 from hushgrad.errors import DataError, OutputError, SettingError
-from hushgrad.flower import credentials, superlink
+from hushgrad.flower import credentials, internals, superlink
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.apps import SOCKET_KEY, GridTransport, client_app
-from hushgrad.flower.connection import Connection, Unreachable
 from hushgrad.flower.installation import isolate_flower
 from hushgrad.flower.messages import CHUNK_BYTES, pack_bytes, request_message, unpack_bytes
 from hushgrad.flower.relay import Relay
+from hushgrad.flower.supernode import Connection, Unreachable
 
 PATIENCE = 120
 
@@ -57,7 +57,7 @@ def hub(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", {**os.environ, "HOME": str(home), "no_proxy": "*"})
-        patch.setitem(superlink._APP, "relay.py", f"open({str(home / 'ran')!r}, 'w')".encode())
+        patch.setitem(internals._RELAY_APP, "relay.py", f"open({str(home / 'ran')!r}, 'w')".encode())
         isolate_flower()
         with superlink.SuperLink(Address("127.0.0.1", 0), home / "hub") as link:
             connection = Connection(link.address, home / "north/node.key", certificate)
@@ -82,13 +82,13 @@ def supernodes():
 def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
     data = os.urandom(size)
     assert hub.link.exchange({hub.node: data}, PATIENCE) == {hub.node: data[::-1]}
-    assert (len(hub.link._state.object_store), hub.link._state.num_message_ins()) == (0, 0)
+    assert (len(hub.link._link._state.object_store), hub.link._link._state.num_message_ins()) == (0, 0)
 
 
 def test_a_site_never_runs_the_links_app_reports_no_runtime_and_opens_no_port(hub):
     assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
     assert sorted(path.name for path in hub.home.iterdir()) == ["hub", "log", "north"]
-    assert hub.link._state.get_run_info()[0].clientapp_runtime == 0
+    assert hub.link._link._state.get_run_info()[0].clientapp_runtime == 0
     (node,) = supernodes()
     assert [connection for connection in node.net_connections() if connection.status == psutil.CONN_LISTEN] == []
     assert (node.children(), node.environ()["FLWR_TELEMETRY_ENABLED"]) == ([], "0")
@@ -125,7 +125,7 @@ def test_only_bounded_and_signed_fleet_requests_pass_the_gate(hub):
     trusting = ssl.create_default_context(cafile=hub.certificate)
     protobuf = {"content-type": "application/protobuf"}
     with httpx.Client(base_url=f"https://{hub.link.address}", verify=trusting, headers=protobuf) as client:
-        served = hub.link._gate._superlink.openapi()["paths"]
+        served = hub.link._link.app.openapi()["paths"]
         others = [path for path in served if not path.startswith("/v1/fleet/")]
         assert "/v1/control/start-run" in others
         assert {client.post(path).status_code for path in others} == {404}
@@ -162,7 +162,7 @@ def test_a_site_follows_no_redirect(hub, monkeypatch):
         def called():
             return bool(select.select([elsewhere], [], [], 0)[0])
 
-        monkeypatch.setattr(hub.link._gate, "_superlink", redirect)
+        monkeypatch.setattr(hub.link._link, "app", redirect)
         hub.link._gate.wake(hub.node)
         until(lambda: called() or not node.is_running())
         assert not called()

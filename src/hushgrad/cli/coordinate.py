@@ -1,7 +1,7 @@
-"""`hushgrad coordinate`."""
+"""`hushgrad coordinate`: the coordinator of a deployment."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -43,17 +43,33 @@ def coordinate(
     from hushgrad.flower.superlink import SuperLink
 
     agreed = Manifest.read(manifest)
-    choices: dict[str, Any] = {"timeout": timeout, "wait": wait, "quorum": quorum}
-    choices |= {"resume": resume, "overwrite": overwrite, "force": force}
     with terminating_as_interrupt(), output.prints_to_stderr(), SuperLink(address, folder) as link:
-        coordinator = Coordinator(agreed, link, out.absolute(), folder=folder, progress=output.tell, **choices)
+        coordinator = Coordinator(
+            agreed,
+            link,
+            out.absolute(),
+            folder=folder,
+            timeout=timeout,
+            wait=wait,
+            quorum=quorum,
+            resume=resume,
+            overwrite=overwrite,
+            force=force,
+            progress=output.tell,
+        )
         output.tell(f"Listening at {link.address}.")
         if preflight:
             states = coordinator.check()
         else:
             result = coordinator.run()
-    if not preflight:
-        return deployment.report(result, out, as_json=as_json)
+    if preflight:
+        _report_readiness(states, as_json=as_json)
+    else:
+        deployment.report(result, out, as_json=as_json)
+
+
+def _report_readiness(states: dict[str, str], *, as_json: bool) -> None:
+    """Print each site's state, or raise if any is not ready."""
     text = "\n".join(f"{name}: {state}" for name, state in states.items())
     if set(states.values()) != {"ready"}:
         raise SettingError(f"Not every site is ready.\n{text}")

@@ -1,4 +1,4 @@
-"""What the commands of a deployment share."""
+"""The options and the closing report that the commands of a deployment have in common."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,16 +31,16 @@ ANSWER_TIMES = Bundle(
     },
 )
 
-_STATES = {
+_STATE_NOTES = {
     "interrupted": "Interrupted. The model so far is released, and all planned rounds are charged.\n\n",
     "finished earlier": "The run in this folder has finished already, so nothing was trained.\n\n",
 }
 
 
 def report(result: "Result", out: Path, *, as_json: bool) -> None:
-    """Print what a coordinator's run came to."""
+    """Print the result of a coordinator's run. If it was interrupted, raise KeyboardInterrupt afterwards."""
     release = str(out / "release")
-    text = f"{_STATES.get(result.state, '')}{result}\n\n{release}   the model and its guarantee"
+    text = f"{_STATE_NOTES.get(result.state, '')}{result}\n\n{release}   the model and its guarantee"
     output.result({**result.to_dict(), "paths": {"release": release}}, text, as_json=as_json)
     if result.state == "interrupted":
         raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""`hushgrad join`."""
+"""`hushgrad join`: one site of a deployment."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,7 +39,7 @@ def join(
     data: Annotated[Path, typer.Argument(metavar="DATA", help="This site's table, .npz file or folder of IDX files.")],
     folder: deployment.Folder,
     limits: Annotated[Given, _POLICY],
-    saved_as: Annotated[Given, options.FORMAT],
+    table_format: Annotated[Given, options.FORMAT],
     approve: Annotated[str, option("--approve", "HASH", "The manifest's hash, from `hushgrad manifest`.")],
     coordinator: Annotated[str | None, option("--coordinator", "HOST:PORT", "Where the coordinator listens.")] = None,
     certificate: Annotated[
@@ -62,33 +62,42 @@ def join(
         raise SettingError("Give --coordinator HOST:PORT, or --socket for a SuperNode of your own, but not both.")
     if "epsilon" not in limits:
         raise SettingError("Give --epsilon: the most that this site lets the run, and a new ledger, spend.")
-    address = coordinator and Address.parse(coordinator)
+    address = Address.parse(coordinator) if coordinator else None
     isolate_flower()
     if supervised:
         processes.end_with_parent()
 
     from hushgrad import deployment as parties
-    from hushgrad.flower.connection import Connection
     from hushgrad.flower.credentials import NODE_KEY
     from hushgrad.flower.relay import serve_at
+    from hushgrad.flower.supernode import Connection
     from hushgrad.tasks.tables.formats import TableFormat
 
     if limits.pop("central", False):
         limits["trusts"] = ("local", "distributed", "central")
-    folder, certificate = folder.absolute(), certificate and certificate.absolute()
-    own: dict[str, Any] = {"approve": approve, "policy": parties.Policy(**limits), "test": test, "ledger": ledger}
-    own |= {"format": TableFormat(**saved_as), "device": device}
-    connection = address and Connection(address, folder / NODE_KEY, certificate)
+    folder = folder.absolute()
+    certificate = certificate.absolute() if certificate else None
+    connection = Connection(address, folder / NODE_KEY, certificate) if address else None
+    # What `preflight` and `Site` both take.
+    site_options: dict[str, Any] = {
+        "approve": approve,
+        "policy": parties.Policy(**limits),
+        "test": test,
+        "ledger": ledger,
+        "format": TableFormat(**table_format),
+        "device": device,
+    }
     if preflight:
         with output.prints_to_stderr():
-            found = parties.preflight(parties.Manifest.read(manifest), folder, data, **own)
-        checked = {"coordinator": connection and str(connection.address)}
+            found = parties.preflight(parties.Manifest.read(manifest), folder, data, **site_options)
+        text = str(found)
         if connection:
             connection.check()
-        reached = f"\nThe coordinator at {address} proved who it is, and admits this site." if connection else ""
-        return output.result(found.to_dict() | checked, f"{found}{reached}", as_json=as_json)
+            text += f"\nThe coordinator at {address} proved who it is, and admits this site."
+        output.result({**found.to_dict(), "coordinator": str(address) if address else None}, text, as_json=as_json)
+        return
     with processes.terminating_as_interrupt(), output.prints_to_stderr():
-        site = parties.Site(parties.Manifest.read(manifest), folder, data, report=output.tell, **own)
+        site = parties.Site(parties.Manifest.read(manifest), folder, data, report=output.tell, **site_options)
         for note in site.notes:
             output.tell(f"Note: {note}")
         if connection:

@@ -1,4 +1,4 @@
-"""`hushgrad keys`."""
+"""`hushgrad keys`: the keys of one party to a deployment."""
 
 from pathlib import Path
 from typing import Annotated
@@ -25,17 +25,20 @@ def keys(
     from hushgrad.deployment import public_key
     from hushgrad.flower import credentials
 
-    made = [
-        folder / name for name in (credentials.CERTIFICATE, credentials.NODE_PUBLIC_KEY) if (folder / name).exists()
-    ]
+    public_files = (folder / credentials.CERTIFICATE, folder / credentials.NODE_PUBLIC_KEY)
+    existing = [path for path in public_files if path.exists()]
     if hosts:
-        shared = credentials.write_certificate(folder, hosts, overwrite=overwrite)
+        public_file = credentials.write_certificate(folder, hosts, overwrite=overwrite)
+    elif existing and not overwrite:
+        public_file = existing[0]
     else:
-        shared = made[0] if made and not overwrite else credentials.write_site_key(folder, overwrite=overwrite)
+        public_file = credentials.write_site_key(folder, overwrite=overwrite)
     key = public_key(folder)
-    if shared.name == credentials.CERTIFICATE:
-        advice = f"Send {shared} to every site. Copy each site's node.pub to {folder / credentials.ADMITTED}/NAME.pub."
+    if public_file.name == credentials.CERTIFICATE:
+        advice = (
+            f"Send {public_file} to every site. Copy each site's node.pub to {folder / credentials.ADMITTED}/NAME.pub."
+        )
     else:
-        advice = f"Send that key and {shared} to the coordinator."
+        advice = f"Send that key and {public_file} to the coordinator."
     text = f"Key for the manifest: {key}\n{advice}\nKeep the rest of {folder} private."
-    output.result({"key": key, "share": str(shared), "internal": []}, text, as_json=as_json)
+    output.result({"key": key, "share": str(public_file), "internal": []}, text, as_json=as_json)

@@ -1,4 +1,4 @@
-"""`hushgrad loopback`."""
+"""`hushgrad loopback`: a whole deployment on this machine."""
 
 import tempfile
 from pathlib import Path
@@ -18,10 +18,12 @@ from hushgrad.files import check_run_folder
 from hushgrad.flower.installation import isolate_flower
 from hushgrad.flower.processes import terminating_as_interrupt
 
-_DEALT = Bundle(
+_WITHOUT_DRAFT = Bundle(
     "In place of a draft",
     {
-        "sites": Annotated[int | None, option("--sites", "N", "How many sites to deal the rows to (3).", checks.count)],
+        "sites": Annotated[
+            int | None, option("--sites", "N", "How many sites to split the rows among (3).", checks.count)
+        ],
         **options.PRIVACY.only("epsilon", "delta").options,
         "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default) or local.")],
         "rounds": Annotated[int | None, option("--rounds", "N", "Rounds of training (50).", checks.count)],
@@ -35,10 +37,10 @@ _DEALT = Bundle(
 def loopback(
     context: typer.Context,
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="example:adult, IDX files or an .npz to deal out, or a draft.toml.")
+        str, typer.Argument(metavar="SOURCE", help="example:adult, IDX files or an .npz to partition, or a draft.toml.")
     ],
-    dealt: Annotated[Given, _DEALT],
-    saved_as: Annotated[Given, options.FORMAT],
+    settings: Annotated[Given, _WITHOUT_DRAFT],
+    table_format: Annotated[Given, options.FORMAT],
     answer_times: Annotated[Given, deployment.ANSWER_TIMES],
     data: Annotated[list[Path] | None, option("--data", "FILE", "With a draft: each site's data, in order.")] = None,
     test: Annotated[list[Path] | None, option("--test", "FILE", "With a draft: each site's held-out data.")] = None,
@@ -52,17 +54,17 @@ def loopback(
 
     Its keys and ledgers are thrown away, so the run cannot be resumed.
     """
-    drafted = source.lower().endswith(".toml")
-    if drafted and dealt:
-        raise SettingError(f"A draft holds its own settings. Leave out {', '.join(map(flag_of, dealt))}.")
-    if not drafted and (data or test):
+    is_draft = source.lower().endswith(".toml")
+    if is_draft and settings:
+        raise SettingError(f"A draft holds its own settings. Leave out {', '.join(map(flag_of, settings))}.")
+    if not is_draft and (data or test):
         raise SettingError(f"--data and --test go with a draft, whose name ends in .toml, not with {source!r}.")
-    if not drafted and saved_as:
-        raise SettingError(f"{', '.join(map(flag_of, saved_as))} goes with a draft's tables, not with {source!r}.")
+    if not is_draft and table_format:
+        raise SettingError(f"{', '.join(map(flag_of, table_format))} goes with a draft's tables, not with {source!r}.")
     if test and len(test) != len(data or ()):
         raise SettingError("Give --test once for each --data, or not at all.")
-    if not drafted:
-        require_budget(dealt, context.obj)
+    if not is_draft:
+        require_budget(settings, context.obj)
     check_run_folder(out, overwrite=overwrite)
     isolate_flower()
 
@@ -70,11 +72,11 @@ def loopback(
     from hushgrad.flower.loopback import Loopback
 
     with terminating_as_interrupt(), output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as name:
-        if drafted:
+        if is_draft:
             parties = Loopback.from_draft(Path(source), data or [], test or [], Path(name))
         else:
-            parties = deal(source, Path(name), **dealt)
-        for option_name, value in (saved_as | answer_times).items():
+            parties = deal(source, Path(name), **settings)
+        for option_name, value in (table_format | answer_times).items():
             parties.site_options.append(flag_of(option_name) if value is True else f"{flag_of(option_name)}={value}")
         output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
         result = parties.train(out.absolute(), timeout=timeout, overwrite=overwrite, force=force, progress=output.tell)

@@ -1,4 +1,4 @@
-"""`hushgrad manifest`."""
+"""`hushgrad manifest`: the document that all parties to a deployment approve."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,9 @@
-"""Flower as the transport of a deployment. It carries bytes, and knows nothing of what they mean."""
+"""Flower as the transport of a deployment. It carries bytes, and knows nothing of what they mean.
+
+`server_app` and `client_app` are for a federation that runs Flower's own commands, and use only Flower's public API.
+`hushgrad coordinate` and `hushgrad join` embed a SuperLink and a SuperNode, which takes more: all of that is in
+`internals`.
+"""
 
 from typing import Any
 

@@ -7,11 +7,14 @@ from hushgrad.errors import SettingError
 
 
 class Address(NamedTuple):
+    """A host's name or IP address, and a port."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        """Return the address written as HOST:PORT, with an IPv6 host in brackets, or raise a SettingError."""
         try:
             parts = urlsplit(f"//{text}")
             if parts.hostname and parts.port is not None and parts.netloc == text and parts.username is None:

@@ -6,25 +6,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
 
 from hushgrad.errors import SettingError
-from hushgrad.flower.messages import pack_bytes, request_message, unpack_bytes
-from hushgrad.flower.relay import ask
+from hushgrad.flower.messages import error_reply, pack_bytes, request_message, unpack_bytes
+from hushgrad.flower.relay import ask_site
 
 SOCKET_KEY = "hushgrad-socket"
-_PATHS, _CHOICES = ("manifest", "folder", "out"), ("resume", "overwrite", "force", "timeout", "wait", "quorum")
+_REQUIRED_PATHS = ("manifest", "folder", "out")
+_OPTIONS = ("resume", "overwrite", "force", "timeout", "wait", "quorum")
 _POLL_SECONDS = 0.2
 
 
 def server_app() -> ServerApp:
-    """Coordinates the run that the run's configuration describes.
+    """Build a Flower `ServerApp` that coordinates a deployment, and prints its result.
 
-    `manifest`, `folder` and `out` are paths on the ServerApp's machine. `resume`, `overwrite`, `force`, `timeout`,
-    `wait` and `quorum` are optional. All are as for `hushgrad coordinate`.
+    The app takes its settings from Flower's run configuration. `manifest`, `folder` and `out` are absolute paths on the
+    ServerApp's machine. `resume`, `overwrite`, `force`, `timeout`, `wait` and `quorum` are optional. All mean what they
+    do for `hushgrad coordinate`.
+
+    Returns:
+        The app, to name as `serverapp` in a Flower project.
     """
     app = ServerApp()
 
@@ -32,41 +36,43 @@ def server_app() -> ServerApp:
     def coordinate(grid: Grid, context: Context) -> None:
         from hushgrad.deployment import Coordinator, Manifest
 
-        given: dict[str, Any] = dict(context.run_config)
-        for name in _PATHS:
+        config: dict[str, Any] = dict(context.run_config)
+        for name in _REQUIRED_PATHS:
             # Flower chooses the app's working directory.
-            if not Path(str(given.get(name, ""))).is_absolute():
-                raise SettingError(f"{name} must be an absolute path, but is {given.get(name)!r}. Use --run-config.")
-        manifest, folder, out = (Path(given[name]) for name in _PATHS)
-        chosen = {name: given[name] for name in _CHOICES if name in given}
-        print(Coordinator(Manifest.read(manifest), GridTransport(grid), out, folder=folder, **chosen).run())
+            if not Path(str(config.get(name, ""))).is_absolute():
+                raise SettingError(f"{name} must be an absolute path, but is {config.get(name)!r}. Use --run-config.")
+        manifest = Manifest.read(Path(config["manifest"]))
+        options = {name: config[name] for name in _OPTIONS if name in config}
+        coordinator = Coordinator(manifest, GridTransport(grid), config["out"], folder=config["folder"], **options)
+        print(coordinator.run())
 
     return app
 
 
 def client_app() -> ClientApp:
-    """Relays each message to the `hushgrad join` whose socket the node's configuration names as `hushgrad-socket`.
+    """Build a Flower `ClientApp` that relays each message to a `hushgrad join --socket PATH` on the same machine.
 
-    It imports no torch, and sees neither data nor ledger.
+    The node's configuration gives that path as `hushgrad-socket`. The app imports no torch, and sees neither data nor
+    ledger. It answers any failure with one fixed sentence, and logs the cause on the node.
+
+    Returns:
+        The app, to name as `clientapp` in a Flower project.
     """
     app = ClientApp()
 
     @app.query()
     def relay(message: Message, context: Context) -> Message:
         try:
-            if (request := unpack_bytes(message)) is not None:
-                return Message(pack_bytes(ask(str(context.node_config[SOCKET_KEY]), request)), reply_to=message)
+            request = unpack_bytes(message)
+            if request is not None:
+                answer = ask_site(str(context.node_config[SOCKET_KEY]), request)
+                return Message(pack_bytes(answer), reply_to=message)
         except Exception:
             # Flower would send the exception's text to the server.
             logging.getLogger("flwr").exception("The site at the node's %s gave no answer.", SOCKET_KEY)
-        return no_answer(message)
+        return error_reply(message)
 
     return app
-
-
-def no_answer(message: Message) -> Message:
-    """All that a server learns of any failure."""
-    return Message(Error(ErrorCode.UNKNOWN, "The site gave no answer."), reply_to=message)
 
 
 class GridTransport:
@@ -76,17 +82,21 @@ class GridTransport:
         self._grid = grid
 
     def nodes(self) -> list[int]:
+        """Return the ids of the connected nodes, in order."""
         return sorted(self._grid.get_node_ids())
 
     def exchange(self, requests: Mapping[int, bytes], timeout: float) -> dict[int, bytes]:
+        """Send each node its request, and return the answers that come within `timeout` seconds, by node."""
         deadline = time.monotonic() + timeout
-        sent = self._grid.push_messages([request_message(node, data, timeout) for node, data in requests.items()])
-        waiting = {name: node for name, node in zip(sent, requests, strict=False) if name}
+        messages = [request_message(node, data, timeout) for node, data in requests.items()]
+        request_ids = self._grid.push_messages(messages)
+        waiting = {request_id: node for request_id, node in zip(request_ids, requests, strict=False) if request_id}
         answers = {}
         while waiting and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             for reply in self._grid.pull_messages(list(waiting)):
                 node = waiting.pop(reply.metadata.reply_to_message_id, None)
-                if node is not None and (data := unpack_bytes(reply)) is not None:
-                    answers[node] = data
+                answer = unpack_bytes(reply)
+                if node is not None and answer is not None:
+                    answers[node] = answer
         return answers

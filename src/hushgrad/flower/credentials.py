@@ -17,8 +17,12 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.files import check_new_file, replace_bytes
 
 # The files in a party's folder.
-NODE_KEY, NODE_PUBLIC_KEY = "node.key", "node.pub"
-TLS_KEY, CERTIFICATE, ADMITTED = "tls.key", "tls.crt", "sites"
+NODE_KEY = "node.key"
+NODE_PUBLIC_KEY = "node.pub"
+TLS_KEY = "tls.key"
+CERTIFICATE = "tls.crt"
+ADMITTED = "sites"
+
 _VALID_FOR = timedelta(days=825)
 
 
@@ -32,12 +36,17 @@ def write_site_key(folder: Path, *, overwrite: bool = False) -> Path:
 
 def write_certificate(folder: Path, hosts: Sequence[str], *, overwrite: bool = False) -> Path:
     """Make a self-signed certificate for `hosts`, which can vouch for no other, and return the file to hand out."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.now(UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "Hushgrad coordinator")])
     certificate = (
-        x509.CertificateBuilder(
-            name, name, key.public_key(), x509.random_serial_number(), now - timedelta(days=1), now + _VALID_FOR
-        )
+        x509.CertificateBuilder()
+        .issuer_name(name)
+        .subject_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + _VALID_FOR)
         .add_extension(x509.SubjectAlternativeName(map(_host_name, hosts)), critical=False)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -69,11 +78,13 @@ def _write_pair(private_file: Path, private: bytes, public_file: Path, public: b
 
 
 def read_site_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Return the private key in `path`, by which a SuperNode signs its requests."""
     what = "a site's private key (ECDSA, OpenSSH format, no passphrase)"
     return _read(path, lambda data: serialization.load_ssh_private_key(data, None), ec.EllipticCurvePrivateKey, what)
 
 
 def read_admitted(folder: Path) -> list[ec.EllipticCurvePublicKey]:
+    """Return the sites' public keys, one from each .pub file in `folder`. There must be some, and all different."""
     what = "a site's public key (ECDSA, OpenSSH format)"
     keys = []
     for path in sorted(folder.glob("*.pub")):
@@ -87,6 +98,7 @@ def read_admitted(folder: Path) -> list[ec.EllipticCurvePublicKey]:
 
 
 def read_certificates(path: Path) -> bytes:
+    """Return the certificates in `path` as PEM, without anything else that the file holds."""
     certificates = _read(path, x509.load_pem_x509_certificates, list, "a certificate in PEM format")
     return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)
 
@@ -103,9 +115,10 @@ def check_certificate(certificate: Path, key: Path) -> None:
         ) from error
 
 
-def _read(path: Path, parse: Callable[[bytes], Any], kind: type, what: str) -> Any:
+def _read(path: Path, parse: Callable[[bytes], object], kind: type, what: str) -> Any:
     try:
-        if isinstance(parsed := parse(path.read_bytes()), kind):
+        parsed = parse(path.read_bytes())
+        if isinstance(parsed, kind):
             return parsed
     except OSError as error:
         raise DataError(f"Cannot read {str(path)!r}: {error.strerror}.") from error

@@ -13,6 +13,7 @@ _SWITCHES = {
 
 
 def require_flower() -> None:
+    """Raise a SettingError that names the remedy, unless this machine can run a deployment."""
     if find_spec("flwr") is None:
         raise SettingError("Deployment needs Flower. In a clone of Hushgrad, run: pip install '.[flower]'")
     if os.name != "posix":

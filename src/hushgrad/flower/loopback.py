@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import starmap, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,32 +21,46 @@ from hushgrad.flower.superlink import SuperLink
 # Each site is two processes, one of them with torch.
 _MAX_SITES = 32
 _WAIT_SECONDS = 30
-_HOST, _LOG = "127.0.0.1", "output.log"
+_HOST = "127.0.0.1"
+_LOG = "output.log"
 
 
 class Holding(NamedTuple):
+    """One site's files: its training data, and its held-out data if that is in a file of its own."""
+
     data: Path
     test: Path | None = None
 
 
 def check_site_count(sites: int) -> int:
+    """Return `sites` if one machine can run so many, or raise a SettingError."""
     if not 2 <= sites <= _MAX_SITES:
         raise SettingError(f"One machine runs 2 to {_MAX_SITES} sites, not {sites}. `federate` simulates more.")
     return sites
 
 
 class Loopback:
-    """The parties of `draft`, with throw-away keys and ledgers in `scratch`. `home` is where the draft's files lie."""
+    """The coordinator and sites of the manifest's `draft`, with throw-away keys and ledgers in `scratch`.
+
+    `holdings` has each site's files, in the draft's order. `home` is the folder that the draft's own paths start from.
+
+    Attributes:
+        folder: The coordinator's folder.
+        site_folders: Each site's folder.
+        manifest: The completed manifest.
+        manifest_file: Where it is written, beside copies of the task's files.
+        site_options: More arguments for each site's `hushgrad join`, which the caller may add to.
+    """
 
     def __init__(self, draft: Mapping[str, Any], holdings: Sequence[Holding], scratch: Path, home: Path) -> None:
         sites = draft.get("sites")
         if not isinstance(sites, list) or len(sites) != len(holdings) or not all(isinstance(s, dict) for s in sites):
             raise SettingError("Give --data once for each of the draft's [[sites]], in their order.")
-        self.folder, self.manifest_file = scratch / "coordinator", scratch / "shared" / "manifest.json"
+        self.folder = scratch / "coordinator"
+        self.manifest_file = scratch / "shared" / "manifest.json"
         self.site_folders = [scratch / f"site-{number}" for number in range(check_site_count(len(sites)))]
         self._holdings = holdings
         self.site_options: list[str] = []
-        """More arguments for each site's `hushgrad join`."""
         write_certificate(self.folder, [_HOST])
         for folder in self.site_folders:
             shutil.copy(write_site_key(folder), self.folder / ADMITTED / f"{folder.name}.pub")
@@ -54,33 +68,46 @@ class Loopback:
         self.manifest = Manifest.create({**draft, "coordinator": public_key(self.folder), "sites": sites}, home)
         self.manifest.write(self.manifest_file)
         for name in self.manifest["code"]["files"]:
-            (copy := self.manifest_file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+            copy = self.manifest_file.parent / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(home / name, copy)
 
     @classmethod
     def from_draft(cls, path: Path, data: Sequence[Path], tests: Sequence[Path], scratch: Path) -> Self:
-        return cls(read_draft(path), list(starmap(Holding, zip_longest(data, tests))), scratch, path.parent)
+        """Return the parties of the draft in `path`. `data` and `tests`, which may be empty, have a file a site."""
+        holdings = [Holding(train, test) for train, test in zip_longest(data, tests)]
+        return cls(read_draft(path), holdings, scratch, path.parent)
 
-    def start_site(self, number: int, *route: object) -> subprocess.Popen:
-        """`route` holds the options by which the site is reached."""
-        folder, (data, test) = self.site_folders[number], self._holdings[number]
-        arguments = ["join", self.manifest_file, data, *(["--test", test] if test else []), "--folder", folder]
+    def start_site(self, number: int, *route: object) -> subprocess.Popen[bytes]:
+        """Start a site's `hushgrad join`, and return the process. `route` has the options by which it is reached."""
+        folder = self.site_folders[number]
+        holding = self._holdings[number]
+        arguments: list[object] = ["join", self.manifest_file, holding.data, "--folder", folder]
+        if holding.test:
+            arguments += ["--test", holding.test]
         # The policy accepts the manifest, whose author is the only party here.
-        parts = [part for part in map(self.manifest.to_dict().get, ("training", "evaluation")) if part]
-        arguments += [f"--{name}={2 * sum(part[name] for part in parts)}" for name in ("epsilon", "delta")]
+        manifest = self.manifest.to_dict()
+        budgets = [manifest[part] for part in ("training", "evaluation") if manifest.get(part)]
+        for name in ("epsilon", "delta"):
+            arguments.append(f"--{name}={2 * sum(budget[name] for budget in budgets)}")
         arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *self.site_options, *route]
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // len(self.site_folders))))
-        settings = {"OMP_NUM_THREADS": threads, "no_proxy": "*", "TMPDIR": str(folder.parent)}
-        return processes.start("hushgrad", arguments, folder / _LOG, settings)
+        threads = max(1, (os.cpu_count() or 1) // len(self.site_folders))
+        environment = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+            "no_proxy": "*",
+            "TMPDIR": str(folder.parent),
+        }
+        return processes.start("hushgrad", arguments, folder / _LOG, environment)
 
     @contextmanager
     def running(self) -> Iterator[SuperLink]:
-        """The coordinator's transport, once every site has connected. All processes end with the block."""
-        sites: list[subprocess.Popen] = []
+        """Start the sites, and yield the coordinator's transport once all have connected. They end with the block."""
+        sites: list[subprocess.Popen[bytes]] = []
         with SuperLink(Address(_HOST, 0), self.folder) as link:
-            route = "--coordinator", link.address, "--certificate", self.folder / CERTIFICATE
+            certificate = self.folder / CERTIFICATE
             try:
-                sites.extend(self.start_site(number, *route) for number in range(len(self.site_folders)))
+                for number in range(len(self.site_folders)):
+                    sites.append(self.start_site(number, "--coordinator", link.address, "--certificate", certificate))
                 while len(link.nodes()) < len(sites):
                     time.sleep(0.1)
                     self._check_alive(sites)
@@ -88,13 +115,16 @@ class Loopback:
             finally:
                 processes.stop(*sites)
 
-    def train(self, out: Path, **choices: Any) -> Result:
-        """`choices` are a `Coordinator`'s. Nobody would restart a site here, so none is waited for long."""
-        with self.running() as link:
-            return Coordinator(self.manifest, link, out, folder=self.folder, wait=_WAIT_SECONDS, **choices).run()
+    def train(self, out: Path, **options: Any) -> Result:
+        """Train into the run folder `out`, and return the result. `options` are passed to the `Coordinator`.
 
-    def _check_alive(self, sites: Sequence[subprocess.Popen]) -> None:
+        Nobody would restart a site here, so none is waited for long.
+        """
+        with self.running() as link:
+            return Coordinator(self.manifest, link, out, folder=self.folder, wait=_WAIT_SECONDS, **options).run()
+
+    def _check_alive(self, sites: Sequence[subprocess.Popen[bytes]]) -> None:
         for process, folder, listed in zip(sites, self.site_folders, self.manifest.sites, strict=True):
             if process.poll() is not None:
-                said = (folder / _LOG).read_text(errors="replace").strip().rpartition("Error: ")[2]
-                raise DataError(f"The site {listed.name!r} did not start. {said}")
+                reason = (folder / _LOG).read_text(errors="replace").strip().rpartition("Error: ")[2]
+                raise DataError(f"The site {listed.name!r} did not start. {reason}")

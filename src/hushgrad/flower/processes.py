@@ -12,21 +12,28 @@ from pathlib import Path
 _GRACE_SECONDS = 30
 
 
-def start(module: str, arguments: Iterable[object], log: Path, settings: Mapping[str, str]) -> subprocess.Popen:
-    """Run `module` in a session of its own, so that Ctrl-C reaches only the parent, which then stops it."""
+def start(
+    module: str, arguments: Iterable[object], log: Path, environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    """Start `python -m module` with `environment` added to this one's, and return the process.
+
+    Its output goes to the owner-only file `log`. It has a session of its own, so that Ctrl-C reaches only the parent,
+    which then stops it.
+    """
     with open(log, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as output:
         return subprocess.Popen(
-            # -P keeps files in the working directory from standing in for modules.
+            # -P keeps files in the working directory from shadowing modules.
             [sys.executable, "-P", "-m", module, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env={**os.environ, **settings},
+            env={**os.environ, **environment},
             start_new_session=True,
         )
 
 
-def stop(*children: subprocess.Popen) -> None:
+def stop(*children: subprocess.Popen[bytes]) -> None:
+    """Ask the children to end, and kill those that have not after a grace period."""
     for child in children:
         if child.stdin:
             child.stdin.close()
@@ -54,13 +61,13 @@ def terminating_as_interrupt() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def end_with_parent(first: Callable[[], object] = lambda: None) -> None:
-    """In a child: once the parent stops it or dies, call `first`, then send the main thread SIGTERM."""
-    main = threading.get_ident()
+def end_with_parent(clean_up: Callable[[], object] = lambda: None) -> None:
+    """In a child: once the parent stops it or dies, call `clean_up`, then send the main thread SIGTERM."""
+    main_thread = threading.get_ident()
 
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)
-        first()
-        signal.pthread_kill(main, signal.SIGTERM)
+        clean_up()
+        signal.pthread_kill(main_thread, signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

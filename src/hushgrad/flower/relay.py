@@ -12,20 +12,21 @@ from hushgrad.errors import OutputError
 from hushgrad.flower.messages import MAX_MESSAGE_BYTES
 
 
-def ask(path: str, request: bytes) -> bytes:
+def ask_site(path: str, request: bytes) -> bytes:
+    """Send `request` to the site that listens at the socket `path`, and return its answer."""
     with Client(path, "AF_UNIX") as connection:
         connection.send_bytes(request)
         return connection.recv_bytes(MAX_MESSAGE_BYTES)
 
 
 class Relay:
-    """The site's end. It answers one request at a time, in the thread that calls `serve`."""
+    """The site's end of the socket. It answers one request at a time, in the thread that calls `serve`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._listener = socket.socket(socket.AF_UNIX)
         try:
-            if path.is_socket() and _abandoned(path):
+            if path.is_socket() and _is_abandoned(path):
                 path.unlink()
             self._listener.bind(os.fspath(path))
             # Nobody can connect before `listen`, so there is no moment at which others could.
@@ -39,9 +40,11 @@ class Relay:
 
     def serve(self, answer: Callable[[bytes], bytes], wait: float) -> None:
         """Answer a request if one comes within `wait` seconds. If `answer` raises, the asker only sees a hang-up."""
-        if not select.select([self._listener], [], [], wait)[0]:
+        ready, _, _ = select.select([self._listener], [], [], wait)
+        if not ready:
             return
-        with Connection(self._listener.accept()[0].detach()) as connection:
+        accepted, _ = self._listener.accept()
+        with Connection(accepted.detach()) as connection:
             try:
                 request = connection.recv_bytes(MAX_MESSAGE_BYTES)
             except (EOFError, OSError):
@@ -51,11 +54,12 @@ class Relay:
                 connection.send_bytes(reply)
 
     def close(self) -> None:
+        """Stop listening, and remove the socket's file."""
         self._listener.close()
         self.path.unlink(missing_ok=True)
 
 
-def _abandoned(path: Path) -> bool:
+def _is_abandoned(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(os.fspath(path)) != 0
 

@@ -1,7 +1,6 @@
-"""Flower's SuperLink, served from the coordinator's own process, as the coordinator's transport."""
+"""The coordinator's transport: Flower's SuperLink, served over TLS from the coordinator's own process."""
 
-import hashlib
-import logging
+import asyncio
 import socket
 import threading
 import time
@@ -11,84 +10,33 @@ from pathlib import Path
 from typing import Self
 
 import uvicorn
-from flwr.app.message import remove_content_from_message
-from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
-from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
-from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
-from flwr.supercore.fab import Fab
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.task_identity import TaskIdentity
-from flwr.superlink.main import create_app
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
 from hushgrad.errors import SettingError
-from hushgrad.flower import internals
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.credentials import ADMITTED, CERTIFICATE, TLS_KEY, check_certificate, read_admitted
-from hushgrad.flower.gate import Gate
-from hushgrad.flower.messages import request_message, unpack_bytes
+from hushgrad.flower.internals import PULL_HOLD_SECONDS, PULL_PATH, EmbeddedLink, pulling_node
+from hushgrad.flower.messages import CHUNK_BYTES, request_message, unpack_bytes
 
-# A run must have an app. Only a `flower-supernode` that somebody runs by hand ever installs it.
-_APP = {
-    "pyproject.toml": b"""
-[project]
-name = "hushgrad-relay"
-version = "1.0.0"
-[tool.flwr.app]
-publisher = "hushgrad"
-components = { serverapp = "relay:server", clientapp = "relay:client" }
-""",
-    "relay.py": b"from hushgrad.flower import client_app\nclient, server = client_app(), None\n",
-}
-_LOOK_SECONDS = 0.5
-
-
-class _State(InMemoryLinkState):
-    """Tells the coordinator of progress at once, and takes a restarted node back without the usual minute's wait."""
-
-    changed: threading.Event
-
-    def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
-        with self.lock:
-            # The node has forgotten what it was asked before it restarted.
-            self.delete_messages(self.asked_of(node_id, delivered=True) - set(self.message_ins_id_to_message_res_id))
-            self.deactivate_node(node_id)
-            return super().activate_node(node_id, heartbeat_interval)
-
-    def get_message_ins(self, node_id: int, limit: int | None, *, run_id: int | None = None) -> list:
-        # A node that was taken for gone when its connection broke is back.
-        self.acknowledge_node_heartbeat(node_id, self.nodes[node_id].heartbeat_interval)
-        return super().get_message_ins(node_id, limit, run_id=run_id)
-
-    def store_object(self, run_id: int, session_id: str, object_id: str, object_content: bytes) -> bool:
-        stored = super().store_object(run_id, session_id, object_id, object_content)
-        self.changed.set()
-        return stored
-
-    def asked_of(self, node: int, *, delivered: bool) -> set[str]:
-        with self.lock:
-            headers = [message.metadata for message in self.message_ins_store.values()]
-        return {it.message_id for it in headers if it.dst_node_id == node and bool(it.delivered_at) == delivered}
+_MAX_REQUEST_BYTES = CHUNK_BYTES + (1 << 16)
+_POLL_SECONDS = 0.5
 
 
 class SuperLink:
-    """Listens at `address` over TLS, as a context manager, for the sites that the coordinator's `folder` admits."""
+    """Listens at `address`, as a context manager, for the sites that the coordinator's `folder` admits.
+
+    Attributes:
+        address: Where it listens. If port 0 was asked for, this has the port that the system chose.
+    """
 
     def __init__(self, address: Address, folder: Path) -> None:
-        certificate, key = folder / CERTIFICATE, folder / TLS_KEY
+        certificate = folder / CERTIFICATE
+        key = folder / TLS_KEY
         check_certificate(certificate, key)
-        keys = read_admitted(folder / ADMITTED)
-        logging.getLogger("flwr").setLevel(logging.CRITICAL)
-        app = create_app()
-        app.state.enable_supernode_auth = True
-        factory = app.state.linkstate_factory
-        state = factory.state_instance = _State(factory.federation_manager, factory.objectstore_factory.store())
-        state.changed = threading.Event()
-        self._state, self._closing = state, False
-        for admitted in keys:
-            state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key_to_bytes(admitted), 0)
-        self._run = _start_run(state)
-        self._gate = Gate(app, self._due, state.deactivate_node)
+        self._link = EmbeddedLink(read_admitted(folder / ADMITTED))
+        self._gate = FleetGate(self._link)
         self._server = uvicorn.Server(
             uvicorn.Config(
                 self._gate,
@@ -111,60 +59,121 @@ class SuperLink:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing = self._server.should_exit = True
-        self._gate.wake(*self._state.nodes)
+        self._gate.stop_holding()
+        self._server.should_exit = True
         self._thread.join()
 
     def nodes(self) -> list[int]:
-        return sorted(self._state.get_nodes(self._run))
+        """Return the ids of the connected nodes, in order."""
+        return self._link.online_nodes()
 
     def exchange(self, requests: Mapping[int, bytes], timeout: float) -> dict[int, bytes]:
-        """The answers that came in time. A node that is known to be gone is not waited for."""
-        state, store, deadline = self._state, self._state.object_store, time.monotonic() + timeout
-        sent, answers = {}, {}
-        replies: dict[str, str] = {}
+        """Send each node its request, and return the answers that come within `timeout` seconds, by node.
+
+        A node that is known to be gone is not waited for.
+        """
+        deadline = time.monotonic() + timeout
+        recipients = {}
         for node, data in requests.items():
-            message = request_message(node, data, timeout)
-            sent[internals.put(store, message)] = node
-            state.store_message_ins(remove_content_from_message(message))
+            request_id = self._link.send(request_message(node, data, timeout))
+            recipients[request_id] = node
             self._gate.wake(node)
-        waiting = set(sent)
-        while waiting and time.monotonic() < deadline:
-            state.changed.wait(_LOOK_SECONDS)
-            state.changed.clear()
-            for header in state.get_message_res(waiting - set(replies), self._run):
-                replies[header.metadata.reply_to_message_id] = header.metadata.message_id
-            online = self.nodes()
-            for name in waiting & set(replies):
-                # Flower's parsers raise all kinds of things on a malformed reply, which counts as none.
-                with suppress(Exception):
-                    reply = internals.take(store, replies[name])
-                    if reply is None and sent[name] in online:
-                        continue
-                    if reply is not None and (answer := unpack_bytes(reply)) is not None:
-                        answers[sent[name]] = answer
-                waiting.remove(name)
-        state.delete_messages(set(sent))
-        state.delete_sessions_in_run(self._run)
-        store.delete_objects_in_run(self._run)
+        answers = self._collect(recipients, deadline)
+        self._link.discard(set(recipients))
         return answers
 
-    def _due(self, node: int) -> bool:
-        return self._closing or bool(self._state.asked_of(node, delivered=False))
+    def _collect(self, recipients: Mapping[str, int], deadline: float) -> dict[int, bytes]:
+        """Return the answers to the requests whose ids `recipients` maps to their nodes."""
+        waiting = set(recipients)
+        reply_ids: dict[str, str] = {}
+        answers = {}
+        while waiting and time.monotonic() < deadline:
+            self._link.wait_for_progress(_POLL_SECONDS)
+            reply_ids |= self._link.new_replies(waiting - set(reply_ids))
+            online = self.nodes()
+            for request_id in waiting & set(reply_ids):
+                node = recipients[request_id]
+                # A malformed reply counts as none.
+                with suppress(Exception):
+                    reply = self._link.take_reply(reply_ids[request_id])
+                    if reply is None and node in online:
+                        continue
+                    answer = None if reply is None else unpack_bytes(reply)
+                    if answer is not None:
+                        answers[node] = answer
+                waiting.remove(request_id)
+        return answers
 
 
-def _start_run(state: _State) -> int:
-    content = build_fab_from_files(_APP)[0]
-    name = state.store_fab(Fab(hashlib.sha256(content).hexdigest(), content, {}))
-    kind = TaskType.SERVER_APP
-    run = state.create_run("hushgrad/hushgrad-relay", "1.0.0", name, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, kind)
-    task = state.get_tasks(run_ids=[run])[0].task_id
-    state.claim_task(task)
-    state.activate_task(task)
-    # The task is this process, so it needs no lease that heartbeats would have to renew.
-    state.task_token_store.clear()
-    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run, task, SUPERLINK_NODE_ID
-    return run
+class FleetGate:
+    """An ASGI app that stands between the network and Flower's SuperLink.
+
+    The SuperLink serves its Control and Runtime APIs, which let anyone start an app, on the same port as the nodes'
+    Fleet API. The gate lets only Fleet requests of a bounded size through. It also keeps a node's request for messages
+    open until there is one (long polling), as a SuperNode that is told of none sleeps for 3 seconds.
+    """
+
+    def __init__(self, link: EmbeddedLink) -> None:
+        self._link = link
+        self._holding = True
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+
+    def wake(self, node: int) -> None:
+        """Have `node` look for messages again, if its request is being held. For any thread."""
+        woken = self._waiting.get(node)
+        if woken is not None:
+            woken.get_loop().call_soon_threadsafe(woken.cancel)
+
+    def stop_holding(self) -> None:
+        """Answer every held request now and later ones at once, so that the server can stop. For any thread."""
+        self._holding = False
+        for node in list(self._waiting):
+            self.wake(node)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or scope["path"] not in self._link.fleet_paths:
+            return await Response(status_code=404)(scope, receive, send)
+        body = bytearray()
+        with suppress(ClientDisconnect):
+            async for chunk in Request(scope, receive).stream():
+                body += chunk
+                if len(body) > _MAX_REQUEST_BYTES:
+                    return await Response(status_code=413)(scope, receive, send)
+            for part in await self._respond(scope, bytes(body), receive):
+                await send(part)
+
+    async def _respond(self, scope: Scope, body: bytes, receive: Receive) -> list[Message]:
+        response = await self._forward(scope, body)
+        if scope["path"] != PULL_PATH or response[0]["status"] != 200 or any(part.get("body") for part in response):
+            return response
+        # The SuperLink has accepted the request, so it does come from this node.
+        node = pulling_node(body)
+        woken = asyncio.get_running_loop().create_future()
+        self._waiting[node] = woken
+        closed = asyncio.ensure_future(receive())
+        if self._holding and not self._link.has_undelivered(node):
+            await asyncio.wait([woken, closed], timeout=PULL_HOLD_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        # Cancelling fails only if `receive` has returned, which it does when the node hangs up.
+        hung_up = not closed.cancel()
+        if self._waiting.get(node) is not woken:
+            # A newer request of the same node has taken this one's place.
+            return response
+        del self._waiting[node]
+        if hung_up:
+            self._link.mark_offline(node)
+            return response
+        return await self._forward(scope, body)
+
+    async def _forward(self, scope: Scope, body: bytes) -> list[Message]:
+        request: asyncio.Queue[Message] = asyncio.Queue()
+        request.put_nowait({"type": "http.request", "body": body})
+        response: list[Message] = []
+
+        async def collect(part: Message) -> None:
+            response.append(part)
+
+        await self._link.app({**scope, "state": {}}, request.get, collect)
+        return response
 
 
 def _listen(address: Address) -> socket.socket:

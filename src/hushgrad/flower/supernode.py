@@ -1,81 +1,141 @@
-"""A site's SuperNode process: Flower's own loop, in the isolation mode that starts no executor.
+"""A site's connection to its coordinator, through a SuperNode in a child process.
 
-Flower's executor would install the app that the SuperLink sends, and start a process of it for every message. Here
-that app is never installed, imported or run: this installation's ClientApp answers. No port is opened.
+The child runs this module. It imports no torch, and runs none of the coordinator's code: this installation's ClientApp
+hands each message over a socket to the parent, which holds the data and the ledger.
 """
 
+import os
+import subprocess
 import sys
-import time
-from collections.abc import Sequence
-from logging import getLogger
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from flwr.app import Message
-from flwr.common.constant import ISOLATION_MODE_PROCESS
-from flwr.supercore.object_store import ObjectStoreFactory
-from flwr.supernode import fleet_http_connection
-from flwr.supernode.nodestate import NodeStateFactory
-from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
-from flwr.supernode.start_client_internal import start_client_internal
+import httpx
 
-from hushgrad.flower import internals, processes
-from hushgrad.flower.apps import SOCKET_KEY, client_app, no_answer
-from hushgrad.flower.connection import DirectClient
+from hushgrad.errors import SettingError, first_line
+from hushgrad.flower import processes
+from hushgrad.flower.addresses import Address
+from hushgrad.flower.apps import SOCKET_KEY, client_app
 from hushgrad.flower.credentials import read_certificates, read_site_key
+from hushgrad.flower.internals import Admission, EmbeddedNode, probe_admission
+from hushgrad.flower.relay import Relay
 
-# After these the process ends, and the site starts another once the coordinator is back.
-_RETRIES = 3
+_POLL_SECONDS = 0.5
+# Even with telemetry off, Flower writes an id for it into its home. This node needs no home.
+_CHILD_ENVIRONMENT = {"FLWR_HOME": os.devnull, "FLWR_LOG_LEVEL": "WARNING"}
+# After these the child ends, and the site starts another once the coordinator is back.
+_MAX_RETRIES = 3
 _LAST_REPLY_SECONDS = 20
 
 
-class _AnsweringState(InMemoryNodeState):
-    """Makes each reply when the SuperNode first looks for it, which also spares the loop's half-second waits."""
+class Unreachable(SettingError):
+    """Nothing answers at the coordinator's address, which may only mean that it has not started."""
 
-    def get_messages_legacy(self, **filters: Any) -> Sequence[Message]:
-        for header in super().get_messages_legacy(is_reply=False):
-            reply = self._reply(header)
-            internals.put(self.object_store, reply)
-            self.store_message(reply)
-        return super().get_messages_legacy(**filters)
 
-    def get_message_processing_duration(self, message_id: str) -> float:
-        # Flower would send it with each reply, and only its executor records it.
-        return 0.0
+@dataclass(frozen=True)
+class Connection:
+    """How a site reaches its coordinator.
 
-    def _reply(self, header: Message) -> Message:
+    Attributes:
+        address: Where the coordinator listens.
+        key: The file of the site's private node key.
+        certificate: The coordinator's own or its authority's. Without one, the public authorities are trusted.
+    """
+
+    address: Address
+    key: Path
+    certificate: Path | None = None
+
+    def check(self) -> None:
+        """Check that the coordinator proves who it is and admits this site's key. This changes nothing there.
+
+        Raises:
+            Unreachable: If no coordinator is in service at the address.
+            SettingError: If something answers, but cannot be trusted or refuses this site.
+        """
+        key = read_site_key(self.key)
+        certificates = read_certificates(self.certificate) if self.certificate else None
+        coordinator = f"The coordinator at {self.address}"
         try:
-            message = internals.take(self.object_store, header.metadata.message_id)
-            run = self.get_run(header.metadata.run_id)
-            if message and run and (context := self.get_run_series_context(run.series_id)):
-                return client_app()(message, context)
-        except Exception:
-            getLogger("flwr").exception("The message is not one of Hushgrad's.")
-        return no_answer(header)
+            admission = probe_admission(str(self.address), key, certificates)
+        except httpx.TransportError as error:
+            if "[SSL" not in str(error) or "EOF" in str(error):
+                raise Unreachable(f"No coordinator answers at {self.address}: {first_line(error)}.") from error
+            raise SettingError(
+                f"{coordinator} did not prove who it is: {first_line(error)}. "
+                "Give --certificate, and a host that it names."
+            ) from None
+        match admission:
+            case Admission.OUT_OF_SERVICE:
+                raise Unreachable(f"{coordinator} is out of service.")
+            case Admission.NOT_A_SUPERLINK:
+                raise SettingError(f"{coordinator} is not a Flower SuperLink. Check the address.")
+            case Admission.UNKNOWN_KEY:
+                raise SettingError(
+                    f"{coordinator} does not admit {str(self.key)!r}. Send its operator the .pub file of that key."
+                )
+            case Admission.CLOCK_SKEW:
+                raise SettingError(
+                    f"{coordinator} refuses this site's signed time. "
+                    "Set both clocks: this one may be at most 5 seconds ahead."
+                )
 
-    def finish_sending(self) -> None:
-        deadline = time.monotonic() + _LAST_REPLY_SECONDS
-        while self.msg_store and time.monotonic() < deadline:
-            time.sleep(0.02)
+    def serve(
+        self, answer: Callable[[bytes], bytes], finished: Callable[[], bool], log: Path, tell: Callable[[str], None]
+    ) -> None:
+        """Answer the coordinator until `finished()`, through a SuperNode that is started again whenever it ends.
+
+        The SuperNode's output goes to `log`, and each change in the state of the connection to `tell`.
+        """
+        with tempfile.TemporaryDirectory(prefix="hushgrad-") as folder:
+            relay = Relay(Path(folder, "site"))
+            child: subprocess.Popen[bytes] | None = None
+            last_status = ""
+            try:
+                while not finished():
+                    if child is None or child.poll() is not None:
+                        child, status = self._reconnect(child, relay.path, log)
+                        if status != last_status:
+                            tell(status)
+                        last_status = status
+                    relay.serve(answer, _POLL_SECONDS)
+            finally:
+                # The socket closes first, so that the child does not wait for an answer that will never come.
+                try:
+                    relay.close()
+                finally:
+                    if child is not None:
+                        processes.stop(child)
+
+    def _reconnect(
+        self, ended: subprocess.Popen[bytes] | None, socket: Path, log: Path
+    ) -> tuple[subprocess.Popen[bytes] | None, str]:
+        """Start a SuperNode in place of `ended` if the coordinator is there. Return the latest one, and a status."""
+        # Once a site has joined, it outlasts a coordinator that is restarted wrongly, too.
+        temporary = Unreachable if ended is None else SettingError
+        try:
+            self.check()
+        except temporary as error:
+            return ended, f"{error} Waiting."
+        if ended is not None:
+            processes.stop(ended)
+        arguments = [self.address, socket, self.key]
+        if self.certificate:
+            arguments.append(self.certificate)
+        child = processes.start("hushgrad.flower.supernode", arguments, log, _CHILD_ENVIRONMENT)
+        return child, f"Connected to {self.address}."
 
 
-def main(address: str, socket: str, key_file: str, certificate: str | None = None) -> None:
+def main(address: str, socket: str, key_file: str, certificate_file: str | None = None) -> None:
+    """Be the child: relay between the SuperLink at `address` and the parent's `socket`, until the parent stops."""
     key = read_site_key(Path(key_file))
-    factory = NodeStateFactory(ObjectStoreFactory())
-    factory.state_instance = state = _AnsweringState(factory.objectstore_factory.store())
-    # Flower's loop takes no client as an argument.
-    vars(fleet_http_connection).update(FleetHttpClient=DirectClient)
-    processes.end_with_parent(state.finish_sending)
-    start_client_internal(
-        state_factory=factory,
-        server_address=address,
-        node_config={SOCKET_KEY: socket},
-        root_certificates=read_certificates(Path(certificate)) if certificate else None,
-        insecure=False,
-        authentication_keys=(key, key.public_key()),
-        max_retries=_RETRIES,
-        isolation=ISOLATION_MODE_PROCESS,
-    )
+    certificates = read_certificates(Path(certificate_file)) if certificate_file else None
+    node = EmbeddedNode(client_app())
+    processes.end_with_parent(partial(node.wait_until_sent, _LAST_REPLY_SECONDS))
+    node.run(address, key, certificates, node_config={SOCKET_KEY: socket}, max_retries=_MAX_RETRIES)
 
 
 if __name__ == "__main__":
