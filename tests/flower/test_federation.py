@@ -76,7 +76,8 @@ class Party:
         """Wait for a whole line that holds `text`, and return it."""
         deadline = time.monotonic() + PATIENCE
         while True:
-            ended, said = self.process.poll() is not None, self.err.read_text()
+            ended = self.process.poll() is not None
+            said = self.err.read_text()
             if lines := [line for line in said.split("\n")[:-1] if text in line]:
                 return lines[0]
             assert not ended, said
@@ -130,7 +131,8 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
             main([*words.split(), "--json"])
         return json.loads(capfd.readouterr().out)
 
-    hub, sites = here("keys hub --host 127.0.0.1")["key"], []
+    hub = here("keys hub --host 127.0.0.1")["key"]
+    sites = []
     for seed, name in enumerate(NAMES):
         sites.append(f'{{ name = "{name}", size = 500, key = "{here(f"keys {name}")["key"]}" }}')
         shutil.copy(f"{name}/node.pub", f"hub/sites/{name}.pub")
@@ -163,7 +165,8 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     coordinator.kill()
     Path("north/hold-4").unlink()
     Path("west/hold-2").unlink()
-    west, coordinator = start(join.format("west")), start(f"{coordinate} --listen {address} --resume")
+    west = start(join.format("west"))
+    coordinator = start(f"{coordinate} --listen {address} --resume")
     result = coordinator.result()
     assert [site.result()["site"] for site in (north, south, west)] == list(NAMES)
 

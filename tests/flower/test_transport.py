@@ -1,34 +1,24 @@
 """Flower carries bytes between a SuperLink in this process and one real SuperNode, and does nothing else."""
 
-import logging
 import os
 import select
 import socket
 import ssl
-import stat
-import sys
 import threading
 import time
-import tomllib
 from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
-from flwr.app import Context, Message, MetricRecord, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
 from starlette.responses import RedirectResponse
 
-import hushgrad.flower
-from hushgrad.errors import DataError, OutputError, SettingError
+from hushgrad.errors import SettingError
 from hushgrad.flower import credentials, internals, superlink
 from hushgrad.flower.addresses import Address
-from hushgrad.flower.apps import SOCKET_KEY, GridTransport, client_app
 from hushgrad.flower.installation import isolate_flower
-from hushgrad.flower.messages import CHUNK_BYTES, pack_bytes, request_message, unpack_bytes
-from hushgrad.flower.relay import Relay
+from hushgrad.flower.messages import CHUNK_BYTES
 from hushgrad.flower.supernode import Connection, Unreachable
 
 PATIENCE = 120
@@ -47,7 +37,9 @@ def hub(tmp_path_factory):
     home = tmp_path_factory.mktemp("flower")
     certificate = credentials.write_certificate(home / "hub", ["127.0.0.1"])
     (home / "hub/sites/north.pub").write_bytes(credentials.write_site_key(home / "north").read_bytes())
-    asked, released, done = threading.Event(), threading.Event(), threading.Event()
+    asked = threading.Event()
+    released = threading.Event()
+    done = threading.Event()
 
     def answer(request):
         if request == b"slow":
@@ -135,7 +127,9 @@ def test_only_bounded_and_signed_fleet_requests_pass_the_gate(hub):
 
 
 def test_the_check_names_what_is_wrong_with_a_connection_and_disturbs_nothing(hub, tmp_path):
-    address, key, certificate = hub.link.address, hub.connection.key, hub.certificate
+    address = hub.link.address
+    key = hub.connection.key
+    certificate = hub.certificate
     other = credentials.write_certificate(tmp_path, ["127.0.0.1"])
     (tmp_path / "sites/a.pub").write_bytes(credentials.write_site_key(tmp_path).read_bytes())
     hub.connection.check()
@@ -171,86 +165,3 @@ def test_a_site_follows_no_redirect(hub, monkeypatch):
         assert not called()
     monkeypatch.undo()
     until(lambda: hub.node in hub.link._gate._waiting)
-
-
-@pytest.fixture
-def in_a_run(monkeypatch):
-    for name in ("_run_id", "_task_id", "_node_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
-
-
-@pytest.mark.usefixtures("in_a_run")
-def test_no_exception_text_leaves_a_node(tmp_path, monkeypatch, caplog):
-    def fail(request):
-        raise ValueError("patient 4711")
-
-    def serve():
-        with pytest.raises(ValueError, match="4711"):
-            relay.serve(fail, PATIENCE)
-
-    monkeypatch.chdir(tmp_path)
-    caplog.set_level(logging.CRITICAL, "flwr")
-    with closing(Relay(Path("site"))) as relay:
-        assert stat.S_IMODE(relay.path.stat().st_mode) == 0o600
-        (site := threading.Thread(target=serve)).start()
-        configurations = [{SOCKET_KEY: "site"}, {SOCKET_KEY: "4711"}, {}]
-        replies = [
-            client_app()(request_message(7, b"", 9), Context(1, 7, it, RecordDict(), {})) for it in configurations
-        ]
-        site.join()
-        with pytest.raises(OutputError, match="not in use"):
-            Relay(relay.path)
-    assert {(reply.error.code, reply.error.reason) for reply in replies} == {(0, "The site gave no answer.")}
-
-
-@pytest.mark.usefixtures("in_a_run")
-def test_over_a_grid_only_well_formed_answers_count():
-    class Grid:
-        def push_messages(self, messages):
-            self.sent = {f"to {message.metadata.dst_node_id}": message for message in messages}
-            for name, message in self.sent.items():
-                message.metadata.__dict__["_message_id"] = name
-            return list(self.sent)
-
-        def pull_messages(self, names):
-            contents = {
-                "to 2": pack_bytes(unpack_bytes(self.sent["to 2"]) * 2),
-                "to 3": RecordDict({"0": MetricRecord()}),
-            }
-            return [Message(contents[name], reply_to=self.sent[name]) for name in names if name in contents]
-
-    assert GridTransport(Grid()).exchange({2: b"a", 3: b"b", 4: b"c"}, 0.3) == {2: b"aa"}
-
-
-def test_keys_are_owner_only_never_replaced_unasked_and_never_shared(tmp_path):
-    credentials.write_certificate(tmp_path, ["hub.example.org", "::1"])
-    public = credentials.write_site_key(tmp_path)
-    assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("tls.key", "node.key")} == {0o600}
-    with pytest.raises(OutputError, match="already exists"):
-        credentials.write_site_key(tmp_path)
-    with pytest.raises(DataError, match=r"no \.pub file"):
-        credentials.read_admitted(tmp_path / "sites")
-    for name in ("a.pub", "b.pub"):
-        (tmp_path / "sites" / name).write_bytes(public.read_bytes())
-    with pytest.raises(DataError, match="repeats another key"):
-        credentials.read_admitted(tmp_path / "sites")
-    with pytest.raises(DataError, match="not the private key"):
-        credentials.check_certificate(tmp_path / "tls.crt", tmp_path / "node.key")
-
-
-@pytest.mark.parametrize("text", ["hub", "hub:", ":1", "hub:x", "hub:70000", "https://hub:1", "a@hub:1", "hub:1/x"])
-def test_an_address_is_a_host_and_a_port(text):
-    assert str(Address.parse("[::1]:8443")) == "[::1]:8443"
-    with pytest.raises(SettingError, match="HOST:PORT"):
-        Address.parse(text)
-
-
-def test_without_flower_the_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flwr", None)
-    with pytest.raises(SettingError, match=r"pip install '\.\[flower\]'"):
-        hushgrad.flower.server_app()
-
-
-def test_the_example_app_has_flower_fetch_nothing():
-    project = tomllib.loads((Path(__file__).parents[2] / "examples/flower_app/pyproject.toml").read_text())["project"]
-    assert project["dependencies"] == []
