@@ -1,4 +1,4 @@
-"""A secure sum taken one message at a time."""
+"""A round of secure aggregation, taken one message at a time."""
 
 import numpy as np
 
@@ -19,11 +19,13 @@ class Round:
     """A round that has been taken to the start of `stage`."""
 
     def __init__(self, stage="advertise", terms=None, *, leaves=None, vectors=None):
-        self.terms, self.leaves = terms or terms_for(), leaves or {}
+        self.terms = terms or terms_for()
+        self.leaves = leaves or {}
         self.vectors = vectors_for(self.terms) if vectors is None else vectors
         self.server = SumServer(self.terms)
         self.clients = [SumClient(self.terms, index) for index in range(self.terms.clients)]
-        self.asked, self.answered = {}, {}
+        self.asked = {}
+        self.answered = {}
         self.reach(stage)
 
     def call(self, index, stage, message):

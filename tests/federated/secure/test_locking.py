@@ -13,7 +13,8 @@ from hushgrad.federated.secure.wire import Reader
 
 def overlapping(monkeypatch, owner, name, first, second):
     """Start `second` on another thread while `first` is inside `owner.name`, and give its future."""
-    original, futures = getattr(owner, name), []
+    original = getattr(owner, name)
+    futures = []
 
     def pausing(*arguments, **options):
         if threading.current_thread() is threading.main_thread() and not futures:
@@ -62,7 +63,8 @@ def test_a_vector_that_arrives_while_the_stage_ends_is_left_out(monkeypatch):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_in_another_process_a_client_refuses_until_it_is_restored(stage, monkeypatch):
-    round_, child = Round(stage), os.getpid() + 1
+    round_ = Round(stage)
+    child = os.getpid() + 1
     states = [client.to_bytes() for client in round_.clients]
     monkeypatch.setattr(os, "getpid", lambda: child)
     for call in (partial(round_.answer, 0), round_.clients[0].to_bytes):

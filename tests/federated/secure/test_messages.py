@@ -28,7 +28,7 @@ def spoiled(message):
         (checked(message[:-4] + b"\0"), "oversized"),
         (message + bytes(1 << 20), "oversized"),
         (message[:HEADER] + bytes([message[HEADER] ^ 1]) + message[HEADER + 1 :], "damaged"),
-        (edited(message, 0, b"\x80\x04"), "no message of a secure sum"),
+        (edited(message, 0, b"\x80\x04"), "no message of secure aggregation"),
         (edited(message, 4, b"\2"), "version 2"),
         (edited(message, 6, b"\1"), "that of client 1"),
         (message.hex(), "as bytes"),
@@ -64,7 +64,8 @@ def finished():
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_server_refuses_bad_messages_and_goes_on(stage, finished):
     round_ = Round(stage, leaves={4: "share"})
-    server, answer = round_.server, round_.answer(0)
+    server = round_.server
+    answer = round_.answer(0)
     others = [(finished.answered[each, 0], "replayed" if each == stage else "out of order") for each in STAGES]
     for message, reason in (*spoiled(answer), *others):
         refused(server, server.receive, 0, message, match=reason)
@@ -84,7 +85,8 @@ def test_a_client_refuses_bad_messages_and_goes_on(stage, finished):
 
 @pytest.mark.parametrize("stage", STAGES[1:])
 def test_messages_of_an_earlier_attempt_under_the_same_terms_are_refused(stage):
-    earlier, round_ = Round(stage), Round(stage)
+    earlier = Round(stage)
+    round_ = Round(stage)
     refused(round_.server, round_.server.receive, 0, earlier.answer(0), match="replayed")
     refused(round_.clients[0], round_.call, 0, stage, earlier.asked[stage, 0], match="replayed")
     assert round_.ends_exactly()
@@ -92,7 +94,8 @@ def test_messages_of_an_earlier_attempt_under_the_same_terms_are_refused(stage):
 
 @pytest.mark.parametrize("change", [{"dropout": 0.4}, {"bound": 999}, {"length": 7}, {"noise": 1}])
 def test_a_server_cannot_impose_other_terms(change):
-    theirs, client = Round("share", terms_for(**change)), SumClient(terms_for(), 0)
+    theirs = Round("share", terms_for(**change))
+    client = SumClient(terms_for(), 0)
     client.advertise()
     refused(client, client.share, theirs.server.message_for(0), match="other terms")
 
@@ -216,7 +219,9 @@ def test_a_garbled_answer_loses_the_round(stage, reason):
 
 def test_a_saved_state_opens_only_whole_and_as_what_it_is():
     round_ = Round("mask")
-    terms, client, server = round_.terms, round_.clients[0].to_bytes(), round_.server.to_bytes()
+    terms = round_.terms
+    client = round_.clients[0].to_bytes()
+    server = round_.server.to_bytes()
     for state, reason in (*spoiled(client), (server, "server state")):
         with pytest.raises(MessageError, match=reason):
             SumClient.from_bytes(terms, 0, state)
@@ -229,8 +234,11 @@ def test_a_saved_state_opens_only_whole_and_as_what_it_is():
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_fuzzed_bytes_are_taken_or_refused_cleanly(stage):
-    round_, random = Round(stage), np.random.default_rng(2)
-    terms, client_state, server_state = round_.terms, round_.clients[0].to_bytes(), round_.server.to_bytes()
+    round_ = Round(stage)
+    random = np.random.default_rng(2)
+    terms = round_.terms
+    client_state = round_.clients[0].to_bytes()
+    server_state = round_.server.to_bytes()
     answer = round_.answer(0)
 
     def outcome(party, call, *arguments):
@@ -244,7 +252,8 @@ def test_fuzzed_bytes_are_taken_or_refused_cleanly(stage):
 
     outcomes = set()
     for _ in range(250):
-        server, client = SumServer.from_bytes(terms, server_state), SumClient.from_bytes(terms, 0, client_state)
+        server = SumServer.from_bytes(terms, server_state)
+        client = SumClient.from_bytes(terms, 0, client_state)
         round_.clients[0] = client
         outcomes |= {
             outcome(server, SumServer.from_bytes, terms, mutated(server_state, random)),

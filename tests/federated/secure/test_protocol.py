@@ -47,7 +47,8 @@ def test_every_pattern_of_two_dropouts_among_five_gives_the_exact_sum():
 
 @pytest.mark.parametrize(("clients", "seed"), [(33, 0), (40, 1), (51, 2), (64, 3)])
 def test_the_sum_is_exact_on_a_sparse_graph_with_the_most_dropouts(clients, seed):
-    terms, random = terms_for(clients, corrupt=0.03, dropout=0.15), np.random.default_rng(seed)
+    terms = terms_for(clients, corrupt=0.03, dropout=0.15)
+    random = np.random.default_rng(seed)
     leaving = random.choice(clients, clients - terms.least_survivors, replace=False).tolist()
     assert terms.degree < clients / 2
     leaves = {index: STAGES[(seed + turn) % 4] for turn, index in enumerate(leaving)}
@@ -79,7 +80,8 @@ def test_more_than_1024_full_scale_vectors_do_not_wrap():
 def test_the_extremes_of_each_width_are_exact_and_take_that_many_bytes(bits, over, width):
     terms = terms_for(2, length=70_001, bound=2 ** (bits - 2) - 1 + over)
     vectors = vectors_for(terms)
-    vectors[:, 0], vectors[:, -1] = terms.bound, -terms.bound
+    vectors[:, 0] = terms.bound
+    vectors[:, -1] = -terms.bound
     round_ = Round(terms=terms, vectors=vectors)
     assert round_.ends_exactly()
     assert len(round_.answered["mask", 0]) == width * terms.length + 44
@@ -131,7 +133,8 @@ def test_a_simulation_refuses_what_does_not_fit_its_terms():
 
 def test_every_party_can_be_saved_and_restored_around_every_message():
     round_ = Round(leaves={2: "mask"})
-    terms, answer = round_.terms, round_.answer
+    terms = round_.terms
+    answer = round_.answer
 
     def answer_after_restart(index):
         round_.clients = [SumClient.from_bytes(terms, each.index, each.to_bytes()) for each in round_.clients]
@@ -194,7 +197,8 @@ def test_a_client_reveals_one_share_of_each_neighbour_and_then_holds_no_secret()
 
 
 def test_a_mask_is_the_aes_ctr_stream_of_its_whole_key():
-    key, words = bytes(range(32)), np.zeros(100_003, "<u4")
+    key = bytes(range(32))
+    words = np.zeros(100_003, "<u4")
     masks.apply_masks(words, [(key, True)])
     assert words.tobytes() == Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(words.nbytes))
 
@@ -209,7 +213,8 @@ def test_secrets_that_differ_only_in_word_order_give_unrelated_masks():
 
 @pytest.mark.parametrize("threshold", [1, 2, 5, 40])
 def test_any_threshold_of_shares_gives_the_secrets(threshold):
-    secrets, holders = shamir.draw(3), np.array([0, 9999, *range(500, 550)])
+    secrets = shamir.draw(3)
+    holders = np.array([0, 9999, *range(500, 550)])
     secrets[0] = np.full(16, shamir.PRIME - 1, "<u2").view(np.uint8)
     shares = shamir.split(secrets, holders, threshold)
     chosen = np.array([np.random.default_rng(seed).permutation(52)[:threshold] for seed in range(3)])

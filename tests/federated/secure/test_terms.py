@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from secure_rounds import Round, terms_for
 
 from hushgrad.errors import SettingError
-from hushgrad.federated.secure.graph import Graph
+from hushgrad.federated.secure.degree import Graph
 
 
 def adjacency(graph, clients):
@@ -44,7 +44,8 @@ def test_the_degree_is_the_least_that_scipy_finds_safe_and_the_threshold_the_hig
 
 def test_random_graphs_fail_no_more_often_than_stated():
     terms = terms_for(60, corrupt=0.2, dropout=0.2, privacy_failure=0.2, abort_failure=0.2)
-    corrupt, left = np.arange(60) < 12, np.arange(60) >= 48
+    corrupt = np.arange(60) < 12
+    left = np.arange(60) >= 48
     exposed = aborted = 0
     for trial in range(400):
         graph = Graph(trial.to_bytes(32), 60, terms.degree)
@@ -63,7 +64,8 @@ def test_a_small_cohort_has_the_complete_graph(clients):
 @pytest.mark.parametrize(("clients", "degree"), [(2, 1), (6, 5), (7, 6), (7, 2), (8, 4)])
 def test_the_graph_agrees_with_its_adjacency_matrix_on_every_subset(clients, degree):
     graph = Graph(bytes(32), clients, degree)
-    matrix, neighbours = adjacency(graph, clients), graph.neighbours(np.arange(clients))
+    matrix = adjacency(graph, clients)
+    neighbours = graph.neighbours(np.arange(clients))
     assert (matrix.sum(1) == degree).all()
     assert not matrix.trace()
     assert (neighbours[neighbours, np.arange(degree)[::-1]] == np.arange(clients)[:, None]).all()
@@ -81,7 +83,8 @@ def test_the_graph_follows_from_the_clients_keys_not_from_the_terms():
 @pytest.mark.parametrize("noise", [0.1, 1, 30])
 def test_the_limit_leaves_room_for_skellam_and_discrete_gaussian_noise(noise):
     terms = terms_for(100, length=10**5, noise=noise)
-    room, points = terms.limit - terms.bound, np.arange(-2000, 2001)
+    room = terms.limit - terms.bound
+    points = np.arange(-2000, 2001)
     weights = np.exp(-(points**2) / (2 * noise**2))
     skellam = stats.skellam.pmf(points, noise**2 / 2, noise**2 / 2)
     for law in (weights / weights.sum(), skellam):

@@ -1,7 +1,10 @@
-"""A secure sum of bounded integer vectors: the server learns the survivors' sum, and who they are.
+"""Secure aggregation (SecAgg) of bounded integer vectors: the server learns the survivors' sum, and who they are.
 
 This is the masking protocol of Bonawitz et al. (2017) on the sparse graph of Bell et al. (2020), for a server that
 follows it. The package imports no torch, adds no noise and opens no connection.
+
+Each round has four stages, named for the methods of `SumClient`: advertise, share, mask and reveal. In this package a
+"share" is a Shamir secret share, and the "threshold" is how many of them rebuild a secret.
 """
 
 from hushgrad.federated.secure.client import SumClient

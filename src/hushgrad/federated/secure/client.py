@@ -1,4 +1,4 @@
-"""A client's side of a secure sum."""
+"""A client's side of secure aggregation."""
 
 from typing import NoReturn, Self
 
@@ -17,23 +17,29 @@ from hushgrad.federated.secure.wire import Kind, MessageError, Reader, wrap
 
 
 class SumClient:
-    """Client number `index` in one round, with fresh keys. It answers each of four stages once, in order.
+    """One client in one round of secure aggregation, with fresh keys. It answers each of four stages once, in order.
 
     A call that raises changes nothing. No error's text depends on a secret or quotes the vector. Calls from
     several threads take turns, and a forked copy neither answers nor saves.
+
+    Args:
+        terms: The terms of the round, as this client has agreed to them.
+        index: This client's number, from 0.
     """
 
     def __init__(self, terms: SumTerms, index: int) -> None:
-        self.terms, self.index = terms, terms.client(index)
+        self.terms = terms
+        self.index = terms.client(index)
         self._transcript = Transcript.begin(terms)
-        self._answered, self._lock = 0, ClientLock()
+        self._answered = 0
+        self._lock = ClientLock()
         self._secrets = shamir.draw(3)
         # For the neighbour in each slot: the key of the channel to it, and this client's shares of its two secrets.
         self._held = np.zeros((terms.degree, *self._secrets.shape), np.uint8)
 
     @property
     def stage(self) -> str:
-        """The method to call next, or "done"."""
+        """The name of the method to call next, or "done"."""
         return (*STAGES, "done")[self._answered]
 
     @property
@@ -43,13 +49,31 @@ class SumClient:
 
     @exclusive
     def advertise(self) -> bytes:
-        """Announce public keys."""
+        """Announce this client's public keys.
+
+        Returns:
+            The answer to send to the server.
+
+        Raises:
+            MessageError: If this stage has been answered already.
+        """
         self._expect(ADVERTISE)
         return self._answer(self._transcript, self._advert())
 
     @exclusive
     def share(self, message: bytes) -> bytes:
-        """Given the roster, seal a share of both mask secrets for each neighbour."""
+        """Encrypt a secret share of both mask secrets for each neighbour.
+
+        Args:
+            message: The server's `message_for` this client, which lists the clients' public keys.
+
+        Returns:
+            The answer to send to the server.
+
+        Raises:
+            MessageError: If the message is damaged, replayed, out of order or made under other terms.
+            RoundAborted: If too few clients remain.
+        """
         reader, completed = self._open(SHARE, message, self.terms.clients * ADVERT_SIZE)
         transcript = self._transcript.close(completed, reader.last(completed.sum(), *keys.ADVERT_SHAPE))
         roster = transcript.roster
@@ -68,7 +92,20 @@ class SumClient:
 
     @exclusive
     def mask(self, message: bytes, vector: ArrayLike) -> bytes:
-        """Given the neighbours' sealed shares, mask `vector`: `terms.length` integers within `terms.limit` of 0."""
+        """Mask this client's vector.
+
+        Args:
+            message: The server's `message_for` this client, which holds the neighbours' encrypted secret shares.
+            vector: `terms.length` integers within `terms.limit` of 0. It is left unchanged.
+
+        Returns:
+            The answer to send to the server.
+
+        Raises:
+            MessageError: If the message is damaged, replayed, out of order or made under other terms.
+            RoundAborted: If too few clients remain.
+            DataError: If `vector` has another type or shape, or a value out of range.
+        """
         reader, completed = self._open(MASK, message, self.terms.degree * keys.SEALED_SIZE)
         transcript = self._transcript.close(completed)
         slots, peers = transcript.peers(self.index)
@@ -80,15 +117,26 @@ class SumClient:
         own = keys.own_mask_key(self._secrets[OWN_MASK], transcript.roster.session)
         pairs = zip(self._pair_keys(transcript, PAIR_MASKS, peers), self.index < peers, strict=True)
         apply_masks(words, [(own, True), *pairs])
-        self._secrets[:], self._held[:] = 0, 0
+        self._secrets[:] = 0
+        self._held[:] = 0
         self._held[slots, :CHANNEL] = _rows(shares).reshape(len(slots), CHANNEL, -1)
         return self._answer(transcript, pack(words, self.terms.width))
 
     @exclusive
     def reveal(self, message: bytes) -> bytes:
-        """Given the survivors, give up one share for each neighbour, and forget the other.
+        """Give up one secret share for each neighbour, and forget the other.
 
         For a survivor it is the share of its own mask; for one that left, the share of its pairwise masks.
+
+        Args:
+            message: The server's `message_for` this client, which lists the survivors.
+
+        Returns:
+            The answer to send to the server.
+
+        Raises:
+            MessageError: If the message is damaged, replayed, out of order or made under other terms.
+            RoundAborted: If too few clients remain.
         """
         _, completed = self._open(REVEAL, message, 0)
         transcript = self._transcript.close(completed)
@@ -99,12 +147,36 @@ class SumClient:
 
     @exclusive
     def to_bytes(self) -> bytes:
-        """The whole state, secrets included. Store it before sending an answer, and never go back to an older one."""
-        parts = self._transcript.to_bytes(), bytes([self._answered]), self._secrets.tobytes(), self._held.tobytes()
-        return wrap(Kind.CLIENT_STATE, self.index, self.terms.digest, *parts)
+        """Save the client. Store the result before sending an answer, and never go back to an older one.
+
+        Returns:
+            The whole state, secrets included.
+        """
+        return wrap(
+            Kind.CLIENT_STATE,
+            self.index,
+            self.terms.digest,
+            self._transcript.to_bytes(),
+            bytes([self._answered]),
+            self._secrets.tobytes(),
+            self._held.tobytes(),
+        )
 
     @classmethod
     def from_bytes(cls, terms: SumTerms, index: int, state: bytes) -> Self:
+        """Restore a saved client. The original must not be used again.
+
+        Args:
+            terms: The terms under which it was saved.
+            index: Its number.
+            state: What `to_bytes` returned.
+
+        Returns:
+            The client, at the stage at which it was saved.
+
+        Raises:
+            MessageError: If `state` is damaged, or is that of other terms or another client.
+        """
         client = cls(terms, index)
         size = Transcript.size(terms) + 1 + client._secrets.size + client._held.size
         reader = Reader(state, Kind.CLIENT_STATE, client.index, terms.digest, size)
@@ -125,18 +197,23 @@ class SumClient:
         if self._answered < stage:
             raise MessageError(f"{STAGES[stage]!r} is out of order: client {self.index} is at {self.stage!r}.")
 
-    def _open(self, stage: int, message: bytes, most: int) -> tuple[Reader, np.ndarray]:
-        """Every message from the server starts with who completed the stage before; `most` bytes may follow."""
+    def _open(self, stage: int, message: bytes, max_size: int) -> tuple[Reader, np.ndarray]:
+        """Return a reader of the server's message, and its opening list of who completed the stage before.
+
+        At most `max_size` bytes may follow that list.
+        """
         self._expect(stage)
-        reader = Reader(message, Kind(2 * stage - 1), self.index, self._transcript.context, self.terms.clients + most)
+        kind = Kind.request(stage)
+        reader = Reader(message, kind, self.index, self._transcript.context, self.terms.clients + max_size)
         completed = reader.numbers(self.terms.clients, 1).astype(bool)
         if not completed[self.index]:
             raise MessageError(f"The message lists client {self.index} as having left, so it must not answer.")
         return reader, completed
 
     def _answer(self, transcript: Transcript, *parts: bytes) -> bytes:
-        self._transcript, self._answered = transcript, transcript.stage + 1
-        return wrap(Kind(2 * transcript.stage), self.index, transcript.context, *parts)
+        self._transcript = transcript
+        self._answered = transcript.stage + 1
+        return wrap(Kind.answer(transcript.stage), self.index, transcript.context, *parts)
 
     def _advert(self) -> bytes:
         return b"".join(keys.public_value(secret, kind) for kind, secret in enumerate(self._secrets))
@@ -149,7 +226,8 @@ class SumClient:
             raise MessageError("The roster holds a public key that would give no secret. Start a new round.") from None
 
     def _unseal(self, sealed: np.ndarray, slot: int, peer: int) -> bytes:
-        key, session = self._held[slot, CHANNEL].tobytes(), self._transcript.roster.session
+        key = self._held[slot, CHANNEL].tobytes()
+        session = self._transcript.roster.session
         try:
             return keys.unseal(key, sealed.tobytes(), session, peer, self.index)
         except InvalidTag:

@@ -12,7 +12,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def exclusive(method: _Method) -> _Method:
-    """Hold the party's `_lock` for the whole call."""
+    """Return `method` wrapped so that it holds its object's `_lock` for the whole call."""
 
     @wraps(method)
     def locked(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,8 @@ class ClientLock:
     """A lock that only the process that made it can take. A fork copies a client's secrets, and so its masks."""
 
     def __init__(self) -> None:
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
 
     def __enter__(self) -> None:
         # Checked first, as a lock that was held during the fork stays held in the child.

@@ -18,14 +18,18 @@ def apply_masks(words: np.ndarray, masks: Iterable[tuple[bytes, bool]]) -> None:
     step = len(_ZEROS) // words.itemsize
     for start in range(0, len(words), step):
         block = words[start : start + step]
-        zeros, mask = _ZEROS[: block.nbytes], scratch[: block.nbytes].view(words.dtype)
+        zeros = _ZEROS[: block.nbytes]
+        mask = scratch[: block.nbytes].view(words.dtype)
         for stream, adds in streams:
             stream.update_into(zeros, scratch.data)
-            (np.add if adds else np.subtract)(block, mask, out=block)
+            if adds:
+                block += mask
+            else:
+                block -= mask
 
 
 def pack(words: np.ndarray, width: int) -> bytes:
-    """The low `width` bytes of each word."""
+    """Return the low `width` bytes of each word."""
     if width == words.itemsize:
         return words.tobytes()
     # One plane after another: copying bytes in threes is several times slower.
@@ -33,9 +37,10 @@ def pack(words: np.ndarray, width: int) -> bytes:
 
 
 def unpack(packed: np.ndarray, width: int, word: np.dtype) -> np.ndarray:
+    """Return the words that `pack` turned into the bytes `packed`, with their high bytes zero."""
     if width == word.itemsize:
         return packed.view(word)
     spread = np.zeros((len(packed) // width, word.itemsize), np.uint8)
-    for place, plane in enumerate(packed.reshape(width, -1)):
-        spread[:, place] = plane
+    for byte, plane in enumerate(packed.reshape(width, -1)):
+        spread[:, byte] = plane
     return spread.view(word).ravel()

@@ -1,4 +1,4 @@
-"""Shamir sharing over the largest 16-bit prime, for many secrets and holders at once.
+"""Shamir secret sharing over the largest 16-bit prime, for many secrets and holders at once.
 
 A secret is drawn as 16 field elements (255.99 bits) and keys are derived from it, so a share is no longer than its
 secret. Client i holds the polynomial's value at i + 1.
@@ -15,12 +15,12 @@ SECRET_SIZE = 32
 
 
 def draw(count: int) -> np.ndarray:
-    """`count` fresh secrets, as bytes of shape (count, SECRET_SIZE)."""
+    """Return `count` fresh secrets, as bytes of shape (count, SECRET_SIZE)."""
     return _uniform(count, SECRET_SIZE // ELEMENT.itemsize).view(np.uint8)
 
 
 def split(secrets: np.ndarray, holders: np.ndarray, threshold: int) -> np.ndarray:
-    """Each holder's share of every secret: bytes of shape (holders, secrets, SECRET_SIZE)."""
+    """Return each holder's share of every secret: bytes of shape (holders, secrets, SECRET_SIZE)."""
     constant = secrets.view(ELEMENT)
     points = (holders + 1).astype(np.uint32)[:, None, None]
     values = np.zeros((len(holders), *constant.shape), np.uint32)
@@ -30,19 +30,21 @@ def split(secrets: np.ndarray, holders: np.ndarray, threshold: int) -> np.ndarra
 
 
 def combine(shares: np.ndarray, holders: np.ndarray) -> np.ndarray:
-    """The secrets behind `shares` (secrets, threshold, SECRET_SIZE), each with its own row of `holders`."""
+    """Return the secrets behind `shares` (secrets, threshold, SECRET_SIZE), each with its own row of `holders`."""
     points = holders.astype(np.int64) + 1
-    above, below = np.ones_like(points), np.ones_like(points)
+    # Lagrange interpolation at 0.
+    numerators = np.ones_like(points)
+    denominators = np.ones_like(points)
     for column in points.T[:, :, None]:
         itself = column == points
-        above = above * np.where(itself, 1, column) % PRIME
-        below = below * np.where(itself, 1, column - points) % PRIME
-    weights = above * _inverse(below) % PRIME
+        numerators = numerators * np.where(itself, 1, column) % PRIME
+        denominators = denominators * np.where(itself, 1, column - points) % PRIME
+    weights = numerators * _inverse(denominators) % PRIME
     return (np.einsum("st,ste->se", weights, shares.view(ELEMENT)) % PRIME).astype(ELEMENT).view(np.uint8)
 
 
 def _inverse(values: np.ndarray) -> np.ndarray:
-    """By Fermat's little theorem."""
+    """Return the inverse of each value modulo PRIME, by Fermat's little theorem."""
     power = np.ones_like(values)
     for bit in f"{PRIME - 2:b}":
         power = power * power * (values if bit == "1" else 1) % PRIME
@@ -50,6 +52,7 @@ def _inverse(values: np.ndarray) -> np.ndarray:
 
 
 def _uniform(*shape: int) -> np.ndarray:
+    """Return uniform field elements, by rejection sampling from the operating system's generator."""
     count = math.prod(shape)
     kept = np.empty(0, ELEMENT)
     while len(kept) < count:

@@ -1,4 +1,4 @@
-"""A whole secure sum in one process."""
+"""A whole round of secure aggregation in one process."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,9 +19,20 @@ MOST_SIMULATED = 4000
 def simulate_sum(
     terms: SumTerms, vectors: Sequence[ArrayLike] | np.ndarray, *, leaves: Mapping[int, str] | None = None
 ) -> Sum:
-    """Run every party's real code. `leaves` maps a client to the first stage that it does not answer.
+    """Run one round of secure aggregation in this process, with every party's real code.
 
-    A vector is read once, when it is masked, so `vectors` may be lazy.
+    Args:
+        terms: The terms of the round, for at most 4,000 clients.
+        vectors: Each client's vector of integers. One is read once, when it is masked, so the sequence may be lazy.
+        leaves: Maps each client that drops out to the first stage that it does not answer.
+
+    Returns:
+        The sum of the survivors' vectors, and who they are.
+
+    Raises:
+        RoundAborted: If too many clients drop out.
+        DataError: If the vectors do not fit the terms.
+        SettingError: If there are too many clients, or `leaves` names an unknown client or stage.
     """
     if terms.clients > MOST_SIMULATED:
         raise SettingError(
@@ -30,7 +41,8 @@ def simulate_sum(
     if len(vectors) != terms.clients:
         raise DataError(f"The terms are for {terms.clients} clients, but there are {len(vectors)} vectors.")
     silent = {(terms.client(index), checks.choice("A stage", stage, STAGES)) for index, stage in (leaves or {}).items()}
-    server, clients = SumServer(terms), [SumClient(terms, index) for index in range(terms.clients)]
+    server = SumServer(terms)
+    clients = [SumClient(terms, index) for index in range(terms.clients)]
     answers = (
         lambda index: clients[index].advertise(),
         lambda index: clients[index].share(server.message_for(index)),

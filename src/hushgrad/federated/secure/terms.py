@@ -1,7 +1,8 @@
-"""What the server and every client must agree on before a sum, and all that follows from it."""
+"""What the server and every client must agree on before a round of secure aggregation, and all that follows from it."""
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
@@ -19,14 +20,24 @@ LARGEST_SUM = (1 << 31) - 1
 
 @dataclass(frozen=True, kw_only=True)
 class SumTerms:
-    """One sum of `clients` vectors of `length` integers. The clients are numbered from 0.
+    """The parameters of one round of secure aggregation: a sum of `clients` vectors of `length` integers.
 
     Each party builds its own terms from what it has agreed to, and refuses messages made under any others.
 
-    `round_id` names the run, round and group. No value exceeds `bound` in magnitude before its client adds Skellam or
-    discrete Gaussian noise of scale `noise`. Up to a share `corrupt` of the clients may tell the server all that they
-    know, and up to a share `dropout` may leave. Then the graph exposes more than the honest survivors' sum with
-    probability at most `privacy_failure`, and loses the round with probability at most `abort_failure`.
+    Args:
+        round_id: Names the run, round and group, in 1 to 256 characters.
+        clients: The number of clients, from 2 to 10,000. They are numbered from 0.
+        length: The number of values in each vector.
+        bound: The largest magnitude of a value before its client adds noise.
+        noise: The scale of the Skellam or discrete Gaussian noise that each client adds to each value.
+        corrupt: The largest fraction of the clients that may tell the server all that they know.
+        dropout: The largest fraction of the clients that may leave.
+        privacy_failure: The highest probability that the graph exposes more than the honest survivors' sum.
+        abort_failure: The highest probability that the round is lost although no more than `dropout` leave.
+
+    Raises:
+        SettingError: If a value is out of range, fewer than two honest clients would be left, the sum could need more
+            than 32 bits, or a client would need more than 512 neighbours.
     """
 
     round_id: str
@@ -42,23 +53,14 @@ class SumTerms:
     def __post_init__(self) -> None:
         if not isinstance(self.round_id, str) or not 0 < len(self.round_id) <= 256:
             raise SettingError(f"round_id must be text of 1 to 256 characters, but is {self.round_id!r:.80}.")
-        for name, least, most, remedy in (
-            ("clients", 2, MOST_CLIENTS, "Sum smaller groups separately."),
-            ("length", 1, MOST_VALUES, "Sum the vector in parts."),
-            ("bound", 1, LARGEST_SUM, "Round to a coarser grid."),
-        ):
-            value = checks.count(name, getattr(self, name), least=least)
-            if value > most:
-                raise SettingError(f"{name} must be at most {most:,}, but is {value:,}. {remedy}")
-            object.__setattr__(self, name, value)
-        for names, constraint, holds in (
-            (["noise"], "at least 0 and below 2^31", lambda x: 0 <= x <= LARGEST_SUM),
-            (["corrupt", "dropout"], "a share of at least 0 and below 1", lambda x: 0 <= x < 1),
-            (["privacy_failure", "abort_failure"], "a probability above 0 and below 1", lambda x: 0 < x < 1),
-        ):
-            for name in names:
-                # Adding 0 turns -0.0 into 0.0, so that equal terms have equal digests.
-                object.__setattr__(self, name, checks.number(name, getattr(self, name), constraint, holds) + 0.0)
+        self._check_count("clients", 2, MOST_CLIENTS, "Sum smaller groups separately.")
+        self._check_count("length", 1, MOST_VALUES, "Sum the vector in parts.")
+        self._check_count("bound", 1, LARGEST_SUM, "Round to a coarser grid.")
+        self._check_number("noise", "at least 0 and below 2^31", lambda x: 0 <= x <= LARGEST_SUM)
+        for name in ("corrupt", "dropout"):
+            self._check_number(name, "a fraction of at least 0 and below 1", lambda x: 0 <= x < 1)
+        for name in ("privacy_failure", "abort_failure"):
+            self._check_number(name, "a probability above 0 and below 1", lambda x: 0 < x < 1)
         if self.least_honest < 2:
             raise SettingError(
                 f"corrupt={self.corrupt:g} and dropout={self.dropout:g} leave fewer than 2 honest survivors among "
@@ -74,7 +76,7 @@ class SumTerms:
 
     @property
     def least_survivors(self) -> int:
-        """Clients go on only while this many remain."""
+        """The fewest clients that a sum may hold. Clients go on only while this many remain."""
         return self.clients - self._count(self.dropout)
 
     @property
@@ -89,7 +91,7 @@ class SumTerms:
 
     @property
     def threshold(self) -> int:
-        """How many neighbours it takes to rebuild a client's secret."""
+        """The Shamir threshold: how many neighbours it takes to rebuild a client's secret."""
         return self._graph[1]
 
     @cached_property
@@ -106,16 +108,17 @@ class SumTerms:
 
     @property
     def bits(self) -> int:
-        """What it takes to tell apart all possible sums."""
+        """The number of bits that it takes to tell apart all possible sums."""
         return (2 * self.clients * self.limit).bit_length()
 
     @property
     def width(self) -> int:
-        """The bytes that a masked value takes."""
+        """The number of bytes that a masked value takes."""
         return math.ceil(self.bits / 8)
 
     @property
     def modulus(self) -> int:
+        """The number modulo which values are masked and added."""
         return 256**self.width
 
     @property
@@ -125,12 +128,12 @@ class SumTerms:
 
     @cached_property
     def digest(self) -> bytes:
-        """Of every field, and of what is derived in floating point, on which two machines could differ."""
+        """A hash of every field, and of what is derived in floating point, on which two machines could differ."""
         binding = [*astuple(self), self.limit, self.least_survivors, *self._graph]
         return fingerprint(json.dumps(binding).encode())
 
     def client(self, index: int) -> int:
-        """`index`, if it numbers one of the clients."""
+        """Return `index` as an int if it numbers one of the clients, or raise a SettingError."""
         if checks.count("client", index, least=0) >= self.clients:
             raise SettingError(f"client must be below {self.clients}, the number of clients, but is {index}.")
         return int(index)
@@ -143,9 +146,22 @@ class SumTerms:
 
     @cached_property
     def _graph(self) -> tuple[int, int]:
-        counts = self._count(self.corrupt), self._count(self.dropout)
-        return degree_and_threshold(self.clients, *counts, self.privacy_failure, self.abort_failure)
+        corrupt = self._count(self.corrupt)
+        dropouts = self._count(self.dropout)
+        return degree_and_threshold(self.clients, corrupt, dropouts, self.privacy_failure, self.abort_failure)
 
-    def _count(self, share: float) -> int:
+    def _count(self, fraction: float) -> int:
         # 0.29 * 100 falls just short of 29.
-        return math.floor(share * self.clients + 1e-9)
+        return math.floor(fraction * self.clients + 1e-9)
+
+    def _check_count(self, name: str, minimum: int, maximum: int, remedy: str) -> None:
+        """Check the field `name`, and store it as an int."""
+        value = checks.count(name, getattr(self, name), least=minimum)
+        if value > maximum:
+            raise SettingError(f"{name} must be at most {maximum:,}, but is {value:,}. {remedy}")
+        object.__setattr__(self, name, value)
+
+    def _check_number(self, name: str, constraint: str, holds: Callable[[float], bool]) -> None:
+        """Check the field `name`, and store it as a float."""
+        # Adding 0 turns -0.0 into 0.0, so that equal terms have equal digests.
+        object.__setattr__(self, name, checks.number(name, getattr(self, name), constraint, holds) + 0.0)

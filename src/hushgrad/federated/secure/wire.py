@@ -1,4 +1,4 @@
-"""The one envelope of messages and saved states.
+"""The wire format of messages and saved states.
 
 Little-endian: `HGSS`, version (1 byte), kind (1), client (2), context (32), the body, and a CRC-32 of all that.
 A body has no length fields: the reader knows its exact size from its own terms, so no message steers an allocation.
@@ -8,6 +8,7 @@ import math
 import struct
 import zlib
 from enum import IntEnum
+from typing import Self
 
 import numpy as np
 
@@ -21,7 +22,7 @@ OVERHEAD = _HEADER.size + _CHECKSUM_SIZE
 
 
 class MessageError(DataError):
-    """A message or saved state is refused. Whoever refused it is as it was before."""
+    """A message or saved state of secure aggregation was refused. The party that refused it is unchanged."""
 
 
 class Kind(IntEnum):
@@ -37,27 +38,43 @@ class Kind(IntEnum):
     CLIENT_STATE = 7
     SERVER_STATE = 8
 
+    @classmethod
+    def request(cls, stage: int) -> Self:
+        """Return the kind of the server's message that opens `stage`. The first stage has none."""
+        return cls(2 * stage - 1)
+
+    @classmethod
+    def answer(cls, stage: int) -> Self:
+        """Return the kind of a client's answer to `stage`."""
+        return cls(2 * stage)
+
     def __str__(self) -> str:
         return repr(self.name.lower().replace("_", " "))
 
 
 def wrap(kind: Kind, client: int, context: bytes, *parts: bytes) -> bytes:
-    """`client` is the sender or the recipient; `context` is a digest of what both ends must agree on."""
+    """Return the message whose body is `parts`.
+
+    `client` is the sender or the recipient, and `context` a digest of what both ends must agree on.
+    """
     content = b"".join([_HEADER.pack(_MAGIC, VERSION, kind, client, context), *parts])
     return content + zlib.crc32(content).to_bytes(_CHECKSUM_SIZE, "little")
 
 
 class Reader:
-    """The body of `message`, if its envelope is as expected and it holds at most `most` bytes."""
+    """Reads the body of `message` from front to back.
 
-    def __init__(self, message: bytes, kind: Kind, client: int, context: bytes, most: int) -> None:
+    It raises a MessageError unless the header is as expected and the body has at most `max_size` bytes.
+    """
+
+    def __init__(self, message: bytes, kind: Kind, client: int, context: bytes, max_size: int) -> None:
         if not isinstance(message, bytes):
             raise MessageError(f"Expected {kind} as bytes, but got {type(message).__name__}.")
         if len(message) < OVERHEAD:
             raise MessageError(f"Expected {kind}, but the message is truncated: it has {len(message)} bytes.")
         magic, version, its_kind, its_client, its_context = _HEADER.unpack_from(message)
         if magic != _MAGIC or its_kind > max(Kind):
-            raise MessageError(f"Expected {kind}, but these bytes are no message of a secure sum.")
+            raise MessageError(f"Expected {kind}, but these bytes are no message of secure aggregation.")
         if version != VERSION:
             raise MessageError(f"The message has version {version}, not {VERSION}. Run the same Hushgrad everywhere.")
         if its_kind != kind:
@@ -69,31 +86,33 @@ class Reader:
                 f"This {kind} is replayed from another round, or was made under other terms or another list of "
                 "clients. Give every party the same SumTerms."
             )
-        if len(message) > most + OVERHEAD:
-            raise MessageError(f"This {kind} is oversized: {len(message):,} bytes, of at most {most + OVERHEAD:,}.")
+        if len(message) > max_size + OVERHEAD:
+            raise MessageError(f"This {kind} is oversized: {len(message):,} bytes, of at most {max_size + OVERHEAD:,}.")
         content = memoryview(message)[:-_CHECKSUM_SIZE]
         if zlib.crc32(content) != int.from_bytes(message[-_CHECKSUM_SIZE:], "little"):
             raise MessageError(f"This {kind} is truncated or damaged: its checksum does not match. Send it again.")
-        self._kind, self._rest = kind, np.frombuffer(content, np.uint8, offset=_HEADER.size)
+        self._kind = kind
+        self._rest = np.frombuffer(content, np.uint8, offset=_HEADER.size)
 
     def take(self, *shape: int) -> np.ndarray:
-        """The next bytes, read-only, in this shape."""
+        """Return the next bytes, read-only, in this shape."""
         size = math.prod(shape)
         if size > len(self._rest):
             raise MessageError(f"This {self._kind} is truncated: at least {size - len(self._rest):,} bytes short.")
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        taken = self._rest[:size]
+        self._rest = self._rest[size:]
         return taken.reshape(shape)
 
     def last(self, *shape: int) -> np.ndarray:
-        """As `take`, where nothing may follow."""
+        """Return the remaining bytes, which must have exactly this shape."""
         taken = self.take(*shape)
         if len(self._rest):
             raise MessageError(f"This {self._kind} is oversized by {len(self._rest):,} bytes.")
         return taken
 
-    def numbers(self, count: int, most: int) -> np.ndarray:
-        """The next `count` bytes, as numbers from 0 to `most`."""
+    def numbers(self, count: int, maximum: int) -> np.ndarray:
+        """Return the next `count` bytes, as numbers from 0 to `maximum`."""
         taken = self.take(count)
-        if taken.max() > most:
-            raise MessageError(f"This {self._kind} is damaged: it holds {taken.max()} where the most is {most}.")
+        if taken.max() > maximum:
+            raise MessageError(f"This {self._kind} is damaged: it holds {taken.max()} where the most is {maximum}.")
         return taken
