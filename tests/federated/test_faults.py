@@ -10,7 +10,8 @@ from hushgrad.federated.faults import FAULTS, Faults
 from hushgrad.gradients.records import as_records
 from hushgrad.randomness import Keystream
 
-X, Y = torch.randn(4, 2), torch.tensor([0, 1, 4, -100])
+X = torch.randn(4, 2)
+Y = torch.tensor([0, 1, 4, -100])
 Pair = namedtuple("Pair", "x y")
 
 
@@ -26,7 +27,9 @@ def test_only_the_faulty_clients_updates_are_multiplied(kind, strength, factor):
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_chunks_are_corrupted_like_the_whole_and_the_original_is_left(kind):
-    faults, updates, deviations = Faults(kind, clients=3, classes=2), torch.randn(5, 9), torch.rand(5)
+    faults = Faults(kind, clients=3, classes=2)
+    updates = torch.randn(5, 9)
+    deviations = torch.rand(5)
     before = updates.clone()
     parts = [faults.corrupt_updates(updates[[i]], [i], deviations[[i]]) for i in range(5)]
     torch.testing.assert_close(torch.cat(parts), faults.corrupt_updates(updates, range(5), deviations), equal_nan=True)
@@ -71,7 +74,8 @@ def test_data_without_numbered_labels_cannot_be_flipped(data):
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_clients_drop_at_the_stated_rate(dropout):
-    faults, stream = Faults(dropout=dropout), Keystream(0)
+    faults = Faults(dropout=dropout)
+    stream = Keystream(0)
     assert sum(faults.drops(0, stream) for _ in range(3000)) / 3000 == pytest.approx(dropout, rel=0.1)
 
 

@@ -1,4 +1,4 @@
-"""Simulated faulty clients and dropouts, to measure how well an aggregator holds up."""
+"""Simulated Byzantine clients and dropouts, to measure how well an aggregator holds up."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,25 +16,30 @@ from hushgrad.gradients.structure import take_apart
 from hushgrad.randomness import Keystream, bernoulli_indices
 
 FAULTS = ("sign-flip", "scale", "label-flip", "collude", "nan")
-_STRENGTHS = {"sign-flip": 1.0, "scale": 10.0, "collude": 0.3}
+_DEFAULT_STRENGTHS = {"sign-flip": 1.0, "scale": 10.0, "collude": 0.3}
 _LABEL_FIELDS = ("label", "labels", "target", "y")
 
 
 @dataclass(frozen=True)
 class Faults:
-    """What goes wrong in a simulated federation.
+    """What goes wrong in a simulated federation: Byzantine (faulty) clients, and dropouts.
 
     A fault changes each record by itself, or an update after its client has made it, so no guarantee is weakened.
 
-    Attributes:
-        kind: What the faulty clients do; None for dropouts alone.
+    Args:
+        kind: What the Byzantine clients do; None for dropouts alone.
             "sign-flip" and "scale" multiply the update by -`strength` (1) and `strength` (10).
             "label-flip" trains on label `classes` - 1 - y in place of y.
-            "collude" lowers every coordinate by `strength` (0.3) deviations of the noise, and shrinks the honest
-            update under it, noise and all, so that the whole is as long as before.
+            "collude" lowers every coordinate by `strength` (0.3) standard deviations of the noise, and shrinks the
+            honest update under it, noise and all, so that the whole is as long as before.
             "nan" sends NaN.
-        clients: The faulty clients' numbers, or a count, which means the first so many.
-        dropout: The chance that a client, faulty or not, fails to deliver in a round.
+        clients: The Byzantine clients' numbers, or a count, which means the first so many.
+        dropout: The probability that a client, Byzantine or not, fails to deliver in a round.
+        strength: The size of a "sign-flip", "scale" or "collude" fault. The defaults are in brackets above.
+        classes: The number of classes, which "label-flip" needs.
+
+    Raises:
+        SettingError: If a value is out of range, or does not go with `kind`.
     """
 
     kind: str | None = None
@@ -59,9 +64,10 @@ class Faults:
         if self.kind == "label-flip" or self.classes is not None:
             checks.count("classes, the number of labels to flip among,", self.classes, least=2)
         if self.strength is None:
-            object.__setattr__(self, "strength", _STRENGTHS.get(self.kind or ""))
-        elif self.kind not in _STRENGTHS:
-            raise SettingError(f"strength belongs to the faults {', '.join(_STRENGTHS)}, but kind is {self.kind!r}.")
+            object.__setattr__(self, "strength", _DEFAULT_STRENGTHS.get(self.kind or ""))
+        elif self.kind not in _DEFAULT_STRENGTHS:
+            kinds = ", ".join(_DEFAULT_STRENGTHS)
+            raise SettingError(f"strength belongs to the faults {kinds}, but kind is {self.kind!r}.")
         elif self.kind == "collude":
             checks.number("strength", self.strength, "above 0 and at most 1 for colluders", lambda x: 0 < x <= 1)
         else:
@@ -69,13 +75,15 @@ class Faults:
 
     @property
     def alters_updates(self) -> bool:
+        """Whether the fault changes updates after their clients have made them."""
         return self.kind not in (None, "label-flip")
 
     def is_faulty(self, client: int) -> bool:
+        """Return whether `client` is one of the Byzantine clients."""
         return int(client) in self._faulty
 
     def check(self, population: int) -> None:
-        """Refuse faulty clients that a population of this size does not have."""
+        """Raise a SettingError if a Byzantine client's number is beyond a population of this size."""
         if self._faulty and self._faulty[-1] >= population:
             raise SettingError(
                 f"Client {self._faulty[-1]:,} is to be faulty, but the {population:,} clients are numbered from 0 to "
@@ -83,30 +91,34 @@ class Faults:
             )
 
     def describe(self) -> str:
-        strength = "" if self.strength is None else f" of strength {self.strength:g}"
-        who = f"{len(self._faulty):,} of the clients ({_listed(self._faulty)})"
-        parts = [self.kind and f"{self.kind}{strength} by {who}", self.dropout and f"dropout {self.dropout:g}"]
-        return "; ".join(part for part in parts if isinstance(part, str)) or "none"
+        """Return the faults in words, or "none". Checkpoints store this text."""
+        parts = []
+        if self.kind:
+            strength = "" if self.strength is None else f" of strength {self.strength:g}"
+            parts.append(f"{self.kind}{strength} by {len(self._faulty):,} of the clients ({_listed(self._faulty)})")
+        if self.dropout:
+            parts.append(f"dropout {self.dropout:g}")
+        return "; ".join(parts) or "none"
 
     def drops(self, client: int, stream: Keystream) -> bool:
-        """Whether the client fails to deliver this time. Each call is a fresh draw."""
+        """Return whether the client fails to deliver this time. Each call is a fresh draw."""
         return self.dropout > 0 and len(bernoulli_indices(stream, 1, float(self.dropout))) > 0
 
     def corrupt_data(self, client: int, data: Any) -> Any:
-        """The data that the client trains on. `data` is left as it was."""
+        """Return the data that the client trains on. `data` is left as it was."""
         if self.kind != "label-flip" or not self.is_faulty(client):
             return data
         assert self.classes is not None
         data = data.tensors if type(data) is TensorDataset else data
         if isinstance(data, Tensor | tuple | Mapping):
-            return _flipped(data, self.classes)
-        return _Flipped(data, self.classes)
+            return _flip_labels(data, self.classes)
+        return _FlippedLabels(data, self.classes)
 
     def corrupt_updates(self, updates: Tensor, clients: Sequence[int], deviations: Tensor | None = None) -> Tensor:
-        """What the server receives in place of `updates`, (n, D), which are left as they were.
+        """Return what the server receives in place of `updates`, (n, D), which are left as they were.
 
-        `deviations` are those of the noise that the clients added. Where there is none, colluders go by the size
-        of their own coordinates.
+        `deviations` has the standard deviation of the noise in each update. Where there is no noise, colluders go by
+        the size of their own coordinates.
         """
         rows = [row for row, client in enumerate(clients) if self.is_faulty(client)]
         if not self.alters_updates or not rows:
@@ -130,21 +142,24 @@ class Faults:
 
 
 def _listed(clients: Sequence[int]) -> str:
-    return f"0 to {len(clients) - 1}" if isinstance(clients, range) and len(clients) > 2 else str(list(clients))[1:-1]
+    if isinstance(clients, range) and len(clients) > 2:
+        return f"0 to {len(clients) - 1}"
+    return ", ".join(map(str, clients))
 
 
-def label_field(record: Any) -> int | str | None:
-    """Where a record or a batch keeps its label: second in a tuple, or under one of the usual names."""
+def label_field(record: object) -> int | str | None:
+    """Return the index or key of the label in a record or batch: second in a tuple, a usual name, or else None."""
     if isinstance(record, Mapping):
         return next((name for name in _LABEL_FIELDS if name in record), None)
     return 1 if isinstance(record, tuple | list) and len(record) > 1 else None
 
 
-def _flipped(record: Any, classes: int) -> Any:
+def _flip_labels(record: Any, classes: int) -> Any:
     field = label_field(record)
     found: list[Any] = []
     take_apart(None if field is None else record[field], found)
-    if len(found) != 1 or not isinstance(labels := found[0], Tensor):
+    labels = found[0] if len(found) == 1 else None
+    if not isinstance(labels, Tensor):
         raise DataError(
             "Flipping labels needs class numbers, in data of the form (inputs, labels) or in a field named one of "
             f"{', '.join(_LABEL_FIELDS)}. Choose another fault."
@@ -157,10 +172,12 @@ def _flipped(record: Any, classes: int) -> Any:
     return record._make(fields) if hasattr(record, "_make") else type(record)(fields)
 
 
-class _Flipped(Transformed):
+class _FlippedLabels(Transformed):
+    """A dataset whose records have their labels flipped as they are read."""
+
     def __init__(self, dataset: Any, classes: int) -> None:
         super().__init__(dataset)
         self._classes = classes
 
     def __getitem__(self, index: int) -> Any:
-        return _flipped(self.dataset[index], self._classes)
+        return _flip_labels(self.dataset[index], self._classes)

@@ -24,7 +24,8 @@ def aggregate(name, updates, **given):
 def by_hand(name, rows, weights, divisor, outliers):
     """From the definitions, in Python's own numbers. The noise-aware rule should act as if told the `outliers`."""
     count = len(rows)
-    faulty, kept = max(1, count // 5), set(range(count))
+    faulty = max(1, count // 5)
+    kept = set(range(count))
     columns = [sorted(column) for column in zip(*rows, strict=True)]
     if name == "median":
         return [statistics.median(column) for column in columns], kept
@@ -42,8 +43,9 @@ def by_hand(name, rows, weights, divisor, outliers):
 @every
 @pytest.mark.parametrize("count", [5, 6, 11, 20])
 def test_it_agrees_with_its_definition(name, count, monkeypatch):
-    monkeypatch.setattr(base, "_BLOCK", 1)
-    updates, weights = torch.randn(count, 600), torch.rand(count) + 0.5
+    monkeypatch.setattr(base, "_BLOCK_VALUES", 1)
+    updates = torch.randn(count, 600)
+    weights = torch.rand(count) + 0.5
     updates[2] += 5
     value, kept = aggregate(name, updates, weights=weights, divisor=7)
     expected, chosen = by_hand(name, updates.tolist(), weights.tolist(), 7, {2})
@@ -53,9 +55,12 @@ def test_it_agrees_with_its_definition(name, count, monkeypatch):
 
 @every
 def test_the_order_of_arrival_does_not_matter(name):
-    ordered, shuffled = as_aggregator(name), as_aggregator(name)
+    ordered = as_aggregator(name)
+    shuffled = as_aggregator(name)
     for _ in range(8):
-        deviations, weights, order = torch.rand(9) + 0.5, torch.rand(9), torch.randperm(9)
+        deviations = torch.rand(9) + 0.5
+        weights = torch.rand(9)
+        order = torch.randperm(9)
         updates = torch.randn(9, 300) * deviations[:, None]
         updates[:2] += 0.6
         value, kept = ordered(updates, deviations=deviations, weights=weights, clients=range(9))
@@ -67,7 +72,8 @@ def test_the_order_of_arrival_does_not_matter(name):
 @every
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_an_update_that_is_not_finite_counts_as_absent(name, poison):
-    updates, weights = torch.randn(9, 50), torch.rand(9)
+    updates = torch.randn(9, 50)
+    weights = torch.rand(9)
     updates[0, 7] = updates[1] = poison
     before = updates.clone()
     value, kept = aggregate(name, updates, weights=weights, divisor=9)
@@ -91,14 +97,16 @@ def test_it_goes_on_with_whatever_is_finite(name, finite):
 @pytest.mark.parametrize("size", [1e3, 3e38])
 def test_a_minority_cannot_drag_it_away(name, size):
     updates = torch.randn(10, 200)
-    updates[0], updates[1] = size, -size * torch.rand(200)
+    updates[0] = size
+    updates[1] = -size * torch.rand(200)
     assert aggregate(name, updates).value.abs().max() < 5
 
 
 @pytest.mark.parametrize("name", ROBUST)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_equal_updates_without_noise_are_returned(name, dtype):
-    update, rule = torch.randn(1000).to(dtype), as_aggregator(name)
+    update = torch.randn(1000).to(dtype)
+    rule = as_aggregator(name)
     for _ in range(3):
         value, _ = rule(update.repeat(7, 1), clients=range(7))
         assert value.dtype == (torch.float64 if dtype == torch.float64 else torch.float32)
@@ -132,7 +140,8 @@ def test_only_the_mean_is_a_sum(name):
 
 @every
 def test_it_makes_no_copy_of_the_updates_and_at_most_a_product_for_each_pair(name):
-    rule, updates = as_aggregator(name), torch.randn(32, 100_000)
+    rule = as_aggregator(name)
+    updates = torch.randn(32, 100_000)
 
     def work():
         rule(updates, deviations=torch.ones(32), clients=range(32))
@@ -141,12 +150,13 @@ def test_it_makes_no_copy_of_the_updates_and_at_most_a_product_for_each_pair(nam
     assert peak_bytes(work) < updates.nbytes / 2
     with FlopCounterMode(display=False) as counter:
         work()
-    assert counter.get_total_flops() <= 2 * updates.numel() * (1 if rule.most_clients is None else 4 * 32)
+    assert counter.get_total_flops() <= 2 * updates.numel() * (1 if rule.max_clients is None else 4 * 32)
 
 
 @every
 def test_a_saved_state_carries_on_alike(name):
-    first, second = as_aggregator(name), as_aggregator(name)
+    first = as_aggregator(name)
+    second = as_aggregator(name)
 
     def play(rule, updates):
         return rule(updates, deviations=torch.ones(8), clients=range(8))
@@ -179,7 +189,7 @@ def test_bad_arguments_are_refused_by_name(name, given):
         aggregate(name, torch.ones(5, 2), **given)
 
 
-def test_a_name_may_give_the_faulty_share():
+def test_a_name_may_give_the_byzantine_fraction():
     assert aggregate("multi-krum:0.35", torch.randn(20, 5)).kept.sum() == 13
     assert aggregate("trimmed-mean:0.4", torch.tensor([[0.0], [1], [2], [10], [20]])).value.item() == 2
 

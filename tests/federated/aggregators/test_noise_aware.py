@@ -7,8 +7,10 @@ from hushgrad.errors import DataError
 from hushgrad.federated.aggregators import MultiKrum, NoiseAware
 from hushgrad.federated.faults import Faults
 
-CLIENTS, SIZE = 12, 2500
-EQUAL, UNEQUAL = torch.ones(CLIENTS), torch.logspace(-0.5, 0.5, CLIENTS)
+CLIENTS = 12
+SIZE = 2500
+EQUAL = torch.ones(CLIENTS)
+UNEQUAL = torch.logspace(-0.5, 0.5, CLIENTS)
 
 
 def of_length(length, *shape):
@@ -122,8 +124,10 @@ def test_flipped_signs_stay_rejected_after_the_signal_fades():
 
 
 def test_the_remembered_noise_is_what_the_sums_hold():
-    rule, size = NoiseAware(), 100_000
-    deviations, weights = torch.tensor([0.5, 1, 1, 2, 3]), torch.tensor([3.0, 1, 2, 1, 1])
+    rule = NoiseAware()
+    size = 100_000
+    deviations = torch.tensor([0.5, 1, 1, 2, 3])
+    weights = torch.tensor([3.0, 1, 2, 1, 1])
     for _ in range(6):
         rows = torch.randperm(5)[:4]
         updates = deviations[rows, None] * torch.randn(4, size)

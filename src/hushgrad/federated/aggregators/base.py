@@ -1,4 +1,4 @@
-"""What every aggregator shares: the call, its checks, and the fate of updates that are not finite."""
+"""The interface of an aggregator, its input checks, and the linear algebra that the robust rules have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -10,18 +10,31 @@ from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 
 # Updates are worked through this many values at a time, so that no rule needs a second copy of them.
-_BLOCK = 1 << 18
+_BLOCK_VALUES = 1 << 18
 
 
 class Aggregate(NamedTuple):
+    """The combined update of a round.
+
+    Attributes:
+        value: The update, of shape (D,).
+        kept: For each of the n updates, whether it was accepted. Booleans, on the CPU.
+    """
+
     value: Tensor
-    """(D,)"""
     kept: Tensor
-    """(n,) booleans, on the CPU: the updates that were not rejected."""
 
 
-class Round(NamedTuple):
-    """The finite updates of a round. All else is on the CPU, and in float64."""
+class RoundUpdates(NamedTuple):
+    """The finite updates of a round, and what the server knows of them.
+
+    Attributes:
+        updates: Of shape (n, D).
+        variances: Of the noise in each coordinate of each update. Of shape (n,), in float64 on the CPU.
+        weights: Each update's weight. Of shape (n,), in float64 on the CPU.
+        divisor: What the mean divides the weighted sum by.
+        clients: Whose each update is, if that is known.
+    """
 
     updates: Tensor
     variances: Tensor
@@ -31,13 +44,19 @@ class Round(NamedTuple):
 
 
 class Aggregator:
-    """A rule for combining updates. Subclasses give `name` and `combine`."""
+    """A rule for combining updates. A subclass gives `name` and `combine`.
+
+    Attributes:
+        name: What `aggregator=` and `--aggregator` call it.
+        is_sum: Whether the result is a weighted sum over a fixed divisor, and so has a sum's sensitivity.
+        least_clients: The fewest updates that the rule can work on.
+        max_clients: The most, or None for no limit.
+    """
 
     name: ClassVar[str]
     is_sum: ClassVar[bool] = False
-    """Whether the result is a weighted sum over a fixed divisor, and so has a sum's sensitivity."""
     least_clients: ClassVar[int] = 3
-    most_clients: ClassVar[int | None] = None
+    max_clients: ClassVar[int | None] = None
 
     def __call__(
         self,
@@ -48,15 +67,24 @@ class Aggregator:
         divisor: float | None = None,
         clients: Sequence[int] | None = None,
     ) -> Aggregate:
-        """Combine `updates`, (n, D). One that is not finite is rejected. If all are, or dropouts have left fewer
-        than `least_clients`, none is kept and the result is zero.
+        """Combine one round's updates. One that is not finite is rejected.
 
         Args:
-            deviations: Of the noise in each coordinate of each update, as the agreed plan has it. A figure that
-                the client reports will not do, since a faulty one could excuse anything by it.
-            weights: Capped, and equal by default. The median and the trimmed mean ignore them.
-            divisor: Of the mean alone. By default the sum of the weights.
+            updates: One row for each client, of shape (n, D).
+            deviations: The standard deviation of the noise in each coordinate of each update, as the agreed plan has
+                it. A figure that the client reports will not do, since a Byzantine one could excuse anything by it.
+            weights: Each update's weight, already capped. They are equal by default. The median and the trimmed mean
+                ignore them.
+            divisor: What the mean divides by, which is by default the sum of the weights. Other rules ignore it.
             clients: Whose each update is, for a rule that remembers earlier rounds.
+
+        Returns:
+            The combined update, and which updates were kept. If none is finite, or dropouts have left fewer than
+            `least_clients`, none is kept and the update is zero.
+
+        Raises:
+            DataError: If an argument does not fit `updates`.
+            SettingError: If there are more updates than the rule takes.
         """
         if not isinstance(updates, Tensor) or updates.ndim != 2 or not updates.is_floating_point():
             raise DataError("updates must be a floating-point tensor with one row for each client.")
@@ -64,7 +92,12 @@ class Aggregator:
         self.check(max(count, self.least_clients))
         variances = _per_client("deviations", deviations, count, 0.0).square()
         weights = _per_client("weights", weights, count, 1.0)
-        divisor = (float(weights.sum()) or 1.0) if divisor is None else checks.positive("divisor", divisor)
+        if divisor is not None:
+            divisor = checks.positive("divisor", divisor)
+        elif weights.any():
+            divisor = float(weights.sum())
+        else:
+            divisor = 1.0
         ids = None if clients is None else [int(client) for client in clients]
         if ids is not None and not len(ids) == len(set(ids)) == count:
             raise DataError(f"clients must name a different client for each of the {count} updates.")
@@ -76,36 +109,39 @@ class Aggregator:
         if not len(rows) or count < self.least_clients:
             return Aggregate(updates.new_zeros(size), kept.fill_(False))
         if len(rows) < count:
-            updates, ids = updates[rows], ids and [ids[row] for row in rows.tolist()]
-        value, kept[rows] = self.combine(Round(updates, variances[rows], weights[rows], divisor, ids))
-        return Aggregate(value, kept)
+            updates = updates[rows]
+            ids = None if ids is None else [ids[row] for row in rows.tolist()]
+        combined = self.combine(RoundUpdates(updates, variances[rows], weights[rows], divisor, ids))
+        kept[rows] = combined.kept
+        return Aggregate(combined.value, kept)
 
-    def combine(self, round: Round) -> Aggregate:
-        """Of one finite update or more."""
+    def combine(self, round: RoundUpdates) -> Aggregate:
+        """Return the aggregate of a round that has at least one update, all of them finite."""
         raise NotImplementedError
 
     def check(self, clients: int) -> None:
-        """Refuse rounds of this many clients, if the rule cannot work on them."""
+        """Raise a SettingError if the rule cannot work on rounds of this many clients."""
         if clients < self.least_clients:
             raise SettingError(
                 f"aggregator {self.name!r} needs at least {self.least_clients} clients in a round, so that the honest "
-                f"can outvote a faulty one, but has {clients}. Use more clients, or the mean."
+                f"can outvote a Byzantine one, but has {clients}. Use more clients, or the mean."
             )
-        if self.most_clients is not None and clients > self.most_clients:
+        if self.max_clients is not None and clients > self.max_clients:
             raise SettingError(
-                f"aggregator {self.name!r} compares every pair of updates, so it takes at most {self.most_clients:,} "
+                f"aggregator {self.name!r} compares every pair of updates, so it takes at most {self.max_clients:,} "
                 f"clients in a round, but has {clients:,}. Use a smaller cohort, or the trimmed mean."
             )
 
     def describe(self) -> str:
-        """The name, with any settings."""
+        """Return the name, with any settings. Checkpoints store this text."""
         return self.name
 
     def state_dict(self) -> dict[str, Tensor]:
-        """What the rule remembers. It is made of single clients' updates, so it is the server's to keep."""
+        """Return what the rule remembers. It is made of single clients' updates, so it must stay with the server."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned, or raise a DataError if it is another rule's."""
         if state:
             raise DataError(f"aggregator {self.name!r} remembers nothing, so the saved state is another rule's.")
 
@@ -120,11 +156,12 @@ def _per_client(name: str, values: Tensor | None, count: int, default: float) ->
 
 
 def column_blocks(rows: Tensor) -> Sequence[Tensor]:
-    return rows.split(max(256, _BLOCK // len(rows)), dim=1)
+    """Return views of the columns of `rows`, in blocks small enough to copy."""
+    return rows.split(max(256, _BLOCK_VALUES // len(rows)), dim=1)
 
 
 def gram(rows: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
-    """Every inner product of the `chosen` rows, in float64, where the square of a float32 cannot overflow."""
+    """Return every inner product of the `chosen` rows, in float64, where the square of a float32 cannot overflow."""
     count = len(rows[:, :0][chosen])
     total = rows.new_zeros(count, count, dtype=torch.float64)
     for block in column_blocks(rows):
@@ -134,16 +171,17 @@ def gram(rows: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
 
 
 def squared_distances(products: Tensor) -> Tensor:
-    """Between every pair of vectors, from their inner products."""
+    """Return the squared distance between every pair of vectors, from their inner products."""
     squares = products.diagonal()
     return (squares[:, None] + squares - 2 * products).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-def shares_of(weights: Tensor, kept: Tensor) -> Tensor:
-    """The weights of the kept, scaled to sum to one; all zero if they have none."""
+def normalise_kept(weights: Tensor, kept: Tensor) -> Tensor:
+    """Return the weights of the `kept` scaled to sum to one, and zero for the others or if the kept weigh nothing."""
     weights = weights * kept
     return weights / (weights.sum() or 1)
 
 
 def weighted_sum(updates: Tensor, weights: Tensor) -> Tensor:
+    """Return the sum of the rows of `updates` times `weights`, in the updates' type and on their device."""
     return weights.to(updates) @ updates

@@ -5,28 +5,35 @@ leaves an unbiased estimate of the squared length without noise, whose error is 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.errors import DataError
 from hushgrad.federated.aggregators.base import (
     Aggregate,
     Aggregator,
-    Round,
+    RoundUpdates,
     gram,
-    shares_of,
+    normalise_kept,
     squared_distances,
     weighted_sum,
 )
-from hushgrad.federated.aggregators.memory import Memory
 
 _NORMAL_QUARTILE = 0.6745
+# About ten rounds, which soon shows a client that turns bad; and the whole run, which shows the smallest shifts.
+_DECAYS = (0.9, 1.0)
+# How many rows `_alignment` returns.
+_ALIGNMENT_ROWS = 3
 
 
 class NoiseAware(Aggregator):
-    """The weighted mean of the updates that pass four tests. It needs an honest majority.
+    """A Byzantine-robust aggregator: the weighted mean of the updates that pass four tests.
+
+    It needs an honest majority, and allows for the privacy noise that each update is known to carry.
 
     1. Size: an update is no shorter than its noise, and not far longer than the noise and a typical signal.
     2. Independence: no two updates are closer than independent noise allows.
@@ -37,55 +44,68 @@ class NoiseAware(Aggregator):
         spread: How many times the typical length or distance, without noise, an honest client may reach.
             Raise it where clients' data differ widely.
         margin: How many standard errors of the noise are forgiven on top of that.
-        remembered: The most clients whose earlier rounds are kept, at two vectors each. Others are judged afresh.
+        remembered: The most clients whose earlier rounds are kept, at two vectors each. Others are tested on the
+            current round alone.
+
+    Raises:
+        SettingError: If a value is out of range.
     """
 
-    name, most_clients = "noise-aware", 4096
+    name = "noise-aware"
+    max_clients = 4096
 
     def __init__(self, *, spread: float = 3.0, margin: float = 5.0, remembered: int = 256) -> None:
         self.spread = checks.number("spread", spread, "a finite number above 1", lambda x: 1 < x < math.inf)
         self.margin = checks.positive("margin", margin)
-        self._memory = Memory(checks.count("remembered", remembered, least=0))
+        self._history = ClientHistory(checks.count("remembered", remembered, least=0))
 
-    def combine(self, round: Round) -> Aggregate:
+    def combine(self, round: RoundUpdates) -> Aggregate:
+        """Return the weighted mean of the updates that pass, and which those are. The round is remembered."""
         size = round.updates.shape[1]
-        products, noise = gram(round.updates), round.variances.diag()
+        products = gram(round.updates)
+        noise = round.variances.diag()
         plausible = self._sized(products.diagonal(), round.variances, size)
         kept = self._independent(products, noise, size, plausible) & self._agreeing(products, noise, size)
         if round.clients is not None:
-            for rows, past_products, past_noise in self._memory.averages(round.clients, size):
+            for rows, past_products, past_noise in self._history.averages(round.clients, size):
                 if len(rows) >= self.least_clients:
                     kept[rows] &= self._agreeing(past_products, past_noise, size)
-            rows, totals = self._memory.totals(round.clients)
+            rows, totals = self._history.alignment_totals(round.clients)
             if len(rows) >= self.least_clients:
                 kept[rows] &= self._aligned(*totals)
-        shares = shares_of(round.weights, kept)
-        value = weighted_sum(round.updates, shares)
+        weights = normalise_kept(round.weights, kept)
+        value = weighted_sum(round.updates, weights)
         # An absurd update is not remembered, or one slip would count against its sender for ever.
-        self._memory.add(round, plausible, shares, value, _alignment(products, round.variances, shares, size))
+        self._history.add(round, plausible, weights, value, _alignment(products, round.variances, weights, size))
         return Aggregate(value, kept)
 
     def describe(self) -> str:
-        return f"{self.name} (spread {self.spread:g}, margin {self.margin:g}, {self._memory.capacity} remembered)"
+        """Return the name with the settings."""
+        return f"{self.name} (spread {self.spread:g}, margin {self.margin:g}, {self._history.capacity} remembered)"
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self._memory.state_dict()
+        """Return what is remembered of each client's earlier rounds."""
+        return self._history.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._memory.load_state_dict(state)
+        """Restore what `state_dict` returned, or raise a DataError if it is another rule's."""
+        self._history.load_state_dict(state)
 
     def _sized(self, squares: Tensor, variances: Tensor, size: int) -> Tensor:
+        """Test 1: return which updates have a plausible squared length."""
         signals = squares - size * variances
         low, high = self._range(signals.median())
         slack = self._slack(size) * variances
         return (signals >= low - slack) & (signals <= high + slack)
 
     def _independent(self, products: Tensor, noise: Tensor, size: int, among: Tensor) -> Tensor:
+        """Test 2: return which of the updates `among` are not too close to another."""
         distances, variances = _without_noise(products, noise, size)
         low, _ = self._range(_typical(distances))
         close = distances < low - self._slack(size) * variances - _rounding(products)
-        # One faulty update can be too close to every honest one, so the blame goes to whoever is in most such pairs.
-        pairs, kept = close[among].sum(0) * among, among.clone()
+        # One Byzantine update can be too close to every honest one, so the blame goes to whoever is in most such pairs.
+        pairs = close[among].sum(0) * among
+        kept = among.clone()
         while pairs.any():
             blamed = pairs == pairs.max()
             kept &= ~blamed
@@ -93,6 +113,7 @@ class NoiseAware(Aggregator):
         return kept
 
     def _agreeing(self, products: Tensor, noise: Tensor, size: int) -> Tensor:
+        """Test 3: return which updates are near at least half of them."""
         distances, _ = _without_noise(products, noise, size)
         _, high = self._range(_typical(distances))
         # The vote averages out the other's noise, so only one client's worth needs forgiving.
@@ -101,8 +122,11 @@ class NoiseAware(Aggregator):
         return 2 * near.sum(1) >= len(near)
 
     def _aligned(self, alignments: Tensor, usual: Tensor, variances: Tensor) -> Tensor:
-        """Summed over a run, a client's alignment is about the fall in its own loss. That is positive even for an
-        honest client with unusual data, which its distance from the others cannot tell from a faulty one."""
+        """Test 4: return which clients' updates have not pointed against the aggregate.
+
+        Summed over a run, a client's alignment is about the fall in its own loss. That is positive even for an honest
+        client with unusual data, which its distance from the others cannot tell from a Byzantine one.
+        """
         shortfalls = usual - alignments
         shortfalls = shortfalls - shortfalls.median()
         typical = shortfalls.abs().median() / _NORMAL_QUARTILE
@@ -110,35 +134,139 @@ class NoiseAware(Aggregator):
         return (alignments >= 0) | (shortfalls <= allowed)
 
     def _range(self, typical: Tensor) -> tuple[Tensor, Tensor]:
-        """Of honest squared lengths. Local training damps its own noise a little, so `typical` may be negative."""
+        """Return the range of honest squared lengths.
+
+        Local training damps its own noise a little, so `typical` may be negative.
+        """
         return self.spread**2 * typical.clamp(max=0), self.spread**2 * typical.clamp(min=0)
 
     def _slack(self, size: int) -> float:
-        """A chi-squared variable passes its mean by this with probability under exp(-margin^2 / 2)."""
+        """Return by how much a chi-squared variable passes its mean with probability under exp(-margin^2 / 2)."""
         return self.margin * math.sqrt(2 * size) + self.margin**2
 
 
+class ClientHistory:
+    """How far each of at most `capacity` clients has strayed from the aggregate, and how much of that is noise.
+
+    A shift that lasts adds up as the number of rounds, and noise only as its root. It keeps decaying sums of each
+    client's update less the aggregate, so that clients who missed rounds still compare.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.load_state_dict({})
+
+    def averages(self, clients: list[int], size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield three things about the clients' average updates, for each decay.
+
+        They are the rows of `clients` that are known, their averages' inner products, and the covariance of their
+        noise in one coordinate.
+        """
+        if self._slots and self._sums.shape[2] != size:
+            raise DataError(
+                f"The aggregator remembers updates of {self._sums.shape[2]:,} values, but these have {size:,}. "
+                "Give each run an aggregator of its own."
+            )
+        rows, slots = self._find(dict(enumerate(clients)))
+        if len(rows):
+            for sums, noise, rounds in zip(self._sums, self._noise, self._rounds, strict=True):
+                scale = rounds[slots].outer(rounds[slots])
+                yield rows, gram(sums, slots) / scale, noise[slots][:, slots] / scale
+
+    def alignment_totals(self, clients: list[int]) -> tuple[Tensor, Tensor]:
+        """Return the rows of `clients` that are known, and their results of `_alignment`, summed over the rounds."""
+        rows, slots = self._find(dict(enumerate(clients)))
+        return rows, self._alignments[:, slots]
+
+    def add(self, round: RoundUpdates, chosen: Tensor, weights: Tensor, value: Tensor, alignments: Tensor) -> None:
+        """Remember the `chosen` updates of a round whose aggregate, `value`, gave each these normalised `weights`."""
+        if round.clients is None:
+            return
+        clients = {row: client for row, client in enumerate(round.clients) if chosen[row]}
+        self._make_room(list(clients.values()), value)
+        rows, slots = self._find(clients)
+        self._alignments[:, slots] += alignments[:, rows]
+        # The aggregate holds a part of each client's own noise, and all who took part hold the aggregate's.
+        overlap = (weights * round.variances)[rows]
+        added = round.variances[rows].diag() - overlap[:, None] - overlap + weights.square() @ round.variances
+        for decay, sums, noise, rounds in zip(_DECAYS, self._sums, self._noise, self._rounds, strict=True):
+            for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
+                torch.add(round.updates[row], sums[slot], alpha=decay, out=sums[slot]).sub_(value)
+            noise[slots] *= decay
+            noise[:, slots] *= decay
+            noise[slots[:, None], slots] += added
+            rounds[slots] = decay * rounds[slots] + 1
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of the history on the CPU, or nothing if no client is known."""
+        if not self._slots:
+            return {}
+        parts = {"sums": self._sums, "noise": self._noise, "rounds": self._rounds, "tallies": self._alignments}
+        copies = {name: part.to("cpu", copy=True) for name, part in parts.items()}
+        return {"clients": torch.tensor(list(self._slots)), **copies}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned. An empty `state` clears the history."""
+        count = size = 0
+        if "clients" in state and "sums" in state:
+            count = len(state["clients"])
+            size = state["sums"].shape[-1]
+        shapes = {
+            "clients": (count,),
+            "sums": (len(_DECAYS), count, size),
+            "noise": (len(_DECAYS), count, count),
+            "rounds": (len(_DECAYS), count),
+            "tallies": (_ALIGNMENT_ROWS, count),
+        }
+        if not state:
+            state = {name: torch.zeros(shape) for name, shape in shapes.items()}
+        elif {name: tuple(part.shape) for name, part in state.items()} != shapes:
+            raise DataError("The saved state is not that of a noise-aware aggregator, or is damaged.")
+        self._slots = {client: slot for slot, client in enumerate(state["clients"].tolist())}
+        self._sums = state["sums"].clone()
+        self._noise = state["noise"].to("cpu", torch.float64, copy=True)
+        self._rounds = state["rounds"].to("cpu", torch.float64, copy=True)
+        self._alignments = state["tallies"].to("cpu", torch.float64, copy=True)
+
+    def _find(self, clients: dict[int, int]) -> tuple[Tensor, Tensor]:
+        """Return the rows whose client is known, and those clients' slots."""
+        found = [(row, self._slots[client]) for row, client in clients.items() if client in self._slots]
+        rows, slots = torch.tensor(found, dtype=torch.int64).reshape(-1, 2).T
+        return rows, slots
+
+    def _make_room(self, clients: list[int], like: Tensor) -> None:
+        room = max(0, self.capacity - len(self._slots))
+        new = sorted(client for client in clients if client not in self._slots)[:room]
+        self._sums = self._sums.to(like) if self._slots else like.new_zeros(len(_DECAYS), 0, len(like))
+        if new:
+            self._slots |= {client: slot for slot, client in enumerate(new, len(self._slots))}
+            self._sums = F.pad(self._sums, (0, 0, 0, len(new)))
+            self._noise = F.pad(self._noise, (0, len(new), 0, len(new)))
+            self._rounds = F.pad(self._rounds, (0, len(new)))
+            self._alignments = F.pad(self._alignments, (0, len(new)))
+
+
 def _without_noise(products: Tensor, noise: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each pair's squared distance less the noise's part, and the noise's variance in their difference."""
+    """Return each pair's squared distance less the noise's part, and the noise's variance in their difference."""
     variances = squared_distances(noise)
     return squared_distances(products) - size * variances, variances
 
 
-def _alignment(products: Tensor, variances: Tensor, shares: Tensor, size: int) -> Tensor:
-    """Each update's inner product with the aggregate without noise, the round's usual one, and its variance."""
-    kept = shares > 0
-    alignments = products[:, kept] @ shares[kept] - size * variances * shares
-    usual = (shares[kept] @ alignments[kept]).expand(len(shares))
-    own = shares.square() * variances
+def _alignment(products: Tensor, variances: Tensor, weights: Tensor, size: int) -> Tensor:
+    """Return each update's inner product with the aggregate without noise, the round's usual one, and its variance."""
+    kept = weights > 0
+    alignments = products[:, kept] @ weights[kept] - size * variances * weights
+    usual = (weights[kept] @ alignments[kept]).expand(len(weights))
+    own = weights.square() * variances
     return torch.stack([alignments, usual, size * variances * (own.sum() + own)])
 
 
 def _typical(distances: Tensor) -> Tensor:
-    """The distance within which most clients have most others. A minority cannot inflate it."""
+    """Return the distance within which most clients have most others. A minority cannot inflate it."""
     majority = len(distances) // 2 + 1
     return distances.kthvalue(majority).values.kthvalue(majority).values
 
 
 def _rounding(products: Tensor) -> Tensor:
-    """More than rounding can add to a distance, so that equal updates without noise agree."""
+    """Return more than rounding can add to a distance, so that equal updates without noise agree."""
     return 1e-10 * products.diagonal().median()
