@@ -70,7 +70,7 @@ def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, T
         # Made-up indices must raise an error, where a sparse tensor would otherwise read out of bounds.
         with dry_run(generators), torch.sparse.check_sparse_tensor_invariants():
             result = passes.alone(group)
-    except Exception:
+    except (Exception, SystemExit):
         return None
     finally:
         state.restore()

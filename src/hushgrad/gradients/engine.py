@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.errors import ModelError, SlowPathWarning, first_line
-from hushgrad.gradients import spectral
+from hushgrad.gradients import failures, spectral
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, Split
@@ -211,6 +211,13 @@ class ClippedGradient:
                 self._add_group(passes, state, group, collector)
 
     def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:
+        try:
+            self._refuse_unsafe_code(passes, state, example)
+        except (Exception, SystemExit) as error:
+            state.restore()
+            failures.contain(error)
+
+    def _refuse_unsafe_code(self, passes: Passes, state: ModelState, example: Group) -> None:
         """Refuse code that carries data past the clipped sum as a matter of course. Later, rare writes are undone."""
         surroundings = Surroundings(self._model, self._loss)
         with surroundings.saved(state) as outside, self._screening_called_modules(state) as called:
@@ -282,7 +289,7 @@ class ClippedGradient:
             except Split as split:
                 state.restore()
                 return [group[part] for part in split.parts]
-            except (Exception, Unbatchable) as error:
+            except (Exception, SystemExit, Unbatchable) as error:
                 state.restore()
                 self._retreat(error, group)
                 return [group[sorted(set(range(len(group))) - done)]]
@@ -312,7 +319,7 @@ class ClippedGradient:
     def _retreat(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
         cause = error.__cause__ or error
-        if isinstance(cause, ModelError):
+        if isinstance(cause, ModelError | SystemExit) and not failures.are_contained():
             raise cause from None
         if isinstance(cause, torch.OutOfMemoryError) and len(group) > 1:
             self._microbatches.halve(group)

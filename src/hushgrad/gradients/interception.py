@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hushgrad.gradients import internals
+from hushgrad.gradients import failures, internals
 from hushgrad.gradients.branches import Branches, Split
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.screening import WEIGHTED_LOSSES, refuse_weighted_mean
@@ -82,6 +82,8 @@ class Interception(TorchFunctionMode):
         try:
             if self._branches.astray and internals.current_level() == self._tape.level:
                 self._branches.cover_astray([*args, *(kwargs or {}).values()])
+            if func in failures.INDEXING_FUNCTIONS:
+                failures.check_indices(func, args, kwargs or {})
             result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
         except (Split, Unbatchable) as interruption:
             self._interruption = interruption

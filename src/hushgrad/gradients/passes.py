@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hushgrad.errors import HushgradError, ModelError
-from hushgrad.gradients import internals
+from hushgrad.gradients import failures, internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
@@ -44,6 +44,8 @@ class _LossScreen(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WEIGHTED_LOSSES:
             refuse_weighted_mean(func, args, kwargs or {})
+        if func in failures.INDEXING_FUNCTIONS:
+            failures.check_indices(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -99,6 +101,16 @@ class Passes:
 
     def alone(self, example: Group) -> Result:
         """One example by plain `backward`, which is what checkpointing and hooks expect."""
+        try:
+            return self._alone(example)
+        except (Exception, SystemExit) as error:
+            failures.contain(error)
+        # A gradient that is not finite makes its whole unit count as zero.
+        name, parameter = next(item for item in self.parameters.items() if item[1].numel())
+        values = torch.full((1, *parameter.shape), torch.nan, dtype=self.dtype, device=self.device)
+        return Result({Block(name): Dense(values)}, values.new_full((1,), torch.nan))
+
+    def _alone(self, example: Group) -> Result:
         with gradients_set_aside(list(self.model.parameters())):
             loss = self.forward_alone(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
 from hushgrad.errors import DataError
+from hushgrad.gradients import failures
 from hushgrad.gradients.sparse import SparseRows, from_scipy
 from hushgrad.gradients.structure import Structure, put_together, take_apart
 from hushgrad.gradients.surroundings import Surroundings
@@ -160,8 +161,7 @@ class MapStyle(Records):
         waiting: dict[Hashable, list[tuple[int, list[Any]]]] = defaultdict(list)
         size = 0
         for position, index in enumerate(indices.tolist()):
-            fields: list[Any] = []
-            structure = take_apart(self.source[index], fields)
+            structure, fields = self._read(index)
             fields = [field.to_dense() if _is_sparse(field) else field for field in fields]
             kinds = tuple([(f.shape, f.dtype, f.device) if isinstance(f, Tensor) else None for f in fields])
             # A dataset may fill the same buffer for every record.
@@ -171,6 +171,21 @@ class MapStyle(Records):
                 yield from _stacked(waiting)
                 size = 0
         yield from _stacked(waiting)
+
+    def _read(self, index: int) -> tuple[Structure, list[Any]]:
+        fields: list[Any] = []
+        try:
+            return take_apart(self.source[index], fields), fields
+        except (Exception, SystemExit) as error:
+            failures.contain(error)
+        return (_UnloadedRecord, None, ()), []
+
+
+class _UnloadedRecord:
+    """Keeps the place of a record that failed to load. Making a batch of it fails, so its unit counts as zero."""
+
+    def __init__(self) -> None:
+        raise DataError("A record could not be loaded.")
 
 
 def _stacked(waiting: dict[Any, list[tuple[int, list[Any]]]]) -> Iterator[Group]:

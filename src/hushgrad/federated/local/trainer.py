@@ -18,6 +18,7 @@ from hushgrad.federated.local.schedule import LocalTraining
 from hushgrad.federated.local.sgd import Sgd, sgd_rules
 from hushgrad.federated.local.together import Together, size_class
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
+from hushgrad.gradients import failures
 from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Gradients
@@ -106,7 +107,7 @@ class CohortTrainer:
         while rules is not None and self.fallback is None and clients[0].kind is not None:
             try:
                 return self._train_together(clients, passes, state, rules)
-            except (Exception, Unbatchable) as error:
+            except (Exception, SystemExit, Unbatchable) as error:
                 state.restore()
                 self._retreat(error)
         shapes = {name: parameter.shape for name, parameter in passes.parameters.items()}
@@ -131,7 +132,7 @@ class CohortTrainer:
 
     def _retreat(self, error: BaseException) -> None:
         """Choose a safer way to train. An error of the user's own comes back from the last of them."""
-        if isinstance(cause := error.__cause__ or error, ModelError):
+        if isinstance(cause := error.__cause__ or error, ModelError | SystemExit) and not failures.are_contained():
             raise cause from None
         if self._cautious:
             self.fallback = first_line(error)
