@@ -113,7 +113,7 @@ class Request:
         """Compare with what a guarantee shows of its run, for a folder that has no record."""
         settings = self.settings
         command = "federate" if guarantee.federation else "tune" if guarantee.search else "train"
-        exact = {
+        exact: dict[str, tuple[object, object]] = {
             "the command": (self.command, command),
             "delta": (settings.delta, guarantee.delta),
             "adjacency": (settings.adjacency, guarantee.adjacency),
@@ -162,7 +162,7 @@ class Request:
 
 def given_settings(settings: Any) -> dict[str, Any]:
     """The fields of the dataclass `settings` that were set and that shape the result, as plain data."""
-    given = {}
+    given: dict[str, Any] = {}
     for setting in fields(settings):
         value = getattr(settings, setting.name)
         if setting.name in _IGNORED_SETTINGS or value is None or value is setting.default:
@@ -173,8 +173,8 @@ def given_settings(settings: Any) -> dict[str, Any]:
             given[setting.name] = value.describe()
         elif is_dataclass(value):
             given[setting.name] = [type(value).__name__, vars(value)]
-        elif (value := np.asarray(value).tolist()) != setting.default:
-            given[setting.name] = value
+        elif (plain := np.asarray(value).tolist()) != setting.default:
+            given[setting.name] = plain
     return given
 
 

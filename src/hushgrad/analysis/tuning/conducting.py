@@ -86,6 +86,7 @@ def tune(
 
 def _search_options(space: Mapping[str, Any] | None, trials: float | None, metric: Any) -> dict[str, Any]:
     """What a resumed search must share with its beginning, beside the settings of a run."""
+    scored_by: object
     if isinstance(metric, Metric):
         scored_by = [metric.name, metric.low, metric.high, metric.lower_is_better]
     else:
