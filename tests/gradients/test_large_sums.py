@@ -73,5 +73,17 @@ def test_lookups_and_convolutions_are_summed_as_precisely(model, make):
     assert_neighbours_differ_by_one_contribution(engine, make())
 
 
+def test_a_step_on_a_large_batch_moves_by_one_contribution():
+    def summed(x):
+        model, loss = dot_product(4, torch.float32)
+        # Gradients reach the optimizer in float32, so the two halves cancel, and only their partial sums are large.
+        settings = {"noise_multiplier": 1e-9, "steps": 1, "batch_size": 40_000, "dataset_size": 40_000}
+        hg.PrivateTraining(model, torch.optim.SGD(model.parameters(), lr=0), x, loss, **settings).fit(progress=False)
+        return model.weight.grad.double() * 40_000
+
+    x = cancelling_halves(40_000, 4)
+    assert (summed(x) - summed(x[1:]) - x[0] / x[0].norm()).norm() <= 1e-4
+
+
 def test_an_ordinary_sum_stays_in_float32():
     assert hg.ClippedGradient(*dot_product(5000), clip=1)(torch.randn(1024, 5000)).flat.dtype == torch.float32

@@ -210,6 +210,16 @@ def test_state_behind_a_metric_that_is_only_right_or_wrong_is_refused():
         hg.evaluate(model, randn(20, 3), epsilon=1, metrics={"first": lambda model, x: model(scale(x)).argmax(1)})
 
 
+def test_state_is_found_although_the_loss_ignores_the_made_up_label():
+    scale = closure_peak()
+
+    def loss(model, batch):
+        return (scale(batch[0]) @ model.weight[0]) * (batch[1] == 0)
+
+    with pytest.raises(hg.ModelError, match="outside the model"):
+        engine_sum(nn.Linear(3, 1), loss, (randn(4, 3), torch.zeros(4, dtype=torch.int64)))
+
+
 def test_state_is_found_although_the_loss_rejects_extreme_labels():
     scale = closure_peak()
 

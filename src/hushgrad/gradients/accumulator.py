@@ -12,9 +12,12 @@ from hushgrad.gradients.factors import Gradients, Rows
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
 _UNCHECKED_UNITS = 64
-# A parameter's sum stays in float32 while its largest element and its L2 norm are within these many clipping norms.
+# A parameter's sum stays in float32 within these limits, in clipping norms. Different elements are rounded
+# independently, so along any one direction the error is about that of the largest. Equal elements are rounded alike.
 _MAX_ELEMENT = 16
-_MAX_NORM = 128
+_MAX_NORM_OF_EQUAL_ELEMENTS = 128
+_MAX_NORM = 2048
+_SAMPLED_ELEMENTS = 4099
 MAX_FLOAT32_SUM = 256
 """The L2 norm, in clipping norms, up to which rounding a finished sum to float32 moves it by less than 2e-5 of one."""
 
@@ -116,5 +119,14 @@ class Accumulator:
         return [
             name
             for name, (lowest, highest, norm) in zip(parts, rows, strict=True)
-            if max(-lowest, highest) > _MAX_ELEMENT or norm > _MAX_NORM
+            if max(-lowest, highest) > _MAX_ELEMENT
+            or norm > _MAX_NORM
+            or (norm > _MAX_NORM_OF_EQUAL_ELEMENTS and _has_large_equal_elements(parts[name], self._clip))
         ]
+
+
+def _has_large_equal_elements(part: Tensor, clip: float) -> bool:
+    """Whether elements of one magnitude together pass their limit, to judge by an evenly spaced sample."""
+    stride = max(1, part.numel() // _SAMPLED_ELEMENTS) | 1
+    magnitudes, counts = part.view(-1)[::stride].abs().unique(return_counts=True)
+    return bool((magnitudes * ((counts - 1) * stride).sqrt()).max() > _MAX_NORM_OF_EQUAL_ELEMENTS * clip)

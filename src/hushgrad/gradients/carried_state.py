@@ -88,14 +88,14 @@ def _sketch(gradient: Tensor) -> Tensor:
 def refuse_stateful_loss(passes: Passes, state: ModelState, outside: SavedSurroundings, example: Group) -> None:
     """Refuse a loss or model whose result for a probe changes after extreme examples.
 
-    The probe is made up too, unless the loss accepts nothing but the real `example`.
+    The probe is made up too, unless only the real `example` gives a gradient.
     """
     for probe in (made_up.ordinary(example), example.compact()):
         before = _observe(passes, state, probe)
         outside.restore()
-        if before is not None:
+        if before is not None and any(values.any() for name, values in before.gradients.items() if name):
             break
-    else:
+    if before is None:
         return
     for first, *singly in made_up.extremes(probe, example, passes.device):
         if try_gradient(passes, state, first) is None:
@@ -119,7 +119,7 @@ def refuse_stateful_dataset(records: Records) -> None:
 
     A dataset cannot be given made-up records, so this reads a few real ones, and undoes what that writes.
     """
-    if not isinstance(records, MapStyle) or type(records.source) is list:
+    if not isinstance(records, MapStyle) or records.is_plain_list:
         return
     indices = torch.linspace(0, len(records) - 1, min(len(records), _RECORDS_READ), dtype=torch.float64).long().tolist()
     surroundings = Surroundings(records.source)

@@ -145,7 +145,12 @@ class MapStyle(Records):
     def __init__(self, dataset: Any) -> None:
         self.source = dataset
         self.own_generators = generators_in(dataset)
-        self._surroundings = Surroundings(dataset)
+        self._surroundings = Surroundings() if self.is_plain_list else Surroundings(dataset)
+
+    @property
+    def is_plain_list(self) -> bool:
+        """Whether reading a record runs none of the user's code."""
+        return type(self.source) is list
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         """A worker process has global variables of its own, and so must search for its generators afresh."""

@@ -23,7 +23,7 @@ from hushgrad.gradients.state import ATOMS, ModelState, Snapshot, slots_of
 from hushgrad.randomness.generators import GENERATOR_TYPES, distinct
 
 # A larger collection is taken for data, and only its first entries are searched.
-_MAX_ENTRIES = 1000
+_MAX_ENTRIES = 100
 _FIRST_ENTRIES = 8
 _MAX_OBJECTS = 100_000
 # Tensors and arrays are saved, smallest first, up to this many bytes. The rest are taken for data too.
