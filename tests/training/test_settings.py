@@ -102,10 +102,10 @@ def test_inference_mode_is_refused():
         run.fit()
 
 
-def test_a_contrastive_loss_is_called_out():
+def test_a_contrastive_loss_is_refused():
     def contrastive(model, batch):
         embedded = model(batch[0])
         return F.cross_entropy(embedded @ embedded.T, torch.arange(len(embedded)), reduction="none")
 
-    with pytest.warns(hg.UtilityWarning, match="compares the examples"):
+    with pytest.raises(hg.ModelError, match="compares the examples"):
         classifier_run(loss=contrastive)
