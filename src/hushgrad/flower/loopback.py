@@ -42,7 +42,7 @@ def check_site_count(sites: int) -> int:
 class Loopback:
     """The coordinator and sites of the manifest's `draft`, with throw-away keys and ledgers in `scratch`.
 
-    `holdings` has each site's files, in the draft's order. `home` is the folder that the draft's own paths start from.
+    `holdings` has each site's files, in the draft's order. The draft's own paths start from `home`.
 
     Attributes:
         folder: The coordinator's folder.
