@@ -252,12 +252,6 @@ class Run(ABC):
                 page=self._page,
             )
 
-    def charge(self) -> None:
-        """Charge the ledger now, if there is one. Otherwise the first step does."""
-        with self._owning_checkpoint():
-            self._start_once()
-            self._spending.charge()
-
     def result(self) -> Any:
         """A context in which the model holds the weights that the run would end with now."""
         return holding(self._model, {} if self._finished else self._result_weights())
@@ -352,7 +346,9 @@ class Run(ABC):
         raise stop
 
     def _advance(self, take_step: Callable[[], Step]) -> Step | None:
-        self._start_once()
+        if not self._started:
+            self._ranks.lead(self._start)
+            self._started = True
         if not self._stopping:
             self._skip_to(self._spending.next_step(self.steps_taken))
         step = None
@@ -411,11 +407,6 @@ class Run(ABC):
                 f"None of the run's {self.total_steps:,} steps went into these weights, and none is left: they were "
                 "spent after this checkpoint was written. Use a later checkpoint, or start a new run."
             )
-
-    def _start_once(self) -> None:
-        if not self._started:
-            self._ranks.lead(self._start)
-            self._started = True
 
     def _start(self) -> None:
         """Prove that the run can be kept, and save it. Only then may it be charged, so a charge can be resumed."""

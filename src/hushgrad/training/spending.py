@@ -72,9 +72,6 @@ class Spending:
         """The steps that are gone, here or elsewhere. Only the leader knows."""
         return max([taken, *(journal.claimed for journal in self._journals())])
 
-    def charge(self) -> None:
-        self._ranks.lead(self._charge)
-
     def next_step(self, taken: int) -> int:
         """The index of a step that is paid for and that nobody else will take; the total if none is left."""
         if self._process != os.getpid():
