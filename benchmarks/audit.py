@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from audit_faults import CENTRAL, CLIENTS, FAULTS, sampling_twice_as_often, small_task
 
-from hushgrad.analysis.auditing import audit
+from hushgrad.analysis.audit import audit
 from hushgrad.tasks import open_task
 
 SOUND = {

@@ -18,11 +18,11 @@ from hushgrad.version import __version__
 
 if TYPE_CHECKING:
     from hushgrad.accounting import Guarantee, Ledger, calibrate, epsilon
-    from hushgrad.analysis.auditing import audit
+    from hushgrad.analysis.audit import audit
     from hushgrad.analysis.error_split import split_error
     from hushgrad.analysis.instances import instance_privacy
     from hushgrad.analysis.planning import plan
-    from hushgrad.analysis.studying import study
+    from hushgrad.analysis.study import study
     from hushgrad.analysis.tuning import tune
     from hushgrad.federated.aggregators import Krum, MultiKrum, NoiseAware, TrimmedMean
     from hushgrad.federated.faults import Faults
@@ -68,7 +68,7 @@ _HOMES = {
     "TrimmedMean": "federated.aggregators",
     "Units": "gradients",
     "Validation": "training.validation",
-    "audit": "analysis.auditing",
+    "audit": "analysis.audit",
     "calibrate": "accounting",
     "epsilon": "accounting",
     "evaluate": "training.evaluation",
@@ -80,7 +80,7 @@ _HOMES = {
     "plan": "analysis.planning",
     "replace_batch_norm": "gradients",
     "split_error": "analysis.error_split",
-    "study": "analysis.studying",
+    "study": "analysis.study",
     "train": "tasks.train",
     "tune": "analysis.tuning",
 }

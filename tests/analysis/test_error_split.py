@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.analysis.studying.reversal import reversal
+from hushgrad.analysis.study.reversal import reversal
 
 REVERSAL = {"gradients": [1, -10], "weights": [0.9, 0.1], "batch_size": 32, "noise_multiplier": 1}
 GRADIENTS = np.random.default_rng(0).normal(size=(5, 3)) * [[0.1], [0.5], [1], [3], [0]]

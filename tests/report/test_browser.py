@@ -4,7 +4,7 @@ from report import browser
 from report.pages import NAMES, awkward_page
 
 import hushgrad as hg
-from hushgrad.analysis.studying.reversal import reversal
+from hushgrad.analysis.study.reversal import reversal
 
 pytestmark = pytest.mark.skipif(browser.PROGRAM is None, reason="chromium is not on the path")
 

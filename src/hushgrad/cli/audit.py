@@ -53,11 +53,11 @@ def audit(
     require_budget(privacy, context.obj)
     folder = InternalFolder(out, "audit", overwrite=overwrite)
 
-    from hushgrad.analysis import auditing
+    from hushgrad.analysis.audit import audit as run_audit
 
     seed = design.get("insecure_seed")
     with federated.opened_to_deal(source, data, saved_as, federation, seed) as (task, federation):
-        result = auditing.audit(task, **design, **privacy, **training, **federation)
+        result = run_audit(task, **design, **privacy, **training, **federation)
     folder.deliver(result, as_json=as_json)
     if not result.passed:
         raise typer.Exit(1)

@@ -25,7 +25,7 @@ class InternalFolder:
 
     def deliver(self, result: Result, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
         """Write the report and its figures, and print the result, or its `summary` as JSON."""
-        from hushgrad.analysis.experiments.folder import write_study
+        from hushgrad.analysis.experiments.output import write_study
 
         data = result.to_dict()
         write_study(self._path, result.page(), data, overwrite=self._overwrite, kind=self._kind)

@@ -75,15 +75,15 @@ def study(
         federated.check_federation(federation)
     folder = InternalFolder(out, "study", overwrite=overwrite)
 
-    from hushgrad.analysis import studying
-    from hushgrad.analysis.studying.reversal import reversal
+    from hushgrad.analysis.study import study as run_study
+    from hushgrad.analysis.study.reversal import reversal
 
     if source == _REVERSAL:
         return folder.deliver(reversal(), as_json=as_json)
     design["compare"] = _choices(design.get("compare"))
     seed = design.get("insecure_seed", 0)
     with federated.opened_to_deal(source, data, saved_as, federation, seed) as (task, federation):
-        result = studying.study(task, **design, **privacy, **training, **federation, tune=not no_tuning)
+        result = run_study(task, **design, **privacy, **training, **federation, tune=not no_tuning)
     folder.deliver(result, as_json=as_json)
 
 

@@ -12,8 +12,8 @@ from hushgrad import checks
 from hushgrad.accounting import Plan, rdp
 from hushgrad.accounting.numerics import minimise
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.setups import first_rate
-from hushgrad.analysis.instances.gathering import Design
+from hushgrad.analysis.experiments.runs import first_rate
+from hushgrad.analysis.instances.measurement import Design
 from hushgrad.analysis.instances.one_step import divergence
 from hushgrad.analysis.instances.tracing import Trainer
 from hushgrad.errors import DataError, SettingError

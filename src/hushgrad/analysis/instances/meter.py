@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.experiments.setups import Started
+from hushgrad.analysis.experiments.runs import Started
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import Bound, as_policy

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.runs import Setup, Started, is_finite, seeded, set_rate
 from hushgrad.analysis.experiments.scores import Rows
-from hushgrad.analysis.experiments.setups import Setup, Started, is_finite, seeded, set_rate
 from hushgrad.analysis.experiments.stepping import Diverged
 from hushgrad.analysis.instances.meter import Meter
 from hushgrad.gradients import Population

@@ -1,0 +1,276 @@
+"""The user's set-up, ready to train any cast through the real path while showing what the optimizer is handed."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+from hushgrad.accounting import Plan
+from hushgrad.analysis.audit.specimens import find_specimens
+from hushgrad.analysis.audit.units import Cast, Labels, Played, played_loss
+from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.runs import first_rate, seeded
+from hushgrad.analysis.experiments.scores import score_examples
+from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.federated.training import FederatedTraining
+from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients.records import Records, as_records
+from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.diagnostics import Prober
+from hushgrad.mechanism.statistics import evaluation_mode
+from hushgrad.mechanism.threshold import Threshold
+from hushgrad.tasks import Settings, Task, federating
+from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.run import prepare
+from hushgrad.training.metrics import class_scores
+from hushgrad.training.run import Run
+from hushgrad.training.terms import diagnostics_from
+
+NO_NOISE = 1e-100
+FEWEST_UNITS = 16
+# Cells of the matrix that no canary uses, where the optimizer is handed nothing but noise.
+SPARE_CELLS = 1024
+# A canary's gradient is this many thresholds long, so that only the clipping keeps it from standing out.
+_STRENGTH = 1000
+_EXAMPLES_PER_UNIT, _MOST_EXAMPLES_PER_CLIENT = 3, 64
+
+
+@dataclass(frozen=True)
+class Started:
+    model: nn.Module
+    optimizer: Optimizer
+    training: Run
+    clip: Callable[[], ClipPolicy]
+    batch_sizes: list[int] = field(default_factory=list, init=False)
+    """Of the steps that have been watched."""
+
+
+class Rig(ABC):
+    """
+    Attributes:
+        everyone: the task's own units.
+        strength, canary_size: the length of a canary's gradient, and the examples in its unit.
+        matrix: the name of the parameter that canaries' gradients fall on.
+        guarantee: what a real run would have. It is not void, so it must not leave the audit as it is.
+        discards: whether a step whose gradients are nearly all below the threshold is thrown away.
+        spare_random: for choices that do not affect the canaries.
+    """
+
+    everyone: Cast
+    canary_size: int
+
+    def __init__(self, task: Task, settings: Any, plan: Plan, policy: ClipPolicy, own: Started, canaries: int) -> None:
+        if len(filled := np.flatnonzero(self.everyone.sizes)) < FEWEST_UNITS:
+            raise DataError(f"An audit needs at least {FEWEST_UNITS} units with data, but there are {len(filled)}.")
+        refuse_shared_weights(own.model, task.build()[0])
+        self.task, self.plan, self.policy, self.filled = task, plan, policy, filled
+        self.device: str | None = settings.device
+        self.records = as_records(task.data)
+        self.guarantee = replace(own.training.guarantee, void=None, run_id=None)
+        self.discards = isinstance(policy, AdaptiveClip) and not policy.normalise
+        self.strength = _STRENGTH * policy.sensitivity
+        self.random = np.random.default_rng(settings.insecure_seed)
+        (self.spare_random,) = self.random.spawn(1)
+        self.is_seeded = settings.insecure_seed is not None
+        self._global_seed = int(self.spare_random.integers(2**62))
+        self.specimens = find_specimens(own.model, task.loss, self.records, self.spare_random)
+        self.labels = _labels(task, own.model, self.records)
+        self._side = math.isqrt(canaries + SPARE_CELLS - 1) + 1
+        # A recipe lowers its rate for the noise, and a run without noise must not train at another.
+        rate = first_rate(own.optimizer) if task.recipe.drift else settings.learning_rate
+        self._settings = replace(settings, epsilon=None, learning_rate=rate, adjacency=plan.adjacency)
+
+        held = {id(parameter) for group in own.optimizer.param_groups for parameter in group["params"]}
+        trained = [name for name, p in own.model.named_parameters() if p.requires_grad and id(p) in held]
+        # Beside a trained parameter, the matrix joins a layer that has a bound and makes no new one.
+        self._host = own.model.get_parameter(trained[0]).detach()
+        self.rounding = max(torch.finfo(own.model.get_parameter(name).dtype).eps for name in trained)
+        self.matrix = "".join(trained[0].rpartition(".")[:2]) + "audit_canaries"
+        try:
+            policy.bound([*trained, self.matrix])
+        except SettingError as error:
+            raise SettingError(
+                f"An audit adds a parameter beside {trained[0]!r}, and the per-layer bounds have none for it. "
+                "Give a bound to that parameter's module instead."
+            ) from error
+        self._played = replace(task, model=self._model, loss=partial(played_loss, task.loss, self.matrix), test=None)
+
+    def seed(self) -> int | None:
+        """For a run of its own. Unless the audit is seeded there is none, and runs draw their keys as real ones do."""
+        return int(self.random.integers(2**62)) if self.is_seeded else None
+
+    def same_global_state(self) -> AbstractContextManager[None]:
+        """For runs that are compared. As in two scripts that seed PyTorch, a key drawn from there then comes again."""
+        return seeded(Settings(insecure_seed=self._global_seed, device=self.device))
+
+    def chosen(self, cells: Any, strengths: Any, size: int | None = None) -> Cast:
+        """A canary for each cell. Its input has a finite gradient, since zero times any other would void its own."""
+        rows = np.full(len(cells), self.specimens.rows[0])
+        return Cast.copies(rows, self.canary_size if size is None else size, cells, strengths)
+
+    def start(
+        self,
+        cast: Cast,
+        seed: int | None,
+        *,
+        noise: bool = True,
+        probe: tuple[int, int] | None = None,
+        one_local_step: bool = False,
+    ) -> Started:
+        """A run on `cast` at the user's own rate, steps and noise; or one step at a `probe`'s size and batch size."""
+        plan = self.plan
+        size, batch_size, steps = (plan.size, plan.batch_size, plan.steps) if probe is None else (*probe, 1)
+        settings = replace(
+            self._settings,
+            noise_multiplier=plan.noise_multiplier if noise else NO_NOISE,
+            delta=plan.delta if probe is None else None,
+            dataset_size=size,
+            insecure_seed=seed,
+        )
+        if one_local_step and isinstance(settings, FederatedSettings):
+            settings = replace(settings, local_epochs=None, local_steps=1)
+        with nullcontext() if seed is None else seeded(Settings(insecure_seed=seed, device=self.device)):
+            return self._start(cast, settings, batch_size, steps, probe is not None)
+
+    def watch(self, run: Started) -> Iterator[dict[str, Tensor]]:
+        """Take the steps, and give for each the noised sum that the optimizer was handed, in thresholds."""
+        handed: dict[str, Tensor] = {}
+        parameters = dict(run.model.named_parameters())
+
+        def look(*_: Any) -> None:
+            handed.update({name: p.grad.to_dense().clone() for name, p in parameters.items() if p.grad is not None})
+
+        run.optimizer.register_step_pre_hook(look)
+        normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
+        batch_size, threshold = self._batch_size(run.training), run.clip().sensitivity
+        for step in run.training:
+            if self.matrix not in handed:
+                raise ModelError(
+                    "An audit adds a parameter to the model, but the task's optimizer did not take it. "
+                    "Build the optimizer from all the parameters that it is given, and freeze those it must leave."
+                )
+            run.batch_sizes.append(step.internal["batch_size"])
+            # At zero, weight decay and penalties in the loss put no gradient on the matrix.
+            parameters[self.matrix].detach().zero_()
+            scale = batch_size / (1 if normalised else threshold)
+            yield {name: values.cpu().double().flatten() * scale for name, values in handed.items()}
+            handed.clear()
+            threshold = run.clip().sensitivity
+
+    def deviations(self, names: list[str], step: int) -> dict[str, float]:
+        """What the guarantee says of the noise on each parameter's sum, in thresholds."""
+        plan, policy = self.plan, self.policy
+        taken = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
+        if diagnostics := diagnostics_from(getattr(self._settings, "diagnostics", None)):
+            prober = Prober(diagnostics, plan)
+            taken += prober.share * prober.due(step)
+        deviation, bound = plan.noise_multiplier / math.sqrt(1 - taken), policy.bound(names)
+        if (by_layer := policy.noise_sensitivities(bound)) is None:
+            return dict.fromkeys(names, deviation)
+        return {name: deviation * by_layer[bound.column(name)] / policy.sensitivity for name in names}
+
+    def discarded(self, sums: dict[str, Tensor]) -> bool:
+        """Whether this is a step that an adaptive threshold threw away while it was still far too high."""
+        return self.discards and not any(values.any() for values in sums.values())
+
+    def losses(self, model: nn.Module, cast: Cast, records: Records | None = None) -> np.ndarray:
+        """Each unit's mean loss."""
+        played = Played(self.records if records is None else records, cast.examples, self.labels)
+        return cast.means(score_examples(self.task, model, played).loss)
+
+    def _model(self) -> nn.Module:
+        model, (module, _, name) = self.task.model(), self.matrix.rpartition(".")
+        zeros = self._host.new_zeros(self._side, self._side, dtype=torch.promote_types(self._host.dtype, torch.float32))
+        model.get_submodule(module).register_parameter(name, nn.Parameter(zeros))
+        return model
+
+    def _records(self, examples: np.ndarray) -> Played:
+        return Played(self.records, examples, self.labels, self._side)
+
+    @abstractmethod
+    def _start(self, cast: Cast, settings: Any, batch_size: int, steps: int, probing: bool) -> Started: ...
+
+    @abstractmethod
+    def _batch_size(self, training: Any) -> int: ...
+
+
+class CentralRig(Rig):
+    def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
+        own = prepare(task, settings)
+        self.units, self._unit = own.population.units, own.population.unit
+        self.everyone = Cast.real(own.population.unit_of_each, len(own.population))
+        self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
+        started = Started(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
+        super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)
+
+    def _start(self, cast: Cast, settings: Settings, batch_size: int, steps: int, probing: bool) -> Started:
+        units = self.units and replace(self.units, ids=cast.owners, name=self._unit)
+        task = replace(self._played, data=self._records(cast.examples), units=units)
+        run = prepare(task, replace(settings, batch_size=batch_size, steps=steps, epochs=None))
+        return Started(run.model, run.optimizer, run.training, lambda: run.mechanism.clip)
+
+    def _batch_size(self, training: Any) -> int:
+        return int(training.batch_size)
+
+
+class ClientRig(Rig):
+    """A unit is a client, and the server adds the noise."""
+
+    def __init__(self, task: Task, settings: FederatedSettings, canaries: int) -> None:
+        own = federating.prepare(task, settings)
+        homes = np.empty(len(as_records(task.data)), np.int64)
+        for client in range(len(own.clients)):
+            homes[own.clients.rows(client)] = client
+        self.everyone = Cast.real(homes, len(own.clients))
+        self.canary_size = min(own.terms.weight_cap or 1, _MOST_EXAMPLES_PER_CLIENT)
+        started = Started(own.model, own.server_optimizer, own.training, lambda: own.training.clip)
+        super().__init__(task, settings, own.terms.plans[0], own.terms.policy, started, canaries)
+
+    def _start(self, cast: Cast, settings: FederatedSettings, batch_size: int, steps: int, probing: bool) -> Started:
+        parts = federating.configure(self._played, replace(settings, cohort_size=batch_size, rounds=steps))
+        matrix = parts.model.get_parameter(self.matrix)
+
+        def client_optimizer(parameters: Any) -> Optimizer:
+            """The user's, with a rate for the matrix at which a canary's update is far beyond the threshold."""
+            optimizer = parts.client_optimizer([p for p in parameters if p is not matrix])
+            # Adam and its kin take steps as long as their rate, whatever the gradient.
+            rate = 1.0 if isinstance(optimizer, SGD) else self.strength
+            optimizer.add_param_group({"params": [matrix], "lr": rate, "weight_decay": 0.0})
+            return optimizer
+
+        training = FederatedTraining(
+            parts.model,
+            list(map(self._records, cast.each())),
+            self._played.loss,
+            **parts.agreed,
+            # Neighbouring batches need updates of chosen lengths, and it is the server that must clip them.
+            client_optimizer=partial(SGD, lr=1.0) if probing else client_optimizer,
+            server_optimizer=parts.server_optimizer,
+            scheduler=parts.scheduler,
+            moving_average=settings.moving_average,
+            insecure_seed=settings.insecure_seed,
+        )
+        return Started(parts.model, parts.server_optimizer, training, lambda: training.clip)
+
+    def _batch_size(self, training: Any) -> int:
+        return int(training.terms.cohort_size)
+
+
+def _labels(task: Task, model: nn.Module, records: Records) -> Labels | None:
+    """None unless the task is a classifier whose labels are a field of its records."""
+    group, device = next(iter(records.groups(torch.arange(FEWEST_UNITS)))), next(model.parameters()).device
+    with torch.no_grad(), evaluation_mode(model):
+        scored = class_scores(model, group.batch(device), task.scores)
+    for place, column in reversed(list(enumerate(group.columns))):
+        whole = isinstance(column, Tensor) and not column.is_floating_point() and column.dtype != torch.bool
+        if scored is not None and whole and column[group.rows].tolist() == scored[1].tolist():
+            return Labels(place, scored[0].shape[1])
+    return None

@@ -1,0 +1,136 @@
+"""A whole audit, from a task to its figures."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+from hushgrad import checks
+from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.analysis.audit.attacks import reconstruct
+from hushgrad.analysis.audit.canaries import canary_check, run_canaries
+from hushgrad.analysis.audit.class_mix import infer_class_mix
+from hushgrad.analysis.audit.harness import CentralRig, ClientRig, Rig
+from hushgrad.analysis.audit.mechanism_checks import noise_checks
+from hushgrad.analysis.audit.membership import infer_membership
+from hushgrad.analysis.audit.report import Audit
+from hushgrad.analysis.audit.sampling import sampling_check
+from hushgrad.analysis.audit.sensitivity import sensitivity_check
+from hushgrad.analysis.audit.updates import Sender, Unsuited
+from hushgrad.analysis.experiments.runs import seeded
+from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.run import usable_device
+from hushgrad.tasks.settling import for_federation, steps_alone
+
+FEWEST_CANARIES, MOST_CANARIES = 20, 100_000
+_VOID = "this is the plan that was audited, and nothing was released under it"
+
+# An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
+_NOT_AUDITED = ("validate", "ledger", "init_from", "parallel", "faulty", "fault", "dropout")
+
+
+def audit(
+    task: Task,
+    *,
+    epsilon: float | None = None,
+    canaries: int = 1000,
+    confidence: float = 0.95,
+    quick: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Audit:
+    """Test from below whether training `task` protects as claimed, and show what the noise buys. It is internal.
+
+    It takes about three trainings. `result.passed` says whether every check held.
+
+    Args:
+        canaries: how many of each kind to toss a coin for. More can prove a larger epsilon.
+        confidence: of the lower bound on epsilon.
+        quick: make only the checks, which take one training.
+        progress: name each stage on standard error.
+        settings: `hushgrad train`'s, or with `protect="client"` and `clients` those of `hushgrad federate`. What is
+            left out comes from the task's recipe. `insecure_seed` makes the audit repeatable; without it, the noise
+            is keyed as in a real run.
+    """
+    if not isinstance(task, Task):
+        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
+    if checks.count("canaries", canaries, least=FEWEST_CANARIES) > MOST_CANARIES:
+        raise SettingError(f"canaries must be at most {MOST_CANARIES:,}, but is {canaries:,}.")
+    confidence = checks.number("confidence", confidence, "at least 0.5 and below 1", lambda x: 0.5 <= x < 1)
+    chosen = _settings({**settings, "epsilon": epsilon, "device": usable_device(settings.get("device"))})
+    started = time.monotonic()
+
+    def tell(what: str) -> None:
+        if progress:
+            print(f"Audit: {what}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+
+    with warnings.catch_warnings(), seeded(Settings(insecure_seed=chosen.insecure_seed, device=chosen.device)):
+        # Whether the model learns is not the question, and some of these runs have no data at all.
+        warnings.simplefilter("ignore", UtilityWarning)
+        if isinstance(chosen, Settings):
+            task, chosen, caution = steps_alone(task, chosen)
+        else:
+            task, caution = for_federation(task), None
+        rig = CentralRig(task, chosen, canaries) if isinstance(chosen, Settings) else ClientRig(task, chosen, canaries)
+        tell("sensitivity")
+        sensitivity = sensitivity_check(rig)
+        tell("training with canaries")
+        with rig.same_global_state():
+            guesses, noise, batch_sizes, units = run_canaries(rig, canaries, 1 - confidence)
+        by_canaries = [canary_check(kind, found, rig.guarantee.epsilon) for kind, found in guesses.items()]
+        tell("sampling and noise")
+        sampling = sampling_check(rig, batch_sizes, units)
+        with rig.same_global_state():
+            of_noise = noise_checks(rig, noise)
+        return Audit(
+            planned_guarantee=replace(rig.guarantee, void=_VOID),
+            confidence=confidence,
+            caution=caution,
+            checks=(*by_canaries, sensitivity, sampling, *of_noise),
+            canaries=guesses,
+            ceiling={rate: true_positive_rate(rig.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
+            **({} if quick else _demonstrations(rig, tell)),
+        )
+
+
+def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
+    federated = "protect" in given or "clients" in given
+    kind: Any = FederatedSettings if federated else Settings
+    names, others = (
+        {field.name for field in fields(each)} for each in (kind, Settings if federated else FederatedSettings)
+    )
+    for name in given:
+        if name in _NOT_AUDITED:
+            raise SettingError(f"{name} cannot be audited: an audit trains alone and releases nothing. Leave it out.")
+        if name in others - names:
+            place = "central training, not a federation" if federated else "a federation, with clients and protect"
+            raise SettingError(f"The setting {name!r} is for {place}. Leave it out.")
+        checks.choice("a setting's name", name, sorted(names.difference(_NOT_AUDITED)))
+    if given.get("insecure_seed") is not None:
+        checks.count("insecure_seed", given["insecure_seed"], least=0)
+    if federated and (given.get("protect"), given.get("trust") or "central") != ("client", "central"):
+        raise SettingError(
+            f"A federation can be audited with protect 'client' and trust 'central', but has protect "
+            f"{given.get('protect')!r} and trust {given.get('trust')!r}. A silo that protects records takes steps of "
+            "ordinary private training: audit those on its data, without clients."
+        )
+    if given.get("secure_sum"):
+        raise SettingError("An audit does not run the secure sum, which changes no noise. Leave out secure_sum.")
+    return kind(**given)
+
+
+def _demonstrations(rig: Rig, tell: Callable[[str], None]) -> dict[str, Any]:
+    tell("membership, with and without noise")
+    found: dict[str, Any] = {"membership": infer_membership(rig), "left_out": {}}
+    sender = Sender(rig)
+    for name, demonstrate in (("reconstruction", reconstruct), ("class_mix", infer_class_mix)):
+        tell(name.replace("_", " "))
+        try:
+            found[name] = demonstrate(rig, sender)
+        except (Unsuited, ModelError) as reason:
+            found["left_out"][name] = str(reason).rstrip(".")
+    return found

@@ -1,0 +1,189 @@
+"""From the levels that the runs recorded to figures."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from hushgrad.accounting import rdp
+from hushgrad.accounting.numerics import Floats
+from hushgrad.analysis.experiments.estimates import RISK
+from hushgrad.analysis.instances import output_specific
+from hushgrad.analysis.instances.composition import Composer
+from hushgrad.analysis.instances.levels import FULL, SIZES, Costs, at_every_step, levels_in
+from hushgrad.analysis.instances.measurement import Design, Evidence
+from hushgrad.analysis.instances.one_step import DIRECTIONS, step_epsilon
+from hushgrad.analysis.instances.results import Comparison, Deletion, Everyone, Group, Leakage, OneStep, Spread, Verdict
+
+_PAIRS = {
+    "add": "all the data, against all the data less this record",
+    "remove": "the data less all the studied records, against the same plus this record",
+}
+_POINTS, _STEP_POINTS, _MOST_EXPOSED = 12, 40, 10
+# A deletion request is answered in epsilon, and a small epsilon needs a high order.
+_DELETION_ORDERS = 2, 4, 8, 16, 32, 64
+_ROUND_OFF = 1e-11
+
+
+class Tally:
+    def __init__(self, design: Design, evidence: Evidence, *, p: float, interpolate: bool) -> None:
+        self._design, self._evidence, self._p, self._interpolate = design, evidence, p, interpolate
+        self._plan = plan = design.plan
+        self._costs = {each: Costs(plan.sample_rate, plan.noise_multiplier, each) for each in DIRECTIONS}
+        self.worst_epsilon = plan.epsilon_after(plan.steps)
+        self.correct = None if evidence.right is None else evidence.right > 0.5
+
+    def leakage(self, direction: str) -> Leakage:
+        levels, design, steps = self._evidence.studied[direction], self._design, self._plan.steps
+        estimating, limiting = self._composers(levels, direction, design.order)
+        counts = sorted({*(2 ** np.arange(len(levels).bit_length())).tolist(), len(levels)})
+        estimates = {runs: estimating.compose(RISK, runs=runs) for runs in counts}
+        limits = estimates if limiting is estimating else {runs: limiting.compose(RISK, runs=runs) for runs in counts}
+        estimate, _, worst = estimates[len(levels)]
+        so_far = {at + 1: estimating.compose(RISK, steps=at + 1) for at in _spaced(steps, _POINTS)}
+        step_shares = self._costs[direction].table([design.order], levels_in(levels))[0] / (worst / steps)
+        return Leakage(
+            pair=_PAIRS[direction],
+            runs=len(levels),
+            worst=worst,
+            estimate=estimate,
+            limit=limits[len(levels)].limit,
+            share=Spread.of(estimate / worst),
+            so_far={step: Spread.of(each.estimate / each.worst) for step, each in so_far.items()},
+            per_step={
+                int(design.measured[at]) + 1: Spread.of(step_shares[levels[:, at]].mean(0))
+                for at in _spaced(len(design.measured), _STEP_POINTS)
+            },
+            by_runs={runs: Spread.of(each.estimate / worst) for runs, each in estimates.items()},
+            limit_by_runs={runs: Spread.of(each.limit / worst) for runs, each in limits.items()},
+            correct=self._among(estimate / worst, correct=True),
+            wrong=self._among(estimate / worst, correct=False),
+        )
+
+    def steps(self) -> tuple[OneStep, ...]:
+        return tuple(map(self._step, _spaced(len(self._design.measured), 3)))
+
+    def everyone(self, ids: np.ndarray) -> Everyone:
+        design, evidence, steps, costs = self._design, self._evidence, self._plan.steps, self._costs["add"]
+        orders = np.append(output_specific.TILTS + 1, design.order)
+        bound, estimate = output_specific.path_sums(evidence.everyone, design.refreshed, steps, costs, orders)
+        stale, error = len(design.refreshed) < steps, None
+        if stale and len(design.measured) == steps:
+            exact = output_specific.path_sums(evidence.studied["add"][0], design.measured, steps, costs, orders).bound
+            error = float(np.abs(self._epsilons(estimate[design.studied]) - self._epsilons(exact)).max())
+        share = (estimate[:, -1] / (steps * costs.at(design.order, FULL))).clip(0, 1)
+        return Everyone(
+            ids=ids,
+            kind="estimate" if stale or evidence.random else "bound",
+            epsilon=self._epsilons(estimate),
+            epsilon_in_full=self._epsilons(bound),
+            share=share,
+            delta=2 * self._plan.delta,
+            largest_error=error,
+            most_exposed=np.argsort(-share, kind="stable")[:_MOST_EXPOSED],
+        )
+
+    def comparisons(self) -> tuple[Comparison, ...]:
+        design, plan, found = self._design, self._plan, []
+
+        def leaked(levels: np.ndarray, costs: Costs) -> Floats:
+            """Two rows: over training, and in the last measured step."""
+            sums = output_specific.path_sums(levels, design.measured, plan.steps, costs, np.array([design.order]))
+            last = costs.table([design.order], levels_in(levels[-1]))[0, levels[-1]]
+            return np.array([(sums.estimate if self._interpolate else sums.bound)[:, 0], last])
+
+        # The other seeds are the yardstick, so the given settings' own row shows what chance alone does.
+        given = self._evidence.studied["add"]
+        least = np.min([leaked(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
+        for place, each in enumerate(self._evidence.variations if design.compare else ()):
+            costs = Costs(plan.sample_rate, each.noise_multiplier, "add")
+            sums = None if each.levels is None else leaked(each.levels, costs)
+            lower = None
+            if sums is not None and (place > 0 or len(given) > 1):
+                lower = tuple((sums < least - _ROUND_OFF).mean(1).tolist())
+            found.append(
+                Comparison(
+                    name=each.name,
+                    noise_multiplier=each.noise_multiplier,
+                    worst=plan.steps * costs.at(design.order, FULL),
+                    accuracy=each.test.get("accuracy"),
+                    test=each.test,
+                    divergence=None if sums is None else Spread.of(sums[0]),
+                    lower=lower,
+                )
+            )
+        return tuple(found)
+
+    def deletions(self, ids: np.ndarray, tolerance: float) -> tuple[Deletion, ...]:
+        if not len(ids):
+            return ()
+        distances = {direction: self._distances(direction) for direction in DIRECTIONS}
+        found = []
+        for place, name in enumerate(ids.tolist()):
+            estimate, limit = ({way: float(both[row, place]) for way, both in distances.items()} for row in range(2))
+            verdict: Verdict = "within" if max(limit.values()) <= tolerance else "not established"
+            found.append(Deletion(id=name, estimate=estimate, limit=limit, tolerance=tolerance, verdict=verdict))
+        return tuple(found)
+
+    def _distances(self, direction: str) -> Floats:
+        """Two rows, the estimates and the limits, with an epsilon for each request."""
+        orders, epsilons = sorted({self._design.order, *_DELETION_ORDERS}), []
+        risk = RISK / (len(DIRECTIONS) * len(orders))
+        for order in orders:
+            estimating, limiting = self._composers(self._evidence.forgotten[direction], direction, order)
+            divergences = np.array([estimating.compose(risk).estimate, limiting.compose(risk).limit])
+            epsilons.append(divergences + rdp.convert(0.0, order - 1, self._plan.delta))
+        return np.min(epsilons, 0).clip(0, self.worst_epsilon)
+
+    def _composers(self, levels: np.ndarray, direction: str, order: float) -> tuple[Composer, Composer]:
+        """One for estimates, and one for limits, which never rest on interpolation."""
+
+        def composer(interpolate: bool) -> Composer:
+            filled = at_every_step(levels, self._design.measured, self._plan.steps, interpolate=interpolate)
+            return Composer(filled, self._costs[direction], order, self._p)
+
+        in_full = composer(False)
+        return composer(True) if self._interpolate else in_full, in_full
+
+    def _step(self, at: int) -> OneStep:
+        plan, order, levels = self._plan, self._design.order, self._evidence.studied["add"][0, at]
+        used, worst = levels_in(levels), plan.epsilon_after(1)
+        shifts, epsilon = SIZES[used, None] / plan.noise_multiplier, {}
+        for direction in DIRECTIONS:
+            each = [step_epsilon(shift, np.ones(1), plan.sample_rate, plan.delta, direction) for shift in shifts]
+            epsilon[direction] = np.minimum(each, worst)[np.searchsorted(used, levels)]
+        return OneStep(
+            step=int(self._design.measured[at]) + 1,
+            kind="estimate" if self._evidence.random else "bound",
+            sizes=SIZES[levels],
+            epsilon=epsilon,
+            divergence={way: costs.table([order], used)[0, levels] for way, costs in self._costs.items()},
+            worst_epsilon=worst,
+            worst_divergence={way: costs.at(order, FULL) for way, costs in self._costs.items()},
+        )
+
+    def _epsilons(self, sums: Floats) -> Floats:
+        """The lower of two epsilons holds at the sum of their deltas, and is no ceiling on a path's privacy loss."""
+        own = output_specific.epsilons(sums[:, :-1], output_specific.TILTS, self._plan.delta)
+        return own.clip(max=self.worst_epsilon)
+
+    def _among(self, shares: Floats, *, correct: bool) -> Spread | None:
+        chosen = shares[:0] if self.correct is None else shares[self.correct == correct]
+        return Spread.of(chosen) if len(chosen) else None
+
+
+def groups(everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Mapping[int, str]) -> tuple[Group, ...]:
+    """`labels` and `owners` are each example's group and unit."""
+    members = {label: np.unique(owners[labels == label]) for label in np.unique(labels).tolist()}
+    return tuple(
+        Group(
+            name=str(names.get(label, label)),
+            units=len(units),
+            epsilon=Spread.of(everyone.epsilon[units]),
+            share=Spread.of(everyone.share[units]),
+        )
+        for label, units in members.items()
+    )
+
+
+def _spaced(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

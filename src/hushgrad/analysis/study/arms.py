@@ -1,0 +1,86 @@
+"""Training one arm over the seeds, at a learning rate chosen for it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import nn
+
+from hushgrad.analysis.experiments.probes import Probe
+from hushgrad.analysis.experiments.runs import Setup, is_finite, seeded, set_rate
+from hushgrad.analysis.experiments.scores import Scores
+from hushgrad.analysis.experiments.stepping import Diverged
+from hushgrad.analysis.study.held_out import HeldOut
+from hushgrad.analysis.study.rate_search import FACTOR, climb
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """`scores` are of all the held-out examples, and None if the run failed."""
+
+    learning_rate: float | None
+    scores: Scores | None
+    seconds: float
+    probes: list[Probe]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A setup's run for each seed, and the runs on the first seed that chose its learning rate."""
+
+    runs: list[Run]
+    pilots: list[Run]
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.scores is not None]
+
+
+def run_trial(
+    setup: Setup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Callable[[str], None]
+) -> Trial:
+    """`start` is the learning rate to search from, or None for an optimizer that has none."""
+    pilots: dict[int, Run] = {}
+
+    def attempt(seed: int, power: int, purpose: str) -> Run:
+        tell(f"{setup.name}, {purpose}")
+        return train(setup, held.score, seed, None if start is None else start * float(FACTOR) ** power)
+
+    def pilot(power: int) -> Scores | None:
+        pilots[power] = attempt(seeds[0], power, f"learning rate {len(pilots) + 1}" if tune else "seed 1")
+        return pilots[power].scores
+
+    if tune and start is not None:
+        best = climb(pilot, held.beats)
+    else:
+        pilot(best := 0)
+    later = [attempt(seed, best, f"seed {number}") for number, seed in enumerate(seeds[1:], 2)]
+    return Trial([pilots[best], *later], list(pilots.values()))
+
+
+def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> Run:
+    with seeded(replace(setup.settings, insecure_seed=seed)):
+        run = setup.start(seed)
+        set_rate(run, rate)
+        steps, recorder = run.steps, run.recorder
+        seconds, scores = 0.0, None
+        try:
+            for step in range(run.length):
+                if recorder is not None:
+                    recorder.before(step, run.clip())
+                started = time.perf_counter()
+                next(steps, None)
+                seconds += time.perf_counter() - started
+                if recorder is not None:
+                    recorder.after()
+            next(steps, None)
+            scores = score(run.model) if is_finite(run.model) else None
+        except Exception as error:
+            # Code that checks its inputs raises once the weights have blown up. Any other error is the user's to see.
+            if not isinstance(error, Diverged) and is_finite(run.model):
+                raise
+    # A study squares its losses, and beyond this a run has failed in all but name.
+    usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
+    probes = [] if recorder is None else recorder.probes
+    return Run(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)

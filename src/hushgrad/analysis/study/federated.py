@@ -1,0 +1,170 @@
+"""A study of a federated run. A step is a round, and at client level a contribution is a client's update."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hushgrad.accounting import Plan
+from hushgrad.accounting.wording import counted
+from hushgrad.analysis.experiments.probes import Gradients, Probed, Recorder
+from hushgrad.analysis.experiments.runs import Setup, Started, first_rate
+from hushgrad.analysis.experiments.stepping import check_finite
+from hushgrad.analysis.study.alternatives import alternatives, other_thresholds
+from hushgrad.analysis.study.design import Design, Probing, schedule_for
+from hushgrad.analysis.study.held_out import FEWEST_UNITS, HeldOut
+from hushgrad.analysis.study.results import ARMS
+from hushgrad.errors import SettingError
+from hushgrad.federated.clients import shares_of
+from hushgrad.federated.local import CohortTrainer
+from hushgrad.federated.terms import Terms
+from hushgrad.gradients import GradientSum
+from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, as_policy
+from hushgrad.gradients.engine import Parameters
+from hushgrad.mechanism import AdaptiveClip
+from hushgrad.randomness import Keystream
+from hushgrad.tasks import Task
+from hushgrad.tasks.federating import FederatedSettings, Prepared, prepare
+from hushgrad.tasks.settings import POLICIES
+from hushgrad.training.optimizing import Optimizing
+
+# The controls are real federated runs. One that does not clip has a threshold higher by this factor, and a
+# multiplier lower by it, so that the same seed gives the same noise.
+_UNREACHED, _NO_NOISE = 1e9, 1e-100
+
+
+@dataclass(frozen=True, kw_only=True)
+class FederatedSetup(Setup):
+    """`settings` gives the policy and the seed, and `federated` the rest. `terms` are the private arm's."""
+
+    federated: FederatedSettings
+    terms: Terms
+
+    def prepared(self, seed: int | None) -> Prepared:
+        policy = self.settings.policy(self.task.recipe)
+        settings = replace(self.federated, clip=policy, clipping=None, insecure_seed=seed)
+        if not (self.clipped and self.noised):
+            limit = policy.sensitivity if self.clipped else min(LARGEST_LIMIT, _UNREACHED * policy.sensitivity)
+            scale = self.noised * policy.sensitivity / limit
+            multipliers = [max(_NO_NOISE, scale * plan.noise_multiplier) for plan in self.terms.plans]
+            each = multipliers if self.terms.protect == "record" else multipliers[0]
+            settings = replace(settings, epsilon=None, noise_multiplier=each, clip=policy if self.clipped else limit)
+        return prepare(self.task, settings)
+
+    def start(self, seed: int) -> Started:
+        run, recorder = self.prepared(seed), None
+        if self.schedule is not None:
+            recorder = Recorder(run.model, _probed(run, self), _probed_plan(self.terms), self.schedule, seed)
+        policy = self.settings.policy(self.task.recipe)
+
+        def clip() -> ClipPolicy:
+            return run.training.clip if self.clipped else policy
+
+        return Started(run.model, run.server_optimizer, run.scheduler, self.terms.rounds, _rounds(run), clip, recorder)
+
+
+class ClientUpdates:
+    """What each client would send from the present weights."""
+
+    def __init__(self, run: Prepared, task: Task) -> None:
+        self._clients, self._terms = run.clients, run.terms
+        self._trainer = CohortTrainer(run.model, task.loss, run.client_optimizer, run.terms.local)
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    def parameters(self) -> Parameters:
+        return self._trainer.parameters()
+
+    def sums(
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+    ) -> list[GradientSum]:
+        parameters = self.parameters()
+        totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
+        for updates in self._trainer.updates(map(self._clients.__getitem__, units.tolist()), stream):
+            shares = shares_of(self._terms, updates.examples, updates.losses)
+            for total in totals:
+                total.add(updates.blocks, updates.losses, updates.positions, shares=shares)
+        return totals
+
+
+def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing) -> Design:
+    if settings.trust == "distributed" or settings.secure_sum:
+        raise SettingError(
+            "A study cannot run trust 'distributed' or secure_sum, whose grid has no room for an arm without clipping. "
+            "Study trust 'central' for clients, or central training for records; or leave secure_sum out."
+        )
+    task, settings = held.dealable(whole, settings)
+    sample = prepare(task, settings)
+    terms, clients = sample.terms, sample.clients
+    central = replace(settings.central, clip=terms.policy, clipping=None)
+    private = FederatedSetup(name=ARMS["private"], task=task, settings=central, federated=settings, terms=terms)
+    plan, guarantee, by_client = _probed_plan(terms), sample.training.guarantee, terms.protect == "client"
+    others = alternatives(_choices(compare, terms), private, plan, held)
+    for other in others:
+        assert isinstance(other, FederatedSetup)
+        other.prepared(settings.insecure_seed)
+    if _can_be_probed(terms, len(probed := _probed(sample, private))):
+        private = replace(private, schedule=schedule_for(probed, plan, terms.policy.sensitivity, probing)[0])
+    owners = central.population(task).owners
+    if by_client:
+        rows = [clients.rows(client) for client in range(len(clients))]
+        owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))[np.argsort(np.concatenate(rows))]
+    return Design(
+        private=private,
+        others=[(other, guarantee.unit) for other in others],
+        learning_rate=first_rate(sample.server_optimizer),
+        optimizer=type(sample.server_optimizer),
+        guarantee=guarantee,
+        owners=owners,
+        facts={
+            "unit": guarantee.unit,
+            "size": plan.size,
+            "batch_size": plan.batch_size,
+            "steps": terms.rounds,
+            "sampling": plan.sampling,
+            "noise_multiplier": terms.noise_multiplier,
+            "contribution": "update" if by_client else "gradient",
+            "federation": f"{counted(terms.size, 'client')} ({clients.describe()}), {terms.cohort_size:,} in a round, "
+            f"at {terms.protect} level with {terms.trust} trust and {terms.noise.capitalize()} noise",
+        },
+    )
+
+
+def _choices(compare: Any, terms: Terms) -> list[Any]:
+    if compare is None:
+        return other_thresholds(terms.policy)[: 2 if terms.noise == "laplace" else None]
+    choices = list(compare) if isinstance(compare, list | tuple) else [compare]
+    for choice in choices:
+        if not isinstance(choice, Real | ClipPolicy) and not (isinstance(choice, str) and choice in POLICIES):
+            raise SettingError(f"A federated study compares thresholds and policies, but compare has {choice!r:.80}.")
+    return choices
+
+
+def _can_be_probed(terms: Terms, units: int) -> bool:
+    """Probes measure L2 norms against one threshold, and a silo's adaptive one is its own."""
+    own_thresholds = terms.protect == "record" and isinstance(terms.policy, AdaptiveClip)
+    return units >= FEWEST_UNITS and terms.noise == "gaussian" and not own_thresholds
+
+
+def _probed(run: Prepared, setup: Setup) -> Probed:
+    if run.terms.protect == "client":
+        return ClientUpdates(run, setup.task)
+    held = Optimizing(run.server_optimizer, None).held
+    return Gradients(run.model, setup.task.loss, setup.settings.population(setup.task), None, held)
+
+
+def _probed_plan(terms: Terms) -> Plan:
+    """Clients that noise their own updates take turns, in cohorts of one size."""
+    turns = (terms.protect, terms.trust) == ("client", "local")
+    return replace(terms.central_plan, steps=terms.rounds, sampling="fixed" if turns else "poisson")
+
+
+def _rounds(run: Prepared) -> Iterator[None]:
+    for finished in run.training:
+        if run.terms.trust == "central":
+            check_finite(finished.internal["non_finite"], finished.internal["batch_size"])
+        yield

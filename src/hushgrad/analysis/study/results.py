@@ -1,0 +1,176 @@
+"""The figures of a study, as plain data. An estimate is None where no run finished to give it."""
+
+from dataclasses import dataclass
+
+from hushgrad.accounting import Guarantee
+from hushgrad.analysis.error_split import StepError
+from hushgrad.analysis.experiments.estimates import Estimate
+from hushgrad.analysis.experiments.measures import MEASURES, Measure
+from hushgrad.analysis.study.course import Moment
+
+ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": "Noise only", "private": "Private"}
+
+
+@dataclass(frozen=True)
+class TriedRate:
+    """`score` is the protocol's `chosen_by` on the validation part, or None if the run failed."""
+
+    learning_rate: float | None
+    score: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    """One way to train, over all the seeds.
+
+    Attributes:
+        tried: The learning rates that the search tried, the starting one first.
+        rate_gain: What the chosen rate gained over the starting one on the scored part, for the first seed alone.
+        failed: Runs whose weights, gradients or held-out loss stopped being finite. No estimate includes them.
+        seconds: The median running time of one training, without probes and scoring.
+    """
+
+    learning_rate: float | None
+    tried: tuple[TriedRate, ...]
+    rate_gain: Estimate | None
+    runs: int
+    failed: int
+    accuracy: Estimate | None
+    auc: Estimate | None
+    r2: Estimate | None
+    loss: Estimate | None
+    clip_rate: Estimate | None
+    seconds: float | None
+    course: tuple[Moment, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lost:
+    """Paired differences in the study's measure. Above zero is worse: less accuracy, or more loss.
+
+    Attributes:
+        total: From the ordinary arm to the private one.
+        clipping: From ordinary to clipping only.
+        noise: From clipping only to private.
+        noise_alone: From ordinary to noise only.
+        cause: "clipping" or "noise", if that one surely costs something and surely costs more than the other.
+    """
+
+    total: Estimate | None
+    clipping: Estimate | None
+    noise: Estimate | None
+    noise_alone: Estimate | None
+    cause: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupFigures:
+    """One group in one arm. The last two are of its training units, over the whole run."""
+
+    accuracy: Estimate | None
+    auc: Estimate | None
+    r2: Estimate | None
+    loss: Estimate | None
+    clip_rate: Estimate | None
+    median_norm: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """`pays_more` if it surely loses something, and more than the rest, allowing for the number of groups."""
+
+    name: str
+    examples: int
+    arms: dict[str, GroupFigures]
+    lost: Lost
+    pays_more: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Another private setting at the same epsilon and delta. A gain is over the private arm: above zero is better."""
+
+    name: str
+    unit: str
+    arm: Arm
+    gain: Estimate | None
+    gain_by_group: dict[str, Estimate | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """`size`, `batch_size` and `probe_size` count units. `chosen_by` is the measure that chose learning rates."""
+
+    epsilon: float
+    seeds: tuple[int, ...]
+    clip: str
+    optimizer: str
+    unit: str
+    size: int
+    batch_size: int
+    steps: int
+    sampling: str
+    noise_multiplier: float
+    tuned: bool
+    chosen_by: str
+    has_test_data: bool
+    validation_examples: int
+    scored_examples: int
+    probe_size: int
+    plain_autograd: bool
+    contribution: str = "gradient"
+    federation: str | None = None
+
+    @property
+    def step(self) -> str:
+        return "step" if self.federation is None else "round"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Results:
+    """All of it is internal.
+
+    Attributes:
+        measure: "accuracy", "auc", "r2" or "loss".
+        arms: By "ordinary", "clipping_only", "noise_only" and "private".
+        lost_in_loss: As `lost`, but always in the held-out loss.
+        group_kind: "group" if the task has groups, and otherwise "class".
+        errors: The private arm's one-step error at each threshold of a grid, averaged over its steps.
+        planned_guarantee: What a real run with the private arm's settings would have. It is marked void.
+    """
+
+    measure: str
+    majority_baseline: float | None
+    arms: dict[str, Arm]
+    lost: Lost
+    lost_in_loss: Lost
+    group_kind: str
+    groups: tuple[Group, ...]
+    errors: tuple[StepError, ...]
+    comparisons: tuple[Comparison, ...]
+    protocol: Protocol
+    planned_guarantee: Guarantee
+
+    def ranked_groups(self) -> list[Group]:
+        """Those that lose most come first."""
+        return sorted(self.groups, key=lambda group: -group.lost.total.value if group.lost.total else 0)
+
+    def payers(self) -> list[Group]:
+        return [group for group in self.ranked_groups() if group.pays_more]
+
+    def score(self, figures: Arm | GroupFigures) -> Estimate | None:
+        return getattr(figures, self.measure)
+
+    @property
+    def judged_by(self) -> Measure:
+        return MEASURES[self.measure]
+
+    @property
+    def chance(self) -> float | None:
+        """The measure of a model that learned nothing."""
+        return self.majority_baseline if self.measure == "accuracy" else self.judged_by.chance[1]
+
+    @property
+    def groups_are_scored(self) -> bool:
+        """One class alone has no AUC."""
+        return any(self.score(figures) for group in self.groups for figures in group.arms.values())
