@@ -3,10 +3,9 @@ import pytest
 from scipy.special import expit
 
 from hushgrad.accounting import Plan, analytic
-from hushgrad.analysis.audit.bounds import best_guesses, epsilon_lower_bound, gaussian_shift
-from hushgrad.analysis.audit.mechanism_checks import correlation_check, variance_check
-from hushgrad.analysis.audit.membership import roc_of
-from hushgrad.analysis.audit.sampling import sizes_check
+from hushgrad.analysis.audit.attacks import roc_of
+from hushgrad.analysis.audit.canaries import best_guesses, epsilon_lower_bound, gaussian_shift
+from hushgrad.analysis.audit.mechanism_checks import correlation_check, sizes_check, variance_check
 
 
 @pytest.mark.parametrize(

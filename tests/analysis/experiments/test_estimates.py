@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from hushgrad.analysis.experiments.estimates import over_seeds, over_seeds_and_units, over_units, product_of_means
-from hushgrad.analysis.study.rate_search import FARTHEST, climb
+from hushgrad.analysis.study.arms import FARTHEST, climb
 
 
 def test_intervals_of_one_source_are_students():

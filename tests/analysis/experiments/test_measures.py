@@ -11,8 +11,7 @@ from sklearn.metrics import brier_score_loss, r2_score, roc_auc_score
 
 import hushgrad as hg
 from hushgrad.analysis.experiments.estimates import over_units
-from hushgrad.analysis.experiments.measures import AUC, R2
-from hushgrad.analysis.experiments.scores import Scores
+from hushgrad.analysis.experiments.measures import AUC, R2, Scores
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.tables.columns import Target

@@ -14,7 +14,7 @@ from torch import nn
 import hushgrad as hg
 from hushgrad.accounting import Plan
 from hushgrad.analysis.experiments.runs import seeded
-from hushgrad.analysis.instances import instance_privacy, one_step, tracing, update_rules
+from hushgrad.analysis.instances import instance_privacy, measurement, one_step, update_rules
 from hushgrad.analysis.instances.levels import FULL
 from hushgrad.analysis.instances.results import Spread
 from hushgrad.analysis.instances.statistics import Tally
@@ -46,7 +46,7 @@ def few_sampled_records(monkeypatch):
 
 
 def started(task, settings):
-    return tracing.Trainer(task, settings, settings.population(task), None).start(0)
+    return measurement.Trainer(task, settings, settings.population(task), None).start(0)
 
 
 def two_layers():
@@ -111,8 +111,8 @@ def test_measuring_leaves_the_run_as_training_alone_would_make_it():
     with seeded(settings):
         alone = prepare(task, settings)
         alone.training.fit(progress=False)
-    trainer = tracing.Trainer.pinned(task, settings, alone.population, alone.plan, 0.5)
-    watched = trainer.train(5, tracing.Trace(np.arange(9), np.arange(3)))
+    trainer = measurement.Trainer.pinned(task, settings, alone.population, alone.plan, 0.5)
+    watched = trainer.train(5, measurement.Trace(np.arange(9), np.arange(3)))
     torch.testing.assert_close(watched.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
 
 

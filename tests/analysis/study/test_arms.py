@@ -12,12 +12,11 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.parametrizations import spectral_norm
 
 import hushgrad as hg
+from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.probes import QUANTILES, Schedule
-from hushgrad.analysis.experiments.runs import Setup
-from hushgrad.analysis.experiments.scores import Scores
-from hushgrad.analysis.experiments.stepping import plain_microbatch
+from hushgrad.analysis.experiments.runs import Setup, plain_microbatch
 from hushgrad.analysis.study.arms import train
-from hushgrad.analysis.study.course import course
+from hushgrad.analysis.study.statistics import course
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, train_task
 from hushgrad.tasks.run import prepare

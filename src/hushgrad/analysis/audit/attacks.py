@@ -1,28 +1,148 @@
 """Rebuilding the input of a client with one example from its update."""
 
+from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import nnls
+from scipy.stats import rankdata
 from torch import Tensor, nn
+from torch.optim import SGD
 
-from hushgrad.analysis.audit.harness import Rig
-from hushgrad.analysis.audit.results import Reconstruction
-from hushgrad.analysis.audit.units import Played
-from hushgrad.analysis.audit.updates import Sender, Unsuited
-from hushgrad.gradients.records import Columns, Group
+from hushgrad.accounting import analytic
+from hushgrad.accounting.tradeoff import true_positive_rate
+from hushgrad.analysis.audit.harness import NO_NOISE, CentralRig, Rig
+from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Roc
+from hushgrad.analysis.audit.units import Cast, Played
+from hushgrad.analysis.experiments.measures import score_examples
+from hushgrad.federated.local import LocalTraining
+from hushgrad.federated.training import FederatedTraining
+from hushgrad.gradients import Population
+from hushgrad.gradients.bounds import LARGEST_LIMIT
+from hushgrad.gradients.records import Columns, Group, Records
 from hushgrad.gradients.structure import put_together
 
+_LARGEST_EPSILON = 1e6
+
+_MOST_SCORED, _HELD_OUT_SHARE = 20_000, 0.25
+
+# A rate that rests on fewer is mostly chance.
+_FEWEST_FALSE_POSITIVES = 10
+
+_RATES = [round(step * 10.0**power, 4) for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7)] + [1.0]
+
 _EXAMPLES, _ITERATIONS = 4, 120
+
 _RATE, _SMOOTHING = 0.3, 0.05
+
 _CANDIDATES_PER_EXAMPLE = 5
+
 _MIN_VALUES = 3
+
 # Below this, an attack on an update without any privacy has failed.
 _MIN_CORRELATION = 0.3
+
 _MOST_WEIGHTS = 5_000_000
+
 _SMALLEST_PICTURE, _LARGEST_PICTURE = 4, 128
+
+PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
+
+GUESS = "guessing equal shares"
+
+_SILOS, _SILO_SIZE, _KNOWN = 5, 500, 100
+
+_MOST_READ, _MOST_CLASSES, _FEWEST_OF_A_CLASS = 10_000, 10, 20
+
+_UNEVENNESS = 0.5
+
+# The last layers tell most about labels.
+_LAST_WEIGHTS = 10_000
+
+
+class Unsuited(Exception):
+    """A demonstration cannot be made on this task, and why."""
+
+
+class Sender:
+    """Sends updates of one step on all of a client's data, from a new model that stays as it is."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self.model, _ = rig.task.build(rig.device)
+        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        # Dropout would hide from the server what a client need not use.
+        self.model.eval()
+        epsilon = min(rig.guarantee.epsilon, _LARGEST_EPSILON)
+        self._multiplier = 1 / analytic.shift_for(epsilon, rig.guarantee.delta)
+
+    def send(self, data: Records, protect: str | None, *, noise: bool = True) -> dict[str, Tensor]:
+        """`protect` is "client", "record", or None for neither clipping nor noise."""
+        FederatedTraining(
+            self.model,
+            [data],
+            self._rig.task.loss,
+            protect=protect or "client",
+            trust="local",
+            noise_multiplier=self._multiplier if protect and noise else NO_NOISE,
+            rounds=1,
+            local=LocalTraining(steps=1, batch_size=len(data)),
+            clip=self._rig.policy.sensitivity if protect else LARGEST_LIMIT,
+            client_optimizer=partial(SGD, lr=1.0),
+            server_optimizer=partial(SGD, lr=0.0),
+            insecure_seed=self._rig.seed(),
+        ).fit(progress=False)
+        return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in self.parameters.items()}
+
+
+def infer_membership(rig: Rig) -> Membership:
+    task, order = rig.task, rig.random.permutation(rig.filled)
+    trained, records = rig.everyone, None
+    # Test data can stand for outsiders only if it comes in the same kind of unit.
+    from_test = (
+        isinstance(rig, CentralRig) and task.test is not None and (task.units is None) == (task.test_units is None)
+    )
+    if from_test:
+        test = Population(task.test, task.test_units)
+        others, records = Cast.real(test.unit_of_each, len(test)), test.records
+        others = others[rig.random.permutation(len(others))[:_MOST_SCORED]]
+    else:
+        held, order = np.split(order, [min(_MOST_SCORED, int(_HELD_OUT_SHARE * len(order)))])
+        trained, others = rig.everyone[order], rig.everyone[held]
+    members = rig.everyone[order[:_MOST_SCORED]]
+    rates = tuple(rate for rate in _RATES if rate * len(others) >= _FEWEST_FALSE_POSITIVES or rate >= 0.1)
+
+    def roc(noise: bool) -> Roc:
+        run = rig.start(trained, seed, noise=noise)
+        run.training.fit(progress=False)
+        return roc_of(rig.losses(run.model, members), rig.losses(run.model, others, records), rates)
+
+    seed = rig.seed()
+    return Membership(
+        members=len(members),
+        others=len(others),
+        from_test_data=from_test,
+        false_positive_rates=rates,
+        ceiling=tuple(true_positive_rate(rig.guarantee, rate) for rate in rates),
+        private=roc(True),
+        noiseless=roc(False),
+    )
+
+
+def roc_of(members: np.ndarray, others: np.ndarray, rates: tuple[float, ...]) -> Roc:
+    """Of calling a unit a member if its loss is below a threshold. Ties at the threshold are broken by lot."""
+    members, others = (np.sort(np.nan_to_num(losses, nan=np.inf, posinf=np.inf)) for losses in (members, others))
+    ranks = rankdata(np.concatenate([others, members]))[: len(others)]
+    found = []
+    for rate in rates:
+        threshold = others[min(len(others) - 1, int(rate * len(others)))]
+        (below, within), (low, high) = (((s < threshold).mean(), (s <= threshold).mean()) for s in (members, others))
+        found.append(1.0 if rate == 1 else float(below + (within - below) * (rate - low) / (high - low)))
+    return Roc(auc=float((ranks.mean() - (len(others) + 1) / 2) / len(members)), true_positive_rates=tuple(found))
 
 
 class _Attempt(NamedTuple):
@@ -154,3 +274,53 @@ def _picture(values: Tensor) -> np.ndarray:
     pixels = F.adaptive_avg_pool2d(values, (sides[0], sides[1])).expand(3, -1, -1).permute(1, 2, 0).numpy()
     low, high = np.quantile(pixels, [0.01, 0.99])
     return np.clip((pixels - low) / (high - low or 1), 0, 1)
+
+
+def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
+    """On silos that are drawn from the task's examples, each with uneven shares of the commonest classes."""
+    examples = rig.random.permutation(rig.everyone.examples)[:_MOST_READ]
+    labels = score_examples(rig.task, sender.model, Played(rig.records, examples, None)).labels
+    if labels is None:
+        raise Unsuited("the task is not a classifier")
+    values, counts = np.unique(labels[labels >= 0], return_counts=True)
+    common = [place for place in np.argsort(-counts)[:_MOST_CLASSES] if counts[place] >= _FEWEST_OF_A_CLASS]
+    if len(classes := np.sort(values[common])) < 2:
+        raise Unsuited(f"fewer than two classes have {_FEWEST_OF_A_CLASS} examples")
+    of_class = [examples[labels == label] for label in classes]
+    known, pools = zip(*(np.split(own, [min(_KNOWN, len(own) // 2)]) for own in of_class), strict=True)
+    size = min(_SILO_SIZE, *map(len, pools))
+
+    def sent(own: np.ndarray, protect: str | None, noise: bool = True) -> np.ndarray:
+        update = sender.send(Played(rig.records, own, None), protect, noise=noise)
+        last = torch.cat([part.flatten()[-_LAST_WEIGHTS:] for part in update.values()])[-_LAST_WEIGHTS:]
+        return last.cpu().double().nan_to_num(0, 0, 0).numpy()
+
+    plain, clipped = (np.stack([sent(own, protect, False) for own in known], 1) for protect in (None, "record"))
+    truths, inferred = [], {name: list[np.ndarray]() for name in PROTECTIONS}
+    for shares in rig.random.dirichlet(np.full(len(classes), _UNEVENNESS), _SILOS):
+        held = rig.random.multinomial(size, shares)
+        silo = np.concatenate([rig.random.permutation(pool)[:count] for pool, count in zip(pools, held, strict=True)])
+        truths.append(held / size)
+        for name, protect in PROTECTIONS.items():
+            inferred[name].append(_shares(sent(silo, protect), clipped if protect == "record" else plain))
+    estimates = {**inferred, GUESS: [np.full(len(classes), 1 / len(classes))]}
+    names = dict(enumerate(rig.task.description.get("class_names", ())))
+    return ClassMix(
+        silos=_SILOS,
+        size=size,
+        classes=tuple(str(names.get(label, label)) for label in classes.tolist()),
+        errors={name: float(np.abs(np.subtract(found, truths)).sum(1).mean() / 2) for name, found in estimates.items()},
+        truth=_floats(truths[0]),
+        inferred={name: _floats(found[0]) for name, found in inferred.items()},
+    )
+
+
+def _shares(update: np.ndarray, by_class: np.ndarray) -> np.ndarray:
+    """The mixture of the classes' updates that comes nearest. A heavy last row makes the shares add up to 1."""
+    heavy = 1e3 * (np.linalg.norm(by_class) + np.linalg.norm(update)) or 1.0
+    shares, _ = nnls(np.vstack([by_class, np.full(by_class.shape[1], heavy)]), np.append(update, heavy))
+    return shares / shares.sum()
+
+
+def _floats(values: Iterable[float]) -> tuple[float, ...]:
+    return tuple(map(float, values))

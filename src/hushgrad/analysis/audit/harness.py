@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +14,21 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.audit.specimens import find_specimens
 from hushgrad.analysis.audit.units import Cast, Labels, Played, played_loss
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.measures import score_examples
 from hushgrad.analysis.experiments.runs import first_rate, seeded
-from hushgrad.analysis.experiments.scores import score_examples
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Records, as_records
+from hushgrad.gradients.state import ModelState
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.diagnostics import Prober
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.mechanism.threshold import Threshold
+from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings, Task, federating
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import prepare
@@ -34,13 +36,51 @@ from hushgrad.training.metrics import class_scores
 from hushgrad.training.run import Run
 from hushgrad.training.terms import diagnostics_from
 
+_WANTED, _MOST_TRIED = 8, 1000
+
 NO_NOISE = 1e-100
+
 FEWEST_UNITS = 16
+
 # Cells of the matrix that no canary uses, where the optimizer is handed nothing but noise.
 SPARE_CELLS = 1024
+
 # A canary's gradient is this many thresholds long, so that only the clipping keeps it from standing out.
 _STRENGTH = 1000
+
 _EXAMPLES_PER_UNIT, _MOST_EXAMPLES_PER_CLIENT = 3, 64
+
+
+class Specimens(NamedTuple):
+    rows: list[int]
+    """From the shortest gradient to the longest."""
+    random: bool
+    """Whether reading or scoring them drew from a generator, as dropout and augmentation do."""
+
+
+@torch.enable_grad()
+def find_specimens(model: nn.Module, loss: Loss, records: Records, random: np.random.Generator) -> Specimens:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    device = trained[0].device
+    generators = [*torch_generators(device), *PYTHON_GENERATORS, *records.generators()]
+    generators += ModelState(model, loss).generators
+    before, lengths = list(map(position, generators)), {}
+    tried = random.choice(len(records), min(len(records), _MOST_TRIED), replace=False).tolist()
+    for row in tried:
+        (group,) = records.groups(torch.tensor([row]))
+        value = loss(model, group.batch(device)).sum()
+        parts = torch.autograd.grad(value, trained, allow_unused=True) if value.requires_grad else ()
+        length = math.hypot(*(part.to_dense().float().norm().item() for part in parts if part is not None))
+        if value.isfinite() and math.isfinite(length):
+            lengths[row] = length
+        if len(lengths) == _WANTED:
+            break
+    if not lengths:
+        raise DataError(
+            f"An audit needs a record whose loss and gradient are finite, but none of the {len(tried):,} that it tried "
+            "has them. Look for missing values in the data."
+        )
+    return Specimens(sorted(lengths, key=lengths.__getitem__), before != list(map(position, generators)))
 
 
 @dataclass(frozen=True)

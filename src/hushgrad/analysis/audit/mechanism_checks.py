@@ -5,16 +5,135 @@ from collections import defaultdict
 from itertools import islice
 
 import numpy as np
+import torch
 from scipy.fft import irfft, next_fast_len, rfft
-from scipy.special import chdtri
+from scipy.special import bdtrc, chdtri, rel_entr
+from scipy.stats import binom
+from torch import Tensor
 
+from hushgrad.accounting import Plan
 from hushgrad.analysis.audit.harness import SPARE_CELLS, CentralRig, Rig
 from hushgrad.analysis.audit.results import FALSE_ALARM, Check
+from hushgrad.analysis.audit.units import Cast
+from hushgrad.errors import ModelError
 
-_SLACK = 0.005
-_MOST_STEPS, _MOST_DRAWS = 32, 1 << 20
+_BASE_BATCH_SIZE, _OWN_UNITS, _FURTHER_UNITS = 8, 3, 5
+_SENSITIVITY_TOLERANCE = 1e-4
+# Real records round differently in another batch, and far more so under autocast.
+_TOLERANCE_AMONG_RECORDS = 0.1
+
+# The total and the repeats take a third of the check's chance of a false alarm each. Two runs that draw half of
+# so many units agree with a chance of 3e-14 at most, which is far below the last third.
+_SAMPLING_SIGNIFICANCE, _SAMPLING_UNITS = FALSE_ALARM / 3, 48
+
+_STD_TOLERANCE = 0.005
+
+_MAX_STEPS_WITHOUT_DATA, _MOST_DRAWS = 32, 1 << 20
+
 # Noise any smaller is lost in the rounding of the sum.
 _LEAST_MULTIPLIER = 1e-12
+
+
+def sensitivity_check(rig: Rig) -> Check:
+    """Add one unit after another to a batch whose gradients all point one way, and then to one of real records."""
+    seed = int(rig.random.integers(2**62))
+    own = [
+        rig.everyone[[unit]].changed(weight=rig.strength)
+        for unit in (rig.everyone.sizes.argmax(), *rig.random.choice(rig.filled, _OWN_UNITS - 1))
+    ]
+
+    def chosen(*strengths: float) -> Cast:
+        return rig.chosen(np.zeros(len(strengths)), rig.strength * np.array(strengths))
+
+    def summed(cast: Cast, *, one_local_step: bool = False) -> dict[str, Tensor]:
+        run = rig.start(cast, seed, noise=False, probe=(_BASE_BATCH_SIZE + 1,) * 2, one_local_step=one_local_step)
+        (sums,) = rig.watch(run)
+        return sums
+
+    others = chosen(*[1] * _BASE_BATCH_SIZE)
+    without = summed(others)
+    if not without[rig.matrix][0].float():
+        raise ModelError(
+            "The canaries' gradients did not reach the optimizer, so an audit would pass whatever the code does. Look "
+            "for a loss that is not finite on a record whose weight is zero, and for hooks that change gradients."
+        )
+    neighbours = [
+        ("a gradient that opposes the others", chosen(-2 * _BASE_BATCH_SIZE)),
+        ("a gradient that cancels the others", chosen(-_BASE_BATCH_SIZE)),
+        ("a gradient like the others", chosen(1)),
+        ("a gradient that is not finite", chosen(math.nan)),
+        *(("one of your own, its loss magnified", unit) for unit in own),
+    ]
+    moves = [(_distance(summed(others + unit), without), _SENSITIVITY_TOLERANCE, words) for words, unit in neighbours]
+
+    # Records that draw dropout or augmentation would draw another in another batch, and so would a unit of unlike
+    # examples that is capped or shuffled. Many local steps would magnify their rounding.
+    if not rig.specimens.random:
+        records = Cast.copies(np.resize(rig.specimens.rows, _BASE_BATCH_SIZE), rig.canary_size)
+        records = records.changed(weight=rig.strength if rig.discards else 1)
+        own += [rig.everyone[[unit]] for unit in rig.spare_random.choice(rig.filled, _FURTHER_UNITS)]
+        alone, *joined = (summed(cast, one_local_step=True) for cast in (records, *(unit + records for unit in own)))
+        words = "one of your own, ahead of real records"
+        for sums in joined:
+            if not (rig.discarded(sums) or rig.discarded(alone)):
+                moves.append((_distance(sums, alone), _TOLERANCE_AMONG_RECORDS, words))
+
+    # A half-precision parameter is handed a rounded gradient.
+    beyond = [(move, words) for move, slack, words in moves if move > 1 + slack + rig.rounding]
+    largest = max(move for move, _, _ in moves)
+    found = f"one unit moved the sum by up to {largest:.5g} times the bound, in {len(moves)} neighbouring batches"
+    if beyond:
+        found += f"; the worst was {max(beyond, key=lambda each: each[0])[1]}"
+    elif rig.specimens.random:
+        found += "; your gradients are random, so state carried from one example to the next was not looked for"
+    return Check("sensitivity", not beyond, found)
+
+
+def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
+    difference = torch.cat([first[name] - second[name] for name in first])
+    return float(difference.norm().nan_to_num(math.inf, math.inf))
+
+
+def sampling_check(rig: Rig, sizes: list[int], units: int) -> Check:
+    """`sizes` are the batches of a whole run on so many `units`."""
+    check = sizes_check(rig.plan, sizes, units)
+    if check.passed and _first_batch(rig) == _first_batch(rig):
+        return Check("sampling", False, "two runs drew the same batch")
+    return check
+
+
+def sizes_check(plan: Plan, sizes: list[int], units: int) -> Check:
+    steps, fixed = len(sizes), plan.sampling == "fixed"
+    if steps != plan.steps:
+        return Check("sampling", False, f"the run took {steps:,} steps, and the guarantee states {plan.steps:,}")
+    # A fixed-size batch is drawn from the declared number of places, of which some may be empty.
+    trials, chance = (plan.batch_size, units / plan.size) if fixed else (units, plan.sample_rate)
+    mean = sum(sizes) / steps
+    found = f"{steps:,} batches held {mean:,.1f} units on average, and the stated sampler gives {trials * chance:,.1f}"
+    # Chernoff's bound, which also holds for draws without replacement. It is infinite beyond `trials`.
+    surprise = steps * trials * (rel_entr(mean / trials, chance) + rel_entr(1 - mean / trials, 1 - chance))
+    if surprise > math.log(2 / _SAMPLING_SIGNIFICANCE):
+        return Check("sampling", False, found)
+    counts = np.bincount(sizes)
+    if fixed:
+        regular = max(sizes) <= plan.batch_size
+    else:
+        # The chance that any one size comes so often, as it does when batches are cut from a shuffled epoch.
+        chances = binom.pmf(np.arange(trials + 1), trials, chance).clip(max=1)
+        regular = bdtrc(counts.max() - 1, steps, chances).sum() >= _SAMPLING_SIGNIFICANCE
+    if not regular:
+        size = max(sizes) if fixed else counts.argmax()
+        found = f"{counts[size]:,} of {steps:,} batches held exactly {size:,} units, against the stated sampler"
+    return Check("sampling", bool(regular), found)
+
+
+def _first_batch(rig: Rig) -> list[bool]:
+    """Which canaries the first step of a new run draws."""
+    seed = int(rig.spare_random.integers(2**62)) if rig.is_seeded else None
+    canaries = rig.chosen(np.arange(_SAMPLING_UNITS), rig.strength)
+    with rig.same_global_state():
+        (sums,) = rig.watch(rig.start(canaries, seed, noise=False, probe=(_SAMPLING_UNITS, _SAMPLING_UNITS // 2)))
+    return (sums[rig.matrix][:_SAMPLING_UNITS].float() != 0).tolist()
 
 
 def noise_checks(rig: Rig, in_training: np.ndarray) -> list[Check]:
@@ -27,7 +146,7 @@ def noise_checks(rig: Rig, in_training: np.ndarray) -> list[Check]:
     run = rig.start(rig.chosen([0], 0, size=int(isinstance(rig, CentralRig))), rig.seed())
     stream: list[np.ndarray] = []
     rows = [in_training]
-    for step, sums in enumerate(islice(rig.watch(run), _MOST_STEPS)):
+    for step, sums in enumerate(islice(rig.watch(run), _MAX_STEPS_WITHOUT_DATA)):
         if rig.discarded(sums):
             continue
         noise = {name: sums[name].numpy() / stated for name, stated in rig.deviations(list(sums), step).items()}
@@ -46,7 +165,7 @@ def variance_check(totals: dict[str, np.ndarray]) -> Check:
     tail = FALSE_ALARM / (2 * len(totals))
     for place, (squares, count) in totals.items():
         low, high = chdtri(count, [1 - tail, tail])
-        if count and not low * (1 - _SLACK) ** 2 <= squares <= high * (1 + _SLACK) ** 2:
+        if count and not low * (1 - _STD_TOLERANCE) ** 2 <= squares <= high * (1 + _STD_TOLERANCE) ** 2:
             where = "" if place == "all" else f" in {place}"
             found = f"its deviation{where} is {math.sqrt(squares / count):.4g} times what the guarantee states"
             return Check("noise variance", False, found)

@@ -1,14 +1,17 @@
 """An audit's results, with their report."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.audit import sections
+from hushgrad.analysis.audit.attacks import PROTECTIONS
 from hushgrad.analysis.audit.canaries import shown_from_below
-from hushgrad.analysis.audit.results import Results
+from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Results
 from hushgrad.analysis.experiments.output import plain_data
-from hushgrad.report import Highlight, Page, Preformatted, Reportable, Section
+from hushgrad.report import Chart, Highlight, Page, Pictures, Preformatted, Reportable, Section, Series, Table
+from hushgrad.report.blocks import Block
 
 _CAUSES = {
     "sensitivity": "Look for clipping that is missing, or is applied to a batch or an example in place of a unit, and "
@@ -17,6 +20,15 @@ _CAUSES = {
     "noise variance": "Look for noise that is missing or rescaled, and for hooks that change gradients.",
     "noise correlation": "Look for a key or a buffer of noise that is used twice, or a key from a global generator.",
 }
+
+_TITLES = {"reconstruction": "Rebuilding an input from a client's update", "class_mix": "Inferring a silo's class mix"}
+
+_CLASSES_SHOWN = 3
+
+_CLASS_MIX = (
+    "Record-level privacy does not hide a silo's class mix, nor anything else that many of its records share. Only "
+    "client-level privacy covers that."
+)
 
 
 class Audit(Results, Reportable):
@@ -61,12 +73,12 @@ class Audit(Results, Reportable):
                 Highlight("Checks passed", f"{held} of {len(self.checks)}"),
                 Highlight("Epsilon is at least", shown_from_below(self.epsilon_lower_bound), self._confidently()),
                 Highlight("Claimed epsilon", format_epsilon(self.epsilon_claimed), f"at delta {guarantee.delta:.3g}"),
-                Highlight("Ceiling for any attack", sections.at_most(self.ceiling[0.01]), "at 1% false positives"),
+                Highlight("Ceiling for any attack", _percent_rounded_up(self.ceiling[0.01]), "at 1% false positives"),
             ],
             advice=self._advice(),
             sections=[
-                sections.checks(self),
-                *sections.demonstrations(self),
+                _checks_section(self),
+                *_attack_sections(self),
                 Section("The claim", [Preformatted(str(guarantee))], in_text=False),
             ],
         )
@@ -77,7 +89,7 @@ class Audit(Results, Reportable):
     def _finding(self) -> list[str]:
         verdict = f"All {len(self.checks)} checks passed." if self.passed else f"FAILED: {', '.join(self.failed)}."
         rates = self.ceiling.items()
-        found = ", and ".join(f"{sections.at_most(most)} at {100 * rate:g}% false positives" for rate, most in rates)
+        found = ", and ".join(f"{_percent_rounded_up(most)} at {100 * rate:g}% false positives" for rate, most in rates)
         return [
             f"{verdict} The canaries show that epsilon is at least {shown_from_below(self.epsilon_lower_bound)}, "
             f"{self._confidently()}; the claim is at most {format_epsilon(self.epsilon_claimed)}.",
@@ -94,3 +106,106 @@ class Audit(Results, Reportable):
         causes = [_CAUSES[name] for name in self.failed if name in _CAUSES]
         chance = f"Sound code fails on canaries in up to {100 - 100 * self.confidence:.3g}% of audits: run another."
         return ["Release nothing from this set-up until you know the cause.", *(causes or [chance])]
+
+
+def _percent_rounded_up(share: float) -> str:
+    return f"{math.ceil(1e4 * share) / 100:g}%"
+
+
+def _checks_section(results: Results) -> Section:
+    verdicts = [(check.name, f"{'passed' if check.passed else 'FAILED'}: {check.found}") for check in results.checks]
+    canaries = [
+        (
+            kind,
+            found.canaries,
+            f"{found.right:,} of {found.guesses:,}",
+            shown_from_below(found.epsilon_lower_bound),
+            f"{found.gaussian_estimate:.2f}",
+        )
+        for kind, found in results.canaries.items()
+    ]
+    note = (
+        "Each canary joined one run by the toss of a coin. Gradient canaries are guessed from what the optimizer was "
+        "handed, and input canaries from the final model. The last column presumes a Gaussian trade-off curve, which "
+        "sampled training need not have: it is not a lower bound, and no check uses it."
+    )
+    columns = ("Canaries", "Number", "Guessed right", "Lower bound on epsilon", "Gaussian-curve estimate")
+    return Section("Checks", [Table(("Check", "Result"), verdicts), Table(columns, canaries, note=note)])
+
+
+def _attack_sections(results: Results) -> Iterator[Section]:
+    if results.membership is not None:
+        yield Section("Telling who was in the data", _membership(results.membership, results.ceiling))
+    if results.reconstruction is not None:
+        yield Section(_TITLES["reconstruction"], _reconstruction(results.reconstruction))
+    if results.class_mix is not None:
+        yield Section(_TITLES["class_mix"], _class_mix(results.class_mix))
+    for name, reason in results.left_out.items():
+        yield Section(_TITLES[name], [f"No result: {reason}.", *([_CLASS_MIX] if name == "class_mix" else [])])
+
+
+def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:
+    rates = found.false_positive_rates
+    arms = {"without noise": found.noiseless, "with privacy": found.private}
+
+    def cells(values: tuple[float, ...]) -> list[str | None]:
+        known = dict(zip(rates, values, strict=True))
+        return [f"{known[rate]:.2%}" if rate in known else None for rate in ceiling]
+
+    rows = [(name, *cells(roc.true_positive_rates), f"{roc.auc:.3f}") for name, roc in arms.items()]
+    others = "of the test data" if found.from_test_data else "that were held out"
+    series = [
+        *(Series(name, rates, roc.true_positive_rates) for name, roc in arms.items()),
+        Series("ceiling of the guarantee", rates, found.ceiling, style="dashed"),
+        Series("chance", rates, rates, style="dashed", colour=6),
+    ]
+    return [
+        f"A low loss is taken as a sign of membership, among {found.members:,} training units and {found.others:,} "
+        f"{others}. The run without noise keeps its clipping and all other settings, and has no guarantee.",
+        Table(
+            ("Model", "Found at 1% false positives", "At 0.1%", "AUC"),
+            [*rows, ("ceiling for any attack", *map(_percent_rounded_up, ceiling.values()), None)],
+            note="An AUC of 0.5 is chance. This attack is simple, and its failure proves nothing. A rate is left out "
+            "if there are too few outsiders to measure it.",
+        ),
+        Chart(
+            "Members found against false positives",
+            series,
+            x_label="False-positive rate",
+            y_label="True-positive rate",
+            log_x=True,
+            log_y=True,
+            note="The left end rests on a few units. There, or if the outsiders differ in kind from the training data, "
+            "a curve can cross the ceiling without any fault.",
+        ),
+    ]
+
+
+def _reconstruction(found: Reconstruction) -> list[Block]:
+    blocks: list[Block] = [
+        f"{found.examples} clients with one example each send an update from the initial weights. By {found.method}, "
+        f"the rebuilt inputs correlate with the true ones by {found.unprotected:.2f} without privacy, and by "
+        f"{found.private:.2f} when the client clips its update and spends the whole epsilon on it. A server that is "
+        "trusted to add the noise sees the first kind."
+    ]
+    if found.pictures is not None:
+        names = ("True input", "Rebuilt without privacy", "Rebuilt with privacy")
+        blocks.append(Pictures(dict(zip(names, found.pictures, strict=True)), note="The first row is real data."))
+    return blocks
+
+
+def _class_mix(found: ClassMix) -> list[Block]:
+    shown = [("truth", found.truth), *((name, found.inferred[name]) for name in PROTECTIONS)]
+    largest = sorted(range(len(found.classes)), key=lambda place: -found.truth[place])[:_CLASSES_SHOWN]
+    names = [f"class {found.classes[place]}" for place in largest]
+    bars = [Series(name, names, [shares[place] for place in largest]) for name, shares in shown]
+    return [
+        f"{_CLASS_MIX} Here {found.silos} silos of {found.size:,} examples, with uneven shares of "
+        f"{len(found.classes)} classes, each spend the whole epsilon on one update. The server knows other examples "
+        "of each class.",
+        Table(
+            ("Protection", "Share put in the wrong class"),
+            [(name, f"{error:.1%}") for name, error in found.errors.items()],
+        ),
+        Chart("One silo's largest classes, true and inferred", bars, kind="bars", percent=True),
+    ]

@@ -9,16 +9,11 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
-from hushgrad.analysis.audit.attacks import reconstruct
+from hushgrad.analysis.audit.attacks import Sender, Unsuited, infer_class_mix, infer_membership, reconstruct
 from hushgrad.analysis.audit.canaries import canary_check, run_canaries
-from hushgrad.analysis.audit.class_mix import infer_class_mix
 from hushgrad.analysis.audit.harness import CentralRig, ClientRig, Rig
-from hushgrad.analysis.audit.mechanism_checks import noise_checks
-from hushgrad.analysis.audit.membership import infer_membership
+from hushgrad.analysis.audit.mechanism_checks import noise_checks, sampling_check, sensitivity_check
 from hushgrad.analysis.audit.report import Audit
-from hushgrad.analysis.audit.sampling import sampling_check
-from hushgrad.analysis.audit.sensitivity import sensitivity_check
-from hushgrad.analysis.audit.updates import Sender, Unsuited
 from hushgrad.analysis.experiments.runs import seeded
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task

@@ -2,12 +2,15 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from hushgrad.errors import OutputError
 from hushgrad.files import check_run_folder, replace_text
+from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.mechanism import AdaptiveClip, AutomaticClip, PerLayerClip
 from hushgrad.report import Page
 
 
@@ -37,3 +40,14 @@ def plain_data(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(plain_data, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def describe(policy: ClipPolicy) -> str:
+    size = f"{policy.sensitivity:.3g}"
+    if isinstance(policy, AdaptiveClip):
+        aim = f" to the {policy.quantile:g} quantile" * (policy.quantile != AdaptiveClip.quantile)
+        return f"adaptive clipping{aim}" + ", not normalised" * (not policy.normalise)
+    if isinstance(policy, PerLayerClip):
+        uneven = " in given parts" * isinstance(policy.bounds, Mapping)
+        return f"per-layer clipping to {size}{uneven}" + ", with proportional noise" * (policy.noise != "uniform")
+    return f"automatic clipping to {size}" if isinstance(policy, AutomaticClip) else f"threshold {size}"

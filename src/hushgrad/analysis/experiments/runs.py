@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import NamedTuple
 
@@ -11,16 +12,25 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad.analysis.experiments.probes import Gradients, Recorder, Schedule
-from hushgrad.analysis.experiments.stepping import control_steps, private_steps
-from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, FlatClip
+from hushgrad.gradients.engine import Parameters
+from hushgrad.gradients.passes import Loss
+from hushgrad.gradients.units import Batch
+from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.run import Prepared, prepare
+from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.optimizing import Optimizing
 
 # An experiment releases nothing, so it has nothing to charge, to inherit or to stop early for.
 NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
+
+# Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
+_STEPS_PER_CHECK, _FEW = 8, 4
 
 
 class Started(NamedTuple):
@@ -88,3 +98,106 @@ def set_rate(run: Started, rate: float | None) -> None:
 
 def is_finite(model: nn.Module) -> bool:
     return all(parameter.isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
+
+
+class Diverged(Exception):
+    """Most of a batch's gradients are not finite."""
+
+
+def private_steps(run: Prepared) -> Iterator[None]:
+    for step in run.training:
+        if step.index % _STEPS_PER_CHECK == 0:
+            check_finite(step.internal["non_finite"], step.internal["batch_size"])
+        yield
+
+
+def control_steps(
+    run: Prepared, task: Task, settings: Settings, *, clipped: bool, noised: bool, plain_size: int | None
+) -> Iterator[None]:
+    """The private run's own mechanism draws the batches and the noise, so a seed gives the same of both.
+
+    Args:
+        plain_size: the microbatch for plain autograd, if that may stand in for the engine where nothing is clipped.
+    """
+    mechanism, population, optimizing = run.mechanism, run.population, Optimizing(run.optimizer, run.scheduler)
+    engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
+    # An adaptive threshold moves only through a release, so it gets one even where the noise is thrown away.
+    given = settings.policy(task.recipe)
+    released = noised or isinstance(given, AdaptiveClip)
+    normalises = isinstance(given, AdaptiveClip) and given.normalise
+    average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
+    stream = Keystream(settings.insecure_seed, "model")
+    for _ in range(run.plan.steps):
+        units, policy, total = mechanism.draw(), mechanism.clip, None
+        with ExitStack() as undo:
+            hide = partial(seed_secretly, stream, undo=undo)
+            hide([*torch_generators(optimizing.device()), *population.records.generators()])
+            if plain_size and not clipped:
+                batch, parameters = population.batch(units, stream), engine.trained(optimizing.held)
+                total = plain_sum(run.model, task.loss, batch, parameters, policy, plain_size)
+            if total is None or not total.flat.sum().isfinite():
+                clips: list[float | ClipPolicy] = [policy] if clipped else [policy, LARGEST_LIMIT]
+                total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, hide)
+                check_finite(int(total.norms.isnan().sum()), len(units))
+                if unclipped:
+                    total.flat.copy_(unclipped[0].flat)
+        exact = None if noised else total.flat / run.plan.batch_size
+        if released:
+            mechanism.release_gradient(total)
+        # Dividing by the threshold is part of such clipping, so the arms that do not clip go without it.
+        if exact is not None:
+            total.flat.copy_(exact / policy.sensitivity if normalises and clipped else exact)
+        elif normalises:
+            total.flat.mul_(policy.sensitivity)
+        optimizing.step(total.parameters, total.gradients)
+        if average is not None:
+            average.update(total.parameters)
+        yield
+    put_weights(run.model, {} if average is None else average.weights)
+
+
+def plain_sum(
+    model: nn.Module, loss: Loss, batch: Batch, parameters: Parameters, policy: ClipPolicy, size: int
+) -> GradientSum:
+    """The unclipped sum by ordinary autograd. It carries `policy`'s bound only so that noise can be scaled to it."""
+    total, members = GradientSum(parameters, policy.bound(parameters)), batch.members
+    weights = None if members is None else torch.from_numpy(members.weights.repeat(members.sizes))
+    for group in batch.groups:
+        for start in range(0, len(group), size):
+            part = group[start : start + size]
+            with torch.enable_grad():
+                losses = loss(model, part.batch(total.flat.device)).reshape(len(part))
+                summed = (losses if weights is None else losses * weights[part.positions].to(losses)).sum()
+            found = torch.autograd.grad(summed, list(parameters.values()), allow_unused=True) if summed.grad_fn else ()
+            for gradient, into in zip(found, total.gradients.values(), strict=False):
+                if gradient is not None:
+                    into.add_(gradient)
+    return total
+
+
+def plain_microbatch(
+    model: nn.Module, loss: Loss, population: Population, units: torch.Tensor, given: int | None
+) -> int | None:
+    """A microbatch size for plain autograd, or None if it would not give the engine's sum over these `units`.
+
+    A loss that reduces its batch, or mixes examples, means one thing to the engine and another to plain code.
+    """
+    engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=given)
+    generators = [*torch_generators(next(model.parameters()).device), *population.records.generators()]
+    with evaluation_mode(model), ExitStack() as undo:
+        seed_secretly(Keystream(0), generators, undo)
+        groups, members = population.batch(units, Keystream(0))
+        batch = Batch(list(groups), members)
+        exact = engine.of_batch(batch)
+        # Plain autograd keeps less for each example than the engine, which sized its own passes to bound memory.
+        size = given or 2 * max(map(len, exact.observations.norms))
+        try:
+            plain = plain_sum(model, loss, batch, exact.parameters, FlatClip(LARGEST_LIMIT), size)
+        except Exception:
+            return None  # The engine has just run this loss, so it is sound on single examples.
+    return size if (plain.flat - exact.flat).norm() <= 1e-3 * exact.flat.norm() else None
+
+
+def check_finite(non_finite: int, units: int) -> None:
+    if non_finite > max(_FEW, units / 2):
+        raise Diverged

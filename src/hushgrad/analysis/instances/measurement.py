@@ -1,26 +1,212 @@
 """All the training that the analysis needs, kept as each record's level at each step."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.experiments.measures import ACCURACY, measure_for
-from hushgrad.analysis.experiments.policies import describe
-from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, score_examples
-from hushgrad.analysis.experiments.stepping import Diverged
+from hushgrad.analysis.experiments.measures import ACCURACY, MOST_GROUPS, Rows, measure_for, score_examples
+from hushgrad.analysis.experiments.output import describe
+from hushgrad.analysis.experiments.runs import Diverged, Setup, Started, is_finite, seeded, set_rate
 from hushgrad.analysis.instances import update_rules
-from hushgrad.analysis.instances.meter import Meter
-from hushgrad.analysis.instances.tracing import Trace, Trainer, Watcher
-from hushgrad.gradients import Population
-from hushgrad.gradients.bounds import FlatClip, as_policy
-from hushgrad.mechanism import PerLayerClip
+from hushgrad.analysis.instances.levels import to_levels
+from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
+from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.engine import Parameters
+from hushgrad.gradients.factors import Gradients, Measure
+from hushgrad.gradients.units import Batch
+from hushgrad.mechanism import AdaptiveClip, PerLayerClip
+from hushgrad.mechanism.threshold import Threshold
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
+from hushgrad.tasks import Settings, Task
+from hushgrad.training.optimizing import Optimizing
 
 _THRESHOLD_FACTORS = 0.25, 4.0
+
+
+@dataclass(slots=True)
+class _Unsummed:
+    """Gradients that are measured as usual, but skip the product that would add them up."""
+
+    gradients: Gradients
+
+    def measure(self) -> Measure:
+        return self.gradients.measure()
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        """The sum is not wanted."""
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.gradients.dot(direction)
+
+    def build(self) -> Tensor:
+        return self.gradients.build()
+
+    def select(self, examples: Tensor | slice) -> "_Unsummed":
+        return _Unsummed(self.gradients.select(examples))
+
+
+class _Norms(GradientSum):
+    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
+        return super()._clip_and_add({block: _Unsummed(each) for block, each in blocks.items()}, weights, shares)
+
+
+class NormEngine(ClippedGradient):
+    def norms(self, batch: Batch, parameters: Parameters) -> tuple[Tensor, Bound]:
+        """Each unit's norms before clipping, (units, layers), and the bound that names the layers."""
+        total = _Norms(parameters, as_policy(self.clip).bound(parameters))
+        self._fill([total], batch, lambda _: None)
+        return torch.stack(list(total.layer_norms.values()), 1), total.bound
+
+
+class Meter:
+    """Measures the units of `population` at the weights and threshold that `run` has now, and leaves it undisturbed.
+
+    Everything that a step releases is divided by the sensitivity that its noise is scaled to. Whatever the policy, the
+    noise is then the multiplier in every coordinate, and a unit's contribution has a size of at most 1.
+
+    Attributes:
+        drew: Whether any measurement so far rested on a random draw, as with dropout, augmentation or a cap.
+    """
+
+    def __init__(self, run: Started, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
+        policy = settings.policy(task.recipe)
+        self._run, self._population = run, population
+        self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
+        self._held = Optimizing(run.optimizer, None).held
+        self._stream = Keystream(settings.insecure_seed, "instances")
+        self.drew = population.units is not None and population.units.cap is not None
+        # An adaptive threshold's count takes this share of each step, and even the smallest gradient votes in it.
+        self._count_share = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
+
+    def levels(self, units: Tensor) -> np.ndarray:
+        return to_levels(self.sizes(units))
+
+    def sizes(self, units: Tensor) -> np.ndarray:
+        norms, bound = self._norms(units)
+        clipped = norms * bound.scales(norms) / norms.new_tensor(self._sensitivities(bound))
+        return (clipped.square().sum(1) * (1 - self._count_share) + self._count_share).sqrt().numpy()
+
+    def varies(self, units: Tensor) -> bool:
+        """Whether two measurements differ, which may show randomness from a generator that is out of sight."""
+        return not torch.allclose(self._norms(units)[0], self._norms(units)[0], rtol=1e-3)
+
+    def summed(self, units: Tensor) -> Tensor:
+        """The sum of the units' contributions, as one vector."""
+        with self._looking(units) as batch:
+            total = self._engine.of_batch(batch, self._held)
+        sensitivities = self._sensitivities(total.bound)
+        for name, part in total.gradients.items():
+            part.mul_(math.sqrt(1 - self._count_share) / sensitivities[total.bound.column(name)])
+        votes = (self._engine.sensitivity - total.norms).sign().nansum(0, keepdim=True)
+        return torch.cat([total.flat, votes * math.sqrt(self._count_share)]).cpu()
+
+    def _norms(self, units: Tensor) -> tuple[Tensor, Bound]:
+        with self._looking(units) as batch:
+            parameters = self._engine.trained(self._held)
+            # A rare augmentation seldom changes a gradient, but always moves its generator.
+            generators = [
+                *torch_generators(next(iter(parameters.values())).device),
+                *PYTHON_GENERATORS,
+                *self._engine._state.generators,
+                *self._population.records.generators(),
+            ]
+            before = list(map(position, generators))
+            norms, bound = self._engine.norms(batch, parameters)
+            self.drew |= list(map(position, generators)) != before
+        # As in training, a gradient that is not finite counts as zero.
+        return norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100), bound
+
+    def _sensitivities(self, bound: Bound) -> list[float]:
+        policy = self._run.clip()
+        return policy.noise_sensitivities(bound) or [policy.sensitivity] * len(bound.limits)
+
+    @contextmanager
+    def _looking(self, units: Tensor) -> Iterator[Batch]:
+        self._engine.clip = self._run.clip()
+        # A pass advances spectral norm's vectors, which must move only with the run's own steps.
+        kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine._spectral]
+        yield self._population.batch(units, self._stream)
+        for buffer, value in kept:
+            buffer.copy_(value)
+
+
+Watcher = Callable[[int, Meter], None]
+"""Called before each step, with its index."""
+
+
+class Trace:
+    """A watcher that keeps some units' `levels`, (measured, units)."""
+
+    def __init__(self, units: np.ndarray, measured: np.ndarray) -> None:
+        self._units, self._places = torch.from_numpy(units), {step: at for at, step in enumerate(measured.tolist())}
+        self.levels = np.empty((len(measured), len(units)), dtype=np.uint8)
+
+    def __call__(self, step: int, meter: Meter) -> None:
+        if step in self._places:
+            self.levels[self._places[step]] = meter.levels(self._units)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """`population` is all the data, which can be measured whether or not `task` trains on all of it."""
+
+    task: Task
+    settings: Settings
+    population: Population
+    learning_rate: float | None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.resolve(len(self.population), **self.settings.budget(self.task.recipe, len(self.population)))
+
+    @classmethod
+    def pinned(
+        cls, task: Task, settings: Settings, population: Population, plan: Plan, rate: float | None
+    ) -> "Trainer":
+        """One whose sampling rate, steps and noise stay those of `plan`, whatever is left out."""
+        fixed = replace(
+            settings,
+            epsilon=None,
+            noise_multiplier=plan.noise_multiplier,
+            delta=plan.delta,
+            epochs=None,
+            steps=plan.steps,
+            batch_size=plan.batch_size,
+            dataset_size=plan.size,
+        )
+        return cls(task, fixed, population, rate)
+
+    def without(self, units: np.ndarray) -> "Trainer":
+        whole, owners = self.population, self.population.unit_of_each
+        rows = np.flatnonzero(~np.isin(owners, units))
+        kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
+        return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
+
+    def start(self, seed: int) -> tuple[Started, Meter]:
+        run = Setup(name="", task=self.task, settings=self.settings).start(seed)
+        set_rate(run, self.learning_rate)
+        return run, Meter(run, self.task, replace(self.settings, insecure_seed=seed), self.population, self.plan)
+
+    def train(self, seed: int, *watchers: Watcher) -> nn.Module:
+        """Raises `Diverged`, as weights that are not finite give no gradient and would seem to leak nothing."""
+        with seeded(replace(self.settings, insecure_seed=seed)):
+            run, meter = self.start(seed)
+            for step in range(run.length):
+                for watcher in watchers:
+                    watcher(step, meter)
+                next(run.steps)
+            next(run.steps, None)
+        if not is_finite(run.model):
+            raise Diverged
+        return run.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +273,7 @@ class _Extras:
             count, some = update_rules.batch_count(design.order), design.studied[: update_rules.RECORDS]
             if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MOST_VALUES:
                 others = np.setdiff1d(np.arange(self._size), design.studied)
-                self.batches = update_rules.sample_batches(meter, others, some, design.plan.sample_rate, count)
+                self.batches = _sample_batches(meter, others, some, design.plan.sample_rate, count)
 
 
 def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evidence:
@@ -175,3 +361,13 @@ def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray 
     rows = np.flatnonzero(np.isin(owners, units))
     right = score_examples(trainer.task, model, Rows(trainer.population.records, rows)).right
     return None if right is None else np.bincount(owners[rows], right)[units] / np.bincount(owners[rows])[units]
+
+
+def _sample_batches(
+    meter: Meter, others: np.ndarray, records: np.ndarray, rate: float, count: int
+) -> update_rules.Batches:
+    batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
+    sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
+    # Updates that look alike cancel in the exponents, so their products need double precision.
+    gram = sum(part.double() @ part.double().T for part in sums.split(1 << 16, 1))
+    return update_rules.Batches(np.asarray(gram), np.array([len(batch) for batch in batches]))

@@ -1,18 +1,31 @@
 """The results of a per-instance analysis, with their report."""
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
+import numpy as np
+
+from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.wording import counted, format_epsilon
-from hushgrad.analysis.instances import sections, step_sections
-from hushgrad.analysis.instances.results import Results, Spread
-from hushgrad.analysis.instances.sections import article, percent
-from hushgrad.report import Highlight, Page, Reportable, Section, Table
-from hushgrad.report.blocks import Cell
+from hushgrad.analysis.experiments.measures import MEASURES
+from hushgrad.analysis.instances.one_step import DIRECTIONS
+from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
+from hushgrad.analysis.instances.update_rules import QUANTILES, RULES, whole_order
+from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
+from hushgrad.report.blocks import Block, Cell
 
 # A mean or a percentile of fewer records is as good as their own figures.
 _FEWEST = 10
+
+SPREAD = ["Mean", "Best tenth", "Median", "Worst tenth"]
+
+_CURVES = {"Worst tenth": "worst_tenth", "Mean": "mean", "Best tenth": "best_tenth"}
+
+_WORST = Reference("Worst case", y=1)
+
+_SHOWN_GROUPS = 20
 
 
 class InstancePrivacy(Results, Reportable):
@@ -28,9 +41,9 @@ class InstancePrivacy(Results, Reportable):
         verdicts: list[list[Cell]] = [[place, each.verdict] for place, each in enumerate(self.deletions, 1)]
         parts = [Section("Deletion requests", [Table(["Request", "Verdict"], verdicts)])] if verdicts else []
         if len(self.records) >= _FEWEST:
-            parts += [sections.over_training(shown), *sections.comparisons(shown)]
+            parts += [_training_section(shown), *_comparisons_sections(shown)]
         if self.protocol.size >= _FEWEST:
-            parts.append(sections.everyone(shown, by_record=False))
+            parts.append(_everyone_section(shown, by_record=False))
         return replace(self.page(), finding=_finding(shown, _FEWEST), sections=parts).to_text()
 
     def summary(self) -> dict[str, Any]:
@@ -72,13 +85,13 @@ class InstancePrivacy(Results, Reportable):
                 ),
             ],
             sections=[
-                *sections.deletions(self),
-                sections.over_training(self),
-                sections.everyone(self),
-                *sections.comparisons(self),
-                step_sections.one_step(self),
-                step_sections.any_rule(self),
-                sections.method(self),
+                *_deletions_sections(self),
+                _training_section(self),
+                _everyone_section(self),
+                *_comparisons_sections(self),
+                _one_step_section(self),
+                update_rules_section(self),
+                _method_section(self),
             ],
         )
 
@@ -134,3 +147,263 @@ def _finding(results: Results, fewest: int = 1) -> list[str]:
             f"record, and {len(results.deletions) - within} not established."
         )
     return [*found, *filter(None, [protocol.caution])]
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def article(kind: str) -> str:
+    return "a bound" if kind == "bound" else "an estimate"
+
+
+def cells(spread: Spread | None, show: Callable[[float], Cell] = percent) -> list[Cell]:
+    return [None] * len(SPREAD) if spread is None else list(map(show, astuple(spread)))
+
+
+def distribution(name: str, values: Floats) -> Series:
+    """The share of `values` at or below each of them."""
+    return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist())
+
+
+def cumulative(
+    title: str, series: list[Series], x_label: str, *references: Reference, of: str = "Records", log: bool = True
+) -> Chart:
+    y_label = f"{of} at or below it"
+    return Chart(
+        title, series, x_label=x_label, y_label=y_label, log_x=log, percent=True, y_range=(0, 1), references=references
+    )
+
+
+def _training_section(results: Results) -> Section:
+    rows, blocks = [], list[Block]()
+    for direction, leakage in results.leakage.items():
+        spreads = {
+            "estimate": leakage.share,
+            "estimate, classified correctly": leakage.correct,
+            "estimate, classified wrongly": leakage.wrong,
+            "upper limit": leakage.limit_by_runs[leakage.runs],
+        }
+        rows += [[f"{direction.title()}, {name}", *cells(spread)] for name, spread in spreads.items() if spread]
+        note = f"Estimates from {counted(leakage.runs, 'run')}, as shares of the worst case"
+        blocks += [
+            _course(f"Leakage so far, {direction}", leakage.so_far, f"{note} after as many steps."),
+            _course(f"Leakage of one step, {direction}", leakage.per_step, f"{note} of one step."),
+        ]
+    pairs = " ".join(
+        f"{direction.title()} compares {each.pair}; its worst case is {each.worst:.4g}."
+        for direction, each in results.leakage.items()
+    )
+    table = Table(["Share of the worst case", *SPREAD], rows, note=pairs)
+    by_runs = [
+        [f"{direction.title()}, {counted(runs, 'run')}", *cells(spread), percent(leakage.limit_by_runs[runs].mean)]
+        for direction, leakage in results.leakage.items()
+        for runs, spread in leakage.by_runs.items()
+    ]
+    note = "More runs meet more of the rare steps that leak most, so an estimate tends to rise and a limit to fall."
+    runs = Table(["Estimate", *SPREAD, "Mean upper limit"], by_runs, title="With fewer runs", note=note)
+    return Section("Over training", [table, *blocks, *_by_outcome(results), _by_runs(results.leakage), runs])
+
+
+def _everyone_section(results: Results, *, by_record: bool = True) -> Section:
+    protocol, found = results.protocol, results.everyone
+    name = f"Epsilon, {found.kind}"
+    rows = [[name, *cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *cells(Spread.of(found.share))]]
+    note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
+    note += " It holds in the (epsilon, delta) sense, and is no ceiling on this run's privacy loss."
+    if protocol.refreshes < protocol.steps:
+        kind = "estimate" if protocol.random_gradients else "bound"
+        rows.append([f"Epsilon, {kind}, the rest charged in full", *cells(Spread.of(found.epsilon_in_full), float)])
+        note += f" It measured {protocol.refreshes:,} of the steps, and the estimate takes the nearest for the rest."
+    if found.largest_error is not None:
+        note += f" Among the studied records, that moves epsilon by {found.largest_error:.2g} at most."
+    guarantee = Reference("Guarantee", x=protocol.epsilon)
+    chart = cumulative("Epsilon of every record", [distribution(name, found.epsilon)], "Epsilon", guarantee, log=False)
+    charts, tables = _groups(results)
+    most = [_most_exposed(results, name)] if by_record else []
+    return Section(
+        "Every record, along one run", [Table(["", *SPREAD], rows, note=note), chart, *charts, *tables, *most]
+    )
+
+
+def _comparisons_sections(results: Results) -> list[Section]:
+    if not results.comparisons:
+        return []
+
+    measure = MEASURES[next((key for each in results.comparisons for key in each.test), "accuracy")]
+
+    def row(each: Comparison) -> list[Cell]:
+        leaked = each.divergence
+        figures = [None, None] if leaked is None else [leaked.mean, leaked.best_tenth]
+        shares = (None if value is None else percent(value) for value in each.lower or [None] * 2)
+        score = measure.shown(each.test[measure.key]) if measure.key in each.test else None
+        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *shares, score]
+
+    columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", measure.title]
+    note = (
+        'Estimates for "add": the Renyi divergences of the studied records, summed along one run each. "Leak less" '
+        "counts the records that fall below all their other runs as given, over training and then at the last step; "
+        f"the first row shows what chance alone does. {measure.title} is on the test data. Another threshold keeps the "
+        "multiplier, and so the guarantee, and under SGD the learning rate makes up for it."
+    )
+    table = Table(columns, list(map(row, results.comparisons)), note=note)
+    done = [(each.name, each.divergence, each.worst) for each in results.comparisons if each.divergence]
+    names = [name for name, *_ in done]
+    series = [Series("Worst case", names, [worst for *_, worst in done], colour=6)] + [
+        Series(label, names, [getattr(spread, field) for _, spread, _ in done], colour=colour)
+        for colour, (label, field) in enumerate(_CURVES.items())
+    ]
+    chart = Chart("Leakage by setting, add", series, kind="bars", log_y=True, y_label="Renyi divergence, estimate")
+    return [Section("Less noise, and other thresholds", [table, chart])]
+
+
+def _deletions_sections(results: Results) -> list[Section]:
+    if not results.deletions:
+        return []
+    protocol = results.protocol
+    rows: list[list[Cell]] = [
+        [str(d.id), *d.estimate.values(), *map(format_epsilon, d.limit.values()), d.verdict] for d in results.deletions
+    ]
+    columns = ["Record", "Estimate, add", "Estimate, remove", "Limit, add", "Limit, remove", "Verdict"]
+    note = (
+        f"Epsilon at delta {protocol.delta:.3g} between training on all the data and training without that one record. "
+        f'"Within" needs both upper limits, which hold together at {protocol.confidence:.0%} confidence, to be at most '
+        f'{results.deletions[0].tolerance:g}. An estimate never decides, and "not established" does not mean far.'
+    )
+    return [Section("Deletion requests", [Table(columns, rows, note=note)])]
+
+
+def _method_section(results: Results) -> Section:
+    protocol = results.protocol
+    blocks = [
+        "Each figure holds for one pair of data sets, and is computed from the records. It is no privacy guarantee, "
+        "and publishing it leaks. The runs were seeded and then discarded.",
+        '"Add" is the Renyi divergence of training with a record from training without it, and "remove" the reverse. '
+        "Each is an expectation over training on the first of the two, so each has its own runs and worst case.",
+        f"Steps are composed with p = {protocol.p:,g}, which raises the order of the early steps. A record whose "
+        "gradient is always clipped gains nothing, and one for which the composition comes out above the worst case "
+        "is given the worst case.",
+    ]
+    if protocol.random_gradients:
+        blocks.append(
+            "Gradients rest on random draws even at fixed weights, made once for each step. The upper limits "
+            "still hold, but the figures for one step and for one run are only estimates."
+        )
+    return Section("How to read this", blocks, in_text=False)
+
+
+def _most_exposed(results: Results, name: str) -> Table:
+    found, unit = results.everyone, results.protocol.unit
+    ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
+    exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
+    tied = int((found.share > 1 - 1e-9).sum())
+    ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
+        tied > len(exposed)
+    )
+    return Table(["Row" if unit == "example" else unit, name, "Share"], exposed, title="The most exposed", note=ties)
+
+
+def _course(title: str, course: dict[int, Spread], note: str) -> Chart:
+    series = [
+        Series(label, list(course), [getattr(spread, field) for spread in course.values()])
+        for label, field in _CURVES.items()
+    ]
+    return Chart(title, series, x_label="Step", log_y=True, percent=True, references=[_WORST], note=note)
+
+
+def _by_outcome(results: Results) -> list[Chart]:
+    correct, add = results.classified_correctly, results.leakage["add"]
+    if correct is None:
+        return []
+    sides = {"Classified correctly": correct, "Classified wrongly": ~correct}
+    series = [
+        distribution(f"{name} ({among.sum():,})", add.estimate[among] / add.worst)
+        for name, among in sides.items()
+        if among.any()
+    ]
+    return [cumulative("Correct and wrong records, add", series, "Share of the worst case, estimate")]
+
+
+def _by_runs(leakages: dict[str, Leakage]) -> Chart:
+    series = []
+    for colour, (direction, leakage) in enumerate(leakages.items()):
+        runs, name = list(leakage.by_runs), direction.title()
+        estimates, limits = ([each.mean for each in by.values()] for by in (leakage.by_runs, leakage.limit_by_runs))
+        series += [
+            Series(f"{name}, estimate", runs, estimates, style="line+points", colour=colour),
+            Series(f"{name}, upper limit", runs, limits, style="dashed", colour=colour),
+        ]
+    return Chart("Mean share by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
+
+
+def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
+    if not results.groups:
+        return [], []
+    kind, label = results.group_kind, f"Epsilon, {results.everyone.kind}"
+    groups = sorted(results.groups, key=lambda group: -group.share.mean)
+    shown, rest = groups[:_SHOWN_GROUPS], f"The {_SHOWN_GROUPS} most exposed." * (len(groups) > _SHOWN_GROUPS)
+    bars = Series("Mean", [group.name for group in shown], [group.epsilon.mean for group in shown])
+    guarantee = Reference("Guarantee", y=results.protocol.epsilon)
+    chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
+    rows = [[each.name, each.units, *cells(each.epsilon, float), percent(each.share.mean)] for each in groups]
+    return [chart], [Table([kind.title(), "Records", *SPREAD, "Mean share"], rows, title=f"{label}, by {kind}")]
+
+
+def _one_step_section(results: Results) -> Section:
+    steps, protocol = results.steps, results.protocol
+    kind = steps[0].kind
+    epsilons, divergences = [], []
+    for step in steps:
+        for way in DIRECTIONS:
+            name = f"{step.step:,}, {way}"
+            epsilons.append([name, *cells(Spread.of(step.epsilon[way]), float), step.worst_epsilon])
+            divergences.append([name, *cells(Spread.of(step.divergence[way]), float), step.worst_divergence[way]])
+    columns = ["Step", *SPREAD, "Worst case"]
+    sizes = [distribution(f"Step {step.step:,}", step.sizes) for step in steps]
+    leaks = [distribution(f"Step {step.step:,}", step.divergence["add"]) for step in steps]
+    worst = Reference("Worst case", x=steps[0].worst_divergence["add"])
+    blocks: list[Block] = [
+        cumulative("Contributions after clipping", sizes, "Share of the largest"),
+        cumulative("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", worst),
+        Table(columns, divergences, title=f"Renyi divergence at order {protocol.order:g}, {kind}s"),
+        Table(
+            columns,
+            epsilons,
+            title=f"Epsilon at delta {protocol.delta:.3g}, {kind}s",
+            note="At the weights of the first run. The worst case is over both directions.",
+        ),
+    ]
+    return Section("One step", blocks, in_text=False)
+
+
+def update_rules_section(results: Results) -> Section:
+    title, rules = "One step under other update rules", results.rules
+    if not rules:
+        return Section(title, ["This model is too large to hold the sums of enough batches."], in_text=False)
+    rows: list[list[Cell]] = []
+    for each in rules:
+        figures = each.epsilon, each.any_rule, each.coupled, np.minimum(each.any_rule, each.coupled)
+        rows.append([f"{each.rule.title()}, {each.direction}", *(float(np.median(values)) for values in figures)])
+    note = (
+        f"Medians over {counted(len(rules[0].epsilon), 'record')} at the last step, at order "
+        f"{whole_order(results.protocol.order)}, with batches drawn from the data less the studied records. All are "
+        "estimates from sampled batches, which miss the rare small ones that leak most under the mean rule. The "
+        "sensitivity distribution helps only where batches' updates lie within the noise of each other; elsewhere it "
+        "is far above the coupled figure. Hushgrad trains with the sum rule only."
+    )
+    columns = ["Rule", "Epsilon", "Renyi, sensitivity distribution", "Renyi, coupled", "The smaller"]
+    shifts = {f"{each.rule.title()} rule": each.shift_quantiles for each in rules}
+    charts = [_two("How far a record moves the update", shifts, "Deviations of the noise", log=True)]
+    for rule in RULES:
+        exponents = {each.direction.title(): each.exponent_quantiles for each in rules if each.rule == rule}
+        charts.append(_two(f"Sensitivity distribution, {rule} rule", exponents, "Exponent", log=False))
+    return Section(title, [Table(columns, rows, note=note), *charts], in_text=False)
+
+
+def _two(title: str, quantiles: dict[str, Floats], x_label: str, *, log: bool) -> Chart:
+    """The second is dashed, as they often coincide."""
+    series = [
+        Series(name, values.tolist(), QUANTILES.tolist(), style="dashed" if place else "line")
+        for place, (name, values) in enumerate(quantiles.items())
+    ]
+    return cumulative(title, series, x_label, of="Cases", log=log)

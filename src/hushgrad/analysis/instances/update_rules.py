@@ -8,13 +8,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from scipy.special import gammaln, xlog1py, xlogy
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances import one_step
-from hushgrad.analysis.instances.meter import Meter
 
 RULES = ("sum", "mean")
 RECORDS, MOST_ORDER, MOST_VALUES = 16, 32, 2**28
@@ -56,14 +54,6 @@ def whole_order(order: float) -> int:
 
 def batch_count(order: float) -> int:
     return _OTHERS + _SPARE + whole_order(order)
-
-
-def sample_batches(meter: Meter, others: np.ndarray, records: np.ndarray, rate: float, count: int) -> Batches:
-    batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
-    sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
-    # Updates that look alike cancel in the exponents, so their products need double precision.
-    gram = sum(part.double() @ part.double().T for part in sums.split(1 << 16, 1))
-    return Batches(np.asarray(gram), np.array([len(batch) for batch in batches]))
 
 
 def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:

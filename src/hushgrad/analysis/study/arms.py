@@ -3,16 +3,21 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from torch import nn
 
+from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.probes import Probe
-from hushgrad.analysis.experiments.runs import Setup, is_finite, seeded, set_rate
-from hushgrad.analysis.experiments.scores import Scores
-from hushgrad.analysis.experiments.stepping import Diverged
+from hushgrad.analysis.experiments.runs import Diverged, Setup, is_finite, seeded, set_rate
 from hushgrad.analysis.study.held_out import HeldOut
-from hushgrad.analysis.study.rate_search import FACTOR, climb
+
+FACTOR = 3
+
+FARTHEST = 6
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,3 +89,20 @@ def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: f
     usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
     probes = [] if recorder is None else recorder.probes
     return Run(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)
+
+
+def climb(attempt: Callable[[int], Result | None], beats: Callable[[Result, Result], bool]) -> int:
+    """The best power of `FACTOR` to multiply the starting rate by. `attempt` tries one, and is None if its run fails.
+
+    It goes down while that helps, or until a run survives. If the first step down does not help, it goes up.
+    """
+    best, best_result = 0, attempt(0)
+    for direction in (-1, 1):
+        for power in range(direction, direction * (FARTHEST + 1), direction):
+            result = attempt(power)
+            if best_result is not None and (result is None or not beats(result, best_result)):
+                break
+            best, best_result = power, result
+        if best:
+            break
+    return 0 if best_result is None else best

@@ -11,10 +11,8 @@ from torch import Tensor
 from hushgrad.accounting import Plan
 from hushgrad.accounting.wording import counted
 from hushgrad.analysis.experiments.probes import Gradients, Probed, Recorder
-from hushgrad.analysis.experiments.runs import Setup, Started, first_rate
-from hushgrad.analysis.experiments.stepping import check_finite
-from hushgrad.analysis.study.alternatives import alternatives, other_thresholds
-from hushgrad.analysis.study.design import Design, Probing, schedule_for
+from hushgrad.analysis.experiments.runs import Setup, Started, check_finite, first_rate
+from hushgrad.analysis.study.design import Design, Probing, alternatives, other_thresholds, schedule_for
 from hushgrad.analysis.study.held_out import FEWEST_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
 from hushgrad.errors import SettingError

@@ -8,8 +8,16 @@ import numpy as np
 from torch import nn
 
 from hushgrad.analysis.experiments.estimates import over_units
-from hushgrad.analysis.experiments.measures import ACCURACY, LOSS, Measure, measure_for
-from hushgrad.analysis.experiments.scores import MOST_GROUPS, Rows, Scores, score_examples
+from hushgrad.analysis.experiments.measures import (
+    ACCURACY,
+    LOSS,
+    MOST_GROUPS,
+    Measure,
+    Rows,
+    Scores,
+    measure_for,
+    score_examples,
+)
 from hushgrad.errors import DataError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Records

@@ -3,12 +3,44 @@
 from dataclasses import dataclass
 
 from hushgrad.accounting import Guarantee
-from hushgrad.analysis.error_split import StepError
+from hushgrad.analysis.error_split import StepError, least
 from hushgrad.analysis.experiments.estimates import Estimate
 from hushgrad.analysis.experiments.measures import MEASURES, Measure
-from hushgrad.analysis.study.course import Moment
 
 ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": "Noise only", "private": "Private"}
+
+
+Quantiles = dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moment:
+    """The gradients before one step. A cosine is None where a mean is too short for the probes to find its direction.
+
+    Attributes:
+        clip_rate: The share of units above the threshold, whether or not this arm clips them.
+        norms, layer_norms: Quantiles of the units' gradient norms before clipping, as "p10", "p50", "p90" and "p99".
+        cosine: Between the clipped and the true mean gradient, whether or not this arm clips.
+        reversed: That cosine is below zero by more than sampling error, allowing for the number of probes.
+        update_cosine: Between the step that the optimizer took and the true way down.
+        uphill: As `reversed`, for `update_cosine`.
+        errors: The one-step error at each threshold of the grid, in the private arm only.
+    """
+
+    step: int
+    threshold: float
+    clip_rate: float
+    norms: Quantiles
+    layer_norms: dict[str, Quantiles]
+    cosine: float | None
+    reversed: bool
+    update_cosine: float | None
+    uphill: bool
+    errors: tuple[StepError, ...]
+
+    @property
+    def best_clip(self) -> float | None:
+        return least(self.errors).clip if self.errors else None
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,17 @@ import torch
 
 from hushgrad import checks
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.policies import describe
+from hushgrad.analysis.experiments.output import describe
 from hushgrad.analysis.experiments.probes import FOLDS
 from hushgrad.analysis.experiments.runs import NOT_STUDIED, seeded
 from hushgrad.analysis.study import statistics
 from hushgrad.analysis.study.arms import run_trial
-from hushgrad.analysis.study.course import errors_over_the_run
 from hushgrad.analysis.study.design import Design, central_design
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.analysis.study.report import Study
 from hushgrad.analysis.study.results import ARMS, Protocol
+from hushgrad.analysis.study.statistics import errors_over_the_run
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
