@@ -92,7 +92,8 @@ class ErrorSplit(Reportable):
         }
 
     def page(self) -> Page:
-        best, backwards = self.best, self.reversed_at
+        best = self.best
+        backwards = self.reversed_at
         finding = [
             f"Of these thresholds, {best.clip:.4g} has the least one-step error, {best.total:.4g}: "
             f"{best.squared_bias:.4g} squared bias, {best.variance:.4g} sampling variance and {best.noise:.4g} noise."
@@ -144,7 +145,10 @@ def split_error(
         "noise_multiplier", noise_multiplier, "a number from 0 to 1e12", lambda x: 0 <= x <= 1e12
     )
     norms = np.linalg.norm(vectors, axis=1)
-    true_mean, errors, cosines, means = shares @ vectors, [], [], []
+    true_mean = shares @ vectors
+    errors = []
+    cosines = []
+    means = []
     for threshold in _thresholds(clip, norms[shares > 0]):
         scaled = shares * (threshold / np.maximum(norms, threshold))
         means.append(mean := scaled @ vectors)
@@ -174,7 +178,8 @@ def least(errors: Sequence[StepError]) -> StepError:
 
 
 def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, note: str = "") -> Chart:
-    best, clips = least(errors), [error.clip for error in errors]
+    best = least(errors)
+    clips = [error.clip for error in errors]
     parts = {"Squared bias": "squared_bias", "Sampling variance": "variance", "Noise": "noise"}
     return Chart(
         "The error of one step, by threshold",

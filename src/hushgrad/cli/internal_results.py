@@ -21,7 +21,10 @@ class InternalFolder:
 
     def __init__(self, out: Path, kind: str, *, overwrite: bool) -> None:
         check_run_folder(out, overwrite=overwrite)
-        self._shown, self._path, self._kind, self._overwrite = out / "internal", out.absolute(), kind, overwrite
+        self._shown = out / "internal"
+        self._path = out.absolute()
+        self._kind = kind
+        self._overwrite = overwrite
 
     def deliver(self, result: Result, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
         """Write the report and its figures, and print the result, or its `summary` as JSON."""

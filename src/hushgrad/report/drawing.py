@@ -20,10 +20,14 @@ from hushgrad.report.palette import colours
 from hushgrad.report.text import printable, shortened
 
 # In inches. At this width a label is 11 px high on a phone, and 15 px in a wide page's column.
-_WIDTH, _HEIGHT = 4.4, 2.75
-_BAR, _BAR_MARGIN = 0.17, 0.6
+_WIDTH = 4.4
+_HEIGHT = 2.75
+_BAR = 0.17
+_BAR_MARGIN = 0.6
 _LONGEST_LABEL = 44
-_INK, _FAINT, _GRID = "#1c2430", "#5b6472", "#e6e9ee"
+_INK = "#1c2430"
+_FAINT = "#5b6472"
+_GRID = "#e6e9ee"
 _BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
 _STYLE = {
     # Text stays text, so the browser's fonts draw the scripts that matplotlib's lack.
@@ -76,7 +80,8 @@ def to_data_url(pixels: np.ndarray) -> str:
 def _draw_lines(axes: Axes, chart: Chart) -> None:
     axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
     for series, colour in zip(chart.series, colours(chart), strict=True):
-        x, y = _numbers(series.x, chart.log_x), _numbers(series.y, chart.log_y)  # type: ignore[arg-type]
+        x = _numbers(series.x, chart.log_x)
+        y = _numbers(series.y, chart.log_y)
         line = "none" if series.style == "points" else "--" if "dashed" in series.style else "-"
         marker = "o" if "points" in series.style or np.isfinite(y).sum() == 1 else "none"
         axes.plot(x, y, color=colour, linestyle=line, marker=marker, markersize=3 if line == "--" else 4.5)
@@ -136,10 +141,14 @@ def _draw_reference(axes: Axes, label: str, x: float | None, y: float | None) ->
     if x is not None:
         axes.axvline(x, color=_FAINT, linestyle=":", linewidth=1.1)
         on_right = _place(axes, x, 1)[0] > 0.6
-        anchor, offset, corner = (x, 1.0), (-3 if on_right else 3, -1), ("right" if on_right else "left", "top")
+        anchor = (x, 1.0)
+        offset = (-3 if on_right else 3, -1)
+        corner = ("right" if on_right else "left", "top")
     elif y is not None:
         axes.axhline(y, color=_FAINT, linestyle=":", linewidth=1.1)
-        anchor, offset, corner = (1.0, y), (-2, 2), ("right", "bottom")
+        anchor = (1.0, y)
+        offset = (-2, 2)
+        corner = ("right", "bottom")
     else:
         return
     frame = axes.get_yaxis_transform() if x is None else axes.get_xaxis_transform()

@@ -28,16 +28,19 @@ from hushgrad.gradients.structure import put_together
 
 _LARGEST_EPSILON = 1e6
 
-_MOST_SCORED, _HELD_OUT_SHARE = 20_000, 0.25
+_MOST_SCORED = 20_000
+_HELD_OUT_SHARE = 0.25
 
 # A rate that rests on fewer is mostly chance.
 _FEWEST_FALSE_POSITIVES = 10
 
 _RATES = [round(step * 10.0**power, 4) for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7)] + [1.0]
 
-_EXAMPLES, _ITERATIONS = 4, 120
+_EXAMPLES = 4
+_ITERATIONS = 120
 
-_RATE, _SMOOTHING = 0.3, 0.05
+_RATE = 0.3
+_SMOOTHING = 0.05
 
 _CANDIDATES_PER_EXAMPLE = 5
 
@@ -48,15 +51,20 @@ _MIN_CORRELATION = 0.3
 
 _MOST_WEIGHTS = 5_000_000
 
-_SMALLEST_PICTURE, _LARGEST_PICTURE = 4, 128
+_SMALLEST_PICTURE = 4
+_LARGEST_PICTURE = 128
 
 PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
 
 GUESS = "guessing equal shares"
 
-_SILOS, _SILO_SIZE, _KNOWN = 5, 500, 100
+_SILOS = 5
+_SILO_SIZE = 500
+_KNOWN = 100
 
-_MOST_READ, _MOST_CLASSES, _FEWEST_OF_A_CLASS = 10_000, 10, 20
+_MOST_READ = 10_000
+_MOST_CLASSES = 10
+_FEWEST_OF_A_CLASS = 20
 
 _UNEVENNESS = 0.5
 
@@ -100,19 +108,23 @@ class Sender:
 
 
 def infer_membership(rig: Rig) -> Membership:
-    task, order = rig.task, rig.random.permutation(rig.filled)
-    trained, records = rig.everyone, None
+    task = rig.task
+    order = rig.random.permutation(rig.filled)
+    trained = rig.everyone
+    records = None
     # Test data can stand for outsiders only if it comes in the same kind of unit.
     from_test = (
         isinstance(rig, CentralRig) and task.test is not None and (task.units is None) == (task.test_units is None)
     )
     if from_test:
         test = Population(task.test, task.test_units)
-        others, records = Cast.real(test.unit_of_each, len(test)), test.records
+        others = Cast.real(test.unit_of_each, len(test))
+        records = test.records
         others = others[rig.random.permutation(len(others))[:_MOST_SCORED]]
     else:
         held, order = np.split(order, [min(_MOST_SCORED, int(_HELD_OUT_SHARE * len(order)))])
-        trained, others = rig.everyone[order], rig.everyone[held]
+        trained = rig.everyone[order]
+        others = rig.everyone[held]
     members = rig.everyone[order[:_MOST_SCORED]]
     rates = tuple(rate for rate in _RATES if rate * len(others) >= _FEWEST_FALSE_POSITIVES or rate >= 0.1)
 
@@ -237,7 +249,8 @@ def _solved(weight: Tensor, bias: Tensor) -> Tensor:
 
 def _matched(rig: Rig, sender: Sender, update: dict[str, Tensor], example: Group, field: int) -> Tensor:
     """Search for an input whose gradient points as the update does (Geiping et al., 2020), given the other fields."""
-    target, parameters = torch.cat([values.flatten() for values in update.values()]), list(sender.parameters.values())
+    target = torch.cat([values.flatten() for values in update.values()])
+    parameters = list(sender.parameters.values())
     if len(target) > _MOST_WEIGHTS:
         raise Unsuited(f"gradient matching is tried on up to {_MOST_WEIGHTS:,} weights")
     fields = [column.to(target.device) if isinstance(column, Tensor) else column for column in example.columns]
@@ -296,7 +309,8 @@ def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
         return last.cpu().double().nan_to_num(0, 0, 0).numpy()
 
     plain, clipped = (np.stack([sent(own, protect, False) for own in known], 1) for protect in (None, "record"))
-    truths, inferred = [], {name: list[np.ndarray]() for name in PROTECTIONS}
+    truths = []
+    inferred = {name: list[np.ndarray]() for name in PROTECTIONS}
     for shares in rig.random.dirichlet(np.full(len(classes), _UNEVENNESS), _SILOS):
         held = rig.random.multinomial(size, shares)
         silo = np.concatenate([rig.random.permutation(pool)[:count] for pool, count in zip(pools, held, strict=True)])

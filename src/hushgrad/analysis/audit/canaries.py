@@ -34,9 +34,11 @@ class CanaryRun(NamedTuple):
 
 def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
     """Both bounds hold together, except with a chance of `level`."""
-    plan, random = rig.plan, rig.random
+    plan = rig.plan
+    random = rig.random
     taken = random.permutation(rig.filled)[: min(count, int(_MOST_TAKEN * len(rig.filled)))]
-    inputs, others = rig.everyone[taken], np.setdiff1d(np.arange(len(rig.everyone)), taken)
+    inputs = rig.everyone[taken]
+    others = np.setdiff1d(np.arange(len(rig.everyone)), taken)
     if rig.labels is not None:
         inputs = inputs.changed(relabel=random.integers(1, rig.labels.classes, len(inputs.examples)))
     if plan.sampling == "fixed":
@@ -44,7 +46,8 @@ def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
         count = min(count, plan.size // 2)
         inputs = inputs[: plan.size // 4]
         others = random.permutation(others)[: plan.size - count - len(inputs)]
-    gradient_in, input_in = random.random(count) < 0.5, random.random(len(inputs)) < 0.5
+    gradient_in = random.random(count) < 0.5
+    input_in = random.random(len(inputs)) < 0.5
     gradients = rig.chosen(np.arange(count), np.where(gradient_in, rig.strength, -rig.strength))
     # Where a neighbour replaces a unit, a canary that is out gives way to its opposite.
     gradients = gradients if plan.adjacency == "replace" else gradients[gradient_in]
@@ -52,11 +55,13 @@ def run_canaries(rig: Rig, count: int, level: float) -> CanaryRun:
     cast = rig.everyone[others] + inputs[input_in] + gradients
     run = rig.start(cast, rig.seed())
     before = rig.losses(run.model, inputs)
-    evidence, noise = np.zeros(count), []
+    evidence = np.zeros(count)
+    noise = []
     for step, sums in enumerate(rig.watch(run)):
         if rig.discarded(sums):
             continue
-        cells, deviation = sums[rig.matrix].numpy(), rig.deviations(list(sums), step)[rig.matrix]
+        cells = sums[rig.matrix].numpy()
+        deviation = rig.deviations(list(sums), step)[rig.matrix]
         bound = rig.policy.bound(list(sums))
         length = list(bound.limits.values())[bound.column(rig.matrix)] / rig.policy.sensitivity
         evidence += _evidence(cells[:count] / length, deviation / length, plan)
@@ -84,7 +89,8 @@ def shown_from_below(bound: float) -> str:
 
 def _evidence(sums: np.ndarray, deviation: float, plan: Plan) -> np.ndarray:
     """One step's log likelihood ratio for a canary that adds 1 to its sum whenever it is drawn."""
-    rate, variance = min(plan.sample_rate, 1 - 1e-9), max(deviation, _LEAST_DEVIATION) ** 2
+    rate = min(plan.sample_rate, 1 - 1e-9)
+    variance = max(deviation, _LEAST_DEVIATION) ** 2
 
     def against_none(values: np.ndarray) -> np.ndarray:
         return np.logaddexp(np.log1p(-rate), np.log(rate) + (np.nan_to_num(values) - 0.5) / variance)
@@ -94,7 +100,8 @@ def _evidence(sums: np.ndarray, deviation: float, plan: Plan) -> np.ndarray:
 
 def best_guesses(scores: np.ndarray, included: np.ndarray, *, delta: float, level: float) -> Guesses:
     """Guess that the highest scores are in and the lowest out. The bound is wrong with a chance of `level` at most."""
-    ranked, canaries = included[np.argsort(np.nan_to_num(scores), kind="stable")], len(scores)
+    ranked = included[np.argsort(np.nan_to_num(scores), kind="stable")]
+    canaries = len(scores)
     level /= len(GUESSED_SHARES)
     tried = []
     for share in GUESSED_SHARES:
@@ -129,10 +136,12 @@ def gaussian_shift(canaries: int, guesses: int, right: int, level: float) -> flo
     """The largest mu for which they refute mu-Gaussian privacy (Mahloujifar, Melis and Chaudhuri, 2024)."""
 
     def refuted(shift: float) -> bool:
-        hits, misses = level * right / canaries, level * (guesses - right) / canaries
+        hits = level * right / canaries
+        misses = level * (guesses - right) / canaries
         for count in range(right - 1, -1, -1):
             more = max(misses, _NORMAL.cdf(_NORMAL.inv_cdf(hits) - shift))
-            hits, misses = hits + (more - misses) * count / (guesses - count), more
+            hits = hits + (more - misses) * count / (guesses - count)
+            misses = more
             if hits + misses > guesses / canaries:
                 return True
         return False

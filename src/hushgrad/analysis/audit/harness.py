@@ -36,7 +36,8 @@ from hushgrad.training.metrics import class_scores
 from hushgrad.training.run import Run
 from hushgrad.training.terms import diagnostics_from
 
-_WANTED, _MOST_TRIED = 8, 1000
+_WANTED = 8
+_MOST_TRIED = 1000
 
 NO_NOISE = 1e-100
 
@@ -48,7 +49,8 @@ SPARE_CELLS = 1024
 # A canary's gradient is this many thresholds long, so that only the clipping keeps it from standing out.
 _STRENGTH = 1000
 
-_EXAMPLES_PER_UNIT, _MOST_EXAMPLES_PER_CLIENT = 3, 64
+_EXAMPLES_PER_UNIT = 3
+_MOST_EXAMPLES_PER_CLIENT = 64
 
 
 class Specimens(NamedTuple):
@@ -64,7 +66,8 @@ def find_specimens(model: nn.Module, loss: Loss, records: Records, random: np.ra
     device = trained[0].device
     generators = [*torch_generators(device), *PYTHON_GENERATORS, *records.generators()]
     generators += ModelState(model, loss).generators
-    before, lengths = list(map(position, generators)), {}
+    before = list(map(position, generators))
+    lengths = {}
     tried = random.choice(len(records), min(len(records), _MOST_TRIED), replace=False).tolist()
     for row in tried:
         (group,) = records.groups(torch.tensor([row]))
@@ -111,7 +114,10 @@ class Rig(ABC):
         if len(filled := np.flatnonzero(self.everyone.sizes)) < FEWEST_UNITS:
             raise DataError(f"An audit needs at least {FEWEST_UNITS} units with data, but there are {len(filled)}.")
         refuse_shared_weights(own.model, task.build()[0])
-        self.task, self.plan, self.policy, self.filled = task, plan, policy, filled
+        self.task = task
+        self.plan = plan
+        self.policy = policy
+        self.filled = filled
         self.device: str | None = settings.device
         self.records = as_records(task.data)
         self.guarantee = replace(own.training.guarantee, void=None, run_id=None)
@@ -190,7 +196,8 @@ class Rig(ABC):
 
         run.optimizer.register_step_pre_hook(look)
         normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
-        batch_size, threshold = self._batch_size(run.training), run.clip().sensitivity
+        batch_size = self._batch_size(run.training)
+        threshold = run.clip().sensitivity
         for step in run.training:
             if self.matrix not in handed:
                 raise ModelError(
@@ -207,12 +214,14 @@ class Rig(ABC):
 
     def deviations(self, names: list[str], step: int) -> dict[str, float]:
         """What the guarantee says of the noise on each parameter's sum, in thresholds."""
-        plan, policy = self.plan, self.policy
+        plan = self.plan
+        policy = self.policy
         taken = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
         if diagnostics := diagnostics_from(getattr(self._settings, "diagnostics", None)):
             prober = Prober(diagnostics, plan)
             taken += prober.share * prober.due(step)
-        deviation, bound = plan.noise_multiplier / math.sqrt(1 - taken), policy.bound(names)
+        deviation = plan.noise_multiplier / math.sqrt(1 - taken)
+        bound = policy.bound(names)
         if (by_layer := policy.noise_sensitivities(bound)) is None:
             return dict.fromkeys(names, deviation)
         return {name: deviation * by_layer[bound.column(name)] / policy.sensitivity for name in names}
@@ -227,7 +236,8 @@ class Rig(ABC):
         return cast.means(score_examples(self.task, model, played).loss)
 
     def _model(self) -> nn.Module:
-        model, (module, _, name) = self.task.model(), self.matrix.rpartition(".")
+        model = self.task.model()
+        module, _, name = self.matrix.rpartition(".")
         zeros = self._host.new_zeros(self._side, self._side, dtype=torch.promote_types(self._host.dtype, torch.float32))
         model.get_submodule(module).register_parameter(name, nn.Parameter(zeros))
         return model
@@ -245,7 +255,8 @@ class Rig(ABC):
 class CentralRig(Rig):
     def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
         own = prepare(task, settings)
-        self.units, self._unit = own.population.units, own.population.unit
+        self.units = own.population.units
+        self._unit = own.population.unit
         self.everyone = Cast.real(own.population.unit_of_each, len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
         started = Started(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
@@ -306,7 +317,8 @@ class ClientRig(Rig):
 
 def _labels(task: Task, model: nn.Module, records: Records) -> Labels | None:
     """None unless the task is a classifier whose labels are a field of its records."""
-    group, device = next(iter(records.groups(torch.arange(FEWEST_UNITS)))), next(model.parameters()).device
+    group = next(iter(records.groups(torch.arange(FEWEST_UNITS))))
+    device = next(model.parameters()).device
     with torch.no_grad(), evaluation_mode(model):
         scored = class_scores(model, group.batch(device), task.scores)
     for place, column in reversed(list(enumerate(group.columns))):

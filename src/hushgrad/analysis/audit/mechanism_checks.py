@@ -17,18 +17,22 @@ from hushgrad.analysis.audit.results import FALSE_ALARM, Check
 from hushgrad.analysis.audit.units import Cast
 from hushgrad.errors import ModelError
 
-_BASE_BATCH_SIZE, _OWN_UNITS, _FURTHER_UNITS = 8, 3, 5
+_BASE_BATCH_SIZE = 8
+_OWN_UNITS = 3
+_FURTHER_UNITS = 5
 _SENSITIVITY_TOLERANCE = 1e-4
 # Real records round differently in another batch, and far more so under autocast.
 _TOLERANCE_AMONG_RECORDS = 0.1
 
 # The total and the repeats take a third of the check's chance of a false alarm each. Two runs that draw half of
 # so many units agree with a chance of 3e-14 at most, which is far below the last third.
-_SAMPLING_SIGNIFICANCE, _SAMPLING_UNITS = FALSE_ALARM / 3, 48
+_SAMPLING_SIGNIFICANCE = FALSE_ALARM / 3
+_SAMPLING_UNITS = 48
 
 _STD_TOLERANCE = 0.005
 
-_MAX_STEPS_WITHOUT_DATA, _MOST_DRAWS = 32, 1 << 20
+_MAX_STEPS_WITHOUT_DATA = 32
+_MOST_DRAWS = 1 << 20
 
 # Noise any smaller is lost in the rounding of the sum.
 _LEAST_MULTIPLIER = 1e-12
@@ -103,7 +107,8 @@ def sampling_check(rig: Rig, sizes: list[int], units: int) -> Check:
 
 
 def sizes_check(plan: Plan, sizes: list[int], units: int) -> Check:
-    steps, fixed = len(sizes), plan.sampling == "fixed"
+    steps = len(sizes)
+    fixed = plan.sampling == "fixed"
     if steps != plan.steps:
         return Check("sampling", False, f"the run took {steps:,} steps, and the guarantee states {plan.steps:,}")
     # A fixed-size batch is drawn from the declared number of places, of which some may be empty.
@@ -179,13 +184,15 @@ def correlation_check(steps: np.ndarray, stream: np.ndarray) -> Check:
 
     Products of independent signs are independent, so Hoeffding's inequality bounds their sums at any variance.
     """
-    signs, run = np.sign(np.nan_to_num(steps)), np.sign(np.nan_to_num(stream[: 2 * _MOST_DRAWS]))
+    signs = np.sign(np.nan_to_num(steps))
+    run = np.sign(np.nan_to_num(stream[: 2 * _MOST_DRAWS]))
     pairs = np.triu(signs @ signs.T, 1) / signs.shape[1]
     length = next_fast_len(2 * len(run) + 1, real=True)
     shifted = irfft(np.abs(rfft(run, length)) ** 2, length)[1 : len(run)]
     overlaps = np.arange(len(run) - 1, 0, -1)
     limit = math.sqrt(2 * math.log(2 * (pairs.size + len(run) + 1) / FALSE_ALARM))
-    most, chance = np.abs(pairs).max(initial=0), limit / math.sqrt(signs.shape[1])
+    most = np.abs(pairs).max(initial=0)
+    chance = limit / math.sqrt(signs.shape[1])
     found = f"the signs of two steps' noise correlate by up to {most:.2f}, and chance allows {chance:.2f}"
     scores = np.abs(shifted) / np.sqrt(overlaps)
     if most <= chance and scores.max(initial=0) > limit:

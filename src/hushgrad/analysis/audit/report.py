@@ -61,7 +61,8 @@ class Audit(Results, Reportable):
         return {**data, "internal": list(data)}
 
     def page(self) -> Page:
-        guarantee, held = self.planned_guarantee, len(self.checks) - len(self.failed)
+        guarantee = self.planned_guarantee
+        held = len(self.checks) - len(self.failed)
         event = guarantee.events[0]
         return Page(
             title="Privacy audit",

@@ -21,7 +21,8 @@ from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device
 from hushgrad.tasks.settling import for_federation, steps_alone
 
-FEWEST_CANARIES, MOST_CANARIES = 20, 100_000
+FEWEST_CANARIES = 20
+MOST_CANARIES = 100_000
 _VOID = "this is the plan that was audited, and nothing was released under it"
 
 # An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
@@ -69,7 +70,8 @@ def audit(
         if isinstance(chosen, Settings):
             task, chosen, caution = steps_alone(task, chosen)
         else:
-            task, caution = for_federation(task), None
+            task = for_federation(task)
+            caution = None
         rig = CentralRig(task, chosen, canaries) if isinstance(chosen, Settings) else ClientRig(task, chosen, canaries)
         tell("sensitivity")
         sensitivity = sensitivity_check(rig)

@@ -32,14 +32,17 @@ class Cast:
     @classmethod
     def real(cls, owners: np.ndarray, units: int) -> Self:
         examples = np.zeros(len(owners), _EXAMPLE)
-        examples["row"], examples["weight"] = np.argsort(owners, kind="stable"), 1
+        examples["row"] = np.argsort(owners, kind="stable")
+        examples["weight"] = 1
         return cls(examples, np.bincount(owners, minlength=units))
 
     @classmethod
     def copies(cls, rows: Any, size: int, cells: Any = 0, strengths: Any = 0) -> Self:
         """A unit of `size` like examples for each row, with no weight on the task's loss."""
         examples = np.zeros(len(rows), _EXAMPLE)
-        examples["row"], examples["cell"], examples["strength"] = rows, cells, strengths
+        examples["row"] = rows
+        examples["cell"] = cells
+        examples["strength"] = strengths
         return cls(examples.repeat(size), np.full(len(rows), size))
 
     def __len__(self) -> int:
@@ -49,7 +52,8 @@ class Cast:
         return Cast(np.concatenate([self.examples, other.examples]), np.concatenate([self.sizes, other.sizes]))
 
     def __getitem__(self, units: Any) -> "Cast":
-        starts, sizes = (np.cumsum(self.sizes) - self.sizes)[units], self.sizes[units]
+        starts = (np.cumsum(self.sizes) - self.sizes)[units]
+        sizes = self.sizes[units]
         places = np.arange(sizes.sum()) + (starts - np.cumsum(sizes) + sizes).repeat(sizes)
         return Cast(self.examples[places], sizes)
 
@@ -84,7 +88,10 @@ class Played(Records):
     """The records of some examples. With `side`, that of the matrix, each comes with what `played_loss` needs."""
 
     def __init__(self, records: Records, examples: np.ndarray, labels: Labels | None, side: int | None = None) -> None:
-        self._records, self._examples, self._labels, self._side = records, examples, labels, side
+        self._records = records
+        self._examples = examples
+        self._labels = labels
+        self._side = side
         self.source = records.source
 
     def __len__(self) -> int:
@@ -96,15 +103,19 @@ class Played(Records):
     def groups(self, indices: Tensor) -> Iterator[Group]:
         asked = self._examples[indices.numpy()]
         for group in self._records.groups(torch.from_numpy(asked["row"].copy())):
-            own, structure, rows = asked[group.positions.numpy()], group.structure, group.rows
-            columns, places = [rows_of(column, rows) for column in group.columns], np.arange(len(own))
+            own = asked[group.positions.numpy()]
+            structure = group.structure
+            rows = group.rows
+            columns = [rows_of(column, rows) for column in group.columns]
+            places = np.arange(len(own))
             if self._labels is not None and own["relabel"].any():
                 true = columns[self._labels.field]
                 moved = torch.tensor(own["relabel"].tolist()).to(true)
                 columns[self._labels.field] = torch.where(moved > 0, (true + moved) % self._labels.classes, true)
             if (side := self._side) is not None:
                 down, across = np.zeros((2, len(own), side), np.float32)
-                down[places, own["cell"] // side], across[places, own["cell"] % side] = own["strength"], 1
+                down[places, own["cell"] // side] = own["strength"]
+                across[places, own["cell"] % side] = 1
                 structure = tuple, None, (structure, None, None, None)
                 columns += map(torch.from_numpy, (own["weight"].copy(), down, across))
             yield Group(structure, columns, torch.from_numpy(places), group.positions)

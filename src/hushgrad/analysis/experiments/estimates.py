@@ -67,7 +67,8 @@ def over_seeds_and_units(
     sides = [(1, inside), (-1, ~inside)] if less_the_rest else [(1, inside)]
     if not len(values) or not all(mask.any() and not np.isnan(values[:, mask]).any() for _, mask in sides):
         return None
-    by_seed, by_example = np.zeros(len(values)), values.mean(0)
+    by_seed = np.zeros(len(values))
+    by_example = values.mean(0)
     influence = np.zeros(len(owners))
     for sign, mask in sides:
         by_seed += sign * values[:, mask].mean(1)

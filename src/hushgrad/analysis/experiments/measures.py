@@ -52,7 +52,8 @@ class Rows(Records):
     """Some of the examples of other records."""
 
     def __init__(self, records: Records, rows: np.ndarray) -> None:
-        self._records, self._rows = records, torch.from_numpy(rows)
+        self._records = records
+        self._rows = torch.from_numpy(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -65,7 +66,9 @@ class Rows(Records):
 
 
 def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
-    device, places, parts = next(model.parameters()).device, [], []
+    device = next(model.parameters()).device
+    places = []
+    parts = []
     with torch.no_grad(), evaluation_mode(model):
         for indices in torch.arange(len(records)).split(_BATCH_SIZE):
             for group in records.groups(indices):
@@ -161,7 +164,8 @@ def _ranking(margins: np.ndarray, positive: np.ndarray) -> np.ndarray:
     placed = np.empty(len(margins))
     placed[positive] = outranked(margins[positive], margins[~positive])
     placed[~positive] = 1 - outranked(margins[~positive], margins[positive])
-    auc, share = placed.mean(), positive.mean()
+    auc = placed.mean()
+    share = positive.mean()
     return auc + (placed - auc) / np.where(positive, share, 1 - share)
 
 
@@ -170,7 +174,8 @@ def _r2(scores: Scores) -> np.ndarray:
     guess, truth = scores.outputs.T
     if len(truth) < _FEWEST or not np.ptp(truth):
         return np.full(len(truth), np.nan)
-    errors, spread = (guess - truth) ** 2, (truth - truth.mean()) ** 2
+    errors = (guess - truth) ** 2
+    spread = (truth - truth.mean()) ** 2
     unexplained = errors.mean() / spread.mean()
     return 1 - unexplained - (errors - unexplained * spread) / spread.mean()
 

@@ -29,7 +29,9 @@ UNCLIPPED = PerLayerClip(LARGEST_LIMIT)
 """By layer, so that it gives the layers' norms as well."""
 
 # A probed unit costs two to three times a trained one, and a pass of any size as much as a small step.
-_SHARE_OF_WORK, _STEPS_PER_PROBE, _MOST_PROBES = 0.05, 64, 8
+_SHARE_OF_WORK = 0.05
+_STEPS_PER_PROBE = 64
+_MOST_PROBES = 8
 _MOST_THRESHOLDS = 8
 
 
@@ -87,7 +89,8 @@ class Schedule:
 def threshold_grid(clip: float, norms: np.ndarray) -> list[float]:
     """Powers of two times `clip`, from well below it and the first norms to well above them."""
     low, high = np.quantile(norms[norms > 0], (0.5, 0.99)) if (norms > 0).any() else (clip, clip)
-    below, above = math.log2(4 * clip / min(low, clip)), math.log2(2 * max(high, 2 * clip) / clip)
+    below = math.log2(4 * clip / min(low, clip))
+    above = math.log2(2 * max(high, 2 * clip) / clip)
     stride = math.ceil((below + above) / (_MOST_THRESHOLDS - 1))
     powers = range(-round(below / stride), round(above / stride) + 1)
     return [value for power in powers if SMALLEST_LIMIT <= (value := clip * 2.0 ** (stride * power)) <= LARGEST_LIMIT]
@@ -116,7 +119,8 @@ class Gradients:
         choose: Callable[[Parameters], Parameters] = dict,
     ) -> None:
         self._engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=microbatch_size)
-        self._population, self._choose = population, choose
+        self._population = population
+        self._choose = choose
 
     def __len__(self) -> int:
         return len(self._population)
@@ -135,9 +139,12 @@ class Recorder:
     """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
 
     def __init__(self, model: nn.Module, probed: Probed, plan: Plan, schedule: Schedule, seed: int) -> None:
-        self._model, self._probed = model, probed
-        self._plan, self._schedule = plan, schedule
-        self._sampling, self._stream = np.random.default_rng(seed), Keystream(seed, "probes")
+        self._model = model
+        self._probed = probed
+        self._plan = plan
+        self._schedule = schedule
+        self._sampling = np.random.default_rng(seed)
+        self._stream = Keystream(seed, "probes")
         self._share = FOLDS * schedule.fold / len(probed)
         self._pending: tuple[Tensor, Tensor] | None = None
         self.probes: list[Probe] = []
@@ -145,16 +152,21 @@ class Recorder:
     def before(self, step: int, clip: ClipPolicy) -> None:
         if step not in self._schedule.steps:
             return
-        size, grid = self._schedule.fold, self._schedule.grid
+        size = self._schedule.fold
+        grid = self._schedule.grid
         units = self._sampling.choice(len(self._probed), (FOLDS, size), replace=False)
         weights = self._weights()
         means = weights.new_empty(2, FOLDS, len(weights))
         # The grid costs a sum for each threshold, so it gets one fold, unless the probe is meant to be exact.
         gridded = FOLDS if len(self._probed) < units.size + FOLDS else 1
-        norms, over, layers, grid_sums = [], [], [], weights.new_zeros(len(grid), len(weights))
+        norms = []
+        over = []
+        layers = []
+        grid_sums = weights.new_zeros(len(grid), len(weights))
         for fold, chosen in enumerate(units):
             clipped, true, *others = self._sums(chosen, [clip, UNCLIPPED, *(grid if fold < gridded else ())])
-            means[0, fold], means[1, fold] = clipped.flat / size, true.flat / size
+            means[0, fold] = clipped.flat / size
+            means[1, fold] = true.flat / size
             limits = clipped.bound.limits
             over.append(torch.stack([part > limits[name] for name, part in clipped.layer_norms.items()]).any(0))
             norms.append(true.norms)
@@ -185,7 +197,8 @@ class Recorder:
         """Measure the step that the real optimizer took, with whatever state, decay and noise went into it."""
         if self._pending is None:
             return
-        (weights, true), self._pending = self._pending, None
+        weights, true = self._pending
+        self._pending = None
         against = weights.sub_(self._weights())
         along = _array(true @ (against / against.norm()))
         self.probes[-1].descent = Measured(along.mean(), (1 - self._share) * along.var(ddof=1) / FOLDS)
@@ -204,7 +217,8 @@ class Recorder:
             return self._probed.sums(torch.from_numpy(units), clips, self._stream, hide)
 
     def _split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
-        plan, share = self._plan, len(norms) / len(self._probed)
+        plan = self._plan
+        share = len(norms) / len(self._probed)
         sampler = Sampler(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
 
         def squared(mean: Tensor, lengths: np.ndarray) -> float:

@@ -30,7 +30,8 @@ from hushgrad.training.optimizing import Optimizing
 NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 
 # Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
-_STEPS_PER_CHECK, _FEW = 8, 4
+_STEPS_PER_CHECK = 8
+_FEW = 4
 
 
 class Started(NamedTuple):
@@ -58,7 +59,8 @@ class Setup:
     plain_size: int | None = None
 
     def start(self, seed: int) -> Started:
-        settings, recorder = replace(self.settings, insecure_seed=seed), None
+        settings = replace(self.settings, insecure_seed=seed)
+        recorder = None
         run = prepare(self.task, settings)
         if self.schedule is not None:
             held = Optimizing(run.optimizer, None).held
@@ -68,7 +70,8 @@ class Setup:
         if not (self.clipped and self.noised):
             switches = {"clipped": self.clipped, "noised": self.noised}
             steps = control_steps(run, self.task, settings, **switches, plain_size=self.plain_size)
-        count, scheduler = run.plan.steps, run.scheduler
+        count = run.plan.steps
+        scheduler = run.scheduler
         return Started(run.model, run.optimizer, scheduler, count, steps, lambda: run.mechanism.clip, recorder)
 
 
@@ -119,7 +122,9 @@ def control_steps(
     Args:
         plain_size: the microbatch for plain autograd, if that may stand in for the engine where nothing is clipped.
     """
-    mechanism, population, optimizing = run.mechanism, run.population, Optimizing(run.optimizer, run.scheduler)
+    mechanism = run.mechanism
+    population = run.population
+    optimizing = Optimizing(run.optimizer, run.scheduler)
     engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
     # An adaptive threshold moves only through a release, so it gets one even where the noise is thrown away.
     given = settings.policy(task.recipe)
@@ -128,12 +133,15 @@ def control_steps(
     average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
     stream = Keystream(settings.insecure_seed, "model")
     for _ in range(run.plan.steps):
-        units, policy, total = mechanism.draw(), mechanism.clip, None
+        units = mechanism.draw()
+        policy = mechanism.clip
+        total = None
         with ExitStack() as undo:
             hide = partial(seed_secretly, stream, undo=undo)
             hide([*torch_generators(optimizing.device()), *population.records.generators()])
             if plain_size and not clipped:
-                batch, parameters = population.batch(units, stream), engine.trained(optimizing.held)
+                batch = population.batch(units, stream)
+                parameters = engine.trained(optimizing.held)
                 total = plain_sum(run.model, task.loss, batch, parameters, policy, plain_size)
             if total is None or not total.flat.sum().isfinite():
                 clips: list[float | ClipPolicy] = [policy] if clipped else [policy, LARGEST_LIMIT]
@@ -160,7 +168,8 @@ def plain_sum(
     model: nn.Module, loss: Loss, batch: Batch, parameters: Parameters, policy: ClipPolicy, size: int
 ) -> GradientSum:
     """The unclipped sum by ordinary autograd. It carries `policy`'s bound only so that noise can be scaled to it."""
-    total, members = GradientSum(parameters, policy.bound(parameters)), batch.members
+    total = GradientSum(parameters, policy.bound(parameters))
+    members = batch.members
     weights = None if members is None else torch.from_numpy(members.weights.repeat(members.sizes))
     for group in batch.groups:
         for start in range(0, len(group), size):

@@ -35,13 +35,15 @@ def raised_orders(order: float, p: float, steps: int) -> Floats:
 
 def terms(divergences: Floats, orders: Floats, p: float) -> Floats:
     """Each step's term, (steps, records), from its divergences in equally likely runs, (runs, steps, records)."""
-    weights, largest = p * (orders[:, None] - 1), divergences.max(0)
+    weights = p * (orders[:, None] - 1)
+    largest = divergences.max(0)
     return largest + np.log1p(np.expm1(weights * (divergences - largest)).mean(0)) / weights
 
 
 def upper_terms(found: Floats, full: Floats, orders: Floats, p: float, margin: float) -> Floats:
     """`terms` with each mean raised by `margin` of its range, which is from 1 to its value at the `full` divergence."""
-    weights, full = p * (orders[:, None] - 1), full[:, None]
+    weights = p * (orders[:, None] - 1)
+    full = full[:, None]
     # Relative to the top of the range, nothing can overflow.
     relative = np.exp(weights * (found - full)) - margin * np.expm1(-weights * full)
     return full + np.log(relative.clip(max=1)) / weights
@@ -51,7 +53,9 @@ class Composer:
     """Composes the `levels` (runs, steps, records) of independent runs."""
 
     def __init__(self, levels: np.ndarray, costs: Costs, order: float, p: float) -> None:
-        self._levels, self._p, self._worst_step = levels, p, costs.at(order, FULL)
+        self._levels = levels
+        self._p = p
+        self._worst_step = costs.at(order, FULL)
         self._orders = raised_orders(order, p, levels.shape[1])
         self._table = costs.rising_table(self._orders, levels_in(levels))
 
@@ -60,7 +64,8 @@ class Composer:
         backwards = self._levels[:runs, :steps][:, ::-1]
         runs, steps, records = backwards.shape
         margin = math.sqrt(math.log(steps / risk) / (2 * runs))  # Hoeffding's, with the risk shared among the steps.
-        estimate, limit = np.zeros(records), np.zeros(records)
+        estimate = np.zeros(records)
+        limit = np.zeros(records)
         for part in np.array_split(np.arange(steps), min(steps, math.ceil(backwards.size / _CELLS_AT_ONCE))):
             found = terms(self._table[part[:, None], backwards[:, part]], self._orders[part], self._p)
             estimate += found.sum(0)

@@ -78,7 +78,8 @@ class Meter:
 
     def __init__(self, run: Started, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
         policy = settings.policy(task.recipe)
-        self._run, self._population = run, population
+        self._run = run
+        self._population = population
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
         self._held = Optimizing(run.optimizer, None).held
         self._stream = Keystream(settings.insecure_seed, "instances")
@@ -146,7 +147,8 @@ class Trace:
     """A watcher that keeps some units' `levels`, (measured, units)."""
 
     def __init__(self, units: np.ndarray, measured: np.ndarray) -> None:
-        self._units, self._places = torch.from_numpy(units), {step: at for at, step in enumerate(measured.tolist())}
+        self._units = torch.from_numpy(units)
+        self._places = {step: at for at, step in enumerate(measured.tolist())}
         self.levels = np.empty((len(measured), len(units)), dtype=np.uint8)
 
     def __call__(self, step: int, meter: Meter) -> None:
@@ -185,7 +187,8 @@ class Trainer:
         return cls(task, fixed, population, rate)
 
     def without(self, units: np.ndarray) -> "Trainer":
-        whole, owners = self.population, self.population.unit_of_each
+        whole = self.population
+        owners = self.population.unit_of_each
         rows = np.flatnonzero(~np.isin(owners, units))
         kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
         return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
@@ -261,27 +264,35 @@ class _Extras:
     """What only the first run looks at. It comes after the traces, so as to learn of all their draws."""
 
     def __init__(self, design: Design, size: int) -> None:
-        self._design, self._size = design, size
+        self._design = design
+        self._size = size
         self.batches: update_rules.Batches | None = None
         self.random = False
 
     def __call__(self, step: int, meter: Meter) -> None:
-        design, units = self._design, torch.from_numpy(self._design.studied)
+        design = self._design
+        units = torch.from_numpy(self._design.studied)
         if step in (0, design.plan.steps - 1):
             self.random = meter.drew or self.random or meter.varies(torch.arange(self._size))
         if step == design.plan.steps - 1:
-            count, some = update_rules.batch_count(design.order), design.studied[: update_rules.RECORDS]
+            count = update_rules.batch_count(design.order)
+            some = design.studied[: update_rules.RECORDS]
             if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MOST_VALUES:
                 others = np.setdiff1d(np.arange(self._size), design.studied)
                 self.batches = _sample_batches(meter, others, some, design.plan.sample_rate, count)
 
 
 def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evidence:
-    population, task, count = trainer.population, trainer.task, len(design.studied)
-    everyone, extras = Trace(np.arange(len(population)), design.refreshed), _Extras(design, len(population))
+    population = trainer.population
+    task = trainer.task
+    count = len(design.studied)
+    everyone = Trace(np.arange(len(population)), design.refreshed)
+    extras = _Extras(design, len(population))
     once: list[Watcher] = [everyone, extras]
     traces: list[np.ndarray] = []
-    rights, labels, variations = [], None, []
+    rights = []
+    labels = None
+    variations = []
     for seed in design.seeds:
         tell(f"run {len(traces) + 1} of {len(design.seeds)} with the records")
         trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
@@ -292,7 +303,8 @@ def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evi
         traces.append(trace.levels)
         rights.append(_right(trainer, model, design.studied))
     with_them = np.stack(traces)
-    studied, forgotten = {"add": with_them[..., :count]}, {"add": with_them[..., count:]}
+    studied = {"add": with_them[..., :count]}
+    forgotten = {"add": with_them[..., count:]}
 
     if design.runs_without:
         studied["remove"] = _without(trainer, design, design.studied, "the records", tell)
@@ -320,7 +332,8 @@ def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evi
 
 
 def _without(trainer: Trainer, design: Design, units: np.ndarray, name: str, tell: Callable[[str], None]) -> np.ndarray:
-    trainer, traces = trainer.without(units), []
+    trainer = trainer.without(units)
+    traces = []
     for number, seed in enumerate(design.seeds[: design.runs_without], 1):
         tell(f"run {number} of {design.runs_without} without {name}")
         trainer.train(seed, trace := Trace(units, design.measured))
@@ -329,9 +342,11 @@ def _without(trainer: Trainer, design: Design, units: np.ndarray, name: str, tel
 
 
 def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
-    settings, rate = trainer.settings, trainer.learning_rate
+    settings = trainer.settings
+    rate = trainer.learning_rate
     quieter = replace(settings, noise_multiplier=design.plan.noise_multiplier / 2)
-    others, policy = {"Half the noise": replace(trainer, settings=quieter)}, settings.policy(trainer.task.recipe)
+    others = {"Half the noise": replace(trainer, settings=quieter)}
+    policy = settings.policy(trainer.task.recipe)
     # An adaptive threshold forgets where it began, and an automatic one is only a learning rate.
     for factor in _THRESHOLD_FACTORS if isinstance(policy, FlatClip | PerLayerClip) else ():
         scaled = as_policy(policy.sensitivity * factor)
@@ -347,7 +362,8 @@ def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
 
 
 def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn.Module | None) -> Variation:
-    task, test = trainer.task, {}
+    task = trainer.task
+    test = {}
     if model is not None and task.test is not None:
         scores = score_examples(task, model, Population(task.test).records)
         if len((scores := scores.of(scores.labelled)).loss):

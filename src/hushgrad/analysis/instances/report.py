@@ -48,7 +48,8 @@ class InstancePrivacy(Results, Reportable):
 
     def summary(self) -> dict[str, Any]:
         """The main figures of the printed text. Those of too few records are None."""
-        shown, everyone = _without_small_summaries(self), self.everyone
+        shown = _without_small_summaries(self)
+        everyone = self.everyone
         wanted = "runs", "worst", "share", "correct", "wrong"
         leakage = {way: {name: getattr(each, name) for name in wanted} for way, each in shown.leakage.items()}
         along = {"kind": everyone.kind, "delta": everyone.delta, "epsilon": Spread.of(everyone.epsilon)}
@@ -67,7 +68,8 @@ class InstancePrivacy(Results, Reportable):
         return {**data, "internal": list(data)}
 
     def page(self) -> Page:
-        protocol, add = self.protocol, self.leakage["add"]
+        protocol = self.protocol
+        add = self.leakage["add"]
         shares = {"Mean": add.share.mean, "Best tenth": add.share.best_tenth, "Worst tenth": add.share.worst_tenth}
         return Page(
             title="How much each record leaks",
@@ -98,7 +100,8 @@ class InstancePrivacy(Results, Reportable):
 
 def _without_small_summaries(results: Results) -> Results:
     """One small part takes the others with it, since the whole less those would give it away."""
-    correct, leakage = results.classified_correctly, results.leakage
+    correct = results.classified_correctly
+    leakage = results.leakage
     if correct is not None and any(0 < side.sum() < _FEWEST for side in (correct, ~correct)):
         leakage = {direction: replace(each, correct=None, wrong=None) for direction, each in leakage.items()}
     # The names of the user's own groups may be ids.
@@ -109,7 +112,9 @@ def _without_small_summaries(results: Results) -> Results:
 
 def _finding(results: Results, fewest: int = 1) -> list[str]:
     """It quotes no figure of fewer than `fewest` studied records, or units."""
-    protocol, add, everyone = results.protocol, results.leakage["add"], results.everyone
+    protocol = results.protocol
+    add = results.leakage["add"]
+    everyone = results.everyone
     found = [f"Figures of fewer than {fewest} records are not printed. They are in the whole report."]
     if len(results.records) >= fewest:
         worst = "all of it" if add.share.worst_tenth == 1 else f"{percent(add.share.worst_tenth)} or more"
@@ -176,7 +181,8 @@ def cumulative(
 
 
 def _training_section(results: Results) -> Section:
-    rows, blocks = [], list[Block]()
+    rows = []
+    blocks = list[Block]()
     for direction, leakage in results.leakage.items():
         spreads = {
             "estimate": leakage.share,
@@ -206,7 +212,8 @@ def _training_section(results: Results) -> Section:
 
 
 def _everyone_section(results: Results, *, by_record: bool = True) -> Section:
-    protocol, found = results.protocol, results.everyone
+    protocol = results.protocol
+    found = results.everyone
     name = f"Epsilon, {found.kind}"
     rows = [[name, *cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *cells(Spread.of(found.share))]]
     note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
@@ -293,7 +300,8 @@ def _method_section(results: Results) -> Section:
 
 
 def _most_exposed(results: Results, name: str) -> Table:
-    found, unit = results.everyone, results.protocol.unit
+    found = results.everyone
+    unit = results.protocol.unit
     ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
     exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
     tied = int((found.share > 1 - 1e-9).sum())
@@ -312,7 +320,8 @@ def _course(title: str, course: dict[int, Spread], note: str) -> Chart:
 
 
 def _by_outcome(results: Results) -> list[Chart]:
-    correct, add = results.classified_correctly, results.leakage["add"]
+    correct = results.classified_correctly
+    add = results.leakage["add"]
     if correct is None:
         return []
     sides = {"Classified correctly": correct, "Classified wrongly": ~correct}
@@ -327,7 +336,8 @@ def _by_outcome(results: Results) -> list[Chart]:
 def _by_runs(leakages: dict[str, Leakage]) -> Chart:
     series = []
     for colour, (direction, leakage) in enumerate(leakages.items()):
-        runs, name = list(leakage.by_runs), direction.title()
+        runs = list(leakage.by_runs)
+        name = direction.title()
         estimates, limits = ([each.mean for each in by.values()] for by in (leakage.by_runs, leakage.limit_by_runs))
         series += [
             Series(f"{name}, estimate", runs, estimates, style="line+points", colour=colour),
@@ -339,9 +349,11 @@ def _by_runs(leakages: dict[str, Leakage]) -> Chart:
 def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
     if not results.groups:
         return [], []
-    kind, label = results.group_kind, f"Epsilon, {results.everyone.kind}"
+    kind = results.group_kind
+    label = f"Epsilon, {results.everyone.kind}"
     groups = sorted(results.groups, key=lambda group: -group.share.mean)
-    shown, rest = groups[:_SHOWN_GROUPS], f"The {_SHOWN_GROUPS} most exposed." * (len(groups) > _SHOWN_GROUPS)
+    shown = groups[:_SHOWN_GROUPS]
+    rest = f"The {_SHOWN_GROUPS} most exposed." * (len(groups) > _SHOWN_GROUPS)
     bars = Series("Mean", [group.name for group in shown], [group.epsilon.mean for group in shown])
     guarantee = Reference("Guarantee", y=results.protocol.epsilon)
     chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
@@ -350,9 +362,11 @@ def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
 
 
 def _one_step_section(results: Results) -> Section:
-    steps, protocol = results.steps, results.protocol
+    steps = results.steps
+    protocol = results.protocol
     kind = steps[0].kind
-    epsilons, divergences = [], []
+    epsilons = []
+    divergences = []
     for step in steps:
         for way in DIRECTIONS:
             name = f"{step.step:,}, {way}"
@@ -377,7 +391,8 @@ def _one_step_section(results: Results) -> Section:
 
 
 def update_rules_section(results: Results) -> Section:
-    title, rules = "One step under other update rules", results.rules
+    title = "One step under other update rules"
+    rules = results.rules
     if not rules:
         return Section(title, ["This model is too large to hold the sums of enough batches."], in_text=False)
     rows: list[list[Cell]] = []

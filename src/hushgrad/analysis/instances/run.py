@@ -32,11 +32,16 @@ from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure, usable_device
 from hushgrad.tasks.settling import steps_alone
 
-MOST_RUNS, MOST_REQUESTS, MOST_STEPS, MOST_VALUES = 100_000, 20, 200_000, 2**30
+MOST_RUNS = 100_000
+MOST_REQUESTS = 20
+MOST_STEPS = 200_000
+MOST_VALUES = 2**30
 
-LEAST_ORDER, MOST_ORDER = 1.25, 256.0
+LEAST_ORDER = 1.25
+MOST_ORDER = 256.0
 
-_RECORDS, _LARGEST_SHARE = 500, 10
+_RECORDS = 500
+_LARGEST_SHARE = 10
 
 # Measuring this many units takes seconds on a small model, so small data is measured at every step.
 _FREE_READS = 3_000_000
@@ -86,7 +91,8 @@ def instance_privacy(
     tolerance = checks.positive("tolerance", tolerance)
     first = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
     device = usable_device(settings.pop("device", None))
-    chosen, started = Settings(epsilon=epsilon, insecure_seed=first, device=device, **settings), time.monotonic()
+    chosen = Settings(epsilon=epsilon, insecure_seed=first, device=device, **settings)
+    started = time.monotonic()
 
     def tell(what: str) -> None:
         if progress:
@@ -97,7 +103,8 @@ def instance_privacy(
         task, chosen, caution = steps_alone(task, chosen)
         options = {"order": order, "every": every, "refreshes": refreshes, "forget": forget, "compare": compare}
         trainer, design = design_for(task, chosen, records=records, runs=runs, **options)  # type: ignore[arg-type]
-        p, groups = checked_p(p, design.plan.steps), _groups(trainer)
+        p = checked_p(p, design.plan.steps)
+        groups = _groups(trainer)
         try:
             evidence = gather(trainer, design, tell)
         except Diverged:
@@ -120,11 +127,15 @@ def results_of(
     tolerance: float = 1.0,
     groups: np.ndarray | None = None,
 ) -> InstancePrivacy:
-    task, population, plan, batches = trainer.task, trainer.population, design.plan, evidence.batches
+    task = trainer.task
+    population = trainer.population
+    plan = design.plan
+    batches = evidence.batches
     interpolate = interpolate and len(design.measured) < plan.steps
     tally = statistics.Tally(design, evidence, p=p, interpolate=interpolate)
     ids = np.arange(len(population)) if population.ids is None else population.ids
-    everyone, labels = tally.everyone(ids), evidence.labels if groups is None else groups
+    everyone = tally.everyone(ids)
+    labels = evidence.labels if groups is None else groups
     names = {-100: "(no label)", **dict(enumerate(task.description.get("class_names", ())))} if groups is None else {}
     protocol = Protocol(
         unit=population.unit,
@@ -189,11 +200,11 @@ def design_for(
     model, optimizer, plan, *_ = configure(task, settings, population)
     refuse_shared_weights(model, task.build()[0])
     _refuse_uncovered(plan)
-    size, steps, first = len(population), plan.steps, settings.insecure_seed or 0
-    studied, forgotten = (
-        _studied(records, population, first),
-        _places("forget", () if forget is None else forget, population),
-    )
+    size = len(population)
+    steps = plan.steps
+    first = settings.insecure_seed or 0
+    studied = _studied(records, population, first)
+    forgotten = _places("forget", () if forget is None else forget, population)
     _at_most("runs", checks.count("runs", runs), MOST_RUNS, "Use fewer.")
     _at_most("The number of steps", steps, MOST_STEPS, "Use larger batches or fewer epochs.")
     _at_most("The number of records to forget", len(forgotten), MOST_REQUESTS, "Each needs runs of its own.")

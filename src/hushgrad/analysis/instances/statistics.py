@@ -18,7 +18,9 @@ _PAIRS = {
     "add": "all the data, against all the data less this record",
     "remove": "the data less all the studied records, against the same plus this record",
 }
-_POINTS, _STEP_POINTS, _MOST_EXPOSED = 12, 40, 10
+_POINTS = 12
+_STEP_POINTS = 40
+_MOST_EXPOSED = 10
 # A deletion request is answered in epsilon, and a small epsilon needs a high order.
 _DELETION_ORDERS = 2, 4, 8, 16, 32, 64
 _ROUND_OFF = 1e-11
@@ -26,14 +28,19 @@ _ROUND_OFF = 1e-11
 
 class Tally:
     def __init__(self, design: Design, evidence: Evidence, *, p: float, interpolate: bool) -> None:
-        self._design, self._evidence, self._p, self._interpolate = design, evidence, p, interpolate
+        self._design = design
+        self._evidence = evidence
+        self._p = p
+        self._interpolate = interpolate
         self._plan = plan = design.plan
         self._costs = {each: Costs(plan.sample_rate, plan.noise_multiplier, each) for each in DIRECTIONS}
         self.worst_epsilon = plan.epsilon_after(plan.steps)
         self.correct = None if evidence.right is None else evidence.right > 0.5
 
     def leakage(self, direction: str) -> Leakage:
-        levels, design, steps = self._evidence.studied[direction], self._design, self._plan.steps
+        levels = self._evidence.studied[direction]
+        design = self._design
+        steps = self._plan.steps
         estimating, limiting = self._composers(levels, direction, design.order)
         counts = sorted({*(2 ** np.arange(len(levels).bit_length())).tolist(), len(levels)})
         estimates = {runs: estimating.compose(RISK, runs=runs) for runs in counts}
@@ -63,10 +70,14 @@ class Tally:
         return tuple(map(self._step, _spaced(len(self._design.measured), 3)))
 
     def everyone(self, ids: np.ndarray) -> Everyone:
-        design, evidence, steps, costs = self._design, self._evidence, self._plan.steps, self._costs["add"]
+        design = self._design
+        evidence = self._evidence
+        steps = self._plan.steps
+        costs = self._costs["add"]
         orders = np.append(output_specific.TILTS + 1, design.order)
         bound, estimate = output_specific.path_sums(evidence.everyone, design.refreshed, steps, costs, orders)
-        stale, error = len(design.refreshed) < steps, None
+        stale = len(design.refreshed) < steps
+        error = None
         if stale and len(design.measured) == steps:
             exact = output_specific.path_sums(evidence.studied["add"][0], design.measured, steps, costs, orders).bound
             error = float(np.abs(self._epsilons(estimate[design.studied]) - self._epsilons(exact)).max())
@@ -83,7 +94,9 @@ class Tally:
         )
 
     def comparisons(self) -> tuple[Comparison, ...]:
-        design, plan, found = self._design, self._plan, []
+        design = self._design
+        plan = self._plan
+        found = []
 
         def leaked(levels: np.ndarray, costs: Costs) -> Floats:
             """Two rows: over training, and in the last measured step."""
@@ -126,7 +139,8 @@ class Tally:
 
     def _distances(self, direction: str) -> Floats:
         """Two rows, the estimates and the limits, with an epsilon for each request."""
-        orders, epsilons = sorted({self._design.order, *_DELETION_ORDERS}), []
+        orders = sorted({self._design.order, *_DELETION_ORDERS})
+        epsilons = []
         risk = RISK / (len(DIRECTIONS) * len(orders))
         for order in orders:
             estimating, limiting = self._composers(self._evidence.forgotten[direction], direction, order)
@@ -145,9 +159,13 @@ class Tally:
         return composer(True) if self._interpolate else in_full, in_full
 
     def _step(self, at: int) -> OneStep:
-        plan, order, levels = self._plan, self._design.order, self._evidence.studied["add"][0, at]
-        used, worst = levels_in(levels), plan.epsilon_after(1)
-        shifts, epsilon = SIZES[used, None] / plan.noise_multiplier, {}
+        plan = self._plan
+        order = self._design.order
+        levels = self._evidence.studied["add"][0, at]
+        used = levels_in(levels)
+        worst = plan.epsilon_after(1)
+        shifts = SIZES[used, None] / plan.noise_multiplier
+        epsilon = {}
         for direction in DIRECTIONS:
             each = [step_epsilon(shift, np.ones(1), plan.sample_rate, plan.delta, direction) for shift in shifts]
             epsilon[direction] = np.minimum(each, worst)[np.searchsorted(used, levels)]

@@ -15,10 +15,14 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances import one_step
 
 RULES = ("sum", "mean")
-RECORDS, MOST_ORDER, MOST_VALUES = 16, 32, 2**28
+RECORDS = 16
+MOST_ORDER = 32
+MOST_VALUES = 2**28
 QUANTILES = np.linspace(0.01, 0.99, 50)
 
-_OTHERS, _SPARE, _TUPLES = 8, 12, 100
+_OTHERS = 8
+_SPARE = 12
+_TUPLES = 100
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,14 @@ def batch_count(order: float) -> int:
 
 
 def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:
-    count, rate = len(batches.sizes), plan.sample_rate
+    count = len(batches.sizes)
+    rate = plan.sample_rate
     tuples, log_chances, others, chances = _design(count, order, rate, direction)
-    even, plain = np.full(count, 1 / count), np.arange(count)
-    rows, shifts, values = [], [], []
+    even = np.full(count, 1 / count)
+    plain = np.arange(count)
+    rows = []
+    shifts = []
+    values = []
     for record in range(count, len(batches.gram)):
         gram = _updates(batches, record, rule, plan)
         squares = gram[plain, plain] + gram[plain + count, plain + count] - 2 * gram[plain, plain + count]
@@ -100,7 +108,8 @@ def _updates(batches: Batches, record: int, rule: str, plan: Plan) -> Floats:
 
 def _design(count: int, order: int, rate: float, direction: str) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
     """Tuples and other updates, with their chances. The record is drawn too rarely to sample, so that is enumerated."""
-    generator, others = np.random.default_rng(0), np.arange(_OTHERS)
+    generator = np.random.default_rng(0)
+    others = np.arange(_OTHERS)
     # The theorem's batches are independent, so none may occur twice in one exponent.
     tuples = generator.permuted(np.tile(np.arange(_OTHERS, count), (_TUPLES, 1)), axis=1)[:, :order]
     if direction == "remove":

@@ -68,8 +68,10 @@ def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: f
     with seeded(replace(setup.settings, insecure_seed=seed)):
         run = setup.start(seed)
         set_rate(run, rate)
-        steps, recorder = run.steps, run.recorder
-        seconds, scores = 0.0, None
+        steps = run.steps
+        recorder = run.recorder
+        seconds = 0.0
+        scores = None
         try:
             for step in range(run.length):
                 if recorder is not None:
@@ -96,13 +98,15 @@ def climb(attempt: Callable[[int], Result | None], beats: Callable[[Result, Resu
 
     It goes down while that helps, or until a run survives. If the first step down does not help, it goes up.
     """
-    best, best_result = 0, attempt(0)
+    best = 0
+    best_result = attempt(0)
     for direction in (-1, 1):
         for power in range(direction, direction * (FARTHEST + 1), direction):
             result = attempt(power)
             if best_result is not None and (result is None or not beats(result, best_result)):
                 break
-            best, best_result = power, result
+            best = power
+            best_result = result
         if best:
             break
     return 0 if best_result is None else best

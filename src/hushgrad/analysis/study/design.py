@@ -51,7 +51,8 @@ class Design:
 
 def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Probing) -> Design:
     sample = prepare(held.task, settings)
-    plan, population = sample.plan, sample.population
+    plan = sample.plan
+    population = sample.population
     private = Setup(name=ARMS["private"], task=held.task, settings=settings)
     # A setting that cannot run must fail now, not after the arms have been trained.
     others = alternatives(compare, private, plan, held)
@@ -74,7 +75,9 @@ def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Pro
 
 def first_look(run: Prepared, setup: Setup, probing: Probing = (None, None)) -> tuple[Schedule, int | None]:
     """From one batch at the initial weights: the probes' thresholds, and whether plain autograd will do."""
-    population, loss, size = run.population, setup.task.loss, setup.settings.microbatch_size
+    population = run.population
+    loss = setup.task.loss
+    size = setup.settings.microbatch_size
     if len(population) < FEWEST_UNITS:
         raise DataError(f"A study needs at least {FEWEST_UNITS} units to train on, but there are {len(population)}.")
     policy = setup.settings.policy(setup.task.recipe)
@@ -115,7 +118,9 @@ def _defaults(private: Setup, policy: ClipPolicy, plan: Plan) -> list[Any]:
 
 
 def _alternative(choice: Any, private: Setup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> Setup:
-    task, settings, name = private.task, private.settings, choice if isinstance(choice, str) else None
+    task = private.task
+    settings = private.settings
+    name = choice if isinstance(choice, str) else None
     if isinstance(choice, Real | ClipPolicy) or name in POLICIES:
         other = as_policy(choice if name is None else POLICIES[name](policy.sensitivity))
         return replace(private, name=describe(other), settings=replace(settings, clip=other, clipping=None))

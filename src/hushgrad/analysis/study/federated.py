@@ -31,7 +31,8 @@ from hushgrad.training.optimizing import Optimizing
 
 # The controls are real federated runs. One that does not clip has a threshold higher by this factor, and a
 # multiplier lower by it, so that the same seed gives the same noise.
-_UNREACHED, _NO_NOISE = 1e9, 1e-100
+_UNREACHED = 1e9
+_NO_NOISE = 1e-100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,8 @@ class FederatedSetup(Setup):
         return prepare(self.task, settings)
 
     def start(self, seed: int) -> Started:
-        run, recorder = self.prepared(seed), None
+        run = self.prepared(seed)
+        recorder = None
         if self.schedule is not None:
             recorder = Recorder(run.model, _probed(run, self), _probed_plan(self.terms), self.schedule, seed)
         policy = self.settings.policy(self.task.recipe)
@@ -68,7 +70,8 @@ class ClientUpdates:
     """What each client would send from the present weights."""
 
     def __init__(self, run: Prepared, task: Task) -> None:
-        self._clients, self._terms = run.clients, run.terms
+        self._clients = run.clients
+        self._terms = run.terms
         self._trainer = CohortTrainer(run.model, task.loss, run.client_optimizer, run.terms.local)
 
     def __len__(self) -> int:
@@ -97,10 +100,13 @@ def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, co
         )
     task, settings = held.dealable(whole, settings)
     sample = prepare(task, settings)
-    terms, clients = sample.terms, sample.clients
+    terms = sample.terms
+    clients = sample.clients
     central = replace(settings.central, clip=terms.policy, clipping=None)
     private = FederatedSetup(name=ARMS["private"], task=task, settings=central, federated=settings, terms=terms)
-    plan, guarantee, by_client = _probed_plan(terms), sample.training.guarantee, terms.protect == "client"
+    plan = _probed_plan(terms)
+    guarantee = sample.training.guarantee
+    by_client = terms.protect == "client"
     others = alternatives(_choices(compare, terms), private, plan, held)
     for other in others:
         assert isinstance(other, FederatedSetup)

@@ -31,7 +31,8 @@ def _queries(study: Results) -> list[str]:
 
 
 def _headline(study: Results) -> list[str]:
-    private, ordinary = study.score(study.arms["private"]), study.score(study.arms["ordinary"])
+    private = study.score(study.arms["private"])
+    ordinary = study.score(study.arms["ordinary"])
     opening = f"At epsilon {format_epsilon(study.protocol.epsilon)},"
     if private is None:
         return [f"{opening} every private run failed."]
@@ -54,7 +55,8 @@ def _headline(study: Results) -> list[str]:
 
 
 def _split(study: Results) -> list[str]:
-    lost, sentences = study.lost, []
+    lost = study.lost
+    sentences = []
     if lost.total and lost.clipping and lost.noise:
         if lost.total.low is not None and not (lost.clipping.sign or lost.noise.sign):
             parts = f"Neither clipping ({span(study, lost.clipping)}) nor noise ({span(study, lost.noise)})"
@@ -94,7 +96,8 @@ def _who_pays(study: Results) -> list[str]:
         f"The {group_name(study, worst)} pays more than the rest: "
         f"{amount(study, worst.lost.total)}{_through(worst.lost)}."
     ]
-    own, overall = worst.arms["private"].clip_rate, study.arms["private"].clip_rate
+    own = worst.arms["private"].clip_rate
+    overall = study.arms["private"].clip_rate
     if own and overall and worst.lost.cause == "clipping":
         sentences.append(
             f"Of its {study.protocol.contribution}s {own.value:.0%} are clipped, against {overall.value:.0%} overall."
@@ -118,7 +121,8 @@ def _through(lost: Lost) -> str:
 
 
 def _direction(study: Results) -> list[str]:
-    what, step = study.protocol.contribution, study.protocol.step
+    what = study.protocol.contribution
+    step = study.protocol.step
     for name in ("private", "clipping_only"):
         course = study.arms[name].course
         if steps := [moment.step for moment in course if moment.reversed]:
@@ -145,16 +149,19 @@ def _cautions(study: Results) -> list[str]:
 
 
 def advice(study: Results) -> list[str]:
-    lost, items = study.lost, _measured_changes(study)
+    lost = study.lost
+    items = _measured_changes(study)
     if not items and "clipping" in (lost.cause, *(group.lost.cause for group in study.payers())):
         items.append(_against_clipping(study))
     elif not items and study.measure == "accuracy" and study.lost_in_loss.cause == "clipping":
         items.append("If the probabilities matter, try a larger threshold, or recalibrate them on public data.")
     if lost.cause == "noise" or (lost.cause is None and is_positive(lost.noise)):
-        first, more = "a larger batch", "more data"
+        first = "a larger batch"
+        more = "more data"
         if study.protocol.contribution == "update":
             trusted = study.planned_guarantee.against_server.epsilon == math.inf
-            first, more = "a larger cohort" if trusted else "a trusted server", "more clients, protecting records"
+            first = "a larger cohort" if trusted else "a trusted server"
+            more = "more clients, protecting records"
         items.append(
             f"Against noise, try {first}, fewer trained parameters (a smaller model, or fine-tuning part of a "
             f'pretrained one), {more}, or a larger epsilon. "hushgrad plan" puts numbers on these.'
@@ -173,7 +180,8 @@ def advice(study: Results) -> list[str]:
 
 def _measured_changes(study: Results) -> list[str]:
     """What the study itself tried, and found better. Another unit is other protection, so it is never advised."""
-    private, items = study.arms["private"], []
+    private = study.arms["private"]
+    items = []
     rivals = [each for each in study.comparisons if each.unit == study.protocol.unit and not each.arm.failed]
     if best := _best([(each.gain, each) for each in rivals]):
         items.append(f"Use {_setting(best[1])}. At the same epsilon it {cost(study, -best[0])}.")

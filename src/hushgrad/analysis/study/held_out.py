@@ -28,7 +28,8 @@ from hushgrad.tasks.partition import Partition
 
 FEWEST_UNITS = 8
 
-_HELD_OUT_SHARE, _VALIDATION_SHARE = 0.25, 0.25
+_HELD_OUT_SHARE = 0.25
+_VALIDATION_SHARE = 0.25
 _BEYOND_ONE_STANDARD_ERROR = 0.32
 
 
@@ -51,13 +52,16 @@ class HeldOut:
         self._records: Records
         if task.test is None:
             held = _some_units(whole.unit_of_each, _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
-            self._kept, rows = np.flatnonzero(~held), np.flatnonzero(held)
+            self._kept = np.flatnonzero(~held)
+            rows = np.flatnonzero(held)
             self.task = replace(task, data=Rows(whole.records, self._kept), units=self.kept(task.units), groups=None)
-            self._records, owners = Rows(whole.records, rows), whole.unit_of_each[rows]
+            self._records = Rows(whole.records, rows)
+            owners = whole.unit_of_each[rows]
             groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
         else:
             test = Population(task.test, task.test_units)
-            self._records, owners = test.records, test.unit_of_each
+            self._records = test.records
+            owners = test.unit_of_each
             labels = task.test_groups
             held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
             if groups is not None and held_groups is None:
@@ -65,8 +69,10 @@ class HeldOut:
         choosing = _some_units(owners, _VALIDATION_SHARE, "test data", FEWEST_UNITS)
         self.untrained = first = self.score(model)
         labelled = first.labelled
-        self.validation, self.scored = np.flatnonzero(choosing & labelled), np.flatnonzero(~choosing & labelled)
-        self.owners, self._validation_owners = owners[self.scored], owners[self.validation]
+        self.validation = np.flatnonzero(choosing & labelled)
+        self.scored = np.flatnonzero(~choosing & labelled)
+        self.owners = owners[self.scored]
+        self._validation_owners = owners[self.validation]
         if not np.isfinite(first.loss).all():
             raise DataError(
                 f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "
@@ -75,7 +81,8 @@ class HeldOut:
         self.measure, self.chooses_by = (measure_for(task, first.of(rows)) for rows in (self.scored, self.validation))
         self.by_class = held_groups is None
         if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MOST_GROUPS:
-            held_groups, groups = first.labels, score_examples(task, model, Rows(whole.records, self._kept)).labels
+            held_groups = first.labels
+            groups = score_examples(task, model, Rows(whole.records, self._kept)).labels
         self._set_groups(groups, np.zeros(0) if held_groups is None else held_groups[self.scored])
 
     def score(self, model: nn.Module) -> Scores:
@@ -93,7 +100,9 @@ class HeldOut:
 
     def beats(self, one: Scores, other: Scores) -> bool:
         """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
-        one, other, measure = one.of(self.validation), other.of(self.validation), self.chooses_by
+        one = one.of(self.validation)
+        other = other.of(self.validation)
+        measure = self.chooses_by
         # Accuracy is flat among models that learned nothing. There, the loss still shows which way to go.
         if measure is ACCURACY and max(measure.of(one), measure.of(other)) <= (self.baseline(self.validation) or 0):
             measure = LOSS

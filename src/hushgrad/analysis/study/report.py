@@ -150,7 +150,8 @@ def _group_detail_sections(study: Results) -> list[Section]:
 def _comparisons_sections(study: Results) -> list[Section]:
     if not study.comparisons:
         return []
-    private, measure = study.arms["private"], study.judged_by.title
+    private = study.arms["private"]
+    measure = study.judged_by.title
     rows = [[f"{study.protocol.clip} (private arm)", _figures(study, private)[0], "-", *_effort(private)]]
     rows += [[c.name, _figures(study, c.arm)[0], _gap(study, c.gain), *_effort(c.arm)] for c in study.comparisons]
     note = "A gain is over the private arm, and above zero is better. Each setting has its own learning rate."
@@ -174,7 +175,8 @@ def _guarantee_section(study: Results) -> Section:
 
 
 def _protocol_section(study: Results) -> Section:
-    p, chooser = study.protocol, MEASURES[study.protocol.chosen_by].name
+    p = study.protocol
+    chooser = MEASURES[study.protocol.chosen_by].name
     source = "The test data" if p.has_test_data else "For want of test data, a quarter of the training data"
     search = "Every arm and setting keeps its starting rate, which may suit some better than others."
     if p.tuned:
@@ -287,7 +289,8 @@ def along_training(study: Results) -> list[Section]:
     course = study.arms["private"].course
     if not course:
         return []
-    steps, best = [moment.step for moment in course], least(study.errors)
+    steps = [moment.step for moment in course]
+    best = least(study.errors)
     what = study.protocol.contribution
     clip_rates = _along(
         study, above_threshold(study), _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
@@ -405,7 +408,8 @@ def _layers(study: Results, course: tuple[Moment, ...]) -> tuple[list[Chart], li
     if len(layers) < 2:
         return [], []
     shown = {name: f"Layer {name}" if name else "The model's own" for name in layers[:_SHOWN_LAYERS]}
-    steps, last = [moment.step for moment in course], course[-1]
+    steps = [moment.step for moment in course]
+    last = course[-1]
     series = [Series(label, steps, [m.layer_norms[name]["p90"] for m in course]) for name, label in shown.items()]
     note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."
     note *= len(layers) > len(shown)

@@ -17,7 +17,8 @@ from hushgrad.training import PrivateTraining
 _GRADIENTS = (1.0,) * 9 + (-10.0,)
 _THRESHOLDS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 _BATCH_SIZES = (1, 32, 1024)
-_COPIES, _STEPS = 1000, 200
+_COPIES = 1000
+_STEPS = 200
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,7 +40,9 @@ class Reversal(Reportable):
         return {**self.split.to_dict(), "engine_means": list(self.engine_means), "trained": trained, "internal": []}
 
     def page(self) -> Page:
-        errors, best, truth = self.split.errors, self.split.best, self.split.true_mean.item()
+        errors = self.split.errors
+        best = self.split.best
+        truth = self.split.true_mean.item()
         exact = dict(zip(_THRESHOLDS, self.split.clipped_means[:, 0].round(12) + 0, strict=True))
         at_one = errors[_THRESHOLDS.index(1)]
         heading = "still points" if best.clip in self.split.reversed_at else "no longer points"

@@ -95,9 +95,13 @@ def study(
 
 
 def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Callable[[str], None]) -> Study:
-    private, start, recipe = design.private, design.learning_rate, held.task.recipe
-    schedule, settings = private.schedule, private.settings
-    policy, grid = settings.policy(recipe), () if schedule is None else schedule.grid
+    private = design.private
+    start = design.learning_rate
+    recipe = held.task.recipe
+    schedule = private.schedule
+    settings = private.settings
+    policy = settings.policy(recipe)
+    grid = () if schedule is None else schedule.grid
     planned = replace(design.guarantee, void=_VOID, run_id=None)
 
     control = partial(replace, private, schedule=schedule and replace(schedule, grid=()))

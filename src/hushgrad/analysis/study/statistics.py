@@ -30,7 +30,8 @@ def arm(trial: Trial, held: HeldOut, grid: Sequence[float]) -> Arm:
         return None if run.scores is None else held.chooses_by.of(run.scores.of(held.validation))
 
     seconds = [run.seconds for run in trial.finished]
-    start, chosen = trial.pilots[0].scores, trial.runs[0].scores
+    start = trial.pilots[0].scores
+    chosen = trial.runs[0].scores
     rate_gain = None
     if start is not None and chosen is not None and start is not chosen:
         rate_gain = over_units(held.merits(chosen, held.measure) - held.merits(start, held.measure), held.owners)
@@ -96,7 +97,8 @@ def groups(trials: Trials, held: HeldOut, owners: np.ndarray | None) -> tuple[Gr
     """`owners` gives each training example's unit. A unit counts in every group that it has an example in."""
     found = []
     for place, name in enumerate(held.group_names):
-        among, rows = held.groups == place, np.flatnonzero(held.training_groups == place)
+        among = held.groups == place
+        rows = np.flatnonzero(held.training_groups == place)
         members = rows if owners is None else owners[rows]
         own = lost(trials, held, among)
         total = contrast(held, (1, trials["ordinary"]), (-1, trials["private"]), among=among)
@@ -129,7 +131,8 @@ def _group_figures(trial: Trial, held: HeldOut, among: np.ndarray, members: np.n
 
 def _clip_rate_and_norm(trial: Trial, members: np.ndarray | None = None) -> tuple[Estimate | None, Estimate | None]:
     """Over the whole run, of the units that are `members`, or of all."""
-    rates, medians = [], []
+    rates = []
+    medians = []
     for probes in filter(None, (run.probes for run in trial.finished)):
         units = np.array([probe.units for probe in probes])
         weights = spans(probes)[:, None] * (np.ones(units.shape) if members is None else np.isin(units, members))
@@ -137,7 +140,8 @@ def _clip_rate_and_norm(trial: Trial, members: np.ndarray | None = None) -> tupl
             rates.append(np.average([probe.clipped for probe in probes], weights=weights))
             norms = np.array([probe.norms for probe in probes])
             medians.append(np.quantile(norms.ravel(), 0.5, weights=weights.ravel(), method="inverted_cdf"))
-    rate, median = over_seeds(rates), over_seeds(medians)
+    rate = over_seeds(rates)
+    median = over_seeds(medians)
     return rate and rate.within(0, 1), median and median.within(0, math.inf)
 
 
@@ -159,7 +163,8 @@ def spans(probes: Sequence[Probe]) -> np.ndarray:
 
 
 def _moment(probes: Sequence[Probe], grid: Sequence[float], risk: float) -> Moment:
-    true, clipped = [probe.true_squared for probe in probes], [probe.clipped_squared for probe in probes]
+    true = [probe.true_squared for probe in probes]
+    clipped = [probe.clipped_squared for probe in probes]
     cosine, backwards = _cosine([probe.product for probe in probes], [true, clipped], risk)
     update_cosine, uphill = _cosine([probe.descent for probe in probes], [true], risk)
     layers = probes[0].layer_quantiles
