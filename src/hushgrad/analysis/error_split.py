@@ -10,10 +10,10 @@ from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.report import Chart, Mark, Page, Reference, Reportable, Section, Series, Table
 
-SAMPLERS = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed": "fixed-size batches"}
+SAMPLING_NAMES = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed": "fixed-size batches"}
 
-_MOST_VALUES = 2**28
-_DEFAULT_THRESHOLDS = 25
+_MAX_VALUES = 2**28
+_DEFAULT_GRID_SIZE = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class StepError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampler:
+class SamplingScheme:
     """How a step's batch is drawn from `size` units. Its sum is divided by `batch_size`."""
 
     name: str
@@ -49,9 +49,9 @@ class Sampler:
             return (1 - self.batch_size / self.size) * second_moment / self.batch_size
         return (self.size - self.batch_size) / max(self.size - 1, 1) * spread / self.batch_size
 
-    def noise(self, deviation: float, dimension: int) -> float:
+    def noise(self, std: float, dimension: int) -> float:
         """The expected squared norm, in the batch's mean, of noise added to each coordinate of its sum."""
-        return dimension * (deviation / self.batch_size) ** 2
+        return dimension * (std / self.batch_size) ** 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,12 +66,12 @@ class ErrorSplit(Reportable):
     cosines: tuple[float | None, ...]
     true_mean: np.ndarray
     clipped_means: np.ndarray
-    sampler: Sampler
+    sampler: SamplingScheme
     noise_multiplier: float
 
     @property
     def best(self) -> StepError:
-        return least(self.errors)
+        return least_error(self.errors)
 
     @property
     def reversed_at(self) -> list[float]:
@@ -110,7 +110,7 @@ class ErrorSplit(Reportable):
         table = Table(("Threshold", "Squared bias", "Variance", "Noise", "Total", "Clipped", "Cosine"), rows)
         return Page(
             title="The error of one step",
-            subtitle=f"{SAMPLERS[self.sampler.name].capitalize()}, batch {self.sampler.batch_size:,}, "
+            subtitle=f"{SAMPLING_NAMES[self.sampler.name].capitalize()}, batch {self.sampler.batch_size:,}, "
             f"noise multiplier {self.noise_multiplier:.4g}",
             internal=True,
             finding=finding,
@@ -137,30 +137,30 @@ def split_error(
         sampling: "independent" draws with replacement, "poisson", or "fixed" in size and without replacement.
         dataset_size: the population that the last two draw from. Without `weights` it defaults to the rows.
     """
-    vectors = _array("gradients", gradients)
+    vectors = _as_array("gradients", gradients)
     vectors = vectors.reshape(len(vectors), -1)
-    shares = _shares(weights, len(vectors))
-    sampler = _sampler(sampling, batch_size, len(vectors) if dataset_size is weights is None else dataset_size)
+    fractions = _normalised_weights(weights, len(vectors))
+    sampler = _checked_scheme(sampling, batch_size, len(vectors) if dataset_size is weights is None else dataset_size)
     multiplier = checks.number(
         "noise_multiplier", noise_multiplier, "a number from 0 to 1e12", lambda x: 0 <= x <= 1e12
     )
     norms = np.linalg.norm(vectors, axis=1)
-    true_mean = shares @ vectors
+    true_mean = fractions @ vectors
     errors = []
     cosines = []
     means = []
-    for threshold in _thresholds(clip, norms[shares > 0]):
-        scaled = shares * (threshold / np.maximum(norms, threshold))
+    for clip_norm in _clip_norms(clip, norms[fractions > 0]):
+        scaled = fractions * (clip_norm / np.maximum(norms, clip_norm))
         means.append(mean := scaled @ vectors)
         # A mean that is only the round-off of its terms has no direction.
-        directed = all(np.linalg.norm(m) > 1e-12 * (s @ norms) for m, s in ((mean, scaled), (true_mean, shares)))
+        directed = all(np.linalg.norm(m) > 1e-12 * (s @ norms) for m, s in ((mean, scaled), (true_mean, fractions)))
         cosines.append(_cosine(mean, true_mean) if directed else None)
         error = StepError(
-            clip=threshold,
+            clip=clip_norm,
             squared_bias=float(np.square(mean - true_mean).sum()),
-            variance=sampler.variance(float(shares @ np.minimum(norms, threshold) ** 2), float(mean @ mean)),
-            noise=sampler.noise(multiplier * threshold, vectors.shape[1]),
-            clip_rate=float(shares @ (norms > threshold)),
+            variance=sampler.variance(float(fractions @ np.minimum(norms, clip_norm) ** 2), float(mean @ mean)),
+            noise=sampler.noise(multiplier * clip_norm, vectors.shape[1]),
+            clip_rate=float(fractions @ (norms > clip_norm)),
         )
         errors.append(error)
     return ErrorSplit(
@@ -173,12 +173,12 @@ def split_error(
     )
 
 
-def least(errors: Sequence[StepError]) -> StepError:
+def least_error(errors: Sequence[StepError]) -> StepError:
     return min(errors, key=lambda error: error.total)
 
 
 def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, note: str = "") -> Chart:
-    best = least(errors)
+    best = least_error(errors)
     clips = [error.clip for error in errors]
     parts = {"Squared bias": "squared_bias", "Sampling variance": "variance", "Noise": "noise"}
     return Chart(
@@ -205,12 +205,12 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.clip((first / np.linalg.norm(first)) @ (second / np.linalg.norm(second)), -1, 1))
 
 
-def _array(name: str, values: Any) -> np.ndarray:
+def _as_array(name: str, values: Any) -> np.ndarray:
     try:
         array = np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
     except ValueError as error:
         raise DataError(f"{name} must have rows of one shape, as an array does: {error}") from error
-    if array.dtype.kind not in "biuf" or array.ndim == 0 or not 0 < array.size <= _MOST_VALUES:
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or not 0 < array.size <= _MAX_VALUES:
         raise DataError(
             f"{name} must be an array of 1 to 2^28 real numbers, but has shape {array.shape} and type {array.dtype}."
         )
@@ -220,30 +220,30 @@ def _array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _shares(weights: Any, rows: int) -> np.ndarray:
-    values = np.ones(rows) if weights is None else _array("weights", weights)
+def _normalised_weights(weights: Any, rows: int) -> np.ndarray:
+    values = np.ones(rows) if weights is None else _as_array("weights", weights)
     if values.shape != (rows,) or values.min() < 0 or values.sum() == 0:
         raise DataError(f"weights must be {rows} numbers, one for each gradient, none below 0 and not all 0.")
     return values / values.sum()
 
 
-def _sampler(name: str, batch_size: int, size: int | None) -> Sampler:
+def _checked_scheme(name: str, batch_size: int, size: int | None) -> SamplingScheme:
     batch_size = checks.count("batch_size", batch_size)
-    if checks.choice("sampling", name, SAMPLERS) == "independent":
-        return Sampler(name=name, batch_size=batch_size, size=None)
+    if checks.choice("sampling", name, SAMPLING_NAMES) == "independent":
+        return SamplingScheme(name=name, batch_size=batch_size, size=None)
     if size is None:
         raise SettingError(f"sampling {name!r} draws from a finite population. With weights, give its dataset_size.")
     if batch_size > checks.count("dataset_size", size):
         raise SettingError(f"batch_size must be at most the size of the data, {size}, but is {batch_size}.")
-    return Sampler(name=name, batch_size=batch_size, size=int(size))
+    return SamplingScheme(name=name, batch_size=batch_size, size=int(size))
 
 
-def _thresholds(clip: Any, norms: np.ndarray) -> list[float]:
+def _clip_norms(clip: Any, norms: np.ndarray) -> list[float]:
     if clip is None:
         positive = norms[norms > 0] if norms.any() else np.ones(1)
-        return np.geomspace(np.quantile(positive, 0.1) / 10, positive.max(), _DEFAULT_THRESHOLDS).tolist()
+        return np.geomspace(np.quantile(positive, 0.1) / 10, positive.max(), _DEFAULT_GRID_SIZE).tolist()
     given = clip.tolist() if hasattr(clip, "tolist") else clip
-    thresholds = list(given) if isinstance(given, Iterable) else [given]
-    if not thresholds:
+    clip_norms = list(given) if isinstance(given, Iterable) else [given]
+    if not clip_norms:
         raise SettingError("clip must be a threshold or list at least one, but is empty.")
-    return [checks.number("clip", each, "above 0 and at most 1e100", lambda x: 0 < x <= 1e100) for each in thresholds]
+    return [checks.number("clip", each, "above 0 and at most 1e100", lambda x: 0 < x <= 1e100) for each in clip_norms]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hushgrad.report import Page
 
 
-class Result(Protocol):
+class InternalResult(Protocol):
     def page(self) -> "Page": ...
 
     def to_dict(self) -> dict[str, Any]: ...
@@ -26,12 +26,12 @@ class InternalFolder:
         self._kind = kind
         self._overwrite = overwrite
 
-    def deliver(self, result: Result, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
+    def deliver(self, result: InternalResult, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
         """Write the report and its figures, and print the result, or its `summary` as JSON."""
-        from hushgrad.analysis.experiments.output import write_study
+        from hushgrad.analysis.experiments.output import write_results
 
         data = result.to_dict()
-        write_study(self._path, result.page(), data, overwrite=self._overwrite, kind=self._kind)
+        write_results(self._path, result.page(), data, overwrite=self._overwrite, kind=self._kind)
         paths = {"report": str(self._shown / "report.html"), "figures": str(self._shown / f"{self._kind}.json")}
         text = f"{result}\n\nThe whole report, with its charts: {paths['report']}"
         output.result({**(summary or data), "paths": paths}, text, as_json=as_json)

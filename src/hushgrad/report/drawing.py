@@ -24,7 +24,7 @@ _WIDTH = 4.4
 _HEIGHT = 2.75
 _BAR = 0.17
 _BAR_MARGIN = 0.6
-_LONGEST_LABEL = 44
+_MAX_LABEL_WIDTH = 44
 _INK = "#1c2430"
 _FAINT = "#5b6472"
 _GRID = "#e6e9ee"
@@ -97,7 +97,7 @@ def _draw_lines(axes: Axes, chart: Chart) -> None:
         _draw_reference(axes, reference.label, reference.x, reference.y)
     for mark in chart.marks:
         axes.plot(mark.x, mark.y, "o", markersize=9, markerfacecolor="none", markeredgecolor=_INK)
-        across, up = _place(axes, mark.x, mark.y)
+        across, up = _axes_fraction(axes, mark.x, mark.y)
         side = "left" if across < 0.2 else "right" if across > 0.8 else "center"
         offset = (0, -16 if up > 0.85 else 9)
         note = axes.annotate(_label(mark.label), (mark.x, mark.y), offset, textcoords="offset points", size=9.5)
@@ -113,19 +113,19 @@ def _draw_bars(axes: Axes, chart: Chart) -> None:
     categories = list(dict.fromkeys(name for series in chart.series for name in series.x))
     # A category takes a slot for each bar, and the rest for its name and a gap.
     pitch = len(chart.series) + 1.7
-    top = {name: place * pitch for place, name in enumerate(categories)}
+    top = {name: position * pitch for position, name in enumerate(categories)}
     slots = max(len(categories), 1) * pitch + bool(chart.references)
     headroom = 0.9 + bool(chart.references)
     axes.figure.set_figheight(slots * _BAR + _BAR_MARGIN)  # type: ignore[union-attr]
     axes.set(xscale="log" if chart.log_y else "linear", yticks=[], xlabel=_label(chart.y_label))
     for slot, (series, colour) in enumerate(zip(chart.series, colours(chart), strict=True), 1):
-        places = np.array([top[name] + slot for name in series.x])
-        axes.barh(places, _numbers(series.y, chart.log_y), height=0.84, color=colour)
+        positions = np.array([top[name] + slot for name in series.x])
+        axes.barh(positions, _numbers(series.y, chart.log_y), height=0.84, color=colour)
         if ends := _interval(series, chart):
-            axes.hlines(places, *ends, color=_INK, linewidth=1)
-            axes.plot(np.concatenate(ends), np.tile(places, 2), "|", color=_INK, markersize=4.5)
-    for name, place in top.items():
-        label = axes.text(0.01, place + 0.2, _label(str(name)), transform=axes.get_yaxis_transform(), clip_on=True)
+            axes.hlines(positions, *ends, color=_INK, linewidth=1)
+            axes.plot(np.concatenate(ends), np.tile(positions, 2), "|", color=_INK, markersize=4.5)
+    for name, position in top.items():
+        label = axes.text(0.01, position + 0.2, _label(str(name)), transform=axes.get_yaxis_transform(), clip_on=True)
         label.set_in_layout(False)
     if chart.y_range != (None, None):
         axes.set_xlim(*chart.y_range)
@@ -140,7 +140,7 @@ def _draw_bars(axes: Axes, chart: Chart) -> None:
 def _draw_reference(axes: Axes, label: str, x: float | None, y: float | None) -> None:
     if x is not None:
         axes.axvline(x, color=_FAINT, linestyle=":", linewidth=1.1)
-        on_right = _place(axes, x, 1)[0] > 0.6
+        on_right = _axes_fraction(axes, x, 1)[0] > 0.6
         anchor = (x, 1.0)
         offset = (-3 if on_right else 3, -1)
         corner = ("right" if on_right else "left", "top")
@@ -156,7 +156,7 @@ def _draw_reference(axes: Axes, label: str, x: float | None, y: float | None) ->
     note.set(ha=corner[0], va=corner[1], bbox=_BACKING, in_layout=False)
 
 
-def _place(axes: Axes, x: float, y: float) -> np.ndarray:
+def _axes_fraction(axes: Axes, x: float, y: float) -> np.ndarray:
     """Where a point lies, as shares of the axes' width and height."""
     axes.autoscale_view()
     return (axes.transScale + axes.transLimits).transform((x, y))
@@ -187,5 +187,5 @@ def _numbers(values: Values, log: bool) -> np.ndarray:
     return np.where(np.isfinite(numbers) & (numbers > 0 if log else True), numbers, np.nan)
 
 
-def _label(text: str, width: int = _LONGEST_LABEL) -> str:
+def _label(text: str, width: int = _MAX_LABEL_WIDTH) -> str:
     return shortened(printable(text), width)

@@ -7,5 +7,5 @@ _PALETTE = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#
 
 
 def colours(chart: Chart) -> list[str]:
-    places = (place if series.colour is None else series.colour for place, series in enumerate(chart.series))
-    return [_PALETTE[place % len(_PALETTE)] for place in places]
+    indices = (index if series.colour is None else series.colour for index, series in enumerate(chart.series))
+    return [_PALETTE[index % len(_PALETTE)] for index in indices]

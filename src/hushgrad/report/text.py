@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from hushgrad.report.blocks import Block, Cell, Preformatted, Table
 
 _WIDTH = 100
-_WIDEST_CELL = 44
+_MAX_CELL_WIDTH = 44
 # Persian, Indic scripts and emoji need the joiners, and a terminal does not act on them.
 _JOINERS = "\u200c\u200d"
 
@@ -57,8 +57,8 @@ def block_text(block: Block) -> str:
 def _table(table: Table) -> str:
     rows = [[cell_text(cell) for cell in row] for row in (table.columns, *table.rows)]
     # The last column may run on, since nothing has to line up after it.
-    rows = [[*(shortened(cell, _WIDEST_CELL) for cell in row[:-1]), row[-1]] for row in rows]
+    rows = [[*(shortened(cell, _MAX_CELL_WIDTH) for cell in row[:-1]), row[-1]] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * min(width, _WIDEST_CELL) for width in widths])
+    rows.insert(1, ["-" * min(width, _MAX_CELL_WIDTH) for width in widths])
     lines = ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]
     return "\n".join(filter(None, [paragraph(table.title), *lines, paragraph(table.note)]))

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from hushgrad.analysis.experiments.estimates import over_seeds, over_seeds_and_units, over_units, product_of_means
-from hushgrad.analysis.study.arms import FARTHEST, climb
+from hushgrad.analysis.study.arms import MAX_RATE_STEPS, search_learning_rate
 
 
 def test_intervals_of_one_source_are_students():
@@ -18,13 +18,13 @@ def test_intervals_of_one_source_are_students():
 
 @pytest.mark.parametrize(("by_seed", "by_unit"), [(1, 0), (0, 1), (0.15, 1)])
 @pytest.mark.parametrize("less_the_rest", [False, True])
-def test_intervals_cover_the_truth_when_seeds_and_whole_units_vary(by_seed, by_unit, less_the_rest):
+def test_intervals_cover_the_truth_when_seeds_and_whole_units_vary(by_seed, by_unit, minus_rest):
     random, covered = np.random.default_rng(0), []
     owners = np.arange(60).repeat(random.integers(1, 12, 60))
     among = owners < 25
     for _ in range(600):
         values = by_seed * random.normal(size=(3, 1)) * among + by_unit * random.normal(size=60)[owners] + 2 * among
-        estimate = over_seeds_and_units(values, owners, among, less_the_rest=less_the_rest)
+        estimate = over_seeds_and_units(values, owners, among, minus_rest=minus_rest)
         covered.append(estimate.low < 2 < estimate.high)
     assert 0.91 < np.mean(covered) < 0.985
 
@@ -52,7 +52,7 @@ def test_the_product_of_means_is_unbiased_over_every_sample(count):
         (2, math.inf, 2, 5),
         (4, 1, 1, 4),
         (0, -2, -2, 4),
-        (-9, 9, -FARTHEST, 7),
+        (-9, 9, -MAX_RATE_STEPS, 7),
     ],
 )
 def test_the_search_finds_the_best_rate_that_survives(peak, fails_above, best, runs):
@@ -62,5 +62,5 @@ def test_the_search_finds_the_best_rate_that_survives(peak, fails_above, best, r
         tried.append(power)
         return None if power > fails_above else -abs(power - peak)
 
-    assert climb(attempt, lambda one, other: one > other) == best
+    assert search_learning_rate(attempt, lambda one, other: one > other) == best
     assert len(tried) == len(set(tried)) == runs

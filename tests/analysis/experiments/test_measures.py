@@ -47,7 +47,7 @@ def sample(random, measure, size=1000):
 def test_a_measure_is_scikit_learns_and_its_interval_has_the_spread_of_other_samples(measure):
     random = np.random.default_rng(0)
     samples, references = zip(*(sample(random, measure) for _ in range(150)), strict=True)
-    found = [over_units(measure.merits(scores), np.arange(1000)) for scores in samples]
+    found = [over_units(measure.signed_values(scores), np.arange(1000)) for scores in samples]
     assert [each.value for each in found] == pytest.approx(references)
     assert np.mean([each.high - each.value for each in found]) == pytest.approx(1.96 * np.std(references), rel=0.15)
 

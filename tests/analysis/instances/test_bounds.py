@@ -20,7 +20,7 @@ from scipy.special import logsumexp
 from hushgrad.accounting import Plan, analytic
 from hushgrad.analysis.instances import one_step, output_specific, update_rules
 from hushgrad.analysis.instances.composition import Composer, raised_orders, terms, upper_terms
-from hushgrad.analysis.instances.levels import FULL, SIZES, Costs, at_every_step, to_levels
+from hushgrad.analysis.instances.levels import FULL, SIZES, StepDivergences, at_every_step, to_levels
 from hushgrad.analysis.instances.one_step import DIRECTIONS
 
 PAIR = [0.5, -0.3]
@@ -33,13 +33,13 @@ def shifts_of(gradients, added, rate, noise, rule):
 
 def any_rule(first, second, rate, noise, order, rule):
     """Theorem 3.6 over every tuple of batches."""
-    (own, chances), (others, other_chances) = updates(first, rate, rule), updates(second, rate, rule)
+    (own, probabilities), (others, other_chances) = updates(first, rate, rule), updates(second, rate, rule)
     values, tuples = (
         np.concatenate([own, others]) / noise,
         np.array([*itertools.product(range(len(own)), repeat=order)]),
     )
     exponents = one_step.exponents(np.outer(values, values), tuples, np.arange(len(own), len(values)))
-    return one_step.any_rule(exponents, np.log(chances)[tuples].sum(1), other_chances, order)
+    return one_step.any_rule(exponents, np.log(probabilities)[tuples].sum(1), other_chances, order)
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def any_rule(first, second, rate, noise, order, rule):
 )
 def test_one_step_has_its_reference_values(case, true, sum_rule, coupled, distribution):
     rule, gradients, added, rate, noise, order = case
-    laws, (shifts, chances) = (
+    laws, (shifts, probabilities) = (
         one_step_laws(gradients, added, rate, noise, rule),
         shifts_of(gradients, added, rate, noise, rule),
     )
     assert (renyi(*laws, order), renyi(*laws[::-1], order)) == pytest.approx(true, rel=1e-7)
     assert one_step.divergence(shifts.max(), rate, order, "add") == pytest.approx(sum_rule, rel=1e-7)
-    assert one_step.coupled(shifts, chances, rate, order, "add") == pytest.approx(coupled, rel=1e-7)
+    assert one_step.coupled(shifts, probabilities, rate, order, "add") == pytest.approx(coupled, rel=1e-7)
     if distribution:
         sets = [*gradients, added], gradients
         found = [any_rule(*pair, rate, noise, order, rule) for pair in (sets, sets[::-1])]
@@ -106,13 +106,13 @@ def test_fractional_orders_are_exact_for_a_lone_record_in_both_directions(order,
     ],
 )
 def test_one_steps_epsilon_has_its_reference_values(rule, p, bound, true):
-    shifts, chances = shifts_of(PAIR, 0.8, 0.25, 4, rule)
+    shifts, probabilities = shifts_of(PAIR, 0.8, 0.25, 4, rule)
     classical = math.sqrt(2 * math.log(1.25 / 2e-5)) * shifts
-    assert one_step.amplified(classical, chances, 0.25, 5e-6, p) == pytest.approx(bound, rel=1e-7)
+    assert one_step.amplified(classical, probabilities, 0.25, 5e-6, p) == pytest.approx(bound, rel=1e-7)
     laws = one_step_laws(PAIR, 0.8, 0.25, 4, rule, points=20001)
     assert (true_epsilon(*laws, 1e-5), true_epsilon(*laws[::-1], 1e-5)) == pytest.approx(true, abs=1e-5)
-    assert true[0] < one_step.step_epsilon(shifts, chances, 0.25, 1e-5, "add") < bound
-    assert true[1] < one_step.step_epsilon(shifts, chances, 0.25, 1e-5, "remove") < -math.log(1 - 0.25)
+    assert true[0] < one_step.step_epsilon(shifts, probabilities, 0.25, 1e-5, "add") < bound
+    assert true[1] < one_step.step_epsilon(shifts, probabilities, 0.25, 1e-5, "remove") < -math.log(1 - 0.25)
 
 
 @pytest.mark.parametrize(("delta", "crossing"), [(1e-2, 6.77), (1e-3, 7.46), (1e-5, 8.42)])
@@ -149,7 +149,7 @@ def test_sampled_batches_give_the_exact_bounds_where_all_batches_are_alike(rule)
     plan = Plan(size=10, batch_size=3, steps=1, noise_multiplier=1.5, delta=1e-5, adjacency="zero-out")
     count = update_rules.batch_count(4)
     sums = np.array([*[1.1] * count, -0.4])
-    batches = update_rules.Batches(np.outer(sums, sums), np.full(count, 2))
+    batches = update_rules.BatchSums(np.outer(sums, sums), np.full(count, 2))
     shift = (0.4 if rule == "sum" else 3 * (1.1 / 2 - 0.7 / 3)) / 1.5
     add, remove = (update_rules.rule_figures(batches, plan, 4, rule, direction) for direction in DIRECTIONS)
     assert [*add.any_rule, *add.coupled] == pytest.approx([rho(4, shift, 0.3)] * 2)
@@ -209,7 +209,7 @@ def test_the_first_step_has_the_highest_order():
     assert published(sizes / 1.5, 0.1, 4, 9) == pytest.approx(0.0254556158, rel=1e-7)
 
     levels = to_levels(sizes)
-    composed = Composer(levels[..., None], Costs(0.1, 1.5, "add"), 4, 9).compose(0.05)
+    composed = Composer(levels[..., None], StepDivergences(0.1, 1.5, "add"), 4, 9).compose(0.05)
     expected = 0
     for order, column in zip([4.796875, 4.375, 4], SIZES[levels].T, strict=True):
         true = np.array([renyi(*one_step_laws([], size, 0.1, 1.5), order) for size in column])
@@ -221,7 +221,9 @@ def test_the_raised_order_stays_near_the_order_but_can_pass_a_cliff():
     assert raised_orders(8, 3000, 1000)[-1] == pytest.approx(10.8, abs=0.05)
     found = [one_step.divergence(1 / 0.8, 128 / 60000, order, "add") for order in (8, 9, 10)]
     assert found == pytest.approx([7.39e-4, 0.157, 0.98], rel=5e-3)
-    composed = Composer(np.full((2, 50, 1), FULL, np.uint8), Costs(128 / 60000, 0.8, "add"), 8, 150).compose(0.05)
+    composed = Composer(np.full((2, 50, 1), FULL, np.uint8), StepDivergences(128 / 60000, 0.8, "add"), 8, 150).compose(
+        0.05
+    )
     assert [*composed.estimate, *composed.limit] == [composed.worst] * 2
 
 
@@ -234,7 +236,7 @@ def test_no_bound_on_two_steps_falls_below_the_truth():
         laws = [two_step_law(each, *setting, 161)[0] for each in sets]
         for direction, way in zip(DIRECTIONS, (1, -1), strict=True):
             levels = to_levels(two_step_sizes(sets[::way][0], record, *setting, 2000))
-            composed = Composer(levels[..., None], Costs(rate, noise, direction), order, p).compose(0.05)
+            composed = Composer(levels[..., None], StepDivergences(rate, noise, direction), order, p).compose(0.05)
             assert renyi(*laws[::way], order) <= composed.estimate[0] <= composed.limit[0] <= composed.worst
 
 
@@ -244,7 +246,10 @@ def test_the_upper_limit_is_hoeffdings_and_covers_what_the_estimate_misses():
         math.log(math.exp(8 * 0.05) + 0.1 * math.expm1(8 * 0.2)) / 8
     )
     # Each column is an experiment of 30 runs, in which a step is full once in 20 times and otherwise nothing.
-    levels, costs = FULL * (np.random.default_rng(0).random((30, 1, 400)) < 0.05).astype(np.uint8), Costs(0.3, 1, "add")
+    levels, costs = (
+        FULL * (np.random.default_rng(0).random((30, 1, 400)) < 0.05).astype(np.uint8),
+        StepDivergences(0.3, 1, "add"),
+    )
     true = math.log(0.95 + 0.05 * math.exp(8 * costs.at(3.0, FULL))) / 8
     composed = Composer(levels, costs, 3.0, 4).compose(0.05)
     assert (composed.estimate < true).mean() > 0.4
@@ -259,7 +264,7 @@ def test_tabulating_only_ever_rounds_up(direction):
     assert (sizes <= rounded).all()
     assert (rounded[:3] == [0, SIZES[1], 1]).all()
     assert (rounded - sizes).max() < 0.012
-    costs, orders, used = Costs(0.01, 0.9, direction), raised_orders(6, 120, 40), np.array([30, 200, FULL])
+    costs, orders, used = StepDivergences(0.01, 0.9, direction), raised_orders(6, 120, 40), np.array([30, 200, FULL])
     ratios = costs.rising_table(orders, used)[:, used] / costs.table(orders, used)[:, used]
     assert ratios.min() > 1 - 1e-6
     assert np.median(ratios) < 1.001
@@ -269,14 +274,14 @@ def test_unmeasured_steps_are_charged_in_full_unless_interpolated():
     levels, measured = np.array([[10], [40]], np.uint8), np.array([0, 3])
     assert at_every_step(levels, measured, 5, interpolate=False)[:, 0].tolist() == [10, FULL, FULL, 40, FULL]
     assert at_every_step(levels, measured, 5, interpolate=True)[:, 0].tolist() == [10, 10, 40, 40, 40]
-    sums = output_specific.path_sums(levels, measured, 5, Costs(0.1, 2, "add"), np.array([3.0]))
+    sums = output_specific.path_sums(levels, measured, 5, StepDivergences(0.1, 2, "add"), np.array([3.0]))
     low, high, full = rho(3, SIZES[[10, 40, FULL]] / 2, 0.1)
     assert (sums.bound.item(), sums.estimate.item()) == pytest.approx((low + high + 3 * full, 2 * low + 3 * high))
 
 
 def test_every_records_path_is_summed_apart():
     levels = np.random.default_rng(0).integers(0, FULL + 1, (7, 600), np.uint8)
-    sums = output_specific.path_sums(levels, np.arange(7), 7, Costs(0.1, 2, "add"), np.array([2.0, 5.0]))
+    sums = output_specific.path_sums(levels, np.arange(7), 7, StepDivergences(0.1, 2, "add"), np.array([2.0, 5.0]))
     assert pytest.approx(np.array([rho(order, SIZES[levels] / 2, 0.1).sum(0) for order in (2, 5)])) == sums.bound.T
 
 
@@ -284,7 +289,7 @@ def test_every_records_path_is_summed_apart():
 def test_a_paths_own_epsilon_is_exceeded_by_no_more_than_delta(delta):
     (first, weights), (second, _) = (two_step_law(values, 0.5, 1, 0.3) for values in ([0.4], []))
     levels = to_levels(np.abs(np.stack([0 * weights, weights]) - 0.4))
-    sums = output_specific.path_sums(levels, np.arange(2), 2, Costs(0.5, 1, "add"), output_specific.TILTS + 1)
+    sums = output_specific.path_sums(levels, np.arange(2), 2, StepDivergences(0.5, 1, "add"), output_specific.TILTS + 1)
     epsilons = output_specific.epsilons(sums.bound, output_specific.TILTS, delta)
     assert epsilons.min() < epsilons.max() / 2
     assert excess(first, second, epsilons[:, None]) <= delta < excess(first, second, epsilons[:, None] / 3)

@@ -17,7 +17,7 @@ from hushgrad.analysis.experiments.runs import seeded
 from hushgrad.analysis.instances import instance_privacy, measurement, one_step, update_rules
 from hushgrad.analysis.instances.levels import FULL
 from hushgrad.analysis.instances.results import Spread
-from hushgrad.analysis.instances.statistics import Tally
+from hushgrad.analysis.instances.statistics import LeakageStatistics
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
 
@@ -42,11 +42,11 @@ def steady(**more):
 
 @pytest.fixture(autouse=True)
 def few_sampled_records(monkeypatch):
-    monkeypatch.setattr(update_rules, "RECORDS", 2)
+    monkeypatch.setattr(update_rules, "MAX_RECORDS", 2)
 
 
 def started(task, settings):
-    return measurement.Trainer(task, settings, settings.population(task), None).start(0)
+    return measurement.MeasuredTrainer(task, settings, settings.population(task), None).start(0)
 
 
 def two_layers():
@@ -80,9 +80,9 @@ def test_contributions_are_those_of_a_loop_over_the_units(clip, contribution, pe
         parts = [part.flatten() for part in torch.autograd.grad(loss, list(run.model.parameters()))]
         expected.append(contribution(torch.cat(parts[:2]), torch.cat(parts[2:])))
     expected, units = torch.stack(expected), torch.arange(len(expected))
-    count_share = 0.1 * isinstance(clip, hg.AdaptiveClip)
+    count_fraction = 0.1 * isinstance(clip, hg.AdaptiveClip)
     assert meter.sizes(units.flip(0)) == pytest.approx(
-        (expected.square().sum(1) + count_share).sqrt().flip(0), rel=1e-5
+        (expected.square().sum(1) + count_fraction).sqrt().flip(0), rel=1e-5
     )
     assert meter.summed(units)[:-1] == pytest.approx(expected.sum(0), abs=1e-5)
     assert meter.summed(units[:1]).norm() == pytest.approx(meter.sizes(units[:1]).item(), rel=1e-5)
@@ -111,7 +111,7 @@ def test_measuring_leaves_the_run_as_training_alone_would_make_it():
     with seeded(settings):
         alone = prepare(task, settings)
         alone.training.fit(progress=False)
-    trainer = measurement.Trainer.pinned(task, settings, alone.population, alone.plan, 0.5)
+    trainer = measurement.MeasuredTrainer.pinned(task, settings, alone.population, alone.plan, 0.5)
     watched = trainer.train(5, measurement.Trace(np.arange(9), np.arange(3)))
     torch.testing.assert_close(watched.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
 
@@ -201,8 +201,8 @@ def test_a_deletion_is_within_only_by_its_upper_limits_in_both_directions():
         """Three records: one that never contributes, and one each that does in one direction's runs."""
         levels = {"add": [0, FULL, 0], "remove": [0, 0, FULL]}
         forgotten = {way: np.tile(np.uint8(each), (runs, 1, 1)) for way, each in levels.items()}
-        tally = Tally(design, SimpleNamespace(forgotten=forgotten, right=None), p=1.25, interpolate=False)
-        return tally.deletions(np.arange(3), tolerance=0.33)
+        figures = LeakageStatistics(design, SimpleNamespace(forgotten=forgotten, right=None), p=1.25, interpolate=False)
+        return figures.deletions(np.arange(3), tolerance=0.33)
 
     few, many = answers(5), answers(5000)
     assert max(few[0].estimate.values()) < 0.33 < min(few[0].limit.values()) == plan.epsilon_after(1)

@@ -13,10 +13,10 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import hushgrad as hg
 from hushgrad.analysis.experiments.measures import Scores
-from hushgrad.analysis.experiments.probes import QUANTILES, Schedule
-from hushgrad.analysis.experiments.runs import Setup, plain_microbatch
+from hushgrad.analysis.experiments.probes import QUANTILES, ProbeSchedule
+from hushgrad.analysis.experiments.runs import RunSetup, autograd_microbatch_size
 from hushgrad.analysis.study.arms import train
-from hushgrad.analysis.study.statistics import course
+from hushgrad.analysis.study.statistics import pool_probes
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, train_task
 from hushgrad.tasks.run import prepare
@@ -44,7 +44,7 @@ def trained(task, settings=SETTINGS, rate=None, **setup):
         models.append(model)
         return Scores(np.zeros(1))
 
-    run = train(Setup(name="", task=task, settings=settings, **setup), score, settings.insecure_seed, rate)
+    run = train(RunSetup(name="", task=task, settings=settings, **setup), score, settings.insecure_seed, rate)
     return models[0], run
 
 
@@ -60,7 +60,7 @@ def gradients_by_loop(model, task, rows):
 @pytest.mark.parametrize("more", [{}, {"clip": hg.AdaptiveClip(), "moving_average": 0.9, "sampling": "fixed"}])
 def test_the_probed_private_arm_gives_the_weights_that_train_releases(tmp_path, more):
     task, settings = plane(stochastic, recipe=RECIPE, units=torch.arange(200) // 2), replace(SETTINGS, **more)
-    model, run = trained(task, settings, rate=0.1, schedule=Schedule(steps=(0, 3), fold=4, grid=(1, 2)))
+    model, run = trained(task, settings, rate=0.1, schedule=ProbeSchedule(steps=(0, 3), fold=4, grid=(1, 2)))
     train_task(task, replace(settings, learning_rate=0.1), tmp_path, progress=False, force=True)
     released = safetensors.torch.load_file(tmp_path / "release" / "model.safetensors")
     assert len(run.probes) == 2
@@ -68,7 +68,7 @@ def test_the_probed_private_arm_gives_the_weights_that_train_releases(tmp_path, 
 
 
 @pytest.mark.parametrize(("clipped", "plain_size"), [(True, None), (False, None), (False, 7)])
-def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, plain_size):
+def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, autograd_microbatch):
     task = plane(layered, recipe=RECIPE, units=torch.arange(200) // 4)
     reference = prepare(task, SETTINGS)
     optimizer = torch.optim.SGD((model := copy.deepcopy(reference.model)).parameters(), lr=0.3, momentum=0.9)
@@ -83,7 +83,7 @@ def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, p
             parameter.grad = part.view_as(parameter)
         optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 8)
         optimizer.step()
-    arm, _ = trained(task, clipped=clipped, noised=False, plain_size=plain_size)
+    arm, _ = trained(task, clipped=clipped, noised=False, autograd_microbatch=autograd_microbatch)
     torch.testing.assert_close(weights(arm), weights(model), atol=1e-5, rtol=0)
 
 
@@ -96,12 +96,12 @@ def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, p
         (hg.AdaptiveClip(5, normalise=False), None),
     ],
 )
-def test_both_noised_arms_get_the_same_noise(clip, plain_size):
+def test_both_noised_arms_get_the_same_noise(clip, autograd_microbatch):
     # The gradient does not depend on the weights, so the arms' differences are their summed noise and nothing else.
     task = hg.Task(lambda: at_zero(30), sgd(1), torch.randn(200, 30), lambda model, x: model(x)[:, 0])
     settings = replace(SETTINGS, clip=clip, moving_average=0.5)
     ordinary, noise_only, clipping_only, private = (
-        weights(trained(task, settings, plain_size=plain_size, **arm)[0]) for arm in ARMS
+        weights(trained(task, settings, autograd_microbatch=autograd_microbatch, **arm)[0]) for arm in ARMS
     )
     assert (private - clipping_only).std() > 0.02
     torch.testing.assert_close(noise_only - ordinary, private - clipping_only, atol=5e-3, rtol=0)
@@ -123,7 +123,9 @@ def test_plain_autograd_stands_in_only_where_it_means_the_same():
         lambda m, b: task.loss(m, b).mean(),
         lambda m, b: task.loss(m, (b[0] - b[0].mean(0) / 2, b[1])),
     ]
-    sizes = [plain_microbatch(stochastic(), loss, Population(task.data), torch.arange(20), 8) for loss in losses]
+    sizes = [
+        autograd_microbatch_size(stochastic(), loss, Population(task.data), torch.arange(20), 8) for loss in losses
+    ]
     assert sizes == [8, None, None]
 
 
@@ -147,7 +149,9 @@ def test_groups_of_parameters_keep_the_ratio_of_their_rates():
 def test_a_probe_of_everyone_is_exact(sampling):
     task = plane(layered, lambda parameters: torch.optim.Adam(parameters, lr=0.1), rows=40, recipe=hg.Recipe(clip=0.5))
     settings, grid = replace(SETTINGS, sampling=sampling), (0.1, 0.5, 1)
-    (moment,) = course([trained(task, settings, schedule=Schedule(steps=(3,), fold=10, grid=grid))[1].probes], grid)
+    (snapshot,) = pool_probes(
+        [trained(task, settings, schedule=ProbeSchedule(steps=(3,), fold=10, grid=grid))[1].probes], grid
+    )
 
     run = prepare(task, settings)
     steps = iter(run.training)
@@ -157,17 +161,21 @@ def test_a_probe_of_everyone_is_exact(sampling):
     next(steps)
     noise = run.plan.noise_multiplier
     exact = hg.split_error(each, clip=grid, batch_size=20, noise_multiplier=noise, sampling=sampling)
-    for measured, expected in zip(moment.errors, exact.errors, strict=True):
+    for measured, expected in zip(snapshot.errors, exact.errors, strict=True):
         assert vars(measured) == pytest.approx(vars(expected), rel=1e-4, abs=1e-7)
-    assert (moment.cosine, moment.clip_rate) == pytest.approx((exact.cosines[1], exact.errors[1].clip_rate), rel=1e-4)
-    assert moment.update_cosine == pytest.approx(torch.cosine_similarity(before - weights(run.model), each.mean(0), 0))
-    for measured, part in [(moment.norms, each), (moment.layer_norms["0"], each[:, :25])]:
+    assert (snapshot.cosine, snapshot.clip_rate) == pytest.approx(
+        (exact.cosines[1], exact.errors[1].clip_rate), rel=1e-4
+    )
+    assert snapshot.update_cosine == pytest.approx(
+        torch.cosine_similarity(before - weights(run.model), each.mean(0), 0)
+    )
+    for measured, part in [(snapshot.norms, each), (snapshot.layer_norms["0"], each[:, :25])]:
         assert list(measured.values()) == pytest.approx(np.quantile(part.norm(dim=1), QUANTILES), rel=1e-4)
 
 
 def standing_still(gradients, probes, fold):
     task = hg.Task(lambda: at_zero(gradients.shape[1]), sgd(1e-9), gradients, lambda model, x: model(x)[:, 0])
-    schedule = Schedule(steps=tuple(range(probes)), fold=fold, grid=(1,))
+    schedule = ProbeSchedule(steps=tuple(range(probes)), fold=fold, grid=(1,))
     return trained(task, replace(SETTINGS, steps=probes), schedule=schedule)[1].probes
 
 
@@ -176,15 +184,15 @@ def test_sampling_error_passes_neither_for_bias_nor_for_a_reversal():
     probes = standing_still(torch.cat([half, -half]), probes=120, fold=10)
     # Uncorrected, the squared bias would be about (sqrt(50) - 1)^2 / 10 = 3.7, and the cosine near 1.
     assert abs(np.mean([probe.split[0, 0] for probe in probes])) < 0.2
-    moments = [course([[probe] for probe in probes[start : start + 3]], (1,))[0] for start in range(0, 120, 3)]
-    assert sum(moment.reversed for moment in moments) <= 2
-    assert sum(moment.cosine is not None for moment in moments) <= 2
+    snapshots = [pool_probes([[probe] for probe in probes[start : start + 3]], (1,))[0] for start in range(0, 120, 3)]
+    assert sum(snapshot.reversed for snapshot in snapshots) <= 2
+    assert sum(snapshot.cosine is not None for snapshot in snapshots) <= 2
 
 
 def test_a_reversal_is_flagged_before_and_after_the_optimizer():
-    schedule, settings = Schedule(steps=(0,), fold=400, grid=()), replace(SETTINGS, batch_size=500)
+    schedule, settings = ProbeSchedule(steps=(0,), fold=400, grid=()), replace(SETTINGS, batch_size=500)
     clipping, ordinary = (
-        course([trained(skewed(), settings, schedule=schedule, clipped=clipped, noised=False)[1].probes], ())[0]
+        pool_probes([trained(skewed(), settings, schedule=schedule, clipped=clipped, noised=False)[1].probes], ())[0]
         for clipped in (True, False)
     )
     assert (clipping.reversed, clipping.uphill, clipping.cosine < -0.9) == (True, True, True)
@@ -196,5 +204,5 @@ def test_probing_builds_no_gradient_for_each_unit():
         plane(lambda: nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 2)), rows=1000, width=512),
         SETTINGS,
     )
-    schedule = Schedule(steps=(0,), fold=250, grid=(1, 2, 4))
+    schedule = ProbeSchedule(steps=(0,), fold=250, grid=(1, 2, 4))
     assert peak_bytes(lambda: trained(task, replace(settings, steps=1), schedule=schedule)) < 40 * 4 * 512**2

@@ -15,9 +15,9 @@ from torch.optim import SGD
 
 from hushgrad.accounting import analytic
 from hushgrad.accounting.tradeoff import true_positive_rate
-from hushgrad.analysis.audit.harness import NO_NOISE, CentralRig, Rig
+from hushgrad.analysis.audit.harness import NO_NOISE, CentralHarness, Harness
 from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Roc
-from hushgrad.analysis.audit.units import Cast, Played
+from hushgrad.analysis.audit.units import AuditRecords, UnitSet
 from hushgrad.analysis.experiments.measures import score_examples
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.training import FederatedTraining
@@ -26,21 +26,23 @@ from hushgrad.gradients.bounds import LARGEST_LIMIT
 from hushgrad.gradients.records import Columns, Group, Records
 from hushgrad.gradients.structure import put_together
 
-_LARGEST_EPSILON = 1e6
+_MAX_EPSILON = 1e6
 
-_MOST_SCORED = 20_000
-_HELD_OUT_SHARE = 0.25
+_MAX_SCORED = 20_000
+_HELD_OUT_FRACTION = 0.25
 
 # A rate that rests on fewer is mostly chance.
-_FEWEST_FALSE_POSITIVES = 10
+_MIN_FALSE_POSITIVES = 10
 
-_RATES = [round(step * 10.0**power, 4) for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7)] + [1.0]
+_FALSE_POSITIVE_RATES = [round(step * 10.0**power, 4) for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7)] + [
+    1.0
+]
 
-_EXAMPLES = 4
-_ITERATIONS = 120
+_REBUILT_EXAMPLES = 4
+_MATCHING_ITERATIONS = 120
 
-_RATE = 0.3
-_SMOOTHING = 0.05
+_MATCHING_LEARNING_RATE = 0.3
+_TOTAL_VARIATION_WEIGHT = 0.05
 
 _CANDIDATES_PER_EXAMPLE = 5
 
@@ -49,10 +51,10 @@ _MIN_VALUES = 3
 # Below this, an attack on an update without any privacy has failed.
 _MIN_CORRELATION = 0.3
 
-_MOST_WEIGHTS = 5_000_000
+_MAX_WEIGHTS = 5_000_000
 
-_SMALLEST_PICTURE = 4
-_LARGEST_PICTURE = 128
+_MIN_PICTURE_SIDE = 4
+_MAX_PICTURE_SIDE = 128
 
 PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
 
@@ -60,33 +62,33 @@ GUESS = "guessing equal shares"
 
 _SILOS = 5
 _SILO_SIZE = 500
-_KNOWN = 100
+_KNOWN_PER_CLASS = 100
 
-_MOST_READ = 10_000
-_MOST_CLASSES = 10
-_FEWEST_OF_A_CLASS = 20
+_MAX_READ = 10_000
+_MAX_CLASSES = 10
+_MIN_CLASS_SIZE = 20
 
-_UNEVENNESS = 0.5
+_DIRICHLET_CONCENTRATION = 0.5
 
 # The last layers tell most about labels.
 _LAST_WEIGHTS = 10_000
 
 
-class Unsuited(Exception):
+class NotApplicable(Exception):
     """A demonstration cannot be made on this task, and why."""
 
 
-class Sender:
+class UpdateSender:
     """Sends updates of one step on all of a client's data, from a new model that stays as it is."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
-        self.model, _ = rig.task.build(rig.device)
+    def __init__(self, harness: Harness) -> None:
+        self._rig = harness
+        self.model, _ = harness.task.build(harness.device)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         # Dropout would hide from the server what a client need not use.
         self.model.eval()
-        epsilon = min(rig.guarantee.epsilon, _LARGEST_EPSILON)
-        self._multiplier = 1 / analytic.shift_for(epsilon, rig.guarantee.delta)
+        epsilon = min(harness.guarantee.epsilon, _MAX_EPSILON)
+        self._multiplier = 1 / analytic.shift_for(epsilon, harness.guarantee.delta)
 
     def send(self, data: Records, protect: str | None, *, noise: bool = True) -> dict[str, Tensor]:
         """`protect` is "client", "record", or None for neither clipping nor noise."""
@@ -107,39 +109,41 @@ class Sender:
         return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in self.parameters.items()}
 
 
-def infer_membership(rig: Rig) -> Membership:
-    task = rig.task
-    order = rig.random.permutation(rig.filled)
-    trained = rig.everyone
+def infer_membership(harness: Harness) -> Membership:
+    task = harness.task
+    order = harness.random.permutation(harness.nonempty)
+    trained = harness.own_units
     records = None
     # Test data can stand for outsiders only if it comes in the same kind of unit.
     from_test = (
-        isinstance(rig, CentralRig) and task.test is not None and (task.units is None) == (task.test_units is None)
+        isinstance(harness, CentralHarness)
+        and task.test is not None
+        and (task.units is None) == (task.test_units is None)
     )
     if from_test:
         test = Population(task.test, task.test_units)
-        others = Cast.real(test.unit_of_each, len(test))
+        others = UnitSet.real(test.unit_of_each, len(test))
         records = test.records
-        others = others[rig.random.permutation(len(others))[:_MOST_SCORED]]
+        others = others[harness.random.permutation(len(others))[:_MAX_SCORED]]
     else:
-        held, order = np.split(order, [min(_MOST_SCORED, int(_HELD_OUT_SHARE * len(order)))])
-        trained = rig.everyone[order]
-        others = rig.everyone[held]
-    members = rig.everyone[order[:_MOST_SCORED]]
-    rates = tuple(rate for rate in _RATES if rate * len(others) >= _FEWEST_FALSE_POSITIVES or rate >= 0.1)
+        held, order = np.split(order, [min(_MAX_SCORED, int(_HELD_OUT_FRACTION * len(order)))])
+        trained = harness.own_units[order]
+        others = harness.own_units[held]
+    members = harness.own_units[order[:_MAX_SCORED]]
+    rates = tuple(rate for rate in _FALSE_POSITIVE_RATES if rate * len(others) >= _MIN_FALSE_POSITIVES or rate >= 0.1)
 
     def roc(noise: bool) -> Roc:
-        run = rig.start(trained, seed, noise=noise)
+        run = harness.start(trained, seed, noise=noise)
         run.training.fit(progress=False)
-        return roc_of(rig.losses(run.model, members), rig.losses(run.model, others, records), rates)
+        return roc_of(harness.losses(run.model, members), harness.losses(run.model, others, records), rates)
 
-    seed = rig.seed()
+    seed = harness.seed()
     return Membership(
         members=len(members),
         others=len(others),
         from_test_data=from_test,
         false_positive_rates=rates,
-        ceiling=tuple(true_positive_rate(rig.guarantee, rate) for rate in rates),
+        ceiling=tuple(true_positive_rate(harness.guarantee, rate) for rate in rates),
         private=roc(True),
         noiseless=roc(False),
     )
@@ -151,8 +155,8 @@ def roc_of(members: np.ndarray, others: np.ndarray, rates: tuple[float, ...]) ->
     ranks = rankdata(np.concatenate([others, members]))[: len(others)]
     found = []
     for rate in rates:
-        threshold = others[min(len(others) - 1, int(rate * len(others)))]
-        (below, within), (low, high) = (((s < threshold).mean(), (s <= threshold).mean()) for s in (members, others))
+        cutoff = others[min(len(others) - 1, int(rate * len(others)))]
+        (below, within), (low, high) = (((s < cutoff).mean(), (s <= cutoff).mean()) for s in (members, others))
         found.append(1.0 if rate == 1 else float(below + (within - below) * (rate - low) / (high - low)))
     return Roc(auc=float((ranks.mean() - (len(others) + 1) / 2) / len(members)), true_positive_rates=tuple(found))
 
@@ -166,19 +170,19 @@ class _Attempt(NamedTuple):
     method: str
 
 
-def reconstruct(rig: Rig, sender: Sender) -> Reconstruction:
+def reconstruct(harness: Harness, sender: UpdateSender) -> Reconstruction:
     """Rebuild a few examples from their updates.
 
     Raises:
-        Unsuited: if that cannot be tried, or fails even without privacy. A low figure would then reassure falsely.
+        NotApplicable: if that cannot be tried, or fails even without privacy. A low figure would then reassure falsely.
     """
-    candidates = rig.random.permutation(len(rig.records))[: _EXAMPLES * _CANDIDATES_PER_EXAMPLE]
-    attempts = list(islice(filter(None, (_attempt(rig, sender, index) for index in candidates)), _EXAMPLES))
+    candidates = harness.random.permutation(len(harness.records))[: _REBUILT_EXAMPLES * _CANDIDATES_PER_EXAMPLE]
+    attempts = list(islice(filter(None, (_attempt(harness, sender, index) for index in candidates)), _REBUILT_EXAMPLES))
     if not attempts:
-        raise Unsuited("the examples that were tried have no gradient")
+        raise NotApplicable("the examples that were tried have no gradient")
     unprotected = float(np.mean([_correlation(each.truth, each.unprotected) for each in attempts]))
     if unprotected < _MIN_CORRELATION:
-        raise Unsuited(
+        raise NotApplicable(
             f"{attempts[0].method} fails on this model even without privacy, which says nothing about stronger attacks"
         )
     pictures = None
@@ -193,19 +197,19 @@ def reconstruct(rig: Rig, sender: Sender) -> Reconstruction:
     )
 
 
-def _attempt(rig: Rig, sender: Sender, index: int) -> _Attempt | None:
+def _attempt(harness: Harness, sender: UpdateSender, index: int) -> _Attempt | None:
     """None for an example without a gradient, such as a row without a label."""
-    (example,) = Played(rig.records, rig.everyone.examples[[index]], None).groups(torch.arange(1))
+    (example,) = AuditRecords(harness.records, harness.own_units.examples[[index]], None).groups(torch.arange(1))
     # Kept as it was read, since a data set may augment it anew each time.
     client = Columns(example.batch(torch.device("cpu")))
     updates = [sender.send(client, protect) for protect in (None, "client")]
     if not any(values.any() for values in updates[0].values()):
         return None
-    features = _first_layer_input(rig, sender, example)
+    features = _first_layer_input(harness, sender, example)
     if features is None:
         field = _input_field(example)
         truth = example.columns[field][0]
-        rebuilt = [_matched(rig, sender, update, example, field) for update in updates]
+        rebuilt = [_matched(harness, sender, update, example, field) for update in updates]
         method = "gradient matching"
     else:
         fields = (column[0] for column in example.columns if isinstance(column, Tensor))
@@ -222,11 +226,11 @@ def _attempt(rig: Rig, sender: Sender, index: int) -> _Attempt | None:
 def _input_field(group: Group) -> int:
     sizes = [c.numel() if isinstance(c, Tensor) and c.is_floating_point() else 0 for c in group.columns]
     if max(sizes) < _MIN_VALUES:
-        raise Unsuited("the records have no input of three or more real numbers")
+        raise NotApplicable("the records have no input of three or more real numbers")
     return int(np.argmax(sizes))
 
 
-def _first_layer_input(rig: Rig, sender: Sender, example: Group) -> Tensor | None:
+def _first_layer_input(harness: Harness, sender: UpdateSender, example: Group) -> Tensor | None:
     """The one vector that enters the first trained layer, if that layer is linear and has a trained bias.
 
     For a table this is the row's encoding, from which its categories and numbers can be read.
@@ -238,7 +242,7 @@ def _first_layer_input(rig: Rig, sender: Sender, example: Group) -> Tensor | Non
         return None
     inputs: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)), torch.no_grad():
-        rig.task.loss(sender.model, example.batch(layer.weight.device))
+        harness.task.loss(sender.model, example.batch(layer.weight.device))
     return inputs[0].flatten() if [each.numel() for each in inputs] == [layer.in_features] else None
 
 
@@ -247,27 +251,29 @@ def _solved(weight: Tensor, bias: Tensor) -> Tensor:
     return bias.double() @ weight.double() / bias.double().square().sum()
 
 
-def _matched(rig: Rig, sender: Sender, update: dict[str, Tensor], example: Group, field: int) -> Tensor:
+def _matched(harness: Harness, sender: UpdateSender, update: dict[str, Tensor], example: Group, field: int) -> Tensor:
     """Search for an input whose gradient points as the update does (Geiping et al., 2020), given the other fields."""
     target = torch.cat([values.flatten() for values in update.values()])
     parameters = list(sender.parameters.values())
-    if len(target) > _MOST_WEIGHTS:
-        raise Unsuited(f"gradient matching is tried on up to {_MOST_WEIGHTS:,} weights")
+    if len(target) > _MAX_WEIGHTS:
+        raise NotApplicable(f"gradient matching is tried on up to {_MAX_WEIGHTS:,} weights")
     fields = [column.to(target.device) if isinstance(column, Tensor) else column for column in example.columns]
     guess = fields[field] = (0.1 * torch.randn_like(fields[field])).requires_grad_()
-    optimizer = torch.optim.Adam([guess], _RATE)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _ITERATIONS)
-    for _ in range(_ITERATIONS):
+    optimizer = torch.optim.Adam([guess], _MATCHING_LEARNING_RATE)
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _MATCHING_ITERATIONS)
+    for _ in range(_MATCHING_ITERATIONS):
         try:
-            loss = rig.task.loss(sender.model, put_together(example.structure, iter(fields))).sum()
+            loss = harness.task.loss(sender.model, put_together(example.structure, iter(fields))).sum()
             gradients = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
             apart = 1 - F.cosine_similarity(torch.cat([values.flatten() for values in gradients]), target, 0)
             if _is_picture(guess[0]):
-                apart = apart + _SMOOTHING * (guess.diff(dim=-1).abs().mean() + guess.diff(dim=-2).abs().mean())
+                apart = apart + _TOTAL_VARIATION_WEIGHT * (
+                    guess.diff(dim=-1).abs().mean() + guess.diff(dim=-2).abs().mean()
+                )
             (guess.grad,) = torch.autograd.grad(apart, guess)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
-            raise Unsuited(f"the gradient cannot be differentiated by the input ({reason:.120})") from error
+            raise NotApplicable(f"the gradient cannot be differentiated by the input ({reason:.120})") from error
         optimizer.step()
         decay.step()
     return guess
@@ -278,47 +284,49 @@ def _correlation(one: Tensor, other: Tensor) -> float:
 
 
 def _is_picture(values: Tensor) -> bool:
-    return values.ndim == 3 and len(values) in (1, 3) and min(values.shape[1:]) >= _SMALLEST_PICTURE
+    return values.ndim == 3 and len(values) in (1, 3) and min(values.shape[1:]) >= _MIN_PICTURE_SIDE
 
 
 def _picture(values: Tensor) -> np.ndarray:
     """(height, width, 3) from 0 to 1, at full contrast."""
-    sides = [min(side, _LARGEST_PICTURE) for side in values.shape[1:]]
+    sides = [min(side, _MAX_PICTURE_SIDE) for side in values.shape[1:]]
     pixels = F.adaptive_avg_pool2d(values, (sides[0], sides[1])).expand(3, -1, -1).permute(1, 2, 0).numpy()
     low, high = np.quantile(pixels, [0.01, 0.99])
     return np.clip((pixels - low) / (high - low or 1), 0, 1)
 
 
-def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
+def infer_class_mix(harness: Harness, sender: UpdateSender) -> ClassMix:
     """On silos that are drawn from the task's examples, each with uneven shares of the commonest classes."""
-    examples = rig.random.permutation(rig.everyone.examples)[:_MOST_READ]
-    labels = score_examples(rig.task, sender.model, Played(rig.records, examples, None)).labels
+    examples = harness.random.permutation(harness.own_units.examples)[:_MAX_READ]
+    labels = score_examples(harness.task, sender.model, AuditRecords(harness.records, examples, None)).labels
     if labels is None:
-        raise Unsuited("the task is not a classifier")
+        raise NotApplicable("the task is not a classifier")
     values, counts = np.unique(labels[labels >= 0], return_counts=True)
-    common = [place for place in np.argsort(-counts)[:_MOST_CLASSES] if counts[place] >= _FEWEST_OF_A_CLASS]
+    common = [index for index in np.argsort(-counts)[:_MAX_CLASSES] if counts[index] >= _MIN_CLASS_SIZE]
     if len(classes := np.sort(values[common])) < 2:
-        raise Unsuited(f"fewer than two classes have {_FEWEST_OF_A_CLASS} examples")
+        raise NotApplicable(f"fewer than two classes have {_MIN_CLASS_SIZE} examples")
     of_class = [examples[labels == label] for label in classes]
-    known, pools = zip(*(np.split(own, [min(_KNOWN, len(own) // 2)]) for own in of_class), strict=True)
+    known, pools = zip(*(np.split(own, [min(_KNOWN_PER_CLASS, len(own) // 2)]) for own in of_class), strict=True)
     size = min(_SILO_SIZE, *map(len, pools))
 
     def sent(own: np.ndarray, protect: str | None, noise: bool = True) -> np.ndarray:
-        update = sender.send(Played(rig.records, own, None), protect, noise=noise)
+        update = sender.send(AuditRecords(harness.records, own, None), protect, noise=noise)
         last = torch.cat([part.flatten()[-_LAST_WEIGHTS:] for part in update.values()])[-_LAST_WEIGHTS:]
         return last.cpu().double().nan_to_num(0, 0, 0).numpy()
 
     plain, clipped = (np.stack([sent(own, protect, False) for own in known], 1) for protect in (None, "record"))
     truths = []
     inferred = {name: list[np.ndarray]() for name in PROTECTIONS}
-    for shares in rig.random.dirichlet(np.full(len(classes), _UNEVENNESS), _SILOS):
-        held = rig.random.multinomial(size, shares)
-        silo = np.concatenate([rig.random.permutation(pool)[:count] for pool, count in zip(pools, held, strict=True)])
+    for fractions in harness.random.dirichlet(np.full(len(classes), _DIRICHLET_CONCENTRATION), _SILOS):
+        held = harness.random.multinomial(size, fractions)
+        silo = np.concatenate(
+            [harness.random.permutation(pool)[:count] for pool, count in zip(pools, held, strict=True)]
+        )
         truths.append(held / size)
         for name, protect in PROTECTIONS.items():
-            inferred[name].append(_shares(sent(silo, protect), clipped if protect == "record" else plain))
+            inferred[name].append(_class_fractions(sent(silo, protect), clipped if protect == "record" else plain))
     estimates = {**inferred, GUESS: [np.full(len(classes), 1 / len(classes))]}
-    names = dict(enumerate(rig.task.description.get("class_names", ())))
+    names = dict(enumerate(harness.task.description.get("class_names", ())))
     return ClassMix(
         silos=_SILOS,
         size=size,
@@ -329,11 +337,11 @@ def infer_class_mix(rig: Rig, sender: Sender) -> ClassMix:
     )
 
 
-def _shares(update: np.ndarray, by_class: np.ndarray) -> np.ndarray:
+def _class_fractions(update: np.ndarray, by_class: np.ndarray) -> np.ndarray:
     """The mixture of the classes' updates that comes nearest. A heavy last row makes the shares add up to 1."""
     heavy = 1e3 * (np.linalg.norm(by_class) + np.linalg.norm(update)) or 1.0
-    shares, _ = nnls(np.vstack([by_class, np.full(by_class.shape[1], heavy)]), np.append(update, heavy))
-    return shares / shares.sum()
+    fractions, _ = nnls(np.vstack([by_class, np.full(by_class.shape[1], heavy)]), np.append(update, heavy))
+    return fractions / fractions.sum()
 
 
 def _floats(values: Iterable[float]) -> tuple[float, ...]:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.audit.units import Cast, Labels, Played, played_loss
+from hushgrad.analysis.audit.units import AuditRecords, LabelField, UnitSet, audit_loss
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.experiments.measures import score_examples
-from hushgrad.analysis.experiments.runs import first_rate, seeded
+from hushgrad.analysis.experiments.runs import learning_rate_of, seeded
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
@@ -25,9 +25,9 @@ from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.state import ModelState
 from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.clip_norm import Threshold
 from hushgrad.mechanism.diagnostics import Prober
 from hushgrad.mechanism.statistics import evaluation_mode
-from hushgrad.mechanism.threshold import Threshold
 from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings, Task, federating
 from hushgrad.tasks.federating import FederatedSettings
@@ -36,12 +36,12 @@ from hushgrad.training.metrics import class_scores
 from hushgrad.training.run import Run
 from hushgrad.training.terms import diagnostics_from
 
-_WANTED = 8
-_MOST_TRIED = 1000
+_FINITE_RECORDS = 8
+_MAX_TRIED = 1000
 
 NO_NOISE = 1e-100
 
-FEWEST_UNITS = 16
+MIN_UNITS = 16
 
 # Cells of the matrix that no canary uses, where the optimizer is handed nothing but noise.
 SPARE_CELLS = 1024
@@ -50,10 +50,10 @@ SPARE_CELLS = 1024
 _STRENGTH = 1000
 
 _EXAMPLES_PER_UNIT = 3
-_MOST_EXAMPLES_PER_CLIENT = 64
+_MAX_EXAMPLES_PER_CLIENT = 64
 
 
-class Specimens(NamedTuple):
+class FiniteRecords(NamedTuple):
     rows: list[int]
     """From the shortest gradient to the longest."""
     random: bool
@@ -61,14 +61,14 @@ class Specimens(NamedTuple):
 
 
 @torch.enable_grad()
-def find_specimens(model: nn.Module, loss: Loss, records: Records, random: np.random.Generator) -> Specimens:
+def _find_finite_records(model: nn.Module, loss: Loss, records: Records, random: np.random.Generator) -> FiniteRecords:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     device = trained[0].device
     generators = [*torch_generators(device), *PYTHON_GENERATORS, *records.generators()]
     generators += ModelState(model, loss).generators
     before = list(map(position, generators))
     lengths = {}
-    tried = random.choice(len(records), min(len(records), _MOST_TRIED), replace=False).tolist()
+    tried = random.choice(len(records), min(len(records), _MAX_TRIED), replace=False).tolist()
     for row in tried:
         (group,) = records.groups(torch.tensor([row]))
         value = loss(model, group.batch(device)).sum()
@@ -76,18 +76,18 @@ def find_specimens(model: nn.Module, loss: Loss, records: Records, random: np.ra
         length = math.hypot(*(part.to_dense().float().norm().item() for part in parts if part is not None))
         if value.isfinite() and math.isfinite(length):
             lengths[row] = length
-        if len(lengths) == _WANTED:
+        if len(lengths) == _FINITE_RECORDS:
             break
     if not lengths:
         raise DataError(
             f"An audit needs a record whose loss and gradient are finite, but none of the {len(tried):,} that it tried "
             "has them. Look for missing values in the data."
         )
-    return Specimens(sorted(lengths, key=lengths.__getitem__), before != list(map(position, generators)))
+    return FiniteRecords(sorted(lengths, key=lengths.__getitem__), before != list(map(position, generators)))
 
 
 @dataclass(frozen=True)
-class Started:
+class AuditRun:
     model: nn.Module
     optimizer: Optimizer
     training: Run
@@ -96,10 +96,10 @@ class Started:
     """Of the steps that have been watched."""
 
 
-class Rig(ABC):
+class Harness(ABC):
     """
     Attributes:
-        everyone: the task's own units.
+        own_units: the task's own units.
         strength, canary_size: the length of a canary's gradient, and the examples in its unit.
         matrix: the name of the parameter that canaries' gradients fall on.
         guarantee: what a real run would have. It is not void, so it must not leave the audit as it is.
@@ -107,17 +107,17 @@ class Rig(ABC):
         spare_random: for choices that do not affect the canaries.
     """
 
-    everyone: Cast
+    own_units: UnitSet
     canary_size: int
 
-    def __init__(self, task: Task, settings: Any, plan: Plan, policy: ClipPolicy, own: Started, canaries: int) -> None:
-        if len(filled := np.flatnonzero(self.everyone.sizes)) < FEWEST_UNITS:
-            raise DataError(f"An audit needs at least {FEWEST_UNITS} units with data, but there are {len(filled)}.")
+    def __init__(self, task: Task, settings: Any, plan: Plan, policy: ClipPolicy, own: AuditRun, canaries: int) -> None:
+        if len(nonempty := np.flatnonzero(self.own_units.sizes)) < MIN_UNITS:
+            raise DataError(f"An audit needs at least {MIN_UNITS} units with data, but there are {len(nonempty)}.")
         refuse_shared_weights(own.model, task.build()[0])
         self.task = task
         self.plan = plan
         self.policy = policy
-        self.filled = filled
+        self.nonempty = nonempty
         self.device: str | None = settings.device
         self.records = as_records(task.data)
         self.guarantee = replace(own.training.guarantee, void=None, run_id=None)
@@ -127,11 +127,11 @@ class Rig(ABC):
         (self.spare_random,) = self.random.spawn(1)
         self.is_seeded = settings.insecure_seed is not None
         self._global_seed = int(self.spare_random.integers(2**62))
-        self.specimens = find_specimens(own.model, task.loss, self.records, self.spare_random)
+        self.finite_records = _find_finite_records(own.model, task.loss, self.records, self.spare_random)
         self.labels = _labels(task, own.model, self.records)
         self._side = math.isqrt(canaries + SPARE_CELLS - 1) + 1
         # A recipe lowers its rate for the noise, and a run without noise must not train at another.
-        rate = first_rate(own.optimizer) if task.recipe.drift else settings.learning_rate
+        rate = learning_rate_of(own.optimizer) if task.recipe.drift else settings.learning_rate
         self._settings = replace(settings, epsilon=None, learning_rate=rate, adjacency=plan.adjacency)
 
         held = {id(parameter) for group in own.optimizer.param_groups for parameter in group["params"]}
@@ -147,7 +147,7 @@ class Rig(ABC):
                 f"An audit adds a parameter beside {trained[0]!r}, and the per-layer bounds have none for it. "
                 "Give a bound to that parameter's module instead."
             ) from error
-        self._played = replace(task, model=self._model, loss=partial(played_loss, task.loss, self.matrix), test=None)
+        self._audit_task = replace(task, model=self._model, loss=partial(audit_loss, task.loss, self.matrix), test=None)
 
     def seed(self) -> int | None:
         """For a run of its own. Unless the audit is seeded there is none, and runs draw their keys as real ones do."""
@@ -157,21 +157,21 @@ class Rig(ABC):
         """For runs that are compared. As in two scripts that seed PyTorch, a key drawn from there then comes again."""
         return seeded(Settings(insecure_seed=self._global_seed, device=self.device))
 
-    def chosen(self, cells: Any, strengths: Any, size: int | None = None) -> Cast:
+    def gradient_canaries(self, cells: Any, strengths: Any, size: int | None = None) -> UnitSet:
         """A canary for each cell. Its input has a finite gradient, since zero times any other would void its own."""
-        rows = np.full(len(cells), self.specimens.rows[0])
-        return Cast.copies(rows, self.canary_size if size is None else size, cells, strengths)
+        rows = np.full(len(cells), self.finite_records.rows[0])
+        return UnitSet.copies(rows, self.canary_size if size is None else size, cells, strengths)
 
     def start(
         self,
-        cast: Cast,
+        unit_set: UnitSet,
         seed: int | None,
         *,
         noise: bool = True,
         probe: tuple[int, int] | None = None,
         one_local_step: bool = False,
-    ) -> Started:
-        """A run on `cast` at the user's own rate, steps and noise; or one step at a `probe`'s size and batch size."""
+    ) -> AuditRun:
+        """A run on `unit_set` at the user's own rate, steps and noise; or one step at a `probe`'s size and batch size."""
         plan = self.plan
         size, batch_size, steps = (plan.size, plan.batch_size, plan.steps) if probe is None else (*probe, 1)
         settings = replace(
@@ -184,9 +184,9 @@ class Rig(ABC):
         if one_local_step and isinstance(settings, FederatedSettings):
             settings = replace(settings, local_epochs=None, local_steps=1)
         with nullcontext() if seed is None else seeded(Settings(insecure_seed=seed, device=self.device)):
-            return self._start(cast, settings, batch_size, steps, probe is not None)
+            return self._start(unit_set, settings, batch_size, steps, probe is not None)
 
-    def watch(self, run: Started) -> Iterator[dict[str, Tensor]]:
+    def watch(self, run: AuditRun) -> Iterator[dict[str, Tensor]]:
         """Take the steps, and give for each the noised sum that the optimizer was handed, in thresholds."""
         handed: dict[str, Tensor] = {}
         parameters = dict(run.model.named_parameters())
@@ -197,7 +197,7 @@ class Rig(ABC):
         run.optimizer.register_step_pre_hook(look)
         normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
         batch_size = self._batch_size(run.training)
-        threshold = run.clip().sensitivity
+        clip_norm = run.clip().sensitivity
         for step in run.training:
             if self.matrix not in handed:
                 raise ModelError(
@@ -207,12 +207,12 @@ class Rig(ABC):
             run.batch_sizes.append(step.internal["batch_size"])
             # At zero, weight decay and penalties in the loss put no gradient on the matrix.
             parameters[self.matrix].detach().zero_()
-            scale = batch_size / (1 if normalised else threshold)
+            scale = batch_size / (1 if normalised else clip_norm)
             yield {name: values.cpu().double().flatten() * scale for name, values in handed.items()}
             handed.clear()
-            threshold = run.clip().sensitivity
+            clip_norm = run.clip().sensitivity
 
-    def deviations(self, names: list[str], step: int) -> dict[str, float]:
+    def noise_stds(self, names: list[str], step: int) -> dict[str, float]:
         """What the guarantee says of the noise on each parameter's sum, in thresholds."""
         plan = self.plan
         policy = self.policy
@@ -220,20 +220,20 @@ class Rig(ABC):
         if diagnostics := diagnostics_from(getattr(self._settings, "diagnostics", None)):
             prober = Prober(diagnostics, plan)
             taken += prober.share * prober.due(step)
-        deviation = plan.noise_multiplier / math.sqrt(1 - taken)
+        std = plan.noise_multiplier / math.sqrt(1 - taken)
         bound = policy.bound(names)
         if (by_layer := policy.noise_sensitivities(bound)) is None:
-            return dict.fromkeys(names, deviation)
-        return {name: deviation * by_layer[bound.column(name)] / policy.sensitivity for name in names}
+            return dict.fromkeys(names, std)
+        return {name: std * by_layer[bound.column(name)] / policy.sensitivity for name in names}
 
     def discarded(self, sums: dict[str, Tensor]) -> bool:
         """Whether this is a step that an adaptive threshold threw away while it was still far too high."""
         return self.discards and not any(values.any() for values in sums.values())
 
-    def losses(self, model: nn.Module, cast: Cast, records: Records | None = None) -> np.ndarray:
+    def losses(self, model: nn.Module, unit_set: UnitSet, records: Records | None = None) -> np.ndarray:
         """Each unit's mean loss."""
-        played = Played(self.records if records is None else records, cast.examples, self.labels)
-        return cast.means(score_examples(self.task, model, played).loss)
+        selected = AuditRecords(self.records if records is None else records, unit_set.examples, self.labels)
+        return unit_set.means(score_examples(self.task, model, selected).loss)
 
     def _model(self) -> nn.Module:
         model = self.task.model()
@@ -242,51 +242,53 @@ class Rig(ABC):
         model.get_submodule(module).register_parameter(name, nn.Parameter(zeros))
         return model
 
-    def _records(self, examples: np.ndarray) -> Played:
-        return Played(self.records, examples, self.labels, self._side)
+    def _records(self, examples: np.ndarray) -> AuditRecords:
+        return AuditRecords(self.records, examples, self.labels, self._side)
 
     @abstractmethod
-    def _start(self, cast: Cast, settings: Any, batch_size: int, steps: int, probing: bool) -> Started: ...
+    def _start(self, unit_set: UnitSet, settings: Any, batch_size: int, steps: int, probing: bool) -> AuditRun: ...
 
     @abstractmethod
     def _batch_size(self, training: Any) -> int: ...
 
 
-class CentralRig(Rig):
+class CentralHarness(Harness):
     def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
         own = prepare(task, settings)
         self.units = own.population.units
         self._unit = own.population.unit
-        self.everyone = Cast.real(own.population.unit_of_each, len(own.population))
+        self.own_units = UnitSet.real(own.population.unit_of_each, len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
-        started = Started(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
+        started = AuditRun(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
         super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)
 
-    def _start(self, cast: Cast, settings: Settings, batch_size: int, steps: int, probing: bool) -> Started:
-        units = self.units and replace(self.units, ids=cast.owners, name=self._unit)
-        task = replace(self._played, data=self._records(cast.examples), units=units)
+    def _start(self, unit_set: UnitSet, settings: Settings, batch_size: int, steps: int, probing: bool) -> AuditRun:
+        units = self.units and replace(self.units, ids=unit_set.owners, name=self._unit)
+        task = replace(self._audit_task, data=self._records(unit_set.examples), units=units)
         run = prepare(task, replace(settings, batch_size=batch_size, steps=steps, epochs=None))
-        return Started(run.model, run.optimizer, run.training, lambda: run.mechanism.clip)
+        return AuditRun(run.model, run.optimizer, run.training, lambda: run.mechanism.clip)
 
     def _batch_size(self, training: Any) -> int:
         return int(training.batch_size)
 
 
-class ClientRig(Rig):
+class ClientHarness(Harness):
     """A unit is a client, and the server adds the noise."""
 
     def __init__(self, task: Task, settings: FederatedSettings, canaries: int) -> None:
         own = federating.prepare(task, settings)
-        homes = np.empty(len(as_records(task.data)), np.int64)
+        client_of_row = np.empty(len(as_records(task.data)), np.int64)
         for client in range(len(own.clients)):
-            homes[own.clients.rows(client)] = client
-        self.everyone = Cast.real(homes, len(own.clients))
-        self.canary_size = min(own.terms.weight_cap or 1, _MOST_EXAMPLES_PER_CLIENT)
-        started = Started(own.model, own.server_optimizer, own.training, lambda: own.training.clip)
+            client_of_row[own.clients.rows(client)] = client
+        self.own_units = UnitSet.real(client_of_row, len(own.clients))
+        self.canary_size = min(own.terms.weight_cap or 1, _MAX_EXAMPLES_PER_CLIENT)
+        started = AuditRun(own.model, own.server_optimizer, own.training, lambda: own.training.clip)
         super().__init__(task, settings, own.terms.plans[0], own.terms.policy, started, canaries)
 
-    def _start(self, cast: Cast, settings: FederatedSettings, batch_size: int, steps: int, probing: bool) -> Started:
-        parts = federating.configure(self._played, replace(settings, cohort_size=batch_size, rounds=steps))
+    def _start(
+        self, unit_set: UnitSet, settings: FederatedSettings, batch_size: int, steps: int, probing: bool
+    ) -> AuditRun:
+        parts = federating.configure(self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps))
         matrix = parts.model.get_parameter(self.matrix)
 
         def client_optimizer(parameters: Any) -> Optimizer:
@@ -299,8 +301,8 @@ class ClientRig(Rig):
 
         training = FederatedTraining(
             parts.model,
-            list(map(self._records, cast.each())),
-            self._played.loss,
+            list(map(self._records, unit_set.each())),
+            self._audit_task.loss,
             **parts.agreed,
             # Neighbouring batches need updates of chosen lengths, and it is the server that must clip them.
             client_optimizer=partial(SGD, lr=1.0) if probing else client_optimizer,
@@ -309,20 +311,20 @@ class ClientRig(Rig):
             moving_average=settings.moving_average,
             insecure_seed=settings.insecure_seed,
         )
-        return Started(parts.model, parts.server_optimizer, training, lambda: training.clip)
+        return AuditRun(parts.model, parts.server_optimizer, training, lambda: training.clip)
 
     def _batch_size(self, training: Any) -> int:
         return int(training.terms.cohort_size)
 
 
-def _labels(task: Task, model: nn.Module, records: Records) -> Labels | None:
+def _labels(task: Task, model: nn.Module, records: Records) -> LabelField | None:
     """None unless the task is a classifier whose labels are a field of its records."""
-    group = next(iter(records.groups(torch.arange(FEWEST_UNITS))))
+    group = next(iter(records.groups(torch.arange(MIN_UNITS))))
     device = next(model.parameters()).device
     with torch.no_grad(), evaluation_mode(model):
         scored = class_scores(model, group.batch(device), task.scores)
-    for place, column in reversed(list(enumerate(group.columns))):
+    for index, column in reversed(list(enumerate(group.columns))):
         whole = isinstance(column, Tensor) and not column.is_floating_point() and column.dtype != torch.bool
         if scored is not None and whole and column[group.rows].tolist() == scored[1].tolist():
-            return Labels(place, scored[0].shape[1])
+            return LabelField(index, scored[0].shape[1])
     return None

@@ -12,9 +12,9 @@ from scipy.stats import binom
 from torch import Tensor
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.audit.harness import SPARE_CELLS, CentralRig, Rig
-from hushgrad.analysis.audit.results import FALSE_ALARM, Check
-from hushgrad.analysis.audit.units import Cast
+from hushgrad.analysis.audit.harness import SPARE_CELLS, CentralHarness, Harness
+from hushgrad.analysis.audit.results import FALSE_ALARM, AuditCheck
+from hushgrad.analysis.audit.units import UnitSet
 from hushgrad.errors import ModelError
 
 _BASE_BATCH_SIZE = 8
@@ -32,31 +32,33 @@ _SAMPLING_UNITS = 48
 _STD_TOLERANCE = 0.005
 
 _MAX_STEPS_WITHOUT_DATA = 32
-_MOST_DRAWS = 1 << 20
+_MAX_DRAWS = 1 << 20
 
 # Noise any smaller is lost in the rounding of the sum.
-_LEAST_MULTIPLIER = 1e-12
+_MIN_MULTIPLIER = 1e-12
 
 
-def sensitivity_check(rig: Rig) -> Check:
+def sensitivity_check(harness: Harness) -> AuditCheck:
     """Add one unit after another to a batch whose gradients all point one way, and then to one of real records."""
-    seed = int(rig.random.integers(2**62))
+    seed = int(harness.random.integers(2**62))
     own = [
-        rig.everyone[[unit]].changed(weight=rig.strength)
-        for unit in (rig.everyone.sizes.argmax(), *rig.random.choice(rig.filled, _OWN_UNITS - 1))
+        harness.own_units[[unit]].changed(weight=harness.strength)
+        for unit in (harness.own_units.sizes.argmax(), *harness.random.choice(harness.nonempty, _OWN_UNITS - 1))
     ]
 
-    def chosen(*strengths: float) -> Cast:
-        return rig.chosen(np.zeros(len(strengths)), rig.strength * np.array(strengths))
+    def chosen(*strengths: float) -> UnitSet:
+        return harness.gradient_canaries(np.zeros(len(strengths)), harness.strength * np.array(strengths))
 
-    def summed(cast: Cast, *, one_local_step: bool = False) -> dict[str, Tensor]:
-        run = rig.start(cast, seed, noise=False, probe=(_BASE_BATCH_SIZE + 1,) * 2, one_local_step=one_local_step)
-        (sums,) = rig.watch(run)
+    def summed(unit_set: UnitSet, *, one_local_step: bool = False) -> dict[str, Tensor]:
+        run = harness.start(
+            unit_set, seed, noise=False, probe=(_BASE_BATCH_SIZE + 1,) * 2, one_local_step=one_local_step
+        )
+        (sums,) = harness.watch(run)
         return sums
 
     others = chosen(*[1] * _BASE_BATCH_SIZE)
     without = summed(others)
-    if not without[rig.matrix][0].float():
+    if not without[harness.matrix][0].float():
         raise ModelError(
             "The canaries' gradients did not reach the optimizer, so an audit would pass whatever the code does. Look "
             "for a loss that is not finite on a record whose weight is zero, and for hooks that change gradients."
@@ -72,25 +74,27 @@ def sensitivity_check(rig: Rig) -> Check:
 
     # Records that draw dropout or augmentation would draw another in another batch, and so would a unit of unlike
     # examples that is capped or shuffled. Many local steps would magnify their rounding.
-    if not rig.specimens.random:
-        records = Cast.copies(np.resize(rig.specimens.rows, _BASE_BATCH_SIZE), rig.canary_size)
-        records = records.changed(weight=rig.strength if rig.discards else 1)
-        own += [rig.everyone[[unit]] for unit in rig.spare_random.choice(rig.filled, _FURTHER_UNITS)]
-        alone, *joined = (summed(cast, one_local_step=True) for cast in (records, *(unit + records for unit in own)))
+    if not harness.finite_records.random:
+        records = UnitSet.copies(np.resize(harness.finite_records.rows, _BASE_BATCH_SIZE), harness.canary_size)
+        records = records.changed(weight=harness.strength if harness.discards else 1)
+        own += [harness.own_units[[unit]] for unit in harness.spare_random.choice(harness.nonempty, _FURTHER_UNITS)]
+        alone, *joined = (
+            summed(unit_set, one_local_step=True) for unit_set in (records, *(unit + records for unit in own))
+        )
         words = "one of your own, ahead of real records"
         for sums in joined:
-            if not (rig.discarded(sums) or rig.discarded(alone)):
+            if not (harness.discarded(sums) or harness.discarded(alone)):
                 moves.append((_distance(sums, alone), _TOLERANCE_AMONG_RECORDS, words))
 
     # A half-precision parameter is handed a rounded gradient.
-    beyond = [(move, words) for move, slack, words in moves if move > 1 + slack + rig.rounding]
+    beyond = [(move, words) for move, slack, words in moves if move > 1 + slack + harness.rounding]
     largest = max(move for move, _, _ in moves)
     found = f"one unit moved the sum by up to {largest:.5g} times the bound, in {len(moves)} neighbouring batches"
     if beyond:
         found += f"; the worst was {max(beyond, key=lambda each: each[0])[1]}"
-    elif rig.specimens.random:
+    elif harness.finite_records.random:
         found += "; your gradients are random, so state carried from one example to the next was not looked for"
-    return Check("sensitivity", not beyond, found)
+    return AuditCheck("sensitivity", not beyond, found)
 
 
 def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
@@ -98,105 +102,111 @@ def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
     return float(difference.norm().nan_to_num(math.inf, math.inf))
 
 
-def sampling_check(rig: Rig, sizes: list[int], units: int) -> Check:
+def sampling_check(harness: Harness, sizes: list[int], units: int) -> AuditCheck:
     """`sizes` are the batches of a whole run on so many `units`."""
-    check = sizes_check(rig.plan, sizes, units)
-    if check.passed and _first_batch(rig) == _first_batch(rig):
-        return Check("sampling", False, "two runs drew the same batch")
+    check = sizes_check(harness.plan, sizes, units)
+    if check.passed and _first_batch(harness) == _first_batch(harness):
+        return AuditCheck("sampling", False, "two runs drew the same batch")
     return check
 
 
-def sizes_check(plan: Plan, sizes: list[int], units: int) -> Check:
+def sizes_check(plan: Plan, sizes: list[int], units: int) -> AuditCheck:
     steps = len(sizes)
     fixed = plan.sampling == "fixed"
     if steps != plan.steps:
-        return Check("sampling", False, f"the run took {steps:,} steps, and the guarantee states {plan.steps:,}")
+        return AuditCheck("sampling", False, f"the run took {steps:,} steps, and the guarantee states {plan.steps:,}")
     # A fixed-size batch is drawn from the declared number of places, of which some may be empty.
-    trials, chance = (plan.batch_size, units / plan.size) if fixed else (units, plan.sample_rate)
+    trials, probability = (plan.batch_size, units / plan.size) if fixed else (units, plan.sample_rate)
     mean = sum(sizes) / steps
-    found = f"{steps:,} batches held {mean:,.1f} units on average, and the stated sampler gives {trials * chance:,.1f}"
+    found = (
+        f"{steps:,} batches held {mean:,.1f} units on average, and the stated sampler gives {trials * probability:,.1f}"
+    )
     # Chernoff's bound, which also holds for draws without replacement. It is infinite beyond `trials`.
-    surprise = steps * trials * (rel_entr(mean / trials, chance) + rel_entr(1 - mean / trials, 1 - chance))
+    surprise = steps * trials * (rel_entr(mean / trials, probability) + rel_entr(1 - mean / trials, 1 - probability))
     if surprise > math.log(2 / _SAMPLING_SIGNIFICANCE):
-        return Check("sampling", False, found)
+        return AuditCheck("sampling", False, found)
     counts = np.bincount(sizes)
     if fixed:
         regular = max(sizes) <= plan.batch_size
     else:
         # The chance that any one size comes so often, as it does when batches are cut from a shuffled epoch.
-        chances = binom.pmf(np.arange(trials + 1), trials, chance).clip(max=1)
-        regular = bdtrc(counts.max() - 1, steps, chances).sum() >= _SAMPLING_SIGNIFICANCE
+        probabilities = binom.pmf(np.arange(trials + 1), trials, probability).clip(max=1)
+        regular = bdtrc(counts.max() - 1, steps, probabilities).sum() >= _SAMPLING_SIGNIFICANCE
     if not regular:
         size = max(sizes) if fixed else counts.argmax()
         found = f"{counts[size]:,} of {steps:,} batches held exactly {size:,} units, against the stated sampler"
-    return Check("sampling", bool(regular), found)
+    return AuditCheck("sampling", bool(regular), found)
 
 
-def _first_batch(rig: Rig) -> list[bool]:
+def _first_batch(harness: Harness) -> list[bool]:
     """Which canaries the first step of a new run draws."""
-    seed = int(rig.spare_random.integers(2**62)) if rig.is_seeded else None
-    canaries = rig.chosen(np.arange(_SAMPLING_UNITS), rig.strength)
-    with rig.same_global_state():
-        (sums,) = rig.watch(rig.start(canaries, seed, noise=False, probe=(_SAMPLING_UNITS, _SAMPLING_UNITS // 2)))
-    return (sums[rig.matrix][:_SAMPLING_UNITS].float() != 0).tolist()
+    seed = int(harness.spare_random.integers(2**62)) if harness.is_seeded else None
+    canaries = harness.gradient_canaries(np.arange(_SAMPLING_UNITS), harness.strength)
+    with harness.same_global_state():
+        (sums,) = harness.watch(
+            harness.start(canaries, seed, noise=False, probe=(_SAMPLING_UNITS, _SAMPLING_UNITS // 2))
+        )
+    return (sums[harness.matrix][:_SAMPLING_UNITS].float() != 0).tolist()
 
 
-def noise_checks(rig: Rig, in_training: np.ndarray) -> list[Check]:
+def noise_checks(harness: Harness, in_training: np.ndarray) -> list[AuditCheck]:
     """`in_training` is the noise on the spare cells of a real run. A run without data adds that on every weight."""
-    if rig.plan.noise_multiplier < _LEAST_MULTIPLIER:
-        return [Check(name, False, "the run has no noise") for name in ("noise variance", "noise correlation")]
+    if harness.plan.noise_multiplier < _MIN_MULTIPLIER:
+        return [AuditCheck(name, False, "the run has no noise") for name in ("noise variance", "noise correlation")]
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     totals["the canaries' run"] += np.square(in_training).sum(), in_training.size
     # A client with examples would send its weight decay.
-    run = rig.start(rig.chosen([0], 0, size=int(isinstance(rig, CentralRig))), rig.seed())
+    run = harness.start(
+        harness.gradient_canaries([0], 0, size=int(isinstance(harness, CentralHarness))), harness.seed()
+    )
     stream: list[np.ndarray] = []
     rows = [in_training]
-    for step, sums in enumerate(islice(rig.watch(run), _MAX_STEPS_WITHOUT_DATA)):
-        if rig.discarded(sums):
+    for step, sums in enumerate(islice(harness.watch(run), _MAX_STEPS_WITHOUT_DATA)):
+        if harness.discarded(sums):
             continue
-        noise = {name: sums[name].numpy() / stated for name, stated in rig.deviations(list(sums), step).items()}
+        noise = {name: sums[name].numpy() / stated for name, stated in harness.noise_stds(list(sums), step).items()}
         for name, values in noise.items():
             totals[repr(name)] += np.square(values).sum(), len(values)
-        rows.append(noise[rig.matrix][None, -SPARE_CELLS:])
+        rows.append(noise[harness.matrix][None, -SPARE_CELLS:])
         stream += noise.values()
-        if sum(map(len, stream)) >= _MOST_DRAWS:
+        if sum(map(len, stream)) >= _MAX_DRAWS:
             break
     return [variance_check(totals), correlation_check(np.concatenate(rows), np.concatenate([[], *stream]))]
 
 
-def variance_check(totals: dict[str, np.ndarray]) -> Check:
+def variance_check(totals: dict[str, np.ndarray]) -> AuditCheck:
     """`totals` has, by place, the sum of squares and the count of what should be standard normals."""
     totals = {"all": np.sum(list(totals.values()), 0), **totals}
     tail = FALSE_ALARM / (2 * len(totals))
-    for place, (squares, count) in totals.items():
+    for index, (squares, count) in totals.items():
         low, high = chdtri(count, [1 - tail, tail])
         if count and not low * (1 - _STD_TOLERANCE) ** 2 <= squares <= high * (1 + _STD_TOLERANCE) ** 2:
-            where = "" if place == "all" else f" in {place}"
+            where = "" if index == "all" else f" in {index}"
             found = f"its deviation{where} is {math.sqrt(squares / count):.4g} times what the guarantee states"
-            return Check("noise variance", False, found)
+            return AuditCheck("noise variance", False, found)
     squares, count = totals["all"]
     found = f"its deviation is {math.sqrt(squares / max(count, 1)):.4f} times what is stated, over {count:,.0f} draws"
-    return Check("noise variance", True, found)
+    return AuditCheck("noise variance", True, found)
 
 
-def correlation_check(steps: np.ndarray, stream: np.ndarray) -> Check:
+def correlation_check(steps: np.ndarray, stream: np.ndarray) -> AuditCheck:
     """Compare every two `steps`, and the `stream` of all draws with itself at every shift, for noise that comes again.
 
     Products of independent signs are independent, so Hoeffding's inequality bounds their sums at any variance.
     """
     signs = np.sign(np.nan_to_num(steps))
-    run = np.sign(np.nan_to_num(stream[: 2 * _MOST_DRAWS]))
+    run = np.sign(np.nan_to_num(stream[: 2 * _MAX_DRAWS]))
     pairs = np.triu(signs @ signs.T, 1) / signs.shape[1]
     length = next_fast_len(2 * len(run) + 1, real=True)
     shifted = irfft(np.abs(rfft(run, length)) ** 2, length)[1 : len(run)]
     overlaps = np.arange(len(run) - 1, 0, -1)
     limit = math.sqrt(2 * math.log(2 * (pairs.size + len(run) + 1) / FALSE_ALARM))
-    most = np.abs(pairs).max(initial=0)
-    chance = limit / math.sqrt(signs.shape[1])
-    found = f"the signs of two steps' noise correlate by up to {most:.2f}, and chance allows {chance:.2f}"
+    highest = np.abs(pairs).max(initial=0)
+    probability = limit / math.sqrt(signs.shape[1])
+    found = f"the signs of two steps' noise correlate by up to {highest:.2f}, and chance allows {probability:.2f}"
     scores = np.abs(shifted) / np.sqrt(overlaps)
-    if most <= chance and scores.max(initial=0) > limit:
+    if highest <= probability and scores.max(initial=0) > limit:
         worst = int(scores.argmax())
         found = f"the signs of draws {worst + 1:,} apart correlate by {shifted[worst] / overlaps[worst]:.2f}"
-        return Check("noise correlation", False, found)
-    return Check("noise correlation", bool(most <= chance), found)
+        return AuditCheck("noise correlation", False, found)
+    return AuditCheck("noise correlation", bool(highest <= probability), found)

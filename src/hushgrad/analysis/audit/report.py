@@ -7,8 +7,8 @@ from typing import Any
 
 from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.audit.attacks import PROTECTIONS
-from hushgrad.analysis.audit.canaries import shown_from_below
-from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Results
+from hushgrad.analysis.audit.canaries import format_lower_bound
+from hushgrad.analysis.audit.results import AuditResults, ClassMix, Membership, Reconstruction
 from hushgrad.analysis.experiments.output import plain_data
 from hushgrad.report import Chart, Highlight, Page, Pictures, Preformatted, Reportable, Section, Series, Table
 from hushgrad.report.blocks import Block
@@ -31,7 +31,7 @@ _CLASS_MIX = (
 )
 
 
-class Audit(Results, Reportable):
+class Audit(AuditResults, Reportable):
     """Print it, `save_html` it, or read its figures. No guarantee covers any of it."""
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class Audit(Results, Reportable):
             finding=self._finding(),
             highlights=[
                 Highlight("Checks passed", f"{held} of {len(self.checks)}"),
-                Highlight("Epsilon is at least", shown_from_below(self.epsilon_lower_bound), self._confidently()),
+                Highlight("Epsilon is at least", format_lower_bound(self.epsilon_lower_bound), self._confidently()),
                 Highlight("Claimed epsilon", format_epsilon(self.epsilon_claimed), f"at delta {guarantee.delta:.3g}"),
                 Highlight("Ceiling for any attack", _percent_rounded_up(self.ceiling[0.01]), "at 1% false positives"),
             ],
@@ -90,9 +90,11 @@ class Audit(Results, Reportable):
     def _finding(self) -> list[str]:
         verdict = f"All {len(self.checks)} checks passed." if self.passed else f"FAILED: {', '.join(self.failed)}."
         rates = self.ceiling.items()
-        found = ", and ".join(f"{_percent_rounded_up(most)} at {100 * rate:g}% false positives" for rate, most in rates)
+        found = ", and ".join(
+            f"{_percent_rounded_up(highest)} at {100 * rate:g}% false positives" for rate, highest in rates
+        )
         return [
-            f"{verdict} The canaries show that epsilon is at least {shown_from_below(self.epsilon_lower_bound)}, "
+            f"{verdict} The canaries show that epsilon is at least {format_lower_bound(self.epsilon_lower_bound)}, "
             f"{self._confidently()}; the claim is at most {format_epsilon(self.epsilon_claimed)}.",
             f"If the claim holds, the best possible test for whether one {self.planned_guarantee.unit} was in the data "
             f"has a true-positive rate of at most {found}.",
@@ -105,22 +107,24 @@ class Audit(Results, Reportable):
         if self.passed:
             return []
         causes = [_CAUSES[name] for name in self.failed if name in _CAUSES]
-        chance = f"Sound code fails on canaries in up to {100 - 100 * self.confidence:.3g}% of audits: run another."
-        return ["Release nothing from this set-up until you know the cause.", *(causes or [chance])]
+        probability = (
+            f"Sound code fails on canaries in up to {100 - 100 * self.confidence:.3g}% of audits: run another."
+        )
+        return ["Release nothing from this set-up until you know the cause.", *(causes or [probability])]
 
 
-def _percent_rounded_up(share: float) -> str:
-    return f"{math.ceil(1e4 * share) / 100:g}%"
+def _percent_rounded_up(fraction: float) -> str:
+    return f"{math.ceil(1e4 * fraction) / 100:g}%"
 
 
-def _checks_section(results: Results) -> Section:
+def _checks_section(results: AuditResults) -> Section:
     verdicts = [(check.name, f"{'passed' if check.passed else 'FAILED'}: {check.found}") for check in results.checks]
     canaries = [
         (
             kind,
             found.canaries,
             f"{found.right:,} of {found.guesses:,}",
-            shown_from_below(found.epsilon_lower_bound),
+            format_lower_bound(found.epsilon_lower_bound),
             f"{found.gaussian_estimate:.2f}",
         )
         for kind, found in results.canaries.items()
@@ -134,7 +138,7 @@ def _checks_section(results: Results) -> Section:
     return Section("Checks", [Table(("Check", "Result"), verdicts), Table(columns, canaries, note=note)])
 
 
-def _attack_sections(results: Results) -> Iterator[Section]:
+def _attack_sections(results: AuditResults) -> Iterator[Section]:
     if results.membership is not None:
         yield Section("Telling who was in the data", _membership(results.membership, results.ceiling))
     if results.reconstruction is not None:
@@ -197,9 +201,9 @@ def _reconstruction(found: Reconstruction) -> list[Block]:
 
 def _class_mix(found: ClassMix) -> list[Block]:
     shown = [("truth", found.truth), *((name, found.inferred[name]) for name in PROTECTIONS)]
-    largest = sorted(range(len(found.classes)), key=lambda place: -found.truth[place])[:_CLASSES_SHOWN]
-    names = [f"class {found.classes[place]}" for place in largest]
-    bars = [Series(name, names, [shares[place] for place in largest]) for name, shares in shown]
+    largest = sorted(range(len(found.classes)), key=lambda index: -found.truth[index])[:_CLASSES_SHOWN]
+    names = [f"class {found.classes[index]}" for index in largest]
+    bars = [Series(name, names, [fractions[index] for index in largest]) for name, fractions in shown]
     return [
         f"{_CLASS_MIX} Here {found.silos} silos of {found.size:,} examples, with uneven shares of "
         f"{len(found.classes)} classes, each spend the whole epsilon on one update. The server knows other examples "

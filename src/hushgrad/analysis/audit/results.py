@@ -10,7 +10,7 @@ FALSE_ALARM = 1e-6 / 3
 
 
 @dataclass(frozen=True)
-class Check:
+class AuditCheck:
     name: str
     passed: bool
     found: str
@@ -87,7 +87,7 @@ class ClassMix:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
+class AuditResults:
     """
     Attributes:
         planned_guarantee: what a real run with these settings would have. It is marked void.
@@ -99,7 +99,7 @@ class Results:
 
     planned_guarantee: Guarantee
     confidence: float
-    checks: tuple[Check, ...]
+    checks: tuple[AuditCheck, ...]
     canaries: dict[str, Guesses]
     ceiling: dict[float, float]
     membership: Membership | None = None

@@ -9,9 +9,9 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
-from hushgrad.analysis.audit.attacks import Sender, Unsuited, infer_class_mix, infer_membership, reconstruct
+from hushgrad.analysis.audit.attacks import NotApplicable, UpdateSender, infer_class_mix, infer_membership, reconstruct
 from hushgrad.analysis.audit.canaries import canary_check, run_canaries
-from hushgrad.analysis.audit.harness import CentralRig, ClientRig, Rig
+from hushgrad.analysis.audit.harness import CentralHarness, ClientHarness, Harness
 from hushgrad.analysis.audit.mechanism_checks import noise_checks, sampling_check, sensitivity_check
 from hushgrad.analysis.audit.report import Audit
 from hushgrad.analysis.experiments.runs import seeded
@@ -21,8 +21,8 @@ from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device
 from hushgrad.tasks.settling import for_federation, steps_alone
 
-FEWEST_CANARIES = 20
-MOST_CANARIES = 100_000
+MIN_CANARIES = 20
+MAX_CANARIES = 100_000
 _VOID = "this is the plan that was audited, and nothing was released under it"
 
 # An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
@@ -54,8 +54,8 @@ def audit(
     """
     if not isinstance(task, Task):
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
-    if checks.count("canaries", canaries, least=FEWEST_CANARIES) > MOST_CANARIES:
-        raise SettingError(f"canaries must be at most {MOST_CANARIES:,}, but is {canaries:,}.")
+    if checks.count("canaries", canaries, least=MIN_CANARIES) > MAX_CANARIES:
+        raise SettingError(f"canaries must be at most {MAX_CANARIES:,}, but is {canaries:,}.")
     confidence = checks.number("confidence", confidence, "at least 0.5 and below 1", lambda x: 0.5 <= x < 1)
     chosen = _settings({**settings, "epsilon": epsilon, "device": usable_device(settings.get("device"))})
     started = time.monotonic()
@@ -72,25 +72,29 @@ def audit(
         else:
             task = for_federation(task)
             caution = None
-        rig = CentralRig(task, chosen, canaries) if isinstance(chosen, Settings) else ClientRig(task, chosen, canaries)
+        harness = (
+            CentralHarness(task, chosen, canaries)
+            if isinstance(chosen, Settings)
+            else ClientHarness(task, chosen, canaries)
+        )
         tell("sensitivity")
-        sensitivity = sensitivity_check(rig)
+        sensitivity = sensitivity_check(harness)
         tell("training with canaries")
-        with rig.same_global_state():
-            guesses, noise, batch_sizes, units = run_canaries(rig, canaries, 1 - confidence)
-        by_canaries = [canary_check(kind, found, rig.guarantee.epsilon) for kind, found in guesses.items()]
+        with harness.same_global_state():
+            guesses, noise, batch_sizes, units = run_canaries(harness, canaries, 1 - confidence)
+        by_canaries = [canary_check(kind, found, harness.guarantee.epsilon) for kind, found in guesses.items()]
         tell("sampling and noise")
-        sampling = sampling_check(rig, batch_sizes, units)
-        with rig.same_global_state():
-            of_noise = noise_checks(rig, noise)
+        sampling = sampling_check(harness, batch_sizes, units)
+        with harness.same_global_state():
+            of_noise = noise_checks(harness, noise)
         return Audit(
-            planned_guarantee=replace(rig.guarantee, void=_VOID),
+            planned_guarantee=replace(harness.guarantee, void=_VOID),
             confidence=confidence,
             caution=caution,
             checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
-            ceiling={rate: true_positive_rate(rig.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
-            **({} if quick else _demonstrations(rig, tell)),
+            ceiling={rate: true_positive_rate(harness.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
+            **({} if quick else _run_attacks(harness, tell)),
         )
 
 
@@ -104,8 +108,8 @@ def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
         if name in _NOT_AUDITED:
             raise SettingError(f"{name} cannot be audited: an audit trains alone and releases nothing. Leave it out.")
         if name in others - names:
-            place = "central training, not a federation" if federated else "a federation, with clients and protect"
-            raise SettingError(f"The setting {name!r} is for {place}. Leave it out.")
+            index = "central training, not a federation" if federated else "a federation, with clients and protect"
+            raise SettingError(f"The setting {name!r} is for {index}. Leave it out.")
         checks.choice("a setting's name", name, sorted(names.difference(_NOT_AUDITED)))
     if given.get("insecure_seed") is not None:
         checks.count("insecure_seed", given["insecure_seed"], least=0)
@@ -120,14 +124,14 @@ def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
     return kind(**given)
 
 
-def _demonstrations(rig: Rig, tell: Callable[[str], None]) -> dict[str, Any]:
+def _run_attacks(harness: Harness, tell: Callable[[str], None]) -> dict[str, Any]:
     tell("membership, with and without noise")
-    found: dict[str, Any] = {"membership": infer_membership(rig), "left_out": {}}
-    sender = Sender(rig)
-    for name, demonstrate in (("reconstruction", reconstruct), ("class_mix", infer_class_mix)):
+    found: dict[str, Any] = {"membership": infer_membership(harness), "left_out": {}}
+    sender = UpdateSender(harness)
+    for name, attack in (("reconstruction", reconstruct), ("class_mix", infer_class_mix)):
         tell(name.replace("_", " "))
         try:
-            found[name] = demonstrate(rig, sender)
-        except (Unsuited, ModelError) as reason:
+            found[name] = attack(harness, sender)
+        except (NotApplicable, ModelError) as reason:
             found["left_out"][name] = str(reason).rstrip(".")
     return found

@@ -23,7 +23,7 @@ _EXAMPLE = np.dtype([("row", "i8"), ("weight", "f4"), ("relabel", "i8"), ("cell"
 
 
 @dataclass(frozen=True)
-class Cast:
+class UnitSet:
     """`examples` holds those of one unit after another, as many as `sizes` says."""
 
     examples: np.ndarray
@@ -48,14 +48,14 @@ class Cast:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __add__(self, other: "Cast") -> "Cast":
-        return Cast(np.concatenate([self.examples, other.examples]), np.concatenate([self.sizes, other.sizes]))
+    def __add__(self, other: "UnitSet") -> "UnitSet":
+        return UnitSet(np.concatenate([self.examples, other.examples]), np.concatenate([self.sizes, other.sizes]))
 
-    def __getitem__(self, units: Any) -> "Cast":
+    def __getitem__(self, units: Any) -> "UnitSet":
         starts = (np.cumsum(self.sizes) - self.sizes)[units]
         sizes = self.sizes[units]
-        places = np.arange(sizes.sum()) + (starts - np.cumsum(sizes) + sizes).repeat(sizes)
-        return Cast(self.examples[places], sizes)
+        indices = np.arange(sizes.sum()) + (starts - np.cumsum(sizes) + sizes).repeat(sizes)
+        return UnitSet(self.examples[indices], sizes)
 
     @property
     def owners(self) -> np.ndarray:
@@ -65,11 +65,11 @@ class Cast:
         """The examples of each unit."""
         return np.split(self.examples, self.sizes.cumsum())[:-1]
 
-    def changed(self, **fields: Any) -> "Cast":
+    def changed(self, **fields: Any) -> "UnitSet":
         examples = self.examples.copy()
         for name, values in fields.items():
             examples[name] = values
-        return Cast(examples, self.sizes)
+        return UnitSet(examples, self.sizes)
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """Each unit's, from a value for each example."""
@@ -77,17 +77,19 @@ class Cast:
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelField:
     """Where a classifier's records hold their label."""
 
     field: int
     classes: int
 
 
-class Played(Records):
-    """The records of some examples. With `side`, that of the matrix, each comes with what `played_loss` needs."""
+class AuditRecords(Records):
+    """The records of some examples. With `side`, that of the matrix, each comes with what `audit_loss` needs."""
 
-    def __init__(self, records: Records, examples: np.ndarray, labels: Labels | None, side: int | None = None) -> None:
+    def __init__(
+        self, records: Records, examples: np.ndarray, labels: LabelField | None, side: int | None = None
+    ) -> None:
         self._records = records
         self._examples = examples
         self._labels = labels
@@ -107,21 +109,21 @@ class Played(Records):
             structure = group.structure
             rows = group.rows
             columns = [rows_of(column, rows) for column in group.columns]
-            places = np.arange(len(own))
+            each = np.arange(len(own))
             if self._labels is not None and own["relabel"].any():
                 true = columns[self._labels.field]
                 moved = torch.tensor(own["relabel"].tolist()).to(true)
                 columns[self._labels.field] = torch.where(moved > 0, (true + moved) % self._labels.classes, true)
             if (side := self._side) is not None:
                 down, across = np.zeros((2, len(own), side), np.float32)
-                down[places, own["cell"] // side] = own["strength"]
-                across[places, own["cell"] % side] = 1
+                down[each, own["cell"] // side] = own["strength"]
+                across[each, own["cell"] % side] = 1
                 structure = tuple, None, (structure, None, None, None)
                 columns += map(torch.from_numpy, (own["weight"].copy(), down, across))
-            yield Group(structure, columns, torch.from_numpy(places), group.positions)
+            yield Group(structure, columns, torch.from_numpy(each), group.positions)
 
 
-def played_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: Any) -> Tensor:
+def audit_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: Any) -> Tensor:
     record, weight, down, across = batch
     matrix = model.get_parameter(matrix_name)
     return weight * loss(model, record).reshape(-1) + (F.linear(across.to(matrix.dtype), matrix) * down).sum(1)

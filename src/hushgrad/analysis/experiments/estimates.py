@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-RISK = 0.05
+SIGNIFICANCE = 0.05
 """An interval misses the truth this often."""
 
 
 @dataclass(frozen=True)
-class Estimate:
+class IntervalEstimate:
     """A value with its 95% interval. The ends are None where a single seed or unit leaves the spread unknown."""
 
     value: float
@@ -26,21 +26,21 @@ class Estimate:
             return 0
         return (self.low > 0) - (self.high < 0)
 
-    def __neg__(self) -> "Estimate":
-        return Estimate(-self.value, self.high and -self.high, self.low and -self.low)
+    def __neg__(self) -> "IntervalEstimate":
+        return IntervalEstimate(-self.value, self.high and -self.high, self.low and -self.low)
 
-    def within(self, least: float, most: float) -> "Estimate":
+    def within(self, lowest: float, highest: float) -> "IntervalEstimate":
         """With the interval cut to the values that are possible."""
         if self.low is None or self.high is None:
             return self
-        return Estimate(self.value, max(self.low, least), min(self.high, most))
+        return IntervalEstimate(self.value, max(self.low, lowest), min(self.high, highest))
 
 
-def is_positive(estimate: Estimate | None) -> bool:
+def is_positive(estimate: IntervalEstimate | None) -> bool:
     return estimate is not None and estimate.sign > 0
 
 
-def over_seeds(values: Sequence[float] | np.ndarray) -> Estimate | None:
+def over_seeds(values: Sequence[float] | np.ndarray) -> IntervalEstimate | None:
     """Student's interval for the mean of one figure from each run."""
     return interval(float(np.mean(values)), [_mean_variance(np.asarray(values))]) if len(values) else None
 
@@ -50,9 +50,9 @@ def over_seeds_and_units(
     owners: np.ndarray,
     among: np.ndarray | None = None,
     *,
-    less_the_rest: bool = False,
-    risk: float = RISK,
-) -> Estimate | None:
+    minus_rest: bool = False,
+    significance: float = SIGNIFICANCE,
+) -> IntervalEstimate | None:
     """The mean of `values` (seeds, examples), with an interval for other seeds on another sample of units.
 
     The two variances are added. That counts their interaction twice, so the interval errs on the wide side.
@@ -61,10 +61,10 @@ def over_seeds_and_units(
     Args:
         owners: each example's unit. The examples of one unit are not independent, and are taken together.
         among: a mask of the examples to average.
-        less_the_rest: subtract the mean of the other examples.
+        minus_rest: subtract the mean of the other examples.
     """
     inside = np.ones(len(owners), dtype=bool) if among is None else among
-    sides = [(1, inside), (-1, ~inside)] if less_the_rest else [(1, inside)]
+    sides = [(1, inside), (-1, ~inside)] if minus_rest else [(1, inside)]
     if not len(values) or not all(mask.any() and not np.isnan(values[:, mask]).any() for _, mask in sides):
         return None
     by_seed = np.zeros(len(values))
@@ -74,30 +74,32 @@ def over_seeds_and_units(
         by_seed += sign * values[:, mask].mean(1)
         influence[mask] = sign * (by_example[mask] - by_example[mask].mean()) / mask.sum()
     of_units = _unit_variance(influence, owners, [owners[mask] for _, mask in sides])
-    return interval(float(by_seed.mean()), [_mean_variance(by_seed), of_units], risk)
+    return interval(float(by_seed.mean()), [_mean_variance(by_seed), of_units], significance)
 
 
-def over_units(values: np.ndarray, owners: np.ndarray, risk: float = RISK) -> Estimate:
+def over_units(values: np.ndarray, owners: np.ndarray, significance: float = SIGNIFICANCE) -> IntervalEstimate:
     """The mean of one run's `values`, with an interval for another sample of units alone."""
     return interval(
-        float(values.mean()), [_unit_variance((values - values.mean()) / len(values), owners, [owners])], risk
+        float(values.mean()), [_unit_variance((values - values.mean()) / len(values), owners, [owners])], significance
     )
 
 
-def interval(value: float, variances: Sequence[tuple[float, int]], risk: float = RISK) -> Estimate:
+def interval(
+    value: float, variances: Sequence[tuple[float, int]], significance: float = SIGNIFICANCE
+) -> IntervalEstimate:
     """From the independent parts of the value's variance, each with its degrees of freedom."""
     total = sum(variance for variance, _ in variances)
     if not math.isfinite(total) or any(freedom < 1 for _, freedom in variances):
-        return Estimate(value)
+        return IntervalEstimate(value)
     if total == 0:
-        return Estimate(value, value, value)
+        return IntervalEstimate(value, value, value)
     # Welch and Satterthwaite's degrees of freedom.
     freedom = 1 / sum((variance / total) ** 2 / freedom for variance, freedom in variances)
-    half = float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(total)
-    return Estimate(value, value - half, value + half)
+    half = float(stdtrit(freedom, 1 - significance / 2)) * math.sqrt(total)
+    return IntervalEstimate(value, value - half, value + half)
 
 
-def product_of_means(of_sample_means: float, mean_product: float, count: int, share: float) -> float:
+def product_of_means(of_sample_means: float, mean_product: float, count: int, fraction: float) -> float:
     """An unbiased estimate of the inner product of two population means, from one sample without replacement.
 
     The product of the sample's own means is too large by their covariance, which would pass for bias or agreement.
@@ -105,9 +107,9 @@ def product_of_means(of_sample_means: float, mean_product: float, count: int, sh
     Args:
         mean_product: the mean over the sample of each member's own product.
         count: the sample's members, two at least.
-        share: the part of the population that the sample is. At 1 the estimate is exact.
+        fraction: the part of the population that the sample is. At 1 the estimate is exact.
     """
-    return of_sample_means - (1 - share) * (mean_product - of_sample_means) / (count - 1)
+    return of_sample_means - (1 - fraction) * (mean_product - of_sample_means) / (count - 1)
 
 
 def _unit_variance(influence: np.ndarray, owners: np.ndarray, sides: list[np.ndarray]) -> tuple[float, int]:

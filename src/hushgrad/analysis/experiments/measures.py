@@ -18,11 +18,11 @@ from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
 from hushgrad.training.metrics import class_scores, is_right
 
-MOST_GROUPS = 100
+MAX_GROUPS = 100
 _BATCH_SIZE = 256
 
 # With fewer examples of a class, or against it, an AUC's interval would be far too narrow.
-_FEWEST = 5
+_MIN_EXAMPLES = 5
 
 
 class Scores(NamedTuple):
@@ -48,7 +48,7 @@ class Scores(NamedTuple):
         return Scores._make(None if values is None else values[rows] for values in self)
 
 
-class Rows(Records):
+class RecordSubset(Records):
     """Some of the examples of other records."""
 
     def __init__(self, records: Records, rows: np.ndarray) -> None:
@@ -67,35 +67,35 @@ class Rows(Records):
 
 def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
     device = next(model.parameters()).device
-    places = []
+    positions = []
     parts = []
     with torch.no_grad(), evaluation_mode(model):
         for indices in torch.arange(len(records)).split(_BATCH_SIZE):
             for group in records.groups(indices):
-                places.append(indices[group.positions].numpy())
-                parts.append([_losses(task, model, group, device), *_answers(task, model, group.batch(device))])
+                positions.append(indices[group.positions].numpy())
+                parts.append([_losses(task, model, group, device), *_predictions(task, model, group.batch(device))])
     if not parts:
         return Scores(np.zeros(0), np.zeros(0), np.zeros(0, np.int64), np.zeros((0, 2)))
     fields = (
         None if any(each is None for each in field) else np.concatenate(field) for field in zip(*parts, strict=True)
     )
-    return Scores._make(fields).of(np.concatenate(places).argsort())
+    return Scores._make(fields).of(np.concatenate(positions).argsort())
 
 
 def _losses(task: Task, model: nn.Module, group: Group, device: torch.device) -> Any:
     losses = task.loss(model, group.batch(device)).flatten()
     if len(losses) != len(group):
         # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
-        losses = torch.cat([task.loss(model, group[[place]].batch(device)).flatten() for place in range(len(group))])
+        losses = torch.cat([task.loss(model, group[[index]].batch(device)).flatten() for index in range(len(group))])
     if len(losses) != len(group):
         raise ModelError(f"loss must return one value for each example, but gave {len(losses) // len(group)}.")
     return losses.cpu().double().numpy()
 
 
-def _answers(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
+def _predictions(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
     """`right`, `labels` and `outputs`."""
     if task.measure == "r2":
-        return None, None, _guesses_and_truth(model, batch).numpy()
+        return None, None, _predictions_and_targets(model, batch).numpy()
     if found := class_scores(model, batch, task.scores):
         scores, labels = (each.cpu() for each in found)
         outputs = scores.double().log_softmax(1).numpy() if task.measure == "auc" else None
@@ -107,7 +107,7 @@ def _answers(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
     return None, None, None
 
 
-def _guesses_and_truth(model: nn.Module, batch: Any) -> Tensor:
+def _predictions_and_targets(model: nn.Module, batch: Any) -> Tensor:
     pair: list[Any] = [model(batch[0]), batch[1]] if isinstance(batch, tuple | list) and len(batch) == 2 else [None]
     if not all(isinstance(each, Tensor) and each.ndim and each.numel() == len(each) for each in pair):
         raise ModelError("The measure 'r2' needs batches (x, y) with one number in y, and in model(x), for an example.")
@@ -115,8 +115,8 @@ def _guesses_and_truth(model: nn.Module, batch: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Measure:
-    """`merits` are signed so that more is better, and NaN where the examples cannot give the measure.
+class QualityMeasure:
+    """`signed_values` are signed so that more is better, and NaN where the examples cannot give the measure.
 
     Attributes:
         chance: A model that learned nothing, in words, and its figure if that is the same on all data.
@@ -125,7 +125,7 @@ class Measure:
     key: str
     name: str
     form: str
-    merits: Callable[[Scores], np.ndarray]
+    signed_values: Callable[[Scores], np.ndarray]
     chance: tuple[str, float | None] = "", None
 
     @property
@@ -136,10 +136,10 @@ class Measure:
         return format(value, self.form)
 
     def of(self, scores: Scores) -> float:
-        return float(self.merits(scores).mean()) * (-1 if self is LOSS else 1)
+        return float(self.signed_values(scores).mean()) * (-1 if self is LOSS else 1)
 
 
-def _right(scores: Scores) -> np.ndarray:
+def _accuracy(scores: Scores) -> np.ndarray:
     assert scores.right is not None
     return scores.right
 
@@ -149,45 +149,45 @@ def _auc(scores: Scores) -> np.ndarray:
     assert scores.outputs is not None
     labels = np.asarray(scores.labels)
     found = [
-        _ranking(column, members)
+        _auc_values(column, members)
         for label, column in enumerate(scores.outputs.T)
-        if _FEWEST <= (members := labels == label).sum() <= len(column) - _FEWEST
+        if _MIN_EXAMPLES <= (members := labels == label).sum() <= len(column) - _MIN_EXAMPLES
     ]
     return np.mean(found, 0) if found else np.full(len(scores.loss), np.nan)
 
 
-def _ranking(margins: np.ndarray, positive: np.ndarray) -> np.ndarray:
+def _auc_values(margins: np.ndarray, positive: np.ndarray) -> np.ndarray:
     def outranked(own: np.ndarray, others: np.ndarray) -> np.ndarray:
         ordered = np.sort(others)
         return (np.searchsorted(ordered, own) + np.searchsorted(ordered, own, "right")) / (2 * len(others))
 
-    placed = np.empty(len(margins))
-    placed[positive] = outranked(margins[positive], margins[~positive])
-    placed[~positive] = 1 - outranked(margins[~positive], margins[positive])
-    auc = placed.mean()
-    share = positive.mean()
-    return auc + (placed - auc) / np.where(positive, share, 1 - share)
+    placements = np.empty(len(margins))
+    placements[positive] = outranked(margins[positive], margins[~positive])
+    placements[~positive] = 1 - outranked(margins[~positive], margins[positive])
+    auc = placements.mean()
+    prevalence = positive.mean()
+    return auc + (placements - auc) / np.where(positive, prevalence, 1 - prevalence)
 
 
 def _r2(scores: Scores) -> np.ndarray:
     assert scores.outputs is not None
-    guess, truth = scores.outputs.T
-    if len(truth) < _FEWEST or not np.ptp(truth):
+    predicted, truth = scores.outputs.T
+    if len(truth) < _MIN_EXAMPLES or not np.ptp(truth):
         return np.full(len(truth), np.nan)
-    errors = (guess - truth) ** 2
+    errors = (predicted - truth) ** 2
     spread = (truth - truth.mean()) ** 2
     unexplained = errors.mean() / spread.mean()
     return 1 - unexplained - (errors - unexplained * spread) / spread.mean()
 
 
-ACCURACY = Measure("accuracy", "accuracy", ".1%", _right, ("always giving the commonest class", None))
-AUC = Measure("auc", "AUC", ".3f", _auc, ("ranking at random", 0.5))
-R2 = Measure("r2", "R²", ".3f", _r2, ("always giving the mean", 0.0))
-LOSS = Measure("loss", "loss", ".4g", lambda scores: -scores.loss)
+ACCURACY = QualityMeasure("accuracy", "accuracy", ".1%", _accuracy, ("always giving the commonest class", None))
+AUC = QualityMeasure("auc", "AUC", ".3f", _auc, ("ranking at random", 0.5))
+R2 = QualityMeasure("r2", "R²", ".3f", _r2, ("always giving the mean", 0.0))
+LOSS = QualityMeasure("loss", "loss", ".4g", lambda scores: -scores.loss)
 MEASURES = {measure.key: measure for measure in (ACCURACY, AUC, R2, LOSS)}
 
 
-def measure_for(task: Task, scores: Scores) -> Measure:
+def measure_for(task: Task, scores: Scores) -> QualityMeasure:
     """The task's own, or the loss if these examples cannot give it."""
     measure = MEASURES[task.measure or ("loss" if scores.right is None else "accuracy")]
-    return measure if len(scores.loss) and not np.isnan(measure.merits(scores)).any() else LOSS
+    return measure if len(scores.loss) and not np.isnan(measure.signed_values(scores)).any() else LOSS

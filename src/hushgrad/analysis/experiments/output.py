@@ -14,7 +14,7 @@ from hushgrad.mechanism import AdaptiveClip, AutomaticClip, PerLayerClip
 from hushgrad.report import Page
 
 
-def write_study(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str = "study") -> None:
+def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str = "study") -> None:
     """`kind` names the file of figures and its format, for other analyses that are internal too."""
     check_run_folder(out, overwrite=overwrite)
     notice = {"notice": page.notice} if page.internal else {}
@@ -42,7 +42,7 @@ def plain_data(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def describe(policy: ClipPolicy) -> str:
+def describe_clipping(policy: ClipPolicy) -> str:
     size = f"{policy.sensitivity:.3g}"
     if isinstance(policy, AdaptiveClip):
         aim = f" to the {policy.quantile:g} quantile" * (policy.quantile != AdaptiveClip.quantile)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.error_split import Sampler
+from hushgrad.analysis.error_split import SamplingScheme
 from hushgrad.analysis.experiments.estimates import product_of_means
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
@@ -29,24 +29,24 @@ UNCLIPPED = PerLayerClip(LARGEST_LIMIT)
 """By layer, so that it gives the layers' norms as well."""
 
 # A probed unit costs two to three times a trained one, and a pass of any size as much as a small step.
-_SHARE_OF_WORK = 0.05
+_WORK_FRACTION = 0.05
 _STEPS_PER_PROBE = 64
-_MOST_PROBES = 8
-_MOST_THRESHOLDS = 8
+_MAX_PROBES = 8
+_MAX_GRID_SIZE = 8
 
 
-class Measured(NamedTuple):
+class ProbeEstimate(NamedTuple):
     """An unbiased estimate, with its variance from the spread of the folds."""
 
     value: float
     variance: float
 
 
-_UNKNOWN = Measured(math.nan, math.nan)
+_UNKNOWN = ProbeEstimate(math.nan, math.nan)
 
 
 @dataclass(kw_only=True, eq=False)
-class Probe:
+class GradientProbe:
     """What one sample of units showed. "Clipped" and "true" are the whole population's mean gradients.
 
     Attributes:
@@ -55,20 +55,20 @@ class Probe:
     """
 
     step: int
-    threshold: float
+    clip_norm: float
     units: np.ndarray
     norms: np.ndarray
     clipped: np.ndarray
     layer_quantiles: dict[str, np.ndarray]
-    clipped_squared: Measured
-    true_squared: Measured
-    product: Measured
+    clipped_squared: ProbeEstimate
+    true_squared: ProbeEstimate
+    product: ProbeEstimate
     split: np.ndarray
-    descent: Measured = _UNKNOWN
+    descent: ProbeEstimate = _UNKNOWN
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class ProbeSchedule:
     """Before which steps to probe, on how many units in each fold, and which thresholds to try."""
 
     steps: tuple[int, ...]
@@ -78,25 +78,25 @@ class Schedule:
     @classmethod
     def of(
         cls, plan: Plan, units: int, grid: Sequence[float], count: int | None = None, size: int | None = None
-    ) -> "Schedule":
-        count = count or min(max(plan.steps // _STEPS_PER_PROBE, 3), _MOST_PROBES)
+    ) -> "ProbeSchedule":
+        count = count or min(max(plan.steps // _STEPS_PER_PROBE, 3), _MAX_PROBES)
         # Closer together at the start, where gradients change fastest. The last step may swap in averaged weights.
-        steps = sorted({round((place / (count - 1)) ** 2 * max(plan.steps - 2, 0)) for place in range(count)})
-        size = size or round(_SHARE_OF_WORK * plan.steps * plan.batch_size / count)
+        steps = sorted({round((index / (count - 1)) ** 2 * max(plan.steps - 2, 0)) for index in range(count)})
+        size = size or round(_WORK_FRACTION * plan.steps * plan.batch_size / count)
         return cls(steps=tuple(steps), fold=max(min(size, units) // FOLDS, 2), grid=tuple(grid))
 
 
-def threshold_grid(clip: float, norms: np.ndarray) -> list[float]:
+def clip_grid(clip: float, norms: np.ndarray) -> list[float]:
     """Powers of two times `clip`, from well below it and the first norms to well above them."""
     low, high = np.quantile(norms[norms > 0], (0.5, 0.99)) if (norms > 0).any() else (clip, clip)
     below = math.log2(4 * clip / min(low, clip))
     above = math.log2(2 * max(high, 2 * clip) / clip)
-    stride = math.ceil((below + above) / (_MOST_THRESHOLDS - 1))
+    stride = math.ceil((below + above) / (_MAX_GRID_SIZE - 1))
     powers = range(-round(below / stride), round(above / stride) + 1)
     return [value for power in powers if SMALLEST_LIMIT <= (value := clip * 2.0 ** (stride * power)) <= LARGEST_LIMIT]
 
 
-class Probed(Protocol):
+class ProbeTarget(Protocol):
     """The units of a run, and what each would contribute at the model's present weights."""
 
     def __len__(self) -> int: ...
@@ -109,7 +109,7 @@ class Probed(Protocol):
         """Their sum under each of `clips`. `hide` must be given any other generator before it is drawn from."""
 
 
-class Gradients:
+class UnitGradients:
     def __init__(
         self,
         model: nn.Module,
@@ -135,30 +135,30 @@ class Gradients:
         return self._engine.compare(self._population.batch(units, stream), clips, self._choose, hide)
 
 
-class Recorder:
+class ProbeRecorder:
     """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
 
-    def __init__(self, model: nn.Module, probed: Probed, plan: Plan, schedule: Schedule, seed: int) -> None:
+    def __init__(self, model: nn.Module, target: ProbeTarget, plan: Plan, schedule: ProbeSchedule, seed: int) -> None:
         self._model = model
-        self._probed = probed
+        self._target = target
         self._plan = plan
         self._schedule = schedule
         self._sampling = np.random.default_rng(seed)
         self._stream = Keystream(seed, "probes")
-        self._share = FOLDS * schedule.fold / len(probed)
+        self._fraction = FOLDS * schedule.fold / len(target)
         self._pending: tuple[Tensor, Tensor] | None = None
-        self.probes: list[Probe] = []
+        self.probes: list[GradientProbe] = []
 
     def before(self, step: int, clip: ClipPolicy) -> None:
         if step not in self._schedule.steps:
             return
         size = self._schedule.fold
         grid = self._schedule.grid
-        units = self._sampling.choice(len(self._probed), (FOLDS, size), replace=False)
+        units = self._sampling.choice(len(self._target), (FOLDS, size), replace=False)
         weights = self._weights()
         means = weights.new_empty(2, FOLDS, len(weights))
         # The grid costs a sum for each threshold, so it gets one fold, unless the probe is meant to be exact.
-        gridded = FOLDS if len(self._probed) < units.size + FOLDS else 1
+        gridded = FOLDS if len(self._target) < units.size + FOLDS else 1
         norms = []
         over = []
         layers = []
@@ -177,10 +177,10 @@ class Recorder:
         # A gradient that is not finite counts as zero, here as in training.
         by_layer = np.quantile(np.nan_to_num(_array(torch.cat(layers, 1))), QUANTILES, axis=1).T
         lengths = np.nan_to_num(_array(torch.cat(norms)))
-        split = self._split(grid_sums.div_(gridded * size), means[1, :gridded].mean(0), lengths[: gridded * size])
-        probe = Probe(
+        split = self._error_split(grid_sums.div_(gridded * size), means[1, :gridded].mean(0), lengths[: gridded * size])
+        probe = GradientProbe(
             step=step,
-            threshold=clip.sensitivity,
+            clip_norm=clip.sensitivity,
             units=units.reshape(-1),
             norms=lengths,
             clipped=torch.cat(over).cpu().numpy(),
@@ -201,10 +201,10 @@ class Recorder:
         self._pending = None
         against = weights.sub_(self._weights())
         along = _array(true @ (against / against.norm()))
-        self.probes[-1].descent = Measured(along.mean(), (1 - self._share) * along.var(ddof=1) / FOLDS)
+        self.probes[-1].descent = ProbeEstimate(along.mean(), (1 - self._fraction) * along.var(ddof=1) / FOLDS)
 
     def _weights(self) -> Tensor:
-        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._probed.parameters().values()])
+        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._target.parameters().values()])
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
     def _sums(self, units: np.ndarray, clips: list[float | ClipPolicy]) -> list[GradientSum]:
@@ -214,15 +214,15 @@ class Recorder:
                 undo.callback(buffer.data.copy_, buffer.clone())
             hide = partial(seed_secretly, self._stream, undo=undo)
             hide(torch_generators(next(self._model.parameters()).device))
-            return self._probed.sums(torch.from_numpy(units), clips, self._stream, hide)
+            return self._target.sums(torch.from_numpy(units), clips, self._stream, hide)
 
-    def _split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
+    def _error_split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
         plan = self._plan
-        share = len(norms) / len(self._probed)
-        sampler = Sampler(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
+        fraction = len(norms) / len(self._target)
+        sampler = SamplingScheme(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
 
         def squared(mean: Tensor, lengths: np.ndarray) -> float:
-            return product_of_means(mean.square().sum().item(), np.square(lengths).mean(), len(norms), share)
+            return product_of_means(mean.square().sum().item(), np.square(lengths).mean(), len(norms), fraction)
 
         rows = []
         for clip, mean in zip(self._schedule.grid, clipped_means, strict=True):
@@ -232,14 +232,16 @@ class Recorder:
             rows.append((squared(true_mean - mean, norms - kept), variance, noise, (norms > clip).mean()))
         return np.array(rows)
 
-    def _jackknife(self, products: np.ndarray) -> Measured:
+    def _jackknife(self, products: np.ndarray) -> ProbeEstimate:
         """From the inner products of each fold's mean of one kind with each fold's mean of another."""
 
         def estimate(table: np.ndarray) -> float:
-            return product_of_means(table.mean(), table.diagonal().mean(), len(table), self._share * len(table) / FOLDS)
+            return product_of_means(
+                table.mean(), table.diagonal().mean(), len(table), self._fraction * len(table) / FOLDS
+            )
 
         without = [estimate(np.delete(np.delete(products, fold, 0), fold, 1)) for fold in range(FOLDS)]
-        return Measured(estimate(products), (1 - self._share) * (FOLDS - 1) * float(np.var(without)))
+        return ProbeEstimate(estimate(products), (1 - self._fraction) * (FOLDS - 1) * float(np.var(without)))
 
 
 def _array(values: Tensor) -> np.ndarray:

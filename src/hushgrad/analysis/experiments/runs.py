@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from hushgrad.analysis.experiments.probes import Gradients, Recorder, Schedule
+from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, FlatClip
 from hushgrad.gradients.engine import Parameters
@@ -27,14 +27,14 @@ from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.optimizing import Optimizing
 
 # An experiment releases nothing, so it has nothing to charge, to inherit or to stop early for.
-NOT_STUDIED = ("validate", "diagnostics", "ledger", "init_from", "parallel")
+UNSUPPORTED_SETTINGS = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 
 # Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
 _STEPS_PER_CHECK = 8
-_FEW = 4
+_MAX_NON_FINITE = 4
 
 
-class Started(NamedTuple):
+class StartedRun(NamedTuple):
     """A run before its first step. `clip` gives the policy of the coming one."""
 
     model: nn.Module
@@ -43,36 +43,36 @@ class Started(NamedTuple):
     length: int
     steps: Iterator[None]
     clip: Callable[[], ClipPolicy]
-    recorder: Recorder | None
+    recorder: ProbeRecorder | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
-    """One way to train. With `schedule` its runs are probed, and `plain_size` is as for `control_steps`."""
+class RunSetup:
+    """One way to train. With `schedule` its runs are probed, and `autograd_microbatch` is as for `control_steps`."""
 
     name: str
     task: Task
     settings: Settings
     clipped: bool = True
     noised: bool = True
-    schedule: Schedule | None = None
-    plain_size: int | None = None
+    schedule: ProbeSchedule | None = None
+    autograd_microbatch: int | None = None
 
-    def start(self, seed: int) -> Started:
+    def start(self, seed: int) -> StartedRun:
         settings = replace(self.settings, insecure_seed=seed)
         recorder = None
         run = prepare(self.task, settings)
         if self.schedule is not None:
             held = Optimizing(run.optimizer, None).held
-            probed = Gradients(run.model, self.task.loss, run.population, settings.microbatch_size, held)
-            recorder = Recorder(run.model, probed, run.plan, self.schedule, seed)
+            target = UnitGradients(run.model, self.task.loss, run.population, settings.microbatch_size, held)
+            recorder = ProbeRecorder(run.model, target, run.plan, self.schedule, seed)
         steps = private_steps(run)
         if not (self.clipped and self.noised):
             switches = {"clipped": self.clipped, "noised": self.noised}
-            steps = control_steps(run, self.task, settings, **switches, plain_size=self.plain_size)
+            steps = control_steps(run, self.task, settings, **switches, autograd_microbatch=self.autograd_microbatch)
         count = run.plan.steps
         scheduler = run.scheduler
-        return Started(run.model, run.optimizer, scheduler, count, steps, lambda: run.mechanism.clip, recorder)
+        return StartedRun(run.model, run.optimizer, scheduler, count, steps, lambda: run.mechanism.clip, recorder)
 
 
 @contextmanager
@@ -84,14 +84,14 @@ def seeded(settings: Settings) -> Iterator[None]:
         yield
 
 
-def first_rate(optimizer: torch.optim.Optimizer) -> float | None:
+def learning_rate_of(optimizer: torch.optim.Optimizer) -> float | None:
     rate = optimizer.param_groups[0].get("lr")
     return float(rate) if isinstance(rate, Real | torch.Tensor) and float(rate) > 0 else None
 
 
-def set_rate(run: Started, rate: float | None) -> None:
+def set_learning_rate(run: StartedRun, rate: float | None) -> None:
     """Other groups of parameters keep their ratio to the first."""
-    if rate is None or (first := first_rate(run.optimizer)) is None:
+    if rate is None or (first := learning_rate_of(run.optimizer)) is None:
         return
     for group in run.optimizer.param_groups:
         group["lr"] = rate * (group["lr"] / first)
@@ -115,12 +115,12 @@ def private_steps(run: Prepared) -> Iterator[None]:
 
 
 def control_steps(
-    run: Prepared, task: Task, settings: Settings, *, clipped: bool, noised: bool, plain_size: int | None
+    run: Prepared, task: Task, settings: Settings, *, clipped: bool, noised: bool, autograd_microbatch: int | None
 ) -> Iterator[None]:
     """The private run's own mechanism draws the batches and the noise, so a seed gives the same of both.
 
     Args:
-        plain_size: the microbatch for plain autograd, if that may stand in for the engine where nothing is clipped.
+        autograd_microbatch: the microbatch for plain autograd, if that may stand in for the engine where nothing is clipped.
     """
     mechanism = run.mechanism
     population = run.population
@@ -128,7 +128,7 @@ def control_steps(
     engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
     # An adaptive threshold moves only through a release, so it gets one even where the noise is thrown away.
     given = settings.policy(task.recipe)
-    released = noised or isinstance(given, AdaptiveClip)
+    adds_noise = noised or isinstance(given, AdaptiveClip)
     normalises = isinstance(given, AdaptiveClip) and given.normalise
     average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
     stream = Keystream(settings.insecure_seed, "model")
@@ -139,10 +139,10 @@ def control_steps(
         with ExitStack() as undo:
             hide = partial(seed_secretly, stream, undo=undo)
             hide([*torch_generators(optimizing.device()), *population.records.generators()])
-            if plain_size and not clipped:
+            if autograd_microbatch and not clipped:
                 batch = population.batch(units, stream)
                 parameters = engine.trained(optimizing.held)
-                total = plain_sum(run.model, task.loss, batch, parameters, policy, plain_size)
+                total = autograd_sum(run.model, task.loss, batch, parameters, policy, autograd_microbatch)
             if total is None or not total.flat.sum().isfinite():
                 clips: list[float | ClipPolicy] = [policy] if clipped else [policy, LARGEST_LIMIT]
                 total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, hide)
@@ -150,7 +150,7 @@ def control_steps(
                 if unclipped:
                     total.flat.copy_(unclipped[0].flat)
         exact = None if noised else total.flat / run.plan.batch_size
-        if released:
+        if adds_noise:
             mechanism.release_gradient(total)
         # Dividing by the threshold is part of such clipping, so the arms that do not clip go without it.
         if exact is not None:
@@ -164,7 +164,7 @@ def control_steps(
     put_weights(run.model, {} if average is None else average.weights)
 
 
-def plain_sum(
+def autograd_sum(
     model: nn.Module, loss: Loss, batch: Batch, parameters: Parameters, policy: ClipPolicy, size: int
 ) -> GradientSum:
     """The unclipped sum by ordinary autograd. It carries `policy`'s bound only so that noise can be scaled to it."""
@@ -184,7 +184,7 @@ def plain_sum(
     return total
 
 
-def plain_microbatch(
+def autograd_microbatch_size(
     model: nn.Module, loss: Loss, population: Population, units: torch.Tensor, given: int | None
 ) -> int | None:
     """A microbatch size for plain autograd, or None if it would not give the engine's sum over these `units`.
@@ -201,12 +201,12 @@ def plain_microbatch(
         # Plain autograd keeps less for each example than the engine, which sized its own passes to bound memory.
         size = given or 2 * max(map(len, exact.observations.norms))
         try:
-            plain = plain_sum(model, loss, batch, exact.parameters, FlatClip(LARGEST_LIMIT), size)
+            plain = autograd_sum(model, loss, batch, exact.parameters, FlatClip(LARGEST_LIMIT), size)
         except Exception:
             return None  # The engine has just run this loss, so it is sound on single examples.
     return size if (plain.flat - exact.flat).norm() <= 1e-3 * exact.flat.norm() else None
 
 
 def check_finite(non_finite: int, units: int) -> None:
-    if non_finite > max(_FEW, units / 2):
+    if non_finite > max(_MAX_NON_FINITE, units / 2):
         raise Diverged

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
-from hushgrad.analysis.instances.levels import FULL, Costs, levels_in
+from hushgrad.analysis.instances.levels import FULL, StepDivergences, levels_in
 
 _CELLS_AT_ONCE = 1 << 18
 
@@ -52,18 +52,20 @@ def upper_terms(found: Floats, full: Floats, orders: Floats, p: float, margin: f
 class Composer:
     """Composes the `levels` (runs, steps, records) of independent runs."""
 
-    def __init__(self, levels: np.ndarray, costs: Costs, order: float, p: float) -> None:
+    def __init__(self, levels: np.ndarray, costs: StepDivergences, order: float, p: float) -> None:
         self._levels = levels
         self._p = p
         self._worst_step = costs.at(order, FULL)
         self._orders = raised_orders(order, p, levels.shape[1])
         self._table = costs.rising_table(self._orders, levels_in(levels))
 
-    def compose(self, risk: float, *, runs: int | None = None, steps: int | None = None) -> Composed:
-        """Of the first `steps` steps of the first `runs` runs. A record's limit fails with chance `risk` at most."""
+    def compose(self, significance: float, *, runs: int | None = None, steps: int | None = None) -> Composed:
+        """Of the first `steps` steps of the first `runs` runs. A record's limit fails with chance `significance` at most."""
         backwards = self._levels[:runs, :steps][:, ::-1]
         runs, steps, records = backwards.shape
-        margin = math.sqrt(math.log(steps / risk) / (2 * runs))  # Hoeffding's, with the risk shared among the steps.
+        margin = math.sqrt(
+            math.log(steps / significance) / (2 * runs)
+        )  # Hoeffding's, with the risk shared among the steps.
         estimate = np.zeros(records)
         limit = np.zeros(records)
         for part in np.array_split(np.arange(steps), min(steps, math.ceil(backwards.size / _CELLS_AT_ONCE))):

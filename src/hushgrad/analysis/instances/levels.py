@@ -34,7 +34,7 @@ def at_every_step(levels: np.ndarray, measured: np.ndarray, steps: int, *, inter
     return filled
 
 
-class Costs:
+class StepDivergences:
     """One step's Renyi divergence under Poisson sampling, by order and level, in one direction."""
 
     def __init__(self, rate: float, noise_multiplier: float, direction: str) -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
-from hushgrad.analysis.experiments.measures import ACCURACY, MOST_GROUPS, Rows, measure_for, score_examples
-from hushgrad.analysis.experiments.output import describe
-from hushgrad.analysis.experiments.runs import Diverged, Setup, Started, is_finite, seeded, set_rate
+from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for, score_examples
+from hushgrad.analysis.experiments.output import describe_clipping
+from hushgrad.analysis.experiments.runs import Diverged, RunSetup, StartedRun, is_finite, seeded, set_learning_rate
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
@@ -28,7 +28,7 @@ from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_ge
 from hushgrad.tasks import Settings, Task
 from hushgrad.training.optimizing import Optimizing
 
-_THRESHOLD_FACTORS = 0.25, 4.0
+_CLIP_FACTORS = 0.25, 4.0
 
 
 @dataclass(slots=True)
@@ -66,26 +66,26 @@ class NormEngine(ClippedGradient):
         return torch.stack(list(total.layer_norms.values()), 1), total.bound
 
 
-class Meter:
+class ContributionMeter:
     """Measures the units of `population` at the weights and threshold that `run` has now, and leaves it undisturbed.
 
     Everything that a step releases is divided by the sensitivity that its noise is scaled to. Whatever the policy, the
     noise is then the multiplier in every coordinate, and a unit's contribution has a size of at most 1.
 
     Attributes:
-        drew: Whether any measurement so far rested on a random draw, as with dropout, augmentation or a cap.
+        used_randomness: Whether any measurement so far rested on a random draw, as with dropout, augmentation or a cap.
     """
 
-    def __init__(self, run: Started, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
+    def __init__(self, run: StartedRun, task: Task, settings: Settings, population: Population, plan: Plan) -> None:
         policy = settings.policy(task.recipe)
         self._run = run
         self._population = population
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
         self._held = Optimizing(run.optimizer, None).held
         self._stream = Keystream(settings.insecure_seed, "instances")
-        self.drew = population.units is not None and population.units.cap is not None
+        self.used_randomness = population.units is not None and population.units.cap is not None
         # An adaptive threshold's count takes this share of each step, and even the smallest gradient votes in it.
-        self._count_share = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
+        self._count_fraction = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
 
     def levels(self, units: Tensor) -> np.ndarray:
         return to_levels(self.sizes(units))
@@ -93,7 +93,7 @@ class Meter:
     def sizes(self, units: Tensor) -> np.ndarray:
         norms, bound = self._norms(units)
         clipped = norms * bound.scales(norms) / norms.new_tensor(self._sensitivities(bound))
-        return (clipped.square().sum(1) * (1 - self._count_share) + self._count_share).sqrt().numpy()
+        return (clipped.square().sum(1) * (1 - self._count_fraction) + self._count_fraction).sqrt().numpy()
 
     def varies(self, units: Tensor) -> bool:
         """Whether two measurements differ, which may show randomness from a generator that is out of sight."""
@@ -101,16 +101,16 @@ class Meter:
 
     def summed(self, units: Tensor) -> Tensor:
         """The sum of the units' contributions, as one vector."""
-        with self._looking(units) as batch:
+        with self._batch_of(units) as batch:
             total = self._engine.of_batch(batch, self._held)
         sensitivities = self._sensitivities(total.bound)
         for name, part in total.gradients.items():
-            part.mul_(math.sqrt(1 - self._count_share) / sensitivities[total.bound.column(name)])
+            part.mul_(math.sqrt(1 - self._count_fraction) / sensitivities[total.bound.column(name)])
         votes = (self._engine.sensitivity - total.norms).sign().nansum(0, keepdim=True)
-        return torch.cat([total.flat, votes * math.sqrt(self._count_share)]).cpu()
+        return torch.cat([total.flat, votes * math.sqrt(self._count_fraction)]).cpu()
 
     def _norms(self, units: Tensor) -> tuple[Tensor, Bound]:
-        with self._looking(units) as batch:
+        with self._batch_of(units) as batch:
             parameters = self._engine.trained(self._held)
             # A rare augmentation seldom changes a gradient, but always moves its generator.
             generators = [
@@ -121,7 +121,7 @@ class Meter:
             ]
             before = list(map(position, generators))
             norms, bound = self._engine.norms(batch, parameters)
-            self.drew |= list(map(position, generators)) != before
+            self.used_randomness |= list(map(position, generators)) != before
         # As in training, a gradient that is not finite counts as zero.
         return norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100), bound
 
@@ -130,7 +130,7 @@ class Meter:
         return policy.noise_sensitivities(bound) or [policy.sensitivity] * len(bound.limits)
 
     @contextmanager
-    def _looking(self, units: Tensor) -> Iterator[Batch]:
+    def _batch_of(self, units: Tensor) -> Iterator[Batch]:
         self._engine.clip = self._run.clip()
         # A pass advances spectral norm's vectors, which must move only with the run's own steps.
         kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine._spectral]
@@ -139,7 +139,7 @@ class Meter:
             buffer.copy_(value)
 
 
-Watcher = Callable[[int, Meter], None]
+Watcher = Callable[[int, ContributionMeter], None]
 """Called before each step, with its index."""
 
 
@@ -148,16 +148,16 @@ class Trace:
 
     def __init__(self, units: np.ndarray, measured: np.ndarray) -> None:
         self._units = torch.from_numpy(units)
-        self._places = {step: at for at, step in enumerate(measured.tolist())}
+        self._row_of_step = {step: at for at, step in enumerate(measured.tolist())}
         self.levels = np.empty((len(measured), len(units)), dtype=np.uint8)
 
-    def __call__(self, step: int, meter: Meter) -> None:
-        if step in self._places:
-            self.levels[self._places[step]] = meter.levels(self._units)
+    def __call__(self, step: int, meter: ContributionMeter) -> None:
+        if step in self._row_of_step:
+            self.levels[self._row_of_step[step]] = meter.levels(self._units)
 
 
 @dataclass(frozen=True)
-class Trainer:
+class MeasuredTrainer:
     """`population` is all the data, which can be measured whether or not `task` trains on all of it."""
 
     task: Task
@@ -172,7 +172,7 @@ class Trainer:
     @classmethod
     def pinned(
         cls, task: Task, settings: Settings, population: Population, plan: Plan, rate: float | None
-    ) -> "Trainer":
+    ) -> "MeasuredTrainer":
         """One whose sampling rate, steps and noise stay those of `plan`, whatever is left out."""
         fixed = replace(
             settings,
@@ -186,17 +186,19 @@ class Trainer:
         )
         return cls(task, fixed, population, rate)
 
-    def without(self, units: np.ndarray) -> "Trainer":
+    def without(self, units: np.ndarray) -> "MeasuredTrainer":
         whole = self.population
         owners = self.population.unit_of_each
         rows = np.flatnonzero(~np.isin(owners, units))
         kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
-        return replace(self, task=replace(self.task, data=Rows(whole.records, rows), units=kept, groups=None))
+        return replace(self, task=replace(self.task, data=RecordSubset(whole.records, rows), units=kept, groups=None))
 
-    def start(self, seed: int) -> tuple[Started, Meter]:
-        run = Setup(name="", task=self.task, settings=self.settings).start(seed)
-        set_rate(run, self.learning_rate)
-        return run, Meter(run, self.task, replace(self.settings, insecure_seed=seed), self.population, self.plan)
+    def start(self, seed: int) -> tuple[StartedRun, ContributionMeter]:
+        run = RunSetup(name="", task=self.task, settings=self.settings).start(seed)
+        set_learning_rate(run, self.learning_rate)
+        return run, ContributionMeter(
+            run, self.task, replace(self.settings, insecure_seed=seed), self.population, self.plan
+        )
 
     def train(self, seed: int, *watchers: Watcher) -> nn.Module:
         """Raises `Diverged`, as weights that are not finite give no gradient and would seem to leak nothing."""
@@ -213,7 +215,7 @@ class Trainer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
+class InstanceDesign:
     """Units are places in the population. `measured` are the steps for the studied ones, and `refreshed` for all."""
 
     plan: Plan
@@ -239,7 +241,7 @@ class Variation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Measurements:
     """What the runs showed.
 
     Attributes:
@@ -253,41 +255,41 @@ class Evidence:
     studied: dict[str, np.ndarray]
     forgotten: dict[str, np.ndarray]
     everyone: np.ndarray
-    batches: update_rules.Batches | None
+    batches: update_rules.BatchSums | None
     variations: list[Variation]
     right: np.ndarray | None
     labels: np.ndarray | None
     random: bool
 
 
-class _Extras:
+class _FirstRunWatcher:
     """What only the first run looks at. It comes after the traces, so as to learn of all their draws."""
 
-    def __init__(self, design: Design, size: int) -> None:
+    def __init__(self, design: InstanceDesign, size: int) -> None:
         self._design = design
         self._size = size
-        self.batches: update_rules.Batches | None = None
+        self.batches: update_rules.BatchSums | None = None
         self.random = False
 
-    def __call__(self, step: int, meter: Meter) -> None:
+    def __call__(self, step: int, meter: ContributionMeter) -> None:
         design = self._design
         units = torch.from_numpy(self._design.studied)
         if step in (0, design.plan.steps - 1):
-            self.random = meter.drew or self.random or meter.varies(torch.arange(self._size))
+            self.random = meter.used_randomness or self.random or meter.varies(torch.arange(self._size))
         if step == design.plan.steps - 1:
             count = update_rules.batch_count(design.order)
-            some = design.studied[: update_rules.RECORDS]
-            if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MOST_VALUES:
+            some = design.studied[: update_rules.MAX_RECORDS]
+            if len(meter.summed(units[:1])) * (count + len(some)) <= update_rules.MAX_VALUES:
                 others = np.setdiff1d(np.arange(self._size), design.studied)
                 self.batches = _sample_batches(meter, others, some, design.plan.sample_rate, count)
 
 
-def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evidence:
+def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Callable[[str], None]) -> Measurements:
     population = trainer.population
     task = trainer.task
     count = len(design.studied)
     everyone = Trace(np.arange(len(population)), design.refreshed)
-    extras = _Extras(design, len(population))
+    extras = _FirstRunWatcher(design, len(population))
     once: list[Watcher] = [everyone, extras]
     traces: list[np.ndarray] = []
     rights = []
@@ -301,37 +303,39 @@ def gather(trainer: Trainer, design: Design, tell: Callable[[str], None]) -> Evi
             labels = score_examples(task, model, population.records).labels if task.groups is None else None
             variations.append(_variation("As given", trainer, trace.levels[:, :count], model))
         traces.append(trace.levels)
-        rights.append(_right(trainer, model, design.studied))
+        rights.append(_fraction_correct(trainer, model, design.studied))
     with_them = np.stack(traces)
     studied = {"add": with_them[..., :count]}
     forgotten = {"add": with_them[..., count:]}
 
     if design.runs_without:
-        studied["remove"] = _without(trainer, design, design.studied, "the records", tell)
+        studied["remove"] = _traces_without(trainer, design, design.studied, "the records", tell)
     if len(design.forgotten):
         each = enumerate(design.forgotten[:, None], 1)
-        alone = [_without(trainer, design, unit, f"request {number}", tell) for number, unit in each]
+        alone = [_traces_without(trainer, design, unit, f"request {number}", tell) for number, unit in each]
         forgotten["remove"] = np.concatenate(alone, 2)
-    for name, other in _others(trainer, design).items() if design.compare else ():
+    for name, other in _comparison_trainers(trainer, design).items() if design.compare else ():
         tell(name.lower())
         variations.append(_variation(name, other, None, None))
         # Too little noise or too large a threshold may diverge, which is itself a finding.
         with suppress(Diverged):
             model = other.train(design.seeds[0], trace := Trace(design.studied, design.measured))
             variations[-1] = _variation(name, other, trace.levels, model)
-    return Evidence(
+    return Measurements(
         studied=studied,
         forgotten=forgotten,
         everyone=everyone.levels,
         batches=extras.batches,
         variations=variations,
         right=None if rights[0] is None else np.mean(np.array(rights), 0),
-        labels=labels if labels is not None and len(np.unique(labels)) <= MOST_GROUPS else None,
+        labels=labels if labels is not None and len(np.unique(labels)) <= MAX_GROUPS else None,
         random=extras.random,
     )
 
 
-def _without(trainer: Trainer, design: Design, units: np.ndarray, name: str, tell: Callable[[str], None]) -> np.ndarray:
+def _traces_without(
+    trainer: MeasuredTrainer, design: InstanceDesign, units: np.ndarray, name: str, tell: Callable[[str], None]
+) -> np.ndarray:
     trainer = trainer.without(units)
     traces = []
     for number, seed in enumerate(design.seeds[: design.runs_without], 1):
@@ -341,14 +345,14 @@ def _without(trainer: Trainer, design: Design, units: np.ndarray, name: str, tel
     return np.stack(traces)
 
 
-def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
+def _comparison_trainers(trainer: MeasuredTrainer, design: InstanceDesign) -> dict[str, MeasuredTrainer]:
     settings = trainer.settings
     rate = trainer.learning_rate
     quieter = replace(settings, noise_multiplier=design.plan.noise_multiplier / 2)
     others = {"Half the noise": replace(trainer, settings=quieter)}
     policy = settings.policy(trainer.task.recipe)
     # An adaptive threshold forgets where it began, and an automatic one is only a learning rate.
-    for factor in _THRESHOLD_FACTORS if isinstance(policy, FlatClip | PerLayerClip) else ():
+    for factor in _CLIP_FACTORS if isinstance(policy, FlatClip | PerLayerClip) else ():
         scaled = as_policy(policy.sensitivity * factor)
         if isinstance(policy, PerLayerClip):
             bounds = policy.bounds
@@ -357,11 +361,11 @@ def _others(trainer: Trainer, design: Design) -> dict[str, Trainer]:
         # SGD's steps and their noise grow with the threshold, so this keeps both as they were.
         own_rate = rate / factor if rate is not None and design.plain_sgd else rate
         changed = replace(settings, clip=scaled, clipping=None)
-        others[describe(scaled).capitalize()] = replace(trainer, settings=changed, learning_rate=own_rate)
+        others[describe_clipping(scaled).capitalize()] = replace(trainer, settings=changed, learning_rate=own_rate)
     return others
 
 
-def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn.Module | None) -> Variation:
+def _variation(name: str, trainer: MeasuredTrainer, levels: np.ndarray | None, model: nn.Module | None) -> Variation:
     task = trainer.task
     test = {}
     if model is not None and task.test is not None:
@@ -372,18 +376,18 @@ def _variation(name: str, trainer: Trainer, levels: np.ndarray | None, model: nn
     return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, test=test)
 
 
-def _right(trainer: Trainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:
+def _fraction_correct(trainer: MeasuredTrainer, model: nn.Module, units: np.ndarray) -> np.ndarray | None:
     owners = trainer.population.unit_of_each
     rows = np.flatnonzero(np.isin(owners, units))
-    right = score_examples(trainer.task, model, Rows(trainer.population.records, rows)).right
+    right = score_examples(trainer.task, model, RecordSubset(trainer.population.records, rows)).right
     return None if right is None else np.bincount(owners[rows], right)[units] / np.bincount(owners[rows])[units]
 
 
 def _sample_batches(
-    meter: Meter, others: np.ndarray, records: np.ndarray, rate: float, count: int
-) -> update_rules.Batches:
+    meter: ContributionMeter, others: np.ndarray, records: np.ndarray, rate: float, count: int
+) -> update_rules.BatchSums:
     batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
     sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
     # Updates that look alike cancel in the exponents, so their products need double precision.
     gram = sum(part.double() @ part.double().T for part in sums.split(1 << 16, 1))
-    return update_rules.Batches(np.asarray(gram), np.array([len(batch) for batch in batches]))
+    return update_rules.BatchSums(np.asarray(gram), np.array([len(batch) for batch in batches]))

@@ -15,7 +15,7 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.pairs import GaussianPair
 
 DIRECTIONS = ("add", "remove")
-_HOLDER = 1e4
+_HOELDER_EXPONENT = 1e4
 
 
 def divergence(shift: float, rate: float, order: float, direction: str) -> float:
@@ -26,26 +26,26 @@ def divergence(shift: float, rate: float, order: float, direction: str) -> float
     return GaussianPair(shift=shift, up=up, down=down).log_moment(order - 1) / (order - 1)
 
 
-def coupled(shifts: Floats, chances: Floats, rate: float, order: float, direction: str) -> float:
+def coupled(shifts: Floats, probabilities: Floats, rate: float, order: float, direction: str) -> float:
     """The same for any rule, averaged over the batches, as exp((order - 1) D) is jointly convex."""
     moments = [(order - 1) * divergence(shift, rate, order, direction) for shift in shifts.tolist()]
-    return max(0.0, float(logsumexp(moments, b=chances)) / (order - 1))
+    return max(0.0, float(logsumexp(moments, b=probabilities)) / (order - 1))
 
 
-def step_epsilon(shifts: Floats, chances: Floats, rate: float, delta: float, direction: str) -> float:
+def step_epsilon(shifts: Floats, probabilities: Floats, rate: float, delta: float, direction: str) -> float:
     """Epsilon at `delta` (Corollary 3.1), with each batch's exact Gaussian epsilon in place of the classical one."""
     half = min(delta / (2 * rate), 0.5)
     each = np.array([analytic.epsilon(shift, half) if shift else 0.0 for shift in shifts.tolist()])
     if direction == "add":
-        return amplified(each, chances, rate, delta / 2, _HOLDER)
+        return amplified(each, probabilities, rate, delta / 2, _HOELDER_EXPONENT)
     # With Q the law when the record is drawn, P' = (1 - rate) P + rate Q and P <= exp(drawn) Q + delta / rate.
-    drawn = amplified(each, chances, 1.0, half, _HOLDER)
+    drawn = amplified(each, probabilities, 1.0, half, _HOELDER_EXPONENT)
     return -float(logsumexp([0, -drawn], b=[1 - rate, rate]))
 
 
-def amplified(epsilons: Floats, chances: Floats, rate: float, slack: float, p: float) -> float:
+def amplified(epsilons: Floats, probabilities: Floats, rate: float, slack: float, p: float) -> float:
     """From the batches' epsilons at some d, the step's at `rate` * d + `slack`, by Hoelder's inequality with `p`."""
-    log_scale = math.log(rate) + float(logsumexp(p * epsilons, b=chances)) / p
+    log_scale = math.log(rate) + float(logsumexp(p * epsilons, b=probabilities)) / p
     sampled = (p * log_scale - math.log(slack)) / (p - 1)
     return float(np.logaddexp(math.log1p(-rate) if rate < 1 else -math.inf, sampled))
 

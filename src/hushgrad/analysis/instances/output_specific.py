@@ -10,7 +10,7 @@ import numpy as np
 
 from hushgrad.accounting import rdp
 from hushgrad.accounting.numerics import Floats
-from hushgrad.analysis.instances.levels import FULL, Costs, levels_in, nearest
+from hushgrad.analysis.instances.levels import FULL, StepDivergences, levels_in, nearest
 
 TILTS = 2 ** (np.arange(-4, 23) / 2)
 _RECORDS_AT_ONCE = 256
@@ -25,7 +25,7 @@ class PathSums(NamedTuple):
     """With each of them charged as the nearest that was."""
 
 
-def path_sums(levels: np.ndarray, measured: np.ndarray, steps: int, costs: Costs, orders: Floats) -> PathSums:
+def path_sums(levels: np.ndarray, measured: np.ndarray, steps: int, costs: StepDivergences, orders: Floats) -> PathSums:
     """`levels` is (measured, records)."""
     table = np.nan_to_num(costs.table(orders, levels_in(levels))).T
     seen = _summed(levels, None, table)

@@ -11,15 +11,15 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.instances.one_step import DIRECTIONS
-from hushgrad.analysis.instances.results import Comparison, Leakage, Results, Spread
+from hushgrad.analysis.instances.results import InstanceResults, Leakage, LeakageComparison, Spread
 from hushgrad.analysis.instances.update_rules import QUANTILES, RULES, whole_order
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
 
 # A mean or a percentile of fewer records is as good as their own figures.
-_FEWEST = 10
+_MIN_RECORDS = 10
 
-SPREAD = ["Mean", "Best tenth", "Median", "Worst tenth"]
+_SPREAD_COLUMNS = ["Mean", "Best tenth", "Median", "Worst tenth"]
 
 _CURVES = {"Worst tenth": "worst_tenth", "Mean": "mean", "Best tenth": "best_tenth"}
 
@@ -28,7 +28,7 @@ _WORST = Reference("Worst case", y=1)
 _SHOWN_GROUPS = 20
 
 
-class InstancePrivacy(Results, Reportable):
+class InstancePrivacy(InstanceResults, Reportable):
     """Print it, `save_html` it, or read its figures. They are as private as the records, and none is a guarantee."""
 
     def __repr__(self) -> str:
@@ -38,13 +38,13 @@ class InstancePrivacy(Results, Reportable):
     def __str__(self) -> str:
         """Printed text ends up in logs too, so it names no record and holds only summaries of many."""
         shown = _without_small_summaries(self)
-        verdicts: list[list[Cell]] = [[place, each.verdict] for place, each in enumerate(self.deletions, 1)]
+        verdicts: list[list[Cell]] = [[index, each.verdict] for index, each in enumerate(self.deletions, 1)]
         parts = [Section("Deletion requests", [Table(["Request", "Verdict"], verdicts)])] if verdicts else []
-        if len(self.records) >= _FEWEST:
+        if len(self.records) >= _MIN_RECORDS:
             parts += [_training_section(shown), *_comparisons_sections(shown)]
-        if self.protocol.size >= _FEWEST:
+        if self.protocol.size >= _MIN_RECORDS:
             parts.append(_everyone_section(shown, by_record=False))
-        return replace(self.page(), finding=_finding(shown, _FEWEST), sections=parts).to_text()
+        return replace(self.page(), finding=_finding(shown, _MIN_RECORDS), sections=parts).to_text()
 
     def summary(self) -> dict[str, Any]:
         """The main figures of the printed text. Those of too few records are None."""
@@ -54,11 +54,11 @@ class InstancePrivacy(Results, Reportable):
         leakage = {way: {name: getattr(each, name) for name in wanted} for way, each in shown.leakage.items()}
         along = {"kind": everyone.kind, "delta": everyone.delta, "epsilon": Spread.of(everyone.epsilon)}
         data = {
-            "finding": _finding(shown, _FEWEST),
+            "finding": _finding(shown, _MIN_RECORDS),
             "protocol": self.protocol,
-            "leakage": leakage if len(self.records) >= _FEWEST else None,
-            "everyone": along if self.protocol.size >= _FEWEST else None,
-            "deletions": [{"request": place, "verdict": each.verdict} for place, each in enumerate(self.deletions, 1)],
+            "leakage": leakage if len(self.records) >= _MIN_RECORDS else None,
+            "everyone": along if self.protocol.size >= _MIN_RECORDS else None,
+            "deletions": [{"request": index, "verdict": each.verdict} for index, each in enumerate(self.deletions, 1)],
         }
         return {**json.loads(json.dumps(data, default=asdict)), "internal": list(data)}
 
@@ -70,7 +70,7 @@ class InstancePrivacy(Results, Reportable):
     def page(self) -> Page:
         protocol = self.protocol
         add = self.leakage["add"]
-        shares = {"Mean": add.share.mean, "Best tenth": add.share.best_tenth, "Worst tenth": add.share.worst_tenth}
+        fractions = {"Mean": add.share.mean, "Best tenth": add.share.best_tenth, "Worst tenth": add.share.worst_tenth}
         return Page(
             title="How much each record leaks",
             subtitle=f"{len(self.records):,} of {counted(protocol.size, protocol.unit)}, "
@@ -79,7 +79,10 @@ class InstancePrivacy(Results, Reportable):
             internal=True,
             finding=_finding(self),
             highlights=[
-                *(Highlight(name, percent(each), "of the worst case; add, estimate") for name, each in shares.items()),
+                *(
+                    Highlight(name, _percent(each), "of the worst case; add, estimate")
+                    for name, each in fractions.items()
+                ),
                 Highlight(
                     "Worst case",
                     f"epsilon {format_epsilon(protocol.epsilon)}",
@@ -98,42 +101,44 @@ class InstancePrivacy(Results, Reportable):
         )
 
 
-def _without_small_summaries(results: Results) -> Results:
+def _without_small_summaries(results: InstanceResults) -> InstanceResults:
     """One small part takes the others with it, since the whole less those would give it away."""
     correct = results.classified_correctly
     leakage = results.leakage
-    if correct is not None and any(0 < side.sum() < _FEWEST for side in (correct, ~correct)):
+    if correct is not None and any(0 < side.sum() < _MIN_RECORDS for side in (correct, ~correct)):
         leakage = {direction: replace(each, correct=None, wrong=None) for direction, each in leakage.items()}
     # The names of the user's own groups may be ids.
-    classes = results.group_kind == "class" and all(group.units >= _FEWEST for group in results.groups)
-    everyone = results.everyone if len(results.records) >= _FEWEST else replace(results.everyone, largest_error=None)
+    classes = results.group_kind == "class" and all(group.units >= _MIN_RECORDS for group in results.groups)
+    everyone = (
+        results.everyone if len(results.records) >= _MIN_RECORDS else replace(results.everyone, largest_error=None)
+    )
     return replace(results, leakage=leakage, everyone=everyone, groups=results.groups if classes else ())
 
 
-def _finding(results: Results, fewest: int = 1) -> list[str]:
-    """It quotes no figure of fewer than `fewest` studied records, or units."""
+def _finding(results: InstanceResults, min_records: int = 1) -> list[str]:
+    """It quotes no figure of fewer than `min_records` studied records, or units."""
     protocol = results.protocol
     add = results.leakage["add"]
     everyone = results.everyone
-    found = [f"Figures of fewer than {fewest} records are not printed. They are in the whole report."]
-    if len(results.records) >= fewest:
-        worst = "all of it" if add.share.worst_tenth == 1 else f"{percent(add.share.worst_tenth)} or more"
-        limit = percent(add.limit_by_runs[add.runs].mean)
+    found = [f"Figures of fewer than {min_records} records are not printed. They are in the whole report."]
+    if len(results.records) >= min_records:
+        worst = "all of it" if add.share.worst_tenth == 1 else f"{_percent(add.share.worst_tenth)} or more"
+        limit = _percent(add.limit_by_runs[add.runs].mean)
         found = [
-            f"On average a studied record leaks {percent(add.share.mean)} of the worst case. The best tenth leak "
-            f"{percent(add.share.best_tenth)} or less, and the worst tenth {worst}.",
+            f"On average a studied record leaks {_percent(add.share.mean)} of the worst case. The best tenth leak "
+            f"{_percent(add.share.best_tenth)} or less, and the worst tenth {worst}.",
             f'These are estimates for the "add" direction from {counted(add.runs, "run")}, and few runs err low. The '
             f"upper limit at {protocol.confidence:.0%} confidence averages {limit}.",
         ]
         if add.correct and add.wrong:
             found[-1] += (
-                f" Records that are classified correctly leak {percent(add.correct.mean)}, and the others "
-                f"{percent(add.wrong.mean)}."
+                f" Records that are classified correctly leak {_percent(add.correct.mean)}, and the others "
+                f"{_percent(add.wrong.mean)}."
             )
     if protocol.measured_steps < protocol.steps:
         rest = "interpolated" if protocol.interpolated else "charged in full"
         found[-1] += f" Only {protocol.measured_steps:,} of the steps were measured, and the rest are {rest}."
-    if protocol.size >= fewest:
+    if protocol.size >= min_records:
         capped = (everyone.epsilon >= protocol.epsilon).mean()
         limit = (
             "the steps' worst case, {}."
@@ -142,7 +147,7 @@ def _finding(results: Results, fewest: int = 1) -> list[str]:
         )
         found.append(
             f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
-            f"{everyone.epsilon.mean():.3g}, {article(everyone.kind)} at delta {everyone.delta:.3g}. {percent(capped)} "
+            f"{everyone.epsilon.mean():.3g}, {_with_article(everyone.kind)} at delta {everyone.delta:.3g}. {_percent(capped)} "
             f"of them do no better than {limit.format(format_epsilon(protocol.epsilon))}"
         )
     if results.deletions:
@@ -154,24 +159,24 @@ def _finding(results: Results, fewest: int = 1) -> list[str]:
     return [*found, *filter(None, [protocol.caution])]
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"
 
 
-def article(kind: str) -> str:
+def _with_article(kind: str) -> str:
     return "a bound" if kind == "bound" else "an estimate"
 
 
-def cells(spread: Spread | None, show: Callable[[float], Cell] = percent) -> list[Cell]:
-    return [None] * len(SPREAD) if spread is None else list(map(show, astuple(spread)))
+def _cells(spread: Spread | None, show: Callable[[float], Cell] = _percent) -> list[Cell]:
+    return [None] * len(_SPREAD_COLUMNS) if spread is None else list(map(show, astuple(spread)))
 
 
-def distribution(name: str, values: Floats) -> Series:
+def _distribution(name: str, values: Floats) -> Series:
     """The share of `values` at or below each of them."""
     return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist())
 
 
-def cumulative(
+def _cumulative_chart(
     title: str, series: list[Series], x_label: str, *references: Reference, of: str = "Records", log: bool = True
 ) -> Chart:
     y_label = f"{of} at or below it"
@@ -180,7 +185,7 @@ def cumulative(
     )
 
 
-def _training_section(results: Results) -> Section:
+def _training_section(results: InstanceResults) -> Section:
     rows = []
     blocks = list[Block]()
     for direction, leakage in results.leakage.items():
@@ -190,61 +195,64 @@ def _training_section(results: Results) -> Section:
             "estimate, classified wrongly": leakage.wrong,
             "upper limit": leakage.limit_by_runs[leakage.runs],
         }
-        rows += [[f"{direction.title()}, {name}", *cells(spread)] for name, spread in spreads.items() if spread]
+        rows += [[f"{direction.title()}, {name}", *_cells(spread)] for name, spread in spreads.items() if spread]
         note = f"Estimates from {counted(leakage.runs, 'run')}, as shares of the worst case"
         blocks += [
-            _course(f"Leakage so far, {direction}", leakage.so_far, f"{note} after as many steps."),
-            _course(f"Leakage of one step, {direction}", leakage.per_step, f"{note} of one step."),
+            _step_chart(f"Leakage so far, {direction}", leakage.so_far, f"{note} after as many steps."),
+            _step_chart(f"Leakage of one step, {direction}", leakage.per_step, f"{note} of one step."),
         ]
     pairs = " ".join(
         f"{direction.title()} compares {each.pair}; its worst case is {each.worst:.4g}."
         for direction, each in results.leakage.items()
     )
-    table = Table(["Share of the worst case", *SPREAD], rows, note=pairs)
+    table = Table(["Share of the worst case", *_SPREAD_COLUMNS], rows, note=pairs)
     by_runs = [
-        [f"{direction.title()}, {counted(runs, 'run')}", *cells(spread), percent(leakage.limit_by_runs[runs].mean)]
+        [f"{direction.title()}, {counted(runs, 'run')}", *_cells(spread), _percent(leakage.limit_by_runs[runs].mean)]
         for direction, leakage in results.leakage.items()
         for runs, spread in leakage.by_runs.items()
     ]
     note = "More runs meet more of the rare steps that leak most, so an estimate tends to rise and a limit to fall."
-    runs = Table(["Estimate", *SPREAD, "Mean upper limit"], by_runs, title="With fewer runs", note=note)
+    runs = Table(["Estimate", *_SPREAD_COLUMNS, "Mean upper limit"], by_runs, title="With fewer runs", note=note)
     return Section("Over training", [table, *blocks, *_by_outcome(results), _by_runs(results.leakage), runs])
 
 
-def _everyone_section(results: Results, *, by_record: bool = True) -> Section:
+def _everyone_section(results: InstanceResults, *, by_record: bool = True) -> Section:
     protocol = results.protocol
     found = results.everyone
     name = f"Epsilon, {found.kind}"
-    rows = [[name, *cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *cells(Spread.of(found.share))]]
+    rows = [[name, *_cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *_cells(Spread.of(found.share))]]
     note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
     note += " It holds in the (epsilon, delta) sense, and is no ceiling on this run's privacy loss."
     if protocol.refreshes < protocol.steps:
         kind = "estimate" if protocol.random_gradients else "bound"
-        rows.append([f"Epsilon, {kind}, the rest charged in full", *cells(Spread.of(found.epsilon_in_full), float)])
+        rows.append([f"Epsilon, {kind}, the rest charged in full", *_cells(Spread.of(found.epsilon_in_full), float)])
         note += f" It measured {protocol.refreshes:,} of the steps, and the estimate takes the nearest for the rest."
     if found.largest_error is not None:
         note += f" Among the studied records, that moves epsilon by {found.largest_error:.2g} at most."
     guarantee = Reference("Guarantee", x=protocol.epsilon)
-    chart = cumulative("Epsilon of every record", [distribution(name, found.epsilon)], "Epsilon", guarantee, log=False)
+    chart = _cumulative_chart(
+        "Epsilon of every record", [_distribution(name, found.epsilon)], "Epsilon", guarantee, log=False
+    )
     charts, tables = _groups(results)
-    most = [_most_exposed(results, name)] if by_record else []
+    most_exposed = [_most_exposed(results, name)] if by_record else []
     return Section(
-        "Every record, along one run", [Table(["", *SPREAD], rows, note=note), chart, *charts, *tables, *most]
+        "Every record, along one run",
+        [Table(["", *_SPREAD_COLUMNS], rows, note=note), chart, *charts, *tables, *most_exposed],
     )
 
 
-def _comparisons_sections(results: Results) -> list[Section]:
+def _comparisons_sections(results: InstanceResults) -> list[Section]:
     if not results.comparisons:
         return []
 
     measure = MEASURES[next((key for each in results.comparisons for key in each.test), "accuracy")]
 
-    def row(each: Comparison) -> list[Cell]:
+    def row(each: LeakageComparison) -> list[Cell]:
         leaked = each.divergence
         figures = [None, None] if leaked is None else [leaked.mean, leaked.best_tenth]
-        shares = (None if value is None else percent(value) for value in each.lower or [None] * 2)
+        fractions = (None if value is None else _percent(value) for value in each.lower or [None] * 2)
         score = measure.shown(each.test[measure.key]) if measure.key in each.test else None
-        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *shares, score]
+        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *fractions, score]
 
     columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", measure.title]
     note = (
@@ -264,7 +272,7 @@ def _comparisons_sections(results: Results) -> list[Section]:
     return [Section("Less noise, and other thresholds", [table, chart])]
 
 
-def _deletions_sections(results: Results) -> list[Section]:
+def _deletions_sections(results: InstanceResults) -> list[Section]:
     if not results.deletions:
         return []
     protocol = results.protocol
@@ -280,7 +288,7 @@ def _deletions_sections(results: Results) -> list[Section]:
     return [Section("Deletion requests", [Table(columns, rows, note=note)])]
 
 
-def _method_section(results: Results) -> Section:
+def _method_section(results: InstanceResults) -> Section:
     protocol = results.protocol
     blocks = [
         "Each figure holds for one pair of data sets, and is computed from the records. It is no privacy guarantee, "
@@ -299,11 +307,11 @@ def _method_section(results: Results) -> Section:
     return Section("How to read this", blocks, in_text=False)
 
 
-def _most_exposed(results: Results, name: str) -> Table:
+def _most_exposed(results: InstanceResults, name: str) -> Table:
     found = results.everyone
     unit = results.protocol.unit
-    ids, epsilons, shares = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
-    exposed = list(zip(map(str, ids), epsilons, map(percent, shares), strict=True))
+    ids, epsilons, fractions = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
+    exposed = list(zip(map(str, ids), epsilons, map(_percent, fractions), strict=True))
     tied = int((found.share > 1 - 1e-9).sum())
     ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
         tied > len(exposed)
@@ -311,7 +319,7 @@ def _most_exposed(results: Results, name: str) -> Table:
     return Table(["Row" if unit == "example" else unit, name, "Share"], exposed, title="The most exposed", note=ties)
 
 
-def _course(title: str, course: dict[int, Spread], note: str) -> Chart:
+def _step_chart(title: str, course: dict[int, Spread], note: str) -> Chart:
     series = [
         Series(label, list(course), [getattr(spread, field) for spread in course.values()])
         for label, field in _CURVES.items()
@@ -319,18 +327,18 @@ def _course(title: str, course: dict[int, Spread], note: str) -> Chart:
     return Chart(title, series, x_label="Step", log_y=True, percent=True, references=[_WORST], note=note)
 
 
-def _by_outcome(results: Results) -> list[Chart]:
+def _by_outcome(results: InstanceResults) -> list[Chart]:
     correct = results.classified_correctly
     add = results.leakage["add"]
     if correct is None:
         return []
     sides = {"Classified correctly": correct, "Classified wrongly": ~correct}
     series = [
-        distribution(f"{name} ({among.sum():,})", add.estimate[among] / add.worst)
+        _distribution(f"{name} ({among.sum():,})", add.estimate[among] / add.worst)
         for name, among in sides.items()
         if among.any()
     ]
-    return [cumulative("Correct and wrong records, add", series, "Share of the worst case, estimate")]
+    return [_cumulative_chart("Correct and wrong records, add", series, "Share of the worst case, estimate")]
 
 
 def _by_runs(leakages: dict[str, Leakage]) -> Chart:
@@ -346,7 +354,7 @@ def _by_runs(leakages: dict[str, Leakage]) -> Chart:
     return Chart("Mean share by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
 
 
-def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
+def _groups(results: InstanceResults) -> tuple[Sequence[Chart], Sequence[Table]]:
     if not results.groups:
         return [], []
     kind = results.group_kind
@@ -357,11 +365,13 @@ def _groups(results: Results) -> tuple[Sequence[Chart], Sequence[Table]]:
     bars = Series("Mean", [group.name for group in shown], [group.epsilon.mean for group in shown])
     guarantee = Reference("Guarantee", y=results.protocol.epsilon)
     chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
-    rows = [[each.name, each.units, *cells(each.epsilon, float), percent(each.share.mean)] for each in groups]
-    return [chart], [Table([kind.title(), "Records", *SPREAD, "Mean share"], rows, title=f"{label}, by {kind}")]
+    rows = [[each.name, each.units, *_cells(each.epsilon, float), _percent(each.share.mean)] for each in groups]
+    return [chart], [
+        Table([kind.title(), "Records", *_SPREAD_COLUMNS, "Mean share"], rows, title=f"{label}, by {kind}")
+    ]
 
 
-def _one_step_section(results: Results) -> Section:
+def _one_step_section(results: InstanceResults) -> Section:
     steps = results.steps
     protocol = results.protocol
     kind = steps[0].kind
@@ -370,15 +380,15 @@ def _one_step_section(results: Results) -> Section:
     for step in steps:
         for way in DIRECTIONS:
             name = f"{step.step:,}, {way}"
-            epsilons.append([name, *cells(Spread.of(step.epsilon[way]), float), step.worst_epsilon])
-            divergences.append([name, *cells(Spread.of(step.divergence[way]), float), step.worst_divergence[way]])
-    columns = ["Step", *SPREAD, "Worst case"]
-    sizes = [distribution(f"Step {step.step:,}", step.sizes) for step in steps]
-    leaks = [distribution(f"Step {step.step:,}", step.divergence["add"]) for step in steps]
+            epsilons.append([name, *_cells(Spread.of(step.epsilon[way]), float), step.worst_epsilon])
+            divergences.append([name, *_cells(Spread.of(step.divergence[way]), float), step.worst_divergence[way]])
+    columns = ["Step", *_SPREAD_COLUMNS, "Worst case"]
+    sizes = [_distribution(f"Step {step.step:,}", step.sizes) for step in steps]
+    leaks = [_distribution(f"Step {step.step:,}", step.divergence["add"]) for step in steps]
     worst = Reference("Worst case", x=steps[0].worst_divergence["add"])
     blocks: list[Block] = [
-        cumulative("Contributions after clipping", sizes, "Share of the largest"),
-        cumulative("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", worst),
+        _cumulative_chart("Contributions after clipping", sizes, "Share of the largest"),
+        _cumulative_chart("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", worst),
         Table(columns, divergences, title=f"Renyi divergence at order {protocol.order:g}, {kind}s"),
         Table(
             columns,
@@ -390,7 +400,7 @@ def _one_step_section(results: Results) -> Section:
     return Section("One step", blocks, in_text=False)
 
 
-def update_rules_section(results: Results) -> Section:
+def update_rules_section(results: InstanceResults) -> Section:
     title = "One step under other update rules"
     rules = results.rules
     if not rules:
@@ -408,17 +418,17 @@ def update_rules_section(results: Results) -> Section:
     )
     columns = ["Rule", "Epsilon", "Renyi, sensitivity distribution", "Renyi, coupled", "The smaller"]
     shifts = {f"{each.rule.title()} rule": each.shift_quantiles for each in rules}
-    charts = [_two("How far a record moves the update", shifts, "Deviations of the noise", log=True)]
+    charts = [_paired_chart("How far a record moves the update", shifts, "Deviations of the noise", log=True)]
     for rule in RULES:
         exponents = {each.direction.title(): each.exponent_quantiles for each in rules if each.rule == rule}
-        charts.append(_two(f"Sensitivity distribution, {rule} rule", exponents, "Exponent", log=False))
+        charts.append(_paired_chart(f"Sensitivity distribution, {rule} rule", exponents, "Exponent", log=False))
     return Section(title, [Table(columns, rows, note=note), *charts], in_text=False)
 
 
-def _two(title: str, quantiles: dict[str, Floats], x_label: str, *, log: bool) -> Chart:
+def _paired_chart(title: str, quantiles: dict[str, Floats], x_label: str, *, log: bool) -> Chart:
     """The second is dashed, as they often coincide."""
     series = [
-        Series(name, values.tolist(), QUANTILES.tolist(), style="dashed" if place else "line")
-        for place, (name, values) in enumerate(quantiles.items())
+        Series(name, values.tolist(), QUANTILES.tolist(), style="dashed" if index else "line")
+        for index, (name, values) in enumerate(quantiles.items())
     ]
-    return cumulative(title, series, x_label, of="Cases", log=log)
+    return _cumulative_chart(title, series, x_label, of="Cases", log=log)

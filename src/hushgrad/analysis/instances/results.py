@@ -8,7 +8,7 @@ import numpy as np
 from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances.update_rules import RuleFigures
 
-Kind = Literal["bound", "estimate"]
+FigureKind = Literal["bound", "estimate"]
 Verdict = Literal["within", "not established"]
 
 
@@ -27,7 +27,7 @@ class Spread:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
+class InstanceProtocol:
     """`epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee.
 
     `caution` says so if the task also makes queries, which they leave out.
@@ -62,7 +62,7 @@ class OneStep:
     """
 
     step: int
-    kind: Kind
+    kind: FigureKind
     sizes: Floats
     epsilon: dict[str, Floats]
     divergence: dict[str, Floats]
@@ -97,7 +97,7 @@ class Leakage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class GroupLeakage:
     """A unit counts in each group in which it has an example."""
 
     name: str
@@ -120,7 +120,7 @@ class Everyone:
     """
 
     ids: np.ndarray
-    kind: Kind
+    kind: FigureKind
     epsilon: Floats
     epsilon_in_full: Floats
     share: Floats
@@ -130,7 +130,7 @@ class Everyone:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class LeakageComparison:
     """The studied records' summed divergences along one run, in the "add" direction. None where it diverged.
 
     Attributes:
@@ -164,7 +164,7 @@ class Deletion:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Results:
+class InstanceResults:
     """`records` names the studied records, by id or by row, in the order of every array about them.
 
     Attributes:
@@ -173,7 +173,7 @@ class Results:
         rules: The first run's last step under the sum rule and the mean rule, for the first few studied records.
     """
 
-    protocol: Protocol
+    protocol: InstanceProtocol
     records: np.ndarray
     leakage: dict[str, Leakage]
     classified_correctly: np.ndarray | None
@@ -181,6 +181,6 @@ class Results:
     rules: tuple[RuleFigures, ...]
     everyone: Everyone
     group_kind: str
-    groups: tuple[Group, ...]
-    comparisons: tuple[Comparison, ...]
+    groups: tuple[GroupLeakage, ...]
+    comparisons: tuple[LeakageComparison, ...]
     deletions: tuple[Deletion, ...]

@@ -15,16 +15,16 @@ import torch
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits, rdp
 from hushgrad.accounting.numerics import minimise
-from hushgrad.analysis.experiments.estimates import RISK
+from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.measures import MOST_GROUPS
-from hushgrad.analysis.experiments.output import describe
-from hushgrad.analysis.experiments.runs import NOT_STUDIED, Diverged, first_rate, seeded
+from hushgrad.analysis.experiments.measures import MAX_GROUPS
+from hushgrad.analysis.experiments.output import describe_clipping
+from hushgrad.analysis.experiments.runs import UNSUPPORTED_SETTINGS, Diverged, learning_rate_of, seeded
 from hushgrad.analysis.instances import statistics, update_rules
-from hushgrad.analysis.instances.measurement import Design, Evidence, Trainer, gather
+from hushgrad.analysis.instances.measurement import InstanceDesign, MeasuredTrainer, Measurements, measure_runs
 from hushgrad.analysis.instances.one_step import DIRECTIONS, divergence
 from hushgrad.analysis.instances.report import InstancePrivacy
-from hushgrad.analysis.instances.results import Protocol
+from hushgrad.analysis.instances.results import InstanceProtocol
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.gradients.units import labels_of
@@ -32,16 +32,16 @@ from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure, usable_device
 from hushgrad.tasks.settling import steps_alone
 
-MOST_RUNS = 100_000
-MOST_REQUESTS = 20
-MOST_STEPS = 200_000
-MOST_VALUES = 2**30
+MAX_RUNS = 100_000
+MAX_REQUESTS = 20
+MAX_STEPS = 200_000
+MAX_VALUES = 2**30
 
-LEAST_ORDER = 1.25
-MOST_ORDER = 256.0
+MIN_ORDER = 1.25
+MAX_ORDER = 256.0
 
-_RECORDS = 500
-_LARGEST_SHARE = 10
+_DEFAULT_MAX_RECORDS = 500
+_DEFAULT_ONE_IN = 10
 
 # Measuring this many units takes seconds on a small model, so small data is measured at every step.
 _FREE_READS = 3_000_000
@@ -85,7 +85,9 @@ def instance_privacy(
     if not isinstance(task, Task):
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
     for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(Settings) if f.name not in NOT_STUDIED])
+        checks.choice(
+            "a setting's name", name, [f.name for f in fields(Settings) if f.name not in UNSUPPORTED_SETTINGS]
+        )
     limits.instance("interpolate", interpolate, bool)
     limits.instance("compare", compare, bool)
     tolerance = checks.positive("tolerance", tolerance)
@@ -106,21 +108,21 @@ def instance_privacy(
         p = checked_p(p, design.plan.steps)
         groups = _groups(trainer)
         try:
-            evidence = gather(trainer, design, tell)
+            measurements = measure_runs(trainer, design, tell)
         except Diverged:
             raise SettingError(
                 "Training diverged, so its gradients say nothing about the records. Lower the learning rate, and "
                 "bring the inputs to a scale near 1."
             ) from None
     tell("accounting")
-    found = results_of(trainer, design, evidence, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups)
+    found = results_of(trainer, design, measurements, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups)
     return replace(found, protocol=replace(found.protocol, caution=caution))
 
 
 def results_of(
-    trainer: Trainer,
-    design: Design,
-    evidence: Evidence,
+    trainer: MeasuredTrainer,
+    design: InstanceDesign,
+    measurements: Measurements,
     *,
     p: float,
     interpolate: bool = False,
@@ -130,37 +132,37 @@ def results_of(
     task = trainer.task
     population = trainer.population
     plan = design.plan
-    batches = evidence.batches
+    batches = measurements.batches
     interpolate = interpolate and len(design.measured) < plan.steps
-    tally = statistics.Tally(design, evidence, p=p, interpolate=interpolate)
+    figures = statistics.LeakageStatistics(design, measurements, p=p, interpolate=interpolate)
     ids = np.arange(len(population)) if population.ids is None else population.ids
-    everyone = tally.everyone(ids)
-    labels = evidence.labels if groups is None else groups
+    everyone = figures.everyone(ids)
+    labels = measurements.labels if groups is None else groups
     names = {-100: "(no label)", **dict(enumerate(task.description.get("class_names", ())))} if groups is None else {}
-    protocol = Protocol(
+    protocol = InstanceProtocol(
         unit=population.unit,
         size=len(population),
         steps=plan.steps,
         batch_size=plan.batch_size,
         noise_multiplier=plan.noise_multiplier,
-        clip=describe(trainer.settings.policy(task.recipe)),
-        epsilon=tally.worst_epsilon,
+        clip=describe_clipping(trainer.settings.policy(task.recipe)),
+        epsilon=figures.worst_epsilon,
         delta=plan.delta,
         order=design.order,
         p=p,
-        confidence=1 - RISK,
+        confidence=1 - SIGNIFICANCE,
         seeds=tuple(design.seeds),
         measured_steps=len(design.measured),
         interpolated=interpolate,
         refreshes=len(design.refreshed),
-        random_gradients=evidence.random,
+        random_gradients=measurements.random,
     )
     return InstancePrivacy(
         protocol=protocol,
         records=ids[design.studied],
-        leakage={direction: tally.leakage(direction) for direction in evidence.studied},
-        classified_correctly=tally.correct,
-        steps=tally.steps(),
+        leakage={direction: figures.leakage(direction) for direction in measurements.studied},
+        classified_correctly=figures.correct,
+        steps=figures.steps(),
         rules=tuple(
             update_rules.rule_figures(batches, plan, update_rules.whole_order(design.order), rule, direction)
             for rule in update_rules.RULES
@@ -170,17 +172,17 @@ def results_of(
         everyone=everyone,
         group_kind="class" if groups is None else "group",
         groups=() if labels is None else statistics.groups(everyone, labels, population.unit_of_each, names),
-        comparisons=tally.comparisons(),
-        deletions=tally.deletions(ids[design.forgotten], tolerance),
+        comparisons=figures.comparisons(),
+        deletions=figures.deletions(ids[design.forgotten], tolerance),
     )
 
 
-def _groups(trainer: Trainer) -> np.ndarray | None:
+def _groups(trainer: MeasuredTrainer) -> np.ndarray | None:
     if trainer.task.groups is None:
         return None
     groups = labels_of("groups", trainer.task.groups, trainer.population.records)
-    if (count := len(np.unique(groups))) > MOST_GROUPS:
-        raise DataError(f"The analysis takes at most {MOST_GROUPS} groups, but there are {count:,}. Merge some.")
+    if (count := len(np.unique(groups))) > MAX_GROUPS:
+        raise DataError(f"The analysis takes at most {MAX_GROUPS} groups, but there are {count:,}. Merge some.")
     return groups
 
 
@@ -195,7 +197,7 @@ def design_for(
     refreshes: int | None,
     forget: Any,
     compare: bool,
-) -> tuple[Trainer, Design]:
+) -> tuple[MeasuredTrainer, InstanceDesign]:
     population = settings.population(task)
     model, optimizer, plan, *_ = configure(task, settings, population)
     refuse_shared_weights(model, task.build()[0])
@@ -204,18 +206,18 @@ def design_for(
     steps = plan.steps
     first = settings.insecure_seed or 0
     studied = _studied(records, population, first)
-    forgotten = _places("forget", () if forget is None else forget, population)
-    _at_most("runs", checks.count("runs", runs), MOST_RUNS, "Use fewer.")
-    _at_most("The number of steps", steps, MOST_STEPS, "Use larger batches or fewer epochs.")
-    _at_most("The number of records to forget", len(forgotten), MOST_REQUESTS, "Each needs runs of its own.")
+    forgotten = _unit_indices("forget", () if forget is None else forget, population)
+    _at_most("runs", checks.count("runs", runs), MAX_RUNS, "Use fewer.")
+    _at_most("The number of steps", steps, MAX_STEPS, "Use larger batches or fewer epochs.")
+    _at_most("The number of records to forget", len(forgotten), MAX_REQUESTS, "Each needs runs of its own.")
     if len(forgotten) and runs < 2:
         raise SettingError("A deletion request needs runs with the record and without it. Give runs of at least 2.")
     if refreshes is None:
-        refreshes = max(2, min(max(_FREE_READS, steps * plan.batch_size), MOST_VALUES) // size)
+        refreshes = max(2, min(max(_FREE_READS, steps * plan.batch_size), MAX_VALUES) // size)
     refreshed = np.linspace(0, steps - 1, min(checks.count("refreshes", refreshes), steps)).round().astype(np.int64)
-    _at_most("runs times steps times records", runs * steps * len(studied), MOST_VALUES, "Lower runs or records.")
-    _at_most("refreshes times the number of units", len(refreshed) * size, MOST_VALUES, "Lower refreshes.")
-    design = Design(
+    _at_most("runs times steps times records", runs * steps * len(studied), MAX_VALUES, "Lower runs or records.")
+    _at_most("refreshes times the number of units", len(refreshed) * size, MAX_VALUES, "Lower refreshes.")
+    design = InstanceDesign(
         plan=plan,
         studied=studied,
         forgotten=forgotten,
@@ -227,7 +229,7 @@ def design_for(
         compare=compare,
         plain_sgd=isinstance(optimizer, torch.optim.SGD),
     )
-    return Trainer.pinned(task, settings, population, plan, first_rate(optimizer)), design
+    return MeasuredTrainer.pinned(task, settings, population, plan, learning_rate_of(optimizer)), design
 
 
 def deciding_order(plan: Plan) -> float:
@@ -237,21 +239,21 @@ def deciding_order(plan: Plan) -> float:
         step = divergence(1 / plan.noise_multiplier, plan.sample_rate, tilt + 1, "add")
         return rdp.convert(plan.steps * tilt * step, tilt, plan.delta)
 
-    return 1 + float(f"{minimise(epsilon, LEAST_ORDER - 1, MOST_ORDER - 7, precision=1e-2)[0]:.2g}")
+    return 1 + float(f"{minimise(epsilon, MIN_ORDER - 1, MAX_ORDER - 7, precision=1e-2)[0]:.2g}")
 
 
 def checked_p(p: float | None, steps: int) -> float:
     if p is None:
         return 3.0 * steps
     # At a quarter, the first step's order is already about e^4 times the last one's.
-    least = 1 + steps / 4
-    constraint = f"from {least:g}, which is 1 and a quarter of the steps, to 1e12"
-    return checks.number("p", p, constraint, lambda x: least <= x <= 1e12)
+    lowest = 1 + steps / 4
+    constraint = f"from {lowest:g}, which is 1 and a quarter of the steps, to 1e12"
+    return checks.number("p", p, constraint, lambda x: lowest <= x <= 1e12)
 
 
 def _checked_order(order: float) -> float:
-    constraint = f"from {LEAST_ORDER:g} to {MOST_ORDER:g}"
-    return checks.number("order", order, constraint, lambda x: LEAST_ORDER <= x <= MOST_ORDER)
+    constraint = f"from {MIN_ORDER:g} to {MAX_ORDER:g}"
+    return checks.number("order", order, constraint, lambda x: MIN_ORDER <= x <= MAX_ORDER)
 
 
 def _refuse_uncovered(plan: Plan) -> None:
@@ -274,9 +276,13 @@ def _studied(records: Any, population: Population, seed: int) -> np.ndarray:
     if size < 2:
         raise DataError(f"Per-instance analysis needs at least 2 units, but the data has {size}.")
     if isinstance(records, Iterable):
-        units = _places("records", records, population)
+        units = _unit_indices("records", records, population)
     else:
-        count = min(_RECORDS, math.ceil(size / _LARGEST_SHARE)) if records is None else checks.count("records", records)
+        count = (
+            min(_DEFAULT_MAX_RECORDS, math.ceil(size / _DEFAULT_ONE_IN))
+            if records is None
+            else checks.count("records", records)
+        )
         units = np.random.default_rng(seed).permutation(size)[:count]
     if not 1 <= len(units) <= size // 2:
         raise SettingError(
@@ -286,22 +292,22 @@ def _studied(records: Any, population: Population, seed: int) -> np.ndarray:
     return units
 
 
-def _places(setting: str, names: Any, population: Population) -> np.ndarray:
+def _unit_indices(setting: str, names: Any, population: Population) -> np.ndarray:
     """The units that `names` gives by id, or by row where each example is a unit."""
     names = names.tolist() if hasattr(names, "tolist") else names
     names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     ids = range(len(population)) if population.ids is None else population.ids.tolist()
-    known = {str(name): place for place, name in enumerate(ids)} if names else {}
-    places = [known.get(str(name).strip()) for name in names]
-    if None in places:
+    known = {str(name): index for index, name in enumerate(ids)} if names else {}
+    indices = [known.get(str(name).strip()) for name in names]
+    if None in indices:
         kind = f"a row from 0 to {len(population) - 1:,}" if population.ids is None else "a unit's id in the data"
         # The entry is counted but never quoted, since messages end up in logs.
-        raise SettingError(f"Each entry of {setting} must be {kind}, but entry {places.index(None) + 1} is not.")
-    if setting == "forget" and len(set(places)) < len(places):
+        raise SettingError(f"Each entry of {setting} must be {kind}, but entry {indices.index(None) + 1} is not.")
+    if setting == "forget" and len(set(indices)) < len(indices):
         raise SettingError("forget names a record twice, but requests are answered by their place. Name each once.")
-    return np.array(list(dict.fromkeys(places)), dtype=np.int64)
+    return np.array(list(dict.fromkeys(indices)), dtype=np.int64)
 
 
-def _at_most(name: str, value: int, most: int, remedy: str) -> None:
-    if value > most:
-        raise SettingError(f"{name} must be at most {most:,}, but is {value:,}. {remedy}")
+def _at_most(name: str, value: int, limit: int, remedy: str) -> None:
+    if value > limit:
+        raise SettingError(f"{name} must be at most {limit:,}, but is {value:,}. {remedy}")

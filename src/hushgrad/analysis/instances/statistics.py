@@ -6,13 +6,22 @@ import numpy as np
 
 from hushgrad.accounting import rdp
 from hushgrad.accounting.numerics import Floats
-from hushgrad.analysis.experiments.estimates import RISK
+from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
 from hushgrad.analysis.instances import output_specific
 from hushgrad.analysis.instances.composition import Composer
-from hushgrad.analysis.instances.levels import FULL, SIZES, Costs, at_every_step, levels_in
-from hushgrad.analysis.instances.measurement import Design, Evidence
+from hushgrad.analysis.instances.levels import FULL, SIZES, StepDivergences, at_every_step, levels_in
+from hushgrad.analysis.instances.measurement import InstanceDesign, Measurements
 from hushgrad.analysis.instances.one_step import DIRECTIONS, step_epsilon
-from hushgrad.analysis.instances.results import Comparison, Deletion, Everyone, Group, Leakage, OneStep, Spread, Verdict
+from hushgrad.analysis.instances.results import (
+    Deletion,
+    Everyone,
+    GroupLeakage,
+    Leakage,
+    LeakageComparison,
+    OneStep,
+    Spread,
+    Verdict,
+)
 
 _PAIRS = {
     "add": "all the data, against all the data less this record",
@@ -20,34 +29,38 @@ _PAIRS = {
 }
 _POINTS = 12
 _STEP_POINTS = 40
-_MOST_EXPOSED = 10
+_EXPOSED_SHOWN = 10
 # A deletion request is answered in epsilon, and a small epsilon needs a high order.
 _DELETION_ORDERS = 2, 4, 8, 16, 32, 64
 _ROUND_OFF = 1e-11
 
 
-class Tally:
-    def __init__(self, design: Design, evidence: Evidence, *, p: float, interpolate: bool) -> None:
+class LeakageStatistics:
+    def __init__(self, design: InstanceDesign, measurements: Measurements, *, p: float, interpolate: bool) -> None:
         self._design = design
-        self._evidence = evidence
+        self._measurements = measurements
         self._p = p
         self._interpolate = interpolate
         self._plan = plan = design.plan
-        self._costs = {each: Costs(plan.sample_rate, plan.noise_multiplier, each) for each in DIRECTIONS}
+        self._costs = {each: StepDivergences(plan.sample_rate, plan.noise_multiplier, each) for each in DIRECTIONS}
         self.worst_epsilon = plan.epsilon_after(plan.steps)
-        self.correct = None if evidence.right is None else evidence.right > 0.5
+        self.correct = None if measurements.right is None else measurements.right > 0.5
 
     def leakage(self, direction: str) -> Leakage:
-        levels = self._evidence.studied[direction]
+        levels = self._measurements.studied[direction]
         design = self._design
         steps = self._plan.steps
         estimating, limiting = self._composers(levels, direction, design.order)
         counts = sorted({*(2 ** np.arange(len(levels).bit_length())).tolist(), len(levels)})
-        estimates = {runs: estimating.compose(RISK, runs=runs) for runs in counts}
-        limits = estimates if limiting is estimating else {runs: limiting.compose(RISK, runs=runs) for runs in counts}
+        estimates = {runs: estimating.compose(SIGNIFICANCE, runs=runs) for runs in counts}
+        limits = (
+            estimates
+            if limiting is estimating
+            else {runs: limiting.compose(SIGNIFICANCE, runs=runs) for runs in counts}
+        )
         estimate, _, worst = estimates[len(levels)]
-        so_far = {at + 1: estimating.compose(RISK, steps=at + 1) for at in _spaced(steps, _POINTS)}
-        step_shares = self._costs[direction].table([design.order], levels_in(levels))[0] / (worst / steps)
+        so_far = {at + 1: estimating.compose(SIGNIFICANCE, steps=at + 1) for at in _spaced(steps, _POINTS)}
+        step_fractions = self._costs[direction].table([design.order], levels_in(levels))[0] / (worst / steps)
         return Leakage(
             pair=_PAIRS[direction],
             runs=len(levels),
@@ -57,7 +70,7 @@ class Tally:
             share=Spread.of(estimate / worst),
             so_far={step: Spread.of(each.estimate / each.worst) for step, each in so_far.items()},
             per_step={
-                int(design.measured[at]) + 1: Spread.of(step_shares[levels[:, at]].mean(0))
+                int(design.measured[at]) + 1: Spread.of(step_fractions[levels[:, at]].mean(0))
                 for at in _spaced(len(design.measured), _STEP_POINTS)
             },
             by_runs={runs: Spread.of(each.estimate / worst) for runs, each in estimates.items()},
@@ -71,50 +84,52 @@ class Tally:
 
     def everyone(self, ids: np.ndarray) -> Everyone:
         design = self._design
-        evidence = self._evidence
+        measurements = self._measurements
         steps = self._plan.steps
         costs = self._costs["add"]
         orders = np.append(output_specific.TILTS + 1, design.order)
-        bound, estimate = output_specific.path_sums(evidence.everyone, design.refreshed, steps, costs, orders)
+        bound, estimate = output_specific.path_sums(measurements.everyone, design.refreshed, steps, costs, orders)
         stale = len(design.refreshed) < steps
         error = None
         if stale and len(design.measured) == steps:
-            exact = output_specific.path_sums(evidence.studied["add"][0], design.measured, steps, costs, orders).bound
+            exact = output_specific.path_sums(
+                measurements.studied["add"][0], design.measured, steps, costs, orders
+            ).bound
             error = float(np.abs(self._epsilons(estimate[design.studied]) - self._epsilons(exact)).max())
         share = (estimate[:, -1] / (steps * costs.at(design.order, FULL))).clip(0, 1)
         return Everyone(
             ids=ids,
-            kind="estimate" if stale or evidence.random else "bound",
+            kind="estimate" if stale or measurements.random else "bound",
             epsilon=self._epsilons(estimate),
             epsilon_in_full=self._epsilons(bound),
             share=share,
             delta=2 * self._plan.delta,
             largest_error=error,
-            most_exposed=np.argsort(-share, kind="stable")[:_MOST_EXPOSED],
+            most_exposed=np.argsort(-share, kind="stable")[:_EXPOSED_SHOWN],
         )
 
-    def comparisons(self) -> tuple[Comparison, ...]:
+    def comparisons(self) -> tuple[LeakageComparison, ...]:
         design = self._design
         plan = self._plan
         found = []
 
-        def leaked(levels: np.ndarray, costs: Costs) -> Floats:
+        def leaked(levels: np.ndarray, costs: StepDivergences) -> Floats:
             """Two rows: over training, and in the last measured step."""
             sums = output_specific.path_sums(levels, design.measured, plan.steps, costs, np.array([design.order]))
             last = costs.table([design.order], levels_in(levels[-1]))[0, levels[-1]]
             return np.array([(sums.estimate if self._interpolate else sums.bound)[:, 0], last])
 
         # The other seeds are the yardstick, so the given settings' own row shows what chance alone does.
-        given = self._evidence.studied["add"]
-        least = np.min([leaked(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
-        for place, each in enumerate(self._evidence.variations if design.compare else ()):
-            costs = Costs(plan.sample_rate, each.noise_multiplier, "add")
+        given = self._measurements.studied["add"]
+        lowest = np.min([leaked(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
+        for index, each in enumerate(self._measurements.variations if design.compare else ()):
+            costs = StepDivergences(plan.sample_rate, each.noise_multiplier, "add")
             sums = None if each.levels is None else leaked(each.levels, costs)
             lower = None
-            if sums is not None and (place > 0 or len(given) > 1):
-                lower = tuple((sums < least - _ROUND_OFF).mean(1).tolist())
+            if sums is not None and (index > 0 or len(given) > 1):
+                lower = tuple((sums < lowest - _ROUND_OFF).mean(1).tolist())
             found.append(
-                Comparison(
+                LeakageComparison(
                     name=each.name,
                     noise_multiplier=each.noise_multiplier,
                     worst=plan.steps * costs.at(design.order, FULL),
@@ -131,8 +146,8 @@ class Tally:
             return ()
         distances = {direction: self._distances(direction) for direction in DIRECTIONS}
         found = []
-        for place, name in enumerate(ids.tolist()):
-            estimate, limit = ({way: float(both[row, place]) for way, both in distances.items()} for row in range(2))
+        for index, name in enumerate(ids.tolist()):
+            estimate, limit = ({way: float(both[row, index]) for way, both in distances.items()} for row in range(2))
             verdict: Verdict = "within" if max(limit.values()) <= tolerance else "not established"
             found.append(Deletion(id=name, estimate=estimate, limit=limit, tolerance=tolerance, verdict=verdict))
         return tuple(found)
@@ -141,10 +156,10 @@ class Tally:
         """Two rows, the estimates and the limits, with an epsilon for each request."""
         orders = sorted({self._design.order, *_DELETION_ORDERS})
         epsilons = []
-        risk = RISK / (len(DIRECTIONS) * len(orders))
+        significance = SIGNIFICANCE / (len(DIRECTIONS) * len(orders))
         for order in orders:
-            estimating, limiting = self._composers(self._evidence.forgotten[direction], direction, order)
-            divergences = np.array([estimating.compose(risk).estimate, limiting.compose(risk).limit])
+            estimating, limiting = self._composers(self._measurements.forgotten[direction], direction, order)
+            divergences = np.array([estimating.compose(significance).estimate, limiting.compose(significance).limit])
             epsilons.append(divergences + rdp.convert(0.0, order - 1, self._plan.delta))
         return np.min(epsilons, 0).clip(0, self.worst_epsilon)
 
@@ -161,7 +176,7 @@ class Tally:
     def _step(self, at: int) -> OneStep:
         plan = self._plan
         order = self._design.order
-        levels = self._evidence.studied["add"][0, at]
+        levels = self._measurements.studied["add"][0, at]
         used = levels_in(levels)
         worst = plan.epsilon_after(1)
         shifts = SIZES[used, None] / plan.noise_multiplier
@@ -171,7 +186,7 @@ class Tally:
             epsilon[direction] = np.minimum(each, worst)[np.searchsorted(used, levels)]
         return OneStep(
             step=int(self._design.measured[at]) + 1,
-            kind="estimate" if self._evidence.random else "bound",
+            kind="estimate" if self._measurements.random else "bound",
             sizes=SIZES[levels],
             epsilon=epsilon,
             divergence={way: costs.table([order], used)[0, levels] for way, costs in self._costs.items()},
@@ -184,16 +199,18 @@ class Tally:
         own = output_specific.epsilons(sums[:, :-1], output_specific.TILTS, self._plan.delta)
         return own.clip(max=self.worst_epsilon)
 
-    def _among(self, shares: Floats, *, correct: bool) -> Spread | None:
-        chosen = shares[:0] if self.correct is None else shares[self.correct == correct]
+    def _among(self, fractions: Floats, *, correct: bool) -> Spread | None:
+        chosen = fractions[:0] if self.correct is None else fractions[self.correct == correct]
         return Spread.of(chosen) if len(chosen) else None
 
 
-def groups(everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Mapping[int, str]) -> tuple[Group, ...]:
+def groups(
+    everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Mapping[int, str]
+) -> tuple[GroupLeakage, ...]:
     """`labels` and `owners` are each example's group and unit."""
     members = {label: np.unique(owners[labels == label]) for label in np.unique(labels).tolist()}
     return tuple(
-        Group(
+        GroupLeakage(
             name=str(names.get(label, label)),
             units=len(units),
             epsilon=Spread.of(everyone.epsilon[units]),
@@ -203,5 +220,5 @@ def groups(everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Ma
     )
 
 
-def _spaced(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+def _spaced(count: int, limit: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()

@@ -15,9 +15,9 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances import one_step
 
 RULES = ("sum", "mean")
-RECORDS = 16
-MOST_ORDER = 32
-MOST_VALUES = 2**28
+MAX_RECORDS = 16
+MAX_ORDER = 32
+MAX_VALUES = 2**28
 QUANTILES = np.linspace(0.01, 0.99, 50)
 
 _OTHERS = 8
@@ -26,7 +26,7 @@ _TUPLES = 100
 
 
 @dataclass(frozen=True)
-class Batches:
+class BatchSums:
     """Clipped sums of batches drawn without the records, followed by those records' own contributions."""
 
     gram: Floats
@@ -53,17 +53,17 @@ class RuleFigures:
 
 
 def whole_order(order: float) -> int:
-    return min(math.ceil(order), MOST_ORDER)
+    return min(math.ceil(order), MAX_ORDER)
 
 
 def batch_count(order: float) -> int:
     return _OTHERS + _SPARE + whole_order(order)
 
 
-def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:
+def rule_figures(batches: BatchSums, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:
     count = len(batches.sizes)
     rate = plan.sample_rate
-    tuples, log_chances, others, chances = _design(count, order, rate, direction)
+    tuples, log_probabilities, others, probabilities = _sampled_tuples(count, order, rate, direction)
     even = np.full(count, 1 / count)
     plain = np.arange(count)
     rows = []
@@ -74,17 +74,17 @@ def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction:
         squares = gram[plain, plain] + gram[plain + count, plain + count] - 2 * gram[plain, plain + count]
         shifts.append(np.sqrt(squares.clip(0)))
         # Under the sum rule every batch gives the same shift.
-        moves, shares = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
+        moves, fractions = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
         values.append(one_step.exponents(gram, tuples, others))
         rows.append(
             (
-                one_step.step_epsilon(moves, shares, rate, plan.delta, direction),
-                one_step.any_rule(values[-1], log_chances, chances, order),
-                one_step.coupled(moves, shares, rate, order, direction),
+                one_step.step_epsilon(moves, fractions, rate, plan.delta, direction),
+                one_step.any_rule(values[-1], log_probabilities, probabilities, order),
+                one_step.coupled(moves, fractions, rate, order, direction),
             )
         )
     epsilon, any_rule, coupled = np.array(rows).T
-    weights = np.broadcast_to(chances[:, None] * np.exp(log_chances), np.shape(values))
+    weights = np.broadcast_to(probabilities[:, None] * np.exp(log_probabilities), np.shape(values))
     return RuleFigures(
         rule=rule,
         direction=direction,
@@ -96,7 +96,7 @@ def rule_figures(batches: Batches, plan: Plan, order: int, rule: str, direction:
     )
 
 
-def _updates(batches: Batches, record: int, rule: str, plan: Plan) -> Floats:
+def _updates(batches: BatchSums, record: int, rule: str, plan: Plan) -> Floats:
     """The inner products of the batches' updates without the record and then with it, in units of the noise."""
     count = len(batches.sizes)
     mixing = np.tile(np.eye(count, len(batches.gram)), (2, 1))
@@ -106,17 +106,19 @@ def _updates(batches: Batches, record: int, rule: str, plan: Plan) -> Floats:
     return mixing @ batches.gram @ mixing.T / plan.noise_multiplier**2
 
 
-def _design(count: int, order: int, rate: float, direction: str) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
+def _sampled_tuples(
+    count: int, order: int, rate: float, direction: str
+) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
     """Tuples and other updates, with their chances. The record is drawn too rarely to sample, so that is enumerated."""
     generator = np.random.default_rng(0)
     others = np.arange(_OTHERS)
     # The theorem's batches are independent, so none may occur twice in one exponent.
     tuples = generator.permuted(np.tile(np.arange(_OTHERS, count), (_TUPLES, 1)), axis=1)[:, :order]
     if direction == "remove":
-        chances = np.repeat([1 - rate, rate], _OTHERS) / _OTHERS
-        return tuples, np.full(_TUPLES, -math.log(_TUPLES)), np.concatenate([others, others + count]), chances
+        probabilities = np.repeat([1 - rate, rate], _OTHERS) / _OTHERS
+        return tuples, np.full(_TUPLES, -math.log(_TUPLES)), np.concatenate([others, others + count]), probabilities
     holding = np.arange(order + 1)
     ways = gammaln(order + 1) - gammaln(holding + 1) - gammaln(order - holding + 1)
-    log_chances = ways + xlogy(holding, rate) + xlog1py(order - holding, -rate) - math.log(_TUPLES)
+    log_probabilities = ways + xlogy(holding, rate) + xlog1py(order - holding, -rate) - math.log(_TUPLES)
     tuples = (tuples + count * (np.arange(order) < holding[:, None])[:, None]).reshape(-1, order)
-    return tuples, log_chances.repeat(_TUPLES), others, np.full(_OTHERS, 1 / _OTHERS)
+    return tuples, log_probabilities.repeat(_TUPLES), others, np.full(_OTHERS, 1 / _OTHERS)

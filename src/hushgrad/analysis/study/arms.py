@@ -9,65 +9,65 @@ import numpy as np
 from torch import nn
 
 from hushgrad.analysis.experiments.measures import Scores
-from hushgrad.analysis.experiments.probes import Probe
-from hushgrad.analysis.experiments.runs import Diverged, Setup, is_finite, seeded, set_rate
+from hushgrad.analysis.experiments.probes import GradientProbe
+from hushgrad.analysis.experiments.runs import Diverged, RunSetup, is_finite, seeded, set_learning_rate
 from hushgrad.analysis.study.held_out import HeldOut
 
-FACTOR = 3
+RATE_FACTOR = 3
 
-FARTHEST = 6
+MAX_RATE_STEPS = 6
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class SeedRun:
     """`scores` are of all the held-out examples, and None if the run failed."""
 
     learning_rate: float | None
     scores: Scores | None
     seconds: float
-    probes: list[Probe]
+    probes: list[GradientProbe]
 
 
 @dataclass(frozen=True)
-class Trial:
+class ArmRuns:
     """A setup's run for each seed, and the runs on the first seed that chose its learning rate."""
 
-    runs: list[Run]
-    pilots: list[Run]
+    runs: list[SeedRun]
+    search_runs: list[SeedRun]
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[SeedRun]:
         return [run for run in self.runs if run.scores is not None]
 
 
-def run_trial(
-    setup: Setup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Callable[[str], None]
-) -> Trial:
+def train_arm(
+    setup: RunSetup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Callable[[str], None]
+) -> ArmRuns:
     """`start` is the learning rate to search from, or None for an optimizer that has none."""
-    pilots: dict[int, Run] = {}
+    search_runs: dict[int, SeedRun] = {}
 
-    def attempt(seed: int, power: int, purpose: str) -> Run:
+    def attempt(seed: int, power: int, purpose: str) -> SeedRun:
         tell(f"{setup.name}, {purpose}")
-        return train(setup, held.score, seed, None if start is None else start * float(FACTOR) ** power)
+        return train(setup, held.score, seed, None if start is None else start * float(RATE_FACTOR) ** power)
 
-    def pilot(power: int) -> Scores | None:
-        pilots[power] = attempt(seeds[0], power, f"learning rate {len(pilots) + 1}" if tune else "seed 1")
-        return pilots[power].scores
+    def try_rate(power: int) -> Scores | None:
+        search_runs[power] = attempt(seeds[0], power, f"learning rate {len(search_runs) + 1}" if tune else "seed 1")
+        return search_runs[power].scores
 
     if tune and start is not None:
-        best = climb(pilot, held.beats)
+        best = search_learning_rate(try_rate, held.beats)
     else:
-        pilot(best := 0)
+        try_rate(best := 0)
     later = [attempt(seed, best, f"seed {number}") for number, seed in enumerate(seeds[1:], 2)]
-    return Trial([pilots[best], *later], list(pilots.values()))
+    return ArmRuns([search_runs[best], *later], list(search_runs.values()))
 
 
-def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> Run:
+def train(setup: RunSetup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> SeedRun:
     with seeded(replace(setup.settings, insecure_seed=seed)):
         run = setup.start(seed)
-        set_rate(run, rate)
+        set_learning_rate(run, rate)
         steps = run.steps
         recorder = run.recorder
         seconds = 0.0
@@ -90,18 +90,18 @@ def train(setup: Setup, score: Callable[[nn.Module], Scores], seed: int, rate: f
     # A study squares its losses, and beyond this a run has failed in all but name.
     usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
     probes = [] if recorder is None else recorder.probes
-    return Run(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)
+    return SeedRun(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)
 
 
-def climb(attempt: Callable[[int], Result | None], beats: Callable[[Result, Result], bool]) -> int:
-    """The best power of `FACTOR` to multiply the starting rate by. `attempt` tries one, and is None if its run fails.
+def search_learning_rate(attempt: Callable[[int], Result | None], beats: Callable[[Result, Result], bool]) -> int:
+    """The best power of `RATE_FACTOR` to multiply the starting rate by. `attempt` tries one, and is None if its run fails.
 
     It goes down while that helps, or until a run survives. If the first step down does not help, it goes up.
     """
     best = 0
     best_result = attempt(0)
     for direction in (-1, 1):
-        for power in range(direction, direction * (FARTHEST + 1), direction):
+        for power in range(direction, direction * (MAX_RATE_STEPS + 1), direction):
             result = attempt(power)
             if best_result is not None and (result is None or not beats(result, best_result)):
                 break

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from hushgrad.accounting import Guarantee, Plan
-from hushgrad.analysis.experiments.output import describe
-from hushgrad.analysis.experiments.probes import UNCLIPPED, Gradients, Probed, Schedule, threshold_grid
-from hushgrad.analysis.experiments.runs import Setup, first_rate, plain_microbatch
-from hushgrad.analysis.study.held_out import FEWEST_UNITS, HeldOut
+from hushgrad.analysis.experiments.output import describe_clipping
+from hushgrad.analysis.experiments.probes import UNCLIPPED, ProbeSchedule, ProbeTarget, UnitGradients, clip_grid
+from hushgrad.analysis.experiments.runs import RunSetup, autograd_microbatch_size, learning_rate_of
+from hushgrad.analysis.study.held_out import MIN_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population, Units
@@ -29,19 +29,19 @@ Probing = tuple[int | None, int | None]
 
 _COMBINATIONS = ("mean", "sum")
 
-_THRESHOLD_FACTOR = 4
+_CLIP_FACTOR = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
+class StudyDesign:
     """`others` pairs each comparison with its unit, and `owners` gives the unit of each training example.
 
     Attributes:
-        facts: Those fields of `Protocol` that depend on the kind of run.
+        facts: Those fields of `StudyProtocol` that depend on the kind of run.
     """
 
-    private: Setup
-    others: list[tuple[Setup, str]]
+    private: RunSetup
+    others: list[tuple[RunSetup, str]]
     learning_rate: float | None
     optimizer: type
     guarantee: Guarantee
@@ -49,19 +49,19 @@ class Design:
     facts: dict[str, Any]
 
 
-def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Probing) -> Design:
+def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Probing) -> StudyDesign:
     sample = prepare(held.task, settings)
     plan = sample.plan
     population = sample.population
-    private = Setup(name=ARMS["private"], task=held.task, settings=settings)
+    private = RunSetup(name=ARMS["private"], task=held.task, settings=settings)
     # A setting that cannot run must fail now, not after the arms have been trained.
-    others = alternatives(compare, private, plan, held)
+    others = comparison_setups(compare, private, plan, held)
     units = [prepare(other.task, other.settings).population.unit for other in others]
-    schedule, plain_size = first_look(sample, private, probing)
-    return Design(
-        private=replace(private, schedule=schedule, plain_size=plain_size),
+    schedule, autograd_microbatch = plan_probes(sample, private, probing)
+    return StudyDesign(
+        private=replace(private, schedule=schedule, autograd_microbatch=autograd_microbatch),
         others=list(zip(others, units, strict=True)),
-        learning_rate=first_rate(sample.optimizer),
+        learning_rate=learning_rate_of(sample.optimizer),
         optimizer=type(sample.optimizer),
         guarantee=sample.training.guarantee,
         owners=population.owners,
@@ -73,59 +73,61 @@ def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Pro
     )
 
 
-def first_look(run: Prepared, setup: Setup, probing: Probing = (None, None)) -> tuple[Schedule, int | None]:
+def plan_probes(run: Prepared, setup: RunSetup, probing: Probing = (None, None)) -> tuple[ProbeSchedule, int | None]:
     """From one batch at the initial weights: the probes' thresholds, and whether plain autograd will do."""
     population = run.population
     loss = setup.task.loss
     size = setup.settings.microbatch_size
-    if len(population) < FEWEST_UNITS:
-        raise DataError(f"A study needs at least {FEWEST_UNITS} units to train on, but there are {len(population)}.")
+    if len(population) < MIN_UNITS:
+        raise DataError(f"A study needs at least {MIN_UNITS} units to train on, but there are {len(population)}.")
     policy = setup.settings.policy(setup.task.recipe)
-    schedule, units = schedule_for(Gradients(run.model, loss, population, size), run.plan, policy.sensitivity, probing)
+    schedule, units = schedule_for(
+        UnitGradients(run.model, loss, population, size), run.plan, policy.sensitivity, probing
+    )
     # An adaptive threshold follows the units' norms, which only the engine gives.
     adaptive = isinstance(policy, AdaptiveClip)
-    return schedule, None if adaptive else plain_microbatch(run.model, loss, population, units, size)
+    return schedule, None if adaptive else autograd_microbatch_size(run.model, loss, population, units, size)
 
 
-def schedule_for(probed: Probed, plan: Plan, clip: float, probing: Probing) -> tuple[Schedule, torch.Tensor]:
+def schedule_for(target: ProbeTarget, plan: Plan, clip: float, probing: Probing) -> tuple[ProbeSchedule, torch.Tensor]:
     """The probes, with thresholds that suit the norms of one batch; and that batch's units."""
-    units = torch.randperm(len(probed))[: max(plan.batch_size, FEWEST_UNITS)]
-    (total,) = probed.sums(units, [UNCLIPPED], Keystream(0), lambda _: None)
-    grid = threshold_grid(clip, np.nan_to_num(total.norms.cpu().double().numpy()))
-    return Schedule.of(plan, len(probed), grid, *probing), units
+    units = torch.randperm(len(target))[: max(plan.batch_size, MIN_UNITS)]
+    (total,) = target.sums(units, [UNCLIPPED], Keystream(0), lambda _: None)
+    grid = clip_grid(clip, np.nan_to_num(total.norms.cpu().double().numpy()))
+    return ProbeSchedule.of(plan, len(target), grid, *probing), units
 
 
-def alternatives(compare: Any, private: Setup, plan: Plan, held: HeldOut) -> list[Setup]:
+def comparison_setups(compare: Any, private: RunSetup, plan: Plan, held: HeldOut) -> list[RunSetup]:
     policy = private.settings.policy(private.task.recipe)
     if compare is None:
-        compare = _defaults(private, policy, plan)
+        compare = _default_comparisons(private, policy, plan)
     elif isinstance(compare, str) or not isinstance(compare, Iterable):
         compare = [compare]
-    return [_alternative(choice, private, policy, plan, held) for choice in compare]
+    return [_comparison_setup(choice, private, policy, plan, held) for choice in compare]
 
 
-def other_thresholds(policy: ClipPolicy) -> list[Any]:
+def default_clips(policy: ClipPolicy) -> list[Any]:
     """A lower one, a higher one, and the other way to choose one."""
-    thresholds = [policy.sensitivity / _THRESHOLD_FACTOR, policy.sensitivity * _THRESHOLD_FACTOR]
-    return [*thresholds, "adaptive" if isinstance(policy, FlatClip) else "flat"]
+    clip_norms = [policy.sensitivity / _CLIP_FACTOR, policy.sensitivity * _CLIP_FACTOR]
+    return [*clip_norms, "adaptive" if isinstance(policy, FlatClip) else "flat"]
 
 
-def _defaults(private: Setup, policy: ClipPolicy, plan: Plan) -> list[Any]:
+def _default_comparisons(private: RunSetup, policy: ClipPolicy, plan: Plan) -> list[Any]:
     population = private.settings.population(private.task)
     # The units' delta may be too large to mean anything for the more numerous examples.
     by_row = len(population) < len(population.records) and plan.delta * len(population.records) < 1
-    return [*other_thresholds(policy), *([EACH_ROW] if by_row else [])]
+    return [*default_clips(policy), *([EACH_ROW] if by_row else [])]
 
 
-def _alternative(choice: Any, private: Setup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> Setup:
+def _comparison_setup(choice: Any, private: RunSetup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> RunSetup:
     task = private.task
     settings = private.settings
     name = choice if isinstance(choice, str) else None
     if isinstance(choice, Real | ClipPolicy) or name in POLICIES:
         other = as_policy(choice if name is None else POLICIES[name](policy.sensitivity))
-        return replace(private, name=describe(other), settings=replace(settings, clip=other, clipping=None))
+        return replace(private, name=describe_clipping(other), settings=replace(settings, clip=other, clipping=None))
     if name in _COMBINATIONS:
-        return Setup(name=f"the {name} of a unit's gradients", task=task, settings=replace(settings, combine=name))
+        return RunSetup(name=f"the {name} of a unit's gradients", task=task, settings=replace(settings, combine=name))
     if name != EACH_ROW and not isinstance(choice, Units):
         names = ", ".join(map(repr, [*POLICIES, *_COMBINATIONS, EACH_ROW]))
         raise SettingError(f"compare takes thresholds, policies, hg.Units or one of {names}, but has {choice!r:.80}.")
@@ -146,4 +148,4 @@ def _alternative(choice: Any, private: Setup, policy: ClipPolicy, plan: Plan, he
         epsilon = plan.epsilon_after(plan.steps)
         settings = replace(settings, epsilon=epsilon, noise_multiplier=None)
     details = "" if name else f", by {choice.combine}" + (f" of at most {choice.cap}" if choice.cap else "")
-    return Setup(name=f"one {population.unit} as the unit{details}", task=task, settings=settings)
+    return RunSetup(name=f"one {population.unit} as the unit{details}", task=task, settings=settings)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.wording import counted
-from hushgrad.analysis.experiments.probes import Gradients, Probed, Recorder
-from hushgrad.analysis.experiments.runs import Setup, Started, check_finite, first_rate
-from hushgrad.analysis.study.design import Design, Probing, alternatives, other_thresholds, schedule_for
-from hushgrad.analysis.study.held_out import FEWEST_UNITS, HeldOut
+from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeTarget, UnitGradients
+from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, check_finite, learning_rate_of
+from hushgrad.analysis.study.design import Probing, StudyDesign, comparison_setups, default_clips, schedule_for
+from hushgrad.analysis.study.held_out import MIN_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
 from hushgrad.errors import SettingError
 from hushgrad.federated.clients import shares_of
@@ -31,12 +31,12 @@ from hushgrad.training.optimizing import Optimizing
 
 # The controls are real federated runs. One that does not clip has a threshold higher by this factor, and a
 # multiplier lower by it, so that the same seed gives the same noise.
-_UNREACHED = 1e9
+_UNREACHABLE_FACTOR = 1e9
 _NO_NOISE = 1e-100
 
 
 @dataclass(frozen=True, kw_only=True)
-class FederatedSetup(Setup):
+class FederatedSetup(RunSetup):
     """`settings` gives the policy and the seed, and `federated` the rest. `terms` are the private arm's."""
 
     federated: FederatedSettings
@@ -46,24 +46,26 @@ class FederatedSetup(Setup):
         policy = self.settings.policy(self.task.recipe)
         settings = replace(self.federated, clip=policy, clipping=None, insecure_seed=seed)
         if not (self.clipped and self.noised):
-            limit = policy.sensitivity if self.clipped else min(LARGEST_LIMIT, _UNREACHED * policy.sensitivity)
+            limit = policy.sensitivity if self.clipped else min(LARGEST_LIMIT, _UNREACHABLE_FACTOR * policy.sensitivity)
             scale = self.noised * policy.sensitivity / limit
             multipliers = [max(_NO_NOISE, scale * plan.noise_multiplier) for plan in self.terms.plans]
             each = multipliers if self.terms.protect == "record" else multipliers[0]
             settings = replace(settings, epsilon=None, noise_multiplier=each, clip=policy if self.clipped else limit)
         return prepare(self.task, settings)
 
-    def start(self, seed: int) -> Started:
+    def start(self, seed: int) -> StartedRun:
         run = self.prepared(seed)
         recorder = None
         if self.schedule is not None:
-            recorder = Recorder(run.model, _probed(run, self), _probed_plan(self.terms), self.schedule, seed)
+            recorder = ProbeRecorder(run.model, _probe_target(run, self), _probed_plan(self.terms), self.schedule, seed)
         policy = self.settings.policy(self.task.recipe)
 
         def clip() -> ClipPolicy:
             return run.training.clip if self.clipped else policy
 
-        return Started(run.model, run.server_optimizer, run.scheduler, self.terms.rounds, _rounds(run), clip, recorder)
+        return StartedRun(
+            run.model, run.server_optimizer, run.scheduler, self.terms.rounds, _rounds(run), clip, recorder
+        )
 
 
 class ClientUpdates:
@@ -92,13 +94,15 @@ class ClientUpdates:
         return totals
 
 
-def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing) -> Design:
+def federated_design(
+    held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing
+) -> StudyDesign:
     if settings.trust == "distributed" or settings.secure_sum:
         raise SettingError(
             "A study cannot run trust 'distributed' or secure_sum, whose grid has no room for an arm without clipping. "
             "Study trust 'central' for clients, or central training for records; or leave secure_sum out."
         )
-    task, settings = held.dealable(whole, settings)
+    task, settings = held.for_partitioning(whole, settings)
     sample = prepare(task, settings)
     terms = sample.terms
     clients = sample.clients
@@ -107,20 +111,20 @@ def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, co
     plan = _probed_plan(terms)
     guarantee = sample.training.guarantee
     by_client = terms.protect == "client"
-    others = alternatives(_choices(compare, terms), private, plan, held)
+    others = comparison_setups(_choices(compare, terms), private, plan, held)
     for other in others:
         assert isinstance(other, FederatedSetup)
         other.prepared(settings.insecure_seed)
-    if _can_be_probed(terms, len(probed := _probed(sample, private))):
-        private = replace(private, schedule=schedule_for(probed, plan, terms.policy.sensitivity, probing)[0])
+    if _can_be_probed(terms, len(target := _probe_target(sample, private))):
+        private = replace(private, schedule=schedule_for(target, plan, terms.policy.sensitivity, probing)[0])
     owners = central.population(task).owners
     if by_client:
         rows = [clients.rows(client) for client in range(len(clients))]
         owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))[np.argsort(np.concatenate(rows))]
-    return Design(
+    return StudyDesign(
         private=private,
         others=[(other, guarantee.unit) for other in others],
-        learning_rate=first_rate(sample.server_optimizer),
+        learning_rate=learning_rate_of(sample.server_optimizer),
         optimizer=type(sample.server_optimizer),
         guarantee=guarantee,
         owners=owners,
@@ -140,7 +144,7 @@ def federated_design(held: HeldOut, settings: FederatedSettings, whole: Task, co
 
 def _choices(compare: Any, terms: Terms) -> list[Any]:
     if compare is None:
-        return other_thresholds(terms.policy)[: 2 if terms.noise == "laplace" else None]
+        return default_clips(terms.policy)[: 2 if terms.noise == "laplace" else None]
     choices = list(compare) if isinstance(compare, list | tuple) else [compare]
     for choice in choices:
         if not isinstance(choice, Real | ClipPolicy) and not (isinstance(choice, str) and choice in POLICIES):
@@ -150,15 +154,15 @@ def _choices(compare: Any, terms: Terms) -> list[Any]:
 
 def _can_be_probed(terms: Terms, units: int) -> bool:
     """Probes measure L2 norms against one threshold, and a silo's adaptive one is its own."""
-    own_thresholds = terms.protect == "record" and isinstance(terms.policy, AdaptiveClip)
-    return units >= FEWEST_UNITS and terms.noise == "gaussian" and not own_thresholds
+    own_clip_norms = terms.protect == "record" and isinstance(terms.policy, AdaptiveClip)
+    return units >= MIN_UNITS and terms.noise == "gaussian" and not own_clip_norms
 
 
-def _probed(run: Prepared, setup: Setup) -> Probed:
+def _probe_target(run: Prepared, setup: RunSetup) -> ProbeTarget:
     if run.terms.protect == "client":
         return ClientUpdates(run, setup.task)
     held = Optimizing(run.server_optimizer, None).held
-    return Gradients(run.model, setup.task.loss, setup.settings.population(setup.task), None, held)
+    return UnitGradients(run.model, setup.task.loss, setup.settings.population(setup.task), None, held)
 
 
 def _probed_plan(terms: Terms) -> Plan:

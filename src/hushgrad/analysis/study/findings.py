@@ -5,21 +5,21 @@ import math
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.accounting.wording import counted
-from hushgrad.analysis.error_split import least
-from hushgrad.analysis.experiments.estimates import Estimate, is_positive
-from hushgrad.analysis.study.arms import FARTHEST
-from hushgrad.analysis.study.results import ARMS, Comparison, Group, Lost, Results
+from hushgrad.analysis.error_split import least_error
+from hushgrad.analysis.experiments.estimates import IntervalEstimate, is_positive
+from hushgrad.analysis.study.arms import MAX_RATE_STEPS
+from hushgrad.analysis.study.results import ARMS, GroupCost, PrivacyCost, SettingComparison, StudyResults
 from hushgrad.report.text import shortened
 
-_LONGEST_NAME = 60
+_MAX_NAME = 60
 
 
-def finding(study: Results) -> list[str]:
-    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _cautions(study), _queries(study)]
+def finding(study: StudyResults) -> list[str]:
+    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _warnings(study), _queries(study)]
     return [" ".join(sentences) for sentences in parts if sentences]
 
 
-def _queries(study: Results) -> list[str]:
+def _queries(study: StudyResults) -> list[str]:
     purposes = {event.purpose for event in study.planned_guarantee.events}
     caveats = {
         PREPROCESSING: "Every arm, the one without privacy too, uses one encoding that was learned with noise. What "
@@ -30,18 +30,18 @@ def _queries(study: Results) -> list[str]:
     return [caveat for purpose, caveat in caveats.items() if purpose in purposes]
 
 
-def _headline(study: Results) -> list[str]:
+def _headline(study: StudyResults) -> list[str]:
     private = study.score(study.arms["private"])
     ordinary = study.score(study.arms["ordinary"])
     opening = f"At epsilon {format_epsilon(study.protocol.epsilon)},"
     if private is None:
         return [f"{opening} every private run failed."]
-    figure = level(study, private.value)
-    reached = f"{figure} accuracy" if study.measure == "accuracy" else f"{study.judged_by.name} {figure}"
+    figure = format_score(study, private.value)
+    reached = f"{figure} accuracy" if study.measure == "accuracy" else f"{study.primary_measure.name} {figure}"
     if ordinary is None or study.lost.total is None:
         return [f"{opening} private training reaches {reached}. No ordinary run finished beside it."]
     sentences = [
-        f"{opening} private training reaches {reached}, against {level(study, ordinary.value)} without privacy."
+        f"{opening} private training reaches {reached}, against {format_score(study, ordinary.value)} without privacy."
     ]
     if study.lost.total.low is None:
         return [*sentences, "One pair of runs cannot show whether the difference is real."]
@@ -54,17 +54,19 @@ def _headline(study: Results) -> list[str]:
     return [*sentences, f"Most of the difference is due to {study.lost.cause}."]
 
 
-def _split(study: Results) -> list[str]:
+def _split(study: StudyResults) -> list[str]:
     lost = study.lost
     sentences = []
     if lost.total and lost.clipping and lost.noise:
         if lost.total.low is not None and not (lost.clipping.sign or lost.noise.sign):
-            parts = f"Neither clipping ({span(study, lost.clipping)}) nor noise ({span(study, lost.noise)})"
+            parts = f"Neither clipping ({_interval_alone(study, lost.clipping)}) nor noise ({_interval_alone(study, lost.noise)})"
             sentences.append(f"{parts} has a measurable cost.")
         else:
-            sentences.append(f"Clipping {cost(study, lost.clipping)}, and noise {cost(study, lost.noise)}.")
+            sentences.append(
+                f"Clipping {_cost_phrase(study, lost.clipping)}, and noise {_cost_phrase(study, lost.noise)}."
+            )
         if lost.total.sign:
-            sentences.append(f"In all, privacy {cost(study, lost.total)}.")
+            sentences.append(f"In all, privacy {_cost_phrase(study, lost.total)}.")
         if lost.total.low is not None:
             sentences.append("Ranges are 95% intervals.")
     in_loss = study.lost_in_loss
@@ -78,23 +80,23 @@ def _split(study: Results) -> list[str]:
         score = study.score(study.arms[name])
         if score and baseline is not None and (score.value if score.low is None else score.low) <= baseline:
             sentences.append(
-                f"The {name} arm is not clearly better than {study.judged_by.chance[0]}, at {level(study, baseline)}."
+                f"The {name} arm is not clearly better than {study.primary_measure.chance[0]}, at {format_score(study, baseline)}."
             )
     return sentences
 
 
-def _who_pays(study: Results) -> list[str]:
+def _who_pays(study: StudyResults) -> list[str]:
     if not study.groups_are_scored:
         return _most_clipped(study)
-    payers = study.payers()
-    if not payers:
+    hardest_hit = study.hardest_hit()
+    if not hardest_hit:
         comparable = len(study.groups) > 1 and study.lost.total is not None and study.lost.total.low is not None
         return [f"No {study.group_kind} pays measurably more than the rest."] if comparable else []
-    worst = payers[0]
+    worst = hardest_hit[0]
     assert worst.lost.total is not None
     sentences = [
-        f"The {group_name(study, worst)} pays more than the rest: "
-        f"{amount(study, worst.lost.total)}{_through(worst.lost)}."
+        f"The {_group_label(study, worst)} pays more than the rest: "
+        f"{_with_interval(study, worst.lost.total)}{_through(worst.lost)}."
     ]
     own = worst.arms["private"].clip_rate
     overall = study.arms["private"].clip_rate
@@ -102,30 +104,30 @@ def _who_pays(study: Results) -> list[str]:
         sentences.append(
             f"Of its {study.protocol.contribution}s {own.value:.0%} are clipped, against {overall.value:.0%} overall."
         )
-    if len(payers) > 1:
-        sentences.append(f"In all, {len(payers)} of the {len(study.groups)} pay more than the rest.")
+    if len(hardest_hit) > 1:
+        sentences.append(f"In all, {len(hardest_hit)} of the {len(study.groups)} pay more than the rest.")
     return sentences
 
 
-def _most_clipped(study: Results) -> list[str]:
+def _most_clipped(study: StudyResults) -> list[str]:
     rates = [(rate.value, group) for group in study.groups if (rate := group.arms["private"].clip_rate)]
     if len(rates) < 2 or (overall := study.arms["private"].clip_rate) is None:
         return []
-    most, group = max(rates, key=lambda pair: pair[0])
-    whose = f"{study.protocol.contribution}s with the {group_name(study, group)}"
-    return [f"Of the {whose}, {most:.0%} are clipped, against {overall.value:.0%} overall."]
+    highest, group = max(rates, key=lambda pair: pair[0])
+    whose = f"{study.protocol.contribution}s with the {_group_label(study, group)}"
+    return [f"Of the {whose}, {highest:.0%} are clipped, against {overall.value:.0%} overall."]
 
 
-def _through(lost: Lost) -> str:
+def _through(lost: PrivacyCost) -> str:
     return "" if lost.cause is None else f", mostly through {lost.cause}"
 
 
-def _direction(study: Results) -> list[str]:
+def _direction(study: StudyResults) -> list[str]:
     what = study.protocol.contribution
     step = study.protocol.step
     for name in ("private", "clipping_only"):
         course = study.arms[name].course
-        if steps := [moment.step for moment in course if moment.reversed]:
+        if steps := [snapshot.step for snapshot in course if snapshot.reversed]:
             return [
                 f"Clipping reverses the mean {what} at {len(steps)} of the {len(course)} probes in the "
                 f"{ARMS[name].lower()} arm, first at {step} {steps[0]:,}. There a step on the clipped {what} "
@@ -134,7 +136,7 @@ def _direction(study: Results) -> list[str]:
     return []
 
 
-def _cautions(study: Results) -> list[str]:
+def _warnings(study: StudyResults) -> list[str]:
     arms = {f"the {ARMS[name].lower()} arm": arm for name, arm in study.arms.items()}
     arms |= {each.name: each.arm for each in study.comparisons}
     sentences = []
@@ -143,15 +145,15 @@ def _cautions(study: Results) -> list[str]:
     ]:
         sentences.append(f"Runs failed, and the figures leave them out: {'; '.join(failures)}.")
     for name, arm in arms.items():
-        if len(arm.tried) > FARTHEST and arm.learning_rate == arm.tried[-1].learning_rate:
+        if len(arm.tried) > MAX_RATE_STEPS and arm.learning_rate == arm.tried[-1].learning_rate:
             sentences.append(f"The learning rate of {name} is at the end of the search, so it may do better still.")
     return sentences
 
 
-def advice(study: Results) -> list[str]:
+def advice(study: StudyResults) -> list[str]:
     lost = study.lost
     items = _measured_changes(study)
-    if not items and "clipping" in (lost.cause, *(group.lost.cause for group in study.payers())):
+    if not items and "clipping" in (lost.cause, *(group.lost.cause for group in study.hardest_hit())):
         items.append(_against_clipping(study))
     elif not items and study.measure == "accuracy" and study.lost_in_loss.cause == "clipping":
         items.append("If the probabilities matter, try a larger threshold, or recalibrate them on public data.")
@@ -169,49 +171,55 @@ def advice(study: Results) -> list[str]:
     if any(arm.failed for arm in study.arms.values()):
         items.append("Against failed runs, start from a lower learning rate, and bring the inputs to a scale near 1.")
     if lost.total is not None and lost.total.sign <= 0 and lost.total.high is not None:
-        proviso = f"If an overall cost of up to {size(study, lost.total.high)} is acceptable" * (lost.total.high > 0)
+        proviso = f"If an overall cost of up to {_with_unit(study, lost.total.high)} is acceptable" * (
+            lost.total.high > 0
+        )
         items.append(f"{proviso or 'As privacy costs nothing overall'}, see what a smaller epsilon costs.")
     elif lost.total is not None and lost.cause is None:
         items.append("To tell clipping from noise, use more seeds or more held-out data.")
-    if study.payers():
+    if study.hardest_hit():
         items.append('Check the released model by group, not only overall. "hushgrad evaluate" does so privately.')
     return items
 
 
-def _measured_changes(study: Results) -> list[str]:
+def _measured_changes(study: StudyResults) -> list[str]:
     """What the study itself tried, and found better. Another unit is other protection, so it is never advised."""
     private = study.arms["private"]
     items = []
-    rivals = [each for each in study.comparisons if each.unit == study.protocol.unit and not each.arm.failed]
-    if best := _best([(each.gain, each) for each in rivals]):
-        items.append(f"Use {_setting(best[1])}. At the same epsilon it {cost(study, -best[0])}.")
+    candidates = [each for each in study.comparisons if each.unit == study.protocol.unit and not each.arm.failed]
+    if best := _best([(each.gain, each) for each in candidates]):
+        items.append(f"Use {_setting(best[1])}. At the same epsilon it {_cost_phrase(study, -best[0])}.")
     elif private.rate_gain and private.rate_gain.sign > 0:
         items.append(
             f"Train with learning rate {private.learning_rate:.3g}, as the private arm did. Against the starting "
-            f"rate of {private.tried[0].learning_rate:.3g}, on one seed, it {cost(study, -private.rate_gain)}."
+            f"rate of {private.tried[0].learning_rate:.3g}, on one seed, it {_cost_phrase(study, -private.rate_gain)}."
         )
-    for group in study.payers()[:1]:
-        if (kindest := _best([(each.gain_by_group[group.name], each) for each in rivals])) and kindest[1].gain:
+    for group in study.hardest_hit()[:1]:
+        if (
+            best_for_group := _best([(each.gain_by_group[group.name], each) for each in candidates])
+        ) and best_for_group[1].gain:
             items.append(
-                f"For the {group_name(study, group)}, {_setting(kindest[1])} {cost(study, -kindest[0])} at the "
-                f"same epsilon. Overall it {cost(study, -kindest[1].gain)}."
+                f"For the {_group_label(study, group)}, {_setting(best_for_group[1])} {_cost_phrase(study, -best_for_group[0])} at the "
+                f"same epsilon. Overall it {_cost_phrase(study, -best_for_group[1].gain)}."
             )
     return items
 
 
-def _best(gains: list[tuple[Estimate | None, Comparison]]) -> tuple[Estimate, Comparison] | None:
+def _best(
+    gains: list[tuple[IntervalEstimate | None, SettingComparison]],
+) -> tuple[IntervalEstimate, SettingComparison] | None:
     sure = [(gain, each) for gain, each in gains if gain and gain.sign > 0]
     return max(sure, key=lambda pair: pair[0].value, default=None)
 
 
-def _setting(comparison: Comparison) -> str:
+def _setting(comparison: SettingComparison) -> str:
     rate = comparison.arm.learning_rate
     return comparison.name + ("" if rate is None else f" with learning rate {rate:.3g}")
 
 
-def _against_clipping(study: Results) -> str:
+def _against_clipping(study: StudyResults) -> str:
     course = study.arms["private"].course
-    if study.errors and course and (best := least(study.errors).clip) > course[-1].threshold:
+    if study.errors and course and (best := least_error(study.errors).clip) > course[-1].threshold:
         return (
             f"Against clipping, try a larger threshold with a lower learning rate. One step errs least at threshold "
             f"{best:.3g}; --compare {best:.3g} measures it. A larger epsilon alone will not remove this cost."
@@ -224,47 +232,49 @@ def _against_clipping(study: Results) -> str:
     )
 
 
-def level(study: Results, value: float) -> str:
-    return study.judged_by.shown(value)
+def format_score(study: StudyResults, value: float) -> str:
+    return study.primary_measure.shown(value)
 
 
-def difference(study: Results, value: float) -> str:
+def format_difference(study: StudyResults, value: float) -> str:
     """In points, if of accuracy."""
     if study.measure == "accuracy":
         return f"{100 * value:.2f}"
     return f"{value:.3g}" if study.measure == "loss" else f"{value:.4f}"
 
 
-def size(study: Results, value: float) -> str:
-    return difference(study, value) + (" points" if study.measure == "accuracy" else f" in {study.judged_by.name}")
+def _with_unit(study: StudyResults, value: float) -> str:
+    return format_difference(study, value) + (
+        " points" if study.measure == "accuracy" else f" in {study.primary_measure.name}"
+    )
 
 
-def amount(study: Results, estimate: Estimate) -> str:
-    return size(study, estimate.value) + _interval(study, estimate)
+def _with_interval(study: StudyResults, estimate: IntervalEstimate) -> str:
+    return _with_unit(study, estimate.value) + _interval(study, estimate)
 
 
-def span(study: Results, estimate: Estimate) -> str:
+def _interval_alone(study: StudyResults, estimate: IntervalEstimate) -> str:
     if estimate.low is None or estimate.high is None:
         return "no interval"
-    return f"{difference(study, estimate.low)} to {size(study, estimate.high)}"
+    return f"{format_difference(study, estimate.low)} to {_with_unit(study, estimate.high)}"
 
 
-def cost(study: Results, estimate: Estimate) -> str:
+def _cost_phrase(study: StudyResults, estimate: IntervalEstimate) -> str:
     """What follows "clipping" or "noise" in a sentence."""
     if estimate.sign == 0 and estimate.low is not None:
-        return f"has no measurable cost ({span(study, estimate)})"
+        return f"has no measurable cost ({_interval_alone(study, estimate)})"
     worse = estimate.value >= 0
     change = estimate if worse else -estimate
     if study.measure != "loss":
-        return f"{'costs' if worse else 'gains'} {amount(study, change)}"
-    return f"{'raises' if worse else 'lowers'} the loss by {difference(study, change.value)}{_interval(study, change)}"
+        return f"{'costs' if worse else 'gains'} {_with_interval(study, change)}"
+    return f"{'raises' if worse else 'lowers'} the loss by {format_difference(study, change.value)}{_interval(study, change)}"
 
 
-def group_name(study: Results, group: Group) -> str:
-    return f'{study.group_kind} "{shortened(group.name, _LONGEST_NAME)}"'
+def _group_label(study: StudyResults, group: GroupCost) -> str:
+    return f'{study.group_kind} "{shortened(group.name, _MAX_NAME)}"'
 
 
-def _interval(study: Results, estimate: Estimate) -> str:
+def _interval(study: StudyResults, estimate: IntervalEstimate) -> str:
     if estimate.low is None or estimate.high is None:
         return " (no interval)"
-    return f" ({difference(study, estimate.low)} to {difference(study, estimate.high)})"
+    return f" ({format_difference(study, estimate.low)} to {format_difference(study, estimate.high)})"

@@ -11,9 +11,9 @@ from hushgrad.analysis.experiments.estimates import over_units
 from hushgrad.analysis.experiments.measures import (
     ACCURACY,
     LOSS,
-    MOST_GROUPS,
-    Measure,
-    Rows,
+    MAX_GROUPS,
+    QualityMeasure,
+    RecordSubset,
     Scores,
     measure_for,
     score_examples,
@@ -26,10 +26,10 @@ from hushgrad.tasks import Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.partition import Partition
 
-FEWEST_UNITS = 8
+MIN_UNITS = 8
 
-_HELD_OUT_SHARE = 0.25
-_VALIDATION_SHARE = 0.25
+_HELD_OUT_FRACTION = 0.25
+_VALIDATION_FRACTION = 0.25
 _BEYOND_ONE_STANDARD_ERROR = 0.32
 
 
@@ -51,11 +51,13 @@ class HeldOut:
         self.task = task
         self._records: Records
         if task.test is None:
-            held = _some_units(whole.unit_of_each, _HELD_OUT_SHARE, "data", 4 * FEWEST_UNITS)
+            held = _random_unit_mask(whole.unit_of_each, _HELD_OUT_FRACTION, "data", 4 * MIN_UNITS)
             self._kept = np.flatnonzero(~held)
             rows = np.flatnonzero(held)
-            self.task = replace(task, data=Rows(whole.records, self._kept), units=self.kept(task.units), groups=None)
-            self._records = Rows(whole.records, rows)
+            self.task = replace(
+                task, data=RecordSubset(whole.records, self._kept), units=self.kept(task.units), groups=None
+            )
+            self._records = RecordSubset(whole.records, rows)
             owners = whole.unit_of_each[rows]
             groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
         else:
@@ -66,7 +68,7 @@ class HeldOut:
             held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
             if groups is not None and held_groups is None:
                 raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
-        choosing = _some_units(owners, _VALIDATION_SHARE, "test data", FEWEST_UNITS)
+        choosing = _random_unit_mask(owners, _VALIDATION_FRACTION, "test data", MIN_UNITS)
         self.untrained = first = self.score(model)
         labelled = first.labelled
         self.validation = np.flatnonzero(choosing & labelled)
@@ -78,35 +80,37 @@ class HeldOut:
                 f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "
                 "so no run could be scored. Repair or remove such examples."
             )
-        self.measure, self.chooses_by = (measure_for(task, first.of(rows)) for rows in (self.scored, self.validation))
+        self.measure, self.selection_measure = (
+            measure_for(task, first.of(rows)) for rows in (self.scored, self.validation)
+        )
         self.by_class = held_groups is None
-        if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MOST_GROUPS:
+        if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MAX_GROUPS:
             held_groups = first.labels
-            groups = score_examples(task, model, Rows(whole.records, self._kept)).labels
+            groups = score_examples(task, model, RecordSubset(whole.records, self._kept)).labels
         self._set_groups(groups, np.zeros(0) if held_groups is None else held_groups[self.scored])
 
     def score(self, model: nn.Module) -> Scores:
         return score_examples(self.task, model, self._records)
 
-    def merits(self, scores: Scores, measure: Measure, among: np.ndarray | None = None) -> np.ndarray:
+    def signed_values(self, scores: Scores, measure: QualityMeasure, among: np.ndarray | None = None) -> np.ndarray:
         """Of the scored examples. Those `among` a group are measured on their own, and so are the rest."""
         scores = scores.of(self.scored)
         if among is None:
-            return measure.merits(scores)
-        merits = np.empty(len(among))
+            return measure.signed_values(scores)
+        signed_values = np.empty(len(among))
         for side in (among, ~among):
-            merits[side] = measure.merits(scores.of(side))
-        return merits
+            signed_values[side] = measure.signed_values(scores.of(side))
+        return signed_values
 
     def beats(self, one: Scores, other: Scores) -> bool:
         """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
         one = one.of(self.validation)
         other = other.of(self.validation)
-        measure = self.chooses_by
+        measure = self.selection_measure
         # Accuracy is flat among models that learned nothing. There, the loss still shows which way to go.
         if measure is ACCURACY and max(measure.of(one), measure.of(other)) <= (self.baseline(self.validation) or 0):
             measure = LOSS
-        gain = measure.merits(one) - measure.merits(other)
+        gain = measure.signed_values(one) - measure.signed_values(other)
         return over_units(gain, self._validation_owners, _BEYOND_ONE_STANDARD_ERROR).sign > 0
 
     def kept(self, units: Any) -> Any:
@@ -117,7 +121,7 @@ class HeldOut:
         assert whole.units is not None
         return replace(whole.units, ids=whole.unit_of_each[self._kept], name=whole.unit)
 
-    def dealable(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
+    def for_partitioning(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
         """The task to train as plain data, which can be dealt to clients, and `settings` for just its examples."""
         if whole.test is not None:
             return whole, settings
@@ -136,18 +140,18 @@ class HeldOut:
 
     def _set_groups(self, training: np.ndarray | None, scored: np.ndarray) -> None:
         values, self.groups = np.unique(scored, return_inverse=True)
-        if len(values) > MOST_GROUPS:
-            raise DataError(f"A study takes at most {MOST_GROUPS} groups, but there are {len(values):,}. Merge some.")
-        places = {value: place for place, value in enumerate(values.tolist())}
+        if len(values) > MAX_GROUPS:
+            raise DataError(f"A study takes at most {MAX_GROUPS} groups, but there are {len(values):,}. Merge some.")
+        indices = {value: index for index, value in enumerate(values.tolist())}
         known = [None] * len(self._kept) if training is None else training.tolist()
-        self.training_groups = np.array([places.get(value, -1) for value in known])
+        self.training_groups = np.array([indices.get(value, -1) for value in known])
         names = dict(enumerate(self.task.description.get("class_names", ()))) if self.by_class else {}
-        self.group_names = [str(names.get(value, value)) for value in places]
+        self.group_names = [str(names.get(value, value)) for value in indices]
 
 
-def _some_units(owners: np.ndarray, share: float, name: str, fewest: int) -> np.ndarray:
+def _random_unit_mask(owners: np.ndarray, fraction: float, name: str, minimum: int) -> np.ndarray:
     """A mask of the examples of a random share of the units, the same in every study."""
     units = np.unique(owners)
-    if len(units) < fewest:
-        raise DataError(f"A study needs at least {fewest} units in the {name}, but there are {len(units)}.")
-    return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(share * len(units))])
+    if len(units) < minimum:
+        raise DataError(f"A study needs at least {minimum} units in the {name}, but there are {len(units)}.")
+    return np.isin(owners, np.random.default_rng(0).permutation(units)[: math.ceil(fraction * len(units))])

@@ -7,20 +7,20 @@ from typing import Any
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.statement import AUDIENCE_NAMES
 from hushgrad.accounting.wording import counted
-from hushgrad.analysis.error_split import SAMPLERS, error_chart, least
-from hushgrad.analysis.experiments.estimates import Estimate
+from hushgrad.analysis.error_split import SAMPLING_NAMES, error_chart, least_error
+from hushgrad.analysis.experiments.estimates import IntervalEstimate
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.experiments.output import plain_data
-from hushgrad.analysis.study.arms import FACTOR, FARTHEST
-from hushgrad.analysis.study.findings import advice, difference, finding, level
-from hushgrad.analysis.study.results import ARMS, Arm, Group, GroupFigures, Moment, Results
+from hushgrad.analysis.study.arms import MAX_RATE_STEPS, RATE_FACTOR
+from hushgrad.analysis.study.findings import advice, finding, format_difference, format_score
+from hushgrad.analysis.study.results import ARMS, Arm, GradientSnapshot, GroupCost, GroupFigures, StudyResults
 from hushgrad.report import Chart, Highlight, Mark, Page, Preformatted, Reference, Reportable, Section, Series, Table
 
-COLOURS = {"ordinary": 6, "clipping_only": 0, "noise_only": 3, "private": 1}
+_COLOURS = {"ordinary": 6, "clipping_only": 0, "noise_only": 3, "private": 1}
 
 _CHARTED_GROUPS = 10
 
-_EFFORT = ("Learning rate", "Failed", "Seconds")
+_RUN_COLUMNS = ("Learning rate", "Failed", "Seconds")
 
 _SHOWN_LAYERS = 8
 
@@ -28,7 +28,7 @@ _SHOWN_LAYERS = 8
 _NOISED = ("noise_only", "private")
 
 
-class Study(Results, Reportable):
+class Study(StudyResults, Reportable):
     """Print it, `save_html` it, or read its figures. No guarantee covers any of it."""
 
     def __repr__(self) -> str:
@@ -39,7 +39,7 @@ class Study(Results, Reportable):
             "finding": finding(self),
             "advice": advice(self),
             **{field.name: plain_data(getattr(self, field.name)) for field in fields(self)},
-            "best_clip": least(self.errors).clip if self.errors else None,
+            "best_clip": least_error(self.errors).clip if self.errors else None,
             "planned_guarantee": self.planned_guarantee.to_dict(),
         }
         return {**data, "internal": list(data)}
@@ -47,7 +47,9 @@ class Study(Results, Reportable):
     def page(self) -> Page:
         protocol = self.protocol
         return Page(
-            title="Where the loss came from" if self.measure == "loss" else f"Where the {self.judged_by.name} went",
+            title="Where the loss came from"
+            if self.measure == "loss"
+            else f"Where the {self.primary_measure.name} went",
             subtitle=f"{counted(protocol.size, protocol.unit)}, {counted(protocol.steps, protocol.step)}, "
             f"{protocol.clip}, noise multiplier {protocol.noise_multiplier:.3g}, "
             f"{counted(len(protocol.seeds), 'seed')}",
@@ -59,7 +61,7 @@ class Study(Results, Reportable):
                 _arms_section(self),
                 *_groups_sections(self),
                 *_comparisons_sections(self),
-                *along_training(self),
+                *_gradient_sections(self),
                 *_group_detail_sections(self),
                 _guarantee_section(self),
                 _protocol_section(self),
@@ -67,25 +69,27 @@ class Study(Results, Reportable):
         )
 
 
-def _highlights(study: Results) -> list[Highlight]:
-    levels = {f"{ARMS[name]} {study.judged_by.name}": study.score(study.arms[name]) for name in ("ordinary", "private")}
+def _highlights(study: StudyResults) -> list[Highlight]:
+    levels = {
+        f"{ARMS[name]} {study.primary_measure.name}": study.score(study.arms[name]) for name in ("ordinary", "private")
+    }
     losses = {"Lost to clipping": study.lost.clipping, "Lost to noise": study.lost.noise}
     unit = " points" if study.measure == "accuracy" else ""
     return [
         *(
-            Highlight(name, level(study, e.value), _range(e, lambda x: level(study, x)))
+            Highlight(name, format_score(study, e.value), _range(e, lambda x: format_score(study, x)))
             for name, e in levels.items()
             if e
         ),
         *(
-            Highlight(name, difference(study, e.value) + unit, _range(e, lambda x: difference(study, x)))
+            Highlight(name, format_difference(study, e.value) + unit, _range(e, lambda x: format_difference(study, x)))
             for name, e in losses.items()
             if e
         ),
     ]
 
 
-def _arms_section(study: Results) -> Section:
+def _arms_section(study: StudyResults) -> Section:
     lost = study.lost
     parts = {"To clipping": lost.clipping, "To noise, after clipping": lost.noise, "In all": lost.total}
     parts |= {"To noise without clipping (a control)": lost.noise_alone}
@@ -94,18 +98,18 @@ def _arms_section(study: Results) -> Section:
     baseline = [Reference(useless, y=study.chance)] if study.chance else []
     charts = [
         _bars(study, _lost_title(study), [_series("", list(parts), list(parts.values()))]),
-        _bars(study, f"Held-out {study.judged_by.name}", [_series("", list(ARMS.values()), scores, 5)], baseline),
+        _bars(study, f"Held-out {study.primary_measure.name}", [_series("", list(ARMS.values()), scores, 5)], baseline),
     ]
-    rows = [[ARMS[name], *_figures(study, arm), *_effort(arm)] for name, arm in study.arms.items()]
+    rows = [[ARMS[name], *_figures(study, arm), *_run_cells(arm)] for name, arm in study.arms.items()]
     shared = "batches and steps" if study.protocol.federation is None else "cohorts, batches and rounds"
     note = (
         f"The arms share initial weights, {shared}. Only the private one would have a guarantee: "
         "noise without clipping protects nothing."
     )
-    return Section("The four arms", [*charts, Table(["Arm", *_measures(study), *_EFFORT], rows, note=note)])
+    return Section("The four arms", [*charts, Table(["Arm", *_measures(study), *_RUN_COLUMNS], rows, note=note)])
 
 
-def _groups_sections(study: Results) -> list[Section]:
+def _groups_sections(study: StudyResults) -> list[Section]:
     if not study.groups:
         return []
     ranked = study.ranked_groups()
@@ -113,16 +117,16 @@ def _groups_sections(study: Results) -> list[Section]:
     names = [group.name for group in shown]
     note = f"The {len(shown)} that lose most." if len(shown) < len(ranked) else ""
     causes = [
-        _series("To clipping", names, [group.lost.clipping for group in shown], COLOURS["clipping_only"]),
-        _series("To noise", names, [group.lost.noise for group in shown], COLOURS["noise_only"]),
+        _series("To clipping", names, [group.lost.clipping for group in shown], _COLOURS["clipping_only"]),
+        _series("To noise", names, [group.lost.noise for group in shown], _COLOURS["noise_only"]),
     ]
     rates = [
-        _series(ARMS[arm], names, [group.arms[arm].clip_rate for group in shown], COLOURS[arm])
+        _series(ARMS[arm], names, [group.arms[arm].clip_rate for group in shown], _COLOURS[arm])
         for arm in ("ordinary", "private")
     ]
     charts = [
         _bars(study, _lost_title(study), causes, note=note),
-        Chart(above_threshold(study), rates, kind="bars", percent=True, y_range=(0, None), note=note),
+        Chart(_clip_rate_title(study), rates, kind="bars", percent=True, y_range=(0, None), note=note),
     ][: 2 if study.protocol.probe_size else 1]
     if not study.groups_are_scored:
         return [Section(f"Who is clipped, by {study.group_kind}", charts[1:], in_text=False)] if charts[1:] else []
@@ -141,28 +145,28 @@ def _groups_sections(study: Results) -> list[Section]:
     return [Section(f"Who pays, by {study.group_kind}", [*charts, Table(columns, rows)])]
 
 
-def _group_detail_sections(study: Results) -> list[Section]:
+def _group_detail_sections(study: StudyResults) -> list[Section]:
     tables = [_group_table(study, group) for group in study.groups]
     title = f"Each {study.group_kind} in each arm"
     return [Section(title, tables, in_text=False)] if tables else []
 
 
-def _comparisons_sections(study: Results) -> list[Section]:
+def _comparisons_sections(study: StudyResults) -> list[Section]:
     if not study.comparisons:
         return []
     private = study.arms["private"]
-    measure = study.judged_by.title
-    rows = [[f"{study.protocol.clip} (private arm)", _figures(study, private)[0], "-", *_effort(private)]]
-    rows += [[c.name, _figures(study, c.arm)[0], _gap(study, c.gain), *_effort(c.arm)] for c in study.comparisons]
+    measure = study.primary_measure.title
+    rows = [[f"{study.protocol.clip} (private arm)", _figures(study, private)[0], "-", *_run_cells(private)]]
+    rows += [[c.name, _figures(study, c.arm)[0], _gap(study, c.gain), *_run_cells(c.arm)] for c in study.comparisons]
     note = "A gain is over the private arm, and above zero is better. Each setting has its own learning rate."
     if not all(each.unit == study.protocol.unit for each in study.comparisons):
         note += " The same epsilon for a smaller unit is weaker protection, so a gain there is not free."
     gain = "Gain, points" if study.measure == "accuracy" else "Gain"
-    table = Table(["Setting", measure, gain, *_EFFORT], rows, note=note)
+    table = Table(["Setting", measure, gain, *_RUN_COLUMNS], rows, note=note)
     return [Section("Other settings at the same epsilon and delta", [table])]
 
 
-def _guarantee_section(study: Results) -> Section:
+def _guarantee_section(study: StudyResults) -> Section:
     planned = study.planned_guarantee
     against = "" if planned.federation is None else f", against {AUDIENCE_NAMES[planned.federation.binds]}"
     opening = (
@@ -174,21 +178,21 @@ def _guarantee_section(study: Results) -> Section:
     return Section("The guarantee that a real run would have", [opening, Preformatted(str(planned))], in_text=False)
 
 
-def _protocol_section(study: Results) -> Section:
+def _protocol_section(study: StudyResults) -> Section:
     p = study.protocol
     chooser = MEASURES[study.protocol.chosen_by].name
     source = "The test data" if p.has_test_data else "For want of test data, a quarter of the training data"
     search = "Every arm and setting keeps its starting rate, which may suit some better than others."
     if p.tuned:
         search = (
-            f"On the first seed, each arm's rate is divided by {FACTOR} while that improves the validation "
-            f"{chooser} by over a standard error, or else multiplied, at most {FARTHEST} times. "
+            f"On the first seed, each arm's rate is divided by {RATE_FACTOR} while that improves the validation "
+            f"{chooser} by over a standard error, or else multiplied, at most {MAX_RATE_STEPS} times. "
             "The best run counts as that seed's."
         )
     probed = "training unit" if p.contribution == "gradient" else "client"
     rows = {
         "Training": f"{counted(p.steps, 'step')} of {p.optimizer} on {counted(p.size, p.unit)}, with "
-        f"{SAMPLERS[p.sampling]}, batch {p.batch_size:,}, {p.clip} and noise multiplier {p.noise_multiplier:.4g}.",
+        f"{SAMPLING_NAMES[p.sampling]}, batch {p.batch_size:,}, {p.clip} and noise multiplier {p.noise_multiplier:.4g}.",
         "Seeds": f"{', '.join(map(str, p.seeds))}. A seed fixes the initial weights, the batches and the noise.",
         "Held-out data": f"{source} is divided by unit: {counted(p.validation_examples, 'example')} choose learning "
         f"rates, and the other {p.scored_examples:,} give every result.",
@@ -218,31 +222,31 @@ def _protocol_section(study: Results) -> Section:
     )
 
 
-def above_threshold(study: Results) -> str:
+def _clip_rate_title(study: StudyResults) -> str:
     return f"{study.protocol.contribution.capitalize()}s above the threshold"
 
 
-def _effort(arm: Arm) -> list[str]:
+def _run_cells(arm: Arm) -> list[str]:
     rate = "-" if arm.learning_rate is None else f"{arm.learning_rate:.3g}"
     return [rate, f"{arm.failed} of {arm.runs}", "-" if arm.seconds is None else f"{arm.seconds:,.2f}"]
 
 
-def _tried(study: Results, arm: Arm) -> str:
+def _tried(study: StudyResults, arm: Arm) -> str:
     ordered = sorted(arm.tried, key=lambda tried: tried.learning_rate or 0)
     shown = MEASURES[study.protocol.chosen_by].shown
     return "; ".join(f"{'failed' if t.score is None else shown(t.score)} at {t.learning_rate:.3g}" for t in ordered)
 
 
-def _measures(study: Results) -> list[str]:
-    return ["Loss"] if study.measure == "loss" else [study.judged_by.title, "Loss"]
+def _measures(study: StudyResults) -> list[str]:
+    return ["Loss"] if study.measure == "loss" else [study.primary_measure.title, "Loss"]
 
 
-def _figures(study: Results, figures: Arm | GroupFigures) -> list[str]:
-    score = [] if study.measure == "loss" else [_cell(study.score(figures), study.judged_by.shown)]
+def _figures(study: StudyResults, figures: Arm | GroupFigures) -> list[str]:
+    score = [] if study.measure == "loss" else [_cell(study.score(figures), study.primary_measure.shown)]
     return [*score, _cell(figures.loss, "{:#.3g}".format)]
 
 
-def _group_table(study: Results, group: Group) -> Table:
+def _group_table(study: StudyResults, group: GroupCost) -> Table:
     first = 0 if study.groups_are_scored else -1
     rows = [
         [
@@ -256,44 +260,46 @@ def _group_table(study: Results, group: Group) -> Table:
     return Table(["Arm", *_measures(study)[first:], "Above the threshold", "Median norm"], rows, title=group.name)
 
 
-def _gap(study: Results, estimate: Estimate | None) -> str:
-    return _cell(estimate, lambda value: difference(study, value))
+def _gap(study: StudyResults, estimate: IntervalEstimate | None) -> str:
+    return _cell(estimate, lambda value: format_difference(study, value))
 
 
-def _cell(estimate: Estimate | None, show: Callable[[float], str]) -> str:
+def _cell(estimate: IntervalEstimate | None, show: Callable[[float], str]) -> str:
     if estimate is None:
         return "-"
     return show(estimate.value) + (f" ({ends})" if (ends := _range(estimate, show)) else "")
 
 
-def _range(estimate: Estimate, show: Callable[[float], str]) -> str:
+def _range(estimate: IntervalEstimate, show: Callable[[float], str]) -> str:
     return "" if estimate.low is None or estimate.high is None else f"{show(estimate.low)} to {show(estimate.high)}"
 
 
-def _lost_title(study: Results) -> str:
-    return "Loss added" if study.measure == "loss" else f"{study.judged_by.title} lost"
+def _lost_title(study: StudyResults) -> str:
+    return "Loss added" if study.measure == "loss" else f"{study.primary_measure.title} lost"
 
 
-def _series(name: str, categories: Sequence[str], estimates: Sequence[Estimate | None], colour: int = 0) -> Series:
+def _series(
+    name: str, categories: Sequence[str], estimates: Sequence[IntervalEstimate | None], colour: int = 0
+) -> Series:
     value, low, high = ([getattr(each, end, None) for each in estimates] for end in ("value", "low", "high"))
     return Series(name, categories, value, low=low, high=high, colour=colour)
 
 
 def _bars(
-    study: Results, title: str, series: list[Series], references: Sequence[Reference] = (), note: str = ""
+    study: StudyResults, title: str, series: list[Series], references: Sequence[Reference] = (), note: str = ""
 ) -> Chart:
     return Chart(title, series, kind="bars", percent=study.measure == "accuracy", references=references, note=note)
 
 
-def along_training(study: Results) -> list[Section]:
+def _gradient_sections(study: StudyResults) -> list[Section]:
     course = study.arms["private"].course
     if not course:
         return []
-    steps = [moment.step for moment in course]
-    best = least(study.errors)
+    steps = [snapshot.step for snapshot in course]
+    best = least_error(study.errors)
     what = study.protocol.contribution
     clip_rates = _along(
-        study, above_threshold(study), _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
+        study, _clip_rate_title(study), _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
     )
     norms = [
         Series(
@@ -303,12 +309,14 @@ def along_training(study: Results) -> list[Section]:
             low=[m.norms["p10"] for m in course],
             high=[m.norms["p90"] for m in course],
         ),
-        Series("99th percentile", steps, [moment.norms["p99"] for moment in course], colour=5),
-        Series("Threshold", steps, [moment.threshold for moment in course], style="dashed", colour=6),
-        Series("Threshold of least error", steps, [moment.best_clip for moment in course], style="points", colour=2),
+        Series("99th percentile", steps, [snapshot.norms["p99"] for snapshot in course], colour=5),
+        Series("Threshold", steps, [snapshot.threshold for snapshot in course], style="dashed", colour=6),
+        Series(
+            "Threshold of least error", steps, [snapshot.best_clip for snapshot in course], style="points", colour=2
+        ),
     ]
     layer_charts, layer_tables = _layers(study, course)
-    steady = len({moment.threshold for moment in course}) == 1
+    steady = len({snapshot.threshold for snapshot in course}) == 1
     charts = [
         clip_rates,
         _along(
@@ -325,14 +333,14 @@ def along_training(study: Results) -> list[Section]:
         _cosines(
             study,
             f"Cosine of the clipped and the true mean {what}",
-            lambda moment: (moment.cosine, moment.reversed),
+            lambda snapshot: (snapshot.cosine, snapshot.reversed),
             ("clipping_only", "private"),
             "A ring marks a reversal beyond sampling error. A gap is a mean too near zero to have a direction.",
         ),
         _cosines(
             study,
             f"Cosine of {study.protocol.optimizer}'s step and the true way down",
-            lambda moment: (moment.update_cosine, moment.uphill),
+            lambda snapshot: (snapshot.update_cosine, snapshot.uphill),
             tuple(ARMS),
             "The step that was really taken, after any momentum, scaling and noise. A ring marks one that went uphill.",
         ),
@@ -368,12 +376,12 @@ def along_training(study: Results) -> list[Section]:
     return [Section("Along training", [*charts, *tables], in_text=False)]
 
 
-def _along(study: Results, title: str, series: list[Series], **style: Any) -> Chart:
+def _along(study: StudyResults, title: str, series: list[Series], **style: Any) -> Chart:
     return Chart(title, series, x_label=study.protocol.step.capitalize(), **style)
 
 
 def _by_arm(
-    study: Results, figure: Callable[[Moment], float | None], names: tuple[str, ...] = tuple(ARMS)
+    study: StudyResults, figure: Callable[[GradientSnapshot], float | None], names: tuple[str, ...] = tuple(ARMS)
 ) -> list[Series]:
     courses = {name: study.arms[name].course for name in names}
     return [
@@ -382,33 +390,37 @@ def _by_arm(
             [m.step for m in course],
             list(map(figure, course)),
             style="dashed+points" if name in _NOISED else "line+points",
-            colour=COLOURS[name],
+            colour=_COLOURS[name],
         )
         for name, course in courses.items()
     ]
 
 
 def _cosines(
-    study: Results, title: str, read: Callable[[Moment], tuple[float | None, bool]], names: tuple[str, ...], note: str
+    study: StudyResults,
+    title: str,
+    read: Callable[[GradientSnapshot], tuple[float | None, bool]],
+    names: tuple[str, ...],
+    note: str,
 ) -> Chart:
-    moments = [(moment.step, *read(moment)) for name in names for moment in study.arms[name].course]
+    snapshots = [(snapshot.step, *read(snapshot)) for name in names for snapshot in study.arms[name].course]
     return _along(
         study,
         title,
-        _by_arm(study, lambda moment: read(moment)[0], names),
+        _by_arm(study, lambda snapshot: read(snapshot)[0], names),
         y_range=(-1.1, 1.1),
-        marks=[Mark("", step, cosine) for step, cosine, flagged in moments if flagged and cosine is not None],
+        marks=[Mark("", step, cosine) for step, cosine, flagged in snapshots if flagged and cosine is not None],
         references=[Reference("", y=0)],
         note=note,
     )
 
 
-def _layers(study: Results, course: tuple[Moment, ...]) -> tuple[list[Chart], list[Table]]:
+def _layers(study: StudyResults, course: tuple[GradientSnapshot, ...]) -> tuple[list[Chart], list[Table]]:
     layers = sorted(course[0].layer_norms, key=lambda name: -sum(m.layer_norms[name]["p90"] for m in course))
     if len(layers) < 2:
         return [], []
     shown = {name: f"Layer {name}" if name else "The model's own" for name in layers[:_SHOWN_LAYERS]}
-    steps = [moment.step for moment in course]
+    steps = [snapshot.step for snapshot in course]
     last = course[-1]
     series = [Series(label, steps, [m.layer_norms[name]["p90"] for m in course]) for name, label in shown.items()]
     note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."

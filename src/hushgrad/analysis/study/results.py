@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from hushgrad.accounting import Guarantee
-from hushgrad.analysis.error_split import StepError, least
-from hushgrad.analysis.experiments.estimates import Estimate
-from hushgrad.analysis.experiments.measures import MEASURES, Measure
+from hushgrad.analysis.error_split import StepError, least_error
+from hushgrad.analysis.experiments.estimates import IntervalEstimate
+from hushgrad.analysis.experiments.measures import MEASURES, QualityMeasure
 
 ARMS = {"ordinary": "Ordinary", "clipping_only": "Clipping only", "noise_only": "Noise only", "private": "Private"}
 
@@ -14,7 +14,7 @@ Quantiles = dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moment:
+class GradientSnapshot:
     """The gradients before one step. A cosine is None where a mean is too short for the probes to find its direction.
 
     Attributes:
@@ -40,7 +40,7 @@ class Moment:
 
     @property
     def best_clip(self) -> float | None:
-        return least(self.errors).clip if self.errors else None
+        return least_error(self.errors).clip if self.errors else None
 
 
 @dataclass(frozen=True)
@@ -64,20 +64,20 @@ class Arm:
 
     learning_rate: float | None
     tried: tuple[TriedRate, ...]
-    rate_gain: Estimate | None
+    rate_gain: IntervalEstimate | None
     runs: int
     failed: int
-    accuracy: Estimate | None
-    auc: Estimate | None
-    r2: Estimate | None
-    loss: Estimate | None
-    clip_rate: Estimate | None
+    accuracy: IntervalEstimate | None
+    auc: IntervalEstimate | None
+    r2: IntervalEstimate | None
+    loss: IntervalEstimate | None
+    clip_rate: IntervalEstimate | None
     seconds: float | None
-    course: tuple[Moment, ...]
+    course: tuple[GradientSnapshot, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lost:
+class PrivacyCost:
     """Paired differences in the study's measure. Above zero is worse: less accuracy, or more loss.
 
     Attributes:
@@ -88,10 +88,10 @@ class Lost:
         cause: "clipping" or "noise", if that one surely costs something and surely costs more than the other.
     """
 
-    total: Estimate | None
-    clipping: Estimate | None
-    noise: Estimate | None
-    noise_alone: Estimate | None
+    total: IntervalEstimate | None
+    clipping: IntervalEstimate | None
+    noise: IntervalEstimate | None
+    noise_alone: IntervalEstimate | None
     cause: str | None
 
 
@@ -99,38 +99,38 @@ class Lost:
 class GroupFigures:
     """One group in one arm. The last two are of its training units, over the whole run."""
 
-    accuracy: Estimate | None
-    auc: Estimate | None
-    r2: Estimate | None
-    loss: Estimate | None
-    clip_rate: Estimate | None
-    median_norm: Estimate | None
+    accuracy: IntervalEstimate | None
+    auc: IntervalEstimate | None
+    r2: IntervalEstimate | None
+    loss: IntervalEstimate | None
+    clip_rate: IntervalEstimate | None
+    median_norm: IntervalEstimate | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class GroupCost:
     """`pays_more` if it surely loses something, and more than the rest, allowing for the number of groups."""
 
     name: str
     examples: int
     arms: dict[str, GroupFigures]
-    lost: Lost
+    lost: PrivacyCost
     pays_more: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class SettingComparison:
     """Another private setting at the same epsilon and delta. A gain is over the private arm: above zero is better."""
 
     name: str
     unit: str
     arm: Arm
-    gain: Estimate | None
-    gain_by_group: dict[str, Estimate | None]
+    gain: IntervalEstimate | None
+    gain_by_group: dict[str, IntervalEstimate | None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
+class StudyProtocol:
     """`size`, `batch_size` and `probe_size` count units. `chosen_by` is the measure that chose learning rates."""
 
     epsilon: float
@@ -159,7 +159,7 @@ class Protocol:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Results:
+class StudyResults:
     """All of it is internal.
 
     Attributes:
@@ -174,33 +174,33 @@ class Results:
     measure: str
     majority_baseline: float | None
     arms: dict[str, Arm]
-    lost: Lost
-    lost_in_loss: Lost
+    lost: PrivacyCost
+    lost_in_loss: PrivacyCost
     group_kind: str
-    groups: tuple[Group, ...]
+    groups: tuple[GroupCost, ...]
     errors: tuple[StepError, ...]
-    comparisons: tuple[Comparison, ...]
-    protocol: Protocol
+    comparisons: tuple[SettingComparison, ...]
+    protocol: StudyProtocol
     planned_guarantee: Guarantee
 
-    def ranked_groups(self) -> list[Group]:
+    def ranked_groups(self) -> list[GroupCost]:
         """Those that lose most come first."""
         return sorted(self.groups, key=lambda group: -group.lost.total.value if group.lost.total else 0)
 
-    def payers(self) -> list[Group]:
+    def hardest_hit(self) -> list[GroupCost]:
         return [group for group in self.ranked_groups() if group.pays_more]
 
-    def score(self, figures: Arm | GroupFigures) -> Estimate | None:
+    def score(self, figures: Arm | GroupFigures) -> IntervalEstimate | None:
         return getattr(figures, self.measure)
 
     @property
-    def judged_by(self) -> Measure:
+    def primary_measure(self) -> QualityMeasure:
         return MEASURES[self.measure]
 
     @property
     def chance(self) -> float | None:
         """The measure of a model that learned nothing."""
-        return self.majority_baseline if self.measure == "accuracy" else self.judged_by.chance[1]
+        return self.majority_baseline if self.measure == "accuracy" else self.primary_measure.chance[1]
 
     @property
     def groups_are_scored(self) -> bool:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.analysis.error_split import ErrorSplit, error_chart, split_error
-from hushgrad.analysis.experiments.estimates import Estimate, over_seeds
+from hushgrad.analysis.experiments.estimates import IntervalEstimate, over_seeds
 from hushgrad.errors import UtilityWarning
 from hushgrad.gradients import ClippedGradient
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 from hushgrad.training import PrivateTraining
 
 _GRADIENTS = (1.0,) * 9 + (-10.0,)
-_THRESHOLDS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
+_CLIP_NORMS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 _BATCH_SIZES = (1, 32, 1024)
 _COPIES = 1000
 _STEPS = 200
@@ -33,7 +33,7 @@ class Reversal(Reportable):
 
     split: ErrorSplit
     engine_means: tuple[float, ...]
-    trained: dict[int, Estimate]
+    trained: dict[int, IntervalEstimate]
 
     def to_dict(self) -> dict[str, Any]:
         trained = [{"batch_size": size, "mean_gradient": asdict(mean)} for size, mean in self.trained.items()]
@@ -43,14 +43,14 @@ class Reversal(Reportable):
         errors = self.split.errors
         best = self.split.best
         truth = self.split.true_mean.item()
-        exact = dict(zip(_THRESHOLDS, self.split.clipped_means[:, 0].round(12) + 0, strict=True))
-        at_one = errors[_THRESHOLDS.index(1)]
+        exact = dict(zip(_CLIP_NORMS, self.split.clipped_means[:, 0].round(12) + 0, strict=True))
+        at_one = errors[_CLIP_NORMS.index(1)]
         heading = "still points" if best.clip in self.split.reversed_at else "no longer points"
         means = Chart(
             "The clipped mean, by threshold",
             [
-                Series("Exact", _THRESHOLDS, list(exact.values())),
-                Series("The engine", _THRESHOLDS, self.engine_means, style="points"),
+                Series("Exact", _CLIP_NORMS, list(exact.values())),
+                Series("The engine", _CLIP_NORMS, self.engine_means, style="points"),
             ],
             x_label="Clipping threshold",
             y_label="Mean gradient",
@@ -113,9 +113,9 @@ def reversal() -> Reversal:
     gradients = torch.tensor(_GRADIENTS).unsqueeze(1)
     with torch.random.fork_rng([]):
         model = nn.Linear(1, 1, bias=False)
-    sums = (ClippedGradient(model, _loss, clip=clip)(gradients).flat.item() for clip in _THRESHOLDS)
+    sums = (ClippedGradient(model, _loss, clip=clip)(gradients).flat.item() for clip in _CLIP_NORMS)
     return Reversal(
-        split=split_error(gradients, clip=_THRESHOLDS, batch_size=32, noise_multiplier=1),
+        split=split_error(gradients, clip=_CLIP_NORMS, batch_size=32, noise_multiplier=1),
         engine_means=tuple(total / len(gradients) for total in sums),
         trained={size: _mean_gradient(model, gradients.repeat(_COPIES, 1), size) for size in _BATCH_SIZES},
     )
@@ -126,7 +126,7 @@ def _loss(model: nn.Module, inputs: Tensor) -> Tensor:
     return model(inputs)[:, 0]
 
 
-def _mean_gradient(model: nn.Linear, data: Tensor, batch_size: int) -> Estimate:
+def _mean_gradient(model: nn.Linear, data: Tensor, batch_size: int) -> IntervalEstimate:
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     with warnings.catch_warnings(action="ignore", category=UtilityWarning):
         run = PrivateTraining(

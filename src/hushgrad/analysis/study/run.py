@@ -13,24 +13,29 @@ import torch
 
 from hushgrad import checks
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.output import describe
+from hushgrad.analysis.experiments.output import describe_clipping
 from hushgrad.analysis.experiments.probes import FOLDS
-from hushgrad.analysis.experiments.runs import NOT_STUDIED, seeded
-from hushgrad.analysis.study import statistics
-from hushgrad.analysis.study.arms import run_trial
-from hushgrad.analysis.study.design import Design, central_design
+from hushgrad.analysis.experiments.runs import UNSUPPORTED_SETTINGS, seeded
+from hushgrad.analysis.study.arms import train_arm
+from hushgrad.analysis.study.design import StudyDesign, central_design
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.analysis.study.report import Study
-from hushgrad.analysis.study.results import ARMS, Protocol
-from hushgrad.analysis.study.statistics import errors_over_the_run
+from hushgrad.analysis.study.results import ARMS, StudyProtocol
+from hushgrad.analysis.study.statistics import (
+    compare_setting,
+    errors_over_the_run,
+    group_costs,
+    privacy_cost,
+    summarise_arm,
+)
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import usable_device, usual_threshold
 from hushgrad.tasks.settling import draft, for_federation
 
-MOST_SEEDS = 100
+MAX_SEEDS = 100
 
 _VOID = "this is a study, which seeds its noise and also trains without any"
 
@@ -68,11 +73,11 @@ def study(
         raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
     kind = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
     for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in NOT_STUDIED])
+        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in UNSUPPORTED_SETTINGS])
     if kind is FederatedSettings:
         checks.choice("protect", settings.get("protect"), ("client", "record"))
-    if checks.count("seeds", seeds) > MOST_SEEDS:
-        raise SettingError(f"seeds must be at most {MOST_SEEDS}, but is {seeds}.")
+    if checks.count("seeds", seeds) > MAX_SEEDS:
+        raise SettingError(f"seeds must be at most {MAX_SEEDS}, but is {seeds}.")
     probing = (
         None if probes is None else checks.count("probes", probes, least=2),
         None if probe_size is None else checks.count("probe_size", probe_size, least=2 * FOLDS),
@@ -91,10 +96,10 @@ def study(
                 design = central_design(held, chosen, compare, probing)
             else:
                 design = federated_design(held, chosen, task, compare, probing)
-            return _conduct(held, design, range(first, first + seeds), tune, _teller(progress))
+            return _run_study(held, design, range(first, first + seeds), tune, _teller(progress))
 
 
-def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Callable[[str], None]) -> Study:
+def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tell: Callable[[str], None]) -> Study:
     private = design.private
     start = design.learning_rate
     recipe = held.task.recipe
@@ -111,42 +116,40 @@ def _conduct(held: HeldOut, design: Design, seeds: range, tune: bool, tell: Call
         "noise_only": control(name=ARMS["noise_only"], clipped=False),
         "private": private,
     }
-    trial_of = partial(run_trial, held=held, seeds=seeds, tune=tune, tell=tell)
-    trials = {name: trial_of(setup, start=start) for name, setup in setups.items()}
+    runs_of = partial(train_arm, held=held, seeds=seeds, tune=tune, tell=tell)
+    by_arm = {name: runs_of(setup, start=start) for name, setup in setups.items()}
     comparisons = []
     for other, unit in design.others:
-        rate = trials["private"].runs[0].learning_rate
+        rate = by_arm["private"].runs[0].learning_rate
         if rate is not None and issubclass(design.optimizer, torch.optim.SGD):
             # Its clipped steps grow with the threshold, so this starts the search at steps of the same length.
             usual = usual_threshold(policy, recipe.clip)
             rate *= usual / usual_threshold(other.settings.policy(recipe), usual)
-        comparisons.append(
-            statistics.comparison(other.name, unit, trial_of(other, start=rate), trials["private"], held)
-        )
+        comparisons.append(compare_setting(other.name, unit, runs_of(other, start=rate), by_arm["private"], held))
 
-    protocol = Protocol(
+    protocol = StudyProtocol(
         epsilon=float(settings.epsilon) if isinstance(settings.epsilon, Real) else planned.epsilon,
         seeds=tuple(seeds),
-        clip=describe(policy),
+        clip=describe_clipping(policy),
         optimizer=design.optimizer.__name__,
         **design.facts,
         tuned=tune and start is not None,
-        chosen_by=held.chooses_by.key,
+        chosen_by=held.selection_measure.key,
         has_test_data=held.task.test is not None,
         validation_examples=len(held.validation),
         scored_examples=len(held.scored),
         probe_size=0 if schedule is None else FOLDS * schedule.fold,
-        plain_autograd=private.plain_size is not None,
+        plain_autograd=private.autograd_microbatch is not None,
     )
     return Study(
         measure=held.measure.key,
         majority_baseline=held.baseline(held.scored),
-        arms={name: statistics.arm(trials[name], held, grid if name == "private" else ()) for name in ARMS},
-        lost=statistics.lost(trials, held),
-        lost_in_loss=statistics.lost(trials, held, in_loss=True),
+        arms={name: summarise_arm(by_arm[name], held, grid if name == "private" else ()) for name in ARMS},
+        lost=privacy_cost(by_arm, held),
+        lost_in_loss=privacy_cost(by_arm, held, in_loss=True),
         group_kind="class" if held.by_class else "group",
-        groups=statistics.groups(trials, held, design.owners),
-        errors=errors_over_the_run([run.probes for run in trials["private"].finished], grid),
+        groups=group_costs(by_arm, held, design.owners),
+        errors=errors_over_the_run([run.probes for run in by_arm["private"].finished], grid),
         comparisons=tuple(comparisons),
         protocol=protocol,
         planned_guarantee=planned,
