@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
@@ -18,7 +19,16 @@ _DEFAULT_GRID_SIZE = 25
 
 @dataclass(frozen=True, kw_only=True)
 class StepError:
-    """How far one step's noised mean is from the true mean gradient, in expected squared norm."""
+    """The expected squared distance of one step's noised mean from the true mean gradient, at one clipping norm.
+
+    Attributes:
+        clip: The clipping norm.
+        squared_bias: The part that is due to clipping.
+        variance: The part that is due to sampling a batch.
+        noise: The part that is due to the added noise.
+        clip_rate: The fraction of gradients above the clipping norm.
+        total: The sum of the three parts.
+    """
 
     clip: float
     squared_bias: float
@@ -40,7 +50,9 @@ class SamplingScheme:
     size: int | None
 
     def variance(self, second_moment: float, squared_mean: float) -> float:
-        """Of the batch's mean, from the mean squared norm of a contribution and the squared norm of their mean."""
+        """Return the variance of a batch's mean, from the contributions' mean squared norm and their mean's squared
+        norm.
+        """
         spread = max(second_moment - squared_mean, 0.0)
         if self.name == "independent" or self.size is None:
             return spread / self.batch_size
@@ -50,16 +62,20 @@ class SamplingScheme:
         return (self.size - self.batch_size) / max(self.size - 1, 1) * spread / self.batch_size
 
     def noise(self, std: float, dimension: int) -> float:
-        """The expected squared norm, in the batch's mean, of noise added to each coordinate of its sum."""
+        """Return the expected squared norm, in a batch's mean, of noise added to each coordinate of its sum."""
         return dimension * (std / self.batch_size) ** 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ErrorSplit(Reportable):
-    """`errors`, `cosines` and `clipped_means` have an entry for each threshold.
+    """The result of `split_error`. No guarantee covers it.
 
     Attributes:
-        cosines: Between the clipped and the true mean. Below zero, clipping reverses the step. None if either is zero.
+        errors: The error at each clipping norm.
+        cosines: At each clipping norm, the cosine of the clipped and the true mean, or None if either is zero. Below
+            zero, clipping reverses the step.
+        true_mean: The mean gradient without clipping.
+        clipped_means: The mean gradient at each clipping norm.
     """
 
     errors: tuple[StepError, ...]
@@ -71,14 +87,16 @@ class ErrorSplit(Reportable):
 
     @property
     def best(self) -> StepError:
+        """The entry of `errors` with the smallest total."""
         return least_error(self.errors)
 
     @property
     def reversed_at(self) -> list[float]:
-        """The thresholds at which the clipped mean points against the true one."""
+        """The clipping norms at which the clipped mean points against the true one."""
         return [error.clip for error, cosine in zip(self.errors, self.cosines, strict=True) if (cosine or 0) < 0]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every figure, as JSON can hold it."""
         rows = zip(self.errors, self.cosines, self.clipped_means.tolist(), strict=True)
         return {
             "sampling": self.sampler.name,
@@ -92,6 +110,7 @@ class ErrorSplit(Reportable):
         }
 
     def page(self) -> Page:
+        """Return the report."""
         best = self.best
         backwards = self.reversed_at
         finding = [
@@ -119,8 +138,8 @@ class ErrorSplit(Reportable):
 
 
 def split_error(
-    gradients: Any,
-    weights: Any = None,
+    gradients: ArrayLike,
+    weights: ArrayLike | None = None,
     *,
     batch_size: int,
     noise_multiplier: float,
@@ -128,19 +147,30 @@ def split_error(
     sampling: str = "independent",
     dataset_size: int | None = None,
 ) -> ErrorSplit:
-    """Split the mean squared error of one step on these gradients, exactly. The result is internal.
+    """Split the mean squared error of one private step on these gradients into bias, variance and noise, exactly.
 
     Args:
-        gradients: an array or tensor with one gradient in each row, of at most 2^28 values in all.
-        weights: each gradient's share of the population, in any scale. By default they are equal.
-        clip: one threshold or several. By default 25, from well below the norms to the largest of them.
+        gradients: An array or tensor with one gradient in each row, of at most 2^28 values in all.
+        weights: Each gradient's weight in the population, in any scale. By default they are equal.
+        batch_size: The expected size of a batch, by which its sum is divided.
+        noise_multiplier: The standard deviation of the noise, over the clipping norm.
+        clip: One clipping norm or several. By default 25, from well below the gradients' norms to the largest.
         sampling: "independent" draws with replacement, "poisson", or "fixed" in size and without replacement.
-        dataset_size: the population that the last two draw from. Without `weights` it defaults to the rows.
+        dataset_size: The population that the last two draw from. Without `weights` it defaults to the rows.
+
+    Returns:
+        The error at each clipping norm. It is computed from the data, and no guarantee covers it.
+
+    Raises:
+        DataError: If the gradients or weights are not finite real numbers of the right shape.
+        SettingError: If another argument is out of range.
     """
     vectors = _as_array("gradients", gradients)
     vectors = vectors.reshape(len(vectors), -1)
     fractions = _normalised_weights(weights, len(vectors))
-    sampler = _checked_scheme(sampling, batch_size, len(vectors) if dataset_size is weights is None else dataset_size)
+    if dataset_size is None and weights is None:
+        dataset_size = len(vectors)
+    sampler = _checked_scheme(sampling, batch_size, dataset_size)
     multiplier = checks.number(
         "noise_multiplier", noise_multiplier, "a number from 0 to 1e12", lambda x: 0 <= x <= 1e12
     )
@@ -151,9 +181,12 @@ def split_error(
     means = []
     for clip_norm in _clip_norms(clip, norms[fractions > 0]):
         scaled = fractions * (clip_norm / np.maximum(norms, clip_norm))
-        means.append(mean := scaled @ vectors)
+        mean = scaled @ vectors
+        means.append(mean)
         # A mean that is only the round-off of its terms has no direction.
-        directed = all(np.linalg.norm(m) > 1e-12 * (s @ norms) for m, s in ((mean, scaled), (true_mean, fractions)))
+        directed = np.linalg.norm(mean) > 1e-12 * (scaled @ norms) and np.linalg.norm(true_mean) > 1e-12 * (
+            fractions @ norms
+        )
         cosines.append(_cosine(mean, true_mean) if directed else None)
         error = StepError(
             clip=clip_norm,
@@ -174,10 +207,12 @@ def split_error(
 
 
 def least_error(errors: Sequence[StepError]) -> StepError:
+    """Return the error with the smallest total."""
     return min(errors, key=lambda error: error.total)
 
 
 def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, note: str = "") -> Chart:
+    """Return a chart of the error and its parts by clipping norm, with a line at the norm `in_use`."""
     best = least_error(errors)
     clips = [error.clip for error in errors]
     parts = {"Squared bias": "squared_bias", "Sampling variance": "variance", "Noise": "noise"}
@@ -205,7 +240,7 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.clip((first / np.linalg.norm(first)) @ (second / np.linalg.norm(second)), -1, 1))
 
 
-def _as_array(name: str, values: Any) -> np.ndarray:
+def _as_array(name: str, values: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
     except ValueError as error:
@@ -220,7 +255,7 @@ def _as_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _normalised_weights(weights: Any, rows: int) -> np.ndarray:
+def _normalised_weights(weights: ArrayLike | None, rows: int) -> np.ndarray:
     values = np.ones(rows) if weights is None else _as_array("weights", weights)
     if values.shape != (rows,) or values.min() < 0 or values.sum() == 0:
         raise DataError(f"weights must be {rows} numbers, one for each gradient, none below 0 and not all 0.")
@@ -238,7 +273,7 @@ def _checked_scheme(name: str, batch_size: int, size: int | None) -> SamplingSch
     return SamplingScheme(name=name, batch_size=batch_size, size=int(size))
 
 
-def _clip_norms(clip: Any, norms: np.ndarray) -> list[float]:
+def _clip_norms(clip: float | Iterable[float] | None, norms: np.ndarray) -> list[float]:
     if clip is None:
         positive = norms[norms > 0] if norms.any() else np.ones(1)
         return np.geomspace(np.quantile(positive, 0.1) / 10, positive.max(), _DEFAULT_GRID_SIZE).tolist()

@@ -1,4 +1,4 @@
-"""`hushgrad audit`."""
+"""The `hushgrad audit` command."""
 
 from functools import partial
 from pathlib import Path
@@ -25,8 +25,15 @@ _Seed = Annotated[
 ]
 _DESIGN = Bundle("Options", {"quick": _Quick, "canaries": _Canaries, "confidence": _Confidence, "insecure_seed": _Seed})
 _FEDERATION = federated.FEDERATION.only(
-    *("clients", "protect", "partition", "rounds", "cohort_size"),
-    *("local_epochs", "local_steps", "client_learning_rate", "weight_cap"),
+    "clients",
+    "protect",
+    "partition",
+    "rounds",
+    "cohort_size",
+    "local_epochs",
+    "local_steps",
+    "client_learning_rate",
+    "weight_cap",
 )
 
 

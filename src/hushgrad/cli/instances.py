@@ -1,4 +1,4 @@
-"""`hushgrad instances`."""
+"""The `hushgrad instances` command."""
 
 from functools import partial
 from pathlib import Path
@@ -78,8 +78,10 @@ def instances(
     It takes about 13 trainings. The figures are as private as the records, and none is a guarantee.
     """
     require_budget(privacy, context.obj)
-    if record and design.setdefault("records", record) is not record:
+    if record and "records" in design:
         raise SettingError("--records draws records at random, and --record names them. Give only one of the two.")
+    if record:
+        design["records"] = record
     if "tolerance" in design and "forget" not in design:
         raise SettingError("--tolerance is for a deletion request. Name its record with --forget.")
     folder = InternalFolder(out, "instances", overwrite=overwrite)

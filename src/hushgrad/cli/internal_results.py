@@ -1,4 +1,4 @@
-"""Ending a command whose result no guarantee covers."""
+"""Saving and printing the result of a command that no guarantee covers."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,13 +11,18 @@ if TYPE_CHECKING:
 
 
 class InternalResult(Protocol):
+    """A result that has a report, and figures that JSON can hold."""
+
     def page(self) -> "Page": ...
 
     def to_dict(self) -> dict[str, Any]: ...
 
 
 class InternalFolder:
-    """Checked and fixed before the work begins, as a task file may change the working directory."""
+    """The folder that such a result goes to. `kind` names its file of figures.
+
+    It is checked and made absolute before the work begins, as a task file may change the working directory.
+    """
 
     def __init__(self, out: Path, kind: str, *, overwrite: bool) -> None:
         check_run_folder(out, overwrite=overwrite)

@@ -1,4 +1,4 @@
-"""`hushgrad study`."""
+"""The `hushgrad study` command."""
 
 from contextlib import suppress
 from functools import partial
@@ -88,8 +88,10 @@ def study(
 
 
 def _choices(text: str | None) -> list[float | str] | None:
-    if text is None or text == "none":
-        return None if text is None else []
+    if text is None:
+        return None
+    if text == "none":
+        return []
     return [_number_or_name(word.strip()) for word in text.split(",")]
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Cell = str | int | float | None
 Values = Sequence[float | None]
@@ -19,7 +22,7 @@ class Highlight:
 
 @dataclass(frozen=True)
 class Table:
-    """A row's first cell names it. A float is shown to four digits, and None as a dash."""
+    """A table in which each row's first cell names it. A float is shown to four digits, and None as a dash."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -38,8 +41,9 @@ class Series:
 
     Attributes:
         x: Positions, or in a bar chart the categories' names.
-        low, high: The ends of an interval around each value: a band along a line, a whisker on a bar or point.
-        colour: A place in the palette, to keep a thing's colour from chart to chart. By default its own place.
+        low: The lower end of an interval around each value: a band along a line, or a whisker on a bar or point.
+        high: Its upper end.
+        colour: An index into the palette, to keep a colour from chart to chart. By default the series' own index.
     """
 
     name: str
@@ -79,10 +83,10 @@ class Reference:
 
 @dataclass(frozen=True)
 class Chart:
-    """Shown in HTML only. Bars lie on their side, under their categories' names, and `y` is still their value.
+    """A line chart or a bar chart, shown in HTML only. Bars lie on their side, and `y` is still their value.
 
     Attributes:
-        percent: `y` is a share, to be shown in percent.
+        percent: Whether `y` is a fraction, to be shown in percent.
     """
 
     title: str
@@ -111,7 +115,7 @@ class Preformatted:
 class Pictures:
     """Named rows of small images, shown in HTML only. Each is an array (height, width, 3) of values from 0 to 1."""
 
-    rows: Mapping[str, Sequence[Any]]
+    rows: Mapping[str, Sequence["np.ndarray"]]
     _: KW_ONLY
     note: str = ""
 
@@ -121,7 +125,7 @@ Block = str | Table | Chart | Preformatted | Pictures
 
 @dataclass(frozen=True)
 class Section:
-    """A string among `blocks` is a paragraph. With `in_text=False` the section is left out of a terminal's text."""
+    """A titled part of a page. A string among `blocks` is a paragraph. `in_text=False` keeps it out of a terminal."""
 
     title: str
     blocks: Sequence[Block]

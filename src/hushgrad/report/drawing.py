@@ -29,6 +29,7 @@ _INK = "#1c2430"
 _FAINT = "#5b6472"
 _GRID = "#e6e9ee"
 _BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
+_LINE_STYLES = {"line": "-", "line+points": "-", "dashed": "--", "dashed+points": "--", "points": "none"}
 _STYLE = {
     # Text stays text, so the browser's fonts draw the scripts that matplotlib's lack.
     "svg.fonttype": "none",
@@ -52,7 +53,7 @@ _STYLE_LOCK = threading.Lock()
 
 
 def to_svg(chart: Chart, *, salt: str) -> str:
-    """`salt` keeps the ids inside one chart apart from those of the page's others."""
+    """Return `chart` as an SVG element. `salt` keeps the ids inside it apart from those of the page's other charts."""
     with (
         _STYLE_LOCK,
         matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": salt}]),
@@ -60,7 +61,8 @@ def to_svg(chart: Chart, *, salt: str) -> str:
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support|Data has no positive")
         figure = Figure((_WIDTH, _HEIGHT), layout="constrained")
-        (_draw_bars if chart.kind == "bars" else _draw_lines)(figure.subplots(), chart)
+        draw = _draw_bars if chart.kind == "bars" else _draw_lines
+        draw(figure.subplots(), chart)
         svg = io.StringIO()
         figure.savefig(
             svg, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -71,7 +73,7 @@ def to_svg(chart: Chart, *, salt: str) -> str:
 
 
 def to_data_url(pixels: np.ndarray) -> str:
-    """An image (height, width, 3), as a PNG that a page can hold."""
+    """Return an image (height, width, 3) as the data URL of a PNG."""
     png = io.BytesIO()
     imsave(png, pixels, format="png", origin="upper", metadata={"Software": ""})
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
@@ -82,12 +84,13 @@ def _draw_lines(axes: Axes, chart: Chart) -> None:
     for series, colour in zip(chart.series, colours(chart), strict=True):
         x = _numbers(series.x, chart.log_x)
         y = _numbers(series.y, chart.log_y)
-        line = "none" if series.style == "points" else "--" if "dashed" in series.style else "-"
+        line = _LINE_STYLES[series.style]
         marker = "o" if "points" in series.style or np.isfinite(y).sum() == 1 else "none"
         axes.plot(x, y, color=colour, linestyle=line, marker=marker, markersize=3 if line == "--" else 4.5)
         # A gap at either end of a line still has its place on the axis.
         axes.update_datalim(np.column_stack([x, np.ones_like(x)]), updatey=False)
-        if (ends := _interval(series, chart)) and "points" in series.style:
+        ends = _interval(series, chart)
+        if ends and "points" in series.style:
             axes.vlines(x, *ends, color=colour, linewidth=1)
         elif ends:
             axes.fill_between(x, *ends, color=colour, alpha=0.16, linewidth=0)
@@ -98,7 +101,11 @@ def _draw_lines(axes: Axes, chart: Chart) -> None:
     for mark in chart.marks:
         axes.plot(mark.x, mark.y, "o", markersize=9, markerfacecolor="none", markeredgecolor=_INK)
         across, up = _axes_fraction(axes, mark.x, mark.y)
-        side = "left" if across < 0.2 else "right" if across > 0.8 else "center"
+        side = "center"
+        if across < 0.2:
+            side = "left"
+        elif across > 0.8:
+            side = "right"
         offset = (0, -16 if up > 0.85 else 9)
         note = axes.annotate(_label(mark.label), (mark.x, mark.y), offset, textcoords="offset points", size=9.5)
         note.set(ha=side, bbox=_BACKING, in_layout=False)
@@ -114,8 +121,9 @@ def _draw_bars(axes: Axes, chart: Chart) -> None:
     # A category takes a slot for each bar, and the rest for its name and a gap.
     pitch = len(chart.series) + 1.7
     top = {name: position * pitch for position, name in enumerate(categories)}
-    slots = max(len(categories), 1) * pitch + bool(chart.references)
-    headroom = 0.9 + bool(chart.references)
+    reference_slots = 1 if chart.references else 0
+    slots = max(len(categories), 1) * pitch + reference_slots
+    headroom = 0.9 + reference_slots
     axes.figure.set_figheight(slots * _BAR + _BAR_MARGIN)  # type: ignore[union-attr]
     axes.set(xscale="log" if chart.log_y else "linear", yticks=[], xlabel=_label(chart.y_label))
     for slot, (series, colour) in enumerate(zip(chart.series, colours(chart), strict=True), 1):
@@ -157,7 +165,7 @@ def _draw_reference(axes: Axes, label: str, x: float | None, y: float | None) ->
 
 
 def _axes_fraction(axes: Axes, x: float, y: float) -> np.ndarray:
-    """Where a point lies, as shares of the axes' width and height."""
+    """Return where a point lies, as fractions of the axes' width and height."""
     axes.autoscale_view()
     return (axes.transScale + axes.transLimits).transform((x, y))
 
@@ -165,10 +173,10 @@ def _axes_fraction(axes: Axes, x: float, y: float) -> np.ndarray:
 def _set_ticks(axis: Axis, *, log: bool, percent: bool, whole: bool = False) -> None:
     low, high = sorted(axis.get_view_interval())
     decades = math.log10(high / low) if log and low > 0 else 0
-    if decades > 0.8:
-        axis.set_major_locator(
-            LogLocator(subs=(1,) if decades > 2.4 else (1, 3) if decades > 1.5 else (1, 2, 5), numticks=7)
-        )
+    if decades > 2.4:
+        axis.set_major_locator(LogLocator(subs=(1,), numticks=7))
+    elif decades > 0.8:
+        axis.set_major_locator(LogLocator(subs=(1, 3) if decades > 1.5 else (1, 2, 5), numticks=7))
     else:
         axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
     axis.set_minor_locator(NullLocator())
@@ -182,7 +190,7 @@ def _interval(series: Series, chart: Chart) -> tuple[np.ndarray, np.ndarray] | N
 
 
 def _numbers(values: Values, log: bool) -> np.ndarray:
-    """NaN for whatever the axis has no place for."""
+    """Return `values` as an array, with NaN for whatever the axis cannot show."""
     numbers = np.array(values, dtype=float)
     return np.where(np.isfinite(numbers) & (numbers > 0 if log else True), numbers, np.nan)
 

@@ -16,7 +16,7 @@ _JOINERS = "\u200c\u200d"
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with escapes for whatever would move the cursor, reorder the line or not show."""
+    """Return `text` on one line, with escapes for whatever would move the cursor, reorder the line or not show."""
     return "".join(
         char if char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
         for char in text
@@ -24,15 +24,17 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """Return `text` with each line made `printable`, and its line breaks kept."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 def shortened(text: str, width: int) -> str:
-    """At most `width` columns of `text`, of which a wide character takes two."""
+    """Return at most `width` columns of `text`, ending in "..." if it was cut. A wide character takes two."""
     return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
 
 
 def cell_text(cell: Cell) -> str:
+    """Return a table cell as text: whole and large numbers in full, others to four digits, and a dash for none."""
     if isinstance(cell, str):
         return printable(cell)
     if cell is None or math.isnan(cell):
@@ -41,12 +43,13 @@ def cell_text(cell: Cell) -> str:
 
 
 def paragraph(text: str, *, bullet: str = "") -> str:
+    """Return `text` wrapped for a terminal, with its lines indented under `bullet`."""
     wrapper = textwrap.TextWrapper(_WIDTH, bullet, " " * len(bullet), break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(printable(text))
 
 
 def block_text(block: Block) -> str:
-    """Empty for a chart or pictures."""
+    """Return a block as text for a terminal. A chart or pictures give an empty string."""
     if isinstance(block, str):
         return paragraph(block)
     if isinstance(block, Preformatted):

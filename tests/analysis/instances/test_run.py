@@ -13,7 +13,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
-from hushgrad.analysis.experiments.runs import seeded
+from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.instances import instance_privacy, measurement, one_step, update_rules
 from hushgrad.analysis.instances.levels import FULL
 from hushgrad.analysis.instances.results import Spread

@@ -11,6 +11,7 @@ from torch.nn.utils import parameters_to_vector
 import hushgrad as hg
 from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.study.arms import train
+from hushgrad.analysis.study.design import ProbeOptions
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.tasks.federating import FederatedSettings, prepare
@@ -39,7 +40,7 @@ def test_the_arms_differ_only_in_clipping_and_in_one_and_the_same_noise(federati
     data = torch.randn(200, 30) + 1
     task = hg.Task(lambda: at_zero(30), sgd(0.1), data, lambda model, x: model(x)[:, 0], data)
     settings = FederatedSettings(**federation, epsilon=3, rounds=5, insecure_seed=3)
-    private = federated_design(HeldOut(task, at_zero(30)), settings, task, [], (None, None)).private
+    private = federated_design(HeldOut(task, at_zero(30)), settings, task, [], ProbeOptions()).private
     ordinary, noise_only, clipping_only, probed = (
         weights_of(replace(private, clipped=clipped, noised=noised)) for clipped in (0, 1) for noised in (0, 1)
     )

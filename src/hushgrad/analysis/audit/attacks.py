@@ -1,9 +1,12 @@
-"""Rebuilding the input of a client with one example from its update."""
+"""Three attacks that show what the noise buys: membership inference, input reconstruction and class-mix inference.
+
+They are demonstrations. None of them decides whether an audit passes.
+"""
 
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +34,7 @@ _MAX_EPSILON = 1e6
 _MAX_SCORED = 20_000
 _HELD_OUT_FRACTION = 0.25
 
-# A rate that rests on fewer is mostly chance.
+# A rate that rests on fewer is mostly random.
 _MIN_FALSE_POSITIVES = 10
 
 _FALSE_POSITIVE_RATES = [round(step * 10.0**power, 4) for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7)] + [
@@ -56,9 +59,15 @@ _MAX_WEIGHTS = 5_000_000
 _MIN_PICTURE_SIDE = 4
 _MAX_PICTURE_SIDE = 128
 
-PROTECTIONS = {"no privacy": None, "record-level privacy": "record", "client-level privacy": "client"}
+Protection = Literal["record", "client"] | None
 
-GUESS = "guessing equal shares"
+PROTECTIONS: dict[str, Protection] = {
+    "no privacy": None,
+    "record-level privacy": "record",
+    "client-level privacy": "client",
+}
+
+_BASELINE = "guessing equal shares"
 
 _SILOS = 5
 _SILO_SIZE = 500
@@ -75,11 +84,14 @@ _LAST_WEIGHTS = 10_000
 
 
 class NotApplicable(Exception):
-    """A demonstration cannot be made on this task, and why."""
+    """An attack cannot be made on this task. The message says why."""
 
 
 class UpdateSender:
-    """Sends updates of one step on all of a client's data, from a new model that stays as it is."""
+    """Makes the update that a server would receive from one client, after one step on all its data.
+
+    Every update starts from `model`, which is new and stays as it is.
+    """
 
     def __init__(self, harness: Harness) -> None:
         self._rig = harness
@@ -90,8 +102,10 @@ class UpdateSender:
         epsilon = min(harness.guarantee.epsilon, _MAX_EPSILON)
         self._multiplier = 1 / analytic.shift_for(epsilon, harness.guarantee.delta)
 
-    def send(self, data: Records, protect: str | None, *, noise: bool = True) -> dict[str, Tensor]:
-        """`protect` is "client", "record", or None for neither clipping nor noise."""
+    def send(self, data: Records, protect: Protection, *, noise: bool = True) -> dict[str, Tensor]:
+        """Return the update by parameter, with the whole budget spent on it, or unclipped and exact if `protect` is
+        None.
+        """
         FederatedTraining(
             self.model,
             [data],
@@ -110,11 +124,12 @@ class UpdateSender:
 
 
 def infer_membership(harness: Harness) -> Membership:
+    """Train with and without noise, and return how well the loss tells training units from others in each model."""
     task = harness.task
     order = harness.random.permutation(harness.nonempty)
     trained = harness.own_units
     records = None
-    # Test data can stand for outsiders only if it comes in the same kind of unit.
+    # Test data can serve as outsiders only if it comes in the same kind of unit.
     from_test = (
         isinstance(harness, CentralHarness)
         and task.test is not None
@@ -150,13 +165,16 @@ def infer_membership(harness: Harness) -> Membership:
 
 
 def roc_of(members: np.ndarray, others: np.ndarray, rates: tuple[float, ...]) -> Roc:
-    """Of calling a unit a member if its loss is below a threshold. Ties at the threshold are broken by lot."""
+    """Return the ROC curve of calling a unit a member if its loss is below a cutoff. Ties are broken at random."""
     members, others = (np.sort(np.nan_to_num(losses, nan=np.inf, posinf=np.inf)) for losses in (members, others))
     ranks = rankdata(np.concatenate([others, members]))[: len(others)]
     found = []
     for rate in rates:
         cutoff = others[min(len(others) - 1, int(rate * len(others)))]
-        (below, within), (low, high) = (((s < cutoff).mean(), (s <= cutoff).mean()) for s in (members, others))
+        below = (members < cutoff).mean()
+        within = (members <= cutoff).mean()
+        low = (others < cutoff).mean()
+        high = (others <= cutoff).mean()
         found.append(1.0 if rate == 1 else float(below + (within - below) * (rate - low) / (high - low)))
     return Roc(auc=float((ranks.mean() - (len(others) + 1) / 2) / len(members)), true_positive_rates=tuple(found))
 
@@ -171,7 +189,7 @@ class _Attempt(NamedTuple):
 
 
 def reconstruct(harness: Harness, sender: UpdateSender) -> Reconstruction:
-    """Rebuild a few examples from their updates.
+    """Rebuild the inputs of a few one-example clients from their updates, and return how close they come.
 
     Raises:
         NotApplicable: if that cannot be tried, or fails even without privacy. A low figure would then reassure falsely.
@@ -198,7 +216,7 @@ def reconstruct(harness: Harness, sender: UpdateSender) -> Reconstruction:
 
 
 def _attempt(harness: Harness, sender: UpdateSender, index: int) -> _Attempt | None:
-    """None for an example without a gradient, such as a row without a label."""
+    """Rebuild one example, or return None if it has no gradient, as for a row without a label."""
     (example,) = AuditRecords(harness.records, harness.own_units.examples[[index]], None).groups(torch.arange(1))
     # Kept as it was read, since a data set may augment it anew each time.
     client = Columns(example.batch(torch.device("cpu")))
@@ -215,7 +233,8 @@ def _attempt(harness: Harness, sender: UpdateSender, index: int) -> _Attempt | N
         fields = (column[0] for column in example.columns if isinstance(column, Tensor))
         raw = next((f for f in fields if torch.equal(f.flatten().to(features), features)), None)
         truth = features if raw is None else raw
-        rebuilt = [_solved(*islice(update.values(), 2)) for update in updates]
+        weight, bias = islice(sender.parameters, 2)
+        rebuilt = [_solved(update[weight], update[bias]) for update in updates]
         method = "solving the first linear layer" + (" for the encoded features" if raw is None else "")
     true, unprotected, private = (
         values.detach().cpu().double().nan_to_num(0, 0, 0).reshape(truth.shape) for values in (truth, *rebuilt)
@@ -231,7 +250,7 @@ def _input_field(group: Group) -> int:
 
 
 def _first_layer_input(harness: Harness, sender: UpdateSender, example: Group) -> Tensor | None:
-    """The one vector that enters the first trained layer, if that layer is linear and has a trained bias.
+    """Return the vector that enters the first trained layer, if that layer is linear and has a trained bias.
 
     For a table this is the row's encoding, from which its categories and numbers can be read.
     """
@@ -247,7 +266,7 @@ def _first_layer_input(harness: Harness, sender: UpdateSender, example: Group) -
 
 
 def _solved(weight: Tensor, bias: Tensor) -> Tensor:
-    """Each row of the weight's gradient is the input, times that row's gradient of the bias."""
+    """Solve for a linear layer's input: each row of the weight's gradient is that input, times the bias's gradient."""
     return bias.double() @ weight.double() / bias.double().square().sum()
 
 
@@ -258,7 +277,8 @@ def _matched(harness: Harness, sender: UpdateSender, update: dict[str, Tensor], 
     if len(target) > _MAX_WEIGHTS:
         raise NotApplicable(f"gradient matching is tried on up to {_MAX_WEIGHTS:,} weights")
     fields = [column.to(target.device) if isinstance(column, Tensor) else column for column in example.columns]
-    guess = fields[field] = (0.1 * torch.randn_like(fields[field])).requires_grad_()
+    guess = (0.1 * torch.randn_like(fields[field])).requires_grad_()
+    fields[field] = guess
     optimizer = torch.optim.Adam([guess], _MATCHING_LEARNING_RATE)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _MATCHING_ITERATIONS)
     for _ in range(_MATCHING_ITERATIONS):
@@ -288,7 +308,7 @@ def _is_picture(values: Tensor) -> bool:
 
 
 def _picture(values: Tensor) -> np.ndarray:
-    """(height, width, 3) from 0 to 1, at full contrast."""
+    """Return an image as (height, width, 3), from 0 to 1, at full contrast."""
     sides = [min(side, _MAX_PICTURE_SIDE) for side in values.shape[1:]]
     pixels = F.adaptive_avg_pool2d(values, (sides[0], sides[1])).expand(3, -1, -1).permute(1, 2, 0).numpy()
     low, high = np.quantile(pixels, [0.01, 0.99])
@@ -296,27 +316,36 @@ def _picture(values: Tensor) -> np.ndarray:
 
 
 def infer_class_mix(harness: Harness, sender: UpdateSender) -> ClassMix:
-    """On silos that are drawn from the task's examples, each with uneven shares of the commonest classes."""
+    """Infer the frequency of each class in a silo from one update, and return the errors under each protection.
+
+    The silos are drawn from the task's examples, each with uneven frequencies of the commonest classes. The attacker
+    knows some other examples of each class.
+
+    Raises:
+        NotApplicable: If the task is no classifier, or has too few examples of its classes.
+    """
     examples = harness.random.permutation(harness.own_units.examples)[:_MAX_READ]
     labels = score_examples(harness.task, sender.model, AuditRecords(harness.records, examples, None)).labels
     if labels is None:
         raise NotApplicable("the task is not a classifier")
     values, counts = np.unique(labels[labels >= 0], return_counts=True)
     common = [index for index in np.argsort(-counts)[:_MAX_CLASSES] if counts[index] >= _MIN_CLASS_SIZE]
-    if len(classes := np.sort(values[common])) < 2:
+    classes = np.sort(values[common])
+    if len(classes) < 2:
         raise NotApplicable(f"fewer than two classes have {_MIN_CLASS_SIZE} examples")
     of_class = [examples[labels == label] for label in classes]
     known, pools = zip(*(np.split(own, [min(_KNOWN_PER_CLASS, len(own) // 2)]) for own in of_class), strict=True)
     size = min(_SILO_SIZE, *map(len, pools))
 
-    def sent(own: np.ndarray, protect: str | None, noise: bool = True) -> np.ndarray:
+    def sent(own: np.ndarray, protect: Protection, noise: bool = True) -> np.ndarray:
         update = sender.send(AuditRecords(harness.records, own, None), protect, noise=noise)
         last = torch.cat([part.flatten()[-_LAST_WEIGHTS:] for part in update.values()])[-_LAST_WEIGHTS:]
         return last.cpu().double().nan_to_num(0, 0, 0).numpy()
 
-    plain, clipped = (np.stack([sent(own, protect, False) for own in known], 1) for protect in (None, "record"))
+    plain = np.stack([sent(own, None, noise=False) for own in known], 1)
+    clipped = np.stack([sent(own, "record", noise=False) for own in known], 1)
     truths = []
-    inferred = {name: list[np.ndarray]() for name in PROTECTIONS}
+    inferred: dict[str, list[np.ndarray]] = {name: [] for name in PROTECTIONS}
     for fractions in harness.random.dirichlet(np.full(len(classes), _DIRICHLET_CONCENTRATION), _SILOS):
         held = harness.random.multinomial(size, fractions)
         silo = np.concatenate(
@@ -325,7 +354,7 @@ def infer_class_mix(harness: Harness, sender: UpdateSender) -> ClassMix:
         truths.append(held / size)
         for name, protect in PROTECTIONS.items():
             inferred[name].append(_class_fractions(sent(silo, protect), clipped if protect == "record" else plain))
-    estimates = {**inferred, GUESS: [np.full(len(classes), 1 / len(classes))]}
+    estimates = {**inferred, _BASELINE: [np.full(len(classes), 1 / len(classes))]}
     names = dict(enumerate(harness.task.description.get("class_names", ())))
     return ClassMix(
         silos=_SILOS,
@@ -338,8 +367,9 @@ def infer_class_mix(harness: Harness, sender: UpdateSender) -> ClassMix:
 
 
 def _class_fractions(update: np.ndarray, by_class: np.ndarray) -> np.ndarray:
-    """The mixture of the classes' updates that comes nearest. A heavy last row makes the shares add up to 1."""
-    heavy = 1e3 * (np.linalg.norm(by_class) + np.linalg.norm(update)) or 1.0
+    """Return the mixture of the classes' updates that is nearest to `update`. A heavy last row makes it add up to 1."""
+    scale = np.linalg.norm(by_class) + np.linalg.norm(update)
+    heavy = 1e3 * scale if scale else 1.0
     fractions, _ = nnls(np.vstack([by_class, np.full(by_class.shape[1], heavy)]), np.append(update, heavy))
     return fractions / fractions.sum()
 

@@ -1,4 +1,7 @@
-"""One run with both kinds of canary, each included by a fair coin of its own."""
+"""A lower bound on epsilon from one run with canaries, each of which is included with probability 1/2.
+
+A gradient canary is guessed from what the optimizer was handed, and an input canary from the final model's loss.
+"""
 
 from statistics import NormalDist
 from typing import NamedTuple
@@ -11,12 +14,12 @@ from hushgrad.accounting.numerics import bisect
 from hushgrad.analysis.audit.harness import SPARE_CELLS, Harness
 from hushgrad.analysis.audit.results import AuditCheck, Guesses
 
-# Input canaries are made from the task's own units, of which they take at most this share.
+# Input canaries are made from the task's own units, of which they take at most this fraction.
 _MAX_INPUT_CANARY_FRACTION = 0.25
 _MAX_NOISE_STEPS = 2048
 _MIN_STD = 1e-3
 
-# The shares of the canaries to guess on, fixed beforehand. Few guesses suit faint traces, and many suit plain ones.
+# The fractions of the canaries to guess on, fixed beforehand. Few guesses suit faint traces, and many clear ones.
 _GUESSED_FRACTIONS = (0.05, 0.2, 0.8)
 
 _NORMAL = NormalDist()
@@ -25,15 +28,20 @@ _MAX_EPSILON = 30.0
 
 
 class CanaryRun(NamedTuple):
+    """What the run with canaries showed: the guesses by kind of canary, and what the other checks need of it."""
+
     guesses: dict[str, Guesses]
     noise: np.ndarray
-    """(steps, cells) on the spare cells, in stated deviations."""
+    """The noise on the spare cells, (steps, cells), in stated standard deviations."""
     batch_sizes: list[int]
     units: int
 
 
 def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun:
-    """Both bounds hold together, except with a chance of `significance`."""
+    """Train once with up to `count` canaries of each kind, and guess which were included.
+
+    The two lower bounds hold together, except with probability `significance`.
+    """
     plan = harness.plan
     random = harness.random
     taken = random.permutation(harness.nonempty)[: min(count, int(_MAX_INPUT_CANARY_FRACTION * len(harness.nonempty)))]
@@ -42,7 +50,7 @@ def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun
     if harness.labels is not None:
         inputs = inputs.changed(relabel=random.integers(1, harness.labels.classes, len(inputs.examples)))
     if plan.sampling == "fixed":
-        # Beyond the declared size, one unit's presence would change the others' chance of being drawn.
+        # Beyond the declared size, one unit's presence would change the others' probability of being drawn.
         count = min(count, plan.size // 2)
         inputs = inputs[: plan.size // 4]
         others = random.permutation(others)[: plan.size - count - len(inputs)]
@@ -72,13 +80,14 @@ def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun
         learned = before - harness.losses(run.model, inputs)
     kinds = {"gradient": (evidence, gradient_in), "input": (learned, input_in)}
     guesses = {
-        name: best_guesses(*kind, delta=plan.delta, significance=significance / len(kinds))
-        for name, kind in kinds.items()
+        name: best_guesses(scores, included, delta=plan.delta, significance=significance / len(kinds))
+        for name, (scores, included) in kinds.items()
     }
     return CanaryRun(guesses, np.array(noise).reshape(-1, SPARE_CELLS), run.batch_sizes, len(unit_set))
 
 
 def canary_check(kind: str, guesses: Guesses, claimed: float) -> AuditCheck:
+    """Return a check that passes unless the lower bound from `guesses` exceeds the claimed epsilon."""
     bound = guesses.epsilon_lower_bound
     found = f"epsilon is at least {format_lower_bound(bound)}, and the claim is {format_epsilon(claimed)}"
     if guesses.reach <= claimed:
@@ -87,11 +96,12 @@ def canary_check(kind: str, guesses: Guesses, claimed: float) -> AuditCheck:
 
 
 def format_lower_bound(bound: float) -> str:
+    """Return `bound` as text, rounded down to two decimals so that it still holds."""
     return f"{int(bound * 100) / 100:g}"
 
 
 def _log_likelihood_ratio(sums: np.ndarray, std: float, plan: Plan) -> np.ndarray:
-    """One step's log likelihood ratio for a canary that adds 1 to its sum whenever it is drawn."""
+    """Return one step's log likelihood ratio for a canary that adds 1 to its sum whenever it is drawn."""
     rate = min(plan.sample_rate, 1 - 1e-9)
     variance = max(std, _MIN_STD) ** 2
 
@@ -102,7 +112,10 @@ def _log_likelihood_ratio(sums: np.ndarray, std: float, plan: Plan) -> np.ndarra
 
 
 def best_guesses(scores: np.ndarray, included: np.ndarray, *, delta: float, significance: float) -> Guesses:
-    """Guess that the highest scores are in and the lowest out. The bound is wrong with a chance of `significance` at most."""
+    """Guess that the canaries with the highest scores are in and the lowest out, and return the best bound.
+
+    That bound is wrong with probability `significance` at most.
+    """
     ranked = included[np.argsort(np.nan_to_num(scores), kind="stable")]
     canaries = len(scores)
     significance /= len(_GUESSED_FRACTIONS)
@@ -124,10 +137,10 @@ def best_guesses(scores: np.ndarray, included: np.ndarray, *, delta: float, sign
 
 
 def epsilon_lower_bound(canaries: int, guesses: int, right: int, delta: float, significance: float) -> float:
-    """The largest epsilon that so many right guesses refute at `significance` (Steinke, Nasr and Jagielski, 2023)."""
+    """Return the largest epsilon that so many right guesses refute (Steinke, Nasr and Jagielski, 2023)."""
 
     def refuted(epsilon: float) -> bool:
-        # The chance of at least `right` successes, then of one fewer, and so on.
+        # The probability of at least `right` successes, then of one fewer, and so on.
         tails = bdtrc(np.arange(right - 1, -2, -1), guesses, expit(epsilon))
         slopes = (tails[1:] - tails[0]) / np.arange(1, right + 1)
         return bool(tails[0] + 2 * canaries * delta * slopes.max(initial=0) <= significance)
@@ -136,7 +149,7 @@ def epsilon_lower_bound(canaries: int, guesses: int, right: int, delta: float, s
 
 
 def gaussian_shift(canaries: int, guesses: int, right: int, significance: float) -> float:
-    """The largest mu for which they refute mu-Gaussian privacy (Mahloujifar, Melis and Chaudhuri, 2024)."""
+    """Return the largest mu for which the guesses refute mu-GDP (Mahloujifar, Melis and Chaudhuri, 2024)."""
 
     def refuted(shift: float) -> bool:
         hits = significance * right / canaries

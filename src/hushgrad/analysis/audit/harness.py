@@ -1,8 +1,10 @@
-"""The user's set-up, ready to train any cast through the real path while showing what the optimizer is handed."""
+"""The audit's harness: it trains the user's set-up on any units through the real code, and shows what the optimizer
+gets.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,31 +12,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.audit.units import AuditRecords, LabelField, UnitSet, audit_loss
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.measures import score_examples
-from hushgrad.analysis.experiments.runs import learning_rate_of, seeded
+from hushgrad.analysis.experiments.internals import DrawDetector, count_fraction, diagnostics_fraction, seeded
+from hushgrad.analysis.experiments.measures import class_predictions, score_examples
+from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Records, as_records
-from hushgrad.gradients.state import ModelState
 from hushgrad.mechanism import AdaptiveClip
-from hushgrad.mechanism.clip_norm import Threshold
-from hushgrad.mechanism.diagnostics import Prober
-from hushgrad.mechanism.statistics import evaluation_mode
-from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings, Task, federating
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import prepare
-from hushgrad.training.metrics import class_scores
 from hushgrad.training.run import Run
-from hushgrad.training.terms import diagnostics_from
 
 _FINITE_RECORDS = 8
 _MAX_TRIED = 1000
@@ -46,7 +43,7 @@ MIN_UNITS = 16
 # Cells of the matrix that no canary uses, where the optimizer is handed nothing but noise.
 SPARE_CELLS = 1024
 
-# A canary's gradient is this many thresholds long, so that only the clipping keeps it from standing out.
+# A canary's gradient is this many clipping norms long, so that only the clipping keeps it from standing out.
 _STRENGTH = 1000
 
 _EXAMPLES_PER_UNIT = 3
@@ -54,8 +51,10 @@ _MAX_EXAMPLES_PER_CLIENT = 64
 
 
 class FiniteRecords(NamedTuple):
+    """A few of the task's records whose gradient is finite, found by ordinary autograd, outside the audited code."""
+
     rows: list[int]
-    """From the shortest gradient to the longest."""
+    """Their indices, from the shortest gradient to the longest."""
     random: bool
     """Whether reading or scoring them drew from a generator, as dropout and augmentation do."""
 
@@ -64,9 +63,7 @@ class FiniteRecords(NamedTuple):
 def _find_finite_records(model: nn.Module, loss: Loss, records: Records, random: np.random.Generator) -> FiniteRecords:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     device = trained[0].device
-    generators = [*torch_generators(device), *PYTHON_GENERATORS, *records.generators()]
-    generators += ModelState(model, loss).generators
-    before = list(map(position, generators))
+    detector = DrawDetector.for_model(model, loss, records, device)
     lengths = {}
     tried = random.choice(len(records), min(len(records), _MAX_TRIED), replace=False).tolist()
     for row in tried:
@@ -83,35 +80,51 @@ def _find_finite_records(model: nn.Module, loss: Loss, records: Records, random:
             f"An audit needs a record whose loss and gradient are finite, but none of the {len(tried):,} that it tried "
             "has them. Look for missing values in the data."
         )
-    return FiniteRecords(sorted(lengths, key=lengths.__getitem__), before != list(map(position, generators)))
+    return FiniteRecords(sorted(lengths, key=lengths.__getitem__), detector.drew())
 
 
 @dataclass(frozen=True)
 class AuditRun:
+    """A run before its first step. `clip` returns the clipping policy of the coming step."""
+
     model: nn.Module
     optimizer: Optimizer
     training: Run
     clip: Callable[[], ClipPolicy]
+    expected_batch_size: int
     batch_sizes: list[int] = field(default_factory=list, init=False)
-    """Of the steps that have been watched."""
+    """The realised size of each batch that `Harness.watch` has seen."""
 
 
 class Harness(ABC):
-    """
+    """The user's set-up, with a matrix added to the model for the canaries' gradients.
+
     Attributes:
-        own_units: the task's own units.
-        strength, canary_size: the length of a canary's gradient, and the examples in its unit.
-        matrix: the name of the parameter that canaries' gradients fall on.
-        guarantee: what a real run would have. It is not void, so it must not leave the audit as it is.
-        discards: whether a step whose gradients are nearly all below the threshold is thrown away.
-        spare_random: for choices that do not affect the canaries.
+        own_units: The task's own units.
+        nonempty: The indices of those that have data.
+        strength: The length of a canary's gradient.
+        canary_size: The number of examples in a canary's unit.
+        matrix: The name of the parameter that canaries' gradients fall on.
+        guarantee: What a real run would have. It is not void, so it must not leave the audit as it is.
+        discards: Whether a step whose gradients are nearly all below the clipping norm is thrown away.
+        rounding: The largest machine epsilon among the trained parameters' types.
+        spare_random: A generator for choices that must not affect the canaries.
     """
 
     own_units: UnitSet
     canary_size: int
 
-    def __init__(self, task: Task, settings: Any, plan: Plan, policy: ClipPolicy, own: AuditRun, canaries: int) -> None:
-        if len(nonempty := np.flatnonzero(self.own_units.sizes)) < MIN_UNITS:
+    def __init__(
+        self,
+        task: Task,
+        settings: Settings | FederatedSettings,
+        plan: Plan,
+        policy: ClipPolicy,
+        own: AuditRun,
+        canaries: int,
+    ) -> None:
+        nonempty = np.flatnonzero(self.own_units.sizes)
+        if len(nonempty) < MIN_UNITS:
             raise DataError(f"An audit needs at least {MIN_UNITS} units with data, but there are {len(nonempty)}.")
         refuse_shared_weights(own.model, task.build()[0])
         self.task = task
@@ -128,7 +141,7 @@ class Harness(ABC):
         self.is_seeded = settings.insecure_seed is not None
         self._global_seed = int(self.spare_random.integers(2**62))
         self.finite_records = _find_finite_records(own.model, task.loss, self.records, self.spare_random)
-        self.labels = _labels(task, own.model, self.records)
+        self.labels = _label_field(task, own.model, self.records)
         self._side = math.isqrt(canaries + SPARE_CELLS - 1) + 1
         # A recipe lowers its rate for the noise, and a run without noise must not train at another.
         rate = learning_rate_of(own.optimizer) if task.recipe.drift else settings.learning_rate
@@ -150,15 +163,21 @@ class Harness(ABC):
         self._audit_task = replace(task, model=self._model, loss=partial(audit_loss, task.loss, self.matrix), test=None)
 
     def seed(self) -> int | None:
-        """For a run of its own. Unless the audit is seeded there is none, and runs draw their keys as real ones do."""
+        """Return a seed for a new run, or None if the audit is unseeded: runs then draw their keys as real ones do."""
         return int(self.random.integers(2**62)) if self.is_seeded else None
 
     def same_global_state(self) -> AbstractContextManager[None]:
-        """For runs that are compared. As in two scripts that seed PyTorch, a key drawn from there then comes again."""
+        """Return a context in which the global generators always start from the same state.
+
+        As in two scripts that seed PyTorch, a key that is wrongly drawn from there then comes again.
+        """
         return seeded(Settings(insecure_seed=self._global_seed, device=self.device))
 
-    def gradient_canaries(self, cells: Any, strengths: Any, size: int | None = None) -> UnitSet:
-        """A canary for each cell. Its input has a finite gradient, since zero times any other would void its own."""
+    def gradient_canaries(self, cells: np.ndarray, strengths: ArrayLike, size: int | None = None) -> UnitSet:
+        """Return a canary for each of the matrix's `cells`, with a gradient of the given strength on it.
+
+        Its input has a finite gradient, since zero times any other would void its own.
+        """
         rows = np.full(len(cells), self.finite_records.rows[0])
         return UnitSet.copies(rows, self.canary_size if size is None else size, cells, strengths)
 
@@ -168,35 +187,47 @@ class Harness(ABC):
         seed: int | None,
         *,
         noise: bool = True,
-        probe: tuple[int, int] | None = None,
+        single_step: tuple[int, int] | None = None,
         one_local_step: bool = False,
     ) -> AuditRun:
-        """A run on `unit_set` at the user's own rate, steps and noise; or one step at a `probe`'s size and batch size."""
+        """Return a run on `unit_set` at the user's own sampling rate, steps and noise.
+
+        Args:
+            noise: If False, the noise is too small to show.
+            single_step: A population size and a batch size, at which to take one step instead.
+            one_local_step: Limit each client of a federation to one local step.
+        """
         plan = self.plan
-        size, batch_size, steps = (plan.size, plan.batch_size, plan.steps) if probe is None else (*probe, 1)
+        if single_step is None:
+            size = plan.size
+            batch_size = plan.batch_size
+            steps = plan.steps
+        else:
+            size, batch_size = single_step
+            steps = 1
         settings = replace(
             self._settings,
             noise_multiplier=plan.noise_multiplier if noise else NO_NOISE,
-            delta=plan.delta if probe is None else None,
+            delta=plan.delta if single_step is None else None,
             dataset_size=size,
             insecure_seed=seed,
         )
         if one_local_step and isinstance(settings, FederatedSettings):
             settings = replace(settings, local_epochs=None, local_steps=1)
         with nullcontext() if seed is None else seeded(Settings(insecure_seed=seed, device=self.device)):
-            return self._start(unit_set, settings, batch_size, steps, probe is not None)
+            return self._start(unit_set, settings, batch_size, steps, single_step is not None)
 
     def watch(self, run: AuditRun) -> Iterator[dict[str, Tensor]]:
-        """Take the steps, and give for each the noised sum that the optimizer was handed, in thresholds."""
+        """Take the run's steps, and yield for each the noised sum that the optimizer was handed, in clipping norms."""
         handed: dict[str, Tensor] = {}
         parameters = dict(run.model.named_parameters())
 
-        def look(*_: Any) -> None:
+        def look(*_: object) -> None:
             handed.update({name: p.grad.to_dense().clone() for name, p in parameters.items() if p.grad is not None})
 
         run.optimizer.register_step_pre_hook(look)
         normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
-        batch_size = self._batch_size(run.training)
+        batch_size = run.expected_batch_size
         clip_norm = run.clip().sensitivity
         for step in run.training:
             if self.matrix not in handed:
@@ -213,25 +244,24 @@ class Harness(ABC):
             clip_norm = run.clip().sensitivity
 
     def noise_stds(self, names: list[str], step: int) -> dict[str, float]:
-        """What the guarantee says of the noise on each parameter's sum, in thresholds."""
+        """Return the stated standard deviation of the noise on each parameter, in clipping norms."""
         plan = self.plan
         policy = self.policy
-        taken = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
-        if diagnostics := diagnostics_from(getattr(self._settings, "diagnostics", None)):
-            prober = Prober(diagnostics, plan)
-            taken += prober.share * prober.due(step)
+        diagnostics = getattr(self._settings, "diagnostics", None)
+        taken = count_fraction(policy, plan) + diagnostics_fraction(diagnostics, plan, step)
         std = plan.noise_multiplier / math.sqrt(1 - taken)
         bound = policy.bound(names)
-        if (by_layer := policy.noise_sensitivities(bound)) is None:
+        by_layer = policy.noise_sensitivities(bound)
+        if by_layer is None:
             return dict.fromkeys(names, std)
         return {name: std * by_layer[bound.column(name)] / policy.sensitivity for name in names}
 
     def discarded(self, sums: dict[str, Tensor]) -> bool:
-        """Whether this is a step that an adaptive threshold threw away while it was still far too high."""
+        """Return whether adaptive clipping threw this step away, while its clipping norm was still far too high."""
         return self.discards and not any(values.any() for values in sums.values())
 
     def losses(self, model: nn.Module, unit_set: UnitSet, records: Records | None = None) -> np.ndarray:
-        """Each unit's mean loss."""
+        """Return each unit's mean loss under `model`. The rows are those of `records`, by default the training data."""
         selected = AuditRecords(self.records if records is None else records, unit_set.examples, self.labels)
         return unit_set.means(score_examples(self.task, model, selected).loss)
 
@@ -246,34 +276,34 @@ class Harness(ABC):
         return AuditRecords(self.records, examples, self.labels, self._side)
 
     @abstractmethod
-    def _start(self, unit_set: UnitSet, settings: Any, batch_size: int, steps: int, probing: bool) -> AuditRun: ...
-
-    @abstractmethod
-    def _batch_size(self, training: Any) -> int: ...
+    def _start(
+        self, unit_set: UnitSet, settings: Any, batch_size: int, steps: int, is_single_step: bool
+    ) -> AuditRun: ...
 
 
 class CentralHarness(Harness):
+    """The harness for central DP-SGD."""
+
     def __init__(self, task: Task, settings: Settings, canaries: int) -> None:
         own = prepare(task, settings)
         self.units = own.population.units
         self._unit = own.population.unit
         self.own_units = UnitSet.real(own.population.unit_of_each, len(own.population))
         self.canary_size = 1 if self.units is None else _EXAMPLES_PER_UNIT
-        started = AuditRun(own.model, own.optimizer, own.training, lambda: own.mechanism.clip)
+        started = AuditRun(own.model, own.optimizer, own.training, lambda: own.mechanism.clip, own.training.batch_size)
         super().__init__(task, settings, own.plan, settings.policy(task.recipe), started, canaries)
 
-    def _start(self, unit_set: UnitSet, settings: Settings, batch_size: int, steps: int, probing: bool) -> AuditRun:
-        units = self.units and replace(self.units, ids=unit_set.owners, name=self._unit)
+    def _start(
+        self, unit_set: UnitSet, settings: Settings, batch_size: int, steps: int, is_single_step: bool
+    ) -> AuditRun:
+        units = None if self.units is None else replace(self.units, ids=unit_set.owners, name=self._unit)
         task = replace(self._audit_task, data=self._records(unit_set.examples), units=units)
         run = prepare(task, replace(settings, batch_size=batch_size, steps=steps, epochs=None))
-        return AuditRun(run.model, run.optimizer, run.training, lambda: run.mechanism.clip)
-
-    def _batch_size(self, training: Any) -> int:
-        return int(training.batch_size)
+        return AuditRun(run.model, run.optimizer, run.training, lambda: run.mechanism.clip, run.training.batch_size)
 
 
 class ClientHarness(Harness):
-    """A unit is a client, and the server adds the noise."""
+    """The harness for a federation in which a unit is a client, and the server adds the noise."""
 
     def __init__(self, task: Task, settings: FederatedSettings, canaries: int) -> None:
         own = federating.prepare(task, settings)
@@ -282,17 +312,19 @@ class ClientHarness(Harness):
             client_of_row[own.clients.rows(client)] = client
         self.own_units = UnitSet.real(client_of_row, len(own.clients))
         self.canary_size = min(own.terms.weight_cap or 1, _MAX_EXAMPLES_PER_CLIENT)
-        started = AuditRun(own.model, own.server_optimizer, own.training, lambda: own.training.clip)
+        started = AuditRun(
+            own.model, own.server_optimizer, own.training, lambda: own.training.clip, own.terms.cohort_size
+        )
         super().__init__(task, settings, own.terms.plans[0], own.terms.policy, started, canaries)
 
     def _start(
-        self, unit_set: UnitSet, settings: FederatedSettings, batch_size: int, steps: int, probing: bool
+        self, unit_set: UnitSet, settings: FederatedSettings, batch_size: int, steps: int, is_single_step: bool
     ) -> AuditRun:
         parts = federating.configure(self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps))
         matrix = parts.model.get_parameter(self.matrix)
 
-        def client_optimizer(parameters: Any) -> Optimizer:
-            """The user's, with a rate for the matrix at which a canary's update is far beyond the threshold."""
+        def client_optimizer(parameters: Iterable[nn.Parameter]) -> Optimizer:
+            """Return the user's optimizer, with a rate at which a canary's update is far beyond the clipping norm."""
             optimizer = parts.client_optimizer([p for p in parameters if p is not matrix])
             # Adam and its kin take steps as long as their rate, whatever the gradient.
             rate = 1.0 if isinstance(optimizer, SGD) else self.strength
@@ -305,24 +337,21 @@ class ClientHarness(Harness):
             self._audit_task.loss,
             **parts.agreed,
             # Neighbouring batches need updates of chosen lengths, and it is the server that must clip them.
-            client_optimizer=partial(SGD, lr=1.0) if probing else client_optimizer,
+            client_optimizer=partial(SGD, lr=1.0) if is_single_step else client_optimizer,
             server_optimizer=parts.server_optimizer,
             scheduler=parts.scheduler,
             moving_average=settings.moving_average,
             insecure_seed=settings.insecure_seed,
         )
-        return AuditRun(parts.model, parts.server_optimizer, training, lambda: training.clip)
+        return AuditRun(
+            parts.model, parts.server_optimizer, training, lambda: training.clip, training.terms.cohort_size
+        )
 
-    def _batch_size(self, training: Any) -> int:
-        return int(training.terms.cohort_size)
 
-
-def _labels(task: Task, model: nn.Module, records: Records) -> LabelField | None:
-    """None unless the task is a classifier whose labels are a field of its records."""
+def _label_field(task: Task, model: nn.Module, records: Records) -> LabelField | None:
+    """Return where the records hold their label, or None unless the task is a classifier with such a field."""
     group = next(iter(records.groups(torch.arange(MIN_UNITS))))
-    device = next(model.parameters()).device
-    with torch.no_grad(), evaluation_mode(model):
-        scored = class_scores(model, group.batch(device), task.scores)
+    scored = class_predictions(task, model, group)
     for index, column in reversed(list(enumerate(group.columns))):
         whole = isinstance(column, Tensor) and not column.is_floating_point() and column.dtype != torch.bool
         if scored is not None and whole and column[group.rows].tolist() == scored[1].tolist():

@@ -1,4 +1,4 @@
-"""Whether the noise that reaches the optimizer is as large as stated, and fresh in every step."""
+"""Checks of the three things that the guarantee assumes of a run: its sensitivity, its sampling and its noise."""
 
 import math
 from collections import defaultdict
@@ -24,8 +24,8 @@ _SENSITIVITY_TOLERANCE = 1e-4
 # Real records round differently in another batch, and far more so under autocast.
 _TOLERANCE_AMONG_RECORDS = 0.1
 
-# The total and the repeats take a third of the check's chance of a false alarm each. Two runs that draw half of
-# so many units agree with a chance of 3e-14 at most, which is far below the last third.
+# The total and the repeats take a third each of the check's probability of a false alarm. Two runs that draw half of
+# `_SAMPLING_UNITS` agree with probability 3e-14 at most, which is far below the last third.
 _SAMPLING_SIGNIFICANCE = FALSE_ALARM / 3
 _SAMPLING_UNITS = 48
 
@@ -39,24 +39,31 @@ _MIN_MULTIPLIER = 1e-12
 
 
 def sensitivity_check(harness: Harness) -> AuditCheck:
-    """Add one unit after another to a batch whose gradients all point one way, and then to one of real records."""
+    """Check that, with the noise off, no unit moves what the optimizer is handed by more than the clipping norm.
+
+    One unit after another is added to a batch whose gradients all point one way, and then to one of real records.
+    """
     seed = int(harness.random.integers(2**62))
     own = [
         harness.own_units[[unit]].changed(weight=harness.strength)
         for unit in (harness.own_units.sizes.argmax(), *harness.random.choice(harness.nonempty, _OWN_UNITS - 1))
     ]
 
-    def chosen(*strengths: float) -> UnitSet:
+    def canaries_of(strengths: list[float]) -> UnitSet:
         return harness.gradient_canaries(np.zeros(len(strengths)), harness.strength * np.array(strengths))
 
     def summed(unit_set: UnitSet, *, one_local_step: bool = False) -> dict[str, Tensor]:
         run = harness.start(
-            unit_set, seed, noise=False, probe=(_BASE_BATCH_SIZE + 1,) * 2, one_local_step=one_local_step
+            unit_set,
+            seed,
+            noise=False,
+            single_step=(_BASE_BATCH_SIZE + 1, _BASE_BATCH_SIZE + 1),
+            one_local_step=one_local_step,
         )
         (sums,) = harness.watch(run)
         return sums
 
-    others = chosen(*[1] * _BASE_BATCH_SIZE)
+    others = canaries_of([1] * _BASE_BATCH_SIZE)
     without = summed(others)
     if not without[harness.matrix][0].float():
         raise ModelError(
@@ -64,10 +71,10 @@ def sensitivity_check(harness: Harness) -> AuditCheck:
             "for a loss that is not finite on a record whose weight is zero, and for hooks that change gradients."
         )
     neighbours = [
-        ("a gradient that opposes the others", chosen(-2 * _BASE_BATCH_SIZE)),
-        ("a gradient that cancels the others", chosen(-_BASE_BATCH_SIZE)),
-        ("a gradient like the others", chosen(1)),
-        ("a gradient that is not finite", chosen(math.nan)),
+        ("a gradient that opposes the others", canaries_of([-2 * _BASE_BATCH_SIZE])),
+        ("a gradient that cancels the others", canaries_of([-_BASE_BATCH_SIZE])),
+        ("a gradient like the others", canaries_of([1])),
+        ("a gradient that is not finite", canaries_of([math.nan])),
         *(("one of your own, its loss magnified", unit) for unit in own),
     ]
     moves = [(_distance(summed(others + unit), without), _SENSITIVITY_TOLERANCE, words) for words, unit in neighbours]
@@ -78,9 +85,8 @@ def sensitivity_check(harness: Harness) -> AuditCheck:
         records = UnitSet.copies(np.resize(harness.finite_records.rows, _BASE_BATCH_SIZE), harness.canary_size)
         records = records.changed(weight=harness.strength if harness.discards else 1)
         own += [harness.own_units[[unit]] for unit in harness.spare_random.choice(harness.nonempty, _FURTHER_UNITS)]
-        alone, *joined = (
-            summed(unit_set, one_local_step=True) for unit_set in (records, *(unit + records for unit in own))
-        )
+        alone = summed(records, one_local_step=True)
+        joined = [summed(unit + records, one_local_step=True) for unit in own]
         words = "one of your own, ahead of real records"
         for sums in joined:
             if not (harness.discarded(sums) or harness.discarded(alone)):
@@ -103,7 +109,7 @@ def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
 
 
 def sampling_check(harness: Harness, sizes: list[int], units: int) -> AuditCheck:
-    """`sizes` are the batches of a whole run on so many `units`."""
+    """Check that a run on so many `units`, whose batches had these `sizes`, sampled as stated, and that runs differ."""
     check = sizes_check(harness.plan, sizes, units)
     if check.passed and _first_batch(harness) == _first_batch(harness):
         return AuditCheck("sampling", False, "two runs drew the same batch")
@@ -111,12 +117,14 @@ def sampling_check(harness: Harness, sizes: list[int], units: int) -> AuditCheck
 
 
 def sizes_check(plan: Plan, sizes: list[int], units: int) -> AuditCheck:
+    """Check the number of steps, the mean batch size and the spread of the sizes against the plan's sampler."""
     steps = len(sizes)
     fixed = plan.sampling == "fixed"
     if steps != plan.steps:
         return AuditCheck("sampling", False, f"the run took {steps:,} steps, and the guarantee states {plan.steps:,}")
-    # A fixed-size batch is drawn from the declared number of places, of which some may be empty.
-    trials, probability = (plan.batch_size, units / plan.size) if fixed else (units, plan.sample_rate)
+    # A fixed-size batch is drawn from the declared number of slots, of which some may be empty.
+    trials = plan.batch_size if fixed else units
+    probability = units / plan.size if fixed else plan.sample_rate
     mean = sum(sizes) / steps
     found = (
         f"{steps:,} batches held {mean:,.1f} units on average, and the stated sampler gives {trials * probability:,.1f}"
@@ -129,7 +137,7 @@ def sizes_check(plan: Plan, sizes: list[int], units: int) -> AuditCheck:
     if fixed:
         regular = max(sizes) <= plan.batch_size
     else:
-        # The chance that any one size comes so often, as it does when batches are cut from a shuffled epoch.
+        # The probability that any one size comes so often, as it does when batches are cut from a shuffled epoch.
         probabilities = binom.pmf(np.arange(trials + 1), trials, probability).clip(max=1)
         regular = bdtrc(counts.max() - 1, steps, probabilities).sum() >= _SAMPLING_SIGNIFICANCE
     if not regular:
@@ -139,25 +147,28 @@ def sizes_check(plan: Plan, sizes: list[int], units: int) -> AuditCheck:
 
 
 def _first_batch(harness: Harness) -> list[bool]:
-    """Which canaries the first step of a new run draws."""
+    """Return which canaries the first step of a new run draws."""
     seed = int(harness.spare_random.integers(2**62)) if harness.is_seeded else None
     canaries = harness.gradient_canaries(np.arange(_SAMPLING_UNITS), harness.strength)
     with harness.same_global_state():
         (sums,) = harness.watch(
-            harness.start(canaries, seed, noise=False, probe=(_SAMPLING_UNITS, _SAMPLING_UNITS // 2))
+            harness.start(canaries, seed, noise=False, single_step=(_SAMPLING_UNITS, _SAMPLING_UNITS // 2))
         )
     return (sums[harness.matrix][:_SAMPLING_UNITS].float() != 0).tolist()
 
 
 def noise_checks(harness: Harness, in_training: np.ndarray) -> list[AuditCheck]:
-    """`in_training` is the noise on the spare cells of a real run. A run without data adds that on every weight."""
+    """Check that the noise which reaches the optimizer is as large as stated, and fresh in every step.
+
+    `in_training` is the noise on the spare cells of a real run. A run without data adds that on every weight.
+    """
     if harness.plan.noise_multiplier < _MIN_MULTIPLIER:
         return [AuditCheck(name, False, "the run has no noise") for name in ("noise variance", "noise correlation")]
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     totals["the canaries' run"] += np.square(in_training).sum(), in_training.size
     # A client with examples would send its weight decay.
     run = harness.start(
-        harness.gradient_canaries([0], 0, size=int(isinstance(harness, CentralHarness))), harness.seed()
+        harness.gradient_canaries(np.zeros(1), 0, size=1 if isinstance(harness, CentralHarness) else 0), harness.seed()
     )
     stream: list[np.ndarray] = []
     rows = [in_training]
@@ -175,13 +186,13 @@ def noise_checks(harness: Harness, in_training: np.ndarray) -> list[AuditCheck]:
 
 
 def variance_check(totals: dict[str, np.ndarray]) -> AuditCheck:
-    """`totals` has, by place, the sum of squares and the count of what should be standard normals."""
+    """Check the noise's variance. `totals` has, by source, the sum of squares and the count of standardised draws."""
     totals = {"all": np.sum(list(totals.values()), 0), **totals}
     tail = FALSE_ALARM / (2 * len(totals))
-    for index, (squares, count) in totals.items():
+    for source, (squares, count) in totals.items():
         low, high = chdtri(count, [1 - tail, tail])
         if count and not low * (1 - _STD_TOLERANCE) ** 2 <= squares <= high * (1 + _STD_TOLERANCE) ** 2:
-            where = "" if index == "all" else f" in {index}"
+            where = "" if source == "all" else f" in {source}"
             found = f"its deviation{where} is {math.sqrt(squares / count):.4g} times what the guarantee states"
             return AuditCheck("noise variance", False, found)
     squares, count = totals["all"]
@@ -190,7 +201,7 @@ def variance_check(totals: dict[str, np.ndarray]) -> AuditCheck:
 
 
 def correlation_check(steps: np.ndarray, stream: np.ndarray) -> AuditCheck:
-    """Compare every two `steps`, and the `stream` of all draws with itself at every shift, for noise that comes again.
+    """Check for noise that comes again, between any two `steps` and in the `stream` of all draws at any shift.
 
     Products of independent signs are independent, so Hoeffding's inequality bounds their sums at any variance.
     """

@@ -1,4 +1,4 @@
-"""An audit's results, with their report."""
+"""`Audit`, and the tables and charts of its report."""
 
 import math
 from collections.abc import Iterator
@@ -32,12 +32,13 @@ _CLASS_MIX = (
 
 
 class Audit(AuditResults, Reportable):
-    """Print it, `save_html` it, or read its figures. No guarantee covers any of it."""
+    """The result of `hg.audit`. Print it, call `save_html`, or read its figures. No guarantee covers any of it."""
 
     def __repr__(self) -> str:
         return f"<Audit: {self._finding()[0]}>"
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the finding and every figure but the pictures, as JSON can hold them."""
         summary = {
             "passed": self.passed,
             "epsilon_lower_bound": self.epsilon_lower_bound,
@@ -47,13 +48,16 @@ class Audit(AuditResults, Reportable):
             "checks": self.checks,
             "canaries": self.canaries,
         }
-        reconstruction = self.reconstruction and plain_data(replace(self.reconstruction, pictures=None))
+        reconstruction = None
+        if self.reconstruction is not None:
+            reconstruction = plain_data(replace(self.reconstruction, pictures=None))
+            del reconstruction["pictures"]
         data = {
             "finding": self._finding(),
             "audit": plain_data(summary),
             "ceiling": [{"false_positive_rate": a, "true_positive_rate": b} for a, b in self.ceiling.items()],
             "membership": plain_data(self.membership),
-            "reconstruction": reconstruction and {k: v for k, v in reconstruction.items() if k != "pictures"},
+            "reconstruction": reconstruction,
             "class_mix": plain_data(self.class_mix),
             "left_out": dict(self.left_out),
             "planned_guarantee": self.planned_guarantee.to_dict(),
@@ -61,6 +65,7 @@ class Audit(AuditResults, Reportable):
         return {**data, "internal": list(data)}
 
     def page(self) -> Page:
+        """Return the report."""
         guarantee = self.planned_guarantee
         held = len(self.checks) - len(self.failed)
         event = guarantee.events[0]
@@ -93,24 +98,26 @@ class Audit(AuditResults, Reportable):
         found = ", and ".join(
             f"{_percent_rounded_up(highest)} at {100 * rate:g}% false positives" for rate, highest in rates
         )
-        return [
+        paragraphs = [
             f"{verdict} The canaries show that epsilon is at least {format_lower_bound(self.epsilon_lower_bound)}, "
             f"{self._confidently()}; the claim is at most {format_epsilon(self.epsilon_claimed)}.",
             f"If the claim holds, the best possible test for whether one {self.planned_guarantee.unit} was in the data "
             f"has a true-positive rate of at most {found}.",
             "An audit can refute a guarantee, but never prove one. A failed attack proves nothing: a better one may "
             "succeed, and the lower bound is no estimate of the true epsilon.",
-            *filter(None, [self.caution]),
         ]
+        if self.caution:
+            paragraphs.append(self.caution)
+        return paragraphs
 
     def _advice(self) -> list[str]:
         if self.passed:
             return []
         causes = [_CAUSES[name] for name in self.failed if name in _CAUSES]
-        probability = (
+        false_alarm = (
             f"Sound code fails on canaries in up to {100 - 100 * self.confidence:.3g}% of audits: run another."
         )
-        return ["Release nothing from this set-up until you know the cause.", *(causes or [probability])]
+        return ["Release nothing from this set-up until you know the cause.", *(causes or [false_alarm])]
 
 
 def _percent_rounded_up(fraction: float) -> str:
@@ -146,7 +153,10 @@ def _attack_sections(results: AuditResults) -> Iterator[Section]:
     if results.class_mix is not None:
         yield Section(_TITLES["class_mix"], _class_mix(results.class_mix))
     for name, reason in results.left_out.items():
-        yield Section(_TITLES[name], [f"No result: {reason}.", *([_CLASS_MIX] if name == "class_mix" else [])])
+        paragraphs = [f"No result: {reason}."]
+        if name == "class_mix":
+            paragraphs.append(_CLASS_MIX)
+        yield Section(_TITLES[name], paragraphs)
 
 
 def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:

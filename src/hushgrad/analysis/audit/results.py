@@ -1,16 +1,19 @@
-"""An audit's figures."""
+"""The figures of an audit, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+import numpy as np
 
 from hushgrad.accounting import Guarantee
 
-# The most that sound code fails each of the three checks on noise and sampling. Together they stay within 1e-6.
+# The highest probability that correct code fails any one of the three checks on noise and sampling.
 FALSE_ALARM = 1e-6 / 3
 
 
 @dataclass(frozen=True)
 class AuditCheck:
+    """The outcome of one check. `found` says in words what was measured."""
+
     name: str
     passed: bool
     found: str
@@ -18,7 +21,7 @@ class AuditCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class Guesses:
-    """The best of the guesses about one kind of canary. Trying several has been paid for.
+    """The best of several sets of guesses about one kind of canary. The bound allows for that choice.
 
     Attributes:
         gaussian_estimate: the epsilon if the trade-off curve were a Gaussian's. It is not a general lower bound.
@@ -35,7 +38,7 @@ class Guesses:
 
 @dataclass(frozen=True, kw_only=True)
 class Roc:
-    """`true_positive_rates` are at `Membership.false_positive_rates`."""
+    """The ROC curve of a membership attack. `true_positive_rates` are at `Membership.false_positive_rates`."""
 
     auc: float
     true_positive_rates: tuple[float, ...]
@@ -43,7 +46,13 @@ class Roc:
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
-    """Telling training units from others by their loss. The others are the task's test data, or were held out."""
+    """A membership inference attack by the loss, on a private model and on one trained without noise.
+
+    Attributes:
+        members: The number of training units that were scored.
+        others: The number of outsiders, which are the task's test data or were held out.
+        ceiling: The highest true-positive rate that the guarantee allows, at each false-positive rate.
+    """
 
     members: int
     others: int
@@ -66,16 +75,17 @@ class Reconstruction:
     examples: int
     unprotected: float
     private: float
-    pictures: Any = field(default=None, repr=False, compare=False)
+    pictures: list[list[np.ndarray]] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassMix:
-    """Silos' shares of each class, inferred from one update under each kind of protection.
+    """The frequency of each class in a silo, inferred from one update under each kind of protection.
 
     Attributes:
-        errors: the mean share of a silo's records that is put in the wrong class.
-        truth, inferred: the first silo's shares.
+        errors: By protection, the mean fraction of a silo's records that is put in the wrong class.
+        truth: The first silo's frequencies.
+        inferred: By protection, what was inferred of them.
     """
 
     silos: int
@@ -88,12 +98,13 @@ class ClassMix:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditResults:
-    """
+    """All the figures of an audit. No guarantee covers them.
+
     Attributes:
         planned_guarantee: what a real run with these settings would have. It is marked void.
         canaries: by kind, "gradient" and "input".
         ceiling: the most that any membership test can find, by false-positive rate.
-        left_out: why each demonstration that is None was not made.
+        left_out: why each attack whose figures are None does not apply.
         caution: if the task also makes queries, that the claim and the checks leave them out.
     """
 
@@ -110,6 +121,7 @@ class AuditResults:
 
     @property
     def epsilon_claimed(self) -> float:
+        """The epsilon of the guarantee that was audited."""
         return self.planned_guarantee.epsilon
 
     @property
@@ -124,4 +136,5 @@ class AuditResults:
 
     @property
     def passed(self) -> bool:
+        """Whether every check held."""
         return not self.failed

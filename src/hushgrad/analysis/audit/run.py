@@ -1,11 +1,9 @@
-"""A whole audit, from a task to its figures."""
+"""`hg.audit`: runs every check and attack on a task, and returns their figures."""
 
-import sys
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from hushgrad import checks
 from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
@@ -14,7 +12,9 @@ from hushgrad.analysis.audit.canaries import canary_check, run_canaries
 from hushgrad.analysis.audit.harness import CentralHarness, ClientHarness, Harness
 from hushgrad.analysis.audit.mechanism_checks import noise_checks, sampling_check, sensitivity_check
 from hushgrad.analysis.audit.report import Audit
-from hushgrad.analysis.experiments.runs import seeded
+from hushgrad.analysis.experiments.fresh import check_task
+from hushgrad.analysis.experiments.internals import seeded
+from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
@@ -28,6 +28,8 @@ _VOID = "this is the plan that was audited, and nothing was released under it"
 # An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
 _NOT_AUDITED = ("validate", "ledger", "init_from", "parallel", "faulty", "fault", "dropout")
 
+Figures = TypeVar("Figures")
+
 
 def audit(
     task: Task,
@@ -39,44 +41,47 @@ def audit(
     progress: bool = True,
     **settings: Any,
 ) -> Audit:
-    """Test from below whether training `task` protects as claimed, and show what the noise buys. It is internal.
+    """Test from below whether training `task` protects as claimed, and show what the noise buys.
 
-    It takes about three trainings. `result.passed` says whether every check held.
+    It takes about three trainings.
 
     Args:
-        canaries: how many of each kind to toss a coin for. More can prove a larger epsilon.
-        confidence: of the lower bound on epsilon.
-        quick: make only the checks, which take one training.
-        progress: name each stage on standard error.
-        settings: `hushgrad train`'s, or with `protect="client"` and `clients` those of `hushgrad federate`. What is
-            left out comes from the task's recipe. `insecure_seed` makes the audit repeatable; without it, the noise
-            is keyed as in a real run.
+        task: What to train.
+        epsilon: The budget whose claim is tested. Give this or `noise_multiplier`.
+        canaries: How many of each kind to make. Each is included with probability 1/2. More can prove a larger
+            epsilon.
+        confidence: The confidence of the lower bound on epsilon.
+        quick: Make only the checks, which take one training, and skip the attacks.
+        progress: Name each stage on standard error.
+        **settings: Those of `hushgrad train`, or with `protect="client"` and `clients` those of `hushgrad federate`.
+            What is left out comes from the task's recipe. `insecure_seed` makes the audit repeatable; without it,
+            the noise is keyed as in a real run.
+
+    Returns:
+        The figures and their report, which no guarantee covers. `passed` says whether every check held.
+
+    Raises:
+        SettingError: If a setting is unknown or out of range, or cannot be audited.
+        DataError: If there are too few units, or no record has a finite gradient.
+        ModelError: If the canaries' gradients cannot reach the optimizer.
     """
-    if not isinstance(task, Task):
-        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
+    check_task(task)
     if checks.count("canaries", canaries, least=MIN_CANARIES) > MAX_CANARIES:
         raise SettingError(f"canaries must be at most {MAX_CANARIES:,}, but is {canaries:,}.")
     confidence = checks.number("confidence", confidence, "at least 0.5 and below 1", lambda x: 0.5 <= x < 1)
-    chosen = _settings({**settings, "epsilon": epsilon, "device": usable_device(settings.get("device"))})
-    started = time.monotonic()
-
-    def tell(what: str) -> None:
-        if progress:
-            print(f"Audit: {what}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+    chosen = _checked_settings({**settings, "epsilon": epsilon, "device": usable_device(settings.get("device"))})
+    tell = progress_printer("Audit", enabled=progress)
 
     with warnings.catch_warnings(), seeded(Settings(insecure_seed=chosen.insecure_seed, device=chosen.device)):
         # Whether the model learns is not the question, and some of these runs have no data at all.
         warnings.simplefilter("ignore", UtilityWarning)
+        harness: Harness
         if isinstance(chosen, Settings):
             task, chosen, caution = steps_alone(task, chosen)
+            harness = CentralHarness(task, chosen, canaries)
         else:
-            task = for_federation(task)
             caution = None
-        harness = (
-            CentralHarness(task, chosen, canaries)
-            if isinstance(chosen, Settings)
-            else ClientHarness(task, chosen, canaries)
-        )
+            harness = ClientHarness(for_federation(task), chosen, canaries)
         tell("sensitivity")
         sensitivity = sensitivity_check(harness)
         tell("training with canaries")
@@ -87,29 +92,29 @@ def audit(
         sampling = sampling_check(harness, batch_sizes, units)
         with harness.same_global_state():
             of_noise = noise_checks(harness, noise)
-        return Audit(
+        result = Audit(
             planned_guarantee=replace(harness.guarantee, void=_VOID),
             confidence=confidence,
             caution=caution,
             checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
             ceiling={rate: true_positive_rate(harness.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
-            **({} if quick else _run_attacks(harness, tell)),
         )
+        return result if quick else _with_attacks(result, harness, tell)
 
 
-def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
+def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
     federated = "protect" in given or "clients" in given
-    kind: Any = FederatedSettings if federated else Settings
-    names, others = (
-        {field.name for field in fields(each)} for each in (kind, Settings if federated else FederatedSettings)
-    )
+    settings_class = FederatedSettings if federated else Settings
+    other_class = Settings if federated else FederatedSettings
+    names = {field.name for field in fields(settings_class)}
+    others = {field.name for field in fields(other_class)}
     for name in given:
         if name in _NOT_AUDITED:
             raise SettingError(f"{name} cannot be audited: an audit trains alone and releases nothing. Leave it out.")
         if name in others - names:
-            index = "central training, not a federation" if federated else "a federation, with clients and protect"
-            raise SettingError(f"The setting {name!r} is for {index}. Leave it out.")
+            kind = "central training, not a federation" if federated else "a federation, with clients and protect"
+            raise SettingError(f"The setting {name!r} is for {kind}. Leave it out.")
         checks.choice("a setting's name", name, sorted(names.difference(_NOT_AUDITED)))
     if given.get("insecure_seed") is not None:
         checks.count("insecure_seed", given["insecure_seed"], least=0)
@@ -121,17 +126,28 @@ def _settings(given: dict[str, Any]) -> Settings | FederatedSettings:
         )
     if given.get("secure_sum"):
         raise SettingError("An audit does not run the secure sum, which changes no noise. Leave out secure_sum.")
-    return kind(**given)
+    return settings_class(**given)
 
 
-def _run_attacks(harness: Harness, tell: Callable[[str], None]) -> dict[str, Any]:
+def _with_attacks(result: Audit, harness: Harness, tell: Progress) -> Audit:
+    """Run the three attacks, and return `result` with their figures, or with the reason why one does not apply."""
     tell("membership, with and without noise")
-    found: dict[str, Any] = {"membership": infer_membership(harness), "left_out": {}}
+    membership = infer_membership(harness)
     sender = UpdateSender(harness)
-    for name, attack in (("reconstruction", reconstruct), ("class_mix", infer_class_mix)):
+    left_out = {}
+
+    def attempt(name: str, attack: Callable[[Harness, UpdateSender], Figures]) -> Figures | None:
         tell(name.replace("_", " "))
         try:
-            found[name] = attack(harness, sender)
+            return attack(harness, sender)
         except (NotApplicable, ModelError) as reason:
-            found["left_out"][name] = str(reason).rstrip(".")
-    return found
+            left_out[name] = str(reason).rstrip(".")
+            return None
+
+    return replace(
+        result,
+        membership=membership,
+        reconstruction=attempt("reconstruction", reconstruct),
+        class_mix=attempt("class_mix", infer_class_mix),
+        left_out=left_out,
+    )

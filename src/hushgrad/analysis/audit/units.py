@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hushgrad.federated.local.clients import rows_of
@@ -24,21 +25,27 @@ _EXAMPLE = np.dtype([("row", "i8"), ("weight", "f4"), ("relabel", "i8"), ("cell"
 
 @dataclass(frozen=True)
 class UnitSet:
-    """`examples` holds those of one unit after another, as many as `sizes` says."""
+    """A list of units to train on, which can be indexed and added up.
+
+    Attributes:
+        examples: The examples of one unit after another, each as an `_EXAMPLE`.
+        sizes: The number of examples in each unit.
+    """
 
     examples: np.ndarray
     sizes: np.ndarray
 
     @classmethod
     def real(cls, owners: np.ndarray, units: int) -> Self:
+        """Return the task's own units, unchanged, from the unit of each of its records."""
         examples = np.zeros(len(owners), _EXAMPLE)
         examples["row"] = np.argsort(owners, kind="stable")
         examples["weight"] = 1
         return cls(examples, np.bincount(owners, minlength=units))
 
     @classmethod
-    def copies(cls, rows: Any, size: int, cells: Any = 0, strengths: Any = 0) -> Self:
-        """A unit of `size` like examples for each row, with no weight on the task's loss."""
+    def copies(cls, rows: np.ndarray, size: int, cells: ArrayLike = 0, strengths: ArrayLike = 0) -> Self:
+        """Return a unit of `size` equal examples for each of `rows`, with no weight on the task's loss."""
         examples = np.zeros(len(rows), _EXAMPLE)
         examples["row"] = rows
         examples["cell"] = cells
@@ -51,7 +58,7 @@ class UnitSet:
     def __add__(self, other: "UnitSet") -> "UnitSet":
         return UnitSet(np.concatenate([self.examples, other.examples]), np.concatenate([self.sizes, other.sizes]))
 
-    def __getitem__(self, units: Any) -> "UnitSet":
+    def __getitem__(self, units: np.ndarray | list[int] | slice) -> "UnitSet":
         starts = (np.cumsum(self.sizes) - self.sizes)[units]
         sizes = self.sizes[units]
         indices = np.arange(sizes.sum()) + (starts - np.cumsum(sizes) + sizes).repeat(sizes)
@@ -59,33 +66,38 @@ class UnitSet:
 
     @property
     def owners(self) -> np.ndarray:
+        """The unit of each example."""
         return np.arange(len(self)).repeat(self.sizes)
 
     def each(self) -> list[np.ndarray]:
-        """The examples of each unit."""
+        """Return the examples of each unit."""
         return np.split(self.examples, self.sizes.cumsum())[:-1]
 
-    def changed(self, **fields: Any) -> "UnitSet":
+    def changed(self, **fields: ArrayLike) -> "UnitSet":
+        """Return a copy in which the named fields of every example have these values."""
         examples = self.examples.copy()
         for name, values in fields.items():
             examples[name] = values
         return UnitSet(examples, self.sizes)
 
     def means(self, values: np.ndarray) -> np.ndarray:
-        """Each unit's, from a value for each example."""
+        """Return each unit's mean of `values`, which has a value for each example."""
         return np.bincount(self.owners, values, len(self)) / np.maximum(self.sizes, 1)
 
 
 @dataclass(frozen=True)
 class LabelField:
-    """Where a classifier's records hold their label."""
+    """Which field of a classifier's records holds the label, and how many classes there are."""
 
     field: int
     classes: int
 
 
 class AuditRecords(Records):
-    """The records of some examples. With `side`, that of the matrix, each comes with what `audit_loss` needs."""
+    """The records of some examples of a `UnitSet`, with any labels changed.
+
+    Given `side`, the width of the canaries' matrix, each record comes with what `audit_loss` needs.
+    """
 
     def __init__(
         self, records: Records, examples: np.ndarray, labels: LabelField | None, side: int | None = None
@@ -114,7 +126,8 @@ class AuditRecords(Records):
                 true = columns[self._labels.field]
                 moved = torch.tensor(own["relabel"].tolist()).to(true)
                 columns[self._labels.field] = torch.where(moved > 0, (true + moved) % self._labels.classes, true)
-            if (side := self._side) is not None:
+            side = self._side
+            if side is not None:
                 down, across = np.zeros((2, len(own), side), np.float32)
                 down[each, own["cell"] // side] = own["strength"]
                 across[each, own["cell"] % side] = 1
@@ -123,7 +136,8 @@ class AuditRecords(Records):
             yield Group(structure, columns, torch.from_numpy(each), group.positions)
 
 
-def audit_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: Any) -> Tensor:
+def audit_loss(loss: Loss, matrix_name: str, model: nn.Module, batch: tuple[object, Tensor, Tensor, Tensor]) -> Tensor:
+    """Return each example's weight times the task's loss, plus its strength times its cell of the canaries' matrix."""
     record, weight, down, across = batch
     matrix = model.get_parameter(matrix_name)
     return weight * loss(model, record).reshape(-1) + (F.linear(across.to(matrix.dtype), matrix) * down).sum(1)

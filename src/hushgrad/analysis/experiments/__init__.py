@@ -1,1 +1,1 @@
-"""What the analyses share: seeded runs that release nothing, exact scores of their models, and intervals."""
+"""What the analyses have in common: seeded runs that release nothing, exact evaluation, and confidence intervals."""

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.special import stdtrit
 
 SIGNIFICANCE = 0.05
-"""An interval misses the truth this often."""
+"""The probability that an interval misses the true value."""
 
 
 @dataclass(frozen=True)
 class IntervalEstimate:
-    """A value with its 95% interval. The ends are None where a single seed or unit leaves the spread unknown."""
+    """A value with its 95% confidence interval. The ends are None if one seed or unit leaves the spread unknown."""
 
     value: float
     low: float | None = None
@@ -27,21 +27,24 @@ class IntervalEstimate:
         return (self.low > 0) - (self.high < 0)
 
     def __neg__(self) -> "IntervalEstimate":
-        return IntervalEstimate(-self.value, self.high and -self.high, self.low and -self.low)
+        if self.low is None or self.high is None:
+            return IntervalEstimate(-self.value)
+        return IntervalEstimate(-self.value, -self.high, -self.low)
 
     def within(self, lowest: float, highest: float) -> "IntervalEstimate":
-        """With the interval cut to the values that are possible."""
+        """Return a copy whose interval is cut to the values that are possible."""
         if self.low is None or self.high is None:
             return self
         return IntervalEstimate(self.value, max(self.low, lowest), min(self.high, highest))
 
 
 def is_positive(estimate: IntervalEstimate | None) -> bool:
+    """Return whether there is an estimate, and its whole interval lies above zero."""
     return estimate is not None and estimate.sign > 0
 
 
 def over_seeds(values: Sequence[float] | np.ndarray) -> IntervalEstimate | None:
-    """Student's interval for the mean of one figure from each run."""
+    """Return the mean of one figure from each run with Student's interval, or None if there is no run."""
     return interval(float(np.mean(values)), [_mean_variance(np.asarray(values))]) if len(values) else None
 
 
@@ -53,7 +56,7 @@ def over_seeds_and_units(
     minus_rest: bool = False,
     significance: float = SIGNIFICANCE,
 ) -> IntervalEstimate | None:
-    """The mean of `values` (seeds, examples), with an interval for other seeds on another sample of units.
+    """Return the mean of `values` (seeds, examples), with an interval for other seeds on another sample of units.
 
     The two variances are added. That counts their interaction twice, so the interval errs on the wide side.
     It is None if there is nothing to average, or a NaN among it.
@@ -78,16 +81,15 @@ def over_seeds_and_units(
 
 
 def over_units(values: np.ndarray, owners: np.ndarray, significance: float = SIGNIFICANCE) -> IntervalEstimate:
-    """The mean of one run's `values`, with an interval for another sample of units alone."""
-    return interval(
-        float(values.mean()), [_unit_variance((values - values.mean()) / len(values), owners, [owners])], significance
-    )
+    """Return the mean of one run's `values`, with an interval for another sample of units alone."""
+    influence = (values - values.mean()) / len(values)
+    return interval(float(values.mean()), [_unit_variance(influence, owners, [owners])], significance)
 
 
 def interval(
     value: float, variances: Sequence[tuple[float, int]], significance: float = SIGNIFICANCE
 ) -> IntervalEstimate:
-    """From the independent parts of the value's variance, each with its degrees of freedom."""
+    """Return `value` with Student's interval, from its variance's independent parts and their degrees of freedom."""
     total = sum(variance for variance, _ in variances)
     if not math.isfinite(total) or any(freedom < 1 for _, freedom in variances):
         return IntervalEstimate(value)
@@ -100,23 +102,28 @@ def interval(
 
 
 def product_of_means(of_sample_means: float, mean_product: float, count: int, fraction: float) -> float:
-    """An unbiased estimate of the inner product of two population means, from one sample without replacement.
+    """Return an unbiased estimate of the inner product of two population means, from one sample without replacement.
 
     The product of the sample's own means is too large by their covariance, which would pass for bias or agreement.
 
     Args:
         mean_product: the mean over the sample of each member's own product.
         count: the sample's members, two at least.
-        fraction: the part of the population that the sample is. At 1 the estimate is exact.
+        fraction: the sample's size over the population's. At 1 the estimate is exact.
     """
     return of_sample_means - (1 - fraction) * (mean_product - of_sample_means) / (count - 1)
 
 
 def _unit_variance(influence: np.ndarray, owners: np.ndarray, sides: list[np.ndarray]) -> tuple[float, int]:
-    """From what each example adds to a mean's deviation. The side with the fewest units sets the degrees of freedom."""
+    """Return a mean's variance over samples of units, and its degrees of freedom.
+
+    `influence` is what each example adds to the mean's error. The side with the fewest units sets the degrees of
+    freedom.
+    """
     freedom = min(int(np.count_nonzero(np.bincount(side))) for side in sides) - 1
     return float(np.square(np.bincount(owners, influence)).sum()) * (freedom + 1) / max(freedom, 1), freedom
 
 
 def _mean_variance(values: np.ndarray) -> tuple[float, int]:
-    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else 0.0, len(values) - 1
+    variance = float(values.var(ddof=1)) / len(values) if len(values) > 1 else 0.0
+    return variance, len(values) - 1

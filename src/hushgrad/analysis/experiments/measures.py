@@ -1,7 +1,8 @@
-"""What an experiment judges models by, as a value for each example whose mean is the measure.
+"""Exact evaluation of a model for each example, and the measures of quality that follow from it.
 
-AUC and R² are not means over examples. Each example's value is then the whole figure plus that example's influence on
-it, so that the usual intervals hold: for AUC they are DeLong's.
+A measure gives a value for each example, whose mean is the measure. AUC and R² are not means over examples. Each
+example's value is then the whole figure plus that example's influence on it, so that the usual intervals hold: for
+AUC they are DeLong's.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,10 +27,13 @@ _MIN_EXAMPLES = 5
 
 
 class Scores(NamedTuple):
-    """A value for each example. Only a classifier has `right` and `labels`.
+    """A model's exact results, with a row for each example.
 
     Attributes:
-        outputs: Where the task's measure needs them: log probabilities, or the prediction and the true value.
+        loss: The task's loss.
+        right: 1 where the predicted class is the label, and otherwise 0. Only a classifier has it.
+        labels: The true class. Only a classifier has it.
+        outputs: If the task's measure needs them, log probabilities, or the prediction and the target.
     """
 
     loss: np.ndarray
@@ -39,17 +43,18 @@ class Scores(NamedTuple):
 
     @property
     def labelled(self) -> np.ndarray:
-        """A table's row without a usable target has a negative label, or NaN."""
+        """A mask of the examples with a usable target. A table's row without one has a negative label, or NaN."""
         if self.labels is not None:
             return self.labels >= 0
         return np.ones(len(self.loss), bool) if self.outputs is None else ~np.isnan(self.outputs[:, 1])
 
     def of(self, rows: np.ndarray) -> "Scores":
+        """Return the scores of the examples that `rows` selects."""
         return Scores._make(None if values is None else values[rows] for values in self)
 
 
 class RecordSubset(Records):
-    """Some of the examples of other records."""
+    """The examples of `records` at the given rows, without a copy."""
 
     def __init__(self, records: Records, rows: np.ndarray) -> None:
         self._records = records
@@ -66,6 +71,7 @@ class RecordSubset(Records):
 
 
 def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
+    """Evaluate `model` on every example of `records`, without noise, and return the scores in the records' order."""
     device = next(model.parameters()).device
     positions = []
     parts = []
@@ -73,16 +79,22 @@ def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
         for indices in torch.arange(len(records)).split(_BATCH_SIZE):
             for group in records.groups(indices):
                 positions.append(indices[group.positions].numpy())
-                parts.append([_losses(task, model, group, device), *_predictions(task, model, group.batch(device))])
+                parts.append(_score_group(task, model, group, device))
     if not parts:
         return Scores(np.zeros(0), np.zeros(0), np.zeros(0, np.int64), np.zeros((0, 2)))
-    fields = (
-        None if any(each is None for each in field) else np.concatenate(field) for field in zip(*parts, strict=True)
-    )
-    return Scores._make(fields).of(np.concatenate(positions).argsort())
+    joined = [
+        None if any(part is None for part in field) else np.concatenate(field) for field in zip(*parts, strict=True)
+    ]
+    return Scores._make(joined).of(np.concatenate(positions).argsort())
 
 
-def _losses(task: Task, model: nn.Module, group: Group, device: torch.device) -> Any:
+def class_predictions(task: Task, model: nn.Module, group: Group) -> tuple[Tensor, Tensor] | None:
+    """Return the class scores and the labels of one group of examples, or None if the task is not a classifier."""
+    with torch.no_grad(), evaluation_mode(model):
+        return class_scores(model, group.batch(next(model.parameters()).device), task.scores)
+
+
+def _losses(task: Task, model: nn.Module, group: Group, device: torch.device) -> np.ndarray:
     losses = task.loss(model, group.batch(device)).flatten()
     if len(losses) != len(group):
         # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
@@ -92,33 +104,40 @@ def _losses(task: Task, model: nn.Module, group: Group, device: torch.device) ->
     return losses.cpu().double().numpy()
 
 
-def _predictions(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
-    """`right`, `labels` and `outputs`."""
+def _score_group(task: Task, model: nn.Module, group: Group, device: torch.device) -> Scores:
+    loss = _losses(task, model, group, device)
+    batch = group.batch(device)
     if task.measure == "r2":
-        return None, None, _predictions_and_targets(model, batch).numpy()
+        return Scores(loss, outputs=_predictions_and_targets(model, batch).numpy())
     if found := class_scores(model, batch, task.scores):
         scores, labels = (each.cpu() for each in found)
         outputs = scores.double().log_softmax(1).numpy() if task.measure == "auc" else None
-        return is_right(scores, labels).double().numpy(), labels.long().numpy(), outputs
+        return Scores(loss, is_right(scores, labels).double().numpy(), labels.long().numpy(), outputs)
     if task.measure in ("accuracy", "auc"):
         raise ModelError(
             f"The measure {task.measure!r} needs class scores. Give the task `scores`, or another measure."
         )
-    return None, None, None
+    return Scores(loss)
 
 
 def _predictions_and_targets(model: nn.Module, batch: Any) -> Tensor:
-    pair: list[Any] = [model(batch[0]), batch[1]] if isinstance(batch, tuple | list) and len(batch) == 2 else [None]
-    if not all(isinstance(each, Tensor) and each.ndim and each.numel() == len(each) for each in pair):
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    pair = [model(batch[0]), batch[1]] if is_pair else []
+    if not pair or not all(isinstance(each, Tensor) and each.ndim and each.numel() == len(each) for each in pair):
         raise ModelError("The measure 'r2' needs batches (x, y) with one number in y, and in model(x), for an example.")
     return torch.stack([each.flatten().cpu().double() for each in pair], 1)
 
 
 @dataclass(frozen=True)
 class QualityMeasure:
-    """`signed_values` are signed so that more is better, and NaN where the examples cannot give the measure.
+    """A measure of a model's quality: accuracy, AUC, R² or the loss.
 
     Attributes:
+        key: Its name in results.
+        name: Its name in a sentence.
+        form: The format of its values.
+        signed_values: Gives a value for each example, signed so that more is better. They are NaN if the examples
+            cannot give the measure.
         chance: A model that learned nothing, in words, and its figure if that is the same on all data.
     """
 
@@ -130,13 +149,17 @@ class QualityMeasure:
 
     @property
     def title(self) -> str:
+        """The name with a capital letter."""
         return self.name[0].upper() + self.name[1:]
 
     def shown(self, value: float) -> str:
+        """Return `value` as text, in this measure's format."""
         return format(value, self.form)
 
     def of(self, scores: Scores) -> float:
-        return float(self.signed_values(scores).mean()) * (-1 if self is LOSS else 1)
+        """Return the measure over all the examples, with its usual sign."""
+        mean = float(self.signed_values(scores).mean())
+        return -mean if self is LOSS else mean
 
 
 def _accuracy(scores: Scores) -> np.ndarray:
@@ -145,14 +168,14 @@ def _accuracy(scores: Scores) -> np.ndarray:
 
 
 def _auc(scores: Scores) -> np.ndarray:
-    """Of several classes, the mean of each one's AUC against the rest."""
+    """Return each example's value for the AUC. With several classes, that is the mean of the one-against-rest AUCs."""
     assert scores.outputs is not None
     labels = np.asarray(scores.labels)
-    found = [
-        _auc_values(column, members)
-        for label, column in enumerate(scores.outputs.T)
-        if _MIN_EXAMPLES <= (members := labels == label).sum() <= len(column) - _MIN_EXAMPLES
-    ]
+    found = []
+    for label, column in enumerate(scores.outputs.T):
+        members = labels == label
+        if _MIN_EXAMPLES <= members.sum() <= len(column) - _MIN_EXAMPLES:
+            found.append(_auc_values(column, members))
     return np.mean(found, 0) if found else np.full(len(scores.loss), np.nan)
 
 
@@ -188,6 +211,6 @@ MEASURES = {measure.key: measure for measure in (ACCURACY, AUC, R2, LOSS)}
 
 
 def measure_for(task: Task, scores: Scores) -> QualityMeasure:
-    """The task's own, or the loss if these examples cannot give it."""
+    """Return the task's own measure, or the loss if these examples cannot give it."""
     measure = MEASURES[task.measure or ("loss" if scores.right is None else "accuracy")]
     return measure if len(scores.loss) and not np.isnan(measure.signed_values(scores)).any() else LOSS

@@ -1,8 +1,10 @@
-"""An analysis on disk. It goes under `internal/` alone, as an experiment releases nothing."""
+"""What the analyses print and save: progress, labels of settings, and the folder of results."""
 
 import json
 import math
-from collections.abc import Mapping
+import sys
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,26 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, AutomaticClip, PerLayerClip
 from hushgrad.report import Page
 
+Progress = Callable[[str], None]
+"""Called with the name of each stage as it begins."""
 
-def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str = "study") -> None:
-    """`kind` names the file of figures and its format, for other analyses that are internal too."""
+
+def progress_printer(title: str, *, enabled: bool) -> Progress:
+    """Return a function that prints a stage, with the seconds since this call, to standard error."""
+    started = time.monotonic()
+
+    def tell(stage: str) -> None:
+        if enabled:
+            print(f"{title}: {stage}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+
+    return tell
+
+
+def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str) -> None:
+    """Write `page` as report.html and `data` as `kind`.json, readable only by their owner.
+
+    Both go under `out`/internal, since an analysis releases nothing.
+    """
     check_run_folder(out, overwrite=overwrite)
     notice = {"notice": page.notice} if page.internal else {}
     versioned = {"format": f"hushgrad-{kind}", "format_version": 1}
@@ -32,7 +51,7 @@ def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: boo
 
 
 def plain_data(value: Any) -> Any:
-    """As JSON can hold it: what is not finite becomes None."""
+    """Return `value` as JSON can hold it: dataclasses as dicts, tuples as lists, and NaN or infinity as None."""
     if is_dataclass(value):
         return {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
@@ -43,11 +62,18 @@ def plain_data(value: Any) -> Any:
 
 
 def describe_clipping(policy: ClipPolicy) -> str:
-    size = f"{policy.sensitivity:.3g}"
+    """Return the label of a clipping policy, which names a setting in reports and in their JSON."""
+    norm = f"{policy.sensitivity:.3g}"
     if isinstance(policy, AdaptiveClip):
-        aim = f" to the {policy.quantile:g} quantile" * (policy.quantile != AdaptiveClip.quantile)
-        return f"adaptive clipping{aim}" + ", not normalised" * (not policy.normalise)
+        label = "adaptive clipping"
+        if policy.quantile != AdaptiveClip.quantile:
+            label += f" to the {policy.quantile:g} quantile"
+        return label if policy.normalise else f"{label}, not normalised"
     if isinstance(policy, PerLayerClip):
-        uneven = " in given parts" * isinstance(policy.bounds, Mapping)
-        return f"per-layer clipping to {size}{uneven}" + ", with proportional noise" * (policy.noise != "uniform")
-    return f"automatic clipping to {size}" if isinstance(policy, AutomaticClip) else f"threshold {size}"
+        label = f"per-layer clipping to {norm}"
+        if isinstance(policy.bounds, Mapping):
+            label += " in given parts"
+        return label if policy.noise == "uniform" else f"{label}, with proportional noise"
+    if isinstance(policy, AutomaticClip):
+        return f"automatic clipping to {norm}"
+    return f"threshold {norm}"

@@ -1,11 +1,10 @@
-"""A close look at the gradient before a few of a run's steps. Looking changes nothing in the run."""
+"""Measurements of the per-sample gradients before a few of a run's steps. They change nothing in the run."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,19 +13,19 @@ from torch import Tensor, nn
 from hushgrad.accounting import Plan
 from hushgrad.analysis.error_split import SamplingScheme
 from hushgrad.analysis.experiments.estimates import product_of_means
+from hushgrad.analysis.experiments.internals import Reseed, keyed_randomness
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
 from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import PerLayerClip
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import seed_secretly, torch_generators
 
 FOLDS = 4
 """A probe's sample is summed in this many parts, whose disagreement shows the sampling error."""
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
 UNCLIPPED = PerLayerClip(LARGEST_LIMIT)
-"""By layer, so that it gives the layers' norms as well."""
+"""A policy that clips nothing. It is per layer, so that a sum under it has the layers' norms as well."""
 
 # A probed unit costs two to three times a trained one, and a pass of any size as much as a small step.
 _WORK_FRACTION = 0.05
@@ -47,11 +46,18 @@ _UNKNOWN = ProbeEstimate(math.nan, math.nan)
 
 @dataclass(kw_only=True, eq=False)
 class GradientProbe:
-    """What one sample of units showed. "Clipped" and "true" are the whole population's mean gradients.
+    """What one sample of units showed before one step.
+
+    "Clipped" and "true" are the whole population's mean gradients, with clipping and without.
 
     Attributes:
+        units: The sampled units.
+        norms: Their gradient norms before clipping.
+        clipped: Whether each of them is above the clipping norm.
+        layer_quantiles: The `QUANTILES` of their norms in each layer.
+        product: The inner product of the clipped and the true mean.
+        split: A row for each clipping norm of the grid: squared bias, sampling variance, noise and clip rate.
         descent: The true mean along the direction that the optimizer then moved against.
-        split: For each threshold of the grid: squared bias, sampling variance, noise and clip rate.
     """
 
     step: int
@@ -69,7 +75,7 @@ class GradientProbe:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeSchedule:
-    """Before which steps to probe, on how many units in each fold, and which thresholds to try."""
+    """The steps before which to probe, the number of units in each fold, and the clipping norms to try."""
 
     steps: tuple[int, ...]
     fold: int
@@ -79,6 +85,7 @@ class ProbeSchedule:
     def of(
         cls, plan: Plan, units: int, grid: Sequence[float], count: int | None = None, size: int | None = None
     ) -> "ProbeSchedule":
+        """Return a schedule of `count` probes of `size` units. By default they read 5% of what training does."""
         count = count or min(max(plan.steps // _STEPS_PER_PROBE, 3), _MAX_PROBES)
         # Closer together at the start, where gradients change fastest. The last step may swap in averaged weights.
         steps = sorted({round((index / (count - 1)) ** 2 * max(plan.steps - 2, 0)) for index in range(count)})
@@ -87,13 +94,14 @@ class ProbeSchedule:
 
 
 def clip_grid(clip: float, norms: np.ndarray) -> list[float]:
-    """Powers of two times `clip`, from well below it and the first norms to well above them."""
+    """Return clipping norms to try: powers of two times `clip`, from well below it and `norms` to well above them."""
     low, high = np.quantile(norms[norms > 0], (0.5, 0.99)) if (norms > 0).any() else (clip, clip)
     below = math.log2(4 * clip / min(low, clip))
     above = math.log2(2 * max(high, 2 * clip) / clip)
     stride = math.ceil((below + above) / (_MAX_GRID_SIZE - 1))
     powers = range(-round(below / stride), round(above / stride) + 1)
-    return [value for power in powers if SMALLEST_LIMIT <= (value := clip * 2.0 ** (stride * power)) <= LARGEST_LIMIT]
+    grid = [clip * 2.0 ** (stride * power) for power in powers]
+    return [value for value in grid if SMALLEST_LIMIT <= value <= LARGEST_LIMIT]
 
 
 class ProbeTarget(Protocol):
@@ -101,15 +109,21 @@ class ProbeTarget(Protocol):
 
     def __len__(self) -> int: ...
 
-    def parameters(self) -> Parameters: ...
+    def parameters(self) -> Parameters:
+        """Return the trained parameters, by name."""
 
     def sums(
-        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, reseed: Reseed
     ) -> list[GradientSum]:
-        """Their sum under each of `clips`. `hide` must be given any other generator before it is drawn from."""
+        """Return the sum of the units' contributions under each of `clips`.
+
+        Any generator other than torch's global one must be passed to `reseed` before it is drawn from.
+        """
 
 
 class UnitGradients:
+    """The `ProbeTarget` in which a unit contributes its gradient. `choose` selects the trained parameters."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -129,14 +143,17 @@ class UnitGradients:
         return self._engine.trained(self._choose)
 
     def sums(
-        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, reseed: Reseed
     ) -> list[GradientSum]:
-        hide(self._population.records.generators())
-        return self._engine.compare(self._population.batch(units, stream), clips, self._choose, hide)
+        reseed(self._population.records.generators())
+        return self._engine.compare(self._population.batch(units, stream), clips, self._choose, reseed)
 
 
 class ProbeRecorder:
-    """Probes one run. It holds a few sums over the model, never a gradient for each unit."""
+    """Takes the probes of one run, and keeps them in `probes`.
+
+    It holds a few sums of the model's size, and never a gradient for each unit.
+    """
 
     def __init__(self, model: nn.Module, target: ProbeTarget, plan: Plan, schedule: ProbeSchedule, seed: int) -> None:
         self._model = model
@@ -150,6 +167,7 @@ class ProbeRecorder:
         self.probes: list[GradientProbe] = []
 
     def before(self, step: int, clip: ClipPolicy) -> None:
+        """Take a probe if the schedule has one before `step`, whose clipping policy is `clip`."""
         if step not in self._schedule.steps:
             return
         size = self._schedule.fold
@@ -157,14 +175,15 @@ class ProbeRecorder:
         units = self._sampling.choice(len(self._target), (FOLDS, size), replace=False)
         weights = self._weights()
         means = weights.new_empty(2, FOLDS, len(weights))
-        # The grid costs a sum for each threshold, so it gets one fold, unless the probe is meant to be exact.
+        # The grid costs a sum for each clipping norm, so it gets one fold, unless the probe is meant to be exact.
         gridded = FOLDS if len(self._target) < units.size + FOLDS else 1
         norms = []
         over = []
         layers = []
         grid_sums = weights.new_zeros(len(grid), len(weights))
         for fold, chosen in enumerate(units):
-            clipped, true, *others = self._sums(chosen, [clip, UNCLIPPED, *(grid if fold < gridded else ())])
+            clips: list[float | ClipPolicy] = [clip, UNCLIPPED, *grid] if fold < gridded else [clip, UNCLIPPED]
+            clipped, true, *others = self._sums(chosen, clips)
             means[0, fold] = clipped.flat / size
             means[1, fold] = true.flat / size
             limits = clipped.bound.limits
@@ -173,10 +192,10 @@ class ProbeRecorder:
             layers.append(torch.stack(list(true.layer_norms.values())))
             for into, other in zip(grid_sums, others, strict=False):
                 into.add_(other.flat)
-        gram = _array(means.flatten(0, 1) @ means.flatten(0, 1).T)
+        gram = _to_numpy(means.flatten(0, 1) @ means.flatten(0, 1).T)
         # A gradient that is not finite counts as zero, here as in training.
-        by_layer = np.quantile(np.nan_to_num(_array(torch.cat(layers, 1))), QUANTILES, axis=1).T
-        lengths = np.nan_to_num(_array(torch.cat(norms)))
+        by_layer = np.quantile(np.nan_to_num(_to_numpy(torch.cat(layers, 1))), QUANTILES, axis=1).T
+        lengths = np.nan_to_num(_to_numpy(torch.cat(norms)))
         split = self._error_split(grid_sums.div_(gridded * size), means[1, :gridded].mean(0), lengths[: gridded * size])
         probe = GradientProbe(
             step=step,
@@ -200,7 +219,7 @@ class ProbeRecorder:
         weights, true = self._pending
         self._pending = None
         against = weights.sub_(self._weights())
-        along = _array(true @ (against / against.norm()))
+        along = _to_numpy(true @ (against / against.norm()))
         self.probes[-1].descent = ProbeEstimate(along.mean(), (1 - self._fraction) * along.var(ddof=1) / FOLDS)
 
     def _weights(self) -> Tensor:
@@ -212,11 +231,11 @@ class ProbeRecorder:
             # A pass advances spectral norm's vectors, which must move only with the run's own steps.
             for buffer in self._model.buffers():
                 undo.callback(buffer.data.copy_, buffer.clone())
-            hide = partial(seed_secretly, self._stream, undo=undo)
-            hide(torch_generators(next(self._model.parameters()).device))
-            return self._target.sums(torch.from_numpy(units), clips, self._stream, hide)
+            with keyed_randomness(self._stream, next(self._model.parameters()).device) as reseed:
+                return self._target.sums(torch.from_numpy(units), clips, self._stream, reseed)
 
     def _error_split(self, clipped_means: Tensor, true_mean: Tensor, norms: np.ndarray) -> np.ndarray:
+        """Return `GradientProbe.split`, from a sample's mean under each clipping norm, its true mean and its norms."""
         plan = self._plan
         fraction = len(norms) / len(self._target)
         sampler = SamplingScheme(name=plan.sampling, batch_size=plan.batch_size, size=plan.size)
@@ -233,7 +252,7 @@ class ProbeRecorder:
         return np.array(rows)
 
     def _jackknife(self, products: np.ndarray) -> ProbeEstimate:
-        """From the inner products of each fold's mean of one kind with each fold's mean of another."""
+        """Estimate the inner product of two population means, from those of each pair of their folds' means."""
 
         def estimate(table: np.ndarray) -> float:
             return product_of_means(
@@ -244,5 +263,5 @@ class ProbeRecorder:
         return ProbeEstimate(estimate(products), (1 - self._fraction) * (FOLDS - 1) * float(np.var(without)))
 
 
-def _array(values: Tensor) -> np.ndarray:
+def _to_numpy(values: Tensor) -> np.ndarray:
     return values.cpu().double().numpy()

@@ -1,9 +1,7 @@
-"""Starting a seeded run, with or without its clipping and its noise."""
+"""Seeded training runs: real private ones, and controls that lack the clipping, the noise or both."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Real
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from hushgrad.analysis.experiments.internals import keyed_randomness, optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, FlatClip
@@ -20,14 +19,10 @@ from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import Prepared, prepare
 from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.optimizing import Optimizing
-
-# An experiment releases nothing, so it has nothing to charge, to inherit or to stop early for.
-UNSUPPORTED_SETTINGS = ("validate", "diagnostics", "ledger", "init_from", "parallel")
 
 # Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
 _STEPS_PER_CHECK = 8
@@ -35,7 +30,13 @@ _MAX_NON_FINITE = 4
 
 
 class StartedRun(NamedTuple):
-    """A run before its first step. `clip` gives the policy of the coming one."""
+    """A run before its first step.
+
+    Attributes:
+        length: The number of steps.
+        steps: Each `next` takes one step. One more, after the last, finishes the run.
+        clip: Returns the clipping policy of the coming step.
+    """
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -48,7 +49,15 @@ class StartedRun(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSetup:
-    """One way to train. With `schedule` its runs are probed, and `autograd_microbatch` is as for `control_steps`."""
+    """One way to train a task, which can be started with any seed.
+
+    Attributes:
+        clipped: Whether gradients are clipped.
+        noised: Whether their sum is noised.
+        schedule: When to probe the gradients, if at all.
+        autograd_microbatch: The microbatch size for ordinary autograd, if that may replace the engine where nothing
+            is clipped.
+    """
 
     name: str
     task: Task
@@ -59,39 +68,31 @@ class RunSetup:
     autograd_microbatch: int | None = None
 
     def start(self, seed: int) -> StartedRun:
+        """Build the model and its optimizer from `seed`, and return the run before its first step."""
         settings = replace(self.settings, insecure_seed=seed)
         recorder = None
         run = prepare(self.task, settings)
         if self.schedule is not None:
-            held = Optimizing(run.optimizer, None).held
+            held = optimizer_filter(run.optimizer)
             target = UnitGradients(run.model, self.task.loss, run.population, settings.microbatch_size, held)
             recorder = ProbeRecorder(run.model, target, run.plan, self.schedule, seed)
-        steps = private_steps(run)
-        if not (self.clipped and self.noised):
-            switches = {"clipped": self.clipped, "noised": self.noised}
-            steps = control_steps(run, self.task, settings, **switches, autograd_microbatch=self.autograd_microbatch)
-        count = run.plan.steps
-        scheduler = run.scheduler
-        return StartedRun(run.model, run.optimizer, scheduler, count, steps, lambda: run.mechanism.clip, recorder)
-
-
-@contextmanager
-def seeded(settings: Settings) -> Iterator[None]:
-    """Seed every global generator that a task's code may draw from, and afterwards put them back."""
-    with ExitStack() as undo:
-        generators = [*torch_generators(torch.device(settings.device or "cpu")), *PYTHON_GENERATORS]
-        seed_secretly(Keystream(settings.insecure_seed, "study"), generators, undo)
-        yield
+        is_private = self.clipped and self.noised
+        steps = _private_steps(run) if is_private else control_steps(run, self, settings)
+        return StartedRun(
+            run.model, run.optimizer, run.scheduler, run.plan.steps, steps, lambda: run.mechanism.clip, recorder
+        )
 
 
 def learning_rate_of(optimizer: torch.optim.Optimizer) -> float | None:
+    """Return the learning rate of the first group of parameters, or None if it has no positive one."""
     rate = optimizer.param_groups[0].get("lr")
     return float(rate) if isinstance(rate, Real | torch.Tensor) and float(rate) > 0 else None
 
 
 def set_learning_rate(run: StartedRun, rate: float | None) -> None:
-    """Other groups of parameters keep their ratio to the first."""
-    if rate is None or (first := learning_rate_of(run.optimizer)) is None:
+    """Give the first group of parameters this learning rate. The other groups keep their ratio to it."""
+    first = learning_rate_of(run.optimizer)
+    if rate is None or first is None:
         return
     for group in run.optimizer.param_groups:
         group["lr"] = rate * (group["lr"] / first)
@@ -100,6 +101,7 @@ def set_learning_rate(run: StartedRun, rate: float | None) -> None:
 
 
 def is_finite(model: nn.Module) -> bool:
+    """Return whether all the trained weights of `model` are finite."""
     return all(parameter.isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
 
 
@@ -107,28 +109,26 @@ class Diverged(Exception):
     """Most of a batch's gradients are not finite."""
 
 
-def private_steps(run: Prepared) -> Iterator[None]:
+def _private_steps(run: Prepared) -> Iterator[None]:
     for step in run.training:
         if step.index % _STEPS_PER_CHECK == 0:
-            check_finite(step.internal["non_finite"], step.internal["batch_size"])
+            check_gradients(step.internal["non_finite"], step.internal["batch_size"])
         yield
 
 
-def control_steps(
-    run: Prepared, task: Task, settings: Settings, *, clipped: bool, noised: bool, autograd_microbatch: int | None
-) -> Iterator[None]:
-    """The private run's own mechanism draws the batches and the noise, so a seed gives the same of both.
+def control_steps(run: Prepared, setup: RunSetup, settings: Settings) -> Iterator[None]:
+    """Take the steps of a run without its clipping, its noise or both, and yield after each.
 
-    Args:
-        autograd_microbatch: the microbatch for plain autograd, if that may stand in for the engine where nothing is clipped.
+    The private run's own mechanism draws the batches and the noise, so a seed gives the same of both.
     """
+    task = setup.task
     mechanism = run.mechanism
     population = run.population
     optimizing = Optimizing(run.optimizer, run.scheduler)
     engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
-    # An adaptive threshold moves only through a release, so it gets one even where the noise is thrown away.
+    # An adaptive clipping norm moves only when noise is added, so that is done even where the result is unused.
     given = settings.policy(task.recipe)
-    adds_noise = noised or isinstance(given, AdaptiveClip)
+    adds_noise = setup.noised or isinstance(given, AdaptiveClip)
     normalises = isinstance(given, AdaptiveClip) and given.normalise
     average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
     stream = Keystream(settings.insecure_seed, "model")
@@ -136,25 +136,24 @@ def control_steps(
         units = mechanism.draw()
         policy = mechanism.clip
         total = None
-        with ExitStack() as undo:
-            hide = partial(seed_secretly, stream, undo=undo)
-            hide([*torch_generators(optimizing.device()), *population.records.generators()])
-            if autograd_microbatch and not clipped:
+        with keyed_randomness(stream, optimizing.device()) as reseed:
+            reseed(population.records.generators())
+            if setup.autograd_microbatch and not setup.clipped:
                 batch = population.batch(units, stream)
                 parameters = engine.trained(optimizing.held)
-                total = autograd_sum(run.model, task.loss, batch, parameters, policy, autograd_microbatch)
+                total = autograd_sum(run.model, task.loss, batch, parameters, policy, setup.autograd_microbatch)
             if total is None or not total.flat.sum().isfinite():
-                clips: list[float | ClipPolicy] = [policy] if clipped else [policy, LARGEST_LIMIT]
-                total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, hide)
-                check_finite(int(total.norms.isnan().sum()), len(units))
+                clips: list[float | ClipPolicy] = [policy] if setup.clipped else [policy, LARGEST_LIMIT]
+                total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, reseed)
+                check_gradients(int(total.norms.isnan().sum()), len(units))
                 if unclipped:
                     total.flat.copy_(unclipped[0].flat)
-        exact = None if noised else total.flat / run.plan.batch_size
+        exact = None if setup.noised else total.flat / run.plan.batch_size
         if adds_noise:
             mechanism.release_gradient(total)
-        # Dividing by the threshold is part of such clipping, so the arms that do not clip go without it.
+        # Dividing by the clipping norm is part of such clipping, so the arms that do not clip go without it.
         if exact is not None:
-            total.flat.copy_(exact / policy.sensitivity if normalises and clipped else exact)
+            total.flat.copy_(exact / policy.sensitivity if normalises and setup.clipped else exact)
         elif normalises:
             total.flat.mul_(policy.sensitivity)
         optimizing.step(total.parameters, total.gradients)
@@ -167,7 +166,7 @@ def control_steps(
 def autograd_sum(
     model: nn.Module, loss: Loss, batch: Batch, parameters: Parameters, policy: ClipPolicy, size: int
 ) -> GradientSum:
-    """The unclipped sum by ordinary autograd. It carries `policy`'s bound only so that noise can be scaled to it."""
+    """Return the unclipped sum by ordinary autograd. It has `policy`'s bound only so that noise can be scaled to it."""
     total = GradientSum(parameters, policy.bound(parameters))
     members = batch.members
     weights = None if members is None else torch.from_numpy(members.weights.repeat(members.sizes))
@@ -187,14 +186,14 @@ def autograd_sum(
 def autograd_microbatch_size(
     model: nn.Module, loss: Loss, population: Population, units: torch.Tensor, given: int | None
 ) -> int | None:
-    """A microbatch size for plain autograd, or None if it would not give the engine's sum over these `units`.
+    """Return a microbatch size for ordinary autograd, or None if that misses the engine's sum over these `units`.
 
     A loss that reduces its batch, or mixes examples, means one thing to the engine and another to plain code.
     """
     engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=given)
-    generators = [*torch_generators(next(model.parameters()).device), *population.records.generators()]
-    with evaluation_mode(model), ExitStack() as undo:
-        seed_secretly(Keystream(0), generators, undo)
+    device = next(model.parameters()).device
+    with evaluation_mode(model), keyed_randomness(Keystream(0), device) as reseed:
+        reseed(population.records.generators())
         groups, members = population.batch(units, Keystream(0))
         batch = Batch(list(groups), members)
         exact = engine.of_batch(batch)
@@ -207,6 +206,7 @@ def autograd_microbatch_size(
     return size if (plain.flat - exact.flat).norm() <= 1e-3 * exact.flat.norm() else None
 
 
-def check_finite(non_finite: int, units: int) -> None:
+def check_gradients(non_finite: int, units: int) -> None:
+    """Stop a run as diverged if most of a batch's gradients are not finite."""
     if non_finite > max(_MAX_NON_FINITE, units / 2):
         raise Diverged

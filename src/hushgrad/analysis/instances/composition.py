@@ -19,7 +19,7 @@ _CELLS_AT_ONCE = 1 << 18
 
 
 class Composed(NamedTuple):
-    """Renyi divergences. Neither array, with a value for each record, ever exceeds `worst`."""
+    """Renyi divergences over training. The arrays have a value for each record, and never exceed `worst`."""
 
     estimate: Floats
     """The theorem with the runs' mean for the expectation, which errs low."""
@@ -29,19 +29,19 @@ class Composed(NamedTuple):
 
 
 def raised_orders(order: float, p: float, steps: int) -> Floats:
-    """From the last step back to the first."""
+    """Return the theorem's order for each step, from the last step back to the first."""
     return 1 + (order - 1) * np.exp(-math.log1p(-1 / p) * np.arange(steps))
 
 
 def terms(divergences: Floats, orders: Floats, p: float) -> Floats:
-    """Each step's term, (steps, records), from its divergences in equally likely runs, (runs, steps, records)."""
+    """Return each step's term (steps, records), from its divergences in equally likely runs (runs, steps, records)."""
     weights = p * (orders[:, None] - 1)
     largest = divergences.max(0)
     return largest + np.log1p(np.expm1(weights * (divergences - largest)).mean(0)) / weights
 
 
 def upper_terms(found: Floats, full: Floats, orders: Floats, p: float, margin: float) -> Floats:
-    """`terms` with each mean raised by `margin` of its range, which is from 1 to its value at the `full` divergence."""
+    """Return `terms` with each mean raised by `margin` of its range, from 1 to its value at the `full` divergence."""
     weights = p * (orders[:, None] - 1)
     full = full[:, None]
     # Relative to the top of the range, nothing can overflow.
@@ -60,12 +60,14 @@ class Composer:
         self._table = costs.rising_table(self._orders, levels_in(levels))
 
     def compose(self, significance: float, *, runs: int | None = None, steps: int | None = None) -> Composed:
-        """Of the first `steps` steps of the first `runs` runs. A record's limit fails with chance `significance` at most."""
+        """Return the divergences over the first `steps` steps of the first `runs` runs, by default all.
+
+        Each record's upper limit fails with probability `significance` at most.
+        """
         backwards = self._levels[:runs, :steps][:, ::-1]
         runs, steps, records = backwards.shape
-        margin = math.sqrt(
-            math.log(steps / significance) / (2 * runs)
-        )  # Hoeffding's, with the risk shared among the steps.
+        # Hoeffding's margin, with the significance divided among the steps.
+        margin = math.sqrt(math.log(steps / significance) / (2 * runs))
         estimate = np.zeros(records)
         limit = np.zeros(records)
         for part in np.array_split(np.arange(steps), min(steps, math.ceil(backwards.size / _CELLS_AT_ONCE))):

@@ -1,4 +1,4 @@
-"""Contributions on a grid of one byte, so that a step's cost can be looked up. They are always rounded up."""
+"""Levels: the sizes of contributions, rounded up to one byte, so that a step's divergence can be looked up."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,26 +6,30 @@ from functools import cache
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
-from hushgrad.analysis.instances.one_step import divergence
+from hushgrad.analysis.instances.one_step import Direction, divergence
 
 FULL = 255
 SIZES = (np.arange(FULL + 1) / FULL) ** 3
-"""Each level's contribution, as a share of the largest. Cubes step by 1.2% at the top, and reach down to 6e-8."""
+"""Each level's contribution, as a fraction of the largest. Cubes step by 1.2% at the top, and reach down to 6e-8."""
 
 _KNOTS = 12
 
 
 def to_levels(sizes: np.ndarray) -> np.ndarray:
+    """Return the lowest level at or above each of `sizes`, which are fractions of the largest contribution."""
     return np.ceil(np.cbrt(sizes.clip(0, 1)) * FULL).astype(np.uint8)
 
 
 def nearest(measured: np.ndarray, steps: int) -> np.ndarray:
-    """For each step, the place in `measured` of the nearest step that was measured."""
+    """Return, for each step, the index in `measured` of the nearest step that was measured."""
     return np.searchsorted((measured[1:] + measured[:-1]) / 2, np.arange(steps))
 
 
 def at_every_step(levels: np.ndarray, measured: np.ndarray, steps: int, *, interpolate: bool) -> np.ndarray:
-    """From (..., measured, records) to (..., steps, records). Unless interpolated, the rest are charged in full."""
+    """Extend `levels` from (..., measured, records) to (..., steps, records).
+
+    A step that was not measured gets the full level, or with `interpolate` that of the nearest one that was.
+    """
     if len(measured) == steps:
         return levels
     filled = levels[..., nearest(measured, steps), :]
@@ -35,19 +39,21 @@ def at_every_step(levels: np.ndarray, measured: np.ndarray, steps: int, *, inter
 
 
 class StepDivergences:
-    """One step's Renyi divergence under Poisson sampling, by order and level, in one direction."""
+    """One step's Renyi divergence under Poisson sampling, in one direction. `at(order, level)` gives one, cached."""
 
-    def __init__(self, rate: float, noise_multiplier: float, direction: str) -> None:
+    def __init__(self, rate: float, noise_multiplier: float, direction: Direction) -> None:
         self.at = cache(lambda order, level: divergence(float(SIZES[level]) / noise_multiplier, rate, order, direction))
 
     def table(self, orders: Sequence[float] | Floats, used: Sequence[int] | np.ndarray) -> Floats:
-        """A row for each order and a column for each level, of which only those `used` are filled."""
+        """Return the divergences with a row for each order and a column for each level. Levels not `used` are NaN."""
         table = np.full((len(orders), FULL + 1), np.nan)
         table[:, used] = [[self.at(float(order), int(level)) for level in used] for order in orders]
         return table
 
     def rising_table(self, orders: Floats, used: np.ndarray) -> Floats:
-        """The same for any number of rising orders. (order - 1) D is convex, so its chords bound it from above."""
+        """Return an upper bound on `table` for any number of rising orders, from the chords of the convex (order - 1)
+        D.
+        """
         if len(orders) <= _KNOTS:
             return self.table(orders, used)
         knots = np.geomspace(orders[0] - 1, orders[-1] - 1, _KNOTS)
@@ -56,7 +62,8 @@ class StepDivergences:
 
 
 def levels_in(levels: np.ndarray) -> np.ndarray:
-    """The levels that occur, and the full one."""
+    """Return the levels that occur in `levels`, and the full one, in rising order."""
     seen = np.zeros(FULL + 1, dtype=bool)
-    seen[levels] = seen[FULL] = True
+    seen[levels] = True
+    seen[FULL] = True
     return np.flatnonzero(seen)

@@ -1,4 +1,7 @@
-"""All the training that the analysis needs, kept as each record's level at each step."""
+"""Real private runs, with and without some units, in which each unit's contribution to each step is measured.
+
+A unit is measured whether or not the step draws it. What is kept is its level, as `levels` defines it.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,64 +13,25 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.experiments.internals import NormEngine, count_fraction, optimizer_filter, seeded
 from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for, score_examples
-from hushgrad.analysis.experiments.output import describe_clipping
-from hushgrad.analysis.experiments.runs import Diverged, RunSetup, StartedRun, is_finite, seeded, set_learning_rate
+from hushgrad.analysis.experiments.output import Progress, describe_clipping
+from hushgrad.analysis.experiments.runs import Diverged, RunSetup, StartedRun, is_finite, set_learning_rate
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.analysis.instances.one_step import Direction
+from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
-from hushgrad.gradients.clipping import Block
-from hushgrad.gradients.engine import Parameters
-from hushgrad.gradients.factors import Gradients, Measure
 from hushgrad.gradients.units import Batch
-from hushgrad.mechanism import AdaptiveClip, PerLayerClip
-from hushgrad.mechanism.threshold import Threshold
+from hushgrad.mechanism import PerLayerClip
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings, Task
-from hushgrad.training.optimizing import Optimizing
 
 _CLIP_FACTORS = 0.25, 4.0
 
 
-@dataclass(slots=True)
-class _Unsummed:
-    """Gradients that are measured as usual, but skip the product that would add them up."""
-
-    gradients: Gradients
-
-    def measure(self) -> Measure:
-        return self.gradients.measure()
-
-    def add_to(self, total: Tensor, scales: Tensor) -> None:
-        """The sum is not wanted."""
-
-    def dot(self, direction: Tensor) -> Tensor:
-        return self.gradients.dot(direction)
-
-    def build(self) -> Tensor:
-        return self.gradients.build()
-
-    def select(self, examples: Tensor | slice) -> "_Unsummed":
-        return _Unsummed(self.gradients.select(examples))
-
-
-class _Norms(GradientSum):
-    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
-        return super()._clip_and_add({block: _Unsummed(each) for block, each in blocks.items()}, weights, shares)
-
-
-class NormEngine(ClippedGradient):
-    def norms(self, batch: Batch, parameters: Parameters) -> tuple[Tensor, Bound]:
-        """Each unit's norms before clipping, (units, layers), and the bound that names the layers."""
-        total = _Norms(parameters, as_policy(self.clip).bound(parameters))
-        self._fill([total], batch, lambda _: None)
-        return torch.stack(list(total.layer_norms.values()), 1), total.bound
-
-
 class ContributionMeter:
-    """Measures the units of `population` at the weights and threshold that `run` has now, and leaves it undisturbed.
+    """Measures the units of `population` at the present weights and clipping norm of `run`, without disturbing it.
 
     Everything that a step releases is divided by the sensitivity that its noise is scaled to. Whatever the policy, the
     noise is then the multiplier in every coordinate, and a unit's contribution has a size of at most 1.
@@ -81,26 +45,28 @@ class ContributionMeter:
         self._run = run
         self._population = population
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
-        self._held = Optimizing(run.optimizer, None).held
+        self._held = optimizer_filter(run.optimizer)
         self._stream = Keystream(settings.insecure_seed, "instances")
         self.used_randomness = population.units is not None and population.units.cap is not None
-        # An adaptive threshold's count takes this share of each step, and even the smallest gradient votes in it.
-        self._count_fraction = Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
+        # Adaptive clipping's count takes this fraction of each step, and even the smallest gradient votes in it.
+        self._count_fraction = count_fraction(policy, plan)
 
     def levels(self, units: Tensor) -> np.ndarray:
+        """Return the level of each unit's contribution to the coming step."""
         return to_levels(self.sizes(units))
 
     def sizes(self, units: Tensor) -> np.ndarray:
+        """Return the length of each unit's contribution to the coming step, from 0 to 1."""
         norms, bound = self._norms(units)
         clipped = norms * bound.scales(norms) / norms.new_tensor(self._sensitivities(bound))
         return (clipped.square().sum(1) * (1 - self._count_fraction) + self._count_fraction).sqrt().numpy()
 
     def varies(self, units: Tensor) -> bool:
-        """Whether two measurements differ, which may show randomness from a generator that is out of sight."""
+        """Return whether two measurements differ, which shows randomness from a generator that is not known."""
         return not torch.allclose(self._norms(units)[0], self._norms(units)[0], rtol=1e-3)
 
     def summed(self, units: Tensor) -> Tensor:
-        """The sum of the units' contributions, as one vector."""
+        """Return the sum of the units' contributions, as one vector."""
         with self._batch_of(units) as batch:
             total = self._engine.of_batch(batch, self._held)
         sensitivities = self._sensitivities(total.bound)
@@ -113,15 +79,9 @@ class ContributionMeter:
         with self._batch_of(units) as batch:
             parameters = self._engine.trained(self._held)
             # A rare augmentation seldom changes a gradient, but always moves its generator.
-            generators = [
-                *torch_generators(next(iter(parameters.values())).device),
-                *PYTHON_GENERATORS,
-                *self._engine._state.generators,
-                *self._population.records.generators(),
-            ]
-            before = list(map(position, generators))
+            detector = self._engine.draw_detector(self._population.records, next(iter(parameters.values())).device)
             norms, bound = self._engine.norms(batch, parameters)
-            self.used_randomness |= list(map(position, generators)) != before
+            self.used_randomness |= detector.drew()
         # As in training, a gradient that is not finite counts as zero.
         return norms.cpu().double().nan_to_num(nan=0.0, posinf=1e100), bound
 
@@ -133,18 +93,18 @@ class ContributionMeter:
     def _batch_of(self, units: Tensor) -> Iterator[Batch]:
         self._engine.clip = self._run.clip()
         # A pass advances spectral norm's vectors, which must move only with the run's own steps.
-        kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine._spectral]
+        kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine.has_spectral_norm]
         yield self._population.batch(units, self._stream)
         for buffer, value in kept:
             buffer.copy_(value)
 
 
 Watcher = Callable[[int, ContributionMeter], None]
-"""Called before each step, with its index."""
+"""Called before each step, with its index and the run's meter."""
 
 
 class Trace:
-    """A watcher that keeps some units' `levels`, (measured, units)."""
+    """A `Watcher` that keeps the levels of `units` at the steps `measured`, as `levels` (measured, units)."""
 
     def __init__(self, units: np.ndarray, measured: np.ndarray) -> None:
         self._units = torch.from_numpy(units)
@@ -158,7 +118,10 @@ class Trace:
 
 @dataclass(frozen=True)
 class MeasuredTrainer:
-    """`population` is all the data, which can be measured whether or not `task` trains on all of it."""
+    """Trains a task privately, and lets watchers measure units before each step.
+
+    `population` is all the data, which can be measured whether or not `task` trains on all of it.
+    """
 
     task: Task
     settings: Settings
@@ -167,13 +130,14 @@ class MeasuredTrainer:
 
     @property
     def plan(self) -> Plan:
+        """The sampling rate, steps and noise of these settings."""
         return Plan.resolve(len(self.population), **self.settings.budget(self.task.recipe, len(self.population)))
 
     @classmethod
     def pinned(
         cls, task: Task, settings: Settings, population: Population, plan: Plan, rate: float | None
     ) -> "MeasuredTrainer":
-        """One whose sampling rate, steps and noise stay those of `plan`, whatever is left out."""
+        """Return a trainer whose sampling rate, steps and noise stay those of `plan`, whatever data is left out."""
         fixed = replace(
             settings,
             epsilon=None,
@@ -187,13 +151,15 @@ class MeasuredTrainer:
         return cls(task, fixed, population, rate)
 
     def without(self, units: np.ndarray) -> "MeasuredTrainer":
+        """Return a trainer that leaves `units` out of training, and can still measure them."""
         whole = self.population
         owners = self.population.unit_of_each
         rows = np.flatnonzero(~np.isin(owners, units))
-        kept = whole.units and replace(whole.units, ids=owners[rows], name=whole.unit)
+        kept = None if whole.units is None else replace(whole.units, ids=owners[rows], name=whole.unit)
         return replace(self, task=replace(self.task, data=RecordSubset(whole.records, rows), units=kept, groups=None))
 
     def start(self, seed: int) -> tuple[StartedRun, ContributionMeter]:
+        """Return a run before its first step, and a meter for it."""
         run = RunSetup(name="", task=self.task, settings=self.settings).start(seed)
         set_learning_rate(run, self.learning_rate)
         return run, ContributionMeter(
@@ -201,7 +167,12 @@ class MeasuredTrainer:
         )
 
     def train(self, seed: int, *watchers: Watcher) -> nn.Module:
-        """Raises `Diverged`, as weights that are not finite give no gradient and would seem to leak nothing."""
+        """Train one run, calling each watcher before each step, and return the model.
+
+        Raises:
+            Diverged: If training diverges. Weights that are not finite give no gradient, and would seem to leak
+                nothing.
+        """
         with seeded(replace(self.settings, insecure_seed=seed)):
             run, meter = self.start(seed)
             for step in range(run.length):
@@ -216,7 +187,19 @@ class MeasuredTrainer:
 
 @dataclass(frozen=True, kw_only=True)
 class InstanceDesign:
-    """Units are places in the population. `measured` are the steps for the studied ones, and `refreshed` for all."""
+    """What the analysis trains and measures. A unit is an index into the population.
+
+    Attributes:
+        studied: The units whose leakage is measured in every run.
+        forgotten: The units of deletion requests.
+        seeds: The seeds of the runs on all the data.
+        runs_without: How many of those seeds are also trained without the units.
+        measured: The steps at which the studied and forgotten units are measured.
+        refreshed: The steps at which the first run measures every unit.
+        order: The Renyi order.
+        compare: Whether to train with less noise and other clipping norms as well.
+        plain_sgd: Whether the optimizer's steps are proportional to the gradient.
+    """
 
     plan: Plan
     studied: np.ndarray
@@ -232,7 +215,7 @@ class InstanceDesign:
 
 @dataclass(frozen=True, kw_only=True)
 class Variation:
-    """One run on all the data with the first seed. `levels`, (measured, studied), is None if it diverged."""
+    """One setting's run on all the data, first seed. `levels` is (measured, studied), or None if it diverged."""
 
     name: str
     noise_multiplier: float
@@ -245,15 +228,17 @@ class Measurements:
     """What the runs showed.
 
     Attributes:
-        studied, forgotten: By direction, levels (runs, measured, records). A direction without runs is absent.
-        everyone: Levels (refreshed, units) in the first run.
-        right: For each studied record, the share of its examples that the runs with it classify correctly.
+        studied: The studied units' levels (runs, measured, units), by direction. A direction without runs is absent.
+        forgotten: The same for the units of deletion requests.
+        everyone: The levels (refreshed, units) of all the units in the first run.
+        batches: Sums of sampled batches at the first run's last step, or None if the model is too large.
+        right: For each studied unit, the fraction of its examples that the runs with it classify correctly.
         labels: Each example's class.
         random: Whether measuring any unit in the first run rested on a draw, as with dropout or augmentation.
     """
 
-    studied: dict[str, np.ndarray]
-    forgotten: dict[str, np.ndarray]
+    studied: dict[Direction, np.ndarray]
+    forgotten: dict[Direction, np.ndarray]
     everyone: np.ndarray
     batches: update_rules.BatchSums | None
     variations: list[Variation]
@@ -263,7 +248,7 @@ class Measurements:
 
 
 class _FirstRunWatcher:
-    """What only the first run looks at. It comes after the traces, so as to learn of all their draws."""
+    """Takes the measurements that only the first run makes. It comes after the traces, to learn of all their draws."""
 
     def __init__(self, design: InstanceDesign, size: int) -> None:
         self._design = design
@@ -284,29 +269,31 @@ class _FirstRunWatcher:
                 self.batches = _sample_batches(meter, others, some, design.plan.sample_rate, count)
 
 
-def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Callable[[str], None]) -> Measurements:
+def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Progress) -> Measurements:
+    """Train every run of `design`, and return what was measured in them."""
     population = trainer.population
     task = trainer.task
     count = len(design.studied)
     everyone = Trace(np.arange(len(population)), design.refreshed)
-    extras = _FirstRunWatcher(design, len(population))
-    once: list[Watcher] = [everyone, extras]
+    first_run = _FirstRunWatcher(design, len(population))
     traces: list[np.ndarray] = []
-    rights = []
+    correct_by_run = []
     labels = None
     variations = []
     for seed in design.seeds:
         tell(f"run {len(traces) + 1} of {len(design.seeds)} with the records")
         trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
-        model = trainer.train(seed, trace, *([] if traces else once))
-        if not traces:
+        if traces:
+            model = trainer.train(seed, trace)
+        else:
+            model = trainer.train(seed, trace, everyone, first_run)
             labels = score_examples(task, model, population.records).labels if task.groups is None else None
             variations.append(_variation("As given", trainer, trace.levels[:, :count], model))
         traces.append(trace.levels)
-        rights.append(_fraction_correct(trainer, model, design.studied))
+        correct_by_run.append(_fraction_correct(trainer, model, design.studied))
     with_them = np.stack(traces)
-    studied = {"add": with_them[..., :count]}
-    forgotten = {"add": with_them[..., count:]}
+    studied: dict[Direction, np.ndarray] = {"add": with_them[..., :count]}
+    forgotten: dict[Direction, np.ndarray] = {"add": with_them[..., count:]}
 
     if design.runs_without:
         studied["remove"] = _traces_without(trainer, design, design.studied, "the records", tell)
@@ -314,33 +301,36 @@ def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Callabl
         each = enumerate(design.forgotten[:, None], 1)
         alone = [_traces_without(trainer, design, unit, f"request {number}", tell) for number, unit in each]
         forgotten["remove"] = np.concatenate(alone, 2)
-    for name, other in _comparison_trainers(trainer, design).items() if design.compare else ():
+    others = _comparison_trainers(trainer, design) if design.compare else {}
+    for name, other in others.items():
         tell(name.lower())
         variations.append(_variation(name, other, None, None))
-        # Too little noise or too large a threshold may diverge, which is itself a finding.
+        # Too little noise or too large a clipping norm may diverge, which is itself a finding.
         with suppress(Diverged):
-            model = other.train(design.seeds[0], trace := Trace(design.studied, design.measured))
+            trace = Trace(design.studied, design.measured)
+            model = other.train(design.seeds[0], trace)
             variations[-1] = _variation(name, other, trace.levels, model)
     return Measurements(
         studied=studied,
         forgotten=forgotten,
         everyone=everyone.levels,
-        batches=extras.batches,
+        batches=first_run.batches,
         variations=variations,
-        right=None if rights[0] is None else np.mean(np.array(rights), 0),
+        right=None if correct_by_run[0] is None else np.mean(np.array(correct_by_run), 0),
         labels=labels if labels is not None and len(np.unique(labels)) <= MAX_GROUPS else None,
-        random=extras.random,
+        random=first_run.random,
     )
 
 
 def _traces_without(
-    trainer: MeasuredTrainer, design: InstanceDesign, units: np.ndarray, name: str, tell: Callable[[str], None]
+    trainer: MeasuredTrainer, design: InstanceDesign, units: np.ndarray, name: str, tell: Progress
 ) -> np.ndarray:
     trainer = trainer.without(units)
     traces = []
     for number, seed in enumerate(design.seeds[: design.runs_without], 1):
         tell(f"run {number} of {design.runs_without} without {name}")
-        trainer.train(seed, trace := Trace(units, design.measured))
+        trace = Trace(units, design.measured)
+        trainer.train(seed, trace)
         traces.append(trace.levels)
     return np.stack(traces)
 
@@ -351,14 +341,16 @@ def _comparison_trainers(trainer: MeasuredTrainer, design: InstanceDesign) -> di
     quieter = replace(settings, noise_multiplier=design.plan.noise_multiplier / 2)
     others = {"Half the noise": replace(trainer, settings=quieter)}
     policy = settings.policy(trainer.task.recipe)
-    # An adaptive threshold forgets where it began, and an automatic one is only a learning rate.
-    for factor in _CLIP_FACTORS if isinstance(policy, FlatClip | PerLayerClip) else ():
+    # An adaptive clipping norm forgets where it began, and an automatic one is only a learning rate.
+    if not isinstance(policy, FlatClip | PerLayerClip):
+        return others
+    for factor in _CLIP_FACTORS:
         scaled = as_policy(policy.sensitivity * factor)
         if isinstance(policy, PerLayerClip):
             bounds = policy.bounds
             named = None if isinstance(bounds, float) else {name: factor * each for name, each in bounds.items()}
             scaled = replace(policy, bounds=named or scaled.sensitivity)
-        # SGD's steps and their noise grow with the threshold, so this keeps both as they were.
+        # SGD's steps and their noise grow with the clipping norm, so this keeps both as they were.
         own_rate = rate / factor if rate is not None and design.plain_sgd else rate
         changed = replace(settings, clip=scaled, clipping=None)
         others[describe_clipping(scaled).capitalize()] = replace(trainer, settings=changed, learning_rate=own_rate)
@@ -370,8 +362,11 @@ def _variation(name: str, trainer: MeasuredTrainer, levels: np.ndarray | None, m
     test = {}
     if model is not None and task.test is not None:
         scores = score_examples(task, model, Population(task.test).records)
-        if len((scores := scores.of(scores.labelled)).loss):
-            measures = [measure_for(task, scores), *([] if scores.right is None else [ACCURACY])]
+        scores = scores.of(scores.labelled)
+        if len(scores.loss):
+            measures = [measure_for(task, scores)]
+            if scores.right is not None:
+                measures.append(ACCURACY)
             test = {measure.key: measure.of(scores) for measure in measures}
     return Variation(name=name, noise_multiplier=trainer.plan.noise_multiplier, levels=levels, test=test)
 
@@ -386,6 +381,7 @@ def _fraction_correct(trainer: MeasuredTrainer, model: nn.Module, units: np.ndar
 def _sample_batches(
     meter: ContributionMeter, others: np.ndarray, records: np.ndarray, rate: float, count: int
 ) -> update_rules.BatchSums:
+    """Draw `count` Poisson batches from `others`, and return the inner products of their sums and of `records`."""
     batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
     sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
     # Updates that look alike cancel in the exponents, so their products need double precision.

@@ -13,6 +13,7 @@ from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances.levels import FULL, StepDivergences, levels_in, nearest
 
 TILTS = 2 ** (np.arange(-4, 23) / 2)
+"""The Renyi orders that are tried, less 1."""
 _RECORDS_AT_ONCE = 256
 
 
@@ -26,7 +27,7 @@ class PathSums(NamedTuple):
 
 
 def path_sums(levels: np.ndarray, measured: np.ndarray, steps: int, costs: StepDivergences, orders: Floats) -> PathSums:
-    """`levels` is (measured, records)."""
+    """Return each record's sum of divergences along one run, from its `levels` (measured, records)."""
     table = np.nan_to_num(costs.table(orders, levels_in(levels))).T
     seen = _summed(levels, None, table)
     if len(measured) == steps:
@@ -36,13 +37,16 @@ def path_sums(levels: np.ndarray, measured: np.ndarray, steps: int, costs: StepD
 
 
 def epsilons(sums: Floats, tilts: Floats, delta: float) -> Floats:
-    """The least over the orders `tilts` + 1. That choice follows the path, so each order gets a share of `delta`."""
+    """Return each record's least epsilon over the orders `tilts` + 1.
+
+    That choice depends on the path, so `delta` is divided among the orders.
+    """
     offsets = [rdp.convert(0.0, tilt, delta / len(tilts)) for tilt in tilts.tolist()]
     return (sums + offsets).min(1).clip(0)
 
 
 def _summed(levels: np.ndarray, spans: np.ndarray | None, table: Floats) -> Floats:
-    """Counting each record's levels first makes the work independent of the number of orders."""
+    """Return each record's sum of `table` over its levels. Counting them first makes many orders as cheap as one."""
     parts = []
     for start in range(0, levels.shape[1], _RECORDS_AT_ONCE):
         block = levels[:, start : start + _RECORDS_AT_ONCE]

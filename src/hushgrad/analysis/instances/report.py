@@ -1,4 +1,4 @@
-"""The results of a per-instance analysis, with their report."""
+"""`InstancePrivacy`, and the tables and charts of its report."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from hushgrad.accounting.numerics import Floats
 from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.analysis.experiments.measures import MEASURES
-from hushgrad.analysis.instances.one_step import DIRECTIONS
-from hushgrad.analysis.instances.results import InstanceResults, Leakage, LeakageComparison, Spread
+from hushgrad.analysis.instances.one_step import DIRECTIONS, Direction
+from hushgrad.analysis.instances.results import FigureKind, InstanceResults, Leakage, LeakageComparison, Spread
 from hushgrad.analysis.instances.update_rules import QUANTILES, RULES, whole_order
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
@@ -29,14 +29,17 @@ _SHOWN_GROUPS = 20
 
 
 class InstancePrivacy(InstanceResults, Reportable):
-    """Print it, `save_html` it, or read its figures. They are as private as the records, and none is a guarantee."""
+    """The result of `hg.instance_privacy`. Print it, call `save_html`, or read its figures.
+
+    They are as private as the records, and none is a guarantee.
+    """
 
     def __repr__(self) -> str:
         # A repr ends up in logs, so it holds no figure.
         return "<InstancePrivacy: internal>"
 
     def __str__(self) -> str:
-        """Printed text ends up in logs too, so it names no record and holds only summaries of many."""
+        """Return the report with only summaries of many records, and no ids, since printed text ends up in logs."""
         shown = _without_small_summaries(self)
         verdicts: list[list[Cell]] = [[index, each.verdict] for index, each in enumerate(self.deletions, 1)]
         parts = [Section("Deletion requests", [Table(["Request", "Verdict"], verdicts)])] if verdicts else []
@@ -47,7 +50,7 @@ class InstancePrivacy(InstanceResults, Reportable):
         return replace(self.page(), finding=_finding(shown, _MIN_RECORDS), sections=parts).to_text()
 
     def summary(self) -> dict[str, Any]:
-        """The main figures of the printed text. Those of too few records are None."""
+        """Return the main figures of the printed text, as JSON can hold them. Those of too few records are None."""
         shown = _without_small_summaries(self)
         everyone = self.everyone
         wanted = "runs", "worst", "share", "correct", "wrong"
@@ -63,11 +66,12 @@ class InstancePrivacy(InstanceResults, Reportable):
         return {**json.loads(json.dumps(data, default=asdict)), "internal": list(data)}
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, with the records' ids."""
+        """Return every figure, with the records' ids, as JSON can hold them."""
         data = json.loads(json.dumps({"finding": _finding(self), **asdict(self)}, default=lambda array: array.tolist()))
         return {**data, "internal": list(data)}
 
     def page(self) -> Page:
+        """Return the whole report, which names records."""
         protocol = self.protocol
         add = self.leakage["add"]
         fractions = {"Mean": add.share.mean, "Best tenth": add.share.best_tenth, "Worst tenth": add.share.worst_tenth}
@@ -102,7 +106,10 @@ class InstancePrivacy(InstanceResults, Reportable):
 
 
 def _without_small_summaries(results: InstanceResults) -> InstanceResults:
-    """One small part takes the others with it, since the whole less those would give it away."""
+    """Return `results` without the summaries of few records.
+
+    One small part takes the others with it, since the whole less those would give it away.
+    """
     correct = results.classified_correctly
     leakage = results.leakage
     if correct is not None and any(0 < side.sum() < _MIN_RECORDS for side in (correct, ~correct)):
@@ -116,7 +123,7 @@ def _without_small_summaries(results: InstanceResults) -> InstanceResults:
 
 
 def _finding(results: InstanceResults, min_records: int = 1) -> list[str]:
-    """It quotes no figure of fewer than `min_records` studied records, or units."""
+    """Return the opening paragraphs. They quote no figure of fewer than `min_records` studied records, or units."""
     protocol = results.protocol
     add = results.leakage["add"]
     everyone = results.everyone
@@ -140,15 +147,15 @@ def _finding(results: InstanceResults, min_records: int = 1) -> list[str]:
         found[-1] += f" Only {protocol.measured_steps:,} of the steps were measured, and the rest are {rest}."
     if protocol.size >= min_records:
         capped = (everyone.epsilon >= protocol.epsilon).mean()
-        limit = (
-            "the steps' worst case, {}."
-            if protocol.caution
-            else "the guarantee's {}, which is all that may be promised."
-        )
+        worst_case = format_epsilon(protocol.epsilon)
+        if protocol.caution:
+            ceiling = f"the steps' worst case, {worst_case}."
+        else:
+            ceiling = f"the guarantee's {worst_case}, which is all that may be promised."
         found.append(
             f"Along one run, the mean epsilon of all {counted(protocol.size, protocol.unit)} is "
-            f"{everyone.epsilon.mean():.3g}, {_with_article(everyone.kind)} at delta {everyone.delta:.3g}. {_percent(capped)} "
-            f"of them do no better than {limit.format(format_epsilon(protocol.epsilon))}"
+            f"{everyone.epsilon.mean():.3g}, {_with_article(everyone.kind)} at delta {everyone.delta:.3g}. "
+            f"{_percent(capped)} of them do no better than {ceiling}"
         )
     if results.deletions:
         within = sum(each.verdict == "within" for each in results.deletions)
@@ -156,14 +163,16 @@ def _finding(results: InstanceResults, min_records: int = 1) -> list[str]:
             f"Deletion requests: {within} within epsilon {results.deletions[0].tolerance:g} of training without the "
             f"record, and {len(results.deletions) - within} not established."
         )
-    return [*found, *filter(None, [protocol.caution])]
+    if protocol.caution:
+        found.append(protocol.caution)
+    return found
 
 
 def _percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%"
 
 
-def _with_article(kind: str) -> str:
+def _with_article(kind: FigureKind) -> str:
     return "a bound" if kind == "bound" else "an estimate"
 
 
@@ -172,7 +181,7 @@ def _cells(spread: Spread | None, show: Callable[[float], Cell] = _percent) -> l
 
 
 def _distribution(name: str, values: Floats) -> Series:
-    """The share of `values` at or below each of them."""
+    """Return the empirical distribution function of `values`, as a line."""
     return Series(name, np.quantile(values, QUANTILES).tolist(), QUANTILES.tolist())
 
 
@@ -187,7 +196,7 @@ def _cumulative_chart(
 
 def _training_section(results: InstanceResults) -> Section:
     rows = []
-    blocks = list[Block]()
+    blocks: list[Block] = []
     for direction, leakage in results.leakage.items():
         spreads = {
             "estimate": leakage.share,
@@ -250,9 +259,9 @@ def _comparisons_sections(results: InstanceResults) -> list[Section]:
     def row(each: LeakageComparison) -> list[Cell]:
         leaked = each.divergence
         figures = [None, None] if leaked is None else [leaked.mean, leaked.best_tenth]
-        fractions = (None if value is None else _percent(value) for value in each.lower or [None] * 2)
+        fractions = [None, None] if each.lower is None else list(map(_percent, each.lower))
         score = measure.shown(each.test[measure.key]) if measure.key in each.test else None
-        return [each.name + ", diverged" * (leaked is None), each.worst, *figures, *fractions, score]
+        return [f"{each.name}, diverged" if leaked is None else each.name, each.worst, *figures, *fractions, score]
 
     columns = ["Setting", "Worst case", "Mean", "Best tenth", "Leak less", "At the last step", measure.title]
     note = (
@@ -313,9 +322,9 @@ def _most_exposed(results: InstanceResults, name: str) -> Table:
     ids, epsilons, fractions = (each[found.most_exposed].tolist() for each in (found.ids, found.epsilon, found.share))
     exposed = list(zip(map(str, ids), epsilons, map(_percent, fractions), strict=True))
     tied = int((found.share > 1 - 1e-9).sum())
-    ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first." * (
-        tied > len(exposed)
-    )
+    ties = ""
+    if tied > len(exposed):
+        ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first."
     return Table(["Row" if unit == "example" else unit, name, "Share"], exposed, title="The most exposed", note=ties)
 
 
@@ -341,7 +350,7 @@ def _by_outcome(results: InstanceResults) -> list[Chart]:
     return [_cumulative_chart("Correct and wrong records, add", series, "Share of the worst case, estimate")]
 
 
-def _by_runs(leakages: dict[str, Leakage]) -> Chart:
+def _by_runs(leakages: dict[Direction, Leakage]) -> Chart:
     series = []
     for colour, (direction, leakage) in enumerate(leakages.items()):
         runs = list(leakage.by_runs)
@@ -361,7 +370,7 @@ def _groups(results: InstanceResults) -> tuple[Sequence[Chart], Sequence[Table]]
     label = f"Epsilon, {results.everyone.kind}"
     groups = sorted(results.groups, key=lambda group: -group.share.mean)
     shown = groups[:_SHOWN_GROUPS]
-    rest = f"The {_SHOWN_GROUPS} most exposed." * (len(groups) > _SHOWN_GROUPS)
+    rest = f"The {_SHOWN_GROUPS} most exposed." if len(groups) > _SHOWN_GROUPS else ""
     bars = Series("Mean", [group.name for group in shown], [group.epsilon.mean for group in shown])
     guarantee = Reference("Guarantee", y=results.protocol.epsilon)
     chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
@@ -401,6 +410,7 @@ def _one_step_section(results: InstanceResults) -> Section:
 
 
 def update_rules_section(results: InstanceResults) -> Section:
+    """Return the section that compares one step under the sum rule and the mean rule."""
     title = "One step under other update rules"
     rules = results.rules
     if not rules:
@@ -426,7 +436,7 @@ def update_rules_section(results: InstanceResults) -> Section:
 
 
 def _paired_chart(title: str, quantiles: dict[str, Floats], x_label: str, *, log: bool) -> Chart:
-    """The second is dashed, as they often coincide."""
+    """Return a chart of two distribution functions. The second is dashed, as they often coincide."""
     series = [
         Series(name, values.tolist(), QUANTILES.tolist(), style="dashed" if index else "line")
         for index, (name, values) in enumerate(quantiles.items())

@@ -1,4 +1,7 @@
-"""The figures of a per-instance analysis. A share is of the worst case at the same order and in the same direction."""
+"""The figures of a per-instance analysis.
+
+A field named `share` is a fraction of the worst case at the same Renyi order and in the same direction.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -6,6 +9,7 @@ from typing import Literal, Self
 import numpy as np
 
 from hushgrad.accounting.numerics import Floats
+from hushgrad.analysis.instances.one_step import Direction
 from hushgrad.analysis.instances.update_rules import RuleFigures
 
 FigureKind = Literal["bound", "estimate"]
@@ -14,7 +18,7 @@ Verdict = Literal["within", "not established"]
 
 @dataclass(frozen=True)
 class Spread:
-    """Over records. A tenth of them lie at or below `best_tenth`, and a tenth at or above `worst_tenth`."""
+    """A summary over records. A tenth of them lie at or below `best_tenth`, and a tenth at or above `worst_tenth`."""
 
     mean: float
     best_tenth: float
@@ -23,14 +27,16 @@ class Spread:
 
     @classmethod
     def of(cls, values: Floats) -> Self:
+        """Return the summary of `values`."""
         return cls(float(values.mean()), *np.quantile(values, [0.1, 0.5, 0.9]).tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
 class InstanceProtocol:
-    """`epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee.
+    """How the analysis was run.
 
-    `caution` says so if the task also makes queries, which they leave out.
+    `epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee. If the task also
+    makes queries, they leave those out, and `caution` says so.
     """
 
     unit: str
@@ -57,17 +63,16 @@ class OneStep:
     """One step of the first run, under the sum rule. Each array has a value for each studied record.
 
     Attributes:
-        sizes: The clipped contributions, as shares of the largest.
-        epsilon, divergence, worst_divergence: By direction.
+        sizes: The clipped contributions, as fractions of the largest.
     """
 
     step: int
     kind: FigureKind
     sizes: Floats
-    epsilon: dict[str, Floats]
-    divergence: dict[str, Floats]
+    epsilon: dict[Direction, Floats]
+    divergence: dict[Direction, Floats]
     worst_epsilon: float
-    worst_divergence: dict[str, float]
+    worst_divergence: dict[Direction, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +81,16 @@ class Leakage:
 
     Attributes:
         pair: The two data sets that are compared.
-        estimate: Errs low with few runs. `limit` is an upper confidence limit for one record.
-        so_far, per_step: By step, the estimate's share up to that step, and the share of that step alone.
-        by_runs, limit_by_runs: The shares from the first few runs.
-        correct, wrong: The shares of the records that the runs with them classify so, or None if there are none.
+        worst: The divergence of the worst case.
+        estimate: Each record's estimated divergence, which errs low with few runs.
+        limit: An upper confidence limit, which holds for one record at a time.
+        share: The estimates as fractions of the worst case.
+        so_far: By step, that fraction up to the step.
+        per_step: By step, that fraction for the step alone.
+        by_runs: By number of runs, that fraction from the first runs alone.
+        limit_by_runs: The same for the upper limits.
+        correct: That fraction for the records that the runs with them classify correctly, or None if there are none.
+        wrong: The same for the other records.
     """
 
     pair: str
@@ -98,7 +109,7 @@ class Leakage:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupLeakage:
-    """A unit counts in each group in which it has an example."""
+    """The output-specific figures of one group. A unit counts in each group in which it has an example."""
 
     name: str
     units: int
@@ -116,7 +127,7 @@ class Everyone:
         epsilon_in_full: With the unmeasured steps charged in full. A bound, unless the gradients are random.
         delta: Twice the guarantee's, since a unit gets the lower of its own epsilon and the guarantee's.
         largest_error: Of `epsilon` among the studied records, against measuring every step, where that is known.
-        most_exposed: Places in these arrays, by falling share.
+        most_exposed: Indices into these arrays, by falling `share`.
     """
 
     ids: np.ndarray
@@ -134,7 +145,7 @@ class LeakageComparison:
     """The studied records' summed divergences along one run, in the "add" direction. None where it diverged.
 
     Attributes:
-        lower: The shares of records that leak less than in each of the other runs with the given settings: over
+        lower: The fractions of records that leak less than in each of the other runs with the given settings: over
             the whole training, and in the last measured step.
     """
 
@@ -150,24 +161,27 @@ class LeakageComparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Deletion:
-    """How far training on all the data is from training without this one record, as epsilon at the guarantee's delta.
+    """How far training on all the data is from training without one record, as epsilon at the guarantee's delta.
 
     Attributes:
-        estimate, limit: By direction. The two limits hold together at the protocol's confidence.
+        estimate: The estimated epsilon, by direction.
+        limit: Its upper limit, by direction. The two hold together at the protocol's confidence.
+        verdict: "within" if both limits are at most `tolerance`.
     """
 
     id: int | str
-    estimate: dict[str, float]
-    limit: dict[str, float]
+    estimate: dict[Direction, float]
+    limit: dict[Direction, float]
     tolerance: float
     verdict: Verdict
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class InstanceResults:
-    """`records` names the studied records, by id or by row, in the order of every array about them.
+    """All the figures of a per-instance analysis. They are as private as the records.
 
     Attributes:
+        records: The studied records, by id or by row, in the order of every array about them.
         leakage: By direction. With a single run there is no "remove".
         classified_correctly: For each studied record, or None if the task is no classifier.
         rules: The first run's last step under the sum rule and the mean rule, for the first few studied records.
@@ -175,7 +189,7 @@ class InstanceResults:
 
     protocol: InstanceProtocol
     records: np.ndarray
-    leakage: dict[str, Leakage]
+    leakage: dict[Direction, Leakage]
     classified_correctly: np.ndarray | None
     steps: tuple[OneStep, ...]
     rules: tuple[RuleFigures, ...]

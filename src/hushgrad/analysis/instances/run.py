@@ -1,11 +1,9 @@
-"""A whole per-instance analysis, from a task to its figures."""
+"""`hg.instance_privacy`: checks the options, decides what to train and measure, and assembles the results."""
 
 import math
-import sys
-import time
 import warnings
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -16,21 +14,26 @@ from hushgrad import checks
 from hushgrad.accounting import Plan, limits, rdp
 from hushgrad.accounting.numerics import minimise
 from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
-from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.fresh import check_setting_names, check_task, refuse_shared_weights
+from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import MAX_GROUPS
-from hushgrad.analysis.experiments.output import describe_clipping
-from hushgrad.analysis.experiments.runs import UNSUPPORTED_SETTINGS, Diverged, learning_rate_of, seeded
-from hushgrad.analysis.instances import statistics, update_rules
+from hushgrad.analysis.experiments.output import describe_clipping, progress_printer
+from hushgrad.analysis.experiments.runs import Diverged, learning_rate_of
+from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.measurement import InstanceDesign, MeasuredTrainer, Measurements, measure_runs
 from hushgrad.analysis.instances.one_step import DIRECTIONS, divergence
 from hushgrad.analysis.instances.report import InstancePrivacy
 from hushgrad.analysis.instances.results import InstanceProtocol
+from hushgrad.analysis.instances.statistics import LeakageStatistics, group_leakage
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import configure, usable_device
 from hushgrad.tasks.settling import steps_alone
+
+RecordId = int | str
+"""A unit's id, or a row where each example is a unit."""
 
 MAX_RUNS = 100_000
 MAX_REQUESTS = 20
@@ -51,62 +54,74 @@ def instance_privacy(
     task: Task,
     *,
     epsilon: float | None = None,
-    records: int | Iterable[int | str] | None = None,
+    records: int | Iterable[RecordId] | None = None,
     runs: int = 10,
     order: float | None = None,
     p: float | None = None,
     every: int = 1,
     interpolate: bool = False,
     refreshes: int | None = None,
-    forget: Iterable[int | str] = (),
+    forget: Iterable[RecordId] = (),
     tolerance: float = 1.0,
     compare: bool = True,
     progress: bool = True,
     **settings: Any,
 ) -> InstancePrivacy:
-    """Train `task` with and without some records, and measure how much each one leaks. The result is internal.
+    """Train `task` with and without some records, and measure how much each one leaks.
 
     A record is a unit, named by its id, or by its row where each example is a unit.
 
     Args:
-        records: how many to study, drawn at random, or which. By default a tenth of the data, and at most 500.
-        runs: trainings. Half are on all the data, for "add", and half without the studied records, for "remove".
-        order: the Renyi order. By default the one that decides the worst case's epsilon.
-        p: the composition theorem's free parameter, by default three times the steps.
-        every: measure the studied records at one step in this many. The other steps are charged in full.
-        interpolate: charge those steps as the nearest measured one instead, in the estimates only.
-        refreshes: how often the first run measures every record. By default once an epoch, and more on small data.
-        forget: records of deletion requests. Each adds half as many trainings as `runs`.
-        tolerance: the epsilon within which a model counts as trained without such a record.
-        compare: also train once each with half the noise, and with a quarter and four times the threshold.
-        progress: name each run on standard error.
-        settings: as for `hg.study`. `insecure_seed` is the first seed, by default 0.
+        task: What to train.
+        epsilon: The budget of each training. Give this or `noise_multiplier`.
+        records: How many to study, drawn at random, or which. By default a tenth of the data, and at most 500.
+        runs: The number of trainings. Half are on all the data, for "add", and half without the studied records, for
+            "remove".
+        order: The Renyi order. By default the one that decides the worst case's epsilon.
+        p: The composition theorem's free parameter, by default three times the steps.
+        every: Measure the studied records at one step in this many. The other steps are charged in full.
+        interpolate: Charge those steps as the nearest measured one instead, in the estimates only.
+        refreshes: How often the first run measures every record. By default once an epoch, and more on small data.
+        forget: The records of deletion requests. Each adds half as many trainings as `runs`.
+        tolerance: The epsilon within which a model counts as trained without such a record.
+        compare: Also train once each with half the noise, and with a quarter and four times the clipping norm.
+        progress: Name each run on standard error.
+        **settings: As for `hg.study`. `insecure_seed` is the first seed, by default 0.
+
+    Returns:
+        The figures and their report. They are as private as the records, and none is a guarantee.
+
+    Raises:
+        SettingError: If an option is out of range, the bounds do not cover the sampling or the adjacency, or
+            training diverges.
+        DataError: If there are fewer than two units, or too many groups.
     """
-    if not isinstance(task, Task):
-        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
-    for name in settings:
-        checks.choice(
-            "a setting's name", name, [f.name for f in fields(Settings) if f.name not in UNSUPPORTED_SETTINGS]
-        )
+    check_task(task)
+    check_setting_names(settings, Settings)
     limits.instance("interpolate", interpolate, bool)
     limits.instance("compare", compare, bool)
     tolerance = checks.positive("tolerance", tolerance)
     first = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
     device = usable_device(settings.pop("device", None))
     chosen = Settings(epsilon=epsilon, insecure_seed=first, device=device, **settings)
-    started = time.monotonic()
-
-    def tell(what: str) -> None:
-        if progress:
-            print(f"Instances: {what}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+    tell = progress_printer("Instances", enabled=progress)
 
     with warnings.catch_warnings(), seeded(chosen):
         warnings.simplefilter("ignore", UtilityWarning)
         task, chosen, caution = steps_alone(task, chosen)
-        options = {"order": order, "every": every, "refreshes": refreshes, "forget": forget, "compare": compare}
-        trainer, design = design_for(task, chosen, records=records, runs=runs, **options)  # type: ignore[arg-type]
+        trainer, design = design_for(
+            task,
+            chosen,
+            records=records,
+            runs=runs,
+            order=order,
+            every=every,
+            refreshes=refreshes,
+            forget=forget,
+            compare=compare,
+        )
         p = checked_p(p, design.plan.steps)
-        groups = _groups(trainer)
+        groups = _group_labels(trainer)
         try:
             measurements = measure_runs(trainer, design, tell)
         except Diverged:
@@ -129,16 +144,19 @@ def results_of(
     tolerance: float = 1.0,
     groups: np.ndarray | None = None,
 ) -> InstancePrivacy:
+    """Return every figure that follows from `measurements`. `groups` has each example's group, if the task has any."""
     task = trainer.task
     population = trainer.population
     plan = design.plan
     batches = measurements.batches
     interpolate = interpolate and len(design.measured) < plan.steps
-    figures = statistics.LeakageStatistics(design, measurements, p=p, interpolate=interpolate)
+    figures = LeakageStatistics(design, measurements, p=p, interpolate=interpolate)
     ids = np.arange(len(population)) if population.ids is None else population.ids
     everyone = figures.everyone(ids)
     labels = measurements.labels if groups is None else groups
-    names = {-100: "(no label)", **dict(enumerate(task.description.get("class_names", ())))} if groups is None else {}
+    names = {}
+    if groups is None:
+        names = {-100: "(no label)", **dict(enumerate(task.description.get("class_names", ())))}
     protocol = InstanceProtocol(
         unit=population.unit,
         size=len(population),
@@ -171,17 +189,18 @@ def results_of(
         ),
         everyone=everyone,
         group_kind="class" if groups is None else "group",
-        groups=() if labels is None else statistics.groups(everyone, labels, population.unit_of_each, names),
+        groups=() if labels is None else group_leakage(everyone, labels, population.unit_of_each, names),
         comparisons=figures.comparisons(),
         deletions=figures.deletions(ids[design.forgotten], tolerance),
     )
 
 
-def _groups(trainer: MeasuredTrainer) -> np.ndarray | None:
+def _group_labels(trainer: MeasuredTrainer) -> np.ndarray | None:
     if trainer.task.groups is None:
         return None
     groups = labels_of("groups", trainer.task.groups, trainer.population.records)
-    if (count := len(np.unique(groups))) > MAX_GROUPS:
+    count = len(np.unique(groups))
+    if count > MAX_GROUPS:
         raise DataError(f"The analysis takes at most {MAX_GROUPS} groups, but there are {count:,}. Merge some.")
     return groups
 
@@ -190,14 +209,18 @@ def design_for(
     task: Task,
     settings: Settings,
     *,
-    records: Any,
+    records: int | Iterable[RecordId] | None,
     runs: int,
     order: float | None,
     every: int,
     refreshes: int | None,
-    forget: Any,
+    forget: Iterable[RecordId],
     compare: bool,
 ) -> tuple[MeasuredTrainer, InstanceDesign]:
+    """Check the options of `instance_privacy`, and return the trainer and what it will train and measure.
+
+    Whatever must be refused is refused here, before any training.
+    """
     population = settings.population(task)
     model, optimizer, plan, *_ = configure(task, settings, population)
     refuse_shared_weights(model, task.build()[0])
@@ -205,18 +228,18 @@ def design_for(
     size = len(population)
     steps = plan.steps
     first = settings.insecure_seed or 0
-    studied = _studied(records, population, first)
+    studied = _studied_units(records, population, first)
     forgotten = _unit_indices("forget", () if forget is None else forget, population)
-    _at_most("runs", checks.count("runs", runs), MAX_RUNS, "Use fewer.")
-    _at_most("The number of steps", steps, MAX_STEPS, "Use larger batches or fewer epochs.")
-    _at_most("The number of records to forget", len(forgotten), MAX_REQUESTS, "Each needs runs of its own.")
+    _check_at_most("runs", checks.count("runs", runs), MAX_RUNS, "Use fewer.")
+    _check_at_most("The number of steps", steps, MAX_STEPS, "Use larger batches or fewer epochs.")
+    _check_at_most("The number of records to forget", len(forgotten), MAX_REQUESTS, "Each needs runs of its own.")
     if len(forgotten) and runs < 2:
         raise SettingError("A deletion request needs runs with the record and without it. Give runs of at least 2.")
     if refreshes is None:
         refreshes = max(2, min(max(_FREE_READS, steps * plan.batch_size), MAX_VALUES) // size)
     refreshed = np.linspace(0, steps - 1, min(checks.count("refreshes", refreshes), steps)).round().astype(np.int64)
-    _at_most("runs times steps times records", runs * steps * len(studied), MAX_VALUES, "Lower runs or records.")
-    _at_most("refreshes times the number of units", len(refreshed) * size, MAX_VALUES, "Lower refreshes.")
+    _check_at_most("runs times steps times records", runs * steps * len(studied), MAX_VALUES, "Lower runs or records.")
+    _check_at_most("refreshes times the number of units", len(refreshed) * size, MAX_VALUES, "Lower refreshes.")
     design = InstanceDesign(
         plan=plan,
         studied=studied,
@@ -233,16 +256,18 @@ def design_for(
 
 
 def deciding_order(plan: Plan) -> float:
-    """The order that gives the worst case its least epsilon. Far above it, every saving would look enormous."""
+    """Return the Renyi order that gives the worst case its least epsilon. Far above it, every saving looks enormous."""
 
     def epsilon(tilt: float) -> float:
         step = divergence(1 / plan.noise_multiplier, plan.sample_rate, tilt + 1, "add")
         return rdp.convert(plan.steps * tilt * step, tilt, plan.delta)
 
-    return 1 + float(f"{minimise(epsilon, MIN_ORDER - 1, MAX_ORDER - 7, precision=1e-2)[0]:.2g}")
+    best = minimise(epsilon, MIN_ORDER - 1, MAX_ORDER - 7, precision=1e-2)[0]
+    return 1 + float(f"{best:.2g}")
 
 
 def checked_p(p: float | None, steps: int) -> float:
+    """Return the composition theorem's parameter: `p` if it is in range, and by default three times the steps."""
     if p is None:
         return 3.0 * steps
     # At a quarter, the first step's order is already about e^4 times the last one's.
@@ -271,7 +296,7 @@ def _refuse_uncovered(plan: Plan) -> None:
     checks.number("The noise multiplier", plan.noise_multiplier, constraint, lambda x: 0.05 <= x <= 1000)
 
 
-def _studied(records: Any, population: Population, seed: int) -> np.ndarray:
+def _studied_units(records: int | Iterable[RecordId] | None, population: Population, seed: int) -> np.ndarray:
     size = len(population)
     if size < 2:
         raise DataError(f"Per-instance analysis needs at least 2 units, but the data has {size}.")
@@ -292,13 +317,13 @@ def _studied(records: Any, population: Population, seed: int) -> np.ndarray:
     return units
 
 
-def _unit_indices(setting: str, names: Any, population: Population) -> np.ndarray:
-    """The units that `names` gives by id, or by row where each example is a unit."""
-    names = names.tolist() if hasattr(names, "tolist") else names
-    names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+def _unit_indices(setting: str, names: RecordId | Iterable[RecordId], population: Population) -> np.ndarray:
+    """Return the indices of the units that `names` gives by id, or by row where each example is a unit."""
+    given = names.tolist() if hasattr(names, "tolist") else names
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     ids = range(len(population)) if population.ids is None else population.ids.tolist()
-    known = {str(name): index for index, name in enumerate(ids)} if names else {}
-    indices = [known.get(str(name).strip()) for name in names]
+    known = {str(name): index for index, name in enumerate(ids)} if listed else {}
+    indices = [known.get(str(name).strip()) for name in listed]
     if None in indices:
         kind = f"a row from 0 to {len(population) - 1:,}" if population.ids is None else "a unit's id in the data"
         # The entry is counted but never quoted, since messages end up in logs.
@@ -308,6 +333,6 @@ def _unit_indices(setting: str, names: Any, population: Population) -> np.ndarra
     return np.array(list(dict.fromkeys(indices)), dtype=np.int64)
 
 
-def _at_most(name: str, value: int, limit: int, remedy: str) -> None:
+def _check_at_most(name: str, value: int, limit: int, remedy: str) -> None:
     if value > limit:
         raise SettingError(f"{name} must be at most {limit:,}, but is {value:,}. {remedy}")

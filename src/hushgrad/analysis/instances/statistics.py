@@ -1,4 +1,4 @@
-"""From the levels that the runs recorded to figures."""
+"""The figures of a per-instance analysis, computed from the levels that the runs recorded."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from hushgrad.analysis.instances import output_specific
 from hushgrad.analysis.instances.composition import Composer
 from hushgrad.analysis.instances.levels import FULL, SIZES, StepDivergences, at_every_step, levels_in
 from hushgrad.analysis.instances.measurement import InstanceDesign, Measurements
-from hushgrad.analysis.instances.one_step import DIRECTIONS, step_epsilon
+from hushgrad.analysis.instances.one_step import DIRECTIONS, Direction, step_epsilon
 from hushgrad.analysis.instances.results import (
     Deletion,
     Everyone,
@@ -36,17 +36,26 @@ _ROUND_OFF = 1e-11
 
 
 class LeakageStatistics:
+    """Computes each part of the results from the measurements.
+
+    Attributes:
+        worst_epsilon: The guarantee's epsilon.
+        correct: Whether each studied record is mostly classified correctly, or None if the task is no classifier.
+    """
+
     def __init__(self, design: InstanceDesign, measurements: Measurements, *, p: float, interpolate: bool) -> None:
         self._design = design
         self._measurements = measurements
         self._p = p
         self._interpolate = interpolate
-        self._plan = plan = design.plan
+        plan = design.plan
+        self._plan = plan
         self._costs = {each: StepDivergences(plan.sample_rate, plan.noise_multiplier, each) for each in DIRECTIONS}
         self.worst_epsilon = plan.epsilon_after(plan.steps)
         self.correct = None if measurements.right is None else measurements.right > 0.5
 
-    def leakage(self, direction: str) -> Leakage:
+    def leakage(self, direction: Direction) -> Leakage:
+        """Return the studied records' Renyi divergences over the whole training, in one direction."""
         levels = self._measurements.studied[direction]
         design = self._design
         steps = self._plan.steps
@@ -80,9 +89,11 @@ class LeakageStatistics:
         )
 
     def steps(self) -> tuple[OneStep, ...]:
+        """Return the figures of the first, the middle and the last measured step."""
         return tuple(map(self._step, _spaced(len(self._design.measured), 3)))
 
     def everyone(self, ids: np.ndarray) -> Everyone:
+        """Return the output-specific epsilon of every unit along the first run. `ids` names the units."""
         design = self._design
         measurements = self._measurements
         steps = self._plan.steps
@@ -109,6 +120,7 @@ class LeakageStatistics:
         )
 
     def comparisons(self) -> tuple[LeakageComparison, ...]:
+        """Return the leakage under each compared setting, with the given one first."""
         design = self._design
         plan = self._plan
         found = []
@@ -119,9 +131,10 @@ class LeakageStatistics:
             last = costs.table([design.order], levels_in(levels[-1]))[0, levels[-1]]
             return np.array([(sums.estimate if self._interpolate else sums.bound)[:, 0], last])
 
-        # The other seeds are the yardstick, so the given settings' own row shows what chance alone does.
+        # The other seeds are the baseline, so the given settings' own row shows what randomness alone does.
         given = self._measurements.studied["add"]
-        lowest = np.min([leaked(levels, self._costs["add"]) for levels in given[len(given) > 1 :]], 0)
+        baseline_runs = given[1:] if len(given) > 1 else given
+        lowest = np.min([leaked(levels, self._costs["add"]) for levels in baseline_runs], 0)
         for index, each in enumerate(self._measurements.variations if design.compare else ()):
             costs = StepDivergences(plan.sample_rate, each.noise_multiplier, "add")
             sums = None if each.levels is None else leaked(each.levels, costs)
@@ -142,18 +155,20 @@ class LeakageStatistics:
         return tuple(found)
 
     def deletions(self, ids: np.ndarray, tolerance: float) -> tuple[Deletion, ...]:
+        """Return the answer to each deletion request. `ids` names their records."""
         if not len(ids):
             return ()
         distances = {direction: self._distances(direction) for direction in DIRECTIONS}
         found = []
         for index, name in enumerate(ids.tolist()):
-            estimate, limit = ({way: float(both[row, index]) for way, both in distances.items()} for row in range(2))
+            estimate = {way: float(both[0, index]) for way, both in distances.items()}
+            limit = {way: float(both[1, index]) for way, both in distances.items()}
             verdict: Verdict = "within" if max(limit.values()) <= tolerance else "not established"
             found.append(Deletion(id=name, estimate=estimate, limit=limit, tolerance=tolerance, verdict=verdict))
         return tuple(found)
 
-    def _distances(self, direction: str) -> Floats:
-        """Two rows, the estimates and the limits, with an epsilon for each request."""
+    def _distances(self, direction: Direction) -> Floats:
+        """Return each request's epsilon, in two rows: the estimates and the upper limits."""
         orders = sorted({self._design.order, *_DELETION_ORDERS})
         epsilons = []
         significance = SIGNIFICANCE / (len(DIRECTIONS) * len(orders))
@@ -163,15 +178,16 @@ class LeakageStatistics:
             epsilons.append(divergences + rdp.convert(0.0, order - 1, self._plan.delta))
         return np.min(epsilons, 0).clip(0, self.worst_epsilon)
 
-    def _composers(self, levels: np.ndarray, direction: str, order: float) -> tuple[Composer, Composer]:
-        """One for estimates, and one for limits, which never rest on interpolation."""
+    def _composers(self, levels: np.ndarray, direction: Direction, order: float) -> tuple[Composer, Composer]:
+        """Return a composer for estimates, and one for upper limits, which never rest on interpolation."""
 
         def composer(interpolate: bool) -> Composer:
             filled = at_every_step(levels, self._design.measured, self._plan.steps, interpolate=interpolate)
             return Composer(filled, self._costs[direction], order, self._p)
 
         in_full = composer(False)
-        return composer(True) if self._interpolate else in_full, in_full
+        estimating = composer(True) if self._interpolate else in_full
+        return estimating, in_full
 
     def _step(self, at: int) -> OneStep:
         plan = self._plan
@@ -195,7 +211,10 @@ class LeakageStatistics:
         )
 
     def _epsilons(self, sums: Floats) -> Floats:
-        """The lower of two epsilons holds at the sum of their deltas, and is no ceiling on a path's privacy loss."""
+        """Return the lower of each path's epsilon and the guarantee's.
+
+        That holds at the sum of their deltas, and is no ceiling on a path's privacy loss.
+        """
         own = output_specific.epsilons(sums[:, :-1], output_specific.TILTS, self._plan.delta)
         return own.clip(max=self.worst_epsilon)
 
@@ -204,10 +223,10 @@ class LeakageStatistics:
         return Spread.of(chosen) if len(chosen) else None
 
 
-def groups(
+def group_leakage(
     everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Mapping[int, str]
 ) -> tuple[GroupLeakage, ...]:
-    """`labels` and `owners` are each example's group and unit."""
+    """Return each group's summary. `labels` and `owners` are each example's group and unit."""
     members = {label: np.unique(owners[labels == label]) for label in np.unique(labels).tolist()}
     return tuple(
         GroupLeakage(
@@ -221,4 +240,5 @@ def groups(
 
 
 def _spaced(count: int, limit: int) -> list[int]:
+    """Return at most `limit` indices, evenly spaced from 0 to `count` - 1."""
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()

@@ -13,6 +13,7 @@ from scipy.special import gammaln, xlog1py, xlogy
 from hushgrad.accounting import Plan
 from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.instances import one_step
+from hushgrad.analysis.instances.one_step import Direction
 
 RULES = ("sum", "mean")
 MAX_RECORDS = 16
@@ -27,7 +28,12 @@ _TUPLES = 100
 
 @dataclass(frozen=True)
 class BatchSums:
-    """Clipped sums of batches drawn without the records, followed by those records' own contributions."""
+    """Clipped sums of batches that were drawn without the studied records.
+
+    Attributes:
+        gram: The inner products of those sums, followed by the records' own contributions.
+        sizes: The number of units in each batch.
+    """
 
     gram: Floats
     sizes: np.ndarray
@@ -35,16 +41,18 @@ class BatchSums:
 
 @dataclass(frozen=True, kw_only=True)
 class RuleFigures:
-    """One rule in one direction, with a value for each record. The first three are estimates from sampled batches.
+    """One update rule in one direction. The first three arrays are estimates from sampled batches, for each record.
 
     Attributes:
+        epsilon: The step's epsilon.
         any_rule: The Renyi divergence from the sensitivity distribution.
-        coupled: The same from the distribution of the shift alone.
-        shift_quantiles, exponent_quantiles: The two distributions at `QUANTILES`, pooled over the records.
+        coupled: The Renyi divergence from the distribution of the shift alone.
+        shift_quantiles: The `QUANTILES` of the shift, pooled over the records.
+        exponent_quantiles: The `QUANTILES` of the sensitivity distribution, pooled likewise.
     """
 
     rule: str
-    direction: str
+    direction: Direction
     epsilon: Floats
     any_rule: Floats
     coupled: Floats
@@ -53,14 +61,17 @@ class RuleFigures:
 
 
 def whole_order(order: float) -> int:
+    """Return the whole Renyi order at which the sensitivity distribution is evaluated."""
     return min(math.ceil(order), MAX_ORDER)
 
 
 def batch_count(order: float) -> int:
+    """Return how many batches must be sampled for this order."""
     return _OTHERS + _SPARE + whole_order(order)
 
 
-def rule_figures(batches: BatchSums, plan: Plan, order: int, rule: str, direction: str) -> RuleFigures:
+def rule_figures(batches: BatchSums, plan: Plan, order: int, rule: str, direction: Direction) -> RuleFigures:
+    """Return what one step under `rule` reveals about each record of `batches`."""
     count = len(batches.sizes)
     rate = plan.sample_rate
     tuples, log_probabilities, others, probabilities = _sampled_tuples(count, order, rate, direction)
@@ -74,13 +85,18 @@ def rule_figures(batches: BatchSums, plan: Plan, order: int, rule: str, directio
         squares = gram[plain, plain] + gram[plain + count, plain + count] - 2 * gram[plain, plain + count]
         shifts.append(np.sqrt(squares.clip(0)))
         # Under the sum rule every batch gives the same shift.
-        moves, fractions = (shifts[-1].max(keepdims=True), np.ones(1)) if rule == "sum" else (shifts[-1], even)
+        if rule == "sum":
+            moves = shifts[-1].max(keepdims=True)
+            frequencies = np.ones(1)
+        else:
+            moves = shifts[-1]
+            frequencies = even
         values.append(one_step.exponents(gram, tuples, others))
         rows.append(
             (
-                one_step.step_epsilon(moves, fractions, rate, plan.delta, direction),
+                one_step.step_epsilon(moves, frequencies, rate, plan.delta, direction),
                 one_step.any_rule(values[-1], log_probabilities, probabilities, order),
-                one_step.coupled(moves, fractions, rate, order, direction),
+                one_step.coupled(moves, frequencies, rate, order, direction),
             )
         )
     epsilon, any_rule, coupled = np.array(rows).T
@@ -97,7 +113,7 @@ def rule_figures(batches: BatchSums, plan: Plan, order: int, rule: str, directio
 
 
 def _updates(batches: BatchSums, record: int, rule: str, plan: Plan) -> Floats:
-    """The inner products of the batches' updates without the record and then with it, in units of the noise."""
+    """Return the inner products of the batches' updates without the record and then with it, in units of the noise."""
     count = len(batches.sizes)
     mixing = np.tile(np.eye(count, len(batches.gram)), (2, 1))
     mixing[count:, record] = 1
@@ -107,9 +123,12 @@ def _updates(batches: BatchSums, record: int, rule: str, plan: Plan) -> Floats:
 
 
 def _sampled_tuples(
-    count: int, order: int, rate: float, direction: str
+    count: int, order: int, rate: float, direction: Direction
 ) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
-    """Tuples and other updates, with their chances. The record is drawn too rarely to sample, so that is enumerated."""
+    """Return tuples, their log probabilities, other updates and their probabilities, for `one_step.exponents`.
+
+    The record is drawn too rarely to sample, so its presence is enumerated.
+    """
     generator = np.random.default_rng(0)
     others = np.arange(_OTHERS)
     # The theorem's batches are independent, so none may occur twice in one exponent.

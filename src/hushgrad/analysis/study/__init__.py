@@ -1,4 +1,4 @@
-"""Where the accuracy of private training went: to clipping or to noise, and at whose expense."""
+"""The study: where the accuracy of private training went, to clipping or to noise, and at whose expense."""
 
 from hushgrad.analysis.study.report import Study
 from hushgrad.analysis.study.run import study

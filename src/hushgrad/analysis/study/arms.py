@@ -8,21 +8,23 @@ from typing import TypeVar
 import numpy as np
 from torch import nn
 
+from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import Scores
+from hushgrad.analysis.experiments.output import Progress
 from hushgrad.analysis.experiments.probes import GradientProbe
-from hushgrad.analysis.experiments.runs import Diverged, RunSetup, is_finite, seeded, set_learning_rate
+from hushgrad.analysis.experiments.runs import Diverged, RunSetup, is_finite, set_learning_rate
 from hushgrad.analysis.study.held_out import HeldOut
 
 RATE_FACTOR = 3
 
 MAX_RATE_STEPS = 6
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeedRun:
-    """`scores` are of all the held-out examples, and None if the run failed."""
+    """One training run. `scores` are of all the held-out examples, or None if the run failed."""
 
     learning_rate: float | None
     scores: Scores | None
@@ -32,20 +34,24 @@ class SeedRun:
 
 @dataclass(frozen=True)
 class ArmRuns:
-    """A setup's run for each seed, and the runs on the first seed that chose its learning rate."""
+    """The runs of one arm: `runs` has one for each seed, and `search_runs` those that chose the learning rate."""
 
     runs: list[SeedRun]
     search_runs: list[SeedRun]
 
     @property
     def finished(self) -> list[SeedRun]:
+        """The runs that did not fail."""
         return [run for run in self.runs if run.scores is not None]
 
 
 def train_arm(
-    setup: RunSetup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Callable[[str], None]
+    setup: RunSetup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Progress
 ) -> ArmRuns:
-    """`start` is the learning rate to search from, or None for an optimizer that has none."""
+    """Choose a learning rate on the first seed, train with it on the others, and return all the runs.
+
+    `start` is the learning rate to search from, or None for an optimizer that has none.
+    """
     search_runs: dict[int, SeedRun] = {}
 
     def attempt(seed: int, power: int, purpose: str) -> SeedRun:
@@ -59,12 +65,14 @@ def train_arm(
     if tune and start is not None:
         best = search_learning_rate(try_rate, held.beats)
     else:
-        try_rate(best := 0)
+        best = 0
+        try_rate(best)
     later = [attempt(seed, best, f"seed {number}") for number, seed in enumerate(seeds[1:], 2)]
     return ArmRuns([search_runs[best], *later], list(search_runs.values()))
 
 
 def train(setup: RunSetup, score: Callable[[nn.Module], Scores], seed: int, rate: float | None) -> SeedRun:
+    """Train `setup` once at learning rate `rate`, with its probes, and return the run with what `score` makes of it."""
     with seeded(replace(setup.settings, insecure_seed=seed)):
         run = setup.start(seed)
         set_learning_rate(run, rate)
@@ -93,10 +101,11 @@ def train(setup: RunSetup, score: Callable[[nn.Module], Scores], seed: int, rate
     return SeedRun(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)
 
 
-def search_learning_rate(attempt: Callable[[int], Result | None], beats: Callable[[Result, Result], bool]) -> int:
-    """The best power of `RATE_FACTOR` to multiply the starting rate by. `attempt` tries one, and is None if its run fails.
+def search_learning_rate(attempt: Callable[[int], Outcome | None], beats: Callable[[Outcome, Outcome], bool]) -> int:
+    """Return the best power of `RATE_FACTOR` by which to multiply the starting learning rate.
 
-    It goes down while that helps, or until a run survives. If the first step down does not help, it goes up.
+    The search goes down while that helps, or until a run survives. If the first step down does not help, it goes up.
+    `attempt` trains at one power, and returns None if the run fails.
     """
     best = 0
     best_result = attempt(0)

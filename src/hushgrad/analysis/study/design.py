@@ -1,9 +1,9 @@
-"""What a study settles before its first run: the private arm, its rivals, the probes and the facts of the protocol."""
+"""What a study will train: the private arm, the settings to compare with it, and the probes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -24,32 +24,59 @@ from hushgrad.tasks.run import Prepared, prepare
 from hushgrad.tasks.settings import POLICIES
 from hushgrad.tasks.sources import EACH_ROW
 
-# How often to probe, and on how many units.
-Probing = tuple[int | None, int | None]
+Choice = float | str | ClipPolicy | Units
+"""A setting to compare with the private arm."""
+Compare = Choice | Iterable[Choice] | None
+
 
 _COMBINATIONS = ("mean", "sum")
 
 _CLIP_FACTOR = 4
 
 
+class ProbeOptions(NamedTuple):
+    """How often to probe a run, and on how many units. None leaves the choice to `ProbeSchedule.of`."""
+
+    probes: int | None = None
+    size: int | None = None
+
+
+class TrainingFacts(TypedDict):
+    """Those fields of `StudyProtocol` that central and federated runs fill in differently."""
+
+    unit: str
+    size: int
+    batch_size: int
+    steps: int
+    sampling: str
+    noise_multiplier: float
+    contribution: NotRequired[str]
+    federation: NotRequired[str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class StudyDesign:
-    """`others` pairs each comparison with its unit, and `owners` gives the unit of each training example.
+    """Everything that a study fixes before its first run.
 
     Attributes:
-        facts: Those fields of `StudyProtocol` that depend on the kind of run.
+        private: The private arm, from which the other three arms follow.
+        others: Each setting to compare, with the name of its unit.
+        learning_rate: Where the search for each arm's learning rate starts.
+        guarantee: What a real run of the private arm would have.
+        owners: The unit of each training example, or None if each is its own.
     """
 
     private: RunSetup
     others: list[tuple[RunSetup, str]]
     learning_rate: float | None
-    optimizer: type
+    optimizer: type[torch.optim.Optimizer]
     guarantee: Guarantee
     owners: np.ndarray | None
-    facts: dict[str, Any]
+    facts: TrainingFacts
 
 
-def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Probing) -> StudyDesign:
+def central_design(held: HeldOut, settings: Settings, compare: Compare, probing: ProbeOptions) -> StudyDesign:
+    """Return the design of a study of central training."""
     sample = prepare(held.task, settings)
     plan = sample.plan
     population = sample.population
@@ -68,13 +95,16 @@ def central_design(held: HeldOut, settings: Settings, compare: Any, probing: Pro
         facts={
             "unit": population.unit,
             "size": len(population),
-            **{name: getattr(plan, name) for name in ("batch_size", "steps", "sampling", "noise_multiplier")},
+            "batch_size": plan.batch_size,
+            "steps": plan.steps,
+            "sampling": plan.sampling,
+            "noise_multiplier": plan.noise_multiplier,
         },
     )
 
 
-def plan_probes(run: Prepared, setup: RunSetup, probing: Probing = (None, None)) -> tuple[ProbeSchedule, int | None]:
-    """From one batch at the initial weights: the probes' thresholds, and whether plain autograd will do."""
+def plan_probes(run: Prepared, setup: RunSetup, probing: ProbeOptions) -> tuple[ProbeSchedule, int | None]:
+    """Return the probes' schedule and `RunSetup.autograd_microbatch`, from one batch at the initial weights."""
     population = run.population
     loss = setup.task.loss
     size = setup.settings.microbatch_size
@@ -84,20 +114,23 @@ def plan_probes(run: Prepared, setup: RunSetup, probing: Probing = (None, None))
     schedule, units = schedule_for(
         UnitGradients(run.model, loss, population, size), run.plan, policy.sensitivity, probing
     )
-    # An adaptive threshold follows the units' norms, which only the engine gives.
+    # An adaptive clipping norm follows the units' norms, which only the engine gives.
     adaptive = isinstance(policy, AdaptiveClip)
     return schedule, None if adaptive else autograd_microbatch_size(run.model, loss, population, units, size)
 
 
-def schedule_for(target: ProbeTarget, plan: Plan, clip: float, probing: Probing) -> tuple[ProbeSchedule, torch.Tensor]:
-    """The probes, with thresholds that suit the norms of one batch; and that batch's units."""
+def schedule_for(
+    target: ProbeTarget, plan: Plan, clip: float, probing: ProbeOptions
+) -> tuple[ProbeSchedule, torch.Tensor]:
+    """Draw one batch, and return a schedule whose clipping norms suit its gradients, with the batch's units."""
     units = torch.randperm(len(target))[: max(plan.batch_size, MIN_UNITS)]
     (total,) = target.sums(units, [UNCLIPPED], Keystream(0), lambda _: None)
     grid = clip_grid(clip, np.nan_to_num(total.norms.cpu().double().numpy()))
-    return ProbeSchedule.of(plan, len(target), grid, *probing), units
+    return ProbeSchedule.of(plan, len(target), grid, probing.probes, probing.size), units
 
 
-def comparison_setups(compare: Any, private: RunSetup, plan: Plan, held: HeldOut) -> list[RunSetup]:
+def comparison_setups(compare: Compare, private: RunSetup, plan: Plan, held: HeldOut) -> list[RunSetup]:
+    """Return a setup for each entry of `compare`, at the private arm's epsilon and delta."""
     policy = private.settings.policy(private.task.recipe)
     if compare is None:
         compare = _default_comparisons(private, policy, plan)
@@ -106,20 +139,20 @@ def comparison_setups(compare: Any, private: RunSetup, plan: Plan, held: HeldOut
     return [_comparison_setup(choice, private, policy, plan, held) for choice in compare]
 
 
-def default_clips(policy: ClipPolicy) -> list[Any]:
-    """A lower one, a higher one, and the other way to choose one."""
+def default_clips(policy: ClipPolicy) -> list[Choice]:
+    """Return a lower clipping norm, a higher one, and the name of the other way to choose one."""
     clip_norms = [policy.sensitivity / _CLIP_FACTOR, policy.sensitivity * _CLIP_FACTOR]
     return [*clip_norms, "adaptive" if isinstance(policy, FlatClip) else "flat"]
 
 
-def _default_comparisons(private: RunSetup, policy: ClipPolicy, plan: Plan) -> list[Any]:
+def _default_comparisons(private: RunSetup, policy: ClipPolicy, plan: Plan) -> list[Choice]:
     population = private.settings.population(private.task)
     # The units' delta may be too large to mean anything for the more numerous examples.
     by_row = len(population) < len(population.records) and plan.delta * len(population.records) < 1
-    return [*default_clips(policy), *([EACH_ROW] if by_row else [])]
+    return [*default_clips(policy), EACH_ROW] if by_row else default_clips(policy)
 
 
-def _comparison_setup(choice: Any, private: RunSetup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> RunSetup:
+def _comparison_setup(choice: Choice, private: RunSetup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> RunSetup:
     task = private.task
     settings = private.settings
     name = choice if isinstance(choice, str) else None
@@ -131,7 +164,7 @@ def _comparison_setup(choice: Any, private: RunSetup, policy: ClipPolicy, plan: 
     if name != EACH_ROW and not isinstance(choice, Units):
         names = ", ".join(map(repr, [*POLICIES, *_COMBINATIONS, EACH_ROW]))
         raise SettingError(f"compare takes thresholds, policies, hg.Units or one of {names}, but has {choice!r:.80}.")
-    task = replace(task, units=None if name else held.kept(choice))
+    task = replace(task, units=held.kept(choice) if isinstance(choice, Units) else None)
     population = Population(task.data, task.units)
     # The same sampling rate and steps, as near as whole batches allow, so that only the unit differs.
     settings = replace(
@@ -140,12 +173,16 @@ def _comparison_setup(choice: Any, private: RunSetup, policy: ClipPolicy, plan: 
         epochs=None,
         steps=plan.steps,
         batch_size=max(round(plan.sample_rate * len(population)), 1),
-        dataset_size=settings.dataset_size and len(population),
+        dataset_size=None if settings.dataset_size is None else len(population),
         combine=None,
         cap=None,
     )
     if settings.epsilon is None:
         epsilon = plan.epsilon_after(plan.steps)
         settings = replace(settings, epsilon=epsilon, noise_multiplier=None)
-    details = "" if name else f", by {choice.combine}" + (f" of at most {choice.cap}" if choice.cap else "")
+    details = ""
+    if isinstance(choice, Units):
+        details = f", by {choice.combine}"
+        if choice.cap:
+            details += f" of at most {choice.cap}"
     return RunSetup(name=f"one {population.unit} as the unit{details}", task=task, settings=settings)

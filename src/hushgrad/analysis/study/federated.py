@@ -1,6 +1,6 @@
 """A study of a federated run. A step is a round, and at client level a contribution is a client's update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -10,9 +10,18 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.wording import counted
+from hushgrad.analysis.experiments.internals import Reseed, optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeTarget, UnitGradients
-from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, check_finite, learning_rate_of
-from hushgrad.analysis.study.design import Probing, StudyDesign, comparison_setups, default_clips, schedule_for
+from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, check_gradients, learning_rate_of
+from hushgrad.analysis.study.design import (
+    Choice,
+    Compare,
+    ProbeOptions,
+    StudyDesign,
+    comparison_setups,
+    default_clips,
+    schedule_for,
+)
 from hushgrad.analysis.study.held_out import MIN_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
 from hushgrad.errors import SettingError
@@ -27,27 +36,32 @@ from hushgrad.randomness import Keystream
 from hushgrad.tasks import Task
 from hushgrad.tasks.federating import FederatedSettings, Prepared, prepare
 from hushgrad.tasks.settings import POLICIES
-from hushgrad.training.optimizing import Optimizing
 
-# The controls are real federated runs. One that does not clip has a threshold higher by this factor, and a
-# multiplier lower by it, so that the same seed gives the same noise.
+# The controls are real federated runs. One that does not clip has a clipping norm higher by this factor, and a
+# noise multiplier lower by it, so that the same seed gives the same noise.
 _UNREACHABLE_FACTOR = 1e9
 _NO_NOISE = 1e-100
 
 
 @dataclass(frozen=True, kw_only=True)
 class FederatedSetup(RunSetup):
-    """`settings` gives the policy and the seed, and `federated` the rest. `terms` are the private arm's."""
+    """One way to train a federation. `settings` gives only the clipping policy and the seed.
+
+    Attributes:
+        federated: All the other settings.
+        terms: The private arm's terms, from which the controls take their noise.
+    """
 
     federated: FederatedSettings
     terms: Terms
 
     def prepared(self, seed: int | None) -> Prepared:
+        """Return this arm's federated training, built from `seed`."""
         policy = self.settings.policy(self.task.recipe)
         settings = replace(self.federated, clip=policy, clipping=None, insecure_seed=seed)
         if not (self.clipped and self.noised):
             limit = policy.sensitivity if self.clipped else min(LARGEST_LIMIT, _UNREACHABLE_FACTOR * policy.sensitivity)
-            scale = self.noised * policy.sensitivity / limit
+            scale = policy.sensitivity / limit if self.noised else 0.0
             multipliers = [max(_NO_NOISE, scale * plan.noise_multiplier) for plan in self.terms.plans]
             each = multipliers if self.terms.protect == "record" else multipliers[0]
             settings = replace(settings, epsilon=None, noise_multiplier=each, clip=policy if self.clipped else limit)
@@ -69,7 +83,7 @@ class FederatedSetup(RunSetup):
 
 
 class ClientUpdates:
-    """What each client would send from the present weights."""
+    """The `ProbeTarget` in which a unit is a client, and contributes the update that it would send."""
 
     def __init__(self, run: Prepared, task: Task) -> None:
         self._clients = run.clients
@@ -83,7 +97,7 @@ class ClientUpdates:
         return self._trainer.parameters()
 
     def sums(
-        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, hide: Callable[[list[Any]], None]
+        self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, reseed: Reseed
     ) -> list[GradientSum]:
         parameters = self.parameters()
         totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
@@ -95,8 +109,9 @@ class ClientUpdates:
 
 
 def federated_design(
-    held: HeldOut, settings: FederatedSettings, whole: Task, compare: Any, probing: Probing
+    held: HeldOut, settings: FederatedSettings, whole: Task, compare: Compare, probing: ProbeOptions
 ) -> StudyDesign:
+    """Return the design of a study of federated training. `whole` is the task before any data was held out."""
     if settings.trust == "distributed" or settings.secure_sum:
         raise SettingError(
             "A study cannot run trust 'distributed' or secure_sum, whose grid has no room for an arm without clipping. "
@@ -115,7 +130,8 @@ def federated_design(
     for other in others:
         assert isinstance(other, FederatedSetup)
         other.prepared(settings.insecure_seed)
-    if _can_be_probed(terms, len(target := _probe_target(sample, private))):
+    target = _probe_target(sample, private)
+    if _can_be_probed(terms, len(target)):
         private = replace(private, schedule=schedule_for(target, plan, terms.policy.sensitivity, probing)[0])
     owners = central.population(task).owners
     if by_client:
@@ -142,10 +158,12 @@ def federated_design(
     )
 
 
-def _choices(compare: Any, terms: Terms) -> list[Any]:
+def _choices(compare: Compare, terms: Terms) -> list[Choice]:
     if compare is None:
-        return default_clips(terms.policy)[: 2 if terms.noise == "laplace" else None]
-    choices = list(compare) if isinstance(compare, list | tuple) else [compare]
+        defaults = default_clips(terms.policy)
+        # Laplace noise takes only a fixed clipping norm.
+        return defaults[:2] if terms.noise == "laplace" else defaults
+    choices: list[Any] = list(compare) if isinstance(compare, list | tuple) else [compare]
     for choice in choices:
         if not isinstance(choice, Real | ClipPolicy) and not (isinstance(choice, str) and choice in POLICIES):
             raise SettingError(f"A federated study compares thresholds and policies, but compare has {choice!r:.80}.")
@@ -153,7 +171,7 @@ def _choices(compare: Any, terms: Terms) -> list[Any]:
 
 
 def _can_be_probed(terms: Terms, units: int) -> bool:
-    """Probes measure L2 norms against one threshold, and a silo's adaptive one is its own."""
+    """Return whether probes apply. They measure L2 norms against one clipping norm that all the clients have."""
     own_clip_norms = terms.protect == "record" and isinstance(terms.policy, AdaptiveClip)
     return units >= MIN_UNITS and terms.noise == "gaussian" and not own_clip_norms
 
@@ -161,12 +179,12 @@ def _can_be_probed(terms: Terms, units: int) -> bool:
 def _probe_target(run: Prepared, setup: RunSetup) -> ProbeTarget:
     if run.terms.protect == "client":
         return ClientUpdates(run, setup.task)
-    held = Optimizing(run.server_optimizer, None).held
+    held = optimizer_filter(run.server_optimizer)
     return UnitGradients(run.model, setup.task.loss, setup.settings.population(setup.task), None, held)
 
 
 def _probed_plan(terms: Terms) -> Plan:
-    """Clients that noise their own updates take turns, in cohorts of one size."""
+    """Return the plan that probes assume. Clients that noise their own updates take turns, in cohorts of one size."""
     turns = (terms.protect, terms.trust) == ("client", "local")
     return replace(terms.central_plan, steps=terms.rounds, sampling="fixed" if turns else "poisson")
 
@@ -174,5 +192,5 @@ def _probed_plan(terms: Terms) -> Plan:
 def _rounds(run: Prepared) -> Iterator[None]:
     for finished in run.training:
         if run.terms.trust == "central":
-            check_finite(finished.internal["non_finite"], finished.internal["batch_size"])
+            check_gradients(finished.internal["non_finite"], finished.internal["batch_size"])
         yield

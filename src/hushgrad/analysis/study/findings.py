@@ -1,4 +1,4 @@
-"""What a study found, in sentences that claim no more than its intervals show."""
+"""What a study found and what to try next, in sentences that claim no more than its intervals show."""
 
 import math
 
@@ -15,6 +15,7 @@ _MAX_NAME = 60
 
 
 def finding(study: StudyResults) -> list[str]:
+    """Return the report's opening paragraphs. The first is the headline."""
     parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _warnings(study), _queries(study)]
     return [" ".join(sentences) for sentences in parts if sentences]
 
@@ -59,8 +60,9 @@ def _split(study: StudyResults) -> list[str]:
     sentences = []
     if lost.total and lost.clipping and lost.noise:
         if lost.total.low is not None and not (lost.clipping.sign or lost.noise.sign):
-            parts = f"Neither clipping ({_interval_alone(study, lost.clipping)}) nor noise ({_interval_alone(study, lost.noise)})"
-            sentences.append(f"{parts} has a measurable cost.")
+            clipping = _interval_alone(study, lost.clipping)
+            noise = _interval_alone(study, lost.noise)
+            sentences.append(f"Neither clipping ({clipping}) nor noise ({noise}) has a measurable cost.")
         else:
             sentences.append(
                 f"Clipping {_cost_phrase(study, lost.clipping)}, and noise {_cost_phrase(study, lost.noise)}."
@@ -80,7 +82,8 @@ def _split(study: StudyResults) -> list[str]:
         score = study.score(study.arms[name])
         if score and baseline is not None and (score.value if score.low is None else score.low) <= baseline:
             sentences.append(
-                f"The {name} arm is not clearly better than {study.primary_measure.chance[0]}, at {format_score(study, baseline)}."
+                f"The {name} arm is not clearly better than {study.primary_measure.chance[0]}, "
+                f"at {format_score(study, baseline)}."
             )
     return sentences
 
@@ -111,7 +114,8 @@ def _who_pays(study: StudyResults) -> list[str]:
 
 def _most_clipped(study: StudyResults) -> list[str]:
     rates = [(rate.value, group) for group in study.groups if (rate := group.arms["private"].clip_rate)]
-    if len(rates) < 2 or (overall := study.arms["private"].clip_rate) is None:
+    overall = study.arms["private"].clip_rate
+    if len(rates) < 2 or overall is None:
         return []
     highest, group = max(rates, key=lambda pair: pair[0])
     whose = f"{study.protocol.contribution}s with the {_group_label(study, group)}"
@@ -140,9 +144,8 @@ def _warnings(study: StudyResults) -> list[str]:
     arms = {f"the {ARMS[name].lower()} arm": arm for name, arm in study.arms.items()}
     arms |= {each.name: each.arm for each in study.comparisons}
     sentences = []
-    if failures := [
-        f"{arm.failed} of {counted(arm.runs, 'run')} of {name}" for name, arm in arms.items() if arm.failed
-    ]:
+    failures = [f"{arm.failed} of {counted(arm.runs, 'run')} of {name}" for name, arm in arms.items() if arm.failed]
+    if failures:
         sentences.append(f"Runs failed, and the figures leave them out: {'; '.join(failures)}.")
     for name, arm in arms.items():
         if len(arm.tried) > MAX_RATE_STEPS and arm.learning_rate == arm.tried[-1].learning_rate:
@@ -151,6 +154,7 @@ def _warnings(study: StudyResults) -> list[str]:
 
 
 def advice(study: StudyResults) -> list[str]:
+    """Return the changes that are worth trying, with those that the study measured first."""
     lost = study.lost
     items = _measured_changes(study)
     if not items and "clipping" in (lost.cause, *(group.lost.cause for group in study.hardest_hit())):
@@ -171,10 +175,10 @@ def advice(study: StudyResults) -> list[str]:
     if any(arm.failed for arm in study.arms.values()):
         items.append("Against failed runs, start from a lower learning rate, and bring the inputs to a scale near 1.")
     if lost.total is not None and lost.total.sign <= 0 and lost.total.high is not None:
-        proviso = f"If an overall cost of up to {_with_unit(study, lost.total.high)} is acceptable" * (
-            lost.total.high > 0
-        )
-        items.append(f"{proviso or 'As privacy costs nothing overall'}, see what a smaller epsilon costs.")
+        proviso = "As privacy costs nothing overall"
+        if lost.total.high > 0:
+            proviso = f"If an overall cost of up to {_with_unit(study, lost.total.high)} is acceptable"
+        items.append(f"{proviso}, see what a smaller epsilon costs.")
     elif lost.total is not None and lost.cause is None:
         items.append("To tell clipping from noise, use more seeds or more held-out data.")
     if study.hardest_hit():
@@ -183,7 +187,7 @@ def advice(study: StudyResults) -> list[str]:
 
 
 def _measured_changes(study: StudyResults) -> list[str]:
-    """What the study itself tried, and found better. Another unit is other protection, so it is never advised."""
+    """Advise what the study tried and found better. Another unit is other protection, so it is never advised."""
     private = study.arms["private"]
     items = []
     candidates = [each for each in study.comparisons if each.unit == study.protocol.unit and not each.arm.failed]
@@ -192,15 +196,18 @@ def _measured_changes(study: StudyResults) -> list[str]:
     elif private.rate_gain and private.rate_gain.sign > 0:
         items.append(
             f"Train with learning rate {private.learning_rate:.3g}, as the private arm did. Against the starting "
-            f"rate of {private.tried[0].learning_rate:.3g}, on one seed, it {_cost_phrase(study, -private.rate_gain)}."
+            f"rate of {private.tried[0].learning_rate:.3g}, on one seed, "
+            f"it {_cost_phrase(study, -private.rate_gain)}."
         )
     for group in study.hardest_hit()[:1]:
-        if (
-            best_for_group := _best([(each.gain_by_group[group.name], each) for each in candidates])
-        ) and best_for_group[1].gain:
+        found = _best([(each.gain_by_group[group.name], each) for each in candidates])
+        if found is None:
+            continue
+        gain, setting = found
+        if setting.gain is not None:
             items.append(
-                f"For the {_group_label(study, group)}, {_setting(best_for_group[1])} {_cost_phrase(study, -best_for_group[0])} at the "
-                f"same epsilon. Overall it {_cost_phrase(study, -best_for_group[1].gain)}."
+                f"For the {_group_label(study, group)}, {_setting(setting)} {_cost_phrase(study, -gain)} at the "
+                f"same epsilon. Overall it {_cost_phrase(study, -setting.gain)}."
             )
     return items
 
@@ -208,6 +215,7 @@ def _measured_changes(study: StudyResults) -> list[str]:
 def _best(
     gains: list[tuple[IntervalEstimate | None, SettingComparison]],
 ) -> tuple[IntervalEstimate, SettingComparison] | None:
+    """Return the largest gain that is significantly above zero, with its setting."""
     sure = [(gain, each) for gain, each in gains if gain and gain.sign > 0]
     return max(sure, key=lambda pair: pair[0].value, default=None)
 
@@ -219,13 +227,14 @@ def _setting(comparison: SettingComparison) -> str:
 
 def _against_clipping(study: StudyResults) -> str:
     course = study.arms["private"].course
-    if study.errors and course and (best := least_error(study.errors).clip) > course[-1].threshold:
+    best = least_error(study.errors).clip if study.errors else None
+    if best is not None and course and best > course[-1].threshold:
         return (
             f"Against clipping, try a larger threshold with a lower learning rate. One step errs least at threshold "
             f"{best:.3g}; --compare {best:.3g} measures it. A larger epsilon alone will not remove this cost."
         )
     whom, more = ("examples", "batch") if study.protocol.contribution == "gradient" else ("clients", "cohort")
-    noisier = ", but a larger threshold would bring more noise than it saves in one step" * bool(study.errors)
+    noisier = ", but a larger threshold would bring more noise than it saves in one step" if study.errors else ""
     return (
         f"Clipping weakens the {whom} with the largest {study.protocol.contribution}s{noisier}. "
         f"Try a larger {more} together with a larger threshold."
@@ -233,11 +242,12 @@ def _against_clipping(study: StudyResults) -> str:
 
 
 def format_score(study: StudyResults, value: float) -> str:
+    """Return a level of the study's measure as text."""
     return study.primary_measure.shown(value)
 
 
 def format_difference(study: StudyResults, value: float) -> str:
-    """In points, if of accuracy."""
+    """Return a difference in the study's measure as text, in percentage points if that is accuracy."""
     if study.measure == "accuracy":
         return f"{100 * value:.2f}"
     return f"{value:.3g}" if study.measure == "loss" else f"{value:.4f}"
@@ -260,14 +270,15 @@ def _interval_alone(study: StudyResults, estimate: IntervalEstimate) -> str:
 
 
 def _cost_phrase(study: StudyResults, estimate: IntervalEstimate) -> str:
-    """What follows "clipping" or "noise" in a sentence."""
+    """Return what follows "clipping" or "noise" in a sentence, such as "costs 1.20 points (0.80 to 1.60)"."""
     if estimate.sign == 0 and estimate.low is not None:
         return f"has no measurable cost ({_interval_alone(study, estimate)})"
     worse = estimate.value >= 0
     change = estimate if worse else -estimate
     if study.measure != "loss":
         return f"{'costs' if worse else 'gains'} {_with_interval(study, change)}"
-    return f"{'raises' if worse else 'lowers'} the loss by {format_difference(study, change.value)}{_interval(study, change)}"
+    verb = "raises" if worse else "lowers"
+    return f"{verb} the loss by {format_difference(study, change.value)}{_interval(study, change)}"
 
 
 def _group_label(study: StudyResults, group: GroupCost) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -19,7 +18,7 @@ from hushgrad.analysis.experiments.measures import (
     score_examples,
 )
 from hushgrad.errors import DataError
-from hushgrad.gradients import Population
+from hushgrad.gradients import Population, Units
 from hushgrad.gradients.records import Records
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Task
@@ -34,18 +33,24 @@ _BEYOND_ONE_STANDARD_ERROR = 0.32
 
 
 class HeldOut:
-    """Divides a task's data by unit, and scores models on what is held out.
+    """Splits a task's data by unit into training, validation and scored parts, and scores models on the last two.
 
     Attributes:
         task: The task to train: without a quarter of its units, if it came with no test data.
-        validation, scored: The held-out examples that choose learning rates, and those that give the results.
-        measure, chooses_by: What the results are in, and what chooses learning rates.
-        owners, groups: The unit and the group of each scored example. A group is a place in `group_names`.
-        training_groups: The group of each training example.
+        untrained: The scores of an untrained model on all the held-out examples.
+        validation: The held-out examples that choose learning rates.
+        scored: The held-out examples that give the results.
+        measure: What the results are in.
+        selection_measure: What chooses learning rates.
+        owners: The unit of each scored example.
+        groups: The group of each scored example, as an index into `group_names`.
+        by_class: Whether the groups are the classes, for want of any others.
+        training_groups: The group of each training example, or -1 if it is in none that is scored.
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
-        self._whole = whole = Population(task.data, task.units)
+        whole = Population(task.data, task.units)
+        self._whole = whole
         groups = None if task.groups is None else labels_of("groups", task.groups, whole.records)
         self._kept = np.arange(len(whole.records))
         self.task = task
@@ -54,12 +59,12 @@ class HeldOut:
             held = _random_unit_mask(whole.unit_of_each, _HELD_OUT_FRACTION, "data", 4 * MIN_UNITS)
             self._kept = np.flatnonzero(~held)
             rows = np.flatnonzero(held)
-            self.task = replace(
-                task, data=RecordSubset(whole.records, self._kept), units=self.kept(task.units), groups=None
-            )
+            units = None if task.units is None else self.kept(task.units)
+            self.task = replace(task, data=RecordSubset(whole.records, self._kept), units=units, groups=None)
             self._records = RecordSubset(whole.records, rows)
             owners = whole.unit_of_each[rows]
-            groups, held_groups = (None, None) if groups is None else (groups[self._kept], groups[rows])
+            held_groups = None if groups is None else groups[rows]
+            groups = None if groups is None else groups[self._kept]
         else:
             test = Population(task.test, task.test_units)
             self._records = test.records
@@ -69,7 +74,8 @@ class HeldOut:
             if groups is not None and held_groups is None:
                 raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
         choosing = _random_unit_mask(owners, _VALIDATION_FRACTION, "test data", MIN_UNITS)
-        self.untrained = first = self.score(model)
+        first = self.score(model)
+        self.untrained = first
         labelled = first.labelled
         self.validation = np.flatnonzero(choosing & labelled)
         self.scored = np.flatnonzero(~choosing & labelled)
@@ -80,9 +86,8 @@ class HeldOut:
                 f"The loss of held-out example {np.isfinite(first.loss).argmin()} is not finite before any training, "
                 "so no run could be scored. Repair or remove such examples."
             )
-        self.measure, self.selection_measure = (
-            measure_for(task, first.of(rows)) for rows in (self.scored, self.validation)
-        )
+        self.measure = measure_for(task, first.of(self.scored))
+        self.selection_measure = measure_for(task, first.of(self.validation))
         self.by_class = held_groups is None
         if held_groups is None and first.labels is not None and len(np.unique(first.labels)) <= MAX_GROUPS:
             held_groups = first.labels
@@ -90,20 +95,24 @@ class HeldOut:
         self._set_groups(groups, np.zeros(0) if held_groups is None else held_groups[self.scored])
 
     def score(self, model: nn.Module) -> Scores:
+        """Return the scores of `model` on all the held-out examples."""
         return score_examples(self.task, model, self._records)
 
     def signed_values(self, scores: Scores, measure: QualityMeasure, among: np.ndarray | None = None) -> np.ndarray:
-        """Of the scored examples. Those `among` a group are measured on their own, and so are the rest."""
+        """Return each scored example's value of `measure`. Those in the mask `among` are measured on their own."""
         scores = scores.of(self.scored)
         if among is None:
             return measure.signed_values(scores)
-        signed_values = np.empty(len(among))
+        values = np.empty(len(among))
         for side in (among, ~among):
-            signed_values[side] = measure.signed_values(scores.of(side))
-        return signed_values
+            values[side] = measure.signed_values(scores.of(side))
+        return values
 
     def beats(self, one: Scores, other: Scores) -> bool:
-        """Whether `one` validates better by over a standard error. Chasing less would set the arms apart by chance."""
+        """Return whether `one` validates better than `other` by over a standard error.
+
+        Chasing a smaller gain would set the arms apart at random.
+        """
         one = one.of(self.validation)
         other = other.of(self.validation)
         measure = self.selection_measure
@@ -113,20 +122,21 @@ class HeldOut:
         gain = measure.signed_values(one) - measure.signed_values(other)
         return over_units(gain, self._validation_owners, _BEYOND_ONE_STANDARD_ERROR).sign > 0
 
-    def kept(self, units: Any) -> Any:
-        """`units` of the whole data, for the examples that are trained on."""
-        if units is None or len(self._kept) == len(self._whole.records):
+    def kept(self, units: Units) -> Units:
+        """Return `units`, which describe the whole data, for just the examples that are trained on."""
+        if len(self._kept) == len(self._whole.records):
             return units
         whole = Population(self._whole.records, units)
         assert whole.units is not None
         return replace(whole.units, ids=whole.unit_of_each[self._kept], name=whole.unit)
 
     def for_partitioning(self, whole: Task, settings: FederatedSettings) -> tuple[Task, FederatedSettings]:
-        """The task to train as plain data, which can be dealt to clients, and `settings` for just its examples."""
+        """Return the task to train with data that can be partitioned among clients, and `settings` for its examples."""
         if whole.test is not None:
             return whole, settings
         records = self._whole.records
-        data = Partition(self._whole, np.isin(np.arange(len(records)), self._kept, invert=True) * 1, 2, "", [])[0]
+        is_held_out = np.isin(np.arange(len(records)), self._kept, invert=True)
+        data = Partition(self._whole, is_held_out.astype(np.int64), 2, "", [])[0]
         name, _, field = str(settings.partition).partition(":")
         column = (field or whole.groups) if settings.column is None else settings.column
         if name == "column" and column is not None:
@@ -134,7 +144,7 @@ class HeldOut:
         return replace(self.task, data=data), settings
 
     def baseline(self, rows: np.ndarray) -> float | None:
-        """The accuracy of always giving the commonest class."""
+        """Return the accuracy on `rows` of always giving the commonest class, or None if there are no classes."""
         labels = self.untrained.labels
         return None if labels is None else float(np.unique(labels[rows], return_counts=True)[1].max() / len(rows))
 
@@ -150,7 +160,7 @@ class HeldOut:
 
 
 def _random_unit_mask(owners: np.ndarray, fraction: float, name: str, minimum: int) -> np.ndarray:
-    """A mask of the examples of a random share of the units, the same in every study."""
+    """Return a mask of the examples of a random fraction of the units, which is the same in every study."""
     units = np.unique(owners)
     if len(units) < minimum:
         raise DataError(f"A study needs at least {minimum} units in the {name}, but there are {len(units)}.")

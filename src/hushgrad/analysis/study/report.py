@@ -1,7 +1,8 @@
-"""A study's results, with their report."""
+"""`Study`, and the tables and charts of its report."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from hushgrad.accounting import format_epsilon
@@ -29,12 +30,13 @@ _NOISED = ("noise_only", "private")
 
 
 class Study(StudyResults, Reportable):
-    """Print it, `save_html` it, or read its figures. No guarantee covers any of it."""
+    """The result of `hg.study`. Print it, call `save_html`, or read its figures. No guarantee covers any of it."""
 
     def __repr__(self) -> str:
         return f"<Study: {finding(self)[0]}>"
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the finding, the advice and every figure, as JSON can hold them."""
         data = {
             "finding": finding(self),
             "advice": advice(self),
@@ -45,6 +47,7 @@ class Study(StudyResults, Reportable):
         return {**data, "internal": list(data)}
 
     def page(self) -> Page:
+        """Return the report."""
         protocol = self.protocol
         return Page(
             title="Where the loss came from"
@@ -70,29 +73,29 @@ class Study(StudyResults, Reportable):
 
 
 def _highlights(study: StudyResults) -> list[Highlight]:
-    levels = {
-        f"{ARMS[name]} {study.primary_measure.name}": study.score(study.arms[name]) for name in ("ordinary", "private")
-    }
-    losses = {"Lost to clipping": study.lost.clipping, "Lost to noise": study.lost.noise}
+    show_score = partial(format_score, study)
+    show_difference = partial(format_difference, study)
+    found = []
+    for arm in ("ordinary", "private"):
+        score = study.score(study.arms[arm])
+        if score is not None:
+            label = f"{ARMS[arm]} {study.primary_measure.name}"
+            found.append(Highlight(label, show_score(score.value), _range(score, show_score)))
     unit = " points" if study.measure == "accuracy" else ""
-    return [
-        *(
-            Highlight(name, format_score(study, e.value), _range(e, lambda x: format_score(study, x)))
-            for name, e in levels.items()
-            if e
-        ),
-        *(
-            Highlight(name, format_difference(study, e.value) + unit, _range(e, lambda x: format_difference(study, x)))
-            for name, e in losses.items()
-            if e
-        ),
-    ]
+    for label, lost in (("Lost to clipping", study.lost.clipping), ("Lost to noise", study.lost.noise)):
+        if lost is not None:
+            found.append(Highlight(label, show_difference(lost.value) + unit, _range(lost, show_difference)))
+    return found
 
 
 def _arms_section(study: StudyResults) -> Section:
     lost = study.lost
-    parts = {"To clipping": lost.clipping, "To noise, after clipping": lost.noise, "In all": lost.total}
-    parts |= {"To noise without clipping (a control)": lost.noise_alone}
+    parts = {
+        "To clipping": lost.clipping,
+        "To noise, after clipping": lost.noise,
+        "In all": lost.total,
+        "To noise without clipping (a control)": lost.noise_alone,
+    }
     scores = [study.score(arm) for arm in study.arms.values()]
     useless = "commonest class" if study.measure == "accuracy" else "chance"
     baseline = [Reference(useless, y=study.chance)] if study.chance else []
@@ -100,13 +103,13 @@ def _arms_section(study: StudyResults) -> Section:
         _bars(study, _lost_title(study), [_series("", list(parts), list(parts.values()))]),
         _bars(study, f"Held-out {study.primary_measure.name}", [_series("", list(ARMS.values()), scores, 5)], baseline),
     ]
-    rows = [[ARMS[name], *_figures(study, arm), *_run_cells(arm)] for name, arm in study.arms.items()]
+    rows = [[ARMS[name], *_score_cells(study, arm), *_run_cells(arm)] for name, arm in study.arms.items()]
     shared = "batches and steps" if study.protocol.federation is None else "cohorts, batches and rounds"
     note = (
         f"The arms share initial weights, {shared}. Only the private one would have a guarantee: "
         "noise without clipping protects nothing."
     )
-    return Section("The four arms", [*charts, Table(["Arm", *_measures(study), *_RUN_COLUMNS], rows, note=note)])
+    return Section("The four arms", [*charts, Table(["Arm", *_score_columns(study), *_RUN_COLUMNS], rows, note=note)])
 
 
 def _groups_sections(study: StudyResults) -> list[Section]:
@@ -124,12 +127,15 @@ def _groups_sections(study: StudyResults) -> list[Section]:
         _series(ARMS[arm], names, [group.arms[arm].clip_rate for group in shown], _COLOURS[arm])
         for arm in ("ordinary", "private")
     ]
-    charts = [
-        _bars(study, _lost_title(study), causes, note=note),
-        Chart(_clip_rate_title(study), rates, kind="bars", percent=True, y_range=(0, None), note=note),
-    ][: 2 if study.protocol.probe_size else 1]
+    clip_rate_charts = []
+    if study.protocol.probe_size:
+        clip_rate_charts.append(
+            Chart(_clip_rate_title(study), rates, kind="bars", percent=True, y_range=(0, None), note=note)
+        )
     if not study.groups_are_scored:
-        return [Section(f"Who is clipped, by {study.group_kind}", charts[1:], in_text=False)] if charts[1:] else []
+        title = f"Who is clipped, by {study.group_kind}"
+        return [Section(title, clip_rate_charts, in_text=False)] if clip_rate_charts else []
+    charts = [_bars(study, _lost_title(study), causes, note=note), *clip_rate_charts]
     unit = ", points" if study.measure == "accuracy" else ""
     columns = [
         study.group_kind.capitalize(),
@@ -139,7 +145,11 @@ def _groups_sections(study: StudyResults) -> list[Section]:
         f"In all{unit}",
     ]
     rows = [
-        [g.name, f"{g.examples:,}", *(_gap(study, part) for part in (g.lost.clipping, g.lost.noise, g.lost.total))]
+        [
+            g.name,
+            f"{g.examples:,}",
+            *(_difference_cell(study, part) for part in (g.lost.clipping, g.lost.noise, g.lost.total)),
+        ]
         for g in ranked
     ]
     return [Section(f"Who pays, by {study.group_kind}", [*charts, Table(columns, rows)])]
@@ -156,8 +166,11 @@ def _comparisons_sections(study: StudyResults) -> list[Section]:
         return []
     private = study.arms["private"]
     measure = study.primary_measure.title
-    rows = [[f"{study.protocol.clip} (private arm)", _figures(study, private)[0], "-", *_run_cells(private)]]
-    rows += [[c.name, _figures(study, c.arm)[0], _gap(study, c.gain), *_run_cells(c.arm)] for c in study.comparisons]
+    rows = [[f"{study.protocol.clip} (private arm)", _score_cells(study, private)[0], "-", *_run_cells(private)]]
+    rows += [
+        [c.name, _score_cells(study, c.arm)[0], _difference_cell(study, c.gain), *_run_cells(c.arm)]
+        for c in study.comparisons
+    ]
     note = "A gain is over the private arm, and above zero is better. Each setting has its own learning rate."
     if not all(each.unit == study.protocol.unit for each in study.comparisons):
         note += " The same epsilon for a smaller unit is weaker protection, so a gain there is not free."
@@ -192,7 +205,8 @@ def _protocol_section(study: StudyResults) -> Section:
     probed = "training unit" if p.contribution == "gradient" else "client"
     rows = {
         "Training": f"{counted(p.steps, 'step')} of {p.optimizer} on {counted(p.size, p.unit)}, with "
-        f"{SAMPLING_NAMES[p.sampling]}, batch {p.batch_size:,}, {p.clip} and noise multiplier {p.noise_multiplier:.4g}.",
+        f"{SAMPLING_NAMES[p.sampling]}, batch {p.batch_size:,}, {p.clip} and "
+        f"noise multiplier {p.noise_multiplier:.4g}.",
         "Seeds": f"{', '.join(map(str, p.seeds))}. A seed fixes the initial weights, the batches and the noise.",
         "Held-out data": f"{source} is divided by unit: {counted(p.validation_examples, 'example')} choose learning "
         f"rates, and the other {p.scored_examples:,} give every result.",
@@ -217,9 +231,10 @@ def _protocol_section(study: StudyResults) -> Section:
         ["Arm", f"Validation {chooser} at each learning rate"],
         [(name, _tried(study, arm)) for name, arm in named.items()],
     )
-    return Section(
-        "Protocol", [Table(["Part", "How"], list(rows.items())), *([tried] if p.tuned else [])], in_text=False
-    )
+    tables = [Table(["Part", "How"], list(rows.items()))]
+    if p.tuned:
+        tables.append(tried)
+    return Section("Protocol", tables, in_text=False)
 
 
 def _clip_rate_title(study: StudyResults) -> str:
@@ -237,11 +252,11 @@ def _tried(study: StudyResults, arm: Arm) -> str:
     return "; ".join(f"{'failed' if t.score is None else shown(t.score)} at {t.learning_rate:.3g}" for t in ordered)
 
 
-def _measures(study: StudyResults) -> list[str]:
+def _score_columns(study: StudyResults) -> list[str]:
     return ["Loss"] if study.measure == "loss" else [study.primary_measure.title, "Loss"]
 
 
-def _figures(study: StudyResults, figures: Arm | GroupFigures) -> list[str]:
+def _score_cells(study: StudyResults, figures: Arm | GroupFigures) -> list[str]:
     score = [] if study.measure == "loss" else [_cell(study.score(figures), study.primary_measure.shown)]
     return [*score, _cell(figures.loss, "{:#.3g}".format)]
 
@@ -251,23 +266,24 @@ def _group_table(study: StudyResults, group: GroupCost) -> Table:
     rows = [
         [
             ARMS[name],
-            *_figures(study, own)[first:],
+            *_score_cells(study, own)[first:],
             _cell(own.clip_rate, "{:.1%}".format),
             _cell(own.median_norm, "{:.3g}".format),
         ]
         for name, own in group.arms.items()
     ]
-    return Table(["Arm", *_measures(study)[first:], "Above the threshold", "Median norm"], rows, title=group.name)
+    return Table(["Arm", *_score_columns(study)[first:], "Above the threshold", "Median norm"], rows, title=group.name)
 
 
-def _gap(study: StudyResults, estimate: IntervalEstimate | None) -> str:
+def _difference_cell(study: StudyResults, estimate: IntervalEstimate | None) -> str:
     return _cell(estimate, lambda value: format_difference(study, value))
 
 
 def _cell(estimate: IntervalEstimate | None, show: Callable[[float], str]) -> str:
     if estimate is None:
         return "-"
-    return show(estimate.value) + (f" ({ends})" if (ends := _range(estimate, show)) else "")
+    ends = _range(estimate, show)
+    return f"{show(estimate.value)} ({ends})" if ends else show(estimate.value)
 
 
 def _range(estimate: IntervalEstimate, show: Callable[[float], str]) -> str:
@@ -298,8 +314,8 @@ def _gradient_sections(study: StudyResults) -> list[Section]:
     steps = [snapshot.step for snapshot in course]
     best = least_error(study.errors)
     what = study.protocol.contribution
-    clip_rates = _along(
-        study, _clip_rate_title(study), _by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
+    clip_rates = _step_chart(
+        study, _clip_rate_title(study), _series_by_arm(study, lambda m: m.clip_rate), percent=True, y_range=(0, 1.03)
     )
     norms = [
         Series(
@@ -315,29 +331,27 @@ def _gradient_sections(study: StudyResults) -> list[Section]:
             "Threshold of least error", steps, [snapshot.best_clip for snapshot in course], style="points", colour=2
         ),
     ]
-    layer_charts, layer_tables = _layers(study, course)
+    layer_charts, layer_tables = _layer_blocks(study, course)
+    lowest = min(min(m.norms["p50"], m.threshold, m.best_clip or m.threshold) for m in course)
     steady = len({snapshot.threshold for snapshot in course}) == 1
     charts = [
         clip_rates,
-        _along(
+        _step_chart(
             study,
             f"{what.capitalize()} norms in the private arm",
             norms,
             log_y=True,
-            y_range=(
-                min(min(m.norms["p50"], m.threshold, m.best_clip or m.threshold) for m in course) / 10 or None,
-                None,
-            ),
+            y_range=(lowest / 10 if lowest else None, None),
             note="The band runs from the 10th to the 90th percentile.",
         ),
-        _cosines(
+        _cosine_chart(
             study,
             f"Cosine of the clipped and the true mean {what}",
             lambda snapshot: (snapshot.cosine, snapshot.reversed),
             ("clipping_only", "private"),
             "A ring marks a reversal beyond sampling error. A gap is a mean too near zero to have a direction.",
         ),
-        _cosines(
+        _cosine_chart(
             study,
             f"Cosine of {study.protocol.optimizer}'s step and the true way down",
             lambda snapshot: (snapshot.update_cosine, snapshot.uphill),
@@ -366,8 +380,8 @@ def _gradient_sections(study: StudyResults) -> list[Section]:
             f"{m.step:,}",
             f"{m.clip_rate:.1%}",
             *(f"{m.norms[name]:.3g}" for name in ("p50", "p99")),
-            _cosine(m.cosine, "reversed" * m.reversed),
-            _cosine(m.update_cosine, "uphill" * m.uphill),
+            _cosine_cell(m.cosine, "reversed" if m.reversed else ""),
+            _cosine_cell(m.update_cosine, "uphill" if m.uphill else ""),
             f"{m.best_clip:.3g}",
         ]
         for m in course
@@ -376,11 +390,11 @@ def _gradient_sections(study: StudyResults) -> list[Section]:
     return [Section("Along training", [*charts, *tables], in_text=False)]
 
 
-def _along(study: StudyResults, title: str, series: list[Series], **style: Any) -> Chart:
+def _step_chart(study: StudyResults, title: str, series: list[Series], **style: Any) -> Chart:
     return Chart(title, series, x_label=study.protocol.step.capitalize(), **style)
 
 
-def _by_arm(
+def _series_by_arm(
     study: StudyResults, figure: Callable[[GradientSnapshot], float | None], names: tuple[str, ...] = tuple(ARMS)
 ) -> list[Series]:
     courses = {name: study.arms[name].course for name in names}
@@ -396,7 +410,7 @@ def _by_arm(
     ]
 
 
-def _cosines(
+def _cosine_chart(
     study: StudyResults,
     title: str,
     read: Callable[[GradientSnapshot], tuple[float | None, bool]],
@@ -404,10 +418,10 @@ def _cosines(
     note: str,
 ) -> Chart:
     snapshots = [(snapshot.step, *read(snapshot)) for name in names for snapshot in study.arms[name].course]
-    return _along(
+    return _step_chart(
         study,
         title,
-        _by_arm(study, lambda snapshot: read(snapshot)[0], names),
+        _series_by_arm(study, lambda snapshot: read(snapshot)[0], names),
         y_range=(-1.1, 1.1),
         marks=[Mark("", step, cosine) for step, cosine, flagged in snapshots if flagged and cosine is not None],
         references=[Reference("", y=0)],
@@ -415,7 +429,7 @@ def _cosines(
     )
 
 
-def _layers(study: StudyResults, course: tuple[GradientSnapshot, ...]) -> tuple[list[Chart], list[Table]]:
+def _layer_blocks(study: StudyResults, course: tuple[GradientSnapshot, ...]) -> tuple[list[Chart], list[Table]]:
     layers = sorted(course[0].layer_norms, key=lambda name: -sum(m.layer_norms[name]["p90"] for m in course))
     if len(layers) < 2:
         return [], []
@@ -423,9 +437,12 @@ def _layers(study: StudyResults, course: tuple[GradientSnapshot, ...]) -> tuple[
     steps = [snapshot.step for snapshot in course]
     last = course[-1]
     series = [Series(label, steps, [m.layer_norms[name]["p90"] for m in course]) for name, label in shown.items()]
-    note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."
-    note *= len(layers) > len(shown)
-    chart = _along(study, "Norms by layer, 90th percentile", series, log_y=True, note=f"In the private arm. {note}")
+    note = ""
+    if len(layers) > len(shown):
+        note = f"The largest {len(shown)} of {len(layers)} layers. The study's figures have them all."
+    chart = _step_chart(
+        study, "Norms by layer, 90th percentile", series, log_y=True, note=f"In the private arm. {note}"
+    )
     rows = [[label, *(f"{value:.3g}" for value in last.layer_norms[name].values())] for name, label in shown.items()]
     columns = ["Layer", "10th percentile", "Median", "90th percentile", "99th percentile"]
     return [chart], [
@@ -433,5 +450,5 @@ def _layers(study: StudyResults, course: tuple[GradientSnapshot, ...]) -> tuple[
     ]
 
 
-def _cosine(value: float | None, flag: str) -> str:
+def _cosine_cell(value: float | None, flag: str) -> str:
     return " ".join(filter(None, ["-" if value is None else f"{value:.2f}", flag]))

@@ -15,16 +15,20 @@ Quantiles = dict[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class GradientSnapshot:
-    """The gradients before one step. A cosine is None where a mean is too short for the probes to find its direction.
+    """The per-sample gradients before one step, pooled over the seeds.
+
+    A cosine is None where a mean is too short for the probes to find its direction.
 
     Attributes:
-        clip_rate: The share of units above the threshold, whether or not this arm clips them.
-        norms, layer_norms: Quantiles of the units' gradient norms before clipping, as "p10", "p50", "p90" and "p99".
+        threshold: The clipping norm at this step.
+        clip_rate: The fraction of units above the clipping norm, whether or not this arm clips them.
+        norms: Quantiles of the units' gradient norms before clipping, as "p10", "p50", "p90" and "p99".
+        layer_norms: The same quantiles for each layer.
         cosine: Between the clipped and the true mean gradient, whether or not this arm clips.
-        reversed: That cosine is below zero by more than sampling error, allowing for the number of probes.
-        update_cosine: Between the step that the optimizer took and the true way down.
-        uphill: As `reversed`, for `update_cosine`.
-        errors: The one-step error at each threshold of the grid, in the private arm only.
+        reversed: Whether `cosine` is significantly below zero, allowing for the number of probes.
+        update_cosine: Between the step that the optimizer took and the true direction of descent.
+        uphill: Whether `update_cosine` is significantly below zero.
+        errors: The one-step error at each clipping norm of the grid, in the private arm only.
     """
 
     step: int
@@ -40,12 +44,13 @@ class GradientSnapshot:
 
     @property
     def best_clip(self) -> float | None:
+        """The clipping norm with the least one-step error, or None if none was tried."""
         return least_error(self.errors).clip if self.errors else None
 
 
 @dataclass(frozen=True)
 class TriedRate:
-    """`score` is the protocol's `chosen_by` on the validation part, or None if the run failed."""
+    """A learning rate that the search tried, with its validation score, which is None if the run failed."""
 
     learning_rate: float | None
     score: float | None
@@ -59,6 +64,7 @@ class Arm:
         tried: The learning rates that the search tried, the starting one first.
         rate_gain: What the chosen rate gained over the starting one on the scored part, for the first seed alone.
         failed: Runs whose weights, gradients or held-out loss stopped being finite. No estimate includes them.
+        course: The gradients at each probed step.
         seconds: The median running time of one training, without probes and scoring.
     """
 
@@ -97,7 +103,7 @@ class PrivacyCost:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupFigures:
-    """One group in one arm. The last two are of its training units, over the whole run."""
+    """One group's figures in one arm. `clip_rate` and `median_norm` are of its training units, over the whole run."""
 
     accuracy: IntervalEstimate | None
     auc: IntervalEstimate | None
@@ -109,7 +115,13 @@ class GroupFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupCost:
-    """`pays_more` if it surely loses something, and more than the rest, allowing for the number of groups."""
+    """What privacy costs one group or class.
+
+    Attributes:
+        examples: The number of its scored examples.
+        pays_more: Whether it loses significantly, and significantly more than the rest, allowing for the number of
+            groups.
+    """
 
     name: str
     examples: int
@@ -131,7 +143,11 @@ class SettingComparison:
 
 @dataclass(frozen=True, kw_only=True)
 class StudyProtocol:
-    """`size`, `batch_size` and `probe_size` count units. `chosen_by` is the measure that chose learning rates."""
+    """How a study was run.
+
+    `size`, `batch_size` and `probe_size` count units. `chosen_by` is the key of the measure that chose learning
+    rates.
+    """
 
     epsilon: float
     seeds: tuple[int, ...]
@@ -155,19 +171,22 @@ class StudyProtocol:
 
     @property
     def step(self) -> str:
+        """The word for one step of this kind of training."""
         return "step" if self.federation is None else "round"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StudyResults:
-    """All of it is internal.
+    """All the figures of a study. No guarantee covers them.
 
     Attributes:
         measure: "accuracy", "auc", "r2" or "loss".
         arms: By "ordinary", "clipping_only", "noise_only" and "private".
+        majority_baseline: The accuracy of always giving the commonest class.
+        lost: What clipping and noise cost, in that measure.
         lost_in_loss: As `lost`, but always in the held-out loss.
         group_kind: "group" if the task has groups, and otherwise "class".
-        errors: The private arm's one-step error at each threshold of a grid, averaged over its steps.
+        errors: The private arm's one-step error at each clipping norm of a grid, averaged over its steps.
         planned_guarantee: What a real run with the private arm's settings would have. It is marked void.
     """
 
@@ -184,25 +203,28 @@ class StudyResults:
     planned_guarantee: Guarantee
 
     def ranked_groups(self) -> list[GroupCost]:
-        """Those that lose most come first."""
+        """Return the groups, with those that lose most first."""
         return sorted(self.groups, key=lambda group: -group.lost.total.value if group.lost.total else 0)
 
     def hardest_hit(self) -> list[GroupCost]:
+        """Return the groups that lose significantly more than the rest, with the worst first."""
         return [group for group in self.ranked_groups() if group.pays_more]
 
     def score(self, figures: Arm | GroupFigures) -> IntervalEstimate | None:
+        """Return the level of an arm, or of a group in an arm, in the study's measure."""
         return getattr(figures, self.measure)
 
     @property
     def primary_measure(self) -> QualityMeasure:
+        """The measure that `measure` names."""
         return MEASURES[self.measure]
 
     @property
     def chance(self) -> float | None:
-        """The measure of a model that learned nothing."""
+        """The score of a model that learned nothing, or None if the measure has no such level."""
         return self.majority_baseline if self.measure == "accuracy" else self.primary_measure.chance[1]
 
     @property
     def groups_are_scored(self) -> bool:
-        """One class alone has no AUC."""
+        """Whether any group has a score. Classes have none under AUC, which needs two."""
         return any(self.score(figures) for group in self.groups for figures in group.arms.values())

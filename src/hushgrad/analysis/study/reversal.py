@@ -23,12 +23,12 @@ _STEPS = 200
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Reversal(Reportable):
-    """Gradient +1 with probability 0.9 and -10 with probability 0.1. It uses no data, so nothing here is internal.
+    """The example of a gradient that is +1 with probability 0.9, and -10 otherwise. It uses no private data.
 
     Attributes:
         split: Exact, for 32 independent draws and noise multiplier 1.
-        engine_means: The clipped mean that the gradient engine gives at each of the split's thresholds.
-        trained: By batch size, the mean gradient that private training at threshold 1 hands to the optimizer.
+        engine_means: The clipped mean that the gradient engine gives at each of the split's clipping norms.
+        trained: By batch size, the mean gradient that private training with clipping norm 1 hands to the optimizer.
     """
 
     split: ErrorSplit
@@ -36,13 +36,16 @@ class Reversal(Reportable):
     trained: dict[int, IntervalEstimate]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every figure, as JSON can hold it."""
         trained = [{"batch_size": size, "mean_gradient": asdict(mean)} for size, mean in self.trained.items()]
         return {**self.split.to_dict(), "engine_means": list(self.engine_means), "trained": trained, "internal": []}
 
     def page(self) -> Page:
+        """Return the report."""
         errors = self.split.errors
         best = self.split.best
         truth = self.split.true_mean.item()
+        # Adding zero turns -0.0 into 0.0.
         exact = dict(zip(_CLIP_NORMS, self.split.clipped_means[:, 0].round(12) + 0, strict=True))
         at_one = errors[_CLIP_NORMS.index(1)]
         heading = "still points" if best.clip in self.split.reversed_at else "no longer points"
@@ -57,13 +60,10 @@ class Reversal(Reportable):
             references=[Reference("zero", y=0)],
             note=f"Above zero, it points against the true mean of {truth:.4g}.",
         )
-        rows = [
-            [
-                f"{x:.10g}"
-                for x in (e.clip, mean, *(round(p, 12) for p in (e.squared_bias, e.variance, e.noise, e.total)))
-            ]
-            for e, mean in zip(errors, exact.values(), strict=True)
-        ]
+        rows = []
+        for error, mean in zip(errors, exact.values(), strict=True):
+            parts = [round(part, 12) for part in (error.squared_bias, error.variance, error.noise, error.total)]
+            rows.append([f"{value:.10g}" for value in (error.clip, mean, *parts)])
         trained = [
             (size, f"{mean.value:+.3f}", f"{mean.low:+.3f} to {mean.high:+.3f}") for size, mean in self.trained.items()
         ]
@@ -110,6 +110,7 @@ class Reversal(Reportable):
 
 
 def reversal() -> Reversal:
+    """Work the example out exactly, in the gradient engine and in real private training, and return all three."""
     gradients = torch.tensor(_GRADIENTS).unsqueeze(1)
     with torch.random.fork_rng([]):
         model = nn.Linear(1, 1, bias=False)
@@ -122,7 +123,7 @@ def reversal() -> Reversal:
 
 
 def _loss(model: nn.Module, inputs: Tensor) -> Tensor:
-    """Its gradient is the input, whatever the weight."""
+    """A loss whose gradient is the input, whatever the weight."""
     return model(inputs)[:, 0]
 
 

@@ -1,10 +1,7 @@
-"""A whole study, from a task to its figures."""
+"""`hg.study`: trains every arm and comparison, and returns their figures."""
 
-import sys
-import time
 import warnings
-from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -12,12 +9,12 @@ from typing import Any
 import torch
 
 from hushgrad import checks
-from hushgrad.analysis.experiments.fresh import refuse_shared_weights
-from hushgrad.analysis.experiments.output import describe_clipping
+from hushgrad.analysis.experiments.fresh import check_setting_names, check_task, refuse_shared_weights
+from hushgrad.analysis.experiments.internals import seeded
+from hushgrad.analysis.experiments.output import Progress, describe_clipping, progress_printer
 from hushgrad.analysis.experiments.probes import FOLDS
-from hushgrad.analysis.experiments.runs import UNSUPPORTED_SETTINGS, seeded
 from hushgrad.analysis.study.arms import train_arm
-from hushgrad.analysis.study.design import StudyDesign, central_design
+from hushgrad.analysis.study.design import Compare, ProbeOptions, StudyDesign, central_design
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.analysis.study.report import Study
@@ -45,63 +42,73 @@ def study(
     *,
     epsilon: float | None = None,
     seeds: int = 3,
-    compare: Any = None,
+    compare: Compare = None,
     tune: bool = True,
     probes: int | None = None,
     probe_size: int | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Study:
-    """Train `task` with and without clipping and noise, and measure what each costs, and whom. The result is internal.
+    """Train `task` with and without clipping and noise, and measure what each costs, and whom.
 
     It takes about five trainings for each of the four arms and each comparison.
 
     Args:
-        seeds: how many times to train each arm, up to 100. An interval needs two.
-        compare: other settings to train privately: thresholds, clipping policies or their names, `hg.Units`, "mean"
-            or "sum" for a unit's gradients, and "row" for single examples. By default a quarter and four times
-            the threshold, adaptive clipping, and "row" where the task has units.
-        tune: choose each arm's learning rate by the same search. Otherwise all keep the one that training would take.
-        probes, probe_size: how often in a run to look at the gradient, and on how many units. By default 3 to 8
-            times, on a twentieth of the units that training reads.
-        progress: name each run on standard error.
-        settings: `hushgrad train`'s, such as `delta`, `epochs`, `batch_size`, `clip` and `learning_rate`. What is
-            left out comes from the task's recipe. `insecure_seed` is the first seed, by default 0. With `protect` and
-            `clients` the run is federated, and the settings are `hushgrad federate`'s.
+        task: What to train. Without test data, a quarter of its units is held out.
+        epsilon: The budget of the private arm. Give this or `noise_multiplier`.
+        seeds: How many times to train each arm, up to 100. An interval needs two.
+        compare: Other settings to train privately: clipping norms, clipping policies or their names, `hg.Units`,
+            "mean" or "sum" for a unit's gradients, and "row" for single examples. By default a quarter and four
+            times the clipping norm, adaptive clipping, and "row" where the task has units.
+        tune: Choose each arm's learning rate by the same search. Otherwise all keep the one that training would
+            take.
+        probes: How often in a run to measure the gradients. By default 3 to 8 times.
+        probe_size: The units in one probe. By default all the probes read a twentieth of what training does.
+        progress: Name each run on standard error.
+        **settings: Those of `hushgrad train`, such as `delta`, `epochs`, `batch_size`, `clip` and `learning_rate`.
+            What is left out comes from the task's recipe. `insecure_seed` is the first seed, by default 0. With
+            `protect` and `clients` the run is federated, and the settings are those of `hushgrad federate`.
+
+    Returns:
+        The figures and their report. They are computed from the data, and no guarantee covers them.
+
+    Raises:
+        SettingError: If a setting is unknown, out of range, or of no use in a study.
+        DataError: If there are too few units or too many groups, or a held-out loss is not finite.
+        ModelError: If the task's model function does not give a new model with the same weights for the same seed.
     """
-    if not isinstance(task, Task):
-        raise SettingError(f"task must be an hg.Task, but is a {type(task).__name__}.")
-    kind = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
-    for name in settings:
-        checks.choice("a setting's name", name, [f.name for f in fields(kind) if f.name not in UNSUPPORTED_SETTINGS])
-    if kind is FederatedSettings:
+    check_task(task)
+    settings_class = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
+    check_setting_names(settings, settings_class)
+    if settings_class is FederatedSettings:
         checks.choice("protect", settings.get("protect"), ("client", "record"))
     if checks.count("seeds", seeds) > MAX_SEEDS:
         raise SettingError(f"seeds must be at most {MAX_SEEDS}, but is {seeds}.")
-    probing = (
-        None if probes is None else checks.count("probes", probes, least=2),
-        None if probe_size is None else checks.count("probe_size", probe_size, least=2 * FOLDS),
+    probing = ProbeOptions(
+        probes=None if probes is None else checks.count("probes", probes, least=2),
+        size=None if probe_size is None else checks.count("probe_size", probe_size, least=2 * FOLDS),
     )
-    first = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
+    first_seed = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
     device = usable_device(settings.pop("device", None))
-    chosen = kind(epsilon=epsilon, insecure_seed=first, device=device, **settings)
-    central = chosen if isinstance(chosen, Settings) else chosen.central
+    resolved = settings_class(epsilon=epsilon, insecure_seed=first_seed, device=device, **settings)
+    central = resolved if isinstance(resolved, Settings) else resolved.central
     with warnings.catch_warnings():
         # A hopeless setting is a fair thing to study, and the result says more than the warning.
         warnings.simplefilter("ignore", UtilityWarning)
         with seeded(central):
-            task = draft(task, chosen) if isinstance(chosen, Settings) else for_federation(task)
+            task = draft(task, resolved) if isinstance(resolved, Settings) else for_federation(task)
             held = HeldOut(task, _checked_model(task, central))
-            if isinstance(chosen, Settings):
-                design = central_design(held, chosen, compare, probing)
+            if isinstance(resolved, Settings):
+                design = central_design(held, resolved, compare, probing)
             else:
-                design = federated_design(held, chosen, task, compare, probing)
-            return _run_study(held, design, range(first, first + seeds), tune, _teller(progress))
+                design = federated_design(held, resolved, task, compare, probing)
+            tell = progress_printer("Study", enabled=progress)
+            return _run_study(held, design, range(first_seed, first_seed + seeds), tune, tell)
 
 
-def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tell: Callable[[str], None]) -> Study:
+def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tell: Progress) -> Study:
     private = design.private
-    start = design.learning_rate
+    start_rate = design.learning_rate
     recipe = held.task.recipe
     schedule = private.schedule
     settings = private.settings
@@ -109,7 +116,7 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
     grid = () if schedule is None else schedule.grid
     planned = replace(design.guarantee, void=_VOID, run_id=None)
 
-    control = partial(replace, private, schedule=schedule and replace(schedule, grid=()))
+    control = partial(replace, private, schedule=None if schedule is None else replace(schedule, grid=()))
     setups = {
         "ordinary": control(name=ARMS["ordinary"], clipped=False, noised=False),
         "clipping_only": control(name=ARMS["clipping_only"], noised=False),
@@ -117,12 +124,12 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
         "private": private,
     }
     runs_of = partial(train_arm, held=held, seeds=seeds, tune=tune, tell=tell)
-    by_arm = {name: runs_of(setup, start=start) for name, setup in setups.items()}
+    by_arm = {name: runs_of(setup, start=start_rate) for name, setup in setups.items()}
     comparisons = []
     for other, unit in design.others:
         rate = by_arm["private"].runs[0].learning_rate
         if rate is not None and issubclass(design.optimizer, torch.optim.SGD):
-            # Its clipped steps grow with the threshold, so this starts the search at steps of the same length.
+            # Its clipped steps grow with the clipping norm, so this starts the search at steps of the same length.
             usual = usual_threshold(policy, recipe.clip)
             rate *= usual / usual_threshold(other.settings.policy(recipe), usual)
         comparisons.append(compare_setting(other.name, unit, runs_of(other, start=rate), by_arm["private"], held))
@@ -133,7 +140,7 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
         clip=describe_clipping(policy),
         optimizer=design.optimizer.__name__,
         **design.facts,
-        tuned=tune and start is not None,
+        tuned=tune and start_rate is not None,
         chosen_by=held.selection_measure.key,
         has_test_data=held.task.test is not None,
         validation_examples=len(held.validation),
@@ -157,7 +164,7 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
 
 
 def _checked_model(task: Task, settings: Settings) -> torch.nn.Module:
-    """A first model, once it is known that a seed gives every arm its own copy of the same one."""
+    """Return an untrained model, after checking that a seed gives every arm its own copy of the same one."""
     models = []
     for _ in range(2):
         with seeded(settings):
@@ -171,13 +178,3 @@ def _checked_model(task: Task, settings: Settings) -> torch.nn.Module:
             "Draw them from the global generator of torch or NumPy."
         )
     return models[0]
-
-
-def _teller(progress: bool) -> Callable[[str], None]:
-    started = time.monotonic()
-
-    def tell(what: str) -> None:
-        if progress:
-            print(f"Study: {what}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
-
-    return tell

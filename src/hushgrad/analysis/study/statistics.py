@@ -1,4 +1,4 @@
-"""From the runs of a study to its figures."""
+"""A study's figures from its runs: paired differences between the arms, by group, and the pooled probes."""
 
 import math
 import statistics
@@ -35,6 +35,8 @@ RunsByArm = Mapping[str, ArmRuns]
 
 
 def summarise_arm(arm_runs: ArmRuns, held: HeldOut, grid: Sequence[float]) -> Arm:
+    """Return one arm's figures over its seeds. `grid` has the clipping norms that its probes tried."""
+
     def validated(run: SeedRun) -> float | None:
         return None if run.scores is None else held.selection_measure.of(run.scores.of(held.validation))
 
@@ -62,7 +64,7 @@ def summarise_arm(arm_runs: ArmRuns, held: HeldOut, grid: Sequence[float]) -> Ar
 def _contrast(
     held: HeldOut, *terms: tuple[float, ArmRuns], among: np.ndarray | None = None, in_loss: bool = False
 ) -> np.ndarray:
-    """A weighted sum of the trials' merits (seeds, scored examples), over the seeds at which they all finished."""
+    """Return a weighted sum of the arms' signed values, (seeds, scored examples), at the seeds where all finished."""
     weights, by_arm = zip(*terms, strict=True)
     by_seed = [[run.scores for run in runs] for runs in zip(*(arm_runs.runs for arm_runs in by_arm), strict=True)]
     measure = LOSS if in_loss else held.measure
@@ -75,6 +77,8 @@ def _contrast(
 
 
 def compare_setting(name: str, unit: str, arm_runs: ArmRuns, private: ArmRuns, held: HeldOut) -> SettingComparison:
+    """Return another setting's figures, with its gain over the private arm, overall and by group."""
+
     def gain(among: np.ndarray | None = None) -> IntervalEstimate | None:
         return over_seeds_and_units(_contrast(held, (1, arm_runs), (-1, private), among=among), held.owners, among)
 
@@ -90,6 +94,8 @@ def compare_setting(name: str, unit: str, arm_runs: ArmRuns, private: ArmRuns, h
 def privacy_cost(
     by_arm: RunsByArm, held: HeldOut, among: np.ndarray | None = None, *, in_loss: bool = False
 ) -> PrivacyCost:
+    """Return what clipping and noise cost the examples in the mask `among`, in the study's measure or in the loss."""
+
     def estimate(**weights: float) -> IntervalEstimate | None:
         values = _contrast(
             held, *((weight, by_arm[name]) for name, weight in weights.items()), among=among, in_loss=in_loss
@@ -109,7 +115,10 @@ def privacy_cost(
 
 
 def group_costs(by_arm: RunsByArm, held: HeldOut, owners: np.ndarray | None) -> tuple[GroupCost, ...]:
-    """`owners` gives each training example's unit. A unit counts in every group that it has an example in."""
+    """Return each group's figures.
+
+    `owners` gives each training example's unit. A unit counts in every group that it has an example in.
+    """
     found = []
     for index, name in enumerate(held.group_names):
         among = held.groups == index
@@ -132,7 +141,7 @@ def group_costs(by_arm: RunsByArm, held: HeldOut, owners: np.ndarray | None) -> 
 
 
 def _levels(arm_runs: ArmRuns, held: HeldOut, among: np.ndarray | None = None) -> dict[str, IntervalEstimate | None]:
-    """By each measure's key."""
+    """Return an arm's level by each measure's key, with None for the measures that do not apply."""
     levels: dict[str, IntervalEstimate | None] = dict.fromkeys(MEASURES)
     for measure in {LOSS, held.measure, LOSS if held.untrained.right is None else ACCURACY}:
         signed_values = np.array(
@@ -151,7 +160,7 @@ def _group_figures(arm_runs: ArmRuns, held: HeldOut, among: np.ndarray, members:
 def _clip_rate_and_norm(
     arm_runs: ArmRuns, members: np.ndarray | None = None
 ) -> tuple[IntervalEstimate | None, IntervalEstimate | None]:
-    """Over the whole run, of the units that are `members`, or of all."""
+    """Return the clip rate and the median gradient norm over the whole run, of the units `members` or of all."""
     rates = []
     medians = []
     for probes in filter(None, (run.probes for run in arm_runs.finished)):
@@ -165,14 +174,18 @@ def _clip_rate_and_norm(
             medians.append(np.quantile(norms.ravel(), 0.5, weights=weights.ravel(), method="inverted_cdf"))
     rate = over_seeds(rates)
     median = over_seeds(medians)
-    return rate and rate.within(0, 1), median and median.within(0, math.inf)
+    if rate is None or median is None:
+        return None, None
+    return rate.within(0, 1), median.within(0, math.inf)
 
 
 def pool_probes(runs: Sequence[Sequence[GradientProbe]], grid: Sequence[float]) -> tuple[GradientSnapshot, ...]:
+    """Return a snapshot for each probed step, from the probes of every seed's run."""
     return tuple(_snapshot(probes, grid, SIGNIFICANCE / len(runs[0])) for probes in zip(*runs, strict=True))
 
 
 def errors_over_the_run(runs: Sequence[Sequence[GradientProbe]], grid: Sequence[float]) -> tuple[StepError, ...]:
+    """Return the one-step error at each clipping norm of `grid`, averaged over the seeds and the steps."""
     if not runs or not runs[0]:
         return ()
     splits = np.array([[probe.split for probe in run] for run in runs])
@@ -180,7 +193,7 @@ def errors_over_the_run(runs: Sequence[Sequence[GradientProbe]], grid: Sequence[
 
 
 def _step_weights(probes: Sequence[GradientProbe]) -> np.ndarray:
-    """How many steps each probe is the nearest to, which is its weight in a mean over the run."""
+    """Return the number of steps that each probe is the nearest to, which is its weight in a mean over the run."""
     steps = np.array([probe.step for probe in probes])
     return np.diff([steps[0] - 0.5, *(steps[1:] + steps[:-1]) / 2, steps[-1] + 0.5])
 
@@ -208,7 +221,7 @@ def _snapshot(probes: Sequence[GradientProbe], grid: Sequence[float], significan
 def _cosine(
     products: Sequence[ProbeEstimate], squares: Sequence[Sequence[ProbeEstimate]], significance: float
 ) -> tuple[float | None, bool]:
-    """The seeds' cosines, weighted by their lengths, and whether that is surely below zero."""
+    """Return the seeds' mean cosine, weighted by the vectors' lengths, and whether it is significantly below zero."""
     product = _pooled(products)
     negative = interval(product.value, [(product.variance, (FOLDS - 1) * len(products))], significance).sign < 0
     resolved = all(square.value > 2 * math.sqrt(square.variance) for square in map(_pooled, squares))
