@@ -4,6 +4,7 @@ They are demonstrations. None of them decides whether an audit passes.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -22,6 +23,7 @@ from hushgrad.analysis.audit.harness import NO_NOISE, CentralHarness, Harness
 from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Roc
 from hushgrad.analysis.audit.units import AuditRecords, UnitSet
 from hushgrad.analysis.experiments.measures import score_examples
+from hushgrad.errors import DivergedError
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients import Population
@@ -149,7 +151,9 @@ def infer_membership(harness: Harness) -> Membership:
 
     def roc(noise: bool) -> Roc:
         run = harness.start(trained, seed, noise=noise)
-        run.training.fit(progress=False)
+        # A model that diverged tells no unit from another, which is what the curve then shows.
+        with suppress(DivergedError):
+            run.training.fit(progress=False)
         return roc_of(harness.losses(run.model, members), harness.losses(run.model, others, records), rates)
 
     seed = harness.seed()

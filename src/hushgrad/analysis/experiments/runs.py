@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad.analysis.experiments.internals import keyed_randomness, optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
+from hushgrad.errors import DivergedError
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, FlatClip
 from hushgrad.gradients.engine import Parameters
@@ -22,6 +23,7 @@ from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.run import Prepared, prepare
 from hushgrad.training.averaging import MovingAverage, put_weights
+from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.optimizing import Optimizing
 
 # Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
@@ -102,11 +104,7 @@ def set_learning_rate(run: StartedRun, rate: float | None) -> None:
 
 def is_finite(model: nn.Module) -> bool:
     """Return whether all the trained weights of `model` are finite."""
-    return all(parameter.isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
-
-
-class Diverged(Exception):
-    """Most of a batch's gradients are not finite."""
+    return first_non_finite(trained_weights(model)) is None
 
 
 def _private_steps(run: Prepared) -> Iterator[None]:
@@ -209,4 +207,4 @@ def autograd_microbatch_size(
 def check_gradients(non_finite: int, units: int) -> None:
     """Stop a run as diverged if most of a batch's gradients are not finite."""
     if non_finite > max(_MAX_NON_FINITE, units / 2):
-        raise Diverged
+        raise DivergedError("Training diverged: most of a batch's gradients are not finite.")

@@ -16,10 +16,11 @@ from hushgrad.accounting import Plan
 from hushgrad.analysis.experiments.internals import NormEngine, count_fraction, optimizer_filter, seeded
 from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for, score_examples
 from hushgrad.analysis.experiments.output import Progress, describe_clipping
-from hushgrad.analysis.experiments.runs import Diverged, RunSetup, StartedRun, is_finite, set_learning_rate
+from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, is_finite, set_learning_rate
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
+from hushgrad.errors import DivergedError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
 from hushgrad.gradients.units import Batch
@@ -170,7 +171,7 @@ class MeasuredTrainer:
         """Train one run, calling each watcher before each step, and return the model.
 
         Raises:
-            Diverged: If training diverges. Weights that are not finite give no gradient, and would seem to leak
+            DivergedError: If training diverges. Weights that are not finite give no gradient, and would seem to leak
                 nothing.
         """
         with seeded(replace(self.settings, insecure_seed=seed)):
@@ -181,7 +182,7 @@ class MeasuredTrainer:
                 next(run.steps)
             next(run.steps, None)
         if not is_finite(run.model):
-            raise Diverged
+            raise DivergedError("Training diverged: the weights are not finite.")
         return run.model
 
 
@@ -306,7 +307,7 @@ def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Progres
         tell(name.lower())
         variations.append(_variation(name, other, None, None))
         # Too little noise or too large a clipping norm may diverge, which is itself a finding.
-        with suppress(Diverged):
+        with suppress(DivergedError):
             trace = Trace(design.studied, design.measured)
             model = other.train(design.seeds[0], trace)
             variations[-1] = _variation(name, other, trace.levels, model)

@@ -18,14 +18,14 @@ from hushgrad.analysis.experiments.fresh import check_setting_names, check_task,
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import MAX_GROUPS
 from hushgrad.analysis.experiments.output import describe_clipping, progress_printer
-from hushgrad.analysis.experiments.runs import Diverged, learning_rate_of
+from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.measurement import InstanceDesign, MeasuredTrainer, Measurements, measure_runs
 from hushgrad.analysis.instances.one_step import DIRECTIONS, divergence
 from hushgrad.analysis.instances.report import InstancePrivacy
 from hushgrad.analysis.instances.results import InstanceProtocol
 from hushgrad.analysis.instances.statistics import LeakageStatistics, group_leakage
-from hushgrad.errors import DataError, SettingError, UtilityWarning
+from hushgrad.errors import DataError, DivergedError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task
@@ -124,7 +124,7 @@ def instance_privacy(
         groups = _group_labels(trainer)
         try:
             measurements = measure_runs(trainer, design, tell)
-        except Diverged:
+        except DivergedError:
             raise SettingError(
                 "Training diverged, so its gradients say nothing about the records. Lower the learning rate, and "
                 "bring the inputs to a scale near 1."

@@ -12,8 +12,9 @@ from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.output import Progress
 from hushgrad.analysis.experiments.probes import GradientProbe
-from hushgrad.analysis.experiments.runs import Diverged, RunSetup, is_finite, set_learning_rate
+from hushgrad.analysis.experiments.runs import RunSetup, is_finite, set_learning_rate
 from hushgrad.analysis.study.held_out import HeldOut
+from hushgrad.errors import DivergedError
 
 RATE_FACTOR = 3
 
@@ -93,7 +94,7 @@ def train(setup: RunSetup, score: Callable[[nn.Module], Scores], seed: int, rate
             scores = score(run.model) if is_finite(run.model) else None
         except Exception as error:
             # Code that checks its inputs raises once the weights have blown up. Any other error is the user's to see.
-            if not isinstance(error, Diverged) and is_finite(run.model):
+            if not isinstance(error, DivergedError) and is_finite(run.model):
                 raise
     # A study squares its losses, and beyond this a run has failed in all but name.
     usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
