@@ -82,7 +82,7 @@ def to_data_url(pixels: np.ndarray) -> str:
 def _draw_lines(axes: Axes, chart: Chart) -> None:
     axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
     for series, colour in zip(chart.series, colours(chart), strict=True):
-        x = _numbers(series.x, chart.log_x)
+        x = _numbers(series.x, chart.log_x)  # type: ignore[arg-type]
         y = _numbers(series.y, chart.log_y)
         line = _LINE_STYLES[series.style]
         marker = "o" if "points" in series.style or np.isfinite(y).sum() == 1 else "none"

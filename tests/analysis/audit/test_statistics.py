@@ -34,7 +34,9 @@ def test_the_best_of_several_guesses_keeps_its_confidence_where_the_bound_is_tig
     for _ in range(100):
         included = random.random(100) < 0.5
         told = included == (random.random(100) < expit(1))
-        bounds.append(best_guesses(told + random.random(100) / 2, included, delta=1e-9, level=0.4).epsilon_lower_bound)
+        bounds.append(
+            best_guesses(told + random.random(100) / 2, included, delta=1e-9, significance=0.4).epsilon_lower_bound
+        )
     assert 0.1 < np.mean(np.array(bounds) > 1) <= 0.4
 
 

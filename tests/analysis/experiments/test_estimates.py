@@ -17,7 +17,7 @@ def test_intervals_of_one_source_are_students():
 
 
 @pytest.mark.parametrize(("by_seed", "by_unit"), [(1, 0), (0, 1), (0.15, 1)])
-@pytest.mark.parametrize("less_the_rest", [False, True])
+@pytest.mark.parametrize("minus_rest", [False, True])
 def test_intervals_cover_the_truth_when_seeds_and_whole_units_vary(by_seed, by_unit, minus_rest):
     random, covered = np.random.default_rng(0), []
     owners = np.arange(60).repeat(random.integers(1, 12, 60))

@@ -67,7 +67,7 @@ def test_the_probed_private_arm_gives_the_weights_that_train_releases(tmp_path, 
     assert all(torch.equal(value, released[name]) for name, value in model.state_dict().items())
 
 
-@pytest.mark.parametrize(("clipped", "plain_size"), [(True, None), (False, None), (False, 7)])
+@pytest.mark.parametrize(("clipped", "autograd_microbatch"), [(True, None), (False, None), (False, 7)])
 def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, autograd_microbatch):
     task = plane(layered, recipe=RECIPE, units=torch.arange(200) // 4)
     reference = prepare(task, SETTINGS)
@@ -88,7 +88,7 @@ def test_the_noiseless_arms_are_a_plain_loop_over_the_private_batches(clipped, a
 
 
 @pytest.mark.parametrize(
-    ("clip", "plain_size"),
+    ("clip", "autograd_microbatch"),
     [
         (0.5, None),
         (0.5, 64),

@@ -46,7 +46,7 @@ def sensitivity_check(harness: Harness) -> AuditCheck:
     seed = int(harness.random.integers(2**62))
     own = [
         harness.own_units[[unit]].changed(weight=harness.strength)
-        for unit in (harness.own_units.sizes.argmax(), *harness.random.choice(harness.nonempty, _OWN_UNITS - 1))
+        for unit in (int(harness.own_units.sizes.argmax()), *harness.random.choice(harness.nonempty, _OWN_UNITS - 1))
     ]
 
     def canaries_of(strengths: list[float]) -> UnitSet:
@@ -213,11 +213,11 @@ def correlation_check(steps: np.ndarray, stream: np.ndarray) -> AuditCheck:
     overlaps = np.arange(len(run) - 1, 0, -1)
     limit = math.sqrt(2 * math.log(2 * (pairs.size + len(run) + 1) / FALSE_ALARM))
     highest = np.abs(pairs).max(initial=0)
-    probability = limit / math.sqrt(signs.shape[1])
-    found = f"the signs of two steps' noise correlate by up to {highest:.2f}, and chance allows {probability:.2f}"
+    allowed = limit / math.sqrt(signs.shape[1])
+    found = f"the signs of two steps' noise correlate by up to {highest:.2f}, and chance allows {allowed:.2f}"
     scores = np.abs(shifted) / np.sqrt(overlaps)
-    if highest <= probability and scores.max(initial=0) > limit:
+    if highest <= allowed and scores.max(initial=0) > limit:
         worst = int(scores.argmax())
         found = f"the signs of draws {worst + 1:,} apart correlate by {shifted[worst] / overlaps[worst]:.2f}"
         return AuditCheck("noise correlation", False, found)
-    return AuditCheck("noise correlation", bool(highest <= probability), found)
+    return AuditCheck("noise correlation", bool(highest <= allowed), found)

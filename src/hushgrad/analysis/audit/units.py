@@ -112,9 +112,11 @@ class AuditRecords(Records):
         return len(self._examples)
 
     def generators(self) -> list[Any]:
+        """Return the generators that the underlying records draw from."""
         return self._records.generators()
 
     def groups(self, indices: Tensor) -> Iterator[Group]:
+        """Return the examples at `indices`, in groups that can each be stacked into a batch."""
         asked = self._examples[indices.numpy()]
         for group in self._records.groups(torch.from_numpy(asked["row"].copy())):
             own = asked[group.positions.numpy()]

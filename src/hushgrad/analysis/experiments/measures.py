@@ -64,9 +64,11 @@ class RecordSubset(Records):
         return len(self._rows)
 
     def generators(self) -> list[Any]:
+        """Return the generators that the underlying records draw from."""
         return self._records.generators()
 
     def groups(self, indices: Tensor) -> Iterable[Group]:
+        """Return the examples at `indices`, in groups that can each be stacked into a batch."""
         return self._records.groups(self._rows[indices])
 
 

@@ -140,11 +140,13 @@ class UnitGradients:
         return len(self._population)
 
     def parameters(self) -> Parameters:
+        """Return the trained parameters, by name."""
         return self._engine.trained(self._choose)
 
     def sums(
         self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, reseed: Reseed
     ) -> list[GradientSum]:
+        """Return the sum of the units' gradients under each of `clips`."""
         reseed(self._population.records.generators())
         return self._engine.compare(self._population.batch(units, stream), clips, self._choose, reseed)
 

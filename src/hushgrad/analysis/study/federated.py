@@ -68,6 +68,7 @@ class FederatedSetup(RunSetup):
         return prepare(self.task, settings)
 
     def start(self, seed: int) -> StartedRun:
+        """Build the federation from `seed`, and return the run before its first round."""
         run = self.prepared(seed)
         recorder = None
         if self.schedule is not None:
@@ -94,11 +95,13 @@ class ClientUpdates:
         return len(self._clients)
 
     def parameters(self) -> Parameters:
+        """Return the trained parameters, by name."""
         return self._trainer.parameters()
 
     def sums(
         self, units: Tensor, clips: list[float | ClipPolicy], stream: Keystream, reseed: Reseed
     ) -> list[GradientSum]:
+        """Train the clients `units` locally, and return the sum of their updates under each of `clips`."""
         parameters = self.parameters()
         totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
         for updates in self._trainer.updates(map(self._clients.__getitem__, units.tolist()), stream):
