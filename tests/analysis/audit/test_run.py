@@ -109,6 +109,19 @@ def test_records_that_are_not_finite_hide_no_fault(monkeypatch):
         quick(task, **BRIEF)
 
 
+def test_a_gradient_that_is_not_finite_and_gets_through_fails_the_sensitivity_check(monkeypatch):
+    add_noise = GradientMechanism.release_gradient
+
+    def letting_it_through(self, total, *arguments):
+        add_noise(self, total, *arguments)
+        total.flat.add_(0 * total.norms.sum())
+
+    monkeypatch.setattr(GradientMechanism, "release_gradient", letting_it_through)
+    result = quick(small_task(), **BRIEF)
+    assert result.failed == ["sensitivity"]
+    assert "the worst was a gradient that is not finite" in result.checks[2].found
+
+
 def test_an_audit_whose_canaries_do_not_arrive_is_refused(monkeypatch):
     monkeypatch.setattr(Bound, "scales", lambda self, norms: torch.zeros_like(norms))
     with pytest.raises(hg.ModelError, match="did not reach"):

@@ -224,6 +224,10 @@ class Harness(ABC):
 
         def look(*_: object) -> None:
             handed.update({name: p.grad.to_dense().clone() for name, p in parameters.items() if p.grad is not None})
+            # A fault that lets NaN through must fail its check, and not end the audit as a run that diverged.
+            for parameter in parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
 
         run.optimizer.register_step_pre_hook(look)
         normalised = isinstance(self.policy, AdaptiveClip) and self.policy.normalise
