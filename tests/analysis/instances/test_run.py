@@ -232,9 +232,6 @@ class Augmented:
         return (SIZES[row, None] * (self.change(self.own) if row == 39 else 1),)
 
 
-UNSEEN = random.Random(0)
-
-
 @pytest.mark.parametrize(
     ("change", "kind"),
     [
@@ -242,7 +239,7 @@ UNSEEN = random.Random(0)
         (lambda own: 1 + (torch.rand(()).item() < 1e-6), "estimate"),
         (lambda own: 1 + (random.random() < 1e-6), "estimate"),
         (lambda own: 1 + int(own.random() < 1e-6), "estimate"),
-        (lambda own: UNSEEN.random(), "estimate"),
+        (lambda own: random.SystemRandom().random(), "estimate"),
     ],
 )
 def test_a_draw_for_any_record_rules_out_a_bound_even_if_it_changes_nothing(change, kind):
@@ -315,7 +312,7 @@ SHARED = at_zero()
         (steady(), {"ledger": "budget.json"}, "ledger"),
         (steady(), {"noise_multiplier": 1e-3}, "noise multiplier"),
         (replace(steady(), model=lambda: SHARED), {}, "same weights"),
-        (hg.Task(at_zero, sgd(1e38), (SIZES[:, None], SIZES), squared_error), {"clip": 1e6}, "diverged"),
+        (hg.Task(at_zero, sgd(1e18, weight_decay=1e18), (SIZES[:, None], SIZES), squared_error), {}, "diverged"),
     ],
 )
 def test_what_the_theorems_do_not_cover_is_refused(task, options, message):

@@ -82,7 +82,7 @@ def test_failed_runs_are_counted_and_left_out():
 
 def test_a_study_in_which_everything_fails_still_reports():
     study = hg.study(
-        replace(skewed(), optimizer=sgd(1e30)),
+        replace(skewed(), optimizer=sgd(1e18)),
         epsilon=8,
         seeds=2,
         probe_size=8,

@@ -57,6 +57,8 @@ class RecordSubset(Records):
     """The examples of `records` at the given rows, without a copy."""
 
     def __init__(self, records: Records, rows: np.ndarray) -> None:
+        # The engine screens this for state that carries between examples. Its rows are not those of the subset.
+        self.source = records.source
         self._records = records
         self._rows = torch.from_numpy(rows)
 
