@@ -114,26 +114,26 @@ class ErrorSplit(Reportable):
         best = self.best
         backwards = self.reversed_at
         finding = [
-            f"Of these thresholds, {best.clip:.4g} has the least one-step error, {best.total:.4g}: "
+            f"Of these clipping norms, {best.clip:.4g} has the least one-step error, {best.total:.4g}: "
             f"{best.squared_bias:.4g} squared bias, {best.variance:.4g} sampling variance and {best.noise:.4g} noise."
         ]
         if backwards:
             finding.append(
-                f"Clipping reverses the mean gradient at {len(backwards)} of the {len(self.errors)} thresholds, "
+                f"Clipping reverses the mean gradient at {len(backwards)} of the {len(self.errors)} clipping norms, "
                 f"the largest being {max(backwards):.4g}. A step there goes uphill, however large the batch."
             )
         rows = [
             (e.clip, e.squared_bias, e.variance, e.noise, e.total, f"{e.clip_rate:.0%}", cosine)
             for e, cosine in zip(self.errors, self.cosines, strict=True)
         ]
-        table = Table(("Threshold", "Squared bias", "Variance", "Noise", "Total", "Clipped", "Cosine"), rows)
+        table = Table(("Clipping norm", "Squared bias", "Variance", "Noise", "Total", "Clipped", "Cosine"), rows)
         return Page(
             title="The error of one step",
             subtitle=f"{SAMPLING_NAMES[self.sampler.name].capitalize()}, batch {self.sampler.batch_size:,}, "
             f"noise multiplier {self.noise_multiplier:.4g}",
             internal=True,
             finding=finding,
-            sections=[Section("By threshold", [error_chart(self.errors), table])],
+            sections=[Section("By clipping norm", [error_chart(self.errors), table])],
         )
 
 
@@ -217,7 +217,7 @@ def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, not
     clips = [error.clip for error in errors]
     parts = {"Squared bias": "squared_bias", "Sampling variance": "variance", "Noise": "noise"}
     return Chart(
-        "The error of one step, by threshold",
+        "The error of one step, by clipping norm",
         [
             Series("Total", clips, [error.total for error in errors], colour=6),
             *(
@@ -225,7 +225,7 @@ def error_chart(errors: Sequence[StepError], *, in_use: float | None = None, not
                 for colour, (name, part) in enumerate(parts.items())
             ),
         ],
-        x_label="Clipping threshold",
+        x_label="Clipping norm",
         y_label="Mean squared error",
         log_x=True,
         log_y=True,
@@ -280,5 +280,5 @@ def _clip_norms(clip: float | Iterable[float] | None, norms: np.ndarray) -> list
     given = clip.tolist() if hasattr(clip, "tolist") else clip
     clip_norms = list(given) if isinstance(given, Iterable) else [given]
     if not clip_norms:
-        raise SettingError("clip must be a threshold or list at least one, but is empty.")
+        raise SettingError("clip must be a clipping norm or list at least one, but is empty.")
     return [checks.number("clip", each, "above 0 and at most 1e100", lambda x: 0 < x <= 1e100) for each in clip_norms]

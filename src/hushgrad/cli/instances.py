@@ -40,7 +40,7 @@ _Forget = Annotated[
 _Tolerance = Annotated[
     float | None, option("--tolerance", "E", "The epsilon that such a request allows; by default 1.", checks.positive)
 ]
-_NoComparisons = Annotated[bool, typer.Option("--no-comparisons", help="Skip less noise and the other thresholds.")]
+_NoComparisons = Annotated[bool, typer.Option("--no-comparisons", help="Skip less noise and the other clipping norms.")]
 _DESIGN = Bundle(
     "Options",
     {

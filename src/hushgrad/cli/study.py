@@ -24,8 +24,8 @@ _Compare = Annotated[
     options.option(
         "--compare",
         "LIST",
-        "Other settings, with commas between: thresholds, flat, per-layer, adaptive, automatic, mean, sum, row; or "
-        "none. By default a quarter and four times the threshold, adaptive, and row where there are units.",
+        "Other settings, with commas between: clipping norms, flat, per-layer, adaptive, automatic, mean, sum, row; or "
+        "none. By default a quarter and four times the clipping norm, adaptive, and row where there are units.",
     ),
 ]
 _NoTuning = Annotated[bool, typer.Option("--no-tuning", help="Give every arm the learning rate that train would take.")]

@@ -82,7 +82,11 @@ def test_few_clients_without_test_data_are_studied_without_probes(tmp_path):
 
 @pytest.mark.parametrize(
     ("wrong", "cause"),
-    [({"protect": None}, "protect must"), ({"compare": ["row"]}, "thresholds and policies"), ({"steps": 5}, "name")],
+    [
+        ({"protect": None}, "protect must"),
+        ({"compare": ["row"]}, "clipping norms and policies"),
+        ({"steps": 5}, "name"),
+    ],
 )
 def test_what_a_federated_study_cannot_do_is_refused(wrong, cause):
     with pytest.raises(hg.SettingError, match=cause):

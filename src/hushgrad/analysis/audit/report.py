@@ -137,7 +137,7 @@ def _checks_section(results: AuditResults) -> Section:
         for kind, found in results.canaries.items()
     ]
     note = (
-        "Each canary joined one run by the toss of a coin. Gradient canaries are guessed from what the optimizer was "
+        "Each canary joined one run with probability 1/2. Gradient canaries are guessed from what the optimizer was "
         "handed, and input canaries from the final model. The last column presumes a Gaussian trade-off curve, which "
         "sampled training need not have: it is not a lower bound, and no check uses it."
     )
@@ -215,11 +215,11 @@ def _class_mix(found: ClassMix) -> list[Block]:
     names = [f"class {found.classes[index]}" for index in largest]
     bars = [Series(name, names, [fractions[index] for index in largest]) for name, fractions in shown]
     return [
-        f"{_CLASS_MIX} Here {found.silos} silos of {found.size:,} examples, with uneven shares of "
+        f"{_CLASS_MIX} Here {found.silos} silos of {found.size:,} examples, with uneven frequencies of "
         f"{len(found.classes)} classes, each spend the whole epsilon on one update. The server knows other examples "
         "of each class.",
         Table(
-            ("Protection", "Share put in the wrong class"),
+            ("Protection", "Fraction put in the wrong class"),
             [(name, f"{error:.1%}") for name, error in found.errors.items()],
         ),
         Chart("One silo's largest classes, true and inferred", bars, kind="bars", percent=True),

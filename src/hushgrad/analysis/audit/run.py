@@ -125,7 +125,7 @@ def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
             "ordinary private training: audit those on its data, without clients."
         )
     if given.get("secure_sum"):
-        raise SettingError("An audit does not run the secure sum, which changes no noise. Leave out secure_sum.")
+        raise SettingError("An audit does not run secure aggregation, which changes no noise. Leave out secure_sum.")
     return settings_class(**given)
 
 

@@ -205,7 +205,7 @@ def _training_section(results: InstanceResults) -> Section:
             "upper limit": leakage.limit_by_runs[leakage.runs],
         }
         rows += [[f"{direction.title()}, {name}", *_cells(spread)] for name, spread in spreads.items() if spread]
-        note = f"Estimates from {counted(leakage.runs, 'run')}, as shares of the worst case"
+        note = f"Estimates from {counted(leakage.runs, 'run')}, as fractions of the worst case"
         blocks += [
             _step_chart(f"Leakage so far, {direction}", leakage.so_far, f"{note} after as many steps."),
             _step_chart(f"Leakage of one step, {direction}", leakage.per_step, f"{note} of one step."),
@@ -214,7 +214,7 @@ def _training_section(results: InstanceResults) -> Section:
         f"{direction.title()} compares {each.pair}; its worst case is {each.worst:.4g}."
         for direction, each in results.leakage.items()
     )
-    table = Table(["Share of the worst case", *_SPREAD_COLUMNS], rows, note=pairs)
+    table = Table(["Fraction of the worst case", *_SPREAD_COLUMNS], rows, note=pairs)
     by_runs = [
         [f"{direction.title()}, {counted(runs, 'run')}", *_cells(spread), _percent(leakage.limit_by_runs[runs].mean)]
         for direction, leakage in results.leakage.items()
@@ -229,7 +229,10 @@ def _everyone_section(results: InstanceResults, *, by_record: bool = True) -> Se
     protocol = results.protocol
     found = results.everyone
     name = f"Epsilon, {found.kind}"
-    rows = [[name, *_cells(Spread.of(found.epsilon), float)], [f"Share, {found.kind}", *_cells(Spread.of(found.share))]]
+    rows = [
+        [name, *_cells(Spread.of(found.epsilon), float)],
+        [f"Fraction, {found.kind}", *_cells(Spread.of(found.share))],
+    ]
     note = f'Output-specific accounting of the first run, "add", at delta {found.delta:.3g}.'
     note += " It holds in the (epsilon, delta) sense, and is no ceiling on this run's privacy loss."
     if protocol.refreshes < protocol.steps:
@@ -267,8 +270,8 @@ def _comparisons_sections(results: InstanceResults) -> list[Section]:
     note = (
         'Estimates for "add": the Renyi divergences of the studied records, summed along one run each. "Leak less" '
         "counts the records that fall below all their other runs as given, over training and then at the last step; "
-        f"the first row shows what chance alone does. {measure.title} is on the test data. Another threshold keeps the "
-        "multiplier, and so the guarantee, and under SGD the learning rate makes up for it."
+        f"the first row shows what chance alone does. {measure.title} is on the test data. Another clipping norm "
+        "keeps the noise multiplier, and so the guarantee, and under SGD the learning rate makes up for it."
     )
     table = Table(columns, list(map(row, results.comparisons)), note=note)
     done = [(each.name, each.divergence, each.worst) for each in results.comparisons if each.divergence]
@@ -278,7 +281,7 @@ def _comparisons_sections(results: InstanceResults) -> list[Section]:
         for colour, (label, field) in enumerate(_CURVES.items())
     ]
     chart = Chart("Leakage by setting, add", series, kind="bars", log_y=True, y_label="Renyi divergence, estimate")
-    return [Section("Less noise, and other thresholds", [table, chart])]
+    return [Section("Less noise, and other clipping norms", [table, chart])]
 
 
 def _deletions_sections(results: InstanceResults) -> list[Section]:
@@ -325,7 +328,7 @@ def _most_exposed(results: InstanceResults, name: str) -> Table:
     ties = ""
     if tied > len(exposed):
         ties = f"In all, {tied:,} contribute in full at every measured step. They tie, and these come first."
-    return Table(["Row" if unit == "example" else unit, name, "Share"], exposed, title="The most exposed", note=ties)
+    return Table(["Row" if unit == "example" else unit, name, "Fraction"], exposed, title="The most exposed", note=ties)
 
 
 def _step_chart(title: str, course: dict[int, Spread], note: str) -> Chart:
@@ -347,7 +350,7 @@ def _by_outcome(results: InstanceResults) -> list[Chart]:
         for name, among in sides.items()
         if among.any()
     ]
-    return [_cumulative_chart("Correct and wrong records, add", series, "Share of the worst case, estimate")]
+    return [_cumulative_chart("Correct and wrong records, add", series, "Fraction of the worst case, estimate")]
 
 
 def _by_runs(leakages: dict[Direction, Leakage]) -> Chart:
@@ -360,7 +363,7 @@ def _by_runs(leakages: dict[Direction, Leakage]) -> Chart:
             Series(f"{name}, estimate", runs, estimates, style="line+points", colour=colour),
             Series(f"{name}, upper limit", runs, limits, style="dashed", colour=colour),
         ]
-    return Chart("Mean share by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
+    return Chart("Mean fraction by number of runs", series, x_label="Runs", percent=True, y_range=(0, 1.05))
 
 
 def _groups(results: InstanceResults) -> tuple[Sequence[Chart], Sequence[Table]]:
@@ -376,7 +379,7 @@ def _groups(results: InstanceResults) -> tuple[Sequence[Chart], Sequence[Table]]
     chart = Chart(f"Mean epsilon by {kind}", [bars], kind="bars", y_label=label, references=[guarantee], note=rest)
     rows = [[each.name, each.units, *_cells(each.epsilon, float), _percent(each.share.mean)] for each in groups]
     return [chart], [
-        Table([kind.title(), "Records", *_SPREAD_COLUMNS, "Mean share"], rows, title=f"{label}, by {kind}")
+        Table([kind.title(), "Records", *_SPREAD_COLUMNS, "Mean fraction"], rows, title=f"{label}, by {kind}")
     ]
 
 
@@ -396,7 +399,7 @@ def _one_step_section(results: InstanceResults) -> Section:
     leaks = [_distribution(f"Step {step.step:,}", step.divergence["add"]) for step in steps]
     worst = Reference("Worst case", x=steps[0].worst_divergence["add"])
     blocks: list[Block] = [
-        _cumulative_chart("Contributions after clipping", sizes, "Share of the largest"),
+        _cumulative_chart("Contributions after clipping", sizes, "Fraction of the largest"),
         _cumulative_chart("Leakage of one step, add", leaks, f"Renyi divergence, {kind}", worst),
         Table(columns, divergences, title=f"Renyi divergence at order {protocol.order:g}, {kind}s"),
         Table(
@@ -428,7 +431,7 @@ def update_rules_section(results: InstanceResults) -> Section:
     )
     columns = ["Rule", "Epsilon", "Renyi, sensitivity distribution", "Renyi, coupled", "The smaller"]
     shifts = {f"{each.rule.title()} rule": each.shift_quantiles for each in rules}
-    charts = [_paired_chart("How far a record moves the update", shifts, "Deviations of the noise", log=True)]
+    charts = [_paired_chart("How far a record moves the update", shifts, "Standard deviations of the noise", log=True)]
     for rule in RULES:
         exponents = {each.direction.title(): each.exponent_quantiles for each in rules if each.rule == rule}
         charts.append(_paired_chart(f"Sensitivity distribution, {rule} rule", exponents, "Exponent", log=False))

@@ -329,7 +329,7 @@ def _unit_indices(setting: str, names: RecordId | Iterable[RecordId], population
         # The entry is counted but never quoted, since messages end up in logs.
         raise SettingError(f"Each entry of {setting} must be {kind}, but entry {indices.index(None) + 1} is not.")
     if setting == "forget" and len(set(indices)) < len(indices):
-        raise SettingError("forget names a record twice, but requests are answered by their place. Name each once.")
+        raise SettingError("forget names a record twice, but requests are answered by their position. Name each once.")
     return np.array(list(dict.fromkeys(indices)), dtype=np.int64)
 
 

@@ -163,7 +163,9 @@ def _comparison_setup(choice: Choice, private: RunSetup, policy: ClipPolicy, pla
         return RunSetup(name=f"the {name} of a unit's gradients", task=task, settings=replace(settings, combine=name))
     if name != EACH_ROW and not isinstance(choice, Units):
         names = ", ".join(map(repr, [*POLICIES, *_COMBINATIONS, EACH_ROW]))
-        raise SettingError(f"compare takes thresholds, policies, hg.Units or one of {names}, but has {choice!r:.80}.")
+        raise SettingError(
+            f"compare takes clipping norms, policies, hg.Units or one of {names}, but has {choice!r:.80}."
+        )
     task = replace(task, units=held.kept(choice) if isinstance(choice, Units) else None)
     population = Population(task.data, task.units)
     # The same sampling rate and steps, as near as whole batches allow, so that only the unit differs.

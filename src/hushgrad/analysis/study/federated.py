@@ -169,7 +169,9 @@ def _choices(compare: Compare, terms: Terms) -> list[Choice]:
     choices: list[Any] = list(compare) if isinstance(compare, list | tuple) else [compare]
     for choice in choices:
         if not isinstance(choice, Real | ClipPolicy) and not (isinstance(choice, str) and choice in POLICIES):
-            raise SettingError(f"A federated study compares thresholds and policies, but compare has {choice!r:.80}.")
+            raise SettingError(
+                f"A federated study compares clipping norms and policies, but compare has {choice!r:.80}."
+            )
     return choices
 
 

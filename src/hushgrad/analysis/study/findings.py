@@ -160,7 +160,7 @@ def advice(study: StudyResults) -> list[str]:
     if not items and "clipping" in (lost.cause, *(group.lost.cause for group in study.hardest_hit())):
         items.append(_against_clipping(study))
     elif not items and study.measure == "accuracy" and study.lost_in_loss.cause == "clipping":
-        items.append("If the probabilities matter, try a larger threshold, or recalibrate them on public data.")
+        items.append("If the probabilities matter, try a larger clipping norm, or recalibrate them on public data.")
     if lost.cause == "noise" or (lost.cause is None and is_positive(lost.noise)):
         first = "a larger batch"
         more = "more data"
@@ -230,14 +230,14 @@ def _against_clipping(study: StudyResults) -> str:
     best = least_error(study.errors).clip if study.errors else None
     if best is not None and course and best > course[-1].threshold:
         return (
-            f"Against clipping, try a larger threshold with a lower learning rate. One step errs least at threshold "
+            "Against clipping, try a larger clipping norm with a lower learning rate. One step errs least at "
             f"{best:.3g}; --compare {best:.3g} measures it. A larger epsilon alone will not remove this cost."
         )
     whom, more = ("examples", "batch") if study.protocol.contribution == "gradient" else ("clients", "cohort")
-    noisier = ", but a larger threshold would bring more noise than it saves in one step" if study.errors else ""
+    noisier = ", but a larger clipping norm would bring more noise than it saves in one step" if study.errors else ""
     return (
         f"Clipping weakens the {whom} with the largest {study.protocol.contribution}s{noisier}. "
-        f"Try a larger {more} together with a larger threshold."
+        f"Try a larger {more} together with a larger clipping norm."
     )
 
 

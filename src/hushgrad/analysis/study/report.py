@@ -186,7 +186,7 @@ def _guarantee_section(study: StudyResults) -> Section:
         f"A real run with the private arm's settings would have epsilon {format_epsilon(planned.epsilon)} at delta "
         f"{format_epsilon(planned.delta)}, for one {planned.unit}{against}. The study itself has no guarantee. "
         "Settings chosen from it depend on the data, and a later run's guarantee does not cover that choice: study "
-        "public or stand-in data, or search with hushgrad tune, which is charged."
+        "public or proxy data, or search with hushgrad tune, which is charged."
     )
     return Section("The guarantee that a real run would have", [opening, Preformatted(str(planned))], in_text=False)
 
@@ -225,7 +225,7 @@ def _protocol_section(study: StudyResults) -> Section:
         )
         rows["Running time"] = "The median of one training, without probes and scoring. Every arm runs the same code."
     if not p.probe_size:
-        rows["Probes"] = "None: they need 8 units, Gaussian noise, and a threshold that all the clients share."
+        rows["Probes"] = "None: they need 8 units, Gaussian noise, and a clipping norm that all the clients share."
     named = {ARMS[name]: arm for name, arm in study.arms.items()} | {each.name: each.arm for each in study.comparisons}
     tried = Table(
         ["Arm", f"Validation {chooser} at each learning rate"],
@@ -238,7 +238,7 @@ def _protocol_section(study: StudyResults) -> Section:
 
 
 def _clip_rate_title(study: StudyResults) -> str:
-    return f"{study.protocol.contribution.capitalize()}s above the threshold"
+    return f"{study.protocol.contribution.capitalize()}s above the clipping norm"
 
 
 def _run_cells(arm: Arm) -> list[str]:
@@ -272,7 +272,9 @@ def _group_table(study: StudyResults, group: GroupCost) -> Table:
         ]
         for name, own in group.arms.items()
     ]
-    return Table(["Arm", *_score_columns(study)[first:], "Above the threshold", "Median norm"], rows, title=group.name)
+    return Table(
+        ["Arm", *_score_columns(study)[first:], "Above the clipping norm", "Median norm"], rows, title=group.name
+    )
 
 
 def _difference_cell(study: StudyResults, estimate: IntervalEstimate | None) -> str:
@@ -326,9 +328,9 @@ def _gradient_sections(study: StudyResults) -> list[Section]:
             high=[m.norms["p90"] for m in course],
         ),
         Series("99th percentile", steps, [snapshot.norms["p99"] for snapshot in course], colour=5),
-        Series("Threshold", steps, [snapshot.threshold for snapshot in course], style="dashed", colour=6),
+        Series("Clipping norm", steps, [snapshot.threshold for snapshot in course], style="dashed", colour=6),
         Series(
-            "Threshold of least error", steps, [snapshot.best_clip for snapshot in course], style="points", colour=2
+            "Clipping norm of least error", steps, [snapshot.best_clip for snapshot in course], style="points", colour=2
         ),
     ]
     layer_charts, layer_tables = _layer_blocks(study, course)

@@ -50,12 +50,12 @@ class Reversal(Reportable):
         at_one = errors[_CLIP_NORMS.index(1)]
         heading = "still points" if best.clip in self.split.reversed_at else "no longer points"
         means = Chart(
-            "The clipped mean, by threshold",
+            "The clipped mean, by clipping norm",
             [
                 Series("Exact", _CLIP_NORMS, list(exact.values())),
                 Series("The engine", _CLIP_NORMS, self.engine_means, style="points"),
             ],
-            x_label="Clipping threshold",
+            x_label="Clipping norm",
             y_label="Mean gradient",
             references=[Reference("zero", y=0)],
             note=f"Above zero, it points against the true mean of {truth:.4g}.",
@@ -74,18 +74,18 @@ class Reversal(Reportable):
             finding=[
                 f"The true mean gradient is {truth:+.4g}, but clipped at 1 it is {exact[1]:+.4g}. Training goes uphill "
                 "before any noise is added, and neither a larger batch nor a larger epsilon helps.",
-                "The clipped mean is 0.8C up to threshold C = 1 and then 0.9 - 0.1C, so it is zero at 9 and true from "
-                f"10. With 32 independent draws and noise multiplier 1, the least error from threshold 1 up is at "
-                f"{best.clip:g}, where the step {heading} the wrong way. "
+                "The clipped mean is 0.8C up to clipping norm C = 1 and then 0.9 - 0.1C, so it is zero at 9 and "
+                f"true from 10. With 32 independent draws and noise multiplier 1, the least error from C = 1 "
+                f"up is at {best.clip:g}, where the step {heading} the wrong way. "
                 "Least error need not train best: noise averages out over the steps, and bias does not.",
             ],
             highlights=[
                 Highlight("True mean", f"{truth:+.4g}"),
                 Highlight("Clipped at 1", f"{exact[1]:+.4g}"),
-                Highlight("Error that is bias", f"{at_one.squared_bias / at_one.total:.1%}", "at threshold 1"),
+                Highlight("Error that is bias", f"{at_one.squared_bias / at_one.total:.1%}", "at clipping norm 1"),
             ],
             advice=[
-                "Where rare, large gradients balance common, small ones, raise the threshold until it covers them.",
+                "Where rare, large gradients balance common, small ones, raise the clipping norm until it covers them.",
                 "To see whether this happens on your task, run: hushgrad study SOURCE --epsilon E",
             ],
             sections=[
@@ -94,14 +94,14 @@ class Reversal(Reportable):
                     [
                         means,
                         error_chart(errors),
-                        Table(("Threshold", "Clipped mean", "Squared bias", "Variance", "Noise", "Total"), rows),
+                        Table(("Clipping norm", "Clipped mean", "Squared bias", "Variance", "Noise", "Total"), rows),
                     ],
                 ),
                 Section(
                     "In real private training",
                     [
-                        f"{_STEPS} steps of hg.PrivateTraining with Poisson sampling, threshold 1 and noise multiplier "
-                        f"1. Without clipping, the optimizer would be given {truth:+.4g} on average.",
+                        f"{_STEPS} steps of hg.PrivateTraining with Poisson sampling, clipping norm 1 and noise "
+                        f"multiplier 1. Without clipping, the optimizer would be given {truth:+.4g} on average.",
                         Table(("Batch size", "Mean gradient given", "95% interval"), trained),
                     ],
                 ),
