@@ -66,6 +66,7 @@ class PrivateTrainer(Trainer):
     """
 
     args: Any
+    optimizer: Any
     _in_loss = False
     _in_evaluation = False
 

@@ -13,7 +13,8 @@ def from_scipy(value: object) -> Tensor | None:
     if scipy_sparse is None or not scipy_sparse.issparse(value):
         return None
     entries = scipy_sparse.coo_array(value)
-    return torch.sparse_coo_tensor(np.stack(entries.coords), entries.data, entries.shape, check_invariants=True)
+    indices = torch.from_numpy(np.stack(entries.coords))
+    return torch.sparse_coo_tensor(indices, entries.data, entries.shape, check_invariants=True)
 
 
 class SparseRows:

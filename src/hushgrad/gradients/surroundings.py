@@ -86,7 +86,7 @@ class Surroundings:
     def _search(self, roots: Iterable[object]) -> None:
         # Each object comes with whether the user's own code or object refers to it.
         queue = [(root, True) for root in roots]
-        seen = set()
+        seen: set[tuple[int, bool]] = set()
         for value, from_user in queue:
             if (id(value), from_user) in seen or isinstance(value, GENERATOR_TYPES) or len(seen) > _MAX_OBJECTS:
                 continue
@@ -169,7 +169,8 @@ def _contents(holder: object) -> dict[Any, object]:
     contents: dict[Any, object] = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):
         return {name: value for name, value in contents.items() if name not in _MODULE_BOOKKEEPING}
-    for slot in slots_of(type(holder)):
+    kind: type = type(holder)
+    for slot in slots_of(kind):
         with suppress(AttributeError):
             contents[slot.__name__] = slot.__get__(holder)
     if isinstance(holder, (dict, *_COLLECTIONS)):
