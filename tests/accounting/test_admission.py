@@ -56,12 +56,15 @@ def gaussian_delta(shift, epsilons):
     return privacy_loss_mechanism.GaussianPrivacyLoss(1 / shift).get_delta_for_epsilon(epsilons)
 
 
-def worst_delta(run, epsilon, *continuations):
-    """The delta of an analyst who sees the preprocessing, and then picks the most revealing of `continuations`.
+def preprocessing_shift(run):
+    return 1 / run.events[1].noise.noise_multiplier
 
-    Each gives its own delta at the epsilon that the preprocessing's privacy loss leaves.
+
+def worst_delta(shift, epsilon, *continuations):
+    """The delta of an analyst who sees a Gaussian release, and then picks the most revealing of `continuations`.
+
+    Each gives its own delta at the epsilon that the first release's privacy loss leaves.
     """
-    shift = 1 / run.events[1].noise.noise_multiplier
     draws, width = np.linspace(-9, 9, 6001, retstep=True)
     left = epsilon - (shift**2 / 2 + shift * draws)
     return float(np.max([each(left[::-1])[::-1] for each in continuations], axis=0) @ norm.pdf(draws) * width)
@@ -74,7 +77,6 @@ FIRST_RUNS = {
     "laplace": lambda epsilon: guarantee(laplace(2 / epsilon, 2), delta=0),
     "thresholds": lambda epsilon: two_stage_run(epsilon, most_failure=1.0),
     "silos": lambda epsilon: silos(*run_at(epsilon, DELTA, steps=10).events, delta=DELTA),
-    "inheriting": lambda epsilon: run_at(epsilon / 2, 2e-6, steps=10).after(run_at(epsilon / 2, 8e-6, steps=10)),
 }
 
 
@@ -125,7 +127,7 @@ def test_no_analyst_gains_by_stopping_after_preprocessing_under_the_renyi_filter
     if_trained = math.hypot(1 / run.events[0].noise.noise_multiplier, largest_shift(ledger))
     assert if_stopped > 0.4 * if_trained
     outcomes = (lambda left: gaussian_delta(if_stopped, left)), (lambda left: gaussian_delta(if_trained, left))
-    assert 0.1 * DELTA < worst_delta(run, 4, *outcomes) <= DELTA
+    assert 0.1 * DELTA < worst_delta(preprocessing_shift(run), 4, *outcomes) <= DELTA
 
 
 def test_no_analyst_gains_by_stopping_after_preprocessing_when_epsilons_are_summed(make):
@@ -143,7 +145,7 @@ def test_no_analyst_gains_by_stopping_after_preprocessing_when_epsilons_are_summ
         return gaussian_delta(1 / run.events[0].noise.noise_multiplier, left)
 
     ledger.charge(run)
-    assert 0.9 * DELTA < worst_delta(run, ledger.spent, randomised_response, training) <= DELTA
+    assert 0.9 * DELTA < worst_delta(preprocessing_shift(run), ledger.spent, randomised_response, training) <= DELTA
 
 
 @pytest.mark.parametrize("terms", [{}, {"composition": "sum"}])
@@ -196,6 +198,41 @@ def test_a_release_that_follows_is_charged_early_only_if_it_would_not_fit_later(
         assert len(ledger.entries) == entries
         ledger.charge(evaluation)
         assert len(ledger.entries) == 2
+
+
+def test_no_analyst_gains_by_choosing_a_run_after_the_release_that_it_inherits(make):
+    ledger = make()
+    earlier = run_at(2, DELTA / 100, rate=1, steps=1)
+
+    def largest_that_fits(failure):
+        """The delta curve of the least noisy Laplace release that has this probability of failure."""
+        low, high = 0.0, 4.0
+        for _ in range(10):
+            middle = (low + high) / 2
+            release = guarantee(replace(laplace(1 / middle, 1), failure=failure), delta=failure)
+            if fits(ledger, release.after(earlier)):
+                low = middle
+            else:
+                high = middle
+        if not low:
+            return lambda left: np.maximum(0, -np.expm1(left))
+        return lambda left: failure + np.maximum(0, -np.expm1(np.minimum(left, (left - low) / 2)))
+
+    shift = 1 / earlier.events[0].noise.noise_multiplier
+    assert fits(ledger, guarantee(laplace(1 / 2, 1), delta=0).after(earlier))
+    assert worst_delta(shift, 4, largest_that_fits(0), largest_that_fits(0.99 * DELTA)) <= DELTA
+
+
+@pytest.mark.parametrize("steps", [10, 600])
+def test_an_inherited_release_costs_what_it_would_have_cost_at_the_time(make, steps):
+    earlier = run_at(2, 2e-6, steps=steps)
+    later = run_at(1, 2e-6).after(earlier)
+    late = make("late")
+    late.charge(later)
+    in_time = make("in time")
+    in_time.charge(earlier)
+    in_time.charge(later)
+    assert [entry.divergences for entry in late.entries] == [entry.divergences for entry in in_time.entries]
 
 
 def test_a_run_that_is_inherited_as_two_releases_is_charged_once(make):

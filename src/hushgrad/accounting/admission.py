@@ -7,7 +7,8 @@ before any of its results was seen. Below, the budget is (E, D).
 **The first charge** of a Renyi ledger is such a plan. If it does not pass the filter, it is paid outside it, at its
 exact (e, D / 2). Later releases pass a filter for (E - e, D / 2), whose order is chosen now, before any result exists.
 By basic composition the whole is (E, D)-private. If e leaves too little, the release may take all of D, and is the
-last.
+last. A run is no such plan if it inherits a release, as it was chosen after seeing that one. The earliest release that
+it inherits is then the first charge, and the run must pass the filter.
 
 **Preprocessing** may be charged alone, and the entry extended when training begins. Whether training begins depends on
 the answers, so both outcomes must be covered:
@@ -48,7 +49,7 @@ class Release(NamedTuple):
 
 
 def admitted(book: Book, releases: Sequence[Release]) -> Book | None:
-    """`book` with `releases` charged together, or None if they do not fit."""
+    """`book` with `releases`, which were all planned before any result of theirs, or None if they do not fit."""
     after = with_releases(book, releases)
     if after.budget.admits(after.entries):
         return after

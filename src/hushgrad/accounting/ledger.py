@@ -99,10 +99,10 @@ class Ledger:
         """The budget's epsilon less `spent`. To learn what further runs may spend, use `divide`."""
         return remaining(self._read())
 
-    def check(self, guarantee: Guarantee) -> None:
+    def check(self, guarantee: Guarantee, *, followed_by: Guarantee | None = None) -> None:
         """Raise what `charge` would raise for `guarantee`, and write nothing. Warn if it would close the ledger."""
         before = self._read()
-        after = self._charged(before, guarantee, "")
+        after = self._charged_before(followed_by, before, guarantee, "")
         sole = not before.entries and not after.budget.admits(after.entries)
         if sole and not self._warned:
             self._warned = True
@@ -122,21 +122,10 @@ class Ledger:
             followed_by: a release that is planned together with this one and must fit too. It is left for a later
                 call, unless the two fit only as one charge.
         """
-
-        def charged(book: Book) -> Book:
-            if followed_by is None:
-                return self._charged(book, guarantee, note)
-            try:
-                alone = self._charged(book, guarantee, note)
-                self._charged(alone, followed_by, "")
-            except BudgetExceeded:
-                return self._charged(book, guarantee.after(followed_by), note)
-            return alone
-
         if note != "":
             limits.text("note", note)
-        self.check(guarantee)
-        self._change(charged)
+        self.check(guarantee, followed_by=followed_by)
+        self._change(lambda book: self._charged_before(followed_by, book, guarantee, note))
 
     def charge_preprocessing(self, guarantee: Guarantee, note: str = "", *, max_epsilon: float | None = None) -> None:
         """Record only the preprocessing of the run that `guarantee` describes. `charge` then adds the rest.
@@ -263,7 +252,25 @@ class Ledger:
                 )
         return replace(book, **{name: value for name, value in terms.items() if value is not None})
 
-    def _charged(self, book: Book, guarantee: Guarantee, note: str) -> Book:
+    def _charged_before(self, later: Guarantee | None, book: Book, guarantee: Guarantee, note: str) -> Book:
+        """`book` with `guarantee` charged, and with `later` too if there would otherwise be no room for it."""
+        alone = self._charged(book, guarantee, note)
+        if later is None:
+            return alone
+        try:
+            self._charged(alone, later, "")
+        except BudgetExceeded:
+            if guarantee.inherited or later.inherited:
+                raise
+            return self._charged(book, guarantee.after(later), note, planned_together=True)
+        return alone
+
+    def _charged(self, book: Book, guarantee: Guarantee, note: str, *, planned_together: bool = False) -> Book:
+        """`book` with `guarantee` and what it inherits.
+
+        Each of them may have been chosen after seeing the one before, so they are admitted one at a time, unless they
+        were `planned_together`.
+        """
         limits.instance("guarantee", guarantee, Guarantee)
         if guarantee.void is not None:
             raise SettingError(
@@ -284,10 +291,13 @@ class Ledger:
                 releases.append(Release(earlier, _INHERITED_NOTE))
         if not resumed:
             releases.append(Release(guarantee.own, note))
-        if not releases:
-            return book
-        if (after := admitted(book, releases)) is None:
-            raise BudgetExceeded(refusal(self._file.name, book, with_releases(book, releases), guarantee))
+        after = book
+        while releases:
+            count = len(releases) if planned_together else 1
+            if (extended := admitted(after, releases[:count])) is None:
+                raise BudgetExceeded(refusal(self._file.name, book, with_releases(after, releases), guarantee))
+            after = extended
+            releases = releases[count:]
         return after
 
     def _holds(self, book: Book, part: Guarantee, *, by_weights: bool) -> bool:
