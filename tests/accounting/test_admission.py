@@ -200,6 +200,17 @@ def test_a_release_that_follows_is_charged_early_only_if_it_would_not_fit_later(
         assert len(ledger.entries) == 2
 
 
+def test_a_charged_run_resumes_after_the_room_for_what_follows_it_is_gone(make):
+    ledger = make(composition="sum")
+    training = run_at(2)
+    evaluation = run_at(1)
+    ledger.charge(training, followed_by=evaluation)
+    ledger.charge(run_at(1.5))
+    ledger.charge(training, followed_by=evaluation)
+    assert len(ledger.entries) == 2
+    assert not fits(ledger, evaluation)
+
+
 def test_no_analyst_gains_by_choosing_a_run_after_the_release_that_it_inherits(make):
     ledger = make()
     earlier = run_at(2, DELTA / 100, rate=1, steps=1)

@@ -255,7 +255,8 @@ class Ledger:
     def _charged_before(self, later: Guarantee | None, book: Book, guarantee: Guarantee, note: str) -> Book:
         """`book` with `guarantee` charged, and with `later` too if there would otherwise be no room for it."""
         alone = self._charged(book, guarantee, note)
-        if later is None:
+        # A run that was paid for earlier may go on, even if others have since taken the room for `later`.
+        if later is None or alone.entries == book.entries:
             return alone
         try:
             self._charged(alone, later, "")
