@@ -167,6 +167,17 @@ def test_a_run_charged_in_stages_ends_at_its_usual_price(make, terms, epsilon, s
     assert staged.divide(1).epsilon == pytest.approx(at_once.divide(1).epsilon, rel=0.02)
 
 
+@pytest.mark.parametrize("delta", [1e-7, 1e-5])
+def test_a_summed_run_keeps_the_delta_that_it_had_before_its_preprocessing(make, delta):
+    run = two_stage_run(2, delta=1e-6)
+    ledgers = [make(name, composition="sum") for name in ("as planned", "restated")]
+    for ledger, whole in zip(ledgers, (run, replace(run, delta=delta)), strict=True):
+        ledger.charge_preprocessing(run, max_epsilon=2)
+        ledger.charge(whole)
+    planned, restated = (ledger.entries[0] for ledger in ledgers)
+    assert (restated.epsilon, restated.delta) == (planned.epsilon, 1e-6)
+
+
 def test_preprocessing_is_extended_only_to_the_plan_that_it_was_charged_under(make):
     ledger = make()
     run = two_stage_run(4)

@@ -69,7 +69,7 @@ def with_releases(book: Book, releases: Sequence[Release]) -> Book:
         entry = book.entry_for(guarantee, note)
         stage = book.entry_of(guarantee.run_id)
         if stage is not None and stage.spare_delta:
-            entry = _keeping_spare(book, entry, guarantee, stage.spare_delta)
+            entry = _keeping_spare(book, entry, guarantee, stage)
         book = book.with_entry(entry)
     return book
 
@@ -91,8 +91,8 @@ def with_preprocessing(book: Book, run: Release, max_epsilon: float) -> Book | N
         return book.with_entry(_stage_entry(book, run, stage, spare_delta=0.0))
     for spare in (fraction * book.delta for fraction in _SPARE_FRACTIONS):
         reordered = replace(book, order=RenyiBudget.best_for(book.epsilon, spare).order)
-        entry = _keeping_spare(reordered, _stage_entry(reordered, run, stage, spare), stage, spare)
-        staged = reordered.with_entry(entry)
+        entry = _stage_entry(reordered, run, stage, spare)
+        staged = reordered.with_entry(_keeping_spare(reordered, entry, stage, entry))
         if staged.budget.admits(staged.entries) and admitted(staged, [run]) is not None:
             return staged
     return None
@@ -115,12 +115,14 @@ def _stage_entry(book: Book, run: Release, stage: Guarantee, spare_delta: float)
     return replace(book.entry_for(stage, run.note), plan_sha256=plan_sha256(run.guarantee), spare_delta=spare_delta)
 
 
-def _keeping_spare(book: Book, entry: Entry, guarantee: Guarantee, spare_delta: float) -> Entry:
-    """The `entry` for `guarantee`, at the price that leaves `spare_delta` to the run's other outcome."""
+def _keeping_spare(book: Book, entry: Entry, guarantee: Guarantee, stage: Entry) -> Entry:
+    """The `entry` for `guarantee`, at the price that leaves the spare delta of `stage` to the run's other outcome."""
     budget = book.budget
     if not isinstance(budget, RenyiBudget):
-        return replace(entry, epsilon=_epsilon_at(guarantee, delta_after(spare_delta, guarantee.delta)))
-    forgone = budget.divergences_outside(0.0, delta_left=spare_delta)
+        # The delta was fixed before the preprocessing was seen, whatever `guarantee` states now.
+        epsilon = _epsilon_at(guarantee, delta_after(stage.spare_delta, stage.delta))
+        return replace(entry, epsilon=epsilon, delta=stage.delta)
+    forgone = budget.divergences_outside(0.0, delta_left=stage.spare_delta)
     return replace(entry, divergences=[own + more for own, more in zip(entry.divergences, forgone, strict=True)])
 
 
