@@ -1,10 +1,12 @@
 """Noised counts and sums over all the data, for what is learned before and after the training.
 
-The unit is the run's: whatever its number of rows, it moves an answer no further than one row could.
+The unit is the run's: whatever its number of rows, it moves an answer no further than the query's bound. Most queries
+count each unit once. `totals`, and `counts` with `max_rows`, count each row, up to a limit for each unit.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,8 @@ from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream
 
 Vectors = Tensor | np.ndarray | Iterable[Tensor | np.ndarray]
+# Takes the indices of some rows, and returns a vector for each: shape (rows, dimensions).
+RowVectors = Callable[[np.ndarray], Tensor | np.ndarray]
 
 _FEWEST_HOLDERS = 2
 # In deviations. It covers the rounding of a noised count to its grid, and the sampler's float32 arithmetic.
@@ -27,6 +31,13 @@ _THRESHOLD_MARGIN = 0.01
 # Shares that add up to the whole may exceed it by round-off, so every query gets this much less than it asks for.
 _SLACK = 1e-9
 _CHUNK_ROWS = 1024
+# The bounds that `bound_for_totals` chooses among, as multiples of the smallest.
+_BOUND_FACTORS = 2.0 ** np.arange(13)
+# In standard deviations: a count that is taken for units wherever it lies, and one that is beside such a count.
+_SIGNIFICANT_ALONE = 3.8
+_SIGNIFICANT_BESIDE = 1.5
+# Likewise, how many units a bound should clip. Clipping fewer would add more noise than it takes away bias.
+_CLIPPED = 0.5
 
 
 class Tokens(NamedTuple):
@@ -67,6 +78,15 @@ class Queries:
         """The share that is not yet spent."""
         return max(0.0, self._reserve.share - self._spent)
 
+    @property
+    def has_units(self) -> bool:
+        """Whether a unit may have several rows. That is a setting, and so public."""
+        return self._population.units is not None
+
+    def size_or(self, count: float, noise: float) -> float:
+        """The public size, unless a noised `count` of the units, with standard deviation `noise`, contradicts it."""
+        return self.size if abs(count - self.size) < 3 * noise else max(count, 1.0)
+
     def deviation(self, share: float) -> float:
         """The standard deviation of the noise on a count, or on a sum with bound 1, that takes `share`."""
         return self._multiplier / math.sqrt(self._part(share))
@@ -98,16 +118,46 @@ class Queries:
         drawn, total = self._drawn(1), math.fsum(weights)
         return [self._histogram(column, drawn, share * w / total) for column, w in zip(columns, weights, strict=True)]
 
-    def counts(self, codes: Any, bins: int, *, share: float) -> Tensor:
+    def counts(self, codes: Any, bins: int, *, share: float, max_rows: float = 1.0) -> Tensor:
         """The noised number of units in each of `bins` public bins. A code outside `range(bins)` counts nowhere.
 
-        A unit's count is divided equally among its rows.
+        A unit's count is divided equally among its rows. With `max_rows`, a unit counts as many times as it has rows,
+        up to that number, and the noise is `max_rows` times as large.
         """
-        codes, bins = self._column("codes", codes, "biu").astype(np.int64), checks.count("bins", bins)
+        codes = self._column("codes", codes, "biu").astype(np.int64)
+        bins = checks.count("bins", bins)
+        max_rows = checks.positive("max_rows", max_rows)
         self._spend(share)
+        owners = self._population.unit_of_each
+        weights = self._weights().numpy() * np.minimum(np.bincount(owners), max_rows)[owners]
         inside = (codes >= 0) & (codes < bins)
-        total = np.bincount(codes[inside], self._weights().numpy()[inside], bins)
-        return self._noised(torch.from_numpy(total).double(), 1.0, share)
+        total = np.bincount(codes[inside], weights[inside], bins)
+        return self._noised(torch.from_numpy(total).double(), max_rows, share)
+
+    def totals(self, vectors: RowVectors, *, bound: float, share: float) -> Tensor:
+        """The noised sum over all rows, in float64, with each unit's total clipped to L2 norm `bound`.
+
+        A unit adds one vector of norm at most `bound`, made from its own rows alone, so that is the sensitivity
+        however many rows it has. The rows are asked for a few at a time, and never held all at once.
+        """
+        bound = checks.positive("bound", bound)
+        self._spend(share)
+        parts = (_clipped(totals, bound).sum(0) for totals in self._unit_totals(vectors))
+        return self._noised(reduce(torch.add, parts), bound, share)
+
+    def bound_for_totals(self, vectors: RowVectors, *, smallest: float, share: float) -> float:
+        """A bound for `totals`, from `smallest` to 4,096 times that, which clips too few units for the noise to show.
+
+        It follows from a noised histogram of the norms of the units' totals, in which each unit counts once.
+        """
+        edges = checks.positive("smallest", smallest) * _BOUND_FACTORS
+        self._spend(share)
+        counts = np.zeros(len(edges))
+        for totals in self._unit_totals(vectors):
+            norms = torch.linalg.vector_norm(totals, dim=1).nan_to_num(0, 0).numpy()
+            counts += np.bincount(np.searchsorted(edges[:-1], norms), minlength=len(edges))
+        noised = self._noised(torch.from_numpy(counts), 1.0, share).numpy()
+        return smallest * 2 ** _end_of_histogram(noised / self.deviation(share))
 
     def sum(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
         """The noised sum over units of the mean of their rows, each clipped to L2 norm `bound`, in float64.
@@ -202,6 +252,30 @@ class Queries:
         if start != self._rows or not start:
             raise DataError("vectors must hold one row for each row of the data, in the same order.")
 
+    def _unit_totals(self, vectors: RowVectors) -> Iterator[Tensor]:
+        """Each unit's sum of its rows' vectors, exactly once, in chunks of shape (units, dimensions)."""
+        owners = self._population.unit_of_each
+        order = np.argsort(owners, kind="stable")
+        unfinished: Tensor | None = None
+        dimensions: set[tuple[int, ...]] = set()
+        for start in range(0, self._rows, _CHUNK_ROWS):
+            rows = order[start : start + _CHUNK_ROWS]
+            chunk = torch.as_tensor(vectors(rows)).detach().cpu().double()
+            dimensions.add(chunk.shape[1:])
+            if chunk.ndim != 2 or len(chunk) != len(rows) or len(dimensions) > 1:
+                raise DataError("vectors must return one vector for each row, of a length that is fixed and public.")
+            units = torch.from_numpy(owners[rows] - owners[rows[0]])
+            totals = chunk.new_zeros(int(units[-1]) + 1, chunk.shape[1]).index_add_(0, units, chunk)
+            if unfinished is not None:
+                totals[0] += unfinished
+            following = start + _CHUNK_ROWS
+            if following < self._rows and owners[order[following]] == owners[rows[-1]]:
+                unfinished = totals[-1]
+                yield totals[:-1]
+            else:
+                unfinished = None
+                yield totals
+
     def _column(self, name: str, values: Any, kinds: str) -> np.ndarray:
         column = np.asarray(values)
         if column.shape != (self._rows,) or column.dtype.kind not in kinds:
@@ -219,6 +293,28 @@ def _clipped(rows: Tensor, bound: float) -> Tensor:
     rows = rows.double()
     excess = torch.linalg.vector_norm(rows / bound, dim=-1, keepdim=True)
     return torch.where(excess.isfinite(), rows / excess.clamp(min=1), 0)
+
+
+def _end_of_histogram(counts: np.ndarray) -> float:
+    """Where only `_CLIPPED` units seem to lie higher, as a position at which the upper edge of bin k is k.
+
+    `counts` are in standard deviations of their noise. A small group far from the others may be spread over several
+    bins, so neighbours are also tested together.
+    """
+    last = 0
+    for width in (1, 2, 3):
+        sums = np.convolve(counts, np.ones(width), "valid") / math.sqrt(width)
+        for first in np.flatnonzero(sums > _SIGNIFICANT_ALONE):
+            occupied = np.flatnonzero(counts[first : first + width] > _SIGNIFICANT_BESIDE)
+            # A full bin makes its whole window significant, so the window's later bins must lead on from it.
+            if width == 1 or counts[first : first + width].max() <= _SIGNIFICANT_ALONE:
+                last = max(last, int(first + occupied[-1]))
+    while last + 1 < len(counts) and counts[last + 1] > _SIGNIFICANT_BESIDE:
+        last += 1
+    following = max(float(counts[last + 1]), 0.0) if last + 1 < len(counts) else 0.0
+    if following > _CLIPPED:
+        return last + 1 - _CLIPPED / following
+    return max(last - (_CLIPPED - following) / max(float(counts[last]), _SIGNIFICANT_BESIDE), 0.0)
 
 
 def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Any, Any]]:
