@@ -1,7 +1,8 @@
 """Exact metrics on test data. No guarantee covers them."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,28 @@ _MOST_GROUPS = 30
 _NEARLY_PERFECT, _FEWEST_TO_JUDGE = 0.995, 100
 _ALWAYS = ("examples", "loss", "accuracy", "majority_baseline", "auc")
 
+# An R2 below this, on enough rows, is clearly worse than the mean's.
+_CLEARLY_WORSE = -0.05
+
 Metrics = dict[str, Any]
+
+
+class _Scored(NamedTuple):
+    """What the metrics need of each row. It is a few numbers, however many classes there are.
+
+    Attributes:
+        labels: a class's index, or a standardised number.
+        predictions: the class decided on, which is -1 if a score is NaN; or a value in the target's units.
+        margins, probabilities: of the second of two classes, and otherwise None.
+    """
+
+    labels: np.ndarray
+    predictions: np.ndarray
+    margins: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
+
+    def select(self, rows: np.ndarray) -> "_Scored":
+        return _Scored._make(None if column is None else column[rows] for column in self)
 
 
 @torch.no_grad()
@@ -41,10 +63,9 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
         # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
         each = losses(1)
     metrics: Metrics = dict.fromkeys(_ALWAYS) | {"examples": len(records), "loss": each.cpu().double().mean().item()}
-    if found := _outputs_and_labels(task, model, records, device):
-        outputs, labels = found
-        scored = labelled(labels).numpy()
-        metrics |= _metrics(task, outputs[scored], labels[scored])
+    if found := _scored(task, model, records, device):
+        scored = labelled(torch.from_numpy(found.labels)).numpy()
+        metrics |= _metrics(task, found.select(scored))
         if unscored := len(records) - metrics["examples"]:
             metrics |= {"unscored": unscored, "loss": each.double().sum().div(metrics["examples"]).item()}
         if task.test_groups is not None:
@@ -52,8 +73,8 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
             names, sizes = np.unique(groups[scored], return_counts=True)
             largest = np.sort(names[np.argsort(-sizes, kind="stable")[:_MOST_GROUPS]])
             members = {str(name): scored & (groups == name) for name in largest}
-            metrics["groups"] = {name: _metrics(task, outputs[rows], labels[rows]) for name, rows in members.items()}
-    if notes := [*task.internal.get("notes", ()), *_too_good(task, metrics)]:
+            metrics["groups"] = {name: _metrics(task, found.select(rows)) for name, rows in members.items()}
+    if notes := [*task.internal.get("notes", ()), *_too_good(task, metrics), *_too_poor(task, metrics)]:
         metrics["notes"] = notes
     return _finite(metrics)
 
@@ -68,42 +89,63 @@ def _too_good(task: Task, metrics: Metrics) -> list[str]:
     return ["The model is nearly perfect. If a column is known only after the outcome, leave it out with --drop."]
 
 
-def _outputs_and_labels(
-    task: Task, model: nn.Module, records: Records, device: torch.device
-) -> tuple[Tensor, Tensor] | None:
-    """In the records' order."""
-    parts, regression = [], is_regression(task.description)
+def _too_poor(task: Task, metrics: Metrics) -> list[str]:
+    """Calibration cannot tell if the test rows differ from the training rows, or if the run was not calibrated."""
+    skill = metrics.get("r2")
+    if metrics.get("brier") is not None and 0 < metrics["positive_share"] < 1:
+        skill = 1 - metrics["brier"] / (metrics["positive_share"] * (1 - metrics["positive_share"]))
+    if skill is None or not is_of_table(task.description):
+        return []
+    if skill >= _CLEARLY_WORSE or metrics["examples"] < _FEWEST_TO_JUDGE:
+        return []
+    return ["On the test rows, the model's squared error is larger than that of predicting their mean."]
+
+
+def _scored(task: Task, model: nn.Module, records: Records, device: torch.device) -> _Scored | None:
+    """Every record's result, in order, or None if the model is neither a classifier nor a table's regression."""
+    # A task file's description is its own, and may use the same keys for other things.
+    description = task.description if is_of_table(task.description) else {}
+    regression = is_regression(description)
+    positions = []
+    parts = []
     for indices in torch.arange(len(records)).split(_BATCH_SIZE):
         for group in records.groups(indices):
             batch = group.batch(device)
             found = (model(batch[0]), batch[1]) if regression else class_scores(model, batch, task.scores)
             if found is None:
                 return None
-            parts.append((indices[group.positions], found[0].cpu().double(), found[1].cpu()))
-    places, outputs, labels = (torch.cat(part) for part in zip(*parts, strict=True))
-    return outputs[places.argsort()], (labels if regression else labels.long())[places.argsort()]
+            positions.append(indices[group.positions].numpy())
+            parts.append(_scored_batch(description, found[0].cpu().double(), found[1].cpu()))
+    columns = (None if column[0] is None else np.concatenate(column) for column in zip(*parts, strict=True))
+    return _Scored._make(columns).select(np.concatenate(positions).argsort())
 
 
-def _metrics(task: Task, outputs: Tensor, labels: Tensor) -> Metrics:
-    if not len(labels):
-        return {"examples": 0}
-    # A task file's description is its own, and may use the same keys for other things.
-    description = task.description if is_of_table(task.description) else {}
+def _scored_batch(description: Mapping[str, Any], outputs: Tensor, labels: Tensor) -> _Scored:
     probabilities, decisions, values = interpret(description, outputs)
+    if values is not None:
+        return _Scored(labels.numpy(), values)
+    assert probabilities is not None
+    assert decisions is not None
+    scored = _Scored(labels.long().numpy(), np.where(outputs.isnan().any(1), -1, decisions))
+    if outputs.shape[1] != 2:
+        return scored
+    return scored._replace(margins=(outputs[:, 1] - outputs[:, 0]).numpy(), probabilities=probabilities[:, 1])
+
+
+def _metrics(task: Task, scored: _Scored) -> Metrics:
+    truth = scored.labels
+    if not len(truth):
+        return {"examples": 0}
+    metrics: Metrics = {"examples": len(truth)}
     with np.errstate(divide="ignore", invalid="ignore"):
-        if values is not None:
-            return _finite({"examples": len(labels), **_regression(values, unstandardised(description, labels))})
-        assert probabilities is not None
-        assert decisions is not None
-        truth, decisions = labels.numpy(), np.where(outputs.isnan().any(1), -1, decisions)
-        metrics = {
-            "examples": len(truth),
-            "accuracy": np.mean(decisions == truth),
-            "majority_baseline": np.bincount(truth).max() / len(truth),
-        }
-        if outputs.shape[1] == 2:
-            metrics |= _ranking((outputs[:, 1] - outputs[:, 0]).numpy(), truth == 1)
-            metrics |= _detection(probabilities[:, 1], decisions == 1, truth == 1)
+        if is_regression(task.description):
+            values = unstandardised(task.description, torch.from_numpy(truth))
+            return _finite(metrics | _regression(scored.predictions, values))
+        metrics["accuracy"] = np.mean(scored.predictions == truth)
+        metrics["majority_baseline"] = np.bincount(truth).max() / len(truth)
+        if scored.margins is not None and scored.probabilities is not None:
+            metrics |= _ranking(scored.margins, truth == 1)
+            metrics |= _detection(scored.probabilities, scored.predictions == 1, truth == 1)
     return _finite(metrics)
 
 
