@@ -46,7 +46,7 @@ def test_two_tables_that_get_the_same_answers_give_the_same_release(target, monk
 
     def release(table, answer):
         with monkeypatch.context() as patch:
-            for name in ("histograms", "counts", "sum", "second_moment"):
+            for name in ("histograms", "counts", "totals", "bound_for_totals"):
                 patch.setattr(Queries, name, answer(getattr(Queries, name)))
             task = hg.open_table(table, target=target, unit="patient_id", holdout=0)
             run = prepare(task, replace(SETTINGS, epsilon=4, dataset_size=1000))
@@ -111,7 +111,7 @@ def test_grids_find_numbers_of_every_scale(random):
 def test_identifiers_free_text_and_constants_are_left_out(random):
     columns = {
         "visit_id": np.arange(ROWS),
-        "siteID": random.choice([101, 205], ROWS),
+        "siteTypeID": random.choice([101, 205], ROWS),
         "note": [f"letter {row}" for row in range(ROWS)],
         "country": ["here"] * ROWS,
         "empty": [None] * ROWS,
@@ -128,7 +128,7 @@ def test_identifiers_free_text_and_constants_are_left_out(random):
 @pytest.mark.parametrize(
     ("values", "task", "expected"),
     [
-        (["Yes", "No", "no "], None, {"classes": ["no", "yes"]}),
+        (["Yes", "No", "No", "no "], None, {"classes": ["No", "Yes"]}),
         (["bad", "good", "good", "good"], None, {"classes": ["good", "bad"]}),
         ([0] * 199 + [1], None, {"classes": ["0", "1"]}),
         (["well"] * 199 + ["ill"], None, {"classes": ["well", "(other)"], "rest": True}),

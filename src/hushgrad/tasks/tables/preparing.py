@@ -18,6 +18,7 @@ from hushgrad.tasks.tables.columns import Column, Target
 from hushgrad.tasks.tables.doubts import Doubts
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.finishing import Calibrator
+from hushgrad.tasks.tables.identifiers import undeclared_identifiers
 from hushgrad.tasks.tables.judging import judged_by
 from hushgrad.tasks.tables.learning import learn_columns
 from hushgrad.tasks.tables.rows import Rows
@@ -54,6 +55,12 @@ class TablePreprocessor:
     def thresholds(self) -> bool:
         return bool(self.unknown) or not self.target.known
 
+    @property
+    def _inputs_to_learn(self) -> int:
+        """How many of the `unknown` inputs are no identifiers, and at least one if there are any."""
+        identifiers = undeclared_identifiers(self.unknown, self.schema.kinds)
+        return max(len(self.unknown) - len(identifiers), min(len(self.unknown), 1))
+
     def describe(self) -> dict[str, Any]:
         """What the user asked for, by name, so that a resumed run can be compared with it. It reads no record."""
         return {
@@ -68,7 +75,7 @@ class TablePreprocessor:
         """The task, with this as its preprocessing if there is anything to learn."""
         schema, train, test = self.schema, self.train, self.test
         names = next((column.categories for column in schema.columns if column.name == group), ())
-        width = sum(column.width for column in schema.columns) + _USUAL_WIDTH * len(self.unknown)
+        width = sum(column.width for column in schema.columns) + _USUAL_WIDTH * self._inputs_to_learn
         declared = ["the declared schema"] * bool(schema.columns or schema.kinds or self.target.known)
         uncharged = ["the built-in defaults, which were tuned on public tables without charge"]
         if schema.learned:
@@ -93,7 +100,7 @@ class TablePreprocessor:
                 not_covered=tuple(uncharged),
             ),
             internal=internal,
-            finishing=Calibrator(),
+            finishing=Calibrator(has_units=train.ids is not None),
         )
         if self.unknown or not self.target.known:
             return replace(raw, preprocessing=self)
@@ -107,7 +114,7 @@ class TablePreprocessor:
         """The target's and the inputs'. Plenty of data needs less."""
         scarcity = deviation / size
         target = float(np.clip(60 * scarcity, 0.01, 0.03 if self.target.known else 0.1))
-        return target, float(np.clip(300 * scarcity * len(self.unknown) ** 0.5, 0.05, 0.3)) * bool(self.unknown)
+        return target, float(np.clip(300 * scarcity * self._inputs_to_learn**0.5, 0.05, 0.3)) * bool(self.unknown)
 
     def learn(self, queries: Queries) -> dict[str, Any]:
         for_target, for_inputs = self._shares(queries.size, queries.deviation(1.0))
@@ -179,6 +186,8 @@ def _unlabelled(cells: Cells, labels: Tensor, part: str, fate: str) -> list[str]
         listed = ", ".join(f"{names[place]!r:.40}" for place in commonest) + ", ..." * (len(names) > len(commonest))
         what = "a target that is no number" if labels.is_floating_point() else "a label that the model does not know"
         notes.append(f"{others.sum():,} of the {part} rows have {what} ({listed}), and {fate}.")
+        if not labels.is_floating_point() and len(names) > _MOST_LABELS_NAMED and not cells[others].words:
+            notes[-1] += " If the target is an amount, give --task regression."
     return notes
 
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import expit, log_ndtr, softmax
 
 from hushgrad.mechanism.queries import Queries
 
@@ -25,7 +25,7 @@ _FRACTION = np.array([_TINY, *_MAGNITUDES])
 _GRIDS = {
     "whole": np.concatenate([-_WHOLE[::-1], _WHOLE]),
     "fraction": np.concatenate([-_FRACTION[::-1], _FRACTION]),
-    "score": np.array([-100, -20, -14, -10, *range(-8, 9), 10, 14, 20, 100.0]),
+    "score": np.array([-100, -9, -5, -3, -1.6, -0.7, -0.2, 0.2, 0.7, 1.6, 3, 5, 9, 100]),
     "date": 365.25 * (np.array([1, 1800, 1900, 1930, 1950, 1970, *range(1990, 2050, 10), 2100, 10000]) - 1970.0),
 }
 
@@ -37,11 +37,13 @@ class Distribution:
     Attributes:
         kind: names the first grid. A whole number is taken to fill the interval of width 1 around it.
         total: about how many units hold a number.
+        max_rows: above 1, rows are counted in place of units, in `total` too, up to this many of each unit.
     """
 
     numbers: np.ndarray
     kind: str
     total: float
+    max_rows: float = 1.0
 
     def __post_init__(self) -> None:
         self.edges = _GRIDS[self.kind]
@@ -55,14 +57,17 @@ class Distribution:
         return self.below is not None and self.kind == "whole" and np.ptp(self.quantiles(_middles(20))) <= 1
 
     def refine(self, queries: Queries, share: float) -> None:
-        deviation = queries.deviation(share)
+        deviation = self.max_rows * queries.deviation(share)
         self.resolution = self.total / deviation
         # Mass that crowded into one bin will stand out again from many.
         wanted = int(np.clip(self.resolution * (2 if self._crowded else 0.5), *_BINS))
         cuts = self.edges[1:-1] if self.below is None else self._cuts(wanted)
         bins = np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers))
-        shares = queries.counts(bins, len(cuts) + 1, share=share).numpy() / self.total
+        shares = queries.counts(bins, len(cuts) + 1, share=share, max_rows=self.max_rows).numpy() / self.total
         self._crowded = np.delete(shares, np.searchsorted(cuts, 0)).max() > 0.7
+        if self.below is None and self.kind == "score":
+            self.edges, self.below = _bell_curve(shares, 1 / self.resolution, cuts)
+            return
         if self.below is None:
             self.below = _cumulative(_occupied(shares, 1 / self.resolution, self.edges))
             return
@@ -140,6 +145,20 @@ def _thinned(values: np.ndarray, most: int) -> np.ndarray:
 
 def _cumulative(shares: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], shares.cumsum() / shares.sum()])
+
+
+def _bell_curve(shares: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Edges, and the share below each, of a logistic distribution that fits the noised `shares` between `cuts`.
+
+    A model's scores are a sum of many terms, so they are spread about like this. Their two parameters can be found
+    even where no single bin stands out from the noise.
+    """
+    centres, log_widths = map(np.ravel, np.meshgrid(np.sinh(np.linspace(-3, 3, 121)), np.linspace(-4, 2, 31)))
+    below = expit((cuts - centres[:, None]) / np.exp(log_widths)[:, None])
+    misfits = ((np.diff(below, prepend=0, append=1) - shares) ** 2).sum(1) / noise**2
+    posterior = softmax(-(misfits + (centres / 3) ** 2 + ((log_widths + 0.7) / 1.5) ** 2) / 2)
+    steps = np.linspace(-12, 12, 97)
+    return posterior @ centres + math.exp(posterior @ log_widths) * steps, _cumulative(np.diff(expit(steps)))
 
 
 def _occupied(shares: np.ndarray, noise: float, edges: np.ndarray) -> np.ndarray:

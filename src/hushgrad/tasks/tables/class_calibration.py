@@ -1,0 +1,171 @@
+"""Calibrating a model of three classes or more: one scale for its outputs, and a shift for each class.
+
+Calibrated logits are `base + scale * (outputs + offsets - base)`, where `base` holds the logarithms of the classes'
+frequencies. So a scale of zero predicts those frequencies. Outputs are computed anew for a few rows at a time, as all
+of them together would take memory for rows times classes.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.special import ndtr, softmax
+from torch import Tensor
+
+from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.tables.calibration import Calibration
+from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.row_counts import RowCounts
+from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, Fit, log_prior, shrunk
+
+# Takes the indices of some rows, and returns their logits: shape (rows, classes).
+Logits = Callable[[np.ndarray], Tensor]
+
+# Parts of the budget that is left at each point.
+_EXPECTED_PART = 0.08
+_BOUND_PART = 0.12
+_FIRST_SHIFT_PART = 0.12
+_SCALE_BOUND_PART = 0.12
+_SCALE_PART = 0.35
+_LAST_SHIFT_PARTS = (1.0,)
+_LAST_SHIFT_PARTS_WITH_PLENTY = (0.25, 1.0)
+# The number of rows for each class, over the noise of its total, that is plenty.
+_PLENTY = 100
+_LARGEST_RESIDUAL = math.sqrt(2)
+# In standard deviations: what is taken off the gain, as the same noised sums chose the scale.
+_SELECTION_MARGIN = 0.7
+_SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
+
+
+def calibrate_classes(
+    queries: Queries, outputs: Logits, labels: Tensor, target: Target, rows: RowCounts, optimism: float
+) -> Fit:
+    """Temperature scaling, and shifts that give each class its number of rows.
+
+    `optimism` is the covariance of a class's labels with their own outputs that comes of training on them, summed over
+    the rows.
+    """
+
+    def bound_for(logits: Logits) -> float:
+        if not queries.has_units:
+            return _LARGEST_RESIDUAL
+        residuals = partial(_residuals, logits, labels)
+        return queries.bound_for_totals(residuals, smallest=_LARGEST_RESIDUAL / 2, share=queries.left * _BOUND_PART)
+
+    def shortfall(logits: Logits, bound: float, part: float) -> tuple[np.ndarray, float]:
+        """How many more rows each class has than the model expects, and the standard deviation of that."""
+        share = queries.left * part
+        noise = bound * queries.deviation(share)
+        totals = queries.totals(partial(_residuals, logits, labels), bound=bound, share=share)
+        return _denoised(totals.numpy(), noise), noise
+
+    expected, response = _expected_counts(queries, outputs, labels, target, rows)
+    missing, noise = shortfall(outputs, bound_for(outputs), _FIRST_SHIFT_PART)
+    counts = np.maximum(expected + missing, expected / 4)
+    frequencies = counts / counts.sum()
+    base = np.log(frequencies)
+    offsets = _correction(counts, missing, noise, response)
+
+    optimism *= 1 - frequencies @ frequencies
+    scale, reliable = _best_scale(queries, _transformed(outputs, 1.0, offsets), labels, base, optimism)
+    response = response if scale > 0.5 else 1.0
+    shift = base + scale * (offsets - base)
+    bound = bound_for(_transformed(outputs, scale, shift))
+    plenty = rows.total > _PLENTY * len(counts) * bound * queries.deviation(queries.left)
+    for part in _LAST_SHIFT_PARTS_WITH_PLENTY if plenty else _LAST_SHIFT_PARTS:
+        missing, noise = shortfall(_transformed(outputs, scale, shift), bound, part)
+        shift = shift + _correction(counts, missing, noise, response)
+    return Fit(Calibration(scale=scale, shift=shift.tolist()), reliable)
+
+
+def _expected_counts(
+    queries: Queries, outputs: Logits, labels: Tensor, target: Target, rows: RowCounts
+) -> tuple[np.ndarray, float]:
+    """The rows that the model expects of each class, and how strongly those respond to a shift, beside a constant's.
+
+    The surer a model is, the less they respond.
+    """
+
+    def probabilities_and_impurity(indices: np.ndarray) -> Tensor:
+        probabilities = outputs(indices).softmax(1)
+        impurity = 1 - probabilities.square().sum(1, keepdim=True)
+        return torch.where(labels[indices, None] >= 0, torch.cat([probabilities, impurity], 1), 0)
+
+    share = queries.left * _EXPECTED_PART
+    noise = rows.limit * queries.deviation(share)
+    totals = queries.totals(probabilities_and_impurity, bound=rows.limit, share=share).numpy()
+    known = np.array(target.shares or np.ones(len(target.classes)))
+    usual = rows.limited * known / known.sum()
+    expected = np.maximum(usual + _denoised(totals[:-1] - usual, noise), usual / 10)
+    frequencies = expected / expected.sum()
+    response = totals[-1] / (expected.sum() * (1 - frequencies @ frequencies))
+    return rows.total * frequencies, float(np.clip(response, 0.5, 1))
+
+
+def _correction(counts: np.ndarray, missing: np.ndarray, noise: float, response: float) -> np.ndarray:
+    """The change of the shifts that makes up for `missing` of each class's `counts`."""
+    ratios = (counts + 2 * noise) / (np.maximum(counts - missing, 0) + 2 * noise)
+    return np.clip(np.log(ratios) / response, -2, 2)
+
+
+def _denoised(values: np.ndarray, noise: float) -> np.ndarray:
+    """James-Stein shrinkage of noised `values` towards zero, which spares any single one that stands out."""
+    squares = np.maximum(values**2, 1e-12 * noise**2)
+    return values * np.maximum(1 - noise**2 / squares.mean(), 1 - (3 * noise) ** 2 / squares).clip(min=0)
+
+
+def _transformed(logits: Logits, scale: float, shift: np.ndarray) -> Logits:
+    return lambda rows: scale * logits(rows) + torch.from_numpy(shift).float()
+
+
+def _residuals(logits: Logits, labels: Tensor, rows: np.ndarray) -> Tensor:
+    """Each row's one-hot label less its probabilities, or zeros if it has no label."""
+    probabilities = logits(rows).softmax(1)
+    one_hot = F.one_hot(labels[rows].clamp(min=0), probabilities.shape[1])
+    return torch.where(labels[rows, None] >= 0, one_hot - probabilities, 0)
+
+
+def _best_scale(
+    queries: Queries, logits: Logits, labels: Tensor, base: np.ndarray, optimism: float
+) -> tuple[float, bool]:
+    """The scale at which residuals do not point the way that the model departs from `base`, and whether it is reliable.
+
+    `optimism` is how far they point that way only because the model was trained on these labels.
+    """
+    base_logits = torch.from_numpy(base).float()
+
+    def agreements(rows: np.ndarray) -> Tensor:
+        found = logits(rows)
+        departure = found.softmax(1) - base_logits.exp()
+        observed = departure.gather(1, labels[rows, None].clamp(min=0))
+        expected = [(torch.lerp(base_logits.to(found), found, s).softmax(1) * departure).sum(1) for s in _SCALES]
+        return torch.where(labels[rows, None] >= 0, observed - torch.stack(expected, 1), 0)
+
+    bound = queries.bound_for_totals(agreements, smallest=0.1, share=queries.left * _SCALE_BOUND_PART)
+    share = queries.left * _SCALE_PART
+    sums = queries.totals(agreements, bound=bound, share=share).numpy()
+    scales = np.linspace(0, _SCALES[-1], 2001)
+    noise = bound * queries.deviation(share)
+    smoother = _smoother(sums, noise, scales)
+    curve = smoother @ sums - optimism
+    # No curve is known more exactly than the steps between the scales that were tried allow.
+    variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * optimism) ** 2 + (np.ptp(sums) / 200) ** 2
+    posterior = softmax(log_prior(scales) - curve**2 / variances / 2 - np.log(variances) / 2)
+    scale = float(posterior @ scales)
+    # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
+    passed = scales <= scale
+    gain_deviation = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * optimism)
+    return shrunk(scale, float(ndtr(_SELECTION_MARGIN - curve[passed].mean() / gain_deviation)))
+
+
+def _smoother(sums: np.ndarray, noise: float, scales: np.ndarray) -> np.ndarray:
+    """The matrix that takes the noised `sums` at `_SCALES` to the simplest polynomial that fits them, at `scales`."""
+    for terms in range(2, len(_SCALES) + 1):
+        tried = np.vander(_SCALES / (1 + _SCALES), terms)
+        inverse = np.linalg.pinv(tried)
+        if np.sum((tried @ inverse @ sums - sums) ** 2) < 2 * (len(_SCALES) - terms) * noise**2:
+            break
+    return np.vander(scales / (1 + scales), terms) @ inverse

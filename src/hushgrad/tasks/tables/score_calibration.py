@@ -1,0 +1,290 @@
+"""Calibrating a model that has one score for each row: the log odds of two classes, or a regression's value.
+
+A prediction is `link(level + scale * (score - centre))`. The right level and scale leave residuals that add up to zero
+over the rows, and that do not rise or fall with the score. Those two sums are measured with noise: for a constant, for
+the model as it is, and for the fit so far. A noised histogram of the scores says what the sums would be for any other
+level and scale, which gives a posterior over both.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq, least_squares
+from scipy.special import expit, logit, softmax
+
+from hushgrad.mechanism.queries import Queries, RowVectors
+from hushgrad.tasks.tables.calibration import Calibration
+from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.quantiles import Distribution
+from hushgrad.tasks.tables.row_counts import RowCounts
+from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, Fit, log_prior, shrunk
+from hushgrad.tasks.tables.targets import RARE
+
+# Parts of the budget that is left at each point.
+_HISTOGRAM_PARTS = (0.08, 0.05, 0.07)
+_BOUND_PART = 0.16
+# For the constant and for the model as it is, then for each fit in turn.
+_PASS_PARTS = (0.2, 0.3, 1.0)
+_PASS_PARTS_WITH_PLENTY = (0.04, 0.08, 0.12, 1.0)
+# The number of units, over the noise of a count, that is plenty.
+_PLENTY = 400
+# Below this many rows for each standard deviation of a bin's noise, the scores' histogram means little.
+_MIN_RESOLUTION = 5
+# About how many independent errors that histogram has.
+_HISTOGRAM_ERRORS = 6
+_MAX_ALARMS_PER_POSITIVE = 6
+_SMALLEST_BOUND = 0.6
+_LARGE_BOUND = 6.0
+_MAX_SCALE = 8.0
+_MAX_LEVEL_CHANGE = 50.0
+_GRID_POINTS = 27
+
+
+class _Link(NamedTuple):
+    """From calibrated scores to predictions, and back.
+
+    Attributes:
+        variance: of a label, at each score.
+        usual_error: how far a model's mean prediction is usually off, as a difference of scores.
+    """
+
+    predict: Callable[[np.ndarray], np.ndarray]
+    invert: Callable[[np.ndarray], np.ndarray]
+    variance: Callable[[np.ndarray], np.ndarray]
+    usual_error: float
+
+
+_LOGISTIC = _Link(
+    predict=expit,
+    invert=lambda probabilities: logit(np.clip(probabilities, 1e-9, 1 - 1e-9)),
+    variance=lambda scores: expit(scores) * expit(-scores) + 1e-9,
+    usual_error=0.4,
+)
+
+
+class _Scores(NamedTuple):
+    """Each row's score, which is private and NaN without a label, and what noised counts say of them.
+
+    Attributes:
+        sample: values that are distributed as the scores are.
+        resolution: the histogram's total over the noise of one bin.
+    """
+
+    values: np.ndarray
+    sample: np.ndarray
+    resolution: float
+    rows: RowCounts
+
+
+class _Measurement(NamedTuple):
+    """The two noised sums of the residuals of some predictions, which are given for the sample of scores."""
+
+    predictions: np.ndarray
+    sums: np.ndarray
+    noise: float
+
+
+class _Line(NamedTuple):
+    """The calibrated score is `scale * score + shift`."""
+
+    scale: float
+    shift: float
+    reliable: bool = False
+
+
+def calibrate_probability(
+    queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
+) -> Fit:
+    """Platt scaling of two classes' outputs, with a decision threshold. `optimism` is as for `_Fitter`."""
+    scores = _counted(queries, np.where(labels >= 0, outputs[:, 1] - outputs[:, 0], math.nan), rows)
+    # A single row's residual is at most 1, and so is each of its two weights.
+    bound = None if queries.has_units else math.sqrt(2)
+    usual = target.shares[1] / sum(target.shares) if target.shares else None
+    line = _Fitter(scores, _LOGISTIC, optimism, usual).fit(queries, labels, bound)
+    threshold = _decision_threshold(expit(line.scale * scores.sample + line.shift), scores)
+    return Fit(Calibration(scale=line.scale, shift=[0.0, line.shift], threshold=threshold), line.reliable)
+
+
+def calibrate_value(
+    queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
+) -> Fit:
+    """A slope and an intercept that give a regression's predictions, held within its range, the labels' mean."""
+    assert target.mean is not None
+    low, high = (np.array(target.range) - target.mean) / target.deviation
+    link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15)
+    scores = _counted(queries, np.where(np.isnan(labels), math.nan, outputs[:, 0]), rows)
+    line = _Fitter(scores, link, optimism).fit(queries, labels, None)
+    return Fit(Calibration(scale=line.scale, shift=line.shift), line.reliable)
+
+
+def _counted(queries: Queries, values: np.ndarray, rows: RowCounts) -> _Scores:
+    """Learn the distribution of the rows' scores."""
+    distribution = Distribution(values, "score", rows.limited, rows.limit)
+    for part in _HISTOGRAM_PARTS:
+        distribution.refine(queries, queries.left * part)
+    sample = distribution.sample()[::2].clip(*distribution.quantiles(np.array(distribution.span(0.001))))
+    return _Scores(values, sample, distribution.resolution, rows)
+
+
+def _decision_threshold(probabilities: np.ndarray, scores: _Scores) -> float:
+    """A half, or for a rare outcome the threshold with the best F1 score, which is half of that score.
+
+    `probabilities` are those of the sample of `scores`. Noise hides the highest scores, so the threshold is never above
+    those that are known to occur. Nor does it flag nearly every row, which gives a useless model its best F1 score.
+    """
+    mean = probabilities.mean()
+    if mean >= RARE or mean * scores.rows.total < 1:
+        return 0.5
+    hits = np.sort(probabilities)[::-1].cumsum()
+    best = (hits / (np.arange(1, len(hits) + 1) + hits[-1])).max()
+    fewest_flagged = min(4 / scores.resolution, 0.4)
+    most_flagged = np.clip(_MAX_ALARMS_PER_POSITIVE * mean, fewest_flagged, 0.5)
+    lowest, highest = np.quantile(probabilities, [1 - most_flagged, 1 - fewest_flagged])
+    return float(np.clip(min(max(best, lowest), highest), 1e-9, 0.5))
+
+
+@dataclass
+class _Fitter:
+    """Finds a level and a scale.
+
+    Attributes:
+        optimism: the covariance of the labels with their own scores that comes of training on them, summed over the
+            rows. New rows will not have it.
+        usual: about what the labels' mean is over the units, if that is known. Otherwise the model's own is taken.
+    """
+
+    scores: _Scores
+    link: _Link
+    optimism: float
+    usual: float | None = None
+
+    def __post_init__(self) -> None:
+        sample = self.scores.sample
+        self._usual = np.asarray(self.usual or self.link.predict(sample).mean())
+        self._label_variance = self.link.variance(self.link.invert(self._usual))
+        # Training counted each unit once, which is the further off the more rows the units have.
+        self._usual_error = self.link.usual_error * (1 + 4 * (1 - 1 / self.scores.rows.per_unit))
+        # The rows whose label is in doubt are the ones that tell of the calibration.
+        variances = self.link.variance(sample)
+        self._centre = float(np.average(sample, weights=variances))
+        self._width = 1.5 * max(math.sqrt(np.average((sample - self._centre) ** 2, weights=variances)), 0.01)
+        self._weights = self._weights_at(sample)
+        overfitted = self.optimism * np.mean(1 - self._weights[:, 1] ** 2) / self._width
+        # However little the scores vary, their correlation with random labels is limited.
+        limit = math.sqrt(self.optimism * self.scores.rows.total * np.mean(variances * self._weights[:, 1] ** 2))
+        self._overfitted = np.array([0, min(overfitted, limit)])
+        self._measurements: list[_Measurement] = []
+
+    def fit(self, queries: Queries, labels: np.ndarray, known_bound: float | None) -> _Line:
+        """Spend what is left of the budget. Without a known bound for a unit's total residual, one is learned."""
+
+        def bound_for(line: _Line) -> float:
+            share = queries.left * _BOUND_PART
+            residuals = self._residuals(line, labels)
+            return known_bound or queries.bound_for_totals(residuals, smallest=_SMALLEST_BOUND, share=share)
+
+        def measure(line: _Line, bound: float, part: float) -> None:
+            share = queries.left * part
+            sums = queries.totals(self._residuals(line, labels), bound=bound, share=share).numpy()
+            predictions = self.link.predict(line.scale * self.scores.sample + line.shift)
+            self._measurements.append(_Measurement(predictions, sums, bound * queries.deviation(share)))
+
+        plenty = queries.size > _PLENTY * queries.deviation(queries.left)
+        constant_part, own_part, *fit_parts = _PASS_PARTS_WITH_PLENTY if plenty else _PASS_PARTS
+        own = _Line(1.0, 0.0)
+        bound = bound_for(own)
+        measure(_Line(0.0, float(self.link.invert(self._usual))), bound, constant_part)
+        measure(own, bound, own_part)
+        for part in fit_parts:
+            line = self._best_line(final=False)
+            if part == 1 and bound > _LARGE_BOUND and queries.has_units:
+                # The fit has moved towards the units with many rows, whose totals are then smaller.
+                bound = bound_for(line)
+            measure(line, bound, part)
+        return self._best_line(final=True)
+
+    def _weights_at(self, scores: np.ndarray) -> np.ndarray:
+        """What a residual is multiplied by in each of the two sums: shape (rows, 2)."""
+        return np.stack([np.ones_like(scores), np.tanh((scores - self._centre) / self._width)], 1)
+
+    def _residuals(self, line: _Line, labels: np.ndarray) -> RowVectors:
+        scores = self.scores.values
+        residuals = labels - self.link.predict(line.scale * scores + line.shift)
+        weighted = np.where(np.isnan(scores)[:, None], 0, residuals[:, None] * self._weights_at(scores))
+        return weighted.__getitem__
+
+    def _predictions(self, level: np.ndarray | float, scale: np.ndarray | float) -> np.ndarray:
+        """For the sample, along the last dimension."""
+        centred = self.scores.sample - self._centre
+        return self.link.predict(np.asarray(level)[..., None] + np.multiply.outer(scale, centred))
+
+    def _misfits(self, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far each measured sum is from what it would be if `truth` were right, and that error's variance."""
+        scores = self.scores
+        weights = self._weights / len(scores.sample)
+        # Only what the truth leaves unexplained can be overfitted.
+        unexplained = np.clip(1 - truth.var(-1, keepdims=True) / self._label_variance, 0.1, 1)
+        overfitted = self._overfitted * unexplained
+        errors = []
+        variances = []
+        for predictions, sums, noise in self._measurements:
+            gaps = truth - predictions
+            mean = gaps @ weights
+            spread = np.maximum(gaps**2 @ (weights * self._weights) - mean**2, 0)
+            # The further `truth` is from what was measured, the more the histogram's noise and the clipping matter.
+            variance = spread * scores.rows.total**2 * (_HISTOGRAM_ERRORS / scores.resolution**2 + 0.01)
+            variance += mean**2 * (scores.rows.noise**2 + 0.01 * scores.rows.total**2)
+            errors.append(sums - overfitted - mean * scores.rows.total)
+            variances.append(variance + noise**2 + (OPTIMISM_ERROR * overfitted) ** 2)
+        return np.concatenate(errors, -1), np.concatenate(variances, -1)
+
+    def _grid(self) -> tuple[np.ndarray, np.ndarray]:
+        """Levels and scales that cover the posterior, found by least squares under a weak prior."""
+        start = np.array([self._centre, 1.0])
+
+        def misfits(point: np.ndarray) -> np.ndarray:
+            errors, variances = self._misfits(self._predictions(*point))
+            return np.append(errors / np.sqrt(variances), (point - start) / (5 * self._usual_error, 1.0))
+
+        low = np.array([self._centre - _MAX_LEVEL_CHANGE, 0])
+        high = np.array([self._centre + _MAX_LEVEL_CHANGE, _MAX_SCALE])
+        mode = least_squares(misfits, start, bounds=(low, high), xtol=1e-4)
+        reach = 4 * np.sqrt(np.diag(np.linalg.pinv(mode.jac.T @ mode.jac)))
+        axes = np.linspace(np.maximum(mode.x - reach, low), np.minimum(mode.x + reach, high), _GRID_POINTS)
+        levels, scales = np.meshgrid(*axes.T)
+        return levels.ravel(), scales.ravel()
+
+    def _best_line(self, *, final: bool) -> _Line:
+        """The posterior mean. The `final` one is shrunk further if it may well be worse than the best constant."""
+        levels, scales = self._grid()
+        truths = self._predictions(levels, scales)
+        means = truths.mean(1)
+        # The mean's prior is Student's t, so that clear evidence always overrules it.
+        surprise = (self.link.invert(means) - self.link.invert(self._usual)) / self._usual_error
+        log_priors = log_prior(scales) - 2 * np.log1p(surprise**2 / 3)
+        errors, variances = self._misfits(truths)
+        posterior = softmax(log_priors - (errors**2 / variances + np.log(variances)).sum(1) / 2)
+
+        scale = float(posterior @ scales)
+        mean = float(posterior @ means)
+        reliable = False
+        if final:
+            losses = ((self._predictions(self._level_for(mean, scale), scale) - truths) ** 2).mean(1)
+            risk = float(posterior @ (losses >= truths.var(1)))
+            scale, reliable = shrunk(scale, risk if self.scores.resolution >= _MIN_RESOLUTION else max(risk, 0.5))
+        return _Line(scale, self._level_for(mean, scale) - scale * self._centre, reliable)
+
+    def _level_for(self, mean: float, scale: float) -> float:
+        """The level at which the sample's predictions have `mean`, or come nearest to it."""
+
+        def excess(level: float) -> float:
+            return float(self._predictions(level, scale).mean() - mean)
+
+        low = self._centre - _MAX_LEVEL_CHANGE
+        high = self._centre + _MAX_LEVEL_CHANGE
+        if excess(low) >= 0:
+            return low
+        return high if excess(high) <= 0 else float(brentq(excess, low, high))
