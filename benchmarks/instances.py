@@ -14,14 +14,12 @@ import numpy as np
 import torch
 from measuring import interleaved
 
-from hushgrad.analysis.experiments.setups import seeded
+from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.instances import output_specific
-from hushgrad.analysis.instances.conducting import results_of
-from hushgrad.analysis.instances.designing import checked_p, design_for
-from hushgrad.analysis.instances.gathering import gather
-from hushgrad.analysis.instances.levels import Costs, to_levels
-from hushgrad.analysis.instances.step_sections import any_rule
-from hushgrad.analysis.instances.tracing import Trainer
+from hushgrad.analysis.instances.levels import StepDivergences, to_levels
+from hushgrad.analysis.instances.measurement import MeasuredTrainer, measure_runs
+from hushgrad.analysis.instances.report import update_rules_section
+from hushgrad.analysis.instances.run import checked_p, design_for, results_of
 from hushgrad.report.text import block_text
 from hushgrad.tasks import Settings, open_task
 
@@ -35,16 +33,16 @@ def findings(task):
     options = {"records": RECORDS, "runs": 10, "order": None, "every": 1, "refreshes": None, "forget": ()}
     with seeded(SETTINGS):
         trainer, design = design_for(task, SETTINGS, **options, compare=True)
-        evidence = gather(trainer, design, lambda what: print(what, file=sys.stderr))
+        measurements = measure_runs(trainer, design, lambda what: print(what, file=sys.stderr))
     p = checked_p(None, design.plan.steps)
-    result = results_of(trainer, design, evidence, p=p)
+    result = results_of(trainer, design, measurements, p=p)
     result.page().to_html()
     print(f"The analysis and its report took {time.perf_counter() - started:.0f} s.")
-    for each in (result, results_of(trainer, replace(design, order=PAPERS_ORDER), evidence, p=p)):
+    for each in (result, results_of(trainer, replace(design, order=PAPERS_ORDER), measurements, p=p)):
         print(f"\n{each}\n")
         for direction, leakage in each.leakage.items():
             print(f"Share of the last step, {direction}: {leakage.per_step[design.plan.steps]}")
-        print(block_text(any_rule(each).blocks[0]))
+        print(block_text(update_rules_section(each).blocks[0]))
 
 
 def norms(task):
@@ -52,7 +50,7 @@ def norms(task):
     from opacus import GradSampleModule
 
     # A threshold that clips nothing lets the two be compared, and takes the same time as any other.
-    run, meter = Trainer(task, replace(SETTINGS, clip=1e3), SETTINGS.population(task), None).start(0)
+    run, meter = MeasuredTrainer(task, replace(SETTINGS, clip=1e3), SETTINGS.population(task), None).start(0)
     hooked, units = GradSampleModule(copy.deepcopy(run.model), loss_reduction="sum"), torch.arange(RECORDS)
 
     def by_opacus():
@@ -70,7 +68,7 @@ def accounting(records=60_000, steps=1000):
     sizes = np.random.default_rng(0).random((steps, records), dtype=np.float32)
     started = time.perf_counter()
     levels, tilts = np.stack([to_levels(step) for step in sizes]), output_specific.TILTS
-    sums = output_specific.path_sums(levels, np.arange(steps), steps, Costs(0.034, 0.92, "add"), tilts + 1)
+    sums = output_specific.path_sums(levels, np.arange(steps), steps, StepDivergences(0.034, 0.92, "add"), tilts + 1)
     output_specific.epsilons(sums.bound, tilts, 1e-6)
     return time.perf_counter() - started
 

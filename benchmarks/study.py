@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hushgrad.analysis.experiments.scores import Scores
-from hushgrad.analysis.experiments.setups import Setup
-from hushgrad.analysis.studying.design import first_look
-from hushgrad.analysis.studying.runs import train
+from hushgrad.analysis.experiments.measures import Scores
+from hushgrad.analysis.experiments.runs import RunSetup
+from hushgrad.analysis.study.arms import train
+from hushgrad.analysis.study.design import ProbeOptions, plan_probes
 from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.run import prepare
 
@@ -29,16 +29,16 @@ def whole_study():
 
 
 def added_by_probes(source, model, rounds, **settings):
-    """Time outside the steps, as a share of the time in them. Both are of one run, so that drift cancels."""
+    """Time outside the steps, as a fraction of the time in them. Both are of one run, so that drift cancels."""
     with open_task(source, model=model, classes=None if source == "example:adult" else 10) as task:
-        bare = Setup(name=model, task=task, settings=Settings(epsilon=1, **settings))
-    probed = replace(bare, schedule=first_look(prepare(task, bare.settings), bare)[0])
-    shares = []
+        bare = RunSetup(name=model, task=task, settings=Settings(epsilon=1, **settings))
+    probed = replace(bare, schedule=plan_probes(prepare(task, bare.settings), bare, ProbeOptions())[0])
+    fractions = []
     for seed in range(rounds):
         started = time.perf_counter()
         run = train(probed, lambda _: Scores(np.zeros(1)), seed, None)
-        shares.append((time.perf_counter() - started) / run.seconds - 1)
-    return statistics.median(shares)
+        fractions.append((time.perf_counter() - started) / run.seconds - 1)
+    return statistics.median(fractions)
 
 
 if __name__ == "__main__":
