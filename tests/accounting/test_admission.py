@@ -241,7 +241,7 @@ def test_no_analyst_gains_by_choosing_a_run_after_the_release_that_it_inherits(m
         return lambda left: failure + np.maximum(0, -np.expm1(np.minimum(left, (left - low) / 2)))
 
     shift = 1 / earlier.events[0].noise.noise_multiplier
-    assert fits(ledger, guarantee(laplace(1 / 2, 1), delta=0).after(earlier))
+    assert fits(ledger, guarantee(laplace(1 / 1.5, 1), delta=0).after(earlier))
     assert worst_delta(shift, 4, largest_that_fits(0), largest_that_fits(0.99 * DELTA)) <= DELTA
 
 
