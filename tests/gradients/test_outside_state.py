@@ -105,6 +105,17 @@ def cached():
     return lambda x: x + cache.setdefault(x.shape, torch.ones(3))
 
 
+def lazily_made_generator():
+    generator = None
+
+    def augment(x):
+        nonlocal generator
+        generator = generator or np.random.default_rng()
+        return x + generator.normal()
+
+    return augment
+
+
 def counted():
     calls = [0]
 
@@ -122,6 +133,7 @@ HONEST = {
     "a fresh generator for each call": lambda: lambda x: x + np.random.default_rng().normal(),
     "a fresh Random for each call": lambda: lambda x: x + random.Random().random(),
     "a generator seeded by the system": lambda: functools.partial(lambda g, x: x + g.normal(), np.random.default_rng()),
+    "a generator made at its first use": lazily_made_generator,
     "cache": cached,
     "counter": counted,
 }
@@ -247,7 +259,7 @@ def test_made_up_examples_leave_nothing_in_a_cache_or_a_log():
         x, key = batch[0], int(batch[1])
         largest = max(largest, x.abs().max().item())
         table[key] = features.setdefault(key, x.clone())[0]
-        return model(x).sin().sum(1)
+        return model(features[key]).sin().sum(1)
 
     x = randn(3, 3)
     engine = hg.ClippedGradient(nn.Linear(3, 2), loss, clip=1)

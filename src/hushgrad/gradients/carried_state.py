@@ -91,8 +91,8 @@ def refuse_stateful_loss(passes: Passes, state: ModelState, outside: SavedSurrou
     The probe is made up too, unless only the real `example` gives a gradient.
     """
     for probe in (made_up.ordinary(example), example.compact()):
-        before = _observe(passes, state, probe)
         outside.restore()
+        before = _observe(passes, state, probe)
         if before is not None and any(values.any() for name, values in before.gradients.items() if name):
             break
     if before is None:
@@ -101,14 +101,17 @@ def refuse_stateful_loss(passes: Passes, state: ModelState, outside: SavedSurrou
         if try_gradient(passes, state, first) is None:
             for group in singly:
                 try_gradient(passes, state, group)
-    after = _observe(passes, state, probe)
     tolerance = _CPU_TOLERANCE if passes.device.type == "cpu" else _ACCELERATOR_TOLERANCE
-    if after is not None and _same_observations(before, after, tolerance):
-        return
+    if _same_observations(before, _observe(passes, state, probe), tolerance):
+        # State that only the first example sets shows when another one comes first.
+        outside.restore()
+        try_gradient(passes, state, made_up.unlike(probe))
+        if _same_observations(before, _observe(passes, state, probe), tolerance):
+            return
     if not _is_fresh_randomness(lambda: try_gradient(passes, state, probe), outside):
         raise ModelError(
-            "The loss gives another result for the same example after it has seen others, so one example could move "
-            "the gradients of all the rest. It keeps state outside the model, such as a running scale, a count or a "
+            "The loss, or a metric, gives another result for the same example after it has seen others, so one example "
+            "could move all the rest. It keeps state outside the model, such as a running scale, a count or a "
             "random generator that Hushgrad cannot find. Use constants that you change only between steps, and draw "
             "from the global generators of PyTorch, NumPy or `random`."
         )
@@ -193,7 +196,9 @@ def _observe(passes: Passes, state: ModelState, probe: Group) -> _Observation | 
     return None if gradients is None else _Observation(gradients, torch.tensor(sizes))
 
 
-def _same_observations(first: _Observation, second: _Observation, tolerance: float) -> bool:
+def _same_observations(first: _Observation, second: _Observation | None, tolerance: float) -> bool:
+    if second is None:
+        return False
     # A cache may spare some layers their second run.
     comparable = first.activations.shape == second.activations.shape
     if comparable and not torch.allclose(first.activations, second.activations, rtol=tolerance, equal_nan=True):

@@ -62,6 +62,18 @@ def extremes(base: Group, real: Group, device: torch.device) -> Iterator[list[Gr
         yield [with_fields(base, fields) for fields in (change, *singly)]
 
 
+def unlike(base: Group) -> Group:
+    """Valid examples that share no value with `base`, so that a cache keyed by any field keeps them apart."""
+    fields: dict[int, object] = {}
+    for index, column in enumerate(base.columns):
+        if isinstance(column, Tensor):
+            other = torch.where(column == 1, 0.5, 1.0) if column.is_floating_point() else column == 0
+            fields[index] = other.to(column.dtype)
+        elif _holds_text(column):
+            fields[index] = [f"other {text}" for text in column]
+    return with_fields(base, fields)
+
+
 def with_fields(group: Group, fields: dict[int, object]) -> Group:
     return replace(group, columns=[fields.get(index, column) for index, column in enumerate(group.columns)])
 

@@ -127,9 +127,11 @@ class SavedSurroundings(Snapshot):
                 self.save(value)
 
     def is_overwritten(self) -> bool:
-        """Restore everything, and say whether a value had been replaced. A new entry, as in a cache, does not count."""
+        """Restore everything, and say whether a value had been replaced. Filling a cache or a None does not count."""
         pairs = [*((_contents(holder), before) for holder, before in self._variables), *self._dictionaries]
-        replaced = any(now.get(key) is not value for now, before in pairs for key, value in before.items())
+        replaced = any(
+            value is not None and now.get(key) is not value for now, before in pairs for key, value in before.items()
+        )
         written = any(array.tobytes() != copy.tobytes() for array, copy in self._saved_arrays)
         return bool(self.restore()) or replaced or written
 
