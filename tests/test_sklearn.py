@@ -12,7 +12,7 @@ import hushgrad as hg
 from hushgrad.sklearn import PrivateClassifier, PrivateRegressor
 
 # The checks fit on a few dozen rows and compare refits, which takes a huge epsilon and a seed.
-CHECKED = [kind(200, epochs=1.5, insecure_seed=0) for kind in (PrivateClassifier, PrivateRegressor)]
+CHECKED = [PrivateClassifier(200, epochs=1.5, insecure_seed=0), PrivateRegressor(200, epochs=4, insecure_seed=0)]
 QUICK = {"epsilon": 4, "epochs": 4, "insecure_seed": 0}
 
 

@@ -163,7 +163,7 @@ def test_an_identifier_is_published_only_if_a_schema_lists_it(hushgrad):
         encoding = encoding_of(table)
     assert "case2000" not in json.dumps(encoding)
     assert "'MRN'" in str(caught[0].message)
-    assert "--unit MRN" in str(caught[1].message)
+    assert "rows share values of 'MRN'" in str(caught[1].message)
     assert "case2000" in json.dumps(encoding_of(table, schema={"columns": [{"name": "MRN", "kind": "category"}]}))
     result = hushgrad("train table.csv --target y --unit row --epsilon 8 --epochs 3")
     assert "Left out as identifiers: 'MRN'" in result.out

@@ -87,8 +87,8 @@ def check_identifiers(cells: Mapping[str, Cells], unknown: Sequence[str], schema
         if (_matches(_PERSONAL, name) or name.lower() == "id") and _repeats(cells[name]):
             warnings.warn(
                 f"Each row is protected alone, but rows share values of {name!r}. If those rows are one person's, the "
-                f"guarantee does not hold for that person. Give --unit {name} (unit= in open_table, units= in fit). "
-                "(Internal: no guarantee covers this.)",
+                "guarantee does not hold for that person. Name the column of people's ids with --unit (unit= in "
+                "open_table, units= in fit). (Internal: no guarantee covers this.)",
                 UtilityWarning,
                 stacklevel=3,
             )
