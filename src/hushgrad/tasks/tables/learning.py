@@ -112,10 +112,6 @@ def distribution_of(cells: Cells, counts: Mapping[str, float], total: float, lea
     return Distribution(cells.numbers, kind, max(total - others, least))
 
 
-def tokens_of(cells: Cells) -> Tokens:
-    return _tokens(*cells.labels())
-
-
 def _tokens(codes: np.ndarray, labels: Sequence[str]) -> Tokens:
     return Tokens(codes, lambda found: [labels[code] for code in found], codes >= 0)
 
