@@ -230,6 +230,13 @@ def test_without_a_header_no_row_chooses_the_separator_of_another(save):
         opened(save("1,no\n1,5;yes\n"), columns="x,ill")
 
 
+def test_a_first_row_with_one_more_cell_does_not_shift_aligned_rows(save):
+    rows = "".join(f"{n}  {n % 7} yes\n" for n in range(50))
+    assert read_table(save(f"a b ill\n{rows}", "t.dat")).read(["a"])["a"].numbers.tolist() == list(range(50))
+    with pytest.raises(hg.DataError, match=r"Row 3 .* 3 cells"):
+        read_table(save(f"a b ill\n99 1 2 no\n{rows}", "t.dat")).read(["a"])
+
+
 def test_a_lazy_frame_is_run_once_so_rows_keep_their_ids():
     runs = []
 

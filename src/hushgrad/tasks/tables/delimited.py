@@ -80,10 +80,10 @@ class DelimitedFile:
                     self._check_one_separator(filled)
                 if has_row_names is None and filled:
                     has_row_names = self._begins_with_row_name(filled)
-                text = _without_alignment(filled, width + bool(has_row_names)) if self.separator == " " else filled
                 if has_row_names:
-                    frame = self._parse_named_rows(text, first_row)
+                    frame = self._parse_named_rows(filled, first_row)
                 else:
+                    text = _without_alignment(filled, width) if self.separator == " " else filled
                     widths_source = "the header" if self._format.columns is None else "--columns"
                     frame = _parse(f"{text}\n", width, first_row, self._name, self.separator, widths_source)
                 yield np.arange(len(frame)) + first_row, frame
@@ -176,6 +176,9 @@ class DelimitedFile:
 
     def _parse_named_rows(self, block: str, first_row: int) -> pl.DataFrame:
         width = len(self.header)
+        if self.separator == " ":
+            # If two spaces could be an empty cell here, one row could be read both with and without a name.
+            block = "\n".join(map(_single_spaced, block.split("\n")))
         frame = _parse(f"{block}\n", width + 1, first_row, self._name, self.separator, "the first row below the header")
         row_names = frame.to_series(0).drop_nulls()
         last_is_empty = frame.to_series(width).is_null().all()
