@@ -237,6 +237,12 @@ def test_a_first_row_with_one_more_cell_does_not_shift_aligned_rows(save):
         read_table(save(f"a b ill\n99 1 2 no\n{rows}", "t.dat")).read(["a"])
 
 
+def test_one_remark_after_the_last_column_does_not_make_the_first_a_row_name(save):
+    rows = [[f"p{n}", *row[1:], "moved away" if n == 7 else ""] for n, row in enumerate(ROWS)]
+    with pytest.raises(hg.DataError, match="do not seem to be row names"):
+        opened(save(text(";", rows=rows)))
+
+
 def test_a_lazy_frame_is_run_once_so_rows_keep_their_ids():
     runs = []
 

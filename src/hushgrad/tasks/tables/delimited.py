@@ -181,8 +181,9 @@ class DelimitedFile:
             block = "\n".join(map(_single_spaced, block.split("\n")))
         frame = _parse(f"{block}\n", width + 1, first_row, self._name, self.separator, "the first row below the header")
         row_names = frame.to_series(0).drop_nulls()
-        last_is_empty = frame.to_series(width).is_null().all()
-        if row_names.is_duplicated().any() or last_is_empty:
+        # Rows that end in a separator have one cell too many as well, and a few of them may hold a remark there.
+        last_is_mostly_empty = 2 * frame.to_series(width).count() <= len(row_names)
+        if row_names.is_duplicated().any() or last_is_mostly_empty:
             raise DataError(
                 f"The rows of {self._name} have {width + 1} cells, but the header has {width}, and the first cells do "
                 f"not seem to be row names. Add the missing name, or a {self.separator!r} for an empty last column."
