@@ -5,6 +5,7 @@ import lzma
 import os
 import random
 import threading
+import uuid
 import zipfile
 
 import numpy as np
@@ -169,13 +170,17 @@ def records(kind):
         "dates": lambda n: [f"{1900 + n}-03-04", draw.choice(["yes", "no"])],
         "names": lambda n: [f"Person {n}x", draw.choice(JOBS), draw.choice(["flu", "cold"])],
         "addresses": lambda n: [f"p{n}@example.org", f"diagnosis {n}x"],
+        "codes": lambda n: [f"P{n:04}", draw.choice(JOBS) if n else "astronaut", draw.choice(["flu", "cold"])],
+        "keys": lambda n: [str(uuid.UUID(int=draw.getrandbits(128))), f"diagnosis {n}x"],
         "notes": lambda n: [f"seen by doctor {n}x", draw.choice(["flu", "cold"])],
         "a word among numbers": lambda n: [str(n or "unknown"), str(500 - n), draw.choice(["yes", "no"])],
     }[kind]
     return [make(n) for n in range(300)]
 
 
-@pytest.mark.parametrize("kind", ["mixed", "numbers", "dates", "names", "addresses", "notes", "a word among numbers"])
+@pytest.mark.parametrize(
+    "kind", ["mixed", "numbers", "dates", "names", "addresses", "codes", "keys", "notes", "a word among numbers"]
+)
 def test_a_first_record_is_never_taken_for_names_or_shown_as_names(save, kind):
     rows = records(kind)
     path = save(text(header=None, rows=rows))
@@ -195,6 +200,7 @@ def test_a_first_record_is_never_taken_for_names_or_shown_as_names(save, kind):
         {"age": np.arange(100), "365": np.arange(100), "y": np.arange(100) % 2},
         {"age": np.arange(100), "y": ["y", "n"] * 50},
         {"Na": np.arange(100), "No": np.arange(100), "y": ["yes", "no"] * 50},
+        {"dx_2019": [f"P{n:06}" for n in range(100)], "y": ["yes", "no"] * 50},
         {"note": [f"note {n}" for n in range(100)], "y": ["yes", "no"] * 50},
     ],
 )

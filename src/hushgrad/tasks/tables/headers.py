@@ -22,6 +22,7 @@ SKIP_ADVICE = "If there is a title above the header, give the number of rows to 
 COLUMNS_ADVICE = "If there is no header, name every column in order with --columns A,B,C (columns= in a TableFormat)."
 
 _SAMPLED_CELLS = 20
+_MIN_CODE_DIGITS = 3
 _ADDRESS = re.compile(r"[\w.+-]+@[\w.-]+\.[a-z]+", re.IGNORECASE)
 # What pandas and polars add to a repeated name.
 _REPEAT_SUFFIX = re.compile(r"(\.|_duplicated_)[0-9]+$")
@@ -106,9 +107,9 @@ def is_header_of(cells: Iterable[str | None], columns: Sequence[str]) -> bool:
 def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFormat) -> bool:
     """Whether the names seem to be one more row of their columns, of which the first cells are given.
 
-    A name counts for that if it is a number, a date or an email address, or occurs in its own column. It counts against
-    if it is text above numbers, or above a few categories that it is not among. Occurring in the column weighs least,
-    as a real column called smoker may hold "smoker" and "non-smoker".
+    A name counts for that if it is a number, a date, an email address or a code like those below it, or occurs in its
+    own column. It counts against if it is text above numbers, or above a few categories that it is not among. Occurring
+    in the column weighs least, as a real column called smoker may hold "smoker" and "non-smoker".
     """
     numbered = [(name, cells) for name, cells in columns if _is_number_or_date(name, format)]
     worded = [
@@ -117,7 +118,8 @@ def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFor
         if _is_text(name, format) and not _MADE_UP_NAME.fullmatch(name) and _has_plain_cells(cells)
     ]
     recurs = [_occurs_in(name, cells) for name, cells in worded]
-    evidence = 2 * sum(recurs) + 3 * sum(bool(_ADDRESS.fullmatch(name)) for name, _ in worded)
+    identifying = sum(bool(_ADDRESS.fullmatch(name)) or _is_code_like(name, cells) for name, cells in worded)
+    evidence = 2 * sum(recurs) + 3 * identifying
     if not _is_numbering(numbered):
         evidence += 3 * len(numbered)
     if not evidence:
@@ -146,6 +148,22 @@ def _occurs_in(name: str, cells: pl.Series) -> bool:
         return False
     spellings = [name.lower(), _REPEAT_SUFFIX.sub("", name.lower())]
     return bool(cells.unique().cast(pl.String).str.strip_chars().str.to_lowercase().is_in(spellings).any())
+
+
+def _is_code_like(name: str, cells: pl.Series) -> bool:
+    """Whether the name and most cells are codes of one layout, as patient numbers, phone numbers and UUIDs are."""
+    layout = _code_layout(name)
+    if layout is None or cells.dtype.is_numeric():
+        return False
+    sample = cells.drop_nulls().head(_SAMPLED_CELLS).cast(pl.String).to_list()
+    return 2 * sum(_code_layout(cell) == layout for cell in sample) > len(sample)
+
+
+def _code_layout(text: str) -> str | None:
+    """`text` with an x for each letter and digit, or None if it has too few digits to be a code."""
+    if sum(map(str.isdigit, text)) < _MIN_CODE_DIGITS:
+        return None
+    return re.sub(r"[^\W_]", "x", text.strip())
 
 
 def _is_numbering(columns: Sequence[tuple[str, pl.Series]]) -> bool:
