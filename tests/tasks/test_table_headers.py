@@ -249,6 +249,14 @@ def test_one_remark_after_the_last_column_does_not_make_the_first_a_row_name(sav
         opened(save(text(";", rows=rows)))
 
 
+@pytest.mark.parametrize("large", ["1,250,000", "$12,500.50"])
+def test_commas_that_group_thousands_are_not_read_as_decimal_commas(save, large):
+    path = save(f"income;ill\n900;no\n1,200;no\n{large};yes\n")
+    with pytest.raises(hg.DataError, match=r"row 4 .*--decimal-point"):
+        read_table(path).read(["income"])
+    assert read_table(path, hg.TableFormat(decimal_point=True)).read(["income"])["income"].numbers[1] == 1200
+
+
 def test_a_lazy_frame_is_run_once_so_rows_keep_their_ids():
     runs = []
 

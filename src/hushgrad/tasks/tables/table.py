@@ -19,6 +19,9 @@ Block = tuple[np.ndarray, pl.DataFrame]
 FRAME_NAME = "the data frame"  # in messages
 
 _MAX_LISTED_COLUMNS = 12
+# Amounts such as 1,234,567 and 1,234.5, whose commas can only group thousands, and such as 1,234, whose comma may not.
+_GROUPED_BY_COMMAS = r"^\W*[1-9][0-9]{0,2}(,[0-9]{3})+(,[0-9]{3}|\.[0-9]+)\W*$"
+_ONE_COMMA = r"^\W*[1-9][0-9]{0,2},[0-9]{3}\W*$"
 _FRAME_ADVICE = (
     "If its file has no header, read that with names= in pandas, or has_header=False in polars. Otherwise rename the "
     "columns, or give their names as columns= in a TableFormat (--columns for a file)."
@@ -149,9 +152,22 @@ class Table:
         rows, frame = block
         cells = {}
         for name in names:
+            column = frame.get_column(name)
+            self._check_decimal_commas(name, rows, column)
             with self._placing(name, rows):
-                cells[name] = Cells.of(frame.get_column(name), self.format)
+                cells[name] = Cells.of(column, self.format)
         return cells
+
+    def _check_decimal_commas(self, name: str, rows: np.ndarray, column: pl.Series) -> None:
+        """Between semicolons 1,234 is read with a decimal comma, which is wrong in a column that groups with commas."""
+        if self.format.separator != ";" or self.format.decimal_comma or self.format.decimal_point:
+            return
+        grouped = column.str.contains(_GROUPED_BY_COMMAS)
+        if grouped.any() and column.str.contains(_ONE_COMMA).any():
+            raise DataError(
+                f"In row {rows[grouped.arg_true()[0]]} of {self.name}, column {name!r} groups thousands with commas, "
+                "but between semicolons 1,234 is read as 1.234. Give --decimal-point (decimal_point= in a TableFormat)."
+            )
 
     def read(self, names: Sequence[str]) -> dict[str, Cells]:
         return self.read_with_ids(names, None)[0]
