@@ -104,7 +104,7 @@ def test_ctrl_c_exits_130_and_leaves_a_model_with_the_planned_guarantee(write, t
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         running = (line for line in process.stderr if line == "running\n")
-        for _ in range(10):
+        for _ in range(50):  # Past the dry run.
             next(running)
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()

@@ -79,6 +79,13 @@ def test_a_client_with_a_failing_example_gives_an_update_that_is_not_finite(faul
     assert finite == {0: True, 1: False}
 
 
+def test_made_up_examples_are_not_reported_as_failures():
+    errors = []
+    with failures_count_as_zero(errors.append):
+        engine_sum(nn.Embedding(3, 2), lambda model, tokens: model(tokens).sum(1), torch.arange(3))
+    assert not errors
+
+
 def test_outside_that_context_the_error_is_raised():
     with pytest.raises(ZeroDivisionError):
         engine_sum(nn.Linear(3, 2), loss_with("backward"), torch.tensor([[0.0, 0, 0], [BAD, 0, 0]]))

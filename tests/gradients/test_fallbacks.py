@@ -226,17 +226,23 @@ def test_nested_random_branches_are_taken_at_their_own_rate():
     assert share == pytest.approx(0.3, abs=0.04)
 
 
-@pytest.mark.parametrize("source", [random, np.random, "generator"])
+@pytest.mark.parametrize("source", [random, np.random])
 def test_randomness_that_vmap_cannot_see_is_not_shared_between_examples(source):
     random.seed(0), np.random.seed(0)
-    generator = torch.Generator().manual_seed(0)
-    draw = source.random if source != "generator" else lambda: torch.rand((), generator=generator)
     with pytest.warns(hg.SlowPathWarning):
-        share, _ = taken_share(lambda: draw() < 0.3, count=500, microbatch_size=500)
+        share, _ = taken_share(lambda: source.random() < 0.3, count=500, microbatch_size=500)
     assert share == pytest.approx(0.3, abs=0.08)
 
 
-@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+class TorchRandom:
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def random(self):
+        return torch.rand((), generator=self.generator)
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random, TorchRandom])
 def test_a_generator_that_the_model_owns_is_not_shared_between_examples(kind):
     model = Model(lambda s, x: s.w * s.source.random(), w=torch.ones(1), source=kind(0))
     with pytest.warns(hg.SlowPathWarning):

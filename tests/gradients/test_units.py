@@ -171,6 +171,23 @@ def test_a_cap_takes_a_fresh_uniform_subset_of_each_user():
     assert (used[:, :6].mean(0) - 1 / 3).abs().max() < 0.15
 
 
+def test_a_user_far_over_the_cap_costs_only_the_rows_used():
+    class Counting(Keystream):
+        values = 0
+
+        def read(self, count, *args):
+            self.values += count
+            return super().read(count, *args)
+
+    ids = np.r_[np.zeros(50_000, int), 1, 1, 1, 2]
+    population, stream = Population(torch.zeros(len(ids)), ids), Counting(0)
+    rows = np.stack([population.drawn_rows(2, stream) for _ in range(200)])
+    assert (ids[rows] == [2, 1, 1, 0, 0]).all()
+    assert (rows[:, 3] != rows[:, 4]).all()
+    assert rows[:, 3:].mean() == pytest.approx(25_000, rel=0.1)
+    assert stream.values < 200 * 20
+
+
 def test_views_are_drawn_apart_and_averaged_before_clipping():
     model, _ = dot_product(200)
 

@@ -69,7 +69,7 @@ def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, T
     try:
         # Made-up indices must raise an error, where a sparse tensor would otherwise read out of bounds.
         with dry_run(generators), torch.sparse.check_sparse_tensor_invariants():
-            result = passes.alone(group)
+            result = passes.backward_alone(group)
     except (Exception, SystemExit):
         return None
     finally:

@@ -100,9 +100,9 @@ class Passes:
         return checked_loss(value).reshape(1)
 
     def alone(self, example: Group) -> Result:
-        """One example by plain `backward`, which is what checkpointing and hooks expect."""
+        """One example's gradients, or NaN if it fails where failures count as zero."""
         try:
-            return self._alone(example)
+            return self.backward_alone(example)
         except (Exception, SystemExit) as error:
             failures.contain(error)
         # A gradient that is not finite makes its whole unit count as zero.
@@ -110,7 +110,8 @@ class Passes:
         values = torch.full((1, *parameter.shape), torch.nan, dtype=self.dtype, device=self.device)
         return Result({Block(name): Dense(values)}, values.new_full((1,), torch.nan))
 
-    def _alone(self, example: Group) -> Result:
+    def backward_alone(self, example: Group) -> Result:
+        """One example by plain `backward`, which is what checkpointing and hooks expect."""
         with gradients_set_aside(list(self.model.parameters())):
             loss = self.forward_alone(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.

@@ -15,11 +15,13 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.records import Group, MapStyle, Records, as_records
 from hushgrad.gradients.screening import screen_default_device
-from hushgrad.randomness import Keystream
+from hushgrad.randomness import Keystream, subset_indices
 from hushgrad.randomness.generators import seed_secretly
 
 EXAMPLE, USER = "example", "user"
 _MOST_VIEWS = 1024
+# A unit with more than this many times the cap has its rows drawn directly, so that its size does not show in the time.
+_MAX_SHUFFLED_CAPS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +135,15 @@ class Population:
         return self._examples(np.argsort(self._sizes, kind="stable"), most, stream)[0]
 
     def _examples(self, units: np.ndarray, cap: int | None, stream: Keystream) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to use of some `units`, whose sizes ascend, and how many each has."""
         sizes = self._sizes[units]
+        if cap is not None and len(units) and sizes[-1] > _MAX_SHUFFLED_CAPS * cap:
+            is_huge = sizes > _MAX_SHUFFLED_CAPS * cap
+            others, _ = self._examples(units[~is_huge], cap, stream)
+            drawn = [
+                self._starts[unit] + subset_indices(stream, int(self._sizes[unit]), cap) for unit in units[is_huge]
+            ]
+            return np.concatenate([others, self._rows[np.concatenate(drawn)]]), np.minimum(sizes, cap)
         ranks = np.arange(sizes.sum()) - (np.cumsum(sizes) - sizes).repeat(sizes)
         rows = self._rows[self._starts[units].repeat(sizes) + ranks]
         if cap is None or not len(units) or sizes[-1] <= cap:
