@@ -1,9 +1,9 @@
-"""Many runs at the defaults on small synthetic tables whose targets are narrow, skewed, rare or pure noise.
+"""Many runs on small synthetic tables whose targets are narrow, skewed, rare or pure noise.
 
 A run fails if it is clearly worse than predicting the test data's own mean and does not say that it is unreliable.
 Skill is R2, or for classes the same figure for the Brier score. Each run has its own table and noise.
 
-python benchmarks/tables_sweep.py --runs 2000 --first-seed 100000
+python benchmarks/tables_sweep.py --runs 2100 --quick    # without --quick, every setting is the default
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,9 @@ from hushgrad.tasks.run import prepare
 from hushgrad.tasks.tables.calibration import interpret
 
 CLEARLY_WORSE = -0.05
-TEST_UNITS = 4000
+TEST_UNITS = 3000
+# A fifth of the default steps, on batches of half the units. The learning rate follows, as it does by default.
+QUICK_STEPS = 48
 
 Random = np.random.Generator
 
@@ -88,17 +91,18 @@ def tables(random: Random, target: Callable, units: int, repeated: bool) -> tupl
     return table.filter(person < units), table.filter(person >= units)
 
 
-def one_run(seed: int) -> dict:
+def one_run(seed: int, quick: bool) -> dict:
     random = np.random.default_rng(seed)
     target = TARGETS[seed % len(TARGETS)]
-    units = round(250 * 16 ** random.random())
+    units = 50 * round(5 * 16 ** random.random())
     epsilon = float(random.choice([0.5, 1, 1, 2, 3, 8]))
     repeated = bool(random.random() < 0.25)
     train, test = tables(random, target, units, repeated)
     result = {"seed": seed, "target": target.__name__, "units": units, "epsilon": epsilon, "repeated": repeated}
     try:
         task = hg.open_table(train, test=test, target="y", unit="person" if repeated else "row")
-        run = prepare(task, Settings(epsilon=epsilon, insecure_seed=seed))
+        settings = Settings(epsilon=epsilon, insecure_seed=seed)
+        run = prepare(task, replace(settings, steps=QUICK_STEPS, batch_size=units // 2) if quick else settings)
     except hg.HushgradError:
         return result | {"refused": True}
     run.training.fit(progress=False)
@@ -146,13 +150,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--first-seed", type=int, default=100_000)
+    parser.add_argument("--quick", action="store_true", help="take fewer and larger steps")
     parser.add_argument("--log", type=Path, help="a file for each run's result, as a line of JSON")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = []
     with options.log.open("w") if options.log else nullcontext() as log:
         for seed in range(options.first_seed, options.first_seed + options.runs):
-            results.append(one_run(seed))
+            results.append(one_run(seed, options.quick))
             if log:
                 print(json.dumps(results[-1]), file=log, flush=True)
     table = summary(results)

@@ -1,4 +1,4 @@
-"""A learned range bounds every prediction, so noise must never put it beside the values."""
+"""What is learned of a numeric target: that it is a number, its spread, and the range that bounds its predictions."""
 
 import numpy as np
 import pytest
@@ -24,3 +24,32 @@ def test_a_learned_range_holds_the_median(name, noise):
         queries = Queries(population, reserve, len(values), seed)
         low, high = learn_target(queries, cells, Target(name=name), "regression", reserve.share).range
         assert -1e19 < low < np.median(values) < high < 1e19
+
+
+def learned_targets(values, runs):
+    """What `runs` draws of the noise at epsilon 1 learn of a target, with the shares of a small table."""
+    population = Population((torch.zeros(len(values), 1),))
+    reserve = Reserve(purpose="preprocessing", share=0.4, noise_multiplier=3.73 / 0.4**0.5, failure=1e-6)
+    cells = Cells.of(values.tolist())
+    for seed in range(runs):
+        yield learn_target(Queries(population, reserve, len(values), seed), cells, Target(name="y"), None, 0.1)
+
+
+@pytest.mark.parametrize(("mean", "deviation", "digits"), [(140, 3, 0), (7.4, 0.04, 3), (101_325, 600, 0)])
+def test_a_narrow_target_gets_about_its_own_spread(mean, deviation, digits):
+    values = np.random.default_rng(0).normal(mean, deviation, 800).round(digits)
+    for target in learned_targets(values, 50):
+        assert 0.5 < target.deviation / deviation < 2.5
+        assert abs(target.mean - mean) < 1.5 * deviation
+
+
+@pytest.mark.parametrize("digits", [0, 2])
+def test_an_amount_that_is_mostly_zero_is_not_taken_for_classes(digits):
+    random = np.random.default_rng(0)
+    values = (random.lognormal(7, 0.5, 500) * (random.random(500) < 0.3)).round(digits)
+    assert not any(target.classes for target in learned_targets(values, 40))
+
+
+@pytest.mark.parametrize(("values", "classes"), [([0] * 49 + [1], "01"), ([1, 2, 3, 4], "1234")])
+def test_small_whole_numbers_stay_classes_on_a_small_table(values, classes):
+    assert {target.classes for target in learned_targets(np.resize(values, 500), 40)} == {tuple(classes)}

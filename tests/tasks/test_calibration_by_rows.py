@@ -1,0 +1,169 @@
+"""A table's calibration is right for rows, and says when the model cannot be trusted."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from scipy.special import expit, softmax
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hushgrad as hg
+from hushgrad.accounting import Reserve
+from hushgrad.gradients import Population
+from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.evaluation import evaluate
+from hushgrad.tasks.tables.calibration import interpret
+
+# The standard deviation of a count that takes a whole budget, at delta 1e-5.
+NOISE_AT_EPSILON = {1: 3.73, 3: 1.39}
+NUMBER = {"range": [0, 1e4], "mean": 0, "deviation": 1}
+
+
+class Given(torch.nn.Module):
+    """A model whose inputs are its outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, outputs):
+        return outputs
+
+
+def task_of(labels, target, people=None):
+    schema = {"target": "y", **target, "columns": [{"name": "x", "knots": [0, 1]}], "other_columns": "ignore"}
+    table = pl.DataFrame({"x": np.zeros(len(labels)), "y": labels, "person": people})
+    return hg.open_table(table, unit="row" if people is None else "person", schema=schema, holdout=0)
+
+
+def calibrations(outputs, labels, target, *, people=None, epsilon=3, runs=1):
+    """For each of `runs` draws of the noise, the calibrated predictions and whether they are said to be reliable."""
+    task = task_of(labels, target, people)
+    task = replace(task, data=(torch.tensor(outputs), task.data[1]))
+    population = Population(task.data, task.units)
+    share = task.finishing.share(len(population), NOISE_AT_EPSILON[epsilon])
+    reserve = Reserve(purpose="finishing", share=share, noise_multiplier=NOISE_AT_EPSILON[epsilon] / math.sqrt(share))
+    for seed in range(runs):
+        found = task.finishing.finish(Queries(population, reserve, len(population), seed), task, Given())
+        yield interpret({**task.description, **found}, task.data[0]), found["reliable"]
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=[(0.2, 5), (0.03, 60)], ids=["5 visits", "60 visits"])
+def visits(request, random):
+    """Each visit's patient, the part of its risk that a model knows, and its risk, which is higher for the frail."""
+    fraction, count = request.param
+    frail = random.random(12_000) < fraction
+    people = np.repeat(np.arange(len(frail)), np.where(frail, count, 1))
+    known = random.normal(size=len(people))
+    return people, known, known + 1.5 * frail[people]
+
+
+def test_probabilities_are_right_for_visits_when_sicker_patients_visit_more(visits, random):
+    people, known, risk = visits
+    labels = 1 * (random.random(len(risk)) < expit(risk - 2.8))
+    outputs = np.stack([0 * known, known - 2.6], 1)
+    ((found, reliable),) = calibrations(outputs, labels, {"classes": [0, 1]}, people=people)
+    assert found.probabilities[:, 1].mean() == pytest.approx(labels.mean(), rel=0.05)
+    assert reliable
+
+
+def test_class_frequencies_are_right_for_visits(visits, random):
+    people, known, risk = visits
+    labels = (np.outer(risk, [0, 0.5, 1]) + random.gumbel(size=(len(risk), 3))).argmax(1)
+    ((found, reliable),) = calibrations(np.outer(known, [0, 0.5, 1]), labels, {"classes": [0, 1, 2]}, people=people)
+    assert found.probabilities.mean(0) == pytest.approx(np.bincount(labels) / len(labels), abs=0.02)
+    assert reliable
+
+
+def test_mean_costs_are_right_for_visits(visits, random):
+    people, known, risk = visits
+    costs = np.exp(0.5 * risk + 0.7 * random.normal(size=len(risk)))
+    ((found, reliable),) = calibrations(np.exp(0.5 * known)[:, None], costs, NUMBER, people=people)
+    assert found.values.mean() == pytest.approx(costs.mean(), rel=0.05)
+    assert reliable
+
+
+@pytest.mark.parametrize("zeros", [0, 0.7])
+def test_a_skewed_amounts_mean_is_recovered_from_a_model_of_its_median(zeros, random):
+    known = random.normal(size=20_000)
+    costs = np.exp(0.5 * known + 1.3 * random.normal(size=len(known))) * (random.random(len(known)) >= zeros)
+    # The lowest outputs are below the range, so holding them within it raises their mean.
+    for found, _ in calibrations((0.3 + 0.3 * known)[:, None], costs, NUMBER, runs=3):
+        assert found.values.mean() == pytest.approx(costs.mean(), rel=0.06)
+
+
+@pytest.mark.parametrize("classes", [None, 2, 4])
+def test_a_useless_model_is_shrunk_to_the_mean_and_said_to_be_unreliable(classes, random):
+    outputs = random.normal(size=(1500, classes or 1))
+    labels = random.integers(classes, size=len(outputs)) if classes else random.normal(size=len(outputs))
+    target = {"classes": list(range(classes))} if classes else {**NUMBER, "range": [-9, 9]}
+    truth = np.eye(classes)[labels] if classes else labels
+    for found, reliable in calibrations(outputs, labels, target, epsilon=1, runs=5):
+        predictions = found.probabilities if classes else found.values
+        assert np.mean((predictions - truth) ** 2) < 1.03 * truth.var(0).mean()
+        assert not reliable
+
+
+def test_a_good_model_of_a_small_table_with_wide_scores_is_kept(random):
+    logits = random.normal(-1, 3, 800)
+    labels = 1 * (random.random(len(logits)) < expit(logits))
+    outputs = np.stack([0 * logits, logits], 1)
+    for found, reliable in calibrations(outputs, labels, {"classes": [0, 1]}, epsilon=1, runs=8):
+        assert np.abs(found.probabilities - softmax(outputs, 1)).mean() < 0.08
+        assert reliable
+
+
+def test_a_rare_outcomes_threshold_is_among_the_scores(random):
+    logits = random.normal(-4.6, 1.4, 2000)
+    labels = 1 * (random.random(len(logits)) < expit(logits))
+    for found, _ in calibrations(np.stack([0 * logits, logits], 1), labels, {"classes": [0, 1]}, epsilon=1, runs=15):
+        assert 0.02 < found.decisions.mean() < 0.4
+
+
+def test_a_model_that_only_memorised_its_rows_says_so_without_test_data(random, tmp_path):
+    table = pl.DataFrame(random.normal(size=(4500, 20))).with_columns(y=random.normal(size=4500))
+    task = hg.open_table(table[:500], target="y", unit="row", holdout=0)
+    with pytest.warns(hg.UtilityWarning, match="no better than predicting the mean"):
+        hg.train(task, tmp_path, epsilon=8, steps=60, batch_size=250, insecure_seed=0, progress=False)
+    with pytest.warns(hg.UtilityWarning, match="no better than predicting the mean"):
+        errors = hg.load(tmp_path).predict(table[500:]) - table["y"][500:].to_numpy()
+    assert np.mean(errors**2) < 1.03 * table["y"][500:].var()
+
+
+@pytest.mark.parametrize(("error", "noted"), [(0.9, False), (1.2, True)])
+def test_test_metrics_note_a_model_that_is_worse_than_the_mean(error, noted, random):
+    labels = random.normal(size=1000)
+    task = task_of(labels, {**NUMBER, "range": [-9, 9]})
+    outputs = torch.tensor(labels + error * random.normal(size=len(labels)))[:, None]
+    notes = evaluate(replace(task, test=(outputs, task.data[1])), Given()).get("notes", [])
+    assert any("larger than that of predicting their mean" in note for note in notes) == noted
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_calibration_and_test_metrics_never_hold_every_row_for_every_class(random):
+    rows = 5000
+    classes = 300
+    task = task_of(random.integers(classes, size=rows), {"classes": list(range(classes))})
+    reserve = Reserve(purpose="finishing", share=0.1, noise_multiplier=3)
+    model = task.model()
+    with LargestTensor() as largest, torch.no_grad():
+        task.finishing.finish(Queries(Population(task.data), reserve, rows, 0), task, model)
+        evaluate(replace(task, test=task.data), model)
+    assert classes < largest.elements < rows * classes / 3
