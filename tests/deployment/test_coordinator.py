@@ -122,10 +122,10 @@ def test_a_site_that_is_killed_at_any_stage_stops_nothing_and_joins_again(tmp_pa
 def test_a_round_with_too_many_dropouts_releases_nothing(tmp_path):
     consortium = Consortium(tmp_path, rounds=1, **SHARED).start()
     consortium.before = once(consortium, 0, Kind.MASK, 0, lambda: consortium.start(0, 1))
-    assert consortium.run().lost_rounds == 1
+    with pytest.warns(hg.UtilityWarning), pytest.raises(hg.BudgetExceeded, match="None of the run's 1 steps"):
+        consortium.run()
     assert answered(consortium, Kind.CONFIRM, Kind.REVEAL) == []
-    first = agreement.Agreement(consortium.manifest).model.state_dict()
-    torch.testing.assert_close(released(tmp_path), dict(first), rtol=0, atol=0)
+    assert not (tmp_path / "run" / "release").exists()
 
 
 def test_too_few_sites_cost_no_round_and_the_run_can_be_resumed(tmp_path):
@@ -185,7 +185,7 @@ def test_a_second_coordinator_gets_only_the_rounds_that_are_left(tmp_path, forge
 
 def test_a_trusted_coordinator_counts_the_rounds_for_which_it_drew_nobody(tmp_path, monkeypatch):
     consortium = Consortium(tmp_path, 2, protect="client", trust="central", cohort_size=1).start()
-    monkeypatch.setattr("hushgrad.federated.server.NoisingServer._cohort", lambda _: np.array([], int))
+    monkeypatch.setattr("hushgrad.federated.server.TrustedServer._cohort", lambda _: np.array([], int))
     lines = []
     consortium.run(progress=lines.append)
     assert (consortium.spent(), lines) == ([0, 0], ["Round 1/3", "Round 2/3", "Round 3/3"])
@@ -195,7 +195,7 @@ def test_a_trusted_coordinator_counts_the_rounds_for_which_it_drew_nobody(tmp_pa
 
 def test_a_site_is_charged_whether_or_not_a_trusted_coordinator_draws_it(tmp_path, monkeypatch):
     consortium = Consortium(tmp_path, 3, protect="client", trust="central", cohort_size=1).start(0, 1)
-    monkeypatch.setattr("hushgrad.federated.server.NoisingServer._cohort", lambda _: np.array([0]))
+    monkeypatch.setattr("hushgrad.federated.server.TrustedServer._cohort", lambda _: np.array([0]))
     consortium.after = once(consortium, 0, Kind.TRAIN, 0, lambda: consortium.start(2))
     result = consortium.run()
     for number in range(3):

@@ -11,9 +11,10 @@ from federations import NOISELESS, federation, projection, sgd
 from runs import separable
 
 import hushgrad as hg
-from hushgrad.federated import simulation
-from hushgrad.federated.distributed import Grid
-from hushgrad.federated.terms import Terms
+from hushgrad.federated import secagg
+from hushgrad.federated.secagg import PROTOCOL
+from hushgrad.federated.terms import FederationSettings
+from hushgrad.federated.trust import resolve_terms
 
 RECORDS = {"protect": "record", "trust": "distributed"}
 CLIENTS = {"protect": "client", "trust": "distributed"}
@@ -41,13 +42,13 @@ def leaving(monkeypatch, clients):
 @pytest.fixture
 def sums(monkeypatch):
     """The terms and vectors of each secure sum."""
-    found, real = [], simulation.simulate_sum
+    found, real = [], secagg.simulate_sum
 
     def recorded(terms, vectors, **how):
         found.append((terms, vectors))
         return real(terms, vectors, **how)
 
-    monkeypatch.setattr(simulation, "simulate_sum", recorded)
+    monkeypatch.setattr(secagg, "simulate_sum", recorded)
     return found
 
 
@@ -139,9 +140,10 @@ def test_the_statement_says_when_a_client_could_remove_its_own_noise():
 @pytest.mark.parametrize(("clients", "weights"), [(3, 1), (10, 109_386), (32, 1000)])
 def test_the_grid_fills_32_bits_and_covers_the_multiplier(protect, multiplier, clients, weights):
     settings = {"protect": protect, "trust": "distributed", "noise_multiplier": multiplier}
-    grid = Grid.of(Terms.resolve(clients, [6000] * clients, **settings), {"weight": torch.empty(weights)})
+    terms = resolve_terms(FederationSettings(**settings), clients, [6000] * clients)
+    grid = terms.quantizer(weights)
     assert grid.noise.noise_multiplier >= multiplier
-    assert grid.sum_terms(clients, "any").bits == 32 or grid.noise.threshold == 2**30
+    assert PROTOCOL.agree(terms, grid, clients, "any").bits == 32 or grid.noise.threshold == 2**30
 
 
 @BOTH

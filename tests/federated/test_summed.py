@@ -10,9 +10,8 @@ from federations import CENTRAL, LOCAL, NOISELESS, SILOS, federation, projection
 from runs import separable
 
 import hushgrad as hg
-from hushgrad.federated import simulation
+from hushgrad.federated import secagg
 from hushgrad.federated.aggregators import Median
-from hushgrad.federated.sides import planned_sites
 
 POOLED = {"protect": "record", "trust": "distributed"}
 SHARED = {"protect": "client", "trust": "distributed"}
@@ -46,7 +45,7 @@ def test_a_secure_sum_changes_neither_the_steps_nor_the_epsilon(level, settings,
     run.release(tmp_path)
     assert hg.Guarantee.read(tmp_path) == run.guarantee
     assert [each.guarantee.to_dict()["format_version"] for each in (plain, run)] == [2, 3]
-    assert planned_sites(run.terms, run._setup) == list(run.guarantee.sites)
+    assert run.terms.sites(hg.Provenance(), [None] * run.terms.size) == list(run.guarantee.sites)
 
 
 @pytest.mark.parametrize("clip", [1.0, hg.PerLayerClip(1.0)])
@@ -58,7 +57,9 @@ def test_rounding_never_lengthens_a_clipped_update(clip):
         model.double(), [c.double() for c in clients], loss, **CENTRAL, clip=clip, secure_sum=True
     )._simulation
     replies = sides.clients.answer(sides.server.invite()[0], [0, 1, 2])
-    lengths = {int(reply.clients): reply.dense().double().norm() * sides.summing.step for reply in replies}
+    lengths = {
+        int(reply.clients): reply.dense().double().norm() * sides.server.secagg.quantizer.step for reply in replies
+    }
     assert lengths[1] == 0
     assert all(0.9999 < lengths[client] <= 1 for client in (0, 2))
 
@@ -81,13 +82,13 @@ def test_a_graph_that_cannot_be_built_is_refused_before_any_round_and_never_by_a
     for level in (CENTRAL, LOCAL):
         with pytest.raises(hg.SettingError, match="neighbours"):
             federation(clients=clients, **level, **settings, cohort_size=600)
-    summing = federation(clients=clients, **CENTRAL, **settings, cohort_size=500)._simulation.summing
+    summing = federation(clients=clients, **CENTRAL, **settings, cohort_size=500)._simulation.server.secagg
     assert sorted(sum((group.members for group in summing.groups(range(600), "any")), ())) == list(range(600))
 
 
 def test_a_trusted_server_refuses_to_go_on_without_a_lost_sum():
     server = federation(**CENTRAL, cohort_size=6, secure_sum=True)._simulation.server
-    groups = server.summing.groups(server.invite()[1], "once")
+    groups = server.secagg.groups(server.invite()[1], "once")
     with pytest.raises(hg.DataError, match="lost sum"):
         server.conclude([(group, None) for group in groups])
 
@@ -109,14 +110,14 @@ def test_an_update_beyond_the_range_is_clamped_with_a_warning_and_never_wraps():
     run = federation(model, [torch.ones(4, 4)] * 3, loss, **SILOS, **optimizers, secure_sum=True, rounds=1)
     with pytest.warns(hg.UtilityWarning, match="clamped"):
         list(run)
-    summing = run._simulation.summing
+    summing = run._simulation.server.secagg.quantizer
     assert model.weight.grad[0].tolist() == pytest.approx([summing.bound * summing.step] * 4)
 
 
 @pytest.mark.parametrize("level", [POOLED, SHARED])
 def test_the_honest_members_of_every_group_hold_all_the_accounted_noise(level, monkeypatch):
-    found, real = [], simulation.simulate_sum
-    monkeypatch.setattr(simulation, "simulate_sum", lambda *parts, **how: found.append(parts) or real(*parts, **how))
+    found, real = [], secagg.simulate_sum
+    monkeypatch.setattr(secagg, "simulate_sum", lambda *parts, **how: found.append(parts) or real(*parts, **how))
     settings = {"noise_multiplier": 2.0, "secure_sum": 4, "tolerance": hg.Tolerance(corrupt=0.25, dropout=0.25)}
     run, steps = steps_of([torch.zeros(4, 5000)] * 13, level, **settings, rounds=1)
     noise = run.guarantee.federation.shared_noise

@@ -14,11 +14,10 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.federated.aggregators import Mean
-from hushgrad.federated.clients import NoisingClients, Setup, TrustingClients
+from hushgrad.federated.clients import Setup
 from hushgrad.federated.messages import Reply, Request
-from hushgrad.federated.server import AggregatingServer, NoisingServer
-from hushgrad.federated.silos import Silos
-from hushgrad.federated.terms import Terms
+from hushgrad.federated.terms import FederationSettings
+from hushgrad.federated.trust import resolve_terms
 from hushgrad.gradients import Population
 from hushgrad.training.optimizing import Optimizing
 
@@ -121,11 +120,11 @@ def lone_client(model, number=2, rows=None, **settings):
     """One client of five, as on a machine of its own, and a request that fits it."""
     rows = torch.zeros(4, 20_000) if rows is None else rows
     network, loss = projection(rows.shape[1])
-    terms = Terms.resolve(5, [len(rows)] * 5, **model, **{"rounds": 3, "noise_multiplier": 2, **settings})
+    terms = resolve_terms(
+        FederationSettings(**model, **{"rounds": 3, "noise_multiplier": 2, **settings}), 5, [len(rows)] * 5
+    )
     setup, request = Setup(network, loss, sgd(1)), Request(0, {"weight": torch.zeros(1, rows.shape[1])})
-    if model is SILOS:
-        return Silos(terms, setup, {number: Population(rows)}, {}), request
-    return (TrustingClients if model is CENTRAL else NoisingClients)(terms, setup, {number: rows}), request
+    return terms.build_clients(setup, {number: Population(rows) if model is SILOS else rows}, {}), request
 
 
 @pytest.mark.parametrize("model", [LOCAL, SILOS], ids=["local", "silos"])
@@ -175,12 +174,10 @@ def test_a_clients_weight_does_not_show_in_its_noise():
 
 
 def server_for(model, width, **settings):
-    network, _ = projection(width)
-    terms = Terms.resolve(5, [4] * 5, **model, rounds=3, noise_multiplier=NOISELESS, **settings)
-    parts = terms, dict(network.named_parameters()), Optimizing(sgd(1)(network.parameters()), None)
-    if model is CENTRAL:
-        return NoisingServer(*parts, clients=5, provenance=hg.Provenance()), network
-    return AggregatingServer(*parts, aggregator=Mean(), deviations=None), network
+    network, loss = projection(width)
+    terms = resolve_terms(FederationSettings(**model, rounds=3, noise_multiplier=NOISELESS, **settings), 5, [4] * 5)
+    optimizing = Optimizing(sgd(1)(network.parameters()), None)
+    return terms.build_server(Setup(network, loss, sgd(1)), optimizing, Mean()), network
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

@@ -1,5 +1,6 @@
 """`hushgrad federate`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -35,7 +36,7 @@ def federate(
     """
     federated.check_federation(federation)
     require_budget(privacy, context.obj)
-    check_run_folder(out, overwrite=overwrite or resume or (out / "checkpoint").exists())
+    check_run_folder(out, overwrite=overwrite or resume or os.path.exists(out / "checkpoint"))
 
     from hushgrad.cli.summaries import training_summary
     from hushgrad.tasks.federating import FederatedSettings, federate_task
@@ -46,5 +47,5 @@ def federate(
         settings = FederatedSettings(**privacy, **federation, **training, **faults, insecure_seed=insecure_seed)
         outcome = federate_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)
-    if outcome.state == "interrupted":
-        raise KeyboardInterrupt
+    if outcome.stop is not None:
+        raise outcome.stop

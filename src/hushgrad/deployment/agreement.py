@@ -1,12 +1,11 @@
 """All that follows from a manifest. Every party works it out for itself, and takes none of it from another."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from hushgrad.accounting import Guarantee, Site, format_epsilon, local_noise
+from hushgrad.accounting import Guarantee, format_epsilon, local_noise
 from hushgrad.accounting.plan import delta_for
 from hushgrad.deployment.fields import EACH_ROW
 from hushgrad.deployment.manifest import Manifest
@@ -16,11 +15,13 @@ from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import as_aggregator
 from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import Setup
-from hushgrad.federated.sides import planned_sites, server_side
-from hushgrad.federated.statement import CLIENT, federated_guarantee, site_name
-from hushgrad.federated.summing import Group
+from hushgrad.federated.secagg import SumGroup
+from hushgrad.federated.terms import silo_name
+from hushgrad.federated.trust import TrustModel
+from hushgrad.federated.trust.base import CLIENT
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.units import EXAMPLE
+from hushgrad.mechanism.assumptions import NotCovered
 from hushgrad.tasks.federating import Agreed, FederatedSettings, agree
 from hushgrad.tasks.task import Task
 from hushgrad.training.averaging import MovingAverage
@@ -30,12 +31,6 @@ from hushgrad.training.optimizing import Optimizing
 _SLACK = 1 + 5e-4
 # The most rows of one unit in a step. Without a bound, no time could be fixed for a site's answer.
 DEFAULT_CAP = 8
-_SIMULATED = ". In a simulation, one machine holds everybody's data"
-_NOT_COVERED = (
-    "a site whose machine fails, runs out of memory, or is so overloaded that it misses its fixed time to answer",
-    "a site that is moved to another machine with an older copy of its ledger",
-)
-_ONLY_IN_SIMULATION = ("steps repeated in a copy",)
 
 
 class Agreement:
@@ -55,14 +50,15 @@ class Agreement:
         provenance = replace(
             provenance,
             public=(*provenance.public, f"the manifest, with its declared sizes (SHA-256 {manifest.digest})"),
-            not_covered=(*provenance.not_covered, *_NOT_COVERED),
+            not_covered=(*provenance.not_covered, NotCovered.SITE_FAILURE, NotCovered.OLD_SITE_LEDGER),
         )
         self.setup = Setup(self.model, self.task.loss, parts.client_optimizer, provenance)
         self.optimizing = Optimizing(parts.server_optimizer, parts.scheduler)
         self.aggregator = as_aggregator(self.settings.aggregator)
-        self._server = server_side(self.terms, self.setup, self.optimizing, self.aggregator)
-        self.summing, self.parameters = self._server.summing, self._server.parameters
-        self.training = self._training()
+        self.terms.check_server(self.setup, self.optimizing, self.aggregator)
+        self.secagg = self.terms.secure_aggregation(self.setup)
+        self.parameters = self.setup.parameters
+        self.training = self.training_guarantee(self.terms)
         self.measure = Measure(manifest, self.task, self.training) if "evaluation" in manifest.to_dict() else None
         self._check(training["epsilon"])
 
@@ -76,40 +72,30 @@ class Agreement:
         """Nothing says that held-out records are other people's, so the two costs are added."""
         return self.training if self.measure is None else self.training.after(self.measure.guarantee)
 
-    @cached_property
-    def sites(self) -> list[Site]:
-        """What they release with noise of their own."""
-        ungrouped = self.terms.protect == "client" or self.manifest["unit"] == EACH_ROW
-        units = None if ungrouped else Units((), name=self.unit)
-        return planned_sites(self.terms, self.setup, self.settings.central.units(replace(self.task, units=units)))
-
     def population(self, task: Task) -> Population:
         return self.settings.central.population(task)
 
     def at_site(self, guarantee: Guarantee, number: int) -> Guarantee:
         """The part of `guarantee` that a site's ledger is charged. A trusted server's noise has no parts."""
-        if self.terms.trust == "central":
+        if self.terms.trusts_server:
             return guarantee
-        return guarantee.at_site(site_name(number) if self.terms.protect == "record" else guarantee.sites[0].name)
+        return guarantee.at_site(silo_name(number) if self.terms.protect == "record" else guarantee.sites[0].name)
 
-    def groups(self, index: int) -> list[Group]:
+    def groups(self, index: int) -> list[SumGroup]:
         """A round's secure sums. Its sites' fresh keys tell one attempt from another."""
         name = f"{self.manifest.digest}/{index}"
-        return [] if self.summing is None else self.summing.groups(self.terms.turn(index).tolist(), name)
+        return [] if self.secagg is None else self.secagg.groups(self.terms.turn(index).tolist(), name)
 
     def warn_if_unlikely_to_learn(self) -> None:
         server, decays = self.optimizing.optimizer, self.optimizing.scheduler is not None
         assess_federation(self.terms, self.parameters, self.setup.optimizer, server, decays=decays).warn()
 
-    def _training(self) -> Guarantee:
-        parts = self.terms, self._server.events(), self.sites, self.setup.provenance
-        plain = federated_guarantee(*parts, unit=self.unit, seed=None, shared_noise=self._server.shared_noise())
-        return replace(
-            plain,
-            run_id=self.manifest.digest[:32],
-            trust=plain.trust.replace(_SIMULATED, ""),
-            not_covered=tuple(text for text in plain.not_covered if not text.startswith(_ONLY_IN_SIMULATION)),
-        )
+    def training_guarantee(self, terms: TrustModel) -> Guarantee:
+        """The guarantee of the training alone. The manifest's hash names the run."""
+        ungrouped = terms.protect == "client" or self.manifest["unit"] == EACH_ROW
+        units = self.settings.central.units(replace(self.task, units=None if ungrouped else Units((), name=self.unit)))
+        guarantee = terms.guarantee(self.setup, unit=self.unit, silo_units=[units] * terms.size, simulated=False)
+        return replace(guarantee, run_id=self.manifest.digest[:32])
 
     def _check(self, epsilon: float) -> None:
         claims = [("training", self.training, epsilon)]
@@ -123,7 +109,7 @@ class Agreement:
                 )
         if (weights := _weights(self.model)) != self.manifest["weights"]:
             raise SettingError(f"The model has {weights:,} trained weights, not the manifest's. Make a new manifest.")
-        if self.terms.trust == "central" and (self.terms.sums or self.terms.weight_cap):
+        if self.terms.trusts_server and (self.terms.sums or self.terms.weight_cap):
             raise SettingError(
                 "Between machines, trust 'central' takes neither secure_sum nor weight_cap: a site would have to mask "
                 "one update twice, or to tell its size. Leave it out, or choose trust 'distributed'."

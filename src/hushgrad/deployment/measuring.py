@@ -14,6 +14,7 @@ from hushgrad.accounting.plan import delta_for
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
+from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import noise_for
@@ -24,7 +25,6 @@ from hushgrad.training.tallies import AUC, Tallies, bins_for
 _WIRE_TYPE = np.dtype("<f8")
 # The size of the held-out data is private. Its bins are chosen for this share of the declared training data.
 _USUAL_SHARE = 0.25
-_TRUST = "only the machine that holds the unit's held-out data, which adds all of the noise itself"
 
 Guard = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
 """Takes a function of one example and a second that stands in where it raises, and gives one that never raises."""
@@ -61,7 +61,7 @@ class Measure:
             events=events,
             delta=delta_for(training.dataset_size, spec["delta"]),
             federation=federation,
-            trust=_TRUST,
+            trust=Trusted.OWN_MACHINE_FOR_EVALUATION.value,
             initial_weights="none are trained: the model is taken as given",
             public=("the metrics and their ranges", "which sites answered"),
             run_id=manifest.digest[32:],

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import Guarantee, Site
+from hushgrad.accounting import Guarantee
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.measuring import Measure
 from hushgrad.deployment.network import Network, SitesMissing
@@ -18,6 +18,7 @@ from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.round import Round
 from hushgrad.federated.run import FederatedRun
+from hushgrad.federated.server import update_dtype
 from hushgrad.federated.terms import Terms
 from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
@@ -78,11 +79,16 @@ class DeployedRun(FederatedRun):
                 next(rounds, None)
                 self._stop_if_losing_rounds()
         finally:
+            rounds.close()
             self._spending.settle(self.steps_taken)
         return self
 
-    def _sites(self) -> list[Site]:
-        return self._agreed.sites
+    @property
+    def steps_trained(self) -> int:
+        return self._released.count
+
+    def _statement(self) -> Guarantee:
+        return self._agreed.training_guarantee(self.terms)
 
     def _await_quorum(self, seconds: float) -> None:
         if not self._network.gather(self._quorum, seconds):
@@ -120,7 +126,7 @@ class DeployedRun(FederatedRun):
         # A site cannot count the rounds for which a trusted server did not draw it, and those are spent too.
         self._spending.watch(self._conduct.folder.resolve(), self.steps_taken)
         spent = sorted(self._network.spent[site] for site in self._network.present)
-        first = max(self._spending.spent(0), spent[-1 if self.terms.trust == "central" else self._quorum - 1])
+        first = max(self._spending.spent(0), spent[-1 if self.terms.trusts_server else self._quorum - 1])
         if first >= self.total_steps and not self.steps_taken:
             raise BudgetExceeded(
                 "All the rounds of this manifest are spent. Resume the run that took them, or make a new manifest, "
@@ -142,9 +148,9 @@ class DeployedRun(FederatedRun):
     def _exchange(self) -> Round:
         request, cohort = self._server.invite()
         index, body = request.round, request.to_bytes()
-        if self._agreed.summing is None:
+        if self._agreed.secagg is None:
             # A secret draw's epsilon counts on the chance of being passed over, so those who are must pay too.
-            unpaid = self._network.present - self._charged if self.terms.trust == "central" else set()
+            unpaid = self._network.present - self._charged if self.terms.trusts_server else set()
             joining = {site: [Part(Kind.JOIN)] for site in unpaid}
             answers = self._network.ask(joining | {site: [Part(Kind.TRAIN, index, body)] for site in cohort})
             self._charged |= {site for site, parts in answers.items() if parts}
@@ -183,12 +189,10 @@ class DeployedRun(FederatedRun):
             return None
         if sent.clients.tolist() != [site]:
             return None
-        wide = any(parameter.dtype == torch.float64 for parameter in self._server.parameters.values())
-        updates = sent.dense().to(torch.float64 if wide else torch.float32)
-        return Reply(torch.tensor([site]), updates, examples=torch.ones(1, dtype=torch.int64), losses=torch.zeros(1))
+        return Reply(torch.tensor([site]), sent.dense().to(update_dtype(self._server.parameters)))
 
     def _tell(self, index: int, cohort: list[int], heard: set[int]) -> None:
-        line, secret = f"Round {index + 1}/{self.total_steps}", self.terms.trust == "central"
+        line, secret = f"Round {index + 1}/{self.total_steps}", self.terms.trusts_server
         self._released.count += secret or bool(heard)
         absent = [self._agreed.manifest.sites[site].name for site in cohort if site not in heard]
         if secret or not absent:

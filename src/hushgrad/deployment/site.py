@@ -28,7 +28,6 @@ from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
-from hushgrad.federated.sides import client_side
 from hushgrad.files import replace_bytes
 from hushgrad.gradients import Population, Units
 from hushgrad.tasks.tables.formats import TableFormat
@@ -114,7 +113,9 @@ class Site:
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
         self._setup = replace(agreed.setup, loss=self._containment.guard_loss(task.loss))
-        self._clients = client_side(agreed.terms, self._setup, {self._number: task.data if whole else self.population})
+        self._clients = agreed.terms.build_clients(
+            self._setup, {self._number: task.data if whole else self.population}, {}
+        )
         self.held_out: Population | None = None
         if agreed.measure is not None:
             if task.test is None:
@@ -126,7 +127,7 @@ class Site:
         for population in filter(None, (self.population, self.held_out)):
             for rows in torch.arange(len(population.records)).split(_READ_AT_ONCE):
                 list(population.records.groups(rows))
-        self._clients.rehearse(self._number)
+        self._clients.dry_run(self._number)
 
     def _set_deadlines(self, policy: Policy) -> None:
         stopwatch = Stopwatch(self._agreed, self._number, self._setup, self._containment.guard)
@@ -168,13 +169,13 @@ class Site:
         return b""
 
     def _train(self, index: int, body: bytes) -> bytes:
-        if self._agreed.summing is not None:
+        if self._agreed.secagg is not None:
             raise Refusal(Code.NOT_INVITED, "Under this manifest an update leaves only masked, for a secure sum.")
         # Never the reply itself, which for a trusted server also holds the count of examples and their loss.
         return Reply(torch.tensor([self._number]), self._update(index, body)[None]).to_bytes()
 
     def _advertise(self, index: int, _: bytes) -> bytes:
-        if self._agreed.summing is None:
+        if self._agreed.secagg is None:
             raise Refusal(Code.NOT_INVITED, "This manifest has no secure sum.")
         self._check_turn(index)
         members, terms = next(group for group in self._agreed.groups(index) if self._number in group.members)
@@ -227,7 +228,7 @@ class Site:
     def _check_turn(self, index: int) -> None:
         """Turns are public, and no site has more of them than it is charged for. A trusted server draws in secret."""
         terms = self._agreed.terms
-        if index >= terms.rounds or (terms.trust != "central" and self._number not in terms.turn(index)):
+        if index >= terms.rounds or (not terms.trusts_server and self._number not in terms.turn(index)):
             raise Refusal(Code.NOT_INVITED, "The manifest gives this site no turn in that round.")
         if index < self.account.rounds_spent:
             raise Refusal(Code.SPENT, "That round was answered already, or a later one was.")

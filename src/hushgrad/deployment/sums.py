@@ -7,14 +7,14 @@ from hushgrad.deployment.network import Answers, Network
 from hushgrad.deployment.summand import always_confirmed
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import DataError
+from hushgrad.federated.secagg import SumGroup
 from hushgrad.federated.secure import RoundAborted, Sum, SumServer
-from hushgrad.federated.summing import Group
 
 
 class Collector:
     """One group's sum in round `index`. It waits before `MASK` until it is given the round's `request`."""
 
-    def __init__(self, index: int, group: Group) -> None:
+    def __init__(self, index: int, group: SumGroup) -> None:
         assert group.terms is not None
         self.index, self.group, self._server = index, group, SumServer(group.terms)
         self.request: bytes | None = None

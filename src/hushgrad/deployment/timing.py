@@ -22,7 +22,6 @@ from hushgrad.deployment.measuring import Guard
 from hushgrad.errors import SettingError
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.messages import Request
-from hushgrad.federated.sides import client_side
 from hushgrad.gradients import ClippedGradient, Population, Units
 from hushgrad.gradients.records import Columns, Group, Records
 from hushgrad.gradients.structure import put_together
@@ -121,7 +120,7 @@ class Stopwatch:
             return DEFAULT_SECONDS
         seconds = _fastest(partial(self._time_round, made_up, size, cap))
         if self._declared_size is not None:
-            steps = 1 if self._agreed.terms.pooled else self._agreed.terms.local_steps(self._number)
+            steps = self._agreed.terms.local_steps(self._number)
             seconds = max(seconds, self._time_slow_path(made_up, steps * self._largest_batch(size) * cap))
         return max(MIN_SECONDS, _MARGIN * seconds)
 
@@ -131,8 +130,7 @@ class Stopwatch:
 
     @property
     def _sample_rate(self) -> float:
-        terms = self._agreed.terms
-        return terms.plans[0 if terms.pooled else self._number].sample_rate
+        return self._agreed.terms.plan_of(self._number).sample_rate
 
     def _largest_batch(self, units: int) -> float:
         mean = self._sample_rate * units
@@ -145,8 +143,8 @@ class Stopwatch:
             units = math.ceil(self._largest_batch(size) / self._sample_rate)
             ids = None if rows_per_unit == 1 else Units(np.arange(units).repeat(rows_per_unit))
             data = Population(_Repeated(records, units * rows_per_unit), ids)
-        clients = client_side(self._agreed.terms, self._setup, {self._number: data})
-        clients.rehearse(self._number)
+        clients = self._agreed.terms.build_clients(self._setup, {self._number: data}, {})
+        clients.dry_run(self._number)
         weights = {name: parameter.detach().clone() for name, parameter in clients.parameters.items()}
         return _timed(lambda: list(clients.answer(Request(0, weights), [self._number])))
 

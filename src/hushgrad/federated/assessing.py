@@ -88,7 +88,7 @@ def _judge_updates(terms: Terms, client: dict[str, Any], quantities: dict[str, A
     # A threshold far above any likely update is given no benefit of the doubt once its noise scatters the weights.
     if drift is not None and drift.margin < 1 and signal.margin < HOPELESS_MARGIN:
         found = replace(found, checks={**found.checks, "signal": signal._replace(hopeless=True)})
-    return replace(found, threshold_scale=scale, small_batches=found.small_batches and terms.trust == "central")
+    return replace(found, threshold_scale=scale, small_batches=found.small_batches and terms.trusts_server)
 
 
 def _judge_records(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:

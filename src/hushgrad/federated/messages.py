@@ -73,9 +73,10 @@ class Reply:
             )
 
     def check(self, width: int, *needed: str) -> None:
-        """Refuse a reply that has not a row of `width` values, and one of each of `needed`, for each client."""
+        """Refuse a reply without a row of `width` values for each client, or without the fields that are `needed`."""
         count = self.clients.numel()
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("clients", *needed), (count,))
+        given = [name for name in ("examples", "losses") if getattr(self, name) is not None]
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("clients", *needed, *given), (count,))
         if isinstance(self.updates, Tensor):
             shapes["updates"] = (count, width)
         for name, shape in shapes.items():

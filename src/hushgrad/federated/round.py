@@ -1,13 +1,9 @@
 """What a federated run tells its caller after each round."""
 
-import math
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
-from hushgrad.accounting import Gaussian, Laplace, Poisson
-from hushgrad.accounting.federation import group_epsilon, rivals, worst_sites_epsilon
-from hushgrad.accounting.shared_noise import epsilon_despite, failure_of
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import Bound, ClipPolicy
@@ -34,7 +30,8 @@ class Round(Step):
         seen: dict[str, Any] | None = None,
     ) -> Self:
         """A trusted server has the `total` that it clipped. Any other has only `seen` who answered."""
-        plan, epoch = terms.plans[0], index * terms.cohort_size // terms.size
+        plan = terms.plans[0]
+        epoch = index * terms.cohort_size // terms.size
         bound = Bound({}) if total is None else total.bound
         observations = Observations() if total is None else total.observations
         return cls(index, epoch, plan, policy.sensitivity, bound, learning_rate, observations, _terms=terms, _seen=seen)
@@ -42,22 +39,7 @@ class Round(Step):
     @cached_property
     def spent(self) -> float:
         """The epsilon so far of whoever may have joined most. It shows progress: the whole run is charged."""
-        terms, done = self._terms, self.index + 1
-        turns = done if terms.trust == "central" else math.ceil(done * terms.cohort_size / terms.size)
-        noise = Laplace if terms.noise == "laplace" else Gaussian
-        spends = [
-            (((Poisson(rate=p.sample_rate), noise(noise_multiplier=p.noise_multiplier)), p.steps // n * min(n, turns)),)
-            for p, n in zip(terms.plans, terms.participations, strict=True)
-            if n
-        ]
-        cost = terms.sites_per_person, terms.delta, terms.adjacency
-        if terms.trust == "central":
-            return group_epsilon(spends[0], *cost)
-        if terms.trust == "distributed":
-            alone = partial(group_epsilon, spends[0], 1, adjacency=terms.adjacency)
-            return epsilon_despite(failure_of(done), alone, terms.delta)
-        alike = terms.size if terms.protect == "client" else 1
-        return worst_sites_epsilon(rivals(((spend, alike) for spend in spends), terms.sites_per_person), *cost)
+        return self._terms.epsilon_after(self.index + 1)
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -5,35 +5,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hushgrad.accounting import Event, Guarantee, Site
+from hushgrad.accounting import Event, Guarantee
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.faults import Faults
+from hushgrad.federated.report import federated_page
 from hushgrad.federated.round import Round
 from hushgrad.federated.server import Server
-from hushgrad.federated.sides import server_side
-from hushgrad.federated.statement import federated_guarantee
-from hushgrad.federated.summary import federated_page
-from hushgrad.federated.terms import Terms
+from hushgrad.federated.trust import TrustModel
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.report import Page
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.run import Run, seed_from
-from hushgrad.training.terms import digest
 
 
 class FederatedRun(Run):
     """A step is a round. A subclass calls `_open`, sets `_settings`, and then calls `_begin` with `_statement`."""
 
-    terms: Terms
+    terms: TrustModel
     _server: Server[Any]
     _faults = Faults()
 
     def _open(
         self,
-        terms: Terms,
+        terms: TrustModel,
         setup: Setup,
         optimizing: Optimizing,
         aggregator: Aggregator,
@@ -68,26 +65,21 @@ class FederatedRun(Run):
         return self.result()
 
     @abstractmethod
-    def _sites(self) -> list[Site]:
-        """What the clients release with noise of their own."""
+    def _statement(self) -> Guarantee:
+        """The guarantee of the run's present terms."""
 
     @abstractmethod
     def _exchange(self) -> Round:
         """Carry the server's invitation to its cohort, and have it conclude from what comes back."""
 
-    def _connect(self, terms: Terms, setup: Setup) -> Server[Any]:
-        return server_side(terms, setup, self._optimizing, self._aggregator)
+    def _connect(self, terms: TrustModel, setup: Setup) -> Server[Any]:
+        return terms.build_server(setup, self._optimizing, self._aggregator)
 
-    def _follow(self, terms: Terms, start: int) -> None:
+    def _follow(self, terms: TrustModel, start: int) -> None:
         """Set up the sides of `terms`, with fresh keys, for the rounds from `start` on."""
         self.terms, seed = terms, seed_from(self._setup.insecure_seed, start)
         self._server = self._connect(terms, replace(self._setup, insecure_seed=seed))
         self._server.forfeit(start)
-
-    def _statement(self) -> Guarantee:
-        seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
-        parts = self.terms, self._server.events(), self._sites(), self._setup.provenance
-        return federated_guarantee(*parts, unit=self._unit, seed=seed, shared_noise=self._server.shared_noise())
 
     def _events(self) -> list[Event]:
         return list(self._statement().events)
@@ -131,7 +123,13 @@ class FederatedRun(Run):
         self._follow(self.terms.with_noise(**noise), start)
 
     def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {}, {"training.json": {"steps_taken": self.steps_taken, "rounds": self._history}}
+        return {}, {
+            "training.json": {
+                "steps_taken": self.steps_taken,
+                "steps_trained": self.steps_trained,
+                "rounds": self._history,
+            }
+        }
 
     def _page(self, guarantee: Guarantee) -> Page:
-        return federated_page(guarantee, self.terms, self.steps_taken, self._aggregator, self._faults)
+        return federated_page(guarantee, self.terms, self.steps_trained, self._aggregator, self._faults)

@@ -1,5 +1,6 @@
-"""Silos that protect their records: each takes steps of DP-SGD on its own, and sends where they led."""
+"""Silos that protect their records: each draws its own secret batches, and clips each unit's gradient."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -10,57 +11,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import Guarantee, Ledger, Site
+from hushgrad.accounting import ClippedSum, Event, Guarantee, Ledger
 from hushgrad.errors import BudgetExceeded, UtilityWarning
-from hushgrad.federated.clients import Clients, Setup
+from hushgrad.federated.clients import ClientData, Clients, Setup
 from hushgrad.federated.messages import Reply, Request
-from hushgrad.federated.statement import site_name
-from hushgrad.federated.summing import Summing
-from hushgrad.federated.terms import Terms
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.federated.quantization import Quantizer
+from hushgrad.federated.terms import Terms, silo_name
+from hushgrad.gradients import ClippedGradient, GradientSum, Population, Units
 from hushgrad.mechanism import GradientMechanism
+from hushgrad.mechanism.assumptions import Provenance
+from hushgrad.mechanism.gradient_mechanism import gradient_query, training_event
+from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.statement import gradient_query
+
+
+def silo_event(terms: Terms, silo: int, provenance: Provenance, units: Units | None) -> Event:
+    """What a silo releases over the whole run. Of its `units`, the ids are not read."""
+    return training_event(terms.policy, terms.plan_of(silo), _query(terms, silo, provenance, units))
+
+
+def _query(terms: Terms, silo: int, provenance: Provenance, units: Units | None) -> ClippedSum:
+    return gradient_query(terms.plan_of(silo), terms.policy.sensitivity, provenance, units)
 
 
 class Silo:
-    """One silo's records and budget. Its count of rounds is that of its mechanism's steps."""
+    """One silo's records and budget. Its count of rounds follows from the steps of its mechanism.
+
+    Attributes:
+        steps_per_round: the steps of DP-SGD that it takes in each round.
+        refused: whether its ledger has no room for the run, so that it sits the run out.
+    """
 
     def __init__(self, number: int, terms: Terms, setup: Setup, population: Population, ledger: Ledger | None) -> None:
-        place = 0 if terms.pooled else number
-        plan, seed = terms.plans[place], setup.insecure_seed
-        self.name, self.population, self.steps = site_name(number), population, terms.local_steps(place)
-        self._size = terms.units_at(number)
+        self.name = silo_name(number)
+        self.population = population
+        self.steps_per_round = terms.local_steps(number)
         self.mechanism = GradientMechanism(
             terms.policy,
-            plan,
-            query=gradient_query(plan, terms.policy.sensitivity, setup.provenance, population),
+            terms.plan_of(number),
+            query=_query(terms, number, setup.provenance, population.units),
             population=len(population),
-            insecure_seed=None if seed is None else seed + (number + 1 << 64),
+            insecure_seed=None if setup.insecure_seed is None else setup.insecure_seed + ((number + 1) << 64),
         )
-        self._rounds, self._ledger = terms.participations[place], ledger
+        self.refused = False
+        self._max_rounds = terms.participations_of(number)
+        self._ledger = ledger
         self._guarantee: Guarantee | None = None
-        self._charged = self.refused = False
-
-    @property
-    def site(self) -> Site:
-        return Site(name=self.name, size=self._size, events=(self.mechanism.event,))
+        self._charged = False
 
     @property
     def joined(self) -> int:
-        return -(-self.mechanism.released // self.steps)
+        """The rounds that it has begun."""
+        return math.ceil(self.mechanism.released / self.steps_per_round)
 
     @property
     def has_budget(self) -> bool:
-        return self.joined < self._rounds and not self.refused
+        return self.joined < self._max_rounds and not self.refused
 
     def forfeit(self, joined: int) -> None:
-        self.mechanism.forfeit(joined * self.steps)
+        """Count the first `joined` rounds as spent."""
+        self.mechanism.forfeit(joined * self.steps_per_round)
 
     def enrol(self, guarantee: Guarantee, tentatively: bool) -> BudgetExceeded | None:
-        """Why the silo's ledger has no room for its part of the run, if it has none."""
-        self._charged = self.refused = False
+        """Take this silo's part of the run's `guarantee`. Returns why its ledger has no room, if it has none."""
+        self._charged = False
+        self.refused = False
         if self._ledger is not None:
             self._guarantee = guarantee.at_site(self.name)
             try:
@@ -72,7 +88,7 @@ class Silo:
         return None
 
     def pay(self) -> bool:
-        """Whether one more round is paid for. With a ledger, that is on the disk before the round begins."""
+        """Pay for one more round, and say whether that was possible. A ledger has it on disk when this returns."""
         self.forfeit(self.joined)
         if self._ledger is not None:
             if self._guarantee is None or self._guarantee.run_id is None:
@@ -84,55 +100,66 @@ class Silo:
                 self.refused = True
                 return False
             self._charged = True
-            self.forfeit(
-                self._ledger.journal(self._guarantee.run_id, self._rounds).claim(1, at_least=self.joined).start
-            )
+            journal = self._ledger.journal(self._guarantee.run_id, self._max_rounds)
+            self.forfeit(journal.claim(1, at_least=self.joined).start)
         return self.has_budget
 
 
 class Silos(Clients):
-    """`ledgers` are the silos' own, for those that keep one."""
+    """The silos whose `populations` are given, by their numbers.
+
+    Args:
+        ledgers: the silos' own, for those that keep one.
+        noise_share: under distributed trust, what noises a silo's one clipped sum of each round. Without it, a silo
+            takes steps of DP-SGD with noise of its own, and sends where they led.
+    """
 
     def __init__(
         self,
         terms: Terms,
         setup: Setup,
-        populations: Mapping[int, Population],
+        populations: ClientData,
         ledgers: Mapping[int, Ledger],
-        summing: Summing | None = None,
+        *,
+        quantizer: Quantizer | None = None,
+        noise_share: NoiseShare | None = None,
     ) -> None:
-        super().__init__(terms, setup, populations, summing)
+        super().__init__(terms, setup, populations, quantizer)
+        self._noise_share = noise_share
         self._engine = ClippedGradient(setup.model, setup.loss, clip=terms.policy)
         self._silos = {
-            number: Silo(number, terms, setup, population, ledgers.get(number))
-            for number, population in populations.items()
-            if terms.units_at(number)
+            number: Silo(number, terms, setup, populations[number], ledgers.get(number))
+            for number in populations
+            if terms.silo_sizes[number]
         }
 
-    def rehearse(self, client: int) -> None:
+    def dry_run(self, client: int) -> None:
         self._clipped_sum(next(iter(self._silos.values())), torch.tensor([0]))
-
-    def sites(self) -> list[Site]:
-        return [silo.site for silo in self._silos.values()]
 
     @property
     def exhausted(self) -> bool:
         return not any(silo.has_budget for silo in self._silos.values())
 
     def enrol(self, guarantee: Guarantee, *, tentatively: bool = False) -> None:
-        refusals = {s.name: refusal for s in self._silos.values() if (refusal := s.enrol(guarantee, tentatively))}
+        answers = {silo.name: silo.enrol(guarantee, tentatively) for silo in self._silos.values()}
+        refusals = {name: refusal for name, refusal in answers.items() if refusal is not None}
         if len(refusals) == len(self._silos):
             raise BudgetExceeded(f"No silo has the budget for this run. {next(iter(refusals.values()))}")
         self._check_enough_remain(list(refusals))
-        for name, refusal in () if tentatively else refusals.items():
-            warnings.warn(f"{name.capitalize()} sits this run out. {refusal}", UtilityWarning, stacklevel=2)
+        if not tentatively:
+            for name, refusal in refusals.items():
+                warnings.warn(f"{name.capitalize()} sits this run out. {refusal}", UtilityWarning, stacklevel=2)
 
     def forfeit(self, clients: np.ndarray) -> None:
-        for silo in filter(None, map(self._silos.get, clients.tolist())):
+        for number in self._silos.keys() & set(clients.tolist()):
+            silo = self._silos[number]
             silo.forfeit(silo.joined + 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {s.name: {"joined": s.joined, "mechanism": s.mechanism.state_dict()} for s in self._silos.values()}
+        return {
+            silo.name: {"joined": silo.joined, "mechanism": silo.mechanism.state_dict()}
+            for silo in self._silos.values()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for silo in self._silos.values():
@@ -140,7 +167,10 @@ class Silos(Clients):
             silo.mechanism.load_state_dict(state[silo.name]["mechanism"])
 
     def _check_enough_remain(self, refused: list[str]) -> None:
-        if self._terms.sums == 1 and len(refused) > (dropouts := self._terms.tolerated(self._terms.cohort_size)[1]):
+        if self._terms.sums != 1:
+            return
+        _, dropouts = self._terms.tolerated(self._terms.cohort_size)
+        if len(refused) > dropouts:
             raise BudgetExceeded(
                 f"There is no room for this run in the ledger of {', '.join(refused):.200}, and only {dropouts} may "
                 "drop out, so no round would release anything. Lower epsilon, raise the tolerance's dropout, or leave "
@@ -148,26 +178,43 @@ class Silos(Clients):
             )
 
     def _has_budget(self, client: int) -> bool:
-        return client in self._silos and self._silos[client].has_budget
+        """A silo without records still joins a secure sum, or it would count as a dropout."""
+        return self._silos[client].has_budget if client in self._silos else self._quantizer is not None
 
     def _replies(self, request: Request, cohort: list[int]) -> Iterator[Reply]:
-        start = self._flat_weights()
         for number in cohort:
-            if self._silos[number].pay():
-                try:
-                    self._train(self._silos[number])
-                    update = start - self._flat_weights()
-                finally:
-                    self._take(request)
-                yield Reply(torch.tensor([number]), update[None])
+            silo = self._silos.get(number)
+            if silo is not None and not silo.pay():
+                continue
+            if self._noise_share is not None:
+                contribution = self._sum_with_noise_share(silo, self._noise_share, request.round)
+            elif silo is not None:
+                contribution = self._local_update(silo, request)
+            else:
+                contribution = torch.zeros_like(self._flat_weights())
+            yield Reply(torch.tensor([number]), contribution[None])
 
-    def _train(self, silo: Silo) -> None:
-        optimizing = Optimizing(self._setup.optimizer(list(self.parameters.values())), None)
-        for _ in range(silo.steps):
+    def _sum_with_noise_share(self, silo: Silo | None, share: NoiseShare, round_index: int) -> Tensor:
+        """The clipped sum of one secret Poisson batch. A silo without records still owes its share of the noise."""
+        total = None
+        if silo is not None:
+            silo.mechanism.charge()
             total = self._clipped_sum(silo, silo.mechanism.draw())
-            silo.mechanism.release_gradient(total)
-            optimizing.step(total.parameters, total.gradients)
-        optimizing.clear()
+        return torch.from_numpy(share.encode(total, share.rotation(round_index)))
+
+    def _local_update(self, silo: Silo, request: Request) -> Tensor:
+        """The global weights less those after the silo's steps of DP-SGD. The model is put back."""
+        start = self._flat_weights()
+        try:
+            optimizing = Optimizing(self._setup.optimizer(list(self.parameters.values())), None)
+            for _ in range(silo.steps_per_round):
+                total = self._clipped_sum(silo, silo.mechanism.draw())
+                silo.mechanism.release_gradient(total)
+                optimizing.step(total.parameters, total.gradients)
+            optimizing.clear()
+            return start - self._flat_weights()
+        finally:
+            self._load_weights(request)
 
     def _clipped_sum(self, silo: Silo, units: Tensor) -> GradientSum:
         self._engine.clip = silo.mechanism.clip

@@ -1,7 +1,6 @@
 """A whole federation in one process: the server and clients that the terms call for, and the network's faults."""
 
 import os
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,16 +13,15 @@ from hushgrad.accounting import Ledger
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
-from hushgrad.federated.clients import Clients, Setup
+from hushgrad.federated.clients import Setup
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.messages import Reply
+from hushgrad.federated.quantization import clamped
 from hushgrad.federated.round import Round
-from hushgrad.federated.secure import RoundAborted, Sum, simulate_sum
-from hushgrad.federated.secure.simulation import MOST_SIMULATED
-from hushgrad.federated.server import MOST_GATHERED_BYTES, Server
-from hushgrad.federated.sides import client_side, server_side
-from hushgrad.federated.summing import Group, Summing, Totals
-from hushgrad.federated.terms import Terms, each_silo
+from hushgrad.federated.secagg import PROTOCOL, SecureAggregation
+from hushgrad.federated.server import MAX_GATHERED_BYTES
+from hushgrad.federated.terms import each_silo
+from hushgrad.federated.trust import TrustModel
 from hushgrad.gradients import Population, Units
 from hushgrad.randomness import Keystream
 from hushgrad.training.optimizing import Optimizing
@@ -82,105 +80,74 @@ def open_ledgers(given: Sequence[Any], silos: int) -> dict[int, Ledger]:
     return ledgers
 
 
-@dataclass(frozen=True)
 class Simulation:
-    server: Server[Any]
-    clients: Clients
-    faults: Faults
-    stream: Keystream
+    """The server and all the clients of `terms` in one process, with the faults of `members` between them.
+
+    Args:
+        populations: at record level, each silo's data.
+        ledgers: the silos' own, for those that keep one.
+    """
+
+    def __init__(
+        self,
+        terms: TrustModel,
+        setup: Setup,
+        members: Members,
+        optimizing: Optimizing,
+        aggregator: Aggregator,
+        populations: dict[int, Population],
+        ledgers: dict[int, Ledger],
+    ) -> None:
+        self.clients = terms.build_clients(setup, populations or members, ledgers)
+        self.server = terms.build_server(setup, optimizing, aggregator, clients=len(members))
+        self._faults = members.faults
+        self._stream = Keystream(setup.insecure_seed, "dropouts")
+        if self.server.secagg is not None:
+            _check_size(self.server.secagg)
 
     def round(self) -> Round:
+        """Carry one round. Under secure aggregation, those who miss it leave just before the vectors are sent."""
         request, cohort = self.server.invite()
-        present = [client for client in cohort if not self.faults.drops(client, self.stream)]
-        return self.server.conclude(self._carried(cohort, self.clients.answer(request, present)))
+        present = [client for client in cohort if not self._faults.drops(client, self._stream)]
+        replies = self.clients.answer(request, present)
+        if (secagg := self.server.secagg) is not None:
+            # Each client pays for the round here, whether or not a sum comes of it.
+            vectors = {int(reply.clients): self._sent_vector(reply, secagg) for reply in replies}
+            return self.server.conclude(secagg.simulate(cohort, vectors))
+        return self.server.conclude(self._with_faults(replies) if self._faults.alters_updates else replies)
 
-    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> object:
-        """What reaches the server."""
-        return self._corrupted(replies) if self.faults.alters_updates else replies
-
-    def _corrupted(self, replies: Iterable[Reply]) -> Iterator[Reply]:
+    def _with_faults(self, replies: Iterable[Reply]) -> Iterator[Reply]:
         for reply in replies:
-            if not any(map(self.faults.is_faulty, reply.clients.tolist())):
+            if not any(map(self._faults.is_faulty, reply.clients.tolist())):
                 yield reply
                 continue
             for part in reply.split():
-                deviations = self.server.deviations(part.clients)
-                yield replace(
-                    part, updates=self.faults.corrupt_updates(part.dense(), part.clients.tolist(), deviations)
-                )
+                noise_stds = self.server.noise_stds(part.clients)
+                updates = self._faults.corrupt_updates(part.dense(), part.clients.tolist(), noise_stds)
+                yield replace(part, updates=updates)
 
-
-@dataclass(frozen=True)
-class SecureSimulation(Simulation):
-    """Every round runs the whole masking protocol. Those who miss it leave just before the vectors are sent."""
-
-    summing: Summing
-
-    def __post_init__(self) -> None:
-        terms, kind = self.summing.terms, self.faults.kind
-        if self.faults.alters_updates and terms.trust == "central":
-            raise SettingError(
-                f"The fault {kind!r} cannot go with secure_sum under trust 'central': it would alter an update after "
-                "its clipping, which the server cannot check. Simulate 'label-flip' or dropouts, or leave out one."
-            )
-        if self.faults.alters_updates and (terms.trust, terms.sums) == ("distributed", 1):
-            raise SettingError(
-                f"The fault {kind!r} cannot go with trust 'distributed': it would alter a client's share "
-                "of the noise, which protects the others. Simulate 'label-flip' or dropouts, or use trust 'local'."
-            )
-        held = MOST_GATHERED_BYTES // (4 * self.summing.length)
-        if terms.cohort_size > held or (terms.group_sizes[-1] > MOST_SIMULATED and not self.summing.insists):
-            raise SettingError(
-                f"One process simulates a secure sum of at most {min(MOST_SIMULATED, held):,} clients with this model, "
-                f"but a cohort has {terms.cohort_size:,}. Lower cohort_size."
-            )
-
-    def _carried(self, cohort: list[int], replies: Iterable[Reply]) -> Totals:
-        # Each client has paid for the round by now, whether or not a sum comes of it.
-        return self._totals(cohort, {int(reply.clients): self._sent(reply) for reply in replies})
-
-    def _totals(self, cohort: Sequence[int], sent: dict[int, np.ndarray]) -> Totals:
-        totals: list[tuple[Group, Sum | None]] = []
-        for group in self.summing.groups(cohort, secrets.token_hex(16)):
-            if (found := _summed(group, sent)) is None and self.summing.insists:
-                totals += self._totals([client for client in group.members if client in sent], sent)
-            else:
-                totals.append((group, found))
-        return totals
-
-    def _sent(self, reply: Reply) -> np.ndarray:
-        """A faulty client can send any integers within the range, and no others."""
-        client, values, summing, index = int(reply.clients), reply.dense()[0].numpy(), self.summing, self.server.rounds
-        if not (self.faults.alters_updates and self.faults.is_faulty(client)):
+    def _sent_vector(self, reply: Reply, secagg: SecureAggregation) -> np.ndarray:
+        """The integers that a client masks. A Byzantine client can send any within the range, and no others."""
+        client = int(reply.clients)
+        values = reply.dense()[0].numpy()
+        if not (self._faults.alters_updates and self._faults.is_faulty(client)):
             return values
-        deviations = torch.from_numpy(summing.deviations([client]))
-        (update,) = self.faults.corrupt_updates(summing.restored(values, index)[None], [client], deviations)
-        return summing.reply(client, np.rint(summing.in_steps(update, index))).dense()[0].numpy()
+        quantizer = secagg.quantizer
+        index = self.server.rounds
+        noise_stds = torch.from_numpy(quantizer.noise_stds_of([client]))
+        (update,) = self._faults.corrupt_updates(quantizer.decode(values, index)[None], [client], noise_stds)
+        return clamped(np.rint(quantizer.to_grid(update, index)), secagg.limit)
 
 
-def _summed(group: Group, sent: dict[int, np.ndarray]) -> Sum | None:
-    if group.terms is None:
-        return Sum(sent[group.members[0]], (0,)) if group.members[0] in sent else None
-    leaves = {place: "mask" for place, client in enumerate(group.members) if client not in sent}
-    try:
-        return simulate_sum(group.terms, [sent.get(client, ()) for client in group.members], leaves=leaves)
-    except RoundAborted:
-        return None
-
-
-def simulate(
-    terms: Terms,
-    setup: Setup,
-    members: Members,
-    optimizing: Optimizing,
-    aggregator: Aggregator,
-    populations: dict[int, Population],
-    ledgers: dict[int, Ledger],
-) -> Simulation:
-    clients = client_side(terms, setup, populations if terms.protect == "record" else members, ledgers)
-    server = server_side(terms, setup, optimizing, aggregator, clients=len(members))
-    parts = server, clients, members.faults, Keystream(setup.insecure_seed, "dropouts")
-    return Simulation(*parts) if server.summing is None else SecureSimulation(*parts, server.summing)
+def _check_size(secagg: SecureAggregation) -> None:
+    terms = secagg.terms
+    max_held = MAX_GATHERED_BYTES // (4 * secagg.quantizer.length)
+    max_played = PROTOCOL.max_simulated_clients
+    if terms.cohort_size > max_held or (terms.group_sizes[-1] > max_played and not terms.trusts_server):
+        raise SettingError(
+            f"One process simulates a secure sum of at most {min(max_played, max_held):,} clients with this model, "
+            f"but a cohort has {terms.cohort_size:,}. Lower cohort_size."
+        )
 
 
 def _indexable(value: object) -> bool:

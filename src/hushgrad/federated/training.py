@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Site
+from hushgrad.accounting import Guarantee
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.clients import OptimizerFactory, Setup
@@ -23,19 +23,18 @@ from hushgrad.federated.roster import Identities, Roster
 from hushgrad.federated.round import Round
 from hushgrad.federated.run import FederatedRun
 from hushgrad.federated.server import Server
-from hushgrad.federated.simulation import Members, open_ledgers, simulate
-from hushgrad.federated.statement import CLIENT
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, Terms, check_model
+from hushgrad.federated.simulation import Members, Simulation, open_ledgers
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings
 from hushgrad.federated.tolerance import Tolerance
+from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
+from hushgrad.federated.trust.base import CLIENT
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance, saving
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.run import Place
-from hushgrad.training.terms import unit_for
-
-_VOID_FAULTS = "simulated faults altered some clients' shares of the noise, so those shares cannot be counted on"
+from hushgrad.training.terms import digest, unit_for
 
 
 class FederatedTraining(FederatedRun):
@@ -119,7 +118,7 @@ class FederatedTraining(FederatedRun):
         # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
         clients = copy.copy(clients) if isinstance(clients, list) else clients
         self._members = Members(clients, self._faults)
-        check_model(protect, trust, len(clients))
+        trust_model(protect, trust, len(clients))
         self._identities = Identities(clients, client_ids)
         listed = isinstance(ledger, list | tuple)
         if protect == "client" and (units is not None or listed):
@@ -130,10 +129,8 @@ class FederatedTraining(FederatedRun):
         self._populations = self._members.populations(units) if protect == "record" else {}
         self._ledgers = open_ledgers(ledger, len(clients)) if listed else {}
         super().__init__(model, Ranks(), None if listed else ledger, checkpoints)
-        held = next(iter(self._ledgers.values()), None) or self._ledger_terms()
-        terms = Terms.resolve(
-            len(clients),
-            [len(population) for population in self._populations.values()],
+        held = next((own for own in self._ledgers.values() if own.unit or own.adjacency), None) or self._ledger_terms()
+        settings = FederationSettings(
             protect=protect,
             trust=trust,
             epsilon=epsilon,
@@ -152,7 +149,11 @@ class FederatedTraining(FederatedRun):
             tolerance=tolerance,
             secure_sum=secure_sum,
         )
+        terms = resolve_terms(settings, len(clients), [len(population) for population in self._populations.values()])
         terms.check_client_optimizer(client_optimizer)
+        self._voided_by_faults = None
+        if self._faults.alters_updates:
+            self._voided_by_faults = terms.check_altered_updates(str(self._faults.kind))
         unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
         factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[protect]) if client_optimizer is None else client_optimizer
         setup = Setup(model, loss, factory, provenance, seed)
@@ -177,21 +178,20 @@ class FederatedTraining(FederatedRun):
                 "use of insecure_seed": insecure_seed is not None,
             }
         )
-        own_settings = listed or any(
-            isinstance(value, Iterable) for value in (epsilon, noise_multiplier, participations)
-        )
-        self._order_matters = trust != "central" and (terms.cohort_size < terms.size or own_settings)
+        interchangeable = terms.cohort_size == terms.size and not listed and not settings.differ_by_silo
+        self._order_matters = not terms.trusts_server and not interchangeable
         self._rosters_written: set[Path] = set()
         if self._order_matters and checkpoints is not None:
             _ = self._roster  # A client that cannot be read is found before anything is charged.
-        self._simulation.clients.rehearse(0)
+        self._simulation.clients.dry_run(0)
         self._begin(self._first_guarantee, init_from)
         if not self.steps_taken:
             self._warn_if_unlikely_to_learn()
 
-    def _connect(self, terms: Terms, setup: Setup) -> Server[Any]:
-        parts = self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
-        self._simulation = simulate(terms, setup, *parts)
+    def _connect(self, terms: TrustModel, setup: Setup) -> Server[Any]:
+        self._simulation = Simulation(
+            terms, setup, self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
+        )
         return self._simulation.server
 
     @cached_property
@@ -229,13 +229,14 @@ class FederatedTraining(FederatedRun):
         self._roster = Roster(roster.numbers, self._identities.at(indices[roster.numbers]), self._identities.are_ids)
         self._rosters_written.clear()
 
-    def _sites(self) -> list[Site]:
-        return self._simulation.clients.sites()
+    def _statement(self) -> Guarantee:
+        seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
+        silo_units = [population.units for population in self._populations.values()]
+        return self.terms.guarantee(self._setup, unit=self._unit, silo_units=silo_units, simulated=True, seed=seed)
 
     def _first_guarantee(self) -> Guarantee:
         guarantee = self._statement()
-        if self.terms.trust == "distributed" and self._faults.alters_updates:
-            guarantee = replace(guarantee, void=guarantee.void or _VOID_FAULTS)
+        guarantee = replace(guarantee, void=guarantee.void or self._voided_by_faults)
         self._simulation.clients.enrol(guarantee, tentatively=True)
         return guarantee
 
@@ -253,8 +254,9 @@ class FederatedTraining(FederatedRun):
         return self._simulation.round()
 
     def _forfeit(self, index: int) -> None:
-        for lost in range(self.steps_taken, index) if self.terms.trust != "central" else ():
-            self._simulation.clients.forfeit(self.terms.turn(lost))
+        if not self.terms.trusts_server:
+            for lost in range(self.steps_taken, index):
+                self._simulation.clients.forfeit(self.terms.turn(lost))
         super()._forfeit(index)
         self._stopping = self._simulation.clients.exhausted
 

@@ -1,19 +1,22 @@
 """The noise that clients add themselves, where the server is not trusted."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import Event, Laplace
+from hushgrad.accounting import ClippedSum, Event, Gaussian, Laplace, Plan, Poisson
 from hushgrad.errors import BudgetExceeded
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, checked_limit
-from hushgrad.mechanism.gradient_mechanism import noised_parts
+from hushgrad.mechanism.gradient_mechanism import check_clipped, noised_parts
 from hushgrad.mechanism.noise import GaussianNoise
+from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.mechanism.threshold import Threshold
 from hushgrad.randomness import Keystream, Laplaces
 
@@ -26,75 +29,134 @@ class LaplaceNoise(GaussianNoise):
         self._normals: Any = Laplaces(stream, sensitivity * noise_multiplier / self._grid)
 
 
-class UpdateMechanism:
-    """Noises whole updates, one client's at a time, and counts each client's against the steps of `event`.
+def update_event(
+    plan: Plan, policy: ClipPolicy, threshold: Threshold | None, query: ClippedSum, *, noise: str
+) -> Event:
+    """What one client releases under `plan`: its whole update in each of its rounds, with no subsampling."""
+    details = list(policy.details())
+    if threshold is not None:
+        details.append(f"a vote on the threshold takes {threshold.share:.3g} of each release")
+    return Event(
+        purpose="training",
+        query=replace(query, details=tuple(details)),
+        sampling=Poisson(rate=1),
+        noise=(Laplace if noise == "laplace" else Gaussian)(noise_multiplier=plan.noise_multiplier),
+        steps=plan.steps,
+    )
+
+
+class UpdateMechanism(ABC):
+    """Noises whole updates, one client's at a time, and counts each client's against the steps of `event`."""
+
+    def __init__(self, event: Event, policy: ClipPolicy, clients: int) -> None:
+        self._event = event
+        self._policy = policy
+        # The updates that each client has released, or may have.
+        self._joined = np.zeros(clients, np.int32)
+
+    def clip_for(self, proposed_norm: float | None) -> ClipPolicy:
+        """How the coming updates must be clipped. Only an adaptive policy takes the server's proposal."""
+        return self._policy
+
+    def privatize(self, client: int, clipped: GradientSum, weight: float, round_index: int) -> tuple[Tensor, float]:
+        """Charge `client` one round, and noise `clipped`, which holds its update alone, times `weight` (at most 1).
+
+        Returns the update as it may leave the client, and its noised vote on an adaptive clipping norm, or 0.
+        """
+        if len(clipped.unordered_norms()) > 1:
+            raise RuntimeError("The sum holds more than one client's update.")
+        check_clipped(clipped, self._clip.sensitivity)
+        if not self.has_budget(client):
+            raise BudgetExceeded(f"Client {client} has joined all {self._event.steps} rounds that were accounted for.")
+        self._joined[client] += 1
+        return self._noised(clipped, min(1.0, max(0.0, weight)), round_index)
+
+    def has_budget(self, client: int) -> bool:
+        return bool(self._joined[client] < self._event.steps)
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every client has used all its participations."""
+        return bool(self._joined.min() >= self._event.steps)
+
+    def forfeit(self, clients: np.ndarray) -> None:
+        """Count a round against each of `clients`, who may have joined it elsewhere."""
+        self._joined[clients] += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"joined": torch.from_numpy(self._joined)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._joined = np.maximum(self._joined, state["joined"].numpy())
+
+    @property
+    def _clip(self) -> ClipPolicy:
+        return self._policy
+
+    @abstractmethod
+    def _noised(self, clipped: GradientSum, weight: float, round_index: int) -> tuple[Tensor, float]: ...
+
+
+class LocalUpdateMechanism(UpdateMechanism):
+    """Adds all the noise of `event` to each update.
 
     Args:
-        threshold: of an adaptive `policy`. It is set from outside, and the noise follows it.
+        threshold: the clipping norm of an adaptive `policy`. Any value costs the same, as the noise is scaled to it.
     """
 
     def __init__(
         self, event: Event, policy: ClipPolicy, threshold: Threshold | None, *, clients: int, insecure_seed: int | None
     ) -> None:
-        self._event, self._policy, self._threshold = event, policy, threshold
+        super().__init__(event, policy, clients)
+        self._threshold = threshold
         self._laplace = isinstance(event.noise, Laplace)
         self._noise = (LaplaceNoise if self._laplace else GaussianNoise)(
             Keystream(insecure_seed, "noise"),
             sensitivity=policy.sensitivity,
             noise_multiplier=event.noise.noise_multiplier,
         )
-        self.joined = np.zeros(clients, np.int32)
-        """The updates that each client has released, or may have."""
+
+    def clip_for(self, proposed_norm: float | None) -> ClipPolicy:
+        if self._threshold is not None:
+            self._threshold.value = checked_limit("threshold", proposed_norm)
+        return self._clip
 
     @property
-    def clip(self) -> ClipPolicy:
-        """How the coming updates must be clipped."""
+    def _clip(self) -> ClipPolicy:
         return self._policy if self._threshold is None else FlatClip(self._threshold.value)
 
-    def propose(self, threshold: float | None) -> None:
-        """Only an adaptive policy takes a threshold. Any value costs the same, as the noise is scaled to it."""
-        if self._threshold is not None:
-            self._threshold.value = checked_limit("threshold", threshold)
-
-    def charge(self, client: int, total: GradientSum) -> None:
-        """Spend one of `client`'s rounds on `total`. `release` does this itself."""
-        limit = self.clip.sensitivity
-        if len(total.unordered_norms()) > 1 or math.hypot(*total.bound.limits.values()) > limit * 1.000001:
-            raise RuntimeError("The sum is larger than its noise is scaled to.")
-        if self.joined[client] >= self._event.steps:
-            raise BudgetExceeded(f"Client {client} has joined all {self._event.steps} rounds that were accounted for.")
-        self.joined[client] += 1
-
-    def release(self, client: int, total: GradientSum, share: float = 1.0) -> float:
-        """Charge `client`, and noise in place a sum that holds its update alone, clipped by `clip`.
-
-        The update is first scaled by `share`, at most 1. Returns its noised vote on an adaptive threshold, or 0.
-        """
-        self.charge(client, total)
-        policy, share = self.clip, min(1.0, max(0.0, share))
+    def _noised(self, clipped: GradientSum, weight: float, round_index: int) -> tuple[Tensor, float]:
+        policy = self._clip
         if self._laplace:
             # An L2 norm is never above the L1 norm, so the clipping so far took nothing that this would have left.
-            update = total.flat.double()
-            update.mul_((policy.sensitivity / update.abs().sum()).clamp_max_(1) * share)
+            update = clipped.flat.double()
+            update.mul_((policy.sensitivity / update.abs().sum()).clamp_max_(1) * weight)
             self._noise.add_to(update)
-            total.flat.copy_(update)
-            return 0.0
-        if share < 1:
-            total.flat.mul_(share)
-        vote, left = 0.0, 1.0
+            return clipped.flat.copy_(update), 0.0
+        if weight < 1:
+            clipped.flat.mul_(weight)
+        vote = 0.0
+        left_for_update = 1.0
         if self._threshold is not None:
-            rider = self._threshold.rider(total.unordered_norms())
+            rider = self._threshold.rider(clipped.unordered_norms())
             self._noise.add_to(rider.values, sensitivity=rider.bound / math.sqrt(rider.share))
-            vote, left = rider.values.item(), math.sqrt(1 - rider.share)
-        for part, sensitivity in noised_parts(total, policy):
-            self._noise.add_to(part, sensitivity=sensitivity / left)
-        return vote
+            vote = rider.values.item()
+            left_for_update = math.sqrt(1 - rider.share)
+        for part, sensitivity in noised_parts(clipped, policy):
+            self._noise.add_to(part, sensitivity=sensitivity / left_for_update)
+        return clipped.flat, vote
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"joined": torch.from_numpy(self.joined)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.joined = np.maximum(self.joined, state["joined"].numpy())
+class SharedUpdateMechanism(UpdateMechanism):
+    """Adds one `share` of the noise of `event` to each update. The result is integers, for secure aggregation only."""
+
+    def __init__(self, event: Event, policy: ClipPolicy, share: NoiseShare, *, clients: int) -> None:
+        super().__init__(event, policy, clients)
+        self._share = share
+
+    def _noised(self, clipped: GradientSum, weight: float, round_index: int) -> tuple[Tensor, float]:
+        clipped.flat.mul_(weight)
+        return torch.from_numpy(self._share.encode(clipped, self._share.rotation(round_index))), 0.0
 
 
 def relative_noise(policy: ClipPolicy, threshold: Threshold | None, parameters: Mapping[str, Tensor]) -> float:

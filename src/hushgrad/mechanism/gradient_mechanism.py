@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import ClippedSum, Plan
-from hushgrad.gradients import GradientSum
+from hushgrad.accounting import ClippedSum, Event, Gaussian, Plan
+from hushgrad.gradients import GradientSum, Units
 from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
+from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.diagnostics import Diagnostics, Prober
 from hushgrad.mechanism.policies import AdaptiveClip
 from hushgrad.mechanism.sampled_gaussian import SampledGaussian
@@ -51,11 +52,10 @@ class GradientMechanism(SampledGaussian):
         self._policy, self._plan = as_policy(clip), plan
         self._threshold = Threshold(self._policy, plan) if isinstance(self._policy, AdaptiveClip) else None
         self.prober = None if diagnostics is None else Prober(diagnostics, plan)
-        if self._threshold is not None:
-            query = replace(query, bound_choice=f"adaptive, from a first value that was {query.bound_choice}")
+        event = training_event(self._policy, plan, query, diagnostics)
         super().__init__(
-            purpose="training",
-            query=replace(query, bound=self._policy.sensitivity, details=(*self._policy.details(), *self._riding())),
+            purpose=event.purpose,
+            query=event.query,
             population=population,
             rate=plan.sample_rate,
             noise_multiplier=plan.noise_multiplier,
@@ -78,8 +78,7 @@ class GradientMechanism(SampledGaussian):
         """Charge one step, and turn a sum that was clipped by `clip` into the optimizer's gradient, in place."""
         index, policy = self.released, self.clip
         threshold = policy.sensitivity
-        if math.hypot(*total.bound.limits.values()) > threshold * (1 + 1e-12):
-            raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
+        check_clipped(total, threshold)
         probed = self.prober is not None and self.prober.due(index)
         counts = [] if self._threshold is None else [self._threshold.rider(total.unordered_norms())]
         probes = self.prober.riders(total, threshold) if self.prober is not None and probed else []
@@ -114,20 +113,58 @@ class GradientMechanism(SampledGaussian):
         learners: dict[str, Threshold | Prober | None] = {"threshold": self._threshold, "prober": self.prober}
         return {name: part for name, part in learners.items() if part is not None}
 
-    def _riding(self) -> list[str]:
-        shares = []
-        if self._threshold is not None:
-            shares.append(f"a count of the norms within the threshold takes {self._threshold.share:.3g} of each step")
-        if self.prober is not None:
-            shares.append(
-                "diagnostics (a histogram of the norms, the bounded loss, and the bounded gradient along the previous "
-                f"update) take {self.prober.share:.3g} of one step in {self.prober.every}"
-            )
-        joint = (
+
+def gradient_query(plan: Plan, clip: float, provenance: Provenance, units: Units | None, views: int = 1) -> ClippedSum:
+    """The sum of a batch's clipped gradients, in the words of a guarantee. Of `units`, the ids are not read."""
+    contribution = "each example's gradient"
+    if views > 1:
+        contribution += f" (the mean over {views} views of it)"
+    if units is not None:
+        drawn = "all its examples" if units.cap is None else f"at most {units.cap} of its examples (drawn afresh)"
+        contribution = f"for each unit, the {units.combine} over {drawn} of {contribution}"
+    expected = "expected " if plan.sampling == "poisson" else ""
+    return ClippedSum(
+        contribution=f"{contribution}, over all trained parameters together",
+        bound=clip,
+        bound_choice=provenance.threshold_choice,
+        normalisation=(
+            "each example's loss is taken alone and unscaled; "
+            f"the noised sum is divided by the {expected}batch size, {plan.batch_size}"
+        ),
+    )
+
+
+def training_event(policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostics: Diagnostics | None = None) -> Event:
+    """What the steps of `plan` release. It follows from the settings alone, and the mechanism is built from it."""
+    auxiliary = []
+    if isinstance(policy, AdaptiveClip):
+        query = replace(query, bound_choice=f"adaptive, from a first value that was {query.bound_choice}")
+        fraction = Threshold(policy, plan).share
+        auxiliary.append(f"a count of the norms within the threshold takes {fraction:.3g} of each step")
+    if diagnostics is not None:
+        prober = Prober(diagnostics, plan)
+        auxiliary.append(
+            "diagnostics (a histogram of the norms, the bounded loss, and the bounded gradient along the previous "
+            f"update) take {prober.share:.3g} of one step in {prober.every}"
+        )
+    if auxiliary:
+        auxiliary.append(
             "these are noised with the gradient, as one mechanism on the same batch. Shares are of "
             "1 / multiplier^2, so the gradient's own noise is larger than stated below, by 1 / sqrt(1 - shares)"
         )
-        return [*shares, joint] if shares else []
+    return Event(
+        purpose="training",
+        query=replace(query, bound=policy.sensitivity, details=(*policy.details(), *auxiliary)),
+        sampling=plan.sampler,
+        noise=Gaussian(noise_multiplier=plan.noise_multiplier),
+        steps=plan.steps,
+    )
+
+
+def check_clipped(total: GradientSum, sensitivity: float) -> None:
+    """Refuse to noise a sum whose clipping norm is above the `sensitivity` that the noise is scaled to."""
+    if math.hypot(*total.bound.limits.values()) > sensitivity * (1 + 1e-12):
+        raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
 
 
 def noised_parts(total: GradientSum, policy: ClipPolicy) -> list[tuple[Tensor, float]]:

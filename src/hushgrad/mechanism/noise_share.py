@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hushgrad.accounting import SharedNoise
 from hushgrad.gradients import GradientSum
+from hushgrad.mechanism.gradient_mechanism import check_clipped
 from hushgrad.randomness import DiscreteGaussians, Keystream
 
 _RADIX = 16
@@ -55,13 +56,19 @@ class NoiseShare:
     def __init__(self, noise: SharedNoise, stream: Keystream, *, clip: float, bound: int, limit: int) -> None:
         self._noise, self._stream, self._clip, self._bound = noise, stream, clip, bound
         self._shares = DiscreteGaussians(stream, noise.scale, limit - bound)
+        self._rotations: dict[int, Rotation] = {}
+
+    def rotation(self, round_index: int) -> Rotation:
+        """The rotation of a round. The latest is kept, as every client of a simulated round asks for it."""
+        if round_index not in self._rotations:
+            self._rotations = {round_index: Rotation(self._noise.length, round_index)}
+        return self._rotations[round_index]
 
     def encode(self, total: GradientSum | None, rotation: Rotation) -> np.ndarray:
         """A clipped sum with this client's share of the noise, as int32. None gives the share alone."""
         values = self._shares.take(self._noise.length)
         if total is not None:
-            if math.hypot(*total.bound.limits.values()) > self._clip * (1 + 1e-12):
-                raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
+            check_clipped(total, self._clip)
             values += self.rounded(rotation.apply(total.flat) * (self._noise.threshold / self._clip))
         return values.astype(np.int32)
 

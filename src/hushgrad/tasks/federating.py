@@ -19,13 +19,15 @@ from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import OptimizerFactory
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedTraining
+from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import CHECKPOINT, Outcome, RunFolder
 from hushgrad.tasks.partition import Partition, class_count, partition
 from hushgrad.tasks.recipes import Recipe
+from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.run import check_resumed_rate, override, usable_device, usual_threshold
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.settling import check_borrowed, for_federation
@@ -113,7 +115,7 @@ class Agreed:
     """A run's parts before it is built. `agreed` holds the arguments that gave `terms`."""
 
     model: nn.Module
-    terms: Terms
+    terms: TrustModel
     client_optimizer: OptimizerFactory
     server_optimizer: Optimizer
     scheduler: LambdaLR | None
@@ -163,7 +165,7 @@ def agree(task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequen
 def _checked(task: Task, settings: FederatedSettings) -> Task:
     """The task as a federation takes it. That can be slow, so what the settings alone rule out is refused first."""
     protect = checks.choice("protect", settings.protect, _USUAL_TRUST)
-    check_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
+    trust_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
     if protect == "client" and (settings.combine or settings.cap):
         raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
     check_borrowed(task, settings.init_from)
@@ -187,7 +189,7 @@ def _agreed(
     agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
     if (ledger := settings.ledger) is not None and settings.adjacency is None:
         agreed["adjacency"] = as_ledger(ledger).adjacency
-    terms = Terms.resolve(size, silo_sizes, **agreed)
+    terms = resolve_terms(FederationSettings(**agreed), size, silo_sizes or ())
     terms.check_client_optimizer(settings.client_learning_rate)
 
     tuned = type(own) is SGD and recipe.learning_rate is not None
@@ -223,6 +225,7 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         parts.clients,
         task.loss,
         **parts.agreed,
+        client_ids=range(len(parts.clients)) if parts.clients.by_id else None,
         client_optimizer=None if parts.terms.pooled else parts.client_optimizer,
         server_optimizer=parts.server_optimizer,
         scheduler=parts.scheduler,
@@ -251,7 +254,8 @@ def federate_task(
     progress: bool = True,
 ) -> Outcome:
     """As `train_task`, across a federation."""
-    task, folder = _checked(task, settings), RunFolder(out, overwrite, resume)
+    task = _checked(task, settings)
+    folder = RunFolder(out, overwrite, resume, Request("federate", task, settings.central, given_settings(settings)))
     saved = out / CHECKPOINT
     task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)
     return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)

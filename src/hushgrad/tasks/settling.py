@@ -14,6 +14,7 @@ from hushgrad.accounting.search import events_of
 from hushgrad.errors import DataError, HopelessWarning, HushgradError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import as_records
+from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.preprocessing import Preprocessor, Settled
@@ -22,7 +23,6 @@ from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint, saving
 from hushgrad.training.ranks import Ranks
-from hushgrad.training.statement import guarantee_of
 from hushgrad.training.terms import digest
 
 _FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share", "most_steps")
@@ -126,7 +126,9 @@ def settle_under(
 def planned_guarantee(plan: Plan, task: Task, settings: Settings, unit: str) -> Guarantee:
     """What `plan` costs, for a ledger, before there is a run to describe."""
     seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
-    return guarantee_of(events_of(plan), plan, task.provenance, unit=unit, ranks=1, seed=seed)
+    return build_guarantee(
+        events_of(plan), plan, task.provenance, central_assumptions(unit, ranks=1), unit=unit, seed=seed
+    )
 
 
 @contextmanager

@@ -16,10 +16,10 @@ from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Records
 from hushgrad.gradients.units import labels_of
+from hushgrad.mechanism.assumptions import VOID_SEED
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.training.evaluation_report import Evaluation
 from hushgrad.training.metrics import Metric, Scores, accuracy, as_metric, bounded_loss, count_classes
-from hushgrad.training.statement import VOID_SEED
 from hushgrad.training.tallies import AUC, UNITS, Tallies, bins_for
 from hushgrad.training.terms import unit_for
 

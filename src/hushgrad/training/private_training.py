@@ -23,6 +23,8 @@ from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AutomaticClip, Diagnostics, GradientMechanism
+from hushgrad.mechanism.assumptions import Provenance, build_guarantee, central_assumptions
+from hushgrad.mechanism.gradient_mechanism import gradient_query
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
@@ -37,7 +39,6 @@ from hushgrad.training.queried import Queried, finishing
 from hushgrad.training.ranks import Ranks, join_ranks
 from hushgrad.training.run import Run, seed_from
 from hushgrad.training.sharding import Share
-from hushgrad.training.statement import Provenance, gradient_query, guarantee_of
 from hushgrad.training.step import History, Step
 from hushgrad.training.summary import release_page
 from hushgrad.training.validation import Validator, as_validation
@@ -225,7 +226,9 @@ class PrivateTraining(Run):
         self._mechanism = GradientMechanism(
             self._policy,
             plan,
-            query=gradient_query(plan, self._policy.sensitivity, self._provenance, self.population),
+            query=gradient_query(
+                plan, self._policy.sensitivity, self._provenance, self.population.units, self.population.views
+            ),
             population=self._share.size,
             diagnostics=self._diagnostics,
             insecure_seed=seed,
@@ -252,7 +255,8 @@ class PrivateTraining(Run):
         public = () if self._validator is None else self._validator.public
         provenance = replace(self._provenance, public=(*self._provenance.public, *public))
         seed = None if self._seed is None else terms.digest([self._seed, self._settings])
-        return guarantee_of(self._events(), self.plan, provenance, unit=unit, ranks=self._ranks.size, seed=seed)
+        assumptions = central_assumptions(unit, self._ranks.size)
+        return build_guarantee(self._events(), self.plan, provenance, assumptions, unit=unit, seed=seed)
 
     def _stepper(self) -> Any:
         def draw() -> torch.Tensor:

@@ -14,7 +14,8 @@ from hushgrad.errors import SettingError
 from hushgrad.federated.assessing import assess_terms, quantities_of
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, Terms, check_model, silo_batch_size
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
+from hushgrad.federated.trust import resolve_terms, trust_model
 from hushgrad.mechanism.prospects import clipping_of
 from hushgrad.mechanism.utility import Assessment, figure
 from hushgrad.tasks import Recipe, Settings, Task
@@ -59,7 +60,7 @@ class Federations:
 
     def _of_numbers(self, given: dict[str, Any]) -> tuple[Terms, dict[str, Any]]:
         protect, clients, get = given["protect"], checks.count("clients", given.get("clients")), given.get
-        check_model(protect, given["trust"], clients)
+        trust_model(protect, given["trust"], clients)
         sizes, epochs, steps, batch_size = None, get("local_epochs"), get("local_steps"), get("batch_size")
         if protect == "record":
             if (units := get("dataset_size", 0)) < clients:
@@ -69,9 +70,7 @@ class Federations:
                 )
             sizes = [units // clients] * clients
             steps, batch_size = steps or (None if epochs else 1), batch_size or silo_batch_size(sizes)
-        terms = Terms.resolve(
-            clients,
-            sizes,
+        settings = FederationSettings(
             protect=protect,
             trust=given["trust"],
             clip=Settings(clip=get("clip"), clipping=get("clipping")).policy(Recipe(clip=DEFAULT_CLIPS[protect])),
@@ -79,6 +78,7 @@ class Federations:
             **{name: given[name] for name in (*_TERMS, "sites_per_person", "secure_sum") if name in given},
             tolerance=tolerance_of(*map(get, SUMMING)),
         )
+        terms = resolve_terms(settings, clients, sizes or ())
         terms.check_client_optimizer(get("client_learning_rate"))
         client_rate = get("client_learning_rate", DEFAULT_CLIENT_RATES[protect])
         return terms, {
@@ -153,7 +153,7 @@ class FederatedOutlook(Outlook):
             **{name: self.quantities.get(name) for name in ("clip", "learning_rate", "parameters")},
             **self._demands,
             "clients": terms.size,
-            "epsilon_against_server": None if terms.trust == "central" else finite(self.epsilon),
+            "epsilon_against_server": None if terms.trusts_server else finite(self.epsilon),
         }
 
     @property

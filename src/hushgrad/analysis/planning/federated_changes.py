@@ -9,7 +9,8 @@ from hushgrad.analysis.planning import changes
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.federated.secure.simulation import MOST_SIMULATED
-from hushgrad.federated.terms import MOST_CLIENTS
+from hushgrad.federated.terms import MAX_CLIENTS
+from hushgrad.federated.trust.local import LocalClientDP
 from hushgrad.mechanism.utility import figure
 
 _TUNING = dict.fromkeys(
@@ -31,9 +32,9 @@ def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
     if terms.protect == "record":
         batch = max(plan.batch_size for plan in terms.plans) / (terms.size if terms.pooled else 1)
         return outlook.replanned(batch_size=math.ceil(_LARGER_BY * batch))
-    if terms.trust == "local":
+    if isinstance(terms, LocalClientDP):
         return outlook
-    most = terms.size if terms.trust == "central" else min(terms.size, MOST_SIMULATED)
+    most = terms.size if terms.trusts_server else min(terms.size, MOST_SIMULATED)
     return outlook.replanned(cohort_size=min(most, _LARGER_BY * terms.cohort_size))
 
 
@@ -45,7 +46,7 @@ def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
 
 # Weaker protection is offered only to a run that needs it.
 def _trusted_server(outlook: FederatedOutlook) -> FederatedOutlook:
-    if outlook.terms.protect == "record" or outlook.terms.trust == "central" or outlook.verdict == "plausible":
+    if outlook.terms.protect == "record" or outlook.terms.trusts_server or outlook.verdict == "plausible":
         return outlook
     return outlook.replanned(trust="central", secure_sum=None, **_TUNING)
 
@@ -68,9 +69,11 @@ def _more_data(outlook: FederatedOutlook) -> Outlook:
         if source.task is not None:
             return outlook
         return outlook.replanned(dataset_size=math.ceil(changes.rounded(outlook.plan.size * factor)), batch_size=None)
-    most = MOST_CLIENTS if source.task is None or source.units is None else source.units // _FEWEST_UNITS_EACH
+    most = MAX_CLIENTS if source.task is None or source.units is None else source.units // _FEWEST_UNITS_EACH
     # Noise that each client adds falls only as the root of their number.
-    clients = min(most, math.ceil(changes.rounded(terms.size * factor ** (2 if terms.trust == "local" else 1))))
+    clients = min(
+        most, math.ceil(changes.rounded(terms.size * factor ** (2 if isinstance(terms, LocalClientDP) else 1)))
+    )
     if clients <= terms.size:
         return outlook
     grown = outlook.replanned(clients=clients, delta=None, **_TUNING)

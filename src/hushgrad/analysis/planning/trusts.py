@@ -8,7 +8,8 @@ from hushgrad import checks
 from hushgrad.analysis.planning.federated import SUMMING, Federations, trust_rows
 from hushgrad.analysis.planning.outlook import Outlook
 from hushgrad.errors import SettingError
-from hushgrad.federated.terms import DEFAULT_CLIPS, check_model
+from hushgrad.federated.terms import DEFAULT_CLIPS
+from hushgrad.federated.trust import trust_model
 from hushgrad.mechanism.utility import figure
 
 Model = tuple[str, str]
@@ -80,7 +81,7 @@ def _models(protect: Any, trusts: list[Any], *, every: bool) -> list[Model]:
     if protect is not None:
         checks.choice("protect", protect, DEFAULT_CLIPS)
     for each in trusts:
-        check_model("client", each, 1)
+        trust_model("client", each, 1)
     if trusts and protect is not None:
         return [(protect, each) for each in dict.fromkeys(trusts)]
     if trusts:

@@ -25,7 +25,7 @@ from hushgrad.analysis.study.design import (
 from hushgrad.analysis.study.held_out import MIN_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
 from hushgrad.errors import SettingError
-from hushgrad.federated.clients import shares_of
+from hushgrad.federated.clients import client_weights
 from hushgrad.federated.local import CohortTrainer
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
@@ -105,7 +105,7 @@ class ClientUpdates:
         parameters = self.parameters()
         totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
         for updates in self._trainer.updates(map(self._clients.__getitem__, units.tolist()), stream):
-            shares = shares_of(self._terms, updates.examples, updates.losses)
+            shares = client_weights(self._terms, updates.examples, updates.losses)
             for total in totals:
                 total.add(updates.blocks, updates.losses, updates.positions, shares=shares)
         return totals

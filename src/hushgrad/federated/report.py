@@ -7,35 +7,21 @@ from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.statement import shared_noise_conditions
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.faults import Faults
-from hushgrad.federated.statement import site_name
-from hushgrad.federated.terms import Terms
+from hushgrad.federated.terms import Terms, silo_name
+from hushgrad.federated.trust import TrustModel
 from hushgrad.report import Highlight, Page, Preformatted, Section, Table
 from hushgrad.report.blocks import Cell
 from hushgrad.training.summary import release_page
 
-_AUDIENCES = {
-    "central": "That holds against readers of the model only. The server sees every update without noise: against it, "
-    "and against anyone who learns who took part in a round, this figure does not hold.",
-    "local": "That holds against the server and the other clients as well as against readers of the model, because "
-    "every update is noised before it leaves its client.",
-    "distributed": "That holds against the server as well as against readers of the model, because the server sees "
-    "only the sum of the clients' updates and of their shares of the noise.",
-}
-_SUMMED_AUDIENCES = {
-    "central": "That holds against readers of the model only. The server sees each round's sum without noise: against "
-    "it, and against anyone who learns who or how many took part in a round, as a secure sum's members do, this figure "
-    "does not hold.",
-    "local": f"{_AUDIENCES['local']} The server sees only sums of them, which the figure does not count on.",
-    "distributed": "That holds against the server as well as against readers of the model, because the server sees "
-    "only each group's sum, to which its own members add all the noise.",
-}
 
-
-def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: Aggregator, faults: Faults) -> Page:
+def federated_page(
+    guarantee: Guarantee, terms: TrustModel, rounds: int, aggregator: Aggregator, faults: Faults
+) -> Page:
+    """The report on a run that has taken `rounds` rounds."""
     page = release_page(guarantee, terms.central_plan, rounds, findings=None, validation=())
     finding = [page.finding[0]]
     if guarantee.void is None and guarantee.epsilon < math.inf:
-        finding.append((_SUMMED_AUDIENCES if terms.secure_sum else _AUDIENCES)[terms.trust])
+        finding.append(terms.audience)
         finding += shared_noise_conditions(guarantee)
     if rounds < terms.rounds:
         finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
@@ -49,7 +35,7 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
         ("Protects", f"each {guarantee.unit}"),
         ("Trust", terms.trust),
         ("Clients", f"{terms.size:,}"),
-        ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trust == 'central' else 'in turn'}"),
+        ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trusts_server else 'in turn'}"),
         ("Secure sums in a round", f"{terms.sums:,}" if terms.sums else "none"),
         ("Rounds", f"{rounds:,} of {terms.rounds:,}"),
         ("Aggregator", aggregator.describe()),
@@ -76,10 +62,10 @@ def federated_page(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: 
 def _silos(terms: Terms) -> Table:
     if terms.pooled:
         rate = terms.plans[0].sample_rate
-        sizes = [(site_name(silo), size, rate) for silo, size in enumerate(terms.silo_sizes) if size]
+        sizes = [(silo_name(silo), size, rate) for silo, size in enumerate(terms.silo_sizes) if size]
         return Table(("Silo", "Units", "Sample rate"), sizes)
     rows: list[tuple[Cell, ...]] = [
-        (site_name(silo), plan.size, plan.sample_rate, plan.noise_multiplier, rounds, terms.local_steps(silo))
+        (silo_name(silo), plan.size, plan.sample_rate, plan.noise_multiplier, rounds, terms.local_steps(silo))
         for silo, (plan, rounds) in enumerate(zip(terms.plans, terms.participations, strict=True))
         if rounds
     ]

@@ -1,0 +1,162 @@
+"""What a guarantee says beside its numbers: whom it trusts, what it takes as public, and what it does not cover.
+
+Each condition is worded once, here. A kind of run picks the items that apply to it, and never edits their text.
+"""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from hushgrad.accounting import Event, Guarantee, Plan
+from hushgrad.errors import SettingError
+from hushgrad.gradients.units import EXAMPLE
+
+VOID_SEED = "insecure_seed was set, so whoever guesses the seed can remove the noise"
+
+_SHARED_NOISE = (
+    "the machine that holds the unit's data; the server and all the clients, to follow the secure sum's protocol, over "
+    "connections that nobody can alter; and all but the stated number of {clients}, to add their share of the noise "
+    "and keep it secret. A client knows its own share, so one that studies the model counts towards that number"
+)
+
+
+class Trusted(StrEnum):
+    """Who must be trusted. A guarantee's items are joined as sentences."""
+
+    ONE_MACHINE = (
+        "whoever runs the training, and the machine it runs on, since both see the records; "
+        "readers of the released model need not be trusted"
+    )
+    ALL_RANKS = (
+        "whoever runs the training, every machine that takes part and the network between them, since sums travel "
+        "without noise; that no unit was given to two ranks as two; readers of the released model need not be trusted"
+    )
+    SERVER = (
+        "the server and the network, since updates travel without noise, and who took part in a round must stay "
+        "secret; readers of the released model need not be trusted"
+    )
+    SERVER_WITH_SUMS = (
+        "the server, which sees the sum of a round's updates without noise; the network, as who took part in a round "
+        "must stay secret; and the clients, to clip their own updates, to follow the secure sum's protocol, and to "
+        "keep secret how many were drawn, which it tells them; other readers of the released model need not be trusted"
+    )
+    OWN_MACHINE = (
+        "only the machine that holds the unit's data, which adds the noise itself; neither the server, the other "
+        "clients nor readers of the model need be trusted"
+    )
+    OWN_MACHINE_FOR_EVALUATION = (
+        "only the machine that holds the unit's held-out data, which adds all of the noise itself"
+    )
+    MOST_OF_THE_COHORT = _SHARED_NOISE.format(clients="a round's clients")
+    MOST_OF_THE_GROUP = _SHARED_NOISE.format(clients="the clients in the unit's own group")
+    SIMULATION = "In a simulation, one machine holds everybody's data"
+    NOT_THE_SUMS = (
+        "Secure sums hide single updates from a server that follows their protocol, but the figures do not rest on them"
+    )
+
+
+class Public(StrEnum):
+    """What is taken as public."""
+
+    SETTINGS = "the model's architecture and the training settings"
+    PARTICIPATION = "which clients take part in each round, and when they drop out"
+    SILO_SIZES = "the number of units in each silo"
+
+
+class NotCovered(StrEnum):
+    """What a guarantee does not cover."""
+
+    SEVERAL_EXAMPLES = "a person with several examples, who is protected less than one example is"
+    SEVERAL_IDS = "a person who appears under several ids, or in the examples of others"
+    HIDDEN_STATE = (
+        "state that the training code keeps in globals or closures, and random generators that it seeds there"
+    )
+    REPEATED_STEPS = (
+        "steps repeated in a copy of the process, or of a checkpoint on another machine, unless a ledger counts them"
+    )
+    INTERNAL_FIGURES = "exact losses, test metrics and everything else marked internal"
+    SITE_FAILURE = (
+        "a site whose machine fails, runs out of memory, or is so overloaded that it misses its fixed time to answer"
+    )
+    OLD_SITE_LEDGER = "a site that is moved to another machine with an older copy of its ledger"
+
+    @classmethod
+    def several_units(cls, unit: str) -> "NotCovered":
+        """The way in which one person can be more than one `unit`."""
+        return cls.SEVERAL_EXAMPLES if unit == EXAMPLE else cls.SEVERAL_IDS
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """The conditions that follow from the kind of run. The user's own are in its `Provenance`."""
+
+    trusted: tuple[Trusted, ...]
+    public: tuple[Public, ...]
+    not_covered: tuple[NotCovered | str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """What the library cannot see for itself, and copies into the guarantee.
+
+    Attributes:
+        initial_weights: where the weights came from before training.
+        threshold_choice: how the clipping norm was chosen.
+        public: what is taken as public, such as a label set or a pixel range.
+        not_covered: anything more that the guarantee does not cover.
+    """
+
+    initial_weights: str = "supplied by the caller, and assumed not to depend on the protected records"
+    threshold_choice: str = "fixed before training, and assumed not to depend on the protected records"
+    public: tuple[str, ...] = ()
+    not_covered: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("public", "not_covered"):
+            if not isinstance(texts := getattr(self, name), tuple | list):
+                raise SettingError(f"{name} must be a tuple of texts, but is {texts!r}.")
+
+
+def central_assumptions(unit: str, ranks: int) -> Assumptions:
+    """The conditions of DP-SGD on data that is all in one place, in `ranks` processes."""
+    not_covered = (
+        NotCovered.several_units(unit),
+        NotCovered.HIDDEN_STATE,
+        NotCovered.REPEATED_STEPS,
+        NotCovered.INTERNAL_FIGURES,
+    )
+    return Assumptions((Trusted.ONE_MACHINE if ranks == 1 else Trusted.ALL_RANKS,), (), not_covered)
+
+
+def build_guarantee(
+    events: Sequence[Event],
+    plan: Plan,
+    provenance: Provenance,
+    assumptions: Assumptions,
+    *,
+    unit: str,
+    seed: str | None,
+) -> Guarantee:
+    """The guarantee of a run that releases `events`, with the delta, adjacency and size of `plan`.
+
+    `seed` is a hash of `insecure_seed` and the settings. It voids the guarantee, and is the run's id, so that the files
+    of a seeded run repeat too.
+    """
+    return Guarantee(
+        events=tuple(events),
+        delta=plan.delta,
+        unit=unit,
+        adjacency=plan.adjacency,
+        dataset_size=plan.size,
+        trust=". ".join(map(str, assumptions.trusted)),
+        initial_weights=provenance.initial_weights,
+        public=_texts(Public.SETTINGS, *assumptions.public, *provenance.public),
+        not_covered=_texts(*assumptions.not_covered, *provenance.not_covered),
+        void=VOID_SEED if seed else None,
+        run_id=seed or secrets.token_hex(16),
+    )
+
+
+def _texts(*items: str) -> tuple[str, ...]:
+    return tuple(item.value if isinstance(item, StrEnum) else item for item in items)
