@@ -8,7 +8,7 @@ from consortium import OPEN_HANDED, SIZE, Consortium, rows
 import hushgrad as hg
 from hushgrad.deployment import Policy, timing
 from hushgrad.deployment.wire import Code, Kind, Part
-from hushgrad.gradients.records import Columns
+from hushgrad.gradients.records import Columns, MapStyle
 
 SECONDS_PER_ROW = 0.01
 LAZY_TASK = """
@@ -118,3 +118,17 @@ def test_the_timeout_begins_when_the_announced_time_ends(tmp_path):
     consortium.exchange = lambda requests, timeout: timeouts.add(timeout) or exchange(requests, timeout)
     consortium.run(timeout=7)
     assert timeouts == {7, 507}
+
+
+def test_one_costly_record_of_a_task_file_is_found_at_the_start(tmp_path, clock, monkeypatch):
+    (tmp_path / "task.py").write_text(LAZY_TASK)
+    consortium = Consortium(tmp_path, 2, task={"kind": "file", "file": "task.py:build"}, batch_size=2)
+    read = MapStyle.groups
+
+    def one_is_slow(self, indices):
+        clock.waited += 5 * (77 in indices)
+        return read(self, indices)
+
+    monkeypatch.setattr(MapStyle, "groups", one_is_slow)
+    with pytest.raises(hg.SettingError, match="--round-seconds"):
+        consortium.start(0)

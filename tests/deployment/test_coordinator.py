@@ -313,7 +313,7 @@ def test_evaluation_is_noised_as_charged_and_is_in_the_guarantee(tmp_path):
 
     site = consortium.sites[0]
     measure, (event,) = site._agreed.measure, result.guarantee.inherited[0].events
-    noised = partial(measure.noised, measure.statistic(site._agreed.model, site.held_out, lambda function, _: function))
+    noised = partial(measure.noised, measure.statistic(site._agreed.model, site.held_out))
     draws = torch.stack([measure.read(noised()) for _ in range(30)])
     assert draws.var(0).mean().sqrt() == pytest.approx(event.noise.noise_multiplier, rel=0.2)
 

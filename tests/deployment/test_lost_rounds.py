@@ -31,16 +31,16 @@ def is_update(part):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.filterwarnings("ignore:Round 1 released nothing")
 def test_three_lost_rounds_stop_the_run_and_it_can_be_resumed(tmp_path, mode):
-    consortium = Consortium(tmp_path, rounds=10, **MODES[mode]).start()
+    consortium = Consortium(tmp_path, rounds=12, **MODES[mode]).start()
     lose_replies(consortium, is_update)
-    with pytest.raises(SitesMissing, match=r"4 sites sent no answer within the timeout of 3 seconds.*7 of its 10"):
+    with pytest.raises(SitesMissing, match=r"4 sites sent no answer within the timeout of 3 seconds.*9 of its 12"):
         consortium.run(timeout=3)
     assert consortium.spent() == [3] * 4
     assert not (tmp_path / "run" / "release").exists()
 
     lose_replies(consortium, lambda part: False)
     result = consortium.run(resume=True)
-    assert (result.state, result.rounds) == ("trained", 10)
+    assert (result.state, result.rounds) == ("trained", 12)
     assert all(len(site.account.ledger.entries) == 1 for site in consortium.sites.values())
 
 
@@ -57,3 +57,15 @@ def test_a_link_too_slow_for_the_model_is_found_before_any_site_pays(tmp_path):
     with pytest.raises(SitesMissing, match=r"in time: 2 sites sent no answer"):
         consortium.run()
     assert [site.account.ledger for site in consortium.sites.values()] == [None, None]
+
+
+def test_under_secret_draws_only_the_links_decide_when_the_run_stops(tmp_path):
+    consortium = Consortium(tmp_path, 5, protect="client", trust="central", cohort_size=1, rounds=12).start(0, 1, 2)
+    lose_replies(consortium, lambda part: part.kind == Kind.PROBE)
+    with pytest.raises(SitesMissing, match="in time"):
+        consortium.run()
+    assert (
+        sum(consortium.parts(next(iter(sent.values())))[0].kind == Kind.PROBE for sent, _ in consortium.exchanges) == 1
+    )
+    lose_replies(consortium, is_update)
+    assert consortium.run(resume=True).rounds == 12

@@ -3,7 +3,7 @@
 import random
 import shutil
 import stat
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 import torch
@@ -59,8 +59,9 @@ def test_every_client_joins_once_however_the_list_and_its_rows_are_ordered_on_re
     assert joined == Counter(range(COUNT))
 
 
-def test_shuffling_the_list_between_rounds_changes_nothing():
-    clients, joined = marked_clients(), Counter()
+@pytest.mark.parametrize("container", [list, deque])
+def test_shuffling_the_list_between_rounds_changes_nothing(container):
+    clients, joined = container(marked_clients()), Counter()
     watched = Watched(clients, joined)
     for seed in range(3):
         watched.take(1)
@@ -98,6 +99,17 @@ def test_ids_that_are_first_given_on_resuming_are_the_first_indices(path):
     assert joined == Counter(range(COUNT))
 
 
+def test_ids_that_the_records_contradict_are_refused(path):
+    joined = interrupted(path, marked_clients())
+    with pytest.raises(hg.SettingError, match="records show"):
+        Watched(marked_clients()[::-1], joined, client_ids=range(COUNT)).run.load(path)
+
+
+def test_clients_that_are_always_invited_but_may_not_always_join_have_a_roster(path):
+    federation(**LOCAL, cohort_size=6, participations=1).save(path)
+    assert len(list(path.parent.glob(".clients-*"))) == 1
+
+
 @pytest.mark.parametrize("ids", [[1, 2], [0] * COUNT, "abcdefghijkl", 7, [0.5 + n for n in range(COUNT)]])
 def test_ids_must_tell_the_clients_apart(ids):
     with pytest.raises(hg.SettingError, match="client_ids"):
@@ -127,6 +139,7 @@ def test_the_fingerprints_are_internal_and_a_checkpoint_needs_them(path, tmp_pat
     moved.with_name(roster.name).unlink()
     with pytest.raises(hg.DataError, match="list of clients"):
         Watched(marked_clients(), Counter()).run.load(moved)
+    assert Watched(marked_clients(), Counter(), client_ids=range(COUNT)).run.load(moved).steps_taken == 1
 
 
 def test_a_trusted_server_draws_afresh_so_it_keeps_no_roster(path):

@@ -52,7 +52,7 @@ class Account:
             )
         try:
             if self.ledger is not None:
-                self.ledger.check(self._training if self.joined else self.cost)
+                self.ledger.check(self._training, followed_by=self._evaluation)
         except BudgetExceeded as error:
             if self._evaluation is None:
                 raise

@@ -1,9 +1,8 @@
 """Federated evaluation: each site noises one bounded sum over its held-out data, and the coordinator adds them up."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +18,12 @@ from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import noise_for
 from hushgrad.training.evaluation_report import Evaluation
-from hushgrad.training.metrics import accuracy, bounded_loss, count_classes
+from hushgrad.training.metrics import accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.training.tallies import AUC, Tallies, bins_for
 
 _WIRE_TYPE = np.dtype("<f8")
 # The size of the held-out data is private. Its bins are chosen for this share of the declared training data.
 _USUAL_SHARE = 0.25
-
-Guard = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
-"""Takes a function of one example and a second that stands in where it raises, and gives one that never raises."""
 
 
 def usual_metrics(task: Task) -> list[str]:
@@ -71,6 +67,8 @@ class Measure:
         """Refuse held-out data or a model that the metrics do not suit."""
         if not len(population):
             raise DataError("This site's test data is empty. Give at least one example.")
+        if "loss" in self._names:
+            as_metric(bounded_loss(self._task.loss), model, population.records)
         classes = count_classes(model, population.records, self._task.scores)
         if ("accuracy" in self._names and not classes) or (AUC in self._names and classes != 2):
             raise SettingError(
@@ -78,11 +76,12 @@ class Measure:
                 "needs a classifier, and AUC two classes."
             )
 
-    def statistic(self, model: nn.Module, population: Population, guard: Guard) -> BoundedSum:
-        """A site's sum before its noise. `guard` wraps what is computed of each example."""
+    def statistic(self, model: nn.Module, population: Population) -> BoundedSum:
+        """A site's sum before its noise."""
         tallies = self._tallies
-        vector = guard(tallies.vector, lambda *_: torch.zeros(tallies.length))
-        return BoundedSum(model, population, vector, tallies.length, functions=[self._task.scores, self._task.loss])
+        return BoundedSum(
+            model, population, tallies.vector, tallies.length, functions=[self._task.scores, self._task.loss]
+        )
 
     def noised(self, statistic: BoundedSum) -> bytes:
         """A site's answer, which must have been paid for."""

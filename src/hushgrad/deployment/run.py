@@ -67,7 +67,8 @@ class DeployedRun(FederatedRun):
         self._network.gather(self.terms.size, self._conduct.wait)
         self._await_quorum(0)
         self._catch_up()
-        self._probe_links()
+        if self._model_bytes >= _MIN_PROBED_BYTES:
+            self._probe_links()
         rounds = iter(self)
         self._lost_in_a_row = 0
         try:
@@ -97,21 +98,31 @@ class DeployedRun(FederatedRun):
                 f"needed. Missing: {self._network.missing()}. Start them, and go on with --resume."
             )
 
+    @property
+    def _model_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._server.parameters.values())
+
     def _probe_links(self) -> None:
         """Send every site a model's worth of bytes and have them sent back, since a site pays before it uploads."""
-        size = sum(parameter.nbytes for parameter in self._server.parameters.values())
-        if size < _MIN_PROBED_BYTES or self.steps_taken == self.total_steps:
+        if self.steps_taken == self.total_steps:
             return
+        size = self._model_bytes
         self._network.take_failures()
         answers = self._network.ask({site: [Part(Kind.PROBE, body=bytes(size))] for site in self._network.present})
         if sum(map(bool, answers.values())) < self._quorum:
             raise SitesMissing(
                 f"Too few sites can receive and return the model's {size / 1e6:,.1f} MB in time: "
-                f"{self._network.take_failures()}. No round was begun."
+                f"{self._network.take_failures()}. The run has stopped before its next round. Mend that, and go on "
+                "with --resume."
             )
 
     def _stop_if_losing_rounds(self) -> None:
-        if not self._lost_in_a_row:
+        if self.terms.trusts_server and self.terms.cohort_size < self.terms.size:
+            # Whether a round was lost depends on the secret draw, and so would the round at which the run stopped.
+            if self.steps_taken % MAX_LOST_IN_A_ROW == 0:
+                self._await_quorum(self._conduct.wait)
+                self._probe_links()
+        elif not self._lost_in_a_row:
             self._network.take_failures()
         elif self._lost_in_a_row >= MAX_LOST_IN_A_ROW and not self.finished:
             cause = self._network.take_failures() or "too few sites sent a usable update"

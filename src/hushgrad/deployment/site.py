@@ -17,19 +17,20 @@ from hushgrad.accounting import Ledger
 from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.containing import Containment
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.problem import own_task
+from hushgrad.deployment.site_log import SiteLog
 from hushgrad.deployment.summand import Summand
-from hushgrad.deployment.timing import Deadline, Stopwatch
+from hushgrad.deployment.timing import HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
 from hushgrad.files import replace_bytes
 from hushgrad.gradients import Population, Units
+from hushgrad.gradients.failures import failures_count_as_zero
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
 
@@ -83,10 +84,11 @@ class Site:
         policy.check(self.account.cost, terms.trust, terms.group_sizes[0] if terms.sums else terms.cohort_size)
         self.account.check()
 
-        self._containment = Containment(self._folder, report)
+        self._log = SiteLog(self._folder, report)
         self._load(own_task(manifest, agreed.task, data, test, format))
-        self._containment.begin()
-        self._set_deadlines(policy)
+        # The work is timed as it will run, but what fails on made-up records is not worth a line in the log.
+        with failures_count_as_zero(lambda _: None):
+            self._set_deadlines(policy)
         self._lock = threading.Lock()
         self._preparing: Summand | None = None
         self._masked: Summand | None = None
@@ -101,7 +103,7 @@ class Site:
                 self._admit(message, digest)
                 parts = [self._answered(part) for part in message.parts]
             except Exception as error:
-                parts = [Part(Kind.HELLO, code=self._containment.refuse("a message", error))]
+                parts = [Part(Kind.HELLO, code=self._log.refusal_code("a message", error))]
         return wire.pack(self._identity, digest, self.manifest.coordinator, nonce, parts)
 
     def _load(self, task: Task) -> None:
@@ -112,15 +114,16 @@ class Site:
         self.population = Population(task.data) if whole else agreed.population(task)
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
-        self._setup = replace(agreed.setup, loss=self._containment.guard_loss(task.loss))
         self._clients = agreed.terms.build_clients(
-            self._setup, {self._number: task.data if whole else self.population}, {}
+            agreed.setup, {self._number: task.data if whole else self.population}, {}
         )
         self.held_out: Population | None = None
         if agreed.measure is not None:
             if task.test is None:
                 raise DataError("The manifest has an evaluation, but this site has no test data: give --test (test=).")
-            units = Units(np.zeros(len(Population(task.test)), int)) if whole else task.test_units
+            units = agreed.settings.central.units(replace(task, units=task.test_units))
+            if whole:
+                units = Units(np.zeros(len(Population(task.test)), int), cap=HELD_OUT_ROWS_PER_CLIENT)
             self.held_out = Population(task.test, units)
             agreed.measure.check(agreed.model, self.held_out)
         # A record that cannot be loaded must be found now: in mid-run, the failure would tell that it was drawn.
@@ -130,8 +133,8 @@ class Site:
         self._clients.dry_run(self._number)
 
     def _set_deadlines(self, policy: Policy) -> None:
-        stopwatch = Stopwatch(self._agreed, self._number, self._setup, self._containment.guard)
-        log = self._containment.log
+        stopwatch = Stopwatch(self._agreed, self._number)
+        log = self._log.write
         self._round_deadline = Deadline(stopwatch.round_deadline(self.population, policy.round_seconds), log)
         self._evaluation_deadline = Deadline(0.0, log)
         if self.held_out is not None:
@@ -158,7 +161,7 @@ class Site:
             return Part(part.kind, part.round, getattr(self, f"_{part.kind.name.lower()}")(part.round, part.body))
         except (Exception, SystemExit) as error:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
-            return Part(part.kind, part.round, code=self._containment.refuse(asked, _as_refusal(error)))
+            return Part(part.kind, part.round, code=self._log.refusal_code(asked, _as_refusal(error)))
 
     def _probe(self, _: int, body: bytes) -> bytes:
         """An echo, by which the coordinator learns whether the link can carry a model in time."""
@@ -214,14 +217,14 @@ class Site:
             return stored.removeprefix(weights)
         self._take(index, body, [])
         self.account.claim_evaluation()
-        with self._evaluation_deadline.enforced():
-            answer = measure.noised(measure.statistic(self._agreed.model, self.held_out, self._containment.guard))
+        with self._evaluation_deadline.enforced(), self._log.containing_failures():
+            answer = measure.noised(measure.statistic(self._agreed.model, self.held_out))
         replace_bytes(file, weights + answer, mode=0o600)
-        self._containment.log("Answered the evaluation.")
+        self._log.write("Answered the evaluation.")
         return answer
 
     def _goodbye(self, *_: object) -> bytes:
-        self._containment.log("The coordinator has finished.")
+        self._log.write("The coordinator has finished.")
         self.finished, self._preparing, self._masked = True, None, None
         return b""
 
@@ -237,9 +240,9 @@ class Site:
         self._check_turn(index)
         replies = self._take(index, body, [self._number])
         self.account.claim_round(index)
-        with self._round_deadline.enforced():
+        with self._round_deadline.enforced(), self._log.containing_failures():
             (reply,) = replies
-        self._containment.log(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
+        self._log.write(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
         return reply.dense()[0]
 
     def _take(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:

@@ -18,9 +18,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.measuring import Guard
 from hushgrad.errors import SettingError
-from hushgrad.federated.clients import Setup
 from hushgrad.federated.messages import Request
 from hushgrad.gradients import ClippedGradient, Population, Units
 from hushgrad.gradients.records import Columns, Group, Records
@@ -37,7 +35,7 @@ _MIN_MARGIN = 1.5
 _BATCH_DEVIATIONS = 6
 # The held-out data's size is private. It is planned for as so many rows for each declared unit, or for a whole client.
 _HELD_OUT_ROWS_PER_UNIT = 4
-_HELD_OUT_ROWS_PER_CLIENT = 10_000
+HELD_OUT_ROWS_PER_CLIENT = 10_000
 # Longer passes are timed on so many rows, and scaled up.
 _TIMED_HELD_OUT_ROWS = 2048
 _TIMED_SLOW_ROWS = 8
@@ -75,11 +73,10 @@ class Deadline:
 class Stopwatch:
     """Times the work of site `number` on workloads of any size. It sends nothing and charges nothing."""
 
-    def __init__(self, agreed: Agreement, number: int, setup: Setup, guard: Guard) -> None:
+    def __init__(self, agreed: Agreement, number: int) -> None:
         self._agreed = agreed
         self._number = number
-        self._setup = setup
-        self._guard = guard
+        self._setup = agreed.setup
         self._declared_size = agreed.manifest.sites[number].size
 
     def round_deadline(self, population: Population, declared: float | None) -> float:
@@ -94,6 +91,8 @@ class Stopwatch:
         rows_per_unit = min(largest_unit, self._cap(population) or largest_unit)
         records = population.records if made_up is None else made_up
         _check(seconds, partial(self._time_round, records, len(population), rows_per_unit), "a round", "round")
+        if self._runs_users_code:
+            self._check_every_record(population.records, len(population), rows_per_unit, seconds)
         return seconds
 
     def evaluation_deadline(self, held_out: Population, declared: float | None) -> float:
@@ -101,14 +100,13 @@ class Stopwatch:
         made_up = _made_up(held_out.records)
         seconds = declared or DEFAULT_SECONDS
         if declared is None and made_up is not None:
-            rows = _HELD_OUT_ROWS_PER_CLIENT
+            rows = HELD_OUT_ROWS_PER_CLIENT
             if self._declared_size is not None:
                 rows = self._declared_size * (1 if held_out.units is None else _HELD_OUT_ROWS_PER_UNIT)
             batched = _fastest(partial(self._time_evaluation, made_up, rows))
             slowest = max(batched, self._time_slow_path(made_up, rows))
             seconds = max(DEFAULT_SECONDS, _MARGIN * slowest)
-        records = held_out.records if made_up is None else made_up
-        _check(seconds, partial(self._time_evaluation, records, len(held_out.records)), "the evaluation", "evaluation")
+        _check(seconds, partial(self._time_statistic, held_out), "the evaluation", "evaluation")
         return seconds
 
     def _planned_round(self, made_up: Records | None, population: Population) -> float:
@@ -123,6 +121,23 @@ class Stopwatch:
             steps = self._agreed.terms.local_steps(self._number)
             seconds = max(seconds, self._time_slow_path(made_up, steps * self._largest_batch(size) * cap))
         return max(MIN_SECONDS, _MARGIN * seconds)
+
+    @property
+    def _runs_users_code(self) -> bool:
+        return bool(self._agreed.manifest["task"]["kind"] == "file")
+
+    def _check_every_record(self, records: Records, size: int, rows_per_unit: int, seconds: float) -> None:
+        """Time all the real records, a round's worth at a time. In the user's code, one may cost far more than most."""
+        terms = self._agreed.terms
+        if self._declared_size is None:
+            rows = terms.local.batch_size or size
+        else:
+            rows = math.ceil(self._largest_batch(size)) * rows_per_unit
+        engine = ClippedGradient(self._setup.model, self._setup.loss, clip=1.0)
+        population = Population(records)
+        for indices in torch.arange(len(records)).split(rows):
+            work = partial(engine.of_batch, population.batch(indices, Keystream()))
+            _check(seconds, partial(_timed, work), "a round", "round")
 
     @staticmethod
     def _cap(population: Population) -> int | None:
@@ -150,18 +165,19 @@ class Stopwatch:
 
     def _time_slow_path(self, records: Records, rows: float) -> float:
         """The seconds that `rows` take one at a time, to which one unusual record can force a task file's model."""
-        if self._agreed.manifest["task"]["kind"] != "file":
+        if not self._runs_users_code:
             return 0.0
         engine = ClippedGradient(self._setup.model, self._setup.loss, clip=1.0, microbatch_size=1)
         batch = Population(_Repeated(records, _TIMED_SLOW_ROWS)).batch(torch.arange(_TIMED_SLOW_ROWS), Keystream())
         return _fastest(lambda: _timed(lambda: engine.of_batch(batch))) * rows / _TIMED_SLOW_ROWS
 
     def _time_evaluation(self, records: Records, rows: int) -> float:
-        assert self._agreed.measure is not None
         timed_rows = min(rows, _TIMED_HELD_OUT_ROWS)
-        population = Population(_Repeated(records, timed_rows))
-        statistic = self._agreed.measure.statistic(self._agreed.model, population, self._guard)
-        return _timed(statistic.exact) * rows / timed_rows
+        return self._time_statistic(Population(_Repeated(records, timed_rows))) * rows / timed_rows
+
+    def _time_statistic(self, population: Population) -> float:
+        assert self._agreed.measure is not None
+        return _timed(self._agreed.measure.statistic(self._agreed.model, population).exact)
 
 
 class _Repeated(Records):

@@ -41,6 +41,10 @@ class Identities:
     def are_ids(self) -> bool:
         return self._of_ids is not None
 
+    def of_records(self) -> "Identities":
+        """The same clients, known by their records whether or not they have ids."""
+        return Identities(self._clients, None)
+
     def at(self, indices: np.ndarray) -> np.ndarray:
         """The identities of the clients at `indices`. Only those clients are read."""
         if self._of_ids is not None:
@@ -70,6 +74,11 @@ class Roster:
     identities: np.ndarray
     are_ids: bool
 
+    @classmethod
+    def by_index(cls, numbers: np.ndarray) -> Self:
+        """The roster of a run in which each client's id is its number."""
+        return cls(numbers, _hash_ids(numbers, len(numbers)), are_ids=True)
+
     @staticmethod
     def file_in(folder: Path, run_id: str | None) -> Path:
         return folder / f".clients-{run_id}.safetensors"
@@ -89,7 +98,8 @@ class Roster:
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise DataError(
                 f"The run's list of clients, the hidden file {str(file)!r}, is missing or damaged. Without it, "
-                "a client could join more rounds than it paid for. Put that file beside the checkpoint."
+                "a client could join more rounds than it paid for. Put that file beside the checkpoint. If the run "
+                "began without client_ids, you may give as client_ids the index that each client began with."
             ) from error
 
     def locate(self, given: Identities) -> np.ndarray:
@@ -101,16 +111,17 @@ class Roster:
             SettingError: if clients have changed so that it is not clear who is who.
         """
         indices = np.arange(len(given))
-        identities = self.identities
         if given.are_ids and not self.are_ids:
-            identities = _hash_ids(self.numbers, len(self.numbers))
-        if np.array_equal(given.at(self.numbers), identities):
+            indices = Roster.by_index(self.numbers).locate(given)
+            self._check_records_agree(given.of_records().at(indices[self.numbers]))
+            return indices
+        if np.array_equal(given.at(self.numbers), self.identities):
             return indices
         unclaimed: dict[int, list[int]] = defaultdict(list)
         for index, identity in enumerate(given.at(indices).tolist()):
             unclaimed[identity].append(index)
         found = np.full(len(given), -1)
-        for number, identity in zip(self.numbers.tolist(), identities.tolist(), strict=True):
+        for number, identity in zip(self.numbers.tolist(), self.identities.tolist(), strict=True):
             if unclaimed[identity]:
                 found[number] = unclaimed[identity].pop(0)
         rest = np.setdiff1d(indices, found)
@@ -129,6 +140,14 @@ class Roster:
             )
         found[found < 0] = rest
         return found
+
+    def _check_records_agree(self, fingerprints_now: np.ndarray) -> None:
+        """Refuse ids that give one client the records that another began with."""
+        if np.isin(fingerprints_now[fingerprints_now != self.identities], self.identities).any():
+            raise SettingError(
+                "The run began without client_ids, so each id must be the index that its client began with, but the "
+                "records show that some are not. Give those indices, or leave client_ids out."
+            )
 
 
 def _hash_ids(ids: Iterable[int | str], clients: int) -> np.ndarray:

@@ -182,9 +182,9 @@ class TrustedServer(Server[Any]):
     def _add_updates(self, replies: Iterable[Reply], total: GradientSum) -> None:
         needed = [] if self._terms.weight_cap is None else ["examples"]
         for reply in self._admitted_replies(replies, *needed):
-            losses = total.flat.new_zeros(len(reply.clients)) if reply.losses is None else reply.losses.to(total.flat)
+            losses = total.zeros(len(reply.clients)) if reply.losses is None else reply.losses.to(total.zeros(0))
             weights = client_weights(self._terms, reply.examples, losses)
-            total.add(self._blocks(reply, total.flat), losses, reply.clients, shares=weights)
+            total.add(self._blocks(reply, losses), losses, reply.clients, shares=weights)
             # Small tensors left from every reply would splinter the heap, which would then grow with the cohort.
             for figures in filter(None, vars(total.observations).values()):
                 figures[:] = [torch.cat(figures)]
@@ -193,7 +193,7 @@ class TrustedServer(Server[Any]):
         if any(found is None for _, found in totals):
             raise DataError("Under central trust a lost sum cannot be left out. Run it again among those who remain.")
         if sums := [received.values for received in self._admitted_sums(totals)]:
-            total.flat.copy_(secagg.quantizer.decode(sum(sums[1:], sums[0]), self.rounds))
+            total.assign(secagg.quantizer.decode(sum(sums[1:], sums[0]), self.rounds))
 
     def _blocks(self, reply: Reply, like: Tensor) -> dict[Block, Gradients]:
         if not isinstance(reply.updates, Tensor):

@@ -134,7 +134,9 @@ class Silos(Clients):
         }
 
     def dry_run(self, client: int) -> None:
-        self._clipped_sum(next(iter(self._silos.values())), torch.tensor([0]))
+        silo = next(iter(self._silos.values()))
+        self._clipped_sum(silo, torch.tensor([0]))
+        self._engine.check_loss(silo.population, lambda _: self.parameters)
 
     @property
     def exhausted(self) -> bool:

@@ -57,11 +57,6 @@ class FederationSettings:
         """The epsilon or noise multiplier as `Plan.resolve` takes them, which refuses a list."""
         return {"epsilon": self.epsilon, "noise_multiplier": self.noise_multiplier}
 
-    @property
-    def differ_by_silo(self) -> bool:
-        """Whether any setting is a list with a value for each silo."""
-        return any(is_list(value) for value in (self.epsilon, self.noise_multiplier, self.participations))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Terms(ABC):
@@ -123,6 +118,12 @@ class Terms(ABC):
     def noise_multiplier(self) -> float:
         """The noise multiplier; where each silo has its own, the smallest."""
         return min(plan.noise_multiplier for plan in self.plans if plan.size)
+
+    @property
+    def clients_are_interchangeable(self) -> bool:
+        """Whether a client's number makes no difference to what it spends."""
+        in_every_round = self.cohort_size == self.size and set(self.participations) == {self.rounds}
+        return self.trusts_server or (in_every_round and len(set(self.plans)) == 1)
 
     @property
     def divisor(self) -> float:

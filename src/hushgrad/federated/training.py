@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -116,7 +117,7 @@ class FederatedTraining(FederatedRun):
         seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
         self._faults = Faults() if faults is None else faults
         # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
-        clients = copy.copy(clients) if isinstance(clients, list) else clients
+        clients = copy.copy(clients) if isinstance(clients, list | deque | np.ndarray) else clients
         self._members = Members(clients, self._faults)
         trust_model(protect, trust, len(clients))
         self._identities = Identities(clients, client_ids)
@@ -178,8 +179,7 @@ class FederatedTraining(FederatedRun):
                 "use of insecure_seed": insecure_seed is not None,
             }
         )
-        interchangeable = terms.cohort_size == terms.size and not listed and not settings.differ_by_silo
-        self._order_matters = not terms.trusts_server and not interchangeable
+        self._order_matters = listed or not terms.clients_are_interchangeable
         self._rosters_written: set[Path] = set()
         if self._order_matters and checkpoints is not None:
             _ = self._roster  # A client that cannot be read is found before anything is charged.
@@ -208,15 +208,19 @@ class FederatedTraining(FederatedRun):
         if file not in self._rosters_written or not file.exists():
             self._roster.write(file)
             self._rosters_written.add(file)
-        return {"roster": str(file)}
+        return {"roster": str(file), "roster_has_ids": self._roster.are_ids}
 
     def _check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
         """Give each client the number that it had, wherever it stands in `clients` now."""
-        if "roster" not in state:
+        if "roster" not in state or state["finished"]:
             return
         written = Path(state["roster"])
         beside = path.resolve().with_name(written.name)
-        roster = Roster.read(written if written.exists() and not beside.exists() else beside)
+        file = written if written.exists() and not beside.exists() else beside
+        if not file.exists() and self._identities.are_ids and not state["roster_has_ids"]:
+            roster = Roster.by_index(self._roster.numbers)
+        else:
+            roster = Roster.read(file)
         indices = roster.locate(self._identities)
         moved = np.flatnonzero(indices != np.arange(len(indices)))
         if len(moved) and self.terms.protect == "record":

@@ -77,7 +77,8 @@ class NotCovered(StrEnum):
     )
     INTERNAL_FIGURES = "exact losses, test metrics and everything else marked internal"
     SITE_FAILURE = (
-        "a site whose machine fails, runs out of memory, or is so overloaded that it misses its fixed time to answer"
+        "that a site's operator could start it; and a site whose machine fails, runs out of memory, or is so "
+        "overloaded that it misses its fixed time to answer"
     )
     OLD_SITE_LEDGER = "a site that is moved to another machine with an older copy of its ledger"
 

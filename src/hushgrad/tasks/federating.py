@@ -225,7 +225,6 @@ def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | 
         parts.clients,
         task.loss,
         **parts.agreed,
-        client_ids=range(len(parts.clients)) if parts.clients.by_id else None,
         client_optimizer=None if parts.terms.pooled else parts.client_optimizer,
         server_optimizer=parts.server_optimizer,
         scheduler=parts.scheduler,
