@@ -27,13 +27,13 @@ PROTECTS = {"local": "record", "distributed": "record", "central": "client"}
 
 
 def partition(train, trust, rounds, scratch):
-    from hushgrad.flower.loopback import Holding, Loopback
+    from hushgrad.flower.loopback import Loopback, SiteFiles
 
     x, y = (array.values for array in train)
     homes = np.random.default_rng(0).choice(len(SHARES), len(y), p=SHARES)
-    holdings = [Holding(scratch / f"{silo}.npz") for silo in range(len(SHARES))]
-    for silo, holding in enumerate(holdings):
-        np.savez(holding.data, x=x[homes == silo], y=y[homes == silo])
+    site_files = [SiteFiles(scratch / f"{silo}.npz") for silo in range(len(SHARES))]
+    for silo, files in enumerate(site_files):
+        np.savez(files.data, x=x[homes == silo], y=y[homes == silo])
     draft = {
         "name": "benchmark",
         "task": {"kind": "arrays", "shape": [28, 28], "dtype": "uint8", "classes": 10, "model": "mlp"},
@@ -43,7 +43,7 @@ def partition(train, trust, rounds, scratch):
     if PROTECTS[trust] == "record":
         for site, size in zip(draft["sites"], np.bincount(homes).tolist(), strict=True):
             site["size"] = size
-    return Loopback(draft, holdings, scratch, scratch)
+    return Loopback(draft, site_files, scratch, scratch)
 
 
 def own_commands(parties, out):

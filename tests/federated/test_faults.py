@@ -29,21 +29,21 @@ def test_only_the_faulty_clients_updates_are_multiplied(kind, strength, factor):
 def test_chunks_are_corrupted_like_the_whole_and_the_original_is_left(kind):
     faults = Faults(kind, clients=3, classes=2)
     updates = torch.randn(5, 9)
-    deviations = torch.rand(5)
+    noise_stds = torch.rand(5)
     before = updates.clone()
-    parts = [faults.corrupt_updates(updates[[i]], [i], deviations[[i]]) for i in range(5)]
-    torch.testing.assert_close(torch.cat(parts), faults.corrupt_updates(updates, range(5), deviations), equal_nan=True)
+    parts = [faults.corrupt_updates(updates[[i]], [i], noise_stds[[i]]) for i in range(5)]
+    torch.testing.assert_close(torch.cat(parts), faults.corrupt_updates(updates, range(5), noise_stds), equal_nan=True)
     assert torch.equal(updates, before)
     assert torch.equal(torch.cat(parts), before) != faults.alters_updates
 
 
 @pytest.mark.parametrize("known", [True, False])
 def test_colluders_keep_an_honest_length_and_their_own_noise(known):
-    deviations = torch.tensor([2.0, 0.5])
-    updates = deviations[:, None] * torch.randn(2, 200_000)
-    sent = Faults("collude", clients=2).corrupt_updates(updates, [0, 1], deviations if known else None)
+    noise_stds = torch.tensor([2.0, 0.5])
+    updates = noise_stds[:, None] * torch.randn(2, 200_000)
+    sent = Faults("collude", clients=2).corrupt_updates(updates, [0, 1], noise_stds if known else None)
     torch.testing.assert_close(sent.norm(dim=1), updates.norm(dim=1), rtol=0.003, atol=0)
-    torch.testing.assert_close(sent.mean(1), -0.3 * deviations, rtol=0.03, atol=0)
+    torch.testing.assert_close(sent.mean(1), -0.3 * noise_stds, rtol=0.03, atol=0)
     assert sent.corrcoef()[0, 1].abs() < 0.01
 
 

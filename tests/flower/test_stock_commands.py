@@ -14,7 +14,7 @@ from stock_flower import StockFederation
 
 import hushgrad as hg
 from hushgrad.flower.installation import isolate_flower
-from hushgrad.flower.loopback import Holding, Loopback
+from hushgrad.flower.loopback import Loopback, SiteFiles
 
 PATIENCE = 300
 ROWS = 500
@@ -43,11 +43,11 @@ def scratch():
 
 
 def test_the_example_app_trains_and_every_site_is_charged(scratch):
-    holdings = [Holding(scratch / f"{site['name']}.npz") for site in DRAFT["sites"]]
-    for seed, holding in enumerate(holdings):
+    site_files = [SiteFiles(scratch / f"{site['name']}.npz") for site in DRAFT["sites"]]
+    for seed, files in enumerate(site_files):
         x = np.random.default_rng(seed).normal(size=(ROWS, 4))
-        np.savez(holding.data, x=x, y=x[:, 0] > x[:, 1])
-    parties = Loopback(DRAFT, holdings, scratch, scratch)
+        np.savez(files.data, x=x, y=x[:, 0] > x[:, 1])
+    parties = Loopback(DRAFT, site_files, scratch, scratch)
     # Timing its own work on a busy machine could keep a site from starting.
     parties.site_options.append("--round-seconds=2")
     earlier = set(psutil.Process().children(recursive=True))

@@ -68,14 +68,14 @@ def loopback(
     check_run_folder(out, overwrite=overwrite)
     isolate_flower()
 
-    from hushgrad.flower.dealing import deal
     from hushgrad.flower.loopback import Loopback
+    from hushgrad.flower.partition import partition_source
 
     with terminating_as_interrupt(), output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as name:
         if is_draft:
             parties = Loopback.from_draft(Path(source), data or [], test or [], Path(name))
         else:
-            parties = deal(source, Path(name), **settings)
+            parties = partition_source(source, Path(name), **settings)
         for option_name, value in (table_format | answer_times).items():
             parties.site_options.append(flag_of(option_name) if value is True else f"{flag_of(option_name)}={value}")
         output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")

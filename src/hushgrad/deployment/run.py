@@ -173,7 +173,7 @@ class DeployedRun(FederatedRun):
             finished = self._server.conclude([(own.group, own.result) for own in sums])
             heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
         if cohort:
-            enough = len(heard) >= max(1, self._aggregator.least_clients)
+            enough = len(heard) >= max(1, self._aggregator.min_clients)
             self._lost_in_a_row = 0 if enough else self._lost_in_a_row + 1
         self._tell(index, cohort, heard)
         return finished

@@ -13,7 +13,7 @@ from hushgrad.deployment import wire
 from hushgrad.deployment.identity import Identity, is_signed
 from hushgrad.deployment.wire import Code, Refusal
 from hushgrad.federated.secure import SumClient, SumTerms
-from hushgrad.federated.secure.wire import Kind, wrap
+from hushgrad.federated.secure.wire import MessageKind, wrap
 
 KEYS, MASKED, SURVIVORS = "keys", "masked", "survivors"
 
@@ -47,7 +47,7 @@ class Summand:
         message, signatures = wire.split(body, 2)
         shares, digest = self._client.share(message), self._client.terms.digest
         adverts = self._client.transcript.roster.adverts
-        self._require(signatures, KEYS, lambda place: wrap(Kind.KEYS, place, digest, adverts[place].tobytes()))
+        self._require(signatures, KEYS, lambda place: wrap(MessageKind.KEYS, place, digest, adverts[place].tobytes()))
         return wire.joined(shares, b"")
 
     def mask(self, message: bytes, vector: np.ndarray) -> bytes:

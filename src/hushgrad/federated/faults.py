@@ -114,10 +114,10 @@ class Faults:
             return _flip_labels(data, self.classes)
         return _FlippedLabels(data, self.classes)
 
-    def corrupt_updates(self, updates: Tensor, clients: Sequence[int], deviations: Tensor | None = None) -> Tensor:
+    def corrupt_updates(self, updates: Tensor, clients: Sequence[int], noise_stds: Tensor | None = None) -> Tensor:
         """Return what the server receives in place of `updates`, (n, D), which are left as they were.
 
-        `deviations` has the standard deviation of the noise in each update. Where there is no noise, colluders go by
+        `noise_stds` has the standard deviation of the noise in each update. Where there is no noise, colluders go by
         the size of their own coordinates.
         """
         rows = [row for row, client in enumerate(clients) if self.is_faulty(client)]
@@ -129,7 +129,7 @@ class Faults:
         for row in rows:
             update = sent[row]
             if self.kind == "collude":
-                noise = 0 if deviations is None else float(deviations[row])
+                noise = 0 if noise_stds is None else float(noise_stds[row])
                 shift = strength * (noise or float(update.square().mean().sqrt()))
                 update.mul_(math.sqrt(1 - strength**2)).sub_(shift)
             else:

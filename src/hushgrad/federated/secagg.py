@@ -18,9 +18,9 @@ from hushgrad.accounting import limits
 from hushgrad.errors import SettingError
 from hushgrad.federated.quantization import Quantizer
 from hushgrad.federated.secure import RoundAborted, Sum, SumTerms, simulate_sum
-from hushgrad.federated.secure.degree import MOST_NEIGHBOURS
-from hushgrad.federated.secure.simulation import MOST_SIMULATED
-from hushgrad.federated.secure.terms import LARGEST_SUM, MOST_CLIENTS, MOST_VALUES
+from hushgrad.federated.secure.graph import MAX_NEIGHBOURS
+from hushgrad.federated.secure.simulation import MAX_SIMULATED
+from hushgrad.federated.secure.terms import MAX_CLIENTS, MAX_SUM, MAX_VECTOR_LENGTH
 from hushgrad.federated.terms import Terms
 
 # A trusted server's cohort has a random size. One that is larger than this is split into several groups.
@@ -54,11 +54,11 @@ class SecAggProtocol(Protocol):
 class PairwiseMasking:
     """The protocol of `secure/`: masks that cancel in pairs, with secret shares to recover from dropouts."""
 
-    max_sum = LARGEST_SUM
-    max_length = MOST_VALUES
-    max_clients = MOST_CLIENTS
-    max_simulated_clients = MOST_SIMULATED
-    max_clients_for_any_tolerance = MOST_NEIGHBOURS
+    max_sum = MAX_SUM
+    max_length = MAX_VECTOR_LENGTH
+    max_clients = MAX_CLIENTS
+    max_simulated_clients = MAX_SIMULATED
+    max_clients_for_any_tolerance = MAX_NEIGHBOURS
 
     def agree(self, terms: Terms, quantizer: Quantizer, clients: int, name: str) -> SumTerms:
         corrupt, dropouts = terms.tolerated(clients)

@@ -239,7 +239,7 @@ class AggregatingServer(Server[Iterable[Reply]]):
         for reply in arrivals if self._aggregator.is_sum else self._gathered(arrivals):
             value, kept = self._aggregator(
                 reply.dense().to(self._device),
-                deviations=self.noise_stds(reply.clients),
+                noise_stds=self.noise_stds(reply.clients),
                 weights=torch.from_numpy(self._terms.weights(reply.clients.numpy())),
                 divisor=self._divisor,
                 clients=reply.clients.tolist(),
@@ -280,7 +280,7 @@ class AggregatingServer(Server[Iterable[Reply]]):
     def _gathered(self, replies: Iterable[Reply]) -> list[Reply]:
         """All the replies as one, or none if they are too few for the rule."""
         parts = list(replies)
-        if sum(len(part.clients) for part in parts) < max(1, self._aggregator.least_clients):
+        if sum(len(part.clients) for part in parts) < max(1, self._aggregator.min_clients):
             return []
         votes = None if self._threshold is None else torch.cat([part.votes for part in parts if part.votes is not None])
         return [Reply(torch.cat([part.clients for part in parts]), torch.cat([part.dense() for part in parts]), votes)]
@@ -339,7 +339,7 @@ class SecAggServer(Server[Totals]):
             return float(self._terms.weights(np.array(received.survivors)).sum())
 
         sums = [received for received in sums if weight(received)]
-        if len(sums) < self._aggregator.least_clients:
+        if len(sums) < self._aggregator.min_clients:
             return None, []
         weights = torch.tensor([weight(received) for received in sums], dtype=torch.float64)
         noise_stds = torch.tensor([math.hypot(*self._quantizer.noise_stds_of(each.survivors)) for each in sums])
@@ -347,7 +347,7 @@ class SecAggServer(Server[Totals]):
         lasting = self._terms.cohort_size == self._terms.size
         step, kept = self._aggregator(
             self._decoded(sums, round_index).div_(weights[:, None]).float(),
-            deviations=noise_stds / weights,
+            noise_stds=noise_stds / weights,
             weights=weights,
             clients=[received.group.members[0] for received in sums] if lasting else None,
         )

@@ -25,7 +25,7 @@ _HOST = "127.0.0.1"
 _LOG = "output.log"
 
 
-class Holding(NamedTuple):
+class SiteFiles(NamedTuple):
     """One site's files: its training data, and its held-out data if that is in a file of its own."""
 
     data: Path
@@ -42,7 +42,7 @@ def check_site_count(sites: int) -> int:
 class Loopback:
     """The coordinator and sites of the manifest's `draft`, with throw-away keys and ledgers in `scratch`.
 
-    `holdings` has each site's files, in the draft's order. The draft's own paths start from `home`.
+    `site_files` has each site's files, in the draft's order. The draft's own paths start from `home`.
 
     Attributes:
         folder: The coordinator's folder.
@@ -52,14 +52,14 @@ class Loopback:
         site_options: More arguments for each site's `hushgrad join`, which the caller may add to.
     """
 
-    def __init__(self, draft: Mapping[str, Any], holdings: Sequence[Holding], scratch: Path, home: Path) -> None:
+    def __init__(self, draft: Mapping[str, Any], site_files: Sequence[SiteFiles], scratch: Path, home: Path) -> None:
         sites = draft.get("sites")
-        if not isinstance(sites, list) or len(sites) != len(holdings) or not all(isinstance(s, dict) for s in sites):
+        if not isinstance(sites, list) or len(sites) != len(site_files) or not all(isinstance(s, dict) for s in sites):
             raise SettingError("Give --data once for each of the draft's [[sites]], in their order.")
         self.folder = scratch / "coordinator"
         self.manifest_file = scratch / "shared" / "manifest.json"
         self.site_folders = [scratch / f"site-{number}" for number in range(check_site_count(len(sites)))]
-        self._holdings = holdings
+        self._site_files = site_files
         self.site_options: list[str] = []
         write_certificate(self.folder, [_HOST])
         for folder in self.site_folders:
@@ -75,16 +75,16 @@ class Loopback:
     @classmethod
     def from_draft(cls, path: Path, data: Sequence[Path], tests: Sequence[Path], scratch: Path) -> Self:
         """Return the parties of the draft in `path`. `data` and `tests`, which may be empty, have a file a site."""
-        holdings = [Holding(train, test) for train, test in zip_longest(data, tests)]
-        return cls(read_draft(path), holdings, scratch, path.parent)
+        site_files = [SiteFiles(train, test) for train, test in zip_longest(data, tests)]
+        return cls(read_draft(path), site_files, scratch, path.parent)
 
     def start_site(self, number: int, *route: object) -> subprocess.Popen[bytes]:
         """Start a site's `hushgrad join`, and return the process. `route` has the options by which it is reached."""
         folder = self.site_folders[number]
-        holding = self._holdings[number]
-        arguments: list[object] = ["join", self.manifest_file, holding.data, "--folder", folder]
-        if holding.test:
-            arguments += ["--test", holding.test]
+        files = self._site_files[number]
+        arguments: list[object] = ["join", self.manifest_file, files.data, "--folder", folder]
+        if files.test:
+            arguments += ["--test", files.test]
         # The policy accepts the manifest, whose author is the only party here.
         manifest = self.manifest.to_dict()
         budgets = [manifest[part] for part in ("training", "evaluation") if manifest.get(part)]

@@ -18,7 +18,7 @@ every = pytest.mark.parametrize("name", AGGREGATORS)
 
 def aggregate(name, updates, **given):
     count = len(updates)
-    return as_aggregator(name)(updates, **{"deviations": torch.ones(count), "clients": range(count)} | given)
+    return as_aggregator(name)(updates, **{"noise_stds": torch.ones(count), "clients": range(count)} | given)
 
 
 def by_hand(name, rows, weights, divisor, outliers):
@@ -58,13 +58,13 @@ def test_the_order_of_arrival_does_not_matter(name):
     ordered = as_aggregator(name)
     shuffled = as_aggregator(name)
     for _ in range(8):
-        deviations = torch.rand(9) + 0.5
+        noise_stds = torch.rand(9) + 0.5
         weights = torch.rand(9)
         order = torch.randperm(9)
-        updates = torch.randn(9, 300) * deviations[:, None]
+        updates = torch.randn(9, 300) * noise_stds[:, None]
         updates[:2] += 0.6
-        value, kept = ordered(updates, deviations=deviations, weights=weights, clients=range(9))
-        other = shuffled(updates[order], deviations=deviations[order], weights=weights[order], clients=order)
+        value, kept = ordered(updates, noise_stds=noise_stds, weights=weights, clients=range(9))
+        other = shuffled(updates[order], noise_stds=noise_stds[order], weights=weights[order], clients=order)
         torch.testing.assert_close(other.value, value)
         assert torch.equal(other.kept, kept[order])
 
@@ -88,7 +88,7 @@ def test_an_update_that_is_not_finite_counts_as_absent(name, poison):
 def test_it_goes_on_with_whatever_is_finite(name, finite):
     updates = torch.ones(6, 4)
     updates[finite:] = math.nan
-    value, kept = aggregate(name, updates, deviations=None, divisor=finite or 1)
+    value, kept = aggregate(name, updates, noise_stds=None, divisor=finite or 1)
     assert value.tolist() == [min(finite, 1)] * 4
     assert not kept[finite:].any()
 
@@ -144,7 +144,7 @@ def test_it_makes_no_copy_of_the_updates_and_at_most_a_product_for_each_pair(nam
     updates = torch.randn(32, 100_000)
 
     def work():
-        rule(updates, deviations=torch.ones(32), clients=range(32))
+        rule(updates, noise_stds=torch.ones(32), clients=range(32))
 
     work()
     assert peak_bytes(work) < updates.nbytes / 2
@@ -159,7 +159,7 @@ def test_a_saved_state_carries_on_alike(name):
     second = as_aggregator(name)
 
     def play(rule, updates):
-        return rule(updates, deviations=torch.ones(8), clients=range(8))
+        return rule(updates, noise_stds=torch.ones(8), clients=range(8))
 
     rounds = torch.randn(30, 8, 400)
     rounds[:, 0] += 0.3
@@ -179,7 +179,7 @@ def test_a_saved_state_carries_on_alike(name):
     [
         {"weights": torch.ones(4)},
         {"weights": -torch.ones(5)},
-        {"deviations": torch.full((5,), math.nan)},
+        {"noise_stds": torch.full((5,), math.nan)},
         {"clients": [0, 1, 2, 3, 3]},
         {"divisor": 0},
     ],

@@ -17,14 +17,14 @@ def of_length(length, *shape):
     return length * torch.nn.functional.normalize(torch.randn(*shape, SIZE), dim=-1)
 
 
-def rejections(rule, signals, deviations=EQUAL, *, rounds=40, send=None, present=None, noise=torch.randn):
+def rejections(rule, signals, noise_stds=EQUAL, *, rounds=40, send=None, present=None, noise=torch.randn):
     """(rounds, clients) booleans. `signals(round)` gives the updates without noise."""
     rejected = torch.zeros(rounds, CLIENTS, dtype=torch.bool)
     for index in range(rounds):
-        updates = signals(index) + deviations[:, None] * noise(CLIENTS, SIZE)
+        updates = signals(index) + noise_stds[:, None] * noise(CLIENTS, SIZE)
         updates = updates if send is None else send(index, updates)
         rows = torch.arange(CLIENTS) if present is None else present(index)
-        rejected[index, rows] = ~rule(updates[rows], deviations=deviations[rows], clients=rows).kept
+        rejected[index, rows] = ~rule(updates[rows], noise_stds=noise_stds[rows], clients=rows).kept
     return rejected
 
 
@@ -42,11 +42,11 @@ def laplace(*shape):
     return torch.distributions.Laplace(0, 0.5**0.5).sample(shape)
 
 
-@pytest.mark.parametrize("deviations", [EQUAL, UNEQUAL, 0 * EQUAL], ids=["equal", "unequal", "none"])
+@pytest.mark.parametrize("noise_stds", [EQUAL, UNEQUAL, 0 * EQUAL], ids=["equal", "unequal", "none"])
 @pytest.mark.parametrize("own", [0, 20])
 @pytest.mark.parametrize("noise", [torch.randn, laplace])
-def test_honest_clients_are_kept(deviations, own, noise):
-    assert rejections(NoiseAware(), steady(own=own), deviations, noise=noise).float().mean() < 0.02
+def test_honest_clients_are_kept(noise_stds, own, noise):
+    assert rejections(NoiseAware(), steady(own=own), noise_stds, noise=noise).float().mean() < 0.02
 
 
 def test_a_classical_rule_rejects_the_noisiest_honest_clients():
@@ -56,7 +56,7 @@ def test_a_classical_rule_rejects_the_noisiest_honest_clients():
 @pytest.mark.parametrize("size", [1, 3, 30])
 def test_honest_clients_are_kept_in_few_dimensions(size):
     rule = NoiseAware()
-    kept = [rule(torch.randn(8, size), deviations=torch.ones(8), clients=range(8)).kept for _ in range(60)]
+    kept = [rule(torch.randn(8, size), noise_stds=torch.ones(8), clients=range(8)).kept for _ in range(60)]
     assert torch.stack(kept).float().mean() > 0.99
 
 
@@ -126,12 +126,12 @@ def test_flipped_signs_stay_rejected_after_the_signal_fades():
 def test_the_remembered_noise_is_what_the_sums_hold():
     rule = NoiseAware()
     size = 100_000
-    deviations = torch.tensor([0.5, 1, 1, 2, 3])
+    noise_stds = torch.tensor([0.5, 1, 1, 2, 3])
     weights = torch.tensor([3.0, 1, 2, 1, 1])
     for _ in range(6):
         rows = torch.randperm(5)[:4]
-        updates = deviations[rows, None] * torch.randn(4, size)
-        rule(updates, deviations=deviations[rows], weights=weights[rows], clients=rows)
+        updates = noise_stds[rows, None] * torch.randn(4, size)
+        rule(updates, noise_stds=noise_stds[rows], weights=weights[rows], clients=rows)
     state = rule.state_dict()
     measured = (state["sums"] @ state["sums"].mT / size).double()
     torch.testing.assert_close(measured, state["noise"], rtol=0.02, atol=0.15)
@@ -140,7 +140,7 @@ def test_the_remembered_noise_is_what_the_sums_hold():
 def test_memory_does_not_grow_with_the_population():
     rule = NoiseAware(remembered=10)
     for first in range(0, 60, 6):
-        assert rule(torch.randn(6, 20), deviations=torch.ones(6), clients=range(first, first + 6)).kept.all()
+        assert rule(torch.randn(6, 20), noise_stds=torch.ones(6), clients=range(first, first + 6)).kept.all()
     assert rule.state_dict()["sums"].shape == (2, 10, 20)
 
 

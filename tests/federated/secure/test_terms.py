@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from secure_rounds import Round, terms_for
 
 from hushgrad.errors import SettingError
-from hushgrad.federated.secure.degree import Graph
+from hushgrad.federated.secure.graph import Graph
 
 
 def adjacency(graph, clients):

@@ -8,7 +8,7 @@ from typing import Any
 from hushgrad.analysis.planning import changes
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.outlook import Outlook
-from hushgrad.federated.secure.simulation import MOST_SIMULATED
+from hushgrad.federated.secure.simulation import MAX_SIMULATED
 from hushgrad.federated.terms import MAX_CLIENTS
 from hushgrad.federated.trust.local import LocalClientDP
 from hushgrad.mechanism.utility import figure
@@ -34,7 +34,7 @@ def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
         return outlook.replanned(batch_size=math.ceil(_LARGER_BY * batch))
     if isinstance(terms, LocalClientDP):
         return outlook
-    most = terms.size if terms.trusts_server else min(terms.size, MOST_SIMULATED)
+    most = terms.size if terms.trusts_server else min(terms.size, MAX_SIMULATED)
     return outlook.replanned(cohort_size=min(most, _LARGER_BY * terms.cohort_size))
 
 

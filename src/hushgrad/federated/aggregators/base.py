@@ -49,20 +49,20 @@ class Aggregator:
     Attributes:
         name: What `aggregator=` and `--aggregator` call it.
         is_sum: Whether the result is a weighted sum over a fixed divisor, and so has a sum's sensitivity.
-        least_clients: The fewest updates that the rule can work on.
+        min_clients: The fewest updates that the rule can work on.
         max_clients: The most, or None for no limit.
     """
 
     name: ClassVar[str]
     is_sum: ClassVar[bool] = False
-    least_clients: ClassVar[int] = 3
+    min_clients: ClassVar[int] = 3
     max_clients: ClassVar[int | None] = None
 
     def __call__(
         self,
         updates: Tensor,
         *,
-        deviations: Tensor | None = None,
+        noise_stds: Tensor | None = None,
         weights: Tensor | None = None,
         divisor: float | None = None,
         clients: Sequence[int] | None = None,
@@ -71,7 +71,7 @@ class Aggregator:
 
         Args:
             updates: One row for each client, of shape (n, D).
-            deviations: The standard deviation of the noise in each coordinate of each update, as the agreed plan has
+            noise_stds: The standard deviation of the noise in each coordinate of each update, as the agreed plan has
                 it. A figure that the client reports will not do, since a Byzantine one could excuse anything by it.
             weights: Each update's weight, already capped. They are equal by default. The median and the trimmed mean
                 ignore them.
@@ -80,7 +80,7 @@ class Aggregator:
 
         Returns:
             The combined update, and which updates were kept. If none is finite, or dropouts have left fewer than
-            `least_clients`, none is kept and the update is zero.
+            `min_clients`, none is kept and the update is zero.
 
         Raises:
             DataError: If an argument does not fit `updates`.
@@ -89,8 +89,8 @@ class Aggregator:
         if not isinstance(updates, Tensor) or updates.ndim != 2 or not updates.is_floating_point():
             raise DataError("updates must be a floating-point tensor with one row for each client.")
         count, size = updates.shape
-        self.check(max(count, self.least_clients))
-        variances = _per_client("deviations", deviations, count, 0.0).square()
+        self.check(max(count, self.min_clients))
+        variances = _per_client("noise_stds", noise_stds, count, 0.0).square()
         weights = _per_client("weights", weights, count, 1.0)
         if divisor is not None:
             divisor = checks.positive("divisor", divisor)
@@ -106,7 +106,7 @@ class Aggregator:
         # Both extremes carry a NaN through, and unlike `isfinite` they build no tensor as large as the updates.
         kept = (updates.amax(1).isfinite() & updates.amin(1).isfinite()).cpu()
         (rows,) = kept.nonzero(as_tuple=True)
-        if not len(rows) or count < self.least_clients:
+        if not len(rows) or count < self.min_clients:
             return Aggregate(updates.new_zeros(size), kept.fill_(False))
         if len(rows) < count:
             updates = updates[rows]
@@ -121,9 +121,9 @@ class Aggregator:
 
     def check(self, clients: int) -> None:
         """Raise a SettingError if the rule cannot work on rounds of this many clients."""
-        if clients < self.least_clients:
+        if clients < self.min_clients:
             raise SettingError(
-                f"aggregator {self.name!r} needs at least {self.least_clients} clients in a round, so that the honest "
+                f"aggregator {self.name!r} needs at least {self.min_clients} clients in a round, so that the honest "
                 f"can outvote a Byzantine one, but has {clients}. Use more clients, or the mean."
             )
         if self.max_clients is not None and clients > self.max_clients:

@@ -24,7 +24,7 @@ class Mean(Aggregator):
 
     name = "mean"
     is_sum = True
-    least_clients = 0
+    min_clients = 0
 
     def combine(self, round: RoundUpdates) -> Aggregate:
         """Return the weighted sum over the round's divisor. Every update is kept."""
@@ -57,7 +57,7 @@ class TrimmingAggregator(Aggregator):
         Each further one takes two more to outvote, which may leave room for fewer than the fraction.
         """
         wanted = max(1, math.floor(self.faulty * count + 1e-9))
-        return max(0, min(wanted, (count - self.least_clients) // 2 + 1))
+        return max(0, min(wanted, (count - self.min_clients) // 2 + 1))
 
 
 class TrimmedMean(TrimmingAggregator):
@@ -87,7 +87,7 @@ class MultiKrum(TrimmingAggregator):
     """
 
     name = "multi-krum"
-    least_clients = 5
+    min_clients = 5
     max_clients = 4096
 
     def combine(self, round: RoundUpdates) -> Aggregate:

@@ -68,10 +68,10 @@ class NoiseAware(Aggregator):
         kept = self._independent(products, noise, size, plausible) & self._agreeing(products, noise, size)
         if round.clients is not None:
             for rows, past_products, past_noise in self._history.averages(round.clients, size):
-                if len(rows) >= self.least_clients:
+                if len(rows) >= self.min_clients:
                     kept[rows] &= self._agreeing(past_products, past_noise, size)
             rows, totals = self._history.alignment_totals(round.clients)
-            if len(rows) >= self.least_clients:
+            if len(rows) >= self.min_clients:
                 kept[rows] &= self._aligned(*totals)
         weights = normalise_kept(round.weights, kept)
         value = weighted_sum(round.updates, weights)

@@ -13,7 +13,7 @@ from hushgrad.federated.secure.locking import ClientLock, exclusive
 from hushgrad.federated.secure.masks import apply_masks, pack
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import ADVERT_SIZE, ADVERTISE, MASK, REVEAL, SHARE, STAGES, Transcript
-from hushgrad.federated.secure.wire import Kind, MessageError, Reader, wrap
+from hushgrad.federated.secure.wire import MessageError, MessageKind, Reader, wrap
 
 
 class SumClient:
@@ -153,7 +153,7 @@ class SumClient:
             The whole state, secrets included.
         """
         return wrap(
-            Kind.CLIENT_STATE,
+            MessageKind.CLIENT_STATE,
             self.index,
             self.terms.digest,
             self._transcript.to_bytes(),
@@ -179,7 +179,7 @@ class SumClient:
         """
         client = cls(terms, index)
         size = Transcript.size(terms) + 1 + client._secrets.size + client._held.size
-        reader = Reader(state, Kind.CLIENT_STATE, client.index, terms.digest, size)
+        reader = Reader(state, MessageKind.CLIENT_STATE, client.index, terms.digest, size)
         client._transcript = Transcript.read(terms, reader)
         client._answered = reader.numbers(1, len(STAGES)).item()
         if max(client._answered - 1, 0) != client._transcript.stage:
@@ -203,7 +203,7 @@ class SumClient:
         At most `max_size` bytes may follow that list.
         """
         self._expect(stage)
-        kind = Kind.request(stage)
+        kind = MessageKind.request(stage)
         reader = Reader(message, kind, self.index, self._transcript.context, self.terms.clients + max_size)
         completed = reader.numbers(self.terms.clients, 1).astype(bool)
         if not completed[self.index]:
@@ -213,7 +213,7 @@ class SumClient:
     def _answer(self, transcript: Transcript, *parts: bytes) -> bytes:
         self._transcript = transcript
         self._answered = transcript.stage + 1
-        return wrap(Kind.answer(transcript.stage), self.index, transcript.context, *parts)
+        return wrap(MessageKind.answer(transcript.stage), self.index, transcript.context, *parts)
 
     def _advert(self) -> bytes:
         return b"".join(keys.public_value(secret, kind) for kind, secret in enumerate(self._secrets))

@@ -14,7 +14,7 @@ from hushgrad.federated.secure.locking import exclusive
 from hushgrad.federated.secure.masks import apply_masks, unpack
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import ADVERTISE, MASK, REVEAL, SHARE, STAGES, RoundAborted, Transcript
-from hushgrad.federated.secure.wire import Kind, MessageError, Reader, wrap
+from hushgrad.federated.secure.wire import MessageError, MessageKind, Reader, wrap
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ class SumServer:
         transcript = self._transcript
         stage = transcript.stage
         shape = self._answer_shape(client)
-        body = Reader(message, Kind.answer(stage), client, transcript.context, math.prod(shape)).last(*shape)
+        body = Reader(message, MessageKind.answer(stage), client, transcript.context, math.prod(shape)).last(*shape)
         if self._arrived[client]:
             raise MessageError(f"Client {client} has already answered {self.stage!r}: this is a duplicate.")
         if stage == ADVERTISE:
@@ -131,7 +131,7 @@ class SumServer:
             parts.append(transcript.roster.adverts[transcript.present].tobytes())
         elif transcript.stage == MASK:
             parts.append(self._mail[client, transcript.peers(client)[0]].tobytes())
-        return wrap(Kind.request(transcript.stage), client, self._previous_context, *parts)
+        return wrap(MessageKind.request(transcript.stage), client, self._previous_context, *parts)
 
     @exclusive
     def result(self) -> Sum:
@@ -166,7 +166,7 @@ class SumServer:
             The whole state.
         """
         return wrap(
-            Kind.SERVER_STATE,
+            MessageKind.SERVER_STATE,
             0,
             self.terms.digest,
             self._transcript.to_bytes(),
@@ -193,7 +193,7 @@ class SumServer:
         server = cls(terms)
         mail_size = max(math.prod(_mail_shape(terms, stage)) for stage in range(len(STAGES)))
         max_size = Transcript.size(terms) + len(terms.digest) + terms.clients + mail_size + server._total.nbytes
-        reader = Reader(state, Kind.SERVER_STATE, 0, terms.digest, max_size)
+        reader = Reader(state, MessageKind.SERVER_STATE, 0, terms.digest, max_size)
         server._transcript = Transcript.read(terms, reader)
         server._previous_context = reader.take(len(terms.digest)).tobytes()
         server._arrived = reader.numbers(terms.clients, 1).astype(bool)

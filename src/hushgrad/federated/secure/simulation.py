@@ -13,7 +13,7 @@ from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.transcript import STAGES
 
 # Every client keeps its own copy of the roster, which at this size comes to 2 GB in one process.
-MOST_SIMULATED = 4000
+MAX_SIMULATED = 4000
 
 
 def simulate_sum(
@@ -34,9 +34,9 @@ def simulate_sum(
         DataError: If the vectors do not fit the terms.
         SettingError: If there are too many clients, or `leaves` names an unknown client or stage.
     """
-    if terms.clients > MOST_SIMULATED:
+    if terms.clients > MAX_SIMULATED:
         raise SettingError(
-            f"One process simulates at most {MOST_SIMULATED:,} clients, not {terms.clients:,}. Sum smaller groups."
+            f"One process simulates at most {MAX_SIMULATED:,} clients, not {terms.clients:,}. Sum smaller groups."
         )
     if len(vectors) != terms.clients:
         raise DataError(f"The terms are for {terms.clients} clients, but there are {len(vectors)} vectors.")

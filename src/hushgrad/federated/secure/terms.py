@@ -10,12 +10,12 @@ import numpy as np
 
 from hushgrad import checks
 from hushgrad.errors import SettingError
-from hushgrad.federated.secure.degree import degree_and_threshold
+from hushgrad.federated.secure.graph import degree_and_threshold
 from hushgrad.federated.secure.keys import fingerprint
 
-MOST_CLIENTS = 10_000
-MOST_VALUES = 1 << 28
-LARGEST_SUM = (1 << 31) - 1
+MAX_CLIENTS = 10_000
+MAX_VECTOR_LENGTH = 1 << 28
+MAX_SUM = (1 << 31) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +53,10 @@ class SumTerms:
     def __post_init__(self) -> None:
         if not isinstance(self.round_id, str) or not 0 < len(self.round_id) <= 256:
             raise SettingError(f"round_id must be text of 1 to 256 characters, but is {self.round_id!r:.80}.")
-        self._check_count("clients", 2, MOST_CLIENTS, "Sum smaller groups separately.")
-        self._check_count("length", 1, MOST_VALUES, "Sum the vector in parts.")
-        self._check_count("bound", 1, LARGEST_SUM, "Round to a coarser grid.")
-        self._check_number("noise", "at least 0 and below 2^31", lambda x: 0 <= x <= LARGEST_SUM)
+        self._check_count("clients", 2, MAX_CLIENTS, "Sum smaller groups separately.")
+        self._check_count("length", 1, MAX_VECTOR_LENGTH, "Sum the vector in parts.")
+        self._check_count("bound", 1, MAX_SUM, "Round to a coarser grid.")
+        self._check_number("noise", "at least 0 and below 2^31", lambda x: 0 <= x <= MAX_SUM)
         for name in ("corrupt", "dropout"):
             self._check_number(name, "a fraction of at least 0 and below 1", lambda x: 0 <= x < 1)
         for name in ("privacy_failure", "abort_failure"):
@@ -66,11 +66,11 @@ class SumTerms:
                 f"corrupt={self.corrupt:g} and dropout={self.dropout:g} leave fewer than 2 honest survivors among "
                 f"{self.clients} clients, and a sum of one hides nothing. Lower either, or add clients."
             )
-        if self.clients * self.limit > LARGEST_SUM:
+        if self.clients * self.limit > MAX_SUM:
             raise SettingError(
                 f"A sum of {self.clients:,} values of up to {self.limit:,} (bound and noise) needs {self.bits} bits, "
                 f"and the most is 32. Round to a grid coarse enough that values stay within "
-                f"{LARGEST_SUM // self.clients:,}, or sum smaller groups separately."
+                f"{MAX_SUM // self.clients:,}, or sum smaller groups separately."
             )
         _ = self.degree  # A graph that cannot be built is refused now, not in mid-round.
 

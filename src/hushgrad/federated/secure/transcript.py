@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from hushgrad.errors import HushgradError
-from hushgrad.federated.secure.degree import Graph
+from hushgrad.federated.secure.graph import Graph
 from hushgrad.federated.secure.keys import ADVERT_SHAPE, KEY_SIZE, fingerprint
 from hushgrad.federated.secure.terms import SumTerms
 from hushgrad.federated.secure.wire import MessageError, Reader

@@ -25,7 +25,7 @@ class MessageError(DataError):
     """A message or saved state of secure aggregation was refused. The party that refused it is unchanged."""
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     """The messages in the order in which they are sent, a client's at even numbers; then the saved states."""
 
     KEYS = 0
@@ -52,7 +52,7 @@ class Kind(IntEnum):
         return repr(self.name.lower().replace("_", " "))
 
 
-def wrap(kind: Kind, client: int, context: bytes, *parts: bytes) -> bytes:
+def wrap(kind: MessageKind, client: int, context: bytes, *parts: bytes) -> bytes:
     """Return the message whose body is `parts`.
 
     `client` is the sender or the recipient, and `context` a digest of what both ends must agree on.
@@ -67,18 +67,20 @@ class Reader:
     It raises a MessageError unless the header is as expected and the body has at most `max_size` bytes.
     """
 
-    def __init__(self, message: bytes, kind: Kind, client: int, context: bytes, max_size: int) -> None:
+    def __init__(self, message: bytes, kind: MessageKind, client: int, context: bytes, max_size: int) -> None:
         if not isinstance(message, bytes):
             raise MessageError(f"Expected {kind} as bytes, but got {type(message).__name__}.")
         if len(message) < OVERHEAD:
             raise MessageError(f"Expected {kind}, but the message is truncated: it has {len(message)} bytes.")
         magic, version, its_kind, its_client, its_context = _HEADER.unpack_from(message)
-        if magic != _MAGIC or its_kind > max(Kind):
+        if magic != _MAGIC or its_kind > max(MessageKind):
             raise MessageError(f"Expected {kind}, but these bytes are no message of secure aggregation.")
         if version != VERSION:
             raise MessageError(f"The message has version {version}, not {VERSION}. Run the same Hushgrad everywhere.")
         if its_kind != kind:
-            raise MessageError(f"Expected {kind}, but got {Kind(its_kind)}: it is repeated, late or out of order.")
+            raise MessageError(
+                f"Expected {kind}, but got {MessageKind(its_kind)}: it is repeated, late or out of order."
+            )
         if its_client != client:
             raise MessageError(f"Expected {kind} of client {client}, but got that of client {its_client}.")
         if its_context != context:

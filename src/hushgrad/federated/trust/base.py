@@ -196,12 +196,12 @@ class TrustModel(Terms):
 
     def check_aggregator(self, aggregator: Aggregator) -> None:
         """Refuse a Byzantine-robust rule that would have too few updates to compare."""
-        if not aggregator.is_sum and 0 < self.sums < aggregator.least_clients:
+        if not aggregator.is_sum and 0 < self.sums < aggregator.min_clients:
             cause = f"trust {self.trust!r}" if self.always_summed else "secure_sum"
             seen = "the sum of the updates" if self.sums == 1 else f"{self.sums} sums"
             raise SettingError(
                 f"aggregator {aggregator.name!r} cannot go with {cause} as it is: the server sees only {seen}, and the "
-                f"rule compares at least {aggregator.least_clients}. Use the mean, or give secure_sum a size of group "
+                f"rule compares at least {aggregator.min_clients}. Use the mean, or give secure_sum a size of group "
                 "that makes so many."
             )
 

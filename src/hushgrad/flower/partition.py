@@ -1,4 +1,4 @@
-"""One source dealt out to the sites of a loopback deployment, a row at a time."""
+"""One source partitioned among the sites of a loopback deployment, a row at a time."""
 
 import gzip
 import json
@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 
 from hushgrad.errors import SettingError
-from hushgrad.flower.loopback import Holding, Loopback, check_site_count
+from hushgrad.flower.loopback import Loopback, SiteFiles, check_site_count
 from hushgrad.tasks.arrays import examples_from_arrays
 from hushgrad.tasks.class_count import NEEDS_CLASSES
 from hushgrad.tasks.sources import adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 
-_ROUNDS, _EVALUATION_SHARE = 50, 0.1
+_ROUNDS, _EVALUATION_FRACTION = 50, 0.1
 
-_Dealt = tuple[dict[str, Any], int, list[Holding], bool]
+_Partition = tuple[dict[str, Any], int, list[SiteFiles], bool]
 """The manifest's task, the number of training rows, each site's files, and whether they hold test rows."""
 
 
-def deal(
+def partition_source(
     source: str, scratch: Path, *, sites: int = 3, model: str | None = None, classes: int | None = None, **training: Any
 ) -> Loopback:
     """Each row is a unit. If the source has test rows, a tenth of the budget goes to evaluating on them."""
     stems = [scratch / f"data-{number}" for number in range(check_site_count(sites))]
     if source != "example:adult":
-        task, rows, holdings, tested = _deal_arrays(source, stems, classes)
+        task, rows, site_files, tested = _partition_arrays(source, stems, classes)
     elif classes is None:
-        task, rows, holdings, tested = _deal_adult(stems)
+        task, rows, site_files, tested = _partition_adult(stems)
     else:
         raise SettingError("--classes is for an .npz file or IDX files. Leave it out.")
     draft: dict[str, Any] = {
@@ -41,24 +41,26 @@ def deal(
     }
     if tested:
         budget = {name: training[name] for name in ("epsilon", "delta") if name in training}
-        for part, share in (("training", 1 - _EVALUATION_SHARE), ("evaluation", _EVALUATION_SHARE)):
-            draft.setdefault(part, {}).update({name: float(f"{share * whole:.12g}") for name, whole in budget.items()})
-    return Loopback(draft, holdings, scratch, scratch)
+        for part, fraction in (("training", 1 - _EVALUATION_FRACTION), ("evaluation", _EVALUATION_FRACTION)):
+            draft.setdefault(part, {}).update(
+                {name: float(f"{fraction * whole:.12g}") for name, whole in budget.items()}
+            )
+    return Loopback(draft, site_files, scratch, scratch)
 
 
-def _deal_adult(stems: list[Path]) -> _Dealt:
+def _partition_adult(stems: list[Path]) -> _Partition:
     home, rows = Path(adult.__file__).parent, {}
     for split in ("train", "test"):
         header, *lines = gzip.decompress((home / f"{split}.csv.gz").read_bytes()).splitlines(keepends=True)
         rows[split] = len(lines)
         for site, stem in enumerate(stems):
             stem.with_suffix(f".{split}.csv").write_bytes(b"".join([header, *lines[site :: len(stems)]]))
-    holdings = [Holding(stem.with_suffix(".train.csv"), stem.with_suffix(".test.csv")) for stem in stems]
+    site_files = [SiteFiles(stem.with_suffix(".train.csv"), stem.with_suffix(".test.csv")) for stem in stems]
     schema = {**json.loads((home / "schema.json").read_bytes()), "other_columns": "ignore"}
-    return {"kind": "table", "schema": schema}, rows["train"], holdings, True
+    return {"kind": "table", "schema": schema}, rows["train"], site_files, True
 
 
-def _deal_arrays(source: str, stems: list[Path], classes: int | None) -> _Dealt:
+def _partition_arrays(source: str, stems: list[Path], classes: int | None) -> _Partition:
     path = Path(source)
     if not path.is_dir() and path.suffix.lower() != ".npz":
         raise SettingError(
@@ -76,4 +78,4 @@ def _deal_arrays(source: str, stems: list[Path], classes: int | None) -> _Dealt:
     inputs = train.inputs.values
     dtype = "uint8" if inputs.dtype == np.uint8 else "float"
     task = {"kind": "arrays", "shape": inputs.shape[1:] or [1], "dtype": dtype, "classes": classes}
-    return task, len(inputs), [Holding(stem.with_suffix(".npz")) for stem in stems], test is not None
+    return task, len(inputs), [SiteFiles(stem.with_suffix(".npz")) for stem in stems], test is not None

@@ -14,7 +14,7 @@ import numpy as np
 from hushgrad.errors import SettingError
 from hushgrad.federated.secure.masks import apply_masks
 
-MOST_NEIGHBOURS = 512
+MAX_NEIGHBOURS = 512
 # So few clients can afford the complete graph, which cannot fail and allows the highest threshold.
 _MAX_COMPLETE_CLIENTS = 32
 
@@ -64,7 +64,7 @@ def degree_and_threshold(
     """
     sparse = range(2, clients - 1, 2) if clients > _MAX_COMPLETE_CLIENTS else ()
     for degree in (*sparse, clients - 1):
-        if degree > MOST_NEIGHBOURS:
+        if degree > MAX_NEIGHBOURS:
             break
         exposure = Fraction(privacy_failure) - _disconnection_bound(clients, corrupt + dropouts, degree)
         if exposure < 0:
@@ -75,7 +75,7 @@ def degree_and_threshold(
             return degree, threshold
     raise SettingError(
         f"With {corrupt} corrupt and {dropouts} dropping out of {clients} clients, each would need more than "
-        f"{MOST_NEIGHBOURS} neighbours. Lower corrupt or dropout, or sum smaller groups."
+        f"{MAX_NEIGHBOURS} neighbours. Lower corrupt or dropout, or sum smaller groups."
     )
 
 
