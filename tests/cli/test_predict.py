@@ -49,11 +49,11 @@ def test_predictions_come_from_the_release_alone_in_order_and_stay_private(hushg
     shutil.move("outcome/release", "shared")
     summary = hushgrad("predict shared new.csv --keep patient --out scored/p.csv --json").json()
     new, scored = pl.read_csv("new.csv"), pl.read_csv("scored/p.csv")
-    assert summary["columns"] == scored.columns == ["patient", "prediction", "probability_home", "probability_=back()"]
+    assert summary["columns"] == scored.columns == ["patient", "prediction", "probability_Home", "probability_=back()"]
     assert (summary["rows"], scored["patient"].to_list()) == (400, new["patient"].to_list())
     assert roc_auc_score(new["outcome"] != "Home", scored[:, 3]) > 0.9
     threshold = json.loads(Path("shared/model.json").read_text())["calibration"]["threshold"]
-    assert scored["prediction"].to_list() == np.where(scored[:, 3] > threshold, "'=back()", "home").tolist()
+    assert scored["prediction"].to_list() == np.where(scored[:, 3] > threshold, "'=back()", "Home").tolist()
     np.testing.assert_allclose(scored[:, 2:], hg.load("shared").predict_proba(new.reverse())[::-1], atol=2e-6)
     assert os.name != "posix" or Path("scored/p.csv").stat().st_mode & 0o777 == 0o600
 
@@ -121,7 +121,7 @@ def test_evaluate_scores_what_predict_gives_and_hides_how_many_rows_it_cannot_sc
     assert "20 rows" in result.err
     assert (figures["guarantee"]["dataset_size"], figures["guarantee"]["adjacency"]) == (210, "zero-out")
     overall = {name: estimate["value"] for name, estimate in figures["overall"].items()}
-    assert overall["accuracy"] == pytest.approx(accuracy_score(back, release.predict(new) != "home"), abs=0.002)
+    assert overall["accuracy"] == pytest.approx(accuracy_score(back, release.predict(new) != "Home"), abs=0.002)
     assert overall["loss"] == pytest.approx(log_loss(back, release.predict_proba(new)), abs=0.01)
     assert figures["groups"]["NORTH"]["units"]["value"] == pytest.approx((new["ward"] == "North").sum() / 2, abs=0.5)
 

@@ -70,7 +70,7 @@ class NotCovered(StrEnum):
     SEVERAL_EXAMPLES = "a person with several examples, who is protected less than one example is"
     SEVERAL_IDS = "a person who appears under several ids, or in the examples of others"
     HIDDEN_STATE = (
-        "state that the training code keeps in globals or closures, and random generators that it seeds there"
+        "state that the loss or dataset carries between examples, where the check before the first step missed it"
     )
     REPEATED_STEPS = (
         "steps repeated in a copy of the process, or of a checkpoint on another machine, unless a ledger counts them"

@@ -186,7 +186,7 @@ def _guarantee(event: Event, plan: Plan, unit: str, names: list[str], *, seeded:
         not_covered=(
             "the model: if it was trained or chosen on these records, that cost adds to this one",
             "the people whom the model was trained on, for whom these figures are only as private as the model",
-            "state that the model or a metric keeps in globals or closures",
+            "state that a metric or the dataset carries between examples, where the check beforehand missed it",
         ),
         void=VOID_SEED if seeded else None,
         run_id=secrets.token_hex(16),
