@@ -46,7 +46,7 @@ def test_two_tables_that_get_the_same_answers_give_the_same_release(target, monk
 
     def release(table, answer):
         with monkeypatch.context() as patch:
-            for name in ("histograms", "counts", "totals", "bound_for_totals"):
+            for name in ("histograms", "counts", "totals"):
                 patch.setattr(Queries, name, answer(getattr(Queries, name)))
             task = hg.open_table(table, target=target, unit="patient_id", holdout=0)
             run = prepare(task, replace(SETTINGS, epsilon=4, dataset_size=1000))

@@ -33,8 +33,10 @@ _SLACK = 1e-9
 _CHUNK_ROWS = 1024
 # The bounds that `bound_for_totals` chooses among, as multiples of the smallest.
 _BOUND_FACTORS = 2.0 ** np.arange(13)
-# In standard deviations: a count that is taken for units wherever it lies, and one that is beside such a count.
-_SIGNIFICANT_ALONE = 3.8
+# In standard deviations: a count that is taken for units wherever it lies, one that is worth a second look, and one
+# that is taken for units if it is beside a certain one.
+_CERTAIN = 4.7
+_SUSPECTED = 2.8
 _SIGNIFICANT_BESIDE = 1.5
 # Likewise, how many units a bound should clip. Clipping fewer would add more noise than it takes away bias.
 _CLIPPED = 0.5
@@ -148,16 +150,20 @@ class Queries:
     def bound_for_totals(self, vectors: RowVectors, *, smallest: float, share: float) -> float:
         """A bound for `totals`, from `smallest` to 4,096 times that, which clips too few units for the noise to show.
 
-        It follows from a noised histogram of the norms of the units' totals, in which each unit counts once.
+        It follows from `counts` of the units by the norm of their total. A bound that is far too high ruins a sum, so
+        if those leave in doubt whether a few units lie far out, they are asked again, for `share` once more.
         """
         edges = checks.positive("smallest", smallest) * _BOUND_FACTORS
-        self._spend(share)
-        counts = np.zeros(len(edges))
-        for totals in self._unit_totals(vectors):
-            norms = torch.linalg.vector_norm(totals, dim=1).nan_to_num(0, 0).numpy()
-            counts += np.bincount(np.searchsorted(edges[:-1], norms), minlength=len(edges))
-        noised = self._noised(torch.from_numpy(counts), 1.0, share).numpy()
-        return smallest * 2 ** _end_of_histogram(noised / self.deviation(share))
+        norms = torch.cat([torch.linalg.vector_norm(totals, dim=1) for totals in self._unit_totals(vectors)])
+        bins = np.searchsorted(edges[:-1], norms.nan_to_num(0, 0).numpy())[self._population.unit_of_each]
+
+        def histogram() -> np.ndarray:
+            return self.counts(bins, len(edges), share=share).numpy() / self.deviation(share)
+
+        counts = histogram()
+        if _end_of_histogram(counts, _SUSPECTED) > _end_of_histogram(counts, _CERTAIN) + 1 and self.left > share:
+            counts = (counts + histogram()) / math.sqrt(2)
+        return smallest * 2 ** _end_of_histogram(counts, _CERTAIN)
 
     def sum(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
         """The noised sum over units of the mean of their rows, each clipped to L2 norm `bound`, in float64.
@@ -295,7 +301,7 @@ def _clipped(rows: Tensor, bound: float) -> Tensor:
     return torch.where(excess.isfinite(), rows / excess.clamp(min=1), 0)
 
 
-def _end_of_histogram(counts: np.ndarray) -> float:
+def _end_of_histogram(counts: np.ndarray, significant: float) -> float:
     """Where only `_CLIPPED` units seem to lie higher, as a position at which the upper edge of bin k is k.
 
     `counts` are in standard deviations of their noise. A small group far from the others may be spread over several
@@ -304,10 +310,10 @@ def _end_of_histogram(counts: np.ndarray) -> float:
     last = 0
     for width in (1, 2, 3):
         sums = np.convolve(counts, np.ones(width), "valid") / math.sqrt(width)
-        for first in np.flatnonzero(sums > _SIGNIFICANT_ALONE):
+        for first in np.flatnonzero(sums > significant):
             occupied = np.flatnonzero(counts[first : first + width] > _SIGNIFICANT_BESIDE)
-            # A full bin makes its whole window significant, so the window's later bins must lead on from it.
-            if width == 1 or counts[first : first + width].max() <= _SIGNIFICANT_ALONE:
+            # A bin that is significant alone says nothing of the others in its window.
+            if width == 1 or counts[first : first + width].max() <= significant:
                 last = max(last, int(first + occupied[-1]))
     while last + 1 < len(counts) and counts[last + 1] > _SIGNIFICANT_BESIDE:
         last += 1

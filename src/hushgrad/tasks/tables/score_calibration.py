@@ -38,6 +38,9 @@ _HISTOGRAM_ERRORS = 6
 _MAX_ALARMS_PER_POSITIVE = 6
 _SMALLEST_BOUND = 0.6
 _LARGE_BOUND = 6.0
+# A loss beyond a constant's, as a fraction of the labels' variance, and how many times over its probability counts.
+_MUCH_WORSE = 0.04
+_MUCH_WORSE_WEIGHT = 5
 _MAX_SCALE = 8.0
 _MAX_LEVEL_CHANGE = 50.0
 _GRID_POINTS = 27
@@ -273,7 +276,10 @@ class _Fitter:
         reliable = False
         if final:
             losses = ((self._predictions(self._level_for(mean, scale), scale) - truths) ** 2).mean(1)
-            risk = float(posterior @ (losses >= truths.var(1)))
+            excess = (losses - truths.var(1)) / self._label_variance
+            # On a tiny table, the rare case of being much worse counts for more than that of being a little worse.
+            much_worse = min(_MUCH_WORSE_WEIGHT * float(posterior @ (excess > _MUCH_WORSE)), 0.1)
+            risk = max(float(posterior @ (excess >= 0)), much_worse)
             scale, reliable = shrunk(scale, risk if self.scores.resolution >= _MIN_RESOLUTION else max(risk, 0.5))
         return _Line(scale, self._level_for(mean, scale) - scale * self._centre, reliable)
 
