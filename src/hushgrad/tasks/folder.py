@@ -211,12 +211,12 @@ class RunFolder:
         public = {"model.json": {**task.description, **MODEL_FORMAT}}
         if state != "trained":
             public[INCOMPLETE_FILE] = incomplete_document(run)
-        run.release(
-            self.path,
-            overwrite=self.overwrite or self.holds_no_other_run(),
-            public=public,
-            internal={**internal_documents(task, self.request), **({} if test is None else {"test.json": test})},
-        )
+        internal = internal_documents(task, self.request)
+        if REQUEST_FILE in internal:
+            internal[REQUEST_FILE] = {**internal[REQUEST_FILE], "state": state}
+        if test is not None:
+            internal["test.json"] = test
+        run.release(self.path, overwrite=self.overwrite or self.holds_no_other_run(), public=public, internal=internal)
         if run.finished:
             self.remove_checkpoint()
         warn_if_unreliable(task.description)
@@ -224,12 +224,11 @@ class RunFolder:
 
     def _drop_if_surpassed(self, run: Run) -> bool:
         """Remove a checkpoint, such as a restored one, that cannot better the release which its run has made since."""
-        if not self.resume or not self.holds_no_other_run():
+        if not self.resume or not (self.path / "release").exists() or not self.holds_no_other_run():
             return False
         training = self._internal_document("training.json") or {}
         released_steps = training.get("steps_trained", training.get("steps_taken", 0))
-        recorded = (self.path / "internal" / REQUEST_FILE).exists()
-        complete = recorded and not (self.path / "release" / INCOMPLETE_FILE).exists()
+        complete = (self._internal_document(REQUEST_FILE) or {}).get("state") == "trained"
         if not complete and run.steps_trained + run.total_steps - run.steps_taken >= released_steps:
             return False
         self.remove_checkpoint()
