@@ -4,7 +4,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 
 _TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # What schedulers send before they stop a job, and so what people's handlers save a checkpoint on.
@@ -16,6 +17,10 @@ class Terminated(SystemExit):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
+
+
+# Who is to hear of SIGTERM and SIGHUP, each with the id of its process. Several runs can be under way at once.
+_listeners: list[tuple[int, Callable[[Terminated], None]]] = []
 
 
 def _in_main_thread() -> bool:
@@ -46,25 +51,32 @@ def termination_caught(notice: Callable[[Terminated], None]) -> Iterator[None]:
 
     `notice` is given the exception with which to end the process, once it has saved what it must.
     """
-    process = os.getpid()
-
-    def handle(number: int, _: object) -> None:
-        if os.getpid() == process:
-            notice(Terminated(number))
-        else:  # A forked worker has nothing to save.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    fatal = [number for number in _TERMINATIONS if _in_main_thread() and signal.getsignal(number) is signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, handle)
+    if not _in_main_thread():
+        yield
+        return
+    listener = (os.getpid(), notice)
+    _listeners.append(listener)
+    for number in _TERMINATIONS:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _notify_listeners)
     try:
         yield
     finally:
-        for number in fatal:
+        _listeners.remove(listener)
+        for number in _TERMINATIONS:
             # The body of a training loop may have installed a handler of its own since.
-            if _in_main_thread() and signal.getsignal(number) is handle:
+            if not _listeners and _in_main_thread() and signal.getsignal(number) is _notify_listeners:
                 signal.signal(number, signal.SIG_DFL)
+
+
+def _notify_listeners(number: int, _: object) -> None:
+    notices = [notice for process, notice in _listeners if process == os.getpid()]
+    if not notices:  # A forked worker has nothing to save.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    with ExitStack() as calls:  # Each is called, even if another raises.
+        for notice in notices:
+            calls.callback(notice, Terminated(number))
 
 
 @contextmanager
@@ -83,8 +95,16 @@ def handlers_deferred() -> Iterator[None]:
     in_main = _in_main_thread()
     handlers = {number: own for number in _WARNINGS if in_main and callable(own := signal.getsignal(number))}
     arrived: list[int] = []
+    process = os.getpid()
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == process:
+            arrived.append(number)
+        else:  # A process that was forked in the block never reaches its end.
+            handlers[number](number, frame)
+
     for number in handlers:
-        signal.signal(number, lambda number, _: arrived.append(number))
+        signal.signal(number, defer)
     try:
         yield
     finally:
