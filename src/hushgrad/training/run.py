@@ -389,12 +389,16 @@ class Run(ABC):
         try:
             divergence.check_finite(self._model, f"The run stopped after step {self.steps_taken:,}.{kept}")
         except DivergedError as error:
-            best = self._result_weights()
-            trained = divergence.trained_weights(self._model)
-            if not best or divergence.first_non_finite({name: best[name] for name in trained if name in best}):
+            if not self._ranks.lead(self._has_finite_result):
                 raise
             self._stopping = True
             warnings.warn(f"{error} The run ends with the best weights so far.", UtilityWarning, stacklevel=4)
+
+    def _has_finite_result(self) -> bool:
+        """Whether finite weights were kept to end with. Only the leader has those that validation chose."""
+        best = self._result_weights()
+        trained = divergence.trained_weights(self._model)
+        return bool(best) and not divergence.first_non_finite({name: best[name] for name in trained if name in best})
 
     def _refuse_non_finite_start(self) -> None:
         name = divergence.first_non_finite(divergence.trained_weights(self._model))
