@@ -77,8 +77,13 @@ class Autosave:
         """Call `write` with the path, and set the next save by how long that took."""
         started = time.monotonic()
         write(self.path)
-        ended = time.monotonic()
         self._overwrite = False
         self._saved_steps = steps_taken
         self._small = self.path.stat().st_size <= _SMALL_BYTES
-        self._next_time = ended + max(_MIN_SECONDS, _WORK_PER_SAVE * (ended - started))
+        self._next_time = next_save_time(started)
+
+
+def next_save_time(last_save_started: float) -> float:
+    """When to save again, on the monotonic clock, given the start of a save that has just ended."""
+    now = time.monotonic()
+    return now + max(_MIN_SECONDS, _WORK_PER_SAVE * (now - last_save_started))

@@ -210,10 +210,7 @@ class Run(ABC):
         self._guarantee, self._spending = guarantee, spending
         self._started, self._stopping, self._finished = False, state["stopping"], state["finished"]
         self._out_of_step = False
-        self._model.load_state_dict(state["model"])
-        for name, part in self._parts().items():
-            if part is not None:
-                part.load_state_dict(state[name])
+        self._load_tensors(state)
         self._ranks.lead(lambda: _check_events(self._events(), guarantee, path))
         self._skip_to(gone)
         return self
@@ -462,6 +459,12 @@ class Run(ABC):
         parts = {name: part.state_dict() for name, part in self._parts().items() if part is not None}
         return {"model": self._model.state_dict(), **self._kept(), **parts}
 
+    def _load_tensors(self, state: dict[str, Any]) -> None:
+        self._model.load_state_dict(state["model"])
+        for name, part in self._parts().items():
+            if part is not None:
+                part.load_state_dict(state[name])
+
     def _write_beside(self, folder: Path) -> dict[str, Any]:
         """Write the run's internal files into a checkpoint's `folder`, and return what the checkpoint says of them."""
         return {}
@@ -518,6 +521,22 @@ class Run(ABC):
 
     @abstractmethod
     def _page(self, guarantee: Guarantee) -> Page: ...
+
+
+def secret_snapshot(run: Run) -> dict[str, Any]:
+    """Where `run` stands between two steps. Its tensors are the run's own, not copies.
+
+    Unlike a checkpoint, it has no count of the steps taken after it, so those are taken again. That is private only
+    if nobody can have seen them, as in a trial of a search.
+    """
+    return {"steps_taken": run.steps_taken, **run._state()}
+
+
+def restore_snapshot(run: Run, snapshot: dict[str, Any]) -> None:
+    """Bring a new `run` with the same settings to the point of `secret_snapshot`. It goes on with fresh noise."""
+    run._restart(run._noise(), snapshot["steps_taken"])
+    run._steps_trained = snapshot["steps_taken"]
+    run._load_tensors(snapshot)
 
 
 def seed_from(insecure_seed: int | None, start: int) -> int | None:

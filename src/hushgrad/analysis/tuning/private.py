@@ -1,15 +1,17 @@
 """A search on private data, charged as a whole.
 
 A search that was stopped goes on under the same charge. Its number of trials and their settings were drawn once, and
-every trial that ended counts as it ended. A trial that was cut short is run again from its start, with its settings
-and fresh noise. Nothing of the first attempt left the process, so the trials that count are distributed as in an
+every trial that ended counts as it ended. A trial that was cut short goes on from its last saved step, with fresh
+noise. Nothing of the steps after that one left the process, so the trials that count are distributed as in an
 unbroken search. Copies of a search's folder can each go on, but only the first to conclude may claim a result.
 """
 
 import hashlib
 import json
+import math
 import secrets
 import sys
+import time
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -28,7 +30,7 @@ from hushgrad.analysis.tuning.results import PrivateTuning
 from hushgrad.analysis.tuning.space import listed
 from hushgrad.analysis.tuning.state import SearchState, restored_state
 from hushgrad.analysis.tuning.trials import Trials, quietly
-from hushgrad.errors import BudgetExceeded, OutputError, UtilityWarning
+from hushgrad.errors import BudgetExceeded, ModelError, OutputError, UtilityWarning
 from hushgrad.files import writing
 from hushgrad.mechanism.queries import Queries
 from hushgrad.randomness import Keystream
@@ -41,13 +43,17 @@ from hushgrad.tasks.run import finish_of, preprocessed_bytes
 from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release, terms
+from hushgrad.training.autosave import next_save_time
 from hushgrad.training.interrupts import stops_postponed
 from hushgrad.training.queried import finishing
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.run import Run, restore_snapshot, secret_snapshot
 from hushgrad.training.spending import Spending
 
 _MEAN_TRIALS = 10
 _MOST_ASSESSED = 32
+# The best model, and the trial under way with its moving average and two buffers of its optimizer.
+_SAVED_COPIES_OF_WEIGHTS = 5
 _NOT_COVERED = (
     "how long the search ran, and the number, settings and scores of its other trials, which must stay secret",
     "whether some record makes the training code raise an error, since a trial that raises one ranks last",
@@ -109,7 +115,8 @@ class PrivateSearch:
             settings = replace(settings, adjacency=self._ledger.adjacency)
         self._seed = settings.insecure_seed
         self._folder = folder
-        self._trials = trials = Trials(task, space, replace(settings, ledger=None))
+        self._next_save_time = next_save_time(time.monotonic())
+        self._trials = trials = Trials(task, space, replace(settings, ledger=None), None if folder is None else self)
         stored = None if resumed is None else checkpoint.decode(checkpoint.read(resumed), resumed)
         self._calibrate(epsilon, mean, None if stored is None else stored["noise"])
         self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
@@ -200,12 +207,30 @@ class PrivateSearch:
 
     def _save(self) -> None:
         if self._folder is not None:
+            started = time.monotonic()
             self._state.save(self._folder.path / SEARCH_CHECKPOINT)
+            self._next_save_time = next_save_time(started)
+
+    def restore_trial(self, training: Run) -> None:
+        """Bring a new trial to where it was last saved, if it is the one that was cut short."""
+        if self._state.snapshot is not None:
+            restore_snapshot(training, self._state.snapshot)
+
+    def save_trial_if_due(self, training: Run) -> None:
+        if time.monotonic() < self._next_save_time:
+            return
+        self._state.snapshot = secret_snapshot(training)
+        try:
+            self._save()
+        except ModelError:  # An optimizer whose state cannot be saved still trains.
+            self._state.snapshot = None
+            self._next_save_time = math.inf
 
     def run(self, *, progress: bool) -> PrivateTuning:
         state, trials = self._state, self._trials
         if state.finishing is None:
-            self._check_room(self._model_bytes + checkpoint.tensor_bytes(state.learned) + outputs.SMALL_FILES_BYTES)
+            tensor_bytes = _SAVED_COPIES_OF_WEIGHTS * self._model_bytes + checkpoint.tensor_bytes(state.learned)
+            self._check_room(tensor_bytes + outputs.SMALL_FILES_BYTES)
             if self._ledger is not None:
                 self._ledger.charge(self._charged, "search")
             self._run_trials(progress=progress)
@@ -231,6 +256,7 @@ class PrivateSearch:
                 for number in range(len(standings.records), len(schedule)):
                     index = schedule[number]
                     standings.add(self._trials.run(self._trials.choices[index], self._plans[index], number))
+                    self._state.snapshot = None
                     self._save()
         except KeyboardInterrupt:
             # The best so far would be the best of a number of trials that the bound does not allow for.

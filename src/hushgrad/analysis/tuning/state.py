@@ -25,6 +25,7 @@ class SearchState:
         schedule: for each trial, the index of its choice of settings. It is drawn once, before the first trial.
         noise: the calibration that was charged, which a resumed search keeps.
         learned: what preprocessing found.
+        snapshot: of the trial that is under way, once that has been saved.
         finishing: the answer to the task's query about the winner; None until the search has concluded.
     """
 
@@ -33,6 +34,7 @@ class SearchState:
     noise: dict[str, Any]
     learned: dict[str, Any] | None = None
     standings: Standings = field(default_factory=Standings)
+    snapshot: dict[str, Any] | None = None
     finishing: dict[str, Any] | None = None
 
     def save(self, file: Path) -> None:
@@ -48,12 +50,14 @@ class SearchState:
         replace_bytes(file, checkpoint.encode(stored, self.run_id), mode=0o600)
 
 
-_PLAIN_FIELDS = ("run_id", "schedule", "noise", "learned", "finishing")
+_PLAIN_FIELDS = ("run_id", "schedule", "noise", "learned", "snapshot", "finishing")
 
 
 def restored_state(stored: dict[str, Any], new_model: Callable[[], nn.Module]) -> SearchState:
     """The state that `SearchState.save` wrote, from its decoded file."""
     standings = Standings(records=stored["records"])
+    if stored["snapshot"] is not None:
+        release.check_fit(new_model(), stored["snapshot"]["model"], "The search that is to be resumed")
     if (best := stored["best"]) is not None:
         model = new_model()
         release.check_fit(model, best["weights"], "The search that is to be resumed")

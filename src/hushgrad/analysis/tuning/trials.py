@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from hushgrad.accounting import Guarantee, Plan
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
-from hushgrad.errors import DivergedError, ModelError, SettingError, UtilityWarning
+from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.statistics import derived_seed
@@ -25,6 +25,7 @@ from hushgrad.tasks.run import Configured, Prepared, configure, prepare
 from hushgrad.tasks.settling import without_queries
 from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.metrics import Metric, as_metric
+from hushgrad.training.run import Run
 from hushgrad.training.scoring import Score, Scorer
 
 
@@ -56,6 +57,14 @@ class Failure:
         return {"settings": self.choice, "score": None, "failure": f"{type(self.error).__name__}: {self.error}"}
 
 
+class TrialStore(Protocol):
+    """Keeps the trial that is under way, so that a search can go on from the middle of it."""
+
+    def restore_trial(self, training: Run) -> None: ...
+
+    def save_trial_if_due(self, training: Run) -> None: ...
+
+
 class Trials:
     """What the trials of one search share. Making it reads no record.
 
@@ -66,7 +75,8 @@ class Trials:
     task: Task
     population: Population
 
-    def __init__(self, task: Task, space: Any, settings: Settings) -> None:
+    def __init__(self, task: Task, space: Any, settings: Settings, store: TrialStore | None = None) -> None:
+        self._store = store
         self._settings, self._given = settings, None if space is None else checked_space(space)
         self.first_settings = settings if self._given is None else replace(settings, **choices_in(self._given)[0])
         self._stream = Keystream(settings.insecure_seed, "trials")
@@ -150,8 +160,10 @@ class Trials:
                 model, _, training, _ = self.prepare(choice, plan, seed)
                 guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
                 with suppress(DivergedError):
-                    training.fit(progress=False)
+                    self._fit(training)
                 score = scorer.score()
+            except OutputError:
+                raise  # A full disk is no fault of the trial.
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the trial's tensors.
                 return Failure(choice, error)
@@ -159,6 +171,15 @@ class Trials:
         events = (*guarantee.events, *filter(None, [scorer.event]))
         diverged = first_non_finite(trained_weights(model)) is not None
         return Trial(choice, model, score, replace(guarantee, events=events), diverged)
+
+    def _fit(self, training: Run) -> None:
+        if self._store is None:
+            training.fit(progress=False)
+            return
+        self._store.restore_trial(training)
+        for _ in training:
+            if not training.finished:
+                self._store.save_trial_if_due(training)
 
 
 @dataclass
