@@ -25,6 +25,10 @@ def train(
     """Train `task` privately, and write `release/` and `internal/` under `out`, as `hushgrad train` does.
 
     Args:
+        task: the model, data and loss.
+        out: the run folder.
+        overwrite: replace a run that is in `out`. That refunds nothing.
+        progress: show progress on standard error.
         settings: `epsilon`, and any other of that command's, such as `epochs` or `ledger`. With `protect` and
             `clients`, those of `hushgrad federate`. What is left out comes from the task's recipe.
         resume: go on with the unfinished run in `out`, if there is one. A finished one is reported, and a run of

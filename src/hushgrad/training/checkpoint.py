@@ -31,8 +31,9 @@ class Checkpoints:
     """Saves a run to `path` before its first step, at intervals, on Ctrl-C, SIGTERM or SIGHUP, and at its end.
 
     Attributes:
-        every: the steps between saves. By default, as often as saving takes under 3% of the time, and a
-            small checkpoint at least ten times.
+        path: one file, which each save replaces whole.
+        every: the steps between saves. By default, at most once a second and under 3% of the time; a checkpoint
+            of up to 4 MB is also saved after each tenth of the run.
         resume: go on from the checkpoint at `path`, if there is one. Otherwise one that is there is refused.
         overwrite: replace a file that is there and is not resumed.
     """

@@ -52,11 +52,15 @@ class PrivateTraining(Run):
     """Trains `model` with `optimizer` under differential privacy. Neither is wrapped, replaced or hooked.
 
     Args:
+        model: the module to train, in place.
+        optimizer: built from the model's parameters. It is given only noised gradients.
         data: a tuple or dict of tensors with one row per example, or a map-style dataset.
         loss: `loss(model, batch)`, ordinary batch code that returns one loss per example.
         epsilon: the budget of the whole run. Give this or `noise_multiplier`.
+        noise_multiplier: the noise's standard deviation over the clipping norm. Give this or `epsilon`.
         delta: by default min(1e-5, 1 / (10 N)) for N units.
         epochs: expected passes over the units, by default 20. Give this or `steps`.
+        steps: the number of optimizer steps. Give this or `epochs`.
         batch_size: the expected units in a batch, by default N / 30 kept within 64 to 4096.
         clip: the L2 bound on each unit's gradient, or a policy such as `hg.AdaptiveClip()`.
         units: an id for each example, a field's name, or an `hg.Units`. By default each example is a unit.

@@ -41,18 +41,27 @@ def tune(
     """Train `task` under several settings, and keep the best.
 
     Args:
+        task: the model, data and loss. Its model function must return new trainable weights each time.
         space: the values to try for "learning_rate", "clip", "batch_size" and "epochs". What it leaves out comes
-            from the task's recipe. By default, learning rates and lengths around the recipe's.
+            from the task's recipe. By default, 0.1, 0.3, 1, 3 and 10 times its learning rate, by 0.5, 1 and 2 times
+            its epochs. At most 1,000 combinations, with 64 pairs of batch size and epochs.
         epsilon: the cost of the whole search. With `public`, the budget of the private run to tune for.
-        trials: their mean number, by default 10; the true number is random and secret. With `public`, how many
-            combinations to try, by default all.
+        delta: by default min(1e-5, 1 / (10 N)) for N units.
+        trials: their mean number, above 1 and at most 1,000, by default 10; the true number is random and secret.
+            With `public`, how many combinations to try, by default all.
         public: declares the data public. Scores are then exact, on the test data, and nothing is released.
-        metric: as for `hg.Validation`. By default a classifier's accuracy, or else the loss held within 0 and 5.
+        metric: as for `hg.Validation`. By default the task's metric; without one, a classifier's accuracy, or else
+            the loss held within 0 and 5.
         ledger: charged once, before the first trial.
+        dataset_size: as for `PrivateTraining`.
+        adjacency: as for `PrivateTraining`.
+        microbatch_size: as for `PrivateTraining`.
+        device: where to train, such as "cuda".
         out: a run folder in which to keep the search as it goes, and then to release its winner.
-        resume, overwrite: as for `hg.train`, on `out`.
-
-    The other arguments are as for `PrivateTraining`.
+        resume: go on with the search in `out` under the same charge, or report it if it has finished.
+        overwrite: replace a run that is in `out`. That refunds nothing.
+        progress: say on standard error that the search is running.
+        insecure_seed: makes the search repeatable, and the guarantee void.
     """
     settings = Settings(
         epsilon=epsilon,
