@@ -145,3 +145,16 @@ def test_the_fingerprints_are_internal_and_a_checkpoint_needs_them(path, tmp_pat
 def test_a_trusted_server_draws_afresh_so_it_keeps_no_roster(path):
     federation(**CENTRAL, cohort_size=2).save(path)
     assert not list(path.parent.glob(".clients-*"))
+
+
+def test_a_checkpoint_that_is_refused_leaves_the_clients_their_numbers(path, tmp_path):
+    interrupted(path, marked_clients())
+    next(path.parent.glob(".steps-*")).unlink()
+    joined = Counter()
+    watched = Watched(marked_clients()[::-1], joined)
+    with pytest.raises(hg.DataError, match="count of steps"):
+        watched.run.load(path)
+    later = tmp_path / "later" / "run.safetensors"
+    watched.take(1).save(later)
+    Watched(marked_clients()[::-1], joined, checkpoints=hg.Checkpoints(later, resume=True)).take(2)
+    assert joined == Counter(range(COUNT))

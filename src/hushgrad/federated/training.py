@@ -181,6 +181,7 @@ class FederatedTraining(FederatedRun):
         )
         self._order_matters = listed or not terms.clients_are_interchangeable
         self._rosters_written: set[Path] = set()
+        self._located: tuple[Members, Roster] | None = None
         if self._order_matters and checkpoints is not None:
             _ = self._roster  # A client that cannot be read is found before anything is charged.
         self._simulation.clients.dry_run(0)
@@ -212,6 +213,7 @@ class FederatedTraining(FederatedRun):
 
     def _check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
         """Give each client the number that it had, wherever it stands in `clients` now."""
+        self._located = None
         if "roster" not in state or state["finished"]:
             return
         written = Path(state["roster"])
@@ -229,9 +231,16 @@ class FederatedTraining(FederatedRun):
                 f"The silos are in another order than in the checkpoint: {changes:.300}. Each has its own budget, so "
                 "give them, and any list of their settings or ledgers, in the first order."
             )
-        self._members = replace(self._members, indices=indices if len(moved) else None)
-        self._roster = Roster(roster.numbers, self._identities.at(indices[roster.numbers]), self._identities.are_ids)
-        self._rosters_written.clear()
+        members = replace(self._members, indices=indices if len(moved) else None)
+        identities = self._identities.at(indices[roster.numbers])
+        self._located = members, Roster(roster.numbers, identities, self._identities.are_ids)
+
+    def _restart(self, noise: dict[str, Any], start: int) -> None:
+        """The checkpoint's numbering is adopted only here, once nothing can refuse the checkpoint."""
+        if self._located is not None:
+            self._members, self._roster = self._located
+            self._rosters_written.clear()
+        super()._restart(noise, start)
 
     def _statement(self) -> Guarantee:
         seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
