@@ -55,6 +55,8 @@ class DeployedRun(FederatedRun):
         self._released = _Count()
         self._lost_in_a_row = 0
         self._evaluation: Evaluation | None = None
+        self.public_documents: dict[str, Any] = {}
+        """The JSON files that this run has given to `release/`, by name. Empty until it is released."""
         parts = agreed.terms, agreed.setup, agreed.optimizing, agreed.aggregator
         self._open(*parts, unit=agreed.unit, moving_average=agreed.settings.moving_average)
         self._settings = {"the manifest's hash": agreed.manifest.digest}
@@ -119,7 +121,7 @@ class DeployedRun(FederatedRun):
     def _stop_if_losing_rounds(self) -> None:
         if self.terms.trusts_server and self.terms.cohort_size < self.terms.size:
             # Whether a round was lost depends on the secret draw, and so would the round at which the run stopped.
-            if self.steps_taken % MAX_LOST_IN_A_ROW == 0:
+            if self.steps_taken % MAX_LOST_IN_A_ROW == 0 and not self.finished:
                 self._await_quorum(self._conduct.wait)
                 self._probe_links()
         elif not self._lost_in_a_row:
@@ -225,6 +227,7 @@ class DeployedRun(FederatedRun):
             names = [self._agreed.manifest.sites[site].name for site in sorted(sums)]
             public[EVALUATION] = {**(self._evaluation.to_dict() if self._evaluation else FORMAT), "sites": names}
             self._conduct.say(f"Evaluated at {len(sums)} of {self.terms.size} sites")
+        self.public_documents = public
         return public, internal
 
     def _measured(self, measure: Measure) -> dict[int, Tensor]:
