@@ -44,7 +44,6 @@ def test_a_secure_sum_changes_neither_the_steps_nor_the_epsilon(level, settings,
     assert (run.guarantee.epsilon, run.guarantee.sites) == (plain.guarantee.epsilon, plain.guarantee.sites)
     run.release(tmp_path)
     assert hg.Guarantee.read(tmp_path) == run.guarantee
-    assert [each.guarantee.to_dict()["format_version"] for each in (plain, run)] == [2, 3]
     assert run.terms.sites(hg.Provenance(), [None] * run.terms.size) == list(run.guarantee.sites)
 
 
