@@ -330,3 +330,15 @@ def test_a_backbone_in_eval_mode_runs_batched_until_it_is_switched_to_training()
     backbone.train()
     with pytest.raises(hg.ModelError, match="eval mode"):
         engine(randn(6, 3))
+
+
+def test_a_loss_that_keeps_its_values_in_a_list_can_train_again():
+    kept = []
+
+    def loss(model, x):
+        losses = model(x).sin().sum(1)
+        kept.append(losses.detach())
+        return losses
+
+    for _ in range(2):
+        assert central(nn.Linear(3, 2), randn(20, 3), loss).fit(progress=False).finished

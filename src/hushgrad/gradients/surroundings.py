@@ -218,7 +218,11 @@ def _is_owned(value: object, from_user: bool) -> bool:
     if isinstance(value, Tensor):
         if not from_user or type(value) is not Tensor or value.requires_grad or value.layout != torch.strided:
             return False
-        return value.untyped_storage().resizable() or _bytes_behind(value) <= _MAX_SHARED_BYTES
+        try:
+            storage = value.untyped_storage()
+        except NotImplementedError:  # The loss kept this tensor from an earlier pass under vmap.
+            return False
+        return storage.resizable() or storage.nbytes() <= _MAX_SHARED_BYTES
     if isinstance(value, np.ndarray):
         return from_user and not isinstance(value, np.memmap)
     if isinstance(value, (CellType, SimpleNamespace, dict, *_COLLECTIONS)):
