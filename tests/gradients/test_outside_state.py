@@ -87,7 +87,18 @@ def state_behind_fresh_randomness():
     return lambda x: scale(1000 * x.abs()) + np.random.default_rng().normal()
 
 
+def mixup_with_earlier_examples():
+    seen = []
+
+    def mix(x):
+        seen.append(x.detach().clone())
+        return x + sum(seen) * np.random.default_rng().uniform()
+
+    return mix
+
+
 STATEFUL = {
+    "earlier examples behind fresh randomness": mixup_with_earlier_examples,
     "global": lambda: global_peak,
     "class attribute": class_peak,
     "array in an object": running_mean,

@@ -79,7 +79,7 @@ class Snapshot:
         return (
             not any(self._empty)
             and all(starmap(_same_entries, self._dictionaries))
-            and all(starmap(_same_items, self._collections))
+            and all(starmap(same_items, self._collections))
             and all(_read(slot, owner) is value for owner, slot, value in self._slots)
         )
 
@@ -99,7 +99,7 @@ class Snapshot:
                 dictionary.clear()
                 dictionary.update(saved)
         for collection, items in self._collections:
-            if not _same_items(collection, items):
+            if not same_items(collection, items):
                 collection.clear()
                 (collection.update if isinstance(collection, set) else collection.extend)(items)
         for owner, slot, value in self._slots:
@@ -227,12 +227,12 @@ def _belongs_to_loss(value: object) -> bool:
     return size <= _MOST_VALUES
 
 
-def _same_items(now: Any, before: Any) -> bool:
+def same_items(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
 
 
 def _same_entries(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
-    return _same_items(now, before) and all(map(is_, now.values(), before.values()))
+    return same_items(now, before) and all(map(is_, now.values(), before.values()))
 
 
 @cache

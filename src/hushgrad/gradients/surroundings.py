@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushgrad.gradients.state import ATOMS, ModelState, Snapshot, slots_of
+from hushgrad.gradients.state import ATOMS, ModelState, Snapshot, same_items, slots_of
 from hushgrad.randomness.generators import GENERATOR_TYPES, distinct
 
 # A larger collection is taken for data, and only its first entries are searched.
@@ -127,13 +127,17 @@ class SavedSurroundings(Snapshot):
                 self.save(value)
 
     def is_overwritten(self) -> bool:
-        """Restore everything, and say whether a value had been replaced. Filling a cache or a None does not count."""
+        """Restore everything, and say whether a value had been replaced or a list had changed.
+
+        Filling a dictionary, as a cache does, or a None does not count.
+        """
         pairs = [*((_contents(holder), before) for holder, before in self._variables), *self._dictionaries]
         replaced = any(
             value is not None and now.get(key) is not value for now, before in pairs for key, value in before.items()
         )
         written = any(array.tobytes() != copy.tobytes() for array, copy in self._saved_arrays)
-        return bool(self.restore()) or replaced or written
+        changed = not all(same_items(collection, items) for collection, items in self._collections)
+        return bool(self.restore()) or replaced or written or changed
 
     def restore(self) -> list[Tensor]:
         for holder, before in self._variables:
