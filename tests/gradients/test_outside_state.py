@@ -353,3 +353,27 @@ def test_a_loss_that_keeps_its_values_in_a_list_can_train_again():
 
     for _ in range(2):
         assert central(nn.Linear(3, 2), randn(20, 3), loss).fit(progress=False).finished
+
+
+def test_a_count_of_the_calls_that_matters_only_after_a_warm_up_is_refused():
+    calls = 0
+
+    def loss(model, x):
+        nonlocal calls
+        calls += 1
+        return model(x).sin().sum(1) * (1 if calls < 500 else -1)
+
+    with pytest.raises(hg.ModelError, match="outside the model"):
+        engine_sum(nn.Linear(3, 2), loss, randn(4, 3))
+    assert calls == 0
+
+
+def test_a_count_of_the_calls_that_changes_nothing_is_accepted_and_put_back():
+    progress = types.SimpleNamespace(calls=0)
+
+    def loss(model, x):
+        progress.calls += 1
+        return model(x).sin().sum(1)
+
+    engine_sum(nn.Linear(3, 2), loss, randn(4, 3), microbatch_size=4)
+    assert progress.calls == 1

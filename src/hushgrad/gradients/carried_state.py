@@ -26,6 +26,8 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import position, seed_secretly, torch_generators
 
 _RECORDS_READ = 16
+# Not a round number, at which a loss may print or save something.
+_MANY_CALLS = 1_000_003
 # A prime, so that it does not line up with the rows of a weight matrix.
 _SKETCH_SIZE = 4099
 # Relative differences up to these are rounding. An accelerator's kernels may add in any order, and in half precision.
@@ -107,7 +109,10 @@ def refuse_stateful_loss(passes: Passes, state: ModelState, outside: SavedSurrou
         outside.restore()
         try_gradient(passes, state, made_up.unlike(probe))
         if _same_observations(before, _observe(passes, state, probe), tolerance):
-            return
+            # A count of the calls may matter only later, as in `if step > warm_up`.
+            later = _observe(passes, state, probe) if outside.advance_counters(_MANY_CALLS) else None
+            if later is None or _same_observations(before, later, tolerance):
+                return
     if not _is_fresh_randomness(lambda: try_gradient(passes, state, probe), outside):
         raise ModelError(
             "The loss, or a metric, gives another result for the same example after it has seen others, so one example "

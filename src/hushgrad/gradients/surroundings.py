@@ -139,6 +139,18 @@ class SavedSurroundings(Snapshot):
         changed = not all(same_items(collection, items) for collection, items in self._collections)
         return bool(self.restore()) or replaced or written or changed
 
+    def advance_counters(self, amount: int) -> bool:
+        """Add `amount` to every whole number that has risen since the snapshot, and say whether there was any."""
+        counters = []
+        for holder, before in self._variables:
+            store = holder.namespace.__setitem__ if isinstance(holder, _Globals) else partial(setattr, holder)
+            counters += [(store, key, value) for key, value in _risen(_contents(holder), before)]
+        for dictionary, before in self._dictionaries:
+            counters += [(dictionary.__setitem__, key, value) for key, value in _risen(dictionary, before)]
+        for store, key, value in counters:
+            store(key, value + amount)
+        return bool(counters)
+
     def restore(self) -> list[Tensor]:
         for holder, before in self._variables:
             now = _contents(holder)
@@ -154,6 +166,12 @@ class SavedSurroundings(Snapshot):
                 for name, value in changed.items():
                     setattr(holder, name, value)
         return super().restore()
+
+
+def _risen(now: dict[Any, object], before: dict[Any, object]) -> list[tuple[Any, int]]:
+    """The entries of `now` that are whole numbers, and larger than they were `before`."""
+    numbers = [(key, value) for key, value in now.items() if type(value) is int]
+    return [(key, value) for key, value in numbers if type(old := before.get(key)) is int and old < value]
 
 
 def _contents(holder: object) -> dict[Any, object]:
