@@ -377,3 +377,15 @@ def test_a_count_of_the_calls_that_changes_nothing_is_accepted_and_put_back():
 
     engine_sum(nn.Linear(3, 2), loss, randn(4, 3), microbatch_size=4)
     assert progress.calls == 1
+
+
+def test_a_loss_that_remembers_the_longest_sequence_is_refused():
+    longest = 0
+
+    def loss(model, tokens):
+        nonlocal longest
+        longest = max(longest, tokens.shape[1])
+        return model(tokens).sum((1, 2)) / longest
+
+    with pytest.raises(hg.ModelError, match="outside the model"):
+        engine_sum(nn.Embedding(9, 2), loss, torch.randint(9, (4, 5)))

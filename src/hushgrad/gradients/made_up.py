@@ -40,7 +40,7 @@ def varied(template: Group, count: int, seed: int, *, with_zeros: bool) -> Group
 
 
 def extremes(base: Group, real: Group, device: torch.device) -> Iterator[list[Group]]:
-    """Copies of `base` with huge, negative and zero values.
+    """Copies of `base` with huge, negative and zero values, and on a CPU with longer sequences.
 
     Each list starts with a copy in which all fields of one type are extreme. The rest have one extreme field each, for
     a loss that rejects the first. An invalid label or index would end the process on an accelerator, so there integers
@@ -60,6 +60,9 @@ def extremes(base: Group, real: Group, device: torch.device) -> Iterator[list[Gr
     for change in filter(None, changes):
         singly = [{index: column} for index, column in change.items()] if len(change) > 1 else []
         yield [with_fields(base, fields) for fields in (change, *singly)]
+    sequences = {index: column for index, column in fields.items() if column.ndim > 1}
+    if sequences and device.type == "cpu":
+        yield [with_fields(base, {i: torch.cat([column, column[:, -1:]], 1) for i, column in sequences.items()})]
 
 
 def unlike(base: Group) -> Group:
