@@ -389,3 +389,14 @@ def test_a_loss_that_remembers_the_longest_sequence_is_refused():
 
     with pytest.raises(hg.ModelError, match="outside the model"):
         engine_sum(nn.Embedding(9, 2), loss, torch.randint(9, (4, 5)))
+
+
+def test_a_backbone_that_a_dataset_runs_must_be_in_eval_mode():
+    backbone = nn.Sequential(nn.BatchNorm1d(3))
+    before = snapshot(backbone)
+    data = Transforming(randn(20, 3, 4), lambda x: backbone(x[None])[0].detach())
+    with pytest.raises(hg.DataError, match=r"running_mean.*eval mode"):
+        Population(data)
+    assert_unchanged(backbone, before)
+    backbone.eval()
+    assert len(Population(data)) == 20

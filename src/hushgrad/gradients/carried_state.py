@@ -7,6 +7,7 @@ example give the same result before and after other examples?
 import os
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -140,7 +141,7 @@ def refuse_stateful_dataset(records: Records) -> None:
             return group.columns
         return None
 
-    with surroundings.saved() as outside:
+    with surroundings.saved() as outside, _refusing_writes_to_buffers():
         stray = surroundings.stray_generators(records.own_generators)
         if stray and _draws_from(stray, lambda: list(records.groups(torch.tensor(indices))), generators):
             raise DataError(_STRAY_GENERATOR.format("dataset", "dataset"))
@@ -155,6 +156,34 @@ def refuse_stateful_dataset(records: Records) -> None:
                 "running statistics, or a random generator that Hushgrad cannot find. Make each record a function of "
                 "its index, and draw from the global generators of PyTorch, NumPy or `random`."
             )
+
+
+@contextmanager
+def _refusing_writes_to_buffers() -> Iterator[None]:
+    """Refuse a dataset that runs a module which learns from its inputs, as BatchNorm does, and undo the writes."""
+    thread = threading.get_ident()
+    saved: dict[Tensor, tuple[str, Tensor]] = {}
+
+    def before_forward(module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            return
+        # TorchScript runs the layers inside a module without their hooks.
+        for name, buffer in module.named_buffers():
+            if buffer not in saved and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+                saved[buffer] = f"{name!r} of a {type(module).__name__}", buffer.detach().clone()
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(before_forward):
+            yield
+    finally:
+        written = [buffer for buffer, (_, value) in saved.items() if not _same_field(buffer, value)]
+        for buffer in written:
+            buffer.data = saved[buffer][1]
+    if written:
+        raise DataError(
+            f"Reading a record changes the buffer {saved[written[0]][0]}, which would store data without noise. "
+            "Put the modules that the dataset runs in eval mode."
+        )
 
 
 def _is_fresh_randomness(call: Callable[[], object], outside: SavedSurroundings) -> bool:
