@@ -14,7 +14,7 @@ from torch import nn, randn
 from torch.utils.data import Subset
 
 import hushgrad as hg
-from hushgrad.gradients import Population
+from hushgrad.gradients import Population, refuse_stateful_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning", "ignore::hushgrad.UtilityWarning")
 
@@ -400,3 +400,24 @@ def test_a_backbone_that_a_dataset_runs_must_be_in_eval_mode():
     assert_unchanged(backbone, before)
     backbone.eval()
     assert len(Population(data)) == 20
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_sequence_of_clients_that_carries_state_is_refused(kind):
+    x = randn(5, 4, 3)
+    x[0] *= 100
+    with pytest.raises(hg.DataError, match="sequence of clients"):
+        refuse_stateful_clients(Transforming(x, STATEFUL[kind]()))
+    assert PEAK == 1
+
+
+def test_state_in_a_transform_that_clients_share_is_refused_although_each_has_one_record():
+    transform = class_peak()
+    with pytest.raises(hg.DataError, match="transform that they share"):
+        refuse_stateful_clients([Transforming(randn(1, 3), transform) for _ in range(5)])
+
+
+@pytest.mark.parametrize("kind", HONEST)
+def test_honest_code_is_accepted_in_a_sequence_of_clients(kind):
+    refuse_stateful_clients(Transforming(randn(5, 4, 3), HONEST[kind]()))
+    refuse_stateful_clients([Transforming(randn(4, 3), HONEST[kind]()) for _ in range(5)])

@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -20,13 +20,22 @@ from torch import Tensor, nn
 from hushgrad.errors import DataError, ModelError
 from hushgrad.gradients import internals, made_up
 from hushgrad.gradients.passes import Passes
-from hushgrad.gradients.records import Group, MapStyle, Records
+from hushgrad.gradients.records import Group, MapStyle, Records, as_records
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.surroundings import SavedSurroundings, Surroundings
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import position, seed_secretly, torch_generators
+from hushgrad.randomness.generators import (
+    PYTHON_GENERATORS,
+    distinct,
+    generators_in,
+    position,
+    seed_secretly,
+    torch_generators,
+)
 
 _RECORDS_READ = 16
+_CLIENTS_READ = 3
+_RECORDS_OF_A_CLIENT = 4
 # Not a round number, at which a loss may print or save something.
 _MANY_CALLS = 1_000_003
 # A prime, so that it does not line up with the rows of a weight matrix.
@@ -145,17 +154,56 @@ def refuse_stateful_dataset(records: Records) -> None:
         stray = surroundings.stray_generators(records.own_generators)
         if stray and _draws_from(stray, lambda: list(records.groups(torch.tensor(indices))), generators):
             raise DataError(_STRAY_GENERATOR.format("dataset", "dataset"))
-        outside.restore()
-        first = {index: read(index) for index in indices}
-        outside.restore()
-        changed = [index for index in indices[::-1] + indices[:1] if not _same_fields(first[index], read(index))]
-        if changed and not _is_fresh_randomness(lambda: read(changed[0]), outside):
+        if _depends_on_order(read, indices, outside):
             raise DataError(
                 "A record of the dataset changes with the records read before it, so one record could move the "
                 "gradients of all the rest. The dataset, or a transform or collator of it, keeps state such as "
                 "running statistics, or a random generator that Hushgrad cannot find. Make each record a function of "
                 "its index, and draw from the global generators of PyTorch, NumPy or `random`."
             )
+
+
+def refuse_stateful_clients(clients: Sequence[Any]) -> None:
+    """Refuse a sequence of clients in which one client's records change with the clients read before it.
+
+    This reads the first records of the first few clients, and undoes what that writes.
+    """
+    indices = list(range(min(len(clients), _CLIENTS_READ)))
+    if type(clients) is list and not any(isinstance(as_records(clients[index]), MapStyle) for index in indices):
+        return
+    surroundings = Surroundings(clients)
+    own_generators = generators_in(clients)
+    generators = distinct([torch.default_generator, *PYTHON_GENERATORS, *own_generators, *surroundings.generators()])
+
+    def read(index: int) -> list[Any] | None:
+        # A client that cannot be read is reported by whatever needs it.
+        with suppress(Exception), dry_run(generators, index):
+            records = as_records(clients[index])
+            with dry_run(records.generators(), index):
+                groups = records.groups(torch.arange(min(len(records), _RECORDS_OF_A_CLIENT)))
+                return [column for group in groups for column in group.compact().columns]
+        return None
+
+    with surroundings.saved() as outside, _refusing_writes_to_buffers():
+        stray = surroundings.stray_generators(own_generators)
+        if stray and _draws_from(stray, lambda: [clients[index] for index in indices], generators):
+            raise DataError(_STRAY_GENERATOR.format("sequence of clients", "sequence"))
+        if _depends_on_order(read, indices, outside):
+            raise DataError(
+                "A client's records change with the clients read before it, so one client could move the updates of "
+                "all the rest. The sequence of clients, or a transform that they share, keeps state such as running "
+                "statistics, or a random generator that Hushgrad cannot find. Make each client's data a function of "
+                "its index, and draw from the global generators of PyTorch, NumPy or `random`."
+            )
+
+
+def _depends_on_order(read: Callable[[int], list[Any] | None], indices: list[int], outside: SavedSurroundings) -> bool:
+    """Whether reading `indices` backwards gives other fields than reading them forwards."""
+    outside.restore()
+    first = {index: read(index) for index in indices}
+    outside.restore()
+    changed = [index for index in indices[::-1] + indices[:1] if not _same_fields(first[index], read(index))]
+    return bool(changed) and not _is_fresh_randomness(lambda: read(changed[0]), outside)
 
 
 @contextmanager
