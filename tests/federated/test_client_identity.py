@@ -149,7 +149,7 @@ def test_a_trusted_server_draws_afresh_so_it_keeps_no_roster(path):
 
 def test_a_checkpoint_that_is_refused_leaves_the_clients_their_numbers(path, tmp_path):
     interrupted(path, marked_clients())
-    next(path.parent.glob(".steps-*")).unlink()
+    next(path.parent.glob(".steps-*.json")).unlink()
     joined = Counter()
     watched = Watched(marked_clients()[::-1], joined)
     with pytest.raises(hg.DataError, match="count of steps"):
