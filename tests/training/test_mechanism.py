@@ -233,3 +233,14 @@ def test_an_insecure_seed_repeats_the_run_and_voids_the_guarantee():
     assert not torch.equal(first, other)
     assert "VOID" in str(guarantee)
     assert trained(None)[1].void is None
+
+
+@pytest.mark.parametrize("count", [256, 257])
+def test_the_last_bits_of_a_step_do_not_show_whether_its_sum_needed_float64(count):
+    model = nn.Linear(2000, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    data = torch.eye(1, 2000).expand(count, -1)
+    settings = {"noise_multiplier": 1, "steps": 1, "batch_size": 300, "dataset_size": 300}
+    hg.PrivateTraining(model, optimizer, data, lambda model, x: model(x)[:, 0], **settings).fit(progress=False)
+    spacing = 2**-10 / 300
+    assert torch.equal((model.weight.grad.double() / spacing).round().float() * spacing, model.weight.grad)

@@ -88,7 +88,11 @@ class Prober:
         losses = ((total.losses[counted].double() - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)
         along = (total.projections[counted].double() / threshold).nan_to_num(0.0).clamp(-reach, reach)
         return [
-            Rider(bins.bincount(minlength=len(EDGES) + 1).to(total.flat), 1.0, _HISTOGRAM_SHARE * self.share),
+            Rider(
+                bins.bincount(minlength=len(EDGES) + 1).to(total.device, total.dtype),
+                1.0,
+                _HISTOGRAM_SHARE * self.share,
+            ),
             Rider(losses.sum(0, keepdim=True), 1.0, _LOSS_SHARE * self.share),
             Rider(along.sum(0, keepdim=True), reach, _PROJECTION_SHARE * self.share),
         ]

@@ -90,7 +90,13 @@ class GradientMechanism(SampledGaussian):
 
         pool.add_up(sums)
         if pool.leads:
-            self.release_jointly(noised_parts(total, policy), divisor=self._plan.batch_size, riders=riders)
+            widened = pool.size == 1 and total.flat.dtype != total.dtype
+            divisor = 1 if widened else self._plan.batch_size
+            self.release_jointly(noised_parts(total, policy), divisor=divisor, riders=riders)
+            if widened:
+                # Whether the sum needed float64 depends on the data, and would show in how the division rounds.
+                total.assign(total.flat.to(total.dtype))
+                total.flat.mul_(1 / self._plan.batch_size)
         pool.hand_out(sums)
         self.forfeit(index + 1)
 
