@@ -1,5 +1,7 @@
 """When a site answers says nothing about its records. The clock here counts work, so nothing is really timed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from consortium import OPEN_HANDED, SIZE, Consortium, rows
 
 import hushgrad as hg
 from hushgrad.deployment import Policy, timing
+from hushgrad.deployment.problem import public_task
 from hushgrad.deployment.wire import Code, Kind, Part
 from hushgrad.gradients.records import Columns, MapStyle
 
@@ -132,3 +135,74 @@ def test_one_costly_record_of_a_task_file_is_found_at_the_start(tmp_path, clock,
     monkeypatch.setattr(MapStyle, "groups", one_is_slow)
     with pytest.raises(hg.SettingError, match="--round-seconds"):
         consortium.start(0)
+
+
+COSTLY_TASK = """
+import numpy as np
+import torch
+
+import hushgrad as hg
+
+
+def loss(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+
+
+def build(data, test):
+    records = data and {name: torch.from_numpy(values) for name, values in np.load(data).items()}
+    return hg.Task(lambda: torch.nn.Linear(4, 2), lambda weights: torch.optim.SGD(weights, lr=0.5), records, loss)
+"""
+TEN_SECONDS = replace(OPEN_HANDED, round_seconds=10)
+
+
+def with_costly_rows(home, clock, monkeypatch, costly, seconds, **training):
+    """Site 0 has four rows of each patient, far apart. Each of its rows `costly` takes `seconds`."""
+    (home / "task.py").write_text(COSTLY_TASK)
+    consortium = Consortium(home, 2, task={"kind": "file", "file": "task.py:build"}, batch_size=2, **training)
+    x, y = rows(0, 4 * SIZE)
+    np.savez(consortium.data(0), x=x, y=y, patient=np.arange(4 * SIZE) % SIZE)
+    read = Columns.groups
+
+    def some_are_slow(self, indices):
+        if len(self) > 1:
+            clock.waited += seconds * np.isin(indices, costly).sum()
+        return read(self, indices)
+
+    monkeypatch.setattr(Columns, "groups", some_are_slow)
+    return consortium
+
+
+@pytest.mark.parametrize(("protect", "costly"), [("record", [77]), ("client", [72, 75, 79])])
+def test_costly_records_must_fit_in_all_the_steps_of_a_round(tmp_path, clock, monkeypatch, protect, costly):
+    consortium = with_costly_rows(tmp_path, clock, monkeypatch, costly, 3, protect=protect, local_steps=4)
+    with pytest.raises(hg.SettingError, match="--round-seconds"):
+        consortium.start(0, policy=TEN_SECONDS)
+    consortium.start(0, policy=replace(OPEN_HANDED, round_seconds=30))
+
+
+def test_the_costly_records_of_a_client_must_fit_in_its_epochs_together(tmp_path, clock, monkeypatch):
+    consortium = with_costly_rows(tmp_path, clock, monkeypatch, [7, 77], 30, protect="client", local_epochs=2)
+    with pytest.raises(hg.SettingError, match="--round-seconds"):
+        consortium.start(0, policy=replace(OPEN_HANDED, round_seconds=100))
+
+
+def test_the_rows_of_a_patient_are_timed_together_as_they_are_drawn_together(tmp_path, clock, monkeypatch):
+    costly = 77 + SIZE * np.arange(4)
+    consortium = with_costly_rows(tmp_path, clock, monkeypatch, costly, 3, unit="patient", local_steps=1)
+    with pytest.raises(hg.SettingError, match="--round-seconds"):
+        consortium.start(0, policy=TEN_SECONDS)
+    consortium.start(0, policy=replace(OPEN_HANDED, round_seconds=30))
+
+
+def test_a_costly_record_of_a_task_that_is_given_in_python_is_found_too(tmp_path, clock, monkeypatch):
+    consortium = Consortium(tmp_path, 2, batch_size=1, local_steps=1)
+    task = replace(public_task(consortium.manifest), data=list(zip(*map(torch.from_numpy, rows(0, SIZE)), strict=True)))
+    read = MapStyle.groups
+
+    def one_is_slow(self, indices):
+        clock.waited += 5 * (77 in indices)
+        return read(self, indices)
+
+    monkeypatch.setattr(MapStyle, "groups", one_is_slow)
+    with pytest.raises(hg.SettingError, match="--round-seconds"):
+        consortium.start(0, data=task)

@@ -242,8 +242,9 @@ class Site:
         self.account.claim_round(index)
         with self._round_deadline.enforced(), self._log.containing_failures():
             (reply,) = replies
+            update = reply.dense()[0]
         self._log.write(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
-        return reply.dense()[0]
+        return update
 
     def _take(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:
         """Put a request's weights in the model. No record is read until the result is iterated."""

@@ -91,8 +91,8 @@ class Stopwatch:
         rows_per_unit = min(largest_unit, self._cap(population) or largest_unit)
         records = population.records if made_up is None else made_up
         _check(seconds, partial(self._time_round, records, len(population), rows_per_unit), "a round", "round")
-        if self._runs_users_code:
-            self._check_every_record(population.records, len(population), rows_per_unit, seconds)
+        if self._runs_users_code or made_up is None:
+            self._check_every_record(population, seconds)
         return seconds
 
     def evaluation_deadline(self, held_out: Population, declared: float | None) -> float:
@@ -126,18 +126,36 @@ class Stopwatch:
     def _runs_users_code(self) -> bool:
         return bool(self._agreed.manifest["task"]["kind"] == "file")
 
-    def _check_every_record(self, records: Records, size: int, rows_per_unit: int, seconds: float) -> None:
-        """Time all the real records, a round's worth at a time. In the user's code, one may cost far more than most."""
-        terms = self._agreed.terms
+    def _check_every_record(self, population: Population, seconds: float) -> None:
+        """Time all the real records. Where the user's code loads or scores them, one may cost far more than most."""
         if self._declared_size is None:
-            rows = terms.local.batch_size or size
+            workloads = self._client_workloads(population.records)
         else:
-            rows = math.ceil(self._largest_batch(size)) * rows_per_unit
+            workloads = self._silo_workloads(population)
+        for time_round in workloads:
+            _check(seconds, time_round, "a round", "round")
+
+    def _client_workloads(self, records: Records) -> Iterator[Callable[[], float]]:
+        """Functions that each time a round of local training, and that together read every record."""
+        local = self._agreed.terms.local
+        rows = len(records)
+        if local.steps and local.batch_size:
+            rows = min(rows, local.steps * local.batch_size)
+        for start in range(0, len(records), rows):
+            yield partial(self._time_round, _Repeated(records, rows, start), rows, 1)
+
+    def _silo_workloads(self, population: Population) -> Iterator[Callable[[], float]]:
+        """Functions that each time a round whose steps all draw one batch, and that together read every record."""
         engine = ClippedGradient(self._setup.model, self._setup.loss, clip=1.0)
-        population = Population(records)
-        for indices in torch.arange(len(records)).split(rows):
-            work = partial(engine.of_batch, population.batch(indices, Keystream()))
-            _check(seconds, partial(_timed, work), "a round", "round")
+        examples = Population(population.records)
+        steps = self._agreed.terms.local_steps(self._number)
+
+        def time_round(rows: Tensor) -> float:
+            return steps * _timed(partial(engine.of_batch, examples.batch(rows, Keystream())))
+
+        units = math.ceil(self._largest_batch(len(population)))
+        for rows in _covering_batches(population.unit_of_each, units, self._cap(population)):
+            yield partial(time_round, rows)
 
     @staticmethod
     def _cap(population: Population) -> int | None:
@@ -161,7 +179,7 @@ class Stopwatch:
         clients = self._agreed.terms.build_clients(self._setup, {self._number: data}, {})
         clients.dry_run(self._number)
         weights = {name: parameter.detach().clone() for name, parameter in clients.parameters.items()}
-        return _timed(lambda: list(clients.answer(Request(0, weights), [self._number])))
+        return _timed(lambda: [reply.dense() for reply in clients.answer(Request(0, weights), [self._number])])
 
     def _time_slow_path(self, records: Records, rows: float) -> float:
         """The seconds that `rows` take one at a time, to which one unusual record can force a task file's model."""
@@ -181,12 +199,13 @@ class Stopwatch:
 
 
 class _Repeated(Records):
-    """`count` examples that go round `records`."""
+    """`count` examples that go round `records`, from the one at `start`."""
 
-    def __init__(self, records: Records, count: int) -> None:
+    def __init__(self, records: Records, count: int, start: int = 0) -> None:
         self.source = records.source
         self._records = records
         self._count = count
+        self._start = start
 
     def __len__(self) -> int:
         return self._count
@@ -195,7 +214,17 @@ class _Repeated(Records):
         return self._records.generators()
 
     def groups(self, indices: Tensor) -> Iterable[Group]:
-        return self._records.groups(indices % len(self._records))
+        return self._records.groups((self._start + indices) % len(self._records))
+
+
+def _covering_batches(owners: np.ndarray, units: int, cap: int | None) -> list[Tensor]:
+    """All rows, in batches such as a step could draw: those of up to `units` owners, with up to `cap` of each."""
+    rows = np.argsort(owners, kind="stable")
+    sorted_owners = owners[rows]
+    rank_in_unit = np.arange(len(rows)) - np.searchsorted(sorted_owners, sorted_owners)
+    batch_of_row = sorted_owners // units * len(rows) + rank_in_unit // (cap or len(rows))
+    _, sizes = np.unique(batch_of_row, return_counts=True)
+    return list(torch.from_numpy(rows[np.argsort(batch_of_row, kind="stable")]).split(sizes.tolist()))
 
 
 def _made_up(records: Records) -> Records | None:
