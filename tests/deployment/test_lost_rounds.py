@@ -3,8 +3,10 @@
 import pytest
 from consortium import Consortium
 
+from hushgrad.cli.deployment_options import report
 from hushgrad.deployment.network import SitesMissing
 from hushgrad.deployment.wire import Kind
+from hushgrad.errors import UtilityWarning
 
 MODES = {
     "local": {},
@@ -44,10 +46,16 @@ def test_three_lost_rounds_stop_the_run_and_it_can_be_resumed(tmp_path, mode):
     assert all(len(site.account.ledger.entries) == 1 for site in consortium.sites.values())
 
 
-def test_lost_rounds_between_good_ones_do_not_stop_it(tmp_path):
+def test_lost_rounds_between_good_ones_do_not_stop_it_but_leave_it_incomplete(tmp_path, capsys):
     consortium = Consortium(tmp_path, rounds=9).start()
     lose_replies(consortium, lambda part: is_update(part) and part.round % 3 != 2)
-    assert consortium.run().lost_rounds == 6
+    with pytest.warns(UtilityWarning, match="partly trained"):
+        result = consortium.run()
+    assert (result.state, result.lost_rounds, result.stop) == ("incomplete", 6, None)
+    assert all(site.finished for site in consortium.sites.values())
+    report(result, tmp_path / "run", as_json=False)
+    assert capsys.readouterr().out.startswith("INCOMPLETE")
+    assert consortium.run(resume=True) == result
 
 
 def test_a_link_too_slow_for_the_model_is_found_before_any_site_pays(tmp_path):

@@ -209,6 +209,6 @@ def test_terminating_that_command_ends_every_process(start, table):
     listening = [it for each in (run.process, *family) for it in each.net_connections() if it.status == "LISTEN"]
     assert (len(family), [it.laddr.ip for it in listening]) == (4, ["127.0.0.1"])
     run.process.send_signal(signal.SIGTERM)
-    assert run.process.wait(PATIENCE) == 130
+    assert run.process.wait(PATIENCE) == 143
     assert_ended(family, patience=0)
     assert list(start.scratch.glob("hushgrad-*")) == []

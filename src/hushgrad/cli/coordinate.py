@@ -12,7 +12,6 @@ from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 from hushgrad.flower.addresses import Address
 from hushgrad.flower.installation import isolate_flower
-from hushgrad.flower.processes import terminating_as_interrupt
 
 
 def coordinate(
@@ -43,29 +42,30 @@ def coordinate(
     from hushgrad.flower.superlink import SuperLink
 
     agreed = Manifest.read(manifest)
-    with terminating_as_interrupt(), output.prints_to_stderr(), SuperLink(address, folder) as link:
-        coordinator = Coordinator(
-            agreed,
-            link,
-            out.absolute(),
-            folder=folder,
-            timeout=timeout,
-            wait=wait,
-            quorum=quorum,
-            resume=resume,
-            overwrite=overwrite,
-            force=force,
-            progress=output.tell,
-        )
-        output.tell(f"Listening at {link.address}.")
+    with deployment.unwinding_on_termination():
+        with output.prints_to_stderr(), SuperLink(address, folder) as link:
+            coordinator = Coordinator(
+                agreed,
+                link,
+                out.absolute(),
+                folder=folder,
+                timeout=timeout,
+                wait=wait,
+                quorum=quorum,
+                resume=resume,
+                overwrite=overwrite,
+                force=force,
+                progress=output.tell,
+            )
+            output.tell(f"Listening at {link.address}.")
+            if preflight:
+                states = coordinator.check()
+            else:
+                result = coordinator.run()
         if preflight:
-            states = coordinator.check()
+            _report_readiness(states, as_json=as_json)
         else:
-            result = coordinator.run()
-    if preflight:
-        _report_readiness(states, as_json=as_json)
-    else:
-        deployment.report(result, out, as_json=as_json)
+            deployment.report(result, out, as_json=as_json)
 
 
 def _report_readiness(states: dict[str, str], *, as_json: bool) -> None:

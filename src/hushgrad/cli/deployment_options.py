@@ -1,5 +1,7 @@
 """The options and the closing report that the commands of a deployment have in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,14 +35,38 @@ ANSWER_TIMES = Bundle(
 
 _STATE_NOTES = {
     "interrupted": "Interrupted. The model so far is released, and all planned rounds are charged.\n\n",
+    "incomplete": "INCOMPLETE. This run lost many of its rounds, and they cannot be taken again.\n\n",
     "finished earlier": "The run in this folder has finished already, so nothing was trained.\n\n",
 }
 
 
 def report(result: "Result", out: Path, *, as_json: bool) -> None:
-    """Print the result of a coordinator's run. If it was interrupted, raise KeyboardInterrupt afterwards."""
+    """Print the result of a coordinator's run. If a signal stopped it, raise that signal's exception afterwards."""
     release = str(out / "release")
     text = f"{_STATE_NOTES.get(result.state, '')}{result}\n\n{release}   the model and its guarantee"
     output.result({**result.to_dict(), "paths": {"release": release}}, text, as_json=as_json)
-    if result.state == "interrupted":
+    if result.stop is not None:
+        raise result.stop
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP unwind the block, so that children are stopped in order, and exit with their status.
+
+    Within the block they are a KeyboardInterrupt: a site takes a SystemExit for the failure of one record.
+    """
+    from hushgrad.training.interrupts import Terminated, termination_caught
+
+    terminations: list[Terminated] = []
+
+    def interrupt(termination: Terminated) -> None:
+        terminations.append(termination)
         raise KeyboardInterrupt
+
+    try:
+        with termination_caught(interrupt):
+            yield
+    except KeyboardInterrupt:
+        if terminations:
+            raise terminations[0] from None
+        raise

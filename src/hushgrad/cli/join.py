@@ -96,7 +96,7 @@ def join(
             text += f"\nThe coordinator at {address} proved who it is, and admits this site."
         output.result({**found.to_dict(), "coordinator": str(address) if address else None}, text, as_json=as_json)
         return
-    with processes.terminating_as_interrupt(), output.prints_to_stderr():
+    with deployment.unwinding_on_termination(), output.prints_to_stderr():
         site = parties.Site(parties.Manifest.read(manifest), folder, data, report=output.tell, **site_options)
         for note in site.notes:
             output.tell(f"Note: {note}")

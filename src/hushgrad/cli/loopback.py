@@ -16,7 +16,6 @@ from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
 from hushgrad.flower.installation import isolate_flower
-from hushgrad.flower.processes import terminating_as_interrupt
 
 _WITHOUT_DRAFT = Bundle(
     "In place of a draft",
@@ -71,13 +70,19 @@ def loopback(
     from hushgrad.flower.loopback import Loopback
     from hushgrad.flower.partition import partition_source
 
-    with terminating_as_interrupt(), output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as name:
-        if is_draft:
-            parties = Loopback.from_draft(Path(source), data or [], test or [], Path(name))
-        else:
-            parties = partition_source(source, Path(name), **settings)
-        for option_name, value in (table_format | answer_times).items():
-            parties.site_options.append(flag_of(option_name) if value is True else f"{flag_of(option_name)}={value}")
-        output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
-        result = parties.train(out.absolute(), timeout=timeout, overwrite=overwrite, force=force, progress=output.tell)
-    deployment.report(result, out, as_json=as_json)
+    site_options = [
+        flag_of(name) if value is True else f"{flag_of(name)}={value}"
+        for name, value in (table_format | answer_times).items()
+    ]
+    with deployment.unwinding_on_termination():
+        with output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as scratch:
+            if is_draft:
+                parties = Loopback.from_draft(Path(source), data or [], test or [], Path(scratch))
+            else:
+                parties = partition_source(source, Path(scratch), **settings)
+            parties.site_options += site_options
+            output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
+            result = parties.train(
+                out.absolute(), timeout=timeout, overwrite=overwrite, force=force, progress=output.tell
+            )
+        deployment.report(result, out, as_json=as_json)

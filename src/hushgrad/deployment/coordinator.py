@@ -1,4 +1,4 @@
-"""The party that holds no data: it waits for the sites, conducts the rounds, and writes the release."""
+"""The party that holds no data: it waits for the sites, runs the rounds, and writes the release."""
 
 import json
 import sys
@@ -26,12 +26,18 @@ from hushgrad.training.tallies import UNITS
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What was released. The guarantee covers all of it.
+    """What a coordinator's run released. The guarantee covers all of it.
 
     Attributes:
-        evaluation: `release/evaluation.json`, if the manifest has one and the run is finished.
-        state: "trained", "interrupted" with a release of the rounds so far, or "finished earlier".
-        rounds, lost_rounds: those that are spent, and those of them that did not move the model.
+        guarantee: The guarantee of training and evaluation together.
+        evaluation: The content of `release/evaluation.json`. None if the manifest has no evaluation, or the run was
+            interrupted.
+        state: `"trained"`; `"interrupted"`, with a release of the rounds so far; `"incomplete"`, if the run is over
+            but more than a quarter of its rounds were lost; or `"finished earlier"`.
+        rounds: The rounds that are spent.
+        lost_rounds: Those of them that did not move the model.
+        stop: The exception that Ctrl-C, SIGTERM or SIGHUP raised, if one did. Raise it to end the process as that
+            signal would have.
     """
 
     guarantee: Guarantee
@@ -39,39 +45,60 @@ class Result:
     state: str
     rounds: int
     lost_rounds: int
+    stop: BaseException | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "guarantee": self.guarantee.to_dict(), "internal": []}
+        """Return the result as plain data, as `--json` prints it."""
+        return {
+            "guarantee": self.guarantee.to_dict(),
+            "evaluation": self.evaluation,
+            "state": self.state,
+            "rounds": self.rounds,
+            "lost_rounds": self.lost_rounds,
+            "internal": [],
+        }
 
     def __str__(self) -> str:
-        guarantee, measured = self.guarantee, self.evaluation or {}
-        rows = [
-            (
-                "Rounds",
-                f"{self.rounds:,}" + f", of which {self.lost_rounds:,} released nothing" * bool(self.lost_rounds),
-            ),
-            ("Guarantee", f"{format_spend(guarantee.epsilon, guarantee.delta)} for each {guarantee.unit}"),
-            *([("Evaluated", f"at {counted(len(measured['sites']), 'site')}, with noise")] if measured else []),
-            *((f"  {name}", _shown(**figure)) for name, figure in measured.get("overall", {}).items() if name != UNITS),
-        ]
+        rounds = f"{self.rounds:,}"
+        if self.lost_rounds:
+            rounds += f", of which {self.lost_rounds:,} released nothing"
+        spend = format_spend(self.guarantee.epsilon, self.guarantee.delta)
+        rows = [("Rounds", rounds), ("Guarantee", f"{spend} for each {self.guarantee.unit}")]
+        if self.evaluation is not None:
+            rows.append(("Evaluated", f"at {counted(len(self.evaluation['sites']), 'site')}, with noise"))
+            for name, estimate in self.evaluation.get("overall", {}).items():
+                if name != UNITS:
+                    rows.append((f"  {name}", _format_estimate(**estimate)))
         return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
 
-class _Ready(NamedTuple):
+class _PreparedRun(NamedTuple):
     model: nn.Module
     training: DeployedRun
 
 
 class Coordinator:
-    """Trains the model of `manifest` with the sites that `transport` reaches, into the run folder `out`.
+    """Trains the model of a manifest with the sites that a transport reaches. It holds no data.
 
     Args:
-        folder: holds the key that the manifest lists as the coordinator's, and its count of rounds.
-        timeout: the seconds by which an answer may be later than the fixed time that its site has announced.
-        wait: the seconds to wait for all sites at the start, and for `quorum` of them whenever fewer are there.
-        quorum: by default all but the dropouts that a secure sum tolerates, or without one a majority.
-        force: run even if the model is very unlikely to learn.
-        progress: whether to print a line for each round on standard error, or a function to give the lines to.
+        manifest: The manifest that every site has approved.
+        transport: What carries bytes to the sites and back.
+        out: The run's folder, which is written as `hushgrad train` writes it.
+        folder: The coordinator's own folder. It holds the key that the manifest lists, and a count of rounds, so that
+            a second run of one manifest repeats none.
+        timeout: The seconds by which an answer may be later than the fixed time that its site has announced.
+        wait: The seconds to wait for all sites at the start, and for `quorum` of them whenever fewer are there. Then
+            the run stops, and can be resumed.
+        quorum: The fewest sites with which a round begins. By default all but the dropouts that secure aggregation
+            tolerates, or without it a majority.
+        resume: Go on with the unfinished run in `out`.
+        overwrite: Replace a run that is in `out`. This refunds nothing.
+        force: Run even if the model is very unlikely to learn.
+        progress: Whether to print a line for each round on standard error, or a function to give the lines to.
+
+    Raises:
+        SettingError: If the key in `folder` is not the coordinator's, or the code is not that of the manifest.
+        DataError: If `folder` holds no key.
     """
 
     def __init__(
@@ -94,48 +121,76 @@ class Coordinator:
             raise SettingError(f"The key in {str(folder)!r} is not that of the manifest's coordinator.")
         if quorum is not None:
             limits.at_most("quorum", checks.count("quorum", quorum), len(manifest.sites))
-        manifest.check_code()
-        # A task file may change the working directory as it loads.
-        self._manifest, self._folder, self._force = manifest, RunFolder(Path(out).absolute(), overwrite, resume), force
-        say = progress if callable(progress) else _print if progress else lambda _: None
         wait = checks.number("wait", wait, "at least 0", lambda x: x >= 0)
-        self._conduct = Conduct(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
+        manifest.check_code()
+        say = _progress_reporter(progress)
+        self._manifest = manifest
+        self._force = force
+        # Paths are made absolute, since a task file may change the working directory as it loads.
+        self._out = RunFolder(Path(out).absolute(), overwrite, resume)
+        self._options = Conduct(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
         self._network = Network(manifest, identity, transport, checks.positive("timeout", timeout), say)
 
     def check(self) -> dict[str, str]:
-        """Wait for the sites, and say of each whether it is "ready", "absent", or why it refuses. Nothing is spent."""
-        self._network.gather(len(self._manifest.sites), self._conduct.wait)
+        """Wait for the sites, and ask each whether it is ready. Nothing is spent.
+
+        Returns:
+            For each site's name, `"ready"`, `"absent"`, or `"refuses: "` and the code of its refusal.
+        """
+        self._network.gather(len(self._manifest.sites), self._options.wait)
         return self._network.states()
 
     def run(self) -> Result:
-        """Train to the end, saving after every round. If too few sites are left, raise and keep the checkpoint."""
-        agreed = Agreement(self._manifest)
+        """Train to the end, with a checkpoint after every round, then evaluate and write the release.
 
-        def prepare(checkpoints: Checkpoints) -> _Ready:
-            run = DeployedRun(agreed, self._network, replace(checkpoints, every=1), self._conduct)
-            return _Ready(agreed.model, run)
+        Returns:
+            What was released. After Ctrl-C, SIGTERM or SIGHUP, that is the model so far.
 
-        outcome = self._folder.train(agreed.task, prepare, force=self._force, progress=False)
-        if outcome.guarantee.run_id != agreed.training.run_id:
-            raise OutputError(f"{str(self._folder.path)!r} holds the run of another manifest. Choose another folder.")
+        Raises:
+            HushgradError: If too few sites are left, or three rounds in a row are lost. The checkpoint is kept.
+            BudgetExceeded: If all the rounds of this manifest are spent.
+            OutputError: If `out` holds another run.
+        """
+        agreement = Agreement(self._manifest)
+        run: DeployedRun | None = None
+
+        def prepare(checkpoints: Checkpoints) -> _PreparedRun:
+            nonlocal run
+            run = DeployedRun(agreement, self._network, replace(checkpoints, every=1), self._options)
+            return _PreparedRun(agreement.model, run)
+
+        outcome = self._out.train(agreement.task, prepare, force=self._force, progress=False)
+        if outcome.guarantee.run_id != agreement.training.run_id:
+            raise OutputError(f"{str(self._out.path)!r} holds the run of another manifest. Choose another folder.")
         if outcome.state != "interrupted":
-            self._network.gather(len(self._manifest.sites), 0)
-            self._network.ask({site: [Part(Kind.GOODBYE)] for site in self._network.present})
-        release = self._folder.path / "release"
-        rounds, evaluation = (release / name for name in (ROUNDS, EVALUATION))
-        counts = json.loads(rounds.read_bytes())
+            self._dismiss_sites()
+        documents = run.public_documents if run is not None and run.public_documents else self._earlier_documents()
         return Result(
             guarantee=outcome.guarantee,
-            evaluation=json.loads(evaluation.read_bytes()) if evaluation.exists() else None,
+            evaluation=documents.get(EVALUATION),
             state=outcome.state,
-            rounds=counts["taken"],
-            lost_rounds=counts["lost"],
+            rounds=documents[ROUNDS]["taken"],
+            lost_rounds=documents[ROUNDS]["lost"],
+            stop=outcome.stop,
         )
 
+    def _dismiss_sites(self) -> None:
+        self._network.gather(len(self._manifest.sites), 0)
+        self._network.ask({site: [Part(Kind.GOODBYE)] for site in self._network.present})
 
-def _shown(value: float | None, low: float, high: float) -> str:
+    def _earlier_documents(self) -> dict[str, Any]:
+        """The documents of a release that an earlier process wrote, by name."""
+        files = [self._out.path / "release" / name for name in (ROUNDS, EVALUATION)]
+        return {file.name: json.loads(file.read_bytes()) for file in files if file.exists()}
+
+
+def _format_estimate(value: float | None, low: float, high: float) -> str:
     return "hidden by the noise" if value is None else f"{value:.3f} ({low:.3f} to {high:.3f})"
 
 
-def _print(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _progress_reporter(progress: bool | Callable[[str], None]) -> Callable[[str], None]:
+    if callable(progress):
+        return progress
+    if progress:
+        return lambda line: print(line, file=sys.stderr, flush=True)
+    return lambda _: None

@@ -5,8 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 _GRACE_SECONDS = 30
@@ -46,19 +45,6 @@ def stop(*children: subprocess.Popen[bytes]) -> None:
         for child in children:
             child.kill()
             child.wait()
-
-
-@contextmanager
-def terminating_as_interrupt() -> Iterator[None]:
-    """Let SIGTERM and a closed terminal unwind the stack as Ctrl-C does, so that children are stopped in order."""
-    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def end_with_parent(clean_up: Callable[[], object] = lambda: None) -> None:
