@@ -13,8 +13,7 @@ from scipy import integrate, optimize, special
 
 from hushgrad import SettingError
 from hushgrad.accounting import ClippedSum, Event, Gaussian, Poisson, composed_epsilon, epsilon, pld
-from hushgrad.accounting.convolution import convolve
-from hushgrad.accounting.grid import discretise
+from hushgrad.accounting.pld import convolve, discretise
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:hushgrad")
 

@@ -11,9 +11,8 @@ from spending import event, guarantee, words
 
 from hushgrad import SettingError
 from hushgrad.accounting import FixedSize, Guarantee, calibrate, epsilon
-from hushgrad.accounting.grid import discretise
-from hushgrad.accounting.pairs import GaussianPair
-from hushgrad.accounting.symmetric import SymmetricPair
+from hushgrad.accounting.pairs import GaussianPair, SymmetricPair
+from hushgrad.accounting.pld import discretise
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:hushgrad")
 

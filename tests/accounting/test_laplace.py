@@ -11,7 +11,7 @@ from spending import event, guarantee, laplace, run_at, words
 
 from hushgrad import BudgetExceeded, Ledger, SettingError
 from hushgrad.accounting import Guarantee, Poisson, local_noise
-from hushgrad.accounting.pure import PurePair
+from hushgrad.accounting.pairs import PurePair
 
 
 def test_releases_add_up_and_cost_double_under_replacement():

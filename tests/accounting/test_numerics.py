@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from hushgrad.accounting import epsilon
-from hushgrad.accounting.convolution import Summand, convolve
-from hushgrad.accounting.grid import discretise
 from hushgrad.accounting.pairs import GaussianPair
+from hushgrad.accounting.pld import Summand, convolve, discretise
 
 
 def integrated_log_moment(pair, tilt):

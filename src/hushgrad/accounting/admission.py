@@ -28,10 +28,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from hushgrad.accounting.book import Book, Entry, plan_sha256
-from hushgrad.accounting.budget import Allowance, RenyiBudget, total_of
 from hushgrad.accounting.composition import delta_after
+from hushgrad.accounting.filters import Allowance, RenyiBudget, total_of
 from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.ledger_file import Book, Entry, plan_sha256
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
 from hushgrad.accounting.reserves import PREPROCESSING
 

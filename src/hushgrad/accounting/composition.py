@@ -8,8 +8,7 @@ from hushgrad import checks
 from hushgrad.accounting import analytic, limits, pld, rdp
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Noise, Sampler, sampler_named
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
-from hushgrad.accounting.pairs import Composition, NoiselessError
-from hushgrad.accounting.pure import PurePair
+from hushgrad.accounting.pairs import Composition, NoiselessError, PurePair
 
 METHODS = ("pld", "rdp")
 

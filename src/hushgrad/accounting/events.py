@@ -9,9 +9,7 @@ from typing import ClassVar
 
 from hushgrad import checks
 from hushgrad.accounting import limits
-from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair
-from hushgrad.accounting.pure import PurePair
-from hushgrad.accounting.symmetric import SymmetricPair
+from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair, PurePair, SymmetricPair
 from hushgrad.errors import SettingError
 
 ADJACENCIES = ("add-remove", "zero-out", "replace")

@@ -12,13 +12,12 @@ from typing import Any
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.admission import Release, admitted, with_preprocessing, with_releases
-from hushgrad.accounting.book import Book, Entry, now
-from hushgrad.accounting.budget import COMPOSITIONS, Allowance, RenyiBudget
 from hushgrad.accounting.events import ADJACENCIES
+from hushgrad.accounting.filters import COMPOSITIONS, Allowance, RenyiBudget
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
-from hushgrad.accounting.ledger_file import LedgerFile, book_of_owner, remember_owner
-from hushgrad.accounting.ledger_statement import ledger_statement, refusal, remaining, summary
+from hushgrad.accounting.ledger_file import Book, Entry, LedgerFile, book_of_owner, now, remember_owner
+from hushgrad.accounting.render_ledger import ledger_statement, refusal, remaining, summary
 from hushgrad.accounting.wording import format_epsilon
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 

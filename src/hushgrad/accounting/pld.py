@@ -7,17 +7,16 @@ better ones are tried until it is tight.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import next_fast_len
 
 from hushgrad.accounting import rdp
-from hushgrad.accounting.convolution import Summand, convolve
-from hushgrad.accounting.grid import LossGrid, discretise
-from hushgrad.accounting.numerics import ROUND_OFF, minimise
-from hushgrad.accounting.pairs import Composition
+from hushgrad.accounting.numerics import ROUND_OFF, Floats, log_sum_exp, minimise
+from hushgrad.accounting.pairs import Composition, Pair
 
 _RELATIVE_EXCESS = 1.5e-4  # what the grid may add to epsilon
 _NEGLIGIBLE_EPSILON = 1e-4  # below this, the excess allowed stops shrinking
@@ -177,3 +176,95 @@ class _TotalLoss:
         remaining = math.exp(-above) * math.expm1(below) / math.expm1(below - above)
         retreat = math.log1p(min(remaining, 1 - 1e-12) * math.expm1(-self.spacing))
         return (first + high) * self.spacing + retreat, (above - below) / self.spacing
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossGrid:
+    """Log masses at `losses`, which are `first`, `first` + 1, ... times the spacing, and at infinity."""
+
+    first: int
+    losses: Floats
+    log_masses: Floats
+    infinite: float
+
+    def log_moment(self, tilt: float) -> float:
+        """log E[exp(tilt * loss)] over the finite losses."""
+        return log_sum_exp(self.log_masses + tilt * self.losses)
+
+    def tilted(self, tilt: float) -> Floats:
+        """The masses times exp(tilt * loss), normalised."""
+        exponents = self.log_masses + tilt * self.losses
+        masses = np.exp(exponents - exponents.max())
+        return masses / masses.sum()
+
+
+def discretise(pair: Pair, *, spacing: float, tail: float) -> LossGrid:
+    """The loss distribution of a pair that dominates `pair` and has its losses on the grid.
+
+    Each interval's mass is split between its two ends so that both P and Q keep their totals. Merging the
+    ends again is post-processing, so the split pair is at least as revealing, alone and in any composition.
+    """
+    low, high = pair.loss_range(tail)
+    first = math.floor(low / spacing) - 1
+    losses = np.arange(first, math.ceil(high / spacing) + 2, dtype=np.float64) * spacing
+    p, q = pair.masses(losses)
+    inner = slice(1, -1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = p.error[inner] + q.error[inner] + ROUND_OFF * np.abs(losses[:-1])
+        raised = (error - np.expm1(losses[:-1] + q.log[inner] - p.log[inner])) / -math.expm1(-spacing)
+    # Whatever is in doubt goes to the upper end.
+    raised = np.where(np.isnan(raised), 1.0, np.clip(raised, 0.0, 1.0))
+
+    between = np.exp(p.log[inner])
+    masses = np.concatenate([[math.exp(p.log[0])], between * raised])
+    masses[:-1] += between * (1 - raised)
+    with np.errstate(divide="ignore"):
+        return LossGrid(first=first, losses=losses, log_masses=np.log(masses), infinite=math.exp(p.log[-1]))
+
+
+class Summand(NamedTuple):
+    """`copies` draws of an integer that is `first`, `first` + 1, ... with probabilities `masses`."""
+
+    first: int
+    masses: Floats
+    copies: int
+
+
+def convolve(summands: Iterable[Summand], *, first: int, size: int) -> tuple[Floats, float]:
+    """The sum's masses at `size` integers from `first` on, and a bound on the L2 norm of their error.
+
+    Mass outside that window wraps around into it, so no entry loses any.
+    """
+    angles = np.arange(size // 2 + 1) * (2 * math.pi / size)
+    root_minus_one = -2 * np.sin(angles / 2) ** 2 - 1j * np.sin(angles)
+    fft_error = ROUND_OFF * (math.log2(size) + 4)
+    log_modulus, phase, log_growth = np.zeros((3, len(angles)))
+    offset = 0
+    for start, masses, copies in summands:
+        # Raising a transform to the power `copies` multiplies its error by as much. Summation by parts gives
+        # its distance from 1 instead, with an error that shrinks at the low frequencies, which alone survive.
+        centre = round(float(masses @ np.arange(len(masses))))
+        tails = np.concatenate([-np.cumsum(masses[:centre]), np.cumsum(masses[:centre:-1])[::-1]])
+        positions = np.arange(len(tails)) - centre
+        change = root_minus_one * np.fft.rfft(np.bincount(positions % size, weights=tails, minlength=size))
+
+        spread, second_spread = np.abs(tails).sum(), np.abs(tails) @ (np.abs(positions) + 1)
+        transform_error = (fft_error + ROUND_OFF * (len(tails) // size)) * spread * angles
+        cumsum_error = ROUND_OFF * np.minimum(2 * spread, second_spread * angles)
+
+        modulus = np.maximum(np.abs(1 + change), ROUND_OFF)
+        squared_change = np.maximum(2 * change.real + change.real**2 + change.imag**2, -0.9)
+        log_modulus += copies * np.where(modulus > 0.5, np.log1p(squared_change) / 2, np.log(modulus))
+        phase += copies * np.arctan2(change.imag, 1 + change.real)
+        log_growth += copies * np.log1p((transform_error + cumsum_error) / modulus)
+        offset += copies * (start + centre)
+
+    # Frequencies that have died away are below the inverse transform's error, which is charged.
+    alive = log_modulus + log_growth > -100
+    spectrum = np.zeros(len(angles), dtype=complex)
+    spectrum[alive] = np.exp(log_modulus[alive] + 1j * phase[alive])
+    errors = np.exp(log_modulus[alive] + log_growth[alive]) * -np.expm1(-log_growth[alive])
+    summed = np.fft.irfft(spectrum, size)
+    # By Parseval's identity; each frequency here also stands for its mirror image.
+    error = math.sqrt(2 * (errors @ errors) / size) + fft_error * math.sqrt(summed @ summed)
+    return np.roll(summed, (offset - first) % size), error

@@ -4,22 +4,148 @@ It lies in a per-user state folder, and holds counts of steps and the costs of c
 """
 
 import hashlib
+import json
 import os
+import stat
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import platformdirs
+from filelock import FileLock, Timeout
 
-from hushgrad import files
-from hushgrad.accounting.stored import Content, StoredFile
-from hushgrad.errors import OutputError, UtilityWarning
+from hushgrad import checks, files
+from hushgrad.accounting import limits
+from hushgrad.accounting.document import strict_json
+from hushgrad.errors import DataError, OutputError, SettingError, UtilityWarning
+
+LARGEST_FILE = 64 * 2**20
+_LOCK_SECONDS = 120
+
+Content = TypeVar("Content")
+
 
 STATE_VARIABLE = "HUSHGRAD_STATE_DIR"
 # Records are spread evenly over 256 subfolders, so about the latest 10,000 are always kept, and at most 16,384.
 _MAX_RECORDS_PER_FOLDER = 64
+
+
+class StoredFile(Generic[Content]):
+    """A versioned, checksummed file of the given `kind`, whose fields `decode` takes as keywords.
+
+    Every write replaces the whole file, so reading needs no lock.
+    """
+
+    _durable = True
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, kind: str, version: int, decode: Callable[..., Content]
+    ) -> None:
+        limits.instance("path", path, str, os.PathLike)
+        # Resolved, so that every name for the file shares one lock, and a link is not replaced by a copy.
+        self.path = Path(os.path.realpath(path))
+        self.name = f"The {kind} {str(self.path)!r}"
+        self._kind, self._version, self._decode = kind, version, decode
+        self._format = f"hushgrad-{kind.replace(' ', '-')}"
+
+    def read(self) -> Content | None:
+        """The content, or None if there is no file."""
+        try:
+            status = self.path.stat()
+            # Regular files only: reading a pipe could wait for ever.
+            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
+                raise DataError(f"{self.name} must be a regular file of at most {LARGEST_FILE:,} bytes.")
+            data = strict_json(files.when_free(lambda: self.path.read_text(encoding="utf-8")))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise DataError(f"{self.name} cannot be read: {error.strerror or error}.") from error
+        except DataError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(f"is truncated or is not JSON in UTF-8 ({error})") from error
+        if not isinstance(data, dict) or data.get("format") != self._format:
+            raise DataError(f"{str(self.path)!r} is not a Hushgrad {self._kind}. Is it the right file?")
+        try:
+            return self._decoded(data)
+        except (SettingError, TypeError, LookupError) as error:
+            raise self._damaged(f"is malformed ({str(error).rstrip('.')})") from error
+
+    def _decoded(self, data: dict[str, Any]) -> Content:
+        version = checks.count("format_version", data.get("format_version"))
+        if version > self._version:
+            raise DataError(
+                f"{self.name} has the newer format version {version}, and this release reads up to "
+                f"{self._version}. Upgrade Hushgrad to open it."
+            )
+        if data.pop("sha256", None) != _checksum(data):
+            raise self._damaged("does not match its checksum, so it was edited or damaged")
+        del data["format"], data["format_version"]
+        return self._decode(**data)
+
+    def _damaged(self, how: str) -> DataError:
+        return DataError(
+            f"{self.name} {how}. Restore its latest copy. Do not start afresh: that forgets what was spent."
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system frees the lock if its holder dies."""
+        # Whoever may write the file must be able to open its lock.
+        status = self._status()
+        mode = stat.S_IMODE(status.st_mode) | 0o600 if status else 0o644
+        lock = FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS, mode=mode)
+        try:
+            lock.acquire(poll_interval=0.005)
+        except Timeout as error:
+            raise OutputError(
+                f"{self.name} has been locked by another process for {_LOCK_SECONDS} seconds. Is one suspended?"
+            ) from error
+        except OSError as error:
+            raise OutputError(f"{self.name} cannot be locked: {error.strerror or error}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write(self, fields: dict[str, Any], *, mode: int | None = None) -> None:
+        """Store `fields` durably. A new file gets `mode`, and an old one keeps its own. Call it while `locked`."""
+        data = {"format": self._format, "format_version": self._version, **fields}
+        lines = [
+            f"  {json.dumps(key)}: {_laid_out(value)}" for key, value in {**data, "sha256": _checksum(data)}.items()
+        ]
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        if len(text) > LARGEST_FILE:
+            raise OutputError(f"{self.name} is full: it holds at most {LARGEST_FILE:,} bytes.")
+        before = self._status()
+        # Replacing needs only the folder's permission, which would override the file's.
+        if before and not os.access(self.path, os.W_OK):
+            raise OutputError(f"{self.name} is read-only for this user.")
+        files.remove_partials(self.path)
+        mode = stat.S_IMODE(before.st_mode) if before else mode
+        with files.replacing(self.path, mode=mode, durable=self._durable) as file:
+            file.write(text.encode())
+        if before and os.name == "posix":
+            # A shared file must stay with its group. Only root can also give it back to its owner.
+            with suppress(OSError):
+                os.chown(self.path, before.st_uid if os.geteuid() == 0 else -1, before.st_gid)
+
+    def _status(self) -> os.stat_result | None:
+        return self.path.stat() if os.path.exists(self.path) else None
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _laid_out(value: object) -> str:
+    """One line for each item of a list. Python's own indenting is several times slower than this."""
+    if isinstance(value, list) and value:
+        return "[\n    " + ",\n    ".join(json.dumps(item, allow_nan=False) for item in value) + "\n  ]"
+    return json.dumps(value, allow_nan=False)
 
 
 def state_folder() -> Path:

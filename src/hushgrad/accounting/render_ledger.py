@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hushgrad.accounting.book import Book, Entry
-from hushgrad.accounting.budget import RenyiBudget
+from hushgrad.accounting.filters import RenyiBudget
 from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.ledger_file import Book, Entry
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
 from hushgrad.accounting.statement import CHANGES
 from hushgrad.accounting.wording import counted, format_spend, listed, rows, wrap
