@@ -61,7 +61,7 @@ def test_a_target_that_no_noise_reaches_is_refused():
 
 
 def test_a_delta_that_would_need_no_noise_is_refused():
-    with pytest.raises(SettingError, match=r"delta must be below 4e-06, the chance"):
+    with pytest.raises(SettingError, match=r"delta must be below 4e-06, the probability"):
         calibrate(epsilon=1, delta=1e-5, sample_rate=1e-6, steps=4)
 
 

@@ -102,7 +102,7 @@ def convolve_badly(summands, **window):
         ("discretise", cut_tails_early, 1e-5),
         ("convolve", convolve_badly, 1e-5),
         # What wraps round from below hides what is lost above, so here the charge itself must show.
-        ("_LEAST_OUTSIDE_WINDOW", 5e-6, 1e-5 - 4e-6),
+        ("_MIN_OUTSIDE_WINDOW", 5e-6, 1e-5 - 4e-6),
     ],
 )
 def test_each_numerical_shortcut_is_charged_to_delta(monkeypatch, name, cruder, true_delta):

@@ -8,7 +8,7 @@ import pytest
 
 from hushgrad.accounting import epsilon
 from hushgrad.accounting.pairs import GaussianPair
-from hushgrad.accounting.pld import Summand, convolve, discretise
+from hushgrad.accounting.pld import RepeatedDraws, convolve, discretise
 
 
 def integrated_log_moment(pair, tilt):
@@ -66,7 +66,7 @@ def test_the_tail_cut_from_a_grid_counts_as_infinite_loss():
 def test_round_off_in_a_convolution_is_within_its_bound(copies):
     size = 16 + 2 * round(6 * math.sqrt(copies))
     first = copies // 4 - size // 2
-    found, bound = convolve([Summand(0, np.array([0.75, 0.25]), copies)], first=first, size=size)
+    found, bound = convolve([RepeatedDraws(0, np.array([0.75, 0.25]), copies)], first=first, size=size)
     with mpmath.workdps(30):
         binomial = [
             float(mpmath.binomial(copies, k) * mpmath.mpf(3) ** (copies - k) / mpmath.mpf(4) ** copies)
@@ -77,7 +77,7 @@ def test_round_off_in_a_convolution_is_within_its_bound(copies):
 
 def test_mass_outside_the_window_wraps_into_it():
     masses = np.random.default_rng(0).dirichlet(np.ones(40))
-    found, _ = convolve([Summand(-7, masses, 2), Summand(3, masses[::-1], 1)], first=10, size=32)
+    found, _ = convolve([RepeatedDraws(-7, masses, 2), RepeatedDraws(3, masses[::-1], 1)], first=10, size=32)
     direct = np.convolve(np.convolve(masses, masses), masses[::-1])
     np.testing.assert_allclose(found, np.bincount((np.arange(len(direct)) - 11 - 10) % 32, direct), atol=1e-14)
 

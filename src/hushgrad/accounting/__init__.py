@@ -1,4 +1,10 @@
-"""What a sequence of noised releases costs in privacy. Every epsilon here is an upper bound."""
+"""What a sequence of noised releases costs in privacy. Every epsilon here is an upper bound, and nothing imports
+torch.
+
+An `Event` describes what was released. `composition` bounds the epsilon of events, through their dominating `pairs` and
+the `pld`, `rdp` and `analytic` accountants. `calibration` and `Plan` go the other way, from an epsilon to the noise. A
+`Guarantee` states the result for one release, and a `Ledger` holds all of a population's releases to one budget.
+"""
 
 from hushgrad.accounting.calibration import calibrate
 from hushgrad.accounting.composition import composed_epsilon, epsilon

@@ -1,6 +1,6 @@
 """What a ledger admits, and at what price. Every rule holds however later runs are chosen from earlier results.
 
-A release ordinarily has to pass the ledger's filter (see `budget`). Exact (PLD) accounting is no valid filter
+A release ordinarily has to pass the ledger's filter (see `filters`). Exact (PLD) accounting is no valid filter
 (Regehr et al., "Privacy filters are captured by residues", 2026), so it is only ever applied to a plan that was fixed
 before any of its results was seen. Below, the budget is (E, D).
 
@@ -29,9 +29,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hushgrad.accounting.composition import delta_after
-from hushgrad.accounting.filters import Allowance, RenyiBudget, total_of
+from hushgrad.accounting.filters import Allowance, RenyiFilter, total_of
 from hushgrad.accounting.guarantee import Guarantee
-from hushgrad.accounting.ledger_file import Book, Entry, plan_sha256
+from hushgrad.accounting.ledger_file import LedgerContents, LedgerEntry, plan_sha256
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
 from hushgrad.accounting.reserves import PREPROCESSING
 
@@ -41,121 +41,130 @@ _MIN_REMAINDER = 0.05
 _SPARE_FRACTIONS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
-class Release(NamedTuple):
+class Charge(NamedTuple):
     """A release's own guarantee, without what it inherits, and the note for its entry."""
 
     guarantee: Guarantee
     note: str
 
 
-def admitted(book: Book, releases: Sequence[Release]) -> Book | None:
-    """`book` with `releases`, which were all planned before any result of theirs, or None if they do not fit."""
-    after = with_releases(book, releases)
-    if after.budget.admits(after.entries):
+def admitted(contents: LedgerContents, releases: Sequence[Charge]) -> LedgerContents | None:
+    """Return `contents` with `releases`, or None if they do not fit. All were planned before any of their results."""
+    after = with_releases(contents, releases)
+    if after.filter.admits(after.entries):
         return after
-    if book.order is None:
+    if contents.order is None:
         return None
-    if not book.entries:
-        return _as_first_charge(book, releases, spare_delta=0.0)
+    if not contents.entries:
+        return _as_first_charge(contents, releases, spare_delta=0.0)
     # Only the run's own preprocessing has been charged, so it is still the first charge.
-    if len(after.entries) == 1 and book.entries[0].spare_delta:
-        return _as_first_charge(book, releases, book.entries[0].spare_delta)
+    if len(after.entries) == 1 and contents.entries[0].spare_delta:
+        return _as_first_charge(contents, releases, contents.entries[0].spare_delta)
     return None
 
 
-def with_releases(book: Book, releases: Sequence[Release]) -> Book:
-    """`book` with `releases` at the filter's ordinary price, whether or not they fit."""
+def with_releases(contents: LedgerContents, releases: Sequence[Charge]) -> LedgerContents:
+    """Return `contents` with `releases` at the filter's ordinary price, whether or not they fit."""
     for guarantee, note in releases:
-        entry = book.entry_for(guarantee, note)
-        stage = book.entry_of(guarantee.run_id)
+        entry = contents.entry_for(guarantee, note)
+        stage = contents.entry_of(guarantee.run_id)
         if stage is not None and stage.spare_delta:
-            entry = _keeping_spare(book, entry, guarantee, stage)
-        book = book.with_entry(entry)
-    return book
+            entry = _keeping_spare(contents, entry, guarantee, stage)
+        contents = contents.with_entry(entry)
+    return contents
 
 
-def with_preprocessing(book: Book, run: Release, max_epsilon: float) -> Book | None:
-    """`book` with only the preprocessing of `run` charged. None if the ledger's rule needs the whole run at once.
+def with_preprocessing(contents: LedgerContents, run: Charge, max_epsilon: float) -> LedgerContents | None:
+    """Return `contents` with only the preprocessing of `run` charged; None if the filter needs the whole run.
 
-    The whole run must fit `book`. Under "sum", extending the entry will cost it at most `max_epsilon`.
+    The whole run must fit `contents`. Under "sum", extending the entry will cost it at most `max_epsilon`.
     """
     whole = run.guarantee
     events = tuple(event for event in whole.events if event.purpose == PREPROCESSING)
     if not events or whole.inherited:
         return None
     stage = replace(whole, events=events, search=None)
-    if book.order is None:
-        return _with_summed_stage(book, run, stage, max_epsilon)
-    after = with_releases(book, [run])
-    if after.budget.admits(after.entries):
-        return book.with_entry(_stage_entry(book, run, stage, spare_delta=0.0))
-    for spare in (fraction * book.delta for fraction in _SPARE_FRACTIONS):
-        reordered = replace(book, order=RenyiBudget.best_for(book.epsilon, spare).order)
+    if contents.order is None:
+        return _with_summed_stage(contents, run, stage, max_epsilon)
+    after = with_releases(contents, [run])
+    if after.filter.admits(after.entries):
+        return contents.with_entry(_stage_entry(contents, run, stage, spare_delta=0.0))
+    for spare in (fraction * contents.delta for fraction in _SPARE_FRACTIONS):
+        reordered = replace(contents, order=RenyiFilter.best_for(contents.epsilon, spare).order)
         entry = _stage_entry(reordered, run, stage, spare)
         staged = reordered.with_entry(_keeping_spare(reordered, entry, stage, entry))
-        if staged.budget.admits(staged.entries) and admitted(staged, [run]) is not None:
+        if staged.filter.admits(staged.entries) and admitted(staged, [run]) is not None:
             return staged
     return None
 
 
-def _with_summed_stage(book: Book, run: Release, stage: Guarantee, max_epsilon: float) -> Book | None:
+def _with_summed_stage(
+    contents: LedgerContents, run: Charge, stage: Guarantee, max_epsilon: float
+) -> LedgerContents | None:
     for spare in (fraction * run.guarantee.delta for fraction in _SPARE_FRACTIONS):
         # A threshold's failure is paid once, out of the whole run's delta.
         epsilon = replace(stage, delta=spare + stage.failure).epsilon
         if epsilon >= run.guarantee.epsilon:
             return None
-        staged = book.with_entry(replace(_stage_entry(book, run, stage, spare), epsilon=epsilon))
+        staged = contents.with_entry(replace(_stage_entry(contents, run, stage, spare), epsilon=epsilon))
         extended = admitted(staged, [run])
         if extended is not None and extended.entries[-1].epsilon <= max_epsilon:
             return staged
     return None
 
 
-def _stage_entry(book: Book, run: Release, stage: Guarantee, spare_delta: float) -> Entry:
-    return replace(book.entry_for(stage, run.note), plan_sha256=plan_sha256(run.guarantee), spare_delta=spare_delta)
+def _stage_entry(contents: LedgerContents, run: Charge, stage: Guarantee, spare_delta: float) -> LedgerEntry:
+    return replace(contents.entry_for(stage, run.note), plan_sha256=plan_sha256(run.guarantee), spare_delta=spare_delta)
 
 
-def _keeping_spare(book: Book, entry: Entry, guarantee: Guarantee, stage: Entry) -> Entry:
-    """The `entry` for `guarantee`, at the price that leaves the spare delta of `stage` to the run's other outcome."""
-    budget = book.budget
-    if not isinstance(budget, RenyiBudget):
+def _keeping_spare(
+    contents: LedgerContents, entry: LedgerEntry, guarantee: Guarantee, stage: LedgerEntry
+) -> LedgerEntry:
+    """Return `entry` at the price that leaves the spare delta of `stage` to the run's other outcome."""
+    renyi = contents.filter
+    if not isinstance(renyi, RenyiFilter):
         # The delta was fixed before the preprocessing was seen, whatever `guarantee` states now.
         epsilon = _epsilon_at(guarantee, delta_after(stage.spare_delta, stage.delta))
         return replace(entry, epsilon=epsilon, delta=stage.delta)
-    forgone = budget.divergences_outside(0.0, delta_left=stage.spare_delta)
+    forgone = renyi.divergences_outside(0.0, delta_left=stage.spare_delta)
     return replace(entry, divergences=[own + more for own, more in zip(entry.divergences, forgone, strict=True)])
 
 
-def _as_first_charge(book: Book, releases: Sequence[Release], spare_delta: float) -> Book | None:
-    """`book` with `releases` paid outside its Renyi filter, or None if they exceed the budget."""
-    half = book.delta / 2
+def _as_first_charge(contents: LedgerContents, releases: Sequence[Charge], spare_delta: float) -> LedgerContents | None:
+    """Return `contents` with `releases` paid outside its Renyi filter, or None if they exceed the budget."""
+    half = contents.delta / 2
     costs = _costs_within(releases, half)
-    remainder = book.epsilon - total_of(costs).epsilon
-    if remainder >= _MIN_REMAINDER * book.epsilon:
+    remainder = contents.epsilon - total_of(costs).epsilon
+    if remainder >= _MIN_REMAINDER * contents.epsilon:
         delta_left = delta_after(spare_delta, half)
-        order = RenyiBudget.best_for(remainder, delta_left).order
-        budget = RenyiBudget(epsilon=book.epsilon, delta=book.delta, order=order)
-        opened = replace(book, order=order)
+        order = RenyiFilter.best_for(remainder, delta_left).order
+        renyi = RenyiFilter(epsilon=contents.epsilon, delta=contents.delta, order=order)
+        opened = replace(contents, order=order)
         for number, (release, cost) in enumerate(zip(releases, costs, strict=True)):
             # The first entry bears all the delta that is set aside.
-            divergences = budget.divergences_outside(cost.epsilon, delta_left=None if number else delta_left)
-            opened = opened.with_entry(replace(book.entry_for(*release), divergences=divergences))
-        if budget.admits(opened.entries):
+            divergences = renyi.divergences_outside(cost.epsilon, delta_left=None if number else delta_left)
+            opened = opened.with_entry(
+                replace(contents.entry_for(release.guarantee, release.note), divergences=divergences)
+            )
+        if renyi.admits(opened.entries):
             return opened
 
-    costs = _costs_within(releases, delta_after(spare_delta, book.delta))
-    if total_of(costs).epsilon > book.epsilon:
+    costs = _costs_within(releases, delta_after(spare_delta, contents.delta))
+    if total_of(costs).epsilon > contents.epsilon:
         return None
     # At the ordinary price they exceed the filter's capacity, which is what keeps all later releases out.
-    closed = with_releases(book, releases)
+    closed = with_releases(contents, releases)
     stated = total_of(closed.entries)
-    if stated.epsilon <= book.epsilon and stated.delta <= book.delta:
+    if stated.epsilon <= contents.epsilon and stated.delta <= contents.delta:
         return closed
-    restated = (replace(entry, **cost._asdict()) for entry, cost in zip(closed.entries, costs, strict=True))
+    restated = (
+        replace(entry, epsilon=cost.epsilon, delta=cost.delta)
+        for entry, cost in zip(closed.entries, costs, strict=True)
+    )
     return replace(closed, entries=tuple(restated))
 
 
-def _costs_within(releases: Sequence[Release], delta: float) -> list[Allowance]:
+def _costs_within(releases: Sequence[Charge], delta: float) -> list[Allowance]:
     """Each release's exact cost, with `delta` divided among them in proportion to their own deltas."""
     stated = decimal_sum(guarantee.delta for guarantee, _ in releases)
     costs = []

@@ -10,7 +10,7 @@ from hushgrad.accounting.pairs import Composition, GaussianPair
 
 
 def combined_shift(composition: Composition) -> float | None:
-    """The shift of the one Gaussian pair that equals `composition`, if there is such a pair."""
+    """Return the shift of the one Gaussian pair that equals `composition`, or None if there is no such pair."""
     squared = 0.0
     for pair, steps in composition:
         if not isinstance(pair, GaussianPair) or (pair.up, pair.down) != (1, 0):
@@ -20,7 +20,7 @@ def combined_shift(composition: Composition) -> float | None:
 
 
 def epsilon(shift: float, delta: float) -> float:
-    """The least epsilon at which N(shift, 1) and N(0, 1) differ by `delta`, approached from above."""
+    """Return the least epsilon at which N(shift, 1) and N(0, 1) differ by `delta`, approached from above."""
     holds = partial(_holds, shift, delta=delta)
     if holds(0.0):
         return 0.0
@@ -29,7 +29,7 @@ def epsilon(shift: float, delta: float) -> float:
 
 
 def shift_for(target: float, delta: float) -> float:
-    """The largest shift whose epsilon is at most `target`."""
+    """Return the largest shift whose epsilon is at most `target`."""
     return math.exp(bisect(lambda log: _holds(math.exp(log), target, delta), good=-25.0, bad=10.0))
 
 

@@ -11,11 +11,11 @@ from hushgrad.accounting.events import ADJACENCIES, FixedSize, Gaussian, Poisson
 from hushgrad.accounting.numerics import decimal_sum, rounded_up
 from hushgrad.errors import SettingError
 
-_UNSPENT = 1e-3  # the share of the target that may go unused
-_MOST_PROBES = 60
+_UNSPENT = 1e-3  # the fraction of the target that may go unused
+_MAX_PROBES = 60
 
 
-class Side(NamedTuple):
+class SideQuery(NamedTuple):
     """Gaussian releases on all the data, made beside the sampled steps."""
 
     releases: int
@@ -33,9 +33,23 @@ def calibrate(
     sampling: str = "poisson",
     method: str = "pld",
 ) -> float:
-    """A noise multiplier whose reported epsilon is at most `epsilon`, and within about 0.1% of it.
+    """Find the noise multiplier that keeps DP-SGD within a target epsilon.
 
-    The other arguments are those of `hushgrad.epsilon`.
+    Args:
+        epsilon: The target, from 1e-6 to 1e6.
+        delta: The delta at which it is stated: from 1e-30, and below the probability that a unit is ever sampled.
+        sample_rate: The probability that a unit joins a step: above 0, up to 1.
+        steps: The number of steps, from 1 to 1e9.
+        adjacency: How neighbouring data sets differ: "add-remove", "zero-out" or "replace".
+        sampling: "poisson", or "fixed" for batches of one size, which need far more noise.
+        method: The accountant: "pld" or "rdp", as for `hushgrad.epsilon`.
+
+    Returns:
+        A noise multiplier whose reported epsilon is at most `epsilon`, and within about 0.1% of it.
+
+    Raises:
+        SettingError: An argument is out of range, no noise reaches the target, or `delta` is so large that it would be
+            met with no noise at all.
     """
     return least_noise(
         target=limits.target(epsilon),
@@ -48,9 +62,16 @@ def calibrate(
 
 
 def joint_epsilon(
-    sampler: Sampler, multiplier: float, steps: int, sides: tuple[Side, ...], delta: float, adjacency: str, method: str
+    sampler: Sampler,
+    multiplier: float,
+    steps: int,
+    sides: tuple[SideQuery, ...],
+    delta: float,
+    adjacency: str,
+    method: str,
 ) -> float:
-    plan: composition.Plan = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
+    """Return an upper bound on the epsilon of the sampled steps together with the `sides`."""
+    plan: composition.StepCounts = {(sampler, Gaussian(noise_multiplier=multiplier)): steps}
     for side in sides:
         mechanism = Poisson(rate=1), Gaussian(noise_multiplier=side.noise_multiplier)
         plan[mechanism] = plan.get(mechanism, 0) + side.releases
@@ -67,13 +88,14 @@ def least_noise(
     steps: int,
     adjacency: str,
     method: str,
-    sides: tuple[Side, ...] = (),
+    sides: tuple[SideQuery, ...] = (),
 ) -> float:
-    """`calibrate` for settings that have been checked, leaving room for the `sides`."""
+    """Return the multiplier as `calibrate` does, for settings already checked, leaving room for the `sides`."""
     sample_rate = sampler.rate
-    if sample_rate < 1 and delta >= (ever_drawn := -math.expm1(steps * math.log1p(-sample_rate))):
+    ever_drawn = -math.expm1(steps * math.log1p(-sample_rate)) if sample_rate < 1 else 1.0
+    if sample_rate < 1 and delta >= ever_drawn:
         raise SettingError(
-            f"delta must be below {ever_drawn:.3g}, the chance that a unit is ever sampled, "
+            f"delta must be below {ever_drawn:.3g}, the probability that a unit is ever sampled, "
             f"but is {delta!r}: it would be met with no noise at all. Lower delta."
         )
 
@@ -81,43 +103,48 @@ def least_noise(
         return joint_epsilon(sampler, multiplier, steps, sides, delta, adjacency, method)
 
     guess = _first_guess(target, delta, sample_rate, steps) * (2 if isinstance(sampler, FixedSize) else 1)
-    multiplier = least_multiplier(cost, target, guess)
+    multiplier = find_multiplier(cost, target, guess)
     if multiplier == math.inf:
         raise SettingError(
             f"epsilon {target!r} at delta {delta!r} is out of reach for any noise multiplier up to "
-            f"{limits.LARGEST_MULTIPLIER:g}. Raise epsilon or delta, or take fewer steps."
+            f"{limits.MAX_MULTIPLIER:g}. Raise epsilon or delta, or take fewer steps."
         )
     return multiplier
 
 
 def _first_guess(target: float, delta: float, rate: float, steps: int) -> float:
-    """Treats the total loss as normal. That only picks where the search starts."""
-    deviations = 0.85 * math.sqrt(-2 * math.log(delta))
-    shift = 2 * target / (math.sqrt(deviations**2 + 2 * target) + deviations)
-    return 1 / math.sqrt(math.log1p((shift / max(rate, limits.SMALLEST_RATE)) ** 2 / steps))
+    """Guess a multiplier by treating the total loss as normal. That only picks where the search starts."""
+    stds = 0.85 * math.sqrt(-2 * math.log(delta))
+    shift = 2 * target / (math.sqrt(stds**2 + 2 * target) + stds)
+    return 1 / math.sqrt(math.log1p((shift / max(rate, limits.MIN_RATE)) ** 2 / steps))
 
 
-def least_multiplier(
+def find_multiplier(
     cost: Callable[[float], float], target: float, multiplier: float, *, unspent: float = _UNSPENT
 ) -> float:
-    """The smallest multiplier seen to cost at most `target`, or infinity.
+    """Search from `multiplier`, and return the smallest one seen to cost at most `target`, or infinity.
 
     Log cost is nearly linear in log multiplier, so secant steps arrive in a few probes. Where one would leave
     the bracket, or the bracket is slow to close, it is halved instead.
     """
     aim = target * (1 - unspent / 2)
-    too_small, sufficient = 0.0, math.inf
+    too_small = 0.0
+    sufficient = math.inf
     previous: tuple[float, float] | None = None
-    for probe in range(_MOST_PROBES):
-        multiplier = min(max(multiplier, limits.SMALLEST_MULTIPLIER), limits.LARGEST_MULTIPLIER)
+    for probe in range(_MAX_PROBES):
+        multiplier = min(max(multiplier, limits.MIN_MULTIPLIER), limits.MAX_MULTIPLIER)
         if not too_small < multiplier < sufficient or sufficient < too_small * (1 + 1e-6):
             break
         spent = cost(multiplier)
         if target * (1 - unspent) <= spent <= target:
             return multiplier
-        too_small, sufficient = (too_small, multiplier) if spent <= target else (multiplier, sufficient)
+        if spent <= target:
+            sufficient = multiplier
+        else:
+            too_small = multiplier
 
-        position, miss = math.log(multiplier), math.log(max(spent / aim, 1e-6))
+        position = math.log(multiplier)
+        miss = math.log(max(spent / aim, 1e-6))
         slope = (miss - previous[1]) / (position - previous[0]) if previous else -2.0
         previous = position, miss
         multiplier *= math.exp(min(max(-miss / min(slope, -0.1), -2.0), 2.0))

@@ -13,7 +13,7 @@ from hushgrad.accounting.pairs import Composition, NoiselessError, PurePair
 METHODS = ("pld", "rdp")
 
 # The number of steps that each distinct mechanism runs for.
-Plan = dict[tuple[Sampler, Noise], int]
+StepCounts = dict[tuple[Sampler, Noise], int]
 
 
 def epsilon(
@@ -26,51 +26,73 @@ def epsilon(
     sampling: str = "poisson",
     method: str = "pld",
 ) -> float:
-    """An upper bound on the epsilon of `steps` sampled Gaussian releases.
+    """Bound the epsilon of DP-SGD: repeated Gaussian releases, with amplification by subsampling.
 
     Args:
-        sample_rate: The probability that a unit joins a step.
-        noise_multiplier: The noise's standard deviation over the clipping bound. 0 gives infinity.
-        steps: The number of releases. 0 gives 0.
-        delta: The delta at which epsilon is stated.
+        sample_rate: The probability that a unit joins a step: above 0, up to 1. Below 1e-12 it is accounted as 1e-12.
+        noise_multiplier: The noise's standard deviation over the clipping norm. Below 1e-4 epsilon is infinite, and
+            above 1e9 it is accounted as 1e9.
+        steps: The number of releases, up to 1e9. 0 gives 0.
+        delta: The delta at which epsilon is stated: from 1e-30, below 1.
         adjacency: How neighbouring data sets differ: "add-remove", "zero-out" or "replace".
         sampling: "poisson", or "fixed" for batches of one size, which cost far more.
         method: "pld", the smaller of the privacy-loss-distribution and Renyi bounds; or "rdp", the latter.
+
+    Returns:
+        An upper bound on epsilon.
+
+    Raises:
+        SettingError: An argument is out of range.
     """
     sampler = sampler_named(sampling, limits.rate("sample_rate", sample_rate))
-    plan: Plan = {(sampler, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
+    plan: StepCounts = {(sampler, Gaussian(noise_multiplier=noise_multiplier)): limits.steps(steps)}
     return plan_epsilon(plan, limits.delta(delta), adjacency, method)
 
 
 def composed_epsilon(events: Sequence[Event], *, delta: float, adjacency: str, method: str = "pld") -> float:
-    """An upper bound on the epsilon of all `events` together, whose settings were fixed in advance."""
+    """Bound the epsilon of several events together, whose settings were all fixed in advance.
+
+    Args:
+        events: The releases: up to 1e9 steps in all, and up to 256 events that differ in sampling or noise.
+        delta: The delta at which epsilon is stated. The events' failure probabilities are taken out of it first.
+        adjacency: "add-remove", "zero-out" or "replace".
+        method: "pld" or "rdp", as for `epsilon`.
+
+    Returns:
+        An upper bound on epsilon, which is infinite if a step adds no noise or the failures exceed `delta`.
+
+    Raises:
+        SettingError: An argument is out of range, or there are more steps or mechanisms than can be accounted.
+    """
     return plan_epsilon(plan_of(events), delta, adjacency, method, failure_of(events))
 
 
 def failure_of(events: Sequence[Event]) -> float:
+    """Return the total failure probability of `events`, rounded up."""
     return rounded_up(decimal_sum(event.failure for event in events))
 
 
 def delta_after(failure: float, delta: float) -> float:
-    """What a chance of `failure` leaves of `delta`; negative if it does not fit."""
+    """Return what a `failure` probability leaves of `delta`; negative if it does not fit."""
     left = rounded_down(decimal_sum([delta, -failure])) if failure else delta
-    return 0.0 if 0 < left < limits.SMALLEST_DELTA else left
+    return 0.0 if 0 < left < limits.MIN_DELTA else left
 
 
-def plan_of(events: Sequence[Event]) -> Plan:
-    """The steps of `events` by mechanism, if they are within the accountant's limits."""
+def plan_of(events: Sequence[Event]) -> StepCounts:
+    """Return the steps of `events` by mechanism. Raise SettingError if they exceed the accountant's limits."""
     limits.instance("events", events, tuple, list)
-    plan: Plan = {}
+    plan: StepCounts = {}
     for event in events:
         limits.instance("each of events", event, Event)
         mechanism = event.sampling, event.noise
         plan[mechanism] = plan.get(mechanism, 0) + event.steps
     limits.steps(sum(plan.values()), name="the total of steps over events")
-    limits.at_most("the number of events that differ in sampling or noise", len(plan), limits.MOST_MECHANISMS)
+    limits.at_most("the number of events that differ in sampling or noise", len(plan), limits.MAX_MECHANISMS)
     return plan
 
 
-def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str, failure: float = 0.0) -> float:
+def plan_epsilon(plan: StepCounts, delta: float, adjacency: str, method: str, failure: float = 0.0) -> float:
+    """Return an upper bound on the epsilon of `plan`: the smallest that the accountants of `method` find."""
     delta = delta_after(failure, limits.delta(delta, pure=True))
     checks.choice("adjacency", adjacency, ADJACENCIES)
     checks.choice("method", method, METHODS)
@@ -92,8 +114,8 @@ def plan_epsilon(plan: Plan, delta: float, adjacency: str, method: str, failure:
     return min(renyi, pld.epsilon(directions, delta) if shift is None else analytic.epsilon(shift, delta))
 
 
-def log_moment(plan: Plan, adjacency: str, tilt: float) -> float:
-    """`tilt` times the Renyi divergence of order `tilt` + 1, in the worse direction."""
+def log_moment(plan: StepCounts, adjacency: str, tilt: float) -> float:
+    """Return `tilt` times the Renyi divergence of `plan` at order `tilt` + 1, in the worse direction."""
     try:
         return max((rdp.log_moment(composition, tilt) for composition in _directions(plan, adjacency)), default=0.0)
     except NoiselessError:
@@ -108,7 +130,7 @@ def _pure_epsilon(composition: Composition) -> float:
     return rounded_up(sum((steps * decimal_sum([each]) for each, steps in pure), Fraction()))
 
 
-def _directions(plan: Plan, adjacency: str) -> list[Composition]:
+def _directions(plan: StepCounts, adjacency: str) -> list[Composition]:
     """The distinct compositions to bound. The same two neighbours face each other in every step."""
     both_ways = [
         [(pair, steps) for pair in sampling.pairs(noise, adjacency)]

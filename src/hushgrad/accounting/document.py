@@ -1,4 +1,7 @@
-"""The guarantee's file format: strict JSON, in which a missing or unknown field is an error."""
+"""The format of guarantee.json: strict JSON, in which a missing or unknown field is an error.
+
+Versions 1 to 3 are read. A ledger stores events, searches and federations in the same form.
+"""
 
 import json
 import math
@@ -6,7 +9,7 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from hushgrad import checks
 from hushgrad.accounting import limits
@@ -16,13 +19,10 @@ from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
 from hushgrad.errors import DataError
 
-if TYPE_CHECKING:
-    from hushgrad.accounting.guarantee import Guarantee
-
 FORMAT = "hushgrad-guarantee"
 FORMAT_VERSION = 3
 FILE_NAME = "guarantee.json"
-LARGEST_FILE = 32 * 2**20
+MAX_FILE_BYTES = 32 * 2**20
 
 _DERIVED = ("format", "format_version", "epsilon", "accountant")
 # What version 1 lacks, and the values that say so.
@@ -37,55 +37,13 @@ _OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None, "secure_sums": 
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
-def encode(guarantee: "Guarantee") -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "format_version": _version_for(guarantee),
-        "void": guarantee.void,
-        "epsilon": _finite(guarantee.epsilon),
-        "delta": guarantee.delta,
-        "unit": guarantee.unit,
-        "adjacency": guarantee.adjacency,
-        "dataset_size": guarantee.dataset_size,
-        "accountant": guarantee.accountant,
-        "events": [encode_event(event) for event in guarantee.events],
-        **_views(guarantee),
-        **({} if guarantee.federation is None else {"federation": encode_federation(guarantee.federation)}),
-        "search": None if guarantee.search is None else encode_search(guarantee.search),
-        "inherited": [encode(earlier) for earlier in guarantee.inherited],
-        "trust": guarantee.trust,
-        "initial_weights": guarantee.initial_weights,
-        "public": list(guarantee.public),
-        "not_covered": list(guarantee.not_covered),
-        "weights_sha256": guarantee.weights_sha256,
-        "run_id": guarantee.run_id,
-        "version": guarantee.version,
-    }
-
-
-def _version_for(guarantee: "Guarantee") -> int:
-    """The oldest that can say it all, so that earlier releases of Hushgrad read what they can."""
-    new = guarantee.failure or (guarantee.search is not None and guarantee.search.beside)
-    new = new or (guarantee.federation is not None and guarantee.federation.secure_sums)
-    return max([3 if new else 2, *map(_version_for, guarantee.inherited)])
-
-
-def _views(guarantee: "Guarantee") -> dict[str, Any]:
-    return {
-        name: {"epsilon": _finite(view.epsilon), "delta": view.delta, "adjacency": view.adjacency, "trust": view.trust}
-        for name, view in guarantee.views().items()
-    }
-
-
-def _finite(epsilon: float) -> float | None:
-    return epsilon if epsilon < math.inf else None
-
-
 def encode_federation(federation: Federation) -> dict[str, Any]:
+    """Return a federation as plain data."""
     data = {field.name: getattr(federation, field.name) for field in fields(federation)}
     data["sites"] = [{**vars(site), "events": list(map(encode_event, site.events))} for site in federation.sites]
     data["reader_events"] = list(map(encode_event, federation.reader_events))
-    if (shared := data.pop("shared_noise")) is not None:
+    shared = data.pop("shared_noise")
+    if shared is not None:
         data["shared_noise"] = asdict(shared)
     if not federation.secure_sums:
         del data["secure_sums"]
@@ -93,12 +51,16 @@ def encode_federation(federation: Federation) -> dict[str, Any]:
 
 
 def encode_search(search: Search) -> dict[str, Any]:
+    """Return a search as plain data."""
     candidates = [[encode_event(event) for event in events] for events in search.candidates]
-    beside = {"beside": list(map(encode_event, search.beside))} if search.beside else {}
-    return {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates, **beside}
+    data = {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates}
+    if search.beside:
+        data["beside"] = list(map(encode_event, search.beside))
+    return data
 
 
 def encode_event(event: Event) -> dict[str, Any]:
+    """Return an event as plain data."""
     data = {key: value for key, value in asdict(event).items() if _OPTIONAL_IN_EVENT.get(key) != value}
     data["query"]["details"] = list(event.query.details)
     data["query"] = {key: value for key, value in data["query"].items() if _OPTIONAL_IN_QUERY.get(key) != value}
@@ -107,8 +69,11 @@ def encode_event(event: Event) -> dict[str, Any]:
     return data
 
 
-def decode(data: object, shape: type) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments for the dataclass `shape`, and what the document states against each audience."""
+def decode(data: object, cls: type) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments for the guarantee's class `cls`, and what `data` states against each audience.
+
+    The inherited guarantees are left as plain data.
+    """
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise DataError(f'This is not a Hushgrad guarantee, which is an object whose "format" is "{FORMAT}".')
     version = checks.count("format_version", data.get("format_version"))
@@ -117,9 +82,11 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], dict[str, Any]]:
             f"The guarantee has the newer format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Hushgrad to open it."
         )
-    top = _OPTIONAL_AT_TOP | (_NEW_AT_TOP | data if version == 1 else data)
+    top = _OPTIONAL_AT_TOP | data
+    if version == 1:
+        top = _NEW_AT_TOP | top
     views = [name for name in _VIEWS if name in top and top["federation"] is not None]
-    settings = _fields("the top level", top, shape, also=[*_DERIVED, *views])
+    settings = _fields("the top level", top, cls, also=[*_DERIVED, *views])
     if settings["federation"] is not None:
         settings["federation"] = _decode_federation(settings["federation"], version)
     limits.text("accountant", data["accountant"])
@@ -135,20 +102,25 @@ def decode(data: object, shape: type) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings, {name: data[name] for name in views}
 
 
+def encode_epsilon(epsilon: float) -> float | None:
+    """Return `epsilon` as strict JSON can hold it: None if it is infinite."""
+    return epsilon if epsilon < math.inf else None
+
+
 def stated_epsilon(data: Any) -> float:
+    """Return the epsilon that a stored guarantee claims."""
     if data["epsilon"] is None:
         return math.inf
     constraint = "null or a finite number of at least 0"
     return checks.number("epsilon", data["epsilon"], constraint, lambda x: 0 <= x < math.inf)
 
 
-def check_views(stated: dict[str, Any], guarantee: "Guarantee") -> None:
-    """Refuse summaries of the two audiences' guarantees whose terms are not those of `guarantee`."""
+def check_views(stated: dict[str, Any], actual: dict[str, Any]) -> None:
+    """Raise DataError unless the `stated` summary for each audience has the terms of the `actual` one."""
 
     def terms(view: Any) -> object:
         return (view.keys(), view.get("delta"), view.get("adjacency")) if isinstance(view, dict) else view
 
-    actual = _views(guarantee)
     for name in _VIEWS:
         if terms(stated.get(name)) != terms(actual.get(name)):
             raise DataError(f"The guarantee is malformed: {name} does not match the rest of it.")
@@ -188,15 +160,16 @@ def _decode_event(data: Any, version: int) -> Event:
 
 
 def _tagged(name: str, data: Any, kinds: Mapping[str, type]) -> Any:
+    """Return an instance of the class in `kinds` that the "kind" of `data` names."""
     limits.instance(name, data, dict)
-    shape = kinds[checks.choice(f"the kind of {name}", data.get("kind"), kinds)]
-    return shape(**_fields(name, data, shape, also=["kind"]))
+    cls = kinds[checks.choice(f"the kind of {name}", data.get("kind"), kinds)]
+    return cls(**_fields(name, data, cls, also=["kind"]))
 
 
-def _fields(name: str, data: Any, shape: type, *, also: Collection[str] = ()) -> dict[str, Any]:
-    """The fields of the dataclass `shape`. An unknown one is refused, since it might stand for a cost."""
+def _fields(name: str, data: Any, cls: type, *, also: Collection[str] = ()) -> dict[str, Any]:
+    """Return the fields of the dataclass `cls` from `data`. An unknown one is refused, as it might stand for a cost."""
     limits.instance(name, data, dict)
-    wanted = [field.name for field in fields(shape)]
+    wanted = [field.name for field in fields(cls)]
     expected = [*wanted, *also]
     if missing := [key for key in expected if key not in data]:
         raise DataError(f"The guarantee is malformed: {name} lacks {', '.join(map(repr, missing))}.")
@@ -206,6 +179,7 @@ def _fields(name: str, data: Any, shape: type, *, also: Collection[str] = ()) ->
 
 
 def parse(text: str) -> object:
+    """Return the data in the text of a guarantee, or raise DataError."""
     limits.instance("text", text, str)
     _check_size(len(text))
     try:
@@ -215,6 +189,7 @@ def parse(text: str) -> object:
 
 
 def strict_json(text: str) -> Any:
+    """Parse JSON, raising ValueError for NaN, infinity or a repeated key. A byte order mark is ignored."""
     return json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse, object_pairs_hook=_unique)
 
 
@@ -223,7 +198,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuses a repeated key: a person would read its first value, and the parser its last."""
+    """Refuse a repeated key: a person would read its first value, and the parser its last."""
     data: dict[str, Any] = {}
     for key, value in members:
         if key in data:
@@ -233,7 +208,7 @@ def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Path, str]:
-    """The guarantee file at or under `path`, and its text."""
+    """Return the guarantee file at or under `path`, and its text."""
     given = Path(path)
     try:
         for file in (given, given / FILE_NAME, given / "release" / FILE_NAME):
@@ -250,5 +225,5 @@ def load(path: str | os.PathLike[str]) -> tuple[Path, str]:
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST_FILE:
-        raise DataError(f"A guarantee is at most {LARGEST_FILE:,} bytes, but this is {size:,}. Is it the right file?")
+    if size > MAX_FILE_BYTES:
+        raise DataError(f"A guarantee is at most {MAX_FILE_BYTES:,} bytes, but this is {size:,}. Is it the right file?")

@@ -1,6 +1,6 @@
 """What was released: a query, the sampling in front of it, the noise behind it, and how many times.
 
-A new kind of noise supplies `pair`, a new sampler supplies `pairs`, and each joins its table of kinds.
+A new kind of noise supplies `pair`, a new sampler supplies `pairs`, and each joins the tables of kinds below.
 """
 
 import math
@@ -17,7 +17,7 @@ NORMS = ("l2", "l1")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Scaled:
+class _ScaledNoise:
     noise_multiplier: float
 
     def __post_init__(self) -> None:
@@ -31,37 +31,51 @@ class _Scaled:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gaussian(_Scaled):
-    """Gaussian noise whose standard deviation is `noise_multiplier` times the clipping bound."""
+class Gaussian(_ScaledNoise):
+    """Gaussian noise.
+
+    Attributes:
+        noise_multiplier: The standard deviation of the noise, in multiples of the clipping norm.
+    """
 
     kind: ClassVar[str] = "gaussian"
 
     def pair(self, up: float, down: float) -> GaussianPair:
-        """Noise moved up by the bound with probability `up`, against noise moved down with `down`."""
-        if self.noise_multiplier < limits.SMALLEST_MULTIPLIER:
+        """Return the pair that sets noise moved up by the clipping norm against noise moved down by it.
+
+        The moves have the probabilities `up` and `down`.
+        """
+        if self.noise_multiplier < limits.MIN_MULTIPLIER:
             raise NoiselessError
-        shift = 1 / min(self.noise_multiplier, limits.LARGEST_MULTIPLIER)
+        shift = 1 / min(self.noise_multiplier, limits.MAX_MULTIPLIER)
         if down == 1:
             return GaussianPair(shift=shift * (2 if up else 1), up=1.0, down=0.0)
         return GaussianPair(shift=shift, up=up, down=down)
 
     def describe(self) -> str:
+        """Return the noise as a guarantee's statement words it."""
         return f"Gaussian, standard deviation {self.noise_multiplier!r} times the clipping threshold"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(_Scaled):
-    """Laplace noise whose scale is `noise_multiplier` times the bound on the L1 norm."""
+class Laplace(_ScaledNoise):
+    """Laplace noise, which gives a pure epsilon.
+
+    Attributes:
+        noise_multiplier: The scale of the noise, in multiples of the bound on the L1 norm.
+    """
 
     kind: ClassVar[str] = "laplace"
 
     def pair(self, up: float, down: float) -> PurePair:
-        """As for Gaussian noise, but sampling earns nothing: any chance of a move counts as a move."""
-        if self.noise_multiplier < limits.SMALLEST_MULTIPLIER:
+        """Return the pair as `Gaussian.pair` does, but with no amplification by subsampling: any move is certain."""
+        if self.noise_multiplier < limits.MIN_MULTIPLIER:
             raise NoiselessError
-        return PurePair(((up > 0) + (down > 0)) / min(self.noise_multiplier, limits.LARGEST_MULTIPLIER))
+        sensitivity = int(up > 0) + int(down > 0)
+        return PurePair(sensitivity / min(self.noise_multiplier, limits.MAX_MULTIPLIER))
 
     def describe(self) -> str:
+        """Return the noise as a guarantee's statement words it."""
         return f"Laplace, scale {self.noise_multiplier!r} times the clipping threshold"
 
 
@@ -70,7 +84,11 @@ Noise = Gaussian | Laplace
 
 @dataclass(frozen=True, kw_only=True)
 class Poisson:
-    """Each unit joins each step independently, with probability `rate`."""
+    """Poisson sampling, which gives amplification by subsampling: each unit joins each step independently.
+
+    Attributes:
+        rate: The probability that a unit joins a step. 1 means that there is no sampling.
+    """
 
     kind: ClassVar[str] = "poisson"
     rate: float
@@ -79,14 +97,15 @@ class Poisson:
         limits.settle(self, rate=limits.rate("rate", self.rate))
 
     def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
-        """The dominating pairs for the two orders in which neighbours can be compared."""
-        rate = max(self.rate, limits.SMALLEST_RATE)
+        """Return the dominating pairs for the two orders in which neighbours can be compared."""
+        rate = max(self.rate, limits.MIN_RATE)
         if adjacency == "replace":
             return noise.pair(rate, rate), noise.pair(rate, rate)
         # A unit that contributes zero and one that is absent give the same sum, as no other draw changes.
         return noise.pair(rate, 0.0), noise.pair(0.0, rate)
 
     def describe(self) -> str:
+        """Return the sampling as a guarantee's statement words it."""
         if self.rate == 1:
             return "none: every step is charged to every unit (Poisson with probability 1.0)"
         return f"Poisson: each unit joins each step independently with probability {self.rate!r}"
@@ -94,7 +113,11 @@ class Poisson:
 
 @dataclass(frozen=True, kw_only=True)
 class FixedSize:
-    """Each step takes a uniform subset of a fixed size, afresh, which holds a given unit with probability `rate`."""
+    """Sampling that draws a fresh uniform subset of one size for each step. It amplifies less than `Poisson`.
+
+    Attributes:
+        rate: The probability that a subset holds a given unit.
+    """
 
     kind: ClassVar[str] = "fixed-size"
     rate: float
@@ -103,17 +126,18 @@ class FixedSize:
         limits.settle(self, rate=limits.rate("rate", self.rate))
 
     def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
-        """One pair for every adjacency.
+        """Return the dominating pair twice: it is the same for both orders and for every adjacency.
 
         A unit that joins the batch pushes another out, which moves the sum by twice the bound. The other
         units' contributions then decide which neighbour sees the mixture, and can decide anew at every step.
         """
         assert isinstance(noise, Gaussian)
-        one_sided = Gaussian(noise_multiplier=noise.noise_multiplier / 2).pair(max(self.rate, limits.SMALLEST_RATE), 0)
+        one_sided = Gaussian(noise_multiplier=noise.noise_multiplier / 2).pair(max(self.rate, limits.MIN_RATE), 0)
         pair = one_sided if self.rate == 1 else SymmetricPair(one_sided)
         return pair, pair
 
     def describe(self) -> str:
+        """Return the sampling as a guarantee's statement words it."""
         return (
             f"fixed size: each step draws a fresh uniform subset, which holds a unit with probability {self.rate!r}; "
             "accounted at twice the clipping threshold, as a unit that joins pushes another out"
@@ -124,24 +148,32 @@ Sampler = Poisson | FixedSize
 
 NOISES = {Gaussian.kind: Gaussian, Laplace.kind: Laplace}
 SAMPLINGS = {Poisson.kind: Poisson, FixedSize.kind: FixedSize}
+# The same samplers, by the names that `sampling=` and `--sampling` take. `kind` is the name in stored files.
+SAMPLING_OPTIONS: dict[str, type[Sampler]] = {"poisson": Poisson, "fixed": FixedSize}
 
 
 def sampler_named(sampling: object, rate: float) -> Sampler:
-    """The sampler that a user's `sampling=` asks for."""
-    if not isinstance(sampling, str) or sampling not in ("poisson", "fixed"):
+    """Return the sampler that a user's `sampling=` asks for."""
+    if not isinstance(sampling, str) or sampling not in SAMPLING_OPTIONS:
+        options = " or ".join(map(repr, SAMPLING_OPTIONS))
         raise SettingError(
-            f"sampling must be 'poisson' or 'fixed', but is {sampling!r:.80}. The guarantee holds only for batches "
+            f"sampling must be {options}, but is {sampling!r:.80}. The guarantee holds only for batches "
             "that Hushgrad draws itself. In place of a weighted sampler, put class weights inside the loss."
         )
-    return Poisson(rate=rate) if sampling == "poisson" else FixedSize(rate=rate)
+    return SAMPLING_OPTIONS[sampling](rate=rate)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClippedSum:
-    """A sum of contributions, each clipped to `bound` in `norm`. It describes; epsilon does not depend on it.
+    """A query that sums clipped contributions. It only describes: epsilon does not depend on it.
 
-    `contribution` says what is clipped, `bound_choice` how the bound was chosen, and `normalisation` how the
-    loss and the sum are scaled. `details` says the rest, such as per-layer bounds or what is noised jointly.
+    Attributes:
+        contribution: What is clipped, in words.
+        bound: The clipping norm.
+        bound_choice: How the clipping norm was chosen.
+        normalisation: How the loss and the sum are scaled.
+        details: Anything else, such as per-layer bounds or what is noised jointly.
+        norm: The norm that is bounded: "l2" or "l1".
     """
 
     contribution: str
@@ -160,10 +192,19 @@ class ClippedSum:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """`steps` noised releases of `query`, each on a fresh sample.
+    """A number of noised releases of one query, each on a fresh sample.
 
-    `failure` is a chance that is charged to delta: on any two neighbours, what is released is a mixture which gives
-    the same weight, at least 1 - `failure`, to such releases, and the rest to anything at all.
+    Attributes:
+        purpose: What the releases are for, such as "training".
+        query: What is summed.
+        sampling: How each step's units are drawn.
+        noise: What is added to each sum.
+        steps: The number of releases.
+        failure: A probability that is charged to delta. On any two neighbours, what is released is a mixture which
+            gives the same weight, at least 1 - `failure`, to such releases, and the rest to anything at all.
+
+    Raises:
+        SettingError: A field is out of range, or Laplace noise is given with sampling or without an L1 bound.
     """
 
     purpose: str

@@ -8,15 +8,15 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits
-from hushgrad.accounting.calibration import calibrate, least_multiplier, least_noise
+from hushgrad.accounting.calibration import calibrate, find_multiplier, least_noise
 from hushgrad.accounting.composition import plan_epsilon
 from hushgrad.accounting.events import ADJACENCIES, NOISES, Gaussian, Laplace, Noise, Poisson
 from hushgrad.accounting.federation import Spend, group_epsilon, rivals, worst_sites_epsilon
 from hushgrad.accounting.plan import Plan, delta_for
 from hushgrad.errors import SettingError
 
-# Beyond this many distinct plans, sites that are within a factor of `_ALIKE` share the noise of the costliest.
-_MOST_CALIBRATIONS = 32
+# Beyond this many distinct plans, sites that are within a factor of `_ALIKE` all get the noise of the costliest.
+_MAX_CALIBRATIONS = 32
 _ALIKE = 1.04
 
 
@@ -29,17 +29,34 @@ def central_noise(
     adjacency: str = "zero-out",
     sites_per_person: int = 1,
 ) -> Gaussian:
-    """What the server adds to the sum over a Poisson-sampled cohort, in each of `rounds`."""
+    """Calibrate the noise that a trusted server adds to the sum over a Poisson-sampled cohort.
+
+    Args:
+        epsilon: The budget against readers of the model.
+        delta: The delta at which it is stated.
+        sample_rate: The probability that a client joins a round.
+        rounds: The number of rounds.
+        adjacency: "add-remove", "zero-out" or "replace".
+        sites_per_person: The most clients at which one person may appear.
+
+    Returns:
+        The noise for each round.
+
+    Raises:
+        SettingError: An argument is out of range, or no noise reaches `epsilon`.
+    """
     members = limits.sites_per_person(sites_per_person)
-    share = limits.target(epsilon) / members
-    multiplier = calibrate(epsilon=share, delta=delta, sample_rate=sample_rate, steps=rounds, adjacency=adjacency)
+    epsilon_each = limits.target(epsilon) / members
+    multiplier = calibrate(
+        epsilon=epsilon_each, delta=delta, sample_rate=sample_rate, steps=rounds, adjacency=adjacency
+    )
     if members > 1:
 
         def cost(candidate: float) -> float:
             mechanism = Poisson(rate=sample_rate), Gaussian(noise_multiplier=candidate)
             return group_epsilon(((mechanism, rounds),), members, delta, adjacency)
 
-        multiplier = _within(cost, epsilon, multiplier)
+        multiplier = _multiplier_within(cost, epsilon, multiplier)
     return Gaussian(noise_multiplier=multiplier)
 
 
@@ -52,18 +69,33 @@ def local_noise(
     adjacency: str = "zero-out",
     sites_per_person: int = 1,
 ) -> Noise:
-    """What a client adds to its own update, if it joins at most `participations` rounds.
+    """Calibrate the noise that a client adds to its own update, with no amplification by subsampling.
 
-    Laplace noise is calibrated to a pure epsilon, whatever `delta` is.
+    Args:
+        epsilon: The budget against the server.
+        delta: The delta at which it is stated. Laplace noise is calibrated to a pure epsilon, whatever this is.
+        participations: The most rounds that a client joins.
+        kind: "gaussian" or "laplace".
+        adjacency: "zero-out" or "replace".
+        sites_per_person: The most clients at which one person may appear.
+
+    Returns:
+        The noise for each update, a `Gaussian` or a `Laplace`.
+
+    Raises:
+        SettingError: An argument is out of range, or no noise reaches `epsilon`.
     """
     target = limits.target(epsilon)
     releases = limits.steps(participations, name="participations", least=1) * limits.sites_per_person(sites_per_person)
-    reach = 2 if checks.choice("adjacency", adjacency, ADJACENCIES) == "replace" else 1
+    sensitivity = 2 if checks.choice("adjacency", adjacency, ADJACENCIES) == "replace" else 1
     noise: Noise
     if checks.choice("kind", kind, NOISES) == Laplace.kind:
-        noise, delta = Laplace(noise_multiplier=reach * releases / target), 0.0
+        noise = Laplace(noise_multiplier=sensitivity * releases / target)
+        delta = 0.0
     else:
-        noise = Gaussian(noise_multiplier=reach * math.sqrt(releases) / analytic.shift_for(target, limits.delta(delta)))
+        noise = Gaussian(
+            noise_multiplier=sensitivity * math.sqrt(releases) / analytic.shift_for(target, limits.delta(delta))
+        )
     # The accountant rounds against us, and has the last word.
     for excess in (0, 1e-15, 1e-12, 1e-9, 1e-6, 1e-3):
         raised = replace(noise, noise_multiplier=noise.noise_multiplier * (1 + excess))
@@ -84,12 +116,29 @@ def plan_sites(
     sampling: str = "poisson",
     sites_per_person: int = 1,
 ) -> list[Plan]:
-    """A plan for each silo, such that any `sites_per_person` of them together cost at most `epsilon`.
+    """Plan DP-SGD at each silo, such that any `sites_per_person` of them together cost at most `epsilon`.
 
-    `steps` counts a silo's local steps over all rounds. It and `batch_size` are one number, or one for each silo.
+    Beyond 32 distinct plans, silos within 4% in sample rate and steps all get the multiplier of the costliest.
+
+    Args:
+        sizes: The number of units at each of up to 10,000 silos.
+        steps: A silo's local steps over all rounds: one number, or one for each silo.
+        batch_size: The expected batch: one number, or one for each silo. The default is that of `Plan.resolve`.
+        epsilon: The budget. Give this or `noise_multiplier`.
+        noise_multiplier: The noise of every silo's steps.
+        delta: Below 1/N for the N units of all the silos. By default the smaller of 1e-5 and 1/(10 N).
+        adjacency: "zero-out", the default, or "replace".
+        sampling: "poisson" or "fixed".
+        sites_per_person: The most silos at which one person may appear.
+
+    Returns:
+        A plan for each silo, in the order of `sizes`.
+
+    Raises:
+        SettingError: An argument is out of range, or no noise reaches `epsilon`.
     """
     sizes = [checks.count("a site's size", size) for size in sizes]
-    limits.at_most("the number of sites", checks.count("the number of sites", len(sizes)), limits.MOST_SITES)
+    limits.at_most("the number of sites", checks.count("the number of sites", len(sizes)), limits.MAX_SITES)
     most = min(limits.sites_per_person(sites_per_person), len(sizes))
     # Any multiplier will do until it is calibrated. Giving both or neither is left for `resolve` to refuse.
     calibrated = epsilon is not None and noise_multiplier is None
@@ -100,15 +149,21 @@ def plan_sites(
         "adjacency": adjacency,
         "sampling": sampling,
     }
-    each = zip(sizes, _each("steps", steps, len(sizes)), _each("batch_size", batch_size, len(sizes)), strict=True)
+    each = zip(
+        sizes,
+        _for_each_site("steps", steps, len(sizes)),
+        _for_each_site("batch_size", batch_size, len(sizes)),
+        strict=True,
+    )
     plans = [Plan.resolve(size, steps=length, batch_size=batch, **shared) for size, length, batch in each]
     return list(_calibrated(tuple(plans), limits.target(epsilon), most)) if calibrated else plans
 
 
 @lru_cache(maxsize=64)
 def _calibrated(plans: tuple[Plan, ...], target: float, most: int) -> tuple[Plan, ...]:
-    delta, adjacency = plans[0].delta, plans[0].adjacency
-    crowded = len({(plan.sample_rate, plan.steps) for plan in plans}) > _MOST_CALIBRATIONS
+    delta = plans[0].delta
+    adjacency = plans[0].adjacency
+    crowded = len({(plan.sample_rate, plan.steps) for plan in plans}) > _MAX_CALIBRATIONS
 
     def kind(plan: Plan) -> tuple[float, ...]:
         figures = plan.sample_rate, plan.steps
@@ -137,14 +192,14 @@ def _calibrated(plans: tuple[Plan, ...], target: float, most: int) -> tuple[Plan
         return worst_sites_epsilon(spends, most, delta, adjacency)
 
     # Each silo now fits when composed with copies of itself, which does not yet prove it for a mixture.
-    return scaled(1.0 if cost(1.0) <= target else _within(cost, target, 1.0))
+    return scaled(1.0 if cost(1.0) <= target else _multiplier_within(cost, target, 1.0))
 
 
 def _spend(plan: Plan) -> Spend:
     return (((plan.sampler, Gaussian(noise_multiplier=plan.noise_multiplier)), plan.steps),)
 
 
-def _each(name: str, value: Any, sites: int) -> Sequence[Any]:
+def _for_each_site(name: str, value: int | Sequence[int] | None, sites: int) -> Sequence[int | None]:
     if not isinstance(value, Sequence):
         return [value] * sites
     if len(value) != sites:
@@ -152,14 +207,15 @@ def _each(name: str, value: Any, sites: int) -> Sequence[Any]:
     return value
 
 
-def _within(cost: Callable[[float], float], target: float, guess: float) -> float:
-    if (found := least_multiplier(cost, target, guess, unspent=5e-3)) == math.inf:
+def _multiplier_within(cost: Callable[[float], float], target: float, guess: float) -> float:
+    found = find_multiplier(cost, target, guess, unspent=5e-3)
+    if found == math.inf:
         raise _out_of_reach(target)
     return found
 
 
 def _out_of_reach(target: float) -> SettingError:
     return SettingError(
-        f"epsilon {target!r} is out of reach for any noise multiplier from {limits.SMALLEST_MULTIPLIER:g} to "
-        f"{limits.LARGEST_MULTIPLIER:g}. Change epsilon, or the number of rounds."
+        f"epsilon {target!r} is out of reach for any noise multiplier from {limits.MIN_MULTIPLIER:g} to "
+        f"{limits.MAX_MULTIPLIER:g}. Change epsilon, or the number of rounds."
     )

@@ -20,16 +20,26 @@ TRUSTS = ("central", "local", "distributed")
 AUDIENCES = ("readers", "server")
 
 # Up to this many ways to choose a person's sites, each is accounted exactly.
-_MOST_CHOICES = 20
-_MOST_GROUP_PASSES = 20
+_MAX_CHOICES = 20
+_MAX_GROUP_PASSES = 20
 
-# A composition.Plan that can be a key.
+# A composition.StepCounts that can be a key.
 Spend = tuple[tuple[tuple[Sampler, Noise], int], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    """All that one site of `size` units releases. One entry stands for `count` sites that are alike."""
+    """All that one site releases, where each site adds noise of its own.
+
+    Attributes:
+        name: The site's name, which is unique in its federation.
+        size: The number of units that it holds.
+        events: Its releases over the whole run.
+        count: The number of sites that are alike, for which this one entry stands.
+
+    Raises:
+        SettingError: A field is out of range, or a site of one unit claims amplification by subsampling.
+    """
 
     name: str
     size: int
@@ -51,6 +61,7 @@ class Site:
 
     @property
     def spend(self) -> Spend:
+        """The site's steps by mechanism, which is all that its epsilon depends on."""
         return spend_of(self.events)
 
 
@@ -62,12 +73,16 @@ class Federation:
         trust: "central" if the server sees contributions without noise; else "local" or "distributed".
         rounds: The number of rounds that were planned.
         sites: Where each site adds noise of its own, what it releases. They are charged in place of the events.
-        sites_per_person: The most sites at which one person may appear. Epsilon covers all of them together.
+            Up to 10,000 may be listed.
+        sites_per_person: The most sites at which one person may appear, up to 1000. Epsilon covers them together.
         reader_events: What readers of the model see, where that is noisier than what the server sees.
         audience: Set in `Guarantee.against_readers` and `.against_server`, which speak of that audience alone.
-        shared_noise: Under distributed trust, the noise in a secure sum, which must cover every site's events.
-        secure_sums: The secure sums of a round, which the server sees in place of the sites' contributions. It is 0
-            also for the one sum that `shared_noise` implies. No epsilon depends on it.
+        shared_noise: Under distributed trust, the noise in the sum, which must cover every site's events.
+        secure_sums: How many sums secure aggregation shows the server in a round, in place of the contributions. It
+            is 0 also for the one sum that `shared_noise` implies. No epsilon depends on it.
+
+    Raises:
+        SettingError: A field is out of range, or does not suit the trust model.
     """
 
     trust: str
@@ -84,11 +99,11 @@ class Federation:
         if self.audience is not None:
             checks.choice("audience", self.audience, AUDIENCES)
         limits.instance("sites", self.sites, tuple, list)
-        limits.at_most("the number of sites that are listed", len(self.sites), limits.MOST_SITES)
+        limits.at_most("the number of sites that are listed", len(self.sites), limits.MAX_SITES)
         for site in self.sites:
             limits.instance("each of sites", site, Site)
         if len({site.name for site in self.sites}) < len(self.sites):
-            raise SettingError("Each of sites must have a name of its own, but two share one.")
+            raise SettingError("Each of sites must have a name of its own, but two have the same.")
         composition.plan_of(self.reader_events)
         refuse_sampling(self.reader_events)
         if self.trust == "central" and (self.sites or self.reader_events):
@@ -133,7 +148,7 @@ class Federation:
         return self.audience or ("readers" if self.trust == "central" else "server")
 
     def check(self, events: Sequence[Event], adjacency: str) -> None:
-        """Refuse the terms of a guarantee that cannot hold in this federation."""
+        """Raise SettingError if a guarantee with these events and this adjacency cannot hold in the federation."""
         if adjacency == "add-remove" and (self.trust != "central" or self.binds == "server"):
             raise SettingError(
                 "adjacency 'add-remove' hides whether a unit is there at all, which a server that sees who takes part "
@@ -145,18 +160,19 @@ class Federation:
             refuse_sampling(events)
 
     def costliest(self, delta: float, adjacency: str) -> Site:
-        """The site whose releases, taken alone, cost most."""
+        """Return the site whose releases, taken alone, cost most."""
         worst = max(self._rivals, key=lambda spend: _epsilon(spend, delta, adjacency))
         return next(site for site in self.sites if site.spend == worst)
 
     def epsilon(self, events: Sequence[Event], delta: float, adjacency: str) -> float:
+        """Return an upper bound on the cost to one person: of the sites' releases, or without sites of `events`."""
         if self.sites:
             cost = partial(worst_sites_epsilon, self._rivals, self.sites_per_person, adjacency=adjacency)
             return epsilon_despite(self.failure, cost, delta) if self.failure else cost(delta)
         return group_epsilon(spend_of(events), self.sites_per_person, delta, adjacency)
 
     def log_moment(self, events: Sequence[Event], adjacency: str, tilt: float) -> float:
-        """Of the events. Whoever uses it must charge `failure` too."""
+        """Return `tilt` times that person's Renyi divergence at `tilt` + 1. The caller must charge `failure` too."""
         if self.sites:
             return _worst_sites_moment(self._rivals, self.sites_per_person, adjacency, tilt)
         return composition.log_moment(_as_one_unit(spend_of(events), self.sites_per_person), adjacency, tilt)
@@ -167,10 +183,12 @@ class Federation:
 
 
 def spend_of(events: Sequence[Event]) -> Spend:
+    """Return the steps of `events` by mechanism, in a form that can be hashed and compared."""
     return tuple(sorted(composition.plan_of(events).items(), key=repr))
 
 
 def refuse_sampling(events: Iterable[Event]) -> None:
+    """Raise SettingError if an event claims amplification by subsampling, which fails where clients add noise."""
     for event in events:
         if event.sampling.rate < 1:
             raise SettingError(
@@ -180,7 +198,7 @@ def refuse_sampling(events: Iterable[Event]) -> None:
 
 
 def rivals(counted: Iterable[tuple[Spend, int]], most: int) -> tuple[Spend, ...]:
-    """The spends, with repeats, among which the costliest `most` sites lie.
+    """Return the spends, with repeats, among which the costliest `most` sites lie.
 
     A site that `most` others outdo in rate, in steps and in lack of noise can always be exchanged for one of them.
     """
@@ -199,24 +217,25 @@ def rivals(counted: Iterable[tuple[Spend, int]], most: int) -> tuple[Spend, ...]
 
 @lru_cache(maxsize=64)
 def worst_sites_epsilon(spends: tuple[Spend, ...], most: int, delta: float, adjacency: str) -> float:
-    """An upper bound on the cost of any `most` of `spends` together."""
-    most, counts = min(most, len(spends)), list(Counter(spends).items())
+    """Return an upper bound on the cost of any `most` of `spends` together."""
+    most = min(most, len(spends))
+    counts = list(Counter(spends).items())
     if most == 1:
         return max(_epsilon(spend, delta, adjacency) for spend in spends)
-    choices = list(islice(_choices(counts, most), _MOST_CHOICES + 1)) if len(counts) <= _MOST_CHOICES else []
-    if 0 < len(choices) <= _MOST_CHOICES:
+    choices = list(islice(_choices(counts, most), _MAX_CHOICES + 1)) if len(counts) <= _MAX_CHOICES else []
+    if 0 < len(choices) <= _MAX_CHOICES:
         return max(_epsilon(tuple(choice.items()), delta, adjacency) for choice in choices)
     # The site that costs most alone need not be among the costliest together, so neither bound picks sites first.
-    share = rounded_down(decimal_sum([delta]) / most)
-    share = share if share >= limits.SMALLEST_DELTA else 0.0
-    alone = sorted(_epsilon(spend, share, adjacency) for spend in spends)[-most:]
+    delta_each = rounded_down(decimal_sum([delta]) / most)
+    delta_each = delta_each if delta_each >= limits.MIN_DELTA else 0.0
+    alone = sorted(_epsilon(spend, delta_each, adjacency) for spend in spends)[-most:]
     basic = math.inf if math.inf in alone else rounded_up(decimal_sum(alone))
     if delta == 0:
         return basic
     _, renyi = minimise(
         lambda tilt: rdp.convert(_worst_sites_moment(spends, most, adjacency, tilt), tilt, delta),
-        rdp.SMALLEST_TILT,
-        rdp.LARGEST_TILT,
+        rdp.MIN_TILT,
+        rdp.MAX_TILT,
         precision=1e-2,
     )
     return max(0.0, min(basic, renyi))
@@ -224,29 +243,31 @@ def worst_sites_epsilon(spends: tuple[Spend, ...], most: int, delta: float, adja
 
 @lru_cache(maxsize=64)
 def group_epsilon(spend: Spend, members: int, delta: float, adjacency: str) -> float:
-    """An upper bound on the cost to `members` units that all enter the same noised sums."""
+    """Return an upper bound on the cost to `members` units that all enter the same noised sums."""
     if members == 1:
         return _epsilon(spend, delta, adjacency)
     together = composition.plan_epsilon(_as_one_unit(spend, members), delta, adjacency, "pld")
     # Changing one member at a time gives k epsilon, with delta times 1 + e^epsilon + ... + e^((k-1) epsilon).
     assumed = 0.0
-    for _ in range(_MOST_GROUP_PASSES):
-        share = delta * math.exp(-np.logaddexp.reduce(assumed * np.arange(members))) * (1 - 1e-9)
-        if share < limits.SMALLEST_DELTA or members * assumed > together:
+    for _ in range(_MAX_GROUP_PASSES):
+        delta_each = delta * math.exp(-np.logaddexp.reduce(assumed * np.arange(members))) * (1 - 1e-9)
+        if delta_each < limits.MIN_DELTA or members * assumed > together:
             break
-        each = _epsilon(spend, share, adjacency)
+        each = _epsilon(spend, delta_each, adjacency)
         if each <= assumed:
             return min(together, members * each * (1 + ROUND_OFF))
-        if (assumed := each * (1 + 1e-4)) == math.inf:
+        assumed = each * (1 + 1e-4)
+        if assumed == math.inf:
             break
     return together
 
 
-def _as_one_unit(spend: Spend, members: int) -> composition.Plan:
+def _as_one_unit(spend: Spend, members: int) -> composition.StepCounts:
     """The group as one unit with `members` times the bound, which joins a step if any member does."""
     plan: Counter[tuple[Sampler, Noise]] = Counter()
     for (sampler, noise), steps in spend:
         if members > 1:
+            # Amplification by subsampling is claimed for a group only under Poisson sampling.
             amplified = isinstance(sampler, Poisson) and sampler.rate < 1
             rate = -math.expm1(members * math.log1p(-sampler.rate)) * (1 + ROUND_OFF) if amplified else 1.0
             sampler = replace(sampler, rate=min(rate, 1.0))
@@ -271,6 +292,6 @@ def _choices(counts: Sequence[tuple[Spend, int]], wanted: int) -> Iterator[Count
             yield rest + Counter({mechanism: taken * steps for mechanism, steps in spend})
 
 
-@lru_cache(maxsize=4 * limits.MOST_SITES)
+@lru_cache(maxsize=4 * limits.MAX_SITES)
 def _epsilon(spend: Spend, delta: float, adjacency: str) -> float:
     return composition.plan_epsilon(dict(spend), delta, adjacency, "pld")

@@ -1,4 +1,4 @@
-"""Rules for when to stop, which hold even if each run's settings are chosen after seeing earlier results.
+"""Privacy filters: rules for when to stop, which hold even if each run is chosen after seeing earlier results.
 
 "renyi" is the filter of Feldman and Zrnic (2021): divergences of one order, fixed beforehand, may add up to a
 fixed capacity. "sum" is that of Rogers, Roth, Ullman and Vadhan (2016): epsilons add, and so do deltas.
@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol, Self
 
 from hushgrad import checks
 from hushgrad.accounting import composition, rdp
-from hushgrad.accounting.calibration import least_multiplier
+from hushgrad.accounting.calibration import find_multiplier
 from hushgrad.accounting.events import Event, Gaussian, Poisson
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.numerics import decimal_sum, minimise, rounded_down, rounded_up
-from hushgrad.accounting.shared_noise import share_of
+from hushgrad.accounting.shared_noise import fraction_for_failure
 
 COMPOSITIONS = ("renyi", "sum")
 
@@ -26,18 +26,22 @@ _ORDERS_KEPT = 16
 # most for rare sampling and few steps.
 _ORDINARY_RUNS = ((1.0, 1), (0.2, 25), (0.03, 167), (0.004, 1250))
 _MARGIN = 0.98
-# The share of a filter's capacity that is held back: half for round-off, and half for secure sums that fail.
+# The fraction of a filter's capacity that is held back: half for round-off, and half for secure aggregation that fails.
 _HELD_BACK = 1e-9
-# About how much a run's thresholds may add to its cost under the filter. It is well within `_MARGIN`.
+# About how much a run's count thresholds may add to its cost under the filter. It is well within `_MARGIN`.
 _THRESHOLD_SURCHARGE = 0.005
 
 
 class Allowance(NamedTuple):
+    """An epsilon and a delta that may be spent, or that were."""
+
     epsilon: float
     delta: float
 
 
 class Cost(Protocol):
+    """The fields of a ledger's entry that a filter reads."""
+
     @property
     def epsilon(self) -> float: ...
 
@@ -49,31 +53,44 @@ class Cost(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SumBudget:
+class SumFilter:
+    """The filter that adds epsilons and adds deltas. It has the same methods as `RenyiFilter`."""
+
     epsilon: float
     delta: float
 
     def divergences(self, guarantee: Guarantee) -> list[float]:
+        """Return no divergences, as this filter needs none."""
         return []
 
     def most_failure(self, epsilon: float) -> float:
+        """Return 1: a failure probability is simply part of a run's delta here."""
         return 1.0
 
     def admits(self, costs: Sequence[Cost]) -> bool:
+        """Return whether `costs` together fit the budget."""
         return total_of(costs).epsilon < math.inf and min(self._left(costs)) >= 0
 
     def used(self, costs: Sequence[Cost]) -> float:
+        """Return the fraction of epsilon or of delta that is used, whichever is larger."""
         epsilon, delta = self.spent(costs)
         return max(epsilon / self.epsilon, delta / self.delta if self.delta else 0.0)
 
     def spent(self, costs: Sequence[Cost]) -> Allowance:
+        """Return the sum of `costs`."""
         return total_of(costs)
 
     def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
-        epsilon, delta = (_floored(rounded_down(decimal_sum([left]) / releases)) for left in self._left(costs))
-        return Allowance(epsilon, delta) if epsilon and (delta or not self.delta) else Allowance(0.0, 0.0)
+        """Return an equal part, for each of `releases`, of what `costs` leave; zeros if that is nothing."""
+        left = self._left(costs)
+        epsilon = _floored(rounded_down(decimal_sum([left.epsilon]) / releases))
+        delta = _floored(rounded_down(decimal_sum([left.delta]) / releases))
+        if not epsilon or (self.delta and not delta):
+            return Allowance(0.0, 0.0)
+        return Allowance(epsilon, delta)
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
+        """Return the largest spend that a run like `guarantee` could have after `costs`."""
         if guarantee.delta == 0:
             return Allowance(_floored(self._left(costs).epsilon), 0.0)
         return self.divide(costs, 1, guarantee.adjacency)
@@ -86,7 +103,9 @@ class SumBudget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RenyiBudget:
+class RenyiFilter:
+    """The filter that adds Renyi divergences of one `order`, up to the capacity that gives (epsilon, delta)."""
+
     epsilon: float
     delta: float
     order: float
@@ -96,11 +115,11 @@ class RenyiBudget:
 
     @classmethod
     def best_for(cls, epsilon: float, delta: float) -> Self:
-        """With the order that admits the most Gaussian releases, whose divergence grows as the order."""
+        """Return the filter whose order admits the most Gaussian releases, whose divergence grows as the order."""
         tilt, _ = minimise(
             lambda tilt: (rdp.convert(0.0, tilt, delta) - epsilon) / (tilt + 1),
-            rdp.SMALLEST_TILT,
-            rdp.LARGEST_TILT,
+            rdp.MIN_TILT,
+            rdp.MAX_TILT,
             precision=1e-3,
         )
         return cls(epsilon=epsilon, delta=delta, order=1 + float(f"{tilt:.3g}"))
@@ -115,10 +134,11 @@ class RenyiBudget:
         return [(self.order - 1) * 2 ** (index / 2) for index in range(_ORDERS_KEPT)]
 
     def divergences(self, guarantee: Guarantee) -> list[float]:
+        """Return what `guarantee` takes of the capacity at the filter's order, and then at higher orders."""
         return [_divergence(guarantee, tilt) + self._surcharge(guarantee) for tilt in self._tilts]
 
     def divergences_outside(self, epsilon: float, *, delta_left: float | None) -> list[float]:
-        """What to take from the capacity so that the rest is a filter for `epsilon` less, at only `delta_left`.
+        """Return what to take from the capacity to leave a filter for `epsilon` less, at only `delta_left`.
 
         The capacity is the budget's epsilon less log(1 / delta) / (order - 1), less a term of the order alone.
         A `delta_left` of None takes no delta.
@@ -130,21 +150,22 @@ class RenyiBudget:
         return [epsilon + math.log(self.delta / usable) / tilt if usable > 0 else math.inf for tilt in self._tilts]
 
     def _surcharge(self, guarantee: Guarantee) -> float:
-        """A chance of failure has no divergence, and is paid from the delta that the held-back capacity leaves unused.
+        """Return the capacity that pays for the failure probability of `guarantee`.
 
-        A release takes the same share of the capacity as of that delta, so one filter keeps both within bounds.
+        A failure has no divergence, and is paid from the delta that the held-back capacity leaves unused. A release
+        takes the same fraction of the capacity as of that delta, so one filter keeps both within bounds.
         """
         if guarantee.federation is None or not guarantee.federation.failure:
             # A threshold's failure has the same weight on both neighbours, and so counts once.
             return self.capacity * min(2.0, guarantee.failure / self._unused_delta) if guarantee.failure else 0.0
-        return self.capacity * share_of(self._unused_delta, guarantee.federation.failure, self.epsilon)
+        return self.capacity * fraction_for_failure(self._unused_delta, guarantee.federation.failure, self.epsilon)
 
     @property
     def _unused_delta(self) -> float:
         return self.delta * -math.expm1(-(self.order - 1) * self.capacity * _HELD_BACK / 2)
 
     def most_failure(self, epsilon: float) -> float:
-        """The chance of failure that adds little to the cost of a run at `epsilon`.
+        """Return the largest failure probability that adds little to the cost of a run at `epsilon`.
 
         It is part of a run's plan, so it must stay the same when a first charge changes the order.
         """
@@ -152,44 +173,52 @@ class RenyiBudget:
         return _floored(unused * _THRESHOLD_SURCHARGE * min(1.0, epsilon / self.epsilon) ** 2)
 
     def admits(self, costs: Sequence[Cost]) -> bool:
+        """Return whether `costs` together fit the capacity."""
         return self._left(costs) >= 0
 
     def used(self, costs: Sequence[Cost]) -> float:
+        """Return the fraction of the capacity that `costs` use."""
         return min(1.0, 1 - self._left(costs) / self.capacity)
 
     def spent(self, costs: Sequence[Cost]) -> Allowance:
-        """What `costs` would come to at the budget's delta, had they been planned together."""
+        """Return what `costs` would come to at the budget's delta, had they been planned together."""
         if not costs:
             return Allowance(0.0, 0.0)
         totals = map(math.fsum, zip(*(cost.divergences for cost in costs), strict=True))
         bounds = [rdp.convert(tilt * total, tilt, self.delta) for tilt, total in zip(self._tilts, totals, strict=True)]
         summed = total_of(costs)
-        return Allowance(max(0.0, min(*bounds, summed.epsilon if summed.delta <= self.delta else math.inf)), self.delta)
+        if summed.delta <= self.delta:
+            bounds.append(summed.epsilon)
+        return Allowance(max(0.0, min(bounds)), self.delta)
 
     def divide(self, costs: Sequence[Cost], releases: int, adjacency: str) -> Allowance:
+        """Return a spend at which `releases` more ordinary runs fit after `costs`; zeros if nothing is left."""
         if not costs and releases == 1:
             return Allowance(self.epsilon, self.delta)
-        share, tilt = self._left(costs) / releases, self.order - 1
+        capacity_each = self._left(costs) / releases
+        tilt = self.order - 1
 
         def epsilon_within(rate: float, steps: int) -> float:
-            def plan(multiplier: float) -> composition.Plan:
+            def plan(multiplier: float) -> composition.StepCounts:
                 return {(Poisson(rate=rate), Gaussian(noise_multiplier=multiplier)): steps}
 
-            multiplier = least_multiplier(lambda z: composition.log_moment(plan(z), adjacency, tilt) / tilt, share, 2.0)
-            return (
-                0.0
-                if multiplier == math.inf
-                else composition.plan_epsilon(plan(multiplier), self.delta, adjacency, "pld")
+            multiplier = find_multiplier(
+                lambda z: composition.log_moment(plan(z), adjacency, tilt) / tilt, capacity_each, 2.0
             )
+            if multiplier == math.inf:
+                return 0.0
+            return composition.plan_epsilon(plan(multiplier), self.delta, adjacency, "pld")
 
-        return self._allowance(min(epsilon_within(*run) for run in _ORDINARY_RUNS) if share > 0 else 0.0, self.delta)
+        if capacity_each <= 0:
+            return Allowance(0.0, 0.0)
+        return self._allowance(min(epsilon_within(rate, steps) for rate, steps in _ORDINARY_RUNS), self.delta)
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
-        """About the largest spend of a run that differs from `guarantee` only in its noise."""
+        """Return about the largest spend that fits, for a run that differs from `guarantee` only in its noise."""
         left = self._left(costs) - self._surcharge(guarantee)
         if left <= 0 or not costs:
             return self.divide(costs, 1, guarantee.adjacency)
-        factor = least_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
+        factor = find_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
         epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon
         return self._allowance(epsilon, guarantee.delta)
 
@@ -200,11 +229,11 @@ class RenyiBudget:
         return self.capacity - math.fsum(cost.divergences[0] for cost in costs)
 
 
-Budget = RenyiBudget | SumBudget
+PrivacyFilter = RenyiFilter | SumFilter
 
 
 def total_of(costs: Sequence[Cost | Allowance]) -> Allowance:
-    """The sum of the epsilons and the sum of the deltas, rounded up."""
+    """Return the sum of the epsilons and the sum of the deltas, rounded up."""
     epsilons = [cost.epsilon for cost in costs]
     epsilon = math.inf if math.inf in epsilons else rounded_up(decimal_sum(epsilons))
     return Allowance(epsilon, rounded_up(decimal_sum(cost.delta for cost in costs)))
@@ -219,18 +248,23 @@ def _divergence(guarantee: Guarantee, tilt: float) -> float:
 
 
 def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:
+    """Return `guarantee` with every noise multiplier times `factor`."""
+
     def scaled(events: Sequence[Event]) -> tuple[Event, ...]:
         return tuple(
             replace(e, noise=replace(e.noise, noise_multiplier=factor * e.noise.noise_multiplier)) for e in events
         )
 
     search = guarantee.search
-    search = search and replace(search, candidates=tuple(map(scaled, search.candidates)), beside=scaled(search.beside))
-    sites = tuple(replace(site, events=scaled(site.events)) for site in guarantee.sites)
-    federation = guarantee.federation and replace(guarantee.federation, sites=sites, shared_noise=None)
+    if search is not None:
+        search = replace(search, candidates=tuple(map(scaled, search.candidates)), beside=scaled(search.beside))
+    federation = guarantee.federation
+    if federation is not None:
+        sites = tuple(replace(site, events=scaled(site.events)) for site in federation.sites)
+        federation = replace(federation, sites=sites, shared_noise=None)
     return replace(guarantee, events=scaled(guarantee.events), search=search, federation=federation)
 
 
 def _floored(value: float) -> float:
-    """To four digits, so that the figure can be typed as it is printed, and still fits."""
+    """Round down to four digits, so that the figure can be typed as it is printed, and still fits."""
     return float(Context(prec=4, rounding=ROUND_FLOOR).create_decimal(repr(value)))

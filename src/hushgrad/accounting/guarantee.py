@@ -11,7 +11,7 @@ from hushgrad import checks
 from hushgrad.accounting import document, limits
 from hushgrad.accounting.composition import composed_epsilon, failure_of, plan_of
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Poisson
-from hushgrad.accounting.federation import AUDIENCES, Federation, Site
+from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.statement import statement
@@ -19,8 +19,9 @@ from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.errors import DataError, SettingError
 from hushgrad.version import __version__
 
-# Another platform or release may settle on another grid, which moves the bound by less than this.
-_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 5e-4, 1e-7
+# Another platform or version may choose another grid, which moves the bound by less than this.
+_RELATIVE_TOLERANCE = 5e-4
+_ABSOLUTE_TOLERANCE = 1e-7
 
 _INHERITED_VOID = "it builds on a release whose guarantee is void: "
 _SERVER_SEES_ALL = (
@@ -42,6 +43,8 @@ _cached_epsilon = lru_cache(maxsize=64)(composed_epsilon)
 class Guarantee:
     """An (epsilon, delta) guarantee. The events are the source of truth: epsilon is derived from them.
 
+    `str(guarantee)` is its statement in words. `Guarantee.read` opens a stored one and recomputes its epsilon.
+
     Attributes:
         events: Every noised release that is charged; after a search, those of the winning trial; in a federation
             whose sites add their own noise, those of one site.
@@ -55,12 +58,15 @@ class Guarantee:
         not_covered: What else the guarantee says nothing about.
         void: Why the guarantee does not hold, if it does not.
         weights_sha256: The hash of the released weights.
-        version: The release of Hushgrad that made the guarantee.
+        version: The version of Hushgrad that made the guarantee.
         run_id: 32 random hex digits, which name the run in ledgers and checkpoints.
         search: The search that chose this result, if one did. It is charged in place of `events`.
-        inherited: The earlier releases that this one builds on, each with only its own spend. See `after`.
+        inherited: Up to 256 earlier releases that this one builds on, each with only its own spend. See `after`.
         federation: How a federated run was arranged. Epsilon is then against readers of the model under central
             trust, and otherwise against the server.
+
+    Raises:
+        SettingError: A field is out of range, or the fields contradict each other.
     """
 
     events: tuple[Event, ...]
@@ -102,7 +108,7 @@ class Guarantee:
             self.federation.check(self.events, self.adjacency)
             at_sites = (event for site in self.sites for event in site.events)
             if failure_of([*self.events, *self.federation.reader_events, *at_sites]):
-                raise SettingError("A federation's events cannot have a chance of failure.")
+                raise SettingError("A federation's events cannot have a failure probability.")
         limits.instance("inherited", self.inherited, tuple, list)
         limits.settle(
             self,
@@ -116,7 +122,7 @@ class Guarantee:
         self._check_inherited()
 
     def _check_inherited(self) -> None:
-        limits.at_most("the number of inherited releases", len(self.inherited), limits.MOST_INHERITED)
+        limits.at_most("the number of inherited releases", len(self.inherited), limits.MAX_INHERITED)
         for earlier in self.inherited:
             limits.instance("each of inherited", earlier, Guarantee)
             if (earlier.unit, earlier.adjacency) != (self.unit, self.adjacency):
@@ -134,7 +140,7 @@ class Guarantee:
                 raise SettingError(f"A run cannot inherit from itself, but both have the run_id {self.run_id}.")
             if earlier.inherited or (earlier.void is not None and self.void is None):
                 raise SettingError("inherited must be flat, and void only if this guarantee is. Build it with after().")
-        if self._own_delta < limits.SMALLEST_DELTA and not (self._pure and self._own_delta == 0):
+        if self._own_delta < limits.MIN_DELTA and not (self._pure and self._own_delta == 0):
             raise SettingError(f"delta must be above the total of the inherited deltas, but is {self.delta!r}.")
 
     @property
@@ -168,11 +174,12 @@ class Guarantee:
 
     @property
     def failure(self) -> float:
-        """The part of this release's own delta that its thresholds take."""
+        """The part of this release's own delta that goes to the failure probability of count thresholds."""
         return failure_of(self.events if self.search is None else self.search.beside)
 
     @property
     def accountant(self) -> str:
+        """A description of how epsilon was bounded."""
         method = "the smaller of two upper bounds: privacy loss distribution (PLD) and Renyi (RDP)"
         if self.search is not None:
             method = "Renyi (RDP), with Papernot and Steinke's bound for the best of a random number of trials"
@@ -185,7 +192,9 @@ class Guarantee:
         if len(self.sites) > 1 or self.sites_per_person > 1:
             most = self.sites_per_person
             method += "; for the costliest site" if most == 1 else f"; bounded over any {most} sites together"
-        return method + ("; the inherited epsilons and deltas are added" if self.inherited else "")
+        if self.inherited:
+            method += "; the inherited epsilons and deltas are added"
+        return method
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -194,11 +203,12 @@ class Guarantee:
 
     @property
     def sites_per_person(self) -> int:
+        """The most sites at which one person may appear and be covered; 1 outside a federation."""
         return 1 if self.federation is None else self.federation.sites_per_person
 
     @property
     def against_readers(self) -> Self:
-        """What holds against anyone who sees the model after every round, and nothing else."""
+        """The guarantee against anyone who sees the model after every round, and nothing else."""
         if self.federation is None or self.federation.audience == "readers":
             return self
         federation = replace(self.federation, audience="readers", reader_events=())
@@ -208,13 +218,14 @@ class Guarantee:
         derived = replace(self, federation=federation, trust=self.trust if federation.shared_noise else _READERS_TRUST)
         if not self.federation.reader_events or self._own_delta == 0:
             return derived
-        events, federation = self.federation.reader_events, replace(federation, sites=())
+        events = self.federation.reader_events
+        federation = replace(federation, sites=())
         noisier = replace(self, events=events, federation=federation, trust=_NOISIER_FOR_READERS)
         return min(derived, noisier, key=lambda view: view.epsilon)
 
     @property
     def against_server(self) -> Self:
-        """What holds against whoever coordinates the run. If they are trusted, epsilon is infinite."""
+        """The guarantee against whoever coordinates the run. If they are trusted, its epsilon is infinite."""
         federation = self.federation
         if federation is not None and federation.binds == "server":
             return replace(self, federation=replace(federation, audience="server", reader_events=()))
@@ -228,16 +239,27 @@ class Guarantee:
             adjacency="replace" if self.adjacency == "replace" else "zero-out",
             trust=self.trust if federation is None else seen,
             search=None,
-            federation=federation and replace(federation, audience="server"),
+            federation=None if federation is None else replace(federation, audience="server"),
         )
 
     def views(self) -> dict[str, Self]:
-        """Both audiences' guarantees by their attributes' names, if this is a federated run's own."""
-        whole = self.federation is not None and self.federation.audience is None
-        return {name: getattr(self, name) for name in map("against_{}".format, AUDIENCES) if whole}
+        """Return `against_readers` and `against_server` by name; nothing unless this is a whole federated run's."""
+        if self.federation is None or self.federation.audience is not None:
+            return {}
+        return {"against_readers": self.against_readers, "against_server": self.against_server}
 
     def at_site(self, name: str) -> Self:
-        """The guarantee for the data of one site alone, which is what that site's own ledger is charged."""
+        """Narrow the guarantee to the data of one site.
+
+        Args:
+            name: The site's name.
+
+        Returns:
+            The guarantee that this site's own ledger is charged.
+
+        Raises:
+            SettingError: No site has that name.
+        """
         site = next((site for site in self.sites if site.name == name), None)
         if site is None or self.federation is None:
             raise SettingError(f"name must be that of one of the guarantee's sites, but is {name!r:.80}.")
@@ -245,13 +267,23 @@ class Guarantee:
         return replace(self, events=site.events, dataset_size=site.size, federation=alone)
 
     def after(self, earlier: "Guarantee") -> Self:
-        """This guarantee for a result that builds on `earlier`, such as by starting from its weights.
+        """Add the cost of a release that this result builds on, such as by starting from its weights.
 
         The later settings were chosen after seeing the earlier release, so the epsilons and deltas are summed.
+
+        Args:
+            earlier: The guarantee of that release.
+
+        Returns:
+            A guarantee that covers both. It is void if either is.
+
+        Raises:
+            SettingError: The two differ in unit or adjacency, or the earlier covers a person at fewer sites.
         """
         limits.instance("earlier", earlier, Guarantee)
         # A run that is reached along two lines of descent happened once.
-        added = [p for p in (*earlier.inherited, earlier.own) if p.run_id is None or p not in self.inherited]
+        parts = (*earlier.inherited, earlier.own)
+        added = [part for part in parts if part.run_id is None or part not in self.inherited]
         void = self.void
         if void is None and earlier.void is not None:
             void = earlier.void if earlier.void.startswith(_INHERITED_VOID) else _INHERITED_VOID + earlier.void
@@ -268,20 +300,70 @@ class Guarantee:
         return statement(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that strict JSON can hold: an infinite epsilon is None."""
-        return document.encode(self)
+        """Return the content of guarantee.json as plain data, in which an infinite epsilon is None."""
+        federation = {} if self.federation is None else {"federation": document.encode_federation(self.federation)}
+        return {
+            "format": document.FORMAT,
+            "format_version": self._oldest_format(),
+            "void": self.void,
+            "epsilon": document.encode_epsilon(self.epsilon),
+            "delta": self.delta,
+            "unit": self.unit,
+            "adjacency": self.adjacency,
+            "dataset_size": self.dataset_size,
+            "accountant": self.accountant,
+            "events": [document.encode_event(event) for event in self.events],
+            **self._view_summaries(),
+            **federation,
+            "search": None if self.search is None else document.encode_search(self.search),
+            "inherited": [earlier.to_dict() for earlier in self.inherited],
+            "trust": self.trust,
+            "initial_weights": self.initial_weights,
+            "public": list(self.public),
+            "not_covered": list(self.not_covered),
+            "weights_sha256": self.weights_sha256,
+            "run_id": self.run_id,
+            "version": self.version,
+        }
+
+    def _oldest_format(self) -> int:
+        new = self.failure or (self.search is not None and self.search.beside)
+        new = new or (self.federation is not None and self.federation.secure_sums)
+        return max([3 if new else 2, *(earlier._oldest_format() for earlier in self.inherited)])
+
+    def _view_summaries(self) -> dict[str, dict[str, object]]:
+        return {
+            name: {
+                "epsilon": document.encode_epsilon(view.epsilon),
+                "delta": view.delta,
+                "adjacency": view.adjacency,
+                "trust": view.trust,
+            }
+            for name, view in self.views().items()
+        }
 
     def to_json(self) -> str:
+        """Return the text of guarantee.json."""
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     @classmethod
     def from_dict(cls, data: object) -> Self:
-        """The guarantee in `data`. Raises DataError if it is malformed or understates its epsilon."""
+        """Rebuild a guarantee from plain data, and check the epsilon that it states.
+
+        Args:
+            data: What `to_dict` returned, in this or an earlier version.
+
+        Returns:
+            The guarantee, whose epsilon is recomputed from its events.
+
+        Raises:
+            DataError: The data is malformed, is in a newer format, or understates its epsilon.
+        """
         try:
             settings, views = document.decode(data, cls)
             settings["inherited"] = [cls.from_dict(earlier) for earlier in settings["inherited"]]
             guarantee = cls(**settings)
-            document.check_views(views, guarantee)
+            document.check_views(views, guarantee._view_summaries())
             claims = [(data, guarantee), *((views[name], view) for name, view in guarantee.views().items())]
             epsilons = [(document.stated_epsilon(claim), part.epsilon) for claim, part in claims]
         except (SettingError, OverflowError, RecursionError) as error:
@@ -296,11 +378,32 @@ class Guarantee:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """Rebuild a guarantee from the text of its file, as `from_dict` does from plain data.
+
+        Args:
+            text: The text of a guarantee.json.
+
+        Returns:
+            The guarantee.
+
+        Raises:
+            DataError: The text is not strict JSON, or `from_dict` refuses it.
+        """
         return cls.from_dict(document.parse(text))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """The guarantee in a JSON file, a release folder, or a run folder that holds `release/`."""
+        """Open a stored guarantee, and check the epsilon that it states.
+
+        Args:
+            path: A JSON file, a release folder, or a run folder that holds `release/`.
+
+        Returns:
+            The guarantee, whose epsilon is recomputed from its events.
+
+        Raises:
+            DataError: There is no guarantee at `path`, or it is malformed or understates its epsilon.
+        """
         limits.instance("path", path, str, os.PathLike)
         file, text = document.load(path)
         try:

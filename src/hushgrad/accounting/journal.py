@@ -33,11 +33,20 @@ class Journal(ABC):
     def _store(self, claimed: int) -> None: ...
 
     def claim(self, count: int, *, at_least: int = 0) -> range:
-        """Up to `count` further steps, stored before this returns; empty when none are left.
+        """Claim further steps. They are stored as taken before this returns.
 
-        `at_least` is the number known to have been taken, as by a checkpoint.
+        Args:
+            count: The most steps to claim.
+            at_least: The number of steps known to have been taken, as from a checkpoint.
+
+        Returns:
+            The indices of the steps that may now be taken; empty when none are left.
+
+        Raises:
+            DataError: The journal is damaged, or is for a run of another length.
         """
-        count, at_least = checks.count("count", count), checks.count("at_least", at_least, least=0)
+        count = checks.count("count", count)
+        at_least = checks.count("at_least", at_least, least=0)
         with self._file.locked():
             stored = self.claimed
             start = min(self.total, max(stored, at_least))
@@ -47,7 +56,14 @@ class Journal(ABC):
         return range(start, stop)
 
     def give_back(self, unused: range) -> None:
-        """Return the untaken end of a claim, once. It is lost if any later claim stands."""
+        """Refund the untaken end of a claim, once. It is lost if any later claim stands.
+
+        Args:
+            unused: The end of a range that `claim` returned.
+
+        Raises:
+            SettingError: `unused` is not such a range.
+        """
         if not isinstance(unused, range) or unused.step != 1 or unused.start < 0:
             raise SettingError(f"unused must be the end of a claimed range, but is {unused!r:.80}.")
         if unused:
@@ -77,7 +93,12 @@ class _FileJournal(Journal):
 
 
 class StepJournal(_FileJournal):
-    """A journal in a file of its own. A missing file counts as no steps."""
+    """A count of a run's steps in a file of its own, which hands out each step at most once.
+
+    Args:
+        path: The journal's file. A missing one counts as no steps.
+        total: The number of steps that the run was charged for.
+    """
 
     def __init__(self, path: str | os.PathLike[str], total: int) -> None:
         super().__init__(StoredFile(path, kind="step journal", version=1, decode=_counts), total)

@@ -1,4 +1,8 @@
-"""A ledger's file together with this machine's copy of its charges, so that an older file forgets none of them."""
+"""The ledger's file: its terms and entries, and how it is read and written.
+
+This machine keeps its own copy of the charges, which every read merges in. So a file that is restored from a backup
+forgets none of them.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from typing import Any, Self, TypeVar
 
 from hushgrad import checks
 from hushgrad.accounting import document, limits
-from hushgrad.accounting.filters import COMPOSITIONS, Budget, RenyiBudget, SumBudget
+from hushgrad.accounting.filters import COMPOSITIONS, PrivacyFilter, RenyiFilter, SumFilter
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.state import StateFile, StoredFile
 from hushgrad.accounting.wording import counted
@@ -31,16 +35,24 @@ Term = TypeVar("Term")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    """One release's own spend.
+class LedgerEntry:
+    """The charge for one release, without what that release inherits.
 
     Attributes:
-        charged_at: The date in UTC, as ISO 8601 text. Times would tell how long a search ran, and so its secret
-            number of trials.
-        steps_claimed, steps_total: The run's step journal, if it keeps one here.
+        charged_at: The date in UTC, as ISO 8601 text. Times would tell how long a search ran, and so its secret number
+            of trials.
+        note: The user's own description of the release.
+        run_id: The run that was charged, if it has an id.
+        weights_sha256: The hash of the released weights, if they existed when it was charged.
+        dataset_size: The public number of units.
+        epsilon: The release's cost, taken alone.
+        delta: The delta of that cost.
+        steps_claimed: The steps that the run may have taken, if it keeps its step journal here.
+        steps_total: The steps that this journal allows, or None if there is none.
         divergences: Under a Renyi filter, what it takes of the capacity at the ledger's order, then at higher ones.
-        events, search: What was charged, as in a guarantee's file. A search has no events, as it is charged
-            before its winner is known.
+        events: The events that were charged, as in a guarantee's file. A search has none, as it is charged before its
+            winner is known.
+        search: The search that was charged, as in a guarantee's file.
         federation: As in a guarantee's file. It is stored only for a federated run.
         plan_sha256: While only a run's preprocessing is charged, the hash of the plan that may extend the entry.
         spare_delta: The delta that covers such a run if it stops there. See `admission`.
@@ -70,23 +82,26 @@ class Entry:
         return self.plan_sha256 is not None
 
     def is_for(self, guarantee: Guarantee) -> bool:
-        """Whether the entry is for the same mechanisms as `guarantee`, however they are worded."""
+        """Return whether the entry is for the same mechanisms as `guarantee`, however they are worded."""
         charged = {"events": self.events, "search": self.search, "federation": self.federation}
         return (self.plan_sha256 or _mechanisms_sha256(charged)) == plan_sha256(guarantee)
 
     @property
     def steps_charged(self) -> int:
-        """The most that a journal may count: the events' steps, or a federation's rounds."""
+        """The most steps that a journal may count: those of the events, or a federation's rounds."""
         if self.is_partial:
             return 0
-        return max(sum(event["steps"] for event in self.events), self.federation["rounds"] if self.federation else 0)
+        steps = sum(event["steps"] for event in self.events)
+        rounds = self.federation["rounds"] if self.federation else 0
+        return max(steps, rounds)
 
     def encode(self) -> dict[str, Any]:
+        """Return the entry as it is stored."""
         return {key: value for key, value in vars(self).items() if key not in _OPTIONAL or value}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Book:
+class LedgerContents:
     """A ledger's terms and entries. `ledger_id` is random, and None in a ledger that began as format version 1."""
 
     ledger_id: str | None = None
@@ -97,33 +112,36 @@ class Book:
     order: float | None
     unit: str | None
     adjacency: str | None
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[LedgerEntry, ...] = ()
 
     @classmethod
     def decode(cls, *, entries: list[dict[str, Any]], **terms: Any) -> Self:
-        book = cls(entries=tuple(Entry(**entry) for entry in entries), **terms)
-        checks.choice("composition", book.composition, COMPOSITIONS)
-        limits.target(book.epsilon)
-        limits.delta(book.delta, pure=book.order is None)
-        return book
+        """Build the contents from the fields of a file, and check its terms."""
+        contents = cls(entries=tuple(LedgerEntry(**entry) for entry in entries), **terms)
+        checks.choice("composition", contents.composition, COMPOSITIONS)
+        limits.target(contents.epsilon)
+        limits.delta(contents.delta, pure=contents.order is None)
+        return contents
 
     def encode(self) -> dict[str, Any]:
+        """Return the fields to store."""
         return {**vars(self), "entries": [entry.encode() for entry in self.entries]}
 
     @property
     def identity(self) -> str:
-        """What all copies of this ledger share, and no other ledger has."""
+        """The name that all copies of this ledger have in common, and that no other ledger has."""
         return self.ledger_id or self.created_at
 
     @property
-    def budget(self) -> Budget:
+    def filter(self) -> PrivacyFilter:
+        """The privacy filter that decides which entries fit the budget."""
         if self.order is None:
-            return SumBudget(epsilon=self.epsilon, delta=self.delta)
-        return RenyiBudget(epsilon=self.epsilon, delta=self.delta, order=self.order)
+            return SumFilter(epsilon=self.epsilon, delta=self.delta)
+        return RenyiFilter(epsilon=self.epsilon, delta=self.delta, order=self.order)
 
-    def entry_for(self, guarantee: Guarantee, note: str) -> Entry:
-        """A new entry, at the filter's ordinary price."""
-        return Entry(
+    def entry_for(self, guarantee: Guarantee, note: str) -> LedgerEntry:
+        """Return a new entry for `guarantee`, at the filter's ordinary price."""
+        return LedgerEntry(
             charged_at=datetime.now(UTC).date().isoformat(),
             note=note,
             run_id=guarantee.run_id,
@@ -131,22 +149,24 @@ class Book:
             dataset_size=guarantee.dataset_size,
             epsilon=guarantee.epsilon,
             delta=guarantee.delta,
-            divergences=self.budget.divergences(guarantee),
+            divergences=self.filter.divergences(guarantee),
             **_charged_for(guarantee),
         )
 
-    def with_entry(self, entry: Entry) -> Self:
-        """This book with `entry` in place of the same run's, or else at the end."""
-        if (earlier := self.entry_of(entry.run_id)) is None:
+    def with_entry(self, entry: LedgerEntry) -> Self:
+        """Return a copy in which `entry` replaces the same run's entry, or else comes last."""
+        earlier = self.entry_of(entry.run_id)
+        if earlier is None:
             return replace(self, entries=(*self.entries, entry))
         return replace(self, entries=tuple(entry if each is earlier else each for each in self.entries))
 
-    def entry_of(self, run_id: str | None) -> Entry | None:
+    def entry_of(self, run_id: str | None) -> LedgerEntry | None:
+        """Return the entry of a run, or None if the run was never charged."""
         return next((entry for entry in self.entries if run_id is not None and entry.run_id == run_id), None)
 
 
 def plan_sha256(guarantee: Guarantee) -> str:
-    """A hash of the mechanisms that `guarantee` is charged for."""
+    """Return a hash of the mechanisms that `guarantee` is charged for."""
     return _mechanisms_sha256(_charged_for(guarantee))
 
 
@@ -159,43 +179,46 @@ def _mechanisms_sha256(charged: dict[str, Any]) -> str:
 def _charged_for(guarantee: Guarantee) -> dict[str, Any]:
     if guarantee.search is not None:
         return {"events": [], "search": document.encode_search(guarantee.search), "federation": None}
-    federation = guarantee.federation and document.encode_federation(guarantee.federation)
+    federation = None if guarantee.federation is None else document.encode_federation(guarantee.federation)
     return {"events": list(map(document.encode_event, guarantee.events)), "search": None, "federation": federation}
 
 
 def now() -> str:
+    """Return the time in UTC, as ISO 8601 text."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 class LedgerFile:
-    """Reads and writes a `Book`. A ledger is known by its identity, wherever a copy of it lies."""
+    """Reads and writes a ledger's contents. A ledger is known by its identity, wherever a copy of it lies."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+        self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=LedgerContents.decode)
         self.path = self._file.path
         self.name = self._file.name
-        self._copy: StateFile[Book] | None = None
+        self._copy: StateFile[LedgerContents] | None = None
         self._warned = False
 
-    def create(self, book: Book, *, mode: int | None = None) -> None:
-        """Store `book` with the given permissions, unless there is a file already."""
+    def create(self, contents: LedgerContents, *, mode: int | None = None) -> None:
+        """Store `contents` with the given permissions, unless there is a file already."""
         with self._file.locked():
             if self._file.read() is None:
-                self._file.write(book.encode(), mode=mode)
+                self._file.write(contents.encode(), mode=mode)
 
-    def read(self) -> Book | None:
-        """The file's book, with every charge and step that this machine has seen in any copy. None if no file."""
+    def read(self) -> LedgerContents | None:
+        """Return the contents, with every charge and step that this machine has seen in any copy; None if no file."""
         if self._copy is None:
-            if (first := self._file.read()) is None:
+            first = self._file.read()
+            if first is None:
                 return None
             self._copy = _copy_of(first.identity)
         # In the opposite order to `write`, so that a charge in between does not look like a lost one.
         remembered = self._copy.read()
-        book = self._file.read()
-        if book is None or remembered is None or book.identity != remembered.identity:
-            return book
-        joined = self._joined(book, remembered)
-        if (lost := len(joined.entries) - len(book.entries)) and not self._warned:
+        contents = self._file.read()
+        if contents is None or remembered is None or contents.identity != remembered.identity:
+            return contents
+        merged = self._merged(contents, remembered)
+        lost = len(merged.entries) - len(contents.entries)
+        if lost and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{self.name} lacks {counted(lost, 'charge')} made to it on this machine, so it is a copy or was "
@@ -203,7 +226,7 @@ class LedgerFile:
                 UtilityWarning,
                 stacklevel=2,
             )
-        return joined
+        return merged
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -215,32 +238,32 @@ class LedgerFile:
                 with self._copy.locked():
                     yield
 
-    def write(self, book: Book) -> None:
-        """Store `book` durably. Call it while `locked`."""
-        self._file.write(book.encode())
+    def write(self, contents: LedgerContents) -> None:
+        """Store `contents` durably. Call it while `locked`."""
+        self._file.write(contents.encode())
         if self._copy is not None:
-            entries = tuple(replace(entry, note=_RECOVERED_NOTE) for entry in book.entries)
-            self._copy.write(replace(book, entries=entries).encode())
+            entries = tuple(replace(entry, note=_RECOVERED_NOTE) for entry in contents.entries)
+            self._copy.write(replace(contents, entries=entries).encode())
 
-    def _joined(self, book: Book, remembered: Book) -> Book:
-        """`book` with what only `remembered` holds."""
-        unit = self._agreed("unit", book.unit, remembered.unit)
-        adjacency = self._agreed("adjacency", book.adjacency, remembered.adjacency)
-        if _precedes(book, remembered):
+    def _merged(self, contents: LedgerContents, remembered: LedgerContents) -> LedgerContents:
+        """Return `contents` with what only the machine's copy, `remembered`, holds."""
+        unit = self._agreed("unit", contents.unit, remembered.unit)
+        adjacency = self._agreed("adjacency", contents.adjacency, remembered.adjacency)
+        if _precedes(contents, remembered):
             order = remembered.order
-        elif _precedes(remembered, book):
-            order = book.order
+        elif _precedes(remembered, contents):
+            order = contents.order
         else:
-            order = self._agreed("order", book.order, remembered.order)
+            order = self._agreed("order", contents.order, remembered.order)
         runs = {entry.run_id: entry for entry in remembered.entries if entry.run_id is not None}
-        entries = [_further_on(entry, runs.get(entry.run_id or "", entry)) for entry in book.entries]
-        unmatched = Counter(map(_identity, book.entries))
+        entries = [_further_on(entry, runs.get(entry.run_id or "", entry)) for entry in contents.entries]
+        unmatched = Counter(map(_identity, contents.entries))
         for entry in remembered.entries:
             identity = _identity(entry)
             unmatched[identity] -= 1
             if unmatched[identity] < 0:
                 entries.append(entry)
-        return replace(book, entries=tuple(entries), unit=unit, adjacency=adjacency, order=order)
+        return replace(contents, entries=tuple(entries), unit=unit, adjacency=adjacency, order=order)
 
     def _agreed(self, name: str, own: Term, remembered: Term) -> Term:
         """The value of a term of the ledger, which either copy may have left open."""
@@ -252,15 +275,15 @@ class LedgerFile:
         return remembered if own is None else own
 
 
-def remember_owner(book: Book, owner: str) -> None:
-    """Record on this machine that `book` is the ledger of `owner`."""
+def remember_owner(contents: LedgerContents, owner: str) -> None:
+    """Record on this machine that `contents` is the ledger of `owner`."""
     record = _owner_record(owner)
     with record.locked():
-        record.write({"identity": book.identity})
+        record.write({"identity": contents.identity})
 
 
-def book_of_owner(owner: str) -> Book | None:
-    """This machine's copy of the ledger that `owner` last used, if it has one."""
+def contents_of_owner(owner: str) -> LedgerContents | None:
+    """Return this machine's copy of the ledger that `owner` last used, or None."""
     identity = _owner_record(owner).read()
     return None if identity is None else _copy_of(identity).read()
 
@@ -269,24 +292,29 @@ def _owner_record(owner: str) -> StateFile[str]:
     return StateFile(owner, kind="ledger owner", version=1, decode=lambda identity: str(identity))
 
 
-def _copy_of(identity: str) -> StateFile[Book]:
-    return StateFile(identity, kind="ledger", version=FORMAT_VERSION, decode=Book.decode)
+def _copy_of(identity: str) -> StateFile[LedgerContents]:
+    return StateFile(identity, kind="ledger", version=FORMAT_VERSION, decode=LedgerContents.decode)
 
 
-def _identity(entry: Entry) -> object:
+def _identity(entry: LedgerEntry) -> object:
     """What the same charge has in common in two copies. Charges with no run id can only be told by their cost."""
     return entry.run_id or (entry.charged_at, entry.weights_sha256, entry.epsilon, entry.delta)
 
 
-def _precedes(book: Book, other: Book) -> bool:
-    """Whether `other` holds a whole first charge that `book` does not yet. Such a charge can change the Renyi order."""
-    if not book.entries:
+def _precedes(contents: LedgerContents, other: LedgerContents) -> bool:
+    """Whether `other` holds a whole first charge that `contents` lacks. Such a charge can change the Renyi order."""
+    if not contents.entries:
         return True
-    extended = other.entry_of(book.entries[0].run_id)
-    return len(book.entries) == 1 and book.entries[0].is_partial and extended is not None and not extended.is_partial
+    extended = other.entry_of(contents.entries[0].run_id)
+    return (
+        len(contents.entries) == 1
+        and contents.entries[0].is_partial
+        and extended is not None
+        and not extended.is_partial
+    )
 
 
-def _further_on(entry: Entry, other: Entry) -> Entry:
+def _further_on(entry: LedgerEntry, other: LedgerEntry) -> LedgerEntry:
     """Of two copies of one run's entry, the one that has spent more, with the note of the first."""
     further = max(entry, other, key=lambda each: (not each.is_partial, each.steps_claimed))
     return replace(further, note=entry.note, result_sha256=entry.result_sha256 or other.result_sha256)

@@ -16,49 +16,59 @@ ROUND_OFF = 4 * sys.float_info.epsilon
 
 
 def log_sum_exp(terms: Floats) -> float:
+    """Return log(sum(exp(terms))) without overflow."""
     largest = float(terms.max())
     # Raising negligible terms errs upwards, and keeps `exp` off its slow subnormal path.
     return largest + math.log(np.exp(np.maximum(terms - largest, -700.0)).sum())
 
 
 def decimal_sum(values: Iterable[float]) -> Fraction:
-    """The exact sum of finite `values` as they are written, so that ten of 1e-6 make 1e-5."""
+    """Return the exact sum of finite `values` as they are written, so that ten of 1e-6 make 1e-5."""
     with localcontext(prec=MAX_PREC):
         return Fraction(sum(Decimal(repr(float(value))) for value in values))
 
 
 def rounded_up(exact: Fraction) -> float:
+    """Return the nearest float that, as it is written, is at least `exact`."""
     nearest = float(exact)
     return nearest if Fraction(repr(nearest)) >= exact else math.nextafter(nearest, math.inf)
 
 
 def rounded_down(exact: Fraction) -> float:
+    """Return the nearest float that, as it is written, is at most `exact`."""
     return 0.0 - rounded_up(-exact)
 
 
 def bisect(holds: Callable[[float], bool], *, good: float, bad: float) -> float:
-    """The value nearest to `bad` at which `holds` was seen to be true, or else `good`."""
+    """Return the value nearest to `bad` at which `holds` was seen to be true, or else `good`."""
     for _ in range(60):
         middle = (good + bad) / 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
+        if holds(middle):
+            good = middle
+        else:
+            bad = middle
     return good
 
 
 def minimise(function: Callable[[float], float], low: float, high: float, *, precision: float) -> tuple[float, float]:
-    """The argument and value at the bottom of a function with one valley, to a relative `precision`.
+    """Return the argument and value at the bottom of a function with one valley, to a relative `precision`.
 
     This is a golden-section search on a logarithmic scale. Every caller minimises over a family of valid
     bounds, so missing the bottom costs tightness and never correctness.
     """
     golden = (3 - math.sqrt(5)) / 2
-    near, far = math.log(low), math.log(high)
+    near = math.log(low)
+    far = math.log(high)
     best = near + golden * (far - near)
     lowest = function(math.exp(best))
     while abs(far - near) > precision:
         probe = best + golden * (far - best)
         value = function(math.exp(probe))
         if value < lowest:
-            near, best, lowest = best, probe, value
+            near = best
+            best = probe
+            lowest = value
         else:
-            near, far = probe, near
+            far = near
+            near = probe
     return math.exp(best), lowest

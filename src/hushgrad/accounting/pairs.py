@@ -1,6 +1,8 @@
 """Dominating pairs: two distributions, P and Q, as easy to tell apart as any neighbouring outputs of a step.
 
-The privacy loss of an outcome is log(P/Q). The accountants know a mechanism only through `Pair`.
+The privacy loss of an outcome is log(P/Q). The accountants know a mechanism only through `Pair`, whose
+methods each pair here has: `GaussianPair` for Poisson sampling, `SymmetricPair` for batches of a fixed size, and
+`PurePair` for Laplace noise.
 """
 
 import math
@@ -13,8 +15,8 @@ from scipy.special import log_ndtr, ndtri
 
 from hushgrad.accounting.numerics import ROUND_OFF, Floats, log_sum_exp
 
-MOST_NODES = 50_000
-NEGLIGIBLE_DEVIATIONS = 13.0
+MAX_NODES = 50_000
+NEGLIGIBLE_STDS = 13.0
 
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
@@ -28,14 +30,16 @@ class Masses(NamedTuple):
 
 
 class Pair(Protocol):
+    """What the accountants need to know of one step's two distributions."""
+
     def loss_range(self, tail: float) -> tuple[float, float]:
-        """Losses below and above which P has a mass of about `tail` at most."""
+        """Return the losses below and above which P has a mass of about `tail` at most."""
 
     def masses(self, losses: Floats) -> tuple[Masses, Masses]:
-        """P and Q on the n + 1 intervals into which n increasing losses cut the line."""
+        """Return P and Q on the n + 1 intervals into which n increasing losses cut the line."""
 
     def log_moment(self, tilt: float) -> float:
-        """An upper bound on log E_P[exp(tilt * loss)]: `tilt` times the Renyi divergence at `tilt` + 1."""
+        """Return an upper bound on log E_P[exp(tilt * loss)]: `tilt` times the Renyi divergence at `tilt` + 1."""
 
 
 # Each pair with the number of steps that it dominates.
@@ -88,21 +92,22 @@ class GaussianPair:
         # The integrand is analytic in a strip, where the trapezoid rule converges exponentially. This
         # spacing resolves its sharpest bend, and leaves an error near exp(-40), far below round-off.
         spacing = 0.4 / math.sqrt(1 + self.shift**2 * (1 + (tilt / 4 if self.down else 0)))
-        separation = self.shift * ((self.up > 0) + (self.down > 0))
+        separation = self.shift * (int(self.up > 0) + int(self.down > 0))
         last_peak = self.shift + tilt * separation
-        nodes = math.ceil((last_peak + 2 * NEGLIGIBLE_DEVIATIONS) / spacing)
+        nodes = math.ceil((last_peak + 2 * NEGLIGIBLE_STDS) / spacing)
         weight = max(self.up, self.down)
-        if nodes > MOST_NODES or weight == 1:
+        if nodes > MAX_NODES or weight == 1:
             return mixed_log_moment(weight, separation, tilt)
-        outcomes = np.arange(nodes + 1) * spacing - NEGLIGIBLE_DEVIATIONS
-        log_p, log_q = self.log_ratio(self.up, outcomes), self.log_ratio(self.down, -outcomes)
+        outcomes = np.arange(nodes + 1) * spacing - NEGLIGIBLE_STDS
+        log_p = self.log_ratio(self.up, outcomes)
+        log_q = self.log_ratio(self.down, -outcomes)
         exponent = outcomes**2 / 2
         error = ROUND_OFF * (16 + exponent + (tilt + 1) * (1 + np.abs(log_p) + np.abs(log_q)))
         terms = log_p + tilt * (log_p - log_q) - exponent + error
         return log_sum_exp(terms) + math.log(spacing / math.sqrt(2 * math.pi))
 
     def log_ratio(self, weight: float, outcomes: Floats) -> Floats:
-        """The log density of (1 - weight) N(0, 1) + weight N(shift, 1), relative to N(0, 1)."""
+        """Return the log density of (1 - weight) N(0, 1) + weight N(shift, 1), relative to N(0, 1)."""
         if weight == 0:
             return np.zeros_like(outcomes)
         moved = math.log(weight) + self.shift * (outcomes - self.shift / 2)
@@ -117,7 +122,8 @@ class GaussianPair:
         with np.errstate(divide="ignore", invalid="ignore"):
             log_a = np.log(self.up) - self.shift**2 / 2
             log_c = np.log(self.down) - self.shift**2 / 2 + losses
-            plus, minus = losses + _log_complement(self.down), _log_complement(self.up)
+            plus = losses + _log_complement(self.down)
+            minus = _log_complement(self.up)
             log_half_b = np.maximum(plus, minus) + np.log(-np.expm1(-np.abs(plus - minus)) / 2)
             log_sum = np.logaddexp(log_half_b, np.logaddexp(2 * log_half_b, log_a + log_c) / 2)
             log_y = np.where(plus > minus, log_sum - log_a, log_c - log_sum)
@@ -126,7 +132,7 @@ class GaussianPair:
 
 
 def mixed_log_moment(weight: float, separation: float, tilt: float) -> float:
-    """A moment is jointly convex in (P, Q), so it is at most the mixture of the parts' moments."""
+    """Return the log of the mixture of the parts' moments, a bound since a moment is jointly convex in (P, Q)."""
     unsampled = tilt * (tilt + 1) * separation**2 / 2
     return float(np.logaddexp(_log_complement(weight), math.log(weight) + unsampled)) + ROUND_OFF * (1 + unsampled)
 
@@ -138,7 +144,8 @@ def _log_complement(weight: float) -> float:
 def _normal_intervals(edges: Floats) -> Floats:
     """Two rows: the standard normal's log mass between edges, and the log of the tail it was cut from."""
     tails = log_ndtr(-np.abs(edges))
-    larger, smaller = np.maximum(tails[:-1], tails[1:]), np.minimum(tails[:-1], tails[1:])
+    larger = np.maximum(tails[:-1], tails[1:])
+    smaller = np.minimum(tails[:-1], tails[1:])
     across_zero = (edges[:-1] < 0) & (edges[1:] > 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         log_mass = larger + np.log(-np.expm1(smaller - larger))
@@ -149,7 +156,10 @@ def _normal_intervals(edges: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class PurePair:
-    """Two outcomes, whose losses are `epsilon` and its negative."""
+    """Randomised response: two outcomes, whose losses are `epsilon` and its negative.
+
+    It dominates every release that has that pure epsilon (Kairouz, Oh and Viswanath, 2015).
+    """
 
     epsilon: float
 
@@ -177,7 +187,8 @@ class PurePair:
 class SymmetricPair:
     """The least pair that dominates `one_sided`, a mixture against a normal, in both orders.
 
-    Its positive losses are those of `one_sided`, its negative ones their mirror image, and the rest lies at 0.
+    It is for a step whose direction can change from one step to the next (Dong, Roth and Su, 2022). Its positive losses
+    are those of `one_sided`, its negative ones their mirror image, and the rest lies at 0.
     """
 
     one_sided: GaussianPair
@@ -196,16 +207,18 @@ class SymmetricPair:
 
     def log_moment(self, tilt: float) -> float:
         """With r = P/Q of `one_sided`, the moment is 1 + E_Q[(r^(tilt + 1) - 1) (1 - r^-tilt)] over r > 1."""
-        shift, rate = self.one_sided.shift, self.one_sided.up
+        shift = self.one_sided.shift
+        rate = self.one_sided.up
         # The integrand is analytic within pi / shift of the line, so on panels this narrow the error of
         # Gauss-Legendre quadrature is far below the margin added to each term.
         half_width = 1 / math.hypot(1, shift)
-        panels = math.ceil((shift * (tilt + 0.5) + NEGLIGIBLE_DEVIATIONS) / (2 * half_width))
-        if panels * len(_NODES) > MOST_NODES:
+        panels = math.ceil((shift * (tilt + 0.5) + NEGLIGIBLE_STDS) / (2 * half_width))
+        if panels * len(_NODES) > MAX_NODES:
             return mixed_log_moment(rate, shift, tilt)
         outcomes = shift / 2 + half_width * (2 * np.arange(panels)[:, None] + 1 + _NODES)
         loss = self.one_sided.log_ratio(rate, outcomes) + ROUND_OFF * rate
-        exponent, raised = outcomes**2 / 2, (tilt + 1) * loss
+        exponent = outcomes**2 / 2
+        raised = (tilt + 1) * loss
         terms = raised + np.log(np.expm1(-raised) * np.expm1(-tilt * loss) * _WEIGHTS) - exponent
         terms += 1e-10 + 16 * ROUND_OFF * (exponent + raised)
         return float(np.logaddexp(0.0, log_sum_exp(terms) + math.log(half_width / math.sqrt(2 * math.pi))))

@@ -1,4 +1,4 @@
-"""The public constants of a run, settled before any record is read."""
+"""The public constants of a run, which are fixed before any record is read."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,33 @@ from typing import Self
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits
-from hushgrad.accounting.calibration import Side, joint_epsilon, least_noise
+from hushgrad.accounting.calibration import SideQuery, joint_epsilon, least_noise
 from hushgrad.accounting.events import ADJACENCIES, Sampler, sampler_named
-from hushgrad.accounting.reserves import FAILURE_SHARE, Reserve
+from hushgrad.accounting.reserves import FAILURE_FRACTION, Reserve
 from hushgrad.errors import DataError, SettingError
 
-SIDE_SHARE = 0.05
+DEFAULT_SIDE_FRACTION = 0.05
 _DEFAULT_EPOCHS = 20
 _DEFAULT_STEPS_PER_EPOCH = 30
-_DEFAULT_BATCH_RANGE = 64, 4096
+_MIN_DEFAULT_BATCH = 64
+_MAX_DEFAULT_BATCH = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`size` and `batch_size` count units.
+    """The sizes, length and noise of a run. `Plan.resolve` makes one from a user's settings.
 
-    The `side_releases` are Gaussian releases on all the data (Poisson sampling at rate 1), such as validation
-    checks, each with `side_noise_multiplier`. The `reserves` are for queries before and after the steps.
+    Attributes:
+        size: The public number of units.
+        batch_size: The expected number of units in a step.
+        steps: The number of steps.
+        noise_multiplier: The standard deviation of each step's noise, in multiples of the clipping norm.
+        delta: The delta at which epsilon is stated.
+        adjacency: "add-remove", "zero-out" or "replace".
+        sampling: "poisson" or "fixed".
+        side_releases: The number of Gaussian releases on all the data, such as validation checks.
+        side_noise_multiplier: The noise multiplier of each of those, or None if there are none.
+        reserves: The parts of the budget for queries before and after the steps.
     """
 
     size: int
@@ -40,25 +50,33 @@ class Plan:
 
     @property
     def sample_rate(self) -> float:
+        """The probability that a unit joins a step."""
         return self.batch_size / self.size
 
     @property
     def sampler(self) -> Sampler:
+        """The sampling of the steps, as the accountant describes it."""
         return sampler_named(self.sampling, self.sample_rate)
 
     def reserve(self, purpose: str) -> Reserve:
+        """Return the reserve for `purpose`, which the plan must have."""
         return next(reserve for reserve in self.reserves if reserve.purpose == purpose)
 
     def epsilon_after(self, steps: int) -> float:
-        """The cost of the first `steps` steps and all that is beside them. Short of the end, a progress figure."""
-        taken = self.sampler, self.noise_multiplier, limits.steps(steps)
-        return joint_epsilon(*taken, self._sides, self.delta, self.adjacency, "pld")
+        """Return the cost of the first `steps` steps, the side releases and the reserves.
+
+        Short of the last step it is only a progress figure: the guarantee is for the whole plan.
+        """
+        steps = limits.steps(steps)
+        return joint_epsilon(self.sampler, self.noise_multiplier, steps, self._sides, self.delta, self.adjacency, "pld")
 
     @property
-    def _sides(self) -> tuple[Side, ...]:
+    def _sides(self) -> tuple[SideQuery, ...]:
         sides = [(self.side_releases, self.side_noise_multiplier, 0.0)]
         sides += [(1, reserve.noise_multiplier, reserve.failure) for reserve in self.reserves]
-        return tuple(Side(count, multiplier, failure) for count, multiplier, failure in sides if multiplier is not None)
+        return tuple(
+            SideQuery(count, multiplier, failure) for count, multiplier, failure in sides if multiplier is not None
+        )
 
     @classmethod
     def resolve(
@@ -75,13 +93,36 @@ class Plan:
         adjacency: str | None = None,
         sampling: str = "poisson",
         side_releases: int = 0,
-        side_share: float = SIDE_SHARE,
+        side_share: float = DEFAULT_SIDE_FRACTION,
         reserves: Sequence[Reserve] = (),
     ) -> Self:
-        """Check the settings and fill in the rest. With `dataset_size`, nothing depends on the true `size`.
+        """Check a run's settings, fill in the defaults, and calibrate the noise.
 
-        The side releases take about `side_share` of the budget, measured in squared Gaussian shift: out of
-        `epsilon`, or on top of what `noise_multiplier` costs. So does each of `reserves` take its share.
+        Parts of the budget are measured in squared Gaussian shift. They come out of `epsilon`, or on top of what
+        `noise_multiplier` costs.
+
+        Args:
+            size: The true number of units. With `dataset_size`, nothing depends on it.
+            epsilon: The budget. Give this or `noise_multiplier`.
+            noise_multiplier: The noise of each step, in multiples of the clipping norm.
+            delta: Below 1/N for N units. By default the smaller of 1e-5 and 1/(10 N).
+            epochs: The expected number of passes over the data; by default 20. Give this or `steps`.
+            steps: The number of steps.
+            batch_size: The expected number of units in a step. By default N/30, kept between 64 and 4,096, and at most
+                N.
+            dataset_size: A declared, public number of units.
+            adjacency: By default "add-remove" with a `dataset_size`, and "zero-out" without. It may be "replace".
+            sampling: "poisson" or "fixed".
+            side_releases: The number of Gaussian releases on all the data.
+            side_share: About the fraction of the budget that those take together.
+            reserves: Further parts of the budget to set aside.
+
+        Returns:
+            The plan, with the noise of its steps, side releases and reserves filled in.
+
+        Raises:
+            SettingError: A setting is out of range or contradicts another, or no noise reaches `epsilon`.
+            DataError: `size` is 0 and no `dataset_size` is declared.
         """
         if (epsilon is None) == (noise_multiplier is None):
             raise SettingError(
@@ -98,8 +139,8 @@ class Plan:
         delta = delta_for(size, delta)
         sampler = sampler_named(sampling, batch_size / size)
         releases = limits.steps(side_releases, name="side_releases")
-        share = checks.number("side_share", side_share, "above 0 and below 1", lambda x: 0 < x < 1)
-        set_aside = share * bool(releases) + sum(reserve.share for reserve in reserves)
+        fraction = checks.number("side_share", side_share, "above 0 and below 1", lambda x: 0 < x < 1)
+        set_aside = (fraction if releases else 0.0) + sum(reserve.share for reserve in reserves)
         if set_aside >= 1:
             raise SettingError(
                 f"The shares of validation and of other queries add up to {set_aside:.3g}. Keep below 1."
@@ -117,10 +158,12 @@ class Plan:
             if not set_aside:
                 return plan
             whole = whole_multiplier(plan.epsilon_after(steps), delta, adjacency) * math.sqrt(1 - set_aside)
-            return plan._setting_aside(whole, releases, share, reserves)
-        target, delta, steps = limits.target(epsilon), limits.delta(delta), limits.steps(steps)
+            return plan._with_side_noise(whole, releases, fraction, reserves)
+        target = limits.target(epsilon)
+        delta = limits.delta(delta)
+        steps = limits.steps(steps)
         if set_aside:
-            plan = plan._setting_aside(whole_multiplier(target, delta, adjacency), releases, share, reserves)
+            plan = plan._with_side_noise(whole_multiplier(target, delta, adjacency), releases, fraction, reserves)
         least = least_noise(
             target=target,
             delta=delta,
@@ -132,19 +175,23 @@ class Plan:
         )
         return replace(plan, noise_multiplier=_multiplier(least))
 
-    def _setting_aside(self, whole: float, releases: int, share: float, reserves: Sequence[Reserve]) -> Self:
-        def settled(reserve: Reserve) -> Reserve:
+    def _with_side_noise(self, whole: float, releases: int, fraction: float, reserves: Sequence[Reserve]) -> Self:
+        """Return the plan with the noise of its side releases and reserves, given the `whole_multiplier`."""
+
+        def calibrated(reserve: Reserve) -> Reserve:
             if reserve.noise_multiplier is not None:
                 return reserve
-            failure = min(reserve.most_failure, float(f"{FAILURE_SHARE * self.delta:.3g}"))
+            failure = min(reserve.most_failure, float(f"{FAILURE_FRACTION * self.delta:.3g}"))
             return replace(reserve, noise_multiplier=whole / math.sqrt(reserve.share), failure=failure)
 
-        side = whole * math.sqrt(releases / share) if releases else None
-        return replace(self, side_releases=releases, side_noise_multiplier=side, reserves=tuple(map(settled, reserves)))
+        side = whole * math.sqrt(releases / fraction) if releases else None
+        return replace(
+            self, side_releases=releases, side_noise_multiplier=side, reserves=tuple(map(calibrated, reserves))
+        )
 
 
 def whole_multiplier(epsilon: float, delta: float, adjacency: str) -> float:
-    """The noise multiplier of one Gaussian release that would take the whole budget."""
+    """Return the noise multiplier of one Gaussian release that would take the whole budget."""
     return (2 if adjacency == "replace" else 1) / analytic.shift_for(min(epsilon, 1e6), delta)
 
 
@@ -153,13 +200,14 @@ def _multiplier(value: object) -> float:
 
 
 def delta_for(size: int, delta: float | None) -> float:
-    """`delta` if it suits `size` units, or the default if it is None."""
+    """Return `delta`, or the default if it is None. Raise SettingError unless it suits `size` units."""
     limit = f"above 0 and below 1/N = {1 / size:.3g}, at which a run could publish all of one unit's data"
     delta = min(1e-5, 1 / (10 * size)) if delta is None else delta
     return checks.number("delta", delta, limit, lambda x: 0 < x < 1 / size)
 
 
 def steps_for(epochs: float, sample_rate: Fraction) -> int:
+    """Return the number of steps that make `epochs` expected passes over the data, rounded up."""
     # Through text, so that 0.1 means a tenth and not the float just above it, which could add a step.
     return math.ceil(Fraction(str(checks.positive("epochs", epochs))) / sample_rate)
 
@@ -178,8 +226,7 @@ def _adjacency(adjacency: str | None, *, declared: bool) -> str:
 
 def _batch_size(batch_size: int | None, size: int) -> int:
     if batch_size is None:
-        least, most = _DEFAULT_BATCH_RANGE
-        return min(size, most, max(least, size // _DEFAULT_STEPS_PER_EPOCH))
+        return min(size, _MAX_DEFAULT_BATCH, max(_MIN_DEFAULT_BATCH, size // _DEFAULT_STEPS_PER_EPOCH))
     if checks.count("batch_size", batch_size) > size:
         raise SettingError(f"batch_size must be at most the number of units in the data, {size}, but is {batch_size}.")
     return int(batch_size)

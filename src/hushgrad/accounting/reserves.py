@@ -6,8 +6,9 @@ from typing import Self
 from hushgrad import checks
 from hushgrad.accounting.events import ClippedSum, Event, Gaussian, Poisson
 
-PREPROCESSING, FINISHING = "preprocessing", "finishing"
-FAILURE_SHARE = 0.1
+PREPROCESSING = "preprocessing"
+FINISHING = "finishing"
+FAILURE_FRACTION = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +19,11 @@ class Reserve:
     shifts never add up to more than a fixed total are as private as one release of that total.
 
     Attributes:
-        share: The part of the run's budget, measured in squared Gaussian shift.
-        most_failure: A limit on `failure`, which is otherwise a tenth of delta. 0 rules out thresholds.
-        noise_multiplier: None until a plan has settled it and `failure`. Later plans then keep both.
-        failure: The chance, charged to delta, that a threshold lets a token pass because of one unit.
+        purpose: What the queries are for, such as "preprocessing".
+        share: The fraction of the run's budget, measured in squared Gaussian shift.
+        most_failure: A limit on `failure`, which is otherwise a tenth of delta. 0 rules out count thresholds.
+        noise_multiplier: None until a plan has calibrated it and `failure`. Later plans then keep both.
+        failure: The probability, charged to delta, that a count threshold lets a token pass because of one unit.
     """
 
     purpose: str
@@ -35,11 +37,12 @@ class Reserve:
 
     @property
     def unsettled(self) -> Self:
-        """The same share of another budget."""
+        """This reserve without its calibration, to take the same fraction of another budget."""
         return replace(self, noise_multiplier=None, failure=0.0)
 
     @property
     def event(self) -> Event:
+        """The event that pays for all the queries. The reserve must have been calibrated by a plan."""
         assert self.noise_multiplier is not None
         thresholds = (
             "a histogram counts one secretly drawn example of each unit, and shows a value only if two units hold it "

@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from hushgrad import checks
 from hushgrad.accounting import composition, limits, rdp
-from hushgrad.accounting.calibration import least_multiplier
-from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson
+from hushgrad.accounting.calibration import find_multiplier
+from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson, Sampler
 from hushgrad.accounting.numerics import ROUND_OFF, bisect, minimise
 from hushgrad.accounting.plan import Plan
 from hushgrad.errors import SettingError
 
-GEOMETRIC, LOGARITHMIC = 1.0, 0.0
+GEOMETRIC = 1.0
+LOGARITHMIC = 0.0
 
 _UNDESCRIBED = ClippedSum(
     contribution="each unit's contribution, in multiples of the candidate's threshold",
@@ -33,10 +34,14 @@ class Search:
     all trials but the best.
 
     Attributes:
-        mean_trials: The mean of the number of trials, which is truncated negative binomial.
-        candidates: For each setting that may be drawn, all that one trial releases, its score included.
-        shape: 1 for a geometric number of trials; 0 for a logarithmic one, which is cheaper and more often 1.
+        mean_trials: The mean of the number of trials, which is truncated negative binomial: above 1, up to 1000.
+        candidates: For each of up to 1000 settings that may be drawn, all that one trial releases, its score included.
+        shape: 1 for a geometric number of trials; 0 for a logarithmic one, which is cheaper and more often 1. It may
+            be from 0 to 10.
         beside: What is released once, and not by each trial: preprocessing before, or a query on the winner.
+
+    Raises:
+        SettingError: A field is out of range, a candidate is empty, or a trial has a failure probability.
     """
 
     mean_trials: float
@@ -46,11 +51,11 @@ class Search:
 
     def __post_init__(self) -> None:
         limits.instance("candidates", self.candidates, tuple, list)
-        limits.at_most("the number of candidates", len(self.candidates), limits.MOST_CANDIDATES)
+        limits.at_most("the number of candidates", len(self.candidates), limits.MAX_CANDIDATES)
         if not self.candidates or not all(map(composition.plan_of, self.candidates)):
             raise SettingError("candidates must hold at least one list of events, and no empty one.")
         if any(map(composition.failure_of, self.candidates)):
-            raise SettingError("A trial cannot have a chance of failure. Make that query once, beside the search.")
+            raise SettingError("A trial cannot have a failure probability. Make that query once, beside the search.")
         composition.plan_of(self.beside)
         limits.settle(
             self,
@@ -66,45 +71,65 @@ class Search:
     def over(
         cls, plans: Sequence[Plan], *, mean_trials: float, shape: float = GEOMETRIC, beside: tuple[Event, ...] = ()
     ) -> Self:
-        """The search whose trials each follow one of `plans`."""
+        """Describe the search whose trials each follow one of `plans`.
+
+        Args:
+            plans: The plan of each setting that may be drawn.
+            mean_trials: The mean number of trials.
+            shape: 1 for a geometric number of trials, and 0 for a logarithmic one.
+            beside: What is released once, and not by each trial.
+
+        Returns:
+            The search, with a candidate for each distinct plan.
+        """
         candidates = tuple(dict.fromkeys(map(events_of, plans)))
         return cls(mean_trials=mean_trials, candidates=candidates, shape=shape, beside=beside)
 
     @property
     def distribution(self) -> str:
+        """The name of the distribution of the number of trials."""
         names = {GEOMETRIC: "geometric", LOGARITHMIC: "logarithmic"}
         return names.get(self.shape, f"truncated negative binomial of shape {self.shape!r}")
 
     def trials(self, uniform: float) -> int:
-        """The number of trials, from a secret draw that is uniform on [0, 1)."""
+        """Return the number of trials to run, given a secret random draw that is uniform on [0, 1)."""
         left = checks.number("uniform", uniform, "at least 0 and below 1", lambda x: 0 <= x < 1)
-        going_on = -math.expm1(-self._log_inverse_gamma)
-        chance = going_on / _expm1_over(self.shape, self._log_inverse_gamma)
+        continuing = -math.expm1(-self._log_inverse_gamma)
+        probability = continuing / _expm1_over(self.shape, self._log_inverse_gamma)
         for trials in count(1):
-            left -= chance
-            # Round-off can leave the chances a little short of 1 in all.
-            if left < 0 or (trials > self.mean_trials and chance < 1e-25):
+            left -= probability
+            # Round-off can leave the probabilities a little short of 1 in all.
+            if left < 0 or (trials > self.mean_trials and probability < 1e-25):
                 break
-            chance *= going_on * (trials + self.shape) / (trials + 1)
+            probability *= continuing * (trials + self.shape) / (trials + 1)
         return trials
 
     def includes(self, events: Sequence[Event]) -> bool:
-        """Whether some candidate has the sampling, noise and steps of `events`, leaving out those that are `beside`."""
+        """Return whether a candidate has the sampling, noise and steps of `events`, apart from those `beside`."""
         own = list(events)
-        for event in filter(own.__contains__, self.beside):
-            own.remove(event)
+        for event in self.beside:
+            if event in own:
+                own.remove(event)
         return composition.plan_of(own) in self._plans and not composition.failure_of(own)
 
     def epsilon(self, *, delta: float, adjacency: str) -> float:
-        """An upper bound on the cost of the whole search."""
+        """Bound the cost of the whole search.
+
+        Args:
+            delta: The delta at which epsilon is stated.
+            adjacency: "add-remove", "zero-out" or "replace".
+
+        Returns:
+            An upper bound on epsilon.
+        """
         checks.choice("adjacency", adjacency, ADJACENCIES)
         left = composition.delta_after(composition.failure_of(self.beside), limits.delta(delta))
         return _epsilon(self, left, adjacency) if left > 0 else math.inf
 
     def log_moment(self, adjacency: str, tilt: float) -> float:
-        """`tilt` times a bound on the search's Renyi divergence of order `tilt` + 1."""
+        """Return `tilt` times a bound on the search's Renyi divergence of order `tilt` + 1."""
         # A divergence grows with its order, so the bound at any higher order holds too.
-        order, divergence = _least_divergence(self, adjacency)
+        order, divergence = _min_divergence(self, adjacency)
         return tilt * divergence if tilt < order else self._log_moment(adjacency, tilt)
 
     def _log_moment(self, adjacency: str, tilt: float) -> float:
@@ -116,7 +141,7 @@ class Search:
         return max(composition.log_moment(plan, adjacency, tilt) for plan in self._plans)
 
     @cached_property
-    def _plans(self) -> list[composition.Plan]:
+    def _plans(self) -> list[composition.StepCounts]:
         distinct = {frozenset(plan.items()): plan for plan in map(composition.plan_of, self.candidates)}
         return list(distinct.values())
 
@@ -136,10 +161,24 @@ def trial_epsilon(
     beside: tuple[Event, ...] = (),
     **shared: Any,
 ) -> float:
-    """The epsilon that each trial may spend, so that the whole search costs at most `epsilon`, and within about 1%.
+    """Find the epsilon that each trial of a search may spend.
 
-    A trial follows `Plan.resolve(size, epsilon=result, **shared, **candidate)`. All must have one delta and
-    adjacency, which are also those of the search.
+    A trial follows `Plan.resolve(size, epsilon=result, **shared, **candidate)`.
+
+    Args:
+        size: The number of units.
+        candidates: For each setting that may be drawn, its own arguments of `Plan.resolve`.
+        epsilon: The budget of the whole search.
+        mean_trials: The mean number of trials.
+        shape: 1 for a geometric number of trials, and 0 for a logarithmic one.
+        beside: What is released once, and not by each trial.
+        **shared: The arguments of `Plan.resolve` that all candidates have in common.
+
+    Returns:
+        The epsilon for one trial at which the search costs at most `epsilon`, and within about 1% of it.
+
+    Raises:
+        SettingError: The candidates differ in delta or adjacency, or the budget leaves nothing for the trials.
     """
     target = limits.target(epsilon)
 
@@ -150,15 +189,16 @@ def trial_epsilon(
             raise SettingError("The candidates of a search must share one delta and one adjacency.")
         return search.epsilon(delta=plans[0].delta, adjacency=plans[0].adjacency)
 
-    if (inverse := least_multiplier(cost, target, 2 / target, unspent=0.01)) == math.inf:
+    inverse = find_multiplier(cost, target, 2 / target, unspent=0.01)
+    if inverse == math.inf:
         raise SettingError(f"epsilon {target!r} leaves nothing for the trials of a search. Raise it.")
     return 1 / inverse
 
 
 def events_of(plan: Plan) -> tuple[Event, ...]:
-    """All that `plan` releases, for when no more is known of it."""
+    """Return an event for everything that `plan` releases, with a generic description of the queries."""
 
-    def event(purpose: str, sampling: Any, multiplier: float, steps: int) -> Event:
+    def event(purpose: str, sampling: Sampler, multiplier: float, steps: int) -> Event:
         noise = Gaussian(noise_multiplier=multiplier)
         return Event(purpose=purpose, query=_UNDESCRIBED, sampling=sampling, noise=noise, steps=steps)
 
@@ -173,22 +213,24 @@ def _expm1_over(shape: float, x: float) -> float:
     return math.expm1(shape * x) / shape if shape > 1e-100 else x
 
 
-def _least(bound: Callable[[float], float]) -> tuple[float, float]:
-    return minimise(bound, rdp.SMALLEST_TILT, rdp.LARGEST_TILT, precision=1e-3)
+def _minimise_over_tilts(bound: Callable[[float], float]) -> tuple[float, float]:
+    return minimise(bound, rdp.MIN_TILT, rdp.MAX_TILT, precision=1e-3)
 
 
 @lru_cache(maxsize=64)
 def _selection_cost(search: Search, adjacency: str) -> float:
     """What choosing the best adds to the divergence at every order."""
-    _, least = _least(lambda tilt: (search._trial(adjacency, tilt) + search._log_inverse_gamma) / (tilt + 1))
+    _, least = _minimise_over_tilts(
+        lambda tilt: (search._trial(adjacency, tilt) + search._log_inverse_gamma) / (tilt + 1)
+    )
     return (1 + search.shape) * least
 
 
 @lru_cache(maxsize=64)
-def _least_divergence(search: Search, adjacency: str) -> tuple[float, float]:
-    return _least(lambda tilt: search._log_moment(adjacency, tilt) / tilt)
+def _min_divergence(search: Search, adjacency: str) -> tuple[float, float]:
+    return _minimise_over_tilts(lambda tilt: search._log_moment(adjacency, tilt) / tilt)
 
 
 @lru_cache(maxsize=64)
 def _epsilon(search: Search, delta: float, adjacency: str) -> float:
-    return max(0.0, _least(lambda tilt: rdp.convert(search._log_moment(adjacency, tilt), tilt, delta))[1])
+    return max(0.0, _minimise_over_tilts(lambda tilt: rdp.convert(search._log_moment(adjacency, tilt), tilt, delta))[1])

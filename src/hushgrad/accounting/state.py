@@ -1,6 +1,8 @@
-"""This machine's own record of what was spent, which restoring or copying a run's files does not roll back.
+"""The small JSON files that record what was spent, which a crash or a careless edit cannot falsify.
 
-It lies in a per-user state folder, and holds counts of steps and the costs of charges: nothing learned from data.
+A `StoredFile` is one that the user keeps, such as a ledger. A `StateFile` is this machine's own record, which restoring
+or copying the user's files does not roll back. It lies in a per-user state folder, and holds counts of steps and the
+costs of charges: nothing learned from data.
 """
 
 import hashlib
@@ -22,7 +24,7 @@ from hushgrad.accounting import limits
 from hushgrad.accounting.document import strict_json
 from hushgrad.errors import DataError, OutputError, SettingError, UtilityWarning
 
-LARGEST_FILE = 64 * 2**20
+MAX_FILE_BYTES = 64 * 2**20
 _LOCK_SECONDS = 120
 
 Content = TypeVar("Content")
@@ -48,16 +50,18 @@ class StoredFile(Generic[Content]):
         # Resolved, so that every name for the file shares one lock, and a link is not replaced by a copy.
         self.path = Path(os.path.realpath(path))
         self.name = f"The {kind} {str(self.path)!r}"
-        self._kind, self._version, self._decode = kind, version, decode
+        self._kind = kind
+        self._version = version
+        self._decode = decode
         self._format = f"hushgrad-{kind.replace(' ', '-')}"
 
     def read(self) -> Content | None:
-        """The content, or None if there is no file."""
+        """Return the decoded content, or None if there is no file. Raise DataError if it is damaged."""
         try:
             status = self.path.stat()
             # Regular files only: reading a pipe could wait for ever.
-            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
-                raise DataError(f"{self.name} must be a regular file of at most {LARGEST_FILE:,} bytes.")
+            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+                raise DataError(f"{self.name} must be a regular file of at most {MAX_FILE_BYTES:,} bytes.")
             data = strict_json(files.when_free(lambda: self.path.read_text(encoding="utf-8")))
         except FileNotFoundError:
             return None
@@ -115,11 +119,11 @@ class StoredFile(Generic[Content]):
         """Store `fields` durably. A new file gets `mode`, and an old one keeps its own. Call it while `locked`."""
         data = {"format": self._format, "format_version": self._version, **fields}
         lines = [
-            f"  {json.dumps(key)}: {_laid_out(value)}" for key, value in {**data, "sha256": _checksum(data)}.items()
+            f"  {json.dumps(key)}: {_json_lines(value)}" for key, value in {**data, "sha256": _checksum(data)}.items()
         ]
         text = "{\n" + ",\n".join(lines) + "\n}\n"
-        if len(text) > LARGEST_FILE:
-            raise OutputError(f"{self.name} is full: it holds at most {LARGEST_FILE:,} bytes.")
+        if len(text) > MAX_FILE_BYTES:
+            raise OutputError(f"{self.name} is full: it holds at most {MAX_FILE_BYTES:,} bytes.")
         before = self._status()
         # Replacing needs only the folder's permission, which would override the file's.
         if before and not os.access(self.path, os.W_OK):
@@ -141,15 +145,15 @@ def _checksum(data: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _laid_out(value: object) -> str:
-    """One line for each item of a list. Python's own indenting is several times slower than this."""
+def _json_lines(value: object) -> str:
+    """Return `value` as JSON, with a line for each item of a list. `json`'s own indenting is several times slower."""
     if isinstance(value, list) and value:
         return "[\n    " + ",\n    ".join(json.dumps(item, allow_nan=False) for item in value) + "\n  ]"
     return json.dumps(value, allow_nan=False)
 
 
 def state_folder() -> Path:
-    """The folder that HUSHGRAD_STATE_DIR names, or else the platform's state folder for this user."""
+    """Return the folder that HUSHGRAD_STATE_DIR names, or else the platform's state folder for this user."""
     try:
         return Path(os.environ.get(STATE_VARIABLE) or platformdirs.user_state_dir("hushgrad", appauthor=False))
     except RuntimeError:
@@ -221,6 +225,7 @@ class MachineClaim:
 
     @property
     def value(self) -> str | None:
+        """The value that was claimed, or None."""
         return self._file.read()
 
     def claim(self, value: str) -> bool:

@@ -1,27 +1,18 @@
 """A guarantee in words: a paragraph for a compliance reader, then the details for a reviewer."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
-from hushgrad.accounting.wording import (
-    counted,
-    format_epsilon,
-    format_spend,
-    listed,
-    rows,
-    wrap,
-)
-
-if TYPE_CHECKING:
-    from hushgrad.accounting.guarantee import Guarantee
+from hushgrad.accounting.wording import counted, format_epsilon, format_spend, listed, rows, wrap
 
 _WEAK_EPSILON = 10
-_MOST_SITES_SHOWN = 20
+_MAX_SITES_SHOWN = 20
 
 CHANGES = {
     "add-remove": "added to the data or removed from it",
@@ -41,7 +32,58 @@ _NEVER_COVERED = (
 )
 
 
-def statement(guarantee: "Guarantee") -> str:
+class GuaranteeFacts(Protocol):
+    """The members of a `Guarantee` that its statement shows. That class imports this module, to print itself."""
+
+    @property
+    def epsilon(self) -> float: ...
+    @property
+    def delta(self) -> float: ...
+    @property
+    def unit(self) -> str: ...
+    @property
+    def adjacency(self) -> str: ...
+    @property
+    def dataset_size(self) -> int: ...
+    @property
+    def accountant(self) -> str: ...
+    @property
+    def events(self) -> Sequence[Event]: ...
+    @property
+    def search(self) -> Search | None: ...
+    @property
+    def federation(self) -> Federation | None: ...
+    @property
+    def sites_per_person(self) -> int: ...
+    @property
+    def trust(self) -> str: ...
+    @property
+    def initial_weights(self) -> str: ...
+    @property
+    def public(self) -> tuple[str, ...]: ...
+    @property
+    def not_covered(self) -> tuple[str, ...]: ...
+    @property
+    def void(self) -> str | None: ...
+    @property
+    def weights_sha256(self) -> str | None: ...
+    @property
+    def run_id(self) -> str | None: ...
+    @property
+    def version(self) -> str: ...
+    @property
+    def own(self) -> "GuaranteeFacts": ...
+    @property
+    def inherited(self) -> Sequence["GuaranteeFacts"]: ...
+    @property
+    def against_readers(self) -> "GuaranteeFacts": ...
+    @property
+    def against_server(self) -> "GuaranteeFacts": ...
+    def views(self) -> Mapping[str, "GuaranteeFacts"]: ...
+
+
+def statement(guarantee: GuaranteeFacts) -> str:
+    """Return the text of guarantee.txt."""
     blocks = [wrap(_opening(guarantee)), rows(_terms(guarantee))]
     if guarantee.search is not None:
         blocks.append(rows(_search_rows(guarantee.search)))
@@ -53,25 +95,28 @@ def statement(guarantee: "Guarantee") -> str:
     return "\n\n".join(blocks)
 
 
-def breakdown(guarantee: "Guarantee") -> list[str]:
-    """A line for each part of a guarantee that is more than one run's events."""
+def breakdown(guarantee: GuaranteeFacts) -> list[str]:
+    """Return a line for each part of a guarantee that inherits or covers a search, and no lines for any other."""
 
-    def line(name: str, part: "Guarantee") -> str:
+    def line(name: str, part: GuaranteeFacts) -> str:
         search = "" if part.search is None else f", for a search of {part.search.mean_trials:g} trials on average"
         return f"  {name}: {format_spend(part.epsilon, part.delta)}{search}"
 
     lines = [line(f"Inherited {number}", earlier) for number, earlier in enumerate(guarantee.inherited, 1)]
-    return [*lines, line("This release", guarantee.own)] if lines or guarantee.search else []
+    if lines or guarantee.search is not None:
+        lines.append(line("This release", guarantee.own))
+    return lines
 
 
-def where_people_appear(guarantee: "Guarantee") -> str:
+def where_people_appear(guarantee: GuaranteeFacts) -> str:
+    """Return the sentence that says at how many sites one person may appear."""
     if guarantee.sites_per_person == 1:
         return "A person may appear at one site only; whoever appears at more is protected less."
     return f"A person may appear at up to {guarantee.sites_per_person} sites, and the figures cover them together."
 
 
-def shared_noise_conditions(guarantee: "Guarantee") -> list[str]:
-    """What the figures rest on where clients shared the noise, in this release or in one that it inherits."""
+def shared_noise_conditions(guarantee: GuaranteeFacts) -> list[str]:
+    """Return the conditions on which distributed noise rests, in this release and in those that it inherits."""
     found = [
         lead + _conditions(part.federation.shared_noise, part.federation.secure_sums)
         for lead, part in [("", guarantee), *(("For an earlier release: ", part) for part in guarantee.inherited)]
@@ -87,7 +132,7 @@ def _conditions(noise: SharedNoise, groups: int) -> str:
     return f"{text} clients sharing what they know, with it or with each other.{alone}"
 
 
-def _audiences(guarantee: "Guarantee", federation: Federation) -> str:
+def _audiences(guarantee: GuaranteeFacts, federation: Federation) -> str:
     """Against whom the opening's figures hold, and what holds against the other audience."""
     text = f"That holds against {AUDIENCE_NAMES[federation.binds]}"
     if federation.trust == "central" and federation.secure_sums:
@@ -116,12 +161,12 @@ def _sent(federation: Federation) -> str:
     return f"{summed}. It would hold even if the server saw all that they send" if sums else "all that they send"
 
 
-def _built_on(guarantee: "Guarantee") -> int:
+def _built_on(guarantee: GuaranteeFacts) -> int:
     """How many inherited releases came earlier. A federation's evaluation is added as one, but comes with the model."""
     return sum(part.federation is None or part.events[0].purpose != "evaluation" for part in guarantee.inherited)
 
 
-def _opening(guarantee: "Guarantee") -> str:
+def _opening(guarantee: GuaranteeFacts) -> str:
     if guarantee.void is not None:
         return (
             f"THIS GUARANTEE IS VOID: {guarantee.void.rstrip('.')}. Treat the result as having no privacy "
@@ -145,12 +190,7 @@ def _opening(guarantee: "Guarantee") -> str:
     if federation is not None:
         claim += _audiences(guarantee, federation)
     claim += "".join(f"{condition} " for condition in shared_noise_conditions(guarantee))
-    learned = any(event.purpose == PREPROCESSING for event in guarantee.events)
-    covered = ["what was learned from the data to encode it"] if learned else []
-    covered += [] if guarantee.search is None else ["the search that chose its settings"]
-    earlier = _built_on(guarantee)
-    covered += [f"{counted(earlier, 'earlier release')} that it builds on"] * bool(earlier)
-    covered += ["the evaluation at the sites"] * (earlier < len(guarantee.inherited))
+    covered = _also_covered(guarantee)
     if covered:
         claim += f"The figures also cover {', and '.join(covered)}. "
     if epsilon > _WEAK_EPSILON:
@@ -161,17 +201,30 @@ def _opening(guarantee: "Guarantee") -> str:
     )
 
 
-def _terms(guarantee: "Guarantee") -> list[tuple[str, str]]:
+def _also_covered(guarantee: GuaranteeFacts) -> list[str]:
+    """Return a phrase for each thing that the figures cover beside the training."""
+    covered = []
+    if any(event.purpose == PREPROCESSING for event in guarantee.events):
+        covered.append("what was learned from the data to encode it")
+    if guarantee.search is not None:
+        covered.append("the search that chose its settings")
+    earlier = _built_on(guarantee)
+    if earlier:
+        covered.append(f"{counted(earlier, 'earlier release')} that it builds on")
+    if earlier < len(guarantee.inherited):
+        covered.append("the evaluation at the sites")
+    return covered
+
+
+def _terms(guarantee: GuaranteeFacts) -> list[tuple[str, str]]:
     void = " (VOID)" if guarantee.void is not None else ""
     size_status = "a declared figure" if guarantee.adjacency == "add-remove" else "treated as public"
+    own = guarantee.own
+    own_part = [("This run's part", format_spend(own.epsilon, own.delta))] if guarantee.inherited else []
     return [
         ("Epsilon", format_epsilon(guarantee.epsilon) + void),
         ("Delta", format_epsilon(guarantee.delta)),
-        *(
-            [("This run's part", format_spend(guarantee.own.epsilon, guarantee.own.delta))]
-            if guarantee.inherited
-            else []
-        ),
+        *own_part,
         ("Unit", guarantee.unit),
         ("Adjacency", f"{guarantee.adjacency}: one unit is {CHANGES[guarantee.adjacency]}"),
         ("Data set size", f"{guarantee.dataset_size:,} units; the size is {size_status}"),
@@ -179,7 +232,7 @@ def _terms(guarantee: "Guarantee") -> list[tuple[str, str]]:
     ]
 
 
-def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tuple[str, str]]:
+def _federation_rows(guarantee: GuaranteeFacts, federation: Federation) -> list[tuple[str, str]]:
     found = [
         ("Federation", f"{counted(federation.rounds, 'round')}; {_WHO_ADDS_NOISE[federation.trust]}"),
         ("  Sites a person", f"at most {federation.sites_per_person}"),
@@ -194,8 +247,9 @@ def _federation_rows(guarantee: "Guarantee", federation: Federation) -> list[tup
     if federation.shared_noise is not None:
         found += listed("  Secure sum", _shared_noise_facts(federation.shared_noise, federation))
     if federation.sites:
-        shown = [_site_in_brief(site) for site in federation.sites[:_MOST_SITES_SHOWN]]
-        if hidden := federation.sites[_MOST_SITES_SHOWN:]:
+        shown = [_site_in_brief(site) for site in federation.sites[:_MAX_SITES_SHOWN]]
+        hidden = federation.sites[_MAX_SITES_SHOWN:]
+        if hidden:
             shown.append(f"and {sum(site.count for site in hidden):,} more, which the guarantee's file lists")
         found += listed("  Sites", shown)
     if len(federation.sites) > 1:
@@ -248,7 +302,7 @@ def _search_rows(search: Search) -> list[tuple[str, str]]:
     ]
 
 
-def _inherited_rows(number: int, earlier: "Guarantee") -> list[tuple[str, str]]:
+def _inherited_rows(number: int, earlier: GuaranteeFacts) -> list[tuple[str, str]]:
     search = [] if earlier.search is None else [f"a search of {earlier.search.mean_trials:g} trials on average"]
     return [
         (f"Inherited {number}", f"{format_spend(earlier.epsilon, earlier.delta)}, added in full"),
@@ -268,12 +322,12 @@ def _in_brief(event: Event) -> str:
     )
 
 
-def _identity(guarantee: "Guarantee", indent: str = "") -> list[tuple[str, str]]:
+def _identity(guarantee: GuaranteeFacts, indent: str = "") -> list[tuple[str, str]]:
     run = [] if guarantee.run_id is None else [(f"{indent}Run", guarantee.run_id)]
     return [(f"{indent}Weights SHA-256", guarantee.weights_sha256 or "none recorded"), *run]
 
 
-def _scope(guarantee: "Guarantee") -> list[tuple[str, str]]:
+def _scope(guarantee: GuaranteeFacts) -> list[tuple[str, str]]:
     return [
         ("Trust", guarantee.trust),
         ("Initial weights", guarantee.initial_weights),

@@ -14,14 +14,23 @@ USUAL_FALSE_POSITIVE_RATES = (0.01, 0.001)
 
 # Each point of the (epsilon, delta) curve gives a valid bound, so a coarse grid costs only tightness.
 _DELTAS = (*np.geomspace(1e-7, 0.1, 25).tolist(), 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
-_LARGEST_EPSILON = 700.0
+_MAX_EPSILON = 700.0
 
 
 def true_positive_rate(guarantee: Guarantee, false_positive_rate: float) -> float:
-    """An upper bound on how often any test finds a unit that is in the data, if it wrongly finds one this often.
+    """Bound how often any membership test finds a unit that is in the data.
 
-    It holds for a tester who knows every other record, under the guarantee's own unit, adjacency and trust.
-    A void guarantee, or an infinite epsilon, gives 1.
+    The bound holds for a tester who knows every other record, under the guarantee's own unit, adjacency and trust.
+
+    Args:
+        guarantee: The guarantee of what the tester sees.
+        false_positive_rate: How often the test wrongly finds a unit that is not there.
+
+    Returns:
+        An upper bound on the true positive rate. A void guarantee, or an infinite epsilon, gives 1.
+
+    Raises:
+        SettingError: `false_positive_rate` is not from 0 to 1.
     """
     limits.instance("guarantee", guarantee, Guarantee)
     rate = checks.number("false_positive_rate", false_positive_rate, "from 0 to 1", lambda x: 0 <= x <= 1)
@@ -43,4 +52,4 @@ def _curve(guarantee: Guarantee) -> tuple[tuple[float, float], ...]:
         points.append((replace(guarantee, delta=delta).epsilon, delta))
         if points[-1][0] == 0:
             break
-    return tuple(point for point in points if point[0] <= _LARGEST_EPSILON)
+    return tuple(point for point in points if point[0] <= _MAX_EPSILON)

@@ -45,7 +45,7 @@ def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
     if isinstance(clip, int | float):
         return {"clip": checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)}
     from hushgrad.gradients.bounds import as_policy
-    from hushgrad.mechanism.policies import AdaptiveClip, AutomaticClip
+    from hushgrad.mechanism import AdaptiveClip, AutomaticClip
 
     policy = as_policy(clip)
     if isinstance(policy, AdaptiveClip):
