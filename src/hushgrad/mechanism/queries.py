@@ -7,6 +7,7 @@ count each unit once. `totals`, and `counts` with `max_rows`, count each row, up
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,8 +155,9 @@ class Queries:
         if those leave in doubt whether a few units lie far out, they are asked again, for `share` once more.
         """
         edges = checks.positive("smallest", smallest) * _BOUND_FACTORS
-        norms = torch.cat([torch.linalg.vector_norm(totals, dim=1) for totals in self._unit_totals(vectors)])
-        bins = np.searchsorted(edges[:-1], norms.nan_to_num(0, 0).numpy())[self._population.unit_of_each]
+        chunks = (torch.linalg.vector_norm(totals, dim=1).tolist() for totals in self._unit_totals(vectors))
+        norms = np.nan_to_num(np.fromiter(chain.from_iterable(chunks), float), posinf=0)
+        bins = np.searchsorted(edges[:-1], norms)[self._population.unit_of_each]
 
         def histogram() -> np.ndarray:
             return self.counts(bins, len(edges), share=share).numpy() / self.deviation(share)

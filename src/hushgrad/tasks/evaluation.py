@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,18 +57,19 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
     device = next(model.parameters()).device
 
     def losses(size: int) -> Tensor:
-        return torch.cat([task.loss(model, batch).flatten() for batch in records.batches(size, device)])
+        batches = (task.loss(model, batch).flatten().tolist() for batch in records.batches(size, device))
+        return torch.from_numpy(np.fromiter(chain.from_iterable(batches), float))
 
     each = losses(_BATCH_SIZE)
     if len(each) != len(records):
         # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
         each = losses(1)
-    metrics: Metrics = dict.fromkeys(_ALWAYS) | {"examples": len(records), "loss": each.cpu().double().mean().item()}
+    metrics: Metrics = dict.fromkeys(_ALWAYS) | {"examples": len(records), "loss": each.mean().item()}
     if found := _scored(task, model, records, device):
         scored = labelled(torch.from_numpy(found.labels)).numpy()
         metrics |= _metrics(task, found.select(scored))
         if unscored := len(records) - metrics["examples"]:
-            metrics |= {"unscored": unscored, "loss": each.double().sum().div(metrics["examples"]).item()}
+            metrics |= {"unscored": unscored, "loss": each.sum().div(metrics["examples"]).item()}
         if task.test_groups is not None:
             groups = labels_of("test_groups", task.test_groups, records)
             names, sizes = np.unique(groups[scored], return_counts=True)
@@ -106,18 +108,21 @@ def _scored(task: Task, model: nn.Module, records: Records, device: torch.device
     # A task file's description is its own, and may use the same keys for other things.
     description = task.description if is_of_table(task.description) else {}
     regression = is_regression(description)
-    positions = []
-    parts = []
+    scored = None
     for indices in torch.arange(len(records)).split(_BATCH_SIZE):
         for group in records.groups(indices):
             batch = group.batch(device)
             found = (model(batch[0]), batch[1]) if regression else class_scores(model, batch, task.scores)
             if found is None:
                 return None
-            positions.append(indices[group.positions].numpy())
-            parts.append(_scored_batch(description, found[0].cpu().double(), found[1].cpu()))
-    columns = (None if column[0] is None else np.concatenate(column) for column in zip(*parts, strict=True))
-    return _Scored._make(columns).select(np.concatenate(positions).argsort())
+            part = _scored_batch(description, found[0].cpu().double(), found[1].cpu())
+            # Small arrays that were kept for each batch would pin the freed memory of its scores.
+            if scored is None:
+                scored = _Scored._make(None if each is None else np.empty(len(records), each.dtype) for each in part)
+            for column, values in zip(scored, part, strict=True):
+                if column is not None:
+                    column[indices[group.positions].numpy()] = values
+    return scored
 
 
 def _scored_batch(description: Mapping[str, Any], outputs: Tensor, labels: Tensor) -> _Scored:
