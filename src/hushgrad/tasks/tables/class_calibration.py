@@ -19,7 +19,7 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.calibration import Calibration
 from hushgrad.tasks.tables.columns import Target
 from hushgrad.tasks.tables.row_counts import RowCounts
-from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, Fit, log_prior, shrunk
+from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 
 # Takes the indices of some rows, and returns their logits: shape (rows, classes).
 Logits = Callable[[np.ndarray], Tensor]
@@ -153,7 +153,7 @@ def _best_scale(
     curve = smoother @ sums - optimism
     # No curve is known more exactly than the steps between the scales that were tried allow.
     variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * optimism) ** 2 + (np.ptp(sums) / 200) ** 2
-    posterior = softmax(log_prior(scales) - curve**2 / variances / 2 - np.log(variances) / 2)
+    posterior = softmax(log_prior(scales, USUAL_CLASSIFIER_SCALE) - curve**2 / variances / 2 - np.log(variances) / 2)
     scale = float(posterior @ scales)
     # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
     passed = scales <= scale

@@ -20,7 +20,7 @@ from hushgrad.tasks.tables.calibration import Calibration
 from hushgrad.tasks.tables.columns import Target
 from hushgrad.tasks.tables.quantiles import Distribution
 from hushgrad.tasks.tables.row_counts import RowCounts
-from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, Fit, log_prior, shrunk
+from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 from hushgrad.tasks.tables.targets import RARE
 
 # Parts of the budget that is left at each point.
@@ -52,12 +52,14 @@ class _Link(NamedTuple):
     Attributes:
         variance: of a label, at each score.
         usual_error: how far a model's mean prediction is usually off, as a difference of scores.
+        usual_scale: what its scores usually need to be multiplied by.
     """
 
     predict: Callable[[np.ndarray], np.ndarray]
     invert: Callable[[np.ndarray], np.ndarray]
     variance: Callable[[np.ndarray], np.ndarray]
     usual_error: float
+    usual_scale: float
 
 
 _LOGISTIC = _Link(
@@ -65,6 +67,7 @@ _LOGISTIC = _Link(
     invert=lambda probabilities: logit(np.clip(probabilities, 1e-9, 1 - 1e-9)),
     variance=lambda scores: expit(scores) * expit(-scores) + 1e-9,
     usual_error=0.4,
+    usual_scale=USUAL_CLASSIFIER_SCALE,
 )
 
 
@@ -117,7 +120,7 @@ def calibrate_value(
     """A slope and an intercept that give a regression's predictions, held within its range, the labels' mean."""
     assert target.mean is not None
     low, high = (np.array(target.range) - target.mean) / target.deviation
-    link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15)
+    link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15, usual_scale=1.0)
     scores = _counted(queries, np.where(np.isnan(labels), math.nan, outputs[:, 0]), rows)
     line = _Fitter(scores, link, optimism).fit(queries, labels, None)
     return Fit(Calibration(scale=line.scale, shift=line.shift), line.reliable)
@@ -261,17 +264,18 @@ class _Fitter:
         return levels.ravel(), scales.ravel()
 
     def _best_line(self, *, final: bool) -> _Line:
-        """The posterior mean. The `final` one is shrunk further if it may well be worse than the best constant."""
+        """The posterior's centre. The `final` one is shrunk further if it may well be worse than the best constant."""
         levels, scales = self._grid()
         truths = self._predictions(levels, scales)
         means = truths.mean(1)
         # The mean's prior is Student's t, so that clear evidence always overrules it.
         surprise = (self.link.invert(means) - self.link.invert(self._usual)) / self._usual_error
-        log_priors = log_prior(scales) - 2 * np.log1p(surprise**2 / 3)
+        log_priors = log_prior(scales, self.link.usual_scale) - 2 * np.log1p(surprise**2 / 3)
         errors, variances = self._misfits(truths)
         posterior = softmax(log_priors - (errors**2 / variances + np.log(variances)).sum(1) / 2)
 
-        scale = float(posterior @ scales)
+        # Predictions saturate, so the evidence bounds the scale loosely from above. Its plain mean would be too large.
+        scale = float(posterior @ np.sqrt(scales)) ** 2
         mean = float(posterior @ means)
         reliable = False
         if final:

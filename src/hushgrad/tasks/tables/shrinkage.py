@@ -17,7 +17,9 @@ MIN_SCALE = 0.01
 _MAX_RISK = 0.05
 # The relative standard deviation of an estimate of how much better a model looks on its own training rows.
 OPTIMISM_ERROR = 0.35
-# The prior: a model either learned next to nothing, or is right up to a factor of about two.
+# Noise and clipping make a classifier too sure of itself, so its best scale is usually below 1.
+USUAL_CLASSIFIER_SCALE = 0.7
+# The prior: a model either learned next to nothing, or needs the usual scale up to a factor of about two.
 _USELESS_PROBABILITY = 0.25
 _USELESS_SCALE = 0.15
 _LOG_SCALE_DEVIATION = 0.55
@@ -30,10 +32,10 @@ class Fit(NamedTuple):
     reliable: bool
 
 
-def log_prior(scales: np.ndarray) -> np.ndarray:
-    """The log density of the best scale, before any evidence."""
+def log_prior(scales: np.ndarray, usual: float) -> np.ndarray:
+    """The log density of the best scale, before any evidence. A useful model's is about `usual`."""
     useless = math.log(_USELESS_PROBABILITY) + halfnorm.logpdf(scales, scale=_USELESS_SCALE)
-    useful = math.log(1 - _USELESS_PROBABILITY) + lognorm.logpdf(scales, _LOG_SCALE_DEVIATION)
+    useful = math.log(1 - _USELESS_PROBABILITY) + lognorm.logpdf(scales, _LOG_SCALE_DEVIATION, scale=usual)
     return np.logaddexp(useless, useful)
 
 

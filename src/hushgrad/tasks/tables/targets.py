@@ -24,7 +24,9 @@ _MAX_TEST_PART = 0.6
 _LABELS_PART = 0.25
 # How many times the budget of classes a number may take.
 _NUMBER_FACTOR = 1.6
-# In standard deviations of the noise: a count that is not taken for noise, and one that makes a number a class.
+# In standard deviations of the noise: a count that is probably not noise, one that is not, and one that makes a
+# number a class.
+_SUSPECTED = 2.3
 _CERTAIN = 4.0
 _LABEL_DEVIATIONS = 5.0
 # Each round's part of the test's budget, and the standard deviations at which other numbers count as present.
@@ -112,6 +114,10 @@ def _numbered_classes(
             return "classification", {}, noise
     common = np.flatnonzero(counts[:other_bin] > _LABEL_DEVIATIONS * noise)
     found = {str(_SMALL_NUMBERS[index]): float(counts[index]) for index in common}
+    runner_up = np.sort(counts[:other_bin])[-2]
+    if len(found) == 1 and counts[other_bin] > max(_SUSPECTED * noise, runner_up + noise, labelled / 200):
+        # Beside the common value, other numbers are likelier than a second class.
+        return "regression", {}, noise
     if sum(found.values()) < _MIN_COVERED * labelled - noise:
         # Counts or ratings, spread too thinly for each value to be a class.
         return "regression", {}, noise
