@@ -19,12 +19,11 @@ from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, HopelessWarning, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.files import check_run_folder, remove_partials, replace_text, writing
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.incomplete import INCOMPLETE_FILE, incomplete_document
 from hushgrad.tasks.request import REQUEST_FILE, Request, given_settings
 from hushgrad.tasks.run import Prepared, prepare, ranks_of
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import INTERNAL_FILE
-from hushgrad.tasks.stored import MODEL_FORMAT
+from hushgrad.tasks.stored import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
 from hushgrad.tasks.tables.calibration import warn_if_unreliable
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, saving
@@ -210,7 +209,7 @@ class RunFolder:
             test = evaluate(task, twin)
         public = {"model.json": {**task.description, **MODEL_FORMAT}}
         if state != "trained":
-            public[INCOMPLETE_FILE] = incomplete_document(run)
+            public[INCOMPLETE_FILE] = incomplete_document(run.steps_trained, run.total_steps)
         internal = internal_documents(task, self.request)
         if REQUEST_FILE in internal:
             internal[REQUEST_FILE] = {**internal[REQUEST_FILE], "state": state}

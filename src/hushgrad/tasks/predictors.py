@@ -1,4 +1,4 @@
-"""From arrays to predictions, by a built-in model or the user's own. Tables have `tables/predictor.py`."""
+"""From arrays to predictions, by a built-in model or the user's own. Other sources bring their own predictor."""
 
 import math
 import os
@@ -22,34 +22,50 @@ from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.training.release import check_fit
 
 _BATCH_VALUES = 2**18
-_MOST_BATCH_ROWS = 1024
+_MAX_BATCH_ROWS = 1024
 
 
 class Scored(NamedTuple):
-    predictions: np.ndarray  # values, or classes: their places from a predictor, their labels from a release
-    probabilities: Any  # (rows, classes), or None
+    """The results for one batch of rows.
+
+    Attributes:
+        predictions: Values, or classes: their indices from a predictor, and their labels from a release.
+        probabilities: An array of shape (rows, classes), or None unless the model classifies.
+        kept: The columns that were to be copied across, by name.
+        class_names: The predicted labels as text, from a release that classifies.
+    """
+
+    predictions: np.ndarray
+    probabilities: Any
     kept: Mapping[str, Any]
-    class_names: np.ndarray | None = None  # the predicted labels as text, from a release that classifies
+    class_names: np.ndarray | None = None
 
 
 class Predictor(Protocol):
+    """Reads new data as a release's training data was read, and runs its model on it."""
+
     model: nn.Module
     columns: tuple[str, ...] | None
 
-    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]: ...
+    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        """Yield the results for some rows at a time, in order, and at least once."""
 
 
 class OwnPredictor:
+    """Runs a model of the user's own on arrays as they are."""
+
     columns: tuple[str, ...] | None = None
 
     def __init__(self, model: nn.Module, *, classifies: bool) -> None:
-        self.model, self._classifies = model, classifies
+        self.model = model
+        self._classifies = classifies
 
     def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        """Yield the results for an array, an `.npz` file or IDX files, some rows at a time."""
         if format not in (None, TableFormat()):
             raise SettingError("The release was trained on arrays. Leave out the options for how a table was saved.")
         inputs, kept = _read_inputs(data, keep)
-        size = min(_BATCH_VALUES // max(math.prod(inputs.values.shape[1:]), 1) + 1, _MOST_BATCH_ROWS)
+        size = min(_BATCH_VALUES // max(math.prod(inputs.values.shape[1:]), 1) + 1, _MAX_BATCH_ROWS)
         for start in range(0, len(inputs.values), size):
             rows = slice(start, start + size)
             name = f"{inputs.name}, counted from index {start}," if start else inputs.name
@@ -73,11 +89,14 @@ class OwnPredictor:
 
 
 class ArrayPredictor(OwnPredictor):
+    """Runs a built-in classifier on arrays, which it encodes as the release describes."""
+
     def __init__(self, stored: Stored) -> None:
         architecture = stored.described["architecture"]
         with stored.blaming_description():
             self._encoding = encoding_from(stored.described["encoding"])
-            shape, classes = tuple(architecture["shape"]), architecture["classes"]
+            shape = tuple(architecture["shape"])
+            classes = architecture["classes"]
             if architecture["name"] not in MODELS:
                 raise ValueError(f"there is no built-in model {architecture['name']!r}")
             if len(stored.described["class_names"]) != classes:
@@ -86,7 +105,8 @@ class ArrayPredictor(OwnPredictor):
             # The model takes no memory until it is known to be the size of the weights.
             with torch.device("meta"):
                 check_fit(build(), stored.weights, "model.safetensors")
-        self._stored, self._shape = stored, shape
+        self._stored = stored
+        self._shape = shape
         super().__init__(stored.rebuild(build), classifies=True)
 
     def _outputs(self, inputs: NamedArray) -> Tensor:
@@ -99,12 +119,13 @@ class ArrayPredictor(OwnPredictor):
 
 @torch.no_grad()
 def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    """On whichever device the user has moved the model to."""
+    """Return the model's outputs on the CPU, whichever device the user has moved the model to."""
     outputs = model(inputs.to(next(model.parameters()).device)).cpu()
     return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
 
 
 def as_array(data: Any) -> np.ndarray:
+    """Return a tensor, a frame or a list of rows as an array. Rows that mix text and numbers keep their types."""
     try:
         if isinstance(data, list | tuple) and not any(isinstance(row, Tensor) for row in data[:1]):
             values = np.array(data)
@@ -118,12 +139,12 @@ def _read_inputs(data: Any, keep: Sequence[str]) -> tuple[NamedArray, dict[str, 
     kept: dict[str, np.ndarray] = {}
     if not isinstance(data, str | os.PathLike):
         inputs = NamedArray("data", as_array(data))
-    elif not os.path.exists(path := Path(data)):
-        raise DataError(f"{str(path)!r} does not exist.")
-    elif path.suffix.lower() == ".npz" and path.is_file():
-        inputs, kept = read_npz_inputs(path, keep)
+    elif not os.path.exists(Path(data)):
+        raise DataError(f"{str(Path(data))!r} does not exist.")
+    elif Path(data).suffix.lower() == ".npz" and os.path.isfile(data):
+        inputs, kept = read_npz_inputs(Path(data), keep)
     else:
-        inputs = read_idx_inputs(path)
+        inputs = read_idx_inputs(Path(data))
     if inputs.values.ndim == 0 or not len(inputs.values):
         raise DataError(f"{inputs.name} must hold one input for each row, but has shape {inputs.values.shape}.")
     for name in keep:

@@ -3,28 +3,35 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.tasks.incomplete import warn_if_incomplete
 from hushgrad.tasks.predictors import ArrayPredictor, OwnPredictor, Predictor, Scored
-from hushgrad.tasks.stored import Stored, read_release
+from hushgrad.tasks.stored import TABLE_ENCODINGS, Stored, read_release, warn_if_incomplete
 from hushgrad.tasks.tables.formats import TableFormat
+
+# The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes a `Stored`. Its
+# module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
+PREDICTORS = dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tasks.tables.predictor:TablePredictor")
 
 
 class Release:
-    """What `hg.load` gives.
+    """A released model, ready to predict. `hg.load` makes one.
+
+    Predicting costs no privacy, and protects nothing about the rows that are scored.
 
     Attributes:
-        guarantee: What the weights were released under.
-        model: The network, in evaluation mode. A built-in one takes encoded inputs.
+        guarantee: The `hg.Guarantee` that the weights were released under.
+        model: The `torch.nn.Module`, in evaluation mode. A built-in one takes encoded inputs.
         classes: The labels, in the order of `predict_proba`'s columns; None unless the model classifies.
             They are numbers or booleans if all of them can be.
         class_names: The same labels as text, spelt as in the table that was trained on.
-        columns: The columns that a table must have; None unless the model was trained on one.
+        columns: The columns that a table must have, and an array in this order. None unless the model was trained
+            on a table.
         description: What `model.json` says.
     """
 
@@ -39,17 +46,55 @@ class Release:
         self._predictor = predictor
 
     def predict(self, data: Any, *, format: TableFormat | None = None) -> np.ndarray:
-        """Each row's label, or value in a regression. `data` is a path, a data frame or an array."""
+        """Predict each row of `data`.
+
+        Args:
+            data: A path, a polars or pandas frame, a list of dicts, an array or a tensor.
+            format: How a table's file was saved.
+
+        Returns:
+            Each row's label, or its value in a regression. A model of your own whose release names no classes gives
+                `model(inputs)` as it is.
+
+        Raises:
+            DataError: If `data` cannot be read, or lacks what the model was trained on.
+            ModelError: If a model of your own cannot be called on the inputs.
+        """
         return np.concatenate([batch.predictions for batch in self.batches(data, format=format)])
 
     def predict_proba(self, data: Any, *, format: TableFormat | None = None) -> np.ndarray:
-        """Shape (rows, classes)."""
+        """Predict each row's probability of each class.
+
+        Args:
+            data: A path, a polars or pandas frame, a list of dicts, an array or a tensor.
+            format: How a table's file was saved.
+
+        Returns:
+            Probabilities of shape (rows, classes), in the order of `classes`.
+
+        Raises:
+            DataError: If `data` cannot be read, or lacks what the model was trained on.
+            ModelError: If the release names no classes.
+        """
         if self.classes is None:
             raise ModelError("This release names no classes, so it gives no probabilities. Use predict.")
         return np.concatenate([batch.probabilities for batch in self.batches(data, format=format)])
 
     def batches(self, data: Any, *, format: TableFormat | None = None, keep: Sequence[str] = ()) -> Iterator[Scored]:
-        """Results for some rows at a time, in order, with the columns `keep` as they were. At least one batch."""
+        """Predict `data` some rows at a time, in bounded memory.
+
+        Args:
+            data: A path, a polars or pandas frame, a list of dicts, an array or a tensor.
+            format: How a table's file was saved.
+            keep: Columns to copy across as they are, such as an id.
+
+        Yields:
+            At least one batch, in the order of the rows. Each has `predictions`, `probabilities` (None unless the
+                model classifies) and `kept`, which holds the columns `keep` by name.
+
+        Raises:
+            DataError: If `data` cannot be read, or lacks what the model was trained on.
+        """
         for batch in self._predictor.score(data, format, keep):
             if self.classes is not None:
                 if batch.probabilities.shape[1:] != self.classes.shape:
@@ -69,9 +114,21 @@ class Release:
 def load(path: str | os.PathLike[str], *, model: nn.Module | Callable[[], nn.Module] | None = None) -> Release:
     """Open a run's folder or its `release/`, and check the weights against the hash in the guarantee.
 
-    A release holds no code, so one of your own architecture needs `model`: a module, which receives the weights, or
-    a function that makes one. It is given arrays as they are. If the release's description has `class_names`,
-    its outputs are taken as class scores; otherwise `predict` returns them unchanged.
+    Nothing is unpickled. The hash does not cover `model.json` and is no signature: it finds damage, and does not show
+    who made a release. A release that lacks some of its training or its calibration gives a `UtilityWarning`.
+
+    Args:
+        path: A run's folder, or its `release/`.
+        model: For an architecture of your own, as a release holds no code: a module, which receives the weights, or a
+            function that makes one. It is given arrays as they are. If the release's description has `class_names`,
+            its outputs are taken as class scores; otherwise `predict` returns them unchanged.
+
+    Returns:
+        The release, ready to predict.
+
+    Raises:
+        DataError: If the release is missing, damaged or in a newer format, or if it needs `model` and none is given.
+        SettingError: If `model` is no module and makes none.
     """
     stored = read_release(path)
     release = Release(stored, _predictor(stored, model))
@@ -90,15 +147,12 @@ def _predictor(stored: Stored, model: nn.Module | Callable[[], nn.Module] | None
             f"The release {str(stored.folder)!r} does not hold a built-in model, and a release holds no code. "
             "Load it in Python, with the model that was trained: hg.load(path, model=MyModel())."
         )
-    if not stored.of_table:
-        return ArrayPredictor(stored)
-    from hushgrad.tasks.tables.predictor import TablePredictor
-
-    return TablePredictor(stored)
+    entry_point = PREDICTORS.get(str(stored.described["encoding"].get("kind")))
+    return ArrayPredictor(stored) if entry_point is None else resolve_name(entry_point)(stored)
 
 
 def _labels(names: Any) -> np.ndarray | None:
-    """Typed, so that predictions compare equal to the column that they predict."""
+    """Return the class names as labels of a fitting type, so that predictions compare equal to the true column."""
     if names is None:
         return None
     if not isinstance(names, list) or not all(isinstance(name, str | int | float) for name in names):

@@ -1,7 +1,8 @@
-"""Reading a release folder, which may have come from anybody."""
+"""The files of a release: reading a folder that may have come from anybody, and marking one that is incomplete."""
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, document
-from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.calibration import ENCODING_KINDS
+from hushgrad.accounting.reserves import FINISHING
+from hushgrad.errors import DataError, UtilityWarning, first_line
 from hushgrad.training import release
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
-MOST_DESCRIPTION_BYTES = 2**24
+INCOMPLETE_FILE = "incomplete.json"
+# The kinds of encoding in a table's `model.json`. "schema" lists nothing but the target's name and the columns.
+TABLE_ENCODINGS = ("schema", "columns")
+_MAX_DESCRIPTION_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,28 @@ class Stored:
 
     @property
     def built_in(self) -> bool:
+        """Whether `model.json` describes a built-in model, which can be rebuilt without the user's code."""
         return all(isinstance(self.described.get(key), dict) for key in ("architecture", "encoding"))
 
     @property
     def of_table(self) -> bool:
-        return self.built_in and self.described["encoding"].get("kind") in ENCODING_KINDS
+        """Whether the release holds a built-in model of a table."""
+        return self.built_in and self.described["encoding"].get("kind") in TABLE_ENCODINGS
 
     def fill(self, model: nn.Module) -> nn.Module:
+        """Load the weights into `model` and return it. Weights that do not fit are refused."""
         release.check_fit(model, self.weights, f"The release {str(self.folder)!r}")
         model.load_state_dict(self.weights)
         return model
 
     def rebuild(self, build: Callable[[], nn.Module]) -> nn.Module:
-        """The model that `model.json` describes, with the weights. The caller's random state is left alone."""
+        """Return the model that `build` makes, with the weights. The caller's random state is left alone."""
         with self.blaming_description(), torch.random.fork_rng(devices=[]):
             return self.fill(build())
 
     @contextmanager
     def blaming_description(self) -> Iterator[None]:
-        """For code that trusts `model.json`, where any value may be missing or of any type."""
+        """Report any error in the block as damage to `model.json`, where a value may be missing or of any type."""
         try:
             yield
         except Exception as error:
@@ -59,7 +66,7 @@ class Stored:
 
 
 def read_release(path: str | os.PathLike[str]) -> Stored:
-    """From a run or release folder, with the weights checked against the hash in the guarantee."""
+    """Read the release in a run or release folder, and check its weights against the hash in the guarantee."""
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
     folder = document.load(path)[0].parent
@@ -72,11 +79,44 @@ def read_release(path: str | os.PathLike[str]) -> Stored:
     return Stored(folder, guarantee, weights, _description(folder / "model.json"))
 
 
+def incomplete_document(steps_trained: int, steps_planned: int) -> dict[str, Any]:
+    """Return the content of `incomplete.json`, by which whoever loads a partly trained release is warned."""
+    return {
+        "format": "hushgrad-incomplete",
+        "format_version": 1,
+        "steps_trained": steps_trained,
+        "steps_planned": steps_planned,
+    }
+
+
+def warn_if_incomplete(stored: Stored) -> None:
+    """Warn if the release was written before its run had done all that it planned."""
+    faults = []
+    marker = stored.folder / INCOMPLETE_FILE
+    if marker.is_file():
+        with stored.blaming_description():
+            counts = json.loads(marker.read_bytes())
+            trained = counts["steps_trained"]
+            planned = counts["steps_planned"]
+            if trained < planned:
+                faults.append(f"It had {trained:,d} of its {planned:,d} training steps.")
+    planned_calibration = any(event.purpose == FINISHING for event in stored.guarantee.events)
+    if stored.of_table and planned_calibration and "calibration" not in stored.described:
+        faults.append("It was never calibrated, so its probabilities, decisions and values may be far off.")
+    if faults:
+        warnings.warn(
+            f"The model in {str(stored.folder)!r} is incomplete. {' '.join(faults)} If its run was interrupted, "
+            "finish it with --resume.",
+            UtilityWarning,
+            stacklevel=3,
+        )
+
+
 def _description(file: Path) -> dict[str, Any]:
     if not file.exists():
         return {}
-    if not file.is_file() or file.stat().st_size > MOST_DESCRIPTION_BYTES:
-        raise _damaged(file, f"it must be a file of at most {MOST_DESCRIPTION_BYTES >> 20} MB")
+    if not file.is_file() or file.stat().st_size > _MAX_DESCRIPTION_BYTES:
+        raise _damaged(file, f"it must be a file of at most {_MAX_DESCRIPTION_BYTES >> 20} MB")
     try:
         described = json.loads(file.read_bytes())
         json.dumps(described, allow_nan=False)
@@ -84,7 +124,8 @@ def _description(file: Path) -> dict[str, Any]:
         raise _damaged(file, first_line(error)) from error
     if not isinstance(described, dict) or described.get("format") != MODEL_FORMAT["format"]:
         raise _damaged(file, "it does not describe a Hushgrad model")
-    if (version := described.get("format_version")) != MODEL_FORMAT["format_version"]:
+    version = described.get("format_version")
+    if version != MODEL_FORMAT["format_version"]:
         raise _damaged(file, f"its version is {version!r:.20}")
     return described
 

@@ -1,32 +1,92 @@
-"""The kinds of source that a command takes, each opened as a `Task`."""
+"""The first stage of the pipeline: opening the source that a command names as a `Task`.
+
+To add a kind of source, write a module with an `open_source(source, options)` context manager that yields the task,
+and list it in `SOURCES`. A source of labelled arrays can leave most of the work to `task_from_examples`.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 from typing import Any
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Units
-from hushgrad.tasks.arrays import examples_from_arrays
 from hushgrad.tasks.classification import classification_task
 from hushgrad.tasks.examples import Column, Examples
-from hushgrad.tasks.sources.adult import read_adult
-from hushgrad.tasks.sources.idx import read_idx_folder
-from hushgrad.tasks.sources.npz import read_npz
-from hushgrad.tasks.sources.script import locating_errors, read_task
-from hushgrad.tasks.tables.formats import SUFFIXES, TableFormat, conversion_advice, is_pipe
+from hushgrad.tasks.tables.formats import SUFFIXES, conversion_advice, is_pipe
 from hushgrad.tasks.task import Task
 
-_EXAMPLES = {"example:adult": read_adult}
-_KINDS = (
-    "A source is a table (.csv, .tsv, .parquet or .xlsx), example:adult, a folder of IDX files, an .npz file, or "
-    "file.py:function."
-)
 EACH_ROW = "row"
+"""The unit that says that each example is a unit of its own."""
+
+
+@dataclass(frozen=True)
+class SourceKind:
+    """One kind of source.
+
+    Attributes:
+        description: What a message calls it.
+        matches: Whether a source, as the user wrote it, is of this kind.
+        entry_point: "module:function" of the context manager that opens it. The module is imported only then, so it
+            may be in a higher layer, and may import a library that other sources do without.
+        takes_table_options: Whether it takes options such as `--target`, which are otherwise refused.
+    """
+
+    description: str
+    matches: Callable[[str], bool]
+    entry_point: str
+    takes_table_options: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """The arguments of `open_task`, as a source receives them."""
+
+    model: str | None
+    classes: int | None
+    unit: str | None
+    group: str | None
+    partition: str | None
+    split_from: str | os.PathLike[str] | None
+    insecure_seed: int | None
+    table: Mapping[str, Any]
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that the source must read beside its inputs and labels."""
+        unit = None if self.unit == EACH_ROW else self.unit
+        return [name for name in (unit, self.group, self.partition) if name is not None]
+
+
+def is_table(source: str) -> bool:
+    """Whether `source` names a table's file, or a pipe."""
+    return (source.lower().endswith(SUFFIXES) and not os.path.isdir(source)) or is_pipe(source)
+
+
+def _is_example(source: str) -> bool:
+    return source.startswith("example:")
+
+
+def _is_npz(source: str) -> bool:
+    return source.lower().endswith(".npz") and os.path.exists(source)
+
+
+def _is_script(source: str) -> bool:
+    file = source if os.path.exists(source) else source.rpartition(":")[0]
+    return file.lower().endswith(".py")
+
+
+# The first that matches opens the source.
+SOURCES = (
+    SourceKind("a table (.csv, .tsv, .parquet or .xlsx)", is_table, "hushgrad.tasks.tables.source:open_source", True),
+    SourceKind("example:adult", _is_example, "hushgrad.tasks.sources.example:open_source"),
+    SourceKind("a folder of IDX files", os.path.isdir, "hushgrad.tasks.sources.idx:open_source"),
+    SourceKind("an .npz file", _is_npz, "hushgrad.tasks.sources.npz:open_source"),
+    SourceKind("file.py:function", _is_script, "hushgrad.tasks.sources.script:open_source"),
+)
 
 
 @contextmanager
@@ -42,82 +102,80 @@ def open_task(
     insecure_seed: int | None = None,
     **table: Any,
 ) -> Iterator[Task]:
-    """The task that `source` names. Inside the block, an error in a task file is given its file and line.
+    """Yield the task that `source` names. Inside the block, an error in a task file is given its file and line.
 
-    `unit`, `group` and `partition` name columns. The unit "row" says that each example is a unit of its own.
-    `split_from` names an earlier run, from which a table takes its held-out units, and arrays their number of classes.
-    `insecure_seed` and `table` are for `open_table`; `table` may also hold the fields of a `TableFormat`.
+    Args:
+        source: A source of any kind in `SOURCES`.
+        model: The name of a built-in model.
+        classes: The number of classes of a source of arrays.
+        unit: The column that says whose each example is, or "row" if each is a unit of its own.
+        group: The column to break results down by.
+        partition: The column by which a federation divides the examples among its clients.
+        split_from: An earlier run, from which a table takes its held-out units, and arrays their number of classes.
+        insecure_seed: Makes a table's held-out units repeatable.
+        **table: Further arguments of `open_table`, and the fields of a `TableFormat`.
     """
-    if is_table(source):
-        from hushgrad.tasks.tables.opening import open_table
-
-        if classes is not None:
-            raise SettingError("A table's classes are learned, or declared with --schema. Leave out --classes.")
-        saved_as = TableFormat(**{f.name: table.pop(f.name) for f in fields(TableFormat) if f.name in table})
-        table |= {"unit": unit, "group": group, "partition": partition, "model": model, "format": saved_as}
-        yield open_table(source, **table, split_from=split_from, insecure_seed=insecure_seed)
-        return
-    if os.path.isfile(source) and not source.lower().endswith((".npz", ".py")):
-        raise DataError(f"Cannot read {source!r}. {conversion_advice(source)} {_KINDS}")
-    if table and (source.startswith("example:") or os.path.exists(source.rpartition(":")[0] or source)):
+    kind = _kind_of(source)
+    if table and not kind.takes_table_options:
         flag = next(iter(table)).replace("_", "-")
-        raise SettingError(f"--{flag} is for a table of your own, but {source!r} is not one. {_KINDS}")
-    file, _, function = source.rpartition(":")
-    if not file.lower().endswith(".py"):
-        names = [name for name in (None if unit == EACH_ROW else unit, group, partition) if name is not None]
-        examples = _read_examples(source, classes, names, split_from)
-        yield _with_columns(classification_task(examples, model), unit, group, partition, partial(_column, examples))
-        return
-    if model is not None or classes is not None:
-        raise SettingError("A task file brings its own model. Leave out --model and --classes.")
-    with locating_errors(Path(file)):
-        yield _with_columns(read_task(Path(file), function), unit, group, partition, lambda name: Column(name, None))
+        raise SettingError(f"--{flag} is for a table of your own, but {source!r} is not one. {_list_of_kinds()}")
+    options = SourceOptions(
+        model=model,
+        classes=classes,
+        unit=unit,
+        group=group,
+        partition=partition,
+        split_from=split_from,
+        insecure_seed=insecure_seed,
+        table=table,
+    )
+    with resolve_name(kind.entry_point)(source, options) as task:
+        yield task
 
 
-def is_table(source: str) -> bool:
-    return (source.lower().endswith(SUFFIXES) and not os.path.isdir(source)) or is_pipe(source)
+def task_from_examples(examples: Examples, options: SourceOptions) -> Task:
+    """Return the task of training a built-in classifier on `examples`, with the columns that `options` names."""
+
+    def column(name: str) -> Column:
+        if name not in examples.columns:
+            guess = checks.did_you_mean(name, examples.columns)
+            held = f"only {list(examples.columns)}" if examples.columns else "none"
+            raise DataError(f"There is no column {name!r}: the source has {held}.{guess}")
+        return examples.columns[name]
+
+    return with_columns(classification_task(examples, options.model), options, column)
 
 
-def _with_columns(
-    task: Task, unit: str | None, group: str | None, partition: str | None, column: Callable[[str], Column]
-) -> Task:
-    if unit == EACH_ROW:
+def with_columns(task: Task, options: SourceOptions, column: Callable[[str], Column]) -> Task:
+    """Return `task` with the units, groups and partition that `options` names. `column` looks up each name."""
+    if options.unit == EACH_ROW:
         task = replace(task, units=None, test_units=None)
-    elif unit is not None:
-        own, (train, test, _) = task.units, column(unit)
-        units = replace(own, ids=train, name=unit) if isinstance(own, Units) else Units(train, name=unit)
-        task = replace(task, units=units, test_units=None if test is None else replace(units, ids=test))
-    if group is not None:
-        train, test, categories = column(group)
-        task = replace(task, groups=train, test_groups=test, group_names=categories)
-    if partition is not None:
-        task = replace(task, partition_values=column(partition).train)
+    elif options.unit is not None:
+        ids = column(options.unit)
+        if isinstance(task.units, Units):
+            units = replace(task.units, ids=ids.train, name=options.unit)
+        else:
+            units = Units(ids.train, name=options.unit)
+        task = replace(task, units=units, test_units=None if ids.test is None else replace(units, ids=ids.test))
+    if options.group is not None:
+        groups = column(options.group)
+        task = replace(task, groups=groups.train, test_groups=groups.test, group_names=groups.categories)
+    if options.partition is not None:
+        task = replace(task, partition_values=column(options.partition).train)
     return task
 
 
-def _column(examples: Examples, name: str) -> Column:
-    if name not in examples.columns:
-        guess = checks.did_you_mean(name, examples.columns)
-        held = f"only {list(examples.columns)}" if examples.columns else "none"
-        raise DataError(f"There is no column {name!r}: the source has {held}.{guess}")
-    return examples.columns[name]
-
-
-def _read_examples(
-    source: str, classes: int | None, columns: list[str], earlier_run: str | os.PathLike[str] | None
-) -> Examples:
-    if source.startswith("example:"):
-        if classes is not None:
-            raise SettingError("An example's schema declares its classes. Leave out --classes.")
-        return _EXAMPLES[checks.choice("source", source, _EXAMPLES)]()
-    path = Path(source)
-    if os.path.isdir(source):
-        return examples_from_arrays(*read_idx_folder(path), classes=classes, earlier_run=earlier_run)
+def _kind_of(source: str) -> SourceKind:
+    for kind in SOURCES:
+        if kind.matches(source):
+            return kind
+    if os.path.isfile(source):
+        raise DataError(f"Cannot read {source!r}. {conversion_advice(source)} {_list_of_kinds()}")
     if not os.path.exists(source):
-        raise DataError(f"{source!r} does not exist. {_KINDS}")
-    if path.suffix.lower() == ".npz":
-        train, test, beside = read_npz(path, columns)
-        return replace(examples_from_arrays(train, test, classes=classes, earlier_run=earlier_run), columns=beside)
-    if path.suffix.lower() == ".py":
-        raise DataError(f"Name the function that returns the task too, as in {source + ':build'!r}.")
-    raise DataError(f"Cannot train on {source!r}. {_KINDS}")
+        raise DataError(f"{source!r} does not exist. {_list_of_kinds()}")
+    raise DataError(f"Cannot train on {source!r}. {_list_of_kinds()}")
+
+
+def _list_of_kinds() -> str:
+    *others, last = (kind.description for kind in SOURCES)
+    return f"A source is {', '.join(others)}, or {last}."

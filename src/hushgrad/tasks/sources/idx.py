@@ -5,20 +5,33 @@ import math
 import re
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from hushgrad.errors import DataError
-from hushgrad.tasks.arrays import NamedArray, Split, check_size
+from hushgrad.tasks.arrays import NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.sources import SourceOptions, task_from_examples
+from hushgrad.tasks.task import Task
 
 # `train-images-idx3-ubyte.gz`; also with the dot that unpacking can leave, or EMNIST's prefixes.
 _NAME = re.compile(r"(?:[^.].*[-_])?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
+@contextmanager
+def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
+    """Yield the task of classifying the images in the folder `source`."""
+    examples = examples_from_arrays(
+        *read_idx_folder(Path(source)), classes=options.classes, earlier_run=options.split_from
+    )
+    yield task_from_examples(examples, options)
+
+
 def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:
-    """The training split, and the test split if the folder has one."""
+    """Return the training split, and the test split if the folder has one."""
     files = _files(folder)
 
     def split(part: str) -> Split:
@@ -30,15 +43,17 @@ def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:
                 )
         return Split(_read_file(files[part, "images"]), _read_file(files[part, "labels"]))
 
-    return split("train"), split("t10k") if any(part == "t10k" for part, _ in files) else None
+    has_test = any(part == "t10k" for part, _ in files)
+    return split("train"), split("t10k") if has_test else None
 
 
 def read_idx_inputs(path: Path) -> NamedArray:
-    """What to predict for: one IDX file, or a folder's test images, or else its training images."""
+    """Return the inputs to predict for: one IDX file, or a folder's test images, or else its training images."""
     if path.is_file() and re.search(r"ubyte|\.idx", path.name, re.IGNORECASE):
         return _read_file(path)
     files = _files(path) if path.is_dir() else {}
-    if file := files.get(("t10k", "images")) or files.get(("train", "images")):
+    file = files.get(("t10k", "images")) or files.get(("train", "images"))
+    if file is not None:
         return _read_file(file)
     raise DataError(
         f"The model was trained on arrays, but {str(path)!r} is not an .npz file, an IDX file, or a folder with IDX "

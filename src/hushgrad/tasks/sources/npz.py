@@ -4,25 +4,40 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from hushgrad.errors import DataError
-from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size
+from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size, examples_from_arrays
 from hushgrad.tasks.examples import Column
+from hushgrad.tasks.sources import SourceOptions, task_from_examples
+from hushgrad.tasks.task import Task
 
 # Names of inputs and labels, in order of preference. The third pair is MedMNIST's.
 _TRAIN = (("x_train", "y_train"), ("train_x", "train_y"), ("train_images", "train_labels"), ("x", "y"))
 _TEST = (("x_test", "y_test"), ("test_x", "test_y"), ("test_images", "test_labels"))
 
 
+@contextmanager
+def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
+    """Yield the task of classifying the inputs in the file `source`."""
+    train, test, columns = read_npz(Path(source), options.columns)
+    examples = examples_from_arrays(train, test, classes=options.classes, earlier_run=options.split_from)
+    # The block lasts as long as the training, which needs only the encoded copies.
+    del train, test
+    yield task_from_examples(replace(examples, columns=columns), options)
+
+
 def read_npz(path: Path, columns: Iterable[str] = ()) -> tuple[Split, Split | None, dict[str, Column]]:
-    """The training split, the test split if the file has one, and the arrays for `columns`. No others are read."""
+    """Return the training split, the test split if there is one, and the arrays for `columns`. No others are read."""
     with _opened(path) as archive:
-        train, test = _read_split(archive, path, _TRAIN), _read_split(archive, path, _TEST)
-        found, beside = archive.files, {name: _read_column(archive, path, name) for name in columns}
+        train = _read_split(archive, path, _TRAIN)
+        test = _read_split(archive, path, _TEST)
+        found = archive.files
+        beside = {name: _read_column(archive, path, name) for name in columns}
     if train is None:
         raise DataError(
             f"{str(path)!r} needs arrays named x_train and y_train, or x and y, but holds {found}. "
@@ -32,7 +47,10 @@ def read_npz(path: Path, columns: Iterable[str] = ()) -> tuple[Split, Split | No
 
 
 def read_npz_inputs(path: Path, columns: Iterable[str] = ()) -> tuple[NamedArray, dict[str, np.ndarray]]:
-    """What to predict for: the test inputs, or else the training inputs, or else the only array beside `columns`."""
+    """Return the inputs to predict for, and the arrays for `columns`.
+
+    The inputs are the test inputs, or else the training inputs, or else the only array beside `columns`.
+    """
     with _opened(path) as archive:
         beside = {name: _read_array(archive, path, name.lower()).values for name in columns}
         held = {key.lower() for key in archive.files} - {name.lower() for name in beside}
@@ -55,11 +73,13 @@ def _opened(path: Path) -> Iterator[NpzFile]:
 
 
 def _read_column(archive: NpzFile, path: Path, name: str) -> Column:
-    held, plain = {key.lower() for key in archive.files}, name.lower()
+    held = {key.lower() for key in archive.files}
+    plain = name.lower()
     stem = plain.removesuffix("_train").removeprefix("train_")
     train = next((key for key in (f"{stem}_train", f"train_{stem}") if key in held), plain)
     test = next((key for key in (f"{stem}_test", f"test_{stem}") if key in held), None)
-    return Column(_read_array(archive, path, train).values, test and _read_array(archive, path, test).values)
+    train_values = _read_array(archive, path, train).values
+    return Column(train_values, None if test is None else _read_array(archive, path, test).values)
 
 
 def _read_split(archive: NpzFile, path: Path, namings: tuple[tuple[str, str], ...]) -> Split | None:

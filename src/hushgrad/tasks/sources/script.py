@@ -1,6 +1,7 @@
 """A task from the user's own code, named as `file.py:function`."""
 
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -8,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from hushgrad.errors import DataError, HushgradError, ModelError
+from hushgrad.errors import DataError, HushgradError, ModelError, SettingError
+from hushgrad.tasks.examples import Column
+from hushgrad.tasks.sources import SourceOptions, with_columns
 from hushgrad.tasks.task import Task
 
 # Not the file's own name, which could displace a module that is already imported.
@@ -16,10 +19,24 @@ _MODULE_NAME = "hushgrad_user_task"
 _INSTALLED = (Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix))
 
 
+@contextmanager
+def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
+    """Yield the task that `file.py:function` returns. Inside the block, an error in that file is given its line."""
+    if os.path.exists(source):
+        raise DataError(f"Name the function that returns the task too, as in {source + ':build'!r}.")
+    if options.model is not None or options.classes is not None:
+        raise SettingError("A task file brings its own model. Leave out --model and --classes.")
+    file, _, function = source.rpartition(":")
+    with locating_errors(Path(file)):
+        # The columns of such a task are the fields of its data, which go by their names.
+        yield with_columns(read_task(Path(file), function), options, lambda name: Column(name, None))
+
+
 def read_task(file: Path, function: str, **arguments: object) -> Task:
-    """Run `file` as a module, with its siblings importable, and call `function` with `arguments`."""
+    """Run `file` as a module, with its siblings importable, and return the task that `function` makes."""
     path = file.resolve()
-    module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
+    module = ModuleType(_MODULE_NAME)
+    sys.modules[_MODULE_NAME] = module
     module.__file__ = str(path)
     # This stays for the rest of the process: a loss or a model factory may import a sibling later.
     sys.path.insert(0, str(path.parent))
@@ -54,12 +71,12 @@ def locating_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        place = _last_own_line(error, file.resolve().parent)
-        if place is None:
+        location = _last_own_line(error, file.resolve().parent)
+        if location is None:
             raise
         kind = "" if isinstance(error, HushgradError) else f"{type(error).__name__}: "
         text = error.msg if isinstance(error, SyntaxError) else error
-        raise ModelError(f"{place}: {kind}{text}") from error
+        raise ModelError(f"{location}: {kind}{text}") from error
 
 
 def _last_own_line(error: BaseException, folder: Path) -> str | None:
