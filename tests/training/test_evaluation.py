@@ -10,9 +10,8 @@ from scipy.stats import binomtest, mannwhitneyu, norm
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.training.intervals import Noised, auc_estimate, mean_estimate
 from hushgrad.training.metrics import Metric, accuracy, bounded_loss
-from hushgrad.training.tallies import Tallies
+from hushgrad.training.tallies import NoisedValue, Tallies, auc_estimate, mean_estimate
 
 NO_NOISE = 1e5
 
@@ -164,30 +163,32 @@ def test_three_examples_give_no_estimate():
 
 
 def test_without_noise_the_interval_is_wilsons():
-    _, low, high = mean_estimate(Noised(2 * 37 - 50, 0), Noised(50, 0))
+    _, low, high = mean_estimate(NoisedValue(2 * 37 - 50, 0), NoisedValue(50, 0))
     assert ((low + 1) / 2, (high + 1) / 2) == pytest.approx(binomtest(37, 50).proportion_ci(method="wilson"))
 
 
 @pytest.mark.parametrize("units", [0, 30, 100, 2000, 100_000])
-@pytest.mark.parametrize("share", [0.5, 0.85, 0.995])
-def test_intervals_cover_the_true_mean_without_being_wider_than_they_need(units, share):
-    draws, deviation = np.random.default_rng(0), 8.0
-    sums = 2 * draws.binomial(units, share, 2000) - units + draws.normal(0, deviation, 2000)
-    counts = units + draws.normal(0, deviation, 2000)
-    estimates = [mean_estimate(Noised(s, deviation), Noised(n, deviation)) for s, n in zip(sums, counts, strict=True)]
-    covered = np.mean([low <= 2 * share - 1 <= high for _, low, high in estimates])
+@pytest.mark.parametrize("probability", [0.5, 0.85, 0.995])
+def test_intervals_cover_the_true_mean_without_being_wider_than_they_need(units, probability):
+    draws, noise_std = np.random.default_rng(0), 8.0
+    sums = 2 * draws.binomial(units, probability, 2000) - units + draws.normal(0, noise_std, 2000)
+    counts = units + draws.normal(0, noise_std, 2000)
+    estimates = [
+        mean_estimate(NoisedValue(s, noise_std), NoisedValue(n, noise_std)) for s, n in zip(sums, counts, strict=True)
+    ]
+    covered = np.mean([low <= 2 * probability - 1 <= high for _, low, high in estimates])
     assert 0.935 <= covered <= (0.985 if units >= 100 else 1)
 
 
 @pytest.mark.parametrize(("positives", "gap", "bins"), [(300, 1, 8), (300, 3, 8), (2000, 1, 64), (2000, 4, 24)])
 def test_intervals_cover_the_true_auc(positives, gap, bins):
-    draws, deviation = np.random.default_rng(0), 8.0
+    draws, noise_std = np.random.default_rng(0), 8.0
     edges = np.array([-np.inf, *np.linspace(-4, 4, bins - 1), np.inf])
 
     def histogram(count, centre):
-        return draws.multinomial(count, np.diff(norm.cdf(edges - centre))) + draws.normal(0, deviation, bins)
+        return draws.multinomial(count, np.diff(norm.cdf(edges - centre))) + draws.normal(0, noise_std, bins)
 
-    estimates = [auc_estimate(histogram(4000, -gap / 2), histogram(positives, gap / 2), deviation) for _ in range(400)]
+    estimates = [auc_estimate(histogram(4000, -gap / 2), histogram(positives, gap / 2), noise_std) for _ in range(400)]
     assert np.mean([low <= norm.cdf(gap / math.sqrt(2)) <= high for _, low, high in estimates]) >= 0.94
     assert np.mean([high - low for _, low, high in estimates]) < (0.12 if positives > 1000 else 0.5)
 

@@ -71,8 +71,8 @@ def test_public_data_is_scored_exactly_and_for_free():
 
 def test_scores_carry_the_noise_of_the_event():
     checker = follow([0.5] * 300, size=20_000, patience=None)
-    deviation = checker.event.noise.noise_multiplier / 2 / 20_000
-    assert np.std([check["score"] for check in checker.history]) == pytest.approx(deviation, rel=0.25)
+    noise_std = checker.event.noise.noise_multiplier / 2 / 20_000
+    assert np.std([check["score"] for check in checker.history]) == pytest.approx(noise_std, rel=0.25)
 
 
 def test_under_add_remove_the_size_of_the_validation_data_stays_private():

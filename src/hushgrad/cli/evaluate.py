@@ -1,9 +1,9 @@
-"""`hushgrad evaluate`."""
+"""`hushgrad evaluate`: noised test metrics of a release, which are safe to publish."""
 
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,13 +13,20 @@ from hushgrad.cli.bundles import Given
 from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file, replace_text
 
+if TYPE_CHECKING:
+    from hushgrad.training.evaluation import Evaluation
+
 Source = Annotated[
     str | None, typer.Argument(metavar="SOURCE", help="What the run was trained on. Not needed with --test.")
 ]
 Test = Annotated[Path | None, options.option("--test", "FILE", "A table, every row of which is scored.")]
 Groups = Annotated[
     str | None,
-    options.option("--groups", "A,B,...", "The values of --group to report. The guarantee takes them as public."),
+    options.option(
+        "--groups",
+        "A,B,...",
+        "The values of --group to report, unless a schema declares them. The guarantee takes them as public.",
+    ),
 ]
 Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the result, as .html or .json.")]
 
@@ -30,7 +37,7 @@ def evaluate(
     source: Source = None,
     *,
     privacy: Annotated[Given, options.PRIVACY.without("noise_multiplier", "combine", "cap")],
-    saved_as: Annotated[Given, options.FORMAT],
+    table_format: Annotated[Given, options.FORMAT],
     out: Out = None,
     test: Test = None,
     target: options.Target = None,
@@ -60,8 +67,9 @@ def evaluate(
     from hushgrad.tasks.scoring import evaluate_release
 
     settings = Settings(**privacy, device=device, insecure_seed=insecure_seed)
-    names = None if groups is None else groups.split(",")
-    table = {name: value for name, value in {"test": test, "target": target, **saved_as}.items() if value is not None}
+    group_names = None if groups is None else groups.split(",")
+    table_options = {"test": test, "target": target, **table_format}
+    given_options = {name: value for name, value in table_options.items() if value is not None}
     with nullcontext() if out is None else reserved(out):
         if out is not None:
             # Another evaluation may have written it since the first check.
@@ -73,17 +81,23 @@ def evaluate(
                 settings,
                 unit=unit,
                 group=group,
-                names=names,
+                group_names=group_names,
                 loss_limit=loss_limit,
                 tell=output.tell,
-                **table,
+                **given_options,
             )
         # The budget is spent, so neither way of giving the figures may be lost because the other fails.
         try:
-            if out is not None and out.suffix.lower() == ".html":
-                result.save_html(out, overwrite=overwrite)
-            elif out is not None:
-                mode = None if result.guarantee.void is None else 0o600
-                replace_text(out, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)
+            if out is not None:
+                _save(result, out, overwrite=overwrite)
         finally:
             output.result(result.to_dict(), str(result), as_json=as_json)
+
+
+def _save(result: "Evaluation", path: Path, *, overwrite: bool) -> None:
+    """Write `result` as HTML or JSON, by the suffix of `path`. Only its owner can read one with a void guarantee."""
+    if path.suffix.lower() == ".html":
+        result.save_html(path, overwrite=overwrite)
+    else:
+        mode = None if result.guarantee.void is None else 0o600
+        replace_text(path, json.dumps(result.to_dict(), indent=2) + "\n", mode=mode)

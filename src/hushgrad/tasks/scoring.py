@@ -1,10 +1,9 @@
-"""Scoring a release on a source's test data, privately."""
+"""Private evaluation of a stored release on a source's test data, as `hushgrad evaluate` does it."""
 
 import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,7 @@ from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
 from hushgrad.tasks.stored import Stored, read_release
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
-from hushgrad.training.evaluation import evaluate
-from hushgrad.training.evaluation_report import Evaluation
+from hushgrad.training.evaluation import Evaluation, evaluate
 from hushgrad.training.metrics import Metric, bounded_loss
 from hushgrad.training.validation import PUBLIC_SIZE
 
@@ -31,14 +29,32 @@ def evaluate_release(
     *,
     unit: str | None = None,
     group: str | None = None,
-    names: Sequence[str] | None = None,
+    group_names: Sequence[str] | None = None,
     loss_limit: float | None = None,
     tell: Callable[[str], None] = lambda note: None,
-    **table: Any,
+    **options: Any,
 ) -> Evaluation:
-    """Noised metrics of the weights in `run`: by `group`, by the task's own groups, or else by class.
+    """Evaluate a release's model privately: by `group`, by the task's own groups, or else by class.
 
-    `table` may hold `target`, `test` and the fields of a `TableFormat`. `tell` is given notes that are internal.
+    Args:
+        run: A run's folder, or its release.
+        source: What the run was trained on. It may be None if `test` names a table.
+        settings: The budget, the ledger, the device and the seed. Those that concern training are not used.
+        unit: The column that says whose each row is.
+        group: The column to break the results down by.
+        group_names: The values of `group` to report, which the guarantee takes as public.
+        loss_limit: The most that one example's loss counts for, by default 5.
+        tell: Is given each note on the test data. No guarantee covers the notes.
+        **options: `target`, `test` and the fields of a `TableFormat`.
+
+    Returns:
+        The noised metrics, with a guarantee that names the release's weights by their hash.
+
+    Raises:
+        DataError: If the release has no guarantee and no seed is given, or the test data is missing or unlike the
+            data that the release was trained on.
+        SettingError: If the units or the groups of the test data are not named as they must be.
+        BudgetExceeded: If the ledger has too little budget left.
     """
     stored = read_release(run)
     trained = stored.guarantee
@@ -48,36 +64,46 @@ def evaluate_release(
             "are noised. To score it as an experiment, add --insecure-seed."
         )
     settings.seed_torch()
-    score = partial(_score, stored, group=group, names=names, loss_limit=loss_limit)
     if source is not None and not is_table(source):
-        with open_task(source, unit=unit, group=group, **_built_in(source, stored), **table) as task:
+        with open_task(source, unit=unit, group=group, **_model_options(source, stored), **options) as task:
             _check_source(task, stored.described, trained, unit)
-            return score(task, settings)
+            return _evaluate_task(stored, task, settings, group=group, group_names=group_names, loss_limit=loss_limit)
 
+    # Importing polars is slow, and only tables need it.
     from hushgrad.tasks.tables.scoring import open_test_table
 
-    test, target = table.pop("test", None), table.pop("target", None)
-    if (rows := test or source) is None:
+    test = options.pop("test", None)
+    target = options.pop("target", None)
+    path = test or source
+    if path is None:
         raise SettingError("Give a SOURCE, or a table to score as --test.")
-    opened = open_test_table(
+    table = open_test_table(
         stored,
-        str(rows),
+        str(path),
         whole=bool(test),
         target=target,
         unit=unit,
         group=group,
-        names=names,
-        format=TableFormat(**table),
+        names=group_names,
+        format=TableFormat(**options),
     )
-    for note in opened.notes:
+    for note in table.notes:
         tell(note)
-    return score(opened.task, _of_size(settings, opened.size), metrics=opened.metrics)
+    return _evaluate_task(
+        stored,
+        table.task,
+        _with_table_size(settings, table.size),
+        group=group,
+        group_names=group_names,
+        loss_limit=loss_limit,
+        metrics=table.metrics,
+    )
 
 
-def _of_size(settings: Settings, size: int) -> Settings:
-    """`settings` for a table of `size` units, which counts those with no usable target so as not to show how many.
+def _with_table_size(settings: Settings, size: int) -> Settings:
+    """Return `settings` with a table's `size` declared, unless they declare a size or must keep the true one private.
 
-    The true size may stand in for a declared one only under an adjacency that treats it as public.
+    `size` also counts the units with no usable target, so that the result does not show how many those are.
     """
     of_ledger = None if settings.ledger is None else as_ledger(settings.ledger).adjacency
     adjacency = settings.adjacency or of_ledger or "zero-out"
@@ -86,18 +112,19 @@ def _of_size(settings: Settings, size: int) -> Settings:
     return replace(settings, dataset_size=size, adjacency=adjacency)
 
 
-def _score(
+def _evaluate_task(
     stored: Stored,
     task: Task,
     settings: Settings,
     *,
     group: str | None,
-    names: Sequence[str] | None,
+    group_names: Sequence[str] | None,
     loss_limit: float | None,
     metrics: dict[str, Metric] | None = None,
 ) -> Evaluation:
+    """Load the release's weights into the task's model, and evaluate that on the task's test data."""
     model = stored.fill(task.build(usable_device(settings.device))[0])
-    groups, names = _groups(task, group, names)
+    groups, group_names = _groups_to_report(task, group, group_names)
     assert settings.epsilon is not None
     result = evaluate(
         model,
@@ -108,7 +135,7 @@ def _score(
         loss=bounded_loss(task.loss, loss_limit),
         scores=task.scores,
         groups=groups,
-        group_names=names,
+        group_names=group_names,
         units=task.test_units,
         dataset_size=settings.dataset_size,
         adjacency=settings.adjacency,
@@ -116,17 +143,17 @@ def _score(
         insecure_seed=settings.insecure_seed,
     )
     # The run may have validated on this very data, whose size an add-remove evaluation must not repeat.
-    taken_over = [text for text in stored.guarantee.public if not text.startswith(PUBLIC_SIZE)]
+    inherited = [text for text in stored.guarantee.public if not text.startswith(PUBLIC_SIZE)]
     guarantee = replace(
         result.guarantee,
         weights_sha256=stored.guarantee.weights_sha256,
-        public=(*result.guarantee.public, *taken_over),
+        public=(*result.guarantee.public, *inherited),
     )
     return replace(result, guarantee=guarantee)
 
 
-def _built_in(source: str, stored: Stored) -> dict[str, Any]:
-    """What `open_task` needs to make the release's model, unless the source is a task file that brings its own."""
+def _model_options(source: str, stored: Stored) -> dict[str, Any]:
+    """Return what `open_task` needs to make the release's model: nothing, if the source is a task file."""
     if source.rpartition(":")[0].lower().endswith(".py"):
         return {}
     architecture = stored.described.get("architecture")
@@ -136,8 +163,10 @@ def _built_in(source: str, stored: Stored) -> dict[str, Any]:
 
 
 def _check_source(task: Task, described: dict[str, Any], trained: Guarantee, unit: str | None) -> None:
+    """Refuse a source with no test data, another encoding than the release's, or no ids where units need them."""
     if task.test is None:
         raise DataError("The source has no test data to score the release on.")
+    # The release's description has been through JSON, which turns tuples into lists.
     own = json.loads(json.dumps(dict(task.description)))
     for key in ("encoding", "class_names"):
         if key in own and key in described and own[key] != described[key]:
@@ -152,7 +181,8 @@ def _check_source(task: Task, described: dict[str, Any], trained: Guarantee, uni
         )
 
 
-def _groups(task: Task, group: str | None, names: Sequence[str] | None) -> tuple[Any, Sequence[str] | None]:
+def _groups_to_report(task: Task, group: str | None, names: Sequence[str] | None) -> tuple[Any, Sequence[str] | None]:
+    """Return the `groups` and the `group_names` for `evaluate`."""
     if task.test_groups is not None and (group or names or task.group_names):
         return task.test_groups, names or task.group_names
     if group is not None:

@@ -17,7 +17,7 @@ from hushgrad.errors import ModelError
 from hushgrad.gradients.records import Group, Records
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
-from hushgrad.training.metrics import class_scores, is_right
+from hushgrad.training.metrics import class_scores, is_correct
 
 MAX_GROUPS = 100
 _BATCH_SIZE = 256
@@ -116,7 +116,7 @@ def _score_group(task: Task, model: nn.Module, group: Group, device: torch.devic
     if found := class_scores(model, batch, task.scores):
         scores, labels = (each.cpu() for each in found)
         outputs = scores.double().log_softmax(1).numpy() if task.measure == "auc" else None
-        return Scores(loss, is_right(scores, labels).double().numpy(), labels.long().numpy(), outputs)
+        return Scores(loss, is_correct(scores, labels).double().numpy(), labels.long().numpy(), outputs)
     if task.measure in ("accuracy", "auc"):
         raise ModelError(
             f"The measure {task.measure!r} needs class scores. Give the task `scores`, or another measure."
