@@ -54,10 +54,10 @@ def test_a_failure_that_takes_all_of_delta_leaves_no_guarantee():
         plan_for([*RESERVES, Reserve(purpose="more", share=0.75)], epsilon=1)
 
 
-def test_only_a_guarantee_with_something_new_is_written_as_version_3():
+def test_every_guarantee_is_written_as_version_3_with_a_failure_only_if_it_has_one():
     plain, learned = (guarantee_of(plan_for(reserves, epsilon=2)) for reserves in (RESERVES[1:], RESERVES))
     assert "failure" not in plain.to_json()
-    assert [each.to_dict()["format_version"] for each in (plain, learned, plain.after(learned))] == [2, 3, 3]
+    assert [each.to_dict()["format_version"] for each in (plain, learned, plain.after(learned))] == [3, 3, 3]
     assert hg.Guarantee.from_json(plain.after(learned).to_json()) == plain.after(learned)
     assert "Charged to delta  1e-06" in str(learned)
     data = json.loads(learned.to_json())

@@ -1,6 +1,6 @@
 """The format of guarantee.json: strict JSON, in which a missing or unknown field is an error.
 
-Versions 1 to 3 are read. A ledger stores events, searches and federations in the same form.
+Version 3 is written, and 1 to 3 are read. A ledger stores events, searches and federations in the same form.
 """
 
 import json

@@ -304,7 +304,7 @@ class Guarantee:
         federation = {} if self.federation is None else {"federation": document.encode_federation(self.federation)}
         return {
             "format": document.FORMAT,
-            "format_version": self._oldest_format(),
+            "format_version": document.FORMAT_VERSION,
             "void": self.void,
             "epsilon": document.encode_epsilon(self.epsilon),
             "delta": self.delta,
@@ -325,11 +325,6 @@ class Guarantee:
             "run_id": self.run_id,
             "version": self.version,
         }
-
-    def _oldest_format(self) -> int:
-        new = self.failure or (self.search is not None and self.search.beside)
-        new = new or (self.federation is not None and self.federation.secure_sums)
-        return max([3 if new else 2, *(earlier._oldest_format() for earlier in self.inherited)])
 
     def _view_summaries(self) -> dict[str, dict[str, object]]:
         return {
