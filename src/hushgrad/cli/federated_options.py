@@ -1,10 +1,10 @@
 """The options that describe a federation, for every command that takes one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from hushgrad import checks
 from hushgrad.cli import options
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from hushgrad.tasks import Task
 
 
-def _one_of(*choices: str) -> Any:
+def _one_of(*choices: str) -> Callable[[str, str], str]:
     return partial(checks.choice, choices=choices)
 
 
 def _size_of_sum(name: str, word: str) -> bool | int:
     if word != "all" and not word.isdecimal():
         raise SettingError(f"{name} must be 'all' or the size of a group, but is {word!r:.80}.")
-    return word == "all" or checks.count(name, int(word), least=2)
+    return True if word == "all" else checks.count(name, int(word), least=2)
 
 
-Clients = Annotated[int | None, option("--clients", "N", "How many clients to deal the data to.", checks.count)]
+Clients = Annotated[int | None, option("--clients", "N", "How many clients to partition the data among.", checks.count)]
 Protect = Annotated[
     str | None,
     option(
@@ -40,23 +40,30 @@ Trust = Annotated[
         "--trust",
         "NAME",
         "Who adds the noise: central, the server (the default for clients); local, each client (for records); or "
-        "distributed, each client a share under a secure sum.",
+        "distributed, each client a noise share, under secure aggregation.",
         _one_of("central", "local", "distributed"),
     ),
 ]
 Partition = Annotated[
     str | None,
     option(
-        "--partition", "NAME", "How to deal the data: iid (the default), equal, dirichlet:0.5, shards:2 or column:NAME."
+        "--partition",
+        "NAME",
+        "How to divide the data: iid (the default), equal, dirichlet:0.5, shards:2 or column:NAME.",
     ),
 ]
 Rounds = Annotated[int | None, option("--rounds", "N", "Rounds of training.", checks.count)]
 CohortSize = Annotated[int | None, option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
 LocalEpochs = Annotated[int | None, option("--local-epochs", "N", "A client's passes in a round.", checks.count)]
-LocalSteps = Annotated[int | None, option("--local-steps", "N", "A client's steps in a round.", checks.count)]
-LocalBatchSize = Annotated[int | None, option("--batch-size", "N", "The batch of a client's step.", checks.count)]
+LocalSteps = Annotated[
+    int | None, option("--local-steps", "N", "A client's steps in a round (2; in a silo, 1).", checks.count)
+]
+LocalBatchSize = Annotated[
+    int | None, option("--batch-size", "N", "The batch of a client's step (10; in a silo, by its size).", checks.count)
+]
 UpdateClip = Annotated[
-    float | None, option("--clip", "C", "The bound on a client's update, or on a record's gradient.", checks.positive)
+    float | None,
+    option("--clip", "C", "The clipping norm of a client's update (0.1), or a record's gradient (1).", checks.positive),
 ]
 ServerLearningRate = Annotated[
     float | None, option("--learning-rate", "R", "The server's learning rate at the first round.", checks.positive)
@@ -91,15 +98,15 @@ SecureSum = Annotated[
     option(
         "--secure-sum",
         "SIZE",
-        "Show the server only secure sums: of all a round's clients (all), or of groups of this size.",
+        "Secure aggregation: show the server only the sum of a round's updates (all), or sums of groups of this size.",
         _size_of_sum,
     ),
 ]
 TolerateCorrupt = Annotated[
-    float | None, option("--tolerate-corrupt", "P", "In a secure sum, the share that may collude (0.1).")
+    float | None, option("--tolerate-corrupt", "P", "In secure aggregation, the fraction that may collude (0.1).")
 ]
 TolerateDropout = Annotated[
-    float | None, option("--tolerate-dropout", "P", "In a secure sum, the share that may drop out (0.1).")
+    float | None, option("--tolerate-dropout", "P", "In secure aggregation, the fraction that may drop out (0.1).")
 ]
 Faulty = Annotated[
     int | None, option("--faulty", "N", "Simulate this many faulty clients.", partial(checks.count, least=0))
@@ -107,7 +114,7 @@ Faulty = Annotated[
 Fault = Annotated[
     str | None, option("--fault", "NAME", "What they do: sign-flip (the default), scale, label-flip, collude or nan.")
 ]
-Dropout = Annotated[float | None, option("--dropout", "P", "The chance that a client misses a round.")]
+Dropout = Annotated[float | None, option("--dropout", "P", "The probability that a client misses a round (0).")]
 
 FEDERATION = Bundle(
     "Federation",
@@ -163,7 +170,7 @@ def opened_to_deal(
     seed: int | None = None,
     split_from: Path | None = None,
 ) -> Iterator[tuple["Task", Given]]:
-    """The source's task, and `federation` with the values of the column that its partition names."""
+    """Yield the source's task, and `federation` with the values of the column that its partition names."""
     scheme, _, column = federation.get("partition", "").partition(":")
     by_column = {"partition": column} if scheme == "column" and column else {}
     with opened(source, {**data, **by_column}, saved_as, seed, split_from) as task:

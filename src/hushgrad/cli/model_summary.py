@@ -9,7 +9,7 @@ from rich.cells import cell_len, set_cell_size
 
 from hushgrad.report.text import cell_text
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 # Each metric's label, its format if it has a fixed scale, and what to set beside it.
 _METRICS = {
     "auc": ("AUC", ".3f", "0.500 by chance"),
@@ -28,7 +28,7 @@ _BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r
 
 
 def table_model(out: Path) -> dict[str, Any] | None:
-    """The gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
+    """Return the gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
     # Not at the top, as the accounting commands share this module and load no torch.
     from hushgrad.tasks.tables.calibration import is_of_table
     from hushgrad.tasks.tables.identifiers import is_identifier
@@ -39,7 +39,8 @@ def table_model(out: Path) -> dict[str, Any] | None:
         return None
     if not is_of_table(described):
         return None
-    encoding, classes = described["encoding"], described.get("class_names")
+    encoding = described["encoding"]
+    classes = described.get("class_names")
     threshold = described.get("calibration", {}).get("threshold", 0.5)
     return {
         "name": described["architecture"]["name"],
@@ -55,9 +56,11 @@ def table_model(out: Path) -> dict[str, Any] | None:
 
 
 def model_lines(model: Mapping[str, Any]) -> list[str]:
+    """Return the lines that describe what `table_model` found."""
     what = f"one of {_listed(model['classes'])}" if model["classes"] else "a number"
     count = len(model["columns"])
-    lines = [f"Model: {model['name']}, predicting {model['target']!r} ({what}) from {count} column{'s' * (count > 1)}."]
+    noun = "columns" if count > 1 else "column"
+    lines = [f"Model: {model['name']}, predicting {model['target']!r} ({what}) from {count} {noun}."]
     if model["threshold"] is not None:
         kind = "a calibrated probability" if model["calibrated"] else "an uncalibrated probability"
         lines.append(
@@ -69,19 +72,22 @@ def model_lines(model: Mapping[str, Any]) -> list[str]:
         lines.append("  It may be no better than predicting the mean, so its predictions were shrunk towards that.")
     if model["identifiers"]:
         lines.append(f"  Left out as identifiers: {_listed(model['identifiers'])}.")
-    if others := [name for name in model["left_out"] if name not in model["identifiers"]]:
+    others = [name for name in model["left_out"] if name not in model["identifiers"]]
+    if others:
         lines.append(f"  Left out, as no values stood out from the noise: {_listed(others)}.")
     return lines
 
 
 def metric_lines(test: Mapping[str, Any]) -> list[str]:
+    """Return the lines that show the exact test metrics, overall and by group."""
     lines = []
     known = {key: float("nan") if value is None else value for key, value in test.items()}
     known |= {key: cell_text(value) for key, value in test.items() if key.startswith("mean_baseline")}
     for name, (label, _, beside) in _METRICS.items():
         if test.get(name) is not None:
             lines.append(f"{label:<19}{_figure(name, test[name]):<8} {beside.format_map(known)}".rstrip())
-    if groups := test.get("groups"):
+    groups = test.get("groups")
+    if groups:
         shown = [name for name in _BY_GROUP if test.get(name) is not None]
         rows = [["Group", "Rows", *(_METRICS[name][0] for name in shown)]]
         for group, found in groups.items():
@@ -99,5 +105,6 @@ def _figure(name: str, value: float) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.40}" for name in names]
-    more = len(shown) - _MOST_LISTED
-    return ", ".join(shown[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+    more = len(shown) - _MAX_LISTED
+    listed = ", ".join(shown[:_MAX_LISTED])
+    return f"{listed} and {more} more" if more > 0 else listed

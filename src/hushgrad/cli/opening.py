@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def earlier_run(folder: Path, resume: bool, training: Given) -> Path | None:
-    """The run that this one goes on from, and whose held-out units it must therefore keep."""
+    """Return the run that this one goes on from, and whose held-out units it must therefore keep."""
     return folder if resume and (folder / "checkpoint").exists() else training.get("init_from")
 
 
@@ -21,7 +21,7 @@ def earlier_run(folder: Path, resume: bool, training: Given) -> Path | None:
 def opened(
     source: str, data: Given, saved_as: Given, seed: int | None = None, split_from: Path | None = None
 ) -> Iterator["Task"]:
-    """The source's task. Inside the block, whatever a task file prints goes to standard error."""
+    """Yield the source's task. Inside the block, whatever a task file prints goes to standard error."""
     from hushgrad.tasks import Settings, open_task
 
     # A task file may draw random data or splits as it loads.

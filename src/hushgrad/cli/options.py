@@ -13,15 +13,24 @@ from hushgrad.cli.bundles import Bundle
 
 
 def option(flag: str, metavar: str, text: str, check: Callable[[str, Any], Any] | None = None) -> Any:
+    """Return a Typer option whose value, if one is given, goes through `check(flag, value)`."""
+
     def checked(value: Any) -> Any:
         return value if check is None or value is None else check(flag, value)
 
     return typer.Option(flag, metavar=metavar, help=text, callback=checked)
 
 
-_chance = partial(checks.number, constraint="above 0 and below 1", holds=lambda x: 0 < x < 1)
-_share = partial(checks.number, constraint="above 0 and at most 1", holds=lambda x: 0 < x <= 1)
-_size = partial(checks.number, constraint="a finite number of at least 0", holds=lambda x: 0 <= x < math.inf)
+def _sampler_name(flag: str, name: str) -> str:
+    # Not at the top, so that --help does not wait for SciPy.
+    from hushgrad.accounting.events import SAMPLING_OPTIONS
+
+    return checks.choice(flag, name, SAMPLING_OPTIONS)
+
+
+_probability = partial(checks.number, constraint="above 0 and below 1", holds=lambda x: 0 < x < 1)
+_fraction = partial(checks.number, constraint="above 0 and at most 1", holds=lambda x: 0 < x <= 1)
+_non_negative = partial(checks.number, constraint="a finite number of at least 0", holds=lambda x: 0 <= x < math.inf)
 
 Source = Annotated[
     str,
@@ -42,21 +51,32 @@ Epsilon = Annotated[
 ]
 NoiseMultiplier = Annotated[
     float | None,
-    option("--noise-multiplier", "Z", "The noise's standard deviation over the clipping threshold.", _size),
+    option("--noise-multiplier", "Z", "The noise's standard deviation over the clipping norm.", _non_negative),
 ]
 Delta = Annotated[
     float | None,
-    option("--delta", "D", "By default 1e-5, or 1/(10N) for N units if that is smaller.", _chance),
+    option("--delta", "D", "By default 1e-5, or 1/(10N) for N units if that is smaller.", _probability),
 ]
-Epochs = Annotated[float | None, option("--epochs", "N", "Passes over the data.", checks.positive)]
+Epochs = Annotated[
+    float | None, option("--epochs", "N", "Passes over the data. By default the model's own.", checks.positive)
+]
 Steps = Annotated[int | None, option("--steps", "N", "Noised steps, in place of --epochs.", checks.count)]
-BatchSize = Annotated[int | None, option("--batch-size", "N", "Expected units in a step.", checks.count)]
+BatchSize = Annotated[
+    int | None,
+    option("--batch-size", "N", "Expected units in a step. A built-in model takes at most an eighth.", checks.count),
+]
 DatasetSize = Annotated[
-    int | None, option("--dataset-size", "N", "A public figure for the number of units.", checks.count)
+    int | None,
+    option(
+        "--dataset-size",
+        "N",
+        "A public figure for the number of units, which keeps the true one private.",
+        checks.count,
+    ),
 ]
 SampleRate = Annotated[
     float | None,
-    option("--sample-rate", "Q", "A unit's chance to join a step, in place of --batch-size.", _share),
+    option("--sample-rate", "Q", "A unit's probability of joining a step, in place of --batch-size.", _fraction),
 ]
 Adjacency = Annotated[
     str | None,
@@ -68,7 +88,7 @@ Sampling = Annotated[
         "--sampling",
         "NAME",
         "How batches are drawn: poisson (the default), or fixed, which needs about twice the noise.",
-        partial(checks.choice, choices=("poisson", "fixed")),
+        _sampler_name,
     ),
 ]
 Method = Annotated[str | None, option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
@@ -90,16 +110,21 @@ Classes = Annotated[
         partial(checks.count, least=2),
     ),
 ]
-Clip = Annotated[float | None, option("--clip", "C", "The bound on one unit's gradient norm.", checks.positive)]
+Clip = Annotated[
+    float | None, option("--clip", "C", "The clipping norm: the bound on one unit's gradient (1).", checks.positive)
+]
 Clipping = Annotated[
     str | None,
     option("--clipping", "NAME", "flat (the default), per-layer, adaptive or automatic, each starting from --clip."),
 ]
 LearningRate = Annotated[
-    float | None, option("--learning-rate", "R", "The learning rate at the first step.", checks.positive)
+    float | None,
+    option("--learning-rate", "R", "The learning rate at the first step. By default the model's own.", checks.positive),
 ]
-MicrobatchSize = Annotated[int | None, option("--microbatch-size", "N", "Examples in memory at once.", checks.count)]
-Device = Annotated[str | None, option("--device", "NAME", "Where to train, such as cpu or cuda.")]
+MicrobatchSize = Annotated[
+    int | None, option("--microbatch-size", "N", "Examples in memory at once. By default chosen to fit.", checks.count)
+]
+Device = Annotated[str | None, option("--device", "NAME", "Where to train, such as cpu (the default) or cuda.")]
 InsecureSeed = Annotated[
     int | None,
     option(
@@ -132,15 +157,16 @@ TaskKind = Annotated[
     ),
 ]
 Holdout = Annotated[
-    float | None, option("--holdout", "P", "Without --test, each unit's chance to be held out (0.2).", _size)
+    float | None,
+    option("--holdout", "P", "Without --test, each unit's probability of being held out (0.2).", _non_negative),
 ]
 Combine = Annotated[
     str | None, option("--combine", "NAME", "How a unit's gradients are joined: mean (the default) or sum.")
 ]
 Cap = Annotated[int | None, option("--cap", "N", "The most examples of one unit in a step.", checks.count)]
-Views = Annotated[int | None, option("--views", "N", "Augmented views of each example to average.", checks.count)]
+Views = Annotated[int | None, option("--views", "N", "Augmented views of each example to average (1).", checks.count)]
 MovingAverage = Annotated[
-    float | None, option("--moving-average", "DECAY", "Release a moving average of the weights.", _chance)
+    float | None, option("--moving-average", "DECAY", "Release a moving average of the weights.", _probability)
 ]
 Validate = Annotated[
     bool, typer.Option("--validate", help="Stop early and keep the best weights, by noised scores on the test data.")

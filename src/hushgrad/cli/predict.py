@@ -38,7 +38,8 @@ def predict(
 
     Columns may be in any order. The result has a row for each row, and only you may read the file.
     """
-    format, keep = TableFormat(**saved_as), list(dict.fromkeys(keep or ()))
+    table_format = TableFormat(**saved_as)
+    keep = list(dict.fromkeys(keep or ()))
     out = None if out == Path("-") else out
     if out is not None:
         _check_out(out, new, overwrite=overwrite)
@@ -51,9 +52,10 @@ def predict(
     release = load(run)
     if release.guarantee.void is not None:
         output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
-    names, rows = header(release.class_names, keep), 0
+    names = header(release.class_names, keep)
+    rows = 0
     with nullcontext(sys.stdout.buffer) if out is None else replacing(out, mode=0o600, parents=True) as file:
-        for count, part in csv_parts(names, release.batches(new, format=format, keep=keep)):
+        for count, part in csv_parts(names, release.batches(new, format=table_format, keep=keep)):
             file.write(part)
             if (rows + count) // 10**6 > rows // 10**6:
                 output.tell(f"Scored {rows + count:,} rows")
@@ -61,7 +63,8 @@ def predict(
         file.flush()
     if out is not None:
         summary = {"out": str(out), "rows": rows, "columns": names, "notice": _NOTICE, "internal": ["rows"]}
-        output.result(summary, f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {out}.\n{_NOTICE}", as_json=as_json)
+        noun = "prediction" if rows == 1 else "predictions"
+        output.result(summary, f"Wrote {rows:,} {noun} to {out}.\n{_NOTICE}", as_json=as_json)
 
 
 def _check_out(out: Path, new: Path, *, overwrite: bool) -> None:
@@ -70,7 +73,7 @@ def _check_out(out: Path, new: Path, *, overwrite: bool) -> None:
     with suppress(OSError):
         if out.samefile(new):
             raise OutputError(f"--out would replace the input {str(new)!r}. Choose another name.")
-    place = out.parent.resolve()
-    if any(folder.name == "release" and (folder / "guarantee.json").exists() for folder in (place, *place.parents)):
+    parent = out.parent.resolve()
+    if any(folder.name == "release" and (folder / "guarantee.json").exists() for folder in (parent, *parent.parents)):
         raise OutputError(f"{str(out)!r} is in a release, which is made to be shared. {_NOTICE} Choose another place.")
     check_new_file(out, overwrite=overwrite)

@@ -13,7 +13,7 @@ from hushgrad.cli.model_summary import metric_lines, model_lines, table_model
 Summary = tuple[dict[str, Any], str]
 
 # The bound on a test takes dozens of epsilons for each kind of site.
-_MOST_SITES_TESTED = 16
+_MAX_SITES_TESTED = 16
 
 _STATES = {
     "trained": [],
@@ -30,10 +30,12 @@ _STATES = {
 
 
 def training_summary(guarantee: Guarantee, test: Mapping[str, Any] | None, out: Path, state: str) -> Summary:
+    """Return the summary of a run that has been released in `out`."""
     paths = {"release": str(out / "release"), "internal": str(out / "internal")}
     data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "state": state, "internal": ["test"]}
     lines = [*_STATES[state], _claim(guarantee), *(f"  Taken as public: {item}" for item in guarantee.public), ""]
-    if model := table_model(out):
+    model = table_model(out)
+    if model:
         data["model"] = model
         lines += [*model_lines(model), ""]
     if test is None:
@@ -47,7 +49,8 @@ def training_summary(guarantee: Guarantee, test: Mapping[str, Any] | None, out: 
 
 
 def guarantee_summary(guarantee: Guarantee) -> Summary:
-    shown = _holds(guarantee) and len({site.spend for site in guarantee.sites}) <= _MOST_SITES_TESTED
+    """Return the summary of a stored guarantee, with its bounds on membership tests."""
+    shown = _holds(guarantee) and len({site.spend for site in guarantee.sites}) <= _MAX_SITES_TESTED
     rates = {rate: true_positive_rate(guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES if shown}
     tests = [{"false_positive_rate": wrong, "true_positive_rate": right} for wrong, right in rates.items()]
     lines = [
@@ -60,11 +63,13 @@ def guarantee_summary(guarantee: Guarantee) -> Summary:
 
 
 def epsilon_summary(epsilon: float, settings: Mapping[str, Any]) -> Summary:
+    """Return the summary of the epsilon that `settings` cost."""
     data = {"epsilon": epsilon if math.isfinite(epsilon) else None, **settings, "internal": []}
     return data, f"epsilon {format_epsilon(epsilon)}\n{_listed(settings)}"
 
 
 def calibration_summary(multiplier: float, settings: Mapping[str, Any]) -> Summary:
+    """Return the summary of the noise multiplier that `settings` need."""
     # In full: a multiplier that was rounded down would overspend.
     data = {"noise_multiplier": multiplier, **settings, "internal": []}
     return data, f"noise multiplier {multiplier!r}\n{_listed(settings)}"

@@ -26,11 +26,14 @@ class NamedArray(NamedTuple):
 
 
 class Split(NamedTuple):
+    """The training examples or the test examples, as they were read."""
+
     inputs: NamedArray
     labels: NamedArray
 
 
 def check_size(name: str, shape: tuple[int, ...]) -> None:
+    """Refuse an array of `shape` that is too large to hold."""
     if math.prod(shape) > MOST_VALUES:
         raise DataError(
             f"{name} has shape {shape}, but an array may hold at most {MOST_VALUES:,} values. "
@@ -80,7 +83,7 @@ def examples_from_arrays(
 
 
 def encode_inputs(inputs: NamedArray, encoding: ArrayEncoding) -> torch.Tensor:
-    """New rows for a trained model, which must be saved as its training rows were."""
+    """Return new rows as a trained model's inputs. They must be saved as its training rows were."""
     name, values = inputs
     _check_inputs(inputs)
     if values.shape[1:] != encoding.row_shape:

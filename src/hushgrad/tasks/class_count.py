@@ -30,7 +30,7 @@ NEEDS_CLASSES = (
 _KEY = "number of classes"  # in a checkpoint, beside what the features learned
 _MIN_SHARE = 0.005
 _MAX_SHARE = 0.06
-# The share is chosen so that the noise on a count is about this fraction of the units.
+# The budget's fraction is chosen so that the noise on a count is about this fraction of the units.
 _NOISE_FRACTION = 0.001
 # In standard deviations of the noise.
 _MIN_THRESHOLD = 0.5
@@ -66,7 +66,7 @@ def earlier_class_count(run: str | os.PathLike[str]) -> ClassCount | None:
     return None if stated is None else ClassCount(int(stated[1]), stated[2])
 
 
-def estimate_class_count(counts: np.ndarray, deviation: float, size: int) -> int:
+def estimate_class_count(counts: np.ndarray, noise_std: float, size: int) -> int:
     """Return how many labels are in use, from a noised count of each label's units. It is at least 2.
 
     Labels run from 0, so the answer is where the running sum of counts above a threshold peaks. That finds the end of
@@ -76,17 +76,19 @@ def estimate_class_count(counts: np.ndarray, deviation: float, size: int) -> int
     numbers = np.arange(1, len(counts) + 1)
     totals = np.cumsum(counts)
     equal_classes = numbers[np.argmax((totals - size / 2) / numbers)]  # the least-squares fit
-    threshold = np.clip(size / equal_classes / 2, _MIN_THRESHOLD * deviation, _MAX_THRESHOLD * deviation)
+    threshold = np.clip(size / equal_classes / 2, _MIN_THRESHOLD * noise_std, _MAX_THRESHOLD * noise_std)
     peak = numbers[np.argmax(totals - threshold * numbers)]
-    return int(numbers[counts > _CERTAIN * deviation].max(initial=max(peak, 2)))
+    return int(numbers[counts > _CERTAIN * noise_std].max(initial=max(peak, 2)))
 
 
 @dataclass(frozen=True, eq=False)
 class ClassCountPreprocessor:
-    """Learns the number of classes, and then whatever the model's own preprocessing, `features`, learns.
+    """A `Preprocessor` that learns the number of classes, and then whatever `features` learns.
 
     Attributes:
-        with_classes: takes the task and a number of classes, and returns the task for that many.
+        labels: Each training example's label.
+        with_classes: Takes the task and a number of classes, and returns the task for that many.
+        features: The model's own preprocessing, if it has any.
     """
 
     labels: Tensor
@@ -98,8 +100,8 @@ class ClassCountPreprocessor:
         return _count_share(size, deviation) + (0 if self.features is None else self.features.share(size, deviation))
 
     def learn(self, queries: Queries) -> dict[str, Any]:
-        public = queries.size, queries.deviation(1.0)
-        share = queries.left * _count_share(*public) / self.share(*public)
+        noise_std = queries.deviation(1.0)
+        share = queries.left * _count_share(queries.size, noise_std) / self.share(queries.size, noise_std)
         counts = queries.counts(self.labels, MAX_CLASSES, share=share).numpy()
         number = estimate_class_count(counts, queries.deviation(share), queries.size)
         return {_KEY: number, **({} if self.features is None else self.features.learn(queries))}
@@ -118,8 +120,8 @@ class ClassCountPreprocessor:
         return self.features.apply(task, {name: value for name, value in learned.items() if name != _KEY})
 
 
-def _count_share(size: int, deviation: float) -> float:
-    return float(np.clip((deviation / (_NOISE_FRACTION * size)) ** 2, _MIN_SHARE, _MAX_SHARE))
+def _count_share(size: int, noise_std: float) -> float:
+    return float(np.clip((noise_std / (_NOISE_FRACTION * size)) ** 2, _MIN_SHARE, _MAX_SHARE))
 
 
 def _released_count(description: Mapping[str, Any]) -> int:

@@ -17,13 +17,13 @@ from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
 
-# Until the number is learned, a run's prospects are judged for this many classes.
+# Until the number is learned, a run's feasibility is assessed for this many classes.
 _DEFAULT_CLASSES = {"table": 2, "image": 10}
 _UNLABELLED = -100  # which PyTorch's cross-entropy ignores
 
 
 def classification_task(examples: Examples, model: str | None = None) -> Task:
-    """`model` names a built-in one. Without it, tables get `linear` and images get `cnn`."""
+    """Return the task of training the built-in `model` on `examples`: by default "linear", or "cnn" for images."""
     kind = "table" if len(examples.shape) == 1 else "image"
     recipes = RECIPES[kind]
     name = next(iter(recipes)) if model is None else checks.choice("model", model, MODELS)
@@ -63,7 +63,8 @@ def _with_classes(examples: Examples, model: str, task: Task, classes: int) -> T
 
     def known(split: tuple[Tensor, Tensor], part: str, fate: str) -> tuple[Tensor, Tensor]:
         inputs, labels = split
-        if unknown := int((labels >= classes).sum()):
+        unknown = int((labels >= classes).sum())
+        if unknown:
             notes.append(
                 f"{unknown:,} of the {part} rows have a label above {classes - 1}, and {fate}. If there are more "
                 "classes, declare their number with --classes."

@@ -14,21 +14,23 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """Features as they are."""
+    """Rows of features, which are taken as they are."""
 
     kind: str = field(default="table", init=False)
     row_shape: tuple[int, ...]
 
     def encode(self, rows: Tensor) -> Tensor:
+        """Return `rows` as the model's inputs."""
         return rows.reshape(len(rows), -1)
 
     @property
     def public(self) -> tuple[str, ...]:
+        """What the encoding takes as public, for the guarantee."""
         return (f"the shape of a row, {self.row_shape}, and any scaling of the features in the file",)
 
 
@@ -52,10 +54,12 @@ class ByteImages(_Images):
     spread: float = 0.4
 
     def encode(self, rows: Tensor) -> Tensor:
+        """Return `rows` as the model's inputs."""
         return (self._channels_first(rows) / 255).sqrt_().sub_(self.centre).div_(self.spread)
 
     @property
     def public(self) -> tuple[str, ...]:
+        """What the encoding takes as public, for the guarantee."""
         return f"the shape of an image, {self.row_shape}", "the pixel range, 0 to 255"
 
 
@@ -66,11 +70,13 @@ class RealImages(_Images):
     kind: str = field(default="real-images", init=False)
 
     def encode(self, rows: Tensor) -> Tensor:
+        """Return `rows` as the model's inputs."""
         images = self._channels_first(rows)
         return images / images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1)
 
     @property
     def public(self) -> tuple[str, ...]:
+        """What the encoding takes as public, for the guarantee."""
         return (f"the shape of an image, {self.row_shape}, and any scaling of the pixels in the file",)
 
 
@@ -79,7 +85,7 @@ _BY_KIND = {kind.kind: kind for kind in (Table, ByteImages, RealImages)}
 
 
 def encoding_from(described: Mapping[str, Any]) -> ArrayEncoding:
-    """The encoding that `model.json` describes."""
+    """Return the encoding that `model.json` describes."""
     try:
         fields = {name: value for name, value in described.items() if name != "kind"}
         fields["row_shape"] = tuple(checks.count("each side", side) for side in described["row_shape"])
@@ -98,6 +104,7 @@ def encoding_from(described: Mapping[str, Any]) -> ArrayEncoding:
 
 
 def encoding_for(name: str, values: np.ndarray) -> ArrayEncoding:
+    """Return the encoding for an array's type and row shape. `name` is what a message calls the array."""
     row_shape = values.shape[1:]
     if len(row_shape) < 2:
         return Table(row_shape=row_shape)
@@ -108,11 +115,12 @@ def encoding_for(name: str, values: np.ndarray) -> ArrayEncoding:
 def _axes(name: str, row_shape: tuple[int, ...]) -> str:
     if len(row_shape) == 2:
         return "HW"
-    first, last = row_shape[0] <= _MOST_CHANNELS, row_shape[-1] <= _MOST_CHANNELS
+    first = row_shape[0] <= _MAX_CHANNELS
+    last = row_shape[-1] <= _MAX_CHANNELS
     if first == last:
         raise DataError(
             f"{name} has rows of shape {row_shape}, so its channels cannot be told: exactly one of a row's "
-            f"first and last axes must have length {_MOST_CHANNELS} or less. To train on it as a table, "
+            f"first and last axes must have length {_MAX_CHANNELS} or less. To train on it as a table, "
             "save x.reshape(len(x), -1)."
         )
     return "CHW" if first else "HWC"

@@ -8,12 +8,17 @@ from torch import Tensor
 
 
 class Column(NamedTuple):
-    """A value for each example that is no input by itself, such as a patient's id."""
+    """A value for each example that is no input by itself, such as a patient's id.
+
+    Attributes:
+        train: The training examples' values, or the name of the field that holds them.
+        test: The test examples' values, if there are any.
+        categories: The possible values, if they are public.
+    """
 
     train: Any
     test: Any
     categories: tuple[str, ...] | None = None
-    """Its possible values, if they are public."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,5 +38,5 @@ class Examples:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one input: `(features,)` or `(channels, height, width)`."""
+        """The shape of one input: `(features,)` or `(channels, height, width)`."""
         return tuple(self.train[0].shape[1:])

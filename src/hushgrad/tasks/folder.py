@@ -24,7 +24,6 @@ from hushgrad.tasks.run import Prepared, prepare, ranks_of
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import INTERNAL_FILE
 from hushgrad.tasks.stored import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
-from hushgrad.tasks.tables.calibration import warn_if_unreliable
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, saving
 from hushgrad.training.finishing import answer_file
@@ -218,7 +217,8 @@ class RunFolder:
         run.release(self.path, overwrite=self.overwrite or self.holds_no_other_run(), public=public, internal=internal)
         if run.finished:
             self.remove_checkpoint()
-        warn_if_unreliable(task.description)
+        if task.finishing is not None and hasattr(task.finishing, "warn_if_unreliable"):
+            task.finishing.warn_if_unreliable(task.description)
         return Outcome(guarantee=Guarantee.read(self.path), test=test, state=state, stop=stop)
 
     def _drop_if_surpassed(self, run: Run) -> bool:

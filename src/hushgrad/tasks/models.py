@@ -12,10 +12,12 @@ _CNN_CELLS = 4
 
 
 def linear(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """Return a logistic regression on the flattened input."""
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
 
 
 def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """Return a network with two hidden layers on the flattened input."""
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(shape), 128),
@@ -27,7 +29,7 @@ def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 def cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
-    """The tanh network of the private MNIST literature.
+    """Return the tanh network of the private MNIST literature.
 
     Smaller images are enlarged and larger ones' features are pooled, so that the number of weights,
     and with it the noise, does not grow with the image.

@@ -1,4 +1,4 @@
-"""Dealing a task's data to simulated clients."""
+"""Partitioning a task's data among simulated clients."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -21,48 +21,56 @@ from hushgrad.training.metrics import count_classes
 
 SCHEMES = ("iid", "equal", "dirichlet", "shards", "column")
 _DEFAULTS = {"dirichlet": "0.5", "shards": "2"}
-_MOST_LABELS = 10_000
+_MAX_LABELS = 10_000
 
-_DEALT = "the dealing of the data to simulated clients, where {}: the guarantee takes each client's data as given"
+# Guarantees hold these sentences.
+_NOT_COVERED = "the dealing of the data to simulated clients, where {}: the guarantee takes each client's data as given"
 _BY_ROW = "adding or removing a row would move later rows to other clients"
 _BY_COUNT = "adding or removing a unit would move others between clients"
 _BY_LABEL = "a unit's label chose its client, so that the clients' sizes reflect the labels"
 _BY_COLUMN = "the values of a column, which say what clients there are and how large each is, were read without charge"
 
 
-class _Lazy(Sequence[Any]):
+class _LazySequence(Sequence[Any]):
+    """A sequence whose items are made when they are asked for."""
+
     def __init__(self, count: int, make: Callable[[int], Any]) -> None:
-        self._numbers, self._make = range(count), make
+        self._numbers = range(count)
+        self._make = make
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
         chosen = self._numbers[index]
-        return _Lazy(len(chosen), lambda i: self._make(chosen[i])) if isinstance(chosen, range) else self._make(chosen)
+        if isinstance(chosen, range):
+            return _LazySequence(len(chosen), lambda i: self._make(chosen[i]))
+        return self._make(chosen)
 
 
-class Partition(_Lazy):
+class Partition(_LazySequence):
     """Each client's data, gathered when it is asked for. A client may have none.
 
     Attributes:
         units: Each client's `Units`, or None if each example is a unit.
         sizes: How many units each client has.
-        not_covered: What a guarantee should say about the dealing.
+        not_covered: What a guarantee should say about the partition.
     """
 
     def __init__(self, population: Population, homes: np.ndarray, clients: int, scheme: str, caveats: list[str]):
         super().__init__(clients, self._data)
-        self._population, self._scheme = population, scheme
+        self._population = population
+        self._scheme = scheme
         self._order = np.argsort(homes, kind="stable")
         self._edges = np.searchsorted(homes[self._order], np.arange(clients + 1))
-        self.units: Sequence[Units] | None = None if population.units is None else _Lazy(clients, self._units)
-        self.sizes = np.bincount(_pairs(population.unit_of_each, homes)[0][1], minlength=clients)
-        self.not_covered = (_DEALT.format(", and ".join(caveats)),) if caveats else ()
+        self.units: Sequence[Units] | None = None if population.units is None else _LazySequence(clients, self._units)
+        (_, unit_homes), _ = _pairs(population.unit_of_each, homes)
+        self.sizes = np.bincount(unit_homes, minlength=clients)
+        self.not_covered = (_NOT_COVERED.format(", and ".join(caveats)),) if caveats else ()
 
     @property
     def unit(self) -> str:
-        """What is dealt whole."""
+        """The name of the unit whose examples stay together."""
         return self._population.unit
 
     @property
@@ -71,15 +79,17 @@ class Partition(_Lazy):
         return self._scheme == "iid" and self._population.ids is not None
 
     def describe(self) -> str:
+        """Return the scheme with its setting, such as "dirichlet:0.5"."""
         return self._scheme
 
     def rows(self, client: int) -> np.ndarray:
-        """Where the client's examples stand in the task's data."""
+        """Return the indices of the client's examples in the task's data."""
         client = self._numbers[client]
         return self._order[self._edges[client] : self._edges[client + 1]].copy()
 
     def _data(self, client: int) -> Any:
-        records, rows = self._population.records, self.rows(client)
+        records = self._population.records
+        rows = self.rows(client)
         if not isinstance(records, Columns):
             return Subset(records.source, rows.tolist())
         # No examples make no group, so an empty client takes none of the first example's.
@@ -96,22 +106,38 @@ class Partition(_Lazy):
 def partition(
     task: Task, clients: int | None = None, scheme: str = "iid", *, column: Any = None, sites: int = 1, seed: int = 0
 ) -> Partition:
-    """Deal the task's training data to `clients`. A unit's examples stay together, and the same call deals alike.
+    """Divide a task's training data among simulated clients.
+
+    A unit's examples stay together, and go by their commonest label. The label is the second field of a tuple, a field
+    named `label`, `labels`, `target` or `y`, or what the task's `scores` gives. Except under "equal", a unit's client
+    follows from its own id (or row number) and label, so changing one unit moves no other. A client may get nothing.
 
     Args:
-        scheme: "iid" draws each unit's client by itself, and "equal" shuffles them into equal parts.
-            "dirichlet:ALPHA" shares out each label in proportions drawn from Dirichlet(ALPHA).
-            "shards:K" gives each client K shards, each of one label. A unit goes by its commonest label.
+        task: The task whose `data` and `units` are divided.
+        clients: The number of clients, at most the number of units. Under "column" it may be left out.
+        scheme: "iid" draws each unit's client at random, so sizes vary. "equal" shuffles the units into equal parts.
+            "dirichlet:ALPHA" divides each label in proportions drawn from Dirichlet(ALPHA), by default 0.5; a smaller
+            ALPHA is more uneven. "shards:K" gives each client K shards, by default 2, each of one label.
             "column:NAME" makes a client of each value of a field.
-        column: Each example's value, where the data has no such field. By default the task's groups.
+        column: Under "column", each example's value, where the data has no such field. By default the task's groups.
         sites: Under "column", the most clients that may hold examples of one unit.
+        seed: The same seed gives the same partition.
+
+    Returns:
+        A sequence of each client's data, for `hg.FederatedTraining`. Pass its `units` too if the task has units. The
+            guarantee takes each client's data as given: `not_covered` says what that leaves out.
+
+    Raises:
+        SettingError: If the scheme or the number of clients cannot be used.
+        DataError: If there are no examples, a scheme by label finds no labels, or a column puts a unit at more
+            clients than `sites`.
     """
     name, _, setting = scheme.partition(":") if isinstance(scheme, str) else (scheme, "", "")
     checks.choice("partition", name, SCHEMES)
     checks.count("seed", seed, least=0)
     population = Population(task.data, task.units)
     if not len(population):
-        raise DataError("The task has no examples to deal to clients.")
+        raise DataError("The task has no examples to divide among clients.")
     if name == "column":
         values = column if column is not None else setting or task.groups
         homes, clients = _by_column(population, values, clients, checks.count("sites", sites))
@@ -122,22 +148,27 @@ def partition(
     if clients > len(population):
         raise SettingError(f"clients must be at most the {len(population):,} units in the data, but is {clients:,}.")
 
-    draws, caveats = _draws(population, seed), [_BY_ROW] if population.ids is None else []
+    draws = _draws(population, seed)
+    caveats = [_BY_ROW] if population.ids is None else []
     if name == "iid":
         homes = (draws * clients).astype(np.int64)
     elif name == "equal":
-        homes, caveats = np.argsort(np.argsort(draws)) % clients, [_BY_COUNT]
+        homes = np.argsort(np.argsort(draws)) % clients
+        caveats = [_BY_COUNT]
     else:
         setting = setting or _DEFAULTS[name]
-        labels, scheme = _unit_labels(task, population), f"{name}:{setting}"
-        homes = (_by_dirichlet if name == "dirichlet" else _by_shards)(labels, draws, clients, _number(setting), seed)
+        scheme = f"{name}:{setting}"
+        labels = _unit_labels(task, population)
+        by_label = _by_dirichlet if name == "dirichlet" else _by_shards
+        homes = by_label(labels, draws, clients, _number(setting), seed)
         caveats.append(_BY_LABEL)
     return Partition(population, homes[population.unit_of_each], clients, scheme, caveats)
 
 
 def class_count(task: Task) -> int:
     """Return the number of classes that the task names, or else that its model scores. No label decides it."""
-    if names := task.description.get("class_names"):
+    names = task.description.get("class_names")
+    if names:
         return len(names)
     with torch.random.fork_rng(devices=[]):
         count = count_classes(task.build("cpu")[0], as_records(task.data), task.scores)
@@ -213,8 +244,8 @@ def _by_column(population: Population, values: Any, clients: int | None, sites: 
 def _unit_labels(task: Task, population: Population) -> np.ndarray:
     """Each unit's commonest label, and of several the smallest."""
     kinds, labels = np.unique(_labels(task, population.records), return_inverse=True)
-    if len(kinds) > _MOST_LABELS:
-        raise DataError(f"Dealing by label takes at most {_MOST_LABELS:,} different labels. Use 'iid' or a column.")
+    if len(kinds) > _MAX_LABELS:
+        raise DataError(f"A partition by label takes at most {_MAX_LABELS:,} labels. Use 'iid' or a column.")
     (units, labels), counts = _pairs(population.unit_of_each, labels)
     order = np.lexsort((-counts, units))
     return kinds[labels[order][np.unique(units[order], return_index=True)[1]]]
@@ -231,11 +262,12 @@ def _labels(task: Task, records: Records) -> np.ndarray:
                 with torch.no_grad():
                     found = task.scores(model, batch)[1]
             else:
-                found = None if (field := label_field(batch)) is None else batch[field]
+                field = label_field(batch)
+                found = None if field is None else batch[field]
             if found is None or (isinstance(found, Tensor) and found.numel() != len(group)):
                 raise DataError(
-                    "Dealing by label needs one label for each example: data of the form (inputs, labels), a field "
-                    "named 'label', or the task's scores. Use 'iid' or a column instead."
+                    "A partition by label needs one label for each example: data of the form (inputs, labels), a "
+                    "field named 'label', or the task's scores. Use 'iid' or a column instead."
                 )
             values = found.flatten().tolist() if isinstance(found, Tensor) else found
             for row, label in zip(indices[group.positions].tolist(), values, strict=True):

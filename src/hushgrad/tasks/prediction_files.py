@@ -18,6 +18,7 @@ _CONTROLS = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 
 
 def header(class_names: Sequence[str] | None, keep: Sequence[str]) -> list[str]:
+    """Return the file's column names: those to `keep`, the prediction, and each class's probability."""
     labels = () if class_names is None else class_names
     names = [*keep, "prediction", *(f"probability_{label}" for label in labels)]
     name, times = Counter(names).most_common(1)[0]
@@ -27,7 +28,10 @@ def header(class_names: Sequence[str] | None, keep: Sequence[str]) -> list[str]:
 
 
 def csv_parts(names: Sequence[str], batches: Iterable[Scored]) -> Iterator[tuple[int, bytes]]:
-    """The file in parts, each with its number of rows. The header waits for the first, so a refusal prints nothing."""
+    """Yield the file in parts, as each part's number of rows and its bytes.
+
+    The header waits for the first part, so that a refusal prints nothing.
+    """
     start = _csv([_text([name]) for name in names])
     for batch in batches:
         predictions = batch.predictions if batch.class_names is None else batch.class_names
@@ -50,7 +54,7 @@ def _text(values: Any) -> pl.Series:
 
 
 def _csv(columns: Sequence[pl.Series]) -> bytes:
-    frame = pl.DataFrame({str(place): column for place, column in enumerate(columns)})
+    frame = pl.DataFrame({str(index): column for index, column in enumerate(columns)})
     text = pl.col(pl.String)
     defused = text.str.replace_all(_CONTROLS, "\ufffd").str.replace_all(_FORMULA, "${1}'${2}")
     frame = frame.with_columns(pl.when(text.str.contains(_NUMBER)).then(text).otherwise(defused))

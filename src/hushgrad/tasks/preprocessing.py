@@ -15,38 +15,46 @@ if TYPE_CHECKING:
 class Preprocessor(Protocol):
     """Learns how to encode the data. It may warn and raise, but must not print or write anything that it learned.
 
-    It may also have `recall(description, weights) -> learned`, which reads an earlier release's `model.json` and state
-    dict, for `init_from`; and `unlearned() -> learned`, which takes no look at the data, for a federation.
+    Two more methods are optional, and each returns what `learn` would. `recall(description, weights)` reads an earlier
+    release's `model.json` and state dict; without it, `init_from` is refused. `unlearned()` takes no look at the data;
+    without it, a federation is refused, as nobody there holds all the data.
     """
 
     def share(self, size: int, deviation: float) -> float:
-        """The part of the run's budget that its queries may take, from public things alone.
+        """Return the fraction of the run's budget that `learn` may take, from public things alone.
 
-        `size` is the number of units, and `deviation` that of the noise on a count that took the whole budget.
+        Args:
+            size: The number of units.
+            deviation: The standard deviation of the noise on a count that took the whole budget.
         """
 
     @property
     def thresholds(self) -> bool:
-        """Whether it asks for `histograms`, which take a part of delta."""
+        """Whether `learn` asks for `histograms`, which take a tenth of delta."""
 
     def learn(self, queries: Queries) -> dict[str, Any]:
-        """Plain data and tensors, computed only from the answers of `queries` and from public things."""
+        """Return plain data and tensors, computed only from the answers of `queries` and from public things."""
 
     def apply(self, task: "Task", learned: dict[str, Any]) -> "Task":
-        """The task to train, with the same rows in the same order. Each depends only on its raw self and `learned`.
+        """Return the task to train, with the same rows and units in the same order.
 
-        The recipe's length and batch size must stay, as the plan is fixed before any query.
+        Each row must depend only on its raw self and on `learned`. The recipe's length and batch size must stay, as
+        the plan is fixed before any query.
         """
 
 
 class Finisher(Protocol):
-    """Asks about the trained model, as a calibration of its probabilities does."""
+    """Asks noised queries about the trained model, as a calibration of its probabilities does.
+
+    It may also have `warn_if_unreliable(description)`, which is given the content of `model.json` once that is
+    released, and may warn of what it says.
+    """
 
     def share(self, size: int, deviation: float) -> float:
-        """As for a `Preprocessor`."""
+        """Return the fraction of the run's budget that `finish` may take, as `Preprocessor.share` does."""
 
     def finish(self, queries: Queries, task: "Task", model: nn.Module) -> dict[str, Any]:
-        """Entries for `model.json`, computed only from the answers of `queries` and from public things.
+        """Return entries for `model.json`, computed only from the answers of `queries` and from public things.
 
         `task` has no test data, and `model` is a copy in evaluation mode. It must not fail on any answers.
         """
@@ -54,11 +62,12 @@ class Finisher(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Settled:
-    """What a task's preprocessing found, and the terms on which it asked.
+    """What a task's preprocessing learned, and the terms on which it asked.
 
     Attributes:
-        reserves: what each run of the task sets aside.
-        terms: the unit, adjacency and the like, which a run must share. None for a draft, which nobody has paid
+        learned: What `Preprocessor.learn` returned.
+        reserves: The parts of the budget that each run of the task sets aside for queries.
+        terms: The unit, adjacency and the like, which a run must share. None for a draft, which nobody has paid
             for and which only analyses may use.
     """
 

@@ -12,19 +12,24 @@ SCHEDULES = ("constant", "linear")
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The settings that a run takes when it is given none. They adapt to public quantities only.
+    """The settings that a run of a task takes where it is given none. They adapt to public quantities only.
 
     Attributes:
         epochs: Passes over the data. None takes the default of `PrivateTraining`.
         most_steps: Lowers `epochs` where they would take more steps than this.
-        batch_size: The expected batch, which `batch_share` may lower. None likewise.
-        batch_share: The largest share of the data that a batch may be.
-        clip: The clipping threshold.
-        learning_rate: At the first step. None keeps the optimizer's own.
-        momentum: Of SGD. None keeps the optimizer's own.
+        batch_size: The expected units in a batch, which `batch_share` may lower. None takes the default of
+            `PrivateTraining`.
+        batch_share: The largest fraction of the units that a batch may be: above 0 and at most 1.
+        clip: The clipping norm.
+        learning_rate: The learning rate at the first step. None keeps the optimizer's own.
+        momentum: The momentum of SGD, at least 0 and below 1. None keeps the optimizer's own.
         schedule: "constant", or "linear" to decay to zero over the run.
         drift: The most that the noise of a whole run of SGD may move a weight, as a standard deviation.
-            `learning_rate` is lowered to keep within it, which matters on small data or a small epsilon.
+            `learning_rate` is lowered to keep within it, which matters on small data or a small epsilon. It needs
+            a `learning_rate`.
+
+    Raises:
+        SettingError: If a value is out of range.
     """
 
     epochs: float | None = None
@@ -53,9 +58,13 @@ class Recipe:
             checks.number("momentum", self.momentum, "at least 0 and below 1", lambda x: 0 <= x < 1)
 
     def batch_size_for(self, size: int) -> int | None:
-        return self.batch_size and min(self.batch_size, math.ceil(size * self.batch_share))
+        """Return the expected batch size for `size` units, or None if the recipe names none."""
+        if self.batch_size is None:
+            return None
+        return min(self.batch_size, math.ceil(size * self.batch_share))
 
     def learning_rate_for(self, plan: Plan, clip: float) -> float | None:
+        """Return the first step's learning rate under `plan` and the clipping norm `clip`, or None for no change."""
         if self.learning_rate is None or self.drift is None:
             return self.learning_rate
         # The steps' noises add in quadrature, and the square of a linear decay averages a third.

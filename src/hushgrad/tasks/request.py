@@ -42,9 +42,10 @@ class Request:
     """One call of "train", "federate" or "tune".
 
     Attributes:
-        task: as it was opened, before any preprocessing.
-        settings: the settings that every command has.
-        options: the command's settings by name, as `given_settings` returns them.
+        command: The name of the command.
+        task: The task as it was opened, before any preprocessing.
+        settings: The settings that every command has.
+        options: The command's settings by name, as `given_settings` returns them.
     """
 
     command: str
@@ -161,7 +162,7 @@ class Request:
 
 
 def given_settings(settings: Any) -> dict[str, Any]:
-    """The fields of the dataclass `settings` that were set and that shape the result, as plain data."""
+    """Return the fields of the dataclass `settings` that were set and that shape the result, as plain data."""
     given: dict[str, Any] = {}
     for setting in fields(settings):
         value = getattr(settings, setting.name)
@@ -173,8 +174,10 @@ def given_settings(settings: Any) -> dict[str, Any]:
             given[setting.name] = value.describe()
         elif is_dataclass(value):
             given[setting.name] = [type(value).__name__, vars(value)]
-        elif (plain := np.asarray(value).tolist()) != setting.default:
-            given[setting.name] = plain
+        else:
+            plain = np.asarray(value).tolist()
+            if plain != setting.default:
+                given[setting.name] = plain
     return given
 
 

@@ -21,14 +21,14 @@ _TRAINED_ON = (
 )
 
 
-def stored_split(place: str | os.PathLike[str]) -> Any:
-    """A release's split, or that of the run in a folder: of the unfinished one, if there is one."""
-    return _internal_in(_internal_folder(place)).get(SPLIT)
+def stored_split(path: str | os.PathLike[str]) -> Any:
+    """Return a release's split, or that of the run in a folder: of the unfinished one, if there is one."""
+    return _internal_in(_internal_folder(path)).get(SPLIT)
 
 
-def inherited_notes(place: str | os.PathLike[str]) -> list[str]:
-    """The note that a run's held-out rows may have been trained on by an earlier release, if the run has it."""
-    return [_TRAINED_ON] if _TRAINED_ON in _internal_in(_internal_folder(place)).get("notes", ()) else []
+def inherited_notes(path: str | os.PathLike[str]) -> list[str]:
+    """Return the note that a run's held-out rows may have been trained on by an earlier release, if it has one."""
+    return [_TRAINED_ON] if _TRAINED_ON in _internal_in(_internal_folder(path)).get("notes", ()) else []
 
 
 def is_same_split(split: Mapping[str, Any] | None, stored: Mapping[str, Any] | None) -> bool:
@@ -42,7 +42,11 @@ def is_same_split(split: Mapping[str, Any] | None, stored: Mapping[str, Any] | N
 
 
 def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike[str] | None) -> Task:
-    """Refuses to go on from the checkpoint `resumed` with another split. After `init_from`, that gets a note."""
+    """Return `task`, with a note if the release `init_from` may have trained on its test rows.
+
+    Raises:
+        SettingError: If the run of the checkpoint `resumed` held out other units.
+    """
     split = task.internal.get(SPLIT)
     if resumed is not None and not is_same_split(split, _internal_in(resumed.parent).get(SPLIT)):
         raise SettingError(
@@ -59,8 +63,8 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
     return replace(task, internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]})
 
 
-def _internal_folder(place: str | os.PathLike[str]) -> Path:
-    folder = Path(place).absolute()
+def _internal_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).absolute()
     folder = folder.parent if folder.name == document.FILE_NAME else folder
     if folder.name == "release" and not (folder / "release").exists():
         return folder.parent / "internal"

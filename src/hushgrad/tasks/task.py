@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
 from hushgrad.training.metrics import Metric
 
+TaskState = Literal["plain", "raw", "fitted", "draft"]
+
 MEASURES = ("accuracy", "auc", "r2", "loss")
 _KINDS: dict[str, type] = {"recipe": Recipe, "provenance": Provenance, "description": Mapping, "internal": Mapping}
 _MEMBERS = {"preprocessing": ("share", "thresholds", "learn", "apply"), "finishing": ("share", "finish")}
@@ -25,7 +27,9 @@ _MEMBERS = {"preprocessing": ("share", "thresholds", "learn", "apply"), "finishi
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """What the command line trains. It holds factories, so that each run starts afresh.
+    """A model, its data and its loss: what `hg.train` and every command work on.
+
+    It holds factories in place of a model and an optimizer, so that each run starts afresh.
 
     Attributes:
         model: Takes no arguments and returns a new model.
@@ -39,21 +43,28 @@ class Task:
             loss held within 0 and 5.
         measure: What the exact analyses report: "accuracy", "auc", "loss", or "r2" where a batch is `(x, y)` and
             `model(x)` predicts the number `y`. By default a classifier's accuracy, or else the loss.
-        units, test_units: Whose each example is, as `PrivateTraining` takes `units`.
-        groups, test_groups: Each example's group, or a field's name, for results by group.
-            A field's name given for the training data holds for the test data too.
+        units: Whose each training example is: an id for each, a field's name, or an `hg.Units`. By default each
+            example is a unit.
+        test_units: The same for `test`. A field's name that is given as `units` holds for the test data too.
+        groups: Each training example's group, or a field's name, for results by group.
+        test_groups: The same for `test`. A field's name that is given as `groups` holds for the test data too.
         group_names: The groups whose names are public.
         partition_values: Each training example's value in the column that was named as `partition` when the source
             was opened, or that field's name.
         recipe: The settings to use where a run names none.
-        provenance: What the guarantee should say about things that the library cannot see.
+        provenance: What the guarantee should say about things that the library cannot see, such as where the initial
+            weights came from.
         description: Plain data that is released as it is in `model.json`, so it must be public.
         internal: Plain data that is kept, owner-only, in `task.json` beside the checkpoint and in `internal/`.
-        preprocessing: Learns an encoding of the raw `data` under the run's budget. Until it has, `model` is a public
-            stand-in of about the right size, by which a run's prospects are judged.
-        finishing: Makes one more query, on the trained model. Its result joins `description`.
-        settled: What preprocessing found. Only `settle` sets it.
-        borrowed: Whether an earlier release learned its encoding, so that a run must inherit that release's spend.
+        preprocessing: A `Preprocessor`, which learns an encoding of the raw `data` under the run's budget. Until it
+            has, `model` is a public placeholder of about the right size, by which the run's feasibility is assessed.
+        finishing: A `Finisher`, which makes one more query, on the trained model. Its result joins `description`.
+        settled: What preprocessing learned, and what it cost. Hushgrad sets it; see `state`.
+        borrowed: Whether an earlier release learned the task's encoding, so that a run must inherit that release's
+            spend. `hg.open_table` sets it.
+
+    Raises:
+        SettingError: If a member is not of the kind that is described here.
     """
 
     model: Callable[[], nn.Module]
@@ -91,10 +102,12 @@ class Task:
         if self.measure is not None:
             checks.choice("measure", self.measure, MEASURES)
         for name, needs in _MEMBERS.items():
-            if (value := getattr(self, name)) is not None and not all(hasattr(value, member) for member in needs):
+            value = getattr(self, name)
+            if value is not None and not all(hasattr(value, member) for member in needs):
                 raise SettingError(f"{name} must have {', '.join(needs)}, but is a {type(value).__name__}.")
         for name, kind in _KINDS.items():
-            if not isinstance(value := getattr(self, name), kind):
+            value = getattr(self, name)
+            if not isinstance(value, kind):
                 raise SettingError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
         for name in ("units", "groups"):
             given = getattr(self, name)
@@ -108,12 +121,27 @@ class Task:
                 raise SettingError(f"{name} must be plain data that JSON can hold: {error}.") from error
 
     @property
+    def state(self) -> TaskState:
+        """Where the task stands with its preprocessing.
+
+        - "plain": there is none to run or to account for.
+        - "raw": it is still to be fitted. `data` is not yet encoded, and `model` is a placeholder.
+        - "fitted": it has been, and the guarantee of every run of the task covers what was learned.
+        - "draft": it was fitted without charge, for an analysis that releases nothing.
+        """
+        if self.preprocessing is not None:
+            return "raw"
+        if self.settled is None:
+            return "plain"
+        return "draft" if self.settled.terms is None else "fitted"
+
+    @property
     def asks_queries(self) -> bool:
-        """Whether a run of it sets part of its budget aside."""
-        return any(part is not None for part in (self.preprocessing, self.finishing, self.settled))
+        """Whether a run of the task sets part of its budget aside, for preprocessing or for a finishing query."""
+        return self.state != "plain" or self.finishing is not None
 
     def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
-        """A new model, moved to `device` if one is given, and its optimizer."""
+        """Return a new model, moved to `device` if one is given, and its optimizer."""
         model = self.model()
         if not isinstance(model, nn.Module):
             raise ModelError(f"model must return a torch.nn.Module, but returned {type(model).__name__}.")

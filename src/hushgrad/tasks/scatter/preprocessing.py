@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.examples import Examples
-from hushgrad.tasks.scatter.model import CHUNK, stored
+from hushgrad.tasks.scatter.model import CHUNK, head_inputs
 from hushgrad.tasks.scatter.transform import CELLS, channel_count, scattering
 from hushgrad.tasks.scatter.whitening import Whitening, learn_whitening
 from hushgrad.tasks.task import Task
@@ -24,18 +24,19 @@ _PARTS = 100
 
 
 class ScatterPreprocessing:
-    """What it learns is the state of the model's `Whitening`, and so is released among the weights."""
+    """A `Preprocessor` that learns the state of the model's `Whitening`, which is released among the weights."""
 
     thresholds = False
 
     def __init__(self, examples: Examples) -> None:
-        self._images, self._channels = examples.train[0], channel_count(examples.shape[0])
+        self._images = examples.train[0]
+        self._channels = channel_count(examples.shape[0])
         self._features: Tensor | None = None
-        most = MOST_FEATURES // (self._channels * CELLS)
-        if len(self._images) + (0 if examples.test is None else len(examples.test[0])) > most:
+        max_images = MOST_FEATURES // (self._channels * CELLS)
+        if len(self._images) + (0 if examples.test is None else len(examples.test[0])) > max_images:
             raise DataError(
-                f"The model 'scatter' keeps every image's features in memory, and takes at most {most:,} images of "
-                "this kind, test images included. Give fewer, or choose --model cnn."
+                f"The model 'scatter' keeps every image's features in memory, and takes at most {max_images:,} "
+                "images of this kind, test images included. Give fewer, or choose --model cnn."
             )
 
     def share(self, size: int, deviation: float) -> float:
@@ -58,15 +59,15 @@ class ScatterPreprocessing:
         whitening = Whitening(self._channels)
         whitening.load_state_dict(learned)
         # They are whitened in place, so that only one copy is ever held.
-        kept, self._features = self._features if task.data[0] is self._images else None, None
-        # A coordinator has one stand-in image and no data.
+        kept = self._features if task.data[0] is self._images else None
+        self._features = None
+        # A coordinator has one placeholder image and no data.
         features = _features_of(task.data[0], progress=len(task.data[0]) > 1) if kept is None else kept
-        return replace(
-            task,
-            model=partial(_with_whitening, task.model, learned),
-            data=(_whitened(features, whitening), task.data[1]),
-            test=task.test and (_whitened(_features_of(task.test[0], progress=False), whitening), task.test[1]),
-        )
+        data = (_whitened(features, whitening), task.data[1])
+        test = None
+        if task.test is not None:
+            test = (_whitened(_features_of(task.test[0], progress=False), whitening), task.test[1])
+        return replace(task, model=partial(_with_whitening, task.model, learned), data=data, test=test)
 
 
 def _features_of(images: Tensor, *, progress: bool) -> Tensor:
@@ -80,7 +81,7 @@ def _features_of(images: Tensor, *, progress: bool) -> Tensor:
 
 def _whitened(features: Tensor, whitening: Whitening) -> Tensor:
     for chunk in features.split(CHUNK):
-        chunk.flatten(1).copy_(stored(whitening, chunk))
+        chunk.flatten(1).copy_(head_inputs(whitening, chunk))
     return features.flatten(1)
 
 

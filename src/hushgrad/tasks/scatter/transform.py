@@ -14,21 +14,31 @@ SIDE = 28
 GRID = 7
 CELLS = GRID**2
 
-_GREY_CHANNELS, _COLOUR_CHANNELS = 89, 9
+_GREY_CHANNELS = 89
+_COLOUR_CHANNELS = 9
 # Width in pixels, frequency in radians a pixel, and radius of the support.
-_FINE, _MIDDLE, _COARSE = (0.8, 3 * math.pi / 4, 2), (0.8, math.pi / 2, 2), (1.6, 3 * math.pi / 8, 5)
+_FINE = (0.8, 3 * math.pi / 4, 2)
+_MIDDLE = (0.8, math.pi / 2, 2)
+_COARSE = (1.6, 3 * math.pi / 8, 5)
 # Without these floors, roots and normalisation would scale up a flat region until it looked like texture.
-_ROUND_OFF, _LEAST_ENERGY, _LEAST_SIZE = 1e-5, 1e-4, 0.02
+_ROUND_OFF = 1e-5
+_MIN_ENERGY = 1e-4
+_MIN_SIZE = 0.02
 # Most of the features' length is common to all images. This much of it goes without a look at any data.
-_COMMON_TO_CHANNELS, _COMMON_TO_CELLS = 0.7, 0.6
+_COMMON_TO_CHANNELS = 0.7
+_COMMON_TO_CELLS = 0.6
 
 
 def channel_count(planes: int) -> int:
+    """Return the number of feature channels for an image with so many colour planes."""
     return _GREY_CHANNELS + _COLOUR_CHANNELS * (planes - 1)
 
 
 def scattering(images: Tensor) -> Tensor:
-    """From (B, planes, height, width) to (B, channels, cells). Each result has norm 1 and follows its image alone."""
+    """Return the features (B, channels, cells) of images (B, planes, height, width).
+
+    An image's features have norm 1, and depend on that image alone.
+    """
     if images.shape[2:] != (SIDE, SIDE):
         images = F.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
     grey = images.mean(1, keepdim=True)
@@ -48,6 +58,7 @@ def scattering(images: Tensor) -> Tensor:
 
 
 def unit_length(rows: Tensor) -> Tensor:
+    """Return `rows` with each scaled to an L2 norm of 1."""
     return F.normalize(rows.flatten(1)).view_as(rows)
 
 
@@ -62,8 +73,10 @@ def _filtered(maps: Tensor, scale: tuple[float, float, int], angles: int, stride
 def _morlets(width: float, frequency: float, radius: int, angles: int) -> Tensor:
     """Waves under a Gaussian that is twice as long as it is wide, each with a sum of zero."""
     x = torch.arange(-radius, radius + 1, dtype=torch.float64)
-    y, angle = x[:, None], torch.arange(angles, dtype=torch.float64)[:, None, None] * math.pi / angles
-    across, along = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
+    y = x[:, None]
+    angle = torch.arange(angles, dtype=torch.float64)[:, None, None] * math.pi / angles
+    across = x * angle.cos() + y * angle.sin()
+    along = y * angle.cos() - x * angle.sin()
     envelope = torch.exp(-(across**2 + along**2 / 4) / (2 * width**2))
     envelope = envelope / envelope.sum((1, 2), keepdim=True)
     wave = torch.exp(1j * frequency * across)
@@ -72,7 +85,8 @@ def _morlets(width: float, frequency: float, radius: int, angles: int) -> Tensor
 
 
 def _modulus(responses: Tensor) -> Tensor:
-    real, imaginary = responses[:, 0::2], responses[:, 1::2]
+    real = responses[:, 0::2]
+    imaginary = responses[:, 1::2]
     return torch.addcmul(real.square(), imaginary, imaginary).sqrt_()
 
 
@@ -82,7 +96,7 @@ def _pooled(maps: Tensor) -> Tensor:
 
 @cache
 def _windows(side: int) -> Tensor:
-    """(pixels, cells): a Gaussian on each cell of the grid, with a deviation of half a cell and a sum of 1."""
+    """(pixels, cells): a Gaussian on each cell of the grid, with a standard deviation of half a cell and a sum of 1."""
     pixels = (torch.arange(side, dtype=torch.float64) + 0.5) * GRID / side
     weights = torch.softmax(-2 * (pixels[:, None] - torch.arange(GRID) - 0.5) ** 2, 0)
     # Denormal weights would slow the product many times over.
@@ -92,6 +106,6 @@ def _windows(side: int) -> Tensor:
 def _levelled(energies: Tensor) -> Tensor:
     """Roots, with faint cells raised towards strong ones, and the family scaled to a root mean square near 1."""
     by_cell = energies.mean(1, keepdim=True)
-    roots = (energies / (by_cell + 0.1 * by_cell.mean(2, keepdim=True) + _LEAST_ENERGY).sqrt()).sqrt_()
-    roots = roots / (roots.square().mean((1, 2), keepdim=True).sqrt() + _LEAST_SIZE)
+    roots = (energies / (by_cell + 0.1 * by_cell.mean(2, keepdim=True) + _MIN_ENERGY).sqrt()).sqrt_()
+    roots = roots / (roots.square().mean((1, 2), keepdim=True).sqrt() + _MIN_SIZE)
     return roots - _COMMON_TO_CHANNELS * roots.mean(1, keepdim=True)

@@ -16,10 +16,12 @@ from hushgrad.tasks.scatter.transform import CELLS, unit_length
 from hushgrad.training.progress import with_progress
 
 _CHUNK = 256
-_CORNER, _DIRECTIONS = 32, 64
+_CORNER = 32
+_DIRECTIONS = 64
 # Full whitening is a power of 1/2. It would give the many directions that hold nothing as much weight as the rest.
-_FACTOR_POWER, _CORNER_POWER = 0.25, 0.45
-_LEAST_VARIANCE = 1e-3
+_FACTOR_POWER = 0.25
+_CORNER_POWER = 0.45
+_MIN_VARIANCE = 1e-3
 
 
 class Whitening(nn.Module):
@@ -45,8 +47,12 @@ class Whitening(nn.Module):
 
 
 def learn_whitening(features: Tensor, queries: Queries) -> Whitening:
-    """Each stage is estimated on the output of those before it. The noisier an answer, the less it changes."""
-    whitening, whole = Whitening(features.shape[1]), queries.left
+    """Return the whitening of `features`, learned with all that is left of `queries`.
+
+    Each stage is estimated on the output of those before it. The noisier an answer, the less it changes.
+    """
+    whitening = Whitening(features.shape[1])
+    whole = queries.left
     stages = ((_learn_mean, 0.1), (_learn_factors, 0.2), (_learn_corner, 0.7))
     for learn, part in with_progress(iter(stages), done=0, total=len(stages), what="Whitening"):
         so_far = (whitening(chunk.float()).view_as(chunk) for chunk in features.split(_CHUNK))
@@ -63,11 +69,12 @@ def _learn_mean(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries
 
 
 def _learn_factors(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
-    factors, bound = (whitening.channels, whitening.cells), math.sqrt(2)
+    factors = (whitening.channels, whitening.cells)
+    bound = math.sqrt(2)
     totals = queries.sum(map(_both_moments, chunks), bound=bound, share=share)
     for factor, total in zip(factors, totals.split([factor.numel() for factor in factors]), strict=True):
         variances, vectors, floor = _spectrum(total.view_as(factor), bound * queries.deviation(share), queries.size)
-        factor.copy_(vectors * (variances + floor + _LEAST_VARIANCE) ** -_FACTOR_POWER)
+        factor.copy_(vectors * (variances + floor + _MIN_VARIANCE) ** -_FACTOR_POWER)
 
 
 def _learn_corner(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
@@ -83,7 +90,7 @@ def _both_moments(features: Tensor) -> Tensor:
     return torch.cat([unit_length(moment.flatten(1)) for moment in (features @ features.mT, features.mT @ features)], 1)
 
 
-def _spectrum(total: Tensor, deviation: float, size: int) -> tuple[Tensor, Tensor, float]:
+def _spectrum(total: Tensor, noise_std: float, size: int) -> tuple[Tensor, Tensor, float]:
     """The mean's eigenvalues from the largest down, their vectors, and the largest that its noise alone would give."""
     values, vectors = torch.linalg.eigh((total + total.T) / (2 * size))
-    return values.flip(0).clamp(min=0), vectors.flip(1), deviation * math.sqrt(2 * len(total)) / size
+    return values.flip(0).clamp(min=0), vectors.flip(1), noise_std * math.sqrt(2 * len(total)) / size

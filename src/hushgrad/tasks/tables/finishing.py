@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.tables.calibration import labelled
+from hushgrad.tasks.tables.calibration import labelled, warn_if_unreliable
 from hushgrad.tasks.tables.class_calibration import calibrate_classes
 from hushgrad.tasks.tables.row_counts import count_rows
 from hushgrad.tasks.tables.schema import read_schema
@@ -55,6 +55,10 @@ class Calibrator:
             calibrate = calibrate_probability if target.classes else calibrate_value
             fit = calibrate(queries, outputs.numpy(), labels.numpy(), target, rows, optimism)
         return {"calibration": asdict(fit.calibration), "reliable": fit.reliable}
+
+    def warn_if_unreliable(self, description: Mapping[str, Any]) -> None:
+        """Warn if the released `description` says that the model may be no better than a constant."""
+        warn_if_unreliable(description)
 
 
 def _degrees_of_freedom(queries: Queries, architecture: Mapping[str, Any]) -> float:
