@@ -4,17 +4,20 @@ READY := .venv/.installed
 LOWEST := .venv/lowest
 PYTEST := pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-lowest bench
+.PHONY: demo test docs test-lowest bench
 
 demo: $(READY)
 	$(BIN)/hushgrad train example:adult --epsilon 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: $(READY)
+test: $(READY) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # The tests against the lowest version of each dependency that pyproject.toml admits. Flower needs newer ones, so it is left out.
 test-lowest:

@@ -1,7 +1,7 @@
-"""The manual's examples run, and its links lead somewhere.
+"""The manual's examples run, and it names everything public.
 
 A page's `python` and `sh` blocks run in order, in a folder that holds only `examples/`. Its Python blocks share
-a namespace.
+a namespace. `make docs` checks the links within the manual, and the docstrings that its reference shows.
 """
 
 import os
@@ -17,7 +17,8 @@ from hushgrad.cli import app
 from hushgrad.gradients.rules import RULES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def examples(page):
@@ -34,7 +35,7 @@ def rules_restored():
 
 @pytest.mark.usefixtures("rules_restored")
 @pytest.mark.filterwarnings("error::hushgrad.SlowPathWarning", "ignore:'pin_memory'")
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, [README, *MANUAL])), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -47,8 +48,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             subprocess.run(["bash", "-euc", code], check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_links_into_the_manual_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text(errors="replace")
         headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
@@ -56,13 +57,17 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_every_public_name_exists_and_is_in_the_reference():
-    named = set(re.findall(r"`hg\.(\w+)", (ROOT / "docs" / "reference.md").read_text()))
-    assert named - {"NAME"} == {name for name in hg.__all__ if getattr(hg, name) and "__" not in name}
+    reference = "\n".join(page.read_text() for page in MANUAL)
+    named = set(re.findall(r"^::: hushgrad\.(\w+)$", reference, re.MULTILINE))
+    assert named == {name for name in hg.__all__ if getattr(hg, name) and "__" not in name}
 
 
-def test_every_command_and_page_is_listed():
-    commands = (ROOT / "docs" / "command-line.md").read_text()
-    assert [
-        c.callback.__name__ for c in app.registered_commands if f"`hushgrad {c.callback.__name__}" not in commands
-    ] == []
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+def test_every_command_is_listed():
+    listed = (ROOT / "docs" / "command-line.md").read_text()
+    names = [command.callback.__name__ for command in app.registered_commands]
+    assert [name for name in names if f"`{name}`" not in listed] == []
+
+
+def test_the_readme_lists_every_page():
+    paths = [page.relative_to(ROOT).as_posix() for page in MANUAL]
+    assert [path for path in paths if f"({path})" not in README.read_text()] == []
