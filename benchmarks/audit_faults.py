@@ -6,7 +6,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.gradients.bounds import Bound
-from hushgrad.mechanism import GradientMechanism, sampled_gaussian
+from hushgrad.mechanism import GradientMechanism, sampling
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream, Normals
 
@@ -37,13 +37,13 @@ def no_clipping(patch):
 
 def clipping_the_batch(patch):
     no_clipping(patch)
-    release = GradientMechanism.release_gradient
+    release = GradientMechanism.add_noise
 
-    def clipped_whole(self, total, *pool):
+    def clipped_whole(self, total, *group):
         total.flat.mul_((self.clip.sensitivity / total.flat.norm()).clamp_max(1))
-        release(self, total, *pool)
+        return release(self, total, *group)
 
-    patch.setattr(GradientMechanism, "release_gradient", clipped_whole)
+    patch.setattr(GradientMechanism, "add_noise", clipped_whole)
 
 
 def noise_over_batch_size(patch):
@@ -59,17 +59,15 @@ def repeated_noise(patch):
     add_to = GaussianNoise.add_to
 
     def from_the_start(self, total, **options):
-        self._normals = Normals(Keystream(1), self._sensitivity * self._multiplier / self._grid)
+        self._draws = Normals(Keystream(1), self._sensitivity * self._multiplier / self._grid)
         add_to(self, total, **options)
 
     patch.setattr(GaussianNoise, "add_to", from_the_start)
 
 
 def sampling_twice_as_often(patch):
-    draw = sampled_gaussian.bernoulli_indices
-    patch.setattr(
-        sampled_gaussian, "bernoulli_indices", lambda stream, size, rate: draw(stream, size, min(1, 2 * rate))
-    )
+    draw = sampling.bernoulli_indices
+    patch.setattr(sampling, "bernoulli_indices", lambda stream, size, rate: draw(stream, size, min(1, 2 * rate)))
 
 
 # Each with the check that must expose it.

@@ -14,8 +14,7 @@ import hushgrad as hg
 from hushgrad.accounting import state
 from hushgrad.accounting.journal import MachineJournal
 from hushgrad.accounting.ledger import recover_ledger
-from hushgrad.training.ranks import Ranks
-from hushgrad.training.spending import Spending
+from hushgrad.mechanism.budget import StepBudget
 
 pytestmark = pytest.mark.filterwarnings("ignore:Steps", "ignore:.*restored from one")
 
@@ -182,10 +181,10 @@ def test_the_state_folder_drops_its_oldest_records_when_full(new_machine):
 def test_a_run_has_one_result_on_this_machine_and_with_a_ledger_on_any(tmp_path, new_machine, with_ledger):
     ledger = make_ledger(tmp_path / "ledger.json") if with_ledger else None
     run = quarter()
-    assert not Spending(run, 1, ledger, Ranks()).result_claimed
-    assert Spending(run, 1, ledger, Ranks()).claim_result("a" * 64)
+    assert not StepBudget(run, 1, ledger).result_claimed
+    assert StepBudget(run, 1, ledger).claim_result("a" * 64)
     if with_ledger:
         new_machine()
-    again = Spending(run, 1, ledger and hg.Ledger(ledger.path), Ranks())
+    again = StepBudget(run, 1, ledger and hg.Ledger(ledger.path))
     assert again.result_claimed
     assert [again.claim_result(letter * 64) for letter in "ba"] == [False, True]

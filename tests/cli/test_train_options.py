@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hushgrad as hg
-from hushgrad.training import PrivateTraining
+from hushgrad.training.dpsgd import DPSGD
 
 TRAIN = "train visits.npz --epsilon 8 --steps 20"
 
@@ -27,15 +27,15 @@ def stopping(monkeypatch):
     """Makes the next run raise the given error in place of its sixth step."""
 
     def arm(error):
-        step = PrivateTraining._step
+        step = DPSGD._step
 
         def failing(self, batches):
             if self.steps_taken == 5:
-                monkeypatch.setattr(PrivateTraining, "_step", step)
+                monkeypatch.setattr(DPSGD, "_step", step)
                 raise error
             return step(self, batches)
 
-        monkeypatch.setattr(PrivateTraining, "_step", failing)
+        monkeypatch.setattr(DPSGD, "_step", failing)
 
     return arm
 

@@ -172,7 +172,7 @@ def test_a_faulty_client_costs_its_group_and_no_more(level, fault):
     _, spoilt = steps_of([signal.expand(20, -1)] * 15, level, **settings)
     run, steps = steps_of([signal.expand(20, -1)] * 15, level, **settings, aggregator="noise-aware")
     assert (spoilt - signal).norm() > 5 * (steps - signal).norm()
-    assert [each["rejected"] for each in run._history] == [[1, 6, 11]] * 2
+    assert [each["rejected"] for each in run.algorithm.history] == [[1, 6, 11]] * 2
     assert (run.guarantee.void is not None) == (level is POOLED)
 
 
@@ -194,7 +194,7 @@ def test_a_resumed_run_keeps_its_groups_and_what_its_rule_remembers(tmp_path):
     next(iter(run))
     run.save(tmp_path / "run.ckpt")
     resumed = federation(**settings, secure_sum=3).load(tmp_path / "run.ckpt")
-    assert resumed._aggregator.state_dict()["clients"].tolist() == [0, 1, 2]
+    assert resumed.algorithm.aggregator.state_dict()["clients"].tolist() == [0, 1, 2]
     assert len(list(resumed)) == 2
     with pytest.raises(hg.SettingError, match="in the checkpoint"):
         federation(**settings).load(tmp_path / "run.ckpt")

@@ -184,7 +184,7 @@ def test_an_adaptive_threshold_settles_at_its_quantile():
     run, _ = gradients_seen(
         data, clip=hg.AdaptiveClip(quantile=0.8, rate=0.5), noise_multiplier=1, steps=80, batch_size=1000
     )
-    assert run._mechanism.clip.sensitivity == pytest.approx(0.8, rel=0.2)
+    assert run.algorithm.mechanism.clip.sensitivity == pytest.approx(0.8, rel=0.2)
 
 
 def test_adaptive_clipping_with_a_batch_of_eight_chooses_a_valid_split():

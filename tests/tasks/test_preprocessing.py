@@ -191,7 +191,8 @@ def test_a_run_that_stopped_early_finishes_once_and_its_checkpoint_keeps_the_ans
         if step.index == 0:
             run.save(tmp_path / "early")
         if step.index == 2:
-            run._checks_due, run._validate = {4}, lambda: (0.0, True)
+            run.algorithm._checks_due = {4}
+            run.algorithm._validate = lambda: (0.0, True)
     run.save(tmp_path / "last")
     assert (run.steps_taken, list(run.finishing)) == (4, ["decisions"])
     assert prepare(task, SETTINGS).training.load(tmp_path / "last").finishing == run.finishing

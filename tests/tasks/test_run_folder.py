@@ -15,8 +15,9 @@ from learning import Decisions, Vocabulary, learning_task
 from runs import Killed, fail_at, file_size_limit
 
 import hushgrad as hg
+from hushgrad.mechanism.budget import StepBudget
 from hushgrad.tasks.folder import RunFolder
-from hushgrad.training.spending import Spending
+from hushgrad.training.dpsgd import DPSGD
 
 pytestmark = pytest.mark.filterwarnings("ignore:Steps", "ignore:The model is only partly")
 
@@ -95,10 +96,10 @@ def test_a_signal_during_preprocessing_waits_until_what_was_learned_is_saved(nam
 @pytest.mark.parametrize(
     ("owner", "name", "when", "asked"),
     [
-        (hg.PrivateTraining, "_step", {"call": 12}, 1),
+        (DPSGD, "_step", {"call": 12}, 1),
         (Decisions, "finish", {"after": True}, 2),  # The first answer died with its process.
-        (Spending, "claim_result", {}, 1),
-        (Spending, "claim_result", {"after": True}, 1),
+        (StepBudget, "claim_result", {}, 1),
+        (StepBudget, "claim_result", {"after": True}, 1),
         (hg.PrivateTraining, "release", {}, 1),
     ],
 )
@@ -116,7 +117,7 @@ def test_a_run_killed_at_its_end_keeps_its_finishing_query(owner, name, when, as
 
 def test_a_copy_with_an_unclaimed_answer_does_not_release_a_second_one(out, tmp_path, monkeypatch):
     task = learning_task()
-    fail_at(monkeypatch, Spending, "claim_result")
+    fail_at(monkeypatch, StepBudget, "claim_result")
     with pytest.raises(Killed):
         train(task, out)
     copy = shutil.copytree(out, tmp_path / "copy")
@@ -129,7 +130,7 @@ def test_a_copy_with_an_unclaimed_answer_does_not_release_a_second_one(out, tmp_
 
 def test_a_restored_checkpoint_is_not_reported_as_trained_nor_replaces_the_release(out, tmp_path, monkeypatch):
     task = learning_task()
-    fail_at(monkeypatch, hg.PrivateTraining, "_step", call=3)
+    fail_at(monkeypatch, DPSGD, "_step", call=3)
     with pytest.raises(Killed):
         train(task, out)
     backup = shutil.copytree(out, tmp_path / "backup")
@@ -146,7 +147,7 @@ def test_an_interrupted_tables_release_says_that_it_is_not_calibrated(out, monke
     def opened(**options):
         return hg.open_table(table(), target="ill", unit="person", **options)
 
-    fail_at(monkeypatch, hg.PrivateTraining, "_step", KeyboardInterrupt, call=10)
+    fail_at(monkeypatch, DPSGD, "_step", KeyboardInterrupt, call=10)
     with pytest.raises(KeyboardInterrupt):
         train(opened(), out, steps=10)
     with pytest.warns(hg.UtilityWarning, match="had 9 of its 10 .* never calibrated"):

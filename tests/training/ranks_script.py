@@ -90,7 +90,7 @@ def interrupted_and_resumed(rank, size, own, folder):
     settings["validation"] = hg.Validation(-X, metric=hg.Metric(uneven_loss, low=-2, high=2), checks=2)
     settings["checkpoints"] = hg.Checkpoints(folder / "saved", resume=True)
     first = build(network(rank), X[own], **settings)
-    first._optimizing.optimizer.register_step_post_hook(
+    first.algorithm.optimizing.optimizer.register_step_post_hook(
         lambda *_: rank == size - 1 and first.steps_taken == 4 and signal.raise_signal(signal.SIGINT)
     )
     try:

@@ -205,7 +205,7 @@ def test_a_signal_handler_saves_between_steps_and_nothing_saves_within_one(tmp_p
 
 def test_a_forked_copy_of_a_run_leaves_the_parent_its_claimed_steps(tmp_path, monkeypatch):
     run = take(classifier_run(steps=500, checkpoints=tmp_path / "saved"), 1)
-    monkeypatch.setattr("hushgrad.training.spending.os", SimpleNamespace(getpid=lambda: -1, path=os.path))
+    monkeypatch.setattr("hushgrad.mechanism.budget.os", SimpleNamespace(getpid=lambda: -1, path=os.path))
     with pytest.warns(hg.UtilityWarning, match="Steps 2 to 5 are skipped"):
         assert next(iter(run)).index == 5
 

@@ -136,7 +136,7 @@ def test_no_step_is_taken_past_the_budget():
     with pytest.warns(hg.UtilityWarning, match="budget is spent"):
         run.fit()
     with pytest.raises(hg.BudgetExceeded):
-        run._mechanism.release(torch.zeros(3), divisor=1)
+        run.algorithm.stepper()()
     assert_unchanged(model, before)
 
 

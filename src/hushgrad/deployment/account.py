@@ -9,6 +9,7 @@ from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.wire import Code, Refusal
 from hushgrad.errors import BudgetExceeded, DataError
 from hushgrad.files import replace_text
+from hushgrad.mechanism.budget import LedgerCharge
 
 LEDGER = "ledger.json"
 
@@ -31,12 +32,16 @@ class Account:
         evaluation: Guarantee | None,
     ) -> None:
         assert training.federation is not None
-        self._training, self._evaluation, self._rounds = training, evaluation, training.federation.rounds
+        self._training = training
+        self._evaluation = evaluation
+        self._rounds = training.federation.rounds
         self.cost = training if evaluation is None else training.after(evaluation)
-        self._policy, self._usual, self._charged = policy, folder / LEDGER, False
+        self._policy = policy
+        self._default_path = folder / LEDGER
+        self._paid: LedgerCharge | None = None
         self._mark = folder / f"joined-{training.run_id}.txt"
         self._owner = owner
-        self.ledger = recover_ledger(self._usual, owner) if ledger is None else as_ledger(ledger)
+        self.ledger = recover_ledger(self._default_path, owner) if ledger is None else as_ledger(ledger)
 
     def check(self) -> None:
         """Refuse a ledger that has no room for the run, or that has forgotten it."""
@@ -47,12 +52,12 @@ class Account:
             )
         if self.ledger is None and any(self._mark.parent.glob("joined-*.txt")):
             raise DataError(
-                f"This site has joined runs before, but there is no ledger at {str(self._usual)!r}. Give the ledger "
-                "that it used, or put it back: it is the record of what was spent."
+                f"This site has joined runs before, but there is no ledger at {str(self._default_path)!r}. Give the "
+                "ledger that it used, or put it back: it is the record of what was spent."
             )
         try:
             if self.ledger is not None:
-                self.ledger.check(self._training, followed_by=self._evaluation)
+                self._training_charge(self.ledger).check()
         except BudgetExceeded as error:
             if self._evaluation is None:
                 raise
@@ -61,48 +66,57 @@ class Account:
     def check_room(self) -> None:
         """As `check`, for a coordinator's greeting: other runs may have been charged since this site started."""
         try:
-            if not self._charged:
+            if self._paid is None:
                 self.check()
         except BudgetExceeded as error:
             raise Refusal(Code.NO_BUDGET, str(error)) from error
 
     @property
     def joined(self) -> bool:
+        """Whether the ledger holds the charge for this run."""
         return self.ledger is not None and any(e.run_id == self._training.run_id for e in self.ledger.entries)
 
     @property
     def rounds_spent(self) -> int:
         """The first round that can still be answered."""
-        return 0 if self.ledger is None else self.ledger.journal(str(self._training.run_id), self._rounds).claimed
+        return 0 if self.ledger is None else self._training_charge(self.ledger).claimed(self._rounds)
 
     def claim_round(self, index: int) -> None:
-        """Spend round `index` and all before it."""
-        self._claim(self._training, self._rounds, index, f"Round {index + 1}")
+        """Spend round `index` and all before it, or refuse if it is spent."""
+        if not self.charge().claim_exactly(self._rounds, index):
+            raise _answered(f"Round {index + 1}")
 
     def claim_evaluation(self) -> None:
+        """Pay for the evaluation and spend it, or refuse if there is no room or it is spent."""
         assert self._evaluation is not None
         try:
-            self.charge().charge(self._evaluation, "federated evaluation")
+            evaluation = LedgerCharge(self.charge().ledger, self._evaluation, "federated evaluation")
+            evaluation.pay()
         except BudgetExceeded as error:
             raise Refusal(Code.NO_BUDGET, str(error)) from error
-        self._claim(self._evaluation, 1, 0, "The evaluation")
+        if not evaluation.claim_exactly(1, 0):
+            raise _answered("The evaluation")
 
-    def _claim(self, guarantee: Guarantee, total: int, index: int, name: str) -> None:
-        journal = self.charge().journal(str(guarantee.run_id), total)
-        # Asked first, as a claim that comes too late would use up the next step in place of this one.
-        if journal.claimed > index or journal.claim(1, at_least=index) != range(index, index + 1):
-            raise Refusal(Code.SPENT, f"{name} was answered already, or a later one was.")
-
-    def charge(self) -> Ledger:
-        """Pay for all the training, unless that is done. The first claim does this itself."""
+    def charge(self) -> LedgerCharge:
+        """Pay for all the training, unless that is done, and return that charge. The first claim does this itself."""
         if self.ledger is None:
-            self.ledger = Ledger(self._usual, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum")
+            self.ledger = Ledger(
+                self._default_path, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum"
+            )
             # Under central trust, its count of rounds tells when this site was last drawn.
             self.ledger.path.chmod(0o600)
-        if not self._charged:
+        if self._paid is None:
             self.check_room()
             self.ledger.remember_owner(self._owner)
-            self.ledger.charge(self._training, "federated training", followed_by=self._evaluation)
+            charge = self._training_charge(self.ledger)
+            charge.pay()
             replace_text(self._mark, f"{self.ledger.path}\n", mode=0o600)
-            self._charged = True
-        return self.ledger
+            self._paid = charge
+        return self._paid
+
+    def _training_charge(self, ledger: Ledger) -> LedgerCharge:
+        return LedgerCharge(ledger, self._training, "federated training", followed_by=self._evaluation)
+
+
+def _answered(request: str) -> Refusal:
+    return Refusal(Code.SPENT, f"{request} was answered already, or a later one was.")

@@ -1,6 +1,6 @@
 """The coordinator's run: a federated run whose clients are reached through a network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,24 +8,31 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import Guarantee
+from hushgrad.accounting import Event
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.measuring import Measure
 from hushgrad.deployment.network import Network, SitesMissing
 from hushgrad.deployment.sums import Collector, carry
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
+from hushgrad.federated.aggregators import Aggregator
+from hushgrad.federated.clients import Setup
+from hushgrad.federated.fedavg import ClientLink, FedAvg
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.round import Round
-from hushgrad.federated.run import FederatedRun
 from hushgrad.federated.server import update_dtype
 from hushgrad.federated.terms import Terms
+from hushgrad.federated.trust import TrustModel
 from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
+from hushgrad.training.algorithm import Stateful
 from hushgrad.training.evaluation_report import FORMAT, Evaluation
+from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.run import Run
 
-EVALUATION, ROUNDS = "evaluation.json", "rounds.json"
+EVALUATION = "evaluation.json"
+ROUNDS = "rounds.json"
 _ROUNDS_FORMAT = {"format": "hushgrad-rounds", "format_version": 1}
 # Of what costs nothing to ask again: keys for a secure sum, and the evaluation.
 _ATTEMPTS = 3
@@ -37,7 +44,7 @@ _MIN_PROBED_BYTES = 1 << 16
 
 @dataclass(frozen=True, kw_only=True)
 class Conduct:
-    """As `Coordinator` takes them."""
+    """The options of a coordinator's run, as `Coordinator` takes them."""
 
     folder: Path
     wait: float
@@ -45,64 +52,74 @@ class Conduct:
     say: Callable[[str], None]
 
 
-class DeployedRun(FederatedRun):
+class DeployedRun(Run):
+    """The coordinator's run. Its `fit` drives the training loop, and waits for the sites between rounds."""
+
+    algorithm: FedAvg
+
     def __init__(self, agreed: Agreement, network: Network, checkpoints: Checkpoints, conduct: Conduct) -> None:
-        super().__init__(agreed.model, Ranks(), None, checkpoints)
-        self._agreed, self._network, self._conduct = agreed, network, conduct
-        self._quorum = _quorum(agreed.terms, conduct.quorum)
-        self._sums: list[Collector] = []
-        self._charged: set[int] = set()
-        self._released = _Count()
-        self._lost_in_a_row = 0
-        self._evaluation: Evaluation | None = None
-        self.public_documents: dict[str, Any] = {}
+        self._network = network
+        self._conduct = conduct
+        self._sites = RemoteSites(agreed, network, conduct)
+        moving_average = agreed.settings.moving_average
+        super().__init__(
+            FedAvg(agreed.terms, agreed.setup, self._sites, agreed.optimizing, agreed.aggregator, moving_average),
+            agreed.guarantee,
+            {"the manifest's hash": agreed.manifest.digest},
+            ranks=Ranks(),
+            ledger=None,
+            checkpoints=checkpoints,
+            init_from=None,
+        )
+        self.warn_if_infeasible()
+
+    @property
+    def terms(self) -> Terms:
+        """What the coordinator and the sites have agreed on."""
+        return self.algorithm.terms
+
+    @property
+    def public_documents(self) -> dict[str, Any]:
         """The JSON files that this run has given to `release/`, by name. Empty until it is released."""
-        parts = agreed.terms, agreed.setup, agreed.optimizing, agreed.aggregator
-        self._open(*parts, unit=agreed.unit, moving_average=agreed.settings.moving_average)
-        self._settings = {"the manifest's hash": agreed.manifest.digest}
-        self._begin(lambda: agreed.guarantee, None)
-        if not self.steps_taken:
-            self._warn_if_unlikely_to_learn()
+        return self._sites.published
+
+    @property
+    def steps_trained(self) -> int:
+        """The rounds that went into the weights. One that released nothing does not count."""
+        return self._sites.released.count
 
     def fit(self, *, progress: bool = True) -> Self:
-        """Sites are waited for between rounds, where giving up loses none."""
+        """Take all the rounds that are left. Sites are waited for between rounds, where giving up loses none."""
         self._network.gather(self.terms.size, self._conduct.wait)
         self._await_quorum(0)
         self._catch_up()
         if self._model_bytes >= _MIN_PROBED_BYTES:
             self._probe_links()
         rounds = iter(self)
-        self._lost_in_a_row = 0
+        self._sites.lost_in_a_row = 0
         try:
             while not self.finished:
                 for attempt in range(_ATTEMPTS if self.steps_taken < self.total_steps else 0):
                     self._await_quorum(self._conduct.wait)
-                    if not self._exchange_keys(self.steps_taken, for_latecomers=not attempt):
+                    if not self._sites.exchange_keys(self.steps_taken, for_latecomers=not attempt):
                         break
                 next(rounds, None)
                 self._stop_if_losing_rounds()
         finally:
             rounds.close()
-            self._spending.settle(self.steps_taken)
+            self._budget.refund(self.steps_taken)
         return self
 
-    @property
-    def steps_trained(self) -> int:
-        return self._released.count
-
-    def _statement(self) -> Guarantee:
-        return self._agreed.training_guarantee(self.terms)
-
     def _await_quorum(self, seconds: float) -> None:
-        if not self._network.gather(self._quorum, seconds):
+        if not self._network.gather(self._sites.quorum, seconds):
             raise SitesMissing(
-                f"Only {len(self._network.present)} of {self.terms.size} sites are ready, and {self._quorum} are "
+                f"Only {len(self._network.present)} of {self.terms.size} sites are ready, and {self._sites.quorum} are "
                 f"needed. Missing: {self._network.missing()}. Start them, and go on with --resume."
             )
 
     @property
     def _model_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._server.parameters.values())
+        return sum(parameter.nbytes for parameter in self.algorithm.server.parameters.values())
 
     def _probe_links(self) -> None:
         """Send every site a model's worth of bytes and have them sent back, since a site pays before it uploads."""
@@ -111,7 +128,7 @@ class DeployedRun(FederatedRun):
         size = self._model_bytes
         self._network.take_failures()
         answers = self._network.ask({site: [Part(Kind.PROBE, body=bytes(size))] for site in self._network.present})
-        if sum(map(bool, answers.values())) < self._quorum:
+        if sum(map(bool, answers.values())) < self._sites.quorum:
             raise SitesMissing(
                 f"Too few sites can receive and return the model's {size / 1e6:,.1f} MB in time: "
                 f"{self._network.take_failures()}. The run has stopped before its next round. Mend that, and go on "
@@ -124,22 +141,22 @@ class DeployedRun(FederatedRun):
             if self.steps_taken % MAX_LOST_IN_A_ROW == 0 and not self.finished:
                 self._await_quorum(self._conduct.wait)
                 self._probe_links()
-        elif not self._lost_in_a_row:
+        elif not self._sites.lost_in_a_row:
             self._network.take_failures()
-        elif self._lost_in_a_row >= MAX_LOST_IN_A_ROW and not self.finished:
+        elif self._sites.lost_in_a_row >= MAX_LOST_IN_A_ROW and not self.finished:
             cause = self._network.take_failures() or "too few sites sent a usable update"
             raise SitesMissing(
-                f"The last {self._lost_in_a_row} rounds released nothing, and each was charged: {cause}. The run has "
-                f"stopped with its checkpoint kept and {self.total_steps - self.steps_taken:,} of its "
+                f"The last {self._sites.lost_in_a_row} rounds released nothing, and each was charged: {cause}. The "
+                f"run has stopped with its checkpoint kept and {self.total_steps - self.steps_taken:,} of its "
                 f"{self.total_steps:,} rounds left. Mend that, and go on with --resume."
             )
 
     def _catch_up(self) -> None:
         """Skip the rounds that were answered under this manifest, to a run whose checkpoint is not this one."""
         # A site cannot count the rounds for which a trusted server did not draw it, and those are spent too.
-        self._spending.watch(self._conduct.folder.resolve(), self.steps_taken)
+        self._budget.count_in(self._conduct.folder.resolve(), self.steps_taken)
         spent = sorted(self._network.spent[site] for site in self._network.present)
-        first = max(self._spending.spent(0), spent[-1 if self.terms.trusts_server else self._quorum - 1])
+        first = max(self._budget.spent(0), spent[-1 if self.terms.trusts_server else self._sites.quorum - 1])
         if first >= self.total_steps and not self.steps_taken:
             raise BudgetExceeded(
                 "All the rounds of this manifest are spent. Resume the run that took them, or make a new manifest, "
@@ -147,7 +164,36 @@ class DeployedRun(FederatedRun):
             )
         self._skip_to(min(first, self.total_steps))
 
-    def _exchange_keys(self, index: int, *, for_latecomers: bool = False) -> bool:
+
+class RemoteSites(ClientLink):
+    """The sites of a manifest, reached through `network`. Each keeps its own budget.
+
+    Attributes:
+        quorum: The number of sites that a round needs.
+        released: The count of rounds that went into the weights.
+        lost_in_a_row: How many of the latest rounds released nothing.
+        published: What `public_documents` last returned.
+    """
+
+    def __init__(self, agreed: Agreement, network: Network, conduct: Conduct) -> None:
+        self.quorum = _quorum(agreed.terms, conduct.quorum)
+        self.released = _Count()
+        self.lost_in_a_row = 0
+        self.published: dict[str, Any] = {}
+        self._agreed = agreed
+        self._network = network
+        self._conduct = conduct
+        self._sums: list[Collector] = []
+        self._charged: set[int] = set()
+        self._evaluation: Evaluation | None = None
+
+    def connect(self, terms: TrustModel, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+        self.server = terms.build_server(setup, optimizing, aggregator)
+
+    def events(self, terms: TrustModel) -> list[Event]:
+        return list(self._agreed.training_guarantee(terms).events)
+
+    def exchange_keys(self, index: int, *, for_latecomers: bool = False) -> bool:
         """Ready the secure sums of round `index`, unless the last round's messages have. True if that took any."""
         present = self._network.present
         kept = {
@@ -158,33 +204,36 @@ class DeployedRun(FederatedRun):
         self._sums = [kept.get(group.members) or Collector(index, group) for group in self._agreed.groups(index)]
         return carry(self._network, [own for own in self._sums if own.is_viable(present)])
 
-    def _exchange(self) -> Round:
-        request, cohort = self._server.invite()
-        index, body = request.round, request.to_bytes()
+    def round(self) -> Round:
+        request, cohort = self.server.invite()
+        index = request.round
+        body = request.to_bytes()
         if self._agreed.secagg is None:
-            # A secret draw's epsilon counts on the chance of being passed over, so those who are must pay too.
-            unpaid = self._network.present - self._charged if self.terms.trusts_server else set()
+            # A secret draw's epsilon counts on the probability of being passed over, so those who are must pay too.
+            unpaid = self._network.present - self._charged if self._agreed.terms.trusts_server else set()
             joining = {site: [Part(Kind.JOIN)] for site in unpaid}
             answers = self._network.ask(joining | {site: [Part(Kind.TRAIN, index, body)] for site in cohort})
             self._charged |= {site for site, parts in answers.items() if parts}
             found = (self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items()))
             replies = [reply for reply in found if reply is not None]
-            finished, heard = self._server.conclude(replies), {int(reply.clients) for reply in replies}
+            finished = self.server.conclude(replies)
+            heard = {int(reply.clients) for reply in replies}
         else:
             sums = self._summed(index, body)
-            finished = self._server.conclude([(own.group, own.result) for own in sums])
+            finished = self.server.conclude([(own.group, own.result) for own in sums])
             heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
         if cohort:
-            enough = len(heard) >= max(1, self._aggregator.min_clients)
-            self._lost_in_a_row = 0 if enough else self._lost_in_a_row + 1
+            enough = len(heard) >= max(1, self._agreed.aggregator.min_clients)
+            self.lost_in_a_row = 0 if enough else self.lost_in_a_row + 1
         self._tell(index, cohort, heard)
         return finished
 
     def _summed(self, index: int, request: bytes) -> list[Collector]:
         """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
-        self._exchange_keys(index)
-        sums, present = self._sums, self._network.present
-        following = self._agreed.groups(index + 1) if index + 1 < self.total_steps else []
+        self.exchange_keys(index)
+        sums = self._sums
+        present = self._network.present
+        following = self._agreed.groups(index + 1) if index + 1 < self._agreed.terms.rounds else []
         self._sums = [Collector(index + 1, group) for group in following]
         for own in sums:
             own.request = request
@@ -202,52 +251,56 @@ class DeployedRun(FederatedRun):
             return None
         if sent.clients.tolist() != [site]:
             return None
-        return Reply(torch.tensor([site]), sent.dense().to(update_dtype(self._server.parameters)))
+        return Reply(torch.tensor([site]), sent.dense().to(update_dtype(self.server.parameters)))
 
     def _tell(self, index: int, cohort: list[int], heard: set[int]) -> None:
-        line, secret = f"Round {index + 1}/{self.total_steps}", self.terms.trusts_server
-        self._released.count += secret or bool(heard)
+        line = f"Round {index + 1}/{self._agreed.terms.rounds}"
+        secret = self._agreed.terms.trusts_server
+        if secret or heard:
+            self.released.count += 1
         absent = [self._agreed.manifest.sites[site].name for site in cohort if site not in heard]
         if secret or not absent:
             self._conduct.say(line)
         else:
             self._conduct.say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
 
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "released": self._released}
+    def parts(self) -> Mapping[str, Stateful]:
+        return {"released": self.released}
 
-    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        public, internal = super()._documents()
-        taken = self.steps_taken
-        counts = {"planned": self.total_steps, "taken": taken, "lost": taken - self._released.count}
-        public |= {"manifest.json": self._agreed.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
-        if self.finished and (measure := self._agreed.measure) is not None:
+    def public_documents(self, *, finished: bool) -> dict[str, Any]:
+        taken = self.server.rounds
+        counts = {"planned": self._agreed.terms.rounds, "taken": taken, "lost": taken - self.released.count}
+        public = {"manifest.json": self._agreed.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
+        measure = self._agreed.measure
+        if finished and measure is not None:
             sums = self._measured(measure)
             self._evaluation = measure.result(list(sums.values())) if sums else None
             names = [self._agreed.manifest.sites[site].name for site in sorted(sums)]
             public[EVALUATION] = {**(self._evaluation.to_dict() if self._evaluation else FORMAT), "sites": names}
-            self._conduct.say(f"Evaluated at {len(sums)} of {self.terms.size} sites")
-        self.public_documents = public
-        return public, internal
+            self._conduct.say(f"Evaluated at {len(sums)} of {self._agreed.terms.size} sites")
+        self.published = public
+        return public
 
     def _measured(self, measure: Measure) -> dict[int, Tensor]:
         """Sites repeat their answer for the same weights, so it can be asked for again. No absence stops a release."""
-        weights = {name: parameter.detach() for name, parameter in self._server.parameters.items()}
-        part = Part(Kind.EVALUATE, self.total_steps, Request(self.total_steps, weights).to_bytes())
+        weights = {name: parameter.detach() for name, parameter in self.server.parameters.items()}
+        part = Part(Kind.EVALUATE, self._agreed.terms.rounds, Request(self._agreed.terms.rounds, weights).to_bytes())
         network = self._network
         sums: dict[int, Tensor] = {}
-        network.gather(self._quorum, self._conduct.wait)
+        network.gather(self.quorum, self._conduct.wait)
         for _ in range(_ATTEMPTS):
-            network.gather(self.terms.size, 0)
-            if not (asked := network.present - set(sums)):
+            network.gather(self._agreed.terms.size, 0)
+            asked = network.present - set(sums)
+            if not asked:
                 break
             for site, parts in network.ask({site: [part] for site in asked}).items():
-                if (total := measure.read(parts.get((part.kind, part.round), b""))) is not None:
+                total = measure.read(parts.get((part.kind, part.round), b""))
+                if total is not None:
                     sums[site] = total
         return sums
 
-    def _page(self, guarantee: Guarantee) -> Page:
-        page, manifest = super()._page(guarantee), self._agreed.manifest
+    def extend_page(self, page: Page) -> Page:
+        manifest = self._agreed.manifest
         named = [(number, site.name) for number, site in enumerate(manifest.sites)]
         added = [Section("Sites", [Table(("Number", "Name"), named, note=f"Under the manifest {manifest.digest}.")])]
         if self._evaluation is not None:

@@ -161,14 +161,14 @@ class TrustedServer(Server[Any]):
         else:
             self._add_sums(replies, total, self.secagg)
             attendance = self._attendance(invited)
-        self._mechanism.release_gradient(total)
+        noised = self._mechanism.add_noise(total)
         self.forfeit(index + 1)
-        learning_rate = self._optimizing.step(self.parameters, total.gradients)
+        learning_rate = self._optimizing.step(self.parameters, noised.gradients)
         return Round.of(index, self._terms, policy, learning_rate, total=total, seen=attendance)
 
     def forfeit(self, rounds: int) -> None:
         super().forfeit(rounds)
-        self._mechanism.forfeit(rounds)
+        self._mechanism.steps.forfeit(rounds)
 
     def state_dict(self) -> dict[str, Any]:
         return self._mechanism.state_dict()
@@ -221,17 +221,17 @@ class AggregatingServer(Server[Iterable[Reply]]):
         self._aggregator = aggregator
         self._noise_stds = noise_stds
         self._divisor = terms.divisor
-        self._threshold = terms.threshold() if terms.protect == "client" else None
+        self._estimator = terms.quantile_estimator() if terms.protect == "client" else None
 
     @property
     def clip(self) -> ClipPolicy:
-        return self._terms.policy if self._threshold is None else FlatClip(self._threshold.value)
+        return self._terms.policy if self._estimator is None else FlatClip(self._estimator.value)
 
     def conclude(self, replies: Iterable[Reply]) -> Round:
         index = self.rounds
         invited = len(self._awaited)
         policy = self.clip
-        needed = [] if self._threshold is None else ["votes"]
+        needed = [] if self._estimator is None else ["votes"]
         arrivals = self._admitted_replies(replies, *needed)
         step: Tensor | None = None
         votes = 0.0
@@ -245,13 +245,13 @@ class AggregatingServer(Server[Iterable[Reply]]):
                 clients=reply.clients.tolist(),
             )
             step = value if step is None else step + value
-            if self._threshold is not None and reply.votes is not None:
+            if self._estimator is not None and reply.votes is not None:
                 votes += float(reply.votes.nan_to_num(0, 0, 0).double().sum())
             rejected += reply.clients[~kept].tolist()
         seen = {**self._attendance(invited), "rejected": sorted(rejected)}
         self.forfeit(index + 1)
-        if step is not None and self._threshold is not None:
-            step = step * self._threshold.follow(votes)
+        if step is not None and self._estimator is not None:
+            step = step * self._estimator.update(votes)
         learning_rate = None
         if step is not None and step.isfinite().all():
             learning_rate = self._optimizing.step(self.parameters, self._by_name(step))
@@ -266,23 +266,23 @@ class AggregatingServer(Server[Iterable[Reply]]):
         return stds * (self._proposed_clipping_norm() or 1)
 
     def state_dict(self) -> dict[str, Any]:
-        threshold = None if self._threshold is None else self._threshold.state_dict()
-        return {"aggregator": self._aggregator.state_dict(), "threshold": threshold}
+        estimate = None if self._estimator is None else self._estimator.state_dict()
+        return {"aggregator": self._aggregator.state_dict(), "threshold": estimate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._aggregator.load_state_dict(state["aggregator"])
-        if self._threshold is not None:
-            self._threshold.load_state_dict(state["threshold"])
+        if self._estimator is not None:
+            self._estimator.load_state_dict(state["threshold"])
 
     def _proposed_clipping_norm(self) -> float | None:
-        return None if self._threshold is None else self._threshold.value
+        return None if self._estimator is None else self._estimator.value
 
     def _gathered(self, replies: Iterable[Reply]) -> list[Reply]:
         """All the replies as one, or none if they are too few for the rule."""
         parts = list(replies)
         if sum(len(part.clients) for part in parts) < max(1, self._aggregator.min_clients):
             return []
-        votes = None if self._threshold is None else torch.cat([part.votes for part in parts if part.votes is not None])
+        votes = None if self._estimator is None else torch.cat([part.votes for part in parts if part.votes is not None])
         return [Reply(torch.cat([part.clients for part in parts]), torch.cat([part.dense() for part in parts]), votes)]
 
 

@@ -3,8 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +15,13 @@ from hushgrad.federated.clients import ClientData, Clients, Setup
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.quantization import Quantizer
 from hushgrad.federated.terms import Terms, silo_name
-from hushgrad.gradients import ClippedGradient, GradientSum, Population, Units
+from hushgrad.gradients import ClippedGradient, Population, Units
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.assumptions import Provenance
-from hushgrad.mechanism.gradient_mechanism import gradient_query, training_event
+from hushgrad.mechanism.budget import LedgerCharge
+from hushgrad.mechanism.dpsgd import GuardedEngine
+from hushgrad.mechanism.events import gradient_query, training_event
 from hushgrad.mechanism.noise_share import NoiseShare
-from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.training.optimizing import Optimizing
 
 
@@ -57,13 +56,12 @@ class Silo:
         self.refused = False
         self._max_rounds = terms.participations_of(number)
         self._ledger = ledger
-        self._guarantee: Guarantee | None = None
-        self._charged = False
+        self._charge: LedgerCharge | None = None
 
     @property
     def joined(self) -> int:
         """The rounds that it has begun."""
-        return math.ceil(self.mechanism.released / self.steps_per_round)
+        return math.ceil(self.mechanism.steps.spent / self.steps_per_round)
 
     @property
     def has_budget(self) -> bool:
@@ -71,17 +69,15 @@ class Silo:
 
     def forfeit(self, joined: int) -> None:
         """Count the first `joined` rounds as spent."""
-        self.mechanism.forfeit(joined * self.steps_per_round)
+        self.mechanism.steps.forfeit(joined * self.steps_per_round)
 
     def enrol(self, guarantee: Guarantee, tentatively: bool) -> BudgetExceeded | None:
         """Take this silo's part of the run's `guarantee`. Returns why its ledger has no room, if it has none."""
-        self._charged = False
         self.refused = False
         if self._ledger is not None:
-            self._guarantee = guarantee.at_site(self.name)
+            self._charge = LedgerCharge(self._ledger, guarantee.at_site(self.name), "federated training")
             try:
-                if not (tentatively and self._ledger.has_unfinished(self._guarantee)):
-                    self._ledger.check(self._guarantee)
+                self._charge.check(may_resume=tentatively)
             except BudgetExceeded as refusal:
                 self.refused = True
                 return refusal
@@ -91,17 +87,14 @@ class Silo:
         """Pay for one more round, and say whether that was possible. A ledger has it on disk when this returns."""
         self.forfeit(self.joined)
         if self._ledger is not None:
-            if self._guarantee is None or self._guarantee.run_id is None:
+            if self._charge is None:
                 raise RuntimeError("A silo with a ledger must be enrolled in a run before its first round.")
             try:
-                if not self._charged:
-                    self._ledger.charge(self._guarantee, "federated training")
+                self._charge.pay()
             except BudgetExceeded:
                 self.refused = True
                 return False
-            self._charged = True
-            journal = self._ledger.journal(self._guarantee.run_id, self._max_rounds)
-            self.forfeit(journal.claim(1, at_least=self.joined).start)
+            self.forfeit(self._charge.claim_next(self._max_rounds, at_least=self.joined))
         return self.has_budget
 
 
@@ -135,7 +128,7 @@ class Silos(Clients):
 
     def dry_run(self, client: int) -> None:
         silo = next(iter(self._silos.values()))
-        self._clipped_sum(silo, torch.tensor([0]))
+        self._engine_for(silo).clipped_sum(torch.tensor([0]), silo.mechanism.clip)
         self._engine.check_loss(silo.population, lambda _: self.parameters)
 
     @property
@@ -198,33 +191,27 @@ class Silos(Clients):
 
     def _sum_with_noise_share(self, silo: Silo | None, share: NoiseShare, round_index: int) -> Tensor:
         """The clipped sum of one secret Poisson batch. A silo without records still owes its share of the noise."""
-        total = None
-        if silo is not None:
-            silo.mechanism.charge()
-            total = self._clipped_sum(silo, silo.mechanism.draw())
-        return torch.from_numpy(share.encode(total, share.rotation(round_index)))
+        if silo is None:
+            return torch.from_numpy(share.encode(None, share.rotation(round_index)))
+        return torch.from_numpy(silo.mechanism.step_with_noise_share(self._engine_for(silo), share, round_index))
 
     def _local_update(self, silo: Silo, request: Request) -> Tensor:
         """The global weights less those after the silo's steps of DP-SGD. The model is put back."""
         start = self._flat_weights()
         try:
             optimizing = Optimizing(self._setup.optimizer(list(self.parameters.values())), None)
+            engine = self._engine_for(silo)
             for _ in range(silo.steps_per_round):
-                total = self._clipped_sum(silo, silo.mechanism.draw())
-                silo.mechanism.release_gradient(total)
-                optimizing.step(total.parameters, total.gradients)
+                noised, _observations = silo.mechanism.step(engine)
+                optimizing.step(noised.parameters, noised.gradients)
             optimizing.clear()
             return start - self._flat_weights()
         finally:
             self._load_weights(request)
 
-    def _clipped_sum(self, silo: Silo, units: Tensor) -> GradientSum:
-        self._engine.clip = silo.mechanism.clip
+    def _engine_for(self, silo: Silo) -> GuardedEngine:
         device = next(iter(self.parameters.values())).device
-        with ExitStack() as undo:
-            hide = partial(seed_secretly, self._stream, undo=undo)
-            hide([*torch_generators(device), *silo.population.records.generators()])
-            return self._engine.of_batch(silo.population.batch(units, self._stream), lambda _: self.parameters, hide)
+        return GuardedEngine(self._engine, silo.population, self._stream, lambda _: self.parameters, lambda: device)
 
     def _flat_weights(self) -> Tensor:
         flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters.values()])

@@ -18,7 +18,7 @@ from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip
-from hushgrad.mechanism.threshold import Threshold
+from hushgrad.mechanism.clipping import QuantileEstimator
 
 MAX_CLIENTS = 100_000_000
 MAX_SILOS = 1000
@@ -164,9 +164,9 @@ class Terms(ABC):
         """The steps of DP-SGD that a silo takes in one round."""
         return self.plan_of(silo).steps // max(1, self.participations_of(silo))
 
-    def threshold(self) -> Threshold | None:
+    def quantile_estimator(self) -> QuantileEstimator | None:
         """A fresh estimator of the clipping norm for whole updates, if the policy is adaptive."""
-        return Threshold(self.policy, self.central_plan) if isinstance(self.policy, AdaptiveClip) else None
+        return QuantileEstimator(self.policy, self.central_plan) if isinstance(self.policy, AdaptiveClip) else None
 
     def turns_in(self, rounds: int) -> int:
         """The most turns that one client has in the first `rounds` rounds of the rotation."""

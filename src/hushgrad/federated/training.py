@@ -1,77 +1,110 @@
-"""DP-FedAvg: invite a cohort, let each client train, and step the model along their private mean update."""
+"""`FederatedTraining`: resolves a user's settings into terms, and builds the simulated run of DP-FedAvg from them."""
 
 import copy
-import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from torch import nn
 from torch.optim import SGD, Optimizer
 
-from hushgrad import checks
-from hushgrad.accounting import Guarantee
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.clients import OptimizerFactory, Setup
 from hushgrad.federated.faults import Faults
+from hushgrad.federated.fedavg import FedAvg
 from hushgrad.federated.local import LocalTraining
-from hushgrad.federated.roster import Identities, Roster
-from hushgrad.federated.round import Round
-from hushgrad.federated.run import FederatedRun
-from hushgrad.federated.server import Server
+from hushgrad.federated.roster import Identities
 from hushgrad.federated.simulation import Members, Simulation, open_ledgers
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
-from hushgrad.federated.trust.base import CLIENT
+from hushgrad.gradients import refuse_stateful_clients
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance, saving
 from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.plan import FilePath, OpenedLedger, RunOptions, open_ledger
 from hushgrad.training.ranks import Ranks
-from hushgrad.training.run import Place
-from hushgrad.training.terms import digest, unit_for
+from hushgrad.training.run import Run
+from hushgrad.training.terms import digest
 
 
-class FederatedTraining(FederatedRun):
-    """Trains `model` across `clients` under differential privacy, in one process. A step is a round.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FederatedOptions(RunOptions):
+    """The options of `FederatedTraining` that its terms do not hold."""
+
+    client_ids: Iterable[int | str] | None = None
+    client_optimizer: OptimizerFactory | None = None
+    server_optimizer: OptimizerFactory | Optimizer | None = None
+    units: Any = None
+    aggregator: str | Aggregator = "mean"
+    faults: Faults | None = None
+    ledger: Any = None
+
+
+class FederatedTraining(Run):
+    """Trains `model` across `clients` by DP-FedAvg, simulated in one process. A step is a round.
 
     Args:
-        clients: a sequence of each client's data. At client level, only those who are invited are read.
-        client_ids: a lasting name or number for each client, by which a resumed run knows who has joined which
-            rounds. Without them, a client is known by its records, which must then stay as they are.
+        model: The global model, which is trained in place.
+        clients: A sequence of each client's data. At client level only those who are invited are read, and the first
+            three once before the run.
+        loss: `loss(model, batch)`, ordinary batch code that returns one loss per example.
         protect: "client" for all of a client's data, or "record" for each unit within a silo.
         trust: "central" if the server may see updates and add the noise, "local" if each client adds its own, or
-            "distributed" if each adds a share and the server sees only their secure sum.
-        epsilon: binds readers of the model under central trust, and otherwise the server too. Give this or
+            "distributed" if each adds a noise share and the server sees only their sum, by secure aggregation.
+        client_ids: A lasting name or number for each client, by which a resumed run knows who has joined which
+            rounds. Without them, a client is known by its records, which must then stay as they are.
+        epsilon: Binds readers of the model under central trust, and otherwise the server too. Give this or
             `noise_multiplier`. For silos under local trust either may be a list with a value for each silo.
-        cohort_size: the clients in a round; under central trust, as expected of Poisson sampling.
-        client_optimizer: makes an optimizer from parameters, for each client and round. By default SGD, at a rate
-            of 0.1, or of 1 in a silo.
-        server_optimizer: the same for the server, or one that is built. By default SGD at 1, which is FedAvg.
-        scheduler: makes a scheduler from the server's optimizer, or is one. It is stepped after every round.
-        local: a client's steps in a round. By default one on all its data, or in a silo one of DP-SGD.
-        clip: the bound on a client's update (by default 0.1) or on a unit's gradient (1), or a policy.
-        units: at record level, a field's name, or each silo's ids or `hg.Units`.
-        aggregator: "mean", or unless the server is trusted a robust rule such as "noise-aware".
+        noise_multiplier: The noise's standard deviation over the clipping norm. Give this or `epsilon`.
+        delta: As for `PrivateTraining`.
+        rounds: By default 200. At client level without central trust, enough to invite everyone once, from 10 to 200.
+        cohort_size: The clients in a round. Under central trust it is the mean of Poisson sampling, and by default a
+            tenth of the clients, from 100 to 1,000. Otherwise it is by default `clients / rounds` and at least 100,
+            and under distributed trust at most 1,000. At record level it is by default every silo.
+        client_optimizer: Makes an optimizer from parameters, afresh for each client and round. By default SGD, at a
+            rate of 0.1, or of 1 in a silo.
+        server_optimizer: The same for the server, or one that is built. Its gradient is the mean of the global minus
+            the local weights. By default SGD at 1, which is FedAvg.
+        scheduler: Makes a scheduler from the server's optimizer, or is one. It is stepped after every round.
+        local: An `hg.LocalTraining`: a client's steps in a round. By default one on all its data. In a silo, one of
+            DP-SGD on a Poisson batch of a tenth of the median silo, and at least 64 and a fortieth of the largest.
+        clip: The clipping norm of a client's update (by default 0.1) or of a unit's gradient (1), or a policy.
+        units: At record level, a field's name, or each silo's ids or `hg.Units`.
+        aggregator: "mean", or unless the server is trusted a Byzantine-robust rule such as "noise-aware".
         noise: "gaussian", or "laplace" for a pure epsilon at client level under local trust. `clip` then bounds L1.
-        participations: unless the server is trusted, the most rounds that a client joins; or a list with each silo's.
-        weight_cap: the size at which a client has full weight. By default protected clients weigh the same.
-        sites_per_person: the most clients at which one person may appear. `epsilon` covers them together.
-        dataset_size: under central trust, a public figure for the number of clients.
+        participations: Unless the server is trusted, the most rounds that a client joins, or a list with each silo's.
+            By default it joins whenever it is invited.
+        weight_cap: A client weighs its size over this, and at most 1. By default protected clients weigh the same,
+            and for silos it is ten times the median size.
+        sites_per_person: The most clients at which one person may appear. `epsilon` covers them together.
+        dataset_size: Under central trust, a public figure for the number of clients.
+        adjacency: As for `PrivateTraining`, but "add-remove" needs central trust.
         secure_sum: True shows the server only the sum of a cohort's updates, as distributed trust always does. A
             number shows it the sums of groups of that size, for a robust aggregator to compare.
-        tolerance: for secure sums, an `hg.Tolerance` for clients that collude or leave.
-        faults: an `hg.Faults`, to simulate faulty clients and dropouts.
-        ledger: one for the whole population, or at record level a list with each silo's own, or None.
+        tolerance: For secure aggregation, an `hg.Tolerance` of clients that collude or leave. By default a tenth each.
+        faults: An `hg.Faults`, to simulate Byzantine clients and dropouts.
+        moving_average: As for `PrivateTraining`.
+        ledger: One for the whole population, or at record level a list with each silo's own, or None.
+        init_from: As for `PrivateTraining`.
+        checkpoints: As for `PrivateTraining`.
+        provenance: As for `PrivateTraining`.
+        insecure_seed: As for `PrivateTraining`.
 
-    The other arguments are those of `PrivateTraining`.
+    Raises:
+        SettingError: A setting is out of range, or does not go with the trust model.
+        DataError: There are no clients, or their data cannot be read.
+        ModelError: The model or the loss could carry data past the clipping.
+        BudgetExceeded: The ledgers have no room for the run.
     """
+
+    algorithm: FedAvg
 
     def __init__(
         self,
@@ -105,32 +138,28 @@ class FederatedTraining(FederatedRun):
         faults: Faults | None = None,
         moving_average: float | None = None,
         ledger: Any = None,
-        init_from: Place | None = None,
-        checkpoints: Checkpoints | Place | None = None,
+        init_from: FilePath | None = None,
+        checkpoints: Checkpoints | FilePath | None = None,
         provenance: Provenance = Provenance(),  # noqa: B008
         insecure_seed: int | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
-        if not isinstance(provenance, Provenance):
-            raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
-        seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
-        self._faults = Faults() if faults is None else faults
-        # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
-        clients = copy.copy(clients) if isinstance(clients, list | deque | np.ndarray) else clients
-        self._members = Members(clients, self._faults)
-        trust_model(protect, trust, len(clients))
-        self._identities = Identities(clients, client_ids)
-        listed = isinstance(ledger, list | tuple)
-        if protect == "client" and (units is not None or listed):
-            raise SettingError(
-                f"{'A ledger for each client' if listed else 'units'} is for protect 'record'. With protect 'client', "
-                "the unit is the client, and one ledger holds the budget of them all."
-            )
-        self._populations = self._members.populations(units) if protect == "record" else {}
-        self._ledgers = open_ledgers(ledger, len(clients)) if listed else {}
-        super().__init__(model, Ranks(), None if listed else ledger, checkpoints)
-        held = next((own for own in self._ledgers.values() if own.unit or own.adjacency), None) or self._ledger_terms()
+        options = FederatedOptions(
+            client_ids=client_ids,
+            client_optimizer=client_optimizer,
+            server_optimizer=server_optimizer,
+            scheduler=scheduler,
+            units=units,
+            aggregator=aggregator,
+            faults=faults,
+            moving_average=moving_average,
+            ledger=ledger,
+            init_from=init_from,
+            checkpoints=checkpoints,
+            provenance=provenance,
+            insecure_seed=insecure_seed,
+        )
+        simulation = _simulation_of(model, clients, protect, trust, options)
+        opened = _open_ledger(simulation, ledger)
         settings = FederationSettings(
             protect=protect,
             trust=trust,
@@ -146,135 +175,135 @@ class FederatedTraining(FederatedRun):
             weight_cap=weight_cap,
             sites_per_person=sites_per_person,
             dataset_size=dataset_size,
-            adjacency=held.adjacency if adjacency is None else adjacency,
+            adjacency=opened.adjacency if adjacency is None else adjacency,
             tolerance=tolerance,
             secure_sum=secure_sum,
         )
-        terms = resolve_terms(settings, len(clients), [len(population) for population in self._populations.values()])
-        terms.check_client_optimizer(client_optimizer)
-        self._voided_by_faults = None
-        if self._faults.alters_updates:
-            self._voided_by_faults = terms.check_altered_updates(str(self._faults.kind))
-        unit = unit_for(self._populations[0], held.unit) if self._populations else CLIENT
-        factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[protect]) if client_optimizer is None else client_optimizer
-        setup = Setup(model, loss, factory, provenance, seed)
-        optimizing = _server_optimizing(model, server_optimizer, scheduler)
-        self._open(terms, setup, optimizing, as_aggregator(aggregator), unit=unit, moving_average=moving_average)
-        self._settings = saving.plain(
+        silo_sizes = [len(population) for population in simulation.populations.values()]
+        self._build(model, loss, resolve_terms(settings, len(clients), silo_sizes), simulation, options, opened)
+        self.warn_if_infeasible()
+
+    @classmethod
+    def from_terms(
+        cls, model: nn.Module, clients: Sequence[Any], loss: Loss, terms: TrustModel, options: FederatedOptions
+    ) -> Self:
+        """Return the run of `terms` that were resolved already for these `clients`, as a task's are.
+
+        It gives no warning of a run that is unlikely to learn: ask `feasibility`.
+        """
+        simulation = _simulation_of(model, clients, terms.protect, terms.trust, options)
+        if terms.settings.dataset_size is None and terms.size != len(clients):
+            raise SettingError(f"The terms are for {terms.size:,} clients, but there are {len(clients):,}.")
+        run = cls.__new__(cls)
+        run._build(model, loss, terms, simulation, options, _open_ledger(simulation, options.ledger))
+        return run
+
+    def _build(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        terms: TrustModel,
+        simulation: Simulation,
+        options: FederatedOptions,
+        opened: OpenedLedger,
+    ) -> None:
+        self._simulation = simulation
+        terms.check_client_optimizer(options.client_optimizer)
+        faults = simulation.faults
+        voided_by_faults = terms.check_altered_updates(str(faults.kind)) if faults.alters_updates else None
+        unit = simulation.unit(opened.unit)
+        factory = options.client_optimizer
+        if factory is None:
+            factory = partial(SGD, lr=DEFAULT_CLIENT_RATES[terms.protect])
+        setup = Setup(model, loss, factory, options.provenance, options.insecure_seed)
+        optimizing = _server_optimizing(model, options.server_optimizer, options.scheduler)
+        aggregator = as_aggregator(options.aggregator)
+        algorithm = FedAvg(terms, setup, simulation, optimizing, aggregator, options.moving_average)
+        silo_units = [population.units for population in simulation.populations.values()]
+        # These names and their order are a stored format.
+        settings = saving.plain(
             {
                 **terms.describe(),
-                "epsilon": epsilon,
-                "noise_multiplier": noise_multiplier,
-                "unit": self._unit,
-                "each silo's combine and cap": [
-                    p.units and [p.units.combine, p.units.cap] for p in self._populations.values()
-                ],
-                "aggregator": self._aggregator.describe(),
-                "faults": self._members.faults.describe(),
-                "moving_average": moving_average,
-                "server_optimizer and scheduler": self._optimizing.kinds(),
-                "client_optimizer": _described(factory(list(self._simulation.clients.parameters.values()))),
-                "the list of silos with a ledger": list(self._ledgers),
-                "what is taken as public": provenance.public,
-                "use of insecure_seed": insecure_seed is not None,
+                "epsilon": terms.settings.epsilon,
+                "noise_multiplier": terms.settings.noise_multiplier,
+                "unit": unit,
+                "each silo's combine and cap": [None if own is None else [own.combine, own.cap] for own in silo_units],
+                "aggregator": aggregator.describe(),
+                "faults": faults.describe(),
+                "moving_average": options.moving_average,
+                "server_optimizer and scheduler": optimizing.kinds(),
+                "client_optimizer": _described(factory(list(simulation.clients.parameters.values()))),
+                "the list of silos with a ledger": list(simulation.ledgers),
+                "what is taken as public": options.provenance.public,
+                "use of insecure_seed": options.insecure_seed is not None,
             }
         )
-        self._order_matters = listed or not terms.clients_are_interchangeable
-        self._rosters_written: set[Path] = set()
-        self._located: tuple[Members, Roster] | None = None
-        if self._order_matters and checkpoints is not None:
-            _ = self._roster  # A client that cannot be read is found before anything is charged.
-        self._simulation.clients.dry_run(0)
-        self._begin(self._first_guarantee, init_from)
-        if not self.steps_taken:
-            self._warn_if_unlikely_to_learn()
-
-    def _connect(self, terms: TrustModel, setup: Setup) -> Server[Any]:
-        self._simulation = Simulation(
-            terms, setup, self._members, self._optimizing, self._aggregator, self._populations, self._ledgers
+        if simulation.order_matters and options.checkpoints is not None:
+            simulation.roster()  # A client that cannot be read is found before anything is charged.
+        simulation.clients.dry_run(0)
+        seed = None if options.insecure_seed is None else digest([options.insecure_seed, settings])
+        guarantee = simulation.guarantee(terms, unit=unit, seed=seed)
+        guarantee = replace(guarantee, void=guarantee.void or voided_by_faults)
+        simulation.clients.enrol(guarantee, tentatively=True)
+        super().__init__(
+            algorithm,
+            guarantee,
+            settings,
+            ranks=Ranks(),
+            ledger=opened.ledger,
+            checkpoints=options.checkpoints,
+            init_from=options.init_from,
         )
-        return self._simulation.server
 
-    @cached_property
-    def _roster(self) -> Roster:
-        terms = self.terms
-        one_pass = min(terms.rounds, math.ceil(terms.size / terms.cohort_size))
-        numbers = np.unique(np.concatenate([terms.turn(index) for index in range(one_pass)]))
-        return Roster(numbers, self._identities.at(numbers), self._identities.are_ids)
+    @property
+    def terms(self) -> TrustModel:
+        """What the server and the clients agree on beforehand. It is public, and calibrated."""
+        return self.algorithm.terms
 
-    def _write_beside(self, folder: Path) -> dict[str, Any]:
-        if not self._order_matters:
-            return {}
-        file = Roster.file_in(folder, self._guarantee.run_id)
-        if file not in self._rosters_written or not file.exists():
-            self._roster.write(file)
-            self._rosters_written.add(file)
-        return {"roster": str(file), "roster_has_ids": self._roster.are_ids}
+    @property
+    def noise_multiplier(self) -> float:
+        """The noise's standard deviation over the clipping norm."""
+        return self.terms.noise_multiplier
 
-    def _check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
-        """Give each client the number that it had, wherever it stands in `clients` now."""
-        self._located = None
-        if "roster" not in state or state["finished"]:
-            return
-        written = Path(state["roster"])
-        beside = path.resolve().with_name(written.name)
-        file = written if written.exists() and not beside.exists() else beside
-        if not file.exists() and self._identities.are_ids and not state["roster_has_ids"]:
-            roster = Roster.by_index(self._roster.numbers)
-        else:
-            roster = Roster.read(file)
-        indices = roster.locate(self._identities)
-        moved = np.flatnonzero(indices != np.arange(len(indices)))
-        if len(moved) and self.terms.protect == "record":
-            changes = ", ".join(f"silo {silo} is now at index {indices[silo]}" for silo in moved)
-            raise SettingError(
-                f"The silos are in another order than in the checkpoint: {changes:.300}. Each has its own budget, so "
-                "give them, and any list of their settings or ledgers, in the first order."
-            )
-        members = replace(self._members, indices=indices if len(moved) else None)
-        identities = self._identities.at(indices[roster.numbers])
-        self._located = members, Roster(roster.numbers, identities, self._identities.are_ids)
+    @property
+    def clip(self) -> ClipPolicy:
+        """How the coming round is clipped. A silo's adaptive clipping norm is its own, and is not shown."""
+        return self.algorithm.server.clip
 
-    def _restart(self, noise: dict[str, Any], start: int) -> None:
-        """The checkpoint's numbering is adopted only here, once nothing can refuse the checkpoint."""
-        if self._located is not None:
-            self._members, self._roster = self._located
-            self._rosters_written.clear()
-        super()._restart(noise, start)
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context in which the model holds the moving average of its weights."""
+        return self.result()
 
-    def _statement(self) -> Guarantee:
-        seed = None if self._setup.insecure_seed is None else digest([self._setup.insecure_seed, self._settings])
-        silo_units = [population.units for population in self._populations.values()]
-        return self.terms.guarantee(self._setup, unit=self._unit, silo_units=silo_units, simulated=True, seed=seed)
 
-    def _first_guarantee(self) -> Guarantee:
-        guarantee = self._statement()
-        guarantee = replace(guarantee, void=guarantee.void or self._voided_by_faults)
-        self._simulation.clients.enrol(guarantee, tentatively=True)
-        return guarantee
+def _simulation_of(
+    model: nn.Module, clients: Sequence[Any], protect: str, trust: str, options: FederatedOptions
+) -> Simulation:
+    """Check the model and the clients, and open each silo's data and ledger."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    if isinstance(clients, list | deque | np.ndarray):
+        # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
+        clients = copy.copy(clients)
+    members = Members(clients, Faults() if options.faults is None else options.faults)
+    trust_model(protect, trust, len(clients))
+    refuse_stateful_clients(clients)
+    identities = Identities(clients, options.client_ids)
+    listed = isinstance(options.ledger, list | tuple)
+    if protect == "client" and (options.units is not None or listed):
+        raise SettingError(
+            f"{'A ledger for each client' if listed else 'units'} is for protect 'record'. With protect 'client', "
+            "the unit is the client, and one ledger holds the budget of them all."
+        )
+    populations = members.populations(options.units) if protect == "record" else {}
+    return Simulation(members, identities, populations, open_ledgers(options.ledger, len(clients)) if listed else None)
 
-    def _start(self) -> None:
-        self._simulation.clients.enrol(self._guarantee)
-        super()._start()
 
-    def _round(self) -> Round:
-        self._simulation.clients.check_parameters()
-        finished = super()._round()
-        self._stopping = self._simulation.clients.exhausted
-        return finished
-
-    def _exchange(self) -> Round:
-        return self._simulation.round()
-
-    def _forfeit(self, index: int) -> None:
-        if not self.terms.trusts_server:
-            for lost in range(self.steps_taken, index):
-                self._simulation.clients.forfeit(self.terms.turn(lost))
-        super()._forfeit(index)
-        self._stopping = self._simulation.clients.exhausted
-
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "clients": self._simulation.clients}
+def _open_ledger(simulation: Simulation, given: Any) -> OpenedLedger:
+    """Open the whole population's ledger. With a list of the silos' own there is none, and they give the unit."""
+    for own in simulation.ledgers.values():
+        if own.unit or own.adjacency:
+            return OpenedLedger(None, own.unit, own.adjacency)
+    return open_ledger(None if isinstance(given, list | tuple) else given, Ranks())
 
 
 def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Optimizing:

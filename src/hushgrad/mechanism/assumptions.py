@@ -10,9 +10,11 @@ from enum import StrEnum
 
 from hushgrad.accounting import Event, Guarantee, Plan
 from hushgrad.errors import SettingError
+from hushgrad.gradients import Population
 from hushgrad.gradients.units import EXAMPLE
 
 VOID_SEED = "insecure_seed was set, so whoever guesses the seed can remove the noise"
+NO_TRAINING = "none are trained: the model is taken as given"
 
 _SHARED_NOISE = (
     "the machine that holds the unit's data; the server and all the clients, to follow the secure sum's protocol, over "
@@ -48,6 +50,7 @@ class Trusted(StrEnum):
     OWN_MACHINE_FOR_EVALUATION = (
         "only the machine that holds the unit's held-out data, which adds all of the noise itself"
     )
+    EVALUATOR = "whoever runs the evaluation, and the machine it runs on; readers of the figures need not be trusted"
     MOST_OF_THE_COHORT = _SHARED_NOISE.format(clients="a round's clients")
     MOST_OF_THE_GROUP = _SHARED_NOISE.format(clients="the clients in the unit's own group")
     SIMULATION = "In a simulation, one machine holds everybody's data"
@@ -62,6 +65,10 @@ class Public(StrEnum):
     SETTINGS = "the model's architecture and the training settings"
     PARTICIPATION = "which clients take part in each round, and when they drop out"
     SILO_SIZES = "the number of units in each silo"
+    METRICS = "the metrics and their ranges"
+    GROUPS = "the groups to report"
+    VALIDATION_SIZE = "the number of units in the validation data"
+    VALIDATION_DATA = "the validation data, declared public by the user: its scores are exact, and chose the weights"
 
 
 class NotCovered(StrEnum):
@@ -81,6 +88,17 @@ class NotCovered(StrEnum):
         "overloaded that it misses its fixed time to answer"
     )
     OLD_SITE_LEDGER = "a site that is moved to another machine with an older copy of its ledger"
+    EVALUATED_MODEL = "the model: if it was trained or chosen on these records, that cost adds to this one"
+    TRAINING_DATA = "the people whom the model was trained on, for whom these figures are only as private as the model"
+    HIDDEN_METRIC_STATE = (
+        "state that a metric or the dataset carries between examples, where the check beforehand missed it"
+    )
+    OTHER_TRIALS = (
+        "how long the search ran, and the number, settings and scores of its other trials, which must stay secret"
+    )
+    FAILED_TRIALS = (
+        "whether some record makes the training code raise an error, since a trial that raises one ranks last"
+    )
 
     @classmethod
     def several_units(cls, unit: str) -> "NotCovered":
@@ -117,6 +135,13 @@ class Provenance:
         for name in ("public", "not_covered"):
             if not isinstance(texts := getattr(self, name), tuple | list):
                 raise SettingError(f"{name} must be a tuple of texts, but is {texts!r}.")
+
+
+def unit_for(population: Population, of_ledger: str | None) -> str:
+    """Return the name of the protected unit. Ids that were given no name take the one that the ledger has."""
+    units = population.units
+    unnamed = units is not None and units.name is None and not isinstance(units.ids, str)
+    return of_ledger if unnamed and of_ledger is not None and of_ledger != EXAMPLE else population.unit
 
 
 def central_assumptions(unit: str, ranks: int) -> Assumptions:
@@ -156,6 +181,26 @@ def build_guarantee(
         not_covered=_texts(*assumptions.not_covered, *provenance.not_covered),
         void=VOID_SEED if seed else None,
         run_id=seed or secrets.token_hex(16),
+    )
+
+
+def evaluation_guarantee(event: Event, plan: Plan, *, unit: str, groups: Sequence[str], seeded: bool) -> Guarantee:
+    """Return the guarantee of a private evaluation that releases `event`, and reports on the public `groups`."""
+    public: list[str] = [Public.METRICS]
+    if groups:
+        public.append(f"{Public.GROUPS}: {', '.join(groups)}")
+    return Guarantee(
+        events=(event,),
+        delta=plan.delta,
+        unit=unit,
+        adjacency=plan.adjacency,
+        dataset_size=plan.size,
+        trust=Trusted.EVALUATOR.value,
+        initial_weights=NO_TRAINING,
+        public=_texts(*public),
+        not_covered=_texts(NotCovered.EVALUATED_MODEL, NotCovered.TRAINING_DATA, NotCovered.HIDDEN_METRIC_STATE),
+        void=VOID_SEED if seeded else None,
+        run_id=secrets.token_hex(16),
     )
 
 

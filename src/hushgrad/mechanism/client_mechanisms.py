@@ -3,46 +3,20 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import ClippedSum, Event, Gaussian, Laplace, Plan, Poisson
+from hushgrad.accounting import Event, Laplace
 from hushgrad.errors import BudgetExceeded
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, checked_limit
-from hushgrad.mechanism.gradient_mechanism import check_clipped, noised_parts
-from hushgrad.mechanism.noise import GaussianNoise
+from hushgrad.mechanism.clipping import QuantileEstimator, check_clipped, noised_parts
+from hushgrad.mechanism.noise import noise_of
 from hushgrad.mechanism.noise_share import NoiseShare
-from hushgrad.mechanism.threshold import Threshold
-from hushgrad.randomness import Keystream, Laplaces
-
-
-class LaplaceNoise(GaussianNoise):
-    """Laplace noise of scale `noise_multiplier` times an L1 sensitivity, rounded to the same grid."""
-
-    def __init__(self, stream: Keystream, *, sensitivity: float, noise_multiplier: float) -> None:
-        super().__init__(stream, sensitivity=sensitivity, noise_multiplier=noise_multiplier)
-        self._normals: Any = Laplaces(stream, sensitivity * noise_multiplier / self._grid)
-
-
-def update_event(
-    plan: Plan, policy: ClipPolicy, threshold: Threshold | None, query: ClippedSum, *, noise: str
-) -> Event:
-    """What one client releases under `plan`: its whole update in each of its rounds, with no subsampling."""
-    details = list(policy.details())
-    if threshold is not None:
-        details.append(f"a vote on the threshold takes {threshold.share:.3g} of each release")
-    return Event(
-        purpose="training",
-        query=replace(query, details=tuple(details)),
-        sampling=Poisson(rate=1),
-        noise=(Laplace if noise == "laplace" else Gaussian)(noise_multiplier=plan.noise_multiplier),
-        steps=plan.steps,
-    )
+from hushgrad.randomness import Keystream
 
 
 class UpdateMechanism(ABC):
@@ -72,6 +46,7 @@ class UpdateMechanism(ABC):
         return self._noised(clipped, min(1.0, max(0.0, weight)), round_index)
 
     def has_budget(self, client: int) -> bool:
+        """Return whether `client` may join another round."""
         return bool(self._joined[client] < self._event.steps)
 
     @property
@@ -84,9 +59,11 @@ class UpdateMechanism(ABC):
         self._joined[clients] += 1
 
     def state_dict(self) -> dict[str, Any]:
+        """Return how many rounds each client has joined."""
         return {"joined": torch.from_numpy(self._joined)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`. No count is ever lowered."""
         self._joined = np.maximum(self._joined, state["joined"].numpy())
 
     @property
@@ -100,30 +77,31 @@ class UpdateMechanism(ABC):
 class LocalUpdateMechanism(UpdateMechanism):
     """Adds all the noise of `event` to each update.
 
-    Args:
-        threshold: the clipping norm of an adaptive `policy`. Any value costs the same, as the noise is scaled to it.
+    `estimator` holds the clipping norm of an adaptive `policy`. Any value costs the same, as noise is scaled to it.
     """
 
     def __init__(
-        self, event: Event, policy: ClipPolicy, threshold: Threshold | None, *, clients: int, insecure_seed: int | None
+        self,
+        event: Event,
+        policy: ClipPolicy,
+        estimator: QuantileEstimator | None,
+        *,
+        clients: int,
+        insecure_seed: int | None,
     ) -> None:
         super().__init__(event, policy, clients)
-        self._threshold = threshold
+        self._estimator = estimator
         self._laplace = isinstance(event.noise, Laplace)
-        self._noise = (LaplaceNoise if self._laplace else GaussianNoise)(
-            Keystream(insecure_seed, "noise"),
-            sensitivity=policy.sensitivity,
-            noise_multiplier=event.noise.noise_multiplier,
-        )
+        self._noise = noise_of(event, Keystream(insecure_seed, "noise"))
 
     def clip_for(self, proposed_norm: float | None) -> ClipPolicy:
-        if self._threshold is not None:
-            self._threshold.value = checked_limit("threshold", proposed_norm)
+        if self._estimator is not None:
+            self._estimator.value = checked_limit("threshold", proposed_norm)
         return self._clip
 
     @property
     def _clip(self) -> ClipPolicy:
-        return self._policy if self._threshold is None else FlatClip(self._threshold.value)
+        return self._policy if self._estimator is None else FlatClip(self._estimator.value)
 
     def _noised(self, clipped: GradientSum, weight: float, round_index: int) -> tuple[Tensor, float]:
         policy = self._clip
@@ -137,11 +115,11 @@ class LocalUpdateMechanism(UpdateMechanism):
             clipped.flat.mul_(weight)
         vote = 0.0
         left_for_update = 1.0
-        if self._threshold is not None:
-            rider = self._threshold.rider(clipped.unordered_norms())
-            self._noise.add_to(rider.values, sensitivity=rider.bound / math.sqrt(rider.share))
-            vote = rider.values.item()
-            left_for_update = math.sqrt(1 - rider.share)
+        if self._estimator is not None:
+            query = self._estimator.query(clipped.unordered_norms())
+            self._noise.add_to(query.values, sensitivity=query.sensitivity)
+            vote = query.values.item()
+            left_for_update = math.sqrt(1 - query.fraction)
         for part, sensitivity in noised_parts(clipped, policy):
             self._noise.add_to(part, sensitivity=sensitivity / left_for_update)
         return clipped.flat, vote
@@ -159,9 +137,10 @@ class SharedUpdateMechanism(UpdateMechanism):
         return torch.from_numpy(self._share.encode(clipped, self._share.rotation(round_index))), 0.0
 
 
-def relative_noise(policy: ClipPolicy, threshold: Threshold | None, parameters: Mapping[str, Tensor]) -> float:
-    """The root mean square of Gaussian noise over the coordinates, for a multiplier and a threshold of 1."""
-    if threshold is not None:
-        return 1 / math.sqrt(1 - threshold.share)
-    parts = noised_parts(total := GradientSum(dict(parameters), policy.bound(parameters)), policy)
+def relative_noise(policy: ClipPolicy, estimator: QuantileEstimator | None, parameters: Mapping[str, Tensor]) -> float:
+    """Return the root mean square of Gaussian noise over the coordinates, at a multiplier and clipping norm of 1."""
+    if estimator is not None:
+        return 1 / math.sqrt(1 - estimator.fraction)
+    total = GradientSum(dict(parameters), policy.bound(parameters))
+    parts = noised_parts(total, policy)
     return math.sqrt(sum(len(part) * scale**2 for part, scale in parts) / len(total.flat)) / policy.sensitivity

@@ -11,14 +11,16 @@ from hushgrad import checks
 from hushgrad.accounting import Plan, limits
 from hushgrad.errors import SettingError
 from hushgrad.gradients import GradientSum
-from hushgrad.mechanism.sampled_gaussian import Rider
+from hushgrad.mechanism.noise import AuxiliaryQuery
 
-# The edges between the histogram's bins, as multiples of the threshold. One of them is 1, which gives the clip rate.
+# The edges between the histogram's bins, as multiples of the clipping norm. That at 1 gives the clip rate.
 EDGES = tuple(2.0**power for power in range(-6, 7))
-# Projecting the gradients costs a product for each layer, so only some steps are probed, each with a larger share.
+# Projecting the gradients costs a product for each layer, so only some steps are probed, each with a larger budget.
 _STEPS_PER_PROBE = 4
-_FEWEST_PROBES = 10
-_HISTOGRAM_SHARE, _LOSS_SHARE, _PROJECTION_SHARE = 0.3, 0.2, 0.5
+_MIN_PROBES = 10
+_HISTOGRAM_FRACTION = 0.3
+_LOSS_FRACTION = 0.2
+_PROJECTION_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class Diagnostics:
     """Releases the norms' histogram, the clip rate, the training loss and a measure of clipping bias.
 
     Attributes:
-        share: the part of the budget that they take, measured as 1 / noise_multiplier^2.
-        loss_range: each unit's loss is first brought within this.
-        reach: each unit's unclipped gradient along the previous update counts up to this many thresholds.
+        share: The fraction of the budget that they take, measured as 1 / noise_multiplier^2.
+        loss_range: Each unit's loss is first brought within this.
+        reach: Each unit's unclipped gradient along the previous update counts up to this many clipping norms.
     """
 
     share: float = 0.05
@@ -53,64 +55,78 @@ class Probe(NamedTuple):
     """One step's noised sums over the expected batch size. All of it is covered by the guarantee."""
 
     step: int
-    threshold: float
+    clipping_norm: float
     histogram: tuple[float, ...]
     loss: float
     unclipped: float | None
-    """The mean unclipped gradient along the previous update, in thresholds. None if there was no such update."""
+    """The mean unclipped gradient along the previous update, in clipping norms. None if there was no update."""
     clipped: float | None
     """The same for the released gradient."""
 
 
-class Prober:
+class DiagnosticsQuery:
+    """Makes the auxiliary queries that `Diagnostics` asks for, and keeps their noised answers.
+
+    Attributes:
+        every: One step in this many is probed.
+        fraction: The part of such a step's budget that the queries take.
+        probes: The answers so far.
+        direction: The previous released gradient with norm 1, if the coming step is probed.
+    """
+
     def __init__(self, settings: Diagnostics, plan: Plan) -> None:
-        self.settings, self._plan = settings, plan
-        self.every = _STEPS_PER_PROBE if plan.steps >= _STEPS_PER_PROBE * _FEWEST_PROBES else 1
-        self.share = settings.share * self.every
+        self.every = _STEPS_PER_PROBE if plan.steps >= _STEPS_PER_PROBE * _MIN_PROBES else 1
+        self.fraction = settings.share * self.every
         self.probes: list[Probe] = []
         self.direction: Tensor | None = None
-        """The previous released gradient with norm 1, if the coming step is probed."""
+        self._settings = settings
+        self._plan = plan
 
     def due(self, index: int) -> bool:
+        """Return whether step `index` is probed."""
         return index % self.every == self.every - 1
 
-    def deviations(self) -> tuple[float, float]:
-        """Of the noise on one probe's histogram bin, and on its loss."""
-        low, high = self.settings.loss_range
-        scale = self._plan.noise_multiplier / self._plan.batch_size / math.sqrt(self.share)
-        return scale / math.sqrt(_HISTOGRAM_SHARE), scale * (high - low) / math.sqrt(_LOSS_SHARE)
+    def noise_stds(self) -> tuple[float, float]:
+        """Return the standard deviation of the noise on one probe's histogram bin, and on its loss."""
+        low, high = self._settings.loss_range
+        scale = self._plan.noise_multiplier / self._plan.batch_size / math.sqrt(self.fraction)
+        return scale / math.sqrt(_HISTOGRAM_FRACTION), scale * (high - low) / math.sqrt(_LOSS_FRACTION)
 
-    def riders(self, total: GradientSum, threshold: float) -> list[Rider]:
-        """A unit whose gradient is not finite counts in none of them."""
+    def queries(self, index: int, total: GradientSum, clipping_norm: float) -> list[AuxiliaryQuery]:
+        """Return the sums to noise in step `index`, if any. A unit whose gradient is not finite counts in none."""
+        if not self.due(index):
+            return []
         counted = ~total.norms.isnan()
-        (low, high), reach = self.settings.loss_range, self.settings.reach
-        bins = torch.bucketize(total.norms[counted] / threshold, total.norms.new_tensor(EDGES))
+        low, high = self._settings.loss_range
+        reach = self._settings.reach
+        bins = torch.bucketize(total.norms[counted] / clipping_norm, total.norms.new_tensor(EDGES))
+        histogram = bins.bincount(minlength=len(EDGES) + 1).to(total.device, total.dtype)
         losses = ((total.losses[counted].double() - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)
-        along = (total.projections[counted].double() / threshold).nan_to_num(0.0).clamp(-reach, reach)
+        along = (total.projections[counted].double() / clipping_norm).nan_to_num(0.0).clamp(-reach, reach)
         return [
-            Rider(
-                bins.bincount(minlength=len(EDGES) + 1).to(total.device, total.dtype),
-                1.0,
-                _HISTOGRAM_SHARE * self.share,
-            ),
-            Rider(losses.sum(0, keepdim=True), 1.0, _LOSS_SHARE * self.share),
-            Rider(along.sum(0, keepdim=True), reach, _PROJECTION_SHARE * self.share),
+            AuxiliaryQuery(histogram, 1.0, _HISTOGRAM_FRACTION * self.fraction),
+            AuxiliaryQuery(losses.sum(0, keepdim=True), 1.0, _LOSS_FRACTION * self.fraction),
+            AuxiliaryQuery(along.sum(0, keepdim=True), reach, _PROJECTION_FRACTION * self.fraction),
         ]
 
-    def record(self, index: int, threshold: float, noised: list[Tensor], released: Tensor) -> None:
-        histogram, (loss,), (along,) = ((values / self._plan.batch_size).tolist() for values in noised)
-        low, high = self.settings.loss_range
-        clipped = None
-        if self.direction is not None and self.direction.shape == released.shape:
-            clipped = float(self.direction.to(released) @ released) / threshold
-        unclipped = None if clipped is None else along
-        self.probes.append(Probe(index, threshold, tuple(histogram), low + loss * (high - low), unclipped, clipped))
-
-    def look_ahead(self, index: int, released: Tensor) -> None:
-        self.direction = torch.nn.functional.normalize(released, dim=0, eps=1e-30) if self.due(index + 1) else None
+    def record(self, index: int, clipping_norm: float, noised: list[AuxiliaryQuery], gradient: Tensor) -> None:
+        """Keep what step `index` released: its `queries`, now noised, and its noised `gradient`."""
+        if noised:
+            histogram, (loss,), (along,) = ((query.values / self._plan.batch_size).tolist() for query in noised)
+            low, high = self._settings.loss_range
+            clipped = None
+            if self.direction is not None and self.direction.shape == gradient.shape:
+                clipped = float(self.direction.to(gradient) @ gradient) / clipping_norm
+            unclipped = None if clipped is None else along
+            mean_loss = low + loss * (high - low)
+            self.probes.append(Probe(index, clipping_norm, tuple(histogram), mean_loss, unclipped, clipped))
+        self.direction = torch.nn.functional.normalize(gradient, dim=0, eps=1e-30) if self.due(index + 1) else None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the noised answers so far."""
         return {"probes": [tuple(probe) for probe in self.probes]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.probes, self.direction = [Probe(*probe) for probe in state["probes"]], None
+        """Go on from a `state_dict`."""
+        self.probes = [Probe(*probe) for probe in state["probes"]]
+        self.direction = None

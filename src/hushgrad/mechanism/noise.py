@@ -1,11 +1,15 @@
-"""Gaussian noise on a sum."""
+"""The noise that is added to a sum. Each kind is an object, which keeps its keystream and may keep other state."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from hushgrad.randomness import Keystream, Normals
+from hushgrad.accounting import Event, Gaussian, Laplace
+from hushgrad.randomness import Keystream, Laplaces, Normals
 
 # The noised sum is rounded to about 2^-10 standard deviations, so its low bits say nothing of the sampler.
 _GRID_BITS = 10
@@ -13,30 +17,106 @@ _GRID_BITS = 10
 _FINEST_BITS = 60
 
 
-class GaussianNoise:
+class AuxiliaryQuery(NamedTuple):
+    """Another sum over a step's batch, which is noised jointly with the gradient.
+
+    Attributes:
+        values: The sum.
+        bound: The most that one unit moves it, in L2 norm.
+        fraction: Its part of the step's cost, measured as 1 / noise_multiplier^2.
+    """
+
+    values: Tensor
+    bound: float
+    fraction: float
+
+    @property
+    def sensitivity(self) -> float:
+        """What its noise must be scaled to, so that it costs only its fraction."""
+        return self.bound / math.sqrt(self.fraction)
+
+
+class _Draws(Protocol):
+    def take(self, count: int, device: torch.device, /) -> Tensor: ...
+
+    def prepare(self, count: int, /) -> None: ...
+
+
+class AdditiveNoise(ABC):
+    """Adds independent noise of scale `noise_multiplier` times `sensitivity`, and rounds the result to a grid."""
+
     def __init__(self, stream: Keystream, *, sensitivity: float, noise_multiplier: float) -> None:
-        self._sensitivity, self._multiplier = sensitivity, noise_multiplier
+        self._sensitivity = sensitivity
+        self._multiplier = noise_multiplier
         self._grid = self._grid_for(sensitivity)
-        self._normals = Normals(stream, sensitivity * noise_multiplier / self._grid)
+        self._draws = self._distribution(stream, sensitivity * noise_multiplier / self._grid)
 
     def add_to(self, total: Tensor, *, divisor: float = 1, sensitivity: float | None = None) -> None:
         """Turn a vector of at least float32 into `round(total + noise) / divisor`, in place.
 
-        `sensitivity` is that of this sum, if it is not the usual one.
+        `sensitivity` is that of this sum, if it is not the one that the noise was made with.
         """
-        grid, stretch = self._grid, 1.0
+        grid = self._grid
+        stretch = 1.0
         if sensitivity is not None and sensitivity != self._sensitivity:
             grid = self._grid_for(sensitivity)
             stretch = (sensitivity / grid) / (self._sensitivity / self._grid)
-        start, size = 0, total.numel()
+        size = total.numel()
+        start = 0
         while start < size:
-            noise = self._normals.take(size - start, total.device)
-            part = total[start : (start := start + noise.numel())]
-            noise = noise if stretch == 1 else noise.mul_(stretch)
+            noise = self._draws.take(size - start, total.device)
+            stop = start + noise.numel()
+            part = total[start:stop]
+            if stretch != 1:
+                noise.mul_(stretch)
             torch.add(noise, part, alpha=1 / grid, out=part).round_().mul_(grid / divisor)
+            start = stop
         if not total.is_cpu:
             # The host would otherwise make the accelerator wait for the next release's keystream.
-            self._normals.prepare(size)
+            self._draws.prepare(size)
+
+    @abstractmethod
+    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+        """Return the source of noise at `scale`, which is in steps of the grid."""
 
     def _grid_for(self, sensitivity: float) -> float:
         return 2.0 ** round(math.log2(sensitivity) + max(math.log2(self._multiplier) - _GRID_BITS, -_FINEST_BITS))
+
+
+class GaussianNoise(AdditiveNoise):
+    """Gaussian noise whose standard deviation is `noise_multiplier` times an L2 sensitivity."""
+
+    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+        return Normals(stream, scale)
+
+
+class LaplaceNoise(AdditiveNoise):
+    """Laplace noise whose scale is `noise_multiplier` times an L1 sensitivity."""
+
+    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+        return Laplaces(stream, scale)
+
+
+NOISES: dict[type, type[AdditiveNoise]] = {Gaussian: GaussianNoise, Laplace: LaplaceNoise}
+
+
+def noise_of(event: Event, stream: Keystream) -> AdditiveNoise:
+    """Return the noise that `event` accounts for, scaled to the bound of its query."""
+    kind = NOISES[type(event.noise)]
+    return kind(stream, sensitivity=event.query.bound, noise_multiplier=event.noise.noise_multiplier)
+
+
+def add_jointly(
+    noise: AdditiveNoise, parts: Sequence[tuple[Tensor, float]], auxiliary: Sequence[AuxiliaryQuery], *, divisor: float
+) -> None:
+    """Add Gaussian `noise` to several sums over one batch, in place, at the cost of one release.
+
+    Each of `parts` comes with a sensitivity: with every part divided by its own, one unit's contributions to them all
+    must have norm 1 at most. Then all that is released, over its noise's standard deviation, is moved by one unit no
+    further than 1 / noise_multiplier, as the event says. The parts are divided by `divisor`, and the queries are not.
+    """
+    left = math.sqrt(1 - sum(query.fraction for query in auxiliary))
+    for part, sensitivity in parts:
+        noise.add_to(part, divisor=divisor, sensitivity=sensitivity / left)
+    for query in auxiliary:
+        noise.add_to(query.values, sensitivity=query.sensitivity)

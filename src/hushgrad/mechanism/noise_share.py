@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hushgrad.accounting import SharedNoise
 from hushgrad.gradients import GradientSum
-from hushgrad.mechanism.gradient_mechanism import check_clipped
+from hushgrad.mechanism.clipping import check_clipped
 from hushgrad.randomness import DiscreteGaussians, Keystream
 
 _RADIX = 16
@@ -27,12 +27,13 @@ class Rotation:
         self._signs = torch.from_numpy(signs / math.sqrt(length))
 
     def apply(self, vector: Tensor) -> np.ndarray:
+        """Return `vector`, padded with zeros and rotated."""
         padded = torch.zeros_like(self._signs)
         padded[: len(vector)] = vector
         return _transformed(padded.mul_(self._signs)).numpy()
 
     def undo(self, values: np.ndarray) -> Tensor:
-        """The vector, still padded."""
+        """Return the vector that `values` is the rotation of, still padded."""
         return _transformed(torch.from_numpy(values).double()).mul_(self._signs)
 
 
@@ -41,31 +42,38 @@ def _transformed(values: Tensor) -> Tensor:
     while left > 1:
         # Each pass transforms the last digit of the index, and makes it the first.
         radix = min(_RADIX, left)
-        values, left = _HADAMARD[:radix, :radix] @ values.view(-1, radix).T, left // radix
+        values = _HADAMARD[:radix, :radix] @ values.view(-1, radix).T
+        left //= radix
     return values.view(-1)
 
 
 class NoiseShare:
-    """Makes the integers that a client masks. Alone they have too little noise: only a secure sum may see them.
+    """Makes the integers that a client masks. Alone they have too little noise: they are for secure aggregation.
 
     Args:
-        clip: the clipping threshold, which becomes `noise.threshold` steps of the grid.
-        bound, limit: the largest magnitude of a value before its noise, and after.
+        noise: The noise that is accounted for.
+        stream: The secret source of the noise and the rounding.
+        clip: The clipping norm, which becomes `noise.threshold` steps of the grid.
+        bound: The largest magnitude of a value before its noise.
+        limit: The largest magnitude after it.
     """
 
     def __init__(self, noise: SharedNoise, stream: Keystream, *, clip: float, bound: int, limit: int) -> None:
-        self._noise, self._stream, self._clip, self._bound = noise, stream, clip, bound
+        self._noise = noise
+        self._stream = stream
+        self._clip = clip
+        self._bound = bound
         self._shares = DiscreteGaussians(stream, noise.scale, limit - bound)
         self._rotations: dict[int, Rotation] = {}
 
     def rotation(self, round_index: int) -> Rotation:
-        """The rotation of a round. The latest is kept, as every client of a simulated round asks for it."""
+        """Return the rotation of a round. The latest is kept, as every client of a simulated round asks for it."""
         if round_index not in self._rotations:
             self._rotations = {round_index: Rotation(self._noise.length, round_index)}
         return self._rotations[round_index]
 
     def encode(self, total: GradientSum | None, rotation: Rotation) -> np.ndarray:
-        """A clipped sum with this client's share of the noise, as int32. None gives the share alone."""
+        """Return a clipped sum with this client's share of the noise, as int32. None gives the share alone."""
         values = self._shares.take(self._noise.length)
         if total is not None:
             check_clipped(total, self._clip)
@@ -73,7 +81,7 @@ class NoiseShare:
         return values.astype(np.int32)
 
     def rounded(self, steps: np.ndarray) -> np.ndarray:
-        """Integers within the bound. Clamping moves no two vectors apart, and unlike a refusal tells nothing."""
+        """Return integers within the bound. Clamping moves no vectors apart, and unlike a refusal tells nothing."""
         steps = steps.clip(1 - self._bound, self._bound - 1)
         if self._noise.rounding == "unconditional":
             return self._dithered(steps)

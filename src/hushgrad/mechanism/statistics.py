@@ -5,7 +5,7 @@ vectors, with the isolation of examples, the guard on the model's state and the 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -14,18 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushgrad.accounting import ClippedSum, Event
+from hushgrad.accounting import ClippedSum
 from hushgrad.errors import ModelError
 from hushgrad.gradients import ClippedGradient, Population, Units
+from hushgrad.gradients.bounds import FlatClip
 from hushgrad.gradients.records import Group, Records
-from hushgrad.mechanism.sampled_gaussian import SampledGaussian
+from hushgrad.mechanism.budget import LedgerCharge, StepCounter
+from hushgrad.mechanism.dpsgd import GuardedEngine
+from hushgrad.mechanism.events import statistic_event
+from hushgrad.mechanism.noise import noise_of
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import seed_secretly, torch_generators
 
 Vector = Callable[[Any, Any, Tensor], Tensor]
 
 _BOUND = 1.0
-_REHEARSED_EXAMPLES = 4
+_DRY_RUN_EXAMPLES = 4
 
 
 class BoundedSum:
@@ -53,7 +56,8 @@ class BoundedSum:
             raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
         units = None if population.units is None else Units(population.owners, cap=population.units.cap)
         self._population = Population(_Tagged(population.records, tags), units)
-        self._probed, self._size = _Probed(model, functions), size
+        self._probed = _Probed(model, functions)
+        self._size = size
         self._randomness = Keystream(insecure_seed, "statistic")
         # As arguments of the loss, the functions have their own partials' arguments restored, as in training.
         loss = partial(_probe_loss, vector, *functions)
@@ -61,27 +65,25 @@ class BoundedSum:
             self._engine = ClippedGradient(self._probed, loss, clip=_BOUND)
 
     def exact(self) -> Tensor:
-        """The sum without noise, which no guarantee covers."""
+        """Return the sum without noise, which no guarantee covers."""
         model = self._probed.model
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
         # In single precision, a count would stop being exact at 16 million. Apple's GPUs have nothing else.
         dtype = torch.float32 if device.type == "mps" else torch.float64
-        with torch.inference_mode(False), evaluation_mode(model), ExitStack() as undo:
+        with torch.inference_mode(False), evaluation_mode(model):
             self._probed.probe = nn.Parameter(torch.zeros(self._size, dtype=dtype, device=device))
-            hide = partial(seed_secretly, self._randomness, undo=undo)
-            hide([*torch_generators(device), *self._population.records.generators()])
-            batch = self._population.batch(self._chosen(), self._randomness)
-            total = self._engine.of_batch(batch, lambda parameters: {"probe": parameters["probe"]}, hide)
+            engine = GuardedEngine(self._engine, self._population, self._randomness, _probe_alone, lambda: device)
+            total = engine.clipped_sum(self._chosen(), FlatClip(_BOUND))
         return total.flat.cpu().double()
 
     def _chosen(self) -> Tensor:
         return torch.arange(len(self._population))
 
 
-class _Rehearsal(BoundedSum):
+class _DryRun(BoundedSum):
     def _chosen(self) -> Tensor:
-        self._engine.fallback = "a rehearsal should raise the user's own errors, from plain tensors"
-        return super()._chosen()[:_REHEARSED_EXAMPLES]
+        self._engine.fallback = "a dry run should raise the user's own errors, from plain tensors"
+        return super()._chosen()[:_DRY_RUN_EXAMPLES]
 
 
 def rehearse(
@@ -96,7 +98,7 @@ def rehearse(
         values = check(model, batch)
         return tag if values is None else values.float().square().sum()
 
-    _Rehearsal(model, Population(records), vector, 1, functions=functions).exact()
+    _DryRun(model, Population(records), vector, 1, functions=functions).exact()
 
 
 class NoisedSums:
@@ -118,35 +120,29 @@ class NoisedSums:
             bound_choice="follows from the declared range of each metric",
             normalisation=normalisation,
         )
-        self._mechanism = SampledGaussian(
-            purpose=purpose,
-            query=query,
-            population=0,  # Every unit takes part, so nothing is drawn.
-            rate=1,
-            noise_multiplier=noise_multiplier,
-            steps=releases,
-            insecure_seed=derived_seed(insecure_seed, purpose),
-        )
-
-    @property
-    def event(self) -> Event:
-        return self._mechanism.event
+        self.event = statistic_event(purpose, query, noise_multiplier, releases)
+        self._releases = StepCounter(self.event.steps)
+        self._noise = noise_of(self.event, Keystream(derived_seed(insecure_seed, purpose), "noise"))
 
     @property
     def deviation(self) -> float:
-        """Of the noise on each element of a sum."""
+        """The standard deviation of the noise on each element of a sum."""
         return _BOUND * self.event.noise.noise_multiplier
 
-    def release(self, statistic: BoundedSum, charge: Callable[[], object] = lambda: None) -> Tensor:
-        """The noised sum. `charge` is called once the data has been read without error, and may refuse."""
+    def release(self, statistic: BoundedSum, charge: LedgerCharge | Callable[[], object] | None = None) -> Tensor:
+        """Return the noised sum. `charge` is paid once the data has been read without error, and may refuse."""
         total = statistic.exact()
-        charge()
-        self._mechanism.release(total, divisor=1)
+        if isinstance(charge, LedgerCharge):
+            charge.pay()
+        elif charge is not None:
+            charge()
+        self._releases.charge()
+        self._noise.add_to(total)
         return total
 
 
 def derived_seed(insecure_seed: int | None, purpose: str) -> int | None:
-    """Another seed for each purpose, so that the parts of a seeded experiment do not share their noise."""
+    """Return another seed for each purpose, so that the parts of a seeded experiment do not share their noise."""
     return None if insecure_seed is None else int.from_bytes(Keystream(insecure_seed, purpose).read(7).tobytes())
 
 
@@ -168,6 +164,10 @@ def _owners(functions: Iterable[object]) -> Iterator[object]:
             yield getattr(function, "__self__", function)
 
 
+def _probe_alone(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {"probe": parameters["probe"]}
+
+
 def _probe_loss(vector: Vector, *arguments: Any) -> Tensor:
     *_, probed, tagged = arguments
     with torch.no_grad():
@@ -179,7 +179,8 @@ class _Tagged(Records):
     """Records as `(record, tag)`."""
 
     def __init__(self, records: Records, tags: Tensor | None) -> None:
-        self._records, self.source = records, records.source
+        self._records = records
+        self.source = records.source
         self._tags = torch.zeros(len(records), dtype=torch.int64) if tags is None else tags
 
     def generators(self) -> list[Any]:
@@ -197,6 +198,7 @@ class _Tagged(Records):
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Put `model` in evaluation mode during the block, and each of its modules back in its own mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

@@ -18,6 +18,7 @@ from hushgrad.errors import HopelessWarning, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
+from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.tasks.budgeting import budgeted, validation_for
 from hushgrad.tasks.settings import Settings
@@ -28,9 +29,10 @@ from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, sharding
 from hushgrad.training.autosave import Autosave
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.divergence import check_optimizer
+from hushgrad.training.finishing import Finish
 from hushgrad.training.interrupts import stops_postponed
 from hushgrad.training.overlap import refuse_overlap
-from hushgrad.training.queried import Finish, Queried
+from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
 
 # A checkpoint may hold the weights, their moving average and two buffers of the optimizer.
@@ -57,11 +59,11 @@ class Prepared(NamedTuple):
 
     @property
     def scheduler(self) -> LambdaLR | None:
-        return self.training._optimizing.scheduler
+        return self.training.algorithm.optimizing.scheduler
 
     @property
     def mechanism(self) -> GradientMechanism:
-        return self.training._mechanism
+        return self.training.algorithm.mechanism
 
 
 class Configured(NamedTuple):
@@ -134,7 +136,7 @@ def prepare(
     _refuse_while_free(task, settings, population, stand_in)
     ledger = as_ledger(settings.ledger) if settings.ledger is not None and ranks.leads else None
     settings = replace(settings, ledger=ledger or settings.ledger)
-    unit = terms.unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
+    unit = unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
     with stops_postponed(), paid_for(planned_guarantee(plan, task, settings, unit), settings, ranks) as charge:
         ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
         charge(ready.training.guarantee)
@@ -173,31 +175,35 @@ def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -
     model, optimizer, plan, policy, decay, budget, share = configure(task, settings, population)
     if task.settled is not None and task.settled.terms is None:
         provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
-    check_settled(task, plan, settings, population, _ranks(settings, model))
+    ranks = _ranks(settings, model)
+    check_settled(task, plan, settings, population, ranks)
     if settings.clip is not None:
         provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    training = PrivateTraining(
-        model,
-        optimizer,
-        population.records,
-        task.loss,
-        **budget,
+    resolved = RunPlan(
+        plan=plan,
+        population=population,
+        ranks=ranks,
+        shard=share,
+        requested_epsilon=budget["epsilon"],
+        requested_noise_multiplier=budget["noise_multiplier"],
+        learned=task.settled.learned if task.settled else None,
+        finish=finish_of(task),
+    )
+    options = TrainingOptions(
         clip=policy,
-        units=population.units,
-        views=population.views,
         scheduler=decay,
         moving_average=settings.moving_average,
         validation=validation_for(task, settings, model),
-        diagnostics=settings.diagnostics,
+        diagnostics=terms.diagnostics_from(settings.diagnostics),
         ledger=settings.ledger,
         init_from=settings.init_from,
         checkpoints=checkpoints,
-        parallel="off" if settings.parallel == "off" else share,
         microbatch_size=settings.microbatch_size,
         provenance=provenance,
-        queried=Queried(plan.reserves, task.settled.learned if task.settled else None, finish_of(task)),
         insecure_seed=settings.insecure_seed,
     )
+    training = PrivateTraining.from_plan(model, optimizer, task.loss, resolved, options)
+    training.warn_if_infeasible()
     check_resumed_rate(optimizer, settings.learning_rate)
     return Prepared(model, optimizer, training, task)
 

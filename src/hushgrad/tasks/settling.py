@@ -15,6 +15,7 @@ from hushgrad.errors import DataError, HopelessWarning, HushgradError, SettingEr
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import as_records
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
+from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.preprocessing import Preprocessor, Settled
@@ -145,7 +146,7 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[C
     def charge(guarantee: Guarantee, note: str = "preprocessing") -> None:
         nonlocal charged
         if ledger is not None and not charged:
-            ledger.charge_preprocessing(guarantee, note, max_epsilon=settings.epsilon)
+            LedgerCharge(ledger, guarantee, note).pay_for_preprocessing(max_epsilon=settings.epsilon)
             charged = True
 
     ranks.lead(lambda: None if ledger is None else ledger.check(planned))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from scipy.special import stdtrit
 
-from hushgrad.mechanism.diagnostics import EDGES, Probe, Prober
+from hushgrad.mechanism.diagnostics import EDGES, DiagnosticsQuery, Probe
 
 FORMAT = {"format": "hushgrad-diagnostics", "format_version": 1}
 
@@ -57,9 +57,10 @@ class Findings:
     edges: tuple[float, ...] = EDGES
 
     @classmethod
-    def of(cls, prober: Prober, *, scales_up: bool) -> Self:
+    def of(cls, query: DiagnosticsQuery, *, scales_up: bool) -> Self:
         """`scales_up` says that the policy lengthens short gradients, which is no sign of opposition."""
-        probes, (bin_noise, loss_noise) = prober.probes, prober.deviations()
+        probes = query.probes
+        bin_noise, loss_noise = query.noise_stds()
         rate_noise = bin_noise * math.sqrt(len(EDGES) + 1 - _FIRST_CLIPPED_BIN)
 
         def clip_rate(some: Sequence[Probe]) -> Estimate:
@@ -68,7 +69,7 @@ class Findings:
         count = min(_MOST_WINDOWS, len(probes))
         stretches = [probes[a:b] for a, b in pairwise(len(probes) * part // count for part in range(count + 1))]
         windows = [
-            Window(some[-1].step, some[-1].threshold, clip_rate(some), _mean([p.loss for p in some], loss_noise))
+            Window(some[-1].step, some[-1].clipping_norm, clip_rate(some), _mean([p.loss for p in some], loss_noise))
             for some in stretches
         ]
         histogram = [_mean(shares, bin_noise) for shares in zip(*(probe.histogram for probe in probes), strict=True)]

@@ -1,88 +1,85 @@
-"""DP-SGD: draw a batch, clip each unit's gradient, noise the sum, and step."""
+"""`PrivateTraining`: resolves a user's settings into a plan, and builds the run of DP-SGD from it."""
 
 import json
 import os
-import secrets
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Ledger, Plan, Reserve
+from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.reserves import FINISHING
-from hushgrad.errors import SettingError, UtilityWarning
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients import ClippedGradient, Population
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.units import Batch
-from hushgrad.mechanism import AutomaticClip, Diagnostics, GradientMechanism
-from hushgrad.mechanism.assumptions import Provenance, build_guarantee, central_assumptions
-from hushgrad.mechanism.gradient_mechanism import gradient_query
-from hushgrad.mechanism.prospects import assess_run
+from hushgrad.mechanism import Diagnostics
+from hushgrad.mechanism.assumptions import Provenance, unit_for
 from hushgrad.mechanism.queries import Queries
-from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import seed_secretly, torch_generators
-from hushgrad.training import checkpoint, divergence, loading, saving, sharding, terms
-from hushgrad.training.averaging import MovingAverage, holding
+from hushgrad.training import checkpoint, saving, sharding, terms
 from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.findings import Findings
-from hushgrad.training.finishing import answer_file, answer_once
+from hushgrad.training.finishing import TaskQueries, ask_about
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.queried import Queried, finishing
+from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, open_ledger
 from hushgrad.training.ranks import Ranks, join_ranks
-from hushgrad.training.run import Run, seed_from
-from hushgrad.training.sharding import Share
-from hushgrad.training.step import History, Step
-from hushgrad.training.summary import release_page
-from hushgrad.training.validation import Validator, as_validation
-
-_REHEARSED_UNITS = 4
-# Ranks apply the same gradient, but unlike processors may round it differently.
-_STEPS_PER_COPY = 100
+from hushgrad.training.run import Run, tensors_of
+from hushgrad.training.validation import as_validation
 
 
 class PrivateTraining(Run):
-    """Trains `model` with `optimizer` under differential privacy. Neither is wrapped, replaced or hooked.
+    """Trains `model` with `optimizer` by DP-SGD. Neither is wrapped, replaced or hooked.
+
+    Call `fit`, or take the steps with `for step in run`. Below, N is the number of units.
 
     Args:
-        model: the module to train, in place.
-        optimizer: built from the model's parameters. It is given only noised gradients.
-        data: a tuple or dict of tensors with one row per example, or a map-style dataset.
+        model: The module to train, in place.
+        optimizer: Built from the model's parameters. It is given only noised gradients.
+        data: A tuple or dict of tensors with one row per example, or a map-style dataset. A `DataLoader` or a sampler
+            is refused, since the guarantee holds only for batches that Hushgrad draws.
         loss: `loss(model, batch)`, ordinary batch code that returns one loss per example.
-        epsilon: the budget of the whole run. Give this or `noise_multiplier`.
-        noise_multiplier: the noise's standard deviation over the clipping norm. Give this or `epsilon`.
-        delta: by default min(1e-5, 1 / (10 N)) for N units.
-        epochs: expected passes over the units, by default 20. Give this or `steps`.
-        steps: the number of optimizer steps. Give this or `epochs`.
-        batch_size: the expected units in a batch, by default N / 30 kept within 64 to 4096.
-        clip: the L2 bound on each unit's gradient, or a policy such as `hg.AdaptiveClip()`.
-        units: an id for each example, a field's name, or an `hg.Units`. By default each example is a unit.
-        dataset_size: a public figure to use for N, which keeps the true size private.
+        epsilon: The budget of the whole run. Give this or `noise_multiplier`.
+        noise_multiplier: The noise's standard deviation over the clipping norm. Give this or `epsilon`.
+        delta: Below 1 / N. By default 1e-5, or 1 / (10 N) if that is smaller.
+        epochs: The expected passes over the units, by default 20. Give this or `steps`.
+        steps: The number of optimizer steps, by default `epochs * N / batch_size`, rounded up.
+        batch_size: The expected units in a batch, by default N / 30 kept within 64 to 4096. Large batches dilute the
+            noise, and cost no more memory.
+        clip: The clipping norm, an L2 bound on each unit's gradient from 1e-12 to 1e12; or a policy such as
+            `hg.AdaptiveClip()`.
+        units: An id for each example, a field's name, or an `hg.Units`. By default each example is a unit.
+        dataset_size: A public figure to use for N, which keeps the true size private.
         adjacency: "zero-out" by default, "add-remove" with `dataset_size`, or "replace".
         sampling: "poisson", or "fixed" for batches of exactly `batch_size` units, which cost far more.
-        views: how many times to read each example, for augmentation. They are averaged before clipping.
-        scheduler: a learning-rate scheduler, stepped after every step.
-        moving_average: the decay of a moving average of the weights, which the run then ends with.
-        validation: held-out data or an `hg.Validation`, to stop early and keep the best weights.
-        diagnostics: True or an `hg.Diagnostics`, to release noised figures about the clipping.
-        ledger: an `hg.Ledger` or its path. The whole plan is charged before the first step.
-        init_from: an earlier release on the same people, whose weights and spend this run takes over.
-        checkpoints: a path or an `hg.Checkpoints`, to save the run as it goes.
-        parallel: under `torchrun`, whether the ranks hold the same data: "auto", "replicated", "sharded" or "off".
-            A task, which has compared the ranks' data already, passes this rank's share of it.
-        microbatch_size: the most examples to run at once; by default chosen to bound memory.
-        workers: processes that read a map-style dataset ahead of time.
-        provenance: what the guarantee should say of things that the library cannot see.
-        queried: how a task passes on its preprocessing and its finishing query.
-        insecure_seed: makes sampling, noise and dropout repeatable, and the guarantee void.
+        views: How many times to read each example, for augmentation. The gradients are averaged before clipping.
+        scheduler: A learning-rate scheduler, stepped after every step.
+        moving_average: The decay, such as 0.99, of a moving average of the weights, which the run then ends with.
+        validation: Held-out data or an `hg.Validation`, to stop early and keep the best weights.
+        diagnostics: True or an `hg.Diagnostics`, to release noised figures about the loss and the clipping.
+        ledger: An `hg.Ledger` or its path. The whole plan is charged before the first step.
+        init_from: An earlier release on the same people, whose weights and spend this run takes over.
+        checkpoints: A path or an `hg.Checkpoints`, to save the run as it goes.
+        parallel: Under `torchrun`, whether the ranks hold the same data: "auto", "replicated", "sharded" or "off".
+        microbatch_size: The most examples to run at once; by default chosen to bound memory. It affects only memory
+            and speed.
+        workers: Processes that read a map-style dataset ahead of time. Each holds up to two whole batches.
+        provenance: What the guarantee should say of things that the library cannot see.
+        insecure_seed: Makes sampling, noise and dropout repeatable, and the guarantee void.
+
+    Attributes:
+        population: The data, by unit.
+
+    Raises:
+        SettingError: A setting is out of range, or does not go with another.
+        DataError: The data is empty, or of a kind that batches cannot be drawn from.
+        ModelError: The model or the loss could carry data past the clipping.
+        BudgetExceeded: The ledger has no room for the run.
     """
+
+    algorithm: DPSGD
+    _queries: TaskQueries
 
     def __init__(
         self,
@@ -110,38 +107,35 @@ class PrivateTraining(Run):
         ledger: Ledger | str | os.PathLike[str] | None = None,
         init_from: str | os.PathLike[str] | None = None,
         checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
-        parallel: str | Share = "auto",
+        parallel: str = "auto",
         microbatch_size: int | None = None,
         workers: int = 0,
         provenance: Provenance = Provenance(),  # noqa: B008
-        queried: Queried = Queried(),  # noqa: B008
         insecure_seed: int | None = None,
     ) -> None:
-        if not isinstance(provenance, Provenance):
-            raise SettingError(f"provenance must be an hg.Provenance, but is a {type(provenance).__name__}.")
-        self._seed = None if insecure_seed is None else checks.count("insecure_seed", insecure_seed, least=0)
-        self._workers = checks.count("workers", workers, least=0)
-        self._policy, self._provenance = as_policy(clip), provenance
-        self._queried = queried
-        self.finishing: dict[str, Any] = {}
-        """What a task's finishing query found, once the run has ended. The guarantee covers it."""
-        self.finishing_answered = False
-        self._finishing_due = queried.finish is not None
-        self._diagnostics = terms.diagnostics_from(diagnostics)
-        self._validation = None if validation is None else as_validation(validation)
-        self._average = None if moving_average is None else MovingAverage(moving_average)
-        self.population = Population(data, units, views)
-        self._engine = ClippedGradient(model, loss, clip=clip, microbatch_size=microbatch_size)
-        self._optimizing = Optimizing(optimizer, scheduler)
-        alone = not isinstance(parallel, Share) and checks.choice("parallel", parallel, sharding.MODES) == "off"
-        super().__init__(model, Ranks() if alone else join_ranks(self._optimizing.device()), ledger, checkpoints)
-        self._share = (
-            parallel if isinstance(parallel, Share) else sharding.share_of(self.population, self._ranks, parallel)
+        options = TrainingOptions(
+            clip=as_policy(clip),
+            scheduler=scheduler,
+            moving_average=moving_average,
+            validation=None if validation is None else as_validation(validation),
+            diagnostics=terms.diagnostics_from(diagnostics),
+            ledger=ledger,
+            init_from=init_from,
+            checkpoints=checkpoints,
+            microbatch_size=microbatch_size,
+            workers=workers,
+            provenance=provenance,
+            insecure_seed=insecure_seed,
         )
-
-        held = self._ledger_terms()
+        population = Population(data, units, views)
+        engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=microbatch_size)
+        optimizing = Optimizing(optimizer, scheduler)
+        alone = checks.choice("parallel", parallel, sharding.MODES) == "off"
+        ranks = Ranks() if alone else join_ranks(optimizing.device())
+        shard = sharding.share_of(population, ranks, parallel)
+        opened = open_ledger(ledger, ranks)
         plan = Plan.resolve(
-            self._share.size,
+            shard.size,
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             delta=delta,
@@ -149,244 +143,143 @@ class PrivateTraining(Run):
             steps=steps,
             batch_size=batch_size,
             dataset_size=dataset_size,
-            adjacency=held.adjacency if adjacency is None else adjacency,
+            adjacency=opened.adjacency if adjacency is None else adjacency,
             sampling=sampling,
-            reserves=queried.reserves,
-            **terms.side_releases(self._validation),
+            **terms.side_releases(options.validation),
         )
-        unit = terms.unit_for(self.population, held.unit)
-        self._settings = saving.plain(
-            {
-                **terms.describe(plan, self.population, self._policy, self._diagnostics, self._validation),
-                "epsilon": epsilon,
-                "noise_multiplier": noise_multiplier,
-                "unit": unit,
-                "moving_average": moving_average,
-                "optimizer and scheduler": self._optimizing.kinds(),
-                "use of insecure_seed": insecure_seed is not None,
-                **queried.settings(),
-            }
+        resolved = RunPlan(
+            plan=plan,
+            population=population,
+            ranks=ranks,
+            shard=shard,
+            requested_epsilon=epsilon,
+            requested_noise_multiplier=noise_multiplier,
         )
-        self._agree()
-        self._follow(plan, 0)
-        self._settings["the number of validation units"] = self._ranks.lead(
-            lambda: self._validator and self._validator.size
+        self._build(model, engine, optimizing, resolved, options, opened)
+        self.warn_if_infeasible()
+
+    @classmethod
+    def from_plan(
+        cls, model: nn.Module, optimizer: Optimizer, loss: Loss, resolved: RunPlan, options: TrainingOptions
+    ) -> Self:
+        """Return the run of a plan that is resolved already, as a task's is.
+
+        It gives no warning of a run that is unlikely to learn: ask `feasibility`.
+        """
+        engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=options.microbatch_size)
+        optimizing = Optimizing(optimizer, options.scheduler)
+        run = cls.__new__(cls)
+        run._build(model, engine, optimizing, resolved, options, open_ledger(options.ledger, resolved.ranks))
+        return run
+
+    def _build(
+        self,
+        model: nn.Module,
+        engine: ClippedGradient,
+        optimizing: Optimizing,
+        resolved: RunPlan,
+        options: TrainingOptions,
+        opened: OpenedLedger,
+    ) -> None:
+        self.population = resolved.population
+        ranks = resolved.ranks
+        unit = unit_for(resolved.population, opened.unit)
+        settings = _stored_settings(resolved, options, optimizing, unit)
+        if ranks.size > 1:
+            _refuse_unlike_ranks(ranks, settings, model, optimizing, options)
+        algorithm = DPSGD(model, engine, optimizing, resolved, options)
+        validation_units = None if algorithm.validator is None else algorithm.validator.size
+        settings["the number of validation units"] = ranks.lead(lambda: validation_units)
+        algorithm.dry_run()
+
+        def ask() -> dict[str, Any]:
+            assert resolved.finish is not None
+            plan = algorithm.plan
+            queries = Queries(resolved.population, plan.reserve(FINISHING), plan.size, options.insecure_seed)
+            return ask_about(model, resolved.finish, queries)
+
+        seed = None if options.insecure_seed is None else terms.digest([options.insecure_seed, settings])
+        super().__init__(
+            algorithm,
+            algorithm.guarantee(unit, seed),
+            settings,
+            ranks=ranks,
+            ledger=opened.ledger,
+            checkpoints=options.checkpoints,
+            init_from=options.init_from,
+            queries=TaskQueries(resolved.learned, None if resolved.finish is None else ask),
         )
-        self._history = History()
-        self._rehearse()
-        self._begin(partial(self._first_guarantee, unit), init_from)
-        if not self.steps_taken:
-            self._warn_if_unlikely_to_learn()
+
+    @property
+    def plan(self) -> Plan:
+        """The run's public constants, with the noise that was calibrated."""
+        return self.algorithm.plan
 
     @property
     def batch_size(self) -> int:
+        """The expected number of units in a batch, which the noised sum is divided by."""
         return self.plan.batch_size
 
     @property
     def noise_multiplier(self) -> float:
+        """The noise's standard deviation over the clipping norm."""
         return self.plan.noise_multiplier
-
-    @property
-    def steps_taken(self) -> int:
-        return self._mechanism.released
-
-    @property
-    def total_steps(self) -> int:
-        return self.plan.steps
 
     @property
     def validation(self) -> list[dict[str, Any]]:
         """Each validation check's `steps` and noised `score`, and whether it is the `best`. Only rank 0 has them."""
-        return [] if self._validator is None else self._validator.history
+        return self.algorithm.validation_history()
 
     @property
     def diagnostics(self) -> Findings | None:
         """What the private diagnostics show so far, if there are any. The guarantee covers it."""
-        prober = self._mechanism.prober
-        if prober is None or not prober.probes:
-            return None
-        return Findings.of(prober, scales_up=isinstance(self._policy, AutomaticClip))
+        return self.algorithm.diagnostics()
 
-    def averaged(self) -> Any:
-        """A context in which the model holds the moving average of its weights."""
-        return holding(self._model, {} if self._average is None or self._finished else self._average.weights)
+    @property
+    def finishing(self) -> dict[str, Any]:
+        """What a task's finishing query found, once the run has ended. The guarantee covers it."""
+        return self._queries.answer
 
-    def _agree(self) -> None:
-        """Refuse ranks that would not take the same steps."""
-        if self._ranks.size > 1:
-            rates = [float(group.get("lr") or 0) for group in self._optimizing.optimizer.param_groups]
-            shapes = [[list(t.shape), str(t.dtype), t.requires_grad] for t in self._tensors()]
-            mine = {**self._settings, "workers": self._workers, "the learning rate": rates}
-            mine |= {"the model's layout": terms.digest(shapes), "insecure_seed": self._seed}
-            first, *others = map(json.loads, self._ranks.gather(json.dumps(mine).encode()))
-            for rank, theirs in enumerate(others, 1):
-                remedy = "Give every rank the same settings, or parallel='off' for separate runs."
-                saving.refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)
+    @property
+    def finishing_answered(self) -> bool:
+        """Whether this copy of the run has the answer to a finishing query."""
+        return self._queries.answered
 
-    def _follow(self, plan: Plan, start: int) -> None:
-        """Set up the mechanisms of `plan`, with fresh keys, for the steps from `start` on."""
-        self.plan, ranks = plan, self._ranks
-        seed = seed_from(self._seed, start)
-        self._mechanism = GradientMechanism(
-            self._policy,
-            plan,
-            query=gradient_query(
-                plan, self._policy.sensitivity, self._provenance, self.population.units, self.population.views
-            ),
-            population=self._share.size,
-            diagnostics=self._diagnostics,
-            insecure_seed=seed,
-        )
-        self._mechanism.forfeit(start)
-        if ranks.size > 1 and seed is None:
-            self._mechanism.draw_alike(ranks.lead(partial(secrets.randbits, 256)))
-        self._model_randomness = Keystream(seed, "model" + "+" * ranks.rank)
-        self._validator: Validator | None = None
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context in which the model holds the moving average of its weights."""
+        return nullcontext() if self.finished else self.algorithm.averaged()
 
-        def checks_due() -> list[int]:
-            if self._validation is None:
-                return []
-            self._validator = Validator(self._validation, self._model, self.population, plan, insecure_seed=seed)
-            return sorted(self._validator.schedule)
 
-        self._checks_due = set(ranks.lead(checks_due))
+def _stored_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Optimizing, unit: str) -> dict[str, Any]:
+    """Return what must be the same for a checkpoint to go on. The names and their order are a stored format."""
+    settings = {
+        **terms.describe(resolved.plan, resolved.population, options.clip, options.diagnostics, options.validation),
+        "epsilon": resolved.requested_epsilon,
+        "noise_multiplier": resolved.requested_noise_multiplier,
+        "unit": unit,
+        "moving_average": options.moving_average,
+        "optimizer and scheduler": optimizing.kinds(),
+        "use of insecure_seed": options.insecure_seed is not None,
+    }
+    if resolved.learned is not None:
+        # A checkpoint can go on only with the encoding that its weights were trained on.
+        settings["the hash of what preprocessing learned"] = checkpoint.digest(resolved.learned)
+    return saving.plain(settings)
 
-    def _events(self) -> list[Any]:
-        scoring = None if self._validator is None else self._validator.event
-        return [self._mechanism.event, *filter(None, [scoring]), *(each.event for each in self.plan.reserves)]
 
-    def _first_guarantee(self, unit: str) -> Guarantee:
-        public = () if self._validator is None else self._validator.public
-        provenance = replace(self._provenance, public=(*self._provenance.public, *public))
-        seed = None if self._seed is None else terms.digest([self._seed, self._settings])
-        assumptions = central_assumptions(unit, self._ranks.size)
-        return build_guarantee(self._events(), self.plan, provenance, assumptions, unit=unit, seed=seed)
-
-    def _stepper(self) -> Any:
-        def draw() -> torch.Tensor:
-            return self._share.of(self._mechanism.draw())
-
-        return partial(self._step, loading.batches(self.population, draw, self._workers, self._model_randomness))
-
-    def _step(self, batches: Iterator[Batch]) -> Step:
-        mechanism, index = self._mechanism, self.steps_taken
-        self._optimizing.clear()
-        policy = self._engine.clip = mechanism.clip
-        total = self._clipped_sum(next(batches))
-        mechanism.release_gradient(total, self._ranks)
-        learning_rate = self._optimizing.step(total.parameters, total.gradients)
-        if index % _STEPS_PER_COPY == _STEPS_PER_COPY - 1:
-            self._ranks.copy_from_leader(total.parameters.values())
-        if self._average is not None:
-            self._average.update(total.parameters)
-        score = None
-        # Noise could make the score of weights that are not finite the best.
-        if index + 1 in self._checks_due and divergence.first_non_finite(total.parameters) is None:
-            score, self._stopping = self._ranks.lead(self._validate)
-        epoch = index * self.plan.batch_size // self.plan.size
-        step = Step(index, epoch, self.plan, policy.sensitivity, total.bound, learning_rate, total.observations, score)
-        self._history.append(step)
-        return step
-
-    def _validate(self) -> tuple[float, bool]:
-        assert self._validator is not None
-        with self.averaged():
-            return self._validator.check(self.steps_taken), self._validator.should_stop
-
-    def _clipped_sum(self, batch: Batch) -> GradientSum:
-        with ExitStack() as undo:
-            hide = partial(seed_secretly, self._model_randomness, undo=undo)
-            hide([*torch_generators(self._optimizing.device()), *self.population.records.generators()])
-            return self._engine.of_batch(batch, self._optimizing.held, hide, self._mechanism.direction)
-
-    def _rehearse(self) -> None:
-        """Run a few units and discard their sum, so that what must be refused is refused before any step."""
-        first = torch.arange(min(len(self.population), _REHEARSED_UNITS))
-        norms = self._clipped_sum(self.population.batch(first, Keystream(0))).norms
-        self._engine.check_loss(self.population, self._optimizing.held)
-        if len(norms) == _REHEARSED_UNITS and not norms.any():
-            warnings.warn(
-                "The first examples all have zero gradient, so the model may learn only noise. Each example is "
-                "scored alone: a loss that compares the examples of a batch, as a contrastive one does, cannot work.",
-                UtilityWarning,
-                stacklevel=3,
-            )
-
-    def _warn_if_unlikely_to_learn(self) -> None:
-        optimizing = self._optimizing
-        trained, decays = self._engine.trained(optimizing.held), optimizing.scheduler is not None
-        assess_run(self.plan, self._policy, trained, optimizing.optimizer, decays=decays).warn()
-
-    def _finish(self) -> None:
-        def ask() -> dict[str, Any]:
-            assert self._queried.finish is not None
-            queries = Queries(self.population, self.plan.reserve(FINISHING), self.plan.size, self._seed)
-            return finishing(self._queried.finish, queries, self._model)
-
-        if self._finishing_due and self.steps_trained:
-            self._save_periodic()
-            self._spending.close()
-            kept_in = None if self._periodic is None else answer_file(self._periodic.path, self.run_id)
-            answer = self._ranks.lead(lambda: answer_once(ask, self._model, self._spending, kept_in))
-            self.finishing = answer or {}
-            self.finishing_answered = answer is not None
-            self._finishing_due = False
-
-    def _end(self) -> None:
-        super()._end()
-        if self._queried.finish is not None and self._periodic is not None and self.leads:
-            answer_file(self._periodic.path, self.run_id).unlink(missing_ok=True)
-
-    def _future_bytes(self) -> int:
-        keeps_best = self._validator is not None and self._validator.best_weights is None
-        return super()._future_bytes() + (checkpoint.tensor_bytes(self._model.state_dict()) if keeps_best else 0)
-
-    def _kept(self) -> dict[str, Any]:
-        return {
-            "learned": self._queried.learned,
-            "finishing": self.finishing,
-            "finishing_answered": self.finishing_answered,
-            "finishing_due": self._finishing_due,
-        }
-
-    def _take_back(self, state: dict[str, Any]) -> None:
-        self.finishing = state.get("finishing", {})
-        self.finishing_answered = state.get("finishing_answered", bool(self.finishing))
-        # Under format 1 the query had no claim of its own, and was answered by whoever held the last step.
-        due = state.get("finishing_due", state["steps_spent"] < self.total_steps)
-        self._finishing_due = due and self._queried.finish is not None
-
-    def _forfeit(self, index: int) -> None:
-        self._optimizing.skip(index - self.steps_taken)
-        self._mechanism.forfeit(index)
-
-    def _result_weights(self) -> dict[str, Any]:
-        best = None if self._validator is None else self._validator.best_weights
-        return best or ({} if self._average is None else self._average.weights)
-
-    def _parts(self) -> dict[str, Any]:
-        parts = {"optimizing": self._optimizing, "mechanism": self._mechanism}
-        return {**parts, "average": self._average, "validation": self._validator}
-
-    def _noise(self) -> dict[str, Any]:
-        noise: dict[str, Any] = terms.multipliers(self.plan)
-        return noise | ({"reserves": list(map(vars, self.plan.reserves))} if self.plan.reserves else {})
-
-    def _restart(self, noise: dict[str, Any], start: int) -> None:
-        reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
-        self._follow(replace(self.plan, **{**noise, "reserves": reserves}), start)
-
-    def _documents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        findings = self.diagnostics
-        training = {
-            "steps_taken": self.steps_taken,
-            "steps_trained": self.steps_trained,
-            "fallback": self._engine.fallback,
-            "epochs": self._history.epochs(),
-        }
-        return {} if findings is None else {"diagnostics.json": findings.to_dict()}, {"training.json": training}
-
-    def _page(self, guarantee: Guarantee) -> Any:
-        return release_page(
-            guarantee, self.plan, self.steps_trained, findings=self.diagnostics, validation=self.validation
-        )
+def _refuse_unlike_ranks(
+    ranks: Ranks, settings: dict[str, Any], model: nn.Module, optimizing: Optimizing, options: TrainingOptions
+) -> None:
+    """Refuse ranks that would not take the same steps."""
+    layout = [[list(tensor.shape), str(tensor.dtype), tensor.requires_grad] for tensor in tensors_of(model)]
+    own = {
+        **settings,
+        "workers": options.workers,
+        "the learning rate": [float(group.get("lr") or 0) for group in optimizing.optimizer.param_groups],
+        "the model's layout": terms.digest(layout),
+        "insecure_seed": options.insecure_seed,
+    }
+    first, *others = map(json.loads, ranks.gather(json.dumps(own).encode()))
+    remedy = "Give every rank the same settings, or parallel='off' for separate runs."
+    for rank, theirs in enumerate(others, 1):
+        saving.refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)

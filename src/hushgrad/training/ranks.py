@@ -12,66 +12,65 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hushgrad import errors
-from hushgrad.mechanism.gradient_mechanism import Pool
+from hushgrad.mechanism.process_group import ProcessGroup
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # Gloo reduces in several rounds, which for a small model take longer than sending it whole.
 _GATHERED_BYTES = 4 << 20
 
 
-class Ranks(Pool):
-    """A run in one process. Where there are several, all must make the same exchanges in the same order."""
+class Ranks(ProcessGroup):
+    """The ranks of a run: here, a single one. Several must all make the same exchanges in the same order."""
 
-    rank, size = 0, 1
     _asked = False
 
     def ask_to_stop(self) -> None:
-        """Any rank may, alone."""
+        """Ask for all the ranks to stop after the same step. Any rank may do so alone."""
         self._asked = True
 
     def withdraw_stop(self) -> None:
+        """Take back this rank's `ask_to_stop`."""
         self._asked = False
 
     def told_to_stop(self) -> bool:
-        """True once after `ask_to_stop`, on all the ranks after the same step."""
-        asked, self._asked = self._asked, False
+        """Return True once after `ask_to_stop`, on all the ranks after the same step."""
+        asked = self._asked
+        self._asked = False
         return asked
 
-    def lead(self, work: Callable[[], Any]) -> Any:
-        """Do `work` on the leader alone. Every rank gets its result, which is plain data, or its error."""
-        return work()
-
     def lead_bytes(self, work: Callable[[], bytes]) -> bytes:
+        """Call `work` on rank zero alone. Every rank gets the bytes that it returns, or its error."""
         return work()
 
     def gather(self, data: bytes) -> list[bytes]:
-        """Every rank's `data`."""
+        """Return every rank's `data`."""
         return [data]
 
     def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
-        """Make tensors of any type and device equal the leader's."""
+        """Make tensors of any type and device equal those of rank zero."""
 
 
 class _Several(Ranks):
     _told = False
 
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.leads = self.rank == 0
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         backend = str(dist.get_backend())
         if backend == "nccl" and device.type != "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
         self._device = torch.device("cpu") if backend == "gloo" else device
 
     def told_to_stop(self) -> bool:
-        told, self._told = self._told, False
+        told = self._told
+        self._told = False
         self._asked &= not told
         return told
 
-    def add_up(self, sums: list[Tensor]) -> None:
+    def reduce(self, sums: list[Tensor]) -> None:
         self._exchange(sums, self._reduce, self._asked, keep=self.leads)
 
-    def hand_out(self, values: list[Tensor]) -> None:
+    def broadcast(self, values: list[Tensor]) -> None:
         self._exchange(values, dist.broadcast, self._told, keep=not self.leads)
 
     def lead(self, work: Callable[[], Any]) -> Any:
@@ -101,12 +100,12 @@ class _Several(Ranks):
                 dist.broadcast(sent.view(-1).view(torch.uint8), 0)
                 tensor.detach().copy_(sent)
 
-    def _reduce(self, message: Tensor, leader: int) -> None:
+    def _reduce(self, message: Tensor, destination: int) -> None:
         if not message.is_cpu or message.nbytes * self.size > _GATHERED_BYTES:
-            dist.reduce(message, leader)
+            dist.reduce(message, destination)
             return
         parts = message.new_empty(self.size if self.leads else 0, len(message))
-        dist.gather(message, list(parts) or None, leader)
+        dist.gather(message, list(parts) or None, destination)
         if self.leads:
             torch.sum(parts, 0, out=message)
 
@@ -127,20 +126,21 @@ class _Several(Ranks):
         body = torch.empty(int(lengths.sum()), dtype=torch.uint8)
         if self.rank == source:
             body.numpy()[:] = np.frombuffer(b"".join(messages), np.uint8)
-        if len(body := body.to(self._device)):
+        body = body.to(self._device)
+        if len(body):
             dist.broadcast(body, source)
         return [part.numpy().tobytes() for part in body.cpu().split(lengths.tolist())]
 
 
 def launched_ranks() -> int:
-    """How many processes `torchrun` or the like started; 1 if none did."""
+    """Return how many processes `torchrun` or the like started: 1 if none did."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in _LAUNCHER_VARIABLES) else 1
 
 
 def join_ranks(device: torch.device) -> Ranks:
-    """The default process group, which is set up here if a launcher has asked for one and nobody has."""
+    """Return the default process group, which is set up here if a launcher has asked for one and nobody has."""
     if launched_ranks() == 1:
         return Ranks()
     if not dist.is_initialized():

@@ -62,8 +62,8 @@ def write_run(
     internal: Documents,
     overwrite: bool,
     page: Callable[[Guarantee], Page] | None = None,
-) -> None:
-    """`page` makes `release/report.html` from the guarantee as it is released."""
+) -> Guarantee:
+    """Write a run's folder, and return the guarantee as it is released. `page` makes `release/report.html` of that."""
     check_finite(model, "They are not released.")
     for name in [*public, *internal]:
         if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
@@ -81,6 +81,7 @@ def write_run(
             texts["release/report.html"] = page(guarantee).to_html()
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
+    return guarantee
 
 
 def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guarantee]:

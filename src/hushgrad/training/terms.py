@@ -8,8 +8,8 @@ from hushgrad.accounting import Plan
 from hushgrad.errors import SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism import Diagnostics
+from hushgrad.mechanism.assumptions import unit_for as unit_for
 from hushgrad.training.validation import Validation
 
 _SHARES = "the shares of queries"
@@ -26,13 +26,6 @@ def diagnostics_from(value: object) -> Diagnostics | None:
 def side_releases(validation: Validation | None) -> dict[str, Any]:
     """What `Plan.resolve` must leave room for."""
     return {} if validation is None else {"side_releases": validation.releases, "side_share": validation.share}
-
-
-def unit_for(population: Population, of_ledger: str | None) -> str:
-    """Ids that were given no name take the one that the ledger has for its units."""
-    units = population.units
-    unnamed = units is not None and units.name is None and not isinstance(units.ids, str)
-    return of_ledger if unnamed and of_ledger is not None and of_ledger != EXAMPLE else population.unit
 
 
 def describe(

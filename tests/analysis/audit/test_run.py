@@ -23,7 +23,7 @@ import hushgrad as hg
 from hushgrad.analysis.audit import attacks, audit
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound
-from hushgrad.mechanism import GradientMechanism, SampledGaussian, gradient_mechanism, sampled_gaussian
+from hushgrad.mechanism import GradientMechanism, dpsgd
 from hushgrad.randomness import Keystream
 
 full = partial(audit, canaries=200, progress=False, insecure_seed=0)
@@ -78,7 +78,7 @@ def test_missing_clipping_shows_however_short_the_clients_steps_are(kind, monkey
 
 
 def test_canaries_expose_a_sampler_that_draws_everyone(monkeypatch):
-    monkeypatch.setattr(SampledGaussian, "draw", lambda self: torch.arange(self._population))
+    monkeypatch.setattr(GradientMechanism, "draw", lambda self: torch.arange(self._population))
     settings = {"epsilon": 1, "steps": 40, "batch_size": 10}
     assert quick(small_task(), **settings).failed == ["gradient canaries", "sampling"]
 
@@ -94,7 +94,7 @@ def test_a_key_from_the_global_generator_is_exposed_by_an_audit_without_a_seed(p
     def keyed(seed, use):
         return Keystream(int(torch.randint(2**62, ())) if use == purpose else seed, use)
 
-    monkeypatch.setattr(sampled_gaussian, "Keystream", keyed)
+    monkeypatch.setattr(dpsgd, "Keystream", keyed)
     assert check in quick(small_task(), **BRIEF, insecure_seed=None).failed
 
 
@@ -110,13 +110,14 @@ def test_records_that_are_not_finite_hide_no_fault(monkeypatch):
 
 
 def test_a_gradient_that_is_not_finite_and_gets_through_fails_the_sensitivity_check(monkeypatch):
-    add_noise = GradientMechanism.release_gradient
+    add_noise = GradientMechanism.add_noise
 
     def letting_it_through(self, total, *arguments):
-        add_noise(self, total, *arguments)
+        noised = add_noise(self, total, *arguments)
         total.flat.add_(0 * total.norms.sum())
+        return noised
 
-    monkeypatch.setattr(GradientMechanism, "release_gradient", letting_it_through)
+    monkeypatch.setattr(GradientMechanism, "add_noise", letting_it_through)
     result = quick(small_task(), **BRIEF)
     assert result.failed == ["sensitivity"]
     assert "the worst was a gradient that is not finite" in result.checks[2].found
@@ -156,7 +157,7 @@ def test_one_small_parameter_without_noise_is_named(monkeypatch):
     def all_but_a_bias(total, policy):
         return [(part.view(-1), policy.sensitivity) for name, part in total.gradients.items() if name != "2.bias"]
 
-    monkeypatch.setattr(gradient_mechanism, "noised_parts", all_but_a_bias)
+    monkeypatch.setattr(dpsgd, "noised_parts", all_but_a_bias)
     failures = {check.name: check.found for check in quick(small_task(), **CENTRAL).checks if not check.passed}
     assert "'2.bias'" in failures["noise variance"]
 

@@ -23,7 +23,8 @@ from hushgrad.analysis.experiments.internals import DrawDetector, count_fraction
 from hushgrad.analysis.experiments.measures import class_predictions, score_examples
 from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.federated.training import FederatedTraining
+from hushgrad.federated.training import FederatedOptions, FederatedTraining
+from hushgrad.federated.trust import resolve_terms
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Records, as_records
@@ -327,7 +328,7 @@ class ClientHarness(Harness):
         parts = federating.configure(self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps))
         matrix = parts.model.get_parameter(self.matrix)
 
-        def client_optimizer(parameters: Iterable[nn.Parameter]) -> Optimizer:
+        def client_optimizer(parameters: Iterable[Tensor]) -> Optimizer:
             """Return the user's optimizer, with a rate at which a canary's update is far beyond the clipping norm."""
             optimizer = parts.client_optimizer([p for p in parameters if p is not matrix])
             # Adam and its kin take steps as long as their rate, whatever the gradient.
@@ -335,11 +336,7 @@ class ClientHarness(Harness):
             optimizer.add_param_group({"params": [matrix], "lr": rate, "weight_decay": 0.0})
             return optimizer
 
-        training = FederatedTraining(
-            parts.model,
-            list(map(self._records, unit_set.each())),
-            self._audit_task.loss,
-            **parts.agreed,
+        options = FederatedOptions(
             # Neighbouring batches need updates of chosen lengths, and it is the server that must clip them.
             client_optimizer=partial(SGD, lr=1.0) if is_single_step else client_optimizer,
             server_optimizer=parts.server_optimizer,
@@ -347,6 +344,9 @@ class ClientHarness(Harness):
             moving_average=settings.moving_average,
             insecure_seed=settings.insecure_seed,
         )
+        clients = list(map(self._records, unit_set.each()))
+        terms = resolve_terms(parts.terms.settings, len(clients))
+        training = FederatedTraining.from_terms(parts.model, clients, self._audit_task.loss, terms, options)
         return AuditRun(
             parts.model, parts.server_optimizer, training, lambda: training.clip, training.terms.cohort_size
         )

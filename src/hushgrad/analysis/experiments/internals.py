@@ -5,10 +5,8 @@ parts or reads their private state.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,29 +22,14 @@ from hushgrad.gradients.records import Records
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip, Diagnostics
-from hushgrad.mechanism.diagnostics import Prober
-from hushgrad.mechanism.threshold import Threshold
+from hushgrad.mechanism.clipping import QuantileEstimator
+from hushgrad.mechanism.diagnostics import DiagnosticsQuery
+from hushgrad.mechanism.dpsgd import keyed_randomness
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS, position, seed_secretly, torch_generators
+from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.terms import diagnostics_from
-
-Reseed = Callable[[list[Any]], None]
-"""Seeds generators of any library from a keystream, until the enclosing `keyed_randomness` block ends."""
-
-
-@contextmanager
-def keyed_randomness(stream: Keystream, device: torch.device) -> Iterator[Reseed]:
-    """Seed torch's generators for `device` from `stream`, as a private step does, and restore them afterwards.
-
-    Yields:
-        A function that does the same for further generators.
-    """
-    with ExitStack() as undo:
-        reseed = partial(seed_secretly, stream, undo=undo)
-        reseed(torch_generators(device))
-        yield reseed
 
 
 @contextmanager
@@ -82,7 +65,7 @@ def optimizer_filter(optimizer: torch.optim.Optimizer) -> Callable[[Parameters],
 
 def count_fraction(policy: ClipPolicy, plan: Plan) -> float:
     """Return the fraction of each step's budget that goes to the count behind adaptive clipping: 0 if there is none."""
-    return Threshold(policy, plan).share if isinstance(policy, AdaptiveClip) else 0.0
+    return QuantileEstimator(policy, plan).fraction if isinstance(policy, AdaptiveClip) else 0.0
 
 
 def diagnostics_fraction(setting: bool | Diagnostics | None, plan: Plan, step: int) -> float:
@@ -90,8 +73,8 @@ def diagnostics_fraction(setting: bool | Diagnostics | None, plan: Plan, step: i
     diagnostics = diagnostics_from(setting)
     if diagnostics is None:
         return 0.0
-    query = Prober(diagnostics, plan)
-    return query.share if query.due(step) else 0.0
+    query = DiagnosticsQuery(diagnostics, plan)
+    return query.fraction if query.due(step) else 0.0
 
 
 @dataclass(slots=True)

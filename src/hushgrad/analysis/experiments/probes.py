@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from hushgrad.accounting import Plan
 from hushgrad.analysis.error_split import SamplingScheme
 from hushgrad.analysis.experiments.estimates import product_of_means
-from hushgrad.analysis.experiments.internals import Reseed, keyed_randomness
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
 from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
 from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import PerLayerClip
+from hushgrad.mechanism.dpsgd import Reseed, keyed_randomness
 from hushgrad.randomness import Keystream
 
 FOLDS = 4

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from hushgrad.analysis.experiments.internals import keyed_randomness, optimizer_filter
+from hushgrad.analysis.experiments.internals import optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
 from hushgrad.errors import DivergedError
 from hushgrad.gradients import ClippedGradient, GradientSum, Population
@@ -18,6 +18,7 @@ from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.dpsgd import keyed_randomness
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
@@ -148,7 +149,7 @@ def control_steps(run: Prepared, setup: RunSetup, settings: Settings) -> Iterato
                     total.flat.copy_(unclipped[0].flat)
         exact = None if setup.noised else total.flat / run.plan.batch_size
         if adds_noise:
-            mechanism.release_gradient(total)
+            mechanism.add_noise(total)
         # Dividing by the clipping norm is part of such clipping, so the arms that do not clip go without it.
         if exact is not None:
             total.flat.copy_(exact / policy.sensitivity if normalises and setup.clipped else exact)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.wording import counted
-from hushgrad.analysis.experiments.internals import Reseed, optimizer_filter
+from hushgrad.analysis.experiments.internals import optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeTarget, UnitGradients
 from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, check_gradients, learning_rate_of
 from hushgrad.analysis.study.design import (
@@ -28,10 +28,12 @@ from hushgrad.errors import SettingError
 from hushgrad.federated.clients import client_weights
 from hushgrad.federated.local import CohortTrainer
 from hushgrad.federated.terms import Terms
+from hushgrad.federated.trust.distributed import DistributedClientDP
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, as_policy
 from hushgrad.gradients.engine import Parameters
 from hushgrad.mechanism import AdaptiveClip
+from hushgrad.mechanism.dpsgd import Reseed
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Task
 from hushgrad.tasks.federating import FederatedSettings, Prepared, prepare
@@ -115,7 +117,7 @@ def federated_design(
     held: HeldOut, settings: FederatedSettings, whole: Task, compare: Compare, probing: ProbeOptions
 ) -> StudyDesign:
     """Return the design of a study of federated training. `whole` is the task before any data was held out."""
-    if settings.trust == "distributed" or settings.secure_sum:
+    if settings.trust == DistributedClientDP.trust or settings.secure_sum:
         raise SettingError(
             "A study cannot run trust 'distributed' or secure_sum, whose grid has no room for an arm without clipping. "
             "Study trust 'central' for clients, or central training for records; or leave secure_sum out."
@@ -190,12 +192,12 @@ def _probe_target(run: Prepared, setup: RunSetup) -> ProbeTarget:
 
 def _probed_plan(terms: Terms) -> Plan:
     """Return the plan that probes assume. Clients that noise their own updates take turns, in cohorts of one size."""
-    turns = (terms.protect, terms.trust) == ("client", "local")
+    turns = terms.protect == "client" and not terms.trusts_server
     return replace(terms.central_plan, steps=terms.rounds, sampling="fixed" if turns else "poisson")
 
 
 def _rounds(run: Prepared) -> Iterator[None]:
     for finished in run.training:
-        if run.terms.trust == "central":
+        if run.terms.trusts_server:
             check_gradients(finished.internal["non_finite"], finished.internal["batch_size"])
         yield

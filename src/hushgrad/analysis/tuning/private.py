@@ -23,7 +23,7 @@ from rich.console import Console
 from torch import nn
 
 from hushgrad import checks, outputs
-from hushgrad.accounting import Guarantee, Plan, Reserve, Search, trial_epsilon
+from hushgrad.accounting import Guarantee, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.analysis.tuning.results import PrivateTuning
@@ -32,8 +32,10 @@ from hushgrad.analysis.tuning.state import SearchState, restored_state
 from hushgrad.analysis.tuning.trials import Trials, quietly
 from hushgrad.errors import BudgetExceeded, ModelError, OutputError, UtilityWarning
 from hushgrad.files import writing
+from hushgrad.mechanism.assumptions import NotCovered, unit_for
+from hushgrad.mechanism.budget import LedgerCharge, StepBudget
 from hushgrad.mechanism.queries import Queries
-from hushgrad.randomness import Keystream
+from hushgrad.mechanism.selection import PrivateSelection
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.budgeting import budgeted
 from hushgrad.tasks.evaluation import Metrics, evaluate
@@ -44,20 +46,16 @@ from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, 
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release, terms
 from hushgrad.training.autosave import next_save_time
+from hushgrad.training.finishing import ask_about
 from hushgrad.training.interrupts import stops_postponed
-from hushgrad.training.queried import finishing
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.run import Run, restore_snapshot, secret_snapshot
-from hushgrad.training.spending import Spending
 
 _MEAN_TRIALS = 10
 _MOST_ASSESSED = 32
 # The best model, and the trial under way with its moving average and two buffers of its optimizer.
 _SAVED_COPIES_OF_WEIGHTS = 5
-_NOT_COVERED = (
-    "how long the search ran, and the number, settings and scores of its other trials, which must stay secret",
-    "whether some record makes the training code raise an error, since a trial that raises one ranks last",
-)
+_NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
 
 
 def search_in_folder(
@@ -119,7 +117,7 @@ class PrivateSearch:
         self._trials = trials = Trials(task, space, replace(settings, ledger=None), None if folder is None else self)
         stored = None if resumed is None else checkpoint.decode(checkpoint.read(resumed), resumed)
         self._calibrate(epsilon, mean, None if stored is None else stored["noise"])
-        self._unit = terms.unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
+        self._unit = unit_for(trials.population, None if self._ledger is None else self._ledger.unit)
         self._run_id = secrets.token_hex(16) if stored is None else stored["run_id"]
 
         def preprocessed() -> Task:
@@ -149,26 +147,21 @@ class PrivateSearch:
         """Plan each choice's trial, and the queries. A resumed search keeps the noise that was `charged`."""
         trials = self._trials
         budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
-        distinct = list({tuple(budget.items()): budget for budget in budgets}.values())
         size = len(trials.population)
         # Queries are made once, with the noise that they would have in a single run at the whole epsilon.
         self._single = budgeted(trials.task, replace(trials.first_settings, ledger=self._ledger), size, Ranks()).plan
         if charged is not None:
             self._single = replace(self._single, reserves=tuple(Reserve(**each) for each in charged["reserves"]))
         beside = tuple(reserve.event for reserve in self._single.reserves)
-        if charged is None:
-            self._each = trial_epsilon(size, distinct, epsilon=epsilon, mean_trials=mean, beside=beside)
-        else:
-            self._each = charged["trial_epsilon"]
-        plans = [Plan.resolve(size, epsilon=self._each, **budget) for budget in distinct]
-        if charged is not None:
-            plans = [replace(plan, **noise) for plan, noise in zip(plans, charged["plans"], strict=True)]
-        self._plans = [plans[distinct.index(budget)] for budget in budgets]
-        self._search = Search.over(plans, mean_trials=mean, beside=beside)
+        self._selection = selection = PrivateSelection.calibrate(
+            size, budgets, epsilon=epsilon, mean_trials=mean, beside=beside, charged=charged
+        )
+        self._plans = selection.plans
+        self._search = selection.search
         self._noise = {
-            "trial_epsilon": self._each,
+            "trial_epsilon": selection.trial_epsilon,
             "reserves": [vars(reserve) for reserve in self._single.reserves],
-            "plans": [terms.multipliers(plan) for plan in plans],
+            "plans": [terms.multipliers(plan) for plan in selection.distinct_plans],
         }
 
     def _rehearse(self, task: Task, metric: Any) -> None:
@@ -176,7 +169,9 @@ class PrivateSearch:
         self._finish = finish_of(task)
         trials.rehearse(task, metric)
         with quietly(UtilityWarning):
-            model, _, training, _ = trials.prepare(trials.choices[0], self._plans[0], self._seed)
+            prepared = trials.prepare(trials.choices[0], self._plans[0], self._seed)
+        model = prepared.model
+        training = prepared.training
         scorer = trials.scorer(model, self._plans[0])
         self._score_noise = scorer.deviation(self._plans[0].size)
         events = (*training.guarantee.events, *filter(None, [scorer.event]))
@@ -190,15 +185,11 @@ class PrivateSearch:
     def _begin(self, task: Task) -> None:
         """Draw the trials, and save them before anything more is charged."""
         learned = None if task.settled is None else task.settled.learned
-        self._state = SearchState(run_id=self._run_id, schedule=self._draw(), noise=self._noise, learned=learned)
+        schedule = self._selection.draw_trials(self._seed)
+        self._state = SearchState(run_id=self._run_id, schedule=schedule, noise=self._noise, learned=learned)
         if self._folder is not None:
             self._folder.begin(task)
             self._save()
-
-    def _draw(self) -> list[int]:
-        """A secret number of trials, each as the index of its choice."""
-        stream = Keystream(self._seed, "search")
-        return [int(_uniform(stream) * len(self._plans)) for _ in range(self._search.trials(_uniform(stream)))]
 
     def _check_room(self, size: int) -> None:
         """The state must fit beside the one that it replaces, and then beside the release."""
@@ -232,7 +223,7 @@ class PrivateSearch:
             tensor_bytes = _SAVED_COPIES_OF_WEIGHTS * self._model_bytes + checkpoint.tensor_bytes(state.learned)
             self._check_room(tensor_bytes + outputs.SMALL_FILES_BYTES)
             if self._ledger is not None:
-                self._ledger.charge(self._charged, "search")
+                LedgerCharge(self._ledger, self._charged, "search").pay()
             self._run_trials(progress=progress)
             self._conclude()
         self._claim_result()
@@ -240,7 +231,7 @@ class PrivateSearch:
         return PrivateTuning(
             **trials.outcome(best),
             guarantee=release.bound_to(self._covering(best.guarantee), [release.serialised(best.model)]),
-            trial_epsilon=self._each,
+            trial_epsilon=self._selection.trial_epsilon,
             score_noise=self._score_noise,
             diverged=best.diverged,
             description={**trials.task.description, **(state.finishing or {})},
@@ -273,7 +264,7 @@ class PrivateSearch:
             if best is not None and self._finish is not None:
                 reserve = self._single.reserve(FINISHING)
                 queries = Queries(self._trials.population, reserve, self._single.size, self._seed)
-                answer = finishing(self._finish, queries, best.model)
+                answer = ask_about(best.model, self._finish, queries)
         except Exception:
             state.finishing = {}
             self._save()
@@ -289,7 +280,7 @@ class PrivateSearch:
         best = self._state.standings.best
         winner = None if best is None else [checkpoint.digest(best.model.state_dict()), best.choice, best.score]
         token = hashlib.sha256(json.dumps([winner, self._state.finishing]).encode()).hexdigest()
-        if not Spending(self._charged, 1, self._ledger, Ranks()).claim_result(token):
+        if not StepBudget(self._charged, 1, self._ledger).claim_result(token):
             raise BudgetExceeded(
                 "A copy of this search has concluded already, and its charge covers one result. Use that copy's "
                 "release, or start a new search with --overwrite."
@@ -328,10 +319,6 @@ class PrivateSearch:
             return console.status(text)
         print(text, file=sys.stderr)
         return nullcontext()
-
-
-def _uniform(stream: Keystream) -> float:
-    return (stream.read(1, np.uint64).item() >> 11) / 2**53
 
 
 def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:

@@ -157,7 +157,9 @@ class Trials:
         with ExitStack() as undo, quietly(Warning):
             seed_secretly(self._stream, [*torch_generators(self._device), *PYTHON_GENERATORS], undo)
             try:
-                model, _, training, _ = self.prepare(choice, plan, seed)
+                prepared = self.prepare(choice, plan, seed)
+                model = prepared.model
+                training = prepared.training
                 guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
                 with suppress(DivergedError):
                     self._fit(training)

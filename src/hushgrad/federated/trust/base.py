@@ -35,7 +35,7 @@ from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients import Units
 from hushgrad.gradients.bounds import FlatClip, as_policy
 from hushgrad.mechanism.assumptions import Assumptions, NotCovered, Provenance, Public, Trusted, build_guarantee
-from hushgrad.mechanism.client_mechanisms import update_event
+from hushgrad.mechanism.events import update_event
 from hushgrad.training.optimizing import Optimizing
 
 CLIENT = "client"
@@ -305,7 +305,7 @@ class TrustModel(Terms):
     def _client_event(self, provenance: Provenance) -> Event:
         """What each client releases, where it is protected as a whole and the server is not trusted."""
         query = self._update_query(provenance, summed="the sum of the noised updates")
-        return update_event(self.plans[0], self.policy, self.threshold(), query, noise=self.noise)
+        return update_event(self.plans[0], self.policy, self.quantile_estimator(), query, noise=self.noise)
 
     def _calibrated_for_clients(self) -> Self:
         """These terms for protected clients that each pay for their turns, without amplification by subsampling."""

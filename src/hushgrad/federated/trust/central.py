@@ -22,7 +22,7 @@ from hushgrad.federated.trust.base import MAX_DEFAULT_COHORT_SIZE, TrustModel, r
 from hushgrad.gradients import Units
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
 from hushgrad.mechanism.assumptions import Provenance, Trusted
-from hushgrad.mechanism.gradient_mechanism import training_event
+from hushgrad.mechanism.events import training_event
 from hushgrad.training.optimizing import Optimizing
 
 _COHORTS_PER_PASS = 10

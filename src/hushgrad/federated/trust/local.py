@@ -32,7 +32,7 @@ from hushgrad.federated.trust.base import TrustModel, refuse_with_secure_sum, ro
 from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.client_mechanisms import LocalUpdateMechanism, relative_noise
-from hushgrad.mechanism.threshold import Threshold
+from hushgrad.mechanism.clipping import QuantileEstimator
 from hushgrad.training.optimizing import Optimizing
 
 # Laplace noise passes this many standard deviations with a probability of e^-45, and Gaussian noise never does.
@@ -166,7 +166,7 @@ class LocalClientDP(LocalDP):
         if self.noise == "laplace":
             relative = math.sqrt(2)
         else:
-            relative = relative_noise(self.policy, self.threshold(), setup.parameters)
+            relative = relative_noise(self.policy, self.quantile_estimator(), setup.parameters)
         return torch.tensor([self.noise_multiplier * self._noise_scale * relative], dtype=torch.float64)
 
     def _weighted_ranges(self, noise_stds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -176,7 +176,7 @@ class LocalClientDP(LocalDP):
         mechanism = LocalUpdateMechanism(
             self._client_event(setup.provenance),
             self.policy,
-            self.threshold(),
+            self.quantile_estimator(),
             clients=self.size,
             insecure_seed=setup.insecure_seed,
         )
@@ -280,7 +280,7 @@ class LocalRecordDP(LocalDP):
         gains = {count: _sgd_noise_gain(optimizer.param_groups, count) for count in set(steps)}
         stds = []
         for plan, count in zip(self.plans, steps, strict=True):
-            threshold = None if adaptive is None else Threshold(adaptive, plan)
+            threshold = None if adaptive is None else QuantileEstimator(adaptive, plan)
             relative = relative_noise(self.policy, threshold, setup.parameters)
             stds.append(plan.noise_multiplier * self._noise_scale * relative / plan.batch_size * gains[count])
         return torch.tensor(stds, dtype=torch.float64)

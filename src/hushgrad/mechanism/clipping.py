@@ -1,13 +1,28 @@
-"""Clipping policies. Each states its sensitivity, and says in words what the guarantee should."""
+"""Clipping policies, and the quantile estimator behind adaptive clipping.
+
+Each policy states its sensitivity, and says in words what the guarantee should. Checkpoints store a policy's class
+name and fields, and ledgers its words.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor
 
 from hushgrad import checks
-from hushgrad.accounting import limits
+from hushgrad.accounting import Plan, limits
 from hushgrad.errors import SettingError
-from hushgrad.gradients.bounds import Bound, ClipPolicy, checked_limit, hypotenuse
+from hushgrad.gradients import GradientSum
+from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, Bound, ClipPolicy, checked_limit, hypotenuse
+from hushgrad.mechanism.noise import AuxiliaryQuery
+
+# The noise on adaptive clipping's count is a twentieth of the batch, as far as its fraction of the budget allows.
+_BATCHES_PER_STD = 20
+_MIN_COUNT_FRACTION = 1e-6
+_MAX_COUNT_FRACTION = 0.1
+_SEARCH_FACTOR = 4.0
 
 
 @dataclass(frozen=True)
@@ -15,7 +30,7 @@ class PerLayerClip(ClipPolicy):
     """Clips each layer's gradient on its own. The sensitivity is the root of the summed squared bounds.
 
     Attributes:
-        bounds: the sensitivity, to be split equally among the modules that own trained parameters; or a
+        bounds: The sensitivity, to be split equally among the modules that own trained parameters; or a
             bound for each of some modules or parameters, by name. A parameter belongs to the longest
             name that holds it, and "" holds them all.
         noise: "uniform" gives every weight the same noise. "proportional" gives a layer noise in
@@ -76,7 +91,11 @@ class PerLayerClip(ClipPolicy):
 class AutomaticClip(ClipPolicy):
     """Scales every gradient g, short ones too, to `norm * g / (|g| + stability)` (Bu, Wang, Zha and Karypis, 2023).
 
-    `norm` then acts only as a factor of the learning rate, so there is no threshold to tune.
+    `norm` then acts only as a factor of the learning rate, so there is no clipping norm to tune.
+
+    Attributes:
+        norm: The norm that a long gradient is scaled to, which is the sensitivity.
+        stability: What keeps a gradient near zero from being scaled up all the way.
     """
 
     norm: float = 1.0
@@ -101,16 +120,16 @@ class AutomaticClip(ClipPolicy):
 
 @dataclass(frozen=True)
 class AdaptiveClip(ClipPolicy):
-    """Moves the threshold towards a quantile of the norms (Andrew, Thakkar, McMahan and Ramaswamy, 2021).
+    """Moves the clipping norm towards a quantile of the norms (Andrew, Thakkar, McMahan and Ramaswamy, 2021).
 
-    Each step also releases a noised count of the norms within the threshold, charged jointly with the
-    gradient. Outside a training run, and for `sensitivity`, the threshold is `initial`.
+    Each step also releases a noised count of the norms within the clipping norm, charged jointly with the gradient.
 
     Attributes:
-        quantile: the share of the units that should go unclipped.
-        rate: how fast the threshold moves: by a factor of exp(rate) for a share that is off by 1.
-        normalise: divide the optimizer's gradient by the threshold too. Otherwise the step size follows the
-            threshold, which moves by orders of magnitude in a run, and no one learning rate suits it.
+        initial: The first clipping norm. Outside a training run, and for `sensitivity`, it is the only one.
+        quantile: The fraction of the units that should go unclipped.
+        rate: How fast the clipping norm moves: by a factor of exp(rate) for a fraction that is off by 1.
+        normalise: Divide the optimizer's gradient by the clipping norm too. Otherwise the step size follows that
+            norm, which moves by orders of magnitude in a run, and no one learning rate suits it.
     """
 
     initial: float = 1.0
@@ -141,6 +160,80 @@ class AdaptiveClip(ClipPolicy):
             "noised counts alone, and each step's noise is scaled to the threshold that did its clipping",
             *(["the noised gradient is then divided by that threshold"] if self.normalise else []),
         )
+
+
+class QuantileEstimator:
+    """The clipping norm of an `AdaptiveClip`, which follows a quantile of the gradient norms from noised counts.
+
+    A first guess may be off by orders of magnitude, which the usual rule takes dozens of steps to mend. So while
+    the counts are far on one side of the quantile, from the start, it moves by whole factors instead.
+
+    Attributes:
+        value: The clipping norm for the coming step.
+        fraction: The part of each step's budget that the count takes.
+    """
+
+    def __init__(self, policy: AdaptiveClip, plan: Plan) -> None:
+        self.value = policy.initial
+        wanted = (plan.noise_multiplier * _BATCHES_PER_STD / 2 / plan.batch_size) ** 2
+        self.fraction = min(_MAX_COUNT_FRACTION, max(_MIN_COUNT_FRACTION, wanted))
+        self._policy = policy
+        self._batch_size = plan.batch_size
+        # The way that the search last moved: 0 before it starts, None once it is over.
+        self._heading: int | None = 0
+
+    def query(self, norms: Tensor) -> AuxiliaryQuery:
+        """Return the count to noise. Each unit counts a half, for or against, or nothing if it ties or is NaN."""
+        votes = (self.value - norms).sign_().nansum(0, keepdim=True)
+        return AuxiliaryQuery(votes.mul_(0.5), bound=0.5, fraction=self.fraction)
+
+    def update(self, count: float) -> float:
+        """Move on from a noised `count`. Returns the factor for the gradient that was released with it."""
+        clipped_at = self.value
+        quantile = self._policy.quantile
+        within = 0.5 + count / self._batch_size
+        heading = 0
+        if within > (1 + quantile) / 2:
+            heading = -1
+        elif within < quantile / 2:
+            heading = 1
+        if self._heading is None or not heading:
+            factor = math.exp(-self._policy.rate * min(1, max(-1, within - quantile)))
+            self._heading = None
+        elif heading == -self._heading:
+            factor = math.sqrt(_SEARCH_FACTOR) ** heading
+            self._heading = None
+        else:
+            factor = _SEARCH_FACTOR**heading
+            self._heading = heading
+        self.value = min(LARGEST_LIMIT, max(SMALLEST_LIMIT, self.value * factor))
+        if self._policy.normalise:
+            return 1 / clipped_at
+        # One step with noise scaled to a clipping norm that is far too high would ruin the weights.
+        return 0.0 if self._heading == -1 else 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the estimate, which follows from noised counts alone."""
+        return {"value": self.value, "heading": self._heading}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        self.value = state["value"]
+        self._heading = state["heading"]
+
+
+def check_clipped(total: GradientSum, sensitivity: float) -> None:
+    """Refuse to noise a sum whose clipping norm is above the `sensitivity` that the noise is scaled to."""
+    if math.hypot(*total.bound.limits.values()) > sensitivity * (1 + 1e-12):
+        raise RuntimeError("The sum was clipped to a larger bound than its noise is scaled to.")
+
+
+def noised_parts(total: GradientSum, policy: ClipPolicy) -> list[tuple[Tensor, float]]:
+    """Return views that cover `total`, each with the sensitivity that `policy` scales its noise to."""
+    by_layer = policy.noise_sensitivities(total.bound)
+    if by_layer is None:
+        return [(total.flat, policy.sensitivity)]
+    return [(part.view(-1), by_layer[total.bound.column(name)]) for name, part in total.gradients.items()]
 
 
 class _Frozen(Mapping[str, float]):

@@ -1,0 +1,227 @@
+"""The private step of DP-SGD (Abadi et al., 2016): draw a batch, clip each unit's gradient, and noise the sum."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushgrad.accounting import ClippedSum, Plan
+from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
+from hushgrad.gradients.bounds import Bound, ClipPolicy, FlatClip
+from hushgrad.gradients.clipping import Observations
+from hushgrad.gradients.engine import Parameters
+from hushgrad.gradients.units import Batch
+from hushgrad.mechanism.budget import StepCounter
+from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator, check_clipped, noised_parts
+from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery
+from hushgrad.mechanism.events import training_event
+from hushgrad.mechanism.noise import add_jointly, noise_of
+from hushgrad.mechanism.noise_share import NoiseShare
+from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
+from hushgrad.mechanism.sampling import BatchSampler, sampler_for
+from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly, torch_generators
+
+Reseed = Callable[[list[Any]], None]
+"""Seeds generators of any library from a keystream, until the enclosing `keyed_randomness` block ends."""
+
+
+@contextmanager
+def keyed_randomness(stream: Keystream, device: torch.device) -> Iterator[Reseed]:
+    """Seed torch's generators for `device` from `stream`, and restore them afterwards.
+
+    Yields:
+        A function that does the same for further generators.
+    """
+    with ExitStack() as undo:
+        reseed = partial(seed_secretly, stream, undo=undo)
+        reseed(torch_generators(device))
+        yield reseed
+
+
+@dataclass(frozen=True)
+class GuardedEngine:
+    """The gradient engine on one population, with every generator that the user's code may draw from seeded in secret.
+
+    One more example shifts the dropout and augmentation of all that follow it. That is harmless only while the draws
+    are unknown, so every clipped sum that is to be released is taken here.
+
+    Attributes:
+        stream: The source of the seeds, and of the draws among a unit's examples.
+        choose: Picks from the model's parameters those to take gradients of.
+        device: Returns the device that the model is on now.
+    """
+
+    engine: ClippedGradient
+    population: Population
+    stream: Keystream
+    choose: Callable[[Parameters], Parameters]
+    device: Callable[[], torch.device]
+
+    def clipped_sum(self, batch: Tensor | Batch, clip: ClipPolicy, direction: Tensor | None = None) -> GradientSum:
+        """Return the sum of a batch's gradients, each clipped by `clip`. It has no noise, and is as secret as the data.
+
+        Args:
+            batch: The indices of the units, or their examples if a loader has read them already.
+            clip: How to clip each unit's gradient.
+            direction: A vector to project each unit's unclipped gradient on.
+        """
+        self.engine.clip = clip
+        with keyed_randomness(self.stream, self.device()) as reseed:
+            reseed(self.population.records.generators())
+            if isinstance(batch, Tensor):
+                batch = self.population.batch(batch, self.stream)
+            return self.engine.of_batch(batch, self.choose, reseed, direction)
+
+
+class NoisedGradient(NamedTuple):
+    """A step's noised mean gradient. Unlike the `GradientSum` whose buffer it takes over, the guarantee covers it all.
+
+    Attributes:
+        parameters: The trained parameters, by name.
+        gradients: The gradient of each.
+        clipping_norm: The sensitivity of the sum.
+        bound: How that was divided among the layers.
+    """
+
+    parameters: Parameters
+    gradients: dict[str, Tensor]
+    clipping_norm: float
+    bound: Bound
+
+
+class GradientMechanism:
+    """The subsampled Gaussian mechanism on gradients. Its sampler, noise and cap on steps all come from its event.
+
+    Args:
+        policy: How to clip each unit's gradient.
+        plan: The public constants of the run.
+        query: The event's words for the sum.
+        population: The true number of units.
+        diagnostics: What else to learn from each batch.
+        insecure_seed: Makes the batches and the noise repeatable.
+
+    Attributes:
+        event: All that the mechanism will release.
+        steps: The count of its steps that are spent.
+    """
+
+    def __init__(
+        self,
+        policy: ClipPolicy,
+        plan: Plan,
+        *,
+        query: ClippedSum,
+        population: int,
+        diagnostics: Diagnostics | None = None,
+        insecure_seed: int | None = None,
+    ) -> None:
+        self.event = training_event(policy, plan, query, diagnostics)
+        self.steps = StepCounter(self.event.steps)
+        self.diagnostics = None if diagnostics is None else DiagnosticsQuery(diagnostics, plan)
+        self._policy = policy
+        self._population = population
+        self._batch_size = plan.batch_size
+        self._estimator = QuantileEstimator(policy, plan) if isinstance(policy, AdaptiveClip) else None
+        self._sampler = self._new_sampler(insecure_seed)
+        self._noise = noise_of(self.event, Keystream(insecure_seed, "noise"))
+
+    @property
+    def clip(self) -> ClipPolicy:
+        """How the coming step is clipped."""
+        return self._policy if self._estimator is None else FlatClip(self._estimator.value)
+
+    def step(
+        self, engine: GuardedEngine, *, loaded: Batch | None = None, group: ProcessGroup = SINGLE_PROCESS
+    ) -> tuple[NoisedGradient, Observations]:
+        """Take one private step.
+
+        Args:
+            engine: Takes the clipped sum.
+            loaded: This process's part of a batch from `draw`, if a loader reads them. By default one is drawn now.
+            group: The processes that hold the parts of the batch.
+
+        Returns:
+            The gradient for the optimizer, and the batch's exact norms and losses, which are internal.
+
+        Raises:
+            BudgetExceeded: All the event's steps are spent.
+        """
+        batch = self.draw() if loaded is None else loaded
+        direction = None if self.diagnostics is None else self.diagnostics.direction
+        total = engine.clipped_sum(batch, self.clip, direction)
+        return self.add_noise(total, group), total.observations
+
+    def step_with_noise_share(self, engine: GuardedEngine, share: NoiseShare, round_index: int) -> np.ndarray:
+        """Take one step that adds only a `share` of the noise. Returns integers, for secure aggregation only."""
+        self.steps.charge()
+        total = engine.clipped_sum(self.draw(), self.clip)
+        return share.encode(total, share.rotation(round_index))
+
+    def draw(self) -> Tensor:
+        """Return the indices of a fresh batch, which may be empty. A batch serves one release at most."""
+        return self._sampler.draw()
+
+    def draw_alike(self, key: int) -> None:
+        """Draw from now on as every process does that is given the same secret `key`."""
+        self._sampler = self._new_sampler(key)
+
+    def add_noise(self, total: GradientSum, group: ProcessGroup = SINGLE_PROCESS) -> NoisedGradient:
+        """Charge one step, and turn `total`, which was clipped by `clip`, into the noised mean. This is in place."""
+        index = self.steps.spent
+        policy = self.clip
+        clipping_norm = policy.sensitivity
+        check_clipped(total, clipping_norm)
+        counts = [] if self._estimator is None else [self._estimator.query(total.unordered_norms())]
+        probes = [] if self.diagnostics is None else self.diagnostics.queries(index, total, clipping_norm)
+        auxiliary = [*counts, *probes]
+        if group.size > 1:
+            # The processes must agree on a type, so it follows from the plan and not from their sums.
+            total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
+        sums = [total.flat, *(query.values for query in auxiliary)]
+
+        group.reduce(sums)
+        if group.leads:
+            self.steps.charge()
+            widened = group.size == 1 and total.flat.dtype != total.dtype
+            add_jointly(self._noise, noised_parts(total, policy), auxiliary, divisor=1 if widened else self._batch_size)
+            if widened:
+                # Whether the sum needed float64 depends on the data, and would show in how the division rounds.
+                total.assign(total.flat.to(total.dtype))
+                total.flat.mul_(1 / self._batch_size)
+        group.broadcast(sums)
+        self.steps.forfeit(index + 1)
+
+        if self.diagnostics is not None:
+            self.diagnostics.record(index, clipping_norm, probes, total.flat)
+        if self._estimator is not None:
+            total.flat.mul_(self._estimator.update(counts[0].values.item()))
+        return NoisedGradient(total.parameters, total.gradients, clipping_norm, total.bound)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what was learned from noised values. It holds no key and no exact figure."""
+        return {name: part.state_dict() for name, part in self._learners().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        for name, part in self._learners().items():
+            part.load_state_dict(state[name])
+
+    def _learners(self) -> dict[str, QuantileEstimator | DiagnosticsQuery]:
+        """Return the parts that have state, under their keys in a checkpoint."""
+        learners: dict[str, QuantileEstimator | DiagnosticsQuery] = {}
+        if self._estimator is not None:
+            learners["threshold"] = self._estimator
+        if self.diagnostics is not None:
+            learners["prober"] = self.diagnostics
+        return learners
+
+    def _new_sampler(self, seed: int | None) -> BatchSampler:
+        sampling = self.event.sampling
+        return sampler_for(sampling)(sampling, self._population, self._batch_size, Keystream(seed, "sampling"))

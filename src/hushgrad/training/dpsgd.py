@@ -1,0 +1,243 @@
+"""DP-SGD as an algorithm of the training loop: the private step, then the optimizer, the average and validation."""
+
+import secrets
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.accounting import Event, Guarantee, Plan, Reserve
+from hushgrad.errors import UtilityWarning
+from hushgrad.gradients import ClippedGradient
+from hushgrad.gradients.units import Batch
+from hushgrad.mechanism import AutomaticClip, GradientMechanism
+from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
+from hushgrad.mechanism.dpsgd import GuardedEngine
+from hushgrad.mechanism.events import gradient_query
+from hushgrad.mechanism.prospects import assess_run
+from hushgrad.mechanism.utility import Assessment
+from hushgrad.randomness import Keystream
+from hushgrad.report import Page
+from hushgrad.training import checkpoint, divergence, loading, terms
+from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
+from hushgrad.training.averaging import MovingAverage, holding
+from hushgrad.training.findings import Findings
+from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.plan import RunPlan, TrainingOptions
+from hushgrad.training.step import History, Step
+from hushgrad.training.summary import release_page
+from hushgrad.training.validation import Validator
+
+_DRY_RUN_UNITS = 4
+# Ranks apply the same gradient, but unlike processors may round it differently.
+_STEPS_PER_COPY = 100
+
+
+class DPSGD:
+    """The `Algorithm` of `PrivateTraining`.
+
+    Attributes:
+        plan: The plan in force. After resuming, it has the checkpoint's noise.
+        mechanism: Takes the private part of each step.
+        validator: What scores the validation data, if there is any. Only rank zero has one.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        engine: ClippedGradient,
+        optimizing: Optimizing,
+        resolved: RunPlan,
+        options: TrainingOptions,
+    ) -> None:
+        self.model = model
+        self.optimizing = optimizing
+        self.average = None if options.moving_average is None else MovingAverage(options.moving_average)
+        self.stopping = False
+        self._engine = engine
+        self._options = options
+        self._population = resolved.population
+        self._ranks = resolved.ranks
+        self._shard = resolved.shard
+        self._history = History()
+        self._follow(resolved.plan, 0)
+
+    @property
+    def total_steps(self) -> int:
+        return self.plan.steps
+
+    @property
+    def steps_taken(self) -> int:
+        return self.mechanism.steps.spent
+
+    def stepper(self) -> Callable[[], Step]:
+        def draw() -> Tensor:
+            return self._shard.of(self.mechanism.draw())
+
+        return partial(self._step, loading.batches(self._population, draw, self._options.workers, self._guarded.stream))
+
+    def _step(self, batches: Iterator[Batch]) -> Step:
+        index = self.steps_taken
+        self.optimizing.clear()
+        noised, observations = self.mechanism.step(self._guarded, loaded=next(batches), group=self._ranks)
+        learning_rate = self.optimizing.step(noised.parameters, noised.gradients)
+        if index % _STEPS_PER_COPY == _STEPS_PER_COPY - 1:
+            self._ranks.copy_from_leader(noised.parameters.values())
+        if self.average is not None:
+            self.average.update(noised.parameters)
+        score = None
+        # Noise could make the score of weights that are not finite the best.
+        if index + 1 in self._checks_due and divergence.first_non_finite(noised.parameters) is None:
+            score, self.stopping = self._ranks.lead(self._validate)
+        epoch = index * self.plan.batch_size // self.plan.size
+        step = Step(index, epoch, self.plan, noised.clipping_norm, noised.bound, learning_rate, observations, score)
+        self._history.append(step)
+        return step
+
+    def _validate(self) -> tuple[float, bool]:
+        assert self.validator is not None
+        with self.averaged():
+            return self.validator.check(self.steps_taken), self.validator.should_stop
+
+    def _follow(self, plan: Plan, start: int) -> None:
+        """Set up the mechanisms of `plan`, with fresh keys, for the steps from `start` on."""
+        options = self._options
+        population = self._population
+        ranks = self._ranks
+        seed = seed_from(options.insecure_seed, start)
+        self.plan = plan
+        self.mechanism = GradientMechanism(
+            options.clip,
+            plan,
+            query=gradient_query(
+                plan, options.clip.sensitivity, options.provenance, population.units, population.views
+            ),
+            population=self._shard.size,
+            diagnostics=options.diagnostics,
+            insecure_seed=seed,
+        )
+        self.mechanism.steps.forfeit(start)
+        if ranks.size > 1 and seed is None:
+            self.mechanism.draw_alike(ranks.lead(partial(secrets.randbits, 256)))
+        stream = Keystream(seed, "model" + "+" * ranks.rank)
+        self._guarded = GuardedEngine(self._engine, population, stream, self.optimizing.held, self.optimizing.device)
+        self.validator: Validator | None = None
+
+        def checks_due() -> list[int]:
+            if options.validation is None:
+                return []
+            self.validator = Validator(options.validation, self.model, population, plan, insecure_seed=seed)
+            return sorted(self.validator.schedule)
+
+        self._checks_due = set(ranks.lead(checks_due))
+
+    def dry_run(self) -> None:
+        """Run a few units and discard their sum, so that what must be refused is refused before any step."""
+        first = torch.arange(min(len(self._population), _DRY_RUN_UNITS))
+        norms = self._guarded.clipped_sum(self._population.batch(first, Keystream(0)), self.mechanism.clip).norms
+        self._engine.check_loss(self._population, self.optimizing.held)
+        if len(norms) == _DRY_RUN_UNITS and not norms.any():
+            warnings.warn(
+                "The first examples all have zero gradient, so the model may learn only noise. Each example is "
+                "scored alone: a loss that compares the examples of a batch, as a contrastive one does, cannot work.",
+                UtilityWarning,
+                stacklevel=4,
+            )
+
+    def events(self) -> list[Event]:
+        events = [self.mechanism.event]
+        if self.validator is not None and self.validator.event is not None:
+            events.append(self.validator.event)
+        return [*events, *(reserve.event for reserve in self.plan.reserves)]
+
+    def guarantee(self, unit: str, seed: str | None) -> Guarantee:
+        """Return the guarantee of the whole plan, with `seed` as in `build_guarantee`. Rank zero's is complete."""
+        provenance = self._options.provenance
+        if self.validator is not None:
+            provenance = replace(provenance, public=(*provenance.public, *self.validator.public))
+        assumptions = central_assumptions(unit, self._ranks.size)
+        return build_guarantee(self.events(), self.plan, provenance, assumptions, unit=unit, seed=seed)
+
+    def feasibility(self) -> Assessment:
+        trained = self._engine.trained(self.optimizing.held)
+        decays = self.optimizing.scheduler is not None
+        return assess_run(self.plan, self._options.clip, trained, self.optimizing.optimizer, decays=decays)
+
+    def diagnostics(self) -> Findings | None:
+        """Return what the private diagnostics show so far, if there are any."""
+        query = self.mechanism.diagnostics
+        if query is None or not query.probes:
+            return None
+        return Findings.of(query, scales_up=isinstance(self._options.clip, AutomaticClip))
+
+    def validation_history(self) -> list[dict[str, Any]]:
+        """Return the validation checks so far."""
+        return [] if self.validator is None else self.validator.history
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context in which the model holds the moving average of its weights."""
+        return holding(self.model, self._average_weights())
+
+    def result_weights(self) -> dict[str, Any]:
+        best = None if self.validator is None else self.validator.best_weights
+        return best or self._average_weights()
+
+    def _average_weights(self) -> dict[str, Tensor]:
+        return {} if self.average is None else self.average.weights
+
+    def start(self, guarantee: Guarantee) -> None:
+        """The dry run has made every check."""
+
+    def forfeit(self, index: int) -> None:
+        self.optimizing.skip(index - self.steps_taken)
+        self.mechanism.steps.forfeit(index)
+
+    def noise(self) -> dict[str, Any]:
+        noise: dict[str, Any] = terms.multipliers(self.plan)
+        if self.plan.reserves:
+            noise["reserves"] = [vars(reserve) for reserve in self.plan.reserves]
+        return noise
+
+    def parts(self) -> Mapping[str, Stateful | None]:
+        return {
+            "optimizing": self.optimizing,
+            "mechanism": self.mechanism,
+            "average": self.average,
+            "validation": self.validator,
+        }
+
+    def future_bytes(self) -> int:
+        will_keep_best = self.validator is not None and self.validator.best_weights is None
+        return checkpoint.tensor_bytes(self.model.state_dict()) if will_keep_best else 0
+
+    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+        return {}
+
+    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+        """The same settings are all that it takes."""
+
+    def restart(self, noise: dict[str, Any], start: int) -> None:
+        reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
+        self._follow(replace(self.plan, **{**noise, "reserves": reserves}), start)
+
+    def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:
+        findings = self.diagnostics()
+        public = {} if findings is None else {"diagnostics.json": findings.to_dict()}
+        training = {
+            "steps_taken": self.steps_taken,
+            "steps_trained": steps_trained,
+            "fallback": self._engine.fallback,
+            "epochs": self._history.epochs(),
+        }
+        return RunDocuments(public, {"training.json": training})
+
+    def page(self, guarantee: Guarantee, steps_trained: int) -> Page:
+        return release_page(
+            guarantee, self.plan, steps_trained, findings=self.diagnostics(), validation=self.validation_history()
+        )
