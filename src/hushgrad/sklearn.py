@@ -37,13 +37,14 @@ from hushgrad.tasks.tables.schema import Schema, read_schema
 
 __all__ = ["PrivateClassifier", "PrivateRegressor"]
 
-_TARGET, _UNIT = "(target)", "(unit)"
+_TARGET = "(target)"
+_UNIT = "(unit)"
 _ESCAPE = "x-"
 _BATCH_ROWS = 4096
 
 
 class _Estimator(BaseEstimator):
-    """A fitted one holds only what its guarantee covers, and its own parameters."""
+    """What both estimators share. A fitted one holds only what its guarantee covers, and its own parameters."""
 
     guarantee_: Guarantee
 
@@ -59,12 +60,19 @@ class _Estimator(BaseEstimator):
         ledger: Any = None,
         insecure_seed: int | None = None,
     ) -> None:
-        self.epsilon, self.delta, self.schema, self.model, self.epochs = epsilon, delta, schema, model, epochs
-        self.dataset_size, self.ledger, self.insecure_seed = dataset_size, ledger, insecure_seed
+        self.epsilon = epsilon
+        self.delta = delta
+        self.schema = schema
+        self.model = model
+        self.epochs = epochs
+        self.dataset_size = dataset_size
+        self.ledger = ledger
+        self.insecure_seed = insecure_seed
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.string = True
         tags.non_deterministic = self.insecure_seed is None
         return tags
 
@@ -78,7 +86,8 @@ class _Estimator(BaseEstimator):
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         if self.__sklearn_is_fitted__():
             del self.guarantee_
-        frame, y = self._frame(X, reset=True), column_or_1d(y, warn=True)
+        frame = self._frame(X, reset=True)
+        y = column_or_1d(y, warn=True)
         check_consistent_length(frame, y)
         assert_all_finite(y, input_name="y")
         if len(y) == 1:
@@ -89,30 +98,40 @@ class _Estimator(BaseEstimator):
         target = _TARGET if schema.target is None else schema.target.name
         if target in frame.columns:
             raise DataError(f"X has the target, {target!r}, among its columns. Leave it out.")
-        frame, unit = frame.with_columns(labels.alias(target)), EACH_ROW if units is None else units
+        frame = frame.with_columns(labels.alias(target))
+        unit = EACH_ROW if units is None else units
         if not isinstance(unit, str):
             check_consistent_length(frame, units)
-            frame, unit = frame.with_columns(_series(column_or_1d(units)).alias(_UNIT)), _UNIT
+            frame = frame.with_columns(_series(column_or_1d(units)).alias(_UNIT))
+            unit = _UNIT
         model = self.model or schema.model
         opened = open_table(frame, target=target, unit=unit, schema=schema.to_dict(), task=task, model=model, holdout=0)
         if unit == _UNIT:
             opened = replace(opened, units=replace(opened.units, name=None))
-        names = ("epsilon", "delta", "epochs", "dataset_size", "ledger", "insecure_seed")
-        prepared = prepare(opened, Settings(**{name: getattr(self, name) for name in names}))
-        prepared.training.fit(progress=False)
-        self.description_ = dict(finished_task(prepared.task, prepared.training).description)
-        self.model_ = prepared.model.double().eval()
-        self.guarantee_ = prepared.training.guarantee
+        settings = Settings(
+            epsilon=self.epsilon,
+            delta=self.delta,
+            epochs=self.epochs,
+            dataset_size=self.dataset_size,
+            ledger=self.ledger,
+            insecure_seed=self.insecure_seed,
+        )
+        run = prepare(opened, settings)
+        run.training.fit(progress=False)
+        self.description_ = dict(finished_task(run.task, run.training).description)
+        self.model_ = run.model.double().eval()
+        self.guarantee_ = run.training.guarantee
         warn_if_unreliable(self.description_)
 
     def _frame(self, X: Any, *, reset: bool) -> pl.DataFrame:
-        """With the columns named as they were in `fit`, or x0, x1 and so on."""
+        """Return `X` as a frame, with the columns named as they were in `fit`, or x0, x1 and so on."""
         if isinstance(X, pl.LazyFrame):
             X = X.collect()
         if hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
             table = read_table(X)
-            if not (blocks := [block for _, block in table.blocks(table.columns)]):
+            blocks = [block for _, block in table.blocks(table.columns)]
+            if not blocks:
                 raise DataError("X has no rows.")
             columns = pl.concat(blocks).get_columns()
         else:
@@ -120,7 +139,7 @@ class _Estimator(BaseEstimator):
             X = np.array(X, object) if isinstance(X, list | tuple) else X
             values = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
             columns = [_series(column) for column in values.T]
-        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)])
+        names = getattr(self, "feature_names_in_", [f"x{index}" for index in range(self.n_features_in_)])
         return pl.DataFrame([column.alias(name) for column, name in zip(columns, names, strict=True)])
 
     def _predictions(self, X: Any) -> Iterator[Predictions]:
@@ -140,19 +159,42 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
     """A classifier whose preprocessing, labels, weights and calibration are all within `epsilon`.
 
     Args:
-        schema: what is public about the columns and the classes: a dict or a JSON file.
+        epsilon: The budget of one `fit`. It has no default.
+        delta: By default min(1e-5, 1 / (10 N)) for N units.
+        schema: What is public about the columns and the target: a dict or a JSON file. An array's columns are `x0`,
+            `x1` and so on. To declare only the labels: `{"target": "y", "classes": ["Well", "Ill"]}`.
         model: "linear" or "mlp". By default the size and the noise decide.
-        delta, epochs, dataset_size, ledger, insecure_seed: as for `hg.PrivateTraining`.
+        epochs: Passes over the data. By default the model's own.
+        dataset_size: A public figure to use for N, which keeps the true size private.
+        ledger: An `hg.Ledger` or its path, which every `fit` is charged to.
+        insecure_seed: Makes fits repeatable, and their guarantee void. There is no `random_state`, which tools would
+            set unasked.
 
     Attributes:
-        guarantee_: the `hg.Guarantee` of the last fit.
-        classes_: the declared labels, or those that enough units share to pass the noise.
-        threshold_: of two classes, `positive_class_` is predicted above this probability. None for more.
-        description_: what a release's `model.json` would say.
+        guarantee_: The `hg.Guarantee` of the last fit. The estimator holds nothing of the data that it does not cover.
+        classes_: The declared labels, or those that enough units share to pass the noise, as `y` spells them. A rare
+            label may be absent.
+        positive_class_: Of two classes, the one that is predicted above `threshold_`. None for more.
+        threshold_: Of two classes, the decision threshold, which for a rare outcome is below one half. None for more.
+        description_: The encoding and the calibration, as a release's `model.json` would give them.
+        model_: The PyTorch module.
     """
 
     def fit(self, X: Any, y: Any, units: Any = None) -> Self:
-        """`units` says whose each row is, by an id for each or a column's name. By default each row is a person."""
+        """Train on `X` and `y`, which spends `epsilon`.
+
+        Args:
+            X: The inputs: a polars or pandas frame, an array or a list of rows.
+            y: Each row's label.
+            units: Whose each row is: an id for each, or a column's name. By default each row is a person.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            DataError: If the data cannot be used.
+            BudgetExceeded: If the ledger has no room for this fit.
+        """
         if isinstance(y, list | tuple) and len({np.dtype(type(label)).kind for label in np.array(y, object).flat}) > 1:
             # One label would otherwise decide the type of `classes_`.
             raise DataError("y mixes texts, whole numbers, floats or booleans. Give every label one type.")
@@ -172,7 +214,7 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
 
     @staticmethod
     def _typed(description: Mapping[str, Any], dtype: np.dtype, *, texts: bool, escaped: bool) -> np.ndarray:
-        """The labels as `y` holds them. They come from the noised answers: `y` gives only its type."""
+        """Return the labels as `y` holds them. They come from the noised answers: `y` gives only its type."""
         target = read_schema(description).target
         assert isinstance(target, Target)
         listed = target.classes[: len(target.classes) - target.rest]
@@ -193,25 +235,57 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
         return np.array([*labels.tolist(), target.classes[-1]], object)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated, in the order of `classes_`."""
+        """Return calibrated probabilities of shape (rows, classes), in the order of `classes_`."""
         return np.concatenate([batch.probabilities for batch in self._predictions(X)])[:, self._order]
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class, or for a rare outcome the decision at `threshold_`."""
+        """Return each row's likeliest class, or for a rare outcome the decision at `threshold_`."""
         decisions = np.concatenate([batch.decisions for batch in self._predictions(X)])
         return self.classes_[np.argsort(self._order)[decisions]]
 
 
 class PrivateRegressor(RegressorMixin, _Estimator):
-    """The same for a number, with the parameters of `PrivateClassifier`, and its `guarantee_` and `description_`."""
+    """A regressor whose preprocessing, weights and calibration are all within `epsilon`.
+
+    Args:
+        epsilon: The budget of one `fit`. It has no default.
+        delta: By default min(1e-5, 1 / (10 N)) for N units.
+        schema: What is public about the columns and the target: a dict or a JSON file. An array's columns are `x0`,
+            `x1` and so on.
+        model: "linear" or "mlp". By default the size and the noise decide.
+        epochs: Passes over the data. By default the model's own.
+        dataset_size: A public figure to use for N, which keeps the true size private.
+        ledger: An `hg.Ledger` or its path, which every `fit` is charged to.
+        insecure_seed: Makes fits repeatable, and their guarantee void. There is no `random_state`, which tools would
+            set unasked.
+
+    Attributes:
+        guarantee_: The `hg.Guarantee` of the last fit. The estimator holds nothing of the data that it does not cover.
+        description_: The encoding and the calibration, as a release's `model.json` would give them.
+        model_: The PyTorch module.
+    """
 
     def fit(self, X: Any, y: Any, units: Any = None) -> Self:
-        """`units` says whose each row is, by an id for each or a column's name. By default each row is a person."""
+        """Train on `X` and `y`, which spends `epsilon`.
+
+        Args:
+            X: The inputs: a polars or pandas frame, an array or a list of rows.
+            y: Each row's number.
+            units: Whose each row is: an id for each, or a column's name. By default each row is a person.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            DataError: If the data cannot be used.
+            BudgetExceeded: If the ledger has no room for this fit.
+        """
         frame, y, schema = self._begin(X, y)
         self._train(frame, pl.Series(y.astype(float)), units, schema, "regression")
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return each row's predicted number."""
         return np.concatenate([batch.values for batch in self._predictions(X)])
 
 

@@ -22,7 +22,7 @@ from hushgrad.tasks.task import Task
 
 
 def public_task(manifest: Manifest) -> Task:
-    """The model, loss and recipe. Every party takes them from here, so that no site's data can shape them."""
+    """Return the model, loss and recipe. Every party takes them from here, so that no site's data can shape them."""
     spec = manifest["task"]
     if spec["kind"] == "arrays":
         row = np.zeros((1, *spec["shape"]), np.uint8 if spec.get("dtype") == "uint8" else np.float32)
@@ -36,17 +36,19 @@ def public_task(manifest: Manifest) -> Task:
 def own_task(
     manifest: Manifest, public: Task, data: Place | Task, test: Place | None, format: TableFormat | None
 ) -> Task:
-    """`public` with a site's data, test data and units."""
+    """Return `public` with a site's data, test data and units."""
     if isinstance(data, Task) and test is not None:
         raise SettingError("A Task brings its own test data. Leave out test.")
     own = for_federation(data if isinstance(data, Task) else _opened(manifest, data, test, format))
     for name in ("architecture", "encoding", "class_names"):
-        listed, found = (json.dumps(task.description.get(name)) for task in (public, own))
+        listed = json.dumps(public.description.get(name))
+        found = json.dumps(own.description.get(name))
         if listed != found:
             raise DataError(
                 f"This site's data does not fit the manifest. Its {name} is {found:.300}, but must be {listed:.300}."
             )
-    unit, task = manifest["unit"], replace(public, data=own.data, test=own.test, units=None, internal=own.internal)
+    unit = manifest["unit"]
+    task = replace(public, data=own.data, test=own.test, units=None, internal=own.internal)
     if manifest["training"]["protect"] == "client":
         return task
     if isinstance(data, Task) or manifest["task"]["kind"] == "file":
@@ -60,13 +62,16 @@ def own_task(
 
 
 def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: TableFormat | None) -> Task:
-    spec, unit = manifest["task"], manifest["unit"]
+    spec = manifest["task"]
+    unit = manifest["unit"]
     if format not in (None, TableFormat()) and spec["kind"] != "table":
         raise SettingError(f"A format is for tables, but the manifest's task is of kind {spec['kind']!r}.")
     if spec["kind"] == "file":
         file, _, function = spec["file"].rpartition(":")
         with locating_errors(manifest.folder / file):
-            return read_task(manifest.folder / file, function, data=data and str(data), test=test and str(test))
+            data_path = None if data is None else str(data)
+            test_path = None if test is None else str(test)
+            return read_task(manifest.folder / file, function, data=data_path, test=test_path)
     if spec["kind"] == "table":
         from hushgrad.tasks.tables.opening import open_table
 
@@ -83,7 +88,8 @@ def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: 
 def _refuse_other_unit(given: Any, unit: str) -> None:
     """Visits must not be protected under the name of patients. Ids without a name are taken at their word."""
     named = (given.name, given.ids) if isinstance(given, Units) else (given,)
-    if (names := [name for name in named if isinstance(name, str)]) and unit not in names:
+    names = [name for name in named if isinstance(name, str)]
+    if names and unit not in names:
         raise DataError(
             f"This site's task protects each {names[0]!r}, but the manifest protects each {unit!r}. "
             "Name the same unit in both."
@@ -95,4 +101,6 @@ def _units(given: Any, unit: str) -> Units | None:
         if given is not None:
             raise DataError("This site's task has units, but the manifest protects each row. Name the unit in it.")
         return None
-    return Units(unit if given is None else given.ids if isinstance(given, Units) else given, name=unit)
+    if given is None:
+        return Units(unit, name=unit)
+    return Units(given.ids if isinstance(given, Units) else given, name=unit)
