@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.runs import RunSetup
 from hushgrad.analysis.study.arms import train
 from hushgrad.analysis.study.design import ProbeOptions, plan_probes
+from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.run import prepare
 

@@ -11,7 +11,8 @@ from sklearn.metrics import brier_score_loss, r2_score, roc_auc_score
 
 import hushgrad as hg
 from hushgrad.analysis.experiments.estimates import over_units
-from hushgrad.analysis.experiments.measures import AUC, R2, Scores
+from hushgrad.analysis.experiments.measures import AUC, R2
+from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.tables.columns import Target
@@ -38,9 +39,10 @@ def sample(random, measure, size=1000):
     hidden = random.normal(size=size)
     truth = hidden + random.normal(size=size)
     if measure is R2:
-        return Scores(np.zeros(size), outputs=np.stack([hidden, truth], 1)), r2_score(truth, hidden)
+        return Scores(np.zeros(size), targets=truth, predictions=hidden), r2_score(truth, hidden)
     labels, margins = (truth > 2) * 1, hidden.round(1)
-    return Scores(np.zeros(size), None, labels, np.stack([-margins, margins], 1)), roc_auc_score(labels, margins)
+    scores = Scores(np.zeros(size), labels=labels, log_probabilities=np.stack([-margins, margins], 1))
+    return scores, roc_auc_score(labels, margins)
 
 
 @pytest.mark.parametrize("measure", [AUC, R2])

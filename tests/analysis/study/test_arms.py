@@ -12,11 +12,11 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.parametrizations import spectral_norm
 
 import hushgrad as hg
-from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.probes import QUANTILES, ProbeSchedule
 from hushgrad.analysis.experiments.runs import RunSetup, autograd_microbatch_size
 from hushgrad.analysis.study.arms import train
 from hushgrad.analysis.study.statistics import pool_probes
+from hushgrad.evaluation.exact import Scores
 from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, train_task
 from hushgrad.tasks.run import prepare

@@ -9,11 +9,11 @@ from analysis.studied import at_zero, plane, sgd, skewed
 from torch.nn.utils import parameters_to_vector
 
 import hushgrad as hg
-from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.study.arms import train
 from hushgrad.analysis.study.design import ProbeOptions
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
+from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks.federating import FederatedSettings, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")

@@ -1,4 +1,4 @@
-"""Exact evaluation of a model for each example, and the measures of quality that follow from it.
+"""The measures of quality that the analyses report, from a model's exact scores.
 
 A measure gives a value for each example, whose mean is the measure. AUC and R² are not means over examples. Each
 example's value is then the whole figure plus that example's influence on it, so that the usual intervals hold: for
@@ -7,50 +7,20 @@ AUC they are DeLong's.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hushgrad.errors import ModelError
+from hushgrad.evaluation.exact import Scores, auc, auc_influences, class_predictions, r2, r2_influences, score_examples  # noqa: F401
 from hushgrad.gradients.records import Group, Records
-from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.tasks import Task
-from hushgrad.training.metrics import class_scores, is_correct
 
 MAX_GROUPS = 100
-_BATCH_SIZE = 256
 
 # With fewer examples of a class, or against it, an AUC's interval would be far too narrow.
 _MIN_EXAMPLES = 5
-
-
-class Scores(NamedTuple):
-    """A model's exact results, with a row for each example.
-
-    Attributes:
-        loss: The task's loss.
-        right: 1 where the predicted class is the label, and otherwise 0. Only a classifier has it.
-        labels: The true class. Only a classifier has it.
-        outputs: If the task's measure needs them, log probabilities, or the prediction and the target.
-    """
-
-    loss: np.ndarray
-    right: np.ndarray | None = None
-    labels: np.ndarray | None = None
-    outputs: np.ndarray | None = None
-
-    @property
-    def labelled(self) -> np.ndarray:
-        """A mask of the examples with a usable target. A table's row without one has a negative label, or NaN."""
-        if self.labels is not None:
-            return self.labels >= 0
-        return np.ones(len(self.loss), bool) if self.outputs is None else ~np.isnan(self.outputs[:, 1])
-
-    def of(self, rows: np.ndarray) -> "Scores":
-        """Return the scores of the examples that `rows` selects."""
-        return Scores._make(None if values is None else values[rows] for values in self)
 
 
 class RecordSubset(Records):
@@ -72,64 +42,6 @@ class RecordSubset(Records):
     def groups(self, indices: Tensor) -> Iterable[Group]:
         """Return the examples at `indices`, in groups that can each be stacked into a batch."""
         return self._records.groups(self._rows[indices])
-
-
-def score_examples(task: Task, model: nn.Module, records: Records) -> Scores:
-    """Evaluate `model` on every example of `records`, without noise, and return the scores in the records' order."""
-    device = next(model.parameters()).device
-    positions = []
-    parts = []
-    with torch.no_grad(), evaluation_mode(model):
-        for indices in torch.arange(len(records)).split(_BATCH_SIZE):
-            for group in records.groups(indices):
-                positions.append(indices[group.positions].numpy())
-                parts.append(_score_group(task, model, group, device))
-    if not parts:
-        return Scores(np.zeros(0), np.zeros(0), np.zeros(0, np.int64), np.zeros((0, 2)))
-    joined = [
-        None if any(part is None for part in field) else np.concatenate(field) for field in zip(*parts, strict=True)
-    ]
-    return Scores._make(joined).of(np.concatenate(positions).argsort())
-
-
-def class_predictions(task: Task, model: nn.Module, group: Group) -> tuple[Tensor, Tensor] | None:
-    """Return the class scores and the labels of one group of examples, or None if the task is not a classifier."""
-    with torch.no_grad(), evaluation_mode(model):
-        return class_scores(model, group.batch(next(model.parameters()).device), task.scores)
-
-
-def _losses(task: Task, model: nn.Module, group: Group, device: torch.device) -> np.ndarray:
-    losses = task.loss(model, group.batch(device)).flatten()
-    if len(losses) != len(group):
-        # A loss that reduces its batch is exact, whatever the reduction, on batches of one.
-        losses = torch.cat([task.loss(model, group[[index]].batch(device)).flatten() for index in range(len(group))])
-    if len(losses) != len(group):
-        raise ModelError(f"loss must return one value for each example, but gave {len(losses) // len(group)}.")
-    return losses.cpu().double().numpy()
-
-
-def _score_group(task: Task, model: nn.Module, group: Group, device: torch.device) -> Scores:
-    loss = _losses(task, model, group, device)
-    batch = group.batch(device)
-    if task.measure == "r2":
-        return Scores(loss, outputs=_predictions_and_targets(model, batch).numpy())
-    if found := class_scores(model, batch, task.scores):
-        scores, labels = (each.cpu() for each in found)
-        outputs = scores.double().log_softmax(1).numpy() if task.measure == "auc" else None
-        return Scores(loss, is_correct(scores, labels).double().numpy(), labels.long().numpy(), outputs)
-    if task.measure in ("accuracy", "auc"):
-        raise ModelError(
-            f"The measure {task.measure!r} needs class scores. Give the task `scores`, or another measure."
-        )
-    return Scores(loss)
-
-
-def _predictions_and_targets(model: nn.Module, batch: Any) -> Tensor:
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    pair = [model(batch[0]), batch[1]] if is_pair else []
-    if not pair or not all(isinstance(each, Tensor) and each.ndim and each.numel() == len(each) for each in pair):
-        raise ModelError("The measure 'r2' needs batches (x, y) with one number in y, and in model(x), for an example.")
-    return torch.stack([each.flatten().cpu().double() for each in pair], 1)
 
 
 @dataclass(frozen=True)
@@ -173,38 +85,22 @@ def _accuracy(scores: Scores) -> np.ndarray:
 
 def _auc(scores: Scores) -> np.ndarray:
     """Return each example's value for the AUC. With several classes, that is the mean of the one-against-rest AUCs."""
-    assert scores.outputs is not None
+    assert scores.log_probabilities is not None
     labels = np.asarray(scores.labels)
     found = []
-    for label, column in enumerate(scores.outputs.T):
+    for label, column in enumerate(scores.log_probabilities.T):
         members = labels == label
         if _MIN_EXAMPLES <= members.sum() <= len(column) - _MIN_EXAMPLES:
-            found.append(_auc_values(column, members))
+            found.append(auc(column, members) + auc_influences(column, members))
     return np.mean(found, 0) if found else np.full(len(scores.loss), np.nan)
 
 
-def _auc_values(margins: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    def outranked(own: np.ndarray, others: np.ndarray) -> np.ndarray:
-        ordered = np.sort(others)
-        return (np.searchsorted(ordered, own) + np.searchsorted(ordered, own, "right")) / (2 * len(others))
-
-    placements = np.empty(len(margins))
-    placements[positive] = outranked(margins[positive], margins[~positive])
-    placements[~positive] = 1 - outranked(margins[~positive], margins[positive])
-    auc = placements.mean()
-    prevalence = positive.mean()
-    return auc + (placements - auc) / np.where(positive, prevalence, 1 - prevalence)
-
-
 def _r2(scores: Scores) -> np.ndarray:
-    assert scores.outputs is not None
-    predicted, truth = scores.outputs.T
-    if len(truth) < _MIN_EXAMPLES or not np.ptp(truth):
-        return np.full(len(truth), np.nan)
-    errors = (predicted - truth) ** 2
-    spread = (truth - truth.mean()) ** 2
-    unexplained = errors.mean() / spread.mean()
-    return 1 - unexplained - (errors - unexplained * spread) / spread.mean()
+    assert scores.predictions is not None
+    assert scores.targets is not None
+    if len(scores.targets) < _MIN_EXAMPLES or not np.ptp(scores.targets):
+        return np.full(len(scores.targets), np.nan)
+    return r2(scores.predictions, scores.targets) + r2_influences(scores.predictions, scores.targets)
 
 
 ACCURACY = QualityMeasure("accuracy", "accuracy", ".1%", _accuracy, ("always giving the commonest class", None))

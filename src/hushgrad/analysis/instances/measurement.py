@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.experiments.internals import NormEngine, count_fraction, optimizer_filter, seeded
-from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for, score_examples
+from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for
 from hushgrad.analysis.experiments.output import Progress, describe_clipping
 from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, is_finite, set_learning_rate
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
 from hushgrad.errors import DivergedError
+from hushgrad.evaluation.exact import score_examples
 from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
 from hushgrad.gradients.units import Batch

@@ -9,12 +9,12 @@ import numpy as np
 from torch import nn
 
 from hushgrad.analysis.experiments.internals import seeded
-from hushgrad.analysis.experiments.measures import Scores
 from hushgrad.analysis.experiments.output import Progress
 from hushgrad.analysis.experiments.probes import GradientProbe
 from hushgrad.analysis.experiments.runs import RunSetup, is_finite, set_learning_rate
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.errors import DivergedError
+from hushgrad.evaluation.exact import Scores
 
 RATE_FACTOR = 3
 

@@ -7,17 +7,9 @@ import numpy as np
 from torch import nn
 
 from hushgrad.analysis.experiments.estimates import over_units
-from hushgrad.analysis.experiments.measures import (
-    ACCURACY,
-    LOSS,
-    MAX_GROUPS,
-    QualityMeasure,
-    RecordSubset,
-    Scores,
-    measure_for,
-    score_examples,
-)
+from hushgrad.analysis.experiments.measures import ACCURACY, LOSS, MAX_GROUPS, QualityMeasure, RecordSubset, measure_for
 from hushgrad.errors import DataError
+from hushgrad.evaluation.exact import Scores, score_examples
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.records import Records
 from hushgrad.gradients.units import labels_of

@@ -1,0 +1,1 @@
+"""Measuring a model on held-out data: exactly, for internal use, or with noise, for publication and validation."""
