@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.utility import figure
 

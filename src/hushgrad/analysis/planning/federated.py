@@ -8,8 +8,8 @@ from typing import Any
 from hushgrad import checks
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.wording import counted
-from hushgrad.analysis.planning.outlook import Outlook, finite
-from hushgrad.analysis.planning.reading import same_first_weights, trained_by
+from hushgrad.analysis.planning.results import Outlook, finite
+from hushgrad.analysis.planning.task_inputs import same_first_weights, trained_by
 from hushgrad.errors import SettingError
 from hushgrad.federated.assessing import assess_terms, quantities_of
 from hushgrad.federated.local import LocalTraining

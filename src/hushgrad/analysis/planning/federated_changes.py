@@ -7,7 +7,7 @@ from typing import Any
 
 from hushgrad.analysis.planning import changes
 from hushgrad.analysis.planning.federated import FederatedOutlook
-from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.federated.secure.simulation import MAX_SIMULATED
 from hushgrad.federated.terms import MAX_CLIENTS
 from hushgrad.federated.trust.local import LocalClientDP

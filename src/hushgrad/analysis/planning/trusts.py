@@ -6,7 +6,7 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.analysis.planning.federated import SUMMING, Federations, trust_rows
-from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.errors import SettingError
 from hushgrad.federated.terms import DEFAULT_CLIPS
 from hushgrad.federated.trust import trust_model

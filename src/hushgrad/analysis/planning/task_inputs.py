@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.reserves import PREPROCESSING
-from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import public_quantities

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
 from hushgrad.analysis.planning.changes import REMEDIES, changes_for
-from hushgrad.analysis.planning.outlook import Outlook
-from hushgrad.analysis.planning.result import Forecast
+from hushgrad.analysis.planning.report import Forecast
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.prospects import clipping_of
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.reading import Reading
+    from hushgrad.analysis.planning.task_inputs import Reading
     from hushgrad.gradients.bounds import ClipPolicy
     from hushgrad.tasks import Task
 
@@ -104,8 +104,8 @@ def plan(
     if given := [name for name, value in described.items() if value is not None]:
         raise SettingError(f"{given[0]} is read from the task's own model and recipe. Leave out one or the other.")
 
-    from hushgrad.analysis.planning.reading import Reading
-    from hushgrad.analysis.planning.rehearsal import rehearse
+    from hushgrad.analysis.planning.dry_run import rehearse
+    from hushgrad.analysis.planning.task_inputs import Reading
     from hushgrad.tasks.settling import for_federation
 
     reading = Reading.of(task, stand_in, settings)

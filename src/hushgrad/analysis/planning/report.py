@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.planning.changes import Change, listing
-from hushgrad.analysis.planning.outlook import Outlook
+from hushgrad.analysis.planning.results import Outlook
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.rehearsal import Rehearsal
+    from hushgrad.analysis.planning.dry_run import Rehearsal
 
 FORMAT = {"format": "hushgrad-plan", "format_version": 1}
 

@@ -15,8 +15,8 @@ from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.planning.federated import FederatedOutlook
-from hushgrad.analysis.planning.outlook import Outlook
-from hushgrad.analysis.planning.reading import Reading, same_first_weights
+from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.planning.task_inputs import Reading, same_first_weights
 from hushgrad.errors import DataError, DivergedError, HushgradError, SettingError, UtilityWarning
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
