@@ -2,19 +2,22 @@
 
 
 class HushgradError(Exception):
-    """The base of every error that Hushgrad raises on purpose."""
+    """The base of every error that Hushgrad raises on purpose.
+
+    Its message states the value, the constraint and the remedy. The command line prints it and exits with 2.
+    """
 
 
 class SettingError(HushgradError, ValueError):
-    """A setting makes no sense, alone or beside another."""
+    """A setting makes no sense, alone or beside another. It is also a `ValueError`."""
 
 
 class DataError(HushgradError, ValueError):
-    """Data or a file cannot be used as given."""
+    """Data or a file cannot be used as given, as when it is malformed or damaged. It is also a `ValueError`."""
 
 
 class ModelError(HushgradError, ValueError):
-    """A model or loss cannot be trained privately as given."""
+    """A model or loss cannot be trained privately as given, as with BatchNorm. It is also a `ValueError`."""
 
 
 class DivergedError(ModelError):
@@ -26,7 +29,7 @@ class OutputError(HushgradError):
 
 
 class BudgetExceeded(HushgradError):
-    """A release would spend more than was accounted for."""
+    """A release would spend more than its ledger has left, or than its run was charged for."""
 
 
 class UtilityWarning(UserWarning):
@@ -34,13 +37,13 @@ class UtilityWarning(UserWarning):
 
 
 class HopelessWarning(UtilityWarning):
-    """The settings leave the model no real chance. The command line refuses such a run unless it is forced."""
+    """The settings leave the model no real prospect of learning. The command line refuses it without `--force`."""
 
 
 class SlowPathWarning(UserWarning):
-    """Gradients are exact, but are computed one example at a time."""
+    """Per-sample gradients are exact, but are computed one example at a time, which is slow."""
 
 
 def first_line(error: BaseException) -> str:
-    """Never empty, so that it can stand for the fact that something failed."""
+    """Return the first line of an error's message, or else its type's name, so that the text is never empty."""
     return str(error).partition("\n")[0] or type(error).__name__

@@ -22,7 +22,7 @@ _UNSUPPORTED = (errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOTTY)
 _WINDOWS = sys.platform == "win32"
 _MAX_BUSY_SECONDS = 5.0
 
-Result = TypeVar("Result")
+_T = TypeVar("_T")
 
 
 @contextmanager
@@ -38,12 +38,16 @@ def writing(path: Path) -> Iterator[None]:
 def replacing(
     path: Path, *, mode: int | None = None, parents: bool = False, durable: bool = True
 ) -> Iterator[BinaryIO]:
-    """Put what the block writes at `path` whole or not at all, and on the disk by the time it ends.
+    """Yield a file whose content replaces `path` whole or not at all, and is on the disk when the block ends.
 
     Args:
-        mode: the file's exact permissions. By default they are those of any new file.
-        parents: make the folders that are missing.
+        path: The file to write.
+        mode: Its exact permissions. By default they are those of any new file.
+        parents: Whether to make the folders that are missing.
         durable: False is quicker, but a power cut may then bring back the file as it was before.
+
+    Raises:
+        OutputError: The system refuses the write.
     """
     partial = path.parent / f"{_partial_prefix(path)}{secrets.token_hex(8)}.partial"
     written = partial
@@ -63,7 +67,10 @@ def replacing(
                     written.chmod(mode)
                 yield file
                 file.flush()
-                (_sync if durable else os.fsync)(file.fileno())
+                if durable:
+                    _sync(file.fileno())
+                else:
+                    os.fsync(file.fileno())
             when_free(lambda: os.replace(written, path))
             if durable:
                 _sync_folder(path.parent)
@@ -71,8 +78,8 @@ def replacing(
         _remove_partial(partial)
 
 
-def when_free(action: Callable[[], Result]) -> Result:
-    """Do `action`, waiting while Windows refuses it because another process is reading or replacing the file."""
+def when_free(action: Callable[[], _T]) -> _T:
+    """Return `action()`, retrying while Windows refuses it because another process has the file open."""
     deadline = time.monotonic() + _MAX_BUSY_SECONDS
     while _WINDOWS and time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -82,11 +89,13 @@ def when_free(action: Callable[[], Result]) -> Result:
 
 
 def replace_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
+    """Write `data` to `path` atomically and durably, as `replacing` does."""
     with replacing(path, mode=mode) as file:
         file.write(data)
 
 
 def replace_text(path: Path, text: str, *, mode: int | None = None) -> None:
+    """Write `text` to `path` as UTF-8, atomically and durably."""
     replace_bytes(path, text.encode("utf-8"), mode=mode)
 
 
@@ -143,7 +152,7 @@ def _unless_unsupported() -> Iterator[None]:
 
 
 def check_run_folder(path: Path, *, overwrite: bool) -> None:
-    """Refuse a place where a run cannot be written, or where one already lies."""
+    """Raise OutputError if a run cannot be written at `path`, or would replace what must be kept."""
     _check_writable(path)
     if not overwrite and any(os.path.lexists(path / name) for name in RUN_FOLDERS):
         raise OutputError(
@@ -157,7 +166,7 @@ def check_run_folder(path: Path, *, overwrite: bool) -> None:
 
 
 def check_new_file(path: Path, *, overwrite: bool) -> None:
-    """Refuse a place where a file cannot be written, or where one lies that must not be replaced."""
+    """Raise OutputError if a file cannot be written at `path`, or would replace what must be kept."""
     _check_writable(path.parent, path.name)
     if os.path.isdir(path) or (os.path.lexists(path) and not overwrite):
         raise OutputError(f"{str(path)!r} already exists. Choose another name, or replace a file with --overwrite.")
@@ -168,7 +177,7 @@ def _check_writable(folder: Path, *file_name: str) -> None:
     """Refuse unless `folder` can be written or made, with a file of the given name in it."""
     with writing(folder):
         folder = folder.absolute()
-    nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    nearest = next(ancestor for ancestor in (folder, *folder.parents) if os.path.lexists(ancestor))
     if not os.path.isdir(nearest):
         raise OutputError(f"{str(nearest)!r} is not a folder. Choose another place.")
     if not os.access(nearest, os.W_OK | os.X_OK):
@@ -181,6 +190,7 @@ def _check_writable(folder: Path, *file_name: str) -> None:
 
 
 def _refuse_to_replace_spending(file: Path) -> None:
+    """Raise OutputError if `file` is a ledger or a step journal, which no `overwrite` may delete."""
     start = b""
     with suppress(OSError):
         if file.is_file():
@@ -214,7 +224,8 @@ def staged_run_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             _sync_folder(stage / name)
         check_run_folder(path, overwrite=overwrite)
         old = [(path / name, stage / f"old-{name}") for name in RUN_FOLDERS if os.path.lexists(path / name)]
-        for source, target in [*old, *((stage / name, path / name) for name in RUN_FOLDERS)]:
+        new = [(stage / name, path / name) for name in RUN_FOLDERS]
+        for source, target in old + new:
             source.rename(target)
             moved.append((source, target))
         _sync_folder(path)

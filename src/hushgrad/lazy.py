@@ -6,7 +6,7 @@ from typing import Any
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `homes` gives each name's module within `package`."""
+    """Return a `__getattr__` for `package` that imports each name from its module in `homes` on first use."""
 
     def find(name: str) -> Any:
         if name not in homes:

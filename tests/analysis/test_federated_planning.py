@@ -124,7 +124,7 @@ def test_a_level_is_compared_under_all_three_trusts_at_one_epsilon():
     assert [each.terms.trust for each in hg.plan(task, **settings, epsilon=[1, 3]).outlooks] == ["local"] * 2
 
 
-def test_a_rehearsal_gives_smaller_silos_the_planned_noise():
+def test_a_dry_run_gives_smaller_silos_the_planned_noise():
     torch.manual_seed(0)
     task, public = plane(rows=4000), plane(rows=200)
     settings = {"clients": 2, "protect": "record", "partition": "equal", "rounds": 5, "batch_size": 1000}

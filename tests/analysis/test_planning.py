@@ -111,7 +111,7 @@ class Sealed(torch.utils.data.Dataset):
         pytest.fail("A private record was read.")
 
 
-def test_no_private_record_is_read_even_in_a_rehearsal():
+def test_no_private_record_is_read_even_in_a_dry_run():
     private = replace(make_task(1), data=Sealed(5000), test=Sealed(10))
     state = torch.get_rng_state()
     forecast = hg.plan(private, epsilon=[1, 3], steps=5, stand_in=make_task(200), progress=False)
@@ -143,7 +143,7 @@ def test_a_smaller_stand_in_foretells_the_accuracy_of_the_full_run():
     assert noisy["accuracy"] + 0.15 < quiet["accuracy"] <= clean["accuracy"] + 0.01
 
 
-def test_a_rehearsal_without_classes_reports_the_loss(tmp_path):
+def test_a_dry_run_without_classes_reports_the_loss(tmp_path):
     x = torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
     regression = hg.Task(
         lambda: nn.Linear(3, 1),
@@ -160,7 +160,7 @@ def test_a_rehearsal_without_classes_reports_the_loss(tmp_path):
     assert "Loss against noise" in (tmp_path / "plan.html").read_text()
 
 
-def test_a_rehearsal_never_trains_the_users_own_model():
+def test_a_dry_run_never_trains_the_users_own_model():
     model = nn.Linear(30, 4)
     before = model.weight.clone()
     with pytest.raises(hg.ModelError, match="same weights each time"):

@@ -29,13 +29,13 @@ def test_a_source_is_planned_as_it_would_be_trained(hushgrad):
 
 
 @pytest.mark.usefixtures("table")
-def test_a_rehearsal_prints_its_table_and_never_overwrites_its_page_unasked(hushgrad, tmp_path):
+def test_a_dry_run_prints_its_table_and_never_overwrites_its_page_unasked(hushgrad, tmp_path):
     with np.load(tmp_path / "table.npz") as table:
         np.savez(tmp_path / "public.npz", **{name: -v if v.dtype.kind == "f" else v for name, v in table.items()})
     command = "plan table.npz --stand-in public.npz --epsilon 1,8 --steps 10 --out plan.html"
     first = hushgrad(command)
     assert "no noise" in first.out
-    assert "Rehearsing" in first.err
+    assert "Dry run" in first.err
     assert "Accuracy against noise" in (tmp_path / "plan.html").read_text()
     assert "--overwrite" in hushgrad(command).refusal()
     assert len(hushgrad(command, "--overwrite", "--json").json()["rehearsal"]["levels"]) == 3

@@ -37,10 +37,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (
-    *(train, predict, federate, evaluate, plan, study, tune, instances, audit, ledger, epsilon, calibrate),
-    *(keys, manifest, coordinate, join, loopback),
-):
+_COMMANDS = (
+    train,
+    predict,
+    federate,
+    evaluate,
+    plan,
+    study,
+    tune,
+    instances,
+    audit,
+    ledger,
+    epsilon,
+    calibrate,
+    keys,
+    manifest,
+    coordinate,
+    join,
+    loopback,
+)
+for command in _COMMANDS:
     app.command(cls=HeadedCommand)(unbundled(command))
 
 

@@ -18,19 +18,20 @@ _LEVELS = {
 
 
 def require_budget(privacy: Mapping[str, Any], arguments: Sequence[str]) -> None:
+    """Raise SettingError, with advice on choosing one, unless an epsilon or a noise multiplier was given."""
     if privacy.keys().isdisjoint(("epsilon", "noise_multiplier")):
         raise SettingError(choose_epsilon(arguments))
 
 
 def choose_epsilon(arguments: Sequence[str]) -> str:
-    """An explanation that ends in `arguments` as a command to paste, with an epsilon added."""
+    """Return an explanation of epsilon that ends in `arguments` as a command to paste, with an epsilon added."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     command = [*_program(), *arguments[:end], "--epsilon", "3", *arguments[end:]]
     return "\n".join(
         [
             "Choose a privacy budget with --epsilon. It has no default, because it is your decision.",
             "",
-            "Epsilon limits how much one person's record can change the chance of any conclusion",
+            "Epsilon limits how much one person's record can change the probability of any conclusion",
             "drawn from the result. Smaller is more private, and costs more accuracy.",
             "",
             *(

@@ -27,12 +27,15 @@ class Bundle:
     options: Mapping[str, Any]
 
     def only(self, *names: str) -> "Bundle":
+        """Return a bundle of just these options, under the same heading."""
         return Bundle(self.heading, {name: self.options[name] for name in names})
 
     def without(self, *names: str) -> "Bundle":
+        """Return a bundle of all the other options, under the same heading."""
         return self.only(*(name for name in self.options if name not in names))
 
     def parameters(self) -> list[inspect.Parameter]:
+        """Return a keyword parameter for each option, as Typer reads them from a signature."""
         found = []
         for name, annotation in self.options.items():
             kind, option = get_args(annotation)
@@ -47,6 +50,7 @@ class Bundle:
         return found
 
     def take_from(self, arguments: dict[str, Any]) -> Given:
+        """Remove this bundle's options from `arguments`, and return those that the user gave."""
         values = {name: arguments.pop(name) for name in self.options}
         return {
             name: value.absolute() if isinstance(value, Path) else value
@@ -56,8 +60,9 @@ class Bundle:
 
 
 def unbundled(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` with the signature that Typer needs, in which every option is a parameter."""
-    bundles, parameters = {}, []
+    """Return `command` with the signature that Typer needs, in which every option is a parameter."""
+    bundles = {}
+    parameters = []
     for parameter in inspect.signature(command).parameters.values():
         bundle = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(bundle, Bundle):
@@ -77,6 +82,7 @@ def unbundled(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def flag_of(name: str) -> str:
+    """Return the flag for a setting's Python name, such as "--batch-size" for "batch_size"."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -84,7 +90,7 @@ class HeadedCommand(TyperCommand):
     """A command that refuses a repeated option, and shows its options under headings."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Click would keep the last of two values, and the budget would go to a run that nobody asked for."""
+        """Refuse a repeated option. Click would keep the last, and spend budget on a run that nobody asked for."""
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for parameter, count in Counter(given).items():
             if count > 1 and not parameter.multiple:
@@ -92,13 +98,15 @@ class HeadedCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Typer groups options under headings only in its boxed help, which is slow to load."""
+        """List the options under their headings. Typer does so only in its boxed help, which is slow to load."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
             # The Typer that Flower requires loses an argument's help, and escapes brackets, under Click 8.5.
-            if is_argument := parameter.param_type_name == "argument":
+            is_argument = parameter.param_type_name == "argument"
+            if is_argument:
                 vars(parameter)["help"] = get_args(self.callback.__annotations__[str(parameter.name)])[1].help
-            if record := parameter.get_help_record(ctx):
+            record = parameter.get_help_record(ctx)
+            if record:
                 heading = getattr(parameter, "rich_help_panel", None) or ("Arguments" if is_argument else "Options")
                 sections.setdefault(heading, []).append((record[0], record[1].replace("\\[", "[")))
         for heading, records in sections.items():

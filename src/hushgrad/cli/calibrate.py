@@ -1,4 +1,4 @@
-"""`hushgrad calibrate`."""
+"""`hushgrad calibrate`: the noise multiplier for a target epsilon."""
 
 import typer
 
@@ -32,6 +32,17 @@ def calibrate(
     from hushgrad import accounting
     from hushgrad.cli.summaries import calibration_summary
 
-    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, sampling, method)
-    settings = {"epsilon": epsilon, **accounting_settings(*given)}
-    output.result(*calibration_summary(accounting.calibrate(**settings), settings), as_json=as_json)
+    plan = accounting_settings(
+        sample_rate=sample_rate,
+        batch_size=batch_size,
+        dataset_size=dataset_size,
+        steps=steps,
+        epochs=epochs,
+        delta=delta,
+        adjacency=adjacency,
+        sampling=sampling,
+        method=method,
+    )
+    settings = {"epsilon": epsilon, **plan}
+    data, text = calibration_summary(accounting.calibrate(**settings), settings)
+    output.result(data, text, as_json=as_json)

@@ -1,4 +1,4 @@
-"""`hushgrad epsilon`."""
+"""`hushgrad epsilon`: the cost of a plan, or of a stored guarantee."""
 
 from hushgrad.cli import options, output
 from hushgrad.cli.question import accounting_settings
@@ -27,8 +27,8 @@ def epsilon(
     from hushgrad.accounting.statement import breakdown
     from hushgrad.cli.summaries import epsilon_summary, guarantee_summary
 
-    given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, sampling, method)
     if file is not None:
+        given = (sample_rate, batch_size, dataset_size, steps, epochs, delta, adjacency, sampling, method)
         if any(value is not None for value in (noise_multiplier, *given)):
             raise SettingError("A guarantee is recomputed from its file alone. Give FILE or settings, not both.")
         guarantee = accounting.Guarantee.read(file)
@@ -40,5 +40,17 @@ def epsilon(
             "Give a guarantee's FILE, or a plan such as: "
             "--noise-multiplier 1.1 --batch-size 512 --dataset-size 60000 --epochs 20"
         )
-    settings = {"noise_multiplier": noise_multiplier, **accounting_settings(*given)}
-    output.result(*epsilon_summary(accounting.epsilon(**settings), settings), as_json=as_json)
+    plan = accounting_settings(
+        sample_rate=sample_rate,
+        batch_size=batch_size,
+        dataset_size=dataset_size,
+        steps=steps,
+        epochs=epochs,
+        delta=delta,
+        adjacency=adjacency,
+        sampling=sampling,
+        method=method,
+    )
+    settings = {"noise_multiplier": noise_multiplier, **plan}
+    data, text = epsilon_summary(accounting.epsilon(**settings), settings)
+    output.result(data, text, as_json=as_json)

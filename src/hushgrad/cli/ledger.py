@@ -1,4 +1,4 @@
-"""`hushgrad ledger`."""
+"""`hushgrad ledger`: create a population's budget, or show what was spent."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,5 +51,6 @@ def ledger(
         advice = (
             f"--epsilon {each.epsilon!r} --delta {each.delta!r}" if each.epsilon else "nothing, as too little is left"
         )
-        text += f"\n\n{'One more release' if divide == 1 else f'Each of {divide:,} more releases'} may spend: {advice}"
+        subject = "One more release" if divide == 1 else f"Each of {divide:,} more releases"
+        text += f"\n\n{subject} may spend: {advice}"
     output.result(data, text, as_json=as_json)

@@ -8,18 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-_STDOUT, _STDERR = 1, 2
+_STDOUT = 1
+_STDERR = 2
 
 
 def say(text: str) -> None:
+    """Print a result on standard output."""
     print(_plain(text, sys.stdout.encoding), flush=True)
 
 
 def tell(text: str) -> None:
+    """Print progress, a warning or an error on standard error."""
     print(_plain(text, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
 def result(data: dict[str, Any], text: str, *, as_json: bool) -> None:
+    """Print a command's result: `data` as one JSON object if `as_json`, and otherwise `text`."""
     say(json.dumps(data, indent=2, allow_nan=False) if as_json else text)
 
 

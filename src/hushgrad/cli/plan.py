@@ -1,4 +1,4 @@
-"""`hushgrad plan`."""
+"""`hushgrad plan`: whether a run can learn, before any budget is spent."""
 
 import os
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file
 
 Source = Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="As for train. No record is trained on.")]
-Epsilons = Annotated[list[str] | None, options.option("--epsilon", "E", "The budget, or several to compare: 1,3,8.")]
+Epsilons = Annotated[list[str] | None, options.option("--epsilon", "E", "The budget, or up to 8 to compare: 1,3,8.")]
 Parameters = Annotated[int | None, options.option("--parameters", "N", "The number of trained weights.", checks.count)]
 Optimizer = Annotated[str | None, options.option("--optimizer", "NAME", "sgd (the default) or adam.")]
 Momentum = Annotated[float | None, options.option("--momentum", "M", "The momentum of SGD.")]
@@ -27,13 +27,14 @@ WeightScale = Annotated[
     options.option("--weight-scale", "S", "The size of a typical initial weight.", checks.positive),
 ]
 StandIn = Annotated[
-    str | None, options.option("--stand-in", "SOURCE", "Rehearse on this data, which you declare public or synthetic.")
+    str | None,
+    options.option("--stand-in", "SOURCE", "Make a dry run on this proxy data, which you declare public or synthetic."),
 ]
 Trusts = Annotated[
     str | None,
     options.option("--trust", "NAMES", "Who adds the noise: central, local or distributed; several to compare."),
 ]
-Repeats = Annotated[int, options.option("--repeats", "N", "Rehearsals at each level of noise.", checks.count)]
+Repeats = Annotated[int, options.option("--repeats", "N", "Dry runs at each level of noise, up to 20.", checks.count)]
 Out = Annotated[Path | None, options.option("--out", "FILE", "Also write the plan as a page, FILE.html.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file.")]
 _PRIVACY = Bundle(
@@ -82,28 +83,30 @@ def plan(
     if out is not None:
         if out.suffix.lower() != ".html":
             raise SettingError(f"--out must name an .html file, but is {str(out)!r}. For JSON, use --json.")
-        check_new_file(out := out.absolute(), overwrite=overwrite)
-    if source is None and stand_in is None and (given := [*data, *saved_as]):
+        out = out.absolute()
+        check_new_file(out, overwrite=overwrite)
+    given = [*data, *saved_as]
+    if source is None and stand_in is None and given:
         raise SettingError(f"{flag_of(given[0])} describes a source. Give SOURCE, or leave it out.")
     if source is not None and stand_in is not None and os.path.realpath(source) == os.path.realpath(stand_in):
         raise SettingError(
-            "--stand-in is SOURCE itself, and a rehearsal's figures are not protected. "
+            "--stand-in is SOURCE itself, and a dry run's figures are not protected. "
             "If this data is public, leave out SOURCE."
         )
 
-    from hushgrad.analysis import planning
+    from hushgrad.analysis.planning import plan as make_forecast
 
     if "trust" in federation:
         federation["trust"] = [word.strip() for word in federation["trust"].split(",")]
     scheme, _, column = federation.get("partition", "").partition(":")
     if scheme == "column" and column and (source or stand_in):
-        data["group"], federation["partition"] = column, scheme
+        data["group"] = column
+        federation["partition"] = scheme
     with ExitStack() as stack:
-        task, public = (
-            None if name is None else stack.enter_context(opened(name, data, saved_as)) for name in (source, stand_in)
-        )
-        forecast = planning.plan(
-            task, **privacy, **training, **federation, **described, stand_in=public, repeats=repeats
+        task = None if source is None else stack.enter_context(opened(source, data, saved_as))
+        proxy = None if stand_in is None else stack.enter_context(opened(stand_in, data, saved_as))
+        forecast = make_forecast(
+            task, **privacy, **training, **federation, **described, stand_in=proxy, repeats=repeats
         )
     if out is not None:
         forecast.save_html(out, overwrite=overwrite)

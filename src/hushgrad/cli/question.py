@@ -7,6 +7,7 @@ from hushgrad.errors import SettingError
 
 
 def accounting_settings(
+    *,
     sample_rate: float | None,
     batch_size: int | None,
     dataset_size: int | None,
@@ -17,6 +18,7 @@ def accounting_settings(
     sampling: str | None,
     method: str | None,
 ) -> dict[str, Any]:
+    """Return the keywords that `hg.epsilon` and `hg.calibrate` have in common, with defaults filled in."""
     from hushgrad.accounting.plan import delta_for, steps_for  # Kept out of `--help`, as it loads SciPy.
 
     rate = _rate(sample_rate, batch_size, dataset_size)

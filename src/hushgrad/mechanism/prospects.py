@@ -1,4 +1,4 @@
-"""What the quick utility check needs to know of a run's model, optimizer and clipping policy."""
+"""What the feasibility check needs to know of a run's model, optimizer and clipping policy."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -20,28 +20,28 @@ _SAMPLED_WEIGHTS = 4096
 def assess_run(
     plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
 ) -> Assessment:
-    """Judge a run that is about to start, from the initial values of its trained `parameters`."""
+    """Assess a run that is about to start, from the initial values of its trained `parameters`."""
     return assess(plan, **public_quantities(plan, clip, parameters, optimizer, decays=decays))
 
 
 def public_quantities(
     plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
 ) -> dict[str, Any]:
-    """The arguments of `assess`. Of an optimizer's several groups, the one that fares best speaks for the run."""
+    """Return the arguments of `assess` for a run. Of an optimizer's groups, the one that fares best is used."""
     trained = set(map(id, parameters.values()))
-    shared = {
+    common = {
         "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
         "weight_scale": weight_scale_of(parameters.values()),
         "decays": decays,
         **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
-    options: list[dict[str, Any]] = [{**shared, **stepping_of(group)} for group in groups] or [shared]
+    options: list[dict[str, Any]] = [{**common, **stepping_of(group)} for group in groups] or [common]
     return max(options, key=lambda option: assess(plan, **option).margin)
 
 
 def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
-    """A threshold or a policy, as arguments of `assess`."""
+    """Return the arguments of `assess` that describe a clipping norm or a policy."""
     if isinstance(clip, int | float):
         return {"clip": checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)}
     from hushgrad.gradients.bounds import as_policy
@@ -54,7 +54,7 @@ def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
 
 
 def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
-    """The root mean square of the tensor that holds the median weight. Tensors that start at zero do not count."""
+    """Return the root mean square of the tensor that holds the median weight, ignoring tensors that are zero."""
     scales = []
     for parameter in parameters:
         values = parameter.detach().flatten()
@@ -63,13 +63,14 @@ def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
             scales.append((scale, len(values)))
     left = sum(size for _, size in scales) / 2
     for scale, size in sorted(scales):
-        if (left := left - size) <= 0:
+        left -= size
+        if left <= 0:
             return scale
     return None
 
 
 def stepping_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """How a group turns gradients into steps. Empty unless it is like SGD, Adam or RMSprop."""
+    """Return the arguments of `assess` for an optimizer's group; none unless it is like SGD, Adam or RMSprop."""
     # A warm-up starts below its rate, which torch's schedulers keep beside it.
     rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
     momentum = float(group.get("momentum") or 0)

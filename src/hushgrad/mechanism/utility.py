@@ -1,7 +1,7 @@
-"""The quick utility check: whether a run can learn, judged from public quantities alone. It is a heuristic.
+"""The feasibility check: a heuristic that says whether a run can learn, from public quantities alone.
 
-The thresholds were set on the runs marked "fitting" in benchmarks/utility.csv. Changing one calls for a fresh
-set of runs to judge it on.
+No guarantee depends on it, and importing it loads no torch. Its limits were set on the runs marked "fitting" in
+benchmarks/utility.csv. Changing one calls for a fresh set of runs to evaluate it on.
 """
 
 import math
@@ -14,15 +14,20 @@ from hushgrad.accounting import Plan
 from hushgrad.errors import HopelessWarning, UtilityWarning
 
 VERDICTS = ("hopeless", "doubtful", "plausible")
-TYPICAL_NORM = 3.0  # Of one unit's gradient. A threshold above it adds noise and little signal.
+TYPICAL_NORM = 3.0  # Of one unit's gradient. A clipping norm above it adds noise and little signal.
 
 _MEAN_SQUARE_GRADIENT = 0.1  # The squared norm of a batch's mean gradient, which Adam divides by with the noise.
 _SIGNAL_GROWTH = 1 / 8  # Most of the noise falls in directions that the loss ignores, so this is far below 1/2.
-_HOPELESS_SIGNAL, _DOUBTFUL_SIGNAL = 5.0, 30.0
+_HOPELESS_SIGNAL = 5.0
+_DOUBTFUL_SIGNAL = 30.0
 HOPELESS_MARGIN = _HOPELESS_SIGNAL / _DOUBTFUL_SIGNAL
-_HOPELESS_REACH, _DOUBTFUL_REACH = 0.1, 15.0
+_HOPELESS_REACH = 0.1
+_DOUBTFUL_REACH = 15.0
 _DOUBTFUL_DRIFT = 50.0
-_AMPLE_REACH, _MODEST_REACH, _MODEST_DRIFT = 500.0, 60.0, 5.0  # These steer the advice, and no verdict.
+# These steer the advice, and no verdict.
+_AMPLE_REACH = 500.0
+_MODEST_REACH = 60.0
+_MODEST_DRIFT = 5.0
 UNNORMALISED = "unnormalised adaptive"
 
 
@@ -36,7 +41,10 @@ class Check(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        return "hopeless" if self.hopeless else "doubtful" if self.margin < 1 else "plausible"
+        """The verdict of this test alone."""
+        if self.hopeless:
+            return "hopeless"
+        return "doubtful" if self.margin < 1 else "plausible"
 
 
 class Wording(NamedTuple):
@@ -50,7 +58,7 @@ class Wording(NamedTuple):
     more: str = "{factor} times the data, in batches larger by as much, or a larger epsilon."
 
 
-_STEPS = Wording()
+_DEFAULT_WORDING = Wording()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +74,10 @@ class Assessment:
             far the noise moves a weight, in weight scales.
         suggested_learning_rate: One that gives ample reach, as far as the drift allows.
         typical_norm: The norm that one contribution was supposed to have.
-        threshold_scale: The user's threshold over `clip`, where the threshold bounds another norm than L2.
+        oversized_clip: Whether the clipping norm exceeds that, so that it adds noise and no signal.
+        small_batches: Whether larger batches would help much at the same epsilon.
+        threshold_scale: The user's clipping norm over `clip`, where it bounds another norm than L2.
+        words: What this kind of run calls things.
     """
 
     clip: float
@@ -78,51 +89,64 @@ class Assessment:
     oversized_clip: bool
     small_batches: bool
     threshold_scale: float = 1.0
-    words: Wording = _STEPS
+    words: Wording = _DEFAULT_WORDING
 
     @property
     def suggested_clip(self) -> float:
+        """A clipping norm that typical contributions fill, in the user's own norm."""
         return float(f"{self.threshold_scale * self.typical_norm / TYPICAL_NORM:.2g}")
 
     @property
     def weakest(self) -> str:
-        """The check to mend first. No learning rate makes up for a weak signal."""
+        """The name of the check to fix first. No learning rate makes up for a weak signal."""
         return min(self.checks, key=lambda name: (VERDICTS.index(self.checks[name].verdict), name != "signal"))
 
     @property
     def verdict(self) -> str:
+        """The worst verdict of any check: "hopeless", "doubtful" or "plausible"."""
         return self.checks[self.weakest].verdict
 
     @property
     def margin(self) -> float:
+        """The smallest margin of any check."""
         return min(check.margin for check in self.checks.values())
 
     @property
     def reason(self) -> str:
-        value, limit = map(figure, self.checks[self.weakest][:2])
-        needed, words = f"and learning takes about {limit}.", self.words
+        """The sentences that explain the verdict."""
+        check = self.checks[self.weakest]
+        value = figure(check.value)
+        limit = figure(check.limit)
+        needed = f"and learning takes about {limit}."
+        words = self.words
         if self.oversized_clip:
             needed = f"if {words.contribution}s have a typical norm of {figure(self.typical_norm)}, {needed}"
         signal = f"Over the run, the signal can reach {value} times the noise, {needed}"
         if self.verdict == "plausible":
             return signal
-        return {
-            "signal": f"Each {words.step} adds noise of {figure(self.noise)} to every coordinate of the "
-            f"{words.mean}, with norm {figure(self.noise_norm)} against a signal of at most "
-            f"{figure(self.clip)}. {signal}",
-            "reach": f"The weights move too little: all the {words.step}s carry them a distance of {value} at most, "
-            + needed,
-            "drift": f"The noise alone moves each weight by {value} times its initial size, and few models "
-            f"survive more than {limit}.",
-        }[self.weakest]
+        if self.weakest == "signal":
+            return (
+                f"Each {words.step} adds noise of {figure(self.noise)} to every coordinate of the {words.mean}, "
+                f"with norm {figure(self.noise_norm)} against a signal of at most {figure(self.clip)}. {signal}"
+            )
+        if self.weakest == "reach":
+            return (
+                f"The weights move too little: all the {words.step}s carry them a distance of {value} at most, {needed}"
+            )
+        return (
+            f"The noise alone moves each weight by {value} times its initial size, and few models "
+            f"survive more than {limit}."
+        )
 
     @property
     def remedy(self) -> str:
+        """The sentence that says what to try; empty if the run is plausible."""
         if self.verdict == "plausible":
             return ""
         if self.weakest != "signal":
             return f"Try a {self.words.rate} near {figure(self.suggested_learning_rate, 1)}."
-        shortfall, words = 1 / self.checks["signal"].margin, self.words
+        shortfall = 1 / self.checks["signal"].margin
+        words = self.words
         if self.oversized_clip and shortfall < self.clip / self.typical_norm:
             return (
                 f"Try a threshold of {figure(self.suggested_clip)}, unless the {words.contribution}s are known to be "
@@ -134,14 +158,19 @@ class Assessment:
 
     @property
     def message(self) -> str:
+        """The verdict, its reason and its remedy, as one paragraph."""
         return " ".join(filter(None, [f"This run looks {self.verdict}.", self.reason, self.remedy]))
 
     @property
     def warning(self) -> type[UtilityWarning]:
+        """The category of warning for a verdict that is not plausible."""
         return HopelessWarning if self.verdict == "hopeless" else UtilityWarning
 
     def warn(self) -> None:
-        """Unless plausible. It is for a method that a run's constructor calls, and points at whoever made the run."""
+        """Warn unless the run is plausible.
+
+        Call it from a method that a run's constructor calls. The warning then points at the line that made the run.
+        """
         if self.verdict != "plausible":
             warnings.warn(f"{self.message} hg.plan compares the remedies.", self.warning, stacklevel=4)
 
@@ -159,25 +188,33 @@ def assess(
     clipping: str = "fixed",
     typical_norm: float = TYPICAL_NORM,
 ) -> Assessment:
-    """Judge a plan. A check that needs a quantity which is None is left out.
+    """Assess whether a plan can learn. A check that needs a quantity which is None is left out.
 
     Args:
+        plan: The run's sizes, length and noise.
         parameters: The number of trained weights.
-        momentum: Of the kind that adds to the step, as in SGD. Adam's averages, and counts as 0.
-        adaptive_optimizer: Whether it divides by the gradient's root mean square, as Adam does.
+        clip: The clipping norm.
+        learning_rate: The optimizer's highest rate.
+        momentum: Momentum of the kind that adds to the step, as in SGD. Adam's averages, and counts as 0.
+        adaptive_optimizer: Whether the optimizer divides by the gradient's root mean square, as Adam does.
         weight_scale: The size of a typical initial weight.
         decays: Whether the learning rate falls to zero over the run.
         clipping: "fixed"; "automatic", where every gradient fills `clip`; "adaptive", which acts like that at a
-            threshold of 1; or "unnormalised adaptive", where `clip` is only the start.
-        typical_norm: Of one contribution, if it is not a gradient.
+            clipping norm of 1; or "unnormalised adaptive", where `clip` is only the start.
+        typical_norm: The norm of one contribution, if that is not a gradient.
+
+    Returns:
+        The verdict, and the figures behind it.
     """
     clip = {"adaptive": 1.0, UNNORMALISED: typical_norm}.get(clipping, clip)
     filled = min(1.0, typical_norm / clip) if clipping == "fixed" else 1.0
-    noise, steps = plan.noise_multiplier * clip / plan.batch_size, plan.steps
+    noise = plan.noise_multiplier * clip / plan.batch_size
+    steps = plan.steps
 
     # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
-    signal, growth = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier, parameters**_SIGNAL_GROWTH
-    found = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
+    signal = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier
+    growth = parameters**_SIGNAL_GROWTH
+    results = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
     gain = optimizer_gain(steps, noise, clip, parameters, momentum=momentum, adaptive_optimizer=adaptive_optimizer)
     # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
@@ -190,17 +227,17 @@ def assess(
         suggested = min(suggested, gentle, _DOUBTFUL_DRIFT / 2 * weight_scale / drift)
     if learning_rate:
         # Small initial weights are outgrown sooner, and zero ones at once.
-        least = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
-        stuck = clipping != UNNORMALISED and learning_rate * reach < least
-        found["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
+        min_reach = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
+        stuck = clipping != UNNORMALISED and learning_rate * reach < min_reach
+        results["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
     if learning_rate and weight_scale:
         scales = learning_rate * drift / weight_scale
-        found["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
+        results["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
     return Assessment(
         clip=clip,
         noise=noise,
         noise_norm=noise * math.sqrt(parameters),
-        checks=found,
+        checks=results,
         suggested_learning_rate=suggested,
         typical_norm=typical_norm,
         oversized_clip=filled < 1,
@@ -212,7 +249,7 @@ def assess(
 def optimizer_gain(
     steps: int, noise: float, clip: float, parameters: int, *, momentum: float = 0.0, adaptive_optimizer: bool = False
 ) -> float:
-    """How much longer an optimizer's steps are, on average, than those of plain SGD at the same rate."""
+    """Return how much longer an optimizer's steps are, on average, than those of plain SGD at the same rate."""
     gain = (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
     if adaptive_optimizer:
         gain /= math.hypot(noise, min(clip, 1) * math.sqrt(_MEAN_SQUARE_GRADIENT / parameters))
@@ -220,7 +257,7 @@ def optimizer_gain(
 
 
 def figure(value: float, digits: int = 3) -> str:
-    """`value` to `digits` significant digits, with an exponent only if it is extreme."""
+    """Return `value` as text, to `digits` significant digits, with an exponent only if it is extreme."""
     rounded = float(f"{value:.{digits}g}")
     return f"{rounded:,.0f}" if 1e3 <= rounded < 1e12 else f"{rounded:g}"
 

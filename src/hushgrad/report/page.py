@@ -1,15 +1,25 @@
-"""A whole report, and the results that have one."""
+"""A whole report as text and as one HTML file, and the base of the results that have one."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import count, groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hushgrad.errors import OutputError
 from hushgrad.files import replacing
-from hushgrad.report.blocks import Highlight, Section
-from hushgrad.report.text import block_text, paragraph, printable
+from hushgrad.report.blocks import Chart, Highlight, Section
+from hushgrad.report.palette import colours
+from hushgrad.report.text import block_text, cell_text, paragraph, printable, printable_lines
+from hushgrad.version import __version__
+
+if TYPE_CHECKING:
+    import numpy as np
+    from jinja2 import Template
 
 INTERNAL_NOTICE = (
     "INTERNAL: computed from the data, and covered by no privacy guarantee. Keep it as private as the data itself."
@@ -21,6 +31,10 @@ class Page:
     """A report: what was found, what to try next, and then the evidence.
 
     Attributes:
+        title: The heading.
+        subtitle: A line under it, such as the settings.
+        highlights: The main figures, which only the HTML shows.
+        sections: The evidence.
         finding: Paragraphs of plain sentences. The first is the headline.
         advice: What to try next, one thing each.
         internal: No guarantee covers the page. It then says so at the very top, and its file is owner-only.
@@ -36,29 +50,40 @@ class Page:
 
     @property
     def notice(self) -> str:
+        """The warning at the top of an internal page; empty for any other."""
         return INTERNAL_NOTICE if self.internal else ""
 
     def __str__(self) -> str:
         return self.to_text()
 
     def to_text(self) -> str:
-        """For a terminal. Charts and highlights are left out, so the sentences and tables must stand alone."""
+        """Return the page for a terminal. Charts and highlights are left out, so the rest must stand alone."""
         heading = "\n".join(filter(None, [printable(self.title), paragraph(self.subtitle)]))
         parts = [paragraph(self.notice), heading, *map(paragraph, self.finding)]
         if self.advice:
             parts.append("\n".join(["What to try next", *(paragraph(item, bullet="- ") for item in self.advice)]))
         for section in self.sections:
-            if section.in_text and (blocks := list(filter(None, map(block_text, section.blocks)))):
+            if not section.in_text:
+                continue
+            blocks = list(filter(None, map(block_text, section.blocks)))
+            if blocks:
                 parts.append(f"{printable(section.title)}\n" + "\n\n".join(blocks))
         return "\n\n".join(filter(None, parts))
 
     def to_html(self) -> str:
-        """One file that needs no network, runs no script and loads nothing."""
-        from hushgrad.report.html import render
-
-        return render(self)
+        """Return the page as HTML that needs no network, runs no script and loads nothing."""
+        return _render_html(self)
 
     def save_html(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the page as one self-contained file, which is owner-only if the page is internal.
+
+        Args:
+            path: The file to write. Missing folders are made.
+            overwrite: Whether to replace a file that exists.
+
+        Raises:
+            OutputError: The file exists and `overwrite` is False, or it cannot be written.
+        """
         target = Path(path)
         if not overwrite and os.path.lexists(target):
             raise OutputError(
@@ -74,11 +99,68 @@ class Reportable(ABC):
     """A result that prints and saves itself as its `page()`."""
 
     @abstractmethod
-    def page(self) -> Page: ...
+    def page(self) -> Page:
+        """Return the report."""
 
     def __str__(self) -> str:
         return self.page().to_text()
 
     def save_html(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the report as one self-contained file, which is owner-only if no guarantee covers it."""
+        """Write the report as one self-contained file, which is owner-only if no guarantee covers it.
+
+        Args:
+            path: The file to write. Missing folders are made.
+            overwrite: Whether to replace a file that exists.
+
+        Raises:
+            OutputError: The file exists and `overwrite` is False, or it cannot be written.
+        """
         self.page().save_html(path, overwrite=overwrite)
+
+
+def _render_html(page: Page) -> str:
+    """Return `page` as HTML. Jinja is imported only here, and Matplotlib only if there is something to draw."""
+    from markupsafe import Markup
+
+    numbers = count()
+
+    def drawn(chart: Chart) -> Markup:
+        from hushgrad.report.drawing import to_svg
+
+        return Markup(to_svg(chart, salt=str(next(numbers))))
+
+    return _template().render(page=page, drawn=drawn, runs=_runs, items=_items, colours=colours, version=__version__)
+
+
+def _embedded(pixels: "np.ndarray") -> str:
+    from hushgrad.report.drawing import to_data_url
+
+    return to_data_url(pixels)
+
+
+def _runs(section: Section) -> list[tuple[str, list[object]]]:
+    """Group neighbouring blocks of one kind, so that charts can stand side by side."""
+    kinds = groupby(section.blocks, lambda block: "str" if isinstance(block, str) else type(block).__name__)
+    return [(kind, list(blocks)) for kind, blocks in kinds]
+
+
+def _items(text: str) -> list[tuple[str, str]]:
+    """Split text that was wrapped for a terminal into the label and the lines of each row, bullet or paragraph."""
+    rows = re.split(r"\n(?=\n| {0,2}\S[^\n]*?  | *- )|(?<=\n)\n", text)
+    labels = (re.match(r"(?: {0,2}\S[^\n]{0,30}?  +)?", row) for row in rows)
+    return [(label.group(), label.string[label.end() :]) for label in labels if label]
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("hushgrad.report", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"line": printable, "lines": printable_lines, "cell": cell_text, "embedded": _embedded}
+    return environment.get_template("page.html")

@@ -1,46 +1,33 @@
-"""The changes that would help a plan most. Each is worked out with the accountant, and judged like the plan."""
+"""The changes that would help a plan most. Each is worked out with the accountant, and assessed like the plan."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.planning.results import Change, Outlook
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.utility import figure
 
-_WORTHWHILE = 1.25  # The least factor by which a change must help to be named.
-_ROOM = 10  # By the measured runs, a signal that only just passes seldom trains a good model.
-_ENOUGH_STEPS, _MANY_STEPS = 100, 500
-_LARGEST_BATCH = 16_384
+_MIN_GAIN = 1.25  # The least factor by which a change must help to be named.
+_AMPLE_MARGIN = 10  # By the measured runs, a signal that only just passes seldom trains a good model.
+_ENOUGH_STEPS = 100
+_MANY_STEPS = 500
+_MAX_BATCH = 16_384
 _LARGER_EPSILONS = (1.0, 3.0, 8.0)
-_LARGE_MODEL, _SMALLER_BY = 50_000, 100
-
-
-@dataclass(frozen=True)
-class Change:
-    """`outlook.settings` are those of the changed run. A `free` change needs no more data, budget or new model."""
-
-    action: str
-    outlook: Outlook
-    free: bool
-
-    def to_dict(self) -> dict[str, Any]:
-        outlook = self.outlook
-        return {
-            "action": self.action,
-            "free": self.free,
-            "verdict": outlook.verdict,
-            "signal": outlook.signal,
-            "noise_multiplier": outlook.plan.noise_multiplier,
-            "settings": outlook.settings,
-        }
+_LARGE_MODEL = 50_000
+_SMALLER_BY = 100
 
 
 class Remedies(NamedTuple):
-    """What may be tried on one kind of outlook, and the words for what then differs. The first free step does most."""
+    """What may be tried on one kind of outlook. Each remedy returns the outlook that results.
+
+    Attributes:
+        free: Remedies that change only settings. The first does most.
+        costly: Remedies that need more data, more budget, weaker protection or another model.
+        phrases: Words the differences between two outlooks, given the unit's name.
+    """
 
     free: Sequence[Callable[[Any], Outlook]]
     costly: Sequence[Callable[[Any], Outlook]]
@@ -48,14 +35,14 @@ class Remedies(NamedTuple):
 
 
 def changes_for(start: Outlook, unit: str, remedies: Remedies) -> list[Change]:
-    """The best verdict first, and among equals the free ones."""
+    """Return the `remedies` that help `start`: the best verdict first, and among equals the free ones."""
     found: list[Change] = []
 
     def attempt(step: Callable[[Outlook], Outlook], base: Outlook, *, free: bool) -> None:
         with suppress(SettingError):  # The accountant cannot calibrate to every epsilon that a multiplier gives.
-            changed = with_fitting_rate(step(base))
+            changed = with_suitable_learning_rate(step(base))
             if _helps(changed, base) and all(changed != change.outlook for change in found):
-                sentence = listing(remedies.phrases(start, changed, unit))
+                sentence = join_with_and(remedies.phrases(start, changed, unit))
                 found.append(Change(sentence[0].upper() + sentence[1:], changed, free))
 
     for step in remedies.free:
@@ -66,45 +53,52 @@ def changes_for(start: Outlook, unit: str, remedies: Remedies) -> list[Change]:
         for step in remedies.costly:
             attempt(step, best, free=False)
     # The best free change is always named, if only to show that settings alone are not enough.
-    kept = [c for c in found if c.outlook is best or c.outlook.verdict == "plausible" or _rise(c.outlook, best) > 0]
-    return sorted(kept, key=lambda change: (-_rise(change.outlook, start), not change.free))
+    kept = [
+        change
+        for change in found
+        if change.outlook is best or change.outlook.verdict == "plausible" or _verdict_gain(change.outlook, best) > 0
+    ]
+    return sorted(kept, key=lambda change: (-_verdict_gain(change.outlook, start), not change.free))
 
 
-def _rise(new: Outlook, old: Outlook) -> int:
+def _verdict_gain(new: Outlook, old: Outlook) -> int:
     return new.rank - old.rank
 
 
 def _helps(new: Outlook, old: Outlook) -> bool:
-    stronger = new.assessment.checks["signal"].margin >= _WORTHWHILE * old.assessment.checks["signal"].margin
-    return _rise(new, old) > 0 or (_rise(new, old) == 0 and stronger)
+    stronger = new.assessment.checks["signal"].margin >= _MIN_GAIN * old.assessment.checks["signal"].margin
+    return _verdict_gain(new, old) > 0 or (_verdict_gain(new, old) == 0 and stronger)
 
 
 def _has_ample_signal(outlook: Outlook) -> bool:
-    return outlook.assessment.checks["signal"].margin >= _ROOM
+    return outlook.assessment.checks["signal"].margin >= _AMPLE_MARGIN
 
 
 def _all_free_changes(outlook: Outlook) -> Outlook:
     if outlook.verdict != "plausible" and outlook.plan.steps < _ENOUGH_STEPS:
         outlook = outlook.replanned(steps=_ENOUGH_STEPS)
-    return _larger_batches(lower_threshold(outlook))
+    return _larger_batches(lower_clipping_norm(outlook))
 
 
-def with_fitting_rate(outlook: Outlook) -> Outlook:
+def with_suitable_learning_rate(outlook: Outlook) -> Outlook:
+    """Return the outlook at the suggested learning rate, if its own rate fails a check."""
     found = outlook.assessment
     if all(check.verdict == "plausible" for name, check in found.checks.items() if name != "signal"):
         return outlook
     return outlook.given(learning_rate=rounded(found.suggested_learning_rate))
 
 
-def lower_threshold(outlook: Outlook) -> Outlook:
-    # Where the signal is ample anyway, a high threshold was probably chosen to spare long gradients.
+def lower_clipping_norm(outlook: Outlook) -> Outlook:
+    """Return the outlook at the suggested clipping norm, if its own adds noise that it cannot afford."""
+    # Where the signal is ample anyway, a high clipping norm was probably chosen to spare long gradients.
     wasteful = outlook.assessment.oversized_clip and not _has_ample_signal(outlook)
     return outlook.given(clip=outlook.assessment.suggested_clip) if wasteful else outlook
 
 
 def _larger_batches(outlook: Outlook) -> Outlook:
-    """The largest batch has the strongest signal. This is the first fourfold step that comes close to it."""
-    most, start = min(outlook.plan.size, _LARGEST_BATCH), outlook.plan.batch_size
+    """Grow the batch fourfold until its signal is close to that of the largest batch, which is the strongest."""
+    most = min(outlook.plan.size, _MAX_BATCH)
+    start = outlook.plan.batch_size
     if start >= most:
         return outlook
 
@@ -113,7 +107,7 @@ def _larger_batches(outlook: Outlook) -> Outlook:
         steps = max(min(outlook.plan.steps, _MANY_STEPS), outlook.plan.steps * start // batch_size)
         return outlook.replanned(batch_size=batch_size, steps=steps)
 
-    enough = enlarged(most).signal / _WORTHWHILE
+    enough = enlarged(most).signal / _MIN_GAIN
     if outlook.signal >= enough:
         return outlook
     larger = [min(most, start * 4**power) for power in range(1, math.ceil(math.log(most / start, 4)) + 1)]
@@ -121,31 +115,33 @@ def _larger_batches(outlook: Outlook) -> Outlook:
 
 
 def growth_needed(outlook: Outlook) -> float:
-    """The factor by which the signal should grow."""
-    return max(2, _ROOM / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
+    """Return the factor by which the signal should grow."""
+    return max(2, _AMPLE_MARGIN / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
 
 
 def _more_data(outlook: Outlook) -> Outlook:
-    """At a fixed sample rate the multiplier stays, so the signal grows in step with the data."""
+    """Grow the data set. At a fixed sample rate the multiplier stays, so the signal grows in step with it."""
     plan = outlook.plan
     size = math.ceil(rounded(plan.size * growth_needed(outlook)))
     grown = outlook.replanned(dataset_size=size, batch_size=math.ceil(size * plan.batch_size / plan.size))
     return grown if outlook.verdict == "plausible" else _all_free_changes(grown)
 
 
-def larger_epsilon(outlook: Outlook, mended: Callable[[Any], Outlook] = _larger_batches) -> Outlook:
+def larger_epsilon(outlook: Outlook, adjusted: Callable[[Any], Outlook] = _larger_batches) -> Outlook:
+    """Return the outlook, once `adjusted`, at the first larger epsilon that is plausible, or else at the last."""
     raised = outlook
     if _has_ample_signal(outlook):
         return outlook
     for epsilon in _LARGER_EPSILONS:
         if epsilon >= 1.5 * outlook.budget:
-            raised = with_fitting_rate(mended(outlook.replanned(epsilon=epsilon)))
+            raised = with_suitable_learning_rate(adjusted(outlook.replanned(epsilon=epsilon)))
             if raised.verdict == "plausible":
                 break
     return raised
 
 
 def fewer_parameters(outlook: Outlook) -> Outlook:
+    """Return the outlook of a far smaller model, if this one is large and short of signal."""
     parameters = outlook.quantities["parameters"]
     if parameters < _LARGE_MODEL or _has_ample_signal(outlook):
         return outlook
@@ -164,7 +160,8 @@ PHRASES: dict[str, Callable[[Any], str]] = {
 
 def _phrases(old: Outlook, new: Outlook, unit: str) -> list[str]:
     phrases = {"dataset_size": lambda size: f"train on {size:,} {unit if unit.isalpha() else 'unit'}s", **PHRASES}
-    before, after = old.settings, new.settings
+    before = old.settings
+    after = new.settings
     said = {name: phrase(after[name]) for name, phrase in phrases.items() if after[name] != before[name]}
     # A run that is given in epochs would otherwise be shortened by its larger batches.
     if "batch_size" in said and not said.keys() & {"steps", "dataset_size"}:
@@ -172,17 +169,19 @@ def _phrases(old: Outlook, new: Outlook, unit: str) -> list[str]:
     return list(said.values())
 
 
-def listing(items: Sequence[str]) -> str:
+def join_with_and(items: Sequence[str]) -> str:
+    """Return a phrase such as "a, b and c"."""
     *first, last = items
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def rounded(value: float) -> float:
+    """Return `value` to two significant digits."""
     return float(f"{value:.2g}")
 
 
 REMEDIES = Remedies(
-    free=(_all_free_changes, with_fitting_rate, lower_threshold, _larger_batches),
+    free=(_all_free_changes, with_suitable_learning_rate, lower_clipping_norm, _larger_batches),
     costly=(_more_data, larger_epsilon, fewer_parameters),
     phrases=_phrases,
 )

@@ -6,28 +6,29 @@ from functools import partial
 from typing import Any
 
 from hushgrad.analysis.planning import changes
-from hushgrad.analysis.planning.federated import FederatedOutlook
+from hushgrad.analysis.planning.federated import TRUST_FACTS, FederatedOutlook
 from hushgrad.analysis.planning.results import Outlook
 from hushgrad.federated.secure.simulation import MAX_SIMULATED
 from hushgrad.federated.terms import MAX_CLIENTS
 from hushgrad.federated.trust.local import LocalClientDP
 from hushgrad.mechanism.utility import figure
 
+# Settings that a remedy resets to their defaults, by giving None for each.
 _TUNING = dict.fromkeys(
     ("rounds", "cohort_size", "clip", "clipping", "learning_rate", "client_learning_rate", "participations", "noise")
 )
 _LOCAL_TRAINING = dict.fromkeys(("local_epochs", "local_steps", "batch_size"))
 _LARGER_BY = 4
-# A task's own data can be dealt to more clients only while each still has enough to train on.
-_FEWEST_UNITS_EACH = 10
+# A task's own data can be partitioned among more clients only while each still has enough to train on.
+_MIN_UNITS_PER_CLIENT = 10
 
 
-def _usual_settings(outlook: FederatedOutlook) -> Outlook:
+def _default_settings(outlook: FederatedOutlook) -> Outlook:
     return outlook.replanned(**_TUNING)
 
 
 def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
-    """A client that noises its own update gains nothing from company: it only joins more often."""
+    """Enlarge the cohort or the batch. A client that noises its own update gains nothing from a larger cohort."""
     terms = outlook.terms
     if terms.protect == "record":
         batch = max(plan.batch_size for plan in terms.plans) / (terms.size if terms.pooled else 1)
@@ -39,8 +40,8 @@ def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
 
 
 def _all_free_changes(outlook: FederatedOutlook) -> Outlook:
-    own = changes.lower_threshold(_larger_rounds(outlook))
-    options = [changes.with_fitting_rate(each) for each in (own, _usual_settings(outlook))]
+    own = changes.lower_clipping_norm(_larger_rounds(outlook))
+    options = [changes.with_suitable_learning_rate(each) for each in (own, _default_settings(outlook))]
     return max(options, key=lambda option: (option.rank, option.assessment.checks["signal"].margin))
 
 
@@ -64,16 +65,18 @@ def _protected_records(outlook: FederatedOutlook) -> Outlook:
 
 
 def _more_data(outlook: FederatedOutlook) -> Outlook:
-    terms, source, factor = outlook.terms, outlook.source, changes.growth_needed(outlook)
+    terms = outlook.terms
+    source = outlook.source
+    factor = changes.growth_needed(outlook)
     if terms.protect == "record":
         if source.task is not None:
             return outlook
         return outlook.replanned(dataset_size=math.ceil(changes.rounded(outlook.plan.size * factor)), batch_size=None)
-    most = MAX_CLIENTS if source.task is None or source.units is None else source.units // _FEWEST_UNITS_EACH
+    most = MAX_CLIENTS if source.task is None or source.units is None else source.units // _MIN_UNITS_PER_CLIENT
     # Noise that each client adds falls only as the root of their number.
-    clients = min(
-        most, math.ceil(changes.rounded(terms.size * factor ** (2 if isinstance(terms, LocalClientDP) else 1)))
-    )
+    if isinstance(terms, LocalClientDP):
+        factor **= 2
+    clients = min(most, math.ceil(changes.rounded(terms.size * factor)))
     if clients <= terms.size:
         return outlook
     grown = outlook.replanned(clients=clients, delta=None, **_TUNING)
@@ -83,7 +86,7 @@ def _more_data(outlook: FederatedOutlook) -> Outlook:
 def _phrases(old: FederatedOutlook, new: FederatedOutlook, unit: str) -> list[str]:
     phrases: dict[str, Callable[[Any], str]] = {
         "protect": lambda _: f"protect each {unit} in place of each client's data as a whole",
-        "trust": lambda trust: "trust the server" if trust == "central" else "let each silo add the noise",
+        "trust": lambda trust: "let each silo add the noise" if TRUST_FACTS[trust].binds_server else "trust the server",
         "clients": lambda count: f"train across {count:,} clients",
         "dataset_size": lambda size: f"train on {size:,} units in all",
         "epsilon": changes.PHRASES["epsilon"],
@@ -95,19 +98,20 @@ def _phrases(old: FederatedOutlook, new: FederatedOutlook, unit: str) -> list[st
     }
     before, after = ({**each.settings, "parameters": each.quantities["parameters"]} for each in (old, new))
     said = [phrase(after[name]) for name, phrase in phrases.items() if after.get(name) not in (None, before.get(name))]
-    if dropped := [name for name in before if name not in after]:
-        said.append(f"leave out {changes.listing(dropped)}")
+    dropped = [name for name in before if name not in after]
+    if dropped:
+        said.append(f"leave out {changes.join_with_and(dropped)}")
     return said
 
 
 REMEDIES = changes.Remedies(
-    free=(_all_free_changes, changes.with_fitting_rate, changes.lower_threshold),
+    free=(_all_free_changes, changes.with_suitable_learning_rate, changes.lower_clipping_norm),
     costly=(
         _trusted_server,
         _protected_records,
         _trusted_server_with_more_clients,
         _more_data,
-        partial(changes.larger_epsilon, mended=changes.with_fitting_rate),
+        partial(changes.larger_epsilon, adjusted=changes.with_suitable_learning_rate),
         changes.fewer_parameters,
     ),
     phrases=_phrases,

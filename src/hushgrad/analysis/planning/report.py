@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.planning.changes import Change, listing
-from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.planning.changes import join_with_and
+from hushgrad.analysis.planning.results import Change, Outlook
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.dry_run import Rehearsal
+    from hushgrad.analysis.planning.dry_run import DryRun
 
 FORMAT = {"format": "hushgrad-plan", "format_version": 1}
 
@@ -36,10 +36,11 @@ class Forecast(Reportable):
     Attributes:
         outlooks: One for each epsilon and trust model. `verdict`, `epsilon` and `changes` are the first one's.
         changes: What would help most, best first.
+        unit: What is protected, such as "example".
         basis: What was read to make the forecast.
         public: What the task takes as public, and so what the forecast does.
         assumption: What the verdict assumes of a table's columns, whose values it may not use.
-        rehearsal: Accuracy as measured on the stand-in, if there was one.
+        rehearsal: What a dry run measured on the `stand_in`, or None if there was none.
     """
 
     outlooks: Sequence[Outlook]
@@ -48,24 +49,37 @@ class Forecast(Reportable):
     basis: str
     public: tuple[str, ...] = ()
     assumption: str | None = None
-    rehearsal: "Rehearsal | None" = None
+    rehearsal: "DryRun | None" = None
 
     @property
     def verdict(self) -> str:
+        """The heuristic's verdict: "hopeless", "doubtful" or "plausible", which is no promise of a good model."""
         return self.outlooks[0].verdict
 
     @property
     def epsilon(self) -> float:
+        """What the run would cost."""
         return self.outlooks[0].epsilon
 
     @property
     def noise_multiplier(self) -> float:
+        """The noise that the run would get, in multiples of the clipping norm."""
         return self.outlooks[0].plan.noise_multiplier
 
     def __repr__(self) -> str:
         return str(self)
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the forecast as plain data, as `hushgrad plan --json` prints it.
+
+        Returns:
+            A dictionary. `verdict`, `message` and `checks` are the verdict, its reason, and each check's value and
+                limit. `epsilon_replace` is what the same noise is worth under replacement. `noise_per_coordinate`,
+                `noise_norm` and `largest_signal` are of one step's mean gradient. `changes` are best first, each with
+                its `action`, `verdict`, full `settings` and whether it is `free`. `outlooks` has the figures for each
+                epsilon and trust model, and `rehearsal` those of the dry run. A federation's outlooks add `protect`,
+                `trust`, `clients`, `rounds`, `cohort_size`, `trusted`, `exchanges` and `epsilon_against_server`.
+        """
         return {
             **FORMAT,
             **self.outlooks[0].to_dict(),
@@ -75,18 +89,22 @@ class Forecast(Reportable):
             "public": list(self.public),
             "changes": [change.to_dict() for change in self.changes],
             "outlooks": [outlook.to_dict() for outlook in self.outlooks],
-            "rehearsal": self.rehearsal and self.rehearsal.to_dict(),
+            "rehearsal": None if self.rehearsal is None else self.rehearsal.to_dict(),
             "internal": [],
         }
 
     def page(self) -> Page:
+        """Return the report."""
         first = self.outlooks[0]
-        found = first.assessment
-        finding = [self._headline(), found.reason]
+        assessment = first.assessment
+        finding = [self._headline(), assessment.reason]
         if self.assumption is not None:
             finding.append(self.assumption)
         if self.rehearsal:
             finding.append(self.rehearsal.finding())
+        sections = [] if self.rehearsal is None else [self.rehearsal.section()]
+        sections.append(Section("Noise and signal", [self._table(), *self._chart()]))
+        sections.append(Section("Basis", [self._caveats()]))
         return Page(
             title="Training plan",
             internal=False,
@@ -94,16 +112,14 @@ class Forecast(Reportable):
             finding=finding,
             highlights=[
                 Highlight("Verdict", first.verdict, "a heuristic"),
-                Highlight("Epsilon", _named(first), f"{format_epsilon(first.epsilon_replace)} under replacement"),
+                Highlight("Epsilon", _budget_text(first), f"{format_epsilon(first.epsilon_replace)} under replacement"),
                 Highlight("Noise multiplier", figure(first.plan.noise_multiplier)),
-                Highlight("Norm of the noise", figure(found.noise_norm), f"signal at most {figure(found.clip)}"),
+                Highlight(
+                    "Norm of the noise", figure(assessment.noise_norm), f"signal at most {figure(assessment.clip)}"
+                ),
             ],
             advice=[self._advice(change) for change in self.changes],
-            sections=[
-                *([self.rehearsal.section()] if self.rehearsal else []),
-                Section("Noise and signal", [self._table(), *self._chart()]),
-                Section("Basis", [self._caveats()]),
-            ],
+            sections=sections,
         )
 
     def _subtitle(self) -> str:
@@ -121,23 +137,22 @@ class Forecast(Reportable):
         first, *others = self.outlooks
         if self._compares_trust:
             alike = [outlook for outlook in self.outlooks if outlook.target == first.target]
-            verdicts = listing([f"{outlook.verdict} at {outlook.trust_model}" for outlook in alike])
-            return f"At epsilon {_named(first)} this run looks {verdicts}. What follows is about the first."
-        rest = ", ".join(f"{outlook.verdict} at {_named(outlook)}" for outlook in others)
+            verdicts = join_with_and([f"{outlook.verdict} at {outlook.trust_model}" for outlook in alike])
+            return f"At epsilon {_budget_text(first)} this run looks {verdicts}. What follows is about the first."
+        rest = ", ".join(f"{outlook.verdict} at {_budget_text(outlook)}" for outlook in others)
         proviso = ", if its columns can be learned" if self.assumption and first.verdict != "hopeless" else ""
-        headline = f"At epsilon {_named(first)} this run looks {first.verdict}{proviso}."
+        headline = f"At epsilon {_budget_text(first)} this run looks {first.verdict}{proviso}."
         return f"{headline} It looks {rest}." if others else headline
 
     def _advice(self, change: Change) -> str:
-        before, after = self.outlooks[0], change.outlook
-        same = f" at epsilon {_named(before)}" if after.budget == before.budget else ""
-        effects = [
-            f"{name} {figure(old.value)} to {figure(new.value)}"
-            for name, old in before.assessment.checks.items()
-            if (new := after.assessment.checks.get(name, old))
-            and figure(old.value) != figure(new.value)
-            and (name == "signal" or old.verdict != "plausible")
-        ]
+        before = self.outlooks[0]
+        after = change.outlook
+        same = f" at epsilon {_budget_text(before)}" if after.budget == before.budget else ""
+        effects = []
+        for name, old in before.assessment.checks.items():
+            new = after.assessment.checks.get(name, old)
+            if figure(old.value) != figure(new.value) and (name == "signal" or old.verdict != "plausible"):
+                effects.append(f"{name} {figure(old.value)} to {figure(new.value)}")
         if after.quantities["parameters"] != before.quantities["parameters"]:
             effects.append(f"signal needed {figure(after.assessment.checks['signal'].limit)}")
         work = after.plan.batch_size * after.plan.steps / (before.plan.batch_size * before.plan.steps)
@@ -147,10 +162,11 @@ class Forecast(Reportable):
 
     def _table(self) -> Table:
         outlooks = self.outlooks
-        words, columns = outlooks[0].assessment.words, list(map(self._column, outlooks))
+        words = outlooks[0].assessment.words
+        columns = list(map(self._column, outlooks))
         what = f"{words.step}'s mean " + ("contribution" if self._compares_trust else words.contribution)
         return Table(
-            ["Quantity", *(f"Epsilon {_named(outlook)}" for outlook in outlooks)],
+            ["Quantity", *(f"Epsilon {_budget_text(outlook)}" for outlook in outlooks)],
             [[label, *(column.get(label, "-") for column in columns)] for label in columns[0]],
             note=f"Noise and signal are those of one {what}. The noise's norm may well exceed the signal: it "
             f"averages out over the {words.step}s, and most of it falls in directions that do not matter.",
@@ -158,12 +174,16 @@ class Forecast(Reportable):
 
     @staticmethod
     def _column(outlook: Outlook) -> dict[str, str]:
-        found, rate = outlook.assessment, outlook.quantities.get("learning_rate")
+        assessment = outlook.assessment
+        rate = outlook.quantities.get("learning_rate")
         return {
             **outlook.rows(),
             **{label: cell(outlook) for label, cell in _NOISE_ROWS.items()},
-            **({found.words.rate.capitalize(): figure(rate)} if rate else {}),
-            **{_CHECK_ROWS[name].format(figure(each.limit)): figure(each.value) for name, each in found.checks.items()},
+            **({assessment.words.rate.capitalize(): figure(rate)} if rate else {}),
+            **{
+                _CHECK_ROWS[name].format(figure(each.limit)): figure(each.value)
+                for name, each in assessment.checks.items()
+            },
             "Verdict": outlook.verdict,
         }
 
@@ -188,5 +208,5 @@ class Forecast(Reportable):
         return " ".join(sentences)
 
 
-def _named(outlook: Outlook) -> str:
+def _budget_text(outlook: Outlook) -> str:
     return format_epsilon(outlook.budget)

@@ -1,4 +1,4 @@
-"""One way to run a training: what it costs in privacy, and what the quick check makes of it."""
+"""The parts of a forecast: the outlook of one way to run a training, and a change that would improve it."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,13 @@ from hushgrad.mechanism.utility import VERDICTS, Assessment, assess, figure
 
 @dataclass(frozen=True)
 class Outlook:
-    """`quantities` are the arguments of `assess`. `target` is the epsilon asked for, if one was."""
+    """One way to run a training: what it costs in privacy, and whether it looks able to learn.
+
+    Attributes:
+        plan: The run's sizes, length and noise.
+        quantities: The public facts of its model and optimizer, as arguments of `assess`.
+        target: The epsilon that was asked for, or None if a noise multiplier was given.
+    """
 
     plan: Plan
     quantities: Mapping[str, Any]
@@ -21,23 +27,27 @@ class Outlook:
 
     @cached_property
     def assessment(self) -> Assessment:
+        """The feasibility check's verdict and figures."""
         return assess(self.plan, **self.quantities)
 
     @property
     def verdict(self) -> str:
+        """The verdict: "hopeless", "doubtful" or "plausible"."""
         return self.assessment.verdict
 
     @property
     def rank(self) -> int:
-        """Higher for a better verdict."""
+        """The verdict as a number, which is higher for a better one."""
         return VERDICTS.index(self.verdict)
 
     @property
     def signal(self) -> float:
+        """The whole run's signal over its noise."""
         return self.assessment.checks["signal"].value
 
     @cached_property
     def epsilon(self) -> float:
+        """What the run would cost."""
         return self.plan.epsilon_after(self.plan.steps)
 
     @cached_property
@@ -47,14 +57,15 @@ class Outlook:
 
     @property
     def budget(self) -> float:
+        """The epsilon that was asked for, or else the run's cost."""
         return self.epsilon if self.target is None else self.target
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What `hg.plan` takes by the same names, and advice may change."""
+        """The settings that advice may change, by the names that `hg.plan` takes."""
         plan = self.plan
         return {
-            "epsilon": finite(self.budget),
+            "epsilon": finite_or_none(self.budget),
             "delta": plan.delta,
             "dataset_size": plan.size,
             "batch_size": plan.batch_size,
@@ -64,11 +75,13 @@ class Outlook:
 
     @property
     def trust_model(self) -> str:
-        """Empty unless the run is federated."""
+        """A federation's level of protection and its trust, in words; empty for a central run."""
         return ""
 
     def describe(self, unit: str) -> str:
-        plan, clipping = self.plan, self.quantities.get("clipping", "fixed")
+        """Return the run's size and settings as part of a subtitle."""
+        plan = self.plan
+        clipping = self.quantities.get("clipping", "fixed")
         return (
             f"size {plan.size:,}{'' if unit == 'unit' else f' by {unit}'}; "
             f"batch {plan.batch_size:,} ({plan.sampling}); steps {plan.steps:,}; "
@@ -76,44 +89,82 @@ class Outlook:
         )
 
     def rows(self) -> dict[str, str]:
-        """What a table of outlooks should show beside their noise and checks."""
+        """Return the labelled cells that a table of outlooks shows beside the noise and the checks."""
         return {f"Budget's share for {each.purpose}": f"{each.share:.1%}" for each in self.plan.reserves}
 
     def given(self, **quantities: Any) -> "Outlook":
+        """Return a copy with other `quantities`, which leave the noise as it is."""
         return replace(self, quantities={**self.quantities, **quantities})
 
     def replanned(self, **changes: Any) -> "Outlook":
-        """With the noise calibrated anew, to the same epsilon unless that is among the `changes`."""
+        """Return the outlook after `changes`, with the noise calibrated again; to the same epsilon by default."""
         old = self.plan
-        names = ("delta", "batch_size", "steps", "adjacency", "sampling")
-        settings = {"epsilon": self.budget, "dataset_size": old.size, **{name: getattr(old, name) for name in names}}
-        settings |= {"reserves": [reserve.unsettled for reserve in old.reserves], **changes}
+        settings: dict[str, Any] = {
+            "epsilon": self.budget,
+            "dataset_size": old.size,
+            "delta": old.delta,
+            "batch_size": old.batch_size,
+            "steps": old.steps,
+            "adjacency": old.adjacency,
+            "sampling": old.sampling,
+            "reserves": [reserve.unsettled for reserve in old.reserves],
+            **changes,
+        }
         if settings["dataset_size"] != old.size:
             settings["delta"] = min(old.delta, delta_for(settings["dataset_size"], None))
         return Outlook(Plan.resolve(0, **settings), self.quantities, settings["epsilon"])
 
     def to_dict(self) -> dict[str, Any]:
-        found = self.assessment
+        """Return the verdict, settings and figures as plain data."""
+        assessment = self.assessment
         return {
             "verdict": self.verdict,
-            "message": found.message,
+            "message": assessment.message,
             **self.settings,
-            "epsilon": finite(self.epsilon),
-            "epsilon_replace": finite(self.epsilon_replace),
+            "epsilon": finite_or_none(self.epsilon),
+            "epsilon_replace": finite_or_none(self.epsilon_replace),
             "adjacency": self.plan.adjacency,
             "sampling": self.plan.sampling,
             "shares": {reserve.purpose: reserve.share for reserve in self.plan.reserves},
             "weight_scale": self.quantities.get("weight_scale"),
             "noise_multiplier": self.plan.noise_multiplier,
-            "noise_per_coordinate": found.noise,
-            "noise_norm": found.noise_norm,
-            "largest_signal": found.clip,
+            "noise_per_coordinate": assessment.noise,
+            "noise_norm": assessment.noise_norm,
+            "largest_signal": assessment.clip,
             "checks": {
-                name: {"value": finite(check.value), "limit": check.limit, "verdict": check.verdict}
-                for name, check in found.checks.items()
+                name: {"value": finite_or_none(check.value), "limit": check.limit, "verdict": check.verdict}
+                for name, check in assessment.checks.items()
             },
         }
 
 
-def finite(value: float) -> float | None:
+@dataclass(frozen=True)
+class Change:
+    """A piece of advice, with the outlook of the run that follows it.
+
+    Attributes:
+        action: What to change, in words.
+        outlook: The changed run. Its `settings` can be given to `hg.plan`.
+        free: Whether the change needs no more data, no more budget and no new model.
+    """
+
+    action: str
+    outlook: Outlook
+    free: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the change and its effect as plain data."""
+        outlook = self.outlook
+        return {
+            "action": self.action,
+            "free": self.free,
+            "verdict": outlook.verdict,
+            "signal": outlook.signal,
+            "noise_multiplier": outlook.plan.noise_multiplier,
+            "settings": outlook.settings,
+        }
+
+
+def finite_or_none(value: float) -> float | None:
+    """Return `value` as strict JSON can hold it."""
     return value if math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""`hg.plan`. Without a task it needs no torch."""
+"""`hg.plan`: from a user's settings to a forecast. Without a task or a federation it imports no torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,16 +13,29 @@ from hushgrad.errors import SettingError
 from hushgrad.mechanism.prospects import clipping_of
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.task_inputs import Reading
+    from hushgrad.analysis.planning.task_inputs import TaskInputs
     from hushgrad.gradients.bounds import ClipPolicy
     from hushgrad.tasks import Task
 
-MOST_EPSILONS = 8
-MOST_REPEATS = 20
-FEDERATED = (
-    *("clients", "protect", "trust", "partition", "column", "rounds", "cohort_size", "participations", "noise"),
-    *("local_epochs", "local_steps", "client_learning_rate", "sites_per_person"),
-    *("secure_sum", "tolerate_corrupt", "tolerate_dropout"),
+MAX_EPSILONS = 8
+MAX_REPEATS = 20
+_FEDERATED_SETTINGS = (
+    "clients",
+    "protect",
+    "trust",
+    "partition",
+    "column",
+    "rounds",
+    "cohort_size",
+    "participations",
+    "noise",
+    "local_epochs",
+    "local_steps",
+    "client_learning_rate",
+    "sites_per_person",
+    "secure_sum",
+    "tolerate_corrupt",
+    "tolerate_dropout",
 )
 _NOT_FEDERATED = {
     "epochs": "Give rounds, and local_epochs for each client.",
@@ -30,7 +43,7 @@ _NOT_FEDERATED = {
     "sampling": "Its trust model says how cohorts are drawn.",
 }
 _FROM_NUMBERS = "Only the numbers given were used."
-_LARGEST_COUNT = 10**15
+_MAX_COUNT = 10**15
 _CLIPPINGS = {"flat": "fixed", "per-layer": "fixed", "adaptive": "adaptive", "automatic": "automatic"}
 
 
@@ -59,35 +72,78 @@ def plan(
     progress: bool = True,
     **federation: Any,
 ) -> Forecast:
-    """Forecast a run from public quantities, and spend nothing. Settings are as for `PrivateTraining`.
+    """Forecast a run from public quantities: its noise, whether it can learn, and what would help. Nothing is spent.
+
+    Give a task, or else `parameters` and `dataset_size`. A setting that is left out takes its default from the task's
+    recipe, or without a task from `PrivateTraining`.
 
     Args:
         task: Gives the model, optimizer, recipe and size. None of its records is scored or trained on.
-        epsilon: One budget, or several to set side by side.
-        clipping: Names a policy, as `--clipping` does, which `clip` then gives its threshold.
-        parameters: Without a task, the number of trained weights. `dataset_size` is then needed too.
-        optimizer, momentum, decays: Without a task: "sgd" (the default) or "adam", the momentum of SGD, and
-            whether the learning rate falls to zero over the run.
+        epsilon: One budget, or up to eight to set side by side. The first gets the advice.
+        noise_multiplier: The noise, in place of `epsilon`.
+        delta: The delta at which epsilon is stated.
+        dataset_size: A declared number of units. For a federation without a task, the units of all silos together,
+            which are taken to be equal; only the record level needs it.
+        epochs: The expected number of passes over the data. Give this or `steps`.
+        steps: The number of steps.
+        batch_size: The expected number of units in a step; in a federation, a client's batch.
+        clip: The clipping norm, or a clipping policy.
+        clipping: The name of a policy for that norm: "flat", "per-layer", "adaptive" or "automatic".
+        learning_rate: The optimizer's rate; in a federation, the server's.
+        adjacency: "add-remove", "zero-out" or "replace".
+        sampling: "poisson" or "fixed".
+        parameters: Without a task, the number of trained weights.
+        optimizer: Without a task, "sgd" (the default) or "adam".
+        momentum: Without a task, the momentum of SGD.
+        decays: Without a task, whether the learning rate falls to zero over the run.
         weight_scale: Without a task, the root mean square of the initial weights in a typical layer.
-        stand_in: A task whose data you declare public or synthetic. The planned model, or without `task` the
-            stand-in's own, is trained on it at each level of noise, `repeats` times, and scored on its test data.
-        federation: `clients` makes the run federated. It takes `protect`, `trust`, `rounds`, `cohort_size`,
-            `partition` and the other settings of `hushgrad federate` that bear on the noise. `trust` may list several
-            models. Without it, all are compared at one epsilon.
+        stand_in: A task with proxy data, which you declare public or synthetic, for a dry run. The planned model, or
+            without `task` the stand-in's own, is trained on it at each level of noise and scored on its test data.
+            Never give private data: the figures are exact.
+        repeats: The dry runs at each level of noise, at most 20.
+        progress: Whether dry runs report their progress on standard error.
+        **federation: `clients` makes the run federated. The others are `protect`, `trust`, `rounds`, `cohort_size`,
+            `partition`, `column`, `participations`, `noise`, `sites_per_person`, `local_epochs`, `local_steps`,
+            `client_learning_rate`, `secure_sum`, `tolerate_corrupt` and `tolerate_dropout`, as for `hushgrad federate`.
+            `trust` may list several models. Without it, all are compared at one epsilon. With several epsilons or a
+            multiplier, the default is the level's usual trust, or without `protect` all but "distributed". Budgets
+            times models may come to nine.
+
+    Returns:
+        The forecast. Print it, call `save_html`, or read its `verdict` and `changes`.
+
+    Raises:
+        SettingError: A setting is out of range or contradicts another, or `stand_in` holds the task's own data.
+        DataError: `stand_in` has no test data, or does not suit the planned model.
+        ModelError: The task's optimizer holds none of its model's trainable parameters.
     """
     settings = {
-        **{"delta": delta, "dataset_size": dataset_size, "epochs": epochs, "steps": steps, "batch_size": batch_size},
-        **{"clip": clip, "clipping": clipping, "learning_rate": learning_rate},
-        **{"adjacency": adjacency, "sampling": sampling},
+        "delta": delta,
+        "dataset_size": dataset_size,
+        "epochs": epochs,
+        "steps": steps,
+        "batch_size": batch_size,
+        "clip": clip,
+        "clipping": clipping,
+        "learning_rate": learning_rate,
+        "adjacency": adjacency,
+        "sampling": sampling,
     }
-    described = {"parameters": parameters, "optimizer": optimizer, "momentum": momentum, "decays": decays}
-    described["weight_scale"] = weight_scale
+    described = {
+        "parameters": parameters,
+        "optimizer": optimizer,
+        "momentum": momentum,
+        "decays": decays,
+        "weight_scale": weight_scale,
+    }
     budgets = [{"epsilon": each, "noise_multiplier": noise_multiplier} for each in _epsilons(epsilon)]
-    repeats = limits.at_most("repeats", checks.count("repeats", repeats), MOST_REPEATS)
+    repeats = limits.at_most("repeats", checks.count("repeats", repeats), MAX_REPEATS)
     if dataset_size is not None:
         _bounded("dataset_size", dataset_size)
 
-    federation = {checks.choice("a setting's name", name, FEDERATED): value for name, value in federation.items()}
+    federation = {
+        checks.choice("a setting's name", name, _FEDERATED_SETTINGS): value for name, value in federation.items()
+    }
     federated = any(value is not None for value in federation.values())
 
     if task is None and stand_in is None:
@@ -96,60 +152,74 @@ def plan(
                 "Give a task (SOURCE on the command line), or else both the number of trained parameters and "
                 "dataset_size (--parameters and --dataset-size). For a federation, clients replaces the latter."
             )
-        quantities = _quantities(settings, **described)
+        quantities = _quantities(
+            settings,
+            parameters=parameters,
+            optimizer=optimizer,
+            momentum=momentum,
+            decays=decays,
+            weight_scale=weight_scale,
+        )
         if federated:
             return _federated(None, quantities, {**settings, **federation}, budgets)
         outlooks = [_from_numbers({**settings, **budget}, quantities) for budget in budgets]
         return Forecast(outlooks, changes_for(outlooks[0], "unit", REMEDIES), "unit", _FROM_NUMBERS)
-    if given := [name for name, value in described.items() if value is not None]:
+    given = [name for name, value in described.items() if value is not None]
+    if given:
         raise SettingError(f"{given[0]} is read from the task's own model and recipe. Leave out one or the other.")
 
-    from hushgrad.analysis.planning.dry_run import rehearse
-    from hushgrad.analysis.planning.task_inputs import Reading
+    from hushgrad.analysis.planning.dry_run import dry_run
+    from hushgrad.analysis.planning.task_inputs import TaskInputs
     from hushgrad.tasks.settling import for_federation
 
-    reading = Reading.of(task, stand_in, settings)
+    inputs = TaskInputs.of(task, stand_in, settings)
     if federated:
-        reading, stand_in = replace(reading, task=for_federation(reading.task)), stand_in and for_federation(stand_in)
-        forecast = _federated(reading, {}, {**settings, **federation}, budgets)
+        inputs = replace(inputs, task=for_federation(inputs.task))
+        stand_in = None if stand_in is None else for_federation(stand_in)
+        forecast = _federated(inputs, {}, {**settings, **federation}, budgets)
     else:
-        outlooks, unit = [reading.outlook(**budget) for budget in budgets], reading.population.unit
-        forecast = Forecast(outlooks, changes_for(outlooks[0], unit, REMEDIES), unit, reading.basis)
-        forecast = replace(forecast, assumption=reading.assumption(outlooks[0].plan))
-    forecast = replace(forecast, public=tuple(reading.task.provenance.public))
+        outlooks = [inputs.outlook(**budget) for budget in budgets]
+        unit = inputs.population.unit
+        forecast = Forecast(outlooks, changes_for(outlooks[0], unit, REMEDIES), unit, inputs.basis)
+        forecast = replace(forecast, assumption=inputs.assumption(outlooks[0].plan))
+    forecast = replace(forecast, public=tuple(inputs.task.provenance.public))
     if stand_in is None:
         return forecast
-    return replace(forecast, rehearsal=rehearse(reading, stand_in, forecast.outlooks, repeats, progress=progress))
+    return replace(forecast, rehearsal=dry_run(inputs, stand_in, forecast.outlooks, repeats, progress=progress))
 
 
 def _federated(
-    reading: "Reading | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
+    inputs: "TaskInputs | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
 ) -> Forecast:
-    from hushgrad.analysis.planning import federated, federated_changes, trusts
+    """Forecast a federation under each trust model and budget."""
+    from hushgrad.analysis.planning import federated, federated_changes
 
     asked = {"protect": None, "trust": None, **given}
     for name, instead in _NOT_FEDERATED.items():
         if asked.pop(name) is not None:
             raise SettingError(f"{name} is not a setting of a federated run. {instead}")
-    if reading is None:
+    if inputs is None:
         if asked.get("partition") is not None:
-            raise SettingError("partition deals out a task's data. Without a task, silos are taken to be equal.")
-        source, unit, basis = federated.Federations(None, described, asked["dataset_size"]), "record", _FROM_NUMBERS
+            raise SettingError("partition divides a task's data. Without a task, silos are taken to be equal.")
+        source = federated.FederationPlanner(None, described, asked["dataset_size"])
+        unit = "record"
+        basis = _FROM_NUMBERS
     else:
-        source, unit = federated.Federations(reading.task, {}, len(reading.population)), reading.population.unit
-        basis = f"{reading.basis} The data was dealt to the clients as in training, for the sizes of silos."
+        source = federated.FederationPlanner(inputs.task, {}, len(inputs.population))
+        unit = inputs.population.unit
+        basis = f"{inputs.basis} The data was dealt to the clients as in training, for the sizes of silos."
 
     def central(**budget: Any) -> Outlook:
-        """A federation's batch and learning rate mean something else there."""
-        if reading is None:
+        """Plan central training, without the federation's batch and learning rate, which mean something else."""
+        if inputs is None:
             shared = {name: asked[name] for name in ("dataset_size", "delta", "adjacency")}
             unstepped = {name: value for name, value in described.items() if name != "learning_rate"}
             return _from_numbers({**shared, **budget}, unstepped)
-        own = replace(reading.settings, batch_size=None, learning_rate=None)
-        return replace(reading, settings=own).outlook(**budget)
+        own = replace(inputs.settings, batch_size=None, learning_rate=None)
+        return replace(inputs, settings=own).outlook(**budget)
 
-    outlooks, notes = trusts.compare_trust(source, asked, budgets, central)
-    limits.at_most("the number of budgets times that of trust models", len(outlooks), MOST_EPSILONS + 1)
+    outlooks, notes = federated.compare_trust(source, asked, budgets, central)
+    limits.at_most("the number of budgets times that of trust models", len(outlooks), MAX_EPSILONS + 1)
     changes = changes_for(outlooks[0], unit, federated_changes.REMEDIES)
     return Forecast(outlooks, changes, unit, " ".join([basis, *notes]))
 
@@ -158,14 +228,21 @@ def _epsilons(epsilon: float | Iterable[float] | None) -> list[float | None]:
     if epsilon is None:
         return [None]
     values = list(epsilon) if isinstance(epsilon, Iterable) and not isinstance(epsilon, str) else [epsilon]
-    if not 1 <= len(values) <= MOST_EPSILONS:
-        raise SettingError(f"epsilon must hold 1 to {MOST_EPSILONS} budgets, but holds {len(values):,}.")
+    if not 1 <= len(values) <= MAX_EPSILONS:
+        raise SettingError(f"epsilon must hold 1 to {MAX_EPSILONS} budgets, but holds {len(values):,}.")
     return list(dict.fromkeys(checks.positive("epsilon", value) for value in values))
 
 
 def _quantities(
-    settings: Mapping[str, Any], *, parameters: Any, optimizer: Any, momentum: Any, decays: Any, weight_scale: Any
+    settings: Mapping[str, Any],
+    *,
+    parameters: int,
+    optimizer: str | None,
+    momentum: float | None,
+    decays: bool | None,
+    weight_scale: float | None,
 ) -> dict[str, Any]:
+    """Return the arguments of `assess` for a model and an optimizer that are given as numbers."""
     adam = checks.choice("optimizer", "sgd" if optimizer is None else optimizer, ("sgd", "adam")) == "adam"
     if adam and momentum is not None:
         raise SettingError("momentum is for optimizer 'sgd'. Adam's only averages, so leave it out.")
@@ -191,4 +268,4 @@ def _from_numbers(settings: Mapping[str, Any], quantities: Mapping[str, Any]) ->
 
 
 def _bounded(name: str, value: object) -> int:
-    return limits.at_most(name, checks.count(name, value), _LARGEST_COUNT)
+    return limits.at_most(name, checks.count(name, value), _MAX_COUNT)

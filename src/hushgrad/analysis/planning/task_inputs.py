@@ -23,7 +23,16 @@ from hushgrad.training.overlap import refuse_overlap
 
 
 @dataclass(frozen=True)
-class Reading:
+class TaskInputs:
+    """What a plan reads from a task.
+
+    Attributes:
+        task: The task whose model, optimizer and recipe are planned.
+        settings: The user's settings, without a budget.
+        population: The task's units, of which only the number and the name are used.
+        basis: The sentences that tell the user what was read.
+    """
+
     task: Task
     settings: Settings
     population: Population
@@ -31,16 +40,16 @@ class Reading:
 
     @classmethod
     def of(cls, task: Task | None, stand_in: Task | None, given: Mapping[str, Any]) -> Self:
-        """Of `task`, or of `stand_in` if there is none."""
+        """Read `task`, or `stand_in` if there is none. Raise SettingError if the two overlap."""
         for name, value in (("task", task), ("stand_in", stand_in)):
             if value is not None and not isinstance(value, Task):
                 raise SettingError(f"{name} must be an hg.Task, but is a {type(value).__name__}.")
-        if task is not None and stand_in is not None and _shares_data(task, stand_in):
+        if task is not None and stand_in is not None and _overlaps(task, stand_in):
             raise SettingError(
-                "stand_in holds the task's own data, and a rehearsal's figures are not protected. Give public or "
+                "stand_in holds the task's own data, and a dry run's figures are not protected. Give public or "
                 "synthetic data. If this data is public, give it as the stand-in alone."
             )
-        read = task or stand_in
+        read = stand_in if task is None else task
         assert read is not None
         settings = Settings(**given)
         size = "" if settings.dataset_size else ", and the number of units, which training treats as public too"
@@ -56,11 +65,11 @@ class Reading:
         return cls(read, settings, settings.population(read), basis)
 
     def outlook(self, *, epsilon: float | None = None, noise_multiplier: float | None = None) -> Outlook:
-        """At one budget, for which the recipe may choose its own learning rate."""
+        """Return the outlook at one budget, for which the recipe may choose its own learning rate."""
         settings = replace(self.settings, epsilon=epsilon, noise_multiplier=noise_multiplier)
-        with same_first_weights():
+        with fixed_initial_weights():
             run = configure(self.task, settings, self.population)
-        trained = trained_by(run.optimizer, run.model)
+        trained = trained_parameters(run.optimizer, run.model)
         quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
         return Outlook(run.plan, quantities, epsilon)
 
@@ -69,23 +78,24 @@ class Reading:
         if self.task.preprocessing is None or not self.task.preprocessing.thresholds:
             return None
         reserve = plan.reserve(PREPROCESSING)
-        fewest = math.floor(Queries(self.population, reserve, plan.size).threshold(reserve.share))
+        min_units = math.floor(Queries(self.population, reserve, plan.size).threshold(reserve.share))
         return (
             "The verdict does not use what the columns hold, and assumes that some hold numbers, dates or common "
-            f"categories. A category or label needs over {fewest:,} units to be learned, and more with every column. "
-            "Free text is left out, so a table of nothing else gives no model."
+            f"categories. A category or label needs over {min_units:,} units to be learned, and more with every "
+            "column. Free text is left out, so a table of nothing else gives no model."
         )
 
 
 @contextmanager
-def same_first_weights() -> Iterator[None]:
-    """So that the weight scale is the same in every outlook."""
+def fixed_initial_weights() -> Iterator[None]:
+    """Seed the models built in the block, so that the weight scale is the same in every outlook."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
 
 
-def trained_by(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Tensor]:
+def trained_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Tensor]:
+    """Return, by name, the trainable parameters of `model` that `optimizer` holds."""
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     trained: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad and id(p) in held}
     if not trained:
@@ -93,8 +103,8 @@ def trained_by(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict
     return trained
 
 
-def _shares_data(task: Task, stand_in: Task) -> bool:
-    """Catches the slip of passing part of the same data. That other data is public rests on the user's word."""
+def _overlaps(task: Task, stand_in: Task) -> bool:
+    """Catch the slip of passing part of the same data. That other data is public rests on the user's word."""
     private, public = (
         [Population(data) for data in (each.data, each.test) if data is not None] for each in (task, stand_in)
     )
