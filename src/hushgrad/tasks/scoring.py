@@ -11,6 +11,7 @@ from hushgrad.accounting import Guarantee
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.units import EXAMPLE
+from hushgrad.mechanism.assumptions import Public
 from hushgrad.tasks.run import usable_device
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
@@ -19,7 +20,6 @@ from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import Evaluation, evaluate
 from hushgrad.training.metrics import Metric, bounded_loss
-from hushgrad.training.validation import PUBLIC_SIZE
 
 
 def evaluate_release(
@@ -143,7 +143,7 @@ def _evaluate_task(
         insecure_seed=settings.insecure_seed,
     )
     # The run may have validated on this very data, whose size an add-remove evaluation must not repeat.
-    inherited = [text for text in stored.guarantee.public if not text.startswith(PUBLIC_SIZE)]
+    inherited = [text for text in stored.guarantee.public if not text.startswith(Public.VALIDATION_SIZE)]
     guarantee = replace(
         result.guarantee,
         weights_sha256=stored.guarantee.weights_sha256,

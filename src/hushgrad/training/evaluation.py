@@ -4,7 +4,6 @@ All the metrics of all the groups are one Gaussian release of one bounded sum, w
 """
 
 import os
-import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
-from hushgrad.accounting import Event, Guarantee, Ledger, Plan
+from hushgrad.accounting import Guarantee, Ledger, Plan
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.wording import format_spend
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import Records
 from hushgrad.gradients.units import EXAMPLE, labels_of
-from hushgrad.mechanism.assumptions import VOID_SEED
+from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
+from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
 from hushgrad.report.text import cell_text
@@ -35,7 +35,6 @@ from hushgrad.training.metrics import (
     count_classes,
 )
 from hushgrad.training.tallies import AUC, CONFIDENCE, UNITS, MetricEstimate, Tallies, bins_for
-from hushgrad.training.terms import unit_for
 
 FORMAT = {"format": "hushgrad-evaluation", "format_version": 1}
 
@@ -148,12 +147,12 @@ def evaluate(
 
     noise = noise_for(layout, plan.noise_multiplier, insecure_seed)
     unit = unit_for(population, None if ledger is None else ledger.unit)
-    guarantee = _guarantee(noise.event, plan, unit, names, seeded=insecure_seed is not None)
-    if ledger is None:
-        total = noise.release(statistic)
-    else:
-        ledger.check(guarantee)
-        total = noise.release(statistic, lambda: ledger.charge(guarantee, "evaluation"))
+    guarantee = evaluation_guarantee(noise.event, plan, unit=unit, groups=names, seeded=insecure_seed is not None)
+    charge = None
+    if ledger is not None:
+        charge = LedgerCharge(ledger, guarantee, "evaluation")
+        charge.check()
+    total = noise.release(statistic, charge)
 
     overall, by_group = layout.read(total, noise.deviation)
     ranges = {name: (metric.low, metric.high) for name, metric in layout.metrics.items()}
@@ -234,26 +233,6 @@ def noise_for(layout: Tallies, noise_multiplier: float, insecure_seed: int | Non
         normalisation="each figure is a noised sum divided by a noised count, or by the size where that is public",
         noise_multiplier=noise_multiplier,
         insecure_seed=insecure_seed,
-    )
-
-
-def _guarantee(event: Event, plan: Plan, unit: str, names: list[str], *, seeded: bool) -> Guarantee:
-    return Guarantee(
-        events=(event,),
-        delta=plan.delta,
-        unit=unit,
-        adjacency=plan.adjacency,
-        dataset_size=plan.size,
-        trust="whoever runs the evaluation, and the machine it runs on; readers of the figures need not be trusted",
-        initial_weights="none are trained: the model is taken as given",
-        public=("the metrics and their ranges", *([f"the groups to report: {', '.join(names)}"] if names else [])),
-        not_covered=(
-            "the model: if it was trained or chosen on these records, that cost adds to this one",
-            "the people whom the model was trained on, for whom these figures are only as private as the model",
-            "state that a metric or the dataset carries between examples, where the check beforehand missed it",
-        ),
-        void=VOID_SEED if seeded else None,
-        run_id=secrets.token_hex(16),
     )
 
 

@@ -18,11 +18,10 @@ from hushgrad.accounting import Event, Plan
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.units import USER
+from hushgrad.mechanism.assumptions import Public
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.training.metrics import USELESS_NOISE, Metric, MetricFunction, accuracy, as_metric, count_classes
 from hushgrad.training.overlap import refuse_overlap
-
-PUBLIC_SIZE = "the number of units in the validation data"
 
 _MAX_CHECKS = 10_000
 # The probability, at most, that noise stops a run whose true score never falls.
@@ -238,8 +237,8 @@ class Validator:
     def public(self) -> tuple[str, ...]:
         """What the guarantee must list as taken to be public."""
         if self._settings.public:
-            return ("the validation data, declared public by the user: its scores are exact, and chose the weights",)
-        return () if self.size is None else (f"{PUBLIC_SIZE}, {self.size:,}",)
+            return (Public.VALIDATION_DATA.value,)
+        return () if self.size is None else (f"{Public.VALIDATION_SIZE}, {self.size:,}",)
 
     def due(self, steps_taken: int) -> bool:
         """Return whether a check is planned after `steps_taken` steps."""
