@@ -178,10 +178,12 @@ class StateFile(StoredFile[Content]):
         self._writable = True
 
     def read(self) -> Content | None:
+        """Return the decoded content, or None if there is no record or the state folder cannot be reached."""
         return super().read() if os.path.exists(self.path) else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keep other writers out. If the folder cannot be written, warn and go on without the record."""
         with ExitStack() as stack:
             with self._warning_on_failure():
                 self._make_room()
@@ -190,6 +192,7 @@ class StateFile(StoredFile[Content]):
             yield
 
     def write(self, fields: dict[str, object], *, mode: int | None = 0o600) -> None:
+        """Store `fields`, owner-only, unless the folder cannot be written. Call it while `locked`."""
         if self._writable:
             with self._warning_on_failure():
                 super().write(fields, mode=mode)
