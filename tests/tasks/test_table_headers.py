@@ -87,7 +87,7 @@ def assert_holds_the_rows(source, **options):
 
 ORDINARY = {
     "semicolons.csv": text(";"),
-    "decimal commas.csv": text(";").replace(".25", ",250"),
+    "decimal commas.csv": text(";").replace(".25", ",25"),
     "tabs.csv": text("\t"),
     "bars.txt": text("|"),
     "commas.tsv": text(),
@@ -249,12 +249,17 @@ def test_one_remark_after_the_last_column_does_not_make_the_first_a_row_name(sav
         opened(save(text(";", rows=rows)))
 
 
-@pytest.mark.parametrize("large", ["1,250,000", "$12,500.50"])
+@pytest.mark.parametrize("large", ["1,250,000", "$12,500.50", "2,500"])
 def test_commas_that_group_thousands_are_not_read_as_decimal_commas(save, large):
     path = save(f"income;ill\n900;no\n1,200;no\n{large};yes\n")
-    with pytest.raises(hg.DataError, match=r"row 4 .*--decimal-point"):
+    with pytest.raises(hg.DataError, match=r"row 3 .*--decimal-point"):
         read_table(path).read(["income"])
     assert read_table(path, hg.TableFormat(decimal_point=True)).read(["income"])["income"].numbers[1] == 1200
+
+
+@pytest.mark.parametrize("telling", ["60,5", "0,125", "1234,567"])
+def test_a_column_that_shows_its_decimal_comma_needs_no_option(save, telling):
+    assert read_table(save(f"dose;ill\n1,200;no\n{telling};yes\n")).read(["dose"])["dose"].numbers[0] == 1.2
 
 
 def test_a_lazy_frame_is_run_once_so_rows_keep_their_ids():

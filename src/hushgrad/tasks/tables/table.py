@@ -22,6 +22,7 @@ _MAX_LISTED_COLUMNS = 12
 # Amounts such as 1,234,567 and 1,234.5, whose commas can only group thousands, and such as 1,234, whose comma may not.
 _GROUPED_BY_COMMAS = r"^\W*[1-9][0-9]{0,2}(,[0-9]{3})+(,[0-9]{3}|\.[0-9]+)\W*$"
 _ONE_COMMA = r"^\W*[1-9][0-9]{0,2},[0-9]{3}\W*$"
+_DECIMAL_COMMA = r"^\W*[0-9.]*,[0-9]+\W*$"
 _FRAME_ADVICE = (
     "If its file has no header, read that with names= in pandas, or has_header=False in polars. Otherwise rename the "
     "columns, or give their names as columns= in a TableFormat (--columns for a file)."
@@ -153,20 +154,25 @@ class Table:
         cells = {}
         for name in names:
             column = frame.get_column(name)
-            self._check_decimal_commas(name, rows, column)
+            self._check_decimal_commas(name, rows, frame)
             with self._placing(name, rows):
                 cells[name] = Cells.of(column, self.format)
         return cells
 
-    def _check_decimal_commas(self, name: str, rows: np.ndarray, column: pl.Series) -> None:
-        """Between semicolons 1,234 is read with a decimal comma, which is wrong in a column that groups with commas."""
+    def _check_decimal_commas(self, name: str, rows: np.ndarray, frame: pl.DataFrame) -> None:
+        """Between semicolons 1,234 is read as 1.234. Refuse it unless other numbers show that commas are decimal."""
         if self.format.separator != ";" or self.format.decimal_comma or self.format.decimal_point:
             return
-        grouped = column.str.contains(_GROUPED_BY_COMMAS)
-        if grouped.any() and column.str.contains(_ONE_COMMA).any():
+        column = frame.get_column(name)
+        ambiguous = column.str.contains(_ONE_COMMA)
+        if not ambiguous.any():
+            return
+        decimal = ((each.str.contains(_DECIMAL_COMMA) & ~each.str.contains(_ONE_COMMA)).any() for each in frame)
+        if column.str.contains(_GROUPED_BY_COMMAS).any() or not any(decimal):
             raise DataError(
-                f"In row {rows[grouped.arg_true()[0]]} of {self.name}, column {name!r} groups thousands with commas, "
-                "but between semicolons 1,234 is read as 1.234. Give --decimal-point (decimal_point= in a TableFormat)."
+                f"In row {rows[ambiguous.arg_true()[0]]} of {self.name}, column {name!r} has a number like 1,234, "
+                "whose comma may be a decimal mark or may group thousands. Say which with --decimal-comma or "
+                "--decimal-point (decimal_comma= or decimal_point= in a TableFormat)."
             )
 
     def read(self, names: Sequence[str]) -> dict[str, Cells]:
