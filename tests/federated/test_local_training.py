@@ -19,11 +19,11 @@ from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
 from hushgrad.federated.local import CohortTrainer, LocalTraining, clients, trainer, updates
-from hushgrad.federated.local.weights import Decayed
+from hushgrad.federated.local.weights import WeightDecayed
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import as_policy
 from hushgrad.gradients.clipping import Block
-from hushgrad.gradients.factors import Dense, Outer, Rows
+from hushgrad.gradients.factors import Dense, EmbeddingRows, Outer
 from hushgrad.randomness import Keystream
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -194,7 +194,7 @@ CASES = {
 @pytest.mark.parametrize("optimizer", [PLAIN, HEAVY], ids=["plain", "heavy"])
 @pytest.mark.parametrize("case", CASES)
 def test_model_trained_together_equals_the_loop(case, optimizer, monkeypatch):
-    monkeypatch.setattr(trainer, "train_alone", None)
+    monkeypatch.setattr(trainer, "train_sequentially", None)
     model, cohort = CASES[case]()
     assert_matches_loop(model, sines, cohort, optimizer)
 
@@ -303,9 +303,9 @@ def test_one_full_step_is_the_rate_times_the_mean_gradient():
     ("case", "optimizer", "name", "form"),
     [
         ("mlp", PLAIN, "0.weight", Outer),
-        ("mlp", HEAVY, "0.weight", Decayed),
+        ("mlp", HEAVY, "0.weight", WeightDecayed),
         ("mlp", PLAIN, "2.weight", Dense),
-        ("large table", PLAIN, "0.weight", Rows),
+        ("large table", PLAIN, "0.weight", EmbeddingRows),
     ],
 )
 def test_updates_stay_factored_where_that_is_smaller(case, optimizer, name, form):

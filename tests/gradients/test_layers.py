@@ -228,8 +228,8 @@ CASES = {
 def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
     if as_if_large:
         monkeypatch.setattr("hushgrad.gradients.tape._TAPPED_ELEMENTS", 1)
-        monkeypatch.setattr("hushgrad.gradients.kernels._CPU_ELEMENTS", 1)
-        monkeypatch.setattr("hushgrad.gradients.kernels._SMALL_KERNEL", 0)
+        monkeypatch.setattr("hushgrad.gradients.patches._CPU_ELEMENTS", 1)
+        monkeypatch.setattr("hushgrad.gradients.patches._SMALL_KERNEL", 0)
     model, batch = CASES[case]()
     assert_matches_loop(model, uneven_loss, batch, cautious="written" in case or "scratch" in case)
 

@@ -19,7 +19,7 @@ from reference import (
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.gradients import Population, collecting, joining
+from hushgrad.gradients import Population, collectors, per_user
 from hushgrad.gradients.factors import Dense, Product
 from hushgrad.randomness import Keystream
 
@@ -110,13 +110,13 @@ def test_examples_of_one_user_that_nearly_cancel_hide_nothing_and_erase_nobody(n
 
 
 def test_small_users_stay_factored():
-    layout = joining.Layout(np.array([1, 2, 2, 5]), torch.device("cpu"))
-    assert not isinstance(joining.joined(Product(torch.randn(10, 128), torch.randn(10, 784)), layout), Dense)
+    layout = per_user.Layout(np.array([1, 2, 2, 5]), torch.device("cpu"))
+    assert not isinstance(per_user.sum_by_unit(Product(torch.randn(10, 128), torch.randn(10, 784)), layout), Dense)
 
 
 @pytest.mark.parametrize("open_bytes", [1, 1 << 30])
 def test_a_user_whose_records_differ_in_length_is_clipped_once(open_bytes, monkeypatch):
-    monkeypatch.setattr(collecting, "_OPEN_BYTES", open_bytes)
+    monkeypatch.setattr(collectors, "_OPEN_BYTES", open_bytes)
     monkeypatch.setattr("hushgrad.gradients.records._READ_BYTES", 2000)
     ids, model = shuffled_ids(SIZES[:8]), nn.Linear(5, 3)
     records = [{"x": torch.randn(1 + index % 3, 5), "who": f"p{name}"} for index, name in enumerate(ids.tolist())]
@@ -132,7 +132,7 @@ def test_a_user_whose_records_differ_in_length_is_clipped_once(open_bytes, monke
 
 def test_users_spread_over_shapes_do_not_each_hold_a_gradient_at_once(monkeypatch):
     model = nn.Linear(500, 500)
-    monkeypatch.setattr(collecting, "_OPEN_BYTES", 4 << 20)
+    monkeypatch.setattr(collectors, "_OPEN_BYTES", 4 << 20)
     records = [torch.randn(1 + index % 2, 500) for index in range(120)]
     engine = hg.ClippedGradient(model, uneven_loss, clip=1)
     assert peak_bytes(lambda: whole_sum(engine, records, torch.arange(120) // 2)) < 12 << 20

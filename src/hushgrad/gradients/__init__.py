@@ -1,9 +1,9 @@
 """Per-example gradient norms and clipped sums, for any model."""
 
 from hushgrad.gradients.batch_norm import replace_batch_norm
-from hushgrad.gradients.carried_state import refuse_stateful_clients
 from hushgrad.gradients.clipping import GradientSum
 from hushgrad.gradients.engine import ClippedGradient
+from hushgrad.gradients.stateful_losses import refuse_stateful_clients
 from hushgrad.gradients.units import Population, Units
 
 __all__ = ["ClippedGradient", "GradientSum", "Population", "Units", "refuse_stateful_clients", "replace_batch_norm"]

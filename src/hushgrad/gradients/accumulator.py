@@ -8,7 +8,7 @@ parameters whose sums can be that large use them.
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.factors import Gradients, Rows
+from hushgrad.gradients.factors import EmbeddingRows, Gradients
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
 _UNCHECKED_UNITS = 64
@@ -87,7 +87,7 @@ class Accumulator:
         for name, span, gradients, _ in terms:
             if name not in self._float64_parts:
                 # A table may be huge, so only the rows that were looked up are copied.
-                rows = gradients.indices if isinstance(gradients, Rows) and span is None else ...
+                rows = gradients.indices if isinstance(gradients, EmbeddingRows) and span is None else ...
                 backups.append((name, rows, self._parts[name][rows].clone()))
         self._add_terms(terms)
         names = self._too_large()

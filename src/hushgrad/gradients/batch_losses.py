@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from hushgrad.errors import ModelError, UtilityWarning
 from hushgrad.gradients import made_up
-from hushgrad.gradients.carried_state import try_gradient
 from hushgrad.gradients.passes import Passes, averaging
 from hushgrad.gradients.records import Group
 from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.stateful_losses import try_gradient
 
 _BATCH_SIZE = 8
 # These batches are not split into microbatches, so a larger model gets only two examples.

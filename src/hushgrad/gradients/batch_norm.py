@@ -72,20 +72,20 @@ def _only_normalises_then_applies_children(layer: _BatchNorm) -> bool:
     generator = torch.Generator().manual_seed(0)
     inputs = 10 * torch.randn(4, layer.num_features, *[3] * (rank - 2), generator=generator)
     try:
-        twin = copy.deepcopy(layer).to("cpu", torch.float32)
-        for parameter in twin.parameters(recurse=False):
+        duplicate = copy.deepcopy(layer).to("cpu", torch.float32)
+        for parameter in duplicate.parameters(recurse=False):
             parameter.uniform_(1, 5, generator=generator)
         for training in (False, True):
-            twin.train(training)
+            duplicate.train(training)
             with torch.random.fork_rng(devices=[]):
-                found = twin(inputs.clone())
+                found = duplicate(inputs.clone())
             with torch.random.fork_rng(devices=[]):
-                statistics = twin.running_mean, twin.running_var
-                use_batch = training or twin.running_mean is None
+                statistics = duplicate.running_mean, duplicate.running_var
+                use_batch = training or duplicate.running_mean is None
                 normalised = nn.functional.batch_norm(
-                    inputs, *statistics, twin.weight, twin.bias, use_batch, 0, twin.eps
+                    inputs, *statistics, duplicate.weight, duplicate.bias, use_batch, 0, duplicate.eps
                 )
-                expected = _through_children(twin, normalised)
+                expected = _through_children(duplicate, normalised)
             if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
                 return False
     except Exception:  # It takes other arguments or shapes than a BatchNorm does.

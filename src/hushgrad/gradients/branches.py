@@ -12,7 +12,7 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import fresh_torch_state, torch_generators
 
 
-class Split(BaseException):
+class BranchSplit(BaseException):
     """The examples take different branches, and each part must run on its own."""
 
     def __init__(self, parts: list[list[int]]) -> None:
@@ -27,34 +27,37 @@ class Branches:
     examples masked, and is replayed for them with the same draws. To spare padding masks that cost,
     the batch's fields and the integers computed from them alone are known to depend on no draw.
 
-    An example that would have left the path is astray. What it computes from there on is discarded.
+    An example that would have left the path is masked. What it computes from there on is discarded.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.following = list(range(size))
         self._waiting: list[int] = []
-        self.astray: list[int] = []
+        self.masked: list[int] = []
         self._size = size
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(device)]
         self.replays = 0
-        self._certain: dict[int, tuple[Tensor, int]] = {}
+        self._deterministic: dict[int, tuple[Tensor, int]] = {}
         self._read_a_draw = False
 
-    def mark_certain(self, tensor: Tensor) -> Tensor:
+    def mark_deterministic(self, tensor: Tensor) -> Tensor:
         """Note that a batched tensor, as it is now, depends on no draw."""
-        self._certain[id(tensor)] = tensor, internals.unbatched(tensor)._version
+        self._deterministic[id(tensor)] = tensor, internals.unbatched(tensor)._version
         return tensor
 
-    def is_certain(self, value: object) -> bool:
+    def is_deterministic(self, value: object) -> bool:
         if isinstance(value, list | tuple):
-            return all(map(self.is_certain, value))
+            return all(map(self.is_deterministic, value))
         if not isinstance(value, Tensor) or not internals.is_batched(value):
             return True  # Under vmap, every draw is batched.
-        return id(value) in self._certain and self._certain[id(value)][1] == internals.unbatched(value)._version
+        return (
+            id(value) in self._deterministic
+            and self._deterministic[id(value)][1] == internals.unbatched(value)._version
+        )
 
     def choose(self, tensor: Tensor) -> Tensor:
         """The value of a batched tensor for every example that is still following."""
-        if not self.is_certain(tensor):
+        if not self.is_deterministic(tensor):
             self._read_a_draw |= not all(torch.equal(source.get_state(), start) for source, start in self._starts)
         values = internals.unbatched(tensor).detach()
         contents = as_bytes(values.cpu()).view(len(values), -1).numpy()
@@ -64,16 +67,16 @@ class Branches:
         parts = list(outcomes.values())
         if len(parts) > 1:
             if not self._read_a_draw:
-                raise Split(parts)
+                raise BranchSplit(parts)
             self.following = parts[0]
             self._waiting += [example for part in parts[1:] for example in part]
         if len(self.following) < self._size:
             left = np.flatnonzero((contents != contents[self.following[0]]).any(1))
-            self.astray = np.union1d(left, np.array(self.astray, int)).tolist()
+            self.masked = np.union1d(left, np.array(self.masked, int)).tolist()
         return values[self.following[0]]
 
-    def cover_astray(self, value: object) -> None:
-        """Overwrite the astray examples' rows of an operand with those of an example on the path.
+    def overwrite_masked(self, value: object) -> None:
+        """Overwrite the masked examples' rows of an operand with those of an example on the path.
 
         The branch may be what keeps an index in range, and on an accelerator a kernel that checks its values ends the
         process. A CPU only raises, so there floats are not worth the copying. Which rows are covered, and by which,
@@ -81,19 +84,19 @@ class Branches:
         """
         if isinstance(value, list | tuple):
             for part in value:
-                self.cover_astray(part)
+                self.overwrite_masked(part)
         elif isinstance(value, Tensor) and internals.is_batched(value):
             rows = internals.unbatched(value)
             if rows.stride(0) and rows.numel() and not (rows.is_cpu and rows.is_floating_point()):
                 # Through `data`, so that this does not count as a write; and once only where the tensor is expanded.
                 rows = rows.data[tuple(slice(None if stride else 1) for stride in rows.stride())]
-                on_path = next((row for row, astray in enumerate(self.astray) if row != astray), len(self.astray))
-                rows[self.astray] = rows[on_path].clone()
+                on_path = next((row for row, masked in enumerate(self.masked) if row != masked), len(self.masked))
+                rows[self.masked] = rows[on_path].clone()
 
     def replay(self) -> bool:
         """Turn to the examples that were masked, if there are any."""
-        self.following, self._waiting, self.astray = sorted(self._waiting), [], []
-        self._certain.clear()
+        self.following, self._waiting, self.masked = sorted(self._waiting), [], []
+        self._deterministic.clear()
         if self.following:
             self.replays += 1
             for generator, start in self._starts:

@@ -13,10 +13,10 @@ from hushgrad.gradients.bounds import Bound
 from hushgrad.gradients.factors import Dense, Gradients, row_norms
 
 # Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
-_MOST_CANCELLATION = 32**0.5
+_MAX_CANCELLATION = 32**0.5
 # Squares underflow below 1e-19, so a factor can be 1e-16 longer than measured. Times the other
 # factor, that stays under 1e-5 of the norm while the other factor is at most this many norms.
-_LARGEST_FACTOR = 1e11
+_MAX_FACTOR = 1e11
 # A norm far below the bound leaves its example unclipped, so it need not be known well. The bound itself would be
 # safe too. It is used for layers and users, where cancelling is common and building a gradient for each would be slow.
 _NEGLIGIBLE = 1e-4
@@ -140,11 +140,13 @@ class GradientSum:
 
     def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
         bound = self.bound
-        norms, doubts = self._measure(blocks)
+        norms, min_trusted = self._measure(blocks)
         if weights is not None:
             weights = weights.unsqueeze(1)
-            norms, doubts = norms.mul_(weights), doubts.mul_(weights)
-        trusted = doubts <= bound.divisors(norms, share=_NEGLIGIBLE if weights is None and not bound.layer_of else 1)
+            norms, min_trusted = norms.mul_(weights), min_trusted.mul_(weights)
+        trusted = min_trusted <= bound.divisors(
+            norms, share=_NEGLIGIBLE if weights is None and not bound.layer_of else 1
+        )
         scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
         if shares is not None:
             scales.mul_(shares.unsqueeze(1))
@@ -167,14 +169,14 @@ class GradientSum:
         bound = self.bound
         measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
         norms = bound.lengths([(name, measure.norms) for name, measure in measures])
-        doubts = norms * 0  # NaN where the norm is not finite.
+        min_trusted = norms * 0  # NaN where the norm is not finite.
         if factors := [(name, factor) for name, measure in measures for factor in measure.factors]:
-            doubts.add_(bound.lengths(factors), alpha=1 / _LARGEST_FACTOR)
+            min_trusted.add_(bound.lengths(factors), alpha=1 / _MAX_FACTOR)
         if uncancelled := [
             (name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None
         ]:
-            doubts.add_(bound.lengths(uncancelled), alpha=1 / _MOST_CANCELLATION)
-        return norms, doubts
+            min_trusted.add_(bound.lengths(uncancelled), alpha=1 / _MAX_CANCELLATION)
+        return norms, min_trusted
 
     def _add_carefully(
         self, blocks: dict[Block, Gradients], weight: Tensor | float, share: Tensor | float

@@ -13,26 +13,26 @@ from hushgrad.errors import ModelError, SlowPathWarning, first_line
 from hushgrad.gradients import failures, spectral
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
-from hushgrad.gradients.branches import Branches, Split
-from hushgrad.gradients.carried_state import dry_run, refuse_stateful_loss, refuse_stray_generators
+from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import GradientSum, select
-from hushgrad.gradients.collecting import Collector, UnitCollector
+from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
 from hushgrad.gradients.microbatches import Microbatches
-from hushgrad.gradients.passes import Loss, Passes, Result
+from hushgrad.gradients.passes import Loss, Passes, PassResult
 from hushgrad.gradients.records import Columns, Group
 from hushgrad.gradients.saved_tensor import same_bits
-from hushgrad.gradients.screening import screen_default_device, screen_modules, screen_parameters
 from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.stateful_losses import dry_run, refuse_stateful_loss, refuse_stray_generators
 from hushgrad.gradients.surroundings import Surroundings
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.gradients.units import Batch, Population
+from hushgrad.gradients.validators import validate_default_device, validate_modules, validate_parameters
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, torch_generators
 
 Parameters = dict[str, Tensor]
 
 # Past this many replays of one microbatch, one example at a time is the faster way.
-_MOST_REPLAYS = 8
+_MAX_REPLAYS = 8
 
 
 class _StartOver(torch.OutOfMemoryError):
@@ -59,7 +59,7 @@ class ClippedGradient:
             raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
         if not callable(loss):
             raise ModelError(f"loss must be a function of (model, batch), but is a {type(loss).__name__}.")
-        screen_default_device()
+        validate_default_device()
         self.clip = clip if isinstance(clip, ClipPolicy) else as_policy(clip).sensitivity
         self._bounded: tuple[Any, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
@@ -147,7 +147,7 @@ class ClippedGradient:
         if not self._state.is_current():
             self._survey()
         parameters = {name: tensor for name, tensor in choose(self._parameters).items() if tensor.requires_grad}
-        screen_parameters(parameters)
+        validate_parameters(parameters)
         return parameters
 
     def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: Callable[[list[Any]], None]) -> None:
@@ -182,7 +182,7 @@ class ClippedGradient:
 
     def _survey(self) -> None:
         """Look at the model afresh. What this finds holds until any attribute under the model changes."""
-        screen_modules(self._model.named_modules(), minibatches=self._runs_minibatches)
+        validate_modules(self._model.named_modules(), minibatches=self._runs_minibatches)
         self._parameters: Parameters = dict(self._model.named_parameters())
         modules = {id(part): part for module in (self._model, *self._referred_modules) for part in module.modules()}
         self._modes = tuple((key, module.training) for key, module in modules.items())
@@ -191,7 +191,7 @@ class ClippedGradient:
 
     def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
         while True:
-            collector = Collector(totals) if batch.members is None else UnitCollector(totals, batch.members)
+            collector = ExampleCollector(totals) if batch.members is None else UnitCollector(totals, batch.members)
             try:
                 return self._add_groups(passes, state, batch.groups, collector)
             except _StartOver:
@@ -200,7 +200,9 @@ class ClippedGradient:
             for total in totals:
                 total.clear()
 
-    def _add_groups(self, passes: Passes, state: ModelState, groups: Iterable[Group], collector: Collector) -> None:
+    def _add_groups(
+        self, passes: Passes, state: ModelState, groups: Iterable[Group], collector: ExampleCollector
+    ) -> None:
         setting = self._modes, tuple(passes.parameters)
         with state, torch.enable_grad():
             for group in collector.scheduled(groups):
@@ -226,7 +228,7 @@ class ClippedGradient:
             state.restore()
             before = _named_tensors(self._model, [*self._referred_modules, *called])
             with dry_run([*torch_generators(passes.device), *passes.unseen_generators]):
-                passes.forward_alone(example)
+                passes.forward_sequential(example)
         after = _named_tensors(self._model, [*self._referred_modules, *called])
         written = {id(tensor) for tensor in state.restore()}
         for name, old in (after | before).items():
@@ -253,12 +255,12 @@ class ClippedGradient:
                 state.include(module)
                 self._state.include(module)
             called.append(module)
-            screen_modules([("(called by the loss, outside the model)", module)], minibatches=self._runs_minibatches)
+            validate_modules([("(called by the loss, outside the model)", module)], minibatches=self._runs_minibatches)
 
         with nn.modules.module.register_module_forward_pre_hook(before_forward):
             yield called
 
-    def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: Collector) -> None:
+    def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> None:
         waiting = [group]
         while waiting:
             group = waiting.pop()
@@ -276,35 +278,35 @@ class ClippedGradient:
             else:
                 waiting += reversed(collector.interleaved(self._add_batched(passes, state, group, collector)))
 
-    def _add_batched(self, passes: Passes, state: ModelState, group: Group, collector: Collector) -> list[Group]:
+    def _add_batched(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> list[Group]:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
         branches = Branches(len(group), passes.device)
-        weigh = self._microbatches.wants_weight(group)
+        measure_memory = self._microbatches.needs_measuring(group)
         done: set[int] = set()
         while True:
             try:
-                result = passes.batched(group, branches, cautious=self._cautious, weigh=weigh)
+                result = passes.batched(group, branches, cautious=self._cautious, measure_memory=measure_memory)
                 if state.restore():
                     raise Unbatchable("the model writes to its own tensors")
-            except Split as split:
+            except BranchSplit as split:
                 state.restore()
                 return [group[part] for part in split.parts]
             except (Exception, SystemExit, Unbatchable) as error:
                 state.restore()
-                self._retreat(error, group)
+                self._choose_safer_path(error, group)
                 return [group[sorted(set(range(len(group))) - done)]]
-            if weigh:
+            if measure_memory:
                 self._microbatches.learn(group, result.bytes_per_example)
             self._collect(result, group, branches.following, collector)
             if len(branches.following) == len(group):
                 return []
             done.update(branches.following)
             if not branches.replay():
-                if branches.replays > _MOST_REPLAYS:
+                if branches.replays > _MAX_REPLAYS:
                     self._fall_back("examples take many different random branches")
                 return []
 
-    def _collect(self, result: Result, group: Group, examples: list[int], collector: Collector) -> None:
+    def _collect(self, result: PassResult, group: Group, examples: list[int], collector: ExampleCollector) -> None:
         try:
             if len(examples) == len(group):
                 return collector.add(result.blocks, result.losses, group.positions)
@@ -316,7 +318,7 @@ class ClippedGradient:
             self._microbatches.halve(group)
             raise _StartOver(*error.args) from None
 
-    def _retreat(self, error: BaseException, group: Group) -> None:
+    def _choose_safer_path(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
         cause = error.__cause__ or error
         if isinstance(cause, ModelError | SystemExit) and not failures.are_contained():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 # `vector_norm` adds naively, and drifts on longer runs.
-_LONGEST_RUN = 4096
+_MAX_RUN = 4096
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
 _MEMORY_COST = 48
 # A CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
@@ -55,9 +55,9 @@ class Gradients(Protocol):
 def row_norms(values: Tensor) -> Tensor:
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     width = rows.shape[1]
-    if width <= _LONGEST_RUN:
+    if width <= _MAX_RUN:
         return torch.linalg.vector_norm(rows, dim=1)
-    run = math.gcd(width, _LONGEST_RUN)
+    run = math.gcd(width, _MAX_RUN)
     if run >= 64:
         rows = torch.linalg.vector_norm(rows.view(-1, width // run, run), dim=2)
     return rows.square().sum(1).sqrt_()
@@ -165,19 +165,19 @@ class Outer:
 
 
 @dataclass(slots=True)
-class Rows:
+class EmbeddingRows:
     """A few rows of a table. It can be measured only once `merged`."""
 
     indices: Tensor  # (B, T)
     values: Tensor  # (B, T, Q)
     height: int
 
-    def merged(self) -> "Rows":
+    def merged(self) -> "EmbeddingRows":
         """The same gradients, with an example's repeats of a row added into one and zeroed elsewhere."""
         ordered = self.indices.sort(1).values.contiguous()
         slots = torch.searchsorted(ordered, self.indices.contiguous())
         values = self.values.new_zeros(self.values.shape)
-        return Rows(ordered, _add_rows(values, slots, self.values), self.height)
+        return EmbeddingRows(ordered, _add_rows(values, slots, self.values), self.height)
 
     def measure(self) -> Measure:
         return Measure(row_norms(self.values))
@@ -195,8 +195,8 @@ class Rows:
     def add_into(self, built: Tensor) -> Tensor:
         return _add_rows(built, self.indices, self.values)
 
-    def select(self, examples: Tensor | slice) -> "Rows":
-        return Rows(self.indices[examples], self.values[examples], self.height)
+    def select(self, examples: Tensor | slice) -> "EmbeddingRows":
+        return EmbeddingRows(self.indices[examples], self.values[examples], self.height)
 
 
 @dataclass(slots=True)
@@ -204,7 +204,7 @@ class Tied:
     """A table that is both looked up and multiplied by."""
 
     outer: Outer
-    rows: Rows
+    rows: EmbeddingRows
 
     def measure(self) -> Measure:
         terms, size = self.outer.gram_terms()
@@ -233,16 +233,16 @@ class Tied:
 
 def combine(uses: list[Gradients]) -> Gradients:
     """The sum of several uses of one parameter, cross terms included, in its cheapest form."""
-    if len(uses) == 1 and not isinstance(uses[0], Outer | Rows):
+    if len(uses) == 1 and not isinstance(uses[0], Outer | EmbeddingRows):
         return uses[0]
     uses = [use.as_outer() if isinstance(use, Product) else use for use in uses]
     outers = [use for use in uses if isinstance(use, Outer)]
-    lookups = [use for use in uses if isinstance(use, Rows)]
-    others = [use for use in uses if not isinstance(use, Outer | Rows)]
+    lookups = [use for use in uses if isinstance(use, EmbeddingRows)]
+    others = [use for use in uses if not isinstance(use, Outer | EmbeddingRows)]
     rows = None
     if lookups:
         indices, values = _join([use.indices for use in lookups]), _join([use.values for use in lookups])
-        rows = Rows(indices, values, lookups[0].height).merged()
+        rows = EmbeddingRows(indices, values, lookups[0].height).merged()
     if outers:
         outer = Outer(_join([use.left for use in outers]), _join([use.right for use in outers]))
         if not others and not cheaper_to_build(*outer.dimensions()):
@@ -258,7 +258,7 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(built)
 
 
-def share_inputs(blocks: Iterable[Gradients]) -> None:
+def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
     """Let layers that read the same input, as queries, keys and values do, make its Gram matrices once."""
     readers = defaultdict(list)
     for outer in blocks:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hushgrad.gradients import failures, internals
-from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.rules import RULES
-from hushgrad.gradients.screening import WEIGHTED_LOSSES, refuse_weighted_mean
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable
+from hushgrad.gradients.validators import WEIGHTED_LOSSES, refuse_weighted_mean
 
 
 def _members(*names: str) -> set[Any]:
@@ -62,9 +62,9 @@ _SPECIAL = {
 class Interception(TorchFunctionMode):
     """Gives an operation to its rule, or else runs it under `vmap` on per-example views of the parameters."""
 
-    def __init__(self, tape: Tape, branches: Branches, *, weigh: bool) -> None:
+    def __init__(self, tape: Tape, branches: Branches, *, measure_memory: bool) -> None:
         super().__init__()
-        self._tape, self._branches, self._weigh = tape, branches, weigh
+        self._tape, self._branches, self._measure_memory = tape, branches, measure_memory
         self._interruption: BaseException | None = None
         self._reshaped: list[tuple[Tensor, int]] = []
 
@@ -80,12 +80,12 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
-            if self._branches.astray and internals.current_level() == self._tape.level:
-                self._branches.cover_astray([*args, *(kwargs or {}).values()])
+            if self._branches.masked and internals.current_level() == self._tape.level:
+                self._branches.overwrite_masked([*args, *(kwargs or {}).values()])
             if func in failures.INDEXING_FUNCTIONS:
                 failures.check_indices(func, args, kwargs or {})
             result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
-        except (Split, Unbatchable) as interruption:
+        except (BranchSplit, Unbatchable) as interruption:
             self._interruption = interruption
             raise
         except Exception as error:
@@ -93,9 +93,9 @@ class Interception(TorchFunctionMode):
             self._interruption = Unbatchable(f"{_name(func)} cannot run under vmap")
             raise self._interruption from error
         on_a_mask = func in _MASK_ARITHMETIC and _is_batched_integer(result)
-        if on_a_mask and self._branches.is_certain([*args, *(kwargs or {}).values()]):
-            self._branches.mark_certain(result)
-        if self._weigh and internals.current_level() == self._tape.level:
+        if on_a_mask and self._branches.is_deterministic([*args, *(kwargs or {}).values()]):
+            self._branches.mark_deterministic(result)
+        if self._measure_memory and internals.current_level() == self._tape.level:
             self._count_bytes(result)
         return result
 

@@ -9,33 +9,33 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.gradients.records import Group
 
-# Examples of a new shape are first run this many at a time, to learn what they weigh.
-_TRIAL = 2
+# Examples of a new shape are first run this many at a time, to measure their memory.
+_TRIAL_SIZE = 2
 # On a CPU, small tensors stay in the cache and are not mapped afresh from the system each time.
 _CPU_BYTES = 96 << 20
 # Every pass reads all the weights, so a large model needs more examples to repay that.
 _BYTES_PER_MODEL_BYTE = 2
 # Every pass also pays Python's overhead on each parameter.
 _BYTES_PER_PARAMETER = 2 << 20
-_SHARE_OF_DEVICE = 4
+_DEVICE_MEMORY_DIVISOR = 4
 
 
 class Microbatches:
     def __init__(self, size: int | None) -> None:
         self._automatic = size is None
-        self._most = math.inf if size is None else checks.count("microbatch_size", size)
+        self._limit = math.inf if size is None else checks.count("microbatch_size", size)
         self._cpu_bytes = _CPU_BYTES
         self._weights: dict[Hashable, int] = {}
 
     def size(self, group: Group, device: torch.device) -> int:
         """The size of the next microbatch of `group`, chosen so that the rest come out even."""
-        most = self._most
+        limit = self._limit
         if self._automatic:
             weight = self._weights.get(group.shapes())
-            most = min(most, _TRIAL if weight is None else max(1, self._budget(device) // weight))
-        return math.ceil(len(group) / math.ceil(len(group) / most))
+            limit = min(limit, _TRIAL_SIZE if weight is None else max(1, self._budget(device) // weight))
+        return math.ceil(len(group) / math.ceil(len(group) / limit))
 
-    def wants_weight(self, group: Group) -> bool:
+    def needs_measuring(self, group: Group) -> bool:
         return self._automatic and group.shapes() not in self._weights
 
     def learn(self, group: Group, bytes_per_example: int) -> None:
@@ -43,7 +43,7 @@ class Microbatches:
 
     def halve(self, group: Group) -> None:
         """From now on, run at most half as many examples as `group`, which did not fit."""
-        self._most = math.ceil(len(group) / 2)
+        self._limit = math.ceil(len(group) / 2)
 
     def start_over(self, parameters: Iterable[Tensor]) -> None:
         """Forget what was learned, as the model has changed."""
@@ -53,5 +53,5 @@ class Microbatches:
 
     def _budget(self, device: torch.device) -> int:
         if device.type == "cuda":
-            return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_DEVICE
+            return torch.cuda.get_device_properties(device).total_memory // _DEVICE_MEMORY_DIVISOR
         return self._cpu_bytes

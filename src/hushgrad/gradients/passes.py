@@ -17,11 +17,11 @@ from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.interception import Interception
-from hushgrad.gradients.kernels import Kernel
+from hushgrad.gradients.patches import Kernel
 from hushgrad.gradients.records import Group
-from hushgrad.gradients.screening import WEIGHTED_LOSSES, checked_loss, refuse_weighted_mean
 from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
+from hushgrad.gradients.validators import WEIGHTED_LOSSES, checked_loss, refuse_weighted_mean
 from hushgrad.randomness.generators import position
 
 Loss = Callable[[Any, Any], Tensor]
@@ -34,13 +34,13 @@ _BATCH_OF_ONE = (
 
 
 @dataclass(slots=True)
-class Result:
+class PassResult:
     blocks: dict[Block, Gradients]
     losses: Tensor
     bytes_per_example: int = 0
 
 
-class _LossScreen(TorchFunctionMode):
+class _LossValidator(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WEIGHTED_LOSSES:
             refuse_weighted_mean(func, args, kwargs or {})
@@ -59,18 +59,18 @@ class Passes:
     unseen_generators: list[Any]
     """Generators whose draws `vmap` cannot give to each example separately."""
 
-    def batched(self, group: Group, branches: Branches, *, cautious: bool, weigh: bool) -> Result:
+    def batched(self, group: Group, branches: Branches, *, cautious: bool, measure_memory: bool) -> PassResult:
         """Gradients that are right for the examples left in `branches.following`."""
         if any(parameter._backward_hooks for parameter in self.parameters.values()):
             raise Unbatchable("a parameter has a gradient hook")
         torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
         tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
-        mode = Interception(tape, branches, weigh=weigh)
+        mode = Interception(tape, branches, measure_memory=measure_memory)
         fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
         with inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
             batch = put_together(
                 group.structure,
-                (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields),
+                (branches.mark_deterministic(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields),
             )
             with mode:
                 value = self.loss(self.model, batch)
@@ -80,18 +80,18 @@ class Passes:
         if list(map(position, self.unseen_generators)) != shared_randomness:
             raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
         blocks = tape.backward(losses)
-        if weigh:
+        if measure_memory:
             parts = [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()]
             for tensor in [*fields, *(part.values for part in parts if isinstance(part, Dense))]:
                 if isinstance(tensor, Tensor):
                     tape.count_memory(tensor)
-        return Result(blocks, losses.detach(), tape.bytes_used() // len(group))
+        return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group))
 
-    def forward_alone(self, example: Group) -> Tensor:
+    def forward_sequential(self, example: Group) -> Tensor:
         torch.clear_autocast_cache()  # Or a cast made before the last optimizer step would be reused.
         batch = example.batch(self.device)
         try:
-            with _LossScreen():
+            with _LossValidator():
                 value = self.loss(self.model, batch)
         except Exception as error:
             if len(example) == 1 and not isinstance(error, HushgradError):
@@ -99,21 +99,21 @@ class Passes:
             raise
         return checked_loss(value).reshape(1)
 
-    def alone(self, example: Group) -> Result:
+    def alone(self, example: Group) -> PassResult:
         """One example's gradients, or NaN if it fails where failures count as zero."""
         try:
-            return self.backward_alone(example)
+            return self.backward_sequential(example)
         except (Exception, SystemExit) as error:
             failures.contain(error)
         # A gradient that is not finite makes its whole unit count as zero.
         name, parameter = next(item for item in self.parameters.items() if item[1].numel())
         values = torch.full((1, *parameter.shape), torch.nan, dtype=self.dtype, device=self.device)
-        return Result({Block(name): Dense(values)}, values.new_full((1,), torch.nan))
+        return PassResult({Block(name): Dense(values)}, values.new_full((1,), torch.nan))
 
-    def backward_alone(self, example: Group) -> Result:
+    def backward_sequential(self, example: Group) -> PassResult:
         """One example by plain `backward`, which is what checkpointing and hooks expect."""
         with gradients_set_aside(list(self.model.parameters())):
-            loss = self.forward_alone(example)
+            loss = self.forward_sequential(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.
             with gradients_set_aside([*self.parameters.values(), *_leaves(loss)]):
                 if loss.requires_grad:
@@ -122,7 +122,7 @@ class Passes:
         blocks: dict[Block, Gradients] = {
             Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None]) for name, gradient in found.items()
         }
-        return Result(blocks, loss.detach())
+        return PassResult(blocks, loss.detach())
 
 
 def averaging(passes: Passes, size: int) -> Passes:

@@ -22,7 +22,7 @@ from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, generato
 _READ_BYTES = 64 << 20
 
 
-class Unreadable:
+class OpaqueField:
     """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
 
     def _refuse(self, *_: object) -> NoReturn:
@@ -62,7 +62,7 @@ class Group:
     def fields(self, device: torch.device) -> list[Any]:
         """A fresh copy of the examples' tensors, each example a batch of one."""
         return [
-            rows_of(column, self.rows).to(device).unsqueeze(1) if isinstance(column, Tensor) else Unreadable()
+            rows_of(column, self.rows).to(device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
             for column in self.columns
         ]
 

@@ -42,7 +42,7 @@ _OUTSIDE_PACKAGES = frozenset(
     | {"asyncio", "concurrent", "multiprocessing", "queue", "threading"}
 )
 # The object behind a loss often holds the data too. An attribute with more values than this in all is taken for data.
-_MOST_VALUES = 100_000
+_MAX_VALUES = 100_000
 _VALUES_PER_ENTRY = 100
 _HOLDS_VALUES = (Tensor, np.ndarray, dict, list, tuple, set, deque)
 _UNSET = object()
@@ -216,15 +216,15 @@ def _belongs_to_loss(value: object) -> bool:
     if not isinstance(value, _HOLDS_VALUES):
         return isinstance(value, GENERATOR_TYPES)
     parts, size = [value], 0
-    while parts and size <= _MOST_VALUES:
+    while parts and size <= _MAX_VALUES:
         part = parts.pop()
         if isinstance(part, Tensor | np.ndarray):
             size += math.prod(part.shape)
         elif isinstance(part, dict | list | tuple | set | deque):
             size += _VALUES_PER_ENTRY * len(part)
-            if size <= _MOST_VALUES:
+            if size <= _MAX_VALUES:
                 parts += part.values() if isinstance(part, dict) else part
-    return size <= _MOST_VALUES
+    return size <= _MAX_VALUES
 
 
 def same_items(now: Any, before: Any) -> bool:

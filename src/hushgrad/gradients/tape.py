@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from hushgrad.gradients import internals
 from hushgrad.gradients.clipping import Block, FullPrecision
-from hushgrad.gradients.factors import Dense, Gradients, combine, share_inputs
+from hushgrad.gradients.factors import Dense, Gradients, combine, reuse_input_grams
 
 # A smaller output's gradient is kept until the backward pass ends, which costs less than tapping it.
 _TAPPED_ELEMENTS = 1 << 19
@@ -187,7 +187,7 @@ class Tape:
                     by_block[use.block].append(use.gradients)
             self._join_overlaps(by_block)
             blocks = {block: combine(by_block.pop(block)) for block in list(by_block)}
-        share_inputs(blocks.values())
+        reuse_input_grams(blocks.values())
         return blocks
 
     def _join_overlaps(self, by_block: dict[Block, list[Gradients]]) -> None:

@@ -1,4 +1,4 @@
-"""Who is protected: single examples, or users who each own several."""
+"""ClientIndex is protected: single examples, or users who each own several."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.records import Group, MapStyle, Records, as_records
-from hushgrad.gradients.screening import screen_default_device
+from hushgrad.gradients.stateful_losses import refuse_stateful_dataset
+from hushgrad.gradients.validators import validate_default_device
 from hushgrad.randomness import Keystream, subset_indices
 from hushgrad.randomness.generators import seed_secretly
 
 EXAMPLE, USER = "example", "user"
-_MOST_VIEWS = 1024
+_MAX_VIEWS = 1024
 # A unit with more than this many times the cap has its rows drawn directly, so that its size does not show in the time.
 _MAX_SHUFFLED_CAPS = 64
 
@@ -50,7 +50,7 @@ class Units:
             raise SettingError(f"name must be a text such as 'patient', and not {EXAMPLE!r}, but is {self.name!r}.")
 
 
-class Members(NamedTuple):
+class BatchUnits(NamedTuple):
     """The units of a batch, smallest first. The batch holds their examples in this order, unit after unit."""
 
     sizes: np.ndarray
@@ -72,7 +72,7 @@ class _Unread:
 class Batch(NamedTuple):
     groups: Iterable[Group]
     """They can be gone through more than once."""
-    members: Members | None = None
+    members: BatchUnits | None = None
     """None if each example is a unit."""
 
 
@@ -86,13 +86,13 @@ class Population:
     """
 
     def __init__(self, data: Any, units: Any = None, views: int = 1) -> None:
-        screen_default_device()
+        validate_default_device()
         self.records = as_records(data)
         if self.records is not data:
             refuse_stateful_dataset(self.records)
         self.views = checks.count("views", views)
-        if self.views > _MOST_VIEWS:
-            raise SettingError(f"views must be at most {_MOST_VIEWS}, but is {views}.")
+        if self.views > _MAX_VIEWS:
+            raise SettingError(f"views must be at most {_MAX_VIEWS}, but is {views}.")
         self.units: Units | None = units if units is None or isinstance(units, Units) else Units(units)
         self.ids: np.ndarray | None = None
         self.owners: np.ndarray | None = None
@@ -127,7 +127,7 @@ class Population:
             places = np.argsort(self._sizes[chosen.numpy()], kind="stable")
             rows, sizes = self._examples(chosen.numpy()[places], self.units.cap, stream)
         averaged = sizes if self.units is None or self.units.combine == "mean" else np.ones_like(sizes)
-        members = Members(sizes * self.views, 1 / (averaged * self.views), places)
+        members = BatchUnits(sizes * self.views, 1 / (averaged * self.views), places)
         return Batch(_Unread(self.records, torch.from_numpy(rows.repeat(self.views))), members)
 
     def drawn_rows(self, most: int, stream: Keystream) -> np.ndarray:

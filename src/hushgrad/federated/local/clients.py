@@ -15,7 +15,7 @@ from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly
 
 # Clients are read ahead until their examples take this much, to find those that can train together.
 WINDOW_BYTES = 64 << 20
-_MOST_CLIENTS = 4096
+_MAX_CLIENTS = 4096
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream:
             client, held = _read(position, as_records(data), local, stream)
             window.append(client)
             size += held
-            if size > WINDOW_BYTES or len(window) == _MOST_CLIENTS:
+            if size > WINDOW_BYTES or len(window) == _MAX_CLIENTS:
                 break
     return window
 

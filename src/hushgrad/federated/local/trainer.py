@@ -11,26 +11,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.errors import ModelError, SettingError, SlowPathWarning, first_line
-from hushgrad.federated.local.alone import train_alone
 from hushgrad.federated.local.clients import Client, next_window
 from hushgrad.federated.local.guard import Guard
 from hushgrad.federated.local.schedule import LocalTraining
+from hushgrad.federated.local.sequential import train_sequentially
 from hushgrad.federated.local.sgd import Sgd, sgd_rules
-from hushgrad.federated.local.together import Together, size_class
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
+from hushgrad.federated.local.vectorized import VectorizedTraining, size_class
 from hushgrad.gradients import failures
-from hushgrad.gradients.carried_state import refuse_stateful_dataset
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Gradients
 from hushgrad.gradients.passes import Loss, Passes
 from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.stateful_losses import refuse_stateful_dataset
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream
 from hushgrad.training.optimizing import Optimizing
 
-# Clients of a new sort are first run this many at a time, to learn what they weigh.
-_TRIAL = 2
+# Clients of a new sort are first run this many at a time, to measure their memory.
+_TRIAL_SIZE = 2
 
 
 class CohortTrainer:
@@ -106,31 +106,31 @@ class CohortTrainer:
             return len(clients), {}, torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
         while rules is not None and self.fallback is None and clients[0].kind is not None:
             try:
-                return self._train_together(clients, passes, state, rules)
+                return self._train_vectorized(clients, passes, state, rules)
             except (Exception, SystemExit, Unbatchable) as error:
                 state.restore()
-                self._retreat(error)
+                self._choose_safer_path(error)
         shapes = {name: parameter.shape for name, parameter in passes.parameters.items()}
         chunk, trainable = clients[: dense_clients(shapes, passes.dtype)], self._guard.trained()
-        return len(chunk), *train_alone(chunk, passes, state, lambda: self._optimizer(trainable), rules)
+        return len(chunk), *train_sequentially(chunk, passes, state, lambda: self._optimizer(trainable), rules)
 
-    def _train_together(
+    def _train_vectorized(
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]
     ) -> tuple[int, dict[Block, Gradients], Tensor]:
         largest = clients[0]
         key = self._guard.setting(), largest.kind, size_class(largest), len(largest.minibatches) > 1
         size, seen = self._footprints.get(key, (0, 0))
         # A few clients of a new sort are weighed first, and again if much larger ones come.
-        weigh = 2 * seen <= largest.seen
-        most = _TRIAL if weigh else max(1, int(CHUNK_BYTES / (size * max(1, largest.seen / seen))))
+        measure_memory = 2 * seen <= largest.seen
+        most = _TRIAL_SIZE if measure_memory else max(1, int(CHUNK_BYTES / (size * max(1, largest.seen / seen))))
         chunk = clients[: math.ceil(len(clients) / math.ceil(len(clients) / most))]
-        together = Together(chunk, passes, state, rules, cautious=self._cautious)
-        blocks, losses = together.train(weigh=weigh)
-        if weigh:
+        together = VectorizedTraining(chunk, passes, state, rules, cautious=self._cautious)
+        blocks, losses = together.train(measure_memory=measure_memory)
+        if measure_memory:
             self._footprints[key] = max(1, together.bytes_per_client()), largest.seen
         return len(chunk), blocks, losses
 
-    def _retreat(self, error: BaseException) -> None:
+    def _choose_safer_path(self, error: BaseException) -> None:
         """Choose a safer way to train. An error of the user's own comes back from the last of them."""
         if isinstance(cause := error.__cause__ or error, ModelError | SystemExit) and not failures.are_contained():
             raise cause from None

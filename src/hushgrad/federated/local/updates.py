@@ -36,9 +36,9 @@ class Updates:
 
     def split(self) -> Iterator["Updates"]:
         """The same clients, in parts that are small enough to build with `dense`."""
-        most = dense_clients(self.shapes, self.losses.dtype)
-        for start in range(0, len(self), most):
-            part = slice(start, start + most)
+        limit = dense_clients(self.shapes, self.losses.dtype)
+        for start in range(0, len(self), limit):
+            part = slice(start, start + limit)
             figures = self.losses[part], self.positions[part], self.examples[part]
             yield Updates(select(self.blocks, part), *figures, self.shapes)
 

@@ -1,6 +1,6 @@
 """One parameter as each of C clients holds it: the global weights plus factors, or a copy for each client.
 
-Shapes: a parameter seen as a (P, Q) matrix, and R terms. `who` picks the clients that take a step.
+Shapes: a parameter seen as a (P, Q) matrix, and R terms. `active` picks the clients that take a step.
 """
 
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad.federated.local.sgd import Sgd
-from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, Product, Rows, row_norms
+from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, Measure, Outer, Product, row_norms
 
-Who = slice | Tensor
+ClientIndex = slice | Tensor
 
 
 class Copies:
@@ -21,21 +21,21 @@ class Copies:
     def __init__(self, start: Tensor, sgd: Sgd, moved: Tensor, velocity: Tensor) -> None:
         self._start, self._sgd, self._moved, self._velocity = start.contiguous(), sgd, moved, velocity
 
-    def values(self, who: Who) -> Tensor:
-        return self._moved[who] + self._start
+    def values(self, active: ClientIndex) -> Tensor:
+        return self._moved[active] + self._start
 
-    def linear(self, who: Who, inputs: Tensor) -> Tensor:
+    def linear(self, active: ClientIndex, inputs: Tensor) -> Tensor:
         """`F.linear` of (clients, T, Q) with each client's own matrix."""
-        return F.linear(inputs, self._start.detach().requires_grad_()).baddbmm(inputs, self._moved[who].mT)
+        return F.linear(inputs, self._start.detach().requires_grad_()).baddbmm(inputs, self._moved[active].mT)
 
-    def step(self, who: Who, gradient: Gradients) -> None:
-        sgd, moved, velocity = self._sgd, self._moved[who], self._velocity[who]
+    def step(self, active: ClientIndex, gradient: Gradients) -> None:
+        sgd, moved, velocity = self._sgd, self._moved[active], self._velocity[active]
         if isinstance(gradient, Outer) and not sgd.momentum and not sgd.decay:
             moved.baddbmm_(gradient.left.mT, gradient.right, alpha=-sgd.rate)
         else:
             sgd.step(moved, velocity, gradient.build().reshape(moved.shape), self._start)
-        if isinstance(who, Tensor):
-            self._moved[who], self._velocity[who] = moved, velocity
+        if isinstance(active, Tensor):
+            self._moved[active], self._velocity[active] = moved, velocity
 
     def update(self) -> Gradients:
         return Dense(self._moved.neg_())
@@ -65,7 +65,7 @@ class Factors:
         """Whether `steps` gradients like this one are cheaper kept as terms than added to copies."""
         if self.form is not None:
             return isinstance(gradient, self.form)
-        if isinstance(gradient, Rows):
+        if isinstance(gradient, EmbeddingRows):
             return steps * gradient.indices.shape[1] <= gradient.height
         if not isinstance(gradient, Outer):
             return False
@@ -78,31 +78,31 @@ class Factors:
         moved[:, 0] -= 1
         return Copies(self._start, self._sgd, self._built(moved), velocity)
 
-    def values(self, who: Who) -> Tensor:
-        return self._built(self._weights, who)
+    def values(self, active: ClientIndex) -> Tensor:
+        return self._built(self._weights, active)
 
-    def linear(self, who: Who, inputs: Tensor) -> Tensor:
+    def linear(self, active: ClientIndex, inputs: Tensor) -> Tensor:
         """`F.linear` of (clients, T, Q) with each client's own matrix."""
-        terms = self._terms(self._weights, who, self._used)
+        terms = self._terms(self._weights, active, self._used)
         output = F.linear(inputs, self._start.detach().requires_grad_())
         assert isinstance(terms, Outer)
         if self._sgd.decay:
-            output = output * self._shares(self._weights, who)
+            output = output * self._shares(self._weights, active)
         return output.baddbmm(inputs @ terms.right.mT, terms.left)
 
-    def looked_up(self, who: Who, indices: Tensor, shared: Tensor) -> Tensor:
+    def looked_up(self, active: ClientIndex, indices: Tensor, shared: Tensor) -> Tensor:
         """What each client's rows at `indices` (clients, T) add to the `shared` ones (clients, T, Q)."""
-        terms = self._terms(self._weights, who, self._filling)
-        assert isinstance(terms, Rows)
+        terms = self._terms(self._weights, active, self._filling)
+        assert isinstance(terms, EmbeddingRows)
         terms = terms.merged()
         slots = torch.searchsorted(terms.indices, indices.contiguous()).clamp_max_(self._filling - 1)
         found = terms.values.gather(1, slots[..., None].expand_as(shared))
         found.masked_fill_((terms.indices.gather(1, slots) != indices)[..., None], 0)
-        return found.addcmul_(shared, self._shares(self._weights - 1, who)) if self._sgd.decay else found
+        return found.addcmul_(shared, self._shares(self._weights - 1, active)) if self._sgd.decay else found
 
-    def step(self, who: Who, gradient: Gradients, steps: float) -> None:
+    def step(self, active: ClientIndex, gradient: Gradients, steps: float) -> None:
         """`steps` is how many gradients of this size to make room for, if there is none."""
-        assert isinstance(gradient, Outer | Rows)
+        assert isinstance(gradient, Outer | EmbeddingRows)
         left, right = (
             (gradient.left, gradient.right) if isinstance(gradient, Outer) else (gradient.indices, gradient.values)
         )
@@ -112,12 +112,12 @@ class Factors:
             self._left, self._right = (side.new_zeros(len(self._weights), 0, *side.shape[2:]) for side in (left, right))
         if stop > self._right.shape[1]:
             self._make_room(max(stop, round(steps * right.shape[1])))
-        self._left[who, start:stop], self._right[who, start:stop] = left, right
-        weights, velocity = self._weights[who], self._velocity[who]
+        self._left[active, start:stop], self._right[active, start:stop] = left, right
+        weights, velocity = self._weights[active], self._velocity[active]
         fresh = torch.zeros_like(weights)
         fresh[:, 1 + start : 1 + stop] = 1
         self._sgd.step(weights, velocity, fresh)
-        self._weights[who], self._velocity[who] = weights, velocity
+        self._weights[active], self._velocity[active] = weights, velocity
         self._filling = max(self._filling, stop)
 
     def end_turn(self) -> None:
@@ -127,26 +127,32 @@ class Factors:
         if self.form is None:
             return None
         terms = self._terms(-self._weights, slice(None), self._used)
-        terms = terms.merged() if isinstance(terms, Rows) else terms
+        terms = terms.merged() if isinstance(terms, EmbeddingRows) else terms
         if not self._sgd.decay:
             return terms
         # The server may have stepped the global weights by the time that this is read.
-        return Decayed(terms, self._shares(1 - self._weights, slice(None)).flatten(), self._start.clone().contiguous())
+        return WeightDecayed(
+            terms, self._shares(1 - self._weights, slice(None)).flatten(), self._start.clone().contiguous()
+        )
 
     def nbytes(self) -> int:
         return self._left.nbytes + self._right.nbytes
 
-    def _shares(self, coefficients: Tensor, who: Who) -> Tensor:
-        return coefficients[who, :1, None].to(self._start)
+    def _shares(self, coefficients: Tensor, active: ClientIndex) -> Tensor:
+        return coefficients[active, :1, None].to(self._start)
 
-    def _terms(self, coefficients: Tensor, who: Who, count: int) -> Outer | Rows:
-        left, right = self._left[who, :count], self._right[who, :count]
-        scales = coefficients[who, 1 : 1 + count, None].to(right)
-        return Rows(left, right * scales, len(self._start)) if self.form is Rows else Outer(left * scales, right)
+    def _terms(self, coefficients: Tensor, active: ClientIndex, count: int) -> Outer | EmbeddingRows:
+        left, right = self._left[active, :count], self._right[active, :count]
+        scales = coefficients[active, 1 : 1 + count, None].to(right)
+        return (
+            EmbeddingRows(left, right * scales, len(self._start))
+            if self.form is EmbeddingRows
+            else Outer(left * scales, right)
+        )
 
-    def _built(self, coefficients: Tensor, who: Who = slice(None)) -> Tensor:
-        shared = self._shares(coefficients, who).view(-1, *[1] * self._start.ndim) * self._start.contiguous()
-        return shared if self.form is None else shared.add_(self._terms(coefficients, who, self._filling).build())
+    def _built(self, coefficients: Tensor, active: ClientIndex = slice(None)) -> Tensor:
+        shared = self._shares(coefficients, active).view(-1, *[1] * self._start.ndim) * self._start.contiguous()
+        return shared if self.form is None else shared.add_(self._terms(coefficients, active, self._filling).build())
 
     def _make_room(self, count: int) -> None:
         more = count - self._right.shape[1]
@@ -157,7 +163,7 @@ class Factors:
 
 
 @dataclass(slots=True)
-class Decayed:
+class WeightDecayed:
     """Terms, plus the share of the global weights that weight decay took from each client."""
 
     terms: Gradients
@@ -181,8 +187,8 @@ class Decayed:
     def build(self) -> Tensor:
         return self.terms.build().addcmul_(self.shares.view(-1, 1, 1), self.weights)
 
-    def select(self, examples: Tensor | slice) -> "Decayed":
-        return Decayed(self.terms.select(examples), self.shares[examples], self.weights)
+    def select(self, examples: Tensor | slice) -> "WeightDecayed":
+        return WeightDecayed(self.terms.select(examples), self.shares[examples], self.weights)
 
 
 class LocalWeights:
@@ -201,14 +207,14 @@ class LocalWeights:
             name: Factors(parameter.detach(), rules[name], clients) for name, parameter in parameters.items()
         }
 
-    def step(self, who: Who, name: str, gradient: Gradients, examples: int) -> None:
+    def step(self, active: ClientIndex, name: str, gradient: Gradients, examples: int) -> None:
         """Apply the gradient of a minibatch of so many `examples`."""
         held, gradient = self.held[name], gradient.as_outer() if isinstance(gradient, Product) else gradient
         if isinstance(held, Factors):
             if held.suits(gradient, self._typical / examples):
-                return held.step(who, gradient, self._room / examples)
+                return held.step(active, gradient, self._room / examples)
             held = self.held[name] = held.copies()
-        held.step(who, gradient)
+        held.step(active, gradient)
 
     def end_turn(self) -> None:
         for held in self.held.values():

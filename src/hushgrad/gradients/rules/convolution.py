@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad.gradients.factors import Dense
-from hushgrad.gradients.kernels import Kernel, Patches
+from hushgrad.gradients.patches import Kernel, Patches
 from hushgrad.gradients.rules.registry import autocast, rule, value_of
 from hushgrad.gradients.tape import Decline, Tape
 

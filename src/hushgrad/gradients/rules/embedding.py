@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad.gradients.factors import Rows
+from hushgrad.gradients.factors import EmbeddingRows
 from hushgrad.gradients.rules.registry import rule
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable
 
@@ -90,11 +90,11 @@ def _look_up(tape: Tape, indices: Tensor, weight: Tensor, padding_idx: int | Non
         return rows.view(*indices.shape, tables.shape[2])
     size, (height, width) = tape.size, weight.shape
 
-    def of_table(gradient: Tensor, indices: Tensor) -> Rows:
+    def of_table(gradient: Tensor, indices: Tensor) -> EmbeddingRows:
         indices, values = indices.reshape(size, -1).long(), gradient.reshape(size, -1, width)
         if padding_idx is not None:
             values = values.masked_fill((indices == padding_idx % height)[..., None], 0)
-        return Rows(indices, values, height)
+        return EmbeddingRows(indices, values, height)
 
     output = F.embedding(indices, table.value, padding_idx)
     tape.record(output, table, of_table, indices)

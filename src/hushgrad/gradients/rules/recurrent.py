@@ -33,7 +33,7 @@ def _gru(fed: Tensor, recurrent: Tensor, state: State) -> State:
     return (torch.addcmul(candidate, keep, state[0] - candidate),)
 
 
-class _Repeated:
+class _StepwiseProduct:
     """A product made at every time step, and recorded once.
 
     A term is added to each step's product. The gradient of those terms is that of the products.
@@ -73,8 +73,8 @@ def _sweep(
     input_bias, hidden_bias = (rest.pop(0), rest.pop(0)) if biased else (None, None)
     rows, steps = inputs.shape[:2]
     fed = project(tape, inputs, input_weight, input_bias).unbind(1)
-    recurrence = _Repeated(tape, hidden_weight, hidden_bias, rows, steps)
-    projections = [_Repeated(tape, weight, None, rows, steps) for weight in rest]
+    recurrence = _StepwiseProduct(tape, hidden_weight, hidden_bias, rows, steps)
+    projections = [_StepwiseProduct(tape, weight, None, rows, steps) for weight in rest]
     outputs = []
     for step in reversed(range(steps)) if backwards else range(steps):
         state = cell(fed[step], recurrence(step, state[0]), state)

@@ -71,7 +71,7 @@ def _draws_from(generators: list[Any], call: Callable[[], object], others: list[
 def refuse_stray_generators(stray: list[Any], passes: Passes, example: Group) -> None:
     """Refuse a loss that draws from a generator that belongs to neither the model nor the loss."""
     others = [*torch_generators(passes.device), *passes.unseen_generators]
-    if stray and _draws_from(stray, lambda: passes.forward_alone(example), others):
+    if stray and _draws_from(stray, lambda: passes.forward_sequential(example), others):
         raise ModelError(_STRAY_GENERATOR.format("loss", "model"))
 
 
@@ -81,7 +81,7 @@ def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, T
     try:
         # Made-up indices must raise an error, where a sparse tensor would otherwise read out of bounds.
         with dry_run(generators), torch.sparse.check_sparse_tensor_invariants():
-            result = passes.backward_alone(group)
+            result = passes.backward_sequential(group)
     except (Exception, SystemExit):
         return None
     finally:

@@ -17,7 +17,7 @@ if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
 
 
-def screen_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: bool = False) -> None:
+def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: bool = False) -> None:
     """Refuse layers that would learn from data by any way but the clipped sum.
 
     Args:
@@ -80,7 +80,7 @@ def _has_base(value: object, *names: str) -> bool:
     )
 
 
-def screen_default_device() -> None:
+def validate_default_device() -> None:
     if (device := torch.get_default_device()).type != "cpu":
         raise ModelError(
             f"torch.set_default_device or `with torch.device(...)` has made {str(device)!r} the default device, but "
@@ -88,7 +88,7 @@ def screen_default_device() -> None:
         )
 
 
-def screen_parameters(parameters: dict[str, Tensor]) -> None:
+def validate_parameters(parameters: dict[str, Tensor]) -> None:
     if not parameters:
         raise ModelError("The model has no trainable parameter. Set requires_grad=True on those to train.")
     for name, parameter in parameters.items():

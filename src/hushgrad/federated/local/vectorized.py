@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 
 from hushgrad.federated.local.clients import Client
-from hushgrad.federated.local.moved import FirstInterception, MovedInterception, MovedTape
+from hushgrad.federated.local.per_client_weights import PerClientInterception, PerClientTape, SharedWeightsInterception
 from hushgrad.federated.local.sgd import Sgd
-from hushgrad.federated.local.weights import LocalWeights, Who
+from hushgrad.federated.local.weights import ClientIndex, LocalWeights
 from hushgrad.gradients import internals
-from hushgrad.gradients.branches import Branches, Split
+from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.passes import Passes, averaging, inference_kernels_off
-from hushgrad.gradients.records import Unreadable
+from hushgrad.gradients.records import OpaqueField
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.randomness.generators import position, torch_generators
 
 # Clients that see at most this many examples are of one size class.
-_SMALLEST_CLASS = 32
+_MIN_SIZE_CLASS = 32
 # Past this many ways through one pass, one client at a time is faster.
-_MOST_BRANCHES = 8
+_MAX_BRANCHES = 8
 
 # For each size of minibatch in a turn, the clients' rows and where their minibatches start.
 Turn = dict[int, list[tuple[int, int]]]
@@ -36,10 +36,10 @@ Turn = dict[int, list[tuple[int, int]]]
 
 def size_class(client: Client) -> int:
     """The power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
-    return max(_SMALLEST_CLASS, 1 << (client.seen - 1).bit_length())
+    return max(_MIN_SIZE_CLASS, 1 << (client.seen - 1).bit_length())
 
 
-class _Undrawn(Branches):
+class _DeterministicBranches(Branches):
     """Refuses a branch that may depend on any draw since `starts`, even one that all the clients take.
 
     Going on only when they agreed would make one client's draws depend on another's.
@@ -56,7 +56,7 @@ class _Undrawn(Branches):
         return value
 
 
-class Together:
+class VectorizedTraining:
     """The local training of clients of one kind and size class. It raises `Unbatchable` if it cannot be done."""
 
     def __init__(
@@ -74,8 +74,8 @@ class Together:
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(passes.device)]
         self._pass_bytes = 0
 
-    def train(self, *, weigh: bool) -> tuple[dict[Block, Gradients], Tensor]:
-        """The clients' updates and mean losses. `weigh` prepares `bytes_per_client`."""
+    def train(self, *, measure_memory: bool) -> tuple[dict[Block, Gradients], Tensor]:
+        """The clients' updates and mean losses. `measure_memory` prepares `bytes_per_client`."""
         passes = self._passes
         if any(parameter._backward_hooks for parameter in passes.parameters.values()):
             raise Unbatchable("a parameter has a gradient hook")
@@ -85,10 +85,10 @@ class Together:
             while waiting:
                 size, members = waiting.pop()
                 try:
-                    self._step(members, size, moved=index > 0, weigh=weigh)
-                except Split as split:
+                    self._step(members, size, moved=index > 0, measure_memory=measure_memory)
+                except BranchSplit as split:
                     self._state.restore()
-                    if len(split.parts) > _MOST_BRANCHES:
+                    if len(split.parts) > _MAX_BRANCHES:
                         raise Unbatchable("clients take many different branches") from None
                     waiting += [(size, [members[row] for row in part]) for part in split.parts]
             self._weights.end_turn()
@@ -101,19 +101,23 @@ class Together:
     def bytes_per_client(self) -> int:
         return self._pass_bytes + self._weights.nbytes() // len(self._clients)
 
-    def _step(self, members: list[tuple[int, int]], size: int, *, moved: bool, weigh: bool) -> None:
+    def _step(self, members: list[tuple[int, int]], size: int, *, moved: bool, measure_memory: bool) -> None:
         passes, count, first, last = averaging(self._passes, size), len(members), members[0][0], members[-1][0]
-        who: Who = slice(first, last + 1) if last - first < count else torch.tensor([row for row, _ in members])
+        active: ClientIndex = (
+            slice(first, last + 1) if last - first < count else torch.tensor([row for row, _ in members])
+        )
         settings = passes.parameters, count, passes.dtype
         tape = (
-            MovedTape(self._weights, who, *settings, cautious=self._cautious)
+            PerClientTape(self._weights, active, *settings, cautious=self._cautious)
             if moved
             else Tape(*settings, cautious=self._cautious)
         )
-        branches, fields = _Undrawn(count, passes.device, self._starts), list(self._fields(members, size))
-        mode = (MovedInterception if moved else FirstInterception)(tape, branches, weigh=weigh)
+        branches, fields = _DeterministicBranches(count, passes.device, self._starts), list(self._fields(members, size))
+        mode = (PerClientInterception if moved else SharedWeightsInterception)(
+            tape, branches, measure_memory=measure_memory
+        )
         with inference_kernels_off(), internals.vmap_level(count) as tape.level:
-            batched = (branches.mark_certain(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
+            batched = (branches.mark_deterministic(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
             batch = put_together(self._clients[0].groups[0].structure, batched)
             with mode:
                 value = passes.loss(passes.model, batch)
@@ -123,10 +127,10 @@ class Together:
         if self._state.restore():
             raise Unbatchable("the model writes to its own tensors")
         with FullPrecision(passes.device):
-            self._losses[who] += losses * size
+            self._losses[active] += losses * size
             for name, gradient in _whole(blocks, passes.parameters, count).items():
-                self._weights.step(who, name, gradient, size)
-        if weigh:
+                self._weights.step(active, name, gradient, size)
+        if measure_memory:
             for tensor in [*fields, *(part.values for part in blocks.values() if isinstance(part, Dense))]:
                 if isinstance(tensor, Tensor):
                     tape.count_memory(tensor)
@@ -140,7 +144,7 @@ class Together:
                 parts = [columns[field].narrow(0, start, size) for columns, start in sources]
                 yield torch.stack(parts).to(self._passes.device)
             else:
-                yield Unreadable()
+                yield OpaqueField()
 
 
 def _whole(blocks: dict[Block, Gradients], parameters: dict[str, Tensor], count: int) -> dict[str, Gradients]:

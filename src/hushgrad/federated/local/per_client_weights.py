@@ -13,19 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hushgrad.federated.local.weights import Copies, Factors, LocalWeights, Who
+from hushgrad.federated.local.weights import ClientIndex, Copies, Factors, LocalWeights
 from hushgrad.gradients import internals
-from hushgrad.gradients.factors import Dense, Outer, Rows
+from hushgrad.gradients.factors import Dense, EmbeddingRows, Outer
 from hushgrad.gradients.interception import READS_VALUES, Interception
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.rules.linear import record_product
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable, Weight
 
 
-class MovedTape(Tape):
-    def __init__(self, weights: LocalWeights, who: Who, *args: Any, cautious: bool) -> None:
+class PerClientTape(Tape):
+    def __init__(self, weights: LocalWeights, active: ClientIndex, *args: Any, cautious: bool) -> None:
         super().__init__(*args, cautious=cautious)
-        self.who, self._held, self._as_shared = who, weights.held, False
+        self.active, self._held, self._as_shared = active, weights.held, False
         self._lent: list[tuple[Tensor, int]] = []
 
     def weight(self, tensor: Tensor) -> Weight:
@@ -54,14 +54,14 @@ class MovedTape(Tape):
         weight = super().weight(tensor)
         if weight.block is None:
             return tensor.expand(self.size, *tensor.shape)
-        return self._held[weight.block.name].values(self.who).detach().requires_grad_()
+        return self._held[weight.block.name].values(self.active).detach().requires_grad_()
 
     def derive(self, weight: Weight) -> Tensor:
         if internals.current_level() not in (None, self.level):
             raise Unbatchable("a parameter is used inside another torch.func transform")
         assert weight.block is not None
         with torch.inference_mode(False), torch.enable_grad(), _outside_vmap():
-            values = self._held[weight.block.name].values(self.who).detach().requires_grad_()
+            values = self._held[weight.block.name].values(self.active).detach().requires_grad_()
             physical = values.expand(values.shape)
         self._lent.append((physical, physical._version))
         self.record(physical, weight, Dense)
@@ -74,7 +74,7 @@ class MovedTape(Tape):
         return super().backward(losses)
 
 
-class FirstInterception(Interception):
+class SharedWeightsInterception(Interception):
     """For the first step, when the weights are still shared."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,8 +85,8 @@ class FirstInterception(Interception):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class MovedInterception(FirstInterception):
-    _tape: MovedTape
+class PerClientInterception(SharedWeightsInterception):
+    _tape: PerClientTape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # With shared weights these may see the parameter itself, which here holds the global values.
@@ -114,34 +114,34 @@ def _outside_vmap() -> Iterator[None]:
             internals.return_to_vmap(layer)
 
 
-def _linear(tape: MovedTape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(tape: PerClientTape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (shared, held), inputs = tape.trained(weight), tape.physical(input)
     if weight.ndim != 2 or not input.ndim or not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):
         raise Decline
     if isinstance(held, Factors) and held.form is not Outer:
         raise Decline
     rows = inputs.reshape(tape.size, -1, inputs.shape[-1])
-    output = held.linear(tape.who, rows)
+    output = held.linear(tape.active, rows)
     # A sum is no view, so the model may write to it.
     output = output + (0 if bias is None else tape.physical(bias)[:, None])
     record_product(tape, output, rows, shared, None)
     return tape.batched(output.view(*inputs.shape[:-1], -1))
 
 
-def _embedding(tape: MovedTape, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _embedding(tape: PerClientTape, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     _, held = tape.trained(weight)
-    if not isinstance(held, Factors) or held.form is not Rows or not input.numel():
+    if not isinstance(held, Factors) or held.form is not EmbeddingRows or not input.numel():
         raise Decline
     with tape.as_shared():
         shared = tape.physical(RULES[F.embedding](tape, input, weight, *args, **kwargs))
     indices = tape.physical(input).reshape(tape.size, -1).long()
-    change = held.looked_up(tape.who, indices, shared.detach().reshape(*indices.shape, -1))
+    change = held.looked_up(tape.active, indices, shared.detach().reshape(*indices.shape, -1))
     return tape.batched(shared + change.view(shared.shape))
 
 
 def _convolution(
     operation: Any,
-    tape: MovedTape,
+    tape: PerClientTape,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from hushgrad.gradients.factors import (
     Dense,
+    EmbeddingRows,
     Gradients,
     Measure,
     Outer,
     Product,
-    Rows,
     Tied,
     cheaper_to_build,
     gram,
     row_norms,
 )
-from hushgrad.gradients.kernels import Kernel, Patches
+from hushgrad.gradients.patches import Kernel, Patches
 
 Factored = Product | Outer | Patches | Tied
 
@@ -113,11 +113,11 @@ class Layout:
         return torch.from_numpy(values).to(self.device)
 
 
-def joined(gradients: Gradients, layout: Layout) -> Gradients:
+def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
     """Each unit's summed gradient, cross terms included, in its cheapest form."""
     if isinstance(gradients, Kernel):
-        return Kernel(joined(gradients.matrix, layout), gradients.shape)
-    if isinstance(gradients, Rows):
+        return Kernel(sum_by_unit(gradients.matrix, layout), gradients.shape)
+    if isinstance(gradients, EmbeddingRows):
         return _Shared(_merged(gradients, layout), layout)
     if not isinstance(gradients, Factored):
         return Dense(layout.summed(gradients.build()))
@@ -140,11 +140,11 @@ def joined(gradients: Gradients, layout: Layout) -> Gradients:
 class _Shared:
     """Units that are measured from Gram matrices, and added by one product over all their examples."""
 
-    examples: Factored | Rows
+    examples: Factored | EmbeddingRows
     layout: Layout
 
     def measure(self) -> Measure:
-        if isinstance(self.examples, Rows):
+        if isinstance(self.examples, EmbeddingRows):
             return Measure(self._squares(self.examples).sqrt_())
         bins, outer = self.layout.bins, _outer(self.examples)
         left, right = bins.take(outer.left), bins.take(outer.right)
@@ -153,7 +153,9 @@ class _Shared:
         terms = bins.by_slot(left_gram.mul_(right_gram))
         if isinstance(self.examples, Tied):
             rows = self.examples.rows
-            binned = Tied(Outer(left, right), Rows(bins.take(rows.indices), bins.take(rows.values), rows.height))
+            binned = Tied(
+                Outer(left, right), EmbeddingRows(bins.take(rows.indices), bins.take(rows.values), rows.height)
+            )
             terms = torch.cat([terms, bins.by_slot(binned.cross_terms())], 1)
         by_slot = torch.stack([terms.sum(1), terms.abs_().sum(1), sizes.sum(1)])
         squares = by_slot.new_zeros(3, len(self.layout) + 1).index_add_(1, bins.owners, by_slot)[:, :-1]
@@ -169,7 +171,7 @@ class _Shared:
         return self.layout.summed(self.examples.dot(direction))
 
     def build(self) -> Tensor:
-        if not isinstance(rows := self.examples, Rows):
+        if not isinstance(rows := self.examples, EmbeddingRows):
             return _built(rows, self.layout)
         return _with_rows(rows.values.new_zeros(len(self.layout), rows.height, rows.values.shape[2]), rows, self.layout)
 
@@ -178,7 +180,7 @@ class _Shared:
         examples, layout = self.layout.select(units)
         return _Shared(self.examples.select(examples), layout)
 
-    def _squares(self, rows: Rows) -> Tensor:
+    def _squares(self, rows: EmbeddingRows) -> Tensor:
         squares = row_norms(rows.values).square_()
         # A unit may have any number of examples, which are added one after another.
         return self.layout.summed(squares.double()).to(squares.dtype)
@@ -224,11 +226,13 @@ def _outer(gradients: Factored) -> Outer:
     return gradients if isinstance(gradients, Outer) else gradients.as_outer()
 
 
-def _merged(rows: Rows, layout: Layout) -> Rows:
+def _merged(rows: EmbeddingRows, layout: Layout) -> EmbeddingRows:
     """The same sum for each unit, with its repeats of a row added into one, whichever examples they are in."""
     offsets = layout.owners[:, None] * rows.height
-    whole = Rows((rows.indices + offsets).reshape(1, -1), rows.values.flatten(0, 1)[None], 0).merged()
-    return Rows(whole.indices.view(rows.indices.shape) - offsets, whole.values.view(rows.values.shape), rows.height)
+    whole = EmbeddingRows((rows.indices + offsets).reshape(1, -1), rows.values.flatten(0, 1)[None], 0).merged()
+    return EmbeddingRows(
+        whole.indices.view(rows.indices.shape) - offsets, whole.values.view(rows.values.shape), rows.height
+    )
 
 
 def _built(gradients: Factored, layout: Layout) -> Tensor:
@@ -243,7 +247,7 @@ def _built(gradients: Factored, layout: Layout) -> Tensor:
     return _with_rows(built, gradients.rows, layout) if isinstance(gradients, Tied) else built
 
 
-def _with_rows(built: Tensor, rows: Rows, layout: Layout) -> Tensor:
+def _with_rows(built: Tensor, rows: EmbeddingRows, layout: Layout) -> Tensor:
     places = (rows.indices + layout.owners[:, None] * rows.height).flatten()
     built.view(-1, built.shape[2]).index_add_(0, places, rows.values.flatten(0, 1))
     return built

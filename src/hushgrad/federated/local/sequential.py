@@ -15,7 +15,7 @@ from hushgrad.gradients.state import ModelState
 from hushgrad.training.optimizing import Optimizing
 
 
-def train_alone(
+def train_sequentially(
     clients: list[Client],
     passes: Passes,
     state: ModelState,

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from hushgrad.gradients.clipping import Block, FullPrecision, GradientSum, select
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.joining import Layout, joined
+from hushgrad.gradients.per_user import Layout, sum_by_unit
 from hushgrad.gradients.records import Group
-from hushgrad.gradients.units import Members
+from hushgrad.gradients.units import BatchUnits
 
 # Units whose examples run in different passes each hold a whole gradient meanwhile. This bounds them together.
 _OPEN_BYTES = 128 << 20
 
 
-class Collector:
+class ExampleCollector:
     """For batches in which each example is a unit."""
 
     def __init__(self, totals: Sequence[GradientSum]) -> None:
@@ -31,9 +31,9 @@ class Collector:
         """The same, for groups that are all at hand."""
         return groups
 
-    def cut(self, group: Group, most: int) -> int:
+    def cut(self, group: Group, limit: int) -> int:
         """How many of a group's first examples to run together."""
-        return most
+        return limit
 
     def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
         for total in self._totals:
@@ -47,10 +47,10 @@ class _OpenUnit:
     examples: int = 0
 
 
-class UnitCollector(Collector):
+class UnitCollector(ExampleCollector):
     """For units of several examples. Nothing reaches a sum before the unit's last example is in."""
 
-    def __init__(self, totals: Sequence[GradientSum], members: Members) -> None:
+    def __init__(self, totals: Sequence[GradientSum], members: BatchUnits) -> None:
         super().__init__(totals)
         self._members = members
         self._first = totals[0]
@@ -74,8 +74,8 @@ class UnitCollector(Collector):
         owners = [self._owners[group.positions.numpy()] for group in groups]
         units, counts = np.unique(np.concatenate([np.unique(part) for part in owners]), return_counts=True)
         gradient_bytes = self._first.dtype.itemsize * sum(p.numel() for p in self._first.parameters.values())
-        most_open = max(1, _OPEN_BYTES // max(1, gradient_bytes))
-        edges = [0, *units[counts > 1][most_open::most_open], len(self._members.sizes)]
+        max_open = max(1, _OPEN_BYTES // max(1, gradient_bytes))
+        edges = [0, *units[counts > 1][max_open::max_open], len(self._members.sizes)]
         cuts = [np.searchsorted(part, edges).tolist() for part in owners]
         return [
             group[cut[stretch] : cut[stretch + 1]]
@@ -84,11 +84,11 @@ class UnitCollector(Collector):
             if cut[stretch] < cut[stretch + 1]
         ]
 
-    def cut(self, group: Group, most: int) -> int:
-        if most >= len(group):
-            return most
-        owners = self._owners[group.positions[: most + 1].numpy()]
-        return int(np.searchsorted(owners, owners[-1])) or most
+    def cut(self, group: Group, limit: int) -> int:
+        if limit >= len(group):
+            return limit
+        owners = self._owners[group.positions[: limit + 1].numpy()]
+        return int(np.searchsorted(owners, owners[-1])) or limit
 
     def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
         owners = self._owners[positions.numpy()]
@@ -107,7 +107,7 @@ class UnitCollector(Collector):
                 kept = torch.from_numpy(np.flatnonzero(whole.repeat(counts)))
                 blocks, losses, units = select(blocks, kept), losses[kept], units[whole]
             layout = Layout(self._members.sizes[units], self._first.device)
-            by_unit = {block: joined(gradients, layout) for block, gradients in blocks.items()}
+            by_unit = {block: sum_by_unit(gradients, layout) for block, gradients in blocks.items()}
             self._finish(units, by_unit, layout.summed(losses))
 
     def _hold(self, unit: int, blocks: dict[Block, Gradients], losses: Tensor) -> None:
