@@ -4,9 +4,9 @@ import copy
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from hushgrad.errors import ModelError
+from hushgrad.gradients import internals
 
 _MAX_GROUPS = 32
 _MIN_CHANNELS_PER_GROUP = 4
@@ -26,7 +26,7 @@ def replace_batch_norm(model: nn.Module) -> dict[str, str]:
     The running statistics are dropped. A group has at least four channels where there are that many.
     A subclass that applies its submodules after normalising keeps them. One that does anything else is refused.
     """
-    found = [item for item in model.named_modules(remove_duplicate=False) if isinstance(item[1], _BatchNorm)]
+    found = [item for item in model.named_modules(remove_duplicate=False) if isinstance(item[1], internals.BatchNorm)]
     for name, old in found:
         _check_replaceable(name, old)
     changes = {}
@@ -46,7 +46,7 @@ def replace_batch_norm(model: nn.Module) -> dict[str, str]:
     return changes
 
 
-def _check_replaceable(name: str, layer: _BatchNorm) -> None:
+def _check_replaceable(name: str, layer: internals.BatchNorm) -> None:
     if not name:
         raise ModelError("The model itself is a BatchNorm. Put it in an nn.Sequential to replace it.")
     if layer.num_features < (2 if isinstance(layer, nn.BatchNorm1d) else 1):
@@ -55,7 +55,7 @@ def _check_replaceable(name: str, layer: _BatchNorm) -> None:
             "value, which normalises to zero. Remove the layer, or initialise it if it is lazy."
         )
     is_plain = type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    has_additions = layer._forward_hooks or layer._forward_pre_hooks or layer._modules or "forward" in vars(layer)
+    has_additions = internals.has_forward_hooks(layer) or list(layer.children()) or "forward" in vars(layer)
     if (has_additions or not is_plain) and not _only_normalises_then_applies_children(layer):
         raise ModelError(
             f"{type(layer).__name__} {name!r} does more than normalise and then apply its submodules, and a GroupNorm "
@@ -64,7 +64,7 @@ def _check_replaceable(name: str, layer: _BatchNorm) -> None:
 
 
 @torch.no_grad()
-def _only_normalises_then_applies_children(layer: _BatchNorm) -> bool:
+def _only_normalises_then_applies_children(layer: internals.BatchNorm) -> bool:
     """Compare a copy of the layer with plain batch normalisation followed by its submodules, on made-up input."""
     if not dict(layer.named_parameters(recurse=False)).keys() <= {"weight", "bias"}:
         return False

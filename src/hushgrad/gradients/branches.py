@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data.snapshots import as_bytes
 from hushgrad.gradients import internals
-from hushgrad.gradients.saved_tensor import as_bytes
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import fresh_torch_state, torch_generators
 
@@ -42,7 +42,7 @@ class Branches:
 
     def mark_deterministic(self, tensor: Tensor) -> Tensor:
         """Note that a batched tensor, as it is now, depends on no draw."""
-        self._deterministic[id(tensor)] = tensor, internals.unbatched(tensor)._version
+        self._deterministic[id(tensor)] = tensor, internals.version(internals.unbatched(tensor))
         return tensor
 
     def is_deterministic(self, value: object) -> bool:
@@ -50,10 +50,8 @@ class Branches:
             return all(map(self.is_deterministic, value))
         if not isinstance(value, Tensor) or not internals.is_batched(value):
             return True  # Under vmap, every draw is batched.
-        return (
-            id(value) in self._deterministic
-            and self._deterministic[id(value)][1] == internals.unbatched(value)._version
-        )
+        marked = self._deterministic.get(id(value))
+        return marked is not None and marked[1] == internals.version(internals.unbatched(value))
 
     def choose(self, tensor: Tensor) -> Tensor:
         """The value of a batched tensor for every example that is still following."""

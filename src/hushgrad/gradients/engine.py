@@ -1,35 +1,34 @@
-"""Clipped sums of any batch: sizing the microbatches, guarding the model, and falling back when needed."""
+"""The gradient engine: the clipped sum of any batch's per-sample gradients.
 
-import threading
+It runs microbatches under `vmap`, with ghost clipping where that is cheaper than building the gradients, and falls back
+to one example at a time for a model that cannot run so.
+"""
+
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hushgrad.errors import ModelError, SlowPathWarning, first_line
-from hushgrad.gradients import failures, spectral
+from hushgrad.data.surroundings import Surroundings
+from hushgrad.errors import SlowPathWarning, first_line
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
+from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, spectral_norms_advanced_once
 from hushgrad.gradients.microbatches import Microbatches
-from hushgrad.gradients.passes import Loss, Passes, PassResult
+from hushgrad.gradients.passes import Loss, Passes, PassResult, raise_if_refusal
 from hushgrad.gradients.records import Columns, Group
-from hushgrad.gradients.saved_tensor import same_bits
 from hushgrad.gradients.state import ModelState
-from hushgrad.gradients.stateful_losses import dry_run, refuse_stateful_loss, refuse_stray_generators
-from hushgrad.gradients.surroundings import Surroundings
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.gradients.units import Batch, Population
-from hushgrad.gradients.validators import validate_default_device, validate_modules, validate_parameters
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, torch_generators
+from hushgrad.randomness.generators import RandomGenerator, dry_run
 
-Parameters = dict[str, Tensor]
+SeedGenerators = Callable[[list[RandomGenerator]], None]
 
 # Past this many replays of one microbatch, one example at a time is the faster way.
 _MAX_REPLAYS = 8
@@ -40,49 +39,63 @@ class _StartOver(torch.OutOfMemoryError):
 
 
 class ClippedGradient:
-    """The sum of a batch's gradients, each unit's clipped to L2 norm `clip` or by a policy. It adds no noise.
+    """The sum of a batch's per-sample gradients, each unit's clipped to L2 norm `clip` or by a policy.
 
-    `loss(model, batch)` is ordinary batch code that returns one loss per example. It sees every
-    example as a batch of one, so adding or removing a unit moves the sum by at most `sensitivity`.
-    The model, its buffers and its `.grad` fields are left as they were.
+    It adds no noise. Adding or removing a unit moves the sum by at most `sensitivity`. The model, its buffers and its
+    `.grad` fields are left as they were.
 
     Args:
-        microbatch_size: the most examples to run at once; by default chosen to bound memory.
-    """
+        model: the model. The sum is over its parameters that require a gradient.
+        loss: `loss(model, batch)`, ordinary batch code that returns one loss per example. It sees every example as a
+            batch of one.
+        clip: the clipping norm, from 1e-12 to 1e12, or a policy such as `hg.PerLayerClip`.
+        microbatch_size: the most examples to run at once. It affects only memory and speed, and by default is chosen
+            to bound memory.
 
-    _runs_minibatches = False
+    Attributes:
+        fallback: why examples run one at a time, or None while they run under `vmap`.
+
+    Raises:
+        ModelError: if the model has a layer that would learn from data without noise, such as BatchNorm in training
+            mode.
+    """
 
     def __init__(
         self, model: nn.Module, loss: Loss, *, clip: float | ClipPolicy, microbatch_size: int | None = None
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise ModelError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
-        if not callable(loss):
-            raise ModelError(f"loss must be a function of (model, batch), but is a {type(loss).__name__}.")
-        validate_default_device()
+        self._guard = ModelGuard(model, loss)
         self.clip = clip if isinstance(clip, ClipPolicy) else as_policy(clip).sensitivity
-        self._bounded: tuple[Any, Bound] | None = None
-        self._microbatches = Microbatches(microbatch_size)
-        self._model, self._loss = model, loss
-        self._cautious = False
-        self._vetted: Hashable = None
-        self._surroundings: Surroundings | None = None
-        # Modules outside the model: those that the loss refers to, and those that it was only seen to call.
-        self._referred_modules: list[nn.Module] = []
-        self._called_modules: list[nn.Module] = []
-        self._survey()
         self.fallback: str | None = None
-        """Why examples run one at a time, if they do."""
+        self._cached_bound: tuple[object, Bound] | None = None
+        self._microbatches = Microbatches(microbatch_size)
+        self._cautious = False
+        self._before_drawing: SeedGenerators | None = None
 
     @property
     def sensitivity(self) -> float:
+        """The most that adding or removing one unit moves the sum, in L2 norm."""
         return as_policy(self.clip).sensitivity
 
-    def __call__(self, batch: Any, units: Any = None) -> GradientSum:
-        """The clipped sum of `batch`: a tensor, or a tuple, list or dict of tensors, with one row per example.
+    @property
+    def _state(self) -> ModelState:
+        return self._guard.state
 
-        `units` is an id for each example, a field's name, or an `hg.Units`. The result then has a
-        norm for each distinct id, in sorted order.
+    @property
+    def _spectral(self) -> list[nn.Module]:
+        return self._guard.spectral_norms
+
+    def __call__(self, batch: Any, units: Any = None) -> GradientSum:
+        """Return the clipped sum of `batch`.
+
+        Args:
+            batch: a tensor, or a tuple, list or dict of tensors, with one row per example.
+            units: an id for each example, a field's name, or an `hg.Units`. By default each example is a unit.
+
+        Returns:
+            The sum, with each unit's norm and loss. With `units`, these are in the sorted order of the distinct ids.
+
+        Raises:
+            ModelError: if the loss keeps state between examples, writes to the model, or returns another shape.
         """
         population = Population(Columns(batch), units)
         return self.of_batch(population.batch(torch.arange(len(population)), Keystream()))
@@ -90,23 +103,24 @@ class ClippedGradient:
     def of_batch(
         self,
         batch: Batch,
-        choose: Callable[[Parameters], Parameters] = dict,
-        before_drawing: Callable[[list[Any]], None] = lambda _: None,
+        choose: ParameterFilter = dict,
+        before_drawing: SeedGenerators = lambda _: None,
         direction: Tensor | None = None,
     ) -> GradientSum:
-        """The clipped sum of a population's batch.
+        """Return the clipped sum of a population's batch.
 
         Args:
+            batch: the examples of the units that were drawn.
             choose: picks from the model's parameters those to consider.
-            before_drawing: called with the generators besides PyTorch's global ones, before a result
-                first depends on them. Only examples that run alone can.
+            before_drawing: called with the generators besides PyTorch's global ones, before a result first depends on
+                them. Only examples that run one at a time can.
             direction: a vector to project each unit's gradient on.
         """
-        parameters = self.trained(choose)
+        parameters = self._guard.trained(choose)
         setting = self.clip, tuple(parameters)
-        if self._bounded is None or self._bounded[0] != setting:
-            self._bounded = setting, as_policy(self.clip).bound(parameters)
-        total = GradientSum(parameters, self._bounded[1], direction)
+        if self._cached_bound is None or self._cached_bound[0] != setting:
+            self._cached_bound = setting, as_policy(self.clip).bound(parameters)
+        total = GradientSum(parameters, self._cached_bound[1], direction)
         self._fill([total], batch, before_drawing)
         return total
 
@@ -114,80 +128,45 @@ class ClippedGradient:
         self,
         batch: Batch,
         clips: Sequence[float | ClipPolicy],
-        choose: Callable[[Parameters], Parameters] = dict,
-        before_drawing: Callable[[list[Any]], None] = lambda _: None,
+        choose: ParameterFilter = dict,
+        before_drawing: SeedGenerators = lambda _: None,
     ) -> list[GradientSum]:
-        """The sum under each of `clips`, from one pass through the model."""
-        parameters = self.trained(choose)
+        """Return the sum under each of `clips`, from one pass through the model. The rest is as for `of_batch`."""
+        parameters = self._guard.trained(choose)
         totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
         self._fill(totals, batch, before_drawing)
         return totals
 
-    def check_loss(self, population: Population, choose: Callable[[Parameters], Parameters] = dict) -> None:
+    def check_loss(self, population: Population, choose: ParameterFilter = dict) -> None:
         """Refuse a loss that learns only by comparing examples, and warn of one that has such a term.
 
         Call it after a first sum, which refuses what is unsafe to run. Only a record's shapes are used.
         """
-        passes = self._passes(GradientSum(parameters := self.trained(choose), as_policy(self.clip).bound(parameters)))
+        parameters = self._guard.trained(choose)
+        total = GradientSum(parameters, as_policy(self.clip).bound(parameters))
+        passes = self._guard.passes(parameters, total.device, total.dtype)
         records = population.records
-        with (
-            self._state as state,
-            Surroundings(self._model, self._loss, records.source).saved(state),
-            torch.enable_grad(),
-        ):
+        surroundings = Surroundings(passes.model, passes.loss, records.source)
+        with self._guard.state as state, surroundings.saved(state.covers), torch.enable_grad():
             with dry_run([torch.default_generator, *records.generators()]):
                 templates = list(records.groups(torch.arange(min(1, len(records)))))
             for template in templates:
                 check_loss_is_per_example(passes, state, template)
 
-    def trained(self, choose: Callable[[Parameters], Parameters] = dict) -> Parameters:
-        """The parameters that a sum would now be taken over."""
-        if torch.is_inference_mode_enabled():
-            raise ModelError("Gradients cannot be taken under torch.inference_mode. Train outside it.")
-        if not self._state.is_current():
-            self._survey()
-        parameters = {name: tensor for name, tensor in choose(self._parameters).items() if tensor.requires_grad}
-        validate_parameters(parameters)
-        return parameters
+    def trained(self, choose: ParameterFilter = dict) -> Parameters:
+        """Return the parameters that a sum would now be taken over."""
+        return self._guard.trained(choose)
 
-    def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: Callable[[list[Any]], None]) -> None:
-        self._search_surroundings()
-        passes = self._passes(totals[0])
-        self._before_drawing: Callable[[list[Any]], None] | None = before_drawing
-        if not self._spectral:
-            return self._add_batch(passes, self._state, batch, totals)
-        with spectral.advanced_once(self._spectral):
-            return self._add_batch(passes, self._fresh_state(), batch, totals)
-
-    def _passes(self, total: GradientSum) -> Passes:
-        return Passes(self._model, self._loss, total.parameters, total.device, total.dtype, self._generators())
-
-    def _generators(self) -> list[Any]:
-        """Those that the loss may draw from, besides PyTorch's global ones."""
-        outside = [] if self._surroundings is None else self._surroundings.generators()
-        return distinct([*PYTHON_GENERATORS, *self._state.generators, *outside])
-
-    def _fresh_state(self) -> ModelState:
-        return ModelState(self._model, self._loss, [*self._referred_modules, *self._called_modules])
-
-    def _search_surroundings(self) -> None:
-        """Find the generators and modules outside the model, at the first sum and after a module is replaced."""
-        if self._surroundings is None or not self._surroundings.is_current():
-            self._surroundings = Surroundings(self._model, self._loss)
-            inside = set(map(id, self._model.modules()))
-            self._referred_modules = [module for module in self._surroundings.modules if id(module) not in inside]
-            self._vetted = None
-            if self._referred_modules:
-                self._survey()
-
-    def _survey(self) -> None:
-        """Look at the model afresh. What this finds holds until any attribute under the model changes."""
-        validate_modules(self._model.named_modules(), minibatches=self._runs_minibatches)
-        self._parameters: Parameters = dict(self._model.named_parameters())
-        modules = {id(part): part for module in (self._model, *self._referred_modules) for part in module.modules()}
-        self._modes = tuple((key, module.training) for key, module in modules.items())
-        self._spectral = list(filter(spectral.iterates, modules.values()))
-        self._state = self._fresh_state()
+    def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: SeedGenerators) -> None:
+        """Add the clipped gradients of `batch` to each of `totals`."""
+        guard = self._guard
+        passes = guard.passes(totals[0].parameters, totals[0].device, totals[0].dtype)
+        self._before_drawing = before_drawing
+        if guard.spectral_norms:
+            with spectral_norms_advanced_once(guard.spectral_norms):
+                self._add_batch(passes, guard.fresh_state(), batch, totals)
+        else:
+            self._add_batch(passes, guard.state, batch, totals)
 
     def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
         while True:
@@ -203,62 +182,14 @@ class ClippedGradient:
     def _add_groups(
         self, passes: Passes, state: ModelState, groups: Iterable[Group], collector: ExampleCollector
     ) -> None:
-        setting = self._modes, tuple(passes.parameters)
+        guard = self._guard
+        setting = guard.modes, tuple(passes.parameters)
         with state, torch.enable_grad():
             for group in collector.scheduled(groups):
-                if setting != self._vetted:
-                    self._vet(passes, state, group[:1])
-                    self._vetted = setting
-                    self._microbatches.start_over(self._parameters.values())
+                if setting != guard.vetted:
+                    guard.vet(passes, state, group[:1])
+                    self._microbatches.start_over(guard.parameters.values())
                 self._add_group(passes, state, group, collector)
-
-    def _vet(self, passes: Passes, state: ModelState, example: Group) -> None:
-        try:
-            self._refuse_unsafe_code(passes, state, example)
-        except (Exception, SystemExit) as error:
-            state.restore()
-            failures.contain(error)
-
-    def _refuse_unsafe_code(self, passes: Passes, state: ModelState, example: Group) -> None:
-        """Refuse code that carries data past the clipped sum as a matter of course. Later, rare writes are undone."""
-        surroundings = Surroundings(self._model, self._loss)
-        with surroundings.saved(state) as outside, self._screening_called_modules(state) as called:
-            refuse_stateful_loss(passes, state, outside, example)
-            refuse_stray_generators(surroundings.stray_generators(state.generators), passes, example)
-            state.restore()
-            before = _named_tensors(self._model, [*self._referred_modules, *called])
-            with dry_run([*torch_generators(passes.device), *passes.unseen_generators]):
-                passes.forward_sequential(example)
-        after = _named_tensors(self._model, [*self._referred_modules, *called])
-        written = {id(tensor) for tensor in state.restore()}
-        for name, old in (after | before).items():
-            new = after.get(name, old)
-            # A buffer replaced by one of another shape is a cache, such as a table of positions.
-            if id(old) in written or (new is not old and new.shape == old.shape and not same_bits(new, old)):
-                raise ModelError(
-                    f"Running the model changes its buffer or parameter {name!r}, which would store data without "
-                    "noise. Put that layer in eval mode, remove the write, or make it a trained parameter."
-                )
-
-    @contextmanager
-    def _screening_called_modules(self, state: ModelState) -> Iterator[list[nn.Module]]:
-        """Screen and guard each module outside the model just before it runs. Gives a list of those that ran."""
-        inside = set(map(id, self._model.modules()))
-        thread = threading.get_ident()
-        called: list[nn.Module] = []
-
-        def before_forward(module: nn.Module, _: object) -> None:
-            if torch.compiler.is_compiling() or id(module) in inside or threading.get_ident() != thread:
-                return
-            if not state.covers(module):
-                self._called_modules.append(module)
-                state.include(module)
-                self._state.include(module)
-            called.append(module)
-            validate_modules([("(called by the loss, outside the model)", module)], minibatches=self._runs_minibatches)
-
-        with nn.modules.module.register_module_forward_pre_hook(before_forward):
-            yield called
 
     def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> None:
         waiting = [group]
@@ -272,20 +203,22 @@ class ClippedGradient:
                 if self._before_drawing is not None:
                     self._before_drawing(passes.unseen_generators)
                     self._before_drawing = None
-                result = passes.alone(group)
+                result = passes.sequential(group)
                 state.restore()
                 collector.add(result.blocks, result.losses, group.positions)
             else:
-                waiting += reversed(collector.interleaved(self._add_batched(passes, state, group, collector)))
+                waiting += reversed(collector.interleaved(self._add_vectorized(passes, state, group, collector)))
 
-    def _add_batched(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> list[Group]:
+    def _add_vectorized(
+        self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector
+    ) -> list[Group]:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
         branches = Branches(len(group), passes.device)
         measure_memory = self._microbatches.needs_measuring(group)
         done: set[int] = set()
         while True:
             try:
-                result = passes.batched(group, branches, cautious=self._cautious, measure_memory=measure_memory)
+                result = passes.vectorized(group, branches, cautious=self._cautious, measure_memory=measure_memory)
                 if state.restore():
                     raise Unbatchable("the model writes to its own tensors")
             except BranchSplit as split:
@@ -320,10 +253,8 @@ class ClippedGradient:
 
     def _choose_safer_path(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
-        cause = error.__cause__ or error
-        if isinstance(cause, ModelError | SystemExit) and not failures.are_contained():
-            raise cause from None
-        if isinstance(cause, torch.OutOfMemoryError) and len(group) > 1:
+        raise_if_refusal(error)
+        if isinstance(error.__cause__ or error, torch.OutOfMemoryError) and len(group) > 1:
             self._microbatches.halve(group)
         elif not self._cautious:
             self._cautious = True
@@ -334,14 +265,3 @@ class ClippedGradient:
         self.fallback = reason
         message = f"Examples now run one at a time, which is exact but slower: {reason}"
         warnings.warn(message, SlowPathWarning, stacklevel=2)
-
-
-def _named_tensors(model: nn.Module, outside: list[nn.Module]) -> Parameters:
-    """The buffers and parameters of the model, and of modules outside it, whose names then say so."""
-    tensors: Parameters = {}
-    others = {id(module): module for module in outside}.values()
-    labels = [f"({type(module).__name__} {number} outside the model)" for number, module in enumerate(others, 1)]
-    for label, module in zip(["", *labels], [model, *others], strict=True):
-        tensors.update(module.named_buffers(label))
-        tensors.update(module.named_parameters(label))
-    return tensors

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hushgrad.gradients import failures, internals
+from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable
-from hushgrad.gradients.validators import WEIGHTED_LOSSES, refuse_weighted_mean
+from hushgrad.gradients.validators import INDEXING_FUNCTIONS, WEIGHTED_LOSSES, check_indices, refuse_weighted_mean
 
 
 def _members(*names: str) -> set[Any]:
@@ -35,7 +35,7 @@ _NEEDS_REAL_TENSORS = {
     torch.autograd.backward,
     torch.autograd.grad,
     # A custom autograd function may bring a vmap rule of its own, which need not keep examples apart.
-    torch._functorch.autograd_function.custom_function_call,
+    internals.custom_function_call,
 }
 (_REQUIRES_GRAD,) = _members("requires_grad")
 _CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16")
@@ -64,7 +64,7 @@ class Interception(TorchFunctionMode):
 
     def __init__(self, tape: Tape, branches: Branches, *, measure_memory: bool) -> None:
         super().__init__()
-        self._tape, self._branches, self._measure_memory = tape, branches, measure_memory
+        self.tape, self.branches, self._measure_memory = tape, branches, measure_memory
         self._interruption: BaseException | None = None
         self._reshaped: list[tuple[Tensor, int]] = []
 
@@ -72,7 +72,7 @@ class Interception(TorchFunctionMode):
         """Raise if the pass went wrong, even if the model swallowed the error."""
         if self._interruption is not None:
             raise self._interruption
-        if any(tensor._version != version for tensor, version in self._reshaped):
+        if any(internals.version(tensor) != version for tensor, version in self._reshaped):
             raise Unbatchable("a reshaped tensor is written to")
         self._reshaped.clear()
 
@@ -80,10 +80,10 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
-            if self._branches.masked and internals.current_level() == self._tape.level:
-                self._branches.overwrite_masked([*args, *(kwargs or {}).values()])
-            if func in failures.INDEXING_FUNCTIONS:
-                failures.check_indices(func, args, kwargs or {})
+            if self.branches.masked and internals.current_level() == self.tape.level:
+                self.branches.overwrite_masked([*args, *(kwargs or {}).values()])
+            if func in INDEXING_FUNCTIONS:
+                check_indices(func, args, kwargs or {})
             result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
         except (BranchSplit, Unbatchable) as interruption:
             self._interruption = interruption
@@ -93,18 +93,18 @@ class Interception(TorchFunctionMode):
             self._interruption = Unbatchable(f"{_name(func)} cannot run under vmap")
             raise self._interruption from error
         on_a_mask = func in _MASK_ARITHMETIC and _is_batched_integer(result)
-        if on_a_mask and self._branches.is_deterministic([*args, *(kwargs or {}).values()]):
-            self._branches.mark_deterministic(result)
-        if self._measure_memory and internals.current_level() == self._tape.level:
+        if on_a_mask and self.branches.is_deterministic([*args, *(kwargs or {}).values()]):
+            self.branches.mark_deterministic(result)
+        if self._measure_memory and internals.current_level() == self.tape.level:
             self._count_bytes(result)
         return result
 
     def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = RULES.get(func)
-        if rule is not None and internals.current_level() == self._tape.level:
+        if rule is not None and internals.current_level() == self.tape.level:
             layer = internals.leave_vmap()
             try:
-                return rule(self._tape, *args, **kwargs)
+                return rule(self.tape, *args, **kwargs)
             except (Decline, TypeError):  # A TypeError is an argument that the rule does not know.
                 pass
             finally:
@@ -125,19 +125,19 @@ class Interception(TorchFunctionMode):
             refuse_weighted_mean(func, args, kwargs)
         elif func in _FACTORIES:
             made = self._ordinary(func, args, kwargs)
-            return self._tape.batched(self._tape.physical(made).clone()) if self._tape.cautious else made
-        elif func in _RESHAPES and self._tape.changed_layout and internals.is_batched(args[0]):
+            return self.tape.batched(self.tape.physical(made).clone()) if self.tape.cautious else made
+        elif func in _RESHAPES and self.tape.changed_layout and internals.is_batched(args[0]):
             return self._reshape(func, args, kwargs)
         elif func in _CONVERSIONS or func in _RESHAPES:
             # A conversion that changes nothing should leave a parameter recognisable to the rules.
-            if id(args[0]) in self._tape.parameter_ids and func(*args, **kwargs) is args[0]:
+            if id(args[0]) in self.tape.parameter_ids and func(*args, **kwargs) is args[0]:
                 return args[0]
         elif not internals.is_batched(args[0]):
             return func(*args, **kwargs)
-        elif internals.current_level() != self._tape.level:
+        elif internals.current_level() != self.tape.level:
             raise Unbatchable(f"{_name(func)} is used inside another transform")
         else:
-            return func(internals.unbatched(args[0]) if func == _REQUIRES_GRAD else self._branches.choose(args[0]))
+            return func(internals.unbatched(args[0]) if func == _REQUIRES_GRAD else self.branches.choose(args[0]))
         return self._ordinary(func, args, kwargs)
 
     def _reshape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -145,15 +145,17 @@ class Interception(TorchFunctionMode):
         if func is Tensor.view and not isinstance(args[-1], torch.dtype) and not kwargs:
             func = Tensor.reshape
         result = self._ordinary(Tensor.reshape_as if func is Tensor.view_as else func, args, kwargs)
-        self._reshaped += [(tensor, tensor._version) for tensor in map(internals.unbatched, (args[0], result))]
+        self._reshaped += [
+            (tensor, internals.version(tensor)) for tensor in map(internals.unbatched, (args[0], result))
+        ]
         return result
 
     def _with_views(self, values: Any) -> Any:
-        trained = self._tape.parameter_ids
+        trained = self.tape.parameter_ids
         changed = None
         for place, value in enumerate(values):
             if id(value) in trained:
-                replacement = self._tape.own_view(value)
+                replacement = self.tape.own_view(value)
             elif type(value) not in (list, tuple) or (replacement := self._with_views(value)) is value:
                 continue
             changed = changed or list(values)
@@ -163,7 +165,7 @@ class Interception(TorchFunctionMode):
     def _count_bytes(self, result: Any) -> None:
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and internals.is_batched(tensor):
-                self._tape.count_memory(internals.unbatched(tensor))
+                self.tape.count_memory(internals.unbatched(tensor))
 
 
 def _is_batched_integer(result: object) -> bool:

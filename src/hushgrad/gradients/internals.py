@@ -1,16 +1,26 @@
-"""The private PyTorch interfaces that the engine rests on, kept in one place.
+"""Every private PyTorch interface that Hushgrad uses. `tests/gradients/test_internals.py` tests each assumption.
 
-`torch.vmap` and `autograd.Function.vmap` reach the same C++ calls, at a cost per tapped operation
-that exceeds a small layer's arithmetic.
+`torch.vmap` and `autograd.Function.vmap` reach the same C++ calls as the functions here, at a cost for each operation
+that exceeds a small layer's arithmetic. What a step uses is bound directly, so that it costs no Python call.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# vmap
 
 _functorch: Any = torch._C._functorch
 
@@ -18,13 +28,13 @@ is_batched: Callable[[Tensor], bool] = _functorch.is_batchedtensor
 current_level: Callable[[], int | None] = _functorch.maybe_current_level
 leave_vmap: Callable[[], object] = _functorch.pop_dynamic_layer_stack
 return_to_vmap: Callable[[object], int] = _functorch.push_dynamic_layer_stack
-is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
+custom_function_call: object = torch._functorch.autograd_function.custom_function_call
+"""What a `TorchFunctionMode` sees when a custom `autograd.Function` is applied under vmap."""
 
 
 @contextmanager
 def vmap_level(size: int) -> Iterator[int]:
-    """Enter `vmap` over `size` examples, each with its own randomness."""
+    """Enter `vmap` over `size` examples, each with its own randomness, and yield its level."""
     level = _functorch._vmap_increment_nesting(size, "different")
     try:
         yield level
@@ -33,35 +43,95 @@ def vmap_level(size: int) -> Iterator[int]:
 
 
 def batched(physical: Tensor, level: int) -> Tensor:
-    """A tensor that stands for any one row of `physical`."""
+    """Return a tensor that stands for any one row of `physical`."""
     return _functorch._add_batch_dim(physical, 0, level)
 
 
 def unbatched(tensor: Tensor) -> Tensor:
-    """The rows that a batched tensor stands for, along dimension 0."""
-    physical, dimension = _functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor)
+    """Return the rows that a batched tensor stands for, along dimension 0."""
+    physical = _functorch.get_unwrapped(tensor)
+    dimension = _functorch.maybe_get_bdim(tensor)
     return physical.movedim(dimension, 0) if dimension else physical
 
 
-def gradients_of_sum(losses: Tensor, wanted: tuple[Any, ...]) -> list[Tensor | None]:
-    """`torch.autograd.grad(losses.sum(), wanted, allow_unused=True)`, without its checks on each argument."""
+# Tensors and autograd
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""A count that rises with every write to a tensor or its views, except through `.data`."""
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+"""Whether nothing has written to a tensor since `copy_on_write` was taken of it."""
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+gradient_hooks: Callable[[Tensor], Mapping[int, object] | None] = attrgetter("_backward_hooks")
+post_accumulate_hooks: Callable[[Tensor], Mapping[int, object] | None] = attrgetter("_post_accumulate_grad_hooks")
+
+
+def gradients_of_sum(losses: Tensor, wanted: tuple[Tensor | GradientEdge, ...]) -> list[Tensor | None]:
+    """Return `torch.autograd.grad(losses.sum(), wanted, allow_unused=True)`, without its checks on each argument."""
     run = torch.autograd.graph._engine_run_backward
     return list(run((losses,), (torch.ones_like(losses),), False, False, wanted, True, accumulate_grad=False))
 
 
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:
+    """Return whether only one tensor uses `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
 
 
-def script_attributes(module: object) -> list[tuple[str, Any]]:
-    """A TorchScript module's own parameters, buffers and other attributes. Any other object has none."""
+# Modules and optimizers
+
+BatchNorm = _BatchNorm
+"""The base of every BatchNorm layer, the lazy and synchronised ones included."""
+InstanceNorm = _InstanceNorm
+SpectralNormParametrization = _SpectralNorm
+
+own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = attrgetter("_parameters")
+"""A module's parameters without its submodules'. This is much faster than `named_parameters(recurse=False)`."""
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[object]:
+    """Return the hooks that run before `module` does."""
+    return module._forward_pre_hooks.values()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Return whether any hook of its own runs before or after `module`."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether any hook, its own or a global one, runs before or after a step of `optimizer`."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+@dataclass(frozen=True)
+class ScriptAttribute:
+    """A descriptor for one attribute of a TorchScript module, which keeps them in C++."""
+
+    name: str
+
+    def __get__(self, module: Any) -> object:
+        return module._c.getattr(self.name)
+
+    def __set__(self, module: Any, value: object) -> None:
+        module._c.setattr(self.name, value)
+
+
+def script_attributes(module: object) -> list[tuple[ScriptAttribute, object]]:
+    """Return a TorchScript module's own parameters, buffers and other attributes. Any other object has none."""
     if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
         return []
     listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
-    return [(name, value) for name, value in listing["named_attributes"] if not isinstance(value, torch.ScriptObject)]
+    attributes = listing["named_attributes"]
+    return [(ScriptAttribute(name), value) for name, value in attributes if not isinstance(value, torch.ScriptObject)]
 
 
 def without_dispatch(function: Any) -> Callable[..., Any]:
-    """A function of `torch.nn.functional` that runs its body instead of deferring to the active mode."""
+    """Return a copy of a function of `torch.nn.functional` that runs its body and ignores the active mode."""
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -18,19 +18,36 @@ from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.interception import Interception
 from hushgrad.gradients.patches import Kernel
-from hushgrad.gradients.records import Group
-from hushgrad.gradients.structure import put_together
+from hushgrad.gradients.records import Group, rows_of
+from hushgrad.gradients.structure import Structure, put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
-from hushgrad.gradients.validators import WEIGHTED_LOSSES, checked_loss, refuse_weighted_mean
-from hushgrad.randomness.generators import position
+from hushgrad.gradients.validators import (
+    INDEXING_FUNCTIONS,
+    WEIGHTED_LOSSES,
+    check_indices,
+    checked_loss,
+    refuse_weighted_mean,
+)
+from hushgrad.randomness.generators import RandomGenerator, position
 
 Loss = Callable[[Any, Any], Tensor]
 
+HAS_GRADIENT_HOOK = "a parameter has a gradient hook"
+DRAWS_OUTSIDE_VMAP = "the loss draws from `random`, NumPy or a generator of its own"
 _BATCH_OF_ONE = (
     "Hushgrad runs the loss, and any metric, on a batch of one example at a time, so that examples cannot mix. If this "
     "code works on a larger batch, look for squeeze() without a dimension, a reshape across examples, or statistics "
     "of the batch."
 )
+
+
+class OpaqueField:
+    """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unbatchable("the loss reads a field that is not a tensor")
+
+    __getitem__ = __iter__ = __len__ = __eq__ = __repr__ = __contains__ = _refuse
 
 
 @dataclass(slots=True)
@@ -44,8 +61,8 @@ class _LossValidator(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WEIGHTED_LOSSES:
             refuse_weighted_mean(func, args, kwargs or {})
-        if func in failures.INDEXING_FUNCTIONS:
-            failures.check_indices(func, args, kwargs or {})
+        if func in INDEXING_FUNCTIONS:
+            check_indices(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -56,36 +73,45 @@ class Passes:
     parameters: dict[str, Tensor]
     device: torch.device
     dtype: torch.dtype
-    unseen_generators: list[Any]
+    unseen_generators: list[RandomGenerator]
     """Generators whose draws `vmap` cannot give to each example separately."""
 
-    def batched(self, group: Group, branches: Branches, *, cautious: bool, measure_memory: bool) -> PassResult:
+    def vectorized(self, group: Group, branches: Branches, *, cautious: bool, measure_memory: bool) -> PassResult:
         """Gradients that are right for the examples left in `branches.following`."""
-        if any(parameter._backward_hooks for parameter in self.parameters.values()):
-            raise Unbatchable("a parameter has a gradient hook")
+        if any(map(internals.gradient_hooks, self.parameters.values())):
+            raise Unbatchable(HAS_GRADIENT_HOOK)
         torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
         tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
         mode = Interception(tape, branches, measure_memory=measure_memory)
-        fields, shared_randomness = group.fields(self.device), list(map(position, self.unseen_generators))
-        with inference_kernels_off(), internals.vmap_level(len(group)) as tape.level:
-            batch = put_together(
-                group.structure,
-                (branches.mark_deterministic(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields),
-            )
+        fields = [
+            rows_of(column, group.rows).to(self.device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
+            for column in group.columns
+        ]
+        positions = list(map(position, self.unseen_generators))
+        losses = self.forward_vectorized(mode, group.structure, fields).reshape(-1)
+        if list(map(position, self.unseen_generators)) != positions:
+            raise Unbatchable(DRAWS_OUTSIDE_VMAP)
+        blocks = tape.backward(losses)
+        if measure_memory:
+            tape.count_operands(fields, [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()])
+        return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group))
+
+    def forward_vectorized(
+        self, mode: Interception, structure: Structure, fields: list[Tensor | OpaqueField]
+    ) -> Tensor:
+        """Run the loss under `vmap` and `mode`, and return one loss for each row of the `fields`.
+
+        A row is a batch of one example in central training, and one client's minibatch in local training.
+        """
+        tape = mode.tape
+        mark = mode.branches.mark_deterministic
+        with inference_kernels_off(), internals.vmap_level(tape.size) as tape.level:
+            batched = (mark(tape.batched(field)) if isinstance(field, Tensor) else field for field in fields)
+            batch = put_together(structure, batched)
             with mode:
                 value = self.loss(self.model, batch)
             mode.check()
-            value = checked_loss(value)
-            losses = tape.physical(value).reshape(-1)
-        if list(map(position, self.unseen_generators)) != shared_randomness:
-            raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
-        blocks = tape.backward(losses)
-        if measure_memory:
-            parts = [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()]
-            for tensor in [*fields, *(part.values for part in parts if isinstance(part, Dense))]:
-                if isinstance(tensor, Tensor):
-                    tape.count_memory(tensor)
-        return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group))
+            return tape.physical(checked_loss(value))
 
     def forward_sequential(self, example: Group) -> Tensor:
         torch.clear_autocast_cache()  # Or a cast made before the last optimizer step would be reused.
@@ -99,12 +125,12 @@ class Passes:
             raise
         return checked_loss(value).reshape(1)
 
-    def alone(self, example: Group) -> PassResult:
+    def sequential(self, example: Group) -> PassResult:
         """One example's gradients, or NaN if it fails where failures count as zero."""
         try:
             return self.backward_sequential(example)
         except (Exception, SystemExit) as error:
-            failures.contain(error)
+            failures.report_or_raise(error)
         # A gradient that is not finite makes its whole unit count as zero.
         name, parameter = next(item for item in self.parameters.items() if item[1].numel())
         values = torch.full((1, *parameter.shape), torch.nan, dtype=self.dtype, device=self.device)
@@ -123,6 +149,13 @@ class Passes:
             Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None]) for name, gradient in found.items()
         }
         return PassResult(blocks, loss.detach())
+
+
+def raise_if_refusal(error: BaseException) -> None:
+    """Raise what ended a vectorized pass if it refuses the model or exits, since a slower path would only repeat it."""
+    cause = error.__cause__ or error
+    if isinstance(cause, ModelError | SystemExit) and not failures.are_contained():
+        raise cause from None
 
 
 def averaging(passes: Passes, size: int) -> Passes:

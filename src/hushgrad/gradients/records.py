@@ -3,32 +3,21 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
-from hushgrad.errors import DataError
-from hushgrad.gradients import failures
-from hushgrad.gradients.sparse import SparseRows, from_scipy
-from hushgrad.gradients.structure import Structure, put_together, take_apart
-from hushgrad.gradients.surroundings import Surroundings
-from hushgrad.gradients.tape import Unbatchable
+from hushgrad.data.surroundings import Surroundings
+from hushgrad.errors import DataError, ModelError
+from hushgrad.gradients.failures import report_or_raise
+from hushgrad.gradients.structure import Structure, from_scipy, put_together, take_apart
 from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, generators_in
 
 # Records are read this many bytes at a time, so that memory does not grow with the batch.
 _READ_BYTES = 64 << 20
-
-
-class OpaqueField:
-    """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Unbatchable("the loss reads a field that is not a tensor")
-
-    __getitem__ = __iter__ = __len__ = __eq__ = __repr__ = __contains__ = _refuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +48,29 @@ class Group:
         fields = (rows_of(column, self.rows) for column in self.columns)
         return put_together(self.structure, (f.to(device) if isinstance(f, Tensor) else f for f in fields))
 
-    def fields(self, device: torch.device) -> list[Any]:
-        """A fresh copy of the examples' tensors, each example a batch of one."""
-        return [
-            rows_of(column, self.rows).to(device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
-            for column in self.columns
-        ]
+
+class SparseRows:
+    """A sparse tensor of any layout, with one row for each example."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        entries = tensor.to_sparse_coo().cpu().coalesce()
+        self._shape = tensor.shape
+        self._indices = entries.indices()
+        self._values = entries.values()
+        self._row_starts = torch.searchsorted(self._indices[0].contiguous(), torch.arange(len(self) + 1))
+        self.dense_row_bytes = tensor.shape[1:].numel() * tensor.element_size()
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def dense(self, rows: Tensor) -> Tensor:
+        starts = self._row_starts[rows]
+        counts = self._row_starts[rows + 1] - starts
+        owners = torch.repeat_interleave(counts)
+        entries = torch.arange(len(owners)) + (starts - (counts.cumsum(0) - counts))[owners]
+        dense = self._values.new_zeros(len(rows), *self._shape[1:])
+        dense[(owners, *self._indices[1:, entries])] = self._values[entries]
+        return dense
 
 
 def rows_of(column: Any, rows: Tensor) -> Any:
@@ -182,7 +188,7 @@ class MapStyle(Records):
         try:
             return take_apart(self.source[index], fields), fields
         except (Exception, SystemExit) as error:
-            failures.contain(error)
+            report_or_raise(error)
         return (_UnloadedRecord, None, ()), []
 
 
@@ -274,3 +280,11 @@ def places_of(data: Any, sources: dict[int, int]) -> np.ndarray:
 def _looks_like_columns(items: list[Any]) -> bool:
     lengths = {len(item) if isinstance(item, Tensor | np.ndarray) and item.ndim else 0 for item in items[:5]}
     return len(lengths) == 1 and len(items) <= 4 and len(items) < lengths.pop()
+
+
+def validate_default_device() -> None:
+    if (device := torch.get_default_device()).type != "cpu":
+        raise ModelError(
+            f"torch.set_default_device or `with torch.device(...)` has made {str(device)!r} the default device, but "
+            "batches are drawn on the CPU. Leave the default alone, and move the model with model.to(device)."
+        )

@@ -6,12 +6,9 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import starmap
-from operator import is_
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, Self
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +16,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from hushgrad.data.snapshots import ATOMS, SavedTensor, Snapshot, same_bits
 from hushgrad.gradients import internals
-from hushgrad.gradients.saved_tensor import SavedTensor, release
 from hushgrad.randomness.generators import GENERATOR_TYPES
 
-ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device})
 # Code, data and the program's own machinery are not part of a model, even if it refers to them.
 _OUTSIDE = (
     type,
@@ -45,95 +41,56 @@ _OUTSIDE_PACKAGES = frozenset(
 _MAX_VALUES = 100_000
 _VALUES_PER_ENTRY = 100
 _HOLDS_VALUES = (Tensor, np.ndarray, dict, list, tuple, set, deque)
-_UNSET = object()
 
 
-class Snapshot:
-    """The contents of some containers, objects, tensors and arrays, which can be put back.
+class CopyOnWriteTensor(SavedTensor):
+    """Where the storage allows, the value is copied only if something writes to it."""
 
-    The structure is recorded once, and serves while `is_current`. Values are saved for one `with` block.
-    """
+    __slots__ = ("_lazy", "_plain", "_requires_grad", "_version")
 
-    def __init__(self) -> None:
-        self.generators: list[Any] = []
-        self._empty: list[Any] = []
-        self._dictionaries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._collections: list[tuple[Any, list[Any]]] = []
-        self._slots: list[tuple[object, Any, object]] = []
-        self._arrays: list[np.ndarray] = []
-        self._tensors: list[Tensor] = []
-
-    def __enter__(self) -> Self:
-        self._saved_arrays = [(array, array.copy()) for array in self._arrays]
-        self._saved_tensors = list(map(SavedTensor, self._tensors))
-        return self
-
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        if kind is not None:
-            self.restore()
-        release(self._saved_tensors)
-        del self._saved_arrays, self._saved_tensors
-
-    def is_current(self) -> bool:
-        """Whether every container and attribute still holds the very objects that it held."""
-        return (
-            not any(self._empty)
-            and all(starmap(_same_entries, self._dictionaries))
-            and all(starmap(same_items, self._collections))
-            and all(_read(slot, owner) is value for owner, slot, value in self._slots)
+    def __init__(self, tensor: Tensor) -> None:
+        self._plain = (
+            (type(tensor) is nn.Parameter or type(tensor.detach()) is Tensor)
+            and tensor.layout == torch.strided
+            and not tensor.is_quantized
         )
+        # An empty tensor is there to be resized, which PyTorch cannot do to one that is copied on write.
+        # Only on a CPU and on CUDA does every write end copy-on-write.
+        self._lazy = (
+            self._plain and tensor.numel() > 0 and (tensor.is_cpu or tensor.is_cuda) and _owns_its_memory(tensor)
+        )
+        self.tensor, self._alias, self._requires_grad = tensor, tensor.detach(), tensor.requires_grad
+        self._value = internals.copy_on_write(self._alias) if self._lazy else self._alias.clone()
+        self._version = 0 if self._plain else internals.version(tensor)
 
-    def restore(self) -> list[Tensor]:
-        """Put everything back, and list the tensors that had been written to."""
-        if not self.is_current():
-            self._restore_structure()
-        for array, copy in self._saved_arrays:
-            np.copyto(array, copy)
-        return [saved.tensor for saved in self._saved_tensors if saved.restore()]
+    def restore(self) -> bool:
+        """Put the value back, and say whether it had changed."""
+        tensor, alias = self.tensor, self._alias
+        if tensor.requires_grad != self._requires_grad:
+            tensor.detach_().requires_grad_(self._requires_grad)
+        if not self._plain:
+            written = internals.version(tensor) != self._version
+            tensor.detach().copy_(self._value)
+            self._version = internals.version(tensor)
+            return written
+        moved = not tensor.is_set_to(alias) and tensor.numel() + alias.numel() > 0
+        if moved:
+            tensor.data = alias
+        # Version counters miss writes through `.data` and those of batch normalisation.
+        if (self._lazy and internals.is_unwritten(tensor)) or same_bits(alias, self._value):
+            return moved
+        alias.copy_(self._value)
+        return True
 
-    def _restore_structure(self) -> None:
-        for container in filter(None, self._empty):
-            container.clear()
-        for dictionary, saved in self._dictionaries:
-            if not _same_entries(dictionary, saved):
-                dictionary.clear()
-                dictionary.update(saved)
-        for collection, items in self._collections:
-            if not same_items(collection, items):
-                collection.clear()
-                (collection.update if isinstance(collection, set) else collection.extend)(items)
-        for owner, slot, value in self._slots:
-            if _read(slot, owner) is not value:
-                slot.__delete__(owner) if value is _UNSET else slot.__set__(owner, value)
-
-    def save(self, value: Any) -> Iterable[object]:
-        """Save one object, and give the objects that it holds."""
-        if isinstance(value, GENERATOR_TYPES):
-            self.generators.append(value)
-            return ()
-        if isinstance(value, Tensor):
-            if not (value.is_meta or nn.parameter.is_lazy(value)):
-                self._tensors.append(value)
-            return ()
-        if isinstance(value, dict):
-            return self._save_dictionary(value)
-        if isinstance(value, tuple | frozenset):
-            return value
-        if isinstance(value, list | set | deque | bytearray):
-            self._collections.append((value, list(value)))
-            return value
-        if isinstance(value, np.ndarray):
-            if value.flags.writeable:
-                self._arrays.append(value)
-            return ()
-        slots = [(value, slot, _read(slot, value)) for slot in slots_of(value.__class__)]
-        slots += [(value, _ScriptAttribute(name), held) for name, held in internals.script_attributes(value)]
-        self._slots += slots
-        return [*self._save_dictionary(getattr(value, "__dict__", {})), *(held for _, _, held in slots)]
-
-    def _save_dictionary(self, dictionary: dict[Any, Any]) -> Iterable[object]:
-        self._dictionaries.append((dictionary, dict(dictionary.items())))
-        return dictionary.values()
+    @staticmethod
+    def free(saved: list["CopyOnWriteTensor"]) -> None:
+        """Leave each tensor the plain owner of its memory, so that the optimizer's write copies nothing."""
+        # All values go first: tensors may share a storage, which would be copied while any of its values lived.
+        for each in saved:
+            del each._value
+        for each in saved:
+            if each._lazy:
+                each.tensor.data_ptr()
 
 
 class ModelState(Snapshot):
@@ -141,6 +98,8 @@ class ModelState(Snapshot):
 
     Of the object behind a loss, such as a trainer, it takes the attributes but no further objects.
     """
+
+    _saved_tensor_type = CopyOnWriteTensor
 
     def __init__(self, model: nn.Module, loss: object, outside: Iterable[nn.Module] = ()) -> None:
         super().__init__()
@@ -160,7 +119,10 @@ class ModelState(Snapshot):
         self._walk([module], _belongs_to_model)
         if hasattr(self, "_saved_tensors"):
             self._saved_arrays += [(array, array.copy()) for array in self._arrays[arrays:]]
-            self._saved_tensors += map(SavedTensor, self._tensors[tensors:])
+            self._saved_tensors += map(CopyOnWriteTensor, self._tensors[tensors:])
+
+    def _slot_values(self, value: object) -> list[tuple[Any, object]]:
+        return [*super()._slot_values(value), *internals.script_attributes(value)]
 
     def _walk(self, found: list[object], belongs: Callable[[object], bool]) -> list[object]:
         """Save `found` and whatever belongs with it, and give back the modules that did not belong."""
@@ -184,17 +146,18 @@ class ModelState(Snapshot):
         return passed
 
 
-@dataclass(frozen=True)
-class _ScriptAttribute:
-    """TorchScript keeps a module's attributes in C++. This reaches one as if it were a slot."""
-
-    name: str
-
-    def __get__(self, module: Any) -> object:
-        return module._c.getattr(self.name)
-
-    def __set__(self, module: Any, value: object) -> None:
-        module._c.setattr(self.name, value)
+def _owns_its_memory(tensor: Tensor) -> bool:
+    """False for memory that NumPy, a file or another process shares, which can change behind PyTorch's back."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.is_shared():
+        return False
+    if storage.resizable():
+        return True
+    movable = isinstance(tensor, nn.Parameter) and internals.has_one_tensor(storage)
+    if movable:
+        # Pretrained weights are mapped from their file. Moving them once spares a copy at every step.
+        tensor.data = tensor.detach().clone()
+    return movable
 
 
 def _behind(loss: object) -> list[object]:
@@ -225,24 +188,3 @@ def _belongs_to_loss(value: object) -> bool:
             if size <= _MAX_VALUES:
                 parts += part.values() if isinstance(part, dict) else part
     return size <= _MAX_VALUES
-
-
-def same_items(now: Any, before: Any) -> bool:
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
-def _same_entries(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
-    return same_items(now, before) and all(map(is_, now.values(), before.values()))
-
-
-@cache
-def slots_of(kind: type) -> list[Any]:
-    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
-    return [member for member in members if isinstance(member, MemberDescriptorType)]
-
-
-def _read(slot: Any, owner: object) -> object:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return _UNSET

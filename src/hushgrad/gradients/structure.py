@@ -1,6 +1,7 @@
 """Taking a record or a batch apart into its fields, and putting it together again."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hushgrad.errors import DataError
-from hushgrad.gradients.sparse import from_scipy
 
 # None for a field. Otherwise the container's type, its keys if it has any, and its parts.
 Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
@@ -49,6 +49,16 @@ def put_together(structure: Structure, fields: Iterator[Any]) -> Any:
     if keys is not None:
         return kind(**dict(zip(keys, values, strict=True)))
     return kind(values) if kind in (tuple, list) else kind(*values)
+
+
+def from_scipy(value: object) -> Tensor | None:
+    """A SciPy sparse matrix or array as a sparse tensor, or None for anything else."""
+    scipy_sparse = sys.modules.get("scipy.sparse")  # Importing it would slow every start.
+    if scipy_sparse is None or not scipy_sparse.issparse(value):
+        return None
+    entries = scipy_sparse.coo_array(value)
+    indices = torch.from_numpy(np.stack(entries.coords))
+    return torch.sparse_coo_tensor(indices, entries.data, entries.shape, check_invariants=True)
 
 
 def _holds_numbers(values: list[Any]) -> bool:

@@ -1,7 +1,7 @@
 """The record of how one batched pass used the trainable parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -129,9 +129,9 @@ class Tape:
         """
         if weight is None or weight.block is None or output.grad_fn is None or not output.numel():
             return
-        use = _Use(weight.block, gradients, saved, [tensor._version for tensor in saved], self._dtype)
+        use = _Use(weight.block, gradients, saved, list(map(internals.version, saved)), self._dtype)
         self._uses.append(use)
-        if output.numel() >= _TAPPED_ELEMENTS and not output._is_view():
+        if output.numel() >= _TAPPED_ELEMENTS and not internals.is_view(output):
             _Tap.apply(output, self._anchor, use)
         else:
             self._edges.append((GradientEdge(output.grad_fn, output.output_nr), use))
@@ -159,6 +159,11 @@ class Tape:
         """Include a tensor in `bytes_used`."""
         self._counted.append(physical)
 
+    def count_operands(self, fields: Iterable[object], gradients: Iterable[Gradients]) -> None:
+        """Include in `bytes_used` a pass's input fields, and those of its gradients that are built in full."""
+        self._counted += [field for field in fields if isinstance(field, Tensor)]
+        self._counted += [part.values for part in gradients if isinstance(part, Dense)]
+
     def bytes_used(self) -> int:
         """The memory behind the counted tensors, leaving out what the examples share."""
         storages = [t.untyped_storage() for t in self._counted if t.layout == torch.strided and t.stride(0)]
@@ -168,7 +173,7 @@ class Tape:
         """One backward pass that computes no weight gradient, then every block's per-example gradients."""
         if not losses.requires_grad:
             return {}
-        if any([tensor._version for tensor in use.saved] != use.versions for use in self._uses):
+        if any(list(map(internals.version, use.saved)) != use.versions for use in self._uses):
             raise Unbatchable("a layer's input is overwritten after use")
         wanted = (self._anchor, *(edge for edge, _ in self._edges), *self._parameters.values())
         found = internals.gradients_of_sum(losses, wanted)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.records import Group, MapStyle, Records, as_records
-from hushgrad.gradients.stateful_losses import refuse_stateful_dataset
-from hushgrad.gradients.validators import validate_default_device
+from hushgrad.gradients.dataset_validators import refuse_stateful_dataset
+from hushgrad.gradients.records import Group, MapStyle, Records, as_records, validate_default_device
 from hushgrad.randomness import Keystream, subset_indices
 from hushgrad.randomness.generators import seed_secretly
 

@@ -3,18 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from hushgrad.errors import ModelError
+from hushgrad.gradients import failures, internals
 
 # Each loss that takes class weights, and the place of its target among its arguments.
 WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
+INDEXING_FUNCTIONS = frozenset({F.embedding, F.embedding_bag, F.cross_entropy, F.nll_loss})
 
 
 def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: bool = False) -> None:
@@ -24,9 +23,9 @@ def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: b
         minibatches: whether the model is run on minibatches of one unit's examples, which it may then mix.
     """
     for name, module in modules:
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, internals.BatchNorm):
             problem = _batch_norm_problem(module, minibatches)
-        elif isinstance(module, _InstanceNorm) and module.training and module.track_running_stats:
+        elif isinstance(module, internals.InstanceNorm) and module.training and module.track_running_stats:
             problem = "stores running statistics without noise. Build it with track_running_stats=False"
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             problem = "rescales the rows that the data looks up, without noise. Build it with max_norm=None"
@@ -43,7 +42,7 @@ def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: b
             raise ModelError(f"{type(module).__name__} {name or '(the model)'!r} {problem}.")
 
 
-def _batch_norm_problem(layer: _BatchNorm, minibatches: bool) -> str | None:
+def _batch_norm_problem(layer: internals.BatchNorm, minibatches: bool) -> str | None:
     replace = "replace it with GroupNorm, as hg.replace_batch_norm(model) does"
     if layer.running_mean is None or (layer.training and not layer.track_running_stats):
         return None if minibatches else f"normalises over a batch, but each example runs alone. To train it, {replace}"
@@ -62,7 +61,7 @@ def _batch_norm_problem(layer: _BatchNorm, minibatches: bool) -> str | None:
 
 
 def _placement_problem(module: nn.Module) -> str | None:
-    for parameter in module._parameters.values():
+    for parameter in internals.own_parameters(module).values():
         if parameter is not None and parameter.is_meta:
             return (
                 "has weights on the meta device, as after offloading by device_map. Load the whole model onto one "
@@ -80,14 +79,6 @@ def _has_base(value: object, *names: str) -> bool:
     )
 
 
-def validate_default_device() -> None:
-    if (device := torch.get_default_device()).type != "cpu":
-        raise ModelError(
-            f"torch.set_default_device or `with torch.device(...)` has made {str(device)!r} the default device, but "
-            "batches are drawn on the CPU. Leave the default alone, and move the model with model.to(device)."
-        )
-
-
 def validate_parameters(parameters: dict[str, Tensor]) -> None:
     if not parameters:
         raise ModelError("The model has no trainable parameter. Set requires_grad=True on those to train.")
@@ -96,7 +87,7 @@ def validate_parameters(parameters: dict[str, Tensor]) -> None:
             raise ModelError(f"Parameter {name!r} is uninitialised. Run the model once on made-up input first.")
         if not parameter.is_floating_point():
             raise ModelError(f"Parameter {name!r} is {parameter.dtype}; only real floating point is supported.")
-        if parameter._post_accumulate_grad_hooks:
+        if internals.post_accumulate_hooks(parameter):
             raise ModelError(
                 f"Parameter {name!r} has a post-accumulate-grad hook, which would see gradients without noise. "
                 "Remove the hook."
@@ -126,3 +117,23 @@ def checked_loss(value: object) -> Tensor:
             "compare the examples of a batch."
         )
     return value
+
+
+def check_indices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise for a token or label that is out of range, which an accelerator would answer by ending the process.
+
+    This waits for the device, so it is done only where failures count as zero.
+    """
+    if not failures.are_contained():
+        return
+    is_lookup = func in (F.embedding, F.embedding_bag)
+    indices: Tensor = args[0] if is_lookup else args[1]
+    if indices.is_floating_point():
+        return
+    count = args[1].shape[0] if is_lookup else args[0].shape[min(1, args[0].ndim - 1)]
+    values = internals.unbatched(indices) if internals.is_batched(indices) else indices
+    invalid = (values.long() < 0) | (values.long() >= count)
+    if not is_lookup:
+        invalid &= values.long() != kwargs.get("ignore_index", -100)
+    if invalid.any():
+        raise IndexError(f"A token or label is outside 0 to {count - 1}.")

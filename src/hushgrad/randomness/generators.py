@@ -2,8 +2,9 @@
 
 import ctypes
 import random
-from collections.abc import Iterable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from logging import Logger
 from types import BuiltinMethodType, MethodType, ModuleType
@@ -15,7 +16,7 @@ import torch
 from hushgrad.randomness.keystream import Keystream
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-PYTHON_GENERATORS = (random, np.random)
+PYTHON_GENERATORS: tuple[ModuleType, ...] = (random, np.random)
 
 _TWISTER_WORDS = 624
 # PyTorch saves its CPU generator as 24 bytes of position, then each word of the twister in 8 bytes.
@@ -37,7 +38,13 @@ class _DeviceGenerator:
         self._backend.set_rng_state(state, self.device)
 
 
-def torch_generators(device: torch.device) -> list[Any]:
+RandomGenerator = (
+    torch.Generator | _DeviceGenerator | random.Random | np.random.Generator | np.random.RandomState | ModuleType
+)
+"""Any source of ordinary randomness. The modules `random` and `numpy.random` stand for their global generators."""
+
+
+def torch_generators(device: torch.device) -> list[torch.Generator | _DeviceGenerator]:
     """The global generators that a model on `device` draws from."""
     return [torch.default_generator] if device.type == "cpu" else [torch.default_generator, _DeviceGenerator(device)]
 
@@ -57,12 +64,29 @@ def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack)
             bits = generator.bit_generator
             undo.callback(setattr, bits, "state", bits.state)
             bits.state = type(bits)(stream.read(4, np.uint32)).state
-        elif generator is np.random or isinstance(generator, np.random.RandomState):
+        elif isinstance(generator, np.random.RandomState) or generator is np.random:
             undo.callback(generator.set_state, generator.get_state(legacy=False))
             generator.seed(stream.read(4, np.uint32))
         elif not isinstance(generator, random.SystemRandom):
             undo.callback(generator.setstate, generator.getstate())
             generator.seed(stream.read(16).tobytes())
+
+
+@contextmanager
+def dry_run(generators: Iterable[Any], seed: int = 0) -> Iterator[None]:
+    """A context with repeatable randomness and no warnings, which leaves the generators as they were."""
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        seed_secretly(Keystream(seed), generators, undo)
+        yield
+
+
+def draws_from(generators: list[Any], call: Callable[[], object], others: list[Any]) -> bool:
+    """Whether `call` moves any of `generators`. They and the `others` are left as they were."""
+    with dry_run([*others, *generators]):
+        before = list(map(position, generators))
+        with suppress(Exception):
+            call()
+        return list(map(position, generators)) != before
 
 
 def distinct(generators: Iterable[Any]) -> list[Any]:

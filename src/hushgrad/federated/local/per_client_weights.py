@@ -17,14 +17,17 @@ from hushgrad.federated.local.weights import ClientIndex, Copies, Factors, Local
 from hushgrad.gradients import internals
 from hushgrad.gradients.factors import Dense, EmbeddingRows, Outer
 from hushgrad.gradients.interception import READS_VALUES, Interception
+from hushgrad.gradients.passes import Passes
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.rules.linear import record_product
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable, Weight
 
 
 class PerClientTape(Tape):
-    def __init__(self, weights: LocalWeights, active: ClientIndex, *args: Any, cautious: bool) -> None:
-        super().__init__(*args, cautious=cautious)
+    def __init__(
+        self, weights: LocalWeights, active: ClientIndex, passes: Passes, size: int, *, cautious: bool
+    ) -> None:
+        super().__init__(passes.parameters, size, passes.dtype, cautious=cautious)
         self.active, self._held, self._as_shared = active, weights.held, False
         self._lent: list[tuple[Tensor, int]] = []
 
@@ -63,13 +66,13 @@ class PerClientTape(Tape):
         with torch.inference_mode(False), torch.enable_grad(), _outside_vmap():
             values = self._held[weight.block.name].values(self.active).detach().requires_grad_()
             physical = values.expand(values.shape)
-        self._lent.append((physical, physical._version))
+        self._lent.append((physical, internals.version(physical)))
         self.record(physical, weight, Dense)
         self.count_memory(physical)
         return self.batched(physical)
 
     def backward(self, losses: Tensor) -> Any:
-        if any(tensor._version != version for tensor, version in self._lent):
+        if any(internals.version(tensor) != version for tensor, version in self._lent):
             raise Unbatchable("the model writes to its own tensors")
         return super().backward(losses)
 
@@ -79,26 +82,26 @@ class SharedWeightsInterception(Interception):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
-        if torch._C._is_any_autocast_enabled():
+        if internals.is_any_autocast_enabled():
             self._interruption = Unbatchable("the loss runs under autocast")
             raise self._interruption
         return super().__torch_function__(func, types, args, kwargs)
 
 
 class PerClientInterception(SharedWeightsInterception):
-    _tape: PerClientTape
+    tape: PerClientTape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # With shared weights these may see the parameter itself, which here holds the global values.
-        if (func is Tensor.detach or func in READS_VALUES) and id(args[0]) in self._tape.parameter_ids:
+        if (func is Tensor.detach or func in READS_VALUES) and id(args[0]) in self.tape.parameter_ids:
             args = self._with_views(args)
         return super().__torch_function__(func, types, args, kwargs)
 
     def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _RULES and internals.current_level() == self._tape.level:
+        if func in _RULES and internals.current_level() == self.tape.level:
             try:
                 with _outside_vmap():
-                    return _RULES[func](self._tape, *args, **kwargs)
+                    return _RULES[func](self.tape, *args, **kwargs)
             except (Decline, TypeError):
                 pass
         return super()._ordinary(func, args, kwargs)

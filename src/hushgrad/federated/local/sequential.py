@@ -52,7 +52,7 @@ def _mean_gradient(client: Client, minibatch: Minibatch, passes: Passes, loss: T
     """Also adds the minibatch's part to the client's mean `loss`."""
     gradients: dict[str, Tensor] = {}
     for group in client.read(minibatch):
-        result = averaging(passes, len(group)).alone(group)
+        result = averaging(passes, len(group)).sequential(group)
         loss.add_(result.losses[0], alpha=len(group) / client.seen)
         for (name, _), found in result.blocks.items():
             part = found.build()[0]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from hushgrad.gradients import internals
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +32,12 @@ class Sgd:
 
 def sgd_rules(optimizer: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Sgd] | None:
     """Each parameter's rule, or None unless `Sgd` does exactly what the optimizer would."""
-    hooks = (
-        optimizer._optimizer_step_pre_hooks,
-        optimizer._optimizer_step_post_hooks,
-        _global_optimizer_pre_hooks,
-        _global_optimizer_post_hooks,
-    )
-    if type(optimizer) is not SGD or "step" in vars(optimizer) or optimizer.state or any(hooks):
+    if (
+        type(optimizer) is not SGD
+        or "step" in vars(optimizer)
+        or optimizer.state
+        or internals.has_step_hooks(optimizer)
+    ):
         return None
     # Half-precision weights are rounded after every step, which factors cannot be.
     if {parameter.dtype for parameter in parameters.values()} not in ({torch.float32}, {torch.float64}):

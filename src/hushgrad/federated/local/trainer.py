@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,21 +13,21 @@ from torch.optim import Optimizer
 
 from hushgrad.errors import ModelError, SettingError, SlowPathWarning, first_line
 from hushgrad.federated.local.clients import Client, next_window
-from hushgrad.federated.local.guard import Guard
 from hushgrad.federated.local.schedule import LocalTraining
 from hushgrad.federated.local.sequential import train_sequentially
 from hushgrad.federated.local.sgd import Sgd, sgd_rules
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
 from hushgrad.federated.local.vectorized import VectorizedTraining, size_class
-from hushgrad.gradients import failures
 from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.dataset_validators import refuse_stateful_dataset
 from hushgrad.gradients.factors import Gradients
-from hushgrad.gradients.passes import Loss, Passes
+from hushgrad.gradients.guard import ModelGuard
+from hushgrad.gradients.passes import Loss, Passes, averaging, raise_if_refusal
 from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.state import ModelState
-from hushgrad.gradients.stateful_losses import refuse_stateful_dataset
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import seed_secretly, torch_generators
 from hushgrad.training.optimizing import Optimizing
 
 # Clients of a new sort are first run this many at a time, to measure their memory.
@@ -53,7 +54,7 @@ class CohortTrainer:
             )
         if not isinstance(local, LocalTraining):
             raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
-        self._guard, self._factory, self._local = Guard(model, loss), client_optimizer, local
+        self._guard, self._factory, self._local = ModelGuard(model, loss, minibatches=True), client_optimizer, local
         self._cautious = False
         self._checked_data = False
         # For each sort of client, the bytes that one took and the examples that it saw.
@@ -84,7 +85,7 @@ class CohortTrainer:
         while window := next_window(cohort, self._local, stream):
             for waiting in _alike(window):
                 while waiting:
-                    with self._guard.watching(parameters, waiting, stream) as (passes, state):
+                    with self._guarded(parameters, waiting, stream) as (passes, state):
                         count, blocks, losses = self._train_some(waiting, passes, state, rules)
                     done, waiting = waiting[:count], waiting[count:]
                     positions, examples = torch.tensor([(c.position, c.examples) for c in done]).unbind(1)
@@ -97,6 +98,30 @@ class CohortTrainer:
             refuse_stateful_dataset(records)
             self._checked_data = True
         return records
+
+    @contextmanager
+    def _guarded(
+        self, parameters: dict[str, Tensor], clients: list[Client], stream: Keystream
+    ) -> Iterator[tuple[Passes, ModelState]]:
+        """Let `clients` run the model with secret randomness. They must restore its state after every step."""
+        guard = self._guard
+        guard.trained()  # The model may have changed while the last updates were being used.
+        device = next(iter(parameters.values())).device
+        dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
+        passes = guard.passes(parameters, device, dtype)
+        if guard.spectral_norms:
+            raise ModelError(
+                "The model has spectral norm in training mode, whose buffers must follow the weights, but clients "
+                "may change no buffer. Remove it, use weight norm, or protect records in place of clients."
+            )
+        reading = [source for client in clients if client.unread is not None for source in client.unread.generators()]
+        with ExitStack() as undo, guard.state as state, torch.enable_grad():
+            seed_secretly(stream, [*torch_generators(device), *passes.unseen_generators, *reading], undo)
+            first = next((client for client in clients if client.minibatches), None)
+            if first is not None and guard.vetted != (guard.modes, tuple(parameters)):
+                examples = next(iter(first.read(first.minibatches[0])))[:2]
+                guard.vet(averaging(passes, len(examples)), state, examples)
+            yield passes, state
 
     def _train_some(
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd] | None
@@ -118,7 +143,7 @@ class CohortTrainer:
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]
     ) -> tuple[int, dict[Block, Gradients], Tensor]:
         largest = clients[0]
-        key = self._guard.setting(), largest.kind, size_class(largest), len(largest.minibatches) > 1
+        key = self._guard.vetted, largest.kind, size_class(largest), len(largest.minibatches) > 1
         size, seen = self._footprints.get(key, (0, 0))
         # A few clients of a new sort are weighed first, and again if much larger ones come.
         measure_memory = 2 * seen <= largest.seen
@@ -132,8 +157,7 @@ class CohortTrainer:
 
     def _choose_safer_path(self, error: BaseException) -> None:
         """Choose a safer way to train. An error of the user's own comes back from the last of them."""
-        if isinstance(cause := error.__cause__ or error, ModelError | SystemExit) and not failures.are_contained():
-            raise cause from None
+        raise_if_refusal(error)
         if self._cautious:
             self.fallback = first_line(error)
             message = f"Clients now train one at a time, which is exact but slower: {self.fallback}"

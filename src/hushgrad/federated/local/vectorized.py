@@ -18,10 +18,15 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import Block, FullPrecision
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.passes import Passes, averaging, inference_kernels_off
-from hushgrad.gradients.records import OpaqueField
+from hushgrad.gradients.interception import Interception
+from hushgrad.gradients.passes import (
+    DRAWS_OUTSIDE_VMAP,
+    HAS_GRADIENT_HOOK,
+    OpaqueField,
+    Passes,
+    averaging,
+)
 from hushgrad.gradients.state import ModelState
-from hushgrad.gradients.structure import put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.randomness.generators import position, torch_generators
 
@@ -77,8 +82,8 @@ class VectorizedTraining:
     def train(self, *, measure_memory: bool) -> tuple[dict[Block, Gradients], Tensor]:
         """The clients' updates and mean losses. `measure_memory` prepares `bytes_per_client`."""
         passes = self._passes
-        if any(parameter._backward_hooks for parameter in passes.parameters.values()):
-            raise Unbatchable("a parameter has a gradient hook")
+        if any(map(internals.gradient_hooks, passes.parameters.values())):
+            raise Unbatchable(HAS_GRADIENT_HOOK)
         shared_randomness = list(map(position, passes.unseen_generators))
         for index, turn in enumerate(self._turns):
             waiting = sorted(turn.items())
@@ -93,7 +98,7 @@ class VectorizedTraining:
                     waiting += [(size, [members[row] for row in part]) for part in split.parts]
             self._weights.end_turn()
             if list(map(position, passes.unseen_generators)) != shared_randomness:
-                raise Unbatchable("the loss draws from `random`, NumPy or a generator of its own")
+                raise Unbatchable(DRAWS_OUTSIDE_VMAP)
         with FullPrecision(passes.device):
             blocks = {Block(name): update for name, update in self._weights.updates().items()}
         return blocks, self._losses / self._losses.new_tensor([client.seen for client in self._clients])
@@ -102,27 +107,22 @@ class VectorizedTraining:
         return self._pass_bytes + self._weights.nbytes() // len(self._clients)
 
     def _step(self, members: list[tuple[int, int]], size: int, *, moved: bool, measure_memory: bool) -> None:
-        passes, count, first, last = averaging(self._passes, size), len(members), members[0][0], members[-1][0]
-        active: ClientIndex = (
-            slice(first, last + 1) if last - first < count else torch.tensor([row for row, _ in members])
-        )
-        settings = passes.parameters, count, passes.dtype
-        tape = (
-            PerClientTape(self._weights, active, *settings, cautious=self._cautious)
-            if moved
-            else Tape(*settings, cautious=self._cautious)
-        )
-        branches, fields = _DeterministicBranches(count, passes.device, self._starts), list(self._fields(members, size))
-        mode = (PerClientInterception if moved else SharedWeightsInterception)(
-            tape, branches, measure_memory=measure_memory
-        )
-        with inference_kernels_off(), internals.vmap_level(count) as tape.level:
-            batched = (branches.mark_deterministic(tape.batched(f)) if isinstance(f, Tensor) else f for f in fields)
-            batch = put_together(self._clients[0].groups[0].structure, batched)
-            with mode:
-                value = passes.loss(passes.model, batch)
-            mode.check()
-            losses = tape.physical(value)
+        """Take one step of the `members`, whose minibatches have `size` examples. `moved` is false for the first."""
+        passes = averaging(self._passes, size)
+        count = len(members)
+        first = members[0][0]
+        last = members[-1][0]
+        are_adjacent = last - first < count
+        active: ClientIndex = slice(first, last + 1) if are_adjacent else torch.tensor([row for row, _ in members])
+        branches = _DeterministicBranches(count, passes.device, self._starts)
+        if moved:
+            tape: Tape = PerClientTape(self._weights, active, passes, count, cautious=self._cautious)
+            mode: Interception = PerClientInterception(tape, branches, measure_memory=measure_memory)
+        else:
+            tape = Tape(passes.parameters, count, passes.dtype, cautious=self._cautious)
+            mode = SharedWeightsInterception(tape, branches, measure_memory=measure_memory)
+        fields = list(self._fields(members, size))
+        losses = passes.forward_vectorized(mode, self._clients[0].groups[0].structure, fields)
         blocks = tape.backward(losses)
         if self._state.restore():
             raise Unbatchable("the model writes to its own tensors")
@@ -131,12 +131,10 @@ class VectorizedTraining:
             for name, gradient in _whole(blocks, passes.parameters, count).items():
                 self._weights.step(active, name, gradient, size)
         if measure_memory:
-            for tensor in [*fields, *(part.values for part in blocks.values() if isinstance(part, Dense))]:
-                if isinstance(tensor, Tensor):
-                    tape.count_memory(tensor)
+            tape.count_operands(fields, blocks.values())
             self._pass_bytes = max(self._pass_bytes, tape.bytes_used() // count)
 
-    def _fields(self, members: list[tuple[int, int]], size: int) -> Iterator[Any]:
+    def _fields(self, members: list[tuple[int, int]], size: int) -> Iterator[Tensor | OpaqueField]:
         """A fresh copy of the minibatches' tensors, (clients, size, ...)."""
         sources = [(self._clients[row].groups[0].columns, start) for row, start in members]
         for field, column in enumerate(sources[0][0]):

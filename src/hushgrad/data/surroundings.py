@@ -1,25 +1,35 @@
 """What a loss, a model or a dataset can reach outside itself: globals, closures, class attributes and objects.
 
 The search serves three ends. The generators that it finds are seeded secretly, the modules are guarded like the model,
-and whatever a dry run writes is undone. It cannot see everything, so `carried_state` also checks the behaviour.
+and whatever a dry run writes is undone. It cannot see everything, so the validators also check the behaviour.
 """
 
+import os
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from logging import Logger
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushgrad.gradients.state import ATOMS, ModelState, Snapshot, same_items, slots_of
+from hushgrad.data.snapshots import ATOMS, Snapshot, same_items, slots_of
 from hushgrad.randomness.generators import GENERATOR_TYPES, distinct
 
 # A larger collection is taken for data, and only its first entries are searched.
@@ -28,8 +38,14 @@ _FIRST_ENTRIES = 8
 _MAX_OBJECTS = 100_000
 # Tensors and arrays are saved, smallest first, up to this many bytes. The rest are taken for data too.
 _MAX_SAVED_BYTES = 64 << 20
-# Memory that a tensor shares with NumPy cannot be copied on write.
+# A tensor that shares more memory than this with NumPy or a file is taken for data.
 _MAX_SHARED_BYTES = 64 << 10
+STRAY_GENERATOR_MESSAGE = (
+    "The {} draws from a random generator in a global variable, closure, class attribute or slot. One more example "
+    "shifts the draws of all that follow, so whoever knows the seed could tell. Make the generator an ordinary "
+    "attribute of the {}, or draw from the global generators of PyTorch, NumPy or `random`: Hushgrad seeds those "
+    "secretly."
+)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
 
@@ -74,9 +90,9 @@ class Surroundings:
         return all(_contents(holder).get(key) is module for holder, key, module in self._module_holders)
 
     @contextmanager
-    def saved(self, guarded: ModelState | None = None) -> Iterator["SavedSurroundings"]:
+    def saved(self, is_guarded: Callable[[object], bool] = lambda _: False) -> Iterator["SavedSurroundings"]:
         """A context that ends with the user's variables and objects as they were, apart from what is `guarded`."""
-        objects = [value for value in self._owned if guarded is None or not guarded.covers(value)]
+        objects = [value for value in self._owned if not is_guarded(value)]
         with SavedSurroundings(objects) as snapshot:
             try:
                 yield snapshot
@@ -166,6 +182,30 @@ class SavedSurroundings(Snapshot):
                 for name, value in changed.items():
                     setattr(holder, name, value)
         return super().restore()
+
+
+def is_fresh_randomness(call: Callable[[], object], outside: SavedSurroundings) -> bool:
+    """Whether results differ because `call` takes entropy from the operating system, as `default_rng()` does.
+
+    Such randomness is harmless, but would hide state, so `call` must also have overwritten nothing.
+    """
+    if outside.is_overwritten():
+        return False
+    draws = []
+
+    def watch(frame: FrameType, event: str, function: object) -> None:
+        seeds_itself = frame.f_code is random.Random.seed.__code__ and event == "call" and frame.f_locals["a"] is None
+        is_torch_seed = getattr(function, "__qualname__", None) == "Generator.seed" and event == "c_call"
+        if function is os.urandom or seeds_itself or is_torch_seed:
+            draws.append(event)
+
+    profiler = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        call()
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+    return bool(draws)
 
 
 def _risen(now: dict[Any, object], before: dict[Any, object]) -> list[tuple[Any, int]]:
@@ -274,7 +314,7 @@ def _has_secret_seed(generator: object) -> bool:
 
 def _is_engine(value: object) -> bool:
     """A loss may refer to its own run, through which the search would find the records and the engine's state."""
-    return type(value).__module__ in ("hushgrad.gradients.engine", "hushgrad.federated.local.guard", __name__)
+    return type(value).__module__ in ("hushgrad.gradients.engine", "hushgrad.gradients.guard", __name__)
 
 
 @cache
