@@ -55,14 +55,30 @@ _MAX_COPIED_FRACTION = 0.05
 
 
 class PrivateTrainer(Trainer):
-    """`transformers.Trainer`, with the same arguments and these more, as in `hg.PrivateTraining`.
+    """A `transformers.Trainer` that takes DP-SGD steps. Give it either `epsilon` or `noise_multiplier`.
 
-    The expected batch size is `per_device_train_batch_size * gradient_accumulation_steps`, and
-    `max_grad_norm` bounds each example's gradient. The collator sees one record at a time.
+    The expected batch size is `per_device_train_batch_size * gradient_accumulation_steps`, and `max_grad_norm` is the
+    clipping norm of each example's gradient. The collator sees one record at a time. Every saved model gets
+    `guarantee.json` and `guarantee.txt`.
+
+    Args:
+        *args: the arguments of `transformers.Trainer`.
+        epsilon: the budget of the whole run, to which the noise is calibrated.
+        noise_multiplier: in place of `epsilon`, the noise's standard deviation in clipping norms.
+        delta: the delta of the guarantee, with the default of `hg.PrivateTraining`.
+        dataset_size: a public figure for the number of records. Without it, their true number is taken as public.
+        provenance: what the guarantee should say about the data and the starting weights.
+        insecure_seed: makes the run repeatable, and its guarantee void.
+        **kwargs: the keyword arguments of `transformers.Trainer`.
 
     Attributes:
+        run: the `hg.PrivateTraining` that makes the gradients.
         internal_evaluations: the exact metrics of each evaluation, with its `step`. No guarantee covers them, and
             `eval_dataset` may overlap the training data in ways that cannot be seen, so they are not logged or saved.
+
+    Raises:
+        SettingError: for a training argument that would break the guarantee, such as `fp16` or several processes.
+        DataError: if `train_dataset` has no length or cannot be indexed.
     """
 
     args: Any
@@ -101,9 +117,17 @@ class PrivateTrainer(Trainer):
 
     @property
     def guarantee(self) -> Guarantee:
+        """The guarantee of the planned run."""
         return self.run.guarantee
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **kwargs: Any) -> Any:
+        """Train once, and return the trainer's output with NaN for the training loss, which is not private.
+
+        Raises:
+            SettingError: for `resume_from_checkpoint` or a hyperparameter search, or if the best model would be chosen
+                on training records.
+            BudgetExceeded: if this trainer has trained before.
+        """
         if resume_from_checkpoint:
             raise SettingError("resume_from_checkpoint would repeat steps that were already spent. Start a new run.")
         if trial is not None:
@@ -128,13 +152,16 @@ class PrivateTrainer(Trainer):
             self._in_evaluation = outer
 
     def get_train_dataloader(self) -> DataLoader[Any]:
+        """Return a loader of empty batches, which only drive the trainer's loop."""
         count = self._steps_per_epoch() * self.args.gradient_accumulation_steps
         return DataLoader([{}] * count, batch_size=None, collate_fn=dict)  # type: ignore[arg-type]
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        """Return the public number of records."""
         return self._dataset_size or len(self.train_dataset)
 
     def training_step(self, model: nn.Module, *_: Any, **__: Any) -> Tensor:
+        """Leave a noised gradient in `.grad` before each optimizer step, and return zero in place of the loss."""
         if self.accelerator.sync_gradients:
             model.train()
             if callable(getattr(self.optimizer, "train", None)):
@@ -153,7 +180,10 @@ class PrivateTrainer(Trainer):
         if self._in_evaluation:
             self.internal_evaluations.append({**logs, "step": self.state.global_step})
             return
-        if [logs.pop(name) for name in _EXACT_LOGS if name in logs] and self._last_step is not None:
+        exact = [name for name in _EXACT_LOGS if name in logs]
+        for name in exact:
+            del logs[name]
+        if exact and self._last_step is not None:
             logs["epsilon_spent"] = self._last_step.spent
         super().log(logs, *args, **kwargs)
 
@@ -169,6 +199,7 @@ class PrivateTrainer(Trainer):
             super()._save_checkpoint(*args, **kwargs)
 
     def save_state(self) -> None:
+        """Save the trainer's state without its best metric, which is exact."""
         with self._without_best_metric():
             super().save_state()
 
@@ -201,7 +232,8 @@ class PrivateTrainer(Trainer):
 
     def _planned_run(self) -> PrivateTraining:
         self._refuse_what_breaks_the_guarantee()
-        args, ordinary = self.args, Trainer.get_train_dataloader(self)
+        args = self.args
+        ordinary = Trainer.get_train_dataloader(self)
         return PrivateTraining(
             self.model.train(),
             _LeavesGradients(self.model),
@@ -230,10 +262,11 @@ class PrivateTrainer(Trainer):
 
     def _refuse_what_breaks_the_guarantee(self) -> None:
         for name, (breaks, reason) in _REFUSED.items():
-            if hasattr(self.args, name) and breaks(value := getattr(self.args, name)):
-                raise SettingError(f"{name}={value!r} {reason}.")
+            if hasattr(self.args, name) and breaks(getattr(self.args, name)):
+                raise SettingError(f"{name}={getattr(self.args, name)!r} {reason}.")
         for kind in type(self).__mro__:
-            if kind not in (PrivateTrainer, Trainer) and (names := [n for n in _OWN_METHODS if n in vars(kind)]):
+            names = [name for name in _OWN_METHODS if name in vars(kind)]
+            if names and kind not in (PrivateTrainer, Trainer):
                 raise SettingError(
                     f"{kind.__name__} overrides {names[0]}, but Hushgrad must draw the batches and take the "
                     "gradients itself. Put the change in compute_loss."
@@ -263,7 +296,8 @@ class _CollatedAlone:
     """A collator pads to the longest record that it is given, so it is given one."""
 
     def __init__(self, dataset: Any, collator: Callable[[list[Any]], Any]) -> None:
-        self._dataset, self._collator = dataset, collator
+        self._dataset = dataset
+        self._collator = collator
 
     def __len__(self) -> int:
         return len(self._dataset)

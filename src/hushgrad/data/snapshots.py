@@ -75,7 +75,7 @@ class Snapshot:
         del self._saved_arrays, self._saved_tensors
 
     def is_current(self) -> bool:
-        """Whether every container and attribute still holds the very objects that it held."""
+        """Return whether every container and attribute still holds the very objects that it held."""
         return (
             not any(self._empty)
             and all(starmap(_same_entries, self._dictionaries))
@@ -84,7 +84,7 @@ class Snapshot:
         )
 
     def restore(self) -> list[Tensor]:
-        """Put everything back, and list the tensors that had been written to."""
+        """Put everything back, and return the tensors that had been written to."""
         if not self.is_current():
             self._restore_structure()
         for array, copy in self._saved_arrays:
@@ -114,7 +114,7 @@ class Snapshot:
                 slot.__set__(owner, value)
 
     def save(self, value: Any) -> Iterable[object]:
-        """Save one object, and give the objects that it holds."""
+        """Save one object, and return the objects that it holds."""
         if isinstance(value, GENERATOR_TYPES):
             self.generators.append(value)
             return ()
@@ -137,7 +137,7 @@ class Snapshot:
         self._slots += slots
         return [*self._save_dictionary(getattr(value, "__dict__", {})), *(held for _, _, held in slots)]
 
-    def _slot_values(self, value: object) -> list[tuple[Any, object]]:
+    def _slot_values(self, value: Any) -> list[tuple[Any, object]]:
         """Return a descriptor and a value for each attribute that `value` keeps outside its `__dict__`."""
         return [(slot, _read(slot, value)) for slot in slots_of(value.__class__)]
 
@@ -147,16 +147,19 @@ class Snapshot:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors have the same shape, type and bits. Unlike `torch.equal`, NaN equals itself."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     return torch.equal(as_bytes(first), as_bytes(second))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's elements as one vector of bytes."""
     return tensor.detach().to_dense().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def same_items(now: Any, before: Any) -> bool:
+    """Return whether two collections hold the very same objects in the same order."""
     return len(now) == len(before) and all(map(is_, now, before))
 
 
@@ -166,6 +169,7 @@ def _same_entries(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
 
 @cache
 def slots_of(kind: type) -> list[Any]:
+    """Return the descriptors of all the `__slots__` of a class and its bases."""
     members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
     return [member for member in members if isinstance(member, MemberDescriptorType)]
 

@@ -23,14 +23,14 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hushgrad.data.snapshots import ATOMS, Snapshot, same_items, slots_of
-from hushgrad.randomness.generators import GENERATOR_TYPES, distinct
+from hushgrad.randomness.generators import GENERATOR_TYPES, RandomGenerator, distinct
 
 # A larger collection is taken for data, and only its first entries are searched.
 _MAX_ENTRIES = 100
@@ -47,7 +47,6 @@ STRAY_GENERATOR_MESSAGE = (
     "secretly."
 )
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,27 +70,27 @@ class Surroundings:
         self.modules: list[nn.Module] = []
         self._owned: list[object] = []
         self._generator_holders: list[object] = []
-        self._users_generators: list[Any] = []
+        self._users_generators: list[RandomGenerator] = []
         self._module_holders: list[tuple[object, object, nn.Module]] = []
         self._search(roots)
 
-    def generators(self) -> list[Any]:
-        """The random generators that are there now. The user may replace one between steps."""
+    def generators(self) -> list[RandomGenerator]:
+        """Return the random generators that are there now. The user may replace one between steps."""
         values = [value for holder in self._generator_holders for value in _contents(holder).values()]
         return distinct(filter(_is_own_generator, values))
 
-    def stray_generators(self, known: Iterable[object]) -> list[Any]:
-        """Those that the user's own code holds, besides `known` ones and any that the operating system seeded."""
+    def stray_generators(self, known: Iterable[object]) -> list[RandomGenerator]:
+        """Return the generators that the user's own code holds, except `known` ones and those with a secret seed."""
         ignored = set(map(id, known))
         return [found for found in self._users_generators if id(found) not in ignored and not _has_secret_seed(found)]
 
     def is_current(self) -> bool:
-        """Whether the variables that held modules still hold the same ones."""
+        """Return whether the variables that held modules still hold the same ones."""
         return all(_contents(holder).get(key) is module for holder, key, module in self._module_holders)
 
     @contextmanager
     def saved(self, is_guarded: Callable[[object], bool] = lambda _: False) -> Iterator["SavedSurroundings"]:
-        """A context that ends with the user's variables and objects as they were, apart from what is `guarded`."""
+        """Return a context that ends with the user's variables and objects as they were, except the guarded ones."""
         objects = [value for value in self._owned if not is_guarded(value)]
         with SavedSurroundings(objects) as snapshot:
             try:
@@ -109,7 +108,8 @@ class Surroundings:
             seen.add((id(value), from_user))
             owned = _is_owned(value, from_user)
             if isinstance(value, nn.Module):
-                self.modules += [value] if from_user else []
+                if from_user:
+                    self.modules.append(value)
             elif owned:
                 self._owned.append(value)
             # A library's wrapper, such as a decorator or a partial, passes on what the user gave it.
@@ -120,7 +120,8 @@ class Surroundings:
             parts = {key: part for key, part in _contents(value).items() if type(part) not in ATOMS}
             if generators := list(filter(_is_own_generator, parts.values())):
                 self._generator_holders.append(value)
-                self._users_generators += generators if passes_on else []
+                if passes_on:
+                    self._users_generators += generators
             if passes_on:
                 self._module_holders += [(value, k, part) for k, part in parts.items() if isinstance(part, nn.Module)]
             queue += [(part, passes_on) for part in (*parts.values(), *_code_behind(value))]
@@ -139,7 +140,8 @@ class SavedSurroundings(Snapshot):
                 self.save(value)
         room = _MAX_SAVED_BYTES
         for value in sorted((value for value in objects if isinstance(value, Tensor | np.ndarray)), key=_bytes_behind):
-            if (room := room - _bytes_behind(value)) >= 0:
+            room -= _bytes_behind(value)
+            if room >= 0:
                 self.save(value)
 
     def is_overwritten(self) -> bool:
@@ -168,6 +170,7 @@ class SavedSurroundings(Snapshot):
         return bool(counters)
 
     def restore(self) -> list[Tensor]:
+        """Put the variables and objects back, and return the tensors that had been written to."""
         for holder, before in self._variables:
             now = _contents(holder)
             for name in now.keys() - before.keys():
@@ -185,7 +188,7 @@ class SavedSurroundings(Snapshot):
 
 
 def is_fresh_randomness(call: Callable[[], object], outside: SavedSurroundings) -> bool:
-    """Whether results differ because `call` takes entropy from the operating system, as `default_rng()` does.
+    """Return whether results differ because `call` takes entropy from the operating system, as `default_rng()` does.
 
     Such randomness is harmless, but would hide state, so `call` must also have overwritten nothing.
     """
@@ -209,13 +212,13 @@ def is_fresh_randomness(call: Callable[[], object], outside: SavedSurroundings) 
 
 
 def _risen(now: dict[Any, object], before: dict[Any, object]) -> list[tuple[Any, int]]:
-    """The entries of `now` that are whole numbers, and larger than they were `before`."""
-    numbers = [(key, value) for key, value in now.items() if type(value) is int]
-    return [(key, value) for key, value in numbers if type(old := before.get(key)) is int and old < value]
+    """Return the entries of `now` that are whole numbers, and larger than they were `before`."""
+    triples = [(key, before.get(key), new) for key, new in now.items()]
+    return [(key, new) for key, old, new in triples if type(old) is int and type(new) is int and old < new]
 
 
 def _contents(holder: object) -> dict[Any, object]:
-    """The objects that `holder` holds now, by name or index."""
+    """Return the objects that `holder` holds now, by name or index."""
     if isinstance(holder, _Globals):
         return {name: holder.namespace[name] for name in holder.names if name in holder.namespace}
     if isinstance(holder, CellType):
@@ -232,7 +235,7 @@ def _contents(holder: object) -> dict[Any, object]:
         return {}
     contents: dict[Any, object] = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):
-        return {name: value for name, value in contents.items() if name not in _MODULE_BOOKKEEPING}
+        return {name: value for name, value in contents.items() if name not in _module_bookkeeping()}
     kind: type = type(holder)
     for slot in slots_of(kind):
         with suppress(AttributeError):
@@ -243,8 +246,17 @@ def _contents(holder: object) -> dict[Any, object]:
     return contents
 
 
+@cache
+def _module_bookkeeping() -> frozenset[str]:
+    """Return the attributes that PyTorch gives every module, except those that hold submodules and forward hooks."""
+    module = nn.Sequential(nn.Identity())
+    module.register_forward_pre_hook(lambda *_: None)
+    module.register_forward_hook(lambda *_: None)
+    return frozenset(name for name, value in vars(module).items() if not (isinstance(value, dict) and value))
+
+
 def _code_behind(value: object) -> list[object]:
-    """The classes, closures and global variables through which `value` can reach more when it runs."""
+    """Return the classes, closures and global variables through which `value` can reach more when it runs."""
     if isinstance(value, _Globals):
         imported = [module for module in _contents(value).values() if isinstance(module, ModuleType)]
         return _globals_of_modules(imported, value.names)
@@ -276,7 +288,7 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def _is_owned(value: object, from_user: bool) -> bool:
-    """Whether `value` is the user's to write to, as opposed to a library's inner workings or the data."""
+    """Return whether `value` is the user's to write to, as opposed to a library's inner workings or the data."""
     if isinstance(value, Tensor):
         if not from_user or type(value) is not Tensor or value.requires_grad or value.layout != torch.strided:
             return False
@@ -298,8 +310,8 @@ def _bytes_behind(values: Tensor | np.ndarray) -> int:
     return values.untyped_storage().nbytes() if isinstance(values, Tensor) else values.nbytes
 
 
-def _is_own_generator(value: object) -> bool:
-    """Whether `value` is a generator with a state, other than the global ones of PyTorch, NumPy and `random`."""
+def _is_own_generator(value: object) -> TypeGuard[RandomGenerator]:
+    """Return whether `value` is a generator with a state, other than the global ones of PyTorch, NumPy and `random`."""
     if not isinstance(value, GENERATOR_TYPES) or isinstance(value, random.SystemRandom):
         return False
     return not any(value is shared for shared in (torch.default_generator, np.random.mtrand._rand, random._inst))
@@ -319,7 +331,7 @@ def _is_engine(value: object) -> bool:
 
 @cache
 def _is_users(module_name: object) -> bool:
-    """Whether a Python module is neither installed nor part of the standard library."""
+    """Return whether a Python module is neither installed nor part of the standard library."""
     package = str(module_name).partition(".")[0]
     if package in sys.stdlib_module_names or package in ("hushgrad", "torch", "numpy", "pybind11_builtins"):
         return False

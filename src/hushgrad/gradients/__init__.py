@@ -1,4 +1,4 @@
-"""Per-example gradient norms and clipped sums, for any model."""
+"""Per-sample gradient norms and clipped sums for any model, by ghost clipping where that is cheaper."""
 
 from hushgrad.gradients.batch_norm import replace_batch_norm
 from hushgrad.gradients.clipping import GradientSum

@@ -28,8 +28,13 @@ Term = tuple[str, tuple[int, int] | None, Gradients, Tensor]
 class Accumulator:
     """A running sum with one element for each element of `parameters`.
 
+    Whether it ends in float64 depends on the data. A mechanism must not let that show in what it releases.
+
     Args:
+        parameters: the tensors whose shapes the sum has.
         clip: the most that one unit adds, in L2 norm.
+        dtype: the type of the sum while it is small.
+        device: where the sum is kept.
     """
 
     def __init__(self, parameters: dict[str, Tensor], clip: float, dtype: torch.dtype, device: torch.device) -> None:
@@ -48,12 +53,12 @@ class Accumulator:
         self._float64_parts.clear()
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of a vector in the shapes of the parameters."""
+        """Return views of a vector in the shapes of the parameters."""
         parts = zip(self._shapes.items(), flat.split_with_sizes(self._sizes), strict=True)
         return {name: part.view(shape) for (name, shape), part in parts}
 
     def result(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """The sum as a vector, and its views by parameter. It is float64 if float32 would round it too coarsely."""
+        """Return the sum as a vector, and its views by parameter. It is float64 if float32 would be too coarse."""
         if self._float64_parts:
             parts = dict(self._float64_parts)
             norm = torch.stack([torch.linalg.vector_norm(part) for part in parts.values()]).norm()
@@ -108,7 +113,7 @@ class Accumulator:
             gradients.add_to(total if span is None else total[span[0] : span[1]], scales)
 
     def _too_large(self) -> list[str]:
-        """The parameters whose sums have outgrown float32."""
+        """Return the parameters whose sums have outgrown float32."""
         if torch.linalg.vector_norm(self._flat) <= _MAX_ELEMENT * self._clip:
             return []
         parts = {name: part for name, part in self._parts.items() if name not in self._float64_parts and part.numel()}
@@ -126,7 +131,7 @@ class Accumulator:
 
 
 def _has_large_equal_elements(part: Tensor, clip: float) -> bool:
-    """Whether elements of one magnitude together pass their limit, to judge by an evenly spaced sample."""
+    """Return whether elements of one magnitude together pass their limit, to judge by an evenly spaced sample."""
     stride = max(1, part.numel() // _SAMPLED_ELEMENTS) | 1
     magnitudes, counts = part.view(-1)[::stride].abs().unique(return_counts=True)
     return bool((magnitudes * ((counts - 1) * stride).sqrt()).max() > _MAX_NORM_OF_EQUAL_ELEMENTS * clip)

@@ -53,10 +53,11 @@ def check_loss_is_per_example(passes: Passes, state: ModelState, template: Group
 
     def gradient(group: Group) -> Gradient | None:
         found = try_gradient(averaging(passes, len(group)), state, group)
-        return found and {name: values for name, values in found.items() if name}
+        return None if found is None else {name: values for name, values in found.items() if name}
 
     for with_zeros in (True, False):
-        batch, other = (made_up.varied(template, size, seed, with_zeros=with_zeros) for seed in (0, 1))
+        batch = made_up.varied(template, size, seed=0, with_zeros=with_zeros)
+        other = made_up.varied(template, size, seed=1, with_zeros=with_zeros)
         with _PrecisionWatch() as watch:
             base = gradient(batch)
         if base is not None:
@@ -74,7 +75,7 @@ def check_loss_is_per_example(passes: Passes, state: ModelState, template: Group
 def _learns_only_from_batches(
     gradient: Callable[[Group], Gradient | None], base: Gradient, batch: Group, other: Group, tolerance: float
 ) -> bool:
-    """Whether two batches have different gradients, although all their examples have the same one when alone."""
+    """Return whether two batches have different gradients, although all their examples have the same one when alone."""
     first = None
     spread = 0.0
     for example in (group[row : row + 1] for row in range(len(batch)) for group in (batch, other)):
@@ -90,16 +91,15 @@ def _learns_only_from_batches(
 def _halves_interact(
     gradient: Callable[[Group], Gradient | None], base: Gradient, batch: Group, other: Group, tolerance: float
 ) -> bool:
-    """Whether changing the inputs of both halves of a batch does more than the two changes do separately.
+    """Return whether changing the inputs of both halves of a batch does more than the two changes do separately.
 
     All four batches have one shape, and so the same dropout. They also have the same labels and counts of tokens, so
     any weighted mean of the examples' losses is additive here, with or without a penalty on the weights.
     """
     in_first_half = torch.arange(len(batch)) < len(batch) // 2
-    first, second, both = (
-        gradient(_with_other_inputs(batch, other, rows))
-        for rows in (in_first_half, ~in_first_half, torch.ones_like(in_first_half))
-    )
+    first = gradient(_with_other_inputs(batch, other, in_first_half))
+    second = gradient(_with_other_inputs(batch, other, ~in_first_half))
+    both = gradient(_with_other_inputs(batch, other, torch.ones_like(in_first_half)))
     if first is None or second is None or both is None:
         return False
     size = max(_norm(plus=[each]) for each in (base, first, second, both))
@@ -124,7 +124,7 @@ def _with_other_inputs(batch: Group, other: Group, rows: Tensor) -> Group:
 
 
 def _norm(plus: list[Gradient], minus: list[Gradient] | None = None) -> float:
-    """The L2 norm of a signed sum of gradients. A parameter that one of them lacks counts as zero there."""
+    """Return the L2 norm of a signed sum of gradients. A parameter that one of them lacks counts as zero there."""
     norms = []
     for name in {name for each in (*plus, *(minus or ())) for name in each}:
         total = sum(each.get(name, 0) for each in plus) - sum(each.get(name, 0) for each in minus or ())

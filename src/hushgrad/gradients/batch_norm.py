@@ -16,15 +16,27 @@ class GroupNormThenLayers(nn.GroupNorm):
     """GroupNorm followed by its submodules in order, such as the dropout and activation of timm's BatchNormAct2d."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalise `input`, and return what the submodules make of it."""
         return _through_children(self, super().forward(input))
 
 
 def replace_batch_norm(model: nn.Module) -> dict[str, str]:
-    """Replace every BatchNorm in `model` by a GroupNorm, in place, and say what each became.
+    """Replace every BatchNorm in `model` by a GroupNorm, in place.
 
-    The scale and shift stay the same parameter objects, so an optimizer made earlier still holds them.
-    The running statistics are dropped. A group has at least four channels where there are that many.
-    A subclass that applies its submodules after normalising keeps them. One that does anything else is refused.
+    The scale and shift stay the same parameter objects, so an optimizer made earlier still holds them. The running
+    statistics are dropped, so for a pretrained network put the layers in eval mode instead. A layer gets at most 32
+    groups, of at least four channels where there are that many. A subclass that applies its submodules after
+    normalising keeps them.
+
+    Args:
+        model: the model to change.
+
+    Returns:
+        For each replaced layer's name, a description of what it became.
+
+    Raises:
+        ModelError: if a layer does anything else, has too few features, or is the model itself. Nothing is then
+            replaced.
     """
     found = [item for item in model.named_modules(remove_duplicate=False) if isinstance(item[1], internals.BatchNorm)]
     for name, old in found:
@@ -80,10 +92,16 @@ def _only_normalises_then_applies_children(layer: internals.BatchNorm) -> bool:
             with torch.random.fork_rng(devices=[]):
                 found = duplicate(inputs.clone())
             with torch.random.fork_rng(devices=[]):
-                statistics = duplicate.running_mean, duplicate.running_var
                 use_batch = training or duplicate.running_mean is None
                 normalised = nn.functional.batch_norm(
-                    inputs, *statistics, duplicate.weight, duplicate.bias, use_batch, 0, duplicate.eps
+                    inputs,
+                    duplicate.running_mean,
+                    duplicate.running_var,
+                    duplicate.weight,
+                    duplicate.bias,
+                    use_batch,
+                    0,
+                    duplicate.eps,
                 )
                 expected = _through_children(duplicate, normalised)
             if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):

@@ -1,4 +1,4 @@
-"""The set that a contribution is scaled into, and what a clipping policy must say about it."""
+"""Clipping norms: the set that a contribution is scaled into, and the interface of a clipping policy."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,21 +11,24 @@ from torch import Tensor
 from hushgrad import checks
 
 # Within these limits, float32 holds the squares and the scales that clipping needs.
-SMALLEST_LIMIT, LARGEST_LIMIT = 1e-12, 1e12
+SMALLEST_LIMIT = 1e-12
+LARGEST_LIMIT = 1e12
 
 
 def checked_limit(name: str, value: object) -> float:
+    """Return `value` as a clipping norm, or raise a `SettingError` that calls it `name`."""
     constraint = f"a number from {SMALLEST_LIMIT:g} to {LARGEST_LIMIT:g}".replace("+", "")
     return checks.number(name, value, constraint, lambda x: SMALLEST_LIMIT <= x <= LARGEST_LIMIT)
 
 
 @dataclass(eq=False)
 class Bound:
-    """An L2 limit for each layer. Without `layer_of`, all the parameters are one layer.
+    """A clipping norm for each layer. Without `layer_of`, all the parameters are one layer.
 
     Tensors here have a row for each of B contributions, and a column for each of L layers.
 
     Attributes:
+        limits: each layer's clipping norm, by name.
         layer_of: each parameter's layer, by name.
         stability: if set, every contribution is scaled by limit / (norm + stability), short ones too.
     """
@@ -36,16 +39,17 @@ class Bound:
     _memberships: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        places = {layer: place for place, layer in enumerate(self.limits)}
-        self._columns = {name: places[layer] for name, layer in (self.layer_of or {}).items()}
+        indices = {layer: index for index, layer in enumerate(self.limits)}
+        self._columns = {name: indices[layer] for name, layer in (self.layer_of or {}).items()}
         self._values = list(self.limits.values())
         self._row: Tensor | None = None
 
     def column(self, parameter: str) -> int:
+        """Return the index of the layer that holds the named parameter."""
         return 0 if self.layer_of is None else self._columns[parameter]
 
     def lengths(self, parts: Sequence[tuple[str, Tensor]]) -> Tensor:
-        """Each layer's norm, from the norms (B,) of disjoint parts of the named parameters."""
+        """Return each layer's norm, from the norms (B,) of disjoint parts of the named parameters."""
         names, norms = zip(*parts, strict=True)
         stacked = torch.stack(norms, 1)
         if self.layer_of is None:
@@ -56,19 +60,20 @@ class Bound:
         return (stacked.square_() @ membership).sqrt_()
 
     def scales(self, norms: Tensor) -> Tensor:
+        """Return the factors that clip contributions with these `norms`."""
         if self.stability is not None:
             return torch.div(self._limits_like(norms), norms + self.stability)
         return torch.div(self._limits_like(norms), norms).clamp_max_(1)
 
     def scale_after_dividing(self, column: int, peak: Tensor, length: Tensor) -> Tensor:
-        """The scale for a layer that was divided by `peak`, which left it with the norm `length`."""
+        """Return the scale for a layer that was divided by `peak`, which left it with the norm `length`."""
         if self.stability is not None:
             return self._values[column] / (length + self.stability / peak)
         return torch.minimum(peak, self._values[column] / length)
 
-    def divisors(self, norms: Tensor, *, share: float) -> Tensor:
-        """What an error in a norm is set against: the norm, or `share` of the size below which it does not matter."""
-        return norms.clamp_min(share * (self._limits_like(norms) if self.stability is None else self.stability))
+    def divisors(self, norms: Tensor, *, fraction: float) -> Tensor:
+        """Return what an error in a norm is compared with: the norm, but at least a `fraction` of the limit."""
+        return norms.clamp_min(fraction * (self._limits_like(norms) if self.stability is None else self.stability))
 
     def _limits_like(self, norms: Tensor) -> Tensor | float:
         if self.layer_of is None:
@@ -87,20 +92,20 @@ class ClipPolicy(ABC):
 
     @abstractmethod
     def bound(self, parameters: Collection[str]) -> Bound:
-        """The bound on a gradient over the named parameters."""
+        """Return the bound on a gradient over the named parameters."""
 
     def noise_sensitivities(self, bound: Bound) -> list[float] | None:
-        """What each layer's noise is scaled to, if that is not `sensitivity`."""
+        """Return what each layer's noise is scaled to, if that is not `sensitivity`."""
         return None
 
     def details(self) -> tuple[str, ...]:
-        """What the guarantee must say beside the sensitivity."""
+        """Return what the guarantee must say beside the sensitivity."""
         return ()
 
 
 @dataclass(frozen=True)
 class FlatClip(ClipPolicy):
-    """One L2 limit over all the parameters: what a plain number means."""
+    """One clipping norm over all the parameters, which is what a plain number means."""
 
     limit: float
 
@@ -113,9 +118,10 @@ class FlatClip(ClipPolicy):
 
 
 def as_policy(clip: object) -> ClipPolicy:
+    """Return a policy as it is, and a number as a `FlatClip`."""
     return clip if isinstance(clip, ClipPolicy) else FlatClip(checked_limit("clip", clip))
 
 
 def hypotenuse(limits: Collection[float]) -> float:
-    """Rounded up, so that it is a true sensitivity."""
+    """Return the L2 norm of `limits`, rounded up so that it is a true sensitivity."""
     return math.nextafter(math.hypot(*limits), math.inf) if len(limits) > 1 else max(limits)

@@ -1,4 +1,4 @@
-"""Models that branch on the values of tensors."""
+"""Data-dependent control flow under `vmap`: models that branch on the values of tensors."""
 
 from collections import defaultdict
 
@@ -22,12 +22,15 @@ class BranchSplit(BaseException):
 class Branches:
     """Which examples of a microbatch are on the path that the current pass follows.
 
-    Running a part on its own would redraw its randomness, and make a branch that depends on a draw
-    rarer than it is. So once a branch may have depended on a draw, the pass goes on with the other
-    examples masked, and is replayed for them with the same draws. To spare padding masks that cost,
-    the batch's fields and the integers computed from them alone are known to depend on no draw.
+    Running a part on its own would redraw its randomness, and make a branch that depends on a draw rarer than it is.
+    So once a branch may have depended on a draw, the pass goes on with the other examples masked, and is replayed for
+    them with the same draws. To spare padding masks that cost, the batch's fields and the integers computed from them
+    alone are known to be deterministic.
 
-    An example that would have left the path is masked. What it computes from there on is discarded.
+    Attributes:
+        following: the examples whose results this pass gives.
+        masked: the examples that would have left the path. What they compute from there on is discarded.
+        replays: how often the pass has been run again.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -46,6 +49,7 @@ class Branches:
         return tensor
 
     def is_deterministic(self, value: object) -> bool:
+        """Return whether a value, or every value of a list, is known to depend on no random draw."""
         if isinstance(value, list | tuple):
             return all(map(self.is_deterministic, value))
         if not isinstance(value, Tensor) or not internals.is_batched(value):
@@ -54,7 +58,7 @@ class Branches:
         return marked is not None and marked[1] == internals.version(internals.unbatched(value))
 
     def choose(self, tensor: Tensor) -> Tensor:
-        """The value of a batched tensor for every example that is still following."""
+        """Return the value of a batched tensor for every example that is still following."""
         if not self.is_deterministic(tensor):
             self._read_a_draw |= not all(torch.equal(source.get_state(), start) for source, start in self._starts)
         values = internals.unbatched(tensor).detach()
@@ -92,8 +96,10 @@ class Branches:
                 rows[self.masked] = rows[on_path].clone()
 
     def replay(self) -> bool:
-        """Turn to the examples that were masked, if there are any."""
-        self.following, self._waiting, self.masked = sorted(self._waiting), [], []
+        """Turn to the examples that were masked, and return whether there are any."""
+        self.following = sorted(self._waiting)
+        self._waiting = []
+        self.masked = []
         self._deterministic.clear()
         if self.following:
             self.replays += 1

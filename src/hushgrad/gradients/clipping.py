@@ -1,4 +1,4 @@
-"""From per-example gradients to their clipped sum."""
+"""Clipping per-sample gradients and adding them up."""
 
 import math
 from collections import defaultdict
@@ -29,11 +29,12 @@ class Block(NamedTuple):
     span: tuple[int, int] | None = None
 
     def of(self, tensor: Tensor) -> Tensor:
+        """Return this block's part of a tensor that has the parameter's shape."""
         return tensor if self.span is None else tensor[self.span[0] : self.span[1]]
 
 
 class Observations:
-    """Each unit's figures, as the microbatches gave them."""
+    """Each unit's norms, loss and index in the batch, as one tensor for each microbatch."""
 
     def __init__(self) -> None:
         self.positions: list[Tensor] = []
@@ -46,17 +47,15 @@ class Observations:
 class GradientSum:
     """The sum of the units' clipped gradients. It holds no noise: nothing here is safe to publish.
 
-    Attributes:
-        gradients: parameter name to clipped sum. All are views of `flat`, which is float32, or float64 if the
-            parameters are or if the sum is so large that float32 would round it by more than the bound allows.
-        norms: each unit's gradient norm before clipping; NaN where the gradient is not finite.
-        layer_norms: the same by layer, if the bound has layers.
-        losses: each unit's mean loss.
-        projections: each unit's unclipped gradient times `direction`, a vector like `flat`, if one was given.
+    Args:
+        parameters: the parameters that the gradients are taken by.
+        bound: the clipping norms.
+        direction: a vector like `flat` to project each unit's gradient on.
     """
 
     def __init__(self, parameters: dict[str, Tensor], bound: Bound, direction: Tensor | None = None) -> None:
-        self.bound, self.parameters = bound, parameters
+        self.bound = bound
+        self.parameters = parameters
         tensors = list(parameters.values())
         self.device = tensors[0].device
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
@@ -72,10 +71,16 @@ class GradientSum:
 
     @property
     def flat(self) -> Tensor:
+        """The sum as one vector.
+
+        It is float32, or float64 if the parameters are or if the sum is so large that float32 would round it by more
+        than the bound allows.
+        """
         return self._accumulator.result()[0]
 
     @property
     def gradients(self) -> dict[str, Tensor]:
+        """The sum by parameter name, as views of `flat`."""
         return self._accumulator.result()[1]
 
     def assign(self, flat: Tensor) -> None:
@@ -83,28 +88,33 @@ class GradientSum:
         self._accumulator.assign(flat.to(self.device, self.dtype if self.device.type == "mps" else flat.dtype))
 
     def zeros(self, *shape: int) -> Tensor:
-        """Zeros of the type and on the device that the units' gradients have."""
+        """Return zeros of the type and on the device that the units' gradients have."""
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     @cached_property
     def norms(self) -> Tensor:
+        """Each unit's gradient norm before clipping; NaN where the gradient is not finite."""
         return self._in_order(self.observations.norms)
 
     def unordered_norms(self) -> Tensor:
+        """Return `norms` in the order that the units were run, which spares a sort."""
         norms = self.observations.norms
         return norms[0] if len(norms) == 1 else torch.cat([self.zeros(0), *norms])
 
     @cached_property
     def layer_norms(self) -> dict[str, Tensor]:
+        """Each unit's gradient norm before clipping in each of the bound's layers."""
         table = self._in_order(self.observations.layer_norms).view(-1, len(self.bound.limits))
         return dict(zip(self.bound.limits, table.unbind(1), strict=True))
 
     @cached_property
     def losses(self) -> Tensor:
+        """Each unit's mean loss."""
         return self._in_order(self.observations.losses)
 
     @cached_property
     def projections(self) -> Tensor:
+        """The inner product of each unit's unclipped gradient with `direction`, or zeros if there is none."""
         return self._in_order(self.observations.projections) if self._direction else torch.zeros_like(self.norms)
 
     def add(
@@ -115,9 +125,14 @@ class GradientSum:
         weights: Tensor | None = None,
         shares: Tensor | None = None,
     ) -> None:
-        """Clip and add some units' gradients. `positions` are their places in the batch.
+        """Clip and add some units' gradients.
 
-        A gradient is multiplied by its weight before it is clipped, and by its share, at most 1, after.
+        Args:
+            blocks: the gradients, with one row for each unit.
+            losses: each unit's mean loss.
+            positions: each unit's index in the batch.
+            weights: what each gradient is multiplied by before it is clipped.
+            shares: what each gradient is multiplied by after it is clipped, from 0 to 1.
         """
         seen = self.observations
         with FullPrecision(self.device):
@@ -143,10 +158,10 @@ class GradientSum:
         norms, min_trusted = self._measure(blocks)
         if weights is not None:
             weights = weights.unsqueeze(1)
-            norms, min_trusted = norms.mul_(weights), min_trusted.mul_(weights)
-        trusted = min_trusted <= bound.divisors(
-            norms, share=_NEGLIGIBLE if weights is None and not bound.layer_of else 1
-        )
+            norms = norms.mul_(weights)
+            min_trusted = min_trusted.mul_(weights)
+        fraction = _NEGLIGIBLE if weights is None and not bound.layer_of else 1
+        trusted = min_trusted <= bound.divisors(norms, fraction=fraction)
         scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
         if shares is not None:
             scales.mul_(shares.unsqueeze(1))
@@ -154,32 +169,34 @@ class GradientSum:
         if not trusted.all():
             trusted = trusted.all(1)
             for unit in (~trusted).nonzero():
-                weight, share = (1.0 if given is None else given[unit].squeeze() for given in (weights, shares))
-                norms[unit] = self._add_carefully(select(blocks, unit), weight, share)
+                weight = 1.0 if weights is None else weights[unit].squeeze()
+                weight_after = 1.0 if shares is None else shares[unit].squeeze()
+                norms[unit] = self._build_and_add(select(blocks, unit), weight, weight_after)
             # Leaving these out, rather than scaling them by zero, keeps NaN from spreading.
             kept = trusted.nonzero()[:, 0]
-            blocks, scales = select(blocks, kept) if len(kept) else {}, scales[kept]
+            blocks = select(blocks, kept) if len(kept) else {}
+            scales = scales[kept]
         by_layer = scales.unbind(1)
         terms = [(*block, gradients, by_layer[bound.column(block.name)]) for block, gradients in blocks.items()]
         self._accumulator.add(terms, len(scales))
         return norms
 
     def _measure(self, blocks: dict[Block, Gradients]) -> tuple[Tensor, Tensor]:
-        """Each unit's norm in each layer, and the least norm that can be trusted there."""
+        """Return each unit's norm in each layer, and the least norm that can be trusted there."""
         bound = self.bound
         measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
         norms = bound.lengths([(name, measure.norms) for name, measure in measures])
         min_trusted = norms * 0  # NaN where the norm is not finite.
-        if factors := [(name, factor) for name, measure in measures for factor in measure.factors]:
+        factors = [(name, factor) for name, measure in measures for factor in measure.factors]
+        if factors:
             min_trusted.add_(bound.lengths(factors), alpha=1 / _MAX_FACTOR)
-        if uncancelled := [
-            (name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None
-        ]:
+        uncancelled = [(name, measure.uncancelled) for name, measure in measures if measure.uncancelled is not None]
+        if uncancelled:
             min_trusted.add_(bound.lengths(uncancelled), alpha=1 / _MAX_CANCELLATION)
         return norms, min_trusted
 
-    def _add_carefully(
-        self, blocks: dict[Block, Gradients], weight: Tensor | float, share: Tensor | float
+    def _build_and_add(
+        self, blocks: dict[Block, Gradients], weight: Tensor | float, weight_after: Tensor | float
     ) -> Tensor | float:
         """Build one unit's gradient, and use that one tensor for both the norms and the sum."""
         layers: dict[int, dict[Block, Tensor]] = defaultdict(dict)
@@ -196,7 +213,7 @@ class GradientSum:
             # Relative to the largest element, no square that matters can overflow or underflow.
             built = {block: values / peak for block, values in layer.items()}
             length = torch.linalg.vector_norm(torch.cat([row_norms(values) for values in built.values()]))
-            scale = self.bound.scale_after_dividing(column, peak * weight, length) * share
+            scale = self.bound.scale_after_dividing(column, peak * weight, length) * weight_after
             terms += [(*block, Dense(values), scale.view(1)) for block, values in built.items()]
             norms[column] = peak * weight * length
         self._accumulator.add(terms, 1)
@@ -209,25 +226,28 @@ class GradientSum:
 
 
 def select(blocks: dict[Block, Gradients], examples: Tensor | slice) -> dict[Block, Gradients]:
+    """Return the gradients of some of the examples, in every block."""
     return {block: gradients.select(examples) for block, gradients in blocks.items()}
 
 
 class FullPrecision:
-    """No gradients, autocast or reduced-precision products: a norm and its sum must see the same numbers."""
+    """A context without gradients, autocast or TF32, since a norm and its sum must see the same numbers."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device.type
         self._matmul: Any = getattr(torch.backends, "cuda" if self._device == "cuda" else "mkldnn").matmul
 
     def __enter__(self) -> None:
-        self._before = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device), self._matmul.fp32_precision
+        self._had_gradients = torch.is_grad_enabled()
+        self._had_autocast = torch.is_autocast_enabled(self._device)
+        self._precision = self._matmul.fp32_precision
         self._set(False, False, "ieee")
 
     def __exit__(self, *_: object) -> None:
-        self._set(*self._before)
+        self._set(self._had_gradients, self._had_autocast, self._precision)
 
     def _set(self, gradients: bool, autocast: bool, precision: str) -> None:
         torch.set_grad_enabled(gradients)
         torch.set_autocast_enabled(self._device, autocast)
-        if self._before[2] not in ("ieee", "none"):
+        if self._precision not in ("ieee", "none"):
             self._matmul.fp32_precision = precision

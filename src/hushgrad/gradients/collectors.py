@@ -18,24 +18,25 @@ _OPEN_BYTES = 128 << 20
 
 
 class ExampleCollector:
-    """For batches in which each example is a unit."""
+    """Adds each pass's gradients to the sums, for batches in which each example is a unit."""
 
     def __init__(self, totals: Sequence[GradientSum]) -> None:
         self._totals = totals
 
     def scheduled(self, groups: Iterable[Group]) -> Iterable[Group]:
-        """A batch's examples, in the order to run them."""
+        """Return a batch's groups of examples in the order to run them."""
         return groups
 
     def interleaved(self, groups: list[Group]) -> list[Group]:
-        """The same, for groups that are all at hand."""
+        """Return groups that are all at hand in the order to run them, split where that saves memory."""
         return groups
 
     def cut(self, group: Group, limit: int) -> int:
-        """How many of a group's first examples to run together."""
+        """Return how many of a group's first examples to run together, at most `limit`."""
         return limit
 
     def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
+        """Take the per-sample gradients and losses of the examples at `positions` in the batch."""
         for total in self._totals:
             total.add(blocks, losses, positions)
 
@@ -48,7 +49,7 @@ class _OpenUnit:
 
 
 class UnitCollector(ExampleCollector):
-    """For units of several examples. Nothing reaches a sum before the unit's last example is in."""
+    """Collects units of several examples. Nothing reaches a sum before the unit's last example is in."""
 
     def __init__(self, totals: Sequence[GradientSum], members: BatchUnits) -> None:
         super().__init__(totals)
@@ -62,7 +63,8 @@ class UnitCollector(ExampleCollector):
         count = end = 0
         for group in groups:
             window.append(group)
-            count, end = count + len(group), max(end, int(group.positions[-1]) + 1)
+            count = count + len(group)
+            end = max(end, int(group.positions[-1]) + 1)
             # Records are read in order, so no gap means that every shape of this stretch has come.
             if count == end:
                 yield from self.interleaved(window)
@@ -94,7 +96,8 @@ class UnitCollector(ExampleCollector):
         owners = self._owners[positions.numpy()]
         counts = np.bincount(owners - owners[0])
         (units,) = counts.nonzero()
-        counts, units = counts[units], units + owners[0]
+        counts = counts[units]
+        units = units + owners[0]
         whole = counts == self._members.sizes[units]
         losses = losses.to(self._first.dtype)
         with FullPrecision(self._first.device):
@@ -105,7 +108,9 @@ class UnitCollector(ExampleCollector):
                 if not whole.any():
                     return
                 kept = torch.from_numpy(np.flatnonzero(whole.repeat(counts)))
-                blocks, losses, units = select(blocks, kept), losses[kept], units[whole]
+                blocks = select(blocks, kept)
+                losses = losses[kept]
+                units = units[whole]
             layout = Layout(self._members.sizes[units], self._first.device)
             by_unit = {block: sum_by_unit(gradients, layout) for block, gradients in blocks.items()}
             self._finish(units, by_unit, layout.summed(losses))
@@ -126,8 +131,10 @@ class UnitCollector(ExampleCollector):
             self._finish(np.array([unit]), whole, torch.cat(held.losses).sum(0, keepdim=True))
 
     def _finish(self, units: np.ndarray, blocks: dict[Block, Gradients], summed_losses: Tensor) -> None:
-        sizes, weights, places = (torch.from_numpy(values[units]) for values in self._members)
+        sizes = torch.from_numpy(self._members.sizes[units])
+        weights = torch.from_numpy(self._members.weights[units])
+        positions = torch.from_numpy(self._members.positions[units])
         losses = summed_losses / sizes.to(summed_losses.device)
         weights = weights.to(self._first.device, self._first.dtype)
         for total in self._totals:
-            total.add(blocks, losses, places, weights)
+            total.add(blocks, losses, positions, weights)

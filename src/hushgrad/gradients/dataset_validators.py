@@ -90,7 +90,7 @@ def refuse_stateful_clients(clients: Sequence[Any]) -> None:
 
 
 def _depends_on_order(read: Callable[[int], list[Any] | None], indices: list[int], outside: SavedSurroundings) -> bool:
-    """Whether reading `indices` backwards gives other fields than reading them forwards."""
+    """Return whether reading `indices` backwards gives other fields than reading them forwards."""
     outside.restore()
     first = {index: read(index) for index in indices}
     outside.restore()

@@ -1,4 +1,4 @@
-"""The per-example gradients of one parameter, in the forms that avoid building them.
+"""Ghost clipping: the per-sample gradients of one parameter, in forms that are measured and added without being built.
 
 Shapes: B examples, T tokens or positions, and a parameter seen as a (P, Q) matrix.
 """
@@ -19,7 +19,8 @@ _MAX_RUN = 4096
 _MEMORY_COST = 48
 # A CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
 # numbers of tokens and of elements an example; the last is also how many are transposed at once, to stay in the cache.
-_TRANSPOSED_TOKENS, _TRANSPOSED_ELEMENTS = range(16, 128), range(1 << 12, 1 << 19)
+_TRANSPOSED_TOKENS = range(16, 128)
+_TRANSPOSED_ELEMENTS = range(1 << 12, 1 << 19)
 # From this many elements an example, plain products on a CPU beat the batched kernel by a third.
 _LARGE_FACTOR = 48_000
 
@@ -35,7 +36,10 @@ class Measure(NamedTuple):
 
 
 class Gradients(Protocol):
-    def measure(self) -> Measure: ...
+    """The per-sample gradients of one parameter. Every form below has these methods."""
+
+    def measure(self) -> Measure:
+        """Return each gradient's L2 norm."""
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         """Add the gradients, each times its scale, to a contiguous tensor of the parameter's shape.
@@ -44,15 +48,17 @@ class Gradients(Protocol):
         """
 
     def dot(self, direction: Tensor) -> Tensor:
-        """Each gradient's inner product with a contiguous tensor of the parameter's shape."""
+        """Return each gradient's inner product with a contiguous tensor of the parameter's shape."""
 
     def build(self) -> Tensor:
-        """The gradients in full, (B, ...), with elements in the parameter's order."""
+        """Return the gradients in full, (B, ...), with elements in the parameter's order."""
 
-    def select(self, examples: Tensor | slice) -> "Gradients": ...
+    def select(self, examples: Tensor | slice) -> "Gradients":
+        """Return the gradients of some of the examples."""
 
 
 def row_norms(values: Tensor) -> Tensor:
+    """Return the L2 norm of each row of `values`, accurately however long the rows are."""
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     width = rows.shape[1]
     if width <= _MAX_RUN:
@@ -64,14 +70,21 @@ def row_norms(values: Tensor) -> Tensor:
 
 
 def cheaper_to_build(tokens: int, height: int, width: int) -> bool:
-    """Whether a (height, width) gradient costs less to build than to measure from Gram matrices."""
-    factors, built = tokens * (height + width), height * width
+    """Return whether a (height, width) gradient costs less to build than to measure from Gram matrices."""
+    factors = tokens * (height + width)
+    built = height * width
     faster = tokens * factors > _MEMORY_COST * built
     return (faster and built <= 2 * factors) or tokens * tokens > built
 
 
 @dataclass(slots=True)
 class Dense:
+    """Per-sample gradients that are built in full.
+
+    Attributes:
+        values: one row for each example, whose elements are in the parameter's order.
+    """
+
     values: Tensor  # (B, ...)
 
     def measure(self) -> Measure:
@@ -105,7 +118,8 @@ class Product:
     right: Tensor  # (B, Q)
 
     def measure(self) -> Measure:
-        left, right = row_norms(self.left), row_norms(self.right)
+        left = row_norms(self.left)
+        right = row_norms(self.right)
         return Measure(left * right, factors=(left, right))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
@@ -122,15 +136,17 @@ class Product:
         return Product(self.left[examples], self.right[examples])
 
     def dimensions(self) -> tuple[int, int, int]:
+        """Return T, P and Q."""
         return 1, self.left.shape[1], self.right.shape[1]
 
     def as_outer(self) -> "Outer":
+        """Return the same gradients as sums over one token."""
         return Outer(self.left[:, None], self.right[:, None])
 
 
 @dataclass(slots=True)
 class Outer:
-    """The sum over tokens of outer products."""
+    """A sum over tokens of outer products, whose ghost norm comes from the Gram matrices of its two factors."""
 
     left: Tensor  # (B, T, P)
     right: Tensor  # (B, T, Q)
@@ -141,8 +157,9 @@ class Outer:
         return _measure_terms(*self.gram_terms())
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
-        """Terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
-        left, right = gram(self.left), gram(self.right) if self.right_gram is None else self.right_gram()
+        """Return terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
+        left = gram(self.left)
+        right = gram(self.right) if self.right_gram is None else self.right_gram()
         size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
         return left.mul_(right).flatten(1), size
 
@@ -157,7 +174,7 @@ class Outer:
         return torch.bmm(self.left.mT, self.right, out=out)
 
     def dimensions(self) -> tuple[int, int, int]:
-        """T, P and Q."""
+        """Return T, P and Q."""
         return self.left.shape[1], self.left.shape[2], self.right.shape[2]
 
     def select(self, examples: Tensor | slice) -> "Outer":
@@ -166,14 +183,14 @@ class Outer:
 
 @dataclass(slots=True)
 class EmbeddingRows:
-    """A few rows of a table. It can be measured only once `merged`."""
+    """The rows of an embedding table that each example looked up. They can be measured only once `merged`."""
 
     indices: Tensor  # (B, T)
     values: Tensor  # (B, T, Q)
     height: int
 
     def merged(self) -> "EmbeddingRows":
-        """The same gradients, with an example's repeats of a row added into one and zeroed elsewhere."""
+        """Return the same gradients, with an example's repeats of a row added into one and zeroed elsewhere."""
         ordered = self.indices.sort(1).values.contiguous()
         slots = torch.searchsorted(ordered, self.indices.contiguous())
         values = self.values.new_zeros(self.values.shape)
@@ -193,6 +210,7 @@ class EmbeddingRows:
         return self.add_into(self.values.new_zeros(len(self.values), self.height, self.values.shape[2]))
 
     def add_into(self, built: Tensor) -> Tensor:
+        """Add these gradients to `built`, (B, P, Q), in place, and return it."""
         return _add_rows(built, self.indices, self.values)
 
     def select(self, examples: Tensor | slice) -> "EmbeddingRows":
@@ -201,7 +219,7 @@ class EmbeddingRows:
 
 @dataclass(slots=True)
 class Tied:
-    """A table that is both looked up and multiplied by."""
+    """Tied weights: a table that is both looked up and multiplied by."""
 
     outer: Outer
     rows: EmbeddingRows
@@ -212,8 +230,9 @@ class Tied:
         return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
 
     def cross_terms(self) -> Tensor:
-        """What each token of the product and each looked-up row add to the squared norm together."""
-        left, right = self.outer.left, self.outer.right
+        """Return what each token of the product and each looked-up row add to the squared norm together."""
+        left = self.outer.left
+        right = self.outer.right
         shared = left.gather(2, self.rows.indices[:, None].expand(-1, left.shape[1], -1))
         return shared.mul_(right @ self.rows.values.mT).mul_(2)
 
@@ -232,7 +251,7 @@ class Tied:
 
 
 def combine(uses: list[Gradients]) -> Gradients:
-    """The sum of several uses of one parameter, cross terms included, in its cheapest form."""
+    """Return the sum of several uses of one parameter, cross terms included, in its cheapest form."""
     if len(uses) == 1 and not isinstance(uses[0], Outer | EmbeddingRows):
         return uses[0]
     uses = [use.as_outer() if isinstance(use, Product) else use for use in uses]
@@ -241,7 +260,8 @@ def combine(uses: list[Gradients]) -> Gradients:
     others = [use for use in uses if not isinstance(use, Outer | EmbeddingRows)]
     rows = None
     if lookups:
-        indices, values = _join([use.indices for use in lookups]), _join([use.values for use in lookups])
+        indices = _join([use.indices for use in lookups])
+        values = _join([use.values for use in lookups])
         rows = EmbeddingRows(indices, values, lookups[0].height).merged()
     if outers:
         outer = Outer(_join([use.left for use in outers]), _join([use.right for use in outers]))
@@ -272,6 +292,7 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
 
 
 def gram(factor: Tensor) -> Tensor:
+    """Return the Gram matrices (B, T, T) of a factor (B, T, P)."""
     size, tokens, width = factor.shape
     if factor.is_cpu and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
         return _gram_of_columns(factor)
@@ -285,7 +306,8 @@ def gram(factor: Tensor) -> Tensor:
 
 def _gram_of_columns(factor: Tensor) -> Tensor:
     size, tokens, width = factor.shape
-    grams, step = factor.new_empty(size, tokens, tokens), examples_at_once(_TRANSPOSED_ELEMENTS.stop, tokens * width)
+    grams = factor.new_empty(size, tokens, tokens)
+    step = examples_at_once(_TRANSPOSED_ELEMENTS.stop, tokens * width)
     for rows, squares in zip(factor.split(step), grams.split(step), strict=True):
         # Shuffling the channels of one pixel is a transposition, and much faster than `contiguous`.
         pixels = rows.contiguous().view(-1, 1, 1, tokens * width).permute(0, 3, 1, 2)
@@ -295,13 +317,16 @@ def _gram_of_columns(factor: Tensor) -> Tensor:
 
 
 def examples_at_once(elements: int, each: int) -> int:
-    """The examples that hold about `elements`, rounded up: a batched product gives each CPU thread whole ones."""
+    """Return how many examples hold about `elements`, rounded up so that each CPU thread gets whole ones."""
     count = max(1, elements // each)
     return count + -count % torch.get_num_threads()
 
 
 def _scaled(left: Tensor, right: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    left, right = (left * scales, right) if left.shape[-1] <= right.shape[-1] else (left, right * scales)
+    if left.shape[-1] <= right.shape[-1]:
+        left = left * scales
+    else:
+        right = right * scales
     return (left, right) if left.dtype == dtype else (left.to(dtype), right.to(dtype))
 
 

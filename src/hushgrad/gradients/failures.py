@@ -9,7 +9,7 @@ _report: ContextVar[Callable[[BaseException], None] | None] = ContextVar("report
 
 @contextmanager
 def failures_count_as_zero(report: Callable[[BaseException], None]) -> Iterator[None]:
-    """Within this, an error in loading an example, in its loss or in its backward pass goes to `report`.
+    """Return a context in which an error in loading an example, in its loss or in its backward pass goes to `report`.
 
     The example's unit then contributes zero. No model or loss is refused either, so run them once outside this context
     first.
@@ -22,6 +22,7 @@ def failures_count_as_zero(report: Callable[[BaseException], None]) -> Iterator[
 
 
 def are_contained() -> bool:
+    """Return whether the caller is inside `failures_count_as_zero`."""
     return _report.get() is not None
 
 

@@ -17,7 +17,7 @@ _RECORDS_AT_ONCE = 1024
 
 
 def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
-    """64 bits for each record's tensors and texts, the same in every process. Augmentation runs from a fixed seed."""
+    """Return 64 bits for each record's tensors and texts, the same in every process. Augmentation has a fixed seed."""
     indices = torch.arange(len(records)) if indices is None else indices
     found = np.zeros(len(indices), np.int64)
     with ExitStack() as undo:
@@ -30,7 +30,7 @@ def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
 
 
 def _contents(group: Group) -> list[bytes | memoryview]:
-    """The bytes of each example, or an empty list if the examples have neither tensors nor texts."""
+    """Return the bytes of each example, or an empty list if the examples have neither tensors nor texts."""
     fields = group.compact().columns
     parts = [
         as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
@@ -44,4 +44,5 @@ def _contents(group: Group) -> list[bytes | memoryview]:
 
 
 def hashes(items: Iterable[bytes | memoryview]) -> np.ndarray:
+    """Return the first 64 bits of each item's SHA-256."""
     return np.frombuffer(b"".join(hashlib.sha256(item).digest()[:8] for item in items), np.int64)

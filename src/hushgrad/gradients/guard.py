@@ -163,7 +163,7 @@ class ModelGuard:
 
 
 def _named_tensors(model: nn.Module, outside: list[nn.Module]) -> Parameters:
-    """The buffers and parameters of the model, and of modules outside it, whose names then say so."""
+    """Return the buffers and parameters of the model, and of modules outside it, whose names then say so."""
     tensors: Parameters = {}
     others = {id(module): module for module in outside}.values()
     labels = [f"({type(module).__name__} {number} outside the model)" for number, module in enumerate(others, 1)]

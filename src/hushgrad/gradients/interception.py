@@ -1,4 +1,4 @@
-"""The mode that sees every tensor operation of a batched pass and decides how it runs."""
+"""The mode that sees every tensor operation of a vectorized pass and decides how it runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -60,11 +60,13 @@ _SPECIAL = {
 
 
 class Interception(TorchFunctionMode):
-    """Gives an operation to its rule, or else runs it under `vmap` on per-example views of the parameters."""
+    """Gives an operation to its rule, or else runs it under `vmap` on per-sample views of the parameters."""
 
     def __init__(self, tape: Tape, branches: Branches, *, measure_memory: bool) -> None:
         super().__init__()
-        self.tape, self.branches, self._measure_memory = tape, branches, measure_memory
+        self.tape = tape
+        self.branches = branches
+        self._measure_memory = measure_memory
         self._interruption: BaseException | None = None
         self._reshaped: list[tuple[Tensor, int]] = []
 
@@ -153,13 +155,17 @@ class Interception(TorchFunctionMode):
     def _with_views(self, values: Any) -> Any:
         trained = self.tape.parameter_ids
         changed = None
-        for place, value in enumerate(values):
+        for index, value in enumerate(values):
             if id(value) in trained:
                 replacement = self.tape.own_view(value)
-            elif type(value) not in (list, tuple) or (replacement := self._with_views(value)) is value:
+            elif type(value) in (list, tuple):
+                replacement = self._with_views(value)
+                if replacement is value:
+                    continue
+            else:
                 continue
             changed = changed or list(values)
-            changed[place] = replacement
+            changed[index] = replacement
         return values if changed is None else type(values)(changed)
 
     def _count_bytes(self, result: Any) -> None:

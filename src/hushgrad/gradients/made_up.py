@@ -13,7 +13,7 @@ _LARGE_INTEGER = 127
 
 
 def ordinary(template: Group) -> Group:
-    """Examples that nearly any loss accepts: floats between 0 and 1, and 1 for every token, label and mask."""
+    """Return examples that nearly any loss accepts: floats between 0 and 1, and 1 for every token, label and mask."""
     generator = torch.Generator().manual_seed(0)
 
     def field(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -23,7 +23,7 @@ def ordinary(template: Group) -> Group:
 
 
 def varied(template: Group, count: int, seed: int, *, with_zeros: bool) -> Group:
-    """`count` examples that differ from one another. Integers are 0 or 1, and floats lie between those.
+    """Return `count` examples that differ from one another. Integers are 0 or 1, and floats lie between those.
 
     With zeros, floats are often exactly 0 or 1, as event indicators are. Without, only the widest field has any zero.
     """
@@ -40,7 +40,7 @@ def varied(template: Group, count: int, seed: int, *, with_zeros: bool) -> Group
 
 
 def extremes(base: Group, real: Group, device: torch.device) -> Iterator[list[Group]]:
-    """Copies of `base` with huge, negative and zero values, and on a CPU with longer sequences.
+    """Yield copies of `base` with huge, negative and zero values, and on a CPU with longer sequences.
 
     Each list starts with a copy in which all fields of one type are extreme. The rest have one extreme field each, for
     a loss that rejects the first. An invalid label or index would end the process on an accelerator, so there integers
@@ -66,7 +66,7 @@ def extremes(base: Group, real: Group, device: torch.device) -> Iterator[list[Gr
 
 
 def unlike(base: Group) -> Group:
-    """Valid examples that share no value with `base`, so that a cache keyed by any field keeps them apart."""
+    """Return valid examples that share no value with `base`, so that a cache keyed by any field keeps them apart."""
     fields: dict[int, object] = {}
     for index, column in enumerate(base.columns):
         if isinstance(column, Tensor):
@@ -78,11 +78,12 @@ def unlike(base: Group) -> Group:
 
 
 def with_fields(group: Group, fields: dict[int, object]) -> Group:
+    """Return a copy of `group` in which the columns at some indices are replaced."""
     return replace(group, columns=[fields.get(index, column) for index, column in enumerate(group.columns)])
 
 
 def widest_field(group: Group) -> int:
-    """The index of the first of the largest tensors, which is nearly always the model's input."""
+    """Return the index of the first of the largest tensors, which is nearly always the model's input."""
     sizes = [column.shape[1:].numel() if isinstance(column, Tensor) else -1 for column in group.columns]
     return sizes.index(max(sizes))
 

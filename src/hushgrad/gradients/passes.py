@@ -1,4 +1,4 @@
-"""The two ways to get per-example gradients: many examples under `vmap`, or one example alone."""
+"""The two ways to get per-sample gradients: many examples vectorized by `vmap`, or one example by plain autograd."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -42,7 +42,7 @@ _BATCH_OF_ONE = (
 
 
 class OpaqueField:
-    """Stands for text and other objects in a batched pass, which is valid only if nothing reads them."""
+    """A placeholder for text and other objects in a vectorized pass, which is valid only if nothing reads them."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise Unbatchable("the loss reads a field that is not a tensor")
@@ -52,6 +52,8 @@ class OpaqueField:
 
 @dataclass(slots=True)
 class PassResult:
+    """The per-sample gradients and losses of one pass, and the memory that an example took if that was measured."""
+
     blocks: dict[Block, Gradients]
     losses: Tensor
     bytes_per_example: int = 0
@@ -68,6 +70,8 @@ class _LossValidator(TorchFunctionMode):
 
 @dataclass(frozen=True, slots=True)
 class Passes:
+    """Runs `loss(model, batch)`, and takes its gradients by `parameters` in `dtype`."""
+
     model: nn.Module
     loss: Loss
     parameters: dict[str, Tensor]
@@ -77,7 +81,12 @@ class Passes:
     """Generators whose draws `vmap` cannot give to each example separately."""
 
     def vectorized(self, group: Group, branches: Branches, *, cautious: bool, measure_memory: bool) -> PassResult:
-        """Gradients that are right for the examples left in `branches.following`."""
+        """Return the gradients of a microbatch. They are right for the examples left in `branches.following`.
+
+        Raises:
+            Unbatchable: if the model cannot run under `vmap`.
+            BranchSplit: if the examples take different branches.
+        """
         if any(map(internals.gradient_hooks, self.parameters.values())):
             raise Unbatchable(HAS_GRADIENT_HOOK)
         torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
@@ -114,6 +123,7 @@ class Passes:
             return tape.physical(checked_loss(value))
 
     def forward_sequential(self, example: Group) -> Tensor:
+        """Return the loss of one example, computed on ordinary tensors."""
         torch.clear_autocast_cache()  # Or a cast made before the last optimizer step would be reused.
         batch = example.batch(self.device)
         try:
@@ -126,7 +136,7 @@ class Passes:
         return checked_loss(value).reshape(1)
 
     def sequential(self, example: Group) -> PassResult:
-        """One example's gradients, or NaN if it fails where failures count as zero."""
+        """Return one example's gradients, or NaN if it fails where failures count as zero."""
         try:
             return self.backward_sequential(example)
         except (Exception, SystemExit) as error:
@@ -137,7 +147,7 @@ class Passes:
         return PassResult({Block(name): Dense(values)}, values.new_full((1,), torch.nan))
 
     def backward_sequential(self, example: Group) -> PassResult:
-        """One example by plain `backward`, which is what checkpointing and hooks expect."""
+        """Return one example's gradients by plain `backward`, which is what checkpointing and hooks expect."""
         with gradients_set_aside(list(self.model.parameters())):
             loss = self.forward_sequential(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.
@@ -159,7 +169,7 @@ def raise_if_refusal(error: BaseException) -> None:
 
 
 def averaging(passes: Passes, size: int) -> Passes:
-    """The same passes, for the mean loss of a minibatch of `size` examples."""
+    """Return a copy of `passes` whose loss is the mean over a minibatch of `size` examples."""
     return replace(passes, loss=partial(_mean_loss, passes.loss, size))
 
 
@@ -189,6 +199,7 @@ class _BatchNormOfOne(TorchFunctionMode):
 
 @contextmanager
 def gradients_set_aside(tensors: list[Tensor]) -> Iterator[None]:
+    """Return a context that starts with no `.grad` on `tensors`, and ends with the ones that they had."""
     saved = [tensor.grad for tensor in tensors]
     for tensor in tensors:
         tensor.grad = None
@@ -212,7 +223,7 @@ def _leaves(loss: Tensor) -> list[Tensor]:
 
 @contextmanager
 def inference_kernels_off() -> Iterator[None]:
-    """PyTorch's fused transformer kernels for inference have no batching rule."""
+    """Return a context without PyTorch's fused transformer kernels for inference, which have no batching rule."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

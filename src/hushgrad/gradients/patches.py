@@ -1,4 +1,4 @@
-"""The per-example gradients of a convolution kernel: products with patches of the input."""
+"""The per-sample gradients of a convolution kernel: products with patches of the input."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper_to_build, examples_at_once
 
 # Patches repeat each pixel many times, so they are copied out a few examples at a time and stay in the cache.
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 26
+_CPU_ELEMENTS = 1 << 19
+_DEVICE_ELEMENTS = 1 << 26
 # Gram matrices need the patches copied out twice, once to measure and once to add. A small kernel costs less to build.
 _SMALL_KERNEL = 1 << 14
 
@@ -21,7 +22,7 @@ class Patches:
     right: Tensor  # (B, groups, ...), which reshapes to (B, groups, T, Q)
 
     def measure(self) -> Measure:
-        """Valid for one group, as are `add_to`, `dot` and `as_outer`."""
+        """Return each gradient's norm. This is valid for one group only, as are `add_to`, `dot` and `as_outer`."""
         measures = [self._outer(examples).measure() for examples in self._parts()]
         norms, uncancelled, factors = zip(*measures, strict=True)
         return Measure(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
@@ -34,10 +35,12 @@ class Patches:
         return torch.cat([self._outer(examples).dot(direction) for examples in self._parts()])
 
     def dimensions(self) -> tuple[int, int, int]:
+        """Return T, P and Q."""
         tokens, height = self.left.shape[2:]
         return tokens, height, self.right.shape[2:].numel() // tokens
 
     def as_outer(self) -> Outer:
+        """Copy the patches out, and return their outer products."""
         left = self.left.flatten(0, 1)
         return Outer(left, self.right.reshape(*left.shape[:2], -1))
 
@@ -68,6 +71,7 @@ class Kernel:
 
     @classmethod
     def cheapest(cls, patches: Patches, shape: torch.Size) -> "Kernel":
+        """Return the gradients of `patches`, built in full if that costs less than their ghost norms."""
         _, groups, tokens, height = patches.left.shape
         width = shape[1:].numel()
         small = height * width <= min(_SMALL_KERNEL, tokens * (height + width) * 2)

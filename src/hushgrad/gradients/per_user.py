@@ -1,4 +1,4 @@
-"""From the gradients of examples to those of the units that own them, still factored.
+"""Per-user gradients: each unit's sum over its examples, in forms that still allow ghost clipping.
 
 Shapes: B examples of T tokens, U units, and a parameter seen as a (P, Q) matrix.
 """
@@ -47,7 +47,7 @@ class _Bins(NamedTuple):
         return values.reshape(-1, self.width * values.shape[1], *values.shape[2:])
 
     def by_slot(self, terms: Tensor) -> Tensor:
-        """Terms between the tokens of a bin, as a row for each slot, without those between different units."""
+        """Return terms between the tokens of a bin, as a row for each slot, without those between different units."""
         if self.apart is not None:
             bins, tokens, _ = terms.shape
             # Filled, not multiplied, so that one unit's NaN cannot reach another.
@@ -59,7 +59,8 @@ class Layout:
     """Which examples belong to which unit. They lie unit after unit, and `sizes` ascend."""
 
     def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
-        self.sizes, self.device = sizes, device
+        self.sizes = sizes
+        self.device = device
         self.starts: list[int] = [0, *np.cumsum(sizes).tolist()]
         self.owners = self._tensor(np.arange(len(sizes)).repeat(sizes))
         self._halves: dict[int, tuple[Layout, Layout]] = {}
@@ -68,18 +69,19 @@ class Layout:
         return len(self.sizes)
 
     def summed(self, values: Tensor) -> Tensor:
-        """(B, ...) as (U, ...)."""
+        """Return the sum of `values` (B, ...) over each unit's examples, (U, ...)."""
         if self.sizes[0] == self.sizes[-1]:
             return values.unflatten(0, (len(self), -1)).sum(1)
         return values.new_zeros(len(self), *values.shape[1:]).index_add_(0, self.owners, values)
 
     def divided(self, at: int) -> tuple["Layout", "Layout"]:
+        """Return the layouts of the first `at` units and of the rest."""
         if at not in self._halves:
             self._halves[at] = Layout(self.sizes[:at], self.device), Layout(self.sizes[at:], self.device)
         return self._halves[at]
 
     def select(self, units: Tensor) -> tuple[Tensor, "Layout"]:
-        """The examples of some units, which ascend, and their layout."""
+        """Return the examples of some units, which ascend, and their layout."""
         chosen = np.zeros(len(self), bool)
         chosen[units.cpu().numpy()] = True
         return self._tensor(np.flatnonzero(chosen.repeat(self.sizes))), Layout(self.sizes[chosen], self.device)
@@ -92,20 +94,31 @@ class Layout:
 
     @cached_property
     def bins(self) -> _Bins:
+        """The units packed into bins as wide as the largest of them."""
         sizes = self.sizes.tolist()
         width = sizes[-1]
         if sizes[0] == width:
             return _Bins(width, None, self.owners, None)
         # Each bin takes the largest unit that is left, and is filled up with the smallest.
-        first_slots, small, large, end = [0] * len(sizes), 0, len(sizes) - 1, 0
+        first_slots = [0] * len(sizes)
+        small = 0
+        large = len(sizes) - 1
+        end = 0
         while small <= large:
-            first_slots[large], slot, end, large = end, end + sizes[large], end + width, large - 1
+            first_slots[large] = end
+            slot = end + sizes[large]
+            end = end + width
+            large = large - 1
             while small <= large and slot + sizes[small] <= end:
-                first_slots[small], slot, small = slot, slot + sizes[small], small + 1
+                first_slots[small] = slot
+                slot = slot + sizes[small]
+                small = small + 1
         examples = np.arange(self.starts[-1])
         slots = (np.array(first_slots) - self.starts[:-1]).repeat(self.sizes) + examples
-        rows, owners = np.zeros(end, np.int64), np.full(end, len(sizes))
-        rows[slots], owners[slots] = examples, np.arange(len(sizes)).repeat(self.sizes)
+        rows = np.zeros(end, np.int64)
+        owners = np.full(end, len(sizes))
+        rows[slots] = examples
+        owners[slots] = np.arange(len(sizes)).repeat(self.sizes)
         apart = owners.reshape(-1, width, 1, 1, 1) != owners.reshape(-1, 1, 1, width, 1)
         return _Bins(width, self._tensor(rows), self._tensor(owners), self._tensor(apart))
 
@@ -114,7 +127,7 @@ class Layout:
 
 
 def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
-    """Each unit's summed gradient, cross terms included, in its cheapest form."""
+    """Return each unit's summed gradient, cross terms included, in its cheapest form."""
     if isinstance(gradients, Kernel):
         return Kernel(sum_by_unit(gradients.matrix, layout), gradients.shape)
     if isinstance(gradients, EmbeddingRows):
@@ -131,7 +144,8 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
         return Dense(_built(gradients, layout))
     if at == len(layout):
         return _Shared(gradients, layout)
-    (small, large), edge = layout.divided(at), layout.starts[at]
+    (small, large) = layout.divided(at)
+    edge = layout.starts[at]
     rest = Dense(_built(gradients.select(slice(edge, None)), large))
     return _Chained(_Shared(gradients.select(slice(edge)), small), rest, at)
 
@@ -146,9 +160,12 @@ class _Shared:
     def measure(self) -> Measure:
         if isinstance(self.examples, EmbeddingRows):
             return Measure(self._squares(self.examples).sqrt_())
-        bins, outer = self.layout.bins, _outer(self.examples)
-        left, right = bins.take(outer.left), bins.take(outer.right)
-        left_gram, right_gram = gram(left), gram(right)
+        bins = self.layout.bins
+        outer = _outer(self.examples)
+        left = bins.take(outer.left)
+        right = bins.take(outer.right)
+        left_gram = gram(left)
+        right_gram = gram(right)
         sizes = (left_gram.diagonal(0, 1, 2) + right_gram.diagonal(0, 1, 2)).view(len(bins.owners), -1)
         terms = bins.by_slot(left_gram.mul_(right_gram))
         if isinstance(self.examples, Tied):
@@ -171,7 +188,8 @@ class _Shared:
         return self.layout.summed(self.examples.dot(direction))
 
     def build(self) -> Tensor:
-        if not isinstance(rows := self.examples, EmbeddingRows):
+        rows = self.examples
+        if not isinstance(rows, EmbeddingRows):
             return _built(rows, self.layout)
         return _with_rows(rows.values.new_zeros(len(self.layout), rows.height, rows.values.shape[2]), rows, self.layout)
 
@@ -195,11 +213,12 @@ class _Chained:
     at: int
 
     def measure(self) -> Measure:
-        first, rest = self.first.measure(), self.second.measure().norms
+        first = self.first.measure()
+        rest = self.second.measure().norms
         assert first.uncancelled is not None
-        norms, uncancelled, size = (
-            torch.cat([part, rest]) for part in (first.norms, first.uncancelled, *first.factors)
-        )
+        norms = torch.cat([first.norms, rest])
+        uncancelled = torch.cat([first.uncancelled, rest])
+        size = torch.cat([*first.factors, rest])
         return Measure(norms, uncancelled, (size,))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
@@ -214,7 +233,8 @@ class _Chained:
 
     def select(self, units: Tensor | slice) -> Gradients:
         assert isinstance(units, Tensor)
-        early, late = units[units < self.at], units[units >= self.at] - self.at
+        early = units[units < self.at]
+        late = units[units >= self.at] - self.at
         if not len(early) or not len(late):
             return self.first.select(early) if len(early) else self.second.select(late)
         return _Chained(self.first.select(early), self.second.select(late), len(early))
@@ -227,7 +247,7 @@ def _outer(gradients: Factored) -> Outer:
 
 
 def _merged(rows: EmbeddingRows, layout: Layout) -> EmbeddingRows:
-    """The same sum for each unit, with its repeats of a row added into one, whichever examples they are in."""
+    """Return the same sum for each unit, with its repeats of a row added into one, whichever examples they are in."""
     offsets = layout.owners[:, None] * rows.height
     whole = EmbeddingRows((rows.indices + offsets).reshape(1, -1), rows.values.flatten(0, 1)[None], 0).merged()
     return EmbeddingRows(
@@ -242,12 +262,13 @@ def _built(gradients: Factored, layout: Layout) -> Tensor:
     built = outer.left.new_empty(len(layout), height, width)
     for units, examples in layout.runs:
         count = units.stop - units.start
-        left, right = outer.left[examples].reshape(count, -1, height), outer.right[examples].reshape(count, -1, width)
+        left = outer.left[examples].reshape(count, -1, height)
+        right = outer.right[examples].reshape(count, -1, width)
         torch.bmm(left.mT, right, out=built[units])
     return _with_rows(built, gradients.rows, layout) if isinstance(gradients, Tied) else built
 
 
 def _with_rows(built: Tensor, rows: EmbeddingRows, layout: Layout) -> Tensor:
-    places = (rows.indices + layout.owners[:, None] * rows.height).flatten()
-    built.view(-1, built.shape[2]).index_add_(0, places, rows.values.flatten(0, 1))
+    indices = (rows.indices + layout.owners[:, None] * rows.height).flatten()
+    built.view(-1, built.shape[2]).index_add_(0, indices, rows.values.flatten(0, 1))
     return built

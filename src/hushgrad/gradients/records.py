@@ -14,7 +14,7 @@ from hushgrad.data.surroundings import Surroundings
 from hushgrad.errors import DataError, ModelError
 from hushgrad.gradients.failures import report_or_raise
 from hushgrad.gradients.structure import Structure, from_scipy, put_together, take_apart
-from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, generators_in
+from hushgrad.randomness.generators import PYTHON_GENERATORS, RandomGenerator, distinct, generators_in
 
 # Records are read this many bytes at a time, so that memory does not grow with the batch.
 _READ_BYTES = 64 << 20
@@ -36,15 +36,16 @@ class Group:
         return Group(self.structure, self.columns, self.rows[examples], self.positions[examples])
 
     def compact(self) -> "Group":
-        """A copy whose columns hold these examples and no others."""
+        """Return a copy whose columns hold these examples and no others."""
         columns = [rows_of(column, self.rows) for column in self.columns]
         return Group(self.structure, columns, torch.arange(len(self)), self.positions)
 
     def shapes(self) -> Hashable:
+        """Return the shape of one example in each tensor field."""
         return tuple([column.shape[1:] for column in self.columns if isinstance(column, Tensor)])
 
     def batch(self, device: torch.device) -> Any:
-        """A fresh copy of the examples, as an ordinary batch."""
+        """Return a fresh copy of the examples, as an ordinary batch."""
         fields = (rows_of(column, self.rows) for column in self.columns)
         return put_together(self.structure, (f.to(device) if isinstance(f, Tensor) else f for f in fields))
 
@@ -64,6 +65,7 @@ class SparseRows:
         return self._shape[0]
 
     def dense(self, rows: Tensor) -> Tensor:
+        """Return some rows as a dense tensor."""
         starts = self._row_starts[rows]
         counts = self._row_starts[rows + 1] - starts
         owners = torch.repeat_interleave(counts)
@@ -74,7 +76,7 @@ class SparseRows:
 
 
 def rows_of(column: Any, rows: Tensor) -> Any:
-    """A copy of some rows of a field. Those of a sparse field are dense."""
+    """Return a copy of some rows of a field. Those of a sparse field are dense."""
     if isinstance(column, Tensor):
         return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
     return column.dense(rows) if isinstance(column, SparseRows) else [column[row] for row in rows.tolist()]
@@ -86,18 +88,19 @@ class Records:
     source: Any
     """The data as it was given."""
 
-    def generators(self) -> list[Any]:
-        """Those that reading a record may draw from, besides PyTorch's global one."""
+    def generators(self) -> list[RandomGenerator]:
+        """Return the generators that reading a record may draw from, besides PyTorch's global one."""
         return []
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def groups(self, indices: Tensor) -> Iterable[Group]:
+        """Return the records at `indices`, in groups of equal structure and shape."""
         raise NotImplementedError
 
     def batches(self, size: int, device: torch.device) -> Iterator[Any]:
-        """Every example once, in ordinary batches of at most `size`."""
+        """Yield every example once, in ordinary batches of at most `size`."""
         for indices in torch.arange(len(self)).split(size):
             for group in self.groups(indices):
                 yield group.batch(device)
@@ -108,7 +111,8 @@ class Columns(Records):
 
     def __init__(self, data: Any, rows: Tensor | None = None) -> None:
         self._columns: list[Any] = []
-        self._structure, self._rows = take_apart(data, self._columns), rows
+        self._structure = take_apart(data, self._columns)
+        self._rows = rows
         self.source = data
         if not any(isinstance(column, Tensor) for column in self._columns):
             raise DataError(f"The data must hold tensors, but is a {type(data).__name__} with none.")
@@ -119,11 +123,13 @@ class Columns(Records):
                 )
         self._columns = [SparseRows(column) if _is_sparse(column) else column for column in self._columns]
         self._sparse = [column for column in self._columns if isinstance(column, SparseRows)]
-        if len(set(lengths := [len(column) for column in self._columns])) > 1:
+        lengths = [len(column) for column in self._columns]
+        if len(set(lengths)) > 1:
             raise DataError(f"Every field of the data needs one row per example, but their lengths are {lengths}.")
 
     @property
     def is_sparse(self) -> bool:
+        """Whether any field is sparse, and becomes dense only a few rows at a time."""
         return bool(self._sparse)
 
     def __len__(self) -> int:
@@ -159,10 +165,10 @@ class MapStyle(Records):
         return type(self.source) is list
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
-        """A worker process has global variables of its own, and so must search for its generators afresh."""
+        """Pickle only the dataset. A worker has global variables of its own, and must search them afresh."""
         return MapStyle, (self.source,)
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[RandomGenerator]:
         return distinct([*PYTHON_GENERATORS, *self.own_generators, *self._surroundings.generators()])
 
     def __len__(self) -> int:
@@ -193,7 +199,7 @@ class MapStyle(Records):
 
 
 class _UnloadedRecord:
-    """Keeps the place of a record that failed to load. Making a batch of it fails, so its unit counts as zero."""
+    """A placeholder for a record that failed to load. Making a batch of it fails, so its unit counts as zero."""
 
     def __init__(self) -> None:
         raise DataError("A record could not be loaded.")
@@ -218,7 +224,11 @@ class Transformed(Dataset[Any]):
 
 
 def as_records(data: Any) -> Records:
-    """Read a tensor, a tuple or dict of tensors, or a map-style dataset."""
+    """Return the `Records` of a tensor, a tuple or dict of tensors, or a map-style dataset.
+
+    Raises:
+        DataError: for a loader, a sampler or an iterable dataset, or if a record is listed twice.
+    """
     if isinstance(data, Records):
         return data
     kind = type(data).__name__
@@ -252,11 +262,11 @@ def as_records(data: Any) -> Records:
 
 
 def _refuse_repeats(data: Any) -> None:
-    """A record that is listed twice is protected half as well, which the guarantee would not say."""
+    """Refuse a record that is listed twice. It is protected half as well, which the guarantee would not say."""
     if not isinstance(data, Subset | ConcatDataset | Transformed):
         return
-    places = places_of(data, {})
-    if len(np.unique(places)) < len(places):
+    identities = places_of(data, {})
+    if len(np.unique(identities)) < len(identities):
         raise DataError(
             "data lists a record more than once, through a Subset or ConcatDataset, which weakens its protection. "
             'In place of oversampling, put class weights inside the loss, with reduction="none".'
@@ -264,7 +274,7 @@ def _refuse_repeats(data: Any) -> None:
 
 
 def places_of(data: Any, sources: dict[int, int]) -> np.ndarray:
-    """A number for each record, equal for those that are the same record of the same underlying dataset."""
+    """Return a number for each record, equal for those that are the same record of the same underlying dataset."""
     if isinstance(data, Transformed):
         return places_of(data.dataset, sources)
     if isinstance(data, ConcatDataset):
@@ -283,7 +293,9 @@ def _looks_like_columns(items: list[Any]) -> bool:
 
 
 def validate_default_device() -> None:
-    if (device := torch.get_default_device()).type != "cpu":
+    """Refuse a default device other than the CPU, where batches are drawn."""
+    device = torch.get_default_device()
+    if device.type != "cpu":
         raise ModelError(
             f"torch.set_default_device or `with torch.device(...)` has made {str(device)!r} the default device, but "
             "batches are drawn on the CPU. Leave the default alone, and move the model with model.to(device)."

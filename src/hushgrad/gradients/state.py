@@ -44,7 +44,7 @@ _HOLDS_VALUES = (Tensor, np.ndarray, dict, list, tuple, set, deque)
 
 
 class CopyOnWriteTensor(SavedTensor):
-    """Where the storage allows, the value is copied only if something writes to it."""
+    """A saved tensor of any kind. Where the storage allows, the value is copied only if something writes to it."""
 
     __slots__ = ("_lazy", "_plain", "_requires_grad", "_version")
 
@@ -59,13 +59,16 @@ class CopyOnWriteTensor(SavedTensor):
         self._lazy = (
             self._plain and tensor.numel() > 0 and (tensor.is_cpu or tensor.is_cuda) and _owns_its_memory(tensor)
         )
-        self.tensor, self._alias, self._requires_grad = tensor, tensor.detach(), tensor.requires_grad
+        self.tensor = tensor
+        self._alias = tensor.detach()
+        self._requires_grad = tensor.requires_grad
         self._value = internals.copy_on_write(self._alias) if self._lazy else self._alias.clone()
         self._version = 0 if self._plain else internals.version(tensor)
 
     def restore(self) -> bool:
         """Put the value back, and say whether it had changed."""
-        tensor, alias = self.tensor, self._alias
+        tensor = self.tensor
+        alias = self._alias
         if tensor.requires_grad != self._requires_grad:
             tensor.detach_().requires_grad_(self._requires_grad)
         if not self._plain:
@@ -110,6 +113,7 @@ class ModelState(Snapshot):
         self._walk(self._walk(owners, _belongs_to_loss), _belongs_to_model)
 
     def covers(self, value: object) -> bool:
+        """Return whether `value` is among the objects that are saved and restored."""
         return id(value) in self._seen
 
     def include(self, module: nn.Module) -> None:
@@ -178,7 +182,8 @@ def _belongs_to_model(value: object) -> bool:
 def _belongs_to_loss(value: object) -> bool:
     if not isinstance(value, _HOLDS_VALUES):
         return isinstance(value, GENERATOR_TYPES)
-    parts, size = [value], 0
+    parts = [value]
+    size = 0
     while parts and size <= _MAX_VALUES:
         part = parts.pop()
         if isinstance(part, Tensor | np.ndarray):

@@ -1,7 +1,7 @@
-"""Refusing a loss or a dataset whose result for one example depends on the examples before it.
+"""Refusing a loss whose result for one example depends on the examples before it.
 
-Both checks ask the same question, wherever the state is kept: with every known generator seeded alike, does the same
-example give the same result before and after other examples?
+Wherever the state is kept, the question is the same: with every known generator seeded alike, does the same example
+give the same result before and after other examples?
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ def refuse_stray_generators(stray: list[RandomGenerator], passes: Passes, exampl
 
 
 def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, Tensor] | None:
-    """A sketch of each gradient of `group`, and its loss under the name "". None if they fail or are not finite."""
+    """Return a sketch of each gradient of `group`, and its loss under the name "". Failure or NaN gives None."""
     generators = [*torch_generators(passes.device), *passes.unseen_generators]
     try:
         # Made-up indices must raise an error, where a sparse tensor would otherwise read out of bounds.
@@ -54,7 +54,7 @@ def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, T
 
 
 def _sketch(gradient: Tensor) -> Tensor:
-    """A linear summary of bounded size, so that comparing gradients needs no copies of a large model."""
+    """Return a linear summary of bounded size, so that comparing gradients needs no copies of a large model."""
     values = gradient.flatten()
     tail = len(values) % _SKETCH_SIZE
     return torch.cat([values[tail:].view(-1, _SKETCH_SIZE).sum(0), values[:tail]]) if len(values) > tail else values

@@ -40,6 +40,7 @@ def take_apart(value: Any, fields: list[Any]) -> Structure:
 
 
 def put_together(structure: Structure, fields: Iterator[Any]) -> Any:
+    """Return the record or batch that has this `structure`, taking its fields from an iterator."""
     if structure is None:
         return next(fields)
     kind, keys, parts = structure
@@ -52,7 +53,7 @@ def put_together(structure: Structure, fields: Iterator[Any]) -> Any:
 
 
 def from_scipy(value: object) -> Tensor | None:
-    """A SciPy sparse matrix or array as a sparse tensor, or None for anything else."""
+    """Return a SciPy sparse matrix or array as a sparse tensor, or None for anything else."""
     scipy_sparse = sys.modules.get("scipy.sparse")  # Importing it would slow every start.
     if scipy_sparse is None or not scipy_sparse.issparse(value):
         return None

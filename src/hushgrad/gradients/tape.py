@@ -1,4 +1,4 @@
-"""The record of how one batched pass used the trainable parameters."""
+"""The record of how one vectorized pass used the trainable parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -35,6 +35,7 @@ class Weight:
     transposed: bool = False
 
     def t(self) -> "Weight":
+        """Return the transposed weight."""
         return Weight(self.value.t(), self.block, not self.transposed)
 
 
@@ -53,7 +54,8 @@ class _Use:
         operands = [
             t.to(self.dtype) if t.dtype != self.dtype and t.is_floating_point() else t for t in (gradient, *self.saved)
         ]
-        self.gradients, self.saved = self.make(*operands), ()
+        self.gradients = self.make(*operands)
+        self.saved = ()
 
 
 class _Tap(torch.autograd.Function):
@@ -67,7 +69,8 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        use, context.use = context.use, None
+        use = context.use
+        context.use = None
         with FullPrecision(gradient.device):
             use.receive(gradient)
         return gradient, None, None
@@ -85,8 +88,9 @@ class Tape:
         # A cautious pass keeps the usual memory layout and gives each example its own scratch tensors.
         self.cautious = cautious
         self.changed_layout = False
-        self._parameters, self._dtype = parameters, dtype
-        # Rules compute with stand-ins, so a gradient that reaches a real parameter went round them.
+        self._parameters = parameters
+        self._dtype = dtype
+        # Rules compute with detached proxies, so a gradient that reaches a real parameter went round them.
         self._weights = {id(p): Weight(p.detach().requires_grad_(), Block(name)) for name, p in parameters.items()}
         self.parameter_ids = frozenset(self._weights)
         self._views: dict[int, Tensor] = {}
@@ -98,6 +102,11 @@ class Tape:
         self._counted: list[Tensor] = []
 
     def physical(self, tensor: Tensor) -> Tensor:
+        """Return the rows that an operand stands for, with the examples along dimension 0.
+
+        Raises:
+            Decline: if the operand is not a tensor.
+        """
         if not isinstance(tensor, Tensor):
             raise Decline
         if id(tensor) in self.parameter_ids:
@@ -107,25 +116,37 @@ class Tape:
         return tensor.expand(self.size, *tensor.shape)
 
     def batched(self, physical: Tensor) -> Tensor:
+        """Return a physical tensor as the model sees it: one example's row, under `vmap`."""
         return internals.batched(physical, self.level)
 
     def weight(self, tensor: Tensor) -> Weight:
-        """A shared operand. Declines one that differs between examples."""
-        if (weight := self._weights.get(id(tensor))) is not None:
+        """Return an operand that all the examples share.
+
+        Raises:
+            Decline: if the operand differs between examples, or is not a dense tensor.
+        """
+        weight = self._weights.get(id(tensor))
+        if weight is not None:
             return weight
         if not isinstance(tensor, Tensor) or internals.is_batched(tensor) or tensor.layout != torch.strided:
             raise Decline
         return Weight(tensor)
 
     def optional_weight(self, tensor: Tensor | None) -> Weight | None:
+        """Return `weight(tensor)`, or None for an operand that is absent."""
         return None if tensor is None else self.weight(tensor)
 
     def record(
         self, output: Tensor, weight: Weight | None, gradients: Callable[..., Gradients], *saved: Tensor
     ) -> None:
-        """Note that `gradients(gradient of output, *saved)` gives this use's per-example gradients.
+        """Record one use of a weight, from which its per-sample gradients are made in the backward pass.
 
-        `output` must not be a view that the model can write to, since a write would drop it from the graph.
+        Args:
+            output: the physical result of the use. It must not be a view that the model can write to, since a write
+                would drop it from the graph.
+            weight: what was used. Nothing is recorded for None, or for a weight that is not trained.
+            gradients: `gradients(gradient of output, *saved)` returns the per-sample gradients, such as a `Dense`.
+            *saved: the physical tensors that `gradients` needs.
         """
         if weight is None or weight.block is None or output.grad_fn is None or not output.numel():
             return
@@ -137,13 +158,13 @@ class Tape:
             self._edges.append((GradientEdge(output.grad_fn, output.output_nr), use))
 
     def own_view(self, parameter: Tensor) -> Tensor:
-        """The parameter as each example's own copy, so that autograd keeps their gradients apart."""
+        """Return the parameter as each example's own copy, so that autograd keeps their gradients apart."""
         if id(parameter) not in self._views:
             self._views[id(parameter)] = self.derive(self._weights[id(parameter)])
         return self._views[id(parameter)]
 
     def derive(self, weight: Weight) -> Tensor:
-        """A batched view of a weight, which rules still recognise as that weight."""
+        """Return a batched view of a weight, which rules still recognise as that weight."""
         if internals.current_level() not in (None, self.level):
             raise Unbatchable("a parameter is used inside another torch.func transform")
         # The view is kept for later uses, which may want a gradient even if this one does not.
@@ -165,17 +186,21 @@ class Tape:
         self._counted += [part.values for part in gradients if isinstance(part, Dense)]
 
     def bytes_used(self) -> int:
-        """The memory behind the counted tensors, leaving out what the examples share."""
+        """Return the memory behind the counted tensors, leaving out what the examples share."""
         storages = [t.untyped_storage() for t in self._counted if t.layout == torch.strided and t.stride(0)]
         return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
     def backward(self, losses: Tensor) -> dict[Block, Gradients]:
-        """One backward pass that computes no weight gradient, then every block's per-example gradients."""
+        """Run one backward pass that computes no weight gradient, and return every block's per-sample gradients."""
         if not losses.requires_grad:
             return {}
         if any(list(map(internals.version, use.saved)) != use.versions for use in self._uses):
             raise Unbatchable("a layer's input is overwritten after use")
-        wanted = (self._anchor, *(edge for edge, _ in self._edges), *self._parameters.values())
+        wanted: tuple[Tensor | GradientEdge, ...] = (
+            self._anchor,
+            *(edge for edge, _ in self._edges),
+            *self._parameters.values(),
+        )
         found = internals.gradients_of_sum(losses, wanted)
         for name in reversed(self._parameters):
             if found.pop() is not None:
@@ -184,11 +209,13 @@ class Tape:
         with FullPrecision(losses.device):
             # Popping frees each tensor as soon as nothing needs it.
             while self._edges:
-                (_, use), gradient = self._edges.pop(), found.pop()
+                _, use = self._edges.pop()
+                gradient = found.pop()
                 if gradient is not None:
                     use.receive(gradient)
             while self._uses:
-                if (use := self._uses.pop()).gradients is not None:
+                use = self._uses.pop()
+                if use.gradients is not None:
                     by_block[use.block].append(use.gradients)
             self._join_overlaps(by_block)
             blocks = {block: combine(by_block.pop(block)) for block in list(by_block)}

@@ -1,4 +1,4 @@
-"""ClientIndex is protected: single examples, or users who each own several."""
+"""The unit of privacy: single examples, or users who each own several."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -17,7 +17,8 @@ from hushgrad.gradients.records import Group, MapStyle, Records, as_records, val
 from hushgrad.randomness import Keystream, subset_indices
 from hushgrad.randomness.generators import seed_secretly
 
-EXAMPLE, USER = "example", "user"
+EXAMPLE = "example"
+USER = "user"
 _MAX_VIEWS = 1024
 # A unit with more than this many times the cap has its rows drawn directly, so that its size does not show in the time.
 _MAX_SHUFFLED_CAPS = 64
@@ -27,12 +28,17 @@ _MAX_SHUFFLED_CAPS = 64
 class Units:
     """Whose each example is, and how one unit's examples become one contribution.
 
-    Attributes:
-        ids: a whole number or a text for each example, or the name of the field that holds them.
-        combine: "mean" or "sum" of the unit's gradients, taken before clipping.
-        cap: the most examples of one unit to use in a step, drawn afresh each time. It bounds the
-            time that a step takes; the guarantee is the same without it.
-        name: what the guarantee calls a unit; by default the field's name, or "user".
+    Args:
+        ids: a whole number or a text for each example, or the name of the field that holds them. Spaces around a text
+            are dropped, and letter case counts.
+        combine: `"mean"` or `"sum"` of the unit's gradients, taken before clipping. Under `"sum"`, units with few
+            examples count for less until they reach the clipping norm.
+        cap: the most examples of one unit to use in a step, drawn afresh each time; by default all. It bounds the time
+            that a step takes, and the guarantee is the same without it.
+        name: what the guarantee calls a unit; by default the field's name, the ledger's unit, or `"user"`.
+
+    Raises:
+        SettingError: if `combine`, `cap` or `name` is not valid.
     """
 
     ids: Any = field(repr=False)
@@ -55,7 +61,7 @@ class BatchUnits(NamedTuple):
     sizes: np.ndarray
     weights: np.ndarray
     """What each unit's summed gradient is multiplied by."""
-    places: np.ndarray
+    positions: np.ndarray
     """Where each unit stood among those that were asked for."""
 
 
@@ -69,14 +75,21 @@ class _Unread:
 
 
 class Batch(NamedTuple):
+    """The examples of the units that one step drew."""
+
     groups: Iterable[Group]
-    """They can be gone through more than once."""
+    """The examples by shape, which can be iterated more than once."""
     members: BatchUnits | None = None
-    """None if each example is a unit."""
+    """Which examples belong to which unit, or None if each example is a unit."""
 
 
 class Population:
     """Records, divided into the units that are sampled and protected.
+
+    Args:
+        data: anything that `as_records` accepts.
+        units: ids, a field's name or a `Units`. By default each example is a unit.
+        views: how often each example is read in a step, from 1 to 1,024.
 
     Attributes:
         units: the settings, or None if each example is a unit.
@@ -103,6 +116,7 @@ class Population:
 
     @property
     def unit(self) -> str:
+        """What the guarantee calls a unit."""
         if self.units is None:
             return EXAMPLE
         named_by_field = isinstance(self.units.ids, str) and self.units.ids.strip() not in ("", EXAMPLE)
@@ -110,31 +124,33 @@ class Population:
 
     @property
     def unit_of_each(self) -> np.ndarray:
-        """As `owners`, but also where each record is its own unit."""
+        """Each record's unit, also where every record is its own."""
         return np.arange(len(self)) if self.owners is None else self.owners
 
     def __len__(self) -> int:
         return len(self.records if self.ids is None else self.ids)
 
     def batch(self, chosen: Tensor, stream: Keystream) -> Batch:
-        """The examples of the `chosen` units. `stream` picks among those of a unit that is over the cap."""
+        """Return the examples of the `chosen` units. `stream` picks among those of a unit that is over the cap."""
         if self.units is None and self.views == 1:
             return Batch(_Unread(self.records, chosen))
         if self.units is None:
-            rows, sizes, places = chosen.numpy(), np.ones(len(chosen), np.int64), np.arange(len(chosen))
+            rows = chosen.numpy()
+            sizes = np.ones(len(chosen), np.int64)
+            positions = np.arange(len(chosen))
         else:
-            places = np.argsort(self._sizes[chosen.numpy()], kind="stable")
-            rows, sizes = self._examples(chosen.numpy()[places], self.units.cap, stream)
+            positions = np.argsort(self._sizes[chosen.numpy()], kind="stable")
+            rows, sizes = self._examples(chosen.numpy()[positions], self.units.cap, stream)
         averaged = sizes if self.units is None or self.units.combine == "mean" else np.ones_like(sizes)
-        members = BatchUnits(sizes * self.views, 1 / (averaged * self.views), places)
+        members = BatchUnits(sizes * self.views, 1 / (averaged * self.views), positions)
         return Batch(_Unread(self.records, torch.from_numpy(rows.repeat(self.views))), members)
 
-    def drawn_rows(self, most: int, stream: Keystream) -> np.ndarray:
-        """Up to `most` rows of every unit, which `stream` picks. There must be `units`."""
-        return self._examples(np.argsort(self._sizes, kind="stable"), most, stream)[0]
+    def drawn_rows(self, limit: int, stream: Keystream) -> np.ndarray:
+        """Return up to `limit` rows of every unit, which `stream` picks. There must be `units`."""
+        return self._examples(np.argsort(self._sizes, kind="stable"), limit, stream)[0]
 
     def _examples(self, units: np.ndarray, cap: int | None, stream: Keystream) -> tuple[np.ndarray, np.ndarray]:
-        """The rows to use of some `units`, whose sizes ascend, and how many each has."""
+        """Return the rows to use of some `units`, whose sizes ascend, and how many each has."""
         sizes = self._sizes[units]
         if cap is not None and len(units) and sizes[-1] > _MAX_SHUFFLED_CAPS * cap:
             is_huge = sizes > _MAX_SHUFFLED_CAPS * cap
@@ -152,7 +168,7 @@ class Population:
 
 
 def labels_of(setting: str, labels: Any, data: Any) -> np.ndarray:
-    """One whole number or one text for each record of `data`. `labels` holds them, or names the field that does."""
+    """Return a whole number or a text for each record of `data`. `labels` holds them, or names their field."""
     records = as_records(data)
     if isinstance(labels, str):
         labels = _field(setting, labels, records)
@@ -191,10 +207,10 @@ def _plain(setting: str, values: list[Any]) -> np.ndarray:
     return numbers if exact or not values else np.array([str(value) for value in values])
 
 
-def _refuse(setting: str, faulty: np.ndarray, fault: str) -> None:
+def _refuse(setting: str, invalid: np.ndarray, fault: str) -> None:
     # The row is named but never quoted, since messages end up in logs.
-    if faulty.any():
-        raise DataError(f"In {setting}, the value of example {faulty.argmax()} {fault}. Give every example one.")
+    if invalid.any():
+        raise DataError(f"In {setting}, the value of example {invalid.argmax()} {fault}. Give every example one.")
 
 
 def _field(setting: str, name: str, records: Records) -> Any:

@@ -1,4 +1,4 @@
-"""Models and losses that cannot be trained privately as they are, and their remedies."""
+"""Refusing layers, parameters and losses that cannot be trained privately as they are, with their remedies."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hushgrad.errors import ModelError
 from hushgrad.gradients import failures, internals
 
-# Each loss that takes class weights, and the place of its target among its arguments.
+# Each loss that takes class weights, and the position of its target among its arguments.
 WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
@@ -20,6 +20,7 @@ def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: b
     """Refuse layers that would learn from data by any way but the clipped sum.
 
     Args:
+        modules: the layers, with their names.
         minibatches: whether the model is run on minibatches of one unit's examples, which it may then mix.
     """
     for name, module in modules:
@@ -73,13 +74,14 @@ def _placement_problem(module: nn.Module) -> str | None:
 
 
 def _has_base(value: object, *names: str) -> bool:
-    """Whether `value` is of one of the named classes of torch.distributed, which are slow to import."""
+    """Return whether `value` is of one of the named classes of torch.distributed, which are slow to import."""
     return any(
         base.__name__ in names and base.__module__.startswith("torch.distributed") for base in type(value).__mro__
     )
 
 
 def validate_parameters(parameters: dict[str, Tensor]) -> None:
+    """Refuse trainable parameters whose gradients cannot be clipped, or would be seen without noise."""
     if not parameters:
         raise ModelError("The model has no trainable parameter. Set requires_grad=True on those to train.")
     for name, parameter in parameters.items():
@@ -92,12 +94,13 @@ def validate_parameters(parameters: dict[str, Tensor]) -> None:
                 f"Parameter {name!r} has a post-accumulate-grad hook, which would see gradients without noise. "
                 "Remove the hook."
             )
-    if len(devices := {parameter.device for parameter in parameters.values()}) > 1:
+    devices = {parameter.device for parameter in parameters.values()}
+    if len(devices) > 1:
         raise ModelError(f"The parameters lie on {sorted(map(str, devices))}. Move the model to one device.")
 
 
 def refuse_weighted_mean(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The arguments are as a mode receives them: the tensors by place, and all the rest by name."""
+    """Refuse a class-weighted mean. A mode receives a loss's tensors by position, and all the rest by name."""
     weighted_mean = kwargs.get("weight") is not None and kwargs.get("reduction") == "mean"
     if weighted_mean and not args[WEIGHTED_LOSSES[loss]].is_floating_point():
         raise ModelError(
@@ -107,6 +110,7 @@ def refuse_weighted_mean(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def checked_loss(value: object) -> Tensor:
+    """Return the loss of one example, and refuse anything but a single floating-point value."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise ModelError(f"The loss must return a floating-point tensor, one loss per example, but gave {kind}.")

@@ -1,4 +1,4 @@
-"""Normal deviates from a keystream, by the Box-Muller transform in float32."""
+"""Normal and Laplace noise, and random subsets, drawn from a keystream."""
 
 import math
 import os
@@ -16,22 +16,29 @@ _NORMAL_TAIL_BITS = 18
 _LAPLACE_TAIL_BITS = 8
 _FLOAT64_BITS = 53
 # A CPU works through blocks that fit its cache; an accelerator wants few, large kernels.
-_CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 24
+_CPU_BLOCK = 1 << 18
+_DEVICE_BLOCK = 1 << 24
 
 
 class Normals:
-    """Independent normals of one standard deviation. They are made a block at a time, and each is given out once."""
+    """Independent normal values of one standard deviation, by the Box-Muller transform in float32.
 
-    def __init__(self, stream: Keystream, deviation: float) -> None:
-        self._stream, self._deviation = stream, deviation
-        self._unused, self._process = torch.empty(0), os.getpid()
+    They are made a block at a time, and each is given out once.
+    """
 
-    def take(self, most: int, device: torch.device) -> Tensor:
-        """At least one value and at most `most`. The caller owns them."""
+    def __init__(self, stream: Keystream, std: float) -> None:
+        self._stream = stream
+        self._std = std
+        self._unused = torch.empty(0)
+        self._process = os.getpid()
+
+    def take(self, limit: int, device: torch.device) -> Tensor:
+        """Return at least one value and at most `limit`. The caller owns them."""
         if not self._unused.numel() or self._unused.device != device or self._process != os.getpid():
-            size = _CPU_BLOCK if device.type == "cpu" else min(_DEVICE_BLOCK, max(_CPU_BLOCK, most))
-            self._unused, self._process = self._block((size + 1) // 2, device), os.getpid()
-        count = min(most, self._unused.numel())
+            size = _CPU_BLOCK if device.type == "cpu" else min(_DEVICE_BLOCK, max(_CPU_BLOCK, limit))
+            self._unused = self._block((size + 1) // 2, device)
+            self._process = os.getpid()
+        count = min(limit, self._unused.numel())
         taken, self._unused = self._unused.split_with_sizes([count, self._unused.numel() - count])
         return taken
 
@@ -44,11 +51,12 @@ class Normals:
         deepened = _deepen(self._stream, words[:pairs])
         integers = torch.from_numpy(words.view(np.int32)).to(device)
         values = integers.view(torch.float32).copy_(integers.view(torch.uint32))
-        radius, angle = values[:pairs], values[pairs:]
+        radius = values[:pairs]
+        angle = values[pairs:]
         radius.mul_(2.0**-32).log_()
-        for places in deepened:
-            radius[places] -= _NORMAL_TAIL_BITS * math.log(2)
-        radius.mul_(-2 * self._deviation**2).sqrt_()
+        for indices in deepened:
+            radius[indices] -= _NORMAL_TAIL_BITS * math.log(2)
+        radius.mul_(-2 * self._std**2).sqrt_()
         cosine = angle.mul_(math.tau / 2**32).cos()
         angle.sin_().mul_(radius)
         radius.mul_(cosine)
@@ -56,29 +64,31 @@ class Normals:
 
 
 def _deepen(stream: Keystream, words: np.ndarray) -> list[Tensor]:
-    """Redraw the uniforms below 2^-18, and list the places of each redraw.
+    """Redraw the uniforms below 2^-18, and list the indices of each redraw.
 
     A uniform known to lie below 2^-18 is 2^-18 times a fresh one. Repeated for as long as it takes,
     that keeps the resolution of the tail, and leaves it with no cut-off.
     """
-    least, redraws = 2 ** (32 - _NORMAL_TAIL_BITS), []
-    places = np.flatnonzero(words < least)
-    while len(places):
-        words[places] = stream.read(len(places), np.uint32)
-        redraws.append(torch.from_numpy(places))
-        places = places[words[places] < least]
+    cutoff = 2 ** (32 - _NORMAL_TAIL_BITS)
+    redraws = []
+    indices = np.flatnonzero(words < cutoff)
+    while len(indices):
+        words[indices] = stream.read(len(indices), np.uint32)
+        redraws.append(torch.from_numpy(indices))
+        indices = indices[words[indices] < cutoff]
     return redraws
 
 
 class Laplaces:
-    """Independent Laplace deviates of one scale."""
+    """Independent Laplace values of one scale, as signed exponentials in float64."""
 
     def __init__(self, stream: Keystream, scale: float) -> None:
-        self._stream, self._scale = stream, scale
+        self._stream = stream
+        self._scale = scale
 
-    def take(self, most: int, device: torch.device) -> Tensor:
-        """At least one value and at most `most`. The caller owns them."""
-        count = min(most, _CPU_BLOCK)
+    def take(self, limit: int, device: torch.device) -> Tensor:
+        """Return at least one value and at most `limit`. The caller owns them."""
+        count = min(limit, _CPU_BLOCK)
         signs = np.where(self._stream.read(count) & 1, self._scale, -self._scale)
         return torch.from_numpy(self._exponentials(count) * signs).to(device)
 
@@ -87,18 +97,22 @@ class Laplaces:
         self._stream.read_ahead(9 * count)
 
     def _exponentials(self, count: int) -> np.ndarray:
-        uniforms, depths, places = np.empty(count), np.zeros(count), np.arange(count)
-        while len(places):
-            uniforms[places] = (self._stream.read(len(places), np.uint64) >> (64 - _FLOAT64_BITS)) * 2.0**-_FLOAT64_BITS
-            places = places[uniforms[places] < 2.0**-_LAPLACE_TAIL_BITS]
-            depths[places] += _LAPLACE_TAIL_BITS * math.log(2)
+        uniforms = np.empty(count)
+        depths = np.zeros(count)
+        indices = np.arange(count)
+        while len(indices):
+            uniforms[indices] = (
+                self._stream.read(len(indices), np.uint64) >> (64 - _FLOAT64_BITS)
+            ) * 2.0**-_FLOAT64_BITS
+            indices = indices[uniforms[indices] < 2.0**-_LAPLACE_TAIL_BITS]
+            depths[indices] += _LAPLACE_TAIL_BITS * math.log(2)
         return depths - np.log(uniforms)
 
 
 def bernoulli_indices(stream: Keystream, size: int, probability: float) -> np.ndarray:
-    """The sorted members of `range(size)` that each won an independent draw.
+    """Return a Poisson sample: the sorted members of `range(size)`, each drawn independently with `probability`.
 
-    The probability is rounded down to 72 bits. The first byte settles all but one draw in 256.
+    The probability is rounded down to 72 bits. The first byte decides all but one draw in 256.
     """
     if probability >= 1:
         return np.arange(size)
@@ -113,7 +127,7 @@ def bernoulli_indices(stream: Keystream, size: int, probability: float) -> np.nd
 
 
 def subset_indices(stream: Keystream, size: int, count: int) -> np.ndarray:
-    """`count` sorted members of `range(size)`, with every subset exactly as likely."""
+    """Return `count` sorted members of `range(size)`, with every subset exactly as likely."""
     if 2 * count > size:
         return np.setdiff1d(np.arange(size), subset_indices(stream, size, size - count), assume_unique=True)
     chosen = np.empty(0, np.int64)

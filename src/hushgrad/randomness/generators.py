@@ -22,14 +22,16 @@ _TWISTER_WORDS = 624
 # PyTorch saves its CPU generator as 24 bytes of position, then each word of the twister in 8 bytes.
 _TORCH_TWISTER = slice(24, 24 + 8 * _TWISTER_WORDS)
 _FRESH_STATE = torch.Generator().get_state().numpy()
-_SEARCH_WIDTH, _SEARCH_OBJECTS = 1000, 100_000
+_SEARCH_WIDTH = 1000
+_SEARCH_OBJECTS = 100_000
 
 
 class _DeviceGenerator:
     """An accelerator's global generator, in the form of a `torch.Generator`."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._backend = device, torch.get_device_module(device)
+        self.device = device
+        self._backend = torch.get_device_module(device)
 
     def get_state(self) -> torch.Tensor:
         return self._backend.get_rng_state(self.device)
@@ -45,7 +47,7 @@ RandomGenerator = (
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator | _DeviceGenerator]:
-    """The global generators that a model on `device` draws from."""
+    """Return the global generators that a model on `device` draws from."""
     return [torch.default_generator] if device.type == "cpu" else [torch.default_generator, _DeviceGenerator(device)]
 
 
@@ -73,15 +75,15 @@ def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack)
 
 
 @contextmanager
-def dry_run(generators: Iterable[Any], seed: int = 0) -> Iterator[None]:
-    """A context with repeatable randomness and no warnings, which leaves the generators as they were."""
+def dry_run(generators: Iterable[RandomGenerator], seed: int = 0) -> Iterator[None]:
+    """Return a context with repeatable randomness and no warnings, which leaves the generators as they were."""
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
         seed_secretly(Keystream(seed), generators, undo)
         yield
 
 
-def draws_from(generators: list[Any], call: Callable[[], object], others: list[Any]) -> bool:
-    """Whether `call` moves any of `generators`. They and the `others` are left as they were."""
+def draws_from(generators: list[RandomGenerator], call: Callable[[], object], others: list[RandomGenerator]) -> bool:
+    """Return whether `call` moves any of `generators`. They and the `others` are left as they were."""
     with dry_run([*others, *generators]):
         before = list(map(position, generators))
         with suppress(Exception):
@@ -89,14 +91,15 @@ def draws_from(generators: list[Any], call: Callable[[], object], others: list[A
         return list(map(position, generators)) != before
 
 
-def distinct(generators: Iterable[Any]) -> list[Any]:
+def distinct(generators: Iterable[RandomGenerator]) -> list[RandomGenerator]:
+    """Return the generators in order, each once."""
     return list({id(generator): generator for generator in generators}.values())
 
 
 def position(generator: Any) -> object:
-    """A value that changes whenever the generator is drawn from."""
+    """Return a value that changes whenever the generator is drawn from."""
     if generator is np.random and type(bits := generator.get_bit_generator()) is np.random.MT19937:
-        # The words and the place among them. Asking NumPy for these takes a twentieth of a small model's step.
+        # The words and the position among them. Asking NumPy for these takes a twentieth of a small model's step.
         return ctypes.string_at(bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1))
     if isinstance(generator, torch.Generator | _DeviceGenerator):
         return generator.get_state().numpy().tobytes()
@@ -107,9 +110,10 @@ def position(generator: Any) -> object:
     return object() if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 
-def generators_in(holder: object) -> list[Any]:
-    """The generators among an object's attributes, theirs, and so on. Large collections are taken for data."""
-    found, seen = [holder], {id(holder)}
+def generators_in(holder: object) -> list[RandomGenerator]:
+    """Return the generators among an object's attributes, theirs, and so on. Large collections are taken for data."""
+    found = [holder]
+    seen = {id(holder)}
     for value in found:
         if len(found) < _SEARCH_OBJECTS and not isinstance(value, GENERATOR_TYPES):
             fresh = {id(part): part for part in _parts(value) if id(part) not in seen}
@@ -120,7 +124,9 @@ def generators_in(holder: object) -> list[Any]:
 
 def _parts(value: object) -> Iterable[object]:
     if isinstance(value, list | tuple | dict):
-        items = () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
+        items: Iterable[object] = value.values() if isinstance(value, dict) else value
+        if len(value) > _SEARCH_WIDTH:
+            items = ()
         return [*items, *getattr(value, "__dict__", {}).values()]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
@@ -130,6 +136,7 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def fresh_torch_state(stream: Keystream, device: torch.device) -> torch.Tensor:
+    """Return a state for PyTorch's generator on `device`, seeded from `stream`."""
     if device.type != "cpu":
         return torch.Generator(device).manual_seed(stream.read(1, np.uint64).item()).get_state()
     # On a CPU, `manual_seed` would keep only 32 bits of the secret.

@@ -14,7 +14,8 @@ _ZEROS = memoryview(bytes(1 << 18))
 _SLACK = 16
 # GCM is counter mode from block 2 on, and OpenSSL runs it a third faster on recent processors. No tag is ever made.
 # It counts only 2^32 blocks, so the stream goes in shorter laps, and the lap's number is the rest of the counter.
-_BEFORE_GCM, _LAP_BYTES = 32, 1 << 35
+_BEFORE_GCM = 32
+_LAP_BYTES = 1 << 35
 
 
 class Keystream:
@@ -31,15 +32,16 @@ class Keystream:
         self._rekey()
 
     def read(self, count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
-        """`count` integers with every bit uniform. The caller owns the array."""
+        """Return `count` integers with every bit uniform. The caller owns the array."""
         size = count * np.dtype(dtype).itemsize
-        self._settle()
-        ready, self._ready = self._ready[:size], self._ready[size:]
+        self._catch_up()
+        ready = self._ready[:size]
+        self._ready = self._ready[size:]
         return (ready if len(ready) == size else self._extend(ready, size)).view(dtype)
 
     def read_ahead(self, size: int) -> None:
         """Prepare the next `size` bytes on another thread. What `read` returns does not change."""
-        self._settle()
+        self._catch_up()
         if size > len(self._ready):
             worker = ThreadPoolExecutor(1)
             self._pending = worker.submit(self._extend, self._ready, size)
@@ -50,7 +52,8 @@ class Keystream:
 
     def _rekey(self) -> None:
         key = os.urandom(32) if self._label is None else hashlib.sha256(self._label).digest()
-        self._key, self._pending = algorithms.AES(key), None
+        self._key = algorithms.AES(key)
+        self._pending = None
         first = Cipher(self._key, modes.CTR(bytes(16))).encryptor().update(bytes(_BEFORE_GCM))
         self._ready = np.frombuffer(first, np.uint8).copy()
         self._start_lap(0)
@@ -58,13 +61,15 @@ class Keystream:
 
     def _start_lap(self, lap: int) -> None:
         self._cipher = Cipher(self._key, modes.GCM(lap.to_bytes(12))).encryptor()
-        self._lap, self._left_in_lap = lap, _LAP_BYTES
+        self._lap = lap
+        self._left_in_lap = _LAP_BYTES
 
-    def _settle(self) -> None:
+    def _catch_up(self) -> None:
         if self._process != os.getpid():
             self._rekey()
         if self._pending is not None:
-            self._ready, self._pending = self._pending.result(), None
+            self._ready = self._pending.result()
+            self._pending = None
 
     def _extend(self, start: np.ndarray, size: int) -> np.ndarray:
         output = np.empty(size + _SLACK, np.uint8)
@@ -74,5 +79,6 @@ class Keystream:
             if not self._left_in_lap:
                 self._start_lap(self._lap + 1)
             made = self._cipher.update_into(_ZEROS[: min(size - offset, self._left_in_lap)], output[offset:].data)
-            offset, self._left_in_lap = offset + made, self._left_in_lap - made
+            offset = offset + made
+            self._left_in_lap = self._left_in_lap - made
         return output[:size]

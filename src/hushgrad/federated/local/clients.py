@@ -20,6 +20,15 @@ _MAX_CLIENTS = 4096
 
 @dataclass(slots=True)
 class Client:
+    """One client's examples and minibatches for a round.
+
+    Attributes:
+        position: its index in the cohort.
+        examples: how many examples it holds.
+        minibatches: its steps, as ranges of `order`.
+        order: the indices of the examples that it sees, one minibatch after another.
+    """
+
     position: int
     examples: int
     minibatches: list[Minibatch]
@@ -37,7 +46,9 @@ class Client:
         return self.order.shape[0]
 
     def read(self, minibatch: Minibatch) -> Iterable[Group]:
-        start, stop = minibatch.start, minibatch.start + minibatch.size
+        """Return the examples of one minibatch, in groups of equal shape."""
+        start = minibatch.start
+        stop = minibatch.start + minibatch.size
         if self.unread is not None:
             return self.unread.groups(self.order[start:stop])
         if len(self.groups) == 1:
@@ -47,8 +58,9 @@ class Client:
 
 
 def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream: Keystream) -> list[Client]:
-    """The next clients of a numbered cohort; none at its end."""
-    window, size = [], 0
+    """Read the next clients of a numbered cohort, as many as fit in a window. The list is empty at its end."""
+    window = []
+    size = 0
     with ExitStack() as undo:
         # A client that is loaded on demand may draw as it loads.
         seed_secretly(stream, [torch.default_generator, *PYTHON_GENERATORS], undo)
@@ -62,7 +74,7 @@ def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream:
 
 
 def _read(position: int, records: Records, local: LocalTraining, stream: Keystream) -> tuple[Client, int]:
-    """A client, and the bytes of the examples that it sees."""
+    """Return a client, and the bytes of the examples that it sees."""
     examples = len(records)
     order = torch.from_numpy(local.order(examples, stream))
     client = Client(position, examples, local.minibatches(examples), order, [])
@@ -74,12 +86,13 @@ def _read(position: int, records: Records, local: LocalTraining, stream: Keystre
 
 
 def _copy_examples(client: Client, records: Records) -> int:
-    """At once, as a loader may fill the same buffer for every client."""
+    """Copy the examples that `client` will see, and return their bytes. A loader may reuse its buffer."""
     size = 0
     for group in records.groups(client.order):
         size += len(group) * sum([c.nbytes // c.shape[0] for c in group.columns if isinstance(c, Tensor)])
         if size > WINDOW_BYTES:
-            client.groups, client.unread = [], records
+            client.groups = []
+            client.unread = records
             return size
         client.groups.append(group.compact())
     if len(client.groups) == 1:

@@ -1,4 +1,4 @@
-"""Batched passes over clients, whose weights move apart after the first step.
+"""Vectorized passes over clients whose weights differ, as they do after the first local step.
 
 The central engine's rules assume shared weights, so from then on they decline every trained parameter. The few
 rules below take their place, and all other operations run under `vmap` on each client's weights in full.
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from hushgrad.federated.local.weights import ClientIndex, Copies, Factors, LocalWeights
 from hushgrad.gradients import internals
-from hushgrad.gradients.factors import Dense, EmbeddingRows, Outer
+from hushgrad.gradients.clipping import Block
+from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, Outer
 from hushgrad.gradients.interception import READS_VALUES, Interception
 from hushgrad.gradients.passes import Passes
 from hushgrad.gradients.rules import RULES
@@ -24,14 +25,19 @@ from hushgrad.gradients.tape import Decline, Tape, Unbatchable, Weight
 
 
 class PerClientTape(Tape):
+    """A tape on which each of the `active` clients has its own values of the trained parameters."""
+
     def __init__(
         self, weights: LocalWeights, active: ClientIndex, passes: Passes, size: int, *, cautious: bool
     ) -> None:
         super().__init__(passes.parameters, size, passes.dtype, cautious=cautious)
-        self.active, self._held, self._as_shared = active, weights.held, False
+        self.active = active
+        self._held = weights.held
+        self._as_shared = False
         self._lent: list[tuple[Tensor, int]] = []
 
     def weight(self, tensor: Tensor) -> Weight:
+        """Return a shared operand. A trained parameter is declined, except under `as_shared`."""
         weight = super().weight(tensor)
         if weight.block is not None and not self._as_shared:
             raise Decline
@@ -47,19 +53,21 @@ class PerClientTape(Tape):
             self._as_shared = False
 
     def trained(self, tensor: Tensor) -> tuple[Weight, Factors | Copies]:
+        """Return a trained parameter and the clients' values of it. Any other operand is declined."""
         weight = super().weight(tensor)
         if weight.block is None:
             raise Decline
         return weight, self._held[weight.block.name]
 
     def values(self, tensor: Tensor) -> Tensor:
-        """Each client's own values of an operand, with no use recorded."""
+        """Return each client's own values of an operand, with no use recorded."""
         weight = super().weight(tensor)
         if weight.block is None:
             return tensor.expand(self.size, *tensor.shape)
         return self._held[weight.block.name].values(self.active).detach().requires_grad_()
 
     def derive(self, weight: Weight) -> Tensor:
+        """Return each client's own values of a weight as a batched tensor, and record the use."""
         if internals.current_level() not in (None, self.level):
             raise Unbatchable("a parameter is used inside another torch.func transform")
         assert weight.block is not None
@@ -71,14 +79,15 @@ class PerClientTape(Tape):
         self.count_memory(physical)
         return self.batched(physical)
 
-    def backward(self, losses: Tensor) -> Any:
+    def backward(self, losses: Tensor) -> dict[Block, Gradients]:
+        """Return every block's per-client gradients, unless the model wrote to a client's weights."""
         if any(internals.version(tensor) != version for tensor, version in self._lent):
             raise Unbatchable("the model writes to its own tensors")
         return super().backward(losses)
 
 
 class SharedWeightsInterception(Interception):
-    """For the first step, when the weights are still shared."""
+    """The mode for the first local step, when all clients still have the global weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
@@ -89,6 +98,8 @@ class SharedWeightsInterception(Interception):
 
 
 class PerClientInterception(SharedWeightsInterception):
+    """The mode for the later local steps, which tries the per-client rules after the central ones decline."""
+
     tape: PerClientTape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,7 +129,8 @@ def _outside_vmap() -> Iterator[None]:
 
 
 def _linear(tape: PerClientTape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    (shared, held), inputs = tape.trained(weight), tape.physical(input)
+    (shared, held) = tape.trained(weight)
+    inputs = tape.physical(input)
     if weight.ndim != 2 or not input.ndim or not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):
         raise Decline
     if isinstance(held, Factors) and held.form is not Outer:
@@ -152,7 +164,8 @@ def _convolution(
     **kwargs: Any,
 ) -> Tensor:
     tape.trained(weight)
-    kernels, biases = tape.values(weight), [None] * tape.size if bias is None else tape.values(bias)
+    kernels = tape.values(weight)
+    biases = [None] * tape.size if bias is None else tape.values(bias)
 
     def client_by_client(images: Tensor, *_: object, **geometry: Any) -> Tensor:
         # On a CPU this is up to twice as fast as the grouped convolution that vmap would make.

@@ -1,5 +1,6 @@
 """How much a client trains in one round, and on which of its examples."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from hushgrad.randomness import Keystream
 
 
 class Minibatch(NamedTuple):
-    """A stretch of the examples that a client sees in a round."""
+    """A range of the examples that a client sees in a round."""
 
     start: int
     size: int
@@ -25,8 +26,12 @@ class LocalTraining:
 
     Args:
         epochs: shuffled passes over the client's data. The last minibatch of each may be short.
-        steps: minibatches, all full. The data is shuffled anew when too little of it is left for one.
-        batch_size: examples in a minibatch; by default, and at most, all that the client has.
+        steps: in place of `epochs`, this many minibatches, all full. The data is shuffled anew when too little of it
+            is left for one.
+        batch_size: the examples in a minibatch; by default, and at most, all that the client has.
+
+    Raises:
+        SettingError: if both `epochs` and `steps` are given, or a value is not a positive whole number.
     """
 
     epochs: int | None = None
@@ -41,7 +46,7 @@ class LocalTraining:
                 object.__setattr__(self, name, checks.count(f"local {name}", value))
 
     def minibatches(self, examples: int) -> list[Minibatch]:
-        """The steps of a client with this many examples, as stretches of its `order`."""
+        """Return the steps of a client with this many examples, as ranges of its `order`."""
         if not examples:
             return []
         size = self._size(examples)
@@ -56,13 +61,17 @@ class LocalTraining:
         return found
 
     def order(self, examples: int, stream: Keystream) -> np.ndarray:
-        """The indices of the examples that a client sees, one minibatch after another."""
+        """Return the indices of the examples that a client sees, one minibatch after another."""
         if not examples:
             return np.empty(0, np.int64)
-        size, passes, used, seen = self._size(examples), self.epochs or 1, examples, None
+        size = self._size(examples)
+        passes = self.epochs or 1
+        used = examples
+        seen = None
         if self.steps is not None:
-            used, seen = examples - examples % size, self.steps * size
-            passes = -(-seen // used)
+            used = examples - examples % size
+            seen = self.steps * size
+            passes = math.ceil(seen / used)
         keys = stream.read(passes * examples, np.uint64).reshape(passes, examples)
         return keys.argsort(1)[:, :used].reshape(-1)[:seen]
 

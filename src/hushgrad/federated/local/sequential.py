@@ -1,4 +1,4 @@
-"""The plain way: one client after another, with any optimizer and any model."""
+"""Sequential local training: one client after another, with any optimizer and any model."""
 
 from collections.abc import Callable
 
@@ -22,13 +22,14 @@ def train_sequentially(
     fresh_optimizer: Callable[[], Optimizing],
     rules: dict[str, Sgd] | None,
 ) -> tuple[dict[Block, Gradients], Tensor]:
-    """The clients' updates and mean losses. With `rules`, they round as those of clients who train together do."""
+    """Return the clients' updates and mean losses. With `rules`, they are rounded as vectorized training rounds."""
     start = {name: parameter.detach() for name, parameter in passes.parameters.items()}
     moved = {name: w.new_zeros(len(clients), *w.shape, dtype=passes.dtype) for name, w in start.items()}
     losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
     with gradients_set_aside(list(passes.model.parameters())):
         for row, client in enumerate(clients):
-            optimizer, local = fresh_optimizer(), {name: weights.clone() for name, weights in start.items()}
+            optimizer = fresh_optimizer()
+            local = {name: weights.clone() for name, weights in start.items()}
             velocities = {
                 name: w.new_zeros(w.shape if rules and rules[name].momentum else 0) for name, w in start.items()
             }
@@ -43,13 +44,14 @@ def train_sequentially(
                     if name in gradients:
                         rule.step(moved[name][row], velocities[name], gradients[name], start[name])
                     torch.add(start[name], moved[name][row], out=local[name])
-            for name, weights in local.items() if rules is None else ():
-                torch.sub(weights, start[name].to(passes.dtype), out=moved[name][row])
+            if rules is None:
+                for name, weights in local.items():
+                    torch.sub(weights, start[name].to(passes.dtype), out=moved[name][row])
     return {Block(name): Dense(values.neg_()) for name, values in moved.items() if values.numel()}, losses
 
 
 def _mean_gradient(client: Client, minibatch: Minibatch, passes: Passes, loss: Tensor) -> dict[str, Tensor]:
-    """Also adds the minibatch's part to the client's mean `loss`."""
+    """Return the gradient of a minibatch's mean loss, and add the minibatch's part to the client's mean `loss`."""
     gradients: dict[str, Tensor] = {}
     for group in client.read(minibatch):
         result = averaging(passes, len(group)).sequential(group)

@@ -1,4 +1,4 @@
-"""SGD as a linear rule, which steps the coefficients of factors as well as it steps weights."""
+"""SGD as a linear rule, which can step the coefficients of low-rank terms as well as the weights themselves."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,15 @@ from hushgrad.gradients import internals
 
 @dataclass(frozen=True, slots=True)
 class Sgd:
+    """The settings of `torch.optim.SGD` for one parameter: learning rate, momentum, weight decay and Nesterov."""
+
     rate: float
     momentum: float
     decay: float
     nesterov: bool
 
     def step(self, weights: Tensor, velocity: Tensor, gradient: Tensor, start: Tensor | None = None) -> None:
-        """In place. `velocity` starts at zero, and is not touched without momentum.
+        """Step `weights` and `velocity` in place. `velocity` starts at zero, and is not touched without momentum.
 
         With `start`, `weights` is only the distance from it. Kept inside the weights, a small update would be
         rounded to their precision on one path and not on another, and other clients can decide the path.
@@ -31,7 +33,7 @@ class Sgd:
 
 
 def sgd_rules(optimizer: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Sgd] | None:
-    """Each parameter's rule, or None unless `Sgd` does exactly what the optimizer would."""
+    """Return each parameter's rule, or None unless `Sgd` does exactly what the optimizer would."""
     if (
         type(optimizer) is not SGD
         or "step" in vars(optimizer)

@@ -1,4 +1,4 @@
-"""Training a cohort: which clients train together, and in which way."""
+"""Training a cohort: which clients share a vectorized pass, and which train one after another."""
 
 import math
 import warnings
@@ -37,11 +37,13 @@ _TRIAL_SIZE = 2
 class CohortTrainer:
     """Trains clients from the model's present weights. It neither clips nor adds noise.
 
-    `loss(model, batch)` sees ordinary minibatches of one client's examples. No client's update depends on
-    another client. The model, its buffers and its `.grad` fields are left as they were.
+    No client's update depends on another client. The model, its buffers and its `.grad` fields are left as they were.
 
     Args:
+        model: the global model.
+        loss: `loss(model, batch)`, which sees ordinary minibatches of one client's examples.
         client_optimizer: makes a new optimizer from a list of parameters.
+        local: the epochs or steps of a client in one round.
     """
 
     def __init__(
@@ -54,7 +56,9 @@ class CohortTrainer:
             )
         if not isinstance(local, LocalTraining):
             raise SettingError(f"local must be an hg.LocalTraining, but is {local!r:.80}.")
-        self._guard, self._factory, self._local = ModelGuard(model, loss, minibatches=True), client_optimizer, local
+        self._guard = ModelGuard(model, loss, minibatches=True)
+        self._factory = client_optimizer
+        self._local = local
         self._cautious = False
         self._checked_data = False
         # For each sort of client, the bytes that one took and the examples that it saw.
@@ -69,15 +73,16 @@ class CohortTrainer:
             )
 
     def parameters(self) -> dict[str, Tensor]:
-        """The trainable parameters that the clients' optimizer holds."""
+        """Return the trainable parameters that the clients' optimizer holds."""
         return self._guard.trained(self._optimizer(self._guard.trained()).held)
 
     def updates(self, clients: Iterable[Any], stream: Keystream) -> Iterator[Updates]:
-        """Each client's update once, in chunks of bounded memory and in no fixed order.
+        """Yield each client's update once, in chunks of bounded memory and in no fixed order.
 
         Clients are read only as they are needed. `stream` shuffles their data and seeds dropout.
         """
-        trainable, cohort = self._guard.trained(), enumerate(map(self._records_of, clients))
+        trainable = self._guard.trained()
+        cohort = enumerate(map(self._records_of, clients))
         optimizer = self._optimizer(trainable)
         parameters = self._guard.trained(optimizer.held)
         rules = sgd_rules(optimizer.optimizer, parameters)
@@ -87,12 +92,13 @@ class CohortTrainer:
                 while waiting:
                     with self._guarded(parameters, waiting, stream) as (passes, state):
                         count, blocks, losses = self._train_some(waiting, passes, state, rules)
-                    done, waiting = waiting[:count], waiting[count:]
+                    done = waiting[:count]
+                    waiting = waiting[count:]
                     positions, examples = torch.tensor([(c.position, c.examples) for c in done]).unbind(1)
                     yield Updates(blocks, losses, positions, examples, shapes)
 
     def _records_of(self, data: Any) -> Records:
-        """Clients are read on demand, so only the first one's dataset can be checked before any round."""
+        """Return a client's records. The first client's dataset is also checked for state."""
         records = as_records(data)
         if not self._checked_data:
             refuse_stateful_dataset(records)
@@ -136,7 +142,8 @@ class CohortTrainer:
                 state.restore()
                 self._choose_safer_path(error)
         shapes = {name: parameter.shape for name, parameter in passes.parameters.items()}
-        chunk, trainable = clients[: dense_clients(shapes, passes.dtype)], self._guard.trained()
+        chunk = clients[: dense_clients(shapes, passes.dtype)]
+        trainable = self._guard.trained()
         return len(chunk), *train_sequentially(chunk, passes, state, lambda: self._optimizer(trainable), rules)
 
     def _train_vectorized(
@@ -174,7 +181,7 @@ class CohortTrainer:
 
 
 def _alike(window: list[Client]) -> Iterable[list[Client]]:
-    """The clients that can share passes, largest first."""
+    """Return the clients that can share passes, largest first."""
     found = defaultdict(list)
     for client in sorted(window, key=lambda client: -client.seen):
         found[client.kind, size_class(client) if client.minibatches else 0].append(client)

@@ -1,4 +1,4 @@
-"""What some clients send back."""
+"""The updates that clients send back after local training."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ class Updates:
     """Some clients' results, neither clipped nor noised, ready for `GradientSum.add(blocks, losses, positions)`.
 
     Attributes:
-        blocks: global minus local weights, factored where that is cheaper. A missing block is zero.
+        blocks: global minus local weights, kept as low-rank factors where that is cheaper. A missing block is zero.
         losses: each client's mean loss over the examples that it saw; 0 if it has none.
-        positions: each client's place in the cohort.
+        positions: each client's index in the cohort.
         examples: how many examples each client holds.
         shapes: those of the trained parameters, in order.
     """
@@ -35,15 +35,16 @@ class Updates:
         return len(self.positions)
 
     def split(self) -> Iterator["Updates"]:
-        """The same clients, in parts that are small enough to build with `dense`."""
+        """Yield the same clients, in parts that are small enough to build with `dense`."""
         limit = dense_clients(self.shapes, self.losses.dtype)
         for start in range(0, len(self), limit):
             part = slice(start, start + limit)
-            figures = self.losses[part], self.positions[part], self.examples[part]
-            yield Updates(select(self.blocks, part), *figures, self.shapes)
+            yield Updates(
+                select(self.blocks, part), self.losses[part], self.positions[part], self.examples[part], self.shapes
+            )
 
     def dense(self) -> Tensor:
-        """(clients, D), in the order of `GradientSum.flat`."""
+        """Return the updates in full, (clients, parameters), in the order of `GradientSum.flat`."""
         sizes = [shape.numel() for shape in self.shapes.values()]
         flat = self.losses.new_zeros(len(self), sum(sizes))
         parts = dict(zip(self.shapes, flat.split(sizes, 1), strict=True))
@@ -54,5 +55,5 @@ class Updates:
 
 
 def dense_clients(shapes: dict[str, torch.Size], dtype: torch.dtype) -> int:
-    """How many updates fill a chunk when they are built in full."""
+    """Return how many updates fill a chunk when they are built in full."""
     return max(1, CHUNK_BYTES // max(1, dtype.itemsize * sum(shape.numel() for shape in shapes.values())))

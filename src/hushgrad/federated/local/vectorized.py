@@ -1,4 +1,4 @@
-"""The fast way: clients with SGD step side by side under `vmap`, each as one row.
+"""Vectorized local training: clients with SGD step side by side under `vmap`, each as one row.
 
 Clients share a pass only when their minibatches have the same shape, so nothing is padded or masked.
 """
@@ -40,7 +40,7 @@ Turn = dict[int, list[tuple[int, int]]]
 
 
 def size_class(client: Client) -> int:
-    """The power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
+    """Return the power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
     return max(_MIN_SIZE_CLASS, 1 << (client.seen - 1).bit_length())
 
 
@@ -67,20 +67,24 @@ class VectorizedTraining:
     def __init__(
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd], *, cautious: bool
     ) -> None:
-        self._clients, self._passes, self._state, self._cautious = clients, passes, state, cautious
-        turns: dict[Any, Turn] = defaultdict(lambda: defaultdict(list))
+        self._clients = clients
+        self._passes = passes
+        self._state = state
+        self._cautious = cautious
+        turns: dict[tuple[int, bool, int], Turn] = defaultdict(lambda: defaultdict(list))
         for row, client in enumerate(clients):
             for start, size, turn in client.minibatches:
                 turns[turn][size].append((row, start))
         self._turns = [turns[turn] for turn in sorted(turns)]
-        room, typical = sum(map(max, self._turns)), 0.75 * size_class(clients[0])
+        room = sum(map(max, self._turns))
+        typical = 0.75 * size_class(clients[0])
         self._weights = LocalWeights(passes.parameters, rules, len(clients), room, typical)
         self._losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(passes.device)]
         self._pass_bytes = 0
 
     def train(self, *, measure_memory: bool) -> tuple[dict[Block, Gradients], Tensor]:
-        """The clients' updates and mean losses. `measure_memory` prepares `bytes_per_client`."""
+        """Return the clients' updates and mean losses. `measure_memory` prepares `bytes_per_client`."""
         passes = self._passes
         if any(map(internals.gradient_hooks, passes.parameters.values())):
             raise Unbatchable(HAS_GRADIENT_HOOK)
@@ -104,6 +108,7 @@ class VectorizedTraining:
         return blocks, self._losses / self._losses.new_tensor([client.seen for client in self._clients])
 
     def bytes_per_client(self) -> int:
+        """Return the memory that one client took, after `train(measure_memory=True)`."""
         return self._pass_bytes + self._weights.nbytes() // len(self._clients)
 
     def _step(self, members: list[tuple[int, int]], size: int, *, moved: bool, measure_memory: bool) -> None:
@@ -135,7 +140,7 @@ class VectorizedTraining:
             self._pass_bytes = max(self._pass_bytes, tape.bytes_used() // count)
 
     def _fields(self, members: list[tuple[int, int]], size: int) -> Iterator[Tensor | OpaqueField]:
-        """A fresh copy of the minibatches' tensors, (clients, size, ...)."""
+        """Return a fresh copy of the minibatches' tensors, (clients, size, ...)."""
         sources = [(self._clients[row].groups[0].columns, start) for row, start in members]
         for field, column in enumerate(sources[0][0]):
             if isinstance(column, Tensor):
@@ -146,7 +151,7 @@ class VectorizedTraining:
 
 
 def _whole(blocks: dict[Block, Gradients], parameters: dict[str, Tensor], count: int) -> dict[str, Gradients]:
-    """One gradient for each parameter, where a pass may give ranges of it."""
+    """Return one gradient for each parameter, where a pass may give ranges of it."""
     whole = {block.name: gradient for block, gradient in blocks.items() if block.span is None}
     for block, gradient in blocks.items():
         if block.span is not None:

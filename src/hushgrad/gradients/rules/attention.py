@@ -19,6 +19,7 @@ def attention(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
+    """Run scaled dot-product attention on all the examples at once."""
     if not query.ndim == key.ndim == value.ndim >= 2 or (attn_mask is not None and attn_mask.ndim > query.ndim):
         raise Decline
     operands = [tape.physical(tensor) for tensor in (query, key, value)]
@@ -35,4 +36,4 @@ def attention(
 
 
 def _with_mask(operands: list[Tensor]) -> list[Any]:
-    return [*operands, None][:4]
+    return operands if len(operands) == 4 else [*operands, None]

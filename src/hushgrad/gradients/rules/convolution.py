@@ -33,8 +33,10 @@ class _Geometry:
         return Kernel.cheapest(Patches(left, patches), self.shape)
 
     def _patches(self, images: Tensor, positions: torch.Size) -> Tensor:
-        """A view of shape (images, groups, *positions, *kernel, channels of a group)."""
-        kernel, stride, dilation = self.shape[2:], self._each(self.stride), self._each(self.dilation)
+        """Return a view of shape (images, groups, *positions, *kernel, channels of a group)."""
+        kernel = self.shape[2:]
+        stride = self._each(self.stride)
+        dilation = self._each(self.dilation)
         if self.padding == "same":
             totals = [d * (k - 1) for d, k in zip(dilation, kernel, strict=True)]
             margins = [(total // 2, total - total // 2) for total in totals]
@@ -67,22 +69,23 @@ def _convolve(
     *,
     transposed: bool,
 ) -> Tensor:
-    inputs, weight, bias = (
-        tape.physical(operands[0]),
-        tape.weight(operands[1]),
-        tape.optional_weight(operands[2]),
-    )
+    inputs = tape.physical(operands[0])
+    weight = tape.weight(operands[1])
+    bias = tape.optional_weight(operands[2])
     if inputs.ndim - len(geometry.shape) not in (0, 1) or not inputs.numel():
         raise Decline
     leading = inputs.shape[: 1 - len(geometry.shape)]
     images = autocast(inputs).flatten(0, len(leading) - 1)
     if images.ndim == 4 and images.is_cpu and not tape.cautious:
-        images, tape.changed_layout = images.to(memory_format=torch.channels_last), True
+        images = images.to(memory_format=torch.channels_last)
+        tape.changed_layout = True
     output = kernel(images, weight.value, value_of(bias))
     size = tape.size
 
     def of_weight(gradient: Tensor, images: Tensor) -> Kernel:
-        return geometry.gradients(size, *((images, gradient) if transposed else (gradient, images)))
+        if transposed:
+            return geometry.gradients(size, images, gradient)
+        return geometry.gradients(size, gradient, images)
 
     tape.record(output, weight, of_weight, images)
     tape.record(output, bias, lambda g: Dense(g.movedim(1, -1).reshape(size, -1, g.shape[1]).sum(1)))

@@ -20,6 +20,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
+    """Look rows up, and record which ones each example used."""
     if max_norm is not None or scale_grad_by_freq:
         raise Unbatchable("an embedding uses max_norm or scale_grad_by_freq")
     return tape.batched(_look_up(tape, tape.physical(input), weight, padding_idx))
@@ -27,6 +28,7 @@ def embedding(
 
 @rule(torch.embedding)
 def raw_embedding(tape: Tape, *args: object, **kwargs: object) -> Tensor:
+    """Decline the whole pass, since `vmap` would let an index that is too large read another example's table."""
     raise Unbatchable("torch.embedding is called in place of F.embedding")
 
 
@@ -66,7 +68,8 @@ def embedding_bag(
             raise Unbatchable("an embedding bag's last offset is not its input's length")
         starts = (bounds[:, :-1] if include_last_offset else bounds) + slots[:, :1]
     if padding_idx is not None:
-        skipped, rows = len(rows), F.pad(rows, (0, 0, 0, 1))
+        skipped = len(rows)
+        rows = F.pad(rows, (0, 0, 0, 1))
         slots = slots.masked_fill(indices == padding_idx % len(weight), skipped)
     scales = None if per_sample_weights is None else tape.physical(per_sample_weights).flatten()
     pooled = F.embedding_bag(
@@ -83,15 +86,17 @@ def _look_up(tape: Tape, indices: Tensor, weight: Tensor, padding_idx: int | Non
     if table is None or table.transposed:
         # vmap would join the examples' tables end to end, where an index too large reads the next one.
         tables = tape.physical(weight)
-        places = indices.reshape(tape.size, -1, 1).long()
-        rows = tables.gather(1, places.expand(-1, -1, tables.shape[2]))
+        looked_up = indices.reshape(tape.size, -1, 1).long()
+        rows = tables.gather(1, looked_up.expand(-1, -1, tables.shape[2]))
         if padding_idx is not None:
-            rows = torch.where(places == padding_idx % tables.shape[1], rows.detach(), rows)
+            rows = torch.where(looked_up == padding_idx % tables.shape[1], rows.detach(), rows)
         return rows.view(*indices.shape, tables.shape[2])
-    size, (height, width) = tape.size, weight.shape
+    size = tape.size
+    (height, width) = weight.shape
 
     def of_table(gradient: Tensor, indices: Tensor) -> EmbeddingRows:
-        indices, values = indices.reshape(size, -1).long(), gradient.reshape(size, -1, width)
+        indices = indices.reshape(size, -1).long()
+        values = gradient.reshape(size, -1, width)
         if padding_idx is not None:
             values = values.masked_fill((indices == padding_idx % height)[..., None], 0)
         return EmbeddingRows(indices, values, height)

@@ -10,7 +10,7 @@ from hushgrad.gradients.tape import Decline, Tape, Weight
 
 
 def project(tape: Tape, inputs: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-    """`F.linear` on a physical tensor."""
+    """Return `F.linear` of a physical tensor, and record the use of the weight and the bias."""
     if weight.value.ndim != 2 or inputs.ndim < 2 or not inputs.numel():
         raise Decline
     if bias is not None and bias.value.shape != weight.value.shape[:1]:
@@ -30,7 +30,8 @@ def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, b
         return tensor.reshape(size, -1, tensor.shape[-1])
 
     def of_weight(gradient: Tensor, inputs: Tensor) -> Product | Outer:
-        left, right = (inputs, gradient) if weight.transposed else (gradient, inputs)
+        left = inputs if weight.transposed else gradient
+        right = gradient if weight.transposed else inputs
         return Product(left, right) if one_token else Outer(by_token(left), by_token(right))
 
     tape.record(output, weight, of_weight, inputs)
@@ -39,20 +40,24 @@ def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, b
 
 @rule(F.linear)
 def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Run a linear layer on all the examples at once, and record the factors of its gradients."""
     return tape.batched(project(tape, tape.physical(input), tape.weight(weight), tape.optional_weight(bias)))
 
 
 @rule(torch.addmm, Tensor.addmm)
 def addmm(tape: Tape, input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    """Treat `input + mat1 @ mat2`, which is how GPT-2 multiplies, as a linear layer."""
     return tape.batched(project(tape, tape.physical(mat1), _matrix(tape, mat2).t(), tape.weight(input)))
 
 
 @rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 def matmul(tape: Tape, input: Tensor, other: Tensor) -> Tensor:
+    """Treat a product with a shared matrix, on either side, as a linear layer."""
     try:
         weight = _matrix(tape, other)
     except Decline:
-        weight, columns = _matrix(tape, input), tape.physical(other)
+        weight = _matrix(tape, input)
+        columns = tape.physical(other)
         if other.ndim == 1:
             return tape.batched(project(tape, columns, weight))
         return tape.batched(project(tape, columns.mT, weight).mT.contiguous())

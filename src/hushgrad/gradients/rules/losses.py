@@ -20,14 +20,18 @@ class _InPlaceCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
-        context.logarithms, context.targets, context.ignored = logits.log_softmax(1), targets.clone(), ignored
+        context.logarithms = logits.log_softmax(1)
+        context.targets = targets.clone()
+        context.ignored = ignored
         return F.nll_loss(context.logarithms, targets, ignore_index=ignored, reduction="none")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logarithms, context.logarithms = context.logarithms, None
+        logarithms = context.logarithms
+        context.logarithms = None
         skipped = context.targets == context.ignored
-        targets, gradient = context.targets.masked_fill(skipped, 0), gradient.masked_fill(skipped, 0)[:, None]
+        targets = context.targets.masked_fill(skipped, 0)
+        gradient = gradient.masked_fill(skipped, 0)[:, None]
         return logarithms.exp_().mul_(gradient).scatter_add_(1, targets[:, None], -gradient), None, None
 
 
@@ -43,13 +47,15 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    """Score all the examples in one kernel, and apply the reduction within each example."""
     classes = tape.optional_weight(weight)
     if input.ndim < 2 or target.ndim < 1 or size_average is not None or reduce is not None:
         raise Decline
     if reduction not in ("none", "sum", "mean") or (classes is not None and classes.block is not None):
         raise Decline
     targets = tape.physical(target)
-    logits, rows = tape.physical(input).flatten(0, 1), targets.flatten(0, 1)
+    logits = tape.physical(input).flatten(0, 1)
+    rows = targets.flatten(0, 1)
     plain = weight is None and not label_smoothing and logits.ndim == 2 and rows.dtype == torch.int64
     if plain and logits.shape[1] >= _MANY_CLASSES and logits.element_size() >= 4:
         losses = _InPlaceCrossEntropy.apply(logits, rows, ignore_index)

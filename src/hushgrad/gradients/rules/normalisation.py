@@ -21,6 +21,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Run layer normalisation, and record the gradients of its scale and shift."""
     normalise = partial(F.layer_norm, normalized_shape=normalized_shape, eps=eps)
     return _over_features(tape, normalise, input, len(normalized_shape), weight, bias)
 
@@ -33,6 +34,7 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
+    """Run RMS normalisation, and record the gradients of its scale."""
     if eps is None and input.element_size() < 4:
         raise Decline  # The default follows the input's precision, and gradients are taken in a wider one.
 
@@ -51,6 +53,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Run group normalisation, and record the gradients of its scale and shift."""
     inputs = tape.physical(input)
     if tape.changed_layout and input.ndim > 2:
         # The channels-last kernel loses a small variance beside a large mean, so the mean is taken off first.
@@ -73,10 +76,11 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Only with fixed statistics, where it treats each example alone."""
+    """Run batch normalisation with fixed statistics, which treats each example alone. Training mode is declined."""
     if training:
         raise Decline
-    mean, variance = tape.weight(running_mean).value, tape.weight(running_var).value
+    mean = tape.weight(running_mean).value
+    variance = tape.weight(running_var).value
 
     def normalise(inputs: Tensor, **affine: Tensor | None) -> Tensor:
         like = inputs if not affine else mean
@@ -95,7 +99,8 @@ def _over_features(
 ) -> Tensor:
     if input.ndim < dimensions:
         raise Decline  # The statistics would reach across the examples.
-    size, width = tape.size, input.shape[-dimensions:].numel()
+    size = tape.size
+    width = input.shape[-dimensions:].numel()
 
     def total(values: Tensor) -> Tensor:
         return values.reshape(size, -1, width).sum(1)
@@ -108,7 +113,8 @@ def _over_channels(
 ) -> Tensor:
     if inputs.ndim < 3:
         raise Decline
-    size, channels = tape.size, inputs.shape[2]
+    size = tape.size
+    channels = inputs.shape[2]
 
     def total(values: Tensor) -> Tensor:
         return values.movedim(1, -1).reshape(size, -1, channels).sum(1)
@@ -125,7 +131,8 @@ def _scale_and_shift(
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    scale, shift = tape.optional_weight(weight), tape.optional_weight(bias)
+    scale = tape.optional_weight(weight)
+    shift = tape.optional_weight(bias)
     if (scale is not None and scale.transposed) or (shift is not None and shift.transposed):
         raise Decline
     output = normalise(inputs, weight=value_of(scale), bias=value_of(shift))

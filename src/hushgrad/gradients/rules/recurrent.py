@@ -27,7 +27,8 @@ def _lstm(fed: Tensor, recurrent: Tensor, state: State) -> State:
 
 def _gru(fed: Tensor, recurrent: Tensor, state: State) -> State:
     sizes = [2 * state[0].shape[1], state[0].shape[1]]
-    (fed_gates, fed_new), (gates, new) = fed.split(sizes, 1), recurrent.split(sizes, 1)
+    (fed_gates, fed_new) = fed.split(sizes, 1)
+    (gates, new) = recurrent.split(sizes, 1)
     reset, keep = (fed_gates + gates).sigmoid().chunk(2, 1)
     candidate = torch.addcmul(fed_new, reset, new).tanh()
     return (torch.addcmul(candidate, keep, state[0] - candidate),)
@@ -40,7 +41,9 @@ class _StepwiseProduct:
     """
 
     def __init__(self, tape: Tape, weight: Weight, bias: Weight | None, rows: int, steps: int) -> None:
-        self._tape, self._weight, self._bias = tape, weight, bias
+        self._tape = tape
+        self._weight = weight
+        self._bias = bias
         term = weight.value.new_zeros(len(weight.value), requires_grad=True) if bias is None else bias.value
         if not term.requires_grad:
             term = term.detach().requires_grad_()
@@ -68,9 +71,10 @@ def _sweep(
     biased: bool,
     backwards: bool,
 ) -> tuple[Tensor, State]:
-    """One direction of one layer, over inputs of shape (rows, steps, features)."""
+    """Run one direction of one layer, over inputs of shape (rows, steps, features)."""
     input_weight, hidden_weight, *rest = weights
-    input_bias, hidden_bias = (rest.pop(0), rest.pop(0)) if biased else (None, None)
+    input_bias = rest.pop(0) if biased else None
+    hidden_bias = rest.pop(0) if biased else None
     rows, steps = inputs.shape[:2]
     fed = project(tape, inputs, input_weight, input_bias).unbind(1)
     recurrence = _StepwiseProduct(tape, hidden_weight, hidden_bias, rows, steps)
@@ -107,7 +111,8 @@ def _recurrent(
     values = tape.physical(input)
     values = (values if batch_first else values.transpose(1, 2)).flatten(0, 1)
     parts = [tape.physical(h).transpose(0, 1).flatten(1, 2) for h in ([hx] if isinstance(hx, Tensor) else hx)]
-    starts, ends = zip(*parts, strict=True), []
+    starts = zip(*parts, strict=True)
+    ends = []
     for layer in range(num_layers):
         if layer:
             values = F.dropout(values, dropout, train)

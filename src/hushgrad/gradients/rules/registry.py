@@ -14,9 +14,16 @@ RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def rule(*operations: Any) -> Callable[[Rule], Rule]:
-    """Register a function that takes a `Tape` and then the operation's own arguments.
+    """Register a rule: a function that takes a `Tape` and then an operation's own arguments.
 
-    It runs outside `vmap`, and must keep the rows of its physical tensors apart.
+    The rule runs outside `vmap`, and must keep the rows of its physical tensors apart. It raises `Decline` for a call
+    that it does not cover.
+
+    Args:
+        *operations: the PyTorch functions that the rule replaces.
+
+    Returns:
+        A decorator that registers a function and returns it unchanged.
     """
 
     def register(function: Rule) -> Rule:
@@ -27,11 +34,12 @@ def rule(*operations: Any) -> Callable[[Rule], Rule]:
 
 
 def value_of(weight: Weight | None) -> Tensor | None:
+    """Return the tensor that a rule should compute with for `weight`, or None if there is no weight."""
     return None if weight is None else weight.value
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """The cast that autocast is about to make, so that a rule records the input that the kernel saw."""
+    """Return the cast that autocast is about to make, so that a rule records the input that the kernel saw."""
     device = tensor.device.type
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))

@@ -13,6 +13,7 @@ from hushgrad.gradients.tape import Decline, Tape, Weight
 
 @rule(torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__, torch.transpose, Tensor.transpose)  # type: ignore[attr-defined]
 def transpose(tape: Tape, input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor:
+    """Return the transpose of a trained matrix, as a weight."""
     weight = _trained(tape, input)
     if input.ndim != 2 or {dim0, dim1} not in ({0, 1}, {-2, -1}, {0, -1}, {-2, 1}):
         raise Decline
@@ -21,12 +22,14 @@ def transpose(tape: Tape, input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor
 
 @rule(torch.chunk, Tensor.chunk)
 def chunk(tape: Tape, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Return equal ranges of a trained parameter's first dimension, as weights."""
     weight = _trained(tape, input)
     return _pieces(tape, weight, weight.value.chunk(chunks, dim), dim)
 
 
 @rule(torch.split, Tensor.split)
 def split(tape: Tape, tensor: Tensor, sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Return ranges of a trained parameter's first dimension, as weights."""
     weight = _trained(tape, tensor)
     return _pieces(tape, weight, weight.value.split(sizes, dim), dim)
 
