@@ -1,6 +1,6 @@
 """Each assumption about PyTorch's private interfaces, so that a new version fails here and not in a user's run."""
 
-import ast
+import re
 from pathlib import Path
 
 import numpy as np
@@ -35,22 +35,16 @@ def private_torch_names(source):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     owners = [torch.Tensor, torch.UntypedStorage, nn.Module(), optimizer, torch.jit.script(nn.Identity())]
     members = {name for owner in owners for name in dir(owner)}
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "torch":
-            names += [*node.module.split("."), *(alias.name for alias in node.names)]
-        elif isinstance(node, ast.Import):
-            names += [part for alias in node.names if alias.name.startswith("torch.") for part in alias.name.split(".")]
-        elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
-            root = ast.unparse(node.value)
-            if root.split(".")[0] in ("torch", "nn", "F") or (node.attr in members and root not in ("self", "super()")):
-                names.append(node.attr)
-    return [name for name in names if name.startswith("_") and not name.endswith("__")]
+    names = re.findall(r"\.(?<!self\.)(?<!super\(\)\.)(_\w+)", source)
+    names = [name for name in names if name in members]
+    paths = re.findall(r"\b(?:torch|nn|F)\.[\w.]+|^from torch\S* import (?:\([^)]*|.*)", source, re.MULTILINE)
+    names += re.findall(r"\b_\w+", " ".join(paths))
+    return [name for name in names if not name.endswith("__")]
 
 
 def test_no_other_module_uses_a_private_part_of_pytorch():
     own = Path(internals.__file__)
-    assert {"_C", "_BatchNorm", "_forward_hooks", "_is_view", "_c"} <= set(private_torch_names(own.read_text()))
+    assert {"_functorch", "_BatchNorm", "_forward_hooks", "_is_view", "_c"} <= set(private_torch_names(own.read_text()))
     others = [path for path in Path(hushgrad.__file__).parent.rglob("*.py") if path != own]
     assert private_torch_names("\n".join(path.read_text() for path in others)) == []
 
