@@ -89,10 +89,12 @@ class Surroundings:
         return all(_contents(holder).get(key) is module for holder, key, module in self._module_holders)
 
     @contextmanager
-    def saved(self, is_guarded: Callable[[object], bool] = lambda _: False) -> Iterator["SavedSurroundings"]:
+    def saved(
+        self, is_guarded: Callable[[object], bool] = lambda _: False, max_bytes: int = _MAX_SAVED_BYTES
+    ) -> Iterator["SavedSurroundings"]:
         """Return a context that ends with the user's variables and objects as they were, except the guarded ones."""
         objects = [value for value in self._owned if not is_guarded(value)]
-        with SavedSurroundings(objects) as snapshot:
+        with SavedSurroundings(objects, max_bytes) as snapshot:
             try:
                 yield snapshot
             finally:
@@ -130,7 +132,7 @@ class Surroundings:
 class SavedSurroundings(Snapshot):
     """A snapshot that also holds global variables, closures and class attributes."""
 
-    def __init__(self, objects: list[object]) -> None:
+    def __init__(self, objects: list[object], max_bytes: int) -> None:
         super().__init__()
         self._variables: list[tuple[object, dict[Any, object]]] = []
         for value in objects:
@@ -138,7 +140,7 @@ class SavedSurroundings(Snapshot):
                 self._variables.append((value, _contents(value)))
             elif not isinstance(value, Tensor | np.ndarray):
                 self.save(value)
-        room = _MAX_SAVED_BYTES
+        room = max_bytes
         for value in sorted((value for value in objects if isinstance(value, Tensor | np.ndarray)), key=_bytes_behind):
             room -= _bytes_behind(value)
             if room >= 0:

@@ -20,6 +20,8 @@ from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, draws_fr
 _RECORDS_READ = 16
 _CLIENTS_READ = 3
 _RECORDS_OF_A_CLIENT = 4
+# These checks show no made-up values to the dataset, so a larger tensor, most likely the data, is not worth a copy.
+_MAX_SAVED_BYTES = 4 << 20
 # A relative difference up to this is rounding.
 _TOLERANCE = 1e-5
 
@@ -42,7 +44,7 @@ def refuse_stateful_dataset(records: Records) -> None:
             return group.columns
         return None
 
-    with surroundings.saved() as outside, _refusing_writes_to_buffers():
+    with surroundings.saved(max_bytes=_MAX_SAVED_BYTES) as outside, _refusing_writes_to_buffers():
         stray = surroundings.stray_generators(records.own_generators)
         if stray and draws_from(stray, lambda: list(records.groups(torch.tensor(indices))), generators):
             raise DataError(STRAY_GENERATOR_MESSAGE.format("dataset", "dataset"))
@@ -76,7 +78,7 @@ def refuse_stateful_clients(clients: Sequence[Any]) -> None:
                 return [column for group in groups for column in group.compact().columns]
         return None
 
-    with surroundings.saved() as outside, _refusing_writes_to_buffers():
+    with surroundings.saved(max_bytes=_MAX_SAVED_BYTES) as outside, _refusing_writes_to_buffers():
         stray = surroundings.stray_generators(own_generators)
         if stray and draws_from(stray, lambda: [clients[index] for index in indices], generators):
             raise DataError(STRAY_GENERATOR_MESSAGE.format("sequence of clients", "sequence"))
