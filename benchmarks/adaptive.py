@@ -11,7 +11,9 @@ from hushgrad.tasks.run import prepare
 
 
 def accuracy(task, **settings):
-    model, _, training, _ = prepare(task, Settings(epsilon=3, delta=1e-5, **settings))
+    run = prepare(task, Settings(epsilon=3, delta=1e-5, **settings))
+    model = run.model
+    training = run.training
     training.fit(progress=False)
     return evaluate(task, model)["accuracy"]
 

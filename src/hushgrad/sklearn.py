@@ -20,8 +20,7 @@ except ImportError as error:
 
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning
-from hushgrad.tasks.folder import finished_task
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.run import finished_task, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.tables import spelling

@@ -9,6 +9,7 @@ from learning import learning_task
 from runs import fail_at
 
 import hushgrad as hg
+from hushgrad.training.dpsgd import DPSGD
 
 
 def train(task, out, **settings):
@@ -19,7 +20,7 @@ def train(task, out, **settings):
 def test_an_interrupted_run_goes_on_after_its_release_was_moved(moved, tmp_path, monkeypatch):
     task = learning_task()
     out = tmp_path / "run"
-    fail_at(monkeypatch, hg.PrivateTraining, "_step", KeyboardInterrupt, call=4)
+    fail_at(monkeypatch, DPSGD, "_step", KeyboardInterrupt, call=4)
     with pytest.raises(KeyboardInterrupt):
         train(task, out)
     shutil.move(out / moved, tmp_path / "shared")

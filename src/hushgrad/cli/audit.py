@@ -12,6 +12,7 @@ from hushgrad.cli import options
 from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Bundle, Given
 from hushgrad.cli.internal_results import InternalFolder
+from hushgrad.tasks.run_kinds import is_federated
 
 _Canaries = Annotated[
     int | None, options.option("--canaries", "N", "Canaries of each kind; by default 1000.", checks.count)
@@ -55,7 +56,7 @@ def audit(
     It takes about three trainings, and no guarantee covers the result. It exits with 1 if a check fails. With
     --clients and --protect client, it audits a federation whose server adds the noise.
     """
-    if federation.keys() & {"clients", "protect", "partition"}:
+    if is_federated(federation):
         federated.check_federation(federation)
     require_budget(privacy, context.obj)
     folder = InternalFolder(out, "audit", overwrite=overwrite)
@@ -63,7 +64,7 @@ def audit(
     from hushgrad.analysis.audit import audit as run_audit
 
     seed = design.get("insecure_seed")
-    with federated.opened_to_deal(source, data, saved_as, federation, seed) as (task, federation):
+    with federated.opened_for_clients(source, data, saved_as, federation, seed) as (task, federation):
         result = run_audit(task, **design, **privacy, **training, **federation)
     folder.deliver(result, as_json=as_json)
     if not result.passed:

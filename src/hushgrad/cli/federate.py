@@ -43,7 +43,7 @@ def federate(
 
     folder = out.absolute()
     earlier = earlier_run(folder, resume, training)
-    with federated.opened_to_deal(source, data, saved_as, federation, insecure_seed, earlier) as (task, federation):
+    with federated.opened_for_clients(source, data, saved_as, federation, insecure_seed, earlier) as (task, federation):
         settings = FederatedSettings(**privacy, **federation, **training, **faults, insecure_seed=insecure_seed)
         outcome = federate_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)

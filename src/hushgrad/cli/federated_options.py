@@ -162,7 +162,7 @@ def check_federation(federation: Given) -> None:
 
 
 @contextmanager
-def opened_to_deal(
+def opened_for_clients(
     source: str,
     data: Given,
     saved_as: Given,

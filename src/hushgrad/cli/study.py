@@ -14,9 +14,9 @@ from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Bundle, Given, flag_of
 from hushgrad.cli.internal_results import InternalFolder
 from hushgrad.errors import SettingError
+from hushgrad.tasks.run_kinds import is_federated
 
 _REVERSAL = "example:reversal"
-_FEDERATED = ("clients", "protect", "trust", "partition", "rounds", "cohort_size")
 
 _Seeds = Annotated[int | None, options.option("--seeds", "N", "Runs of each arm; by default 3.", checks.count)]
 _Compare = Annotated[
@@ -71,7 +71,7 @@ def study(
         require_budget(privacy, context.obj)
     elif given := [*design, *privacy, *data, *saved_as, *training, *federation]:
         raise SettingError(f"{_REVERSAL} is a fixed demonstration. Leave out {flag_of(given[0])}.")
-    if not federation.keys().isdisjoint(_FEDERATED):
+    if is_federated(federation):
         federated.check_federation(federation)
     folder = InternalFolder(out, "study", overwrite=overwrite)
 
@@ -82,7 +82,7 @@ def study(
         return folder.deliver(reversal(), as_json=as_json)
     design["compare"] = _choices(design.get("compare"))
     seed = design.get("insecure_seed", 0)
-    with federated.opened_to_deal(source, data, saved_as, federation, seed) as (task, federation):
+    with federated.opened_for_clients(source, data, saved_as, federation, seed) as (task, federation):
         result = run_study(task, **design, **privacy, **training, **federation, tune=not no_tuning)
     folder.deliver(result, as_json=as_json)
 

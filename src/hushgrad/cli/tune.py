@@ -80,14 +80,13 @@ def tune(
     from hushgrad.analysis import tuning
     from hushgrad.analysis.tuning import PrivateTuning, PublicTuning
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.tasks.folder import refusing_hopeless
     from hushgrad.training.metrics import bounded_loss
 
     if public and out:
         check_new_file(folder / "tuning.html", overwrite=overwrite)
     kept: dict[str, Any] = {"resume": resume} if public else {"out": folder, "resume": resume, "overwrite": overwrite}
     split_from = folder if resume and os.path.isdir(folder) else None
-    with opened(source, data, saved_as, insecure_seed, split_from) as task, refusing_hopeless(force=force):
+    with opened(source, data, saved_as, insecure_seed, split_from) as task:
         metric = None if loss_limit is None else bounded_loss(task.loss, loss_limit)
         found = tuning.tune(
             task,
@@ -98,6 +97,7 @@ def tune(
             trials=trials,
             public=public,
             metric=metric,
+            refuse_hopeless=not force,
             insecure_seed=insecure_seed,
         )
 

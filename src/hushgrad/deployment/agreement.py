@@ -22,7 +22,7 @@ from hushgrad.federated.trust.base import CLIENT
 from hushgrad.gradients import Population, Units
 from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism.assumptions import NotCovered
-from hushgrad.tasks.federating import Agreed, FederatedSettings, agree
+from hushgrad.tasks.federating import FederatedSettings, ResolvedFederation, resolve_for_sites
 from hushgrad.tasks.task import Task
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizing import Optimizing
@@ -149,12 +149,12 @@ def completed(draft: Manifest) -> dict[str, Any]:
     return {**data, "noise": noise, "weights": _weights(parts.model)}
 
 
-def _agreed(manifest: Manifest, task: Task, settings: FederatedSettings) -> Agreed:
+def _agreed(manifest: Manifest, task: Task, settings: FederatedSettings) -> ResolvedFederation:
     sizes = [site.size or 0 for site in manifest.sites]
     # Frozen weights and buffers never travel, so every party must draw the same ones.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(manifest["nonce"][:15], 16))
-        return agree(task, settings, len(sizes), sizes if settings.protect == "record" else None)
+        return resolve_for_sites(task, settings, len(sizes), sizes if settings.protect == "record" else None)
 
 
 def _weights(model: torch.nn.Module) -> int:

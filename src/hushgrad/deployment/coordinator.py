@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch import nn
+from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, limits
@@ -20,7 +18,8 @@ from hushgrad.deployment.run import EVALUATION, ROUNDS, Conduct, DeployedRun
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.tasks.folder import RunFolder
-from hushgrad.training import Checkpoints
+from hushgrad.tasks.run import check_feasibility, train_and_release
+from hushgrad.training.ranks import Ranks
 from hushgrad.training.tallies import UNITS
 
 
@@ -70,11 +69,6 @@ class Result:
                 if name != UNITS:
                     rows.append((f"  {name}", _format_estimate(**estimate)))
         return "\n".join(f"{label:<12}{text}" for label, text in rows)
-
-
-class _PreparedRun(NamedTuple):
-    model: nn.Module
-    training: DeployedRun
 
 
 class Coordinator:
@@ -152,19 +146,21 @@ class Coordinator:
             OutputError: If `out` holds another run.
         """
         agreement = Agreement(self._manifest)
-        run: DeployedRun | None = None
-
-        def prepare(checkpoints: Checkpoints) -> _PreparedRun:
-            nonlocal run
-            run = DeployedRun(agreement, self._network, replace(checkpoints, every=1), self._options)
-            return _PreparedRun(agreement.model, run)
-
-        outcome = self._out.train(agreement.task, prepare, force=self._force, progress=False)
+        documents: dict[str, Any] = {}
+        with self._out.reserved() as finished_earlier:
+            if finished_earlier:
+                outcome = self._out.stored_outcome(Ranks())
+            else:
+                run = DeployedRun(agreement, self._network, replace(self._out.checkpoints, every=1), self._options)
+                if not run.steps_taken:
+                    check_feasibility(run.feasibility(), refuse_hopeless=not self._force)
+                outcome = train_and_release(self._out, agreement.task, agreement.model, run, Ranks(), progress=False)
+                documents = run.public_documents
         if outcome.guarantee.run_id != agreement.training.run_id:
             raise OutputError(f"{str(self._out.path)!r} holds the run of another manifest. Choose another folder.")
         if outcome.state != "interrupted":
             self._dismiss_sites()
-        documents = run.public_documents if run is not None and run.public_documents else self._earlier_documents()
+        documents = documents or self._earlier_documents()
         return Result(
             guarantee=outcome.guarantee,
             evaluation=documents.get(EVALUATION),

@@ -71,7 +71,6 @@ class DeployedRun(Run):
             checkpoints=checkpoints,
             init_from=None,
         )
-        self.warn_if_infeasible()
 
     @property
     def terms(self) -> Terms:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from hushgrad import lazy
 
 if TYPE_CHECKING:
-    from hushgrad.tasks.folder import Outcome, train_task
+    from hushgrad.tasks.folder import Outcome
     from hushgrad.tasks.recipes import Recipe
+    from hushgrad.tasks.run import train_task
     from hushgrad.tasks.settings import Settings
     from hushgrad.tasks.settling import settle
     from hushgrad.tasks.sources import open_task
@@ -24,6 +25,6 @@ __getattr__ = lazy.exports(
         "Task": "task",
         "open_task": "sources",
         "settle": "settling",
-        "train_task": "folder",
+        "train_task": "run",
     },
 )

@@ -1,6 +1,4 @@
-"""Dividing a run's budget between a task's training, its validation and its queries."""
-
-from typing import Any, NamedTuple
+"""Resolving the plan of a central run: dividing its budget between training, validation and the task's queries."""
 
 from torch import nn
 
@@ -10,7 +8,7 @@ from hushgrad.accounting.plan import whole_multiplier
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.errors import SettingError
 from hushgrad.gradients.records import Records, as_records
-from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.settings import PlanArguments, Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training import terms
 from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
@@ -18,63 +16,71 @@ from hushgrad.training.ranks import Ranks
 from hushgrad.training.validation import Validation
 
 
-class Budgeted(NamedTuple):
-    plan: Plan
-    budget: dict[str, Any]
-    """The settings that `PrivateTraining` needs to arrive at the same plan, beside its reserves."""
+def resolve_plan(task: Task, settings: Settings, size: int, ranks: Ranks) -> Plan:
+    """Return the calibrated plan for `size` units, with room for validation and for the task's queries.
+
+    Nothing else of the data goes into it, so it can be fixed before preprocessing looks at any record.
+    """
+    arguments = settings.plan_arguments(task.recipe, size)
+    ledger = settings.ledger
+    if ledger is not None and settings.adjacency is None:
+        arguments["adjacency"] = ranks.lead(lambda: as_ledger(ledger).adjacency)
+    side_releases = terms.side_releases(validation_for(task, settings))
+    reserves = _reserves(task, settings, size, arguments, ranks)
+    return Plan.resolve(size, **arguments, **side_releases, reserves=reserves)
 
 
-def budgeted(task: Task, settings: Settings, size: int, ranks: Ranks) -> Budgeted:
-    """The plan for `size` units. Nothing else of the data goes into it, so it is the same before preprocessing."""
-    budget = settings.budget(task.recipe, size)
-    if settings.ledger is not None and settings.adjacency is None:
-        ledger = settings.ledger
-        budget["adjacency"] = ranks.lead(lambda: as_ledger(ledger).adjacency)
-    side = terms.side_releases(validation_for(task, settings))
-    return Budgeted(
-        Plan.resolve(size, **budget, **side, reserves=_reserves(task, settings, size, budget, ranks)), budget
-    )
-
-
-def validation_for(task: Task, settings: Settings, model: nn.Module | None = None) -> Validation | None:
-    """Without the `model` that is to be trained, it is good only for its cost."""
-    if not settings.validate:
-        return None
-    if task.test is None:
-        raise SettingError("--validate scores the source's test data, but it has none.")
-    metric = task.metric or (None if task.scores is None else accuracy(task.scores))
-    if model is not None and task.asks_queries and len(records := as_records(task.test)):
-        # Whether it classifies may itself have been learned, and a refusal would then cost the whole budget.
-        _, metric = usual_metric(task, model, records)
-    return Validation(task.test, units=task.test_units, metric=metric)
-
-
-def usual_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
-    if task.metric is not None:
-        return task.metric.name, as_metric(task.metric, model, records)
-    if count_classes(model, records, task.scores):
-        return "accuracy", accuracy(task.scores)
-    return "loss", as_metric(bounded_loss(task.loss), model, records)
-
-
-def _reserves(task: Task, settings: Settings, size: int, budget: dict[str, Any], ranks: Ranks) -> tuple[Reserve, ...]:
+def _reserves(task: Task, settings: Settings, size: int, arguments: PlanArguments, ranks: Ranks) -> tuple[Reserve, ...]:
+    """Return the parts of the budget to set aside for preprocessing and for a finishing query."""
     if task.settled is not None:
-        if task.finishing is not None and all(each.purpose != FINISHING for each in task.settled.reserves):
-            raise SettingError("A finishing query must be given before preprocessing, which fixes the plan.")
+        check_finishing_reserve(task, task.settled.reserves)
         return task.settled.reserves
     # A run that starts from an earlier release takes over its encoding too.
     preprocessing = task.preprocessing if settings.init_from is None else None
     if preprocessing is None and task.finishing is None:
         return ()
-    alone = Plan.resolve(size, **budget)
-    epsilon = settings.epsilon or alone.epsilon_after(alone.steps)
-    public = alone.size, whole_multiplier(epsilon, alone.delta, alone.adjacency)
+    # A query's fraction depends on how noisy a count would be, which a plan for the training alone tells.
+    probe = Plan.resolve(size, **arguments)
+    epsilon = settings.epsilon or probe.epsilon_after(probe.steps)
+    noise_std = whole_multiplier(epsilon, probe.delta, probe.adjacency)
     reserves = []
     if preprocessing is not None:
-        most, ledger = float(preprocessing.thresholds), settings.ledger
-        if most and ledger is not None:
-            most = ranks.lead(lambda: as_ledger(ledger).most_failure(epsilon))
-        reserves.append(Reserve(purpose=PREPROCESSING, share=preprocessing.share(*public), most_failure=most))
+        max_failure = float(preprocessing.thresholds)
+        ledger = settings.ledger
+        if max_failure and ledger is not None:
+            max_failure = ranks.lead(lambda: as_ledger(ledger).most_failure(epsilon))
+        share = preprocessing.share(probe.size, noise_std)
+        reserves.append(Reserve(purpose=PREPROCESSING, share=share, most_failure=max_failure))
     if task.finishing is not None:
-        reserves.append(Reserve(purpose=FINISHING, share=task.finishing.share(*public)))
+        reserves.append(Reserve(purpose=FINISHING, share=task.finishing.share(probe.size, noise_std)))
     return tuple(reserves)
+
+
+def check_finishing_reserve(task: Task, reserves: tuple[Reserve, ...]) -> None:
+    """Refuse a finishing query that `reserves`, which were fixed before preprocessing, have no room for."""
+    if task.finishing is not None and all(reserve.purpose != FINISHING for reserve in reserves):
+        raise SettingError("A finishing query must be given before preprocessing, which fixes the plan.")
+
+
+def validation_for(task: Task, settings: Settings, model: nn.Module | None = None) -> Validation | None:
+    """Return the validation that `settings` asks for, if any. Without the `model`, it is good only for its cost."""
+    if not settings.validate:
+        return None
+    if task.test is None:
+        raise SettingError("--validate scores the source's test data, but it has none.")
+    metric = task.metric or (None if task.scores is None else accuracy(task.scores))
+    if model is not None and task.asks_queries:
+        records = as_records(task.test)
+        if len(records):
+            # Whether it classifies may itself have been learned, and a refusal would then cost the whole budget.
+            _, metric = usual_metric(task, model, records)
+    return Validation(task.test, units=task.test_units, metric=metric)
+
+
+def usual_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
+    """Return the metric to choose by, with its name: the task's own, a classifier's accuracy, or the bounded loss."""
+    if task.metric is not None:
+        return task.metric.name, as_metric(task.metric, model, records)
+    if count_classes(model, records, task.scores):
+        return "accuracy", accuracy(task.scores)
+    return "loss", as_metric(bounded_loss(task.loss), model, records)

@@ -1,7 +1,7 @@
-"""Federated training of a task: its data dealt to simulated clients, and defaults that follow from its recipe."""
+"""A federated run of a task: its simulated clients, its terms, and defaults that follow from the task's recipe."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 from torch.optim import SGD, Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger
@@ -21,40 +20,55 @@ from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
 from hushgrad.federated.tolerance import Tolerance
-from hushgrad.federated.training import FederatedTraining
-from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
+from hushgrad.federated.training import FederatedOptions, FederatedTraining
+from hushgrad.federated.trust import resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.tasks.folder import CHECKPOINT, Outcome, RunFolder
-from hushgrad.tasks.partition import Partition, class_count, partition
+from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
+from hushgrad.tasks.partition import class_count, partition
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.request import Request, given_settings
-from hushgrad.tasks.run import check_resumed_rate, override, usable_device, usual_threshold
-from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.run import check_feasibility, train_and_release
+from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.settling import check_borrowed, for_federation
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
+from hushgrad.training.ranks import Ranks
 
-_USUAL_TRUST = {"client": "central", "record": "local"}
-_CLIENT_STEPS, _CLIENT_BATCH = 2, 10
+_DEFAULT_TRUST = {"client": "central", "record": "local"}
+_CLIENT_STEPS = 2
+_CLIENT_BATCH_SIZE = 10
 # Silos take a fraction of the steps that a recipe was tuned for, so each may be longer, and drift further.
-_SILO_PACE, _SILO_DRIFT = 3.0, 1.6
-# With one step a round they take fewest of all. Nesterov's momentum keeps longer steps stable, up to this many
-# thresholds. Beyond that they overshoot, and a table's probabilities come out too sure.
-_SINGLE_STEP_PACE, _LONGEST_STEP = 6.0, 5.0
+_SILO_PACE = 3.0
+_SILO_DRIFT = 1.6
+# With one step a round they take fewest of all. Nesterov's momentum keeps longer steps stable, up to `_MAX_STEP`
+# clipping norms. Beyond that they overshoot, and a table's probabilities come out too sure.
+_SINGLE_STEP_PACE = 6.0
+_MAX_STEP = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class FederatedSettings:
-    """As for `FederatedTraining` and `Settings`. What is None comes from the task and its recipe.
+    """The settings of a task's federated run. What is None comes from the task and its recipe.
+
+    Most are the arguments of `FederatedTraining`, or the fields of `Settings`, that have the same name. These are not:
 
     Attributes:
-        clients, partition, column: as `hg.partition` takes them.
-        trust: by default "central" for clients and "local" for records.
-        learning_rate: the server's, at the first round.
-        local_epochs, local_steps, batch_size: as in `hg.LocalTraining`.
-        tolerate_corrupt, tolerate_dropout: the shares of `hg.Tolerance`.
-        faulty, fault, dropout: how many clients are faulty, the kind of their fault, and the chance of dropping out.
+        clients: The number of clients, as `hg.partition` takes it.
+        trust: By default "central" for clients and "local" for records.
+        partition: The scheme of `hg.partition`.
+        column: Each example's value, for the scheme "column".
+        learning_rate: The server's, at the first round.
+        client_learning_rate: That of a client's steps.
+        local_epochs: A client's passes over its data in a round.
+        local_steps: A client's steps in a round: by default 2, or 1 in a silo.
+        batch_size: The batch of a client's step: by default 10, or in a silo what suits the silos' sizes.
+        tolerate_corrupt: The fraction `corrupt` of `hg.Tolerance`.
+        tolerate_dropout: The fraction `dropout` of `hg.Tolerance`.
+        faulty: The number of Byzantine clients to simulate.
+        fault: What they do, as in `hg.Faults`. By default "sign-flip".
+        dropout: The probability that a client misses a round.
     """
 
     protect: str
@@ -97,149 +111,50 @@ class FederatedSettings:
 
     @property
     def central(self) -> Settings:
-        """Those of the settings that central training has too."""
+        """The settings that central training has too. Its `batch_size` is a client's, and its rate the server's."""
         return Settings(**{f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)})
 
-    @property
-    def tolerance(self) -> Tolerance | None:
-        return tolerance_of(self.tolerate_corrupt, self.tolerate_dropout)
+    def federation(self, recipe: Recipe, silo_sizes: Sequence[int] | None) -> FederationSettings:
+        """Return the settings that decide the run's privacy, completed from the recipe and the ledger."""
+        adjacency = self.adjacency
+        local = self._local_training(silo_sizes)
+        clip = self.central.policy(replace(recipe, clip=_default_clip(self.protect, recipe)))
+        if self.ledger is not None and adjacency is None:
+            adjacency = as_ledger(self.ledger).adjacency
+        return FederationSettings(
+            protect=self.protect,
+            trust=self.trust or _DEFAULT_TRUST[self.protect],
+            epsilon=self.epsilon,
+            noise_multiplier=self.noise_multiplier,
+            delta=self.delta,
+            rounds=self.rounds,
+            cohort_size=self.cohort_size,
+            clip=clip,
+            local=local,
+            noise=self.noise,
+            participations=self.participations,
+            weight_cap=self.weight_cap,
+            sites_per_person=self.sites_per_person,
+            dataset_size=self.dataset_size,
+            adjacency=adjacency,
+            tolerance=tolerance_of(self.tolerate_corrupt, self.tolerate_dropout),
+            secure_sum=self.secure_sum,
+        )
 
     def faults(self, task: Task) -> Faults:
+        """Return the faults to simulate."""
         kind = "sign-flip" if self.faulty and self.fault is None else self.fault
         classes = class_count(task) if kind == "label-flip" else None
         return Faults(kind, clients=self.faulty or 0, dropout=self.dropout, classes=classes)
 
-
-@dataclass(frozen=True)
-class Agreed:
-    """A run's parts before it is built. `agreed` holds the arguments that gave `terms`."""
-
-    model: nn.Module
-    terms: TrustModel
-    client_optimizer: OptimizerFactory
-    server_optimizer: Optimizer
-    scheduler: LambdaLR | None
-    agreed: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Configured(Agreed):
-    clients: Partition
-
-
-@dataclass(frozen=True)
-class Prepared(Configured):
-    training: FederatedTraining
-
-
-def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | None:
-    """A share that is None has its default."""
-    given = {name: share for name, share in (("corrupt", corrupt), ("dropout", dropout)) if share is not None}
-    return Tolerance(**given) if given else None
-
-
-def configure(task: Task, settings: FederatedSettings) -> Configured:
-    """A new model, its clients and their terms."""
-    task = _checked(task, settings)
-    settings.central.seed_torch()
-    built = task.build(usable_device(settings.device))
-    clients = partition(
-        replace(task, units=settings.central.units(task)),
-        settings.clients,
-        settings.partition,
-        column=settings.column,
-        sites=settings.sites_per_person,
-    )
-    sizes = clients.sizes.tolist() if settings.protect == "record" else None
-    return Configured(**vars(_agreed(task, settings, built, len(clients), sizes)), clients=clients)
-
-
-def agree(task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequence[int] | None = None) -> Agreed:
-    """A new model and its terms for `size` clients, from public things alone: the task's data is not read."""
-    if _checked(task, settings) is not task:
-        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
-    settings.central.seed_torch()
-    return _agreed(task, settings, task.build(usable_device(settings.device)), size, silo_sizes)
-
-
-def _checked(task: Task, settings: FederatedSettings) -> Task:
-    """The task as a federation takes it. That can be slow, so what the settings alone rule out is refused first."""
-    protect = checks.choice("protect", settings.protect, _USUAL_TRUST)
-    trust_model(protect, settings.trust or _USUAL_TRUST[protect], 1)
-    if protect == "client" and (settings.combine or settings.cap):
-        raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
-    check_borrowed(task, settings.init_from)
-    return for_federation(task)
-
-
-def _agreed(
-    task: Task,
-    settings: FederatedSettings,
-    built: tuple[nn.Module, Optimizer],
-    size: int,
-    silo_sizes: Sequence[int] | None,
-) -> Agreed:
-    (model, own), protect, central, recipe = built, settings.protect, settings.central, task.recipe
-    trust = settings.trust or _USUAL_TRUST[protect]
-    usual_clip = recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
-    shared = "epsilon noise_multiplier delta rounds cohort_size noise participations weight_cap sites_per_person"
-    agreed = {name: getattr(settings, name) for name in (*shared.split(), "dataset_size", "adjacency", "tolerance")}
-    agreed["secure_sum"] = settings.secure_sum
-    agreed |= {"protect": protect, "trust": trust, "local": _local(settings, silo_sizes)}
-    agreed["clip"] = central.policy(replace(recipe, clip=usual_clip))
-    if (ledger := settings.ledger) is not None and settings.adjacency is None:
-        agreed["adjacency"] = as_ledger(ledger).adjacency
-    terms = resolve_terms(FederationSettings(**agreed), size, silo_sizes or ())
-    terms.check_client_optimizer(settings.client_learning_rate)
-
-    tuned = type(own) is SGD and recipe.learning_rate is not None
-    factory: OptimizerFactory
-    if tuned or _single_steps(terms):
-        # An update is much like a gradient, so the task's optimizer and recipe serve the server.
-        client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[protect]
-        factory, server = partial(SGD, lr=client_rate), own
-        override(server, "lr", _server_rate(terms, recipe, usual_clip, client_rate))
-        override(server, "momentum", recipe.momentum)
-        if tuned and recipe.momentum and recipe.drift and _single_steps(terms):
-            override(server, "nesterov", True)
-    else:
-        factory = partial(_own_optimizer, task, settings.client_learning_rate or recipe.learning_rate)
-        server = SGD(model.parameters(), lr=1.0)
-    if settings.learning_rate is not None:
-        override(server, "lr", checks.positive("learning_rate", settings.learning_rate))
-    decay = LambdaLR(server, lambda index: 1 - index / terms.rounds) if recipe.schedule == "linear" else None
-    return Agreed(model, terms, factory, server, decay, agreed)
-
-
-def prepare(task: Task, settings: FederatedSettings, checkpoints: Checkpoints | None = None) -> Prepared:
-    """The same, with its run."""
-    task = _checked(task, settings)
-    parts, provenance = configure(task, settings), task.provenance
-    if settings.clip is not None:
-        provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    whole = parts.clients.unit
-    dealt = f"the rule that dealt the data, one {whole} at a time, to simulated clients: {parts.clients.describe()}"
-    not_covered = (*provenance.not_covered, *parts.clients.not_covered)
-    training = FederatedTraining(
-        parts.model,
-        parts.clients,
-        task.loss,
-        **parts.agreed,
-        client_optimizer=None if parts.terms.pooled else parts.client_optimizer,
-        server_optimizer=parts.server_optimizer,
-        scheduler=parts.scheduler,
-        units=parts.clients.units if settings.protect == "record" else None,
-        aggregator=settings.aggregator,
-        faults=settings.faults(task),
-        moving_average=settings.moving_average,
-        ledger=settings.ledger,
-        init_from=settings.init_from,
-        checkpoints=checkpoints,
-        provenance=replace(provenance, public=(*provenance.public, dealt), not_covered=not_covered),
-        insecure_seed=settings.insecure_seed,
-    )
-    check_resumed_rate(parts.server_optimizer, settings.learning_rate)
-    return Prepared(**vars(parts), training=training)
+    def _local_training(self, silo_sizes: Sequence[int] | None) -> LocalTraining:
+        """Return a client's steps in a round. The size of a protected client is private, so no default follows it."""
+        in_silos = self.protect == "record"
+        batch_size = self.batch_size or (silo_batch_size(silo_sizes or ()) if in_silos else _CLIENT_BATCH_SIZE)
+        steps = self.local_steps or None
+        if steps is None and not self.local_epochs:
+            steps = 1 if in_silos else _CLIENT_STEPS
+        return LocalTraining(epochs=self.local_epochs, steps=steps, batch_size=batch_size)
 
 
 def federate_task(
@@ -252,41 +167,200 @@ def federate_task(
     force: bool = False,
     progress: bool = True,
 ) -> Outcome:
-    """As `train_task`, across a federation."""
-    task = _checked(task, settings)
-    folder = RunFolder(out, overwrite, resume, Request("federate", task, settings.central, given_settings(settings)))
+    """Train `task` across simulated clients, and write `release/` and `internal/` under `out`, as `train_task` does."""
+    task = _federated_task(task, settings)
+    request = Request("federate", task, settings.central, given_settings(settings))
+    directory = RunFolder(out, overwrite, resume, request)
     saved = out / CHECKPOINT
     task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)
-    return folder.train(task, partial(prepare, task, settings), force=force, progress=progress)
+    with directory.reserved() as finished_earlier:
+        if finished_earlier:
+            return directory.stored_outcome(Ranks())
+        run = prepare(task, settings, directory, refuse_hopeless=not force)
+        return train_and_release(directory, task, run.model, run.training, Ranks(), progress=progress)
 
 
-def _local(settings: FederatedSettings, silo_sizes: Sequence[int] | None) -> LocalTraining:
-    """The size of a protected client is private, so no default follows it."""
-    silos = settings.protect == "record"
-    batch_size = settings.batch_size or (silo_batch_size(silo_sizes or ()) if silos else _CLIENT_BATCH)
-    usual_steps = None if settings.local_epochs else 1 if silos else _CLIENT_STEPS
-    return LocalTraining(epochs=settings.local_epochs, steps=settings.local_steps or usual_steps, batch_size=batch_size)
+def prepare(
+    task: Task, settings: FederatedSettings, directory: RunFolder | None = None, *, refuse_hopeless: bool = False
+) -> "SimulatedFederation":
+    """Partition the task's data and resolve the terms. Returns the federation, with its `training` ready to fit.
+
+    Args:
+        task: What to train.
+        settings: What the user asked for.
+        directory: Where the run keeps its checkpoint, and resumes from. The caller has reserved it.
+        refuse_hopeless: Whether to refuse a run that looks hopeless, if it has spent nothing yet, or only to warn.
+    """
+    run = SimulatedFederation(task, settings)
+    training = run.build_training(None if directory is None else directory.checkpoints)
+    if not training.steps_taken:
+        check_feasibility(training.feasibility(), refuse_hopeless=refuse_hopeless)
+    return run
 
 
-def _single_steps(terms: Terms) -> bool:
+class ResolvedFederation:
+    """A federation's calibrated terms, and the optimizers that will follow them. No record goes into it.
+
+    Args:
+        task: What to train, as `for_federation` returns it.
+        settings: What the user asked for.
+        model: A new model of the task.
+        optimizer: The task's optimizer for that model.
+        size: The number of clients.
+        silo_sizes: At record level, the number of units in each silo.
+
+    Attributes:
+        terms: The plan of the run, under its trust model.
+        client_optimizer: Makes a client's optimizer from parameters.
+        server_optimizer: Steps the model along each round's mean update.
+        scheduler: The recipe's decay of the server's rate, if it has one.
+    """
+
+    client_optimizer: OptimizerFactory
+
+    def __init__(
+        self,
+        task: Task,
+        settings: FederatedSettings,
+        model: nn.Module,
+        optimizer: Optimizer,
+        size: int,
+        silo_sizes: Sequence[int] | None,
+    ) -> None:
+        self.task = task
+        self.settings = settings
+        self.model = model
+        recipe = task.recipe
+        self.terms = resolve_terms(settings.federation(recipe, silo_sizes), size, silo_sizes or ())
+        self.terms.check_client_optimizer(settings.client_learning_rate)
+
+        is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
+        if is_tuned or _takes_single_steps(self.terms):
+            # An update is much like a gradient, so the task's optimizer and recipe serve the server.
+            client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[settings.protect]
+            self.client_optimizer = partial(SGD, lr=client_rate)
+            self.server_optimizer = optimizer
+            override(optimizer, "lr", _server_rate(self.terms, recipe, client_rate))
+            override(optimizer, "momentum", recipe.momentum)
+            if is_tuned and recipe.momentum and recipe.drift and _takes_single_steps(self.terms):
+                override(optimizer, "nesterov", True)
+        else:
+            self.client_optimizer = partial(_own_optimizer, task, settings.client_learning_rate or recipe.learning_rate)
+            self.server_optimizer = SGD(model.parameters(), lr=1.0)
+        if settings.learning_rate is not None:
+            override(self.server_optimizer, "lr", checks.positive("learning_rate", settings.learning_rate))
+        self.scheduler = linear_decay(self.server_optimizer, recipe, self.terms.rounds)
+
+
+class SimulatedFederation(ResolvedFederation):
+    """A resolved federation whose clients are a partition of the task's own data.
+
+    Attributes:
+        clients: Each client's data.
+        training: The run itself, from `build_training` on.
+    """
+
+    training: FederatedTraining
+
+    def __init__(self, task: Task, settings: FederatedSettings) -> None:
+        task = _federated_task(task, settings)
+        model, optimizer = _new_model(task, settings)
+        self.clients = partition(
+            replace(task, units=settings.central.units(task)),
+            settings.clients,
+            settings.partition,
+            column=settings.column,
+            sites=settings.sites_per_person,
+        )
+        silo_sizes = self.clients.sizes.tolist() if settings.protect == "record" else None
+        super().__init__(task, settings, model, optimizer, len(self.clients), silo_sizes)
+
+    def build_training(self, checkpoints: Checkpoints | None = None) -> FederatedTraining:
+        """Build and return `training`, which resumes from `checkpoints` if they say so. Nothing is charged yet."""
+        settings = self.settings
+        clients = self.clients
+        provenance = settings.central.provenance(self.task)
+        # Checkpoints hold this sentence.
+        rule = f"the rule that dealt the data, one {clients.unit} at a time, to simulated clients: {clients.describe()}"
+        provenance = replace(
+            provenance, public=(*provenance.public, rule), not_covered=(*provenance.not_covered, *clients.not_covered)
+        )
+        options = FederatedOptions(
+            client_optimizer=None if self.terms.pooled else self.client_optimizer,
+            server_optimizer=self.server_optimizer,
+            scheduler=self.scheduler,
+            units=clients.units if settings.protect == "record" else None,
+            aggregator=settings.aggregator,
+            faults=settings.faults(self.task),
+            moving_average=settings.moving_average,
+            ledger=settings.ledger,
+            init_from=settings.init_from,
+            checkpoints=checkpoints,
+            provenance=provenance,
+            insecure_seed=settings.insecure_seed,
+        )
+        self.training = FederatedTraining.from_terms(self.model, clients, self.task.loss, self.terms, options)
+        check_resumed_rate(self.server_optimizer, settings.learning_rate)
+        return self.training
+
+
+def resolve_for_sites(
+    task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequence[int] | None = None
+) -> ResolvedFederation:
+    """Return a new model and its terms for `size` sites that hold their own data. The task's data is not read."""
+    if _federated_task(task, settings) is not task:
+        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
+    model, optimizer = _new_model(task, settings)
+    return ResolvedFederation(task, settings, model, optimizer, size, silo_sizes)
+
+
+def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | None:
+    """Return the tolerance for these fractions, where None takes the default, or None if neither is given."""
+    given = {name: value for name, value in (("corrupt", corrupt), ("dropout", dropout)) if value is not None}
+    return Tolerance(**given) if given else None
+
+
+def _federated_task(task: Task, settings: FederatedSettings) -> Task:
+    """Return the task as a federation takes it. That can be slow, so settings that cannot work are refused first."""
+    protect = checks.choice("protect", settings.protect, _DEFAULT_TRUST)
+    trust_model(protect, settings.trust or _DEFAULT_TRUST[protect], 1)
+    if protect == "client" and (settings.combine or settings.cap):
+        raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
+    check_borrowed(task, settings.init_from)
+    return for_federation(task)
+
+
+def _new_model(task: Task, settings: FederatedSettings) -> tuple[nn.Module, Optimizer]:
+    settings.central.seed_torch()
+    return task.build(usable_device(settings.device))
+
+
+def _default_clip(protect: str, recipe: Recipe) -> float:
+    """A recipe's clipping norm is for gradients, which silos clip. A protected client clips its whole update."""
+    return recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
+
+
+def _takes_single_steps(terms: Terms) -> bool:
     return terms.protect == "record" and terms.local.steps == 1
 
 
-def _server_rate(terms: Terms, recipe: Recipe, usual_clip: float, client_rate: float) -> float | None:
-    """The recipe's rate for a central run with as much noise, over the length of an update in gradients."""
-    threshold = usual_threshold(terms.policy, usual_clip)
+def _server_rate(terms: Terms, recipe: Recipe, client_rate: float) -> float | None:
+    """Return the recipe's rate for a central run with as much noise, over the length of an update in gradients."""
+    clip = clip_for_learning_rate(terms.policy, _default_clip(terms.protect, recipe))
     if terms.protect == "client":
-        rate, length = recipe.learning_rate_for(terms.central_plan, recipe.clip), threshold / recipe.clip
+        rate = recipe.learning_rate_for(terms.central_plan, recipe.clip)
+        length = clip / recipe.clip
     else:
         if recipe.learning_rate and recipe.drift:
-            fastest = min(_SINGLE_STEP_PACE, _LONGEST_STEP / (recipe.learning_rate * recipe.clip))
-            pace = max(_SILO_PACE, fastest) if _single_steps(terms) else _SILO_PACE
+            fastest = min(_SINGLE_STEP_PACE, _MAX_STEP / (recipe.learning_rate * recipe.clip))
+            pace = max(_SILO_PACE, fastest) if _takes_single_steps(terms) else _SILO_PACE
             recipe = replace(recipe, learning_rate=pace * recipe.learning_rate, drift=_SILO_DRIFT * recipe.drift)
-        rate, length = recipe.learning_rate_for(terms.central_plan, threshold), client_rate
-    return rate and rate / length
+        rate = recipe.learning_rate_for(terms.central_plan, clip)
+        length = client_rate
+    return None if rate is None else rate / length
 
 
-def _own_optimizer(task: Task, rate: float | None, parameters: Any) -> Optimizer:
+def _own_optimizer(task: Task, rate: float | None, parameters: Iterable[nn.Parameter]) -> Optimizer:
     optimizer = task.optimizer(iter(parameters))
     override(optimizer, "lr", rate)
     override(optimizer, "momentum", task.recipe.momentum)

@@ -1,264 +1,213 @@
-"""Setting up one private training of a task."""
+"""The pipeline from a task to a release. Read it from the top.
 
-import os
+1. Open. `sources.open_task`, `hg.open_table` or the user's own code makes a `Task`.
+2. Plan. A `ResolvedRun` fixes the sampling, the noise and each query's part of the budget, from public things alone.
+3. Fit the preprocessing, if the task has any. It is charged and saved before anything that it learned is shown.
+4. Train.
+5. Calibrate. A task's finishing query is asked with the last step.
+6. Release.
+
+Whatever can be refused on public grounds is refused before stage 3, and so costs nothing. A federation has a stage 2
+of its own and no stage 3, and then joins at `train_and_release`.
+"""
+
+import copy
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
 
-import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
-from hushgrad import checks
-from hushgrad.accounting import Plan
-from hushgrad.accounting.ledger import as_ledger
-from hushgrad.errors import HopelessWarning, SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.mechanism import AdaptiveClip, GradientMechanism
+from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.mechanism.assumptions import unit_for
-from hushgrad.mechanism.prospects import assess_run
-from hushgrad.tasks.budgeting import budgeted, validation_for
-from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import check_borrowed, check_settled, paid_for, planned_guarantee, settle_under
+from hushgrad.mechanism.utility import Assessment
+from hushgrad.tasks.central import ResolvedRun, ranks_of
+from hushgrad.tasks.evaluation import evaluate
+from hushgrad.tasks.folder import Outcome, RunFolder, RunState
+from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.settings import Settings, usable_device  # noqa: F401
+from hushgrad.tasks.settling import paid_for, planned_guarantee, preprocessed_bytes, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, PrivateTraining, checkpoint, sharding, terms
+from hushgrad.training import PrivateTraining
 from hushgrad.training.autosave import Autosave
-from hushgrad.training.averaging import MovingAverage
-from hushgrad.training.divergence import check_optimizer
-from hushgrad.training.finishing import Finish
-from hushgrad.training.interrupts import stops_postponed
-from hushgrad.training.overlap import refuse_overlap
-from hushgrad.training.plan import RunPlan, TrainingOptions
-from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
-
-# A checkpoint may hold the weights, their moving average and two buffers of the optimizer.
-_COPIES_OF_WEIGHTS = 4
-# For what preprocessing learns, and a model that turns out larger than its stand-in.
-_PREPROCESSED_BYTES = 4 << 20
-_DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
+from hushgrad.training.interrupts import Terminated, stops_postponed
+from hushgrad.training.plan import open_ledger
+from hushgrad.training.ranks import Ranks
+from hushgrad.training.run import Run
 
 
-class Prepared(NamedTuple):
-    model: nn.Module
-    optimizer: Optimizer
-    training: PrivateTraining
-    task: Task
-    """After its preprocessing."""
-
-    @property
-    def plan(self) -> Plan:
-        return self.training.plan
-
-    @property
-    def population(self) -> Population:
-        return self.training.population
-
-    @property
-    def scheduler(self) -> LambdaLR | None:
-        return self.training.algorithm.optimizing.scheduler
-
-    @property
-    def mechanism(self) -> GradientMechanism:
-        return self.training.algorithm.mechanism
-
-
-class Configured(NamedTuple):
-    """A run's public parts. Of the data, only the number of units went into them."""
-
-    model: nn.Module
-    optimizer: Optimizer
-    plan: Plan
-    policy: ClipPolicy
-    scheduler: LambdaLR | None
-    budget: dict[str, Any]
-    share: sharding.Share
-
-
-def configure(task: Task, settings: Settings, population: Population | None = None) -> Configured:
-    """A new model and its plan, with what `settings` leaves open taken from the task's recipe.
-
-    Of a task that is still to be preprocessed, the plan is final and the model a stand-in.
-    """
-    check_borrowed(task, settings.init_from)
-    settings.seed_torch()
-    model, optimizer = task.build(usable_device(settings.device))
-    recipe, policy = task.recipe, settings.policy(task.recipe)
-    ranks = _ranks(settings, model)
-    population = settings.population(task) if population is None else population
-    share = sharding.share_of(population, ranks, checks.choice("parallel", settings.parallel, sharding.MODES))
-    if ranks.size > 1 and share.size != len(population) and (task.preprocessing or task.finishing):
-        raise SettingError(
-            "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."
-        )
-    plan, budget = budgeted(task, settings, share.size, ranks)
-
-    rate = recipe.learning_rate_for(plan, usual_threshold(policy, recipe.clip))
-    if settings.learning_rate is not None:
-        rate = checks.positive("learning_rate", settings.learning_rate)
-    override(optimizer, "lr", rate)
-    override(optimizer, "momentum", recipe.momentum)
-    check_optimizer(optimizer)
-    decay = LambdaLR(optimizer, lambda step: 1 - step / plan.steps) if recipe.schedule == "linear" else None
-    return Configured(model, optimizer, plan, policy, decay, budget, share)
+def train_task(
+    task: Task,
+    settings: Settings,
+    out: Path,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+) -> Outcome:
+    """Train `task` centrally, and write `release/` and `internal/` under `out`. `hg.train` describes the options."""
+    directory = RunFolder(out, overwrite, resume, Request("train", task, settings, given_settings(settings)))
+    ranks = ranks_of(task, settings)
+    with directory.reserved(ranks) as finished_earlier:
+        if finished_earlier:
+            return directory.stored_outcome(ranks)
+        run = prepare(task, settings, directory, refuse_hopeless=not force)
+        return train_and_release(directory, run.task, run.model, run.training, ranks, progress=progress)
 
 
 def prepare(
-    task: Task,
-    settings: Settings,
-    checkpoints: Checkpoints | None = None,
-    keep: Callable[[Prepared], None] | None = None,
-) -> Prepared:
-    """Fit the task's preprocessing, charge it to the ledger, and return a run that is ready to fit.
+    task: Task, settings: Settings, directory: RunFolder | None = None, *, refuse_hopeless: bool = False
+) -> ResolvedRun:
+    """Plan the run and fit the task's preprocessing. Returns the run, with its `training` ready to fit.
 
     Args:
-        keep: saves the run. Rank 0 calls it as soon as preprocessing has been paid for.
+        task: What to train, as it was opened.
+        settings: What the user asked for.
+        directory: Where the run keeps its checkpoint, and resumes from. The caller has reserved it.
+        refuse_hopeless: Whether to refuse a run that looks hopeless, if it has spent nothing yet, or only to warn.
     """
-    periodic = None if checkpoints is None else Autosave(checkpoints)
-    task = on_same_split(task, periodic.path if periodic and periodic.resumes else None, settings.init_from)
-    if task.preprocessing is None:
-        return _prepared(task, settings, checkpoints)
-    population = settings.population(task)
-    stand_in = configure(task, settings, population)
-    plan, ranks = stand_in.plan, _ranks(settings, stand_in.model)
-    resumed = periodic.path if periodic and ranks.lead(lambda: periodic.resumes) else None
-    if resumed is not None or settings.init_from is not None:
-        with warnings.catch_warnings():
-            if resumed is not None:  # It has been paid for, and was warned of when it began.
-                warnings.simplefilter("ignore", HopelessWarning)
-            return _prepared(settle_under(plan, task, settings, population, ranks, resumed), settings, checkpoints)
+    checkpoints = None if directory is None else directory.checkpoints
+    autosave = None if checkpoints is None else Autosave(checkpoints)
+    checkpoint_file = autosave.path if autosave is not None and autosave.resumes else None
+    task = on_same_split(task, checkpoint_file, settings.init_from)
+    run = ResolvedRun(task, settings)
 
-    if periodic is not None:
-        ranks.lead(lambda: _check_checkpoint_path(periodic, stand_in.model))
-    _refuse_while_free(task, settings, population, stand_in)
-    ledger = as_ledger(settings.ledger) if settings.ledger is not None and ranks.leads else None
-    settings = replace(settings, ledger=ledger or settings.ledger)
-    unit = unit_for(population, ranks.lead(lambda: ledger and ledger.unit))
-    with stops_postponed(), paid_for(planned_guarantee(plan, task, settings, unit), settings, ranks) as charge:
-        ready = _prepared(settle_under(plan, task, settings, population, ranks), settings, checkpoints)
-        charge(ready.training.guarantee)
-        if keep is not None:
-            ranks.lead(lambda: keep(ready))
-    return ready
+    resumed = None
+    if task.state == "raw":
+        # Only rank zero need see the directory.
+        if autosave is not None and run.ranks.lead(lambda: autosave.resumes):
+            resumed = autosave.path
+        if resumed is None and settings.init_from is None:
+            _refuse_before_any_query(run, autosave, refuse_hopeless=refuse_hopeless)
+            return _fit_and_charge(run, directory)
+        # The checkpoint or the earlier release holds what was learned, so nothing is asked.
+        fitted = settle_under(run.plan, task, settings, run.population, run.ranks, resumed)
+        run = run.after_preprocessing(fitted, settings)
+
+    training = run.build_training(checkpoints)
+    has_spent = resumed is not None or training.steps_taken > 0
+    if not has_spent:
+        check_feasibility(training.feasibility(), refuse_hopeless=refuse_hopeless)
+    return run
 
 
-def _check_checkpoint_path(periodic: Autosave, stand_in: nn.Module) -> None:
-    with periodic.locked(""):
-        periodic.check_room(preprocessed_bytes(stand_in))
+def _refuse_before_any_query(raw: ResolvedRun, autosave: Autosave | None, *, refuse_hopeless: bool) -> None:
+    """Make every check that needs no answer. After the first query, a refusal costs that query's part of the budget."""
+    if autosave is not None:
+        raw.ranks.lead(lambda: _check_room(autosave, raw.model))
+    raw.check_options()
+    feasibility = raw.feasibility()
+    # A milder verdict waits for the true model.
+    if feasibility.verdict == "hopeless":
+        check_feasibility(feasibility, refuse_hopeless=refuse_hopeless)
 
 
-def preprocessed_bytes(stand_in: nn.Module) -> int:
-    """The room to ask for before preprocessing, which decides the true size of the model and its checkpoints."""
-    return _COPIES_OF_WEIGHTS * checkpoint.tensor_bytes(stand_in.state_dict()) + _PREPROCESSED_BYTES
+def _fit_and_charge(raw: ResolvedRun, directory: RunFolder | None) -> ResolvedRun:
+    """Ask the preprocessing's queries, charge them, and save their answers, with no stop in between."""
+    ranks = raw.ranks
+    opened = open_ledger(raw.settings.ledger, ranks)
+    settings = raw.settings if opened.ledger is None else replace(raw.settings, ledger=opened.ledger)
+    planned = planned_guarantee(raw.plan, raw.task, settings, unit_for(raw.population, opened.unit))
+    with stops_postponed(), paid_for(planned, settings, ranks) as charge:
+        fitted = settle_under(raw.plan, raw.task, settings, raw.population, ranks)
+        run = raw.after_preprocessing(fitted, settings)
+        training = run.build_training(None if directory is None else directory.checkpoints)
+        feasibility = training.feasibility()
+        charge(training.guarantee)
+        if directory is not None:
+            ranks.lead(lambda: directory.save_paid_run(fitted, training))
+    if feasibility.verdict != "plausible":
+        # Never a `HopelessWarning`, which a caller may have made an error: it is too late to refuse for nothing.
+        warnings.warn(f"{feasibility.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
+    return run
 
 
-def _refuse_while_free(task: Task, settings: Settings, population: Population, stand_in: Configured) -> None:
-    """What the run would refuse whatever was learned. After the first query, a refusal costs that query's share."""
-    terms.diagnostics_from(settings.diagnostics)
-    if settings.microbatch_size is not None:
-        checks.count("microbatch_size", settings.microbatch_size)
-    if settings.moving_average is not None:
-        MovingAverage(settings.moving_average)
-    if settings.validate:
-        refuse_overlap(Population(task.test, task.test_units), population)
-    model, optimizer, plan, policy, decay, *_ = stand_in
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if (prospects := assess_run(plan, policy, trained, optimizer, decays=decay is not None)).verdict == "hopeless":
-        prospects.warn()
+def train_and_release(
+    directory: RunFolder, task: Task, model: nn.Module, run: Run, ranks: Ranks, *, progress: bool
+) -> Outcome:
+    """Take the steps that `run` has left, score the model, and release it in `directory`, which the caller reserved.
 
+    A run that is stopped by Ctrl-C or a signal releases its model so far, and keeps its checkpoint.
+    """
+    if ranks.lead(lambda: directory.drop_if_surpassed(run)):
+        return directory.stored_outcome(ranks)
 
-def _prepared(task: Task, settings: Settings, checkpoints: Checkpoints | None) -> Prepared:
-    population, provenance = settings.population(task), task.provenance
-    model, optimizer, plan, policy, decay, budget, share = configure(task, settings, population)
-    if task.settled is not None and task.settled.terms is None:
-        provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
-    ranks = _ranks(settings, model)
-    check_settled(task, plan, settings, population, ranks)
-    if settings.clip is not None:
-        provenance = replace(provenance, threshold_choice="fixed before training: chosen by the user")
-    resolved = RunPlan(
-        plan=plan,
-        population=population,
-        ranks=ranks,
-        shard=share,
-        requested_epsilon=budget["epsilon"],
-        requested_noise_multiplier=budget["noise_multiplier"],
-        learned=task.settled.learned if task.settled else None,
-        finish=finish_of(task),
-    )
-    options = TrainingOptions(
-        clip=policy,
-        scheduler=decay,
-        moving_average=settings.moving_average,
-        validation=validation_for(task, settings, model),
-        diagnostics=terms.diagnostics_from(settings.diagnostics),
-        ledger=settings.ledger,
-        init_from=settings.init_from,
-        checkpoints=checkpoints,
-        microbatch_size=settings.microbatch_size,
-        provenance=provenance,
-        insecure_seed=settings.insecure_seed,
-    )
-    training = PrivateTraining.from_plan(model, optimizer, task.loss, resolved, options)
-    training.warn_if_infeasible()
-    check_resumed_rate(optimizer, settings.learning_rate)
-    return Prepared(model, optimizer, training, task)
+    # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
+    test_model = copy_of(model) if task.test is not None and run.leads else None
+    if test_model is not None:
+        evaluate(task, test_model)  # Test data that cannot be scored must fail now, not after the training.
+    elif run.leads:
+        # Otherwise they come with the test metrics.
+        for note in task.internal.get("notes", ()):
+            warnings.warn(f"{note} (Internal: no guarantee covers this.)", UtilityWarning, stacklevel=2)
 
-
-def finish_of(task: Task) -> Finish | None:
-    finishing = task.finishing
-    if finishing is None:
-        return None
-    blind = replace(task, test=None, test_units=None, test_groups=None)
-    return lambda queries, model: finishing.finish(queries, blind, model)
-
-
-def ranks_of(task: Task, settings: Settings) -> Ranks:
-    """The processes that will train `task` together. Joining them takes a model, whose device picks the backend."""
-    if launched_ranks() == 1:
-        return Ranks()
-    return _ranks(settings, task.build(usable_device(settings.device))[0])
-
-
-def _ranks(settings: Settings, model: nn.Module) -> Ranks:
-    return Ranks() if settings.parallel == "off" else join_ranks(next(model.parameters()).device)
-
-
-def usual_threshold(policy: ClipPolicy, default: float) -> float:
-    """The threshold to choose a learning rate for. An adaptive one soon forgets where it started."""
-    if isinstance(policy, AdaptiveClip):
-        return 1.0 if policy.normalise else default
-    return policy.sensitivity
-
-
-def usable_device(device: str | None) -> str | None:
-    if device == "cuda" and launched_ranks() > 1:
-        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    # Train and calibrate.
+    stop = None
     try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise SettingError(f"device {device!r} cannot be used: {reason:.200}. Try 'cpu'.") from error
-    return device
+        if not run.finished:
+            if run.leads and not directory.holds_checkpoint_of(run):
+                directory.begin(task)
+            run.fit(progress=progress)
+    except (KeyboardInterrupt, Terminated) as error:
+        # A finished run is not given up for part of one.
+        if not run.steps_trained or (run.leads and not directory.holds_no_other_run()):
+            raise
+        stop = error
+    state = _state_of(task, run)
+    if not run.leads:
+        return Outcome(guarantee=run.guarantee, test=None, state=state, leads=False, stop=stop)
+    task = finished_task(task, run)
+
+    # Release.
+    test = None
+    if test_model is not None:
+        with run.result():
+            test_model.load_state_dict(model.state_dict())
+        test = evaluate(task, test_model)
+    guarantee = directory.release(task, run, state, test)
+    if task.finishing is not None and hasattr(task.finishing, "warn_if_unreliable"):
+        task.finishing.warn_if_unreliable(task.description)
+    return Outcome(guarantee=guarantee, test=test, state=state, stop=stop)
 
 
-def check_resumed_rate(optimizer: Optimizer, wanted: float | None) -> None:
-    """A checkpoint brings back its own learning rate, which must not silently replace one that was asked for."""
-    group = optimizer.param_groups[0]
-    if wanted is not None and (saved := group.get("initial_lr", group["lr"])) != wanted:
-        raise SettingError(
-            f"learning_rate is {float(wanted)!r} here, but {saved!r} in the checkpoint. "
-            "Resume with the settings that the run began with."
-        )
+def check_feasibility(feasibility: Assessment, *, refuse_hopeless: bool) -> None:
+    """Warn of a run that is unlikely to learn, or refuse a hopeless one. The run must have spent nothing yet."""
+    if refuse_hopeless and feasibility.verdict == "hopeless":
+        raise hopeless_error(f"{feasibility.message} `hushgrad plan` compares the remedies.")
+    feasibility.warn()
 
 
-def override(optimizer: Optimizer, key: str, value: float | None) -> None:
-    if value is None:
-        return
-    for group in optimizer.param_groups:
-        if key not in group:
-            raise SettingError(f"{type(optimizer).__name__} has no {key}. Leave it out of the recipe.")
-        group[key] = value
+def hopeless_error(reason: str) -> SettingError:
+    """Return the error that refuses a hopeless run or search."""
+    return SettingError(f"{reason} Nothing was spent. To run it anyway, add --force.")
+
+
+def finished_task(task: Task, run: Run) -> Task:
+    """Return `task` with the answer of its finishing query in its description, if `run` asked it."""
+    answer = run.finishing if isinstance(run, PrivateTraining) else {}
+    return replace(task, description={**task.description, **answer}) if answer else task
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """Return a copy of `model` to score test data on."""
+    try:
+        return copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(
+            f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
+            "Make the model copyable, or give the task no test data."
+        ) from error
+
+
+def _check_room(autosave: Autosave, placeholder: nn.Module) -> None:
+    with autosave.locked(""):
+        autosave.check_room(preprocessed_bytes(placeholder))
+
+
+def _state_of(task: Task, run: Run) -> RunState:
+    if not run.finished:
+        return "interrupted"
+    lost_answer = isinstance(run, PrivateTraining) and task.finishing is not None and not run.finishing_answered
+    return "incomplete" if run.lost_many_steps or lost_answer else "trained"

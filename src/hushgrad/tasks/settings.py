@@ -1,8 +1,8 @@
-"""The settings of one run of a task."""
+"""The settings of one run of a task, as the user gave them."""
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -14,18 +14,39 @@ from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.task import Task
+from hushgrad.training import Provenance
+from hushgrad.training.ranks import launched_ranks
 
 POLICIES = {"flat": FlatClip, "per-layer": PerLayerClip, "adaptive": AdaptiveClip, "automatic": AutomaticClip}
 
 
+class PlanArguments(TypedDict):
+    """The arguments of `Plan.resolve` that follow from a run's settings and its task's recipe."""
+
+    epsilon: float | None
+    noise_multiplier: float | None
+    delta: float | None
+    epochs: float | None
+    steps: int | None
+    batch_size: int | None
+    dataset_size: int | None
+    adjacency: str | None
+    sampling: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """As for `PrivateTraining`. What is None comes from the task and its recipe.
+    """The settings of a central run. What is None comes from the task and its recipe.
+
+    Most are the arguments of `PrivateTraining` that have the same name. These are not:
 
     Attributes:
-        clipping: names a policy, which `clip` then gives its threshold.
-        combine, cap: as in `hg.Units`.
-        validate: use the task's test data as validation data.
+        clipping: The name of a clipping policy, which starts from the clipping norm `clip`.
+        learning_rate: The learning rate at the first step.
+        combine: As in `hg.Units`.
+        cap: As in `hg.Units`.
+        validate: Whether to use the task's test data as validation data.
+        device: Where to train, such as "cuda".
     """
 
     epsilon: float | None = None
@@ -59,12 +80,14 @@ class Settings:
             torch.manual_seed(checks.count("insecure_seed", self.insecure_seed, least=0) % 2**64)
 
     def policy(self, recipe: Recipe) -> ClipPolicy:
+        """Return the clipping policy that `clip` and `clipping` ask for, by default at the recipe's norm."""
         policy = as_policy(recipe.clip if self.clip is None else self.clip)
         if self.clipping is None:
             return policy
         return POLICIES[checks.choice("clipping", self.clipping, POLICIES)](policy.sensitivity)
 
     def units(self, task: Task) -> Units | None:
+        """Return the task's units with any `combine` and `cap`, or None if each example is a unit."""
         changes: dict[str, Any] = {name: getattr(self, name) for name in ("combine", "cap") if getattr(self, name)}
         if task.units is None:
             if changes:
@@ -73,18 +96,28 @@ class Settings:
         return replace(task.units, **changes) if isinstance(task.units, Units) else Units(task.units, **changes)
 
     def population(self, task: Task) -> Population:
+        """Return the task's training data, grouped into the units that the run protects."""
         return Population(task.data, self.units(task), self.views or 1)
 
-    def budget(self, recipe: Recipe, size: int) -> dict[str, Any]:
-        """What `Plan.resolve` takes for `size` units, completed from the recipe."""
+    def provenance(self, task: Task) -> Provenance:
+        """Return the task's provenance, which must say so if the user chose the clipping norm."""
+        if self.clip is None:
+            return task.provenance
+        return replace(task.provenance, threshold_choice="fixed before training: chosen by the user")
+
+    def plan_arguments(self, recipe: Recipe, size: int) -> PlanArguments:
+        """Return what `Plan.resolve` takes for `size` units, completed from the recipe."""
         # Once a size is declared, the true one is private and no default may follow it.
         size = size if self.dataset_size is None else checks.count("dataset_size", self.dataset_size)
         batch_size = recipe.batch_size_for(size) if self.batch_size is None else self.batch_size
-        epochs, steps = self.epochs, self.steps
+        epochs = self.epochs
+        steps = self.steps
         if epochs is None and steps is None:
-            epochs, most = recipe.epochs, recipe.most_steps
-            if epochs and most and batch_size and epochs * size > most * checks.count("batch_size", batch_size):
-                epochs, steps = None, most
+            epochs = recipe.epochs
+            limit = recipe.most_steps
+            if epochs and limit and batch_size and epochs * size > limit * checks.count("batch_size", batch_size):
+                epochs = None
+                steps = limit
         return {
             "epsilon": self.epsilon,
             "noise_multiplier": self.noise_multiplier,
@@ -96,3 +129,15 @@ class Settings:
             "adjacency": self.adjacency,
             "sampling": self.sampling or "poisson",
         }
+
+
+def usable_device(device: str | None) -> str | None:
+    """Return the device that this process is to train on, or refuse one that cannot hold a tensor."""
+    if device == "cuda" and launched_ranks() > 1:
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SettingError(f"device {device!r} cannot be used: {reason:.200}. Try 'cpu'.") from error
+    return device

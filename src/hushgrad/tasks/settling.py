@@ -1,5 +1,10 @@
-"""Running a task's preprocessing, which turns it into a task that can be trained."""
+"""Fitting a task's preprocessing, which turns a raw task into one that can be trained, and paying for it.
 
+A run calls `settle_under` within `paid_for`. The analyses release nothing, and use `draft` or `steps_alone`.
+A federation has nobody who could ask, and uses `for_federation`.
+"""
+
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,17 +12,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import events_of
-from hushgrad.errors import DataError, HopelessWarning, HushgradError, SettingError, UtilityWarning
+from hushgrad.errors import DataError, HushgradError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.gradients.records import as_records
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.budgeting import budgeted
+from hushgrad.tasks.budgeting import resolve_plan
 from hushgrad.tasks.preprocessing import Preprocessor, Settled
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.stored import read_release
@@ -27,10 +34,14 @@ from hushgrad.training.ranks import Ranks
 from hushgrad.training.terms import digest
 
 _FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share", "most_steps")
+# A checkpoint may hold the weights, their moving average and two buffers of the optimizer.
+_COPIES_OF_WEIGHTS = 4
+# For what preprocessing learns, and a model that turns out larger than its placeholder.
+_PREPROCESSED_BYTES = 4 << 20
 
 
 def settle(task: Task, settings: Settings) -> Task:
-    """`task` after its preprocessing, if it has any. The guarantee of a run of the result covers what was learned.
+    """Return `task` after its preprocessing, if it has any. The guarantee of a run of it covers what was learned.
 
     It is for one process with no ledger. `prepare` and `train_task` take the task as it is, and have no such limit.
     """
@@ -42,9 +53,9 @@ def settle(task: Task, settings: Settings) -> Task:
 
 
 def draft(task: Task, settings: Settings) -> Task:
-    """The same for an analysis that releases nothing, so that nothing pays for it. It makes no finishing query.
+    """Return `task` after a preprocessing that nothing pays for, for an analysis that releases nothing.
 
-    Its runs may have any budget, and each sets aside the shares that a real run would.
+    A draft makes no finishing query. Its runs may have any budget, and each sets aside what a real run would.
     """
     if not task.asks_queries:
         return task
@@ -54,7 +65,11 @@ def draft(task: Task, settings: Settings) -> Task:
 
 
 def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | None]:
-    """A draft for an analysis of the training steps, settings that keep their noise, and a caution for its report."""
+    """Return what an analysis of the training steps alone needs.
+
+    That is the task after its preprocessing and with no queries, settings under which its steps keep the real run's
+    noise, and a caution for the report if the real run costs more.
+    """
     if not task.asks_queries:
         return task, settings, None
     plan = _plan(task, settings)
@@ -68,7 +83,7 @@ def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | N
 
 
 def for_federation(task: Task) -> Task:
-    """`task` with an encoding that takes no look at the data, since nobody in a federation holds it all."""
+    """Return `task` with an encoding that takes no look at the data, since nobody in a federation holds it all."""
     if task.borrowed:  # Sites have no earlier release to inherit from. The task's provenance discloses it.
         task = replace(task, borrowed=False)
     if task.preprocessing is not None and hasattr(task.preprocessing, "unlearned"):
@@ -81,7 +96,7 @@ def for_federation(task: Task) -> Task:
     return task
 
 
-def check_borrowed(task: Task, init_from: Any) -> None:
+def check_borrowed(task: Task, init_from: str | os.PathLike[str] | None) -> None:
     """Refuse an encoding that an earlier release learned, unless the run inherits the spend of one that holds it."""
     if task.borrowed and (
         init_from is None or read_release(init_from).described.get("encoding") != task.description.get("encoding")
@@ -93,14 +108,18 @@ def check_borrowed(task: Task, init_from: Any) -> None:
 
 
 def without_queries(task: Task) -> Task:
-    """A settled task, for a caller that accounts for its queries itself."""
+    """Return a fitted `task` as a plain one, for a caller that accounts for its queries itself."""
     return replace(task, settled=None, finishing=None)
 
 
 def settle_under(
     plan: Plan, task: Task, settings: Settings, population: Population, ranks: Ranks, resumed: Path | None = None
 ) -> Task:
-    """Only the leader asks, and nobody does if the checkpoint `resumed` or an earlier release has the answers."""
+    """Return the raw `task` after its preprocessing, which may spend what `plan` reserves for it.
+
+    All ranks call this, and only rank zero asks the queries. Nobody does if the checkpoint `resumed` or the release
+    `settings.init_from` has the answers. Nothing is charged here: see `paid_for`.
+    """
 
     def find() -> bytes:
         assert task.preprocessing is not None
@@ -124,8 +143,13 @@ def settle_under(
     return replace(_applied(task, learned), settled=settled)
 
 
+def preprocessed_bytes(placeholder: nn.Module) -> int:
+    """Return the room to ask for before preprocessing, which decides the true size of the model and its checkpoints."""
+    return _COPIES_OF_WEIGHTS * checkpoint.tensor_bytes(placeholder.state_dict()) + _PREPROCESSED_BYTES
+
+
 def planned_guarantee(plan: Plan, task: Task, settings: Settings, unit: str) -> Guarantee:
-    """What `plan` costs, for a ledger, before there is a run to describe."""
+    """Return what `plan` costs, for a ledger, before there is a run to describe."""
     seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
     return build_guarantee(
         events_of(plan), plan, task.provenance, central_assumptions(unit, ranks=1), unit=unit, seed=seed
@@ -164,9 +188,7 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[C
         spent = "the ledger was charged for it" if settings.ledger else "this counts as a release of its share"
         raise type(error)(f"{error} Preprocessing had already looked at the data, so {spent}.") from error
     for each in held:
-        # It is too late to refuse the run for nothing.
-        kind = UtilityWarning if each.category is HopelessWarning else each.category
-        warnings.warn_explicit(str(each.message), kind, each.filename, each.lineno)
+        warnings.warn_explicit(str(each.message), each.category, each.filename, each.lineno)
 
 
 def check_settled(task: Task, plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> None:
@@ -178,15 +200,16 @@ def check_settled(task: Task, plan: Plan, settings: Settings, population: Popula
 
 
 def _plan(task: Task, settings: Settings) -> Plan:
-    return budgeted(task, settings, len(settings.population(task)), Ranks()).plan
+    return resolve_plan(task, settings, len(settings.population(task)), Ranks())
 
 
 def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> dict[str, Any]:
+    """Return what a run must share with the preprocessing that it covers."""
     return {
         "unit": population.unit,
         "the number of units": plan.size,
         "adjacency": plan.adjacency,
-        "the number of ranks": ranks.size,  # Ranks that each settle alone would each take a look.
+        "the number of ranks": ranks.size,  # Ranks that each fit alone would each take a look.
         **{f"use of {name}": getattr(settings, name) is not None for name in ("insecure_seed", "init_from", "ledger")},
     }
 
@@ -207,7 +230,7 @@ def _applied(task: Task, learned: dict[str, Any]) -> Task:
     return found
 
 
-def _recalled(preprocessing: Preprocessor, release: Any) -> dict[str, Any]:
+def _recalled(preprocessing: Preprocessor, release: str | os.PathLike[str]) -> dict[str, Any]:
     if not hasattr(preprocessing, "recall"):
         raise SettingError(
             "init_from cannot be used with this task: its preprocessing would learn a new encoding, which the earlier "

@@ -325,7 +325,9 @@ class ClientHarness(Harness):
     def _start(
         self, unit_set: UnitSet, settings: FederatedSettings, batch_size: int, steps: int, is_single_step: bool
     ) -> AuditRun:
-        parts = federating.configure(self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps))
+        parts = federating.SimulatedFederation(
+            self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps)
+        )
         matrix = parts.model.get_parameter(self.matrix)
 
         def client_optimizer(parameters: Iterable[Tensor]) -> Optimizer:

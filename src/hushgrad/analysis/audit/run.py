@@ -18,7 +18,8 @@ from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
-from hushgrad.tasks.run import usable_device
+from hushgrad.tasks.run_kinds import is_federated
+from hushgrad.tasks.settings import usable_device
 from hushgrad.tasks.settling import for_federation, steps_alone
 
 MIN_CANARIES = 20
@@ -104,7 +105,7 @@ def audit(
 
 
 def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
-    federated = "protect" in given or "clients" in given
+    federated = is_federated(given)
     settings_class = FederatedSettings if federated else Settings
     other_class = Settings if federated else FederatedSettings
     names = {field.name for field in fields(settings_class)}

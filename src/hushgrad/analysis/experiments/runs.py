@@ -22,7 +22,8 @@ from hushgrad.mechanism.dpsgd import keyed_randomness
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import Prepared, prepare
+from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.run import prepare
 from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.optimizing import Optimizing
@@ -108,14 +109,14 @@ def is_finite(model: nn.Module) -> bool:
     return first_non_finite(trained_weights(model)) is None
 
 
-def _private_steps(run: Prepared) -> Iterator[None]:
+def _private_steps(run: ResolvedRun) -> Iterator[None]:
     for step in run.training:
         if step.index % _STEPS_PER_CHECK == 0:
             check_gradients(step.internal["non_finite"], step.internal["batch_size"])
         yield
 
 
-def control_steps(run: Prepared, setup: RunSetup, settings: Settings) -> Iterator[None]:
+def control_steps(run: ResolvedRun, setup: RunSetup, settings: Settings) -> Iterator[None]:
     """Take the steps of a run without its clipping, its noise or both, and yield after each.
 
     The private run's own mechanism draws the batches and the noise, so a seed gives the same of both.

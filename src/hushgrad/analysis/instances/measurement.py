@@ -133,7 +133,8 @@ class MeasuredTrainer:
     @property
     def plan(self) -> Plan:
         """The sampling rate, steps and noise of these settings."""
-        return Plan.resolve(len(self.population), **self.settings.budget(self.task.recipe, len(self.population)))
+        size = len(self.population)
+        return Plan.resolve(size, **self.settings.plan_arguments(self.task.recipe, size))
 
     @classmethod
     def pinned(

@@ -29,7 +29,8 @@ from hushgrad.errors import DataError, DivergedError, SettingError, UtilityWarni
 from hushgrad.gradients import Population
 from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import configure, usable_device
+from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.settings import usable_device
 from hushgrad.tasks.settling import steps_alone
 
 RecordId = int | str
@@ -222,8 +223,9 @@ def design_for(
     Whatever must be refused is refused here, before any training.
     """
     population = settings.population(task)
-    model, optimizer, plan, *_ = configure(task, settings, population)
-    refuse_shared_weights(model, task.build()[0])
+    run = ResolvedRun(task, settings, population)
+    plan = run.plan
+    refuse_shared_weights(run.model, task.build()[0])
     _refuse_uncovered(plan)
     size = len(population)
     steps = plan.steps
@@ -250,9 +252,9 @@ def design_for(
         refreshed=refreshed,
         order=deciding_order(plan) if order is None else _checked_order(order),
         compare=compare,
-        plain_sgd=isinstance(optimizer, torch.optim.SGD),
+        plain_sgd=isinstance(run.optimizer, torch.optim.SGD),
     )
-    return MeasuredTrainer.pinned(task, settings, population, plan, learning_rate_of(optimizer)), design
+    return MeasuredTrainer.pinned(task, settings, population, plan, learning_rate_of(run.optimizer)), design
 
 
 def deciding_order(plan: Plan) -> float:

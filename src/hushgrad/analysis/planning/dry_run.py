@@ -227,7 +227,7 @@ def _scaled_settings(
     federated = FederatedSettings(**{**outlook.asked, **unaccounted, **schedule, "noise_multiplier": 1.0})
     # Silos may be of other sizes in the stand-in. What counts is the noise on their mean.
     planned = terms.central_plan
-    found = federating.configure(task, federated).terms.central_plan
+    found = federating.SimulatedFederation(task, federated).terms.central_plan
     multiplier = planned.noise_multiplier / planned.batch_size * found.batch_size / found.noise_multiplier
     if not noised:
         multiplier = 0.0

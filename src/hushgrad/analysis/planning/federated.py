@@ -19,7 +19,7 @@ from hushgrad.federated.trust import resolve_terms, trust_model
 from hushgrad.mechanism.prospects import clipping_of
 from hushgrad.mechanism.utility import Assessment, figure
 from hushgrad.tasks import Recipe, Settings, Task
-from hushgrad.tasks.federating import FederatedSettings, configure, tolerance_of
+from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation, tolerance_of
 
 _TOLERANCES = ("tolerate_corrupt", "tolerate_dropout")
 # The exchanges of a deployed round in which nobody leaves, without and with secure aggregation, whose keys travel with
@@ -86,7 +86,7 @@ class FederationPlanner:
 
     def _from_task(self, task: Task, given: dict[str, Any]) -> tuple[Terms, dict[str, Any]]:
         with fixed_initial_weights():
-            run = configure(task, FederatedSettings(**given))
+            run = SimulatedFederation(task, FederatedSettings(**given))
         trained = trained_parameters(run.server_optimizer, run.model)
         return run.terms, quantities_of(
             run.terms, trained, run.client_optimizer, run.server_optimizer, decays=run.scheduler is not None

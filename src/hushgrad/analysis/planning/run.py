@@ -11,6 +11,7 @@ from hushgrad.analysis.planning.report import Forecast
 from hushgrad.analysis.planning.results import Outlook
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.prospects import clipping_of
+from hushgrad.tasks.run_kinds import is_federated
 
 if TYPE_CHECKING:
     from hushgrad.analysis.planning.task_inputs import TaskInputs
@@ -144,7 +145,7 @@ def plan(
     federation = {
         checks.choice("a setting's name", name, _FEDERATED_SETTINGS): value for name, value in federation.items()
     }
-    federated = any(value is not None for value in federation.values())
+    federated = is_federated(federation)
 
     if task is None and stand_in is None:
         if parameters is None or (dataset_size is None and not federated):

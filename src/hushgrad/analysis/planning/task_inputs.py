@@ -18,7 +18,7 @@ from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import public_quantities
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.run import configure
+from hushgrad.tasks.central import ResolvedRun
 from hushgrad.training.overlap import refuse_overlap
 
 
@@ -68,7 +68,7 @@ class TaskInputs:
         """Return the outlook at one budget, for which the recipe may choose its own learning rate."""
         settings = replace(self.settings, epsilon=epsilon, noise_multiplier=noise_multiplier)
         with fixed_initial_weights():
-            run = configure(self.task, settings, self.population)
+            run = ResolvedRun(self.task, settings, self.population)
         trained = trained_parameters(run.optimizer, run.model)
         quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
         return Outlook(run.plan, quantities, epsilon)

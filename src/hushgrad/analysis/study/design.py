@@ -20,7 +20,8 @@ from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings
-from hushgrad.tasks.run import Prepared, prepare
+from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settings import POLICIES
 from hushgrad.tasks.sources import EACH_ROW
 
@@ -103,7 +104,7 @@ def central_design(held: HeldOut, settings: Settings, compare: Compare, probing:
     )
 
 
-def plan_probes(run: Prepared, setup: RunSetup, probing: ProbeOptions) -> tuple[ProbeSchedule, int | None]:
+def plan_probes(run: ResolvedRun, setup: RunSetup, probing: ProbeOptions) -> tuple[ProbeSchedule, int | None]:
     """Return the probes' schedule and `RunSetup.autograd_microbatch`, from one batch at the initial weights."""
     population = run.population
     loss = setup.task.loss

@@ -36,7 +36,7 @@ from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.dpsgd import Reseed
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Task
-from hushgrad.tasks.federating import FederatedSettings, Prepared, prepare
+from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation, prepare
 from hushgrad.tasks.settings import POLICIES
 
 # The controls are real federated runs. One that does not clip has a clipping norm higher by this factor, and a
@@ -57,7 +57,7 @@ class FederatedSetup(RunSetup):
     federated: FederatedSettings
     terms: Terms
 
-    def prepared(self, seed: int | None) -> Prepared:
+    def prepared(self, seed: int | None) -> SimulatedFederation:
         """Return this arm's federated training, built from `seed`."""
         policy = self.settings.policy(self.task.recipe)
         settings = replace(self.federated, clip=policy, clipping=None, insecure_seed=seed)
@@ -88,7 +88,7 @@ class FederatedSetup(RunSetup):
 class ClientUpdates:
     """The `ProbeTarget` in which a unit is a client, and contributes the update that it would send."""
 
-    def __init__(self, run: Prepared, task: Task) -> None:
+    def __init__(self, run: SimulatedFederation, task: Task) -> None:
         self._clients = run.clients
         self._terms = run.terms
         self._trainer = CohortTrainer(run.model, task.loss, run.client_optimizer, run.terms.local)
@@ -183,7 +183,7 @@ def _can_be_probed(terms: Terms, units: int) -> bool:
     return units >= MIN_UNITS and terms.noise == "gaussian" and not own_clip_norms
 
 
-def _probe_target(run: Prepared, setup: RunSetup) -> ProbeTarget:
+def _probe_target(run: SimulatedFederation, setup: RunSetup) -> ProbeTarget:
     if run.terms.protect == "client":
         return ClientUpdates(run, setup.task)
     held = optimizer_filter(run.server_optimizer)
@@ -196,7 +196,7 @@ def _probed_plan(terms: Terms) -> Plan:
     return replace(terms.central_plan, steps=terms.rounds, sampling="fixed" if turns else "poisson")
 
 
-def _rounds(run: Prepared) -> Iterator[None]:
+def _rounds(run: SimulatedFederation) -> Iterator[None]:
     for finished in run.training:
         if run.terms.trusts_server:
             check_gradients(finished.internal["non_finite"], finished.internal["batch_size"])

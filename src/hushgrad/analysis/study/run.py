@@ -29,7 +29,9 @@ from hushgrad.analysis.study.statistics import (
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
-from hushgrad.tasks.run import usable_device, usual_threshold
+from hushgrad.tasks.optimizers import clip_for_learning_rate
+from hushgrad.tasks.run_kinds import is_federated
+from hushgrad.tasks.settings import usable_device
 from hushgrad.tasks.settling import draft, for_federation
 
 MAX_SEEDS = 100
@@ -78,7 +80,7 @@ def study(
         ModelError: If the task's model function does not give a new model with the same weights for the same seed.
     """
     check_task(task)
-    settings_class = FederatedSettings if settings.keys() & {"clients", "protect"} else Settings
+    settings_class = FederatedSettings if is_federated(settings) else Settings
     check_setting_names(settings, settings_class)
     if settings_class is FederatedSettings:
         checks.choice("protect", settings.get("protect"), ("client", "record"))
@@ -130,8 +132,8 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
         rate = by_arm["private"].runs[0].learning_rate
         if rate is not None and issubclass(design.optimizer, torch.optim.SGD):
             # Its clipped steps grow with the clipping norm, so this starts the search at steps of the same length.
-            usual = usual_threshold(policy, recipe.clip)
-            rate *= usual / usual_threshold(other.settings.policy(recipe), usual)
+            usual = clip_for_learning_rate(policy, recipe.clip)
+            rate *= usual / clip_for_learning_rate(other.settings.policy(recipe), usual)
         comparisons.append(compare_setting(other.name, unit, runs_of(other, start=rate), by_arm["private"], held))
 
     protocol = StudyProtocol(

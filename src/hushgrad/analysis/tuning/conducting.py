@@ -35,6 +35,7 @@ def tune(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    refuse_hopeless: bool = False,
     progress: bool = True,
     insecure_seed: int | None = None,
 ) -> PrivateTuning | PublicTuning:
@@ -60,6 +61,8 @@ def tune(
         out: a run folder in which to keep the search as it goes, and then to release its winner.
         resume: go on with the search in `out` under the same charge, or report it if it has finished.
         overwrite: replace a run that is in `out`. That refunds nothing.
+        refuse_hopeless: refuse a search whose every choice looks hopeless, as `hushgrad tune` does, in place of a
+            warning.
         progress: say on standard error that the search is running.
         insecure_seed: makes the search repeatable, and the guarantee void.
     """
@@ -84,11 +87,14 @@ def tune(
     if public:
         return search_public_data(task, space, settings, trials, metric, progress=progress)
     if out is None:
-        found = PrivateSearch(task, space, settings, trials, metric).run(progress=progress)
+        search = PrivateSearch(task, space, settings, trials, metric, refuse_hopeless=refuse_hopeless)
+        found = search.run(progress=progress)
     else:
         request = Request("tune", task, settings, given_settings(settings) | _search_options(space, trials, metric))
         folder = RunFolder(Path(out).absolute(), overwrite, resume, request)
-        found = search_in_folder(folder, request, space, trials, metric, progress=progress)
+        found = search_in_folder(
+            folder, request, space, trials, metric, progress=progress, refuse_hopeless=refuse_hopeless
+        )
     warn_if_unreliable(found.description)
     return found
 

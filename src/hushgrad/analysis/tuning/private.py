@@ -37,12 +37,13 @@ from hushgrad.mechanism.budget import LedgerCharge, StepBudget
 from hushgrad.mechanism.queries import Queries
 from hushgrad.mechanism.selection import PrivateSelection
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.budgeting import budgeted
+from hushgrad.tasks.budgeting import resolve_plan
+from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.folder import SEARCH_CHECKPOINT, RunFolder, copy_of, internal_documents
+from hushgrad.tasks.folder import SEARCH_CHECKPOINT, RunFolder, internal_documents
 from hushgrad.tasks.request import REQUEST_FILE, Request
-from hushgrad.tasks.run import finish_of, preprocessed_bytes
-from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, settle_under
+from hushgrad.tasks.run import copy_of, hopeless_error
+from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, preprocessed_bytes, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release, terms
 from hushgrad.training.autosave import next_save_time
@@ -59,7 +60,14 @@ _NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
 
 
 def search_in_folder(
-    folder: RunFolder, request: Request, space: Any, mean: float | None, metric: Any, *, progress: bool
+    folder: RunFolder,
+    request: Request,
+    space: Any,
+    mean: float | None,
+    metric: Any,
+    *,
+    progress: bool,
+    refuse_hopeless: bool,
 ) -> PrivateTuning:
     """Start, resume or report the search in `folder`, and write its release there."""
     concluded = folder.path / "internal" / SEARCH_CHECKPOINT.name
@@ -75,7 +83,9 @@ def search_in_folder(
             # Trials are compared with each other, so all must be on the same data.
             request.check_same(resumed.with_name(REQUEST_FILE))
             on_same_split(request.task, resumed, None)
-        search = PrivateSearch(request.task, space, request.settings, mean, metric, folder, resumed)
+        search = PrivateSearch(
+            request.task, space, request.settings, mean, metric, folder, resumed, refuse_hopeless=refuse_hopeless
+        )
         found = search.run(progress=progress)
         if not finished:
             found.release(folder.path, overwrite=folder.overwrite or folder.holds_no_other_run())
@@ -90,6 +100,7 @@ class PrivateSearch:
     Args:
         folder: where to keep the search's state. The caller has reserved it.
         resumed: the file of the state to go on from.
+        refuse_hopeless: whether to refuse a new search in which every choice looks hopeless, or only to warn.
     """
 
     _state: SearchState
@@ -103,6 +114,8 @@ class PrivateSearch:
         metric: Any,
         folder: RunFolder | None = None,
         resumed: Path | None = None,
+        *,
+        refuse_hopeless: bool = False,
     ) -> None:
         epsilon = checks.positive("epsilon", settings.epsilon)
         mean = _MEAN_TRIALS if mean is None else mean
@@ -130,10 +143,10 @@ class PrivateSearch:
             self._state = restored_state(stored, trials.new_model)
         elif task.preprocessing is None:
             self._rehearse(task, metric)
-            self._warn_of_noise()
+            self._check_feasibility(refuse_hopeless=refuse_hopeless)
             self._begin(task)
         else:
-            self._warn_of_noise()
+            self._check_feasibility(refuse_hopeless=refuse_hopeless)
             self._check_room(preprocessed_bytes(trials.new_model()))
             first_plan = replace(self._plans[0], reserves=self._single.reserves)
             planned = replace(planned_guarantee(first_plan, task, settings, self._unit), search=self._search)
@@ -149,7 +162,7 @@ class PrivateSearch:
         budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
         size = len(trials.population)
         # Queries are made once, with the noise that they would have in a single run at the whole epsilon.
-        self._single = budgeted(trials.task, replace(trials.first_settings, ledger=self._ledger), size, Ranks()).plan
+        self._single = resolve_plan(trials.task, replace(trials.first_settings, ledger=self._ledger), size, Ranks())
         if charged is not None:
             self._single = replace(self._single, reserves=tuple(Reserve(**each) for each in charged["reserves"]))
         beside = tuple(reserve.event for reserve in self._single.reserves)
@@ -166,7 +179,7 @@ class PrivateSearch:
 
     def _rehearse(self, task: Task, metric: Any) -> None:
         trials = self._trials
-        self._finish = finish_of(task)
+        self._finish = finishing_query(task)
         trials.rehearse(task, metric)
         with quietly(UtilityWarning):
             prepared = trials.prepare(trials.choices[0], self._plans[0], self._seed)
@@ -302,7 +315,7 @@ class PrivateSearch:
             not_covered=(*trial.not_covered, *_NOT_COVERED),
         )
 
-    def _warn_of_noise(self) -> None:
+    def _check_feasibility(self, *, refuse_hopeless: bool) -> None:
         """A search is there to weed out poor settings, so only the most promising one speaks for it."""
         assessments = []
         for place in np.random.default_rng(0).permutation(len(self._plans))[:_MOST_ASSESSED]:
@@ -310,7 +323,10 @@ class PrivateSearch:
             if assessments[-1].verdict == "plausible":
                 return
         best = max(assessments, key=lambda each: (each.verdict != "hopeless", each.margin))
-        warnings.warn(f"{best.message} The search's other settings look no better.", best.warning, stacklevel=4)
+        message = f"{best.message} The search's other settings look no better."
+        if refuse_hopeless and best.verdict == "hopeless":
+            raise hopeless_error(message)
+        warnings.warn(message, best.warning, stacklevel=4)
 
     def _waiting(self) -> AbstractContextManager[Any]:
         text = f"Searching: {self._search.mean_trials:g} trials on average. Their number is secret, so none is shown."

@@ -14,14 +14,14 @@ from hushgrad.analysis.experiments.fresh import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
-from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.statistics import derived_seed
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.budgeting import usual_metric
-from hushgrad.tasks.run import Configured, Prepared, configure, prepare
+from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settling import without_queries
 from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.metrics import Metric, as_metric
@@ -83,7 +83,7 @@ class Trials:
         self._take(task)
         if self._given is not None and "learning_rate" in self._given:
             fastest = replace(self.first_settings, learning_rate=max(self._given["learning_rate"]))
-            configure(task, fastest, self.population)  # Refuses a rate that no trial could survive.
+            ResolvedRun(task, fastest, self.population)  # Refuses a rate that no trial could survive.
 
     def rehearse(self, task: Task, metric: Any, scored: Population | None = None) -> None:
         """Go on with the settled `task`, and refuse whatever can be refused without training.
@@ -105,7 +105,7 @@ class Trials:
     def _take(self, task: Task) -> None:
         """Preprocessing may move the default learning rates, but no choice's plan."""
         self.task, self.population = task, self._settings.population(task)
-        self.space = self._given or _default_space(configure(task, self._settings, self.population), task)
+        self.space = self._given or _default_space(ResolvedRun(task, self._settings, self.population), task)
         self.choices = choices_in(self.space)
 
     @property
@@ -119,10 +119,10 @@ class Trials:
 
     def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
         """What `Plan.resolve` takes for `choice`, apart from epsilon."""
-        budget = replace(self._settings, **choice).budget(self.task.recipe, len(self.population))
+        budget = replace(self._settings, **choice).plan_arguments(self.task.recipe, len(self.population))
         return {name: value for name, value in budget.items() if name != "epsilon"} | more
 
-    def prepare(self, choice: Choice, plan: Plan, seed: int | None = None) -> Prepared:
+    def prepare(self, choice: Choice, plan: Plan, seed: int | None = None) -> ResolvedRun:
         return prepare(self.task, self._settings_for(choice, plan, seed))
 
     def new_model(self) -> nn.Module:
@@ -130,8 +130,7 @@ class Trials:
 
     def assess(self, choice: Choice, plan: Plan) -> Assessment:
         """The quick utility check, which reads no record."""
-        run = configure(self.task, self._settings_for(choice, plan, None), self.population)
-        return assess_run(plan, run.policy, trained_weights(run.model), run.optimizer, decays=run.scheduler is not None)
+        return ResolvedRun(self.task, self._settings_for(choice, plan, None), self.population, plan).feasibility()
 
     def _settings_for(self, choice: Choice, plan: Plan, seed: int | None) -> Settings:
         noise = plan.noise_multiplier
@@ -217,7 +216,7 @@ def quietly(category: type[Warning]) -> Iterator[None]:
         yield
 
 
-def _default_space(sample: Configured, task: Task) -> Space:
+def _default_space(sample: ResolvedRun, task: Task) -> Space:
     rate = sample.optimizer.param_groups[0].get("lr")
     if not rate:
         raise SettingError(f"{type(sample.optimizer).__name__} has no learning rate to search around. Give a space.")

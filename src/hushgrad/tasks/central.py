@@ -1,0 +1,168 @@
+"""A central run of a task, resolved: its data, its plan, and the model and optimizer that will follow the plan."""
+
+from dataclasses import replace
+
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from hushgrad import checks
+from hushgrad.accounting import Plan
+from hushgrad.errors import SettingError
+from hushgrad.gradients import Population
+from hushgrad.mechanism import GradientMechanism
+from hushgrad.mechanism.prospects import assess_run
+from hushgrad.mechanism.utility import Assessment
+from hushgrad.tasks.budgeting import check_finishing_reserve, resolve_plan, validation_for
+from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
+from hushgrad.tasks.settings import Settings, usable_device
+from hushgrad.tasks.settling import check_borrowed, check_settled
+from hushgrad.tasks.task import Task
+from hushgrad.training import Checkpoints, PrivateTraining, sharding, terms
+from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.divergence import check_optimizer, trained_weights
+from hushgrad.training.finishing import Finish
+from hushgrad.training.overlap import refuse_overlap
+from hushgrad.training.plan import RunPlan, TrainingOptions
+from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
+
+_DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
+
+
+class ResolvedRun:
+    """A central run of `task`, with all that `settings` leaves open taken from the task's recipe.
+
+    Of the data, only the number of units goes into it, so making one costs no privacy. If the task is still raw, the
+    plan is final and the model is a placeholder.
+
+    Args:
+        task: What to train.
+        settings: What the user asked for.
+        population: The task's units, if the caller has them already.
+        plan: The plan, if it is resolved already, as it is once the task has been preprocessed.
+
+    Attributes:
+        model: A new model.
+        optimizer: Its optimizer, with the run's learning rate.
+        scheduler: The recipe's decay of that rate, if it has one.
+        policy: The clipping policy.
+        ranks: The processes that train together.
+        shard: This rank's part of all the units.
+        training: The run itself, from `build_training` on.
+    """
+
+    training: PrivateTraining
+    scheduler: LambdaLR | None
+
+    def __init__(
+        self, task: Task, settings: Settings, population: Population | None = None, plan: Plan | None = None
+    ) -> None:
+        self.task = task
+        self.settings = settings
+        self.population = settings.population(task) if population is None else population
+        check_borrowed(task, settings.init_from)
+        settings.seed_torch()
+        self.model, self.optimizer = task.build(usable_device(settings.device))
+        self.policy = settings.policy(task.recipe)
+
+        self.ranks = _join_ranks(settings, self.model)
+        mode = checks.choice("parallel", settings.parallel, sharding.MODES)
+        self.shard = sharding.share_of(self.population, self.ranks, mode)
+        is_sharded = self.shard.size != len(self.population)
+        if is_sharded and (task.preprocessing is not None or task.finishing is not None):
+            raise SettingError(
+                "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."
+            )
+        self.plan = resolve_plan(task, settings, self.shard.size, self.ranks) if plan is None else plan
+
+        rate = task.recipe.learning_rate_for(self.plan, clip_for_learning_rate(self.policy, task.recipe.clip))
+        if settings.learning_rate is not None:
+            rate = checks.positive("learning_rate", settings.learning_rate)
+        override(self.optimizer, "lr", rate)
+        override(self.optimizer, "momentum", task.recipe.momentum)
+        check_optimizer(self.optimizer)
+        self.scheduler = linear_decay(self.optimizer, task.recipe, self.plan.steps)
+
+    @property
+    def mechanism(self) -> GradientMechanism:
+        """What samples the batches of `training`, and adds its noise."""
+        return self.training.algorithm.mechanism
+
+    def after_preprocessing(self, fitted: Task, settings: Settings) -> "ResolvedRun":
+        """Return the run of `fitted`, which is this run's task after its preprocessing, under the same plan."""
+        check_finishing_reserve(fitted, self.plan.reserves)
+        run = ResolvedRun(fitted, settings, plan=self.plan)
+        if run.shard.size != self.shard.size:
+            raise SettingError("apply must keep the task's rows and units, and give every rank the same records.")
+        return run
+
+    def feasibility(self) -> Assessment:
+        """Return whether the run is likely to learn, without building it."""
+        trained = trained_weights(self.model)
+        return assess_run(self.plan, self.policy, trained, self.optimizer, decays=self.scheduler is not None)
+
+    def check_options(self) -> None:
+        """Refuse whatever `build_training` would, no matter what preprocessing learns."""
+        settings = self.settings
+        terms.diagnostics_from(settings.diagnostics)
+        if settings.microbatch_size is not None:
+            checks.count("microbatch_size", settings.microbatch_size)
+        if settings.moving_average is not None:
+            MovingAverage(settings.moving_average)
+        if settings.validate:
+            refuse_overlap(Population(self.task.test, self.task.test_units), self.population)
+
+    def build_training(self, checkpoints: Checkpoints | None = None) -> PrivateTraining:
+        """Build and return `training`, which resumes from `checkpoints` if they say so. Nothing is charged yet."""
+        task = self.task
+        settings = self.settings
+        check_settled(task, self.plan, settings, self.population, self.ranks)
+        provenance = settings.provenance(task)
+        if task.state == "draft":
+            provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
+        plan = RunPlan(
+            plan=self.plan,
+            population=self.population,
+            ranks=self.ranks,
+            shard=self.shard,
+            requested_epsilon=settings.epsilon,
+            requested_noise_multiplier=settings.noise_multiplier,
+            learned=None if task.settled is None else task.settled.learned,
+            finish=finishing_query(task),
+        )
+        options = TrainingOptions(
+            clip=self.policy,
+            scheduler=self.scheduler,
+            moving_average=settings.moving_average,
+            validation=validation_for(task, settings, self.model),
+            diagnostics=terms.diagnostics_from(settings.diagnostics),
+            ledger=settings.ledger,
+            init_from=settings.init_from,
+            checkpoints=checkpoints,
+            microbatch_size=settings.microbatch_size,
+            provenance=provenance,
+            insecure_seed=settings.insecure_seed,
+        )
+        self.training = PrivateTraining.from_plan(self.model, self.optimizer, task.loss, plan, options)
+        check_resumed_rate(self.optimizer, settings.learning_rate)
+        return self.training
+
+
+def finishing_query(task: Task) -> Finish | None:
+    """Return the task's query about the trained model, if it has one. It never sees the test data."""
+    finisher = task.finishing
+    if finisher is None:
+        return None
+    without_test = replace(task, test=None, test_units=None, test_groups=None)
+    return lambda queries, model: finisher.finish(queries, without_test, model)
+
+
+def ranks_of(task: Task, settings: Settings) -> Ranks:
+    """Return the processes that will train `task`. Joining several takes a model, whose device picks the backend."""
+    if launched_ranks() == 1:
+        return Ranks()
+    model, _ = task.build(usable_device(settings.device))
+    return _join_ranks(settings, model)
+
+
+def _join_ranks(settings: Settings, model: nn.Module) -> Ranks:
+    return Ranks() if settings.parallel == "off" else join_ranks(next(model.parameters()).device)
