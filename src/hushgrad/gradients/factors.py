@@ -146,12 +146,17 @@ class Product:
 
 @dataclass(slots=True)
 class Outer:
-    """A sum over tokens of outer products, whose ghost norm comes from the Gram matrices of its two factors."""
+    """A sum over tokens of outer products, whose ghost norm comes from the Gram matrices of its two factors.
 
-    left: Tensor  # (B, T, P)
-    right: Tensor  # (B, T, Q)
+    Attributes:
+        left: (examples, tokens, P) for a parameter of shape (P, Q). In a linear layer, the output's gradient.
+        right: (examples, tokens, Q). In a linear layer, the input.
+        right_gram: returns the Gram matrices of `right`, if other layers share them.
+    """
+
+    left: Tensor
+    right: Tensor
     right_gram: Callable[[], Tensor] | None = None
-    """Gives the Gram matrices of `right`, if other layers share them."""
 
     def measure(self) -> Measure:
         return _measure_terms(*self.gram_terms())
