@@ -93,7 +93,7 @@ class Consortium:
 
     def weights(self, index):
         site = next(iter(self.sites.values()))
-        return Request(index, {name: 0 * p.detach() for name, p in site._agreed.parameters.items()}).to_bytes()
+        return Request(index, {name: 0 * p.detach() for name, p in site._agreement.parameters.items()}).to_bytes()
 
     def spent(self):
         return [self.sites[number].account.rounds_spent for number in sorted(self.sites)]

@@ -312,8 +312,8 @@ def test_evaluation_is_noised_as_charged_and_is_in_the_guarantee(tmp_path):
     assert result.evaluation["overall"]["accuracy"]["value"] == pytest.approx(exact, abs=0.06)
 
     site = consortium.sites[0]
-    measure, (event,) = site._agreed.measure, result.guarantee.inherited[0].events
-    noised = partial(measure.noised, measure.statistic(site._agreed.model, site.held_out))
+    measure, (event,) = site._agreement.measure, result.guarantee.inherited[0].events
+    noised = partial(measure.noised, measure.statistic(site._agreement.model, site.held_out))
     draws = torch.stack([measure.read(noised()) for _ in range(30)])
     assert draws.var(0).mean().sqrt() == pytest.approx(event.noise.noise_multiplier, rel=0.2)
 

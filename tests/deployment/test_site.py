@@ -252,7 +252,7 @@ def test_a_record_that_raises_changes_no_reply_and_its_text_stays_at_the_site(tm
     log = consortium.folder(0) / "site.log"
     assert SECRET in log.read_text()
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
-    frozen = [site._agreed.model[0].weight for site in consortium.sites.values()]
+    frozen = [site._agreement.model[0].weight for site in consortium.sites.values()]
     assert torch.equal(*frozen)
 
 

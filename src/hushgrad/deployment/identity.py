@@ -13,11 +13,18 @@ from hushgrad.files import replace_bytes
 
 Place = str | os.PathLike[str]
 
-KEY_SIZE, SIGNATURE_SIZE = 32, 64
+KEY_SIZE = 32
+SIGNATURE_SIZE = 64
 _FILE = "identity.pem"
 
 
 class Identity:
+    """The private key in a party's `folder`, with which it signs.
+
+    Attributes:
+        key: The public half.
+    """
+
     def __init__(self, folder: Place) -> None:
         file = Path(folder, _FILE)
         try:
@@ -30,13 +37,16 @@ class Identity:
             private = None
         if not isinstance(private, Ed25519PrivateKey):
             raise DataError(f"{str(file)!r} is not an unencrypted Ed25519 key. Restore it from a copy.")
-        self._private, self.key = private, private.public_key().public_bytes_raw()
+        self._private = private
+        self.key = private.public_key().public_bytes_raw()
 
     def sign(self, purpose: str, content: bytes) -> bytes:
+        """Return the signature of `content`, which holds for this `purpose` only."""
         return self._private.sign(_statement(purpose, content))
 
 
 def is_signed(key: bytes, signature: bytes, purpose: str, content: bytes | memoryview) -> bool:
+    """Whether the owner of `key` has signed `content` for this `purpose`."""
     try:
         Ed25519PublicKey.from_public_bytes(key).verify(signature, _statement(purpose, content))
     except (InvalidSignature, ValueError):
@@ -45,18 +55,31 @@ def is_signed(key: bytes, signature: bytes, purpose: str, content: bytes | memor
 
 
 def public_key(folder: Place) -> str:
-    """What a manifest lists for the party that keeps `folder`. A missing folder or key is made, owner-only."""
+    """Get the key by which a manifest lists a party, making the party's folder and key if they are missing.
+
+    Args:
+        folder: The party's own folder. A new one is owner-only, as is the private key in it, `identity.pem`.
+
+    Returns:
+        The public key, as 64 hex digits. It is no secret.
+
+    Raises:
+        OutputError: If the folder cannot be made.
+        DataError: If the folder holds a key that cannot be read.
+    """
     file = Path(folder, _FILE)
     if not os.path.lexists(file):
         try:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise OutputError(f"Cannot make the folder {str(file.parent)!r}: {error.strerror}.") from error
-        form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        replace_bytes(file, Ed25519PrivateKey.generate().private_bytes(*form), mode=0o600)
+        pem = Ed25519PrivateKey.generate().private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+        replace_bytes(file, pem, mode=0o600)
     return Identity(folder).key.hex()
 
 
 def _statement(purpose: str, content: bytes | memoryview) -> bytes:
-    """The purpose keeps a signature from being passed off as one of another kind."""
+    """The bytes that are signed. The purpose keeps a signature from being passed off as one of another kind."""
     return f"hushgrad deployment 1: {purpose}: ".encode() + hashlib.sha256(content).digest()

@@ -21,12 +21,31 @@ from hushgrad.files import check_new_file, replace_text
 from hushgrad.version import __version__
 
 FORMAT = {"format": "hushgrad-manifest", "format_version": 1}
-LARGEST_FILE = 8 << 20
+MAX_FILE_BYTES = 8 << 20
 # A weight takes 8 bytes in double precision, or in a secure sum that is padded to twice its length.
-_BYTES_A_WEIGHT, _BYTES_A_SITE, _BYTES_BESIDE = 8, 512, 1 << 20
+_BYTES_PER_WEIGHT = 8
+_BYTES_PER_SITE = 512
+_OVERHEAD_BYTES = 1 << 20
 
 
-class Member(NamedTuple):
+class _TrustWording(NamedTuple):
+    """What a manifest tells its reader of a trust model: always, and if it tolerates no corrupt site."""
+
+    summary: str
+    without_corrupt_sites: str | None = None
+
+
+_TRUST_WORDING = {
+    "local": _TrustWording("each site adds all of its own noise"),
+    "distributed": _TrustWording(
+        "each site adds a share of the noise, and the coordinator sees only a secure sum",
+        "THE BUDGET DOES NOT HOLD AGAINST ANY OTHER SITE, which knows its share of the noise",
+    ),
+    "central": _TrustWording("THE COORDINATOR AND THE NETWORK SEE EACH SITE'S UPDATES WITHOUT NOISE"),
+}
+
+
+class SiteEntry(NamedTuple):
     """A site as it is listed. `size` is its declared number of units, or None where whole sites are protected."""
 
     name: str
@@ -36,9 +55,14 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Manifest:
-    """What is trained, by whom, and at what cost. `folder` is where a task file lies.
+    """What a federation trains, who takes part, and at what cost. Each manifest is one run.
 
-    It is held as canonical JSON, so that nothing can change under its hash.
+    Make one with `create` or `from_draft`, or open one with `read`. Print it for what a site's people read before they
+    approve its `digest`. `manifest[key]` gives a copy of one entry: the content itself is held as canonical JSON, so
+    that nothing can change under its hash.
+
+    Attributes:
+        folder: Where the task file lies, if there is one.
     """
 
     _text: str
@@ -46,15 +70,29 @@ class Manifest:
 
     @classmethod
     def create(cls, draft: Mapping[str, Any], folder: Place = ".") -> Self:
-        """Complete `draft` with its defaults, its noise, the hashes of the code and a nonce. This runs a task file."""
+        """Complete a draft with its defaults, its noise, the hashes of the code and a nonce. This runs a task file.
+
+        Args:
+            draft: Plain data with the keys `name`, `coordinator`, `task`, `training` and `sites`, and optionally `unit`
+                and `evaluation`. Any other key is refused.
+            folder: Where the draft's paths start from.
+
+        Returns:
+            A new manifest. Another from the same draft has another nonce, and so is a new charge.
+
+        Raises:
+            SettingError: If the draft is malformed, or asks for what is not available between machines.
+            DataError: If a file that it names cannot be read.
+        """
         from hushgrad.deployment.agreement import Agreement, completed
 
-        data = fields.checked(_plain(draft), sealed=False)
+        data = fields.validate(_as_plain_data(draft), sealed=False)
         task = data["task"]
         if task["kind"] == "table":
             task["schema"] = _complete_schema(task["schema"], Path(folder))
         code = {"version": __version__, **code_hashes(task, Path(folder))}
-        unsealed = cls(_canonical({**data, "code": code, "nonce": secrets.token_hex(16)}), Path(folder).absolute())
+        content = {**data, "code": code, "nonce": secrets.token_hex(16)}
+        unsealed = cls(_canonical_json(content), Path(folder).absolute())
         manifest = cls.from_dict({**FORMAT, **completed(unsealed)}, folder)
         # What no site would accept, or what would not learn, is best found before anybody is asked to approve it.
         Agreement(manifest).warn_if_unlikely_to_learn()
@@ -62,11 +100,31 @@ class Manifest:
 
     @classmethod
     def from_draft(cls, path: Place) -> Self:
-        """As `create`, for a draft in TOML."""
+        """Make a manifest from a draft in TOML, as `create` does.
+
+        Args:
+            path: The draft's file. Its own paths start from its folder.
+
+        Returns:
+            A new manifest.
+        """
         return cls.create(read_draft(path), Path(path).parent)
 
     @classmethod
     def from_dict(cls, data: object, folder: Place = ".") -> Self:
+        """Rebuild a manifest from what `to_dict` gave. This runs no code.
+
+        Args:
+            data: The manifest's content.
+            folder: Where its task file lies.
+
+        Returns:
+            The manifest, with the same hash as before.
+
+        Raises:
+            DataError: If `data` is no manifest, or is of another format version.
+            SettingError: If an entry is malformed.
+        """
         if not isinstance(data, dict) or data.get("format") != FORMAT["format"]:
             raise DataError("This is not a Hushgrad manifest. A draft must first be made into one.")
         if data.get("format_version") != FORMAT["format_version"]:
@@ -74,19 +132,42 @@ class Manifest:
                 f"The manifest has format version {data.get('format_version')!r:.20}, and this release reads "
                 f"{FORMAT['format_version']}. Run the same Hushgrad everywhere."
             )
-        content = fields.checked({key: value for key, value in _plain(data).items() if key not in FORMAT}, sealed=True)
-        return cls(_canonical({**FORMAT, **content}), Path(folder).absolute())
+        content = {key: value for key, value in _as_plain_data(data).items() if key not in FORMAT}
+        content = fields.validate(content, sealed=True)
+        return cls(_canonical_json({**FORMAT, **content}), Path(folder).absolute())
 
     @classmethod
     def read(cls, path: Place) -> Self:
-        return cls.from_dict(_parsed(Path(path), strict_json, "manifest"), Path(path).parent)
+        """Open a manifest's file. This runs no code.
+
+        Args:
+            path: A JSON file of at most 8 MiB. Any task file lies beside it.
+
+        Returns:
+            The manifest.
+
+        Raises:
+            DataError: If the file cannot be read, or is no manifest.
+            SettingError: If an entry is malformed.
+        """
+        return cls.from_dict(_parse_file(Path(path), strict_json, "manifest"), Path(path).parent)
 
     def write(self, path: Place, *, overwrite: bool = False) -> None:
+        """Write the manifest as JSON, to send to every party.
+
+        Args:
+            path: The file to write.
+            overwrite: Replace a file that is already there.
+
+        Raises:
+            OutputError: If the file exists and may not be replaced.
+        """
         check_new_file(Path(path), overwrite=overwrite)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         replace_text(Path(path), json.dumps(self.to_dict(), indent=2) + "\n")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return a copy of the whole content, as plain data."""
         return json.loads(self._text)
 
     def __getitem__(self, name: str) -> Any:
@@ -102,27 +183,33 @@ class Manifest:
         return hashlib.sha256(self._text.encode()).hexdigest()
 
     @cached_property
-    def sites(self) -> tuple[Member, ...]:
-        return tuple(Member(site["name"], bytes.fromhex(site["key"]), site.get("size")) for site in self["sites"])
+    def sites(self) -> tuple[SiteEntry, ...]:
+        """Each site's `name`, public `key` and declared `size`. A site's number is its index here."""
+        return tuple(SiteEntry(site["name"], bytes.fromhex(site["key"]), site.get("size")) for site in self["sites"])
 
     @cached_property
     def coordinator(self) -> bytes:
+        """The coordinator's public key."""
         return bytes.fromhex(self["coordinator"])
 
     @cached_property
     def largest_message(self) -> int:
-        """In bytes, either way."""
-        return _BYTES_A_WEIGHT * self["weights"] + _BYTES_A_SITE * len(self.sites) + _BYTES_BESIDE
+        """The most bytes in a request or a reply: 8 for each weight, 512 for each site, and 1 MiB."""
+        return _BYTES_PER_WEIGHT * self["weights"] + _BYTES_PER_SITE * len(self.sites) + _OVERHEAD_BYTES
 
     @property
     def guarantee(self) -> Guarantee:
-        """Of training and evaluation together, worked out afresh. This runs a task file."""
+        """The guarantee of training and evaluation together, worked out afresh. This runs a task file."""
         from hushgrad.deployment.agreement import Agreement
 
         return Agreement(self).guarantee
 
     def check_code(self) -> None:
-        """Refuse to go on with other code than the manifest names."""
+        """Check that the installed Hushgrad and the task's files are those whose hashes the manifest lists.
+
+        Raises:
+            SettingError: If one differs.
+        """
         listed = self["code"]
         found = code_hashes(self["task"], self.folder)
         if found["hushgrad"] != listed["hushgrad"]:
@@ -142,42 +229,17 @@ class Manifest:
 
     def __str__(self) -> str:
         data = self.to_dict()
-        training, evaluation, task = data["training"], data.get("evaluation"), data["task"]
-        parts = [training, *([evaluation] if evaluation else [])]
-        epsilon, delta = (float(decimal_sum([part[name] for part in parts])) for name in ("epsilon", "delta"))
-        whom = "each site as a whole" if training["protect"] == "client" else f"each {data['unit']}"
-        noise = sorted({min(data["noise"]["training"]), max(data["noise"]["training"])})
-        shown = ("protect", "trust")
-        trusting = training["trust"] == "distributed" and training.get("tolerate_corrupt") == 0
-        table = _table_rows(task.pop("schema"), task.pop("target", None)) if "schema" in task else []
-        rows = [
-            ("Manifest", data["name"]),
-            ("Hash", self.digest),
-            ("Protects", whom),
-            ("Trust", f"{training['trust']}: {fields.TRUSTS[training['trust']]}"),
-            *[("", "THE BUDGET DOES NOT HOLD AGAINST ANY OTHER SITE, which knows its share of the noise")] * trusting,
-            ("Budget", f"epsilon {epsilon:g}, delta {delta:g} in all"),
-            ("Training", _listed({name: value for name, value in training.items() if name not in shown})),
-            ("Noise", f"multiplier {' to '.join(f'{multiplier:.4g}' for multiplier in noise)}"),
-            ("Evaluation", _listed(evaluation) if evaluation else "none"),
-            ("Task", f"{_listed(task)}; {data['weights']:,} trained weights"),
-            *table,
-            ("Code", f"Hushgrad {data['code']['version']} {data['code']['hushgrad']}"),
-            *(("", f"{name} {digest}") for name, digest in data["code"]["files"].items()),
-            ("Coordinator", data["coordinator"]),
-            *(
-                (
-                    "" if number else "Sites",
-                    f"{site.key.hex()} {site.name}" + (f" ({site.size:,})" if site.size else ""),
-                )
-                for number, site in enumerate(self.sites)
-            ),
-        ]
+        rows = [("Manifest", data["name"]), ("Hash", self.digest), *_privacy_rows(data), *_task_rows(data)]
+        rows.append(("Coordinator", data["coordinator"]))
+        for number, site in enumerate(self.sites):
+            size = f" ({site.size:,})" if site.size else ""
+            rows.append(("Sites" if number == 0 else "", f"{site.key.hex()} {site.name}{size}"))
         return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
 def read_draft(path: Place) -> dict[str, Any]:
-    return _parsed(Path(path), tomllib.loads, "draft")
+    """Return the content of a draft's TOML file, unchecked."""
+    return _parse_file(Path(path), tomllib.loads, "draft")
 
 
 def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -193,7 +255,9 @@ def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, An
 
 
 def code_hashes(task: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    files = {name: hashlib.sha256(_content(folder / name, "task file")).hexdigest() for name in fields.task_files(task)}
+    """Return the hashes of the installed Hushgrad and of the task's files in `folder`, as a manifest lists them."""
+    names = fields.task_files(task)
+    files = {name: hashlib.sha256(_read_file(folder / name, "task file")).hexdigest() for name in names}
     return {"hushgrad": _installed_hash(), "files": files}
 
 
@@ -207,17 +271,17 @@ def _installed_hash() -> str:
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
 
 
-def _content(path: Path, kind: str) -> bytes:
+def _read_file(path: Path, kind: str) -> bytes:
     try:
-        if path.stat().st_size > LARGEST_FILE or not path.is_file():
-            raise DataError(f"The {kind} {str(path)!r} must be a regular file of at most {LARGEST_FILE:,} bytes.")
+        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
+            raise DataError(f"The {kind} {str(path)!r} must be a regular file of at most {MAX_FILE_BYTES:,} bytes.")
         return path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read the {kind} {str(path)!r}: {error.strerror}.") from error
 
 
-def _parsed(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
-    content = _content(path, kind)
+def _parse_file(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
+    content = _read_file(path, kind)
     try:
         return parse(content.decode())
     except (ValueError, RecursionError) as error:
@@ -225,33 +289,70 @@ def _parsed(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
         raise DataError(f"The {kind} {str(path)!r} is not {form} in UTF-8: {error}.") from error
 
 
-def _plain(data: object) -> Any:
+def _as_plain_data(data: object) -> Any:
     try:
-        return json.loads(_canonical(data))
+        return json.loads(_canonical_json(data))
     except (TypeError, ValueError, RecursionError) as error:
         raise SettingError(f"A manifest holds only texts, finite numbers, lists and tables: {error}.") from error
 
 
-def _canonical(data: object) -> str:
+def _canonical_json(data: object) -> str:
     # Keys keep their order, since that of a schema's columns is the order of the model's inputs.
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
+def _privacy_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The rows of a printed manifest that say what is protected, from whom, and at what cost."""
+    training = data["training"]
+    evaluation = data.get("evaluation")
+    wording = _TRUST_WORDING[training["trust"]]
+    rows = [
+        ("Protects", "each site as a whole" if training["protect"] == "client" else f"each {data['unit']}"),
+        ("Trust", f"{training['trust']}: {wording.summary}"),
+    ]
+    if wording.without_corrupt_sites and training.get("tolerate_corrupt") == 0:
+        rows.append(("", wording.without_corrupt_sites))
+    budgets = [training, evaluation] if evaluation else [training]
+    epsilon = float(decimal_sum([budget["epsilon"] for budget in budgets]))
+    delta = float(decimal_sum([budget["delta"] for budget in budgets]))
+    other_settings = {name: value for name, value in training.items() if name not in ("protect", "trust")}
+    noise_range = sorted({min(data["noise"]["training"]), max(data["noise"]["training"])})
+    return [
+        *rows,
+        ("Budget", f"epsilon {epsilon:g}, delta {delta:g} in all"),
+        ("Training", _format_settings(other_settings)),
+        ("Noise", f"multiplier {' to '.join(f'{multiplier:.4g}' for multiplier in noise_range)}"),
+        ("Evaluation", _format_settings(evaluation) if evaluation else "none"),
+    ]
+
+
+def _task_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The rows of a printed manifest that say what is trained, and by which code."""
+    task = data["task"]
+    code = data["code"]
+    settings = {name: value for name, value in task.items() if name not in ("schema", "target")}
+    rows = [("Task", f"{_format_settings(settings)}; {data['weights']:,} trained weights")]
+    if "schema" in task:
+        rows += _table_rows(task["schema"], task.get("target"))
+    rows.append(("Code", f"Hushgrad {code['version']} {code['hushgrad']}"))
+    return rows + [("", f"{name} {digest}") for name, digest in code["files"].items()]
+
+
 def _table_rows(schema: Mapping[str, Any], target: str | None) -> list[tuple[str, str]]:
-    """Which of its columns a site is asked to give. The schema has not been checked yet."""
+    """The rows that say which of its columns a site is asked to give. The schema has not been checked yet."""
     columns = schema["columns"] if isinstance(schema.get("columns"), list) else []
     names = [column.get("name") if isinstance(column, dict) else column for column in columns]
     values = {name: schema[name] for name in ("classes", "range") if name in schema}
     return [
-        ("Predicts", _listed({"column": target or schema.get("target"), **values})),
-        ("From", ", ".join(map(_quoted, names))),
+        ("Predicts", _format_settings({"column": target or schema.get("target"), **values})),
+        ("From", ", ".join(map(_quote, names))),
     ]
 
 
-def _listed(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {_quoted(value)}" for name, value in values.items())
+def _format_settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_quote(value)}" for name, value in values.items())
 
 
-def _quoted(value: object) -> str:
-    """As JSON, with escapes for whatever could steer a terminal."""
+def _quote(value: object) -> str:
+    """`value` as JSON, with escapes for whatever could steer a terminal."""
     return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(value, ensure_ascii=False))

@@ -22,27 +22,37 @@ from hushgrad.training.metrics import accuracy, as_metric, bounded_loss, count_c
 from hushgrad.training.tallies import AUC, Tallies, bins_for
 
 _WIRE_TYPE = np.dtype("<f8")
-# The size of the held-out data is private. Its bins are chosen for this share of the declared training data.
-_USUAL_SHARE = 0.25
+# The size of the held-out data is private. Its bins are chosen for this fraction of the declared training data.
+_ASSUMED_HELD_OUT_FRACTION = 0.25
 
 
 def usual_metrics(task: Task) -> list[str]:
-    """Without data, only a built-in model is known to be a classifier."""
+    """Return the names of the metrics for `task`. Without data, only a built-in model is known to be a classifier."""
     classes = len(task.description.get("class_names") or ())
-    return ["accuracy", AUC] if classes == 2 else ["accuracy"] if classes else ["loss"]
+    if not classes:
+        return ["loss"]
+    return ["accuracy", AUC] if classes == 2 else ["accuracy"]
 
 
 class Measure:
-    """The manifest's evaluation, for a run whose training has the guarantee `training`."""
+    """Both sides of the manifest's evaluation, for a run whose training has the guarantee `training`.
+
+    Attributes:
+        guarantee: What the evaluation alone costs.
+    """
 
     def __init__(self, manifest: Manifest, task: Task, training: Guarantee) -> None:
-        spec, self._multiplier = manifest["evaluation"], manifest["noise"]["evaluation"]
-        self._task, self._names, count = task, spec.get("metrics", usual_metrics(task)), len(manifest.sites)
+        spec = manifest["evaluation"]
+        count = len(manifest.sites)
+        self._task = task
+        self._names = spec.get("metrics", usual_metrics(task))
+        self._noise_multiplier = manifest["noise"]["evaluation"]
         known = {"accuracy": accuracy(task.scores), "loss": bounded_loss(task.loss)}
-        if not (metrics := {name: known[name] for name in self._names if name != AUC}):
+        metrics = {name: known[name] for name in self._names if name != AUC}
+        if not metrics:
             raise SettingError(f"evaluation's metrics must hold 'accuracy' or 'loss' beside {AUC!r}.")
-        size = math.ceil(training.dataset_size * _USUAL_SHARE)
-        bins = bins_for(size, self._multiplier * math.sqrt(count)) if AUC in self._names else 0
+        size = math.ceil(training.dataset_size * _ASSUMED_HELD_OUT_FRACTION)
+        bins = bins_for(size, self._noise_multiplier * math.sqrt(count)) if AUC in self._names else 0
         self._tallies = Tallies(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
         events = (self._noise().event,)
         sites = training.sites or (Site(name="each client", size=1, events=events, count=count),)
@@ -77,27 +87,29 @@ class Measure:
             )
 
     def statistic(self, model: nn.Module, population: Population) -> BoundedSum:
-        """A site's sum before its noise."""
+        """Return a site's sum over its held-out `population`, which has no noise yet."""
         tallies = self._tallies
         return BoundedSum(
             model, population, tallies.vector, tallies.length, functions=[self._task.scores, self._task.loss]
         )
 
     def noised(self, statistic: BoundedSum) -> bytes:
-        """A site's answer, which must have been paid for."""
+        """Compute `statistic` and add noise, and return a site's answer. It must have been paid for."""
         return self._noise().release(statistic).numpy().astype(_WIRE_TYPE).tobytes()
 
     def read(self, answer: bytes) -> Tensor | None:
-        """A site's noised sum, unless `answer` cannot be one."""
+        """Return the noised sum in a site's `answer`, or None if it cannot be one."""
         if len(answer) != self._tallies.length * _WIRE_TYPE.itemsize:
             return None
         values = np.frombuffer(answer, _WIRE_TYPE)
         return torch.tensor(values) if (np.abs(values) < 2**53).all() else None
 
     def result(self, sums: Sequence[Tensor]) -> Evaluation:
-        overall, _ = self._tallies.read(torch.stack(list(sums)).sum(0), self._noise().deviation * math.sqrt(len(sums)))
+        """Return the estimates, with their intervals, from the noised `sums` of the sites that answered."""
+        noise_std = self._noise().deviation * math.sqrt(len(sums))
+        overall, _ = self._tallies.read(torch.stack(list(sums)).sum(0), noise_std)
         ranges = {name: (metric.low, metric.high) for name, metric in self._tallies.metrics.items()}
         return Evaluation(overall, {}, ranges, self.guarantee)
 
     def _noise(self) -> NoisedSums:
-        return noise_for(self._tallies, self._multiplier, None)
+        return noise_for(self._tallies, self._noise_multiplier, None)

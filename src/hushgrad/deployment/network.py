@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hushgrad.accounting.wording import counted
 from hushgrad.deployment import wire
@@ -12,129 +12,199 @@ from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import HushgradError
+from hushgrad.federated.trust import trust_model
 
-READY, ABSENT = "ready", "absent"
+READY = "ready"
+ABSENT = "absent"
 _POLL_SECONDS = 0.5
 # A node that is listed but silent holds an exchange up for its whole timeout, so it is greeted ever more seldom.
-_LONGEST_PAUSE = 16
+_MAX_BACKOFF_EXCHANGES = 16
+_MAX_NAMES_SHOWN = 10
+# After these a site would refuse everything, so it counts as gone.
+_LASTING_REFUSALS = (Code.NO_BUDGET, Code.OTHER_MANIFEST, Code.UNKNOWN_SENDER)
 
 Answers = dict[int, dict[tuple[Kind, int], bytes]]
 """For each site, the bodies of the parts that it did not refuse, by kind and round."""
 
 
 class Transport(Protocol):
-    """Carries bytes. It may lose, delay or repeat them, and a node's id may be anything and may change."""
+    """What carries bytes between a coordinator and its sites.
+
+    It may lose, delay or repeat messages. A node's id may be anything hashable and may change, since sites are known by
+    their signatures.
+    """
 
     def nodes(self) -> Iterable[Any]:
-        """The ids of the nodes that are connected now."""
+        """List the nodes that are connected now.
+
+        Returns:
+            Their ids.
+        """
 
     def exchange(self, requests: Mapping[Any, bytes], timeout: float, /) -> Mapping[Any, bytes]:
-        """The replies of those that answered within `timeout` seconds."""
+        """Send each node its request, for its site's `answer`, and wait for the replies.
+
+        Args:
+            requests: The bytes to send, by node id.
+            timeout: The most seconds to wait for all the replies together.
+
+        Returns:
+            The replies that came in time, by node id. A node that did not answer is left out.
+        """
 
 
 class SitesMissing(HushgradError):
     """Too few sites are ready. Nothing is lost by that: a run can be resumed."""
 
 
+class _Outgoing(NamedTuple):
+    """A request to one node. `site` is None for the greeting to a node that is not known yet."""
+
+    site: int | None
+    parts: Sequence[Part]
+    nonce: bytes
+
+
+class _Backoff(NamedTuple):
+    """How many exchanges a node was last left alone for, and the exchange at which it is greeted again."""
+
+    length: int = 0
+    until: int = 0
+
+
 class Network:
+    """Signed exchanges with a manifest's sites, which are known by their numbers in it.
+
+    An answer may be `timeout` seconds later than its site has announced. `say` is given lines for the operator.
+
+    Attributes:
+        spent: For each site, the rounds that it said it could no longer answer when it was last greeted.
+    """
+
     def __init__(
         self, manifest: Manifest, identity: Identity, transport: Transport, timeout: float, say: Callable[[str], None]
     ) -> None:
-        self._manifest, self._identity, self._transport = manifest, identity, transport
-        self._timeout, self._say, self._digest = timeout, say, bytes.fromhex(manifest.digest)
-        self._numbers = {site.key: number for number, site in enumerate(manifest.sites)}
-        self._nodes: dict[int, Hashable] = {}
-        self._exchanges = 0
-        self._pauses: dict[Hashable, tuple[int, int]] = {}
-        self._troubles: dict[int, str] = {}
+        self.spent: dict[int, int] = {}
+        self._manifest = manifest
+        self._identity = identity
+        self._transport = transport
+        self._timeout = timeout
+        self._say = say
+        training = manifest["training"]
+        self._draws_in_secret = trust_model(training["protect"], training["trust"]).trusts_server
+        self._site_of_key = {site.key: number for number, site in enumerate(manifest.sites)}
+        self._node_of_site: dict[int, Hashable] = {}
+        self._exchange_count = 0
+        self._backoffs: dict[Hashable, _Backoff] = {}
+        self._refusals: dict[int, Code] = {}
         self._answer_times: dict[int, AnswerTimes] = {}
         self._failures: dict[int, str] = {}
-        self.spent: dict[int, int] = {}
-        """The rounds that each site said it could no longer answer, when it was last greeted."""
 
     @property
     def present(self) -> set[int]:
-        return set(self._nodes)
+        """The sites that are ready."""
+        return set(self._node_of_site)
 
     def states(self) -> dict[str, str]:
-        return {
-            site.name: READY if number in self._nodes else self._troubles.get(number, ABSENT)
-            for number, site in enumerate(self._manifest.sites)
-        }
+        """Return, for each site's name, "ready", "absent", or how it refuses."""
+        return {site.name: self._state_of(number) for number, site in enumerate(self._manifest.sites)}
 
     def gather(self, wanted: int, seconds: float) -> bool:
-        """Greet nodes until `wanted` sites are ready. False if `seconds` pass first."""
-        deadline, told = time.monotonic() + seconds, None
-        self._listed()
-        while len(self._nodes) < wanted:
-            self._pauses.clear()
+        """Greet nodes until `wanted` sites are ready. Return False if `seconds` pass first."""
+        deadline = time.monotonic() + seconds
+        last_missing = None
+        self._refresh_nodes()
+        while len(self._node_of_site) < wanted:
+            self._backoffs.clear()
             self.ask({})
-            if len(self._nodes) >= wanted:
+            if len(self._node_of_site) >= wanted:
                 break
-            if (left := deadline - time.monotonic()) <= 0:
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
                 return False
-            if (missing := self.missing()) != told:
-                self._say(f"Waiting for {(told := missing)}")
-            time.sleep(min(_POLL_SECONDS, left))
+            missing = self.missing()
+            if missing != last_missing:
+                self._say(f"Waiting for {missing}")
+            last_missing = missing
+            time.sleep(min(_POLL_SECONDS, remaining))
         return True
 
     def missing(self) -> str:
-        names = [name + f" ({state})" * (state != ABSENT) for name, state in self.states().items() if state != READY]
-        return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
+        """Return the names of the sites that are not ready, with any refusal, as a list for a message."""
+        states = self.states().items()
+        names = [name if state == ABSENT else f"{name} ({state})" for name, state in states if state != READY]
+        shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+        return shown if len(names) <= _MAX_NAMES_SHOWN else f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"
 
     def take_failures(self) -> str:
-        """Why sites have not answered since this was last called, and what would help. It names no site."""
+        """Return why sites have not answered since this was last called, and what would help. It names no site."""
         causes = Counter(self._failures.values())
         self._failures.clear()
         return "; ".join(f"{counted(count, 'site')} {cause}" for cause, count in causes.most_common())
 
     def ask(self, requests: Mapping[int, Sequence[Part]]) -> Answers:
-        """One exchange with those of the sites that are there. Nodes that are not known yet are greeted in it."""
-        listed, self._exchanges = self._listed(), self._exchanges + 1
-        strangers = listed - set(self._nodes.values())
-        asked: dict[Hashable, tuple[int | None, Sequence[Part]]] = {
-            **{node: (None, [Part(Kind.HELLO)]) for node in strangers if self._is_due(node)},
-            **{self._nodes[site]: (site, parts) for site, parts in requests.items() if site in self._nodes},
-        }
-        nonces = {node: secrets.token_bytes(wire.NONCE_SIZE) for node in asked}
-        sent = {
-            node: wire.pack(self._identity, self._digest, self._key(site), nonces[node], parts)
-            for node, (site, parts) in asked.items()
-        }
-        held_back = [
-            self._answer_times[site].of(p.kind) for site, parts in asked.values() if site is not None for p in parts
-        ]
-        received = self._transport.exchange(sent, self._timeout + max(held_back, default=0)) if sent else {}
+        """Make one exchange with those of the sites that are there, and return their answers.
+
+        Nodes that are not known yet are greeted in the same exchange.
+        """
+        self._exchange_count += 1
+        outgoing = self._address(requests)
+        if not outgoing:
+            return {}
+        timeout = self._timeout + max(map(self._announced_seconds, outgoing.values()))
+        received = self._transport.exchange({node: self._pack(sent) for node, sent in outgoing.items()}, timeout)
         answers: Answers = {}
-        for node, (site, _) in asked.items():
-            sender, parts = self._opened(received.get(node), nonces[node])
-            if site is None:
-                self._greeted(node, sender, parts)
-            elif sender != site:
-                del self._nodes[site]
-                self._failures[site] = (
+        for node, sent in outgoing.items():
+            sender, parts = self._unpack(received.get(node), sent.nonce)
+            if sent.site is None:
+                self._note_greeting(node, sender, parts)
+            elif sender != sent.site:
+                del self._node_of_site[sent.site]
+                self._failures[sent.site] = (
                     f"sent no answer within the timeout of {self._timeout:g} seconds (on a slow link, raise --timeout)"
                 )
             else:
-                answers[site] = {(part.kind, part.round): part.body for part in parts if part.code == Code.OK}
-                self._note_refusals(site, parts)
+                answers[sent.site] = {(part.kind, part.round): part.body for part in parts if part.code == Code.OK}
+                self._note_refusals(sent.site, parts)
         return answers
 
-    def _key(self, site: int | None) -> bytes:
-        return wire.ANYONE if site is None else self._manifest.sites[site].key
+    def _state_of(self, site: int) -> str:
+        if site in self._node_of_site:
+            return READY
+        return f"refuses: {self._refusals[site]}" if site in self._refusals else ABSENT
 
-    def _listed(self) -> set[Hashable]:
-        listed = set(self._transport.nodes())
-        self._failures |= {site: "disconnected" for site, node in self._nodes.items() if node not in listed}
-        self._nodes = {site: node for site, node in self._nodes.items() if node in listed}
-        self._pauses = {node: pause for node, pause in self._pauses.items() if node in listed}
-        return listed
+    def _refresh_nodes(self) -> set[Hashable]:
+        """Forget the nodes that have disconnected, and return those that are connected."""
+        connected = set(self._transport.nodes())
+        for site, node in list(self._node_of_site.items()):
+            if node not in connected:
+                self._failures[site] = "disconnected"
+                del self._node_of_site[site]
+        self._backoffs = {node: backoff for node, backoff in self._backoffs.items() if node in connected}
+        return connected
 
-    def _is_due(self, node: Hashable) -> bool:
-        return self._pauses.get(node, (0, 0))[1] <= self._exchanges
+    def _address(self, requests: Mapping[int, Sequence[Part]]) -> dict[Hashable, _Outgoing]:
+        """What to send to each node: a greeting to the unknown ones that are due, and the sites' `requests`."""
+        outgoing = {}
+        for node in self._refresh_nodes() - set(self._node_of_site.values()):
+            if self._backoffs.get(node, _Backoff()).until <= self._exchange_count:
+                outgoing[node] = _Outgoing(None, [Part(Kind.HELLO)], secrets.token_bytes(wire.NONCE_SIZE))
+        for site, parts in requests.items():
+            if site in self._node_of_site:
+                outgoing[self._node_of_site[site]] = _Outgoing(site, parts, secrets.token_bytes(wire.NONCE_SIZE))
+        return outgoing
 
-    def _opened(self, data: bytes | None, nonce: bytes) -> tuple[int | None, Sequence[Part]]:
-        """The listed site that has signed this reply to that request, if any has."""
+    def _announced_seconds(self, sent: _Outgoing) -> float:
+        if sent.site is None:
+            return 0.0
+        return max((self._answer_times[sent.site].of(part.kind) for part in sent.parts), default=0.0)
+
+    def _pack(self, sent: _Outgoing) -> bytes:
+        recipient = wire.ANYONE if sent.site is None else self._manifest.sites[sent.site].key
+        return wire.pack(self._identity, bytes.fromhex(self._manifest.digest), recipient, sent.nonce, sent.parts)
+
+    def _unpack(self, data: bytes | None, nonce: bytes) -> tuple[int | None, Sequence[Part]]:
+        """The listed site, if any, that has signed `data` as its reply to the request with `nonce`; and its parts."""
         if data is None:
             return None, ()
         try:
@@ -142,26 +212,30 @@ class Network:
         except Refusal as error:
             self._say(f"A reply is ignored. {error}")
             return None, ()
-        return self._numbers.get(message.sender) if message.nonce == nonce else None, message.parts
+        if message.nonce != nonce:
+            return None, ()
+        return self._site_of_key.get(message.sender), message.parts
 
-    def _greeted(self, node: Hashable, site: int | None, parts: Sequence[Part]) -> None:
+    def _note_greeting(self, node: Hashable, site: int | None, parts: Sequence[Part]) -> None:
         if site is not None and parts[0].code != Code.OK:
-            self._troubles[site] = f"refuses: {parts[0].code}"
-        elif site is not None and site not in self._nodes:
-            self._nodes[site], self.spent[site] = node, parts[0].round
+            self._refusals[site] = parts[0].code
+        elif site is not None and site not in self._node_of_site:
+            self._node_of_site[site] = node
+            self.spent[site] = parts[0].round
             self._answer_times[site] = AnswerTimes.from_bytes(parts[0].body)
-            self._troubles.pop(site, None)
-            self._pauses.pop(node, None)
+            self._refusals.pop(site, None)
+            self._backoffs.pop(node, None)
             return
-        pause = min(_LONGEST_PAUSE, 2 * self._pauses.get(node, (0, 0))[0] or 1)
-        self._pauses[node] = pause, self._exchanges + pause
+        doubled = max(1, 2 * self._backoffs.get(node, _Backoff()).length)
+        length = min(_MAX_BACKOFF_EXCHANGES, doubled)
+        self._backoffs[node] = _Backoff(length, self._exchange_count + length)
 
     def _note_refusals(self, site: int, parts: Sequence[Part]) -> None:
         for code in {part.code for part in parts} - {Code.OK}:
             self._failures[site] = f"refused with the code '{code}' (site.log there has the reason)"
-            # Under central trust, naming a site would tell whoever reads the log that it was drawn.
-            if self._manifest["training"]["trust"] != "central":
+            # Naming the site would tell whoever reads the log that it was drawn.
+            if not self._draws_in_secret:
                 self._say(f"{self._manifest.sites[site].name} refuses: {code}")
-            if code in (Code.NO_BUDGET, Code.OTHER_MANIFEST, Code.UNKNOWN_SENDER):
-                self._nodes.pop(site, None)
-                self._troubles[site] = f"refuses: {code}"
+            if code in _LASTING_REFUSALS:
+                self._node_of_site.pop(site, None)
+                self._refusals[site] = code

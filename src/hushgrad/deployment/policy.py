@@ -2,24 +2,32 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from hushgrad import checks
 from hushgrad.accounting import TRUSTS, Guarantee, format_epsilon, limits
 from hushgrad.deployment.wire import MAX_SECONDS
 from hushgrad.errors import SettingError
 
+if TYPE_CHECKING:
+    from hushgrad.federated.terms import Terms
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """What a site accepts of one run.
+    """What a site accepts of one run. It refuses to start on a manifest that goes beyond this, whatever was approved.
 
     Attributes:
-        epsilon, delta: the most that training and evaluation together may cost this site's data.
-        noise_multiplier: the least that any release of it may have.
-        trusts: under "central" a site sends updates without noise, so that is accepted only if it is listed.
-        cohort: the fewest sites that a round, or a secure sum, may be planned for.
-        round_seconds, evaluation_seconds: how long this site's answers take, whatever its records. The coordinator
-            learns them. By default they are measured on made-up records.
+        epsilon: The most that training and evaluation together may cost this site's data.
+        delta: The largest delta of the two together.
+        noise_multiplier: The least noise multiplier that any release of its data may have. Under distributed trust
+            that is a whole sum's noise, not the site's share.
+        trusts: The trust models that it accepts. Under `"central"` its updates leave without noise, so that is
+            accepted only if it is listed.
+        cohort: The fewest sites that a round, or one sum of secure aggregation, may be planned for.
+        round_seconds: How long its answer to a round takes, whatever its records; at most 86,400. The coordinator
+            learns it, so choose a round figure. By default it is measured on made-up records.
+        evaluation_seconds: The same for its answer to the evaluation.
     """
 
     epsilon: float
@@ -40,27 +48,29 @@ class Policy:
             trusts=tuple(checks.choice("each of trusts", trust, TRUSTS) for trust in self.trusts),
             cohort=checks.count("cohort", self.cohort),
         )
-        for name in ("round_seconds", "evaluation_seconds"):
-            if (seconds := getattr(self, name)) is not None:
+        for name, seconds in (("round_seconds", self.round_seconds), ("evaluation_seconds", self.evaluation_seconds)):
+            if seconds is not None:
                 checks.number(name, seconds, f"above 0 and at most {MAX_SECONDS:,}", lambda x: 0 < x <= MAX_SECONDS)
 
-    def check(self, cost: Guarantee, trust: str, cohort: int) -> None:
-        """Refuse a run that would cost this site `cost`, naming all that is wrong with it."""
-        noise = min(event.noise.noise_multiplier for part in (cost, *cost.inherited) for event in part.events)
-        bare = ", under which this site's updates leave without noise" if trust == "central" else ""
-        faults = [
-            fault
-            for beyond, fault in (
-                (cost.epsilon > self.epsilon, f"epsilon {format_epsilon(cost.epsilon)}, above {self.epsilon:g}"),
-                (cost.delta > self.delta, f"delta {cost.delta:g}, above {self.delta:g}"),
-                (noise < self.noise_multiplier, f"a noise multiplier of {noise:.4g}, below {self.noise_multiplier:g}"),
-                (trust not in self.trusts, f"trust {trust!r}{bare}, which is not among {list(self.trusts)}"),
-                (cohort < self.cohort, f"a cohort of {cohort}, below {self.cohort}"),
-            )
-            if beyond
-        ]
-        if faults:
-            raise SettingError(
-                f"The manifest goes beyond this site's policy. It asks for {'; and for '.join(faults)}. "
-                "Ask for another manifest, or change the policy."
-            )
+
+def check_policy(policy: Policy, cost: Guarantee, terms: "Terms") -> None:
+    """Refuse a run under `terms` that would cost a site `cost`, naming everything in which it goes beyond `policy`."""
+    noise = min(event.noise.noise_multiplier for part in (cost, *cost.inherited) for event in part.events)
+    cohort = terms.group_sizes[0] if terms.sums else terms.cohort_size
+    excesses = []
+    if cost.epsilon > policy.epsilon:
+        excesses.append(f"epsilon {format_epsilon(cost.epsilon)}, above {policy.epsilon:g}")
+    if cost.delta > policy.delta:
+        excesses.append(f"delta {cost.delta:g}, above {policy.delta:g}")
+    if noise < policy.noise_multiplier:
+        excesses.append(f"a noise multiplier of {noise:.4g}, below {policy.noise_multiplier:g}")
+    if terms.trust not in policy.trusts:
+        danger = ", under which this site's updates leave without noise" if terms.trusts_server else ""
+        excesses.append(f"trust {terms.trust!r}{danger}, which is not among {list(policy.trusts)}")
+    if cohort < policy.cohort:
+        excesses.append(f"a cohort of {cohort}, below {policy.cohort}")
+    if excesses:
+        raise SettingError(
+            f"The manifest goes beyond this site's policy. It asks for {'; and for '.join(excesses)}. "
+            "Ask for another manifest, or change the policy."
+        )

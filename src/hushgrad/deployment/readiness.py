@@ -1,23 +1,39 @@
 """A site's check of itself before a run."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from hushgrad.accounting import Ledger
 from hushgrad.accounting.wording import counted, format_spend
+from hushgrad.deployment.identity import Place
+from hushgrad.deployment.manifest import Manifest
+from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.site import Site
+from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.task import Task
 
+# A site is told if its size differs from the declared one by more than this fraction.
 _SIZE_SLACK = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preflight:
-    """A site that is fit to join. The counts are exact, and are for its own operator.
+    """What a site that is fit to join found. The counts are exact, and are for its own operator.
 
     Attributes:
-        epsilon, delta: what the run costs this site's data.
-        ledger: its path, or None if the first round will make it.
-        rounds_spent: above 0 if the site has joined this run before.
-        round_seconds: how long its answer to a round takes, whatever its records.
+        site: Its name in the manifest.
+        manifest: The manifest's hash.
+        unit: What the guarantee protects.
+        epsilon: What training and evaluation together cost this site's data.
+        delta: The delta of the two together.
+        ledger: The ledger's path, or None if the first round will make it.
+        rounds_spent: Above 0 if the site has joined this run before.
+        round_seconds: How long its answer to a round takes, whatever its records.
+        declared_size: Its size in the manifest, or None if it is protected as a whole.
+        size: The true number of its units for training, or of its rows if it is protected as a whole. Internal.
+        test_size: The same for its held-out data, or None if the manifest has no evaluation. Internal.
+        notes: What to look at before joining, such as values that the schema spells otherwise. Internal.
     """
 
     site: str
@@ -34,12 +50,13 @@ class Preflight:
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the findings as plain data, as `--json` prints them."""
         return {**asdict(self), "notes": list(self.notes), "internal": ["size", "test_size", "notes"]}
 
     def __str__(self) -> str:
         declared = "" if self.declared_size is None else f" ({self.declared_size:,} declared)"
         held_out = "" if self.test_size is None else f", {self.test_size:,} held out"
-        joined = f"; {counted(self.rounds_spent, 'round')} spent already" * bool(self.rounds_spent)
+        joined = f"; {counted(self.rounds_spent, 'round')} spent already" if self.rounds_spent else ""
         rows = [
             ("Manifest", f"{self.manifest}: approved, within the policy, and for this code"),
             ("Data", f"{self.size:,} for training{declared}{held_out}. These counts are internal"),
@@ -54,10 +71,53 @@ class Preflight:
         return "\n".join([f"{self.site} is ready. Nothing was spent.", *(f"{name:<10}{text}" for name, text in rows)])
 
 
-def preflight(*arguments: Any, **options: Any) -> Preflight:
-    """Make the `Site` with these arguments, which raises whatever it would refuse, and say what it found."""
-    site = Site(*arguments, **options)
-    account, size = site.account, len(site.population)
+def preflight(
+    manifest: Manifest,
+    folder: Place,
+    data: Place | Task,
+    *,
+    approve: str,
+    policy: Policy,
+    test: Place | None = None,
+    ledger: Ledger | Place | None = None,
+    format: TableFormat | None = None,
+    device: str | None = None,
+    report: Callable[[str], None] | None = None,
+) -> Preflight:
+    """Check that a `Site` with these arguments could join, and say what it found. Nothing is spent.
+
+    Args:
+        manifest: The federation's manifest.
+        folder: The site's own folder, with its key.
+        data: The path of its training data, or a `Task` that holds both training and held-out data.
+        approve: The hash of the manifest, as this site's people have read it.
+        policy: What this site accepts of one run.
+        test: The path of its held-out data.
+        ledger: A ledger or its path. By default `ledger.json` in `folder`.
+        format: How this site's table was saved.
+        device: Where to train. By default the CPU.
+        report: A function that is given each line of the site's log.
+
+    Returns:
+        The findings. Print them for a summary.
+
+    Raises:
+        HushgradError: Whatever `Site` would raise.
+    """
+    site = Site(
+        manifest,
+        folder,
+        data,
+        approve=approve,
+        policy=policy,
+        test=test,
+        ledger=ledger,
+        format=format,
+        device=device,
+        report=report,
+    )
+    account = site.account
+    size = len(site.population)
     declared = next(member.size for member in site.manifest.sites if member.name == site.name)
     notes = list(site.notes)
     if declared is not None and abs(size - declared) > _SIZE_SLACK * declared:
@@ -65,6 +125,9 @@ def preflight(*arguments: Any, **options: Any) -> Preflight:
             "The size is far from the declared one. The guarantee holds, but batches and this site's weight follow "
             "the declared size, which costs accuracy."
         )
+    test_size = None
+    if site.held_out is not None:
+        test_size = len(site.held_out.records if declared is None else site.held_out)
     return Preflight(
         site=site.name,
         manifest=site.manifest.digest,
@@ -76,6 +139,6 @@ def preflight(*arguments: Any, **options: Any) -> Preflight:
         round_seconds=site.answer_times.round,
         declared_size=declared,
         size=size,
-        test_size=None if site.held_out is None else len(site.held_out if declared else site.held_out.records),
+        test_size=test_size,
         notes=tuple(notes),
     )

@@ -5,9 +5,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,10 +18,10 @@ from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest
-from hushgrad.deployment.policy import Policy
+from hushgrad.deployment.policy import Policy, check_policy
 from hushgrad.deployment.problem import own_task
 from hushgrad.deployment.site_log import SiteLog
-from hushgrad.deployment.summand import Summand
+from hushgrad.deployment.summand import SignedSumClient
 from hushgrad.deployment.timing import HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
@@ -34,19 +33,40 @@ from hushgrad.gradients.failures import failures_count_as_zero
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
 
-_READ_AT_ONCE = 1024
+_ROWS_PER_READ = 1024
+_Given = TypeVar("_Given")
 
 
 class Site:
-    """Answers the coordinator of one approved manifest, and nobody else. Making one checks all, and spends nothing.
+    """A party that holds data, and answers the coordinator of one approved manifest and nobody else.
+
+    Making a site checks the manifest's hash, the code, the policy, the ledger's room and the data, and measures how
+    long its answers must take. It spends nothing.
 
     Args:
-        folder: holds this site's key, by which the manifest knows it, and its log.
-        data, test: the paths of its training data and held-out data; or for `data`, a `Task` that holds both.
-        approve: the hash of the manifest, as this site's people have read it.
-        ledger: by default `ledger.json` in `folder`, which the first charge makes with the budget of `policy`.
-        format: how this site's table was saved.
-        report: is given each line of the log, but no error's text, which may quote private data.
+        manifest: The federation's manifest.
+        folder: The site's own folder. It holds the key by which the manifest knows it, its log and by default its
+            ledger.
+        data: The path of its training data, or a `Task` that holds both training and held-out data.
+        approve: The hash of the manifest, as this site's people have read it.
+        policy: What this site accepts of one run, whatever was approved.
+        test: The path of its held-out data, if the manifest has an evaluation and `data` does not hold that too.
+        ledger: A ledger or its path. By default `ledger.json` in `folder`, which the first charge makes with the
+            epsilon and delta of `policy` as its whole budget.
+        format: How this site's table was saved.
+        device: Where to train, such as `"cuda"`. By default the CPU.
+        report: A function that is given each line of the log, but no error's text, which may quote private data.
+
+    Attributes:
+        name: What the manifest calls this site.
+        finished: Whether the coordinator has said that the run is over.
+        notes: Remarks on how the data was read. They may quote cells, so they are for the site's operator alone.
+
+    Raises:
+        SettingError: If the manifest is not the approved one, lists other code or not this site's key, or goes beyond
+            `policy`; or if the site's work does not fit in the time that its answers take.
+        BudgetExceeded: If the ledger has no room for the run.
+        DataError: If the data does not fit the manifest, or the ledger has lost a charge.
     """
 
     def __init__(
@@ -69,83 +89,104 @@ class Site:
                 "manifest that was approved, or read this one and approve it."
             )
         # A task file may change the working directory as it loads.
-        data, test, ledger = map(_anchored, (data, test, ledger))
-        self.manifest, self._folder, self._identity = manifest, Path(folder).absolute(), Identity(folder)
+        self._folder = Path(folder).absolute()
+        data = _absolute_if_path(data)
+        test = _absolute_if_path(test)
+        ledger = _absolute_if_path(ledger)
+
+        self._identity = Identity(folder)
         keys = [site.key for site in manifest.sites]
         if self._identity.key not in keys:
             raise SettingError(f"The manifest lists no site with this folder's key, {self._identity.key.hex()}.")
         self._number = keys.index(self._identity.key)
-        self.name, self.finished = manifest.sites[self._number].name, False
-        self._agreed = agreed = Agreement(manifest, device)
-        terms, measure = agreed.terms, agreed.measure
-        own = partial(agreed.at_site, number=self._number)
-        evaluation = None if measure is None else own(measure.guarantee)
-        self.account = Account(self._folder, self._identity.key.hex(), ledger, policy, own(agreed.training), evaluation)
-        policy.check(self.account.cost, terms.trust, terms.group_sizes[0] if terms.sums else terms.cohort_size)
-        self.account.check()
+        self.manifest = manifest
+        self.name = manifest.sites[self._number].name
+        self.finished = False
 
+        self._agreement = Agreement(manifest, device)
+        self.account = self._open_account(ledger, policy)
         self._log = SiteLog(self._folder, report)
-        self._load(own_task(manifest, agreed.task, data, test, format))
+        task = own_task(manifest, self._agreement.task, data, test, format)
+        self.notes: tuple[str, ...] = tuple(task.internal.get("notes", ()))
+        self._load(task)
         # The work is timed as it will run, but what fails on made-up records is not worth a line in the log.
         with failures_count_as_zero(lambda _: None):
             self._set_deadlines(policy)
+
         self._lock = threading.Lock()
-        self._preparing: Summand | None = None
-        self._masked: Summand | None = None
+        # The next round's keys travel with this round's messages, so two sums can be under way.
+        self._sum_before_masking: SignedSumClient | None = None
+        self._sum_after_masking: SignedSumClient | None = None
+
+    @property
+    def answer_times(self) -> AnswerTimes:
+        """The seconds that this site's answers to a round and to the evaluation take, whatever its records."""
+        return AnswerTimes(self._round_deadline.seconds, self._evaluation_deadline.seconds)
 
     def answer(self, request: bytes) -> bytes:
-        """The reply to any bytes. It never raises: a refusal is a fixed code, and its reason goes to the log."""
-        digest, nonce = bytes.fromhex(self.manifest.digest), bytes(wire.NONCE_SIZE)
+        """Answer one message from the coordinator. Calls from several threads take turns.
+
+        Args:
+            request: The bytes that the transport delivered, which may be anything.
+
+        Returns:
+            The signed reply. This never raises: a refusal is a fixed code, and its reason goes to the site's log.
+        """
+        digest = bytes.fromhex(self.manifest.digest)
+        nonce = bytes(wire.NONCE_SIZE)
         with self._lock:
             try:
                 message = wire.unpack(request, self.manifest.largest_message)
                 nonce = message.nonce
-                self._admit(message, digest)
-                parts = [self._answered(part) for part in message.parts]
+                self._check_envelope(message, digest)
+                parts = [self._answer_part(part) for part in message.parts]
             except Exception as error:
                 parts = [Part(Kind.HELLO, code=self._log.refusal_code("a message", error))]
         return wire.pack(self._identity, digest, self.manifest.coordinator, nonce, parts)
 
+    def _open_account(self, ledger: Ledger | Place | None, policy: Policy) -> Account:
+        agreement = self._agreement
+        training = agreement.at_site(agreement.training, self._number)
+        evaluation = None
+        if agreement.measure is not None:
+            evaluation = agreement.at_site(agreement.measure.guarantee, self._number)
+        account = Account(self._folder, self._identity.key.hex(), ledger, policy, training, evaluation)
+        check_policy(policy, account.cost, agreement.terms)
+        account.check()
+        return account
+
     def _load(self, task: Task) -> None:
-        agreed = self._agreed
-        # They may quote cells, so they are for the site's own operator and never go into a reply.
-        self.notes: tuple[str, ...] = tuple(task.internal.get("notes", ()))
-        whole = agreed.terms.protect == "client"
-        self.population = Population(task.data) if whole else agreed.population(task)
+        agreement = self._agreement
+        protected_whole = agreement.terms.protect == "client"
+        self.population = Population(task.data) if protected_whole else agreement.population(task)
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
-        self._clients = agreed.terms.build_clients(
-            agreed.setup, {self._number: task.data if whole else self.population}, {}
-        )
+        data = task.data if protected_whole else self.population
+        self._clients = agreement.terms.build_clients(agreement.setup, {self._number: data}, {})
         self.held_out: Population | None = None
-        if agreed.measure is not None:
+        if agreement.measure is not None:
             if task.test is None:
                 raise DataError("The manifest has an evaluation, but this site has no test data: give --test (test=).")
-            units = agreed.settings.central.units(replace(task, units=task.test_units))
-            if whole:
+            units = agreement.settings.central.units(replace(task, units=task.test_units))
+            if protected_whole:
                 units = Units(np.zeros(len(Population(task.test)), int), cap=HELD_OUT_ROWS_PER_CLIENT)
             self.held_out = Population(task.test, units)
-            agreed.measure.check(agreed.model, self.held_out)
-        # A record that cannot be loaded must be found now: in mid-run, the failure would tell that it was drawn.
+            agreement.measure.check(agreement.model, self.held_out)
+        # A record that cannot be loaded is best found now, while the operator can mend it.
         for population in filter(None, (self.population, self.held_out)):
-            for rows in torch.arange(len(population.records)).split(_READ_AT_ONCE):
+            for rows in torch.arange(len(population.records)).split(_ROWS_PER_READ):
                 list(population.records.groups(rows))
         self._clients.dry_run(self._number)
 
     def _set_deadlines(self, policy: Policy) -> None:
-        stopwatch = Stopwatch(self._agreed, self._number)
+        stopwatch = Stopwatch(self._agreement, self._number)
         log = self._log.write
         self._round_deadline = Deadline(stopwatch.round_deadline(self.population, policy.round_seconds), log)
         self._evaluation_deadline = Deadline(0.0, log)
         if self.held_out is not None:
             self._evaluation_deadline.seconds = stopwatch.evaluation_deadline(self.held_out, policy.evaluation_seconds)
 
-    @property
-    def answer_times(self) -> AnswerTimes:
-        """How long this site's answers take, whatever its records."""
-        return AnswerTimes(self._round_deadline.seconds, self._evaluation_deadline.seconds)
-
-    def _admit(self, message: wire.Message, digest: bytes) -> None:
+    def _check_envelope(self, message: wire.Message, digest: bytes) -> None:
         if message.manifest != digest:
             raise Refusal(Code.OTHER_MANIFEST, f"It is for the manifest {message.manifest.hex()}.")
         if message.sender != self.manifest.coordinator:
@@ -153,105 +194,121 @@ class Site:
         if message.recipient != self._identity.key and any(part.kind != Kind.HELLO for part in message.parts):
             raise Refusal(Code.NOT_INVITED, "It is addressed to another site.")
 
-    def _answered(self, part: Part) -> Part:
+    def _answer_part(self, part: Part) -> Part:
         try:
             if part.kind == Kind.HELLO:
                 self.account.check_room()
                 return Part(Kind.HELLO, self.account.rounds_spent, self.answer_times.to_bytes())
-            return Part(part.kind, part.round, getattr(self, f"_{part.kind.name.lower()}")(part.round, part.body))
+            return Part(part.kind, part.round, _HANDLERS[part.kind](self, part))
         except (Exception, SystemExit) as error:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
             return Part(part.kind, part.round, code=self._log.refusal_code(asked, _as_refusal(error)))
 
-    def _probe(self, _: int, body: bytes) -> bytes:
-        """An echo, by which the coordinator learns whether the link can carry a model in time."""
-        return body
+    def _probe(self, part: Part) -> bytes:
+        """Echo the body, so that the coordinator learns whether the link can carry a model in time."""
+        return part.body
 
-    def _join(self, *_: object) -> bytes:
+    def _join(self, _: Part) -> bytes:
+        """Pay for the run without being drawn, as a secret draw requires."""
         self.account.charge()
         return b""
 
-    def _train(self, index: int, body: bytes) -> bytes:
-        if self._agreed.secagg is not None:
+    def _train(self, part: Part) -> bytes:
+        if self._agreement.secagg is not None:
             raise Refusal(Code.NOT_INVITED, "Under this manifest an update leaves only masked, for a secure sum.")
-        # Never the reply itself, which for a trusted server also holds the count of examples and their loss.
-        return Reply(torch.tensor([self._number]), self._update(index, body)[None]).to_bytes()
+        # Only the update: for a trusted server, the clients' own reply also holds a count of examples and their loss.
+        update = self._compute_update(part.round, part.body)
+        return Reply(torch.tensor([self._number]), update[None]).to_bytes()
 
-    def _advertise(self, index: int, _: bytes) -> bytes:
-        if self._agreed.secagg is None:
-            raise Refusal(Code.NOT_INVITED, "This manifest has no secure sum.")
-        self._check_turn(index)
-        members, terms = next(group for group in self._agreed.groups(index) if self._number in group.members)
-        assert terms is not None
-        self._preparing = Summand(index, terms, [self.manifest.sites[at].key for at in members], self._identity)
-        return self._preparing.advertise()
+    def _advertise(self, part: Part) -> bytes:
+        if self._agreement.secagg is None:
+            raise Refusal(Code.NOT_INVITED, "This manifest has no secure aggregation.")
+        self._check_turn(part.round)
+        group = next(group for group in self._agreement.groups(part.round) if self._number in group.members)
+        assert group.terms is not None
+        keys = [self.manifest.sites[member].key for member in group.members]
+        self._sum_before_masking = SignedSumClient(part.round, group.terms, keys, self._identity)
+        return self._sum_before_masking.advertise()
 
     # Each stage takes its sum out and puts it back only on success, so that a sum does not outlive a refusal.
 
-    def _share(self, index: int, body: bytes) -> bytes:
-        summand, self._preparing = _at(self._preparing, index, "share"), None
-        answer, self._preparing = summand.share(body), summand
+    def _share(self, part: Part) -> bytes:
+        client = _require_stage(self._sum_before_masking, part.round, "share")
+        self._sum_before_masking = None
+        answer = client.share(part.body)
+        self._sum_before_masking = client
         return answer
 
-    def _mask(self, index: int, body: bytes) -> bytes:
-        message, request = wire.split(body, 2)
-        summand, self._preparing = _at(self._preparing, index, "mask"), None
-        answer, self._masked = summand.mask(message, self._update(index, request).numpy()), summand
+    def _mask(self, part: Part) -> bytes:
+        message, request = wire.split(part.body, 2)
+        client = _require_stage(self._sum_before_masking, part.round, "mask")
+        self._sum_before_masking = None
+        answer = client.mask(message, self._compute_update(part.round, request).numpy())
+        self._sum_after_masking = client
         return answer
 
-    def _confirm(self, index: int, body: bytes) -> bytes:
-        summand, self._masked = _at(self._masked, index, "reveal"), None
-        answer, self._masked = summand.confirm(body), summand
+    def _confirm(self, part: Part) -> bytes:
+        client = _require_stage(self._sum_after_masking, part.round, "reveal")
+        self._sum_after_masking = None
+        answer = client.confirm(part.body)
+        self._sum_after_masking = client
         return answer
 
-    def _reveal(self, index: int, body: bytes) -> bytes:
-        summand, self._masked = _at(self._masked, index, "reveal", "done"), None
-        return summand.reveal(body)
+    def _reveal(self, part: Part) -> bytes:
+        client = _require_stage(self._sum_after_masking, part.round, "reveal", "done")
+        self._sum_after_masking = None
+        return client.reveal(part.body)
 
-    def _evaluate(self, index: int, body: bytes) -> bytes:
-        """A reply that was lost is sent again from the disk, which releases nothing new."""
-        if (measure := self._agreed.measure) is None or self.held_out is None:
+    def _evaluate(self, part: Part) -> bytes:
+        """Answer for one set of weights. A reply that was lost is sent again from the disk, which tells nothing new."""
+        measure = self._agreement.measure
+        if measure is None or self.held_out is None:
             raise Refusal(Code.NOT_INVITED, "This manifest has no evaluation.")
-        file, weights = self._folder / f"evaluation-{measure.guarantee.run_id}.bin", hashlib.sha256(body).digest()
-        if file.exists() and (stored := file.read_bytes()).startswith(weights):
-            return stored.removeprefix(weights)
-        self._take(index, body, [])
+        file = self._folder / f"evaluation-{measure.guarantee.run_id}.bin"
+        request_hash = hashlib.sha256(part.body).digest()
+        stored = file.read_bytes() if file.exists() else b""
+        if stored.startswith(request_hash):
+            return stored.removeprefix(request_hash)
+        self._load_request(part.round, part.body, invited=[])
         self.account.claim_evaluation()
         with self._evaluation_deadline.enforced(), self._log.containing_failures():
-            answer = measure.noised(measure.statistic(self._agreed.model, self.held_out))
-        replace_bytes(file, weights + answer, mode=0o600)
+            answer = measure.noised(measure.statistic(self._agreement.model, self.held_out))
+        replace_bytes(file, request_hash + answer, mode=0o600)
         self._log.write("Answered the evaluation.")
         return answer
 
-    def _goodbye(self, *_: object) -> bytes:
+    def _goodbye(self, _: Part) -> bytes:
         self._log.write("The coordinator has finished.")
-        self.finished, self._preparing, self._masked = True, None, None
+        self.finished = True
+        self._sum_before_masking = None
+        self._sum_after_masking = None
         return b""
 
     def _check_turn(self, index: int) -> None:
         """Turns are public, and no site has more of them than it is charged for. A trusted server draws in secret."""
-        terms = self._agreed.terms
+        terms = self._agreement.terms
         if index >= terms.rounds or (not terms.trusts_server and self._number not in terms.turn(index)):
             raise Refusal(Code.NOT_INVITED, "The manifest gives this site no turn in that round.")
         if index < self.account.rounds_spent:
             raise Refusal(Code.SPENT, "That round was answered already, or a later one was.")
 
-    def _update(self, index: int, body: bytes) -> Tensor:
+    def _compute_update(self, index: int, body: bytes) -> Tensor:
+        """Pay for round `index`, and return this site's update once the round's fixed time has passed."""
         self._check_turn(index)
-        replies = self._take(index, body, [self._number])
+        replies = self._load_request(index, body, invited=[self._number])
         self.account.claim_round(index)
         with self._round_deadline.enforced(), self._log.containing_failures():
             (reply,) = replies
             update = reply.dense()[0]
-        self._log.write(f"Answered round {index + 1} of {self._agreed.terms.rounds}.")
+        self._log.write(f"Answered round {index + 1} of {self._agreement.terms.rounds}.")
         return update
 
-    def _take(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:
-        """Put a request's weights in the model. No record is read until the result is iterated."""
+    def _load_request(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:
+        """Put a request's weights in the model. No record is read until the replies are iterated."""
         try:
             request = Request.from_bytes(body)
             if request.round != index or request.threshold is not None:
-                raise DataError("The request names another round than its part does, or a threshold.")
+                raise DataError("The request names another round than its part does, or a clipping norm.")
             if not all(value.is_floating_point() and value.isfinite().all() for value in request.weights.values()):
                 raise DataError("The request's weights are not all finite real numbers.")
             return self._clients.answer(request, invited)
@@ -259,18 +316,36 @@ class Site:
             raise Refusal(Code.MALFORMED, str(error)) from error
 
 
-def _anchored(given: Any) -> Any:
+# What makes the body of the answer to each kind of part but a greeting.
+_HANDLERS: dict[Kind, Callable[[Site, Part], bytes]] = {
+    Kind.PROBE: Site._probe,
+    Kind.JOIN: Site._join,
+    Kind.TRAIN: Site._train,
+    Kind.ADVERTISE: Site._advertise,
+    Kind.SHARE: Site._share,
+    Kind.MASK: Site._mask,
+    Kind.CONFIRM: Site._confirm,
+    Kind.REVEAL: Site._reveal,
+    Kind.EVALUATE: Site._evaluate,
+    Kind.GOODBYE: Site._goodbye,
+}
+
+
+def _absolute_if_path(given: _Given) -> _Given | Path:
     return Path(given).absolute() if isinstance(given, str | os.PathLike) else given
 
 
-def _at(summand: Summand | None, index: int, *stages: str) -> Summand:
-    if summand is None or summand.round != index or summand.stage not in stages:
+def _require_stage(client: SignedSumClient | None, index: int, *stages: str) -> SignedSumClient:
+    """Return `client` if it is at one of `stages` of round `index`, and otherwise refuse."""
+    if client is None or client.round != index or client.stage not in stages:
         raise Refusal(Code.OUT_OF_ORDER, "This site is not at that stage of that round's sum. It may have restarted.")
-    return summand
+    return client
 
 
 def _as_refusal(error: BaseException) -> BaseException:
-    """A secure sum's errors depend on its messages alone."""
-    if isinstance(error, MessageError | RoundAborted):
-        return Refusal(Code.MALFORMED if isinstance(error, MessageError) else Code.UNPROVEN, str(error))
+    """Give an error of secure aggregation a code of its own, since it depends on the messages alone."""
+    if isinstance(error, MessageError):
+        return Refusal(Code.MALFORMED, str(error))
+    if isinstance(error, RoundAborted):
+        return Refusal(Code.UNPROVEN, str(error))
     return error

@@ -32,7 +32,7 @@ DEFAULT_SECONDS = 1.0
 _MARGIN = 3.0
 _MIN_MARGIN = 1.5
 # A Poisson batch is larger than its mean plus this many standard deviations about once in 10^8 steps.
-_BATCH_DEVIATIONS = 6
+_BATCH_STDS = 6
 # The held-out data's size is private. It is planned for as so many rows for each declared unit, or for a whole client.
 _HELD_OUT_ROWS_PER_UNIT = 4
 HELD_OUT_ROWS_PER_CLIENT = 10_000
@@ -73,31 +73,31 @@ class Deadline:
 class Stopwatch:
     """Times the work of site `number` on workloads of any size. It sends nothing and charges nothing."""
 
-    def __init__(self, agreed: Agreement, number: int) -> None:
-        self._agreed = agreed
+    def __init__(self, agreement: Agreement, number: int) -> None:
+        self._agreement = agreement
         self._number = number
-        self._setup = agreed.setup
-        self._declared_size = agreed.manifest.sites[number].size
+        self._setup = agreement.setup
+        self._declared_size = agreement.manifest.sites[number].size
 
     def round_deadline(self, population: Population, declared: float | None) -> float:
-        """The seconds that each round's answer is to take, which follow from public figures or are `declared`.
+        """Return the seconds that each round's answer is to take, which follow from public figures or are `declared`.
 
         Raises:
             SettingError: if the site's own data would not leave a margin.
         """
-        made_up = _made_up(population.records)
+        made_up = _zeros_like(population.records)
         seconds = declared or self._planned_round(made_up, population)
         largest_unit = 1 if population.owners is None else int(np.bincount(population.owners).max())
         rows_per_unit = min(largest_unit, self._cap(population) or largest_unit)
         records = population.records if made_up is None else made_up
-        _check(seconds, partial(self._time_round, records, len(population), rows_per_unit), "a round", "round")
+        _check_fits(seconds, partial(self._time_round, records, len(population), rows_per_unit), "a round", "round")
         if self._runs_users_code or made_up is None:
             self._check_every_record(population, seconds)
         return seconds
 
     def evaluation_deadline(self, held_out: Population, declared: float | None) -> float:
-        """As `round_deadline`, for the one answer to an evaluation."""
-        made_up = _made_up(held_out.records)
+        """Return the seconds that the answer to the evaluation is to take. It raises as `round_deadline` does."""
+        made_up = _zeros_like(held_out.records)
         seconds = declared or DEFAULT_SECONDS
         if declared is None and made_up is not None:
             rows = HELD_OUT_ROWS_PER_CLIENT
@@ -106,25 +106,25 @@ class Stopwatch:
             batched = _fastest(partial(self._time_evaluation, made_up, rows))
             slowest = max(batched, self._time_slow_path(made_up, rows))
             seconds = max(DEFAULT_SECONDS, _MARGIN * slowest)
-        _check(seconds, partial(self._time_statistic, held_out), "the evaluation", "evaluation")
+        _check_fits(seconds, partial(self._time_statistic, held_out), "the evaluation", "evaluation")
         return seconds
 
     def _planned_round(self, made_up: Records | None, population: Population) -> float:
-        """Of `population`, only the cap on a unit's rows is read, which the manifest sets."""
-        local = self._agreed.terms.local
+        """The default time of a round. Of `population`, only the cap on a unit's rows is read, which is public."""
+        local = self._agreement.terms.local
         cap = self._cap(population)
         size = self._declared_size or (local.batch_size if local.steps else None)
         if made_up is None or size is None or cap is None:
             return DEFAULT_SECONDS
         seconds = _fastest(partial(self._time_round, made_up, size, cap))
         if self._declared_size is not None:
-            steps = self._agreed.terms.local_steps(self._number)
-            seconds = max(seconds, self._time_slow_path(made_up, steps * self._largest_batch(size) * cap))
+            steps = self._agreement.terms.local_steps(self._number)
+            seconds = max(seconds, self._time_slow_path(made_up, steps * self._max_likely_batch(size) * cap))
         return max(MIN_SECONDS, _MARGIN * seconds)
 
     @property
     def _runs_users_code(self) -> bool:
-        return bool(self._agreed.manifest["task"]["kind"] == "file")
+        return bool(self._agreement.manifest["task"]["kind"] == "file")
 
     def _check_every_record(self, population: Population, seconds: float) -> None:
         """Time all the real records. Where the user's code loads or scores them, one may cost far more than most."""
@@ -133,11 +133,11 @@ class Stopwatch:
         else:
             workloads = self._silo_workloads(population)
         for time_round in workloads:
-            _check(seconds, time_round, "a round", "round")
+            _check_fits(seconds, time_round, "a round", "round")
 
     def _client_workloads(self, records: Records) -> Iterator[Callable[[], float]]:
         """Functions that each time a round of local training, and that together read every record."""
-        local = self._agreed.terms.local
+        local = self._agreement.terms.local
         rows = len(records)
         if local.steps and local.batch_size:
             rows = min(rows, local.steps * local.batch_size)
@@ -148,12 +148,12 @@ class Stopwatch:
         """Functions that each time a round whose steps all draw one batch, and that together read every record."""
         engine = ClippedGradient(self._setup.model, self._setup.loss, clip=1.0)
         examples = Population(population.records)
-        steps = self._agreed.terms.local_steps(self._number)
+        steps = self._agreement.terms.local_steps(self._number)
 
         def time_round(rows: Tensor) -> float:
             return steps * _timed(partial(engine.of_batch, examples.batch(rows, Keystream())))
 
-        units = math.ceil(self._largest_batch(len(population)))
+        units = math.ceil(self._max_likely_batch(len(population)))
         for rows in _covering_batches(population.unit_of_each, units, self._cap(population)):
             yield partial(time_round, rows)
 
@@ -163,20 +163,20 @@ class Stopwatch:
 
     @property
     def _sample_rate(self) -> float:
-        return self._agreed.terms.plan_of(self._number).sample_rate
+        return self._agreement.terms.plan_of(self._number).sample_rate
 
-    def _largest_batch(self, units: int) -> float:
+    def _max_likely_batch(self, units: int) -> float:
         mean = self._sample_rate * units
-        return mean + _BATCH_DEVIATIONS * math.sqrt(mean * (1 - self._sample_rate))
+        return mean + _BATCH_STDS * math.sqrt(mean * (1 - self._sample_rate))
 
     def _time_round(self, records: Records, size: int, rows_per_unit: int) -> float:
         """The seconds of one round at a client of `size` examples, or a silo of `size` units that draws its most."""
         data: Records | Population = _Repeated(records, size)
         if self._declared_size is not None:
-            units = math.ceil(self._largest_batch(size) / self._sample_rate)
+            units = math.ceil(self._max_likely_batch(size) / self._sample_rate)
             ids = None if rows_per_unit == 1 else Units(np.arange(units).repeat(rows_per_unit))
             data = Population(_Repeated(records, units * rows_per_unit), ids)
-        clients = self._agreed.terms.build_clients(self._setup, {self._number: data}, {})
+        clients = self._agreement.terms.build_clients(self._setup, {self._number: data}, {})
         clients.dry_run(self._number)
         weights = {name: parameter.detach().clone() for name, parameter in clients.parameters.items()}
         return _timed(lambda: [reply.dense() for reply in clients.answer(Request(0, weights), [self._number])])
@@ -194,8 +194,8 @@ class Stopwatch:
         return self._time_statistic(Population(_Repeated(records, timed_rows))) * rows / timed_rows
 
     def _time_statistic(self, population: Population) -> float:
-        assert self._agreed.measure is not None
-        return _timed(self._agreed.measure.statistic(self._agreed.model, population).exact)
+        assert self._agreement.measure is not None
+        return _timed(self._agreement.measure.statistic(self._agreement.model, population).exact)
 
 
 class _Repeated(Records):
@@ -227,7 +227,7 @@ def _covering_batches(owners: np.ndarray, units: int, cap: int | None) -> list[T
     return list(torch.from_numpy(rows[np.argsort(batch_of_row, kind="stable")]).split(sizes.tolist()))
 
 
-def _made_up(records: Records) -> Records | None:
+def _zeros_like(records: Records) -> Records | None:
     """One record of zeros in the shape of all `records`. None unless they are plain tensors, which have one shape."""
     if not isinstance(records, Columns):
         return None
@@ -237,8 +237,8 @@ def _made_up(records: Records) -> Records | None:
     return Columns(put_together(first.structure, (column.new_zeros(1, *column.shape[1:]) for column in first.columns)))
 
 
-def _check(seconds: float, time_own_work: Callable[[], float], work: str, option: str) -> None:
-    """A busy moment must not keep a site from starting, so the work is timed a few times."""
+def _check_fits(seconds: float, time_own_work: Callable[[], float], work: str, option: str) -> None:
+    """Refuse work that leaves no margin in `seconds`. A busy moment must not stop a site, so it has a few tries."""
     if not any(_MIN_MARGIN * time_own_work() <= seconds for _ in range(_ATTEMPTS)):
         raise SettingError(
             f"This site's work for {work} does not fit in the {seconds:.3g} seconds that its answer takes, so the time "

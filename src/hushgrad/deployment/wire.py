@@ -16,17 +16,19 @@ from hushgrad.errors import DataError
 VERSION = 1
 NONCE_SIZE = 16
 ANYONE = bytes(KEY_SIZE)
-MOST_PARTS = 4
+MAX_PARTS = 4
 # The longest that a site may say an answer takes.
 MAX_SECONDS = 86_400
 _MAGIC = b"HGFD"
 _HEADER = struct.Struct(f"<4sB32s{KEY_SIZE}s{KEY_SIZE}s{NONCE_SIZE}s")
 _PART = struct.Struct("<BBII")
 _ANSWER_TIMES = struct.Struct("<dd")
-_SIGNED = struct.Struct(f"<H{SIGNATURE_SIZE}s")
+_POSITION_AND_SIGNATURE = struct.Struct(f"<H{SIGNATURE_SIZE}s")
 
 
 class Kind(IntEnum):
+    """What a part asks of a site. `ADVERTISE` to `REVEAL` are the stages of secure aggregation."""
+
     HELLO = 0
     TRAIN = 1
     ADVERTISE = 2
@@ -59,7 +61,7 @@ class Code(IntEnum):
 
 
 class Refusal(DataError):
-    """`code` is for the sender. The text is for the refuser's own log."""
+    """A request is refused. `code` is for its sender, and the text for the log of whoever refuses."""
 
     def __init__(self, code: Code, text: str) -> None:
         super().__init__(text)
@@ -67,6 +69,8 @@ class Refusal(DataError):
 
 
 class Part(NamedTuple):
+    """One request, or its answer. In the answer to `HELLO`, `round` is the first that the site can still answer."""
+
     kind: Kind
     round: int = 0
     body: bytes = b""
@@ -74,6 +78,8 @@ class Part(NamedTuple):
 
 
 class Message(NamedTuple):
+    """An envelope whose signature has been checked. `manifest` is a hash, and the parties are public keys."""
+
     manifest: bytes
     sender: bytes
     recipient: bytes
@@ -82,6 +88,7 @@ class Message(NamedTuple):
 
 
 def pack(sender: Identity, manifest: bytes, recipient: bytes, nonce: bytes, parts: Sequence[Part]) -> bytes:
+    """Return the message with these `parts` under the manifest whose hash is given, signed by `sender`."""
     pieces = [_HEADER.pack(_MAGIC, VERSION, manifest, sender.key, recipient, nonce)]
     for part in parts:
         pieces += [_PART.pack(part.kind, part.code, part.round, len(part.body)), part.body]
@@ -89,12 +96,12 @@ def pack(sender: Identity, manifest: bytes, recipient: bytes, nonce: bytes, part
     return content + sender.sign("message", content)
 
 
-def unpack(data: bytes, most: int) -> Message:
-    """The message, if it has at most `most` bytes and the sender that it names has signed it."""
+def unpack(data: bytes, max_bytes: int) -> Message:
+    """Return the message in `data`. Raise a `Refusal` unless it is whole and signed by the sender that it names."""
     if not isinstance(data, bytes):
         raise _malformed(f"is a {type(data).__name__}, not bytes")
-    if len(data) > most:
-        raise _malformed(f"is oversized: {len(data):,} bytes, of at most {most:,}")
+    if len(data) > max_bytes:
+        raise _malformed(f"is oversized: {len(data):,} bytes, of at most {max_bytes:,}")
     if len(data) < _HEADER.size + SIGNATURE_SIZE:
         raise _malformed(f"is truncated: it has {len(data)} bytes")
     magic, version, manifest, sender, recipient, nonce = _HEADER.unpack_from(data)
@@ -110,24 +117,26 @@ def unpack(data: bytes, most: int) -> Message:
 
 def _parts(rest: memoryview) -> tuple[Part, ...]:
     parts: list[Part] = []
-    while len(rest) >= _PART.size and len(parts) < MOST_PARTS:
+    while len(rest) >= _PART.size and len(parts) < MAX_PARTS:
         kind, code, index, length = _PART.unpack_from(rest)
         if kind > max(Kind) or code > max(Code) or length > len(rest) - _PART.size:
             break
         parts.append(Part(Kind(kind), index, bytes(rest[_PART.size : _PART.size + length]), Code(code)))
         rest = rest[_PART.size + length :]
     if rest or not parts:
-        raise _malformed(f"does not consist of 1 to {MOST_PARTS} whole parts of known kinds")
+        raise _malformed(f"does not consist of 1 to {MAX_PARTS} whole parts of known kinds")
     return tuple(parts)
 
 
 def joined(*fields: bytes) -> bytes:
-    """Several fields as one body."""
+    """Return one body that holds several fields, each after its length."""
     return b"".join(piece for field in fields for piece in (len(field).to_bytes(4, "little"), field))
 
 
 def split(body: bytes, count: int) -> list[bytes]:
-    fields, end = [], 0
+    """Return the `count` fields that were `joined` into `body`, or raise a `Refusal`."""
+    fields = []
+    end = 0
     for _ in range(count):
         start = end + 4
         end = start + int.from_bytes(body[end:start], "little")
@@ -144,26 +153,30 @@ class AnswerTimes(NamedTuple):
     evaluation: float = 0.0
 
     def to_bytes(self) -> bytes:
+        """Return the body of the answer to a greeting."""
         return _ANSWER_TIMES.pack(*self)
 
     @classmethod
     def from_bytes(cls, body: bytes) -> "AnswerTimes":
-        """What cannot be a time counts as none, so that its sender gets only the coordinator's own timeout."""
+        """Read a greeting. What cannot be a time counts as zero, so its sender gets only the coordinator's timeout."""
         times = _ANSWER_TIMES.unpack(body) if len(body) == _ANSWER_TIMES.size else ()
         return cls(*(seconds if 0 <= seconds <= MAX_SECONDS else 0.0 for seconds in times))
 
     def of(self, kind: Kind) -> float:
+        """Return the seconds for which the answer to a part of this `kind` is held back."""
         return {Kind.TRAIN: self.round, Kind.MASK: self.round, Kind.EVALUATE: self.evaluation}.get(kind, 0.0)
 
 
 def pack_signatures(signatures: Mapping[int, bytes]) -> bytes:
-    return b"".join(_SIGNED.pack(place, signature) for place, signature in signatures.items())
+    """Return one field that holds the signatures of a sum's sites, which are given by their positions in it."""
+    return b"".join(_POSITION_AND_SIGNATURE.pack(position, signature) for position, signature in signatures.items())
 
 
 def unpack_signatures(field: bytes) -> dict[int, bytes]:
-    if len(field) % _SIGNED.size:
+    """Return the signatures in `field` by position, or raise a `Refusal`."""
+    if len(field) % _POSITION_AND_SIGNATURE.size:
         raise _malformed("has a list of signatures that is cut short")
-    return dict(_SIGNED.iter_unpack(field))
+    return dict(_POSITION_AND_SIGNATURE.iter_unpack(field))
 
 
 def _malformed(how: str) -> Refusal:

@@ -16,7 +16,7 @@ EVERYBODY = range(5)
 class Rogue:
     def __init__(self, consortium):
         self.consortium = consortium
-        self.terms = consortium.sites[0]._agreed.groups(0)[0].terms
+        self.terms = consortium.sites[0]._agreement.groups(0)[0].terms
         self.server, self.signatures = SumServer(self.terms), {}
 
     def ask(self, site, kind, server=None, signatures=None):
