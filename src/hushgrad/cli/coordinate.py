@@ -27,7 +27,14 @@ def coordinate(
     timeout: deployment.Timeout = 120,
     wait: Annotated[float, option("--wait", "SECONDS", "How long to wait for missing sites.", checks.positive)] = 600,
     quorum: Annotated[
-        int | None, option("--quorum", "N", "Wait whenever fewer sites than this are there.", checks.count)
+        int | None,
+        option(
+            "--quorum",
+            "N",
+            "Wait whenever fewer sites are there. By default all but the dropouts that secure aggregation tolerates, "
+            "or without it a majority.",
+            checks.count,
+        ),
     ] = None,
     resume: options.Resume = False,
     force: options.Force = False,

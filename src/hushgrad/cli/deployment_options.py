@@ -28,7 +28,8 @@ ANSWER_TIMES = Bundle(
             option("--round-seconds", "S", "The answer to a round. By default it is measured.", checks.positive),
         ],
         "evaluation_seconds": Annotated[
-            float | None, option("--evaluation-seconds", "S", "The answer to the evaluation.", checks.positive)
+            float | None,
+            option("--evaluation-seconds", "S", "The answer to the evaluation. Measured too.", checks.positive),
         ],
     },
 )

@@ -19,13 +19,16 @@ _POLICY = Bundle(
     "This site's policy",
     {
         "epsilon": Annotated[
-            float | None, option("--epsilon", "E", "The most that this site's data may be charged.", checks.positive)
+            float | None,
+            option("--epsilon", "E", "The most that the run may cost, and a new ledger's budget.", checks.positive),
         ],
         "delta": Annotated[float | None, option("--delta", "D", "The largest delta (1e-5).")],
         "noise_multiplier": Annotated[
-            float | None, option("--least-noise", "Z", "The least noise multiplier.", checks.positive)
+            float | None, option("--least-noise", "Z", "The least noise multiplier (no limit).", checks.positive)
         ],
-        "cohort": Annotated[int | None, option("--least-cohort", "N", "The fewest sites in a round.", checks.count)],
+        "cohort": Annotated[
+            int | None, option("--least-cohort", "N", "The fewest sites in a round (no limit).", checks.count)
+        ],
         **deployment.ANSWER_TIMES.options,
         "central": Annotated[
             bool, typer.Option("--allow-central", help="Accept central trust, under which updates leave without noise.")
@@ -68,13 +71,14 @@ def join(
         processes.end_with_parent()
 
     from hushgrad import deployment as parties
+    from hushgrad.accounting import TRUSTS
     from hushgrad.flower.credentials import NODE_KEY
     from hushgrad.flower.relay import serve_at
     from hushgrad.flower.supernode import Connection
     from hushgrad.tasks.tables.formats import TableFormat
 
     if limits.pop("central", False):
-        limits["trusts"] = ("local", "distributed", "central")
+        limits["trusts"] = TRUSTS
     folder = folder.absolute()
     certificate = certificate.absolute() if certificate else None
     connection = Connection(address, folder / NODE_KEY, certificate) if address else None

@@ -51,7 +51,8 @@ def loopback(
 ) -> None:
     """Try a deployment on this machine: start a Flower SuperLink and sites over TLS, train, and clean up.
 
-    Its keys and ledgers are thrown away, so the run cannot be resumed.
+    It runs 2 to 32 sites. The options for tables apply to every site's file. Keys and ledgers are thrown away, so
+    the run cannot be resumed.
     """
     is_draft = source.lower().endswith(".toml")
     if is_draft and settings:

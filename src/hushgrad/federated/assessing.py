@@ -1,4 +1,4 @@
-"""The quick utility check for a federation: each round is judged as one step of a central run with the same noise."""
+"""Whether a federation is likely to learn: each round is assessed as one step of a central run with the same noise."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ _SILOS = _ROUNDS._replace(
     batches="local batches",
     more="{factor} times the data in each silo, in batches larger by as much, or a larger epsilon.",
 )
-_WORDS = {
+_WORDING = {
     ("client", "central"): _ROUNDS._replace(
         more="{factor} times the clients, in cohorts larger by as much, or a larger epsilon; or protect records."
     ),
@@ -48,7 +48,10 @@ def assess_federation(
     *,
     decays: bool,
 ) -> Assessment:
-    """Judge a federated run that is about to start, from the initial values of its trained `parameters`."""
+    """Assess a federated run that is about to start, from the initial values of its trained `parameters`.
+
+    `decays` says whether the server's learning rate has a schedule. No record is read.
+    """
     return assess_terms(terms, **quantities_of(terms, parameters, client_optimizer, server_optimizer, decays=decays))
 
 
@@ -60,7 +63,7 @@ def quantities_of(
     *,
     decays: bool,
 ) -> dict[str, Any]:
-    """The arguments of `assess_terms`."""
+    """Return the public figures of a model and its optimizers, as the keyword arguments of `assess_terms`."""
     groups = map(stepping_of, client_optimizer(list(parameters.values())).param_groups)
     return {
         **public_quantities(terms.central_plan, terms.policy, parameters, server_optimizer, decays=decays),
@@ -69,31 +72,41 @@ def quantities_of(
 
 
 def assess_terms(terms: Terms, *, client_stepping: Mapping[str, Any], **quantities: Any) -> Assessment:
-    """`quantities` are as for `assess`, with the server's optimizer. `client_stepping` describes the clients'."""
-    judge = _judge_records if terms.protect == "record" else _judge_updates
-    return replace(judge(terms, dict(client_stepping), quantities), words=_WORDS[terms.protect, terms.trust])
+    """Assess a federated run under `terms`, from figures alone.
+
+    `quantities` are the arguments of `assess` for the server's optimizer. `client_stepping` describes the clients'.
+    """
+    assess_level = _assess_record_level if terms.protect == "record" else _assess_client_level
+    assessment = assess_level(terms, dict(client_stepping), quantities)
+    return replace(assessment, words=_WORDING[terms.protect, terms.trust])
 
 
-def _judge_updates(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
-    plan, parameters, local = terms.central_plan, quantities["parameters"], terms.local
+def _assess_client_level(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
+    plan = terms.central_plan
+    parameters = quantities["parameters"]
+    local = terms.local
     # A protected client's size is private, so its number of steps is known only if it does not depend on that.
-    steps = local.steps or (math.ceil(local.epochs or 1) if local.batch_size is None else None)
+    steps = local.steps
+    if steps is None and local.batch_size is None:
+        steps = math.ceil(local.epochs or 1)
+    rate = client.pop("learning_rate", None)
     typical = TYPICAL_NORM
-    if steps and (rate := client.pop("learning_rate", None)):
+    if steps and rate:
         typical *= min(1.0, rate * steps * optimizer_gain(steps, 0.0, 1.0, parameters, **client))
     scale = max(1.0, math.sqrt(parameters) / _PEAKEDNESS) if terms.noise == "laplace" else 1.0
     plan = replace(plan, noise_multiplier=plan.noise_multiplier * scale)
-    found = assess(plan, **{**quantities, "clip": quantities["clip"] / scale}, typical_norm=typical)
-    signal, drift = found.checks["signal"], found.checks.get("drift")
-    # A threshold far above any likely update is given no benefit of the doubt once its noise scatters the weights.
+    assessment = assess(plan, **{**quantities, "clip": quantities["clip"] / scale}, typical_norm=typical)
+    signal = assessment.checks["signal"]
+    drift = assessment.checks.get("drift")
+    # A clipping norm far above any likely update gets no benefit of the doubt once its noise scatters the weights.
     if drift is not None and drift.margin < 1 and signal.margin < HOPELESS_MARGIN:
-        found = replace(found, checks={**found.checks, "signal": signal._replace(hopeless=True)})
-    return replace(found, threshold_scale=scale, small_batches=found.small_batches and terms.trusts_server)
+        assessment = replace(assessment, checks={**assessment.checks, "signal": signal._replace(hopeless=True)})
+    return replace(assessment, threshold_scale=scale, small_batches=assessment.small_batches and terms.trusts_server)
 
 
-def _judge_records(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
+def _assess_record_level(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
     """A round's local steps count as one longer step on all their batches."""
-    plan, rate = terms.central_plan, quantities.get("learning_rate")
+    plan = terms.central_plan
     steps = plan.steps // terms.rounds
     noise = plan.noise_multiplier * quantities["clip"] / plan.batch_size
     # A server like Adam undoes whatever scale the clients give their updates.
@@ -101,14 +114,16 @@ def _judge_records(terms: Terms, client: dict[str, Any], quantities: dict[str, A
     if not quantities.get("adaptive_optimizer"):
         length = client.pop("learning_rate", 0.0) * steps
         length *= optimizer_gain(steps, noise, quantities["clip"], quantities["parameters"], **client)
-    found = assess(_by_round(plan, steps), **{**quantities, "learning_rate": rate and rate * length})
+    rate = quantities.get("learning_rate")
+    round_rate = None if rate is None else rate * length
+    assessment = assess(_one_step_per_round(plan, steps), **{**quantities, "learning_rate": round_rate})
     return replace(
-        found,
-        suggested_learning_rate=found.suggested_learning_rate / (length or 1),
+        assessment,
+        suggested_learning_rate=assessment.suggested_learning_rate / (length or 1),
         small_batches=any(own.noise_multiplier < 1 and 4 * own.batch_size < own.size for own in terms.plans),
     )
 
 
-def _by_round(plan: Plan, steps: int) -> Plan:
+def _one_step_per_round(plan: Plan, steps: int) -> Plan:
     multiplier = plan.noise_multiplier * math.sqrt(steps)
     return replace(plan, batch_size=plan.batch_size * steps, steps=plan.steps // steps, noise_multiplier=multiplier)

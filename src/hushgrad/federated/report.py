@@ -17,7 +17,7 @@ from hushgrad.training.summary import release_page
 def federated_page(
     guarantee: Guarantee, terms: TrustModel, rounds: int, aggregator: Aggregator, faults: Faults
 ) -> Page:
-    """The report on a run that has taken `rounds` rounds."""
+    """Return the report on a run that has taken `rounds` rounds."""
     page = release_page(guarantee, terms.central_plan, rounds, findings=None, validation=())
     finding = [page.finding[0]]
     if guarantee.void is None and guarantee.epsilon < math.inf:
@@ -25,30 +25,15 @@ def federated_page(
         finding += shared_noise_conditions(guarantee)
     if rounds < terms.rounds:
         finding.append(f"Training stopped after {rounds:,} of {terms.rounds:,} rounds. The whole plan is charged.")
-    void = "" if guarantee.void is None else "void"
-    audiences = {"readers": guarantee.against_readers.epsilon, "the server": guarantee.against_server.epsilon}
+    is_void = guarantee.void is not None
     highlights = [
-        Highlight(f"Epsilon against {name}", *((format_epsilon(e), void) if e < math.inf else ("none", "no guarantee")))
-        for name, e in audiences.items()
+        _epsilon_highlight("readers", guarantee.against_readers.epsilon, is_void=is_void),
+        _epsilon_highlight("the server", guarantee.against_server.epsilon, is_void=is_void),
     ]
-    protocol: list[tuple[str, Cell]] = [
-        ("Protects", f"each {guarantee.unit}"),
-        ("Trust", terms.trust),
-        ("Clients", f"{terms.size:,}"),
-        ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trusts_server else 'in turn'}"),
-        ("Secure sums in a round", f"{terms.sums:,}" if terms.sums else "none"),
-        ("Rounds", f"{rounds:,} of {terms.rounds:,}"),
-        ("Aggregator", aggregator.describe()),
-        ("Simulated faults", faults.describe()),
-    ]
-    if terms.protect == "client":
-        protocol += [("Most rounds for a client", f"{terms.participations[0]:,}")]
-        protocol += [("Noise", f"{terms.noise.capitalize()}, multiplier {terms.noise_multiplier:.4g}")]
-    sections = [
-        Section("Protocol", [Table(("Setting", "Value"), protocol)]),
-        *([Section("Silos", [_silos(terms)])] if terms.protect == "record" else []),
-        Section("Guarantee", [Preformatted(str(guarantee))]),
-    ]
+    sections = [Section("Protocol", [_protocol_table(guarantee, terms, rounds, aggregator, faults)])]
+    if terms.protect == "record":
+        sections.append(Section("Silos", [_silos_table(terms)]))
+    sections.append(Section("Guarantee", [Preformatted(str(guarantee))]))
     return replace(
         page,
         title="A model trained privately by a federation",
@@ -59,7 +44,31 @@ def federated_page(
     )
 
 
-def _silos(terms: Terms) -> Table:
+def _epsilon_highlight(audience: str, epsilon: float, *, is_void: bool) -> Highlight:
+    label = f"Epsilon against {audience}"
+    if epsilon < math.inf:
+        return Highlight(label, format_epsilon(epsilon), "void" if is_void else "")
+    return Highlight(label, "none", "no guarantee")
+
+
+def _protocol_table(guarantee: Guarantee, terms: Terms, rounds: int, aggregator: Aggregator, faults: Faults) -> Table:
+    rows: list[tuple[str, Cell]] = [
+        ("Protects", f"each {guarantee.unit}"),
+        ("Trust", terms.trust),
+        ("Clients", f"{terms.size:,}"),
+        ("Cohort", f"{terms.cohort_size:,}, {'drawn by Poisson sampling' if terms.trusts_server else 'in turn'}"),
+        ("Secure sums in a round", f"{terms.sums:,}" if terms.sums else "none"),
+        ("Rounds", f"{rounds:,} of {terms.rounds:,}"),
+        ("Aggregator", aggregator.describe()),
+        ("Simulated faults", faults.describe()),
+    ]
+    if terms.protect == "client":
+        rows.append(("Most rounds for a client", f"{terms.participations[0]:,}"))
+        rows.append(("Noise", f"{terms.noise.capitalize()}, multiplier {terms.noise_multiplier:.4g}"))
+    return Table(("Setting", "Value"), rows)
+
+
+def _silos_table(terms: Terms) -> Table:
     if terms.pooled:
         rate = terms.plans[0].sample_rate
         sizes = [(silo_name(silo), size, rate) for silo, size in enumerate(terms.silo_sizes) if size]

@@ -29,7 +29,7 @@ class Round(Step):
         total: GradientSum | None = None,
         seen: dict[str, Any] | None = None,
     ) -> Self:
-        """A trusted server has the `total` that it clipped. Any other has only `seen` who answered."""
+        """Describe round `index`. A trusted server gives the `total` that it clipped, any other what it has `seen`."""
         plan = terms.plans[0]
         epoch = index * terms.cohort_size // terms.size
         bound = Bound({}) if total is None else total.bound
@@ -43,6 +43,7 @@ class Round(Step):
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The round's figures that the guarantee covers, by name, for a logger."""
         return {**super().metrics, "noise_multiplier": self._terms.noise_multiplier}
 
     @cached_property
@@ -50,6 +51,6 @@ class Round(Step):
         """What the server knows of the round. Keep it with the server.
 
         A trusted one has exact figures of the updates. Any other knows how many were `invited` and `answered`, and
-        under local trust whose updates it `rejected`. A lost secure sum counts no answer.
+        under local trust whose updates it `rejected`. A sum that is lost counts no answer.
         """
         return super().internal if self._seen is None else self._seen

@@ -5,10 +5,13 @@
 `internals`.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hushgrad.flower.installation import require_flower
 from hushgrad.lazy import exports
+
+if TYPE_CHECKING:
+    from hushgrad.flower.apps import client_app, server_app
 
 __all__ = ["client_app", "server_app"]
 _find = exports(__name__, dict.fromkeys(__all__, "apps"))

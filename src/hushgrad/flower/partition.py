@@ -3,7 +3,7 @@
 import gzip
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,67 +15,94 @@ from hushgrad.tasks.sources import adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 
-_ROUNDS, _EVALUATION_FRACTION = 50, 0.1
+_DEFAULT_ROUNDS = 50
+_EVALUATION_FRACTION = 0.1
 
-_Partition = tuple[dict[str, Any], int, list[SiteFiles], bool]
-"""The manifest's task, the number of training rows, each site's files, and whether they hold test rows."""
+
+class _Partition(NamedTuple):
+    """A source whose rows have been written to the sites' files. `task` is the draft's entry of that name."""
+
+    task: dict[str, Any]
+    training_rows: int
+    site_files: list[SiteFiles]
+    has_test_rows: bool
 
 
 def partition_source(
     source: str, scratch: Path, *, sites: int = 3, model: str | None = None, classes: int | None = None, **training: Any
 ) -> Loopback:
-    """Each row is a unit. If the source has test rows, a tenth of the budget goes to evaluating on them."""
+    """Partition the rows of `source` among `sites` files in `scratch`, and return a deployment that trains on them.
+
+    Each row is a unit. `training` has more settings for the draft. If the source has test rows, a tenth of the budget
+    goes to evaluating on them.
+    """
     stems = [scratch / f"data-{number}" for number in range(check_site_count(sites))]
     if source != "example:adult":
-        task, rows, site_files, tested = _partition_arrays(source, stems, classes)
+        partition = _partition_arrays(source, stems, classes)
     elif classes is None:
-        task, rows, site_files, tested = _partition_adult(stems)
+        partition = _partition_adult(stems)
     else:
         raise SettingError("--classes is for an .npz file or IDX files. Leave it out.")
+    sizes = [len(range(site, partition.training_rows, sites)) for site in range(sites)]
     draft: dict[str, Any] = {
         "name": "loopback",
         "unit": "row",
-        "task": task | ({"model": model} if model else {}),
-        "training": {"protect": "record", "trust": "distributed", "rounds": _ROUNDS, **training},
-        "sites": [{"name": f"site-{site + 1}", "size": len(range(site, rows, sites))} for site in range(sites)],
+        "task": partition.task,
+        "training": {"protect": "record", "trust": "distributed", "rounds": _DEFAULT_ROUNDS, **training},
+        "sites": [{"name": f"site-{number}", "size": size} for number, size in enumerate(sizes, start=1)],
     }
-    if tested:
-        budget = {name: training[name] for name in ("epsilon", "delta") if name in training}
-        for part, fraction in (("training", 1 - _EVALUATION_FRACTION), ("evaluation", _EVALUATION_FRACTION)):
-            draft.setdefault(part, {}).update(
-                {name: float(f"{fraction * whole:.12g}") for name, whole in budget.items()}
-            )
-    return Loopback(draft, site_files, scratch, scratch)
+    if model:
+        draft["task"]["model"] = model
+    if partition.has_test_rows:
+        draft["training"] |= _budget_fraction(training, 1 - _EVALUATION_FRACTION)
+        draft["evaluation"] = _budget_fraction(training, _EVALUATION_FRACTION)
+    return Loopback(draft, partition.site_files, scratch, scratch)
+
+
+def _budget_fraction(settings: dict[str, Any], fraction: float) -> dict[str, float]:
+    """That `fraction` of the epsilon and any delta in `settings`, rounded so that a manifest shows short figures."""
+    return {name: float(f"{fraction * settings[name]:.12g}") for name in ("epsilon", "delta") if name in settings}
 
 
 def _partition_adult(stems: list[Path]) -> _Partition:
-    home, rows = Path(adult.__file__).parent, {}
-    for split in ("train", "test"):
-        header, *lines = gzip.decompress((home / f"{split}.csv.gz").read_bytes()).splitlines(keepends=True)
-        rows[split] = len(lines)
-        for site, stem in enumerate(stems):
-            stem.with_suffix(f".{split}.csv").write_bytes(b"".join([header, *lines[site :: len(stems)]]))
+    home = Path(adult.__file__).parent
     site_files = [SiteFiles(stem.with_suffix(".train.csv"), stem.with_suffix(".test.csv")) for stem in stems]
+    training_rows = _partition_csv(home / "train.csv.gz", [files.data for files in site_files])
+    _partition_csv(home / "test.csv.gz", [files.test for files in site_files if files.test])
     schema = {**json.loads((home / "schema.json").read_bytes()), "other_columns": "ignore"}
-    return {"kind": "table", "schema": schema}, rows["train"], site_files, True
+    return _Partition({"kind": "table", "schema": schema}, training_rows, site_files, has_test_rows=True)
+
+
+def _partition_csv(compressed: Path, targets: list[Path]) -> int:
+    """Write the header and every nth line to each of n `targets`, and return the number of rows."""
+    header, *lines = gzip.decompress(compressed.read_bytes()).splitlines(keepends=True)
+    for site, target in enumerate(targets):
+        target.write_bytes(b"".join([header, *lines[site :: len(targets)]]))
+    return len(lines)
 
 
 def _partition_arrays(source: str, stems: list[Path], classes: int | None) -> _Partition:
     path = Path(source)
-    if not path.is_dir() and path.suffix.lower() != ".npz":
+    if path.is_dir():
+        train, test = read_idx_folder(path)
+    elif path.suffix.lower() == ".npz":
+        train, test = read_npz(path)[:2]
+    else:
         raise SettingError(
             f"{source!r} is not example:adult, a folder of IDX files or an .npz file. For a table or a task file, "
             "give the draft of a manifest, and --data for each site."
         )
-    train, test = read_idx_folder(path) if path.is_dir() else read_npz(path)[:2]
     classes = len(examples_from_arrays(train, test, classes=classes).class_names)
     if not classes:
         raise SettingError(NEEDS_CLASSES)
-    named = dict(zip(("x_train", "y_train", "x_test", "y_test"), (*train, *(test or ())), strict=False))
-    for site, stem in enumerate(stems):
-        own: dict[str, Any] = {name: array.values[site :: len(stems)] for name, array in named.items()}
-        np.savez(stem, **own)
     inputs = train.inputs.values
+    arrays = {"x_train": inputs, "y_train": train.labels.values}
+    if test is not None:
+        arrays |= {"x_test": test.inputs.values, "y_test": test.labels.values}
+    site_files = [SiteFiles(stem.with_suffix(".npz")) for stem in stems]
+    for site, files in enumerate(site_files):
+        shard: dict[str, Any] = {name: values[site :: len(stems)] for name, values in arrays.items()}
+        np.savez(files.data, **shard)
     dtype = "uint8" if inputs.dtype == np.uint8 else "float"
     task = {"kind": "arrays", "shape": inputs.shape[1:] or [1], "dtype": dtype, "classes": classes}
-    return task, len(inputs), [SiteFiles(stem.with_suffix(".npz")) for stem in stems], test is not None
+    return _Partition(task, len(inputs), site_files, has_test_rows=test is not None)
