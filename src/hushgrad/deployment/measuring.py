@@ -13,7 +13,7 @@ from hushgrad.accounting.plan import delta_for
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
-from hushgrad.mechanism.assumptions import Trusted
+from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import noise_for
@@ -53,7 +53,7 @@ class Measure:
             raise SettingError(f"evaluation's metrics must hold 'accuracy' or 'loss' beside {AUC!r}.")
         size = math.ceil(training.dataset_size * _ASSUMED_HELD_OUT_FRACTION)
         bins = bins_for(size, self._noise_multiplier * math.sqrt(count)) if AUC in self._names else 0
-        self._tallies = Tallies(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
+        self._layout = Tallies(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
         events = (self._noise().event,)
         sites = training.sites or (Site(name="each client", size=1, events=events, count=count),)
         federation = Federation(
@@ -68,8 +68,8 @@ class Measure:
             delta=delta_for(training.dataset_size, spec["delta"]),
             federation=federation,
             trust=Trusted.OWN_MACHINE_FOR_EVALUATION.value,
-            initial_weights="none are trained: the model is taken as given",
-            public=("the metrics and their ranges", "which sites answered"),
+            initial_weights=NO_TRAINING,
+            public=(Public.METRICS.value, "which sites answered"),
             run_id=manifest.digest[32:],
         )
 
@@ -88,10 +88,8 @@ class Measure:
 
     def statistic(self, model: nn.Module, population: Population) -> BoundedSum:
         """Return a site's sum over its held-out `population`, which has no noise yet."""
-        tallies = self._tallies
-        return BoundedSum(
-            model, population, tallies.vector, tallies.length, functions=[self._task.scores, self._task.loss]
-        )
+        functions = [self._task.scores, self._task.loss]
+        return BoundedSum(model, population, self._layout.vector, self._layout.length, functions=functions)
 
     def noised(self, statistic: BoundedSum) -> bytes:
         """Compute `statistic` and add noise, and return a site's answer. It must have been paid for."""
@@ -99,7 +97,7 @@ class Measure:
 
     def read(self, answer: bytes) -> Tensor | None:
         """Return the noised sum in a site's `answer`, or None if it cannot be one."""
-        if len(answer) != self._tallies.length * _WIRE_TYPE.itemsize:
+        if len(answer) != self._layout.length * _WIRE_TYPE.itemsize:
             return None
         values = np.frombuffer(answer, _WIRE_TYPE)
         return torch.tensor(values) if (np.abs(values) < 2**53).all() else None
@@ -107,9 +105,9 @@ class Measure:
     def result(self, sums: Sequence[Tensor]) -> Evaluation:
         """Return the estimates, with their intervals, from the noised `sums` of the sites that answered."""
         noise_std = self._noise().deviation * math.sqrt(len(sums))
-        overall, _ = self._tallies.read(torch.stack(list(sums)).sum(0), noise_std)
-        ranges = {name: (metric.low, metric.high) for name, metric in self._tallies.metrics.items()}
+        overall, _ = self._layout.read(torch.stack(list(sums)).sum(0), noise_std)
+        ranges = {name: (metric.low, metric.high) for name, metric in self._layout.metrics.items()}
         return Evaluation(overall, {}, ranges, self.guarantee)
 
     def _noise(self) -> NoisedSums:
-        return noise_for(self._tallies, self._noise_multiplier, None)
+        return noise_for(self._layout, self._noise_multiplier, None)
