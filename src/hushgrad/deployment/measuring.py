@@ -15,6 +15,7 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients import Population
 from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
+from hushgrad.tasks.tables.calibration import labelled
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import noise_for
 from hushgrad.training.evaluation_report import Evaluation
@@ -45,6 +46,7 @@ class Measure:
         spec = manifest["evaluation"]
         count = len(manifest.sites)
         self._task = task
+        self._task_is_built_in = manifest["task"]["kind"] != "file"
         self._names = spec.get("metrics", usual_metrics(task))
         self._noise_multiplier = manifest["noise"]["evaluation"]
         known = {"accuracy": accuracy(task.scores), "loss": bounded_loss(task.loss)}
@@ -72,6 +74,27 @@ class Measure:
             public=(Public.METRICS.value, "which sites answered"),
             run_id=manifest.digest[32:],
         )
+
+    def labelled_rows(self, held_out: Population) -> Population:
+        """Return `held_out` without the rows whose label is missing or unknown, which are not scored.
+
+        Labels are known to be such only in a pair of tensors, for a built-in model or a classifier of (x, y).
+        """
+        data = held_out.records.source
+        is_pair = isinstance(data, tuple) and len(data) == 2 and all(isinstance(part, Tensor) for part in data)
+        is_plain_classifier = "accuracy" in self._names and self._task.scores is None
+        if not is_pair or data[1].ndim != 1 or not (self._task_is_built_in or is_plain_classifier):
+            return held_out
+        inputs, labels = data
+        rows = labelled(labels).nonzero()[:, 0]
+        if len(rows) == len(labels):
+            return held_out
+        if not len(rows):
+            raise DataError("No row of this site's test data has a label that the manifest knows. Check its spelling.")
+        units = held_out.units
+        if units is not None:
+            units = replace(units, ids=held_out.unit_of_each[rows.numpy()])
+        return Population((inputs.index_select(0, rows), labels[rows]), units)
 
     def check(self, model: nn.Module, population: Population) -> None:
         """Refuse held-out data or a model that the metrics do not suit."""

@@ -170,7 +170,7 @@ class Site:
             units = agreement.settings.central.units(replace(task, units=task.test_units))
             if protected_whole:
                 units = Units(np.zeros(len(Population(task.test)), int), cap=HELD_OUT_ROWS_PER_CLIENT)
-            self.held_out = Population(task.test, units)
+            self.held_out = agreement.measure.labelled_rows(Population(task.test, units))
             agreement.measure.check(agreement.model, self.held_out)
         # A record that cannot be loaded is best found now, while the operator can mend it.
         for population in filter(None, (self.population, self.held_out)):
