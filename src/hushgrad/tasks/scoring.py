@@ -12,8 +12,7 @@ from hushgrad.accounting.ledger import as_ledger
 from hushgrad.errors import DataError, SettingError
 from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism.assumptions import Public
-from hushgrad.tasks.run import usable_device
-from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
 from hushgrad.tasks.stored import Stored, read_release
 from hushgrad.tasks.tables.formats import TableFormat
