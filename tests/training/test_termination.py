@@ -4,7 +4,9 @@ import os
 import signal
 
 import pytest
+from reference import assert_unchanged, snapshot
 from runs import classifier_run
+from torch import nn
 
 from hushgrad.training.interrupts import handlers_deferred, termination_caught
 
@@ -23,6 +25,22 @@ def test_every_run_that_is_under_way_is_saved(tmp_path):
         loop.close()
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert [classifier_run(steps=50).load(path).steps_trained for path in paths] == [2, 2]
+
+
+def test_a_run_that_is_stopped_while_it_holds_its_average_saves_the_weights_in_training(tmp_path):
+    path = tmp_path / "run.safetensors"
+    model = nn.Linear(4, 2)
+    run = classifier_run(model, steps=50, moving_average=0.9, checkpoints=path)
+    loop = iter(run)
+    for _ in range(5):
+        next(loop)
+    in_training = snapshot(model)
+    with pytest.raises(SystemExit), run.averaged():
+        signal.raise_signal(signal.SIGTERM)
+    loop.close()
+    resumed = nn.Linear(4, 2)
+    assert classifier_run(resumed, steps=50, moving_average=0.9).load(path).steps_trained == 5
+    assert_unchanged(resumed, in_training)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -3,7 +3,6 @@
 import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -269,10 +268,6 @@ class FederatedTraining(Run):
     def clip(self) -> ClipPolicy:
         """How the coming round is clipped. A silo's adaptive clipping norm is its own, and is not shown."""
         return self.algorithm.server.clip
-
-    def averaged(self) -> AbstractContextManager[None]:
-        """Return a context in which the model holds the moving average of its weights."""
-        return self.result()
 
 
 def _simulation_of(

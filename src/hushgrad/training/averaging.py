@@ -45,11 +45,16 @@ def put_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
             state[name].copy_(value)
 
 
+def displaced_by(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return copies of the tensors of `model` that `put_weights` would overwrite."""
+    state = model.state_dict() if weights else {}
+    return {name: state[name].clone() for name, value in weights.items() if isinstance(value, Tensor)}
+
+
 @contextmanager
 def holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
     """Inside the block, `model` has `weights` in place of its own."""
-    state = model.state_dict() if weights else {}
-    own = {name: state[name].clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    own = displaced_by(model, weights)
     try:
         put_weights(model, weights)
         yield

@@ -3,7 +3,6 @@
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -102,7 +101,7 @@ class DPSGD:
 
     def _validate(self) -> tuple[float, bool]:
         assert self.validator is not None
-        with self.averaged():
+        with holding(self.model, self._average_weights()):
             return self.validator.check(self.steps_taken), self.validator.should_stop
 
     def _follow(self, plan: Plan, start: int) -> None:
@@ -179,10 +178,6 @@ class DPSGD:
     def validation_history(self) -> list[dict[str, Any]]:
         """Return the validation checks so far."""
         return [] if self.validator is None else self.validator.history
-
-    def averaged(self) -> AbstractContextManager[None]:
-        """Return a context in which the model holds the moving average of its weights."""
-        return holding(self.model, self._average_weights())
 
     def result_weights(self) -> dict[str, Any]:
         best = None if self.validator is None else self.validator.best_weights

@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from torch import nn
@@ -244,10 +243,6 @@ class PrivateTraining(Run):
     def finishing_answered(self) -> bool:
         """Whether this copy of the run has the answer to a finishing query."""
         return self._queries.answered
-
-    def averaged(self) -> AbstractContextManager[None]:
-        """Return a context in which the model holds the moving average of its weights."""
-        return nullcontext() if self.finished else self.algorithm.averaged()
 
 
 def _stored_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Optimizing, unit: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from hushgrad.outputs import SMALL_FILES_BYTES
 from hushgrad.training import checkpoint, divergence, release, saving, terms
 from hushgrad.training.algorithm import Algorithm
 from hushgrad.training.autosave import Autosave
-from hushgrad.training.averaging import holding, put_weights
+from hushgrad.training.averaging import displaced_by, put_weights
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.finishing import TaskQueries, answer_file
 from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
@@ -77,6 +77,7 @@ class Run:
         self._ledger = ledger
         self._checkpointer = None if checkpoints is None else Autosave(checkpoints)
         self._queries = queries
+        self._displaced: dict[str, Tensor] = {}
         self._steps_trained = 0
         self._started = False
         self._finished = False
@@ -315,7 +316,27 @@ class Run:
 
     def result(self) -> AbstractContextManager[None]:
         """Return a context in which the model holds the weights that the run would end with now."""
-        return holding(self._model, {} if self._finished else self.algorithm.result_weights())
+        return self._holding(self.algorithm.result_weights())
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context in which the model holds the moving average of its weights."""
+        average = self.algorithm.average
+        return self._holding({} if average is None else average.weights)
+
+    @contextmanager
+    def _holding(self, weights: dict[str, Any]) -> Iterator[None]:
+        """Lend `weights` to the model, unless the run has ended. A checkpoint still gets the weights in training."""
+        if self._finished:
+            weights = {}
+        outer = self._displaced
+        own = displaced_by(self._model, weights)
+        try:
+            self._displaced = {**own, **outer}
+            put_weights(self._model, weights)
+            yield
+        finally:
+            put_weights(self._model, own)
+            self._displaced = outer
 
     def feasibility(self) -> Assessment:
         """Return whether the run is likely to learn, judged before its first step from public quantities alone."""
@@ -524,7 +545,7 @@ class Run:
         """Return the entries of a checkpoint that hold its tensors."""
         parts = {name: part.state_dict() for name, part in self.algorithm.parts().items() if part is not None}
         queries = {} if self._queries is None else self._queries.state_dict()
-        return {"model": self._model.state_dict(), **queries, **parts}
+        return {"model": {**self._model.state_dict(), **self._displaced}, **queries, **parts}
 
     def _load_tensors(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state["model"])
