@@ -26,7 +26,7 @@ from hushgrad.report import Page
 from hushgrad.training import checkpoint, divergence, loading, terms
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage, holding
-from hushgrad.training.findings import Findings
+from hushgrad.training.diagnostics import Findings
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.step import History, Step

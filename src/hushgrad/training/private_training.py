@@ -19,7 +19,7 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.training import checkpoint, saving, sharding, terms
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.dpsgd import DPSGD
-from hushgrad.training.findings import Findings
+from hushgrad.training.diagnostics import Findings
 from hushgrad.training.finishing import TaskQueries, ask_about
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, open_ledger

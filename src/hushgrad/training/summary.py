@@ -7,7 +7,7 @@ from typing import Any
 from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
-from hushgrad.training.findings import Estimate, Findings
+from hushgrad.training.diagnostics import Estimate, Findings
 
 _DEVIATIONS = 1.96
 _BIAS = {
