@@ -25,7 +25,7 @@ def reserved(file: Path) -> Iterator[None]:
 
 
 def lock_file_for(file: Path) -> Path:
-    """The hidden file that stands for `file` while it is locked. Every name for `file` gives the same one."""
+    """Return the hidden file that stands for `file` while it is locked. Every name for `file` gives the same one."""
     real = Path(os.path.realpath(file))
     return real.with_name(f".{real.name[:50]}.lock")
 
@@ -57,7 +57,7 @@ def locked(output: Path, lock_file: Path) -> Iterator[None]:
 
 def _acquire(lock: FileLock, output: Path) -> None:
     file = Path(lock.lock_file)
-    busy = OutputError(f"Another run is writing to {str(output)!r}. Wait until it ends, or choose another place.")
+    busy = OutputError(f"Another run is writing to {str(output)!r}. Wait until it ends, or choose another path.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as opened:
@@ -87,5 +87,5 @@ def check_room(folder: Path, file_sizes: Sequence[int]) -> None:
     except OSError as error:
         raise OutputError(
             f"Cannot write the {sum(file_sizes) / 1e6:,.1f} MB that the result needs to {str(folder)!r}: "
-            f"{error.strerror or error}. Make room, or choose another place."
+            f"{error.strerror or error}. Make room, or choose another path."
         ) from error

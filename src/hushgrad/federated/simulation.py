@@ -35,7 +35,7 @@ from hushgrad.training.optimizing import Optimizing
 
 
 @dataclass(frozen=True)
-class Members(Sequence[Any]):
+class SimulatedData(Sequence[Any]):
     """Each client's data as it trains on it, read when it is asked for.
 
     Attributes:
@@ -103,7 +103,7 @@ class Simulation(ClientLink):
 
     def __init__(
         self,
-        members: Members,
+        members: SimulatedData,
         identities: Identities,
         populations: dict[int, Population],
         ledgers: dict[int, Ledger] | None,
@@ -116,7 +116,7 @@ class Simulation(ClientLink):
         self._identities = identities
         self._roster: Roster | None = None
         self._rosters_written: set[Path] = set()
-        self._located: tuple[Members, Roster] | None = None
+        self._located: tuple[SimulatedData, Roster] | None = None
 
     def connect(self, terms: TrustModel, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
         if self._located is not None:

@@ -18,19 +18,19 @@ from hushgrad.federated.faults import Faults
 from hushgrad.federated.fedavg import FedAvg
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.roster import Identities
-from hushgrad.federated.simulation import Members, Simulation, open_ledgers
+from hushgrad.federated.simulation import SimulatedData, Simulation, open_ledgers
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
 from hushgrad.gradients import refuse_stateful_clients
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
-from hushgrad.training import Checkpoints, Provenance, saving
+from hushgrad.training import Checkpoints, Provenance
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.plan import FilePath, OpenedLedger, RunOptions, open_ledger
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.resume_key import digest, plain
 from hushgrad.training.run import Run
-from hushgrad.training.terms import digest
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -220,7 +220,7 @@ class FederatedTraining(Run):
         algorithm = FedAvg(terms, setup, simulation, optimizing, aggregator, options.moving_average)
         silo_units = [population.units for population in simulation.populations.values()]
         # These names and their order are a stored format.
-        settings = saving.plain(
+        settings = plain(
             {
                 **terms.describe(),
                 "epsilon": terms.settings.epsilon,
@@ -279,7 +279,7 @@ def _simulation_of(
     if isinstance(clients, list | deque | np.ndarray):
         # Clients are counted by their number, so shuffling the caller's list between rounds must not reach the run.
         clients = copy.copy(clients)
-    members = Members(clients, Faults() if options.faults is None else options.faults)
+    members = SimulatedData(clients, Faults() if options.faults is None else options.faults)
     trust_model(protect, trust, len(clients))
     refuse_stateful_clients(clients)
     identities = Identities(clients, options.client_ids)

@@ -102,7 +102,7 @@ class NotCovered(StrEnum):
 
     @classmethod
     def several_units(cls, unit: str) -> "NotCovered":
-        """The way in which one person can be more than one `unit`."""
+        """Return the way in which one person can be more than one `unit`."""
         return cls.SEVERAL_EXAMPLES if unit == EXAMPLE else cls.SEVERAL_IDS
 
 
@@ -120,10 +120,10 @@ class Provenance:
     """What the library cannot see for itself, and copies into the guarantee.
 
     Attributes:
-        initial_weights: where the weights came from before training.
-        threshold_choice: how the clipping norm was chosen.
-        public: what is taken as public, such as a label set or a pixel range.
-        not_covered: anything more that the guarantee does not cover.
+        initial_weights: Where the weights came from before training.
+        threshold_choice: How the clipping norm was chosen.
+        public: What is taken as public, such as a label set or a pixel range.
+        not_covered: Anything more that the guarantee does not cover.
     """
 
     initial_weights: str = "supplied by the caller, and assumed not to depend on the protected records"
@@ -133,7 +133,8 @@ class Provenance:
 
     def __post_init__(self) -> None:
         for name in ("public", "not_covered"):
-            if not isinstance(texts := getattr(self, name), tuple | list):
+            texts = getattr(self, name)
+            if not isinstance(texts, tuple | list):
                 raise SettingError(f"{name} must be a tuple of texts, but is {texts!r}.")
 
 
@@ -145,7 +146,7 @@ def unit_for(population: Population, of_ledger: str | None) -> str:
 
 
 def central_assumptions(unit: str, ranks: int) -> Assumptions:
-    """The conditions of DP-SGD on data that is all in one place, in `ranks` processes."""
+    """Return the conditions of DP-SGD on data that is all in one place, in `ranks` processes."""
     not_covered = (
         NotCovered.several_units(unit),
         NotCovered.HIDDEN_STATE,
@@ -164,7 +165,7 @@ def build_guarantee(
     unit: str,
     seed: str | None,
 ) -> Guarantee:
-    """The guarantee of a run that releases `events`, with the delta, adjacency and size of `plan`.
+    """Return the guarantee of a run that releases `events`, with the delta, adjacency and size of `plan`.
 
     `seed` is a hash of `insecure_seed` and the settings. It voids the guarantee, and is the run's id, so that the files
     of a seeded run repeat too.

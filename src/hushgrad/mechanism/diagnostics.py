@@ -28,7 +28,8 @@ class Diagnostics:
     """Releases the norms' histogram, the clip rate, the training loss and a measure of clipping bias.
 
     Attributes:
-        share: The fraction of the budget that they take, measured as 1 / noise_multiplier^2.
+        share: The fraction of the budget that they take, measured as 1 / noise_multiplier^2, from 0.001 to 0.2. One
+            step in four is probed, at four times this fraction; in runs under 40 steps, every step is.
         loss_range: Each unit's loss is first brought within this.
         reach: Each unit's unclipped gradient along the previous update counts up to this many clipping norms.
     """

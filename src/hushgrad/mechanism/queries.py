@@ -26,8 +26,8 @@ Vectors = Tensor | np.ndarray | Iterable[Tensor | np.ndarray]
 # Takes the indices of some rows, and returns a vector for each: shape (rows, dimensions).
 RowVectors = Callable[[np.ndarray], Tensor | np.ndarray]
 
-_FEWEST_HOLDERS = 2
-# In deviations. It covers the rounding of a noised count to its grid, and the sampler's float32 arithmetic.
+_MIN_HOLDERS = 2
+# In standard deviations. It covers the rounding of a noised count to its grid, and the sampler's float32 arithmetic.
 _THRESHOLD_MARGIN = 0.01
 # Shares that add up to the whole may exceed it by round-off, so every query gets this much less than it asks for.
 _SLACK = 1e-9
@@ -47,8 +47,8 @@ class Tokens(NamedTuple):
     """A column in which each row holds one token, out of a set that is not known in advance.
 
     Attributes:
-        codes: a whole number for each row. Equal tokens have equal codes, and different tokens different ones.
-        name: takes an array of codes and returns their tokens, such as texts. It is needed wherever codes are
+        codes: A whole number for each row. Equal tokens have equal codes, and different tokens different ones.
+        name: Takes an array of codes and returns their tokens, such as texts. It is needed wherever codes are
             numbered from the data, since such numbers tell of other rows. None says that a code is a function of its
             own row alone, such as its cell on a fixed grid, and is itself the token.
         where: False for the rows that hold no token.
@@ -62,19 +62,24 @@ class Tokens(NamedTuple):
 class Queries:
     """Answers queries until `reserve` is used up. Each may depend on the answers before it.
 
-    A `share` is a part of the whole run's budget, so the shares may add up to the reserve's. What is given for a row
-    must depend on nothing but that row, public things and earlier answers. Columns and dimensions must be public.
+    A `share` is a part of the whole run's budget, so the shares may add up to the reserve's. A query that asks for more
+    than is `left` raises `BudgetExceeded`. What is given for a row must depend on nothing but that row, public things
+    and earlier answers. Columns and dimensions must be public. A row that is not finite adds zero to a sum.
 
     Attributes:
-        size: the public number of units.
+        size: The public number of units.
     """
 
     def __init__(self, population: Population, reserve: Reserve, size: int, insecure_seed: int | None = None) -> None:
         assert reserve.noise_multiplier is not None
         self.size = size
-        self._population, self._rows = population, len(population.records)
-        self._reserve, self._multiplier, self._seed = reserve, reserve.noise_multiplier, insecure_seed
-        self._spent, self._streams = 0.0, 0
+        self._population = population
+        self._rows = len(population.records)
+        self._reserve = reserve
+        self._multiplier = reserve.noise_multiplier
+        self._seed = insecure_seed
+        self._spent = 0.0
+        self._streams = 0
 
     @property
     def left(self) -> float:
@@ -87,15 +92,15 @@ class Queries:
         return self._population.units is not None
 
     def size_or(self, count: float, noise: float) -> float:
-        """The public size, unless a noised `count` of the units, with standard deviation `noise`, contradicts it."""
+        """Return the public size, or a noised `count` of the units if it contradicts that by three times `noise`."""
         return self.size if abs(count - self.size) < 3 * noise else max(count, 1.0)
 
     def deviation(self, share: float) -> float:
-        """The standard deviation of the noise on a count, or on a sum with bound 1, that takes `share`."""
+        """Return the standard deviation of the noise on a count, or on a sum with bound 1, that takes `share`."""
         return self._multiplier / math.sqrt(self._part(share))
 
     def threshold(self, share: float) -> float:
-        """The noised count that a token must exceed, in a column that takes `share`.
+        """Return the noised count that a token must exceed, in a column that takes `share`.
 
         Take a data set with and without one unit, and fix every unit's drawn row. The tokens that have two holders on
         both sides make an ordinary Gaussian query. Each column has at most one more, which has two holders only with
@@ -104,13 +109,13 @@ class Queries:
         """
         if not self._reserve.failure:
             raise SettingError(f"Histograms need a part of delta, but {self._reserve.purpose} has `thresholds` off.")
-        deviations = -float(ndtri(self._reserve.failure * self._part(share)))
-        return _FEWEST_HOLDERS + (deviations + _THRESHOLD_MARGIN) * self.deviation(share)
+        stds = -float(ndtri(self._reserve.failure * self._part(share)))
+        return _MIN_HOLDERS + (stds + _THRESHOLD_MARGIN) * self.deviation(share)
 
     def histograms(
         self, columns: Sequence[Tokens], *, share: float, weights: Sequence[float] | None = None
     ) -> list[dict[Any, float]]:
-        """For each column, the tokens that pass its threshold, in sorted order, with their noised counts of units.
+        """Return for each column the tokens that pass its count threshold, sorted, with noised counts of units.
 
         A unit is counted by one of its rows, drawn in secret. The columns divide `share` in proportion to `weights`.
         """
@@ -118,11 +123,12 @@ class Queries:
         if len(weights) != len(columns):
             raise SettingError(f"weights must hold a number for each of {len(columns)} columns, not {len(weights)}.")
         self._spend(share)
-        drawn, total = self._drawn(1), math.fsum(weights)
+        drawn = self._drawn(1)
+        total = math.fsum(weights)
         return [self._histogram(column, drawn, share * w / total) for column, w in zip(columns, weights, strict=True)]
 
     def counts(self, codes: Any, bins: int, *, share: float, max_rows: float = 1.0) -> Tensor:
-        """The noised number of units in each of `bins` public bins. A code outside `range(bins)` counts nowhere.
+        """Return the noised number of units in each of `bins` public bins. A code outside them counts nowhere.
 
         A unit's count is divided equally among its rows. With `max_rows`, a unit counts as many times as it has rows,
         up to that number, and the noise is `max_rows` times as large.
@@ -138,7 +144,7 @@ class Queries:
         return self._noised(torch.from_numpy(total).double(), max_rows, share)
 
     def totals(self, vectors: RowVectors, *, bound: float, share: float) -> Tensor:
-        """The noised sum over all rows, in float64, with each unit's total clipped to L2 norm `bound`.
+        """Return the noised sum over all rows, in float64, with each unit's total clipped to L2 norm `bound`.
 
         A unit adds one vector of norm at most `bound`, made from its own rows alone, so that is the sensitivity
         however many rows it has. The rows are asked for a few at a time, and never held all at once.
@@ -168,7 +174,7 @@ class Queries:
         return smallest * 2 ** _end_of_histogram(counts, _CERTAIN)
 
     def sum(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
-        """The noised sum over units of the mean of their rows, each clipped to L2 norm `bound`, in float64.
+        """Return the noised sum over units of the mean of their rows, each clipped to L2 norm `bound`, in float64.
 
         `vectors` has a row of any shape for each row of the data, or yields them in order, in chunks.
         """
@@ -181,7 +187,7 @@ class Queries:
         return self._noised(total, bound, share)
 
     def second_moment(self, vectors: Vectors, *, bound: float, share: float) -> Tensor:
-        """The same for each clipped row's outer product with itself: a symmetric matrix.
+        """Return what `sum` does for each clipped row's outer product with itself: a symmetric matrix.
 
         The noise is `deviation(share) * bound**2` on the diagonal, and 1 / sqrt(2) of that off it. Rows of shape
         (blocks, d) give a matrix for each block. Each block is then clipped alone, and takes an equal part of `share`.
@@ -198,15 +204,19 @@ class Queries:
     def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Any, float]:
         if not isinstance(column, Tokens):
             raise SettingError(f"Each of columns must be Tokens(codes, name), but one is a {type(column).__name__}.")
-        threshold, codes = self.threshold(share), self._column("codes", column.codes, "biu")[drawn]
+        threshold = self.threshold(share)
+        codes = self._column("codes", column.codes, "biu")[drawn]
         if column.where is not None:
             codes = codes[self._column("where", column.where, "b")[drawn]]
         codes, counts = np.unique(codes, return_counts=True)
-        codes, counts = codes[counts >= _FEWEST_HOLDERS], counts[counts >= _FEWEST_HOLDERS]
+        candidates = counts >= _MIN_HOLDERS
+        codes = codes[candidates]
+        counts = counts[candidates]
         if self._seed is not None:
             # A token's noise must not depend on how the codes were numbered, or a seeded run would not repeat.
-            order = [place for _, place in _named(column, codes, range(len(codes)))]
-            codes, counts = codes[order], counts[order]
+            order = [index for _, index in _named(column, codes, range(len(codes)))]
+            codes = codes[order]
+            counts = counts[order]
         noised = self._noised(torch.from_numpy(counts).double(), 1.0, share).numpy()
         return dict(_named(column, codes[noised > threshold], noised[noised > threshold].tolist()))
 
@@ -231,23 +241,27 @@ class Queries:
         noise.add_to(total.view(-1))
         return total
 
-    def _drawn(self, most: int | None) -> np.ndarray | slice:
-        """Up to `most` rows of each unit. No unit's draw depends on another's rows."""
-        if self._population.units is None or most is None:
+    def _drawn(self, cap: int | None) -> np.ndarray | slice:
+        """Up to `cap` rows of each unit. No unit's draw depends on another's rows."""
+        if self._population.units is None or cap is None:
             return slice(None)
-        return self._population.drawn_rows(most, self._stream())
+        return self._population.drawn_rows(cap, self._stream())
 
     def _weights(self) -> Tensor:
-        """For each row; those of one unit add up to 1."""
-        owners, units = self._population.owners, self._population.units
+        """Return a weight for each row. Those of one unit add up to 1."""
+        owners = self._population.owners
+        units = self._population.units
         if owners is None or units is None:
             return torch.ones(self._rows, dtype=torch.float64)
-        weights, drawn = np.zeros(self._rows), self._drawn(units.cap)
+        weights = np.zeros(self._rows)
+        drawn = self._drawn(units.cap)
         weights[drawn] = 1 / np.bincount(owners[drawn])[owners[drawn]]
         return torch.from_numpy(weights)
 
     def _chunks(self, vectors: Vectors) -> Iterator[tuple[Tensor, Tensor]]:
-        weights, start, shapes = self._weights(), 0, set()
+        weights = self._weights()
+        start = 0
+        shapes = set()
         for given in [vectors] if isinstance(vectors, Tensor | np.ndarray) else vectors:
             for first in range(0, len(given), _CHUNK_ROWS):
                 part = given[first : first + _CHUNK_ROWS]
@@ -255,7 +269,8 @@ class Queries:
                 shapes.add(chunk.shape[1:])
                 if len(shapes) > 1:  # A narrower row would be broadcast after it was clipped.
                     raise DataError("Every row of vectors must have the same shape, which must be public.")
-                if (start := start + len(chunk)) <= self._rows:
+                start += len(chunk)
+                if start <= self._rows:
                     yield chunk, weights[start - len(chunk) : start]
         if start != self._rows or not start:
             raise DataError("vectors must hold one row for each row of the data, in the same order.")
@@ -293,7 +308,7 @@ class Queries:
 
 
 def _clipped(rows: Tensor, bound: float) -> Tensor:
-    """Along the last dimension. A row whose norm is not finite counts as zero.
+    """Clip `rows` to `bound` along the last dimension. A row whose norm is not finite counts as zero.
 
     It is in float64, which autocast leaves alone. One more row changes the round-off of all those after it, and in
     float32 that would move a large sum further than the row itself may.

@@ -1,4 +1,8 @@
-"""Private training, on one machine or many."""
+"""Private training, on one machine or many.
+
+`private_training` resolves a user's settings into a `plan`. `run` is the one training loop: it pays for, stops, saves
+and releases an `algorithm`, of which `dpsgd` is the central one. The private part of a step is in `hushgrad.mechanism`.
+"""
 
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.training.checkpoint import Checkpoints

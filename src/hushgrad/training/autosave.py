@@ -1,13 +1,16 @@
-"""The checkpoint that a run keeps up to date as it goes: when it is due, and who may write it."""
+"""Writing checkpoints: who may write to a path, and when the one that a run keeps up to date is due."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from hushgrad import outputs
 from hushgrad.errors import OutputError
-from hushgrad.training import checkpoint, saving
+from hushgrad.files import remove_partials, replace_bytes, writing
+from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
 
 _MIN_SECONDS = 1.0
@@ -18,7 +21,12 @@ _SAVES_OF_SMALL_RUN = 10
 
 
 class Autosave:
-    """The file that `hg.Checkpoints` names, from the side of the one run that uses it."""
+    """The file that `hg.Checkpoints` names, from the side of the one run that uses it.
+
+    Attributes:
+        path: The file.
+        resumes: Whether the run is to go on from a checkpoint that is there.
+    """
 
     def __init__(self, settings: Checkpoints) -> None:
         self.path = Path(settings.path).absolute()
@@ -34,7 +42,7 @@ class Autosave:
     def check_replaceable(self, run_id: str | None) -> None:
         """Refuse to replace a file that is not a checkpoint of the run `run_id`, unless the user allowed it."""
         if not self._overwrite:
-            saving.check_place(self.path, run_id)
+            check_replaceable(self.path, run_id)
 
     def note_use(self, path: Path) -> None:
         """Record that the run is up to date with `path`, which it has just written or is about to read."""
@@ -67,6 +75,7 @@ class Autosave:
         outputs.check_room(self.path.resolve().parent, [growth, checkpoint_bytes])
 
     def due(self, steps_taken: int, total_steps: int) -> bool:
+        """Return whether it is time to save, after `steps_taken` of `total_steps`."""
         if self._every is not None:
             return steps_taken % self._every == 0
         if self._small and (steps_taken - self._saved_steps) * _SAVES_OF_SMALL_RUN >= total_steps:
@@ -84,6 +93,40 @@ class Autosave:
 
 
 def next_save_time(last_save_started: float) -> float:
-    """When to save again, on the monotonic clock, given the start of a save that has just ended."""
+    """Return when to save again, on the monotonic clock, given the start of a save that has just ended."""
     now = time.monotonic()
     return now + max(_MIN_SECONDS, _WORK_PER_SAVE * (now - last_save_started))
+
+
+def check_replaceable(path: Path, run_id: str | None) -> None:
+    """Refuse to replace anything at `path` but an earlier checkpoint of the run `run_id`."""
+    if os.path.exists(path) and checkpoint.run_id_at(path) != run_id:
+        raise OutputError(
+            f"{str(path)!r} exists, and is not a checkpoint of this run. To go on from it, load it first, as "
+            "hg.Checkpoints(path, resume=True) does. Otherwise remove it, or choose another path."
+        )
+
+
+def make_folder(path: Path) -> Path:
+    """Make the real folder of the checkpoint `path`, and return it."""
+    folder = Path(os.path.realpath(path)).parent
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_checkpoint(path: Path, state: dict[str, Any], run_id: str) -> None:
+    """Replace the file at `path` by a checkpoint of `state`, whole or not at all."""
+    path = Path(os.path.realpath(path))
+    remove_partials(path)
+    replace_bytes(path, checkpoint.encode(state, run_id))
+
+
+def remove_checkpoint(path: Path, run_id: str) -> None:
+    """Remove a checkpoint and the run's hidden files beside it, and their folder if that leaves it empty."""
+    for file in (path, *path.parent.glob(f".*-{run_id}.*")):
+        remove_partials(file)
+        with writing(file):
+            file.unlink(missing_ok=True)
+    with suppress(OSError):
+        path.parent.rmdir()

@@ -14,6 +14,8 @@ _WARM_UP = 10
 
 
 class MovingAverage:
+    """An exponential moving average of the trained parameters, in at least float32."""
+
     def __init__(self, decay: float) -> None:
         self.decay = checks.number("moving_average", decay, "a decay above 0 and below 1", lambda x: 0 < x < 1)
         self.weights: dict[str, Tensor] = {}
@@ -21,24 +23,29 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, parameters: dict[str, Tensor]) -> None:
+        """Move the average towards `parameters`, after a step."""
         self._updates += 1
-        share = 1 - min(self.decay, self._updates / (self._updates + _WARM_UP - 1))
+        weight = 1 - min(self.decay, self._updates / (self._updates + _WARM_UP - 1))
         for name, parameter in parameters.items():
-            # In half precision, a small share of a small change would round to nothing.
+            # In half precision, a small weight of a small change would round to nothing.
             current = parameter.to(torch.promote_types(parameter.dtype, torch.float32))
             if name in self.weights:
-                self.weights[name] = self.weights[name].to(current).lerp_(current, share)
+                self.weights[name] = self.weights[name].to(current).lerp_(current, weight)
             else:
                 self.weights[name] = current.clone()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the average and its count of updates."""
         return {"weights": self.weights, "updates": self._updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.weights, self._updates = state["weights"], state["updates"]
+        """Go on from a `state_dict`."""
+        self.weights = state["weights"]
+        self._updates = state["updates"]
 
 
 def put_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Copy `weights` into the tensors of `model` that have the same names."""
     state = model.state_dict()
     for name, value in weights.items():
         if isinstance(value, Tensor):

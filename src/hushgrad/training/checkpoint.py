@@ -18,11 +18,12 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.errors import DataError, ModelError, SettingError
 
-FORMAT, FORMAT_VERSION = "hushgrad-checkpoint", 2
+FORMAT = "hushgrad-checkpoint"
+FORMAT_VERSION = 2
 
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'(?<!\\)"sha256":"([0-9a-f]{64})"')
-_LONGEST_HEADER = 100_000_000  # The limit of safetensors itself.
+_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -31,11 +32,11 @@ class Checkpoints:
     """Saves a run to `path` before its first step, at intervals, on Ctrl-C, SIGTERM or SIGHUP, and at its end.
 
     Attributes:
-        path: one file, which each save replaces whole.
-        every: the steps between saves. By default, at most once a second and under 3% of the time; a checkpoint
+        path: One file, which each save replaces whole.
+        every: The steps between saves. By default, at most once a second and under 3% of the time; a checkpoint
             of up to 4 MB is also saved after each tenth of the run.
-        resume: go on from the checkpoint at `path`, if there is one. Otherwise one that is there is refused.
-        overwrite: replace a file that is there and is not resumed.
+        resume: Go on from the checkpoint at `path`, if there is one. Otherwise one that is there is refused.
+        overwrite: Replace a file that is there and is not resumed.
     """
 
     path: str | os.PathLike[str]
@@ -52,6 +53,7 @@ class Checkpoints:
 
 
 def encode(state: dict[str, Any], run_id: str) -> bytes:
+    """Return `state`, a tree of tensors and plain data, as the bytes of a checkpoint of the run `run_id`."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors))
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "run_id": run_id, "state": tree}
@@ -60,6 +62,7 @@ def encode(state: dict[str, Any], run_id: str) -> bytes:
 
 
 def decode(data: bytes, path: Path) -> dict[str, Any]:
+    """Return the state in `data`, which was read from `path`. Raises DataError unless it is an intact checkpoint."""
     header = _header(data)
     name = f"The checkpoint {str(path)!r}"
     if header is None:
@@ -75,13 +78,14 @@ def decode(data: bytes, path: Path) -> dict[str, Any]:
 
 
 def digest(state: Any) -> str:
+    """Return a short hash of a tree of tensors and plain data."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors)).encode()
     return hashlib.sha256(tree + safetensors.torch.save({str(i): t for i, t in enumerate(tensors)})).hexdigest()[:32]
 
 
 def tensor_bytes(state: object) -> int:
-    """The room that the tensors in `state` take in a file, however deep they lie."""
+    """Return the room that the tensors in `state` take in a file, however deep they lie."""
     if isinstance(state, Tensor):
         return state.numel() * state.element_size()
     if isinstance(state, Mapping):
@@ -92,6 +96,7 @@ def tensor_bytes(state: object) -> int:
 
 
 def read(path: Path) -> bytes:
+    """Return the bytes of the checkpoint at `path`, or raise DataError."""
     try:
         if not path.is_file():
             raise DataError(f"There is no checkpoint at {str(path)!r}.")
@@ -101,12 +106,12 @@ def read(path: Path) -> bytes:
 
 
 def run_id_at(path: Path) -> str | None:
-    """Whose checkpoint `path` is, if it is one."""
+    """Return the id of the run whose checkpoint is at `path`, if one is."""
     return _metadata_at(path).get("run_id")
 
 
 def checksum_at(path: Path) -> str | None:
-    """What tells the checkpoint at `path` from every other, if it is one."""
+    """Return what tells the checkpoint at `path` from every other, if it is one."""
     return _metadata_at(path).get("sha256")
 
 
@@ -120,7 +125,7 @@ def _metadata_at(path: Path) -> dict[str, str]:
 
 def _header(data: bytes) -> dict[str, str] | None:
     try:
-        header = json.loads(data[8 : 8 + min(_LONGEST_HEADER, int.from_bytes(data[:8], "little"))])["__metadata__"]
+        header = json.loads(data[8 : 8 + min(_MAX_HEADER_BYTES, int.from_bytes(data[:8], "little"))])["__metadata__"]
         return header if header["format"] == FORMAT else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
@@ -131,7 +136,7 @@ def _with_checksum(data: bytes, checksum: str) -> bytes:
 
 
 def _plain(value: Any, tensors: list[Tensor]) -> Any:
-    """`value` as JSON in which every container is tagged, since an optimizer's state has numbers for keys."""
+    """Return `value` as JSON in which every container is tagged, since an optimizer's state has numbers for keys."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):

@@ -34,13 +34,13 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters that training can change, by name."""
+    """Return the parameters that training can change, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 @torch.no_grad()
 def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
-    """The name of the first tensor that holds NaN or an infinity. If none does, this waits for each device once."""
+    """Return the name of the first tensor with NaN or an infinity. If none has, this waits once for each device."""
     # The extremes carry a NaN through, and unlike `isfinite` they build no tensor as large as the weights.
     extremes: dict[torch.device, list[Tensor]] = {}
     for tensor in weights.values():

@@ -23,12 +23,13 @@ from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.report import Page
-from hushgrad.training import checkpoint, divergence, loading, terms
+from hushgrad.training import checkpoint, divergence, loading
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.diagnostics import Findings
 from hushgrad.training.optimizing import Optimizing
 from hushgrad.training.plan import RunPlan, TrainingOptions
+from hushgrad.training.resume_key import multipliers
 from hushgrad.training.step import History, Step
 from hushgrad.training.summary import release_page
 from hushgrad.training.validation import Validator
@@ -194,7 +195,7 @@ class DPSGD:
         self.mechanism.steps.forfeit(index)
 
     def noise(self) -> dict[str, Any]:
-        noise: dict[str, Any] = terms.multipliers(self.plan)
+        noise: dict[str, Any] = multipliers(self.plan)
         if self.plan.reserves:
             noise["reserves"] = [vars(reserve) for reserve in self.plan.reserves]
         return noise

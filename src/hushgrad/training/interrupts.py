@@ -92,8 +92,8 @@ def stops_postponed() -> Iterator[None]:
 @contextmanager
 def handlers_deferred() -> Iterator[None]:
     """Run the handlers of a scheduler's signals after the block, and not wherever the signal strikes."""
-    in_main = _in_main_thread()
-    handlers = {number: own for number in _WARNINGS if in_main and callable(own := signal.getsignal(number))}
+    numbers = _WARNINGS if _in_main_thread() else []
+    handlers = {number: own for number in numbers if callable(own := signal.getsignal(number))}
     arrived: list[int] = []
     process = os.getpid()
 

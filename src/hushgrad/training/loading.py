@@ -22,14 +22,21 @@ from hushgrad.randomness.generators import seed_secretly
 
 
 def batches(population: Population, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Batch]:
-    """One freshly drawn batch after another."""
+    """Return an endless iterator of batches, each of the units from a call of `draw`. `workers` read them ahead."""
     draws = (draw() for _ in itertools.count())
     if not workers or isinstance(population.records, Columns):
         return (population.batch(units, stream) for units in draws)
     jobs = ((units, int.from_bytes(stream.read(32).tobytes())) for units in draws)
-    settings: dict[str, Any] = {"num_workers": workers, "collate_fn": bytes, "generator": torch.Generator()}
-    settings["worker_init_fn"] = _leave_signals_to_parent
-    return map(pickle.loads, DataLoader(_Reader(population), batch_size=None, sampler=jobs, **settings))
+    loader = DataLoader(
+        _Reader(population),
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=bytes,  # type: ignore[arg-type]
+        worker_init_fn=_leave_signals_to_parent,
+        generator=torch.Generator(),
+    )
+    return map(pickle.loads, loader)
 
 
 def _leave_signals_to_parent(_: int) -> None:
@@ -43,7 +50,8 @@ class _Reader(Dataset[bytes]):
 
     def __getitem__(self, job: tuple[Tensor, int]) -> bytes:
         """Read one batch. The key keeps a worker's augmentation as secret as the main process's."""
-        units, stream = job[0], Keystream(job[1])
+        units, key = job
+        stream = Keystream(key)
         with ExitStack() as undo:
             seed_secretly(stream, [torch.default_generator, *self._population.records.generators()], undo)
             groups, members = self._population.batch(units, stream)
@@ -52,15 +60,19 @@ class _Reader(Dataset[bytes]):
 
 
 def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
-    """A dataset of dict records, each padded on the right to the shortest of `lengths` that holds it.
+    """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
     A record's padding depends on that record alone.
 
     Args:
-        lengths: the buckets, chosen without looking at the private records.
-        fill: the fields to pad, each with its padding value, such as
+        dataset: A map-style dataset whose records are dicts.
+        lengths: The buckets, chosen without looking at the private records.
+        fill: The fields to pad, each with its padding value, such as
             `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
+
+    Returns:
+        A dataset of the padded records. Reading one that is longer than every bucket raises a DataError.
     """
     if not isinstance(lengths, Sequence) or not lengths:
         raise SettingError(f"lengths must list at least one length, but is {lengths!r}.")
@@ -72,7 +84,8 @@ def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, f
 class _Padded(Transformed):
     def __init__(self, dataset: Any, lengths: list[int], fill: dict[str, float]) -> None:
         super().__init__(dataset)
-        self._lengths, self._fill = lengths, fill
+        self._lengths = lengths
+        self._fill = fill
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         record = self.dataset[index]

@@ -14,6 +14,8 @@ from hushgrad.training.divergence import check_optimizer
 
 
 class Optimizing:
+    """Steps the user's optimizer and scheduler. It refuses those that would ask for more than a noised gradient."""
+
     def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
         if not isinstance(optimizer, Optimizer):
             raise SettingError(f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}.")
@@ -38,7 +40,7 @@ class Optimizing:
         self.scheduler = scheduler
 
     def held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Those of the model's parameters that the optimizer holds, which can change between steps."""
+        """Return those of the model's `parameters` that the optimizer holds, which can change between steps."""
         held = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
         found = {name: p for name, p in parameters.items() if held.pop(id(p), None) is not None}
         if held:
@@ -50,16 +52,17 @@ class Optimizing:
         return found
 
     def device(self) -> torch.device:
+        """Return the device of the optimizer's first parameter."""
         return next(p.device for group in self.optimizer.param_groups for p in group["params"])
 
     def clear(self) -> None:
-        """A gradient left from elsewhere, even on a frozen parameter, would be applied without noise."""
+        """Drop all gradients. One left from elsewhere, even on a frozen parameter, would be applied without noise."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
 
     def step(self, parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> float | None:
-        """Apply noised gradients, and give the learning rate that was used."""
+        """Apply noised gradients, and return the learning rate that was used."""
         self.clear()
         for name, parameter in parameters.items():
             gradient = gradients[name]
@@ -85,7 +88,7 @@ class Optimizing:
                 self.scheduler.step()
 
     def missing_state_bytes(self) -> int:
-        """About how much the optimizer's state will grow. It has none for a parameter until that one's first step."""
+        """Return about how much the optimizer's state will grow. It has none for a parameter until its first step."""
         total = 0
         for group in self.optimizer.param_groups:
             if isinstance(self.optimizer, SGD):
@@ -97,16 +100,20 @@ class Optimizing:
         return total
 
     def kinds(self) -> list[Any]:
-        """What must be the same for a saved state to fit."""
+        """Return what must be the same for a saved state to fit."""
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        return [type(self.optimizer).__name__, sizes, self.scheduler and type(self.scheduler).__name__]
+        scheduler = None if self.scheduler is None else type(self.scheduler).__name__
+        return [type(self.optimizer).__name__, sizes, scheduler]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the optimizer and the scheduler."""
         if self.scheduler is not None and not hasattr(self.scheduler, "state_dict"):
             raise SettingError("The scheduler has no state_dict, so the run cannot be saved. Give it one.")
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler and self.scheduler.state_dict()}
+        scheduler = None if self.scheduler is None else self.scheduler.state_dict()
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])

@@ -104,3 +104,17 @@ def open_ledger(given: Ledger | FilePath | None, ranks: Ranks) -> OpenedLedger:
 
     unit, adjacency = ranks.lead(opened)
     return OpenedLedger(ledger, unit, adjacency)
+
+
+def diagnostics_from(value: object) -> Diagnostics | None:
+    """Return the diagnostics that a user's `diagnostics=` asks for, if any."""
+    if value is None or isinstance(value, bool):
+        return Diagnostics() if value else None
+    if not isinstance(value, Diagnostics):
+        raise SettingError(f"diagnostics must be True, False or an hg.Diagnostics, but is {value!r:.80}.")
+    return value
+
+
+def side_releases(validation: Validation | None) -> dict[str, Any]:
+    """Return the arguments with which `Plan.resolve` leaves room for `validation`."""
+    return {} if validation is None else {"side_releases": validation.releases, "side_share": validation.share}

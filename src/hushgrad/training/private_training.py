@@ -16,14 +16,15 @@ from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import Diagnostics
 from hushgrad.mechanism.assumptions import Provenance, unit_for
 from hushgrad.mechanism.queries import Queries
-from hushgrad.training import checkpoint, saving, sharding, terms
+from hushgrad.training import sharding
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.diagnostics import Findings
+from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.finishing import TaskQueries, ask_about
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, open_ledger
+from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, diagnostics_from, open_ledger, side_releases
 from hushgrad.training.ranks import Ranks, join_ranks
+from hushgrad.training.resume_key import central_settings, digest, refuse_difference
 from hushgrad.training.run import Run, tensors_of
 from hushgrad.training.validation import as_validation
 
@@ -117,7 +118,7 @@ class PrivateTraining(Run):
             scheduler=scheduler,
             moving_average=moving_average,
             validation=None if validation is None else as_validation(validation),
-            diagnostics=terms.diagnostics_from(diagnostics),
+            diagnostics=diagnostics_from(diagnostics),
             ledger=ledger,
             init_from=init_from,
             checkpoints=checkpoints,
@@ -144,7 +145,7 @@ class PrivateTraining(Run):
             dataset_size=dataset_size,
             adjacency=opened.adjacency if adjacency is None else adjacency,
             sampling=sampling,
-            **terms.side_releases(options.validation),
+            **side_releases(options.validation),
         )
         resolved = RunPlan(
             plan=plan,
@@ -183,7 +184,7 @@ class PrivateTraining(Run):
         self.population = resolved.population
         ranks = resolved.ranks
         unit = unit_for(resolved.population, opened.unit)
-        settings = _stored_settings(resolved, options, optimizing, unit)
+        settings = central_settings(resolved, options, optimizing, unit)
         if ranks.size > 1:
             _refuse_unlike_ranks(ranks, settings, model, optimizing, options)
         algorithm = DPSGD(model, engine, optimizing, resolved, options)
@@ -197,7 +198,7 @@ class PrivateTraining(Run):
             queries = Queries(resolved.population, plan.reserve(FINISHING), plan.size, options.insecure_seed)
             return ask_about(model, resolved.finish, queries)
 
-        seed = None if options.insecure_seed is None else terms.digest([options.insecure_seed, settings])
+        seed = None if options.insecure_seed is None else digest([options.insecure_seed, settings])
         super().__init__(
             algorithm,
             algorithm.guarantee(unit, seed),
@@ -245,23 +246,6 @@ class PrivateTraining(Run):
         return self._queries.answered
 
 
-def _stored_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Optimizing, unit: str) -> dict[str, Any]:
-    """Return what must be the same for a checkpoint to go on. The names and their order are a stored format."""
-    settings = {
-        **terms.describe(resolved.plan, resolved.population, options.clip, options.diagnostics, options.validation),
-        "epsilon": resolved.requested_epsilon,
-        "noise_multiplier": resolved.requested_noise_multiplier,
-        "unit": unit,
-        "moving_average": options.moving_average,
-        "optimizer and scheduler": optimizing.kinds(),
-        "use of insecure_seed": options.insecure_seed is not None,
-    }
-    if resolved.learned is not None:
-        # A checkpoint can go on only with the encoding that its weights were trained on.
-        settings["the hash of what preprocessing learned"] = checkpoint.digest(resolved.learned)
-    return saving.plain(settings)
-
-
 def _refuse_unlike_ranks(
     ranks: Ranks, settings: dict[str, Any], model: nn.Module, optimizing: Optimizing, options: TrainingOptions
 ) -> None:
@@ -271,10 +255,10 @@ def _refuse_unlike_ranks(
         **settings,
         "workers": options.workers,
         "the learning rate": [float(group.get("lr") or 0) for group in optimizing.optimizer.param_groups],
-        "the model's layout": terms.digest(layout),
+        "the model's layout": digest(layout),
         "insecure_seed": options.insecure_seed,
     }
     first, *others = map(json.loads, ranks.gather(json.dumps(own).encode()))
     remedy = "Give every rank the same settings, or parallel='off' for separate runs."
     for rank, theirs in enumerate(others, 1):
-        saving.refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)
+        refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)

@@ -14,7 +14,7 @@ _PLAIN_LINES = 5
 
 
 def with_progress(steps: Iterator[Item], *, done: int, total: int, what: str = "Training") -> Iterator[Item]:
-    """A bar on a terminal or in a notebook, and a few plain lines in a log."""
+    """Yield `steps`, showing a bar on a terminal or in a notebook, and a few plain lines in a log."""
     console = Console(stderr=True)
     if console.is_terminal or console.is_jupyter:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())

@@ -28,6 +28,7 @@ INTERNAL_NOTICE = (
 
 
 def serialised(model: nn.Module) -> bytes:
+    """Return the model's `state_dict` as the bytes of `model.safetensors`."""
     tensors = {}
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):
@@ -38,6 +39,7 @@ def serialised(model: nn.Module) -> bytes:
 
 
 def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
+    """Return `guarantee` with the hash of `weights`, taken end to end."""
     digest = hashlib.sha256()
     for part in weights:
         digest.update(part)
@@ -85,7 +87,7 @@ def write_run(
 
 
 def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guarantee]:
-    """The weights in a run or release folder, and the guarantee that vouches for them."""
+    """Return the weights in a run or release folder, and the guarantee that vouches for them."""
     guarantee = Guarantee.read(path)
     file = document.load(path)[0].with_name("model.safetensors")
     try:
@@ -101,15 +103,18 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guara
 
 def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
     """Refuse weights that `model` could not take whole, before any is copied."""
-    own, given = (
-        {name: getattr(v, "shape", None) for name, v in state.items()} for state in (model.state_dict(), weights)
-    )
-    if name := next((name for name in {**own, **given} if own.get(name, "") != given.get(name, "")), None):
-        found = [f"has shape {tuple(side[name] or ())}" if name in side else "is missing" for side in (given, own)]
-        raise ModelError(f"{source} is for another model: {name!r} {found[0]} there, and {found[1]} in this model.")
+    own = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
+    given = {name: getattr(value, "shape", None) for name, value in weights.items()}
+    for name in {**own, **given}:
+        if name not in own or name not in given or own[name] != given[name]:
+            there, here = (
+                f"has shape {tuple(side[name] or ())}" if name in side else "is missing" for side in (given, own)
+            )
+            raise ModelError(f"{source} is for another model: {name!r} {there} there, and {here} in this model.")
 
 
 def internal_json(document: Mapping[str, Any]) -> str:
+    """Return `document` as JSON that opens by saying that it is internal."""
     return _json({"notice": INTERNAL_NOTICE, **document})
 
 

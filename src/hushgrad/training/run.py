@@ -22,9 +22,9 @@ from hushgrad.errors import (
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget, journal_in
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.outputs import SMALL_FILES_BYTES
-from hushgrad.training import checkpoint, divergence, release, saving, terms
+from hushgrad.training import checkpoint, divergence, release
 from hushgrad.training.algorithm import Algorithm
-from hushgrad.training.autosave import Autosave
+from hushgrad.training.autosave import Autosave, check_replaceable, make_folder, write_checkpoint
 from hushgrad.training.averaging import displaced_by, put_weights
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.finishing import TaskQueries, answer_file
@@ -32,6 +32,7 @@ from hushgrad.training.interrupts import Terminated, handlers_deferred, interrup
 from hushgrad.training.plan import FilePath
 from hushgrad.training.progress import with_progress
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.resume_key import comparable, refuse_difference
 from hushgrad.training.step import Step
 
 # Looking at the weights makes the host wait for an accelerator, so not every step does.
@@ -196,7 +197,7 @@ class Run:
         self._refuse_within_step("save")
         if self._ranks.leads:
             if not overwrite:
-                saving.check_place(Path(path), self._guarantee.run_id)
+                check_replaceable(Path(path), self._guarantee.run_id)
             divergence.check_finite(self._model, "They are not saved.")
             self._write(Path(path))
             self._budget.refund(self.steps_taken)
@@ -222,10 +223,8 @@ class Run:
             self._checkpointer.note_use(path)
         state = checkpoint.decode(self._ranks.lead_bytes(lambda: checkpoint.read(path)), path)
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
-        settings = terms.comparable(self._settings)
-        saving.refuse_difference(
-            settings, terms.comparable(state["settings"]), where="in the checkpoint", remedy=remedy
-        )
+        stored = comparable(state["settings"])
+        refuse_difference(comparable(self._settings), stored, where="in the checkpoint", remedy=remedy)
         release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
         self.algorithm.check_checkpoint(state, path)
         saved = Guarantee.from_dict(state["guarantee"])
@@ -524,7 +523,7 @@ class Run:
             self._checkpointer.save(self._write, self.steps_taken)
 
     def _write(self, path: Path) -> None:
-        self._budget.count_in(saving.make_folder(path), self.steps_taken)
+        self._budget.count_in(make_folder(path), self.steps_taken)
         state = {
             "counted_in": list(map(str, self._budget.folders)),
             "settings": self._settings,
@@ -537,7 +536,7 @@ class Run:
             **self._state(),
             **self.algorithm.write_beside(path.resolve().parent, self.run_id),
         }
-        saving.write(path, state, self.run_id)
+        write_checkpoint(path, state, self.run_id)
         if self._checkpointer is not None:
             self._checkpointer.note_use(path)
 

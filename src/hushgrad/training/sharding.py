@@ -30,13 +30,17 @@ class Share:
     stride: int = 1
 
     def of(self, drawn: Tensor) -> Tensor:
-        """This rank's units among those drawn from all, as indices into its own population."""
+        """Return this rank's units among those drawn from all, as indices into its own population."""
         if self.own is None:
             return drawn if self.stride == 1 else drawn[self.offset :: self.stride]
         return drawn[(drawn >= self.own.start) & (drawn < self.own.stop)] - self.own.start
 
 
 def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
+    """Return this rank's part of the data, after comparing it with every other rank's. All ranks must call this.
+
+    `mode` is one of `MODES`. A DataError or SettingError refuses data in which a unit could count twice.
+    """
     if ranks.size == 1:
         return Share(len(population))
     records = population.records
@@ -45,12 +49,13 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
     sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
     sample = fingerprints(records, sampled)
     repeats = bool((sample == fingerprints(records, sampled)).all())
-    places = b"" if isinstance(records, Columns) else places_of(records.source, {}).tobytes()
-    digests = hashes([ids.tobytes() + owners + places, sample.data]).tolist()
+    indices = b"" if isinstance(records, Columns) else places_of(records.source, {}).tobytes()
+    digests = hashes([ids.tobytes() + owners + indices, sample.data]).tolist()
     summary = json.dumps([len(population), isinstance(records, Columns), repeats, *digests]).encode()
     sizes, tensors, repeatable, orders, samples = zip(*map(json.loads, ranks.gather(summary)), strict=True)
 
-    same_order, same_records = len({*zip(sizes, orders, strict=True)}) == 1, len(set(samples)) == 1
+    same_order = len(set(zip(sizes, orders, strict=True))) == 1
+    same_records = len(set(samples)) == 1
     # Records that differ from one reading to the next cannot be compared, so there the user's word is taken.
     if mode != "sharded" and same_order and (same_records or (mode == "replicated" and not any(repeatable))):
         return Share(len(population), offset=ranks.rank, stride=ranks.size)
@@ -69,7 +74,7 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
             "parallel='sharded'. If every rank has the same records in the same order, pass parallel='replicated'."
         )
     else:
-        _refuse_shared_places(records, ranks)
+        _refuse_shared_indices(records, ranks)
     start = sum(sizes[: ranks.rank])
     return Share(sum(sizes), range(start, start + len(population)))
 
@@ -78,11 +83,11 @@ def _from_all(ranks: Ranks, values: np.ndarray) -> list[np.ndarray]:
     return [np.frombuffer(data, np.int64) for data in ranks.gather(values.tobytes())]
 
 
-def _refuse_shared_places(records: Records, ranks: Ranks) -> None:
-    """Refuse datasets that hold the same records at the same places of what they were cut from."""
+def _refuse_shared_indices(records: Records, ranks: Ranks) -> None:
+    """Refuse datasets that hold the same records at the same indices of what they were cut from."""
     own = places_of(records.source, {}).astype(np.int64)
-    places, holders = np.unique(np.concatenate(_from_all(ranks, own)), return_counts=True)
-    (probed,) = np.isin(own, places[holders > 1][:_SAMPLED_RECORDS]).nonzero()
+    indices, holders = np.unique(np.concatenate(_from_all(ranks, own)), return_counts=True)
+    (probed,) = np.isin(own, indices[holders > 1][:_SAMPLED_RECORDS]).nonzero()
     # One at a time, so that a record's augmentation does not depend on its neighbours.
     seen = np.array([(own[row], fingerprints(records, torch.tensor([row]))[0]) for row in probed], np.int64)
     pairs, copies = np.unique(np.concatenate(_from_all(ranks, seen)).reshape(-1, 2), axis=0, return_counts=True)
@@ -104,8 +109,10 @@ def _refuse_shared_units(shards: list[np.ndarray], unit: str) -> None:
 
 def _refuse_shared_records(shards: list[np.ndarray], *, declared: bool) -> None:
     """Equal records may be one person's or two people's. Only the user knows, and is believed within reason."""
-    total, distinct = sum(map(len, shards)), sum(len(np.unique(shard)) for shard in shards)
-    within, between = total - distinct, distinct - len(np.unique(np.concatenate(shards)))
+    total = sum(map(len, shards))
+    distinct = sum(len(np.unique(shard)) for shard in shards)
+    within = total - distinct
+    between = distinct - len(np.unique(np.concatenate(shards)))
     varied = [np.sort(shard).tobytes() for shard in shards if len(np.unique(shard)) > 1]
     unnatural = between > _NATURAL_COPIES * ((len(shards) - 1) * within + 1) or len(set(varied)) < len(varied)
     if unnatural or (between and not declared):

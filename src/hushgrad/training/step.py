@@ -16,7 +16,12 @@ from hushgrad.gradients.clipping import Observations
 
 @dataclass(frozen=True)
 class Step:
-    """One finished step. `index` and `epoch` count from 0."""
+    """One finished step.
+
+    Attributes:
+        index: The number of the step, from 0.
+        epoch: The number of its epoch, from 0.
+    """
 
     index: int
     epoch: int
@@ -34,7 +39,11 @@ class Step:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Figures that the guarantee covers, and that are safe to send to a tracker."""
+        """Figures that the guarantee covers, and that are safe to send to a tracker.
+
+        They are `step`, `epoch`, `epsilon_spent`, `learning_rate`, `noise_multiplier`, `clip`, and `validation`
+        after a check.
+        """
         rate = {} if self._learning_rate is None else {"learning_rate": self._learning_rate}
         noise = {"noise_multiplier": self._plan.noise_multiplier, "clip": self._clip}
         score = {} if self._validation is None else {"validation": self._validation}
@@ -42,7 +51,10 @@ class Step:
 
     @cached_property
     def internal(self) -> dict[str, Any]:
-        """Exact figures of this step's batch. The guarantee does not cover them: keep them with the data."""
+        """Exact figures of this step's batch. The guarantee does not cover them: keep them with the data.
+
+        They are `batch_size`, `loss`, `median_norm`, `clip_rate`, and the count of `non_finite` gradients.
+        """
         summary = _summary([self])
         return {"batch_size": summary.pop("units"), **summary}
 
@@ -55,11 +67,14 @@ class History:
         self._current: list[Step] = []
 
     def append(self, step: Step) -> None:
+        """Add a finished step."""
         if self._current and self._current[-1].epoch != step.epoch:
-            self._finished, self._current = self.epochs(), []
+            self._finished = self.epochs()
+            self._current = []
         self._current.append(step)
 
     def epochs(self) -> list[dict[str, Any]]:
+        """Return the figures of each epoch so far."""
         if not self._current:
             return self._finished
         return [*self._finished, {"epoch": self._current[-1].epoch, **_summary(self._current)}]
@@ -69,7 +84,8 @@ def _summary(steps: Sequence[Step]) -> dict[str, Any]:
     """A figure is None where there was no unit to take it from."""
     norms = _joined([part for step in steps for part in step._observations.norms])
     losses = _joined([part for step in steps for part in step._observations.losses])
-    finite_norms, finite_losses = norms[np.isfinite(norms)], losses[np.isfinite(losses)]
+    finite_norms = norms[np.isfinite(norms)]
+    finite_losses = losses[np.isfinite(losses)]
     return {
         "units": len(norms),
         "loss": float(finite_losses.mean()) if len(finite_losses) else None,
@@ -80,7 +96,7 @@ def _summary(steps: Sequence[Step]) -> dict[str, Any]:
 
 
 def _count_clipped(steps: Sequence[Step]) -> int:
-    """The units that were over the bound in any layer."""
+    """Return the number of units that were over the bound in any layer."""
     count = 0
     for bound, alike in groupby(steps, lambda step: step._bound):
         norms = _joined([part for step in alike for part in step._observations.layer_norms])

@@ -7,9 +7,9 @@ from typing import Any
 from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
-from hushgrad.training.diagnostics import Estimate, Findings
+from hushgrad.training.diagnostics import Findings, NoisedMean
 
-_DEVIATIONS = 1.96
+_STDS_FOR_95_PERCENT = 1.96
 _BIAS = {
     "reversed": "Clipping reversed the gradient: the updates went against the unclipped gradient.",
     "opposed": "Clipping bent the gradient: what it cut off pulled against the updates.",
@@ -26,25 +26,29 @@ def release_page(
     findings: Findings | None,
     validation: Sequence[dict[str, Any]],
 ) -> Page:
-    finding, advice, sections = [_claim(guarantee)], [], []
+    """Return the report of a run that took `steps_taken` of the steps of `plan`, with any diagnostics and checks."""
+    finding = [_claim(guarantee)]
+    advice = []
+    sections = []
     if steps_taken < plan.steps:
         finding.append(f"Training stopped after {steps_taken:,} of {plan.steps:,} steps. All of them are charged.")
     if findings is None:
         advice.append("To see the clip rate, the loss and any clipping bias here, train with private diagnostics.")
     else:
-        share = min(1, max(0, findings.clip_rate.value))
-        finding.append(f"{_BIAS[findings.bias]} About {share:.0%} of the gradients were longer than the threshold.")
+        clip_rate = min(1, max(0, findings.clip_rate.value))
+        clipped = f"About {clip_rate:.0%} of the gradients were longer than the clipping norm."
+        finding.append(f"{_BIAS[findings.bias]} {clipped}")
         if findings.bias in ("reversed", "opposed"):
             advice.append(
-                "Raise the threshold and lower the learning rate by the same factor, or weight rare cases in the loss."
+                "Raise the clipping norm and lower the learning rate by the same factor, or weight rare cases in "
+                "the loss."
             )
         sections.append(Section("Private diagnostics", _diagnostics(findings)))
     if validation:
         best = next(check for check in validation if check["best"])
         finding.append(f"The weights are those of the best validation check, after {best['steps']:,} steps.")
-        scores = Series(
-            "score", *([check[key] for check in validation] for key in ("steps", "score")), style="line+points"
-        )
+        steps = [check["steps"] for check in validation]
+        scores = Series("score", steps, [check["score"] for check in validation], style="line+points")
         sections.append(Section("Validation", [Chart("Validation score", [scores], x_label="Step")]))
     advice.append("To learn how much accuracy went to clipping and how much to noise, run a study. It stays internal.")
     protocol: list[tuple[str, Cell]] = [
@@ -93,25 +97,25 @@ def _diagnostics(findings: Findings) -> list[Block]:
         "Every figure here has noise, and was charged with the gradients. Bands and whiskers are 95% intervals.",
         Chart("Training loss", [_series("loss", steps, [w.loss for w in findings.windows])], x_label="Step"),
         Chart(
-            "Gradients longer than the threshold",
-            [_series("share", steps, [window.clip_rate for window in findings.windows])],
+            "Gradients longer than the clipping norm",
+            [_series("fraction", steps, [window.clip_rate for window in findings.windows])],
             x_label="Step",
             percent=True,
         ),
         Chart(
             "Gradient norms",
-            [_series("share", edges, findings.histogram, style="line+points")],
-            x_label="Upper edge of the bin, in thresholds",
+            [_series("fraction", edges, findings.histogram, style="line+points")],
+            x_label="Upper edge of the bin, in clipping norms",
             log_x=True,
             percent=True,
-            references=[Reference("threshold", x=1)],
+            references=[Reference("clipping norm", x=1)],
             note="The first and last bins hold everything beyond them.",
         ),
     ]
     if findings.unclipped is not None and findings.clipped is not None:
         blocks.append(
             Chart(
-                "Mean gradient along the previous update, in thresholds",
+                "Mean gradient along the previous update, in clipping norms",
                 [_series("mean", ["clipped", "unclipped"], [findings.clipped, findings.unclipped])],
                 kind="bars",
                 references=[Reference("", y=0)],
@@ -119,11 +123,13 @@ def _diagnostics(findings: Findings) -> list[Block]:
             )
         )
     if len({window.threshold for window in findings.windows}) > 1:
-        thresholds = Series("threshold", steps, [window.threshold for window in findings.windows])
-        blocks.append(Chart("Threshold", [thresholds], x_label="Step", log_y=True))
+        norms = Series("clipping norm", steps, [window.threshold for window in findings.windows])
+        blocks.append(Chart("Clipping norm", [norms], x_label="Step", log_y=True))
     return blocks
 
 
-def _series(name: str, x: Any, estimates: Sequence[Estimate], **style: Any) -> Series:
-    low, middle, high = ([value + side * _DEVIATIONS * error for value, error in estimates] for side in (-1, 0, 1))
+def _series(name: str, x: Any, estimates: Sequence[NoisedMean], **style: Any) -> Series:
+    middle = [value for value, _ in estimates]
+    low = [value - _STDS_FOR_95_PERCENT * error for value, error in estimates]
+    high = [value + _STDS_FOR_95_PERCENT * error for value, error in estimates]
     return Series(name, x, middle, low=low, high=high, **style)

@@ -29,7 +29,7 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.terms import diagnostics_from
+from hushgrad.training.plan import diagnostics_from
 
 
 @contextmanager
