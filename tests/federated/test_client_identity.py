@@ -158,3 +158,20 @@ def test_a_checkpoint_that_is_refused_leaves_the_clients_their_numbers(path, tmp
     watched.take(1).save(later)
     Watched(marked_clients()[::-1], joined, checkpoints=hg.Checkpoints(later, resume=True)).take(2)
     assert joined == Counter(range(COUNT))
+
+
+def test_clients_whose_records_depend_on_those_read_before_them_are_refused():
+    class RunningScale:
+        def __init__(self):
+            self.largest = 0.0
+
+        def __len__(self):
+            return COUNT
+
+        def __getitem__(self, client):
+            rows = marked_clients()[client] * (client + 1)
+            self.largest = max(self.largest, float(rows.max()))
+            return rows / self.largest
+
+    with pytest.raises(hg.DataError, match="client"):
+        Watched(RunningScale(), Counter())

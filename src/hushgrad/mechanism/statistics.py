@@ -129,13 +129,11 @@ class NoisedSums:
         """The standard deviation of the noise on each element of a sum."""
         return _BOUND * self.event.noise.noise_multiplier
 
-    def release(self, statistic: BoundedSum, charge: LedgerCharge | Callable[[], object] | None = None) -> Tensor:
+    def release(self, statistic: BoundedSum, charge: LedgerCharge | None = None) -> Tensor:
         """Return the noised sum. `charge` is paid once the data has been read without error, and may refuse."""
         total = statistic.exact()
-        if isinstance(charge, LedgerCharge):
+        if charge is not None:
             charge.pay()
-        elif charge is not None:
-            charge()
         self._releases.charge()
         self._noise.add_to(total)
         return total

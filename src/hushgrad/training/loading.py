@@ -32,7 +32,7 @@ def batches(population: Population, draw: Callable[[], Tensor], workers: int, st
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=bytes,  # type: ignore[arg-type]
+        collate_fn=bytes,
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),
     )
