@@ -15,8 +15,9 @@ LEDGER = "ledger.json"
 
 
 class Account:
-    """Training and evaluation are each charged whole before their first answer. Each round is claimed once.
+    """A site's charges for one manifest, and its count of the rounds that it has answered.
 
+    Training and evaluation are each charged whole before their first answer. Each round is claimed once.
     Without a `ledger`, the one in `folder` is used. If there is none, the first charge makes it, with the budget of
     `policy`. This machine remembers that ledger under `owner`, the site's key, in case the folder is put back to an
     earlier state.

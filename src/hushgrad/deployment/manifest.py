@@ -84,7 +84,7 @@ class Manifest:
             SettingError: If the draft is malformed, or asks for what is not available between machines.
             DataError: If a file that it names cannot be read.
         """
-        from hushgrad.deployment.agreement import Agreement, completed
+        from hushgrad.deployment.agreement import Agreement, complete_draft
 
         data = fields.validate(_as_plain_data(draft), sealed=False)
         task = data["task"]
@@ -93,7 +93,7 @@ class Manifest:
         code = {"version": __version__, **code_hashes(task, Path(folder))}
         content = {**data, "code": code, "nonce": secrets.token_hex(16)}
         unsealed = cls(_canonical_json(content), Path(folder).absolute())
-        manifest = cls.from_dict({**FORMAT, **completed(unsealed)}, folder)
+        manifest = cls.from_dict({**FORMAT, **complete_draft(unsealed)}, folder)
         # What no site would accept, or what would not learn, is best found before anybody is asked to approve it.
         Agreement(manifest).warn_if_unlikely_to_learn()
         return manifest

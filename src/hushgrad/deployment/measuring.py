@@ -27,7 +27,7 @@ _WIRE_TYPE = np.dtype("<f8")
 _ASSUMED_HELD_OUT_FRACTION = 0.25
 
 
-def usual_metrics(task: Task) -> list[str]:
+def default_metrics(task: Task) -> list[str]:
     """Return the names of the metrics for `task`. Without data, only a built-in model is known to be a classifier."""
     classes = len(task.description.get("class_names") or ())
     if not classes:
@@ -47,7 +47,7 @@ class Measure:
         count = len(manifest.sites)
         self._task = task
         self._task_is_built_in = manifest["task"]["kind"] != "file"
-        self._names = spec.get("metrics", usual_metrics(task))
+        self._names = spec.get("metrics", default_metrics(task))
         self._noise_multiplier = manifest["noise"]["evaluation"]
         known = {"accuracy": accuracy(task.scores), "loss": bounded_loss(task.loss)}
         metrics = {name: known[name] for name in self._names if name != AUC}
