@@ -63,6 +63,7 @@ class Setup:
 
     @property
     def parameter_count(self) -> int:
+        """The number of trained weights."""
         return sum(parameter.numel() for parameter in self.parameters.values())
 
 

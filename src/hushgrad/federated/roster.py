@@ -39,6 +39,7 @@ class Identities:
 
     @property
     def are_ids(self) -> bool:
+        """Whether the clients are known by ids that the user gave, and not by their records."""
         return self._of_ids is not None
 
     def of_records(self) -> "Identities":
@@ -81,14 +82,17 @@ class Roster:
 
     @staticmethod
     def file_in(folder: Path, run_id: str | None) -> Path:
+        """Return the hidden file that holds a run's roster beside its checkpoints in `folder`."""
         return folder / f".clients-{run_id}.safetensors"
 
     def write(self, file: Path) -> None:
+        """Replace `file` by this roster, which only its owner may read."""
         arrays = {name: np.asarray(value) for name, value in vars(self).items()}
         replace_bytes(file, safetensors.numpy.save(arrays, {**_FORMAT, "notice": _NOTICE}), mode=0o600)
 
     @classmethod
     def read(cls, file: Path) -> Self:
+        """Return the roster in `file`, or raise DataError."""
         try:
             with safetensors.safe_open(file, "numpy") as stored:
                 if not _FORMAT.items() <= (stored.metadata() or {}).items():

@@ -65,6 +65,7 @@ class Silo:
 
     @property
     def has_budget(self) -> bool:
+        """Whether it may join another round."""
         return self.joined < self._max_rounds and not self.refused
 
     def forfeit(self, joined: int) -> None:

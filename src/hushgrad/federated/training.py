@@ -27,14 +27,14 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance
 from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.plan import FilePath, OpenedLedger, RunOptions, open_ledger
+from hushgrad.training.plan import CommonOptions, FilePath, OpenedLedger, open_ledger
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.resume_key import digest, plain
 from hushgrad.training.run import Run
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FederatedOptions(RunOptions):
+class FederatedOptions(CommonOptions):
     """The options of `FederatedTraining` that its terms do not hold."""
 
     client_ids: Iterable[int | str] | None = None

@@ -66,8 +66,13 @@ class Queries:
     than is `left` raises `BudgetExceeded`. What is given for a row must depend on nothing but that row, public things
     and earlier answers. Columns and dimensions must be public. A row that is not finite adds zero to a sum.
 
-    Attributes:
-        size: The public number of units.
+    A task is given its `Queries`, and does not make one.
+
+    Args:
+        population: The data, by unit.
+        reserve: The part of the plan that pays for the queries.
+        size: The public number of units, which is also an attribute.
+        insecure_seed: Makes the noise repeatable.
     """
 
     def __init__(self, population: Population, reserve: Reserve, size: int, insecure_seed: int | None = None) -> None:

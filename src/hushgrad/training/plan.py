@@ -23,7 +23,7 @@ FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RunOptions:
+class CommonOptions:
     """The options of any run, central or federated, as `PrivateTraining` documents them."""
 
     scheduler: Any = None
@@ -41,7 +41,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TrainingOptions(RunOptions):
+class TrainingOptions(CommonOptions):
     """The options of `PrivateTraining` that its `Plan` does not hold."""
 
     clip: ClipPolicy = as_policy(1.0)  # noqa: RUF009
