@@ -103,6 +103,7 @@ def test_bad_input_is_refused(hushgrad, words, reason):
 def test_a_run_that_dealt_out_whole_people_does_not_resume_by_rows(hushgrad, monkeypatch):
     np.savez("visits.npz", x=np.ones((40, 2)), y=np.arange(40) % 2, person=np.arange(40) // 2)
     command = "federate visits.npz --clients 4 --protect client --trust local --epsilon 8 --force --resume"
+    command += " --classes 2"
     with monkeypatch.context() as patch:
         patch.setattr(Simulation, "round", lambda _: sys.exit(9))
         assert hushgrad(f"{command} --unit person").status == 9

@@ -25,7 +25,7 @@ from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.folder import Outcome, RunFolder, RunState
 from hushgrad.tasks.request import Request, given_settings
-from hushgrad.tasks.settings import Settings, usable_device  # noqa: F401
+from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.settling import paid_for, planned_guarantee, preprocessed_bytes, settle_under
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
