@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,4 +108,6 @@ def test_a_run_that_dealt_out_whole_people_does_not_resume_by_rows(hushgrad, mon
     with monkeypatch.context() as patch:
         patch.setattr(Simulation, "round", lambda _: sys.exit(9))
         assert hushgrad(f"{command} --unit person").status == 9
-    assert "one person at a time" in hushgrad(command).refusal()
+    assert "but 'person' in the run" in hushgrad(f"{command} --unit row").refusal()
+    Path("run/checkpoint/request.json").unlink()  # The checkpoint refuses it too.
+    assert "one person at a time" in hushgrad(f"{command} --unit row").refusal()

@@ -15,7 +15,7 @@ TRAIN = "train visits.npz --epsilon 8 --steps 20"
 @pytest.fixture(autouse=True)
 def visits(tmp_path):
     x, patient = np.random.default_rng(0).normal(size=(1600, 4)), np.array([f"p{i // 2}" for i in range(1600)])
-    arrays = {"x": x, "y": x[:, 0] > 0, "Patient": patient}
+    arrays = {"x": x, "y": x[:, 0] > 0, "Owner": patient}
     parts = {"train": slice(1200), "test": slice(1200, None)}
     np.savez(
         tmp_path / "visits.npz", **{f"{k}_{part}": v[rows] for k, v in arrays.items() for part, rows in parts.items()}
@@ -41,8 +41,8 @@ def stopping(monkeypatch):
 
 
 def test_a_column_names_the_unit(hushgrad):
-    guarantee = hushgrad(f"{TRAIN} --unit patient --combine sum --cap 3 --validate --json").json()["guarantee"]
-    assert (guarantee["unit"], guarantee["dataset_size"]) == ("patient", 600)
+    guarantee = hushgrad(f"{TRAIN} --unit owner --combine sum --cap 3 --validate --json").json()["guarantee"]
+    assert (guarantee["unit"], guarantee["dataset_size"]) == ("owner", 600)
     assert [event["purpose"] for event in guarantee["events"]] == ["training", "validation"]
     assert "the sum over at most 3" in guarantee["events"][0]["query"]["contribution"]
     assert guarantee["epsilon"] <= 8

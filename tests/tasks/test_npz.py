@@ -14,10 +14,12 @@ IMAGES = np.random.default_rng(0).integers(256, size=(6, 3, 9, 8), dtype=np.uint
 
 @pytest.fixture
 def load(tmp_path):
-    def load(*, model=None, classes=None, **contents):
+    def load(*, model=None, classes=None, unit=None, partition=None, **contents):
         if contents:
             np.savez(tmp_path / "data.npz", **contents)
-        with open_task(str(tmp_path / "data.npz"), model=model, classes=classes) as task:
+        with open_task(
+            str(tmp_path / "data.npz"), model=model, classes=classes, unit=unit, partition=partition
+        ) as task:
             return task
 
     return load
@@ -169,3 +171,16 @@ def test_nothing_is_unpickled(load, tmp_path):
     with pytest.raises(DataError):
         load()
     assert not marker.exists()
+
+
+@pytest.mark.parametrize("name", ["patient_id", "Patient_train", "train_subjectID", "MRN", "ids"])
+def test_an_array_of_ids_needs_a_unit(load, name):
+    with pytest.raises(SettingError, match=r"several rows.*--unit row"):
+        load(x=X, y=Y, **{name: np.arange(6) // 2})
+    assert load(unit="row").units is None
+    assert load(unit=name).units.ids.tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_other_arrays_and_ids_with_another_use_need_no_unit(load):
+    assert load(x=X, y=Y, age=Y, index=np.arange(6)).units is None
+    assert load(x=X, y=Y, hospital_id=Y, partition="hospital_id").units is None

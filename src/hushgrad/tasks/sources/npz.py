@@ -1,5 +1,6 @@
 """An `.npz` file of inputs and labels. Nothing in it is ever unpickled."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,25 +11,46 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from hushgrad.errors import DataError
+from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.column_names import is_identifier, is_row_number
 from hushgrad.tasks.examples import Column
-from hushgrad.tasks.sources import SourceOptions, task_from_examples
+from hushgrad.tasks.sources import EACH_ROW, SourceOptions, task_from_examples
 from hushgrad.tasks.task import Task
 
 # Names of inputs and labels, in order of preference. The third pair is MedMNIST's.
 _TRAIN = (("x_train", "y_train"), ("train_x", "train_y"), ("train_images", "train_labels"), ("x", "y"))
 _TEST = (("x_test", "y_test"), ("test_x", "test_y"), ("test_images", "test_labels"))
+_SPLIT_AFFIX = re.compile(r"^(train|test)_|_(train|test)$", re.IGNORECASE)
 
 
 @contextmanager
 def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
     """Yield the task of classifying the inputs in the file `source`."""
+    if options.unit is None:
+        _refuse_unnamed_unit(Path(source), options.columns)
     train, test, columns = read_npz(Path(source), options.columns)
     examples = examples_from_arrays(train, test, classes=options.classes, earlier_run=options.split_from)
     # The block lasts as long as the training, which needs only the encoded copies.
     del train, test
     yield task_from_examples(replace(examples, columns=columns), options)
+
+
+def _refuse_unnamed_unit(path: Path, columns: Iterable[str]) -> None:
+    """Refuse to take each row for a person if an array's name suggests otherwise. The names are public.
+
+    The arrays `columns` have another use in this run, as a hospital's id has in a partition.
+    """
+    with _opened(path) as archive:
+        names = [_SPLIT_AFFIX.sub("", key) for key in archive.files]
+    used = {_SPLIT_AFFIX.sub("", name).lower() for name in columns}
+    for name in names:
+        if is_identifier(name) and not is_row_number(name) and name.lower() not in used:
+            raise SettingError(
+                f"{str(path)!r} has an array {name!r:.60}, so one person may have several rows. Give --unit the array "
+                "that says whose each row is, so that all of a person's rows are protected together. If each row is "
+                f"one person, give --unit {EACH_ROW}."
+            )
 
 
 def read_npz(path: Path, columns: Iterable[str] = ()) -> tuple[Split, Split | None, dict[str, Column]]:
