@@ -66,3 +66,10 @@ def test_a_bound_follows_a_group_of_units_but_not_one(heavy, rows, expected):
 def test_rows_of_changing_length_are_refused():
     with pytest.raises(hg.DataError, match="fixed and public"):
         queries(np.arange(1500)).totals(lambda rows: np.ones((len(rows), 1 + (rows[0] > 0))), bound=1, share=SHARE)
+
+
+def test_one_more_unit_does_not_change_how_the_totals_of_the_others_round():
+    owners = np.repeat(np.arange(1, 4001), 3)
+    rows = np.tile([1e18, -1e18, 1.0], 4000)[:, None]
+    within = totals(np.append(owners, 0), np.vstack([rows, [[0.0]]]), 1)
+    assert [within.item(), totals(owners, rows, 1).item()] == pytest.approx([4000, 4000], abs=1e-3)

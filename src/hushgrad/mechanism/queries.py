@@ -293,9 +293,11 @@ class Queries:
             if chunk.ndim != 2 or len(chunk) != len(rows) or len(dimensions) > 1:
                 raise DataError("vectors must return one vector for each row, of a length that is fixed and public.")
             units = torch.from_numpy(owners[rows] - owners[rows[0]])
-            totals = chunk.new_zeros(int(units[-1]) + 1, chunk.shape[1]).index_add_(0, units, chunk)
+            totals = chunk.new_zeros(int(units[-1]) + 1, chunk.shape[1])
             if unfinished is not None:
-                totals[0] += unfinished
+                # Carried in first, so that a unit's total rounds alike wherever a chunk happens to end.
+                totals[0] = unfinished
+            totals.index_add_(0, units, chunk)
             following = start + _CHUNK_ROWS
             if following < self._rows and owners[order[following]] == owners[rows[-1]]:
                 unfinished = totals[-1]
