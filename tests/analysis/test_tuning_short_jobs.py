@@ -9,6 +9,7 @@ import hushgrad as hg
 from hushgrad.accounting import Search
 from hushgrad.analysis.tuning.state import SearchState
 from hushgrad.training import autosave
+from hushgrad.training.dpsgd import DPSGD
 
 STEPS_PER_TRIAL = 12
 STEPS_PER_JOB = 5
@@ -27,14 +28,14 @@ def tune(task, out):
 
 def test_a_trial_goes_on_from_its_last_saved_step(tmp_path, monkeypatch):
     task = learning_task()
-    step = hg.PrivateTraining._step
+    step = DPSGD._step
     taken = []
     weights_at_kills = []
     steps_in_job = 0
 
     def limited(run, batches):
         nonlocal steps_in_job
-        weights = run._model.weight.detach().clone()
+        weights = run.model.weight.detach().clone()
         if steps_in_job == STEPS_PER_JOB:
             steps_in_job = 0
             weights_at_kills.append(weights)
@@ -45,7 +46,7 @@ def test_a_trial_goes_on_from_its_last_saved_step(tmp_path, monkeypatch):
         taken.append(run.steps_taken)
         return step(run, batches)
 
-    monkeypatch.setattr(hg.PrivateTraining, "_step", limited)
+    monkeypatch.setattr(DPSGD, "_step", limited)
     for _ in range(2 * STEPS_PER_TRIAL // STEPS_PER_JOB):
         with pytest.raises(Killed):
             tune(task, tmp_path)

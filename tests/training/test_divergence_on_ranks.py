@@ -22,7 +22,7 @@ class Follower(Ranks):
 def test_a_rank_without_the_best_weights_stops_with_the_leader():
     model = torch.nn.Linear(4, 2)
     run = classifier_run(model, steps=20, validation=hg.Validation(separable()))
-    run._validator = None
+    run.algorithm.validator = None
     run._ranks = Follower([True])
     with torch.no_grad():
         model.weight.fill_(torch.nan)
