@@ -52,6 +52,20 @@ def test_predictions_equal_the_tables_labels(hushgrad, labels):
     assert set(rows[0]) == {"prediction", *(f"probability_{label}" for label in labels)}
 
 
+@pytest.mark.parametrize("labels", [("01", "02"), ("007", "038.9", "250")], ids="/".join)
+def test_labels_keep_their_leading_zeros(tmp_path, labels):
+    y = np.array(labels)[(AGE - 20) * len(labels) // 70]
+    table = pl.DataFrame({"age": AGE, "y": y})
+    assert np.mean(trained(table, tmp_path).predict(table) == y) > 0.85
+
+
+def test_a_number_is_one_class_however_it_is_padded_and_one_persons_padding_is_not_shown():
+    y = np.resize(["01", "01", "1", "02"], ROWS).astype(object)
+    y[:1000] = "0001"
+    table = pl.DataFrame({"age": AGE, "who": np.maximum(np.arange(ROWS), 999), "y": y.tolist()})
+    assert encoding_of(table, unit="who")["classes"] == ["01", "02"]
+
+
 def test_one_persons_spelling_is_not_shown_however_many_rows_it_has():
     y = np.where(np.arange(ROWS) < 1500, "yES", np.where(AGE > 55, "Yes", "No"))
     table = pl.DataFrame({"age": AGE, "who": np.maximum(np.arange(ROWS), 1499), "y": y})

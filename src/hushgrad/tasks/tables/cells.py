@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -16,6 +16,8 @@ from hushgrad.errors import DataError
 from hushgrad.tasks.tables import spelling
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.letter_case import canonical, group_name
+
+_LEADING_ZEROS = r"^ *(0{1,20})[0-9]+(?:\.[0-9]+)? *$"
 
 
 class BadCell(DataError):
@@ -37,6 +39,7 @@ class Cells:
     dated: np.ndarray  # whether the number is a date, in days since 1970
     spelling_codes: np.ndarray  # int32 places in `spellings`; -1 where the cell is no text
     spellings: Sequence[str]  # the distinct texts as the table spells them, sorted
+    leading_zeros: np.ndarray | None = None  # of each number, as in 007; kept only for a target
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -47,7 +50,8 @@ class Cells:
         used = np.bincount(codes + 1, minlength=len(self.spellings) + 1)[1:] > 0
         spellings = [self.spellings[place] for place in np.flatnonzero(used).tolist()]
         places = np.append(used.cumsum() - 1, -1).astype(np.int32)
-        return _compact(self.numbers[rows], self.dated[rows], places[codes], spellings)
+        cells = _compact(self.numbers[rows], self.dated[rows], places[codes], spellings)
+        return cells if self.leading_zeros is None else replace(cells, leading_zeros=self.leading_zeros[rows])
 
     @property
     def words(self) -> Sequence[str]:
@@ -94,6 +98,27 @@ class Cells:
         codes, texts = self.texts(spell)
         return np.where(codes < 0, places, codes + len(labels)), [*labels, *texts]
 
+    def with_leading_zeros(self, column: pl.Series) -> "Cells":
+        """Return these cells with their `leading_zeros`. `column` is what they were read from."""
+        zeros = np.zeros(len(self), np.uint8)
+        if column.dtype == pl.Object:
+            column = spelt(column.to_list(), TableFormat())
+        if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+            found = column.cast(pl.String).str.extract(_LEADING_ZEROS).str.len_bytes()
+            zeros = found.fill_null(0).to_numpy().astype(np.uint8)
+        return replace(self, leading_zeros=zeros)
+
+    def spelt_labels(self) -> tuple[np.ndarray, list[str]]:
+        """Return `labels` as the table spells them: a text in its own case, and a number with its leading zeros."""
+        places, labels = self.labels(spell=str)
+        if self.leading_zeros is None:
+            return places, labels
+        padded = (self.leading_zeros > 0) & ~np.isnan(self.numbers) & ~self.dated
+        pairs = np.stack([places[padded], self.leading_zeros[padded]], 1)
+        distinct, inverse = np.unique(pairs, axis=0, return_inverse=True)
+        places[padded] = len(labels) + inverse.ravel()
+        return places, [*labels, *("0" * zeros + labels[place] for place, zeros in distinct.tolist())]
+
     @staticmethod
     def of(values: pl.Series | Iterable[Any], format: TableFormat | None = None) -> "Cells":
         """From a polars column, or from Python values of any mix of types."""
@@ -125,7 +150,9 @@ class Cells:
         places = {text: place for place, text in enumerate(spellings)}
         codes = [np.array([*map(places.get, part.spellings), -1], np.int32)[part.spelling_codes] for part in parts]
         numbers, dated = (np.concatenate([getattr(part, name) for part in parts]) for name in ("numbers", "dated"))
-        return _compact(numbers, dated, np.concatenate(codes), spellings)
+        cells = _compact(numbers, dated, np.concatenate(codes), spellings)
+        zeros = [part.leading_zeros for part in parts if part.leading_zeros is not None]
+        return replace(cells, leading_zeros=np.concatenate(zeros)) if zeros else cells
 
 
 def spelt(values: Iterable[Any], format: TableFormat) -> pl.Series:

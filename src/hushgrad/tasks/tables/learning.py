@@ -1,6 +1,7 @@
 """Learning what a schema leaves open. The cells meet nothing but `Queries`: each choice follows from its answers."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column
 from hushgrad.tasks.tables.encoder import MOST_FEATURES
 from hushgrad.tasks.tables.identifiers import is_code, undeclared_identifiers
-from hushgrad.tasks.tables.letter_case import canonical, join_spellings
+from hushgrad.tasks.tables.letter_case import canonical, grouped, join_spellings, merged
 from hushgrad.tasks.tables.quantiles import Distribution, estimate
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
@@ -24,6 +25,7 @@ _RAREST = 0.002
 _CONSTANT = 0.97
 _MOST_CATEGORIES = 100
 _MOST_STEPS = 16
+_PADDING = re.compile(r"^0+(?=[0-9]+(\.[0-9]+)?$)")
 
 
 def learn_columns(
@@ -44,7 +46,10 @@ def learn_labels(queries: Queries, cells: Cells, share: float) -> dict[str, floa
 
     Each spelling is counted alone, so none is shown that only a few units use.
     """
-    return join_spellings(queries.histograms([_tokens(*cells.labels(spell=str))], share=share)[0])
+    counts = queries.histograms([_tokens(*cells.spelt_labels())], share=share)[0]
+    # 01 and 1 are one class, under the commoner spelling.
+    alike = grouped(counts, lambda label: _PADDING.sub("", label))
+    return join_spellings(dict(map(merged, alike.values())))
 
 
 def _learn_inputs(

@@ -44,16 +44,16 @@ def join_spellings(counts: Mapping[str, float]) -> dict[str, float]:
     The values come in alphabetical order. Of those that differ only in case the commonest comes first, since the first
     takes the spellings that are not listed.
     """
-    groups = _grouped(counts, fold)
+    groups = grouped(counts, fold)
     initials = set(groups) in _INITIALS
     joined: dict[str, float] = {}
     for _, spellings in sorted(groups.items()):
-        variants = dict(_merged(alike) for alike in _grouped(spellings, canonical).values())
+        variants = dict(merged(alike) for alike in grouped(spellings, canonical).values())
         common = [count for count in variants.values() if count >= _MIN_COMMON_FRACTION * sum(variants.values())]
         if len(common) > 1 and not initials:
             joined.update(sorted(variants.items(), key=lambda variant: -variant[1]))
         else:
-            joined.update([_merged(variants)])
+            joined.update([merged(variants)])
     return joined
 
 
@@ -74,12 +74,14 @@ def opposite_label(label: str) -> str | None:
     return None
 
 
-def _grouped(counts: Mapping[str, float], key: Callable[[str], str]) -> dict[str, dict[str, float]]:
+def grouped(counts: Mapping[str, float], key: Callable[[str], str]) -> dict[str, dict[str, float]]:
+    """Return `counts` divided into groups, by the `key` of each spelling."""
     groups: dict[str, dict[str, float]] = defaultdict(dict)
     for spelling, count in counts.items():
         groups[key(spelling)][spelling] = count
     return groups
 
 
-def _merged(counts: Mapping[str, float]) -> tuple[str, float]:
+def merged(counts: Mapping[str, float]) -> tuple[str, float]:
+    """Return the commonest spelling, and the sum of all the counts."""
     return max(counts, key=counts.__getitem__), sum(counts.values())

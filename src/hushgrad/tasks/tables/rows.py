@@ -30,7 +30,7 @@ class Rows:
 
     @classmethod
     def read(cls, table: Table, names: Sequence[str], unit: str | None, *, releasing_names: bool = False) -> Self:
-        cells, ids = table.read_with_ids(names, unit, releasing_names=releasing_names)
+        cells, ids = table.read_with_ids(names, unit, target=names[0], releasing_names=releasing_names)
         if ids is not None and 4 * len(ids) * int(ids.str.len_chars().to_numpy().max(initial=0)) > _MOST_ID_BYTES:
             raise DataError(f"The ids in {unit!r} of {table.name} would take over 1 GiB. Give shorter ones.")
         rows = cls(cells, None if ids is None else ids.to_numpy().astype(str))

@@ -179,7 +179,7 @@ class Table:
         return self.read_with_ids(names, None)[0]
 
     def read_with_ids(
-        self, names: Sequence[str], unit: str | None, *, releasing_names: bool = False
+        self, names: Sequence[str], unit: str | None, *, target: str | None = None, releasing_names: bool = False
     ) -> tuple[dict[str, Cells], pl.Series | None]:
         """The cells of `names`, and each row's id in `unit`, as text that is the same in every kind of file."""
         parts: dict[str, list[Cells]] = {name: [] for name in names}
@@ -198,7 +198,7 @@ class Table:
                     id_parts.append(ids.exact_ids(frame.get_column(unit).alias(""), self.format))
                 row_numbers.append(rows)
             for name, cells in self.understand((rows, frame), names).items():
-                parts[name].append(cells)
+                parts[name].append(cells.with_leading_zeros(frame.get_column(name)) if name == target else cells)
         unit_ids = None if unit is None else self._joined_ids(unit, pl.concat(id_parts, rechunk=True), row_numbers)
         return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}, unit_ids
 

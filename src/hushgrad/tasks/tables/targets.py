@@ -101,6 +101,9 @@ def _numbered_classes(
         [-1, text_bin, np.searchsorted(_SMALL_NUMBERS, cells.numbers)],
         other_bin,
     )
+    if cells.leading_zeros is not None:
+        # A label such as 01 counts as text, so that `learn_labels` finds its spelling.
+        bins[(cells.leading_zeros > 0) & (bins >= 0) & (bins < other_bin)] = text_bin
     weighted = np.zeros(text_bin + 1)
     spent = 0.0
     for part, significant in _TEST_ROUNDS:
