@@ -24,6 +24,7 @@ from hushgrad.gradients import ClippedGradient, Population, Units
 from hushgrad.gradients.records import Columns, Group, Records
 from hushgrad.gradients.structure import put_together
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import RandomGenerator
 
 MIN_SECONDS = 0.1
 # For work that no public figure bounds, unless the operator declares a time.
@@ -210,7 +211,7 @@ class _Repeated(Records):
     def __len__(self) -> int:
         return self._count
 
-    def generators(self) -> list[object]:
+    def generators(self) -> list[RandomGenerator]:
         return self._records.generators()
 
     def groups(self, indices: Tensor) -> Iterable[Group]:
