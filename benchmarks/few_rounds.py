@@ -16,8 +16,11 @@ from dataclasses import replace
 import numpy as np
 
 import hushgrad as hg
-from hushgrad.tasks import Settings, federating, open_task, run
+from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.evaluation import evaluate
+from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.federating import prepare as prepare_federation
+from hushgrad.tasks.run import prepare
 
 SHARES = (0.5, 0.25, 0.13, 0.08, 0.04)
 BUDGET = {"epsilon": 3, "delta": 1e-5}
@@ -37,11 +40,11 @@ def train(task, trust, rounds, settings):
     """The accuracy on the task's test data, and the wall seconds from the settings to the last step."""
     start = time.perf_counter()
     if trust == "central":
-        prepared = run.prepare(task, Settings(**BUDGET, **settings))
+        prepared = prepare(task, Settings(**BUDGET, **settings))
     else:
         homes = np.random.default_rng(0).choice(len(SHARES), len(task.data[1]), p=SHARES)
         silos = {"protect": "record", "trust": trust, "partition": "column", "column": homes, "rounds": rounds}
-        prepared = federating.prepare(task, federating.FederatedSettings(**silos, **BUDGET, **settings))
+        prepared = prepare_federation(task, FederatedSettings(**silos, **BUDGET, **settings))
     prepared.training.fit(progress=False)
     seconds = time.perf_counter() - start
     return evaluate(task, prepared.model)["accuracy"], seconds

@@ -76,5 +76,5 @@ def test_what_scatter_cannot_take_is_refused(hushgrad, stripes, table, monkeypat
     assert "needs images" in hushgrad("train table.npz --model scatter --epsilon 8").refusal()
     hushgrad("train stripes.npz --model linear --epsilon 8 --epochs 3 --insecure-seed 0 --json").json()
     assert "release of the model" in hushgrad(f"train {SCATTER} --epsilon 8 --init-from run --out later").refusal()
-    monkeypatch.setattr(preprocessing, "MOST_FEATURES", 499 * 107 * 49)
+    monkeypatch.setattr(preprocessing, "MAX_FEATURES", 499 * 107 * 49)
     assert "at most 499 images" in hushgrad(f"train {SCATTER} --epsilon 8 --out later").refusal()

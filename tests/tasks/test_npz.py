@@ -140,7 +140,7 @@ def test_the_cnn_refuses_a_table(load):
 
 
 def test_the_size_limit_holds(load, monkeypatch):
-    monkeypatch.setattr(arrays, "MOST_VALUES", X.size - 1)
+    monkeypatch.setattr(arrays, "MAX_VALUES", X.size - 1)
     with pytest.raises(DataError, match="at most 23 values"):
         load(x=X, y=Y)
 

@@ -67,12 +67,12 @@ def test_nothing_after_the_planning_resolves_a_plan_again(plain_task, tmp_path):
     assert calls == {"plans": 1, "models": 1}
 
 
-@pytest.mark.parametrize("federation", [{"protect": "record", "clients": 2}, {"protect": "client", "clients": 50}])
-def test_a_federation_resolves_its_terms_once_and_builds_one_model(plain_task, tmp_path, federation):
+@pytest.mark.parametrize("settings", [{"protect": "record", "clients": 2}, {"protect": "client", "clients": 50}])
+def test_a_federation_resolves_its_terms_once_and_builds_one_model(plain_task, tmp_path, settings):
     with counting(
         terms=(federating, "resolve_terms"), again=(federated_training, "resolve_terms"), models=(hg.Task, "build")
     ) as calls:
-        hg.train(plain_task, tmp_path, epsilon=3, rounds=2, force=True, progress=False, **federation)
+        hg.train(plain_task, tmp_path, epsilon=3, rounds=2, force=True, progress=False, **settings)
     assert calls == {"terms": 1, "models": 1}
 
 

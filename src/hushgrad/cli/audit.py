@@ -12,7 +12,6 @@ from hushgrad.cli import options
 from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Bundle, Given
 from hushgrad.cli.internal_results import InternalFolder
-from hushgrad.tasks.run_kinds import is_federated
 
 _Canaries = Annotated[
     int | None, options.option("--canaries", "N", "Canaries of each kind; by default 1000.", checks.count)
@@ -56,7 +55,8 @@ def audit(
     It takes about three trainings, and no guarantee covers the result. It exits with 1 if a check fails. With
     --clients and --protect client, it audits a federation whose server adds the noise.
     """
-    if is_federated(federation):
+    # Any other of these options, given alone, is refused by its name in the audit.
+    if federation.keys() & {"clients", "protect", "partition"}:
         federated.check_federation(federation)
     require_budget(privacy, context.obj)
     folder = InternalFolder(out, "audit", overwrite=overwrite)

@@ -14,7 +14,7 @@ from hushgrad.tasks.class_count import MAX_CLASSES, ClassCount, earlier_class_co
 from hushgrad.tasks.encodings import ArrayEncoding, ByteImages, Table, encoding_for
 from hushgrad.tasks.examples import Examples
 
-MOST_VALUES = 2**30
+MAX_VALUES = 2**30
 _NUMERIC_KINDS = "biuf"
 
 
@@ -34,9 +34,9 @@ class Split(NamedTuple):
 
 def check_size(name: str, shape: tuple[int, ...]) -> None:
     """Refuse an array of `shape` that is too large to hold."""
-    if math.prod(shape) > MOST_VALUES:
+    if math.prod(shape) > MAX_VALUES:
         raise DataError(
-            f"{name} has shape {shape}, but an array may hold at most {MOST_VALUES:,} values. "
+            f"{name} has shape {shape}, but an array may hold at most {MAX_VALUES:,} values. "
             "For more, give a task file whose data set reads from disk."
         )
 

@@ -29,8 +29,9 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.gradients.records import Records, as_records
 from hushgrad.mechanism import AdaptiveClip
-from hushgrad.tasks import Settings, Task, federating
-from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation
+from hushgrad.tasks.federating import prepare as prepare_federation
 from hushgrad.tasks.run import prepare
 from hushgrad.training.run import Run
 
@@ -311,7 +312,7 @@ class ClientHarness(Harness):
     """The harness for a federation in which a unit is a client, and the server adds the noise."""
 
     def __init__(self, task: Task, settings: FederatedSettings, canaries: int) -> None:
-        own = federating.prepare(task, settings)
+        own = prepare_federation(task, settings)
         client_of_row = np.empty(len(as_records(task.data)), np.int64)
         for client in range(len(own.clients)):
             client_of_row[own.clients.rows(client)] = client
@@ -325,9 +326,7 @@ class ClientHarness(Harness):
     def _start(
         self, unit_set: UnitSet, settings: FederatedSettings, batch_size: int, steps: int, is_single_step: bool
     ) -> AuditRun:
-        parts = federating.SimulatedFederation(
-            self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps)
-        )
+        parts = SimulatedFederation(self._audit_task, replace(settings, cohort_size=batch_size, rounds=steps))
         matrix = parts.model.get_parameter(self.matrix)
 
         def client_optimizer(parameters: Iterable[Tensor]) -> Optimizer:

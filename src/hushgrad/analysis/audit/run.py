@@ -18,7 +18,7 @@ from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
-from hushgrad.tasks.run_kinds import is_federated
+from hushgrad.tasks.run_kinds import FEDERATED_ONLY, is_federated
 from hushgrad.tasks.settings import usable_device
 from hushgrad.tasks.settling import for_federation, steps_alone
 
@@ -106,16 +106,17 @@ def audit(
 
 def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
     federated = is_federated(given)
+    if federated and not given.keys() & {"clients", "protect"}:
+        name = next(name for name in given if name in FEDERATED_ONLY)
+        raise SettingError(f"The setting {name!r} is for a federation, with clients and protect. Leave it out.")
     settings_class = FederatedSettings if federated else Settings
-    other_class = Settings if federated else FederatedSettings
     names = {field.name for field in fields(settings_class)}
-    others = {field.name for field in fields(other_class)}
+    central_only = {field.name for field in fields(Settings)} - names
     for name in given:
         if name in _NOT_AUDITED:
             raise SettingError(f"{name} cannot be audited: an audit trains alone and releases nothing. Leave it out.")
-        if name in others - names:
-            kind = "central training, not a federation" if federated else "a federation, with clients and protect"
-            raise SettingError(f"The setting {name!r} is for {kind}. Leave it out.")
+        if name in central_only:
+            raise SettingError(f"The setting {name!r} is for central training, not a federation. Leave it out.")
         checks.choice("a setting's name", name, sorted(names.difference(_NOT_AUDITED)))
     if given.get("insecure_seed") is not None:
         checks.count("insecure_seed", given["insecure_seed"], least=0)

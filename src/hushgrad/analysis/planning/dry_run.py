@@ -22,9 +22,10 @@ from hushgrad.analysis.planning.task_inputs import TaskInputs, fixed_initial_wei
 from hushgrad.errors import DataError, DivergedError, HushgradError, SettingError, UtilityWarning
 from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
-from hushgrad.tasks import Settings, Task, federating
+from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation
+from hushgrad.tasks.federating import prepare as prepare_federation
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settling import settle, without_queries
 
@@ -227,7 +228,7 @@ def _scaled_settings(
     federated = FederatedSettings(**{**outlook.asked, **unaccounted, **schedule, "noise_multiplier": 1.0})
     # Silos may be of other sizes in the stand-in. What counts is the noise on their mean.
     planned = terms.central_plan
-    found = federating.SimulatedFederation(task, federated).terms.central_plan
+    found = SimulatedFederation(task, federated).terms.central_plan
     multiplier = planned.noise_multiplier / planned.batch_size * found.batch_size / found.noise_multiplier
     if not noised:
         multiplier = 0.0
@@ -246,7 +247,7 @@ def _train(task: Task, settings: Settings | FederatedSettings) -> Metrics:
                 f"The planned model cannot score the stand-in's test data: {error!s:.300}. "
                 "A stand-in needs the fields, shapes and classes of the real data."
             ) from error
-        run = prepare(task, settings) if isinstance(settings, Settings) else federating.prepare(task, settings)
+        run = prepare(task, settings) if isinstance(settings, Settings) else prepare_federation(task, settings)
         with suppress(DivergedError):  # Its metrics then show it.
             run.training.fit(progress=False)
         return evaluate(task, run.model)

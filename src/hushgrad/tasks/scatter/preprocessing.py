@@ -17,7 +17,7 @@ from hushgrad.tasks.scatter.whitening import Whitening, learn_whitening
 from hushgrad.tasks.task import Task
 from hushgrad.training.progress import with_progress
 
-MOST_FEATURES = 2**31
+MAX_FEATURES = 2**31
 _SHARE = 0.06
 # Progress counts these and not images, whose number may be private.
 _PARTS = 100
@@ -32,7 +32,7 @@ class ScatterPreprocessing:
         self._images = examples.train[0]
         self._channels = channel_count(examples.shape[0])
         self._features: Tensor | None = None
-        max_images = MOST_FEATURES // (self._channels * CELLS)
+        max_images = MAX_FEATURES // (self._channels * CELLS)
         if len(self._images) + (0 if examples.test is None else len(examples.test[0])) > max_images:
             raise DataError(
                 f"The model 'scatter' keeps every image's features in memory, and takes at most {max_images:,} "

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tasks.arrays import MOST_VALUES, NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.arrays import MAX_VALUES, NamedArray, Split, check_size, examples_from_arrays
 from hushgrad.tasks.column_names import is_identifier, is_row_number
 from hushgrad.tasks.examples import Column
 from hushgrad.tasks.sources import EACH_ROW, SourceOptions, task_from_examples
@@ -121,7 +121,7 @@ def _read_array(archive: NpzFile, path: Path, wanted: str) -> NamedArray:
     try:
         values = archive[keys[0]]
     except MemoryError as error:
-        raise DataError(f"{name} does not fit in memory. The limit is {MOST_VALUES:,} values.") from error
+        raise DataError(f"{name} does not fit in memory. The limit is {MAX_VALUES:,} values.") from error
     except ValueError as error:
         raise DataError(
             f"Cannot read {name}: {error}. Arrays of Python objects are never unpickled: "
