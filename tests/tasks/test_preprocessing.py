@@ -144,16 +144,16 @@ def test_what_was_learned_cannot_change_the_plan(change, cause):
         prepare(learning_task(vocabulary=Changing, finishing=None), SETTINGS)
 
 
-def test_a_settled_task_keeps_its_cost_and_its_terms():
+def test_a_fitted_task_keeps_its_cost_and_its_terms():
     task = settle(learning_task(), SETTINGS)
-    assert prepare(task, Settings(epsilon=5)).plan.reserves == task.settled.reserves
+    assert prepare(task, Settings(epsilon=5)).plan.reserves == task.fitted.reserves
     with pytest.raises(hg.SettingError, match=r"adjacency.*in its preprocessing"):
         prepare(task, Settings(epsilon=8, adjacency="replace"))
     with pytest.raises(hg.SettingError, match="insecure_seed"):
         prepare(settle(learning_task(), replace(SETTINGS, insecure_seed=0)), SETTINGS)
 
 
-def test_a_ledger_takes_no_task_that_was_settled_before_its_charge(tmp_path):
+def test_a_ledger_takes_no_task_that_was_fitted_before_its_charge(tmp_path):
     task, settings = learning_task(), replace(SETTINGS, ledger=ledger_in(tmp_path))
     with pytest.raises(hg.SettingError, match="settle cannot charge a ledger"):
         settle(task, settings)

@@ -12,10 +12,10 @@ from hushgrad.gradients import Population
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.utility import Assessment
-from hushgrad.tasks.budgeting import check_finishing_reserve, resolve_plan, validation_for
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
+from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validation_for
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.settling import check_borrowed, check_settled
+from hushgrad.tasks.settling import check_borrowed, check_fitted
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, sharding, terms
 from hushgrad.training.averaging import MovingAverage
@@ -115,7 +115,7 @@ class ResolvedRun:
         """Build and return `training`, which resumes from `checkpoints` if they say so. Nothing is charged yet."""
         task = self.task
         settings = self.settings
-        check_settled(task, self.plan, settings, self.population, self.ranks)
+        check_fitted(task, self.plan, settings, self.population, self.ranks)
         provenance = settings.provenance(task)
         if task.state == "draft":
             provenance = replace(provenance, not_covered=(*provenance.not_covered, _DRAFT))
@@ -126,7 +126,7 @@ class ResolvedRun:
             shard=self.shard,
             requested_epsilon=settings.epsilon,
             requested_noise_multiplier=settings.noise_multiplier,
-            learned=None if task.settled is None else task.settled.learned,
+            learned=None if task.fitted is None else task.fitted.learned,
             finish=finishing_query(task),
         )
         options = TrainingOptions(

@@ -61,7 +61,7 @@ class Finisher(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Settled:
+class FittedPreprocessor:
     """What a task's preprocessing learned, and the terms on which it asked.
 
     Attributes:

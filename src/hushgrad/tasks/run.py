@@ -26,7 +26,7 @@ from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.folder import Outcome, RunFolder, RunState
 from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import paid_for, planned_guarantee, preprocessed_bytes, settle_under
+from hushgrad.tasks.settling import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import PrivateTraining
@@ -83,7 +83,7 @@ def prepare(
             _refuse_before_any_query(run, autosave, refuse_hopeless=refuse_hopeless)
             return _fit_and_charge(run, directory)
         # The checkpoint or the earlier release holds what was learned, so nothing is asked.
-        fitted = settle_under(run.plan, task, settings, run.population, run.ranks, resumed)
+        fitted = fit_under_plan(run.plan, task, settings, run.population, run.ranks, resumed)
         run = run.after_preprocessing(fitted, settings)
 
     training = run.build_training(checkpoints)
@@ -111,7 +111,7 @@ def _fit_and_charge(raw: ResolvedRun, directory: RunFolder | None) -> ResolvedRu
     settings = raw.settings if opened.ledger is None else replace(raw.settings, ledger=opened.ledger)
     planned = planned_guarantee(raw.plan, raw.task, settings, unit_for(raw.population, opened.unit))
     with stops_postponed(), paid_for(planned, settings, ranks) as charge:
-        fitted = settle_under(raw.plan, raw.task, settings, raw.population, ranks)
+        fitted = fit_under_plan(raw.plan, raw.task, settings, raw.population, ranks)
         run = raw.after_preprocessing(fitted, settings)
         training = run.build_training(None if directory is None else directory.checkpoints)
         feasibility = training.feasibility()

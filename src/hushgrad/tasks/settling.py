@@ -1,6 +1,6 @@
 """Fitting a task's preprocessing, which turns a raw task into one that can be trained, and paying for it.
 
-A run calls `settle_under` within `paid_for`. The analyses release nothing, and use `draft` or `steps_alone`.
+A run calls `fit_under_plan` within `paid_for`. The analyses release nothing, and use `draft` or `steps_alone`.
 A federation has nobody who could ask, and uses `for_federation`.
 """
 
@@ -24,8 +24,8 @@ from hushgrad.gradients.records import as_records
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.budgeting import resolve_plan
-from hushgrad.tasks.preprocessing import Preprocessor, Settled
+from hushgrad.tasks.plan import resolve_plan
+from hushgrad.tasks.preprocessing import FittedPreprocessor, Preprocessor
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
@@ -49,7 +49,7 @@ def settle(task: Task, settings: Settings) -> Task:
         return task
     if settings.ledger is not None:
         raise SettingError("settle cannot charge a ledger for what it learns. Give train_task the task as it is.")
-    return settle_under(_plan(task, settings), task, settings, settings.population(task), Ranks())
+    return fit_under_plan(_plan(task, settings), task, settings, settings.population(task), Ranks())
 
 
 def draft(task: Task, settings: Settings) -> Task:
@@ -61,7 +61,7 @@ def draft(task: Task, settings: Settings) -> Task:
         return task
     found = settle(task, settings)
     reserves = tuple(each.unsettled for each in _plan(found, settings).reserves)
-    return replace(found, finishing=None, settled=Settled({}, reserves, None))
+    return replace(found, finishing=None, fitted=FittedPreprocessor({}, reserves, None))
 
 
 def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | None]:
@@ -88,7 +88,7 @@ def for_federation(task: Task) -> Task:
         task = replace(task, borrowed=False)
     if task.preprocessing is not None and hasattr(task.preprocessing, "unlearned"):
         return _applied(task, task.preprocessing.unlearned())
-    if task.preprocessing is not None or task.settled is not None:
+    if task.preprocessing is not None or task.fitted is not None:
         raise SettingError(
             "This source learns its encoding from all the data in one place, which a federation does not have. "
             "Declare a table's columns, with their categories and ranges, in a public --schema."
@@ -109,10 +109,10 @@ def check_borrowed(task: Task, init_from: str | os.PathLike[str] | None) -> None
 
 def without_queries(task: Task) -> Task:
     """Return a fitted `task` as a plain one, for a caller that accounts for its queries itself."""
-    return replace(task, settled=None, finishing=None)
+    return replace(task, fitted=None, finishing=None)
 
 
-def settle_under(
+def fit_under_plan(
     plan: Plan, task: Task, settings: Settings, population: Population, ranks: Ranks, resumed: Path | None = None
 ) -> Task:
     """Return the raw `task` after its preprocessing, which may spend what `plan` reserves for it.
@@ -139,8 +139,8 @@ def settle_under(
             f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
             "Resume with the source and the options that the run began with."
         )
-    settled = Settled(learned, plan.reserves, _terms(plan, settings, population, ranks))
-    return replace(_applied(task, learned), settled=settled)
+    record = FittedPreprocessor(learned, plan.reserves, _terms(plan, settings, population, ranks))
+    return replace(_applied(task, learned), fitted=record)
 
 
 def preprocessed_bytes(placeholder: nn.Module) -> int:
@@ -191,12 +191,12 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[C
         warnings.warn_explicit(str(each.message), each.category, each.filename, each.lineno)
 
 
-def check_settled(task: Task, plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> None:
+def check_fitted(task: Task, plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> None:
     """Refuse unless the guarantee of `plan` would be true of the preprocessing that `task` has had."""
-    if task.settled is not None and task.settled.terms is not None:
+    if task.fitted is not None and task.fitted.terms is not None:
         remedy = "Give the run the task as it was before `settle`."
         here = _terms(plan, settings, population, ranks)
-        saving.refuse_difference(here, task.settled.terms, where="in its preprocessing", remedy=remedy)
+        saving.refuse_difference(here, task.fitted.terms, where="in its preprocessing", remedy=remedy)
 
 
 def _plan(task: Task, settings: Settings) -> Plan:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from hushgrad import checks
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.gradients import Units
-from hushgrad.tasks.preprocessing import Finisher, Preprocessor, Settled
+from hushgrad.tasks.preprocessing import Finisher, FittedPreprocessor, Preprocessor
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
 from hushgrad.training.metrics import Metric
@@ -59,7 +59,7 @@ class Task:
         preprocessing: A `Preprocessor`, which learns an encoding of the raw `data` under the run's budget. Until it
             has, `model` is a public placeholder of about the right size, by which the run's feasibility is assessed.
         finishing: A `Finisher`, which makes one more query, on the trained model. Its result joins `description`.
-        settled: What preprocessing learned, and what it cost. Hushgrad sets it; see `state`.
+        fitted: What preprocessing learned, and what it cost. Hushgrad sets it; see `state`.
         borrowed: Whether an earlier release learned the task's encoding, so that a run must inherit that release's
             spend. `hg.open_table` sets it.
 
@@ -88,7 +88,7 @@ class Task:
     internal: Mapping[str, Any] = field(default_factory=dict, repr=False)
     preprocessing: Preprocessor | None = field(default=None, repr=False)
     finishing: Finisher | None = field(default=None, repr=False)
-    settled: Settled | None = field(default=None, repr=False)
+    fitted: FittedPreprocessor | None = field(default=None, repr=False)
     borrowed: bool = False
 
     def __post_init__(self) -> None:
@@ -131,9 +131,9 @@ class Task:
         """
         if self.preprocessing is not None:
             return "raw"
-        if self.settled is None:
+        if self.fitted is None:
             return "plain"
-        return "draft" if self.settled.terms is None else "fitted"
+        return "draft" if self.fitted.terms is None else "fitted"
 
     @property
     def asks_queries(self) -> bool:

@@ -37,13 +37,13 @@ from hushgrad.mechanism.budget import LedgerCharge, StepBudget
 from hushgrad.mechanism.queries import Queries
 from hushgrad.mechanism.selection import PrivateSelection
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.budgeting import resolve_plan
 from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.folder import SEARCH_CHECKPOINT, RunFolder, internal_documents
+from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.request import REQUEST_FILE, Request
 from hushgrad.tasks.run import copy_of, hopeless_error
-from hushgrad.tasks.settling import check_settled, paid_for, planned_guarantee, preprocessed_bytes, settle_under
+from hushgrad.tasks.settling import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release, terms
 from hushgrad.training.autosave import next_save_time
@@ -134,10 +134,10 @@ class PrivateSearch:
         self._run_id = secrets.token_hex(16) if stored is None else stored["run_id"]
 
         def preprocessed() -> Task:
-            return settle_under(self._single, task, settings, trials.population, Ranks(), resumed)
+            return fit_under_plan(self._single, task, settings, trials.population, Ranks(), resumed)
 
         if task.preprocessing is None:
-            check_settled(task, self._single, settings, trials.population, Ranks())
+            check_fitted(task, self._single, settings, trials.population, Ranks())
         if stored is not None:
             self._rehearse(task if task.preprocessing is None else preprocessed(), metric)
             self._state = restored_state(stored, trials.new_model)
@@ -151,10 +151,10 @@ class PrivateSearch:
             first_plan = replace(self._plans[0], reserves=self._single.reserves)
             planned = replace(planned_guarantee(first_plan, task, settings, self._unit), search=self._search)
             with stops_postponed(), paid_for(planned, replace(settings, ledger=self._ledger), Ranks()) as charge:
-                settled = preprocessed()
-                self._rehearse(settled, metric)
+                fitted = preprocessed()
+                self._rehearse(fitted, metric)
                 charge(self._charged)
-                self._begin(settled)
+                self._begin(fitted)
 
     def _calibrate(self, epsilon: float, mean: float, charged: dict[str, Any] | None) -> None:
         """Plan each choice's trial, and the queries. A resumed search keeps the noise that was `charged`."""
@@ -197,7 +197,7 @@ class PrivateSearch:
 
     def _begin(self, task: Task) -> None:
         """Draw the trials, and save them before anything more is charged."""
-        learned = None if task.settled is None else task.settled.learned
+        learned = None if task.fitted is None else task.fitted.learned
         schedule = self._selection.draw_trials(self._seed)
         self._state = SearchState(run_id=self._run_id, schedule=schedule, noise=self._noise, learned=learned)
         if self._folder is not None:

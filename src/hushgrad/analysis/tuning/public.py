@@ -29,7 +29,7 @@ def search_public_data(
     trials = Trials(task, space, settings)
     task = draft(task, trials.first_settings)
     trials.rehearse(task, metric, None if task.test is None else Population(task.test, task.test_units) or None)
-    shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.settled.reserves if task.settled else ()}
+    shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.fitted.reserves if task.fitted else ()}
     order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
     choices = [trials.choices[place] for place in sorted(order[:count])]
     plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]

@@ -19,8 +19,8 @@ from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.budgeting import usual_metric
 from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.plan import default_metric
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settling import without_queries
 from hushgrad.training.divergence import first_non_finite, trained_weights
@@ -86,7 +86,7 @@ class Trials:
             ResolvedRun(task, fastest, self.population)  # Refuses a rate that no trial could survive.
 
     def rehearse(self, task: Task, metric: Any, scored: Population | None = None) -> None:
-        """Go on with the settled `task`, and refuse whatever can be refused without training.
+        """Go on with the fitted `task`, and refuse whatever can be refused without training.
 
         `scored` is the data to score on; by default the training data.
         """
@@ -227,4 +227,4 @@ def _metric(task: Task, metric: Any, model: nn.Module, scored: Population) -> tu
     if metric is not None:
         metric = as_metric(metric, model, scored.records)
         return "loss" if metric.function is task.loss and metric.name == Metric.name else metric.name, metric
-    return usual_metric(task, model, scored.records)
+    return default_metric(task, model, scored.records)

@@ -32,9 +32,9 @@ def resolve_plan(task: Task, settings: Settings, size: int, ranks: Ranks) -> Pla
 
 def _reserves(task: Task, settings: Settings, size: int, arguments: PlanArguments, ranks: Ranks) -> tuple[Reserve, ...]:
     """Return the parts of the budget to set aside for preprocessing and for a finishing query."""
-    if task.settled is not None:
-        check_finishing_reserve(task, task.settled.reserves)
-        return task.settled.reserves
+    if task.fitted is not None:
+        check_finishing_reserve(task, task.fitted.reserves)
+        return task.fitted.reserves
     # A run that starts from an earlier release takes over its encoding too.
     preprocessing = task.preprocessing if settings.init_from is None else None
     if preprocessing is None and task.finishing is None:
@@ -73,11 +73,11 @@ def validation_for(task: Task, settings: Settings, model: nn.Module | None = Non
         records = as_records(task.test)
         if len(records):
             # Whether it classifies may itself have been learned, and a refusal would then cost the whole budget.
-            _, metric = usual_metric(task, model, records)
+            _, metric = default_metric(task, model, records)
     return Validation(task.test, units=task.test_units, metric=metric)
 
 
-def usual_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
+def default_metric(task: Task, model: nn.Module, records: Records) -> tuple[str, Metric]:
     """Return the metric to choose by, with its name: the task's own, a classifier's accuracy, or the bounded loss."""
     if task.metric is not None:
         return task.metric.name, as_metric(task.metric, model, records)
