@@ -81,7 +81,7 @@ def test_the_number_of_trials_is_geometric_and_each_draws_its_settings_alone():
     draws = []
     for _ in range(4000):
         torch.default_generator.manual_seed(0)
-        draws.append(tuple(search._draw()))
+        draws.append(tuple(search._selection.draw_trials(None)))
     lengths, pairs = Counter(map(len, draws)), Counter(draw[:2] for draw in draws if len(draw) > 1)
     assert [lengths[k] / 4000 for k in (1, 2, 3, 4)] == pytest.approx([0.25 * 0.75**k for k in range(4)], abs=0.04)
     assert np.mean(list(map(len, draws))) == pytest.approx(4, abs=0.35)

@@ -107,7 +107,8 @@ def tune(
         found = replace(found, shared_options=words)
         if out:
             found.save_html(folder / "tuning.html", overwrite=overwrite)
-    figures, text = found.to_dict(), str(found)
+    figures = found.to_dict()
+    text = str(found)
     if isinstance(found, PrivateTuning):
         trained, summary = training_summary(found.guarantee, found.internal["test"], shown, "trained")
         figures |= {name: trained[name] for name in ("test", "model", "paths") if name in trained}
@@ -121,7 +122,8 @@ def _each(value: object) -> list[object]:
 
 
 def _numbers(name: str, text: str) -> list[float]:
-    whole, flag = name == "batch_size", flag_of(name)
+    whole = name == "batch_size"
+    flag = flag_of(name)
     try:
         values = [int(word) if whole else float(word) for word in text.split(",")]
     except ValueError:

@@ -180,7 +180,7 @@ class FederatedTraining(Run):
         )
         silo_sizes = [len(population) for population in simulation.populations.values()]
         self._build(model, loss, resolve_terms(settings, len(clients), silo_sizes), simulation, options, opened)
-        self.warn_if_infeasible()
+        self._warn_if_infeasible()
 
     @classmethod
     def from_terms(

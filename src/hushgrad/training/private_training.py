@@ -156,7 +156,7 @@ class PrivateTraining(Run):
             requested_noise_multiplier=noise_multiplier,
         )
         self._build(model, engine, optimizing, resolved, options, opened)
-        self.warn_if_infeasible()
+        self._warn_if_infeasible()
 
     @classmethod
     def from_plan(

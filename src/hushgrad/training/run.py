@@ -341,7 +341,7 @@ class Run:
         """Return whether the run is likely to learn, judged before its first step from public quantities alone."""
         return self.algorithm.feasibility()
 
-    def warn_if_infeasible(self) -> None:
+    def _warn_if_infeasible(self) -> None:
         """Warn if `feasibility` is in doubt, unless the run was resumed."""
         if not self.steps_taken:
             self.feasibility().warn()

@@ -16,6 +16,7 @@ from hushgrad.analysis.experiments.fresh import check_task
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.federated.trust.central import CentralDP
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run_kinds import FEDERATED_ONLY, is_federated
@@ -120,7 +121,8 @@ def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
         checks.choice("a setting's name", name, sorted(names.difference(_NOT_AUDITED)))
     if given.get("insecure_seed") is not None:
         checks.count("insecure_seed", given["insecure_seed"], least=0)
-    if federated and (given.get("protect"), given.get("trust") or "central") != ("client", "central"):
+    asked = given.get("protect"), given.get("trust") or CentralDP.trust
+    if federated and asked != (CentralDP.protect, CentralDP.trust):
         raise SettingError(
             f"A federation can be audited with protect 'client' and trust 'central', but has protect "
             f"{given.get('protect')!r} and trust {given.get('trust')!r}. A silo that protects records takes steps of "

@@ -45,15 +45,16 @@ from hushgrad.tasks.request import REQUEST_FILE, Request
 from hushgrad.tasks.run import copy_of, hopeless_error
 from hushgrad.tasks.settling import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.splits import on_same_split
-from hushgrad.training import checkpoint, release, terms
+from hushgrad.training import checkpoint, release
 from hushgrad.training.autosave import next_save_time
 from hushgrad.training.finishing import ask_about
 from hushgrad.training.interrupts import stops_postponed
 from hushgrad.training.ranks import Ranks
+from hushgrad.training.resume_key import multipliers
 from hushgrad.training.run import Run, restore_snapshot, secret_snapshot
 
-_MEAN_TRIALS = 10
-_MOST_ASSESSED = 32
+_DEFAULT_MEAN_TRIALS = 10
+_MAX_ASSESSED = 32
 # The best model, and the trial under way with its moving average and two buffers of its optimizer.
 _SAVED_COPIES_OF_WEIGHTS = 5
 _NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
@@ -98,9 +99,9 @@ class PrivateSearch:
     """Papernot and Steinke's search: a secret, random number of independent trials, of which the best is released.
 
     Args:
-        folder: where to keep the search's state. The caller has reserved it.
-        resumed: the file of the state to go on from.
-        refuse_hopeless: whether to refuse a new search in which every choice looks hopeless, or only to warn.
+        folder: Where to keep the search's state. The caller has reserved it.
+        resumed: The file of the state to go on from.
+        refuse_hopeless: Whether to refuse a new search in which every choice looks hopeless, or only to warn.
     """
 
     _state: SearchState
@@ -118,7 +119,7 @@ class PrivateSearch:
         refuse_hopeless: bool = False,
     ) -> None:
         epsilon = checks.positive("epsilon", settings.epsilon)
-        mean = _MEAN_TRIALS if mean is None else mean
+        mean = _DEFAULT_MEAN_TRIALS if mean is None else mean
         mean = checks.number("trials", mean, "a mean above 1 and at most 1000", lambda x: 1 < x <= 1000)
         ledger = settings.ledger
         self._ledger = None if ledger is None else as_ledger(ledger)
@@ -139,10 +140,10 @@ class PrivateSearch:
         if task.preprocessing is None:
             check_fitted(task, self._single, settings, trials.population, Ranks())
         if stored is not None:
-            self._rehearse(task if task.preprocessing is None else preprocessed(), metric)
+            self._dry_run(task if task.preprocessing is None else preprocessed(), metric)
             self._state = restored_state(stored, trials.new_model)
         elif task.preprocessing is None:
-            self._rehearse(task, metric)
+            self._dry_run(task, metric)
             self._check_feasibility(refuse_hopeless=refuse_hopeless)
             self._begin(task)
         else:
@@ -152,7 +153,7 @@ class PrivateSearch:
             planned = replace(planned_guarantee(first_plan, task, settings, self._unit), search=self._search)
             with stops_postponed(), paid_for(planned, replace(settings, ledger=self._ledger), Ranks()) as charge:
                 fitted = preprocessed()
-                self._rehearse(fitted, metric)
+                self._dry_run(fitted, metric)
                 charge(self._charged)
                 self._begin(fitted)
 
@@ -174,13 +175,13 @@ class PrivateSearch:
         self._noise = {
             "trial_epsilon": selection.trial_epsilon,
             "reserves": [vars(reserve) for reserve in self._single.reserves],
-            "plans": [terms.multipliers(plan) for plan in selection.distinct_plans],
+            "plans": [multipliers(plan) for plan in selection.distinct_plans],
         }
 
-    def _rehearse(self, task: Task, metric: Any) -> None:
+    def _dry_run(self, task: Task, metric: Any) -> None:
         trials = self._trials
         self._finish = finishing_query(task)
-        trials.rehearse(task, metric)
+        trials.dry_run(task, metric)
         with quietly(UtilityWarning):
             prepared = trials.prepare(trials.choices[0], self._plans[0], self._seed)
         model = prepared.model
@@ -221,6 +222,7 @@ class PrivateSearch:
             restore_snapshot(training, self._state.snapshot)
 
     def save_trial_if_due(self, training: Run) -> None:
+        """Save the search with the trial that is under way, if it is time to."""
         if time.monotonic() < self._next_save_time:
             return
         self._state.snapshot = secret_snapshot(training)
@@ -231,7 +233,9 @@ class PrivateSearch:
             self._next_save_time = math.inf
 
     def run(self, *, progress: bool) -> PrivateTuning:
-        state, trials = self._state, self._trials
+        """Charge the search, run the trials that are left, and return the winner."""
+        state = self._state
+        trials = self._trials
         if state.finishing is None:
             tensor_bytes = _SAVED_COPIES_OF_WEIGHTS * self._model_bytes + checkpoint.tensor_bytes(state.learned)
             self._check_room(tensor_bytes + outputs.SMALL_FILES_BYTES)
@@ -300,8 +304,9 @@ class PrivateSearch:
             )
 
     def _covering(self, trial: Guarantee) -> Guarantee:
-        """The guarantee of the whole search, had `trial` won it."""
-        space, (training, scoring) = self._trials.space, trial.events
+        """Return the guarantee of the whole search, had `trial` won it."""
+        space = self._trials.space
+        training, scoring = trial.events
         if len(space.get("clip", ())) > 1:
             training = replace(training, query=replace(training.query, bound_choice="chosen by the search"))
         values_by_name = "; ".join(f"{name} {listed(values)}" for name, values in space.items())
@@ -318,8 +323,8 @@ class PrivateSearch:
     def _check_feasibility(self, *, refuse_hopeless: bool) -> None:
         """A search is there to weed out poor settings, so only the most promising one speaks for it."""
         assessments = []
-        for place in np.random.default_rng(0).permutation(len(self._plans))[:_MOST_ASSESSED]:
-            assessments.append(self._trials.assess(self._trials.choices[place], self._plans[place]))
+        for index in np.random.default_rng(0).permutation(len(self._plans))[:_MAX_ASSESSED]:
+            assessments.append(self._trials.assess(self._trials.choices[index], self._plans[index]))
             if assessments[-1].verdict == "plausible":
                 return
         best = max(assessments, key=lambda each: (each.verdict != "hopeless", each.margin))

@@ -28,10 +28,11 @@ def search_public_data(
         count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
     trials = Trials(task, space, settings)
     task = draft(task, trials.first_settings)
-    trials.rehearse(task, metric, None if task.test is None else Population(task.test, task.test_units) or None)
+    test = None if task.test is None else Population(task.test, task.test_units)
+    trials.dry_run(task, metric, test if test else None)
     shared: dict[str, Any] = {"epsilon": epsilon, "reserves": task.fitted.reserves if task.fitted else ()}
     order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
-    choices = [trials.choices[place] for place in sorted(order[:count])]
+    choices = [trials.choices[index] for index in sorted(order[:count])]
     plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
 
     standings = Standings()

@@ -24,7 +24,16 @@ FORMAT = {"format": "hushgrad-tuning", "format_version": 1}
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Tuning(Reportable):
-    """The `best` settings in `space`, the `model` that they gave, and its `score`."""
+    """What a search found.
+
+    Attributes:
+        best: The best settings, by name.
+        score: The score of their model.
+        model: That model, trained.
+        metric_name: What the score measures.
+        metric: The metric, with its range.
+        space: The values that were searched among, by setting.
+    """
 
     best: Choice
     score: float
@@ -37,7 +46,8 @@ class Tuning(Reportable):
         return str(self)
 
     @abstractmethod
-    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None: ...
+    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the best model as a run folder, if a guarantee covers it."""
 
     def to_dict(self) -> dict[str, Any]:
         metric = {name: getattr(self.metric, name) for name in ("low", "high", "lower_is_better")}
@@ -55,9 +65,9 @@ class Tuning(Reportable):
     def _scale(self) -> str:
         baseline = self.metric.baseline
         known = "" if baseline is None else f", and a model that learned nothing gets {self._shown(baseline)}"
-        return (
-            f" Lower is better{known}." if self.metric.lower_is_better else f" Higher is better{known}." * bool(known)
-        )
+        if self.metric.lower_is_better:
+            return f" Lower is better{known}."
+        return f" Higher is better{known}." if known else ""
 
     def _highlights(self) -> list[Highlight]:
         return [Highlight(_label(name), f"{value:.12g}") for name, value in self.best.items()]
@@ -77,11 +87,14 @@ class PrivateTuning(Tuning):
     """The winner of a charged search. `guarantee` covers everything here but `internal`.
 
     Attributes:
-        trial_epsilon: what each trial spent.
-        score_noise: about the standard deviation of the noise on a trial's score.
-        internal: all the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
+        guarantee: That of the whole search.
+        diverged: Whether even the best trial diverged.
+        description: What `model.json` says of the model.
+        trial_epsilon: What each trial spent.
+        score_noise: About the standard deviation of the noise on a trial's score.
+        internal: All the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
             trials, and even their number, stay secret.
-        internal_files: what the task keeps in `internal/`.
+        internal_files: What the task keeps in `internal/`.
     """
 
     guarantee: Guarantee
@@ -106,7 +119,8 @@ class PrivateTuning(Tuning):
         return self.guarantee.search.mean_trials
 
     def _advice(self) -> list[str]:
-        metric, advice = self.metric, []
+        metric = self.metric
+        advice = []
         if metric.baseline is not None and abs(self.score - metric.best) >= metric.room:
             advice.append(
                 "The best score is no better than that of a model that learned nothing. The trials that were drawn "
@@ -138,7 +152,8 @@ class PrivateTuning(Tuning):
         )
 
     def page(self) -> Page:
-        guarantee, score = self.guarantee, self._shown(self.score)
+        guarantee = self.guarantee
+        score = self._shown(self.score)
         claim = (
             f"The whole search costs {format_spend(guarantee.epsilon, guarantee.delta)} for one {guarantee.unit} "
             f"({guarantee.adjacency}). Each trial spent epsilon {format_epsilon(self.trial_epsilon)}. Their number "
@@ -176,8 +191,12 @@ class PublicTuning(Tuning):
     """A search on data that was declared public, for a private run at `epsilon`. Nothing here has a guarantee.
 
     Attributes:
-        trials: each one's "settings", exact "score" and "failure".
-        shared_options: more words for `command`.
+        epsilon: The budget of the private run that was tuned for.
+        delta: Its delta, if one was given.
+        scored_on: "test" or "training": the data that the trials were scored on.
+        guarantee: Always None.
+        trials: Each one's "settings", exact "score" and "failure".
+        shared_options: More words for `command`.
     """
 
     epsilon: float
@@ -189,7 +208,7 @@ class PublicTuning(Tuning):
 
     @property
     def command(self) -> str:
-        """Trains with the best settings, once the private source's name is put in."""
+        """The command that trains with the best settings, once the private source's name is put in."""
         settings = {"epsilon": self.epsilon, **({} if self.delta is None else {"delta": self.delta}), **self.best}
         words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", f"{value:.12g}")]
         return shlex.join(["hushgrad", "train", "PRIVATE_SOURCE", *self.shared_options, *words])
@@ -199,6 +218,7 @@ class PublicTuning(Tuning):
         return {**super().to_dict(), "public": True, **details, "internal": ["best", "score", "trials", "command"]}
 
     def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> NoReturn:
+        """Raise a SettingError, since there is no guarantee."""
         raise SettingError(f"A search on public data has no guarantee to release. Train privately: {self.command}")
 
     def page(self) -> Page:

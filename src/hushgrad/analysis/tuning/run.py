@@ -42,29 +42,37 @@ def tune(
     """Train `task` under several settings, and keep the best.
 
     Args:
-        task: the model, data and loss. Its model function must return new trainable weights each time.
-        space: the values to try for "learning_rate", "clip", "batch_size" and "epochs". What it leaves out comes
+        task: The model, data and loss. Its model function must return new trainable weights each time.
+        space: The values to try for "learning_rate", "clip", "batch_size" and "epochs". What it leaves out comes
             from the task's recipe. By default, 0.1, 0.3, 1, 3 and 10 times its learning rate, by 0.5, 1 and 2 times
             its epochs. At most 1,000 combinations, with 64 pairs of batch size and epochs.
-        epsilon: the cost of the whole search. With `public`, the budget of the private run to tune for.
-        delta: by default min(1e-5, 1 / (10 N)) for N units.
-        trials: their mean number, above 1 and at most 1,000, by default 10; the true number is random and secret.
+        epsilon: The cost of the whole search. With `public`, the budget of the private run to tune for.
+        delta: By default min(1e-5, 1 / (10 N)) for N units.
+        trials: Their mean number, above 1 and at most 1,000, by default 10; the true number is random and secret.
             With `public`, how many combinations to try, by default all.
-        public: declares the data public. Scores are then exact, on the test data, and nothing is released.
-        metric: as for `hg.Validation`. By default the task's metric; without one, a classifier's accuracy, or else
+        public: Declares the data public. Scores are then exact, on the test data, and nothing is released.
+        metric: As for `hg.Validation`. By default the task's metric; without one, a classifier's accuracy, or else
             the loss held within 0 and 5.
-        ledger: charged once, before the first trial.
-        dataset_size: as for `PrivateTraining`.
-        adjacency: as for `PrivateTraining`.
-        microbatch_size: as for `PrivateTraining`.
-        device: where to train, such as "cuda".
-        out: a run folder in which to keep the search as it goes, and then to release its winner.
-        resume: go on with the search in `out` under the same charge, or report it if it has finished.
-        overwrite: replace a run that is in `out`. That refunds nothing.
-        refuse_hopeless: refuse a search whose every choice looks hopeless, as `hushgrad tune` does, in place of a
+        ledger: Charged once, before the first trial.
+        dataset_size: As for `PrivateTraining`.
+        adjacency: As for `PrivateTraining`.
+        microbatch_size: As for `PrivateTraining`.
+        device: Where to train, such as "cuda".
+        out: A run folder in which to keep the search as it goes, and then to release its winner.
+        resume: Go on with the search in `out` under the same charge, or report it if it has finished.
+        overwrite: Replace a run that is in `out`. That refunds nothing.
+        refuse_hopeless: Refuse a search whose every choice looks hopeless, as `hushgrad tune` does, in place of a
             warning.
-        progress: say on standard error that the search is running.
-        insecure_seed: makes the search repeatable, and the guarantee void.
+        progress: Say on standard error that the search is running.
+        insecure_seed: Makes the search repeatable, and the guarantee void.
+
+    Returns:
+        A `PrivateTuning` with the best model and the guarantee of the whole search, or with `public` a `PublicTuning`.
+
+    Raises:
+        SettingError: A setting is out of range, or does not go with another.
+        BudgetExceeded: The ledger has no room for the search.
+        ModelError: Every trial raised an error. Any charge stands.
     """
     settings = Settings(
         epsilon=epsilon,
@@ -100,7 +108,7 @@ def tune(
 
 
 def _search_options(space: Mapping[str, Any] | None, trials: float | None, metric: Any) -> dict[str, Any]:
-    """What a resumed search must share with its beginning, beside the settings of a run."""
+    """Return what a resumed search must share with its beginning, beside the settings of a run."""
     scored_by: object
     if isinstance(metric, Metric):
         scored_by = [metric.name, metric.low, metric.high, metric.lower_is_better]

@@ -22,11 +22,11 @@ class SearchState:
     """What a search has drawn, and what its trials have found so far.
 
     Attributes:
-        schedule: for each trial, the index of its choice of settings. It is drawn once, before the first trial.
-        noise: the calibration that was charged, which a resumed search keeps.
-        learned: what preprocessing found.
-        snapshot: of the trial that is under way, once that has been saved.
-        finishing: the answer to the task's query about the winner; None until the search has concluded.
+        schedule: For each trial, the index of its choice of settings. It is drawn once, before the first trial.
+        noise: The calibration that was charged, which a resumed search keeps.
+        learned: What preprocessing found.
+        snapshot: Of the trial that is under way, once that has been saved.
+        finishing: The answer to the task's query about the winner; None until the search has concluded.
     """
 
     run_id: str
@@ -54,11 +54,12 @@ _PLAIN_FIELDS = ("run_id", "schedule", "noise", "learned", "snapshot", "finishin
 
 
 def restored_state(stored: dict[str, Any], new_model: Callable[[], nn.Module]) -> SearchState:
-    """The state that `SearchState.save` wrote, from its decoded file."""
+    """Return the state that `SearchState.save` wrote, from its decoded file."""
     standings = Standings(records=stored["records"])
     if stored["snapshot"] is not None:
         release.check_fit(new_model(), stored["snapshot"]["model"], "The search that is to be resumed")
-    if (best := stored["best"]) is not None:
+    best = stored["best"]
+    if best is not None:
         model = new_model()
         release.check_fit(model, best["weights"], "The search that is to be resumed")
         model.load_state_dict(best["weights"])

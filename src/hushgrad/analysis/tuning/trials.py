@@ -31,6 +31,8 @@ from hushgrad.training.scoring import Score, Scorer
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial that ran to its end, or until it diverged."""
+
     choice: Choice
     model: nn.Module
     score: Score
@@ -39,10 +41,11 @@ class Trial:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """It follows from the trial's own weights and score alone, as the bound on a search requires."""
+        """What trials are compared by. As the bound on a search requires, it follows from this trial alone."""
         return not self.diverged, self.score.merit
 
     def record(self) -> dict[str, Any]:
+        """Return its entry in the list of trials."""
         return {"settings": self.choice, "score": self.score.value, "failure": "diverged" if self.diverged else None}
 
 
@@ -54,6 +57,7 @@ class Failure:
     error: Exception
 
     def record(self) -> dict[str, Any]:
+        """Return its entry in the list of trials."""
         return {"settings": self.choice, "score": None, "failure": f"{type(self.error).__name__}: {self.error}"}
 
 
@@ -69,7 +73,7 @@ class Trials:
     """What the trials of one search share. Making it reads no record.
 
     Args:
-        settings: those that no trial changes. Their `epsilon` only places the default space.
+        settings: Those that no trial changes. Their `epsilon` only places the default space.
     """
 
     task: Task
@@ -77,7 +81,8 @@ class Trials:
 
     def __init__(self, task: Task, space: Any, settings: Settings, store: TrialStore | None = None) -> None:
         self._store = store
-        self._settings, self._given = settings, None if space is None else checked_space(space)
+        self._settings = settings
+        self._given = None if space is None else checked_space(space)
         self.first_settings = settings if self._given is None else replace(settings, **choices_in(self._given)[0])
         self._stream = Keystream(settings.insecure_seed, "trials")
         self._take(task)
@@ -85,7 +90,7 @@ class Trials:
             fastest = replace(self.first_settings, learning_rate=max(self._given["learning_rate"]))
             ResolvedRun(task, fastest, self.population)  # Refuses a rate that no trial could survive.
 
-    def rehearse(self, task: Task, metric: Any, scored: Population | None = None) -> None:
+    def dry_run(self, task: Task, metric: Any, scored: Population | None = None) -> None:
         """Go on with the fitted `task`, and refuse whatever can be refused without training.
 
         `scored` is the data to score on; by default the training data.
@@ -104,32 +109,36 @@ class Trials:
 
     def _take(self, task: Task) -> None:
         """Preprocessing may move the default learning rates, but no choice's plan."""
-        self.task, self.population = task, self._settings.population(task)
+        self.task = task
+        self.population = self._settings.population(task)
         self.space = self._given or _default_space(ResolvedRun(task, self._settings, self.population), task)
         self.choices = choices_in(self.space)
 
     @property
     def scores_held_out(self) -> bool:
+        """Whether trials are scored on other data than they train on."""
         return self._scored is not self.population
 
     def outcome(self, best: Trial) -> dict[str, Any]:
-        """The fields that both kinds of result have."""
+        """Return the fields that both kinds of result have."""
         winner = {"best": best.choice, "score": best.score.value, "model": best.model}
         return {**winner, "metric_name": self.metric_name, "metric": self.metric, "space": self.space}
 
     def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
-        """What `Plan.resolve` takes for `choice`, apart from epsilon."""
+        """Return what `Plan.resolve` takes for `choice`, apart from epsilon."""
         budget = replace(self._settings, **choice).plan_arguments(self.task.recipe, len(self.population))
         return {name: value for name, value in budget.items() if name != "epsilon"} | more
 
     def prepare(self, choice: Choice, plan: Plan, seed: int | None = None) -> ResolvedRun:
+        """Return a new run of `choice`, with the noise of `plan`."""
         return prepare(self.task, self._settings_for(choice, plan, seed))
 
     def new_model(self) -> nn.Module:
+        """Return a freshly initialised model of the task."""
         return self.task.build(self._settings.device)[0]
 
     def assess(self, choice: Choice, plan: Plan) -> Assessment:
-        """The quick utility check, which reads no record."""
+        """Return the feasibility of `choice` under `plan`. No record is read."""
         return ResolvedRun(self.task, self._settings_for(choice, plan, None), self.population, plan).feasibility()
 
     def _settings_for(self, choice: Choice, plan: Plan, seed: int | None) -> Settings:
@@ -137,7 +146,7 @@ class Trials:
         return replace(self._settings, **choice, epsilon=None, noise_multiplier=noise, insecure_seed=seed)
 
     def scorer(self, model: nn.Module, plan: Plan, seed: int | None = None) -> Scorer:
-        """Noised if `plan` has paid for a score, and exact otherwise."""
+        """Return what scores `model`: with noise if `plan` has paid for a score, and exactly otherwise."""
         declared = not self.scores_held_out and self._settings.dataset_size is not None
         return Scorer(
             model,
@@ -150,6 +159,7 @@ class Trials:
         )
 
     def run(self, choice: Choice, plan: Plan, number: int) -> Trial | Failure:
+        """Train and score trial `number`. An error in it is returned as a `Failure`."""
         seed = derived_seed(self._settings.insecure_seed, f"trial {number}")
         # After a known global seed, the winner's initial weights and the generators' final states would each
         # give away a count of the trials. So would the number of warnings.
@@ -159,7 +169,8 @@ class Trials:
                 prepared = self.prepare(choice, plan, seed)
                 model = prepared.model
                 training = prepared.training
-                guarantee, scorer = training.guarantee, self.scorer(model, plan, seed)
+                guarantee = training.guarantee
+                scorer = self.scorer(model, plan, seed)
                 with suppress(DivergedError):
                     self._fit(training)
                 score = scorer.score()
@@ -192,6 +203,7 @@ class Standings:
     error: Exception | None = None
 
     def add(self, trial: Trial | Failure) -> None:
+        """Record `trial`, and keep it if it is the best so far."""
         self.records.append(trial.record())
         if isinstance(trial, Failure):
             self.error = self.error or trial.error
@@ -199,7 +211,7 @@ class Standings:
             self.best = trial
 
     def winner(self) -> Trial:
-        """The best trial. Raises ModelError if every trial raised an error."""
+        """Return the best trial. Raises ModelError if every trial raised an error."""
         if self.best is None:
             kind = self.records[0]["failure"].partition(":")[0]
             raise ModelError(
@@ -211,6 +223,7 @@ class Standings:
 
 @contextmanager
 def quietly(category: type[Warning]) -> Iterator[None]:
+    """Ignore warnings of `category` during the block."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", category)
         yield
