@@ -23,13 +23,13 @@ from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.tasks.run import finished_task, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW
-from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.calibration import Predictions, interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.columns import Target
-from hushgrad.tasks.tables.doubts import CheckedEncoder
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.tables.input_checks import CheckedEncoder
 from hushgrad.tasks.tables.opening import open_table
 from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.schema import Schema, read_schema
@@ -299,11 +299,11 @@ def _escaped(label: str) -> str:
 
     To look the original up in `y` afterwards would reveal one person's spelling.
     """
-    with suppress(spelling.Ambiguous):
-        if spelling.understand(label, TableFormat()) == label and not label.startswith(_ESCAPE):
+    with suppress(parsing.Ambiguous):
+        if parsing.understand(label, TableFormat()) == label and not label.startswith(_ESCAPE):
             return label
     escaped = _ESCAPE + label.encode().hex()
-    if len(escaped) > spelling.LONGEST_TEXT:
+    if len(escaped) > parsing.LONGEST_TEXT:
         raise DataError("A label is longer than 99 bytes. Shorten it, or declare the classes in `schema`.")
     return escaped
 

@@ -69,7 +69,7 @@ def evaluate_release(
             return _evaluate_task(stored, task, settings, group=group, group_names=group_names, loss_limit=loss_limit)
 
     # Importing polars is slow, and only tables need it.
-    from hushgrad.tasks.tables.scoring import open_test_table
+    from hushgrad.tasks.tables.evaluation import open_test_table
 
     test = options.pop("test", None)
     target = options.pop("target", None)

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError
-from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.letter_case import canonical, group_name
 
@@ -65,7 +65,7 @@ class Cells:
 
     @cached_property
     def _folded(self) -> tuple[np.ndarray, list[str]]:
-        return _renamed(self.spellings, spelling.fold)
+        return _renamed(self.spellings, parsing.fold)
 
     @property
     def missing(self) -> np.ndarray:
@@ -73,7 +73,7 @@ class Cells:
 
     def as_pandas_reads(self) -> "Cells":
         """Return the same cells, with the texts that pandas takes for missing values, such as None, made missing."""
-        kept = np.array([*(text.strip() not in spelling.MISSING_IN_PANDAS for text in self.spellings), True])
+        kept = np.array([*(text.strip() not in parsing.MISSING_IN_PANDAS for text in self.spellings), True])
         if kept.all():
             return self
         codes = np.where(kept[self.spelling_codes], self.spelling_codes, np.int32(-1))
@@ -173,12 +173,12 @@ def spell_numbers(text: str, format: TableFormat) -> str:
 
 
 def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
-    """The commonest cells at polars' speed, with the values that `spelling` gives them. Null for the rest."""
+    """The commonest cells at polars' speed, with the values that `parsing` gives them. Null for the rest."""
     text = text.str.strip_chars(" ")
     if format.decimal_comma:
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
     elif not format.decimal_point and format.separator == ";":
-        text = text.str.replace(spelling.POINT_OR_THOUSANDS, "?").str.replace(",", ".", literal=True)
+        text = text.str.replace(parsing.POINT_OR_THOUSANDS, "?").str.replace(",", ".", literal=True)
     return text.cast(pl.Float64, strict=False)
 
 
@@ -195,10 +195,10 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
     meanings: list[Any] = []
     try:
         for cell in distinct.to_list():
-            meanings.append(spelling.understand(cell, format))
-    except spelling.Ambiguous as error:
+            meanings.append(parsing.understand(cell, format))
+    except parsing.Ambiguous as error:
         # Only its form, since messages end up in logs.
-        form = re.sub("[a-z]", "x", re.sub(r"\d", "#", spelling.tidy(cell).lower()))
+        form = re.sub("[a-z]", "x", re.sub(r"\d", "#", parsing.tidy(cell).lower()))
         raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"has the form {form}, {error}") from None
     spellings = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
     places = {text: place for place, text in enumerate(spellings)}
@@ -218,7 +218,7 @@ def _renamed(spellings: Sequence[str], spell: Callable[[str], str]) -> tuple[np.
 
 def _as_number(meaning: object) -> float:
     if isinstance(meaning, datetime):
-        return spelling.days(meaning)
+        return parsing.days(meaning)
     return meaning + 0.0 if isinstance(meaning, float) else np.nan
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.calibration import Calibration
 from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.evidence import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 from hushgrad.tasks.tables.row_counts import RowCounts
-from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 
 # Takes the indices of some rows, and returns their logits: shape (rows, classes).
 Logits = Callable[[np.ndarray], Tensor]

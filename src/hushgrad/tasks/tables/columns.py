@@ -12,7 +12,7 @@ from hushgrad import checks
 from hushgrad.errors import SettingError
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.spelling import fold, tidy
+from hushgrad.tasks.tables.parsing import fold, tidy
 
 MOST_ENTRIES = 1000
 UNLABELLED = -100  # which PyTorch's cross-entropy ignores

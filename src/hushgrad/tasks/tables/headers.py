@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.formats import TableFormat
 
 MAX_TITLE_ROWS = 100
@@ -32,7 +32,7 @@ _MADE_UP_NAME = re.compile(r"Unnamed: [0-9]+|\((target|unit)\)")
 
 def folded(name: str) -> str:
     """`name` without what does not tell columns apart: letter case, spaces, _ and -."""
-    return re.sub("[ _-]", "", spelling.tidy(name).casefold())
+    return re.sub("[ _-]", "", parsing.tidy(name).casefold())
 
 
 @dataclass(frozen=True)
@@ -130,13 +130,13 @@ def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFor
 
 def _is_number_or_date(text: str, format: TableFormat) -> bool:
     try:
-        return not isinstance(spelling.understand(text, format), str | None)
-    except spelling.Ambiguous:
+        return not isinstance(parsing.understand(text, format), str | None)
+    except parsing.Ambiguous:
         return True
 
 
 def _is_text(text: str, format: TableFormat) -> bool:
-    return not _is_number_or_date(text, format) and spelling.understand(text, format) is not None
+    return not _is_number_or_date(text, format) and parsing.understand(text, format) is not None
 
 
 def _has_plain_cells(cells: pl.Series) -> bool:

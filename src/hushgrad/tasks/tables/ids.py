@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from hushgrad.tasks.tables import spelling
+from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.cells import BadCell, spelt
 from hushgrad.tasks.tables.formats import TableFormat
 
-_NOBODY = sorted(spelling.MISSING | {"none", "unknown", "missing", "-", "--", "inf", "-inf"})
+_NOBODY = sorted(parsing.MISSING | {"none", "unknown", "missing", "-", "--", "inf", "-inf"})
 _LONG_FLOAT = r"^-?([0-9]([.,][0-9]+)?[eE]\+[0-9]+|(9|[0-9]{2,})[0-9]{15}[.,]0)$"
 _ROUNDED = (
     "is a number so long that digits may have been lost, which would mix up units. Export the ids again, as text."
@@ -24,7 +24,7 @@ def exact_ids(column: pl.Series, format: TableFormat) -> pl.Series:
         _refuse(column.is_finite() & (column.abs() >= 2.0**digits), _ROUNDED)
     text = (column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)).fill_null("")
     untidy = text.str.contains("[^!-~]").arg_true()
-    text = text.clone().scatter(untidy, pl.Series(map(spelling.tidy, text.gather(untidy)), dtype=pl.String))
+    text = text.clone().scatter(untidy, pl.Series(map(parsing.tidy, text.gather(untidy)), dtype=pl.String))
     _refuse(
         text.str.to_lowercase().is_in(_NOBODY),
         "has no id, so nobody can tell whose row it is. Fill it in or remove the row.",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.tasks.tables.columns import Target
-from hushgrad.tasks.tables.networks import squared_error
+from hushgrad.tasks.tables.models import squared_error
 from hushgrad.tasks.tables.targets import RARE
 from hushgrad.training.metrics import Metric
 

@@ -10,13 +10,13 @@ import numpy as np
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.sources import EACH_ROW
-from hushgrad.tasks.tables import networks
+from hushgrad.tasks.tables import models
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Target
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.holdout import hold_out, overlap_notes
 from hushgrad.tasks.tables.identifiers import check_identifiers
-from hushgrad.tasks.tables.preparing import TablePreprocessor
+from hushgrad.tasks.tables.preprocessor import TablePreprocessor
 from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.rows import Rows
 from hushgrad.tasks.tables.schema import Schema, read_schema
@@ -62,7 +62,7 @@ def open_table(
     """
     declared = Schema() if schema is None else read_schema(schema)
     goal, task = _goal(declared, target, task)
-    model = declared.model if model is None else checks.choice("model", model, networks.MODELS)
+    model = declared.model if model is None else checks.choice("model", model, models.MODELS)
     if not isinstance(unit, str):
         raise SettingError(
             f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "

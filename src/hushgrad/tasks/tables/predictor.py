@@ -13,10 +13,10 @@ from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.doubts import CheckedEncoder
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.networks import build_model
+from hushgrad.tasks.tables.input_checks import CheckedEncoder
+from hushgrad.tasks.tables.models import build_model
 from hushgrad.tasks.tables.reading import read_table
 from hushgrad.tasks.tables.table import Table, suggestion
 

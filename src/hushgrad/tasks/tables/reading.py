@@ -18,7 +18,7 @@ from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.delimited import DelimitedFile
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, Expected, find_header, is_header_of
-from hushgrad.tasks.tables.spelling import tidy
+from hushgrad.tasks.tables.parsing import tidy
 from hushgrad.tasks.tables.table import FRAME_NAME, Block, Table
 from hushgrad.tasks.tables.workbooks import sheet_rows
 

@@ -18,9 +18,9 @@ from scipy.special import expit, logit, softmax
 from hushgrad.mechanism.queries import Queries, RowVectors
 from hushgrad.tasks.tables.calibration import Calibration
 from hushgrad.tasks.tables.columns import Target
+from hushgrad.tasks.tables.evidence import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 from hushgrad.tasks.tables.quantiles import Distribution
 from hushgrad.tasks.tables.row_counts import RowCounts
-from hushgrad.tasks.tables.shrinkage import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
 from hushgrad.tasks.tables.targets import RARE
 
 # Parts of the budget that is left at each point.

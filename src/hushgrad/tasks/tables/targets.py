@@ -9,9 +9,9 @@ from hushgrad.errors import DataError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import MOST_ENTRIES, Target
-from hushgrad.tasks.tables.learning import count_kinds, distribution_of, learn_labels
 from hushgrad.tasks.tables.letter_case import is_familiar_pair, opposite_label
 from hushgrad.tasks.tables.quantiles import Distribution, estimate, rounded
+from hushgrad.tasks.tables.schema_inference import count_kinds, distribution_of, learn_labels
 
 TASKS = ("classification", "regression")
 RARE = 0.2

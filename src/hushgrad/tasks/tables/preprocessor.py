@@ -11,18 +11,18 @@ from torch import Tensor
 
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks import models
-from hushgrad.tasks.tables import networks
+from hushgrad.tasks import models as array_models
+from hushgrad.tasks.tables import models
+from hushgrad.tasks.tables.calibrator import Calibrator
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.columns import Column, Target
-from hushgrad.tasks.tables.doubts import Doubts
 from hushgrad.tasks.tables.encoder import Encoder
-from hushgrad.tasks.tables.finishing import Calibrator
 from hushgrad.tasks.tables.identifiers import undeclared_identifiers
+from hushgrad.tasks.tables.input_checks import Doubts
 from hushgrad.tasks.tables.judging import judged_by
-from hushgrad.tasks.tables.learning import learn_columns
 from hushgrad.tasks.tables.rows import Rows
 from hushgrad.tasks.tables.schema import Schema, read_schema
+from hushgrad.tasks.tables.schema_inference import learn_columns
 from hushgrad.tasks.tables.targets import learn_target
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
@@ -82,17 +82,17 @@ class TablePreprocessor:
             declared = ["the schema, which an earlier run learned: if from the same people, that run's epsilon ADDS"]
             uncharged.append("the earlier run that learned the schema, unless this run inherits its spend")
         raw = Task(
-            model=partial(models.linear, (width,), 2),
+            model=partial(array_models.linear, (width,), 2),
             optimizer=torch.optim.SGD,
             data=train.digests(),
-            loss=networks.cross_entropy,
+            loss=models.cross_entropy,
             test=None if test is None else test.digests(),
             units=train.units(unit, _CAP),
             test_units=None if test is None else test.units(unit),
             groups=train.groups(group, names),
             test_groups=None if test is None else test.groups(group, names),
             group_names=names or None,
-            recipe=networks.RECIPES[self.model or "linear"],
+            recipe=models.RECIPES[self.model or "linear"],
             provenance=Provenance(
                 initial_weights="set without regard to any data, beyond the declared or learned schema",
                 threshold_choice="fixed before training: the built-in default",
@@ -132,7 +132,7 @@ class TablePreprocessor:
             )
         left_out = tuple(name for name, column in found.items() if column is None)
         schema = Schema(target=target, columns=columns, closed=True, left_out=left_out, learned=True)
-        model = self.model or networks.usual_model(queries.size, queries.deviation(1.0))
+        model = self.model or models.usual_model(queries.size, queries.deviation(1.0))
         return {"encoding": schema.to_dict(), "architecture": {"name": model}}
 
     def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -163,12 +163,12 @@ class TablePreprocessor:
         names = {"class_names": list(target.classes)} if target.classes else {}
         return replace(
             task,
-            model=partial(networks.Network, schema.model, encoder, target),
+            model=partial(models.Network, schema.model, encoder, target),
             data=data,
             test=test,
-            loss=networks.loss_for(target),
+            loss=models.loss_for(target),
             **judged_by(target),
-            recipe=networks.RECIPES[schema.model],
+            recipe=models.RECIPES[schema.model],
             description={"architecture": architecture, "encoding": schema.to_dict(), **names},
             internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]},
         )

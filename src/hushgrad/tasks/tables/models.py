@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.errors import DataError
-from hushgrad.tasks import models
+from hushgrad.tasks import models as array_models
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.tables.calibration import is_of_table
 from hushgrad.tasks.tables.columns import Target
@@ -65,7 +65,7 @@ def build_model(description: Mapping[str, Any]) -> nn.Module:
     if is_of_table(description):
         return Network(schema.model, encoder, schema.target)
     # example:adult trains an array's model, on features that were made beforehand.
-    build = models.MODELS[checks.choice("model", schema.model, MODELS)]
+    build = array_models.MODELS[checks.choice("model", schema.model, MODELS)]
     model: Any = build((encoder.width,), len(schema.target.classes))
     model[0] = Features(encoder)
     return model
