@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hushgrad.tasks.partition import partition
     from hushgrad.tasks.released import Release, load
     from hushgrad.tasks.tables.formats import TableFormat
-    from hushgrad.tasks.tables.opening import open_table
+    from hushgrad.tasks.tables.source import open_table
     from hushgrad.tasks.train import train
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
     from hushgrad.training.evaluation import evaluate
@@ -74,7 +74,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "instance_privacy": "analysis.instances",
     "load": "tasks.released",
-    "open_table": "tasks.tables.opening",
+    "open_table": "tasks.tables.source",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
     "plan": "analysis.planning",

@@ -26,13 +26,12 @@ from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.calibration import Predictions, interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.columns import Target
 from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.input_checks import CheckedEncoder
-from hushgrad.tasks.tables.opening import open_table
 from hushgrad.tasks.tables.reading import read_table
-from hushgrad.tasks.tables.schema import Schema, read_schema
+from hushgrad.tasks.tables.schema import Schema, Target, read_schema
+from hushgrad.tasks.tables.source import open_table
 
 __all__ = ["PrivateClassifier", "PrivateRegressor"]
 
@@ -299,11 +298,11 @@ def _escaped(label: str) -> str:
 
     To look the original up in `y` afterwards would reveal one person's spelling.
     """
-    with suppress(parsing.Ambiguous):
-        if parsing.understand(label, TableFormat()) == label and not label.startswith(_ESCAPE):
+    with suppress(parsing.AmbiguousCell):
+        if parsing.parse(label, TableFormat()) == label and not label.startswith(_ESCAPE):
             return label
     escaped = _ESCAPE + label.encode().hex()
-    if len(escaped) > parsing.LONGEST_TEXT:
+    if len(escaped) > parsing.MAX_TEXT_LENGTH:
         raise DataError("A label is longer than 99 bytes. Shorten it, or declare the classes in `schema`.")
     return escaped
 

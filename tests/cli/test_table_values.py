@@ -14,10 +14,10 @@ from pandas._libs.parsers import STR_NA_VALUES
 import hushgrad as hg
 from hushgrad.sklearn import PrivateClassifier
 from hushgrad.tasks import Settings, settle
+from hushgrad.tasks.column_names import is_identifier
 from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.columns import places_in
-from hushgrad.tasks.tables.identifiers import is_identifier
 from hushgrad.tasks.tables.letter_case import join_spellings, opposite_label
+from hushgrad.tasks.tables.schema import indices_in
 
 ROWS = 2400
 AGE = np.random.default_rng(0).integers(20, 90, ROWS)
@@ -94,7 +94,7 @@ def test_inputs_keep_common_codes_apart_and_give_strays_to_the_commonest():
     columns = encoding_of(pl.DataFrame({"gene": gene, "smoker": smoker, "y": AGE > 55}))["columns"]
     assert sorted(columns[0]["categories"]) == ["AA", "Aa", "aa"]
     assert columns[1]["categories"] == ["no", "yes"]
-    assert places_in(["aa", "AA", "Yes"], Cells.of(["AA", "aA", " aa", "YES", "b"])).tolist() == [1, 0, 0, 2, -1]
+    assert indices_in(["aa", "AA", "Yes"], Cells.of(["AA", "aA", " aa", "YES", "b"])).tolist() == [1, 0, 0, 2, -1]
 
 
 def test_groups_join_words_and_initials_and_keep_codes_apart():

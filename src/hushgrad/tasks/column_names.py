@@ -1,6 +1,7 @@
 """What the public name of a column or an array says of it: whether it identifies somebody or something."""
 
 import re
+from collections.abc import Collection
 
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1|row\.?names|index", re.IGNORECASE)
@@ -54,6 +55,15 @@ def is_row_number(name: str) -> bool:
 def is_code(name: str) -> bool:
     """Return whether a column that is no identifier numbers its categories, as admission_type_id does."""
     return _words(name).endswith((" id", " key"))
+
+
+def undeclared_identifiers(names: Collection[str], declared: Collection[str]) -> list[str]:
+    """Return the columns among `names` that are left out as identifiers.
+
+    An identifier that many rows share would pass the count threshold and be published as a category. So such a column
+    is an input only if it is among those that a schema has `declared`.
+    """
+    return [name for name in names if name not in declared and is_identifier(name)]
 
 
 def _words(name: str) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from hushgrad.accounting import Guarantee
@@ -19,6 +20,9 @@ from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
 from hushgrad.training.evaluation import Evaluation, evaluate
 from hushgrad.training.metrics import Metric, bounded_loss
+
+# Imported only when it is needed, as tables are a higher layer and polars is slow to load.
+_OPEN_TEST_TABLE = "hushgrad.tasks.tables.evaluation:open_test_table"
 
 
 def evaluate_release(
@@ -68,15 +72,12 @@ def evaluate_release(
             _check_source(task, stored.described, trained, unit)
             return _evaluate_task(stored, task, settings, group=group, group_names=group_names, loss_limit=loss_limit)
 
-    # Importing polars is slow, and only tables need it.
-    from hushgrad.tasks.tables.evaluation import open_test_table
-
     test = options.pop("test", None)
     target = options.pop("target", None)
     path = test or source
     if path is None:
         raise SettingError("Give a SOURCE, or a table to score as --test.")
-    table = open_test_table(
+    table = resolve_name(_OPEN_TEST_TABLE)(
         stored,
         str(path),
         whole=bool(test),

@@ -15,8 +15,8 @@ from hushgrad.analysis.experiments.measures import AUC, R2
 from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
-from hushgrad.tasks.tables.columns import Target
-from hushgrad.tasks.tables.judging import judged_by
+from hushgrad.tasks.tables.models import metrics_for
+from hushgrad.tasks.tables.schema import Target
 from hushgrad.training.metrics import bounded_loss
 
 QUICK = {"epsilon": 8, "steps": 12, "seeds": 2, "compare": [], "tune": False, "progress": False}
@@ -55,7 +55,7 @@ def test_a_measure_is_scikit_learns_and_its_interval_has_the_spread_of_other_sam
 
 
 def test_the_metric_of_a_rare_outcome_is_the_brier_score_of_balanced_classes():
-    metric = judged_by(Target(name="y", classes=("no", "yes"), shares=(0.95, 0.05)))["metric"]
+    metric = metrics_for(Target(name="y", classes=("no", "yes"), shares=(0.95, 0.05)))["metric"]
     labels, prior = (torch.arange(200) < 10).long(), torch.tensor([0.95, 0.05]).log()
     evidence = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
     expected = brier_score_loss(labels, evidence.softmax(1)[:, 1], sample_weight=np.where(labels, 19, 1))
@@ -67,7 +67,7 @@ def test_the_metric_of_a_rare_outcome_is_the_brier_score_of_balanced_classes():
 
 
 def test_common_outcomes_are_still_judged_by_accuracy():
-    assert judged_by(Target(name="y", classes=("no", "yes"), shares=(0.7, 0.3))) == {}
+    assert metrics_for(Target(name="y", classes=("no", "yes"), shares=(0.7, 0.3))) == {}
 
 
 def test_a_study_of_a_rare_outcome_leads_with_auc_and_names_the_clipped_class():

@@ -14,8 +14,6 @@ from hushgrad import checks
 from hushgrad.errors import DataError, UtilityWarning
 
 ENCODING_KIND = "columns"
-# The first is example:adult's, which lists nothing but its target's name and its columns.
-ENCODING_KINDS = ("schema", ENCODING_KIND)
 
 
 class Predictions(NamedTuple):
@@ -41,17 +39,20 @@ class Calibration:
             checks.number("shift", shift, "a finite number", math.isfinite)
 
     def applied(self, outputs: Tensor) -> Tensor:
+        """Return the calibrated `outputs`, in float64 on the CPU."""
         if isinstance(self.shift, list) and len(self.shift) != outputs.shape[1]:
             raise DataError(f"The calibration is for {len(self.shift)} classes, but the model has {outputs.shape[1]}.")
         return self.scale * outputs.detach().cpu().double() + torch.tensor(self.shift, dtype=torch.float64)
 
 
 def is_of_table(description: Mapping[str, Any]) -> bool:
+    """Return whether a model's `description` is that of a built-in model for tables."""
     encoding = description.get("encoding")
     return isinstance(encoding, Mapping) and encoding.get("kind") == ENCODING_KIND
 
 
 def is_regression(description: Mapping[str, Any]) -> bool:
+    """Return whether a model's `description` is that of a table's regression."""
     return is_of_table(description) and "range" in description["encoding"]
 
 
@@ -68,17 +69,20 @@ def warn_if_unreliable(description: Mapping[str, Any]) -> None:
 
 
 def labelled(labels: Tensor) -> Tensor:
-    """Which rows have a class that the model knows, or in a regression a number."""
+    """Return which rows have a class that the model knows, or in a regression a number."""
     return ~labels.isnan() if labels.is_floating_point() else labels >= 0
 
 
 def unstandardised(description: Mapping[str, Any], values: Tensor) -> np.ndarray:
-    """In the target's own units."""
+    """Return a regression's standardised `values` in the target's own units."""
     return description["encoding"]["mean"] + description["encoding"]["deviation"] * values.cpu().double().numpy()
 
 
 def interpret(description: Mapping[str, Any], outputs: Tensor) -> Predictions:
-    """An interrupted or federated run has no calibration. Its outputs are then taken as they are."""
+    """Return the predictions that a model's `outputs` stand for, by its `description`.
+
+    An interrupted or federated run has no calibration. Its outputs are then taken as they are.
+    """
     calibration = Calibration(**description.get("calibration", {}))
     scores = calibration.applied(outputs)
     if is_regression(description):

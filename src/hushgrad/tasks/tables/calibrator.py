@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.calibration import labelled, warn_if_unreliable
 from hushgrad.tasks.tables.class_calibration import calibrate_classes
-from hushgrad.tasks.tables.row_counts import count_rows
+from hushgrad.tasks.tables.evidence import count_rows
 from hushgrad.tasks.tables.schema import read_schema
 from hushgrad.tasks.tables.score_calibration import calibrate_probability, calibrate_value
 from hushgrad.tasks.task import Task
@@ -32,11 +32,14 @@ class Calibrator:
     has_units: bool
 
     def share(self, size: int, deviation: float) -> float:
-        """More where training has data to spare, and where a few units may hold much of the total."""
+        """Return the fraction of the budget to reserve, for `size` units and a count's noise `deviation`.
+
+        It is more where training has data to spare, and where a few units may hold much of the total.
+        """
         return float(np.interp(size / deviation, (1000, 11_000), (0.1, 0.2))) + (0.05 if self.has_units else 0.0)
 
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> dict[str, Any]:
-        """The entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
+        """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
         codes, labels = task.data
         target = read_schema(task.description).target
         assert target is not None
@@ -62,7 +65,7 @@ class Calibrator:
 
 
 def _degrees_of_freedom(queries: Queries, architecture: Mapping[str, Any]) -> float:
-    """How many parameters' worth of its own labels each output has fitted, by a rule measured on random labels.
+    """Return how many parameters' worth of its own labels each output has fitted, by a rule from random labels.
 
     Calibration sees only the training rows, on which even a useless model looks this much better than a constant.
     """

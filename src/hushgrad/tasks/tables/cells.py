@@ -21,23 +21,25 @@ _LEADING_ZEROS = r"^ *(0{1,20})[0-9]+(?:\.[0-9]+)? *$"
 
 
 class BadCell(DataError):
-    """Raised without the cell's place in the file, which `Table` adds."""
+    """A cell that cannot be read. It has the cell's index in its block, and `OpenTable` adds its row and column."""
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(f"Value {index + 1} {problem}")
-        self.index, self.problem = index, problem
+        self.index = index
+        self.problem = problem
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Each cell is a finite number, a text, or missing. The arrays have one entry a row, and are read-only.
+    """A parsed column, in which each cell is a finite number, a text, or missing.
 
-    Which `spellings` there are, and so every code, depends on all rows: neither may be released.
+    The arrays have one entry for each row, and are read-only. Which `spellings` there are, and so every code, depends
+    on all rows: neither may be released.
     """
 
     numbers: np.ndarray  # float64; NaN where the cell is no number
     dated: np.ndarray  # whether the number is a date, in days since 1970
-    spelling_codes: np.ndarray  # int32 places in `spellings`; -1 where the cell is no text
+    spelling_codes: np.ndarray  # int32 indices in `spellings`; -1 where the cell is no text
     spellings: Sequence[str]  # the distinct texts as the table spells them, sorted
     leading_zeros: np.ndarray | None = None  # of each number, as in 007; kept only for a target
 
@@ -45,12 +47,12 @@ class Cells:
         return len(self.numbers)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Cells":
-        """Some of the rows, with only their own spellings."""
+        """Return some of the rows, with only their own spellings."""
         codes = self.spelling_codes[rows]
         used = np.bincount(codes + 1, minlength=len(self.spellings) + 1)[1:] > 0
-        spellings = [self.spellings[place] for place in np.flatnonzero(used).tolist()]
-        places = np.append(used.cumsum() - 1, -1).astype(np.int32)
-        cells = _compact(self.numbers[rows], self.dated[rows], places[codes], spellings)
+        spellings = [self.spellings[index] for index in np.flatnonzero(used).tolist()]
+        indices = np.append(used.cumsum() - 1, -1).astype(np.int32)
+        cells = _compact(self.numbers[rows], self.dated[rows], indices[codes], spellings)
         return cells if self.leading_zeros is None else replace(cells, leading_zeros=self.leading_zeros[rows])
 
     @property
@@ -60,7 +62,7 @@ class Cells:
 
     @property
     def codes(self) -> np.ndarray:
-        """Each cell's place in `words`, or -1 where it is no text."""
+        """Each cell's index in `words`, or -1 where it is no text."""
         return self._folded[0][self.spelling_codes]
 
     @cached_property
@@ -69,6 +71,7 @@ class Cells:
 
     @property
     def missing(self) -> np.ndarray:
+        """Whether each cell is missing."""
         return np.isnan(self.numbers) & (self.spelling_codes < 0)
 
     def as_pandas_reads(self) -> "Cells":
@@ -80,23 +83,23 @@ class Cells:
         return Cells(self.numbers, self.dated, codes, self.spellings)[:]
 
     def texts(self, spell: Callable[[str], str] = canonical) -> tuple[np.ndarray, list[str]]:
-        """Return each cell's place among the distinct texts as `spell` writes them (-1 if it is none), and those."""
-        places, texts = _renamed(self.spellings, spell)
-        return places[self.spelling_codes], texts
+        """Return each cell's index among the distinct texts as `spell` writes them (-1 if it is none), and those."""
+        indices, texts = _renamed(self.spellings, spell)
+        return indices[self.spelling_codes], texts
 
     def labels(self, spell: Callable[[str], str] = group_name) -> tuple[np.ndarray, list[str]]:
-        """Return each cell as a class: its place among the distinct labels (-1 if missing), and those labels.
+        """Return each cell as a class: its index among the distinct labels (-1 if missing), and those labels.
 
         Numbers come first, in order, and 1.0 is "1". By default " YES" is "yes", but a code such as Aa keeps its case.
         """
-        places = np.full(len(self), -1, np.int32)
+        indices = np.full(len(self), -1, np.int32)
         labels: list[str] = []
         for rows, label_of in ((~np.isnan(self.numbers) & ~self.dated, _number_label), (self.dated, _date_label)):
             values, inverse = np.unique(self.numbers[rows], return_inverse=True)
-            places[rows] = inverse + len(labels)
+            indices[rows] = inverse + len(labels)
             labels += map(label_of, values.tolist())
         codes, texts = self.texts(spell)
-        return np.where(codes < 0, places, codes + len(labels)), [*labels, *texts]
+        return np.where(codes < 0, indices, codes + len(labels)), [*labels, *texts]
 
     def with_leading_zeros(self, column: pl.Series) -> "Cells":
         """Return these cells with their `leading_zeros`. `column` is what they were read from."""
@@ -110,18 +113,18 @@ class Cells:
 
     def spelt_labels(self) -> tuple[np.ndarray, list[str]]:
         """Return `labels` as the table spells them: a text in its own case, and a number with its leading zeros."""
-        places, labels = self.labels(spell=str)
+        indices, labels = self.labels(spell=str)
         if self.leading_zeros is None:
-            return places, labels
+            return indices, labels
         padded = (self.leading_zeros > 0) & ~np.isnan(self.numbers) & ~self.dated
-        pairs = np.stack([places[padded], self.leading_zeros[padded]], 1)
+        pairs = np.stack([indices[padded], self.leading_zeros[padded]], 1)
         distinct, inverse = np.unique(pairs, axis=0, return_inverse=True)
-        places[padded] = len(labels) + inverse.ravel()
-        return places, [*labels, *("0" * zeros + labels[place] for place, zeros in distinct.tolist())]
+        indices[padded] = len(labels) + inverse.ravel()
+        return indices, [*labels, *("0" * zeros + labels[index] for index, zeros in distinct.tolist())]
 
     @staticmethod
     def of(values: pl.Series | Iterable[Any], format: TableFormat | None = None) -> "Cells":
-        """From a polars column, or from Python values of any mix of types."""
+        """Parse a polars column, or Python values of any mix of types."""
         format = format or TableFormat()
         # Without its name, which polars could take for a pattern.
         column = values.alias("") if isinstance(values, pl.Series) else spelt(values, format)
@@ -146,9 +149,10 @@ class Cells:
 
     @staticmethod
     def joined(parts: Sequence["Cells"]) -> "Cells":
+        """Return the cells of `parts`, one after another."""
         spellings = sorted({text for part in parts for text in part.spellings})
-        places = {text: place for place, text in enumerate(spellings)}
-        codes = [np.array([*map(places.get, part.spellings), -1], np.int32)[part.spelling_codes] for part in parts]
+        indices = {text: index for index, text in enumerate(spellings)}
+        codes = [np.array([*map(indices.get, part.spellings), -1], np.int32)[part.spelling_codes] for part in parts]
         numbers, dated = (np.concatenate([getattr(part, name) for part in parts]) for name in ("numbers", "dated"))
         cells = _compact(numbers, dated, np.concatenate(codes), spellings)
         zeros = [part.leading_zeros for part in parts if part.leading_zeros is not None]
@@ -156,24 +160,25 @@ class Cells:
 
 
 def spelt(values: Iterable[Any], format: TableFormat) -> pl.Series:
-    """Python values as a text file in `format` would hold them."""
+    """Return Python `values` as a text file in `format` would hold them."""
 
     def spell(value: Any) -> str | None:
         if value is None or (isinstance(value, str) and value.isascii()):
             return value
         if isinstance(value, Real | Decimal) and not isinstance(value, Integral):
-            return spell_numbers(str(value), format)
+            return _with_decimal_mark(str(value), format)
         return str(value).encode(errors="replace").decode()
 
     return pl.Series([spell(value) for value in values], dtype=pl.String)
 
 
-def spell_numbers(text: str, format: TableFormat) -> str:
+def _with_decimal_mark(text: str, format: TableFormat) -> str:
+    """Return a number's `text` with the decimal mark of `format`."""
     return text.replace(".", ",") if format.decimal_comma else text
 
 
 def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
-    """The commonest cells at polars' speed, with the values that `parsing` gives them. Null for the rest."""
+    """Parse the commonest cells at polars' speed, to the values that `parsing` gives. The rest are null."""
     text = text.str.strip_chars(" ")
     if format.decimal_comma:
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
@@ -183,9 +188,10 @@ def _plain_numbers(text: pl.Series, format: TableFormat) -> pl.Series:
 
 
 def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: TableFormat) -> Cells:
-    """The `plain` numbers, with the `others` of `column` understood once for each distinct spelling."""
+    """Return the `plain` numbers, with the `others` of `column` parsed once for each distinct spelling."""
     numbers = plain.to_numpy() + 0.0  # a copy, without negative zeros
-    dated, codes = np.zeros(len(numbers), bool), np.full(len(numbers), -1, np.int32)
+    dated = np.zeros(len(numbers), bool)
+    codes = np.full(len(numbers), -1, np.int32)
     rows = others.arg_true().to_numpy()
     if not len(rows):
         return _compact(numbers, dated, codes, [])
@@ -195,25 +201,25 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
     meanings: list[Any] = []
     try:
         for cell in distinct.to_list():
-            meanings.append(parsing.understand(cell, format))
-    except parsing.Ambiguous as error:
+            meanings.append(parsing.parse(cell, format))
+    except parsing.AmbiguousCell as error:
         # Only its form, since messages end up in logs.
         form = re.sub("[a-z]", "x", re.sub(r"\d", "#", parsing.tidy(cell).lower()))
         raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"has the form {form}, {error}") from None
     spellings = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
-    places = {text: place for place, text in enumerate(spellings)}
+    indices = {text: index for index, text in enumerate(spellings)}
     numbers[rows] = np.array([_as_number(meaning) for meaning in meanings])[inverse]
     dated[rows] = np.array([isinstance(meaning, datetime) for meaning in meanings])[inverse]
-    codes[rows] = np.array([places.get(meaning, -1) for meaning in meanings])[inverse]
+    codes[rows] = np.array([indices.get(meaning, -1) for meaning in meanings])[inverse]
     return _compact(numbers, dated, codes, spellings)
 
 
 def _renamed(spellings: Sequence[str], spell: Callable[[str], str]) -> tuple[np.ndarray, list[str]]:
-    """Return each spelling's place among the sorted results of `spell`, followed by a -1, and those results."""
+    """Return each spelling's index among the sorted results of `spell`, followed by a -1, and those results."""
     renamed = list(map(spell, spellings))
     texts = sorted(set(renamed))
-    places = {text: place for place, text in enumerate(texts)}
-    return np.array([*map(places.get, renamed), -1], np.int32), texts
+    indices = {text: index for index, text in enumerate(texts)}
+    return np.array([*map(indices.get, renamed), -1], np.int32), texts
 
 
 def _as_number(meaning: object) -> float:
@@ -223,7 +229,7 @@ def _as_number(meaning: object) -> float:
 
 
 def _compact(numbers: np.ndarray, dated: np.ndarray, codes: np.ndarray, spellings: Sequence[str]) -> Cells:
-    """An array that says the same of every row takes no memory."""
+    """Return cells in which an array that says the same of every row takes no memory."""
     return Cells(
         np.broadcast_to(np.nan if np.isnan(numbers).all() else numbers, numbers.shape),
         np.broadcast_to(dated if dated.any() else False, dated.shape),

@@ -17,9 +17,15 @@ from torch import Tensor
 
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.calibration import Calibration
-from hushgrad.tasks.tables.columns import Target
-from hushgrad.tasks.tables.evidence import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
-from hushgrad.tasks.tables.row_counts import RowCounts
+from hushgrad.tasks.tables.evidence import (
+    OPTIMISM_ERROR,
+    TYPICAL_CLASSIFIER_SCALE,
+    CalibrationFit,
+    RowCounts,
+    log_prior,
+    shrunk,
+)
+from hushgrad.tasks.tables.schema import Target
 
 # Takes the indices of some rows, and returns their logits: shape (rows, classes).
 Logits = Callable[[np.ndarray], Tensor]
@@ -34,7 +40,7 @@ _LAST_SHIFT_PARTS = (1.0,)
 _LAST_SHIFT_PARTS_WITH_PLENTY = (0.25, 1.0)
 # The number of rows for each class, over the noise of its total, that is plenty.
 _PLENTY = 100
-_LARGEST_RESIDUAL = math.sqrt(2)
+_MAX_RESIDUAL = math.sqrt(2)
 # In standard deviations: what is taken off the gain, as the same noised sums chose the scale.
 _SELECTION_MARGIN = 0.7
 _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
@@ -42,8 +48,8 @@ _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
 
 def calibrate_classes(
     queries: Queries, outputs: Logits, labels: Tensor, target: Target, rows: RowCounts, optimism: float
-) -> Fit:
-    """Temperature scaling, and shifts that give each class its number of rows.
+) -> CalibrationFit:
+    """Return a temperature scaling, and shifts that give each class its number of rows.
 
     `optimism` is the covariance of a class's labels with their own outputs that comes of training on them, summed over
     the rows.
@@ -51,15 +57,15 @@ def calibrate_classes(
 
     def bound_for(logits: Logits) -> float:
         if not queries.has_units:
-            return _LARGEST_RESIDUAL
+            return _MAX_RESIDUAL
         residuals = partial(_residuals, logits, labels)
-        return queries.bound_for_totals(residuals, smallest=_LARGEST_RESIDUAL / 2, share=queries.left * _BOUND_PART)
+        return queries.bound_for_totals(residuals, smallest=_MAX_RESIDUAL / 2, share=queries.left * _BOUND_PART)
 
     def shortfall(logits: Logits, bound: float, part: float) -> tuple[np.ndarray, float]:
         """How many more rows each class has than the model expects, and the standard deviation of that."""
-        share = queries.left * part
-        noise = bound * queries.deviation(share)
-        totals = queries.totals(partial(_residuals, logits, labels), bound=bound, share=share)
+        fraction = queries.left * part
+        noise = bound * queries.deviation(fraction)
+        totals = queries.totals(partial(_residuals, logits, labels), bound=bound, share=fraction)
         return _denoised(totals.numpy(), noise), noise
 
     expected, response = _expected_counts(queries, outputs, labels, target, rows)
@@ -78,7 +84,7 @@ def calibrate_classes(
     for part in _LAST_SHIFT_PARTS_WITH_PLENTY if plenty else _LAST_SHIFT_PARTS:
         missing, noise = shortfall(_transformed(outputs, scale, shift), bound, part)
         shift = shift + _correction(counts, missing, noise, response)
-    return Fit(Calibration(scale=scale, shift=shift.tolist()), reliable)
+    return CalibrationFit(Calibration(scale=scale, shift=shift.tolist()), reliable)
 
 
 def _expected_counts(
@@ -94,9 +100,9 @@ def _expected_counts(
         impurity = 1 - probabilities.square().sum(1, keepdim=True)
         return torch.where(labels[indices, None] >= 0, torch.cat([probabilities, impurity], 1), 0)
 
-    share = queries.left * _EXPECTED_PART
-    noise = rows.limit * queries.deviation(share)
-    totals = queries.totals(probabilities_and_impurity, bound=rows.limit, share=share).numpy()
+    fraction = queries.left * _EXPECTED_PART
+    noise = rows.limit * queries.deviation(fraction)
+    totals = queries.totals(probabilities_and_impurity, bound=rows.limit, share=fraction).numpy()
     known = np.array(target.shares or np.ones(len(target.classes)))
     usual = rows.limited * known / known.sum()
     expected = np.maximum(usual + _denoised(totals[:-1] - usual, noise), usual / 10)
@@ -145,20 +151,20 @@ def _best_scale(
         return torch.where(labels[rows, None] >= 0, observed - torch.stack(expected, 1), 0)
 
     bound = queries.bound_for_totals(agreements, smallest=0.1, share=queries.left * _SCALE_BOUND_PART)
-    share = queries.left * _SCALE_PART
-    sums = queries.totals(agreements, bound=bound, share=share).numpy()
+    fraction = queries.left * _SCALE_PART
+    sums = queries.totals(agreements, bound=bound, share=fraction).numpy()
     scales = np.linspace(0, _SCALES[-1], 2001)
-    noise = bound * queries.deviation(share)
+    noise = bound * queries.deviation(fraction)
     smoother = _smoother(sums, noise, scales)
     curve = smoother @ sums - optimism
     # No curve is known more exactly than the steps between the scales that were tried allow.
     variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * optimism) ** 2 + (np.ptp(sums) / 200) ** 2
-    posterior = softmax(log_prior(scales, USUAL_CLASSIFIER_SCALE) - curve**2 / variances / 2 - np.log(variances) / 2)
+    posterior = softmax(log_prior(scales, TYPICAL_CLASSIFIER_SCALE) - curve**2 / variances / 2 - np.log(variances) / 2)
     scale = float(posterior @ scales)
     # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
     passed = scales <= scale
-    gain_deviation = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * optimism)
-    return shrunk(scale, float(ndtr(_SELECTION_MARGIN - curve[passed].mean() / gain_deviation)))
+    gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * optimism)
+    return shrunk(scale, float(ndtr(_SELECTION_MARGIN - curve[passed].mean() / gain_std)))
 
 
 def _smoother(sums: np.ndarray, noise: float, scales: np.ndarray) -> np.ndarray:

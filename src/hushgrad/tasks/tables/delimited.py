@@ -18,13 +18,13 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.formats import MOST_COLUMNS, MOST_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
-from hushgrad.tasks.tables.headers import SKIP_ADVICE, Expected, find_header, is_header_of
+from hushgrad.tasks.tables.formats import MAX_COLUMNS, MAX_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
+from hushgrad.tasks.tables.headers import SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
 from hushgrad.tasks.tables.table import Block
 
 _BLOCK_CHARACTERS = 2**22
-_MOST_BLANK_CELLS = 2**24
-_WIDEST_PATTERN = 100  # up to here, one pattern for whole rows is the quickest check
+_MAX_BLANK_CELLS = 2**24
+_MAX_PATTERN_WIDTH = 100  # up to here, one pattern for whole rows is the quickest check
 _SEPARATORS = ("\t", "|", ";", ",")  # those least likely to stand within a cell come first
 _SPACED_FILE = re.compile(r"\.data?(\.|$)", re.IGNORECASE)  # of the kinds in which spaces often divide the cells
 _QUOTED_OR_SPACES = re.compile(r'("[^"]*")|[ \t]+')
@@ -38,11 +38,11 @@ class DelimitedFile:
     """An open text file that has been read as far as its header.
 
     Attributes:
-        header: the names as they are written, or `format.columns` if there is no header. Empty if the file is.
-        separator: the one that the format, a `sep=` line or the header gives.
+        header: The names as they are written, or `format.columns` if there is no header. Empty if the file is.
+        separator: The one that the format, a `sep=` line or the header gives.
     """
 
-    def __init__(self, path: Path, name: str, format: TableFormat, expected: Expected) -> None:
+    def __init__(self, path: Path, name: str, format: TableFormat, expected: ExpectedHeader) -> None:
         self.header: Sequence[str | None] = ()
         self.separator = format.separator or ","
         self._name = name
@@ -63,7 +63,7 @@ class DelimitedFile:
                 self._name_columns(format.columns)
 
     def blocks(self) -> Iterator[Block]:
-        """The rows below the header, with their numbers. Blank rows may be among them."""
+        """Yield the rows below the header in blocks, with their numbers. Blank rows may be among them."""
         width = len(self.header)
         # Each column of each block has a fixed cost, so a wide table takes larger blocks.
         size = _BLOCK_CHARACTERS * min(1 + width // 128, 8)
@@ -72,7 +72,7 @@ class DelimitedFile:
             while block := self._take_unread() + _whole_rows(self._file, size, self._name):
                 filled = block.rstrip("\n")
                 first_row = self._row + 1
-                if filled.count("\n") * width > max(_MOST_BLANK_CELLS, 4 * len(filled)):
+                if filled.count("\n") * width > max(_MAX_BLANK_CELLS, 4 * len(filled)):
                     raise DataError(
                         f"{self._name} has too many blank or short rows from row {first_row} on. Remove them."
                     )
@@ -90,13 +90,14 @@ class DelimitedFile:
                 self._row += len(frame) + len(block) - len(filled) - 1
 
     def _filled_rows(self) -> Iterator[tuple[int, str]]:
-        """The rows at the top that hold something, with their places in `_unread`. A `sep=` line is acted on."""
+        """Yield the rows at the top that hold something, with their indices in `_unread`. Obey a `sep=` line."""
         while row := _whole_rows(self._file, 0, self._name).removeprefix("\ufeff"):
             declaration = _SEPARATOR_LINE.fullmatch(row)
             if self._unread:
                 self._unread.append(row)
             elif declaration or _is_blank(row):
-                self._declared_separator = self._declared_separator or (declaration and declaration[1])
+                if declaration and not self._declared_separator:
+                    self._declared_separator = declaration[1]
                 self._row += 1
                 continue
             else:
@@ -105,7 +106,7 @@ class DelimitedFile:
                 yield len(self._unread) - 1, row
 
     def _possible_separators(self, row: str) -> Sequence[str]:
-        """The commonest come first."""
+        """Return the separators that `row` may have, the commonest first."""
         if self._declared_separator:
             return [self._declared_separator]
         undivided = not any(separator in row for separator in _SEPARATORS)
@@ -113,39 +114,39 @@ class DelimitedFile:
             return [" "]
         return _SEPARATORS[::-1]
 
-    def _read_header(self, expected: Expected) -> None:
-        places = []
+    def _read_header(self, expected: ExpectedHeader) -> None:
+        indices = []
 
         def candidates() -> Iterator[dict[str, list[str]]]:
-            for place, row in self._filled_rows():
-                places.append(place)
+            for index, row in self._filled_rows():
+                indices.append(index)
                 yield {separator: _split(row, separator) for separator in self._possible_separators(row)}
 
         if found := find_header(candidates(), expected):
             self.separator = found.separator
-            self._take_header(places[found.position])
+            self._take_header(indices[found.position])
 
     def _name_columns(self, columns: Sequence[str]) -> None:
         """Without a header, a row's separator is the first that divides it into as many cells as there are names."""
         self.header = columns
-        for place, row in islice(self._filled_rows(), 1):
+        for index, row in islice(self._filled_rows(), 1):
             splits = {separator: _split(row, separator) for separator in self._possible_separators(row)[::-1]}
             fitting = [separator for separator, cells in splits.items() if len(cells) == len(columns)]
             self.separator = fitting[0] if fitting else max(splits, key=lambda separator: len(splits[separator]))
             if is_header_of(splits[self.separator], columns):
-                self._take_header(place)
+                self._take_header(index)
             elif len(columns) == 1:
                 self.separator = self._declared_separator or ","
             else:
                 self._separator_from_width = self._declared_separator is None
 
-    def _take_header(self, place: int) -> None:
-        row = _single_spaced(self._unread[place]) if self.separator == " " else self._unread[place]
-        del self._unread[: place + 1]
-        self._row += place + 1
+    def _take_header(self, index: int) -> None:
+        row = _single_spaced(self._unread[index]) if self.separator == " " else self._unread[index]
+        del self._unread[: index + 1]
+        self._row += index + 1
         width = len(_split(row, self.separator))
-        if width > MOST_COLUMNS:
-            raise DataError(f"{self._name} has {width:,} columns, but the limit is {MOST_COLUMNS:,}.")
+        if width > MAX_COLUMNS:
+            raise DataError(f"{self._name} has {width:,} columns, but the limit is {MAX_COLUMNS:,}.")
         self.header = _parse(row, width, self._row, self._name, self.separator, "the header").row(0)
 
     def _take_unread(self) -> str:
@@ -169,7 +170,7 @@ class DelimitedFile:
         All rows must then have one, so each is read by its own number of cells. Among commas, a stray one is as likely
         as a row's name, unless that is quoted or counts from the start.
         """
-        row = _whole_rows(io.StringIO(block[: 2 * MOST_ROW_CHARACTERS].lstrip("\n")), 0, self._name)
+        row = _whole_rows(io.StringIO(block[: 2 * MAX_ROW_CHARACTERS].lstrip("\n")), 0, self._name)
         if self._format.columns is not None or len(_split(row, self.separator)) != len(self.header) + 1:
             return False
         return self.separator != "," or row.startswith(('"', "0,", "1,"))
@@ -257,14 +258,16 @@ def _split(row: str, separator: str) -> list[str]:
 
 
 def _whole_rows(file: TextIO, characters: int, name: str) -> str:
-    """At least so many characters, up to a line's end that is not within quotes."""
+    """Read at least so many `characters`, up to a line's end that is not within quotes."""
     parts = [file.read(characters)]
-    quotes, room = parts[0].count('"'), MOST_ROW_CHARACTERS
+    quotes = parts[0].count('"')
+    room = MAX_ROW_CHARACTERS
     while line := file.readline(room):
         parts.append(line)
-        quotes, room = quotes + line.count('"'), room - len(line)
+        quotes = quotes + line.count('"')
+        room = room - len(line)
         if not room and quotes % 2 == 0:
-            raise DataError(f"{name} has a row of more than {MOST_ROW_CHARACTERS:,} characters, which is the limit.")
+            raise DataError(f"{name} has a row of more than {MAX_ROW_CHARACTERS:,} characters, which is the limit.")
         if quotes % 2 == 0:
             break
     text = "".join(parts)
@@ -274,7 +277,7 @@ def _whole_rows(file: TextIO, characters: int, name: str) -> str:
 
 
 def _parse(block: str, width: int, first_row: int, name: str, separator: str, widths_source: str) -> pl.DataFrame:
-    """Rows of `width` cells. `widths_source` says in a message where that number comes from."""
+    """Parse rows of `width` cells. `widths_source` says in a message where that number comes from."""
     _check_rows(block, width, first_row, name, separator, widths_source)
     # A header of our own fixes the width, and keeps polars from taking a block's first bytes for compression.
     data = f"{separator.join(map(str, range(width)))}\n{block}".encode()
@@ -293,7 +296,10 @@ def _check_rows(block: str, width: int, first_row: int, name: str, separator: st
     mark = f"\\x{ord(separator):02x}"
     plain = f'[^"{mark}\\n]'
     cell = f'(?:"(?:[^"]|"")*"|{plain}(?:{plain}|"{plain}*")*)?'
-    if width <= _WIDEST_PATTERN and text.str.contains(f"^(?:(?:(?:{cell}{mark}){{{width - 1}}}{cell})?\\n)*$").item():
+    if (
+        width <= _MAX_PATTERN_WIDTH
+        and text.str.contains(f"^(?:(?:(?:{cell}{mark}){{{width - 1}}}{cell})?\\n)*$").item()
+    ):
         return
     if '"' in block:
         cells = f"^(?:{cell}[{mark}\\n])*"
@@ -309,13 +315,13 @@ def _check_rows(block: str, width: int, first_row: int, name: str, separator: st
     counts = rows.str.count_matches(separator, literal=True) + 1
     ragged = (counts > width) | ((counts < width) & (rows.str.strip_chars(f" \t{separator}") != ""))
     if ragged.any():
-        place = ragged.arg_true()[0]
-        row, count = first_row + place, counts[place]
+        index = ragged.arg_true()[0]
+        row = first_row + index
+        count = counts[index]
         advice = f"Mend or remove the row: a cell that holds {separator!r} needs quotes. {SKIP_ADVICE}"
         if count == 1 and width > 1:
             advice = (
                 f"If {separator!r} is not what divides the cells, give --separator. Otherwise mend or remove the row."
             )
-        raise DataError(
-            f"Row {row} of {name} has {count} cell{'s' * (count > 1)}, but {widths_source} has {width}. {advice}"
-        )
+        noun = "cells" if count > 1 else "cell"
+        raise DataError(f"Row {row} of {name} has {count} {noun}, but {widths_source} has {width}. {advice}")

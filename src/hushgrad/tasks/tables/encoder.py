@@ -10,38 +10,41 @@ from torch import Tensor, nn
 
 from hushgrad.errors import DataError
 from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.columns import Column
-from hushgrad.tasks.tables.schema import read_schema
+from hushgrad.tasks.tables.schema import InputColumn, read_schema
 
-MOST_FEATURES = 20_000
+MAX_FEATURES = 20_000
 
 
 @dataclass(frozen=True)
 class Encoder:
-    inputs: tuple[Column, ...]
+    """Turns the cells of the `inputs` into one code for each column."""
+
+    inputs: tuple[InputColumn, ...]
 
     def __post_init__(self) -> None:
-        if not 0 < self.width <= MOST_FEATURES:
-            raise DataError(f"The columns make {self.width:,} features, but a model takes 1 to {MOST_FEATURES:,}.")
+        if not 0 < self.width <= MAX_FEATURES:
+            raise DataError(f"The columns make {self.width:,} features, but a model takes 1 to {MAX_FEATURES:,}.")
 
     @classmethod
     def from_dict(cls, encoding: Mapping[str, Any]) -> Self:
-        """From a schema, or the `encoding` of a `model.json`."""
+        """Return the encoder of a schema, or of the `encoding` of a `model.json`."""
         return cls(read_schema(encoding).columns)
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The inputs' names, in order."""
         return tuple(column.name for column in self.inputs)
 
     @property
     def width(self) -> int:
+        """How many features the inputs make."""
         return sum(column.width for column in self.inputs)
 
     def encode(self, cells: Mapping[str, Cells]) -> Tensor:
-        """Codes of shape (rows, columns)."""
+        """Return the codes of `cells`, of shape (rows, columns)."""
         codes = np.empty((len(cells[self.inputs[0].name]), len(self.inputs)), np.float32)
-        for place, column in enumerate(self.inputs):
-            codes[:, place] = column.codes(cells[column.name])
+        for position, column in enumerate(self.inputs):
+            codes[:, position] = column.codes(cells[column.name])
         return torch.from_numpy(codes)
 
 
@@ -58,16 +61,18 @@ class Features(nn.Module):
         super().__init__()
         parts = []
         for column in encoder.inputs:
-            place, centre = np.arange(column.width), column.centring()
-            number = place < column.steps
+            position = np.arange(column.width)
+            centre = column.centring()
+            number = position < column.steps
             scale = gain * np.where(number, column.scale, 1)
-            last = np.where(number, column.steps, place + 1)
-            parts.append([place, last, scale, -centre * scale, np.where(number, 0, -centre * scale)])
+            last = np.where(number, column.steps, position + 1)
+            parts.append([position, last, scale, -centre * scale, np.where(number, 0, -centre * scale)])
         source = np.repeat(np.arange(len(parts)), [column.width for column in encoder.inputs])
         self.register_buffer("source", torch.tensor(source), persistent=False)
         self.register_buffer("constants", torch.tensor(np.hstack(parts), dtype=torch.float32), persistent=False)
 
     def forward(self, codes: Tensor) -> Tensor:
+        """Return the features of `codes`, along the last dimension."""
         start, last, scale, shift, otherwise = self.constants
         own = codes.index_select(-1, self.source)
         beyond = own > last

@@ -1,7 +1,7 @@
 """A table as test data for a release, through the release's own encoder, calibration and threshold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,21 +18,31 @@ from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_
 from hushgrad.tasks.stored import Stored
 from hushgrad.tasks.tables.calibration import Calibration, is_regression, labelled
 from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.columns import places_in
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.opening import open_table
 from hushgrad.tasks.tables.predictor import TablePredictor
+from hushgrad.tasks.tables.schema import indices_in
+from hushgrad.tasks.tables.source import open_table
 from hushgrad.tasks.task import Task
 from hushgrad.training.metrics import Metric
 
-_WORST_ERROR = 3  # deviations
+_MAX_ERROR = 3  # in standard deviations of the target
+_Batch = tuple[Tensor, Tensor]
 
 
 class TestTable(NamedTuple):
-    task: Task  # its test data has only the rows with a usable target
-    size: int  # units, counting those that have no such row
+    """A table, ready for a release to be evaluated on.
+
+    Attributes:
+        task: The release's model, with the rows that have a usable target as its test data.
+        size: The number of units, counting those that have no such row.
+        metrics: A regression's metrics. A classifier has the default ones.
+        notes: Internal remarks on which rows are scored.
+    """
+
+    task: Task
+    size: int
     metrics: dict[str, Metric] | None
-    notes: list[str]  # internal
+    notes: list[str]
 
 
 def open_test_table(
@@ -46,7 +56,7 @@ def open_test_table(
     names: Sequence[str] | None,
     format: TableFormat,
 ) -> TestTable:
-    """The units of `source` that the run held out, unless it held out none or the `whole` table is asked for."""
+    """Return the units of `source` that the run held out, or all if it held out none or `whole` is true."""
     if not stored.of_table:
         raise DataError("The release was not trained on a table. Give a source of the same form as its own.")
     model = TablePredictor(stored).model
@@ -62,7 +72,8 @@ def open_test_table(
         format=format,
     )
     if held:
-        if (EXAMPLE if task.units is None else task.units.name or "").casefold() != stored.guarantee.unit.casefold():
+        unit_name = EXAMPLE if task.units is None else task.units.name or ""
+        if unit_name.casefold() != stored.guarantee.unit.casefold():
             trained = EACH_ROW if stored.guarantee.unit == EXAMPLE else stored.guarantee.unit
             raise SettingError(f"The run held units out by {trained!r}. Give that --unit, or another table as --test.")
         if task.internal[SPLIT].get("ids") != held.get("ids"):
@@ -72,11 +83,15 @@ def open_test_table(
                 "The run held rows out by their place in its table, but these rows or their order are not the run's. "
                 "Give the table as it was, or one of new people as --test."
             )
-        data, units, groups = task.test, task.test_units, task.test_groups
+        data = task.test
+        units = task.test_units
+        groups = task.test_groups
         notes = ["Scoring the units that the run held out. To score every row of a table, give it as --test."]
         notes += inherited_notes(stored.folder)
     else:
-        data, units, groups = task.data, task.units, task.groups
+        data = task.data
+        units = task.units
+        groups = task.groups
         notes = [] if whole else ["Scoring every row. If the model was trained on some, the figures will flatter it."]
     if data is None:
         raise DataError("The run held out none of this table's units. To score all of them, give it as --test.")
@@ -86,14 +101,14 @@ def open_test_table(
     if not usable.all():
         notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
     if groups is not None and names is not None:
-        groups = np.array([*names, ""])[places_in(names, Cells.of(groups, TableFormat(decimal_point=True)))]
+        groups = np.array([*names, ""])[indices_in(names, Cells.of(groups, TableFormat(decimal_point=True)))]
     calibration = Calibration(**stored.described.get("calibration", {}))
     regression = is_regression(stored.described)
     tested = replace(
         task,
         model=lambda: model,
         test=(codes[usable], labels[usable]),
-        test_units=units and replace(units, ids=units.ids[usable.numpy()]),
+        test_units=None if units is None else replace(units, ids=units.ids[usable.numpy()]),
         test_groups=None if groups is None else groups[usable.numpy()],
         loss=partial(_squared_error if regression else _log_loss, calibration, stored.described["encoding"]),
         scores=None if regression else partial(_decisive_scores, calibration),
@@ -108,12 +123,12 @@ def _calibrated(calibration: Calibration, model: nn.Module, codes: Tensor) -> Te
     return calibration.scale * outputs + torch.tensor(calibration.shift, device=outputs.device)
 
 
-def _log_loss(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
+def _log_loss(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
     return F.cross_entropy(_calibrated(calibration, model, batch[0]), batch[1], reduction="none")
 
 
-def _decisive_scores(calibration: Calibration, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    """Scores of which the largest is the class that `predict` gives."""
+def _decisive_scores(calibration: Calibration, model: nn.Module, batch: _Batch) -> tuple[Tensor, Tensor]:
+    """Return scores of which the largest is the class that `predict` gives, and the labels."""
     scores = _calibrated(calibration, model, batch[0])
     if scores.shape[1] == 2:
         odds = calibration.threshold / (1 - calibration.threshold)
@@ -121,18 +136,18 @@ def _decisive_scores(calibration: Calibration, model: nn.Module, batch: Any) -> 
     return scores, batch[1]
 
 
-def _errors(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
-    """In deviations of the target."""
+def _errors(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
+    """Return each row's error, in standard deviations of the target."""
     low, high = ((end - encoding["mean"]) / encoding["deviation"] for end in encoding["range"])
     return _calibrated(calibration, model, batch[0])[:, 0].clamp(low, high) - batch[1]
 
 
-def _squared_error(calibration: Calibration, encoding: Any, model: nn.Module, batch: Any) -> Tensor:
+def _squared_error(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
     return _errors(calibration, encoding, model, batch).square() / 2
 
 
-def _absolute_error(calibration: Calibration, encoding: Any) -> Metric:
-    def error(model: nn.Module, batch: Any) -> Tensor:
+def _absolute_error(calibration: Calibration, encoding: Mapping[str, Any]) -> Metric:
+    def error(model: nn.Module, batch: _Batch) -> Tensor:
         return _errors(calibration, encoding, model, batch).abs() * encoding["deviation"]
 
-    return Metric(error, high=_WORST_ERROR * encoding["deviation"], lower_is_better=True)
+    return Metric(error, high=_MAX_ERROR * encoding["deviation"], lower_is_better=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from hushgrad import checks
 from hushgrad.errors import SettingError
@@ -30,24 +31,35 @@ _EXPORTS = {
     (".arff",): "in Weka, Save as CSV",
 }
 
-MOST_COLUMNS = 5_000
-MOST_CELLS = 200_000_000  # held at once; streaming has no limit
-MOST_ROW_CHARACTERS = 2**22
-MOST_WORKBOOK_CELLS = 10_000_000
-MOST_WORKBOOK_BYTES = 2**29  # unpacked
+MAX_COLUMNS = 5_000
+MAX_CELLS = 200_000_000  # held at once; streaming has no limit
+MAX_ROW_CHARACTERS = 2**22
+MAX_WORKBOOK_CELLS = 10_000_000
+MAX_WORKBOOK_BYTES = 2**29  # unpacked
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFormat:
-    """The options for reading a table. Where one is needed and not given, the error names it.
+    """How a table's file was saved. Most files need none of this; where an option is needed, the error names it.
 
-    `columns` names every column, in order, of a table that has no header: as a list, or as one text with commas.
-    `separator` is one character or "tab". By default the header shows it.
-    `decimal_comma` reads 1.234,5 and `decimal_point` 1,234.5. With neither, a number that could be either is refused.
-    `skip_rows` counts rows to pass over at the top. `sheet` names a workbook's sheet.
-    `date_format` is a `strptime` pattern such as "%d/%m/%Y", for dates that do not begin with the year.
-    `ids` says whether unit ids that differ only in letter case or leading zeros are one unit ("loose") or
-    several ("exact"); None refuses a table that has such ids.
+    Args:
+        columns: The name of every column, in order, for a table that has no header: a list, or one text with commas.
+        separator: "tab", a space, or one of `,;|:^~`. By default the header shows whether it is a comma, a semicolon,
+            a tab or a bar.
+        decimal_comma: Whether numbers are written as 1.234,5.
+        decimal_point: Whether numbers are written as 1,234.5. With neither option, a number that could be either is
+            refused.
+        encoding: The encoding of a text file, such as "cp1252". Excel's "Unicode text" is "utf-16".
+        skip_rows: How many rows to pass over first, such as a header that `columns` replaces. Up to 100 rows of
+            titles above a header are passed over without it.
+        sheet: The name of a workbook's sheet, if several have the columns. A sheet may span 10 million cells.
+        date_format: A `strptime` pattern such as "%d/%m/%Y", for dates that can be read in more than one way. A time
+            may follow the date.
+        ids: Whether unit ids that differ only in letter case, spacing or leading zeros are one unit ("loose") or
+            several ("exact"). By default a table that has such ids is refused.
+
+    Raises:
+        SettingError: If a value is not one of these, or both decimal marks are given.
     """
 
     # Left out of the hash, which is taken once for each distinct cell.
@@ -59,7 +71,7 @@ class TableFormat:
     skip_rows: int = 0
     sheet: str | None = None
     date_format: str | None = None
-    ids: str | None = None
+    ids: Literal["exact", "loose"] | None = None
 
     def __post_init__(self) -> None:
         if self.columns is not None:
@@ -90,12 +102,12 @@ class TableFormat:
 
 
 def is_pipe(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is a pipe or standard input, which is read as a text file whatever its name."""
+    """Return whether `path` is a pipe or standard input, which is read as a text file whatever its name."""
     return str(path) == "/dev/stdin" or (os.path.exists(path) and Path(path).is_fifo())
 
 
 def conversion_advice(path: str | os.PathLike[str]) -> str:
-    """A sentence on how to make a table that can be read from a file that cannot."""
+    """Return a sentence on how to make a table that can be read from a file that cannot."""
     for suffixes, how in _EXPORTS.items():
         if str(path).lower().endswith(suffixes):
             return f"Export the table as .csv ({how}), or save it as .parquet or .xlsx."

@@ -31,12 +31,12 @@ _MADE_UP_NAME = re.compile(r"Unnamed: [0-9]+|\((target|unit)\)")
 
 
 def folded(name: str) -> str:
-    """`name` without what does not tell columns apart: letter case, spaces, _ and -."""
+    """Return `name` without what does not tell columns apart: letter case, spaces, _ and -."""
     return re.sub("[ _-]", "", parsing.tidy(name).casefold())
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedHeader:
     """What the caller knows of a header without the table: some of its names, and the fewest that it can have."""
 
     names: Sequence[str] = ()
@@ -47,23 +47,26 @@ class Expected:
         return frozenset(map(folded, self.names))
 
     def count_in(self, cells: Iterable[str]) -> int:
-        """How many of the names are among `cells`."""
+        """Return how many of the names are among `cells`."""
         return len(self._folded_names.intersection(map(folded, cells)))
 
     def all_in(self, cells: Iterable[str]) -> bool:
+        """Return whether every name is among `cells`."""
         return self.count_in(cells) == len(self._folded_names)
 
     def fits(self, cells: Sequence[str]) -> bool:
-        """Whether a row of `cells` could be the header."""
+        """Return whether a row of `cells` could be the header."""
         return self.all_in(cells) and _count_filled(cells) >= self.min_columns
 
 
 class FoundHeader(NamedTuple):
+    """Which row is the header, and the separator that divides it."""
+
     position: int  # among the rows that were searched
     separator: str
 
 
-def find_header(rows: Iterable[Mapping[str, Sequence[str]]], expected: Expected) -> FoundHeader | None:
+def find_header(rows: Iterable[Mapping[str, Sequence[str]]], expected: ExpectedHeader) -> FoundHeader | None:
     """Find the first row that holds every expected name, and take no row from `rows` after it.
 
     Each of `rows` maps the separators that are possible, the likeliest first, to the cells that they give.
@@ -100,12 +103,12 @@ def _is_title(cells: Sequence[str], header: Sequence[str]) -> bool:
 
 
 def is_header_of(cells: Iterable[str | None], columns: Sequence[str]) -> bool:
-    """Whether `cells` are just the names in `columns`, in any order."""
+    """Return whether `cells` are just the names in `columns`, in any order."""
     return sorted(filter(None, (folded(cell or "") for cell in cells))) == sorted(map(folded, columns))
 
 
 def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFormat) -> bool:
-    """Whether the names seem to be one more row of their columns, of which the first cells are given.
+    """Return whether the names seem to be one more row of their columns, of which the first cells are given.
 
     A name counts for that if it is a number, a date, an email address or a code like those below it, or occurs in its
     own column. It counts against if it is text above numbers, or above a few categories that it is not among. Occurring
@@ -130,13 +133,13 @@ def reads_like_record(columns: Sequence[tuple[str, pl.Series]], format: TableFor
 
 def _is_number_or_date(text: str, format: TableFormat) -> bool:
     try:
-        return not isinstance(parsing.understand(text, format), str | None)
-    except parsing.Ambiguous:
+        return not isinstance(parsing.parse(text, format), str | None)
+    except parsing.AmbiguousCell:
         return True
 
 
 def _is_text(text: str, format: TableFormat) -> bool:
-    return not _is_number_or_date(text, format) and parsing.understand(text, format) is not None
+    return not _is_number_or_date(text, format) and parsing.parse(text, format) is not None
 
 
 def _has_plain_cells(cells: pl.Series) -> bool:

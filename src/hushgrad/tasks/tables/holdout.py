@@ -1,6 +1,6 @@
-"""Holding units out for testing, each by its own secret coin.
+"""Holding units out for testing, each by its own secret random draw.
 
-The coins are independent of the data, so whichever way they fall, two tables that differ in one unit give training
+The draws are independent of the data, so whichever way they fall, two tables that differ in one unit give training
 sets that differ in at most that unit, and the training set's size tells no more than the table's does. With the key,
 that size would tell something of the ids, so the key is internal.
 """
@@ -19,43 +19,55 @@ from hushgrad.randomness import Keystream
 from hushgrad.tasks.splits import COLUMN_DIGESTS, SPLIT, stored_split
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.headers import folded
-from hushgrad.tasks.tables.rows import Rows
+from hushgrad.tasks.tables.table import Rows
 from hushgrad.training.ranks import launched_ranks
 
-_USUAL_CHANCE = 0.2
+_DEFAULT_PROBABILITY = 0.2
 
 
 def hold_out(
     rows: Rows,
     unit: str | None,
     ids: str | None,
-    chance: float | None,
+    probability: float | None,
     run: str | os.PathLike[str] | None,
     insecure_seed: int | None,
 ) -> tuple[Rows, Rows | None, dict[str, Any]]:
-    """Training rows, test rows, and what to keep in `Task.internal` so that `run` can name this split later.
+    """Return training rows, test rows, and what to keep in `Task.internal` so that a later run can split alike.
 
-    The first column of `rows` is the target. `ids` is as in the table's format.
+    Args:
+        rows: All the rows, which are used up. Their first column is the target.
+        unit: The column of unit ids, if there is one.
+        ids: As in the table's format.
+        probability: Each unit's probability of being held out. None takes that of `run`, or else the default.
+        run: An earlier run's folder. If that run held units out, its key is used again.
+        insecure_seed: Makes a new key repeatable.
     """
     stored = None if run is None else _stored(run)
-    key, usual = stored or (Keystream(insecure_seed, "holdout").read(32).tobytes().hex(), _USUAL_CHANCE)
-    chance = checks.number("holdout", usual if chance is None else chance, "from 0 to 0.9", lambda x: 0 <= x <= 0.9)
-    if stored and chance != usual:
-        raise SettingError(f"holdout is {chance:g} here, but was {usual:g} in the run. Leave it out.")
-    if not chance:
+    if stored:
+        key, default = stored
+    else:
+        key = Keystream(insecure_seed, "holdout").read(32).tobytes().hex()
+        default = _DEFAULT_PROBABILITY
+    probability = checks.number(
+        "holdout", default if probability is None else probability, "from 0 to 0.9", lambda x: 0 <= x <= 0.9
+    )
+    if stored and probability != default:
+        raise SettingError(f"holdout is {probability:g} here, but was {default:g} in the run. Leave it out.")
+    if not probability:
         return rows, None, {}
     if launched_ranks() > 1:
         raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
-    split: dict[str, Any] = {"key": key, "chance": chance}
+    split: dict[str, Any] = {"key": key, "chance": probability}
     if unit is None:
         # Draws that go by position fall on other people once the table is sorted, or a row is added or removed.
         split["by"] = _target_digest(next(iter(rows.cells.values())))
         split[COLUMN_DIGESTS] = {folded(name): _column_digest(cells) for name, cells in rows.cells.items()}
     else:
         split["by"] = unit.casefold()
-    if unit is not None and ids == "exact":  # A coin follows from the id as it is read, and P01 is otherwise p01.
+    if unit is not None and ids == "exact":  # A draw follows from the id as it is read, and P01 is otherwise p01.
         split["ids"] = ids
-    train, test = rows.split(held_out(key, chance, len(rows), rows.ids))
+    train, test = rows.split(held_out(key, probability, len(rows), rows.ids))
     if not len(train):
         raise DataError("Every unit was held out, as there are so few. Give more data, or --holdout 0.")
     return train, test if len(test) else None, {SPLIT: split}
@@ -63,19 +75,21 @@ def hold_out(
 
 def _stored(run: str | os.PathLike[str]) -> tuple[str, float] | None:
     stored = stored_split(run)
+    if not stored:
+        return None
     try:
-        return stored and (bytes.fromhex(stored["key"]).hex(), float(stored["chance"]))
+        return bytes.fromhex(stored["key"]).hex(), float(stored["chance"])
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"The task.json of {str(run)!r} is damaged, so its held-out units are not known.") from error
 
 
 def _target_digest(cells: Cells) -> str:
-    """A digest of the target in row order. Every stored split has one, so what goes into it must not change."""
+    """Return a digest of the target in row order. Every stored split has one, so its recipe must not change."""
     return hashlib.sha256(np.nan_to_num(cells.numbers, nan=np.inf).tobytes() + cells.codes.tobytes()).hexdigest()
 
 
 def _column_digest(cells: Cells) -> str:
-    """A digest of a column's values in row order. It ignores how readers differ: in last digits, and in None."""
+    """Return a digest of a column in row order. It ignores how readers differ: in last digits, and in None."""
     cells = cells.as_pandas_reads()
     is_number = ~np.isnan(cells.numbers)
     codes, texts = cells.texts()
@@ -88,26 +102,29 @@ def _column_digest(cells: Cells) -> str:
     return digest.hexdigest()
 
 
-def held_out(key: str, chance: float, rows: int, ids: np.ndarray | None) -> np.ndarray:
-    """For each row. A unit's coin follows from the key and its id, or without ids from its row's number."""
+def held_out(key: str, probability: float, rows: int, ids: np.ndarray | None) -> np.ndarray:
+    """Return whether each row is held out. A unit's draw follows from the key and its id, or else its row's number."""
     if ids is None:
-        return Keystream(int(key, 16), "holdout").read(rows, np.uint64) < chance * 2.0**64
+        return Keystream(int(key, 16), "holdout").read(rows, np.uint64) < probability * 2.0**64
     keyed = hmac.HMAC(bytes.fromhex(key), hashes.SHA256())
 
-    def coin(unit: str) -> bool:
+    def is_held_out(unit: str) -> bool:
         mac = keyed.copy()
         mac.update(unit.encode())
-        return int.from_bytes(mac.finalize()[:8]) < chance * 2.0**64
+        return int.from_bytes(mac.finalize()[:8]) < probability * 2.0**64
 
     distinct, owners = np.unique(ids, return_inverse=True)
-    return np.fromiter(map(coin, distinct.tolist()), bool, len(distinct))[owners]
+    return np.fromiter(map(is_held_out, distinct.tolist()), bool, len(distinct))[owners]
 
 
 def overlap_notes(train: Rows, test: Rows, unit: str | None) -> list[str]:
+    """Return internal notes if units are, or may be, in both the training and the test table."""
     if train.ids is None:
         return []
     if test.ids is None:
         return [f"The test table has no column {unit!r}, so it may share units with the training table."]
     shared = len(np.intersect1d(train.ids, test.ids))
+    if not shared:
+        return []
     consequence = "so the test metrics may be better than they would be for new units"
-    return [f"{shared:,} values of {unit!r} are in both the training and the test table, {consequence}."] * bool(shared)
+    return [f"{shared:,} values of {unit!r} are in both the training and the test table, {consequence}."]

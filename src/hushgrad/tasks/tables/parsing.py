@@ -15,7 +15,7 @@ MISSING = frozenset(
 )
 # pandas reads these as missing too. They are text here, since None may be a target's label.
 MISSING_IN_PANDAS = frozenset({"None", "#NA", "#N/A N/A", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"})
-LONGEST_TEXT = 200
+MAX_TEXT_LENGTH = 200
 # 1.234 is also how a thousand is written where semicolons separate cells.
 POINT_OR_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
 FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
@@ -42,12 +42,12 @@ _MONTHS = {name[:length]: n for n, name in enumerate(_MONTH_NAMES.split(), 1) fo
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class Ambiguous(Exception):
+class AmbiguousCell(Exception):
     """A cell that the options leave open. The message completes "... has the form ##/##/####, "."""
 
 
 def tidy(text: str) -> str:
-    """Without the differences that a reader cannot see: spacing, and how accents are stored."""
+    """Return `text` without the differences that a reader cannot see: spacing, and how accents are stored."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).translate(_LOOKALIKES)
     return " ".join(text.split())
@@ -58,28 +58,30 @@ def fold(text: str) -> str:
     text = tidy(text).lower()
     if not text.isascii():
         text = text.translate(FULL_WIDTH)
-    return _INFINITIES.get(text) or text[:LONGEST_TEXT].rstrip()
+    return _INFINITIES.get(text) or text[:MAX_TEXT_LENGTH].rstrip()
 
 
 @lru_cache(2**14)
-def understand(cell: str, format: TableFormat) -> float | datetime | str | None:
-    """Return a finite number, a moment, None for a missing value, or else the text as it is spelt."""
+def parse(cell: str, format: TableFormat) -> float | datetime | str | None:
+    """Parse one cell: return a finite number, a moment, None for a missing value, or else the text as it is spelt."""
     text = fold(cell)
     if text in MISSING:
         return None
     if len(text) <= 64:
-        if (number := _number(text, format)) is not None:
+        number = _number(text, format)
+        if number is not None:
             return number
-        if (moment := _moment(text, format)) is not None:
+        moment = _moment(text, format)
+        if moment is not None:
             return moment
-    if len(cell) > LONGEST_TEXT:
-        return tidy(cell)[:LONGEST_TEXT].rstrip()
+    if len(cell) > MAX_TEXT_LENGTH:
+        return tidy(cell)[:MAX_TEXT_LENGTH].rstrip()
     # Spaces around a cell are layout in a text file, and part of the value in a frame.
     return cell if format.separator is None else cell.strip()
 
 
 def days(moment: datetime) -> float:
-    """Since 1970. A moment without a time zone counts as UTC, wherever it is read."""
+    """Return the days from 1970 to `moment`. One without a time zone counts as UTC, wherever it is read."""
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / 86400
 
 
@@ -90,23 +92,26 @@ def _number(text: str, format: TableFormat) -> float | None:
     if amount is None:
         return None
     sign, inner_sign, digits, exponent, unit = amount.groups("")
-    point, comma = _plain(digits, False), _plain(digits, True)
+    point = _plain(digits, False)
+    comma = _plain(digits, True)
     declared = format.decimal_comma or format.decimal_point
     # Files have semicolons because the comma is their decimal mark.
     implied_comma = not declared and format.separator == ";" and "," in digits and comma is not None
     unclear = comma not in (None, point) and ("," in digits or format.separator == ";")
     if unclear and not declared and not implied_comma:
-        raise Ambiguous(
+        raise AmbiguousCell(
             "whose decimal mark may be a comma. Say which it is with --decimal-comma or --decimal-point "
             "(decimal_comma= or decimal_point= in a TableFormat)."
         )
     if format.decimal_comma and comma is None and point is not None:
-        raise Ambiguous("which has a decimal point, though --decimal-comma was given. Use one mark throughout.")
+        raise AmbiguousCell("which has a decimal point, though --decimal-comma was given. Use one mark throughout.")
     plain = comma if format.decimal_comma or implied_comma else point
     if plain is None or (sign and inner_sign):
         return None
     # Moving the exponent gives 1.1% exactly the value of 0.011, which dividing would not.
-    power = int(exponent[1:] or 0) - 2 * (unit == "%")
+    power = int(exponent[1:] or 0)
+    if unit == "%":
+        power -= 2
     number = float(f"{sign}{inner_sign}{plain}e{power}")
     return number if math.isfinite(number) else None
 
@@ -154,11 +159,13 @@ def _at(year: int, month: int, day: int, time: str | None) -> datetime | None:
         if time is None:
             return datetime(year, month, day)
         if clock := _CLOCK.fullmatch(time):
-            hour = int(clock[1]) % 12 + 12 * (clock[3] == "pm") if clock[3] else int(clock[1])
+            hour = int(clock[1])
+            if clock[3]:
+                hour = hour % 12 + (12 if clock[3] == "pm" else 0)
             return datetime.fromisoformat(f"{year:04}-{month:02}-{day:02}T{hour:02}{clock[2]}{clock[4] or ''}".upper())
     return None
 
 
-def _unclear_date(format: TableFormat, patterns: str) -> Ambiguous:
+def _unclear_date(format: TableFormat, patterns: str) -> AmbiguousCell:
     problem = f"does not fit {format.date_format!r}" if format.date_format else "can be read in more than one way"
-    return Ambiguous(f"a date that {problem}. Give --date-format '{patterns}' (date_format= in a TableFormat).")
+    return AmbiguousCell(f"a date that {problem}. Give --date-format '{patterns}' (date_format= in a TableFormat).")

@@ -17,13 +17,21 @@ from hushgrad.tasks.tables.encoder import Encoder
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.input_checks import CheckedEncoder
 from hushgrad.tasks.tables.models import build_model
-from hushgrad.tasks.tables.reading import read_table
-from hushgrad.tasks.tables.table import Table, suggestion
+from hushgrad.tasks.tables.reading import TableSource, read_table
+from hushgrad.tasks.tables.table import OpenTable, quoted_list, suggestion
 
 _BATCH_VALUES = 2**20
+_MAX_NAMED = 12
 
 
 class TablePredictor:
+    """The `Predictor` of a release that was trained on a table. `tasks.released.PREDICTORS` names it.
+
+    Attributes:
+        model: The released model, which takes the encoder's codes.
+        columns: The columns that a table must have, and an array in this order.
+    """
+
     def __init__(self, stored: Stored) -> None:
         self._described = stored.described
         with stored.blaming_description():
@@ -37,6 +45,7 @@ class TablePredictor:
             self._rows = _BATCH_VALUES // max(self._encoder.width, len(stored.described.get("class_names", ())), 128)
 
     def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        """Yield predictions for `data` in at least one batch, with the columns `keep`, and then any warnings."""
         names = self._encoder.columns
         # Training's format is no default: it describes another file, and would silently turn 1.234 into 1234
         # or swap day and month in this one.
@@ -44,12 +53,12 @@ class TablePredictor:
         _check_columns(table, names)
         encoder = CheckedEncoder(self._encoder)
         rows = 0
-        for block in table.blocks([*names, *keep]):
-            codes = encoder.encode(table.understand(block, names), block[0])
+        for row_numbers, frame in table.blocks([*names, *keep]):
+            codes = encoder.encode(table.parse((row_numbers, frame), names), row_numbers)
             rows += len(codes)
             for start in range(0, len(codes), self._rows):
                 part = slice(start, start + self._rows)
-                yield self._scored(codes[part], {name: block[1].get_column(name)[part] for name in keep})
+                yield self._scored(codes[part], {name: frame.get_column(name)[part] for name in keep})
         if not rows:
             yield self._scored(torch.zeros(0, len(names)), {name: [] for name in keep})
         encoder.warn(table.name)
@@ -61,7 +70,7 @@ class TablePredictor:
         assert predictions is not None
         return Scored(predictions, found.probabilities, kept)
 
-    def _as_table(self, data: Any, format: TableFormat) -> Any:
+    def _as_table(self, data: Any, format: TableFormat) -> TableSource:
         if isinstance(data, str | os.PathLike | pl.DataFrame | pl.LazyFrame) or hasattr(data, "iloc"):
             return data
         names = self._encoder.columns
@@ -79,12 +88,13 @@ class TablePredictor:
         return pl.DataFrame(dict(zip(names, columns, strict=True)))
 
 
-def _check_columns(table: Table, names: Sequence[str]) -> None:
+def _check_columns(table: OpenTable, names: Sequence[str]) -> None:
     found = {name: table.get(name) for name in names}
-    if missing := [name for name, column in found.items() if column is None]:
+    missing = [name for name, column in found.items() if column is None]
+    if missing:
         table.require_header()
         spare = [column for column in table.columns if column not in found.values()]
-        listed = ", ".join(f"{name!r}" for name in missing[:12]) + ", ..." * (len(missing) > 12)
+        listed = quoted_list(missing, _MAX_NAMED)
         guesses = "".join(suggestion(name, spare) for name in missing[:3])
         raise DataError(
             f"The model needs {listed}, which {table.name} lacks.{guesses} Rename or add "

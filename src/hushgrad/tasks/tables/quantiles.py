@@ -14,11 +14,15 @@ from hushgrad.mechanism.queries import Queries
 
 # Each count's part of the budget that is left. The first has the most bins to choose among.
 _ROUNDS = (0.4, 1 / 3, 1 / 2, 1.0)
-_BINS = 6, 64
+_MIN_BINS = 6
+_MAX_BINS = 64
 # In log odds: of one more occupied bin, and of one more run of them, at a usual magnitude and at another.
-_BIN_COST, _RUN_COSTS = 0.7, (3.0, 7.0)
-_USUAL_MAGNITUDES = 0.009, 1.1e6
-_TINY, _ROUND_OFF = 1e-30, 1e-12
+_BIN_COST = 0.7
+_TYPICAL_RUN_COST = 3.0
+_OTHER_RUN_COST = 7.0
+_TYPICAL_MAGNITUDES = 0.009, 1.1e6
+_TINY = 1e-30
+_ROUND_OFF = 1e-12
 _MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
 _WHOLE = np.sort([0, 1899, 2099, *_MAGNITUDES[_MAGNITUDES >= 1]]) + 0.5
 _FRACTION = np.array([_TINY, *_MAGNITUDES])
@@ -32,12 +36,13 @@ _GRIDS = {
 
 @dataclass
 class Distribution:
-    """The share of units at or below each of `edges`, linear in between. Only `numbers` is private.
+    """An estimate of the fraction of units at or below each of `edges`, linear in between.
 
     Attributes:
-        kind: names the first grid. A whole number is taken to fill the interval of width 1 around it.
-        total: about how many units hold a number.
-        max_rows: above 1, rows are counted in place of units, in `total` too, up to this many of each unit.
+        numbers: Each row's number, or NaN. Nothing else here is private.
+        kind: Names the first grid. A whole number is taken to fill the interval of width 1 around it.
+        total: About how many units hold a number.
+        max_rows: Above 1, rows are counted in place of units, in `total` too, up to this many of each unit.
     """
 
     numbers: np.ndarray
@@ -52,52 +57,55 @@ class Distribution:
         self._crowded = False
 
     @property
-    def settled(self) -> bool:
+    def is_flag(self) -> bool:
         """Whether it is known to be a flag, of which more counts would tell little."""
         return self.below is not None and self.kind == "whole" and np.ptp(self.quantiles(_middles(20))) <= 1
 
-    def refine(self, queries: Queries, share: float) -> None:
-        deviation = self.max_rows * queries.deviation(share)
-        self.resolution = self.total / deviation
+    def refine(self, queries: Queries, fraction: float) -> None:
+        """Improve the estimate by one noised histogram, which takes `fraction` of the budget."""
+        noise_std = self.max_rows * queries.deviation(fraction)
+        self.resolution = self.total / noise_std
         # Mass that crowded into one bin will stand out again from many.
-        wanted = int(np.clip(self.resolution * (2 if self._crowded else 0.5), *_BINS))
+        wanted = int(np.clip(self.resolution * (2 if self._crowded else 0.5), _MIN_BINS, _MAX_BINS))
         cuts = self.edges[1:-1] if self.below is None else self._cuts(wanted)
         bins = np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers))
-        shares = queries.counts(bins, len(cuts) + 1, share=share, max_rows=self.max_rows).numpy() / self.total
-        self._crowded = np.delete(shares, np.searchsorted(cuts, 0)).max() > 0.7
+        masses = queries.counts(bins, len(cuts) + 1, share=fraction, max_rows=self.max_rows).numpy() / self.total
+        self._crowded = np.delete(masses, np.searchsorted(cuts, 0)).max() > 0.7
         if self.below is None and self.kind == "score":
-            self.edges, self.below = _bell_curve(shares, 1 / self.resolution, cuts)
+            self.edges, self.below = _bell_curve(masses, 1 / self.resolution, cuts)
             return
         if self.below is None:
-            self.below = _cumulative(_occupied(shares, 1 / self.resolution, self.edges))
+            self.below = _cumulative(_occupied(masses, 1 / self.resolution, self.edges))
             return
         before = np.concatenate([[0], np.interp(cuts, self.edges, self.below), [1]])
         # James and Stein's shrinkage: a change that the noise alone could explain is not followed.
-        change = shares - np.diff(before)
+        change = masses - np.diff(before)
         trust = max(0.2, 1 - len(change) / self.resolution**2 / max(change @ change, _TINY))
-        after = _cumulative(_nearest_shares(np.diff(before) + trust * change))
+        after = _cumulative(_onto_simplex(np.diff(before) + trust * change))
         edges = np.union1d(self.edges, cuts)
-        self.edges, self.below = edges, np.interp(np.interp(edges, self.edges, self.below), before, after)
+        self.below = np.interp(np.interp(edges, self.edges, self.below), before, after)
+        self.edges = edges
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Return the estimated quantiles at `levels`, which run from 0 to 1."""
         values = self._inverse(levels)
         return np.round(values) + 0.0 if self.kind == "whole" else np.where(np.abs(values) <= _TINY, 0, values)
 
     def sample(self) -> np.ndarray:
-        """Values that are distributed as the estimate is."""
+        """Return 1,000 values that are distributed as the estimate is."""
         return self.quantiles(_middles(1000))
 
-    def span(self, least_tail: float) -> tuple[float, float]:
-        """The levels beyond which the noise hides the distribution."""
-        tail = float(np.clip(2.5 / self.resolution, least_tail, 0.15))
+    def span(self, min_tail: float) -> tuple[float, float]:
+        """Return the levels beyond which the noise hides the distribution, each at least `min_tail` from its end."""
+        tail = float(np.clip(2.5 / self.resolution, min_tail, 0.15))
         return tail, 1 - tail
 
     def knots(self, steps: int) -> tuple[float, ...]:
-        """Up to `steps` + 1 round values, evenly among the distinct quantiles: a common value counts only once."""
+        """Return up to `steps` + 1 round values, evenly among the distinct quantiles: a common one counts once."""
         values = np.unique(self.quantiles(np.linspace(*self.span(0.005), int(np.clip(self.resolution, 17, 200)))))
         # Zooming in on one common value leaves many quantiles that differ by next to nothing.
-        least = np.ptp(np.quantile(values, [0.1, 0.9])) / 500
-        values = values[np.concatenate([[True], np.diff(values) > least])]
+        min_gap = np.ptp(np.quantile(values, [0.1, 0.9])) / 500
+        values = values[np.concatenate([[True], np.diff(values) > min_gap])]
         return rounded(_thinned(values, steps + 1))
 
     def _cuts(self, bins: int) -> np.ndarray:
@@ -110,23 +118,24 @@ class Distribution:
 
     def _inverse(self, levels: np.ndarray) -> np.ndarray:
         assert self.below is not None
-        # Noise can leave a share beyond the outermost edges. It is taken to lie where the values begin and end.
+        # Noise can leave some mass beyond the outermost edges. It is taken to lie where the values begin and end.
         levels = levels.clip(self.below[0] + _ROUND_OFF, self.below[-1] - _ROUND_OFF)
         upper = np.searchsorted(self.below, levels).clip(1, len(self.edges) - 1)
         part = (levels - self.below[upper - 1]) / np.maximum(self.below[upper] - self.below[upper - 1], _TINY)
         return self.edges[upper - 1] + part * (self.edges[upper] - self.edges[upper - 1])
 
 
-def estimate(queries: Queries, distributions: list[Distribution], share: float) -> None:
+def estimate(queries: Queries, distributions: list[Distribution], fraction: float) -> None:
+    """Refine each of `distributions` in a few rounds, for at most `fraction` of the budget in all."""
     for part in _ROUNDS:
-        asked = [distribution for distribution in distributions if not distribution.settled]
+        asked = [distribution for distribution in distributions if not distribution.is_flag]
         for distribution in asked:
-            distribution.refine(queries, share * part / len(asked))
-        share *= 1 - part
+            distribution.refine(queries, fraction * part / len(asked))
+        fraction *= 1 - part
 
 
 def rounded(values: np.ndarray) -> tuple[float, ...]:
-    """Rising values, each to two digits of the distance to its nearest neighbour."""
+    """Return the distinct `values` in order, each to two digits of the gap to its nearest neighbour; () if only one."""
     values = np.unique(values)
     if len(values) < 2:
         return ()
@@ -139,53 +148,54 @@ def _middles(count: int) -> np.ndarray:
     return (np.arange(count) + 0.5) / count
 
 
-def _thinned(values: np.ndarray, most: int) -> np.ndarray:
-    return values[np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int)]
+def _thinned(values: np.ndarray, limit: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(limit, len(values))).round().astype(int)]
 
 
-def _cumulative(shares: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], shares.cumsum() / shares.sum()])
+def _cumulative(masses: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], masses.cumsum() / masses.sum()])
 
 
-def _bell_curve(shares: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Edges, and the share below each, of a logistic distribution that fits the noised `shares` between `cuts`.
+def _bell_curve(masses: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return edges, and the mass below each, of a logistic distribution fitted to the noised `masses` between `cuts`.
 
     A model's scores are a sum of many terms, so they are spread about like this. Their two parameters can be found
     even where no single bin stands out from the noise.
     """
     centres, log_widths = map(np.ravel, np.meshgrid(np.sinh(np.linspace(-3, 3, 121)), np.linspace(-4, 2, 31)))
     below = expit((cuts - centres[:, None]) / np.exp(log_widths)[:, None])
-    misfits = ((np.diff(below, prepend=0, append=1) - shares) ** 2).sum(1) / noise**2
+    misfits = ((np.diff(below, prepend=0, append=1) - masses) ** 2).sum(1) / noise**2
     posterior = softmax(-(misfits + (centres / 3) ** 2 + ((log_widths + 0.7) / 1.5) ** 2) / 2)
     steps = np.linspace(-12, 12, 97)
     return posterior @ centres + math.exp(posterior @ log_widths) * steps, _cumulative(np.diff(expit(steps)))
 
 
-def _occupied(shares: np.ndarray, noise: float, edges: np.ndarray) -> np.ndarray:
-    """Shares on the fixed grid, most of which is empty: those of zero, and of the likeliest runs of adjacent bins.
+def _occupied(masses: np.ndarray, noise: float, edges: np.ndarray) -> np.ndarray:
+    """Denoise the masses on the fixed grid, which is mostly empty: keep zero's, and the likeliest runs of bins.
 
     The bins beside a run keep a little, so that they are asked about again.
     """
     zero = (edges[:-1] < 0) & (edges[1:] > 0)
-    usual = (edges[:-1] >= _USUAL_MAGNITUDES[0]) & (edges[1:] <= _USUAL_MAGNITUDES[1])
-    # The log odds that a bin is occupied, if its share is then exponentially distributed with a mean of a third.
-    tilted = np.minimum(shares / noise - 3 * noise, 100)
+    usual = (edges[:-1] >= _TYPICAL_MAGNITUDES[0]) & (edges[1:] <= _TYPICAL_MAGNITUDES[1])
+    # The log odds that a bin is occupied, if its mass is then exponentially distributed with a mean of a third.
+    tilted = np.minimum(masses / noise - 3 * noise, 100)
     odds = np.maximum(tilted**2 / 2 + log_ndtr(tilted) + math.log(3 * noise * math.sqrt(2 * math.pi)), -3) - _BIN_COST
-    runs = np.zeros(len(shares), bool)
+    runs = np.zeros(len(masses), bool)
     while not (runs | zero).all():
         sums = np.concatenate([[0], np.where(runs | zero, -1e9, odds).cumsum()])
-        gains = sums[1:] - sums[:-1, None] - np.where(usual, *_RUN_COSTS)[:, None]
-        gains[np.tril_indices(len(shares), -1)] = -np.inf
+        gains = sums[1:] - sums[:-1, None] - np.where(usual, _TYPICAL_RUN_COST, _OTHER_RUN_COST)[:, None]
+        gains[np.tril_indices(len(masses), -1)] = -np.inf
         first, last = np.unravel_index(gains.argmax(), gains.shape)
         if gains[first, last] < 0 and runs.any():
             break
         runs[first : last + 1] = True
-    kept, found = runs | (zero & (odds > 0)), np.zeros(len(shares))
-    found[kept] = _nearest_shares(shares[kept])
+    kept = runs | (zero & (odds > 0))
+    found = np.zeros(len(masses))
+    found[kept] = _onto_simplex(masses[kept])
     return np.maximum(found, min(noise / 4, 0.05) * (np.convolve(runs, [1, 1, 1], "same") > 0))
 
 
-def _nearest_shares(values: np.ndarray) -> np.ndarray:
-    """The nearest vector that is not negative and adds up to 1."""
+def _onto_simplex(values: np.ndarray) -> np.ndarray:
+    """Return the nearest vector that is not negative and adds up to 1."""
     ranked = np.sort(values)[::-1]
     return np.maximum(values - ((ranked.cumsum() - 1) / np.arange(1, len(values) + 1)).max(), 0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -17,18 +17,23 @@ from hushgrad.tasks.tables import formats
 from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.delimited import DelimitedFile
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, Expected, find_header, is_header_of
+from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
 from hushgrad.tasks.tables.parsing import tidy
-from hushgrad.tasks.tables.table import FRAME_NAME, Block, Table
+from hushgrad.tasks.tables.table import FRAME_NAME, Block, OpenTable
 from hushgrad.tasks.tables.workbooks import sheet_rows
 
+if TYPE_CHECKING:
+    import pandas as pd  # type: ignore[import-untyped]
+
+TableSource: TypeAlias = "str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
+
 _BLOCK_CELLS = 2**21
-_LEAST_BLOCK_ROWS = 2048
+_MIN_BLOCK_ROWS = 2048
 
 
 def read_table(
-    source: Any, format: TableFormat | None = None, *, expected: Sequence[str] = (), min_columns: int = 1
-) -> Table:
+    source: TableSource, format: TableFormat | None = None, *, expected: Sequence[str] = (), min_columns: int = 1
+) -> OpenTable:
     """Open a delimited text file, a pipe, a Parquet or xlsx file, or a polars or pandas frame.
 
     A file's header is its first row that has the `expected` names and at least `min_columns` in all.
@@ -50,14 +55,14 @@ def read_table(
         scanned = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
         return _from_polars(scanned, name, format)
     if ending.endswith(formats.WORKBOOK_SUFFIXES):
-        return _from_workbook(path, name, replace(format, separator=None), Expected(expected, min_columns))
+        return _from_workbook(path, name, replace(format, separator=None), ExpectedHeader(expected, min_columns))
     if ending.endswith(formats.TEXT_SUFFIXES) or formats.is_pipe(path):
-        file = DelimitedFile(path, name, format, Expected(expected, min_columns))
+        file = DelimitedFile(path, name, format, ExpectedHeader(expected, min_columns))
         return _from_rows(file.header, file.blocks(), name, replace(format, separator=file.separator))
     raise DataError(f"{name} is not a kind of table that can be read. {formats.conversion_advice(path)}")
 
 
-def _from_workbook(path: Path, name: str, format: TableFormat, expected: Expected) -> Table:
+def _from_workbook(path: Path, name: str, format: TableFormat, expected: ExpectedHeader) -> OpenTable:
     rows, cells = _without_blanks(sheet_rows(path, format, expected))
     header: Sequence[str | None] = ()
     start = 0
@@ -72,8 +77,8 @@ def _from_workbook(path: Path, name: str, format: TableFormat, expected: Expecte
     return _from_rows(header, iter([(rows[start:], cells[start:])]), name, format)
 
 
-def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str, format: TableFormat) -> Table:
-    """From a header as it is written, and the blocks of text cells below it."""
+def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str, format: TableFormat) -> OpenTable:
+    """Return the table with a header as it is `written`, and the `blocks` of text cells below it."""
     header = [tidy(cell or "") for cell in written]
     if not header:
         raise DataError(f"{name} is empty{' below the rows that are skipped' if format.skip_rows else ''}.")
@@ -82,10 +87,10 @@ def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str
     def read_columns(positions: list[int]) -> Iterator[Block]:
         for rows, frame in map(_without_blanks, blocks):
             # The first column is where pandas and R write row numbers, without a name.
-            for place in range(1, len(header)):
-                if not header[place] and (filled := _filled(frame.to_series(place))).any():
+            for position in range(1, len(header)):
+                if not header[position] and (filled := _filled(frame.to_series(position))).any():
                     raise DataError(
-                        f"Column {place + 1} of {name} has no name, but has a value in row "
+                        f"Column {position + 1} of {name} has no name, but has a value in row "
                         f"{rows[filled.arg_true()[0]]}. Name or remove it. {SKIP_ADVICE} {COLUMNS_ADVICE}"
                     )
             first_column = frame.to_series(named[0])
@@ -99,10 +104,10 @@ def _from_rows(written: Sequence[str | None], blocks: Iterator[Block], name: str
                     )
             yield rows, frame.select(pl.nth(positions))
 
-    return Table(name, header, format, read_columns, names_given=format.columns is not None)
+    return OpenTable(name, header, format, read_columns, names_given=format.columns is not None)
 
 
-def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFormat) -> Table:
+def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFormat) -> OpenTable:
     with _reading(name):
         stored = frame.collect_schema().names()
 
@@ -121,13 +126,15 @@ def _from_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, format: TableFor
                 done += len(part)
 
     header = _frame_header(stored, name, format)
-    return Table(name, header, replace(format, separator=None), read_columns, names_given=format.columns is not None)
+    return OpenTable(
+        name, header, replace(format, separator=None), read_columns, names_given=format.columns is not None
+    )
 
 
-def _from_pandas(frame: Any, format: TableFormat) -> Table:
-    """Column by column, as polars' own conversion needs pyarrow and refuses a column of mixed types."""
+def _from_pandas(frame: "pd.DataFrame", format: TableFormat) -> OpenTable:
+    """Convert column by column, as polars' own conversion needs pyarrow and refuses a column of mixed types."""
 
-    def converted(column: Any) -> pl.Series:
+    def converted(column: "pd.Series") -> pl.Series:
         if hasattr(column, "sparse"):
             column = column.sparse.to_dense()
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
@@ -152,11 +159,11 @@ def _from_pandas(frame: Any, format: TableFormat) -> Table:
     # The labels that pandas makes up for an array, or for header=None, are whole numbers and not text.
     numbered = list(frame.columns[:2]) == [0, 1]
     names_given = numbered or format.columns is not None
-    return Table(FRAME_NAME, header, replace(format, separator=None), read_columns, names_given=names_given)
+    return OpenTable(FRAME_NAME, header, replace(format, separator=None), read_columns, names_given=names_given)
 
 
 def _frame_header(stored: Sequence[str], name: str, format: TableFormat) -> list[str]:
-    """A frame's own names, or in their place those that the format gives."""
+    """Return a frame's own names, or in their place those that the format gives."""
     if format.columns is not None and not is_header_of(stored, format.columns):
         stored = _names_for(len(stored), format.columns, name)
     return [tidy(column) for column in stored]
@@ -169,7 +176,7 @@ def _names_for(width: int, columns: Sequence[str], name: str) -> Sequence[str]:
 
 
 def _block_rows(width: int) -> int:
-    return max(_BLOCK_CELLS // max(width, 16), _LEAST_BLOCK_ROWS)
+    return max(_BLOCK_CELLS // max(width, 16), _MIN_BLOCK_ROWS)
 
 
 def _filled(column: pl.Series) -> pl.Series:

@@ -17,11 +17,16 @@ from scipy.special import expit, logit, softmax
 
 from hushgrad.mechanism.queries import Queries, RowVectors
 from hushgrad.tasks.tables.calibration import Calibration
-from hushgrad.tasks.tables.columns import Target
-from hushgrad.tasks.tables.evidence import OPTIMISM_ERROR, USUAL_CLASSIFIER_SCALE, Fit, log_prior, shrunk
+from hushgrad.tasks.tables.evidence import (
+    OPTIMISM_ERROR,
+    TYPICAL_CLASSIFIER_SCALE,
+    CalibrationFit,
+    RowCounts,
+    log_prior,
+    shrunk,
+)
 from hushgrad.tasks.tables.quantiles import Distribution
-from hushgrad.tasks.tables.row_counts import RowCounts
-from hushgrad.tasks.tables.targets import RARE
+from hushgrad.tasks.tables.schema import RARE_FREQUENCY, Target
 
 # Parts of the budget that is left at each point.
 _HISTOGRAM_PARTS = (0.08, 0.05, 0.07)
@@ -36,7 +41,7 @@ _MIN_RESOLUTION = 5
 # About how many independent errors that histogram has.
 _HISTOGRAM_ERRORS = 6
 _MAX_ALARMS_PER_POSITIVE = 6
-_SMALLEST_BOUND = 0.6
+_MIN_BOUND = 0.6
 _LARGE_BOUND = 6.0
 # A loss beyond a constant's, as a fraction of the labels' variance, and how many times over its probability counts.
 _MUCH_WORSE = 0.04
@@ -50,9 +55,9 @@ class _Link(NamedTuple):
     """From calibrated scores to predictions, and back.
 
     Attributes:
-        variance: of a label, at each score.
-        usual_error: how far a model's mean prediction is usually off, as a difference of scores.
-        usual_scale: what its scores usually need to be multiplied by.
+        variance: Of a label, at each score.
+        usual_error: How far a model's mean prediction is usually off, as a difference of scores.
+        usual_scale: What its scores usually need to be multiplied by.
     """
 
     predict: Callable[[np.ndarray], np.ndarray]
@@ -67,7 +72,7 @@ _LOGISTIC = _Link(
     invert=lambda probabilities: logit(np.clip(probabilities, 1e-9, 1 - 1e-9)),
     variance=lambda scores: expit(scores) * expit(-scores) + 1e-9,
     usual_error=0.4,
-    usual_scale=USUAL_CLASSIFIER_SCALE,
+    usual_scale=TYPICAL_CLASSIFIER_SCALE,
 )
 
 
@@ -75,8 +80,8 @@ class _Scores(NamedTuple):
     """Each row's score, which is private and NaN without a label, and what noised counts say of them.
 
     Attributes:
-        sample: values that are distributed as the scores are.
-        resolution: the histogram's total over the noise of one bin.
+        sample: Values that are distributed as the scores are.
+        resolution: The histogram's total over the noise of one bin.
     """
 
     values: np.ndarray
@@ -103,27 +108,27 @@ class _Line(NamedTuple):
 
 def calibrate_probability(
     queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
-) -> Fit:
-    """Platt scaling of two classes' outputs, with a decision threshold. `optimism` is as for `_Fitter`."""
+) -> CalibrationFit:
+    """Return a Platt scaling of two classes' outputs, and a decision threshold. `_Fitter` explains `optimism`."""
     scores = _counted(queries, np.where(labels >= 0, outputs[:, 1] - outputs[:, 0], math.nan), rows)
     # A single row's residual is at most 1, and so is each of its two weights.
     bound = None if queries.has_units else math.sqrt(2)
     usual = target.shares[1] / sum(target.shares) if target.shares else None
     line = _Fitter(scores, _LOGISTIC, optimism, usual).fit(queries, labels, bound)
     threshold = _decision_threshold(expit(line.scale * scores.sample + line.shift), scores)
-    return Fit(Calibration(scale=line.scale, shift=[0.0, line.shift], threshold=threshold), line.reliable)
+    return CalibrationFit(Calibration(scale=line.scale, shift=[0.0, line.shift], threshold=threshold), line.reliable)
 
 
 def calibrate_value(
     queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
-) -> Fit:
-    """A slope and an intercept that give a regression's predictions, held within its range, the labels' mean."""
+) -> CalibrationFit:
+    """Return a slope and an intercept that give a regression's predictions, within its range, the labels' mean."""
     assert target.mean is not None
     low, high = (np.array(target.range) - target.mean) / target.deviation
     link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15, usual_scale=1.0)
     scores = _counted(queries, np.where(np.isnan(labels), math.nan, outputs[:, 0]), rows)
     line = _Fitter(scores, link, optimism).fit(queries, labels, None)
-    return Fit(Calibration(scale=line.scale, shift=line.shift), line.reliable)
+    return CalibrationFit(Calibration(scale=line.scale, shift=line.shift), line.reliable)
 
 
 def _counted(queries: Queries, values: np.ndarray, rows: RowCounts) -> _Scores:
@@ -136,19 +141,19 @@ def _counted(queries: Queries, values: np.ndarray, rows: RowCounts) -> _Scores:
 
 
 def _decision_threshold(probabilities: np.ndarray, scores: _Scores) -> float:
-    """A half, or for a rare outcome the threshold with the best F1 score, which is half of that score.
+    """Return a half, or for a rare outcome the decision threshold with the best F1 score, which is half that score.
 
     `probabilities` are those of the sample of `scores`. Noise hides the highest scores, so the threshold is never above
     those that are known to occur. Nor does it flag nearly every row, which gives a useless model its best F1 score.
     """
     mean = probabilities.mean()
-    if mean >= RARE or mean * scores.rows.total < 1:
+    if mean >= RARE_FREQUENCY or mean * scores.rows.total < 1:
         return 0.5
     hits = np.sort(probabilities)[::-1].cumsum()
     best = (hits / (np.arange(1, len(hits) + 1) + hits[-1])).max()
-    fewest_flagged = min(4 / scores.resolution, 0.4)
-    most_flagged = np.clip(_MAX_ALARMS_PER_POSITIVE * mean, fewest_flagged, 0.5)
-    lowest, highest = np.quantile(probabilities, [1 - most_flagged, 1 - fewest_flagged])
+    min_flagged = min(4 / scores.resolution, 0.4)
+    max_flagged = np.clip(_MAX_ALARMS_PER_POSITIVE * mean, min_flagged, 0.5)
+    lowest, highest = np.quantile(probabilities, [1 - max_flagged, 1 - min_flagged])
     return float(np.clip(min(max(best, lowest), highest), 1e-9, 0.5))
 
 
@@ -157,9 +162,9 @@ class _Fitter:
     """Finds a level and a scale.
 
     Attributes:
-        optimism: the covariance of the labels with their own scores that comes of training on them, summed over the
+        optimism: The covariance of the labels with their own scores that comes of training on them, summed over the
             rows. New rows will not have it.
-        usual: about what the labels' mean is over the units, if that is known. Otherwise the model's own is taken.
+        usual: About what the labels' mean is over the units, if that is known. Otherwise the model's own is taken.
     """
 
     scores: _Scores
@@ -188,15 +193,15 @@ class _Fitter:
         """Spend what is left of the budget. Without a known bound for a unit's total residual, one is learned."""
 
         def bound_for(line: _Line) -> float:
-            share = queries.left * _BOUND_PART
+            fraction = queries.left * _BOUND_PART
             residuals = self._residuals(line, labels)
-            return known_bound or queries.bound_for_totals(residuals, smallest=_SMALLEST_BOUND, share=share)
+            return known_bound or queries.bound_for_totals(residuals, smallest=_MIN_BOUND, share=fraction)
 
         def measure(line: _Line, bound: float, part: float) -> None:
-            share = queries.left * part
-            sums = queries.totals(self._residuals(line, labels), bound=bound, share=share).numpy()
+            fraction = queries.left * part
+            sums = queries.totals(self._residuals(line, labels), bound=bound, share=fraction).numpy()
             predictions = self.link.predict(line.scale * self.scores.sample + line.shift)
-            self._measurements.append(_Measurement(predictions, sums, bound * queries.deviation(share)))
+            self._measurements.append(_Measurement(predictions, sums, bound * queries.deviation(fraction)))
 
         plenty = queries.size > _PLENTY * queries.deviation(queries.left)
         constant_part, own_part, *fit_parts = _PASS_PARTS_WITH_PLENTY if plenty else _PASS_PARTS
@@ -223,7 +228,7 @@ class _Fitter:
         return weighted.__getitem__
 
     def _predictions(self, level: np.ndarray | float, scale: np.ndarray | float) -> np.ndarray:
-        """For the sample, along the last dimension."""
+        """Return the predictions for the sample of scores, along the last dimension."""
         centred = self.scores.sample - self._centre
         return self.link.predict(np.asarray(level)[..., None] + np.multiply.outer(scale, centred))
 

@@ -1,19 +1,193 @@
-"""A table as a source of the command line. `tasks.sources.SOURCES` names this module."""
+"""Opening a table as a task. Whatever can be refused is refused here, before any budget is spent."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
+from typing import Any
 
-from hushgrad.errors import SettingError
-from hushgrad.tasks.sources import SourceOptions
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.errors import DataError, SettingError
+from hushgrad.tasks.sources import EACH_ROW, SourceOptions
+from hushgrad.tasks.tables import models
+from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.formats import TableFormat
-from hushgrad.tasks.tables.opening import open_table
+from hushgrad.tasks.tables.holdout import hold_out, overlap_notes
+from hushgrad.tasks.tables.input_checks import check_identifiers
+from hushgrad.tasks.tables.preprocessor import TablePreprocessor
+from hushgrad.tasks.tables.reading import TableSource, read_table
+from hushgrad.tasks.tables.schema import Schema, Target, read_schema
+from hushgrad.tasks.tables.table import OpenTable, Rows
 from hushgrad.tasks.task import Task
+
+TASKS = ("classification", "regression")
+
+
+def open_table(
+    source: "TableSource | None",
+    *,
+    target: str | None = None,
+    unit: str,
+    test: "TableSource | None" = None,
+    group: str | None = None,
+    partition: str | None = None,
+    drop: Sequence[str] = (),
+    schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    task: str | None = None,
+    model: str | None = None,
+    holdout: float | None = None,
+    split_from: str | os.PathLike[str] | None = None,
+    format: TableFormat | None = None,
+    insecure_seed: int | None = None,
+) -> Task:
+    """Open a table as a task that predicts `target` from the other columns.
+
+    What no schema declares is learned under the run's budget: each column's kind, categories and quantiles, and the
+    target's classes or range. The column names are public. Columns that are named like identifiers are left out, with
+    a warning, unless the schema lists them. A table may have 5,000 columns and 200 million cells.
+
+    Args:
+        source: A polars or pandas frame, or the path of a delimited text file (which may be compressed, or a pipe), a
+            Parquet file or an xlsx workbook. Under a complete schema it may be None, for a task without data.
+        target: The column to predict. It may be left out if the schema names it.
+        unit: The column that says whose each row is, so that all of a person's rows are protected together, or "row"
+            if each row is one person. It is never an input. The guarantee and a ledger know the unit by this name.
+        test: A table to test on, of any kind that `source` may be. Without it, some units are held out.
+        group: A column for whose 30 commonest values the test metrics are also given. It stays an input unless it
+            is in `drop`.
+        partition: A column by which a federation divides the rows among its clients; see `Task.partition_values`.
+        drop: Columns not to learn from, such as one that is filled in after the outcome.
+        schema: What is public about the columns: a dict, a JSON file, or a release. One that a release learned can be
+            trained on only with that release as `init_from`.
+        task: "classification" or "regression". By default the schema decides, or else noised counts.
+        model: "linear", or "mlp", which adds a hidden layer of 32 units. The default is "mlp" from about 40,000 units
+            at epsilon 1, and from fewer at a larger epsilon. Under a complete schema it is "linear".
+        holdout: Without `test`, each unit's probability of being held out for testing, from 0 to 0.9. The default
+            is 0.2, and 0 trains on everyone.
+        split_from: A run's folder. If that run held units out, the same ones are held out again. Resuming needs it.
+        format: How the files were saved, and the `columns` of a table that has no header.
+        insecure_seed: Makes the held-out units repeatable, for experiments.
+
+    Returns:
+        A task for `hg.train` and the other functions that take one. Opening it spends no budget.
+
+    Raises:
+        DataError: If a table or the schema cannot be read, a named column is absent, a cell or a unit's id is
+            ambiguous, or there is no target or input to learn from.
+        SettingError: If `target` or `unit` is needed and not given, or the arguments contradict each other or the
+            schema.
+    """
+    declared = Schema() if schema is None else read_schema(schema)
+    goal, task = _target_and_task(declared, target, task)
+    model = declared.model if model is None else checks.choice("model", model, models.MODELS)
+    if not isinstance(unit, str):
+        raise SettingError(
+            f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "
+            f"so that all of a person's rows are protected together. If each row is one person, give --unit {EACH_ROW}."
+        )
+    if test is not None and holdout:
+        raise SettingError("Give --test or --holdout, not both.")
+    column = None if unit == EACH_ROW else unit
+    drop = [drop] if isinstance(drop, str) else list(drop)
+
+    if source is None and declared.complete:
+        cells = dict.fromkeys([goal.name, *(entry.name for entry in declared.columns)], Cells.of([]))
+        rows = Rows(cells, None if column is None else np.array([], str))
+        return TablePreprocessor(train=rows, schema=declared, target=goal, model=model).opened(column, None, {})
+    named = [goal.name, column, group, partition, *drop, *(entry.name for entry in declared.columns), *declared.kinds]
+    table = read_table(source, format, expected=[name for name in named if name is not None], min_columns=2)
+    if column:
+        column = table.find(column)
+    if declared.target is None:
+        goal = replace(goal, name=table.find(goal.name))
+    declared, unknown = _inputs(table, declared, goal.name, column, drop)
+    names = [goal.name, *(entry.name for entry in declared.columns), *unknown]
+    group = _also_read(table, group, names)
+    partition = _also_read(table, partition, names)
+    other = None if test is None else read_table(test, format, expected=names)
+    train = Rows.read(table, names, column, releasing_names=not set(unknown) <= set(declared.kinds))
+    _check_target(train.cells[goal.name], goal, task, table)
+    check_identifiers(train.cells, unknown, declared, column)
+
+    if other is None:
+        train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
+    else:
+        held = Rows.read(other, names, other.get(column) if column else None)
+        internal = {"notes": overlap_notes(train, held, column)}
+    preprocessor = TablePreprocessor(
+        train=train, test=held, schema=declared, target=goal, unknown=unknown, task=task, model=model
+    )
+    # The unit keeps the name that was given, so that it can be a ledger's however this table spells its column.
+    opened = preprocessor.opened(unit if column else None, group, internal)
+    categories = next((entry.categories for entry in declared.columns if entry.name == partition), ())
+    return replace(opened, borrowed=declared.learned, partition_values=train.groups(partition, categories))
+
+
+def _also_read(table: OpenTable, name: str | None, names: list[str]) -> str | None:
+    """Return how `names` spell the column `name`, adding it in the table's spelling if they lack it."""
+    if name is None:
+        return None
+    column = table.find(name)
+    spelling = next((each for each in names if table.find(each) == column), column)
+    if spelling not in names:
+        names.append(spelling)
+    return spelling
+
+
+def _target_and_task(schema: Schema, target: str | None, task: str | None) -> tuple[Target, str | None]:
+    task = task if task is None else checks.choice("task", task, TASKS)
+    if schema.target is None:
+        if not isinstance(target, str):
+            raise SettingError("A table needs --target (target= in Python): the name of the column to predict.")
+        return Target(name=target), task
+    if target is not None and target.casefold() != schema.target.name.casefold():
+        raise SettingError(f"The target is {target!r}, but the schema's is {schema.target.name!r}. Give only one.")
+    implied = task
+    if schema.target.known:
+        implied = "regression" if schema.target.range else "classification"
+    if task not in (None, implied):
+        raise SettingError(f"The task is {task}, but the schema's target is for {implied}. Leave --task out.")
+    return schema.target, implied
+
+
+def _inputs(
+    table: OpenTable, schema: Schema, target: str, unit: str | None, drop: Sequence[str]
+) -> tuple[Schema, tuple[str, ...]]:
+    """Return the schema without what is dropped, and the names of the inputs that it leaves to be learned."""
+    dropped = {table.find(name) for name in drop}
+    target = table.find(target)
+    if target == unit or target in dropped:
+        raise SettingError(f"The target {target!r} cannot also be the unit, or be dropped.")
+    listed = {name: table.find(name) for name in (*(column.name for column in schema.columns), *schema.kinds)}
+    if {unit, target} & set(listed.values()):
+        raise SettingError("The schema lists the unit or the target among its columns, but neither is ever an input.")
+    taken = {target, unit, *dropped, *listed.values()}
+    unknown = [name for name in schema.kinds if listed[name] not in dropped]
+    if not schema.closed:
+        unknown += [name for name in table.columns if name not in taken]
+    columns = tuple(column for column in schema.columns if listed[column.name] not in dropped)
+    if not columns and not unknown:
+        raise DataError(f"There is no column in {table.name} to learn from, beside the target and the unit.")
+    return replace(schema, columns=columns), tuple(unknown)
+
+
+def _check_target(cells: Cells, target: Target, task: str | None, table: OpenTable) -> None:
+    fault = None
+    if cells.missing.all():
+        fault = "is empty in every row"
+    elif task == "regression" and np.isnan(cells.numbers).all():
+        fault = "holds no number, so it cannot be predicted as one"
+    elif target.classes and (target.labels(cells) < 0).all():
+        fault = "holds none of the schema's classes"
+    if fault:
+        raise DataError(f"The target {target.name!r} in {table.name} {fault}.")
 
 
 @contextmanager
 def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
-    """Yield the task of the table in the file or pipe `source`."""
+    """Yield the task of the table in the file or pipe `source`. `tasks.sources.SOURCES` names this function."""
     if options.classes is not None:
         raise SettingError("A table's classes are learned, or declared with --schema. Leave out --classes.")
     format_names = {field.name for field in fields(TableFormat)}

@@ -1,17 +1,27 @@
-"""An open table: its column names, and its cells and ids, whole or in batches."""
+"""An open table, and the rows that are read from it, with the id of each row's unit.
+
+Ids stay text, as a float would merge long ones. A table is refused if it is unclear which ids are one unit.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from typing import Self
 
 import numpy as np
 import polars as pl
+import torch
+from torch import Tensor
 
 from hushgrad.errors import DataError
-from hushgrad.tasks.tables import formats, ids
-from hushgrad.tasks.tables.cells import BadCell, Cells
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.gradients import Units
+from hushgrad.gradients.units import EXAMPLE
+from hushgrad.tasks.tables import parsing
+from hushgrad.tasks.tables.cells import BadCell, Cells, spelt
+from hushgrad.tasks.tables.formats import MAX_CELLS, MAX_COLUMNS, TableFormat
 from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, reads_like_record
+from hushgrad.tasks.tables.schema import indices_in
 
 # Rows' numbers, as a spreadsheet would show them, and the rows as the source holds them.
 Block = tuple[np.ndarray, pl.DataFrame]
@@ -28,17 +38,28 @@ _FRAME_ADVICE = (
     "columns, or give their names as columns= in a TableFormat (--columns for a file)."
 )
 
+_MAX_ID_BYTES = 2**30
+_NO_GROUP = "(missing)"
 
-class Table:
-    """A source whose rows can be read once. A second pass could give other rows, or the same in another order.
+_NOBODY = sorted(parsing.MISSING | {"none", "unknown", "missing", "-", "--", "inf", "-inf"})
+_SIGNIFICANT_BITS = {"Float64": 53, "Float32": 24}
+_LONG_FLOAT = r"^-?([0-9]([.,][0-9]+)?[eE]\+[0-9]+|(9|[0-9]{2,})[0-9]{15}[.,]0)$"
+_ROUNDED = (
+    "is a number so long that digits may have been lost, which would mix up units. Export the ids again, as text."
+)
 
-    Names are looked up with `find`, and results are keyed as asked.
+
+class OpenTable:
+    """An open table whose rows can be read once. A second pass could give other rows, or the same in another order.
+
+    Names are looked up with `find`, and results are keyed by the names as they were asked for.
 
     Args:
-        name: for messages.
-        header: a name for each stored column. It is empty if the column has none, and may be repeated.
-        read_columns: passes over the source, and gives the columns at some positions of the header.
-        names_given: whether the user wrote the names, so that they cannot be a record's values.
+        name: What messages call the table.
+        header: A name for each stored column. It is empty if the column has none, and may be repeated.
+        format: The format, with the separator that was found, which is None for all but a text file.
+        read_columns: Passes over the source, and yields the columns at some positions of the header.
+        names_given: Whether the user wrote the names, so that they cannot be a record's values.
     """
 
     def __init__(
@@ -58,31 +79,31 @@ class Table:
             if column:
                 self._positions.setdefault(column, []).append(position)
         self.columns = tuple(self._positions)
-        if not 0 < len(self.columns) <= formats.MOST_COLUMNS:
+        if not 0 < len(self.columns) <= MAX_COLUMNS:
             raise DataError(
-                f"There are {len(self.columns):,} named columns in {name}, but 1 to {formats.MOST_COLUMNS:,} are read."
+                f"There are {len(self.columns):,} named columns in {name}, but 1 to {MAX_COLUMNS:,} are read."
             )
         self._read_columns = read_columns
         self._names_given = names_given
         self._was_read = False
 
     def get(self, name: str) -> str | None:
-        """The column called `name`, or else the only one that differs just in case, spaces, _ or -."""
+        """Return the column called `name`, or else the only one that differs just in case, spaces, _ or -."""
         if name in self._positions:
             return name
         alike = [column for column in self.columns if folded(column) == folded(name)]
         return alike[0] if len(alike) == 1 else None
 
     def find(self, name: str) -> str:
-        """As `get`, but a name that the table lacks is an error."""
-        if (column := self.get(name)) is not None:
+        """Return the column that `get` does, or raise a DataError with advice if there is none."""
+        column = self.get(name)
+        if column is not None:
             return column
         if "," in name and all(self.get(part) for part in name.split(",")):
             advice = " Name one column at a time: --drop and --keep may be repeated."
         else:
             self.require_header()
-            listed = ", ".join(f"{column!r:.40}" for column in self.columns[:_MAX_LISTED_COLUMNS])
-            listed += ", ..." if len(self.columns) > _MAX_LISTED_COLUMNS else ""
+            listed = quoted_list(self.columns, _MAX_LISTED_COLUMNS)
             advice = suggestion(name, self.columns) or f" Its columns are {listed}."
         raise DataError(f"There is no column {name!r} in {self.name}.{advice}")
 
@@ -100,7 +121,7 @@ class Table:
             self._refuse_record_as_header(positions, block[1])
 
     def blocks(self, names: Sequence[str], *, releasing_names: bool = False) -> Iterator[Block]:
-        """The columns as they are stored, a few megabytes at a time.
+        """Yield the columns `names` as they are stored, a few megabytes at a time.
 
         A caller that will release names from the header says so, and a header that reads like a record is refused.
         """
@@ -139,7 +160,7 @@ class Table:
         """A repeated column is read once, which is right only if the copies agree."""
         if first.dtype == other.dtype and first.equals(other):
             return
-        with self._placing(name, rows):
+        with self._locating_errors(name, rows):
             copies = [Cells.of(column, self.format).labels() for column in (first, other)]
         first_values, other_values = (np.array([*labels, None], object)[codes] for codes, labels in copies)
         differs = first_values != other_values
@@ -149,13 +170,14 @@ class Table:
                 "Give each a name of its own, or leave both out with --drop."
             )
 
-    def understand(self, block: Block, names: Sequence[str]) -> dict[str, Cells]:
+    def parse(self, block: Block, names: Sequence[str]) -> dict[str, Cells]:
+        """Return the parsed cells of the columns `names` of a `block`."""
         rows, frame = block
         cells = {}
         for name in names:
             column = frame.get_column(name)
             self._check_decimal_commas(name, rows, frame)
-            with self._placing(name, rows):
+            with self._locating_errors(name, rows):
                 cells[name] = Cells.of(column, self.format)
         return cells
 
@@ -176,39 +198,43 @@ class Table:
             )
 
     def read(self, names: Sequence[str]) -> dict[str, Cells]:
+        """Return all the cells of the columns `names`."""
         return self.read_with_ids(names, None)[0]
 
     def read_with_ids(
         self, names: Sequence[str], unit: str | None, *, target: str | None = None, releasing_names: bool = False
     ) -> tuple[dict[str, Cells], pl.Series | None]:
-        """The cells of `names`, and each row's id in `unit`, as text that is the same in every kind of file."""
+        """Return all the cells of `names`, and each row's id in `unit`, as text that every kind of file agrees on.
+
+        The numbers of the column `target` keep their leading zeros. `releasing_names` is as for `blocks`.
+        """
         parts: dict[str, list[Cells]] = {name: [] for name in names}
         id_parts = [pl.Series(dtype=pl.String)]
         row_numbers = []
         size = 0
         for rows, frame in self.blocks(names if unit is None else [*names, unit], releasing_names=releasing_names):
             size += len(rows) * len(parts)
-            if size > formats.MOST_CELLS:
+            if size > MAX_CELLS:
                 raise DataError(
-                    f"There are more than {formats.MOST_CELLS:,} cells in {self.name}, which is the limit. "
+                    f"There are more than {MAX_CELLS:,} cells in {self.name}, which is the limit. "
                     "Leave out some columns with --drop."
                 )
             if unit is not None:
-                with self._placing(unit, rows):
-                    id_parts.append(ids.exact_ids(frame.get_column(unit).alias(""), self.format))
+                with self._locating_errors(unit, rows):
+                    id_parts.append(_exact_ids(frame.get_column(unit).alias(""), self.format))
                 row_numbers.append(rows)
-            for name, cells in self.understand((rows, frame), names).items():
+            for name, cells in self.parse((rows, frame), names).items():
                 parts[name].append(cells.with_leading_zeros(frame.get_column(name)) if name == target else cells)
         unit_ids = None if unit is None else self._joined_ids(unit, pl.concat(id_parts, rechunk=True), row_numbers)
         return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}, unit_ids
 
     def _joined_ids(self, name: str, exact: pl.Series, row_numbers: list[np.ndarray]) -> pl.Series:
-        """The ids, with those that the format takes for one unit spelt alike."""
+        """Return the ids, with those that the format takes for one unit spelt alike."""
         if self.format.ids == "exact":
             return exact
-        loose = ids.loose_ids(exact, self.format)
-        if self.format.ids is None and (doubt := ids.first_doubt(exact, loose)):
-            first, second = np.concatenate(row_numbers)[list(doubt)]
+        loose = _loose_ids(exact, self.format)
+        if self.format.ids is None and (pair := _first_ambiguity(exact, loose)):
+            first, second = np.concatenate(row_numbers)[list(pair)]
             raise DataError(
                 f"Rows {first} and {second} of {self.name} have ids in {name!r} that differ only in letter case, "
                 "spacing or how a number is written, as 007 and 7 do. If such ids are the same unit, give --ids loose; "
@@ -217,14 +243,122 @@ class Table:
         return loose
 
     @contextmanager
-    def _placing(self, name: str, rows: np.ndarray) -> Iterator[None]:
+    def _locating_errors(self, name: str, rows: np.ndarray) -> Iterator[None]:
         try:
             yield
         except BadCell as cell:
             raise DataError(f"In row {rows[cell.index]} of {self.name}, column {name!r} {cell.problem}") from None
 
 
+def quoted_list(names: Sequence[str], limit: int) -> str:
+    """Return the first `limit` of `names` for a message, each quoted and cut short, and "..." if there are more."""
+    listed = ", ".join(f"{name!r:.40}" for name in names[:limit])
+    return f"{listed}, ..." if len(names) > limit else listed
+
+
 def suggestion(name: str, columns: Sequence[str]) -> str:
-    """A sentence to end a message with, if one of `columns` is near in any letter case."""
+    """Return a sentence that offers the one of `columns` that is nearest to `name`, or "" if none is near."""
     spellings = {folded(column): column for column in columns}
     return "".join(f" Did you mean {spellings[near]!r}?" for near in get_close_matches(folded(name), spellings, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The private rows of a table that are trained or tested on.
+
+    Attributes:
+        cells: Each column's cells by name, the target's first.
+        ids: The id of each row's unit, or None if each row is a unit of its own.
+    """
+
+    cells: dict[str, Cells] = field(repr=False)
+    ids: np.ndarray | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.cells.values())))
+
+    @classmethod
+    def read(cls, table: OpenTable, names: Sequence[str], unit: str | None, *, releasing_names: bool = False) -> Self:
+        """Read the columns `names`, of which the first is the target, and the ids in the column `unit`."""
+        cells, ids = table.read_with_ids(names, unit, target=names[0], releasing_names=releasing_names)
+        if ids is not None and 4 * len(ids) * int(ids.str.len_chars().to_numpy().max(initial=0)) > _MAX_ID_BYTES:
+            raise DataError(f"The ids in {unit!r} of {table.name} would take over 1 GiB. Give shorter ones.")
+        rows = cls(cells, None if ids is None else ids.to_numpy().astype(str))
+        if not len(rows):
+            raise DataError(f"There are no rows in {table.name}.")
+        return rows
+
+    def split(self, tested: np.ndarray) -> tuple["Rows", "Rows"]:
+        """Return the training rows and the `tested` ones. It uses these up, so that the table is never held twice."""
+        train, test = (Rows({}, None if self.ids is None else self.ids[rows]) for rows in (~tested, tested))
+        for name in list(self.cells):
+            cells = self.cells.pop(name)
+            train.cells[name] = cells[~tested]
+            test.cells[name] = cells[tested]
+        return train, test
+
+    def digests(self) -> tuple[Tensor]:
+        """Return a hash of each row: a placeholder for the encoded data, which shows rows that two sources share."""
+        total = np.zeros(len(self), np.uint64)
+        for cells in self.cells.values():
+            words = pl.Series([*cells.words, ""], dtype=pl.String).hash().to_numpy()
+            total += words[cells.codes] + pl.Series(cells.numbers).hash().to_numpy()
+        return (torch.from_numpy(total.view(np.int64))[:, None],)
+
+    def units(self, name: str | None, cap: int | None = None) -> Units | None:
+        """Return the rows' units under `name`, with at most `cap` rows of each in a step, or None without ids."""
+        return None if self.ids is None else Units(self.ids, cap=cap, name=None if name == EXAMPLE else name)
+
+    def groups(self, name: str | None, declared: tuple[str, ...]) -> np.ndarray | None:
+        """Return each row's label in the column `name`, spelt as `declared` spells it, or None without a name."""
+        if name is None:
+            return None
+        indices, labels = self.cells[name].labels()
+        listed = indices_in(declared, self.cells[name])
+        return np.array([*declared, _NO_GROUP, *labels])[np.where(listed >= 0, listed, indices + len(declared) + 1)]
+
+
+def _exact_ids(column: pl.Series, format: TableFormat) -> pl.Series:
+    """Return each id without what the kind of file adds: spacing, the .0 of a float, and the midnight of a date."""
+    if column.dtype == pl.Object:
+        column = spelt(column.to_list(), format)
+    if column.dtype.is_nested():
+        raise BadCell(0, f"is of type {column.dtype}, but an id must be a number or text.")
+    if column.dtype.is_float():
+        digits = _SIGNIFICANT_BITS.get(str(column.dtype), 11)
+        _refuse(column.is_finite() & (column.abs() >= 2.0**digits), _ROUNDED)
+    text = (column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)).fill_null("")
+    untidy = text.str.contains("[^!-~]").arg_true()
+    text = text.clone().scatter(untidy, pl.Series(map(parsing.tidy, text.gather(untidy)), dtype=pl.String))
+    _refuse(
+        text.str.to_lowercase().is_in(_NOBODY),
+        "has no id, so nobody can tell whose row it is. Fill it in or remove the row.",
+    )
+    _refuse(text.str.contains(_LONG_FLOAT), _ROUNDED)
+    if column.dtype == pl.Decimal:
+        text = text.str.replace(r"\.0*$|(\.[0-9]*[1-9])0+$", "$1")
+    text = text.str.replace(r"^(-?[0-9]+)[.,]00?$", "$1").str.replace(r" 00:00:00(\.0+)?$", "")
+    return text.str.replace(r"^(-?[0-9]+),([0-9]+)$", "$1.$2") if format.decimal_comma else text
+
+
+def _loose_ids(exact: pl.Series, format: TableFormat) -> pl.Series:
+    """Return ids without letter case, spaces, and what spreadsheets do to numbers: zeros, marks and apostrophes."""
+    text = exact.str.normalize("NFKC").str.to_lowercase().str.replace_all(" ", "", literal=True).str.strip_prefix("'")
+    thousand = "[.']([0-9]{3})" if format.decimal_comma else "[,']([0-9]{3})"
+    text = text.str.replace(f"^([0-9]{{1,3}}){thousand}(?:{thousand})?(?:{thousand})?$", "$1$2$3$4")
+    return text.str.replace(r"^\+?0*([0-9]+)(\.0+)?$", "$1")
+
+
+def _first_ambiguity(exact: pl.Series, loose: pl.Series) -> tuple[int, int] | None:
+    """Return two rows whose ids are equal only loosely, if there are any."""
+    if exact.n_unique() == loose.n_unique():
+        return None
+    spellings = pl.DataFrame({"exact": exact, "loose": loose}).with_row_index().unique("exact", keep="first")
+    ambiguous = spellings.filter(pl.col("loose").is_duplicated()).sort("index")
+    first, second, *_ = ambiguous.filter(pl.col("loose") == ambiguous["loose"][0])["index"]
+    return first, second
+
+
+def _refuse(cells: pl.Series, problem: str) -> None:
+    if cells.any():
+        raise BadCell(cells.arg_true()[0], problem)

@@ -16,16 +16,16 @@ import polars as pl
 
 from hushgrad import checks
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.formats import MOST_WORKBOOK_BYTES, MOST_WORKBOOK_CELLS, TableFormat
-from hushgrad.tasks.tables.headers import MAX_TITLE_ROWS, Expected
+from hushgrad.tasks.tables.formats import MAX_WORKBOOK_BYTES, MAX_WORKBOOK_CELLS, TableFormat
+from hushgrad.tasks.tables.headers import MAX_TITLE_ROWS, ExpectedHeader
 
 _MILLISECONDS_A_DAY = 86_400_000
 _BUILT_IN_DURATION_FORMAT = "46"  # [h]:mm:ss
 _ELAPSED_TIME = re.compile(r"\[(h+|m+|s+)\]", re.IGNORECASE)
 
 
-def sheet_rows(path: Path, format: TableFormat, expected: Expected) -> tuple[np.ndarray, pl.DataFrame]:
-    """The rows below `skip_rows`, blank ones included, with their numbers."""
+def sheet_rows(path: Path, format: TableFormat, expected: ExpectedHeader) -> tuple[np.ndarray, pl.DataFrame]:
+    """Return the numbers and the text cells of a sheet's rows below `skip_rows`, blank ones included."""
     name = repr(str(path))
     try:
         content = path.read_bytes()
@@ -153,7 +153,7 @@ def _pieces(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
     yield rest
 
 
-def _sheet(book: fastexcel.ExcelReader, name: str, wanted: str | None, expected: Expected) -> str:
+def _sheet(book: fastexcel.ExcelReader, name: str, wanted: str | None, expected: ExpectedHeader) -> str:
     """The sheet that is named, or else the only one that is filled, or the only one with the expected columns."""
     names = book.sheet_names
     if wanted is None:
@@ -172,7 +172,7 @@ def _sheet(book: fastexcel.ExcelReader, name: str, wanted: str | None, expected:
     )
 
 
-def _has_header(book: fastexcel.ExcelReader, sheet: str, expected: Expected) -> bool:
+def _has_header(book: fastexcel.ExcelReader, sheet: str, expected: ExpectedHeader) -> bool:
     top = book.load_sheet(sheet, header_row=None, n_rows=MAX_TITLE_ROWS + 1, dtypes="string").to_polars()
     return any(expected.fits([cell or "" for cell in row]) for row in top.iter_rows())
 
@@ -180,21 +180,22 @@ def _has_header(book: fastexcel.ExcelReader, sheet: str, expected: Expected) -> 
 def _check_size(archive: zipfile.ZipFile, name: str) -> None:
     """A sheet is held as a full rectangle, so one cell in a far corner would exhaust the memory."""
     advice = "Delete what lies outside the table, or save it as CSV."
-    if sum(member.file_size for member in archive.infolist()) > MOST_WORKBOOK_BYTES:
-        raise DataError(f"{name} unpacks to more than {MOST_WORKBOOK_BYTES >> 20} MB, the limit. {advice}")
+    if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
+        raise DataError(f"{name} unpacks to more than {MAX_WORKBOOK_BYTES >> 20} MB, the limit. {advice}")
     for member in archive.namelist():
         if "worksheets/" not in member:
             continue
-        rows = columns = 0
+        rows = 0
+        columns = 0
         for xml in _pieces(archive, member):
             # Cells that are only formatted close at once, and take no room.
-            places = re.findall(rb' r="([A-Z]{1,3})([0-9]{1,9})"[^<>]*(?<!/)>', xml)
-            rows = max([rows, *map(int, {row for _, row in places})])
-            columns = max([columns, *map(_column_number, {letters for letters, _ in places})])
-        if rows * columns > MOST_WORKBOOK_CELLS:
+            indices = re.findall(rb' r="([A-Z]{1,3})([0-9]{1,9})"[^<>]*(?<!/)>', xml)
+            rows = max([rows, *map(int, {row for _, row in indices})])
+            columns = max([columns, *map(_column_number, {letters for letters, _ in indices})])
+        if rows * columns > MAX_WORKBOOK_CELLS:
             raise DataError(
                 f"A sheet of {name} spans {rows:,} rows and {columns:,} columns, but the limit is "
-                f"{MOST_WORKBOOK_CELLS:,} cells. {advice}"
+                f"{MAX_WORKBOOK_CELLS:,} cells. {advice}"
             )
 
 
