@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from scipy.special import expit, softmax
+from scipy.stats import halfnorm, lognorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hushgrad as hg
@@ -16,6 +17,7 @@ from hushgrad.gradients import Population
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.tables.calibration import interpret
+from hushgrad.tasks.tables.evidence import log_prior
 
 # The standard deviation of a count that takes a whole budget, at delta 1e-5.
 NOISE_AT_EPSILON = {1: 3.73, 3: 1.39}
@@ -167,3 +169,9 @@ def test_calibration_and_test_metrics_never_hold_every_row_for_every_class(rando
         task.finishing.finish(Queries(Population(task.data), reserve, rows, 0), task, model)
         evaluate(replace(task, test=task.data), model)
     assert classes < largest.elements < rows * classes / 3
+
+
+def test_the_prior_on_the_scale_is_a_mixture_of_a_half_normal_and_a_log_normal():
+    scales = np.linspace(0, 8, 81)
+    expected = 0.25 * halfnorm.pdf(scales, scale=0.15) + 0.75 * lognorm.pdf(scales, 0.55, scale=0.7)
+    np.testing.assert_allclose(np.exp(log_prior(scales, 0.7)), expected, rtol=1e-12)

@@ -8,7 +8,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import halfnorm, lognorm
 
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.calibration import Calibration
@@ -87,8 +86,12 @@ class CalibrationFit(NamedTuple):
 
 def log_prior(scales: np.ndarray, usual: float) -> np.ndarray:
     """Return the log density of the best scale, before any evidence. A useful model's is about `usual`."""
-    useless = math.log(_USELESS_PROBABILITY) + halfnorm.logpdf(scales, scale=_USELESS_SCALE)
-    useful = math.log(1 - _USELESS_PROBABILITY) + lognorm.logpdf(scales, _LOG_SCALE_STD, scale=usual)
+    # These densities are written out, as importing scipy.stats would add half a second to every run on a table.
+    half_normal = 0.5 * np.log(2 / np.pi) - (scales / _USELESS_SCALE) ** 2 / 2 - np.log(_USELESS_SCALE)
+    ratios = np.where(scales > 0, scales / usual, 1.0)
+    log_normal = -(np.log(ratios) ** 2) / (2 * _LOG_SCALE_STD**2) - np.log(_LOG_SCALE_STD * ratios * np.sqrt(2 * np.pi))
+    useless = math.log(_USELESS_PROBABILITY) + half_normal
+    useful = math.log(1 - _USELESS_PROBABILITY) + np.where(scales > 0, log_normal - np.log(usual), -np.inf)
     return np.logaddexp(useless, useful)
 
 
