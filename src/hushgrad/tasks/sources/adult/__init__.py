@@ -1,46 +1,67 @@
-"""UCI Adult, the example that ships with the package. `CREDIT.md` says whose it is."""
+"""UCI Adult, the example that ships with the package as `example:adult`. `CREDIT.md` says whose it is.
 
-import csv
-import gzip
+It is read and encoded like any table with a declared schema. It is small, so its features are then made once, and it
+trains the built-in models for arrays. That is quicker than a table's model, and as accurate.
+"""
+
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import polars as pl
 import torch
+from torch import Tensor
 
+from hushgrad import checks
+from hushgrad.errors import SettingError
 from hushgrad.tasks.examples import Column, Examples
+from hushgrad.tasks.sources import SourceOptions, task_from_examples
+from hushgrad.tasks.tables.cells import Cells
+from hushgrad.tasks.tables.encoder import Encoder, Features
+from hushgrad.tasks.tables.reading import read_table
+from hushgrad.tasks.tables.schema import Schema, read_schema
+from hushgrad.tasks.task import Task
 
 _FOLDER = Path(__file__).parent
 
 
+@contextmanager
+def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
+    """Yield the task of `example:adult`. `tasks.sources.SOURCES` names this function."""
+    if options.classes is not None:
+        raise SettingError("An example's schema declares its classes. Leave out --classes.")
+    checks.choice("source", source, ["example:adult"])
+    yield task_from_examples(read_adult(), options)
+
+
 def read_adult() -> Examples:
-    schema = json.loads((_FOLDER / "schema.json").read_text(encoding="utf-8"))
-    train, test = _read_table("train.csv.gz"), _read_table("test.csv.gz")
-    listed = {column["name"]: tuple(column["categories"]) for column in schema["columns"] if "categories" in column}
+    """Return Adult's published training and test rows as features, with every column as it is written."""
+    declared = json.loads((_FOLDER / "schema.json").read_bytes())
+    schema = read_schema(declared)
+    train = _read("train.csv.gz")
+    test = _read("test.csv.gz")
+    categories = {column.name: column.categories or None for column in schema.columns}
     return Examples(
         train=_encoded(train, schema),
         test=_encoded(test, schema),
-        columns={name: Column(train[name], test[name], listed.get(name)) for name in train},
-        encoding={"kind": "schema", "target": schema["target"], "columns": schema["columns"]},
-        class_names=tuple(schema["classes"]),
+        columns={
+            name: Column(train[name].to_list(), test[name].to_list(), categories.get(name)) for name in train.columns
+        },
+        encoding={"kind": "schema", "target": declared["target"], "columns": declared["columns"]},
+        class_names=tuple(declared["classes"]),
         public=("the declared schema: its columns, category lists, grids, usual values and two classes",),
     )
 
 
-def _read_table(name: str) -> dict[str, tuple[str, ...]]:
-    with gzip.open(_FOLDER / name, "rt", encoding="utf-8", newline="") as file:
-        return {column[0]: column[1:] for column in zip(*csv.reader(file), strict=True)}
+def _read(name: str) -> pl.DataFrame:
+    table = read_table(_FOLDER / name)
+    return pl.concat(frame for _, frame in table.blocks(table.columns))
 
 
-def _encoded(table: dict[str, tuple[str, ...]], schema: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The table is small, so its features are made once."""
-    # These load polars, which other sources do without.
-    import polars as pl
-
-    from hushgrad.tasks.tables.cells import Cells
-    from hushgrad.tasks.tables.encoder import Encoder, Features
-
-    encoder = Encoder.from_dict(schema)
-    codes = encoder.encode({name: Cells.of(pl.Series(table[name])) for name in encoder.columns})
-    labels = [schema["classes"].index(label) for label in table[schema["target"]]]
-    return Features(encoder)(codes), torch.tensor(labels)
+def _encoded(rows: pl.DataFrame, schema: Schema) -> tuple[Tensor, Tensor]:
+    assert schema.target is not None
+    encoder = Encoder(schema.columns)
+    codes = encoder.encode({name: Cells.of(rows[name]) for name in encoder.columns})
+    labels = schema.target.labels(Cells.of(rows[schema.target.name]))
+    return Features(encoder)(codes), torch.from_numpy(labels)
