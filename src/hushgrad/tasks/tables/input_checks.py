@@ -18,14 +18,14 @@ from hushgrad.tasks.tables.schema import InputColumn, Schema
 from hushgrad.tasks.tables.table import Rows, quoted_list
 
 _MAX_LABELS_NAMED = 5
-_MIN_CELLS_TO_WARN = 10  # cells
+_MIN_CELLS_TO_WARN = 10
 _UNUSUAL_FRACTION = 0.1
 # A schema that allows missing cells, and gives no centres, is taken to expect this fraction of them at most.
 _DEFAULT_MISSING_FRACTION = 0.8
 
-HOW_TO_KEEP = 'To learn from one, list it in a schema (--schema): {"columns": [{"name": ..., "kind": "category"}]}.'
+_HOW_TO_KEEP = 'To learn from one, list it in a schema (--schema): {"columns": [{"name": ..., "kind": "category"}]}.'
 
-_MAX_NAMED = 12
+_MAX_IDENTIFIERS_NAMED = 12
 
 
 @dataclass
@@ -169,14 +169,14 @@ def check_identifiers(cells: Mapping[str, Cells], unknown: Sequence[str], schema
     left_out = undeclared_identifiers(unknown, schema.kinds)
     if not left_out:
         return
-    listed = ", ".join(f"{name!r:.40}" for name in left_out[:_MAX_NAMED])
-    if len(left_out) > _MAX_NAMED:
-        listed += f" and {len(left_out) - _MAX_NAMED} more"
+    listed = ", ".join(f"{name!r:.40}" for name in left_out[:_MAX_IDENTIFIERS_NAMED])
+    if len(left_out) > _MAX_IDENTIFIERS_NAMED:
+        listed += f" and {len(left_out) - _MAX_IDENTIFIERS_NAMED} more"
     if len(left_out) == len(unknown) and not schema.columns:
-        raise DataError(f"There is no column to learn from, as identifiers are left out: {listed}. {HOW_TO_KEEP}")
+        raise DataError(f"There is no column to learn from, as identifiers are left out: {listed}. {_HOW_TO_KEEP}")
     named = [name for name in left_out if not is_row_number(name)]
     if named:
-        warnings.warn(f"Left out as identifiers: {listed}. {HOW_TO_KEEP}", UtilityWarning, stacklevel=3)
+        warnings.warn(f"Left out as identifiers: {listed}. {_HOW_TO_KEEP}", UtilityWarning, stacklevel=3)
     if unit is not None:
         return
     for name in named:
