@@ -18,7 +18,7 @@ from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Plan
 from hushgrad.analysis.audit.units import AuditRecords, LabelField, UnitSet, audit_loss
-from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.internals import DrawDetector, count_fraction, diagnostics_fraction, seeded
 from hushgrad.analysis.experiments.measures import class_predictions, score_examples
 from hushgrad.analysis.experiments.runs import learning_rate_of

@@ -12,7 +12,7 @@ from hushgrad.analysis.audit.canaries import canary_check, run_canaries
 from hushgrad.analysis.audit.harness import CentralHarness, ClientHarness, Harness
 from hushgrad.analysis.audit.mechanism_checks import noise_checks, sampling_check, sensitivity_check
 from hushgrad.analysis.audit.report import Audit
-from hushgrad.analysis.experiments.fresh import check_task
+from hushgrad.analysis.experiments.input_checks import check_task
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning

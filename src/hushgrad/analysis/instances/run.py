@@ -14,7 +14,7 @@ from hushgrad import checks
 from hushgrad.accounting import Plan, limits, rdp
 from hushgrad.accounting.numerics import minimise
 from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
-from hushgrad.analysis.experiments.fresh import check_setting_names, check_task, refuse_shared_weights
+from hushgrad.analysis.experiments.input_checks import check_setting_names, check_task, refuse_shared_weights
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import MAX_GROUPS
 from hushgrad.analysis.experiments.output import describe_clipping, progress_printer

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.planning.federated import FederatedOutlook
 from hushgrad.analysis.planning.results import Outlook

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hushgrad import checks
-from hushgrad.analysis.experiments.fresh import check_setting_names, check_task, refuse_shared_weights
+from hushgrad.analysis.experiments.input_checks import check_setting_names, check_task, refuse_shared_weights
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, describe_clipping, progress_printer
 from hushgrad.analysis.experiments.probes import FOLDS

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from hushgrad.accounting import Guarantee, Plan
-from hushgrad.analysis.experiments.fresh import refuse_shared_weights
+from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.gradients import Population
