@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.randomness import Keystream
 
 

@@ -24,12 +24,13 @@ if TYPE_CHECKING:
     from hushgrad.analysis.planning import plan
     from hushgrad.analysis.study import study
     from hushgrad.analysis.tuning import tune
+    from hushgrad.data import Units
     from hushgrad.federated.aggregators import Krum, MultiKrum, NoiseAware, TrimmedMean
     from hushgrad.federated.faults import Faults
     from hushgrad.federated.local import LocalTraining
     from hushgrad.federated.tolerance import Tolerance
     from hushgrad.federated.training import FederatedTraining
-    from hushgrad.gradients import ClippedGradient, Units, replace_batch_norm
+    from hushgrad.gradients import ClippedGradient, replace_batch_norm
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
@@ -66,7 +67,7 @@ _HOMES = {
     "Task": "tasks",
     "Tolerance": "federated.tolerance",
     "TrimmedMean": "federated.aggregators",
-    "Units": "gradients",
+    "Units": "data",
     "Validation": "training.validation",
     "audit": "analysis.audit",
     "calibrate": "accounting",

@@ -23,9 +23,9 @@ except ImportError as error:
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee
+from hushgrad.data.fingerprints import fingerprints
+from hushgrad.data.records import as_records
 from hushgrad.errors import BudgetExceeded, DataError, ModelError, SettingError
-from hushgrad.gradients.fingerprints import fingerprints
-from hushgrad.gradients.records import as_records
 from hushgrad.training import PrivateTraining, Provenance, Step
 from hushgrad.training.divergence import check_finite, check_optimizer
 from hushgrad.training.release import write_guarantee

@@ -8,10 +8,10 @@ import torch
 from consortium import OPEN_HANDED, SIZE, Consortium, rows
 
 import hushgrad as hg
+from hushgrad.data.records import Columns, MapStyle
 from hushgrad.deployment import Policy, timing
 from hushgrad.deployment.problem import public_task
 from hushgrad.deployment.wire import Code, Kind, Part
-from hushgrad.gradients.records import Columns, MapStyle
 
 SECONDS_PER_ROW = 0.01
 LAZY_TASK = """

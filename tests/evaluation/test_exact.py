@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from sklearn import metrics as reference
 from torch import nn
 
+from hushgrad.data.records import as_records
 from hushgrad.evaluation.exact import Scores, score_examples, summarise
-from hushgrad.gradients.records import as_records
 
 
 class SumOverTime(nn.Module):

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.tasks import open_task
 from hushgrad.training.metrics import Metric
 from hushgrad.training.overlap import refuse_overlap

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.faults import FAULTS, Faults
-from hushgrad.gradients.records import as_records
 from hushgrad.randomness import Keystream
 
 X = torch.randn(4, 2)

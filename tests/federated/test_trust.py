@@ -13,12 +13,12 @@ from runs import classification_loss, separable
 from torch import nn
 
 import hushgrad as hg
+from hushgrad.data import Population
 from hushgrad.federated.aggregators import Mean
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.terms import FederationSettings
 from hushgrad.federated.trust import resolve_terms
-from hushgrad.gradients import Population
 from hushgrad.training.optimizing import Optimizing
 
 

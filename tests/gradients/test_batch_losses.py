@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 
 
 def check(model, loss, data):

@@ -9,9 +9,9 @@ from reference import assert_near, engine_sum, flat
 from torch import nn
 
 import hushgrad as hg
+from hushgrad.data import Population
+from hushgrad.data.failures import failures_count_as_zero
 from hushgrad.federated.local import CohortTrainer
-from hushgrad.gradients import Population
-from hushgrad.gradients.failures import failures_count_as_zero
 from hushgrad.randomness import Keystream
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")

@@ -12,7 +12,8 @@ from torch import nn
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
-from hushgrad.gradients import Population, internals, microbatches
+from hushgrad.data import Population
+from hushgrad.gradients import internals, microbatches
 from hushgrad.gradients.factors import Product
 from hushgrad.randomness import Keystream
 

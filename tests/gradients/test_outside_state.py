@@ -14,7 +14,7 @@ from torch import nn, randn
 from torch.utils.data import Subset
 
 import hushgrad as hg
-from hushgrad.gradients import Population, refuse_stateful_clients
+from hushgrad.data import Population, refuse_stateful_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning", "ignore::hushgrad.UtilityWarning")
 

@@ -19,7 +19,8 @@ from reference import (
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.gradients import Population, collectors, per_user
+from hushgrad.data import Population
+from hushgrad.gradients import collectors, per_user
 from hushgrad.gradients.factors import Dense, Product
 from hushgrad.randomness import Keystream
 
@@ -117,7 +118,7 @@ def test_small_users_stay_factored():
 @pytest.mark.parametrize("open_bytes", [1, 1 << 30])
 def test_a_user_whose_records_differ_in_length_is_clipped_once(open_bytes, monkeypatch):
     monkeypatch.setattr(collectors, "_OPEN_BYTES", open_bytes)
-    monkeypatch.setattr("hushgrad.gradients.records._READ_BYTES", 2000)
+    monkeypatch.setattr("hushgrad.data.records._READ_BYTES", 2000)
     ids, model = shuffled_ids(SIZES[:8]), nn.Linear(5, 3)
     records = [{"x": torch.randn(1 + index % 3, 5), "who": f"p{name}"} for index, name in enumerate(ids.tolist())]
 

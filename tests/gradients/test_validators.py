@@ -12,9 +12,9 @@ from reference import assert_near, clipped_sum, engine_sum, examples_of, flat, g
 from torch import nn, randn
 
 import hushgrad as hg
+from hushgrad.data import Population, records
+from hushgrad.data.fingerprints import fingerprints
 from hushgrad.federated.local import CohortTrainer
-from hushgrad.gradients import Population, records
-from hushgrad.gradients.fingerprints import fingerprints
 from hushgrad.randomness import Keystream
 
 

@@ -7,7 +7,7 @@ from scipy.stats import binomtest, kstest
 
 import hushgrad as hg
 from hushgrad.accounting import Reserve
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism import Queries, Tokens
 
 SHARE = 0.2

@@ -8,7 +8,7 @@ import torch
 
 import hushgrad as hg
 from hushgrad.accounting import Reserve
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism import Queries
 
 SHARE = 0.2

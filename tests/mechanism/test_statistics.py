@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums, rehearse
 
 

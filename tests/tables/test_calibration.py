@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hushgrad as hg
 from hushgrad.accounting import Reserve
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.tables.calibration import interpret

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hushgrad.accounting import Reserve
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.schema import Target

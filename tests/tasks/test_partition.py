@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.tasks.partition import class_count, partition
 
 SCHEMES = ["iid", "equal", "dirichlet:0.5", "shards:2"]

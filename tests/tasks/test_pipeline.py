@@ -10,9 +10,9 @@ from learning import Vocabulary, learning_task
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
+from hushgrad.data import Population
 from hushgrad.errors import HopelessWarning
 from hushgrad.federated import training as federated_training
-from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, federating, settle
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.run import prepare

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from hushgrad.accounting import Reserve
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.scatter.transform import scattering, unit_length
 from hushgrad.tasks.scatter.whitening import learn_whitening

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
-from hushgrad.gradients import records
+from hushgrad.data import records
 from hushgrad.randomness.generators import generators_in
 
 Pair = collections.namedtuple("Pair", "x y")

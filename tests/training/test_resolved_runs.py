@@ -12,8 +12,8 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
+from hushgrad.data import Population
 from hushgrad.federated.training import FederatedOptions
-from hushgrad.gradients import Population
 from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.ranks import Ranks
 from hushgrad.training.sharding import Share

@@ -7,6 +7,8 @@ import torch
 
 from hushgrad.accounting import Guarantee, format_epsilon, local_noise
 from hushgrad.accounting.plan import delta_for
+from hushgrad.data import Population, Units
+from hushgrad.data.units import EXAMPLE
 from hushgrad.deployment.fields import EACH_ROW
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.measuring import Measure, default_metrics
@@ -19,8 +21,6 @@ from hushgrad.federated.secagg import SumGroup
 from hushgrad.federated.terms import silo_name
 from hushgrad.federated.trust import TrustModel
 from hushgrad.federated.trust.base import CLIENT
-from hushgrad.gradients import Population, Units
-from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism.assumptions import NotCovered
 from hushgrad.tasks.federating import FederatedSettings, ResolvedFederation, resolve_for_sites
 from hushgrad.tasks.task import Task

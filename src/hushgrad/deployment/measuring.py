@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Federation, Guarantee, Site
 from hushgrad.accounting.plan import delta_for
+from hushgrad.data import Population
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients import Population
 from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.tasks.tables.calibration import labelled

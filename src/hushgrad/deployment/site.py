@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
+from hushgrad.data import Population, Units
+from hushgrad.data.failures import failures_count_as_zero
 from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
@@ -28,8 +30,6 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
 from hushgrad.files import replace_bytes
-from hushgrad.gradients import Population, Units
-from hushgrad.gradients.failures import failures_count_as_zero
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
 

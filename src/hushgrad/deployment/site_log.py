@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
+from hushgrad.data.failures import failures_count_as_zero
 from hushgrad.deployment.wire import Code, Refusal
-from hushgrad.gradients.failures import failures_count_as_zero
 
 LOG = "site.log"
 MAX_LOG_BYTES = 16 << 20

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data import Population, Units
+from hushgrad.data.records import Columns, Group, Records
+from hushgrad.data.structure import put_together
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.errors import SettingError
 from hushgrad.federated.messages import Request
-from hushgrad.gradients import ClippedGradient, Population, Units
-from hushgrad.gradients.records import Columns, Group, Records
-from hushgrad.gradients.structure import put_together
+from hushgrad.gradients import ClippedGradient
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import RandomGenerator
 

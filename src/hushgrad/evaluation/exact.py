@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
-from hushgrad.gradients.records import Group, Records
 from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.training.metrics import MetricFunction, ScoreFunction, class_scores
 

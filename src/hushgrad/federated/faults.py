@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from hushgrad import checks
+from hushgrad.data.records import Transformed
+from hushgrad.data.structure import take_apart
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.records import Transformed
-from hushgrad.gradients.structure import take_apart
 from hushgrad.randomness import Keystream, bernoulli_indices
 
 FAULTS = ("sign-flip", "scale", "label-flip", "collude", "nan")

@@ -16,10 +16,10 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from hushgrad.data.fingerprints import fingerprints, hashes
+from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_bytes
-from hushgrad.gradients.fingerprints import fingerprints, hashes
-from hushgrad.gradients.records import as_records
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, generators_in, seed_secretly
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Event, Guarantee, Ledger
+from hushgrad.data import Population, Units
 from hushgrad.errors import BudgetExceeded, UtilityWarning
 from hushgrad.federated.clients import ClientData, Clients, Setup
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.quantization import Quantizer
 from hushgrad.federated.terms import Terms, silo_name
-from hushgrad.gradients import ClippedGradient, Population, Units
+from hushgrad.gradients import ClippedGradient
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.budget import LedgerCharge

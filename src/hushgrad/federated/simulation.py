@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Event, Guarantee, Ledger
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.data import Population, Units
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Setup
@@ -27,7 +28,6 @@ from hushgrad.federated.server import MAX_GATHERED_BYTES
 from hushgrad.federated.terms import each_silo
 from hushgrad.federated.trust import TrustModel
 from hushgrad.federated.trust.base import CLIENT
-from hushgrad.gradients import Population, Units
 from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.randomness import Keystream
 from hushgrad.training.algorithm import Stateful

@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 from torch.optim import SGD, Optimizer
 
+from hushgrad.data import refuse_stateful_clients
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.clients import OptimizerFactory, Setup
@@ -22,7 +23,6 @@ from hushgrad.federated.simulation import SimulatedData, Simulation, open_ledger
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
-from hushgrad.gradients import refuse_stateful_clients
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hushgrad.data.records import Group
 from hushgrad.errors import ModelError, UtilityWarning
 from hushgrad.gradients import made_up
 from hushgrad.gradients.passes import Passes, averaging
-from hushgrad.gradients.records import Group
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.stateful_losses import try_gradient
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from hushgrad import checks
 
 # Within these limits, float32 holds the squares and the scales that clipping needs.
-SMALLEST_LIMIT = 1e-12
-LARGEST_LIMIT = 1e12
+MIN_CLIPPING_NORM = 1e-12
+MAX_CLIPPING_NORM = 1e12
 
 
 def checked_limit(name: str, value: object) -> float:
     """Return `value` as a clipping norm, or raise a `SettingError` that calls it `name`."""
-    constraint = f"a number from {SMALLEST_LIMIT:g} to {LARGEST_LIMIT:g}".replace("+", "")
-    return checks.number(name, value, constraint, lambda x: SMALLEST_LIMIT <= x <= LARGEST_LIMIT)
+    constraint = f"a number from {MIN_CLIPPING_NORM:g} to {MAX_CLIPPING_NORM:g}".replace("+", "")
+    return checks.number(name, value, constraint, lambda x: MIN_CLIPPING_NORM <= x <= MAX_CLIPPING_NORM)
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data.records import Group
+from hushgrad.data.units import BatchUnits
 from hushgrad.gradients.clipping import Block, FullPrecision, GradientSum, select
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.per_user import Layout, sum_by_unit
-from hushgrad.gradients.records import Group
-from hushgrad.gradients.units import BatchUnits
 
 # Units whose examples run in different passes each hold a whole gradient meanwhile. This bounds them together.
 _OPEN_BYTES = 128 << 20

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hushgrad.data.records import Columns, Group
 from hushgrad.data.surroundings import Surroundings
+from hushgrad.data.units import Batch, Population
 from hushgrad.errors import SlowPathWarning, first_line
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
@@ -21,10 +23,8 @@ from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
 from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, spectral_norms_advanced_once
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes, PassResult, raise_if_refusal
-from hushgrad.gradients.records import Columns, Group
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
-from hushgrad.gradients.units import Batch, Population
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import RandomGenerator, dry_run
 
@@ -75,14 +75,6 @@ class ClippedGradient:
     def sensitivity(self) -> float:
         """The most that adding or removing one unit moves the sum, in L2 norm."""
         return as_policy(self.clip).sensitivity
-
-    @property
-    def _state(self) -> ModelState:
-        return self._guard.state
-
-    @property
-    def _spectral(self) -> list[nn.Module]:
-        return self._guard.spectral_norms
 
     def __call__(self, batch: Any, units: Any = None) -> GradientSum:
         """Return the clipped sum of `batch`.

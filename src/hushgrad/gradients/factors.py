@@ -25,7 +25,7 @@ _TRANSPOSED_ELEMENTS = range(1 << 12, 1 << 19)
 _LARGE_FACTOR = 48_000
 
 
-class Measure(NamedTuple):
+class MeasuredNorms(NamedTuple):
     """Norms, and what says whether to trust them. Every tensor has shape (B,)."""
 
     norms: Tensor
@@ -38,7 +38,7 @@ class Measure(NamedTuple):
 class Gradients(Protocol):
     """The per-sample gradients of one parameter. Every form below has these methods."""
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         """Return each gradient's L2 norm."""
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
@@ -87,8 +87,8 @@ class Dense:
 
     values: Tensor  # (B, ...)
 
-    def measure(self) -> Measure:
-        return Measure(row_norms(self.values))
+    def measure(self) -> MeasuredNorms:
+        return MeasuredNorms(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         values = self.values
@@ -117,10 +117,10 @@ class Product:
     left: Tensor  # (B, P)
     right: Tensor  # (B, Q)
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         left = row_norms(self.left)
         right = row_norms(self.right)
-        return Measure(left * right, factors=(left, right))
+        return MeasuredNorms(left * right, factors=(left, right))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         left, right = _scaled(self.left, self.right, scales.unsqueeze(1), total.dtype)
@@ -158,7 +158,7 @@ class Outer:
     right: Tensor
     right_gram: Callable[[], Tensor] | None = None
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         return _measure_terms(*self.gram_terms())
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
@@ -201,8 +201,8 @@ class EmbeddingRows:
         values = self.values.new_zeros(self.values.shape)
         return EmbeddingRows(ordered, _add_rows(values, slots, self.values), self.height)
 
-    def measure(self) -> Measure:
-        return Measure(row_norms(self.values))
+    def measure(self) -> MeasuredNorms:
+        return MeasuredNorms(row_norms(self.values))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         rows = (self.values * scales.view(-1, 1, 1)).flatten(0, 1)
@@ -229,7 +229,7 @@ class Tied:
     outer: Outer
     rows: EmbeddingRows
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         terms, size = self.outer.gram_terms()
         cross = self.cross_terms().flatten(1)
         return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
@@ -347,6 +347,6 @@ def _add_rows(tables: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
     return tables
 
 
-def _measure_terms(terms: Tensor, factor_size: Tensor) -> Measure:
+def _measure_terms(terms: Tensor, factor_size: Tensor) -> MeasuredNorms:
     norms = terms.sum(1).clamp_min_(0).sqrt_()
-    return Measure(norms, terms.abs_().sum(1).sqrt_(), (factor_size,))
+    return MeasuredNorms(norms, terms.abs_().sum(1).sqrt_(), (factor_size,))

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from hushgrad.data.failures import report_or_raise
+from hushgrad.data.records import Group, validate_default_device
 from hushgrad.data.snapshots import same_bits
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.errors import ModelError
 from hushgrad.gradients import internals
-from hushgrad.gradients.failures import report_or_raise
 from hushgrad.gradients.passes import Loss, Passes
-from hushgrad.gradients.records import Group, validate_default_device
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.stateful_losses import refuse_stateful_loss, refuse_stray_generators
 from hushgrad.gradients.validators import validate_modules, validate_parameters

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.records import Group
+from hushgrad.data.records import Group
 
 _HUGE_FLOAT = 1e6
 _LARGE_INTEGER = 127

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
-from hushgrad.gradients.records import Group
+from hushgrad.data.records import Group
 
 # Examples of a new shape are first run this many at a time, to measure their memory.
 _TRIAL_SIZE = 2

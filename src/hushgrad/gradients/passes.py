@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hushgrad.data import failures
+from hushgrad.data.records import Group, rows_of
+from hushgrad.data.structure import Structure, put_together
 from hushgrad.errors import HushgradError, ModelError
-from hushgrad.gradients import failures, internals
+from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.interception import Interception
 from hushgrad.gradients.patches import Kernel
-from hushgrad.gradients.records import Group, rows_of
-from hushgrad.gradients.structure import Structure, put_together
 from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.gradients.validators import (
     INDEXING_FUNCTIONS,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.factors import Dense, Gradients, Measure, Outer, cheaper_to_build, examples_at_once
+from hushgrad.gradients.factors import Dense, Gradients, MeasuredNorms, Outer, cheaper_to_build, examples_at_once
 
 # Patches repeat each pixel many times, so they are copied out a few examples at a time and stay in the cache.
 _CPU_ELEMENTS = 1 << 19
@@ -21,11 +21,11 @@ class Patches:
     left: Tensor  # (B, groups, T, P)
     right: Tensor  # (B, groups, ...), which reshapes to (B, groups, T, Q)
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         """Return each gradient's norm. This is valid for one group only, as are `add_to`, `dot` and `as_outer`."""
         measures = [self._outer(examples).measure() for examples in self._parts()]
         norms, uncancelled, factors = zip(*measures, strict=True)
-        return Measure(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
+        return MeasuredNorms(torch.cat(norms), torch.cat(uncancelled), (torch.cat([size for (size,) in factors]),))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         for examples in self._parts():
@@ -78,7 +78,7 @@ class Kernel:
         build = groups > 1 or small or cheaper_to_build(tokens, height, width)
         return cls(Dense(patches.build()) if build else patches, shape)
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         return self.matrix.measure()
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:

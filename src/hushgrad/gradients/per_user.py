@@ -17,7 +17,7 @@ from hushgrad.gradients.factors import (
     Dense,
     EmbeddingRows,
     Gradients,
-    Measure,
+    MeasuredNorms,
     Outer,
     Product,
     Tied,
@@ -157,9 +157,9 @@ class _Shared:
     examples: Factored | EmbeddingRows
     layout: Layout
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         if isinstance(self.examples, EmbeddingRows):
-            return Measure(self._squares(self.examples).sqrt_())
+            return MeasuredNorms(self._squares(self.examples).sqrt_())
         bins = self.layout.bins
         outer = _outer(self.examples)
         left = bins.take(outer.left)
@@ -179,7 +179,7 @@ class _Shared:
         if isinstance(self.examples, Tied):
             squares[:2] += self._squares(self.examples.rows)
         norms, uncancelled, size = squares.clamp_min_(0).sqrt_().unbind()
-        return Measure(norms, uncancelled, (size,))
+        return MeasuredNorms(norms, uncancelled, (size,))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.examples.add_to(total, scales.index_select(0, self.layout.owners))
@@ -212,14 +212,14 @@ class _Chained:
     second: Gradients
     at: int
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         first = self.first.measure()
         rest = self.second.measure().norms
         assert first.uncancelled is not None
         norms = torch.cat([first.norms, rest])
         uncancelled = torch.cat([first.uncancelled, rest])
         size = torch.cat([*first.factors, rest])
-        return Measure(norms, uncancelled, (size,))
+        return MeasuredNorms(norms, uncancelled, (size,))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.first.add_to(total, scales[: self.at])

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hushgrad.data.records import Group
 from hushgrad.data.surroundings import STRAY_GENERATOR_MESSAGE, SavedSurroundings, is_fresh_randomness
 from hushgrad.errors import ModelError
 from hushgrad.gradients import internals, made_up
 from hushgrad.gradients.passes import Passes
-from hushgrad.gradients.records import Group
 from hushgrad.gradients.state import ModelState
 from hushgrad.randomness.generators import (
     RandomGenerator,

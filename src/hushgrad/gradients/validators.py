@@ -6,8 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hushgrad.data import failures
 from hushgrad.errors import ModelError
-from hushgrad.gradients import failures, internals
+from hushgrad.gradients import internals
 
 # Each loss that takes class weights, and the position of its target among its arguments.
 WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}

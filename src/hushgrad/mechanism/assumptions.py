@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from hushgrad.accounting import Event, Guarantee, Plan
+from hushgrad.data import Population
+from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.units import EXAMPLE
 
 VOID_SEED = "insecure_seed was set, so whoever guesses the seed can remove the noise"
 NO_TRAINING = "none are trained: the model is taken as given"

@@ -15,7 +15,7 @@ from hushgrad import checks
 from hushgrad.accounting import Plan, limits
 from hushgrad.errors import SettingError
 from hushgrad.gradients import GradientSum
-from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, Bound, ClipPolicy, checked_limit, hypotenuse
+from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, MIN_CLIPPING_NORM, Bound, ClipPolicy, checked_limit, hypotenuse
 from hushgrad.mechanism.noise import AuxiliaryQuery
 
 # The noise on adaptive clipping's count is a twentieth of the batch, as far as its fraction of the budget allows.
@@ -206,7 +206,7 @@ class QuantileEstimator:
         else:
             factor = _SEARCH_FACTOR**heading
             self._heading = heading
-        self.value = min(LARGEST_LIMIT, max(SMALLEST_LIMIT, self.value * factor))
+        self.value = min(MAX_CLIPPING_NORM, max(MIN_CLIPPING_NORM, self.value * factor))
         if self._policy.normalise:
             return 1 / clipped_at
         # One step with noise scaled to a clipping norm that is far too high would ruin the weights.

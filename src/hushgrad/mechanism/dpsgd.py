@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Plan
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
+from hushgrad.data import Population
+from hushgrad.data.units import Batch
+from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
 from hushgrad.gradients.bounds import Bound, ClipPolicy, FlatClip
 from hushgrad.gradients.clipping import Observations
 from hushgrad.gradients.engine import Parameters
-from hushgrad.gradients.units import Batch
 from hushgrad.mechanism.budget import StepCounter
 from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator, check_clipped, noised_parts
 from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery

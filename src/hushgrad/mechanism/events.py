@@ -6,7 +6,7 @@ A ledger recognises a run by its events, their prose included, so the sentences 
 from dataclasses import replace
 
 from hushgrad.accounting import ClippedSum, Event, Gaussian, Laplace, Plan, Poisson
-from hushgrad.gradients import Units
+from hushgrad.data import Units
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.accounting import Reserve
+from hushgrad.data import Population
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
-from hushgrad.gradients import Population
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import ClippedSum
+from hushgrad.data import Population, Units
+from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
-from hushgrad.gradients import ClippedGradient, Population, Units
+from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import FlatClip
-from hushgrad.gradients.records import Group, Records
 from hushgrad.mechanism.budget import LedgerCharge, StepCounter
 from hushgrad.mechanism.dpsgd import GuardedEngine
 from hushgrad.mechanism.events import statistic_event

@@ -7,8 +7,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
 from hushgrad.accounting import Plan
+from hushgrad.data import Population
 from hushgrad.errors import SettingError
-from hushgrad.gradients import Population
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.utility import Assessment

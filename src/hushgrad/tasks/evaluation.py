@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from hushgrad.data.records import as_records
+from hushgrad.data.units import labels_of
 from hushgrad.evaluation.exact import Scores, finite_or_none, score_examples, summarise, valid_decisions
-from hushgrad.gradients.records import as_records
-from hushgrad.gradients.units import labels_of
 from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, unstandardised
 from hushgrad.tasks.task import Task
 from hushgrad.training.metrics import class_scores

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from hushgrad import checks
+from hushgrad.data import Population, Units
+from hushgrad.data.records import Columns, Records, as_records
+from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.faults import label_field
-from hushgrad.gradients import Population, Units
-from hushgrad.gradients.records import Columns, Records, as_records
-from hushgrad.gradients.units import labels_of
 from hushgrad.tasks.task import Task
 from hushgrad.training.metrics import count_classes
 

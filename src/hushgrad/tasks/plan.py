@@ -6,8 +6,8 @@ from hushgrad.accounting import Plan, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.plan import whole_multiplier
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
+from hushgrad.data.records import Records, as_records
 from hushgrad.errors import SettingError
-from hushgrad.gradients.records import Records, as_records
 from hushgrad.tasks.settings import PlanArguments, Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training import terms

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from hushgrad.accounting import Gaussian, Guarantee
+from hushgrad.data import Population
+from hushgrad.data.fingerprints import fingerprints, hashes
+from hushgrad.data.records import Columns
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.fingerprints import fingerprints, hashes
-from hushgrad.gradients.records import Columns
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import SPLIT
 from hushgrad.tasks.stored import read_release

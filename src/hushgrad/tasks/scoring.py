@@ -10,8 +10,8 @@ from typing import Any
 
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.units import EXAMPLE
 from hushgrad.mechanism.assumptions import Public
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_table, open_task

@@ -8,8 +8,8 @@ import torch
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger
+from hushgrad.data import Population, Units
 from hushgrad.errors import SettingError
-from hushgrad.gradients import Population, Units
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
 from hushgrad.tasks.recipes import Recipe

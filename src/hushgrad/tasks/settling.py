@@ -18,9 +18,9 @@ from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import events_of
+from hushgrad.data import Population
+from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, HushgradError, SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.records import as_records
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries

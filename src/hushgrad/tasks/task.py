@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
+from hushgrad.data import Units
 from hushgrad.errors import ModelError, SettingError
-from hushgrad.gradients import Units
 from hushgrad.tasks.preprocessing import Finisher, FittedPreprocessor, Preprocessor
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Plan, Reserve
+from hushgrad.data.units import Batch
 from hushgrad.errors import UtilityWarning
 from hushgrad.gradients import ClippedGradient
-from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AutomaticClip, GradientMechanism
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.dpsgd import GuardedEngine

@@ -16,10 +16,10 @@ from hushgrad import checks
 from hushgrad.accounting import Guarantee, Ledger, Plan
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.wording import format_spend
+from hushgrad.data import Population
+from hushgrad.data.records import Records
+from hushgrad.data.units import EXAMPLE, labels_of
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.records import Records
-from hushgrad.gradients.units import EXAMPLE, labels_of
 from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums

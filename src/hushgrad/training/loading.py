@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from hushgrad import checks
+from hushgrad.data.records import Columns, Transformed
+from hushgrad.data.units import Batch, Population
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.records import Columns, Transformed
-from hushgrad.gradients.units import Batch, Population
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
+from hushgrad.data.records import Records
 from hushgrad.errors import ModelError, SettingError
-from hushgrad.gradients.records import Records
 from hushgrad.mechanism.statistics import rehearse
 
 MetricFunction = Callable[[Any, Any], Tensor]

@@ -5,10 +5,10 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor
 
+from hushgrad.data import Population
+from hushgrad.data.fingerprints import fingerprints
+from hushgrad.data.records import Columns, Records, record_identities
 from hushgrad.errors import DataError
-from hushgrad.gradients import Population
-from hushgrad.gradients.fingerprints import fingerprints
-from hushgrad.gradients.records import Columns, Records, places_of
 
 # The probability, at most, that the data's natural duplicates are taken for copies.
 _FALSE_ALARM_PROBABILITY = 1e-9
@@ -50,7 +50,7 @@ def _identities(records: Records, sources: dict[int, int]) -> np.ndarray:
         if isinstance(records.source, list):
             return np.array([id(record) for record in records.source])
         # Indices are negated to keep them apart from addresses.
-        return -places_of(records.source, sources)
+        return -record_identities(records.source, sources)
     if records.is_sparse:
         return np.zeros(0, np.int64)  # Its rows are copied as they are read.
     # The widest field is the input. A narrow or repeated one, such as a dummy label, may be shared innocently.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.data import Population
 from hushgrad.errors import SettingError
-from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.mechanism import Diagnostics
 from hushgrad.mechanism.assumptions import Provenance

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.reserves import FINISHING
-from hushgrad.gradients import ClippedGradient, Population
+from hushgrad.data import Population
+from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import Diagnostics

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data import Population
+from hushgrad.data.fingerprints import fingerprints, hashes
+from hushgrad.data.records import Columns, Records, record_identities
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients import Population
-from hushgrad.gradients.fingerprints import fingerprints, hashes
-from hushgrad.gradients.records import Columns, Records, places_of
 from hushgrad.training.ranks import Ranks
 
 MODES = ("auto", "replicated", "sharded", "off")
@@ -49,7 +49,7 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
     sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
     sample = fingerprints(records, sampled)
     repeats = bool((sample == fingerprints(records, sampled)).all())
-    indices = b"" if isinstance(records, Columns) else places_of(records.source, {}).tobytes()
+    indices = b"" if isinstance(records, Columns) else record_identities(records.source, {}).tobytes()
     digests = hashes([ids.tobytes() + owners + indices, sample.data]).tolist()
     summary = json.dumps([len(population), isinstance(records, Columns), repeats, *digests]).encode()
     sizes, tensors, repeatable, orders, samples = zip(*map(json.loads, ranks.gather(summary)), strict=True)
@@ -85,7 +85,7 @@ def _from_all(ranks: Ranks, values: np.ndarray) -> list[np.ndarray]:
 
 def _refuse_shared_indices(records: Records, ranks: Ranks) -> None:
     """Refuse datasets that hold the same records at the same indices of what they were cut from."""
-    own = places_of(records.source, {}).astype(np.int64)
+    own = record_identities(records.source, {}).astype(np.int64)
     indices, holders = np.unique(np.concatenate(_from_all(ranks, own)), return_counts=True)
     (probed,) = np.isin(own, indices[holders > 1][:_SAMPLED_RECORDS]).nonzero()
     # One at a time, so that a record's augmentation does not depend on its neighbours.

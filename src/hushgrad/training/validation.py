@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.accounting import Event, Plan
+from hushgrad.data import Population, Units
+from hushgrad.data.units import USER
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
-from hushgrad.gradients import Population, Units
-from hushgrad.gradients.units import USER
 from hushgrad.mechanism.assumptions import Public
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.training.metrics import USELESS_NOISE, Metric, MetricFunction, accuracy, as_metric, count_classes

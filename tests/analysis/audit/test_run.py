@@ -21,7 +21,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.analysis.audit import attacks, audit
-from hushgrad.gradients import Population
+from hushgrad.data import Population
 from hushgrad.gradients.bounds import Bound
 from hushgrad.mechanism import GradientMechanism, dpsgd
 from hushgrad.randomness import Keystream

@@ -16,8 +16,8 @@ from hushgrad.analysis.experiments.probes import QUANTILES, ProbeSchedule
 from hushgrad.analysis.experiments.runs import RunSetup, autograd_microbatch_size
 from hushgrad.analysis.study.arms import train
 from hushgrad.analysis.study.statistics import pool_probes
+from hushgrad.data import Population
 from hushgrad.evaluation.exact import Scores
-from hushgrad.gradients import Population
 from hushgrad.tasks import Settings, train_task
 from hushgrad.tasks.run import prepare
 

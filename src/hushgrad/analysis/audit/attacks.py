@@ -23,13 +23,13 @@ from hushgrad.analysis.audit.harness import NO_NOISE, CentralHarness, Harness
 from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Roc
 from hushgrad.analysis.audit.units import AuditRecords, UnitSet
 from hushgrad.analysis.experiments.measures import score_examples
+from hushgrad.data import Population
+from hushgrad.data.records import Columns, Group, Records
+from hushgrad.data.structure import put_together
 from hushgrad.errors import DivergedError
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.training import FederatedTraining
-from hushgrad.gradients import Population
-from hushgrad.gradients.bounds import LARGEST_LIMIT
-from hushgrad.gradients.records import Columns, Group, Records
-from hushgrad.gradients.structure import put_together
+from hushgrad.gradients.bounds import MAX_CLIPPING_NORM
 
 _MAX_EPSILON = 1e6
 
@@ -117,7 +117,7 @@ class UpdateSender:
             noise_multiplier=self._multiplier if protect and noise else NO_NOISE,
             rounds=1,
             local=LocalTraining(steps=1, batch_size=len(data)),
-            clip=self._rig.policy.sensitivity if protect else LARGEST_LIMIT,
+            clip=self._rig.policy.sensitivity if protect else MAX_CLIPPING_NORM,
             client_optimizer=partial(SGD, lr=1.0),
             server_optimizer=partial(SGD, lr=0.0),
             insecure_seed=self._rig.seed(),

@@ -22,12 +22,12 @@ from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.internals import DrawDetector, count_fraction, diagnostics_fraction, seeded
 from hushgrad.analysis.experiments.measures import class_predictions, score_examples
 from hushgrad.analysis.experiments.runs import learning_rate_of
+from hushgrad.data.records import Records, as_records
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.federated.training import FederatedOptions, FederatedTraining
 from hushgrad.federated.trust import resolve_terms
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.records import Records, as_records
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation

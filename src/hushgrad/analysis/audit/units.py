@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from hushgrad.data.records import Group, Records, rows_of
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.records import Group, Records, rows_of
 
 # An example is `weight` times the task's loss on record `row`, whose label is moved on by `relabel`, plus `strength`
 # times the matrix's `cell`.

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
+from hushgrad.data.records import Records
+from hushgrad.data.units import Batch
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.engine import Parameters
-from hushgrad.gradients.factors import Gradients, Measure
+from hushgrad.gradients.factors import Gradients, MeasuredNorms
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.records import Records
 from hushgrad.gradients.state import ModelState
-from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip, Diagnostics
 from hushgrad.mechanism.clipping import QuantileEstimator
 from hushgrad.mechanism.diagnostics import DiagnosticsQuery
@@ -83,7 +83,7 @@ class _Unsummed:
 
     gradients: Gradients
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         return self.gradients.measure()
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
@@ -117,9 +117,9 @@ class NormEngine(ClippedGradient):
 
     def draw_detector(self, records: Records, device: torch.device) -> DrawDetector:
         """Return a detector that also watches the generators which the engine has found in the model and the loss."""
-        return DrawDetector(device, records, self._state)
+        return DrawDetector(device, records, self._guard.state)
 
     @property
     def has_spectral_norm(self) -> bool:
         """Whether a pass advances the vectors of a spectral norm, which are buffers of the model."""
-        return bool(self._spectral)
+        return bool(self._guard.spectral_norms)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data.records import Group, Records
 from hushgrad.evaluation.exact import Scores, auc, auc_influences, class_predictions, r2, r2_influences, score_examples  # noqa: F401
-from hushgrad.gradients.records import Group, Records
 from hushgrad.tasks import Task
 
 MAX_GROUPS = 100

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from hushgrad.accounting import Plan
 from hushgrad.analysis.error_split import SamplingScheme
 from hushgrad.analysis.experiments.estimates import product_of_means
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
-from hushgrad.gradients.bounds import LARGEST_LIMIT, SMALLEST_LIMIT, ClipPolicy
+from hushgrad.data import Population
+from hushgrad.gradients import ClippedGradient, GradientSum
+from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, MIN_CLIPPING_NORM, ClipPolicy
 from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import PerLayerClip
@@ -24,7 +25,7 @@ from hushgrad.randomness import Keystream
 FOLDS = 4
 """A probe's sample is summed in this many parts, whose disagreement shows the sampling error."""
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
-UNCLIPPED = PerLayerClip(LARGEST_LIMIT)
+UNCLIPPED = PerLayerClip(MAX_CLIPPING_NORM)
 """A policy that clips nothing. It is per layer, so that a sum under it has the layers' norms as well."""
 
 # A probed unit costs two to three times a trained one, and a pass of any size as much as a small step.
@@ -101,7 +102,7 @@ def clip_grid(clip: float, norms: np.ndarray) -> list[float]:
     stride = math.ceil((below + above) / (_MAX_GRID_SIZE - 1))
     powers = range(-round(below / stride), round(above / stride) + 1)
     grid = [clip * 2.0 ** (stride * power) for power in powers]
-    return [value for value in grid if SMALLEST_LIMIT <= value <= LARGEST_LIMIT]
+    return [value for value in grid if MIN_CLIPPING_NORM <= value <= MAX_CLIPPING_NORM]
 
 
 class ProbeTarget(Protocol):
@@ -132,7 +133,7 @@ class UnitGradients:
         microbatch_size: int | None,
         choose: Callable[[Parameters], Parameters] = dict,
     ) -> None:
-        self._engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=microbatch_size)
+        self._engine = ClippedGradient(model, loss, clip=MAX_CLIPPING_NORM, microbatch_size=microbatch_size)
         self._population = population
         self._choose = choose
 

@@ -11,12 +11,13 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad.analysis.experiments.internals import optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
+from hushgrad.data import Population
+from hushgrad.data.units import Batch
 from hushgrad.errors import DivergedError
-from hushgrad.gradients import ClippedGradient, GradientSum, Population
-from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, FlatClip
+from hushgrad.gradients import ClippedGradient, GradientSum
+from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, ClipPolicy, FlatClip
 from hushgrad.gradients.engine import Parameters
 from hushgrad.gradients.passes import Loss
-from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.dpsgd import keyed_randomness
 from hushgrad.mechanism.statistics import evaluation_mode
@@ -143,7 +144,7 @@ def control_steps(run: ResolvedRun, setup: RunSetup, settings: Settings) -> Iter
                 parameters = engine.trained(optimizing.held)
                 total = autograd_sum(run.model, task.loss, batch, parameters, policy, setup.autograd_microbatch)
             if total is None or not total.flat.sum().isfinite():
-                clips: list[float | ClipPolicy] = [policy] if setup.clipped else [policy, LARGEST_LIMIT]
+                clips: list[float | ClipPolicy] = [policy] if setup.clipped else [policy, MAX_CLIPPING_NORM]
                 total, *unclipped = engine.compare(population.batch(units, stream), clips, optimizing.held, reseed)
                 check_gradients(int(total.norms.isnan().sum()), len(units))
                 if unclipped:
@@ -190,7 +191,7 @@ def autograd_microbatch_size(
 
     A loss that reduces its batch, or mixes examples, means one thing to the engine and another to plain code.
     """
-    engine = ClippedGradient(model, loss, clip=LARGEST_LIMIT, microbatch_size=given)
+    engine = ClippedGradient(model, loss, clip=MAX_CLIPPING_NORM, microbatch_size=given)
     device = next(model.parameters()).device
     with evaluation_mode(model), keyed_randomness(Keystream(0), device) as reseed:
         reseed(population.records.generators())
@@ -200,7 +201,7 @@ def autograd_microbatch_size(
         # Plain autograd keeps less for each example than the engine, which sized its own passes to bound memory.
         size = given or 2 * max(map(len, exact.observations.norms))
         try:
-            plain = autograd_sum(model, loss, batch, exact.parameters, FlatClip(LARGEST_LIMIT), size)
+            plain = autograd_sum(model, loss, batch, exact.parameters, FlatClip(MAX_CLIPPING_NORM), size)
         except Exception:
             return None  # The engine has just run this loss, so it is sound on single examples.
     return size if (plain.flat - exact.flat).norm() <= 1e-3 * exact.flat.norm() else None

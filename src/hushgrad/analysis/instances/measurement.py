@@ -20,11 +20,11 @@ from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, is_finite, 
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
+from hushgrad.data import Population
+from hushgrad.data.units import Batch
 from hushgrad.errors import DivergedError
 from hushgrad.evaluation.exact import score_examples
-from hushgrad.gradients import Population
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
-from hushgrad.gradients.units import Batch
 from hushgrad.mechanism import PerLayerClip
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task

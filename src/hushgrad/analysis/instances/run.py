@@ -25,9 +25,9 @@ from hushgrad.analysis.instances.one_step import DIRECTIONS, divergence
 from hushgrad.analysis.instances.report import InstancePrivacy
 from hushgrad.analysis.instances.results import InstanceProtocol
 from hushgrad.analysis.instances.statistics import LeakageStatistics, group_leakage
+from hushgrad.data import Population
+from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError, DivergedError, SettingError, UtilityWarning
-from hushgrad.gradients import Population
-from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun
 from hushgrad.tasks.settings import usable_device

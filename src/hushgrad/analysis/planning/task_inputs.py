@@ -13,8 +13,8 @@ from torch import Tensor
 from hushgrad.accounting import Plan
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.analysis.planning.results import Outlook
+from hushgrad.data import Population
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.gradients import Population
 from hushgrad.mechanism.prospects import public_quantities
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks import Settings, Task

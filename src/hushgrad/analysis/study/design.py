@@ -14,8 +14,8 @@ from hushgrad.analysis.experiments.probes import UNCLIPPED, ProbeSchedule, Probe
 from hushgrad.analysis.experiments.runs import RunSetup, autograd_microbatch_size, learning_rate_of
 from hushgrad.analysis.study.held_out import MIN_UNITS, HeldOut
 from hushgrad.analysis.study.results import ARMS
+from hushgrad.data import Population, Units
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients import Population, Units
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.randomness import Keystream

@@ -30,7 +30,7 @@ from hushgrad.federated.local import CohortTrainer
 from hushgrad.federated.terms import Terms
 from hushgrad.federated.trust.distributed import DistributedClientDP
 from hushgrad.gradients import GradientSum
-from hushgrad.gradients.bounds import LARGEST_LIMIT, ClipPolicy, as_policy
+from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, ClipPolicy, as_policy
 from hushgrad.gradients.engine import Parameters
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.dpsgd import Reseed
@@ -62,7 +62,9 @@ class FederatedSetup(RunSetup):
         policy = self.settings.policy(self.task.recipe)
         settings = replace(self.federated, clip=policy, clipping=None, insecure_seed=seed)
         if not (self.clipped and self.noised):
-            limit = policy.sensitivity if self.clipped else min(LARGEST_LIMIT, _UNREACHABLE_FACTOR * policy.sensitivity)
+            limit = (
+                policy.sensitivity if self.clipped else min(MAX_CLIPPING_NORM, _UNREACHABLE_FACTOR * policy.sensitivity)
+            )
             scale = policy.sensitivity / limit if self.noised else 0.0
             multipliers = [max(_NO_NOISE, scale * plan.noise_multiplier) for plan in self.terms.plans]
             each = multipliers if self.terms.protect == "record" else multipliers[0]

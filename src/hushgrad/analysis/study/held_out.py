@@ -8,11 +8,11 @@ from torch import nn
 
 from hushgrad.analysis.experiments.estimates import over_units
 from hushgrad.analysis.experiments.measures import ACCURACY, LOSS, MAX_GROUPS, QualityMeasure, RecordSubset, measure_for
+from hushgrad.data import Population, Units
+from hushgrad.data.records import Records
+from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError
 from hushgrad.evaluation.exact import Scores, score_examples
-from hushgrad.gradients import Population, Units
-from hushgrad.gradients.records import Records
-from hushgrad.gradients.units import labels_of
 from hushgrad.tasks import Task
 from hushgrad.tasks.federating import FederatedSettings
 from hushgrad.tasks.partition import Partition

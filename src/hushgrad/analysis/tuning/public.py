@@ -10,8 +10,8 @@ from hushgrad.accounting import Plan
 from hushgrad.analysis.tuning.results import PublicTuning
 from hushgrad.analysis.tuning.space import described
 from hushgrad.analysis.tuning.trials import Standings, Trials
+from hushgrad.data import Population
 from hushgrad.errors import SettingError
-from hushgrad.gradients import Population
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.settling import draft

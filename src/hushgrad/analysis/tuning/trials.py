@@ -12,8 +12,8 @@ from torch import nn
 from hushgrad.accounting import Guarantee, Plan
 from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
+from hushgrad.data import Population
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
-from hushgrad.gradients import Population
 from hushgrad.mechanism.statistics import derived_seed
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream

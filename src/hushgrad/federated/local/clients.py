@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hushgrad.data.records import Group, Records, as_records
 from hushgrad.federated.local.schedule import LocalTraining, Minibatch
-from hushgrad.gradients.records import Group, Records, as_records
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hushgrad.data.records import Records, as_records
+from hushgrad.data.validators import refuse_stateful_dataset
 from hushgrad.errors import ModelError, SettingError, SlowPathWarning, first_line
 from hushgrad.federated.local.clients import Client, next_window
 from hushgrad.federated.local.schedule import LocalTraining
@@ -19,11 +21,9 @@ from hushgrad.federated.local.sgd import Sgd, sgd_rules
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
 from hushgrad.federated.local.vectorized import VectorizedTraining, size_class
 from hushgrad.gradients.clipping import Block
-from hushgrad.gradients.dataset_validators import refuse_stateful_dataset
 from hushgrad.gradients.factors import Gradients
 from hushgrad.gradients.guard import ModelGuard
 from hushgrad.gradients.passes import Loss, Passes, averaging, raise_if_refusal
-from hushgrad.gradients.records import Records, as_records
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream

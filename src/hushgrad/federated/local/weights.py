@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad.federated.local.sgd import Sgd
-from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, Measure, Outer, Product, row_norms
+from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, MeasuredNorms, Outer, Product, row_norms
 
 ClientIndex = slice | Tensor
 
@@ -196,13 +196,13 @@ class WeightDecayed:
     fractions: Tensor  # (C,)
     weights: Tensor  # (P, Q)
 
-    def measure(self) -> Measure:
+    def measure(self) -> MeasuredNorms:
         terms = self.terms.measure()
         length = row_norms(self.weights.view(1, -1))
         shared = self.fractions.abs() * length
         squares = terms.norms.square() + 2 * self.fractions * self.terms.dot(self.weights) + shared.square()
         uncancelled = (terms.norms if terms.uncancelled is None else terms.uncancelled) + shared
-        return Measure(squares.clamp_min_(0).sqrt_(), uncancelled, (*terms.factors, length.expand_as(shared)))
+        return MeasuredNorms(squares.clamp_min_(0).sqrt_(), uncancelled, (*terms.factors, length.expand_as(shared)))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.terms.add_to(total, scales)

@@ -23,6 +23,7 @@ from hushgrad.accounting import (
 )
 from hushgrad.accounting.plan import delta_for
 from hushgrad.accounting.wording import counted
+from hushgrad.data import Units
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import ClientData, Clients, Setup
@@ -32,7 +33,6 @@ from hushgrad.federated.server import Server, check_gathering
 from hushgrad.federated.silos import silo_event
 from hushgrad.federated.terms import DEFAULT_CLIPS, FederationSettings, Terms, count_sums, silo_name
 from hushgrad.federated.tolerance import Tolerance
-from hushgrad.gradients import Units
 from hushgrad.gradients.bounds import FlatClip, as_policy
 from hushgrad.mechanism.assumptions import Assumptions, NotCovered, Provenance, Public, Trusted, build_guarantee
 from hushgrad.mechanism.events import update_event

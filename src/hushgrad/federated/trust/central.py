@@ -11,6 +11,7 @@ from typing import Any, Self
 from hushgrad import checks
 from hushgrad.accounting import ClippedSum, Event, Ledger, Plan, Site, central_noise, limits
 from hushgrad.accounting.federation import group_epsilon
+from hushgrad.data import Units
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import ClientData, Clients, ClippingClients, RawClients, Setup
@@ -19,7 +20,6 @@ from hushgrad.federated.secagg import MAX_DRAWN_GROUP, PROTOCOL, SecureAggregati
 from hushgrad.federated.server import Server, TrustedServer
 from hushgrad.federated.terms import FederationSettings
 from hushgrad.federated.trust.base import MAX_DEFAULT_COHORT_SIZE, TrustModel, refuse_with_secure_sum
-from hushgrad.gradients import Units
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
 from hushgrad.mechanism.assumptions import Provenance, Trusted
 from hushgrad.mechanism.events import training_event

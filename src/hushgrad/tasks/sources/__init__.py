@@ -12,8 +12,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from hushgrad import checks
+from hushgrad.data import Units
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients import Units
 from hushgrad.tasks.classification import classification_task
 from hushgrad.tasks.examples import Column, Examples
 from hushgrad.tasks.tables.formats import SUFFIXES, conversion_advice, is_pipe

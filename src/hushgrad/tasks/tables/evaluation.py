@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.stored import Stored

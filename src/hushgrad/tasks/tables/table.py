@@ -14,9 +14,9 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from hushgrad.data import Units
+from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError
-from hushgrad.gradients import Units
-from hushgrad.gradients.units import EXAMPLE
 from hushgrad.tasks.tables import parsing
 from hushgrad.tasks.tables.cells import BadCell, Cells, spelt
 from hushgrad.tasks.tables.formats import MAX_CELLS, MAX_COLUMNS, TableFormat

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
+from hushgrad.data.failures import report_or_raise
+from hushgrad.data.structure import Structure, from_scipy, put_together, take_apart
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.errors import DataError, ModelError
-from hushgrad.gradients.failures import report_or_raise
-from hushgrad.gradients.structure import Structure, from_scipy, put_together, take_apart
 from hushgrad.randomness.generators import PYTHON_GENERATORS, RandomGenerator, distinct, generators_in
 
 # Records are read this many bytes at a time, so that memory does not grow with the batch.
@@ -265,7 +265,7 @@ def _refuse_repeats(data: Any) -> None:
     """Refuse a record that is listed twice. It is protected half as well, which the guarantee would not say."""
     if not isinstance(data, Subset | ConcatDataset | Transformed):
         return
-    identities = places_of(data, {})
+    identities = record_identities(data, {})
     if len(np.unique(identities)) < len(identities):
         raise DataError(
             "data lists a record more than once, through a Subset or ConcatDataset, which weakens its protection. "
@@ -273,16 +273,16 @@ def _refuse_repeats(data: Any) -> None:
         )
 
 
-def places_of(data: Any, sources: dict[int, int]) -> np.ndarray:
+def record_identities(data: Any, sources: dict[int, int]) -> np.ndarray:
     """Return a number for each record, equal for those that are the same record of the same underlying dataset."""
     if isinstance(data, Transformed):
-        return places_of(data.dataset, sources)
+        return record_identities(data.dataset, sources)
     if isinstance(data, ConcatDataset):
-        return np.concatenate([places_of(part, sources) for part in data.datasets])
+        return np.concatenate([record_identities(part, sources) for part in data.datasets])
     if not isinstance(data, Subset):
         return np.arange(len(data)) + (sources.setdefault(id(data), len(sources)) << 40)
     try:
-        return places_of(data.dataset, sources)[np.asarray(data.indices, dtype=np.int64)]
+        return record_identities(data.dataset, sources)[np.asarray(data.indices, dtype=np.int64)]
     except IndexError as error:
         raise DataError(f"data is a Subset whose indices do not fit its dataset: {error}.") from error
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hushgrad.data.records import MapStyle, Records, as_records
 from hushgrad.data.surroundings import STRAY_GENERATOR_MESSAGE, SavedSurroundings, Surroundings, is_fresh_randomness
 from hushgrad.errors import DataError
-from hushgrad.gradients.records import MapStyle, Records, as_records
 from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, draws_from, dry_run, generators_in
 
 _RECORDS_READ = 16

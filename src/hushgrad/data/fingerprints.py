@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.data.records import Group, Records
 from hushgrad.data.snapshots import as_bytes
-from hushgrad.gradients.records import Group, Records
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.data.records import Group, MapStyle, Records, as_records, validate_default_device
+from hushgrad.data.validators import refuse_stateful_dataset
 from hushgrad.errors import DataError, SettingError
-from hushgrad.gradients.dataset_validators import refuse_stateful_dataset
-from hushgrad.gradients.records import Group, MapStyle, Records, as_records, validate_default_device
 from hushgrad.randomness import Keystream, subset_indices
 from hushgrad.randomness.generators import seed_secretly
 
