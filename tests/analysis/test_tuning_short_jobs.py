@@ -8,7 +8,7 @@ from runs import Killed, fail_at
 import hushgrad as hg
 from hushgrad.accounting import Search
 from hushgrad.analysis.tuning.state import SearchState
-from hushgrad.training import autosave
+from hushgrad.training import checkpointer
 from hushgrad.training.dpsgd import DPSGD
 
 STEPS_PER_TRIAL = 12
@@ -18,8 +18,8 @@ STEPS_PER_JOB = 5
 @pytest.fixture(autouse=True)
 def two_trials_saved_after_each_step(monkeypatch):
     monkeypatch.setattr(Search, "trials", lambda self, uniform: 2)
-    monkeypatch.setattr(autosave, "_MIN_SECONDS", 0)
-    monkeypatch.setattr(autosave, "_WORK_PER_SAVE", 0)
+    monkeypatch.setattr(checkpointer, "_MIN_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "_WORK_PER_SAVE", 0)
 
 
 def tune(task, out):

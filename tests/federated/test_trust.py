@@ -19,7 +19,7 @@ from hushgrad.federated.clients import Setup
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.terms import FederationSettings
 from hushgrad.federated.trust import resolve_terms
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 
 def reference_epsilon(*events, delta=1e-5):
@@ -176,7 +176,7 @@ def test_a_clients_weight_does_not_show_in_its_noise():
 def server_for(model, width, **settings):
     network, loss = projection(width)
     terms = resolve_terms(FederationSettings(**model, rounds=3, noise_multiplier=NOISELESS, **settings), 5, [4] * 5)
-    optimizing = Optimizing(sgd(1)(network.parameters()), None)
+    optimizing = OptimizerStep(sgd(1)(network.parameters()), None)
     return terms.build_server(Setup(network, loss, sgd(1)), optimizing, Mean()), network
 
 

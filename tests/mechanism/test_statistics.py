@@ -9,7 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
 from hushgrad.data import Population
-from hushgrad.mechanism.statistics import BoundedSum, NoisedSums, rehearse
+from hushgrad.mechanism.statistics import BoundedSum, NoisedSums, dry_run_model
 
 
 def outputs(model, batch, tag):
@@ -83,7 +83,7 @@ def test_the_model_is_scored_in_evaluation_mode_and_left_as_it_was():
 def test_the_mode_is_restored_after_an_error():
     model = nn.Linear(3, 3)
     with pytest.raises(ZeroDivisionError):
-        rehearse(model, Population(torch.ones(2, 3)).records, lambda model, batch: 1 / 0)
+        dry_run_model(model, Population(torch.ones(2, 3)).records, lambda model, batch: 1 / 0)
     assert model.training
 
 

@@ -41,14 +41,14 @@ def kill_again_and_again():
 
     import hushgrad.tasks
     from hushgrad.cli import main
-    from hushgrad.training import autosave
+    from hushgrad.training import checkpointer
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)], 0.1)
     hushgrad.calibrate(epsilon=1, delta=1e-5, sample_rate=1, steps=STEPS)
     # So that many kills land in the middle of a write.
-    autosave._MIN_SECONDS = 0
-    autosave._WORK_PER_SAVE = 1
+    checkpointer._MIN_SECONDS = 0
+    checkpointer._WORK_PER_SAVE = 1
     chance, released, statuses = random.Random(0), Path("released"), []
     released.touch()
     for attempt in range(KILLS + 1):

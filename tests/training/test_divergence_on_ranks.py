@@ -5,7 +5,7 @@ import torch
 from runs import classifier_run, separable
 
 import hushgrad as hg
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.distributed import Ranks
 
 
 class Follower(Ranks):
@@ -14,7 +14,7 @@ class Follower(Ranks):
     def __init__(self, answers):
         self.answers = iter(answers)
 
-    def lead(self, work):
+    def on_rank_zero(self, work):
         return next(self.answers)
 
 

@@ -14,9 +14,9 @@ import hushgrad as hg
 from hushgrad.accounting import Plan
 from hushgrad.data import Population
 from hushgrad.federated.training import FederatedOptions
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.plan import RunPlan, TrainingOptions
-from hushgrad.training.ranks import Ranks
-from hushgrad.training.sharding import Share
+from hushgrad.training.sharding import Shard
 
 BUDGET = {"noise_multiplier": 1e4, "steps": 3, "batch_size": 10}
 
@@ -33,7 +33,7 @@ def test_a_plan_gives_the_same_run_and_a_verdict_in_place_of_a_warning():
         plan=Plan.resolve(40, **BUDGET),
         population=Population(data),
         ranks=Ranks(),
-        shard=Share(40),
+        shard=Shard(40),
         requested_epsilon=None,
         requested_noise_multiplier=BUDGET["noise_multiplier"],
     )

@@ -25,7 +25,7 @@ from hushgrad.mechanism.assumptions import NotCovered
 from hushgrad.tasks.federating import FederatedSettings, ResolvedFederation, resolve_for_sites
 from hushgrad.tasks.task import Task
 from hushgrad.training.averaging import MovingAverage
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # Another platform's accountant may choose another grid.
 _EPSILON_SLACK = 1 + 5e-4
@@ -65,7 +65,7 @@ class Agreement:
             not_covered=(*provenance.not_covered, NotCovered.SITE_FAILURE, NotCovered.OLD_SITE_LEDGER),
         )
         self.setup = Setup(self.model, self.task.loss, parts.client_optimizer, provenance)
-        self.optimizing = Optimizing(parts.server_optimizer, parts.scheduler)
+        self.optimizing = OptimizerStep(parts.server_optimizer, parts.scheduler)
         self.aggregator = as_aggregator(self.settings.aggregator)
         self.terms.check_server(self.setup, self.optimizing, self.aggregator)
         self.secagg = self.terms.secure_aggregation(self.setup)

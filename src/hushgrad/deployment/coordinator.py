@@ -19,7 +19,7 @@ from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.tasks.folder import RunFolder
 from hushgrad.tasks.run import check_feasibility, train_and_release
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.tallies import UNITS
 
 

@@ -127,7 +127,7 @@ class Measure:
 
     def result(self, sums: Sequence[Tensor]) -> Evaluation:
         """Return the estimates, with their intervals, from the noised `sums` of the sites that answered."""
-        noise_std = self._noise().deviation * math.sqrt(len(sums))
+        noise_std = self._noise().std * math.sqrt(len(sums))
         overall, _ = self._layout.read(torch.stack(list(sums)).sum(0), noise_std)
         ranges = {name: (metric.low, metric.high) for name, metric in self._layout.metrics.items()}
         return Evaluation(overall, {}, ranges, self.guarantee)

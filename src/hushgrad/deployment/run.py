@@ -26,9 +26,9 @@ from hushgrad.federated.trust import TrustModel
 from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
 from hushgrad.training.algorithm import Stateful
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.evaluation_report import FORMAT, Evaluation
-from hushgrad.training.optimizing import Optimizing
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.run import Run
 
 EVALUATION = "evaluation.json"
@@ -186,7 +186,7 @@ class RemoteSites(ClientLink):
         self._charged: set[int] = set()
         self._evaluation: Evaluation | None = None
 
-    def connect(self, terms: TrustModel, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+    def connect(self, terms: TrustModel, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         self.server = terms.build_server(setup, optimizing, aggregator)
 
     def events(self, terms: TrustModel) -> list[Event]:

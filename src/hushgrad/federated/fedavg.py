@@ -19,7 +19,7 @@ from hushgrad.mechanism.utility import Assessment
 from hushgrad.report import Page
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 
 class ClientLink(ABC):
@@ -36,7 +36,7 @@ class ClientLink(ABC):
     faults = Faults()
 
     @abstractmethod
-    def connect(self, terms: TrustModel, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+    def connect(self, terms: TrustModel, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         """Build a new `server` for `terms`, and any clients that are in this process."""
 
     @abstractmethod
@@ -94,7 +94,7 @@ class FedAvg:
         terms: TrustModel,
         setup: Setup,
         link: ClientLink,
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         aggregator: Aggregator,
         moving_average: float | None,
     ) -> None:

@@ -11,7 +11,7 @@ from hushgrad.federated.terms import Terms, silo_name
 from hushgrad.federated.trust import TrustModel
 from hushgrad.report import Highlight, Page, Preformatted, Section, Table
 from hushgrad.report.blocks import Cell
-from hushgrad.training.summary import release_page
+from hushgrad.training.report import release_page
 
 
 def federated_page(

@@ -26,7 +26,7 @@ from hushgrad.gradients.bounds import ClipPolicy, FlatClip
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.mechanism import GradientMechanism
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # A Byzantine-robust rule needs a round's updates all at once.
 MAX_GATHERED_BYTES = 8 << 30
@@ -51,7 +51,7 @@ class Server(ABC, Generic[Replies]):
     """
 
     def __init__(
-        self, terms: Terms, parameters: dict[str, Tensor], optimizing: Optimizing, secagg: SecureAggregation | None
+        self, terms: Terms, parameters: dict[str, Tensor], optimizing: OptimizerStep, secagg: SecureAggregation | None
     ) -> None:
         self.parameters = parameters
         self.secagg = secagg
@@ -138,7 +138,7 @@ class TrustedServer(Server[Any]):
         self,
         terms: Terms,
         parameters: dict[str, Tensor],
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         mechanism: GradientMechanism,
         secagg: SecureAggregation | None,
     ) -> None:
@@ -213,7 +213,7 @@ class AggregatingServer(Server[Iterable[Reply]]):
         self,
         terms: Terms,
         parameters: dict[str, Tensor],
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         aggregator: Aggregator,
         noise_stds: Tensor | None,
     ) -> None:
@@ -293,7 +293,7 @@ class SecAggServer(Server[Totals]):
         self,
         terms: Terms,
         parameters: dict[str, Tensor],
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         aggregator: Aggregator,
         secagg: SecureAggregation,
     ) -> None:

@@ -23,7 +23,7 @@ from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.dpsgd import GuardedEngine
 from hushgrad.mechanism.events import gradient_query, training_event
 from hushgrad.mechanism.noise_share import NoiseShare
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 
 def silo_event(terms: Terms, silo: int, provenance: Provenance, units: Units | None) -> Event:
@@ -201,7 +201,7 @@ class Silos(Clients):
         """The global weights less those after the silo's steps of DP-SGD. The model is put back."""
         start = self._flat_weights()
         try:
-            optimizing = Optimizing(self._setup.optimizer(list(self.parameters.values())), None)
+            optimizing = OptimizerStep(self._setup.optimizer(list(self.parameters.values())), None)
             engine = self._engine_for(silo)
             for _ in range(silo.steps_per_round):
                 noised, _observations = silo.mechanism.step(engine)

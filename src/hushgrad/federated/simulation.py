@@ -31,7 +31,7 @@ from hushgrad.federated.trust.base import CLIENT
 from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.randomness import Keystream
 from hushgrad.training.algorithm import Stateful
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Simulation(ClientLink):
         self._rosters_written: set[Path] = set()
         self._located: tuple[SimulatedData, Roster] | None = None
 
-    def connect(self, terms: TrustModel, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+    def connect(self, terms: TrustModel, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         if self._located is not None:
             # A checkpoint's numbering is adopted only here, once nothing can refuse the checkpoint.
             self._members, self._roster = self._located

@@ -26,9 +26,9 @@ from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.distributed import Ranks
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import CommonOptions, FilePath, OpenedLedger, open_ledger
-from hushgrad.training.ranks import Ranks
 from hushgrad.training.resume_key import digest, plain
 from hushgrad.training.run import Run
 
@@ -301,7 +301,7 @@ def _open_ledger(simulation: Simulation, given: Any) -> OpenedLedger:
     return open_ledger(None if isinstance(given, list | tuple) else given, Ranks())
 
 
-def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Optimizing:
+def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> OptimizerStep:
     optimizer = partial(SGD, lr=1.0) if optimizer is None else optimizer
     if callable(optimizer):
         optimizer = optimizer(list(model.parameters()))
@@ -309,7 +309,7 @@ def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Opti
         raise SettingError(
             f"server_optimizer must be an optimizer or make one, but gives a {type(optimizer).__name__}."
         )
-    return Optimizing(optimizer, scheduler(optimizer) if callable(scheduler) else scheduler)
+    return OptimizerStep(optimizer, scheduler(optimizer) if callable(scheduler) else scheduler)
 
 
 def _described(optimizer: Optimizer) -> list[Any]:

@@ -182,7 +182,7 @@ class StepBudget:
             self._claims = {}
             self._held = range(0)
         if taken not in self._held:
-            start, stop = self._group.lead(lambda: self._claim_block(taken))
+            start, stop = self._group.on_rank_zero(lambda: self._claim_block(taken))
             self._held = range(start, stop)
         return max(taken, self._held.start)
 
@@ -208,7 +208,7 @@ class StepBudget:
                 if last not in claims.get(journal, ()):
                     journal.claim(1, at_least=last)
 
-        self._group.lead(claim_the_last)
+        self._group.on_rank_zero(claim_the_last)
 
     @property
     def result_claimed(self) -> bool:

@@ -26,7 +26,7 @@ class ProcessGroup:
     def broadcast(self, values: list[Tensor]) -> None:
         """Replace every process's `values` by those of rank zero."""
 
-    def lead(self, work: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, work: Callable[[], Any]) -> Any:
         """Call `work` on rank zero alone. Every process gets its result, which JSON must hold, or its error."""
         return work()
 

@@ -87,7 +87,7 @@ class _DryRun(BoundedSum):
         return super()._chosen()[:_DRY_RUN_EXAMPLES]
 
 
-def rehearse(
+def dry_run_model(
     model: nn.Module, records: Records, check: Callable[[Any, Any], Tensor | None], functions: Sequence[object] = ()
 ) -> None:
     """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was.
@@ -126,7 +126,7 @@ class NoisedSums:
         self._noise = noise_of(self.event, Keystream(derived_seed(insecure_seed, purpose), "noise"))
 
     @property
-    def deviation(self) -> float:
+    def std(self) -> float:
         """The standard deviation of the noise on each element of a sum."""
         return _BOUND * self.event.noise.noise_multiplier
 

@@ -17,13 +17,13 @@ from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validatio
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.settling import check_borrowed, check_fitted
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, PrivateTraining, sharding, terms
+from hushgrad.training import Checkpoints, PrivateTraining, sharding
 from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.distributed import Ranks, join_ranks, launched_ranks
 from hushgrad.training.divergence import check_optimizer, trained_weights
 from hushgrad.training.finishing import Finish
 from hushgrad.training.overlap import refuse_overlap
-from hushgrad.training.plan import RunPlan, TrainingOptions
-from hushgrad.training.ranks import Ranks, join_ranks, launched_ranks
+from hushgrad.training.plan import RunPlan, TrainingOptions, diagnostics_from
 
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
 
@@ -66,7 +66,7 @@ class ResolvedRun:
 
         self.ranks = _join_ranks(settings, self.model)
         mode = checks.choice("parallel", settings.parallel, sharding.MODES)
-        self.shard = sharding.share_of(self.population, self.ranks, mode)
+        self.shard = sharding.shard_of(self.population, self.ranks, mode)
         is_sharded = self.shard.size != len(self.population)
         if is_sharded and (task.preprocessing is not None or task.finishing is not None):
             raise SettingError(
@@ -103,7 +103,7 @@ class ResolvedRun:
     def check_options(self) -> None:
         """Refuse whatever `build_training` would, no matter what preprocessing learns."""
         settings = self.settings
-        terms.diagnostics_from(settings.diagnostics)
+        diagnostics_from(settings.diagnostics)
         if settings.microbatch_size is not None:
             checks.count("microbatch_size", settings.microbatch_size)
         if settings.moving_average is not None:
@@ -134,7 +134,7 @@ class ResolvedRun:
             scheduler=self.scheduler,
             moving_average=settings.moving_average,
             validation=validation_for(task, settings, self.model),
-            diagnostics=terms.diagnostics_from(settings.diagnostics),
+            diagnostics=diagnostics_from(settings.diagnostics),
             ledger=settings.ledger,
             init_from=settings.init_from,
             checkpoints=checkpoints,

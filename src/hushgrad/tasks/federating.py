@@ -34,7 +34,7 @@ from hushgrad.tasks.settling import check_borrowed, for_federation
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.distributed import Ranks
 
 _DEFAULT_TRUST = {"client": "central", "record": "local"}
 _CLIENT_STEPS = 2

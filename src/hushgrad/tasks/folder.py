@@ -18,9 +18,10 @@ from hushgrad.tasks.request import REQUEST_FILE, Request
 from hushgrad.tasks.splits import INTERNAL_FILE
 from hushgrad.tasks.stored import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints, checkpoint, saving
+from hushgrad.training import Checkpoints, checkpoint
+from hushgrad.training.checkpointer import remove_checkpoint
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import answer_file
-from hushgrad.training.ranks import Ranks
 from hushgrad.training.release import internal_json
 from hushgrad.training.run import Run
 
@@ -82,7 +83,7 @@ class RunFolder:
             True if the run that is to be resumed has finished already, so that nothing may be written.
         """
         with ExitStack() as stack:
-            yield (ranks or Ranks()).lead(lambda: stack.enter_context(self._reserved()))
+            yield (ranks or Ranks()).on_rank_zero(lambda: stack.enter_context(self._reserved()))
 
     @contextmanager
     def _reserved(self) -> Iterator[bool]:
@@ -146,7 +147,7 @@ class RunFolder:
         for leftover in [*beside, outputs.lock_file_for(file)]:
             leftover.unlink(missing_ok=True)
         remove_partials(self.path / SEARCH_CHECKPOINT)
-        saving.remove(file, run_id)
+        remove_checkpoint(file, run_id)
         for leftover in self.path.glob(".staged-" + "[0-9a-f]" * 8):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -202,7 +203,7 @@ class RunFolder:
         def read() -> tuple[dict[str, Any], bool]:
             return Guarantee.read(self.path).to_dict(), (self.path / "release" / INCOMPLETE_FILE).exists()
 
-        guarantee, incomplete = ranks.lead(read)
+        guarantee, incomplete = ranks.on_rank_zero(read)
         return Outcome(
             guarantee=Guarantee.from_dict(guarantee),
             test=self._internal_document("test.json") if ranks.leads else None,

@@ -10,9 +10,9 @@ from hushgrad.data.records import Records, as_records
 from hushgrad.errors import SettingError
 from hushgrad.tasks.settings import PlanArguments, Settings
 from hushgrad.tasks.task import Task
-from hushgrad.training import terms
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.plan import side_releases
 from hushgrad.training.validation import Validation
 
 
@@ -24,10 +24,10 @@ def resolve_plan(task: Task, settings: Settings, size: int, ranks: Ranks) -> Pla
     arguments = settings.plan_arguments(task.recipe, size)
     ledger = settings.ledger
     if ledger is not None and settings.adjacency is None:
-        arguments["adjacency"] = ranks.lead(lambda: as_ledger(ledger).adjacency)
-    side_releases = terms.side_releases(validation_for(task, settings))
+        arguments["adjacency"] = ranks.on_rank_zero(lambda: as_ledger(ledger).adjacency)
+    side = side_releases(validation_for(task, settings))
     reserves = _reserves(task, settings, size, arguments, ranks)
-    return Plan.resolve(size, **arguments, **side_releases, reserves=reserves)
+    return Plan.resolve(size, **arguments, **side, reserves=reserves)
 
 
 def _reserves(task: Task, settings: Settings, size: int, arguments: PlanArguments, ranks: Ranks) -> tuple[Reserve, ...]:
@@ -48,7 +48,7 @@ def _reserves(task: Task, settings: Settings, size: int, arguments: PlanArgument
         max_failure = float(preprocessing.thresholds)
         ledger = settings.ledger
         if max_failure and ledger is not None:
-            max_failure = ranks.lead(lambda: as_ledger(ledger).most_failure(epsilon))
+            max_failure = ranks.on_rank_zero(lambda: as_ledger(ledger).most_failure(epsilon))
         share = preprocessing.share(probe.size, noise_std)
         reserves.append(Reserve(purpose=PREPROCESSING, share=share, most_failure=max_failure))
     if task.finishing is not None:

@@ -24,7 +24,8 @@ from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import SPLIT
 from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
-from hushgrad.training import checkpoint, release, saving
+from hushgrad.training import checkpoint, release
+from hushgrad.training.resume_key import plain, refuse_difference
 
 REQUEST_FILE = "request.json"
 _FORMAT = {"format": "hushgrad-request", "format_version": 1}
@@ -60,7 +61,7 @@ class Request:
         if self.settings.init_from is not None:
             settings["the hash of init_from"] = Guarantee.read(self.settings.init_from).weights_sha256
         sections = {"task": self._task_section(), "settings": settings, "data": _data_fingerprint(self.task)}
-        return saving.plain({**_FORMAT, **sections})
+        return plain({**_FORMAT, **sections})
 
     def check_same(self, file: Path) -> None:
         """Refuse unless the task, the settings and the data are those that `file` records."""
@@ -221,4 +222,4 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _refuse_difference(asked: Mapping[str, Any], stored: Mapping[str, Any], folder: Path) -> None:
-    saving.refuse_difference(dict(asked), dict(stored), where=f"in the run in {str(folder)!r}", remedy=_REMEDY)
+    refuse_difference(dict(asked), dict(stored), where=f"in the run in {str(folder)!r}", remedy=_REMEDY)

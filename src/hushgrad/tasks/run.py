@@ -30,10 +30,10 @@ from hushgrad.tasks.settling import fit_under_plan, paid_for, planned_guarantee,
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import PrivateTraining
-from hushgrad.training.autosave import Autosave
+from hushgrad.training.checkpointer import Checkpointer
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.interrupts import Terminated, stops_postponed
 from hushgrad.training.plan import open_ledger
-from hushgrad.training.ranks import Ranks
 from hushgrad.training.run import Run
 
 
@@ -69,18 +69,18 @@ def prepare(
         refuse_hopeless: Whether to refuse a run that looks hopeless, if it has spent nothing yet, or only to warn.
     """
     checkpoints = None if directory is None else directory.checkpoints
-    autosave = None if checkpoints is None else Autosave(checkpoints)
-    checkpoint_file = autosave.path if autosave is not None and autosave.resumes else None
+    checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
+    checkpoint_file = checkpointer.path if checkpointer is not None and checkpointer.resumes else None
     task = on_same_split(task, checkpoint_file, settings.init_from)
     run = ResolvedRun(task, settings)
 
     resumed = None
     if task.state == "raw":
         # Only rank zero need see the directory.
-        if autosave is not None and run.ranks.lead(lambda: autosave.resumes):
-            resumed = autosave.path
+        if checkpointer is not None and run.ranks.on_rank_zero(lambda: checkpointer.resumes):
+            resumed = checkpointer.path
         if resumed is None and settings.init_from is None:
-            _refuse_before_any_query(run, autosave, refuse_hopeless=refuse_hopeless)
+            _refuse_before_any_query(run, checkpointer, refuse_hopeless=refuse_hopeless)
             return _fit_and_charge(run, directory)
         # The checkpoint or the earlier release holds what was learned, so nothing is asked.
         fitted = fit_under_plan(run.plan, task, settings, run.population, run.ranks, resumed)
@@ -93,10 +93,10 @@ def prepare(
     return run
 
 
-def _refuse_before_any_query(raw: ResolvedRun, autosave: Autosave | None, *, refuse_hopeless: bool) -> None:
+def _refuse_before_any_query(raw: ResolvedRun, checkpointer: Checkpointer | None, *, refuse_hopeless: bool) -> None:
     """Make every check that needs no answer. After the first query, a refusal costs that query's part of the budget."""
-    if autosave is not None:
-        raw.ranks.lead(lambda: _check_room(autosave, raw.model))
+    if checkpointer is not None:
+        raw.ranks.on_rank_zero(lambda: _check_room(checkpointer, raw.model))
     raw.check_options()
     feasibility = raw.feasibility()
     # A milder verdict waits for the true model.
@@ -117,7 +117,7 @@ def _fit_and_charge(raw: ResolvedRun, directory: RunFolder | None) -> ResolvedRu
         feasibility = training.feasibility()
         charge(training.guarantee)
         if directory is not None:
-            ranks.lead(lambda: directory.save_paid_run(fitted, training))
+            ranks.on_rank_zero(lambda: directory.save_paid_run(fitted, training))
     if feasibility.verdict != "plausible":
         # Never a `HopelessWarning`, which a caller may have made an error: it is too late to refuse for nothing.
         warnings.warn(f"{feasibility.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
@@ -131,7 +131,7 @@ def train_and_release(
 
     A run that is stopped by Ctrl-C or a signal releases its model so far, and keeps its checkpoint.
     """
-    if ranks.lead(lambda: directory.drop_if_surpassed(run)):
+    if ranks.on_rank_zero(lambda: directory.drop_if_surpassed(run)):
         return directory.stored_outcome(ranks)
 
     # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
@@ -201,9 +201,9 @@ def copy_of(model: nn.Module) -> nn.Module:
         ) from error
 
 
-def _check_room(autosave: Autosave, placeholder: nn.Module) -> None:
-    with autosave.locked(""):
-        autosave.check_room(preprocessed_bytes(placeholder))
+def _check_room(checkpointer: Checkpointer, placeholder: nn.Module) -> None:
+    with checkpointer.locked(""):
+        checkpointer.check_room(preprocessed_bytes(placeholder))
 
 
 def _state_of(task: Task, run: Run) -> RunState:

@@ -15,7 +15,7 @@ from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLaye
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
-from hushgrad.training.ranks import launched_ranks
+from hushgrad.training.distributed import launched_ranks
 
 POLICIES = {"flat": FlatClip, "per-layer": PerLayerClip, "adaptive": AdaptiveClip, "automatic": AutomaticClip}
 

@@ -29,9 +29,9 @@ from hushgrad.tasks.preprocessing import FittedPreprocessor, Preprocessor
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
-from hushgrad.training import checkpoint, saving
-from hushgrad.training.ranks import Ranks
-from hushgrad.training.terms import digest
+from hushgrad.training import checkpoint
+from hushgrad.training.distributed import Ranks
+from hushgrad.training.resume_key import digest, refuse_difference
 
 _FIXED_IN_ADVANCE = ("epochs", "batch_size", "batch_share", "most_steps")
 # A checkpoint may hold the weights, their moving average and two buffers of the optimizer.
@@ -133,7 +133,7 @@ def fit_under_plan(
         # A fresh run then sees exactly what a resumed one will.
         return checkpoint.encode({"learned": learned}, "")
 
-    learned = checkpoint.decode(ranks.lead_bytes(find), resumed or Path()).get("learned")
+    learned = checkpoint.decode(ranks.bytes_from_rank_zero(find), resumed or Path()).get("learned")
     if learned is None:
         raise SettingError(
             f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
@@ -173,11 +173,11 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[C
             LedgerCharge(ledger, guarantee, note).pay_for_preprocessing(max_epsilon=settings.epsilon)
             charged = True
 
-    ranks.lead(lambda: None if ledger is None else ledger.check(planned))
+    ranks.on_rank_zero(lambda: None if ledger is None else ledger.check(planned))
     try:
         with warnings.catch_warnings(record=True) as held:
             warnings.simplefilter("always")
-            yield lambda guarantee: ranks.lead(lambda: charge(guarantee))
+            yield lambda guarantee: ranks.on_rank_zero(lambda: charge(guarantee))
     except Exception as error:
         try:
             charge(planned, "a run that failed after its preprocessing")
@@ -196,7 +196,7 @@ def check_fitted(task: Task, plan: Plan, settings: Settings, population: Populat
     if task.fitted is not None and task.fitted.terms is not None:
         remedy = "Give the run the task as it was before `settle`."
         here = _terms(plan, settings, population, ranks)
-        saving.refuse_difference(here, task.fitted.terms, where="in its preprocessing", remedy=remedy)
+        refuse_difference(here, task.fitted.terms, where="in its preprocessing", remedy=remedy)
 
 
 def _plan(task: Task, settings: Settings) -> Plan:

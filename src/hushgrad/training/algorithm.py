@@ -10,7 +10,7 @@ from hushgrad.accounting import Event, Guarantee
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.report import Page
 from hushgrad.training.averaging import MovingAverage
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.step import Step
 
 
@@ -37,7 +37,7 @@ class Algorithm(Protocol):
     """
 
     model: nn.Module
-    optimizing: Optimizing
+    optimizing: OptimizerStep
     average: MovingAverage | None
     stopping: bool
 

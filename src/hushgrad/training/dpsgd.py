@@ -27,11 +27,11 @@ from hushgrad.training import checkpoint, divergence, loading
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.diagnostics import Findings
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import RunPlan, TrainingOptions
+from hushgrad.training.report import release_page
 from hushgrad.training.resume_key import multipliers
 from hushgrad.training.step import History, Step
-from hushgrad.training.summary import release_page
 from hushgrad.training.validation import Validator
 
 _DRY_RUN_UNITS = 4
@@ -52,7 +52,7 @@ class DPSGD:
         self,
         model: nn.Module,
         engine: ClippedGradient,
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         resolved: RunPlan,
         options: TrainingOptions,
     ) -> None:
@@ -88,13 +88,13 @@ class DPSGD:
         noised, observations = self.mechanism.step(self._guarded, loaded=next(batches), group=self._ranks)
         learning_rate = self.optimizing.step(noised.parameters, noised.gradients)
         if index % _STEPS_PER_COPY == _STEPS_PER_COPY - 1:
-            self._ranks.copy_from_leader(noised.parameters.values())
+            self._ranks.copy_from_rank_zero(noised.parameters.values())
         if self.average is not None:
             self.average.update(noised.parameters)
         score = None
         # Noise could make the score of weights that are not finite the best.
         if index + 1 in self._checks_due and divergence.first_non_finite(noised.parameters) is None:
-            score, self.stopping = self._ranks.lead(self._validate)
+            score, self.stopping = self._ranks.on_rank_zero(self._validate)
         epoch = index * self.plan.batch_size // self.plan.size
         step = Step(index, epoch, self.plan, noised.clipping_norm, noised.bound, learning_rate, observations, score)
         self._history.append(step)
@@ -124,7 +124,7 @@ class DPSGD:
         )
         self.mechanism.steps.forfeit(start)
         if ranks.size > 1 and seed is None:
-            self.mechanism.draw_alike(ranks.lead(partial(secrets.randbits, 256)))
+            self.mechanism.draw_alike(ranks.on_rank_zero(partial(secrets.randbits, 256)))
         stream = Keystream(seed, "model" + "+" * ranks.rank)
         self._guarded = GuardedEngine(self._engine, population, stream, self.optimizing.held, self.optimizing.device)
         self.validator: Validator | None = None
@@ -135,7 +135,7 @@ class DPSGD:
             self.validator = Validator(options.validation, self.model, population, plan, insecure_seed=seed)
             return sorted(self.validator.schedule)
 
-        self._checks_due = set(ranks.lead(checks_due))
+        self._checks_due = set(ranks.on_rank_zero(checks_due))
 
     def dry_run(self) -> None:
         """Run a few units and discard their sum, so that what must be refused is refused before any step."""

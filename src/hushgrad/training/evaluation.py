@@ -154,7 +154,7 @@ def evaluate(
         charge.check()
     total = noise.release(statistic, charge)
 
-    overall, by_group = layout.read(total, noise.deviation)
+    overall, by_group = layout.read(total, noise.std)
     ranges = {name: (metric.low, metric.high) for name, metric in layout.metrics.items()}
     return Evaluation(overall, dict(zip(names, by_group, strict=True)), ranges, guarantee)
 

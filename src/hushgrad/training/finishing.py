@@ -21,7 +21,7 @@ from hushgrad.files import replace_text
 from hushgrad.mechanism.budget import StepBudget
 from hushgrad.mechanism.queries import Queries
 from hushgrad.training import checkpoint
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.release import internal_json
 
 Finish = Callable[[Queries, nn.Module], dict[str, Any]]
@@ -48,7 +48,7 @@ class TaskQueries:
         """Get the one answer about `model`. It waits in `file` until a checkpoint holds it."""
         ask = self._ask
         assert ask is not None
-        answer = ranks.lead(lambda: _answer_once(ask, model, budget, file))
+        answer = ranks.on_rank_zero(lambda: _answer_once(ask, model, budget, file))
         self.answer = answer or {}
         self.answered = answer is not None
         self.due = False

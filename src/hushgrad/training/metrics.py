@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hushgrad import checks
 from hushgrad.data.records import Records
 from hushgrad.errors import ModelError, SettingError
-from hushgrad.mechanism.statistics import rehearse
+from hushgrad.mechanism.statistics import dry_run_model
 
 MetricFunction = Callable[[Any, Any], Tensor]
 """Takes the model and a batch, and returns one value for each example."""
@@ -123,7 +123,7 @@ def as_metric(metric: Metric | MetricFunction, model: nn.Module, records: Record
             )
         return value
 
-    rehearse(model, records, check, [declared.function])
+    dry_run_model(model, records, check, [declared.function])
     return declared
 
 
@@ -203,5 +203,5 @@ def count_classes(model: nn.Module, records: Records, scores: ScoreFunction | No
         counts.append(None if found is None else found[0].shape[1])
         return None if found is None else found[0]
 
-    rehearse(model, records, check, [scores])
+    dry_run_model(model, records, check, [scores])
     return counts[0]

@@ -14,9 +14,9 @@ from hushgrad.mechanism import Diagnostics
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import Finish
-from hushgrad.training.ranks import Ranks
-from hushgrad.training.sharding import Share
+from hushgrad.training.sharding import Shard
 from hushgrad.training.validation import Validation
 
 FilePath = str | os.PathLike[str]
@@ -76,7 +76,7 @@ class RunPlan:
     plan: Plan
     population: Population
     ranks: Ranks
-    shard: Share
+    shard: Shard
     requested_epsilon: float | None
     requested_noise_multiplier: float | None
     learned: dict[str, Any] | None = None
@@ -102,7 +102,7 @@ def open_ledger(given: Ledger | FilePath | None, ranks: Ranks) -> OpenedLedger:
         ledger = as_ledger(given)
         return ledger.unit, ledger.adjacency
 
-    unit, adjacency = ranks.lead(opened)
+    unit, adjacency = ranks.on_rank_zero(opened)
     return OpenedLedger(ledger, unit, adjacency)
 
 

@@ -20,11 +20,11 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.training import sharding
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.diagnostics import Findings
+from hushgrad.training.distributed import Ranks, join_ranks
 from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.finishing import TaskQueries, ask_about
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, diagnostics_from, open_ledger, side_releases
-from hushgrad.training.ranks import Ranks, join_ranks
 from hushgrad.training.resume_key import central_settings, digest, refuse_difference
 from hushgrad.training.run import Run, tensors_of
 from hushgrad.training.validation import as_validation
@@ -130,10 +130,10 @@ class PrivateTraining(Run):
         )
         population = Population(data, units, views)
         engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=microbatch_size)
-        optimizing = Optimizing(optimizer, scheduler)
+        optimizing = OptimizerStep(optimizer, scheduler)
         alone = checks.choice("parallel", parallel, sharding.MODES) == "off"
         ranks = Ranks() if alone else join_ranks(optimizing.device())
-        shard = sharding.share_of(population, ranks, parallel)
+        shard = sharding.shard_of(population, ranks, parallel)
         opened = open_ledger(ledger, ranks)
         plan = Plan.resolve(
             shard.size,
@@ -168,7 +168,7 @@ class PrivateTraining(Run):
         It gives no warning of a run that is unlikely to learn: ask `feasibility`.
         """
         engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=options.microbatch_size)
-        optimizing = Optimizing(optimizer, options.scheduler)
+        optimizing = OptimizerStep(optimizer, options.scheduler)
         run = cls.__new__(cls)
         run._build(model, engine, optimizing, resolved, options, open_ledger(options.ledger, resolved.ranks))
         return run
@@ -177,7 +177,7 @@ class PrivateTraining(Run):
         self,
         model: nn.Module,
         engine: ClippedGradient,
-        optimizing: Optimizing,
+        optimizing: OptimizerStep,
         resolved: RunPlan,
         options: TrainingOptions,
         opened: OpenedLedger,
@@ -190,7 +190,7 @@ class PrivateTraining(Run):
             _refuse_unlike_ranks(ranks, settings, model, optimizing, options)
         algorithm = DPSGD(model, engine, optimizing, resolved, options)
         validation_units = None if algorithm.validator is None else algorithm.validator.size
-        settings["the number of validation units"] = ranks.lead(lambda: validation_units)
+        settings["the number of validation units"] = ranks.on_rank_zero(lambda: validation_units)
         algorithm.dry_run()
 
         def ask() -> dict[str, Any]:
@@ -248,7 +248,7 @@ class PrivateTraining(Run):
 
 
 def _refuse_unlike_ranks(
-    ranks: Ranks, settings: dict[str, Any], model: nn.Module, optimizing: Optimizing, options: TrainingOptions
+    ranks: Ranks, settings: dict[str, Any], model: nn.Module, optimizing: OptimizerStep, options: TrainingOptions
 ) -> None:
     """Refuse ranks that would not take the same steps."""
     layout = [[list(tensor.shape), str(tensor.dtype), tensor.requires_grad] for tensor in tensors_of(model)]

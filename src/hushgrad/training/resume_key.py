@@ -10,13 +10,15 @@ from typing import Any
 from hushgrad.accounting import Plan
 from hushgrad.errors import SettingError
 from hushgrad.training import checkpoint
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import RunPlan, TrainingOptions
 
 _RESERVES = "the shares of queries"
 
 
-def central_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Optimizing, unit: str) -> dict[str, Any]:
+def central_settings(
+    resolved: RunPlan, options: TrainingOptions, optimizing: OptimizerStep, unit: str
+) -> dict[str, Any]:
     """Return the settings of a run of DP-SGD. Their order decides a seeded run's id."""
     plan = resolved.plan
     units = resolved.population.units

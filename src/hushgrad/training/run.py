@@ -24,14 +24,14 @@ from hushgrad.mechanism.utility import Assessment
 from hushgrad.outputs import SMALL_FILES_BYTES
 from hushgrad.training import checkpoint, divergence, release
 from hushgrad.training.algorithm import Algorithm
-from hushgrad.training.autosave import Autosave, check_replaceable, make_folder, write_checkpoint
 from hushgrad.training.averaging import displaced_by, put_weights
 from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.checkpointer import Checkpointer, check_replaceable, make_folder, write_checkpoint
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import TaskQueries, answer_file
 from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
 from hushgrad.training.plan import FilePath
 from hushgrad.training.progress import with_progress
-from hushgrad.training.ranks import Ranks
 from hushgrad.training.resume_key import comparable, refuse_difference
 from hushgrad.training.step import Step
 
@@ -76,7 +76,7 @@ class Run:
         self._guarantee = guarantee
         self._ranks = ranks
         self._ledger = ledger
-        self._checkpointer = None if checkpoints is None else Autosave(checkpoints)
+        self._checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
         self._queries = queries
         self._displaced: dict[str, Tensor] = {}
         self._steps_trained = 0
@@ -87,12 +87,12 @@ class Run:
         self._termination: Terminated | None = None
 
         inherited: dict[str, Tensor] = {}
-        resumes, has_ledger = ranks.lead(lambda: self._check_start(init_from, inherited))
+        resumes, has_ledger = ranks.on_rank_zero(lambda: self._check_start(init_from, inherited))
         self._settings = {**settings, "use of a ledger": has_ledger}
         put_weights(self._model, inherited)
         if ranks.size > 1:
-            self._guarantee = Guarantee.from_dict(ranks.lead(self._guarantee.to_dict))
-            ranks.copy_from_leader(tensors_of(self._model))
+            self._guarantee = Guarantee.from_dict(ranks.on_rank_zero(self._guarantee.to_dict))
+            ranks.copy_from_rank_zero(tensors_of(self._model))
         self._budget = StepBudget(self._guarantee, self.total_steps, ledger, ranks)
         if resumes and self._checkpointer is not None:
             self.load(self._checkpointer.path)
@@ -221,7 +221,7 @@ class Run:
         path = Path(path)
         if self._checkpointer is not None:
             self._checkpointer.note_use(path)
-        state = checkpoint.decode(self._ranks.lead_bytes(lambda: checkpoint.read(path)), path)
+        state = checkpoint.decode(self._ranks.bytes_from_rank_zero(lambda: checkpoint.read(path)), path)
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
         stored = comparable(state["settings"])
         refuse_difference(comparable(self._settings), stored, where="in the checkpoint", remedy=remedy)
@@ -255,7 +255,7 @@ class Run:
                 budget.count_in(folder, taken)
             return budget.spent(taken)
 
-        gone = self._ranks.lead(spent)
+        gone = self._ranks.on_rank_zero(spent)
         # Another release may calibrate a little differently, but the run must keep the noise that was charged.
         self.algorithm.restart(state["noise"], state["steps_taken"])
         if self._queries is not None:
@@ -268,7 +268,7 @@ class Run:
         self._finished = state["finished"]
         self._out_of_step = False
         self._load_tensors(state)
-        self._ranks.lead(lambda: _check_events(self.algorithm.events(), guarantee, path))
+        self._ranks.on_rank_zero(lambda: _check_events(self.algorithm.events(), guarantee, path))
         self._skip_to(gone)
         return self
 
@@ -396,7 +396,7 @@ class Run:
         checkpointer = self._checkpointer
         with ExitStack() as stack:
             if checkpointer is not None:
-                self._ranks.lead(lambda: stack.enter_context(checkpointer.locked(self._guarantee.run_id)))
+                self._ranks.on_rank_zero(lambda: stack.enter_context(checkpointer.locked(self._guarantee.run_id)))
                 stack.enter_context(termination_caught(self._terminate))
             yield
 
@@ -417,7 +417,7 @@ class Run:
 
     def _advance(self, take_step: Callable[[], Step]) -> Step | None:
         if not self._started:
-            self._ranks.lead(self._start)
+            self._ranks.on_rank_zero(self._start)
             self._started = True
         if not self.algorithm.stopping:
             self._skip_to(self._budget.next_step(self.steps_taken))
@@ -438,7 +438,7 @@ class Run:
 
     def _end(self) -> None:
         put_weights(self._model, self.algorithm.result_weights())
-        self._ranks.copy_from_leader(tensors_of(self._model))
+        self._ranks.copy_from_rank_zero(tensors_of(self._model))
         if self._queries is not None and self._queries.due and self.steps_trained:
             self._ask_finishing_query(self._queries)
         self._finished = True
@@ -469,7 +469,7 @@ class Run:
         try:
             divergence.check_finite(self._model, f"The run stopped after step {self.steps_taken:,}.{kept}")
         except DivergedError as error:
-            if not self._ranks.lead(self._has_finite_result):
+            if not self._ranks.on_rank_zero(self._has_finite_result):
                 raise
             self.algorithm.stopping = True
             warnings.warn(f"{error} The run ends with the best weights so far.", UtilityWarning, stacklevel=4)

@@ -11,7 +11,7 @@ from hushgrad.data import Population
 from hushgrad.data.fingerprints import fingerprints, hashes
 from hushgrad.data.records import Columns, Records, record_identities
 from hushgrad.errors import DataError, SettingError
-from hushgrad.training.ranks import Ranks
+from hushgrad.training.distributed import Ranks
 
 MODES = ("auto", "replicated", "sharded", "off")
 
@@ -21,7 +21,7 @@ _NATURAL_COPIES = 3
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One rank's part of `size` units: the `own` range of them, or else every `stride`th of each batch."""
 
     size: int
@@ -36,13 +36,13 @@ class Share:
         return drawn[(drawn >= self.own.start) & (drawn < self.own.stop)] - self.own.start
 
 
-def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
+def shard_of(population: Population, ranks: Ranks, mode: str) -> Shard:
     """Return this rank's part of the data, after comparing it with every other rank's. All ranks must call this.
 
     `mode` is one of `MODES`. A DataError or SettingError refuses data in which a unit could count twice.
     """
     if ranks.size == 1:
-        return Share(len(population))
+        return Shard(len(population))
     records = population.records
     ids = hashes(str(name).encode() for name in ([] if population.ids is None else population.ids.tolist()))
     owners = b"" if population.owners is None else population.owners.tobytes()
@@ -58,7 +58,7 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
     same_records = len(set(samples)) == 1
     # Records that differ from one reading to the next cannot be compared, so there the user's word is taken.
     if mode != "sharded" and same_order and (same_records or (mode == "replicated" and not any(repeatable))):
-        return Share(len(population), offset=ranks.rank, stride=ranks.size)
+        return Shard(len(population), offset=ranks.rank, stride=ranks.size)
     if mode == "replicated":
         raise DataError(
             "parallel is 'replicated', but the ranks' data differ. Give every rank the same records in the same "
@@ -76,7 +76,7 @@ def share_of(population: Population, ranks: Ranks, mode: str) -> Share:
     else:
         _refuse_shared_indices(records, ranks)
     start = sum(sizes[: ranks.rank])
-    return Share(sum(sizes), range(start, start + len(population)))
+    return Shard(sum(sizes), range(start, start + len(population)))
 
 
 def _from_all(ranks: Ranks, values: np.ndarray) -> list[np.ndarray]:

@@ -158,7 +158,7 @@ class Scorer:
     @property
     def merit_std(self) -> float:
         """The standard deviation of the noise on a score's `merit`."""
-        return 0.0 if self._noise is None else self._noise.deviation / self._scale
+        return 0.0 if self._noise is None else self._noise.std / self._scale
 
     def deviation(self, size: int) -> float:
         """Return the standard deviation of the noise on a score's `value`, for `size` units."""

@@ -28,7 +28,7 @@ from hushgrad.mechanism.dpsgd import keyed_randomness
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import diagnostics_from
 
 
@@ -60,7 +60,7 @@ class DrawDetector:
 
 def optimizer_filter(optimizer: torch.optim.Optimizer) -> Callable[[Parameters], Parameters]:
     """Return a function that keeps, of a model's parameters, those that `optimizer` holds."""
-    return Optimizing(optimizer, None).held
+    return OptimizerStep(optimizer, None).held
 
 
 def count_fraction(policy: ClipPolicy, plan: Plan) -> float:

@@ -27,7 +27,7 @@ from hushgrad.tasks.central import ResolvedRun
 from hushgrad.tasks.run import prepare
 from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.divergence import first_non_finite, trained_weights
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # Gradients that are not finite take the engine's slow path, so a run that has diverged is stopped early.
 _STEPS_PER_CHECK = 8
@@ -125,7 +125,7 @@ def control_steps(run: ResolvedRun, setup: RunSetup, settings: Settings) -> Iter
     task = setup.task
     mechanism = run.mechanism
     population = run.population
-    optimizing = Optimizing(run.optimizer, run.scheduler)
+    optimizing = OptimizerStep(run.optimizer, run.scheduler)
     engine = ClippedGradient(run.model, task.loss, clip=mechanism.clip, microbatch_size=settings.microbatch_size)
     # An adaptive clipping norm moves only when noise is added, so that is done even where the result is unused.
     given = settings.policy(task.recipe)

@@ -46,10 +46,10 @@ from hushgrad.tasks.run import copy_of, hopeless_error
 from hushgrad.tasks.settling import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release
-from hushgrad.training.autosave import next_save_time
+from hushgrad.training.checkpointer import next_save_time
+from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import ask_about
 from hushgrad.training.interrupts import stops_postponed
-from hushgrad.training.ranks import Ranks
 from hushgrad.training.resume_key import multipliers
 from hushgrad.training.run import Run, restore_snapshot, secret_snapshot
 

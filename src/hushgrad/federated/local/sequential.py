@@ -12,14 +12,14 @@ from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.passes import Passes, averaging, gradients_set_aside
 from hushgrad.gradients.state import ModelState
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 
 def train_sequentially(
     clients: list[Client],
     passes: Passes,
     state: ModelState,
-    fresh_optimizer: Callable[[], Optimizing],
+    fresh_optimizer: Callable[[], OptimizerStep],
     rules: dict[str, Sgd] | None,
 ) -> tuple[dict[Block, Gradients], Tensor]:
     """Return the clients' updates and mean losses. With `rules`, they are rounded as vectorized training rounds."""

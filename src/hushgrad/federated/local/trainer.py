@@ -28,7 +28,7 @@ from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly, torch_generators
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # Clients of a new sort are first run this many at a time, to measure their memory.
 _TRIAL_SIZE = 2
@@ -171,13 +171,13 @@ class CohortTrainer:
             warnings.warn(message, SlowPathWarning, stacklevel=2)
         self._cautious = True
 
-    def _optimizer(self, parameters: dict[str, Tensor]) -> Optimizing:
+    def _optimizer(self, parameters: dict[str, Tensor]) -> OptimizerStep:
         optimizer = self._factory(list(parameters.values()))
         if not isinstance(optimizer, Optimizer):
             raise SettingError(
                 f"client_optimizer must return a torch.optim.Optimizer, but gave a {type(optimizer).__name__}."
             )
-        return Optimizing(optimizer, None)
+        return OptimizerStep(optimizer, None)
 
 
 def _alike(window: list[Client]) -> Iterable[list[Client]]:

@@ -36,7 +36,7 @@ from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import FlatClip, as_policy
 from hushgrad.mechanism.assumptions import Assumptions, NotCovered, Provenance, Public, Trusted, build_guarantee
 from hushgrad.mechanism.events import update_event
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 CLIENT = "client"
 DEFAULT_ROUNDS = 200
@@ -105,7 +105,9 @@ class TrustModel(Terms):
         """
 
     @abstractmethod
-    def _build_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator, clients: int) -> Server[Any]:
+    def _build_server(
+        self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator, clients: int
+    ) -> Server[Any]:
         """`build_server`, once its arguments are checked."""
 
     @property
@@ -166,7 +168,7 @@ class TrustModel(Terms):
         return replace(guarantee, federation=federation)
 
     def build_server(
-        self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator, *, clients: int | None = None
+        self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator, *, clients: int | None = None
     ) -> Server[Any]:
         """The server's side of a round, which steps `setup.model`.
 
@@ -179,7 +181,7 @@ class TrustModel(Terms):
         self.check_server(setup, optimizing, aggregator)
         return self._build_server(setup, optimizing, aggregator, clients or self.size)
 
-    def check_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+    def check_server(self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         """Refuse what the server could not do. In a round, the clients would have paid already."""
         if idle := set(setup.parameters) - set(optimizing.held(dict(setup.model.named_parameters()))):
             raise SettingError(

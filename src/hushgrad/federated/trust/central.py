@@ -23,7 +23,7 @@ from hushgrad.federated.trust.base import MAX_DEFAULT_COHORT_SIZE, TrustModel, r
 from hushgrad.mechanism import AdaptiveClip, GradientMechanism
 from hushgrad.mechanism.assumptions import Provenance, Trusted
 from hushgrad.mechanism.events import training_event
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 _COHORTS_PER_PASS = 10
 
@@ -94,7 +94,9 @@ class CentralDP(TrustModel):
         # A server that sees only the sum cannot clip, so each client clips its own update.
         return ClippingClients(self, setup, data, mechanism=None, quantizer=secagg.quantizer)
 
-    def _build_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator, clients: int) -> Server[Any]:
+    def _build_server(
+        self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator, clients: int
+    ) -> Server[Any]:
         query = self._query(setup.provenance)
         mechanism = GradientMechanism(
             self.policy, self.plans[0], query=query, population=clients, insecure_seed=setup.insecure_seed

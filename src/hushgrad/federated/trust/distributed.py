@@ -31,7 +31,7 @@ from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.client_mechanisms import SharedUpdateMechanism
 from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.randomness import Keystream
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # A rotated value, or a batch's size, seldom lies this many standard deviations out. One that does costs only accuracy.
 _RANGE_IN_STDS = 6
@@ -109,7 +109,9 @@ class DistributedDP(TrustModel):
             limit=secagg.limit,
         )
 
-    def _build_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator, clients: int) -> Server[Any]:
+    def _build_server(
+        self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator, clients: int
+    ) -> Server[Any]:
         return SecAggServer(self, setup.parameters, optimizing, aggregator, self.secure_aggregation(setup))
 
     def epsilon_after(self, rounds: int) -> float:

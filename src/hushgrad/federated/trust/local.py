@@ -33,7 +33,7 @@ from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.client_mechanisms import LocalUpdateMechanism, relative_noise
 from hushgrad.mechanism.clipping import QuantileEstimator
-from hushgrad.training.optimizing import Optimizing
+from hushgrad.training.optimizer import OptimizerStep
 
 # Laplace noise passes this many standard deviations with a probability of e^-45, and Gaussian noise never does.
 _RANGE_IN_STDS = 32
@@ -80,7 +80,7 @@ class LocalDP(TrustModel):
         )
         return SecureAggregation(self, quantizer)
 
-    def check_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator) -> None:
+    def check_server(self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         super().check_server(setup, optimizing, aggregator)
         if isinstance(aggregator, NoiseAware) and self.noise_stds(setup) is None:
             raise SettingError(
@@ -89,7 +89,9 @@ class LocalDP(TrustModel):
                 "server."
             )
 
-    def _build_server(self, setup: Setup, optimizing: Optimizing, aggregator: Aggregator, clients: int) -> Server[Any]:
+    def _build_server(
+        self, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator, clients: int
+    ) -> Server[Any]:
         secagg = self.secure_aggregation(setup)
         if secagg is not None:
             return SecAggServer(self, setup.parameters, optimizing, aggregator, secagg)

@@ -20,7 +20,7 @@ from hushgrad.tasks.splits import COLUMN_DIGESTS, SPLIT, stored_split
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.headers import folded
 from hushgrad.tasks.tables.table import Rows
-from hushgrad.training.ranks import launched_ranks
+from hushgrad.training.distributed import launched_ranks
 
 _DEFAULT_PROBABILITY = 0.2
 

@@ -20,7 +20,7 @@ _SMALL_BYTES = 4 << 20
 _SAVES_OF_SMALL_RUN = 10
 
 
-class Autosave:
+class Checkpointer:
     """The file that `hg.Checkpoints` names, from the side of the one run that uses it.
 
     Attributes:

@@ -38,7 +38,7 @@ class Ranks(ProcessGroup):
         self._asked = False
         return asked
 
-    def lead_bytes(self, work: Callable[[], bytes]) -> bytes:
+    def bytes_from_rank_zero(self, work: Callable[[], bytes]) -> bytes:
         """Call `work` on rank zero alone. Every rank gets the bytes that it returns, or its error."""
         return work()
 
@@ -46,7 +46,7 @@ class Ranks(ProcessGroup):
         """Return every rank's `data`."""
         return [data]
 
-    def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
+    def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         """Make tensors of any type and device equal those of rank zero."""
 
 
@@ -73,10 +73,10 @@ class _Several(Ranks):
     def broadcast(self, values: list[Tensor]) -> None:
         self._exchange(values, dist.broadcast, self._told, keep=not self.leads)
 
-    def lead(self, work: Callable[[], Any]) -> Any:
-        return json.loads(self.lead_bytes(lambda: json.dumps(work()).encode()))
+    def on_rank_zero(self, work: Callable[[], Any]) -> Any:
+        return json.loads(self.bytes_from_rank_zero(lambda: json.dumps(work()).encode()))
 
-    def lead_bytes(self, work: Callable[[], bytes]) -> bytes:
+    def bytes_from_rank_zero(self, work: Callable[[], bytes]) -> bytes:
         if self.leads:
             try:
                 data = work()
@@ -93,7 +93,7 @@ class _Several(Ranks):
     def gather(self, data: bytes) -> list[bytes]:
         return [self._send([data], source)[0] for source in range(self.size)]
 
-    def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
+    def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if tensor.layout == torch.strided and tensor.numel():
                 sent = tensor.detach().to(self._device).contiguous()

@@ -13,7 +13,7 @@ from hushgrad.training.checkpoint import tensor_bytes
 from hushgrad.training.divergence import check_optimizer
 
 
-class Optimizing:
+class OptimizerStep:
     """Steps the user's optimizer and scheduler. It refuses those that would ask for more than a noised gradient."""
 
     def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
