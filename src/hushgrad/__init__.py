@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from hushgrad.analysis.study import study
     from hushgrad.analysis.tuning import tune
     from hushgrad.data import Units
+    from hushgrad.evaluation.metrics import Metric
+    from hushgrad.evaluation.private import evaluate
+    from hushgrad.evaluation.validation import Validation
     from hushgrad.federated.aggregators import Krum, MultiKrum, NoiseAware, TrimmedMean
     from hushgrad.federated.faults import Faults
     from hushgrad.federated.local import LocalTraining
@@ -39,9 +42,6 @@ if TYPE_CHECKING:
     from hushgrad.tasks.tables.source import open_table
     from hushgrad.tasks.train import train
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
-    from hushgrad.training.evaluation import evaluate
-    from hushgrad.training.metrics import Metric
-    from hushgrad.training.validation import Validation
 
 _HOMES = {
     "AdaptiveClip": "mechanism",
@@ -55,7 +55,7 @@ _HOMES = {
     "Krum": "federated.aggregators",
     "Ledger": "accounting",
     "LocalTraining": "federated.local",
-    "Metric": "training.metrics",
+    "Metric": "evaluation.metrics",
     "MultiKrum": "federated.aggregators",
     "NoiseAware": "federated.aggregators",
     "PerLayerClip": "mechanism",
@@ -68,11 +68,11 @@ _HOMES = {
     "Tolerance": "federated.tolerance",
     "TrimmedMean": "federated.aggregators",
     "Units": "data",
-    "Validation": "training.validation",
+    "Validation": "evaluation.validation",
     "audit": "analysis.audit",
     "calibrate": "accounting",
     "epsilon": "accounting",
-    "evaluate": "training.evaluation",
+    "evaluate": "evaluation.private",
     "instance_privacy": "analysis.instances",
     "load": "tasks.released",
     "open_table": "tasks.tables.source",

@@ -10,8 +10,8 @@ from scipy.stats import binomtest, mannwhitneyu, norm
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.training.metrics import Metric, accuracy, bounded_loss
-from hushgrad.training.tallies import NoisedValue, Tallies, auc_estimate, mean_estimate
+from hushgrad.evaluation.metric_vector import MetricVector, NoisedValue, auc_estimate, mean_estimate
+from hushgrad.evaluation.metrics import Metric, accuracy, bounded_loss
 
 NO_NOISE = 1e5
 
@@ -66,9 +66,9 @@ def test_broken_outputs_count_as_the_worst():
 @pytest.mark.parametrize("label", [0, 1])
 def test_no_example_needs_clipping_so_no_figure_is_biased(score, label):
     metrics = {"accuracy": accuracy(), "loss": bounded_loss(classification_loss)}
-    tallies = Tallies(metrics=metrics, groups=2, by_class=True, size=None, bins=8, scores=None)
-    vector = tallies.vector(nn.Identity(), (torch.tensor([[0, score]]), torch.tensor([label])), torch.tensor([0]))
-    assert vector.shape == (tallies.length,)
+    layout = MetricVector(metrics=metrics, groups=2, by_class=True, size=None, bins=8, scores=None)
+    vector = layout.vector(nn.Identity(), (torch.tensor([[0, score]]), torch.tensor([label])), torch.tensor([0]))
+    assert vector.shape == (layout.length,)
     assert 0.86 < vector.norm() <= 1 + 1e-6
 
 

@@ -11,10 +11,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import hushgrad as hg
 from hushgrad.accounting import Plan
 from hushgrad.data import Population
+from hushgrad.evaluation.metrics import Metric
+from hushgrad.evaluation.overlap import refuse_overlap
+from hushgrad.evaluation.validation import Validation, Validator
 from hushgrad.tasks import open_task
-from hushgrad.training.metrics import Metric
-from hushgrad.training.overlap import refuse_overlap
-from hushgrad.training.validation import Validation, Validator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each validation score")
 

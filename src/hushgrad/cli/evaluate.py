@@ -14,7 +14,7 @@ from hushgrad.errors import SettingError
 from hushgrad.files import check_new_file, replace_text
 
 if TYPE_CHECKING:
-    from hushgrad.training.evaluation import Evaluation
+    from hushgrad.evaluation.private import Evaluation
 
 Source = Annotated[
     str | None, typer.Argument(metavar="SOURCE", help="What the run was trained on. Not needed with --test.")
@@ -64,7 +64,7 @@ def evaluate(
 
     from hushgrad.outputs import reserved
     from hushgrad.tasks import Settings
-    from hushgrad.tasks.scoring import evaluate_release
+    from hushgrad.tasks.release_evaluation import evaluate_release
 
     settings = Settings(**privacy, device=device, insecure_seed=insecure_seed)
     group_names = None if groups is None else groups.split(",")

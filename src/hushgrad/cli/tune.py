@@ -80,7 +80,7 @@ def tune(
     from hushgrad.analysis import tuning
     from hushgrad.analysis.tuning import PrivateTuning, PublicTuning
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.training.metrics import bounded_loss
+    from hushgrad.evaluation.metrics import bounded_loss
 
     if public and out:
         check_new_file(folder / "tuning.html", overwrite=overwrite)

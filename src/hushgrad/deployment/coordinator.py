@@ -17,10 +17,10 @@ from hushgrad.deployment.network import Network, Transport
 from hushgrad.deployment.run import EVALUATION, ROUNDS, Conduct, DeployedRun
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
+from hushgrad.evaluation.metric_vector import UNITS
 from hushgrad.tasks.folder import RunFolder
 from hushgrad.tasks.run import check_feasibility, train_and_release
 from hushgrad.training.distributed import Ranks
-from hushgrad.training.tallies import UNITS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,14 +13,13 @@ from hushgrad.accounting.plan import delta_for
 from hushgrad.data import Population
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
+from hushgrad.evaluation.metric_vector import AUC, MetricVector, auc_bin_count
+from hushgrad.evaluation.metrics import accuracy, as_metric, bounded_loss, count_classes
+from hushgrad.evaluation.private import Evaluation, evaluation_noise
 from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
 from hushgrad.tasks.tables.calibration import labelled
 from hushgrad.tasks.task import Task
-from hushgrad.training.evaluation import noise_for
-from hushgrad.training.evaluation_report import Evaluation
-from hushgrad.training.metrics import accuracy, as_metric, bounded_loss, count_classes
-from hushgrad.training.tallies import AUC, Tallies, bins_for
 
 _WIRE_TYPE = np.dtype("<f8")
 # The size of the held-out data is private. Its bins are chosen for this fraction of the declared training data.
@@ -54,8 +53,8 @@ class Measure:
         if not metrics:
             raise SettingError(f"evaluation's metrics must hold 'accuracy' or 'loss' beside {AUC!r}.")
         size = math.ceil(training.dataset_size * _ASSUMED_HELD_OUT_FRACTION)
-        bins = bins_for(size, self._noise_multiplier * math.sqrt(count)) if AUC in self._names else 0
-        self._layout = Tallies(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
+        bins = auc_bin_count(size, self._noise_multiplier * math.sqrt(count)) if AUC in self._names else 0
+        self._layout = MetricVector(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
         events = (self._noise().event,)
         sites = training.sites or (Site(name="each client", size=1, events=events, count=count),)
         federation = Federation(
@@ -133,4 +132,4 @@ class Measure:
         return Evaluation(overall, {}, ranges, self.guarantee)
 
     def _noise(self) -> NoisedSums:
-        return noise_for(self._layout, self._noise_multiplier, None)
+        return evaluation_noise(self._layout, self._noise_multiplier, None)

@@ -15,6 +15,7 @@ from hushgrad.deployment.network import Network, SitesMissing
 from hushgrad.deployment.sums import Collector, carry
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
+from hushgrad.evaluation.private import FORMAT, Evaluation
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.fedavg import ClientLink, FedAvg
@@ -27,7 +28,6 @@ from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
 from hushgrad.training.algorithm import Stateful
 from hushgrad.training.distributed import Ranks
-from hushgrad.training.evaluation_report import FORMAT, Evaluation
 from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.run import Run
 

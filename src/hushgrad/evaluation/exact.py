@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
+from hushgrad.evaluation.metrics import MetricFunction, ScoreFunction, class_scores
 from hushgrad.mechanism.statistics import evaluation_mode
-from hushgrad.training.metrics import MetricFunction, ScoreFunction, class_scores
 
 _BATCH_SIZE = 256
 _NO_CLASS = -1

@@ -9,6 +9,7 @@ from hushgrad import checks
 from hushgrad.accounting import Plan
 from hushgrad.data import Population
 from hushgrad.errors import SettingError
+from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.utility import Assessment
@@ -22,7 +23,6 @@ from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.distributed import Ranks, join_ranks, launched_ranks
 from hushgrad.training.divergence import check_optimizer, trained_weights
 from hushgrad.training.finishing import Finish
-from hushgrad.training.overlap import refuse_overlap
 from hushgrad.training.plan import RunPlan, TrainingOptions, diagnostics_from
 
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"

@@ -10,9 +10,9 @@ from torch import nn
 from hushgrad.data.records import as_records
 from hushgrad.data.units import labels_of
 from hushgrad.evaluation.exact import Scores, finite_or_none, score_examples, summarise, valid_decisions
+from hushgrad.evaluation.metrics import class_scores
 from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, unstandardised
 from hushgrad.tasks.task import Task
-from hushgrad.training.metrics import class_scores
 
 _ALWAYS_REPORTED = ("examples", "loss", "accuracy", "majority_baseline", "auc")
 _MAX_GROUPS = 30

@@ -15,9 +15,9 @@ from hushgrad.data import Population, Units
 from hushgrad.data.records import Columns, Records, as_records
 from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError, SettingError
+from hushgrad.evaluation.metrics import count_classes
 from hushgrad.federated.faults import label_field
 from hushgrad.tasks.task import Task
-from hushgrad.training.metrics import count_classes
 
 SCHEMES = ("iid", "equal", "dirichlet", "shards", "column")
 _DEFAULTS = {"dirichlet": "0.5", "shards": "2"}

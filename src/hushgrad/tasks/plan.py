@@ -8,12 +8,12 @@ from hushgrad.accounting.plan import whole_multiplier
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.data.records import Records, as_records
 from hushgrad.errors import SettingError
+from hushgrad.evaluation.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
+from hushgrad.evaluation.validation import Validation
 from hushgrad.tasks.settings import PlanArguments, Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training.distributed import Ranks
-from hushgrad.training.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.training.plan import side_releases
-from hushgrad.training.validation import Validation
 
 
 def resolve_plan(task: Task, settings: Settings, size: int, ranks: Ranks) -> Plan:

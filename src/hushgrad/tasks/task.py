@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from hushgrad import checks
 from hushgrad.data import Units
 from hushgrad.errors import ModelError, SettingError
+from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks.preprocessing import Finisher, FittedPreprocessor, Preprocessor
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
-from hushgrad.training.metrics import Metric
 
 TaskState = Literal["plain", "raw", "fitted", "draft"]
 

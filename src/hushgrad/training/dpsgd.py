@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hushgrad.accounting import Event, Guarantee, Plan, Reserve
 from hushgrad.data.units import Batch
 from hushgrad.errors import UtilityWarning
+from hushgrad.evaluation.validation import Validator
 from hushgrad.gradients import ClippedGradient
 from hushgrad.mechanism import AutomaticClip, GradientMechanism
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
@@ -32,7 +33,6 @@ from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.report import release_page
 from hushgrad.training.resume_key import multipliers
 from hushgrad.training.step import History, Step
-from hushgrad.training.validation import Validator
 
 _DRY_RUN_UNITS = 4
 # Ranks apply the same gradient, but unlike processors may round it differently.

@@ -9,6 +9,7 @@ from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.data import Population
 from hushgrad.errors import SettingError
+from hushgrad.evaluation.validation import Validation
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.mechanism import Diagnostics
 from hushgrad.mechanism.assumptions import Provenance
@@ -17,7 +18,6 @@ from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import Finish
 from hushgrad.training.sharding import Shard
-from hushgrad.training.validation import Validation
 
 FilePath = str | os.PathLike[str]
 

@@ -11,6 +11,7 @@ from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.data import Population
+from hushgrad.evaluation.validation import as_validation
 from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
@@ -27,7 +28,6 @@ from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, diagnostics_from, open_ledger, side_releases
 from hushgrad.training.resume_key import central_settings, digest, refuse_difference
 from hushgrad.training.run import Run, tensors_of
-from hushgrad.training.validation import as_validation
 
 
 class PrivateTraining(Run):

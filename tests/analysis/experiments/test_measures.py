@@ -13,11 +13,11 @@ import hushgrad as hg
 from hushgrad.analysis.experiments.estimates import over_units
 from hushgrad.analysis.experiments.measures import AUC, R2
 from hushgrad.evaluation.exact import Scores
+from hushgrad.evaluation.metrics import bounded_loss
 from hushgrad.tasks import Settings
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.tables.models import metrics_for
 from hushgrad.tasks.tables.schema import Target
-from hushgrad.training.metrics import bounded_loss
 
 QUICK = {"epsilon": 8, "steps": 12, "seeds": 2, "compare": [], "tune": False, "progress": False}
 

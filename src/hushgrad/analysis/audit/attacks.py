@@ -22,11 +22,11 @@ from hushgrad.accounting.tradeoff import true_positive_rate
 from hushgrad.analysis.audit.harness import NO_NOISE, CentralHarness, Harness
 from hushgrad.analysis.audit.results import ClassMix, Membership, Reconstruction, Roc
 from hushgrad.analysis.audit.units import AuditRecords, UnitSet
-from hushgrad.analysis.experiments.measures import score_examples
 from hushgrad.data import Population
 from hushgrad.data.records import Columns, Group, Records
 from hushgrad.data.structure import put_together
 from hushgrad.errors import DivergedError
+from hushgrad.evaluation.exact import score_examples
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.training import FederatedTraining
 from hushgrad.gradients.bounds import MAX_CLIPPING_NORM

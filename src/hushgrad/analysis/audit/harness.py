@@ -20,10 +20,10 @@ from hushgrad.accounting import Plan
 from hushgrad.analysis.audit.units import AuditRecords, LabelField, UnitSet, audit_loss
 from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.internals import DrawDetector, count_fraction, diagnostics_fraction, seeded
-from hushgrad.analysis.experiments.measures import class_predictions, score_examples
 from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.data.records import Records, as_records
 from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.evaluation.exact import class_predictions, score_examples
 from hushgrad.federated.training import FederatedOptions, FederatedTraining
 from hushgrad.federated.trust import resolve_terms
 from hushgrad.gradients.bounds import ClipPolicy

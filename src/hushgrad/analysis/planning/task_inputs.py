@@ -15,11 +15,11 @@ from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.analysis.planning.results import Outlook
 from hushgrad.data import Population
 from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.mechanism.prospects import public_quantities
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun
-from hushgrad.training.overlap import refuse_overlap
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,7 @@ class PrivateSearch:
         model = prepared.model
         training = prepared.training
         scorer = trials.scorer(model, self._plans[0])
-        self._score_noise = scorer.deviation(self._plans[0].size)
+        self._score_noise = scorer.value_std(self._plans[0].size)
         events = (*training.guarantee.events, *filter(None, [scorer.event]))
         self._charged = self._covering(replace(training.guarantee, events=events))
         if self._ledger is not None:

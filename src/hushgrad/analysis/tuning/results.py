@@ -14,10 +14,10 @@ from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.wording import format_spend
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
+from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
 from hushgrad.tasks.stored import MODEL_FORMAT
 from hushgrad.training import release
-from hushgrad.training.metrics import USELESS_NOISE, Metric
 
 FORMAT = {"format": "hushgrad-tuning", "format_version": 1}
 
@@ -121,12 +121,12 @@ class PrivateTuning(Tuning):
     def _advice(self) -> list[str]:
         metric = self.metric
         advice = []
-        if metric.baseline is not None and abs(self.score - metric.best) >= metric.room:
+        if metric.baseline is not None and abs(self.score - metric.best) >= metric.max_gain:
             advice.append(
                 "The best score is no better than that of a model that learned nothing. The trials that were drawn "
                 "may all have had poor settings, so test this model before you rely on it."
             )
-        if self.score_noise > USELESS_NOISE * metric.room:
+        if self.score_noise > MAX_USEFUL_NOISE * metric.max_gain:
             advice.append(
                 "The scores are too noisy to tell similar settings apart, so a search can only weed out very poor "
                 "ones. On data like this, one run with the usual settings and the whole epsilon may well do better."

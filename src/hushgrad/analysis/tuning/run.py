@@ -11,11 +11,11 @@ from hushgrad.analysis.tuning.public import search_public_data
 from hushgrad.analysis.tuning.results import PrivateTuning, PublicTuning
 from hushgrad.analysis.tuning.space import checked_space
 from hushgrad.errors import SettingError
+from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.folder import RunFolder
 from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.tables.calibration import warn_if_unreliable
-from hushgrad.training.metrics import Metric
 
 
 def tune(

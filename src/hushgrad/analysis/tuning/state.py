@@ -12,9 +12,9 @@ from torch import nn
 
 from hushgrad.accounting import Guarantee
 from hushgrad.analysis.tuning.trials import Standings, Trial
+from hushgrad.evaluation.validation import Score
 from hushgrad.files import remove_partials, replace_bytes
 from hushgrad.training import checkpoint, release
-from hushgrad.training.scoring import Score
 
 
 @dataclass(kw_only=True)

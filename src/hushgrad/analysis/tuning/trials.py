@@ -14,6 +14,8 @@ from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
 from hushgrad.data import Population
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
+from hushgrad.evaluation.metrics import Metric, as_metric
+from hushgrad.evaluation.validation import Score, Scorer
 from hushgrad.mechanism.statistics import derived_seed
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
@@ -24,9 +26,7 @@ from hushgrad.tasks.plan import default_metric
 from hushgrad.tasks.run import prepare
 from hushgrad.tasks.settling import without_queries
 from hushgrad.training.divergence import first_non_finite, trained_weights
-from hushgrad.training.metrics import Metric, as_metric
 from hushgrad.training.run import Run
-from hushgrad.training.scoring import Score, Scorer
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
+from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.stored import Stored
@@ -23,7 +24,6 @@ from hushgrad.tasks.tables.predictor import TablePredictor
 from hushgrad.tasks.tables.schema import indices_in
 from hushgrad.tasks.tables.source import open_table
 from hushgrad.tasks.task import Task
-from hushgrad.training.metrics import Metric
 
 _MAX_ERROR = 3  # in standard deviations of the target
 _Batch = tuple[Tensor, Tensor]

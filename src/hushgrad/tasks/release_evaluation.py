@@ -12,14 +12,14 @@ from hushgrad.accounting import Guarantee
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
+from hushgrad.evaluation.metrics import Metric, bounded_loss
+from hushgrad.evaluation.private import Evaluation, evaluate
 from hushgrad.mechanism.assumptions import Public
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
 from hushgrad.tasks.stored import Stored, read_release
 from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.task import Task
-from hushgrad.training.evaluation import Evaluation, evaluate
-from hushgrad.training.metrics import Metric, bounded_loss
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
 _OPEN_TEST_TABLE = "hushgrad.tasks.tables.evaluation:open_test_table"

@@ -20,12 +20,8 @@ from hushgrad.data import Population
 from hushgrad.data.records import Records
 from hushgrad.data.units import EXAMPLE, labels_of
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
-from hushgrad.mechanism.budget import LedgerCharge
-from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
-from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
-from hushgrad.report.text import cell_text
-from hushgrad.training.metrics import (
+from hushgrad.evaluation.metric_vector import AUC, CONFIDENCE, UNITS, MetricEstimate, MetricVector, auc_bin_count
+from hushgrad.evaluation.metrics import (
     Metric,
     MetricFunction,
     ScoreFunction,
@@ -34,7 +30,11 @@ from hushgrad.training.metrics import (
     bounded_loss,
     count_classes,
 )
-from hushgrad.training.tallies import AUC, CONFIDENCE, UNITS, MetricEstimate, Tallies, bins_for
+from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
+from hushgrad.mechanism.budget import LedgerCharge
+from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
+from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
+from hushgrad.report.text import cell_text
 
 FORMAT = {"format": "hushgrad-evaluation", "format_version": 1}
 
@@ -127,12 +127,12 @@ def evaluate(
     with_auc = metrics is None and classes == 2
     if metrics is None:
         metrics = {"accuracy": accuracy(scores)} if classes else {}
-    layout = Tallies(
+    layout = MetricVector(
         metrics=_checked_metrics(model, population.records, metrics, loss),
         groups=len(names),
         by_class=by_class,
         size=size if dataset_size is None else None,
-        bins=bins_for(size, plan.noise_multiplier) if with_auc else 0,
+        bins=auc_bin_count(size, plan.noise_multiplier) if with_auc else 0,
         scores=scores,
     )
     statistic = BoundedSum(
@@ -145,7 +145,7 @@ def evaluate(
         insecure_seed=insecure_seed,
     )
 
-    noise = noise_for(layout, plan.noise_multiplier, insecure_seed)
+    noise = evaluation_noise(layout, plan.noise_multiplier, insecure_seed)
     unit = unit_for(population, None if ledger is None else ledger.unit)
     guarantee = evaluation_guarantee(noise.event, plan, unit=unit, groups=names, seeded=insecure_seed is not None)
     charge = None
@@ -220,7 +220,7 @@ def _checked_metrics(
     return {name: as_metric(metric, model, records) for name, metric in chosen.items()}
 
 
-def noise_for(layout: Tallies, noise_multiplier: float, insecure_seed: int | None) -> NoisedSums:
+def evaluation_noise(layout: MetricVector, noise_multiplier: float, insecure_seed: int | None) -> NoisedSums:
     """Return the Gaussian mechanism for one sum of these vectors. Its event says in words what a vector holds."""
     parts = [f"its {name} (held within {each.low:g} and {each.high:g})" for name, each in layout.metrics.items()]
     if layout.has_count:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushgrad.training.metrics import Metric, ScoreFunction, scores_and_labels
+from hushgrad.evaluation.metrics import Metric, ScoreFunction, scores_and_labels
 
 UNITS = "units"
 AUC = "auc"
@@ -52,7 +52,7 @@ class NoisedValue(NamedTuple):
     std: float
 
 
-def bins_for(size: int, noise_multiplier: float) -> int:
+def auc_bin_count(size: int, noise_multiplier: float) -> int:
     """Return the number of histogram bins that gives the best AUC for `size` units.
 
     More bins leave fewer pairs unordered, but gather more noise. The sum of the two errors is least when the bins
@@ -63,7 +63,7 @@ def bins_for(size: int, noise_multiplier: float) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tallies:
+class MetricVector:
     """The layout of the vector: a row for each group and one for all others, then two histograms for the AUC.
 
     An example fills one row, with its normalised metrics and a count of one, and one bin of its class's histogram.

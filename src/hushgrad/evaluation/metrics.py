@@ -24,7 +24,7 @@ ScoreFunction = Callable[[Any, Any], tuple[Tensor, Tensor]]
 """Takes the model and a batch, and returns class scores (B, classes) and integer labels (B,)."""
 
 # Noise on a score, as a fraction of the most that learning can gain, beyond which it hides which model is better.
-USELESS_NOISE = 0.05
+MAX_USEFUL_NOISE = 0.05
 # A cross-entropy of 5 gives the true class under 1%. A wider range would add noise and tell little more.
 _DEFAULT_LOSS_LIMIT = 5.0
 
@@ -101,7 +101,7 @@ class Metric:
         return self.low if self.lower_is_better else self.high
 
     @property
-    def room(self) -> float:
+    def max_gain(self) -> float:
         """The most by which learning can improve the mean: from `baseline` to `best`, or else the whole range."""
         return 2 * self.half_width if self.baseline is None else abs(self.baseline - self.best)
 

@@ -18,10 +18,10 @@ from hushgrad.accounting import Event, Plan
 from hushgrad.data import Population, Units
 from hushgrad.data.units import USER
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
+from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric, MetricFunction, accuracy, as_metric, count_classes
+from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.mechanism.assumptions import Public
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
-from hushgrad.training.metrics import USELESS_NOISE, Metric, MetricFunction, accuracy, as_metric, count_classes
-from hushgrad.training.overlap import refuse_overlap
 
 _MAX_CHECKS = 10_000
 # The probability, at most, that noise stops a run whose true score never falls.
@@ -160,7 +160,7 @@ class Scorer:
         """The standard deviation of the noise on a score's `merit`."""
         return 0.0 if self._noise is None else self._noise.std / self._scale
 
-    def deviation(self, size: int) -> float:
+    def value_std(self, size: int) -> float:
         """Return the standard deviation of the noise on a score's `value`, for `size` units."""
         return self.merit_std / size * self._metric.half_width
 
@@ -226,7 +226,7 @@ class Validator:
         self._checks: list[_Check] = []
         self._best_weights: dict[str, Any] | None = None
         if self.size is not None:
-            _warn_if_too_noisy(metric, self._scorer.deviation(self.size))
+            _warn_if_too_noisy(metric, self._scorer.value_std(self.size))
 
     @property
     def event(self) -> Event | None:
@@ -344,8 +344,8 @@ def _checked_metric(settings: Validation, model: nn.Module, population: Populati
 
 
 def _warn_if_too_noisy(metric: Metric, noise_std: float) -> None:
-    fraction = noise_std / metric.room
-    if fraction > USELESS_NOISE:
+    fraction = noise_std / metric.max_gain
+    if fraction > MAX_USEFUL_NOISE:
         whole = "its range" if metric.baseline is None else "all that learning can gain"
         warnings.warn(
             f"Each validation score will have noise of {fraction:.0%} of {whole}, so the weights that are kept "
