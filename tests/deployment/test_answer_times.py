@@ -10,7 +10,7 @@ from consortium import OPEN_HANDED, SIZE, Consortium, rows
 import hushgrad as hg
 from hushgrad.data.records import Columns, MapStyle
 from hushgrad.deployment import Policy, timing
-from hushgrad.deployment.problem import public_task
+from hushgrad.deployment.task import public_task
 from hushgrad.deployment.wire import Code, Kind, Part
 
 SECONDS_PER_ROW = 0.01

@@ -274,7 +274,7 @@ def test_replies_that_are_replayed_altered_or_another_sites_count_as_dropouts(tm
 
 def test_on_a_sparse_graph_nothing_is_revealed_unconfirmed_even_if_nobody_left(tmp_path, monkeypatch):
     consortium = Consortium(tmp_path, 33, trust="distributed", rounds=2).start()
-    monkeypatch.setattr("hushgrad.deployment.sums.always_confirmed", lambda _: False, raising=False)
+    monkeypatch.setattr("hushgrad.deployment.secagg_server.always_confirmed", lambda _: False, raising=False)
     consortium.after = once(consortium, 0, Kind.REVEAL, 0, monkeypatch.undo)
     assert consortium.run().lost_rounds == 1
     assert {index for _, index in answered(consortium, Kind.CONFIRM, Kind.REVEAL)} == {1}
@@ -312,9 +312,9 @@ def test_evaluation_is_noised_as_charged_and_is_in_the_guarantee(tmp_path):
     assert result.evaluation["overall"]["accuracy"]["value"] == pytest.approx(exact, abs=0.06)
 
     site = consortium.sites[0]
-    measure, (event,) = site._agreement.measure, result.guarantee.inherited[0].events
-    noised = partial(measure.noised, measure.statistic(site._agreement.model, site.held_out))
-    draws = torch.stack([measure.read(noised()) for _ in range(30)])
+    evaluator, (event,) = site._agreement.evaluator, result.guarantee.inherited[0].events
+    noised = partial(evaluator.noised, evaluator.statistic(site._agreement.model, site.held_out))
+    draws = torch.stack([evaluator.read(noised()) for _ in range(30)])
     assert draws.var(0).mean().sqrt() == pytest.approx(event.noise.noise_multiplier, rel=0.2)
 
 

@@ -6,7 +6,7 @@ from consortium import Consortium
 
 from hushgrad.deployment import public_key, wire
 from hushgrad.deployment.identity import Identity
-from hushgrad.deployment.summand import KEYS
+from hushgrad.deployment.secagg_client import KEYS
 from hushgrad.deployment.wire import Code, Kind, Part
 from hushgrad.federated.secure import SumClient, SumServer
 

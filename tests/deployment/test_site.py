@@ -12,7 +12,7 @@ from consortium import FEATURES, SIZE, Consortium, rows
 import hushgrad as hg
 from hushgrad.deployment import Manifest, Policy, Site, preflight, public_key, wire
 from hushgrad.deployment.identity import Identity
-from hushgrad.deployment.problem import public_task
+from hushgrad.deployment.task import public_task
 from hushgrad.deployment.wire import Code, Kind, Part
 from hushgrad.federated.messages import Reply, Request
 

@@ -9,14 +9,14 @@ from hushgrad.accounting import Guarantee, format_epsilon, local_noise
 from hushgrad.accounting.plan import delta_for
 from hushgrad.data import Population, Units
 from hushgrad.data.units import EXAMPLE
-from hushgrad.deployment.fields import EACH_ROW
+from hushgrad.deployment.evaluation import FederatedEvaluation, default_metrics
 from hushgrad.deployment.manifest import Manifest
-from hushgrad.deployment.measuring import Measure, default_metrics
-from hushgrad.deployment.problem import public_task
+from hushgrad.deployment.manifest_schema import EACH_ROW
+from hushgrad.deployment.task import public_task
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import as_aggregator
-from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import Setup
+from hushgrad.federated.feasibility import assess_federation
 from hushgrad.federated.secagg import SumGroup
 from hushgrad.federated.terms import silo_name
 from hushgrad.federated.trust import TrustModel
@@ -42,7 +42,7 @@ class Agreement:
         task: The model's factory, loss and recipe, without data.
         secagg: How updates are aggregated securely, or None if they travel as they are.
         training: The guarantee of the training alone.
-        measure: The federated evaluation, or None if the manifest has none.
+        evaluator: The federated evaluation, or None if the manifest has none.
     """
 
     def __init__(self, manifest: Manifest, device: str | None = None) -> None:
@@ -71,7 +71,9 @@ class Agreement:
         self.secagg = self.terms.secure_aggregation(self.setup)
         self.parameters = self.setup.parameters
         self.training = self.training_guarantee(self.terms)
-        self.measure = Measure(manifest, self.task, self.training) if "evaluation" in manifest.to_dict() else None
+        self.evaluator = (
+            FederatedEvaluation(manifest, self.task, self.training) if "evaluation" in manifest.to_dict() else None
+        )
         self._check_stated_costs()
         self._check_deployable()
 
@@ -86,7 +88,7 @@ class Agreement:
     @property
     def guarantee(self) -> Guarantee:
         """The costs of training and evaluation added up, since a person may be in the held-out data too."""
-        return self.training if self.measure is None else self.training.after(self.measure.guarantee)
+        return self.training if self.evaluator is None else self.training.after(self.evaluator.guarantee)
 
     def population(self, task: Task) -> Population:
         """Return a site's training records, divided into units as the manifest says."""
@@ -118,8 +120,8 @@ class Agreement:
 
     def _check_stated_costs(self) -> None:
         guarantees = {"training": self.training}
-        if self.measure is not None:
-            guarantees["evaluation"] = self.measure.guarantee
+        if self.evaluator is not None:
+            guarantees["evaluation"] = self.evaluator.guarantee
         for name, guarantee in guarantees.items():
             stated = self.manifest[name]["epsilon"]
             if guarantee.epsilon > stated * _EPSILON_SLACK:

@@ -13,8 +13,8 @@ from hushgrad.accounting.wording import counted, format_spend
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest
-from hushgrad.deployment.network import Network, Transport
-from hushgrad.deployment.run import EVALUATION, ROUNDS, Conduct, DeployedRun
+from hushgrad.deployment.network import SiteNetwork, Transport
+from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.evaluation.metric_vector import UNITS
@@ -122,8 +122,8 @@ class Coordinator:
         self._force = force
         # Paths are made absolute, since a task file may change the working directory as it loads.
         self._out = RunFolder(Path(out).absolute(), overwrite, resume)
-        self._options = Conduct(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
-        self._network = Network(manifest, identity, transport, checks.positive("timeout", timeout), say)
+        self._options = RunOptions(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
+        self._network = SiteNetwork(manifest, identity, transport, checks.positive("timeout", timeout), say)
 
     def check(self) -> dict[str, str]:
         """Wait for the sites, and ask each whether it is ready. Nothing is spent.

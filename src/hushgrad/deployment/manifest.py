@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.document import strict_json
 from hushgrad.accounting.numerics import decimal_sum
-from hushgrad.deployment import fields
+from hushgrad.deployment import manifest_schema
 from hushgrad.deployment.identity import Place
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import check_new_file, replace_text
@@ -86,7 +86,7 @@ class Manifest:
         """
         from hushgrad.deployment.agreement import Agreement, complete_draft
 
-        data = fields.validate(_as_plain_data(draft), sealed=False)
+        data = manifest_schema.validate(_as_plain_data(draft), sealed=False)
         task = data["task"]
         if task["kind"] == "table":
             task["schema"] = _complete_schema(task["schema"], Path(folder))
@@ -133,7 +133,7 @@ class Manifest:
                 f"{FORMAT['format_version']}. Run the same Hushgrad everywhere."
             )
         content = {key: value for key, value in _as_plain_data(data).items() if key not in FORMAT}
-        content = fields.validate(content, sealed=True)
+        content = manifest_schema.validate(content, sealed=True)
         return cls(_canonical_json({**FORMAT, **content}), Path(folder).absolute())
 
     @classmethod
@@ -256,7 +256,7 @@ def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, An
 
 def code_hashes(task: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return the hashes of the installed Hushgrad and of the task's files in `folder`, as a manifest lists them."""
-    names = fields.task_files(task)
+    names = manifest_schema.task_files(task)
     files = {name: hashlib.sha256(_read_file(folder / name, "task file")).hexdigest() for name in names}
     return {"hushgrad": _installed_hash(), "files": files}
 

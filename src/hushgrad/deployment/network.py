@@ -72,7 +72,7 @@ class _Backoff(NamedTuple):
     until: int = 0
 
 
-class Network:
+class SiteNetwork:
     """Signed exchanges with a manifest's sites, which are known by their numbers in it.
 
     An answer may be `timeout` seconds later than its site has announced. `say` is given lines for the operator.

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hushgrad.accounting import Event
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.measuring import Measure
-from hushgrad.deployment.network import Network, SitesMissing
-from hushgrad.deployment.sums import Collector, carry
+from hushgrad.deployment.evaluation import FederatedEvaluation
+from hushgrad.deployment.network import SiteNetwork, SitesMissing
+from hushgrad.deployment.secagg_server import SignedSumServer, advance_sums
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.evaluation.private import FORMAT, Evaluation
@@ -43,7 +43,7 @@ _MIN_PROBED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conduct:
+class RunOptions:
     """The options of a coordinator's run, as `Coordinator` takes them."""
 
     folder: Path
@@ -57,15 +57,24 @@ class DeployedRun(Run):
 
     algorithm: FedAvg
 
-    def __init__(self, agreed: Agreement, network: Network, checkpoints: Checkpoints, conduct: Conduct) -> None:
+    def __init__(
+        self, agreement: Agreement, network: SiteNetwork, checkpoints: Checkpoints, options: RunOptions
+    ) -> None:
         self._network = network
-        self._conduct = conduct
-        self._sites = RemoteSites(agreed, network, conduct)
-        moving_average = agreed.settings.moving_average
+        self._options = options
+        self._sites = RemoteSites(agreement, network, options)
+        moving_average = agreement.settings.moving_average
         super().__init__(
-            FedAvg(agreed.terms, agreed.setup, self._sites, agreed.optimizing, agreed.aggregator, moving_average),
-            agreed.guarantee,
-            {"the manifest's hash": agreed.manifest.digest},
+            FedAvg(
+                agreement.terms,
+                agreement.setup,
+                self._sites,
+                agreement.optimizing,
+                agreement.aggregator,
+                moving_average,
+            ),
+            agreement.guarantee,
+            {"the manifest's hash": agreement.manifest.digest},
             ranks=Ranks(),
             ledger=None,
             checkpoints=checkpoints,
@@ -89,7 +98,7 @@ class DeployedRun(Run):
 
     def fit(self, *, progress: bool = True) -> Self:
         """Take all the rounds that are left. Sites are waited for between rounds, where giving up loses none."""
-        self._network.gather(self.terms.size, self._conduct.wait)
+        self._network.gather(self.terms.size, self._options.wait)
         self._await_quorum(0)
         self._catch_up()
         if self._model_bytes >= _MIN_PROBED_BYTES:
@@ -99,7 +108,7 @@ class DeployedRun(Run):
         try:
             while not self.finished:
                 for attempt in range(_ATTEMPTS if self.steps_taken < self.total_steps else 0):
-                    self._await_quorum(self._conduct.wait)
+                    self._await_quorum(self._options.wait)
                     if not self._sites.exchange_keys(self.steps_taken, for_latecomers=not attempt):
                         break
                 next(rounds, None)
@@ -138,7 +147,7 @@ class DeployedRun(Run):
         if self.terms.trusts_server and self.terms.cohort_size < self.terms.size:
             # Whether a round was lost depends on the secret draw, and so would the round at which the run stopped.
             if self.steps_taken % MAX_LOST_IN_A_ROW == 0 and not self.finished:
-                self._await_quorum(self._conduct.wait)
+                self._await_quorum(self._options.wait)
                 self._probe_links()
         elif not self._sites.lost_in_a_row:
             self._network.take_failures()
@@ -153,7 +162,7 @@ class DeployedRun(Run):
     def _catch_up(self) -> None:
         """Skip the rounds that were answered under this manifest, to a run whose checkpoint is not this one."""
         # A site cannot count the rounds for which a trusted server did not draw it, and those are spent too.
-        self._budget.count_in(self._conduct.folder.resolve(), self.steps_taken)
+        self._budget.count_in(self._options.folder.resolve(), self.steps_taken)
         spent = sorted(self._network.spent[site] for site in self._network.present)
         first = max(self._budget.spent(0), spent[-1 if self.terms.trusts_server else self._sites.quorum - 1])
         if first >= self.total_steps and not self.steps_taken:
@@ -174,15 +183,15 @@ class RemoteSites(ClientLink):
         published: What `public_documents` last returned.
     """
 
-    def __init__(self, agreed: Agreement, network: Network, conduct: Conduct) -> None:
-        self.quorum = _quorum(agreed.terms, conduct.quorum)
+    def __init__(self, agreement: Agreement, network: SiteNetwork, options: RunOptions) -> None:
+        self.quorum = _quorum(agreement.terms, options.quorum)
         self.released = _Count()
         self.lost_in_a_row = 0
         self.published: dict[str, Any] = {}
-        self._agreed = agreed
+        self._agreement = agreement
         self._network = network
-        self._conduct = conduct
-        self._sums: list[Collector] = []
+        self._options = options
+        self._sums: list[SignedSumServer] = []
         self._charged: set[int] = set()
         self._evaluation: Evaluation | None = None
 
@@ -190,7 +199,7 @@ class RemoteSites(ClientLink):
         self.server = terms.build_server(setup, optimizing, aggregator)
 
     def events(self, terms: TrustModel) -> list[Event]:
-        return list(self._agreed.training_guarantee(terms).events)
+        return list(self._agreement.training_guarantee(terms).events)
 
     def exchange_keys(self, index: int, *, for_latecomers: bool = False) -> bool:
         """Ready the secure sums of round `index`, unless the last round's messages have. True if that took any."""
@@ -200,16 +209,18 @@ class RemoteSites(ClientLink):
             for own in self._sums
             if own.index == index and own.is_viable(present) and not (for_latecomers and own.leaves_out(present))
         }
-        self._sums = [kept.get(group.members) or Collector(index, group) for group in self._agreed.groups(index)]
-        return carry(self._network, [own for own in self._sums if own.is_viable(present)])
+        self._sums = [
+            kept.get(group.members) or SignedSumServer(index, group) for group in self._agreement.groups(index)
+        ]
+        return advance_sums(self._network, [own for own in self._sums if own.is_viable(present)])
 
     def round(self) -> Round:
         request, cohort = self.server.invite()
         index = request.round
         body = request.to_bytes()
-        if self._agreed.secagg is None:
+        if self._agreement.secagg is None:
             # A secret draw's epsilon counts on the probability of being passed over, so those who are must pay too.
-            unpaid = self._network.present - self._charged if self._agreed.terms.trusts_server else set()
+            unpaid = self._network.present - self._charged if self._agreement.terms.trusts_server else set()
             joining = {site: [Part(Kind.JOIN)] for site in unpaid}
             answers = self._network.ask(joining | {site: [Part(Kind.TRAIN, index, body)] for site in cohort})
             self._charged |= {site for site, parts in answers.items() if parts}
@@ -222,21 +233,21 @@ class RemoteSites(ClientLink):
             finished = self.server.conclude([(own.group, own.result) for own in sums])
             heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
         if cohort:
-            enough = len(heard) >= max(1, self._agreed.aggregator.min_clients)
+            enough = len(heard) >= max(1, self._agreement.aggregator.min_clients)
             self.lost_in_a_row = 0 if enough else self.lost_in_a_row + 1
         self._tell(index, cohort, heard)
         return finished
 
-    def _summed(self, index: int, request: bytes) -> list[Collector]:
+    def _summed(self, index: int, request: bytes) -> list[SignedSumServer]:
         """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
         self.exchange_keys(index)
         sums = self._sums
         present = self._network.present
-        following = self._agreed.groups(index + 1) if index + 1 < self._agreed.terms.rounds else []
-        self._sums = [Collector(index + 1, group) for group in following]
+        following = self._agreement.groups(index + 1) if index + 1 < self._agreement.terms.rounds else []
+        self._sums = [SignedSumServer(index + 1, group) for group in following]
         for own in sums:
             own.request = request
-        carry(self._network, [own for own in sums if own.is_viable(present)], riding=self._sums)
+        advance_sums(self._network, [own for own in sums if own.is_viable(present)], piggybacked=self._sums)
         return sums
 
     def _reply(self, site: int, body: bytes | None) -> Reply | None:
@@ -245,7 +256,7 @@ class RemoteSites(ClientLink):
             return None
         try:
             sent = Reply.from_bytes(body)
-            sent.check(self._agreed.manifest["weights"])
+            sent.check(self._agreement.manifest["weights"])
         except DataError:
             return None
         if sent.clients.tolist() != [site]:
@@ -253,53 +264,55 @@ class RemoteSites(ClientLink):
         return Reply(torch.tensor([site]), sent.dense().to(update_dtype(self.server.parameters)))
 
     def _tell(self, index: int, cohort: list[int], heard: set[int]) -> None:
-        line = f"Round {index + 1}/{self._agreed.terms.rounds}"
-        secret = self._agreed.terms.trusts_server
+        line = f"Round {index + 1}/{self._agreement.terms.rounds}"
+        secret = self._agreement.terms.trusts_server
         if secret or heard:
             self.released.count += 1
-        absent = [self._agreed.manifest.sites[site].name for site in cohort if site not in heard]
+        absent = [self._agreement.manifest.sites[site].name for site in cohort if site not in heard]
         if secret or not absent:
-            self._conduct.say(line)
+            self._options.say(line)
         else:
-            self._conduct.say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
+            self._options.say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
 
     def parts(self) -> Mapping[str, Stateful]:
         return {"released": self.released}
 
     def public_documents(self, *, finished: bool) -> dict[str, Any]:
         taken = self.server.rounds
-        counts = {"planned": self._agreed.terms.rounds, "taken": taken, "lost": taken - self.released.count}
-        public = {"manifest.json": self._agreed.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
-        measure = self._agreed.measure
-        if finished and measure is not None:
-            sums = self._measured(measure)
-            self._evaluation = measure.result(list(sums.values())) if sums else None
-            names = [self._agreed.manifest.sites[site].name for site in sorted(sums)]
+        counts = {"planned": self._agreement.terms.rounds, "taken": taken, "lost": taken - self.released.count}
+        public = {"manifest.json": self._agreement.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
+        evaluator = self._agreement.evaluator
+        if finished and evaluator is not None:
+            sums = self._collect_sums(evaluator)
+            self._evaluation = evaluator.result(list(sums.values())) if sums else None
+            names = [self._agreement.manifest.sites[site].name for site in sorted(sums)]
             public[EVALUATION] = {**(self._evaluation.to_dict() if self._evaluation else FORMAT), "sites": names}
-            self._conduct.say(f"Evaluated at {len(sums)} of {self._agreed.terms.size} sites")
+            self._options.say(f"Evaluated at {len(sums)} of {self._agreement.terms.size} sites")
         self.published = public
         return public
 
-    def _measured(self, measure: Measure) -> dict[int, Tensor]:
+    def _collect_sums(self, evaluator: FederatedEvaluation) -> dict[int, Tensor]:
         """Sites repeat their answer for the same weights, so it can be asked for again. No absence stops a release."""
         weights = {name: parameter.detach() for name, parameter in self.server.parameters.items()}
-        part = Part(Kind.EVALUATE, self._agreed.terms.rounds, Request(self._agreed.terms.rounds, weights).to_bytes())
+        part = Part(
+            Kind.EVALUATE, self._agreement.terms.rounds, Request(self._agreement.terms.rounds, weights).to_bytes()
+        )
         network = self._network
         sums: dict[int, Tensor] = {}
-        network.gather(self.quorum, self._conduct.wait)
+        network.gather(self.quorum, self._options.wait)
         for _ in range(_ATTEMPTS):
-            network.gather(self._agreed.terms.size, 0)
+            network.gather(self._agreement.terms.size, 0)
             asked = network.present - set(sums)
             if not asked:
                 break
             for site, parts in network.ask({site: [part] for site in asked}).items():
-                total = measure.read(parts.get((part.kind, part.round), b""))
+                total = evaluator.read(parts.get((part.kind, part.round), b""))
                 if total is not None:
                     sums[site] = total
         return sums
 
     def extend_page(self, page: Page) -> Page:
-        manifest = self._agreed.manifest
+        manifest = self._agreement.manifest
         named = [(number, site.name) for number, site in enumerate(manifest.sites)]
         added = [Section("Sites", [Table(("Number", "Name"), named, note=f"Under the manifest {manifest.digest}.")])]
         if self._evaluation is not None:

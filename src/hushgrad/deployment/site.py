@@ -21,9 +21,9 @@ from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy, check_policy
-from hushgrad.deployment.problem import own_task
+from hushgrad.deployment.secagg_client import SignedSumClient
 from hushgrad.deployment.site_log import SiteLog
-from hushgrad.deployment.summand import SignedSumClient
+from hushgrad.deployment.task import own_task
 from hushgrad.deployment.timing import HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
@@ -148,8 +148,8 @@ class Site:
         agreement = self._agreement
         training = agreement.at_site(agreement.training, self._number)
         evaluation = None
-        if agreement.measure is not None:
-            evaluation = agreement.at_site(agreement.measure.guarantee, self._number)
+        if agreement.evaluator is not None:
+            evaluation = agreement.at_site(agreement.evaluator.guarantee, self._number)
         account = Account(self._folder, self._identity.key.hex(), ledger, policy, training, evaluation)
         check_policy(policy, account.cost, agreement.terms)
         account.check()
@@ -164,14 +164,14 @@ class Site:
         data = task.data if protected_whole else self.population
         self._clients = agreement.terms.build_clients(agreement.setup, {self._number: data}, {})
         self.held_out: Population | None = None
-        if agreement.measure is not None:
+        if agreement.evaluator is not None:
             if task.test is None:
                 raise DataError("The manifest has an evaluation, but this site has no test data: give --test (test=).")
             units = agreement.settings.central.units(replace(task, units=task.test_units))
             if protected_whole:
                 units = Units(np.zeros(len(Population(task.test)), int), cap=HELD_OUT_ROWS_PER_CLIENT)
-            self.held_out = agreement.measure.labelled_rows(Population(task.test, units))
-            agreement.measure.check(agreement.model, self.held_out)
+            self.held_out = agreement.evaluator.labelled_rows(Population(task.test, units))
+            agreement.evaluator.check(agreement.model, self.held_out)
         # A record that cannot be loaded is best found now, while the operator can mend it.
         for population in filter(None, (self.population, self.held_out)):
             for rows in torch.arange(len(population.records)).split(_ROWS_PER_READ):
@@ -261,10 +261,10 @@ class Site:
 
     def _evaluate(self, part: Part) -> bytes:
         """Answer for one set of weights. A reply that was lost is sent again from the disk, which tells nothing new."""
-        measure = self._agreement.measure
-        if measure is None or self.held_out is None:
+        evaluator = self._agreement.evaluator
+        if evaluator is None or self.held_out is None:
             raise Refusal(Code.NOT_INVITED, "This manifest has no evaluation.")
-        file = self._folder / f"evaluation-{measure.guarantee.run_id}.bin"
+        file = self._folder / f"evaluation-{evaluator.guarantee.run_id}.bin"
         request_hash = hashlib.sha256(part.body).digest()
         stored = file.read_bytes() if file.exists() else b""
         if stored.startswith(request_hash):
@@ -272,7 +272,7 @@ class Site:
         self._load_request(part.round, part.body, invited=[])
         self.account.claim_evaluation()
         with self._evaluation_deadline.enforced(), self._log.containing_failures():
-            answer = measure.noised(measure.statistic(self._agreement.model, self.held_out))
+            answer = evaluator.noised(evaluator.statistic(self._agreement.model, self.held_out))
         replace_bytes(file, request_hash + answer, mode=0o600)
         self._log.write("Answered the evaluation.")
         return answer

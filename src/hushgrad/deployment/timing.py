@@ -196,8 +196,8 @@ class Stopwatch:
         return self._time_statistic(Population(_Repeated(records, timed_rows))) * rows / timed_rows
 
     def _time_statistic(self, population: Population) -> float:
-        assert self._agreement.measure is not None
-        return _timed(self._agreement.measure.statistic(self._agreement.model, population).exact)
+        assert self._agreement.evaluator is not None
+        return _timed(self._agreement.evaluator.statistic(self._agreement.model, population).exact)
 
 
 class _Repeated(Records):

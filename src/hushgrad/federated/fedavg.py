@@ -8,9 +8,9 @@ from typing import Any
 
 from hushgrad.accounting import Event, Guarantee
 from hushgrad.federated.aggregators import Aggregator
-from hushgrad.federated.assessing import assess_federation
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.faults import Faults
+from hushgrad.federated.feasibility import assess_federation
 from hushgrad.federated.report import federated_page
 from hushgrad.federated.round import Round
 from hushgrad.federated.server import Server

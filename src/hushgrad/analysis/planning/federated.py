@@ -11,7 +11,7 @@ from hushgrad.accounting.wording import counted
 from hushgrad.analysis.planning.results import Outlook, finite_or_none
 from hushgrad.analysis.planning.task_inputs import fixed_initial_weights, trained_parameters
 from hushgrad.errors import SettingError
-from hushgrad.federated.assessing import assess_terms, quantities_of
+from hushgrad.federated.feasibility import assess_terms, federation_quantities
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
@@ -88,7 +88,7 @@ class FederationPlanner:
         with fixed_initial_weights():
             run = SimulatedFederation(task, FederatedSettings(**given))
         trained = trained_parameters(run.server_optimizer, run.model)
-        return run.terms, quantities_of(
+        return run.terms, federation_quantities(
             run.terms, trained, run.client_optimizer, run.server_optimizer, decays=run.scheduler is not None
         )
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from hushgrad.deployment import wire
-from hushgrad.deployment.network import Answers, Network
-from hushgrad.deployment.summand import always_confirmed
+from hushgrad.deployment.network import Answers, SiteNetwork
+from hushgrad.deployment.secagg_client import always_confirmed
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import DataError
 from hushgrad.federated.secagg import SumGroup
@@ -13,7 +13,7 @@ from hushgrad.federated.secure import RoundAborted, Sum, SumServer
 _NEXT_STAGE = {Kind.ADVERTISE: Kind.SHARE, Kind.SHARE: Kind.MASK, Kind.MASK: Kind.CONFIRM}
 
 
-class Collector:
+class SignedSumServer:
     """One group's sum in round `index`. A site has a number in the manifest, and a position in the group.
 
     Attributes:
@@ -107,14 +107,16 @@ class Collector:
             self._stage = Kind.REVEAL if confirmed else _NEXT_STAGE[stage]
 
 
-def carry(network: Network, needed: Sequence[Collector], riding: Sequence[Collector] = ()) -> bool:
+def advance_sums(
+    network: SiteNetwork, needed: Sequence[SignedSumServer], piggybacked: Sequence[SignedSumServer] = ()
+) -> bool:
     """Take the `needed` sums as far as they can go, and return whether that took any exchange.
 
-    The sums that are `riding` advance in the same exchanges, but cause none of their own.
+    The sums that are `piggybacked` advance in the same exchanges, but cause none of their own.
     """
     exchanged = False
     while any(server.can_advance for server in needed):
-        advancing = [server for server in (*needed, *riding) if server.can_advance]
+        advancing = [server for server in (*needed, *piggybacked) if server.can_advance]
         requests: dict[int, list[Part]] = {}
         for server in advancing:
             for site, part in server.parts().items():

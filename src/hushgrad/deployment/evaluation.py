@@ -34,7 +34,7 @@ def default_metrics(task: Task) -> list[str]:
     return ["accuracy", AUC] if classes == 2 else ["accuracy"]
 
 
-class Measure:
+class FederatedEvaluation:
     """Both sides of the manifest's evaluation, for a run whose training has the guarantee `training`.
 
     Attributes:

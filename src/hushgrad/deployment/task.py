@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hushgrad.data import Units
-from hushgrad.deployment.fields import EACH_ROW
 from hushgrad.deployment.identity import Place
 from hushgrad.deployment.manifest import Manifest
+from hushgrad.deployment.manifest_schema import EACH_ROW
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.arrays import NamedArray, Split, examples_from_arrays
 from hushgrad.tasks.classification import classification_task

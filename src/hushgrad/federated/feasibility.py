@@ -52,10 +52,12 @@ def assess_federation(
 
     `decays` says whether the server's learning rate has a schedule. No record is read.
     """
-    return assess_terms(terms, **quantities_of(terms, parameters, client_optimizer, server_optimizer, decays=decays))
+    return assess_terms(
+        terms, **federation_quantities(terms, parameters, client_optimizer, server_optimizer, decays=decays)
+    )
 
 
-def quantities_of(
+def federation_quantities(
     terms: Terms,
     parameters: Mapping[str, Tensor],
     client_optimizer: Callable[[Any], Optimizer],
