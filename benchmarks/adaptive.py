@@ -7,7 +7,7 @@ import warnings
 import hushgrad as hg
 from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 
 
 def accuracy(task, **settings):

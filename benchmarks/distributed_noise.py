@@ -10,7 +10,7 @@ import warnings
 import hushgrad as hg
 from hushgrad.tasks import open_task
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.federating import FederatedSettings, prepare
+from hushgrad.tasks.federation import FederatedSettings, prepare
 
 DELTA = 1e-5
 SILOS = {"protect": "record", "clients": 10, "epsilon": 3}

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import hushgrad as hg
 from hushgrad.tasks import open_task
-from hushgrad.tasks.federating import FederatedSettings, federate_task
+from hushgrad.tasks.federation import FederatedSettings, federate_task
 from hushgrad.tasks.models import mlp
 
 # What is protected, the number of clients, epsilon and the partition.

@@ -17,7 +17,7 @@ import torch
 import hushgrad as hg
 from hushgrad.tasks import open_task
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.federating import FederatedSettings, prepare
+from hushgrad.tasks.federation import FederatedSettings, prepare
 
 # Plain FedAvg, in which each of ten clients takes one epoch of SGD a round and adds noise of 5 to every weight.
 NOISY = {"clients": 10, "protect": "client", "trust": "local", "rounds": 10, "clip": 10.0, "noise_multiplier": 0.5}

@@ -18,9 +18,9 @@ import numpy as np
 import hushgrad as hg
 from hushgrad.tasks import Settings, open_task
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.federating import FederatedSettings
-from hushgrad.tasks.federating import prepare as prepare_federation
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.federation import FederatedSettings
+from hushgrad.tasks.federation import prepare as prepare_federation
+from hushgrad.tasks.pipeline import prepare
 
 SHARES = (0.5, 0.25, 0.13, 0.08, 0.04)
 BUDGET = {"epsilon": 3, "delta": 1e-5}

@@ -19,7 +19,7 @@ import hushgrad as hg
 from hushgrad.federated.aggregators import AGGREGATORS
 from hushgrad.federated.faults import FAULTS
 from hushgrad.tasks import open_task
-from hushgrad.tasks.federating import FederatedSettings, prepare
+from hushgrad.tasks.federation import FederatedSettings, prepare
 
 SILOS = 20
 HONEST_ALONE = "honest-alone"

@@ -17,7 +17,7 @@ from hushgrad.analysis.study.arms import train
 from hushgrad.analysis.study.design import ProbeOptions, plan_probes
 from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks import Settings, open_task
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 
 
 def whole_study():

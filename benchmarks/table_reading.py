@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.tables.reading import read_table
 
 FILES = {

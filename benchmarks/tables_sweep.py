@@ -22,7 +22,7 @@ from scipy.special import expit
 
 import hushgrad as hg
 from hushgrad.tasks import Settings
-from hushgrad.tasks.run import finished_task, prepare
+from hushgrad.tasks.pipeline import finished_task, prepare
 from hushgrad.tasks.tables.calibration import interpret
 
 CLEARLY_WORSE = -0.05

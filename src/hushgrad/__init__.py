@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
-    from hushgrad.tasks.released import Release, load
-    from hushgrad.tasks.tables.formats import TableFormat
+    from hushgrad.tasks.release import Release, load
+    from hushgrad.tasks.table_format import TableFormat
     from hushgrad.tasks.tables.source import open_table
     from hushgrad.tasks.train import train
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
@@ -62,8 +62,8 @@ _HOMES = {
     "PrivateTraining": "training",
     "Provenance": "training",
     "Recipe": "tasks",
-    "Release": "tasks.released",
-    "TableFormat": "tasks.tables.formats",
+    "Release": "tasks.release",
+    "TableFormat": "tasks.table_format",
     "Task": "tasks",
     "Tolerance": "federated.tolerance",
     "TrimmedMean": "federated.aggregators",
@@ -74,7 +74,7 @@ _HOMES = {
     "epsilon": "accounting",
     "evaluate": "evaluation.private",
     "instance_privacy": "analysis.instances",
-    "load": "tasks.released",
+    "load": "tasks.release",
     "open_table": "tasks.tables.source",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",

@@ -13,7 +13,7 @@ from pandas._libs.parsers import STR_NA_VALUES
 
 import hushgrad as hg
 from hushgrad.sklearn import PrivateClassifier
-from hushgrad.tasks import Settings, settle
+from hushgrad.tasks import Settings, fit_preprocessor
 from hushgrad.tasks.column_names import is_identifier
 from hushgrad.tasks.tables.cells import Cells
 from hushgrad.tasks.tables.letter_case import join_spellings, opposite_label
@@ -34,7 +34,7 @@ def trained(table, out, **options):
 
 
 def encoding_of(table, **options):
-    return settle(opened(table, **options), Settings(**QUICK)).description["encoding"]
+    return fit_preprocessor(opened(table, **options), Settings(**QUICK)).description["encoding"]
 
 
 @pytest.mark.parametrize(

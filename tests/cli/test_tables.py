@@ -15,8 +15,8 @@ from sklearn import metrics
 import hushgrad as hg
 from hushgrad.cli.model_summary import metric_lines
 from hushgrad.sklearn import PrivateClassifier
-from hushgrad.tasks import Settings, settle
-from hushgrad.tasks.settling import for_federation
+from hushgrad.tasks import Settings, fit_preprocessor
+from hushgrad.tasks.fitting import for_federation
 from hushgrad.tasks.tables.holdout import held_out
 
 TRAIN = "train visits.csv --target readmitted --unit patient_id --epsilon 4 --insecure-seed 0"
@@ -203,7 +203,7 @@ def test_a_complete_schema_learns_nothing_and_describes_the_model_without_data()
 def test_a_partial_schema_is_kept_and_the_rest_is_learned():
     schema = {"columns": [SCHEMA["columns"][0], {"name": "days", "kind": "category"}]}
     task = hg.open_table(visits(3000), target="readmitted", unit="row", schema=schema, drop=["ward"], holdout=0)
-    columns = settle(task, Settings(epsilon=4, steps=1, insecure_seed=0)).description["encoding"]["columns"]
+    columns = fit_preprocessor(task, Settings(epsilon=4, steps=1, insecure_seed=0)).description["encoding"]["columns"]
     assert (columns[0], "3" in columns[1]["categories"]) == (SCHEMA["columns"][0], True)
     assert {"temperature", "ward"} & {column["name"] for column in columns} == {"temperature"}
 

@@ -12,8 +12,8 @@ from scipy.special import expit, softmax
 
 import hushgrad as hg
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks import Settings, settle
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks import Settings, fit_preprocessor
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.tables.calibration import interpret
 from hushgrad.tasks.tables.encoder import Encoder, Features
 
@@ -32,7 +32,7 @@ def opened(columns, **options):
 
 
 def learned(columns, settings=SETTINGS, **options):
-    return settle(opened(columns, **options), settings).description["encoding"]
+    return fit_preprocessor(opened(columns, **options), settings).description["encoding"]
 
 
 def by_name(encoding):
@@ -99,7 +99,9 @@ def test_grids_find_numbers_of_every_scale(random):
         "claims": random.exponential(900, ROWS) * (random.random(ROWS) < 0.4),
         "flag": random.integers(0, 2, ROWS),
     }
-    task = settle(opened(numbers | {"day": numbers["day"].astype("datetime64[D]"), "y": numbers["flag"]}), SETTINGS)
+    task = fit_preprocessor(
+        opened(numbers | {"day": numbers["day"].astype("datetime64[D]"), "y": numbers["flag"]}), SETTINGS
+    )
     encoder = Encoder.from_dict(task.description["encoding"])
     assert encoder.columns == tuple(numbers)
     for values, codes in zip(numbers.values(), task.data[0].T, strict=True):

@@ -13,18 +13,18 @@ from hushgrad.accounting import Plan
 from hushgrad.data import Population
 from hushgrad.errors import HopelessWarning
 from hushgrad.federated import training as federated_training
-from hushgrad.tasks import Settings, federating, settle
-from hushgrad.tasks.federating import FederatedSettings
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks import Settings, federation, fit_preprocessor
+from hushgrad.tasks.federation import FederatedSettings
+from hushgrad.tasks.fitting import without_queries
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.run_kinds import FEDERATED_ONLY, is_federated
-from hushgrad.tasks.settling import without_queries
 
 SETTINGS = Settings(epsilon=3)
 
 
 @pytest.fixture
 def plain_task():
-    return without_queries(settle(learning_task(), SETTINGS))
+    return without_queries(fit_preprocessor(learning_task(), SETTINGS))
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def test_nothing_after_the_planning_resolves_a_plan_again(plain_task, tmp_path):
 @pytest.mark.parametrize("settings", [{"protect": "record", "clients": 2}, {"protect": "client", "clients": 50}])
 def test_a_federation_resolves_its_terms_once_and_builds_one_model(plain_task, tmp_path, settings):
     with counting(
-        terms=(federating, "resolve_terms"), again=(federated_training, "resolve_terms"), models=(hg.Task, "build")
+        terms=(federation, "resolve_terms"), again=(federated_training, "resolve_terms"), models=(hg.Task, "build")
     ) as calls:
         hg.train(plain_task, tmp_path, epsilon=3, rounds=2, force=True, progress=False, **settings)
     assert calls == {"terms": 1, "models": 1}

@@ -9,9 +9,9 @@ import torch
 from learning import Decisions, Vocabulary, learning_task, rows
 
 import hushgrad as hg
-from hushgrad.tasks import Settings, settle, train_task
-from hushgrad.tasks.federating import FederatedSettings, federate_task
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks import Settings, fit_preprocessor, train_task
+from hushgrad.tasks.federation import FederatedSettings, federate_task
+from hushgrad.tasks.pipeline import prepare
 
 SETTINGS = Settings(epsilon=3)
 
@@ -145,21 +145,21 @@ def test_what_was_learned_cannot_change_the_plan(change, cause):
 
 
 def test_a_fitted_task_keeps_its_cost_and_its_terms():
-    task = settle(learning_task(), SETTINGS)
+    task = fit_preprocessor(learning_task(), SETTINGS)
     assert prepare(task, Settings(epsilon=5)).plan.reserves == task.fitted.reserves
     with pytest.raises(hg.SettingError, match=r"adjacency.*in its preprocessing"):
         prepare(task, Settings(epsilon=8, adjacency="replace"))
     with pytest.raises(hg.SettingError, match="insecure_seed"):
-        prepare(settle(learning_task(), replace(SETTINGS, insecure_seed=0)), SETTINGS)
+        prepare(fit_preprocessor(learning_task(), replace(SETTINGS, insecure_seed=0)), SETTINGS)
 
 
 def test_a_ledger_takes_no_task_that_was_fitted_before_its_charge(tmp_path):
     task, settings = learning_task(), replace(SETTINGS, ledger=ledger_in(tmp_path))
-    with pytest.raises(hg.SettingError, match="settle cannot charge a ledger"):
-        settle(task, settings)
+    with pytest.raises(hg.SettingError, match="fit_preprocessor cannot charge a ledger"):
+        fit_preprocessor(task, settings)
     assert task.preprocessing.asked == []
     with pytest.raises(hg.SettingError, match=r"ledger.*in its preprocessing"):
-        prepare(settle(task, SETTINGS), settings)
+        prepare(fit_preprocessor(task, SETTINGS), settings)
 
 
 def test_an_interrupted_run_resumes_with_what_it_learned_and_finishes_once(tmp_path, monkeypatch):
@@ -185,7 +185,7 @@ def test_an_interrupted_run_resumes_with_what_it_learned_and_finishes_once(tmp_p
 
 
 def test_a_run_that_stopped_early_finishes_once_and_its_checkpoint_keeps_the_answer(tmp_path):
-    task = settle(learning_task(), SETTINGS)
+    task = fit_preprocessor(learning_task(), SETTINGS)
     run = prepare(task, SETTINGS).training
     for step in run:
         if step.index == 0:

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import Subset
 
 import hushgrad as hg
-from hushgrad.tasks import Settings, settle
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks import Settings, fit_preprocessor
+from hushgrad.tasks.pipeline import prepare
 
 X = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(60) // 3
@@ -113,7 +113,10 @@ def preprocessed(rank):
     run = prepare(task, settings)
     seen = {**run.task.description, **run.training.fit(progress=False).finishing}
     seeded = Settings(epsilon=3, parallel="auto", insecure_seed=0)  # So that ranks which each ask learn the same.
-    for name, other in {"sharded": learning_task(seed=rank), "settled": settle(learning_task(), seeded)}.items():
+    for name, other in {
+        "sharded": learning_task(seed=rank),
+        "settled": fit_preprocessor(learning_task(), seeded),
+    }.items():
         try:
             prepare(other, seeded)
         except hg.SettingError as error:

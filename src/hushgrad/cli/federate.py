@@ -39,7 +39,7 @@ def federate(
     check_run_folder(out, overwrite=overwrite or resume or os.path.exists(out / "checkpoint"))
 
     from hushgrad.cli.summaries import training_summary
-    from hushgrad.tasks.federating import FederatedSettings, federate_task
+    from hushgrad.tasks.federation import FederatedSettings, federate_task
 
     folder = out.absolute()
     earlier = earlier_run(folder, resume, training)

@@ -75,7 +75,7 @@ def join(
     from hushgrad.flower.credentials import NODE_KEY
     from hushgrad.flower.relay import serve_at
     from hushgrad.flower.supernode import Connection
-    from hushgrad.tasks.tables.formats import TableFormat
+    from hushgrad.tasks.table_format import TableFormat
 
     if limits.pop("central", False):
         limits["trusts"] = TRUSTS

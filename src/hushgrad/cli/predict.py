@@ -11,7 +11,7 @@ from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Given
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.files import check_new_file, replacing
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 
 New = Annotated[
     Path,
@@ -47,7 +47,7 @@ def predict(
         raise SettingError("With --json, standard output holds a summary. Name a file for the predictions with --out.")
 
     from hushgrad.tasks.prediction_files import csv_parts, header
-    from hushgrad.tasks.released import load
+    from hushgrad.tasks.release import load
 
     release = load(run)
     if release.guarantee.void is not None:

@@ -22,7 +22,7 @@ from hushgrad.federated.terms import silo_name
 from hushgrad.federated.trust import TrustModel
 from hushgrad.federated.trust.base import CLIENT
 from hushgrad.mechanism.assumptions import NotCovered
-from hushgrad.tasks.federating import FederatedSettings, ResolvedFederation, resolve_for_sites
+from hushgrad.tasks.federation import FederatedSettings, ResolvedFederation, resolve_for_sites
 from hushgrad.tasks.task import Task
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizer import OptimizerStep

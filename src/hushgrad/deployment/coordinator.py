@@ -18,8 +18,8 @@ from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.evaluation.metric_vector import UNITS
-from hushgrad.tasks.folder import RunFolder
-from hushgrad.tasks.run import check_feasibility, train_and_release
+from hushgrad.tasks.pipeline import check_feasibility, train_and_release
+from hushgrad.tasks.run_directory import RunDirectory
 from hushgrad.training.distributed import Ranks
 
 
@@ -121,7 +121,7 @@ class Coordinator:
         self._manifest = manifest
         self._force = force
         # Paths are made absolute, since a task file may change the working directory as it loads.
-        self._out = RunFolder(Path(out).absolute(), overwrite, resume)
+        self._out = RunDirectory(Path(out).absolute(), overwrite, resume)
         self._options = RunOptions(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
         self._network = SiteNetwork(manifest, identity, transport, checks.positive("timeout", timeout), say)
 

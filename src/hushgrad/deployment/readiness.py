@@ -10,7 +10,7 @@ from hushgrad.deployment.identity import Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.site import Site
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 # A site is told if its size differs from the declared one by more than this fraction.

@@ -30,7 +30,7 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
 from hushgrad.files import replace_bytes
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 _ROWS_PER_READ = 1024

@@ -14,10 +14,10 @@ from hushgrad.deployment.manifest_schema import EACH_ROW
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.arrays import NamedArray, Split, examples_from_arrays
 from hushgrad.tasks.classification import classification_task
-from hushgrad.tasks.settling import for_federation
+from hushgrad.tasks.fitting import for_federation
 from hushgrad.tasks.sources import open_task
 from hushgrad.tasks.sources.script import locating_errors, read_task
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 

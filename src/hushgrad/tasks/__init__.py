@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING
 from hushgrad import lazy
 
 if TYPE_CHECKING:
-    from hushgrad.tasks.folder import Outcome
+    from hushgrad.tasks.fitting import fit_preprocessor
+    from hushgrad.tasks.pipeline import train_task
     from hushgrad.tasks.recipes import Recipe
-    from hushgrad.tasks.run import train_task
+    from hushgrad.tasks.run_directory import Outcome
     from hushgrad.tasks.settings import Settings
-    from hushgrad.tasks.settling import settle
     from hushgrad.tasks.sources import open_task
     from hushgrad.tasks.task import Task
 
-__all__ = ["Outcome", "Recipe", "Settings", "Task", "open_task", "settle", "train_task"]
+__all__ = ["Outcome", "Recipe", "Settings", "Task", "fit_preprocessor", "open_task", "train_task"]
 
 # Reading a table needs no torch.
 __getattr__ = lazy.exports(
     __name__,
     {
-        "Outcome": "folder",
+        "Outcome": "run_directory",
         "Recipe": "recipes",
         "Settings": "settings",
         "Task": "task",
         "open_task": "sources",
-        "settle": "settling",
-        "train_task": "run",
+        "fit_preprocessor": "fitting",
+        "train_task": "pipeline",
     },
 )

@@ -13,10 +13,10 @@ from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.mechanism import GradientMechanism
 from hushgrad.mechanism.prospects import assess_run
 from hushgrad.mechanism.utility import Assessment
+from hushgrad.tasks.fitting import check_borrowed, check_fitted
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validation_for
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.settling import check_borrowed, check_fitted
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, sharding
 from hushgrad.training.averaging import MovingAverage

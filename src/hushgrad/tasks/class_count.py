@@ -16,9 +16,9 @@ from torch import Tensor
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.folder import CHECKPOINT
+from hushgrad.tasks.release_files import read_release
+from hushgrad.tasks.run_directory import CHECKPOINT
 from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
-from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint
 

@@ -15,10 +15,10 @@ from hushgrad.errors import DataError, ModelError, SettingError, first_line
 from hushgrad.tasks.arrays import NamedArray, encode_inputs
 from hushgrad.tasks.encodings import encoding_from
 from hushgrad.tasks.models import MODELS
+from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.sources.idx import read_idx_inputs
 from hushgrad.tasks.sources.npz import read_npz_inputs
-from hushgrad.tasks.stored import Stored
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.training.release import check_fit
 
 _BATCH_VALUES = 2**18
@@ -91,7 +91,7 @@ class OwnPredictor:
 class ArrayPredictor(OwnPredictor):
     """Runs a built-in classifier on arrays, which it encodes as the release describes."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredRelease) -> None:
         architecture = stored.described["architecture"]
         with stored.blaming_description():
             self._encoding = encoding_from(stored.described["encoding"])

@@ -15,10 +15,10 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric, bounded_loss
 from hushgrad.evaluation.private import Evaluation, evaluate
 from hushgrad.mechanism.assumptions import Public
+from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
-from hushgrad.tasks.stored import Stored, read_release
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
@@ -113,7 +113,7 @@ def _with_table_size(settings: Settings, size: int) -> Settings:
 
 
 def _evaluate_task(
-    stored: Stored,
+    stored: StoredRelease,
     task: Task,
     settings: Settings,
     *,
@@ -152,7 +152,7 @@ def _evaluate_task(
     return replace(result, guarantee=guarantee)
 
 
-def _model_options(source: str, stored: Stored) -> dict[str, Any]:
+def _model_options(source: str, stored: StoredRelease) -> dict[str, Any]:
     """Return what `open_task` needs to make the release's model: nothing, if the source is a task file."""
     if source.rpartition(":")[0].lower().endswith(".py"):
         return {}

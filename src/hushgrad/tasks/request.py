@@ -20,9 +20,9 @@ from hushgrad.data import Population
 from hushgrad.data.fingerprints import fingerprints, hashes
 from hushgrad.data.records import Columns
 from hushgrad.errors import DataError, SettingError
+from hushgrad.tasks.release_files import read_release
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import SPLIT
-from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint, release
 from hushgrad.training.resume_key import plain, refuse_difference

@@ -7,8 +7,8 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.errors import SettingError
-from hushgrad.tasks.folder import Outcome
-from hushgrad.tasks.run import train_task
+from hushgrad.tasks.pipeline import train_task
+from hushgrad.tasks.run_directory import Outcome
 from hushgrad.tasks.run_kinds import is_federated
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.task import Task
@@ -54,7 +54,7 @@ def train(
         raise SettingError(f"task must be an hg.Task, as hg.open_table gives, but is a {type(task).__name__}.")
     if is_federated(settings):
         # Not at the top, so that a central run does not wait for it.
-        from hushgrad.tasks.federating import FederatedSettings, federate_task
+        from hushgrad.tasks.federation import FederatedSettings, federate_task
 
         _check_names(settings, FederatedSettings)
         checks.choice("protect", settings.get("protect"), ("client", "record"))

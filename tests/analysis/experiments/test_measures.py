@@ -15,7 +15,7 @@ from hushgrad.analysis.experiments.measures import AUC, R2
 from hushgrad.evaluation.exact import Scores
 from hushgrad.evaluation.metrics import bounded_loss
 from hushgrad.tasks import Settings
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.tables.models import metrics_for
 from hushgrad.tasks.tables.schema import Target
 

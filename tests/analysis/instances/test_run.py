@@ -19,7 +19,7 @@ from hushgrad.analysis.instances.levels import FULL
 from hushgrad.analysis.instances.results import Spread
 from hushgrad.analysis.instances.statistics import LeakageStatistics
 from hushgrad.tasks import Settings
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")
 

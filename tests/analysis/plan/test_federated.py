@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 
 import hushgrad as hg
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.federating import FederatedSettings, prepare
+from hushgrad.tasks.federation import FederatedSettings, prepare
 
 NOISY = {"clients": 10, "protect": "client", "trust": "local", "clip": 10.0, "noise_multiplier": 0.5, "rounds": 10}
 

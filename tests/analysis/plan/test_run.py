@@ -12,7 +12,7 @@ from torch import nn
 import hushgrad as hg
 from hushgrad.tasks import Settings
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 
 SIZES = {"parameters": 100_000, "dataset_size": 2000}
 

@@ -19,7 +19,7 @@ from hushgrad.analysis.study.statistics import pool_probes
 from hushgrad.data import Population
 from hushgrad.evaluation.exact import Scores
 from hushgrad.tasks import Settings, train_task
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")
 

@@ -14,7 +14,7 @@ from hushgrad.analysis.study.design import ProbeOptions
 from hushgrad.analysis.study.federated import federated_design
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.evaluation.exact import Scores
-from hushgrad.tasks.federating import FederatedSettings, prepare
+from hushgrad.tasks.federation import FederatedSettings, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")
 

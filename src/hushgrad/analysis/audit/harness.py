@@ -30,9 +30,9 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation
-from hushgrad.tasks.federating import prepare as prepare_federation
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation
+from hushgrad.tasks.federation import prepare as prepare_federation
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.training.run import Run
 
 _FINITE_RECORDS = 8

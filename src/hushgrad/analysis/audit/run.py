@@ -18,10 +18,10 @@ from hushgrad.analysis.experiments.output import Progress, progress_printer
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.federated.trust.central import CentralDP
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.federation import FederatedSettings
+from hushgrad.tasks.fitting import for_federation, steps_alone
 from hushgrad.tasks.run_kinds import FEDERATED_ONLY, is_federated
 from hushgrad.tasks.settings import usable_device
-from hushgrad.tasks.settling import for_federation, steps_alone
 
 MIN_CANARIES = 20
 MAX_CANARIES = 100_000

@@ -24,7 +24,7 @@ from hushgrad.mechanism.statistics import evaluation_mode
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.training.averaging import MovingAverage, put_weights
 from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.optimizer import OptimizerStep

@@ -30,8 +30,8 @@ from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError, DivergedError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.fitting import steps_alone
 from hushgrad.tasks.settings import usable_device
-from hushgrad.tasks.settling import steps_alone
 
 RecordId = int | str
 """A unit's id, or a row where each example is a unit."""

@@ -24,10 +24,10 @@ from hushgrad.mechanism.utility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation
-from hushgrad.tasks.federating import prepare as prepare_federation
-from hushgrad.tasks.run import prepare
-from hushgrad.tasks.settling import settle, without_queries
+from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation
+from hushgrad.tasks.federation import prepare as prepare_federation
+from hushgrad.tasks.fitting import fit_preprocessor, without_queries
+from hushgrad.tasks.pipeline import prepare
 
 _NOISE_FACTORS = (4, 2, 0.5)  # The further levels that are run when there is only one budget.
 _NO_NOISE = 1e-30
@@ -206,7 +206,7 @@ def _on_stand_in(inputs: TaskInputs, stand_in: Task, planned: Outlook) -> Task:
         return without_queries(replace(inputs.task, **{name: getattr(stand_in, name) for name in fields}))
     # The task's own preprocessing would read the private records, and the model follows from the encoding.
     settings = Settings(epsilon=min(planned.budget, 1e6), insecure_seed=0)
-    return without_queries(settle(replace(stand_in, recipe=inputs.task.recipe), settings))
+    return without_queries(fit_preprocessor(replace(stand_in, recipe=inputs.task.recipe), settings))
 
 
 def _scaled_settings(

@@ -19,7 +19,7 @@ from hushgrad.federated.trust import resolve_terms, trust_model
 from hushgrad.mechanism.prospects import clipping_of
 from hushgrad.mechanism.utility import Assessment, figure
 from hushgrad.tasks import Recipe, Settings, Task
-from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation, tolerance_of
+from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation, tolerance_of
 
 _TOLERANCES = ("tolerate_corrupt", "tolerate_dropout")
 # The exchanges of a deployed round in which nobody leaves, without and with secure aggregation, whose keys travel with

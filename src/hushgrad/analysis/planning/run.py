@@ -171,7 +171,7 @@ def plan(
 
     from hushgrad.analysis.planning.dry_run import dry_run
     from hushgrad.analysis.planning.task_inputs import TaskInputs
-    from hushgrad.tasks.settling import for_federation
+    from hushgrad.tasks.fitting import for_federation
 
     inputs = TaskInputs.of(task, stand_in, settings)
     if federated:

@@ -21,7 +21,7 @@ from hushgrad.mechanism import AdaptiveClip
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings
 from hushgrad.tasks.central import ResolvedRun
-from hushgrad.tasks.run import prepare
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.settings import POLICIES
 from hushgrad.tasks.sources import EACH_ROW
 

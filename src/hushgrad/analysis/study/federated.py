@@ -36,7 +36,7 @@ from hushgrad.mechanism import AdaptiveClip
 from hushgrad.mechanism.dpsgd import Reseed
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Task
-from hushgrad.tasks.federating import FederatedSettings, SimulatedFederation, prepare
+from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation, prepare
 from hushgrad.tasks.settings import POLICIES
 
 # The controls are real federated runs. One that does not clip has a clipping norm higher by this factor, and a

@@ -14,7 +14,7 @@ from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError
 from hushgrad.evaluation.exact import Scores, score_examples
 from hushgrad.tasks import Task
-from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.federation import FederatedSettings
 from hushgrad.tasks.partition import Partition
 
 MIN_UNITS = 8

@@ -28,11 +28,11 @@ from hushgrad.analysis.study.statistics import (
 )
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.federating import FederatedSettings
+from hushgrad.tasks.federation import FederatedSettings
+from hushgrad.tasks.fitting import draft, for_federation
 from hushgrad.tasks.optimizers import clip_for_learning_rate
 from hushgrad.tasks.run_kinds import is_federated
 from hushgrad.tasks.settings import usable_device
-from hushgrad.tasks.settling import draft, for_federation
 
 MAX_SEEDS = 100
 

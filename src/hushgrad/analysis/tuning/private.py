@@ -39,11 +39,11 @@ from hushgrad.mechanism.selection import PrivateSelection
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.evaluation import Metrics, evaluate
-from hushgrad.tasks.folder import SEARCH_CHECKPOINT, RunFolder, internal_documents
+from hushgrad.tasks.fitting import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
+from hushgrad.tasks.pipeline import copy_of, hopeless_error
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.request import REQUEST_FILE, Request
-from hushgrad.tasks.run import copy_of, hopeless_error
-from hushgrad.tasks.settling import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
+from hushgrad.tasks.run_directory import SEARCH_CHECKPOINT, RunDirectory, internal_documents
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release
 from hushgrad.training.checkpointer import next_save_time
@@ -61,7 +61,7 @@ _NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
 
 
 def search_in_folder(
-    folder: RunFolder,
+    folder: RunDirectory,
     request: Request,
     space: Any,
     mean: float | None,
@@ -113,7 +113,7 @@ class PrivateSearch:
         settings: Settings,
         mean: float | None,
         metric: Any,
-        folder: RunFolder | None = None,
+        folder: RunDirectory | None = None,
         resumed: Path | None = None,
         *,
         refuse_hopeless: bool = False,

@@ -14,7 +14,7 @@ from hushgrad.data import Population
 from hushgrad.errors import SettingError
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.settling import draft
+from hushgrad.tasks.fitting import draft
 
 
 def search_public_data(

@@ -16,7 +16,7 @@ from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
-from hushgrad.tasks.stored import MODEL_FORMAT
+from hushgrad.tasks.release_files import MODEL_FORMAT
 from hushgrad.training import release
 
 FORMAT = {"format": "hushgrad-tuning", "format_version": 1}

@@ -13,8 +13,8 @@ from hushgrad.analysis.tuning.space import checked_space
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.folder import RunFolder
 from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.run_directory import RunDirectory
 from hushgrad.tasks.tables.calibration import warn_if_unreliable
 
 
@@ -99,7 +99,7 @@ def tune(
         found = search.run(progress=progress)
     else:
         request = Request("tune", task, settings, given_settings(settings) | _search_options(space, trials, metric))
-        folder = RunFolder(Path(out).absolute(), overwrite, resume, request)
+        folder = RunDirectory(Path(out).absolute(), overwrite, resume, request)
         found = search_in_folder(
             folder, request, space, trials, metric, progress=progress, refuse_hopeless=refuse_hopeless
         )

@@ -22,9 +22,9 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun
+from hushgrad.tasks.fitting import without_queries
+from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.plan import default_metric
-from hushgrad.tasks.run import prepare
-from hushgrad.tasks.settling import without_queries
 from hushgrad.training.divergence import first_non_finite, trained_weights
 from hushgrad.training.run import Run
 

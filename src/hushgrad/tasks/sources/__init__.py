@@ -16,7 +16,7 @@ from hushgrad.data import Units
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.classification import classification_task
 from hushgrad.tasks.examples import Column, Examples
-from hushgrad.tasks.tables.formats import SUFFIXES, conversion_advice, is_pipe
+from hushgrad.tasks.table_format import SUFFIXES, conversion_advice, is_pipe
 from hushgrad.tasks.task import Task
 
 EACH_ROW = "row"

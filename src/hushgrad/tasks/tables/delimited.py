@@ -18,7 +18,7 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.formats import MAX_COLUMNS, MAX_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
+from hushgrad.tasks.table_format import MAX_COLUMNS, MAX_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
 from hushgrad.tasks.tables.headers import SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
 from hushgrad.tasks.tables.table import Block
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import polars as pl
 
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.tables import parsing
-from hushgrad.tasks.tables.formats import TableFormat
 
 MAX_TITLE_ROWS = 100
 

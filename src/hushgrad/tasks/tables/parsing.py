@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.table_format import TableFormat
 
 MISSING = frozenset(
     {"", "?", ".", "na", "n/a", "n.a.", "<na>", "nan", "-nan", "nat", "null", "\\n"}

@@ -10,11 +10,11 @@ import torch
 
 from hushgrad.errors import DataError
 from hushgrad.tasks.predictors import Scored, as_array, outputs_of
-from hushgrad.tasks.stored import Stored
+from hushgrad.tasks.release_files import StoredRelease
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.tables.calibration import interpret, warn_if_unreliable
 from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.encoder import Encoder
-from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.input_checks import CheckedEncoder
 from hushgrad.tasks.tables.models import build_model
 from hushgrad.tasks.tables.reading import TableSource, read_table
@@ -25,14 +25,14 @@ _MAX_NAMED = 12
 
 
 class TablePredictor:
-    """The `Predictor` of a release that was trained on a table. `tasks.released.PREDICTORS` names it.
+    """The `Predictor` of a release that was trained on a table. `tasks.release.PREDICTORS` names it.
 
     Attributes:
         model: The released model, which takes the encoder's codes.
         columns: The columns that a table must have, and an array in this order.
     """
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredRelease) -> None:
         self._described = stored.described
         with stored.blaming_description():
             self._encoder = Encoder.from_dict(stored.described["encoding"])

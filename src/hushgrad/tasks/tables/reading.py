@@ -13,10 +13,10 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables import formats
+from hushgrad.tasks import table_format
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.tables.cells import spelt
 from hushgrad.tasks.tables.delimited import DelimitedFile
-from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
 from hushgrad.tasks.tables.parsing import tidy
 from hushgrad.tasks.tables.table import FRAME_NAME, Block, OpenTable
@@ -49,17 +49,17 @@ def read_table(
     path = Path(source)
     name = repr(str(path))
     ending = path.name.lower()
-    if not os.path.isfile(path) and not formats.is_pipe(path):
+    if not os.path.isfile(path) and not table_format.is_pipe(path):
         raise DataError(f"{name} is not a file." if os.path.exists(path) else f"There is no file {name}.")
-    if ending.endswith(formats.PARQUET_SUFFIXES):
+    if ending.endswith(table_format.PARQUET_SUFFIXES):
         scanned = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
         return _from_polars(scanned, name, format)
-    if ending.endswith(formats.WORKBOOK_SUFFIXES):
+    if ending.endswith(table_format.WORKBOOK_SUFFIXES):
         return _from_workbook(path, name, replace(format, separator=None), ExpectedHeader(expected, min_columns))
-    if ending.endswith(formats.TEXT_SUFFIXES) or formats.is_pipe(path):
+    if ending.endswith(table_format.TEXT_SUFFIXES) or table_format.is_pipe(path):
         file = DelimitedFile(path, name, format, ExpectedHeader(expected, min_columns))
         return _from_rows(file.header, file.blocks(), name, replace(format, separator=file.separator))
-    raise DataError(f"{name} is not a kind of table that can be read. {formats.conversion_advice(path)}")
+    raise DataError(f"{name} is not a kind of table that can be read. {table_format.conversion_advice(path)}")
 
 
 def _from_workbook(path: Path, name: str, format: TableFormat, expected: ExpectedHeader) -> OpenTable:

@@ -17,10 +17,10 @@ import numpy as np
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tasks.stored import TABLE_ENCODINGS
+from hushgrad.tasks.release_files import TABLE_ENCODINGS
+from hushgrad.tasks.table_format import MAX_COLUMNS, TableFormat
 from hushgrad.tasks.tables.calibration import ENCODING_KIND
 from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.formats import MAX_COLUMNS, TableFormat
 from hushgrad.tasks.tables.parsing import fold, tidy
 
 MAX_ENTRIES = 1000

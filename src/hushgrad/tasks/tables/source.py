@@ -11,9 +11,9 @@ import numpy as np
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.sources import EACH_ROW, SourceOptions
+from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.tables import models
 from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.formats import TableFormat
 from hushgrad.tasks.tables.holdout import hold_out, overlap_notes
 from hushgrad.tasks.tables.input_checks import check_identifiers
 from hushgrad.tasks.tables.preprocessor import TablePreprocessor

@@ -16,7 +16,7 @@ import polars as pl
 
 from hushgrad import checks
 from hushgrad.errors import DataError, first_line
-from hushgrad.tasks.tables.formats import MAX_WORKBOOK_BYTES, MAX_WORKBOOK_CELLS, TableFormat
+from hushgrad.tasks.table_format import MAX_WORKBOOK_BYTES, MAX_WORKBOOK_CELLS, TableFormat
 from hushgrad.tasks.tables.headers import MAX_TITLE_ROWS, ExpectedHeader
 
 _MILLISECONDS_A_DAY = 86_400_000

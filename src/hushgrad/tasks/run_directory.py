@@ -14,9 +14,9 @@ from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, OutputError
 from hushgrad.files import check_run_folder, remove_partials, replace_text, writing
 from hushgrad.tasks.evaluation import Metrics
+from hushgrad.tasks.release_files import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
 from hushgrad.tasks.request import REQUEST_FILE, Request
 from hushgrad.tasks.splits import INTERNAL_FILE
-from hushgrad.tasks.stored import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, checkpoint
 from hushgrad.training.checkpointer import remove_checkpoint
@@ -53,7 +53,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class RunDirectory:
     """The `--out` of a command that trains.
 
     Attributes:

@@ -23,14 +23,14 @@ from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedOptions, FederatedTraining
 from hushgrad.federated.trust import resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.tasks.folder import CHECKPOINT, Outcome, RunFolder
+from hushgrad.tasks.fitting import check_borrowed, for_federation
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.partition import class_count, partition
+from hushgrad.tasks.pipeline import check_feasibility, train_and_release
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.request import Request, given_settings
-from hushgrad.tasks.run import check_feasibility, train_and_release
+from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.settling import check_borrowed, for_federation
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
@@ -170,7 +170,7 @@ def federate_task(
     """Train `task` across simulated clients, and write `release/` and `internal/` under `out`, as `train_task` does."""
     task = _federated_task(task, settings)
     request = Request("federate", task, settings.central, given_settings(settings))
-    directory = RunFolder(out, overwrite, resume, request)
+    directory = RunDirectory(out, overwrite, resume, request)
     saved = out / CHECKPOINT
     task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)
     with directory.reserved() as finished_earlier:
@@ -181,7 +181,7 @@ def federate_task(
 
 
 def prepare(
-    task: Task, settings: FederatedSettings, directory: RunFolder | None = None, *, refuse_hopeless: bool = False
+    task: Task, settings: FederatedSettings, directory: RunDirectory | None = None, *, refuse_hopeless: bool = False
 ) -> "SimulatedFederation":
     """Partition the task's data and resolve the terms. Returns the federation, with its `training` ready to fit.
 

@@ -26,8 +26,8 @@ from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.preprocessing import FittedPreprocessor, Preprocessor
+from hushgrad.tasks.release_files import read_release
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.stored import read_release
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint
 from hushgrad.training.distributed import Ranks
@@ -40,7 +40,7 @@ _COPIES_OF_WEIGHTS = 4
 _PREPROCESSED_BYTES = 4 << 20
 
 
-def settle(task: Task, settings: Settings) -> Task:
+def fit_preprocessor(task: Task, settings: Settings) -> Task:
     """Return `task` after its preprocessing, if it has any. The guarantee of a run of it covers what was learned.
 
     It is for one process with no ledger. `prepare` and `train_task` take the task as it is, and have no such limit.
@@ -48,7 +48,9 @@ def settle(task: Task, settings: Settings) -> Task:
     if task.preprocessing is None:
         return task
     if settings.ledger is not None:
-        raise SettingError("settle cannot charge a ledger for what it learns. Give train_task the task as it is.")
+        raise SettingError(
+            "fit_preprocessor cannot charge a ledger for what it learns. Give train_task the task as it is."
+        )
     return fit_under_plan(_plan(task, settings), task, settings, settings.population(task), Ranks())
 
 
@@ -59,7 +61,7 @@ def draft(task: Task, settings: Settings) -> Task:
     """
     if not task.asks_queries:
         return task
-    found = settle(task, settings)
+    found = fit_preprocessor(task, settings)
     reserves = tuple(each.unsettled for each in _plan(found, settings).reserves)
     return replace(found, finishing=None, fitted=FittedPreprocessor({}, reserves, None))
 
@@ -79,7 +81,7 @@ def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | N
         f"{format_epsilon(plan.epsilon_after(plan.steps))}. Only that may be promised."
     )
     steps = replace(settings, epsilon=None, noise_multiplier=plan.noise_multiplier)
-    return without_queries(settle(task, settings)), steps, caution if plan.reserves else None
+    return without_queries(fit_preprocessor(task, settings)), steps, caution if plan.reserves else None
 
 
 def for_federation(task: Task) -> Task:
@@ -194,7 +196,7 @@ def paid_for(planned: Guarantee, settings: Settings, ranks: Ranks) -> Iterator[C
 def check_fitted(task: Task, plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> None:
     """Refuse unless the guarantee of `plan` would be true of the preprocessing that `task` has had."""
     if task.fitted is not None and task.fitted.terms is not None:
-        remedy = "Give the run the task as it was before `settle`."
+        remedy = "Give the run the task as it was before `fit_preprocessor`."
         here = _terms(plan, settings, population, ranks)
         refuse_difference(here, task.fitted.terms, where="in its preprocessing", remedy=remedy)
 

@@ -26,7 +26,7 @@ _MAX_DESCRIPTION_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRelease:
     """A release's files. `described` is what `model.json` says; a release that was written from Python has none."""
 
     folder: Path
@@ -65,7 +65,7 @@ class Stored:
             raise _damaged(self.folder / "model.json", reason) from error
 
 
-def read_release(path: str | os.PathLike[str]) -> Stored:
+def read_release(path: str | os.PathLike[str]) -> StoredRelease:
     """Read the release in a run or release folder, and check its weights against the hash in the guarantee."""
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
@@ -76,7 +76,7 @@ def read_release(path: str | os.PathLike[str]) -> Stored:
         weights, guarantee = release.read_weights(path)
     except (SafetensorError, KeyError) as error:
         raise _damaged(folder / "model.safetensors", first_line(error)) from error
-    return Stored(folder, guarantee, weights, _description(folder / "model.json"))
+    return StoredRelease(folder, guarantee, weights, _description(folder / "model.json"))
 
 
 def incomplete_document(steps_trained: int, steps_planned: int) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def incomplete_document(steps_trained: int, steps_planned: int) -> dict[str, Any
     }
 
 
-def warn_if_incomplete(stored: Stored) -> None:
+def warn_if_incomplete(stored: StoredRelease) -> None:
     """Warn if the release was written before its run had done all that it planned."""
     faults = []
     marker = stored.folder / INCOMPLETE_FILE

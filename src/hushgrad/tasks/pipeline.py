@@ -23,10 +23,10 @@ from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.mechanism.utility import Assessment
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.folder import Outcome, RunFolder, RunState
+from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState
 from hushgrad.tasks.settings import Settings
-from hushgrad.tasks.settling import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import PrivateTraining
@@ -48,7 +48,7 @@ def train_task(
     progress: bool = True,
 ) -> Outcome:
     """Train `task` centrally, and write `release/` and `internal/` under `out`. `hg.train` describes the options."""
-    directory = RunFolder(out, overwrite, resume, Request("train", task, settings, given_settings(settings)))
+    directory = RunDirectory(out, overwrite, resume, Request("train", task, settings, given_settings(settings)))
     ranks = ranks_of(task, settings)
     with directory.reserved(ranks) as finished_earlier:
         if finished_earlier:
@@ -58,7 +58,7 @@ def train_task(
 
 
 def prepare(
-    task: Task, settings: Settings, directory: RunFolder | None = None, *, refuse_hopeless: bool = False
+    task: Task, settings: Settings, directory: RunDirectory | None = None, *, refuse_hopeless: bool = False
 ) -> ResolvedRun:
     """Plan the run and fit the task's preprocessing. Returns the run, with its `training` ready to fit.
 
@@ -104,7 +104,7 @@ def _refuse_before_any_query(raw: ResolvedRun, checkpointer: Checkpointer | None
         check_feasibility(feasibility, refuse_hopeless=refuse_hopeless)
 
 
-def _fit_and_charge(raw: ResolvedRun, directory: RunFolder | None) -> ResolvedRun:
+def _fit_and_charge(raw: ResolvedRun, directory: RunDirectory | None) -> ResolvedRun:
     """Ask the preprocessing's queries, charge them, and save their answers, with no stop in between."""
     ranks = raw.ranks
     opened = open_ledger(raw.settings.ledger, ranks)
@@ -125,7 +125,7 @@ def _fit_and_charge(raw: ResolvedRun, directory: RunFolder | None) -> ResolvedRu
 
 
 def train_and_release(
-    directory: RunFolder, task: Task, model: nn.Module, run: Run, ranks: Ranks, *, progress: bool
+    directory: RunDirectory, task: Task, model: nn.Module, run: Run, ranks: Ranks, *, progress: bool
 ) -> Outcome:
     """Take the steps that `run` has left, score the model, and release it in `directory`, which the caller reserved.
 

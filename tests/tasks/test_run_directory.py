@@ -16,7 +16,7 @@ from runs import Killed, fail_at, file_size_limit
 
 import hushgrad as hg
 from hushgrad.mechanism.budget import StepBudget
-from hushgrad.tasks.folder import RunFolder
+from hushgrad.tasks.run_directory import RunDirectory
 from hushgrad.training.dpsgd import DPSGD
 
 pytestmark = pytest.mark.filterwarnings("ignore:Steps", "ignore:The model is only partly")
@@ -64,7 +64,7 @@ COMMANDS = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_nothing_is_asked_or_charged_if_the_folder_is_in_use_or_full(command, out, ledger):
     task = learning_task()
-    with RunFolder(out).reserved(), pytest.raises(hg.OutputError, match="Another run is writing"):
+    with RunDirectory(out).reserved(), pytest.raises(hg.OutputError, match="Another run is writing"):
         COMMANDS[command](task, out, ledger)
     with file_size_limit(100_000), pytest.raises(hg.OutputError, match="Make room"):
         COMMANDS[command](task, out, ledger)

@@ -11,10 +11,10 @@ from torch import nn
 
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.tasks.predictors import ArrayPredictor, OwnPredictor, Predictor, Scored
-from hushgrad.tasks.stored import TABLE_ENCODINGS, Stored, read_release, warn_if_incomplete
-from hushgrad.tasks.tables.formats import TableFormat
+from hushgrad.tasks.release_files import TABLE_ENCODINGS, StoredRelease, read_release, warn_if_incomplete
+from hushgrad.tasks.table_format import TableFormat
 
-# The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes a `Stored`. Its
+# The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes the release. Its
 # module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
 PREDICTORS = dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tasks.tables.predictor:TablePredictor")
 
@@ -35,7 +35,7 @@ class Release:
         description: What `model.json` says.
     """
 
-    def __init__(self, stored: Stored, predictor: Predictor) -> None:
+    def __init__(self, stored: StoredRelease, predictor: Predictor) -> None:
         self.guarantee = stored.guarantee
         self.model = predictor.model.eval()
         self.columns = predictor.columns
@@ -136,7 +136,7 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | Callable[[], nn.Mod
     return release
 
 
-def _predictor(stored: Stored, model: nn.Module | Callable[[], nn.Module] | None) -> Predictor:
+def _predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module] | None) -> Predictor:
     if model is not None:
         made = model() if callable(model) and not isinstance(model, nn.Module) else model
         if not isinstance(made, nn.Module):
