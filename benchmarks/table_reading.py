@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from hushgrad.tables.reading import read_table
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables.reading import read_table
 
 FILES = {
     "table.csv": ({}, TableFormat()),

@@ -36,8 +36,8 @@ def trained(source, test, epsilon, **options):
 
 def likeliest_class_accuracy(release, test, target):
     """As diffprivlib decides. For a rare outcome, Hushgrad's own threshold gives up accuracy for recall."""
-    from hushgrad.tasks.tables.cells import Cells
-    from hushgrad.tasks.tables.schema import indices_in
+    from hushgrad.tables.cells import Cells
+    from hushgrad.tables.schema import indices_in
 
     truth = indices_in(release.description["class_names"], Cells.of(pl.read_csv(test, infer_schema=False)[target]))
     return np.mean(release.predict_proba(test).argmax(1) == truth)

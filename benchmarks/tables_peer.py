@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-ADULT = Path(__file__).parents[1] / "src/hushgrad/tasks/sources/adult"
+ADULT = Path(__file__).parents[1] / "src/hushgrad/tables/adult"
 # Package, table, target, and the columns that give the target away.
 TUNED_ON = [
     ("survival", "flchain", "death", ["futime", "chapter"]),

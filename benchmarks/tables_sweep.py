@@ -23,7 +23,7 @@ from scipy.special import expit
 import hushgrad as hg
 from hushgrad.tasks import Settings
 from hushgrad.tasks.pipeline import finished_task, prepare
-from hushgrad.tasks.tables.calibration import interpret
+from hushgrad.tasks.table_predictions import interpret
 
 CLEARLY_WORSE = -0.05
 TEST_UNITS = 3000

@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from hushgrad.federated.training import FederatedTraining
     from hushgrad.gradients import ClippedGradient, replace_batch_norm
     from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
+    from hushgrad.tables.source import open_table
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
     from hushgrad.tasks.release import Release, load
     from hushgrad.tasks.table_format import TableFormat
-    from hushgrad.tasks.tables.source import open_table
     from hushgrad.tasks.train import train
     from hushgrad.training import Checkpoints, PrivateTraining, Provenance, pad_to_buckets
 
@@ -75,7 +75,7 @@ _HOMES = {
     "evaluate": "evaluation.private",
     "instance_privacy": "analysis.instances",
     "load": "tasks.release",
-    "open_table": "tasks.tables.source",
+    "open_table": "tables.source",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
     "plan": "analysis.planning",

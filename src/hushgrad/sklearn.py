@@ -20,18 +20,18 @@ except ImportError as error:
 
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning
+from hushgrad.tables import parsing
+from hushgrad.tables.cells import spelt
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.input_checks import CheckedEncoder
+from hushgrad.tables.reading import read_table
+from hushgrad.tables.schema import Schema, Target, read_schema
+from hushgrad.tables.source import open_table
 from hushgrad.tasks.pipeline import finished_task, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables import parsing
-from hushgrad.tasks.tables.calibration import Predictions, interpret, warn_if_unreliable
-from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.encoder import Encoder
-from hushgrad.tasks.tables.input_checks import CheckedEncoder
-from hushgrad.tasks.tables.reading import read_table
-from hushgrad.tasks.tables.schema import Schema, Target, read_schema
-from hushgrad.tasks.tables.source import open_table
+from hushgrad.tasks.table_predictions import Predictions, interpret, warn_if_unreliable
 
 __all__ = ["PrivateClassifier", "PrivateRegressor"]
 

@@ -13,7 +13,7 @@ from sklearn.metrics import accuracy_score, log_loss, mean_absolute_error, roc_a
 
 import hushgrad as hg
 from hushgrad.cli import main
-from hushgrad.tasks.tables import delimited
+from hushgrad.tables import delimited
 
 STORED = Path(__file__).parents[1] / "tasks" / "stored_releases"
 

@@ -13,11 +13,11 @@ from pandas._libs.parsers import STR_NA_VALUES
 
 import hushgrad as hg
 from hushgrad.sklearn import PrivateClassifier
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.letter_case import join_spellings, opposite_label
+from hushgrad.tables.schema import indices_in
 from hushgrad.tasks import Settings, fit_preprocessor
 from hushgrad.tasks.column_names import is_identifier
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.letter_case import join_spellings, opposite_label
-from hushgrad.tasks.tables.schema import indices_in
 
 ROWS = 2400
 AGE = np.random.default_rng(0).integers(20, 90, ROWS)

@@ -15,9 +15,9 @@ from sklearn import metrics
 import hushgrad as hg
 from hushgrad.cli.model_summary import metric_lines
 from hushgrad.sklearn import PrivateClassifier
+from hushgrad.tables.holdout import held_out
 from hushgrad.tasks import Settings, fit_preprocessor
 from hushgrad.tasks.fitting import for_federation
-from hushgrad.tasks.tables.holdout import held_out
 
 TRAIN = "train visits.csv --target readmitted --unit patient_id --epsilon 4 --insecure-seed 0"
 SCHEMA = {

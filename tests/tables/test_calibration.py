@@ -15,9 +15,9 @@ import hushgrad as hg
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
+from hushgrad.tables.calibration.evidence import log_prior
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.tables.calibration import interpret
-from hushgrad.tasks.tables.evidence import log_prior
+from hushgrad.tasks.table_predictions import interpret
 
 # The standard deviation of a count that takes a whole budget, at delta 1e-5.
 NOISE_AT_EPSILON = {1: 3.73, 3: 1.39}

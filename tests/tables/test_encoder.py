@@ -1,8 +1,8 @@
 import numpy as np
 
-from hushgrad.tasks.sources.adult import read_adult
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.encoder import Encoder, Features
+from hushgrad.tables.adult import read_adult
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.encoder import Encoder, Features
 
 COLUMNS = [
     {"name": "dose", "thresholds": [1, 10, 100], "usual": 5},

@@ -15,8 +15,8 @@ import pytest
 import xlsxwriter
 
 import hushgrad as hg
-from hushgrad.tasks.tables import delimited
-from hushgrad.tasks.tables.reading import read_table
+from hushgrad.tables import delimited
+from hushgrad.tables.reading import read_table
 
 HEADER = ["age", "weight", "job", "ill"]
 JOBS = ["clerk", "nurse", "driver"]

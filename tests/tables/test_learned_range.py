@@ -7,9 +7,9 @@ import torch
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.schema import Target
-from hushgrad.tasks.tables.schema_inference import learn_target
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.schema import Target
+from hushgrad.tables.schema_inference import learn_target
 
 RANDOM = np.random.default_rng(0)
 VALUES = {"days": RANDOM.poisson(4, 1000) + 1, "temperature": RANDOM.normal(37, 0.5, 1000)}

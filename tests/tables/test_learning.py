@@ -12,10 +12,10 @@ from scipy.special import expit, softmax
 
 import hushgrad as hg
 from hushgrad.mechanism.queries import Queries
+from hushgrad.tables.encoder import Encoder, Features
 from hushgrad.tasks import Settings, fit_preprocessor
 from hushgrad.tasks.pipeline import prepare
-from hushgrad.tasks.tables.calibration import interpret
-from hushgrad.tasks.tables.encoder import Encoder, Features
+from hushgrad.tasks.table_predictions import interpret
 
 SETTINGS = Settings(epsilon=1, steps=1, insecure_seed=0)
 

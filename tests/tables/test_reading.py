@@ -11,9 +11,9 @@ import pytest
 import xlsxwriter
 
 from hushgrad import DataError, SettingError, TableFormat
-from hushgrad.tasks.tables import delimited
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.reading import read_table
+from hushgrad.tables import delimited
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.reading import read_table
 
 CLEAN = """id,age,city,seen,cost,ok
 11,34,Zürich,2024-01-02,1234.5,true
@@ -206,7 +206,7 @@ def test_limits_are_enforced(saved, workbook, monkeypatch):
         saved("a" * 2**23)
     with pytest.raises(DataError, match="too many blank"):
         contents(saved(",".join(f"c{n}" for n in range(200)) + "\n" * 10**5 + "," * 199))
-    monkeypatch.setattr("hushgrad.tasks.tables.table.MAX_CELLS", 17)
+    monkeypatch.setattr("hushgrad.tables.table.MAX_CELLS", 17)
     with pytest.raises(DataError, match="more than 17 cells"):
         contents(saved(CLEAN))
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.tasks.sources import adult
+from hushgrad.tables import adult
 
 # As version 1 of model.json was first written, with what that code's models gave for the first training rows.
 STORED = Path(__file__).parent / "stored_releases"

@@ -31,7 +31,7 @@ def table_model(out: Path) -> dict[str, Any] | None:
     """Return the gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
     # Not at the top, as the accounting commands share this module and load no torch.
     from hushgrad.tasks.column_names import is_identifier
-    from hushgrad.tasks.tables.calibration import is_of_table
+    from hushgrad.tasks.table_predictions import is_of_table
 
     try:
         described = json.loads((out / "release" / "model.json").read_bytes())

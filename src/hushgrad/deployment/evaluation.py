@@ -18,7 +18,7 @@ from hushgrad.evaluation.metrics import accuracy, as_metric, bounded_loss, count
 from hushgrad.evaluation.private import Evaluation, evaluation_noise
 from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
-from hushgrad.tasks.tables.calibration import labelled
+from hushgrad.tasks.table_predictions import labelled
 from hushgrad.tasks.task import Task
 
 _WIRE_TYPE = np.dtype("<f8")

@@ -243,7 +243,7 @@ def read_draft(path: Place) -> dict[str, Any]:
 
 
 def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, Any]:
-    from hushgrad.tasks.tables.schema import read_schema
+    from hushgrad.tables.schema import read_schema
 
     schema = read_schema(folder / source if isinstance(source, str) else source)
     if not schema.complete:

@@ -73,7 +73,7 @@ def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: 
             test_path = None if test is None else str(test)
             return read_task(manifest.folder / file, function, data=data_path, test=test_path)
     if spec["kind"] == "table":
-        from hushgrad.tasks.tables.source import open_table
+        from hushgrad.tables.source import open_table
 
         options: dict[str, Any] = {name: spec.get(name) for name in ("target", "schema", "model")}
         return open_table(data, unit=unit, test=test, holdout=0, format=format, **options)

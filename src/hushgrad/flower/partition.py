@@ -9,9 +9,9 @@ import numpy as np
 
 from hushgrad.errors import SettingError
 from hushgrad.flower.loopback import Loopback, SiteFiles, check_site_count
+from hushgrad.tables import adult
 from hushgrad.tasks.arrays import examples_from_arrays
 from hushgrad.tasks.class_count import NEEDS_CLASSES
-from hushgrad.tasks.sources import adult
 from hushgrad.tasks.sources.idx import read_idx_folder
 from hushgrad.tasks.sources.npz import read_npz
 

@@ -11,7 +11,7 @@ from hushgrad.data.records import as_records
 from hushgrad.data.units import labels_of
 from hushgrad.evaluation.exact import Scores, finite_or_none, score_examples, summarise, valid_decisions
 from hushgrad.evaluation.metrics import class_scores
-from hushgrad.tasks.tables.calibration import interpret, is_of_table, is_regression, unstandardised
+from hushgrad.tasks.table_predictions import interpret, is_of_table, is_regression, unstandardised
 from hushgrad.tasks.task import Task
 
 _ALWAYS_REPORTED = ("examples", "loss", "accuracy", "majority_baseline", "auc")

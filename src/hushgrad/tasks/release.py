@@ -16,7 +16,7 @@ from hushgrad.tasks.table_format import TableFormat
 
 # The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes the release. Its
 # module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
-PREDICTORS = dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tasks.tables.predictor:TablePredictor")
+PREDICTORS = dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tables.predictor:TablePredictor")
 
 
 class Release:

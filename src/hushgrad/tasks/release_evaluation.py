@@ -22,7 +22,7 @@ from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
-_OPEN_TEST_TABLE = "hushgrad.tasks.tables.evaluation:open_test_table"
+_OPEN_TEST_TABLE = "hushgrad.tables.evaluation:open_test_table"
 
 
 def evaluate_release(

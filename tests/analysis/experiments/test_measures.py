@@ -14,10 +14,10 @@ from hushgrad.analysis.experiments.estimates import over_units
 from hushgrad.analysis.experiments.measures import AUC, R2
 from hushgrad.evaluation.exact import Scores
 from hushgrad.evaluation.metrics import bounded_loss
+from hushgrad.tables.models import metrics_for
+from hushgrad.tables.schema import Target
 from hushgrad.tasks import Settings
 from hushgrad.tasks.pipeline import prepare
-from hushgrad.tasks.tables.models import metrics_for
-from hushgrad.tasks.tables.schema import Target
 
 QUICK = {"epsilon": 8, "steps": 12, "seeds": 2, "compare": [], "tune": False, "progress": False}
 

@@ -15,7 +15,7 @@ from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.run_directory import RunDirectory
-from hushgrad.tasks.tables.calibration import warn_if_unreliable
+from hushgrad.tasks.table_predictions import warn_if_unreliable
 
 
 def tune(

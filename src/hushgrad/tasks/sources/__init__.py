@@ -81,8 +81,8 @@ def _is_script(source: str) -> bool:
 
 # The first that matches opens the source.
 SOURCES = (
-    SourceKind("a table (.csv, .tsv, .parquet or .xlsx)", is_table, "hushgrad.tasks.tables.source:open_source", True),
-    SourceKind("example:adult", _is_example, "hushgrad.tasks.sources.adult:open_source"),
+    SourceKind("a table (.csv, .tsv, .parquet or .xlsx)", is_table, "hushgrad.tables.source:open_source", True),
+    SourceKind("example:adult", _is_example, "hushgrad.tables.adult:open_source"),
     SourceKind("a folder of IDX files", os.path.isdir, "hushgrad.tasks.sources.idx:open_source"),
     SourceKind("an .npz file", _is_npz, "hushgrad.tasks.sources.npz:open_source"),
     SourceKind("file.py:function", _is_script, "hushgrad.tasks.sources.script:open_source"),

@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives import hashes, hmac
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.headers import folded
+from hushgrad.tables.table import Rows
 from hushgrad.tasks.splits import COLUMN_DIGESTS, SPLIT, stored_split
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.headers import folded
-from hushgrad.tasks.tables.table import Rows
 from hushgrad.training.distributed import launched_ranks
 
 _DEFAULT_PROBABILITY = 0.2

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.tables.calibration import labelled, warn_if_unreliable
-from hushgrad.tasks.tables.class_calibration import calibrate_classes
-from hushgrad.tasks.tables.evidence import count_rows
-from hushgrad.tasks.tables.schema import read_schema
-from hushgrad.tasks.tables.score_calibration import calibrate_probability, calibrate_value
+from hushgrad.tables.calibration.classes import calibrate_classes
+from hushgrad.tables.calibration.evidence import count_rows
+from hushgrad.tables.calibration.scores import calibrate_probability, calibrate_value
+from hushgrad.tables.schema import read_schema
+from hushgrad.tasks.table_predictions import labelled, warn_if_unreliable
 from hushgrad.tasks.task import Task
 
 _BATCH_ROWS = 4096

@@ -16,8 +16,8 @@ import polars as pl
 
 from hushgrad import checks
 from hushgrad.errors import DataError, first_line
+from hushgrad.tables.headers import MAX_TITLE_ROWS, ExpectedHeader
 from hushgrad.tasks.table_format import MAX_WORKBOOK_BYTES, MAX_WORKBOOK_CELLS, TableFormat
-from hushgrad.tasks.tables.headers import MAX_TITLE_ROWS, ExpectedHeader
 
 _MILLISECONDS_A_DAY = 86_400_000
 _BUILT_IN_DURATION_FORMAT = "46"  # [h]:mm:ss

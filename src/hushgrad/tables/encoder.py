@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.errors import DataError
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.schema import InputColumn, read_schema
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.schema import InputColumn, read_schema
 
 MAX_FEATURES = 20_000
 

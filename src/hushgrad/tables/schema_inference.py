@@ -13,10 +13,9 @@ import numpy as np
 
 from hushgrad.errors import DataError
 from hushgrad.mechanism.queries import Queries, Tokens
-from hushgrad.tasks.column_names import is_code, undeclared_identifiers
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.encoder import MAX_FEATURES
-from hushgrad.tasks.tables.letter_case import (
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.encoder import MAX_FEATURES
+from hushgrad.tables.letter_case import (
     canonical,
     grouped,
     is_familiar_pair,
@@ -24,8 +23,9 @@ from hushgrad.tasks.tables.letter_case import (
     merged,
     opposite_label,
 )
-from hushgrad.tasks.tables.quantiles import Distribution, estimate, rounded
-from hushgrad.tasks.tables.schema import MAX_ENTRIES, RARE_FREQUENCY, InputColumn, Target
+from hushgrad.tables.quantiles import Distribution, estimate, rounded
+from hushgrad.tables.schema import MAX_ENTRIES, RARE_FREQUENCY, InputColumn, Target
+from hushgrad.tasks.column_names import is_code, undeclared_identifiers
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
 _KINDS_PART = 0.12

@@ -17,11 +17,11 @@ from torch import Tensor
 from hushgrad.data import Units
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError
+from hushgrad.tables import parsing
+from hushgrad.tables.cells import BadCell, Cells, spelt
+from hushgrad.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, reads_like_record
+from hushgrad.tables.schema import indices_in
 from hushgrad.tasks.table_format import MAX_CELLS, MAX_COLUMNS, TableFormat
-from hushgrad.tasks.tables import parsing
-from hushgrad.tasks.tables.cells import BadCell, Cells, spelt
-from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, reads_like_record
-from hushgrad.tasks.tables.schema import indices_in
 
 # Rows' numbers, as a spreadsheet would show them, and the rows as the source holds them.
 Block = tuple[np.ndarray, pl.DataFrame]

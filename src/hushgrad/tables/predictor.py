@@ -9,16 +9,16 @@ import polars as pl
 import torch
 
 from hushgrad.errors import DataError
+from hushgrad.tables.cells import spelt
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.input_checks import CheckedEncoder
+from hushgrad.tables.models import build_model
+from hushgrad.tables.reading import TableSource, read_table
+from hushgrad.tables.table import OpenTable, quoted_list, suggestion
 from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables.calibration import interpret, warn_if_unreliable
-from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.encoder import Encoder
-from hushgrad.tasks.tables.input_checks import CheckedEncoder
-from hushgrad.tasks.tables.models import build_model
-from hushgrad.tasks.tables.reading import TableSource, read_table
-from hushgrad.tasks.tables.table import OpenTable, quoted_list, suggestion
+from hushgrad.tasks.table_predictions import interpret, warn_if_unreliable
 
 _BATCH_VALUES = 2**20
 _MAX_NAMED = 12

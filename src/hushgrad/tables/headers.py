@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import polars as pl
 
+from hushgrad.tables import parsing
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables import parsing
 
 MAX_TITLE_ROWS = 100
 

@@ -13,9 +13,9 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError
+from hushgrad.tables import parsing
+from hushgrad.tables.letter_case import canonical, group_name
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables import parsing
-from hushgrad.tasks.tables.letter_case import canonical, group_name
 
 _LEADING_ZEROS = r"^ *(0{1,20})[0-9]+(?:\.[0-9]+)? *$"
 

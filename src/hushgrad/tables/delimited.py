@@ -18,9 +18,9 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
+from hushgrad.tables.headers import SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
+from hushgrad.tables.table import Block
 from hushgrad.tasks.table_format import MAX_COLUMNS, MAX_ROW_CHARACTERS, PLAIN_TEXT_SUFFIXES, TableFormat
-from hushgrad.tasks.tables.headers import SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
-from hushgrad.tasks.tables.table import Block
 
 _BLOCK_CHARACTERS = 2**22
 _MAX_BLANK_CELLS = 2**24

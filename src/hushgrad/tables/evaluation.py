@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.predictor import TablePredictor
+from hushgrad.tables.schema import indices_in
+from hushgrad.tables.source import open_table
 from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables.calibration import Calibration, is_regression, labelled
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.predictor import TablePredictor
-from hushgrad.tasks.tables.schema import indices_in
-from hushgrad.tasks.tables.source import open_table
+from hushgrad.tasks.table_predictions import Calibration, is_regression, labelled
 from hushgrad.tasks.task import Task
 
 _MAX_ERROR = 3  # in standard deviations of the target

@@ -10,16 +10,16 @@ import numpy as np
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.tables import models
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.holdout import hold_out, overlap_notes
+from hushgrad.tables.input_checks import check_identifiers
+from hushgrad.tables.preprocessor import TablePreprocessor
+from hushgrad.tables.reading import TableSource, read_table
+from hushgrad.tables.schema import Schema, Target, read_schema
+from hushgrad.tables.table import OpenTable, Rows
 from hushgrad.tasks.sources import EACH_ROW, SourceOptions
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables import models
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.holdout import hold_out, overlap_notes
-from hushgrad.tasks.tables.input_checks import check_identifiers
-from hushgrad.tasks.tables.preprocessor import TablePreprocessor
-from hushgrad.tasks.tables.reading import TableSource, read_table
-from hushgrad.tasks.tables.schema import Schema, Target, read_schema
-from hushgrad.tasks.tables.table import OpenTable, Rows
 from hushgrad.tasks.task import Task
 
 TASKS = ("classification", "regression")

@@ -16,8 +16,7 @@ from scipy.optimize import brentq, least_squares
 from scipy.special import expit, logit, softmax
 
 from hushgrad.mechanism.queries import Queries, RowVectors
-from hushgrad.tasks.tables.calibration import Calibration
-from hushgrad.tasks.tables.evidence import (
+from hushgrad.tables.calibration.evidence import (
     OPTIMISM_ERROR,
     TYPICAL_CLASSIFIER_SCALE,
     CalibrationFit,
@@ -25,8 +24,9 @@ from hushgrad.tasks.tables.evidence import (
     log_prior,
     shrunk,
 )
-from hushgrad.tasks.tables.quantiles import Distribution
-from hushgrad.tasks.tables.schema import RARE_FREQUENCY, Target
+from hushgrad.tables.quantiles import Distribution
+from hushgrad.tables.schema import RARE_FREQUENCY, Target
+from hushgrad.tasks.table_predictions import Calibration
 
 # Parts of the budget that is left at each point.
 _HISTOGRAM_PARTS = (0.08, 0.05, 0.07)

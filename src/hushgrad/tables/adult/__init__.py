@@ -15,12 +15,12 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.errors import SettingError
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.reading import read_table
+from hushgrad.tables.schema import Schema, read_schema
 from hushgrad.tasks.examples import Column, Examples
 from hushgrad.tasks.sources import SourceOptions, task_from_examples
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.encoder import Encoder, Features
-from hushgrad.tasks.tables.reading import read_table
-from hushgrad.tasks.tables.schema import Schema, read_schema
 from hushgrad.tasks.task import Task
 
 _FOLDER = Path(__file__).parent

@@ -4,7 +4,7 @@
   what one cell means, and `cells` holds a parsed column.
 - Preprocessing: a `schema` is declared, or learned under the budget by `schema_inference` and `quantiles`.
   `preprocessor` applies it through the `encoder`.
-- Training: `source` opens the task, with a `holdout`, `input_checks` and one of the `models`, which is calibrated last.
+- Training: `source` opens the task, with a `holdout`, `input_checks` and one of the `models`; then `calibration`.
 - Using a release: `predictor` and `evaluation`.
 
 This file imports nothing, as polars is slow to load.

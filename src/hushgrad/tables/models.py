@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from hushgrad import checks
 from hushgrad.errors import DataError
 from hushgrad.evaluation.metrics import Metric
+from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.schema import RARE_FREQUENCY, Target, read_schema
 from hushgrad.tasks import models as array_models
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.tables.calibration import is_of_table
-from hushgrad.tasks.tables.encoder import Encoder, Features
-from hushgrad.tasks.tables.schema import RARE_FREQUENCY, Target, read_schema
+from hushgrad.tasks.table_predictions import is_of_table
 
 # Each model's hidden units.
 MODELS = {"linear": 0, "mlp": 32}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.tables.calibration import Calibration
+from hushgrad.tasks.table_predictions import Calibration
 
 # Parts of the budget that is left at each point.
 _BOUND_PART = 0.08

@@ -16,8 +16,7 @@ from scipy.special import ndtr, softmax
 from torch import Tensor
 
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tasks.tables.calibration import Calibration
-from hushgrad.tasks.tables.evidence import (
+from hushgrad.tables.calibration.evidence import (
     OPTIMISM_ERROR,
     TYPICAL_CLASSIFIER_SCALE,
     CalibrationFit,
@@ -25,7 +24,8 @@ from hushgrad.tasks.tables.evidence import (
     log_prior,
     shrunk,
 )
-from hushgrad.tasks.tables.schema import Target
+from hushgrad.tables.schema import Target
+from hushgrad.tasks.table_predictions import Calibration
 
 # Takes the indices of some rows, and returns their logits: shape (rows, classes).
 Logits = Callable[[np.ndarray], Tensor]

@@ -13,14 +13,14 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, first_line
+from hushgrad.tables.cells import spelt
+from hushgrad.tables.delimited import DelimitedFile
+from hushgrad.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
+from hushgrad.tables.parsing import tidy
+from hushgrad.tables.table import FRAME_NAME, Block, OpenTable
+from hushgrad.tables.workbooks import sheet_rows
 from hushgrad.tasks import table_format
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.tables.cells import spelt
-from hushgrad.tasks.tables.delimited import DelimitedFile
-from hushgrad.tasks.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
-from hushgrad.tasks.tables.parsing import tidy
-from hushgrad.tasks.tables.table import FRAME_NAME, Block, OpenTable
-from hushgrad.tasks.tables.workbooks import sheet_rows
 
 if TYPE_CHECKING:
     import pandas as pd  # type: ignore[import-untyped]

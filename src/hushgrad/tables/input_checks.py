@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from hushgrad.errors import DataError, UtilityWarning
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.schema import InputColumn, Schema
+from hushgrad.tables.table import Rows, quoted_list
 from hushgrad.tasks.column_names import is_personal, is_row_number, undeclared_identifiers
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.encoder import Encoder
-from hushgrad.tasks.tables.schema import InputColumn, Schema
-from hushgrad.tasks.tables.table import Rows, quoted_list
 
 _MAX_LABELS_NAMED = 5
 _MIN_CELLS_TO_WARN = 10

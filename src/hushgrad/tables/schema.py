@@ -17,11 +17,11 @@ import numpy as np
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.parsing import fold, tidy
 from hushgrad.tasks.release_files import TABLE_ENCODINGS
 from hushgrad.tasks.table_format import MAX_COLUMNS, TableFormat
-from hushgrad.tasks.tables.calibration import ENCODING_KIND
-from hushgrad.tasks.tables.cells import Cells
-from hushgrad.tasks.tables.parsing import fold, tidy
+from hushgrad.tasks.table_predictions import ENCODING_KIND
 
 MAX_ENTRIES = 1000
 # An outcome is rare below this frequency.

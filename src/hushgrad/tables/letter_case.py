@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from hushgrad.tasks.tables.parsing import fold, tidy
+from hushgrad.tables.parsing import fold, tidy
 
 # Two spellings are different values if each has at least this fraction of their joint count.
 _MIN_COMMON_FRACTION = 0.05
