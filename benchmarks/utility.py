@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from hushgrad.accounting import Plan
-from hushgrad.mechanism.utility import VERDICTS, assess
+from hushgrad.feasibility import VERDICTS, assess
 
 RECORDED = Path(__file__).with_name("utility.csv")
 OUTCOMES = ("near chance", "under half way", "over half way", "within five points")

@@ -18,7 +18,7 @@ import torch
 from utility_tasks import accuracy, loss, problems, train_openly
 
 import hushgrad as hg
-from hushgrad.mechanism.prospects import weight_scale_of
+from hushgrad.feasibility import weight_scale_of
 
 UNSEEN = ("transfer-cnn", "resnet-lora")  # Left out of the fitting set.
 GENEROUS_FROM = 600  # The runs of a set from this one on draw from the generous ranges.

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from hushgrad.accounting.state import STATE_VARIABLE
+from hushgrad.accounting.storage import STATE_VARIABLE
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hushgrad.analysis.audit import audit
     from hushgrad.analysis.error_split import split_error
     from hushgrad.analysis.instances import instance_privacy
-    from hushgrad.analysis.planning import plan
+    from hushgrad.analysis.plan import plan
     from hushgrad.analysis.study import study
     from hushgrad.analysis.tuning import tune
     from hushgrad.data import Units
@@ -78,7 +78,7 @@ _HOMES = {
     "open_table": "tables.source",
     "pad_to_buckets": "training",
     "partition": "tasks.partition",
-    "plan": "analysis.planning",
+    "plan": "analysis.plan",
     "replace_batch_norm": "gradients",
     "split_error": "analysis.error_split",
     "study": "analysis.study",

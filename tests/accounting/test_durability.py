@@ -15,7 +15,7 @@ import pytest
 from spending import event, guarantee
 
 from hushgrad import BudgetExceeded, DataError, OutputError, SettingError, files
-from hushgrad.accounting import Ledger, StepJournal, composition, state
+from hushgrad.accounting import Ledger, StepJournal, composition, storage
 
 # Forking spares each process the imports. The children use neither torch nor threads.
 FORK = multiprocessing.get_context("fork")
@@ -214,7 +214,7 @@ def test_a_ledger_that_vanishes_or_goes_back_in_time_is_no_fresh_budget(ledger, 
 
 
 def test_a_lock_that_is_never_released_ends_in_an_error(ledger, monkeypatch):
-    monkeypatch.setattr(state, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(storage, "_LOCK_SECONDS", 0.05)
     with ledger._file.locked(), ThreadPoolExecutor(1) as pool:
         assert len(Ledger(ledger.path).entries) == 1
         with pytest.raises(OutputError, match="locked by another"):

@@ -11,7 +11,7 @@ from runs import classifier_run
 from spending import event, guarantee
 
 import hushgrad as hg
-from hushgrad.accounting import state
+from hushgrad.accounting import storage
 from hushgrad.accounting.journal import MachineJournal
 from hushgrad.accounting.ledger import recover_ledger
 from hushgrad.mechanism.budget import StepBudget
@@ -70,19 +70,19 @@ def test_a_run_goes_on_at_another_machine_and_back_again(tmp_path, new_machine, 
     taken = steps_run(tmp_path / "here", limit=2)
     new_machine()
     taken += steps_run((tmp_path / "here").rename(tmp_path / "there"), limit=3)
-    monkeypatch.setenv(state.STATE_VARIABLE, str(home))
+    monkeypatch.setenv(storage.STATE_VARIABLE, str(home))
     taken += steps_run((tmp_path / "there").rename(tmp_path / "back"))
     assert taken == list(range(STEPS))
 
 
 def test_a_state_folder_that_cannot_be_written_costs_one_warning_and_no_step(tmp_path, monkeypatch):
     (tmp_path / "home").touch()
-    monkeypatch.setenv(state.STATE_VARIABLE, str(tmp_path / "home" / "state"))
+    monkeypatch.setenv(storage.STATE_VARIABLE, str(tmp_path / "home" / "state"))
     ledger = make_ledger(tmp_path / "ledger.json")
-    with pytest.warns(hg.UtilityWarning, match=state.STATE_VARIABLE) as caught:
+    with pytest.warns(hg.UtilityWarning, match=storage.STATE_VARIABLE) as caught:
         taken = steps_run(tmp_path / "run", limit=4, ledger=ledger) + steps_run(tmp_path / "run", ledger=ledger)
     assert taken == list(range(STEPS))
-    assert sum(state.STATE_VARIABLE in str(each.message) for each in caught) == 1
+    assert sum(storage.STATE_VARIABLE in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("name", [{}, {"run_id": None}])

@@ -11,6 +11,7 @@ from hushgrad.accounting.composition import composed_epsilon, epsilon
 from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, FixedSize, Gaussian, Laplace, Poisson
 from hushgrad.accounting.federated_calibration import central_noise, local_noise, plan_sites
 from hushgrad.accounting.federation import TRUSTS, Federation, Site
+from hushgrad.accounting.formatting import format_epsilon
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal, StepJournal
 from hushgrad.accounting.ledger import Ledger
@@ -18,7 +19,6 @@ from hushgrad.accounting.plan import Plan
 from hushgrad.accounting.reserves import Reserve
 from hushgrad.accounting.search import Search, trial_epsilon
 from hushgrad.accounting.shared_noise import SharedNoise
-from hushgrad.accounting.wording import format_epsilon
 
 __all__ = [
     "ADJACENCIES",

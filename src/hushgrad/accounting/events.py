@@ -27,7 +27,7 @@ class _ScaledNoise:
             "a finite number of at least 0",
             lambda x: 0 <= x < math.inf,
         )
-        limits.settle(self, noise_multiplier=multiplier)
+        limits.set_fields(self, noise_multiplier=multiplier)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +94,7 @@ class Poisson:
     rate: float
 
     def __post_init__(self) -> None:
-        limits.settle(self, rate=limits.rate("rate", self.rate))
+        limits.set_fields(self, rate=limits.rate("rate", self.rate))
 
     def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
         """Return the dominating pairs for the two orders in which neighbours can be compared."""
@@ -123,7 +123,7 @@ class FixedSize:
     rate: float
 
     def __post_init__(self) -> None:
-        limits.settle(self, rate=limits.rate("rate", self.rate))
+        limits.set_fields(self, rate=limits.rate("rate", self.rate))
 
     def pairs(self, noise: Noise, adjacency: str) -> tuple[Pair, Pair]:
         """Return the dominating pair twice: it is the same for both orders and for every adjacency.
@@ -187,7 +187,9 @@ class ClippedSum:
         checks.choice("norm", self.norm, NORMS)
         for name in ("contribution", "bound_choice", "normalisation"):
             limits.text(name, getattr(self, name))
-        limits.settle(self, bound=checks.positive("bound", self.bound), details=limits.texts("details", self.details))
+        limits.set_fields(
+            self, bound=checks.positive("bound", self.bound), details=limits.texts("details", self.details)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,7 +222,7 @@ class Event:
         limits.instance("sampling", self.sampling, *SAMPLINGS.values())
         limits.instance("noise", self.noise, *NOISES.values())
         failure = checks.number("failure", self.failure, "at least 0 and below 1", lambda x: 0 <= x < 1)
-        limits.settle(self, steps=limits.steps(self.steps), failure=failure)
+        limits.set_fields(self, steps=limits.steps(self.steps), failure=failure)
         if isinstance(self.noise, Laplace):
             if self.query.norm != "l1":
                 raise SettingError("Laplace noise needs a bound on the L1 norm, but the query's norm is 'l2'.")

@@ -50,7 +50,7 @@ class Site:
         limits.text("a site's name", self.name)
         if not composition.plan_of(self.events):
             raise SettingError(f"The events of the site {self.name!r:.80} must hold at least one Event.")
-        limits.settle(
+        limits.set_fields(
             self,
             size=checks.count("a site's size", self.size),
             events=tuple(self.events),
@@ -110,7 +110,7 @@ class Federation:
             raise SettingError("Under central trust only the server adds noise: leave out sites and reader_events.")
         if self.trust == "local" and not self.sites and self.audience != "readers":
             raise SettingError("Under local trust each site adds its own noise, so sites must say what each releases.")
-        limits.settle(
+        limits.set_fields(
             self,
             rounds=limits.steps(self.rounds, name="rounds", least=1),
             sites=tuple(self.sites),

@@ -8,14 +8,14 @@ from functools import lru_cache
 from typing import Any, Self
 
 from hushgrad import checks
-from hushgrad.accounting import document, limits
+from hushgrad.accounting import guarantee_file, limits
 from hushgrad.accounting.composition import composed_epsilon, failure_of, plan_of
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Poisson
 from hushgrad.accounting.federation import Federation, Site
+from hushgrad.accounting.formatting import counted, format_epsilon
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
+from hushgrad.accounting.render import statement
 from hushgrad.accounting.search import Search
-from hushgrad.accounting.statement import statement
-from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.errors import DataError, SettingError
 from hushgrad.version import __version__
 
@@ -110,7 +110,7 @@ class Guarantee:
             if failure_of([*self.events, *self.federation.reader_events, *at_sites]):
                 raise SettingError("A federation's events cannot have a failure probability.")
         limits.instance("inherited", self.inherited, tuple, list)
-        limits.settle(
+        limits.set_fields(
             self,
             events=tuple(self.events),
             delta=limits.delta(self.delta, pure=self._pure),
@@ -301,21 +301,23 @@ class Guarantee:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of guarantee.json as plain data, in which an infinite epsilon is None."""
-        federation = {} if self.federation is None else {"federation": document.encode_federation(self.federation)}
+        federation = (
+            {} if self.federation is None else {"federation": guarantee_file.encode_federation(self.federation)}
+        )
         return {
-            "format": document.FORMAT,
-            "format_version": document.FORMAT_VERSION,
+            "format": guarantee_file.FORMAT,
+            "format_version": guarantee_file.FORMAT_VERSION,
             "void": self.void,
-            "epsilon": document.encode_epsilon(self.epsilon),
+            "epsilon": guarantee_file.encode_epsilon(self.epsilon),
             "delta": self.delta,
             "unit": self.unit,
             "adjacency": self.adjacency,
             "dataset_size": self.dataset_size,
             "accountant": self.accountant,
-            "events": [document.encode_event(event) for event in self.events],
+            "events": [guarantee_file.encode_event(event) for event in self.events],
             **self._view_summaries(),
             **federation,
-            "search": None if self.search is None else document.encode_search(self.search),
+            "search": None if self.search is None else guarantee_file.encode_search(self.search),
             "inherited": [earlier.to_dict() for earlier in self.inherited],
             "trust": self.trust,
             "initial_weights": self.initial_weights,
@@ -329,7 +331,7 @@ class Guarantee:
     def _view_summaries(self) -> dict[str, dict[str, object]]:
         return {
             name: {
-                "epsilon": document.encode_epsilon(view.epsilon),
+                "epsilon": guarantee_file.encode_epsilon(view.epsilon),
                 "delta": view.delta,
                 "adjacency": view.adjacency,
                 "trust": view.trust,
@@ -355,12 +357,12 @@ class Guarantee:
             DataError: The data is malformed, is in a newer format, or understates its epsilon.
         """
         try:
-            settings, views = document.decode(data, cls)
+            settings, views = guarantee_file.decode(data, cls)
             settings["inherited"] = [cls.from_dict(earlier) for earlier in settings["inherited"]]
             guarantee = cls(**settings)
-            document.check_views(views, guarantee._view_summaries())
+            guarantee_file.check_views(views, guarantee._view_summaries())
             claims = [(data, guarantee), *((views[name], view) for name, view in guarantee.views().items())]
-            epsilons = [(document.stated_epsilon(claim), part.epsilon) for claim, part in claims]
+            epsilons = [(guarantee_file.stated_epsilon(claim), part.epsilon) for claim, part in claims]
         except (SettingError, OverflowError, RecursionError) as error:
             raise DataError(f"The guarantee is malformed: {error}") from error
         for stated, cost in epsilons:
@@ -384,7 +386,7 @@ class Guarantee:
         Raises:
             DataError: The text is not strict JSON, or `from_dict` refuses it.
         """
-        return cls.from_dict(document.parse(text))
+        return cls.from_dict(guarantee_file.parse(text))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
@@ -400,7 +402,7 @@ class Guarantee:
             DataError: There is no guarantee at `path`, or it is malformed or understates its epsilon.
         """
         limits.instance("path", path, str, os.PathLike)
-        file, text = document.load(path)
+        file, text = guarantee_file.load(path)
         try:
             return cls.from_json(text)
         except DataError as error:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hushgrad import checks
 from hushgrad.accounting import limits
-from hushgrad.accounting.state import StateFile, StoredFile
+from hushgrad.accounting.storage import StateFile, StoredFile
 from hushgrad.errors import DataError, SettingError
 
 

@@ -14,6 +14,7 @@ from hushgrad.accounting import limits
 from hushgrad.accounting.admission import Charge, admitted, with_preprocessing, with_releases
 from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.filters import COMPOSITIONS, Allowance, RenyiFilter
+from hushgrad.accounting.formatting import format_epsilon
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
 from hushgrad.accounting.ledger_file import (
@@ -25,7 +26,6 @@ from hushgrad.accounting.ledger_file import (
     remember_owner,
 )
 from hushgrad.accounting.render_ledger import ledger_statement, refusal, remaining, summary
-from hushgrad.accounting.wording import format_epsilon
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
 _INHERITED_NOTE = "an earlier release that a later entry builds on"

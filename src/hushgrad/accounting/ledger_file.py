@@ -16,11 +16,11 @@ from datetime import UTC, datetime
 from typing import Any, Self, TypeVar
 
 from hushgrad import checks
-from hushgrad.accounting import document, limits
+from hushgrad.accounting import guarantee_file, limits
 from hushgrad.accounting.filters import COMPOSITIONS, PrivacyFilter, RenyiFilter, SumFilter
+from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.guarantee import Guarantee
-from hushgrad.accounting.state import StateFile, StoredFile
-from hushgrad.accounting.wording import counted
+from hushgrad.accounting.storage import StateFile, StoredFile
 from hushgrad.errors import DataError, UtilityWarning
 
 FORMAT_VERSION = 2
@@ -178,9 +178,13 @@ def _mechanisms_sha256(charged: dict[str, Any]) -> str:
 
 def _charged_for(guarantee: Guarantee) -> dict[str, Any]:
     if guarantee.search is not None:
-        return {"events": [], "search": document.encode_search(guarantee.search), "federation": None}
-    federation = None if guarantee.federation is None else document.encode_federation(guarantee.federation)
-    return {"events": list(map(document.encode_event, guarantee.events)), "search": None, "federation": federation}
+        return {"events": [], "search": guarantee_file.encode_search(guarantee.search), "federation": None}
+    federation = None if guarantee.federation is None else guarantee_file.encode_federation(guarantee.federation)
+    return {
+        "events": list(map(guarantee_file.encode_event, guarantee.events)),
+        "search": None,
+        "federation": federation,
+    }
 
 
 def now() -> str:

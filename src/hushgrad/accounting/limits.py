@@ -79,7 +79,7 @@ def instance(name: str, value: object, *types: type) -> None:
         raise SettingError(f"{name} must be of type {wanted}, but is {value!r:.80}.")
 
 
-def settle(frozen: object, **checked: object) -> None:
+def set_fields(frozen: object, **checked: object) -> None:
     """Store the plain values that the checks returned on a frozen dataclass."""
     for name, value in checked.items():
         object.__setattr__(frozen, name, value)

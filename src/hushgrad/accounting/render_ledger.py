@@ -3,11 +3,11 @@
 from typing import Any
 
 from hushgrad.accounting.filters import RenyiFilter
+from hushgrad.accounting.formatting import counted, format_spend, listed, rows, wrap
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.ledger_file import LedgerContents, LedgerEntry
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
-from hushgrad.accounting.statement import CHANGES
-from hushgrad.accounting.wording import counted, format_spend, listed, rows, wrap
+from hushgrad.accounting.render import CHANGES
 
 _NOT_COVERED = (
     "any release from the same people's data that was not charged here",

@@ -36,7 +36,7 @@ class Reserve:
         checks.number(f"the share of {self.purpose}", self.share, "above 0 and below 1", lambda x: 0 < x < 1)
 
     @property
-    def unsettled(self) -> Self:
+    def uncalibrated(self) -> Self:
         """This reserve without its calibration, to take the same fraction of another budget."""
         return replace(self, noise_multiplier=None, failure=0.0)
 

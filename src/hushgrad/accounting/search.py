@@ -57,7 +57,7 @@ class Search:
         if any(map(composition.failure_of, self.candidates)):
             raise SettingError("A trial cannot have a failure probability. Make that query once, beside the search.")
         composition.plan_of(self.beside)
-        limits.settle(
+        limits.set_fields(
             self,
             beside=tuple(self.beside),
             mean_trials=checks.number(

@@ -23,9 +23,9 @@ from hushgrad.errors import SettingError
 
 ROUNDINGS = ("unconditional", "conditional")
 SMOOTHING = 3.0
-LEAST_SCALE = 5.0
+MIN_SCALE = 5.0
 # A vector's squared length then fits 64 bits.
-LARGEST_THRESHOLD = 1 << 30
+MAX_CLIPPING_NORM = 1 << 30
 # So small that it stays negligible when multiplied by e^epsilon.
 PRIVACY_FAILURE = 2.0**-128
 # The part of delta that is set aside for failures.
@@ -64,14 +64,14 @@ class SharedNoise:
 
     def __post_init__(self) -> None:
         checks.choice("rounding", self.rounding, ROUNDINGS)
-        limits.settle(
+        limits.set_fields(
             self,
             clients=limits.at_most("clients", checks.count("clients", self.clients), _MAX_CLIENTS),
             corrupt=checks.count("corrupt", self.corrupt, least=0),
             dropouts=checks.count("dropouts", self.dropouts, least=0),
             length=limits.at_most("length", checks.count("length", self.length), _MAX_VECTOR_LENGTH),
-            threshold=limits.at_most("threshold", checks.count("threshold", self.threshold), LARGEST_THRESHOLD),
-            scale=checks.number("scale", self.scale, "from 5 to 2^31", lambda x: LEAST_SCALE <= x <= 2**31),
+            threshold=limits.at_most("threshold", checks.count("threshold", self.threshold), MAX_CLIPPING_NORM),
+            scale=checks.number("scale", self.scale, "from 5 to 2^31", lambda x: MIN_SCALE <= x <= 2**31),
             privacy_failure=limits.rate("privacy_failure", self.privacy_failure),
         )
         if self.honest < 1:
@@ -103,7 +103,7 @@ class SharedNoise:
     def scale_for(self, noise_multiplier: float) -> float:
         """Return the scale that each client needs for the sum to reach `noise_multiplier`."""
         total = math.hypot(noise_multiplier * self.sensitivity, SMOOTHING)
-        return max(LEAST_SCALE, total / math.sqrt(self.honest) * (1 + 1e-9))
+        return max(MIN_SCALE, total / math.sqrt(self.honest) * (1 + 1e-9))
 
 
 def failure_of(rounds: int, privacy_failure: float = PRIVACY_FAILURE) -> float:

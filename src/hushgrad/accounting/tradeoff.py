@@ -10,7 +10,7 @@ from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.guarantee import Guarantee
 
-USUAL_FALSE_POSITIVE_RATES = (0.01, 0.001)
+DEFAULT_FALSE_POSITIVE_RATES = (0.01, 0.001)
 
 # Each point of the (epsilon, delta) curve gives a valid bound, so a coarse grid costs only tightness.
 _DELTAS = (*np.geomspace(1e-7, 0.1, 25).tolist(), 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)

@@ -24,7 +24,7 @@ def epsilon(
     Give FILE alone, or --noise-multiplier with a rate and a length.
     """
     from hushgrad import accounting
-    from hushgrad.accounting.statement import breakdown
+    from hushgrad.accounting.render import breakdown
     from hushgrad.cli.summaries import epsilon_summary, guarantee_summary
 
     if file is not None:

@@ -94,7 +94,7 @@ def plan(
             "If this data is public, leave out SOURCE."
         )
 
-    from hushgrad.analysis.planning import plan as make_forecast
+    from hushgrad.analysis.plan import plan as make_forecast
 
     if "trust" in federation:
         federation["trust"] = [word.strip() for word in federation["trust"].split(",")]

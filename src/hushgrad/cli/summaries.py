@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Guarantee, format_epsilon
-from hushgrad.accounting.statement import AUDIENCE_NAMES, shared_noise_conditions, where_people_appear
-from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.accounting.render import AUDIENCE_NAMES, shared_noise_conditions, where_people_appear
+from hushgrad.accounting.tradeoff import DEFAULT_FALSE_POSITIVE_RATES, true_positive_rate
 from hushgrad.cli.model_summary import metric_lines, model_lines, table_model
 
 Summary = tuple[dict[str, Any], str]
@@ -51,7 +51,7 @@ def training_summary(guarantee: Guarantee, test: Mapping[str, Any] | None, out: 
 def guarantee_summary(guarantee: Guarantee) -> Summary:
     """Return the summary of a stored guarantee, with its bounds on membership tests."""
     shown = _holds(guarantee) and len({site.spend for site in guarantee.sites}) <= _MAX_SITES_TESTED
-    rates = {rate: true_positive_rate(guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES if shown}
+    rates = {rate: true_positive_rate(guarantee, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES if shown}
     tests = [{"false_positive_rate": wrong, "true_positive_rate": right} for wrong, right in rates.items()]
     lines = [
         f"  A test that wrongly finds {100 * wrong:g}% of those absent finds at most "

@@ -9,7 +9,7 @@ from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, limits
-from hushgrad.accounting.wording import counted, format_spend
+from hushgrad.accounting.formatting import counted, format_spend
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.identity import Identity, Place
 from hushgrad.deployment.manifest import Manifest

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hushgrad.accounting import Guarantee
-from hushgrad.accounting.document import strict_json
+from hushgrad.accounting.guarantee_file import strict_json
 from hushgrad.accounting.numerics import decimal_sum
 from hushgrad.deployment import manifest_schema
 from hushgrad.deployment.identity import Place

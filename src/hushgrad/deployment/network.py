@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hushgrad.accounting.wording import counted
+from hushgrad.accounting.formatting import counted
 from hushgrad.deployment import wire
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest

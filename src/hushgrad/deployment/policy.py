@@ -40,7 +40,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         limits.instance("trusts", self.trusts, tuple, list, set, frozenset)
-        limits.settle(
+        limits.set_fields(
             self,
             epsilon=limits.target(self.epsilon),
             delta=limits.delta(self.delta),

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hushgrad.accounting import Ledger
-from hushgrad.accounting.wording import counted, format_spend
+from hushgrad.accounting.formatting import counted, format_spend
 from hushgrad.deployment.identity import Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, Ledger, Plan
+from hushgrad.accounting.formatting import format_spend
 from hushgrad.accounting.ledger import as_ledger
-from hushgrad.accounting.wording import format_spend
 from hushgrad.data import Population
 from hushgrad.data.records import Records
 from hushgrad.data.units import EXAMPLE, labels_of

@@ -9,9 +9,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hushgrad.accounting import Plan
+from hushgrad.feasibility import (
+    HOPELESS_MARGIN,
+    TYPICAL_NORM,
+    Assessment,
+    Wording,
+    assess,
+    optimizer_gain,
+    public_quantities,
+    stepping_of,
+)
 from hushgrad.federated.terms import Terms
-from hushgrad.mechanism.prospects import public_quantities, stepping_of
-from hushgrad.mechanism.utility import HOPELESS_MARGIN, TYPICAL_NORM, Assessment, Wording, assess, optimizer_gain
 
 # An update's L2 norm is about this times its L1 norm over the root of its length. A normal vector's is 1.25 times.
 _PEAKEDNESS = 1.5

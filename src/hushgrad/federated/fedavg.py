@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Event, Guarantee
+from hushgrad.feasibility import Assessment
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Setup
 from hushgrad.federated.faults import Faults
@@ -15,7 +16,6 @@ from hushgrad.federated.report import federated_page
 from hushgrad.federated.round import Round
 from hushgrad.federated.server import Server
 from hushgrad.federated.trust import TrustModel
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.report import Page
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from hushgrad.accounting import Guarantee, format_epsilon
-from hushgrad.accounting.statement import shared_noise_conditions
+from hushgrad.accounting.render import shared_noise_conditions
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.terms import Terms, silo_name

@@ -26,7 +26,7 @@ class Tolerance:
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             fraction = checks.number(f"The tolerance's {name}", value, "at least 0 and below 1", lambda x: 0 <= x < 1)
-            limits.settle(self, **{name: fraction})
+            limits.set_fields(self, **{name: fraction})
 
     def counts(self, cohort: int) -> tuple[int, int]:
         """Turn the fractions into counts.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
 from hushgrad.accounting.journal import Journal, MachineJournal, StepJournal
-from hushgrad.accounting.state import MachineClaim
+from hushgrad.accounting.storage import MachineClaim
 from hushgrad.errors import BudgetExceeded
 from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
 

@@ -44,10 +44,10 @@ class PerLayerClip(ClipPolicy):
     def __post_init__(self) -> None:
         checks.choice("noise", self.noise, ("uniform", "proportional"))
         if not isinstance(self.bounds, Mapping):
-            limits.settle(self, bounds=checked_limit("bounds", self.bounds))
+            limits.set_fields(self, bounds=checked_limit("bounds", self.bounds))
         elif self.bounds and all(isinstance(name, str) for name in self.bounds):
             checked = {name: checked_limit(f"the bound of {name!r}", value) for name, value in self.bounds.items()}
-            limits.settle(self, bounds=_Frozen(checked))
+            limits.set_fields(self, bounds=_Frozen(checked))
         else:
             raise SettingError(f"bounds must map the names of layers to numbers, but is {self.bounds!r:.80}.")
 
@@ -105,7 +105,7 @@ class AutomaticClip(ClipPolicy):
     def __post_init__(self) -> None:
         # Much smaller, and the squares of a gradient that is scaled up could underflow.
         stability = checks.number("stability", self.stability, "from 1e-6 to 1e12", lambda x: 1e-6 <= x <= 1e12)
-        limits.settle(self, norm=checked_limit("norm", self.norm), stability=stability)
+        limits.set_fields(self, norm=checked_limit("norm", self.norm), stability=stability)
 
     @property
     def sensitivity(self) -> float:
@@ -140,7 +140,7 @@ class AdaptiveClip(ClipPolicy):
 
     def __post_init__(self) -> None:
         limits.instance("normalise", self.normalise, bool)
-        limits.settle(
+        limits.set_fields(
             self,
             initial=checked_limit("initial", self.initial),
             quantile=checks.number("quantile", self.quantile, "above 0 and below 1", lambda x: 0 < x < 1),

@@ -44,7 +44,7 @@ class Diagnostics:
             raise SettingError(f"loss_range must be a pair (low, high), but is {self.loss_range!r:.80}.")
         low = checks.number("the start of loss_range", self.loss_range[0], "within 1e12 of 0", lambda x: abs(x) <= 1e12)
         high = checks.number("the end of loss_range", self.loss_range[1], f"above {low}", lambda x: low < x <= 2e12)
-        limits.settle(
+        limits.set_fields(
             self,
             share=checks.number("share", self.share, "from 0.001 to 0.2", lambda x: 0.001 <= x <= 0.2),
             loss_range=(low, high),

@@ -10,9 +10,8 @@ from hushgrad.accounting import Plan
 from hushgrad.data import Population
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.overlap import refuse_overlap
+from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.mechanism import GradientMechanism
-from hushgrad.mechanism.prospects import assess_run
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.tasks.fitting import check_borrowed, check_fitted
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validation_for

@@ -62,7 +62,7 @@ def draft(task: Task, settings: Settings) -> Task:
     if not task.asks_queries:
         return task
     found = fit_preprocessor(task, settings)
-    reserves = tuple(each.unsettled for each in _plan(found, settings).reserves)
+    reserves = tuple(each.uncalibrated for each in _plan(found, settings).reserves)
     return replace(found, finishing=None, fitted=FittedPreprocessor({}, reserves, None))
 
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from torch import nn
 
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.assumptions import unit_for
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from hushgrad.accounting import Guarantee, document
+from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import DataError, UtilityWarning, first_line
 from hushgrad.training import release
@@ -69,7 +69,7 @@ def read_release(path: str | os.PathLike[str]) -> StoredRelease:
     """Read the release in a run or release folder, and check its weights against the hash in the guarantee."""
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
-    folder = document.load(path)[0].parent
+    folder = guarantee_file.load(path)[0].parent
     if not (folder / "model.safetensors").is_file():
         raise DataError(f"The release {str(folder)!r} has no file model.safetensors. Get the whole release.")
     try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hushgrad.accounting import document
+from hushgrad.accounting import guarantee_file
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.task import Task
 
@@ -56,7 +56,7 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
         )
     if init_from is None or split is None:
         return task
-    earlier = document.load(init_from)[0]
+    earlier = guarantee_file.load(init_from)[0]
     notes = inherited_notes(earlier) if is_same_split(split, stored_split(earlier)) else [_TRAINED_ON]
     if not notes:
         return task
@@ -65,7 +65,7 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
 
 def _internal_folder(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).absolute()
-    folder = folder.parent if folder.name == document.FILE_NAME else folder
+    folder = folder.parent if folder.name == guarantee_file.FILE_NAME else folder
     if folder.name == "release" and not (folder / "release").exists():
         return folder.parent / "internal"
     return folder / "checkpoint" if (folder / "checkpoint" / INTERNAL_FILE).exists() else folder / "internal"

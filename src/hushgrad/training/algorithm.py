@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from hushgrad.accounting import Event, Guarantee
-from hushgrad.mechanism.utility import Assessment
+from hushgrad.feasibility import Assessment
 from hushgrad.report import Page
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.optimizer import OptimizerStep

@@ -15,13 +15,12 @@ from hushgrad.accounting import Event, Guarantee, Plan, Reserve
 from hushgrad.data.units import Batch
 from hushgrad.errors import UtilityWarning
 from hushgrad.evaluation.validation import Validator
+from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.gradients import ClippedGradient
 from hushgrad.mechanism import AutomaticClip, GradientMechanism
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.dpsgd import GuardedEngine
 from hushgrad.mechanism.events import gradient_query
-from hushgrad.mechanism.prospects import assess_run
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.report import Page
 from hushgrad.training import checkpoint, divergence, loading

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hushgrad.accounting import Guarantee, document
+from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
 from hushgrad.report import Page
@@ -89,7 +89,7 @@ def write_run(
 def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guarantee]:
     """Return the weights in a run or release folder, and the guarantee that vouches for them."""
     guarantee = Guarantee.read(path)
-    file = document.load(path)[0].with_name("model.safetensors")
+    file = guarantee_file.load(path)[0].with_name("model.safetensors")
     try:
         data = file.read_bytes()
     except OSError as error:

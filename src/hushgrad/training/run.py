@@ -19,8 +19,8 @@ from hushgrad.errors import (
     SettingError,
     UtilityWarning,
 )
+from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget, journal_in
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.outputs import SMALL_FILES_BYTES
 from hushgrad.training import checkpoint, divergence, release
 from hushgrad.training.algorithm import Algorithm

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from hushgrad import checks
-from hushgrad.accounting.tradeoff import USUAL_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.accounting.tradeoff import DEFAULT_FALSE_POSITIVE_RATES, true_positive_rate
 from hushgrad.analysis.audit.attacks import NotApplicable, UpdateSender, infer_class_mix, infer_membership, reconstruct
 from hushgrad.analysis.audit.canaries import canary_check, run_canaries
 from hushgrad.analysis.audit.harness import CentralHarness, ClientHarness, Harness
@@ -100,7 +100,7 @@ def audit(
             caution=caution,
             checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
-            ceiling={rate: true_positive_rate(harness.guarantee, rate) for rate in USUAL_FALSE_POSITIVE_RATES},
+            ceiling={rate: true_positive_rate(harness.guarantee, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES},
         )
         return result if quick else _with_attacks(result, harness, tell)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from hushgrad.accounting.formatting import counted, format_epsilon
 from hushgrad.accounting.numerics import Floats
-from hushgrad.accounting.wording import counted, format_epsilon
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.instances.one_step import DIRECTIONS, Direction
 from hushgrad.analysis.instances.results import FigureKind, InstanceResults, Leakage, LeakageComparison, Spread

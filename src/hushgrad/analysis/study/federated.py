@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from hushgrad.accounting import Plan
-from hushgrad.accounting.wording import counted
+from hushgrad.accounting.formatting import counted
 from hushgrad.analysis.experiments.internals import optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeTarget, UnitGradients
 from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, check_gradients, learning_rate_of

@@ -3,8 +3,8 @@
 import math
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
-from hushgrad.accounting.wording import counted
 from hushgrad.analysis.error_split import least_error
 from hushgrad.analysis.experiments.estimates import IntervalEstimate, is_positive
 from hushgrad.analysis.study.arms import MAX_RATE_STEPS

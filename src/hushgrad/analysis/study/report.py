@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.statement import AUDIENCE_NAMES
-from hushgrad.accounting.wording import counted
+from hushgrad.accounting.formatting import counted
+from hushgrad.accounting.render import AUDIENCE_NAMES
 from hushgrad.analysis.error_split import SAMPLING_NAMES, error_chart, least_error
 from hushgrad.analysis.experiments.estimates import IntervalEstimate
 from hushgrad.analysis.experiments.measures import MEASURES

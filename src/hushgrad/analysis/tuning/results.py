@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from hushgrad.accounting import Guarantee, format_epsilon
-from hushgrad.accounting.wording import format_spend
+from hushgrad.accounting.formatting import format_spend
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric

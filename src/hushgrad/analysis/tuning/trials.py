@@ -16,8 +16,8 @@ from hushgrad.data import Population
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
 from hushgrad.evaluation.metrics import Metric, as_metric
 from hushgrad.evaluation.validation import Score, Scorer
+from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.statistics import derived_seed
-from hushgrad.mechanism.utility import Assessment
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, seed_secretly, torch_generators
 from hushgrad.tasks import Settings, Task

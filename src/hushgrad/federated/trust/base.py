@@ -21,8 +21,8 @@ from hushgrad.accounting import (
     limits,
     local_noise,
 )
+from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.plan import delta_for
-from hushgrad.accounting.wording import counted
 from hushgrad.data import Units
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator

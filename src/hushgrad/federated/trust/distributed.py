@@ -15,7 +15,7 @@ import numpy as np
 
 from hushgrad.accounting import Ledger, Plan, SharedNoise, limits
 from hushgrad.accounting.federation import group_epsilon
-from hushgrad.accounting.shared_noise import LARGEST_THRESHOLD, LEAST_SCALE, SMOOTHING, epsilon_despite, failure_of
+from hushgrad.accounting.shared_noise import MAX_CLIPPING_NORM, MIN_SCALE, SMOOTHING, epsilon_despite, failure_of
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import ClientData, Clients, ClippingClients, Setup
@@ -69,9 +69,9 @@ class DistributedDP(TrustModel):
         # In clipping norms: the largest likely coordinate of a contribution, and the std of one share of the noise.
         peak = self._units_per_contribution * min(1, _RANGE_IN_STDS / root)
         share_std = self.noise_multiplier / math.sqrt(clients - corrupt - dropouts)
-        noise_room = _ROOM_IN_SCALES * (share_std * root + SMOOTHING + LEAST_SCALE)
+        noise_room = _ROOM_IN_SCALES * (share_std * root + SMOOTHING + MIN_SCALE)
         room = PROTOCOL.max_sum // max_clients - _ROOM_IN_STEPS - noise_room
-        steps_per_norm = max(1, min(LARGEST_THRESHOLD, int(room / (peak + _ROOM_IN_SCALES * share_std))))
+        steps_per_norm = max(1, min(MAX_CLIPPING_NORM, int(room / (peak + _ROOM_IN_SCALES * share_std))))
         noise = SharedNoise(
             clients=clients,
             corrupt=corrupt,
@@ -79,7 +79,7 @@ class DistributedDP(TrustModel):
             length=length,
             threshold=steps_per_norm,
             rounding="unconditional" if self.pooled else "conditional",
-            scale=LEAST_SCALE,
+            scale=MIN_SCALE,
         )
         if noise.sensitivity > _MAX_ROUNDING_GROWTH * steps_per_norm:
             raise SettingError(

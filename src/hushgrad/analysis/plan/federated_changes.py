@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hushgrad.analysis.planning import changes
-from hushgrad.analysis.planning.federated import TRUST_FACTS, FederatedOutlook
-from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.plan import changes
+from hushgrad.analysis.plan.federated import TRUST_FACTS, FederatedOutlook
+from hushgrad.analysis.plan.results import Outlook
+from hushgrad.feasibility import figure
 from hushgrad.federated.secure.simulation import MAX_SIMULATED
 from hushgrad.federated.terms import MAX_CLIENTS
 from hushgrad.federated.trust.local import LocalClientDP
-from hushgrad.mechanism.utility import figure
 
 # Settings that a remedy resets to their defaults, by giving None for each.
 _TUNING = dict.fromkeys(

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from hushgrad import checks, files
 from hushgrad.accounting import limits
-from hushgrad.accounting.document import strict_json
+from hushgrad.accounting.guarantee_file import strict_json
 from hushgrad.errors import DataError, OutputError, SettingError, UtilityWarning
 
 MAX_FILE_BYTES = 64 * 2**20

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 from hushgrad import checks
 from hushgrad.accounting import format_epsilon
-from hushgrad.accounting.wording import counted
-from hushgrad.analysis.planning.results import Outlook, finite_or_none
-from hushgrad.analysis.planning.task_inputs import fixed_initial_weights, trained_parameters
+from hushgrad.accounting.formatting import counted
+from hushgrad.analysis.plan.results import Outlook, finite_or_none
+from hushgrad.analysis.plan.task_inputs import fixed_initial_weights, trained_parameters
 from hushgrad.errors import SettingError
+from hushgrad.feasibility import Assessment, clipping_of, figure
 from hushgrad.federated.feasibility import assess_terms, federation_quantities
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
 from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
 from hushgrad.federated.trust import resolve_terms, trust_model
-from hushgrad.mechanism.prospects import clipping_of
-from hushgrad.mechanism.utility import Assessment, figure
 from hushgrad.tasks import Recipe, Settings, Task
 from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation, tolerance_of
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hushgrad.analysis.planning.results import Change, Outlook
+from hushgrad.analysis.plan.results import Change, Outlook
 from hushgrad.errors import SettingError
-from hushgrad.mechanism.utility import figure
+from hushgrad.feasibility import figure
 
 _MIN_GAIN = 1.25  # The least factor by which a change must help to be named.
 _AMPLE_MARGIN = 10  # By the measured runs, a signal that only just passes seldom trains a good model.

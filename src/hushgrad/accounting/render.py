@@ -6,10 +6,10 @@ from typing import Protocol
 
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
+from hushgrad.accounting.formatting import counted, format_epsilon, format_spend, listed, rows, wrap
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
-from hushgrad.accounting.wording import counted, format_epsilon, format_spend, listed, rows, wrap
 
 _WEAK_EPSILON = 10
 _MAX_SITES_SHOWN = 20

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.reserves import PREPROCESSING
-from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.plan.results import Outlook
 from hushgrad.data import Population
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.evaluation.overlap import refuse_overlap
-from hushgrad.mechanism.prospects import public_quantities
+from hushgrad.feasibility import public_quantities
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import ResolvedRun

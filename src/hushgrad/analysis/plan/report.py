@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hushgrad.accounting import format_epsilon
-from hushgrad.analysis.planning.changes import join_with_and
-from hushgrad.analysis.planning.results import Change, Outlook
-from hushgrad.mechanism.utility import figure
+from hushgrad.analysis.plan.changes import join_with_and
+from hushgrad.analysis.plan.results import Change, Outlook
+from hushgrad.feasibility import figure
 from hushgrad.report import Chart, Highlight, Page, Reference, Reportable, Section, Series, Table
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.dry_run import DryRun
+    from hushgrad.analysis.plan.dry_run import DryRun
 
 FORMAT = {"format": "hushgrad-plan", "format_version": 1}
 

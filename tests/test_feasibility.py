@@ -11,8 +11,7 @@ from torch import nn, optim
 
 import hushgrad as hg
 from hushgrad.accounting import Plan
-from hushgrad.mechanism.prospects import assess_run, public_quantities, weight_scale_of
-from hushgrad.mechanism.utility import assess
+from hushgrad.feasibility import assess, assess_run, public_quantities, weight_scale_of
 from hushgrad.tasks.models import MODELS
 from hushgrad.tasks.recipes import RECIPES
 
@@ -44,7 +43,7 @@ def test_runs_that_set_no_threshold_are_flagged_at_the_promised_rates():
 
 
 def test_the_manual_shows_the_rates_of_the_shipped_rule():
-    manual = Path(__file__).parents[2] / "docs" / "performance.md"
+    manual = Path(__file__).parents[1] / "docs" / "performance.md"
     assert benchmark.table(benchmark.recorded("judging")) in manual.read_text()
 
 
@@ -164,5 +163,5 @@ def test_policies_are_judged_by_how_they_clip(model):
 def test_a_plan_from_numbers_loads_no_torch():
     code = "import sys, hushgrad as hg; str(hg.plan(parameters=9, dataset_size=99, epsilon=1)); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "hushgrad.mechanism.utility" in loaded
+    assert "hushgrad.feasibility" in loaded
     assert not {"torch", "matplotlib"} & set(loaded)

@@ -16,11 +16,11 @@ import torch
 from hushgrad.accounting import format_epsilon
 from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.measures import MEASURES
-from hushgrad.analysis.planning.federated import FederatedOutlook
-from hushgrad.analysis.planning.results import Outlook
-from hushgrad.analysis.planning.task_inputs import TaskInputs, fixed_initial_weights
+from hushgrad.analysis.plan.federated import FederatedOutlook
+from hushgrad.analysis.plan.results import Outlook
+from hushgrad.analysis.plan.task_inputs import TaskInputs, fixed_initial_weights
 from hushgrad.errors import DataError, DivergedError, HushgradError, SettingError, UtilityWarning
-from hushgrad.mechanism.utility import figure
+from hushgrad.feasibility import figure
 from hushgrad.report import Chart, Reference, Section, Series, Table
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.evaluation import Metrics, evaluate

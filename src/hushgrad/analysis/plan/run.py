@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
-from hushgrad.analysis.planning.changes import REMEDIES, changes_for
-from hushgrad.analysis.planning.report import Forecast
-from hushgrad.analysis.planning.results import Outlook
+from hushgrad.analysis.plan.changes import REMEDIES, changes_for
+from hushgrad.analysis.plan.report import Forecast
+from hushgrad.analysis.plan.results import Outlook
 from hushgrad.errors import SettingError
-from hushgrad.mechanism.prospects import clipping_of
+from hushgrad.feasibility import clipping_of
 from hushgrad.tasks.run_kinds import is_federated
 
 if TYPE_CHECKING:
-    from hushgrad.analysis.planning.task_inputs import TaskInputs
+    from hushgrad.analysis.plan.task_inputs import TaskInputs
     from hushgrad.gradients.bounds import ClipPolicy
     from hushgrad.tasks import Task
 
@@ -169,8 +169,8 @@ def plan(
     if given:
         raise SettingError(f"{given[0]} is read from the task's own model and recipe. Leave out one or the other.")
 
-    from hushgrad.analysis.planning.dry_run import dry_run
-    from hushgrad.analysis.planning.task_inputs import TaskInputs
+    from hushgrad.analysis.plan.dry_run import dry_run
+    from hushgrad.analysis.plan.task_inputs import TaskInputs
     from hushgrad.tasks.fitting import for_federation
 
     inputs = TaskInputs.of(task, stand_in, settings)
@@ -193,7 +193,7 @@ def _federated(
     inputs: "TaskInputs | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
 ) -> Forecast:
     """Forecast a federation under each trust model and budget."""
-    from hushgrad.analysis.planning import federated, federated_changes
+    from hushgrad.analysis.plan import federated, federated_changes
 
     asked = {"protect": None, "trust": None, **given}
     for name, instead in _NOT_FEDERATED.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.plan import delta_for
-from hushgrad.mechanism.utility import VERDICTS, Assessment, assess, figure
+from hushgrad.feasibility import VERDICTS, Assessment, assess, figure
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Outlook:
             "steps": old.steps,
             "adjacency": old.adjacency,
             "sampling": old.sampling,
-            "reserves": [reserve.unsettled for reserve in old.reserves],
+            "reserves": [reserve.uncalibrated for reserve in old.reserves],
             **changes,
         }
         if settings["dataset_size"] != old.size:
