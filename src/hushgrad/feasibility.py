@@ -1,7 +1,7 @@
 """The feasibility check: a heuristic that says whether a run can learn, from public quantities alone.
 
 No guarantee depends on it, and importing it loads no torch. Its limits were set on the runs marked "fitting" in
-benchmarks/utility.csv. Changing one calls for a fresh set of runs to evaluate it on.
+benchmarks/feasibility/utility.csv. Changing one calls for a fresh set of runs to evaluate it on.
 """
 
 import math

@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from analysis.studied import plane
 from federations import NOISELESS, federation, projection, sgd
 from runs import separable
+from studied import plane
 
 import hushgrad as hg
 from hushgrad.federated import secagg

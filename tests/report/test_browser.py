@@ -1,7 +1,7 @@
+import browser
 import pytest
-from analysis.studied import QUICK, skewed
-from report import browser
-from report.pages import NAMES, awkward_page
+from pages import NAMES, awkward_page
+from studied import QUICK, skewed
 
 import hushgrad as hg
 from hushgrad.analysis.study.reversal import reversal

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import matplotlib
 import pytest
-from report.pages import NAMES, awkward_page
+from pages import NAMES, awkward_page
 from rich.cells import cell_len
 
 import hushgrad as hg

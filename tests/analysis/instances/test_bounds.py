@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from analysis.integrated import (
+from integrated import (
     excess,
     one_step_laws,
     renyi,

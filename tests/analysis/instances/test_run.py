@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from analysis.integrated import rho
-from analysis.studied import at_zero, cross_entropy, plane, sgd, squared_error
+from integrated import rho
+from studied import at_zero, cross_entropy, plane, sgd, squared_error
 from torch import nn
 
 import hushgrad as hg

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from analysis.studied import cross_entropy, plane, sgd
+from studied import cross_entropy, plane, sgd
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 

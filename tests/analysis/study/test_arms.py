@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from analysis.studied import at_zero, plane, sgd, skewed
 from measuring import peak_bytes
+from studied import at_zero, plane, sgd, skewed
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.parametrizations import spectral_norm

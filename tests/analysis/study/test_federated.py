@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from analysis.studied import at_zero, plane, sgd, skewed
+from studied import at_zero, plane, sgd, skewed
 from torch.nn.utils import parameters_to_vector
 
 import hushgrad as hg

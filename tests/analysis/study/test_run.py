@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from analysis.studied import QUICK, at_zero, cross_entropy, plane, points, sgd, skewed, squared_error
+from studied import QUICK, at_zero, cross_entropy, plane, points, sgd, skewed, squared_error
 from torch import nn
 
 import hushgrad as hg

@@ -1,8 +1,8 @@
 """Tables at the defaults: accuracy beside diffprivlib and beside no privacy, a rare outcome, and large tables.
 
-python benchmarks/tables.py accuracy runs/tables --peer .venv/peer/bin/python    # tables_peer.py says how to get both
-python benchmarks/tables.py rare
-python benchmarks/tables.py size --rows 100000 1000000
+python benchmarks/accuracy/tables.py accuracy runs/tables --peer .venv/peer/bin/python    # see tables_peer.py
+python benchmarks/accuracy/tables.py rare
+python benchmarks/accuracy/tables.py size --rows 100000 1000000
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from rare_outcome import visits
 
 RARE_METRICS = ("auc", "average_precision", "recall", "precision", "accuracy", "mean_probability", "brier")

@@ -1,7 +1,7 @@
 """Each trust model's best test accuracy and its wall time: Fashion-MNIST, five unequal silos, 100 rounds, epsilon 3.
 
-python benchmarks/few_rounds.py FOLDER [TRUST ...]
-python benchmarks/few_rounds.py FOLDER --defaults
+python benchmarks/deployment/few_rounds.py FOLDER [TRUST ...]
+python benchmarks/deployment/few_rounds.py FOLDER --defaults
 
 Settings are chosen on a tenth of the training images, without charge. The chosen ones and the defaults are then
 trained on all of them, and only those runs see the test images. Under central trust the records are in one place.

@@ -3,7 +3,7 @@
 A run fails if it is clearly worse than predicting the test data's own mean and does not say that it is unreliable.
 Skill is R2, or for classes the same figure for the Brier score. Each run has its own table and noise.
 
-python benchmarks/tables_sweep.py --runs 2100 --quick    # without --quick, every setting is the default
+python benchmarks/accuracy/tables_sweep.py --runs 2100 --quick    # without --quick, every setting is the default
 """
 
 import argparse

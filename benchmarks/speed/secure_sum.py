@@ -1,6 +1,7 @@
 """The CPU time of one secure mean, every client and the server together, beside Flower's SecAgg+.
 
-    python benchmarks/secure_sum.py [--clients 100] [--parameters 100000] [--corrupt 0.1] [--dropout 0.1] [--flower]
+    python benchmarks/speed/secure_sum.py [--clients 100] [--parameters 100000] [--corrupt 0.1] [--dropout 0.1]
+        [--flower]
 
 Both arms round float32 updates to 22 bits (Flower's default), mask them modulo 2^32, save and restore each client's
 state at every stage, and are checked against the plain mean. The dropouts leave after sharing their secrets, which

@@ -1,6 +1,6 @@
 """Test accuracy under distributed trust at epsilon 3, beside the trust models that it lies between.
 
-python benchmarks/distributed_noise.py FOLDER record|client [CASE ...]
+python benchmarks/accuracy/distributed_noise.py FOLDER record|client [CASE ...]
 """
 
 import argparse

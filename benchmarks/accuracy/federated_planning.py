@@ -1,7 +1,7 @@
 """Whether the quick check and the plan's advice are right about federations, on Fashion-MNIST.
 
-python benchmarks/federated_planning.py /usr/share/datasets/fashion-mnist
-python benchmarks/federated_planning.py /usr/share/datasets/fashion-mnist --sweep 48
+python benchmarks/accuracy/federated_planning.py /usr/share/datasets/fashion-mnist
+python benchmarks/accuracy/federated_planning.py /usr/share/datasets/fashion-mnist --sweep 48
 """
 
 import argparse

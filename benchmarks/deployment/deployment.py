@@ -1,7 +1,7 @@
 """Wall time for each trust model over real Flower on loopback: Fashion-MNIST, five unequal silos, epsilon 3.
 
-python benchmarks/deployment.py FOLDER [TRUST ...]
-python benchmarks/deployment.py FOLDER distributed --rounds 3 --stock
+python benchmarks/deployment/deployment.py FOLDER [TRUST ...]
+python benchmarks/deployment/deployment.py FOLDER distributed --rounds 3 --stock
 
 Every party is a process of its own, and they talk over TLS with node authentication. With --stock the same sites run
 behind Flower's own flower-superlink, flower-supernode and `flwr run examples/flower_app`.

@@ -1,7 +1,7 @@
 """Per-instance privacy of the built-in mlp on a folder of IDX files, such as Fashion-MNIST.
 
-python benchmarks/instances.py findings FOLDER    # the default analysis, read at its own order and at order 8
-python benchmarks/instances.py speed FOLDER       # norms against Opacus, and accounting for every record
+python benchmarks/speed/instances.py findings FOLDER    # the default analysis, read at its own order and at order 8
+python benchmarks/speed/instances.py speed FOLDER       # norms against Opacus, and accounting for every record
 """
 
 import copy

@@ -1,8 +1,8 @@
 """Test accuracy and wall time of `hushgrad train` at its defaults, start-up included.
 
-python benchmarks/accuracy.py --runs 10
-python benchmarks/accuracy.py --runs 3 --fashion-mnist FOLDER
-python benchmarks/accuracy.py --runs 5 --fashion-mnist FOLDER --models scatter
+python benchmarks/accuracy/accuracy.py --runs 10
+python benchmarks/accuracy/accuracy.py --runs 3 --fashion-mnist FOLDER
+python benchmarks/accuracy/accuracy.py --runs 5 --fashion-mnist FOLDER --models scatter
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time a step on two one-thread ranks beside the same step on one, taking turns.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/ranks.py
+torchrun --standalone --nproc-per-node 2 benchmarks/speed/ranks.py
 """
 
 import argparse

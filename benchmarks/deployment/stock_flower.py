@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hushgrad.flower import processes
 
-APP = Path(__file__).parents[1] / "examples" / "flower_app"
+APP = Path(__file__).parents[2] / "examples" / "flower_app"
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.05
 

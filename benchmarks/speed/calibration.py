@@ -1,8 +1,8 @@
 """Time `hushgrad.calibrate` beside Opacus's calibration, or measure the accountant's accuracy.
 
-python benchmarks/calibration.py
-python benchmarks/calibration.py --accuracy 200
-python benchmarks/calibration.py --accuracy 200 --extreme
+python benchmarks/speed/calibration.py
+python benchmarks/speed/calibration.py --accuracy 200
+python benchmarks/speed/calibration.py --accuracy 200 --extreme
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Time and memory to read a table of a million rows by 30 columns: `python benchmarks/table_reading.py [ROWS]`."""
+"""Time and memory to read a table of a million rows by 30 columns.
+
+python benchmarks/speed/table_reading.py [ROWS]
+"""
 
 import resource
 import subprocess

@@ -6,7 +6,7 @@ Hushgrad's noise is secure and the others' is not. Its cohorts vary in size, so 
 pfl is no dependency of the project. To install it beside the environment, without another PyTorch:
 
     pip install --no-deps --target .venv/pfl pfl==0.6.0 multiprocess dill prv-accountant
-    PYTHONPATH=.venv/pfl python benchmarks/federated_round.py
+    PYTHONPATH=.venv/pfl python benchmarks/speed/federated_round.py
 """
 
 import argparse

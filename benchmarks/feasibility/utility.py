@@ -1,7 +1,7 @@
 """How often the quick utility check is right, on the runs that utility_sweep.py recorded in utility.csv.
 
-python benchmarks/utility.py
-python benchmarks/utility.py --set fitting
+python benchmarks/feasibility/utility.py
+python benchmarks/feasibility/utility.py --set fitting
 """
 
 import argparse

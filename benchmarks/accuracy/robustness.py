@@ -1,8 +1,8 @@
 """Test accuracy of each aggregator under each fault: Fashion-MNIST, the mlp, 20 record-level silos, epsilon 3.
 
-python benchmarks/robustness.py FOLDER
-python benchmarks/robustness.py FOLDER --partition dirichlet:0.5 --aggregators noise-aware mean --faults none sign-flip
-python benchmarks/robustness.py FOLDER --trust distributed --secure-sum 4 --faulty 2 --aggregators noise-aware mean
+python benchmarks/accuracy/robustness.py FOLDER
+python benchmarks/accuracy/robustness.py FOLDER --partition dirichlet:0.5 --faults none sign-flip
+python benchmarks/accuracy/robustness.py FOLDER --trust distributed --secure-sum 4 --faulty 2 --aggregators mean
 
 Runs are seeded, so that the cells share their initial weights, batches and noise.
 """

@@ -1,7 +1,7 @@
 """Test accuracy of `hushgrad federate` at its defaults, and the memory of a round among a million clients.
 
-python benchmarks/federated_accuracy.py --fashion-mnist FOLDER
-python benchmarks/federated_accuracy.py --million COHORT
+python benchmarks/accuracy/federated_accuracy.py --fashion-mnist FOLDER
+python benchmarks/accuracy/federated_accuracy.py --million COHORT
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Wall time and peak memory of every command and Python entry point, start-up included, at one size and ten times it.
 
-python benchmarks/commands.py [--rows 10000 100000] [--only train predict]
+python benchmarks/speed/commands.py [--rows 10000 100000] [--only train predict]
 
 The table is the synthetic one of tables.py: 30 columns, with three rows to a person.
 """

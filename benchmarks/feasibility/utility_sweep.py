@@ -1,7 +1,7 @@
 """Private runs at random settings, recorded for setting and judging the quick utility check.
 
-python benchmarks/utility_sweep.py --fashion-mnist FOLDER --set fitting --runs 800
-python benchmarks/utility_sweep.py --fashion-mnist FOLDER --set judging --runs 800
+python benchmarks/feasibility/utility_sweep.py --fashion-mnist FOLDER --set fitting --runs 800
+python benchmarks/feasibility/utility_sweep.py --fashion-mnist FOLDER --set judging --runs 800
 
 Runs are added to the CSV file, and those that it already holds are skipped. utility.py scores the rule on it.
 """
