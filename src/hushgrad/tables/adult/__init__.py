@@ -23,6 +23,9 @@ from hushgrad.tasks.examples import Column, Examples
 from hushgrad.tasks.sources import SourceOptions, task_from_examples
 from hushgrad.tasks.task import Task
 
+NAME = "example:adult"
+TRAIN_FILE = Path(__file__).with_name("train.csv.gz")
+TEST_FILE = Path(__file__).with_name("test.csv.gz")
 _FOLDER = Path(__file__).parent
 
 
