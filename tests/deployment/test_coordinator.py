@@ -188,7 +188,7 @@ def test_a_trusted_coordinator_counts_the_rounds_for_which_it_drew_nobody(tmp_pa
     monkeypatch.setattr("hushgrad.federated.server.TrustedServer._cohort", lambda _: np.array([], int))
     lines = []
     consortium.run(progress=lines.append)
-    assert (consortium.spent(), lines) == ([0, 0], ["Round 1/3", "Round 2/3", "Round 3/3"])
+    assert (consortium.spent(), lines) == ([3, 3], ["Round 1/3", "Round 2/3", "Round 3/3"])
     with pytest.raises(hg.BudgetExceeded):
         consortium.run("second")
 
@@ -202,7 +202,15 @@ def test_a_site_is_charged_whether_or_not_a_trusted_coordinator_draws_it(tmp_pat
         ledger = hg.Ledger(consortium.folder(number) / "ledger.json")
         assert ledger.spent == pytest.approx(result.guarantee.epsilon)
         assert stat.S_IMODE(ledger.path.stat().st_mode) == 0o600
-    assert consortium.spent() == [3, 0, 0]
+    assert consortium.spent() == [3, 3, 3]
+
+
+def test_a_trusted_coordinator_uses_only_the_updates_of_the_sites_that_it_drew(tmp_path, monkeypatch):
+    consortium = Consortium(tmp_path, 3, protect="client", trust="central", cohort_size=1).start()
+    monkeypatch.setattr("hushgrad.federated.server.TrustedServer._cohort", lambda _: np.array([1]))
+    consortium.run()
+    rounds = json.loads((tmp_path / "run" / "internal" / "training.json").read_text())["rounds"]
+    assert [each["batch_size"] for each in rounds] == [1, 1, 1]
 
 
 def test_an_interrupted_run_is_released_so_far_and_is_evaluated_once_finished(tmp_path):

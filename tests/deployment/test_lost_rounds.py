@@ -12,6 +12,7 @@ MODES = {
     "local": {},
     "distributed": {"trust": "distributed"},
     "central": {"protect": "client", "trust": "central"},
+    "secret draws": {"protect": "client", "trust": "central", "cohort_size": 1},
 }
 
 
@@ -65,15 +66,3 @@ def test_a_link_too_slow_for_the_model_is_found_before_any_site_pays(tmp_path):
     with pytest.raises(SitesMissing, match=r"in time: 2 sites sent no answer"):
         consortium.run()
     assert [site.account.ledger for site in consortium.sites.values()] == [None, None]
-
-
-def test_under_secret_draws_only_the_links_decide_when_the_run_stops(tmp_path):
-    consortium = Consortium(tmp_path, 5, protect="client", trust="central", cohort_size=1, rounds=12).start(0, 1, 2)
-    lose_replies(consortium, lambda part: part.kind == Kind.PROBE)
-    with pytest.raises(SitesMissing, match="in time"):
-        consortium.run()
-    assert (
-        sum(consortium.parts(next(iter(sent.values())))[0].kind == Kind.PROBE for sent, _ in consortium.exchanges) == 1
-    )
-    lose_replies(consortium, is_update)
-    assert consortium.run(resume=True).rounds == 12

@@ -144,12 +144,7 @@ class DeployedRun(Run):
             )
 
     def _stop_if_losing_rounds(self) -> None:
-        if self.terms.trusts_server and self.terms.cohort_size < self.terms.size:
-            # Whether a round was lost depends on the secret draw, and so would the round at which the run stopped.
-            if self.steps_taken % MAX_LOST_IN_A_ROW == 0 and not self.finished:
-                self._await_quorum(self._options.wait)
-                self._probe_links()
-        elif not self._sites.lost_in_a_row:
+        if not self._sites.lost_in_a_row:
             self._network.take_failures()
         elif self._sites.lost_in_a_row >= MAX_LOST_IN_A_ROW and not self.finished:
             cause = self._network.take_failures() or "too few sites sent a usable update"
@@ -192,7 +187,6 @@ class RemoteSites(ClientLink):
         self._network = network
         self._options = options
         self._sums: list[SignedSumServer] = []
-        self._charged: set[int] = set()
         self._evaluation: Evaluation | None = None
 
     def connect(self, terms: TrustModel, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
@@ -218,24 +212,23 @@ class RemoteSites(ClientLink):
         request, cohort = self.server.invite()
         index = request.round
         body = request.to_bytes()
+        # A trusted server asks every site and keeps the updates of those that it drew. So all pay, and neither who
+        # answers, nor whether a round is lost, nor when the run stops depends on the secret draw.
+        terms = self._agreement.terms
+        asked = list(range(terms.size)) if terms.trusts_server else cohort
         if self._agreement.secagg is None:
-            # A secret draw's epsilon counts on the probability of being passed over, so those who are must pay too.
-            unpaid = self._network.present - self._charged if self._agreement.terms.trusts_server else set()
-            joining = {site: [Part(Kind.JOIN)] for site in unpaid}
-            answers = self._network.ask(joining | {site: [Part(Kind.TRAIN, index, body)] for site in cohort})
-            self._charged |= {site for site, parts in answers.items() if parts}
+            answers = self._network.ask({site: [Part(Kind.TRAIN, index, body)] for site in asked})
             found = (self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items()))
             replies = [reply for reply in found if reply is not None]
-            finished = self.server.conclude(replies)
+            finished = self.server.conclude([reply for reply in replies if int(reply.clients) in cohort])
             heard = {int(reply.clients) for reply in replies}
         else:
             sums = self._summed(index, body)
             finished = self.server.conclude([(own.group, own.result) for own in sums])
             heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
-        if cohort:
-            enough = len(heard) >= max(1, self._agreement.aggregator.min_clients)
-            self.lost_in_a_row = 0 if enough else self.lost_in_a_row + 1
-        self._tell(index, cohort, heard)
+        enough = len(heard) >= max(1, self._agreement.aggregator.min_clients)
+        self.lost_in_a_row = 0 if enough else self.lost_in_a_row + 1
+        self._tell(index, asked, heard)
         return finished
 
     def _summed(self, index: int, request: bytes) -> list[SignedSumServer]:
@@ -265,11 +258,10 @@ class RemoteSites(ClientLink):
 
     def _tell(self, index: int, cohort: list[int], heard: set[int]) -> None:
         line = f"Round {index + 1}/{self._agreement.terms.rounds}"
-        secret = self._agreement.terms.trusts_server
-        if secret or heard:
+        if heard:
             self.released.count += 1
         absent = [self._agreement.manifest.sites[site].name for site in cohort if site not in heard]
-        if secret or not absent:
+        if not absent:
             self._options.say(line)
         else:
             self._options.say(f"{line}, without {', '.join(absent):.200}" if heard else f"{line} released nothing")
