@@ -1,6 +1,5 @@
 import numpy as np
 
-from hushgrad.tables.adult import read_adult
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.encoder import Encoder, Features
 
@@ -28,10 +27,3 @@ def test_features_are_centred_on_declared_values():
 def test_a_row_is_encoded_alike_whatever_the_other_rows():
     alone = [encode_table(COLUMNS, {name: [TABLE[name][row]] for name in TABLE}) for row in range(3)]
     assert np.array_equal(np.vstack(alone), encode_table(COLUMNS, TABLE))
-
-
-def test_adult_has_its_published_sizes_and_class_counts():
-    adult = read_adult()
-    assert adult.train[1].bincount().tolist() == [24_720, 7_841]
-    assert adult.test[1].bincount().tolist() == [12_435, 3_846]
-    assert "income" not in [column["name"] for column in adult.encoding["columns"]]

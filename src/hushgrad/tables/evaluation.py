@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric
+from hushgrad.tables import adult
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.predictor import TablePredictor
 from hushgrad.tables.schema import indices_in
@@ -59,6 +60,11 @@ def open_test_table(
     """Return the units of `source` that the run held out, or all if it held out none or `whole` is true."""
     if not stored.of_table:
         raise DataError("The release was not trained on a table. Give a source of the same form as its own.")
+    if source == adult.NAME:
+        source = str(adult.TEST_FILE)
+        whole = True
+        if unit is None and stored.guarantee.unit == EXAMPLE:
+            unit = EACH_ROW
     model = TablePredictor(stored).model
     held = None if whole else stored_split(stored.folder)
     task = open_table(

@@ -17,7 +17,7 @@ from hushgrad.evaluation.private import Evaluation, evaluate
 from hushgrad.mechanism.assumptions import Public
 from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.sources import EACH_ROW, is_table, open_task
+from hushgrad.tasks.sources import EACH_ROW, is_example, is_table, open_task
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
@@ -67,7 +67,7 @@ def evaluate_release(
             "are noised. To score it as an experiment, add --insecure-seed."
         )
     settings.seed_torch()
-    if source is not None and not is_table(source):
+    if source is not None and not is_table(source) and not is_example(source):
         with open_task(source, unit=unit, group=group, **_model_options(source, stored), **options) as task:
             _check_source(task, stored.described, trained, unit)
             return _evaluate_task(stored, task, settings, group=group, group_names=group_names, loss_limit=loss_limit)

@@ -14,6 +14,8 @@ from hushgrad import checks
 from hushgrad.errors import DataError, UtilityWarning
 
 ENCODING_KIND = "columns"
+# An outcome is rare below this frequency.
+RARE_FREQUENCY = 0.2
 
 
 class Predictions(NamedTuple):

@@ -66,7 +66,8 @@ def is_table(source: str) -> bool:
     return (source.lower().endswith(SUFFIXES) and not os.path.isdir(source)) or is_pipe(source)
 
 
-def _is_example(source: str) -> bool:
+def is_example(source: str) -> bool:
+    """Whether `source` names data that ships with the package."""
     return source.startswith("example:")
 
 
@@ -82,7 +83,7 @@ def _is_script(source: str) -> bool:
 # The first that matches opens the source.
 SOURCES = (
     SourceKind("a table (.csv, .tsv, .parquet or .xlsx)", is_table, "hushgrad.tables.source:open_source", True),
-    SourceKind("example:adult", _is_example, "hushgrad.tables.adult:open_source"),
+    SourceKind("example:adult", is_example, "hushgrad.tables.adult:open_source"),
     SourceKind("a folder of IDX files", os.path.isdir, "hushgrad.tasks.sources.idx:open_source"),
     SourceKind("an .npz file", _is_npz, "hushgrad.tasks.sources.npz:open_source"),
     SourceKind("file.py:function", _is_script, "hushgrad.tasks.sources.script:open_source"),

@@ -36,16 +36,21 @@ def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
     yield task_from_examples(replace(examples, columns=columns), options)
 
 
+def identifier_arrays(path: Path) -> list[str]:
+    """Return the names, without "train" or "test", of the arrays that may say whose each row is. Names are public."""
+    with _opened(path) as archive:
+        names = [_SPLIT_AFFIX.sub("", key) for key in archive.files]
+    return [name for name in names if is_identifier(name) and not is_row_number(name)]
+
+
 def _refuse_unnamed_unit(path: Path, columns: Iterable[str]) -> None:
     """Refuse to take each row for a person if an array's name suggests otherwise. The names are public.
 
     The arrays `columns` have another use in this run, as a hospital's id has in a partition.
     """
-    with _opened(path) as archive:
-        names = [_SPLIT_AFFIX.sub("", key) for key in archive.files]
     used = {_SPLIT_AFFIX.sub("", name).lower() for name in columns}
-    for name in names:
-        if is_identifier(name) and not is_row_number(name) and name.lower() not in used:
+    for name in identifier_arrays(path):
+        if name.lower() not in used:
             raise SettingError(
                 f"{str(path)!r} has an array {name!r:.60}, so one person may have several rows. Give --unit the array "
                 "that says whose each row is, so that all of a person's rows are protected together. If each row is "
