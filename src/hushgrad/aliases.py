@@ -12,8 +12,11 @@ JsonObject: TypeAlias = dict[str, JsonValue]
 StateDict: TypeAlias = dict[str, Any]
 """What a checkpoint holds of an object: tensors and plain data, by name. A model's weights are one."""
 
+KeywordArguments: TypeAlias = dict[str, Any]
+"""Settings by name, gathered to be passed to a function as its keyword arguments."""
+
 Batch: TypeAlias = Any
-"""Some of the user's examples, in the structure of their records: a tensor, or a tuple, dict or dataclass of them."""
+"""One of the user's examples, or several stacked: a tensor, or a tuple, dict or dataclass of tensors."""
 
 UserData: TypeAlias = Any
 """A data set as the user gives it: a tensor, a tuple or dict of tensors, or a dataset that can be indexed."""

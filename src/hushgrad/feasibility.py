@@ -8,10 +8,11 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hushgrad import checks
 from hushgrad.accounting import Plan
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import HopelessWarning, UtilityWarning
 
 if TYPE_CHECKING:
@@ -283,7 +284,7 @@ def assess_run(
 
 def public_quantities(
     plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
-) -> dict[str, Any]:
+) -> KeywordArguments:
     """Return the arguments of `assess` for a run. Of an optimizer's groups, the one that fares best is used."""
     trained = set(map(id, parameters.values()))
     common = {
@@ -293,11 +294,11 @@ def public_quantities(
         **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
-    options: list[dict[str, Any]] = [{**common, **stepping_of(group)} for group in groups] or [common]
+    options: list[KeywordArguments] = [{**common, **stepping_of(group)} for group in groups] or [common]
     return max(options, key=lambda option: assess(plan, **option).margin)
 
 
-def clipping_of(clip: "float | ClipPolicy") -> dict[str, Any]:
+def clipping_of(clip: "float | ClipPolicy") -> KeywordArguments:
     """Return the arguments of `assess` that describe a clipping norm or a policy."""
     if isinstance(clip, int | float):
         return {"clip": checks.number("clip", clip, "a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)}
@@ -326,7 +327,7 @@ def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
     return None
 
 
-def stepping_of(group: Mapping[str, Any]) -> dict[str, Any]:
+def stepping_of(group: KeywordArguments) -> KeywordArguments:
     """Return the arguments of `assess` for an optimizer's group; none unless it is like SGD, Adam or RMSprop."""
     # A warm-up starts below its rate, which torch's schedulers keep beside it.
     rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from hushgrad.aliases import Batch, KeywordArguments, UserData
+
 try:
     from transformers import Trainer
 except ImportError as error:
@@ -103,7 +105,7 @@ class PrivateTrainer(Trainer):
         self.args = copy.copy(self.args)
         self.args.max_grad_norm = 0.0
         self._dataset_size = None if dataset_size is None else checks.count("dataset_size", dataset_size)
-        self._privacy: dict[str, Any] = {
+        self._privacy: KeywordArguments = {
             "epsilon": epsilon,
             "noise_multiplier": noise_multiplier,
             "delta": delta,
@@ -246,7 +248,7 @@ class PrivateTrainer(Trainer):
             **self._privacy,
         )
 
-    def _example_loss(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
+    def _example_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         self._in_loss = True
         try:
             with self.compute_loss_context_manager():
@@ -295,7 +297,7 @@ class _LeavesGradients(torch.optim.Optimizer):
 class _CollatedAlone:
     """A collator pads to the longest record that it is given, so it is given one."""
 
-    def __init__(self, dataset: Any, collator: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, dataset: UserData, collator: Callable[[list[Batch]], Batch]) -> None:
         self._dataset = dataset
         self._collator = collator
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits
@@ -13,6 +12,7 @@ from hushgrad.accounting.composition import plan_epsilon
 from hushgrad.accounting.events import ADJACENCIES, NOISES, Gaussian, Laplace, Noise, Poisson
 from hushgrad.accounting.federation import Spend, group_epsilon, rivals, worst_sites_epsilon
 from hushgrad.accounting.plan import Plan, delta_for
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 
 # Beyond this many distinct plans, sites that are within a factor of `_ALIKE` all get the noise of the costliest.
@@ -142,7 +142,7 @@ def plan_sites(
     most = min(limits.sites_per_person(sites_per_person), len(sizes))
     # Any multiplier will do until it is calibrated. Giving both or neither is left for `resolve` to refuse.
     calibrated = epsilon is not None and noise_multiplier is None
-    shared: dict[str, Any] = {
+    shared: KeywordArguments = {
         "epsilon": None if calibrated else epsilon,
         "noise_multiplier": 1.0 if calibrated else noise_multiplier,
         "delta": delta_for(sum(sizes), delta),

@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 from hushgrad import checks
 from hushgrad.accounting import guarantee_file, limits
@@ -16,6 +16,7 @@ from hushgrad.accounting.formatting import counted, format_epsilon
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.render import statement
 from hushgrad.accounting.search import Search
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, SettingError
 from hushgrad.version import __version__
 
@@ -299,7 +300,7 @@ class Guarantee:
     def __str__(self) -> str:
         return statement(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the content of guarantee.json as plain data, in which an infinite epsilon is None."""
         federation = (
             {} if self.federation is None else {"federation": guarantee_file.encode_federation(self.federation)}
@@ -389,7 +390,7 @@ class Guarantee:
         return cls.from_dict(guarantee_file.parse(text))
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
+    def read(cls, path: FilePath) -> Self:
         """Open a stored guarantee, and check the epsilon that it states.
 
         Args:

@@ -5,7 +5,6 @@ Version 3 is written, and 1 to 3 are read. A ledger stores events, searches and 
 
 import json
 import math
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -17,6 +16,7 @@ from hushgrad.accounting.events import NOISES, SAMPLINGS, ClippedSum, Event
 from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
+from hushgrad.aliases import FilePath, JsonObject, JsonValue, KeywordArguments
 from hushgrad.errors import DataError
 
 FORMAT = "hushgrad-guarantee"
@@ -26,18 +26,18 @@ MAX_FILE_BYTES = 32 * 2**20
 
 _DERIVED = ("format", "format_version", "epsilon", "accountant")
 # What version 1 lacks, and the values that say so.
-_NEW_AT_TOP: dict[str, Any] = {"run_id": None, "search": None, "inherited": []}
-_NEW_IN_QUERY: dict[str, Any] = {"details": []}
+_NEW_AT_TOP: JsonObject = {"run_id": None, "search": None, "inherited": []}
+_NEW_IN_QUERY: JsonObject = {"details": []}
 # Written only where they differ from these values, so that a ledger still knows the events that it has charged.
-_OPTIONAL_AT_TOP: dict[str, Any] = {"federation": None}
-_OPTIONAL_IN_QUERY: dict[str, Any] = {"norm": "l2"}
-_OPTIONAL_IN_EVENT: dict[str, Any] = {"failure": 0.0}
-_OPTIONAL_IN_SEARCH: dict[str, Any] = {"beside": []}
-_OPTIONAL_IN_FEDERATION: dict[str, Any] = {"shared_noise": None, "secure_sums": 0}
+_OPTIONAL_AT_TOP: JsonObject = {"federation": None}
+_OPTIONAL_IN_QUERY: JsonObject = {"norm": "l2"}
+_OPTIONAL_IN_EVENT: JsonObject = {"failure": 0.0}
+_OPTIONAL_IN_SEARCH: JsonObject = {"beside": []}
+_OPTIONAL_IN_FEDERATION: JsonObject = {"shared_noise": None, "secure_sums": 0}
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
-def encode_federation(federation: Federation) -> dict[str, Any]:
+def encode_federation(federation: Federation) -> JsonObject:
     """Return a federation as plain data."""
     data = {field.name: getattr(federation, field.name) for field in fields(federation)}
     data["sites"] = [{**vars(site), "events": list(map(encode_event, site.events))} for site in federation.sites]
@@ -50,7 +50,7 @@ def encode_federation(federation: Federation) -> dict[str, Any]:
     return data
 
 
-def encode_search(search: Search) -> dict[str, Any]:
+def encode_search(search: Search) -> JsonObject:
     """Return a search as plain data."""
     candidates = [[encode_event(event) for event in events] for events in search.candidates]
     data = {"mean_trials": search.mean_trials, "shape": search.shape, "candidates": candidates}
@@ -59,7 +59,7 @@ def encode_search(search: Search) -> dict[str, Any]:
     return data
 
 
-def encode_event(event: Event) -> dict[str, Any]:
+def encode_event(event: Event) -> JsonObject:
     """Return an event as plain data."""
     data = {key: value for key, value in asdict(event).items() if _OPTIONAL_IN_EVENT.get(key) != value}
     data["query"]["details"] = list(event.query.details)
@@ -69,7 +69,7 @@ def encode_event(event: Event) -> dict[str, Any]:
     return data
 
 
-def decode(data: object, cls: type) -> tuple[dict[str, Any], dict[str, Any]]:
+def decode(data: object, cls: type) -> tuple[KeywordArguments, JsonObject]:
     """Return the arguments for the guarantee's class `cls`, and what `data` states against each audience.
 
     The inherited guarantees are left as plain data.
@@ -107,7 +107,7 @@ def encode_epsilon(epsilon: float) -> float | None:
     return epsilon if epsilon < math.inf else None
 
 
-def stated_epsilon(data: Any) -> float:
+def stated_epsilon(data: JsonValue) -> float:
     """Return the epsilon that a stored guarantee claims."""
     if data["epsilon"] is None:
         return math.inf
@@ -115,10 +115,10 @@ def stated_epsilon(data: Any) -> float:
     return checks.number("epsilon", data["epsilon"], constraint, lambda x: 0 <= x < math.inf)
 
 
-def check_views(stated: dict[str, Any], actual: dict[str, Any]) -> None:
+def check_views(stated: JsonObject, actual: JsonObject) -> None:
     """Raise DataError unless the `stated` summary for each audience has the terms of the `actual` one."""
 
-    def terms(view: Any) -> object:
+    def terms(view: JsonValue) -> object:
         return (view.keys(), view.get("delta"), view.get("adjacency")) if isinstance(view, dict) else view
 
     for name in _VIEWS:
@@ -126,7 +126,7 @@ def check_views(stated: dict[str, Any], actual: dict[str, Any]) -> None:
             raise DataError(f"The guarantee is malformed: {name} does not match the rest of it.")
 
 
-def _decode_federation(data: Any, version: int) -> Federation:
+def _decode_federation(data: JsonValue, version: int) -> Federation:
     limits.instance("federation", data, dict)
     settings = _fields("federation", _OPTIONAL_IN_FEDERATION | data, Federation)
     if settings["shared_noise"] is not None:
@@ -143,12 +143,12 @@ def _decode_site(data: object, version: int) -> Site:
     return Site(**settings)
 
 
-def _decode_events(data: Any, version: int) -> list[Event]:
+def _decode_events(data: JsonValue, version: int) -> list[Event]:
     limits.instance("events", data, list)
     return [_decode_event(event, version) for event in data]
 
 
-def _decode_event(data: Any, version: int) -> Event:
+def _decode_event(data: JsonValue, version: int) -> Event:
     limits.instance("an event", data, dict)
     settings = _fields("an event", _OPTIONAL_IN_EVENT | data, Event)
     limits.instance("query", settings["query"], dict)
@@ -159,14 +159,14 @@ def _decode_event(data: Any, version: int) -> Event:
     return Event(**settings)
 
 
-def _tagged(name: str, data: Any, kinds: Mapping[str, type]) -> Any:
+def _tagged(name: str, data: JsonValue, kinds: Mapping[str, type]) -> Any:
     """Return an instance of the class in `kinds` that the "kind" of `data` names."""
     limits.instance(name, data, dict)
     cls = kinds[checks.choice(f"the kind of {name}", data.get("kind"), kinds)]
     return cls(**_fields(name, data, cls, also=["kind"]))
 
 
-def _fields(name: str, data: Any, cls: type, *, also: Collection[str] = ()) -> dict[str, Any]:
+def _fields(name: str, data: JsonValue, cls: type, *, also: Collection[str] = ()) -> JsonObject:
     """Return the fields of the dataclass `cls` from `data`. An unknown one is refused, as it might stand for a cost."""
     limits.instance(name, data, dict)
     wanted = [field.name for field in fields(cls)]
@@ -188,7 +188,7 @@ def parse(text: str) -> object:
         raise DataError(f"The guarantee is truncated or is not valid JSON: {error}.") from error
 
 
-def strict_json(text: str) -> Any:
+def strict_json(text: str) -> JsonValue:
     """Parse JSON, raising ValueError for NaN, infinity or a repeated key. A byte order mark is ignored."""
     return json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse, object_pairs_hook=_unique)
 
@@ -197,9 +197,9 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON number")
 
 
-def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(members: list[tuple[str, JsonValue]]) -> JsonObject:
     """Refuse a repeated key: a person would read its first value, and the parser its last."""
-    data: dict[str, Any] = {}
+    data: JsonObject = {}
     for key, value in members:
         if key in data:
             raise ValueError(f"the key {key!r:.80} appears twice")
@@ -207,7 +207,7 @@ def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
     return data
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Path, str]:
+def load(path: FilePath) -> tuple[Path, str]:
     """Return the guarantee file at or under `path`, and its text."""
     given = Path(path)
     try:

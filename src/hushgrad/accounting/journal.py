@@ -1,6 +1,5 @@
 """A durable count of the steps that a run may have taken, so that resuming never takes more than were charged."""
 
-import os
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -8,6 +7,7 @@ from typing import Protocol
 from hushgrad import checks
 from hushgrad.accounting import limits
 from hushgrad.accounting.storage import StateFile, StoredFile
+from hushgrad.aliases import FilePath
 from hushgrad.errors import DataError, SettingError
 
 
@@ -100,7 +100,7 @@ class StepJournal(_FileJournal):
         total: The number of steps that the run was charged for.
     """
 
-    def __init__(self, path: str | os.PathLike[str], total: int) -> None:
+    def __init__(self, path: FilePath, total: int) -> None:
         super().__init__(StoredFile(path, kind="step journal", version=1, decode=_counts), total)
 
 

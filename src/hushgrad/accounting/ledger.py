@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import limits
@@ -26,6 +25,7 @@ from hushgrad.accounting.ledger_file import (
     remember_owner,
 )
 from hushgrad.accounting.render_ledger import ledger_statement, refusal, remaining, summary
+from hushgrad.aliases import FilePath, JsonObject, KeywordArguments
 from hushgrad.errors import BudgetExceeded, DataError, SettingError, UtilityWarning
 
 _INHERITED_NOTE = "an earlier release that a later entry builds on"
@@ -58,7 +58,7 @@ class Ledger:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: FilePath,
         *,
         epsilon: float | None = None,
         delta: float | None = None,
@@ -66,7 +66,7 @@ class Ledger:
         adjacency: str | None = None,
         composition: str | None = None,
     ) -> None:
-        given: dict[str, Any] = {
+        given: KeywordArguments = {
             "epsilon": None if epsilon is None else limits.target(epsilon),
             "delta": None if delta is None else limits.delta(delta, pure=composition != "renyi"),
             "unit": None if unit is None else limits.text("unit", unit),
@@ -275,7 +275,7 @@ class Ledger:
         """Record on this machine that this is the ledger of `owner`, such as a site's key, for `recover_ledger`."""
         remember_owner(self._seen, owner)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the terms, the entries and the running totals as plain data. `str(ledger)` gives them as text."""
         return summary(self._read())
 
@@ -285,14 +285,14 @@ class Ledger:
     def __repr__(self) -> str:
         return f"Ledger({str(self.path)!r}, epsilon={self.epsilon!r}, delta={self.delta!r})"
 
-    def _create(self, given: dict[str, Any]) -> None:
+    def _create(self, given: KeywordArguments) -> None:
         if given["epsilon"] is None or given["delta"] is None:
             raise SettingError(
                 f"There is no ledger at {str(self.path)!r}. To create one, give its budget, both epsilon and delta, "
                 "as in: hushgrad ledger FILE --epsilon 8 --delta 1e-6"
             )
         default = "renyi" if given["delta"] else "sum"
-        terms: dict[str, Any] = given | {"composition": given["composition"] or default, "order": None}
+        terms: KeywordArguments = given | {"composition": given["composition"] or default, "order": None}
         if terms["composition"] == "renyi":
             terms["order"] = RenyiFilter.best_for(given["epsilon"], given["delta"]).order
         self._file.create(LedgerContents(ledger_id=secrets.token_hex(16), created_at=now(), **terms))
@@ -325,7 +325,7 @@ class Ledger:
         self._file.write(contents)
         self._seen = contents
 
-    def _with_terms(self, contents: LedgerContents, terms: dict[str, Any]) -> LedgerContents:
+    def _with_terms(self, contents: LedgerContents, terms: KeywordArguments) -> LedgerContents:
         """Return `contents` with those of `terms` that it had left open, and refuse any that differ."""
         for name, value in terms.items():
             if value is not None and getattr(contents, name) not in (None, value):
@@ -409,7 +409,7 @@ class Ledger:
         return any(entry.weights_sha256 == part.weights_sha256 and entry.is_for(part) for entry in contents.entries)
 
 
-def as_ledger(ledger: Ledger | str | os.PathLike[str]) -> Ledger:
+def as_ledger(ledger: Ledger | FilePath) -> Ledger:
     """Return the ledger that a `ledger=` argument names: one that is open, or the path of one that exists."""
     return ledger if isinstance(ledger, Ledger) else Ledger(ledger)
 

@@ -6,14 +6,13 @@ forgets none of them.
 
 import hashlib
 import json
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from hushgrad import checks
 from hushgrad.accounting import guarantee_file, limits
@@ -21,6 +20,7 @@ from hushgrad.accounting.filters import COMPOSITIONS, PrivacyFilter, RenyiFilter
 from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.storage import StateFile, StoredFile
+from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.errors import DataError, UtilityWarning
 
 FORMAT_VERSION = 2
@@ -69,9 +69,9 @@ class LedgerEntry:
     steps_claimed: int = 0
     steps_total: int | None = None
     divergences: list[float]
-    events: list[dict[str, Any]]
-    search: dict[str, Any] | None
-    federation: dict[str, Any] | None = None
+    events: list[JsonObject]
+    search: JsonObject | None
+    federation: JsonObject | None = None
     plan_sha256: str | None = None
     spare_delta: float = 0.0
     result_sha256: str | None = None
@@ -95,7 +95,7 @@ class LedgerEntry:
         rounds = self.federation["rounds"] if self.federation else 0
         return max(steps, rounds)
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self) -> JsonObject:
         """Return the entry as it is stored."""
         return {key: value for key, value in vars(self).items() if key not in _OPTIONAL or value}
 
@@ -115,7 +115,7 @@ class LedgerContents:
     entries: tuple[LedgerEntry, ...] = ()
 
     @classmethod
-    def decode(cls, *, entries: list[dict[str, Any]], **terms: Any) -> Self:
+    def decode(cls, *, entries: list[JsonObject], **terms: JsonValue) -> Self:
         """Build the contents from the fields of a file, and check its terms."""
         contents = cls(entries=tuple(LedgerEntry(**entry) for entry in entries), **terms)
         checks.choice("composition", contents.composition, COMPOSITIONS)
@@ -123,7 +123,7 @@ class LedgerContents:
         limits.delta(contents.delta, pure=contents.order is None)
         return contents
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self) -> JsonObject:
         """Return the fields to store."""
         return {**vars(self), "entries": [entry.encode() for entry in self.entries]}
 
@@ -170,13 +170,13 @@ def plan_sha256(guarantee: Guarantee) -> str:
     return _mechanisms_sha256(_charged_for(guarantee))
 
 
-def _mechanisms_sha256(charged: dict[str, Any]) -> str:
+def _mechanisms_sha256(charged: JsonObject) -> str:
     # An event's query is prose on which no cost depends, and which another version may word differently.
     plain = json.loads(json.dumps(charged), parse_int=float, object_hook=lambda fields: {**fields, "query": None})
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
-def _charged_for(guarantee: Guarantee) -> dict[str, Any]:
+def _charged_for(guarantee: Guarantee) -> JsonObject:
     if guarantee.search is not None:
         return {"events": [], "search": guarantee_file.encode_search(guarantee.search), "federation": None}
     federation = None if guarantee.federation is None else guarantee_file.encode_federation(guarantee.federation)
@@ -195,7 +195,7 @@ def now() -> str:
 class LedgerFile:
     """Reads and writes a ledger's contents. A ledger is known by its identity, wherever a copy of it lies."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: FilePath) -> None:
         self._file = StoredFile(path, kind="ledger", version=FORMAT_VERSION, decode=LedgerContents.decode)
         self.path = self._file.path
         self.name = self._file.name

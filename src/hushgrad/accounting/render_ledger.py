@@ -1,13 +1,12 @@
 """A ledger in words and as plain data: what is guaranteed, what was spent on what, and what is left."""
 
-from typing import Any
-
 from hushgrad.accounting.filters import RenyiFilter
 from hushgrad.accounting.formatting import counted, format_spend, listed, rows, wrap
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.ledger_file import LedgerContents, LedgerEntry
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
 from hushgrad.accounting.render import CHANGES
+from hushgrad.aliases import JsonObject
 
 _NOT_COVERED = (
     "any release from the same people's data that was not charged here",
@@ -24,7 +23,7 @@ def remaining(contents: LedgerContents) -> float:
     return max(0.0, rounded_down(decimal_sum([contents.epsilon, -contents.filter.spent(contents.entries).epsilon])))
 
 
-def summary(contents: LedgerContents) -> dict[str, Any]:
+def summary(contents: LedgerContents) -> JsonObject:
     """Return the ledger as plain data, with the running total after each entry."""
     entries = [entry.encode() | _progress(contents, number) for number, entry in enumerate(contents.entries, 1)]
     return {

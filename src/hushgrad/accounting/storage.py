@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -22,6 +22,7 @@ from filelock import FileLock, Timeout
 from hushgrad import checks, files
 from hushgrad.accounting import limits
 from hushgrad.accounting.guarantee_file import strict_json
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, OutputError, SettingError, UtilityWarning
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -43,9 +44,7 @@ class StoredFile(Generic[Content]):
 
     _durable = True
 
-    def __init__(
-        self, path: str | os.PathLike[str], *, kind: str, version: int, decode: Callable[..., Content]
-    ) -> None:
+    def __init__(self, path: FilePath, *, kind: str, version: int, decode: Callable[..., Content]) -> None:
         limits.instance("path", path, str, os.PathLike)
         # Resolved, so that every name for the file shares one lock, and a link is not replaced by a copy.
         self.path = Path(os.path.realpath(path))
@@ -78,7 +77,7 @@ class StoredFile(Generic[Content]):
         except (SettingError, TypeError, LookupError) as error:
             raise self._damaged(f"is malformed ({str(error).rstrip('.')})") from error
 
-    def _decoded(self, data: dict[str, Any]) -> Content:
+    def _decoded(self, data: JsonObject) -> Content:
         version = checks.count("format_version", data.get("format_version"))
         if version > self._version:
             raise DataError(
@@ -115,7 +114,7 @@ class StoredFile(Generic[Content]):
         finally:
             lock.release()
 
-    def write(self, fields: dict[str, Any], *, mode: int | None = None) -> None:
+    def write(self, fields: JsonObject, *, mode: int | None = None) -> None:
         """Store `fields` durably. A new file gets `mode`, and an old one keeps its own. Call it while `locked`."""
         data = {"format": self._format, "format_version": self._version, **fields}
         lines = [
@@ -141,7 +140,7 @@ class StoredFile(Generic[Content]):
         return self.path.stat() if os.path.exists(self.path) else None
 
 
-def _checksum(data: dict[str, Any]) -> str:
+def _checksum(data: JsonObject) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hushgrad import checks
+from hushgrad.aliases import JsonObject
 from hushgrad.errors import DataError, SettingError
 from hushgrad.report import Chart, Mark, Page, Reference, Reportable, Section, Series, Table
 
@@ -95,7 +95,7 @@ class ErrorSplit(Reportable):
         """The clipping norms at which the clipped mean points against the true one."""
         return [error.clip for error, cosine in zip(self.errors, self.cosines, strict=True) if (cosine or 0) < 0]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return every figure, as JSON can hold it."""
         rows = zip(self.errors, self.cosines, self.clipped_means.tolist(), strict=True)
         return {

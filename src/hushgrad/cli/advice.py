@@ -4,10 +4,10 @@ import math
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 
 _LEVELS = {
@@ -17,7 +17,7 @@ _LEVELS = {
 }
 
 
-def require_budget(privacy: Mapping[str, Any], arguments: Sequence[str]) -> None:
+def require_budget(privacy: KeywordArguments, arguments: Sequence[str]) -> None:
     """Raise SettingError, with advice on choosing one, unless an epsilon or a noise multiplier was given."""
     if privacy.keys().isdisjoint(("epsilon", "noise_multiplier")):
         raise SettingError(choose_epsilon(arguments))

@@ -11,9 +11,10 @@ from typing import Annotated, Any, get_args
 
 from typer.core import TyperCommand
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 
-Given = dict[str, Any]
+Given = KeywordArguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Bundle:
     """
 
     heading: str
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
 
     def only(self, *names: str) -> "Bundle":
         """Return a bundle of just these options, under the same heading."""
@@ -49,7 +50,7 @@ class Bundle:
             )
         return found
 
-    def take_from(self, arguments: dict[str, Any]) -> Given:
+    def take_from(self, arguments: KeywordArguments) -> Given:
         """Remove this bundle's options from `arguments`, and return those that the user gave."""
         values = {name: arguments.pop(name) for name in self.options}
         return {

@@ -1,8 +1,9 @@
 """Saving and printing the result of a command that no guarantee covers."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from hushgrad.aliases import JsonObject
 from hushgrad.cli import output
 from hushgrad.files import check_run_folder
 
@@ -15,7 +16,7 @@ class InternalResult(Protocol):
 
     def page(self) -> "Page": ...
 
-    def to_dict(self) -> dict[str, Any]: ...
+    def to_dict(self) -> JsonObject: ...
 
 
 class InternalFolder:
@@ -31,7 +32,7 @@ class InternalFolder:
         self._kind = kind
         self._overwrite = overwrite
 
-    def deliver(self, result: InternalResult, *, as_json: bool, summary: dict[str, Any] | None = None) -> None:
+    def deliver(self, result: InternalResult, *, as_json: bool, summary: JsonObject | None = None) -> None:
         """Write the report and its figures, and print the result, or its `summary` as JSON."""
         from hushgrad.analysis.experiments.output import write_results
 

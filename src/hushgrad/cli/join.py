@@ -1,11 +1,12 @@
 """`hushgrad join`: one site of a deployment."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hushgrad import checks
+from hushgrad.aliases import KeywordArguments
 from hushgrad.cli import deployment_options as deployment
 from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Bundle, Given
@@ -83,7 +84,7 @@ def join(
     certificate = certificate.absolute() if certificate else None
     connection = Connection(address, folder / NODE_KEY, certificate) if address else None
     # What `preflight` and `Site` both take.
-    site_options: dict[str, Any] = {
+    site_options: KeywordArguments = {
         "approve": approve,
         "policy": parties.Policy(**limits),
         "test": test,

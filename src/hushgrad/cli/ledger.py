@@ -1,11 +1,12 @@
 """`hushgrad ledger`: create a population's budget, or show what was spent."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hushgrad import checks
+from hushgrad.aliases import JsonObject
 from hushgrad.cli import options, output
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The ledger.")]
@@ -43,7 +44,7 @@ def ledger(
 
     unit = "example" if unit == "row" else unit
     opened = Ledger(file, epsilon=epsilon, delta=delta, unit=unit, adjacency=adjacency, composition=composition)
-    data: dict[str, Any] = {**opened.to_dict(), "divided": None, "internal": []}
+    data: JsonObject = {**opened.to_dict(), "divided": None, "internal": []}
     text = str(opened)
     if divide is not None:
         each = opened.divide(divide)

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.report.text import cell_text
 
 _MAX_LISTED = 12
@@ -27,7 +27,7 @@ _METRICS = {
 _BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r2")
 
 
-def table_model(out: Path) -> dict[str, Any] | None:
+def table_model(out: Path) -> JsonObject | None:
     """Return the gist of the released `model.json`, if the model is a table's. The guarantee covers it."""
     # Not at the top, as the accounting commands share this module and load no torch.
     from hushgrad.tasks.column_names import is_identifier
@@ -55,7 +55,7 @@ def table_model(out: Path) -> dict[str, Any] | None:
     }
 
 
-def model_lines(model: Mapping[str, Any]) -> list[str]:
+def model_lines(model: Mapping[str, JsonValue]) -> list[str]:
     """Return the lines that describe what `table_model` found."""
     what = f"one of {_listed(model['classes'])}" if model["classes"] else "a number"
     count = len(model["columns"])
@@ -78,7 +78,7 @@ def model_lines(model: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def metric_lines(test: Mapping[str, Any]) -> list[str]:
+def metric_lines(test: Mapping[str, JsonValue]) -> list[str]:
     """Return the lines that show the exact test metrics, overall and by group."""
     lines = []
     known = {key: float("nan") if value is None else value for key, value in test.items()}

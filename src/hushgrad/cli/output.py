@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+
+from hushgrad.aliases import JsonObject
 
 _STDOUT = 1
 _STDERR = 2
@@ -22,7 +23,7 @@ def tell(text: str) -> None:
     print(_plain(text, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
-def result(data: dict[str, Any], text: str, *, as_json: bool) -> None:
+def result(data: JsonObject, text: str, *, as_json: bool) -> None:
     """Print a command's result: `data` as one JSON object if `as_json`, and otherwise `text`."""
     say(json.dumps(data, indent=2, allow_nan=False) if as_json else text)
 

@@ -1,8 +1,8 @@
 """From the ways that a plan can be spelt on the command line to the accountant's arguments."""
 
 from fractions import Fraction
-from typing import Any
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 
 
@@ -17,7 +17,7 @@ def accounting_settings(
     adjacency: str | None,
     sampling: str | None,
     method: str | None,
-) -> dict[str, Any]:
+) -> KeywordArguments:
     """Return the keywords that `hg.epsilon` and `hg.calibrate` have in common, with defaults filled in."""
     from hushgrad.accounting.plan import delta_for, steps_for  # Kept out of `--help`, as it loads SciPy.
 

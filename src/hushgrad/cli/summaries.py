@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.render import AUDIENCE_NAMES, shared_noise_conditions, where_people_appear
 from hushgrad.accounting.tradeoff import DEFAULT_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.cli.model_summary import metric_lines, model_lines, table_model
 
-Summary = tuple[dict[str, Any], str]
+Summary = tuple[JsonObject, str]
 
 # The bound on a test takes dozens of epsilons for each kind of site.
 _MAX_SITES_TESTED = 16
@@ -29,7 +29,7 @@ _STATES = {
 }
 
 
-def training_summary(guarantee: Guarantee, test: Mapping[str, Any] | None, out: Path, state: str) -> Summary:
+def training_summary(guarantee: Guarantee, test: Mapping[str, JsonValue] | None, out: Path, state: str) -> Summary:
     """Return the summary of a run that has been released in `out`."""
     paths = {"release": str(out / "release"), "internal": str(out / "internal")}
     data = {"guarantee": guarantee.to_dict(), "test": test, "paths": paths, "state": state, "internal": ["test"]}
@@ -62,13 +62,13 @@ def guarantee_summary(guarantee: Guarantee) -> Summary:
     return {**guarantee.to_dict(), "membership_tests": tests, "internal": []}, text
 
 
-def epsilon_summary(epsilon: float, settings: Mapping[str, Any]) -> Summary:
+def epsilon_summary(epsilon: float, settings: Mapping[str, JsonValue]) -> Summary:
     """Return the summary of the epsilon that `settings` cost."""
     data = {"epsilon": epsilon if math.isfinite(epsilon) else None, **settings, "internal": []}
     return data, f"epsilon {format_epsilon(epsilon)}\n{_listed(settings)}"
 
 
-def calibration_summary(multiplier: float, settings: Mapping[str, Any]) -> Summary:
+def calibration_summary(multiplier: float, settings: Mapping[str, JsonValue]) -> Summary:
     """Return the summary of the noise multiplier that `settings` need."""
     # In full: a multiplier that was rounded down would overspend.
     data = {"noise_multiplier": multiplier, **settings, "internal": []}
@@ -104,5 +104,5 @@ def _headline(guarantee: Guarantee) -> str:
     return f"THE GUARANTEE IS VOID: {guarantee.void.rstrip('.')}.\nIt would otherwise have been {figures}."
 
 
-def _listed(settings: Mapping[str, Any]) -> str:
+def _listed(settings: Mapping[str, JsonValue]) -> str:
     return "\n".join(f"  {name.replace('_', ' '):<18}{value}" for name, value in settings.items())

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from hushgrad import checks
+from hushgrad.aliases import KeywordArguments
 from hushgrad.cli import options, output
 from hushgrad.cli.advice import require_budget
 from hushgrad.cli.bundles import Given, flag_of
@@ -84,7 +85,7 @@ def tune(
 
     if public and out:
         check_new_file(folder / "tuning.html", overwrite=overwrite)
-    kept: dict[str, Any] = {"resume": resume} if public else {"out": folder, "resume": resume, "overwrite": overwrite}
+    kept: KeywordArguments = {"resume": resume} if public else {"out": folder, "resume": resume, "overwrite": overwrite}
     split_from = folder if resume and os.path.isdir(folder) else None
     with opened(source, data, saved_as, insecure_seed, split_from) as task:
         metric = None if loss_limit is None else bounded_loss(task.loss, loss_limit)

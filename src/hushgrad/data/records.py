@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
+from hushgrad.aliases import Batch, UserData
 from hushgrad.data.failures import report_or_raise
-from hushgrad.data.structure import Structure, from_scipy, put_together, take_apart
+from hushgrad.data.structure import ColumnData, Field, Structure, from_scipy, put_together, take_apart
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.errors import DataError, ModelError
 from hushgrad.randomness.generators import PYTHON_GENERATORS, RandomGenerator, distinct, generators_in
@@ -25,7 +26,7 @@ class Group:
     """Examples of one structure and shape: some `rows` of `columns`, at `positions` in their batch."""
 
     structure: Structure
-    columns: list[Any]
+    columns: list[ColumnData]
     rows: Tensor
     positions: Tensor
 
@@ -44,7 +45,7 @@ class Group:
         """Return the shape of one example in each tensor field."""
         return tuple([column.shape[1:] for column in self.columns if isinstance(column, Tensor)])
 
-    def batch(self, device: torch.device) -> Any:
+    def batch(self, device: torch.device) -> Batch:
         """Return a fresh copy of the examples, as an ordinary batch."""
         fields = (rows_of(column, self.rows) for column in self.columns)
         return put_together(self.structure, (f.to(device) if isinstance(f, Tensor) else f for f in fields))
@@ -75,7 +76,7 @@ class SparseRows:
         return dense
 
 
-def rows_of(column: Any, rows: Tensor) -> Any:
+def rows_of(column: ColumnData, rows: Tensor) -> ColumnData:
     """Return a copy of some rows of a field. Those of a sparse field are dense."""
     if isinstance(column, Tensor):
         return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
@@ -85,7 +86,7 @@ def rows_of(column: Any, rows: Tensor) -> Any:
 class Records:
     """Examples that can be fetched by index."""
 
-    source: Any
+    source: UserData
     """The data as it was given."""
 
     def generators(self) -> list[RandomGenerator]:
@@ -99,7 +100,7 @@ class Records:
         """Return the records at `indices`, in groups of equal structure and shape."""
         raise NotImplementedError
 
-    def batches(self, size: int, device: torch.device) -> Iterator[Any]:
+    def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
         """Yield every example once, in ordinary batches of at most `size`."""
         for indices in torch.arange(len(self)).split(size):
             for group in self.groups(indices):
@@ -109,8 +110,8 @@ class Records:
 class Columns(Records):
     """Tensors with one row per example, batched by indexing."""
 
-    def __init__(self, data: Any, rows: Tensor | None = None) -> None:
-        self._columns: list[Any] = []
+    def __init__(self, data: UserData, rows: Tensor | None = None) -> None:
+        self._columns: list[ColumnData] = []
         self._structure = take_apart(data, self._columns)
         self._rows = rows
         self.source = data
@@ -154,7 +155,7 @@ def _is_sparse(field: object) -> bool:
 class MapStyle(Records):
     """A dataset that is read one record at a time."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: UserData) -> None:
         self.source = dataset
         self.own_generators = generators_in(dataset)
         self._surroundings = Surroundings() if self.is_plain_list else Surroundings(dataset)
@@ -175,7 +176,7 @@ class MapStyle(Records):
         return len(self.source)
 
     def groups(self, indices: Tensor) -> Iterator[Group]:
-        waiting: dict[Hashable, list[tuple[int, list[Any]]]] = defaultdict(list)
+        waiting: dict[Hashable, list[tuple[int, list[Field]]]] = defaultdict(list)
         size = 0
         for position, index in enumerate(indices.tolist()):
             structure, fields = self._read(index)
@@ -189,8 +190,8 @@ class MapStyle(Records):
                 size = 0
         yield from _stacked(waiting)
 
-    def _read(self, index: int) -> tuple[Structure, list[Any]]:
-        fields: list[Any] = []
+    def _read(self, index: int) -> tuple[Structure, list[Field]]:
+        fields: list[Field] = []
         try:
             return take_apart(self.source[index], fields), fields
         except (Exception, SystemExit) as error:
@@ -205,7 +206,7 @@ class _UnloadedRecord:
         raise DataError("A record could not be loaded.")
 
 
-def _stacked(waiting: dict[Any, list[tuple[int, list[Any]]]]) -> Iterator[Group]:
+def _stacked(waiting: dict[Any, list[tuple[int, list[Field]]]]) -> Iterator[Group]:
     while waiting:
         (structure, _), members = waiting.popitem()
         positions, records = zip(*members, strict=True)
@@ -216,14 +217,14 @@ def _stacked(waiting: dict[Any, list[tuple[int, list[Any]]]]) -> Iterator[Group]
 class Transformed(Dataset[Any]):
     """A dataset whose every record is made from the same record of another."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: UserData) -> None:
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
 
-def as_records(data: Any) -> Records:
+def as_records(data: UserData) -> Records:
     """Return the `Records` of a tensor, a tuple or dict of tensors, or a map-style dataset.
 
     Raises:
@@ -261,7 +262,7 @@ def as_records(data: Any) -> Records:
     return MapStyle(data)
 
 
-def _refuse_repeats(data: Any) -> None:
+def _refuse_repeats(data: UserData) -> None:
     """Refuse a record that is listed twice. It is protected half as well, which the guarantee would not say."""
     if not isinstance(data, Subset | ConcatDataset | Transformed):
         return
@@ -273,7 +274,7 @@ def _refuse_repeats(data: Any) -> None:
         )
 
 
-def record_identities(data: Any, sources: dict[int, int]) -> np.ndarray:
+def record_identities(data: UserData, sources: dict[int, int]) -> np.ndarray:
     """Return a number for each record, equal for those that are the same record of the same underlying dataset."""
     if isinstance(data, Transformed):
         return record_identities(data.dataset, sources)
@@ -287,7 +288,7 @@ def record_identities(data: Any, sources: dict[int, int]) -> np.ndarray:
         raise DataError(f"data is a Subset whose indices do not fit its dataset: {error}.") from error
 
 
-def _looks_like_columns(items: list[Any]) -> bool:
+def _looks_like_columns(items: list[object]) -> bool:
     lengths = {len(item) if isinstance(item, Tensor | np.ndarray) and item.ndim else 0 for item in items[:5]}
     return len(lengths) == 1 and len(items) <= 4 and len(items) < lengths.pop()
 

@@ -4,19 +4,24 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
 from numbers import Number
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.aliases import Batch
 from hushgrad.errors import DataError
 
+# One leaf of a record or a batch: a tensor, or whatever else the user keeps there, such as a text.
+Field: TypeAlias = Any
+# One field of many records, with a row for each: a tensor, an array, a list or `SparseRows`.
+ColumnData: TypeAlias = Any
 # None for a field. Otherwise the container's type, its keys if it has any, and its parts.
 Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
-def take_apart(value: Any, fields: list[Any]) -> Structure:
+def take_apart(value: Batch, fields: list[Field]) -> Structure:
     """Append the fields of `value` to `fields`. Numbers, lists of numbers, arrays and SciPy matrices become tensors."""
     if isinstance(value, Tensor):
         fields.append(value.detach() if value.requires_grad else value)
@@ -39,7 +44,7 @@ def take_apart(value: Any, fields: list[Any]) -> Structure:
     return None
 
 
-def put_together(structure: Structure, fields: Iterator[Any]) -> Any:
+def put_together(structure: Structure, fields: Iterator[Field]) -> Batch:
     """Return the record or batch that has this `structure`, taking its fields from an iterator."""
     if structure is None:
         return next(fields)

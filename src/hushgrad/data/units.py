@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.aliases import Batch, UserData
 from hushgrad.data.records import Group, MapStyle, Records, as_records, validate_default_device
+from hushgrad.data.structure import Field
 from hushgrad.data.validators import refuse_stateful_dataset
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream, subset_indices
@@ -22,6 +24,11 @@ USER = "user"
 _MAX_VIEWS = 1024
 # A unit with more than this many times the cap has its rows drawn directly, so that its size does not show in the time.
 _MAX_SHUFFLED_CAPS = 64
+
+# A whole number or a text for each example, in a sequence, an array or a series; or the name of the field with them.
+Labels: TypeAlias = Any
+# The argument `units=`. None makes each example a unit.
+UnitIds: TypeAlias = "Units | Labels | None"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +48,7 @@ class Units:
         SettingError: if `combine`, `cap` or `name` is not valid.
     """
 
-    ids: Any = field(repr=False)
+    ids: Labels = field(repr=False)
     _: KW_ONLY
     combine: str = "mean"
     cap: int | None = None
@@ -74,7 +81,7 @@ class _Unread:
         return iter(self.records.groups(self.indices))
 
 
-class Batch(NamedTuple):
+class UnitBatch(NamedTuple):
     """The examples of the units that one step drew."""
 
     groups: Iterable[Group]
@@ -97,7 +104,7 @@ class Population:
         owners: each record's unit.
     """
 
-    def __init__(self, data: Any, units: Any = None, views: int = 1) -> None:
+    def __init__(self, data: UserData, units: UnitIds = None, views: int = 1) -> None:
         validate_default_device()
         self.records = as_records(data)
         if self.records is not data:
@@ -130,10 +137,10 @@ class Population:
     def __len__(self) -> int:
         return len(self.records if self.ids is None else self.ids)
 
-    def batch(self, chosen: Tensor, stream: Keystream) -> Batch:
+    def batch(self, chosen: Tensor, stream: Keystream) -> UnitBatch:
         """Return the examples of the `chosen` units. `stream` picks among those of a unit that is over the cap."""
         if self.units is None and self.views == 1:
-            return Batch(_Unread(self.records, chosen))
+            return UnitBatch(_Unread(self.records, chosen))
         if self.units is None:
             rows = chosen.numpy()
             sizes = np.ones(len(chosen), np.int64)
@@ -143,7 +150,7 @@ class Population:
             rows, sizes = self._examples(chosen.numpy()[positions], self.units.cap, stream)
         averaged = sizes if self.units is None or self.units.combine == "mean" else np.ones_like(sizes)
         members = BatchUnits(sizes * self.views, 1 / (averaged * self.views), positions)
-        return Batch(_Unread(self.records, torch.from_numpy(rows.repeat(self.views))), members)
+        return UnitBatch(_Unread(self.records, torch.from_numpy(rows.repeat(self.views))), members)
 
     def drawn_rows(self, limit: int, stream: Keystream) -> np.ndarray:
         """Return up to `limit` rows of every unit, which `stream` picks. There must be `units`."""
@@ -167,7 +174,7 @@ class Population:
         return rows[shuffled[ranks < cap]], np.minimum(sizes, cap)
 
 
-def labels_of(setting: str, labels: Any, data: Any) -> np.ndarray:
+def labels_of(setting: str, labels: Labels, data: UserData) -> np.ndarray:
     """Return a whole number or a text for each record of `data`. `labels` holds them, or names their field."""
     records = as_records(data)
     if isinstance(labels, str):
@@ -213,7 +220,7 @@ def _refuse(setting: str, invalid: np.ndarray, fault: str) -> None:
         raise DataError(f"In {setting}, the value of example {invalid.argmax()} {fault}. Give every example one.")
 
 
-def _field(setting: str, name: str, records: Records) -> Any:
+def _field(setting: str, name: str, records: Records) -> Labels:
     data = records.source
     if not isinstance(records, MapStyle):
         return _entry(setting, name, data)
@@ -226,7 +233,7 @@ def _field(setting: str, name: str, records: Records) -> Any:
         return [v.item() if isinstance(v, Tensor | np.ndarray) and np.prod(v.shape) == 1 else v for v in found]
 
 
-def _entry(setting: str, name: str, record: Any) -> Any:
+def _entry(setting: str, name: str, record: Batch) -> Field:
     fields = record._asdict() if hasattr(record, "_asdict") else record
     if not isinstance(fields, Mapping):
         raise DataError(

@@ -7,12 +7,13 @@ same fields when the indices are read in another order?
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import UserData
 from hushgrad.data.records import MapStyle, Records, as_records
+from hushgrad.data.structure import Field
 from hushgrad.data.surroundings import STRAY_GENERATOR_MESSAGE, SavedSurroundings, Surroundings, is_fresh_randomness
 from hushgrad.errors import DataError
 from hushgrad.randomness.generators import PYTHON_GENERATORS, distinct, draws_from, dry_run, generators_in
@@ -37,7 +38,7 @@ def refuse_stateful_dataset(records: Records) -> None:
     surroundings = Surroundings(records.source)
     generators = [torch.default_generator, *records.generators()]
 
-    def read(index: int) -> list[Any] | None:
+    def read(index: int) -> list[Field] | None:
         # A record that cannot be read is reported by whatever needs it.
         with suppress(Exception), dry_run(generators, index):
             (group,) = records.groups(torch.tensor([index]))
@@ -57,7 +58,7 @@ def refuse_stateful_dataset(records: Records) -> None:
             )
 
 
-def refuse_stateful_clients(clients: Sequence[Any]) -> None:
+def refuse_stateful_clients(clients: Sequence[UserData]) -> None:
     """Refuse a sequence of clients in which one client's records change with the clients read before it.
 
     This reads the first records of the first few clients, and undoes what that writes.
@@ -69,7 +70,7 @@ def refuse_stateful_clients(clients: Sequence[Any]) -> None:
     own_generators = generators_in(clients)
     generators = distinct([torch.default_generator, *PYTHON_GENERATORS, *own_generators, *surroundings.generators()])
 
-    def read(index: int) -> list[Any] | None:
+    def read(index: int) -> list[Field] | None:
         # A client that cannot be read is reported by whatever needs it.
         with suppress(Exception), dry_run(generators, index):
             records = as_records(clients[index])
@@ -91,7 +92,9 @@ def refuse_stateful_clients(clients: Sequence[Any]) -> None:
             )
 
 
-def _depends_on_order(read: Callable[[int], list[Any] | None], indices: list[int], outside: SavedSurroundings) -> bool:
+def _depends_on_order(
+    read: Callable[[int], list[Field] | None], indices: list[int], outside: SavedSurroundings
+) -> bool:
     """Return whether reading `indices` backwards gives other fields than reading them forwards."""
     outside.restore()
     first = {index: read(index) for index in indices}
@@ -128,7 +131,7 @@ def _refusing_writes_to_buffers() -> Iterator[None]:
         )
 
 
-def _same_fields(first: list[Any] | None, second: list[Any] | None) -> bool:
+def _same_fields(first: list[Field] | None, second: list[Field] | None) -> bool:
     if first is None or second is None:
         return True
     return len(first) == len(second) and all(map(_same_field, first, second))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
 from hushgrad.accounting.ledger import as_ledger, recover_ledger
-from hushgrad.deployment.identity import Place
+from hushgrad.aliases import FilePath
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.wire import Code, Refusal
 from hushgrad.errors import BudgetExceeded, DataError
@@ -27,7 +27,7 @@ class Account:
         self,
         folder: Path,
         owner: str,
-        ledger: Ledger | Place | None,
+        ledger: Ledger | FilePath | None,
         policy: Policy,
         training: Guarantee,
         evaluation: Guarantee | None,

@@ -1,12 +1,12 @@
 """All that follows from a manifest. Every party works it out for itself, and takes none of it from another."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from hushgrad.accounting import Guarantee, format_epsilon, local_noise
 from hushgrad.accounting.plan import delta_for
+from hushgrad.aliases import JsonObject
 from hushgrad.data import Population, Units
 from hushgrad.data.units import EXAMPLE
 from hushgrad.deployment.evaluation import FederatedEvaluation, default_metrics
@@ -148,7 +148,7 @@ class Agreement:
                 )
 
 
-def complete_draft(draft: Manifest) -> dict[str, Any]:
+def complete_draft(draft: Manifest) -> JsonObject:
     """Return the content of a manifest: `draft` with its defaults written out, and its noise calibrated."""
     data = draft.to_dict()
     task = public_task(draft)
@@ -166,7 +166,7 @@ def complete_draft(draft: Manifest) -> dict[str, Any]:
         MovingAverage(training["moving_average"])  # Refuses a bad value.
     if terms.tolerance is not None:
         training |= {"tolerate_corrupt": terms.tolerance.corrupt, "tolerate_dropout": terms.tolerance.dropout}
-    noise: dict[str, Any] = {"training": [plan.noise_multiplier for plan in terms.plans]}
+    noise: JsonObject = {"training": [plan.noise_multiplier for plan in terms.plans]}
     if evaluation:
         evaluation.setdefault("delta", delta)
         evaluation.setdefault("metrics", default_metrics(task))

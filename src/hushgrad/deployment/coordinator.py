@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, limits
 from hushgrad.accounting.formatting import counted, format_spend
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.identity import Identity, Place
+from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, Transport
 from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions
@@ -40,13 +40,13 @@ class Result:
     """
 
     guarantee: Guarantee
-    evaluation: dict[str, Any] | None
+    evaluation: JsonObject | None
     state: str
     rounds: int
     lost_rounds: int
     stop: BaseException | None = None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the result as plain data, as `--json` prints it."""
         return {
             "guarantee": self.guarantee.to_dict(),
@@ -99,9 +99,9 @@ class Coordinator:
         self,
         manifest: Manifest,
         transport: Transport,
-        out: Place,
+        out: FilePath,
         *,
-        folder: Place,
+        folder: FilePath,
         timeout: float = 120,
         wait: float = 600,
         quorum: int | None = None,
@@ -146,7 +146,7 @@ class Coordinator:
             OutputError: If `out` holds another run.
         """
         agreement = Agreement(self._manifest)
-        documents: dict[str, Any] = {}
+        documents: JsonObject = {}
         with self._out.reserved() as finished_earlier:
             if finished_earlier:
                 outcome = self._out.stored_outcome(Ranks())
@@ -174,7 +174,7 @@ class Coordinator:
         self._network.gather(len(self._manifest.sites), 0)
         self._network.ask({site: [Part(Kind.GOODBYE)] for site in self._network.present})
 
-    def _earlier_documents(self) -> dict[str, Any]:
+    def _earlier_documents(self) -> JsonObject:
         """The documents of a release that an earlier process wrote, by name."""
         files = [self._out.path / "release" / name for name in (ROUNDS, EVALUATION)]
         return {file.name: json.loads(file.read_bytes()) for file in files if file.exists()}

@@ -8,10 +8,11 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from hushgrad.aliases import FilePath
 from hushgrad.errors import DataError, OutputError
 from hushgrad.files import replace_bytes
 
-Place = str | os.PathLike[str]
+Place = FilePath
 
 KEY_SIZE = 32
 SIGNATURE_SIZE = 64
@@ -25,7 +26,7 @@ class Identity:
         key: The public half.
     """
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: FilePath) -> None:
         file = Path(folder, _FILE)
         try:
             private = serialization.load_pem_private_key(file.read_bytes(), password=None)
@@ -54,7 +55,7 @@ def is_signed(key: bytes, signature: bytes, purpose: str, content: bytes | memor
     return True
 
 
-def public_key(folder: Place) -> str:
+def public_key(folder: FilePath) -> str:
     """Get the key by which a manifest lists a party, making the party's folder and key if they are missing.
 
     Args:

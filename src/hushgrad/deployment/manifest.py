@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.guarantee_file import strict_json
 from hushgrad.accounting.numerics import decimal_sum
+from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.deployment import manifest_schema
-from hushgrad.deployment.identity import Place
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import check_new_file, replace_text
 from hushgrad.version import __version__
@@ -69,7 +69,7 @@ class Manifest:
     folder: Path
 
     @classmethod
-    def create(cls, draft: Mapping[str, Any], folder: Place = ".") -> Self:
+    def create(cls, draft: Mapping[str, JsonValue], folder: FilePath = ".") -> Self:
         """Complete a draft with its defaults, its noise, the hashes of the code and a nonce. This runs a task file.
 
         Args:
@@ -99,7 +99,7 @@ class Manifest:
         return manifest
 
     @classmethod
-    def from_draft(cls, path: Place) -> Self:
+    def from_draft(cls, path: FilePath) -> Self:
         """Make a manifest from a draft in TOML, as `create` does.
 
         Args:
@@ -111,7 +111,7 @@ class Manifest:
         return cls.create(read_draft(path), Path(path).parent)
 
     @classmethod
-    def from_dict(cls, data: object, folder: Place = ".") -> Self:
+    def from_dict(cls, data: object, folder: FilePath = ".") -> Self:
         """Rebuild a manifest from what `to_dict` gave. This runs no code.
 
         Args:
@@ -137,7 +137,7 @@ class Manifest:
         return cls(_canonical_json({**FORMAT, **content}), Path(folder).absolute())
 
     @classmethod
-    def read(cls, path: Place) -> Self:
+    def read(cls, path: FilePath) -> Self:
         """Open a manifest's file. This runs no code.
 
         Args:
@@ -152,7 +152,7 @@ class Manifest:
         """
         return cls.from_dict(_parse_file(Path(path), strict_json, "manifest"), Path(path).parent)
 
-    def write(self, path: Place, *, overwrite: bool = False) -> None:
+    def write(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the manifest as JSON, to send to every party.
 
         Args:
@@ -166,15 +166,15 @@ class Manifest:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         replace_text(Path(path), json.dumps(self.to_dict(), indent=2) + "\n")
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return a copy of the whole content, as plain data."""
         return json.loads(self._text)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> JsonValue:
         return copy.deepcopy(self._content[name])
 
     @cached_property
-    def _content(self) -> dict[str, Any]:
+    def _content(self) -> JsonObject:
         return self.to_dict()
 
     @cached_property
@@ -237,12 +237,12 @@ class Manifest:
         return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
-def read_draft(path: Place) -> dict[str, Any]:
+def read_draft(path: FilePath) -> JsonObject:
     """Return the content of a draft's TOML file, unchecked."""
     return _parse_file(Path(path), tomllib.loads, "draft")
 
 
-def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, Any]:
+def _complete_schema(source: str | JsonObject, folder: Path) -> JsonObject:
     from hushgrad.tables.schema import read_schema
 
     schema = read_schema(folder / source if isinstance(source, str) else source)
@@ -254,7 +254,7 @@ def _complete_schema(source: str | dict[str, Any], folder: Path) -> dict[str, An
     return schema.to_dict()
 
 
-def code_hashes(task: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def code_hashes(task: Mapping[str, JsonValue], folder: Path) -> JsonObject:
     """Return the hashes of the installed Hushgrad and of the task's files in `folder`, as a manifest lists them."""
     names = manifest_schema.task_files(task)
     files = {name: hashlib.sha256(_read_file(folder / name, "task file")).hexdigest() for name in names}
@@ -280,7 +280,7 @@ def _read_file(path: Path, kind: str) -> bytes:
         raise DataError(f"Cannot read the {kind} {str(path)!r}: {error.strerror}.") from error
 
 
-def _parse_file(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
+def _parse_file(path: Path, parse: Callable[[str], JsonValue], kind: str) -> JsonValue:
     content = _read_file(path, kind)
     try:
         return parse(content.decode())
@@ -289,7 +289,7 @@ def _parse_file(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
         raise DataError(f"The {kind} {str(path)!r} is not {form} in UTF-8: {error}.") from error
 
 
-def _as_plain_data(data: object) -> Any:
+def _as_plain_data(data: object) -> JsonValue:
     try:
         return json.loads(_canonical_json(data))
     except (TypeError, ValueError, RecursionError) as error:
@@ -301,7 +301,7 @@ def _canonical_json(data: object) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
-def _privacy_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _privacy_rows(data: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
     """The rows of a printed manifest that say what is protected, from whom, and at what cost."""
     training = data["training"]
     evaluation = data.get("evaluation")
@@ -326,7 +326,7 @@ def _privacy_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _task_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _task_rows(data: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
     """The rows of a printed manifest that say what is trained, and by which code."""
     task = data["task"]
     code = data["code"]
@@ -338,7 +338,7 @@ def _task_rows(data: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows + [("", f"{name} {digest}") for name, digest in code["files"].items()]
 
 
-def _table_rows(schema: Mapping[str, Any], target: str | None) -> list[tuple[str, str]]:
+def _table_rows(schema: Mapping[str, JsonValue], target: str | None) -> list[tuple[str, str]]:
     """The rows that say which of its columns a site is asked to give. The schema has not been checked yet."""
     columns = schema["columns"] if isinstance(schema.get("columns"), list) else []
     names = [column.get("name") if isinstance(column, dict) else column for column in columns]
@@ -349,7 +349,7 @@ def _table_rows(schema: Mapping[str, Any], target: str | None) -> list[tuple[str
     ]
 
 
-def _format_settings(values: Mapping[str, Any]) -> str:
+def _format_settings(values: Mapping[str, JsonValue]) -> str:
     return ", ".join(f"{name} {_quote(value)}" for name, value in values.items())
 
 

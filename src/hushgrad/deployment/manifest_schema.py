@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Mapping
 from pathlib import PureWindowsPath
-from typing import Any
 
 from hushgrad import checks
 from hushgrad.accounting import TRUSTS, limits
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import SettingError
 
 MAX_SITES = 1000
@@ -51,7 +51,7 @@ _DRAFT_KEYS = ("name", "task", "training", "coordinator", "sites")
 _SEAL_KEYS = ("noise", "weights", "code", "nonce")
 
 
-def validate(data: Any, *, sealed: bool) -> dict[str, Any]:
+def validate(data: JsonValue, *, sealed: bool) -> JsonObject:
     """Return `data` with its unit filled in, if it is a well-formed draft, or with `sealed` a well-formed manifest.
 
     Raises:
@@ -88,14 +88,14 @@ def validate(data: Any, *, sealed: bool) -> dict[str, Any]:
     return data
 
 
-def task_files(task: Mapping[str, Any]) -> list[str]:
+def task_files(task: Mapping[str, JsonValue]) -> list[str]:
     """Return the paths, from the manifest's folder, of a task's own code: its file, and then its imports."""
     if task["kind"] != "file":
         return []
     return [task["file"].rpartition(":")[0], *task.get("imports", [])]
 
 
-def _check_task(task: Any, sealed: bool) -> None:
+def _check_task(task: JsonValue, sealed: bool) -> None:
     limits.instance("task", task, dict)
     needed, optional = _TASK_KEYS[checks.choice("task's kind", task.get("kind"), _TASK_KEYS)]
     _check_keys(f"A task of kind {task['kind']!r}", task, ("kind", *needed), optional)
@@ -125,7 +125,7 @@ def _check_task(task: Any, sealed: bool) -> None:
                 )
 
 
-def _check_parties(coordinator: Any, sites: Any, *, sized: bool) -> None:
+def _check_parties(coordinator: JsonValue, sites: JsonValue, *, sized: bool) -> None:
     limits.hex_digits("coordinator", coordinator, 64)
     # The size of a site that is protected as a whole is a secret.
     site_keys = ("name", "key", "size") if sized else ("name", "key")
@@ -142,7 +142,7 @@ def _check_parties(coordinator: Any, sites: Any, *, sized: bool) -> None:
         raise SettingError("Two parties have the same key. Each site, and the coordinator, must make its own.")
 
 
-def _check_seal(data: dict[str, Any]) -> None:
+def _check_seal(data: JsonObject) -> None:
     limits.hex_digits("nonce", data["nonce"], 32)
     limits.at_most("the number of weights", checks.count("weights", data["weights"]), MAX_WEIGHTS)
     noise = _check_keys("noise", data["noise"], [part for part in ("training", "evaluation") if part in data], ())
@@ -157,7 +157,7 @@ def _check_seal(data: dict[str, Any]) -> None:
         raise SettingError("code's files must be the task's file and imports. It was edited: make a new manifest.")
 
 
-def _check_keys(name: str, value: Any, needed: Collection[str], optional: Collection[str]) -> dict[str, Any]:
+def _check_keys(name: str, value: JsonValue, needed: Collection[str], optional: Collection[str]) -> JsonObject:
     limits.instance(name, value, dict)
     known = dict.fromkeys([*needed, *optional])
     for key in value:
@@ -171,13 +171,13 @@ def _check_keys(name: str, value: Any, needed: Collection[str], optional: Collec
     return value
 
 
-def _check_list(name: str, value: Any, min_length: int, max_length: int) -> Collection[Any]:
+def _check_list(name: str, value: JsonValue, min_length: int, max_length: int) -> Collection[JsonValue]:
     if not isinstance(value, list | tuple) or not min_length <= len(value) <= max_length:
         raise SettingError(f"{name} must be a list of {min_length} to {max_length:,} entries, but is {value!r:.80}.")
     return value
 
 
-def _check_name(name: str, value: Any) -> str:
+def _check_name(name: str, value: JsonValue) -> str:
     if not isinstance(value, str) or not value.strip() or not value.isprintable() or len(value) > MAX_NAME_LENGTH:
         raise SettingError(f"{name} must be printable text of 1 to {MAX_NAME_LENGTH} characters, but is {value!r:.80}.")
     return value

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from hushgrad.accounting.formatting import counted
 from hushgrad.deployment import wire
@@ -23,6 +23,8 @@ _MAX_NAMES_SHOWN = 10
 # After these a site would refuse everything, so it counts as gone.
 _LASTING_REFUSALS = (Code.NO_BUDGET, Code.OTHER_MANIFEST, Code.UNKNOWN_SENDER)
 
+# What a transport calls a connected site: any hashable value of its own choice.
+NodeId: TypeAlias = Any
 Answers = dict[int, dict[tuple[Kind, int], bytes]]
 """For each site, the bodies of the parts that it did not refuse, by kind and round."""
 
@@ -34,14 +36,14 @@ class Transport(Protocol):
     their signatures.
     """
 
-    def nodes(self) -> Iterable[Any]:
+    def nodes(self) -> Iterable[NodeId]:
         """List the nodes that are connected now.
 
         Returns:
             Their ids.
         """
 
-    def exchange(self, requests: Mapping[Any, bytes], timeout: float, /) -> Mapping[Any, bytes]:
+    def exchange(self, requests: Mapping[NodeId, bytes], timeout: float, /) -> Mapping[NodeId, bytes]:
         """Send each node its request, for its site's `answer`, and wait for the replies.
 
         Args:

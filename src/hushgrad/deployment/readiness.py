@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from hushgrad.accounting import Ledger
 from hushgrad.accounting.formatting import counted, format_spend
-from hushgrad.deployment.identity import Place
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.site import Site
@@ -49,7 +48,7 @@ class Preflight:
     test_size: int | None
     notes: tuple[str, ...]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the findings as plain data, as `--json` prints them."""
         return {**asdict(self), "notes": list(self.notes), "internal": ["size", "test_size", "notes"]}
 
@@ -73,13 +72,13 @@ class Preflight:
 
 def preflight(
     manifest: Manifest,
-    folder: Place,
-    data: Place | Task,
+    folder: FilePath,
+    data: FilePath | Task,
     *,
     approve: str,
     policy: Policy,
-    test: Place | None = None,
-    ledger: Ledger | Place | None = None,
+    test: FilePath | None = None,
+    ledger: Ledger | FilePath | None = None,
     format: TableFormat | None = None,
     device: str | None = None,
     report: Callable[[str], None] | None = None,

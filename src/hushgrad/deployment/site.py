@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
+from hushgrad.aliases import FilePath
 from hushgrad.data import Population, Units
 from hushgrad.data.failures import failures_count_as_zero
 from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.identity import Identity, Place
+from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy, check_policy
 from hushgrad.deployment.secagg_client import SignedSumClient
@@ -72,13 +73,13 @@ class Site:
     def __init__(
         self,
         manifest: Manifest,
-        folder: Place,
-        data: Place | Task,
+        folder: FilePath,
+        data: FilePath | Task,
         *,
         approve: str,
         policy: Policy,
-        test: Place | None = None,
-        ledger: Ledger | Place | None = None,
+        test: FilePath | None = None,
+        ledger: Ledger | FilePath | None = None,
         format: TableFormat | None = None,
         device: str | None = None,
         report: Callable[[str], None] | None = None,
@@ -144,7 +145,7 @@ class Site:
                 parts = [Part(Kind.HELLO, code=self._log.refusal_code("a message", error))]
         return wire.pack(self._identity, digest, self.manifest.coordinator, nonce, parts)
 
-    def _open_account(self, ledger: Ledger | Place | None, policy: Policy) -> Account:
+    def _open_account(self, ledger: Ledger | FilePath | None, policy: Policy) -> Account:
         agreement = self._agreement
         training = agreement.at_site(agreement.training, self._number)
         evaluation = None

@@ -6,12 +6,13 @@ Nothing here adds noise, so no guarantee covers any of it. Training's test metri
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import Batch
 from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
 from hushgrad.evaluation.metrics import MetricFunction, ScoreFunction, class_scores
@@ -77,7 +78,7 @@ class Scores(NamedTuple):
         return Scores._make(None if values is None else values[rows] for values in self)
 
 
-BatchScorer = Callable[[nn.Module, Any, np.ndarray], Scores]
+BatchScorer = Callable[[nn.Module, Batch, np.ndarray], Scores]
 """Takes the model, a batch and that batch's losses, and returns the batch's `Scores`."""
 
 
@@ -150,7 +151,7 @@ def _losses(task: EvaluatedTask, model: nn.Module, group: Group, device: torch.d
     return losses.cpu().double().numpy()
 
 
-def _score_for_measure(task: EvaluatedTask, model: nn.Module, batch: Any, loss: np.ndarray) -> Scores:
+def _score_for_measure(task: EvaluatedTask, model: nn.Module, batch: Batch, loss: np.ndarray) -> Scores:
     if task.measure == "r2":
         return _score_regression(model, batch, loss)
     found = class_scores(model, batch, task.scores)
@@ -169,7 +170,7 @@ def _score_for_measure(task: EvaluatedTask, model: nn.Module, batch: Any, loss: 
     )
 
 
-def _score_regression(model: nn.Module, batch: Any, loss: np.ndarray) -> Scores:
+def _score_regression(model: nn.Module, batch: Batch, loss: np.ndarray) -> Scores:
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     pair = [model(batch[0]), batch[1]] if is_pair else []
     if not pair or not all(isinstance(each, Tensor) and each.ndim and each.numel() == len(each) for each in pair):

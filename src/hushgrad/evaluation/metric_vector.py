@@ -8,12 +8,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import Batch
 from hushgrad.evaluation.metrics import Metric, ScoreFunction, scores_and_labels
 
 UNITS = "units"
@@ -108,7 +109,7 @@ class MetricVector:
         entries = self._row_length + 1 if self.bins else self._row_length
         return 1 / math.sqrt(entries)
 
-    def vector(self, model: nn.Module, example: Any, tag: Tensor) -> Tensor:
+    def vector(self, model: nn.Module, example: Batch, tag: Tensor) -> Tensor:
         """Return the vector of a batch of one example, whose `tag` is the index of its group."""
         entries = [metric.normalised(model, example).to(tag.device) for metric in self.metrics.values()]
         if self.has_count:

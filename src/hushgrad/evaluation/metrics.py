@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
+from hushgrad.aliases import Batch
 from hushgrad.data.records import Records
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.mechanism.statistics import dry_run_model
 
-MetricFunction = Callable[[Any, Any], Tensor]
+MetricFunction = Callable[[Any, Batch], Tensor]
 """Takes the model and a batch, and returns one value for each example."""
 
-ScoreFunction = Callable[[Any, Any], tuple[Tensor, Tensor]]
+ScoreFunction = Callable[[Any, Batch], tuple[Tensor, Tensor]]
 """Takes the model and a batch, and returns class scores (B, classes) and integer labels (B,)."""
 
 # Noise on a score, as a fraction of the most that learning can gain, beyond which it hides which model is better.
@@ -70,7 +71,7 @@ class Metric:
             inside = f"from low to high, and not the best figure, {self.best:g}"
             checks.number("baseline", self.baseline, inside, lambda x: low <= x <= self.high and x != self.best)
 
-    def unclamped(self, model: nn.Module, example: Any) -> Tensor:
+    def unclamped(self, model: nn.Module, example: Batch) -> Tensor:
         """Return the function's value for a batch of one example, with shape (1,)."""
         value = self.function(model, example)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -81,7 +82,7 @@ class Metric:
             )
         return value.reshape(1).to(torch.promote_types(value.dtype, torch.float32))
 
-    def normalised(self, model: nn.Module, example: Any) -> Tensor:
+    def normalised(self, model: nn.Module, example: Batch) -> Tensor:
         """Return the value for a batch of one example, clamped, with the range mapped onto -1 to 1."""
         value = (self.unclamped(model, example) - self.low) / self.half_width - 1
         return value.nan_to_num(nan=1 if self.lower_is_better else -1).clamp(-1, 1)
@@ -106,6 +107,10 @@ class Metric:
         return 2 * self.half_width if self.baseline is None else abs(self.baseline - self.best)
 
 
+# The argument `metric=`: a metric, a function for one, or None for the default.
+MetricArgument = Metric | MetricFunction | None
+
+
 def as_metric(metric: Metric | MetricFunction, model: nn.Module, records: Records) -> Metric:
     """Return `metric` as a `Metric`, after a dry run on a few of the `records`.
 
@@ -114,7 +119,7 @@ def as_metric(metric: Metric | MetricFunction, model: nn.Module, records: Record
     """
     declared = metric if isinstance(metric, Metric) else Metric(metric)
 
-    def check(model: nn.Module, example: Any) -> Tensor:
+    def check(model: nn.Module, example: Batch) -> Tensor:
         value = declared.unclamped(model, example)
         if declared is not metric and (value < 0 or value > 1):
             raise ModelError(
@@ -139,7 +144,7 @@ def accuracy(scores: ScoreFunction | None = None) -> Metric:
     return Metric(partial(_is_correct, scores))
 
 
-def _is_correct(scores: ScoreFunction | None, model: nn.Module, batch: Any) -> Tensor:
+def _is_correct(scores: ScoreFunction | None, model: nn.Module, batch: Batch) -> Tensor:
     return is_correct(*scores_and_labels(model, batch, scores))
 
 
@@ -149,14 +154,14 @@ def is_correct(scores: Tensor, labels: Tensor) -> Tensor:
     return (scores.argmax(1) == labels) & ~scores.isnan().any(1)
 
 
-def scores_and_labels(model: nn.Module, batch: Any, scores: ScoreFunction | None) -> tuple[Tensor, Tensor]:
+def scores_and_labels(model: nn.Module, batch: Batch, scores: ScoreFunction | None) -> tuple[Tensor, Tensor]:
     """Return a known classifier's scores and labels for `batch`, unchecked. `class_scores` is the checked form."""
     if scores is not None:
         return scores(model, batch)
     return model(batch[0]), batch[1]
 
 
-def class_scores(model: nn.Module, batch: Any, scores: ScoreFunction | None) -> tuple[Tensor, Tensor] | None:
+def class_scores(model: nn.Module, batch: Batch, scores: ScoreFunction | None) -> tuple[Tensor, Tensor] | None:
     """Return class scores (B, classes) and labels (B,), or None if the model is not seen to be a classifier.
 
     Without `scores`, a classifier's batch is (x, y) with integer y, and `model(x)` gives the scores.
@@ -198,7 +203,7 @@ def count_classes(model: nn.Module, records: Records, scores: ScoreFunction | No
         raise SettingError(f"scores must be a function of (model, batch), but is a {type(scores).__name__}.")
     counts: list[int | None] = []
 
-    def check(model: nn.Module, example: Any) -> Tensor | None:
+    def check(model: nn.Module, example: Batch) -> Tensor | None:
         found = class_scores(model, example, scores)
         counts.append(None if found is None else found[0].shape[1])
         return None if found is None else found[0]

@@ -3,10 +3,8 @@
 All the metrics of all the groups are one Gaussian release of one bounded sum, with a guarantee of its own.
 """
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +14,10 @@ from hushgrad import checks
 from hushgrad.accounting import Guarantee, Ledger, Plan
 from hushgrad.accounting.formatting import format_spend
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.aliases import FilePath, JsonObject, UserData
 from hushgrad.data import Population
 from hushgrad.data.records import Records
-from hushgrad.data.units import EXAMPLE, labels_of
+from hushgrad.data.units import EXAMPLE, Labels, UnitIds, labels_of
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.evaluation.metric_vector import AUC, CONFIDENCE, UNITS, MetricEstimate, MetricVector, auc_bin_count
 from hushgrad.evaluation.metrics import (
@@ -45,19 +44,19 @@ _MAX_CHART_BARS = 40
 
 def evaluate(
     model: nn.Module,
-    data: Any,
+    data: UserData,
     *,
     epsilon: float,
     delta: float | None = None,
     metrics: Mapping[str, Metric | MetricFunction] | None = None,
     loss: Metric | MetricFunction | None = None,
     scores: ScoreFunction | None = None,
-    groups: Any = None,
+    groups: Labels = None,
     group_names: Iterable[object] | None = None,
-    units: Any = None,
+    units: UnitIds = None,
     dataset_size: int | None = None,
     adjacency: str | None = None,
-    ledger: Ledger | str | os.PathLike[str] | None = None,
+    ledger: Ledger | FilePath | None = None,
     insecure_seed: int | None = None,
 ) -> "Evaluation":
     """Evaluate `model` on `data` under differential privacy, overall and by group.
@@ -188,7 +187,7 @@ def _group_name(value: object) -> str:
     return str(value).strip()
 
 
-def _group_indices(groups: Any, names: list[str], records: Records) -> Tensor:
+def _group_indices(groups: Labels, names: list[str], records: Records) -> Tensor:
     """Return the index in `names` of each record's group, or `len(names)` if that group is not declared."""
     values, value_of_each = np.unique(labels_of("groups", groups, records), return_inverse=True)
     index_of_name = {name: index for index, name in enumerate(names)}
@@ -258,10 +257,10 @@ class Evaluation(Reportable):
     def __repr__(self) -> str:
         return str(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the estimates, the ranges and the guarantee as plain data that JSON can hold."""
 
-        def plain(estimates: Mapping[str, MetricEstimate]) -> dict[str, Any]:
+        def plain(estimates: Mapping[str, MetricEstimate]) -> JsonObject:
             return {name: estimate._asdict() for name, estimate in estimates.items()}
 
         return {

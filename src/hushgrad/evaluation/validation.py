@@ -5,18 +5,18 @@ A run pays for all its validation checks in advance, inside its own epsilon.
 
 import math
 import warnings
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from statistics import NormalDist, fmean
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.accounting import Event, Plan
+from hushgrad.aliases import Batch, JsonObject, StateDict, UserData
 from hushgrad.data import Population, Units
-from hushgrad.data.units import USER
+from hushgrad.data.units import USER, UnitIds
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric, MetricFunction, accuracy, as_metric, count_classes
 from hushgrad.evaluation.overlap import refuse_overlap
@@ -55,9 +55,9 @@ class Validation:
         SettingError: If `checks`, `patience`, `share` or `public` is invalid.
     """
 
-    data: Any = field(repr=False)
+    data: UserData = field(repr=False)
     _: KW_ONLY
-    units: Any = field(default=None, repr=False)
+    units: UnitIds = field(default=None, repr=False)
     metric: Metric | MetricFunction | None = None
     checks: int = 10
     patience: int | None = 3
@@ -79,7 +79,7 @@ class Validation:
         return 0 if self.public else int(self.checks)
 
 
-def as_validation(validation: Any) -> Validation:
+def as_validation(validation: Validation | UserData) -> Validation:
     """Return the argument `validation=` as a `Validation`. Plain data takes the default settings."""
     return validation if isinstance(validation, Validation) else Validation(validation)
 
@@ -126,7 +126,7 @@ class Scorer:
         length = 2 if size is None else 1
         scale = 1 / math.sqrt(length)
 
-        def vector(model: nn.Module, example: Any, _: Tensor) -> Tensor:
+        def vector(model: nn.Module, example: Batch, _: Tensor) -> Tensor:
             value = metric.normalised(model, example)
             return value if size is not None else torch.cat([value, torch.ones_like(value)]) * scale
 
@@ -224,7 +224,7 @@ class Validator:
             insecure_seed=insecure_seed,
         )
         self._checks: list[_Check] = []
-        self._best_weights: dict[str, Any] | None = None
+        self._best_weights: StateDict | None = None
         if self.size is not None:
             _warn_if_too_noisy(metric, self._scorer.value_std(self.size))
 
@@ -276,21 +276,21 @@ class Validator:
         return max(recent) <= best and fmean(recent) <= best - margin
 
     @property
-    def best_weights(self) -> dict[str, Any] | None:
+    def best_weights(self) -> StateDict | None:
         """The model's state at the best check so far; of equals, the latest."""
         return self._best_weights
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[JsonObject]:
         """Each check's `steps` and `score`, and whether it is the `best`. The guarantee covers them."""
         best = max(reversed(self._checks), key=lambda check: check["merit"], default=None)
         return [{"steps": check["steps"], "score": check["score"], "best": check is best} for check in self._checks]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the checks so far and the best weights, for a checkpoint."""
         return {"checks": [check.copy() for check in self._checks], "best_weights": self._best_weights}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Continue from what `state_dict` returned. Raises `DataError` if that followed another schedule."""
         if not all(self.due(check["steps"]) for check in state["checks"]):
             raise DataError("The saved validation checks follow another schedule. Use the run's own settings.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.accounting import Guarantee
+from hushgrad.aliases import StateDict, UserData
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.local import CohortTrainer, LocalTraining, Updates
 from hushgrad.federated.local.updates import dense_clients
@@ -37,9 +38,9 @@ OptimizerFactory = Callable[[Iterable[Tensor]], Optimizer]
 class ClientData(Protocol):
     """Each client's data by its number: a sequence of them all, or a mapping of some."""
 
-    def __getitem__(self, client: int, /) -> Any: ...
+    def __getitem__(self, client: int, /) -> UserData: ...
 
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[UserData]: ...
 
 
 @dataclass(frozen=True)
@@ -117,11 +118,11 @@ class Clients(ABC):
     def forfeit(self, clients: np.ndarray) -> None:  # noqa: B027
         """Count a round against `clients`, who may have joined it before a crash."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What a checkpoint keeps of the clients: only what a server that is not trusted has seen anyway."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: StateDict) -> None:  # noqa: B027
         """Go on from a `state_dict`."""
 
     @abstractmethod
@@ -177,10 +178,10 @@ class ClippingClients(Clients):
         if self._mechanism is not None:
             self._mechanism.forfeit(clients)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {} if self._mechanism is None else self._mechanism.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if self._mechanism is not None:
             self._mechanism.load_state_dict(state)
 

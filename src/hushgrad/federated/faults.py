@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from hushgrad import checks
+from hushgrad.aliases import Batch, UserData
 from hushgrad.data.records import Transformed
-from hushgrad.data.structure import take_apart
+from hushgrad.data.structure import Field, take_apart
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream, bernoulli_indices
 
@@ -104,7 +104,7 @@ class Faults:
         """Return whether the client fails to deliver this time. Each call is a fresh draw."""
         return self.dropout > 0 and len(bernoulli_indices(stream, 1, float(self.dropout))) > 0
 
-    def corrupt_data(self, client: int, data: Any) -> Any:
+    def corrupt_data(self, client: int, data: UserData) -> UserData:
         """Return the data that the client trains on. `data` is left as it was."""
         if self.kind != "label-flip" or not self.is_faulty(client):
             return data
@@ -154,9 +154,9 @@ def label_field(record: object) -> int | str | None:
     return 1 if isinstance(record, tuple | list) and len(record) > 1 else None
 
 
-def _flip_labels(record: Any, classes: int) -> Any:
+def _flip_labels(record: Batch, classes: int) -> Batch:
     field = label_field(record)
-    found: list[Any] = []
+    found: list[Field] = []
     take_apart(None if field is None else record[field], found)
     labels = found[0] if len(found) == 1 else None
     if not isinstance(labels, Tensor):
@@ -175,9 +175,9 @@ def _flip_labels(record: Any, classes: int) -> Any:
 class _FlippedLabels(Transformed):
     """A dataset whose records have their labels flipped as they are read."""
 
-    def __init__(self, dataset: Any, classes: int) -> None:
+    def __init__(self, dataset: UserData, classes: int) -> None:
         super().__init__(dataset)
         self._classes = classes
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Batch:
         return _flip_labels(self.dataset[index], self._classes)

@@ -1,7 +1,7 @@
 """Whether a federation is likely to learn: each round is assessed as one step of a central run with the same noise."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hushgrad.accounting import Plan
+from hushgrad.aliases import KeywordArguments
 from hushgrad.feasibility import (
     HOPELESS_MARGIN,
     TYPICAL_NORM,
@@ -19,6 +20,7 @@ from hushgrad.feasibility import (
     public_quantities,
     stepping_of,
 )
+from hushgrad.federated.clients import OptimizerFactory
 from hushgrad.federated.terms import Terms
 
 # An update's L2 norm is about this times its L1 norm over the root of its length. A normal vector's is 1.25 times.
@@ -51,7 +53,7 @@ _WORDING = {
 def assess_federation(
     terms: Terms,
     parameters: Mapping[str, Tensor],
-    client_optimizer: Callable[[Any], Optimizer],
+    client_optimizer: OptimizerFactory,
     server_optimizer: Optimizer,
     *,
     decays: bool,
@@ -68,11 +70,11 @@ def assess_federation(
 def federation_quantities(
     terms: Terms,
     parameters: Mapping[str, Tensor],
-    client_optimizer: Callable[[Any], Optimizer],
+    client_optimizer: OptimizerFactory,
     server_optimizer: Optimizer,
     *,
     decays: bool,
-) -> dict[str, Any]:
+) -> KeywordArguments:
     """Return the public figures of a model and its optimizers, as the keyword arguments of `assess_terms`."""
     groups = map(stepping_of, client_optimizer(list(parameters.values())).param_groups)
     return {
@@ -81,7 +83,7 @@ def federation_quantities(
     }
 
 
-def assess_terms(terms: Terms, *, client_stepping: Mapping[str, Any], **quantities: Any) -> Assessment:
+def assess_terms(terms: Terms, *, client_stepping: KeywordArguments, **quantities: Any) -> Assessment:
     """Assess a federated run under `terms`, from figures alone.
 
     `quantities` are the arguments of `assess` for the server's optimizer. `client_stepping` describes the clients'.
@@ -91,7 +93,7 @@ def assess_terms(terms: Terms, *, client_stepping: Mapping[str, Any], **quantiti
     return replace(assessment, words=_WORDING[terms.protect, terms.trust])
 
 
-def _assess_client_level(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
+def _assess_client_level(terms: Terms, client: KeywordArguments, quantities: KeywordArguments) -> Assessment:
     plan = terms.central_plan
     parameters = quantities["parameters"]
     local = terms.local
@@ -114,7 +116,7 @@ def _assess_client_level(terms: Terms, client: dict[str, Any], quantities: dict[
     return replace(assessment, threshold_scale=scale, small_batches=assessment.small_batches and terms.trusts_server)
 
 
-def _assess_record_level(terms: Terms, client: dict[str, Any], quantities: dict[str, Any]) -> Assessment:
+def _assess_record_level(terms: Terms, client: KeywordArguments, quantities: KeywordArguments) -> Assessment:
     """A round's local steps count as one longer step on all their batches."""
     plan = terms.central_plan
     steps = plan.steps // terms.rounds

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Event, Guarantee
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.feasibility import Assessment
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import Setup
@@ -65,14 +66,14 @@ class ClientLink(ABC):
     def forfeit(self, rounds: range) -> None:  # noqa: B027
         """Count `rounds`, which were skipped, against the clients who may have joined them."""
 
-    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+    def write_beside(self, folder: Path, run_id: str) -> JsonObject:
         """As `Algorithm.write_beside`."""
         return {}
 
-    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:  # noqa: B027
+    def check_checkpoint(self, state: StateDict, path: Path) -> None:  # noqa: B027
         """As `Algorithm.check_checkpoint`."""
 
-    def public_documents(self, *, finished: bool) -> dict[str, Any]:
+    def public_documents(self, *, finished: bool) -> JsonObject:
         """Return JSON files for `release/`, by name."""
         return {}
 
@@ -103,7 +104,7 @@ class FedAvg:
         self.aggregator = aggregator
         self.average = None if moving_average is None else MovingAverage(moving_average)
         self.stopping = False
-        self.history: list[dict[str, Any]] = []
+        self.history: list[JsonObject] = []
         self._setup = setup
         self._link = link
         self._follow(terms, 0)
@@ -164,10 +165,10 @@ class FedAvg:
         self.server.forfeit(index)
         self.stopping = self._link.exhausted
 
-    def result_weights(self) -> dict[str, Any]:
+    def result_weights(self) -> StateDict:
         return {} if self.average is None else self.average.weights
 
-    def noise(self) -> dict[str, Any]:
+    def noise(self) -> JsonObject:
         return {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
 
     def parts(self) -> Mapping[str, Stateful | None]:
@@ -176,13 +177,13 @@ class FedAvg:
     def future_bytes(self) -> int:
         return 0
 
-    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+    def write_beside(self, folder: Path, run_id: str) -> JsonObject:
         return self._link.write_beside(folder, run_id)
 
-    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def check_checkpoint(self, state: StateDict, path: Path) -> None:
         self._link.check_checkpoint(state, path)
 
-    def restart(self, noise: dict[str, Any], start: int) -> None:
+    def restart(self, noise: JsonObject, start: int) -> None:
         self._follow(self.terms.with_noise(**noise), start)
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:

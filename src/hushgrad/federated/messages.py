@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Self
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import DataError
 from hushgrad.federated.local import Updates
 
@@ -133,7 +134,7 @@ class Reply:
         return cls(**tensors)
 
 
-def _pack(kind: str, tensors: dict[str, Tensor], **values: Any) -> bytes:
+def _pack(kind: str, tensors: dict[str, Tensor], **values: JsonValue) -> bytes:
     header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **values}, allow_nan=False).encode()
     plain = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
@@ -141,7 +142,7 @@ def _pack(kind: str, tensors: dict[str, Tensor], **values: Any) -> bytes:
     return safetensors.torch.save({**plain, _HEADER: torch.tensor(list(header), dtype=torch.uint8)})
 
 
-def _unpack(kind: str, data: bytes) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _unpack(kind: str, data: bytes) -> tuple[dict[str, Tensor], JsonObject]:
     try:
         tensors = safetensors.torch.load(data)
         values = json.loads(tensors.pop(_HEADER).numpy().tobytes())

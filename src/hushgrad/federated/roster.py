@@ -10,18 +10,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import safetensors.numpy
 import torch
 
+from hushgrad.aliases import UserData
 from hushgrad.data.fingerprints import fingerprints, hashes
 from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_bytes
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import PYTHON_GENERATORS, generators_in, seed_secretly
+from hushgrad.randomness.generators import PYTHON_GENERATORS, RandomGenerator, generators_in, seed_secretly
 
 _FORMAT = {"format": "hushgrad-roster", "format_version": "1"}
 _NOTICE = "INTERNAL: fingerprints of each client's records. No guarantee covers this file."
@@ -30,7 +31,7 @@ _NOTICE = "INTERNAL: fingerprints of each client's records. No guarantee covers 
 class Identities:
     """A 64-bit identity for each entry of `clients`, from `ids` if they are given and otherwise from its records."""
 
-    def __init__(self, clients: Sequence[Any], ids: Iterable[int | str] | None) -> None:
+    def __init__(self, clients: Sequence[UserData], ids: Iterable[int | str] | None) -> None:
         self._clients = clients
         self._of_ids = None if ids is None else _hash_ids(ids, len(clients))
 
@@ -53,7 +54,7 @@ class Identities:
         generators = [torch.default_generator, *PYTHON_GENERATORS, *generators_in(self._clients)]
         return hashes(self._record_fingerprints(index, generators) for index in indices.tolist())
 
-    def _record_fingerprints(self, index: int, generators: list[Any]) -> bytes:
+    def _record_fingerprints(self, index: int, generators: list[RandomGenerator]) -> bytes:
         """Sorted, since the order of a client's own records does not make it another client."""
         with ExitStack() as undo:
             if type(self._clients) is not list:

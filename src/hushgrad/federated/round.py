@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
+from hushgrad.aliases import JsonObject
 from hushgrad.federated.terms import Terms
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import Bound, ClipPolicy
@@ -16,7 +17,7 @@ class Round(Step):
     """One finished round. An epoch is as many rounds as it takes to invite every client once, on average."""
 
     _terms: Terms = field(repr=False)
-    _seen: dict[str, Any] | None = field(repr=False)
+    _seen: JsonObject | None = field(repr=False)
 
     @classmethod
     def of(
@@ -27,7 +28,7 @@ class Round(Step):
         learning_rate: float | None,
         *,
         total: GradientSum | None = None,
-        seen: dict[str, Any] | None = None,
+        seen: JsonObject | None = None,
     ) -> Self:
         """Describe round `index`. A trusted server gives the `total` that it clipped, any other what it has `seen`."""
         plan = terms.plans[0]
@@ -47,7 +48,7 @@ class Round(Step):
         return {**super().metrics, "noise_multiplier": self._terms.noise_multiplier}
 
     @cached_property
-    def internal(self) -> dict[str, Any]:
+    def internal(self) -> JsonObject:
         """What the server knows of the round. Keep it with the server.
 
         A trusted one has exact figures of the updates. Any other knows how many were `invited` and `answered`, and

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import client_weights
@@ -88,11 +89,11 @@ class Server(ABC, Generic[Replies]):
         self._awaited = set()
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What the server has learned from noised values."""
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
 
     def _cohort(self) -> np.ndarray:
@@ -120,7 +121,7 @@ class Server(ABC, Generic[Replies]):
                 self._count_in(survivors)
                 yield _ReceivedSum(group, survivors, total.total.astype(np.int64))
 
-    def _attendance(self, invited: int) -> dict[str, Any]:
+    def _attendance(self, invited: int) -> JsonObject:
         return {"invited": invited, "answered": invited - len(self._awaited)}
 
     def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
@@ -170,10 +171,10 @@ class TrustedServer(Server[Any]):
         super().forfeit(rounds)
         self._mechanism.steps.forfeit(rounds)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._mechanism.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._mechanism.load_state_dict(state)
 
     def _cohort(self) -> np.ndarray:
@@ -265,11 +266,11 @@ class AggregatingServer(Server[Iterable[Reply]]):
         stds = self._noise_stds[clients] if self._terms.protect == "record" else self._noise_stds.expand(len(clients))
         return stds * (self._proposed_clipping_norm() or 1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         estimate = None if self._estimator is None else self._estimator.state_dict()
         return {"aggregator": self._aggregator.state_dict(), "threshold": estimate}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._aggregator.load_state_dict(state["aggregator"])
         if self._estimator is not None:
             self._estimator.load_state_dict(state["threshold"])
@@ -323,10 +324,10 @@ class SecAggServer(Server[Totals]):
             self._warn_of_lost_sums(index, self._terms.sums - len(sums))
         return Round.of(index, self._terms, self.clip, learning_rate, seen=seen)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {} if self._aggregator.is_sum else {"aggregator": self._aggregator.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._aggregator.load_state_dict(state.get("aggregator", {}))
 
     def _decoded(self, sums: Sequence[_ReceivedSum], round_index: int) -> Tensor:

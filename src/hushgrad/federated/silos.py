@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Event, Guarantee, Ledger
+from hushgrad.aliases import StateDict
 from hushgrad.data import Population, Units
 from hushgrad.errors import BudgetExceeded, UtilityWarning
 from hushgrad.federated.clients import ClientData, Clients, Setup
@@ -152,13 +152,13 @@ class Silos(Clients):
             silo = self._silos[number]
             silo.forfeit(silo.joined + 1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             silo.name: {"joined": silo.joined, "mechanism": silo.mechanism.state_dict()}
             for silo in self._silos.values()
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for silo in self._silos.values():
             silo.forfeit(state[silo.name]["joined"])
             silo.mechanism.load_state_dict(state[silo.name]["mechanism"])

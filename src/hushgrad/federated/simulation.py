@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Event, Guarantee, Ledger
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.aliases import FilePath, JsonObject, StateDict, UserData
 from hushgrad.data import Population, Units
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
@@ -35,14 +36,14 @@ from hushgrad.training.optimizer import OptimizerStep
 
 
 @dataclass(frozen=True)
-class SimulatedData(Sequence[Any]):
+class SimulatedData(Sequence[UserData]):
     """Each client's data as it trains on it, read when it is asked for.
 
     Attributes:
         indices: where each client stands in `data`, by its number, if that is not its number.
     """
 
-    data: Sequence[Any]
+    data: Sequence[UserData]
     faults: Faults
     indices: np.ndarray | None = None
 
@@ -60,7 +61,7 @@ class SimulatedData(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, client: Any) -> Any:
+    def __getitem__(self, client: Any) -> UserData:
         index = client if self.indices is None else int(self.indices[client])
         return self.faults.corrupt_data(client, self.data[index])
 
@@ -79,7 +80,7 @@ class SimulatedData(Sequence[Any]):
         return found
 
 
-def open_ledgers(given: Sequence[Any], silos: int) -> dict[int, Ledger]:
+def open_ledgers(given: Sequence[Ledger | FilePath | None], silos: int) -> dict[int, Ledger]:
     """The silos' own. An entry is a ledger, its path, or None."""
     entries = enumerate(each_silo("ledger", given, silos))
     ledgers = {silo: as_ledger(own) for silo, own in entries if own is not None}
@@ -175,7 +176,7 @@ class Simulation(ClientLink):
             self._roster = Roster(numbers, self._identities.at(numbers), self._identities.are_ids)
         return self._roster
 
-    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+    def write_beside(self, folder: Path, run_id: str) -> JsonObject:
         if not self.order_matters:
             return {}
         file = Roster.file_in(folder, run_id)
@@ -184,7 +185,7 @@ class Simulation(ClientLink):
             self._rosters_written.add(file)
         return {"roster": str(file), "roster_has_ids": self.roster().are_ids}
 
-    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def check_checkpoint(self, state: StateDict, path: Path) -> None:
         """Find the number that each client had, wherever it stands in the list now."""
         self._located = None
         if "roster" not in state or state["finished"]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from hushgrad.accounting import Plan
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.tolerance import Tolerance
@@ -53,7 +54,7 @@ class FederationSettings:
     secure_sum: bool | int = False
 
     @property
-    def budget(self) -> dict[str, Any]:
+    def budget(self) -> KeywordArguments:
         """The epsilon or noise multiplier as `Plan.resolve` takes them, which refuses a list."""
         return {"epsilon": self.epsilon, "noise_multiplier": self.noise_multiplier}
 
@@ -190,7 +191,7 @@ class Terms(ABC):
         pairs = zip(self.plans, multipliers, strict=True)
         return replace(self, plans=tuple(replace(plan, noise_multiplier=multiplier) for plan, multiplier in pairs))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """All but the noise, as plain data. Checkpoints store these names and values: they are part of that format."""
         described = {
             "protect": self.protect,

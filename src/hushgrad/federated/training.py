@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -11,7 +11,10 @@ import numpy as np
 from torch import nn
 from torch.optim import SGD, Optimizer
 
+from hushgrad.accounting import Ledger
+from hushgrad.aliases import FilePath, JsonValue, UserData
 from hushgrad.data import refuse_stateful_clients
+from hushgrad.data.units import UnitIds
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.federated.aggregators import Aggregator, as_aggregator
 from hushgrad.federated.clients import OptimizerFactory, Setup
@@ -27,10 +30,15 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
 from hushgrad.training import Checkpoints, Provenance
 from hushgrad.training.distributed import Ranks
-from hushgrad.training.optimizer import OptimizerStep
-from hushgrad.training.plan import CommonOptions, FilePath, OpenedLedger, open_ledger
+from hushgrad.training.optimizer import OptimizerStep, Scheduler
+from hushgrad.training.plan import CommonOptions, OpenedLedger, open_ledger
 from hushgrad.training.resume_key import digest, plain
 from hushgrad.training.run import Run
+
+# The argument `ledger=`: one ledger or its path, or a list with an entry for each silo.
+LedgerArgument = Ledger | FilePath | list[Ledger | FilePath | None] | tuple[Ledger | FilePath | None, ...] | None
+# The argument `scheduler=`: a scheduler, or a function that builds one for the server's optimizer.
+SchedulerArgument = Scheduler | Callable[[Optimizer], Scheduler] | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,10 +48,11 @@ class FederatedOptions(CommonOptions):
     client_ids: Iterable[int | str] | None = None
     client_optimizer: OptimizerFactory | None = None
     server_optimizer: OptimizerFactory | Optimizer | None = None
-    units: Any = None
+    units: UnitIds = None
     aggregator: str | Aggregator = "mean"
     faults: Faults | None = None
-    ledger: Any = None
+    ledger: LedgerArgument = None
+    scheduler: SchedulerArgument = None
 
 
 class FederatedTraining(Run):
@@ -108,7 +117,7 @@ class FederatedTraining(Run):
     def __init__(
         self,
         model: nn.Module,
-        clients: Sequence[Any],
+        clients: Sequence[UserData],
         loss: Loss,
         *,
         protect: str,
@@ -121,10 +130,10 @@ class FederatedTraining(Run):
         cohort_size: int | None = None,
         client_optimizer: OptimizerFactory | None = None,
         server_optimizer: OptimizerFactory | Optimizer | None = None,
-        scheduler: Any = None,
+        scheduler: SchedulerArgument = None,
         local: LocalTraining | None = None,
         clip: float | ClipPolicy | None = None,
-        units: Any = None,
+        units: UnitIds = None,
         aggregator: str | Aggregator = "mean",
         noise: str = "gaussian",
         participations: int | Sequence[int] | None = None,
@@ -136,7 +145,7 @@ class FederatedTraining(Run):
         tolerance: Tolerance | None = None,
         faults: Faults | None = None,
         moving_average: float | None = None,
-        ledger: Any = None,
+        ledger: LedgerArgument = None,
         init_from: FilePath | None = None,
         checkpoints: Checkpoints | FilePath | None = None,
         provenance: Provenance = Provenance(),  # noqa: B008
@@ -184,7 +193,7 @@ class FederatedTraining(Run):
 
     @classmethod
     def from_terms(
-        cls, model: nn.Module, clients: Sequence[Any], loss: Loss, terms: TrustModel, options: FederatedOptions
+        cls, model: nn.Module, clients: Sequence[UserData], loss: Loss, terms: TrustModel, options: FederatedOptions
     ) -> Self:
         """Return the run of `terms` that were resolved already for these `clients`, as a task's are.
 
@@ -271,7 +280,7 @@ class FederatedTraining(Run):
 
 
 def _simulation_of(
-    model: nn.Module, clients: Sequence[Any], protect: str, trust: str, options: FederatedOptions
+    model: nn.Module, clients: Sequence[UserData], protect: str, trust: str, options: FederatedOptions
 ) -> Simulation:
     """Check the model and the clients, and open each silo's data and ledger."""
     if not isinstance(model, nn.Module):
@@ -290,10 +299,11 @@ def _simulation_of(
             "the unit is the client, and one ledger holds the budget of them all."
         )
     populations = members.populations(options.units) if protect == "record" else {}
-    return Simulation(members, identities, populations, open_ledgers(options.ledger, len(clients)) if listed else None)
+    ledgers = open_ledgers(options.ledger, len(clients)) if isinstance(options.ledger, list | tuple) else None
+    return Simulation(members, identities, populations, ledgers)
 
 
-def _open_ledger(simulation: Simulation, given: Any) -> OpenedLedger:
+def _open_ledger(simulation: Simulation, given: LedgerArgument) -> OpenedLedger:
     """Open the whole population's ledger. With a list of the silos' own there is none, and they give the unit."""
     for own in simulation.ledgers.values():
         if own.unit or own.adjacency:
@@ -301,7 +311,7 @@ def _open_ledger(simulation: Simulation, given: Any) -> OpenedLedger:
     return open_ledger(None if isinstance(given, list | tuple) else given, Ranks())
 
 
-def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> OptimizerStep:
+def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: SchedulerArgument) -> OptimizerStep:
     optimizer = partial(SGD, lr=1.0) if optimizer is None else optimizer
     if callable(optimizer):
         optimizer = optimizer(list(model.parameters()))
@@ -312,5 +322,5 @@ def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: Any) -> Opti
     return OptimizerStep(optimizer, scheduler(optimizer) if callable(scheduler) else scheduler)
 
 
-def _described(optimizer: Optimizer) -> list[Any]:
+def _described(optimizer: Optimizer) -> list[JsonValue]:
     return [type(optimizer).__name__, [group.get("lr") for group in optimizer.param_groups]]

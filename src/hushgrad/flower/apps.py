@@ -4,12 +4,12 @@ import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from hushgrad.aliases import JsonObject
 from hushgrad.errors import SettingError
 from hushgrad.flower.messages import error_reply, pack_bytes, request_message, unpack_bytes
 from hushgrad.flower.relay import ask_site
@@ -36,7 +36,7 @@ def server_app() -> ServerApp:
     def coordinate(grid: Grid, context: Context) -> None:
         from hushgrad.deployment import Coordinator, Manifest
 
-        config: dict[str, Any] = dict(context.run_config)
+        config: JsonObject = dict(context.run_config)
         for name in _REQUIRED_PATHS:
             # Flower chooses the app's working directory.
             if not Path(str(config.get(name, ""))).is_absolute():

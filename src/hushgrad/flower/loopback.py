@@ -10,6 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from hushgrad.aliases import JsonValue
 from hushgrad.deployment import Coordinator, Manifest, Result, public_key
 from hushgrad.deployment.manifest import read_draft
 from hushgrad.errors import DataError, SettingError
@@ -52,7 +53,9 @@ class Loopback:
         site_options: More arguments for each site's `hushgrad join`, which the caller may add to.
     """
 
-    def __init__(self, draft: Mapping[str, Any], site_files: Sequence[SiteFiles], scratch: Path, home: Path) -> None:
+    def __init__(
+        self, draft: Mapping[str, JsonValue], site_files: Sequence[SiteFiles], scratch: Path, home: Path
+    ) -> None:
         sites = draft.get("sites")
         if not isinstance(sites, list) or len(sites) != len(site_files) or not all(isinstance(s, dict) for s in sites):
             raise SettingError("Give --data once for each of the draft's [[sites]], in their order.")

@@ -5,7 +5,7 @@ The engine scores every example alone, where such a term has nothing to compare.
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from hushgrad.data.records import Group
 from hushgrad.errors import ModelError, UtilityWarning
 from hushgrad.gradients import made_up
+from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.passes import Passes, averaging
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.stateful_losses import try_gradient
@@ -39,7 +40,9 @@ class _PrecisionWatch(TorchFunctionMode):
 
     saw_half = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         self.saw_half |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
         return result

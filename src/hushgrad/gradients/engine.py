@@ -6,14 +6,14 @@ to one example at a time for a model that cannot run so.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import Batch
 from hushgrad.data.records import Columns, Group
 from hushgrad.data.surroundings import Surroundings
-from hushgrad.data.units import Batch, Population
+from hushgrad.data.units import Population, UnitBatch, UnitIds
 from hushgrad.errors import SlowPathWarning, first_line
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
@@ -76,7 +76,7 @@ class ClippedGradient:
         """The most that adding or removing one unit moves the sum, in L2 norm."""
         return as_policy(self.clip).sensitivity
 
-    def __call__(self, batch: Any, units: Any = None) -> GradientSum:
+    def __call__(self, batch: Batch, units: UnitIds = None) -> GradientSum:
         """Return the clipped sum of `batch`.
 
         Args:
@@ -94,7 +94,7 @@ class ClippedGradient:
 
     def of_batch(
         self,
-        batch: Batch,
+        batch: UnitBatch,
         choose: ParameterFilter = dict,
         before_drawing: SeedGenerators = lambda _: None,
         direction: Tensor | None = None,
@@ -118,7 +118,7 @@ class ClippedGradient:
 
     def compare(
         self,
-        batch: Batch,
+        batch: UnitBatch,
         clips: Sequence[float | ClipPolicy],
         choose: ParameterFilter = dict,
         before_drawing: SeedGenerators = lambda _: None,
@@ -149,7 +149,7 @@ class ClippedGradient:
         """Return the parameters that a sum would now be taken over."""
         return self._guard.trained(choose)
 
-    def _fill(self, totals: list[GradientSum], batch: Batch, before_drawing: SeedGenerators) -> None:
+    def _fill(self, totals: list[GradientSum], batch: UnitBatch, before_drawing: SeedGenerators) -> None:
         """Add the clipped gradients of `batch` to each of `totals`."""
         guard = self._guard
         passes = guard.passes(totals[0].parameters, totals[0].device, totals[0].dtype)
@@ -160,7 +160,7 @@ class ClippedGradient:
         else:
             self._add_batch(passes, guard.state, batch, totals)
 
-    def _add_batch(self, passes: Passes, state: ModelState, batch: Batch, totals: list[GradientSum]) -> None:
+    def _add_batch(self, passes: Passes, state: ModelState, batch: UnitBatch, totals: list[GradientSum]) -> None:
         while True:
             collector = ExampleCollector(totals) if batch.members is None else UnitCollector(totals, batch.members)
             try:

@@ -1,6 +1,6 @@
 """The mode that sees every tensor operation of a vectorized pass and decides how it runs."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
+from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable
 from hushgrad.gradients.validators import INDEXING_FUNCTIONS, WEIGHTED_LOSSES, check_indices, refuse_weighted_mean
 
 
-def _members(*names: str) -> set[Any]:
+def _members(*names: str) -> set[TorchFunction]:
     """Methods and properties of `Tensor`, as a mode receives them."""
     members = [getattr(Tensor, name) for name in names]
     return {member if callable(member) else member.__get__ for member in members}
@@ -78,7 +80,9 @@ class Interception(TorchFunctionMode):
             raise Unbatchable("a reshaped tensor is written to")
         self._reshaped.clear()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
@@ -101,7 +105,7 @@ class Interception(TorchFunctionMode):
             self._count_bytes(result)
         return result
 
-    def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _ordinary(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         rule = RULES.get(func)
         if rule is not None and internals.current_level() == self.tape.level:
             layer = internals.leave_vmap()
@@ -117,7 +121,7 @@ class Interception(TorchFunctionMode):
             kwargs = dict(zip(kwargs, self._with_views(list(kwargs.values())), strict=True))
         return func(*self._with_views(args), **kwargs)
 
-    def _special(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _special(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         if func in _NEEDS_REAL_TENSORS:
             raise Unbatchable(f"{_name(func)} needs an example's real tensors")
         if func in _COMPOSITES:
@@ -142,7 +146,7 @@ class Interception(TorchFunctionMode):
             return func(internals.unbatched(args[0]) if func == _REQUIRES_GRAD else self.branches.choose(args[0]))
         return self._ordinary(func, args, kwargs)
 
-    def _reshape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _reshape(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Tensor:
         """After a rule chose a faster layout, a copy may stand for a view or the reverse, while nothing writes."""
         if func is Tensor.view and not isinstance(args[-1], torch.dtype) and not kwargs:
             func = Tensor.reshape
@@ -168,7 +172,7 @@ class Interception(TorchFunctionMode):
             changed[index] = replacement
         return values if changed is None else type(values)(changed)
 
-    def _count_bytes(self, result: Any) -> None:
+    def _count_bytes(self, result: object) -> None:
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and internals.is_batched(tensor):
                 self.tape.count_memory(internals.unbatched(tensor))
@@ -178,6 +182,6 @@ def _is_batched_integer(result: object) -> bool:
     return isinstance(result, Tensor) and not result.is_floating_point() and internals.is_batched(result)
 
 
-def _name(func: Callable[..., Any]) -> str:
+def _name(func: TorchFunction) -> str:
     name = getattr(func, "__name__", repr(func))
     return getattr(func, "__self__").__name__ if name in ("__get__", "__set__") else name  # noqa: B009

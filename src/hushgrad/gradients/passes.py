@@ -1,6 +1,6 @@
 """The two ways to get per-sample gradients: many examples vectorized by `vmap`, or one example by plain autograd."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hushgrad.aliases import Batch
 from hushgrad.data import failures
 from hushgrad.data.records import Group, rows_of
 from hushgrad.data.structure import Structure, put_together
@@ -20,6 +21,7 @@ from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.interception import Interception
+from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.patches import Kernel
 from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.gradients.validators import (
@@ -31,7 +33,7 @@ from hushgrad.gradients.validators import (
 )
 from hushgrad.randomness.generators import RandomGenerator, position
 
-Loss = Callable[[Any, Any], Tensor]
+Loss = Callable[[Any, Batch], Tensor]
 
 HAS_GRADIENT_HOOK = "a parameter has a gradient hook"
 DRAWS_OUTSIDE_VMAP = "the loss draws from `random`, NumPy or a generator of its own"
@@ -61,7 +63,9 @@ class PassResult:
 
 
 class _LossValidator(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in WEIGHTED_LOSSES:
             refuse_weighted_mean(func, args, kwargs or {})
         if func in INDEXING_FUNCTIONS:
@@ -174,7 +178,7 @@ def averaging(passes: Passes, size: int) -> Passes:
     return replace(passes, loss=partial(_mean_loss, passes.loss, size))
 
 
-def _mean_loss(loss: Loss, size: int, model: nn.Module, batch: Any) -> Tensor:
+def _mean_loss(loss: Loss, size: int, model: nn.Module, batch: Batch) -> Tensor:
     with _BatchNormOfOne() if size == 1 else nullcontext():
         value = loss(model, batch)
     if not isinstance(value, Tensor) or not value.is_floating_point():
@@ -190,7 +194,9 @@ def _mean_loss(loss: Loss, size: int, model: nn.Module, batch: Any) -> Tensor:
 class _BatchNormOfOne(TorchFunctionMode):
     """Lets BatchNorm turn a single value into zero. PyTorch's error would stop a run at a client's short minibatch."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is not F.batch_norm or args[1] is not None or args[0].numel() != args[0].shape[1]:
             return func(*args, **kwargs)

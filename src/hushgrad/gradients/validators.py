@@ -6,12 +6,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.data import failures
 from hushgrad.errors import ModelError
 from hushgrad.gradients import internals
+from hushgrad.gradients.internals import TorchFunction
 
 # Each loss that takes class weights, and the position of its target among its arguments.
-WEIGHTED_LOSSES: dict[Any, int] = {F.cross_entropy: 1, F.nll_loss: 1}
+WEIGHTED_LOSSES: dict[TorchFunction, int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
 INDEXING_FUNCTIONS = frozenset({F.embedding, F.embedding_bag, F.cross_entropy, F.nll_loss})
@@ -100,7 +102,7 @@ def validate_parameters(parameters: dict[str, Tensor]) -> None:
         raise ModelError(f"The parameters lie on {sorted(map(str, devices))}. Move the model to one device.")
 
 
-def refuse_weighted_mean(loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def refuse_weighted_mean(loss: TorchFunction, args: tuple[Any, ...], kwargs: KeywordArguments) -> None:
     """Refuse a class-weighted mean. A mode receives a loss's tensors by position, and all the rest by name."""
     weighted_mean = kwargs.get("weight") is not None and kwargs.get("reduction") == "mean"
     if weighted_mean and not args[WEIGHTED_LOSSES[loss]].is_floating_point():
@@ -124,7 +126,7 @@ def checked_loss(value: object) -> Tensor:
     return value
 
 
-def check_indices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_indices(func: TorchFunction, args: tuple[Any, ...], kwargs: KeywordArguments) -> None:
     """Raise for a token or label that is out of range, which an accelerator would answer by ending the process.
 
     This waits for the device, so it is done only where failures count as zero.

@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hushgrad.accounting import Event, Laplace
+from hushgrad.aliases import StateDict
 from hushgrad.errors import BudgetExceeded
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, checked_limit
@@ -58,11 +58,11 @@ class UpdateMechanism(ABC):
         """Count a round against each of `clients`, who may have joined it elsewhere."""
         self._joined[clients] += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return how many rounds each client has joined."""
         return {"joined": torch.from_numpy(self._joined)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`. No count is ever lowered."""
         self._joined = np.maximum(self._joined, state["joined"].numpy())
 

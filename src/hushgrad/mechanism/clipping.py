@@ -7,12 +7,12 @@ name and fields, and ledgers its words.
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
+from hushgrad.aliases import StateDict
 from hushgrad.errors import SettingError
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, MIN_CLIPPING_NORM, Bound, ClipPolicy, checked_limit, hypotenuse
@@ -212,11 +212,11 @@ class QuantileEstimator:
         # One step with noise scaled to a clipping norm that is far too high would ruin the weights.
         return 0.0 if self._heading == -1 else 1.0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the estimate, which follows from noised counts alone."""
         return {"value": self.value, "heading": self._heading}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         self.value = state["value"]
         self._heading = state["heading"]

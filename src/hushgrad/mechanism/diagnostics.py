@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
+from hushgrad.aliases import StateDict
 from hushgrad.errors import SettingError
 from hushgrad.gradients import GradientSum
 from hushgrad.mechanism.noise import AuxiliaryQuery
@@ -123,11 +124,11 @@ class DiagnosticsQuery:
             self.probes.append(Probe(index, clipping_norm, tuple(histogram), mean_loss, unclipped, clipped))
         self.direction = torch.nn.functional.normalize(gradient, dim=0, eps=1e-30) if self.due(index + 1) else None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the noised answers so far."""
         return {"probes": [tuple(probe) for probe in self.probes]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         self.probes = [Probe(*probe) for probe in state["probes"]]
         self.direction = None

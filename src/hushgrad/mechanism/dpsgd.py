@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hushgrad.accounting import ClippedSum, Plan
+from hushgrad.aliases import StateDict
 from hushgrad.data import Population
-from hushgrad.data.units import Batch
+from hushgrad.data.units import UnitBatch
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
 from hushgrad.gradients.bounds import Bound, ClipPolicy, FlatClip
@@ -27,9 +28,9 @@ from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
 from hushgrad.mechanism.sampling import BatchSampler, sampler_for
 from hushgrad.randomness import Keystream
-from hushgrad.randomness.generators import seed_secretly, torch_generators
+from hushgrad.randomness.generators import RandomGenerator, seed_secretly, torch_generators
 
-Reseed = Callable[[list[Any]], None]
+Reseed = Callable[[list[RandomGenerator]], None]
 """Seeds generators of any library from a keystream, until the enclosing `keyed_randomness` block ends."""
 
 
@@ -65,7 +66,7 @@ class GuardedEngine:
     choose: Callable[[Parameters], Parameters]
     device: Callable[[], torch.device]
 
-    def clipped_sum(self, batch: Tensor | Batch, clip: ClipPolicy, direction: Tensor | None = None) -> GradientSum:
+    def clipped_sum(self, batch: Tensor | UnitBatch, clip: ClipPolicy, direction: Tensor | None = None) -> GradientSum:
         """Return the sum of a batch's gradients, each clipped by `clip`. It has no noise, and is as secret as the data.
 
         Args:
@@ -139,7 +140,7 @@ class GradientMechanism:
         return self._policy if self._estimator is None else FlatClip(self._estimator.value)
 
     def step(
-        self, engine: GuardedEngine, *, loaded: Batch | None = None, group: ProcessGroup = SINGLE_PROCESS
+        self, engine: GuardedEngine, *, loaded: UnitBatch | None = None, group: ProcessGroup = SINGLE_PROCESS
     ) -> tuple[NoisedGradient, Observations]:
         """Take one private step.
 
@@ -205,11 +206,11 @@ class GradientMechanism:
             total.flat.mul_(self._estimator.update(counts[0].values.item()))
         return NoisedGradient(total.parameters, total.gradients, clipping_norm, total.bound)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return what was learned from noised values. It holds no key and no exact figure."""
         return {name: part.state_dict() for name, part in self._learners().items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         for name, part in self._learners().items():
             part.load_state_dict(state[name])

@@ -1,9 +1,10 @@
 """What the mechanisms need of the processes of a data-parallel run."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
+
+from hushgrad.aliases import JsonValue
 
 
 class ProcessGroup:
@@ -26,7 +27,7 @@ class ProcessGroup:
     def broadcast(self, values: list[Tensor]) -> None:
         """Replace every process's `values` by those of rank zero."""
 
-    def on_rank_zero(self, work: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, work: Callable[[], JsonValue]) -> JsonValue:
         """Call `work` on rank zero alone. Every process gets its result, which JSON must hold, or its error."""
         return work()
 

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.special import ndtri
 from torch import Tensor
 
@@ -22,6 +23,8 @@ from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream
 
+# What a histogram counts: any value that can be hashed and sorted, such as a text or a number.
+Token: TypeAlias = Any
 Vectors = Tensor | np.ndarray | Iterable[Tensor | np.ndarray]
 # Takes the indices of some rows, and returns a vector for each: shape (rows, dimensions).
 RowVectors = Callable[[np.ndarray], Tensor | np.ndarray]
@@ -54,9 +57,9 @@ class Tokens(NamedTuple):
         where: False for the rows that hold no token.
     """
 
-    codes: Any
-    name: Callable[[np.ndarray], Iterable[Any]] | None
-    where: Any = None
+    codes: ArrayLike
+    name: Callable[[np.ndarray], Iterable[Token]] | None
+    where: ArrayLike | None = None
 
 
 class Queries:
@@ -119,7 +122,7 @@ class Queries:
 
     def histograms(
         self, columns: Sequence[Tokens], *, share: float, weights: Sequence[float] | None = None
-    ) -> list[dict[Any, float]]:
+    ) -> list[dict[Token, float]]:
         """Return for each column the tokens that pass its count threshold, sorted, with noised counts of units.
 
         A unit is counted by one of its rows, drawn in secret. The columns divide `share` in proportion to `weights`.
@@ -132,7 +135,7 @@ class Queries:
         total = math.fsum(weights)
         return [self._histogram(column, drawn, share * w / total) for column, w in zip(columns, weights, strict=True)]
 
-    def counts(self, codes: Any, bins: int, *, share: float, max_rows: float = 1.0) -> Tensor:
+    def counts(self, codes: ArrayLike, bins: int, *, share: float, max_rows: float = 1.0) -> Tensor:
         """Return the noised number of units in each of `bins` public bins. A code outside them counts nowhere.
 
         A unit's count is divided equally among its rows. With `max_rows`, a unit counts as many times as it has rows,
@@ -206,7 +209,7 @@ class Queries:
         noised = self._noised(total, bound**2 * math.sqrt(math.prod(total.shape[:-2])), share)
         return (noised + noised.mT) / 2
 
-    def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Any, float]:
+    def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Token, float]:
         if not isinstance(column, Tokens):
             raise SettingError(f"Each of columns must be Tokens(codes, name), but one is a {type(column).__name__}.")
         threshold = self.threshold(share)
@@ -306,7 +309,7 @@ class Queries:
                 unfinished = None
                 yield totals
 
-    def _column(self, name: str, values: Any, kinds: str) -> np.ndarray:
+    def _column(self, name: str, values: ArrayLike, kinds: str) -> np.ndarray:
         column = np.asarray(values)
         if column.shape != (self._rows,) or column.dtype.kind not in kinds:
             wanted = "truth value" if kinds == "b" else "whole number"
@@ -347,7 +350,7 @@ def _end_of_histogram(counts: np.ndarray, significant: float) -> float:
     return max(last - (_CLIPPED - following) / max(float(counts[last]), _SIGNIFICANT_BESIDE), 0.0)
 
 
-def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Any, Any]]:
+def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Token, Any]]:
     """Each code's token with its value, in an order that depends on the tokens alone."""
     names = codes if column.name is None or not len(codes) else column.name(codes)
     tokens = [name.item() if isinstance(name, np.generic) else name for name in names]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from hushgrad.accounting import Event, Plan, Search, trial_epsilon
+from hushgrad.aliases import KeywordArguments, StateDict
 from hushgrad.randomness import Keystream
 
 _UNIFORM_BITS = 53
@@ -32,12 +33,12 @@ class PrivateSelection:
     def calibrate(
         cls,
         size: int,
-        candidates: Sequence[dict[str, Any]],
+        candidates: Sequence[KeywordArguments],
         *,
         epsilon: float,
         mean_trials: float,
         beside: tuple[Event, ...],
-        charged: dict[str, Any] | None = None,
+        charged: StateDict | None = None,
     ) -> Self:
         """Return the selection that costs `epsilon` in all.
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import ClippedSum
+from hushgrad.aliases import Batch
 from hushgrad.data import Population, Units
 from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
@@ -25,8 +26,9 @@ from hushgrad.mechanism.dpsgd import GuardedEngine
 from hushgrad.mechanism.events import statistic_event
 from hushgrad.mechanism.noise import noise_of
 from hushgrad.randomness import Keystream
+from hushgrad.randomness.generators import RandomGenerator
 
-Vector = Callable[[Any, Any, Tensor], Tensor]
+Vector = Callable[[Any, Batch, Tensor], Tensor]
 
 _BOUND = 1.0
 _DRY_RUN_EXAMPLES = 4
@@ -88,14 +90,14 @@ class _DryRun(BoundedSum):
 
 
 def dry_run_model(
-    model: nn.Module, records: Records, check: Callable[[Any, Any], Tensor | None], functions: Sequence[object] = ()
+    model: nn.Module, records: Records, check: Callable[[Any, Batch], Tensor | None], functions: Sequence[object] = ()
 ) -> None:
     """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was.
 
     `check` returns what the user's function gave, so that one which carries state between examples is refused now.
     """
 
-    def vector(model: nn.Module, batch: Any, tag: Tensor) -> Tensor:
+    def vector(model: nn.Module, batch: Batch, tag: Tensor) -> Tensor:
         values = check(model, batch)
         return tag if values is None else values.float().square().sum()
 
@@ -182,7 +184,7 @@ class _Tagged(Records):
         self.source = records.source
         self._tags = torch.zeros(len(records), dtype=torch.int64) if tags is None else tags
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[RandomGenerator]:
         return self._records.generators()
 
     def __len__(self) -> int:

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from logging import Logger
 from types import BuiltinMethodType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +50,7 @@ def torch_generators(device: torch.device) -> list[torch.Generator | _DeviceGene
     return [torch.default_generator] if device.type == "cpu" else [torch.default_generator, _DeviceGenerator(device)]
 
 
-def seed_secretly(stream: Keystream, generators: Iterable[Any], undo: ExitStack) -> None:
+def seed_secretly(stream: Keystream, generators: Iterable[RandomGenerator], undo: ExitStack) -> None:
     """Seed each generator from `stream`, until `undo` puts its state back.
 
     One more example shifts the draws of all that follow it. That is harmless only while the draws
@@ -96,7 +95,7 @@ def distinct(generators: Iterable[RandomGenerator]) -> list[RandomGenerator]:
     return list({id(generator): generator for generator in generators}.values())
 
 
-def position(generator: Any) -> object:
+def position(generator: RandomGenerator) -> object:
     """Return a value that changes whenever the generator is drawn from."""
     if generator is np.random and type(bits := generator.get_bit_generator()) is np.random.MT19937:
         # The words and the position among them. Asking NumPy for these takes a twentieth of a small model's step.

@@ -10,6 +10,7 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hushgrad.aliases import FilePath
 from hushgrad.errors import OutputError
 from hushgrad.files import replacing
 from hushgrad.report.blocks import Chart, Highlight, Section
@@ -74,7 +75,7 @@ class Page:
         """Return the page as HTML that needs no network, runs no script and loads nothing."""
         return _render_html(self)
 
-    def save_html(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the page as one self-contained file, which is owner-only if the page is internal.
 
         Args:
@@ -105,7 +106,7 @@ class Reportable(ABC):
     def __str__(self) -> str:
         return self.page().to_text()
 
-    def save_html(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the report as one self-contained file, which is owner-only if no guarantee covers it.
 
         Args:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import nn
 
 from hushgrad.accounting import Event, Guarantee
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.feasibility import Assessment
 from hushgrad.report import Page
 from hushgrad.training.averaging import MovingAverage
@@ -17,16 +18,16 @@ from hushgrad.training.step import Step
 class Stateful(Protocol):
     """A part of a run that a checkpoint holds."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> StateDict: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class RunDocuments(NamedTuple):
     """The JSON files for `release/` and for `internal/`, by name."""
 
-    public: dict[str, Any]
-    internal: dict[str, Any]
+    public: JsonObject
+    internal: JsonObject
 
 
 class Algorithm(Protocol):
@@ -64,10 +65,10 @@ class Algorithm(Protocol):
     def forfeit(self, index: int) -> None:
         """Count the steps before `index` as spent."""
 
-    def result_weights(self) -> dict[str, Any]:
+    def result_weights(self) -> StateDict:
         """Return what is to replace the model's own state at the end."""
 
-    def noise(self) -> dict[str, Any]:
+    def noise(self) -> JsonObject:
         """Return what calibration found, for a checkpoint."""
 
     def parts(self) -> Mapping[str, Stateful | None]:
@@ -76,13 +77,13 @@ class Algorithm(Protocol):
     def future_bytes(self) -> int:
         """Return about how much those parts will grow, apart from the optimizer and the moving average."""
 
-    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+    def write_beside(self, folder: Path, run_id: str) -> JsonObject:
         """Write any internal files into a checkpoint's `folder`, and return what the checkpoint says of them."""
 
-    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def check_checkpoint(self, state: StateDict, path: Path) -> None:
         """Refuse the checkpoint `state`, read from `path`, if the algorithm cannot go on from it."""
 
-    def restart(self, noise: dict[str, Any], start: int) -> None:
+    def restart(self, noise: JsonObject, start: int) -> None:
         """Set up the mechanisms anew, with `noise` and fresh keys, for the steps from `start` on."""
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:

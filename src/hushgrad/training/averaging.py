@@ -1,13 +1,13 @@
 """A moving average of the weights. It reads only what noise has made public, so it costs nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
+from hushgrad.aliases import StateDict
 
 # The decay grows from nothing, so that the average reaches back over about a tenth of the steps so far at most.
 _WARM_UP = 10
@@ -34,17 +34,17 @@ class MovingAverage:
             else:
                 self.weights[name] = current.clone()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the average and its count of updates."""
         return {"weights": self.weights, "updates": self._updates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         self.weights = state["weights"]
         self._updates = state["updates"]
 
 
-def put_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+def put_weights(model: nn.Module, weights: StateDict) -> None:
     """Copy `weights` into the tensors of `model` that have the same names."""
     state = model.state_dict()
     for name, value in weights.items():
@@ -52,14 +52,14 @@ def put_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
             state[name].copy_(value)
 
 
-def displaced_by(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+def displaced_by(model: nn.Module, weights: StateDict) -> dict[str, Tensor]:
     """Return copies of the tensors of `model` that `put_weights` would overwrite."""
     state = model.state_dict() if weights else {}
     return {name: state[name].clone() for name, value in weights.items() if isinstance(value, Tensor)}
 
 
 @contextmanager
-def holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
+def holding(model: nn.Module, weights: StateDict) -> Iterator[None]:
     """Inside the block, `model` has `weights` in place of its own."""
     own = displaced_by(model, weights)
     try:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath, JsonValue, StateDict
 from hushgrad.errors import DataError, ModelError, SettingError
 
 FORMAT = "hushgrad-checkpoint"
@@ -39,7 +40,7 @@ class Checkpoints:
         overwrite: Replace a file that is there and is not resumed.
     """
 
-    path: str | os.PathLike[str]
+    path: FilePath
     _: KW_ONLY
     every: int | None = None
     resume: bool = False
@@ -52,7 +53,7 @@ class Checkpoints:
             checks.count("every", self.every)
 
 
-def encode(state: dict[str, Any], run_id: str) -> bytes:
+def encode(state: StateDict, run_id: str) -> bytes:
     """Return `state`, a tree of tensors and plain data, as the bytes of a checkpoint of the run `run_id`."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors))
@@ -61,7 +62,7 @@ def encode(state: dict[str, Any], run_id: str) -> bytes:
     return _with_checksum(data, hashlib.sha256(data).hexdigest())
 
 
-def decode(data: bytes, path: Path) -> dict[str, Any]:
+def decode(data: bytes, path: Path) -> StateDict:
     """Return the state in `data`, which was read from `path`. Raises DataError unless it is an intact checkpoint."""
     header = _header(data)
     name = f"The checkpoint {str(path)!r}"
@@ -77,7 +78,7 @@ def decode(data: bytes, path: Path) -> dict[str, Any]:
     return _restored(json.loads(header["state"]), safetensors.torch.load(data))
 
 
-def digest(state: Any) -> str:
+def digest(state: object) -> str:
     """Return a short hash of a tree of tensors and plain data."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors)).encode()
@@ -135,7 +136,7 @@ def _with_checksum(data: bytes, checksum: str) -> bytes:
     return _CHECKSUM.sub(f'"sha256":"{checksum}"'.encode(), data, count=1)
 
 
-def _plain(value: Any, tensors: list[Tensor]) -> Any:
+def _plain(value: object, tensors: list[Tensor]) -> JsonValue:
     """Return `value` as JSON in which every container is tagged, since an optimizer's state has numbers for keys."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -156,7 +157,7 @@ def _plain(value: Any, tensors: list[Tensor]) -> Any:
     )
 
 
-def _restored(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _restored(value: JsonValue, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()

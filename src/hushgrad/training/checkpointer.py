@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from hushgrad import outputs
+from hushgrad.aliases import StateDict
 from hushgrad.errors import OutputError
 from hushgrad.files import remove_partials, replace_bytes, writing
 from hushgrad.training import checkpoint
@@ -115,7 +115,7 @@ def make_folder(path: Path) -> Path:
     return folder
 
 
-def write_checkpoint(path: Path, state: dict[str, Any], run_id: str) -> None:
+def write_checkpoint(path: Path, state: StateDict, run_id: str) -> None:
     """Replace the file at `path` by a checkpoint of `state`, whole or not at all."""
     path = Path(os.path.realpath(path))
     remove_partials(path)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from statistics import fmean, stdev
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from scipy.special import stdtrit
 
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.mechanism.diagnostics import EDGES, DiagnosticsQuery, Probe
 
 FORMAT = {"format": "hushgrad-diagnostics", "format_version": 1}
@@ -99,7 +100,7 @@ class Findings:
         unclipped, clipped = (_mean(values) for values in zip(*pairs, strict=True))
         return cls(_bias(pairs, scales_up), unclipped, clipped, clip_rate(probes), tuple(histogram), tuple(windows))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the content of `diagnostics.json`."""
         return {**FORMAT, **_named(asdict(self))}
 
@@ -122,7 +123,7 @@ def _bias(pairs: list[tuple[float, float]], scales_up: bool) -> str:
     return "none seen"
 
 
-def _named(value: Any) -> Any:
+def _named(value: object) -> JsonValue:
     if isinstance(value, NoisedMean):
         return value._asdict()
     if isinstance(value, dict):

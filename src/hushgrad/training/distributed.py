@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hushgrad import errors
+from hushgrad.aliases import JsonValue
 from hushgrad.mechanism.process_group import ProcessGroup
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -73,7 +73,7 @@ class _Several(Ranks):
     def broadcast(self, values: list[Tensor]) -> None:
         self._exchange(values, dist.broadcast, self._told, keep=not self.leads)
 
-    def on_rank_zero(self, work: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, work: Callable[[], JsonValue]) -> JsonValue:
         return json.loads(self.bytes_from_rank_zero(lambda: json.dumps(work()).encode()))
 
     def bytes_from_rank_zero(self, work: Callable[[], bytes]) -> bytes:
@@ -110,7 +110,7 @@ class _Several(Ranks):
             torch.sum(parts, 0, out=message)
 
     def _exchange(
-        self, parts: list[Tensor], collective: Callable[[Tensor, int], Any], stop: bool, *, keep: bool
+        self, parts: list[Tensor], collective: Callable[[Tensor, int], object], stop: bool, *, keep: bool
     ) -> None:
         flag = parts[0].new_full((1,), stop)
         message = torch.cat([*parts, flag]).to(self._device)

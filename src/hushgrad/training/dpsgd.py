@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Plan, Reserve
-from hushgrad.data.units import Batch
+from hushgrad.aliases import JsonObject, StateDict
+from hushgrad.data.units import UnitBatch
 from hushgrad.errors import UtilityWarning
 from hushgrad.evaluation.validation import Validator
 from hushgrad.feasibility import Assessment, assess_run
@@ -81,7 +81,7 @@ class DPSGD:
 
         return partial(self._step, loading.batches(self._population, draw, self._options.workers, self._guarded.stream))
 
-    def _step(self, batches: Iterator[Batch]) -> Step:
+    def _step(self, batches: Iterator[UnitBatch]) -> Step:
         index = self.steps_taken
         self.optimizing.clear()
         noised, observations = self.mechanism.step(self._guarded, loaded=next(batches), group=self._ranks)
@@ -175,11 +175,11 @@ class DPSGD:
             return None
         return Findings.of(query, scales_up=isinstance(self._options.clip, AutomaticClip))
 
-    def validation_history(self) -> list[dict[str, Any]]:
+    def validation_history(self) -> list[JsonObject]:
         """Return the validation checks so far."""
         return [] if self.validator is None else self.validator.history
 
-    def result_weights(self) -> dict[str, Any]:
+    def result_weights(self) -> StateDict:
         best = None if self.validator is None else self.validator.best_weights
         return best or self._average_weights()
 
@@ -193,8 +193,8 @@ class DPSGD:
         self.optimizing.skip(index - self.steps_taken)
         self.mechanism.steps.forfeit(index)
 
-    def noise(self) -> dict[str, Any]:
-        noise: dict[str, Any] = multipliers(self.plan)
+    def noise(self) -> JsonObject:
+        noise: JsonObject = multipliers(self.plan)
         if self.plan.reserves:
             noise["reserves"] = [vars(reserve) for reserve in self.plan.reserves]
         return noise
@@ -211,13 +211,13 @@ class DPSGD:
         will_keep_best = self.validator is not None and self.validator.best_weights is None
         return checkpoint.tensor_bytes(self.model.state_dict()) if will_keep_best else 0
 
-    def write_beside(self, folder: Path, run_id: str) -> dict[str, Any]:
+    def write_beside(self, folder: Path, run_id: str) -> JsonObject:
         return {}
 
-    def check_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def check_checkpoint(self, state: StateDict, path: Path) -> None:
         """The same settings are all that it takes."""
 
-    def restart(self, noise: dict[str, Any], start: int) -> None:
+    def restart(self, noise: JsonObject, start: int) -> None:
         reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
         self._follow(replace(self.plan, **{**noise, "reserves": reserves}), start)
 

@@ -11,11 +11,11 @@ import json
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import ModelError
 from hushgrad.files import replace_text
 from hushgrad.mechanism.budget import StepBudget
@@ -24,7 +24,7 @@ from hushgrad.training import checkpoint
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.release import internal_json
 
-Finish = Callable[[Queries, nn.Module], dict[str, Any]]
+Finish = Callable[[Queries, nn.Module], JsonObject]
 """Asks about the trained model, and returns what JSON can hold."""
 
 
@@ -37,9 +37,9 @@ class TaskQueries:
         answered: Whether this copy of the run has that answer.
     """
 
-    def __init__(self, learned: dict[str, Any] | None, ask: Callable[[], dict[str, Any]] | None) -> None:
+    def __init__(self, learned: JsonObject | None, ask: Callable[[], JsonObject] | None) -> None:
         self.due = ask is not None
-        self.answer: dict[str, Any] = {}
+        self.answer: JsonObject = {}
         self.answered = False
         self._learned = learned
         self._ask = ask
@@ -53,7 +53,7 @@ class TaskQueries:
         self.answered = answer is not None
         self.due = False
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the entries that a checkpoint holds at its top level."""
         return {
             "learned": self._learned,
@@ -62,7 +62,7 @@ class TaskQueries:
             "finishing_due": self.due,
         }
 
-    def restore(self, state: dict[str, Any], *, steps_left: bool) -> None:
+    def restore(self, state: StateDict, *, steps_left: bool) -> None:
         """Go on from the checkpoint `state`. `steps_left` says whether any step is unspent, by any copy of the run."""
         self.answer = state.get("finishing", {})
         self.answered = state.get("finishing_answered", bool(self.answer))
@@ -70,7 +70,7 @@ class TaskQueries:
         self.due = state.get("finishing_due", steps_left) and self._ask is not None
 
 
-def ask_about(model: nn.Module, finish: Finish, queries: Queries) -> dict[str, Any]:
+def ask_about(model: nn.Module, finish: Finish, queries: Queries) -> JsonObject:
     """Return what `finish` finds out about `model` with `queries`, as plain data."""
     # A module that remembers its inputs must not carry them into the release.
     copied = copy.deepcopy(model).eval()
@@ -88,8 +88,8 @@ def answer_file(checkpoint_path: Path, run_id: str) -> Path:
 
 
 def _answer_once(
-    ask: Callable[[], dict[str, Any]], model: nn.Module, budget: StepBudget, file: Path | None
-) -> dict[str, Any] | None:
+    ask: Callable[[], JsonObject], model: nn.Module, budget: StepBudget, file: Path | None
+) -> JsonObject | None:
     """Return the answer about `model`, from `file` or else from `ask`, or None if the run has had another answer."""
     weights = checkpoint.digest(model.state_dict())
     answer = None if file is None else _stored_answer(file, weights)
@@ -107,7 +107,7 @@ def _answer_once(
     return answer if budget.claim_result(token) else None
 
 
-def _stored_answer(file: Path, weights: str) -> dict[str, Any] | None:
+def _stored_answer(file: Path, weights: str) -> JsonObject | None:
     if not file.exists():
         return None
     stored = json.loads(file.read_bytes())

@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from hushgrad import checks
+from hushgrad.aliases import UserData
 from hushgrad.data.records import Columns, Transformed
-from hushgrad.data.units import Batch, Population
+from hushgrad.data.units import Population, UnitBatch
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
 
-def batches(population: Population, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[Batch]:
+def batches(population: Population, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[UnitBatch]:
     """Return an endless iterator of batches, each of the units from a call of `draw`. `workers` read them ahead."""
     draws = (draw() for _ in itertools.count())
     if not workers or isinstance(population.records, Columns):
@@ -56,10 +57,10 @@ class _Reader(Dataset[bytes]):
             seed_secretly(stream, [torch.default_generator, *self._population.records.generators()], undo)
             groups, members = self._population.batch(units, stream)
             # Sent as tensors, a batch of many shapes would hold a file descriptor open for each.
-            return pickle.dumps(Batch(list(groups), members))
+            return pickle.dumps(UnitBatch(list(groups), members))
 
 
-def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
+def pad_to_buckets(dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
     """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
@@ -82,7 +83,7 @@ def pad_to_buckets(dataset: Any, *, lengths: Sequence[int], fill: Mapping[str, f
 
 
 class _Padded(Transformed):
-    def __init__(self, dataset: Any, lengths: list[int], fill: dict[str, float]) -> None:
+    def __init__(self, dataset: UserData, lengths: list[int], fill: dict[str, float]) -> None:
         super().__init__(dataset)
         self._lengths = lengths
         self._fill = fill

@@ -1,22 +1,30 @@
 """Handing noised gradients to the user's optimizer and scheduler."""
 
 import warnings
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from hushgrad.aliases import JsonValue, StateDict
 from hushgrad.errors import SettingError
 from hushgrad.training.checkpoint import tensor_bytes
 from hushgrad.training.divergence import check_optimizer
 
 
+class Scheduler(Protocol):
+    """A learning-rate scheduler. To be saved in a checkpoint, it also needs `state_dict` and `load_state_dict`."""
+
+    def step(self) -> object:
+        """Set the learning rates of the next step."""
+
+
 class OptimizerStep:
     """Steps the user's optimizer and scheduler. It refuses those that would ask for more than a noised gradient."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
+    def __init__(self, optimizer: Optimizer, scheduler: Scheduler | None) -> None:
         if not isinstance(optimizer, Optimizer):
             raise SettingError(f"optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}.")
         if isinstance(optimizer, LBFGS) and any(
@@ -37,7 +45,7 @@ class OptimizerStep:
             raise SettingError(f"scheduler must be a scheduler of this run's optimizer, but is {scheduler!r}.")
         check_optimizer(optimizer)
         self.optimizer = optimizer
-        self.scheduler = scheduler
+        self.scheduler: Any = scheduler  # Its methods for saving are optional.
 
     def held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return those of the model's `parameters` that the optimizer holds, which can change between steps."""
@@ -99,20 +107,20 @@ class OptimizerStep:
             total += buffers * tensor_bytes(waiting)
         return total
 
-    def kinds(self) -> list[Any]:
+    def kinds(self) -> list[JsonValue]:
         """Return what must be the same for a saved state to fit."""
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         scheduler = None if self.scheduler is None else type(self.scheduler).__name__
         return [type(self.optimizer).__name__, sizes, scheduler]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the state of the optimizer and the scheduler."""
         if self.scheduler is not None and not hasattr(self.scheduler, "state_dict"):
             raise SettingError("The scheduler has no state_dict, so the run cannot be saved. Give it one.")
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()
         return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler is not None:

@@ -1,12 +1,12 @@
 """What a central run is built from: its options, and its plan, which is resolved once and passed down."""
 
-import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.aliases import FilePath, JsonObject, KeywordArguments
 from hushgrad.data import Population
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.validation import Validation
@@ -17,16 +17,14 @@ from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import Finish
+from hushgrad.training.optimizer import Scheduler
 from hushgrad.training.sharding import Shard
-
-FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CommonOptions:
     """The options of any run, central or federated, as `PrivateTraining` documents them."""
 
-    scheduler: Any = None
     moving_average: float | None = None
     init_from: FilePath | None = None
     checkpoints: Checkpoints | FilePath | None = None
@@ -44,6 +42,7 @@ class CommonOptions:
 class TrainingOptions(CommonOptions):
     """The options of `PrivateTraining` that its `Plan` does not hold."""
 
+    scheduler: Scheduler | None = None
     clip: ClipPolicy = as_policy(1.0)  # noqa: RUF009
     validation: Validation | None = None
     diagnostics: Diagnostics | None = None
@@ -79,7 +78,7 @@ class RunPlan:
     shard: Shard
     requested_epsilon: float | None
     requested_noise_multiplier: float | None
-    learned: dict[str, Any] | None = None
+    learned: JsonObject | None = None
     finish: Finish | None = None
 
 
@@ -115,6 +114,6 @@ def diagnostics_from(value: object) -> Diagnostics | None:
     return value
 
 
-def side_releases(validation: Validation | None) -> dict[str, Any]:
+def side_releases(validation: Validation | None) -> KeywordArguments:
     """Return the arguments with which `Plan.resolve` leaves room for `validation`."""
     return {} if validation is None else {"side_releases": validation.releases, "side_share": validation.share}

@@ -1,8 +1,7 @@
 """`PrivateTraining`: resolves a user's settings into a plan, and builds the run of DP-SGD from it."""
 
 import json
-import os
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -10,8 +9,10 @@ from torch.optim import Optimizer
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
 from hushgrad.accounting.reserves import FINISHING
+from hushgrad.aliases import FilePath, JsonObject, UserData
 from hushgrad.data import Population
-from hushgrad.evaluation.validation import as_validation
+from hushgrad.data.units import UnitIds
+from hushgrad.evaluation.validation import Validation, as_validation
 from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
@@ -24,7 +25,7 @@ from hushgrad.training.diagnostics import Findings
 from hushgrad.training.distributed import Ranks, join_ranks
 from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.finishing import TaskQueries, ask_about
-from hushgrad.training.optimizer import OptimizerStep
+from hushgrad.training.optimizer import OptimizerStep, Scheduler
 from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, diagnostics_from, open_ledger, side_releases
 from hushgrad.training.resume_key import central_settings, digest, refuse_difference
 from hushgrad.training.run import Run, tensors_of
@@ -86,7 +87,7 @@ class PrivateTraining(Run):
         self,
         model: nn.Module,
         optimizer: Optimizer,
-        data: Any,
+        data: UserData,
         loss: Loss,
         *,
         epsilon: float | None = None,
@@ -96,18 +97,18 @@ class PrivateTraining(Run):
         steps: int | None = None,
         batch_size: int | None = None,
         clip: float | ClipPolicy = 1.0,
-        units: Any = None,
+        units: UnitIds = None,
         dataset_size: int | None = None,
         adjacency: str | None = None,
         sampling: str = "poisson",
         views: int = 1,
-        scheduler: Any = None,
+        scheduler: Scheduler | None = None,
         moving_average: float | None = None,
-        validation: Any = None,
+        validation: Validation | UserData = None,
         diagnostics: bool | Diagnostics | None = None,
-        ledger: Ledger | str | os.PathLike[str] | None = None,
-        init_from: str | os.PathLike[str] | None = None,
-        checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
+        ledger: Ledger | FilePath | None = None,
+        init_from: FilePath | None = None,
+        checkpoints: Checkpoints | FilePath | None = None,
         parallel: str = "auto",
         microbatch_size: int | None = None,
         workers: int = 0,
@@ -193,7 +194,7 @@ class PrivateTraining(Run):
         settings["the number of validation units"] = ranks.on_rank_zero(lambda: validation_units)
         algorithm.dry_run()
 
-        def ask() -> dict[str, Any]:
+        def ask() -> JsonObject:
             assert resolved.finish is not None
             plan = algorithm.plan
             queries = Queries(resolved.population, plan.reserve(FINISHING), plan.size, options.insecure_seed)
@@ -227,7 +228,7 @@ class PrivateTraining(Run):
         return self.plan.noise_multiplier
 
     @property
-    def validation(self) -> list[dict[str, Any]]:
+    def validation(self) -> list[JsonObject]:
         """Each validation check's `steps` and noised `score`, and whether it is the `best`. Only rank 0 has them."""
         return self.algorithm.validation_history()
 
@@ -237,7 +238,7 @@ class PrivateTraining(Run):
         return self.algorithm.diagnostics()
 
     @property
-    def finishing(self) -> dict[str, Any]:
+    def finishing(self) -> JsonObject:
         """What a task's finishing query found, once the run has ended. The guarantee covers it."""
         return self._queries.answer
 
@@ -248,7 +249,7 @@ class PrivateTraining(Run):
 
 
 def _refuse_unlike_ranks(
-    ranks: Ranks, settings: dict[str, Any], model: nn.Module, optimizing: OptimizerStep, options: TrainingOptions
+    ranks: Ranks, settings: JsonObject, model: nn.Module, optimizing: OptimizerStep, options: TrainingOptions
 ) -> None:
     """Refuse ranks that would not take the same steps."""
     layout = [[list(tensor.shape), str(tensor.dtype), tensor.requires_grad] for tensor in tensors_of(model)]

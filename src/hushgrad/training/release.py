@@ -3,23 +3,22 @@
 import dataclasses
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, guarantee_file
+from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
 from hushgrad.report import Page
 from hushgrad.training.divergence import check_finite
 
-Documents = Mapping[str, Mapping[str, Any]]
+Documents = Mapping[str, Mapping[str, JsonValue]]
 
 INTERNAL_NOTICE = (
     "INTERNAL: computed from the private records without noise. The privacy guarantee does not cover this. "
@@ -86,7 +85,7 @@ def write_run(
     return guarantee
 
 
-def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guarantee]:
+def read_weights(path: FilePath) -> tuple[dict[str, Tensor], Guarantee]:
     """Return the weights in a run or release folder, and the guarantee that vouches for them."""
     guarantee = Guarantee.read(path)
     file = guarantee_file.load(path)[0].with_name("model.safetensors")
@@ -101,7 +100,7 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Guara
     return safetensors.torch.load(data), guarantee
 
 
-def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
+def check_fit(model: nn.Module, weights: Mapping[str, object], source: str) -> None:
     """Refuse weights that `model` could not take whole, before any is copied."""
     own = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
     given = {name: getattr(value, "shape", None) for name, value in weights.items()}
@@ -113,10 +112,10 @@ def check_fit(model: nn.Module, weights: Mapping[str, Any], source: str) -> None
             raise ModelError(f"{source} is for another model: {name!r} {there} there, and {here} in this model.")
 
 
-def internal_json(document: Mapping[str, Any]) -> str:
+def internal_json(document: Mapping[str, JsonValue]) -> str:
     """Return `document` as JSON that opens by saying that it is internal."""
     return _json({"notice": INTERNAL_NOTICE, **document})
 
 
-def _json(document: Mapping[str, Any]) -> str:
+def _json(document: Mapping[str, JsonValue]) -> str:
     return json.dumps(dict(document), indent=2) + "\n"

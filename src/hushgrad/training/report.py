@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hushgrad.accounting import Guarantee, Plan, format_epsilon
+from hushgrad.aliases import JsonObject
 from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
 from hushgrad.training.diagnostics import Findings, NoisedMean
@@ -24,7 +25,7 @@ def release_page(
     steps_taken: int,
     *,
     findings: Findings | None,
-    validation: Sequence[dict[str, Any]],
+    validation: Sequence[JsonObject],
 ) -> Page:
     """Return the report of a run that took `steps_taken` of the steps of `plan`, with any diagnostics and checks."""
     finding = [_claim(guarantee)]
@@ -128,7 +129,7 @@ def _diagnostics(findings: Findings) -> list[Block]:
     return blocks
 
 
-def _series(name: str, x: Any, estimates: Sequence[NoisedMean], **style: Any) -> Series:
+def _series(name: str, x: Sequence[float] | Sequence[str], estimates: Sequence[NoisedMean], **style: Any) -> Series:
     middle = [value for value, _ in estimates]
     low = [value - _STDS_FOR_95_PERCENT * error for value, error in estimates]
     high = [value + _STDS_FOR_95_PERCENT * error for value, error in estimates]

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from hushgrad.accounting import Plan
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import SettingError
 from hushgrad.training import checkpoint
 from hushgrad.training.optimizer import OptimizerStep
@@ -16,16 +17,14 @@ from hushgrad.training.plan import RunPlan, TrainingOptions
 _RESERVES = "the shares of queries"
 
 
-def central_settings(
-    resolved: RunPlan, options: TrainingOptions, optimizing: OptimizerStep, unit: str
-) -> dict[str, Any]:
+def central_settings(resolved: RunPlan, options: TrainingOptions, optimizing: OptimizerStep, unit: str) -> JsonObject:
     """Return the settings of a run of DP-SGD. Their order decides a seeded run's id."""
     plan = resolved.plan
     units = resolved.population.units
     validation = None
     if options.validation is not None:
         validation = {name: getattr(options.validation, name) for name in ("checks", "share", "public")}
-    settings: dict[str, Any] = {
+    settings: JsonObject = {
         "the number of units": plan.size,
         "batch_size": plan.batch_size,
         "steps": plan.steps,
@@ -59,7 +58,7 @@ def multipliers(plan: Plan) -> dict[str, float | None]:
     return {"noise_multiplier": plan.noise_multiplier, "side_noise_multiplier": plan.side_noise_multiplier}
 
 
-def comparable(settings: dict[str, Any]) -> dict[str, Any]:
+def comparable(settings: JsonObject) -> JsonObject:
     """Return `settings` as they are held against a checkpoint's.
 
     A resumed run keeps the shares that its queries were charged for, whatever the defaults have become.
@@ -67,16 +66,16 @@ def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, _RESERVES: sorted(settings.get(_RESERVES, ()))}
 
 
-def plain(settings: dict[str, Any]) -> dict[str, Any]:
+def plain(settings: JsonObject) -> JsonObject:
     """Return `settings` as they would be read back from JSON."""
 
-    def convert(value: Any) -> Any:
+    def convert(value: Any) -> JsonValue:
         return value.item() if hasattr(value, "item") else dict(value)
 
     return json.loads(json.dumps(settings, default=convert))
 
 
-def refuse_difference(these: dict[str, Any], those: dict[str, Any], *, where: str, remedy: str) -> None:
+def refuse_difference(these: JsonObject, those: JsonObject, *, where: str, remedy: str) -> None:
     """Raise a SettingError that names the first setting in which `these` differ from `those`, which are `where`."""
     for name in {**those, **these}:
         if these.get(name) != those.get(name):

@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Ledger
+from hushgrad.aliases import FilePath, JsonObject, StateDict
 from hushgrad.errors import (
     BudgetExceeded,
     DataError,
@@ -30,7 +31,6 @@ from hushgrad.training.checkpointer import Checkpointer, check_replaceable, make
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import TaskQueries, answer_file
 from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
-from hushgrad.training.plan import FilePath
 from hushgrad.training.progress import with_progress
 from hushgrad.training.resume_key import comparable, refuse_difference
 from hushgrad.training.step import Step
@@ -61,7 +61,7 @@ class Run:
         self,
         algorithm: Algorithm,
         guarantee: Guarantee,
-        settings: dict[str, Any],
+        settings: JsonObject,
         *,
         ranks: Ranks,
         ledger: Ledger | None,
@@ -260,7 +260,8 @@ class Run:
         self.algorithm.restart(state["noise"], state["steps_taken"])
         if self._queries is not None:
             self._queries.restore(state, steps_left=gone < self.total_steps)
-        self._steps_trained = state.get("steps_trained", state["steps_taken"])
+        steps_taken: int = state["steps_taken"]
+        self._steps_trained = state.get("steps_trained", steps_taken)
         self._guarantee = guarantee
         self._budget = budget
         self.algorithm.stopping = state["stopping"]
@@ -323,7 +324,7 @@ class Run:
         return self._holding({} if average is None else average.weights)
 
     @contextmanager
-    def _holding(self, weights: dict[str, Any]) -> Iterator[None]:
+    def _holding(self, weights: StateDict) -> Iterator[None]:
         """Lend `weights` to the model, unless the run has ended. A checkpoint still gets the weights in training."""
         if self._finished:
             weights = {}
@@ -540,13 +541,13 @@ class Run:
         if self._checkpointer is not None:
             self._checkpointer.note_use(path)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> StateDict:
         """Return the entries of a checkpoint that hold its tensors."""
         parts = {name: part.state_dict() for name, part in self.algorithm.parts().items() if part is not None}
         queries = {} if self._queries is None else self._queries.state_dict()
         return {"model": {**self._model.state_dict(), **self._displaced}, **queries, **parts}
 
-    def _load_tensors(self, state: dict[str, Any]) -> None:
+    def _load_tensors(self, state: StateDict) -> None:
         self._model.load_state_dict(state["model"])
         for name, part in self.algorithm.parts().items():
             if part is not None:
@@ -566,7 +567,7 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
-def secret_snapshot(run: Run) -> dict[str, Any]:
+def secret_snapshot(run: Run) -> StateDict:
     """Return where `run` stands between two steps. Its tensors are the run's own, not copies.
 
     Unlike a checkpoint, it has no count of the steps taken after it, so those are taken again. That is private only
@@ -575,7 +576,7 @@ def secret_snapshot(run: Run) -> dict[str, Any]:
     return {"steps_taken": run.steps_taken, **run._state()}
 
 
-def restore_snapshot(run: Run, snapshot: dict[str, Any]) -> None:
+def restore_snapshot(run: Run, snapshot: StateDict) -> None:
     """Bring a new `run` with the same settings to the point of `secret_snapshot`. It goes on with fresh noise."""
     run.algorithm.restart(run.algorithm.noise(), snapshot["steps_taken"])
     run._steps_trained = snapshot["steps_taken"]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 
 from hushgrad.accounting import Plan
+from hushgrad.aliases import JsonObject
 from hushgrad.gradients.bounds import Bound
 from hushgrad.gradients.clipping import Observations
 
@@ -50,7 +50,7 @@ class Step:
         return {"step": self.index, "epoch": self.epoch, "epsilon_spent": self.spent, **rate, **noise, **score}
 
     @cached_property
-    def internal(self) -> dict[str, Any]:
+    def internal(self) -> JsonObject:
         """Exact figures of this step's batch. The guarantee does not cover them: keep them with the data.
 
         They are `batch_size`, `loss`, `median_norm`, `clip_rate`, and the count of `non_finite` gradients.
@@ -63,7 +63,7 @@ class History:
     """Exact figures by epoch, for `internal/`. Only the current epoch is kept unit by unit."""
 
     def __init__(self) -> None:
-        self._finished: list[dict[str, Any]] = []
+        self._finished: list[JsonObject] = []
         self._current: list[Step] = []
 
     def append(self, step: Step) -> None:
@@ -73,14 +73,14 @@ class History:
             self._current = []
         self._current.append(step)
 
-    def epochs(self) -> list[dict[str, Any]]:
+    def epochs(self) -> list[JsonObject]:
         """Return the figures of each epoch so far."""
         if not self._current:
             return self._finished
         return [*self._finished, {"epoch": self._current[-1].epoch, **_summary(self._current)}]
 
 
-def _summary(steps: Sequence[Step]) -> dict[str, Any]:
+def _summary(steps: Sequence[Step]) -> JsonObject:
     """A figure is None where there was no unit to take it from."""
     norms = _joined([part for step in steps for part in step._observations.norms])
     losses = _joined([part for step in steps for part in step._observations.losses])

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.aliases import JsonObject
 from hushgrad.analysis.audit.attacks import PROTECTIONS
 from hushgrad.analysis.audit.canaries import format_lower_bound
 from hushgrad.analysis.audit.results import AuditResults, ClassMix, Membership, Reconstruction
@@ -37,7 +37,7 @@ class Audit(AuditResults, Reportable):
     def __repr__(self) -> str:
         return f"<Audit: {self._finding()[0]}>"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the finding and every figure but the pictures, as JSON can hold them."""
         summary = {
             "passed": self.passed,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from hushgrad import checks
 from hushgrad.accounting.tradeoff import DEFAULT_FALSE_POSITIVE_RATES, true_positive_rate
+from hushgrad.aliases import KeywordArguments
 from hushgrad.analysis.audit.attacks import NotApplicable, UpdateSender, infer_class_mix, infer_membership, reconstruct
 from hushgrad.analysis.audit.canaries import canary_check, run_canaries
 from hushgrad.analysis.audit.harness import CentralHarness, ClientHarness, Harness
@@ -105,7 +106,7 @@ def audit(
         return result if quick else _with_attacks(result, harness, tell)
 
 
-def _checked_settings(given: dict[str, Any]) -> Settings | FederatedSettings:
+def _checked_settings(given: KeywordArguments) -> Settings | FederatedSettings:
     federated = is_federated(given)
     if federated and not given.keys() & {"clients", "protect"}:
         name = next(name for name in given if name in FEDERATED_ONLY)

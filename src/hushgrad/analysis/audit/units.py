@@ -6,7 +6,7 @@ and a canary reaches it as any record reaches a linear layer: through its loss, 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from hushgrad.data.records import Group, Records, rows_of
 from hushgrad.gradients.passes import Loss
+from hushgrad.randomness.generators import RandomGenerator
 
 # An example is `weight` times the task's loss on record `row`, whose label is moved on by `relabel`, plus `strength`
 # times the matrix's `cell`.
@@ -110,7 +111,7 @@ class AuditRecords(Records):
     def __len__(self) -> int:
         return len(self._examples)
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[RandomGenerator]:
         """Return the generators that the underlying records draw from."""
         return self._records.generators()
 

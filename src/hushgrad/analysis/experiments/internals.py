@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Plan
 from hushgrad.data.records import Records
-from hushgrad.data.units import Batch
+from hushgrad.data.units import UnitBatch
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.clipping import Block
@@ -109,7 +109,7 @@ class _Norms(GradientSum):
 class NormEngine(ClippedGradient):
     """The gradient engine, for per-sample gradient norms alone. It skips the cost of the clipped sum."""
 
-    def norms(self, batch: Batch, parameters: Parameters) -> tuple[Tensor, Bound]:
+    def norms(self, batch: UnitBatch, parameters: Parameters) -> tuple[Tensor, Bound]:
         """Return each unit's norms before clipping, (units, layers), and the bound that names the layers."""
         total = _Norms(parameters, as_policy(self.clip).bound(parameters))
         self._fill([total], batch, lambda _: None)

@@ -7,7 +7,6 @@ AUC they are DeLong's.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from hushgrad.data.records import Group, Records
 from hushgrad.evaluation.exact import Scores, auc, auc_influences, class_predictions, r2, r2_influences, score_examples  # noqa: F401
+from hushgrad.randomness.generators import RandomGenerator
 from hushgrad.tasks import Task
 
 MAX_GROUPS = 100
@@ -35,7 +35,7 @@ class RecordSubset(Records):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[RandomGenerator]:
         """Return the generators that the underlying records draw from."""
         return self._records.generators()
 

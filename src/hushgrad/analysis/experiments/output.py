@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
 
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import OutputError
 from hushgrad.files import check_run_folder, replace_text
 from hushgrad.gradients.bounds import ClipPolicy
@@ -30,7 +30,7 @@ def progress_printer(title: str, *, enabled: bool) -> Progress:
     return tell
 
 
-def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: bool, kind: str) -> None:
+def write_results(out: Path, page: Page, data: JsonObject, *, overwrite: bool, kind: str) -> None:
     """Write `page` as report.html and `data` as `kind`.json, readable only by their owner.
 
     Both go under `out`/internal, since an analysis releases nothing.
@@ -50,7 +50,7 @@ def write_results(out: Path, page: Page, data: dict[str, Any], *, overwrite: boo
         replace_text(out / "internal" / name, text, mode=0o600)
 
 
-def plain_data(value: Any) -> Any:
+def plain_data(value: object) -> JsonValue:
     """Return `value` as JSON can hold it: dataclasses as dicts, tuples as lists, and NaN or infinity as None."""
     if is_dataclass(value):
         return {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}

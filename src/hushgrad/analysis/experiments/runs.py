@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from hushgrad.analysis.experiments.internals import optimizer_filter
 from hushgrad.analysis.experiments.probes import ProbeRecorder, ProbeSchedule, UnitGradients
 from hushgrad.data import Population
-from hushgrad.data.units import Batch
+from hushgrad.data.units import UnitBatch
 from hushgrad.errors import DivergedError
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.bounds import MAX_CLIPPING_NORM, ClipPolicy, FlatClip
@@ -165,7 +165,7 @@ def control_steps(run: ResolvedRun, setup: RunSetup, settings: Settings) -> Iter
 
 
 def autograd_sum(
-    model: nn.Module, loss: Loss, batch: Batch, parameters: Parameters, policy: ClipPolicy, size: int
+    model: nn.Module, loss: Loss, batch: UnitBatch, parameters: Parameters, policy: ClipPolicy, size: int
 ) -> GradientSum:
     """Return the unclipped sum by ordinary autograd. It has `policy`'s bound only so that noise can be scaled to it."""
     total = GradientSum(parameters, policy.bound(parameters))
@@ -196,7 +196,7 @@ def autograd_microbatch_size(
     with evaluation_mode(model), keyed_randomness(Keystream(0), device) as reseed:
         reseed(population.records.generators())
         groups, members = population.batch(units, Keystream(0))
-        batch = Batch(list(groups), members)
+        batch = UnitBatch(list(groups), members)
         exact = engine.of_batch(batch)
         # Plain autograd keeps less for each example than the engine, which sized its own passes to bound memory.
         size = given or 2 * max(map(len, exact.observations.norms))

@@ -21,7 +21,7 @@ from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
 from hushgrad.data import Population
-from hushgrad.data.units import Batch
+from hushgrad.data.units import UnitBatch
 from hushgrad.errors import DivergedError
 from hushgrad.evaluation.exact import score_examples
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
@@ -92,7 +92,7 @@ class ContributionMeter:
         return policy.noise_sensitivities(bound) or [policy.sensitivity] * len(bound.limits)
 
     @contextmanager
-    def _batch_of(self, units: Tensor) -> Iterator[Batch]:
+    def _batch_of(self, units: Tensor) -> Iterator[UnitBatch]:
         self._engine.clip = self._run.clip()
         # A pass advances spectral norm's vectors, which must move only with the run's own steps.
         kept = [(buffer, buffer.clone()) for buffer in self._run.model.buffers() if self._engine.has_spectral_norm]

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, replace
-from typing import Any
 
 import numpy as np
 
 from hushgrad.accounting.formatting import counted, format_epsilon
 from hushgrad.accounting.numerics import Floats
+from hushgrad.aliases import JsonObject
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.instances.one_step import DIRECTIONS, Direction
 from hushgrad.analysis.instances.results import FigureKind, InstanceResults, Leakage, LeakageComparison, Spread
@@ -49,7 +49,7 @@ class InstancePrivacy(InstanceResults, Reportable):
             parts.append(_everyone_section(shown, by_record=False))
         return replace(self.page(), finding=_finding(shown, _MIN_RECORDS), sections=parts).to_text()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """Return the main figures of the printed text, as JSON can hold them. Those of too few records are None."""
         shown = _without_small_summaries(self)
         everyone = self.everyone
@@ -65,7 +65,7 @@ class InstancePrivacy(InstanceResults, Reportable):
         }
         return {**json.loads(json.dumps(data, default=asdict)), "internal": list(data)}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return every figure, with the records' ids, as JSON can hold them."""
         data = json.loads(json.dumps({"finding": _finding(self), **asdict(self)}, default=lambda array: array.tolist()))
         return {**data, "internal": list(data)}

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
 from hushgrad.analysis.experiments.measures import MEASURES
 from hushgrad.analysis.plan.federated import FederatedOutlook
@@ -56,7 +56,7 @@ class NoiseLevel:
         values = self.values(metric)
         return statistics.fmean(values) if len(values) == len(self.runs) else None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the noise and the metrics as plain data."""
         planned = self.outlook.to_dict() if self.outlook else {"noise_multiplier": 0.0, "noise_per_coordinate": 0.0}
         return {
@@ -96,7 +96,7 @@ class DryRun:
         """The chance level of that metric: what a model that learned nothing would score, if that is known."""
         return self.planned.mean("majority_baseline") if self.metric == "accuracy" else MEASURES[self.metric].chance[1]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the measured table as plain data."""
         levels = [level.to_dict() for level in self.levels]
         sizes = {"stand_in_size": self.size, "batch_size": self.batch_size}
@@ -218,7 +218,7 @@ def _scaled_settings(
     rate by that same quotient, then chooses as it would for the real run.
     """
     plan = outlook.plan
-    unaccounted: dict[str, Any] = dict.fromkeys(("epsilon", "delta", "dataset_size", "adjacency"))
+    unaccounted: KeywordArguments = dict.fromkeys(("epsilon", "delta", "dataset_size", "adjacency"))
     if not isinstance(outlook, FederatedOutlook):
         multiplier = plan.noise_multiplier * batch_size / plan.batch_size if noised else 0.0
         settings = replace(inputs.settings, **unaccounted, epochs=None, steps=plan.steps, batch_size=batch_size)

@@ -1,6 +1,6 @@
 """The outlook of a federated run under one trust model, and the trust models side by side."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hushgrad import checks
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.formatting import counted
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.analysis.plan.results import Outlook, finite_or_none
 from hushgrad.analysis.plan.task_inputs import fixed_initial_weights, trained_parameters
 from hushgrad.errors import SettingError
@@ -33,7 +34,7 @@ LevelAndTrust = tuple[str, str]
 
 # No federation does this. It is the yardstick for the silos: training on all their records in one place.
 _POOLED = ("record", "central")
-_POOLED_REQUIREMENTS: dict[str, Any] = {"trusted": "the one holder", "exchanges": 0}
+_POOLED_REQUIREMENTS: JsonObject = {"trusted": "the one holder", "exchanges": 0}
 # Each level's usual trust comes first.
 _DEFAULT_MODELS = (("client", "central"), ("client", "local"), ("record", "local"))
 _MODELS = (*_DEFAULT_MODELS, ("client", "distributed"), ("record", "distributed"), _POOLED)
@@ -71,10 +72,10 @@ class FederationPlanner:
     """
 
     task: Task | None
-    described: Mapping[str, Any]
+    described: KeywordArguments
     units: int | None
 
-    def outlook(self, asked: Mapping[str, Any]) -> "FederatedOutlook":
+    def outlook(self, asked: KeywordArguments) -> "FederatedOutlook":
         """Return the outlook under the settings `asked`, of which those that are None take their default."""
         given = {name: value for name, value in asked.items() if value is not None}
         if not TRUST_FACTS[given["trust"]].needs_secure_aggregation and not given.get("secure_sum"):
@@ -83,7 +84,7 @@ class FederationPlanner:
         plan = replace(terms.central_plan, noise_multiplier=terms.noise_multiplier)
         return FederatedOutlook(plan, quantities, given.get("epsilon"), terms=terms, asked=given, source=self)
 
-    def _from_task(self, task: Task, given: dict[str, Any]) -> tuple[Terms, dict[str, Any]]:
+    def _from_task(self, task: Task, given: KeywordArguments) -> tuple[Terms, KeywordArguments]:
         with fixed_initial_weights():
             run = SimulatedFederation(task, FederatedSettings(**given))
         trained = trained_parameters(run.server_optimizer, run.model)
@@ -91,7 +92,7 @@ class FederationPlanner:
             run.terms, trained, run.client_optimizer, run.server_optimizer, decays=run.scheduler is not None
         )
 
-    def _from_numbers(self, given: dict[str, Any]) -> tuple[Terms, dict[str, Any]]:
+    def _from_numbers(self, given: KeywordArguments) -> tuple[Terms, KeywordArguments]:
         protect = given["protect"]
         clients = checks.count("clients", given.get("clients"))
         trust_model(protect, given["trust"], clients)
@@ -143,7 +144,7 @@ class FederatedOutlook(Outlook):
     """
 
     terms: Terms
-    asked: Mapping[str, Any]
+    asked: KeywordArguments
     source: FederationPlanner
 
     @cached_property
@@ -160,7 +161,7 @@ class FederatedOutlook(Outlook):
         return _epsilon(replace(self.terms, plans=plans))
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """The settings given, as `hg.plan` takes them, and with a task `hushgrad federate` too."""
         asked = {name: value for name, value in self.asked.items() if name not in ("noise_multiplier", "column")}
         if not isinstance(asked.get("clip", 0), int | float):
@@ -193,7 +194,7 @@ class FederatedOutlook(Outlook):
         """Return the outlook after `changes`. A setting that is changed to None takes its default."""
         return self._with_settings(**{"epsilon": self.budget, "noise_multiplier": None, **changes})
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         terms = self.terms
         return {
             **super().to_dict(),
@@ -205,7 +206,7 @@ class FederatedOutlook(Outlook):
         }
 
     @property
-    def _requirements(self) -> dict[str, Any]:
+    def _requirements(self) -> JsonObject:
         return {"trusted": TRUST_FACTS[self.terms.trust].trusted, "exchanges": _EXCHANGES[bool(self.terms.sums)]}
 
     def _with_settings(self, **changes: Any) -> "FederatedOutlook":
@@ -240,7 +241,7 @@ class PooledOutlook(Outlook):
         rows = _trust_rows("record", "central", self.budget, **_POOLED_REQUIREMENTS)
         return {**rows, "Threshold": figure(self.quantities["clip"])}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         federation = dict.fromkeys(("rounds", "cohort_size", "clients", "epsilon_against_server"))
         trust = {"protect": "record", "trust": "central", **_POOLED_REQUIREMENTS}
         return {**super().to_dict(), **federation, **trust, "noise": "gaussian"}
@@ -248,8 +249,8 @@ class PooledOutlook(Outlook):
 
 def compare_trust(
     source: FederationPlanner,
-    asked: Mapping[str, Any],
-    budgets: Sequence[Mapping[str, Any]],
+    asked: KeywordArguments,
+    budgets: Sequence[KeywordArguments],
     central: Callable[..., Outlook],
 ) -> tuple[list[Outlook], list[str]]:
     """Return an outlook for each trust model and budget, and notes, such as why a model was left out.

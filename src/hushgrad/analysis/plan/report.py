@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hushgrad.accounting import format_epsilon
+from hushgrad.aliases import JsonObject
 from hushgrad.analysis.plan.changes import join_with_and
 from hushgrad.analysis.plan.results import Change, Outlook
 from hushgrad.feasibility import figure
@@ -69,7 +70,7 @@ class Forecast(Reportable):
     def __repr__(self) -> str:
         return str(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Give the forecast as plain data, as `hushgrad plan --json` prints it.
 
         Returns:

@@ -1,13 +1,13 @@
 """The parts of a forecast: the outlook of one way to run a training, and a change that would improve it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.plan import delta_for
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.feasibility import VERDICTS, Assessment, assess, figure
 
 
@@ -22,7 +22,7 @@ class Outlook:
     """
 
     plan: Plan
-    quantities: Mapping[str, Any]
+    quantities: KeywordArguments
     target: float | None = None
 
     @cached_property
@@ -61,7 +61,7 @@ class Outlook:
         return self.epsilon if self.target is None else self.target
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """The settings that advice may change, by the names that `hg.plan` takes."""
         plan = self.plan
         return {
@@ -99,7 +99,7 @@ class Outlook:
     def replanned(self, **changes: Any) -> "Outlook":
         """Return the outlook after `changes`, with the noise calibrated again; to the same epsilon by default."""
         old = self.plan
-        settings: dict[str, Any] = {
+        settings: KeywordArguments = {
             "epsilon": self.budget,
             "dataset_size": old.size,
             "delta": old.delta,
@@ -114,7 +114,7 @@ class Outlook:
             settings["delta"] = min(old.delta, delta_for(settings["dataset_size"], None))
         return Outlook(Plan.resolve(0, **settings), self.quantities, settings["epsilon"])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the verdict, settings and figures as plain data."""
         assessment = self.assessment
         return {
@@ -152,7 +152,7 @@ class Change:
     outlook: Outlook
     free: bool
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the change and its effect as plain data."""
         outlook = self.outlook
         return {

@@ -1,11 +1,12 @@
 """`hg.plan`: from a user's settings to a forecast. Without a task or a federation it imports no torch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
+from hushgrad.aliases import KeywordArguments
 from hushgrad.analysis.plan.changes import REMEDIES, changes_for
 from hushgrad.analysis.plan.report import Forecast
 from hushgrad.analysis.plan.results import Outlook
@@ -190,7 +191,7 @@ def plan(
 
 
 def _federated(
-    inputs: "TaskInputs | None", described: Mapping[str, Any], given: Mapping[str, Any], budgets: list[dict[str, Any]]
+    inputs: "TaskInputs | None", described: KeywordArguments, given: KeywordArguments, budgets: list[KeywordArguments]
 ) -> Forecast:
     """Forecast a federation under each trust model and budget."""
     from hushgrad.analysis.plan import federated, federated_changes
@@ -235,14 +236,14 @@ def _epsilons(epsilon: float | Iterable[float] | None) -> list[float | None]:
 
 
 def _quantities(
-    settings: Mapping[str, Any],
+    settings: KeywordArguments,
     *,
     parameters: int,
     optimizer: str | None,
     momentum: float | None,
     decays: bool | None,
     weight_scale: float | None,
-) -> dict[str, Any]:
+) -> KeywordArguments:
     """Return the arguments of `assess` for a model and an optimizer that are given as numbers."""
     adam = checks.choice("optimizer", "sgd" if optimizer is None else optimizer, ("sgd", "adam")) == "adam"
     if adam and momentum is not None:
@@ -262,7 +263,7 @@ def _quantities(
     return quantities
 
 
-def _from_numbers(settings: Mapping[str, Any], quantities: Mapping[str, Any]) -> Outlook:
+def _from_numbers(settings: KeywordArguments, quantities: KeywordArguments) -> Outlook:
     not_accounted = ("clip", "clipping", "learning_rate")
     budget = {name: value for name, value in settings.items() if value is not None and name not in not_accounted}
     return Outlook(Plan.resolve(settings["dataset_size"], **budget), quantities, settings["epsilon"])

@@ -1,17 +1,18 @@
 """The public quantities of a task, read without scoring or training on any record."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from hushgrad.accounting import Plan
 from hushgrad.accounting.reserves import PREPROCESSING
+from hushgrad.aliases import KeywordArguments
 from hushgrad.analysis.plan.results import Outlook
 from hushgrad.data import Population
 from hushgrad.errors import DataError, ModelError, SettingError
@@ -39,7 +40,7 @@ class TaskInputs:
     basis: str
 
     @classmethod
-    def of(cls, task: Task | None, stand_in: Task | None, given: Mapping[str, Any]) -> Self:
+    def of(cls, task: Task | None, stand_in: Task | None, given: KeywordArguments) -> Self:
         """Read `task`, or `stand_in` if there is none. Raise SettingError if the two overlap."""
         for name, value in (("task", task), ("stand_in", stand_in)):
             if value is not None and not isinstance(value, Task):

@@ -8,6 +8,7 @@ from typing import Any
 from hushgrad.accounting import format_epsilon
 from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.render import AUDIENCE_NAMES
+from hushgrad.aliases import JsonObject
 from hushgrad.analysis.error_split import SAMPLING_NAMES, error_chart, least_error
 from hushgrad.analysis.experiments.estimates import IntervalEstimate
 from hushgrad.analysis.experiments.measures import MEASURES
@@ -35,7 +36,7 @@ class Study(StudyResults, Reportable):
     def __repr__(self) -> str:
         return f"<Study: {finding(self)[0]}>"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the finding, the advice and every figure, as JSON can hold them."""
         data = {
             "finding": finding(self),

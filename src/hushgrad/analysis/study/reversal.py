@@ -2,11 +2,11 @@
 
 import warnings
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import JsonObject
 from hushgrad.analysis.error_split import ErrorSplit, error_chart, split_error
 from hushgrad.analysis.experiments.estimates import IntervalEstimate, over_seeds
 from hushgrad.errors import UtilityWarning
@@ -35,7 +35,7 @@ class Reversal(Reportable):
     engine_means: tuple[float, ...]
     trained: dict[int, IntervalEstimate]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return every figure, as JSON can hold it."""
         trained = [{"batch_size": size, "mean_gradient": asdict(mean)} for size, mean in self.trained.items()]
         return {**self.split.to_dict(), "engine_means": list(self.engine_means), "trained": trained, "internal": []}

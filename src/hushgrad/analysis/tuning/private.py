@@ -16,7 +16,6 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -26,11 +25,13 @@ from hushgrad import checks, outputs
 from hushgrad.accounting import Guarantee, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
+from hushgrad.aliases import StateDict
 from hushgrad.analysis.tuning.results import PrivateTuning
-from hushgrad.analysis.tuning.space import listed
+from hushgrad.analysis.tuning.space import SpaceArgument, listed
 from hushgrad.analysis.tuning.state import SearchState, restored_state
 from hushgrad.analysis.tuning.trials import Trials, quietly
 from hushgrad.errors import BudgetExceeded, ModelError, OutputError, UtilityWarning
+from hushgrad.evaluation.metrics import MetricArgument
 from hushgrad.files import writing
 from hushgrad.mechanism.assumptions import NotCovered, unit_for
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget
@@ -63,9 +64,9 @@ _NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
 def search_in_folder(
     folder: RunDirectory,
     request: Request,
-    space: Any,
+    space: SpaceArgument,
     mean: float | None,
-    metric: Any,
+    metric: MetricArgument,
     *,
     progress: bool,
     refuse_hopeless: bool,
@@ -109,10 +110,10 @@ class PrivateSearch:
     def __init__(
         self,
         task: Task,
-        space: Any,
+        space: SpaceArgument,
         settings: Settings,
         mean: float | None,
-        metric: Any,
+        metric: MetricArgument,
         folder: RunDirectory | None = None,
         resumed: Path | None = None,
         *,
@@ -157,7 +158,7 @@ class PrivateSearch:
                 charge(self._charged)
                 self._begin(fitted)
 
-    def _calibrate(self, epsilon: float, mean: float, charged: dict[str, Any] | None) -> None:
+    def _calibrate(self, epsilon: float, mean: float, charged: StateDict | None) -> None:
         """Plan each choice's trial, and the queries. A resumed search keeps the noise that was `charged`."""
         trials = self._trials
         budgets = [trials.budget(choice, side_releases=1) for choice in trials.choices]
@@ -178,7 +179,7 @@ class PrivateSearch:
             "plans": [multipliers(plan) for plan in selection.distinct_plans],
         }
 
-    def _dry_run(self, task: Task, metric: Any) -> None:
+    def _dry_run(self, task: Task, metric: MetricArgument) -> None:
         trials = self._trials
         self._finish = finishing_query(task)
         trials.dry_run(task, metric)
@@ -333,7 +334,7 @@ class PrivateSearch:
             raise hopeless_error(message)
         warnings.warn(message, best.warning, stacklevel=4)
 
-    def _waiting(self) -> AbstractContextManager[Any]:
+    def _waiting(self) -> AbstractContextManager[object]:
         text = f"Searching: {self._search.mean_trials:g} trials on average. Their number is secret, so none is shown."
         console = Console(stderr=True)
         if console.is_terminal:

@@ -1,17 +1,17 @@
 """What a search found."""
 
-import os
 import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
 
 from hushgrad.accounting import Guarantee, format_epsilon
 from hushgrad.accounting.formatting import format_spend
+from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric
@@ -46,10 +46,10 @@ class Tuning(Reportable):
         return str(self)
 
     @abstractmethod
-    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def release(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the best model as a run folder, if a guarantee covers it."""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         metric = {name: getattr(self.metric, name) for name in ("low", "high", "lower_is_better")}
         return {
             **FORMAT,
@@ -101,15 +101,15 @@ class PrivateTuning(Tuning):
     trial_epsilon: float
     score_noise: float
     diverged: bool
-    description: Mapping[str, Any]
-    internal: Mapping[str, Any]
-    internal_files: Mapping[str, Any] = field(default_factory=dict)
+    description: Mapping[str, JsonValue]
+    internal: Mapping[str, JsonValue]
+    internal_files: Mapping[str, JsonValue] = field(default_factory=dict)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         void = [] if self.guarantee.void is None else ["best", "score"]
         return {**self._summary(), "guarantee": self.guarantee.to_dict(), "internal": void}
 
-    def _summary(self) -> dict[str, Any]:
+    def _summary(self) -> JsonObject:
         figures = {"mean_trials": self._mean_trials, "trial_epsilon": self.trial_epsilon, "diverged": self.diverged}
         return {**super().to_dict(), "public": False, **figures, "score_noise": self.score_noise}
 
@@ -134,7 +134,7 @@ class PrivateTuning(Tuning):
         again = "training again with these settings is a new cost."
         return [*advice, again.capitalize() if advice else f"Use this model as it is: {again}"]
 
-    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def release(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`."""
         test = self.internal["test"]
         release.write_run(
@@ -201,7 +201,7 @@ class PublicTuning(Tuning):
 
     epsilon: float
     delta: float | None
-    trials: Sequence[Mapping[str, Any]]
+    trials: Sequence[Mapping[str, JsonValue]]
     scored_on: str
     shared_options: Sequence[str] = ()
     guarantee: None = None
@@ -213,11 +213,11 @@ class PublicTuning(Tuning):
         words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", f"{value:.12g}")]
         return shlex.join(["hushgrad", "train", "PRIVATE_SOURCE", *self.shared_options, *words])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         details = {name: getattr(self, name) for name in ("epsilon", "scored_on", "trials", "command", "guarantee")}
         return {**super().to_dict(), "public": True, **details, "internal": ["best", "score", "trials", "command"]}
 
-    def release(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> NoReturn:
+    def release(self, path: FilePath, *, overwrite: bool = False) -> NoReturn:
         """Raise a SettingError, since there is no guarantee."""
         raise SettingError(f"A search on public data has no guarantee to release. Train privately: {self.command}")
 

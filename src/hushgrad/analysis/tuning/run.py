@@ -1,17 +1,15 @@
 """The entry point of both kinds of search."""
 
-import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from hushgrad.accounting import Ledger
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.analysis.tuning.private import PrivateSearch, search_in_folder
 from hushgrad.analysis.tuning.public import search_public_data
 from hushgrad.analysis.tuning.results import PrivateTuning, PublicTuning
-from hushgrad.analysis.tuning.space import checked_space
+from hushgrad.analysis.tuning.space import SpaceArgument, checked_space
 from hushgrad.errors import SettingError
-from hushgrad.evaluation.metrics import Metric
+from hushgrad.evaluation.metrics import Metric, MetricArgument
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.run_directory import RunDirectory
@@ -20,19 +18,19 @@ from hushgrad.tasks.table_predictions import warn_if_unreliable
 
 def tune(
     task: Task,
-    space: Mapping[str, Any] | None = None,
+    space: SpaceArgument = None,
     *,
     epsilon: float,
     delta: float | None = None,
     trials: float | None = None,
     public: bool = False,
-    metric: Any = None,
-    ledger: Ledger | str | os.PathLike[str] | None = None,
+    metric: MetricArgument = None,
+    ledger: Ledger | FilePath | None = None,
     dataset_size: int | None = None,
     adjacency: str | None = None,
     microbatch_size: int | None = None,
     device: str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: FilePath | None = None,
     resume: bool = False,
     overwrite: bool = False,
     refuse_hopeless: bool = False,
@@ -107,7 +105,7 @@ def tune(
     return found
 
 
-def _search_options(space: Mapping[str, Any] | None, trials: float | None, metric: Any) -> dict[str, Any]:
+def _search_options(space: SpaceArgument, trials: float | None, metric: MetricArgument) -> JsonObject:
     """Return what a resumed search must share with its beginning, beside the settings of a run."""
     scored_by: object
     if isinstance(metric, Metric):

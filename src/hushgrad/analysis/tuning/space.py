@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from hushgrad import checks
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 from hushgrad.gradients.bounds import checked_limit
 
 Space = Mapping[str, tuple[float, ...]]
-Choice = dict[str, Any]
+# The argument `space=`: one value or several for each setting, or None for the default space.
+SpaceArgument = Mapping[str, float | Iterable[float]] | None
+Choice = KeywordArguments
 
-_CHECKS: dict[str, Callable[[str, Any], float]] = {
+_CHECKS: dict[str, Callable[[str, object], float]] = {
     "learning_rate": checks.positive,
     "clip": checked_limit,
     "batch_size": checks.count,
@@ -25,7 +27,7 @@ _RATE_FACTORS = 0.1, 0.3, 1, 3, 10
 _EPOCH_FACTORS = 0.5, 1, 2
 
 
-def checked_space(space: Any) -> Space:
+def checked_space(space: object) -> Space:
     """Return `space` with each setting's values as a tuple. A single value stands for itself."""
     if not isinstance(space, Mapping):
         raise SettingError(

@@ -6,11 +6,11 @@ All of it is secret: the guarantee holds only while nobody learns the number of 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from hushgrad.accounting import Guarantee
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.analysis.tuning.trials import Standings, Trial
 from hushgrad.evaluation.validation import Score
 from hushgrad.files import remove_partials, replace_bytes
@@ -31,11 +31,11 @@ class SearchState:
 
     run_id: str
     schedule: list[int]
-    noise: dict[str, Any]
-    learned: dict[str, Any] | None = None
+    noise: StateDict
+    learned: JsonObject | None = None
     standings: Standings = field(default_factory=Standings)
-    snapshot: dict[str, Any] | None = None
-    finishing: dict[str, Any] | None = None
+    snapshot: StateDict | None = None
+    finishing: StateDict | None = None
 
     def save(self, file: Path) -> None:
         """Replace `file`, which only its owner may read."""
@@ -53,7 +53,7 @@ class SearchState:
 _PLAIN_FIELDS = ("run_id", "schedule", "noise", "learned", "snapshot", "finishing")
 
 
-def restored_state(stored: dict[str, Any], new_model: Callable[[], nn.Module]) -> SearchState:
+def restored_state(stored: StateDict, new_model: Callable[[], nn.Module]) -> SearchState:
     """Return the state that `SearchState.save` wrote, from its decoded file."""
     standings = Standings(records=stored["records"])
     if stored["snapshot"] is not None:
@@ -68,7 +68,7 @@ def restored_state(stored: dict[str, Any], new_model: Callable[[], nn.Module]) -
     return SearchState(**{name: stored[name] for name in _PLAIN_FIELDS}, standings=standings)
 
 
-def _plain_trial(trial: Trial) -> dict[str, Any]:
+def _plain_trial(trial: Trial) -> StateDict:
     return {
         "choice": trial.choice,
         "weights": trial.model.state_dict(),

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 from torch import nn
 
 from hushgrad.accounting import Guarantee, Plan
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.analysis.experiments.input_checks import refuse_shared_weights
-from hushgrad.analysis.tuning.space import Choice, Space, checked_space, choices_in, space_around
+from hushgrad.analysis.tuning.space import Choice, Space, SpaceArgument, checked_space, choices_in, space_around
 from hushgrad.data import Population
 from hushgrad.errors import DivergedError, ModelError, OutputError, SettingError, UtilityWarning
-from hushgrad.evaluation.metrics import Metric, as_metric
+from hushgrad.evaluation.metrics import Metric, MetricArgument, as_metric
 from hushgrad.evaluation.validation import Score, Scorer
 from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.statistics import derived_seed
@@ -44,7 +45,7 @@ class Trial:
         """What trials are compared by. As the bound on a search requires, it follows from this trial alone."""
         return not self.diverged, self.score.merit
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> JsonObject:
         """Return its entry in the list of trials."""
         return {"settings": self.choice, "score": self.score.value, "failure": "diverged" if self.diverged else None}
 
@@ -56,7 +57,7 @@ class Failure:
     choice: Choice
     error: Exception
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> JsonObject:
         """Return its entry in the list of trials."""
         return {"settings": self.choice, "score": None, "failure": f"{type(self.error).__name__}: {self.error}"}
 
@@ -79,7 +80,7 @@ class Trials:
     task: Task
     population: Population
 
-    def __init__(self, task: Task, space: Any, settings: Settings, store: TrialStore | None = None) -> None:
+    def __init__(self, task: Task, space: SpaceArgument, settings: Settings, store: TrialStore | None = None) -> None:
         self._store = store
         self._settings = settings
         self._given = None if space is None else checked_space(space)
@@ -90,7 +91,7 @@ class Trials:
             fastest = replace(self.first_settings, learning_rate=max(self._given["learning_rate"]))
             ResolvedRun(task, fastest, self.population)  # Refuses a rate that no trial could survive.
 
-    def dry_run(self, task: Task, metric: Any, scored: Population | None = None) -> None:
+    def dry_run(self, task: Task, metric: MetricArgument, scored: Population | None = None) -> None:
         """Go on with the fitted `task`, and refuse whatever can be refused without training.
 
         `scored` is the data to score on; by default the training data.
@@ -119,12 +120,12 @@ class Trials:
         """Whether trials are scored on other data than they train on."""
         return self._scored is not self.population
 
-    def outcome(self, best: Trial) -> dict[str, Any]:
+    def outcome(self, best: Trial) -> KeywordArguments:
         """Return the fields that both kinds of result have."""
         winner = {"best": best.choice, "score": best.score.value, "model": best.model}
         return {**winner, "metric_name": self.metric_name, "metric": self.metric, "space": self.space}
 
-    def budget(self, choice: Choice, **more: Any) -> dict[str, Any]:
+    def budget(self, choice: Choice, **more: Any) -> KeywordArguments:
         """Return what `Plan.resolve` takes for `choice`, apart from epsilon."""
         budget = replace(self._settings, **choice).plan_arguments(self.task.recipe, len(self.population))
         return {name: value for name, value in budget.items() if name != "epsilon"} | more
@@ -199,7 +200,7 @@ class Standings:
     """The best trial so far, and a record of each."""
 
     best: Trial | None = None
-    records: list[dict[str, Any]] = field(default_factory=list)
+    records: list[JsonObject] = field(default_factory=list)
     error: Exception | None = None
 
     def add(self, trial: Trial | Failure) -> None:
@@ -236,7 +237,7 @@ def _default_space(sample: ResolvedRun, task: Task) -> Space:
     return space_around(float(rate), task.recipe.epochs or round(sample.plan.steps * sample.plan.sample_rate))
 
 
-def _metric(task: Task, metric: Any, model: nn.Module, scored: Population) -> tuple[str, Metric]:
+def _metric(task: Task, metric: MetricArgument, model: nn.Module, scored: Population) -> tuple[str, Metric]:
     if metric is not None:
         metric = as_metric(metric, model, scored.records)
         return "loss" if metric.function is task.loss and metric.name == Metric.name else metric.name, metric

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from hushgrad.aliases import UserData
 from hushgrad.data.records import Group, Records, as_records
 from hushgrad.federated.local.schedule import LocalTraining, Minibatch
 from hushgrad.randomness import Keystream
@@ -57,7 +57,7 @@ class Client:
         return filter(len, (g[slice(*torch.searchsorted(g.positions, edges).tolist())] for g in self.groups))
 
 
-def next_window(cohort: Iterator[tuple[int, Any]], local: LocalTraining, stream: Keystream) -> list[Client]:
+def next_window(cohort: Iterator[tuple[int, UserData]], local: LocalTraining, stream: Keystream) -> list[Client]:
     """Read the next clients of a numbered cohort, as many as fit in a window. The list is empty at its end."""
     window = []
     size = 0

@@ -4,7 +4,7 @@ The central engine's rules assume shared weights, so from then on they decline e
 rules below take their place, and all other operations run under `vmap` on each client's weights in full.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hushgrad.aliases import KeywordArguments
 from hushgrad.federated.local.weights import ClientIndex, Copies, Factors, LocalWeights
 from hushgrad.gradients import internals
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, Outer
 from hushgrad.gradients.interception import READS_VALUES, Interception
+from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.passes import Passes
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.rules.linear import record_product
@@ -89,7 +91,9 @@ class PerClientTape(Tape):
 class SharedWeightsInterception(Interception):
     """The mode for the first local step, when all clients still have the global weights."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
         if internals.is_any_autocast_enabled():
             self._interruption = Unbatchable("the loss runs under autocast")
@@ -102,13 +106,15 @@ class PerClientInterception(SharedWeightsInterception):
 
     tape: PerClientTape
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         # With shared weights these may see the parameter itself, which here holds the global values.
         if (func is Tensor.detach or func in READS_VALUES) and id(args[0]) in self.tape.parameter_ids:
             args = self._with_views(args)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _ordinary(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _ordinary(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         if func in _RULES and internals.current_level() == self.tape.level:
             try:
                 with _outside_vmap():
@@ -155,7 +161,7 @@ def _embedding(tape: PerClientTape, input: Tensor, weight: Tensor, *args: Any, *
 
 
 def _convolution(
-    operation: Any,
+    operation: TorchFunction,
     tape: PerClientTape,
     input: Tensor,
     weight: Tensor,
@@ -178,7 +184,7 @@ def _convolution(
 
 
 _CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
-_RULES: dict[Any, Callable[..., Tensor]] = {
+_RULES: dict[TorchFunction, Callable[..., Tensor]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     **{operation: partial(_convolution, operation) for operation in _CONVOLUTIONS},

@@ -5,12 +5,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hushgrad.aliases import UserData
 from hushgrad.data.records import Records, as_records
 from hushgrad.data.validators import refuse_stateful_dataset
 from hushgrad.errors import ModelError, SettingError, SlowPathWarning, first_line
@@ -47,7 +47,11 @@ class CohortTrainer:
     """
 
     def __init__(
-        self, model: nn.Module, loss: Loss, client_optimizer: Callable[[Any], Optimizer], local: LocalTraining
+        self,
+        model: nn.Module,
+        loss: Loss,
+        client_optimizer: Callable[[Iterable[Tensor]], Optimizer],
+        local: LocalTraining,
     ) -> None:
         if not callable(client_optimizer):
             raise SettingError(
@@ -76,7 +80,7 @@ class CohortTrainer:
         """Return the trainable parameters that the clients' optimizer holds."""
         return self._guard.trained(self._optimizer(self._guard.trained()).held)
 
-    def updates(self, clients: Iterable[Any], stream: Keystream) -> Iterator[Updates]:
+    def updates(self, clients: Iterable[UserData], stream: Keystream) -> Iterator[Updates]:
         """Yield each client's update once, in chunks of bounded memory and in no fixed order.
 
         Clients are read only as they are needed. `stream` shuffles their data and seeds dropout.
@@ -97,7 +101,7 @@ class CohortTrainer:
                     positions, examples = torch.tensor([(c.position, c.examples) for c in done]).unbind(1)
                     yield Updates(blocks, losses, positions, examples, shapes)
 
-    def _records_of(self, data: Any) -> Records:
+    def _records_of(self, data: UserData) -> Records:
         """Return a client's records. The first client's dataset is also checked for state."""
         records = as_records(data)
         if not self._checked_data:

@@ -1,19 +1,20 @@
 """The table of rules, and what several of them share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.tape import Weight
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=TorchFunction)
 
-RULES: dict[Any, Callable[..., Any]] = {}
+RULES: dict[TorchFunction, TorchFunction] = {}
 
 
-def rule(*operations: Any) -> Callable[[Rule], Rule]:
+def rule(*operations: TorchFunction) -> Callable[[Rule], Rule]:
     """Register a rule: a function that takes a `Tape` and then an operation's own arguments.
 
     The rule runs outside `vmap`, and must keep the rows of its physical tensors apart. It raises `Decline` for a call

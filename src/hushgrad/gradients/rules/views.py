@@ -1,7 +1,7 @@
 """Transposes and slices of a parameter, which the other rules should still recognise."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def chunk(tape: Tape, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor,
 
 
 @rule(torch.split, Tensor.split)
-def split(tape: Tape, tensor: Tensor, sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def split(tape: Tape, tensor: Tensor, sizes: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Return ranges of a trained parameter's first dimension, as weights."""
     weight = _trained(tape, tensor)
     return _pieces(tape, weight, weight.value.split(sizes, dim), dim)
