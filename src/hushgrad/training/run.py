@@ -84,6 +84,7 @@ class Run:
         self._finished = False
         self._stepping = False
         self._out_of_step = False
+        self._half_loaded = False
         self._termination: Terminated | None = None
 
         inherited: dict[str, Tensor] = {}
@@ -256,6 +257,7 @@ class Run:
             return budget.spent(taken)
 
         gone = self._ranks.on_rank_zero(spent)
+        self._half_loaded = True
         # Another release may calibrate a little differently, but the run must keep the noise that was charged.
         self.algorithm.restart(state["noise"], state["steps_taken"])
         if self._queries is not None:
@@ -271,6 +273,7 @@ class Run:
         self._load_tensors(state)
         self._ranks.on_rank_zero(lambda: _check_events(self.algorithm.events(), guarantee, path))
         self._skip_to(gone)
+        self._half_loaded = False
         return self
 
     @handlers_deferred()
@@ -388,6 +391,8 @@ class Run:
 
     def _refuse_within_step(self, action: str) -> None:
         """Within a step, the model may hold what an example wrote, and the step is not yet counted."""
+        if self._half_loaded and action != "load":
+            raise HushgradError(f"A checkpoint was loaded only in part, so the run cannot {action}. Load one again.")
         if self._stepping:
             raise ModelError(f"A run cannot {action} in the middle of a step. Do it in the body of `for step in run:`.")
 
@@ -495,6 +500,11 @@ class Run:
 
     def _start(self) -> None:
         """Prove that the run can be kept, and save it. Only then may it be charged, so a charge can be resumed."""
+        self.check_can_start()
+        self._save_checkpoint()
+
+    def check_can_start(self) -> None:
+        """Refuse a run for which a ledger or the disk has no room. Only rank zero calls this. It changes no file."""
         self.algorithm.start(self._guarantee)
         if self._ledger is not None:
             self._ledger.check(self._guarantee)
@@ -502,7 +512,6 @@ class Run:
             self._checkpointer.check_room(
                 checkpoint.tensor_bytes(self._state()) + self._future_bytes() + SMALL_FILES_BYTES
             )
-        self._save_checkpoint()
 
     def _skip_to(self, index: int) -> None:
         if index > self.steps_taken and not self.algorithm.stopping and not self._finished:
@@ -517,7 +526,7 @@ class Run:
     @handlers_deferred()
     def _save_checkpoint(self) -> None:
         """Bring the run's checkpoint up to date, unless that would replace finite weights with others."""
-        if self._checkpointer is None or not self._ranks.leads:
+        if self._checkpointer is None or not self._ranks.leads or self._half_loaded:
             return
         if divergence.first_non_finite(divergence.trained_weights(self._model)) is None:
             self._checkpointer.check_replaceable(self._guarantee.run_id)
