@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
+from hushgrad.tables.encoder import Encoder, Features
 from hushgrad.tasks import open_task
 from hushgrad.tasks.models import MODELS
 
@@ -101,7 +102,11 @@ def problems(fashion_mnist):
 @cache
 def _splits(source):
     with open_task(source) as task:
-        return task.data, tuple(part[:5000] for part in task.test)
+        splits = task.data, tuple(part[:5000] for part in task.test)
+    if source != "example:adult":
+        return splits
+    features = Features(Encoder.from_dict(task.description["encoding"]))
+    return tuple((features(codes), labels) for codes, labels in splits)
 
 
 def _from_scratch(source, name, *limits):

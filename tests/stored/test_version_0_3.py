@@ -14,6 +14,7 @@ import pytest
 
 import hushgrad as hg
 from hushgrad.cli import main
+from hushgrad.tasks.run_directory import RunDirectory
 
 STORED = Path(__file__).with_name("v0.3.0")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -65,6 +66,20 @@ def test_a_run_still_knows_its_held_out_units(capsys):
         found["guarantee"]["dataset_size"]
         == json.loads(Path("evaluation.json").read_text())["guarantee"]["dataset_size"]
     )
+
+
+def test_a_run_that_starts_from_an_adult_release_inherits_its_spend_and_resumes(monkeypatch):
+    words = "train example:adult --epsilon 1 --steps 4 --force --init-from adult --out second"
+    with monkeypatch.context() as patch:
+        patch.setattr(RunDirectory, "remove_checkpoint", lambda self: None)
+        run(words)
+    first = hg.Guarantee.read("second")
+    shutil.rmtree("second/release")
+    shutil.rmtree("second/internal")
+    run(f"{words} --resume")
+    assert hg.Guarantee.read("second").run_id == first.run_id
+    assert first.epsilon > hg.Guarantee.read("adult").epsilon
+    assert hg.load("second").description["encoding"] == hg.load("adult").description["encoding"]
 
 
 @pytest.mark.parametrize("folder", STOPPED)

@@ -1,7 +1,6 @@
 """One source partitioned among the sites of a loopback deployment, a row at a time."""
 
 import gzip
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +36,7 @@ def partition_source(
     goes to evaluating on them.
     """
     stems = [scratch / f"data-{number}" for number in range(check_site_count(sites))]
-    if source != "example:adult":
+    if source != adult.NAME:
         partition = _partition_arrays(source, stems, classes)
     elif classes is None:
         partition = _partition_adult(stems)
@@ -65,12 +64,11 @@ def _budget_fraction(settings: dict[str, Any], fraction: float) -> dict[str, flo
 
 
 def _partition_adult(stems: list[Path]) -> _Partition:
-    home = Path(adult.__file__).parent
     site_files = [SiteFiles(stem.with_suffix(".train.csv"), stem.with_suffix(".test.csv")) for stem in stems]
-    training_rows = _partition_csv(home / "train.csv.gz", [files.data for files in site_files])
-    _partition_csv(home / "test.csv.gz", [files.test for files in site_files if files.test])
-    schema = {**json.loads((home / "schema.json").read_bytes()), "other_columns": "ignore"}
-    return _Partition({"kind": "table", "schema": schema}, training_rows, site_files, has_test_rows=True)
+    training_rows = _partition_csv(adult.TRAIN_FILE, [files.data for files in site_files])
+    _partition_csv(adult.TEST_FILE, [files.test for files in site_files if files.test])
+    task = {"kind": "table", "schema": adult.declared_schema()}
+    return _Partition(task, training_rows, site_files, has_test_rows=True)
 
 
 def _partition_csv(compressed: Path, targets: list[Path]) -> int:

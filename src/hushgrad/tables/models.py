@@ -1,7 +1,7 @@
 """The built-in models for tables, with their losses, their default settings and the metrics that compare them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hushgrad import checks
-from hushgrad.errors import DataError
 from hushgrad.evaluation.metrics import Metric
 from hushgrad.tables.encoder import Encoder, Features
-from hushgrad.tables.schema import RARE_FREQUENCY, Target, read_schema
-from hushgrad.tasks import models as array_models
+from hushgrad.tables.schema import Target
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.table_predictions import is_of_table
+from hushgrad.tasks.table_predictions import RARE_FREQUENCY
 
 # Each model's hidden units.
 MODELS = {"linear": 0, "mlp": 32}
@@ -60,21 +58,6 @@ class TableNetwork(nn.Module):
 def default_model(size: int, noise_std: float) -> str:
     """Return the name of the default model for `size` units, if a count with the whole budget has `noise_std`."""
     return "mlp" if size >= _ENOUGH_FOR_MLP * noise_std else "linear"
-
-
-def build_model(description: Mapping[str, Any]) -> nn.Module:
-    """Return the model that a `model.json` describes, ready for its weights. It takes the encoder's codes."""
-    schema = read_schema(description)
-    if not schema.complete or schema.target is None or schema.model is None:
-        raise DataError("model.json does not describe a whole model. Get the original release.")
-    encoder = Encoder(schema.columns)
-    if is_of_table(description):
-        return TableNetwork(schema.model, encoder, schema.target)
-    # example:adult trains an array's model, on features that were made beforehand.
-    build = array_models.MODELS[checks.choice("model", schema.model, MODELS)]
-    model: Any = build((encoder.width,), len(schema.target.classes))
-    model[0] = Features(encoder)
-    return model
 
 
 def loss_for(target: Target) -> Callable[[nn.Module, tuple[Tensor, Tensor]], Tensor]:

@@ -1,7 +1,7 @@
 """From a table to predictions, by the encoder and calibration that were released with the weights."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from hushgrad.errors import DataError
 from hushgrad.tables.cells import spelt
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.input_checks import CheckedEncoder
-from hushgrad.tables.models import build_model
+from hushgrad.tables.models import TableNetwork
 from hushgrad.tables.reading import TableSource, read_table
+from hushgrad.tables.schema import read_schema
 from hushgrad.tables.table import OpenTable, quoted_list, suggestion
 from hushgrad.tasks.predictors import Scored, as_array, outputs_of
 from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.table_predictions import interpret, warn_if_unreliable
+from hushgrad.tasks.table_predictions import interpret, is_of_table, warn_if_unreliable
 
 _BATCH_VALUES = 2**20
 _MAX_NAMED = 12
@@ -38,7 +39,7 @@ class TablePredictor:
             self._encoder = Encoder.from_dict(stored.described["encoding"])
         self.columns: tuple[str, ...] | None = self._encoder.columns
         # The encoder's limits bound this model's size.
-        self.model = stored.rebuild(lambda: build_model(stored.described)).eval()
+        self.model = stored.rebuild(lambda: _build_model(stored.described)).eval()
         # A fault in the description shows now, and not halfway through a file.
         with stored.blaming_description():
             self._scored(torch.zeros(1, len(self._encoder.columns)), {})
@@ -86,6 +87,20 @@ class TablePredictor:
         typed = values.dtype.kind in "biuf"
         columns = (pl.Series(np.array(column)) if typed else spelt(column, format) for column in values.T)
         return pl.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+def _build_model(description: Mapping[str, Any]) -> torch.nn.Module:
+    """Return the model that a `model.json` describes, ready for its weights. It takes the encoder's codes."""
+    schema = read_schema(description)
+    if not schema.complete or schema.target is None or schema.model is None:
+        raise DataError("model.json does not describe a whole model. Get the original release.")
+    encoder = Encoder(schema.columns)
+    if is_of_table(description):
+        return TableNetwork(schema.model, encoder, schema.target)
+    # Not at the top, as it imports what training needs.
+    from hushgrad.tables.adult import version_0_3
+
+    return version_0_3.build_model(schema.model, encoder, schema.target)
 
 
 def _check_columns(table: OpenTable, names: Sequence[str]) -> None:
