@@ -12,7 +12,7 @@ from hushgrad.tables import adult
 from hushgrad.tasks.arrays import examples_from_arrays
 from hushgrad.tasks.class_count import NEEDS_CLASSES
 from hushgrad.tasks.sources.idx import read_idx_folder
-from hushgrad.tasks.sources.npz import read_npz
+from hushgrad.tasks.sources.npz import identifier_arrays, read_npz
 
 _DEFAULT_ROUNDS = 50
 _EVALUATION_FRACTION = 0.1
@@ -84,6 +84,7 @@ def _partition_arrays(source: str, stems: list[Path], classes: int | None) -> _P
     if path.is_dir():
         train, test = read_idx_folder(path)
     elif path.suffix.lower() == ".npz":
+        _refuse_identifiers(path)
         train, test = read_npz(path)[:2]
     else:
         raise SettingError(
@@ -104,3 +105,15 @@ def _partition_arrays(source: str, stems: list[Path], classes: int | None) -> _P
     dtype = "uint8" if inputs.dtype == np.uint8 else "float"
     task = {"kind": "arrays", "shape": inputs.shape[1:] or [1], "dtype": dtype, "classes": classes}
     return _Partition(task, len(inputs), site_files, has_test_rows=test is not None)
+
+
+def _refuse_identifiers(path: Path) -> None:
+    """Refuse to take each row for a person if an array's name suggests otherwise. The names are public."""
+    names = identifier_arrays(path)
+    if names:
+        raise SettingError(
+            f"{str(path)!r} has an array {names[0]!r:.60}, so one person may have several rows, but loopback would "
+            "protect each row alone. Give the draft of a manifest whose unit is the array that says whose each row "
+            "is, and --data for each site, with all of a person's rows in one file. If each row is one person, save "
+            "the file without that array."
+        )
