@@ -21,5 +21,8 @@ Batch: TypeAlias = Any
 UserData: TypeAlias = Any
 """A data set as the user gives it: a tensor, a tuple or dict of tensors, or a dataset that can be indexed."""
 
+UserModel: TypeAlias = Any
+"""The model that a user's function is called with. That function may declare its own subclass of `nn.Module`."""
+
 FilePath: TypeAlias = str | os.PathLike[str]
 """The path of a file or a folder."""

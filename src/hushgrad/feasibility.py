@@ -85,7 +85,7 @@ class Assessment:
         typical_norm: The norm that one contribution was supposed to have.
         oversized_clip: Whether the clipping norm exceeds that, so that it adds noise and no signal.
         small_batches: Whether larger batches would help much at the same epsilon.
-        threshold_scale: The user's clipping norm over `clip`, where it bounds another norm than L2.
+        clip_scale: The user's clipping norm over `clip`, where it bounds another norm than L2.
         words: What this kind of run calls things.
     """
 
@@ -97,13 +97,13 @@ class Assessment:
     typical_norm: float
     oversized_clip: bool
     small_batches: bool
-    threshold_scale: float = 1.0
+    clip_scale: float = 1.0
     words: Wording = _DEFAULT_WORDING
 
     @property
     def suggested_clip(self) -> float:
         """A clipping norm that typical contributions fill, in the user's own norm."""
-        return float(f"{self.threshold_scale * self.typical_norm / TYPICAL_NORM:.2g}")
+        return float(f"{self.clip_scale * self.typical_norm / TYPICAL_NORM:.2g}")
 
     @property
     def weakest(self) -> str:

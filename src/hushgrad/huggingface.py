@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from hushgrad.aliases import Batch, KeywordArguments, UserData
+from hushgrad.data.structure import Field
 
 try:
     from transformers import Trainer
@@ -304,7 +305,7 @@ class _CollatedAlone:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Field]:
         batch = self._collator([self._dataset[index]])
         for name, field in batch.items():
             if not isinstance(field, Tensor | list) or getattr(field, "ndim", 1) == 0 or len(field) != 1:

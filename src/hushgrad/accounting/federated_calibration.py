@@ -1,4 +1,4 @@
-"""The least noise that keeps a federation within a target epsilon, for each place where noise can be added."""
+"""The least noise that keeps a federation within a target epsilon, under each trust model."""
 
 import math
 from collections.abc import Callable, Sequence

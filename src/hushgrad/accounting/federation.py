@@ -23,7 +23,7 @@ AUDIENCES = ("readers", "server")
 _MAX_CHOICES = 20
 _MAX_GROUP_PASSES = 20
 
-# A composition.StepCounts that can be a key.
+# Kinds of step with their counts: a composition.StepCounts that can be a key.
 Spend = tuple[tuple[tuple[Sampler, Noise], int], ...]
 
 

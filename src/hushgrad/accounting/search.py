@@ -1,7 +1,7 @@
 """The cost of running a random number of trials and releasing only the best (Papernot and Steinke, 2022)."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
@@ -13,6 +13,7 @@ from hushgrad.accounting.calibration import find_multiplier
 from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson, Sampler
 from hushgrad.accounting.numerics import ROUND_OFF, bisect, minimise
 from hushgrad.accounting.plan import Plan
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 
 GEOMETRIC = 1.0
@@ -153,7 +154,7 @@ class Search:
 
 def trial_epsilon(
     size: int,
-    candidates: Sequence[Mapping[str, Any]],
+    candidates: Sequence[KeywordArguments],
     *,
     epsilon: float,
     mean_trials: float,

@@ -7,21 +7,20 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hushgrad import checks
-from hushgrad.aliases import Batch
+from hushgrad.aliases import Batch, UserModel
 from hushgrad.data.records import Records
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.mechanism.statistics import dry_run_model
 
-MetricFunction = Callable[[Any, Batch], Tensor]
+MetricFunction = Callable[[UserModel, Batch], Tensor]
 """Takes the model and a batch, and returns one value for each example."""
 
-ScoreFunction = Callable[[Any, Batch], tuple[Tensor, Tensor]]
+ScoreFunction = Callable[[UserModel, Batch], tuple[Tensor, Tensor]]
 """Takes the model and a batch, and returns class scores (B, classes) and integer labels (B,)."""
 
 # Noise on a score, as a fraction of the most that learning can gain, beyond which it hides which model is better.

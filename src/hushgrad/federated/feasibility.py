@@ -113,7 +113,7 @@ def _assess_client_level(terms: Terms, client: KeywordArguments, quantities: Key
     # A clipping norm far above any likely update gets no benefit of the doubt once its noise scatters the weights.
     if drift is not None and drift.margin < 1 and signal.margin < HOPELESS_MARGIN:
         assessment = replace(assessment, checks={**assessment.checks, "signal": signal._replace(hopeless=True)})
-    return replace(assessment, threshold_scale=scale, small_batches=assessment.small_batches and terms.trusts_server)
+    return replace(assessment, clip_scale=scale, small_batches=assessment.small_batches and terms.trusts_server)
 
 
 def _assess_record_level(terms: Terms, client: KeywordArguments, quantities: KeywordArguments) -> Assessment:

@@ -185,7 +185,7 @@ class TrustedServer(Server[Any]):
         for reply in self._admitted_replies(replies, *needed):
             losses = total.zeros(len(reply.clients)) if reply.losses is None else reply.losses.to(total.zeros(0))
             weights = client_weights(self._terms, reply.examples, losses)
-            total.add(self._blocks(reply, losses), losses, reply.clients, shares=weights)
+            total.add(self._blocks(reply, losses), losses, reply.clients, weights_after=weights)
             # Small tensors left from every reply would splinter the heap, which would then grow with the cohort.
             for figures in filter(None, vars(total.observations).values()):
                 figures[:] = [torch.cat(figures)]

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from torch import nn
@@ -311,7 +311,9 @@ def _open_ledger(simulation: Simulation, given: LedgerArgument) -> OpenedLedger:
     return open_ledger(None if isinstance(given, list | tuple) else given, Ranks())
 
 
-def _server_optimizing(model: nn.Module, optimizer: Any, scheduler: SchedulerArgument) -> OptimizerStep:
+def _server_optimizing(
+    model: nn.Module, optimizer: OptimizerFactory | Optimizer | None, scheduler: SchedulerArgument
+) -> OptimizerStep:
     optimizer = partial(SGD, lr=1.0) if optimizer is None else optimizer
     if callable(optimizer):
         optimizer = optimizer(list(model.parameters()))

@@ -80,7 +80,12 @@ def _only_normalises_then_applies_children(layer: internals.BatchNorm) -> bool:
     """Compare a copy of the layer with plain batch normalisation followed by its submodules, on made-up input."""
     if not dict(layer.named_parameters(recurse=False)).keys() <= {"weight", "bias"}:
         return False
-    rank = 5 if isinstance(layer, nn.BatchNorm3d) else 3 if isinstance(layer, nn.BatchNorm1d) else 4
+    if isinstance(layer, nn.BatchNorm3d):
+        rank = 5
+    elif isinstance(layer, nn.BatchNorm1d):
+        rank = 3
+    else:
+        rank = 4
     generator = torch.Generator().manual_seed(0)
     inputs = 10 * torch.randn(4, layer.num_features, *[3] * (rank - 2), generator=generator)
     try:

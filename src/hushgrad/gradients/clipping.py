@@ -123,7 +123,7 @@ class GradientSum:
         losses: Tensor,
         positions: Tensor,
         weights: Tensor | None = None,
-        shares: Tensor | None = None,
+        weights_after: Tensor | None = None,
     ) -> None:
         """Clip and add some units' gradients.
 
@@ -132,12 +132,14 @@ class GradientSum:
             losses: each unit's mean loss.
             positions: each unit's index in the batch.
             weights: what each gradient is multiplied by before it is clipped.
-            shares: what each gradient is multiplied by after it is clipped, from 0 to 1.
+            weights_after: what each gradient is multiplied by after it is clipped, from 0 to 1.
         """
         seen = self.observations
         with FullPrecision(self.device):
             if blocks:
-                norms = self._clip_and_add(blocks, weights, None if shares is None else shares.clamp(0, 1))
+                norms = self._clip_and_add(
+                    blocks, weights, None if weights_after is None else weights_after.clamp(0, 1)
+                )
             else:
                 norms = self.zeros(len(losses), len(self.bound.limits))
             if self._direction is not None:
@@ -153,7 +155,9 @@ class GradientSum:
         vars(self).pop("_accumulator", None)
         self.observations = Observations()
 
-    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
+    def _clip_and_add(
+        self, blocks: dict[Block, Gradients], weights: Tensor | None, weights_after: Tensor | None
+    ) -> Tensor:
         bound = self.bound
         norms, min_trusted = self._measure(blocks)
         if weights is not None:
@@ -163,14 +167,14 @@ class GradientSum:
         fraction = _NEGLIGIBLE if weights is None and not bound.layer_of else 1
         trusted = min_trusted <= bound.divisors(norms, fraction=fraction)
         scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
-        if shares is not None:
-            scales.mul_(shares.unsqueeze(1))
+        if weights_after is not None:
+            scales.mul_(weights_after.unsqueeze(1))
         # The one place where a pass waits for the device.
         if not trusted.all():
             trusted = trusted.all(1)
             for unit in (~trusted).nonzero():
                 weight = 1.0 if weights is None else weights[unit].squeeze()
-                weight_after = 1.0 if shares is None else shares[unit].squeeze()
+                weight_after = 1.0 if weights_after is None else weights_after[unit].squeeze()
                 norms[unit] = self._build_and_add(select(blocks, unit), weight, weight_after)
             # Leaving these out, rather than scaling them by zero, keeps NaN from spreading.
             kept = trusted.nonzero()[:, 0]

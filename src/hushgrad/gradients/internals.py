@@ -134,7 +134,7 @@ def script_attributes(module: object) -> list[tuple[ScriptAttribute, object]]:
     return [(ScriptAttribute(name), value) for name, value in attributes if not isinstance(value, torch.ScriptObject)]
 
 
-def without_dispatch(function: Any) -> Callable[..., Any]:
+def without_dispatch(function: Any) -> TorchFunction:
     """Return a copy of a function of `torch.nn.functional` that runs its body and ignores the active mode."""
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hushgrad.aliases import Batch
+from hushgrad.aliases import Batch, UserModel
 from hushgrad.data import failures
 from hushgrad.data.records import Group, rows_of
 from hushgrad.data.structure import Structure, put_together
@@ -33,7 +33,7 @@ from hushgrad.gradients.validators import (
 )
 from hushgrad.randomness.generators import RandomGenerator, position
 
-Loss = Callable[[Any, Batch], Tensor]
+Loss = Callable[[UserModel, Batch], Tensor]
 
 HAS_GRADIENT_HOOK = "a parameter has a gradient hook"
 DRAWS_OUTSIDE_VMAP = "the loss draws from `random`, NumPy or a generator of its own"

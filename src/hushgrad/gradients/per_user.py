@@ -27,7 +27,7 @@ from hushgrad.gradients.factors import (
 )
 from hushgrad.gradients.patches import Kernel, Patches
 
-Factored = Product | Outer | Patches | Tied
+GhostGradients = Product | Outer | Patches | Tied
 
 
 class _Bins(NamedTuple):
@@ -132,7 +132,7 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
         return Kernel(sum_by_unit(gradients.matrix, layout), gradients.shape)
     if isinstance(gradients, EmbeddingRows):
         return _Shared(_merged(gradients, layout), layout)
-    if not isinstance(gradients, Factored):
+    if not isinstance(gradients, GhostGradients):
         return Dense(layout.summed(gradients.build()))
     tokens, height, width = (gradients.outer if isinstance(gradients, Tied) else gradients).dimensions()
     if layout.sizes[0] < layout.sizes[-1] and height * width <= 2 * tokens * (height + width):
@@ -154,7 +154,7 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
 class _Shared:
     """Units that are measured from Gram matrices, and added by one product over all their examples."""
 
-    examples: Factored | EmbeddingRows
+    examples: GhostGradients | EmbeddingRows
     layout: Layout
 
     def measure(self) -> MeasuredNorms:
@@ -240,7 +240,7 @@ class _Chained:
         return _Chained(self.first.select(early), self.second.select(late), len(early))
 
 
-def _outer(gradients: Factored) -> Outer:
+def _outer(gradients: GhostGradients) -> Outer:
     if isinstance(gradients, Tied):
         return gradients.outer
     return gradients if isinstance(gradients, Outer) else gradients.as_outer()
@@ -255,7 +255,7 @@ def _merged(rows: EmbeddingRows, layout: Layout) -> EmbeddingRows:
     )
 
 
-def _built(gradients: Factored, layout: Layout) -> Tensor:
+def _built(gradients: GhostGradients, layout: Layout) -> Tensor:
     """(U, P, Q), by one batched product for the units of each size."""
     outer = _outer(gradients)
     _, height, width = outer.dimensions()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import ClippedSum
-from hushgrad.aliases import Batch
+from hushgrad.aliases import Batch, UserModel
 from hushgrad.data import Population, Units
 from hushgrad.data.records import Group, Records
 from hushgrad.errors import ModelError
@@ -28,7 +28,7 @@ from hushgrad.mechanism.noise import noise_of
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import RandomGenerator
 
-Vector = Callable[[Any, Batch, Tensor], Tensor]
+Vector = Callable[[UserModel, Batch, Tensor], Tensor]
 
 _BOUND = 1.0
 _DRY_RUN_EXAMPLES = 4
@@ -90,7 +90,10 @@ class _DryRun(BoundedSum):
 
 
 def dry_run_model(
-    model: nn.Module, records: Records, check: Callable[[Any, Batch], Tensor | None], functions: Sequence[object] = ()
+    model: nn.Module,
+    records: Records,
+    check: Callable[[UserModel, Batch], Tensor | None],
+    functions: Sequence[object] = (),
 ) -> None:
     """Call `check(model, batch)` on the first few examples, each alone, and leave the model as it was.
 

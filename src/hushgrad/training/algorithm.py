@@ -54,7 +54,7 @@ class Algorithm(Protocol):
         """Return all that the algorithm will release with its present noise."""
 
     def feasibility(self) -> Assessment:
-        """Return whether it is likely to learn, judged from public quantities alone."""
+        """Return whether it is likely to learn, estimated from public quantities alone."""
 
     def start(self, guarantee: Guarantee) -> None:
         """Get ready for a first step under `guarantee`, or refuse. Nothing has been charged yet."""

@@ -14,7 +14,7 @@ from hushgrad.errors import DivergedError, SettingError
 MAX_LEARNING_RATE = 1e18
 # These divide by `eps` plus a running size of the gradient, which they keep in the weights' own type.
 _DIVIDING_OPTIMIZERS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad)
-_SMALLEST_FLOAT16 = 2.0**-24
+_MIN_POSITIVE_FLOAT16 = 2.0**-24
 
 
 def check_optimizer(optimizer: optim.Optimizer) -> None:
@@ -26,7 +26,7 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
         if not rate <= limit:
             raise SettingError(f"The learning rate is {rate:g}, but above {limit:g} the weights overflow. Lower it.")
         divides = isinstance(optimizer, _DIVIDING_OPTIMIZERS) and not group.get("fused")
-        if divides and torch.float16 in dtypes and group["eps"] < _SMALLEST_FLOAT16 / 2:
+        if divides and torch.float16 in dtypes and group["eps"] < _MIN_POSITIVE_FLOAT16 / 2:
             raise SettingError(
                 f"{type(optimizer).__name__} cannot train float16 weights: its eps, {group['eps']:g}, rounds to zero, "
                 "so they would stop being finite. Keep the trained weights in float32 or bfloat16."

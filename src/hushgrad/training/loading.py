@@ -5,7 +5,6 @@ import pickle
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from hushgrad import checks
 from hushgrad.aliases import UserData
 from hushgrad.data.records import Columns, Transformed
+from hushgrad.data.structure import Field
 from hushgrad.data.units import Population, UnitBatch
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
@@ -60,7 +60,9 @@ class _Reader(Dataset[bytes]):
             return pickle.dumps(UnitBatch(list(groups), members))
 
 
-def pad_to_buckets(dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float]) -> Dataset[dict[str, Any]]:
+def pad_to_buckets(
+    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float]
+) -> Dataset[dict[str, Field]]:
     """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
@@ -88,7 +90,7 @@ class _Padded(Transformed):
         self._lengths = lengths
         self._fill = fill
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Field]:
         record = self.dataset[index]
         if not isinstance(record, Mapping):
             raise DataError(f"Only dict records can be padded, but a record is a {type(record).__name__}.")

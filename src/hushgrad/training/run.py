@@ -342,7 +342,7 @@ class Run:
             self._displaced = outer
 
     def feasibility(self) -> Assessment:
-        """Return whether the run is likely to learn, judged before its first step from public quantities alone."""
+        """Return whether the run is likely to learn, estimated before its first step from public quantities alone."""
         return self.algorithm.feasibility()
 
     def _warn_if_infeasible(self) -> None:

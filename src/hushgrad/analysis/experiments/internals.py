@@ -102,8 +102,10 @@ class _Unsummed:
 class _Norms(GradientSum):
     """A `GradientSum` that records each unit's norms and leaves the sum at zero."""
 
-    def _clip_and_add(self, blocks: dict[Block, Gradients], weights: Tensor | None, shares: Tensor | None) -> Tensor:
-        return super()._clip_and_add({block: _Unsummed(each) for block, each in blocks.items()}, weights, shares)
+    def _clip_and_add(
+        self, blocks: dict[Block, Gradients], weights: Tensor | None, weights_after: Tensor | None
+    ) -> Tensor:
+        return super()._clip_and_add({block: _Unsummed(each) for block, each in blocks.items()}, weights, weights_after)
 
 
 class NormEngine(ClippedGradient):

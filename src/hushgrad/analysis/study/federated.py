@@ -109,9 +109,9 @@ class ClientUpdates:
         parameters = self.parameters()
         totals = [GradientSum(parameters, as_policy(clip).bound(parameters)) for clip in clips]
         for updates in self._trainer.updates(map(self._clients.__getitem__, units.tolist()), stream):
-            shares = client_weights(self._terms, updates.examples, updates.losses)
+            weights = client_weights(self._terms, updates.examples, updates.losses)
             for total in totals:
-                total.add(updates.blocks, updates.losses, updates.positions, shares=shares)
+                total.add(updates.blocks, updates.losses, updates.positions, weights_after=weights)
         return totals
 
 

@@ -74,7 +74,7 @@ class Trials:
     """What the trials of one search share. Making it reads no record.
 
     Args:
-        settings: Those that no trial changes. Their `epsilon` only places the default space.
+        settings: Those that no trial changes. Their `epsilon` only sets the centre of the default space.
     """
 
     task: Task

@@ -21,6 +21,7 @@ from hushgrad.accounting import (
     limits,
     local_noise,
 )
+from hushgrad.accounting.federation import Spend
 from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.plan import delta_for
 from hushgrad.data import Units
@@ -43,9 +44,6 @@ DEFAULT_ROUNDS = 200
 MIN_DEFAULT_COHORT_SIZE = 100
 MAX_DEFAULT_COHORT_SIZE = 1000
 _MIN_DEFAULT_ROUNDS = 10
-
-Spend = tuple[tuple[tuple[Poisson, Gaussian | Laplace], int], ...]
-"""Kinds of step with their counts, as the accountant takes them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -241,7 +241,7 @@ class DistributedRecordDP(DistributedDP):
             units,
             **settings.budget,
             steps=self.rounds,
-            batch_size=min(units, (local.batch_size or units) * sum(map(bool, sizes))),
+            batch_size=min(units, (local.batch_size or units) * sum(1 for size in sizes if size)),
             delta=settings.delta,
             adjacency=settings.adjacency,
         )

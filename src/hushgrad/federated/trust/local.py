@@ -19,6 +19,7 @@ from torch.optim import SGD
 from hushgrad.accounting import Ledger, Plan, plan_sites
 from hushgrad.accounting.federation import rivals, worst_sites_epsilon
 from hushgrad.accounting.plan import delta_for, steps_for
+from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator, NoiseAware
 from hushgrad.federated.clients import ClientData, Clients, ClippingClients, Setup
@@ -282,8 +283,8 @@ class LocalRecordDP(LocalDP):
         gains = {count: _sgd_noise_gain(optimizer.param_groups, count) for count in set(steps)}
         stds = []
         for plan, count in zip(self.plans, steps, strict=True):
-            threshold = None if adaptive is None else QuantileEstimator(adaptive, plan)
-            relative = relative_noise(self.policy, threshold, setup.parameters)
+            estimator = None if adaptive is None else QuantileEstimator(adaptive, plan)
+            relative = relative_noise(self.policy, estimator, setup.parameters)
             stds.append(plan.noise_multiplier * self._noise_scale * relative / plan.batch_size * gains[count])
         return torch.tensor(stds, dtype=torch.float64)
 
@@ -297,7 +298,7 @@ class LocalRecordDP(LocalDP):
         return Silos(self, setup, data, ledgers, quantizer=self._quantizer(setup))
 
 
-def _sgd_noise_gain(groups: list[dict[str, Any]], steps: int) -> float:
+def _sgd_noise_gain(groups: list[KeywordArguments], steps: int) -> float:
     """How far `steps` steps of SGD move a weight under gradients of independent unit noise.
 
     SGD is linear, so each coordinate of a probe can take the impulse of one step and show what it comes to.
