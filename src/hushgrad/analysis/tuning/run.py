@@ -1,16 +1,23 @@
-"""The entry point of both kinds of search."""
+"""The entry point of both kinds of search, and the search on public data, which has exact scores and no release."""
 
+import sys
 from pathlib import Path
 
-from hushgrad.accounting import Ledger
-from hushgrad.aliases import FilePath, JsonObject
+import numpy as np
+
+from hushgrad import checks
+from hushgrad.accounting import Ledger, Plan
+from hushgrad.aliases import FilePath, JsonObject, KeywordArguments
 from hushgrad.analysis.tuning.private import PrivateSearch, search_in_folder
-from hushgrad.analysis.tuning.public import search_public_data
 from hushgrad.analysis.tuning.results import PrivateTuning, PublicTuning
-from hushgrad.analysis.tuning.space import SpaceArgument, checked_space
+from hushgrad.analysis.tuning.space import SpaceArgument, checked_space, described
+from hushgrad.analysis.tuning.trials import Standings, Trials
+from hushgrad.data import Population
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import Metric, MetricArgument
+from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
+from hushgrad.tasks.fitting import draft
 from hushgrad.tasks.request import Request, given_settings
 from hushgrad.tasks.run_directory import RunDirectory
 from hushgrad.tasks.table_predictions import warn_if_unreliable
@@ -91,7 +98,7 @@ def tune(
     if resume and out is None:
         raise SettingError("resume needs out, the folder in which the search was kept.")
     if public:
-        return search_public_data(task, space, settings, trials, metric, progress=progress)
+        return _search_public_data(task, space, settings, trials, metric, progress=progress)
     if out is None:
         search = PrivateSearch(task, space, settings, trials, metric, refuse_hopeless=refuse_hopeless)
         found = search.run(progress=progress)
@@ -103,6 +110,38 @@ def tune(
         )
     warn_if_unreliable(found.description)
     return found
+
+
+def _search_public_data(
+    task: Task, space: SpaceArgument, settings: Settings, count: float | None, metric: MetricArgument, *, progress: bool
+) -> PublicTuning:
+    """Try `count` different choices, or all, each with the noise of a private run at the settings' epsilon."""
+    epsilon = checks.positive("epsilon", settings.epsilon)
+    if settings.ledger is not None:
+        raise SettingError("A search on public data costs nothing. Leave out the ledger, or do not declare it public.")
+    if count is not None:
+        count = checks.count("trials", int(count) if isinstance(count, float) and count.is_integer() else count)
+    trials = Trials(task, space, settings)
+    task = draft(task, trials.first_settings)
+    test = None if task.test is None else Population(task.test, task.test_units)
+    trials.dry_run(task, metric, test if test else None)
+    shared: KeywordArguments = {"epsilon": epsilon, "reserves": task.fitted.reserves if task.fitted else ()}
+    order = np.argsort(Keystream(settings.insecure_seed, "search").read(len(trials.choices), np.uint64))
+    choices = [trials.choices[index] for index in sorted(order[:count])]
+    plans = [Plan.resolve(len(trials.population), **shared, **trials.budget(choice)) for choice in choices]
+
+    standings = Standings()
+    for number, (choice, plan) in enumerate(zip(choices, plans, strict=True), 1):
+        if progress:
+            print(f"Trial {number}/{len(choices)}: {described(choice)}", file=sys.stderr)
+        standings.add(trials.run(choice, plan, number))
+    return PublicTuning(
+        **trials.outcome(standings.winner()),
+        epsilon=epsilon,
+        delta=settings.delta,
+        trials=standings.records,
+        scored_on="test" if trials.scores_held_out else "training",
+    )
 
 
 def _search_options(space: SpaceArgument, trials: float | None, metric: MetricArgument) -> JsonObject:
