@@ -104,7 +104,6 @@ class Account:
             self.ledger = Ledger(
                 self._default_path, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum"
             )
-            # Under central trust, its count of rounds tells when this site was last drawn.
             self.ledger.path.chmod(0o600)
         if self._paid is None:
             self.check_room()

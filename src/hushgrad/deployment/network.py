@@ -12,7 +12,6 @@ from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import HushgradError
-from hushgrad.federated.trust import trust_model
 
 READY = "ready"
 ABSENT = "absent"
@@ -92,8 +91,6 @@ class SiteNetwork:
         self._transport = transport
         self._timeout = timeout
         self._say = say
-        training = manifest["training"]
-        self._draws_in_secret = trust_model(training["protect"], training["trust"]).trusts_server
         self._site_of_key = {site.key: number for number, site in enumerate(manifest.sites)}
         self._node_of_site: dict[int, Hashable] = {}
         self._exchange_count = 0
@@ -235,9 +232,7 @@ class SiteNetwork:
     def _note_refusals(self, site: int, parts: Sequence[Part]) -> None:
         for code in {part.code for part in parts} - {Code.OK}:
             self._failures[site] = f"refused with the code '{code}' (site.log there has the reason)"
-            # Naming the site would tell whoever reads the log that it was drawn.
-            if not self._draws_in_secret:
-                self._say(f"{self._manifest.sites[site].name} refuses: {code}")
+            self._say(f"{self._manifest.sites[site].name} refuses: {code}")
             if code in _LASTING_REFUSALS:
                 self._node_of_site.pop(site, None)
                 self._refusals[site] = code

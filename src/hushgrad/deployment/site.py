@@ -209,11 +209,6 @@ class Site:
         """Echo the body, so that the coordinator learns whether the link can carry a model in time."""
         return part.body
 
-    def _join(self, _: Part) -> bytes:
-        """Pay for the run without being drawn, as a secret draw requires."""
-        self.account.charge()
-        return b""
-
     def _train(self, part: Part) -> bytes:
         if self._agreement.secagg is not None:
             raise Refusal(Code.NOT_INVITED, "Under this manifest an update leaves only masked, for a secure sum.")
@@ -320,7 +315,6 @@ class Site:
 # What makes the body of the answer to each kind of part but a greeting.
 _HANDLERS: dict[Kind, Callable[[Site, Part], bytes]] = {
     Kind.PROBE: Site._probe,
-    Kind.JOIN: Site._join,
     Kind.TRAIN: Site._train,
     Kind.ADVERTISE: Site._advertise,
     Kind.SHARE: Site._share,

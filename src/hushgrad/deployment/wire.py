@@ -38,8 +38,7 @@ class Kind(IntEnum):
     REVEAL = 6
     EVALUATE = 7
     GOODBYE = 8
-    JOIN = 9
-    PROBE = 10
+    PROBE = 9
 
 
 class Code(IntEnum):
