@@ -27,7 +27,7 @@ test-lowest:
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) --ignore tests/flower $(ARGS)
 
 bench: $(READY)
-	$(BIN)/python benchmarks/step.py $(ARGS)
+	$(BIN)/python benchmarks/speed/step.py $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

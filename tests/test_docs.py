@@ -71,3 +71,13 @@ def test_every_command_is_listed():
 def test_the_readme_lists_every_page():
     paths = [page.relative_to(ROOT).as_posix() for page in MANUAL]
     assert [path for path in paths if f"({path})" not in README.read_text()] == []
+
+
+@pytest.mark.parametrize("name", ["contributing.md", "performance.md"])
+def test_the_source_paths_exist(name):
+    text = (ROOT / "docs" / name).read_text()
+    paths = re.findall(r"(?:`|python |\d )((?:\w+/)+(?:\w+\.py)?)[` \n]", text)
+    assert len(paths) > 20
+    folders = [ROOT, ROOT / "src" / "hushgrad"]
+    missing = {path for path in paths if not any((folder / path).exists() for folder in folders)}
+    assert missing <= {"build/manual/"}
