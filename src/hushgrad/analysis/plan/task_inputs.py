@@ -15,6 +15,7 @@ from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.aliases import KeywordArguments
 from hushgrad.analysis.plan.results import Outlook
 from hushgrad.data import Population
+from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.feasibility import public_quantities
@@ -45,6 +46,9 @@ class TaskInputs:
         for name, value in (("task", task), ("stand_in", stand_in)):
             if value is not None and not isinstance(value, Task):
                 raise SettingError(f"{name} must be an hg.Task, but is a {type(value).__name__}.")
+        if task is not None:
+            # A population checks a raw dataset by reading some of it, and a plan must read no private record.
+            task = replace(task, data=as_records(task.data), test=None if task.test is None else as_records(task.test))
         if task is not None and stand_in is not None and _overlaps(task, stand_in):
             raise SettingError(
                 "stand_in holds the task's own data, and a dry run's figures are not protected. Give public or "
