@@ -68,6 +68,14 @@ def test_a_run_still_knows_its_held_out_units(capsys):
     )
 
 
+def test_an_adult_run_that_has_finished_is_reported(capsys):
+    words = f"{STOPPED['stopped-adult']} --out stopped-adult --resume --json"
+    run(words)
+    capsys.readouterr()
+    run(words)
+    assert json.loads(capsys.readouterr().out)["state"] == "finished earlier"
+
+
 def test_a_run_that_starts_from_an_adult_release_inherits_its_spend_and_resumes(monkeypatch):
     words = "train example:adult --epsilon 1 --steps 4 --force --init-from adult --out second"
     with monkeypatch.context() as patch:

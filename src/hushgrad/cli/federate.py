@@ -42,7 +42,7 @@ def federate(
     from hushgrad.tasks.federation import FederatedSettings, federate_task
 
     folder = out.absolute()
-    earlier = earlier_run(folder, resume, training)
+    earlier = earlier_run(source, folder, resume, training)
     with federated.opened_for_clients(source, data, saved_as, federation, insecure_seed, earlier) as (task, federation):
         settings = FederatedSettings(**privacy, **federation, **training, **faults, insecure_seed=insecure_seed)
         outcome = federate_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)

@@ -12,9 +12,14 @@ if TYPE_CHECKING:
     from hushgrad.tasks import Task
 
 
-def earlier_run(folder: Path, resume: bool, training: Given) -> Path | None:
+def earlier_run(source: str, folder: Path, resume: bool, training: Given) -> Path | None:
     """Return the run that this one goes on from, and whose held-out units it must therefore keep."""
-    return folder if resume and (folder / "checkpoint").exists() else training.get("init_from")
+    if resume and (folder / "checkpoint").exists():
+        return folder
+    # A finished run of the example may have the model of version 0.3, which only its folder shows.
+    if resume and source == "example:adult" and (folder / "release").exists():
+        return folder
+    return training.get("init_from")
 
 
 @contextmanager

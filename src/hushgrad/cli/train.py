@@ -40,7 +40,7 @@ def train(
 
     settings = Settings(**privacy, **{"parallel": "auto", **training}, insecure_seed=insecure_seed)
     folder = out.absolute()
-    with opened(source, data, saved_as, insecure_seed, earlier_run(folder, resume, training)) as task:
+    with opened(source, data, saved_as, insecure_seed, earlier_run(source, folder, resume, training)) as task:
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)
     if outcome.leads:
         output.result(*training_summary(outcome.guarantee, outcome.test, out, outcome.state), as_json=as_json)
