@@ -76,7 +76,7 @@ def test_without_a_seed_runs_differ_whatever_the_global_seed(hushgrad, table):
 def test_options_reach_the_guarantee(hushgrad, table):
     options = "--delta 1e-7 --epochs 2 --batch-size 150 --clip 0.25 --dataset-size 600 --adjacency replace"
     guarantee = hushgrad(f"train table.npz --noise-multiplier 2.5 {options} --json").json()["guarantee"]
-    (event,) = guarantee["events"]
+    (event,) = [each for each in guarantee["events"] if each["purpose"] == "training"]
     assert (guarantee["delta"], guarantee["dataset_size"], guarantee["adjacency"]) == (1e-7, 600, "replace")
     assert (event["steps"], event["sampling"]["rate"], event["noise"]["noise_multiplier"]) == (8, 0.25, 2.5)
     assert event["query"]["bound"] == 0.25
