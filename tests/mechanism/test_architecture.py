@@ -9,6 +9,7 @@ import pytest
 import hushgrad
 from hushgrad.deployment.run import DeployedRun
 from hushgrad.federated.training import FederatedTraining
+from hushgrad.mechanism.sampling import SAMPLERS
 from hushgrad.training.private_training import PrivateTraining
 from hushgrad.training.run import Run
 
@@ -19,7 +20,8 @@ EVENTS = {"Event"}
 JOURNALS = {"Journal", "StepJournal", "MachineJournal", "MachineClaim"}
 LEDGER_METHODS = {"charge", "charge_preprocessing", "journal", "claim", "give_back"}
 NOISE = {"Normals", "Laplaces", "DiscreteGaussians", "GaussianNoise", "LaplaceNoise", "noise_of", "add_jointly"}
-BATCHES = {"bernoulli_indices", "subset_indices", "PoissonSampler", "FixedSizeSampler", "sampler_for"}
+BATCHES = {"bernoulli_indices", "subset_indices", "sampler_for", "SAMPLERS"}
+BATCHES |= {sampler.__name__ for sampler in SAMPLERS.values()}
 TRUSTS = {"central", "local", "distributed"}
 
 

@@ -3,7 +3,7 @@
 It rests on three parts with a one-line contract each: `gradients` bounds the sum, `accounting` bounds epsilon, and
 `federated.secure` hides the inputs of a sum. An architecture test keeps the layers above from doing its jobs.
 
-To follow DP-SGD, read these in order:
+To follow DP-SGD, read `accounting.events` and `accounting.plan`, and then these in order:
 
 | Module | What it holds |
 |---|---|
