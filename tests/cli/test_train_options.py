@@ -43,7 +43,7 @@ def stopping(monkeypatch):
 def test_a_column_names_the_unit(hushgrad):
     guarantee = hushgrad(f"{TRAIN} --unit owner --combine sum --cap 3 --validate --json").json()["guarantee"]
     assert (guarantee["unit"], guarantee["dataset_size"]) == ("owner", 600)
-    assert [event["purpose"] for event in guarantee["events"]] == ["training", "validation"]
+    assert [event["purpose"] for event in guarantee["events"]] == ["training", "validation", "finishing"]
     assert "the sum over at most 3" in guarantee["events"][0]["query"]["contribution"]
     assert guarantee["epsilon"] <= 8
 
@@ -70,7 +70,7 @@ def test_bad_options_are_refused_and_leave_nothing(words, message, hushgrad):
 def test_every_policy_learns_with_the_other_options_on(clipping, hushgrad):
     more = "--model mlp --clip 2 --sampling fixed --views 2 --moving-average 0.9 --diagnostics --json"
     result = hushgrad(f"{TRAIN} --clipping {clipping} {more}").json()
-    (event,) = result["guarantee"]["events"]
+    event, _calibration = result["guarantee"]["events"]
     assert (event["query"]["bound"], event["sampling"]["kind"]) == (2, "fixed-size")
     assert result["test"]["accuracy"] > 0.75
     assert json.loads(Path("run/release/diagnostics.json").read_text())["format_version"] == 1

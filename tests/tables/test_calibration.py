@@ -15,7 +15,7 @@ import hushgrad as hg
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tables.calibration.evidence import log_prior
+from hushgrad.tasks.calibration.evidence import log_prior
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.table_predictions import interpret
 

@@ -1,14 +1,11 @@
 """A table as test data for a release, through the release's own encoder, calibration and threshold."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hushgrad.data.units import EXAMPLE
@@ -23,7 +20,7 @@ from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.table_predictions import Calibration, is_regression, labelled
+from hushgrad.tasks.table_predictions import Calibration, is_regression, labelled, standardised_range
 from hushgrad.tasks.task import Task
 
 _MAX_ERROR = 3  # in standard deviations of the target
@@ -108,7 +105,7 @@ def open_test_table(
         notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
     if groups is not None and names is not None:
         groups = np.array([*names, ""])[indices_in(names, Cells.of(groups, TableFormat(decimal_point=True)))]
-    calibration = Calibration(**stored.described.get("calibration", {}))
+    calibration = stored.calibration()
     regression = is_regression(stored.described)
     tested = replace(
         task,
@@ -116,44 +113,28 @@ def open_test_table(
         test=(codes[usable], labels[usable]),
         test_units=None if units is None else replace(units, ids=units.ids[usable.numpy()]),
         test_groups=None if groups is None else groups[usable.numpy()],
-        loss=partial(_squared_error if regression else _log_loss, calibration, stored.described["encoding"]),
-        scores=None if regression else partial(_decisive_scores, calibration),
+        loss=partial(_squared_error, calibration, stored.described) if regression else calibration.log_loss,
+        scores=None if regression else calibration.decisive_scores,
     )
     size = len(labels) if units is None else len(np.unique(units.ids))
-    metrics = {"absolute error": _absolute_error(calibration, stored.described["encoding"])} if regression else None
+    metrics = {"absolute error": _absolute_error(calibration, stored.described)} if regression else None
     return TestTable(tested, size, metrics, notes)
 
 
-def _calibrated(calibration: Calibration, model: nn.Module, codes: Tensor) -> Tensor:
-    outputs = model(codes)
-    return calibration.scale * outputs + torch.tensor(calibration.shift, device=outputs.device)
-
-
-def _log_loss(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
-    return F.cross_entropy(_calibrated(calibration, model, batch[0]), batch[1], reduction="none")
-
-
-def _decisive_scores(calibration: Calibration, model: nn.Module, batch: _Batch) -> tuple[Tensor, Tensor]:
-    """Return scores of which the largest is the class that `predict` gives, and the labels."""
-    scores = _calibrated(calibration, model, batch[0])
-    if scores.shape[1] == 2:
-        odds = calibration.threshold / (1 - calibration.threshold)
-        scores = scores - torch.tensor([0, math.log(odds)], device=scores.device)
-    return scores, batch[1]
-
-
-def _errors(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
+def _errors(calibration: Calibration, description: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
     """Return each row's error, in standard deviations of the target."""
-    low, high = ((end - encoding["mean"]) / encoding["deviation"] for end in encoding["range"])
-    return _calibrated(calibration, model, batch[0])[:, 0].clamp(low, high) - batch[1]
+    low, high = standardised_range(description)
+    return calibration.outputs(model, batch[0])[:, 0].clamp(low, high) - batch[1]
 
 
-def _squared_error(calibration: Calibration, encoding: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
-    return _errors(calibration, encoding, model, batch).square() / 2
+def _squared_error(calibration: Calibration, description: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
+    return _errors(calibration, description, model, batch).square() / 2
 
 
-def _absolute_error(calibration: Calibration, encoding: Mapping[str, Any]) -> Metric:
+def _absolute_error(calibration: Calibration, description: Mapping[str, Any]) -> Metric:
+    std = description["encoding"]["deviation"]
+
     def error(model: nn.Module, batch: _Batch) -> Tensor:
-        return _errors(calibration, encoding, model, batch).abs() * encoding["deviation"]
+        return _errors(calibration, description, model, batch).abs() * std
 
-    return Metric(error, high=_MAX_ERROR * encoding["deviation"], lower_is_better=True)
+    return Metric(error, high=_MAX_ERROR * std, lower_is_better=True)

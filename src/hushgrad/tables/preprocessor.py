@@ -12,7 +12,6 @@ from torch import Tensor
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tables import models
-from hushgrad.tables.calibration.calibrator import Calibrator
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.input_checks import misdeclared_notes, unlabelled_notes, unused_class_notes
 from hushgrad.tables.models import metrics_for
@@ -20,6 +19,7 @@ from hushgrad.tables.schema import InputColumn, Schema, Target, read_schema
 from hushgrad.tables.schema_inference import learn_columns, learn_target
 from hushgrad.tables.table import Rows
 from hushgrad.tasks import models as array_models
+from hushgrad.tasks.calibration.calibrator import Calibrator
 from hushgrad.tasks.column_names import undeclared_identifiers
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance

@@ -24,8 +24,6 @@ from hushgrad.tasks.table_format import MAX_COLUMNS, TableFormat
 from hushgrad.tasks.table_predictions import ENCODING_KIND
 
 MAX_ENTRIES = 1000
-# An outcome is rare below this frequency.
-RARE_FREQUENCY = 0.2
 UNLABELLED = -100  # which PyTorch's cross-entropy ignores
 _PLAIN = TableFormat(decimal_point=True)
 

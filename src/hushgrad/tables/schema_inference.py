@@ -23,9 +23,10 @@ from hushgrad.tables.letter_case import (
     merged,
     opposite_label,
 )
-from hushgrad.tables.quantiles import Distribution, estimate, rounded
-from hushgrad.tables.schema import MAX_ENTRIES, RARE_FREQUENCY, InputColumn, Target
+from hushgrad.tables.schema import MAX_ENTRIES, InputColumn, Target
 from hushgrad.tasks.column_names import is_code, undeclared_identifiers
+from hushgrad.tasks.quantiles import Distribution, estimate, rounded
+from hushgrad.tasks.table_predictions import RARE_FREQUENCY
 
 _KINDS = ("missing", "text", "zero", "whole", "fraction", "date")
 _KINDS_PART = 0.12

@@ -1,5 +1,6 @@
 """A central run of a task, resolved: its data, its plan, and the model and optimizer that will follow the plan."""
 
+import warnings
 from dataclasses import replace
 
 from torch import nn
@@ -8,10 +9,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from hushgrad import checks
 from hushgrad.accounting import Plan
 from hushgrad.data import Population
-from hushgrad.errors import SettingError
+from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.mechanism import GradientMechanism
+from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.fitting import check_borrowed, check_fitted
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validation_for
@@ -25,6 +27,10 @@ from hushgrad.training.finishing import Finish
 from hushgrad.training.plan import RunPlan, TrainingOptions, diagnostics_from
 
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"
+_SHARDS_UNCALIBRATED = (
+    "No rank holds all the data, so the model will not be calibrated, and its probabilities may be far off. To "
+    "calibrate it, give every rank the same records."
+)
 
 
 class ResolvedRun:
@@ -67,6 +73,10 @@ class ResolvedRun:
         mode = checks.choice("parallel", settings.parallel, sharding.MODES)
         self.shard = sharding.shard_of(self.population, self.ranks, mode)
         is_sharded = self.shard.size != len(self.population)
+        if is_sharded and task.preprocessing is None and isinstance(task.finishing, ArrayCalibrator):
+            warnings.warn(_SHARDS_UNCALIBRATED, UtilityWarning, stacklevel=2)
+            task = replace(task, finishing=None)
+            self.task = task
         if is_sharded and (task.preprocessing is not None or task.finishing is not None):
             raise SettingError(
                 "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hushgrad.accounting import Guarantee
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.release_files import read_release
-from hushgrad.tasks.run_directory import CHECKPOINT
+from hushgrad.tasks.run_directory import CHECKPOINT, checkpoint_guarantee
 from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
 from hushgrad.tasks.task import Task
-from hushgrad.training import checkpoint
 
 MAX_CLASSES = 10_000
 NEEDS_CLASSES = (
@@ -61,7 +59,7 @@ def earlier_class_count(run: str | os.PathLike[str]) -> ClassCount | None:
         return ClassCount(_released_count(read_release(run).described), "as in the earlier release")
     if not path.exists():
         return None
-    guarantee = Guarantee.from_dict(checkpoint.decode(checkpoint.read(path), path)["guarantee"])
+    guarantee = checkpoint_guarantee(path)
     stated = next(filter(None, map(_STATEMENT.fullmatch, guarantee.public)), None)
     return None if stated is None else ClassCount(int(stated[1]), stated[2])
 

@@ -82,6 +82,7 @@ class RealImages(_Images):
 
 ArrayEncoding = Table | ByteImages | RealImages
 _BY_KIND = {kind.kind: kind for kind in (Table, ByteImages, RealImages)}
+ARRAY_ENCODINGS = tuple(_BY_KIND)
 
 
 def encoding_from(described: Mapping[str, Any]) -> ArrayEncoding:

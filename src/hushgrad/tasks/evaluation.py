@@ -5,13 +5,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from hushgrad.data.records import as_records
 from hushgrad.data.units import labels_of
 from hushgrad.evaluation.exact import Scores, finite_or_none, score_examples, summarise, valid_decisions
 from hushgrad.evaluation.metrics import class_scores
-from hushgrad.tasks.table_predictions import interpret, is_of_table, is_regression, unstandardised
+from hushgrad.tasks.table_predictions import (
+    Calibration,
+    interpret,
+    is_built_in,
+    is_of_arrays,
+    is_of_table,
+    is_regression,
+    unstandardised,
+)
 from hushgrad.tasks.task import Task
 
 _ALWAYS_REPORTED = ("examples", "loss", "accuracy", "majority_baseline", "auc")
@@ -53,9 +62,8 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
 
 
 def _score_as_released(task: Task, model: nn.Module, batch: Any, loss: np.ndarray) -> Scores:
-    """Return a batch's scores, after a table's calibration and decision threshold, and in its target's units."""
-    # A task file's description is its own, and may use the same keys for other things.
-    description = task.description if is_of_table(task.description) else {}
+    """Return a batch's scores, after a built-in model's calibration and decision threshold, in its target's units."""
+    description = task.description if is_built_in(task.description) else {}
     if is_regression(description):
         values = interpret(description, model(batch[0])).values
         return Scores(loss, targets=unstandardised(description, batch[1]), predictions=values)
@@ -63,10 +71,14 @@ def _score_as_released(task: Task, model: nn.Module, batch: Any, loss: np.ndarra
     if found is None:
         return Scores(loss)
     outputs = found[0].cpu().double()
+    labels = found[1].cpu().long()
+    if is_of_arrays(description) and "calibration" in description:
+        calibrated = Calibration(**description["calibration"]).applied(outputs)
+        loss = F.cross_entropy(calibrated, labels, reduction="none").numpy()
     probabilities, decisions, _ = interpret(description, outputs)
     assert probabilities is not None
     assert decisions is not None
-    scores = Scores(loss, labels=found[1].cpu().long().numpy(), predictions=valid_decisions(decisions, outputs))
+    scores = Scores(loss, labels=labels.numpy(), predictions=valid_decisions(decisions, outputs))
     if outputs.shape[1] != 2:
         return scores
     return scores._replace(margins=(outputs[:, 1] - outputs[:, 0]).numpy(), probabilities=probabilities[:, 1])

@@ -18,14 +18,16 @@ from pathlib import Path
 
 from torch import nn
 
+from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.assumptions import unit_for
+from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.request import Request, given_settings
-from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState
+from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
@@ -72,6 +74,7 @@ def prepare(
     checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
     checkpoint_file = checkpointer.path if checkpointer is not None and checkpointer.resumes else None
     task = on_same_split(task, checkpoint_file, settings.init_from)
+    task = _as_charged(task, settings, checkpointer)
     run = ResolvedRun(task, settings)
 
     resumed = None
@@ -91,6 +94,20 @@ def prepare(
     if not has_spent:
         check_feasibility(training.feasibility(), refuse_hopeless=refuse_hopeless)
     return run
+
+
+def _as_charged(task: Task, settings: Settings, checkpointer: Checkpointer | None) -> Task:
+    """Return `task`, without its calibration if it resumes a run on arrays whose guarantee pays for none."""
+    if checkpointer is None or not isinstance(task.finishing, ArrayCalibrator):
+        return task
+
+    def is_unpaid() -> bool:
+        if not checkpointer.resumes:
+            return False
+        return all(event.purpose != FINISHING for event in checkpoint_guarantee(checkpointer.path).events)
+
+    # Only rank zero need see the directory.
+    return replace(task, finishing=None) if ranks_of(task, settings).on_rank_zero(is_unpaid) else task
 
 
 def _refuse_before_any_query(raw: ResolvedRun, checkpointer: Checkpointer | None, *, refuse_hopeless: bool) -> None:

@@ -19,6 +19,7 @@ from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.sources.idx import read_idx_inputs
 from hushgrad.tasks.sources.npz import read_npz_inputs
 from hushgrad.tasks.table_format import TableFormat
+from hushgrad.tasks.table_predictions import interpret, warn_if_unreliable
 from hushgrad.training.release import check_fit
 
 _BATCH_VALUES = 2**18
@@ -71,10 +72,12 @@ class OwnPredictor:
             name = f"{inputs.name}, counted from index {start}," if start else inputs.name
             outputs = self._outputs(NamedArray(name, inputs.values[rows]))
             beside = {name: values[rows] for name, values in kept.items()}
-            if self._classifies:
-                yield Scored(outputs.argmax(-1).numpy(), outputs.double().softmax(-1).numpy(), beside)
-            else:
-                yield Scored(outputs.numpy(), None, beside)
+            yield self._scored(outputs, beside)
+
+    def _scored(self, outputs: Tensor, kept: Mapping[str, np.ndarray]) -> Scored:
+        if self._classifies:
+            return Scored(outputs.argmax(-1).numpy(), outputs.double().softmax(-1).numpy(), kept)
+        return Scored(outputs.numpy(), None, kept)
 
     def _outputs(self, inputs: NamedArray) -> Tensor:
         try:
@@ -89,7 +92,7 @@ class OwnPredictor:
 
 
 class ArrayPredictor(OwnPredictor):
-    """Runs a built-in classifier on arrays, which it encodes as the release describes."""
+    """Runs a built-in classifier on arrays, with the encoding and the calibration that the release describes."""
 
     def __init__(self, stored: StoredRelease) -> None:
         architecture = stored.described["architecture"]
@@ -105,9 +108,21 @@ class ArrayPredictor(OwnPredictor):
             # The model takes no memory until it is known to be the size of the weights.
             with torch.device("meta"):
                 check_fit(build(), stored.weights, "model.safetensors")
+            # A fault in the calibration shows now, and not halfway through a file.
+            interpret(stored.described, torch.zeros(1, classes))
         self._stored = stored
         self._shape = shape
         super().__init__(stored.rebuild(build), classifies=True)
+
+    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
+        """Yield the results some rows at a time, and then warn if the model may be no better than a constant."""
+        yield from super().score(data, format, keep)
+        warn_if_unreliable(self._stored.described)
+
+    def _scored(self, outputs: Tensor, kept: Mapping[str, np.ndarray]) -> Scored:
+        found = interpret(self._stored.described, outputs)
+        assert found.decisions is not None
+        return Scored(found.decisions, found.probabilities, kept)
 
     def _outputs(self, inputs: NamedArray) -> Tensor:
         encoded = encode_inputs(inputs, self._encoding)

@@ -19,6 +19,7 @@ from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_example, is_table, open_task
 from hushgrad.tasks.table_format import TableFormat
+from hushgrad.tasks.table_predictions import is_of_arrays
 from hushgrad.tasks.task import Task
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
@@ -70,6 +71,7 @@ def evaluate_release(
     if source is not None and not is_table(source) and not is_example(source):
         with open_task(source, unit=unit, group=group, **_model_options(source, stored), **options) as task:
             _check_source(task, stored.described, trained, unit)
+            task = _as_released(task, stored)
             return _evaluate_task(stored, task, settings, group=group, group_names=group_names, loss_limit=loss_limit)
 
     test = options.pop("test", None)
@@ -98,6 +100,14 @@ def evaluate_release(
         loss_limit=loss_limit,
         metrics=table.metrics,
     )
+
+
+def _as_released(task: Task, stored: StoredRelease) -> Task:
+    """Return `task`, scored by the calibration and the decision threshold of a built-in classifier on arrays."""
+    if not is_of_arrays(stored.described) or "calibration" not in stored.described:
+        return task
+    calibration = stored.calibration()
+    return replace(task, loss=calibration.log_loss, scores=calibration.decisive_scores)
 
 
 def _with_table_size(settings: Settings, size: int) -> Settings:

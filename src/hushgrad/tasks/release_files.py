@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import DataError, UtilityWarning, first_line
+from hushgrad.tasks.table_predictions import Calibration, is_built_in
 from hushgrad.training import release
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
@@ -43,6 +44,11 @@ class StoredRelease:
     def of_table(self) -> bool:
         """Whether the release holds a built-in model of a table."""
         return self.built_in and self.described["encoding"].get("kind") in TABLE_ENCODINGS
+
+    def calibration(self) -> Calibration:
+        """Return a built-in model's calibration. Where the release has none, it leaves the outputs as they are."""
+        with self.blaming_description():
+            return Calibration(**self.described.get("calibration", {}))
 
     def fill(self, model: nn.Module) -> nn.Module:
         """Load the weights into `model` and return it. Weights that do not fit are refused."""
@@ -101,7 +107,7 @@ def warn_if_incomplete(stored: StoredRelease) -> None:
             if trained < planned:
                 faults.append(f"It had {trained:,d} of its {planned:,d} training steps.")
     planned_calibration = any(event.purpose == FINISHING for event in stored.guarantee.events)
-    if stored.of_table and planned_calibration and "calibration" not in stored.described:
+    if is_built_in(stored.described) and planned_calibration and "calibration" not in stored.described:
         faults.append("It was never calibrated, so its probabilities, decisions and values may be far off.")
     if faults:
         warnings.warn(

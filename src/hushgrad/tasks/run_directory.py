@@ -219,6 +219,11 @@ class RunDirectory:
         return {key: value for key, value in stored.items() if key != "notice"}
 
 
+def checkpoint_guarantee(file: Path) -> Guarantee:
+    """Return the guarantee that the run in the checkpoint `file` was charged for."""
+    return Guarantee.from_dict(checkpoint.decode(checkpoint.read(file), file)["guarantee"])
+
+
 def internal_documents(task: Task, request: Request | None) -> dict[str, Any]:
     """Return the internal files that say what a run was given, by name."""
     documents = {INTERNAL_FILE: task.internal} if task.internal else {}

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.errors import DataError, UtilityWarning
+from hushgrad.tasks.encodings import ARRAY_ENCODINGS
 
 ENCODING_KIND = "columns"
 # An outcome is rare below this frequency.
@@ -46,11 +48,39 @@ class Calibration:
             raise DataError(f"The calibration is for {len(self.shift)} classes, but the model has {outputs.shape[1]}.")
         return self.scale * outputs.detach().cpu().double() + torch.tensor(self.shift, dtype=torch.float64)
 
+    def outputs(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Return the model's calibrated outputs for `inputs`, on the model's device."""
+        outputs = model(inputs)
+        return self.scale * outputs + torch.tensor(self.shift, device=outputs.device)
+
+    def log_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """Return each row's cross-entropy under the calibrated probabilities."""
+        return F.cross_entropy(self.outputs(model, batch[0]), batch[1], reduction="none")
+
+    def decisive_scores(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return scores of which the largest is the class that `predict` gives, and the labels."""
+        scores = self.outputs(model, batch[0])
+        if scores.shape[1] == 2:
+            odds = self.threshold / (1 - self.threshold)
+            scores = scores - torch.tensor([0, math.log(odds)], device=scores.device)
+        return scores, batch[1]
+
 
 def is_of_table(description: Mapping[str, Any]) -> bool:
     """Return whether a model's `description` is that of a built-in model for tables."""
     encoding = description.get("encoding")
     return isinstance(encoding, Mapping) and encoding.get("kind") == ENCODING_KIND
+
+
+def is_of_arrays(description: Mapping[str, Any]) -> bool:
+    """Return whether a model's `description` is that of a built-in classifier for arrays."""
+    encoding = description.get("encoding")
+    return isinstance(encoding, Mapping) and encoding.get("kind") in ARRAY_ENCODINGS
+
+
+def is_built_in(description: Mapping[str, Any]) -> bool:
+    """Return whether Hushgrad wrote `description`. A task file's is its own, and may use its keys for other things."""
+    return is_of_table(description) or is_of_arrays(description)
 
 
 def is_regression(description: Mapping[str, Any]) -> bool:
@@ -59,8 +89,8 @@ def is_regression(description: Mapping[str, Any]) -> bool:
 
 
 def warn_if_unreliable(description: Mapping[str, Any]) -> None:
-    """Warn if calibration could not show that a table's model beats a constant. The guarantee covers the warning."""
-    if is_of_table(description) and description.get("reliable") is False:
+    """Warn if calibration could not show that the model beats a constant. The guarantee covers the warning."""
+    if is_built_in(description) and description.get("reliable") is False:
         usual = "the mean" if is_regression(description) else "each class's frequency"
         warnings.warn(
             f"This model may be no better than predicting {usual} for every row, so its predictions were shrunk "
@@ -78,6 +108,13 @@ def labelled(labels: Tensor) -> Tensor:
 def unstandardised(description: Mapping[str, Any], values: Tensor) -> np.ndarray:
     """Return a regression's standardised `values` in the target's own units."""
     return description["encoding"]["mean"] + description["encoding"]["deviation"] * values.cpu().double().numpy()
+
+
+def standardised_range(description: Mapping[str, Any]) -> tuple[float, float]:
+    """Return a regression's least and greatest prediction, in standard deviations from the target's mean."""
+    encoding = description["encoding"]
+    low, high = ((end - encoding["mean"]) / encoding["deviation"] for end in encoding["range"])
+    return low, high
 
 
 def interpret(description: Mapping[str, Any], outputs: Tensor) -> Predictions:

@@ -13,6 +13,7 @@ import numpy as np
 
 from hushgrad.errors import DataError
 from hushgrad.tasks.arrays import NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.calibration.calibrator import with_array_calibration
 from hushgrad.tasks.sources import SourceOptions, task_from_examples
 from hushgrad.tasks.task import Task
 
@@ -27,7 +28,7 @@ def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
     examples = examples_from_arrays(
         *read_idx_folder(Path(source)), classes=options.classes, earlier_run=options.split_from
     )
-    yield task_from_examples(examples, options)
+    yield with_array_calibration(task_from_examples(examples, options))
 
 
 def read_idx_folder(folder: Path) -> tuple[Split, Split | None]:

@@ -13,6 +13,7 @@ from numpy.lib.npyio import NpzFile
 
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.arrays import MAX_VALUES, NamedArray, Split, check_size, examples_from_arrays
+from hushgrad.tasks.calibration.calibrator import with_array_calibration
 from hushgrad.tasks.column_names import is_identifier, is_row_number
 from hushgrad.tasks.examples import Column
 from hushgrad.tasks.sources import EACH_ROW, SourceOptions, task_from_examples
@@ -33,7 +34,7 @@ def open_source(source: str, options: SourceOptions) -> Iterator[Task]:
     examples = examples_from_arrays(train, test, classes=options.classes, earlier_run=options.split_from)
     # The block lasts as long as the training, which needs only the encoded copies.
     del train, test
-    yield task_from_examples(replace(examples, columns=columns), options)
+    yield with_array_calibration(task_from_examples(replace(examples, columns=columns), options))
 
 
 def identifier_arrays(path: Path) -> list[str]:

@@ -86,7 +86,7 @@ class CalibrationFit(NamedTuple):
 
 def log_prior(scales: np.ndarray, usual: float) -> np.ndarray:
     """Return the log density of the best scale, before any evidence. A useful model's is about `usual`."""
-    # These densities are written out, as importing scipy.stats would add half a second to every run on a table.
+    # These densities are written out, as importing scipy.stats would add half a second to every run.
     half_normal = 0.5 * np.log(2 / np.pi) - (scales / _USELESS_SCALE) ** 2 / 2 - np.log(_USELESS_SCALE)
     ratios = np.where(scales > 0, scales / usual, 1.0)
     log_normal = -(np.log(ratios) ** 2) / (2 * _LOG_SCALE_STD**2) - np.log(_LOG_SCALE_STD * ratios * np.sqrt(2 * np.pi))

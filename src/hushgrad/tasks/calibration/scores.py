@@ -16,7 +16,7 @@ from scipy.optimize import brentq, least_squares
 from scipy.special import expit, logit, softmax
 
 from hushgrad.mechanism.queries import Queries, RowVectors
-from hushgrad.tables.calibration.evidence import (
+from hushgrad.tasks.calibration.evidence import (
     OPTIMISM_ERROR,
     TYPICAL_CLASSIFIER_SCALE,
     CalibrationFit,
@@ -24,9 +24,8 @@ from hushgrad.tables.calibration.evidence import (
     log_prior,
     shrunk,
 )
-from hushgrad.tables.quantiles import Distribution
-from hushgrad.tables.schema import RARE_FREQUENCY, Target
-from hushgrad.tasks.table_predictions import Calibration
+from hushgrad.tasks.quantiles import Distribution
+from hushgrad.tasks.table_predictions import RARE_FREQUENCY, Calibration
 
 # Parts of the budget that is left at each point.
 _HISTOGRAM_PARTS = (0.08, 0.05, 0.07)
@@ -107,24 +106,30 @@ class _Line(NamedTuple):
 
 
 def calibrate_probability(
-    queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
+    queries: Queries, outputs: np.ndarray, labels: np.ndarray, usual: float | None, rows: RowCounts, optimism: float
 ) -> CalibrationFit:
-    """Return a Platt scaling of two classes' outputs, and a decision threshold. `_Fitter` explains `optimism`."""
+    """Return a Platt scaling of two classes' outputs, and a decision threshold.
+
+    `_Fitter` explains `usual` and `optimism`.
+    """
     scores = _counted(queries, np.where(labels >= 0, outputs[:, 1] - outputs[:, 0], math.nan), rows)
     # A single row's residual is at most 1, and so is each of its two weights.
     bound = None if queries.has_units else math.sqrt(2)
-    usual = target.shares[1] / sum(target.shares) if target.shares else None
     line = _Fitter(scores, _LOGISTIC, optimism, usual).fit(queries, labels, bound)
     threshold = _decision_threshold(expit(line.scale * scores.sample + line.shift), scores)
     return CalibrationFit(Calibration(scale=line.scale, shift=[0.0, line.shift], threshold=threshold), line.reliable)
 
 
 def calibrate_value(
-    queries: Queries, outputs: np.ndarray, labels: np.ndarray, target: Target, rows: RowCounts, optimism: float
+    queries: Queries,
+    outputs: np.ndarray,
+    labels: np.ndarray,
+    limits: tuple[float, float],
+    rows: RowCounts,
+    optimism: float,
 ) -> CalibrationFit:
-    """Return a slope and an intercept that give a regression's predictions, within its range, the labels' mean."""
-    assert target.mean is not None
-    low, high = (np.array(target.range) - target.mean) / target.deviation
+    """Return a slope and an intercept that give a regression's predictions, within `limits`, the labels' mean."""
+    low, high = limits
     link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15, usual_scale=1.0)
     scores = _counted(queries, np.where(np.isnan(labels), math.nan, outputs[:, 0]), rows)
     line = _Fitter(scores, link, optimism).fit(queries, labels, None)

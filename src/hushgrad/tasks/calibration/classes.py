@@ -1,12 +1,12 @@
 """Calibrating a model of three classes or more: one scale for its outputs, and a shift for each class.
 
 Calibrated logits are `base + scale * (outputs + offsets - base)`, where `base` holds the logarithms of the classes'
-frequencies. So a scale of zero predicts those frequencies. Outputs are computed anew for a few rows at a time, as all
-of them together would take memory for rows times classes.
+frequencies. So a scale of zero predicts those frequencies. Outputs are asked for a few rows at a time, as all of them
+together may not fit in memory.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,7 @@ from scipy.special import ndtr, softmax
 from torch import Tensor
 
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tables.calibration.evidence import (
+from hushgrad.tasks.calibration.evidence import (
     OPTIMISM_ERROR,
     TYPICAL_CLASSIFIER_SCALE,
     CalibrationFit,
@@ -24,7 +24,6 @@ from hushgrad.tables.calibration.evidence import (
     log_prior,
     shrunk,
 )
-from hushgrad.tables.schema import Target
 from hushgrad.tasks.table_predictions import Calibration
 
 # Takes the indices of some rows, and returns their logits: shape (rows, classes).
@@ -47,12 +46,12 @@ _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
 
 
 def calibrate_classes(
-    queries: Queries, outputs: Logits, labels: Tensor, target: Target, rows: RowCounts, optimism: float
+    queries: Queries, outputs: Logits, labels: Tensor, weights: Sequence[float], rows: RowCounts, optimism: float
 ) -> CalibrationFit:
     """Return a temperature scaling, and shifts that give each class its number of rows.
 
-    `optimism` is the covariance of a class's labels with their own outputs that comes of training on them, summed over
-    the rows.
+    `weights` says how common each class is thought to be, up to a factor. `optimism` is the covariance of a class's
+    labels with their own outputs that comes of training on them, summed over the rows.
     """
 
     def bound_for(logits: Logits) -> float:
@@ -68,7 +67,7 @@ def calibrate_classes(
         totals = queries.totals(partial(_residuals, logits, labels), bound=bound, share=fraction)
         return _denoised(totals.numpy(), noise), noise
 
-    expected, response = _expected_counts(queries, outputs, labels, target, rows)
+    expected, response = _expected_counts(queries, outputs, labels, weights, rows)
     missing, noise = shortfall(outputs, bound_for(outputs), _FIRST_SHIFT_PART)
     counts = np.maximum(expected + missing, expected / 4)
     frequencies = counts / counts.sum()
@@ -88,7 +87,7 @@ def calibrate_classes(
 
 
 def _expected_counts(
-    queries: Queries, outputs: Logits, labels: Tensor, target: Target, rows: RowCounts
+    queries: Queries, outputs: Logits, labels: Tensor, weights: Sequence[float], rows: RowCounts
 ) -> tuple[np.ndarray, float]:
     """The rows that the model expects of each class, and how strongly those respond to a shift, beside a constant's.
 
@@ -103,7 +102,7 @@ def _expected_counts(
     fraction = queries.left * _EXPECTED_PART
     noise = rows.limit * queries.deviation(fraction)
     totals = queries.totals(probabilities_and_impurity, bound=rows.limit, share=fraction).numpy()
-    known = np.array(target.shares or np.ones(len(target.classes)))
+    known = np.array(weights)
     usual = rows.limited * known / known.sum()
     expected = np.maximum(usual + _denoised(totals[:-1] - usual, noise), usual / 10)
     frequencies = expected / expected.sum()
