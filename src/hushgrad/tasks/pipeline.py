@@ -164,8 +164,7 @@ def train_and_release(
     stop = None
     try:
         if not run.finished:
-            if run.leads and not directory.holds_checkpoint_of(run):
-                directory.begin(task)
+            ranks.on_rank_zero(lambda: _begin(directory, task, run))
             run.fit(progress=progress)
     except (KeyboardInterrupt, Terminated) as error:
         # A finished run is not given up for part of one.
@@ -216,6 +215,14 @@ def copy_of(model: nn.Module) -> nn.Module:
             f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
             "Make the model copyable, or give the task no test data."
         ) from error
+
+
+def _begin(directory: RunDirectory, task: Task, run: Run) -> None:
+    """An unfinished run is paid for, so it is discarded only for one that can start."""
+    if not directory.holds_checkpoint_of(run):
+        if directory.unfinished():
+            run.check_can_start()
+        directory.begin(task)
 
 
 def _check_room(checkpointer: Checkpointer, placeholder: nn.Module) -> None:
