@@ -12,8 +12,6 @@ from hushgrad.aliases import FilePath
 from hushgrad.errors import DataError, OutputError
 from hushgrad.files import replace_bytes
 
-Place = FilePath
-
 KEY_SIZE = 32
 SIGNATURE_SIZE = 64
 _FILE = "identity.pem"

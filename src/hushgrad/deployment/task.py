@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from hushgrad.aliases import FilePath
 from hushgrad.data import Units
-from hushgrad.deployment.identity import Place
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.manifest_schema import EACH_ROW
 from hushgrad.errors import DataError, SettingError
@@ -34,7 +34,7 @@ def public_task(manifest: Manifest) -> Task:
 
 
 def own_task(
-    manifest: Manifest, public: Task, data: Place | Task, test: Place | None, format: TableFormat | None
+    manifest: Manifest, public: Task, data: FilePath | Task, test: FilePath | None, format: TableFormat | None
 ) -> Task:
     """Return `public` with a site's data, test data and units."""
     if isinstance(data, Task) and test is not None:
@@ -61,7 +61,7 @@ def own_task(
     return replace(task, units=_units(own.units, unit), test_units=_units(own.test_units, unit))
 
 
-def _opened(manifest: Manifest, data: Place | None, test: Place | None, format: TableFormat | None) -> Task:
+def _opened(manifest: Manifest, data: FilePath | None, test: FilePath | None, format: TableFormat | None) -> Task:
     spec = manifest["task"]
     unit = manifest["unit"]
     if format not in (None, TableFormat()) and spec["kind"] != "table":

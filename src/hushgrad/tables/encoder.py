@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import JsonValue
 from hushgrad.errors import DataError
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.schema import InputColumn, read_schema
@@ -26,7 +27,7 @@ class Encoder:
             raise DataError(f"The columns make {self.width:,} features, but a model takes 1 to {MAX_FEATURES:,}.")
 
     @classmethod
-    def from_dict(cls, encoding: Mapping[str, Any]) -> Self:
+    def from_dict(cls, encoding: Mapping[str, JsonValue]) -> Self:
         """Return the encoder of a schema, or of the `encoding` of a `model.json`."""
         return cls(read_schema(encoding).columns)
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
+from hushgrad.aliases import JsonValue
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric
@@ -121,17 +122,19 @@ def open_test_table(
     return TestTable(tested, size, metrics, notes)
 
 
-def _errors(calibration: Calibration, description: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
+def _errors(calibration: Calibration, description: Mapping[str, JsonValue], model: nn.Module, batch: _Batch) -> Tensor:
     """Return each row's error, in standard deviations of the target."""
     low, high = standardised_range(description)
     return calibration.outputs(model, batch[0])[:, 0].clamp(low, high) - batch[1]
 
 
-def _squared_error(calibration: Calibration, description: Mapping[str, Any], model: nn.Module, batch: _Batch) -> Tensor:
+def _squared_error(
+    calibration: Calibration, description: Mapping[str, JsonValue], model: nn.Module, batch: _Batch
+) -> Tensor:
     return _errors(calibration, description, model, batch).square() / 2
 
 
-def _absolute_error(calibration: Calibration, description: Mapping[str, Any]) -> Metric:
+def _absolute_error(calibration: Calibration, description: Mapping[str, JsonValue]) -> Metric:
     std = description["encoding"]["deviation"]
 
     def error(model: nn.Module, batch: _Batch) -> Tensor:

@@ -7,13 +7,12 @@ that size would tell something of the ids, so the key is internal.
 
 import hashlib
 import json
-import os
-from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes, hmac
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream
 from hushgrad.tables.cells import Cells
@@ -30,9 +29,9 @@ def hold_out(
     unit: str | None,
     ids: str | None,
     probability: float | None,
-    run: str | os.PathLike[str] | None,
+    run: FilePath | None,
     insecure_seed: int | None,
-) -> tuple[Rows, Rows | None, dict[str, Any]]:
+) -> tuple[Rows, Rows | None, JsonObject]:
     """Return training rows, test rows, and what to keep in `Task.internal` so that a later run can split alike.
 
     Args:
@@ -58,7 +57,7 @@ def hold_out(
         return rows, None, {}
     if launched_ranks() > 1:
         raise SettingError("Under torchrun each rank would hold out other units. Give --test, or --holdout 0.")
-    split: dict[str, Any] = {"key": key, "chance": probability}
+    split: JsonObject = {"key": key, "chance": probability}
     if unit is None:
         # Draws that go by position fall on other people once the table is sorted, or a row is added or removed.
         split["by"] = _target_digest(next(iter(rows.cells.values())))
@@ -73,7 +72,7 @@ def hold_out(
     return train, test if len(test) else None, {SPLIT: split}
 
 
-def _stored(run: str | os.PathLike[str]) -> tuple[str, float] | None:
+def _stored(run: FilePath) -> tuple[str, float] | None:
     stored = stored_split(run)
     if not stored:
         return None

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.aliases import JsonObject, JsonValue, StateDict
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tables import models
@@ -62,7 +62,7 @@ class TablePreprocessor:
         identifiers = undeclared_identifiers(self.unknown, self.schema.kinds)
         return max(len(self.unknown) - len(identifiers), min(len(self.unknown), 1))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """Return what the user asked for, so that a resumed run can be compared with it. It reads no record."""
         return {
             "target": self.target.name,
@@ -72,7 +72,7 @@ class TablePreprocessor:
             "schema": self.schema.to_dict(),
         }
 
-    def opened(self, unit: str | None, group: str | None, internal: dict[str, Any]) -> Task:
+    def opened(self, unit: str | None, group: str | None, internal: JsonObject) -> Task:
         """Return the task, with this as its preprocessing if there is anything to learn."""
         schema = self.schema
         train = self.train
@@ -122,7 +122,7 @@ class TablePreprocessor:
         inputs = float(np.clip(300 * scarcity * self._inputs_to_learn**0.5, 0.05, 0.3)) if self.unknown else 0.0
         return target, inputs
 
-    def learn(self, queries: Queries) -> dict[str, Any]:
+    def learn(self, queries: Queries) -> StateDict:
         """Spend the reserve, and return the complete schema and the model's name, as `model.json` holds them."""
         for_target, for_inputs = self._fractions(queries.size, queries.deviation(1.0))
         fraction = queries.left * for_target / (for_target + for_inputs)
@@ -142,7 +142,7 @@ class TablePreprocessor:
         model = self.model or models.default_model(queries.size, queries.deviation(1.0))
         return {"encoding": schema.to_dict(), "architecture": {"name": model}}
 
-    def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    def recall(self, description: Mapping[str, JsonValue], weights: Mapping[str, Tensor]) -> StateDict:
         """Return what `learn` would, from the `description` of an earlier release, at no cost."""
         earlier = read_schema(description)
         if not earlier.complete or earlier.target is None or earlier.target.name != self.target.name:
@@ -152,7 +152,7 @@ class TablePreprocessor:
                 raise SettingError(f"init_from names a release that needs the column {column.name!r}. Keep it.")
         return {"encoding": earlier.to_dict(), "architecture": {"name": self.model or earlier.model}}
 
-    def apply(self, task: Task, learned: dict[str, Any]) -> Task:
+    def apply(self, task: Task, learned: StateDict) -> Task:
         """Return `task` with the encoded rows, model, loss and recipe that follow from what was `learned`."""
         schema = read_schema(learned)
         assert schema.target is not None

@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath, JsonObject, JsonValue, KeywordArguments
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.parsing import fold, tidy
@@ -40,7 +41,7 @@ class SchemaEntry:
     name: str
 
     @classmethod
-    def from_dict(cls, entry: Mapping[str, Any]) -> Self:
+    def from_dict(cls, entry: Mapping[str, JsonValue]) -> Self:
         """Return the entry that a JSON object describes. An unknown key or a bad value is a SettingError."""
         known = [entry.name for entry in cls._stored_fields()]
         for key in entry:
@@ -48,10 +49,10 @@ class SchemaEntry:
                 raise SettingError(f"there is no key {key!r:.40}.{checks.did_you_mean(key, known)}")
         if not isinstance(entry.get("name"), str):
             raise SettingError("a name is needed, as text.")
-        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()}
+        values: KeywordArguments = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()}
         return cls(**values)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the JSON object, without the fields that have their default."""
         values = {f.name: getattr(self, f.name) for f in self._stored_fields() if getattr(self, f.name) != f.default}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
@@ -297,7 +298,7 @@ class Schema:
         """Whether nothing is left to learn, whatever the table."""
         return self.closed and not self.kinds and self.target is not None and self.target.known
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Return the schema as the `encoding` of a `model.json`, which `read_schema` reads."""
         target = {} if self.target is None else self.target.to_dict()
         return {
@@ -316,7 +317,7 @@ class Schema:
         }
 
 
-def read_schema(source: str | os.PathLike[str] | Mapping[str, Any]) -> Schema:
+def read_schema(source: FilePath | Mapping[str, Any]) -> Schema:
     """Read a schema or a `model.json`, given as its content, its file, or a run's or release's folder."""
     if isinstance(source, Mapping):
         return _parsed(source, "the schema")
@@ -334,7 +335,7 @@ def read_schema(source: str | os.PathLike[str] | Mapping[str, Any]) -> Schema:
     return _parsed(content, f"the schema {str(path)!r}")
 
 
-def _parsed(content: Any, name: str) -> Schema:
+def _parsed(content: JsonValue, name: str) -> Schema:
     with _locating_errors(f"In {name}"):
         content, model = _unwrapped(content)
         for key in content:
@@ -382,7 +383,7 @@ def _parsed(content: Any, name: str) -> Schema:
     )
 
 
-def _unwrapped(content: Any) -> tuple[Mapping[str, Any], str | None]:
+def _unwrapped(content: JsonValue) -> tuple[Mapping[str, Any], str | None]:
     """Return the schema inside a `model.json`, with the model's name."""
     if not isinstance(content, Mapping):
         raise SettingError("the whole must be a JSON object.")

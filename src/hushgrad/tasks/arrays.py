@@ -1,7 +1,6 @@
 """From a file's arrays to examples, or to a message that says what is wrong with them."""
 
 import math
-import os
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -9,9 +8,10 @@ import numpy as np
 import torch
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.class_count import MAX_CLASSES, ClassCount, earlier_class_count
-from hushgrad.tasks.encodings import ArrayEncoding, ByteImages, Table, encoding_for
+from hushgrad.tasks.encodings import ArrayEncoding, ByteImages, FeatureRows, encoding_for
 from hushgrad.tasks.examples import Examples
 
 MAX_VALUES = 2**30
@@ -42,7 +42,7 @@ def check_size(name: str, shape: tuple[int, ...]) -> None:
 
 
 def examples_from_arrays(
-    train: Split, test: Split | None, *, classes: int | None, earlier_run: str | os.PathLike[str] | None = None
+    train: Split, test: Split | None, *, classes: int | None, earlier_run: FilePath | None = None
 ) -> Examples:
     """Check and encode both splits. The result names no classes if their number is still to be learned.
 
@@ -92,7 +92,7 @@ def encode_inputs(inputs: NamedArray, encoding: ArrayEncoding) -> torch.Tensor:
             f"{encoding.row_shape}. Its first axis must count the rows, even if there is only one."
         )
     in_bytes = isinstance(encoding, ByteImages)
-    if not isinstance(encoding, Table) and (values.dtype == np.uint8) != in_bytes:
+    if not isinstance(encoding, FeatureRows) and (values.dtype == np.uint8) != in_bytes:
         trained = "uint8 pixels from 0 to 255" if in_bytes else "pixels that were not uint8"
         raise DataError(f"{name} has type {values.dtype}, but the model was trained on {trained}. Save both alike.")
     return _encode(inputs, encoding)

@@ -3,16 +3,16 @@
 The largest label may be one person's, so the number comes from noised counts, or from a run that already has it.
 """
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from hushgrad.aliases import FilePath, JsonValue, StateDict
 from hushgrad.errors import SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.release_files import read_release
@@ -49,7 +49,7 @@ class ClassCount(NamedTuple):
         return f"the number of classes, {self.number}, {self.origin}"
 
 
-def earlier_class_count(run: str | os.PathLike[str]) -> ClassCount | None:
+def earlier_class_count(run: FilePath) -> ClassCount | None:
     """Return the number of classes of the unfinished run in the folder `run`, or else of the release there.
 
     It is None for an unfinished run that learned the number, as its checkpoint brings that back.
@@ -97,21 +97,21 @@ class ClassCountPreprocessor:
     def share(self, size: int, deviation: float) -> float:
         return _count_share(size, deviation) + (0 if self.features is None else self.features.share(size, deviation))
 
-    def learn(self, queries: Queries) -> dict[str, Any]:
+    def learn(self, queries: Queries) -> StateDict:
         noise_std = queries.deviation(1.0)
         share = queries.left * _count_share(queries.size, noise_std) / self.share(queries.size, noise_std)
         counts = queries.counts(self.labels, MAX_CLASSES, share=share).numpy()
         number = estimate_class_count(counts, queries.deviation(share), queries.size)
         return {_KEY: number, **({} if self.features is None else self.features.learn(queries))}
 
-    def unlearned(self) -> dict[str, Any]:
+    def unlearned(self) -> StateDict:
         raise SettingError(NEEDS_CLASSES)
 
-    def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    def recall(self, description: Mapping[str, JsonValue], weights: Mapping[str, Tensor]) -> StateDict:
         features = {} if self.features is None else self.features.recall(description, weights)
         return {_KEY: _released_count(description), **features}
 
-    def apply(self, task: Task, learned: dict[str, Any]) -> Task:
+    def apply(self, task: Task, learned: StateDict) -> Task:
         task = self.with_classes(task, learned[_KEY])
         if self.features is None:
             return task
@@ -122,7 +122,7 @@ def _count_share(size: int, noise_std: float) -> float:
     return float(np.clip((noise_std / (_NOISE_FRACTION * size)) ** 2, _MIN_SHARE, _MAX_SHARE))
 
 
-def _released_count(description: Mapping[str, Any]) -> int:
+def _released_count(description: Mapping[str, JsonValue]) -> int:
     names = description.get("class_names")
     if not isinstance(names, list) or not 2 <= len(names) <= MAX_CLASSES:
         raise SettingError("The earlier release names no classes. Give their number with --classes.")

@@ -6,19 +6,19 @@ a brightest pixel would carry one person's data into everyone's inputs.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.aliases import JsonValue
 from hushgrad.errors import DataError, SettingError
 
 _MAX_CHANNELS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class FeatureRows:
     """Rows of features, which are taken as they are."""
 
     kind: str = field(default="table", init=False)
@@ -80,12 +80,12 @@ class RealImages(_Images):
         return (f"the shape of an image, {self.row_shape}, and any scaling of the pixels in the file",)
 
 
-ArrayEncoding = Table | ByteImages | RealImages
-_BY_KIND = {kind.kind: kind for kind in (Table, ByteImages, RealImages)}
+ArrayEncoding = FeatureRows | ByteImages | RealImages
+_BY_KIND = {kind.kind: kind for kind in (FeatureRows, ByteImages, RealImages)}
 ARRAY_ENCODINGS = tuple(_BY_KIND)
 
 
-def encoding_from(described: Mapping[str, Any]) -> ArrayEncoding:
+def encoding_from(described: Mapping[str, JsonValue]) -> ArrayEncoding:
     """Return the encoding that `model.json` describes."""
     try:
         fields = {name: value for name, value in described.items() if name != "kind"}
@@ -108,7 +108,7 @@ def encoding_for(name: str, values: np.ndarray) -> ArrayEncoding:
     """Return the encoding for an array's type and row shape. `name` is what a message calls the array."""
     row_shape = values.shape[1:]
     if len(row_shape) < 2:
-        return Table(row_shape=row_shape)
+        return FeatureRows(row_shape=row_shape)
     kind = ByteImages if values.dtype == np.uint8 else RealImages
     return kind(row_shape=row_shape, axes=_axes(name, row_shape))
 

@@ -1,13 +1,13 @@
 """The exact test metrics of a task's model, as its release would predict. No guarantee covers them."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hushgrad.aliases import Batch, JsonObject
 from hushgrad.data.records import as_records
 from hushgrad.data.units import labels_of
 from hushgrad.evaluation.exact import Scores, finite_or_none, score_examples, summarise, valid_decisions
@@ -31,7 +31,7 @@ _NEARLY_PERFECT = 0.995
 # An R2 below this, on enough rows, is clearly worse than the mean's.
 _CLEARLY_WORSE = -0.05
 
-Metrics = dict[str, Any]
+Metrics = JsonObject
 
 
 def evaluate(task: Task, model: nn.Module) -> Metrics:
@@ -61,7 +61,7 @@ def evaluate(task: Task, model: nn.Module) -> Metrics:
     return metrics
 
 
-def _score_as_released(task: Task, model: nn.Module, batch: Any, loss: np.ndarray) -> Scores:
+def _score_as_released(task: Task, model: nn.Module, batch: Batch, loss: np.ndarray) -> Scores:
     """Return a batch's scores, after a built-in model's calibration and decision threshold, in its target's units."""
     description = task.description if is_built_in(task.description) else {}
     if is_regression(description):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hushgrad.aliases import JsonObject
+
 
 class Column(NamedTuple):
     """A value for each example that is no input by itself, such as a patient's id.
@@ -31,7 +33,7 @@ class Examples:
 
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor] | None
-    encoding: dict[str, Any]
+    encoding: JsonObject
     class_names: tuple[str, ...]
     public: tuple[str, ...]
     columns: Mapping[str, Column] = field(default_factory=dict)

@@ -1,6 +1,5 @@
 """A federated run of a task: its simulated clients, its terms, and defaults that follow from the task's recipe."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -13,6 +12,7 @@ from torch.optim import SGD, Optimizer
 from hushgrad import checks
 from hushgrad.accounting import Ledger
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.aliases import FilePath
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import OptimizerFactory
@@ -104,8 +104,8 @@ class FederatedSettings:
     fault: str | None = None
     dropout: float = 0.0
     moving_average: float | None = None
-    ledger: Ledger | str | os.PathLike[str] | None = None
-    init_from: str | os.PathLike[str] | None = None
+    ledger: Ledger | FilePath | None = None
+    init_from: FilePath | None = None
     device: str | None = None
     insecure_seed: int | None = None
 

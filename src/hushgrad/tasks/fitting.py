@@ -4,13 +4,11 @@ A run calls `fit_under_plan` within `paid_for`. The analyses release nothing, an
 A federation has nobody who could ask, and uses `for_federation`.
 """
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -18,6 +16,7 @@ from hushgrad.accounting import Guarantee, Plan, format_epsilon
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import events_of
+from hushgrad.aliases import FilePath, JsonObject, StateDict
 from hushgrad.data import Population
 from hushgrad.data.records import as_records
 from hushgrad.errors import DataError, HushgradError, SettingError
@@ -98,7 +97,7 @@ def for_federation(task: Task) -> Task:
     return task
 
 
-def check_borrowed(task: Task, init_from: str | os.PathLike[str] | None) -> None:
+def check_borrowed(task: Task, init_from: FilePath | None) -> None:
     """Refuse an encoding that an earlier release learned, unless the run inherits the spend of one that holds it."""
     if task.borrowed and (
         init_from is None or read_release(init_from).described.get("encoding") != task.description.get("encoding")
@@ -205,7 +204,7 @@ def _plan(task: Task, settings: Settings) -> Plan:
     return resolve_plan(task, settings, len(settings.population(task)), Ranks())
 
 
-def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> dict[str, Any]:
+def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks) -> JsonObject:
     """Return what a run must share with the preprocessing that it covers."""
     return {
         "unit": population.unit,
@@ -216,7 +215,7 @@ def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks)
     }
 
 
-def _applied(task: Task, learned: dict[str, Any]) -> Task:
+def _applied(task: Task, learned: StateDict) -> Task:
     assert task.preprocessing is not None
     found = task.preprocessing.apply(replace(task, preprocessing=None), learned)
     if not isinstance(found, Task) or found.preprocessing is not None:
@@ -232,7 +231,7 @@ def _applied(task: Task, learned: dict[str, Any]) -> Task:
     return found
 
 
-def _recalled(preprocessing: Preprocessor, release: str | os.PathLike[str]) -> dict[str, Any]:
+def _recalled(preprocessing: Preprocessor, release: FilePath) -> StateDict:
     if not hasattr(preprocessing, "recall"):
         raise SettingError(
             "init_from cannot be used with this task: its preprocessing would learn a new encoding, which the earlier "

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from hushgrad import checks
+from hushgrad.aliases import UserData
 from hushgrad.data import Population, Units
 from hushgrad.data.records import Columns, Records, as_records
 from hushgrad.data.units import labels_of
@@ -87,7 +88,7 @@ class Partition(_LazySequence):
         client = self._numbers[client]
         return self._order[self._edges[client] : self._edges[client + 1]].copy()
 
-    def _data(self, client: int) -> Any:
+    def _data(self, client: int) -> UserData:
         records = self._population.records
         rows = self.rows(client)
         if not isinstance(records, Columns):

@@ -1,11 +1,12 @@
 """What a task learns from its private data outside the training, and pays for out of the same budget."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import nn
 
 from hushgrad.accounting import Reserve
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.mechanism.queries import Queries
 
 if TYPE_CHECKING:
@@ -32,10 +33,10 @@ class Preprocessor(Protocol):
     def thresholds(self) -> bool:
         """Whether `learn` asks for `histograms`, which take a tenth of delta."""
 
-    def learn(self, queries: Queries) -> dict[str, Any]:
+    def learn(self, queries: Queries) -> StateDict:
         """Return plain data and tensors, computed only from the answers of `queries` and from public things."""
 
-    def apply(self, task: "Task", learned: dict[str, Any]) -> "Task":
+    def apply(self, task: "Task", learned: StateDict) -> "Task":
         """Return the task to train, with the same rows and units in the same order.
 
         Each row must depend only on its raw self and on `learned`. The recipe's length and batch size must stay, as
@@ -53,7 +54,7 @@ class Finisher(Protocol):
     def share(self, size: int, deviation: float) -> float:
         """Return the fraction of the run's budget that `finish` may take, as `Preprocessor.share` does."""
 
-    def finish(self, queries: Queries, task: "Task", model: nn.Module) -> dict[str, Any]:
+    def finish(self, queries: Queries, task: "Task", model: nn.Module) -> JsonObject:
         """Return entries for `model.json`, computed only from the answers of `queries` and from public things.
 
         `task` has no test data, and `model` is a copy in evaluation mode. It must not fail on any answers.
@@ -71,6 +72,6 @@ class FittedPreprocessor:
             for and which only analyses may use.
     """
 
-    learned: dict[str, Any]
+    learned: StateDict
     reserves: tuple[Reserve, ...]
-    terms: dict[str, Any] | None
+    terms: JsonObject | None

@@ -1,6 +1,5 @@
 """A release, ready to predict. Using it costs no privacy, and protects nothing about the rows that it is given."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pkgutil import resolve_name
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.tasks.predictors import ArrayPredictor, OwnPredictor, Predictor, Scored
 from hushgrad.tasks.release_files import TABLE_ENCODINGS, StoredRelease, read_release, warn_if_incomplete
@@ -111,7 +111,7 @@ class Release:
         return f"<Release: {gives}, {privacy}>"
 
 
-def load(path: str | os.PathLike[str], *, model: nn.Module | Callable[[], nn.Module] | None = None) -> Release:
+def load(path: FilePath, *, model: nn.Module | Callable[[], nn.Module] | None = None) -> Release:
     """Open a run's folder or its `release/`, and check the weights against the hash in the guarantee.
 
     Nothing is unpickled. The hash does not cover `model.json` and is no signature: it finds damage, and does not show
@@ -151,7 +151,7 @@ def _predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module]
     return ArrayPredictor(stored) if entry_point is None else resolve_name(entry_point)(stored)
 
 
-def _labels(names: Any) -> np.ndarray | None:
+def _labels(names: JsonValue) -> np.ndarray | None:
     """Return the class names as labels of a fitting type, so that predictions compare equal to the true column."""
     if names is None:
         return None

@@ -10,6 +10,7 @@ from typing import Any
 
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.ledger import as_ledger
+from hushgrad.aliases import JsonObject, KeywordArguments
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric, bounded_loss
@@ -162,7 +163,7 @@ def _evaluate_task(
     return replace(result, guarantee=guarantee)
 
 
-def _model_options(source: str, stored: StoredRelease) -> dict[str, Any]:
+def _model_options(source: str, stored: StoredRelease) -> KeywordArguments:
     """Return what `open_task` needs to make the release's model: nothing, if the source is a task file."""
     if source.rpartition(":")[0].lower().endswith(".py"):
         return {}
@@ -172,7 +173,7 @@ def _model_options(source: str, stored: StoredRelease) -> dict[str, Any]:
     return {"model": architecture.get("name"), "split_from": stored.folder}
 
 
-def _check_source(task: Task, described: dict[str, Any], trained: Guarantee, unit: str | None) -> None:
+def _check_source(task: Task, described: JsonObject, trained: Guarantee, unit: str | None) -> None:
     """Refuse a source with no test data, another encoding than the release's, or no ids where units need them."""
     if task.test is None:
         raise DataError("The source has no test data to score the release on.")

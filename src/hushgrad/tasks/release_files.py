@@ -1,13 +1,11 @@
 """The files of a release: reading a folder that may have come from anybody, and marking one that is incomplete."""
 
 import json
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 
 from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.accounting.reserves import FINISHING
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, UtilityWarning, first_line
 from hushgrad.tasks.table_predictions import Calibration, is_built_in
 from hushgrad.training import release
@@ -33,7 +32,7 @@ class StoredRelease:
     folder: Path
     guarantee: Guarantee
     weights: dict[str, Tensor]
-    described: dict[str, Any]
+    described: JsonObject
 
     @property
     def built_in(self) -> bool:
@@ -71,7 +70,7 @@ class StoredRelease:
             raise _damaged(self.folder / "model.json", reason) from error
 
 
-def read_release(path: str | os.PathLike[str]) -> StoredRelease:
+def read_release(path: FilePath) -> StoredRelease:
     """Read the release in a run or release folder, and check its weights against the hash in the guarantee."""
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
@@ -85,7 +84,7 @@ def read_release(path: str | os.PathLike[str]) -> StoredRelease:
     return StoredRelease(folder, guarantee, weights, _description(folder / "model.json"))
 
 
-def incomplete_document(steps_trained: int, steps_planned: int) -> dict[str, Any]:
+def incomplete_document(steps_trained: int, steps_planned: int) -> JsonObject:
     """Return the content of `incomplete.json`, by which whoever loads a partly trained release is warned."""
     return {
         "format": "hushgrad-incomplete",
@@ -118,7 +117,7 @@ def warn_if_incomplete(stored: StoredRelease) -> None:
         )
 
 
-def _description(file: Path) -> dict[str, Any]:
+def _description(file: Path) -> JsonObject:
     if not file.exists():
         return {}
     if not file.is_file() or file.stat().st_size > _MAX_DESCRIPTION_BYTES:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from hushgrad.accounting import Gaussian, Guarantee
+from hushgrad.aliases import JsonObject, JsonValue, UserData
 from hushgrad.data import Population
 from hushgrad.data.fingerprints import fingerprints, hashes
 from hushgrad.data.records import Columns
@@ -55,7 +56,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> JsonObject:
         """The content of `request.json`."""
         settings = dict(self.options)
         if self.settings.init_from is not None:
@@ -93,7 +94,7 @@ class Request:
         if self.task.preprocessing is None:
             release.check_fit(self.task.model(), stored.weights, f"The run in {str(folder)!r}")
 
-    def _task_section(self) -> dict[str, Any]:
+    def _task_section(self) -> JsonObject:
         task = self.task
         describe = getattr(task.preprocessing, "describe", dict)
         return {
@@ -105,7 +106,7 @@ class Request:
             "holdout": task.internal.get(SPLIT, {}).get("chance"),
         }
 
-    def _check_target(self, description: Mapping[str, Any], folder: Path) -> None:
+    def _check_target(self, description: Mapping[str, JsonValue], folder: Path) -> None:
         asked = self.record["task"]["target"]
         stored = _target_in(description)
         if isinstance(asked, str) and stored is not None:
@@ -162,9 +163,9 @@ class Request:
         return None if self.settings.dataset_size or abs(size - stored_size) <= slack else size
 
 
-def given_settings(settings: Any) -> dict[str, Any]:
+def given_settings(settings: Any) -> JsonObject:
     """Return the fields of the dataclass `settings` that were set and that shape the result, as plain data."""
-    given: dict[str, Any] = {}
+    given: JsonObject = {}
     for setting in fields(settings):
         value = getattr(settings, setting.name)
         if setting.name in _IGNORED_SETTINGS or value is None or value is setting.default:
@@ -190,7 +191,7 @@ def _data_fingerprint(task: Task) -> str:
     return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
 
 
-def _sum_of_records(data: Any, units: Any) -> int:
+def _sum_of_records(data: UserData, units: Any) -> int:
     population = Population(data, units)
     records = population.records
     if not isinstance(records, Columns):
@@ -206,12 +207,12 @@ def _sum_of_records(data: Any, units: Any) -> int:
     return int(row_hashes.sum())
 
 
-def _target_in(description: Mapping[str, Any]) -> str | None:
+def _target_in(description: Mapping[str, JsonValue]) -> str | None:
     encoding = description.get("encoding")
     return encoding.get("target") if isinstance(encoding, Mapping) else None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: Path) -> JsonObject:
     try:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] == _FORMAT["format_version"]:
@@ -221,5 +222,5 @@ def _read(file: Path) -> dict[str, Any]:
     raise DataError(f"{str(file)!r} is in a newer format. Upgrade Hushgrad to open it.")
 
 
-def _refuse_difference(asked: Mapping[str, Any], stored: Mapping[str, Any], folder: Path) -> None:
+def _refuse_difference(asked: Mapping[str, JsonValue], stored: Mapping[str, JsonValue], folder: Path) -> None:
     refuse_difference(dict(asked), dict(stored), where=f"in the run in {str(folder)!r}", remedy=_REMEDY)

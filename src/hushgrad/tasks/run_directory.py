@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from hushgrad import outputs
 from hushgrad.accounting import Guarantee
+from hushgrad.aliases import JsonObject
 from hushgrad.errors import DataError, OutputError
 from hushgrad.files import check_run_folder, remove_partials, replace_text, writing
 from hushgrad.tasks.evaluation import Metrics
@@ -190,7 +191,8 @@ class RunDirectory:
         if not self.resume or not (self.path / "release").exists() or not self.holds_no_other_run():
             return False
         training = self._internal_document("training.json") or {}
-        released_steps = training.get("steps_trained", training.get("steps_taken", 0))
+        steps_taken: int = training.get("steps_taken", 0)
+        released_steps = training.get("steps_trained", steps_taken)
         complete = (self._internal_document(REQUEST_FILE) or {}).get("state") == "trained"
         if not complete and run.steps_trained + run.total_steps - run.steps_taken >= released_steps:
             return False
@@ -200,7 +202,7 @@ class RunDirectory:
     def stored_outcome(self, ranks: Ranks) -> Outcome:
         """Return the outcome of the run that finished here earlier. All ranks call this."""
 
-        def read() -> tuple[dict[str, Any], bool]:
+        def read() -> tuple[JsonObject, bool]:
             return Guarantee.read(self.path).to_dict(), (self.path / "release" / INCOMPLETE_FILE).exists()
 
         guarantee, incomplete = ranks.on_rank_zero(read)
@@ -211,7 +213,7 @@ class RunDirectory:
             leads=ranks.leads,
         )
 
-    def _internal_document(self, name: str) -> dict[str, Any] | None:
+    def _internal_document(self, name: str) -> JsonObject | None:
         try:
             stored = json.loads((self.path / "internal" / name).read_bytes())
         except (OSError, ValueError):
@@ -224,7 +226,7 @@ def checkpoint_guarantee(file: Path) -> Guarantee:
     return Guarantee.from_dict(checkpoint.decode(checkpoint.read(file), file)["guarantee"])
 
 
-def internal_documents(task: Task, request: Request | None) -> dict[str, Any]:
+def internal_documents(task: Task, request: Request | None) -> JsonObject:
     """Return the internal files that say what a run was given, by name."""
     documents = {INTERNAL_FILE: task.internal} if task.internal else {}
     return documents if request is None else {**documents, REQUEST_FILE: request.record}

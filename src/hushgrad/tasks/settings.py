@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger
+from hushgrad.aliases import FilePath, KeywordArguments
 from hushgrad.data import Population, Units
 from hushgrad.errors import SettingError
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, as_policy
@@ -67,8 +68,8 @@ class Settings:
     moving_average: float | None = None
     validate: bool = False
     diagnostics: bool | Diagnostics = False
-    ledger: Ledger | str | os.PathLike[str] | None = None
-    init_from: str | os.PathLike[str] | None = None
+    ledger: Ledger | FilePath | None = None
+    init_from: FilePath | None = None
     parallel: str = "off"
     microbatch_size: int | None = None
     device: str | None = None
@@ -88,7 +89,7 @@ class Settings:
 
     def units(self, task: Task) -> Units | None:
         """Return the task's units with any `combine` and `cap`, or None if each example is a unit."""
-        changes: dict[str, Any] = {name: getattr(self, name) for name in ("combine", "cap") if getattr(self, name)}
+        changes: KeywordArguments = {name: getattr(self, name) for name in ("combine", "cap") if getattr(self, name)}
         if task.units is None:
             if changes:
                 raise SettingError(f"{next(iter(changes))} is for units of several examples. Name them with --unit.")

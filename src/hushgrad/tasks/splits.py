@@ -1,13 +1,12 @@
 """Which units a table's run held out, so that rows which were trained on never pass for test data."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hushgrad.accounting import guarantee_file
+from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.task import Task
 
@@ -21,17 +20,17 @@ _TRAINED_ON = (
 )
 
 
-def stored_split(path: str | os.PathLike[str]) -> Any:
+def stored_split(path: FilePath) -> JsonObject | None:
     """Return a release's split, or that of the run in a folder: of the unfinished one, if there is one."""
     return _internal_in(_internal_folder(path)).get(SPLIT)
 
 
-def inherited_notes(path: str | os.PathLike[str]) -> list[str]:
+def inherited_notes(path: FilePath) -> list[str]:
     """Return the note that a run's held-out rows may have been trained on by an earlier release, if it has one."""
     return [_TRAINED_ON] if _TRAINED_ON in _internal_in(_internal_folder(path)).get("notes", ()) else []
 
 
-def is_same_split(split: Mapping[str, Any] | None, stored: Mapping[str, Any] | None) -> bool:
+def is_same_split(split: Mapping[str, JsonValue] | None, stored: Mapping[str, JsonValue] | None) -> bool:
     """Whether two splits hold out the same units. A column that only one of them has read is not compared."""
     if split is None or stored is None:
         return split is stored
@@ -41,7 +40,7 @@ def is_same_split(split: Mapping[str, Any] | None, stored: Mapping[str, Any] | N
     return all(digests.get(name, digest) == digest for name, digest in split.get(COLUMN_DIGESTS, {}).items())
 
 
-def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike[str] | None) -> Task:
+def on_same_split(task: Task, resumed: Path | None, init_from: FilePath | None) -> Task:
     """Return `task`, with a note if the release `init_from` may have trained on its test rows.
 
     Raises:
@@ -63,7 +62,7 @@ def on_same_split(task: Task, resumed: Path | None, init_from: str | os.PathLike
     return replace(task, internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]})
 
 
-def _internal_folder(path: str | os.PathLike[str]) -> Path:
+def _internal_folder(path: FilePath) -> Path:
     folder = Path(path).absolute()
     folder = folder.parent if folder.name == guarantee_file.FILE_NAME else folder
     if folder.name == "release" and not (folder / "release").exists():
@@ -71,7 +70,7 @@ def _internal_folder(path: str | os.PathLike[str]) -> Path:
     return folder / "checkpoint" if (folder / "checkpoint" / INTERNAL_FILE).exists() else folder / "internal"
 
 
-def _internal_in(folder: Path) -> dict[str, Any]:
+def _internal_in(folder: Path) -> JsonObject:
     try:
         return {**json.loads((folder / INTERNAL_FILE).read_bytes())}
     except (FileNotFoundError, NotADirectoryError):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath
 from hushgrad.errors import SettingError
 
 PLAIN_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat", ".txt")
@@ -101,12 +102,12 @@ class TableFormat:
             checks.choice("ids", self.ids, ("exact", "loose"))
 
 
-def is_pipe(path: str | os.PathLike[str]) -> bool:
+def is_pipe(path: FilePath) -> bool:
     """Return whether `path` is a pipe or standard input, which is read as a text file whatever its name."""
     return str(path) == "/dev/stdin" or (os.path.exists(path) and Path(path).is_fifo())
 
 
-def conversion_advice(path: str | os.PathLike[str]) -> str:
+def conversion_advice(path: FilePath) -> str:
     """Return a sentence on how to make a table that can be read from a file that cannot."""
     for suffixes, how in _EXPORTS.items():
         if str(path).lower().endswith(suffixes):

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hushgrad import checks
+from hushgrad.aliases import JsonValue
 from hushgrad.errors import DataError, UtilityWarning
 from hushgrad.tasks.encodings import ARRAY_ENCODINGS
 
@@ -66,29 +67,29 @@ class Calibration:
         return scores, batch[1]
 
 
-def is_of_table(description: Mapping[str, Any]) -> bool:
+def is_of_table(description: Mapping[str, JsonValue]) -> bool:
     """Return whether a model's `description` is that of a built-in model for tables."""
     encoding = description.get("encoding")
     return isinstance(encoding, Mapping) and encoding.get("kind") == ENCODING_KIND
 
 
-def is_of_arrays(description: Mapping[str, Any]) -> bool:
+def is_of_arrays(description: Mapping[str, JsonValue]) -> bool:
     """Return whether a model's `description` is that of a built-in classifier for arrays."""
     encoding = description.get("encoding")
     return isinstance(encoding, Mapping) and encoding.get("kind") in ARRAY_ENCODINGS
 
 
-def is_built_in(description: Mapping[str, Any]) -> bool:
+def is_built_in(description: Mapping[str, JsonValue]) -> bool:
     """Return whether Hushgrad wrote `description`. A task file's is its own, and may use its keys for other things."""
     return is_of_table(description) or is_of_arrays(description)
 
 
-def is_regression(description: Mapping[str, Any]) -> bool:
+def is_regression(description: Mapping[str, JsonValue]) -> bool:
     """Return whether a model's `description` is that of a table's regression."""
     return is_of_table(description) and "range" in description["encoding"]
 
 
-def warn_if_unreliable(description: Mapping[str, Any]) -> None:
+def warn_if_unreliable(description: Mapping[str, JsonValue]) -> None:
     """Warn if calibration could not show that the model beats a constant. The guarantee covers the warning."""
     if is_built_in(description) and description.get("reliable") is False:
         usual = "the mean" if is_regression(description) else "each class's frequency"
@@ -105,19 +106,19 @@ def labelled(labels: Tensor) -> Tensor:
     return ~labels.isnan() if labels.is_floating_point() else labels >= 0
 
 
-def unstandardised(description: Mapping[str, Any], values: Tensor) -> np.ndarray:
+def unstandardised(description: Mapping[str, JsonValue], values: Tensor) -> np.ndarray:
     """Return a regression's standardised `values` in the target's own units."""
     return description["encoding"]["mean"] + description["encoding"]["deviation"] * values.cpu().double().numpy()
 
 
-def standardised_range(description: Mapping[str, Any]) -> tuple[float, float]:
+def standardised_range(description: Mapping[str, JsonValue]) -> tuple[float, float]:
     """Return a regression's least and greatest prediction, in standard deviations from the target's mean."""
     encoding = description["encoding"]
     low, high = ((end - encoding["mean"]) / encoding["deviation"] for end in encoding["range"])
     return low, high
 
 
-def interpret(description: Mapping[str, Any], outputs: Tensor) -> Predictions:
+def interpret(description: Mapping[str, JsonValue], outputs: Tensor) -> Predictions:
     """Return the predictions that a model's `outputs` stand for, by its `description`.
 
     An interrupted or federated run has no calibration. Its outputs are then taken as they are.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad import checks
+from hushgrad.aliases import Batch, JsonValue, UserData
 from hushgrad.data import Units
 from hushgrad.errors import ModelError, SettingError
 from hushgrad.evaluation.metrics import Metric
@@ -69,11 +70,11 @@ class Task:
 
     model: Callable[[], nn.Module]
     optimizer: Callable[[Iterator[nn.Parameter]], Optimizer]
-    data: Any = field(repr=False)
-    loss: Callable[[Any, Any], Tensor]
-    test: Any = field(default=None, repr=False)
+    data: UserData = field(repr=False)
+    loss: Callable[[Any, Batch], Tensor]
+    test: UserData = field(default=None, repr=False)
     _: KW_ONLY
-    scores: Callable[[Any, Any], tuple[Tensor, Tensor]] | None = None
+    scores: Callable[[Any, Batch], tuple[Tensor, Tensor]] | None = None
     metric: Metric | None = None
     measure: str | None = None
     units: Any = field(default=None, repr=False)
@@ -84,8 +85,8 @@ class Task:
     partition_values: np.ndarray | Sequence[str] | Tensor | None = field(default=None, repr=False)
     recipe: Recipe = field(default_factory=Recipe)
     provenance: Provenance = field(default_factory=Provenance)
-    description: Mapping[str, Any] = field(default_factory=dict)
-    internal: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    description: Mapping[str, JsonValue] = field(default_factory=dict)
+    internal: Mapping[str, JsonValue] = field(default_factory=dict, repr=False)
     preprocessing: Preprocessor | None = field(default=None, repr=False)
     finishing: Finisher | None = field(default=None, repr=False)
     fitted: FittedPreprocessor | None = field(default=None, repr=False)

@@ -1,11 +1,11 @@
 """`hushgrad train` and `hushgrad federate` as one Python call."""
 
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath, KeywordArguments
 from hushgrad.errors import SettingError
 from hushgrad.tasks.pipeline import train_task
 from hushgrad.tasks.run_directory import Outcome
@@ -16,7 +16,7 @@ from hushgrad.tasks.task import Task
 
 def train(
     task: Task,
-    out: str | os.PathLike[str],
+    out: FilePath,
     *,
     overwrite: bool = False,
     resume: bool = False,
@@ -78,6 +78,6 @@ def train(
     return outcome
 
 
-def _check_names(settings: dict[str, Any], settings_class: type) -> None:
+def _check_names(settings: KeywordArguments, settings_class: type) -> None:
     for name in settings:
         checks.choice("a setting's name", name, [field.name for field in fields(settings_class)])

@@ -7,12 +7,12 @@ probabilities and means do not: they need a new scale and shift, which are fitte
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.calibration.classes import Logits, calibrate_classes
 from hushgrad.tasks.calibration.evidence import count_rows
@@ -50,11 +50,11 @@ class Calibrator:
         """A table's fraction grows with its units over a count's noise, as training then has data to spare."""
         return float(np.interp(resolution, (1000, 11_000), (0.1, 0.2)))
 
-    def _features(self, architecture: Mapping[str, Any], size: int) -> float:
+    def _features(self, architecture: Mapping[str, JsonValue], size: int) -> float:
         """The number of independent features with which the model can fit the labels of `size` units."""
         return math.prod(architecture["shape"]) * (1 if architecture["name"] == "linear" else 2)
 
-    def finish(self, queries: Queries, task: Task, model: nn.Module) -> dict[str, Any]:
+    def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
         inputs, labels = task.data
         description = task.description
@@ -79,7 +79,7 @@ class Calibrator:
                 fit = calibrate_probability(queries, outputs, labels.numpy(), prevalence, rows, optimism)
         return {"calibration": asdict(fit.calibration), "reliable": fit.reliable}
 
-    def warn_if_unreliable(self, description: Mapping[str, Any]) -> None:
+    def warn_if_unreliable(self, description: Mapping[str, JsonValue]) -> None:
         """Warn if the released `description` says that the model may be no better than a constant."""
         warn_if_unreliable(description)
 
@@ -91,7 +91,7 @@ class ArrayCalibrator(Calibrator):
         """Images rarely have data to spare, so the fraction is only what makes the noised sums precise enough."""
         return float(np.clip((_ENOUGH_RESOLUTION / resolution) ** 2, _MIN_ARRAY_FRACTION, _MAX_ARRAY_FRACTION))
 
-    def _features(self, architecture: Mapping[str, Any], size: int) -> float:
+    def _features(self, architecture: Mapping[str, JsonValue], size: int) -> float:
         """Pixels and embeddings are many but strongly correlated, so they fit far less than their number suggests."""
         return min(super()._features(architecture, size), _ARRAY_FEATURES_PER_ROOT * math.sqrt(size))
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hushgrad.aliases import JsonValue, StateDict
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.examples import Examples
@@ -42,20 +42,20 @@ class ScatterPreprocessing:
     def share(self, size: int, deviation: float) -> float:
         return _SHARE
 
-    def learn(self, queries: Queries) -> dict[str, Any]:
+    def learn(self, queries: Queries) -> StateDict:
         self._features = _features_of(self._images, progress=True)
         return dict(learn_whitening(self._features, queries).state_dict())
 
-    def unlearned(self) -> dict[str, Any]:
+    def unlearned(self) -> StateDict:
         return dict(Whitening(self._channels).state_dict())
 
-    def recall(self, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    def recall(self, description: Mapping[str, JsonValue], weights: Mapping[str, Tensor]) -> StateDict:
         learned = {name: weights.get(f"whitening.{name}", torch.empty(0)) for name in self.unlearned()}
         if any(learned[name].shape != blank.shape for name, blank in self.unlearned().items()):
             raise SettingError("init_from must be a release of the model 'scatter', for images of as many channels.")
         return learned
 
-    def apply(self, task: Task, learned: dict[str, Any]) -> Task:
+    def apply(self, task: Task, learned: StateDict) -> Task:
         whitening = Whitening(self._channels)
         whitening.load_state_dict(learned)
         # They are whitened in place, so that only one copy is ever held.
@@ -85,7 +85,7 @@ def _whitened(features: Tensor, whitening: Whitening) -> Tensor:
     return features.flatten(1)
 
 
-def _with_whitening(build: Callable[[], nn.Module], learned: dict[str, Any]) -> nn.Module:
+def _with_whitening(build: Callable[[], nn.Module], learned: StateDict) -> nn.Module:
     model = build()
     model.get_submodule("whitening").load_state_dict(learned)
     return model

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from hushgrad import checks
+from hushgrad.aliases import FilePath
 from hushgrad.data import Units
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.classification import classification_task
@@ -50,7 +51,7 @@ class SourceOptions:
     unit: str | None
     group: str | None
     partition: str | None
-    split_from: str | os.PathLike[str] | None
+    split_from: FilePath | None
     insecure_seed: int | None
     table: Mapping[str, Any]
 
@@ -99,7 +100,7 @@ def open_task(
     unit: str | None = None,
     group: str | None = None,
     partition: str | None = None,
-    split_from: str | os.PathLike[str] | None = None,
+    split_from: FilePath | None = None,
     insecure_seed: int | None = None,
     **table: Any,
 ) -> Iterator[Task]:
