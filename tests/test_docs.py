@@ -6,6 +6,7 @@ a namespace. `make docs` checks the links within the manual, and the docstrings 
 
 import os
 import re
+import shlex
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import hushgrad as hg
-from hushgrad.cli import app
+from hushgrad.cli import app, main
 from hushgrad.gradients.rules import RULES
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +24,18 @@ MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 
 def examples(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_shell(code):
+    """Run a block of nothing but `hushgrad` commands in this process, which saves importing PyTorch for each."""
+    lines = code.replace("\\\n", " ").splitlines()
+    if not all(line.startswith("hushgrad ") for line in lines):
+        subprocess.run(["bash", "-euc", code], check=True)
+        return
+    for line in lines:
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line, comments=True)[1:])
+        assert stop.value.code == 0, line
 
 
 @pytest.fixture
@@ -45,7 +58,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         if language == "python":
             exec(compile(code, page.name, "exec"), namespace)
         else:
-            subprocess.run(["bash", "-euc", code], check=True)
+            run_shell(code)
 
 
 @pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
