@@ -28,7 +28,7 @@ from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate
 from hushgrad.tasks.partition import class_count, partition
 from hushgrad.tasks.pipeline import check_feasibility, train_and_release
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.splits import on_same_split
@@ -169,7 +169,7 @@ def federate_task(
 ) -> Outcome:
     """Train `task` across simulated clients, and write `release/` and `internal/` under `out`, as `train_task` does."""
     task = _federated_task(task, settings)
-    request = Request("federate", task, settings.central, given_settings(settings))
+    request = RunRequest("federate", task, settings.central, given_settings(settings))
     directory = RunDirectory(out, overwrite, resume, request)
     saved = out / CHECKPOINT
     task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)

@@ -26,7 +26,7 @@ from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
-from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import on_same_split
@@ -50,7 +50,7 @@ def train_task(
     progress: bool = True,
 ) -> Outcome:
     """Train `task` centrally, and write `release/` and `internal/` under `out`. `hg.train` describes the options."""
-    directory = RunDirectory(out, overwrite, resume, Request("train", task, settings, given_settings(settings)))
+    directory = RunDirectory(out, overwrite, resume, RunRequest("train", task, settings, given_settings(settings)))
     ranks = ranks_of(task, settings)
     with directory.reserved(ranks) as finished_earlier:
         if finished_earlier:

@@ -40,7 +40,7 @@ _REMEDY = "To resume, give what that run was given. For a new run, choose anothe
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class RunRequest:
     """One call of "train", "federate" or "tune".
 
     Attributes:

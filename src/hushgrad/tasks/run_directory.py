@@ -16,7 +16,7 @@ from hushgrad.errors import DataError, OutputError
 from hushgrad.files import check_run_folder, remove_partials, replace_text, writing
 from hushgrad.tasks.evaluation import Metrics
 from hushgrad.tasks.release_files import INCOMPLETE_FILE, MODEL_FORMAT, incomplete_document
-from hushgrad.tasks.request import REQUEST_FILE, Request
+from hushgrad.tasks.request import REQUEST_FILE, RunRequest
 from hushgrad.tasks.splits import INTERNAL_FILE
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, checkpoint
@@ -67,7 +67,7 @@ class RunDirectory:
     path: Path
     overwrite: bool = False
     resume: bool = False
-    request: Request | None = None
+    request: RunRequest | None = None
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -226,7 +226,7 @@ def checkpoint_guarantee(file: Path) -> Guarantee:
     return Guarantee.from_dict(checkpoint.decode(checkpoint.read(file), file)["guarantee"])
 
 
-def internal_documents(task: Task, request: Request | None) -> JsonObject:
+def internal_documents(task: Task, request: RunRequest | None) -> JsonObject:
     """Return the internal files that say what a run was given, by name."""
     documents = {INTERNAL_FILE: task.internal} if task.internal else {}
     return documents if request is None else {**documents, REQUEST_FILE: request.record}

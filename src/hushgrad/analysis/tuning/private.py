@@ -43,7 +43,7 @@ from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.fitting import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
 from hushgrad.tasks.pipeline import copy_of, hopeless_error
 from hushgrad.tasks.plan import resolve_plan
-from hushgrad.tasks.request import REQUEST_FILE, Request
+from hushgrad.tasks.request import REQUEST_FILE, RunRequest
 from hushgrad.tasks.run_directory import SEARCH_CHECKPOINT, RunDirectory, internal_documents
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.training import checkpoint, release
@@ -63,7 +63,7 @@ _NOT_COVERED = NotCovered.OTHER_TRIALS.value, NotCovered.FAILED_TRIALS.value
 
 def search_in_folder(
     folder: RunDirectory,
-    request: Request,
+    request: RunRequest,
     space: SpaceArgument,
     mean: float | None,
     metric: MetricArgument,

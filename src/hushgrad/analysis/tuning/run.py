@@ -18,7 +18,7 @@ from hushgrad.evaluation.metrics import Metric, MetricArgument
 from hushgrad.randomness import Keystream
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.fitting import draft
-from hushgrad.tasks.request import Request, given_settings
+from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import RunDirectory
 from hushgrad.tasks.table_predictions import warn_if_unreliable
 
@@ -103,7 +103,7 @@ def tune(
         search = PrivateSearch(task, space, settings, trials, metric, refuse_hopeless=refuse_hopeless)
         found = search.run(progress=progress)
     else:
-        request = Request("tune", task, settings, given_settings(settings) | _search_options(space, trials, metric))
+        request = RunRequest("tune", task, settings, given_settings(settings) | _search_options(space, trials, metric))
         folder = RunDirectory(Path(out).absolute(), overwrite, resume, request)
         found = search_in_folder(
             folder, request, space, trials, metric, progress=progress, refuse_hopeless=refuse_hopeless
