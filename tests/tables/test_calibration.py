@@ -15,8 +15,10 @@ import hushgrad as hg
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.calibration import scores
 from hushgrad.tasks.calibration.evidence import log_prior
 from hushgrad.tasks.evaluation import evaluate
+from hushgrad.tasks.quantiles import Distribution
 from hushgrad.tasks.table_predictions import interpret
 
 # The standard deviation of a count that takes a whole budget, at delta 1e-5.
@@ -112,6 +114,28 @@ def test_a_useless_model_is_shrunk_to_the_mean_and_said_to_be_unreliable(classes
         predictions = found.probabilities if classes else found.values
         assert np.mean((predictions - truth) ** 2) < 1.03 * truth.var(0).mean()
         assert not reliable
+
+
+def test_a_tail_that_noise_gave_the_scores_histogram_is_no_evidence_of_skill(random, monkeypatch):
+    outputs = random.normal(0, 0.35, (300, 1))
+    sample = np.concatenate([np.full(125, -6.0), random.normal(0, 0.35, 375)])
+    counted = scores._counted
+    monkeypatch.setattr(scores, "_counted", lambda *arguments: counted(*arguments)._replace(sample=sample))
+    labels = random.normal(0, 0.7, len(outputs))
+    runs = calibrations(outputs, labels, {**NUMBER, "range": [-9, 9]}, epsilon=1, runs=10)
+    assert not any(reliable for _, reliable in runs)
+
+
+@pytest.mark.parametrize("centre", [-7.5, -7.0, -6.5, 7.5])
+def test_quiet_counts_find_both_tails_of_scores_that_crowd_into_one_bin(centre, random):
+    values = random.normal(centre, 0.8, 2600)
+    reserve = Reserve(purpose="finishing", share=0.3, noise_multiplier=3)
+    queries = Queries(Population((torch.zeros(len(values), 1),)), reserve, len(values), 0)
+    distribution = Distribution(values, "score", len(values))
+    for _ in range(3):
+        distribution.refine(queries, 0.1)
+    levels = np.array([0.05, 0.5, 0.95])
+    np.testing.assert_allclose(distribution.quantiles(levels), np.quantile(values, levels), atol=0.2)
 
 
 def test_a_good_model_of_a_small_table_with_wide_scores_is_kept(random):

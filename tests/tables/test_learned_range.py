@@ -53,3 +53,10 @@ def test_an_amount_that_is_mostly_zero_is_not_taken_for_classes(digits):
 @pytest.mark.parametrize(("values", "classes"), [([0] * 49 + [1], "01"), ([1, 2, 3, 4], "1234")])
 def test_small_whole_numbers_stay_classes_on_a_small_table(values, classes):
     assert {target.classes for target in learned_targets(np.resize(values, 500), 40)} == {tuple(classes)}
+
+
+def test_an_amount_and_a_rare_outcome_are_told_apart_by_few_units():
+    amounts = np.concatenate([np.zeros(455), np.linspace(100, 900, 45).round(2)])
+    assert sum(bool(target.classes) for target in learned_targets(amounts, 100)) <= 7
+    outcomes = np.repeat([0, 1], [473, 27])
+    assert sum(not target.classes for target in learned_targets(outcomes, 200)) <= 1

@@ -50,11 +50,14 @@ _LABELS_PART = 0.25
 _NUMBER_FACTOR = 1.6
 # In standard deviations of the noise: a count that is probably not noise, one that is not, and one that makes a
 # number a class.
-_SUSPECTED = 2.3
+_SUSPECTED = 2.8
 _CERTAIN = 4.0
 _LABEL_STDS = 5.0
 # Each round's part of the test's budget, and the standard deviations at which other numbers count as present.
 _TEST_ROUNDS = ((0.1, 4.0), (0.3, 4.0), (0.6, 3.3))
+# One more round, out of what a number would take, and the standard deviations of other numbers that call for it.
+_TIE_BREAK = (0.6, 3.3)
+_DOUBTFUL = 1.3
 # The fraction of the units that numbered classes must cover.
 _MIN_COVERED = 0.75
 # A tail of fewer units than this many standard deviations may be noise. It is cut `_FENCE` widths of the bulk away.
@@ -234,7 +237,7 @@ def _numbered_classes(
     """Test whether a target of `labelled` units holds nothing but small whole numbers.
 
     An amount that is mostly zero differs from a rare outcome only in its few other cells. So the counts are repeated,
-    and averaged, until those cells stand out or `fraction` is spent.
+    and averaged, until those cells stand out or `fraction` is spent. If that leaves a doubt, they are asked once more.
 
     Returns:
         The task, if the counts decide it; the labels with their counts, if they are all small whole numbers; and the
@@ -252,21 +255,26 @@ def _numbered_classes(
         bins[(cells.leading_zeros > 0) & (bins >= 0) & (bins < other_bin)] = text_bin
     weighted = np.zeros(text_bin + 1)
     spent = 0.0
-    for part, significant in _TEST_ROUNDS:
-        weighted += part * fraction * queries.counts(bins, len(weighted), share=part * fraction).numpy()
-        spent += part * fraction
+    for index, (part, significant) in enumerate((*_TEST_ROUNDS, _TIE_BREAK), 1):
+        share = min(part * fraction, queries.left / 2) if index > len(_TEST_ROUNDS) else part * fraction
+        weighted += share * queries.counts(bins, len(weighted), share=share).numpy()
+        spent += share
         counts = weighted / spent
         noise_std = queries.deviation(spent)
         if counts[other_bin] > max(significant * noise_std, labelled / 200):
             return None, {}, noise_std
         if max(counts[other_bin], counts[text_bin]) > _CERTAIN * noise_std:
             return "classification", {}, noise_std
-    common = np.flatnonzero(counts[:other_bin] > _LABEL_STDS * noise_std)
+        common = np.flatnonzero(counts[:other_bin] > _LABEL_STDS * noise_std)
+        in_doubt = len(common) == 1 and counts[other_bin] > max(_DOUBTFUL * noise_std, labelled / 200)
+        if index == len(_TEST_ROUNDS) and not in_doubt:
+            break
     found = {str(_SMALL_NUMBERS[index]): float(counts[index]) for index in common}
-    runner_up = np.sort(counts[:other_bin])[-2]
-    if len(found) == 1 and counts[other_bin] > max(_SUSPECTED * noise_std, runner_up + noise_std, labelled / 200):
-        # Beside the common value, other numbers are likelier than a second class.
-        return "regression", {}, noise_std
+    if in_doubt:
+        # A second class would be next to the common value. Among all the bins, noise alone would supply a rival.
+        rival = counts[:other_bin][np.abs(_SMALL_NUMBERS - _SMALL_NUMBERS[common[0]]) == 1].max()
+        if counts[other_bin] > max(_SUSPECTED * noise_std, rival + noise_std):
+            return "regression", {}, noise_std
     if sum(found.values()) < _MIN_COVERED * labelled - noise_std:
         # Counts or ratings, spread too thinly for each value to be a class.
         return "regression", {}, noise_std

@@ -21,6 +21,8 @@ _BIN_COST = 0.7
 _TYPICAL_RUN_COST = 3.0
 _OTHER_RUN_COST = 7.0
 _TYPICAL_MAGNITUDES = 0.009, 1.1e6
+# How far a bin's mass may be from that of the nearest bell curve tried, even without noise.
+_CURVE_ERROR = 0.03
 _TINY = 1e-30
 _ROUND_OFF = 1e-12
 _MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
@@ -164,10 +166,13 @@ def _bell_curve(masses: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.
     """
     centres, log_widths = map(np.ravel, np.meshgrid(np.sinh(np.linspace(-3, 3, 121)), np.linspace(-4, 2, 31)))
     below = expit((cuts - centres[:, None]) / np.exp(log_widths)[:, None])
-    misfits = ((np.diff(below, prepend=0, append=1) - masses) ** 2).sum(1) / noise**2
+    misfits = ((np.diff(below, prepend=0, append=1) - masses) ** 2).sum(1) / (noise**2 + _CURVE_ERROR**2)
     posterior = softmax(-(misfits + (centres / 3) ** 2 + ((log_widths + 0.7) / 1.5) ** 2) / 2)
     steps = np.linspace(-12, 12, 97)
-    return posterior @ centres + math.exp(posterior @ log_widths) * steps, _cumulative(np.diff(expit(steps)))
+    centre = posterior @ centres
+    # Scores that crowd into one bin may be anywhere in it. Later counts can narrow a curve, but hardly widen it.
+    width = max(math.exp(posterior @ log_widths), math.sqrt(posterior @ (centres - centre) ** 2) / 2)
+    return centre + width * steps, _cumulative(np.diff(expit(steps)))
 
 
 def _occupied(masses: np.ndarray, noise: float, edges: np.ndarray) -> np.ndarray:

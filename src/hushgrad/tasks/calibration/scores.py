@@ -39,6 +39,8 @@ _PLENTY = 400
 _MIN_RESOLUTION = 5
 # About how many independent errors that histogram has.
 _HISTOGRAM_ERRORS = 6
+# The relative standard deviation that clipping adds to a sum.
+_CLIPPING_ERROR = 0.1
 _MAX_ALARMS_PER_POSITIVE = 6
 _MIN_BOUND = 0.6
 _LARGE_BOUND = 6.0
@@ -162,6 +164,11 @@ def _decision_threshold(probabilities: np.ndarray, scores: _Scores) -> float:
     return float(np.clip(min(max(best, lowest), highest), 1e-9, 0.5))
 
 
+def _outer(vectors: np.ndarray) -> np.ndarray:
+    """Return the outer product with itself of each vector along the last dimension."""
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
 @dataclass
 class _Fitter:
     """Finds a level and a scale.
@@ -183,6 +190,10 @@ class _Fitter:
         self._label_variance = self.link.variance(self.link.invert(self._usual))
         # Training counted each unit once, which is the further off the more rows the units have.
         self._usual_error = self.link.usual_error * (1 + 4 * (1 - 1 / self.scores.rows.per_unit))
+        if self.usual is None:
+            # The model's own mean is known only through the noised histogram.
+            mean_error = self.link.predict(sample).std() * math.sqrt(_HISTOGRAM_ERRORS) / self.scores.resolution
+            self._usual_error = math.hypot(self._usual_error, mean_error / float(self._label_variance))
         # The rows whose label is in doubt are the ones that tell of the calibration.
         variances = self.link.variance(sample)
         self._centre = float(np.average(sample, weights=variances))
@@ -238,32 +249,42 @@ class _Fitter:
         return self.link.predict(np.asarray(level)[..., None] + np.multiply.outer(scale, centred))
 
     def _misfits(self, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far each measured sum is from what it would be if `truth` were right, and that error's variance."""
-        scores = self.scores
-        weights = self._weights / len(scores.sample)
+        """How far the measured sums are from what they would be if `truth` were right.
+
+        Every sum is compared through the same histogram, count of rows and allowance for overfitting. An error in one
+        of those moves all the sums together, and must not count as fresh evidence in each.
+
+        Returns:
+            The errors, transformed to be independent with variance 1, and the log determinant of their covariance.
+        """
+        rows = self.scores.rows
+        passes = len(self._measurements)
+        predictions = np.stack([measurement.predictions for measurement in self._measurements])
+        sums = np.concatenate([measurement.sums for measurement in self._measurements])
+        noise = np.repeat([measurement.noise for measurement in self._measurements], 2)
+        # What each score of the sample adds to each sum: shape (..., sums, sample).
+        terms = np.repeat(truth[..., None, :] - predictions, 2, axis=-2) * np.tile(self._weights.T, (passes, 1))
+        mean = terms.mean(-1)
+        squares = terms @ terms.swapaxes(-1, -2) / terms.shape[-1]
         # Only what the truth leaves unexplained can be overfitted.
         unexplained = np.clip(1 - truth.var(-1, keepdims=True) / self._label_variance, 0.1, 1)
-        overfitted = self._overfitted * unexplained
-        errors = []
-        variances = []
-        for predictions, sums, noise in self._measurements:
-            gaps = truth - predictions
-            mean = gaps @ weights
-            spread = np.maximum(gaps**2 @ (weights * self._weights) - mean**2, 0)
-            # The further `truth` is from what was measured, the more the histogram's noise and the clipping matter.
-            variance = spread * scores.rows.total**2 * (_HISTOGRAM_ERRORS / scores.resolution**2 + 0.01)
-            variance += mean**2 * (scores.rows.noise**2 + 0.01 * scores.rows.total**2)
-            errors.append(sums - overfitted - mean * scores.rows.total)
-            variances.append(variance + noise**2 + (OPTIMISM_ERROR * overfitted) ** 2)
-        return np.concatenate(errors, -1), np.concatenate(variances, -1)
+        overfitted = np.tile(self._overfitted, passes) * unexplained
+
+        covariance = (squares - _outer(mean)) * _HISTOGRAM_ERRORS * (rows.total / self.scores.resolution) ** 2
+        covariance += _outer(rows.noise * mean) + _outer(OPTIMISM_ERROR * overfitted)
+        # The further `truth` is from what was measured, the more the clipping matters.
+        covariance += np.eye(len(sums)) * (noise**2 + (_CLIPPING_ERROR * rows.total) ** 2 * squares)
+        root = np.linalg.cholesky(covariance)
+        errors = np.linalg.solve(root, (sums - overfitted - mean * rows.total)[..., None])[..., 0]
+        return errors, 2 * np.log(np.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
 
     def _grid(self) -> tuple[np.ndarray, np.ndarray]:
         """Levels and scales that cover the posterior, found by least squares under a weak prior."""
         start = np.array([self._centre, 1.0])
 
         def misfits(point: np.ndarray) -> np.ndarray:
-            errors, variances = self._misfits(self._predictions(*point))
-            return np.append(errors / np.sqrt(variances), (point - start) / (5 * self._usual_error, 1.0))
+            errors, _ = self._misfits(self._predictions(*point))
+            return np.append(errors, (point - start) / (5 * self._usual_error, 1.0))
 
         low = np.array([self._centre - _MAX_LEVEL_CHANGE, 0])
         high = np.array([self._centre + _MAX_LEVEL_CHANGE, _MAX_SCALE])
@@ -281,8 +302,8 @@ class _Fitter:
         # The mean's prior is Student's t, so that clear evidence always overrules it.
         surprise = (self.link.invert(means) - self.link.invert(self._usual)) / self._usual_error
         log_priors = log_prior(scales, self.link.usual_scale) - 2 * np.log1p(surprise**2 / 3)
-        errors, variances = self._misfits(truths)
-        posterior = softmax(log_priors - (errors**2 / variances + np.log(variances)).sum(1) / 2)
+        errors, log_determinants = self._misfits(truths)
+        posterior = softmax(log_priors - ((errors**2).sum(1) + log_determinants) / 2)
 
         # Predictions saturate, so the evidence bounds the scale loosely from above. Its plain mean would be too large.
         scale = float(posterior @ np.sqrt(scales)) ** 2
