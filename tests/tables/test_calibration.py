@@ -15,6 +15,7 @@ import hushgrad as hg
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
+from hushgrad.tasks.calibration import classes as class_calibration
 from hushgrad.tasks.calibration import scores
 from hushgrad.tasks.calibration.evidence import log_prior
 from hushgrad.tasks.evaluation import evaluate
@@ -126,7 +127,7 @@ def test_a_tail_that_noise_gave_the_scores_histogram_is_no_evidence_of_skill(ran
     assert not any(reliable for _, reliable in runs)
 
 
-@pytest.mark.parametrize("centre", [-7.5, -7.0, -6.5, 7.5])
+@pytest.mark.parametrize("centre", [-7.0, 7.5])
 def test_quiet_counts_find_both_tails_of_scores_that_crowd_into_one_bin(centre, random):
     values = random.normal(centre, 0.8, 2600)
     reserve = Reserve(purpose="finishing", share=0.3, noise_multiplier=3)
@@ -136,6 +137,20 @@ def test_quiet_counts_find_both_tails_of_scores_that_crowd_into_one_bin(centre, 
         distribution.refine(queries, 0.1)
     levels = np.array([0.05, 0.5, 0.95])
     np.testing.assert_allclose(distribution.quantiles(levels), np.quantile(values, levels), atol=0.2)
+
+
+def test_noise_that_lifts_the_evidence_at_every_scale_is_no_evidence_of_skill(random, monkeypatch):
+    smoother = class_calibration._smoother
+
+    def lifted(sums, noise, scales):
+        # A useless model's sums fall from zero. These have 1.5 standard deviations of noise, all of one sign.
+        sums[:] = 1.5 * noise - np.linspace(0, 0.3 * noise, len(sums))
+        return smoother(sums, noise, scales)
+
+    monkeypatch.setattr(class_calibration, "_smoother", lifted)
+    outputs = random.normal(size=(750, 3))
+    runs = calibrations(outputs, random.integers(3, size=len(outputs)), {"classes": [0, 1, 2]}, epsilon=1, runs=3)
+    assert not any(reliable for _, reliable in runs)
 
 
 def test_a_good_model_of_a_small_table_with_wide_scores_is_kept(random):

@@ -42,6 +42,10 @@ _PLENTY = 100
 _MAX_RESIDUAL = math.sqrt(2)
 # In standard deviations: what is taken off the gain, as the same noised sums chose the scale.
 _SELECTION_MARGIN = 0.7
+# Where the gain's noise is above this fraction of the labels' variance, a model that passes by luck is much worse than
+# a constant, so the margin is wider.
+_LOUD_NOISE = 0.05
+_LOUD_MARGIN = 1.5
 _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
 
 
@@ -74,8 +78,9 @@ def calibrate_classes(
     base = np.log(frequencies)
     offsets = _correction(counts, missing, noise, response)
 
-    optimism *= 1 - frequencies @ frequencies
-    scale, reliable = _best_scale(queries, _transformed(outputs, 1.0, offsets), labels, base, optimism)
+    impurity = 1 - frequencies @ frequencies
+    shifted = _transformed(outputs, 1.0, offsets)
+    scale, reliable = _best_scale(queries, shifted, labels, base, optimism * impurity, rows.total * impurity)
     response = response if scale > 0.5 else 1.0
     shift = base + scale * (offsets - base)
     bound = bound_for(_transformed(outputs, scale, shift))
@@ -134,11 +139,12 @@ def _residuals(logits: Logits, labels: Tensor, rows: np.ndarray) -> Tensor:
 
 
 def _best_scale(
-    queries: Queries, logits: Logits, labels: Tensor, base: np.ndarray, optimism: float
+    queries: Queries, logits: Logits, labels: Tensor, base: np.ndarray, optimism: float, variance: float
 ) -> tuple[float, bool]:
     """The scale at which residuals do not point the way that the model departs from `base`, and whether it is reliable.
 
-    `optimism` is how far they point that way only because the model was trained on these labels.
+    `optimism` is how far they point that way only because the model was trained on these labels. `variance` is the
+    labels' own, summed over the rows.
     """
     base_logits = torch.from_numpy(base).float()
 
@@ -162,8 +168,11 @@ def _best_scale(
     scale = float(posterior @ scales)
     # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
     passed = scales <= scale
+    # It is zero at the best scale. What the prior overruled there is noise that lifted the whole curve, and is no gain.
+    gain = curve[passed].mean() - max(curve[passed][-1], 0)
     gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * optimism)
-    return shrunk(scale, float(ndtr(_SELECTION_MARGIN - curve[passed].mean() / gain_std)))
+    margin = _LOUD_MARGIN if gain_std > _LOUD_NOISE * variance else _SELECTION_MARGIN
+    return shrunk(scale, float(ndtr(margin - gain / gain_std)))
 
 
 def _smoother(sums: np.ndarray, noise: float, scales: np.ndarray) -> np.ndarray:
