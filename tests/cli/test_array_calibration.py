@@ -77,3 +77,12 @@ def test_a_release_without_a_calibration_predicts_its_models_own_scores(hushgrad
     scores = release.model(torch.from_numpy(x)).detach().double()
     assert release.predict_proba(x) == pytest.approx(scores.softmax(1).numpy(), abs=1e-6)
     assert np.array_equal(release.predict(x), scores.argmax(1))
+
+
+def test_a_model_with_small_outputs_keeps_its_decisions(hushgrad):
+    random = np.random.default_rng(0)
+    y = random.integers(0, 10, 5000)
+    x = 0.02 * (0.7 * random.normal(size=(10, 64))[y] + random.normal(size=(5000, 64))).astype(np.float32)
+    np.savez("small.npz", x_train=x[:3000], y_train=y[:3000], x_test=x[3000:], y_test=y[3000:])
+    options = "--classes 10 --model linear --steps 30 --epsilon 1 --insecure-seed 0 --out run --json"
+    assert hushgrad(f"train small.npz {options}").json()["test"]["accuracy"] > 0.25

@@ -93,9 +93,11 @@ def warn_if_unreliable(description: Mapping[str, JsonValue]) -> None:
     """Warn if calibration could not show that the model beats a constant. The guarantee covers the warning."""
     if is_built_in(description) and description.get("reliable") is False:
         usual = "the mean" if is_regression(description) else "each class's frequency"
+        is_as_trained = Calibration(**description.get("calibration", {})) == Calibration()
+        done = "it was left uncalibrated" if is_as_trained else "its predictions were shrunk towards that"
         warnings.warn(
-            f"This model may be no better than predicting {usual} for every row, so its predictions were shrunk "
-            "towards that. Check it on test data. More units, a larger epsilon or fewer useless columns would help.",
+            f"This model may be no better than predicting {usual} for every row, so {done}. Check it on test data. "
+            "More units, a larger epsilon or fewer useless columns would help.",
             UtilityWarning,
             stacklevel=2,
         )

@@ -17,7 +17,13 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.calibration.classes import Logits, calibrate_classes
 from hushgrad.tasks.calibration.evidence import count_rows
 from hushgrad.tasks.calibration.scores import calibrate_probability, calibrate_value
-from hushgrad.tasks.table_predictions import is_regression, labelled, standardised_range, warn_if_unreliable
+from hushgrad.tasks.table_predictions import (
+    Calibration,
+    is_regression,
+    labelled,
+    standardised_range,
+    warn_if_unreliable,
+)
 from hushgrad.tasks.task import Task
 
 _MAX_BATCH_ROWS = 4096
@@ -94,6 +100,15 @@ class ArrayCalibrator(Calibrator):
     def _features(self, architecture: Mapping[str, JsonValue], size: int) -> float:
         """Pixels and embeddings are many but strongly correlated, so they fit far less than their number suggests."""
         return min(super()._features(architecture, size), _ARRAY_FEATURES_PER_ROOT * math.sqrt(size))
+
+    def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
+        """As for a table, but a model that is not shown to be reliable stays as trained, unless its outcome is rare.
+
+        Shrunk outputs are smaller than the noise in the shifts, which would then decide every row alike.
+        """
+        found = super().finish(queries, task, model)
+        is_rare = found["calibration"]["threshold"] < 0.5
+        return found if found["reliable"] or is_rare else {**found, "calibration": asdict(Calibration())}
 
 
 def with_array_calibration(task: Task) -> Task:
