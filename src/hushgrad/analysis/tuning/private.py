@@ -146,6 +146,7 @@ class PrivateSearch:
         elif task.preprocessing is None:
             self._dry_run(task, metric)
             self._check_feasibility(refuse_hopeless=refuse_hopeless)
+            self._check_room(preprocessed_bytes(trials.new_model()))
             self._begin(task)
         else:
             self._check_feasibility(refuse_hopeless=refuse_hopeless)
