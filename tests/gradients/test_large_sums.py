@@ -65,6 +65,7 @@ def test_a_user_moves_a_large_sum_by_their_own_contribution():
     ("model", "make"),
     [
         (lambda: nn.Embedding(3, 4), lambda: torch.randint(3, (6000, 5))),
+        (lambda: nn.Embedding(50_000, 4), lambda: torch.randint(3, (6000, 5))),
         (lambda: nn.Conv1d(2, 3, 2), lambda: torch.rand(6000, 2, 4)),
     ],
 )

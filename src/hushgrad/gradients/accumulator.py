@@ -5,6 +5,8 @@ clipping norms once a few hundred gradients point the same way. Products in floa
 parameters whose sums can be that large use them.
 """
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -45,12 +47,14 @@ class Accumulator:
         self._unchecked_units = 0
         self._float64_parts: dict[str, Tensor] = {}
         self.assign(torch.zeros(sum(self._sizes), dtype=dtype, device=device))
+        self._is_zero = True
 
     def assign(self, flat: Tensor) -> None:
         """Replace the sum by a vector."""
         self._flat = flat
         self._parts = self.by_name(flat)
         self._float64_parts.clear()
+        self._is_zero = False
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Return views of a vector in the shapes of the parameters."""
@@ -59,6 +63,7 @@ class Accumulator:
 
     def result(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the sum as a vector, and its views by parameter. It is float64 if float32 would be too coarse."""
+        self._is_zero = False  # The caller may write to it.
         if self._float64_parts:
             parts = dict(self._float64_parts)
             norm = torch.stack([torch.linalg.vector_norm(part) for part in parts.values()]).norm()
@@ -69,6 +74,8 @@ class Accumulator:
 
     def add(self, terms: list[Term], units: int) -> None:
         """Add the scaled gradients of so many `units`."""
+        is_first = self._is_zero
+        self._is_zero = False
         self._units += units
         self._unchecked_units += units
         # Apple's GPUs have no float64.
@@ -83,9 +90,26 @@ class Accumulator:
             self._add_terms(terms)
         elif units <= _UNCHECKED_UNITS:
             self._add_terms(terms)
-            self._switch_to_float64(self._too_large())
+            self._switch_to_float64(self._too_large(self._parts))
+        elif is_first:
+            self._add_first(terms)
         else:
             self._add_and_redo_if_too_large(terms)
+
+    def _add_first(self, terms: list[Term]) -> None:
+        """Add to a sum of zeros. That needs no backup, and of a table only the rows that were looked up are read."""
+        self._add_terms(terms)
+        uses = Counter(name for name, *_ in terms)
+        looked_up = {
+            name: self._parts[name].index_select(0, gradients.indices.unique())
+            for name, span, gradients, _ in terms
+            if isinstance(gradients, EmbeddingRows) and span is None and uses[name] == 1
+        }
+        names = self._too_large(self._parts | looked_up if looked_up else self._parts)
+        for name in names:
+            self._parts[name].zero_()
+        self._switch_to_float64(names)
+        self._add_terms([term for term in terms if term[0] in names])
 
     def _add_and_redo_if_too_large(self, terms: list[Term]) -> None:
         backups = []
@@ -95,7 +119,7 @@ class Accumulator:
                 rows = gradients.indices if isinstance(gradients, EmbeddingRows) and span is None else ...
                 backups.append((name, rows, self._parts[name][rows].clone()))
         self._add_terms(terms)
-        names = self._too_large()
+        names = self._too_large(self._parts)
         for name, rows, values in backups:
             if name in names:
                 self._parts[name][rows] = values
@@ -112,11 +136,11 @@ class Accumulator:
             total = self._float64_parts.get(name, self._parts[name])
             gradients.add_to(total if span is None else total[span[0] : span[1]], scales)
 
-    def _too_large(self) -> list[str]:
-        """Return the parameters whose sums have outgrown float32."""
-        if torch.linalg.vector_norm(self._flat) <= _MAX_ELEMENT * self._clip:
+    def _too_large(self, written: dict[str, Tensor]) -> list[str]:
+        """Return the parameters whose sums have outgrown float32. `written` has all their elements that are not 0."""
+        if written is self._parts and torch.linalg.vector_norm(self._flat) <= _MAX_ELEMENT * self._clip:
             return []
-        parts = {name: part for name, part in self._parts.items() if name not in self._float64_parts and part.numel()}
+        parts = {name: part for name, part in written.items() if name not in self._float64_parts and part.numel()}
         if not parts:
             return []
         figures = [figure for part in parts.values() for figure in (*part.aminmax(), torch.linalg.vector_norm(part))]
