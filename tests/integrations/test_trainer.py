@@ -97,7 +97,9 @@ def test_a_saved_model_loads_generates_and_carries_its_guarantee(trainer, tmp_pa
     [
         {"fp16": True},
         {"auto_find_batch_size": True},
-        {"train_sampling_strategy": "group_by_length"},
+        {"group_by_length": True}
+        if hasattr(hf.TrainingArguments, "group_by_length")
+        else {"train_sampling_strategy": "group_by_length"},
         {"max_grad_norm": 0},
         {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"},
         {"debug": "underflow_overflow"},

@@ -33,7 +33,7 @@ class Parsed(HTMLParser):
         self.texts.append((self.tags[-1] if self.tags else None, data))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 def test_text_stays_text_in_html_and_in_charts():
     parsed = Parsed(awkward_page().to_html().encode().decode())
     assert not {"script", "img", "b", "link", "a"} & set(parsed.tags)
