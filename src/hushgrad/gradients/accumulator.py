@@ -14,6 +14,8 @@ from hushgrad.gradients.factors import EmbeddingRows, Gradients
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
 _UNCHECKED_UNITS = 64
+# More units between two checks would send even large parameters to float64.
+_MAX_UNITS_AT_ONCE = 2048
 # A parameter's sum stays in float32 within these limits, in clipping norms. Different elements are rounded
 # independently, so along any one direction the error is about that of the largest. Equal elements are rounded alike.
 _MAX_ELEMENT = 16
@@ -43,7 +45,6 @@ class Accumulator:
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._clip = clip
-        self._units = 0
         self._unchecked_units = 0
         self._float64_parts: dict[str, Tensor] = {}
         self.assign(torch.zeros(sum(self._sizes), dtype=dtype, device=device))
@@ -74,17 +75,26 @@ class Accumulator:
 
     def add(self, terms: list[Term], units: int) -> None:
         """Add the scaled gradients of so many `units`."""
+        if units <= _MAX_UNITS_AT_ONCE:
+            self._add_checked(terms, units)
+            return
+        for start in range(0, units, _MAX_UNITS_AT_ONCE):
+            some = slice(start, min(units, start + _MAX_UNITS_AT_ONCE))
+            selected = [(name, span, gradients.select(some), scales[some]) for name, span, gradients, scales in terms]
+            self._add_checked(selected, some.stop - start)
+
+    def _add_checked(self, terms: list[Term], units: int) -> None:
         is_first = self._is_zero
         self._is_zero = False
-        self._units += units
         self._unchecked_units += units
         # Apple's GPUs have no float64.
         if self._unchecked_units <= _UNCHECKED_UNITS or self._flat.dtype == torch.float64 or self._flat.is_mps:
             self._add_terms(terms)
             return
+        # Between two checks, a partial sum can be large and then cancel. Where so many units, spread evenly over a
+        # parameter, could pass the limit unseen, it is summed in float64.
+        small_size = (self._unchecked_units / _MAX_ELEMENT) ** 2
         self._unchecked_units = 0
-        # A partial sum can be large although the whole cancels. For a small parameter, float64 is cheap insurance.
-        small_size = (self._units / _MAX_ELEMENT) ** 2
         self._switch_to_float64([name for name, part in self._parts.items() if part.numel() < small_size])
         if len(self._float64_parts) == len(self._parts):
             self._add_terms(terms)
