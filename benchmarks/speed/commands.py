@@ -63,7 +63,7 @@ def main():
             (folder / "schema.json").write_text(SCHEMA)
             # In a process of its own, since a child's peak memory starts at its parent's.
             write = f"import pathlib, tables; tables.write_large(pathlib.Path({str(folder / 't.csv')!r}), {rows})"
-            subprocess.run([sys.executable, "-c", write], cwd=Path(__file__).parent, check=True)
+            subprocess.run([sys.executable, "-c", write], cwd=Path(__file__).parents[1] / "accuracy", check=True)
         print(f"| | {' | '.join(f'{rows:,} rows | Memory' for rows in folders)} |\n|---|{'---|---|' * len(folders)}")
         for name in options.only:
             costs = [cost(COMMANDS[name].format(rows=rows), folder) for rows, folder in folders.items()]

@@ -88,3 +88,16 @@ def test_a_step_on_a_large_batch_moves_by_one_contribution():
 
 def test_an_ordinary_sum_stays_in_float32():
     assert hg.ClippedGradient(*dot_product(5000), clip=1)(torch.randn(1024, 5000)).flat.dtype == torch.float32
+
+
+@pytest.mark.parametrize("sizes", [(1,), (3,), (1, 2, 5), (1, 1, 1, 9)])
+def test_thousands_of_units_in_one_microbatch_give_the_sum_of_small_microbatches(sizes):
+    model = nn.Sequential(nn.Embedding(30, 6), nn.Flatten(), nn.Linear(12, 40), nn.LayerNorm(40), nn.Linear(40, 1))
+    units = torch.arange(4400).repeat_interleave(torch.tensor(sizes).repeat(4400)[:4400])
+    tokens = torch.randint(30, (len(units), 2))
+
+    def total(microbatch_size):
+        engine = hg.ClippedGradient(model, lambda model, x: model(x)[:, 0], clip=1, microbatch_size=microbatch_size)
+        return flat(engine(tokens, units).gradients)
+
+    assert (total(len(units)) - total(500)).norm() <= 1e-5 * total(500).norm()

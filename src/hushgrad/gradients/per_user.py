@@ -194,7 +194,7 @@ class _Shared:
         return _with_rows(rows.values.new_zeros(len(self.layout), rows.height, rows.values.shape[2]), rows, self.layout)
 
     def select(self, units: Tensor | slice) -> "_Shared":
-        assert isinstance(units, Tensor)
+        units = _indices(units)
         examples, layout = self.layout.select(units)
         return _Shared(self.examples.select(examples), layout)
 
@@ -232,7 +232,7 @@ class _Chained:
         return torch.cat([self.first.build(), self.second.build()])
 
     def select(self, units: Tensor | slice) -> Gradients:
-        assert isinstance(units, Tensor)
+        units = _indices(units)
         early = units[units < self.at]
         late = units[units >= self.at] - self.at
         if not len(early) or not len(late):
@@ -272,3 +272,8 @@ def _with_rows(built: Tensor, rows: EmbeddingRows, layout: Layout) -> Tensor:
     indices = (rows.indices + layout.owners[:, None] * rows.height).flatten()
     built.view(-1, built.shape[2]).index_add_(0, indices, rows.values.flatten(0, 1))
     return built
+
+
+def _indices(units: Tensor | slice) -> Tensor:
+    """Return `units` as indices. A slice must have a start and a stop."""
+    return torch.arange(units.start, units.stop) if isinstance(units, slice) else units
