@@ -24,16 +24,16 @@ TUNED_ON = [
     ("modeldata", "hpc_data", "class", []),
     ("ggplot2", "diamonds", "price", []),
     ("ISLR", "Wage", "wage", ["logwage"]),
-]
-NOT_TUNED_ON = [
-    ("modeldata", "wa_churn", "churn", []),
     ("modeldata", "lending_club", "Class", []),
     ("modeldata", "attrition", "Attrition", []),
     ("modeldata", "cells", "class", ["case"]),
     ("AER", "HMDA", "deny", []),
     ("carData", "Chile", "vote", []),
-    ("AER", "CPS1988", "wage", []),
     ("mosaicData", "SaratogaHouses", "price", []),
+]
+NOT_TUNED_ON = [
+    ("modeldata", "wa_churn", "churn", []),
+    ("AER", "CPS1988", "wage", []),
 ]
 NUMBERS = {"diamonds", "Wage", "CPS1988", "SaratogaHouses"}
 
