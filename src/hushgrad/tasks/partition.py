@@ -74,11 +74,6 @@ class Partition(_LazySequence):
         """The name of the unit whose examples stay together."""
         return self._population.unit
 
-    @property
-    def by_id(self) -> bool:
-        """Whether a unit's id alone decides its client, whatever the data holds and however it is ordered."""
-        return self._scheme == "iid" and self._population.ids is not None
-
     def describe(self) -> str:
         """Return the scheme with its setting, such as "dirichlet:0.5"."""
         return self._scheme
