@@ -156,9 +156,9 @@ class DeployedRun(Run):
 
     def _catch_up(self) -> None:
         """Skip the rounds that were answered under this manifest, to a run whose checkpoint is not this one."""
-        # A site cannot count the rounds for which a trusted server did not draw it, and those are spent too.
         self._budget.count_in(self._options.folder.resolve(), self.steps_taken)
         spent = sorted(self._network.spent[site] for site in self._network.present)
+        # A trusted server's rounds are spent for every site, even one that missed them, so the highest count holds.
         first = max(self._budget.spent(0), spent[-1 if self.terms.trusts_server else self._sites.quorum - 1])
         if first >= self.total_steps and not self.steps_taken:
             raise BudgetExceeded(
