@@ -1,0 +1,270 @@
+"""A pretrained base model: finding it by name or folder, identifying it, loading it, and choosing what is trained.
+
+Nothing here runs code that came with a model, and nothing unpickles: only JSON, vocabularies and safetensors are read.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hushgrad import checks
+from hushgrad.aliases import JsonObject, JsonValue
+from hushgrad.errors import HushgradError, ModelError, SettingError, first_line
+
+try:
+    import huggingface_hub
+    import transformers
+except ImportError as error:
+    raise SettingError("Pretrained models need an extra. In a clone: pip install '.[huggingface]'") from error
+
+ADAPTATIONS = ("head", "lora", "full")
+LORA_RANK = 8
+LORA_ALPHA = 16
+
+_WEIGHTS = "model.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_DOWNLOADED = ["*.json", "*.txt", "*.jinja", "*.model", _WEIGHTS, "model-*.safetensors"]
+# Settings of `config.json` by which transformers would read other weights, or fetch compiled kernels.
+_REFUSED_SETTINGS = ("transformers_weights", "quantization_config")
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """A pretrained model's files on this machine, and what identifies them. `find` and `from_description` make one.
+
+    Attributes:
+        name: Its name on the Hugging Face hub, or its folder's absolute path.
+        revision: The hub's commit, or None for a folder.
+        sha256: The hash of its safetensors files, taken end to end in order of name.
+        folder: Where its files are.
+    """
+
+    name: str
+    revision: str | None
+    sha256: str
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "BaseModel":
+        """Return the model in the folder `name`, or else the hub's model of that name, downloading it if need be.
+
+        Raises:
+            ModelError: If there is no such model, or it cannot be loaded without running its code or unpickling.
+        """
+        if os.path.isdir(name):
+            folder = Path(name).resolve()
+            name = str(folder)
+            revision = None
+        else:
+            folder = _download(name, revision)
+            revision = folder.name
+        _check_folder(name, folder)
+        digest = hashlib.sha256()
+        for file in _weight_files(name, folder):
+            with file.open("rb") as stream:
+                while block := stream.read(2**22):
+                    digest.update(block)
+        return cls(name, revision, digest.hexdigest(), folder)
+
+    @classmethod
+    def from_description(cls, described: Mapping[str, JsonValue]) -> "BaseModel":
+        """Return the model that `describe` described, as a release stores it.
+
+        Raises:
+            ModelError: If it cannot be found, or its weights have changed since.
+        """
+        revision = described["revision"]
+        base = cls.find(str(described["name"]), None if revision is None else str(revision))
+        if base.sha256 != described["sha256"]:
+            raise ModelError(
+                f"The weights of {base.name!r} are not those that were trained on: their hashes differ. "
+                "Restore the original base model."
+            )
+        return base
+
+    def describe(self) -> JsonObject:
+        """Return the name, revision and hash as plain data, for `model.json`."""
+        return {"name": self.name, "revision": self.revision, "sha256": self.sha256}
+
+    @property
+    def initial_weights(self) -> str:
+        """What a guarantee says of where the weights came from, as `Provenance.initial_weights`."""
+        revision = "" if self.revision is None else f"revision {self.revision}, "
+        return (
+            f"the pretrained model {self.name} ({revision}SHA-256 {self.sha256}), which is assumed not to depend on "
+            "the protected records"
+        )
+
+    def config(self) -> "transformers.PretrainedConfig":
+        """Return the model's configuration."""
+        with self._loading("configuration"):
+            return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    def load(self, auto_class: type, *, dtype: torch.dtype = torch.float32, **settings: object) -> nn.Module:
+        """Return a new copy of the model in eval mode, so without dropout and with BatchNorm's statistics fixed.
+
+        Args:
+            auto_class: Which head it gets, such as `transformers.AutoModel` or `AutoModelForCausalLM`.
+            dtype: The type of its weights.
+            **settings: Further arguments of `from_pretrained`, such as `num_labels`.
+        """
+        with self._loading("weights"):
+            model = auto_class.from_pretrained(  # type: ignore[attr-defined]
+                self.folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                # A configuration may name a kernel on the hub here, which is code.
+                attn_implementation=None,
+                experts_implementation=None,
+                **settings,
+            )
+        # PEFT writes this into an adapter's configuration, where the cache's path would be of no use to others.
+        model.name_or_path = self.name
+        model.config.name_or_path = self.name
+        return model.eval()
+
+    def tokenizer(self) -> "transformers.PreTrainedTokenizerBase":
+        """Return the model's tokenizer."""
+        with self._loading("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        # Without a vocabulary's file, transformers makes a tokenizer of special tokens only.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ModelError(f"{self.name!r} has no tokenizer. Save one beside it, or choose a model that reads text.")
+        return tokenizer
+
+    def image_processor(self) -> "transformers.BaseImageProcessor":
+        """Return what resizes and normalises the model's images."""
+        with self._loading("image processor"):
+            return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    def adapt(
+        self, model: nn.Module, adaptation: str, *, head: Sequence[str] = (), task_type: str | None = None
+    ) -> nn.Module:
+        """Return `model`, which `load` made and which is changed in place, with only the chosen weights trainable.
+
+        Args:
+            model: The loaded model.
+            adaptation: "head" trains `head` alone, "lora" also low-rank adapters, and "full" every weight.
+            head: The names of the new modules, which are trained whole.
+            task_type: PEFT's name for the job, such as "CAUSAL_LM", by which its auto classes load the adapter.
+
+        Returns:
+            A `peft.PeftModel` for "lora", and otherwise `model`. It is in eval mode.
+        """
+        checks.choice("adapt", adaptation, ADAPTATIONS)
+        if adaptation == "lora":
+            import peft  # It takes a second to import, which a frozen encoder need not wait for.
+
+            config = peft.LoraConfig(
+                r=LORA_RANK,
+                lora_alpha=LORA_ALPHA,
+                target_modules=_lora_targets(model, head),
+                modules_to_save=list(head) or None,
+                fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
+                task_type=task_type,
+            )
+            return peft.get_peft_model(model, config, revision=self.revision).eval()
+        model.requires_grad_(adaptation == "full")
+        for name in head:
+            model.get_submodule(name).requires_grad_(True)
+        return model
+
+    @contextmanager
+    def _loading(self, part: str) -> Iterator[None]:
+        """Load without progress bars or reports, and turn whatever a damaged file raises into a `ModelError`."""
+        logging = transformers.utils.logging
+        verbosity = logging.get_verbosity()
+        had_bars = logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        except HushgradError:
+            raise
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                reason = "it comes with its own code, which Hushgrad never runs"
+            else:
+                reason = first_line(error).rstrip(".")
+            raise ModelError(
+                f"Cannot load the {part} of {self.name!r}: {reason:.300}. Choose another with --model."
+            ) from error
+        finally:
+            logging.set_verbosity(verbosity)
+            if had_bars:
+                logging.enable_progress_bar()
+
+
+def _download(name: str, revision: str | None) -> Path:
+    """Return the folder in the hub's cache that holds the model. Its name is the commit."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=["*/*"]
+            )
+        )
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"{name!r} is not a folder, and cannot be had from the Hugging Face hub: "
+            f"{first_line(error).rstrip('.'):.200}. Check the name and the connection, or give a model's folder."
+        ) from error
+
+
+def _check_folder(name: str, folder: Path) -> None:
+    if (folder / "guarantee.json").exists() or (folder / "release" / "guarantee.json").exists():
+        raise ModelError(
+            f"{name!r} was trained on protected records, so it is no public base model. To train it further, give it "
+            "as --init-from, which carries over what it spent."
+        )
+    if (folder / "adapter_config.json").exists():
+        raise ModelError(f"{name!r} is an adapter. Merge it into its base model, and give the folder of the result.")
+    config = _read_json(name, folder / "config.json")
+    for setting in _REFUSED_SETTINGS:
+        if config.get(setting):
+            raise ModelError(f"The config.json of {name!r} sets {setting}. Choose a model with plain weights.")
+
+
+def _weight_files(name: str, folder: Path) -> list[Path]:
+    """Return the files that `from_pretrained` reads the weights from."""
+    if (folder / _WEIGHTS).is_file():
+        return [folder / _WEIGHTS]
+    if not (folder / _WEIGHT_INDEX).is_file():
+        raise ModelError(
+            f"{name!r} has no {_WEIGHTS}. Other formats can run code when they are loaded, so Hushgrad reads none. "
+            "If you trust the model, load it with transformers and write it to a folder with save_pretrained."
+        )
+    weight_map = _read_json(name, folder / _WEIGHT_INDEX).get("weight_map")
+    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    present = {file.name for file in folder.glob("*.safetensors")}
+    if not shards or not present.issuperset(shards):
+        raise ModelError(f"The {_WEIGHT_INDEX} of {name!r} must name safetensors files beside it. Get the whole model.")
+    return [folder / shard for shard in shards]
+
+
+def _read_json(name: str, file: Path) -> JsonObject:
+    try:
+        document = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        document = None
+    if not isinstance(document, dict):
+        raise ModelError(f"{name!r} has no readable {file.name}. Give a folder that save_pretrained wrote.")
+    return document
+
+
+def _lora_targets(model: nn.Module, head: Sequence[str]) -> list[str]:
+    """Return the names of the linear layers outside the head or, in a network that has none, of its convolutions."""
+    outputs = [model.get_submodule(name) for name in head]
+    if isinstance(model, transformers.PreTrainedModel) and model.get_output_embeddings() is not None:
+        outputs.append(model.get_output_embeddings())
+    excluded = {module for output in outputs for module in output.modules()}
+    body = {name: module for name, module in model.named_modules() if module not in excluded}
+    linear = [name for name, module in body.items() if isinstance(module, nn.Linear | transformers.Conv1D)]
+    return linear or [name for name, module in body.items() if isinstance(module, nn.Conv2d) and module.groups == 1]

@@ -1,0 +1,79 @@
+import hashlib
+import json
+
+import pytest
+import torch
+from language_models import save_language_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from hushgrad.errors import ModelError
+from hushgrad.pretrained.base import BaseModel
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_language_model(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def change_config(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def test_a_base_model_is_known_by_the_hash_of_its_weights(folder):
+    described = BaseModel.find(str(folder)).describe()
+    assert described["sha256"] == hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    assert BaseModel.from_description(described).folder == folder
+    save_language_model(folder, seed=1)
+    with pytest.raises(ModelError, match="hashes differ"):
+        BaseModel.from_description(described)
+
+
+def test_pickled_weights_are_refused_even_behind_an_index(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match=r"has no model\.safetensors"):
+        BaseModel.find(str(folder))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "pytorch_model.bin"}}))
+    with pytest.raises(ModelError, match="must name safetensors files"):
+        BaseModel.find(str(folder))
+
+
+def test_code_that_comes_with_a_model_is_never_run(folder):
+    (folder / "own.py").write_text("raise SystemExit('the code ran')")
+    change_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(ModelError, match="its own code"):
+        BaseModel.find(str(folder)).load(AutoModelForCausalLM)
+
+
+@pytest.mark.parametrize("setting", ["attn_implementation", "_attn_implementation"])
+def test_a_configuration_cannot_choose_the_attention_kernel(folder, setting):
+    change_config(folder, **{setting: "no-such-kernel"})
+    assert BaseModel.find(str(folder)).load(AutoModelForCausalLM).config._attn_implementation == "sdpa"
+
+
+def test_a_release_is_not_taken_for_a_public_model(folder):
+    (folder / "guarantee.json").write_text("{}")
+    with pytest.raises(ModelError, match="--init-from"):
+        BaseModel.find(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("adaptation", "is_trained"),
+    [
+        ("head", lambda name: name.startswith("score")),
+        ("lora", lambda name: "lora_" in name or "score.modules_to_save" in name),
+        ("full", lambda name: True),
+    ],
+)
+def test_an_adaptation_trains_its_weights_and_starts_from_the_base_model(folder, adaptation, is_trained):
+    base = BaseModel.find(str(folder))
+    model = base.load(AutoModelForSequenceClassification, num_labels=3)
+    tokens = torch.arange(9)[None]
+    before = model(tokens).logits
+    adapted = base.adapt(model, adaptation, head=["score"], task_type="SEQ_CLS")
+    trained = {name: weight.requires_grad for name, weight in adapted.named_parameters()}
+    assert trained == {name: is_trained(name) for name in trained}
+    assert any("lora_" in name for name in trained) == (adaptation == "lora")
+    assert not any(module.training for module in adapted.modules())
+    torch.testing.assert_close(adapted(tokens).logits, before)
