@@ -36,8 +36,8 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="A table (CSV, TSV, Parquet or xlsx), a folder of IDX files, an .npz file, file.py:function, or "
-        "example:adult.",
+        help="A table (CSV, TSV, JSONL, Parquet or xlsx), a folder with a subfolder of images for each class, a "
+        "folder of IDX files, an .npz file, file.py:function, or example:adult.",
     ),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run or release folder.")]
@@ -98,7 +98,17 @@ Model = Annotated[
     option(
         "--model",
         "NAME",
-        "linear or mlp, which tables choose by their size; for images also cnn (the default) or scatter.",
+        "linear or mlp, which tables choose by their size; for arrays of images also cnn (the default) or scatter. For "
+        "text, chats and image files, a pretrained model's id on the Hugging Face hub, or its folder.",
+    ),
+]
+Adapt = Annotated[
+    str | None,
+    option(
+        "--adapt",
+        "NAME",
+        "Which weights of a pretrained model to train: head (a classifier's default), lora or full.",
+        partial(checks.choice, choices=("head", "lora", "full")),
     ),
 ]
 Classes = Annotated[
@@ -124,7 +134,10 @@ LearningRate = Annotated[
 MicrobatchSize = Annotated[
     int | None, option("--microbatch-size", "N", "Examples in memory at once. By default chosen to fit.", checks.count)
 ]
-Device = Annotated[str | None, option("--device", "NAME", "Where to train, such as cpu (the default) or cuda.")]
+Device = Annotated[
+    str | None,
+    option("--device", "NAME", "Where to train: cpu (the default), or cuda, which pretrained models use if present."),
+]
 InsecureSeed = Annotated[
     int | None,
     option(
@@ -140,6 +153,16 @@ Unit = Annotated[
     option("--unit", "COLUMN", "Whose each row is: that person is protected. Or row, if each row is one person."),
 ]
 Target = Annotated[str | None, option("--target", "COLUMN", "The column of a table to predict.")]
+Text = Annotated[
+    str | None,
+    option("--text", "COLUMN", "A column of free text, for a pretrained model. Without --target, it learns the text."),
+]
+Image = Annotated[
+    str | None, option("--image", "COLUMN", "A column of image files' paths, relative to the table's folder.")
+]
+Chat = Annotated[
+    str | None, option("--chat", "COLUMN", "A column of conversations, each a list of roles and contents, to tune on.")
+]
 Test = Annotated[
     Path | None, option("--test", "FILE", "A table to test on. Without it, some units are held out at random.")
 ]
@@ -224,6 +247,9 @@ DATA = Bundle(
     "Data and model",
     {
         "target": Target,
+        "text": Text,
+        "image": Image,
+        "chat": Chat,
         "unit": Unit,
         "test": Test,
         "group": Group,
@@ -232,6 +258,7 @@ DATA = Bundle(
         "task": TaskKind,
         "holdout": Holdout,
         "model": Model,
+        "adapt": Adapt,
         "classes": Classes,
     },
 )

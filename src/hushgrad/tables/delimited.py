@@ -52,8 +52,8 @@ class DelimitedFile:
         self._separator_from_width = False
         self._row = 0  # the number of the last row that has been dealt with
         self._unread: list[str] = []  # rows that were taken from the file, and have not been dealt with
-        with self._reporting_errors():
-            self._file = _open(path, name, format.encoding)
+        with reporting_errors(name, format.encoding):
+            self._file = open_text(path, name, format.encoding)
             weakref.finalize(self, self._file.close)
             while self._row < format.skip_rows and _whole_rows(self._file, 0, name):
                 self._row += 1
@@ -68,7 +68,7 @@ class DelimitedFile:
         # Each column of each block has a fixed cost, so a wide table takes larger blocks.
         size = _BLOCK_CHARACTERS * min(1 + width // 128, 8)
         has_row_names = None
-        with self._reporting_errors(), self._file:
+        with reporting_errors(self._name, self._format.encoding), self._file:
             while block := self._take_unread() + _whole_rows(self._file, size, self._name):
                 filled = block.rstrip("\n")
                 first_row = self._row + 1
@@ -191,20 +191,23 @@ class DelimitedFile:
             )
         return frame.drop(frame.columns[0])
 
-    @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except UnicodeError as error:
-            raise DataError(
-                f"{self._name} is not {self._format.encoding} text. Name its encoding with --encoding: Excel on "
-                "Windows saves CSV as cp1252 in western countries, and 'Unicode text' as utf-16."
-            ) from error
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            raise DataError(f"Cannot read {self._name}: {getattr(error, 'strerror', None) or error}.") from error
+
+@contextmanager
+def reporting_errors(name: str, encoding: str) -> Iterator[None]:
+    """Turn a failure to read the text file `name` into a `DataError` that says what to do."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise DataError(
+            f"{name} is not {encoding} text. Name its encoding with --encoding: Excel on "
+            "Windows saves CSV as cp1252 in western countries, and 'Unicode text' as utf-16."
+        ) from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise DataError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _open(path: Path, name: str, encoding: str) -> TextIO:
+def open_text(path: Path, name: str, encoding: str) -> TextIO:
+    """Open a text file, which may be compressed, or the one table in a zip archive."""
     suffix = path.suffix.lower()
     if suffix != ".zip":
         return _DECOMPRESSORS.get(suffix, open)(path, "rt", encoding=encoding)

@@ -16,6 +16,7 @@ from hushgrad.errors import DataError, first_line
 from hushgrad.tables.cells import spelt
 from hushgrad.tables.delimited import DelimitedFile
 from hushgrad.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, ExpectedHeader, find_header, is_header_of
+from hushgrad.tables.json_lines import JsonLinesTable
 from hushgrad.tables.parsing import tidy
 from hushgrad.tables.table import FRAME_NAME, Block, OpenTable
 from hushgrad.tables.workbooks import sheet_rows
@@ -34,7 +35,7 @@ _MIN_BLOCK_ROWS = 2048
 def read_table(
     source: TableSource, format: TableFormat | None = None, *, expected: Sequence[str] = (), min_columns: int = 1
 ) -> OpenTable:
-    """Open a delimited text file, a pipe, a Parquet or xlsx file, or a polars or pandas frame.
+    """Open a delimited text file, a pipe, a JSON Lines, Parquet or xlsx file, or a polars or pandas frame.
 
     A file's header is its first row that has the `expected` names and at least `min_columns` in all.
     Only a workbook is read whole at once.
@@ -56,6 +57,8 @@ def read_table(
         return _from_polars(scanned, name, format)
     if ending.endswith(table_format.WORKBOOK_SUFFIXES):
         return _from_workbook(path, name, replace(format, separator=None), ExpectedHeader(expected, min_columns))
+    if ending.endswith(table_format.JSON_LINES_SUFFIXES):
+        return JsonLinesTable(path, name, format, expected)
     if ending.endswith(table_format.TEXT_SUFFIXES) or table_format.is_pipe(path):
         file = DelimitedFile(path, name, format, ExpectedHeader(expected, min_columns))
         return _from_rows(file.header, file.blocks(), name, replace(format, separator=file.separator))

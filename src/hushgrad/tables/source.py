@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 TASKS = ("classification", "regression")
+# Imported only when they are needed, as pretrained models are a higher layer, with libraries that are optional.
+_OPEN_LANGUAGE = "hushgrad.pretrained.language:open_language"
 
 
 def open_table(
@@ -30,6 +33,9 @@ def open_table(
     *,
     target: str | None = None,
     unit: str,
+    text: str | None = None,
+    image: str | None = None,
+    chat: str | None = None,
     test: "TableSource | None" = None,
     group: str | None = None,
     partition: str | None = None,
@@ -37,6 +43,7 @@ def open_table(
     schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     task: str | None = None,
     model: str | None = None,
+    adapt: str | None = None,
     holdout: float | None = None,
     split_from: str | os.PathLike[str] | None = None,
     format: TableFormat | None = None,
@@ -50,10 +57,16 @@ def open_table(
 
     Args:
         source: A polars or pandas frame, or the path of a delimited text file (which may be compressed, or a pipe), a
-            Parquet file or an xlsx workbook. Under a complete schema it may be None, for a task without data.
+            JSON Lines or Parquet file, or an xlsx workbook. Under a complete schema it may be None, for a task without
+            data.
         target: The column to predict. It may be left out if the schema names it.
         unit: The column that says whose each row is, so that all of a person's rows are protected together, or "row"
             if each row is one person. It is never an input. The guarantee and a ledger know the unit by this name.
+        text: A column of free text, which a pretrained model reads. Without a target, the task is language modelling.
+        image: A column of paths of image files, which a pretrained model reads. They are relative to the table's
+            folder, or for a frame to the working directory.
+        chat: A column of conversations, each a list of messages with a `role` and a `content`. The task is to give the
+            assistant's turns.
         test: A table to test on, of any kind that `source` may be. Without it, some units are held out.
         group: A column for whose 30 commonest values the test metrics are also given. It stays an input unless it
             is in `drop`.
@@ -63,7 +76,9 @@ def open_table(
             trained on only with that release as `init_from`.
         task: "classification" or "regression". By default the schema decides, or else noised counts.
         model: "linear", or "mlp", which adds a hidden layer of 32 units. The default is "mlp" from about 40,000 units
-            at epsilon 1, and from fewer at a larger epsilon. Under a complete schema it is "linear".
+            at epsilon 1, and from fewer at a larger epsilon. Under a complete schema it is "linear". With `text`,
+            `image` or `chat`, it is a pretrained model's id on the Hugging Face hub, or its folder.
+        adapt: Which weights of a pretrained model to train: "head", which is a classifier's default, "lora" or "full".
         holdout: Without `test`, each unit's probability of being held out for testing, from 0 to 0.9. The default
             is 0.2, and 0 trains on everyone.
         split_from: A run's folder. If that run held units out, the same ones are held out again. Resuming needs it.
@@ -79,9 +94,6 @@ def open_table(
         SettingError: If `target` or `unit` is needed and not given, or the arguments contradict each other or the
             schema.
     """
-    declared = Schema() if schema is None else read_schema(schema)
-    goal, task = _target_and_task(declared, target, task)
-    model = declared.model if model is None else checks.choice("model", model, models.MODELS)
     if not isinstance(unit, str):
         raise SettingError(
             f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "
@@ -89,6 +101,34 @@ def open_table(
         )
     if test is not None and holdout:
         raise SettingError("Give --test or --holdout, not both.")
+    if sum(name is not None for name in (text, image, chat)) > 1:
+        raise SettingError("Give only one of --text, --image and --chat.")
+    declared = Schema() if schema is None else read_schema(schema)
+    if chat is not None or (text is not None and target is None and declared.target is None):
+        for flag, value in {"target": target, "drop": drop, "schema": schema, "task": task}.items():
+            if value:
+                raise SettingError(f"--{flag} is for predicting a column, so a language model cannot use it.")
+        return resolve_name(_OPEN_LANGUAGE)(
+            source,
+            text=text,
+            chat=chat,
+            unit=unit,
+            test=test,
+            group=group,
+            partition=partition,
+            model=model,
+            adapt=adapt,
+            holdout=holdout,
+            split_from=split_from,
+            format=format,
+            insecure_seed=insecure_seed,
+        )
+    if text is not None or image is not None:
+        raise SettingError("Classifiers of text and images are not available.")
+    if adapt is not None:
+        raise SettingError("--adapt is for a pretrained model. Name its input with --text, --image or --chat.")
+    goal, task = _target_and_task(declared, target, task)
+    model = declared.model if model is None else checks.choice("model", model, models.MODELS)
     column = None if unit == EACH_ROW else unit
     drop = [drop] if isinstance(drop, str) else list(drop)
 

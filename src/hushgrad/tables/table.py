@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -47,6 +47,17 @@ _LONG_FLOAT = r"^-?([0-9]([.,][0-9]+)?[eE]\+[0-9]+|(9|[0-9]{2,})[0-9]{15}[.,]0)$
 _ROUNDED = (
     "is a number so long that digits may have been lost, which would mix up units. Export the ids again, as text."
 )
+
+
+class ContentReader(Protocol):
+    """Takes a column that a pretrained model reads, such as free text, as it is stored and a block at a time."""
+
+    @property
+    def column(self) -> str:
+        """The column's name."""
+
+    def add(self, cells: pl.Series) -> None:
+        """Take the next block's cells. A `BadCell` that this raises is reported with its file, row and column."""
 
 
 class OpenTable:
@@ -202,17 +213,25 @@ class OpenTable:
         return self.read_with_ids(names, None)[0]
 
     def read_with_ids(
-        self, names: Sequence[str], unit: str | None, *, target: str | None = None, releasing_names: bool = False
+        self,
+        names: Sequence[str],
+        unit: str | None,
+        *,
+        target: str | None = None,
+        releasing_names: bool = False,
+        content: ContentReader | None = None,
     ) -> tuple[dict[str, Cells], pl.Series | None]:
         """Return all the cells of `names`, and each row's id in `unit`, as text that every kind of file agrees on.
 
         The numbers of the column `target` keep their leading zeros. `releasing_names` is as for `blocks`.
+        `content` is given its column block by block.
         """
         parts: dict[str, list[Cells]] = {name: [] for name in names}
         id_parts = [pl.Series(dtype=pl.String)]
         row_numbers = []
         size = 0
-        for rows, frame in self.blocks(names if unit is None else [*names, unit], releasing_names=releasing_names):
+        wanted = [*names, *([] if unit is None else [unit]), *([] if content is None else [content.column])]
+        for rows, frame in self.blocks(wanted, releasing_names=releasing_names):
             size += len(rows) * len(parts)
             if size > MAX_CELLS:
                 raise DataError(
@@ -225,6 +244,9 @@ class OpenTable:
                 row_numbers.append(rows)
             for name, cells in self.parse((rows, frame), names).items():
                 parts[name].append(cells.with_leading_zeros(frame.get_column(name)) if name == target else cells)
+            if content is not None:
+                with self._locating_errors(content.column, rows):
+                    content.add(frame.get_column(content.column))
         unit_ids = None if unit is None else self._joined_ids(unit, pl.concat(id_parts, rechunk=True), row_numbers)
         return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}, unit_ids
 
@@ -269,18 +291,28 @@ class Rows:
     Attributes:
         cells: Each column's cells by name, the target's first.
         ids: The id of each row's unit, or None if each row is a unit of its own.
+        positions: Each row's index among all those that were read, if it is one side of a split.
     """
 
     cells: dict[str, Cells] = field(repr=False)
     ids: np.ndarray | None = field(default=None, repr=False)
+    positions: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.cells.values())))
 
     @classmethod
-    def read(cls, table: OpenTable, names: Sequence[str], unit: str | None, *, releasing_names: bool = False) -> Self:
+    def read(
+        cls,
+        table: OpenTable,
+        names: Sequence[str],
+        unit: str | None,
+        *,
+        releasing_names: bool = False,
+        content: ContentReader | None = None,
+    ) -> Self:
         """Read the columns `names`, of which the first is the target, and the ids in the column `unit`."""
-        cells, ids = table.read_with_ids(names, unit, target=names[0], releasing_names=releasing_names)
+        cells, ids = table.read_with_ids(names, unit, target=names[0], releasing_names=releasing_names, content=content)
         if ids is not None and 4 * len(ids) * int(ids.str.len_chars().to_numpy().max(initial=0)) > _MAX_ID_BYTES:
             raise DataError(f"The ids in {unit!r} of {table.name} would take over 1 GiB. Give shorter ones.")
         rows = cls(cells, None if ids is None else ids.to_numpy().astype(str))
@@ -290,7 +322,8 @@ class Rows:
 
     def split(self, tested: np.ndarray) -> tuple["Rows", "Rows"]:
         """Return the training rows and the `tested` ones. It uses these up, so that the table is never held twice."""
-        train, test = (Rows({}, None if self.ids is None else self.ids[rows]) for rows in (~tested, tested))
+        sides = (np.flatnonzero(~tested), np.flatnonzero(tested))
+        train, test = (Rows({}, None if self.ids is None else self.ids[rows], rows) for rows in sides)
         for name in list(self.cells):
             cells = self.cells.pop(name)
             train.cells[name] = cells[~tested]

@@ -15,10 +15,12 @@ from hushgrad.aliases import FilePath
 from hushgrad.errors import SettingError
 
 PLAIN_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat", ".txt")
-TEXT_SUFFIXES = (*(text + packing for text in PLAIN_TEXT_SUFFIXES for packing in ("", ".gz", ".bz2", ".xz")), ".zip")
+_PACKINGS = ("", ".gz", ".bz2", ".xz")
+TEXT_SUFFIXES = (*(text + packing for text in PLAIN_TEXT_SUFFIXES for packing in _PACKINGS), ".zip")
+JSON_LINES_SUFFIXES = tuple(text + packing for text in (".jsonl", ".ndjson") for packing in _PACKINGS)
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+SUFFIXES = (*TEXT_SUFFIXES, *JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
 
 # What makes a CSV file of the other kinds of table.
 _EXPORTS = {
@@ -27,7 +29,7 @@ _EXPORTS = {
     (".sav", ".zsav", ".por"): "in SPSS, File > Export > CSV Data",
     (".rds", ".rda", ".rdata"): "in R, write.csv",
     (".xls", ".xlsb", ".ods", ".numbers"): "in the spreadsheet, File > Save As",
-    (".json", ".jsonl", ".ndjson"): "in pandas, read_json and then to_csv",
+    (".json",): "in pandas, read_json and then to_csv; but if each line holds one object, rename it .jsonl",
     (".feather", ".arrow"): "in polars, read_ipc and then write_csv",
     (".arff",): "in Weka, Save as CSV",
 }
@@ -45,6 +47,7 @@ class TableFormat:
 
     Args:
         columns: The name of every column, in order, for a table that has no header: a list, or one text with commas.
+            For JSON Lines, the keys to read.
         separator: "tab", a space, or one of `,;|:^~`. By default the header shows whether it is a comma, a semicolon,
             a tab or a bar.
         decimal_comma: Whether numbers are written as 1.234,5.

@@ -83,7 +83,7 @@ def _is_script(source: str) -> bool:
 
 # The first that matches opens the source.
 SOURCES = (
-    SourceKind("a table (.csv, .tsv, .parquet or .xlsx)", is_table, "hushgrad.tables.source:open_source", True),
+    SourceKind("a table (.csv, .tsv, .jsonl, .parquet or .xlsx)", is_table, "hushgrad.tables.source:open_source", True),
     SourceKind("example:adult", is_example, "hushgrad.tables.adult:open_source"),
     SourceKind("a folder of IDX files", os.path.isdir, "hushgrad.tasks.sources.idx:open_source"),
     SourceKind("an .npz file", _is_npz, "hushgrad.tasks.sources.npz:open_source"),
@@ -108,7 +108,7 @@ def open_task(
 
     Args:
         source: A source of any kind in `SOURCES`.
-        model: The name of a built-in model.
+        model: The name of a built-in model, or the id or folder of a pretrained one.
         classes: The number of classes of a source of arrays.
         unit: The column that says whose each example is, or "row" if each is a unit of its own.
         group: The column to break results down by.
