@@ -163,6 +163,10 @@ Image = Annotated[
 Chat = Annotated[
     str | None, option("--chat", "COLUMN", "A column of conversations, each a list of roles and contents, to tune on.")
 ]
+MaxLength = Annotated[
+    int | None,
+    option("--max-length", "N", "The most tokens that are read of a text or a chat. The rest is cut.", checks.count),
+]
 Test = Annotated[
     Path | None, option("--test", "FILE", "A table to test on. Without it, some units are held out at random.")
 ]
@@ -259,6 +263,7 @@ DATA = Bundle(
         "holdout": Holdout,
         "model": Model,
         "adapt": Adapt,
+        "max_length": MaxLength,
         "classes": Classes,
     },
 )

@@ -44,6 +44,7 @@ def open_table(
     task: str | None = None,
     model: str | None = None,
     adapt: str | None = None,
+    max_length: int | None = None,
     holdout: float | None = None,
     split_from: str | os.PathLike[str] | None = None,
     format: TableFormat | None = None,
@@ -79,6 +80,7 @@ def open_table(
             at epsilon 1, and from fewer at a larger epsilon. Under a complete schema it is "linear". With `text`,
             `image` or `chat`, it is a pretrained model's id on the Hugging Face hub, or its folder.
         adapt: Which weights of a pretrained model to train: "head", which is a classifier's default, "lora" or "full".
+        max_length: The most tokens that are read of a text or a chat. The rest is cut.
         holdout: Without `test`, each unit's probability of being held out for testing, from 0 to 0.9. The default
             is 0.2, and 0 trains on everyone.
         split_from: A run's folder. If that run held units out, the same ones are held out again. Resuming needs it.
@@ -118,6 +120,7 @@ def open_table(
             partition=partition,
             model=model,
             adapt=adapt,
+            max_length=max_length,
             holdout=holdout,
             split_from=split_from,
             format=format,
@@ -125,8 +128,8 @@ def open_table(
         )
     if text is not None or image is not None:
         raise SettingError("Classifiers of text and images are not available.")
-    if adapt is not None:
-        raise SettingError("--adapt is for a pretrained model. Name its input with --text, --image or --chat.")
+    if adapt is not None or max_length is not None:
+        raise SettingError("--adapt and --max-length are for a pretrained model. Give --text, --image or --chat.")
     goal, task = _target_and_task(declared, target, task)
     model = declared.model if model is None else checks.choice("model", model, models.MODELS)
     column = None if unit == EACH_ROW else unit

@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -63,6 +65,7 @@ class Task:
         fitted: What preprocessing learned, and what it cost. Hushgrad sets it; see `state`.
         borrowed: Whether an earlier release learned the task's encoding, so that a run must inherit that release's
             spend. `hg.open_table` sets it.
+        device: Where the model is trained if a run names no device. By default it stays where `model` made it.
 
     Raises:
         SettingError: If a member is not of the kind that is described here.
@@ -91,6 +94,7 @@ class Task:
     finishing: Finisher | None = field(default=None, repr=False)
     fitted: FittedPreprocessor | None = field(default=None, repr=False)
     borrowed: bool = False
+    device: str | None = None
 
     def __post_init__(self) -> None:
         _check_function("model", self.model, 0, "lambda: MyModel()")
@@ -142,7 +146,8 @@ class Task:
         return self.state != "plain" or self.finishing is not None
 
     def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
-        """Return a new model, moved to `device` if one is given, and its optimizer."""
+        """Return a new model, moved to `device` or else to the task's own, and its optimizer."""
+        device = device or self.device
         model = self.model()
         if not isinstance(model, nn.Module):
             raise ModelError(f"model must return a torch.nn.Module, but returned {type(model).__name__}.")
@@ -152,6 +157,11 @@ class Task:
         if not isinstance(optimizer, Optimizer):
             raise ModelError(f"optimizer must return an Optimizer, but returned {type(optimizer).__name__}.")
         return model, optimizer
+
+
+def default_device() -> str | None:
+    """Return this process's GPU, if CUDA has one: the `device` of a task whose model is pretrained."""
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else None
 
 
 def _check_function(name: str, value: object, arguments: int, example: str) -> None:

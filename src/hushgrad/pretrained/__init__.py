@@ -1,0 +1,1 @@
+"""Pretrained models, and the sources of text, chats and images that are trained on them."""
