@@ -26,7 +26,7 @@ from hushgrad.tasks.table_format import TableFormat
 if TYPE_CHECKING:
     import pandas as pd  # type: ignore[import-untyped]
 
-TableSource: TypeAlias = "str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
+TableSource: TypeAlias = "str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | pd.DataFrame | OpenTable"
 
 _BLOCK_CELLS = 2**21
 _MIN_BLOCK_ROWS = 2048
@@ -38,8 +38,10 @@ def read_table(
     """Open a delimited text file, a pipe, a JSON Lines, Parquet or xlsx file, or a polars or pandas frame.
 
     A file's header is its first row that has the `expected` names and at least `min_columns` in all.
-    Only a workbook is read whole at once.
+    Only a workbook is read whole at once. A table that is open already is returned as it is.
     """
+    if isinstance(source, OpenTable):
+        return source
     format = format or TableFormat()
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         return _from_polars(source, FRAME_NAME, format)
