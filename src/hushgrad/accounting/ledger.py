@@ -13,7 +13,7 @@ from hushgrad.accounting import limits
 from hushgrad.accounting.admission import Charge, admitted, with_preprocessing, with_releases
 from hushgrad.accounting.events import ADJACENCIES
 from hushgrad.accounting.filters import COMPOSITIONS, Allowance, RenyiFilter
-from hushgrad.accounting.formatting import format_epsilon
+from hushgrad.accounting.formatting import as_html, as_text, format_epsilon
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.journal import Journal
 from hushgrad.accounting.ledger_file import (
@@ -280,7 +280,10 @@ class Ledger:
         return summary(self._read())
 
     def __str__(self) -> str:
-        return ledger_statement(self._read())
+        return as_text(ledger_statement(self._read()))
+
+    def _repr_html_(self) -> str:
+        return as_html(ledger_statement(self._read()))
 
     def __repr__(self) -> str:
         return f"Ledger({str(self.path)!r}, epsilon={self.epsilon!r}, delta={self.delta!r})"

@@ -1,15 +1,28 @@
 """A guarantee in words: a paragraph for a compliance reader, then the details for a reviewer."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
-from hushgrad.accounting.formatting import counted, format_epsilon, format_spend, listed, rows, wrap
+from hushgrad.accounting.formatting import (
+    Rows,
+    Statement,
+    as_html,
+    as_text,
+    counted,
+    format_epsilon,
+    format_spend,
+    listed,
+)
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.accounting.search import Search
 from hushgrad.accounting.shared_noise import SharedNoise
+
+if TYPE_CHECKING:
+    from hushgrad.accounting.plan import Plan
 
 _WEAK_EPSILON = 10
 _MAX_SITES_SHOWN = 20
@@ -84,15 +97,38 @@ class GuaranteeFacts(Protocol):
 
 def statement(guarantee: GuaranteeFacts) -> str:
     """Return the text of guarantee.txt."""
-    blocks = [wrap(_opening(guarantee)), rows(_terms(guarantee))]
+    return as_text(statement_blocks(guarantee))
+
+
+def statement_html(guarantee: GuaranteeFacts) -> str:
+    """Return the statement as HTML for a notebook."""
+    return as_html(statement_blocks(guarantee))
+
+
+def statement_blocks(guarantee: GuaranteeFacts) -> Statement:
+    """Return the statement's opening paragraph and its groups of rows."""
+    blocks: Statement = [_opening(guarantee), _terms(guarantee)]
     if guarantee.search is not None:
-        blocks.append(rows(_search_rows(guarantee.search)))
+        blocks.append(_search_rows(guarantee.search))
     if guarantee.federation is not None:
-        blocks.append(rows(_federation_rows(guarantee, guarantee.federation)))
-    blocks += [rows(_event_rows(number, event)) for number, event in enumerate(guarantee.events, 1)]
-    blocks += [rows(_inherited_rows(number, earlier)) for number, earlier in enumerate(guarantee.inherited, 1)]
-    blocks.append(rows(_scope(guarantee)))
-    return "\n\n".join(blocks)
+        blocks.append(_federation_rows(guarantee, guarantee.federation))
+    blocks += [_event_rows(number, event) for number, event in enumerate(guarantee.events, 1)]
+    blocks += [_inherited_rows(number, earlier) for number, earlier in enumerate(guarantee.inherited, 1)]
+    return [*blocks, _scope(guarantee)]
+
+
+def plan_rows(plan: "Plan") -> Rows:
+    """Return the sizes, length and noise of a run."""
+    found = [
+        ("Units", f"{plan.size:,}"),
+        ("Batch size", f"{plan.batch_size:,}"),
+        ("Sampling", plan.sampling),
+        ("Steps", f"{plan.steps:,}"),
+        ("Noise multiplier", f"{plan.noise_multiplier:.4g}"),
+        ("Delta", format_epsilon(plan.delta)),
+        ("Adjacency", plan.adjacency),
+    ]
+    return found + listed("Budget set aside", (f"{each.share:.1%} for {each.purpose}" for each in plan.reserves))
 
 
 def breakdown(guarantee: GuaranteeFacts) -> list[str]:
@@ -216,7 +252,7 @@ def _also_covered(guarantee: GuaranteeFacts) -> list[str]:
     return covered
 
 
-def _terms(guarantee: GuaranteeFacts) -> list[tuple[str, str]]:
+def _terms(guarantee: GuaranteeFacts) -> Rows:
     void = " (VOID)" if guarantee.void is not None else ""
     size_status = "a declared figure" if guarantee.adjacency == "add-remove" else "treated as public"
     own = guarantee.own
@@ -232,7 +268,7 @@ def _terms(guarantee: GuaranteeFacts) -> list[tuple[str, str]]:
     ]
 
 
-def _federation_rows(guarantee: GuaranteeFacts, federation: Federation) -> list[tuple[str, str]]:
+def _federation_rows(guarantee: GuaranteeFacts, federation: Federation) -> Rows:
     found = [
         ("Federation", f"{counted(federation.rounds, 'round')}; {_WHO_ADDS_NOISE[federation.trust]}"),
         ("  Sites a person", f"at most {federation.sites_per_person}"),
@@ -264,7 +300,7 @@ def _shared_noise_facts(noise: SharedNoise, federation: Federation) -> list[str]
         f"noise of the other {noise.honest:,} is counted, and a {whole} with more dropouts releases nothing",
         f"{noise.length:,} rotated values on a grid on which the threshold is {noise.threshold:,} steps; after "
         f"{noise.rounding} rounding, one unit moves them by at most {math.ceil(noise.sensitivity):,}",
-        f"each client adds discrete Gaussian noise of scale {noise.scale!r} steps",
+        f"each client adds discrete Gaussian noise of scale {noise.scale:.6g} steps",
         f"the events are Gaussian releases from which the sums could be computed, but for a chance of "
         f"{format_epsilon(federation.failure)}, which is charged to delta",
     ]
@@ -275,9 +311,9 @@ def _site_in_brief(site: Site) -> str:
     return f"{site.name} ({size}): {'; '.join(map(_in_brief, site.events))}"
 
 
-def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
+def _event_rows(number: int, event: Event) -> Rows:
     failure = f"{format_epsilon(event.failure)}, the chance that a value passes a threshold because of one unit"
-    return [
+    found = [
         (f"Event {number}", event.purpose),
         ("  Clipped", event.query.contribution),
         ("  Threshold", f"{event.query.norm.upper()} norm {event.query.bound!r}"),
@@ -289,9 +325,15 @@ def _event_rows(number: int, event: Event) -> list[tuple[str, str]]:
         ("  Steps", f"{event.steps:,}"),
         *([("  Charged to delta", failure)] if event.failure else []),
     ]
+    return [(label, _with_short_numbers(value)) for label, value in found]
 
 
-def _search_rows(search: Search) -> list[tuple[str, str]]:
+def _with_short_numbers(text: str) -> str:
+    """Return `text` with each long decimal rounded to six digits. guarantee.json has them in full."""
+    return re.sub(r"\b\d+\.\d{8,}(?:e[+-]\d+)?\b", lambda number: f"{float(number.group()):.6g}", text)
+
+
+def _search_rows(search: Search) -> Rows:
     return [
         ("Search", "the events below are those of the best of several trials; the whole search is charged"),
         ("  Trials", f"a random, secret number: {search.distribution}, with mean {search.mean_trials:g}"),
@@ -302,7 +344,7 @@ def _search_rows(search: Search) -> list[tuple[str, str]]:
     ]
 
 
-def _inherited_rows(number: int, earlier: GuaranteeFacts) -> list[tuple[str, str]]:
+def _inherited_rows(number: int, earlier: GuaranteeFacts) -> Rows:
     search = [] if earlier.search is None else [f"a search of {earlier.search.mean_trials:g} trials on average"]
     return [
         (f"Inherited {number}", f"{format_spend(earlier.epsilon, earlier.delta)}, added in full"),
@@ -322,12 +364,12 @@ def _in_brief(event: Event) -> str:
     )
 
 
-def _identity(guarantee: GuaranteeFacts, indent: str = "") -> list[tuple[str, str]]:
+def _identity(guarantee: GuaranteeFacts, indent: str = "") -> Rows:
     run = [] if guarantee.run_id is None else [(f"{indent}Run", guarantee.run_id)]
     return [(f"{indent}Weights SHA-256", guarantee.weights_sha256 or "none recorded"), *run]
 
 
-def _scope(guarantee: GuaranteeFacts) -> list[tuple[str, str]]:
+def _scope(guarantee: GuaranteeFacts) -> Rows:
     return [
         ("Trust", guarantee.trust),
         ("Initial weights", guarantee.initial_weights),

@@ -1,7 +1,7 @@
 """A ledger in words and as plain data: what is guaranteed, what was spent on what, and what is left."""
 
 from hushgrad.accounting.filters import RenyiFilter
-from hushgrad.accounting.formatting import counted, format_spend, listed, rows, wrap
+from hushgrad.accounting.formatting import Rows, Statement, counted, format_spend, listed
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.ledger_file import LedgerContents, LedgerEntry
 from hushgrad.accounting.numerics import decimal_sum, rounded_down
@@ -69,12 +69,10 @@ def refusal(name: str, before: LedgerContents, after: LedgerContents, asking: Gu
     return text + f"At most about epsilon {epsilon:g} at delta {delta:g} would fit."
 
 
-def ledger_statement(contents: LedgerContents) -> str:
-    """Return the ledger as text: a paragraph, its terms, each release, and what it does not cover."""
-    blocks = [wrap(_opening(contents)), rows(_terms(contents))]
-    blocks += [rows(_entry_rows(contents, number, entry)) for number, entry in enumerate(contents.entries, 1)]
-    blocks.append(rows(listed("Not covered", _NOT_COVERED)))
-    return "\n\n".join(blocks)
+def ledger_statement(contents: LedgerContents) -> Statement:
+    """Return the ledger in words: a paragraph, its terms, each release, and what it does not cover."""
+    entries = [_entry_rows(contents, number, entry) for number, entry in enumerate(contents.entries, 1)]
+    return [_opening(contents), _terms(contents), *entries, listed("Not covered", _NOT_COVERED)]
 
 
 def _opening(contents: LedgerContents) -> str:
@@ -90,7 +88,7 @@ def _opening(contents: LedgerContents) -> str:
     )
 
 
-def _terms(contents: LedgerContents) -> list[tuple[str, str]]:
+def _terms(contents: LedgerContents) -> Rows:
     renyi = contents.filter
     rule = "the releases' epsilons are added, and so are their deltas"
     meaning = ""
@@ -121,7 +119,7 @@ def _terms(contents: LedgerContents) -> list[tuple[str, str]]:
     return terms
 
 
-def _entry_rows(contents: LedgerContents, number: int, entry: LedgerEntry) -> list[tuple[str, str]]:
+def _entry_rows(contents: LedgerContents, number: int, entry: LedgerEntry) -> Rows:
     purposes = [f"{event['purpose']} ({counted(event['steps'], 'step')})" for event in entry.events]
     if entry.search is not None:
         purposes = [f"a search for settings, with {entry.search['mean_trials']:g} trials on average"]

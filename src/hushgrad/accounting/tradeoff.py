@@ -1,8 +1,9 @@
 """What a guarantee means for the best possible test of whether one unit was in the data."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +16,8 @@ DEFAULT_FALSE_POSITIVE_RATES = (0.01, 0.001)
 # Each point of the (epsilon, delta) curve gives a valid bound, so a coarse grid costs only tightness.
 _DELTAS = (*np.geomspace(1e-7, 0.1, 25).tolist(), 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
 _MAX_EPSILON = 700.0
+# Each point costs an epsilon for each kind of site, so with more kinds only the stated point is used.
+_MAX_KINDS_OF_SITE = 16
 
 
 def true_positive_rate(guarantee: Guarantee, false_positive_rate: float) -> float:
@@ -34,22 +37,31 @@ def true_positive_rate(guarantee: Guarantee, false_positive_rate: float) -> floa
     """
     limits.instance("guarantee", guarantee, Guarantee)
     rate = checks.number("false_positive_rate", false_positive_rate, "from 0 to 1", lambda x: 0 <= x <= 1)
-    bounds = (
-        min(delta + math.exp(epsilon) * rate, 1 - math.exp(-epsilon) * (1 - delta - rate))
-        for epsilon, delta in _curve(guarantee)
-    )
-    return min(1.0, min(bounds, default=1.0) * (1 + 1e-12))
-
-
-@lru_cache(maxsize=8)
-def _curve(guarantee: Guarantee) -> tuple[tuple[float, float], ...]:
-    """Pairs of epsilon and delta that all hold."""
     if guarantee.void is not None:
-        return ()
-    points = [(guarantee.epsilon, guarantee.delta)]
+        return 1.0
+
+    # An (epsilon, delta) guarantee limits a test in two ways. The second matters only where nearly all are found.
+    def by_hits(epsilon: float, delta: float) -> float:
+        return delta + math.exp(epsilon) * rate if epsilon <= _MAX_EPSILON else math.inf
+
+    def by_misses(epsilon: float, delta: float) -> float:
+        return 1 - math.exp(-epsilon) * (1 - delta - rate)
+
+    bound = _least_on_curve(guarantee, by_hits)
+    if bound > 1 - rate:
+        bound = min(bound, _least_on_curve(guarantee, by_misses))
+    return min(1.0, bound * (1 + 1e-12))
+
+
+def _least_on_curve(guarantee: Guarantee, bound: Callable[[float, float], float]) -> float:
+    """Return the least `bound(epsilon, delta)` among pairs that all hold. It falls and then rises with delta."""
+    stated = bound(guarantee.epsilon, guarantee.delta)
     # Settings that were chosen after seeing an earlier release have no curve: only their sum of stated costs holds.
-    for delta in () if guarantee.inherited else _DELTAS:
-        points.append((replace(guarantee, delta=delta).epsilon, delta))
-        if points[-1][0] == 0:
-            break
-    return tuple(point for point in points if point[0] <= _MAX_EPSILON)
+    if guarantee.inherited or len({site.spend for site in guarantee.sites}) > _MAX_KINDS_OF_SITE:
+        return stated
+
+    def at(index: int) -> float:
+        return bound(replace(guarantee, delta=_DELTAS[index]).epsilon, _DELTAS[index])
+
+    lowest = bisect_left(range(len(_DELTAS) - 1), True, key=lambda index: at(index + 1) > at(index))
+    return min(stated, at(lowest))

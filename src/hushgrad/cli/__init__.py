@@ -26,6 +26,7 @@ from hushgrad.cli.predict import predict
 from hushgrad.cli.study import study
 from hushgrad.cli.train import train
 from hushgrad.cli.tune import tune
+from hushgrad.cli.verify import verify
 from hushgrad.errors import HushgradError
 from hushgrad.version import __version__
 
@@ -47,6 +48,7 @@ _COMMANDS = (
     tune,
     instances,
     audit,
+    verify,
     ledger,
     epsilon,
     calibrate,
@@ -80,7 +82,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit: with 0 on success, 1 if an audit fails, 2 on bad input, and 130 on Ctrl-C."""
+    """Run a command and exit: with 0 on success, 1 if an audit or a check fails, 2 on bad input, and 130 on Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
         with warnings.catch_warnings():

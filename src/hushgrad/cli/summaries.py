@@ -12,9 +12,6 @@ from hushgrad.cli.model_summary import metric_lines, model_lines, table_model
 
 Summary = tuple[JsonObject, str]
 
-# The bound on a test takes dozens of epsilons for each kind of site.
-_MAX_SITES_TESTED = 16
-
 _STATES = {
     "trained": [],
     "interrupted": [
@@ -50,8 +47,7 @@ def training_summary(guarantee: Guarantee, test: Mapping[str, JsonValue] | None,
 
 def guarantee_summary(guarantee: Guarantee) -> Summary:
     """Return the summary of a stored guarantee, with its bounds on membership tests."""
-    shown = _holds(guarantee) and len({site.spend for site in guarantee.sites}) <= _MAX_SITES_TESTED
-    rates = {rate: true_positive_rate(guarantee, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES if shown}
+    rates = {rate: true_positive_rate(guarantee, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES if _holds(guarantee)}
     tests = [{"false_positive_rate": wrong, "true_positive_rate": right} for wrong, right in rates.items()]
     lines = [
         f"  A test that wrongly finds {100 * wrong:g}% of those absent finds at most "

@@ -32,7 +32,17 @@ from hushgrad.evaluation.metrics import (
 from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
-from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Reportable, Section, Series, Table
+from hushgrad.report import (
+    Chart,
+    Highlight,
+    Page,
+    Reference,
+    Reportable,
+    Section,
+    Series,
+    Table,
+    guarantee_blocks,
+)
 from hushgrad.report.text import cell_text
 
 FORMAT = {"format": "hushgrad-evaluation", "format_version": 1}
@@ -285,7 +295,7 @@ class Evaluation(Reportable):
             highlights=[self._highlight(name) for name in names],
             sections=[
                 Section("Metrics", [*charts, self._table()]),
-                Section("Guarantee", [Preformatted(str(self.guarantee))], in_text=False),
+                Section("Guarantee", guarantee_blocks(self.guarantee), in_text=False),
             ],
         )
 

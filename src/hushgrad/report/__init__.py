@@ -1,10 +1,29 @@
 """Plain data as text and as self-contained HTML."""
 
-from hushgrad.report.blocks import Chart, Highlight, Mark, Pictures, Preformatted, Reference, Section, Series, Table
+from hushgrad.report.blocks import (
+    Blanks,
+    Chart,
+    Checklist,
+    Facts,
+    Heading,
+    Highlight,
+    Mark,
+    Pictures,
+    Preformatted,
+    Reference,
+    Section,
+    Series,
+    Table,
+    guarantee_blocks,
+)
 from hushgrad.report.page import Page, Reportable
 
 __all__ = [
+    "Blanks",
     "Chart",
+    "Checklist",
+    "Facts",
+    "Heading",
     "Highlight",
     "Mark",
     "Page",
@@ -15,4 +34,5 @@ __all__ = [
     "Section",
     "Series",
     "Table",
+    "guarantee_blocks",
 ]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Literal
 
+from hushgrad.accounting.render import GuaranteeFacts, statement_blocks
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -106,7 +108,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Preformatted:
-    """Text whose line breaks matter, such as a guarantee."""
+    """Text whose line breaks matter, such as a command."""
 
     text: str
 
@@ -120,14 +122,59 @@ class Pictures:
     note: str = ""
 
 
-Block = str | Table | Chart | Preformatted | Pictures
+@dataclass(frozen=True)
+class Facts:
+    """Pairs of a label and a statement, in two columns.
+
+    An indented label belongs to the row above, and an empty one continues it. A statement that starts with "- " is
+    an item of a list.
+    """
+
+    rows: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Checklist:
+    """Statements, each with a box to tick on paper."""
+
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Blanks:
+    """Labelled lines to fill in on paper, such as a name and a signature. They are shown in HTML only."""
+
+    labels: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Heading:
+    """A heading within a section."""
+
+    text: str
+
+
+Block = str | Heading | Table | Chart | Preformatted | Pictures | Facts | Checklist | Blanks
+
+
+def guarantee_blocks(guarantee: GuaranteeFacts) -> list[Block]:
+    """Return a guarantee's technical statement as a paragraph and facts."""
+    return [part if isinstance(part, str) else Facts(part) for part in statement_blocks(guarantee)]
 
 
 @dataclass(frozen=True)
 class Section:
-    """A titled part of a page. A string among `blocks` is a paragraph. `in_text=False` keeps it out of a terminal."""
+    """A part of a page.
+
+    Attributes:
+        title: The heading. Without one, the section continues what is above it.
+        blocks: The content, in which a string is a paragraph.
+        in_text: False keeps the section out of a terminal.
+        new_page: Whether it starts a new sheet when it is printed.
+    """
 
     title: str
     blocks: Sequence[Block]
     _: KW_ONLY
     in_text: bool = True
+    new_page: bool = False

@@ -1,7 +1,6 @@
 """A whole report as text and as one HTML file, and the base of the results that have one."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from hushgrad.version import __version__
 
 if TYPE_CHECKING:
     import numpy as np
-    from jinja2 import Template
+    from jinja2 import Environment
 
 INTERNAL_NOTICE = (
     "INTERNAL: computed from the data, and covered by no privacy guarantee. Keep it as private as the data itself."
@@ -68,12 +67,15 @@ class Page:
                 continue
             blocks = list(filter(None, map(block_text, section.blocks)))
             if blocks:
-                parts.append(f"{printable(section.title)}\n" + "\n\n".join(blocks))
+                parts.append("\n".join(filter(None, [printable(section.title), "\n\n".join(blocks)])))
         return "\n\n".join(filter(None, parts))
 
     def to_html(self) -> str:
         """Return the page as HTML that needs no network, runs no script and loads nothing."""
-        return _render_html(self)
+        return _render_html(self, "page.html")
+
+    def _repr_html_(self) -> str:
+        return _render_html(self, "notebook.html")
 
     def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the page as one self-contained file, which is owner-only if the page is internal.
@@ -106,6 +108,9 @@ class Reportable(ABC):
     def __str__(self) -> str:
         return self.page().to_text()
 
+    def _repr_html_(self) -> str:
+        return self.page()._repr_html_()
+
     def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the report as one self-contained file, which is owner-only if no guarantee covers it.
 
@@ -119,7 +124,7 @@ class Reportable(ABC):
         self.page().save_html(path, overwrite=overwrite)
 
 
-def _render_html(page: Page) -> str:
+def _render_html(page: Page, template: str) -> str:
     """Return `page` as HTML. Jinja is imported only here, and Matplotlib only if there is something to draw."""
     from markupsafe import Markup
 
@@ -130,7 +135,8 @@ def _render_html(page: Page) -> str:
 
         return Markup(to_svg(chart, salt=str(next(numbers))))
 
-    return _template().render(page=page, drawn=drawn, runs=_runs, items=_items, colours=colours, version=__version__)
+    helpers = {"drawn": drawn, "runs": _runs, "colours": colours}
+    return _environment().get_template(template).render(page=page, version=__version__, **helpers)
 
 
 def _embedded(pixels: "np.ndarray") -> str:
@@ -145,15 +151,8 @@ def _runs(section: Section) -> list[tuple[str, list[object]]]:
     return [(kind, list(blocks)) for kind, blocks in kinds]
 
 
-def _items(text: str) -> list[tuple[str, str]]:
-    """Split text that was wrapped for a terminal into the label and the lines of each row, bullet or paragraph."""
-    rows = re.split(r"\n(?=\n| {0,2}\S[^\n]*?  | *- )|(?<=\n)\n", text)
-    labels = (re.match(r"(?: {0,2}\S[^\n]{0,30}?  +)?", row) for row in rows)
-    return [(label.group(), label.string[label.end() :]) for label in labels if label]
-
-
 @cache
-def _template() -> "Template":
+def _environment() -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -164,4 +163,4 @@ def _template() -> "Template":
         lstrip_blocks=True,
     )
     environment.filters |= {"line": printable, "lines": printable_lines, "cell": cell_text, "embedded": _embedded}
-    return environment.get_template("page.html")
+    return environment

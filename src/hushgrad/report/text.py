@@ -7,7 +7,8 @@ from numbers import Integral
 
 from rich.cells import cell_len, set_cell_size
 
-from hushgrad.report.blocks import Block, Cell, Preformatted, Table
+from hushgrad.accounting.formatting import rows as aligned
+from hushgrad.report.blocks import Block, Cell, Checklist, Facts, Heading, Preformatted, Table
 
 _WIDTH = 100
 _MAX_CELL_WIDTH = 44
@@ -49,11 +50,17 @@ def paragraph(text: str, *, bullet: str = "") -> str:
 
 
 def block_text(block: Block) -> str:
-    """Return a block as text for a terminal. A chart or pictures give an empty string."""
+    """Return a block as text for a terminal. A chart, pictures or blanks give an empty string."""
     if isinstance(block, str):
         return paragraph(block)
     if isinstance(block, Preformatted):
         return printable_lines(block.text)
+    if isinstance(block, Heading):
+        return paragraph(block.text)
+    if isinstance(block, Facts):
+        return aligned(list(block.rows))
+    if isinstance(block, Checklist):
+        return "\n".join(paragraph(item, bullet="[ ] ") for item in block.items)
     return _table(block) if isinstance(block, Table) else ""
 
 

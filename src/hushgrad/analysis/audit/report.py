@@ -10,7 +10,17 @@ from hushgrad.analysis.audit.attacks import PROTECTIONS
 from hushgrad.analysis.audit.canaries import format_lower_bound
 from hushgrad.analysis.audit.results import AuditResults, ClassMix, Membership, Reconstruction
 from hushgrad.analysis.experiments.output import plain_data
-from hushgrad.report import Chart, Highlight, Page, Pictures, Preformatted, Reportable, Section, Series, Table
+from hushgrad.report import (
+    Chart,
+    Highlight,
+    Page,
+    Pictures,
+    Reportable,
+    Section,
+    Series,
+    Table,
+    guarantee_blocks,
+)
 from hushgrad.report.blocks import Block
 
 _CAUSES = {
@@ -85,7 +95,7 @@ class Audit(AuditResults, Reportable):
             sections=[
                 _checks_section(self),
                 *_attack_sections(self),
-                Section("The claim", [Preformatted(str(guarantee))], in_text=False),
+                Section("The claim", guarantee_blocks(guarantee), in_text=False),
             ],
         )
 

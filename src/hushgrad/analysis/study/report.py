@@ -16,7 +16,18 @@ from hushgrad.analysis.experiments.output import plain_data
 from hushgrad.analysis.study.arms import MAX_RATE_STEPS, RATE_FACTOR
 from hushgrad.analysis.study.findings import advice, finding, format_difference, format_score
 from hushgrad.analysis.study.results import ARMS, Arm, GradientSnapshot, GroupCost, GroupFigures, StudyResults
-from hushgrad.report import Chart, Highlight, Mark, Page, Preformatted, Reference, Reportable, Section, Series, Table
+from hushgrad.report import (
+    Chart,
+    Highlight,
+    Mark,
+    Page,
+    Reference,
+    Reportable,
+    Section,
+    Series,
+    Table,
+    guarantee_blocks,
+)
 
 _COLOURS = {"ordinary": 6, "clipping_only": 0, "noise_only": 3, "private": 1}
 
@@ -189,7 +200,7 @@ def _guarantee_section(study: StudyResults) -> Section:
         "Settings chosen from it depend on the data, and a later run's guarantee does not cover that choice: study "
         "public or proxy data, or search with hushgrad tune, which is charged."
     )
-    return Section("The guarantee that a real run would have", [opening, Preformatted(str(planned))], in_text=False)
+    return Section("The guarantee that a real run would have", [opening, *guarantee_blocks(planned)], in_text=False)
 
 
 def _protocol_section(study: StudyResults) -> Section:

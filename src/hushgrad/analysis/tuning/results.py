@@ -15,7 +15,7 @@ from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import MAX_USEFUL_NOISE, Metric
-from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table
+from hushgrad.report import Chart, Highlight, Page, Preformatted, Reportable, Section, Series, Table, guarantee_blocks
 from hushgrad.tasks.release_files import MODEL_FORMAT
 from hushgrad.training import release
 
@@ -181,7 +181,7 @@ class PrivateTuning(Tuning):
             advice=[*self._saturation(), *self._advice()],
             sections=[
                 Section("Search space", [Table(("Setting", "Best", "Values"), rows)]),
-                Section("Guarantee", [Preformatted(str(guarantee))], in_text=False),
+                Section("Guarantee", guarantee_blocks(guarantee), in_text=False),
             ],
         )
 
