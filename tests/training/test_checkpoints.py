@@ -282,7 +282,7 @@ DAMAGE = {
     "cut in the tensors": (lambda data: data[:-3], "cut short"),
     "a weight edited": (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "edited"),
     "steps edited": (lambda data: data.replace(b'steps_taken\\", 2', b'steps_taken\\", 0'), "edited"),
-    "newer": (lambda data: data.replace(b'"format_version":"2"', b'"format_version":"3"'), "Upgrade"),
+    "newer": (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"4"'), "Upgrade"),
     "plain weights": (lambda data: safetensors.torch.save({"w": torch.ones(1)}), "not a Hushgrad checkpoint"),
 }
 

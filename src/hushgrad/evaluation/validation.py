@@ -5,6 +5,7 @@ A run pays for all its validation checks in advance, inside its own epsilon.
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from statistics import NormalDist, fmean
 from typing import NamedTuple, TypedDict
@@ -253,12 +254,19 @@ class Validator:
                 return earlier["score"]
         score = self._scorer.score()
         if all(score.merit >= earlier["merit"] for earlier in self._checks):
-            self._best_weights = {
-                name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-                for name, value in self._model.state_dict().items()
-            }
+            # Buffers do not learn, but those of spectral norm follow the weights.
+            weights = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+            stored = self._model.state_dict()
+            buffers = {name: buffer for name, buffer in self._model.named_buffers() if name in stored}
+            self._best_weights = {name: _copy(tensor) for name, tensor in {**weights, **buffers}.items()}
         self._checks.append({"steps": int(steps_taken), "score": score.value, "merit": score.merit})
         return score.value
+
+    def note_training(self, parameters: Mapping[str, Tensor]) -> None:
+        """Record that `parameters` are about to change, so that the best weights include any that were frozen."""
+        if self._best_weights is not None:
+            for name in parameters.keys() - self._best_weights.keys():
+                self._best_weights[name] = _copy(parameters[name])
 
     @property
     def should_stop(self) -> bool:
@@ -277,7 +285,7 @@ class Validator:
 
     @property
     def best_weights(self) -> StateDict | None:
-        """The model's state at the best check so far; of equals, the latest."""
+        """What training changes in the model, as it was at the best check so far; of equals, the latest."""
         return self._best_weights
 
     @property
@@ -296,6 +304,10 @@ class Validator:
             raise DataError("The saved validation checks follow another schedule. Use the run's own settings.")
         self._checks = [check.copy() for check in state["checks"]]
         self._best_weights = state["best_weights"]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _held_out_population(settings: Validation, training: Population) -> Population:

@@ -25,7 +25,7 @@ from hushgrad.tasks.release_files import read_release
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import SPLIT
 from hushgrad.tasks.task import Task
-from hushgrad.training import checkpoint, release
+from hushgrad.training import checkpoint
 from hushgrad.training.resume_key import plain, refuse_difference
 
 REQUEST_FILE = "request.json"
@@ -92,7 +92,7 @@ class RunRequest:
             self._check_target(stored.described, folder)
             self._check_guarantee(stored.guarantee.own, folder)
         if self.task.preprocessing is None:
-            release.check_fit(self.task.model(), stored.weights, f"The run in {str(folder)!r}")
+            stored.weights.for_model(self.task.model())
 
     def _task_section(self) -> JsonObject:
         task = self.task

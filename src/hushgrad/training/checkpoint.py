@@ -20,7 +20,7 @@ from hushgrad.aliases import FilePath, JsonValue, StateDict
 from hushgrad.errors import DataError, ModelError, SettingError
 
 FORMAT = "hushgrad-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'(?<!\\)"sha256":"([0-9a-f]{64})"')

@@ -122,6 +122,11 @@ def write_checkpoint(path: Path, state: StateDict, run_id: str) -> None:
     replace_bytes(path, checkpoint.encode(state, run_id))
 
 
+def spare_file(path: Path, base_sha256: str, run_id: str | None) -> Path:
+    """Return where a run keeps its frozen weights, which the checkpoint at `path` leaves out."""
+    return Path(os.path.realpath(path)).with_name(f".base-{base_sha256[:12]}-{run_id}.safetensors")
+
+
 def remove_checkpoint(path: Path, run_id: str) -> None:
     """Remove a checkpoint and the run's hidden files beside it, and their folder if that leaves it empty."""
     for file in (path, *path.parent.glob(f".*-{run_id}.*")):

@@ -4,21 +4,25 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
-import safetensors.torch
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.aliases import FilePath, JsonValue
-from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
 from hushgrad.report import Page
 from hushgrad.training.divergence import check_finite
+from hushgrad.training.frozen_base import Base, FrozenBase, SplitWeights, check_shapes
+from hushgrad.training.model_card import model_card
+from hushgrad.training.weight_files import SPARE_FILE, StoredWeights, state_bytes, weight_files, weights_file_in
 
 Documents = Mapping[str, Mapping[str, JsonValue]]
+
+_RESERVED_NAMES = ("guarantee.json", "contents.json", "base.json")
 
 INTERNAL_NOTICE = (
     "INTERNAL: computed from the private records without noise. The privacy guarantee does not cover this. "
@@ -26,15 +30,15 @@ INTERNAL_NOTICE = (
 )
 
 
+class Processor(Protocol):
+    """A tokenizer, or anything else of Hugging Face's that prepares a model's inputs."""
+
+    def save_pretrained(self, save_directory: str) -> object: ...
+
+
 def serialised(model: nn.Module) -> bytes:
-    """Return the model's `state_dict` as the bytes of `model.safetensors`."""
-    tensors = {}
-    for name, value in model.state_dict().items():
-        if not isinstance(value, Tensor):
-            raise ModelError(f"The model's state {name!r} is a {type(value).__name__}; a release holds only tensors.")
-        # Copied, so that tied weights stand under each of their names and `load_state_dict` finds them all.
-        tensors[name] = value.to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return safetensors.torch.save(tensors, metadata={"format": "pt"})
+    """Return the bytes of the weights' file in a release of `model`."""
+    return weight_files(model, FrozenBase(model).split()).data
 
 
 def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
@@ -63,21 +67,47 @@ def write_run(
     internal: Documents,
     overwrite: bool,
     page: Callable[[Guarantee], Page] | None = None,
+    weights: SplitWeights | None = None,
+    processors: Sequence[Processor] = (),
 ) -> Guarantee:
-    """Write a run's folder, and return the guarantee as it is released. `page` makes `release/report.html` of that."""
+    """Write a run's folder, and return the guarantee as it is released.
+
+    Args:
+        path: The folder to write in.
+        model: The trained model.
+        guarantee: What covers it.
+        public: JSON files for `release/`, by name.
+        internal: JSON files for `internal/`, by name.
+        overwrite: Replace a run that is already there.
+        page: Makes the technical report from the released guarantee.
+        weights: Which of the model's tensors to keep. By default, a frozen base is left out.
+        processors: What else to save in `release/`.
+    """
     check_finite(model, "They are not released.")
+    if weights is None:
+        weights = FrozenBase(model).split()
+    files = weight_files(model, weights)
     for name in [*public, *internal]:
-        if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() == "guarantee.json":
+        if not re.fullmatch(r"[\w-]+\.json", name) or name.lower() in (*_RESERVED_NAMES, *files.documents):
             raise SettingError(f"An extra file needs a plain name of its own ending in .json, but is {name!r}.")
     texts = {
         "internal/README.txt": f"{INTERNAL_NOTICE}\n",
-        **{f"release/{name}": _json(document) for name, document in public.items()},
+        **{f"release/{name}": _json(document) for name, document in {**public, **files.documents}.items()},
         **{f"internal/{name}": internal_json(document) for name, document in internal.items()},
     }
     with staged_run_folder(path, overwrite=overwrite) as stage:
-        weights = stage / "release" / "model.safetensors"
-        weights.write_bytes(serialised(model))
-        guarantee = write_guarantee(weights.parent, guarantee, [weights])
+        folder = stage / "release"
+        for processor in processors:
+            processor.save_pretrained(str(folder))
+        (folder / files.name).write_bytes(files.data)
+        guarantee = write_guarantee(folder, bound_to(guarantee, [files.data]), [])
+        if weights.spare:
+            (stage / "internal" / SPARE_FILE).write_bytes(state_bytes(weights.spare))
+        # A head on a pretrained model's features does not hold that model, but its description names it.
+        encoder = public.get("model.json", {}).get("base_model")
+        bases = weights.bases or ([Base(**encoder)] if isinstance(encoder, dict) and not files.library else [])
+        if bases or files.library:
+            texts["release/README.md"] = model_card(guarantee, bases, files.library)
         if page is not None:
             texts["release/report.html"] = page(guarantee).to_html()
         for name, text in texts.items():
@@ -85,10 +115,10 @@ def write_run(
     return guarantee
 
 
-def read_weights(path: FilePath) -> tuple[dict[str, Tensor], Guarantee]:
+def read_weights(path: FilePath) -> tuple[StoredWeights, Guarantee]:
     """Return the weights in a run or release folder, and the guarantee that vouches for them."""
     guarantee = Guarantee.read(path)
-    file = guarantee_file.load(path)[0].with_name("model.safetensors")
+    file = weights_file_in(guarantee_file.load(path)[0].parent)
     try:
         data = file.read_bytes()
     except OSError as error:
@@ -97,19 +127,12 @@ def read_weights(path: FilePath) -> tuple[dict[str, Tensor], Guarantee]:
         raise DataError(
             f"{str(file)!r} is not the file that its guarantee is for: their hashes differ. Get the original release."
         )
-    return safetensors.torch.load(data), guarantee
+    return StoredWeights(file.parent, data), guarantee
 
 
 def check_fit(model: nn.Module, weights: Mapping[str, object], source: str) -> None:
     """Refuse weights that `model` could not take whole, before any is copied."""
-    own = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
-    given = {name: getattr(value, "shape", None) for name, value in weights.items()}
-    for name in {**own, **given}:
-        if name not in own or name not in given or own[name] != given[name]:
-            there, here = (
-                f"has shape {tuple(side[name] or ())}" if name in side else "is missing" for side in (given, own)
-            )
-            raise ModelError(f"{source} is for another model: {name!r} {there} there, and {here} in this model.")
+    check_shapes(model.state_dict(), weights, source)
 
 
 def internal_json(document: Mapping[str, JsonValue]) -> str:

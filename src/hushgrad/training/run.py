@@ -1,8 +1,8 @@
 """The one training loop: it pays, steps, stops, saves, resumes and releases, whatever its algorithm's steps are."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
@@ -21,19 +21,23 @@ from hushgrad.errors import (
     UtilityWarning,
 )
 from hushgrad.feasibility import Assessment
+from hushgrad.files import replace_bytes
+from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget, journal_in
 from hushgrad.outputs import SMALL_FILES_BYTES
 from hushgrad.training import checkpoint, divergence, release
 from hushgrad.training.algorithm import Algorithm
 from hushgrad.training.averaging import displaced_by, put_weights
 from hushgrad.training.checkpoint import Checkpoints
-from hushgrad.training.checkpointer import Checkpointer, check_replaceable, make_folder, write_checkpoint
+from hushgrad.training.checkpointer import Checkpointer, check_replaceable, make_folder, spare_file, write_checkpoint
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import TaskQueries, answer_file
+from hushgrad.training.frozen_base import Base, FrozenBase, load_weights, tensors_by_name, versions_of, whole_state
 from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
 from hushgrad.training.progress import with_progress
 from hushgrad.training.resume_key import comparable, refuse_difference
 from hushgrad.training.step import Step
+from hushgrad.training.weight_files import state_bytes, weight_files
 
 # Looking at the weights makes the host wait for an accelerator, so not every step does.
 _STEPS_PER_FINITE_CHECK = 16
@@ -73,12 +77,15 @@ class Run:
             checkpoints = Checkpoints(checkpoints)
         self.algorithm = algorithm
         self._model = algorithm.model
+        self._base = FrozenBase(self._model)
         self._guarantee = guarantee
         self._ranks = ranks
         self._ledger = ledger
         self._checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
         self._queries = queries
         self._displaced: dict[str, Tensor] = {}
+        self._hashed_versions: object = None
+        self._weights_sha256: str | None = None
         self._steps_trained = 0
         self._started = False
         self._finished = False
@@ -139,7 +146,16 @@ class Run:
         """The guarantee of the whole planned run. Once that has ended, it carries the weights' hash."""
         if not self._finished:
             return self._guarantee
-        return release.bound_to(self._guarantee, [release.serialised(self._model)])
+        self._hash_weights()
+        return replace(self._guarantee, weights_sha256=self._weights_sha256)
+
+    def _hash_weights(self) -> None:
+        """Work out the hash that a release would state, unless the weights are as they were the last time."""
+        versions = versions_of(dict(tensors_by_name(self._model)))
+        if versions != self._hashed_versions:
+            data = weight_files(self._model, self._base.split()).data
+            self._weights_sha256 = release.bound_to(self._guarantee, [data]).weights_sha256
+            self._hashed_versions = versions
 
     def __len__(self) -> int:
         return self.total_steps
@@ -226,9 +242,11 @@ class Run:
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
         stored = comparable(state["settings"])
         refuse_difference(comparable(self._settings), stored, where="in the checkpoint", remedy=remedy)
-        release.check_fit(self._model, state["model"], f"The checkpoint {str(path)!r}")
-        self.algorithm.check_checkpoint(state, path)
         saved = Guarantee.from_dict(state["guarantee"])
+        bases = [Base(**base) for base in state.get("bases", ())]
+        spare = spare_file(path, bases[0].sha256 if bases else "", saved.run_id)
+        weights = whole_state(self._model, state["model"], bases, spare, f"The checkpoint {str(path)!r}")
+        self.algorithm.check_checkpoint(state, path)
         if any(earlier not in saved.inherited for earlier in self._guarantee.inherited):
             raise SettingError(f"init_from names a release that the checkpoint did not start from. {remedy}")
         guarantee = replace(
@@ -270,7 +288,8 @@ class Run:
         self._started = False
         self._finished = state["finished"]
         self._out_of_step = False
-        self._load_tensors(state)
+        self._base.keep(state["model"])
+        self._load_tensors({**state, "model": weights})
         self._ranks.on_rank_zero(lambda: _check_events(self.algorithm.events(), guarantee, path))
         self._skip_to(gone)
         self._half_loaded = False
@@ -284,16 +303,19 @@ class Run:
         overwrite: bool = False,
         public: release.Documents | None = None,
         internal: release.Documents | None = None,
+        processors: Sequence[release.Processor] = (),
     ) -> Guarantee | None:
         """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`.
 
-        Of several ranks, only rank 0 writes.
+        The release holds what was trained, and names a frozen base in place of holding it. Of several ranks, only
+        rank 0 writes.
 
         Args:
             path: The folder to write in.
             overwrite: Replace a run that is already there.
             public: More JSON files for `release/`, by name. They must not depend on the records.
             internal: More JSON files for `internal/`, by name.
+            processors: A tokenizer or image processor to save in `release/`. None may be fitted to the records.
 
         Returns:
             The guarantee as it was written, with the hash of the weights. None on the other ranks.
@@ -315,6 +337,8 @@ class Run:
                 internal={**own.internal, **(internal or {})},
                 overwrite=overwrite,
                 page=lambda guarantee: self.algorithm.page(guarantee, self.steps_trained),
+                weights=self._base.split(),
+                processors=processors,
             )
 
     def result(self) -> AbstractContextManager[None]:
@@ -360,10 +384,15 @@ class Run:
             self._refuse_non_finite_start()
         if init_from is not None:
             found, earlier = release.read_weights(init_from)
-            release.check_fit(self._model, found, f"The release {str(init_from)!r}")
+            inherited.update(found.for_model(self._model))
+            self._base.keep(found)
             origin = f"those of an earlier release, whose cost is inherited (SHA-256 {earlier.weights_sha256})"
             self._guarantee = replace(self._guarantee, initial_weights=origin).after(earlier)
-            inherited.update(found)
+        elif self._guarantee.initial_weights == Provenance.initial_weights:
+            named = " and ".join(str(base) for base in self._base.split().bases if base.name is not None)
+            if named:
+                origin = f"{named}, with other weights; all are {Provenance.initial_weights}"
+                self._guarantee = replace(self._guarantee, initial_weights=origin)
         if self._checkpointer is not None and not resumes:
             self._checkpointer.check_replaceable(self._guarantee.run_id)
         # A run that is about to load a checkpoint has been charged already, and need not fit again.
@@ -429,6 +458,7 @@ class Run:
             self._skip_to(self._budget.next_step(self.steps_taken))
         step = None
         if not self._ending():
+            self._base.note_trainable()
             step = take_step()
             self._steps_trained += 1
         if self._ending() or self._steps_trained % _STEPS_PER_FINITE_CHECK == 1:
@@ -449,6 +479,8 @@ class Run:
             self._ask_finishing_query(self._queries)
         self._finished = True
         self._save_checkpoint()
+        with suppress(ModelError):  # A model that cannot be released can still be trained.
+            self._hash_weights()
         if self.lost_many_steps:
             warnings.warn(
                 f"The model is only partly trained: {self.steps_trained:,} of the {self.steps_taken:,} steps that are "
@@ -509,9 +541,9 @@ class Run:
         if self._ledger is not None:
             self._ledger.check(self._guarantee)
         if self._checkpointer is not None:
-            self._checkpointer.check_room(
-                checkpoint.tensor_bytes(self._state()) + self._future_bytes() + SMALL_FILES_BYTES
-            )
+            weights = self._base.split()
+            present = checkpoint.tensor_bytes([weights.kept, weights.spare, self._state()])
+            self._checkpointer.check_room(present + self._future_bytes() + SMALL_FILES_BYTES)
 
     def _skip_to(self, index: int) -> None:
         if index > self.steps_taken and not self.algorithm.stopping and not self._finished:
@@ -534,6 +566,11 @@ class Run:
 
     def _write(self, path: Path) -> None:
         self._budget.count_in(make_folder(path), self.steps_taken)
+        weights = self._base.split()
+        if weights.spare:
+            spare = spare_file(path, weights.bases[0].sha256, self.run_id)
+            if not spare.exists():
+                replace_bytes(spare, state_bytes(weights.spare))
         state = {
             "counted_in": list(map(str, self._budget.folders)),
             "settings": self._settings,
@@ -543,6 +580,8 @@ class Run:
             "steps_trained": self._steps_trained,
             "stopping": self.algorithm.stopping,
             "finished": self._finished,
+            "model": {name: self._displaced.get(name, value) for name, value in weights.kept.items()},
+            "bases": weights.described_bases(),
             **self._state(),
             **self.algorithm.write_beside(path.resolve().parent, self.run_id),
         }
@@ -551,13 +590,13 @@ class Run:
             self._checkpointer.note_use(path)
 
     def _state(self) -> StateDict:
-        """Return the entries of a checkpoint that hold its tensors."""
+        """Return the entries of a checkpoint that hold its tensors, apart from the model's."""
         parts = {name: part.state_dict() for name, part in self.algorithm.parts().items() if part is not None}
         queries = {} if self._queries is None else self._queries.state_dict()
-        return {"model": {**self._model.state_dict(), **self._displaced}, **queries, **parts}
+        return {**queries, **parts}
 
     def _load_tensors(self, state: StateDict) -> None:
-        self._model.load_state_dict(state["model"])
+        load_weights(self._model, state["model"])
         for name, part in self.algorithm.parts().items():
             if part is not None:
                 part.load_state_dict(state[name])
@@ -582,7 +621,7 @@ def secret_snapshot(run: Run) -> StateDict:
     Unlike a checkpoint, it has no count of the steps taken after it, so those are taken again. That is private only
     if nobody can have seen them, as in a trial of a search.
     """
-    return {"steps_taken": run.steps_taken, **run._state()}
+    return {"steps_taken": run.steps_taken, "model": run._model.state_dict(), **run._state()}
 
 
 def restore_snapshot(run: Run, snapshot: StateDict) -> None:
