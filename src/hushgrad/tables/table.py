@@ -313,6 +313,11 @@ class Rows:
     ) -> Self:
         """Read the columns `names`, of which the first is the target, and the ids in the column `unit`."""
         cells, ids = table.read_with_ids(names, unit, target=names[0], releasing_names=releasing_names, content=content)
+        return cls.of(table, cells, ids, unit)
+
+    @classmethod
+    def of(cls, table: OpenTable, cells: dict[str, Cells], ids: pl.Series | None, unit: str | None) -> Self:
+        """Return the rows that `table.read_with_ids` gave, with the `ids` of the column `unit`."""
         if ids is not None and 4 * len(ids) * int(ids.str.len_chars().to_numpy().max(initial=0)) > _MAX_ID_BYTES:
             raise DataError(f"The ids in {unit!r} of {table.name} would take over 1 GiB. Give shorter ones.")
         rows = cls(cells, None if ids is None else ids.to_numpy().astype(str))
