@@ -21,10 +21,12 @@ def _one_of(*choices: str) -> Callable[[str, str], str]:
     return partial(checks.choice, choices=choices)
 
 
-def _size_of_sum(name: str, word: str) -> bool | int:
-    if word != "all" and not word.isdecimal():
-        raise SettingError(f"{name} must be 'all' or the size of a group, but is {word!r:.80}.")
-    return True if word == "all" else checks.count(name, int(word), least=2)
+def _kind_of_sum(name: str, word: str) -> bool | int | str:
+    if word.isdecimal():
+        return checks.count(name, int(word), least=2)
+    if word not in ("all", "homomorphic"):
+        raise SettingError(f"{name} must be 'all', 'homomorphic' or the size of a group, but is {word!r:.80}.")
+    return True if word == "all" else word
 
 
 Clients = Annotated[int | None, option("--clients", "N", "How many clients to partition the data among.", checks.count)]
@@ -97,9 +99,10 @@ SecureSum = Annotated[
     str | None,
     option(
         "--secure-sum",
-        "SIZE",
-        "Secure aggregation: show the server only the sum of a round's updates (all), or sums of groups of this size.",
-        _size_of_sum,
+        "KIND",
+        "Secure aggregation: show the server only the sum of a round's updates, by masks (all) or by encryption for a "
+        "key holder (homomorphic); or, given a number, sums of groups of that size.",
+        _kind_of_sum,
     ),
 ]
 TolerateCorrupt = Annotated[

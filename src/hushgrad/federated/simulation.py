@@ -24,7 +24,7 @@ from hushgrad.federated.messages import Reply
 from hushgrad.federated.quantization import clamped
 from hushgrad.federated.roster import Identities, Roster
 from hushgrad.federated.round import Round
-from hushgrad.federated.secagg import PROTOCOL, SecureAggregation
+from hushgrad.federated.secagg import SecureAggregation
 from hushgrad.federated.server import MAX_GATHERED_BYTES
 from hushgrad.federated.terms import each_silo
 from hushgrad.federated.trust import TrustModel
@@ -217,8 +217,10 @@ class Simulation(ClientLink):
         secagg = self.server.secagg
         if secagg is not None:
             # Each client pays for the round here, whether or not a sum comes of it.
-            vectors = {int(reply.clients): self._sent_vector(reply, secagg) for reply in replies}
-            return self.server.conclude(secagg.simulate(cohort, vectors))
+            vectors = ((int(reply.clients), self._sent_vector(reply, secagg)) for reply in replies)
+            # A trusted server runs a lost sum again among those who remain. Whether a sum is lost depends on who was
+            # drawn, and a model that showed it would undo what secret sampling earns.
+            return self.server.conclude(secagg.simulate(present if self._terms.trusts_server else cohort, vectors))
         return self.server.conclude(self._with_faults(replies) if self.faults.alters_updates else replies)
 
     def _with_faults(self, replies: Iterable[Reply]) -> Iterator[Reply]:
@@ -232,7 +234,7 @@ class Simulation(ClientLink):
                 yield replace(part, updates=updates)
 
     def _sent_vector(self, reply: Reply, secagg: SecureAggregation) -> np.ndarray:
-        """The integers that a client masks. A Byzantine client can send any within the range, and no others."""
+        """The integers that a client hides. A Byzantine client can send any within the range, and no others."""
         client = int(reply.clients)
         values = reply.dense()[0].numpy()
         if not (self.faults.alters_updates and self.faults.is_faulty(client)):
@@ -246,12 +248,11 @@ class Simulation(ClientLink):
 
 def _check_size(secagg: SecureAggregation) -> None:
     terms = secagg.terms
-    max_held = MAX_GATHERED_BYTES // (4 * secagg.quantizer.length)
-    max_played = PROTOCOL.max_simulated_clients
-    if terms.cohort_size > max_held or (terms.group_sizes[-1] > max_played and not terms.trusts_server):
+    max_sums = MAX_GATHERED_BYTES // (8 * secagg.quantizer.length)
+    if terms.sums > max_sums:
         raise SettingError(
-            f"One process simulates a secure sum of at most {min(max_played, max_held):,} clients with this model, "
-            f"but a cohort has {terms.cohort_size:,}. Lower cohort_size."
+            f"One process simulates at most {max_sums:,} secure sums a round with this model, but there are "
+            f"{terms.sums:,}. Lower cohort_size, or give secure_sum a larger size of group."
         )
 
 

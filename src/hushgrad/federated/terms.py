@@ -23,6 +23,8 @@ from hushgrad.mechanism.clipping import QuantileEstimator
 
 MAX_CLIENTS = 100_000_000
 MAX_SILOS = 1000
+# The value of `secure_sum` that asks for encryption in place of masks.
+HOMOMORPHIC = "homomorphic"
 DEFAULT_CLIPS = {"client": 0.1, "record": 1.0}
 # At a rate of 1, the update of a silo's one step is a gradient, and the server's rate means what it does centrally.
 DEFAULT_CLIENT_RATES = {"client": 0.1, "record": 1.0}
@@ -51,7 +53,12 @@ class FederationSettings:
     dataset_size: int | None = None
     adjacency: str | None = None
     tolerance: Tolerance | None = None
-    secure_sum: bool | int = False
+    secure_sum: bool | int | str = False
+
+    @property
+    def homomorphic(self) -> bool:
+        """Whether updates are encrypted for a key holder, which decrypts one sum of the whole cohort."""
+        return isinstance(self.secure_sum, str) and self.secure_sum == HOMOMORPHIC
 
     @property
     def budget(self) -> KeywordArguments:
@@ -211,6 +218,8 @@ class Terms(ABC):
             described["tolerance"] = vars(self.tolerance)
         if self.secure_sum:
             described["secure_sum"] = self.secure_sum
+        if self.settings.homomorphic:
+            described["secure_sum"] = HOMOMORPHIC
         return {**described, "local": vars(self.local), "clip": [type(self.policy).__name__, vars(self.policy)]}
 
 

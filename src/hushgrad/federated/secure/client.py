@@ -113,7 +113,7 @@ class SumClient:
             self._unseal(sealed, slot, peer)
             for sealed, slot, peer in zip(reader.last(len(peers), keys.SEALED_SIZE), slots, peers, strict=True)
         ]
-        words = self._words(vector)
+        words = self.terms.vector(vector).astype(self.terms.word)
         own = keys.own_mask_key(self._secrets[OWN_MASK], transcript.roster.session)
         pairs = zip(self._pair_keys(transcript, PAIR_MASKS, peers), self.index < peers, strict=True)
         apply_masks(words, [(own, True), *pairs])
@@ -234,23 +234,6 @@ class SumClient:
             raise MessageError(
                 f"The shares of client {peer} were altered, or not sealed for client {self.index} in this round."
             ) from None
-
-    def _words(self, vector: ArrayLike) -> np.ndarray:
-        terms = self.terms
-        try:
-            values = np.asarray(vector)
-        except (TypeError, ValueError, RuntimeError):
-            raise DataError(f"The vector must be one array of {terms.length:,} integers. Flatten it first.") from None
-        if values.dtype.kind not in "iu" or values.shape != (terms.length,):
-            raise DataError(
-                f"The vector must be {terms.length:,} integers in one dimension, but is {values.dtype} of shape "
-                f"{values.shape}. Scale, round and flatten it first."
-            )
-        if int(values.min()) < -terms.limit or int(values.max()) > terms.limit:
-            raise DataError(
-                f"The vector holds a value beyond ±{terms.limit:,}, so the sum could wrap. Clip it, or raise bound."
-            )
-        return values.astype(terms.word)
 
 
 def _rows(parts: list[bytes]) -> np.ndarray:

@@ -26,7 +26,10 @@ class MessageError(DataError):
 
 
 class MessageKind(IntEnum):
-    """The messages in the order in which they are sent, a client's at even numbers; then the saved states."""
+    """The messages in the order in which they are sent, a client's at even numbers; then the saved states.
+
+    The last three are the messages of aggregation by homomorphic encryption.
+    """
 
     KEYS = 0
     ROSTER = 1
@@ -37,6 +40,9 @@ class MessageKind(IntEnum):
     REVEALED_SHARES = 6
     CLIENT_STATE = 7
     SERVER_STATE = 8
+    ENCRYPTED_VECTOR = 9
+    ENCRYPTED_TOTAL = 10
+    DECRYPTED_TOTAL = 11
 
     @classmethod
     def request(cls, stage: int) -> Self:
