@@ -178,7 +178,6 @@ def test_a_silo_that_cannot_pay_is_a_dropout(tmp_path):
         ({**CLIENTS, "aggregator": "median"}, "sees only the sum"),
         ({**CLIENTS, "clip": hg.AdaptiveClip()}, "an adaptive clip"),
         ({**CLIENTS, "clip": hg.PerLayerClip(noise="proportional")}, "proportional noise"),
-        ({**CLIENTS, "sites_per_person": 2}, "sites_per_person"),
         ({**CLIENTS, "noise": "laplace"}, "trust 'local'"),
         ({**CLIENTS, "adjacency": "add-remove"}, "sees who takes part"),
         ({**CLIENTS, "faults": hg.Faults("scale", clients=1)}, "share of the noise"),

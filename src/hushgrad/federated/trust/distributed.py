@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hushgrad.accounting import Ledger, Plan, SharedNoise, limits
+from hushgrad.accounting import Ledger, Plan, SharedNoise, central_noise, limits
 from hushgrad.accounting.federation import group_epsilon
 from hushgrad.accounting.shared_noise import MAX_CLIPPING_NORM, MIN_SCALE, SMOOTHING, epsilon_despite, failure_of
 from hushgrad.errors import DataError, SettingError
@@ -115,7 +115,8 @@ class DistributedDP(TrustModel):
         return SecAggServer(self, setup.parameters, optimizing, aggregator, self.secure_aggregation(setup))
 
     def epsilon_after(self, rounds: int) -> float:
-        epsilon_at = partial(group_epsilon, self._spends(self.turns_in(rounds))[0], 1, adjacency=self.adjacency)
+        spend = self._spends(self.turns_in(rounds))[0]
+        epsilon_at = partial(group_epsilon, spend, self.sites_per_person, adjacency=self.adjacency)
         return epsilon_despite(failure_of(rounds), epsilon_at, self.delta)
 
     def check_altered_updates(self, fault: str) -> str:
@@ -153,7 +154,6 @@ class DistributedDP(TrustModel):
         for holds, name, reason in (
             (isinstance(self.policy, AdaptiveClip), "an adaptive clip", "the sum carries no count of norms"),
             (proportional, "proportional noise", "layers are mixed"),
-            (self.sites_per_person > 1, "sites_per_person above 1", "a person's sites would share one sum's noise"),
             (listed, "a budget for each silo", "all share one sum's noise"),
         ):
             if holds:
@@ -167,14 +167,21 @@ class DistributedDP(TrustModel):
             return self
         target = limits.target(self.settings.epsilon)
         (plan,) = self.plans
-
-        def epsilon_at(multiplier: float, delta: float) -> float:
-            return replace(plan, noise_multiplier=multiplier, delta=delta).epsilon_after(plan.steps)
-
+        least = plan.noise_multiplier
+        if self.sites_per_person > 1:
+            # A person's sites all move the same sum, as they would a trusted server's.
+            least = central_noise(
+                epsilon=target,
+                delta=plan.delta,
+                sample_rate=plan.sample_rate,
+                rounds=plan.steps,
+                adjacency=plan.adjacency,
+                sites_per_person=self.sites_per_person,
+            ).noise_multiplier
         for excess in (0, 1e-6, 1e-4, 1e-3, 1e-2):
-            multiplier = plan.noise_multiplier * (1 + excess)
-            if epsilon_despite(failure_of(self.rounds), partial(epsilon_at, multiplier), plan.delta) <= target:
-                return self.with_noise([multiplier])
+            terms = self.with_noise([least * (1 + excess)])
+            if terms.epsilon_after(self.rounds) <= target:
+                return terms
         raise SettingError(
             f"At epsilon {target:g}, the probability that a secure sum fails does not fit in delta {plan.delta:g}. "
             "Lower epsilon, or raise delta."
