@@ -8,11 +8,11 @@ import pytest
 import torch
 from federations import NOISELESS, federation, projection, sgd
 from runs import separable
+from secure_rounds import play_the_masks
 from studied import plane
 
 import hushgrad as hg
-from hushgrad.federated import secagg
-from hushgrad.federated.secagg import PROTOCOL
+from hushgrad.federated.secagg import SecureAggregation
 from hushgrad.federated.terms import FederationSettings
 from hushgrad.federated.trust import resolve_terms
 
@@ -42,14 +42,7 @@ def leaving(monkeypatch, clients):
 @pytest.fixture
 def sums(monkeypatch):
     """The terms and vectors of each secure sum."""
-    found, real = [], secagg.simulate_sum
-
-    def recorded(terms, vectors, **how):
-        found.append((terms, vectors))
-        return real(terms, vectors, **how)
-
-    monkeypatch.setattr(secagg, "simulate_sum", recorded)
-    return found
+    return play_the_masks(monkeypatch)
 
 
 def clipped(rows):
@@ -143,7 +136,8 @@ def test_the_grid_fills_32_bits_and_covers_the_multiplier(protect, multiplier, c
     terms = resolve_terms(FederationSettings(**settings), clients, [6000] * clients)
     grid = terms.quantizer(weights)
     assert grid.noise.noise_multiplier >= multiplier
-    assert PROTOCOL.agree(terms, grid, clients, "any").bits == 32 or grid.noise.threshold == 2**30
+    (group,) = SecureAggregation(terms, grid).groups(range(clients), "any")
+    assert group.terms.bits == 32 or grid.noise.threshold == 2**30
 
 
 @BOTH

@@ -8,9 +8,9 @@ import pytest
 import torch
 from federations import CENTRAL, LOCAL, NOISELESS, SILOS, federation, projection, sgd, updates_seen
 from runs import separable
+from secure_rounds import play_the_masks
 
 import hushgrad as hg
-from hushgrad.federated import secagg
 from hushgrad.federated.aggregators import Median
 
 POOLED = {"protect": "record", "trust": "distributed"}
@@ -115,8 +115,7 @@ def test_an_update_beyond_the_range_is_clamped_with_a_warning_and_never_wraps():
 
 @pytest.mark.parametrize("level", [POOLED, SHARED])
 def test_the_honest_members_of_every_group_hold_all_the_accounted_noise(level, monkeypatch):
-    found, real = [], secagg.simulate_sum
-    monkeypatch.setattr(secagg, "simulate_sum", lambda *parts, **how: found.append(parts) or real(*parts, **how))
+    found = play_the_masks(monkeypatch)
     settings = {"noise_multiplier": 2.0, "secure_sum": 4, "tolerance": hg.Tolerance(corrupt=0.25, dropout=0.25)}
     run, steps = steps_of([torch.zeros(4, 5000)] * 13, level, **settings, rounds=1)
     noise = run.guarantee.federation.shared_noise

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from hushgrad.federated.secure import SumClient, SumServer, SumTerms
+from hushgrad.federated.secagg import PairwiseMasking
+from hushgrad.federated.secure import RoundAborted, SumClient, SumServer, SumTerms, simulate_sum
 
 STAGES = ("advertise", "share", "mask", "reveal")
 
@@ -56,3 +57,34 @@ class Round:
         result = self.server.result()
         survivors = [index for index in range(self.terms.clients) if self.leaves.get(index, "reveal") == "reveal"]
         return list(result.survivors) == survivors and np.array_equal(result.total, self.vectors[survivors].sum(0))
+
+
+class _MaskedSum:
+    """A simulation's sum, by every party's real code. `vectors` holds () for a client that leaves."""
+
+    def __init__(self, terms):
+        self.terms = terms
+        self.vectors = [()] * terms.clients
+
+    def add(self, position, vector):
+        self.vectors[position] = vector
+
+    def result(self):
+        leaves = {index: "mask" for index, vector in enumerate(self.vectors) if not len(vector)}
+        try:
+            return simulate_sum(self.terms, self.vectors, leaves=leaves)
+        except RoundAborted:
+            return None
+
+
+def play_the_masks(monkeypatch):
+    """Make simulations run the masking protocol itself. Returns a list that gets each sum's terms and vectors."""
+    found = []
+
+    def begin(_, terms):
+        played = _MaskedSum(terms)
+        found.append((terms, played.vectors))
+        return played
+
+    monkeypatch.setattr(PairwiseMasking, "simulate", begin)
+    return found

@@ -117,6 +117,11 @@ class RotatedQuantizer(Quantizer):
         return Rotation(self.length, round_index).undo(values)[: self.size] * self.step
 
 
+def rotated_length(size: int) -> int:
+    """The length of a rotated vector of `size` values, which is padded to a power of two."""
+    return 1 << (size - 1).bit_length()
+
+
 def clamped(values: np.ndarray, limit: int) -> np.ndarray:
     """Whole `values` as int32 within ±`limit`. NaN becomes `limit`."""
     return np.nan_to_num(values, nan=limit).clip(-limit, limit).astype(np.int32)

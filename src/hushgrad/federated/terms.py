@@ -8,9 +8,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from torch import nn
 
 from hushgrad.accounting import Plan
 from hushgrad.aliases import JsonObject, KeywordArguments
@@ -31,6 +32,21 @@ DEFAULT_CLIENT_RATES = {"client": 0.1, "record": 1.0}
 _SILO_BATCHES_PER_EPOCH = 10
 _MAX_BATCHES_PER_EPOCH = 40
 _MIN_SILO_BATCH_SIZE = 64
+
+
+class TrafficAllowance(NamedTuple):
+    """What one client may send and receive over a whole run of a model with `parameter_count` trained weights.
+
+    `megabytes` is None for the default allowance, which a run that cannot use it ignores.
+    """
+
+    parameter_count: int
+    megabytes: float | None = None
+
+    @classmethod
+    def for_model(cls, model: nn.Module, megabytes: float | None) -> Self:
+        """The allowance for a run of `model`, of which only the trained weights travel."""
+        return cls(sum(weight.numel() for weight in model.parameters() if weight.requires_grad), megabytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +70,24 @@ class FederationSettings:
     adjacency: str | None = None
     tolerance: Tolerance | None = None
     secure_sum: bool | int | str = False
+    traffic: TrafficAllowance | None = None
 
     @property
     def homomorphic(self) -> bool:
         """Whether updates are encrypted for a key holder, which decrypts one sum of the whole cohort."""
         return isinstance(self.secure_sum, str) and self.secure_sum == HOMOMORPHIC
+
+    @property
+    def grouping(self) -> bool | int:
+        """`secure_sum` without its choice of protocol: False, True for the whole cohort, or the size of a group."""
+        if not isinstance(self.secure_sum, str):
+            return self.secure_sum
+        if not self.homomorphic:
+            raise SettingError(
+                f"secure_sum must be True, False, {HOMOMORPHIC!r} or the size of a group, but is "
+                f"{self.secure_sum!r:.80}."
+            )
+        return True
 
     @property
     def budget(self) -> KeywordArguments:

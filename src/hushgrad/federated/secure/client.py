@@ -6,7 +6,6 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from numpy.typing import ArrayLike
 
-from hushgrad.errors import DataError
 from hushgrad.federated.secure import keys, shamir
 from hushgrad.federated.secure.keys import CHANNEL, OWN_MASK, PAIR_MASKS
 from hushgrad.federated.secure.locking import ClientLock, exclusive

@@ -241,7 +241,9 @@ def _public_context(public_key: bytes) -> "tenseal.Context":
     except _SEAL_ERRORS as error:
         raise MessageError(f"The public key is damaged: {error}.") from error
     if context.is_private() or not context.has_public_key() or context.seal_context().data.key_parms_id() != expected:
-        raise MessageError("This is not a public key alone, or is for other parameters. Run the same Hushgrad everywhere.")
+        raise MessageError(
+            "This is not a public key alone, or is for other parameters. Run the same Hushgrad everywhere."
+        )
     return context
 
 
