@@ -50,8 +50,8 @@ class TablePredictor:
         names = self._encoder.columns
         # Training's format is no default: it describes another file, and would silently turn 1.234 into 1234
         # or swap day and month in this one.
-        table = read_table(self._as_table(data, format or TableFormat()), format, expected=[*names, *keep])
-        _check_columns(table, names)
+        table = read_table(as_table(data, names, format or TableFormat()), format, expected=[*names, *keep])
+        check_columns(table, names)
         encoder = CheckedEncoder(self._encoder)
         rows = 0
         for row_numbers, frame in table.blocks([*names, *keep]):
@@ -71,22 +71,23 @@ class TablePredictor:
         assert predictions is not None
         return Scored(predictions, found.probabilities, kept)
 
-    def _as_table(self, data: Any, format: TableFormat) -> TableSource:
-        if isinstance(data, str | os.PathLike | pl.DataFrame | pl.LazyFrame) or hasattr(data, "iloc"):
-            return data
-        names = self._encoder.columns
-        if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
-            keys = dict.fromkeys(key for row in data for key in row)
-            return pl.DataFrame({str(key): spelt([row.get(key) for row in data], format) for key in keys})
-        values = as_array(data)
-        if values.shape[1:] != (len(names),):
-            raise DataError(
-                f"data must be a path, a data frame, a list of dicts, or an array of shape (rows, {len(names)}) in "
-                f"the order of the release's .columns, but is a {type(data).__name__} of shape {values.shape}."
-            )
-        typed = values.dtype.kind in "biuf"
-        columns = (pl.Series(np.array(column)) if typed else spelt(column, format) for column in values.T)
-        return pl.DataFrame(dict(zip(names, columns, strict=True)))
+
+def as_table(data: Any, names: Sequence[str], format: TableFormat) -> TableSource:
+    """Return `data` as something that `read_table` takes. An array's columns are `names`, in that order."""
+    if isinstance(data, str | os.PathLike | pl.DataFrame | pl.LazyFrame) or hasattr(data, "iloc"):
+        return data
+    if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
+        keys = dict.fromkeys(key for row in data for key in row)
+        return pl.DataFrame({str(key): spelt([row.get(key) for row in data], format) for key in keys})
+    values = as_array(data)
+    if values.shape[1:] != (len(names),):
+        raise DataError(
+            f"data must be a path, a data frame, a list of dicts, or an array of shape (rows, {len(names)}) in "
+            f"the order of the release's .columns, but is a {type(data).__name__} of shape {values.shape}."
+        )
+    typed = values.dtype.kind in "biuf"
+    columns = (pl.Series(np.array(column)) if typed else spelt(column, format) for column in values.T)
+    return pl.DataFrame(dict(zip(names, columns, strict=True)))
 
 
 def _build_model(description: Mapping[str, Any]) -> torch.nn.Module:
@@ -103,7 +104,8 @@ def _build_model(description: Mapping[str, Any]) -> torch.nn.Module:
     return version_0_3.build_model(schema.model, encoder, schema.target)
 
 
-def _check_columns(table: OpenTable, names: Sequence[str]) -> None:
+def check_columns(table: OpenTable, names: Sequence[str]) -> None:
+    """Raise a DataError, with advice, unless `table` has the columns `names`."""
     found = {name: table.get(name) for name in names}
     missing = [name for name, column in found.items() if column is None]
     if missing:

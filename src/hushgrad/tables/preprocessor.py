@@ -74,6 +74,14 @@ class TablePreprocessor:
 
     def opened(self, unit: str | None, group: str | None, internal: JsonObject) -> Task:
         """Return the task, with this as its preprocessing if there is anything to learn."""
+        raw = self.raw_task(unit, group, internal)
+        if self.unknown or not self.target.known:
+            return replace(raw, preprocessing=self)
+        encoding = replace(self.schema, target=self.target, closed=True).to_dict()
+        return self.apply(raw, {"encoding": encoding, "architecture": {"name": self.model or "linear"}})
+
+    def raw_task(self, unit: str | None, group: str | None, internal: JsonObject) -> Task:
+        """Return the task with its units and groups, but with placeholders for its model and data."""
         schema = self.schema
         train = self.train
         test = self.test
@@ -85,7 +93,7 @@ class TablePreprocessor:
             declared = ["the schema, which an earlier run learned: if from the same people, that run's epsilon ADDS"]
             uncharged.append("the earlier run that learned the schema, unless this run inherits its spend")
         # The model and the data are placeholders until `apply`. They let the run be planned before anything is learned.
-        raw = Task(
+        return Task(
             model=partial(array_models.linear, (width,), 2),
             optimizer=torch.optim.SGD,
             data=train.digests(),
@@ -106,10 +114,6 @@ class TablePreprocessor:
             internal=internal,
             finishing=Calibrator(has_units=train.ids is not None),
         )
-        if self.unknown or not self.target.known:
-            return replace(raw, preprocessing=self)
-        encoding = replace(schema, target=self.target, closed=True).to_dict()
-        return self.apply(raw, {"encoding": encoding, "architecture": {"name": self.model or "linear"}})
 
     def share(self, size: int, deviation: float) -> float:
         """Return the fraction of the budget to reserve, for `size` units and a count's noise `deviation`."""
@@ -124,6 +128,17 @@ class TablePreprocessor:
 
     def learn(self, queries: Queries) -> StateDict:
         """Spend the reserve, and return the complete schema and the model's name, as `model.json` holds them."""
+        schema = self.learn_schema(queries)
+        if not schema.columns:
+            raise DataError(
+                "No column has values that stand out from the noise. Declare the columns with --schema, or raise "
+                "--epsilon."
+            )
+        model = self.model or models.default_model(queries.size, queries.deviation(1.0))
+        return {"encoding": schema.to_dict(), "architecture": {"name": model}}
+
+    def learn_schema(self, queries: Queries) -> Schema:
+        """Spend all that `queries` has left, and return the complete schema. It may have no column."""
         for_target, for_inputs = self._fractions(queries.size, queries.deviation(1.0))
         fraction = queries.left * for_target / (for_target + for_inputs)
         target = learn_target(queries, self.train.cells[self.target.name], self.target, self.task, fraction)
@@ -132,15 +147,8 @@ class TablePreprocessor:
             cells = {name: self.train.cells[name] for name in self.unknown}
             found = learn_columns(queries, cells, self.schema.kinds, queries.left)
         columns = (*self.schema.columns, *filter(None, found.values()))
-        if not columns:
-            raise DataError(
-                "No column has values that stand out from the noise. Declare the columns with --schema, or raise "
-                "--epsilon."
-            )
         left_out = tuple(name for name, column in found.items() if column is None)
-        schema = Schema(target=target, columns=columns, closed=True, left_out=left_out, learned=True)
-        model = self.model or models.default_model(queries.size, queries.deviation(1.0))
-        return {"encoding": schema.to_dict(), "architecture": {"name": model}}
+        return Schema(target=target, columns=columns, closed=True, left_out=left_out, learned=True)
 
     def recall(self, description: Mapping[str, JsonValue], weights: Mapping[str, Tensor]) -> StateDict:
         """Return what `learn` would, from the `description` of an earlier release, at no cost."""

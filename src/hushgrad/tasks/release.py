@@ -16,7 +16,12 @@ from hushgrad.tasks.table_format import TableFormat
 
 # The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes the release. Its
 # module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
-PREDICTORS = dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tables.predictor:TablePredictor")
+PREDICTORS = {
+    **dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tables.predictor:TablePredictor"),
+    "language": "hushgrad.pretrained.language_predictor:LanguagePredictor",
+}
+# The predictor of a model that also reads a text or an image, which `model.json` describes as its "content".
+CONTENT_PREDICTOR = "hushgrad.pretrained.predictor:EncoderPredictor"
 
 
 class Release:
@@ -147,6 +152,8 @@ def _predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module]
             f"The release {str(stored.folder)!r} does not hold a built-in model, and a release holds no code. "
             "Load it in Python, with the model that was trained: hg.load(path, model=MyModel())."
         )
+    if "content" in stored.described:
+        return resolve_name(CONTENT_PREDICTOR)(stored)
     entry_point = PREDICTORS.get(str(stored.described["encoding"].get("kind")))
     return ArrayPredictor(stored) if entry_point is None else resolve_name(entry_point)(stored)
 

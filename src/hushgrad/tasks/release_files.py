@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 
 from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.accounting.reserves import FINISHING
@@ -17,6 +17,8 @@ from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, UtilityWarning, first_line
 from hushgrad.tasks.table_predictions import Calibration, is_built_in
 from hushgrad.training import release
+from hushgrad.training.frozen_base import load_weights
+from hushgrad.training.weight_files import StoredWeights, weights_file_in
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
 INCOMPLETE_FILE = "incomplete.json"
@@ -31,7 +33,7 @@ class StoredRelease:
 
     folder: Path
     guarantee: Guarantee
-    weights: dict[str, Tensor]
+    weights: StoredWeights
     described: JsonObject
 
     @property
@@ -41,8 +43,10 @@ class StoredRelease:
 
     @property
     def of_table(self) -> bool:
-        """Whether the release holds a built-in model of a table."""
-        return self.built_in and self.described["encoding"].get("kind") in TABLE_ENCODINGS
+        """Whether the release holds a built-in model of a table's columns alone, with no text or image."""
+        if not self.built_in or "content" in self.described:
+            return False
+        return self.described["encoding"].get("kind") in TABLE_ENCODINGS
 
     def calibration(self) -> Calibration:
         """Return a built-in model's calibration. Where the release has none, it leaves the outputs as they are."""
@@ -51,8 +55,7 @@ class StoredRelease:
 
     def fill(self, model: nn.Module) -> nn.Module:
         """Load the weights into `model` and return it. Weights that do not fit are refused."""
-        release.check_fit(model, self.weights, f"The release {str(self.folder)!r}")
-        model.load_state_dict(self.weights)
+        load_weights(model, self.weights.for_model(model))
         return model
 
     def rebuild(self, build: Callable[[], nn.Module]) -> nn.Module:
@@ -75,12 +78,12 @@ def read_release(path: FilePath) -> StoredRelease:
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
     folder = guarantee_file.load(path)[0].parent
-    if not (folder / "model.safetensors").is_file():
+    if not weights_file_in(folder).is_file():
         raise DataError(f"The release {str(folder)!r} has no file model.safetensors. Get the whole release.")
     try:
         weights, guarantee = release.read_weights(path)
     except (SafetensorError, KeyError) as error:
-        raise _damaged(folder / "model.safetensors", first_line(error)) from error
+        raise _damaged(weights_file_in(folder), first_line(error)) from error
     return StoredRelease(folder, guarantee, weights, _description(folder / "model.json"))
 
 
