@@ -83,7 +83,8 @@ def with_preprocessing(contents: LedgerContents, run: Charge, max_epsilon: float
     events = tuple(event for event in whole.events if event.purpose == PREPROCESSING)
     if not events or whole.inherited:
         return None
-    stage = replace(whole, events=events, search=None)
+    federation = None if whole.federation is None else whole.federation.only(PREPROCESSING)
+    stage = replace(whole, events=events, search=None, federation=federation)
     if contents.order is None:
         return _with_summed_stage(contents, run, stage, max_epsilon)
     after = with_releases(contents, [run])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from hushgrad import checks
 from hushgrad.accounting import composition, limits, rdp
 from hushgrad.accounting.events import Event, Gaussian, Noise, Poisson, Sampler
 from hushgrad.accounting.numerics import ROUND_OFF, decimal_sum, minimise, rounded_down, rounded_up
+from hushgrad.accounting.reserves import FINISHING, MAX_EXCHANGES, PREPROCESSING
 from hushgrad.accounting.shared_noise import SharedNoise, epsilon_despite, failure_of
 from hushgrad.errors import SettingError
 
@@ -22,6 +24,8 @@ AUDIENCES = ("readers", "server")
 # Up to this many ways to choose a person's sites, each is accounted exactly.
 _MAX_CHOICES = 20
 _MAX_GROUP_PASSES = 20
+# Events that are no part of a round. Under distributed trust each of their sums has noise shares of its own.
+_QUERY_PURPOSES = (PREPROCESSING, FINISHING)
 
 # Kinds of step with their counts: a composition.StepCounts that can be a key.
 Spend = tuple[tuple[tuple[Sampler, Noise], int], ...]
@@ -128,9 +132,10 @@ class Federation:
         for site in self.sites:
             if noise.rounding == "conditional" and site.size > 1:
                 raise SettingError(f"Conditional rounding is for one unit's vector, but {site.name!r:.80} has more.")
-            if sum(event.steps for event in site.events) > self.rounds or not all(
+            in_rounds = [event for event in site.events if event.purpose not in _QUERY_PURPOSES]
+            if sum(event.steps for event in in_rounds) > self.rounds or not all(
                 isinstance(event.noise, Gaussian) and event.noise.noise_multiplier <= noise.noise_multiplier
-                for event in site.events
+                for event in in_rounds
             ):
                 raise SettingError(
                     f"shared_noise gives one Gaussian release a round, at a multiplier of {noise.noise_multiplier!r}, "
@@ -140,7 +145,23 @@ class Federation:
     @property
     def failure(self) -> float:
         """The total variation between the run and its events, which is charged to delta."""
-        return 0.0 if self.shared_noise is None else failure_of(self.rounds, self.shared_noise.privacy_failure)
+        if self.shared_noise is None:
+            return 0.0
+        purposes = {event.purpose for site in self.sites for event in site.events}.intersection(_QUERY_PURPOSES)
+        return failure_of(self.rounds + MAX_EXCHANGES * len(purposes), self.shared_noise.privacy_failure)
+
+    def threshold_failure(self, events: Sequence[Event]) -> float:
+        """Return the probability that a count threshold fails for one person, who has a chance at each of their sites."""
+        each = max(map(composition.failure_of, [events, *(site.events for site in self.sites)]))
+        return failure_at_sites(each, self.sites_per_person)
+
+    def only(self, purpose: str) -> Self:
+        """Return this federation with only the sites' events for `purpose`."""
+        narrowed = (
+            replace(site, events=tuple(event for event in site.events if event.purpose == purpose))
+            for site in self.sites
+        )
+        return replace(self, sites=tuple(narrowed))
 
     @property
     def binds(self) -> str:
@@ -166,13 +187,17 @@ class Federation:
 
     def epsilon(self, events: Sequence[Event], delta: float, adjacency: str) -> float:
         """Return an upper bound on the cost to one person: of the sites' releases, or without sites of `events`."""
+        if failure := self.threshold_failure(events):
+            delta = composition.delta_after(failure, delta)
+            if delta < limits.MIN_DELTA:
+                return math.inf
         if self.sites:
             cost = partial(worst_sites_epsilon, self._rivals, self.sites_per_person, adjacency=adjacency)
             return epsilon_despite(self.failure, cost, delta) if self.failure else cost(delta)
         return group_epsilon(spend_of(events), self.sites_per_person, delta, adjacency)
 
     def log_moment(self, events: Sequence[Event], adjacency: str, tilt: float) -> float:
-        """Return `tilt` times that person's Renyi divergence at `tilt` + 1. The caller must charge `failure` too."""
+        """Return `tilt` times that person's Renyi divergence at `tilt` + 1. The caller must charge both failures too."""
         if self.sites:
             return _worst_sites_moment(self._rivals, self.sites_per_person, adjacency, tilt)
         return composition.log_moment(_as_one_unit(spend_of(events), self.sites_per_person), adjacency, tilt)
@@ -185,6 +210,11 @@ class Federation:
 def spend_of(events: Sequence[Event]) -> Spend:
     """Return the steps of `events` by mechanism, in a form that can be hashed and compared."""
     return tuple(sorted(composition.plan_of(events).items(), key=repr))
+
+
+def failure_at_sites(failure: float, sites: int) -> float:
+    """Return the total of a `failure` probability that a person runs at each of so many `sites`, rounded up."""
+    return rounded_up(decimal_sum([failure]) * sites)
 
 
 def refuse_sampling(events: Iterable[Event]) -> None:

@@ -173,6 +173,9 @@ def plan_sha256(guarantee: Guarantee) -> str:
 def _mechanisms_sha256(charged: JsonObject) -> str:
     # An event's query is prose on which no cost depends, and which another version may word differently.
     plain = json.loads(json.dumps(charged), parse_int=float, object_hook=lambda fields: {**fields, "query": None})
+    # Nor does one depend on the grid of shared noise, which follows the model's size, and so may follow preprocessing.
+    if shared_noise := (plain["federation"] or {}).get("shared_noise"):
+        shared_noise.update(length=None, threshold=None, scale=None)
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 

@@ -9,6 +9,8 @@ from hushgrad.accounting.events import ClippedSum, Event, Gaussian, Poisson
 PREPROCESSING = "preprocessing"
 FINISHING = "finishing"
 FAILURE_FRACTION = 0.1
+# The most times that the sites of a federation may be asked, for one purpose.
+MAX_EXCHANGES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ Vectors = Tensor | np.ndarray | Iterable[Tensor | np.ndarray]
 # Takes the indices of some rows, and returns a vector for each: shape (rows, dimensions).
 RowVectors = Callable[[np.ndarray], Tensor | np.ndarray]
 
-_MIN_HOLDERS = 2
+MIN_HOLDERS = 2
 # In standard deviations. It covers the rounding of a noised count to its grid, and the sampler's float32 arithmetic.
 _THRESHOLD_MARGIN = 0.01
 # Shares that add up to the whole may exceed it by round-off, so every query gets this much less than it asks for.
@@ -62,6 +62,26 @@ class Tokens(NamedTuple):
     where: ArrayLike | None = None
 
 
+class Bins(NamedTuple):
+    """A column in which each row falls into one of some public bins.
+
+    Attributes:
+        codes: Each row's bin, from 0. A code outside the bins counts nowhere.
+        bins: The number of bins.
+    """
+
+    codes: ArrayLike
+    bins: int
+
+
+class ExactSum(NamedTuple):
+    """A sum before its noise, the most that one unit moves it in L2 norm, and the share that it has paid."""
+
+    total: Tensor
+    sensitivity: float
+    share: float
+
+
 class Queries:
     """Answers queries until `reserve` is used up. Each may depend on the answers before it.
 
@@ -69,7 +89,7 @@ class Queries:
     than is `left` raises `BudgetExceeded`. What is given for a row must depend on nothing but that row, public things
     and earlier answers. Columns and dimensions must be public. A row that is not finite adds zero to a sum.
 
-    A task is given its `Queries`, and does not make one.
+    A task is given its `Queries`, and does not make one. In a federation each call is one exchange with the sites.
 
     Args:
         population: The data, by unit.
@@ -115,10 +135,7 @@ class Queries:
         that unit, and so a count of exactly 2. It passes with at most the column's part of the reserve's `failure`,
         and unless it does, nothing shows that it was there.
         """
-        if not self._reserve.failure:
-            raise SettingError(f"Histograms need a part of delta, but {self._reserve.purpose} has `thresholds` off.")
-        stds = -float(ndtri(self._reserve.failure * self._part(share)))
-        return _MIN_HOLDERS + (stds + _THRESHOLD_MARGIN) * self.deviation(share)
+        return MIN_HOLDERS + self._threshold_stds(share) * self.deviation(share)
 
     def histograms(
         self, columns: Sequence[Tokens], *, share: float, weights: Sequence[float] | None = None
@@ -130,10 +147,13 @@ class Queries:
         weights = [1.0] * len(columns) if weights is None else [checks.positive("each of weights", w) for w in weights]
         if len(weights) != len(columns):
             raise SettingError(f"weights must hold a number for each of {len(columns)} columns, not {len(weights)}.")
+        for column in columns:
+            if not isinstance(column, Tokens):
+                kind = type(column).__name__
+                raise SettingError(f"Each of columns must be Tokens(codes, name), but one is a {kind}.")
         self._spend(share)
-        drawn = self._drawn(1)
         total = math.fsum(weights)
-        return [self._histogram(column, drawn, share * w / total) for column, w in zip(columns, weights, strict=True)]
+        return self._histograms(columns, [share * weight / total for weight in weights])
 
     def counts(self, codes: ArrayLike, bins: int, *, share: float, max_rows: float = 1.0) -> Tensor:
         """Return the noised number of units in each of `bins` public bins. A code outside them counts nowhere.
@@ -141,15 +161,24 @@ class Queries:
         A unit's count is divided equally among its rows. With `max_rows`, a unit counts as many times as it has rows,
         up to that number, and the noise is `max_rows` times as large.
         """
-        codes = self._column("codes", codes, "biu").astype(np.int64)
-        bins = checks.count("bins", bins)
+        return self.counts_of_each([Bins(codes, bins)], share=share, max_rows=max_rows)[0]
+
+    def counts_of_each(self, columns: Iterable[Bins], *, share: float, max_rows: float = 1.0) -> list[Tensor]:
+        """Return the `counts` of several columns, each of which takes `share`. A federation asks them all at once."""
         max_rows = checks.positive("max_rows", max_rows)
-        self._spend(share)
         owners = self._population.unit_of_each
-        weights = self._weights().numpy() * np.minimum(np.bincount(owners), max_rows)[owners]
-        inside = (codes >= 0) & (codes < bins)
-        total = np.bincount(codes[inside], weights[inside], bins)
-        return self._noised(torch.from_numpy(total).double(), max_rows, share)
+        counted_rows = np.minimum(np.bincount(owners), max_rows)[owners]
+
+        def counted(column: Bins) -> ExactSum:
+            codes = self._column("codes", column.codes, "biu").astype(np.int64)
+            bins = checks.count("bins", column.bins)
+            self._spend(share)
+            weights = self._weights().numpy() * counted_rows
+            inside = (codes >= 0) & (codes < bins)
+            total = np.bincount(codes[inside], weights[inside], bins)
+            return ExactSum(torch.from_numpy(total).double(), max_rows, share)
+
+        return self._release(map(counted, columns))
 
     def totals(self, vectors: RowVectors, *, bound: float, share: float) -> Tensor:
         """Return the noised sum over all rows, in float64, with each unit's total clipped to L2 norm `bound`.
@@ -209,24 +238,33 @@ class Queries:
         noised = self._noised(total, bound**2 * math.sqrt(math.prod(total.shape[:-2])), share)
         return (noised + noised.mT) / 2
 
-    def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Token, float]:
-        if not isinstance(column, Tokens):
-            raise SettingError(f"Each of columns must be Tokens(codes, name), but one is a {type(column).__name__}.")
-        threshold = self.threshold(share)
-        codes = self._column("codes", column.codes, "biu")[drawn]
+    def _histograms(self, columns: Sequence[Tokens], shares: Sequence[float]) -> list[dict[Token, float]]:
+        drawn = self._drawn(1)
+        return [self._histogram(column, drawn, share) for column, share in zip(columns, shares, strict=True)]
+
+    def _holders(self, column: Tokens, rows: np.ndarray | slice, at_least: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the codes that `at_least` so many of `rows` hold, and how many hold each."""
+        codes = self._column("codes", column.codes, "biu")[rows]
         if column.where is not None:
-            codes = codes[self._column("where", column.where, "b")[drawn]]
+            codes = codes[self._column("where", column.where, "b")[rows]]
         codes, counts = np.unique(codes, return_counts=True)
-        candidates = counts >= _MIN_HOLDERS
-        codes = codes[candidates]
-        counts = counts[candidates]
+        return codes[counts >= at_least], counts[counts >= at_least]
+
+    def _threshold_stds(self, share: float) -> float:
+        if not self._reserve.failure:
+            raise SettingError(f"Histograms need a part of delta, but {self._reserve.purpose} has `thresholds` off.")
+        return _THRESHOLD_MARGIN - float(ndtri(self._reserve.failure * self._part(share)))
+
+    def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Token, float]:
+        threshold = self.threshold(share)
+        codes, counts = self._holders(column, drawn, MIN_HOLDERS)
         if self._seed is not None:
             # A token's noise must not depend on how the codes were numbered, or a seeded run would not repeat.
-            order = [index for _, index in _named(column, codes, range(len(codes)))]
+            order = [index for _, index in named(column, codes, range(len(codes)))]
             codes = codes[order]
             counts = counts[order]
         noised = self._noised(torch.from_numpy(counts).double(), 1.0, share).numpy()
-        return dict(_named(column, codes[noised > threshold], noised[noised > threshold].tolist()))
+        return dict(named(column, codes[noised > threshold], noised[noised > threshold].tolist()))
 
     def _part(self, share: float) -> float:
         return checks.positive("share", share) / self._reserve.share / (1 + 2 * _SLACK)
@@ -244,8 +282,15 @@ class Queries:
         return Keystream(self._seed, f"{self._reserve.purpose} {self._streams}")
 
     def _noised(self, total: Tensor, sensitivity: float, share: float) -> Tensor:
+        return self._release([ExactSum(total, sensitivity, share)])[0]
+
+    def _release(self, sums: Iterable[ExactSum]) -> list[Tensor]:
+        """Return each of `sums` with its noise. Every answer passes through here."""
+        return [self._with_noise(total, sensitivity, self.deviation(share)) for total, sensitivity, share in sums]
+
+    def _with_noise(self, total: Tensor, sensitivity: float, noise_multiplier: float) -> Tensor:
         total = total.cpu().contiguous()
-        noise = GaussianNoise(self._stream(), sensitivity=sensitivity, noise_multiplier=self.deviation(share))
+        noise = GaussianNoise(self._stream(), sensitivity=sensitivity, noise_multiplier=noise_multiplier)
         noise.add_to(total.view(-1))
         return total
 
@@ -350,7 +395,7 @@ def _end_of_histogram(counts: np.ndarray, significant: float) -> float:
     return max(last - (_CLIPPED - following) / max(float(counts[last]), _SIGNIFICANT_BESIDE), 0.0)
 
 
-def _named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Token, Any]]:
+def named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Token, Any]]:
     """Each code's token with its value, in an order that depends on the tokens alone."""
     names = codes if column.name is None or not len(codes) else column.name(codes)
     tokens = [name.item() if isinstance(name, np.generic) else name for name in names]

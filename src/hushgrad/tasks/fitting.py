@@ -26,7 +26,7 @@ from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.preprocessing import FittedPreprocessor, Preprocessor
 from hushgrad.tasks.release_files import read_release
-from hushgrad.tasks.settings import Settings
+from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.task import Task
 from hushgrad.training import checkpoint
 from hushgrad.training.distributed import Ranks
@@ -122,6 +122,8 @@ def fit_under_plan(
     `settings.init_from` has the answers. Nothing is charged here: see `paid_for`.
     """
 
+    warm_up(task, settings.device)
+
     def find() -> bytes:
         assert task.preprocessing is not None
         if resumed is not None:
@@ -142,6 +144,12 @@ def fit_under_plan(
         )
     record = FittedPreprocessor(learned, plan.reserves, _terms(plan, settings, population, ranks))
     return replace(_applied(task, learned), fitted=record)
+
+
+def warm_up(task: Task, device: str | None) -> None:
+    """Let the task's preprocessing do its slow work on each record alone, which asks no query and costs nothing."""
+    if task.preprocessing is not None and hasattr(task.preprocessing, "warm_up"):
+        task.preprocessing.warm_up(usable_device(device))
 
 
 def preprocessed_bytes(placeholder: nn.Module) -> int:

@@ -25,7 +25,7 @@ from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
-from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
+from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes, warm_up
 from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
@@ -127,6 +127,8 @@ def _fit_and_charge(raw: ResolvedRun, directory: RunDirectory | None) -> Resolve
     opened = open_ledger(raw.settings.ledger, ranks)
     settings = raw.settings if opened.ledger is None else replace(raw.settings, ledger=opened.ledger)
     planned = planned_guarantee(raw.plan, raw.task, settings, unit_for(raw.population, opened.unit))
+    ranks.on_rank_zero(lambda: None if opened.ledger is None else opened.ledger.check(planned))
+    warm_up(raw.task, settings.device)
     with stops_postponed(), paid_for(planned, settings, ranks) as charge:
         fitted = fit_under_plan(raw.plan, raw.task, settings, raw.population, ranks)
         run = raw.after_preprocessing(fitted, settings)

@@ -16,9 +16,17 @@ if TYPE_CHECKING:
 class Preprocessor(Protocol):
     """Learns how to encode the data. It may warn and raise, but must not print or write anything that it learned.
 
-    Two more methods are optional, and each returns what `learn` would. `recall(description, weights)` reads an earlier
-    release's `model.json` and state dict; without it, `init_from` is refused. `unlearned()` takes no look at the data;
-    without it, a federation is refused, as nobody there holds all the data.
+    In a deployment, each site runs `learn` on its own rows and the coordinator runs it on placeholder rows. All get the
+    same answers, so nothing but an answer may decide what is asked next.
+
+    Four more methods are optional:
+
+    - `recall(description, weights)` returns what `learn` would, from an earlier release's `model.json` and state dict.
+      Without it, `init_from` is refused.
+    - `unlearned()` returns what `learn` would, with no look at the data. It serves a federation that cannot ask: one
+      with Laplace noise, or a task file whose coordinator has no placeholder rows.
+    - `warm_up(device)` does slow work on each record alone, before anything is charged. It may be called again.
+    - `labels()` returns each row's raw label, for a partition by label.
     """
 
     def share(self, size: int, deviation: float) -> float:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, log_ndtr, softmax
 
-from hushgrad.mechanism.queries import Queries
+from hushgrad.mechanism.queries import Bins, Queries
 
 # Each count's part of the budget that is left. The first has the most bins to choose among.
 _ROUNDS = (0.4, 1 / 3, 1 / 2, 1.0)
@@ -65,13 +65,21 @@ class Distribution:
 
     def refine(self, queries: Queries, fraction: float) -> None:
         """Improve the estimate by one noised histogram, which takes `fraction` of the budget."""
-        noise_std = self.max_rows * queries.deviation(fraction)
+        _refine_each(queries, [self], fraction, self.max_rows)
+
+    def _next_cuts(self, noise_std: float) -> np.ndarray:
+        """Return the edges between the bins of the next histogram, whose counts will have `noise_std`."""
         self.resolution = self.total / noise_std
         # Mass that crowded into one bin will stand out again from many.
         wanted = int(np.clip(self.resolution * (2 if self._crowded else 0.5), _MIN_BINS, _MAX_BINS))
-        cuts = self.edges[1:-1] if self.below is None else self._cuts(wanted)
-        bins = np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers))
-        masses = queries.counts(bins, len(cuts) + 1, share=fraction, max_rows=self.max_rows).numpy() / self.total
+        return self.edges[1:-1] if self.below is None else self._cuts(wanted)
+
+    def _bins(self, cuts: np.ndarray) -> Bins:
+        return Bins(np.where(np.isnan(self.numbers), -1, np.searchsorted(cuts, self.numbers)), len(cuts) + 1)
+
+    def _update(self, cuts: np.ndarray, counts: np.ndarray) -> None:
+        """Take in the noised `counts` between `cuts`."""
+        masses = counts / self.total
         self._crowded = np.delete(masses, np.searchsorted(cuts, 0)).max() > 0.7
         if self.below is None and self.kind == "score":
             self.edges, self.below = _bell_curve(masses, 1 / self.resolution, cuts)
@@ -131,9 +139,19 @@ def estimate(queries: Queries, distributions: list[Distribution], fraction: floa
     """Refine each of `distributions` in a few rounds, for at most `fraction` of the budget in all."""
     for part in _ROUNDS:
         asked = [distribution for distribution in distributions if not distribution.is_flag]
-        for distribution in asked:
-            distribution.refine(queries, fraction * part / len(asked))
+        for max_rows in dict.fromkeys(distribution.max_rows for distribution in asked):
+            alike = [distribution for distribution in asked if distribution.max_rows == max_rows]
+            _refine_each(queries, alike, fraction * part / len(asked), max_rows)
         fraction *= 1 - part
+
+
+def _refine_each(queries: Queries, distributions: list[Distribution], fraction: float, max_rows: float) -> None:
+    """Refine `distributions` by one histogram each, which are asked together and each take `fraction`."""
+    all_cuts = [distribution._next_cuts(max_rows * queries.deviation(fraction)) for distribution in distributions]
+    columns = map(Distribution._bins, distributions, all_cuts)
+    all_counts = queries.counts_of_each(columns, share=fraction, max_rows=max_rows)
+    for distribution, cuts, counts in zip(distributions, all_cuts, all_counts, strict=True):
+        distribution._update(cuts, counts.numpy())
 
 
 def rounded(values: np.ndarray) -> tuple[float, ...]:
