@@ -100,7 +100,6 @@ def test_the_file_recomputes_and_refuses_shares_that_do_not_cover_its_events():
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"sites_per_person": 2}, "one site a person"),
         ({"trust": "local"}, "needs trust 'distributed'"),
         ({"steps": 21}, "one Gaussian release a round"),
         ({"noise": replace(NOISE, rounding="conditional")}, "one unit's vector"),

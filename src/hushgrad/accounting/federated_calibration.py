@@ -56,7 +56,7 @@ def central_noise(
             mechanism = Poisson(rate=sample_rate), Gaussian(noise_multiplier=candidate)
             return group_epsilon(((mechanism, rounds),), members, delta, adjacency)
 
-        multiplier = _multiplier_within(cost, epsilon, multiplier)
+        multiplier = multiplier_within(cost, epsilon, multiplier)
     return Gaussian(noise_multiplier=multiplier)
 
 
@@ -192,7 +192,7 @@ def _calibrated(plans: tuple[Plan, ...], target: float, most: int) -> tuple[Plan
         return worst_sites_epsilon(spends, most, delta, adjacency)
 
     # Each silo now fits when composed with copies of itself, which does not yet prove it for a mixture.
-    return scaled(1.0 if cost(1.0) <= target else _multiplier_within(cost, target, 1.0))
+    return scaled(1.0 if cost(1.0) <= target else multiplier_within(cost, target, 1.0))
 
 
 def _spend(plan: Plan) -> Spend:
@@ -207,8 +207,9 @@ def _for_each_site(name: str, value: int | Sequence[int] | None, sites: int) -> 
     return value
 
 
-def _multiplier_within(cost: Callable[[float], float], target: float, guess: float) -> float:
-    found = find_multiplier(cost, target, guess, unspent=5e-3)
+def multiplier_within(cost: Callable[[float], float], target: float, guess: float, unspent: float = 5e-3) -> float:
+    """Return a multiplier whose `cost` is at most `target`, and leaves about the fraction `unspent` of it or less."""
+    found = find_multiplier(cost, target, guess, unspent=unspent)
     if found == math.inf:
         raise _out_of_reach(target)
     return found

@@ -127,8 +127,10 @@ class Federation:
 
     def _check_shared(self, noise: SharedNoise) -> None:
         limits.instance("shared_noise", noise, SharedNoise)
-        if self.trust != "distributed" or not self.sites or self.reader_events or self.sites_per_person > 1:
-            raise SettingError("shared_noise needs trust 'distributed', sites, no reader_events and one site a person.")
+        if self.trust != "distributed" or not self.sites or self.reader_events:
+            raise SettingError("shared_noise needs trust 'distributed', sites and no reader_events.")
+        if self._is_group and len({site.spend for site in self.sites}) > 1:
+            raise SettingError("With shared_noise and sites_per_person above 1, all sites must have the same events.")
         for site in self.sites:
             if noise.rounding == "conditional" and site.size > 1:
                 raise SettingError(f"Conditional rounding is for one unit's vector, but {site.name!r:.80} has more.")
@@ -143,6 +145,11 @@ class Federation:
                 )
 
     @property
+    def _is_group(self) -> bool:
+        """Whether a person's sites move the same noised sums, so that their shifts add and not only their costs."""
+        return self.shared_noise is not None and self.sites_per_person > 1
+
+    @property
     def failure(self) -> float:
         """The total variation between the run and its events, which is charged to delta."""
         if self.shared_noise is None:
@@ -151,7 +158,7 @@ class Federation:
         return failure_of(self.rounds + MAX_EXCHANGES * len(purposes), self.shared_noise.privacy_failure)
 
     def threshold_failure(self, events: Sequence[Event]) -> float:
-        """Return the probability that a count threshold fails for one person, who has a chance at each of their sites."""
+        """Return the probability that a count threshold fails for one person, at any of their sites."""
         each = max(map(composition.failure_of, [events, *(site.events for site in self.sites)]))
         return failure_at_sites(each, self.sites_per_person)
 
@@ -191,14 +198,17 @@ class Federation:
             delta = composition.delta_after(failure, delta)
             if delta < limits.MIN_DELTA:
                 return math.inf
+        if self._is_group:
+            cost = partial(group_epsilon, self.sites[0].spend, self.sites_per_person, adjacency=adjacency)
+            return epsilon_despite(self.failure, cost, delta)
         if self.sites:
             cost = partial(worst_sites_epsilon, self._rivals, self.sites_per_person, adjacency=adjacency)
             return epsilon_despite(self.failure, cost, delta) if self.failure else cost(delta)
         return group_epsilon(spend_of(events), self.sites_per_person, delta, adjacency)
 
     def log_moment(self, events: Sequence[Event], adjacency: str, tilt: float) -> float:
-        """Return `tilt` times that person's Renyi divergence at `tilt` + 1. The caller must charge both failures too."""
-        if self.sites:
+        """Return `tilt` times that person's Renyi divergence at `tilt` + 1. The caller charges the failures."""
+        if self.sites and not self._is_group:
             return _worst_sites_moment(self._rivals, self.sites_per_person, adjacency, tilt)
         return composition.log_moment(_as_one_unit(spend_of(events), self.sites_per_person), adjacency, tilt)
 

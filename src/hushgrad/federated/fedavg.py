@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hushgrad.accounting import Event, Guarantee
+from hushgrad.accounting import Event, Guarantee, Reserve
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.feasibility import Assessment
 from hushgrad.federated.aggregators import Aggregator
@@ -169,7 +169,10 @@ class FedAvg:
         return {} if self.average is None else self.average.weights
 
     def noise(self) -> JsonObject:
-        return {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
+        noise: JsonObject = {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
+        if self.terms.reserves:
+            noise["reserves"] = [list(map(vars, plan.reserves)) for plan in self.terms.plans]
+        return noise
 
     def parts(self) -> Mapping[str, Stateful | None]:
         return {"server": self.server, "optimizing": self.optimizing, "average": self.average, **self._link.parts()}
@@ -184,7 +187,10 @@ class FedAvg:
         self._link.check_checkpoint(state, path)
 
     def restart(self, noise: JsonObject, start: int) -> None:
-        self._follow(self.terms.with_noise(**noise), start)
+        terms = self.terms.with_noise(noise["multipliers"])
+        if "reserves" in noise:
+            terms = terms.with_reserves([[Reserve(**reserve) for reserve in own] for own in noise["reserves"]])
+        self._follow(terms, start)
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:
         training = {"steps_taken": self.steps_taken, "steps_trained": steps_trained, "rounds": self.history}

@@ -401,4 +401,9 @@ def named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tupl
     tokens = [name.item() if isinstance(name, np.generic) else name for name in names]
     if len(set(tokens)) != len(codes):
         raise SettingError("name must give each code a token of its own. Give equal tokens the same code.")
-    return sorted(zip(tokens, values, strict=True), key=lambda pair: (type(pair[0]).__name__, pair[0]))
+    return sorted(zip(tokens, values, strict=True), key=lambda pair: token_order(pair[0]))
+
+
+def token_order(token: Token) -> tuple[str, Token]:
+    """Return the key by which tokens are sorted, even if they are of several types."""
+    return type(token).__name__, token

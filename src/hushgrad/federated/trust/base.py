@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -17,13 +18,17 @@ from hushgrad.accounting import (
     Ledger,
     Plan,
     Poisson,
+    Reserve,
     Site,
     limits,
     local_noise,
 )
-from hushgrad.accounting.federation import Spend
+from hushgrad.accounting.composition import delta_after
+from hushgrad.accounting.federated_calibration import multiplier_within
+from hushgrad.accounting.federation import Spend, failure_at_sites
 from hushgrad.accounting.formatting import counted
-from hushgrad.accounting.plan import delta_for
+from hushgrad.accounting.plan import delta_for, whole_multiplier
+from hushgrad.accounting.reserves import FAILURE_FRACTION
 from hushgrad.data import Units
 from hushgrad.errors import SettingError
 from hushgrad.federated.aggregators import Aggregator
@@ -32,11 +37,12 @@ from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.secagg import PROTOCOL, SecureAggregation
 from hushgrad.federated.server import Server, check_gathering
 from hushgrad.federated.silos import silo_event
-from hushgrad.federated.terms import DEFAULT_CLIPS, FederationSettings, Terms, count_sums, silo_name
+from hushgrad.federated.terms import DEFAULT_CLIPS, FederationSettings, Terms, count_sums, each_silo, silo_name
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.gradients.bounds import FlatClip, as_policy
 from hushgrad.mechanism.assumptions import Assumptions, NotCovered, Provenance, Public, Trusted, build_guarantee
 from hushgrad.mechanism.events import update_event
+from hushgrad.mechanism.federated_queries import NoiseSource, QueryNoise
 from hushgrad.training.optimizer import OptimizerStep
 
 CLIENT = "client"
@@ -44,6 +50,18 @@ DEFAULT_ROUNDS = 200
 MIN_DEFAULT_COHORT_SIZE = 100
 MAX_DEFAULT_COHORT_SIZE = 1000
 _MIN_DEFAULT_ROUNDS = 10
+# The fraction of epsilon that a run with queries may leave unused.
+_UNSPENT = 2e-3
+
+# What a guarantee says of a federation's queries.
+_QUERY_NOISE = {
+    NoiseSource.SERVER: "the server adds the noise to each sum over all the clients",
+    NoiseSource.EACH_SITE: "each site adds all of this noise to its own part of each sum",
+    NoiseSource.SHARES: (
+        "the sites add shares of the noise to each sum, sized for the same fraction of corrupt sites as in a round"
+    ),
+}
+_NAMED_AT_ONE_SITE = "a site names a value only if its own count of it, with all of this noise, passes the threshold"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +135,100 @@ class TrustModel(Terms):
     def _trusted(self, *, simulated: bool) -> tuple[Trusted, ...]:
         """Whom the guarantee trusts."""
 
+    @property
+    def reserves(self) -> tuple[Reserve, ...]:
+        """The parts of the budget for a task's queries. Where silos have budgets of their own, the first one's."""
+        return self.plans[0].reserves
+
+    @property
+    def query_members(self) -> Sequence[int]:
+        """The clients that answer a query. An empty silo does only if it owes a share of the noise."""
+        if self.protect == "client" or self.pooled:
+            return range(self.size)
+        return [silo for silo, size in enumerate(self.silo_sizes) if size]
+
+    def query_noise(self, multipliers: Sequence[float]) -> QueryNoise:
+        """Who adds the noise of queries that are accounted at `multipliers`: one for each of `plans`, or for all."""
+        corrupt = 0
+        if self._noise_source is NoiseSource.SHARES:
+            group = self.group_sizes[0]
+            corrupt = -(-self.tolerated(group)[0] * self.size // group)
+        return QueryNoise(
+            source=self._noise_source,
+            multipliers=tuple(multipliers),
+            protects_clients=self.protect == "client",
+            corrupt=corrupt,
+        )
+
+    def reserved_noise(self, purpose: str) -> QueryNoise:
+        """The noise of the queries for `purpose`, which the terms must have a reserve for."""
+        return self.query_noise([plan.reserve(purpose).noise_multiplier or 0.0 for plan in self.plans])
+
+    def whole_multipliers(self) -> list[float]:
+        """For each of `plans`, the noise multiplier of one query that would cost as much as the whole run."""
+        given = self.epsilon_after(self.rounds) if self.settings.epsilon is None else self.settings.epsilon
+        # A person's sites each have noise of their own, or else all move one sum.
+        sites = self.sites_per_person
+        group = math.sqrt(min(sites, self.size)) if self._noise_source is NoiseSource.EACH_SITE else sites
+        epsilons = each_silo("epsilon", given, len(self.plans))
+        return [group * whole_multiplier(epsilon, self.delta, self.adjacency) for epsilon in epsilons]
+
+    def making_room_for(self, reserves: Sequence[Reserve]) -> Self:
+        """These terms with `reserves` calibrated: out of the target epsilon, or on top of a given noise multiplier."""
+        left = 1 - sum(reserve.share for reserve in reserves)
+        if left <= 0:
+            raise SettingError(f"The shares of the task's queries add up to {1 - left:.3g}. Keep below 1.")
+        on_top = self.settings.epsilon is None
+        # No client names a token, so no threshold can fail.
+        failure = 0.0 if self.protect == "client" else float(f"{FAILURE_FRACTION * self.delta:.3g}")
+
+        def calibrated(reserve: Reserve, whole: float) -> Reserve:
+            multiplier = whole * math.sqrt((left if on_top else 1) / reserve.share)
+            at_each_site = min(reserve.most_failure, failure) / self.sites_per_person
+            return replace(reserve, noise_multiplier=multiplier, failure=at_each_site)
+
+        terms = self.with_reserves(
+            [[calibrated(reserve, whole) for reserve in reserves] for whole in self.whole_multipliers()]
+        )
+        if on_top:
+            return terms
+
+        def louder(factor: float) -> Self:
+            return terms.with_noise([factor * plan.noise_multiplier for plan in terms.plans])
+
+        return louder(multiplier_within(lambda x: louder(x)._budget_used(), 1.0, 1 / math.sqrt(left), _UNSPENT))
+
+    def with_reserves(self, reserves: Sequence[Sequence[Reserve]]) -> Self:
+        """These terms with calibrated `reserves` for each of `plans`, and the same noise in the rounds."""
+        pairs = zip(self.plans, reserves, strict=True)
+        return replace(self, plans=tuple(replace(plan, reserves=tuple(own)) for plan, own in pairs))
+
+    def _budget_used(self) -> float:
+        """The run's epsilon over the target."""
+        return self.epsilon_after(self.rounds) / limits.target(self.settings.epsilon)
+
+    @property
+    def _gaussian_delta(self) -> float:
+        """What the failure probability of count thresholds leaves of delta."""
+        failure = math.fsum(reserve.failure for reserve in self.reserves)
+        return delta_after(failure_at_sites(failure, self.sites_per_person), self.delta)
+
+    @property
+    def _noise_source(self) -> NoiseSource:
+        if self.trusts_server:
+            return NoiseSource.SERVER
+        return NoiseSource.SHARES if self.always_summed else NoiseSource.EACH_SITE
+
+    def _query_events(self, plan: Plan) -> list[Event]:
+        """What the reserves of `plan` release, with how a federation answers them."""
+        events = []
+        for event in (reserve.event for reserve in plan.reserves):
+            details = [*event.query.details, _QUERY_NOISE[self._noise_source]]
+            if event.failure:
+                details.append(_NAMED_AT_ONE_SITE)
+            events.append(replace(event, query=replace(event.query, details=tuple(details))))
+        return events
+
     def server_events(self, provenance: Provenance) -> list[Event]:
         """What the server releases with noise of its own."""
         return []
@@ -124,10 +236,14 @@ class TrustModel(Terms):
     def sites(self, provenance: Provenance, silo_units: Sequence[Units | None] = ()) -> list[Site]:
         """What the clients release with noise of their own. Of each silo's units, the ids are not read."""
         if self.protect == "client":
-            event = self._client_event(provenance)
-            return [Site(name="each client", size=1, events=(event,), count=self.size)]
+            events = (self._client_event(provenance), *self._query_events(self.plans[0]))
+            return [Site(name="each client", size=1, events=events, count=self.size)]
+
+        def events_at(silo: int) -> tuple[Event, ...]:
+            return silo_event(self, silo, provenance, silo_units[silo]), *self._query_events(self.plan_of(silo))
+
         return [
-            Site(name=silo_name(silo), size=size, events=(silo_event(self, silo, provenance, silo_units[silo]),))
+            Site(name=silo_name(silo), size=size, events=events_at(silo))
             for silo, size in enumerate(self.silo_sizes)
             if size
         ]
@@ -159,7 +275,10 @@ class TrustModel(Terms):
             shared_noise=None if secagg is None else secagg.quantizer.shared_noise,
             secure_sums=self.sums if self.secure_sum else 0,
         )
-        events = self.server_events(setup.provenance) or federation.costliest(self.delta, self.adjacency).events
+        if federation.sites:
+            events = federation.costliest(self.delta, self.adjacency).events
+        else:
+            events = (*self.server_events(setup.provenance), *self._query_events(self.plans[0]))
         plan = replace(self.plans[0], size=sum(self.silo_sizes) or self.size)
         assumptions = self._assumptions(unit, simulated=simulated)
         guarantee = build_guarantee(events, plan, setup.provenance, assumptions, unit=unit, seed=seed)
@@ -339,13 +458,15 @@ class TrustModel(Terms):
         return turns if participations is None else min(turns, checks.count("participations", participations))
 
     def _spends(self, turns: int) -> list[Spend]:
-        """What has been spent under each of `plans`, by a client that has had `turns` turns."""
+        """What has been spent under each of `plans`, by a client that has had `turns` turns and every query."""
         noise = Laplace if self.noise == "laplace" else Gaussian
         spends: list[Spend] = []
         for plan, participations in zip(self.plans, self.participations, strict=True):
             if participations:
                 step = Poisson(rate=plan.sample_rate), noise(noise_multiplier=plan.noise_multiplier)
-                spends.append(((step, plan.steps // participations * min(participations, turns)),))
+                steps = Counter({step: plan.steps // participations * min(participations, turns)})
+                steps.update((event.sampling, event.noise) for event in self._query_events(plan))
+                spends.append(tuple(steps.items()))
         return spends
 
 

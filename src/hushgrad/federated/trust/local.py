@@ -28,7 +28,7 @@ from hushgrad.federated.quantization import NoisedQuantizer, Quantizer
 from hushgrad.federated.secagg import PROTOCOL, SecureAggregation
 from hushgrad.federated.server import AggregatingServer, SecAggServer, Server
 from hushgrad.federated.silos import Silos
-from hushgrad.federated.terms import each_silo, median_size, silo_batch_size
+from hushgrad.federated.terms import each_silo, is_list, median_size, silo_batch_size
 from hushgrad.federated.trust.base import TrustModel, refuse_with_secure_sum, rounds_for_one_turn_each
 from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.assumptions import Trusted
@@ -102,7 +102,7 @@ class LocalDP(TrustModel):
         clients_per_plan = self.size // len(self.plans)
         spends = ((spend, clients_per_plan) for spend in self._spends(self.turns_in(rounds)))
         return worst_sites_epsilon(
-            rivals(spends, self.sites_per_person), self.sites_per_person, self.delta, self.adjacency
+            rivals(spends, self.sites_per_person), self.sites_per_person, self._gaussian_delta, self.adjacency
         )
 
     @property
@@ -246,6 +246,16 @@ class LocalRecordDP(LocalDP):
             )
             plans.update(zip(alike, found, strict=False))
         return [replace(plans[silo], size=size) for silo, size in enumerate(self.silo_sizes)]
+
+    def _budget_used(self) -> float:
+        if not is_list(self.settings.epsilon):
+            return super()._budget_used()
+        targets = each_silo("epsilon", self.settings.epsilon, self.size)
+        sites = min(self.sites_per_person, self.size)
+        return max(
+            worst_sites_epsilon((spend,) * sites, sites, self._gaussian_delta, self.adjacency) / targets[silo]
+            for silo, spend in zip(self.query_members, self._spends(self.turns_in(self.rounds)), strict=True)
+        )
 
     @property
     def divisor(self) -> float:
