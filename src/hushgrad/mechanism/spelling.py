@@ -74,7 +74,7 @@ def _hashed(name: bytes) -> tuple[int, bytes]:
 
 
 def _strongest(row: int, values: np.ndarray, noise_std: float) -> bytes | None:
-    """Return the name whose bits have the signs of a `row`'s `values`, but for a few uncertain ones, if there is one."""
+    """Return the name whose bits have the signs of a `row`'s `values`, but for a few uncertain ones, if any."""
     if np.mean(values[: 8 * _CHECKSUM_BYTES] ** 2) < _MIN_POWER * noise_std**2:
         return None
     for length in range(8 * _CHECKSUM_BYTES, _ROW_BITS + 1, 8):
