@@ -211,7 +211,7 @@ def test_a_stated_epsilon_that_is_true_opens_and_is_recomputed(stated):
         (" " * 34_000_000, "at most 33,554,432 bytes"),
         ("[]", "not a Hushgrad guarantee"),
         (GUARANTEE.to_json().replace("{", '{"epsilon": 0.1,', 1), "'epsilon' appears twice"),
-        (altered(["format_version"], 4), "newer format"),
+        (altered(["format_version"], 5), "newer format"),
         (altered(["epsilon"], math.nan), "NaN"),
         (altered(["epsilon"], "3"), "epsilon must"),
         (altered(["delta"], 10**400), "malformed"),

@@ -57,7 +57,7 @@ def test_a_failure_that_takes_all_of_delta_leaves_no_guarantee():
 def test_every_guarantee_is_written_as_version_3_with_a_failure_only_if_it_has_one():
     plain, learned = (guarantee_of(plan_for(reserves, epsilon=2)) for reserves in (RESERVES[1:], RESERVES))
     assert "failure" not in plain.to_json()
-    assert [each.to_dict()["format_version"] for each in (plain, learned, plain.after(learned))] == [3, 3, 3]
+    assert [each.to_dict()["format_version"] for each in (plain, learned, plain.after(learned))] == [4, 4, 4]
     assert hg.Guarantee.from_json(plain.after(learned).to_json()) == plain.after(learned)
     assert "Charged to delta  1e-06" in str(learned)
     data = json.loads(learned.to_json())

@@ -20,6 +20,7 @@ EVENTS = {"Event"}
 JOURNALS = {"Journal", "StepJournal", "MachineJournal", "MachineClaim"}
 LEDGER_METHODS = {"charge", "charge_preprocessing", "journal", "claim", "give_back"}
 NOISE = {"Normals", "Laplaces", "DiscreteGaussians", "GaussianNoise", "LaplaceNoise", "noise_of", "add_jointly"}
+NOISE |= {"CorrelatedNoise"}
 BATCHES = {"bernoulli_indices", "subset_indices", "sampler_for", "SAMPLERS"}
 BATCHES |= {sampler.__name__ for sampler in SAMPLERS.values()}
 TRUSTS = {"central", "local", "distributed"}

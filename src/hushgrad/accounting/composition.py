@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from hushgrad import checks
 from hushgrad.accounting import analytic, limits, pld, rdp
-from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Noise, Sampler, sampler_named
+from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Noise, Sampler, independent_steps, sampler_named
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
 from hushgrad.accounting.pairs import Composition, NoiselessError, PurePair
 
@@ -79,13 +79,13 @@ def delta_after(failure: float, delta: float) -> float:
 
 
 def plan_of(events: Sequence[Event]) -> StepCounts:
-    """Return the steps of `events` by mechanism. Raise SettingError if they exceed the accountant's limits."""
+    """Return independent steps, by mechanism, that cover `events`. Raise SettingError past the accountant's limits."""
     limits.instance("events", events, tuple, list)
     plan: StepCounts = {}
     for event in events:
         limits.instance("each of events", event, Event)
-        mechanism = event.sampling, event.noise
-        plan[mechanism] = plan.get(mechanism, 0) + event.steps
+        mechanism, steps = independent_steps(event.sampling, event.noise, event.steps)
+        plan[mechanism] = plan.get(mechanism, 0) + steps
     limits.steps(sum(plan.values()), name="the total of steps over events")
     limits.at_most("the number of events that differ in sampling or noise", len(plan), limits.MAX_MECHANISMS)
     return plan

@@ -1,14 +1,23 @@
 """What was released: a query, the sampling in front of it, the noise behind it, and how many times.
 
 A new kind of noise supplies `pair`, a new sampler supplies `pairs`, and each joins the tables of kinds below.
+Noise that is correlated across steps, and the participation patterns that go with it, are in `correlation`.
 """
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 from hushgrad import checks
 from hushgrad.accounting import limits
+from hushgrad.accounting.correlation import (
+    Banded,
+    BufferedToeplitz,
+    CorrelatedGaussian,
+    CyclicPoisson,
+    FixedTurns,
+    Pattern,
+    check_steps,
+)
 from hushgrad.accounting.pairs import GaussianPair, NoiselessError, Pair, PurePair, SymmetricPair
 from hushgrad.errors import SettingError
 
@@ -21,13 +30,7 @@ class _ScaledNoise:
     noise_multiplier: float
 
     def __post_init__(self) -> None:
-        multiplier = checks.number(
-            "noise_multiplier",
-            self.noise_multiplier,
-            "a finite number of at least 0",
-            lambda x: 0 <= x < math.inf,
-        )
-        limits.set_fields(self, noise_multiplier=multiplier)
+        limits.set_fields(self, noise_multiplier=limits.noise_multiplier(self.noise_multiplier))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,9 +149,9 @@ class FixedSize:
 
 Sampler = Poisson | FixedSize
 
-NOISES = {Gaussian.kind: Gaussian, Laplace.kind: Laplace}
-SAMPLINGS = {Poisson.kind: Poisson, FixedSize.kind: FixedSize}
-# The same samplers, by the names that `sampling=` and `--sampling` take. `kind` is the name in stored files.
+NOISES: dict[str, type] = {noise.kind: noise for noise in (Gaussian, Laplace, Banded, BufferedToeplitz)}
+SAMPLINGS: dict[str, type] = {sampler.kind: sampler for sampler in (Poisson, FixedSize, FixedTurns, CyclicPoisson)}
+# The samplers that `sampling=` and `--sampling` take, by their names there. `kind` is the name in stored files.
 SAMPLING_OPTIONS: dict[str, type[Sampler]] = {"poisson": Poisson, "fixed": FixedSize}
 
 
@@ -161,6 +164,27 @@ def sampler_named(sampling: object, rate: float) -> Sampler:
             "that Hushgrad draws itself. In place of a weighted sampler, put class weights inside the loss."
         )
     return SAMPLING_OPTIONS[sampling](rate=rate)
+
+
+def independent_steps(
+    sampling: Sampler | Pattern, noise: Noise | CorrelatedGaussian, steps: int
+) -> tuple[tuple[Sampler, Noise], int]:
+    """Return a mechanism, and a number of independent steps of it, that cost at least as much as these steps.
+
+    Raises:
+        SettingError: Correlated noise comes without a participation pattern, or a pattern without such noise.
+    """
+    if isinstance(sampling, Sampler) and isinstance(noise, Noise):
+        return (sampling, noise), steps
+    if not (isinstance(sampling, Pattern) and isinstance(noise, CorrelatedGaussian)):
+        raise SettingError(
+            f"Noise of kind {noise.kind!r} cannot be accounted with sampling of kind {sampling.kind!r}. Correlated "
+            "noise goes with fixed turns or cyclic Poisson sampling, and they go only with it."
+        )
+    check_steps(steps)
+    reduced = sampling.reduction(noise.coefficients(max(steps, 1)))
+    gaussian = Gaussian(noise_multiplier=noise.noise_multiplier / reduced.sensitivity)
+    return (Poisson(rate=reduced.rate), gaussian), reduced.steps if steps else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +218,7 @@ class ClippedSum:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """A number of noised releases of one query, each on a fresh sample.
+    """A number of noised releases of one query, each on a batch of its own.
 
     Attributes:
         purpose: What the releases are for, such as "training".
@@ -206,13 +230,14 @@ class Event:
             gives the same weight, at least 1 - `failure`, to such releases, and the rest to anything at all.
 
     Raises:
-        SettingError: A field is out of range, or Laplace noise is given with sampling or without an L1 bound.
+        SettingError: A field is out of range, the noise does not go with the sampling, or Laplace noise is given
+            without an L1 bound.
     """
 
     purpose: str
     query: ClippedSum
-    sampling: Sampler
-    noise: Noise
+    sampling: Sampler | Pattern
+    noise: Noise | CorrelatedGaussian
     steps: int
     failure: float = 0.0
 
@@ -223,6 +248,7 @@ class Event:
         limits.instance("noise", self.noise, *NOISES.values())
         failure = checks.number("failure", self.failure, "at least 0 and below 1", lambda x: 0 <= x < 1)
         limits.set_fields(self, steps=limits.steps(self.steps), failure=failure)
+        independent_steps(self.sampling, self.noise, self.steps)
         if isinstance(self.noise, Laplace):
             if self.query.norm != "l1":
                 raise SettingError("Laplace noise needs a bound on the L1 norm, but the query's norm is 'l2'.")

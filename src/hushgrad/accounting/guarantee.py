@@ -10,11 +10,12 @@ from typing import Self
 from hushgrad import checks
 from hushgrad.accounting import guarantee_file, limits
 from hushgrad.accounting.composition import composed_epsilon, failure_of, plan_of
+from hushgrad.accounting.correlation import CorrelatedGaussian, CyclicPoisson, FixedTurns
 from hushgrad.accounting.events import ADJACENCIES, Event, Gaussian, Laplace, Poisson
 from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.formatting import counted, format_epsilon
 from hushgrad.accounting.numerics import decimal_sum, rounded_down, rounded_up
-from hushgrad.accounting.render import statement
+from hushgrad.accounting.render import statement, statement_html
 from hushgrad.accounting.search import Search
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, SettingError
@@ -107,6 +108,7 @@ class Guarantee:
             if self.search is not None:
                 raise SettingError("A search over federated runs cannot be accounted: give search or federation.")
             self.federation.check(self.events, self.adjacency)
+            self._check_federated_patterns()
             at_sites = (event for site in self.sites for event in site.events)
             if failure_of([*self.events, *self.federation.reader_events, *at_sites]):
                 raise SettingError("A federation's events cannot have a failure probability.")
@@ -121,6 +123,15 @@ class Guarantee:
             inherited=tuple(self.inherited),
         )
         self._check_inherited()
+
+    def _check_federated_patterns(self) -> None:
+        """A federation's turns are public and go by a client's number, and a person may be at several clients."""
+        for event in self.events:
+            is_shifted = isinstance(event.sampling, FixedTurns) and self.adjacency == "add-remove"
+            if is_shifted or isinstance(event.sampling, CyclicPoisson):
+                raise SettingError(
+                    "In a federation, correlated noise needs fixed turns, and adjacency 'zero-out' or 'replace'."
+                )
 
     def _check_inherited(self) -> None:
         limits.at_most("the number of inherited releases", len(self.inherited), limits.MAX_INHERITED)
@@ -186,6 +197,8 @@ class Guarantee:
             method = "Renyi (RDP), with Papernot and Steinke's bound for the best of a random number of trials"
         elif self._pure and self._own_delta == 0:
             method = "pure epsilon: the releases' epsilons are added"
+        if any(isinstance(event.noise, CorrelatedGaussian) for event in self.events):
+            method += ", for independent Gaussian releases from which the steps with correlated noise could be computed"
         if self.federation is not None and self.federation.failure:
             method += ", for the Gaussian mechanism that covers the shares; the secure sums' failures go to delta"
         if self.failure:
@@ -299,6 +312,9 @@ class Guarantee:
 
     def __str__(self) -> str:
         return statement(self)
+
+    def _repr_html_(self) -> str:
+        return statement_html(self)
 
     def to_dict(self) -> JsonObject:
         """Return the content of guarantee.json as plain data, in which an infinite epsilon is None."""

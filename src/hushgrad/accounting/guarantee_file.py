@@ -1,6 +1,6 @@
 """The format of guarantee.json: strict JSON, in which a missing or unknown field is an error.
 
-Version 3 is written, and 1 to 3 are read. A ledger stores events, searches and federations in the same form.
+Version 4 is written, and 1 to 4 are read. A ledger stores events, searches and federations in the same form.
 """
 
 import json
@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from hushgrad import checks
 from hushgrad.accounting import limits
+from hushgrad.accounting.correlation import CorrelatedGaussian, Correlation, Pattern
 from hushgrad.accounting.events import NOISES, SAMPLINGS, ClippedSum, Event
 from hushgrad.accounting.federation import AUDIENCES, Federation, Site
 from hushgrad.accounting.search import Search
@@ -20,7 +21,7 @@ from hushgrad.aliases import FilePath, JsonObject, JsonValue, KeywordArguments
 from hushgrad.errors import DataError
 
 FORMAT = "hushgrad-guarantee"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "guarantee.json"
 MAX_FILE_BYTES = 32 * 2**20
 
@@ -64,9 +65,29 @@ def encode_event(event: Event) -> JsonObject:
     data = {key: value for key, value in asdict(event).items() if _OPTIONAL_IN_EVENT.get(key) != value}
     data["query"]["details"] = list(event.query.details)
     data["query"] = {key: value for key, value in data["query"].items() if _OPTIONAL_IN_QUERY.get(key) != value}
-    data["sampling"] = {"kind": event.sampling.kind, **data["sampling"]}
-    data["noise"] = {"kind": event.noise.kind, **data["noise"]}
+    data["sampling"] = _with_kind(event.sampling.kind, data["sampling"])
+    data["noise"] = _with_kind(event.noise.kind, data["noise"])
     return data
+
+
+def encode_correlation(correlation: Correlation) -> JsonObject:
+    """Return a plan's correlated noise as plain data, as checkpoints and manifests hold it."""
+    return {name: _with_kind(part.kind, asdict(part)) for name, part in vars(correlation).items()}
+
+
+def decode_correlation(data: JsonValue) -> Correlation:
+    """Return the correlated noise that `encode_correlation` gave `data` for."""
+    settings = _fields("correlation", data, Correlation)
+    matrices = {kind: cls for kind, cls in NOISES.items() if issubclass(cls, CorrelatedGaussian)}
+    patterns = {kind: cls for kind, cls in SAMPLINGS.items() if issubclass(cls, Pattern)}
+    return Correlation(
+        matrix=_tagged("matrix", settings["matrix"], matrices),
+        pattern=_tagged("pattern", settings["pattern"], patterns),
+    )
+
+
+def _with_kind(kind: str, data: JsonObject) -> JsonObject:
+    return {"kind": kind, **{key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}}
 
 
 def decode(data: object, cls: type) -> tuple[KeywordArguments, JsonObject]:

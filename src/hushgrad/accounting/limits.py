@@ -1,5 +1,6 @@
 """The range of settings that the accountant takes, and checks that return a valid value or raise SettingError."""
 
+import math
 import re
 
 from hushgrad import checks
@@ -29,6 +30,11 @@ def delta(value: object, *, pure: bool = False) -> float:
     """Check a delta. With `pure`, 0 is allowed too."""
     constraint = f"{'0, or ' if pure else ''}at least {MIN_DELTA:g} and below 1"
     return abs(checks.number("delta", value, constraint, lambda x: MIN_DELTA <= x < 1 or (pure and x == 0)))
+
+
+def noise_multiplier(value: object) -> float:
+    """Check the noise multiplier of an event, which may be 0."""
+    return checks.number("noise_multiplier", value, "a finite number of at least 0", lambda x: 0 <= x < math.inf)
 
 
 def sites_per_person(value: object) -> int:

@@ -7,13 +7,26 @@ from fractions import Fraction
 from typing import Self
 
 from hushgrad import checks
-from hushgrad.accounting import analytic, limits
+from hushgrad.accounting import analytic, correlation_design, limits
 from hushgrad.accounting.calibration import SideQuery, joint_epsilon, least_noise
-from hushgrad.accounting.events import ADJACENCIES, Sampler, sampler_named
+from hushgrad.accounting.correlation import (
+    MAX_CORRELATED_STEPS,
+    CorrelatedGaussian,
+    Correlation,
+    Pattern,
+    Reduction,
+    check_steps,
+)
+from hushgrad.accounting.events import ADJACENCIES, Gaussian, Poisson, Sampler, independent_steps, sampler_named
+from hushgrad.accounting.formatting import as_html
 from hushgrad.accounting.reserves import FAILURE_FRACTION, Reserve
 from hushgrad.errors import DataError, SettingError
 
 DEFAULT_SIDE_FRACTION = 0.05
+# What `noise=` and `--noise` take in central training. Only a recipe, which also sets the learning rate, takes "auto".
+NOISE_OPTIONS = ("gaussian", "correlated")
+# "auto" takes correlated noise where that leaves at most this fraction of the predicted error.
+WORTHWHILE_ERROR = 2 / 3
 _DEFAULT_EPOCHS = 20
 _DEFAULT_STEPS_PER_EPOCH = 30
 _MIN_DEFAULT_BATCH = 64
@@ -28,13 +41,14 @@ class Plan:
         size: The public number of units.
         batch_size: The expected number of units in a step.
         steps: The number of steps.
-        noise_multiplier: The standard deviation of each step's noise, in multiples of the clipping norm.
+        noise_multiplier: The standard deviation of each step's fresh noise, in multiples of the clipping norm.
         delta: The delta at which epsilon is stated.
         adjacency: "add-remove", "zero-out" or "replace".
-        sampling: "poisson" or "fixed".
+        sampling: "poisson" or "fixed"; with correlated noise, "fixed-turns" or "cyclic-poisson".
         side_releases: The number of Gaussian releases on all the data, such as validation checks.
         side_noise_multiplier: The noise multiplier of each of those, or None if there are none.
         reserves: The parts of the budget for queries before and after the steps.
+        correlation: How the noise is correlated across steps, or None if it is independent.
     """
 
     size: int
@@ -47,16 +61,40 @@ class Plan:
     side_releases: int = 0
     side_noise_multiplier: float | None = None
     reserves: tuple[Reserve, ...] = ()
+    correlation: Correlation | None = None
 
     @property
     def sample_rate(self) -> float:
-        """The probability that a unit joins a step."""
+        """The fraction of the units that a step takes, on average."""
         return self.batch_size / self.size
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Sampler | Pattern:
         """The sampling of the steps, as the accountant describes it."""
-        return sampler_named(self.sampling, self.sample_rate)
+        return sampler_named(self.sampling, self.sample_rate) if self.correlation is None else self.correlation.pattern
+
+    @property
+    def noise(self) -> Gaussian | CorrelatedGaussian:
+        """The noise of the steps, as the accountant describes it."""
+        if self.correlation is None:
+            return Gaussian(noise_multiplier=self.noise_multiplier)
+        return replace(self.correlation.matrix, noise_multiplier=self.noise_multiplier)
+
+    @property
+    def effective_multiplier(self) -> float:
+        """The multiplier of independent noise that would disturb the running sum of the gradients as much."""
+        return self.noise_multiplier * (1 if self.correlation is None else self.correlation.relative_error(self.steps))
+
+    def with_correlation(self, correlation: Correlation | None) -> Self:
+        """Return the plan with that correlation, or None for independent noise. The multiplier stays as it is."""
+        if correlation is not None:
+            return replace(self, correlation=correlation, sampling=correlation.pattern.kind)
+        return self if self.correlation is None else replace(self, correlation=None, sampling=Poisson.kind)
+
+    def _repr_html_(self) -> str:
+        from hushgrad.accounting.render import plan_rows  # It needs `Search`, which needs this module.
+
+        return as_html([plan_rows(self)])
 
     def reserve(self, purpose: str) -> Reserve:
         """Return the reserve for `purpose`, which the plan must have."""
@@ -67,8 +105,8 @@ class Plan:
 
         Short of the last step it is only a progress figure: the guarantee is for the whole plan.
         """
-        steps = limits.steps(steps)
-        return joint_epsilon(self.sampler, self.noise_multiplier, steps, self._sides, self.delta, self.adjacency, "pld")
+        (sampler, noise), steps = independent_steps(self.sampler, self.noise, limits.steps(steps))
+        return joint_epsilon(sampler, noise.noise_multiplier, steps, self._sides, self.delta, self.adjacency, "pld")
 
     @property
     def _sides(self) -> tuple[SideQuery, ...]:
@@ -92,6 +130,7 @@ class Plan:
         dataset_size: int | None = None,
         adjacency: str | None = None,
         sampling: str = "poisson",
+        noise: str | Correlation = "gaussian",
         side_releases: int = 0,
         side_share: float = DEFAULT_SIDE_FRACTION,
         reserves: Sequence[Reserve] = (),
@@ -113,6 +152,9 @@ class Plan:
             dataset_size: A declared, public number of units.
             adjacency: By default "add-remove" with a `dataset_size`, and "zero-out" without. It may be "replace".
             sampling: "poisson" or "fixed".
+            noise: "gaussian" for independent noise, or "correlated", which brings its own sampling. "auto" takes the
+                latter where `epsilon` is given and it cuts the predicted error by a third. Another plan's
+                `correlation` keeps that plan's matrix.
             side_releases: The number of Gaussian releases on all the data.
             side_share: About the fraction of the budget that those take together.
             reserves: Further parts of the budget to set aside.
@@ -137,7 +179,8 @@ class Plan:
         batch_size = _batch_size(batch_size, size)
         steps = _steps(epochs, steps, Fraction(batch_size, size))
         delta = delta_for(size, delta)
-        sampler = sampler_named(sampling, batch_size / size)
+        sampler_named(sampling, batch_size / size)
+        _check_noise(noise, sampling, steps)
         releases = limits.steps(side_releases, name="side_releases")
         fraction = checks.number("side_share", side_share, "above 0 and below 1", lambda x: 0 < x < 1)
         set_aside = (fraction if releases else 0.0) + sum(reserve.share for reserve in reserves)
@@ -154,7 +197,13 @@ class Plan:
             adjacency=adjacency,
             sampling=sampling,
         )
+        if isinstance(noise, Correlation):
+            plan = plan.with_correlation(correlation_design.refitted(noise, size, batch_size, steps))
         if epsilon is None:
+            if noise == "correlated":
+                # With no budget to compare them at, the pattern is the one whose best matrix suits every budget.
+                turns = correlation_design.turns_for(size, batch_size, steps)
+                plan = plan.with_correlation(correlation_design.best_for(turns, steps))
             if not set_aside:
                 return plan
             whole = whole_multiplier(plan.epsilon_after(steps), delta, adjacency) * math.sqrt(1 - set_aside)
@@ -164,16 +213,48 @@ class Plan:
         steps = limits.steps(steps)
         if set_aside:
             plan = plan._with_side_noise(whole_multiplier(target, delta, adjacency), releases, fraction, reserves)
+        if noise == "correlated":
+            return plan._best_correlated(target)
+        plan = plan._calibrated(target)
+        if noise == "auto" and plan._may_gain_by_correlation(target):
+            correlated = plan._best_correlated(target)
+            if correlated.effective_multiplier <= WORTHWHILE_ERROR * plan.effective_multiplier:
+                return correlated
+        return plan
+
+    def _calibrated(self, target: float) -> Self:
+        """Return the plan with the least noise that keeps it within `target`."""
+        if self.correlation is None:
+            sampler = sampler_named(self.sampling, self.sample_rate)
+            reduced = Reduction(self.sample_rate, self.steps, sensitivity=1)
+        else:
+            reduced = self.correlation.reduction(self.steps)
+            sampler = Poisson(rate=reduced.rate)
         least = least_noise(
             target=target,
-            delta=delta,
+            delta=self.delta,
             sampler=sampler,
-            steps=steps,
-            adjacency=adjacency,
+            steps=reduced.steps,
+            adjacency=self.adjacency,
             method="pld",
-            sides=plan._sides,
+            sides=self._sides,
         )
-        return replace(plan, noise_multiplier=_multiplier(least))
+        return replace(self, noise_multiplier=_multiplier(least * reduced.sensitivity))
+
+    def _best_correlated(self, target: float) -> Self:
+        """Return the plan with the correlated noise that has the least predicted error within `target`."""
+
+        def calibrate(correlation: Correlation) -> float:
+            return self.with_correlation(correlation)._calibrated(target).noise_multiplier
+
+        best = correlation_design.best_correlation(self.size, self.batch_size, self.steps, calibrate)
+        return self.with_correlation(best)._calibrated(target)
+
+    def _may_gain_by_correlation(self, target: float) -> bool:
+        """Whether a search is worth its time: correlation does not beat putting every unit in every step."""
+        in_full_batches = whole_multiplier(target, self.delta, self.adjacency) * math.sqrt(self.steps)
+        is_possible = self.sampling == Poisson.kind and self.steps <= MAX_CORRELATED_STEPS
+        return is_possible and in_full_batches * self.sample_rate <= WORTHWHILE_ERROR * self.noise_multiplier
 
     def _with_side_noise(self, whole: float, releases: int, fraction: float, reserves: Sequence[Reserve]) -> Self:
         """Return the plan with the noise of its side releases and reserves, given the `whole_multiplier`."""
@@ -193,6 +274,19 @@ class Plan:
 def whole_multiplier(epsilon: float, delta: float, adjacency: str) -> float:
     """Return the noise multiplier of one Gaussian release that would take the whole budget."""
     return (2 if adjacency == "replace" else 1) / analytic.shift_for(min(epsilon, 1e6), delta)
+
+
+def _check_noise(noise: str | Correlation, sampling: str, steps: int) -> None:
+    if noise == "auto" or (
+        not isinstance(noise, Correlation) and checks.choice("noise", noise, NOISE_OPTIONS) == "gaussian"
+    ):
+        return
+    check_steps(steps)
+    if sampling != Poisson.kind:
+        raise SettingError(
+            f"noise 'correlated' cannot go with sampling {sampling!r}: it needs units to take turns, and draws its "
+            "batches accordingly. Leave out one of them."
+        )
 
 
 def _multiplier(value: object) -> float:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from hushgrad import checks
 from hushgrad.accounting import composition, limits, rdp
 from hushgrad.accounting.calibration import find_multiplier
-from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson, Sampler
+from hushgrad.accounting.events import ADJACENCIES, ClippedSum, Event, Gaussian, Poisson
 from hushgrad.accounting.numerics import ROUND_OFF, bisect, minimise
 from hushgrad.accounting.plan import Plan
 from hushgrad.aliases import KeywordArguments
@@ -199,14 +199,15 @@ def trial_epsilon(
 def events_of(plan: Plan) -> tuple[Event, ...]:
     """Return an event for everything that `plan` releases, with a generic description of the queries."""
 
-    def event(purpose: str, sampling: Sampler, multiplier: float, steps: int) -> Event:
-        noise = Gaussian(noise_multiplier=multiplier)
-        return Event(purpose=purpose, query=_UNDESCRIBED, sampling=sampling, noise=noise, steps=steps)
-
-    training = event("training", plan.sampler, plan.noise_multiplier, plan.steps)
-    side = plan.side_noise_multiplier
-    scoring = [] if side is None else [event("scoring", Poisson(rate=1), side, plan.side_releases)]
-    return training, *scoring, *(reserve.event for reserve in plan.reserves)
+    events = [Event(purpose="training", query=_UNDESCRIBED, sampling=plan.sampler, noise=plan.noise, steps=plan.steps)]
+    if plan.side_noise_multiplier is not None:
+        noise = Gaussian(noise_multiplier=plan.side_noise_multiplier)
+        events.append(
+            Event(
+                purpose="scoring", query=_UNDESCRIBED, sampling=Poisson(rate=1), noise=noise, steps=plan.side_releases
+            )
+        )
+    return *events, *(reserve.event for reserve in plan.reserves)
 
 
 def _expm1_over(shape: float, x: float) -> float:

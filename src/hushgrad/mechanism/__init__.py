@@ -19,6 +19,7 @@ The other mechanisms are made of the same parts:
 
 | Module | What it holds |
 |---|---|
+| `correlated_noise` | Noise of which each step takes back a part, after `accounting.correlation` |
 | `diagnostics` | Noised figures about the clipping, released jointly with the gradient |
 | `queries` | Counts, sums and histograms over all the data, for preprocessing and calibration |
 | `statistics` | Bounded sums of a model's outputs, for validation and private evaluation |

@@ -38,6 +38,15 @@ class Trusted(StrEnum):
         "the server and the network, since updates travel without noise, and who took part in a round must stay "
         "secret; readers of the released model need not be trusted"
     )
+    SERVER_IN_TURNS = (
+        "the server and the network, since updates travel without noise; who took part in a round may be public, and "
+        "readers of the released model need not be trusted"
+    )
+    SERVER_WITH_SUMS_IN_TURNS = (
+        "the server, which sees the sum of a round's updates without noise; and the clients, to clip their own updates "
+        "and to follow the secure sum's protocol; who took part in a round may be public, and readers of the released "
+        "model need not be trusted"
+    )
     SERVER_WITH_SUMS = (
         "the server, which sees the sum of a round's updates without noise; the network, as who took part in a round "
         "must stay secret; and the clients, to clip their own updates, to follow the secure sum's protocol, and to "
@@ -81,6 +90,10 @@ class NotCovered(StrEnum):
     )
     REPEATED_STEPS = (
         "steps repeated in a copy of the process, or of a checkpoint on another machine, unless a ledger counts them"
+    )
+    CHANGED_ORDER = (
+        "records that change places during the run, or before it is resumed where the check of their order missed it, "
+        "since correlated noise needs each unit to keep its turns"
     )
     INTERNAL_FIGURES = "exact losses, test metrics and everything else marked internal"
     SITE_FAILURE = (
@@ -145,12 +158,13 @@ def unit_for(population: Population, of_ledger: str | None) -> str:
     return of_ledger if unnamed and of_ledger is not None and of_ledger != EXAMPLE else population.unit
 
 
-def central_assumptions(unit: str, ranks: int) -> Assumptions:
+def central_assumptions(unit: str, ranks: int, *, correlated: bool = False) -> Assumptions:
     """Return the conditions of DP-SGD on data that is all in one place, in `ranks` processes."""
     not_covered = (
         NotCovered.several_units(unit),
         NotCovered.HIDDEN_STATE,
         NotCovered.REPEATED_STEPS,
+        *([NotCovered.CHANGED_ORDER] if correlated else []),
         NotCovered.INTERNAL_FIGURES,
     )
     return Assumptions((Trusted.ONE_MACHINE if ranks == 1 else Trusted.ALL_RANKS,), (), not_covered)

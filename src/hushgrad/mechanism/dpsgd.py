@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.accounting import ClippedSum, Plan
+from hushgrad.accounting import ClippedSum, Event, Plan
+from hushgrad.accounting.correlation import CorrelatedGaussian
 from hushgrad.aliases import StateDict
 from hushgrad.data import Population
 from hushgrad.data.units import UnitBatch
@@ -21,9 +22,10 @@ from hushgrad.gradients.clipping import Observations
 from hushgrad.gradients.engine import Parameters
 from hushgrad.mechanism.budget import StepCounter
 from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator, check_clipped, noised_parts
+from hushgrad.mechanism.correlated_noise import CorrelatedNoise
 from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery
 from hushgrad.mechanism.events import training_event
-from hushgrad.mechanism.noise import add_jointly, noise_of
+from hushgrad.mechanism.noise import AdditiveNoise, add_jointly, noise_of
 from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
 from hushgrad.mechanism.sampling import BatchSampler, sampler_for
@@ -107,6 +109,8 @@ class GradientMechanism:
         query: The event's words for the sum.
         population: The true number of units.
         diagnostics: What else to learn from each batch.
+        places_key: With correlated noise, the secret that gives each unit its place in the participation pattern. A
+            run must keep it, and the order of its units, from its first step to its last.
         insecure_seed: Makes the batches and the noise repeatable.
 
     Attributes:
@@ -122,17 +126,18 @@ class GradientMechanism:
         query: ClippedSum,
         population: int,
         diagnostics: Diagnostics | None = None,
+        places_key: int | None = None,
         insecure_seed: int | None = None,
     ) -> None:
         self.event = training_event(policy, plan, query, diagnostics)
         self.steps = StepCounter(self.event.steps)
         self.diagnostics = None if diagnostics is None else DiagnosticsQuery(diagnostics, plan)
         self._policy = policy
-        self._population = population
         self._batch_size = plan.batch_size
         self._estimator = QuantileEstimator(policy, plan) if isinstance(policy, AdaptiveClip) else None
-        self._sampler = self._new_sampler(insecure_seed)
-        self._noise = noise_of(self.event, Keystream(insecure_seed, "noise"))
+        self._new_sampler = partial(sampler_for(plan.sampler), plan, population, places_key=places_key)
+        self._sampling_seed = insecure_seed
+        self._noise = _step_noise(self.event, Keystream(insecure_seed, "noise"))
 
     @property
     def clip(self) -> ClipPolicy:
@@ -146,7 +151,7 @@ class GradientMechanism:
 
         Args:
             engine: Takes the clipped sum.
-            loaded: This process's part of a batch from `draw`, if a loader reads them. By default one is drawn now.
+            loaded: This process's part of the coming step's batch, if a loader reads them. By default it is drawn now.
             group: The processes that hold the parts of the batch.
 
         Returns:
@@ -166,13 +171,16 @@ class GradientMechanism:
         total = engine.clipped_sum(self.draw(), self.clip)
         return share.encode(total, share.rotation(round_index))
 
-    def draw(self) -> Tensor:
-        """Return the indices of a fresh batch, which may be empty. A batch serves one release at most."""
-        return self._sampler.draw()
+    def draw(self, step: int | None = None) -> Tensor:
+        """Return the indices of a fresh batch, which may be empty, for step `step`; by default the coming one.
+
+        A batch serves one release at most, and only that step's.
+        """
+        return self._sampler.draw(self.steps.spent if step is None else step)
 
     def draw_alike(self, key: int) -> None:
         """Draw from now on as every process does that is given the same secret `key`."""
-        self._sampler = self._new_sampler(key)
+        self._sampler = self._new_sampler(Keystream(key, "sampling"))
 
     def add_noise(self, total: GradientSum, group: ProcessGroup = SINGLE_PROCESS) -> NoisedGradient:
         """Charge one step, and turn `total`, which was clipped by `clip`, into the noised mean. This is in place."""
@@ -192,7 +200,8 @@ class GradientMechanism:
         if group.leads:
             self.steps.charge()
             widened = group.size == 1 and total.flat.dtype != total.dtype
-            add_jointly(self._noise, noised_parts(total, policy), auxiliary, divisor=1 if widened else self._batch_size)
+            divisor = 1 if widened else self._batch_size
+            add_jointly(self._noise, noised_parts(total, policy), auxiliary, divisor=divisor, step=index)
             if widened:
                 # Whether the sum needed float64 depends on the data, and would show in how the division rounds.
                 total.assign(total.flat.to(total.dtype))
@@ -224,6 +233,13 @@ class GradientMechanism:
             learners["prober"] = self.diagnostics
         return learners
 
-    def _new_sampler(self, seed: int | None) -> BatchSampler:
-        sampling = self.event.sampling
-        return sampler_for(sampling)(sampling, self._population, self._batch_size, Keystream(seed, "sampling"))
+    @cached_property
+    def _sampler(self) -> BatchSampler:
+        """It is made at the first draw, since a server whose clients take public turns draws nothing."""
+        return self._new_sampler(Keystream(self._sampling_seed, "sampling"))
+
+
+def _step_noise(event: Event, stream: Keystream) -> AdditiveNoise:
+    if isinstance(event.noise, CorrelatedGaussian):
+        return CorrelatedNoise(stream, event.noise, sensitivity=event.query.bound)
+    return noise_of(event, stream)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hushgrad.accounting import ClippedSum, Event, Gaussian, Laplace, Plan, Poisson
 from hushgrad.data import Units
+from hushgrad.errors import SettingError
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator
@@ -33,8 +34,23 @@ def gradient_query(plan: Plan, clip: float, provenance: Provenance, units: Units
     )
 
 
+def check_noise_suits(plan: Plan, policy: ClipPolicy, diagnostics: Diagnostics | None) -> None:
+    """Refuse what cannot go with the correlated noise of `plan`, if it has any."""
+    if plan.correlation is not None and isinstance(policy, AdaptiveClip):
+        raise SettingError(
+            "noise 'correlated' cannot go with adaptive clipping: a step cannot take back noise that was scaled to "
+            "another clipping norm. Use a fixed norm or automatic clipping, or leave noise out."
+        )
+    if plan.correlation is not None and diagnostics is not None:
+        raise SettingError(
+            "noise 'correlated' cannot go with diagnostics: they compare each gradient with the one before, whose "
+            "noise it would share. Leave out one of them."
+        )
+
+
 def training_event(policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostics: Diagnostics | None = None) -> Event:
     """Return what the steps of `plan` release: `query`, clipped by `policy`, with any auxiliary queries."""
+    check_noise_suits(plan, policy, diagnostics)
     auxiliary = []
     if isinstance(policy, AdaptiveClip):
         query = replace(query, bound_choice=f"adaptive, from a first value that was {query.bound_choice}")
@@ -55,7 +71,7 @@ def training_event(policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostic
         purpose="training",
         query=replace(query, bound=policy.sensitivity, details=(*policy.details(), *auxiliary)),
         sampling=plan.sampler,
-        noise=Gaussian(noise_multiplier=plan.noise_multiplier),
+        noise=plan.noise,
         steps=plan.steps,
     )
 

@@ -36,7 +36,9 @@ class AuxiliaryQuery(NamedTuple):
         return self.bound / math.sqrt(self.fraction)
 
 
-class _Draws(Protocol):
+class Draws(Protocol):
+    """A source of noise, in steps of the grid. `randomness.Normals` describes its methods."""
+
     def take(self, count: int, device: torch.device, /) -> Tensor: ...
 
     def prepare(self, count: int, /) -> None: ...
@@ -56,6 +58,14 @@ class AdditiveNoise(ABC):
 
         `sensitivity` is that of this sum, if it is not the one that the noise was made with.
         """
+        self._add(self._draws, total, divisor, sensitivity)
+
+    def add_to_step(self, step: int, parts: Sequence[tuple[Tensor, float]], *, divisor: float) -> None:
+        """Do as `add_to` does for all the `parts` of the sum of step `step`, each given with its sensitivity."""
+        for part, sensitivity in parts:
+            self.add_to(part, divisor=divisor, sensitivity=sensitivity)
+
+    def _add(self, draws: Draws, total: Tensor, divisor: float, sensitivity: float | None) -> None:
         grid = self._grid
         stretch = 1.0
         if sensitivity is not None and sensitivity != self._sensitivity:
@@ -64,7 +74,7 @@ class AdditiveNoise(ABC):
         size = total.numel()
         start = 0
         while start < size:
-            noise = self._draws.take(size - start, total.device)
+            noise = draws.take(size - start, total.device)
             stop = start + noise.numel()
             part = total[start:stop]
             if stretch != 1:
@@ -73,10 +83,10 @@ class AdditiveNoise(ABC):
             start = stop
         if not total.is_cpu:
             # The host would otherwise make the accelerator wait for the next release's keystream.
-            self._draws.prepare(size)
+            draws.prepare(size)
 
     @abstractmethod
-    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+    def _distribution(self, stream: Keystream, scale: float) -> Draws:
         """Return the source of noise at `scale`, which is in steps of the grid."""
 
     def _grid_for(self, sensitivity: float) -> float:
@@ -86,14 +96,14 @@ class AdditiveNoise(ABC):
 class GaussianNoise(AdditiveNoise):
     """Gaussian noise whose standard deviation is `noise_multiplier` times an L2 sensitivity."""
 
-    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+    def _distribution(self, stream: Keystream, scale: float) -> Draws:
         return Normals(stream, scale)
 
 
 class LaplaceNoise(AdditiveNoise):
     """Laplace noise whose scale is `noise_multiplier` times an L1 sensitivity."""
 
-    def _distribution(self, stream: Keystream, scale: float) -> _Draws:
+    def _distribution(self, stream: Keystream, scale: float) -> Draws:
         return Laplaces(stream, scale)
 
 
@@ -101,22 +111,27 @@ NOISES: dict[type, type[AdditiveNoise]] = {Gaussian: GaussianNoise, Laplace: Lap
 
 
 def noise_of(event: Event, stream: Keystream) -> AdditiveNoise:
-    """Return the noise that `event` accounts for, scaled to the bound of its query."""
+    """Return the independent noise that `event` accounts for, scaled to the bound of its query."""
     kind = NOISES[type(event.noise)]
     return kind(stream, sensitivity=event.query.bound, noise_multiplier=event.noise.noise_multiplier)
 
 
 def add_jointly(
-    noise: AdditiveNoise, parts: Sequence[tuple[Tensor, float]], auxiliary: Sequence[AuxiliaryQuery], *, divisor: float
+    noise: AdditiveNoise,
+    parts: Sequence[tuple[Tensor, float]],
+    auxiliary: Sequence[AuxiliaryQuery],
+    *,
+    divisor: float,
+    step: int = 0,
 ) -> None:
     """Add Gaussian `noise` to several sums over one batch, in place, at the cost of one release.
 
     Each of `parts` comes with a sensitivity: with every part divided by its own, one unit's contributions to them all
     must have norm 1 at most. Then all that is released, over its noise's standard deviation, is moved by one unit no
     further than 1 / noise_multiplier, as the event says. The parts are divided by `divisor`, and the queries are not.
+    Only correlated noise looks at the index `step`.
     """
     left = math.sqrt(1 - sum(query.fraction for query in auxiliary))
-    for part, sensitivity in parts:
-        noise.add_to(part, divisor=divisor, sensitivity=sensitivity / left)
+    noise.add_to_step(step, [(part, sensitivity / left) for part, sensitivity in parts], divisor=divisor)
     for query in auxiliary:
         noise.add_to(query.values, sensitivity=query.sensitivity)

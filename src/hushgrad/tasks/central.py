@@ -13,6 +13,7 @@ from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.evaluation.overlap import refuse_overlap
 from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.mechanism import GradientMechanism
+from hushgrad.mechanism.events import check_noise_suits
 from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.fitting import check_borrowed, check_fitted
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
@@ -82,6 +83,7 @@ class ResolvedRun:
                 "This task asks queries of all its data, which rank 0 must hold. Give every rank the same records."
             )
         self.plan = resolve_plan(task, settings, self.shard.size, self.ranks) if plan is None else plan
+        check_noise_suits(self.plan, self.policy, diagnostics_from(settings.diagnostics))
 
         rate = task.recipe.learning_rate_for(self.plan, clip_for_learning_rate(self.policy, task.recipe.clip))
         if settings.learning_rate is not None:
@@ -112,7 +114,6 @@ class ResolvedRun:
     def check_options(self) -> None:
         """Refuse whatever `build_training` would, no matter what preprocessing learns."""
         settings = self.settings
-        diagnostics_from(settings.diagnostics)
         if settings.microbatch_size is not None:
             checks.count("microbatch_size", settings.microbatch_size)
         if settings.moving_average is not None:
@@ -135,6 +136,7 @@ class ResolvedRun:
             shard=self.shard,
             requested_epsilon=settings.epsilon,
             requested_noise_multiplier=settings.noise_multiplier,
+            requested_noise=settings.noise if isinstance(settings.noise, str) else None,
             learned=None if task.fitted is None else task.fitted.learned,
             finish=finishing_query(task),
         )

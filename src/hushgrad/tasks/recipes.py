@@ -26,7 +26,9 @@ class Recipe:
         schedule: "constant", or "linear" to decay to zero over the run.
         drift: The most that the noise of a whole run of SGD may move a weight, as a standard deviation.
             `learning_rate` is lowered to keep within it, which matters on small data or a small epsilon. It needs
-            a `learning_rate`.
+            a `learning_rate`. Correlated noise moves the weights less, and so allows a higher rate.
+        noise: "gaussian"; or "auto", for correlated noise wherever it cuts the predicted error by a third and the run
+            is given no learning rate, sampling, adaptive clipping or diagnostics.
 
     Raises:
         SettingError: If a value is out of range.
@@ -41,6 +43,7 @@ class Recipe:
     momentum: float | None = None
     schedule: str = "constant"
     drift: float | None = None
+    noise: str = "gaussian"
 
     def __post_init__(self) -> None:
         for name in ("epochs", "drift"):
@@ -52,6 +55,7 @@ class Recipe:
         checks.number("batch_share", self.batch_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
         checks.positive("clip", self.clip)
         checks.choice("schedule", self.schedule, SCHEDULES)
+        checks.choice("noise", self.noise, ("gaussian", "auto"))
         if self.learning_rate is not None or self.drift is not None:
             checks.positive("learning_rate", self.learning_rate)
         if self.momentum is not None:
@@ -69,7 +73,7 @@ class Recipe:
             return self.learning_rate
         # The steps' noises add in quadrature, and the square of a linear decay averages a third.
         walk = math.sqrt(plan.steps / 3 if self.schedule == "linear" else plan.steps)
-        noise_per_step = plan.noise_multiplier * clip / plan.batch_size / (1 - (self.momentum or 0))
+        noise_per_step = plan.effective_multiplier * clip / plan.batch_size / (1 - (self.momentum or 0))
         return min(self.learning_rate, self.drift / (walk * noise_per_step))
 
 

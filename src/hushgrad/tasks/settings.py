@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import torch
 
 from hushgrad import checks
-from hushgrad.accounting import Ledger
+from hushgrad.accounting import Ledger, Plan
+from hushgrad.accounting.correlation import Correlation
+from hushgrad.accounting.plan import NOISE_OPTIONS
 from hushgrad.aliases import FilePath, KeywordArguments
 from hushgrad.data import Population, Units
 from hushgrad.errors import SettingError
@@ -33,6 +35,7 @@ class PlanArguments(TypedDict):
     dataset_size: int | None
     adjacency: str | None
     sampling: str
+    noise: str | Correlation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Settings:
 
     Attributes:
         clipping: The name of a clipping policy, which starts from the clipping norm `clip`.
+        noise: Also a plan's `correlation`, by which an analysis keeps that plan's matrix.
         learning_rate: The learning rate at the first step.
         combine: As in `hg.Units`.
         cap: As in `hg.Units`.
@@ -62,6 +66,7 @@ class Settings:
     dataset_size: int | None = None
     adjacency: str | None = None
     sampling: str | None = None
+    noise: str | Correlation | None = None
     combine: str | None = None
     cap: int | None = None
     views: int | None = None
@@ -129,7 +134,21 @@ class Settings:
             "dataset_size": self.dataset_size,
             "adjacency": self.adjacency,
             "sampling": self.sampling or "poisson",
+            "noise": self._noise(recipe),
         }
+
+    def with_noise_of(self, plan: Plan) -> Self:
+        """Return the settings that repeat the noise of `plan`, with no budget to calibrate it to."""
+        return replace(self, epsilon=None, noise_multiplier=plan.noise_multiplier, noise=plan.correlation or "gaussian")
+
+    def _noise(self, recipe: Recipe) -> str | Correlation:
+        if self.noise is not None:
+            return (
+                self.noise if isinstance(self.noise, Correlation) else checks.choice("noise", self.noise, NOISE_OPTIONS)
+            )
+        # The recipe chooses only where nothing else that was asked for stands in the way, and it sets the rate too.
+        is_free = self.sampling is None and self.learning_rate is None and not self.diagnostics
+        return recipe.noise if is_free and not isinstance(self.policy(recipe), AdaptiveClip) else "gaussian"
 
 
 def usable_device(device: str | None) -> str | None:

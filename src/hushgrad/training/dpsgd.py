@@ -1,5 +1,6 @@
 """DP-SGD as an algorithm of the training loop: the private step, then the optimizer, the average and validation."""
 
+import itertools
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.accounting import Event, Guarantee, Plan, Reserve
+from hushgrad.accounting.guarantee_file import decode_correlation, encode_correlation
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.data.units import UnitBatch
-from hushgrad.errors import UtilityWarning
+from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.evaluation.validation import Validator
 from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.gradients import ClippedGradient
@@ -32,6 +34,7 @@ from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.report import release_page
 from hushgrad.training.resume_key import multipliers
 from hushgrad.training.step import History, Step
+from hushgrad.training.unit_order import UnitOrder
 
 _DRY_RUN_UNITS = 4
 # Ranks apply the same gradient, but unlike processors may round it differently.
@@ -65,6 +68,9 @@ class DPSGD:
         self._ranks = resolved.ranks
         self._shard = resolved.shard
         self._history = History()
+        self._resolved = resolved
+        self._unit_order = None if resolved.plan.correlation is None else UnitOrder(resolved, options.insecure_seed)
+        self._resumed_order: UnitOrder | None = None
         self._follow(resolved.plan, 0)
 
     @property
@@ -76,15 +82,30 @@ class DPSGD:
         return self.mechanism.steps.spent
 
     def stepper(self) -> Callable[[], Step]:
-        def draw() -> Tensor:
-            return self._shard.of(self.mechanism.draw())
+        batches: Iterator[UnitBatch] = iter(())
+        expected = None
 
-        return partial(self._step, loading.batches(self._population, draw, self._options.workers, self._guarded.stream))
+        def step() -> Step:
+            nonlocal batches, expected
+            # Batches are read ahead, each for one step of one mechanism. They are dropped if another comes instead.
+            if expected != (self.mechanism, self.steps_taken):
+                batches = self._batches()
+            expected = self.mechanism, self.steps_taken + 1
+            return self._step(batches)
+
+        return step
+
+    def _batches(self) -> Iterator[UnitBatch]:
+        """Return this rank's part of the batch of every step from the coming one on."""
+        draws = map(self._shard.of, map(self.mechanism.draw, itertools.count(self.steps_taken)))
+        return loading.batches(self._population, draws, self._options.workers, self._guarded.stream)
 
     def _step(self, batches: Iterator[UnitBatch]) -> Step:
         index = self.steps_taken
         self.optimizing.clear()
         noised, observations = self.mechanism.step(self._guarded, loaded=next(batches), group=self._ranks)
+        if self.validator is not None:
+            self.validator.note_training(noised.parameters)
         learning_rate = self.optimizing.step(noised.parameters, noised.gradients)
         if index % _STEPS_PER_COPY == _STEPS_PER_COPY - 1:
             self._ranks.copy_from_rank_zero(noised.parameters.values())
@@ -119,6 +140,7 @@ class DPSGD:
             ),
             population=self._shard.size,
             diagnostics=options.diagnostics,
+            places_key=None if self._unit_order is None else self._unit_order.key,
             insecure_seed=seed,
         )
         self.mechanism.steps.forfeit(start)
@@ -160,7 +182,7 @@ class DPSGD:
         provenance = self._options.provenance
         if self.validator is not None:
             provenance = replace(provenance, public=(*provenance.public, *self.validator.public))
-        assumptions = central_assumptions(unit, self._ranks.size)
+        assumptions = central_assumptions(unit, self._ranks.size, correlated=self.plan.correlation is not None)
         return build_guarantee(self.events(), self.plan, provenance, assumptions, unit=unit, seed=seed)
 
     def feasibility(self) -> Assessment:
@@ -197,6 +219,8 @@ class DPSGD:
         noise: JsonObject = multipliers(self.plan)
         if self.plan.reserves:
             noise["reserves"] = [vars(reserve) for reserve in self.plan.reserves]
+        if self.plan.correlation is not None:
+            noise["correlation"] = encode_correlation(self.plan.correlation)
         return noise
 
     def parts(self) -> Mapping[str, Stateful | None]:
@@ -209,17 +233,33 @@ class DPSGD:
 
     def future_bytes(self) -> int:
         will_keep_best = self.validator is not None and self.validator.best_weights is None
-        return checkpoint.tensor_bytes(self.model.state_dict()) if will_keep_best else 0
+        return checkpoint.tensor_bytes(divergence.trained_weights(self.model)) if will_keep_best else 0
 
     def write_beside(self, folder: Path, run_id: str) -> JsonObject:
-        return {}
+        return {} if self._unit_order is None else self._unit_order.write_beside(folder, run_id)
 
     def check_checkpoint(self, state: StateDict, path: Path) -> None:
-        """The same settings are all that it takes."""
+        """Find the places that the units had, if the noise is correlated. A recipe's choice of noise gives way."""
+        self._resumed_order = None
+        stored = "correlated" if "correlation" in state["noise"] else "gaussian"
+        if self._resolved.requested_noise not in (None, stored):
+            raise SettingError(
+                f"noise is {self._resolved.requested_noise!r} here, but {stored!r} in the checkpoint. A run must go "
+                "on as it was charged. To train on with other settings, release it and use init_from."
+            )
+        if stored == "correlated":
+            order = UnitOrder(self._resolved, self._options.insecure_seed)
+            order.resume(state, path)
+            self._resumed_order = order
 
     def restart(self, noise: JsonObject, start: int) -> None:
         reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
-        self._follow(replace(self.plan, **{**noise, "reserves": reserves}), start)
+        correlation = decode_correlation(noise["correlation"]) if "correlation" in noise else None
+        if correlation is not None and self._resumed_order is None:
+            raise RuntimeError("Correlated noise can go on only from a checkpoint, which keeps the units' places.")
+        self._unit_order = self._resumed_order
+        plan = replace(self.plan, **{name: noise[name] for name in multipliers(self.plan)}, reserves=reserves)
+        self._follow(plan.with_correlation(correlation), start)
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:
         findings = self.diagnostics()

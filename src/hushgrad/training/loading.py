@@ -1,9 +1,8 @@
 """Reading batches from a dataset: ahead of time in workers, and padded to fixed lengths."""
 
-import itertools
 import pickle
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -22,9 +21,8 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
 
-def batches(population: Population, draw: Callable[[], Tensor], workers: int, stream: Keystream) -> Iterator[UnitBatch]:
-    """Return an endless iterator of batches, each of the units from a call of `draw`. `workers` read them ahead."""
-    draws = (draw() for _ in itertools.count())
+def batches(population: Population, draws: Iterator[Tensor], workers: int, stream: Keystream) -> Iterator[UnitBatch]:
+    """Return a batch of the units in each of `draws`. `workers` read them ahead."""
     if not workers or isinstance(population.records, Columns):
         return (population.batch(units, stream) for units in draws)
     jobs = ((units, int.from_bytes(stream.read(32).tobytes())) for units in draws)

@@ -68,6 +68,7 @@ class RunPlan:
         shard: This rank's part of all the units.
         requested_epsilon: The epsilon that the user gave, if any. A resumed run must be given the same.
         requested_noise_multiplier: Likewise.
+        requested_noise: Likewise; None if the choice was left to a recipe.
         learned: What preprocessing found, which checkpoints keep.
         finish: The query to ask about the trained model, which the plan has a reserve for.
     """
@@ -78,6 +79,7 @@ class RunPlan:
     shard: Shard
     requested_epsilon: float | None
     requested_noise_multiplier: float | None
+    requested_noise: str | None = None
     learned: JsonObject | None = None
     finish: Finish | None = None
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
+from hushgrad.accounting.plan import NOISE_OPTIONS
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.aliases import FilePath, JsonObject, UserData
 from hushgrad.data import Population
@@ -55,6 +56,8 @@ class PrivateTraining(Run):
         dataset_size: A public figure to use for N, which keeps the true size private.
         adjacency: "zero-out" by default, "add-remove" with `dataset_size`, or "replace".
         sampling: "poisson", or "fixed" for batches of exactly `batch_size` units, which cost far more.
+        noise: "gaussian", or "correlated" for noise of which each step takes back a part. That helps runs with small
+            batches or few epochs, at a higher learning rate. Units then take turns, and must keep their order.
         views: How many times to read each example, for augmentation. The gradients are averaged before clipping.
         scheduler: A learning-rate scheduler, stepped after every step.
         moving_average: The decay, such as 0.99, of a moving average of the weights, which the run then ends with.
@@ -101,6 +104,7 @@ class PrivateTraining(Run):
         dataset_size: int | None = None,
         adjacency: str | None = None,
         sampling: str = "poisson",
+        noise: str = "gaussian",
         views: int = 1,
         scheduler: Scheduler | None = None,
         moving_average: float | None = None,
@@ -147,6 +151,7 @@ class PrivateTraining(Run):
             dataset_size=dataset_size,
             adjacency=opened.adjacency if adjacency is None else adjacency,
             sampling=sampling,
+            noise=checks.choice("noise", noise, NOISE_OPTIONS),
             **side_releases(options.validation),
         )
         resolved = RunPlan(
@@ -156,6 +161,7 @@ class PrivateTraining(Run):
             shard=shard,
             requested_epsilon=epsilon,
             requested_noise_multiplier=noise_multiplier,
+            requested_noise=noise,
         )
         self._build(model, engine, optimizing, resolved, options, opened)
         self._warn_if_infeasible()
@@ -224,7 +230,7 @@ class PrivateTraining(Run):
 
     @property
     def noise_multiplier(self) -> float:
-        """The noise's standard deviation over the clipping norm."""
+        """The standard deviation of each step's fresh noise, over the clipping norm."""
         return self.plan.noise_multiplier
 
     @property

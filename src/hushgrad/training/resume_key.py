@@ -15,6 +15,7 @@ from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import RunPlan, TrainingOptions
 
 _RESERVES = "the shares of queries"
+_PATTERN = "the participation pattern"
 
 
 def central_settings(resolved: RunPlan, options: TrainingOptions, optimizing: OptimizerStep, unit: str) -> JsonObject:
@@ -30,7 +31,7 @@ def central_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Op
         "steps": plan.steps,
         "delta": plan.delta,
         "adjacency": plan.adjacency,
-        "sampling": plan.sampling,
+        "sampling": plan.with_correlation(None).sampling,
         "combine and cap": None if units is None else [units.combine, units.cap],
         "views": resolved.population.views,
         "clip": [type(options.clip).__name__, vars(options.clip)],
@@ -39,6 +40,8 @@ def central_settings(resolved: RunPlan, options: TrainingOptions, optimizing: Op
     }
     if plan.reserves:
         settings[_RESERVES] = {reserve.purpose: reserve.share for reserve in plan.reserves}
+    if plan.correlation is not None:
+        settings[_PATTERN] = plan.sampler.describe()
     settings |= {
         "epsilon": resolved.requested_epsilon,
         "noise_multiplier": resolved.requested_noise_multiplier,
@@ -61,9 +64,9 @@ def multipliers(plan: Plan) -> dict[str, float | None]:
 def comparable(settings: JsonObject) -> JsonObject:
     """Return `settings` as they are held against a checkpoint's.
 
-    A resumed run keeps the shares that its queries were charged for, whatever the defaults have become.
+    A resumed run keeps the shares of its queries and its participation pattern, whatever the defaults have become.
     """
-    return {**settings, _RESERVES: sorted(settings.get(_RESERVES, ()))}
+    return {**settings, _RESERVES: sorted(settings.get(_RESERVES, ())), _PATTERN: None}
 
 
 def plain(settings: JsonObject) -> JsonObject:

@@ -133,8 +133,8 @@ def control_steps(run: ResolvedRun, setup: RunSetup, settings: Settings) -> Iter
     normalises = isinstance(given, AdaptiveClip) and given.normalise
     average = None if settings.moving_average is None else MovingAverage(settings.moving_average)
     stream = Keystream(settings.insecure_seed, "model")
-    for _ in range(run.plan.steps):
-        units = mechanism.draw()
+    for step in range(run.plan.steps):
+        units = mechanism.draw(step)
         policy = mechanism.clip
         total = None
         with keyed_randomness(stream, optimizing.device()) as reseed:
