@@ -138,7 +138,7 @@ def test_a_recipe_takes_correlated_noise_only_where_it_cuts_the_error_by_a_third
 def test_a_guarantee_states_its_matrix_and_pattern_and_is_recomputed_from_them():
     guarantee = guarantee_of(Plan.resolve(1000, noise_multiplier=4, batch_size=10, epochs=3, noise="correlated"))
     text = " ".join(str(guarantee).split())
-    assert repr(guarantee.events[0].noise.decays[0]) in text
+    assert f"{guarantee.events[0].noise.decays[0]:.6g}^(j - 1)" in text
     assert "at most 3 steps, at least 100 apart" in text
     assert hg.Guarantee.from_json(guarantee.to_json()) == guarantee
     assert json.loads(guarantee.to_json()) == guarantee.to_dict()

@@ -109,9 +109,6 @@ class Guarantee:
                 raise SettingError("A search over federated runs cannot be accounted: give search or federation.")
             self.federation.check(self.events, self.adjacency)
             self._check_federated_patterns()
-            at_sites = (event for site in self.sites for event in site.events)
-            if failure_of([*self.events, *self.federation.reader_events, *at_sites]):
-                raise SettingError("A federation's events cannot have a failure probability.")
         limits.instance("inherited", self.inherited, tuple, list)
         limits.set_fields(
             self,
@@ -187,6 +184,8 @@ class Guarantee:
     @property
     def failure(self) -> float:
         """The part of this release's own delta that goes to the failure probability of count thresholds."""
+        if self.federation is not None:
+            return self.federation.threshold_failure(self.events)
         return failure_of(self.events if self.search is None else self.search.beside)
 
     @property

@@ -34,7 +34,10 @@ _OPTIONAL_AT_TOP: JsonObject = {"federation": None}
 _OPTIONAL_IN_QUERY: JsonObject = {"norm": "l2"}
 _OPTIONAL_IN_EVENT: JsonObject = {"failure": 0.0}
 _OPTIONAL_IN_SEARCH: JsonObject = {"beside": []}
-_OPTIONAL_IN_FEDERATION: JsonObject = {"shared_noise": None, "secure_sums": 0}
+_ALWAYS_IN_FEDERATION = ("trust", "rounds", "sites", "sites_per_person", "reader_events", "audience")
+_OPTIONAL_IN_FEDERATION: JsonObject = {
+    field.name: field.default for field in fields(Federation) if field.name not in _ALWAYS_IN_FEDERATION
+}
 _VIEWS = tuple(f"against_{audience}" for audience in AUDIENCES)
 
 
@@ -43,12 +46,9 @@ def encode_federation(federation: Federation) -> JsonObject:
     data = {field.name: getattr(federation, field.name) for field in fields(federation)}
     data["sites"] = [{**vars(site), "events": list(map(encode_event, site.events))} for site in federation.sites]
     data["reader_events"] = list(map(encode_event, federation.reader_events))
-    shared = data.pop("shared_noise")
-    if shared is not None:
-        data["shared_noise"] = asdict(shared)
-    if not federation.secure_sums:
-        del data["secure_sums"]
-    return data
+    if federation.shared_noise is not None:
+        data["shared_noise"] = asdict(federation.shared_noise)
+    return {name: value for name, value in data.items() if (name, value) not in _OPTIONAL_IN_FEDERATION.items()}
 
 
 def encode_search(search: Search) -> JsonObject:

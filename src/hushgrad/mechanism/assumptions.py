@@ -62,6 +62,11 @@ class Trusted(StrEnum):
     EVALUATOR = "whoever runs the evaluation, and the machine it runs on; readers of the figures need not be trusted"
     MOST_OF_THE_COHORT = _SHARED_NOISE.format(clients="a round's clients")
     MOST_OF_THE_GROUP = _SHARED_NOISE.format(clients="the clients in the unit's own group")
+    KEY_HOLDER = (
+        "Updates are encrypted for a key holder, which decrypts one sum a round and so sees what the server sees. "
+        "Single updates stay hidden only if the server and the key holder do not collude, if both follow the protocol, "
+        "and if ring learning with errors is hard"
+    )
     SIMULATION = "In a simulation, one machine holds everybody's data"
     NOT_THE_SUMS = (
         "Secure sums hide single updates from a server that follows their protocol, but the figures do not rest on them"
