@@ -18,6 +18,7 @@ from hushgrad.version import __version__
 
 if TYPE_CHECKING:
     from hushgrad.accounting import Guarantee, Ledger, calibrate, epsilon
+    from hushgrad.accounting.verification import Verification, verify
     from hushgrad.analysis.audit import audit
     from hushgrad.analysis.error_split import split_error
     from hushgrad.analysis.instances import instance_privacy
@@ -70,6 +71,7 @@ _HOMES = {
     "Units": "data",
     "Validation": "evaluation.validation",
     "audit": "analysis.audit",
+    "Verification": "accounting.verification",
     "calibrate": "accounting",
     "epsilon": "accounting",
     "evaluate": "evaluation.private",
@@ -83,6 +85,7 @@ _HOMES = {
     "split_error": "analysis.error_split",
     "study": "analysis.study",
     "train": "tasks.train",
+    "verify": "accounting.verification",
     "tune": "analysis.tuning",
 }
 
@@ -121,6 +124,7 @@ __all__ = [
     "Units",
     "UtilityWarning",
     "Validation",
+    "Verification",
     "__version__",
     "audit",
     "calibrate",
@@ -137,6 +141,7 @@ __all__ = [
     "study",
     "train",
     "tune",
+    "verify",
 ]
 
 __getattr__ = lazy.exports(__name__, _HOMES)

@@ -33,7 +33,7 @@ def test_a_release_holds_the_weights_and_a_guarantee_bound_to_them(tmp_path):
     run.release(tmp_path / "new" / "run")
     folder = tmp_path / "new" / "run" / "release"
     files = contents(folder)
-    assert set(files) == {"model.safetensors", "guarantee.json", "guarantee.txt", "report.html"}
+    assert set(files) == {"model.safetensors", "guarantee.json", "guarantee.txt", "report.html", "contents.json"}
     fresh.load_state_dict(load_file(folder / "model.safetensors"))
     assert_unchanged(fresh, model.state_dict())
     guarantee = hg.Guarantee.read(folder)
@@ -60,7 +60,7 @@ def test_nothing_but_the_weights_in_a_release_or_in_metrics_depends_on_the_data(
         run = classifier_run(data=separable(count), dataset_size=200)
         seen = [(step.metrics, repr(step)) for step in run]
         run.release(tmp_path / name)
-        varying = f"{run.guarantee.weights_sha256}|{run.guarantee.run_id}".encode()
+        varying = b"(?<![.0-9])[0-9a-f]{16,}"  # The hashes of files, and the id of the run.
         files = {name: re.sub(varying, b"", text) for name, text in contents(tmp_path / name / "release").items()}
         weights = files.pop("model.safetensors")
         return seen, files, weights[: 8 + int.from_bytes(weights[:8], "little")]

@@ -10,11 +10,12 @@ from typing import Protocol
 
 from torch import nn
 
-from hushgrad.accounting import Guarantee, guarantee_file
+from hushgrad.accounting import Guarantee, Ledger, guarantee_file
 from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
 from hushgrad.report import Page
+from hushgrad.report.sign_off import seal_release
 from hushgrad.training.divergence import check_finite
 from hushgrad.training.frozen_base import Base, FrozenBase, SplitWeights, check_shapes
 from hushgrad.training.model_card import model_card
@@ -69,6 +70,9 @@ def write_run(
     page: Callable[[Guarantee], Page] | None = None,
     weights: SplitWeights | None = None,
     processors: Sequence[Processor] = (),
+    ledger: Ledger | None = None,
+    predicts: str | None = None,
+    inputs: str | None = None,
 ) -> Guarantee:
     """Write a run's folder, and return the guarantee as it is released.
 
@@ -82,6 +86,9 @@ def write_run(
         page: Makes the technical report from the released guarantee.
         weights: Which of the model's tensors to keep. By default, a frozen base is left out.
         processors: What else to save in `release/`.
+        ledger: The ledger that was charged, whose state the report gives.
+        predicts: What the model predicts, in words, if no `model.json` says.
+        inputs: What it predicts that from.
     """
     check_finite(model, "They are not released.")
     if weights is None:
@@ -108,10 +115,10 @@ def write_run(
         bases = weights.bases or ([Base(**encoder)] if isinstance(encoder, dict) and not files.library else [])
         if bases or files.library:
             texts["release/README.md"] = model_card(guarantee, bases, files.library)
-        if page is not None:
-            texts["release/report.html"] = page(guarantee).to_html()
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
+        details = None if page is None else page(guarantee)
+        seal_release(folder, guarantee, details=details, ledger=ledger, predicts=predicts, inputs=inputs)
     return guarantee
 
 

@@ -131,6 +131,16 @@ class Run:
         return self._finished
 
     @property
+    def finishing(self) -> JsonObject:
+        """What a task's finishing query found, once the run has ended. The guarantee covers it."""
+        return {} if self._queries is None else self._queries.answer
+
+    @property
+    def finishing_answered(self) -> bool:
+        """Whether this copy of the run has the answer to a finishing query."""
+        return self._queries is not None and self._queries.answered
+
+    @property
     def run_id(self) -> str:
         """What names the run in ledgers and checkpoints."""
         assert self._guarantee.run_id is not None
@@ -304,6 +314,8 @@ class Run:
         public: release.Documents | None = None,
         internal: release.Documents | None = None,
         processors: Sequence[release.Processor] = (),
+        predicts: str | None = None,
+        inputs: str | None = None,
     ) -> Guarantee | None:
         """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`.
 
@@ -316,6 +328,8 @@ class Run:
             public: More JSON files for `release/`, by name. They must not depend on the records.
             internal: More JSON files for `internal/`, by name.
             processors: A tokenizer or image processor to save in `release/`. None may be fitted to the records.
+            predicts: What the model predicts, in words, for `report.html`.
+            inputs: What it predicts that from.
 
         Returns:
             The guarantee as it was written, with the hash of the weights. None on the other ranks.
@@ -339,6 +353,9 @@ class Run:
                 page=lambda guarantee: self.algorithm.page(guarantee, self.steps_trained),
                 weights=self._base.split(),
                 processors=processors,
+                ledger=self._ledger,
+                predicts=predicts,
+                inputs=inputs,
             )
 
     def result(self) -> AbstractContextManager[None]:
