@@ -21,6 +21,7 @@ class Step:
     Attributes:
         index: The number of the step, from 0.
         epoch: The number of its epoch, from 0.
+        noised_loss: The batch's mean loss with noise, if the run's `diagnostics` released it in this step.
     """
 
     index: int
@@ -31,6 +32,7 @@ class Step:
     _learning_rate: float | None = field(repr=False)
     _observations: Observations = field(repr=False)
     _validation: float | None = field(default=None, repr=False)
+    noised_loss: float | None = None
 
     @cached_property
     def spent(self) -> float:
@@ -41,13 +43,14 @@ class Step:
     def metrics(self) -> dict[str, float]:
         """Figures that the guarantee covers, and that are safe to send to a tracker.
 
-        They are `step`, `epoch`, `epsilon_spent`, `learning_rate`, `noise_multiplier`, `clip`, and `validation`
-        after a check.
+        They are `step`, `epoch`, `epsilon_spent`, `learning_rate`, `noise_multiplier`, `clip`, `validation` after a
+        check, and the noised `loss` where `diagnostics` releases it.
         """
         rate = {} if self._learning_rate is None else {"learning_rate": self._learning_rate}
         noise = {"noise_multiplier": self._plan.noise_multiplier, "clip": self._clip}
         score = {} if self._validation is None else {"validation": self._validation}
-        return {"step": self.index, "epoch": self.epoch, "epsilon_spent": self.spent, **rate, **noise, **score}
+        loss = {} if self.noised_loss is None else {"loss": self.noised_loss}
+        return {"step": self.index, "epoch": self.epoch, "epsilon_spent": self.spent, **rate, **noise, **score, **loss}
 
     @cached_property
     def internal(self) -> JsonObject:
