@@ -84,6 +84,8 @@ class Federation:
         shared_noise: Under distributed trust, the noise in the sum, which must cover every site's events.
         secure_sums: How many sums secure aggregation shows the server in a round, in place of the contributions. It
             is 0 also for the one sum that `shared_noise` implies. No epsilon depends on it.
+        key_holder: Whether the sums are taken under homomorphic encryption, so that single contributions stay hidden
+            only if the server and the key holder do not collude.
 
     Raises:
         SettingError: A field is out of range, or does not suit the trust model.
@@ -97,11 +99,13 @@ class Federation:
     audience: str | None = None
     shared_noise: SharedNoise | None = None
     secure_sums: int = 0
+    key_holder: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("trust", self.trust, TRUSTS)
         if self.audience is not None:
             checks.choice("audience", self.audience, AUDIENCES)
+        limits.instance("key_holder", self.key_holder, bool)
         limits.instance("sites", self.sites, tuple, list)
         limits.at_most("the number of sites that are listed", len(self.sites), limits.MAX_SITES)
         for site in self.sites:

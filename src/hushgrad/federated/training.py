@@ -23,7 +23,7 @@ from hushgrad.federated.fedavg import FedAvg
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.roster import Identities
 from hushgrad.federated.simulation import SimulatedData, Simulation, open_ledgers
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings
+from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, FederationSettings, TrafficAllowance
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
@@ -76,6 +76,9 @@ class FederatedTraining(Run):
         cohort_size: The clients in a round. Under central trust it is the mean of Poisson sampling, and by default a
             tenth of the clients, from 100 to 1,000. Otherwise it is by default `clients / rounds` and at least 100,
             and under distributed trust at most 1,000. At record level it is by default every silo.
+        traffic: For clients under distributed trust, the megabytes that each may send and receive over the run. They
+            then take several turns, and whichever of `rounds` and `cohort_size` is left out is chosen for the least
+            predicted error. `hushgrad federate` allows 30.
         client_optimizer: Makes an optimizer from parameters, afresh for each client and round. By default SGD, at a
             rate of 0.1, or of 1 in a silo.
         server_optimizer: The same for the server, or one that is built. Its gradient is the mean of the global minus
@@ -95,7 +98,8 @@ class FederatedTraining(Run):
         dataset_size: Under central trust, a public figure for the number of clients.
         adjacency: As for `PrivateTraining`, but "add-remove" needs central trust.
         secure_sum: True shows the server only the sum of a cohort's updates, as distributed trust always does. A
-            number shows it the sums of groups of that size, for a robust aggregator to compare.
+            number shows it the sums of groups of that size, for a robust aggregator to compare. "homomorphic"
+            sums the cohort under encryption for a key holder, in place of masks.
         tolerance: For secure aggregation, an `hg.Tolerance` of clients that collude or leave. By default a tenth each.
         faults: An `hg.Faults`, to simulate Byzantine clients and dropouts.
         moving_average: As for `PrivateTraining`.
@@ -128,6 +132,7 @@ class FederatedTraining(Run):
         delta: float | None = None,
         rounds: int | None = None,
         cohort_size: int | None = None,
+        traffic: float | None = None,
         client_optimizer: OptimizerFactory | None = None,
         server_optimizer: OptimizerFactory | Optimizer | None = None,
         scheduler: SchedulerArgument = None,
@@ -141,7 +146,7 @@ class FederatedTraining(Run):
         sites_per_person: int = 1,
         dataset_size: int | None = None,
         adjacency: str | None = None,
-        secure_sum: bool | int = False,
+        secure_sum: bool | int | str = False,
         tolerance: Tolerance | None = None,
         faults: Faults | None = None,
         moving_average: float | None = None,
@@ -186,6 +191,7 @@ class FederatedTraining(Run):
             adjacency=opened.adjacency if adjacency is None else adjacency,
             tolerance=tolerance,
             secure_sum=secure_sum,
+            traffic=None if traffic is None else TrafficAllowance.for_model(model, traffic),
         )
         silo_sizes = [len(population) for population in simulation.populations.values()]
         self._build(model, loss, resolve_terms(settings, len(clients), silo_sizes), simulation, options, opened)

@@ -18,7 +18,14 @@ from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import OptimizerFactory
 from hushgrad.federated.faults import Faults
 from hushgrad.federated.local import LocalTraining
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
+from hushgrad.federated.terms import (
+    DEFAULT_CLIENT_RATES,
+    DEFAULT_CLIPS,
+    FederationSettings,
+    Terms,
+    TrafficAllowance,
+    silo_batch_size,
+)
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedOptions, FederatedTraining
 from hushgrad.federated.trust import resolve_terms, trust_model
@@ -33,7 +40,7 @@ from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
-from hushgrad.training import Checkpoints
+from hushgrad.training import Checkpoints, checkpoint
 from hushgrad.training.distributed import Ranks
 
 _DEFAULT_TRUST = {"client": "central", "record": "local"}
@@ -59,6 +66,7 @@ class FederatedSettings:
         trust: By default "central" for clients and "local" for records.
         partition: The scheme of `hg.partition`.
         column: Each example's value, for the scheme "column".
+        traffic: By default 30 megabytes, where it applies.
         learning_rate: The server's, at the first round.
         client_learning_rate: That of a client's steps.
         local_epochs: A client's passes over its data in a round.
@@ -81,6 +89,7 @@ class FederatedSettings:
     delta: float | None = None
     rounds: int | None = None
     cohort_size: int | None = None
+    traffic: float | None = None
     clip: float | ClipPolicy | None = None
     clipping: str | None = None
     learning_rate: float | None = None
@@ -97,7 +106,7 @@ class FederatedSettings:
     adjacency: str | None = None
     combine: str | None = None
     cap: int | None = None
-    secure_sum: bool | int = False
+    secure_sum: bool | int | str = False
     tolerate_corrupt: float | None = None
     tolerate_dropout: float | None = None
     faulty: int | None = None
@@ -176,6 +185,8 @@ def federate_task(
     with directory.reserved() as finished_earlier:
         if finished_earlier:
             return directory.stored_outcome(Ranks())
+        if resume and saved.exists():
+            settings = _on_same_schedule(settings, saved)
         run = prepare(task, settings, directory, refuse_hopeless=not force)
         return train_and_release(directory, task, run.model, run.training, Ranks(), progress=progress)
 
@@ -231,7 +242,9 @@ class ResolvedFederation:
         self.settings = settings
         self.model = model
         recipe = task.recipe
-        self.terms = resolve_terms(settings.federation(recipe, silo_sizes), size, silo_sizes or ())
+        traffic = TrafficAllowance.for_model(model, settings.traffic)
+        federation = replace(settings.federation(recipe, silo_sizes), traffic=traffic)
+        self.terms = resolve_terms(federation, size, silo_sizes or ())
         self.terms.check_client_optimizer(settings.client_learning_rate)
 
         is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
@@ -328,6 +341,18 @@ def _federated_task(task: Task, settings: FederatedSettings) -> Task:
         raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
     check_borrowed(task, settings.init_from)
     return for_federation(task)
+
+
+def _on_same_schedule(settings: FederatedSettings, file: Path) -> FederatedSettings:
+    """Return `settings` with the rounds and cohort of the checkpoint `file` where they would take a default.
+
+    A resumed run goes on as it was charged, whatever the defaults have become.
+    """
+    stored = checkpoint.decode(checkpoint.read(file), file)["settings"]
+    if settings.traffic is not None or (stored.get("protect"), stored.get("trust")) != ("client", settings.trust):
+        return settings
+    rounds = settings.rounds or stored["rounds"]
+    return replace(settings, rounds=rounds, cohort_size=settings.cohort_size or stored["cohort_size"])
 
 
 def _new_model(task: Task, settings: FederatedSettings) -> tuple[nn.Module, Optimizer]:

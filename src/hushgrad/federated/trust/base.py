@@ -49,7 +49,7 @@ CLIENT = "client"
 DEFAULT_ROUNDS = 200
 MIN_DEFAULT_COHORT_SIZE = 100
 MAX_DEFAULT_COHORT_SIZE = 1000
-_MIN_DEFAULT_ROUNDS = 10
+MIN_DEFAULT_ROUNDS = 10
 # The fraction of epsilon that a run with queries may leave unused.
 _UNSPENT = 2e-3
 
@@ -88,7 +88,7 @@ class TrustModel(Terms):
         rounds, cohort_size = cls._schedule(settings, size)
         if settings.local is not None and not isinstance(settings.local, LocalTraining):
             raise SettingError(f"local must be an hg.LocalTraining, but is {settings.local!r:.80}.")
-        secure_sum = cls._checked_secure_sum(settings.secure_sum, cohort_size)
+        secure_sum = cls._checked_secure_sum(settings.grouping, cohort_size)
         uncalibrated = cls(
             settings=settings,
             size=size,
@@ -274,6 +274,7 @@ class TrustModel(Terms):
             sites_per_person=self.sites_per_person,
             shared_noise=None if secagg is None else secagg.quantizer.shared_noise,
             secure_sums=self.sums if self.secure_sum else 0,
+            key_holder=self.settings.homomorphic,
         )
         if federation.sites:
             events = federation.costliest(self.delta, self.adjacency).events
@@ -330,6 +331,11 @@ class TrustModel(Terms):
     def check_altered_updates(self, fault: str) -> str | None:
         """Refuse a simulated `fault` that alters updates, if it must be. Returns why it voids the guarantee, if so."""
         return None
+
+    @classmethod
+    def uses_traffic(cls, settings: FederationSettings) -> bool:
+        """Whether an allowance of traffic has a say in the rounds and the cohort's size."""
+        return False
 
     @classmethod
     def _check_settings(cls, settings: FederationSettings) -> None:
@@ -404,7 +410,10 @@ class TrustModel(Terms):
         if simulated:
             not_covered.append(NotCovered.REPEATED_STEPS)
         not_covered.append(NotCovered.INTERNAL_FIGURES)
-        return Assumptions(self._trusted(simulated=simulated), tuple(public), tuple(not_covered))
+        trusted = self._trusted(simulated=simulated)
+        if self.settings.homomorphic:
+            trusted += (Trusted.KEY_HOLDER,)
+        return Assumptions(trusted, tuple(public), tuple(not_covered))
 
     def _update_query(self, provenance: Provenance, *, summed: str, remark: str = "") -> ClippedSum:
         """A client's whole update as the thing that is clipped. `summed` names what the server divides."""
@@ -472,7 +481,7 @@ class TrustModel(Terms):
 
 def rounds_for_one_turn_each(size: int, cohort_size: int | None) -> int:
     """The default number of rounds where every client is to be invited once."""
-    return min(DEFAULT_ROUNDS, max(_MIN_DEFAULT_ROUNDS, size // (cohort_size or MIN_DEFAULT_COHORT_SIZE)))
+    return min(DEFAULT_ROUNDS, max(MIN_DEFAULT_ROUNDS, size // (cohort_size or MIN_DEFAULT_COHORT_SIZE)))
 
 
 def refuse_with_secure_sum(conflicts: Iterable[tuple[bool, str, str]]) -> None:
