@@ -29,6 +29,7 @@ _FEDERATED_SETTINGS = (
     "column",
     "rounds",
     "cohort_size",
+    "traffic",
     "participations",
     "noise",
     "local_epochs",
@@ -106,7 +107,8 @@ def plan(
         progress: Whether dry runs report their progress on standard error.
         **federation: `clients` makes the run federated. The others are `protect`, `trust`, `rounds`, `cohort_size`,
             `partition`, `column`, `participations`, `noise`, `sites_per_person`, `local_epochs`, `local_steps`,
-            `client_learning_rate`, `secure_sum`, `tolerate_corrupt` and `tolerate_dropout`, as for `hushgrad federate`.
+            `client_learning_rate`, `traffic`, `secure_sum`, `tolerate_corrupt` and `tolerate_dropout`, as for
+            `hushgrad federate`.
             `trust` may list several models. Without it, all are compared at one epsilon. With several epsilons or a
             multiplier, the default is the level's usual trust, or without `protect` all but "distributed". Budgets
             times models may come to nine.
