@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Given
 from hushgrad.errors import OutputError, SettingError
@@ -15,11 +16,15 @@ from hushgrad.tasks.table_format import TableFormat
 
 New = Annotated[
     Path,
-    typer.Argument(metavar="NEW", help="The rows to score: a table, or for images an .npz file or IDX folder."),
+    typer.Argument(metavar="NEW", help="The rows to score: a table, image files, an .npz file or an IDX folder."),
 ]
 Out = Annotated[Path | None, options.option("--out", "FILE", "The .csv file to write. By default, standard output.")]
 Keep = Annotated[
     list[str] | None, options.option("--keep", "COLUMN", "A column to copy across, such as an id. May be repeated.")
+]
+MaxNewTokens = Annotated[
+    int | None,
+    options.option("--max-new-tokens", "N", "The most that a language model writes. By default 128.", checks.count),
 ]
 
 _NOTICE = "The predictions are as private as the rows that they are for: the guarantee does not cover them."
@@ -31,10 +36,11 @@ def predict(
     saved_as: Annotated[Given, options.FORMAT.without("ids")],
     out: Out = None,
     keep: Keep = None,
+    max_new_tokens: MaxNewTokens = None,
     overwrite: options.OverwriteFile = False,
     as_json: options.Json = False,
 ) -> None:
-    """Score new rows with a release. This costs no privacy.
+    """Score new rows with a release, or complete prompts with a language model. This costs no privacy.
 
     Columns may be in any order. The result has a row for each row, and only you may read the file.
     """
@@ -52,6 +58,10 @@ def predict(
     release = load(run)
     if release.guarantee.void is not None:
         output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
+    if max_new_tokens is not None:
+        if "base_model" not in release.description or not hasattr(release.model, "generate"):
+            raise SettingError("--max-new-tokens is for a language model, and this release is none. Leave it out.")
+        release.model.generation_config.max_new_tokens = max_new_tokens  # type: ignore[union-attr]
     names = header(release.class_names, keep)
     rows = 0
     with nullcontext(sys.stdout.buffer) if out is None else replacing(out, mode=0o600, parents=True) as file:

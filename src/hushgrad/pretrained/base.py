@@ -3,7 +3,6 @@
 Nothing here runs code that came with a model, and nothing unpickles: only JSON, vocabularies and safetensors are read.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from torch import nn
 from hushgrad import checks
 from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import HushgradError, ModelError, SettingError, first_line
+from hushgrad.training.frozen_base import Base, files_sha256
 
 try:
     import huggingface_hub
@@ -55,6 +55,8 @@ class BaseModel:
     def find(cls, name: str, revision: str | None = None) -> "BaseModel":
         """Return the model in the folder `name`, or else the hub's model of that name, downloading it if need be.
 
+        A hub's name may end in "@" and a revision.
+
         Raises:
             ModelError: If there is no such model, or it cannot be loaded without running its code or unpickling.
         """
@@ -63,15 +65,11 @@ class BaseModel:
             name = str(folder)
             revision = None
         else:
-            folder = _download(name, revision)
+            name, _, pinned = name.partition("@")
+            folder = _download(name, pinned or revision)
             revision = folder.name
         _check_folder(name, folder)
-        digest = hashlib.sha256()
-        for file in _weight_files(name, folder):
-            with file.open("rb") as stream:
-                while block := stream.read(2**22):
-                    digest.update(block)
-        return cls(name, revision, digest.hexdigest(), folder)
+        return cls(name, revision, files_sha256(_weight_files(name, folder)), folder)
 
     @classmethod
     def from_description(cls, described: Mapping[str, JsonValue]) -> "BaseModel":
@@ -96,11 +94,7 @@ class BaseModel:
     @property
     def initial_weights(self) -> str:
         """What a guarantee says of where the weights came from, as `Provenance.initial_weights`."""
-        revision = "" if self.revision is None else f"revision {self.revision}, "
-        return (
-            f"the pretrained model {self.name} ({revision}SHA-256 {self.sha256}), which is assumed not to depend on "
-            "the protected records"
-        )
+        return f"{Base(self.name, self.revision, self.sha256)}, which is assumed not to depend on the protected records"
 
     def config(self) -> "transformers.PretrainedConfig":
         """Return the model's configuration."""
@@ -205,6 +199,9 @@ class BaseModel:
 
 def _download(name: str, revision: str | None) -> Path:
     """Return the folder in the hub's cache that holds the model. Its name is the commit."""
+    # Such a name is the folder of a model that has moved, and must not be sent to the hub.
+    if os.path.isabs(name) or name.startswith("."):
+        raise ModelError(f"There is no folder {name!r}. Put the base model there, or give its name on the hub.")
     try:
         return Path(
             huggingface_hub.snapshot_download(

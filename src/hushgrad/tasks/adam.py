@@ -1,0 +1,32 @@
+"""Adam and its kind of recipe, with which pretrained models are fine-tuned."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+from torch.optim import Adam
+
+from hushgrad.accounting import Plan
+from hushgrad.tasks.recipes import Recipe
+
+
+def adam(parameters: Iterator[nn.Parameter]) -> Adam:
+    """Return Adam over those of `parameters` that are trained."""
+    return Adam([parameter for parameter in parameters if parameter.requires_grad])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamRecipe(Recipe):
+    """A recipe for Adam, which divides by the gradient's size: noise of any size moves a weight by the learning rate.
+
+    So the rate follows neither the noise nor the clipping norm, and it serves a federation's server as it is.
+    """
+
+    def learning_rate_for(self, plan: Plan, clip: float) -> float | None:
+        """Return the first step's learning rate, lowered so that a long run's noise stays within `drift`."""
+        if self.learning_rate is None or self.drift is None:
+            return self.learning_rate
+        # The steps add in quadrature, and the square of a linear decay averages a third.
+        walk = math.sqrt(plan.steps / 3 if self.schedule == "linear" else plan.steps)
+        return min(self.learning_rate, self.drift / walk)
