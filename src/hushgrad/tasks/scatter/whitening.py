@@ -1,8 +1,7 @@
-"""Centring and partly whitening the features, from three noised queries.
+"""Centring and partly whitening the scattering features, from three noised queries.
 
-Clipping spends an example's whole bound on a few strong directions, and noise then drowns the weak ones that tell
-similar classes apart. Whitening evens them out, but a full covariance of thousands of features would be mostly noise.
-So channels and cells are whitened separately, and only their strongest combinations together.
+A full covariance of thousands of features would be mostly noise. So channels and cells are whitened separately, and
+only their strongest combinations together.
 """
 
 import math
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.scatter.transform import CELLS, unit_length
+from hushgrad.tasks.whitening import learn_directions, learn_mean, spectrum
 from hushgrad.training.progress import with_progress
 
 _CHUNK = 256
@@ -61,11 +61,7 @@ def learn_whitening(features: Tensor, queries: Queries) -> Whitening:
 
 
 def _learn_mean(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
-    mean = queries.sum(chunks, bound=1, share=share) / queries.size
-    # It is shrunk to the part of its squared length that is not noise. The true mean's is at most 1.
-    noise = mean.numel() * (queries.deviation(share) / queries.size) ** 2
-    signal = (mean.square().sum() - noise).clamp(0, 1)
-    whitening.mean.copy_(mean * signal / (signal + noise))
+    whitening.mean.copy_(learn_mean(chunks, queries, share))
 
 
 def _learn_factors(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
@@ -73,24 +69,15 @@ def _learn_factors(whitening: Whitening, chunks: Iterator[Tensor], queries: Quer
     bound = math.sqrt(2)
     totals = queries.sum(map(_both_moments, chunks), bound=bound, share=share)
     for factor, total in zip(factors, totals.split([factor.numel() for factor in factors]), strict=True):
-        variances, vectors, floor = _spectrum(total.view_as(factor), bound * queries.deviation(share), queries.size)
+        variances, vectors, floor = spectrum(total.view_as(factor), bound * queries.deviation(share), queries.size)
         factor.copy_(vectors * (variances + floor + _MIN_VARIANCE) ** -_FACTOR_POWER)
 
 
 def _learn_corner(whitening: Whitening, chunks: Iterator[Tensor], queries: Queries, share: float) -> None:
     corners = (unit_length(chunk[:, :_CORNER, :_CORNER].flatten(1)) for chunk in chunks)
-    total = queries.second_moment(corners, bound=1, share=share)
-    variances, vectors, floor = _spectrum(total, queries.deviation(share), queries.size)
-    kept = (variances / max(floor, 1 / len(total))).clamp(min=1) ** -_CORNER_POWER
-    whitening.directions.copy_((vectors * (1 - kept).sqrt())[:, :_DIRECTIONS])
+    whitening.directions.copy_(learn_directions(corners, queries, share, count=_DIRECTIONS, power=_CORNER_POWER))
 
 
 def _both_moments(features: Tensor) -> Tensor:
     """For each example, the products of its channels and those of its cells, each scaled to norm 1."""
     return torch.cat([unit_length(moment.flatten(1)) for moment in (features @ features.mT, features.mT @ features)], 1)
-
-
-def _spectrum(total: Tensor, noise_std: float, size: int) -> tuple[Tensor, Tensor, float]:
-    """The mean's eigenvalues from the largest down, their vectors, and the largest that its noise alone would give."""
-    values, vectors = torch.linalg.eigh((total + total.T) / (2 * size))
-    return values.flip(0).clamp(min=0), vectors.flip(1), noise_std * math.sqrt(2 * len(total)) / size
