@@ -21,6 +21,7 @@ JSON_LINES_SUFFIXES = tuple(text + packing for text in (".jsonl", ".ndjson") for
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 SUFFIXES = (*TEXT_SUFFIXES, *JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".webp")
 
 # What makes a CSV file of the other kinds of table.
 _EXPORTS = {

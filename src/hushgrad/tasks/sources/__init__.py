@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,7 +18,7 @@ from hushgrad.data import Units
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.classification import classification_task
 from hushgrad.tasks.examples import Column, Examples
-from hushgrad.tasks.table_format import SUFFIXES, conversion_advice, is_pipe
+from hushgrad.tasks.table_format import IMAGE_SUFFIXES, SUFFIXES, conversion_advice, is_pipe
 from hushgrad.tasks.task import Task
 
 EACH_ROW = "row"
@@ -72,6 +73,14 @@ def is_example(source: str) -> bool:
     return source.startswith("example:")
 
 
+def is_image_folder(source: object) -> bool:
+    """Whether `source` names a folder with image files in its subfolders, and no IDX file."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(source) or any(Path(source).glob("*-ubyte*")):
+        return False
+    within = (file for subfolder in Path(source).glob("[!.]*/") for file in subfolder.rglob("*"))
+    return any(file.name.lower().endswith(IMAGE_SUFFIXES) for file in within)
+
+
 def _is_npz(source: str) -> bool:
     return source.lower().endswith(".npz") and os.path.exists(source)
 
@@ -85,6 +94,7 @@ def _is_script(source: str) -> bool:
 SOURCES = (
     SourceKind("a table (.csv, .tsv, .jsonl, .parquet or .xlsx)", is_table, "hushgrad.tables.source:open_source", True),
     SourceKind("example:adult", is_example, "hushgrad.tables.adult:open_source"),
+    SourceKind("a folder of subfolders of images", is_image_folder, "hushgrad.tables.source:open_source", True),
     SourceKind("a folder of IDX files", os.path.isdir, "hushgrad.tasks.sources.idx:open_source"),
     SourceKind("an .npz file", _is_npz, "hushgrad.tasks.sources.npz:open_source"),
     SourceKind("file.py:function", _is_script, "hushgrad.tasks.sources.script:open_source"),
