@@ -33,6 +33,13 @@ def answered(consortium, *kinds):
     return [(node, part.round) for node, part in parts if part.kind in kinds and part.code == Code.OK]
 
 
+def distinct_updates(consortium):
+    """As `answered` for updates, in which an unmasked one that is sent again byte for byte counts once."""
+    replies = ((node, data) for _, replies in consortium.exchanges for node, data in replies.items())
+    parts = {(node, part) for node, data in replies for part in consortium.parts(data) if part.code == Code.OK}
+    return [(node, part.round) for node, part in parts if part.kind == Kind.TRAIN] + answered(consortium, Kind.MASK)
+
+
 def once(consortium, node, kind, index, action):
     def hook(requests, *_):
         if not done and consortium.asks(requests, node, kind, index):
@@ -98,8 +105,8 @@ def test_secure_sums_give_the_step_that_a_loop_over_the_records_gives(tmp_path, 
 def test_a_secure_round_takes_two_exchanges(tmp_path):
     consortium = Consortium(tmp_path, rounds=5, **SHARED).start()
     assert consortium.run().lost_rounds == 0
-    greeting, first_keys, goodbye = 1, 2, 1
-    assert len(consortium.exchanges) == greeting + first_keys + 2 * 5 + goodbye
+    greeting, probe, first_keys, goodbye = 1, 1, 2, 1
+    assert len(consortium.exchanges) == greeting + probe + first_keys + 2 * 5 + goodbye
     assert all(site.finished for site in consortium.sites.values())
 
 
@@ -141,14 +148,14 @@ def test_a_late_site_joins(tmp_path):
     consortium, lines = Consortium(tmp_path, 3).start(0, 1), []
     consortium.after = once(consortium, 0, Kind.TRAIN, 0, lambda: consortium.start(2))
     consortium.run(progress=lines.append)
-    assert (lines[0], lines[-1]) == ("Round 1/3, without site 2", "Round 3/3")
+    assert (lines[1], lines[-1]) == ("Round 1/3, without site 2", "Round 3/3")
 
 
 @pytest.mark.parametrize(
     ("training", "kind", "index", "lost"),
     [
-        ({}, Kind.TRAIN, 1, 1),
-        ({}, Kind.TRAIN, 2, 1),
+        ({}, Kind.TRAIN, 1, 0),
+        ({}, Kind.TRAIN, 2, 0),
         ({}, Kind.EVALUATE, 3, 0),
         ({}, Kind.GOODBYE, 0, 0),
         (SHARED, Kind.SHARE, 0, 0),
@@ -163,7 +170,7 @@ def test_a_killed_coordinator_resumes_and_repeats_nothing(tmp_path, training, ki
         consortium.run()
     result = consortium.start(1).run(resume=True)
     assert (result.rounds, result.lost_rounds, len(result.evaluation["sites"])) == (3, lost, 4)
-    updates = answered(consortium, Kind.TRAIN, Kind.MASK)
+    updates = distinct_updates(consortium)
     assert sorted(updates) == [(site, index) for site in range(4) for index in range(3)]
     assert all(site.finished for site in consortium.sites.values())
     assert not (tmp_path / "run" / "checkpoint").exists()
@@ -188,7 +195,7 @@ def test_a_trusted_coordinator_counts_the_rounds_for_which_it_drew_nobody(tmp_pa
     monkeypatch.setattr("hushgrad.federated.server.TrustedServer._cohort", lambda _: np.array([], int))
     lines = []
     consortium.run(progress=lines.append)
-    assert (consortium.spent(), lines) == ([3, 3], ["Round 1/3", "Round 2/3", "Round 3/3"])
+    assert (consortium.spent(), lines[1:]) == ([3, 3], ["Round 1/3", "Round 2/3", "Round 3/3"])
     with pytest.raises(hg.BudgetExceeded):
         consortium.run("second")
 
@@ -219,7 +226,7 @@ def test_an_interrupted_run_is_released_so_far_and_is_evaluated_once_finished(tm
     first = consortium.run()
     assert (first.state, first.rounds, first.evaluation, consortium.sites[0].finished) == (
         "interrupted",
-        2,
+        1,
         None,
         False,
     )
@@ -247,7 +254,7 @@ def test_random_losses_repeats_and_kills_never_draw_a_second_answer(tmp_path, se
     while result is None:
         with suppress(Killed, SitesMissing):
             result = consortium.run(resume=True)
-    updates = answered(consortium, Kind.TRAIN, Kind.MASK)
+    updates = distinct_updates(consortium)
     assert (result.rounds, len(set(updates))) == (6, len(updates))
     assert result.lost_rounds < 6
     assert all(
@@ -276,8 +283,8 @@ def test_replies_that_are_replayed_altered_or_another_sites_count_as_dropouts(tm
             replies.update({0: consortium.exchanges[-2][1][0], 1: replies[1][:-1] + b"x", 2: replies[3]})
 
     consortium.after = tamper
-    consortium.run(progress=lines.append)
-    assert lines[-1] == "Round 2/2, without site 0, site 1, site 2"
+    consortium.run(progress=lines.append, quorum=1)
+    assert "Round 2/2, without site 0, site 1, site 2" in lines
 
 
 def test_on_a_sparse_graph_nothing_is_revealed_unconfirmed_even_if_nobody_left(tmp_path, monkeypatch):

@@ -9,8 +9,7 @@ from hushgrad.deployment.wire import Kind
 from hushgrad.errors import UtilityWarning
 
 MODES = {
-    "local": {},
-    "distributed": {"trust": "distributed"},
+    "dropouts tolerated": {"trust": "distributed", "tolerate_dropout": 0.25},
     "central": {"protect": "client", "trust": "central"},
     "secret draws": {"protect": "client", "trust": "central", "cohort_size": 1},
 }
@@ -48,7 +47,7 @@ def test_three_lost_rounds_stop_the_run_and_it_can_be_resumed(tmp_path, mode):
 
 
 def test_lost_rounds_between_good_ones_do_not_stop_it_but_leave_it_incomplete(tmp_path, capsys):
-    consortium = Consortium(tmp_path, rounds=9).start()
+    consortium = Consortium(tmp_path, rounds=9, **MODES["dropouts tolerated"]).start()
     lose_replies(consortium, lambda part: is_update(part) and part.round % 3 != 2)
     with pytest.warns(UtilityWarning, match="partly trained"):
         result = consortium.run()
@@ -63,6 +62,6 @@ def test_a_link_too_slow_for_the_model_is_found_before_any_site_pays(tmp_path):
     task = {"kind": "arrays", "shape": [4], "classes": 5000}
     consortium = Consortium(tmp_path, 2, task=task).start()
     lose_replies(consortium, lambda part: len(part.body) > 50_000)
-    with pytest.raises(SitesMissing, match=r"in time: 2 sites sent no answer"):
+    with pytest.raises(SitesMissing, match=r"0.1 MB failed 5 times: 2 sites sent no answer"):
         consortium.run()
     assert [site.account.ledger for site in consortium.sites.values()] == [None, None]

@@ -122,12 +122,12 @@ def test_a_manifest_shows_no_hash_that_a_site_would_not_check(pilot):
 
 def test_a_file_of_another_kind_or_version_is_refused(pilot, tmp_path):
     path = tmp_path / "manifest.json"
-    newer = json.dumps({**pilot.manifest.to_dict(), "format_version": 2})
+    newer = json.dumps({**pilot.manifest.to_dict(), "format_version": 3})
     for text, complaint in [
         ("[", "not JSON"),
         ('{"a": 1, "a": 2}', "twice"),
         ("{}", "not a Hush"),
-        (newer, "version 2"),
+        (newer, "version 3"),
     ]:
         path.write_text(text)
         with pytest.raises(hg.DataError, match=complaint):

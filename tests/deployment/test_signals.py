@@ -33,7 +33,7 @@ def signalled_in_the_second_round(home, number):
 @pytest.mark.parametrize(("number", "status"), STATUSES)
 def test_a_terminated_coordinator_returns_the_rounds_so_far_with_the_way_to_exit(tmp_path, number, status):
     result = signalled_in_the_second_round(tmp_path, number).run()
-    assert (result.state, result.rounds, result.stop.code) == ("interrupted", 2, status)
+    assert (result.state, result.rounds, result.stop.code) == ("interrupted", 1, status)
 
 
 @pytest.mark.parametrize(("number", "status"), STATUSES)

@@ -73,33 +73,63 @@ def test_a_task_file_that_changes_directory_does_not_change_a_sites_ledger(tmp_p
     assert (tmp_path / "site-1" / "ledger.json").exists()
 
 
-def test_no_round_is_answered_twice_or_out_of_order_even_after_a_restart(pair):
-    request = pair.start(0).signed(0, Part(Kind.TRAIN, 0, pair.weights(0)))
-    assert [pair.parts(pair.sites[0].answer(request))[0].code for _ in range(2)] == [Code.OK, Code.SPENT]
-    assert [train(pair, index).code for index in (2, 1, 2)] == [Code.OK, Code.SPENT, Code.SPENT]
-    assert [train(pair.start(0), index).code for index in (2, 3, 5)] == [Code.SPENT, Code.OK, Code.NOT_INVITED]
+def test_no_round_gets_a_second_update_or_one_out_of_order_even_after_a_restart(pair):
+    first = train(pair.start(0), 0)
+    assert (first.code, train(pair, 0)) == (Code.OK, first)
+    third = train(pair, 2)
+    assert [third.code, train(pair, 1).code, train(pair, 0).code] == [Code.OK, Code.SPENT, Code.SPENT]
+    assert train(pair.start(0), 2) == third
+    other = Request(2, {name: value + 1 for name, value in Request.from_bytes(pair.weights(2)).weights.items()})
+    assert pair.ask(0, Part(Kind.TRAIN, 2, other.to_bytes())).code == Code.SPENT
+    assert [train(pair, index).code for index in (3, 2, 5)] == [Code.OK, Code.SPENT, Code.NOT_INVITED]
     assert [entry.steps_claimed for entry in hg.Ledger(pair.folder(0) / "ledger.json").entries] == [4]
 
 
 def test_two_processes_of_one_site_share_its_rounds(pair):
     assert train(pair.start(0), 0).code == Code.OK
     first = pair.sites[0]
-    assert train(pair.start(0), 1).code == Code.OK
+    second = train(pair.start(0), 1)
     pair.sites[0] = first
-    assert [train(pair, index).code for index in (1, 2)] == [Code.SPENT, Code.OK]
+    assert (second.code, train(pair, 1), train(pair, 2).code) == (Code.OK, second, Code.OK)
 
 
-def test_a_round_is_on_the_disk_before_a_record_is_read(pair, monkeypatch):
+def test_of_two_processes_at_work_on_one_round_only_one_answers(pair, monkeypatch):
+    rival = pair.start(0).sites[0]
+    request = pair.start(0).signed(0, Part(Kind.TRAIN, 0, pair.weights(0)))
+    answers, batch = [], pair.sites[0].population.batch
+
+    def overtaken(*arguments):
+        answers.extend(pair.parts(rival.answer(request)))
+        return batch(*arguments)
+
+    monkeypatch.setattr(pair.sites[0].population, "batch", overtaken)
+    assert train(pair, 0).code == Code.SPENT
+    assert (answers[0].code, train(pair, 0)) == (Code.OK, answers[0])
+
+
+def test_a_stored_update_is_not_given_for_another_round(pair):
+    train(pair.start(0), 0)
+    (file,) = pair.folder(0).glob("update-*.bin")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    earlier = file.read_bytes()
+    train(pair, 1)
+    file.write_bytes(earlier)
+    for weights in (pair.weights(0), pair.weights(1)):
+        assert pair.ask(0, Part(Kind.TRAIN, 1, weights)).code == Code.SPENT
+
+
+def test_the_run_is_paid_before_a_record_is_read_and_a_round_is_claimed_before_it_leaves(pair, monkeypatch):
     pair.start(0)
     seen, batch = [], pair.sites[0].population.batch
 
     def watched(*arguments):
-        seen.append(hg.Ledger(pair.folder(0) / "ledger.json").entries[-1].steps_claimed)
+        seen.append(len(hg.Ledger(pair.folder(0) / "ledger.json").entries))
         return batch(*arguments)
 
     monkeypatch.setattr(pair.sites[0].population, "batch", watched)
     train(pair, 1)
-    assert set(seen) == {2}
+    assert set(seen) == {1}
+    assert hg.Ledger(pair.folder(0) / "ledger.json").entries[-1].steps_claimed == 2
 
 
 def test_strangers_and_other_runs_get_nothing_and_cost_nothing(pair):
@@ -309,6 +339,7 @@ def test_any_other_failure_leaves_as_a_code(pair, monkeypatch):
     pair.start(0, report=lines.append)
     monkeypatch.setattr(pair.sites[0].population, "batch", lambda *_: {}[SECRET])
     assert train(pair, 0) == Part(Kind.TRAIN, 0, b"", Code.FAILED)
+    assert train(pair, 0).code == Code.SPENT
     assert SECRET in (pair.folder(0) / "site.log").read_text()
     assert SECRET not in "".join(lines)
 

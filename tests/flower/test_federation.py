@@ -158,7 +158,7 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     # The evaluation is charged only when it begins.
     (charged,) = hg.Ledger("west/ledger.json").entries
     found = here(f"{join.format('west')} --preflight")
-    assert (found["rounds_spent"], found["coordinator"]) == (3, address)
+    assert (found["rounds_spent"], found["coordinator"]) == (2, address)
 
     north.says("Held.")
     south.says("Answered round 5")

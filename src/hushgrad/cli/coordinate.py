@@ -24,7 +24,7 @@ def coordinate(
     preflight: Annotated[
         bool, typer.Option("--preflight", help="Only say which sites are ready. This spends nothing.")
     ] = False,
-    timeout: deployment.Timeout = 120,
+    timeout: deployment.Timeout = None,
     wait: Annotated[float, option("--wait", "SECONDS", "How long to wait for missing sites.", checks.positive)] = 600,
     quorum: Annotated[
         int | None,

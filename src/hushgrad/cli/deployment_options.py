@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 ManifestFile = Annotated[Path, typer.Argument(metavar="MANIFEST", help="The manifest that all parties share.")]
 Folder = Annotated[Path, option("--folder", "FOLDER", "This party's own folder, from `hushgrad keys`.")]
 Timeout = Annotated[
-    float, option("--timeout", "SECONDS", "How late a site's answer may be before it is left out.", checks.positive)
+    float | None,
+    option("--timeout", "SECONDS", "How late a site's answer may be. By default it is measured.", checks.positive),
 ]
 ANSWER_TIMES = Bundle(
     "How long a site's answers take, whatever its records",

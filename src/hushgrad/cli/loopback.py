@@ -44,7 +44,7 @@ def loopback(
     data: Annotated[list[Path] | None, option("--data", "FILE", "With a draft: each site's data, in order.")] = None,
     test: Annotated[list[Path] | None, option("--test", "FILE", "With a draft: each site's held-out data.")] = None,
     out: options.Out = Path("run"),
-    timeout: deployment.Timeout = 120,
+    timeout: deployment.Timeout = None,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,

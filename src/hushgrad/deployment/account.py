@@ -2,16 +2,20 @@
 
 from pathlib import Path
 
-from hushgrad.accounting import Guarantee, Ledger
+from hushgrad.accounting import Guarantee, Ledger, format_epsilon
+from hushgrad.accounting.filters import Allowance
+from hushgrad.accounting.formatting import format_spend
 from hushgrad.accounting.ledger import as_ledger, recover_ledger
+from hushgrad.accounting.numerics import decimal_sum, rounded_up
 from hushgrad.aliases import FilePath
 from hushgrad.deployment.policy import Policy
 from hushgrad.deployment.wire import Code, Refusal
-from hushgrad.errors import BudgetExceeded, DataError
+from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.files import replace_text
 from hushgrad.mechanism.budget import LedgerCharge
 
 LEDGER = "ledger.json"
+_MAX_RUNS_IN_DELTA = 10
 
 
 class Account:
@@ -56,6 +60,7 @@ class Account:
                 f"This site has joined runs before, but there is no ledger at {str(self._default_path)!r}. Give the "
                 "ledger that it used, or put it back: it is the record of what was spent."
             )
+        self._check_budget()
         try:
             if self.ledger is not None:
                 self._training_charge(self.ledger).check()
@@ -63,6 +68,44 @@ class Account:
             if self._evaluation is None:
                 raise
             raise BudgetExceeded(f"{error} The manifest's evaluation counts as an earlier release.") from error
+
+    def _check_budget(self) -> None:
+        budget = self._policy.budget
+        if budget is None:
+            return
+        if self.ledger is not None and self.ledger.epsilon != budget:
+            raise SettingError(
+                f"The ledger {str(self.ledger.path)!r} has a budget of epsilon {self.ledger.epsilon:g}, which never "
+                "changes. Leave out --budget."
+            )
+        if self.cost.epsilon > budget:
+            raise BudgetExceeded(
+                f"This run costs epsilon {format_epsilon(self.cost.epsilon)}, which is more than the budget of "
+                f"{budget:g}. Raise --budget, or ask for another manifest."
+            )
+
+    @property
+    def statement(self) -> str:
+        """A sentence or two on how much of the site's ledger this run takes, and what that leaves."""
+        takes = f"This run takes {format_epsilon(self.cost.epsilon)}"
+        if self.ledger is not None:
+            if self.joined:
+                return f"The ledger {self.ledger.path} has paid for this run already."
+            left = f"epsilon {self.ledger.remaining:.3g} left of {self.ledger.epsilon:g}"
+            return f"The ledger {self.ledger.path} has {left}. {takes}."
+        budget = self._new_budget
+        made = f"The first charge makes the ledger {self._default_path}, with a budget of {format_spend(*budget)}."
+        if budget.epsilon < 2 * self.cost.epsilon or budget.delta < 2 * self.cost.delta:
+            return f"{made} {takes}, SO NO LATER RUN LIKE IT WILL FIT. To leave room, give a larger --budget."
+        return f"{made} {takes}, and leaves the rest for later runs. --budget chooses another epsilon."
+
+    @property
+    def _new_budget(self) -> Allowance:
+        """The budget of a new ledger. Its delta has room for as many runs like this one as its epsilon has, to ten."""
+        if self._policy.budget is None:
+            return Allowance(self._policy.epsilon, self._policy.delta)
+        runs = min(_MAX_RUNS_IN_DELTA, max(1, round(self._policy.budget / self.cost.epsilon)))
+        return Allowance(self._policy.budget, rounded_up(runs * decimal_sum([self.cost.delta])))
 
     def check_room(self) -> None:
         """As `check`, for a coordinator's greeting: other runs may have been charged since this site started."""
@@ -101,9 +144,8 @@ class Account:
     def charge(self) -> LedgerCharge:
         """Pay for all the training, unless that is done, and return that charge. The first claim does this itself."""
         if self.ledger is None:
-            self.ledger = Ledger(
-                self._default_path, epsilon=self._policy.epsilon, delta=self._policy.delta, composition="sum"
-            )
+            epsilon, delta = self._new_budget
+            self.ledger = Ledger(self._default_path, epsilon=epsilon, delta=delta, composition="sum")
             self.ledger.path.chmod(0o600)
         if self._paid is None:
             self.check_room()

@@ -31,6 +31,8 @@ from hushgrad.training.optimizer import OptimizerStep
 _EPSILON_SLACK = 1 + 5e-4
 # The most rows of one unit in a step. Without a bound, no time could be fixed for a site's answer.
 DEFAULT_CAP = 8
+# In a larger sum, each attempt draws another sparse graph, and so has another small probability of exposing a site.
+_MAX_COMPLETE_GRAPH = 32
 
 
 class Agreement:
@@ -84,6 +86,22 @@ class Agreement:
             return CLIENT
         unit = self.manifest["unit"]
         return EXAMPLE if unit == EACH_ROW else unit
+
+    @property
+    def repeats_answers(self) -> bool:
+        """Whether a site gives the same noised update again when a round is tried again, so that none is lost.
+
+        That tells nothing new if updates travel with all their noise, or if every sum must hold every member's update.
+        Two sums of the same updates with different survivors would show the update of whoever is in only one.
+        """
+        terms = self.terms
+        if terms.trusts_server:
+            return False
+        if not terms.sums:
+            return True
+        smallest, largest = terms.group_sizes
+        _, dropouts = terms.tolerated(smallest)
+        return not dropouts and largest <= _MAX_COMPLETE_GRAPH
 
     @property
     def guarantee(self) -> Guarantee:

@@ -11,11 +11,11 @@ from hushgrad.accounting import Guarantee, limits
 from hushgrad.accounting.formatting import counted, format_spend
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.deployment.agreement import Agreement
+from hushgrad.deployment.delivery import pack_release
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, Transport
 from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions
-from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.evaluation.metric_vector import UNITS
 from hushgrad.tasks.pipeline import check_feasibility, train_and_release
@@ -80,9 +80,11 @@ class Coordinator:
         out: The run's folder, which is written as `hushgrad train` writes it.
         folder: The coordinator's own folder. It holds the key that the manifest lists, and a count of rounds, so that
             a second run of one manifest repeats none.
-        timeout: The seconds by which an answer may be later than the fixed time that its site has announced.
+        timeout: The seconds by which an answer may be later than the fixed time that its site has announced. By
+            default it follows from the model's size and from an exchange that is timed before the first round.
         wait: The seconds to wait for all sites at the start, and for `quorum` of them whenever fewer are there. Then
-            the run stops, and can be resumed.
+            the run stops, and can be resumed. Below ten sites and without `quorum`, a round also waits so long for any
+            site that has gone, unless the manifest tolerates dropouts.
         quorum: The fewest sites with which a round begins. By default all but the dropouts that secure aggregation
             tolerates, or without it a majority.
         resume: Go on with the unfinished run in `out`.
@@ -102,7 +104,7 @@ class Coordinator:
         out: FilePath,
         *,
         folder: FilePath,
-        timeout: float = 120,
+        timeout: float | None = None,
         wait: float = 600,
         quorum: int | None = None,
         resume: bool = False,
@@ -123,7 +125,8 @@ class Coordinator:
         # Paths are made absolute, since a task file may change the working directory as it loads.
         self._out = RunDirectory(Path(out).absolute(), overwrite, resume)
         self._options = RunOptions(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
-        self._network = SiteNetwork(manifest, identity, transport, checks.positive("timeout", timeout), say)
+        timeout = None if timeout is None else checks.positive("timeout", timeout)
+        self._network = SiteNetwork(manifest, identity, transport, timeout, say)
 
     def check(self) -> dict[str, str]:
         """Wait for the sites, and ask each whether it is ready. Nothing is spent.
@@ -131,7 +134,7 @@ class Coordinator:
         Returns:
             For each site's name, `"ready"`, `"absent"`, or `"refuses: "` and the code of its refusal.
         """
-        self._network.gather(len(self._manifest.sites), self._options.wait)
+        self._network.await_parties(range(len(self._manifest.parties)), self._options.wait)
         return self._network.states()
 
     def run(self) -> Result:
@@ -171,8 +174,10 @@ class Coordinator:
         )
 
     def _dismiss_sites(self) -> None:
-        self._network.gather(len(self._manifest.sites), 0)
-        self._network.ask({site: [Part(Kind.GOODBYE)] for site in self._network.present})
+        release = pack_release(self._out.path / "release", self._manifest.largest_message)
+        absent = self._network.dismiss(release)
+        if absent:
+            self._options.say(f"Not there to hear that the run is over: {', '.join(absent):.200}")
 
     def _earlier_documents(self) -> JsonObject:
         """The documents of a release that an earlier process wrote, by name."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from hushgrad.accounting import Guarantee
+from hushgrad.accounting.filters import Allowance
 from hushgrad.accounting.guarantee_file import strict_json
 from hushgrad.accounting.numerics import decimal_sum
 from hushgrad.aliases import FilePath, JsonObject, JsonValue
@@ -20,10 +21,14 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.files import check_new_file, replace_text
 from hushgrad.version import __version__
 
-FORMAT = {"format": "hushgrad-manifest", "format_version": 1}
+FORMAT = {"format": "hushgrad-manifest", "format_version": 2}
+# Version 2 adds optional keys only: a key holder, and a table whose schema is learned across the sites.
+_READABLE_VERSIONS = (1, 2)
 MAX_FILE_BYTES = 8 << 20
 # A weight takes 8 bytes in double precision, or in a secure sum that is padded to twice its length.
 _BYTES_PER_WEIGHT = 8
+_BYTES_PER_ENCRYPTED_WEIGHT = 36
+_BYTES_FOR_QUERIES = 64 << 20
 _BYTES_PER_SITE = 512
 _OVERHEAD_BYTES = 1 << 20
 
@@ -43,6 +48,7 @@ _TRUST_WORDING = {
     ),
     "central": _TrustWording("THE COORDINATOR AND THE NETWORK SEE EACH SITE'S UPDATES WITHOUT NOISE"),
 }
+KEY_HOLDER_WARNING = "IF IT COLLUDES WITH THE COORDINATOR, OR THE COORDINATOR CHEATS, EACH SITE'S UPDATE CAN BE READ"
 
 
 class SiteEntry(NamedTuple):
@@ -73,8 +79,8 @@ class Manifest:
         """Complete a draft with its defaults, its noise, the hashes of the code and a nonce. This runs a task file.
 
         Args:
-            draft: Plain data with the keys `name`, `coordinator`, `task`, `training` and `sites`, and optionally `unit`
-                and `evaluation`. Any other key is refused.
+            draft: Plain data with the keys `name`, `coordinator`, `task`, `training` and `sites`, and optionally
+                `unit`, `evaluation` and `key_holder`. Any other key is refused.
             folder: Where the draft's paths start from.
 
         Returns:
@@ -88,8 +94,8 @@ class Manifest:
 
         data = manifest_schema.validate(_as_plain_data(draft), sealed=False)
         task = data["task"]
-        if task["kind"] == "table":
-            task["schema"] = _complete_schema(task["schema"], Path(folder))
+        if "schema" in task:
+            task["schema"] = _embedded_schema(task, Path(folder))
         code = {"version": __version__, **code_hashes(task, Path(folder))}
         content = {**data, "code": code, "nonce": secrets.token_hex(16)}
         unsealed = cls(_canonical_json(content), Path(folder).absolute())
@@ -127,14 +133,15 @@ class Manifest:
         """
         if not isinstance(data, dict) or data.get("format") != FORMAT["format"]:
             raise DataError("This is not a Hushgrad manifest. A draft must first be made into one.")
-        if data.get("format_version") != FORMAT["format_version"]:
+        version = data.get("format_version")
+        if type(version) is not int or version not in _READABLE_VERSIONS:
             raise DataError(
-                f"The manifest has format version {data.get('format_version')!r:.20}, and this release reads "
+                f"The manifest has format version {version!r:.20}, and this release reads up to "
                 f"{FORMAT['format_version']}. Run the same Hushgrad everywhere."
             )
         content = {key: value for key, value in _as_plain_data(data).items() if key not in FORMAT}
         content = manifest_schema.validate(content, sealed=True)
-        return cls(_canonical_json({**FORMAT, **content}), Path(folder).absolute())
+        return cls(_canonical_json({**FORMAT, "format_version": version, **content}), Path(folder).absolute())
 
     @classmethod
     def read(cls, path: FilePath) -> Self:
@@ -150,7 +157,7 @@ class Manifest:
             DataError: If the file cannot be read, or is no manifest.
             SettingError: If an entry is malformed.
         """
-        return cls.from_dict(_parse_file(Path(path), strict_json, "manifest"), Path(path).parent)
+        return cls.from_dict(read_json(Path(path), "manifest"), Path(path).parent)
 
     def write(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the manifest as JSON, to send to every party.
@@ -188,14 +195,33 @@ class Manifest:
         return tuple(SiteEntry(site["name"], bytes.fromhex(site["key"]), site.get("size")) for site in self["sites"])
 
     @cached_property
+    def key_holder(self) -> SiteEntry | None:
+        """The party that decrypts the sums of homomorphic aggregation, or None without that."""
+        holder = self._content.get("key_holder")
+        return None if holder is None else SiteEntry(holder["name"], bytes.fromhex(holder["key"]), None)
+
+    @property
+    def parties(self) -> tuple[SiteEntry, ...]:
+        """All who connect to the coordinator: the sites, and then any key holder."""
+        return self.sites if self.key_holder is None else (*self.sites, self.key_holder)
+
+    @property
+    def budget(self) -> Allowance:
+        """The `epsilon` and `delta` that the manifest states for training and evaluation together."""
+        stages = [self._content[stage] for stage in ("training", "evaluation") if stage in self._content]
+        return Allowance(*(float(decimal_sum([stage[name] for stage in stages])) for name in ("epsilon", "delta")))
+
+    @cached_property
     def coordinator(self) -> bytes:
         """The coordinator's public key."""
         return bytes.fromhex(self["coordinator"])
 
     @cached_property
     def largest_message(self) -> int:
-        """The most bytes in a request or a reply: 8 for each weight, 512 for each site, and 1 MiB."""
-        return _BYTES_PER_WEIGHT * self["weights"] + _BYTES_PER_SITE * len(self.sites) + _OVERHEAD_BYTES
+        """The most bytes in a request or a reply, which follow from the weights, the sites and any queries."""
+        per_weight = _BYTES_PER_WEIGHT if self.key_holder is None else _BYTES_PER_ENCRYPTED_WEIGHT
+        for_queries = _BYTES_FOR_QUERIES if "queries" in self["noise"] else 0
+        return per_weight * self["weights"] + _BYTES_PER_SITE * len(self.sites) + for_queries + _OVERHEAD_BYTES
 
     @property
     def guarantee(self) -> Guarantee:
@@ -229,27 +255,41 @@ class Manifest:
 
     def __str__(self) -> str:
         data = self.to_dict()
-        rows = [("Manifest", data["name"]), ("Hash", self.digest), *_privacy_rows(data), *_task_rows(data)]
+        rows = [("Manifest", data["name"]), ("Hash", self.digest), *_privacy_rows(self), *_task_rows(data)]
         rows.append(("Coordinator", data["coordinator"]))
         for number, site in enumerate(self.sites):
             size = f" ({site.size:,})" if site.size else ""
             rows.append(("Sites" if number == 0 else "", f"{site.key.hex()} {site.name}{size}"))
+        if self.key_holder is not None:
+            rows.append(("Key holder", f"{self.key_holder.key.hex()} {self.key_holder.name}"))
+            rows.append(("", KEY_HOLDER_WARNING))
         return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
 def read_draft(path: FilePath) -> JsonObject:
     """Return the content of a draft's TOML file, unchecked."""
-    return _parse_file(Path(path), tomllib.loads, "draft")
+    return read_toml(Path(path), "draft")
 
 
-def _complete_schema(source: str | JsonObject, folder: Path) -> JsonObject:
+def read_toml(path: Path, kind: str) -> JsonObject:
+    """Return the content of a TOML file of at most 8 MiB, unchecked. Errors call the file a `kind`, such as "draft"."""
+    return _parse_file(path, tomllib.loads, kind, "TOML")
+
+
+def read_json(path: Path, kind: str) -> JsonValue:
+    """Return the content of a JSON file, as `read_toml` does."""
+    return _parse_file(path, strict_json, kind, "JSON")
+
+
+def _embedded_schema(task: JsonObject, folder: Path) -> JsonObject:
     from hushgrad.tables.schema import read_schema
 
+    source = task["schema"]
     schema = read_schema(folder / source if isinstance(source, str) else source)
-    if not schema.complete:
+    if not schema.closed and "columns" not in task:
         raise SettingError(
-            "Nobody in a federation holds all the data, so its schema must be complete: the target with its classes or "
-            'range, every input with its categories or range, and "other_columns": "ignore".'
+            "Nobody in a federation holds all the data, so its list of inputs must be complete. Give the task's "
+            'columns, or put "other_columns": "ignore" in the schema.'
         )
     return schema.to_dict()
 
@@ -280,12 +320,11 @@ def _read_file(path: Path, kind: str) -> bytes:
         raise DataError(f"Cannot read the {kind} {str(path)!r}: {error.strerror}.") from error
 
 
-def _parse_file(path: Path, parse: Callable[[str], JsonValue], kind: str) -> JsonValue:
+def _parse_file(path: Path, parse: Callable[[str], JsonValue], kind: str, form: str) -> JsonValue:
     content = _read_file(path, kind)
     try:
         return parse(content.decode())
     except (ValueError, RecursionError) as error:
-        form = "TOML" if kind == "draft" else "JSON"
         raise DataError(f"The {kind} {str(path)!r} is not {form} in UTF-8: {error}.") from error
 
 
@@ -301,8 +340,9 @@ def _canonical_json(data: object) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
-def _privacy_rows(data: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
+def _privacy_rows(manifest: Manifest) -> list[tuple[str, str]]:
     """The rows of a printed manifest that say what is protected, from whom, and at what cost."""
+    data = manifest.to_dict()
     training = data["training"]
     evaluation = data.get("evaluation")
     wording = _TRUST_WORDING[training["trust"]]
@@ -312,9 +352,7 @@ def _privacy_rows(data: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
     ]
     if wording.without_corrupt_sites and training.get("tolerate_corrupt") == 0:
         rows.append(("", wording.without_corrupt_sites))
-    budgets = [training, evaluation] if evaluation else [training]
-    epsilon = float(decimal_sum([budget["epsilon"] for budget in budgets]))
-    delta = float(decimal_sum([budget["delta"] for budget in budgets]))
+    epsilon, delta = manifest.budget
     other_settings = {name: value for name, value in training.items() if name not in ("protect", "trust")}
     noise_range = sorted({min(data["noise"]["training"]), max(data["noise"]["training"])})
     return [
@@ -330,23 +368,29 @@ def _task_rows(data: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
     """The rows of a printed manifest that say what is trained, and by which code."""
     task = data["task"]
     code = data["code"]
-    settings = {name: value for name, value in task.items() if name not in ("schema", "target")}
+    settings = {name: value for name, value in task.items() if name not in ("schema", "target", "columns")}
     rows = [("Task", f"{_format_settings(settings)}; {data['weights']:,} trained weights")]
-    if "schema" in task:
-        rows += _table_rows(task["schema"], task.get("target"))
+    if task["kind"] == "table":
+        rows += _table_rows(task)
     rows.append(("Code", f"Hushgrad {code['version']} {code['hushgrad']}"))
     return rows + [("", f"{name} {digest}") for name, digest in code["files"].items()]
 
 
-def _table_rows(schema: Mapping[str, JsonValue], target: str | None) -> list[tuple[str, str]]:
-    """The rows that say which of its columns a site is asked to give. The schema has not been checked yet."""
-    columns = schema["columns"] if isinstance(schema.get("columns"), list) else []
-    names = [column.get("name") if isinstance(column, dict) else column for column in columns]
+def table_columns(task: Mapping[str, JsonValue]) -> tuple[str, list[str]]:
+    """Return the names of the target and the inputs of a table's `task`. Its schema need not have been checked."""
+    schema = task.get("schema", {})
+    entries = schema["columns"] if isinstance(schema.get("columns"), list) else []
+    declared = [str(entry.get("name") if isinstance(entry, dict) else entry) for entry in entries]
+    inputs = [*declared, *task.get("columns", []), *(task[key] for key in ("text", "image") if key in task)]
+    return str(task.get("target") or schema.get("target")), list(dict.fromkeys(inputs))
+
+
+def _table_rows(task: Mapping[str, JsonValue]) -> list[tuple[str, str]]:
+    """The rows that say which of its columns a site is asked to give."""
+    target, inputs = table_columns(task)
+    schema = task.get("schema", {})
     values = {name: schema[name] for name in ("classes", "range") if name in schema}
-    return [
-        ("Predicts", _format_settings({"column": target or schema.get("target"), **values})),
-        ("From", ", ".join(map(_quote, names))),
-    ]
+    return [("Predicts", _format_settings({"column": target, **values})), ("From", ", ".join(map(_quote, inputs)))]
 
 
 def _format_settings(values: Mapping[str, JsonValue]) -> str:

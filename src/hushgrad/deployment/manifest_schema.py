@@ -8,6 +8,7 @@ from hushgrad import checks
 from hushgrad.accounting import TRUSTS, limits
 from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import SettingError
+from hushgrad.tasks.table_format import MAX_COLUMNS
 
 MAX_SITES = 1000
 MAX_UNITS = 10**9
@@ -15,6 +16,7 @@ MAX_ROW_VALUES = 1 << 20
 MAX_WEIGHTS = 10**8
 MAX_NAME_LENGTH = 100
 MAX_IMPORTS = 100
+MAX_QUERIES = 100
 EACH_ROW = "row"
 METRICS = ("accuracy", "auc", "loss")
 
@@ -23,6 +25,7 @@ _OPTIONAL_TRAINING_KEYS = (
     "delta",
     "rounds",
     "cohort_size",
+    "noise",
     "clip",
     "learning_rate",
     "client_learning_rate",
@@ -43,10 +46,11 @@ _OPTIONAL_TRAINING_KEYS = (
 # For each kind of task, the keys that it needs and those that it may have.
 _TASK_KEYS = {
     "arrays": (("shape", "classes"), ("dtype", "model")),
-    "table": (("schema",), ("target", "model")),
+    "table": ((), ("target", "columns", "schema", "task", "model", "holdout", "text", "image", "adapt", "max_length")),
     "file": (("file",), ("imports",)),
 }
 _DRAFT_KEYS = ("name", "task", "training", "coordinator", "sites")
+_OPTIONAL_KEYS = ("unit", "evaluation", "key_holder")
 # What a manifest adds to its draft.
 _SEAL_KEYS = ("noise", "weights", "code", "nonce")
 
@@ -58,24 +62,25 @@ def validate(data: JsonValue, *, sealed: bool) -> JsonObject:
         SettingError: If it is not.
     """
     if sealed:
-        _check_keys("The manifest", data, (*_DRAFT_KEYS, *_SEAL_KEYS), ("unit", "evaluation"))
+        check_keys("The manifest", data, (*_DRAFT_KEYS, *_SEAL_KEYS), _OPTIONAL_KEYS)
     else:
-        _check_keys("The draft", data, _DRAFT_KEYS, ("unit", "evaluation"))
+        check_keys("The draft", data, _DRAFT_KEYS, _OPTIONAL_KEYS)
     _check_name("name", data["name"])
     _check_task(data["task"], sealed)
     budget_keys = ("epsilon", "delta") if sealed else ("epsilon",)
-    training = _check_keys("training", data["training"], ("protect", "trust", *budget_keys), _OPTIONAL_TRAINING_KEYS)
+    training = check_keys("training", data["training"], ("protect", "trust", *budget_keys), _OPTIONAL_TRAINING_KEYS)
     protects_records = checks.choice("protect", training["protect"], ("record", "client")) == "record"
     checks.choice("trust", training["trust"], TRUSTS)
     for name, value in training.items():
         limits.instance(name, value, str, int, float)
+    checks.choice("noise", training.get("noise", "gaussian"), ("gaussian",))
     checks.positive("client_learning_rate", training.get("client_learning_rate", 1))
     if protects_records and data["task"]["kind"] == "table" and "unit" not in data:
         raise SettingError(f"Give the unit: the column that says whose each row is, or {EACH_ROW!r} for one row each.")
     data.setdefault("unit", EACH_ROW)
     _check_name("unit", data["unit"])
     if "evaluation" in data:
-        evaluation = _check_keys("evaluation", data["evaluation"], budget_keys, ("delta", "metrics"))
+        evaluation = check_keys("evaluation", data["evaluation"], budget_keys, ("delta", "metrics"))
         for metric in _check_list("evaluation's metrics", evaluation.get("metrics", METRICS), 1, len(METRICS)):
             checks.choice("each of evaluation's metrics", metric, METRICS)
     for part in filter(None, (training, data.get("evaluation"))):
@@ -83,6 +88,7 @@ def validate(data: JsonValue, *, sealed: bool) -> JsonObject:
         if "delta" in part:
             limits.delta(part["delta"])
     _check_parties(data["coordinator"], data["sites"], sized=protects_records)
+    _check_key_holder(data)
     if sealed:
         _check_seal(data)
     return data
@@ -98,7 +104,7 @@ def task_files(task: Mapping[str, JsonValue]) -> list[str]:
 def _check_task(task: JsonValue, sealed: bool) -> None:
     limits.instance("task", task, dict)
     needed, optional = _TASK_KEYS[checks.choice("task's kind", task.get("kind"), _TASK_KEYS)]
-    _check_keys(f"A task of kind {task['kind']!r}", task, ("kind", *needed), optional)
+    check_keys(f"A task of kind {task['kind']!r}", task, ("kind", *needed), optional)
     if task["kind"] == "arrays":
         shape = _check_list("task's shape", task["shape"], 1, 3)
         lengths = [checks.count("each of task's shape", length) for length in shape]
@@ -106,12 +112,7 @@ def _check_task(task: JsonValue, sealed: bool) -> None:
         checks.count("classes", task["classes"], least=2)
         checks.choice("task's dtype", task.get("dtype", "float"), ("float", "uint8"))
     elif task["kind"] == "table":
-        limits.text("target", task.get("target", "the schema's"))
-        # A path in a manifest would let each site read another schema under the same hash.
-        if sealed:
-            limits.instance("schema", task["schema"], dict)
-        else:
-            limits.instance("schema", task["schema"], str, dict)
+        _check_table(task, sealed)
     else:
         _check_name("task's file", task["file"])
         _check_list("task's imports", task.get("imports", []), 0, MAX_IMPORTS)
@@ -125,12 +126,45 @@ def _check_task(task: JsonValue, sealed: bool) -> None:
                 )
 
 
+def _check_table(task: JsonObject, sealed: bool) -> None:
+    if "schema" not in task and ("target" not in task or task.keys().isdisjoint({"columns", "text", "image"})):
+        raise SettingError("A task of kind 'table' needs its target and columns, or a schema.")
+    for key in task.keys() & {"target", "text", "image"}:
+        limits.text(key, task[key])
+    if "columns" in task:
+        names = [limits.text("each column", name) for name in _check_list("columns", task["columns"], 1, MAX_COLUMNS)]
+        if len({*names, task.get("target")}) <= len(names):
+            raise SettingError("columns lists a name twice, or lists the target. List each input once.")
+    if "task" in task:
+        checks.choice("a table's task", task["task"], ("classification", "regression"))
+    checks.number("holdout", task.get("holdout", 0), "from 0 to 0.9", lambda x: 0 <= x <= 0.9)
+    if "image" in task and task.get("holdout"):
+        raise SettingError("holdout cannot go with image. Leave it out, and have each site give --test.")
+    # A path in a manifest would let each site read another schema under the same hash.
+    limits.instance("schema", task.get("schema", {}), *((dict,) if sealed else (str, dict)))
+
+
+def _check_key_holder(data: JsonObject) -> None:
+    if ("key_holder" in data) != (data["training"].get("secure_sum") == "homomorphic"):
+        raise SettingError("secure_sum 'homomorphic' needs a key_holder, with a name and a key, and nothing else does.")
+    if "key_holder" not in data:
+        return
+    holder = check_keys("key_holder", data["key_holder"], ("name", "key"), ())
+    _check_name("The key holder's name", holder["name"])
+    limits.hex_digits("The key holder's key", holder["key"], 64)
+    is_site = any(holder["name"] == site["name"] or holder["key"] == site["key"] for site in data["sites"])
+    if is_site or holder["key"] == data["coordinator"]:
+        raise SettingError(
+            "The key holder must not be the coordinator or a site: it needs a name and a key of its own."
+        )
+
+
 def _check_parties(coordinator: JsonValue, sites: JsonValue, *, sized: bool) -> None:
     limits.hex_digits("coordinator", coordinator, 64)
     # The size of a site that is protected as a whole is a secret.
     site_keys = ("name", "key", "size") if sized else ("name", "key")
     for site in _check_list("sites", sites, 2, MAX_SITES):
-        _check_keys("Each of sites", site, site_keys, ())
+        check_keys("Each of sites", site, site_keys, ())
         _check_name("A site name", site["name"])
         limits.hex_digits(f"The key of {site['name']!r}", site["key"], 64)
         if sized:
@@ -145,10 +179,19 @@ def _check_parties(coordinator: JsonValue, sites: JsonValue, *, sized: bool) -> 
 def _check_seal(data: JsonObject) -> None:
     limits.hex_digits("nonce", data["nonce"], 32)
     limits.at_most("the number of weights", checks.count("weights", data["weights"]), MAX_WEIGHTS)
-    noise = _check_keys("noise", data["noise"], [part for part in ("training", "evaluation") if part in data], ())
+    stages = [stage for stage in ("training", "evaluation") if stage in data]
+    noise = check_keys("noise", data["noise"], stages, ("queries", "correlation"))
+    limits.instance("noise's correlation", noise.get("correlation", {}), dict)
+    for query in _check_list("noise's queries", noise.get("queries", []), 0, MAX_QUERIES):
+        check_keys("Each of noise's queries", query, ("purpose", "share", "failure", "noise_multipliers"), ())
+        _check_name("A query's purpose", query["purpose"])
+        checks.number("A query's share", query["share"], "above 0 and below 1", lambda x: 0 < x < 1)
+        checks.number("A query's failure", query["failure"], "at least 0 and below 1", lambda x: 0 <= x < 1)
+        for multiplier in _check_list("A query's noise_multipliers", query["noise_multipliers"], 1, MAX_SITES):
+            checks.positive("each noise multiplier", multiplier)
     for multiplier in (*_check_list("noise's training", noise["training"], 1, MAX_SITES), noise.get("evaluation", 1)):
         checks.positive("each noise multiplier", multiplier)
-    code = _check_keys("code", data["code"], ("version", "hushgrad", "files"), ())
+    code = check_keys("code", data["code"], ("version", "hushgrad", "files"), ())
     _check_name("code's version", code["version"])
     limits.instance("code's files", code["files"], dict)
     for name, digest in [("hushgrad", code["hushgrad"]), *code["files"].items()]:
@@ -157,7 +200,8 @@ def _check_seal(data: JsonObject) -> None:
         raise SettingError("code's files must be the task's file and imports. It was edited: make a new manifest.")
 
 
-def _check_keys(name: str, value: JsonValue, needed: Collection[str], optional: Collection[str]) -> JsonObject:
+def check_keys(name: str, value: JsonValue, needed: Collection[str], optional: Collection[str]) -> JsonObject:
+    """Return `value`, which messages call `name`, if it is a dict with all `needed` keys and only `optional` others."""
     limits.instance(name, value, dict)
     known = dict.fromkeys([*needed, *optional])
     for key in value:

@@ -20,6 +20,8 @@ class Policy:
     Attributes:
         epsilon: The most that training and evaluation together may cost this site's data.
         delta: The largest delta of the two together.
+        budget: The epsilon of the ledger that the first charge makes if the site has none, for this run and all later
+            ones. By default that ledger has this policy's `epsilon` and `delta`.
         noise_multiplier: The least noise multiplier that any release of its data may have. Under distributed trust
             that is a whole sum's noise, not the site's share.
         trusts: The trust models that it accepts. Under `"central"` its updates leave without noise, so that is
@@ -32,6 +34,7 @@ class Policy:
 
     epsilon: float
     delta: float = 1e-5
+    budget: float | None = None
     noise_multiplier: float = 0.0
     trusts: Collection[str] = ("local", "distributed")
     cohort: int = 1
@@ -44,6 +47,7 @@ class Policy:
             self,
             epsilon=limits.target(self.epsilon),
             delta=limits.delta(self.delta),
+            budget=None if self.budget is None else limits.target(self.budget),
             noise_multiplier=checks.number("noise_multiplier", self.noise_multiplier, "at least 0", lambda x: x >= 0),
             trusts=tuple(checks.choice("each of trusts", trust, TRUSTS) for trust in self.trusts),
             cohort=checks.count("cohort", self.cohort),

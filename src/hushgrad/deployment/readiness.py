@@ -18,7 +18,7 @@ _SIZE_SLACK = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Preflight:
-    """What a site that is fit to join found. The counts are exact, and are for its own operator.
+    """What a site found when it checked itself. The counts are exact, and are for its own operator.
 
     Attributes:
         site: Its name in the manifest.
@@ -33,6 +33,8 @@ class Preflight:
         size: The true number of its units for training, or of its rows if it is protected as a whole. Internal.
         test_size: The same for its held-out data, or None if the manifest has no evaluation. Internal.
         notes: What to look at before joining, such as values that the schema spells otherwise. Internal.
+        problems: Those of the notes that say that a column looks wrong. With any, the site is not `ready`. Internal.
+        ledger_statement: How much of the ledger the run takes, in words.
     """
 
     site: str
@@ -47,27 +49,36 @@ class Preflight:
     size: int
     test_size: int | None
     notes: tuple[str, ...]
+    problems: tuple[str, ...]
+    ledger_statement: str
+
+    @property
+    def ready(self) -> bool:
+        """Whether every column looks as the manifest expects."""
+        return not self.problems
 
     def to_dict(self) -> JsonObject:
         """Return the findings as plain data, as `--json` prints them."""
-        return {**asdict(self), "notes": list(self.notes), "internal": ["size", "test_size", "notes"]}
+        lists = {"notes": list(self.notes), "problems": list(self.problems)}
+        return {**asdict(self), **lists, "ready": self.ready, "internal": ["size", "test_size", *lists, "ready"]}
 
     def __str__(self) -> str:
         declared = "" if self.declared_size is None else f" ({self.declared_size:,} declared)"
         held_out = "" if self.test_size is None else f", {self.test_size:,} held out"
-        joined = f"; {counted(self.rounds_spent, 'round')} spent already" if self.rounds_spent else ""
+        joined = f" It has spent {counted(self.rounds_spent, 'round')}." if self.rounds_spent else ""
         rows = [
             ("Manifest", f"{self.manifest}: approved, within the policy, and for this code"),
             ("Data", f"{self.size:,} for training{declared}{held_out}. These counts are internal"),
             ("Cost", f"{format_spend(self.epsilon, self.delta)} for each {self.unit}"),
-            ("Ledger", f"{self.ledger} has room{joined}" if self.ledger else "the first round makes it"),
+            ("Ledger", self.ledger_statement + joined),
             (
                 "Answers",
                 f"each round's is held back for {self.round_seconds:.3g} seconds, so that its time tells nothing",
             ),
-            *(("Note", note) for note in self.notes),
+            *(("PROBLEM" if note in self.problems else "Note", note) for note in self.notes),
         ]
-        return "\n".join([f"{self.site} is ready. Nothing was spent.", *(f"{name:<10}{text}" for name, text in rows)])
+        verdict = f"{self.site} is {'ready' if self.ready else 'NOT READY'}. Nothing was spent."
+        return "\n".join([verdict, *(f"{name:<10}{text}" for name, text in rows)])
 
 
 def preflight(
@@ -80,6 +91,7 @@ def preflight(
     test: FilePath | None = None,
     ledger: Ledger | FilePath | None = None,
     format: TableFormat | None = None,
+    mapping: FilePath | None = None,
     device: str | None = None,
     report: Callable[[str], None] | None = None,
 ) -> Preflight:
@@ -94,6 +106,7 @@ def preflight(
         test: The path of its held-out data.
         ledger: A ledger or its path. By default `ledger.json` in `folder`.
         format: How this site's table was saved.
+        mapping: A TOML file that maps its tables' column names, codes and units to the consortium's.
         device: Where to train. By default the CPU.
         report: A function that is given each line of the site's log.
 
@@ -112,9 +125,15 @@ def preflight(
         test=test,
         ledger=ledger,
         format=format,
+        mapping=mapping,
         device=device,
         report=report,
     )
+    return findings(site)
+
+
+def findings(site: Site) -> Preflight:
+    """Return what `preflight` does, for a `site` that has been made already."""
     account = site.account
     size = len(site.population)
     declared = next(member.size for member in site.manifest.sites if member.name == site.name)
@@ -140,4 +159,6 @@ def preflight(
         size=size,
         test_size=test_size,
         notes=tuple(notes),
+        problems=site.problems,
+        ledger_statement=account.statement,
     )

@@ -1,7 +1,8 @@
 """The coordinator's run: a federated run whose clients are reached through a network."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,8 +39,8 @@ _ROUNDS_FORMAT = {"format": "hushgrad-rounds", "format_version": 1}
 _ATTEMPTS = 3
 # A lost round is charged all the same, so the run stops before a lasting fault uses up the budget.
 MAX_LOST_IN_A_ROW = 3
-# A model below this size travels about as fast as a greeting.
-_MIN_PROBED_BYTES = 1 << 16
+# Among so few sites each one matters, and a round waits for one that is away.
+_MAX_SITES_AWAITED = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,18 +100,18 @@ class DeployedRun(Run):
     def fit(self, *, progress: bool = True) -> Self:
         """Take all the rounds that are left. Sites are waited for between rounds, where giving up loses none."""
         self._network.gather(self.terms.size, self._options.wait)
-        self._await_quorum(0)
+        self._network.require(self._sites.quorum, 0)
         self._catch_up()
-        if self._model_bytes >= _MIN_PROBED_BYTES:
-            self._probe_links()
+        if self.steps_taken < self.total_steps:
+            # The sites pay as they answer, which is before the round's step begins.
+            self.check_can_start()
+            self._measure_links()
         rounds = iter(self)
-        self._sites.lost_in_a_row = 0
+        self._sites.begin()
         try:
             while not self.finished:
-                for attempt in range(_ATTEMPTS if self.steps_taken < self.total_steps else 0):
-                    self._await_quorum(self._options.wait)
-                    if not self._sites.exchange_keys(self.steps_taken, for_latecomers=not attempt):
-                        break
+                if self.steps_taken < self.total_steps:
+                    self._sites.prepare(self.steps_taken)
                 next(rounds, None)
                 self._stop_if_losing_rounds()
         finally:
@@ -118,30 +119,13 @@ class DeployedRun(Run):
             self._budget.refund(self.steps_taken)
         return self
 
-    def _await_quorum(self, seconds: float) -> None:
-        if not self._network.gather(self._sites.quorum, seconds):
-            raise SitesMissing(
-                f"Only {len(self._network.present)} of {self.terms.size} sites are ready, and {self._sites.quorum} are "
-                f"needed. Missing: {self._network.missing()}. Start them, and go on with --resume."
-            )
-
-    @property
-    def _model_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.algorithm.server.parameters.values())
-
-    def _probe_links(self) -> None:
-        """Send every site a model's worth of bytes and have them sent back, since a site pays before it uploads."""
-        if self.steps_taken == self.total_steps:
-            return
-        size = self._model_bytes
-        self._network.take_failures()
-        answers = self._network.ask({site: [Part(Kind.PROBE, body=bytes(size))] for site in self._network.present})
-        if sum(map(bool, answers.values())) < self._sites.quorum:
-            raise SitesMissing(
-                f"Too few sites can receive and return the model's {size / 1e6:,.1f} MB in time: "
-                f"{self._network.take_failures()}. The run has stopped before its next round. Mend that, and go on "
-                "with --resume."
-            )
+    def _measure_links(self) -> None:
+        """Time an exchange of the model's size. A link that cannot carry it is so found before any site pays."""
+        size = sum(parameter.nbytes for parameter in self.algorithm.server.parameters.values())
+        quorum = self._sites.quorum
+        measure = partial(self._network.measure, size, wanted=quorum, repeats=self._sites.repeats)
+        name = f"The exchange of the model's {size / 1e6:,.1f} MB"
+        self._network.retry(measure, name, wanted=quorum, seconds=self._options.wait)
 
     def _stop_if_losing_rounds(self) -> None:
         if not self._sites.lost_in_a_row:
@@ -173,6 +157,7 @@ class RemoteSites(ClientLink):
 
     Attributes:
         quorum: The number of sites that a round needs.
+        repeats: Whether a round can be tried again at no cost.
         released: The count of rounds that went into the weights.
         lost_in_a_row: How many of the latest rounds released nothing.
         published: What `public_documents` last returned.
@@ -180,6 +165,7 @@ class RemoteSites(ClientLink):
 
     def __init__(self, agreement: Agreement, network: SiteNetwork, options: RunOptions) -> None:
         self.quorum = _quorum(agreement.terms, options.quorum)
+        self.repeats = agreement.repeats_answers
         self.released = _Count()
         self.lost_in_a_row = 0
         self.published: dict[str, Any] = {}
@@ -187,7 +173,13 @@ class RemoteSites(ClientLink):
         self._network = network
         self._options = options
         self._sums: list[SignedSumServer] = []
+        self._collected: _Collected | None = None
         self._evaluation: Evaluation | None = None
+        # An operator who gives a quorum, or a manifest that tolerates dropouts, has chosen to go on without a site.
+        terms = agreement.terms
+        tolerates_dropouts = bool(terms.sums) and not self.repeats
+        self._waits_for_each = terms.size <= _MAX_SITES_AWAITED and options.quorum is None and not tolerates_dropouts
+        self._awaited: set[int] = set()
 
     def connect(self, terms: TrustModel, setup: Setup, optimizing: OptimizerStep, aggregator: Aggregator) -> None:
         self.server = terms.build_server(setup, optimizing, aggregator)
@@ -208,28 +200,92 @@ class RemoteSites(ClientLink):
         ]
         return advance_sums(self._network, [own for own in self._sums if own.is_viable(present)])
 
+    def begin(self) -> None:
+        """Start a stretch of rounds with the sites that are there."""
+        self.lost_in_a_row = 0
+        self._awaited = self._network.present if self._waits_for_each else set()
+
+    def prepare(self, index: int) -> None:
+        """Do all of round `index` that can be given up at no cost, and wait for the sites that are away.
+
+        Where sites repeat their answers, that is the whole exchange, so that an absence or a stop loses no round.
+        """
+        if self.repeats:
+            self._collected = _Collected(index)
+            self._network.refused_as_spent.clear()
+            request, cohort = self.server.invite()
+            attempt = partial(self._attempt, self._collected, request.to_bytes(), cohort)
+            self._network.retry(attempt, self._round_name(index), wanted=self.quorum, seconds=self._options.wait)
+            return
+        for attempt_number in range(_ATTEMPTS):
+            self._network.require(self.quorum, self._options.wait)
+            self._await_absent_sites()
+            if not self.exchange_keys(index, for_latecomers=not attempt_number):
+                break
+
     def round(self) -> Round:
         request, cohort = self.server.invite()
         index = request.round
-        body = request.to_bytes()
         # A trusted server asks every site and keeps the updates of those that it drew. So all pay, and neither who
         # answers, nor whether a round is lost, nor when the run stops depends on the secret draw.
         terms = self._agreement.terms
         asked = list(range(terms.size)) if terms.trusts_server else cohort
+        collected = self._collected
+        self._collected = None
+        if collected is None or collected.index != index:
+            collected = _Collected(index)
+            self._collect(collected, request.to_bytes(), asked)
         if self._agreement.secagg is None:
-            answers = self._network.ask({site: [Part(Kind.TRAIN, index, body)] for site in asked})
-            found = (self._reply(site, parts.get((Kind.TRAIN, index))) for site, parts in sorted(answers.items()))
-            replies = [reply for reply in found if reply is not None]
-            finished = self.server.conclude([reply for reply in replies if int(reply.clients) in cohort])
-            heard = {int(reply.clients) for reply in replies}
+            drawn = sorted(collected.replies.keys() & set(cohort))
+            finished = self.server.conclude([collected.replies[site] for site in drawn])
         else:
-            sums = self._summed(index, body)
-            finished = self.server.conclude([(own.group, own.result) for own in sums])
-            heard = {own.group.members[at] for own in sums if own.result for at in own.result.survivors}
-        enough = len(heard) >= max(1, self._agreement.aggregator.min_clients)
-        self.lost_in_a_row = 0 if enough else self.lost_in_a_row + 1
+            finished = self.server.conclude([(own.group, own.result) for own in collected.sums])
+        heard = collected.heard
+        self.lost_in_a_row = 0 if self._is_enough(heard) else self.lost_in_a_row + 1
+        if self._waits_for_each:
+            self._awaited |= heard
         self._tell(index, asked, heard)
         return finished
+
+    def _await_absent_sites(self) -> None:
+        """Wait for the sites that have gone. One that does not return is not waited for again until it has answered."""
+        self._network.await_parties(self._awaited, self._options.wait)
+        self._awaited &= self._network.present
+
+    def _attempt(self, collected: "_Collected", request: bytes, cohort: list[int]) -> bool:
+        """Ask for the updates that `collected` lacks. Return False if asking again could bring one that is needed."""
+        self._await_absent_sites()
+        self._collect(collected, request, cohort)
+        spent = self._network.refused_as_spent
+        if self._agreement.secagg is not None:
+            reachable = self._network.present | self._awaited
+            unfinished = [set(own.group.members) for own in collected.sums if own.result is None]
+            worth_retrying = [members for members in unfinished if not members & spent]
+            if collected.heard:
+                return not any(members <= reachable for members in worth_retrying)
+            return not worth_retrying
+        lacking = set(cohort) - collected.heard - spent
+        if collected.attempts >= _ATTEMPTS:
+            self._awaited -= lacking
+        return not lacking or (self._is_enough(collected.heard) and not lacking & self._awaited)
+
+    def _collect(self, collected: "_Collected", request: bytes, asked: list[int]) -> None:
+        index = collected.index
+        collected.attempts += 1
+        if self._agreement.secagg is not None:
+            collected.sums = self._summed(index, request)
+            return
+        part = Part(Kind.TRAIN, index, request)
+        for site, parts in self._network.ask({site: [part] for site in asked if site not in collected.replies}).items():
+            reply = self._reply(site, parts.get((Kind.TRAIN, index)))
+            if reply is not None:
+                collected.replies[site] = reply
+
+    def _is_enough(self, heard: set[int]) -> bool:
+        return len(heard) >= max(1, self._agreement.aggregator.min_clients)
+
+    def _round_name(self, index: int) -> str:
+        return f"Round {index + 1}/{self._agreement.terms.rounds}"
 
     def _summed(self, index: int, request: bytes) -> list[SignedSumServer]:
         """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
@@ -257,7 +313,7 @@ class RemoteSites(ClientLink):
         return Reply(torch.tensor([site]), sent.dense().to(update_dtype(self.server.parameters)))
 
     def _tell(self, index: int, cohort: list[int], heard: set[int]) -> None:
-        line = f"Round {index + 1}/{self._agreement.terms.rounds}"
+        line = self._round_name(index)
         if heard:
             self.released.count += 1
         absent = [self._agreement.manifest.sites[site].name for site in cohort if site not in heard]
@@ -293,6 +349,7 @@ class RemoteSites(ClientLink):
         sums: dict[int, Tensor] = {}
         network.gather(self.quorum, self._options.wait)
         for _ in range(_ATTEMPTS):
+            self._await_absent_sites()
             network.gather(self._agreement.terms.size, 0)
             asked = network.present - set(sums)
             if not asked:
@@ -312,6 +369,22 @@ class RemoteSites(ClientLink):
             page = replace(page, highlights=[*measured.highlights, *page.highlights])
             added = [replace(measured.sections[0], title="Private evaluation"), *added]
         return replace(page, advice=[], sections=[*added, *page.sections])
+
+
+@dataclass
+class _Collected:
+    """What the sites have sent for round `index`: single updates by site, or else secure sums."""
+
+    index: int
+    attempts: int = 0
+    replies: dict[int, Reply] = field(default_factory=dict)
+    sums: list[SignedSumServer] = field(default_factory=list)
+
+    @property
+    def heard(self) -> set[int]:
+        """The sites whose updates are here."""
+        summed = {own.group.members[at] for own in self.sums if own.result for at in own.result.survivors}
+        return summed | set(self.replies)
 
 
 class _Count:

@@ -1,6 +1,5 @@
 """One site of a federation: its data, and the rules by which it answers."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -19,18 +19,20 @@ from hushgrad.data.failures import failures_count_as_zero
 from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
+from hushgrad.deployment.answer_store import AnswerStore
+from hushgrad.deployment.delivery import run_folder, save_release
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy, check_policy
 from hushgrad.deployment.secagg_client import SignedSumClient
 from hushgrad.deployment.site_log import SiteLog
+from hushgrad.deployment.site_table import SiteTable, open_site_data
 from hushgrad.deployment.task import own_task
 from hushgrad.deployment.timing import HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
-from hushgrad.files import replace_bytes
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
@@ -51,17 +53,21 @@ class Site:
         data: The path of its training data, or a `Task` that holds both training and held-out data.
         approve: The hash of the manifest, as this site's people have read it.
         policy: What this site accepts of one run, whatever was approved.
-        test: The path of its held-out data, if the manifest has an evaluation and `data` does not hold that too.
+        test: The path of its held-out data, if the manifest has an evaluation and `data` does not hold that too. If
+            the manifest's table has a `holdout`, the default is that fraction of the units in `data`.
         ledger: A ledger or its path. By default `ledger.json` in `folder`, which the first charge makes with the
-            epsilon and delta of `policy` as its whole budget.
+            budget that `policy` gives.
         format: How this site's table was saved.
+        mapping: A TOML file that maps its tables' column names, codes and units to the consortium's.
         device: Where to train, such as `"cuda"`. By default the CPU.
         report: A function that is given each line of the log, but no error's text, which may quote private data.
 
     Attributes:
         name: What the manifest calls this site.
         finished: Whether the coordinator has said that the run is over.
+        release: The folder of this site's copy of the release, once the coordinator has sent one.
         notes: Remarks on how the data was read. They may quote cells, so they are for the site's operator alone.
+        problems: Those of the notes that say that a column looks wrong, such as in other units than the schema's.
 
     Raises:
         SettingError: If the manifest is not the approved one, lists other code or not this site's key, or goes beyond
@@ -74,13 +80,14 @@ class Site:
         self,
         manifest: Manifest,
         folder: FilePath,
-        data: FilePath | Task,
+        data: FilePath | Task | SiteTable,
         *,
         approve: str,
         policy: Policy,
         test: FilePath | None = None,
         ledger: Ledger | FilePath | None = None,
         format: TableFormat | None = None,
+        mapping: FilePath | None = None,
         device: str | None = None,
         report: Callable[[str], None] | None = None,
     ) -> None:
@@ -94,6 +101,7 @@ class Site:
         data = _absolute_if_path(data)
         test = _absolute_if_path(test)
         ledger = _absolute_if_path(ledger)
+        mapping = _absolute_if_path(mapping)
 
         self._identity = Identity(folder)
         keys = [site.key for site in manifest.sites]
@@ -103,12 +111,16 @@ class Site:
         self.manifest = manifest
         self.name = manifest.sites[self._number].name
         self.finished = False
+        self.release: Path | None = None
 
         self._agreement = Agreement(manifest, device)
         self.account = self._open_account(ledger, policy)
         self._log = SiteLog(self._folder, report)
-        task = own_task(manifest, self._agreement.task, data, test, format)
-        self.notes: tuple[str, ...] = tuple(task.internal.get("notes", ()))
+        self._latest_update = AnswerStore(self._folder / f"update-{self._agreement.training.run_id}.bin")
+        own = open_site_data(manifest, self._identity, data, test, format, mapping)
+        task = own_task(manifest, self._agreement.task, own.data, own.test, own.format)
+        self.problems = own.problems
+        self.notes: tuple[str, ...] = tuple(dict.fromkeys([*own.problems, *task.internal.get("notes", ())]))
         self._load(task)
         # The work is timed as it will run, but what fails on made-up records is not worth a line in the log.
         with failures_count_as_zero(lambda _: None):
@@ -199,7 +211,9 @@ class Site:
         try:
             if part.kind == Kind.HELLO:
                 self.account.check_room()
-                return Part(Kind.HELLO, self.account.rounds_spent, self.answer_times.to_bytes())
+                return Part(Kind.HELLO, self._first_answerable_round, self.answer_times.to_bytes())
+            if part.kind not in _HANDLERS:
+                raise Refusal(Code.NOT_INVITED, "This site answers no request of that kind.")
             return Part(part.kind, part.round, _HANDLERS[part.kind](self, part))
         except (Exception, SystemExit) as error:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
@@ -208,6 +222,12 @@ class Site:
     def _probe(self, part: Part) -> bytes:
         """Echo the body, so that the coordinator learns whether the link can carry a model in time."""
         return part.body
+
+    def _note_waiting(self, part: Part) -> bytes:
+        parties = self.manifest.parties
+        names = [parties[number].name for number in wire.unpack_parties(part.body, len(parties))]
+        self._log.write(f"The coordinator is waiting for {', '.join(names):.200}.")
+        return b""
 
     def _train(self, part: Part) -> bytes:
         if self._agreement.secagg is not None:
@@ -260,43 +280,70 @@ class Site:
         evaluator = self._agreement.evaluator
         if evaluator is None or self.held_out is None:
             raise Refusal(Code.NOT_INVITED, "This manifest has no evaluation.")
-        file = self._folder / f"evaluation-{evaluator.guarantee.run_id}.bin"
-        request_hash = hashlib.sha256(part.body).digest()
-        stored = file.read_bytes() if file.exists() else b""
-        if stored.startswith(request_hash):
-            return stored.removeprefix(request_hash)
+        store = AnswerStore(self._folder / f"evaluation-{evaluator.guarantee.run_id}.bin")
+        stored = store.get("evaluation", part.body)
+        if stored is not None:
+            return stored
         self._load_request(part.round, part.body, invited=[])
         self.account.claim_evaluation()
         with self._evaluation_deadline.enforced(), self._log.containing_failures():
             answer = evaluator.noised(evaluator.statistic(self._agreement.model, self.held_out))
-        replace_bytes(file, request_hash + answer, mode=0o600)
+        store.put("evaluation", part.body, answer)
         self._log.write("Answered the evaluation.")
         return answer
 
-    def _goodbye(self, _: Part) -> bytes:
+    def _goodbye(self, part: Part) -> bytes:
         self._log.write("The coordinator has finished.")
         self.finished = True
         self._sum_before_masking = None
         self._sum_after_masking = None
+        self._latest_update.clear()
+        if part.body:
+            release = run_folder(self._folder, self.manifest) / "release"
+            save_release(part.body, release)
+            self.release = release
         return b""
+
+    @property
+    def _first_answerable_round(self) -> int:
+        """The first round that is not spent, or the one before it if its update is on the disk to be given again."""
+        return max(0, self.account.rounds_spent - (1 if self._latest_update else 0))
 
     def _check_turn(self, index: int) -> None:
         """Turns are public, and no site has more of them than it is charged for. A trusted server draws in secret."""
         terms = self._agreement.terms
         if index >= terms.rounds or (not terms.trusts_server and self._number not in terms.turn(index)):
             raise Refusal(Code.NOT_INVITED, "The manifest gives this site no turn in that round.")
-        if index < self.account.rounds_spent:
+        if index < self._first_answerable_round:
             raise Refusal(Code.SPENT, "That round was answered already, or a later one was.")
 
     def _compute_update(self, index: int, body: bytes) -> Tensor:
-        """Pay for round `index`, and return this site's update once the round's fixed time has passed."""
+        """Pay for round `index`, and return this site's update once the round's fixed time has passed.
+
+        The round is claimed before the update leaves, but after the work, so a site that is killed at work loses none.
+        """
         self._check_turn(index)
+        step = f"round {index + 1}"
+        if index < self.account.rounds_spent:
+            stored = self._latest_update.get(step, body)
+            if stored is None:
+                raise Refusal(Code.SPENT, "That round was answered already, for other weights.")
+            self._log.write(f"Repeated the answer to {step}, at no cost.")
+            return safetensors.torch.load(stored)["update"]
         replies = self._load_request(index, body, invited=[self._number])
+        self.account.charge()
+        try:
+            with self._round_deadline.enforced(), self._log.containing_failures():
+                (reply,) = replies
+                update = reply.dense()[0].cpu().contiguous()
+        except (Exception, SystemExit):
+            # A failure is an answer too, and must not be drawn again.
+            self.account.claim_round(index)
+            raise
         self.account.claim_round(index)
-        with self._round_deadline.enforced(), self._log.containing_failures():
-            (reply,) = replies
-            update = reply.dense()[0]
-        self._log.write(f"Answered round {index + 1} of {self._agreement.terms.rounds}.")
+        if self._agreement.repeats_answers:
+            self._latest_update.put(step, body, safetensors.torch.save({"update": update}))
+        self._log.write(f"Answered {step} of {self._agreement.terms.rounds}.")
         return update
 
     def _load_request(self, index: int, body: bytes, invited: list[int]) -> Iterator[Reply]:
@@ -315,6 +362,7 @@ class Site:
 # What makes the body of the answer to each kind of part but a greeting.
 _HANDLERS: dict[Kind, Callable[[Site, Part], bytes]] = {
     Kind.PROBE: Site._probe,
+    Kind.WAITING: Site._note_waiting,
     Kind.TRAIN: Site._train,
     Kind.ADVERTISE: Site._advertise,
     Kind.SHARE: Site._share,

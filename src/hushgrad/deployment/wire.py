@@ -6,7 +6,7 @@ the length of its body (4) and the body. A reply repeats its request's nonce, an
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _MAGIC = b"HGFD"
 _HEADER = struct.Struct(f"<4sB32s{KEY_SIZE}s{KEY_SIZE}s{NONCE_SIZE}s")
 _PART = struct.Struct("<BBII")
 _ANSWER_TIMES = struct.Struct("<dd")
+_PARTY = struct.Struct("<H")
 _POSITION_AND_SIGNATURE = struct.Struct(f"<H{SIGNATURE_SIZE}s")
 
 
@@ -39,6 +40,11 @@ class Kind(IntEnum):
     EVALUATE = 7
     GOODBYE = 8
     PROBE = 9
+    WAITING = 10
+    QUERY = 11
+    ROUND_KEY = 12
+    ENCRYPT = 13
+    DECRYPT = 14
 
 
 class Code(IntEnum):
@@ -163,7 +169,9 @@ class AnswerTimes(NamedTuple):
 
     def of(self, kind: Kind) -> float:
         """Return the seconds for which the answer to a part of this `kind` is held back."""
-        return {Kind.TRAIN: self.round, Kind.MASK: self.round, Kind.EVALUATE: self.evaluation}.get(kind, 0.0)
+        if kind in (Kind.TRAIN, Kind.MASK, Kind.ENCRYPT):
+            return self.round
+        return self.evaluation if kind == Kind.EVALUATE else 0.0
 
 
 def pack_signatures(signatures: Mapping[int, bytes]) -> bytes:
@@ -176,6 +184,21 @@ def unpack_signatures(field: bytes) -> dict[int, bytes]:
     if len(field) % _POSITION_AND_SIGNATURE.size:
         raise _malformed("has a list of signatures that is cut short")
     return dict(_POSITION_AND_SIGNATURE.iter_unpack(field))
+
+
+def pack_parties(numbers: Iterable[int]) -> bytes:
+    """Return a body that lists parties by their numbers in the manifest."""
+    return b"".join(_PARTY.pack(number) for number in numbers)
+
+
+def unpack_parties(body: bytes, count: int) -> list[int]:
+    """Return the distinct numbers in `body`, which must be below `count`, or raise a `Refusal`."""
+    if len(body) % _PARTY.size:
+        raise _malformed("has a list of parties that is cut short")
+    numbers = sorted({number for (number,) in _PARTY.iter_unpack(body)})
+    if numbers and numbers[-1] >= count:
+        raise _malformed("names a party that the manifest does not list")
+    return numbers
 
 
 def _malformed(how: str) -> Refusal:

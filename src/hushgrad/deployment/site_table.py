@@ -1,0 +1,285 @@
+"""A site's table in the consortium's names, codes and units, and the checks that it looks as the consortium expects.
+
+The checks read the rows without noise. What they find is for the site's operator, before the site joins or after.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import polars as pl
+
+from hushgrad.aliases import FilePath
+from hushgrad.deployment.identity import Identity
+from hushgrad.deployment.manifest import Manifest, table_columns
+from hushgrad.deployment.manifest_schema import EACH_ROW
+from hushgrad.deployment.mapping import ColumnMapping
+from hushgrad.errors import DataError, SettingError
+from hushgrad.tables.cells import Cells
+from hushgrad.tables.headers import folded
+from hushgrad.tables.holdout import held_out
+from hushgrad.tables.input_checks import ColumnCheck
+from hushgrad.tables.reading import read_table
+from hushgrad.tables.schema import UNLABELLED, InputColumn, Schema, Target, read_schema
+from hushgrad.tables.table import Block, OpenTable, Rows
+from hushgrad.tasks.column_names import is_identifier
+from hushgrad.tasks.table_format import MAX_CELLS, TableFormat
+from hushgrad.tasks.task import Task
+
+_MIN_NUMBERS = 10
+# Measurements in a unit that is many times larger fill less than this fraction of their declared range.
+_MIN_SPAN = 0.05
+_MIN_DISTINCT = 10
+# The largest gap between a site's distribution function and the consortium's that passes without remark.
+_MAX_DISTANCE = 0.45
+_MAX_UNKNOWN_LABELS = 0.1
+_OTHER_UNITS = "Is it in other units? A mapping file can convert them."
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SiteTable:
+    """The columns of a site's table that a consortium uses, mapped and held in memory. Make one with `read`.
+
+    Attributes:
+        name: What messages call the table.
+        target: The name of the column to predict.
+        unit: The name of the column of unit ids, or None if each row is a unit.
+        inputs: The names of the other columns.
+    """
+
+    name: str
+    target: str
+    unit: str | None
+    inputs: tuple[str, ...]
+    _format: TableFormat = field(repr=False)
+    _blocks: tuple[Block, ...] = field(repr=False)
+
+    @classmethod
+    def read(
+        cls,
+        path: FilePath,
+        *,
+        target: str,
+        unit: str,
+        inputs: Sequence[str] | None = None,
+        format: TableFormat | None = None,
+        mapping: FilePath | None = None,
+        also: Sequence[str] = (),
+    ) -> Self:
+        """Read a table's file through the site's `mapping` file. All names are the consortium's.
+
+        Without `inputs`, they are all the other columns, except identifiers and those that the mapping drops.
+        The inputs `also` are required, whatever they are called.
+
+        Raises:
+            DataError: If a file cannot be read, or a column is missing.
+        """
+        rules = ColumnMapping.read(mapping)
+        keys = [target] if unit == EACH_ROW else [target, unit]
+        needed = [rules.rule_for(name).source for name in (*keys, *also, *(inputs or ()))]
+        table = read_table(path, format, expected=needed, min_columns=2)
+        dropped = {table.find(name) for name in rules.drop}
+        offers_its_names = inputs is None
+        if inputs is None:
+            inputs = [*also, *_other_columns(table, rules, [*keys, *also], dropped)]
+        sources = {name: table.find(rules.rule_for(name).source) for name in (*keys, *inputs)}
+        for name, source in sources.items():
+            if source in dropped:
+                raise DataError(f"The consortium needs the column {name!r}, but the mapping drops {source!r}.")
+        blocks = []
+        size = 0
+        for block in table.blocks(list(dict.fromkeys(sources.values())), releasing_names=offers_its_names):
+            size += len(block[0]) * len(sources)
+            if size > MAX_CELLS:
+                raise DataError(f"There are more than {MAX_CELLS:,} cells in {table.name}. Drop some in a mapping.")
+            blocks.append(_mapped(table, block, sources, rules))
+        return cls(
+            name=table.name,
+            target=target,
+            unit=None if unit == EACH_ROW else unit,
+            inputs=tuple(inputs),
+            _format=table.format,
+            _blocks=tuple(blocks),
+        )
+
+    @classmethod
+    def for_manifest(
+        cls, manifest: Manifest, path: FilePath, format: TableFormat | None, mapping: FilePath | None
+    ) -> Self:
+        """Read the columns that the task of `manifest` names."""
+        target, inputs = table_columns(manifest["task"])
+        return cls.read(path, target=target, unit=manifest["unit"], inputs=inputs, format=format, mapping=mapping)
+
+    def open(self) -> OpenTable:
+        """Return the table for one pass over its rows. `open_table` and a release take it in place of a path."""
+        header = [self.target, *([] if self.unit is None else [self.unit]), *self.inputs]
+
+        def read_columns(positions: list[int]) -> Iterator[Block]:
+            return ((rows, frame.select(pl.nth(positions))) for rows, frame in self._blocks)
+
+        return OpenTable(self.name, header, self._format, read_columns, names_given=True)
+
+    def rows(self, inputs: Sequence[str]) -> Rows:
+        """Return the parsed target, the columns `inputs`, and the ids of the units."""
+        return Rows.read(self.open(), [self.target, *inputs], self.unit)
+
+    @cached_property
+    def _labelled(self) -> Rows:
+        return self.rows(())
+
+    @property
+    def size(self) -> int:
+        """The number of units. It is exact, and so internal."""
+        ids = self._labelled.ids
+        return len(self._labelled) if ids is None else len(np.unique(ids))
+
+    def split(self, identity: Identity, fraction: float) -> tuple[Self, Self]:
+        """Return the units to train on, and the `fraction` that is held out.
+
+        The draws follow from the site's private key and a unit's id, or without ids a row's position. So a site holds
+        out the same units after a restart and in every run, and nobody else can tell which.
+        """
+        # An Ed25519 signature is deterministic, and no message is ever signed for this purpose.
+        key = hashlib.sha256(identity.sign("holdout key", b"")).hexdigest()
+        is_held_out = held_out(key, fraction, len(self._labelled), self._labelled.ids)
+        if is_held_out.all() or not is_held_out.any():
+            raise DataError(f"There are too few units in {self.name} to hold some out and train on the rest.")
+        return self._only(~is_held_out), self._only(is_held_out)
+
+    def _only(self, kept: np.ndarray) -> Self:
+        ends = np.cumsum([len(rows) for rows, _ in self._blocks])
+        parts = zip(self._blocks, np.split(kept, ends[:-1]), strict=True)
+        return replace(self, _blocks=tuple((rows[part], frame.filter(part)) for (rows, frame), part in parts))
+
+    def problems(self, schema: Schema, inputs: Sequence[str]) -> list[str]:
+        """Return a sentence on the target and on each of the columns `inputs` that does not look as `schema` says."""
+        cells = self.rows(inputs).cells
+        declared = {column.name: column for column in schema.columns}
+        found = [_target_problem(schema.target, cells[self.target])]
+        for name in inputs:
+            if name in declared:
+                found.append(_column_problem(declared[name], cells[name]))
+            elif cells[name].missing.all():
+                found.append(f"The column {name!r} is empty in every row.")
+            elif schema.kinds.get(name) == "number" and np.isnan(cells[name].numbers).all():
+                found.append(f"The column {name!r} holds no number.")
+        return list(filter(None, found))
+
+
+class SiteData(NamedTuple):
+    """A site's training and held-out data as `own_task` takes them, and the `problems` of a table's columns."""
+
+    data: FilePath | Task | OpenTable
+    test: FilePath | OpenTable | None
+    format: TableFormat | None
+    problems: tuple[str, ...] = ()
+
+
+def open_site_data(
+    manifest: Manifest,
+    identity: Identity,
+    data: FilePath | Task | SiteTable,
+    test: FilePath | None,
+    format: TableFormat | None,
+    mapping: FilePath | None,
+) -> SiteData:
+    """Map, split and check a site's table as `manifest` says. Data of any other kind is returned as it is."""
+    task = manifest["task"]
+    if not isinstance(data, SiteTable):
+        # The paths of images start from their table's folder, which a mapped table no longer knows.
+        if task["kind"] != "table" or "image" in task or isinstance(data, Task):
+            if mapping is not None:
+                raise SettingError("A mapping is for a table's file, under a manifest for a table without images.")
+            return SiteData(data, test, format)
+        data = SiteTable.for_manifest(manifest, data, format, mapping)
+    problems = data.problems(read_schema(task.get("schema", {})), table_columns(task)[1])
+    held = None
+    if test is not None:
+        held = SiteTable.for_manifest(manifest, test, format, mapping)
+    elif task.get("holdout"):
+        data, held = data.split(identity, task["holdout"])
+    return SiteData(data.open(), None if held is None else held.open(), None, tuple(problems))
+
+
+def _other_columns(table: OpenTable, mapping: ColumnMapping, taken: Sequence[str], dropped: set[str]) -> list[str]:
+    """The consortium's names for the columns that a site offers beside those that are `taken`, in the table's order."""
+    renamed: dict[str, list[str]] = {}
+    for name, rule in mapping.rules.items():
+        renamed.setdefault(table.find(rule.source), []).append(name)
+    replaced = set(map(folded, mapping.rules))
+    names = []
+    for column in table.columns:
+        if column not in dropped:
+            names += renamed.get(column, [] if folded(column) in replaced else [column])
+    excluded = set(map(folded, taken))
+    return [name for name in names if folded(name) not in excluded and not is_identifier(name)]
+
+
+def _mapped(table: OpenTable, block: Block, sources: dict[str, str], mapping: ColumnMapping) -> Block:
+    rows, frame = block
+    columns = {}
+    for position, (name, source) in enumerate(sources.items()):
+        rule = mapping.rule_for(name)
+        column = frame.get_column(source)
+        if rule.converts:
+            column = rule.convert(column, table.parse(block, [source])[source], table.format)
+        columns[str(position)] = column
+    return rows, pl.DataFrame(columns)
+
+
+def _target_problem(target: Target | None, cells: Cells) -> str | None:
+    if target is None or not target.known:
+        return None
+    if target.range:
+        return _range_problem(target.name, cells.numbers, *target.range)
+    filled = np.count_nonzero(~cells.missing)
+    unknown = np.count_nonzero((target.labels(cells) == UNLABELLED) & ~cells.missing)
+    if unknown <= _MAX_UNKNOWN_LABELS * filled:
+        return None
+    return f"{unknown:,} of the {filled:,} values of the target {target.name!r} are none of the consortium's classes."
+
+
+def _column_problem(column: InputColumn, cells: Cells) -> str | None:
+    codes = column.codes(cells)
+    check = ColumnCheck(column)
+    check.count(cells, codes)
+    # A number that is listed as a category, such as a code for "not measured", is no measurement.
+    is_measured = codes <= column.steps
+    problem = None
+    if column.steps and column.centres:
+        problem = _distribution_problem(column, codes[is_measured])
+    elif column.knots:
+        problem = _range_problem(column.name, cells.numbers[is_measured], column.knots[0], column.knots[-1])
+    return problem or check.warning("the training rows")
+
+
+def _range_problem(name: str, numbers: np.ndarray, low: float, high: float) -> str | None:
+    """Whether `numbers` lie mostly outside the declared range, or fill only a sliver of it."""
+    numbers = numbers[~np.isnan(numbers)]
+    if len(numbers) < _MIN_NUMBERS:
+        return None
+    declared = f"the consortium's range of {low:g} to {high:g}"
+    for side, count in (("below", np.count_nonzero(numbers < low)), ("above", np.count_nonzero(numbers > high))):
+        if count > len(numbers) / 2:
+            return f"{count:,} of the {len(numbers):,} numbers in column {name!r} are {side} {declared}. {_OTHER_UNITS}"
+    least, most = np.quantile(numbers, [0.005, 0.995])
+    if most - least < _MIN_SPAN * (high - low) and len(np.unique(numbers)) >= _MIN_DISTINCT:
+        return f"Nearly all of column {name!r} lies from {least:g} to {most:g}, a sliver of {declared}. {_OTHER_UNITS}"
+    return None
+
+
+def _distribution_problem(column: InputColumn, positions: np.ndarray) -> str | None:
+    """Compare a site's numbers with a learned column, whose centres are the means of its features over all sites."""
+    measured = 1 - sum(column.centres[column.steps :])
+    if len(positions) < _MIN_NUMBERS or measured < 0.5:
+        return None
+    own = np.array([np.clip(positions - step, 0, 1).mean() for step in range(column.steps)])
+    gaps = own - np.array(column.centres[: column.steps]) / measured
+    gap = gaps[np.abs(gaps).argmax()]
+    if abs(gap) <= _MAX_DISTANCE:
+        return None
+    side = "higher" if gap > 0 else "lower"
+    return f"The numbers in column {column.name!r} are far {side} here than in the consortium. {_OTHER_UNITS}"
