@@ -11,7 +11,13 @@ from hushgrad.aliases import JsonObject
 from hushgrad.errors import DataError, SettingError
 from hushgrad.report import Chart, Mark, Page, Reference, Reportable, Section, Series, Table
 
-SAMPLING_NAMES = {"independent": "independent draws", "poisson": "Poisson sampling", "fixed": "fixed-size batches"}
+SAMPLING_NAMES = {
+    "independent": "independent draws",
+    "poisson": "Poisson sampling",
+    "fixed": "fixed-size batches",
+    "fixed-turns": "correlated noise in fixed turns",
+    "cyclic-poisson": "correlated noise with cyclic Poisson sampling",
+}
 
 _MAX_VALUES = 2**28
 _DEFAULT_GRID_SIZE = 25
@@ -56,7 +62,7 @@ class SamplingScheme:
         spread = max(second_moment - squared_mean, 0.0)
         if self.name == "independent" or self.size is None:
             return spread / self.batch_size
-        if self.name == "poisson":
+        if self.name != "fixed":
             # The size of the batch varies and the divisor does not, so even equal gradients have a variance.
             return (1 - self.batch_size / self.size) * second_moment / self.batch_size
         return (self.size - self.batch_size) / max(self.size - 1, 1) * spread / self.batch_size
@@ -264,7 +270,7 @@ def _normalised_weights(weights: ArrayLike | None, rows: int) -> np.ndarray:
 
 def _checked_scheme(name: str, batch_size: int, size: int | None) -> SamplingScheme:
     batch_size = checks.count("batch_size", batch_size)
-    if checks.choice("sampling", name, SAMPLING_NAMES) == "independent":
+    if checks.choice("sampling", name, ("independent", "poisson", "fixed")) == "independent":
         return SamplingScheme(name=name, batch_size=batch_size, size=None)
     if size is None:
         raise SettingError(f"sampling {name!r} draws from a finite population. With weights, give its dataset_size.")

@@ -11,8 +11,10 @@ from scipy.special import bdtrc, expit
 
 from hushgrad.accounting import Plan, analytic, format_epsilon
 from hushgrad.accounting.numerics import bisect
+from hushgrad.analysis.audit.correlated import MAX_SERIES_VALUES, canary_scores, decorrelated
 from hushgrad.analysis.audit.harness import SPARE_CELLS, Harness
 from hushgrad.analysis.audit.results import AuditCheck, Guesses
+from hushgrad.errors import SettingError
 
 # Input canaries are made from the task's own units, of which they take at most this fraction.
 _MAX_INPUT_CANARY_FRACTION = 0.25
@@ -32,7 +34,7 @@ class CanaryRun(NamedTuple):
 
     guesses: dict[str, Guesses]
     noise: np.ndarray
-    """The noise on the spare cells, (steps, cells), in stated standard deviations."""
+    """The noise on the spare cells, (steps, cells), in stated standard deviations and without its correlation."""
     batch_sizes: list[int]
     units: int
 
@@ -43,6 +45,11 @@ def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun
     The two lower bounds hold together, except with probability `significance`.
     """
     plan = harness.plan
+    if plan.correlation is not None and plan.steps * (count + SPARE_CELLS) > MAX_SERIES_VALUES:
+        raise SettingError(
+            f"An audit of noise 'correlated' keeps a value for every step and canary, so steps times (canaries + "
+            f"{SPARE_CELLS:,}) must be at most {MAX_SERIES_VALUES:,}. Take fewer steps or canaries."
+        )
     random = harness.random
     taken = random.permutation(harness.nonempty)[: min(count, int(_MAX_INPUT_CANARY_FRACTION * len(harness.nonempty)))]
     inputs = harness.own_units[taken]
@@ -65,6 +72,7 @@ def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun
     before = harness.losses(run.model, inputs)
     evidence = np.zeros(count)
     noise = []
+    series = []
     for step, sums in enumerate(harness.watch(run)):
         if harness.discarded(sums):
             continue
@@ -72,10 +80,17 @@ def run_canaries(harness: Harness, count: int, significance: float) -> CanaryRun
         std = harness.noise_stds(list(sums), step)[harness.matrix]
         bound = harness.policy.bound(list(sums))
         length = list(bound.limits.values())[bound.column(harness.matrix)] / harness.policy.sensitivity
+        if plan.correlation is not None:
+            series.append(cells[:count] / length)
+            noise.append(cells[-SPARE_CELLS:] / std)
+            continue
         evidence += _log_likelihood_ratio(cells[:count] / length, std / length, plan)
         # A long run is watched at its start and at its end.
         if min(step, plan.steps - 1 - step) < _MAX_NOISE_STEPS // 2:
             noise.append(cells[-SPARE_CELLS:] / std)
+    if series:
+        evidence = canary_scores(np.array(series), std / length, plan)
+        noise = list(decorrelated(np.array(noise), plan)[-_MAX_NOISE_STEPS:])
     with np.errstate(invalid="ignore"):
         learned = before - harness.losses(run.model, inputs)
     kinds = {"gradient": (evidence, gradient_in), "input": (learned, input_in)}

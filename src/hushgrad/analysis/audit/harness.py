@@ -214,6 +214,8 @@ class Harness(ABC):
             dataset_size=size,
             insecure_seed=seed,
         )
+        if isinstance(settings, Settings):
+            settings = replace(settings, noise=plan.correlation or "gaussian")
         if one_local_step and isinstance(settings, FederatedSettings):
             settings = replace(settings, local_epochs=None, local_steps=1)
         with nullcontext() if seed is None else seeded(Settings(insecure_seed=seed, device=self.device)):

@@ -12,6 +12,7 @@ from scipy.stats import binom
 from torch import Tensor
 
 from hushgrad.accounting import Plan
+from hushgrad.analysis.audit.correlated import decorrelated, pattern_check
 from hushgrad.analysis.audit.harness import SPARE_CELLS, CentralHarness, Harness
 from hushgrad.analysis.audit.results import FALSE_ALARM, AuditCheck
 from hushgrad.analysis.audit.units import UnitSet
@@ -110,7 +111,7 @@ def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
 
 def sampling_check(harness: Harness, sizes: list[int], units: int) -> AuditCheck:
     """Check that a run on so many `units`, whose batches had these `sizes`, sampled as stated, and that runs differ."""
-    check = sizes_check(harness.plan, sizes, units)
+    check = sizes_check(harness.plan, sizes, units) if harness.plan.correlation is None else pattern_check(harness)
     if check.passed and _first_batch(harness) == _first_batch(harness):
         return AuditCheck("sampling", False, "two runs drew the same batch")
     return check
@@ -161,6 +162,7 @@ def noise_checks(harness: Harness, in_training: np.ndarray) -> list[AuditCheck]:
     """Check that the noise which reaches the optimizer is as large as stated, and fresh in every step.
 
     `in_training` is the noise on the spare cells of a real run. A run without data adds that on every weight.
+    Correlated noise is checked once its stated correlation is undone.
     """
     if harness.plan.noise_multiplier < _MIN_MULTIPLIER:
         return [AuditCheck(name, False, "the run has no noise") for name in ("noise variance", "noise correlation")]
@@ -172,12 +174,15 @@ def noise_checks(harness: Harness, in_training: np.ndarray) -> list[AuditCheck]:
     )
     stream: list[np.ndarray] = []
     rows = [in_training]
+    earlier: dict[str, list[np.ndarray]] = defaultdict(list)
     for step, sums in enumerate(islice(harness.watch(run), _MAX_STEPS_WITHOUT_DATA)):
         if harness.discarded(sums):
             continue
         noise = {name: sums[name].numpy() / stated for name, stated in harness.noise_stds(list(sums), step).items()}
         for name, values in noise.items():
-            totals[repr(name)] += np.square(values).sum(), len(values)
+            earlier[name].append(values)
+            noise[name] = decorrelated(np.array(earlier[name]), harness.plan)[-1].copy()
+            totals[repr(name)] += np.square(noise[name]).sum(), len(values)
         rows.append(noise[harness.matrix][None, -SPARE_CELLS:])
         stream += noise.values()
         if sum(map(len, stream)) >= _MAX_DRAWS:

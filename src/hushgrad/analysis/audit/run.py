@@ -129,6 +129,11 @@ def _checked_settings(given: KeywordArguments) -> Settings | FederatedSettings:
             f"{given.get('protect')!r} and trust {given.get('trust')!r}. A silo that protects records takes steps of "
             "ordinary private training: audit those on its data, without clients."
         )
+    if federated and given.get("noise") == "correlated":
+        raise SettingError(
+            "A federation with noise 'correlated' cannot be audited, since canaries would change the clients' turns. "
+            "Its server adds the noise as central training does: audit that, without clients."
+        )
     if given.get("secure_sum"):
         raise SettingError("An audit does not run secure aggregation, which changes no noise. Leave out secure_sum.")
     return settings_class(**given)

@@ -250,7 +250,7 @@ class ProbeRecorder:
         for clip, mean in zip(self._schedule.grid, clipped_means, strict=True):
             kept = np.minimum(norms, clip)
             variance = sampler.variance(np.square(kept).mean(), squared(mean, kept))
-            noise = sampler.noise(plan.noise_multiplier * clip, len(mean))
+            noise = sampler.noise(plan.effective_multiplier * clip, len(mean))
             rows.append((squared(true_mean - mean, norms - kept), variance, noise, (norms > clip).mean()))
         return np.array(rows)
 

@@ -70,6 +70,7 @@ class Outlook:
             "dataset_size": plan.size,
             "batch_size": plan.batch_size,
             "steps": plan.steps,
+            "noise": "gaussian" if plan.correlation is None else "correlated",
             **{name: self.quantities.get(name) for name in ("clip", "learning_rate", "parameters")},
         }
 
@@ -82,9 +83,10 @@ class Outlook:
         """Return the run's size and settings as part of a subtitle."""
         plan = self.plan
         clipping = self.quantities.get("clipping", "fixed")
+        correlated = "" if plan.correlation is None else ", with correlated noise"
         return (
             f"size {plan.size:,}{'' if unit == 'unit' else f' by {unit}'}; "
-            f"batch {plan.batch_size:,} ({plan.sampling}); steps {plan.steps:,}; "
+            f"batch {plan.batch_size:,} ({plan.sampling}{correlated}); steps {plan.steps:,}; "
             f"threshold {figure(self.quantities['clip'])}{'' if clipping == 'fixed' else f' ({clipping})'}"
         )
 
@@ -106,7 +108,8 @@ class Outlook:
             "batch_size": old.batch_size,
             "steps": old.steps,
             "adjacency": old.adjacency,
-            "sampling": old.sampling,
+            "sampling": old.with_correlation(None).sampling,
+            "noise": self.settings["noise"],
             "reserves": [reserve.uncalibrated for reserve in old.reserves],
             **changes,
         }

@@ -81,6 +81,8 @@ def central_design(held: HeldOut, settings: Settings, compare: Compare, probing:
     sample = prepare(held.task, settings)
     plan = sample.plan
     population = sample.population
+    # Every arm and comparison keeps the kind of noise that a recipe chose for this one.
+    settings = replace(settings, noise="gaussian" if plan.correlation is None else "correlated")
     private = RunSetup(name=ARMS["private"], task=held.task, settings=settings)
     # A setting that cannot run must fail now, not after the arms have been trained.
     others = comparison_setups(compare, private, plan, held)
@@ -140,17 +142,18 @@ def comparison_setups(compare: Compare, private: RunSetup, plan: Plan, held: Hel
     return [_comparison_setup(choice, private, policy, plan, held) for choice in compare]
 
 
-def default_clips(policy: ClipPolicy) -> list[Choice]:
-    """Return a lower clipping norm, a higher one, and the name of the other way to choose one."""
+def default_clips(policy: ClipPolicy, *, may_adapt: bool) -> list[Choice]:
+    """Return a lower clipping norm, a higher one, and if the noise allows it the other way to choose one."""
     clip_norms = [policy.sensitivity / _CLIP_FACTOR, policy.sensitivity * _CLIP_FACTOR]
-    return [*clip_norms, "adaptive" if isinstance(policy, FlatClip) else "flat"]
+    return [*clip_norms, "adaptive" if isinstance(policy, FlatClip) else "flat"] if may_adapt else [*clip_norms]
 
 
 def _default_comparisons(private: RunSetup, policy: ClipPolicy, plan: Plan) -> list[Choice]:
     population = private.settings.population(private.task)
     # The units' delta may be too large to mean anything for the more numerous examples.
     by_row = len(population) < len(population.records) and plan.delta * len(population.records) < 1
-    return [*default_clips(policy), EACH_ROW] if by_row else default_clips(policy)
+    clips = default_clips(policy, may_adapt=plan.correlation is None)
+    return [*clips, EACH_ROW] if by_row else clips
 
 
 def _comparison_setup(choice: Choice, private: RunSetup, policy: ClipPolicy, plan: Plan, held: HeldOut) -> RunSetup:

@@ -167,9 +167,7 @@ def federated_design(
 
 def _choices(compare: Compare, terms: Terms) -> list[Choice]:
     if compare is None:
-        defaults = default_clips(terms.policy)
-        # Laplace noise takes only a fixed clipping norm.
-        return defaults[:2] if terms.noise == "laplace" else defaults
+        return default_clips(terms.policy, may_adapt=terms.noise == "gaussian")
     choices: list[Any] = list(compare) if isinstance(compare, list | tuple) else [compare]
     for choice in choices:
         if not isinstance(choice, Real | ClipPolicy) and not (isinstance(choice, str) and choice in POLICIES):

@@ -81,6 +81,11 @@ class Trials:
     population: Population
 
     def __init__(self, task: Task, space: SpaceArgument, settings: Settings, store: TrialStore | None = None) -> None:
+        if settings.noise not in (None, "gaussian"):
+            raise SettingError(
+                f"A search cannot use noise {settings.noise!r:.80}: its trials have independent noise. Leave noise out."
+            )
+        settings = replace(settings, noise="gaussian")
         self._store = store
         self._settings = settings
         self._given = None if space is None else checked_space(space)

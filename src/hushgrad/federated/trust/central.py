@@ -6,7 +6,7 @@ model, who cannot see who took part. Against the server, nothing is guaranteed.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from hushgrad import checks
 from hushgrad.accounting import ClippedSum, Event, Ledger, Plan, Site, central_noise, limits
@@ -35,6 +35,7 @@ class CentralDP(TrustModel):
     protect = "client"
     trust = "central"
     trusts_server = True
+    server_class: ClassVar[type[TrustedServer]] = TrustedServer
 
     def calibrated(self) -> Self:
         settings = self.settings
@@ -101,7 +102,7 @@ class CentralDP(TrustModel):
         mechanism = GradientMechanism(
             self.policy, self.plans[0], query=query, population=clients, insecure_seed=setup.insecure_seed
         )
-        return TrustedServer(self, setup.parameters, optimizing, mechanism, self.secure_aggregation(setup))
+        return self.server_class(self, setup.parameters, optimizing, mechanism, self.secure_aggregation(setup))
 
     def check_aggregator(self, aggregator: Aggregator) -> None:
         if not aggregator.is_sum:
