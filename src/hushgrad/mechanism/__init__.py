@@ -20,7 +20,7 @@ The other mechanisms are made of the same parts:
 | Module | What it holds |
 |---|---|
 | `correlated_noise` | Noise of which each step takes back a part, after `accounting.correlation` |
-| `diagnostics` | Noised figures about the clipping, released jointly with the gradient |
+| `diagnostics`, `loss` | Noised figures about the clipping and the loss, released jointly with the gradient |
 | `queries` | Counts, sums and histograms over all the data, for preprocessing and calibration |
 | `statistics` | Bounded sums of a model's outputs, for validation and private evaluation |
 | `selection` | The private choice among a secret number of trials |
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hushgrad.mechanism.clipping import AdaptiveClip, AutomaticClip, PerLayerClip
     from hushgrad.mechanism.diagnostics import Diagnostics
     from hushgrad.mechanism.dpsgd import GradientMechanism
+    from hushgrad.mechanism.loss import NoisedLoss
     from hushgrad.mechanism.noise import GaussianNoise
     from hushgrad.mechanism.queries import Queries, Tokens
 
@@ -45,6 +46,7 @@ _HOMES = {
     "Diagnostics": "diagnostics",
     "GaussianNoise": "noise",
     "GradientMechanism": "dpsgd",
+    "NoisedLoss": "loss",
     "PerLayerClip": "clipping",
     "Queries": "queries",
     "Tokens": "queries",
@@ -56,6 +58,7 @@ __all__ = [
     "Diagnostics",
     "GaussianNoise",
     "GradientMechanism",
+    "NoisedLoss",
     "PerLayerClip",
     "Queries",
     "Tokens",

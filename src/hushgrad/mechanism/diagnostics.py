@@ -52,6 +52,10 @@ class Diagnostics:
             reach=checks.number("reach", self.reach, "from 1 to 1e6", lambda x: 1 <= x <= 1e6),
         )
 
+    def query(self, plan: Plan) -> "DiagnosticsQuery":
+        """Return what makes these queries in a run of `plan`."""
+        return DiagnosticsQuery(self, plan)
+
 
 class Probe(NamedTuple):
     """One step's noised sums over the expected batch size. All of it is covered by the guarantee."""
@@ -73,6 +77,7 @@ class DiagnosticsQuery:
         every: One step in this many is probed.
         fraction: The part of such a step's budget that the queries take.
         probes: The answers so far.
+        last_loss: The noised mean loss of the last step, if that was probed.
         direction: The previous released gradient with norm 1, if the coming step is probed.
     """
 
@@ -80,9 +85,17 @@ class DiagnosticsQuery:
         self.every = _STEPS_PER_PROBE if plan.steps >= _STEPS_PER_PROBE * _MIN_PROBES else 1
         self.fraction = settings.share * self.every
         self.probes: list[Probe] = []
+        self.last_loss: float | None = None
         self.direction: Tensor | None = None
         self._settings = settings
         self._plan = plan
+
+    def describe(self) -> str:
+        """Return what the queries take, in the words of a guarantee."""
+        return (
+            "diagnostics (a histogram of the norms, the bounded loss, and the bounded gradient along the previous "
+            f"update) take {self.fraction:.3g} of one step in {self.every}"
+        )
 
     def due(self, index: int) -> bool:
         """Return whether step `index` is probed."""
@@ -122,6 +135,7 @@ class DiagnosticsQuery:
             unclipped = None if clipped is None else along
             mean_loss = low + loss * (high - low)
             self.probes.append(Probe(index, clipping_norm, tuple(histogram), mean_loss, unclipped, clipped))
+        self.last_loss = self.probes[-1].loss if noised else None
         self.direction = torch.nn.functional.normalize(gradient, dim=0, eps=1e-30) if self.due(index + 1) else None
 
     def state_dict(self) -> StateDict:

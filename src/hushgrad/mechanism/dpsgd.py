@@ -25,6 +25,7 @@ from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator, check_c
 from hushgrad.mechanism.correlated_noise import CorrelatedNoise
 from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery
 from hushgrad.mechanism.events import training_event
+from hushgrad.mechanism.loss import LossQuery, NoisedLoss
 from hushgrad.mechanism.noise import AdditiveNoise, add_jointly, noise_of
 from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
@@ -125,13 +126,13 @@ class GradientMechanism:
         *,
         query: ClippedSum,
         population: int,
-        diagnostics: Diagnostics | None = None,
+        diagnostics: Diagnostics | NoisedLoss | None = None,
         places_key: int | None = None,
         insecure_seed: int | None = None,
     ) -> None:
         self.event = training_event(policy, plan, query, diagnostics)
         self.steps = StepCounter(self.event.steps)
-        self.diagnostics = None if diagnostics is None else DiagnosticsQuery(diagnostics, plan)
+        self.diagnostics = None if diagnostics is None else diagnostics.query(plan)
         self._policy = policy
         self._batch_size = plan.batch_size
         self._estimator = QuantileEstimator(policy, plan) if isinstance(policy, AdaptiveClip) else None
@@ -224,9 +225,9 @@ class GradientMechanism:
         for name, part in self._learners().items():
             part.load_state_dict(state[name])
 
-    def _learners(self) -> dict[str, QuantileEstimator | DiagnosticsQuery]:
+    def _learners(self) -> dict[str, QuantileEstimator | DiagnosticsQuery | LossQuery]:
         """Return the parts that have state, under their keys in a checkpoint."""
-        learners: dict[str, QuantileEstimator | DiagnosticsQuery] = {}
+        learners: dict[str, QuantileEstimator | DiagnosticsQuery | LossQuery] = {}
         if self._estimator is not None:
             learners["threshold"] = self._estimator
         if self.diagnostics is not None:

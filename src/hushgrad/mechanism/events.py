@@ -11,7 +11,8 @@ from hushgrad.errors import SettingError
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.clipping import AdaptiveClip, QuantileEstimator
-from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery
+from hushgrad.mechanism.diagnostics import Diagnostics
+from hushgrad.mechanism.loss import NoisedLoss
 from hushgrad.mechanism.sampling import sampler_for
 
 
@@ -34,21 +35,23 @@ def gradient_query(plan: Plan, clip: float, provenance: Provenance, units: Units
     )
 
 
-def check_noise_suits(plan: Plan, policy: ClipPolicy, diagnostics: Diagnostics | None) -> None:
+def check_noise_suits(plan: Plan, policy: ClipPolicy, diagnostics: Diagnostics | NoisedLoss | None) -> None:
     """Refuse what cannot go with the correlated noise of `plan`, if it has any."""
     if plan.correlation is not None and isinstance(policy, AdaptiveClip):
         raise SettingError(
             "noise 'correlated' cannot go with adaptive clipping: a step cannot take back noise that was scaled to "
             "another clipping norm. Use a fixed norm or automatic clipping, or leave noise out."
         )
-    if plan.correlation is not None and diagnostics is not None:
+    if plan.correlation is not None and isinstance(diagnostics, Diagnostics):
         raise SettingError(
             "noise 'correlated' cannot go with diagnostics: they compare each gradient with the one before, whose "
             "noise it would share. Leave out one of them."
         )
 
 
-def training_event(policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostics: Diagnostics | None = None) -> Event:
+def training_event(
+    policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostics: Diagnostics | NoisedLoss | None = None
+) -> Event:
     """Return what the steps of `plan` release: `query`, clipped by `policy`, with any auxiliary queries."""
     check_noise_suits(plan, policy, diagnostics)
     auxiliary = []
@@ -57,16 +60,14 @@ def training_event(policy: ClipPolicy, plan: Plan, query: ClippedSum, diagnostic
         fraction = QuantileEstimator(policy, plan).fraction
         auxiliary.append(f"a count of the norms within the threshold takes {fraction:.3g} of each step")
     if diagnostics is not None:
-        probing = DiagnosticsQuery(diagnostics, plan)
-        auxiliary.append(
-            "diagnostics (a histogram of the norms, the bounded loss, and the bounded gradient along the previous "
-            f"update) take {probing.fraction:.3g} of one step in {probing.every}"
-        )
+        auxiliary.append(diagnostics.query(plan).describe())
     if auxiliary:
         auxiliary.append(
             "these are noised with the gradient, as one mechanism on the same batch. Shares are of "
             "1 / multiplier^2, so the gradient's own noise is larger than stated below, by 1 / sqrt(1 - shares)"
         )
+        if plan.correlation is not None:
+            auxiliary.append("only the gradient's noise is correlated; theirs is independent from step to step")
     return Event(
         purpose="training",
         query=replace(query, bound=policy.sensitivity, details=(*policy.details(), *auxiliary)),

@@ -21,6 +21,7 @@ from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.gradients import ClippedGradient
 from hushgrad.mechanism import AutomaticClip, GradientMechanism
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
+from hushgrad.mechanism.diagnostics import DiagnosticsQuery
 from hushgrad.mechanism.dpsgd import GuardedEngine
 from hushgrad.mechanism.events import gradient_query
 from hushgrad.randomness import Keystream
@@ -116,7 +117,11 @@ class DPSGD:
         if index + 1 in self._checks_due and divergence.first_non_finite(noised.parameters) is None:
             score, self.stopping = self._ranks.on_rank_zero(self._validate)
         epoch = index * self.plan.batch_size // self.plan.size
-        step = Step(index, epoch, self.plan, noised.clipping_norm, noised.bound, learning_rate, observations, score)
+        query = self.mechanism.diagnostics
+        loss = None if query is None else query.last_loss
+        step = Step(
+            index, epoch, self.plan, noised.clipping_norm, noised.bound, learning_rate, observations, score, loss
+        )
         self._history.append(step)
         return step
 
@@ -193,7 +198,7 @@ class DPSGD:
     def diagnostics(self) -> Findings | None:
         """Return what the private diagnostics show so far, if there are any."""
         query = self.mechanism.diagnostics
-        if query is None or not query.probes:
+        if not isinstance(query, DiagnosticsQuery) or not query.probes:
             return None
         return Findings.of(query, scales_up=isinstance(self._options.clip, AutomaticClip))
 

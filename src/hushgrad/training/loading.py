@@ -59,18 +59,19 @@ class _Reader(Dataset[bytes]):
 
 
 def pad_to_buckets(
-    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float]
-) -> Dataset[dict[str, Field]]:
+    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float] | Mapping[int, float]
+) -> Dataset[Field]:
     """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
     A record's padding depends on that record alone.
 
     Args:
-        dataset: A map-style dataset whose records are dicts.
+        dataset: A map-style dataset whose records are dicts or tuples.
         lengths: The buckets, chosen without looking at the private records.
         fill: The fields to pad, each with its padding value, such as
-            `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
+            `{"input_ids": 0, "attention_mask": 0, "labels": -100}`. A tuple's fields are named by position,
+            as in `{0: 0}`.
 
     Returns:
         A dataset of the padded records. Reading one that is longer than every bucket raises a DataError.
@@ -83,15 +84,21 @@ def pad_to_buckets(
 
 
 class _Padded(Transformed):
-    def __init__(self, dataset: UserData, lengths: list[int], fill: dict[str, float]) -> None:
+    def __init__(self, dataset: UserData, lengths: list[int], fill: dict[str | int, float]) -> None:
         super().__init__(dataset)
         self._lengths = lengths
         self._fill = fill
 
-    def __getitem__(self, index: int) -> dict[str, Field]:
+    def __getitem__(self, index: int) -> Field:
         record = self.dataset[index]
-        if not isinstance(record, Mapping):
-            raise DataError(f"Only dict records can be padded, but a record is a {type(record).__name__}.")
+        if isinstance(record, Mapping):
+            return self._padded(record)
+        if not isinstance(record, tuple | list):
+            raise DataError(f"Only dict and tuple records can be padded, but a record is a {type(record).__name__}.")
+        fields = self._padded(dict(enumerate(record))).values()
+        return type(record)(*fields) if hasattr(record, "_fields") else tuple(fields)
+
+    def _padded(self, record: Mapping[str | int, Field]) -> dict[str | int, Field]:
         padded = dict(record)
         for name, value in self._fill.items():
             if name not in record:

@@ -11,7 +11,7 @@ from hushgrad.data import Population
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.validation import Validation
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
-from hushgrad.mechanism import Diagnostics
+from hushgrad.mechanism import Diagnostics, NoisedLoss
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.checkpoint import Checkpoints
@@ -45,7 +45,7 @@ class TrainingOptions(CommonOptions):
     scheduler: Scheduler | None = None
     clip: ClipPolicy = as_policy(1.0)  # noqa: RUF009
     validation: Validation | None = None
-    diagnostics: Diagnostics | None = None
+    diagnostics: Diagnostics | NoisedLoss | None = None
     ledger: Ledger | FilePath | None = None
     microbatch_size: int | None = None
     workers: int = 0
@@ -107,12 +107,14 @@ def open_ledger(given: Ledger | FilePath | None, ranks: Ranks) -> OpenedLedger:
     return OpenedLedger(ledger, unit, adjacency)
 
 
-def diagnostics_from(value: object) -> Diagnostics | None:
+def diagnostics_from(value: object) -> Diagnostics | NoisedLoss | None:
     """Return the diagnostics that a user's `diagnostics=` asks for, if any."""
     if value is None or isinstance(value, bool):
         return Diagnostics() if value else None
-    if not isinstance(value, Diagnostics):
-        raise SettingError(f"diagnostics must be True, False or an hg.Diagnostics, but is {value!r:.80}.")
+    if not isinstance(value, Diagnostics | NoisedLoss):
+        raise SettingError(
+            f"diagnostics must be True, False, an hg.Diagnostics or an hg.NoisedLoss, but is {value!r:.80}."
+        )
     return value
 
 

@@ -17,7 +17,7 @@ from hushgrad.evaluation.validation import Validation, as_validation
 from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.gradients.passes import Loss
-from hushgrad.mechanism import Diagnostics
+from hushgrad.mechanism import Diagnostics, NoisedLoss
 from hushgrad.mechanism.assumptions import Provenance, unit_for
 from hushgrad.mechanism.queries import Queries
 from hushgrad.training import sharding
@@ -62,7 +62,8 @@ class PrivateTraining(Run):
         scheduler: A learning-rate scheduler, stepped after every step.
         moving_average: The decay, such as 0.99, of a moving average of the weights, which the run then ends with.
         validation: Held-out data or an `hg.Validation`, to stop early and keep the best weights.
-        diagnostics: True or an `hg.Diagnostics`, to release noised figures about the loss and the clipping.
+        diagnostics: True or an `hg.Diagnostics`, to release noised figures about the loss and the clipping; or an
+            `hg.NoisedLoss` for the loss alone.
         ledger: An `hg.Ledger` or its path. The whole plan is charged before the first step.
         init_from: An earlier release on the same people, whose weights and spend this run takes over.
         checkpoints: A path or an `hg.Checkpoints`, to save the run as it goes.
@@ -84,7 +85,6 @@ class PrivateTraining(Run):
     """
 
     algorithm: DPSGD
-    _queries: TaskQueries
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class PrivateTraining(Run):
         scheduler: Scheduler | None = None,
         moving_average: float | None = None,
         validation: Validation | UserData = None,
-        diagnostics: bool | Diagnostics | None = None,
+        diagnostics: bool | Diagnostics | NoisedLoss | None = None,
         ledger: Ledger | FilePath | None = None,
         init_from: FilePath | None = None,
         checkpoints: Checkpoints | FilePath | None = None,
@@ -242,16 +242,6 @@ class PrivateTraining(Run):
     def diagnostics(self) -> Findings | None:
         """What the private diagnostics show so far, if there are any. The guarantee covers it."""
         return self.algorithm.diagnostics()
-
-    @property
-    def finishing(self) -> JsonObject:
-        """What a task's finishing query found, once the run has ended. The guarantee covers it."""
-        return self._queries.answer
-
-    @property
-    def finishing_answered(self) -> bool:
-        """Whether this copy of the run has the answer to a finishing query."""
-        return self._queries.answered
 
 
 def _refuse_unlike_ranks(
