@@ -85,13 +85,15 @@ class StoredWeights(dict[str, Tensor]):
 
 def weight_files(model: nn.Module, weights: SplitWeights) -> WeightFiles:
     """Return the files for `weights`, which are those of `model`."""
-    if not weights.bases and _is_instance(model, "transformers", "PreTrainedModel"):
-        return WeightFiles(MODEL_FILE, weights.kept, _configuration(model), "transformers")
+    # A wrapper may name the part that those libraries are to load. They pass over its other tensors.
+    part = getattr(model, "hugging_face_part", None) or model
+    if not weights.bases and _is_instance(part, "transformers", "PreTrainedModel"):
+        return WeightFiles(MODEL_FILE, weights.kept, _configuration(part), "transformers")
     if not weights.bases:
         return WeightFiles(MODEL_FILE, weights.kept)
     adapter = None
-    if _is_instance(model, "peft", "PeftModel"):
-        adapter = _own_adapter(model, weights.kept)
+    if _is_instance(part, "peft", "PeftModel"):
+        adapter = _own_adapter(part, weights.kept)
     elif _is_instance(model, "transformers", "PreTrainedModel"):
         adapter = _layers_as_adapter(model, weights.kept)
     described = {**_BASE_FORMAT, "bases": weights.described_bases()}
