@@ -221,7 +221,7 @@ def assess(
     steps = plan.steps
 
     # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
-    signal = plan.batch_size * math.sqrt(steps) / plan.noise_multiplier
+    signal = plan.batch_size * math.sqrt(steps) / plan.effective_multiplier
     growth = parameters**_SIGNAL_GROWTH
     results = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
@@ -229,6 +229,7 @@ def assess(
     # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
     reach = gain * clip * ((steps + 1) / 2 if decays else steps)
     drift = gain * noise * math.sqrt((steps + 2) / 3 if decays else steps)
+    drift *= plan.effective_multiplier / plan.noise_multiplier  # Later steps take back part of correlated noise.
 
     suggested = _AMPLE_REACH / (reach * filled)
     if weight_scale:
@@ -251,7 +252,7 @@ def assess(
         typical_norm=typical_norm,
         oversized_clip=filled < 1,
         # Below a multiplier of about 1, a given epsilon lets the batch grow much faster than the noise must.
-        small_batches=plan.noise_multiplier < 1 and plan.sample_rate < 1 / 4,
+        small_batches=plan.correlation is None and plan.noise_multiplier < 1 and plan.sample_rate < 1 / 4,
     )
 
 

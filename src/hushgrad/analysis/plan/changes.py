@@ -114,6 +114,15 @@ def _larger_batches(outlook: Outlook) -> Outlook:
     return enlarged(larger[bisect_left(larger[:-1], enough, key=lambda batch_size: enlarged(batch_size).signal)])
 
 
+def _correlated_noise(outlook: Outlook) -> Outlook:
+    """Correlate the noise, and raise the learning rate until the noise moves the weights as far as before."""
+    if outlook.plan.correlation is not None or "adaptive" in outlook.quantities.get("clipping", ""):
+        return outlook
+    changed = outlook.replanned(noise="correlated")
+    rate = outlook.quantities.get("learning_rate")
+    return changed if rate is None else changed.given(learning_rate=rounded(rate * changed.signal / outlook.signal))
+
+
 def growth_needed(outlook: Outlook) -> float:
     """Return the factor by which the signal should grow."""
     return max(2, _AMPLE_MARGIN / outlook.assessment.checks["signal"].margin) if outlook.verdict != "plausible" else 2
@@ -160,6 +169,7 @@ PHRASES: dict[str, Callable[[Any], str]] = {
 
 def _phrases(old: Outlook, new: Outlook, unit: str) -> list[str]:
     phrases = {"dataset_size": lambda size: f"train on {size:,} {unit if unit.isalpha() else 'unit'}s", **PHRASES}
+    phrases = {"noise": lambda noise: f"use {noise} noise", **phrases}
     before = old.settings
     after = new.settings
     said = {name: phrase(after[name]) for name, phrase in phrases.items() if after[name] != before[name]}
@@ -181,7 +191,7 @@ def rounded(value: float) -> float:
 
 
 REMEDIES = Remedies(
-    free=(_all_free_changes, with_suitable_learning_rate, lower_clipping_norm, _larger_batches),
+    free=(_all_free_changes, with_suitable_learning_rate, lower_clipping_norm, _larger_batches, _correlated_noise),
     costly=(_more_data, larger_epsilon, fewer_parameters),
     phrases=_phrases,
 )

@@ -222,7 +222,7 @@ def _scaled_settings(
     if not isinstance(outlook, FederatedOutlook):
         multiplier = plan.noise_multiplier * batch_size / plan.batch_size if noised else 0.0
         settings = replace(inputs.settings, **unaccounted, epochs=None, steps=plan.steps, batch_size=batch_size)
-        return multiplier, replace(settings, noise_multiplier=max(multiplier, _NO_NOISE))
+        return multiplier, replace(settings.with_noise_of(plan), noise_multiplier=max(multiplier, _NO_NOISE))
     terms = outlook.terms
     schedule = {"rounds": terms.rounds, "cohort_size": terms.cohort_size, "batch_size": terms.local.batch_size}
     federated = FederatedSettings(**{**outlook.asked, **unaccounted, **schedule, "noise_multiplier": 1.0})

@@ -31,7 +31,6 @@ _FEDERATED_SETTINGS = (
     "cohort_size",
     "traffic",
     "participations",
-    "noise",
     "local_epochs",
     "local_steps",
     "client_learning_rate",
@@ -65,6 +64,7 @@ def plan(
     learning_rate: float | None = None,
     adjacency: str | None = None,
     sampling: str | None = None,
+    noise: str | None = None,
     parameters: int | None = None,
     optimizer: str | None = None,
     momentum: float | None = None,
@@ -95,6 +95,7 @@ def plan(
         learning_rate: The optimizer's rate; in a federation, the server's.
         adjacency: "add-remove", "zero-out" or "replace".
         sampling: "poisson" or "fixed".
+        noise: "gaussian" or "correlated"; in a federation also "laplace".
         parameters: Without a task, the number of trained weights.
         optimizer: Without a task, "sgd" (the default) or "adam".
         momentum: Without a task, the momentum of SGD.
@@ -106,7 +107,7 @@ def plan(
         repeats: The dry runs at each level of noise, at most 20.
         progress: Whether dry runs report their progress on standard error.
         **federation: `clients` makes the run federated. The others are `protect`, `trust`, `rounds`, `cohort_size`,
-            `partition`, `column`, `participations`, `noise`, `sites_per_person`, `local_epochs`, `local_steps`,
+            `partition`, `column`, `participations`, `sites_per_person`, `local_epochs`, `local_steps`,
             `client_learning_rate`, `traffic`, `secure_sum`, `tolerate_corrupt` and `tolerate_dropout`, as for
             `hushgrad federate`.
             `trust` may list several models. Without it, all are compared at one epsilon. With several epsilons or a
@@ -132,6 +133,7 @@ def plan(
         "learning_rate": learning_rate,
         "adjacency": adjacency,
         "sampling": sampling,
+        "noise": noise,
     }
     described = {
         "parameters": parameters,
