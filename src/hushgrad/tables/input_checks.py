@@ -161,10 +161,13 @@ def misdeclared_notes(declared: set[str], columns: tuple[InputColumn, ...], rows
     return list(filter(None, notes))
 
 
-def check_identifiers(cells: Mapping[str, Cells], unknown: Sequence[str], schema: Schema, unit: str | None) -> None:
+def check_identifiers(
+    cells: Mapping[str, Cells], unknown: Sequence[str], schema: Schema, unit: str | None, *, has_content: bool = False
+) -> None:
     """Warn which of the `unknown` inputs will be left out, and of signs that a row is not a person.
 
-    `unit` is the column of unit ids, or None if each row is protected alone.
+    `unit` is the column of unit ids, or None if each row is protected alone. `has_content` says that there is also
+    a text or an image to learn from.
     """
     left_out = undeclared_identifiers(unknown, schema.kinds)
     if not left_out:
@@ -172,7 +175,7 @@ def check_identifiers(cells: Mapping[str, Cells], unknown: Sequence[str], schema
     listed = ", ".join(f"{name!r:.40}" for name in left_out[:_MAX_IDENTIFIERS_NAMED])
     if len(left_out) > _MAX_IDENTIFIERS_NAMED:
         listed += f" and {len(left_out) - _MAX_IDENTIFIERS_NAMED} more"
-    if len(left_out) == len(unknown) and not schema.columns:
+    if len(left_out) == len(unknown) and not schema.columns and not has_content:
         raise DataError(f"There is no column to learn from, as identifiers are left out: {listed}. {_HOW_TO_KEEP}")
     named = [name for name in left_out if not is_row_number(name)]
     if named:

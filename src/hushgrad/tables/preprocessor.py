@@ -72,6 +72,10 @@ class TablePreprocessor:
             "schema": self.schema.to_dict(),
         }
 
+    def labels(self) -> np.ndarray | None:
+        """Return each training row's label as the table spells it, for a partition by label."""
+        return self.train.groups(self.target.name, ())
+
     def opened(self, unit: str | None, group: str | None, internal: JsonObject) -> Task:
         """Return the task, with this as its preprocessing if there is anything to learn."""
         raw = self.raw_task(unit, group, internal)
@@ -173,11 +177,6 @@ class TablePreprocessor:
 
         data = encoded(self.train)
         test = None if self.test is None else encoded(self.test)
-        notes = unlabelled_notes(self.train.cells[target.name], data[1], "training", "taught the model nothing")
-        notes += unused_class_notes(target.classes, data[1])
-        notes += misdeclared_notes({column.name for column in self.schema.columns}, schema.columns, self.train, data[0])
-        if self.test is not None and test is not None:
-            notes += unlabelled_notes(self.test.cells[target.name], test[1], "test", "are not scored")
         architecture = {"name": schema.model, "shape": [encoder.width], "classes": len(target.classes) or None}
         names = {"class_names": list(target.classes)} if target.classes else {}
         return replace(
@@ -189,5 +188,16 @@ class TablePreprocessor:
             **metrics_for(target),
             recipe=models.RECIPES[schema.model],
             description={"architecture": architecture, "encoding": schema.to_dict(), **names},
-            internal={**task.internal, "notes": [*task.internal.get("notes", ()), *notes]},
+            internal={**task.internal, "notes": [*task.internal.get("notes", ()), *self.notes(schema, data, test)]},
         )
+
+    def notes(self, schema: Schema, data: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor] | None) -> list[str]:
+        """Return internal notes on the rows, given the complete `schema`, and each side's codes and labels."""
+        target = schema.target
+        assert target is not None
+        notes = unlabelled_notes(self.train.cells[target.name], data[1], "training", "taught the model nothing")
+        notes += unused_class_notes(target.classes, data[1])
+        notes += misdeclared_notes({column.name for column in self.schema.columns}, schema.columns, self.train, data[0])
+        if self.test is not None and test is not None:
+            notes += unlabelled_notes(self.test.cells[target.name], test[1], "test", "are not scored")
+        return notes

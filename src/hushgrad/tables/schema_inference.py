@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from hushgrad.errors import DataError
-from hushgrad.mechanism.queries import Queries, Tokens
+from hushgrad.mechanism.queries import Bins, Queries, Tokens
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.encoder import MAX_FEATURES
 from hushgrad.tables.letter_case import (
@@ -96,7 +96,7 @@ def _learn_inputs(
     # The size of a code such as admission_type_id means nothing.
     kinds = {name: declared.get(name, "category" if is_code(name) else None) for name in cells}
     each = fraction * _KINDS_PART / len(cells)
-    held = {name: _count_kinds(queries, column, each) for name, column in cells.items()}
+    held = dict(zip(cells, _count_kinds(queries, list(cells.values()), each), strict=True))
     total = max(float(np.mean([sum(counts.values()) for counts in held.values()])), 1.0)
     min_count = max(_SIGNIFICANT * queries.deviation(each), _MIN_FREQUENCY * total)
 
@@ -140,13 +140,20 @@ def _steps_for(queries: Queries, columns: int) -> int:
     return int(np.clip(math.sqrt(queries.size / queries.deviation(1.0) / columns) / 2, 3, _MAX_STEPS))
 
 
-def _count_kinds(queries: Queries, cells: Cells, fraction: float) -> dict[str, float]:
-    """Return the noised counts of the units whose cell is missing, text, zero, whole, a fraction or a date."""
-    numbers = cells.numbers
-    tests = [cells.missing, cells.spelling_codes >= 0, cells.dated, numbers == 0, numbers == np.round(numbers)]
+def _count_kinds(queries: Queries, columns: Sequence[Cells], fraction: float) -> list[dict[str, float]]:
+    """Return each column's noised counts of the units whose cell is missing, text, zero, whole, a fraction or a date.
+
+    Each column takes `fraction` of the budget.
+    """
     order = [_KINDS.index(kind) for kind in ("missing", "text", "date", "zero", "whole")]
-    codes = np.select(tests, order, _KINDS.index("fraction"))
-    return dict(zip(_KINDS, queries.counts(codes, len(_KINDS), share=fraction).tolist(), strict=True))
+
+    def kinds(cells: Cells) -> Bins:
+        numbers = cells.numbers
+        tests = [cells.missing, cells.spelling_codes >= 0, cells.dated, numbers == 0, numbers == np.round(numbers)]
+        return Bins(np.select(tests, order, _KINDS.index("fraction")), len(_KINDS))
+
+    found = queries.counts_of_each(map(kinds, columns), share=fraction)
+    return [dict(zip(_KINDS, counts.tolist(), strict=True)) for counts in found]
 
 
 def _distribution_of(cells: Cells, counts: Mapping[str, float], total: float, min_count: float) -> Distribution:
@@ -199,7 +206,7 @@ def learn_target(queries: Queries, cells: Cells, target: Target, task: str | Non
         return replace(target, shares=_frequencies(counts, queries.deviation(fraction)))
     look = fraction * _LOOK_PART
     left = fraction - look
-    kinds = _count_kinds(queries, cells, look)
+    [kinds] = _count_kinds(queries, [cells], look)
     noise_std = queries.deviation(look)
     total = queries.size_or(sum(kinds.values()), noise_std * math.sqrt(len(kinds)))
     labelled = total - kinds["missing"] if kinds["missing"] > 3 * noise_std else total

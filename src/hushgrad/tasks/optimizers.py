@@ -8,6 +8,9 @@ from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.tasks.recipes import Recipe
 
+RATE_FACTOR = "lr_scale"
+"""A key of a parameter group whose learning rate is that many times the run's."""
+
 
 def clip_for_learning_rate(policy: ClipPolicy, default: float) -> float:
     """Return the clipping norm to choose a learning rate for. An adaptive one soon forgets where it started."""
@@ -23,7 +26,7 @@ def override(optimizer: Optimizer, key: str, value: float | None) -> None:
     for group in optimizer.param_groups:
         if key not in group:
             raise SettingError(f"{type(optimizer).__name__} has no {key}. Leave it out of the recipe.")
-        group[key] = value
+        group[key] = value * group.get(RATE_FACTOR, 1) if key == "lr" else value
 
 
 def linear_decay(optimizer: Optimizer, recipe: Recipe, steps: int) -> LambdaLR | None:
