@@ -1,5 +1,6 @@
 """Opening a file or a data frame as a table."""
 
+import json
 import os
 import re
 import sys
@@ -151,7 +152,7 @@ def _from_pandas(frame: "pd.DataFrame", format: TableFormat) -> OpenTable:
             return pl.Series(values)
         if column.dtype.kind == "f":
             return pl.Series(column.to_numpy(f"f{column.dtype.itemsize}", na_value=np.nan))
-        return spelt(column.astype(object).where(column.notna(), None), format)
+        return spelt(map(_chat_as_json, column.astype(object).where(column.notna(), None)), format)
 
     def read_columns(positions: list[int]) -> Iterator[Block]:
         size = _block_rows(len(positions))
@@ -165,6 +166,14 @@ def _from_pandas(frame: "pd.DataFrame", format: TableFormat) -> OpenTable:
     numbered = list(frame.columns[:2]) == [0, 1]
     names_given = numbered or format.columns is not None
     return OpenTable(FRAME_NAME, header, replace(format, separator=None), read_columns, names_given=names_given)
+
+
+def _chat_as_json(cell: object) -> object:
+    """Return a list of objects as the JSON text that a file would hold, and any other cell as it is."""
+    items = cell.tolist() if isinstance(cell, np.ndarray) else cell
+    if not isinstance(items, list) or not items or not isinstance(items[0], dict):
+        return cell
+    return json.dumps(items, default=lambda part: part.tolist() if isinstance(part, np.ndarray) else str(part))
 
 
 def _frame_header(stored: Sequence[str], name: str, format: TableFormat) -> list[str]:

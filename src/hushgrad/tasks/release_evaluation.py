@@ -16,6 +16,7 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric, bounded_loss
 from hushgrad.evaluation.private import Evaluation, evaluate
 from hushgrad.mechanism.assumptions import Public
+from hushgrad.tasks.perplexity import is_of_language, with_perplexity
 from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_example, is_table, open_task
@@ -25,6 +26,7 @@ from hushgrad.tasks.task import Task
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
 _OPEN_TEST_TABLE = "hushgrad.tables.evaluation:open_test_table"
+_OPEN_TEST_TEXTS = "hushgrad.pretrained.language_evaluation:open_test_table"
 
 
 def evaluate_release(
@@ -80,7 +82,8 @@ def evaluate_release(
     path = test or source
     if path is None:
         raise SettingError("Give a SOURCE, or a table to score as --test.")
-    table = resolve_name(_OPEN_TEST_TABLE)(
+    is_language = is_of_language(stored.described)
+    table = resolve_name(_OPEN_TEST_TEXTS if is_language else _OPEN_TEST_TABLE)(
         stored,
         str(path),
         whole=bool(test),
@@ -92,7 +95,9 @@ def evaluate_release(
     )
     for note in table.notes:
         tell(note)
-    return _evaluate_task(
+    if is_language and loss_limit is None:
+        loss_limit = table.task.metric.high
+    result = _evaluate_task(
         stored,
         table.task,
         _with_table_size(settings, table.size),
@@ -101,6 +106,7 @@ def evaluate_release(
         loss_limit=loss_limit,
         metrics=table.metrics,
     )
+    return with_perplexity(result) if is_language else result
 
 
 def _as_released(task: Task, stored: StoredRelease) -> Task:

@@ -20,6 +20,7 @@ from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks.preprocessing import Finisher, FittedPreprocessor, Preprocessor
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
+from hushgrad.training.release import Processor
 
 TaskState = Literal["plain", "raw", "fitted", "draft"]
 
@@ -66,6 +67,7 @@ class Task:
         borrowed: Whether an earlier release learned the task's encoding, so that a run must inherit that release's
             spend. `hg.open_table` sets it.
         device: Where the model is trained if a run names no device. By default it stays where `model` made it.
+        processors: Public objects with `save_pretrained`, such as a tokenizer, which are saved in the release.
 
     Raises:
         SettingError: If a member is not of the kind that is described here.
@@ -95,6 +97,7 @@ class Task:
     fitted: FittedPreprocessor | None = field(default=None, repr=False)
     borrowed: bool = False
     device: str | None = None
+    processors: Sequence[Processor] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         _check_function("model", self.model, 0, "lambda: MyModel()")
