@@ -68,6 +68,13 @@ def read_table(
     raise DataError(f"{name} is not a kind of table that can be read. {table_format.conversion_advice(path)}")
 
 
+def folder_of(source: object) -> Path:
+    """Return the folder that a table's paths start from: its own, or for a frame or a pipe the working one."""
+    if not isinstance(source, str | os.PathLike) or table_format.is_pipe(source):
+        return Path()
+    return Path(source) if os.path.isdir(source) else Path(source).parent
+
+
 def _from_workbook(path: Path, name: str, format: TableFormat, expected: ExpectedHeader) -> OpenTable:
     rows, cells = _without_blanks(sheet_rows(path, format, expected))
     header: Sequence[str | None] = ()

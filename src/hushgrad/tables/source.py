@@ -8,24 +8,28 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tables import models
+from hushgrad.tables import image_folder, models
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.holdout import hold_out, overlap_notes
 from hushgrad.tables.input_checks import check_identifiers
 from hushgrad.tables.preprocessor import TablePreprocessor
-from hushgrad.tables.reading import TableSource, read_table
+from hushgrad.tables.reading import TableSource, folder_of, read_table
 from hushgrad.tables.schema import Schema, Target, read_schema
-from hushgrad.tables.table import OpenTable, Rows
-from hushgrad.tasks.sources import EACH_ROW, SourceOptions
+from hushgrad.tables.table import Content, OpenTable, Rows
+from hushgrad.tasks.column_names import undeclared_identifiers
+from hushgrad.tasks.sources import EACH_ROW, SourceOptions, is_image_folder
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 TASKS = ("classification", "regression")
 # Imported only when they are needed, as pretrained models are a higher layer, with libraries that are optional.
 _OPEN_LANGUAGE = "hushgrad.pretrained.language:open_language"
+_FIND_ENCODER = "hushgrad.pretrained.encoder:find_encoder"
+_ENCODER_PREPROCESSOR = "hushgrad.pretrained.classifier:EncoderPreprocessor"
 
 
 def open_table(
@@ -58,8 +62,9 @@ def open_table(
 
     Args:
         source: A polars or pandas frame, or the path of a delimited text file (which may be compressed, or a pipe), a
-            JSON Lines or Parquet file, or an xlsx workbook. Under a complete schema it may be None, for a task without
-            data.
+            JSON Lines or Parquet file, or an xlsx workbook. It may be a folder with a subfolder of images for each
+            class, whose `unit` is "folder", "prefix" or "row". Under a complete schema it may be None, for a task
+            without data.
         target: The column to predict. It may be left out if the schema names it.
         unit: The column that says whose each row is, so that all of a person's rows are protected together, or "row"
             if each row is one person. It is never an input. The guarantee and a ledger know the unit by this name.
@@ -96,6 +101,22 @@ def open_table(
         SettingError: If `target` or `unit` is needed and not given, or the arguments contradict each other or the
             schema.
     """
+    folder = folder_of(source)
+    test_folder = folder_of(test)
+    if is_image_folder(source):
+        if text is not None or chat is not None:
+            raise SettingError("A folder of images has no text. Leave out --text and --chat.")
+        image_folder.check_unit(unit)
+        folder, own_test = image_folder.train_and_test_folders(folder)
+        if test is None and holdout is None and own_test is not None:
+            test = test_folder = own_test
+        image = image or image_folder.FILE
+        target = target or image_folder.LABEL
+        task = task or "classification"
+        drop = [name for name in image_folder.UNIT_COLUMNS if name != unit]
+        source = image_folder.read_image_folder(folder, format or TableFormat(), image)
+    if image is not None and is_image_folder(test):
+        test = image_folder.read_image_folder(test_folder, format or TableFormat(), image)
     if not isinstance(unit, str):
         raise SettingError(
             f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "
@@ -126,46 +147,76 @@ def open_table(
             format=format,
             insecure_seed=insecure_seed,
         )
-    if text is not None or image is not None:
-        raise SettingError("Classifiers of text and images are not available.")
-    if adapt is not None or max_length is not None:
-        raise SettingError("--adapt and --max-length are for a pretrained model. Give --text, --image or --chat.")
     goal, task = _target_and_task(declared, target, task)
-    model = declared.model if model is None else checks.choice("model", model, models.MODELS)
+    content = image if text is None else text
+    if content is None:
+        if adapt is not None or max_length is not None:
+            raise SettingError("--adapt and --max-length are for a pretrained model. Give --text, --image or --chat.")
+        model = declared.model if model is None else checks.choice("model", model, models.MODELS)
     column = None if unit == EACH_ROW else unit
     drop = [drop] if isinstance(drop, str) else list(drop)
 
-    if source is None and declared.complete:
+    if source is None and declared.complete and content is None:
         cells = dict.fromkeys([goal.name, *(entry.name for entry in declared.columns)], Cells.of([]))
         rows = Rows(cells, None if column is None else np.array([], str))
         return TablePreprocessor(train=rows, schema=declared, target=goal, model=model).opened(column, None, {})
-    named = [goal.name, column, group, partition, *drop, *(entry.name for entry in declared.columns), *declared.kinds]
+    named = [goal.name, column, content, group, partition, *drop, *declared.kinds]
+    named += [entry.name for entry in declared.columns]
     table = read_table(source, format, expected=[name for name in named if name is not None], min_columns=2)
     if column:
         column = table.find(column)
     if declared.target is None:
         goal = replace(goal, name=table.find(goal.name))
-    declared, unknown = _inputs(table, declared, goal.name, column, drop)
+    if content is not None and [table.find(name) for name in named if name].count(table.find(content)) > 1:
+        raise SettingError(f"The pretrained model reads the column {content!r}, so no other option may name it.")
+    declared, unknown = _inputs(table, declared, goal.name, column, drop if content is None else [*drop, content])
+    if content is None and not declared.columns and not unknown:
+        raise DataError(f"There is no column in {table.name} to learn from, beside the target and the unit.")
     names = [goal.name, *(entry.name for entry in declared.columns), *unknown]
     group = _also_read(table, group, names)
     partition = _also_read(table, partition, names)
-    other = None if test is None else read_table(test, format, expected=names)
-    train = Rows.read(table, names, column, releasing_names=not set(unknown) <= set(declared.kinds))
+    other = None if test is None else read_table(test, format, expected=names if content is None else [*names, content])
+    encoder = reader = test_reader = None
+    if content is not None:
+        encoder = resolve_name(_FIND_ENCODER)("image" if text is None else "text", content, model, adapt, max_length)
+        reader = encoder.reader(folder)
+        test_reader = reader if other is None else encoder.reader(test_folder)
+    train = _read(table, names, column, reader, releasing_names=not set(unknown) <= set(declared.kinds))
     _check_target(train.cells[goal.name], goal, task, table)
-    check_identifiers(train.cells, unknown, declared, column)
+    check_identifiers(train.cells, unknown, declared, column, has_content=content is not None)
+    if content is not None and len(undeclared_identifiers(unknown, declared.kinds)) == len(unknown):
+        unknown = ()
 
     if other is None:
         train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
     else:
-        held = Rows.read(other, names, other.get(column) if column else None)
+        held = _read(other, names, other.get(column) if column else None, test_reader)
         internal = {"notes": overlap_notes(train, held, column)}
     preprocessor = TablePreprocessor(
-        train=train, test=held, schema=declared, target=goal, unknown=unknown, task=task, model=model
+        train=train,
+        test=held,
+        schema=declared,
+        target=goal,
+        unknown=unknown,
+        task=task,
+        model=None if encoder else model,
     )
+    if encoder is not None:
+        preprocessor = resolve_name(_ENCODER_PREPROCESSOR)(encoder, preprocessor, reader, test_reader)
     # The unit keeps the name that was given, so that it can be a ledger's however this table spells its column.
     opened = preprocessor.opened(unit if column else None, group, internal)
     categories = next((entry.categories for entry in declared.columns if entry.name == partition), ())
     return replace(opened, borrowed=declared.learned, partition_values=train.groups(partition, categories))
+
+
+def _read(
+    table: OpenTable, names: list[str], unit: str | None, content: Content | None, *, releasing_names: bool = False
+) -> Rows:
+    """Read the rows. A column of texts or images goes to `content`, and a hash of each stands in for it among them."""
+    rows = Rows.read(table, names, unit, releasing_names=releasing_names, content=content)
+    if content is not None:
+        rows.cells[content.column] = Cells.of(pl.Series([int.from_bytes(each[:6]) for each in content.digests]))
+    return rows
 
 
 def _also_read(table: OpenTable, name: str | None, names: list[str]) -> str | None:
@@ -211,8 +262,6 @@ def _inputs(
     if not schema.closed:
         unknown += [name for name in table.columns if name not in taken]
     columns = tuple(column for column in schema.columns if listed[column.name] not in dropped)
-    if not columns and not unknown:
-        raise DataError(f"There is no column in {table.name} to learn from, beside the target and the unit.")
     return replace(schema, columns=columns), tuple(unknown)
 
 

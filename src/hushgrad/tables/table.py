@@ -60,6 +60,19 @@ class ContentReader(Protocol):
         """Take the next block's cells. A `BadCell` that this raises is reported with its file, row and column."""
 
 
+class Content(ContentReader, Protocol):
+    """A classifier's column of texts or images, which is read by row once the table has handed it over."""
+
+    digests: list[bytes]
+    """A hash of each row's text or file. They are internal."""
+
+    def read(self, rows: Sequence[int]) -> list[Tensor]:
+        """Return the records in `rows` as the encoder takes them: token ids, or pixel values."""
+
+    def notes(self) -> list[str]:
+        """Return internal remarks on how the column was read."""
+
+
 class OpenTable:
     """An open table whose rows can be read once. A second pass could give other rows, or the same in another order.
 
@@ -245,10 +258,15 @@ class OpenTable:
             for name, cells in self.parse((rows, frame), names).items():
                 parts[name].append(cells.with_leading_zeros(frame.get_column(name)) if name == target else cells)
             if content is not None:
-                with self._locating_errors(content.column, rows):
-                    content.add(frame.get_column(content.column))
+                self.hand_over((rows, frame), content)
         unit_ids = None if unit is None else self._joined_ids(unit, pl.concat(id_parts, rechunk=True), row_numbers)
         return {name: Cells.joined(parts.pop(name) or [Cells.of([])]) for name in list(parts)}, unit_ids
+
+    def hand_over(self, block: Block, content: ContentReader) -> None:
+        """Give `content` its column of a `block`."""
+        rows, frame = block
+        with self._locating_errors(content.column, rows):
+            content.add(frame.get_column(content.column))
 
     def _joined_ids(self, name: str, exact: pl.Series, row_numbers: list[np.ndarray]) -> pl.Series:
         """Return the ids, with those that the format takes for one unit spelt alike."""

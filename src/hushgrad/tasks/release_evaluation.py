@@ -19,7 +19,7 @@ from hushgrad.mechanism.assumptions import Public
 from hushgrad.tasks.perplexity import is_of_language, with_perplexity
 from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.sources import EACH_ROW, is_example, is_table, open_task
+from hushgrad.tasks.sources import EACH_ROW, is_example, is_image_folder, is_table, open_task
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.table_predictions import is_of_arrays
 from hushgrad.tasks.task import Task
@@ -71,7 +71,7 @@ def evaluate_release(
             "are noised. To score it as an experiment, add --insecure-seed."
         )
     settings.seed_torch()
-    if source is not None and not is_table(source) and not is_example(source):
+    if source is not None and not (is_table(source) or is_example(source) or is_image_folder(source)):
         with open_task(source, unit=unit, group=group, **_model_options(source, stored), **options) as task:
             _check_source(task, stored.described, trained, unit)
             task = _as_released(task, stored)
