@@ -16,7 +16,7 @@ from hushgrad.aliases import KeywordArguments
 from hushgrad.errors import HopelessWarning, UtilityWarning
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
     from torch.optim import Optimizer
 
     from hushgrad.gradients.bounds import ClipPolicy
@@ -34,10 +34,24 @@ _DOUBTFUL_REACH = 15.0
 _DOUBTFUL_DRIFT = 50.0
 # These steer the advice, and no verdict.
 _AMPLE_REACH = 500.0
-_MODEST_REACH = 60.0
-_MODEST_DRIFT = 5.0
+_MODEST_DRIFT = 2.0
+_TYPICAL_WEIGHT_SCALE = 0.03
+_MIN_RATE_CHANGE = 3.0  # A smaller change of the learning rate does about as often harm as good.
 _SAMPLED_WEIGHTS = 4096
+_MAX_HEAD = 0.1  # The fraction of a pretrained model's weights above which more than a head is taken to be trained.
 UNNORMALISED = "unnormalised adaptive"
+
+
+class _Movement(NamedTuple):
+    """How far Adam should move a weight over a run, in weight scales, taking its steps for a random walk."""
+
+    least: float
+    advised: float
+    most: float
+
+
+# By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
+_FINE_TUNING = {"lora": _Movement(0.1, 0.8, 4.0), "full": _Movement(0.001, 0.015, 0.2)}
 
 
 class Check(NamedTuple):
@@ -80,8 +94,10 @@ class Assessment:
         noise_norm: The noise's norm over all the coordinates.
         checks: "signal" is the whole run's signal over its noise, in one direction. With a learning rate,
             "reach" is how far the gradients can carry the weights; with a weight scale too, "drift" is how
-            far the noise moves a weight, in weight scales.
-        suggested_learning_rate: One that gives ample reach, as far as the drift allows.
+            far the noise moves a weight, in weight scales. A pretrained model has "movement", how far Adam moves a
+            weight in those scales, in place of "reach".
+        suggested_learning_rate: One that gives ample reach, as far as the drift allows. It is None where following it
+            was not measured to help.
         typical_norm: The norm that one contribution was supposed to have.
         oversized_clip: Whether the clipping norm exceeds that, so that it adds noise and no signal.
         small_batches: Whether larger batches would help much at the same epsilon.
@@ -93,7 +109,7 @@ class Assessment:
     noise: float
     noise_norm: float
     checks: Mapping[str, Check]
-    suggested_learning_rate: float
+    suggested_learning_rate: float | None
     typical_norm: float
     oversized_clip: bool
     small_batches: bool
@@ -142,6 +158,8 @@ class Assessment:
             return (
                 f"The weights move too little: all the {words.step}s carry them a distance of {value} at most, {needed}"
             )
+        if self.weakest == "movement":
+            return f"The weights move too little: each by about {value} times its initial size, {needed}"
         return (
             f"The noise alone moves each weight by {value} times its initial size, and few models "
             f"survive more than {limit}."
@@ -153,6 +171,8 @@ class Assessment:
         if self.verdict == "plausible":
             return ""
         if self.weakest != "signal":
+            if self.suggested_learning_rate is None:
+                return f"No other {self.words.rate} is known to do better here."
             return f"Try a {self.words.rate} near {figure(self.suggested_learning_rate, 1)}."
         shortfall = 1 / self.checks["signal"].margin
         words = self.words
@@ -196,6 +216,7 @@ def assess(
     decays: bool = False,
     clipping: str = "fixed",
     typical_norm: float = TYPICAL_NORM,
+    fine_tuning: str | None = None,
 ) -> Assessment:
     """Assess whether a plan can learn. A check that needs a quantity which is None is left out.
 
@@ -211,6 +232,7 @@ def assess(
         clipping: "fixed"; "automatic", where every gradient fills `clip`; "adaptive", which acts like that at a
             clipping norm of 1; or "unnormalised adaptive", where `clip` is only the start.
         typical_norm: The norm of one contribution, if that is not a gradient.
+        fine_tuning: "lora" or "full" if a pretrained model is trained so. None for a new model, or a new head alone.
 
     Returns:
         The verdict, and the figures behind it.
@@ -225,24 +247,35 @@ def assess(
     growth = parameters**_SIGNAL_GROWTH
     results = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
-    gain = optimizer_gain(steps, noise, clip, parameters, momentum=momentum, adaptive_optimizer=adaptive_optimizer)
     # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
-    reach = gain * clip * ((steps + 1) / 2 if decays else steps)
-    drift = gain * noise * math.sqrt((steps + 2) / 3 if decays else steps)
-    drift *= plan.effective_multiplier / plan.noise_multiplier  # Later steps take back part of correlated noise.
-
-    suggested = _AMPLE_REACH / (reach * filled)
-    if weight_scale:
-        gentle = max(_MODEST_DRIFT * weight_scale / drift, _MODEST_REACH / (reach * filled))
-        suggested = min(suggested, gentle, _DOUBTFUL_DRIFT / 2 * weight_scale / drift)
-    if learning_rate:
-        # Small initial weights are outgrown sooner, and zero ones at once.
-        min_reach = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
-        stuck = clipping != UNNORMALISED and learning_rate * reach < min_reach
-        results["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
-    if learning_rate and weight_scale:
-        scales = learning_rate * drift / weight_scale
-        results["drift"] = Check(scales, _DOUBTFUL_DRIFT, _DOUBTFUL_DRIFT / scales if scales else math.inf)
+    length = (steps + 1) / 2 if decays else steps
+    walk = math.sqrt((steps + 2) / 3 if decays else steps)
+    suggested = None
+    if fine_tuning is None:
+        gain = optimizer_gain(steps, noise, clip, parameters, momentum=momentum, adaptive_optimizer=adaptive_optimizer)
+        reach = gain * clip * length
+        drift = gain * noise * walk
+        drift *= plan.effective_multiplier / plan.noise_multiplier  # Later steps take back part of correlated noise.
+        # Without the weights' scale the model may be a pretrained one, which Adam at this rule's rates would ruin.
+        if weight_scale or not adaptive_optimizer:
+            scale = weight_scale or _TYPICAL_WEIGHT_SCALE
+            suggested = min(_AMPLE_REACH / (reach * filled), _MODEST_DRIFT * scale / drift)
+        if learning_rate:
+            # Small initial weights are outgrown sooner, and zero ones at once.
+            min_reach = _HOPELESS_REACH * min(1.0, (weight_scale or 0) * math.sqrt(parameters))
+            stuck = clipping != UNNORMALISED and learning_rate * reach < min_reach
+            results["reach"] = _at_least(learning_rate * reach * filled, _DOUBTFUL_REACH, stuck)
+        if learning_rate and weight_scale:
+            results["drift"] = _at_most(learning_rate * drift / weight_scale, _DOUBTFUL_DRIFT)
+    elif adaptive_optimizer and weight_scale:
+        # A pretrained model needs to move far less, and survives far less. Only Adam's rates were measured.
+        limits = _FINE_TUNING[fine_tuning]
+        suggested = limits.advised * weight_scale / walk
+        if learning_rate:
+            results["movement"] = _at_least(learning_rate * walk / weight_scale, limits.least, hopeless=False)
+            results["drift"] = _at_most(learning_rate * walk / weight_scale, limits.most)
+    if suggested and learning_rate and not _is_advisable(suggested / learning_rate, results):
+        suggested = None
     return Assessment(
         clip=clip,
         noise=noise,
@@ -276,15 +309,38 @@ def _at_least(value: float, limit: float, hopeless: bool) -> Check:
     return Check(value, limit, value / limit, hopeless)
 
 
+def _at_most(value: float, limit: float) -> Check:
+    return Check(value, limit, limit / value if value else math.inf)
+
+
+def _is_advisable(factor: float, results: Mapping[str, Check]) -> bool:
+    """Return whether to advise multiplying the learning rate by `factor`: a large change, the way that a check asks."""
+    if "drift" in results and results["drift"].margin < 1:
+        return factor <= 1 / _MIN_RATE_CHANGE
+    return factor >= _MIN_RATE_CHANGE
+
+
 def assess_run(
-    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
+    plan: Plan,
+    clip: "float | ClipPolicy",
+    parameters: "Mapping[str, Tensor]",
+    optimizer: "Optimizer",
+    *,
+    decays: bool,
+    model: "nn.Module | None" = None,
 ) -> Assessment:
-    """Assess a run that is about to start, from the initial values of its trained `parameters`."""
-    return assess(plan, **public_quantities(plan, clip, parameters, optimizer, decays=decays))
+    """Assess a run that is about to start, from the initial values of the trained `parameters` of `model`."""
+    return assess(plan, **public_quantities(plan, clip, parameters, optimizer, decays=decays, model=model))
 
 
 def public_quantities(
-    plan: Plan, clip: "float | ClipPolicy", parameters: "Mapping[str, Tensor]", optimizer: "Optimizer", *, decays: bool
+    plan: Plan,
+    clip: "float | ClipPolicy",
+    parameters: "Mapping[str, Tensor]",
+    optimizer: "Optimizer",
+    *,
+    decays: bool,
+    model: "nn.Module | None" = None,
 ) -> KeywordArguments:
     """Return the arguments of `assess` for a run. Of an optimizer's groups, the one that fares best is used."""
     trained = set(map(id, parameters.values()))
@@ -292,11 +348,25 @@ def public_quantities(
         "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
         "weight_scale": weight_scale_of(parameters.values()),
         "decays": decays,
+        "fine_tuning": fine_tuning_of(parameters, model),
         **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
     options: list[KeywordArguments] = [{**common, **stepping_of(group)} for group in groups] or [common]
     return max(options, key=lambda option: assess(plan, **option).margin)
+
+
+def fine_tuning_of(parameters: "Mapping[str, Tensor]", model: "nn.Module | None") -> str | None:
+    """Return "lora" for PEFT's adapters, "full" if a transformers or timm model's body is trained, or else None."""
+    if any("lora_" in name for name in parameters):
+        return "lora"
+    trained = set(map(id, parameters.values()))
+    for module in () if model is None else model.modules():
+        if vars(module).get("name_or_path") or vars(module).get("pretrained_cfg"):
+            sizes = [(parameter.numel(), id(parameter) in trained) for parameter in module.parameters()]
+            if sum(size for size, is_trained in sizes if is_trained) > _MAX_HEAD * sum(size for size, _ in sizes):
+                return "full"
+    return None
 
 
 def clipping_of(clip: "float | ClipPolicy") -> KeywordArguments:

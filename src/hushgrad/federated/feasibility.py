@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.accounting import Plan
@@ -57,14 +57,14 @@ def assess_federation(
     server_optimizer: Optimizer,
     *,
     decays: bool,
+    model: nn.Module | None = None,
 ) -> Assessment:
     """Assess a federated run that is about to start, from the initial values of its trained `parameters`.
 
     `decays` says whether the server's learning rate has a schedule. No record is read.
     """
-    return assess_terms(
-        terms, **federation_quantities(terms, parameters, client_optimizer, server_optimizer, decays=decays)
-    )
+    found = federation_quantities(terms, parameters, client_optimizer, server_optimizer, decays=decays, model=model)
+    return assess_terms(terms, **found)
 
 
 def federation_quantities(
@@ -74,11 +74,12 @@ def federation_quantities(
     server_optimizer: Optimizer,
     *,
     decays: bool,
+    model: nn.Module | None = None,
 ) -> KeywordArguments:
     """Return the public figures of a model and its optimizers, as the keyword arguments of `assess_terms`."""
     groups = map(stepping_of, client_optimizer(list(parameters.values())).param_groups)
     return {
-        **public_quantities(terms.central_plan, terms.policy, parameters, server_optimizer, decays=decays),
+        **public_quantities(terms.central_plan, terms.policy, parameters, server_optimizer, decays=decays, model=model),
         "client_stepping": max(groups, key=lambda group: group.get("learning_rate", 0)),
     }
 
@@ -129,9 +130,10 @@ def _assess_record_level(terms: Terms, client: KeywordArguments, quantities: Key
     rate = quantities.get("learning_rate")
     round_rate = None if rate is None else rate * length
     assessment = assess(_one_step_per_round(plan, steps), **{**quantities, "learning_rate": round_rate})
+    suggested = assessment.suggested_learning_rate
     return replace(
         assessment,
-        suggested_learning_rate=assessment.suggested_learning_rate / (length or 1),
+        suggested_learning_rate=None if suggested is None else suggested / (length or 1),
         small_batches=any(own.noise_multiplier < 1 and 4 * own.batch_size < own.size for own in terms.plans),
     )
 

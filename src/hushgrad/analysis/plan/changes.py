@@ -81,9 +81,10 @@ def _all_free_changes(outlook: Outlook) -> Outlook:
 
 
 def with_suitable_learning_rate(outlook: Outlook) -> Outlook:
-    """Return the outlook at the suggested learning rate, if its own rate fails a check."""
+    """Return the outlook at the suggested learning rate, if its own rate fails a check and there is one."""
     found = outlook.assessment
-    if all(check.verdict == "plausible" for name, check in found.checks.items() if name != "signal"):
+    passes = all(check.verdict == "plausible" for name, check in found.checks.items() if name != "signal")
+    if passes or found.suggested_learning_rate is None:
         return outlook
     return outlook.given(learning_rate=rounded(found.suggested_learning_rate))
 
@@ -152,7 +153,7 @@ def larger_epsilon(outlook: Outlook, adjusted: Callable[[Any], Outlook] = _large
 def fewer_parameters(outlook: Outlook) -> Outlook:
     """Return the outlook of a far smaller model, if this one is large and short of signal."""
     parameters = outlook.quantities["parameters"]
-    if parameters < _LARGE_MODEL or _has_ample_signal(outlook):
+    if parameters < _LARGE_MODEL or outlook.quantities.get("fine_tuning") == "lora" or _has_ample_signal(outlook):
         return outlook
     return outlook.given(parameters=round(rounded(parameters / _SMALLER_BY)))
 

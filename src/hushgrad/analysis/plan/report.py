@@ -26,6 +26,7 @@ _NOISE_ROWS: dict[str, Callable[[Outlook], str]] = {
 _CHECK_ROWS = {
     "signal": "Run's signal over noise (at least {})",
     "reach": "Reach of the weights (at least {})",
+    "movement": "Movement in weight scales (at least {})",
     "drift": "Drift in weight scales (at most {})",
 }
 
@@ -202,7 +203,10 @@ class Forecast(Reportable):
         sentences = [self.basis, "The verdict is a heuristic, and plausible is no promise of a good model."]
         if self.public:
             sentences.insert(1, f"Taken as public: {'; '.join(self.public)}.")
-        if "reach" not in checks:
+        if self.outlooks[0].quantities.get("fine_tuning"):
+            if "drift" not in checks:
+                sentences.append("The learning rate was not judged: for a pretrained model, that takes Adam.")
+        elif "reach" not in checks:
             sentences.append("The learning rate was not judged: that takes the rate of an optimizer like SGD or Adam.")
         elif "drift" not in checks:
             sentences.append("The drift was not judged: that takes the scale of the initial weights.")

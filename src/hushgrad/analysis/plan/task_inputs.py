@@ -75,7 +75,8 @@ class TaskInputs:
         with fixed_initial_weights():
             run = ResolvedRun(self.task, settings, self.population)
         trained = trained_parameters(run.optimizer, run.model)
-        quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=run.scheduler is not None)
+        decays = run.scheduler is not None
+        quantities = public_quantities(run.plan, run.policy, trained, run.optimizer, decays=decays, model=run.model)
         return Outlook(run.plan, quantities, epsilon)
 
     def assumption(self, plan: Plan) -> str | None:
