@@ -177,7 +177,9 @@ class RunDirectory:
         if test is not None:
             internal["test.json"] = test
         overwrite = self.overwrite or self.holds_no_other_run()
-        guarantee = run.release(self.path, overwrite=overwrite, public=public, internal=internal)
+        guarantee = run.release(
+            self.path, overwrite=overwrite, public=public, internal=internal, processors=task.processors
+        )
         assert guarantee is not None
         if run.finished:
             self.remove_checkpoint()
