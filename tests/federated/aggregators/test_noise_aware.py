@@ -149,3 +149,48 @@ def test_the_memory_of_another_model_is_refused():
     rule(torch.randn(4, 20), clients=range(4))
     with pytest.raises(DataError, match="an aggregator of its own"):
         rule(torch.randn(4, 30), clients=range(4))
+
+
+def descent(rule, shift, rounds=80):
+    """Train on quadratic losses whose minima lie far apart. Returns the rejections, and the model.
+
+    The first three clients add `shift`, which lies where the losses are flat and is shorter than honest differences.
+    """
+    minima = 12 * torch.randn(CLIENTS, 10)
+    model = torch.zeros(SIZE)
+    model[:10] = 10
+    rejected = []
+    for _ in range(rounds):
+        updates = torch.randn(CLIENTS, SIZE)
+        updates[:, :10] += model[:10] - minima
+        updates[:3] += shift
+        step, kept = rule(updates, noise_stds=EQUAL, clients=range(CLIENTS))
+        model -= 0.5 * step
+        rejected.append(~kept)
+    return torch.stack(rejected), model
+
+
+def test_a_lasting_shift_that_is_smaller_than_honest_differences_moves_the_model_little():
+    direction = of_length(1)
+    direction[:10] = 0
+    rejected, model = descent(NoiseAware(), 25 * direction)
+    _, unguarded = descent(NoiseAware(remembered=0), 25 * direction)
+    assert rejected[:, 3:].float().mean() < 0.02
+    assert abs(model @ direction) < abs(unguarded @ direction) / 3
+
+
+def test_clients_whose_minima_lie_far_apart_are_kept():
+    assert descent(NoiseAware(), 0)[0].float().mean() < 0.02
+
+
+def test_the_pull_of_pure_noise_is_zero_within_its_stated_error():
+    pulls = []
+    for _ in range(40):
+        rule = NoiseAware()
+        for _ in range(4):
+            rows = torch.randperm(CLIENTS)[:10]
+            rule(UNEQUAL[rows, None] * torch.randn(10, SIZE), noise_stds=UNEQUAL[rows], clients=rows)
+        pull, variances = rule._history.pulls(list(range(CLIENTS)))
+        pulls.append(pull / variances.sqrt())
+    assert abs(torch.cat(pulls).mean()) < 0.15
+    assert torch.cat(pulls).std() == pytest.approx(1, abs=0.15)

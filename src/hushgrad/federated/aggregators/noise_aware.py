@@ -26,12 +26,13 @@ from hushgrad.federated.aggregators.base import (
 _NORMAL_QUARTILE = 0.6745
 # About ten rounds, which soon shows a client that turns bad; and the whole run, which shows the smallest shifts.
 _DECAYS = (0.9, 1.0)
+_WHOLE_RUN = _DECAYS.index(1.0)
 # How many rows `_alignment` returns.
 _ALIGNMENT_ROWS = 3
 
 
 class NoiseAware(Aggregator):
-    """A Byzantine-robust aggregator: the weighted mean of the updates that pass four tests.
+    """A Byzantine-robust aggregator: the weighted mean of the updates that pass five tests.
 
     It needs an honest majority, and allows for the privacy noise that each update is known to carry.
 
@@ -39,6 +40,7 @@ class NoiseAware(Aggregator):
     2. Independence: no two updates are closer than independent noise allows.
     3. Agreement: an update is near those of half the clients, in this round and on average over earlier ones.
     4. Direction: a client's updates have not, on balance, pointed against the aggregate.
+    5. Pull: a client does not keep pulling the model along the way that it has come, far harder than the others do.
 
     Args:
         spread: How many times the typical length or distance, without noise, an honest client may reach.
@@ -73,6 +75,7 @@ class NoiseAware(Aggregator):
             rows, totals = self._history.alignment_totals(round.clients)
             if len(rows) >= self.min_clients:
                 kept[rows] &= self._aligned(*totals)
+                kept[rows] &= self._not_dragging(*self._history.pulls(round.clients))
         weights = normalise_kept(round.weights, kept)
         value = weighted_sum(round.updates, weights)
         # An absurd update is not remembered, or one slip would count against its sender for ever.
@@ -133,6 +136,17 @@ class NoiseAware(Aggregator):
         allowed = torch.maximum(self.margin * variances.sqrt(), self.spread * typical)
         return (alignments >= 0) | (shortfalls <= allowed)
 
+    def _not_dragging(self, pulls: Tensor, variances: Tensor) -> Tensor:
+        """Test 5: return which clients do not pull far harder than the others along the model's path.
+
+        An honest client's update is a gradient: as the model gives way to it, it stops pulling. So however unlike the
+        others it stays, it differs from them across the path and hardly along it. A lasting shift never stops pulling,
+        and the path is soon made of it. What it has added to the path stays there, and so keeps its senders out.
+        """
+        excess = pulls - pulls.median()
+        typical = excess.abs().median() / _NORMAL_QUARTILE
+        return excess <= self.spread * typical + self.margin * variances.sqrt()
+
     def _range(self, typical: Tensor) -> tuple[Tensor, Tensor]:
         """Return the range of honest squared lengths.
 
@@ -149,7 +163,8 @@ class ClientHistory:
     """How far each of at most `capacity` clients has strayed from the aggregate, and how much of that is noise.
 
     A shift that lasts adds up as the number of rounds, and noise only as its root. It keeps decaying sums of each
-    client's update less the aggregate, so that clients who missed rounds still compare.
+    client's update less the aggregate, so that clients who missed rounds still compare. It also keeps the model's path,
+    which is the sum of the aggregates.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -178,6 +193,23 @@ class ClientHistory:
         rows, slots = self._find(dict(enumerate(clients)))
         return rows, self._alignments[:, slots]
 
+    def pulls(self, clients: list[int]) -> tuple[Tensor, Tensor]:
+        """Return each known client's inner product with the path, less the noise's part, and that figure's variance.
+
+        It is taken of the client's mean update less the aggregate, over the whole run.
+        """
+        _, slots = self._find(dict(enumerate(clients)))
+        sums = self._sums[_WHOLE_RUN]
+        products = (sums @ self._path.to(sums)).double().cpu()
+        size = len(self._path)
+        noise = self._noise[_WHOLE_RUN].diagonal()
+        # Each vector's noise meets the other vector. Where noise meets noise, it is counted with the path.
+        signals = (sums.norm(dim=1).double().cpu().square() - size * noise).clamp(min=0)
+        variances = noise * float(self._path.norm()) ** 2 + signals * self._path_noise
+        variances += size * self._noise_with_path.square()
+        rounds = self._rounds[_WHOLE_RUN]
+        return ((products - size * self._noise_with_path) / rounds)[slots], (variances / rounds.square())[slots]
+
     def add(self, round: RoundUpdates, chosen: Tensor, weights: Tensor, value: Tensor, alignments: Tensor) -> None:
         """Remember the `chosen` updates of a round whose aggregate, `value`, gave each these normalised `weights`."""
         if round.clients is None:
@@ -188,7 +220,11 @@ class ClientHistory:
         self._alignments[:, slots] += alignments[:, rows]
         # The aggregate holds a part of each client's own noise, and all who took part hold the aggregate's.
         overlap = (weights * round.variances)[rows]
-        added = round.variances[rows].diag() - overlap[:, None] - overlap + weights.square() @ round.variances
+        aggregate_noise = weights.square() @ round.variances
+        added = round.variances[rows].diag() - overlap[:, None] - overlap + aggregate_noise
+        self._path += value
+        self._path_noise += aggregate_noise
+        self._noise_with_path[slots] += overlap - aggregate_noise
         for decay, sums, noise, rounds in zip(_DECAYS, self._sums, self._noise, self._rounds, strict=True):
             for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
                 torch.add(round.updates[row], sums[slot], alpha=decay, out=sums[slot]).sub_(value)
@@ -202,6 +238,7 @@ class ClientHistory:
         if not self._slots:
             return {}
         parts = {"sums": self._sums, "noise": self._noise, "rounds": self._rounds, "tallies": self._alignments}
+        parts |= {"path": self._path, "path_noise": self._path_noise, "noise_with_path": self._noise_with_path}
         copies = {name: part.to("cpu", copy=True) for name, part in parts.items()}
         return {"clients": torch.tensor(list(self._slots)), **copies}
 
@@ -218,15 +255,20 @@ class ClientHistory:
             "rounds": (len(_DECAYS), count),
             "tallies": (_ALIGNMENT_ROWS, count),
         }
-        if not state:
-            state = {name: torch.zeros(shape) for name, shape in shapes.items()}
-        elif {name: tuple(part.shape) for name, part in state.items()} != shapes:
+        path_shapes = {"path": (size,), "path_noise": (), "noise_with_path": (count,)}
+        # In a state that has no path, the path starts here.
+        missing = path_shapes if state else shapes | path_shapes
+        state = {name: torch.zeros(shape) for name, shape in missing.items()} | dict(state)
+        if {name: tuple(part.shape) for name, part in state.items()} != shapes | path_shapes:
             raise DataError("The saved state is not that of a noise-aware aggregator, or is damaged.")
         self._slots = {client: slot for slot, client in enumerate(state["clients"].tolist())}
         self._sums = state["sums"].clone()
         self._noise = state["noise"].to("cpu", torch.float64, copy=True)
         self._rounds = state["rounds"].to("cpu", torch.float64, copy=True)
         self._alignments = state["tallies"].to("cpu", torch.float64, copy=True)
+        self._path = state["path"].clone()
+        self._path_noise = state["path_noise"].to("cpu", torch.float64, copy=True)
+        self._noise_with_path = state["noise_with_path"].to("cpu", torch.float64, copy=True)
 
     def _find(self, clients: dict[int, int]) -> tuple[Tensor, Tensor]:
         """Return the rows whose client is known, and those clients' slots."""
@@ -238,12 +280,14 @@ class ClientHistory:
         room = max(0, self.capacity - len(self._slots))
         new = sorted(client for client in clients if client not in self._slots)[:room]
         self._sums = self._sums.to(like) if self._slots else like.new_zeros(len(_DECAYS), 0, len(like))
+        self._path = self._path.to(like) if self._slots else torch.zeros_like(like)
         if new:
             self._slots |= {client: slot for slot, client in enumerate(new, len(self._slots))}
             self._sums = F.pad(self._sums, (0, 0, 0, len(new)))
             self._noise = F.pad(self._noise, (0, len(new), 0, len(new)))
             self._rounds = F.pad(self._rounds, (0, len(new)))
             self._alignments = F.pad(self._alignments, (0, len(new)))
+            self._noise_with_path = F.pad(self._noise_with_path, (0, len(new)))
 
 
 def _without_noise(products: Tensor, noise: Tensor, size: int) -> tuple[Tensor, Tensor]:
