@@ -56,6 +56,15 @@ Partition = Annotated[
 ]
 Rounds = Annotated[int | None, option("--rounds", "N", "Rounds of training.", checks.count)]
 CohortSize = Annotated[int | None, option("--cohort-size", "N", "Expected clients in a round.", checks.count)]
+Traffic = Annotated[
+    float | None,
+    option(
+        "--traffic",
+        "MB",
+        "For clients under distributed trust, what each may send and receive in all (30). It sets rounds and cohort.",
+        checks.positive,
+    ),
+]
 LocalEpochs = Annotated[int | None, option("--local-epochs", "N", "A client's passes in a round.", checks.count)]
 LocalSteps = Annotated[
     int | None, option("--local-steps", "N", "A client's steps in a round (2; in a silo, 1).", checks.count)
@@ -129,6 +138,7 @@ FEDERATION = Bundle(
         "sites_per_person": SitesPerPerson,
         "rounds": Rounds,
         "cohort_size": CohortSize,
+        "traffic": Traffic,
         "participations": Participations,
         "local_epochs": LocalEpochs,
         "local_steps": LocalSteps,

@@ -56,7 +56,9 @@ def study(
     data: Annotated[Given, options.DATA],
     saved_as: Annotated[Given, options.FORMAT],
     training: Annotated[Given, options.TRAINING.without("validate", "diagnostics", "init_from", "parallel")],
-    federation: Annotated[Given, federated.FEDERATION.without("secure_sum", "tolerate_corrupt", "tolerate_dropout")],
+    federation: Annotated[
+        Given, federated.FEDERATION.without("secure_sum", "tolerate_corrupt", "tolerate_dropout", "traffic")
+    ],
     out: options.InternalOut = Path("study"),
     no_tuning: _NoTuning = False,
     overwrite: options.Overwrite = False,

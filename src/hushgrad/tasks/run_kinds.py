@@ -12,6 +12,7 @@ FEDERATED_ONLY = frozenset(
         "column",
         "rounds",
         "cohort_size",
+        "traffic",
         "client_learning_rate",
         "local_epochs",
         "local_steps",

@@ -16,8 +16,17 @@ from hushgrad.feasibility import Assessment, clipping_of, figure
 from hushgrad.federated.feasibility import assess_terms, federation_quantities
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.round import Round
-from hushgrad.federated.terms import DEFAULT_CLIENT_RATES, DEFAULT_CLIPS, FederationSettings, Terms, silo_batch_size
+from hushgrad.federated.terms import (
+    DEFAULT_CLIENT_RATES,
+    DEFAULT_CLIPS,
+    FederationSettings,
+    Terms,
+    TrafficAllowance,
+    silo_batch_size,
+)
 from hushgrad.federated.trust import resolve_terms, trust_model
+from hushgrad.federated.trust.distributed import DistributedClientDP
+from hushgrad.federated.turns import megabytes_per_turn
 from hushgrad.tasks import Recipe, Settings, Task
 from hushgrad.tasks.federation import FederatedSettings, SimulatedFederation, tolerance_of
 
@@ -37,7 +46,8 @@ _POOLED = ("record", "central")
 _POOLED_REQUIREMENTS: JsonObject = {"trusted": "the one holder", "exchanges": 0}
 # Each level's usual trust comes first.
 _DEFAULT_MODELS = (("client", "central"), ("client", "local"), ("record", "local"))
-_MODELS = (*_DEFAULT_MODELS, ("client", "distributed"), ("record", "distributed"), _POOLED)
+_TAKES_TRAFFIC = ("client", "distributed")
+_MODELS = (*_DEFAULT_MODELS, _TAKES_TRAFFIC, ("record", "distributed"), _POOLED)
 
 
 class TrustFacts(NamedTuple):
@@ -78,6 +88,8 @@ class FederationPlanner:
     def outlook(self, asked: KeywordArguments) -> "FederatedOutlook":
         """Return the outlook under the settings `asked`, of which those that are None take their default."""
         given = {name: value for name, value in asked.items() if value is not None}
+        if (given["protect"], given["trust"]) != _TAKES_TRAFFIC:
+            given.pop("traffic", None)
         if not TRUST_FACTS[given["trust"]].needs_secure_aggregation and not given.get("secure_sum"):
             given = {name: value for name, value in given.items() if name not in _TOLERANCES}
         terms, quantities = self._from_numbers(given) if self.task is None else self._from_task(self.task, given)
@@ -120,6 +132,7 @@ class FederationPlanner:
             local=LocalTraining(epochs=epochs, steps=steps, batch_size=batch_size),
             **{name: given[name] for name in (*_TERMS, "sites_per_person", "secure_sum") if name in given},
             tolerance=tolerance_of(given.get("tolerate_corrupt"), given.get("tolerate_dropout")),
+            traffic=TrafficAllowance(self.described["parameters"], given["traffic"]) if "traffic" in given else None,
         )
         terms = resolve_terms(settings, clients, sizes or ())
         terms.check_client_optimizer(given.get("client_learning_rate"))
@@ -161,6 +174,15 @@ class FederatedOutlook(Outlook):
         return _epsilon(replace(self.terms, plans=plans))
 
     @property
+    def traffic(self) -> float | None:
+        """About how many megabytes a client sends and receives in all, for clients under distributed trust."""
+        terms = self.terms
+        if not isinstance(terms, DistributedClientDP):
+            return None
+        each = megabytes_per_turn(terms.settings, self.quantities["parameters"], terms.group_sizes[-1])
+        return terms.participations[0] * each
+
+    @property
     def settings(self) -> JsonObject:
         """The settings given, as `hg.plan` takes them, and with a task `hushgrad federate` too."""
         asked = {name: value for name, value in self.asked.items() if name not in ("noise_multiplier", "column")}
@@ -184,6 +206,7 @@ class FederatedOutlook(Outlook):
             **_trust_rows(terms.protect, terms.trust, self.budget, **self._requirements),
             "Rounds": f"{terms.rounds:,}",
             "Clients in a round": f"{terms.cohort_size:,}",
+            "Traffic of a client": "-" if self.traffic is None else f"{figure(self.traffic, 2)} MB",
             "Threshold": figure(terms.policy.sensitivity),
         }
 
@@ -202,12 +225,18 @@ class FederatedOutlook(Outlook):
             **{name: self.quantities.get(name) for name in ("clip", "learning_rate", "parameters")},
             **self._requirements,
             "clients": terms.size,
+            "traffic": self.traffic,
             "epsilon_against_server": None if terms.trusts_server else finite_or_none(self.epsilon),
         }
 
     @property
     def _requirements(self) -> JsonObject:
-        return {"trusted": TRUST_FACTS[self.terms.trust].trusted, "exchanges": _EXCHANGES[bool(self.terms.sums)]}
+        terms = self.terms
+        trusted = TRUST_FACTS[terms.trust].trusted
+        if terms.settings.homomorphic:
+            is_needed = terms.trusts_server or TRUST_FACTS[terms.trust].needs_secure_aggregation
+            return {"trusted": f"{trusted} and the key holder" if is_needed else trusted, "exchanges": 1}
+        return {"trusted": trusted, "exchanges": _EXCHANGES[bool(terms.sums)]}
 
     def _with_settings(self, **changes: Any) -> "FederatedOutlook":
         new = self.source.outlook({**self.asked, **changes})
@@ -242,7 +271,7 @@ class PooledOutlook(Outlook):
         return {**rows, "Threshold": figure(self.quantities["clip"])}
 
     def to_dict(self) -> JsonObject:
-        federation = dict.fromkeys(("rounds", "cohort_size", "clients", "epsilon_against_server"))
+        federation = dict.fromkeys(("rounds", "cohort_size", "clients", "traffic", "epsilon_against_server"))
         trust = {"protect": "record", "trust": "central", **_POOLED_REQUIREMENTS}
         return {**super().to_dict(), **federation, **trust, "noise": "gaussian"}
 
@@ -269,6 +298,8 @@ def compare_trust(
     summed = asked.get("secure_sum") or any(TRUST_FACTS[kind].needs_secure_aggregation for _, kind in models)
     if not summed and any(asked.get(name) is not None for name in _TOLERANCES):
         raise SettingError("A tolerance is for trust 'distributed'. Name that trust, or leave the tolerance out.")
+    if asked.get("traffic") is not None and _TAKES_TRAFFIC not in models:
+        raise SettingError("traffic is for protect 'client' under trust 'distributed'. Name those, or leave it out.")
     federated = [model for model in models if model != _POOLED] or models
     found: list[list[Outlook]] = []
     notes: list[str] = []

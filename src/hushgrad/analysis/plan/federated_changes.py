@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,28 @@ from hushgrad.analysis.plan import changes
 from hushgrad.analysis.plan.federated import TRUST_FACTS, FederatedOutlook
 from hushgrad.analysis.plan.results import Outlook
 from hushgrad.feasibility import figure
-from hushgrad.federated.secure.simulation import MAX_SIMULATED
+from hushgrad.federated.secagg import PROTOCOL
 from hushgrad.federated.terms import MAX_CLIENTS
 from hushgrad.federated.trust.local import LocalClientDP
+from hushgrad.federated.turns import DEFAULT_MEGABYTES, gains_from_turns
 
 # Settings that a remedy resets to their defaults, by giving None for each.
 _TUNING = dict.fromkeys(
-    ("rounds", "cohort_size", "clip", "clipping", "learning_rate", "client_learning_rate", "participations", "noise")
+    (
+        "rounds",
+        "cohort_size",
+        "traffic",
+        "participations",
+        "noise",
+        "clip",
+        "clipping",
+        "learning_rate",
+        "client_learning_rate",
+    )
 )
 _LOCAL_TRAINING = dict.fromkeys(("local_epochs", "local_steps", "batch_size"))
 _LARGER_BY = 4
+_MORE_TRAFFIC = 5
 # A task's own data can be partitioned among more clients only while each still has enough to train on.
 _MIN_UNITS_PER_CLIENT = 10
 
@@ -35,7 +48,10 @@ def _larger_rounds(outlook: FederatedOutlook) -> FederatedOutlook:
         return outlook.replanned(batch_size=math.ceil(_LARGER_BY * batch))
     if isinstance(terms, LocalClientDP):
         return outlook
-    most = terms.size if terms.trusts_server else min(terms.size, MAX_SIMULATED)
+    if outlook.traffic is not None and gains_from_turns(replace(terms.settings, rounds=None)):
+        traffic = changes.rounded(max(_MORE_TRAFFIC * outlook.traffic, DEFAULT_MEGABYTES))
+        return outlook.replanned(traffic=traffic, rounds=None, cohort_size=None, participations=None)
+    most = terms.size if terms.trusts_server else min(terms.size, PROTOCOL.max_clients)
     return outlook.replanned(cohort_size=min(most, _LARGER_BY * terms.cohort_size))
 
 
@@ -91,6 +107,10 @@ def _phrases(old: FederatedOutlook, new: FederatedOutlook, unit: str) -> list[st
         "dataset_size": lambda size: f"train on {size:,} units in all",
         "epsilon": changes.PHRASES["epsilon"],
         "parameters": changes.PHRASES["parameters"],
+        "traffic": lambda traffic: (
+            f"allow each client {figure(traffic)} MB of traffic, for {new.terms.rounds:,} rounds of "
+            f"{new.terms.cohort_size:,} clients"
+        ),
         "cohort_size": lambda size: f"invite {size:,} clients a round",
         "batch_size": lambda size: f"use local batches of {size:,}",
         "clip": changes.PHRASES["clip"],

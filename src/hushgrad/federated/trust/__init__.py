@@ -58,4 +58,10 @@ def resolve_terms(settings: FederationSettings, size: int, silo_sizes: Sequence[
         size: the number of clients.
         silo_sizes: at record level, the number of units in each silo.
     """
-    return trust_model(settings.protect, settings.trust, size).resolve(settings, size, silo_sizes)
+    model = trust_model(settings.protect, settings.trust, size)
+    if settings.traffic is not None and settings.traffic.megabytes is not None and not model.uses_traffic(settings):
+        raise SettingError(
+            "traffic chooses the rounds and the cohort's size for protect 'client' under trust 'distributed'. It needs "
+            "an epsilon and one sum of the whole cohort, and one of the two to choose. Leave it out."
+        )
+    return model.resolve(settings, size, silo_sizes)

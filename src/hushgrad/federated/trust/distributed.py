@@ -20,12 +20,13 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.aggregators import Aggregator
 from hushgrad.federated.clients import ClientData, Clients, ClippingClients, Setup
 from hushgrad.federated.local import LocalTraining
-from hushgrad.federated.quantization import RotatedQuantizer
+from hushgrad.federated.quantization import RotatedQuantizer, rotated_length
 from hushgrad.federated.secagg import PROTOCOL, SecureAggregation
 from hushgrad.federated.server import SecAggServer, Server
 from hushgrad.federated.silos import Silos
-from hushgrad.federated.terms import is_list, silo_batch_size
+from hushgrad.federated.terms import FederationSettings, is_list, silo_batch_size
 from hushgrad.federated.trust.base import MAX_DEFAULT_COHORT_SIZE, TrustModel, rounds_for_one_turn_each
+from hushgrad.federated.turns import Schedule, choose_schedule, gains_from_turns
 from hushgrad.mechanism import AdaptiveClip, PerLayerClip
 from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.client_mechanisms import SharedUpdateMechanism
@@ -64,7 +65,7 @@ class DistributedDP(TrustModel):
         """
         clients, max_clients = self.group_sizes
         corrupt, dropouts = self.tolerated(clients)
-        length = 1 << (parameter_count - 1).bit_length()
+        length = rotated_length(parameter_count)
         root = math.sqrt(length)
         # In clipping norms: the largest likely coordinate of a contribution, and the std of one share of the noise.
         peak = self._units_per_contribution * min(1, _RANGE_IN_STDS / root)
@@ -216,9 +217,19 @@ class DistributedClientDP(DistributedDP):
         mechanism = SharedUpdateMechanism(self._client_event(setup.provenance), self.policy, share, clients=self.size)
         return ClippingClients(self, setup, data, mechanism=mechanism, quantizer=secagg.quantizer)
 
+    @classmethod
+    def uses_traffic(cls, settings: FederationSettings) -> bool:
+        return gains_from_turns(settings) and not is_list(settings.epsilon)
+
+    @classmethod
+    def _schedule(cls, settings: FederationSettings, size: int) -> tuple[int, int]:
+        one_turn = Schedule(*super()._schedule(settings, size))
+        if settings.traffic is None or not cls.uses_traffic(settings):
+            return one_turn
+        return choose_schedule(settings, settings.traffic, size, one_turn)
+
     @staticmethod
     def _default_rounds(size: int, cohort_size: int | None) -> int:
-        """A client would gain from joining more than once, but secure aggregation is slow."""
         return rounds_for_one_turn_each(size, cohort_size)
 
     @staticmethod
