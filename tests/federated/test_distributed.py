@@ -215,3 +215,25 @@ def test_the_conditions_on_collusion_follow_the_weights_into_a_later_run(tmp_pat
     report = (tmp_path / "later/release/report.html").read_text()
     for opening in (str(later.guarantee).partition("\n\n")[0], report.partition("<pre")[0]):
         assert "does not hold against a client" in " ".join(opening.split())
+
+
+@pytest.mark.parametrize("budget", [60, 1000])
+def test_a_huge_budget_admits_ordinary_runs_at_about_the_price_of_their_noise(budget, tmp_path):
+    ledgers = [hg.Ledger(tmp_path / f"{name}.json", epsilon=budget, delta=1e-5) for name in ("shared", "own")]
+    for _ in range(2):
+        run = federation(**CLIENTS, epsilon=3, ledger=ledgers[0]).fit(progress=False)
+        federation(protect="client", trust="local", noise_multiplier=run.noise_multiplier, ledger=ledgers[1]).fit(
+            progress=False
+        )
+    shared, own = (ledger.entries[-1].divergences[0] for ledger in ledgers)
+    assert own < shared < own + 1e-5 * budget
+
+
+def test_where_a_sums_failure_does_not_fit_a_huge_budget_the_epsilon_on_offer_does(tmp_path):
+    ledger = hg.Ledger(tmp_path / "ledger.json", epsilon=200, delta=1e-5)
+    federation(**CLIENTS, epsilon=3, ledger=ledger).fit(progress=False)
+    with pytest.raises(hg.BudgetExceeded, match="At most about epsilon") as refusal:
+        federation(**CLIENTS, epsilon=40, ledger=ledger).fit(progress=False)
+    offered = float(str(refusal.value).split("about epsilon ")[1].split()[0])
+    assert offered > 10
+    federation(**CLIENTS, epsilon=offered, ledger=ledger).fit(progress=False)

@@ -30,6 +30,8 @@ _MARGIN = 0.98
 _HELD_BACK = 1e-9
 # About how much a run's count thresholds may add to its cost under the filter. It is well within `_MARGIN`.
 _THRESHOLD_SURCHARGE = 0.005
+# A surcharge of this fraction of the capacity is not worth lowering.
+_NEGLIGIBLE_FRACTION = 1e-6
 
 
 class Allowance(NamedTuple):
@@ -135,7 +137,8 @@ class RenyiFilter:
 
     def divergences(self, guarantee: Guarantee) -> list[float]:
         """Return what `guarantee` takes of the capacity at the filter's order, and then at higher orders."""
-        return [_divergence(guarantee, tilt) + self._surcharge(guarantee) for tilt in self._tilts]
+        surcharge = self._surcharge(guarantee, _variation(guarantee))
+        return [_divergence(guarantee, tilt) + surcharge for tilt in self._tilts]
 
     def divergences_outside(self, epsilon: float, *, delta_left: float | None) -> list[float]:
         """Return what to take from the capacity to leave a filter for `epsilon` less, at only `delta_left`.
@@ -149,16 +152,42 @@ class RenyiFilter:
         usable = delta_left - self._unused_delta
         return [epsilon + math.log(self.delta / usable) / tilt if usable > 0 else math.inf for tilt in self._tilts]
 
-    def _surcharge(self, guarantee: Guarantee) -> float:
-        """Return the capacity that pays for the failure probability of `guarantee`.
+    def _surcharge(self, guarantee: Guarantee, variation: float) -> float:
+        """Return the capacity that pays for the failure probability of `guarantee`, and for its `variation`.
 
         A failure has no divergence, and is paid from the delta that the held-back capacity leaves unused. A release
         takes the same fraction of the capacity as of that delta, so one filter keeps both within bounds.
         """
-        if guarantee.federation is None or not guarantee.federation.failure:
-            # A threshold's failure has the same weight on both neighbours, and so counts once.
-            return self.capacity * min(2.0, guarantee.failure / self._unused_delta) if guarantee.failure else 0.0
-        return self.capacity * fraction_for_failure(self._unused_delta, guarantee.federation.failure, self.epsilon)
+        # A threshold's failure has the same weight on both neighbours, and so counts once.
+        fraction = min(2.0, guarantee.failure / self._unused_delta) if guarantee.failure else 0.0
+        if variation:
+            fraction += self._fraction_for_secure_sums(guarantee, variation)
+        return self.capacity * fraction
+
+    def _fraction_for_secure_sums(self, guarantee: Guarantee, variation: float) -> float:
+        """Return the fraction of the unused delta that pays for a run within `variation` of its Gaussian releases.
+
+        The plain price is `variation` times 1 + e^epsilon, at the budget's epsilon. Under a large budget that is out of
+        reach, but the run's own epsilons can stand in. Let the releases have the privacy profile d(x), and take any L
+        and l with d(L) <= l. Profiles never rise, so the run's is at most d(x) + g at every x >= 0, where
+        g = l + (1 + e^L) `variation`. If also d(0) <= 1 - s, that is at most (1 - p) d(x) + p, with p = g / s. So the
+        run is no more revealing than one that makes the releases, or with probability p fails on both neighbours
+        alike, which counts once. Releases that are (e, 1/2)-private have s >= 1 / (1 + e^e).
+        """
+        plain = fraction_for_failure(self._unused_delta, variation, self.epsilon)
+        if plain <= _NEGLIGIBLE_FRACTION:
+            return plain
+        log_moments = [(tilt * _divergence(guarantee, tilt), tilt) for tilt in self._tilts]
+
+        def epsilon_at(delta: float) -> float:
+            return max(0.0, min(rdp.convert(log_moment, tilt, delta) for log_moment, tilt in log_moments))
+
+        # The reserve for g is the unused delta times s, and s >= e^-e / 2.
+        reserve = self._unused_delta * math.exp(-epsilon_at(0.5)) / 2
+        tail = _NEGLIGIBLE_FRACTION * reserve
+        if not tail:
+            return plain
+        return min(plain, _NEGLIGIBLE_FRACTION + fraction_for_failure(reserve, variation, epsilon_at(tail)))
 
     @property
     def _unused_delta(self) -> float:
@@ -215,10 +244,15 @@ class RenyiFilter:
 
     def would_fit(self, costs: Sequence[Cost], guarantee: Guarantee) -> Allowance:
         """Return about the largest spend that fits, for a run that differs from `guarantee` only in its noise."""
-        left = self._left(costs) - self._surcharge(guarantee)
-        if left <= 0 or not costs:
+        left = self._left(costs)
+        if left <= self._surcharge(guarantee, 0.0) or not costs:
             return self.divide(costs, 1, guarantee.adjacency)
-        factor = find_multiplier(lambda x: _divergence(_noisier(guarantee, x), self.order - 1), left, 1.0)
+
+        def cost(factor: float) -> float:
+            noisier = _noisier(guarantee, factor)
+            return _divergence(noisier, self.order - 1) + self._surcharge(noisier, _variation(guarantee))
+
+        factor = find_multiplier(cost, left, 1.0)
         epsilon = 0.0 if factor == math.inf else _noisier(guarantee, factor).epsilon
         return self._allowance(epsilon, guarantee.delta)
 
@@ -245,6 +279,11 @@ def _divergence(guarantee: Guarantee, tilt: float) -> float:
     if guarantee.federation is not None:
         return guarantee.federation.log_moment(guarantee.events, guarantee.adjacency, tilt) / tilt
     return composition.log_moment(composition.plan_of(guarantee.events), guarantee.adjacency, tilt) / tilt
+
+
+def _variation(guarantee: Guarantee) -> float:
+    """Return the total variation between a run with secure sums and the Gaussian releases that are accounted."""
+    return 0.0 if guarantee.federation is None else guarantee.federation.failure
 
 
 def _noisier(guarantee: Guarantee, factor: float) -> Guarantee:

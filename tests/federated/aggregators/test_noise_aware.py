@@ -151,14 +151,14 @@ def test_the_memory_of_another_model_is_refused():
         rule(torch.randn(4, 30), clients=range(4))
 
 
-def descent(rule, shift, rounds=80):
+def descent(rule, shift, rounds=120):
     """Train on quadratic losses whose minima lie far apart. Returns the rejections, and the model.
 
     The first three clients add `shift`, which lies where the losses are flat and is shorter than honest differences.
     """
     minima = 12 * torch.randn(CLIENTS, 10)
     model = torch.zeros(SIZE)
-    model[:10] = 10
+    model[:10] = 3
     rejected = []
     for _ in range(rounds):
         updates = torch.randn(CLIENTS, SIZE)

@@ -118,7 +118,7 @@ class DistributedDP(TrustModel):
     def epsilon_after(self, rounds: int) -> float:
         spend = self._spends(self.turns_in(rounds))[0]
         epsilon_at = partial(group_epsilon, spend, self.sites_per_person, adjacency=self.adjacency)
-        return epsilon_despite(failure_of(rounds), epsilon_at, self.delta)
+        return epsilon_despite(failure_of(rounds), epsilon_at, self._gaussian_delta)
 
     def check_altered_updates(self, fault: str) -> str:
         if self.sums == 1:
