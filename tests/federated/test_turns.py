@@ -79,7 +79,9 @@ def test_an_allowance_that_cannot_be_met_or_used_is_refused(megabytes, changes, 
 
 
 def test_the_estimate_of_traffic_is_close_to_the_protocols_bytes():
-    played = Round(terms=terms_for(150, length=20_000, bound=10**7, corrupt=0.1, dropout=0.1, privacy_failure=2.0**-128))
+    played = Round(
+        terms=terms_for(150, length=20_000, bound=10**7, corrupt=0.1, dropout=0.1, privacy_failure=2.0**-128)
+    )
     assert played.ends_exactly()
     messages = [data for sent in (played.asked, played.answered) for (_, client), data in sent.items() if client == 0]
     measured = sum(map(len, filter(None, messages)))

@@ -91,7 +91,10 @@ Aggregator = Annotated[
 Noise = Annotated[
     str | None,
     option(
-        "--noise", "NAME", "gaussian, or laplace for a pure epsilon under local trust.", _one_of("gaussian", "laplace")
+        "--noise",
+        "NAME",
+        "gaussian; correlated, which in a federation needs central trust; or under local trust laplace.",
+        _one_of("gaussian", "correlated", "laplace"),
     ),
 ]
 Participations = Annotated[

@@ -48,6 +48,10 @@ _DESIGN = Bundle(
 )
 
 
+# The federation's --noise serves both kinds of run.
+_TRAINING = options.TRAINING.without("noise", "validate", "diagnostics", "init_from", "parallel")
+
+
 def study(
     context: typer.Context,
     source: options.Source,
@@ -55,7 +59,7 @@ def study(
     privacy: Annotated[Given, options.PRIVACY.without("ledger")],
     data: Annotated[Given, options.DATA],
     saved_as: Annotated[Given, options.FORMAT],
-    training: Annotated[Given, options.TRAINING.without("validate", "diagnostics", "init_from", "parallel")],
+    training: Annotated[Given, _TRAINING],
     federation: Annotated[
         Given, federated.FEDERATION.without("secure_sum", "tolerate_corrupt", "tolerate_dropout", "traffic")
     ],

@@ -17,7 +17,6 @@ FEDERATED_ONLY = frozenset(
         "local_epochs",
         "local_steps",
         "aggregator",
-        "noise",
         "participations",
         "weight_cap",
         "sites_per_person",

@@ -6,6 +6,8 @@ guarantee, and builds the server and the clients.
 | `"central"`     | `CentralDP`           | refused               |
 | `"local"`       | `LocalClientDP`       | `LocalRecordDP`       |
 | `"distributed"` | `DistributedClientDP` | `DistributedRecordDP` |
+
+With `noise="correlated"`, `CentralDPInTurns` takes the place of `CentralDP`.
 """
 
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.terms import MAX_CLIENTS, MAX_SILOS, FederationSettings
 from hushgrad.federated.trust.base import TrustModel
 from hushgrad.federated.trust.central import CentralDP
+from hushgrad.federated.trust.central_turns import CentralDPInTurns
 from hushgrad.federated.trust.distributed import DistributedClientDP, DistributedRecordDP
 from hushgrad.federated.trust.local import LocalClientDP, LocalRecordDP
 
@@ -64,4 +67,6 @@ def resolve_terms(settings: FederationSettings, size: int, silo_sizes: Sequence[
             "traffic chooses the rounds and the cohort's size for protect 'client' under trust 'distributed'. It needs "
             "an epsilon and one sum of the whole cohort, and one of the two to choose. Leave it out."
         )
+    if model is CentralDP and settings.noise == "correlated":
+        model = CentralDPInTurns
     return model.resolve(settings, size, silo_sizes)
