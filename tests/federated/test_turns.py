@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from federations import federation
+from federations import federation, sgd
 from runs import classification_loss, separable
 from secure_rounds import Round, terms_for
 
@@ -38,8 +38,11 @@ def test_more_traffic_buys_less_noise_at_one_epsilon_and_is_never_exceeded(chang
         assert 0.7 * megabytes < traffic_of(terms) <= megabytes
         assert 2.99 < terms.epsilon_after(terms.rounds) <= 3
         assert all(getattr(terms, name) == changes[name] for name in changes.keys() - {"secure_sum"})
-    fewer, more = (terms.central_plan.noise_multiplier / terms.cohort_size for terms in runs)
-    assert more < fewer or runs[1].rounds > 3 * runs[0].rounds
+    before, after = (terms.central_plan.noise_multiplier / terms.cohort_size / terms.rounds**0.5 for terms in runs)
+    if "cohort_size" in changes:
+        assert runs[1].rounds > 3 * runs[0].rounds
+    else:
+        assert after < 0.8 * before
 
 
 def test_noisier_runs_get_larger_cohorts_and_fewer_rounds():
@@ -96,7 +99,9 @@ def test_in_python_clients_take_more_turns_only_when_traffic_is_given():
 
 
 def test_a_task_that_began_with_one_turn_each_resumes_so(tmp_path, monkeypatch):
-    task = hg.Task(model=lambda: torch.nn.Linear(4, 2), data=separable(240), loss=classification_loss)
+    task = hg.Task(
+        model=lambda: torch.nn.Linear(4, 2), optimizer=sgd(0.1), data=separable(240), loss=classification_loss
+    )
     settings = tasks.FederatedSettings(**CLIENTS, clients=12, epsilon=8, ledger=tmp_path / "ledger.json")
     ledger = hg.Ledger(settings.ledger, epsilon=9, delta=1e-5)
     assert tasks.SimulatedFederation(task, settings).terms.rounds > 10
