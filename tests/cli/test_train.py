@@ -41,7 +41,14 @@ def test_test_metrics_are_internal_everywhere(hushgrad, table):
     assert result.json()["internal"] == ["test"]
     assert json.loads(Path("run/internal/test.json").read_text()).items() >= test.items()
     assert stat.S_IMODE(Path("run/internal/test.json").stat().st_mode) == 0o600
-    assert set(released()) == {"model.safetensors", "model.json", "guarantee.json", "guarantee.txt", "report.html"}
+    assert set(released()) == {
+        "model.safetensors",
+        "model.json",
+        "guarantee.json",
+        "guarantee.txt",
+        "report.html",
+        "contents.json",
+    }
     assert "accuracy" not in result.err.lower()
 
     before, _, after = hushgrad(QUICK, "--overwrite").out.partition("INTERNAL")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from hushgrad.accounting.correlation import CorrelatedGaussian, FixedTurns
 from hushgrad.accounting.events import Event
 from hushgrad.accounting.federation import Federation, Site
 from hushgrad.accounting.formatting import (
@@ -124,6 +125,7 @@ def plan_rows(plan: "Plan") -> Rows:
         ("Batch size", f"{plan.batch_size:,}"),
         ("Sampling", plan.sampling),
         ("Steps", f"{plan.steps:,}"),
+        ("Noise", "correlated across steps" if plan.correlation else "independent in each step"),
         ("Noise multiplier", f"{plan.noise_multiplier:.4g}"),
         ("Delta", format_epsilon(plan.delta)),
         ("Adjacency", plan.adjacency),
@@ -357,9 +359,13 @@ def _inherited_rows(number: int, earlier: GuaranteeFacts) -> Rows:
 
 
 def _in_brief(event: Event) -> str:
-    noise = "noise" if event.noise.kind == "gaussian" else f"{event.noise.kind.capitalize()} noise"
+    if isinstance(event.noise, CorrelatedGaussian):
+        noise = "correlated noise"
+    else:
+        noise = "noise" if event.noise.kind == "gaussian" else f"{event.noise.kind.capitalize()} noise"
+    rate = "" if isinstance(event.sampling, FixedTurns) else f" rate {event.sampling.rate:.4g}"
     return (
-        f"{event.purpose}: {counted(event.steps, 'step')}, {event.sampling.kind} rate {event.sampling.rate:.4g}, "
+        f"{event.purpose}: {counted(event.steps, 'step')}, {event.sampling.kind}{rate}, "
         f"{noise} multiplier {event.noise.noise_multiplier:.4g}"
     )
 

@@ -56,7 +56,7 @@ class Verification:
 
     @property
     def verdict(self) -> str:
-        """One of "verified", "failed", and "partly verified" for an older release that lacks some hashes."""
+        """One of "verified", "failed", and "partly verified" for a release that lacks some hashes."""
         outcomes = {check.outcome for check in self.checks}
         if "failed" in outcomes:
             return "failed"
@@ -95,7 +95,7 @@ def verify(path: FilePath, *, fingerprint: str | None = None, ledger: Ledger | F
     """Check that a release's files are those that were written, and recompute its epsilon. It needs no PyTorch.
 
     A file that was changed, removed or added fails, in any subfolder. A release from Hushgrad 0.4 or earlier has a
-    hash for its weights only, so it is at best "partly verified".
+    hash for its weights only, as has a folder that a `Trainer` saved, so those are at best "partly verified".
 
     Args:
         path: A run's folder, or its `release/`.
@@ -125,10 +125,11 @@ def verify(path: FilePath, *, fingerprint: str | None = None, ledger: Ledger | F
         checks = [Check("epsilon", "failed", str(error)), _check_files(folder, hashes, may_lack_contents=True)]
     else:
         is_old = guarantee_file.strict_json(text)["format_version"] < _FIRST_VERSION_WITH_CONTENTS
+        is_from_trainer = not hashes.keys() & {release_contents.REPORT_NAME, "model.json"}
         checks = [
             _check_epsilon(guarantee),
             _check_weights(folder, hashes, guarantee),
-            _check_files(folder, hashes, may_lack_contents=is_old),
+            _check_files(folder, hashes, may_lack_contents=is_old or is_from_trainer),
         ]
         if opened_ledger is not None:
             checks.append(_check_ledger(opened_ledger, guarantee))
@@ -183,8 +184,9 @@ def _check_files(folder: Path, hashes: Mapping[str, str], *, may_lack_contents: 
         return Check(
             "files",
             "not checked",
-            f"There is no {release_contents.FILE_NAME}, as in releases of Hushgrad 0.4 and earlier. So a file that "
-            f"was added or removed would not be noticed, nor a change to {_names(others)} that leaves epsilon valid.",
+            f"There is no {release_contents.FILE_NAME}, as in a release of Hushgrad 0.4 or earlier, or a folder that a "
+            "Trainer saved. So a file that was added or removed would not be noticed, nor a change to "
+            f"{_names(others)} that leaves epsilon valid.",
         )
     faults = {
         "Changed": [name for name in listed if name in hashes and hashes[name] != listed[name]],

@@ -46,7 +46,7 @@ class ModelDescription:
         """A sentence on the values from the data that model.json shows as they are, or None if it shows none."""
         if not self._columns:
             return None
-        categories = {column["name"]: len(column["categories"]) for column in self._columns if "categories" in column}
+        categories = {column["name"]: len(_categories(column)) for column in self._columns if _categories(column)}
         numeric = [column for column in self._columns if _cut_points(column)]
         parts = ["the columns' names"]
         if categories:
@@ -65,7 +65,7 @@ class ModelDescription:
         outcome = _names(self._classes, most=_MAX_VALUES_IN_TABLE, width=None)
         rows = [(f"{self._encoding.get('target')} (predicted)", outcome or _numbers(self._encoding.get("range")))]
         for column in self._columns:
-            categories = _names(column.get("categories", ()), most=_MAX_VALUES_IN_TABLE, width=None)
+            categories = _names(_categories(column), most=_MAX_VALUES_IN_TABLE, width=None)
             rows.append((column["name"], "; ".join(filter(None, [categories, _numbers(_cut_points(column))]))))
         left_out = self._encoding.get("left_out")
         if isinstance(left_out, list):
@@ -92,6 +92,11 @@ class ModelDescription:
 
 def _text(value: JsonValue) -> str | None:
     return value.strip() if isinstance(value, str) else None
+
+
+def _categories(column: JsonObject) -> list[JsonValue]:
+    """Return the texts and the common numbers, such as codes, that have a feature each."""
+    return [*column.get("categories", ()), *(f"{number:.15g}" for number in column.get("values", ()))]
 
 
 def _cut_points(column: JsonObject) -> list[float]:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger, release_contents
+from hushgrad.accounting.correlation import FixedTurns
 from hushgrad.accounting.formatting import Rows, counted, format_bound, format_epsilon, format_spend, listed
 from hushgrad.accounting.render import shared_noise_conditions, where_people_appear
 from hushgrad.accounting.tradeoff import true_positive_rate
@@ -144,14 +145,13 @@ def _from_whom(guarantee: Guarantee) -> str:
     if federation is None:
         sentences = [f"{readers}. Not from whoever ran the training, who saw the records."]
     elif federation.binds == "readers":
-        sentences = [
-            f"{readers}. NOT from the server, which saw the updates without noise, nor from anyone who learns who or "
-            "how many took part in a round."
-        ]
+        in_turns = any(isinstance(event.sampling, FixedTurns) for event in guarantee.events)
+        secret = "" if in_turns else ", nor from anyone who learns who or how many took part in a round"
+        sentences = [f"{readers}. NOT from the server, which saw what the sites sent without noise{secret}."]
     else:
         others = "" if federation.shared_noise else " and the other sites"
         sentences = [f"{readers}, and also the server{others}. Not from the site that holds the records."]
-        if any(earlier.federation and earlier.federation.trust == "central" for earlier in guarantee.inherited):
+        if any(earlier.federation and earlier.federation.binds == "readers" for earlier in guarantee.inherited):
             sentences.append("An earlier release that this one builds on trusted its server.")
     if "In a simulation" in guarantee.trust:
         sentences.append("This federation was simulated, so one machine held everybody's records.")

@@ -1,13 +1,13 @@
-"""The report that goes into `release/`. It is given nothing that the guarantee does not cover."""
+"""The appendix on the training in a release's report. It is given nothing that the guarantee does not cover."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from hushgrad.accounting import Guarantee, Plan, format_epsilon
+from hushgrad.accounting import Guarantee, Plan
+from hushgrad.accounting.render import plan_rows
 from hushgrad.aliases import JsonObject
-from hushgrad.report import Chart, Highlight, Page, Preformatted, Reference, Section, Series, Table
-from hushgrad.report.blocks import Block, Cell
+from hushgrad.report import Chart, Facts, Page, Reference, Section, Series
+from hushgrad.report.blocks import Block
 from hushgrad.training.diagnostics import Findings, NoisedMean
 
 _STDS_FOR_95_PERCENT = 1.96
@@ -28,14 +28,12 @@ def release_page(
     validation: Sequence[JsonObject],
 ) -> Page:
     """Return the report of a run that took `steps_taken` of the steps of `plan`, with any diagnostics and checks."""
-    finding = [_claim(guarantee)]
+    finding = []
     advice = []
     sections = []
     if steps_taken < plan.steps:
         finding.append(f"Training stopped after {steps_taken:,} of {plan.steps:,} steps. All of them are charged.")
-    if findings is None:
-        advice.append("To see the clip rate, the loss and any clipping bias here, train with private diagnostics.")
-    else:
+    if findings is not None:
         clip_rate = min(1, max(0, findings.clip_rate.value))
         clipped = f"About {clip_rate:.0%} of the gradients were longer than the clipping norm."
         finding.append(f"{_BIAS[findings.bias]} {clipped}")
@@ -51,44 +49,8 @@ def release_page(
         steps = [check["steps"] for check in validation]
         scores = Series("score", steps, [check["score"] for check in validation], style="line+points")
         sections.append(Section("Validation", [Chart("Validation score", [scores], x_label="Step")]))
-    advice.append("To learn how much accuracy went to clipping and how much to noise, run a study. It stays internal.")
-    protocol: list[tuple[str, Cell]] = [
-        ("Units", f"{plan.size:,}"),
-        ("Batch size", f"{plan.batch_size:,}"),
-        ("Sampling", plan.sampling),
-        ("Steps", f"{steps_taken:,} of {plan.steps:,}"),
-        ("Noise multiplier", plan.noise_multiplier),
-        *((f"Budget's share for {each.purpose}", f"{each.share:.1%}") for each in plan.reserves),
-    ]
-    void = "" if guarantee.void is None else "void"
-    return Page(
-        title="A privately trained model",
-        subtitle="This page holds only what the guarantee covers.",
-        internal=False,
-        finding=finding,
-        highlights=[
-            Highlight("Epsilon", format_epsilon(guarantee.epsilon), void),
-            Highlight("Delta", format_epsilon(guarantee.delta), void),
-            Highlight("Unit", guarantee.unit, guarantee.adjacency),
-        ],
-        advice=advice,
-        sections=[
-            *sections,
-            Section("Guarantee", [Preformatted(str(guarantee))]),
-            Section("Protocol", [Table(("Setting", "Value"), protocol)]),
-        ],
-    )
-
-
-def _claim(guarantee: Guarantee) -> str:
-    if guarantee.void is not None:
-        return f"The guarantee is void: {guarantee.void.rstrip('.')}."
-    if guarantee.epsilon == math.inf:
-        return "There is no guarantee: epsilon is infinite."
-    return (
-        f"This model protects each {guarantee.unit} with epsilon {format_epsilon(guarantee.epsilon)} "
-        f"at delta {format_epsilon(guarantee.delta)}."
-    )
+    sections.append(Section("Protocol", [Facts(plan_rows(plan))]))
+    return Page(title="The training", internal=False, finding=finding, advice=advice, sections=sections)
 
 
 def _diagnostics(findings: Findings) -> list[Block]:

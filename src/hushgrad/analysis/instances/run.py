@@ -104,7 +104,11 @@ def instance_privacy(
     tolerance = checks.positive("tolerance", tolerance)
     first = checks.count("insecure_seed", settings.pop("insecure_seed", None) or 0, least=0)
     device = usable_device(settings.pop("device", None))
-    chosen = Settings(epsilon=epsilon, insecure_seed=first, device=device, **settings)
+    if settings.pop("noise", None) not in (None, "gaussian"):
+        raise SettingError(
+            "Per-instance bounds hold only for independent Gaussian noise, not 'correlated'. Leave noise out."
+        )
+    chosen = Settings(epsilon=epsilon, insecure_seed=first, device=device, noise="gaussian", **settings)
     tell = progress_printer("Instances", enabled=progress)
 
     with warnings.catch_warnings(), seeded(chosen):
