@@ -10,7 +10,8 @@ from scipy.stats import binomtest, mannwhitneyu, norm
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.evaluation.metric_vector import MetricVector, NoisedValue, auc_estimate, mean_estimate
+from hushgrad.evaluation.estimates import NoisedValue, mean_estimate
+from hushgrad.evaluation.metric_vector import MetricVector
 from hushgrad.evaluation.metrics import Metric, accuracy, bounded_loss
 
 NO_NOISE = 1e5
@@ -64,9 +65,10 @@ def test_broken_outputs_count_as_the_worst():
 
 @pytest.mark.parametrize("score", [0.3, -1e30, math.inf, math.nan])
 @pytest.mark.parametrize("label", [0, 1])
-def test_no_example_needs_clipping_so_no_figure_is_biased(score, label):
+@pytest.mark.parametrize("by_class", [False, True])
+def test_no_example_needs_clipping_so_no_figure_is_biased(score, label, by_class):
     metrics = {"accuracy": accuracy(), "loss": bounded_loss(classification_loss)}
-    layout = MetricVector(metrics=metrics, groups=2, by_class=True, size=None, bins=8, scores=None)
+    layout = MetricVector(metrics=metrics, groups=2, by_class=by_class, size=None, bins=8, scores=None)
     vector = layout.vector(nn.Identity(), (torch.tensor([[0, score]]), torch.tensor([label])), torch.tensor([0]))
     assert vector.shape == (layout.length,)
     assert 0.86 < vector.norm() <= 1 + 1e-6
@@ -114,7 +116,7 @@ def test_only_a_seed_repeats_the_noise_and_it_voids_the_guarantee():
     assert evaluate(data, 1).overall != evaluate(data, 1).overall
     first, second = evaluate(data, 1, insecure_seed=3), evaluate(data, 1, insecure_seed=3)
     assert first.overall == second.overall
-    assert first.to_dict()["internal"] == ["overall", "groups"]
+    assert first.to_dict()["internal"] == ["overall", "groups", "calibration"]
     assert "VOID" in str(first)
 
 
@@ -178,19 +180,6 @@ def test_intervals_cover_the_true_mean_without_being_wider_than_they_need(units,
     ]
     covered = np.mean([low <= 2 * probability - 1 <= high for _, low, high in estimates])
     assert 0.935 <= covered <= (0.985 if units >= 100 else 1)
-
-
-@pytest.mark.parametrize(("positives", "gap", "bins"), [(300, 1, 8), (300, 3, 8), (2000, 1, 64), (2000, 4, 24)])
-def test_intervals_cover_the_true_auc(positives, gap, bins):
-    draws, noise_std = np.random.default_rng(0), 8.0
-    edges = np.array([-np.inf, *np.linspace(-4, 4, bins - 1), np.inf])
-
-    def histogram(count, centre):
-        return draws.multinomial(count, np.diff(norm.cdf(edges - centre))) + draws.normal(0, noise_std, bins)
-
-    estimates = [auc_estimate(histogram(4000, -gap / 2), histogram(positives, gap / 2), noise_std) for _ in range(400)]
-    assert np.mean([low <= norm.cdf(gap / math.sqrt(2)) <= high for _, low, high in estimates]) >= 0.94
-    assert np.mean([high - low for _, low, high in estimates]) < (0.12 if positives > 1000 else 0.5)
 
 
 def test_intervals_cover_the_truth_from_end_to_end_when_a_persons_examples_agree():

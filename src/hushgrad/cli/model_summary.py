@@ -22,9 +22,11 @@ _METRICS = {
     "rmse": ("RMSE", None, "{mean_baseline_rmse} for the mean"),
     "mae": ("MAE", None, "{mean_baseline_mae} for the mean"),
     "r2": ("R2", ".3f", "0.000 for the mean"),
+    "perplexity": ("Perplexity", ".2f", "{initial_perplexity:.2f} before this run"),
     "loss": ("Loss", None, ""),
+    "bounded_loss": ("Bounded loss", None, "with each row's held within 0 and 5, as in evaluate"),
 }
-_BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r2")
+_BY_GROUP = ("auc", "average_precision", "recall", "accuracy", "rmse", "mae", "r2", "perplexity")
 
 
 def table_model(out: Path) -> JsonObject | None:
@@ -42,13 +44,17 @@ def table_model(out: Path) -> JsonObject | None:
     encoding = described["encoding"]
     classes = described.get("class_names")
     threshold = described.get("calibration", {}).get("threshold", 0.5)
+    content = described.get("content")
+    name = described["architecture"]["name"]
+    if content is not None:
+        name = f"{described['base_model']['name']} (--adapt {content['adapt']})"
     return {
-        "name": described["architecture"]["name"],
+        "name": name,
         "target": encoding["target"],
         "classes": classes,
         "threshold": threshold if len(classes or ()) == 2 else None,
         "calibrated": "calibration" in described,
-        "columns": [column["name"] for column in encoding["columns"]],
+        "columns": ([] if content is None else [content["column"]]) + [each["name"] for each in encoding["columns"]],
         "left_out": encoding["left_out"],
         "identifiers": list(filter(is_identifier, encoding["left_out"])),
         "reliable": described.get("reliable"),
@@ -83,9 +89,13 @@ def metric_lines(test: Mapping[str, JsonValue]) -> list[str]:
     lines = []
     known = {key: float("nan") if value is None else value for key, value in test.items()}
     known |= {key: cell_text(value) for key, value in test.items() if key.startswith("mean_baseline")}
+    if test.get("units", test["examples"]) < test["examples"]:
+        lines.append(f"Each of {test['units']:,} units counts once, with the mean of its rows.")
     for name, (label, _, beside) in _METRICS.items():
         if test.get(name) is not None:
+            beside = "" if name == "perplexity" and "initial_perplexity" not in test else beside
             lines.append(f"{label:<19}{_figure(name, test[name]):<8} {beside.format_map(known)}".rstrip())
+    lines += _calibration_lines(test)
     groups = test.get("groups")
     if groups:
         shown = [name for name in _BY_GROUP if test.get(name) is not None]
@@ -93,9 +103,27 @@ def metric_lines(test: Mapping[str, JsonValue]) -> list[str]:
         for group, found in groups.items():
             cells = ("" if found.get(name) is None else _figure(name, found[name]) for name in shown)
             rows.append([f"{group!r:.30}", f"{found['examples']:,}", *cells])
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)]
+        lines += ["", *_aligned(rows)]
     return lines + [f"Note: {note}" for note in test.get("notes", ())]
+
+
+def _calibration_lines(test: Mapping[str, JsonValue]) -> list[str]:
+    """Return the calibration table on its side, with a column for each band."""
+    bands = test.get("calibration")
+    if not bands:
+        return []
+    is_regression = "rmse" in test
+    names = ("Predicted", "Observed") if is_regression or "brier" in test else ("Confidence", "Accuracy")
+    rows = [
+        [f"  {name}", *(cell_text(band[key]) if is_regression else f"{band[key]:.1%}" for band in bands)]
+        for name, key in zip(names, ("predicted", "observed"), strict=True)
+    ]
+    return ["", "Calibration: means in bands of the test data, from the lowest predictions up", *_aligned(rows)]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]
 
 
 def _figure(name: str, value: float) -> str:

@@ -6,7 +6,7 @@ Nothing here adds noise, so no guarantee covers any of it. Training's test metri
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from hushgrad.mechanism.statistics import evaluation_mode
 
 _BATCH_SIZE = 256
 _NO_CLASS = -1
+_MIN_EXAMPLES_FOR_BANDS = {10: 1000, 5: 100}
 
 
 class EvaluatedTask(Protocol):
@@ -45,6 +46,7 @@ class Scores(NamedTuple):
         predictions: The class decided on, which is -1 if a score is NaN; or the number predicted.
         margins: The second of two classes' score, less the first's.
         probabilities: The probability of the second of two classes.
+        confidences: Among more classes, the probability of the one that is decided on.
         log_probabilities: A column for each class. It is the one field that grows with the number of classes, and is
             kept only for an analysis whose measure is the AUC.
     """
@@ -55,6 +57,7 @@ class Scores(NamedTuple):
     predictions: np.ndarray | None = None
     margins: np.ndarray | None = None
     probabilities: np.ndarray | None = None
+    confidences: np.ndarray | None = None
     log_probabilities: np.ndarray | None = None
 
     @property
@@ -179,23 +182,53 @@ def _score_regression(model: nn.Module, batch: Batch, loss: np.ndarray) -> Score
     return Scores(loss, targets=targets, predictions=predictions)
 
 
-def summarise(scores: Scores) -> dict[str, float | None]:
+def summarise(scores: Scores, weights: np.ndarray | None = None) -> dict[str, float | None]:
     """Return the count of `examples`, and a classifier's or a regression's metrics by name.
 
-    Every example must be labelled. A metric that these examples cannot give, or that is not finite, is None.
+    Every example must be labelled, and counts by its weight. A metric that these examples cannot give, or that is not
+    finite, is None.
     """
     metrics: dict[str, float] = {}
     if len(scores.loss) and scores.predictions is not None:
+        weights = np.ones(len(scores.loss)) if weights is None else weights
         with np.errstate(divide="ignore", invalid="ignore"):
             if scores.targets is not None:
-                metrics = _regression_metrics(scores.predictions, scores.targets)
+                metrics = _regression_metrics(scores.predictions, scores.targets, weights)
             elif scores.labels is not None:
-                metrics = _classification_metrics(scores.predictions, scores.labels)
+                metrics = _classification_metrics(scores.predictions, scores.labels, weights)
                 if scores.margins is not None and scores.probabilities is not None:
                     positive = scores.labels == 1
-                    metrics |= _ranking_metrics(scores.margins, positive)
-                    metrics |= _detection_metrics(scores.probabilities, scores.predictions == 1, positive)
+                    metrics |= _ranking_metrics(scores.margins, positive, weights)
+                    metrics |= _detection_metrics(scores.probabilities, scores.predictions == 1, positive, weights)
     return {"examples": len(scores.loss), **{name: finite_or_none(value) for name, value in metrics.items()}}
+
+
+def calibration_table(scores: Scores, weights: np.ndarray) -> list[dict[str, float]]:
+    """Return the mean prediction beside the mean outcome, in ten bands of equal weight, or five on little data.
+
+    The prediction is a regression's value, the probability of the second of two classes, or among more classes the
+    probability that the decision is right. Equal predictions share a band. Too few examples give no bands.
+    """
+    if scores.targets is not None:
+        predicted, observed = scores.predictions, scores.targets
+    elif scores.probabilities is not None:
+        predicted, observed = scores.probabilities, scores.labels == 1
+    else:
+        predicted, observed = scores.confidences, scores.right
+    count = next((count for count, least in _MIN_EXAMPLES_FOR_BANDS.items() if len(scores.loss) >= least), 0)
+    if predicted is None or observed is None or not count or not np.isfinite(predicted).all():
+        return []
+    band_of_each = np.floor(count * _weight_below(predicted, predicted, weights, "left") / weights.sum() + 1e-9)
+    return [
+        {
+            "low": float(predicted[inside].min()),
+            "high": float(predicted[inside].max()),
+            "examples": int(inside.sum()),
+            "predicted": float(np.average(predicted[inside], weights=weights[inside])),
+            "observed": float(np.average(observed[inside], weights=weights[inside])),
+        }
+        for inside in (band_of_each == band for band in np.unique(band_of_each))
+    ]
 
 
 def finite_or_none(value: float) -> float | None:
@@ -203,45 +236,53 @@ def finite_or_none(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _regression_metrics(predictions: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+def _regression_metrics(predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> dict[str, float]:
     """Return the errors of the predictions, and of a baseline that predicts the test data's own mean."""
+    mean = partial(np.average, weights=weights)
     errors = predictions - targets
-    baseline_errors = targets - targets.mean()
+    baseline_errors = targets - mean(targets)
     return {
-        "rmse": np.sqrt(np.mean(errors**2)),
-        "mae": np.abs(errors).mean(),
-        "r2": r2(predictions, targets),
-        "mean_baseline_rmse": baseline_errors.std(),
-        "mean_baseline_mae": np.abs(baseline_errors).mean(),
+        "rmse": np.sqrt(mean(errors**2)),
+        "mae": mean(np.abs(errors)),
+        "r2": 1 - mean(errors**2) / mean(baseline_errors**2),
+        "mean_baseline_rmse": np.sqrt(mean(baseline_errors**2)),
+        "mean_baseline_mae": mean(np.abs(baseline_errors)),
     }
 
 
-def _classification_metrics(decisions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    return {"accuracy": np.mean(decisions == labels), "majority_baseline": np.bincount(labels).max() / len(labels)}
+def _classification_metrics(decisions: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+    return {
+        "accuracy": np.average(decisions == labels, weights=weights),
+        "majority_baseline": np.bincount(labels, weights).max() / weights.sum(),
+    }
 
 
-def _ranking_metrics(margins: np.ndarray, positive: np.ndarray) -> dict[str, float]:
+def _ranking_metrics(margins: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> dict[str, float]:
     if np.isnan(margins).any() or positive.all() or not positive.any():
         return {"auc": math.nan, "average_precision": math.nan}
-    negatives = np.sort(margins[~positive])
-    positives = np.sort(margins[positive])
     # Each positive's margin is taken in turn as the decision threshold.
-    true_positives = len(positives) - np.searchsorted(positives, positives)
-    false_positives = len(negatives) - np.searchsorted(negatives, positives)
+    thresholds = margins[positive]
+    positives = margins[positive], weights[positive]
+    negatives = margins[~positive], weights[~positive]
+    true_positives = weights[positive].sum() - _weight_below(thresholds, *positives, "left")
+    false_positives = weights[~positive].sum() - _weight_below(thresholds, *negatives, "left")
+    outranked = _outranked_count(thresholds, *negatives) / weights[~positive].sum()
     return {
-        "auc": auc(margins, positive),
-        "average_precision": (true_positives / (true_positives + false_positives)).mean(),
+        "auc": np.average(outranked, weights=weights[positive]),
+        "average_precision": np.average(true_positives / (true_positives + false_positives), weights=weights[positive]),
     }
 
 
-def _detection_metrics(probabilities: np.ndarray, flagged: np.ndarray, positive: np.ndarray) -> dict[str, float]:
-    true_positives = np.sum(flagged & positive)
+def _detection_metrics(
+    probabilities: np.ndarray, flagged: np.ndarray, positive: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
+    true_positives = weights[flagged & positive].sum()
     return {
-        "recall": true_positives / positive.sum(),
-        "precision": true_positives / flagged.sum(),
-        "positive_share": positive.mean(),
-        "mean_probability": probabilities.mean(),
-        "brier": np.mean((probabilities - positive) ** 2),
+        "recall": true_positives / weights[positive].sum(),
+        "precision": true_positives / weights[flagged].sum(),
+        "positive_share": np.average(positive, weights=weights),
+        "mean_probability": np.average(probabilities, weights=weights),
+        "brier": np.average((probabilities - positive) ** 2, weights=weights),
     }
 
 
@@ -262,10 +303,18 @@ def auc_influences(margins: np.ndarray, positive: np.ndarray) -> np.ndarray:
     return (placements - placements.mean()) / np.where(positive, prevalence, 1 - prevalence)
 
 
-def _outranked_count(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return how many of `others` lie below each of `values`, ties counting half."""
-    ordered = np.sort(others)
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+def _outranked_count(values: np.ndarray, others: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return how many of `others` lie below each of `values`, ties counting half. Each counts by its weight."""
+    weights = np.ones(len(others)) if weights is None else weights
+    return (_weight_below(values, others, weights, "left") + _weight_below(values, others, weights, "right")) / 2
+
+
+def _weight_below(
+    values: np.ndarray, others: np.ndarray, weights: np.ndarray, side: Literal["left", "right"]
+) -> np.ndarray:
+    """Return the total weight of the `others` below each of `values`. The side "right" includes those that equal it."""
+    order = np.argsort(others)
+    return np.append(0, weights[order].cumsum())[np.searchsorted(others[order], values, side)]
 
 
 def r2(predictions: np.ndarray, targets: np.ndarray) -> float:

@@ -1,81 +1,51 @@
 """All the metrics of a private evaluation as one vector for each example, and the estimates from its noised sum.
 
 The vector's L2 norm is at most 1, so one Gaussian release covers every metric and group. Everything that is read from
-the noised sum is post-processing. The confidence intervals allow for the noise and for the sampling of the units.
+the noised sum is post-processing.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hushgrad.aliases import Batch
+from hushgrad.evaluation.estimates import MetricEstimate, NoisedValue, count_estimate, mean_estimate
 from hushgrad.evaluation.metrics import Metric, ScoreFunction, scores_and_labels
+from hushgrad.evaluation.score_histogram import CalibrationBand, ScoreHistogram, auc_bin_count, encoded
+
+__all__ = ["ACCURACY", "AUC", "UNITS", "MetricVector", "auc_bin_count"]
 
 UNITS = "units"
+ACCURACY = "accuracy"
 AUC = "auc"
-CONFIDENCE = 0.95
 
-# The standard normal quantile of a two-sided interval at that confidence.
-_Z = 1.959963984540054
-# A count must stand this many standard deviations above zero before anything is divided by it.
-_MIN_COUNT_STDS = 3
+# The histogram's part of the squared norm: where it also gives the counts and the accuracy, and where it does not.
+_SHARE_IF_BY_CLASS = 0.85
+_SHARE_BESIDE_GROUPS = 0.5
 
-_MIN_BINS = 8
-_MAX_BINS = 256
-# Bins are even in asinh(log odds), out to log odds of 16: fine near the boundary, and wide where a model is sure.
-_MAX_ASINH_LOG_ODDS = 3.5
-
-
-class MetricEstimate(NamedTuple):
-    """A noised metric and its 95% confidence interval.
-
-    Attributes:
-        value: The estimate, or None where the noise hides it. The interval is then the metric's whole range.
-        low: The bottom of the interval.
-        high: The top of the interval.
-    """
-
-    value: float | None
-    low: float
-    high: float
-
-
-class NoisedValue(NamedTuple):
-    """A noised sum or count, and the standard deviation of its noise."""
-
-    value: float
-    std: float
-
-
-def auc_bin_count(size: int, noise_multiplier: float) -> int:
-    """Return the number of histogram bins that gives the best AUC for `size` units.
-
-    More bins leave fewer pairs unordered, but gather more noise. The sum of the two errors is least when the bins
-    grow as the 2/3 power of signal over noise.
-    """
-    bins = round(0.3 * (size / noise_multiplier) ** (2 / 3))
-    return min(_MAX_BINS, max(_MIN_BINS, bins))
+Estimates = dict[str, MetricEstimate]
+_Sums = dict[str, NoisedValue]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MetricVector:
-    """The layout of the vector: a row for each group and one for all others, then two histograms for the AUC.
+    """The layout of the vector: a table with a row for each group and one for all others, then a histogram of scores.
 
-    An example fills one row, with its normalised metrics and a count of one, and one bin of its class's histogram.
-    Each of these entries has an equal part of the squared norm.
+    An example fills one row, with its normalised metrics and a count of one, which have equal parts of the table's
+    squared norm. Unless the groups are given by tags, the histogram has each class's count and accuracy already. The
+    table then has a row for each of the two classes, with only the other metrics.
 
     Attributes:
-        metrics: The metrics by name.
+        metrics: The metrics by name. With `bins`, the one named "accuracy" must be that of `scores`.
         groups: How many groups are declared.
         by_class: Whether an example's group is its label. Otherwise it is the example's tag.
         size: The number of units, if it is public.
-        bins: The bins of each class's histogram, or 0 for no AUC.
+        bins: The even number of bins of each class's histogram, or 0 for no AUC.
         scores: How to read class scores and labels from a batch, unless it is (x, y).
     """
 
@@ -87,9 +57,11 @@ class MetricVector:
     scores: ScoreFunction | None
 
     @property
-    def has_count(self) -> bool:
-        """Whether each row ends with a count. Only an overall size that is public needs none."""
-        return self.groups > 0 or self.size is None
+    def columns(self) -> list[str]:
+        """The names of a row's entries, of which "units" is the count. An overall size that is public needs none."""
+        if self._counts_from_histogram:
+            return [name for name in self.metrics if name != ACCURACY]
+        return [*self.metrics, UNITS] if self.groups or self.size is None else list(self.metrics)
 
     @property
     def length(self) -> int:
@@ -97,124 +69,100 @@ class MetricVector:
         return self._table_length + 2 * self.bins
 
     @property
-    def _row_length(self) -> int:
-        return len(self.metrics) + int(self.has_count)
+    def _counts_from_histogram(self) -> bool:
+        return self.bins > 0 and (self.by_class or not self.groups)
+
+    @property
+    def _rows(self) -> int:
+        return 2 if self._counts_from_histogram else self.groups + 1
 
     @property
     def _table_length(self) -> int:
-        return (self.groups + 1) * self._row_length
+        return self._rows * len(self.columns)
 
     @cached_property
-    def _scale(self) -> float:
-        entries = self._row_length + 1 if self.bins else self._row_length
-        return 1 / math.sqrt(entries)
+    def _histogram_share(self) -> float:
+        if not self.bins:
+            return 0.0
+        if not self.columns:
+            return 1.0
+        return _SHARE_IF_BY_CLASS if self._counts_from_histogram else _SHARE_BESIDE_GROUPS
+
+    @property
+    def _entry_scale(self) -> float:
+        return math.sqrt((1 - self._histogram_share) / len(self.columns))
 
     def vector(self, model: nn.Module, example: Batch, tag: Tensor) -> Tensor:
         """Return the vector of a batch of one example, whose `tag` is the index of its group."""
-        entries = [metric.normalised(model, example).to(tag.device) for metric in self.metrics.values()]
-        if self.has_count:
-            entries.append(torch.ones_like(entries[0]))
-        histograms = []
+        parts = []
+        row = tag
         if self.by_class or self.bins:
             scores, label = scores_and_labels(model, example, self.scores)
             label = label.long()
-            if self.by_class:
-                tag = torch.where((label >= 0) & (label < self.groups), label, self.groups)
+            if self._counts_from_histogram:
+                row = label
+            elif self.by_class:
+                row = torch.where((label >= 0) & (label < self.groups), label, self.groups)
             if self.bins:
-                histograms = [_one_hot(label * self.bins + self._bin(scores, label), 2 * self.bins)]
-        table = _one_hot(tag, self.groups + 1)[:, None] * torch.cat(entries)
-        return torch.cat([table.flatten(), *histograms]) * self._scale
+                parts.append(encoded(scores, label, self.bins) * math.sqrt(self._histogram_share))
+        if self.columns:
+            entries = [
+                torch.ones_like(tag) if name == UNITS else self.metrics[name].normalised(model, example).to(tag.device)
+                for name in self.columns
+            ]
+            in_row = torch.arange(self._rows, device=tag.device) == row
+            parts.insert(0, (in_row[:, None] * torch.cat(entries)).flatten() * self._entry_scale)
+        return torch.cat(parts)
 
-    def _bin(self, scores: Tensor, label: Tensor) -> Tensor:
-        log_odds = scores[:, 1].float() - scores[:, 0].float()
-        # NaN counts as sure of the wrong class.
-        log_odds = torch.where(log_odds.isnan(), (1 - 2 * label) * math.inf, log_odds)
-        position = (log_odds.asinh() / _MAX_ASINH_LOG_ODDS + 1) * (self.bins / 2)
-        return position.clamp(0, self.bins - 1).long()
-
-    def read(
-        self, total: Tensor, noise_std: float
-    ) -> tuple[dict[str, MetricEstimate], list[dict[str, MetricEstimate]]]:
+    def read(self, total: Tensor, noise_std: float) -> tuple[Estimates, list[Estimates]]:
         """Return the overall estimates by name, and the same for each declared group.
 
         Args:
             total: The noised sum of the vectors.
             noise_std: The standard deviation of the noise on each of its elements.
         """
-        values = total.numpy() / self._scale
-        std = noise_std / self._scale
-        table = values[: self._table_length].reshape(self.groups + 1, -1)
-        overall = self._read_row(table.sum(0), std * math.sqrt(len(table)), self.size)
-        if self.bins:
-            negatives, positives = values[self._table_length :].reshape(2, -1)
-            overall[AUC] = auc_estimate(negatives, positives, std)
-        return overall, [self._read_row(row, std, None) for row in table[:-1]]
+        shape = self._rows, len(self.columns)
+        rows = [self._named(row, noise_std) for row in total[: self._table_length].numpy().reshape(shape)]
+        histogram = self._histogram(total, noise_std) if self.bins else None
+        if histogram is not None and self._counts_from_histogram:
+            for label, row in enumerate(rows):
+                row[UNITS] = histogram.size(label)
+                row[ACCURACY] = histogram.right_less_wrong(label)
 
-    def _read_row(self, sums: np.ndarray, std: float, size: int | None) -> dict[str, MetricEstimate]:
-        count = NoisedValue(float(sums[-1]), std) if size is None else NoisedValue(size, 0.0)
-        estimates = {UNITS: count_estimate(count)}
-        for (name, metric), total in zip(self.metrics.items(), sums.tolist(), strict=False):
-            mean, low, high = mean_estimate(NoisedValue(total, std), count)
+        summed = {name: _sum_of([row[name] for row in rows]) for name in rows[0]}
+        # The histogram leaves out an example whose label is no class, so its sums are divided by its own count.
+        if self.size is not None and not self._counts_from_histogram:
+            summed[UNITS] = NoisedValue(self.size, 0.0)
+        overall = self._estimates(summed)
+        if self.size is not None:
+            overall[UNITS] = count_estimate(NoisedValue(self.size, 0.0))
+        if histogram is not None:
+            overall[AUC] = histogram.auc()
+        return overall, [self._estimates(row) for row in rows[: self.groups]]
+
+    def calibration(self, total: Tensor, noise_std: float, threshold: float = 0.5) -> tuple[CalibrationBand, ...]:
+        """Return the calibration table, if there is a histogram. Equal scores stand for the probability `threshold`."""
+        return self._histogram(total, noise_std).calibration(threshold) if self.bins else ()
+
+    def _histogram(self, total: Tensor, noise_std: float) -> ScoreHistogram:
+        scale = math.sqrt(self._histogram_share)
+        return ScoreHistogram.decoded(total[self._table_length :].numpy() / scale, noise_std / scale)
+
+    def _named(self, row: np.ndarray, noise_std: float) -> _Sums:
+        return {
+            name: NoisedValue(value / self._entry_scale, noise_std / self._entry_scale)
+            for name, value in zip(self.columns, row.tolist(), strict=True)
+        }
+
+    def _estimates(self, sums: _Sums) -> Estimates:
+        estimates = {UNITS: count_estimate(sums[UNITS])}
+        for name, metric in self.metrics.items():
+            mean, low, high = mean_estimate(sums[name], sums[UNITS])
             value = None if mean is None else metric.denormalised(mean)
             estimates[name] = MetricEstimate(value, metric.denormalised(low), metric.denormalised(high))
         return estimates
 
 
-def _one_hot(index: Tensor, length: int) -> Tensor:
-    return (torch.arange(length, device=index.device) == index).float()
-
-
-def count_estimate(count: NoisedValue) -> MetricEstimate:
-    """Estimate the number of units. It is a fact about this data set, so only the noise widens the interval."""
-    margin = _Z * count.std
-    return MetricEstimate(max(count.value, 0.0), max(count.value - margin, 0.0), max(count.value + margin, 0.0))
-
-
-def mean_estimate(total: NoisedValue, count: NoisedValue) -> MetricEstimate:
-    """Estimate the mean of values from -1 to 1, from their noised sum and their noised number.
-
-    The interval holds each mean m for which `total - m count` is plausibly zero, as Wilson's does for a proportion
-    and Fieller's for a ratio. Values with mean m have a variance of at most 1 - m^2, and averaging within a unit only
-    lowers it. So the interval is tight for values that are right or wrong, and conservative otherwise.
-    """
-    size = count.value
-    if size <= _MIN_COUNT_STDS * count.std:
-        return MetricEstimate(None, -1.0, 1.0)
-    summed = min(max(total.value, -size), size)
-    # The ends are the roots in m of `quadratic m^2 - 2 summed size m + constant`.
-    quadratic = size**2 + _Z**2 * (size - count.std**2)
-    constant = summed**2 - _Z**2 * (size + total.std**2)
-    centre = summed * size / quadratic
-    margin = math.sqrt(max(centre**2 - constant / quadratic, 0.0))
-    mean = summed / size
-    return _clamped(mean, min(centre - margin, mean), max(centre + margin, mean), bounds=(-1.0, 1.0))
-
-
-def auc_estimate(negatives: np.ndarray, positives: np.ndarray, noise_std: float) -> MetricEstimate:
-    """Estimate the probability that a positive outranks a negative, from each class's noised histogram of scores."""
-    negative_count = float(negatives.sum())
-    positive_count = float(positives.sum())
-    smaller_count = min(negative_count, positive_count)
-    if smaller_count <= _MIN_COUNT_STDS * noise_std * math.sqrt(len(negatives)):
-        return MetricEstimate(None, 0.0, 1.0)
-    negatives = negatives / negative_count
-    positives = positives / positive_count
-    negatives_below = negatives.cumsum() - negatives / 2
-    positives_above = 1 - positives.cumsum() + positives / 2
-    auc = float(positives @ negatives_below)
-    # The delta method gives the noise on the AUC, from its slope in each bin's count.
-    slopes = np.concatenate([(positives_above - auc) / negative_count, (negatives_below - auc) / positive_count])
-    auc_std = noise_std * float(np.linalg.norm(slopes))
-    # Its sampling variance is at most that of a proportion among as many units as the smaller class has.
-    total = NoisedValue((2 * auc - 1) * smaller_count, 2 * auc_std * smaller_count)
-    _, low, high = mean_estimate(total, NoisedValue(smaller_count, 0.0))
-    # Pairs within one bin count as half right, and could be all right or all wrong.
-    unordered = max(float(positives @ negatives), 0.0) / 2
-    return _clamped(auc, (low + 1) / 2 - unordered, (high + 1) / 2 + unordered, bounds=(0.0, 1.0))
-
-
-def _clamped(value: float, low: float, high: float, *, bounds: tuple[float, float]) -> MetricEstimate:
-    """Return the estimate within `bounds`. It has no value if its interval rules nothing out."""
-    minimum, maximum = bounds
-    value, low, high = (min(max(number, minimum), maximum) for number in (value, low, high))
-    return MetricEstimate(None if (low, high) == bounds else value, low, high)
+def _sum_of(parts: Sequence[NoisedValue]) -> NoisedValue:
+    """Return the sum of values whose noise is independent."""
+    return NoisedValue(sum(part.value for part in parts), math.hypot(*(part.std for part in parts)))

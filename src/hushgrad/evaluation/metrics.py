@@ -26,7 +26,7 @@ ScoreFunction = Callable[[UserModel, Batch], tuple[Tensor, Tensor]]
 # Noise on a score, as a fraction of the most that learning can gain, beyond which it hides which model is better.
 MAX_USEFUL_NOISE = 0.05
 # A cross-entropy of 5 gives the true class under 1%. A wider range would add noise and tell little more.
-_DEFAULT_LOSS_LIMIT = 5.0
+DEFAULT_LOSS_LIMIT = 5.0
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def bounded_loss(loss: Metric | MetricFunction, limit: float | None = None) -> M
     """Return `loss` as a metric from 0 to `limit`, which is 5 by default. A `Metric` keeps its own range."""
     if isinstance(loss, Metric):
         return loss
-    return Metric(loss, high=limit or _DEFAULT_LOSS_LIMIT, lower_is_better=True)
+    return Metric(loss, high=limit or DEFAULT_LOSS_LIMIT, lower_is_better=True)
 
 
 def accuracy(scores: ScoreFunction | None = None) -> Metric:

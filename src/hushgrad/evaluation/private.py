@@ -3,7 +3,7 @@
 All the metrics of all the groups are one Gaussian release of one bounded sum, with a guarantee of its own.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,8 @@ from hushgrad.data import Population
 from hushgrad.data.records import Records
 from hushgrad.data.units import EXAMPLE, Labels, UnitIds, labels_of
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.evaluation.metric_vector import AUC, CONFIDENCE, UNITS, MetricEstimate, MetricVector, auc_bin_count
+from hushgrad.evaluation.estimates import CONFIDENCE, MetricEstimate
+from hushgrad.evaluation.metric_vector import AUC, UNITS, MetricVector
 from hushgrad.evaluation.metrics import (
     Metric,
     MetricFunction,
@@ -29,6 +30,7 @@ from hushgrad.evaluation.metrics import (
     bounded_loss,
     count_classes,
 )
+from hushgrad.evaluation.score_histogram import CalibrationBand, auc_bin_count
 from hushgrad.mechanism.assumptions import evaluation_guarantee, unit_for
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
@@ -45,7 +47,7 @@ from hushgrad.report import (
 )
 from hushgrad.report.text import cell_text
 
-FORMAT = {"format": "hushgrad-evaluation", "format_version": 1}
+FORMAT = {"format": "hushgrad-evaluation", "format_version": 2}
 
 _MAX_GROUPS = 1000
 _MAX_METRICS = 32
@@ -61,6 +63,7 @@ def evaluate(
     metrics: Mapping[str, Metric | MetricFunction] | None = None,
     loss: Metric | MetricFunction | None = None,
     scores: ScoreFunction | None = None,
+    threshold: float = 0.5,
     groups: Labels = None,
     group_names: Iterable[object] | None = None,
     units: UnitIds = None,
@@ -81,10 +84,13 @@ def evaluate(
         epsilon: The cost of this evaluation. Each call costs it again.
         delta: By default min(1e-5, 1 / (10 N)) for N units.
         metrics: At most 32 by name, each an `hg.Metric` or a function of (model, batch) that gives each example a
-            value from 0 to 1. They replace the default: a classifier's accuracy, and its AUC if it has two classes.
+            value from 0 to 1. They replace the default: a classifier's accuracy, and for two classes its AUC and
+            calibration table.
         loss: A loss to report as well. Each example's is clamped to 0 to 5, unless it is an `hg.Metric`.
         scores: `scores(model, batch)` gives class scores (B, classes) and labels (B,). It is not needed where a batch
             is `(x, y)` and `model(x)` gives the scores.
+        threshold: The probability of the second of two classes that equal scores stand for. Give it if `scores` are
+            shifted to decide at another threshold, so that the calibration table shows the unshifted probabilities.
         groups: A whole number or a text for each example, or the name of the field that holds them.
         group_names: The groups to report, at most 1,000, which `groups` requires. The guarantee takes them as public,
             so choose them without looking at the data. Examples of other groups count only overall. Without `groups`,
@@ -108,6 +114,7 @@ def evaluate(
     """
     if insecure_seed is not None:
         insecure_seed = checks.count("insecure_seed", insecure_seed, least=0)
+    threshold = checks.number("threshold", threshold, "above 0 and below 1", lambda x: 0 < x < 1)
     population = Population(data, units)
     if not len(population):
         raise DataError("data is empty. Give at least one example.")
@@ -165,7 +172,8 @@ def evaluate(
 
     overall, by_group = layout.read(total, noise.std)
     ranges = {name: (metric.low, metric.high) for name, metric in layout.metrics.items()}
-    return Evaluation(overall, dict(zip(names, by_group, strict=True)), ranges, guarantee)
+    calibration = layout.calibration(total, noise.std, threshold)
+    return Evaluation(overall, dict(zip(names, by_group, strict=True)), ranges, guarantee, calibration)
 
 
 def _checked_group_names(groups: object, group_names: Iterable[object] | None) -> list[str]:
@@ -232,10 +240,10 @@ def _checked_metrics(
 def evaluation_noise(layout: MetricVector, noise_multiplier: float, insecure_seed: int | None) -> NoisedSums:
     """Return the Gaussian mechanism for one sum of these vectors. Its event says in words what a vector holds."""
     parts = [f"its {name} (held within {each.low:g} and {each.high:g})" for name, each in layout.metrics.items()]
-    if layout.has_count:
+    if UNITS in layout.columns:
         parts.append("a count of one")
     if layout.bins:
-        parts.append(f"its place among {layout.bins} bins of scores, for the AUC")
+        parts.append(f"its class and its place among {layout.bins} bins of scores, encoded with a bounded norm")
     return NoisedSums(
         purpose="evaluation",
         contribution=f"the mean over each unit's examples of one vector, which holds: {'; '.join(parts)}",
@@ -257,12 +265,15 @@ class Evaluation(Reportable):
         groups: The same for each declared group, but without the AUC.
         ranges: The range to which each metric was clamped.
         guarantee: The privacy guarantee for the evaluated records.
+        calibration: For two classes, bands of the predicted probability, each with `low`, `high`, `units`, the mean
+            `predicted`, and an estimate of the rate that was `observed`. It is empty if the noise hides them.
     """
 
     overall: Mapping[str, MetricEstimate]
     groups: Mapping[str, Mapping[str, MetricEstimate]]
     ranges: Mapping[str, tuple[float, float]]
     guarantee: Guarantee
+    calibration: Sequence[CalibrationBand] = ()
 
     def __repr__(self) -> str:
         return str(self)
@@ -278,9 +289,10 @@ class Evaluation(Reportable):
             "overall": plain(self.overall),
             "groups": {name: plain(estimates) for name, estimates in self.groups.items()},
             "ranges": {name: list(ends) for name, ends in self.ranges.items()},
+            "calibration": [{**band._asdict(), "observed": band.observed._asdict()} for band in self.calibration],
             "confidence": CONFIDENCE,
             "guarantee": self.guarantee.to_dict(),
-            "internal": [] if self.guarantee.void is None else ["overall", "groups"],
+            "internal": [] if self.guarantee.void is None else ["overall", "groups", "calibration"],
         }
 
     def page(self) -> Page:
@@ -295,13 +307,15 @@ class Evaluation(Reportable):
             highlights=[self._highlight(name) for name in names],
             sections=[
                 Section("Metrics", [*charts, self._table()]),
+                *self._calibration_sections(),
                 Section("Guarantee", guarantee_blocks(self.guarantee), in_text=False),
             ],
         )
 
     def _highlight(self, name: str) -> Highlight:
         estimate = self.overall[name]
-        return Highlight(_label(name), self._value(name, estimate.value), self._interval(name, estimate))
+        interval = "" if estimate.value is None else self._interval(name, estimate)
+        return Highlight(_label(name), self._value(name, estimate.value), interval)
 
     def _headline(self, names: list[str]) -> str:
         known = [name for name in names if self.overall[name].value is not None]
@@ -343,9 +357,10 @@ class Evaluation(Reportable):
         )
 
     def _table(self) -> Table:
+        names = [name for name in self.overall if name != UNITS]
         rows = [
-            [group, _count_text(estimates[UNITS]), *(self._cell(name, estimates[name]) for name in self.ranges)]
-            for group, estimates in [("All", self.overall), *self.groups.items()]
+            [group, _count_text(row), *(self._cell(name, row[name]) if name in row else None for name in names)]
+            for group, row in [("All", self.overall), *self.groups.items()]
         ]
         clamping = "".join(
             f" Each example's {name} is held within {low:g} and {high:g}."
@@ -353,10 +368,34 @@ class Evaluation(Reportable):
             if (low, high) != (0, 1) or name not in ("accuracy", AUC)
         )
         return Table(
-            ["Group", "Units", *map(_label, self.ranges)],
+            ["Group", "Units", *map(_label, names)],
             rows,
             note=f"In brackets: {CONFIDENCE:.0%} intervals, which allow for the noise and for sampling.{clamping}",
         )
+
+    def _calibration_sections(self) -> list[Section]:
+        bands = self.calibration
+        if not bands:
+            return []
+        rows = [
+            (
+                f"{band.low:.1%} to {band.high:.1%}",
+                f"{band.units:,.0f}",
+                f"{band.predicted:.1%}",
+                f"{band.observed.value:.1%} ({band.observed.low:.1%} to {band.observed.high:.1%})",
+            )
+            for band in bands
+        ]
+        note = "A calibrated model's mean prediction lies in the interval of the observed rate. All figures have noise."
+        table = Table(("Predicted probability", "Units", "Mean prediction", "Observed rate"), rows, note=note)
+        predicted = [100 * band.predicted for band in bands]
+        values, lows, highs = zip(*(band.observed for band in bands), strict=True)
+        series = [
+            Series("observed", predicted, values, low=lows, high=highs, style="line+points"),
+            Series("calibrated", predicted, [band.predicted for band in bands], style="dashed", colour=6),
+        ]
+        chart = Chart("Observed rate against prediction", series, x_label="Mean prediction, in percent", percent=True)
+        return [Section("Calibration", [chart, table])]
 
     def _chart(self, name: str, groups: Mapping[str, Mapping[str, MetricEstimate]]) -> Chart:
         values, lows, highs = zip(*(row[name] for row in groups.values()), strict=True)
@@ -386,11 +425,14 @@ class Evaluation(Reportable):
 
 
 def _label(name: str) -> str:
-    return {"accuracy": "Accuracy", "loss": "Loss", AUC: "AUC"}.get(name, name)
+    return {"accuracy": "Accuracy", "loss": "Loss", "perplexity": "Perplexity", AUC: "AUC"}.get(name, name)
 
 
-def _count_text(count: MetricEstimate) -> str:
+def _count_text(row: Mapping[str, MetricEstimate]) -> str:
+    count = row[UNITS]
     is_public = count.low == count.high > 0
     if is_public:
         return f"{count.value:,.0f}"
+    if all(estimate.value is None for name, estimate in row.items() if name != UNITS):
+        return "too few to tell"
     return f"{count.value:,.0f} ({count.low:,.0f} to {count.high:,.0f})"

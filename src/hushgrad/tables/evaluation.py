@@ -3,28 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
-from hushgrad.aliases import JsonValue
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import Metric
 from hushgrad.tables import adult
 from hushgrad.tables.cells import Cells
+from hushgrad.tables.image_folder import train_and_test_folders
 from hushgrad.tables.predictor import TablePredictor
 from hushgrad.tables.schema import indices_in
 from hushgrad.tables.source import open_table
 from hushgrad.tasks.release_files import StoredRelease
-from hushgrad.tasks.sources import EACH_ROW
+from hushgrad.tasks.sources import EACH_ROW, is_image_folder
 from hushgrad.tasks.splits import SPLIT, inherited_notes, is_same_split, stored_split
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.table_predictions import Calibration, is_regression, labelled, standardised_range
 from hushgrad.tasks.task import Task
 
 _MAX_ERROR = 3  # in standard deviations of the target
+# Imported only when it is needed, as pretrained models are a higher layer.
+_OPEN_WITH_CONTENT = "hushgrad.pretrained.predictor:open_as_released"
 _Batch = tuple[Tensor, Tensor]
 
 
@@ -56,25 +61,63 @@ def open_test_table(
     format: TableFormat,
 ) -> TestTable:
     """Return the units of `source` that the run held out, or all if it held out none or `whole` is true."""
-    if not stored.of_table:
+    has_content = "content" in stored.described
+    if not stored.of_table and not has_content:
         raise DataError("The release was not trained on a table. Give a source of the same form as its own.")
     if source == adult.NAME:
         source = str(adult.TEST_FILE)
         whole = True
         if unit is None and stored.guarantee.unit == EXAMPLE:
             unit = EACH_ROW
-    model = TablePredictor(stored).model
+    own_test = train_and_test_folders(Path(source))[1] if is_image_folder(source) else None
+    if own_test is not None and (whole or not stored_split(stored.folder)):
+        source = str(own_test)
+        whole = True
     held = None if whole else stored_split(stored.folder)
-    task = open_table(
+    task = (resolve_name(_OPEN_WITH_CONTENT) if has_content else _open_as_released)(
+        stored,
         source,
         target=target,
-        unit=unit,  # type: ignore[arg-type]
+        unit=unit,
         group=group,
-        schema=stored.described,
         holdout=None if held else 0,
         split_from=stored.folder if held else None,
         format=format,
     )
+    task, notes = with_scored_rows(task, stored, held, whole=whole, names=names)
+    units = task.test_units
+    groups = task.test_groups
+    codes, labels = task.test
+    usable = labelled(labels)
+    if not usable.all():
+        notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
+    calibration = stored.calibration()
+    regression = is_regression(stored.described)
+    tested = replace(
+        task,
+        test=(codes[usable], labels[usable]),
+        test_units=None if units is None else replace(units, ids=units.ids[usable.numpy()]),
+        test_groups=None if groups is None else groups[usable.numpy()],
+        loss=partial(_squared_error, calibration, stored.described) if regression else calibration.log_loss,
+        scores=None if regression else calibration.decisive_scores,
+    )
+    size = len(labels) if units is None else len(np.unique(units.ids))
+    metrics = {"absolute error": _absolute_error(calibration, stored.described)} if regression else None
+    return TestTable(tested, size, metrics, notes)
+
+
+def with_scored_rows(
+    task: Task, stored: StoredRelease, held: JsonObject | None, *, whole: bool, names: Sequence[str] | None
+) -> tuple[Task, list[str]]:
+    """Return `task` with the rows to score as its test data, and internal notes on which those are.
+
+    Args:
+        task: The table, opened with the split `held`, or with nothing held out.
+        stored: The release.
+        held: The split of the release's run, if only its held-out units are to be scored.
+        whole: Whether the user asked for every row to be scored.
+        names: The groups to report, as which the rows' groups are spelt.
+    """
     if held:
         unit_name = EXAMPLE if task.units is None else task.units.name or ""
         if unit_name.casefold() != stored.guarantee.unit.casefold():
@@ -99,27 +142,15 @@ def open_test_table(
         notes = [] if whole else ["Scoring every row. If the model was trained on some, the figures will flatter it."]
     if data is None:
         raise DataError("The run held out none of this table's units. To score all of them, give it as --test.")
-
-    codes, labels = data
-    usable = labelled(labels)
-    if not usable.all():
-        notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
     if groups is not None and names is not None:
         groups = np.array([*names, ""])[indices_in(names, Cells.of(groups, TableFormat(decimal_point=True)))]
-    calibration = stored.calibration()
-    regression = is_regression(stored.described)
-    tested = replace(
-        task,
-        model=lambda: model,
-        test=(codes[usable], labels[usable]),
-        test_units=None if units is None else replace(units, ids=units.ids[usable.numpy()]),
-        test_groups=None if groups is None else groups[usable.numpy()],
-        loss=partial(_squared_error, calibration, stored.described) if regression else calibration.log_loss,
-        scores=None if regression else calibration.decisive_scores,
-    )
-    size = len(labels) if units is None else len(np.unique(units.ids))
-    metrics = {"absolute error": _absolute_error(calibration, stored.described)} if regression else None
-    return TestTable(tested, size, metrics, notes)
+    return replace(task, test=data, test_units=units, test_groups=groups), notes
+
+
+def _open_as_released(stored: StoredRelease, source: str, **options: Any) -> Task:
+    """Return a task with the release's model, and the rows of `source` in the release's encoding."""
+    model = TablePredictor(stored).model
+    return replace(open_table(source, schema=stored.described, **options), model=lambda: model)
 
 
 def _errors(calibration: Calibration, description: Mapping[str, JsonValue], model: nn.Module, batch: _Batch) -> Tensor:
