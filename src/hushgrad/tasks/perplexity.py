@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hushgrad.aliases import JsonValue
-from hushgrad.evaluation.metric_vector import MetricEstimate
+from hushgrad.evaluation.estimates import MetricEstimate
 from hushgrad.evaluation.private import Evaluation
 
 LANGUAGE_ENCODING = "language"
