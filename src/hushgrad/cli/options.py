@@ -91,6 +91,15 @@ Sampling = Annotated[
         _sampler_name,
     ),
 ]
+Noise = Annotated[
+    str | None,
+    option(
+        "--noise",
+        "NAME",
+        "gaussian, or correlated across steps, which suits small batches and few epochs. By default the model's own.",
+        partial(checks.choice, choices=("gaussian", "correlated")),
+    ),
+]
 Method = Annotated[str | None, option("--method", "NAME", "The accountant: pld (the default) or rdp.")]
 
 Model = Annotated[
@@ -304,6 +313,7 @@ TRAINING = Bundle(
         "clipping": Clipping,
         "learning_rate": LearningRate,
         "sampling": Sampling,
+        "noise": Noise,
         "views": Views,
         "moving_average": MovingAverage,
         "validate": Validate,

@@ -21,7 +21,7 @@ from hushgrad.tasks.release_files import StoredRelease, read_release
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.sources import EACH_ROW, is_example, is_image_folder, is_table, open_task
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.table_predictions import is_of_arrays
+from hushgrad.tasks.table_predictions import is_built_in, is_of_arrays
 from hushgrad.tasks.task import Task
 
 # Imported only when it is needed, as tables are a higher layer and polars is slow to load.
@@ -151,6 +151,7 @@ def _evaluate_task(
         metrics=metrics,
         loss=bounded_loss(task.loss, loss_limit),
         scores=task.scores,
+        threshold=stored.calibration().threshold if is_built_in(stored.described) else 0.5,
         groups=groups,
         group_names=group_names,
         units=task.test_units,
