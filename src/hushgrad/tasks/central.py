@@ -109,7 +109,9 @@ class ResolvedRun:
     def feasibility(self) -> Assessment:
         """Return whether the run is likely to learn, without building it."""
         trained = trained_weights(self.model)
-        return assess_run(self.plan, self.policy, trained, self.optimizer, decays=self.scheduler is not None)
+        return assess_run(
+            self.plan, self.policy, trained, self.optimizer, decays=self.scheduler is not None, model=self.model
+        )
 
     def check_options(self) -> None:
         """Refuse whatever `build_training` would, no matter what preprocessing learns."""

@@ -193,7 +193,9 @@ class DPSGD:
     def feasibility(self) -> Assessment:
         trained = self._engine.trained(self.optimizing.held)
         decays = self.optimizing.scheduler is not None
-        return assess_run(self.plan, self._options.clip, trained, self.optimizing.optimizer, decays=decays)
+        return assess_run(
+            self.plan, self._options.clip, trained, self.optimizing.optimizer, decays=decays, model=self.model
+        )
 
     def diagnostics(self) -> Findings | None:
         """Return what the private diagnostics show so far, if there are any."""
