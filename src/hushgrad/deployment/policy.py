@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hushgrad import checks
 from hushgrad.accounting import TRUSTS, Guarantee, format_epsilon, limits
+from hushgrad.accounting.composition import plan_of
 from hushgrad.deployment.wire import MAX_SECONDS
 from hushgrad.errors import SettingError
 
@@ -23,7 +24,7 @@ class Policy:
         budget: The epsilon of the ledger that the first charge makes if the site has none, for this run and all later
             ones. By default that ledger has this policy's `epsilon` and `delta`.
         noise_multiplier: The least noise multiplier that any release of its data may have. Under distributed trust
-            that is a whole sum's noise, not the site's share.
+            that is a whole sum's noise, not the site's share. Correlated noise counts as one release.
         trusts: The trust models that it accepts. Under `"central"` its updates leave without noise, so that is
             accepted only if it is listed.
         cohort: The fewest sites that a round, or one sum of secure aggregation, may be planned for.
@@ -59,7 +60,7 @@ class Policy:
 
 def check_policy(policy: Policy, cost: Guarantee, terms: "Terms") -> None:
     """Refuse a run under `terms` that would cost a site `cost`, naming everything in which it goes beyond `policy`."""
-    noise = min(event.noise.noise_multiplier for part in (cost, *cost.inherited) for event in part.events)
+    noise = min(each.noise_multiplier for part in (cost, *cost.inherited) for _, each in plan_of(part.events))
     cohort = terms.group_sizes[0] if terms.sums else terms.cohort_size
     excesses = []
     if cost.epsilon > policy.epsilon:
