@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad.accounting import Ledger
-from hushgrad.aliases import FilePath, JsonValue, UserData
+from hushgrad.aliases import FilePath, JsonObject, JsonValue, StateDict, UserData
 from hushgrad.data import refuse_stateful_clients
 from hushgrad.data.units import UnitIds
 from hushgrad.errors import ModelError, SettingError
@@ -28,8 +28,9 @@ from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.gradients.passes import Loss
-from hushgrad.training import Checkpoints, Provenance
+from hushgrad.training import Checkpoints, Provenance, checkpoint
 from hushgrad.training.distributed import Ranks
+from hushgrad.training.finishing import TaskQueries
 from hushgrad.training.optimizer import OptimizerStep, Scheduler
 from hushgrad.training.plan import CommonOptions, OpenedLedger, open_ledger
 from hushgrad.training.resume_key import digest, plain
@@ -43,7 +44,12 @@ SchedulerArgument = Scheduler | Callable[[Optimizer], Scheduler] | None
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FederatedOptions(CommonOptions):
-    """The options of `FederatedTraining` that its terms do not hold."""
+    """The options of `FederatedTraining` that its terms do not hold.
+
+    Attributes:
+        learned: What a task's preprocessing learned, for the checkpoint.
+        finish: Asks a task's finishing query under the run's terms, once the model is trained.
+    """
 
     client_ids: Iterable[int | str] | None = None
     client_optimizer: OptimizerFactory | None = None
@@ -53,6 +59,8 @@ class FederatedOptions(CommonOptions):
     faults: Faults | None = None
     ledger: LedgerArgument = None
     scheduler: SchedulerArgument = None
+    learned: StateDict | None = None
+    finish: Callable[[TrustModel], JsonObject] | None = None
 
 
 class FederatedTraining(Run):
@@ -252,6 +260,11 @@ class FederatedTraining(Run):
                 "use of insecure_seed": options.insecure_seed is not None,
             }
         )
+        if terms.reserves:
+            settings["the purposes of queries"] = [reserve.purpose for reserve in terms.reserves]
+        if options.learned is not None:
+            settings["the hash of what preprocessing learned"] = checkpoint.digest(options.learned)
+        finish = options.finish
         if simulation.order_matters and options.checkpoints is not None:
             simulation.roster()  # A client that cannot be read is found before anything is charged.
         simulation.clients.dry_run(0)
@@ -267,6 +280,7 @@ class FederatedTraining(Run):
             ledger=opened.ledger,
             checkpoints=options.checkpoints,
             init_from=options.init_from,
+            queries=TaskQueries(options.learned, None if finish is None else lambda: finish(algorithm.terms)),
         )
 
     @property

@@ -1,5 +1,6 @@
 """A federated run of a task: its simulated clients, its terms, and defaults that follow from the task's recipe."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -10,13 +11,16 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Ledger
+from hushgrad.accounting import Guarantee, Ledger
 from hushgrad.accounting.ledger import as_ledger
-from hushgrad.aliases import FilePath
-from hushgrad.errors import SettingError
-from hushgrad.federated.aggregators import Aggregator
-from hushgrad.federated.clients import OptimizerFactory
+from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
+from hushgrad.aliases import FilePath, JsonObject, StateDict
+from hushgrad.errors import SettingError, UtilityWarning
+from hushgrad.feasibility import Assessment
+from hushgrad.federated.aggregators import Aggregator, as_aggregator
+from hushgrad.federated.clients import OptimizerFactory, Setup
 from hushgrad.federated.faults import Faults
+from hushgrad.federated.feasibility import assess_federation
 from hushgrad.federated.local import LocalTraining
 from hushgrad.federated.terms import (
     DEFAULT_CLIENT_RATES,
@@ -28,20 +32,32 @@ from hushgrad.federated.terms import (
 )
 from hushgrad.federated.tolerance import Tolerance
 from hushgrad.federated.training import FederatedOptions, FederatedTraining
-from hushgrad.federated.trust import resolve_terms, trust_model
-from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.tasks.fitting import check_borrowed, for_federation
+from hushgrad.federated.trust import TrustModel, resolve_terms, trust_model
+from hushgrad.federated.trust.base import CLIENT
+from hushgrad.gradients.bounds import ClipPolicy, as_policy
+from hushgrad.mechanism.assumptions import unit_for
+from hushgrad.mechanism.federated_queries import SimulatedQueries
+from hushgrad.tasks.central import finishing_query
+from hushgrad.tasks.fitting import applied, check_borrowed, for_federation, learn_once
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.partition import class_count, partition
-from hushgrad.tasks.pipeline import check_feasibility, train_and_release
+from hushgrad.tasks.pipeline import check_feasibility, check_room, fit_and_charge, train_and_release
+from hushgrad.tasks.plan import check_finishing_reserve
+from hushgrad.tasks.preprocessing import FittedPreprocessor, reserves_for
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.request import RunRequest, given_settings
-from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory
+from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, checkpoint
+from hushgrad.training.averaging import MovingAverage
+from hushgrad.training.checkpointer import Checkpointer
 from hushgrad.training.distributed import Ranks
+from hushgrad.training.finishing import ask_about
+from hushgrad.training.optimizer import OptimizerStep
+from hushgrad.training.plan import open_ledger
+from hushgrad.training.resume_key import digest
 
 _DEFAULT_TRUST = {"client": "central", "record": "local"}
 _CLIENT_STEPS = 2
@@ -53,6 +69,10 @@ _SILO_DRIFT = 1.6
 # clipping norms. Beyond that they overshoot, and a table's probabilities come out too sure.
 _SINGLE_STEP_PACE = 6.0
 _MAX_STEP = 5.0
+_LAPLACE_UNCALIBRATED = (
+    "Calibration asks queries with Gaussian noise, which a run with Laplace noise cannot pay for. The model will not "
+    "be calibrated, and its probabilities may be far off. To calibrate it, leave out noise."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,9 +171,11 @@ class FederatedSettings:
         )
 
     def faults(self, task: Task) -> Faults:
-        """Return the faults to simulate."""
+        """Return the faults to simulate. Those of a raw task are good only for checking the settings."""
         kind = "sign-flip" if self.faulty and self.fault is None else self.fault
-        classes = class_count(task) if kind == "label-flip" else None
+        classes = None
+        if kind == "label-flip":
+            classes = 2 if task.state == "raw" else class_count(task)
         return Faults(kind, clients=self.faulty or 0, dropout=self.dropout, classes=classes)
 
     def _local_training(self, silo_sizes: Sequence[int] | None) -> LocalTraining:
@@ -178,6 +200,8 @@ def federate_task(
 ) -> Outcome:
     """Train `task` across simulated clients, and write `release/` and `internal/` under `out`, as `train_task` does."""
     task = _federated_task(task, settings)
+    if resume and not _paid_for_queries(out):
+        task = for_federation(task)
     request = RunRequest("federate", task, settings.central, given_settings(settings))
     directory = RunDirectory(out, overwrite, resume, request)
     saved = out / CHECKPOINT
@@ -188,13 +212,13 @@ def federate_task(
         if resume and saved.exists():
             settings = _on_same_schedule(settings, saved)
         run = prepare(task, settings, directory, refuse_hopeless=not force)
-        return train_and_release(directory, task, run.model, run.training, Ranks(), progress=progress)
+        return train_and_release(directory, run.task, run.model, run.training, Ranks(), progress=progress)
 
 
 def prepare(
     task: Task, settings: FederatedSettings, directory: RunDirectory | None = None, *, refuse_hopeless: bool = False
 ) -> "SimulatedFederation":
-    """Partition the task's data and resolve the terms. Returns the federation, with its `training` ready to fit.
+    """Partition the data, resolve the terms and fit any preprocessing. Returns the federation, ready to train.
 
     Args:
         task: What to train.
@@ -203,8 +227,23 @@ def prepare(
         refuse_hopeless: Whether to refuse a run that looks hopeless, if it has spent nothing yet, or only to warn.
     """
     run = SimulatedFederation(task, settings)
-    training = run.build_training(None if directory is None else directory.checkpoints)
-    if not training.steps_taken:
+    checkpoints = None if directory is None else directory.checkpoints
+    checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
+    resumed = None
+    if run.task.state == "raw":
+        if checkpointer is not None and checkpointer.resumes:
+            resumed = checkpointer.path
+        elif settings.init_from is None:
+            planned = run.planned_guarantee()
+            if checkpointer is not None:
+                check_room(checkpointer, run.model)
+            # A milder verdict waits for the true model.
+            if (feasibility := run.feasibility()).verdict == "hopeless":
+                check_feasibility(feasibility, refuse_hopeless=refuse_hopeless)
+            return fit_and_charge(run.task, run.preprocessed, planned, settings.central, Ranks(), directory)
+        run = run.preprocessed(resumed)
+    training = run.build_training(checkpoints)
+    if resumed is None and not training.steps_taken:
         check_feasibility(training.feasibility(), refuse_hopeless=refuse_hopeless)
     return run
 
@@ -213,12 +252,13 @@ class ResolvedFederation:
     """A federation's calibrated terms, and the optimizers that will follow them. No record goes into it.
 
     Args:
-        task: What to train, as `for_federation` returns it.
+        task: What to train. If it is still raw, the terms are final and the model is a placeholder.
         settings: What the user asked for.
         model: A new model of the task.
         optimizer: The task's optimizer for that model.
         size: The number of clients.
         silo_sizes: At record level, the number of units in each silo.
+        terms: The terms, if they are resolved already, as they are once the task has been preprocessed.
 
     Attributes:
         terms: The plan of the run, under its trust model.
@@ -237,6 +277,7 @@ class ResolvedFederation:
         optimizer: Optimizer,
         size: int,
         silo_sizes: Sequence[int] | None,
+        terms: TrustModel | None = None,
     ) -> None:
         self.task = task
         self.settings = settings
@@ -244,7 +285,11 @@ class ResolvedFederation:
         recipe = task.recipe
         traffic = TrafficAllowance.for_model(model, settings.traffic)
         federation = replace(settings.federation(recipe, silo_sizes), traffic=traffic)
-        self.terms = resolve_terms(federation, size, silo_sizes or ())
+        if terms is None:
+            terms = _with_room_for_queries(resolve_terms(federation, size, silo_sizes or ()), task, settings)
+        check_finishing_reserve(task, terms.reserves)
+        # Preprocessing may change the recipe's clipping norm, on which no cost depends.
+        self.terms = replace(terms, policy=as_policy(federation.clip))
         self.terms.check_client_optimizer(settings.client_learning_rate)
 
         is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
@@ -264,9 +309,20 @@ class ResolvedFederation:
             override(self.server_optimizer, "lr", checks.positive("learning_rate", settings.learning_rate))
         self.scheduler = linear_decay(self.server_optimizer, recipe, self.terms.rounds)
 
+    def feasibility(self) -> Assessment:
+        """Return whether the run is likely to learn, without building it."""
+        trained = {name: weights for name, weights in self.model.named_parameters() if weights.requires_grad}
+        decays = self.scheduler is not None
+        return assess_federation(self.terms, trained, self.client_optimizer, self.server_optimizer, decays=decays)
+
 
 class SimulatedFederation(ResolvedFederation):
     """A resolved federation whose clients are a partition of the task's own data.
+
+    Args:
+        task: What to train.
+        settings: What the user asked for.
+        raw: The federation of the same task before its preprocessing, whose clients and terms this one keeps.
 
     Attributes:
         clients: Each client's data.
@@ -275,18 +331,69 @@ class SimulatedFederation(ResolvedFederation):
 
     training: FederatedTraining
 
-    def __init__(self, task: Task, settings: FederatedSettings) -> None:
-        task = _federated_task(task, settings)
+    def __init__(self, task: Task, settings: FederatedSettings, *, raw: "SimulatedFederation | None" = None) -> None:
+        if raw is None:
+            task = _federated_task(task, settings)
         model, optimizer = _new_model(task, settings)
-        self.clients = partition(
-            replace(task, units=settings.central.units(task)),
-            settings.clients,
-            settings.partition,
-            column=settings.column,
-            sites=settings.sites_per_person,
-        )
+        if raw is None:
+            self.clients = partition(
+                replace(task, units=settings.central.units(task)),
+                settings.clients,
+                settings.partition,
+                column=settings.column,
+                sites=settings.sites_per_person,
+            )
+        else:
+            self.clients = raw.clients.of(task)
         silo_sizes = self.clients.sizes.tolist() if settings.protect == "record" else None
-        super().__init__(task, settings, model, optimizer, len(self.clients), silo_sizes)
+        super().__init__(task, settings, model, optimizer, len(self.clients), silo_sizes, raw and raw.terms)
+
+    def planned_guarantee(self) -> Guarantee:
+        """Return what the run will cost, and refuse whatever `build_training` would, no matter what is learned."""
+        settings = self.settings
+        terms = self.terms
+        setup = Setup(self.model, self.task.loss, self.client_optimizer, self.task.provenance)
+        optimizing = OptimizerStep(self.server_optimizer, self.scheduler)
+        terms.check_server(setup, optimizing, as_aggregator(settings.aggregator))
+        faults = settings.faults(self.task)
+        faults.check(len(self.clients))
+        if faults.alters_updates:
+            terms.check_altered_updates(str(faults.kind))
+        if settings.moving_average is not None:
+            MovingAverage(settings.moving_average)
+        population = settings.central.population(self.task)
+        unit = CLIENT
+        silo_units = []
+        if settings.protect == "record":
+            unit = unit_for(population, open_ledger(settings.ledger, Ranks()).unit)
+            silo_units = [population.units] * terms.size
+        seed = None if settings.insecure_seed is None else digest(settings.insecure_seed)
+        return terms.guarantee(setup, unit=unit, silo_units=silo_units, simulated=True, seed=seed)
+
+    def preprocessed(self, resumed: Path | None = None) -> "SimulatedFederation":
+        """Return the federation of this raw task after its preprocessing. Nothing is charged here.
+
+        Nothing is asked if the checkpoint `resumed` or the release `init_from` has the answers.
+        """
+        queries = partial(self._queries, self.terms, PREPROCESSING)
+        learned = learn_once(self.task, queries, self.settings.central, Ranks(), resumed)
+        return SimulatedFederation(preprocessed_task(self.task, learned, self.terms), self.settings, raw=self)
+
+    def _queries(self, terms: TrustModel, purpose: str) -> SimulatedQueries:
+        return SimulatedQueries(
+            self.clients.pooled(by_client=terms.protect == "client"),
+            self.clients.homes,
+            terms.plans[0].reserve(purpose),
+            terms.unit_count,
+            terms.reserved_noise(purpose),
+            range(len(self.clients)) if terms.trusts_server else terms.query_members,
+            self.settings.insecure_seed,
+        )
+
+    def _finish(self, terms: TrustModel) -> JsonObject:
+        finish = finishing_query(self.task)
+        assert finish is not None
+        return ask_about(self.model, finish, self._queries(terms, FINISHING))
 
     def build_training(self, checkpoints: Checkpoints | None = None) -> FederatedTraining:
         """Build and return `training`, which resumes from `checkpoints` if they say so. Nothing is charged yet."""
@@ -311,6 +418,8 @@ class SimulatedFederation(ResolvedFederation):
             checkpoints=checkpoints,
             provenance=provenance,
             insecure_seed=settings.insecure_seed,
+            learned=None if self.task.fitted is None else self.task.fitted.learned,
+            finish=None if self.task.finishing is None else self._finish,
         )
         self.training = FederatedTraining.from_terms(self.model, clients, self.task.loss, self.terms, options)
         check_resumed_rate(self.server_optimizer, settings.learning_rate)
@@ -318,13 +427,22 @@ class SimulatedFederation(ResolvedFederation):
 
 
 def resolve_for_sites(
-    task: Task, settings: FederatedSettings, size: int, silo_sizes: Sequence[int] | None = None
+    task: Task,
+    settings: FederatedSettings,
+    size: int,
+    silo_sizes: Sequence[int] | None = None,
+    terms: TrustModel | None = None,
 ) -> ResolvedFederation:
     """Return a new model and its terms for `size` sites that hold their own data. The task's data is not read."""
-    if _federated_task(task, settings) is not task:
-        raise SettingError("The task is still to be preprocessed. Pass it through for_federation first.")
+    _check_settings(settings)
     model, optimizer = _new_model(task, settings)
-    return ResolvedFederation(task, settings, model, optimizer, size, silo_sizes)
+    return ResolvedFederation(task, settings, model, optimizer, size, silo_sizes, terms)
+
+
+def preprocessed_task(task: Task, learned: StateDict, terms: Terms) -> Task:
+    """Return the raw `task` as its preprocessing encodes it, given what that has `learned` under `terms`."""
+    record = FittedPreprocessor(learned, terms.plans[0].reserves, {"the federation's terms": terms.describe()})
+    return replace(applied(task, learned), fitted=record)
 
 
 def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | None:
@@ -335,12 +453,51 @@ def tolerance_of(corrupt: float | None, dropout: float | None) -> Tolerance | No
 
 def _federated_task(task: Task, settings: FederatedSettings) -> Task:
     """Return the task as a federation takes it. That can be slow, so settings that cannot work are refused first."""
+    _check_settings(settings)
+    check_borrowed(task, settings.init_from)
+    if task.fitted is not None:
+        raise SettingError(
+            "This task's preprocessing was fitted on one machine, which a federation's guarantee would not cover. Give "
+            "the task as it was opened, and the federation will fit it."
+        )
+    if settings.noise != "laplace":
+        return task
+    if task.finishing is not None:
+        warnings.warn(_LAPLACE_UNCALIBRATED, UtilityWarning, stacklevel=4)
+    return for_federation(task)
+
+
+def _paid_for_queries(out: Path) -> bool:
+    """Whether the run that is in `out`, if there is one, has a guarantee that covers queries."""
+    if (out / CHECKPOINT).exists():
+        guarantee = checkpoint_guarantee(out / CHECKPOINT)
+    elif (out / "release").exists():
+        guarantee = Guarantee.read(out)
+    else:
+        return True
+    return guarantee.federation is None or any(
+        event.purpose in (PREPROCESSING, FINISHING) for event in guarantee.events
+    )
+
+
+def _with_room_for_queries(terms: TrustModel, task: Task, settings: FederatedSettings) -> TrustModel:
+    """Return `terms` with the reserves that the task's queries need, which follow from public figures alone."""
+    # A run that starts from an earlier release takes over its encoding too.
+    preprocessing = task.preprocessing if settings.init_from is None else None
+    if preprocessing is None and task.finishing is None:
+        return terms
+    noise_std = terms.query_noise(terms.whole_multipliers()).in_answer(terms.query_members)
+    max_failure = 1.0
+    if settings.ledger is not None:
+        max_failure = as_ledger(settings.ledger).most_failure(terms.epsilon_after(terms.rounds))
+    return terms.making_room_for(reserves_for(preprocessing, task.finishing, terms.unit_count, noise_std, max_failure))
+
+
+def _check_settings(settings: FederatedSettings) -> None:
     protect = checks.choice("protect", settings.protect, _DEFAULT_TRUST)
     trust_model(protect, settings.trust or _DEFAULT_TRUST[protect], 1)
     if protect == "client" and (settings.combine or settings.cap):
         raise SettingError("combine and cap are for protect 'record'. A client's examples all go into one update.")
-    check_borrowed(task, settings.init_from)
-    return for_federation(task)
 
 
 def _on_same_schedule(settings: FederatedSettings, file: Path) -> FederatedSettings:

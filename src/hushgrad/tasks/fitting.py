@@ -1,7 +1,7 @@
 """Fitting a task's preprocessing, which turns a raw task into one that can be trained, and paying for it.
 
 A run calls `fit_under_plan` within `paid_for`. The analyses release nothing, and use `draft` or `steps_alone`.
-A federation has nobody who could ask, and uses `for_federation`.
+A federation that asks no queries uses `for_federation`.
 """
 
 import warnings
@@ -84,14 +84,16 @@ def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | N
 
 
 def for_federation(task: Task) -> Task:
-    """Return `task` with an encoding that takes no look at the data, since nobody in a federation holds it all."""
+    """Return `task` for a federation that asks no queries: with an encoding that is not learned, and no calibration."""
+    if task.finishing is not None:
+        task = replace(task, finishing=None)
     if task.borrowed:  # Sites have no earlier release to inherit from. The task's provenance discloses it.
         task = replace(task, borrowed=False)
     if task.preprocessing is not None and hasattr(task.preprocessing, "unlearned"):
-        return _applied(task, task.preprocessing.unlearned())
+        return applied(task, task.preprocessing.unlearned())
     if task.preprocessing is not None or task.fitted is not None:
         raise SettingError(
-            "This source learns its encoding from all the data in one place, which a federation does not have. "
+            "This source learns its encoding by noised queries, which this federated run cannot ask. "
             "Declare a table's columns, with their categories and ranges, in a public --schema."
         )
     return task
@@ -122,6 +124,18 @@ def fit_under_plan(
     `settings.init_from` has the answers. Nothing is charged here: see `paid_for`.
     """
 
+    def queries() -> Queries:
+        return Queries(population, plan.reserve(PREPROCESSING), plan.size, settings.insecure_seed)
+
+    learned = learn_once(task, queries, settings, ranks, resumed)
+    record = FittedPreprocessor(learned, plan.reserves, _terms(plan, settings, population, ranks))
+    return replace(applied(task, learned), fitted=record)
+
+
+def learn_once(
+    task: Task, queries: Callable[[], Queries], settings: Settings, ranks: Ranks, resumed: Path | None
+) -> StateDict:
+    """Return what the task's preprocessing learns from `queries`, or has learned, as `fit_under_plan` describes."""
     warm_up(task, settings.device)
 
     def find() -> bytes:
@@ -131,8 +145,7 @@ def fit_under_plan(
         if settings.init_from is not None:
             learned = _recalled(task.preprocessing, settings.init_from)
         else:
-            queries = Queries(population, plan.reserve(PREPROCESSING), plan.size, settings.insecure_seed)
-            learned = task.preprocessing.learn(queries)
+            learned = task.preprocessing.learn(queries())
         # A fresh run then sees exactly what a resumed one will.
         return checkpoint.encode({"learned": learned}, "")
 
@@ -142,8 +155,7 @@ def fit_under_plan(
             f"The checkpoint {str(resumed)!r} is of a run that learned no preprocessing. "
             "Resume with the source and the options that the run began with."
         )
-    record = FittedPreprocessor(learned, plan.reserves, _terms(plan, settings, population, ranks))
-    return replace(_applied(task, learned), fitted=record)
+    return learned
 
 
 def warm_up(task: Task, device: str | None) -> None:
@@ -223,7 +235,8 @@ def _terms(plan: Plan, settings: Settings, population: Population, ranks: Ranks)
     }
 
 
-def _applied(task: Task, learned: StateDict) -> Task:
+def applied(task: Task, learned: StateDict) -> Task:
+    """Return the raw `task` as its preprocessing encodes it, given what that has `learned`."""
     assert task.preprocessing is not None
     found = task.preprocessing.apply(replace(task, preprocessing=None), learned)
     if not isinstance(found, Task) or found.preprocessing is not None:

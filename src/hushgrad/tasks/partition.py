@@ -55,6 +55,7 @@ class Partition(_LazySequence):
     Attributes:
         units: Each client's `Units`, or None if each example is a unit.
         sizes: How many units each client has.
+        homes: Each example's client.
         not_covered: What a guarantee should say about the partition.
     """
 
@@ -62,6 +63,8 @@ class Partition(_LazySequence):
         super().__init__(clients, self._data)
         self._population = population
         self._scheme = scheme
+        self._caveats = caveats
+        self.homes = homes
         self._order = np.argsort(homes, kind="stable")
         self._edges = np.searchsorted(homes[self._order], np.arange(clients + 1))
         self.units: Sequence[Units] | None = None if population.units is None else _LazySequence(clients, self._units)
@@ -77,6 +80,21 @@ class Partition(_LazySequence):
     def describe(self) -> str:
         """Return the scheme with its setting, such as "dirichlet:0.5"."""
         return self._scheme
+
+    def of(self, task: Task) -> "Partition":
+        """Return the same partition of another `task` with these rows, such as the task after its preprocessing."""
+        return Partition(
+            Population(task.data, self._population.units), self.homes, len(self), self._scheme, self._caveats
+        )
+
+    def pooled(self, *, by_client: bool) -> Population:
+        """Return all the rows, with each client as one unit, or else with each client's own units."""
+        whole = self._population
+        if by_client:
+            return Population(whole.records, Units(self.homes))
+        if whole.units is None:
+            return whole
+        return Population(whole.records, replace(whole.units, ids=whole.unit_of_each * len(self) + self.homes))
 
     def rows(self, client: int) -> np.ndarray:
         """Return the indices of the client's examples in the task's data."""
@@ -248,6 +266,8 @@ def _unit_labels(task: Task, population: Population) -> np.ndarray:
 
 
 def _labels(task: Task, records: Records) -> np.ndarray:
+    if task.preprocessing is not None and hasattr(task.preprocessing, "labels"):
+        return labels_of("labels", task.preprocessing.labels(), records)
     model = None if task.scores is None else task.build("cpu")[0].eval()
     labels: list[Any] = [None] * len(records)
     for indices in torch.arange(len(records)).split(1024):

@@ -8,16 +8,20 @@
 6. Release.
 
 Whatever can be refused on public grounds is refused before stage 3, and so costs nothing. A federation has a stage 2
-of its own and no stage 3, and then joins at `train_and_release`.
+of its own, and then joins at `fit_and_charge` and `train_and_release`.
 """
 
 import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from torch import nn
 
+from hushgrad.accounting import Guarantee
+from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.feasibility import Assessment
@@ -31,12 +35,23 @@ from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkp
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import on_same_split
 from hushgrad.tasks.task import Task
-from hushgrad.training import PrivateTraining
+from hushgrad.training import Checkpoints
 from hushgrad.training.checkpointer import Checkpointer
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.interrupts import Terminated, stops_postponed
 from hushgrad.training.plan import open_ledger
 from hushgrad.training.run import Run
+
+
+class Trainable(Protocol):
+    """A run of a task whose plan is resolved, central or federated."""
+
+    task: Task
+
+    def build_training(self, checkpoints: Checkpoints | None = None) -> Run: ...
+
+
+_Trainable = TypeVar("_Trainable", bound=Trainable)
 
 
 def train_task(
@@ -84,7 +99,7 @@ def prepare(
             resumed = checkpointer.path
         if resumed is None and settings.init_from is None:
             _refuse_before_any_query(run, checkpointer, refuse_hopeless=refuse_hopeless)
-            return _fit_and_charge(run, directory)
+            return _fit_centrally(run, directory)
         # The checkpoint or the earlier release holds what was learned, so nothing is asked.
         fitted = fit_under_plan(run.plan, task, settings, run.population, run.ranks, resumed)
         run = run.after_preprocessing(fitted, settings)
@@ -113,7 +128,7 @@ def _as_charged(task: Task, settings: Settings, checkpointer: Checkpointer | Non
 def _refuse_before_any_query(raw: ResolvedRun, checkpointer: Checkpointer | None, *, refuse_hopeless: bool) -> None:
     """Make every check that needs no answer. After the first query, a refusal costs that query's part of the budget."""
     if checkpointer is not None:
-        raw.ranks.on_rank_zero(lambda: _check_room(checkpointer, raw.model))
+        raw.ranks.on_rank_zero(lambda: check_room(checkpointer, raw.model))
     raw.check_options()
     feasibility = raw.feasibility()
     # A milder verdict waits for the true model.
@@ -121,22 +136,39 @@ def _refuse_before_any_query(raw: ResolvedRun, checkpointer: Checkpointer | None
         check_feasibility(feasibility, refuse_hopeless=refuse_hopeless)
 
 
-def _fit_and_charge(raw: ResolvedRun, directory: RunDirectory | None) -> ResolvedRun:
-    """Ask the preprocessing's queries, charge them, and save their answers, with no stop in between."""
+def _fit_centrally(raw: ResolvedRun, directory: RunDirectory | None) -> ResolvedRun:
     ranks = raw.ranks
     opened = open_ledger(raw.settings.ledger, ranks)
     settings = raw.settings if opened.ledger is None else replace(raw.settings, ledger=opened.ledger)
     planned = planned_guarantee(raw.plan, raw.task, settings, unit_for(raw.population, opened.unit))
-    ranks.on_rank_zero(lambda: None if opened.ledger is None else opened.ledger.check(planned))
-    warm_up(raw.task, settings.device)
+
+    def fit() -> ResolvedRun:
+        return raw.after_preprocessing(fit_under_plan(raw.plan, raw.task, settings, raw.population, ranks), settings)
+
+    return fit_and_charge(raw.task, fit, planned, settings, ranks, directory)
+
+
+def fit_and_charge(
+    task: Task,
+    fit: Callable[[], _Trainable],
+    planned: Guarantee,
+    settings: Settings,
+    ranks: Ranks,
+    directory: RunDirectory | None,
+) -> _Trainable:
+    """Ask the queries of a raw `task`, charge them, and save their answers, with no stop in between.
+
+    `fit` asks them, and returns the run of the preprocessed task, which is to cost what was `planned`.
+    """
+    ranks.on_rank_zero(lambda: None if settings.ledger is None else as_ledger(settings.ledger).check(planned))
+    warm_up(task, settings.device)
     with stops_postponed(), paid_for(planned, settings, ranks) as charge:
-        fitted = fit_under_plan(raw.plan, raw.task, settings, raw.population, ranks)
-        run = raw.after_preprocessing(fitted, settings)
+        run = fit()
         training = run.build_training(None if directory is None else directory.checkpoints)
         feasibility = training.feasibility()
         charge(training.guarantee)
         if directory is not None:
-            ranks.on_rank_zero(lambda: directory.save_paid_run(fitted, training))
+            ranks.on_rank_zero(lambda: directory.save_paid_run(run.task, training))
     if feasibility.verdict != "plausible":
         # Never a `HopelessWarning`, which a caller may have made an error: it is too late to refuse for nothing.
         warnings.warn(f"{feasibility.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
@@ -204,7 +236,7 @@ def hopeless_error(reason: str) -> SettingError:
 
 def finished_task(task: Task, run: Run) -> Task:
     """Return `task` with the answer of its finishing query in its description, if `run` asked it."""
-    answer = run.finishing if isinstance(run, PrivateTraining) else {}
+    answer = run.finishing
     return replace(task, description={**task.description, **answer}) if answer else task
 
 
@@ -227,7 +259,8 @@ def _begin(directory: RunDirectory, task: Task, run: Run) -> None:
         directory.begin(task)
 
 
-def _check_room(checkpointer: Checkpointer, placeholder: nn.Module) -> None:
+def check_room(checkpointer: Checkpointer, placeholder: nn.Module) -> None:
+    """Refuse a run whose checkpoint would not fit on the disk, judging by its `placeholder` model."""
     with checkpointer.locked(""):
         checkpointer.check_room(preprocessed_bytes(placeholder))
 
@@ -235,5 +268,5 @@ def _check_room(checkpointer: Checkpointer, placeholder: nn.Module) -> None:
 def _state_of(task: Task, run: Run) -> RunState:
     if not run.finished:
         return "interrupted"
-    lost_answer = isinstance(run, PrivateTraining) and task.finishing is not None and not run.finishing_answered
+    lost_answer = task.finishing is not None and not run.finishing_answered
     return "incomplete" if run.lost_many_steps or lost_answer else "trained"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import nn
 
 from hushgrad.accounting import Reserve
+from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.mechanism.queries import Queries
 
@@ -67,6 +68,29 @@ class Finisher(Protocol):
 
         `task` has no test data, and `model` is a copy in evaluation mode. It must not fail on any answers.
         """
+
+
+def reserves_for(
+    preprocessing: Preprocessor | None, finishing: Finisher | None, size: int, noise_std: float, max_failure: float
+) -> tuple[Reserve, ...]:
+    """Return the parts of the budget that a task's queries ask for, not yet calibrated.
+
+    Args:
+        preprocessing: What the task learns before the training, if anything.
+        finishing: What it asks afterwards, if anything.
+        size: The public number of units.
+        noise_std: The noise on a count that took the whole budget.
+        max_failure: A limit on the failure probability of count thresholds.
+    """
+    reserves = []
+    if preprocessing is not None:
+        failure = max_failure if preprocessing.thresholds else 0.0
+        reserves.append(
+            Reserve(purpose=PREPROCESSING, share=preprocessing.share(size, noise_std), most_failure=failure)
+        )
+    if finishing is not None:
+        reserves.append(Reserve(purpose=FINISHING, share=finishing.share(size, noise_std)))
+    return tuple(reserves)
 
 
 @dataclass(frozen=True, eq=False)

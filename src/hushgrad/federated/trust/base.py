@@ -141,6 +141,11 @@ class TrustModel(Terms):
         return self.plans[0].reserves
 
     @property
+    def unit_count(self) -> int:
+        """The public number of protected units."""
+        return sum(self.silo_sizes) or self.size
+
+    @property
     def query_members(self) -> Sequence[int]:
         """The clients that answer a query. An empty silo does only if it owes a share of the noise."""
         if self.protect == "client" or self.pooled:
@@ -280,7 +285,7 @@ class TrustModel(Terms):
             events = federation.costliest(self.delta, self.adjacency).events
         else:
             events = (*self.server_events(setup.provenance), *self._query_events(self.plans[0]))
-        plan = replace(self.plans[0], size=sum(self.silo_sizes) or self.size)
+        plan = replace(self.plans[0], size=self.unit_count)
         assumptions = self._assumptions(unit, simulated=simulated)
         guarantee = build_guarantee(events, plan, setup.provenance, assumptions, unit=unit, seed=seed)
         return replace(guarantee, federation=federation)
