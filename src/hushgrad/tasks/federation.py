@@ -37,6 +37,7 @@ from hushgrad.federated.trust.base import CLIENT
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
 from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.mechanism.federated_queries import SimulatedQueries
+from hushgrad.tasks.adam import AdamRecipe
 from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.fitting import applied, check_borrowed, for_federation, learn_once
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
@@ -293,7 +294,7 @@ class ResolvedFederation:
         self.terms.check_client_optimizer(settings.client_learning_rate)
 
         is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
-        if is_tuned or _takes_single_steps(self.terms):
+        if is_tuned or isinstance(recipe, AdamRecipe) or _takes_single_steps(self.terms):
             # An update is much like a gradient, so the task's optimizer and recipe serve the server.
             client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[settings.protect]
             self.client_optimizer = partial(SGD, lr=client_rate)
@@ -529,6 +530,8 @@ def _takes_single_steps(terms: Terms) -> bool:
 def _server_rate(terms: Terms, recipe: Recipe, client_rate: float) -> float | None:
     """Return the recipe's rate for a central run with as much noise, over the length of an update in gradients."""
     clip = clip_for_learning_rate(terms.policy, _default_clip(terms.protect, recipe))
+    if isinstance(recipe, AdamRecipe):
+        return recipe.learning_rate_for(terms.central_plan, clip)
     if terms.protect == "client":
         rate = recipe.learning_rate_for(terms.central_plan, recipe.clip)
         length = clip / recipe.clip

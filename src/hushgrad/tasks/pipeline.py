@@ -187,8 +187,12 @@ def train_and_release(
 
     # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
     test_model = copy_of(model) if task.test is not None and run.leads else None
+    baseline = {}
     if test_model is not None:
-        evaluate(task, test_model)  # Test data that cannot be scored must fail now, not after the training.
+        # Test data that cannot be scored must fail now, not after the training.
+        initial = evaluate(task, test_model)
+        if "perplexity" in initial and not run.steps_taken:
+            baseline = {"initial_perplexity": initial["perplexity"]}
     elif run.leads:
         # Otherwise they come with the test metrics.
         for note in task.internal.get("notes", ()):
@@ -215,7 +219,7 @@ def train_and_release(
     if test_model is not None:
         with run.result():
             test_model.load_state_dict(model.state_dict())
-        test = evaluate(task, test_model)
+        test = evaluate(task, test_model) | baseline
     guarantee = directory.release(task, run, state, test)
     if task.finishing is not None and hasattr(task.finishing, "warn_if_unreliable"):
         task.finishing.warn_if_unreliable(task.description)
