@@ -8,6 +8,7 @@ from hushgrad.accounting.events import ClippedSum, Event, Gaussian, Poisson
 
 PREPROCESSING = "preprocessing"
 FINISHING = "finishing"
+EVALUATION = "evaluation"
 FAILURE_FRACTION = 0.1
 # The most times that the sites of a federation may be asked, for one purpose.
 MAX_EXCHANGES = 1000

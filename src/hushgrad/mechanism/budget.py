@@ -8,6 +8,7 @@
   release more than was charged.
 """
 
+import hashlib
 import math
 import os
 from pathlib import Path
@@ -84,6 +85,12 @@ class LedgerCharge:
         """Charge the guarantee's preprocessing alone. The run's first step extends that to the whole plan."""
         self.ledger.charge_preprocessing(self._guarantee, self._note, max_epsilon=max_epsilon)
 
+    def claim_result(self, sha256: str) -> bool:
+        """Pay, and claim the run's one-time result by its hash. Returns False if it has claimed another."""
+        assert self._guarantee.run_id is not None
+        self.pay()
+        return self.ledger.claim_result(self._guarantee.run_id, sha256)
+
     def claimed(self, total: int) -> int:
         """Return how many of the run's `total` steps may have been taken, by any process."""
         return self._journal(total).claimed
@@ -104,6 +111,17 @@ class LedgerCharge:
         if self._guarantee.run_id is None:
             raise RuntimeError("Steps can be claimed only under a guarantee that has a run id.")
         return self.ledger.journal(self._guarantee.run_id, total)
+
+
+class OneTimeValues:
+    """Values that this machine lets `owner` have only one of under each name, such as its part of a noised sum."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+
+    def holds(self, name: str, value: bytes) -> bool:
+        """Fix `value` under `name`, unless another is fixed, and return whether it now holds."""
+        return MachineClaim(f"{self._owner}/{name}", kind="one-time value").claim(hashlib.sha256(value).hexdigest())
 
 
 def journal_in(folder: Path, run_id: str) -> Path:

@@ -22,7 +22,7 @@ from hushgrad.tasks.task import Task
 
 MAX_CLASSES = 10_000
 NEEDS_CLASSES = (
-    "Nobody in a federation holds all the labels, so their number cannot be learned. Declare it with --classes."
+    "This federated run cannot learn the number of classes. Declare it with --classes."
 )
 
 _KEY = "number of classes"  # in a checkpoint, beside what the features learned
@@ -96,6 +96,10 @@ class ClassCountPreprocessor:
 
     def share(self, size: int, deviation: float) -> float:
         return _count_share(size, deviation) + (0 if self.features is None else self.features.share(size, deviation))
+
+    def warm_up(self, device: str | None) -> None:
+        if self.features is not None:
+            self.features.warm_up(device)
 
     def learn(self, queries: Queries) -> StateDict:
         noise_std = queries.deviation(1.0)

@@ -31,7 +31,9 @@ class ScatterPreprocessing:
     def __init__(self, examples: Examples) -> None:
         self._images = examples.train[0]
         self._channels = channel_count(examples.shape[0])
-        self._features: Tensor | None = None
+        self._test_images = None if examples.test is None else examples.test[0]
+        # The features of those two, by the tensors' ids, from `warm_up` until `apply` uses them up.
+        self._features: dict[int, Tensor] = {}
         max_images = MAX_FEATURES // (self._channels * CELLS)
         if len(self._images) + (0 if examples.test is None else len(examples.test[0])) > max_images:
             raise DataError(
@@ -42,9 +44,15 @@ class ScatterPreprocessing:
     def share(self, size: int, deviation: float) -> float:
         return _SHARE
 
+    def warm_up(self, device: str | None) -> None:
+        for images in (self._images, self._test_images):
+            if images is not None and id(images) not in self._features:
+                # A coordinator has one placeholder image and no data.
+                self._features[id(images)] = _features_of(images, progress=images is self._images and len(images) > 1)
+
     def learn(self, queries: Queries) -> StateDict:
-        self._features = _features_of(self._images, progress=True)
-        return dict(learn_whitening(self._features, queries).state_dict())
+        self.warm_up(None)
+        return dict(learn_whitening(self._features[id(self._images)], queries).state_dict())
 
     def unlearned(self) -> StateDict:
         return dict(Whitening(self._channels).state_dict())
@@ -58,15 +66,15 @@ class ScatterPreprocessing:
     def apply(self, task: Task, learned: StateDict) -> Task:
         whitening = Whitening(self._channels)
         whitening.load_state_dict(learned)
-        # They are whitened in place, so that only one copy is ever held.
-        kept = self._features if task.data[0] is self._images else None
-        self._features = None
-        # A coordinator has one placeholder image and no data.
-        features = _features_of(task.data[0], progress=len(task.data[0]) > 1) if kept is None else kept
-        data = (_whitened(features, whitening), task.data[1])
-        test = None
-        if task.test is not None:
-            test = (_whitened(_features_of(task.test[0], progress=False), whitening), task.test[1])
+
+        def whitened(images: Tensor, labels: Tensor, *, progress: bool) -> tuple[Tensor, Tensor]:
+            # Features are whitened in place, so that only one copy is ever held.
+            kept = self._features.pop(id(images), None)
+            return _whitened(_features_of(images, progress=progress) if kept is None else kept, whitening), labels
+
+        data = whitened(*task.data, progress=len(task.data[0]) > 1)
+        test = None if task.test is None else whitened(*task.test, progress=False)
+        self._features.clear()
         return replace(task, model=partial(_with_whitening, task.model, learned), data=data, test=test)
 
 
