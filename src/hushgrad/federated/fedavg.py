@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hushgrad.accounting import Event, Guarantee, Reserve
+from hushgrad.accounting.guarantee_file import decode_correlation, encode_correlation
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.feasibility import Assessment
 from hushgrad.federated.aggregators import Aggregator
@@ -172,6 +173,8 @@ class FedAvg:
         noise: JsonObject = {"multipliers": [plan.noise_multiplier for plan in self.terms.plans]}
         if self.terms.reserves:
             noise["reserves"] = [list(map(vars, plan.reserves)) for plan in self.terms.plans]
+        if self.terms.plans[0].correlation is not None:
+            noise["correlation"] = encode_correlation(self.terms.plans[0].correlation)
         return noise
 
     def parts(self) -> Mapping[str, Stateful | None]:
@@ -190,6 +193,8 @@ class FedAvg:
         terms = self.terms.with_noise(noise["multipliers"])
         if "reserves" in noise:
             terms = terms.with_reserves([[Reserve(**reserve) for reserve in own] for own in noise["reserves"]])
+        if "correlation" in noise:
+            terms = terms.with_correlation(decode_correlation(noise["correlation"]))
         self._follow(terms, start)
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:

@@ -97,7 +97,8 @@ class FederatedTraining(Run):
         clip: The clipping norm of a client's update (by default 0.1) or of a unit's gradient (1), or a policy.
         units: At record level, a field's name, or each silo's ids or `hg.Units`.
         aggregator: "mean", or unless the server is trusted a Byzantine-robust rule such as "noise-aware".
-        noise: "gaussian", or "laplace" for a pure epsilon at client level under local trust. `clip` then bounds L1.
+        noise: "gaussian". Under central trust, "correlated" lets clients take public turns in place of secret
+            sampling. At client level under local trust, "laplace" gives a pure epsilon, and `clip` then bounds L1.
         participations: Unless the server is trusted, the most rounds that a client joins, or a list with each silo's.
             By default it joins whenever it is invited.
         weight_cap: A client weighs its size over this, and at most 1. By default protected clients weigh the same,

@@ -79,7 +79,7 @@ def steps_alone(task: Task, settings: Settings) -> tuple[Task, Settings, str | N
         f"queries, for {' and '.join(each.purpose for each in plan.reserves)}, which bring its epsilon to "
         f"{format_epsilon(plan.epsilon_after(plan.steps))}. Only that may be promised."
     )
-    steps = replace(settings, epsilon=None, noise_multiplier=plan.noise_multiplier)
+    steps = settings.with_noise_of(plan)
     return without_queries(fit_preprocessor(task, settings)), steps, caution if plan.reserves else None
 
 

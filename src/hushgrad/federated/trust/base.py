@@ -24,6 +24,7 @@ from hushgrad.accounting import (
     local_noise,
 )
 from hushgrad.accounting.composition import delta_after
+from hushgrad.accounting.correlation import Correlation
 from hushgrad.accounting.federated_calibration import multiplier_within
 from hushgrad.accounting.federation import Spend, failure_at_sites
 from hushgrad.accounting.formatting import counted
@@ -70,18 +71,25 @@ class TrustModel(Terms):
 
     Attributes:
         takes_laplace: whether the noise may be Laplace's.
+        takes_correlated: whether the noise may be correlated across rounds.
         always_summed: whether updates travel by secure aggregation even without `secure_sum`.
     """
 
     takes_laplace: ClassVar[bool] = False
+    takes_correlated: ClassVar[bool] = False
     always_summed: ClassVar[bool] = False
 
     @classmethod
     def resolve(cls, settings: FederationSettings, size: int, silo_sizes: Sequence[int]) -> Self:
         """The terms that `settings` come to for `size` clients. `resolve_terms` picks the class and calls this."""
         policy = as_policy(DEFAULT_CLIPS[cls.protect] if settings.clip is None else settings.clip)
-        if checks.choice("noise", settings.noise, ("gaussian", "laplace")) == "laplace":
+        if checks.choice("noise", settings.noise, ("gaussian", "correlated", "laplace")) == "laplace":
             _check_laplace(cls.takes_laplace, policy)
+        if settings.noise == "correlated" and not cls.takes_correlated:
+            raise SettingError(
+                f"noise 'correlated' is for protect 'client' with trust 'central', but trust is {cls.trust!r}. Only "
+                "one who knows a round's noise can take it back in the next. Leave noise out."
+            )
         cls._check_settings(settings)
         if settings.dataset_size is not None:
             size = checks.count("dataset_size", settings.dataset_size)
@@ -202,6 +210,15 @@ class TrustModel(Terms):
             return terms.with_noise([factor * plan.noise_multiplier for plan in terms.plans])
 
         return louder(multiplier_within(lambda x: louder(x)._budget_used(), 1.0, 1 / math.sqrt(left), _UNSPENT))
+
+    @property
+    def samples_in_secret(self) -> bool:
+        """Whether each cohort is a secret Poisson sample. Otherwise clients take the public turns of `turn`."""
+        return self.trusts_server
+
+    def with_correlation(self, correlation: Correlation) -> Self:
+        """These terms with the matrix that a checkpoint or a manifest holds, in place of one that was chosen here."""
+        raise SettingError(f"A correlation is given, but the run's noise is {self.noise!r}.")
 
     def with_reserves(self, reserves: Sequence[Sequence[Reserve]]) -> Self:
         """These terms with calibrated `reserves` for each of `plans`, and the same noise in the rounds."""
