@@ -48,10 +48,10 @@ def test_a_plan_is_the_same_whatever_the_labels(hushgrad):
     assert hushgrad("plan data.npz --epsilon 3 --json").json() == first
 
 
-@pytest.mark.parametrize("command", ["federate --clients 2 --protect record", "plan --clients 2 --protect record"])
-def test_a_federation_needs_the_count_declared(hushgrad, command):
+def test_a_federation_learns_the_count(hushgrad):
     save(2)
-    assert "--classes" in hushgrad(f"{command} data.npz --epsilon 8").refusal()
+    hushgrad("federate data.npz --clients 2 --protect record --epsilon 8 --rounds 3 --insecure-seed 0 --json").json()
+    assert len(hg.load("run").description["class_names"]) == 3
 
 
 def test_a_run_that_read_the_count_from_its_labels_resumes_as_it_was_charged(hushgrad):

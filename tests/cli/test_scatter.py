@@ -65,10 +65,10 @@ def test_features_are_computed_once_and_later_runs_keep_the_whitening(hushgrad, 
         torch.testing.assert_close(whitening_of(run), learned, atol=0, rtol=0)
 
 
-def test_a_federation_learns_no_whitening(hushgrad, stripes):
+def test_a_federation_learns_the_whitening(hushgrad, stripes):
     result = hushgrad(f"federate {SCATTER} --classes 2 --epsilon 8 --protect record --clients 2 --rounds 20").json()
-    assert "preprocessing" not in purposes(result)
-    assert not whitening_of("run")["whitening.mean"].any()
+    assert "preprocessing" in purposes(result)
+    assert whitening_of("run")["whitening.mean"].any()
     assert result["test"]["accuracy"] > 0.95
 
 

@@ -228,16 +228,17 @@ def test_init_from_takes_over_the_earlier_encoding_and_its_cost(tmp_path):
     assert (later.epsilon, len(task.preprocessing.asked)) == (pytest.approx(6, abs=0.01), 1)
 
 
-def test_a_federation_takes_only_an_encoding_that_reads_no_data(tmp_path):
+def test_a_federation_with_laplace_noise_takes_only_an_encoding_that_reads_no_data(tmp_path):
     class Fixed(Vocabulary):
         def unlearned(self):
             return {"words": ["w1"], "mean": torch.ones(2)}
 
-    settings = FederatedSettings(clients=2, protect="record", epsilon=3, rounds=2)
+    settings = FederatedSettings(clients=2, protect="client", trust="local", noise="laplace", epsilon=3, rounds=2)
     with pytest.raises(hg.SettingError, match="public --schema"):
         federate_task(learning_task(), settings, tmp_path, progress=False)
     task = learning_task(vocabulary=Fixed)
-    federate_task(task, settings, tmp_path, progress=False, force=True)
+    with pytest.warns(hg.UtilityWarning, match="will not be calibrated"):
+        federate_task(task, settings, tmp_path, progress=False, force=True)
     assert (described(tmp_path)["words"], task.preprocessing.asked, task.finishing.asked) == (["w1"], [], [])
 
 

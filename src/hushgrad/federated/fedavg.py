@@ -155,7 +155,9 @@ class FedAvg:
     def feasibility(self) -> Assessment:
         decays = self.optimizing.scheduler is not None
         trained = self.server.parameters
-        return assess_federation(self.terms, trained, self._setup.optimizer, self.optimizing.optimizer, decays=decays)
+        return assess_federation(
+            self.terms, trained, self._setup.optimizer, self.optimizing.optimizer, decays=decays, model=self.model
+        )
 
     def start(self, guarantee: Guarantee) -> None:
         self._link.start(guarantee)

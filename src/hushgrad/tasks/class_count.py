@@ -21,9 +21,7 @@ from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
 from hushgrad.tasks.task import Task
 
 MAX_CLASSES = 10_000
-NEEDS_CLASSES = (
-    "This federated run cannot learn the number of classes. Declare it with --classes."
-)
+NEEDS_CLASSES = "This federated run cannot learn the number of classes. Declare it with --classes."
 
 _KEY = "number of classes"  # in a checkpoint, beside what the features learned
 _MIN_SHARE = 0.005

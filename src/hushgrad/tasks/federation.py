@@ -201,7 +201,9 @@ def federate_task(
 ) -> Outcome:
     """Train `task` across simulated clients, and write `release/` and `internal/` under `out`, as `train_task` does."""
     task = _federated_task(task, settings)
-    if resume and not _paid_for_queries(out):
+    # A raw task that recalls its encoding from init_from has asked nothing either.
+    recalls = task.state == "raw" and settings.init_from is not None and task.finishing is None
+    if resume and not recalls and not _paid_for_queries(out):
         task = for_federation(task)
     request = RunRequest("federate", task, settings.central, given_settings(settings))
     directory = RunDirectory(out, overwrite, resume, request)
@@ -314,7 +316,9 @@ class ResolvedFederation:
         """Return whether the run is likely to learn, without building it."""
         trained = {name: weights for name, weights in self.model.named_parameters() if weights.requires_grad}
         decays = self.scheduler is not None
-        return assess_federation(self.terms, trained, self.client_optimizer, self.server_optimizer, decays=decays)
+        return assess_federation(
+            self.terms, trained, self.client_optimizer, self.server_optimizer, decays=decays, model=self.model
+        )
 
 
 class SimulatedFederation(ResolvedFederation):
@@ -463,9 +467,10 @@ def _federated_task(task: Task, settings: FederatedSettings) -> Task:
         )
     if settings.noise != "laplace":
         return task
+    without_queries = for_federation(task)
     if task.finishing is not None:
         warnings.warn(_LAPLACE_UNCALIBRATED, UtilityWarning, stacklevel=4)
-    return for_federation(task)
+    return without_queries
 
 
 def _paid_for_queries(out: Path) -> bool:
