@@ -102,6 +102,31 @@ def test_each_way_to_fail_is_named_with_its_remedy():
     assert "larger batches first" in found(replace(alone, size=1000)).remedy
 
 
+def test_a_pretrained_model_is_judged_by_its_own_limits():
+    """On distilgpt2, these adapters learned at a rate of 0.003 and diverged at 0.032."""
+    plan = replace(PLAN, batch_size=32, steps=50)
+
+    def found(rate, **changes):
+        lora = {"parameters": 590_000, "weight_scale": 0.021, "adaptive_optimizer": True, "fine_tuning": "lora"}
+        return assess(plan, clip=1, learning_rate=rate, **lora | changes)
+
+    assert found(0.003).verdict == "plausible"
+    for rate, weakest in [(0.032, "drift"), (1e-5, "movement")]:
+        assert (found(rate).verdict, found(rate).weakest) == ("doubtful", weakest)
+        assert found(rate).suggested_learning_rate == pytest.approx(0.003, rel=0.1)
+    assert found(0.003, fine_tuning="full").weakest == "drift"
+    assert list(found(0.003, adaptive_optimizer=False).checks) == ["signal"]
+
+
+def test_no_rate_is_advised_where_none_was_measured_to_help():
+    unknown_model = assess(PLAN, parameters=10_000, clip=1, learning_rate=1e-5, adaptive_optimizer=True)
+    # Here the noise would scatter the weights at any rate that gives more reach.
+    noisy = assess(replace(PLAN, steps=10), parameters=10_000, clip=1, learning_rate=1, weight_scale=0.01)
+    for found in (unknown_model, noisy):
+        assert (found.verdict, found.weakest) == ("doubtful", "reach")
+        assert found.remedy == "No other learning rate is known to do better here."
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_rescaling_the_loss_never_makes_a_run_hopeless(scale):
     assert assess(PLAN, parameters=1000, clip=scale, learning_rate=1 / scale, weight_scale=0.1).verdict != "hopeless"

@@ -51,7 +51,7 @@ class _Movement(NamedTuple):
 
 
 # By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
-_FINE_TUNING = {"lora": _Movement(0.1, 0.8, 4.0), "full": _Movement(0.001, 0.015, 0.2)}
+_FINE_TUNING = {"lora": _Movement(0.1, 1.0, 3.0), "full": _Movement(0.001, 0.015, 0.2)}
 
 
 class Check(NamedTuple):

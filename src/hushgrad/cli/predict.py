@@ -1,6 +1,7 @@
 """`hushgrad predict`."""
 
 import sys
+import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +28,7 @@ MaxNewTokens = Annotated[
     options.option("--max-new-tokens", "N", "The most that a language model writes. By default 128.", checks.count),
 ]
 
+_PROGRESS_SECONDS = 30
 _NOTICE = "The predictions are as private as the rows that they are for: the guarantee does not cover them."
 
 
@@ -59,16 +61,20 @@ def predict(
     if release.guarantee.void is not None:
         output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
     if max_new_tokens is not None:
-        if "base_model" not in release.description or not hasattr(release.model, "generate"):
+        from hushgrad.tasks.perplexity import is_of_language  # Not above, as it imports PyTorch.
+
+        if not is_of_language(release.description):
             raise SettingError("--max-new-tokens is for a language model, and this release is none. Leave it out.")
         release.model.generation_config.max_new_tokens = max_new_tokens  # type: ignore[union-attr]
     names = header(release.class_names, keep)
     rows = 0
+    told = time.monotonic()
     with nullcontext(sys.stdout.buffer) if out is None else replacing(out, mode=0o600, parents=True) as file:
         for count, part in csv_parts(names, release.batches(new, format=table_format, keep=keep)):
             file.write(part)
-            if (rows + count) // 10**6 > rows // 10**6:
+            if (rows + count) // 10**6 > rows // 10**6 or time.monotonic() > told + _PROGRESS_SECONDS:
                 output.tell(f"Scored {rows + count:,} rows")
+                told = time.monotonic()
             rows += count
         file.flush()
     if out is not None:

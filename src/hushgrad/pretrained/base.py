@@ -68,6 +68,7 @@ class BaseModel:
             name, _, pinned = name.partition("@")
             folder = _download(name, pinned or revision)
             revision = folder.name
+        _refuse_release(name, folder)
         _check_folder(name, folder)
         return cls(name, revision, files_sha256(_weight_files(name, folder)), folder)
 
@@ -86,6 +87,16 @@ class BaseModel:
                 "Restore the original base model."
             )
         return base
+
+    @classmethod
+    def from_full_release(cls, described: Mapping[str, JsonValue], folder: Path) -> "BaseModel":
+        """Return the model that `describe` described, to be loaded from a release that holds every weight."""
+        _check_folder(str(folder), folder)
+        _weight_files(str(folder), folder)
+        revision = described["revision"]
+        return cls(
+            str(described["name"]), None if revision is None else str(revision), str(described["sha256"]), folder
+        )
 
     def describe(self) -> JsonObject:
         """Return the name, revision and hash as plain data, for `model.json`."""
@@ -215,12 +226,15 @@ def _download(name: str, revision: str | None) -> Path:
         ) from error
 
 
-def _check_folder(name: str, folder: Path) -> None:
+def _refuse_release(name: str, folder: Path) -> None:
     if (folder / "guarantee.json").exists() or (folder / "release" / "guarantee.json").exists():
         raise ModelError(
             f"{name!r} was trained on protected records, so it is no public base model. To train it further, give it "
             "as --init-from, which carries over what it spent."
         )
+
+
+def _check_folder(name: str, folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise ModelError(f"{name!r} is an adapter. Merge it into its base model, and give the folder of the result.")
     config = _read_json(name, folder / "config.json")

@@ -70,7 +70,7 @@ def open_language(
     assert column is not None
     if adapt == "head":
         raise SettingError("A language model has no new head to train. Give --adapt lora, the default, or full.")
-    adapt = checks.choice("adapt", adapt or "lora", language_model.RECIPES)
+    adapt = checks.choice("adapt", adapt or "lora", language_model.ADAPTATIONS)
     names = list(dict.fromkeys(name for name in (group, partition) if name is not None))
     unit_column = None if unit == EACH_ROW else unit
     table = read_table(source, format, expected=[column, *names, *([unit] if unit_column else [])])
@@ -110,7 +110,7 @@ def open_language(
         groups=train.groups(group, ()),
         test_groups=None if held is None else held.groups(group, ()),
         partition_values=train.groups(partition, ()),
-        recipe=language_model.RECIPES[adapt],
+        recipe=language_model.recipe_for(base.config(), adapt),
         provenance=Provenance(
             initial_weights=base.initial_weights,
             threshold_choice="fixed before training: the built-in default",
@@ -134,6 +134,8 @@ def _tokenisation(base: BaseModel, is_chat: bool, max_length: int | None) -> Tok
     if checks.count("max_length", max_length, least=_MIN_LENGTH) > context:
         raise SettingError(f"max_length is {max_length:,}, but {base.name!r} reads at most {context:,} tokens.")
     tokenizer = base.tokenizer()
+    if len(tokenizer) > config.get_text_config().vocab_size:
+        raise ModelError(f"The tokenizer of {base.name!r} has more tokens than its model. Give one whose parts match.")
     if is_chat and not (tokenizer.chat_template and tokenizer.is_fast):
         raise ModelError(
             f"{base.name!r} has no chat template, or no tokenizer.json. Choose a model that was tuned on instructions, "

@@ -5,10 +5,13 @@ only a few numbers for each record, so the data may be larger than it.
 """
 
 import bisect
+import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 IGNORED = -100
 """The target of a position that no loss is taken at."""
 
+_PROGRESS_SECONDS = 30
 _SHORTEST_BUCKET = 16
 # Logits are computed at a quarter, a half or all of a bucket's positions.
 _TARGET_DIVISORS = (4, 2, 1)
@@ -84,6 +88,10 @@ class Tokenisation:
         stop = min(start + self.max_length, len(ids) - int(is_target[::-1].argmax()))
         return Tokens(ids[start:stop], is_target[start:stop]), start > 0 or len(ids) > self.max_length
 
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.tokenizer.added_tokens_decoder)
+
     def _window_start(self, first_target: int) -> int:
         return 0 if first_target < self.max_length else first_target - self.max_length // 2
 
@@ -109,7 +117,7 @@ class Tokenisation:
             # The turn ends with the next token that is not white space, if that is a special one.
             after = int(np.searchsorted(starts, end))
             closing = next((i for i in range(after, len(ids)) if text[starts[i] : ends[i]].strip()), after)
-            is_special = closing < len(ids) and int(ids[closing]) in self.tokenizer.added_tokens_decoder
+            is_special = closing < len(ids) and int(ids[closing]) in self._special_ids
             is_target[first : (closing if is_special else after) + 1] = True
         return Tokens(ids, is_target)
 
@@ -130,6 +138,7 @@ class TokenFile:
         self._tokenisation = tokenisation
         # Only this process can open it, and the system removes it however the process ends.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._told = time.monotonic()
         self._lengths: list[np.ndarray] = []
         self._digests: list[np.ndarray] = []
 
@@ -159,6 +168,9 @@ class TokenFile:
         self._lengths.append(np.array([len(each) for each in stored]))
         # Of the cells and not of the tokens, as some templates write the day's date.
         self._digests.append(hashes(repr(cell).encode() for cell in values))
+        if time.monotonic() > self._told + _PROGRESS_SECONDS:
+            print(f"Still reading {self.column!r}", file=sys.stderr)  # A count of rows would be internal.
+            self._told = time.monotonic()
 
     def records(self) -> "TokenRecords":
         """Close the file, and return all its records."""

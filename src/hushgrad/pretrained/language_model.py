@@ -15,27 +15,29 @@ from hushgrad.tasks.adam import AdamRecipe
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTATIONS = ("lora", "full")
 
+_FULL_DRIFT = 0.002
+_MAX_STEP = 0.4  # The highest learning rate, as a fraction of the drift.
 # Outside the gradient engine, which sizes its own microbatches, this many tokens are run at once.
 _TOKENS_AT_ONCE = 1024
 # Guessing among 22,000 tokens has this loss, so few texts have more.
 _LOSS_LIMIT = 10.0
 
 
-RECIPES = {
-    "lora": AdamRecipe(
-        epochs=2, most_steps=2000, batch_size=256, batch_share=1 / 16, learning_rate=3e-3, drift=0.01, schedule="linear"
-    ),
-    "full": AdamRecipe(
+def recipe_for(config: "transformers.PretrainedConfig", adaptation: str) -> AdamRecipe:
+    """Return the default settings of a run, which were set on benchmarks/accuracy/language_sweep.csv."""
+    # An adapter may move by the size of its first factor's initial weights, which PEFT draws by the layer's width.
+    drift = 1 / math.sqrt(3 * config.get_text_config().hidden_size) if adaptation == "lora" else _FULL_DRIFT
+    return AdamRecipe(
         epochs=2,
         most_steps=2000,
         batch_size=256,
         batch_share=1 / 16,
-        learning_rate=3e-4,
-        drift=0.001,
+        learning_rate=_MAX_STEP * drift,
+        drift=drift,
         schedule="linear",
-    ),
-}
+    )
 
 
 def check_causal(base: BaseModel, config: "transformers.PretrainedConfig") -> None:

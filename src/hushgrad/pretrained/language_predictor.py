@@ -48,10 +48,15 @@ class LanguagePredictor:
             self.column = str(encoding["column"])
             self.is_chat = checks.choice("form", encoding["form"], ("text", "chat")) == "chat"
             self.max_length = checks.count("max_length", encoding["max_length"])
-            self.adaptation = checks.choice("adapt", stored.described["architecture"]["adapt"], language_model.RECIPES)
+            self.adaptation = checks.choice(
+                "adapt", stored.described["architecture"]["adapt"], language_model.ADAPTATIONS
+            )
             named = {key: stored.described["base_model"][key] for key in ("name", "revision", "sha256")}
         self.columns: tuple[str, ...] | None = (self.column,)
-        self.base = BaseModel.from_description(named)
+        if self.adaptation == "full":
+            self.base = BaseModel.from_full_release(named, stored.folder)
+        else:
+            self.base = BaseModel.from_description(named)
         with torch.random.fork_rng(devices=[]):
             self.model: Any = stored.fill(language_model.build_model(self.base, self.adaptation))
         self.model.to(default_device())
