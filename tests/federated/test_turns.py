@@ -111,7 +111,8 @@ def test_a_task_that_began_with_one_turn_each_resumes_so(tmp_path, monkeypatch):
         earlier.setattr(type(PROTOCOL), "simulate", stopping_after(taken, type(PROTOCOL).simulate))
         stopped = tasks.federate_task(task, settings, tmp_path / "run", force=True, progress=False)
     assert stopped.state == "interrupted"
-    resumed = tasks.federate_task(task, settings, tmp_path / "run", resume=True, force=True, progress=False)
+    with pytest.warns(hg.UtilityWarning, match="are skipped"):
+        resumed = tasks.federate_task(task, settings, tmp_path / "run", resume=True, force=True, progress=False)
     assert (resumed.state, resumed.guarantee.federation.rounds) == ("trained", 10)
     assert [entry.run_id for entry in ledger.entries] == [stopped.guarantee.run_id]
 

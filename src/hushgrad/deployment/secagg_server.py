@@ -1,16 +1,85 @@
-"""The coordinator's side of secure aggregation: it passes each stage's messages on, with the sites' signatures."""
+"""The coordinator's side of secure aggregation.
+
+`RoundSums` is what a run needs of either protocol. The rest is masking, in which the coordinator passes each stage's
+messages on with the sites' signatures.
+"""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from hushgrad.deployment import wire
+from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.network import Answers, SiteNetwork
 from hushgrad.deployment.secagg_client import always_confirmed
+from hushgrad.deployment.secagg_homomorphic import EncryptedSums
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import DataError
-from hushgrad.federated.secagg import SumGroup
-from hushgrad.federated.secure import RoundAborted, Sum, SumServer
+from hushgrad.federated.secagg import SumGroup, Totals
+from hushgrad.federated.secure import RoundAborted, Sum, SumServer, SumTerms
 
 _NEXT_STAGE = {Kind.ADVERTISE: Kind.SHARE, Kind.SHARE: Kind.MASK, Kind.MASK: Kind.CONFIRM}
+
+
+class RoundSums(Protocol):
+    """The secure sums of a deployment's rounds.
+
+    Attributes:
+        upload_bytes: The size of a site's update, where the protocol makes it far larger than the model; or else 0.
+    """
+
+    upload_bytes: int
+
+    def prepare(self, index: int, *, for_latecomers: bool = False) -> bool:
+        """Do what round `index` needs before any site pays. Return whether that took an exchange.
+
+        With `for_latecomers`, what is ready is made again if that lets in a site that has come since.
+        """
+
+    def collect(self, index: int, request: bytes) -> Totals:
+        """Send the round's `request` to its sites, and return what came of each group's sum."""
+
+
+def round_sums(agreement: Agreement, network: SiteNetwork, wait: float) -> RoundSums:
+    """Return the sums of the manifest's protocol. A key holder that is away is waited for up to `wait` seconds."""
+    if agreement.manifest.key_holder is None:
+        return MaskedSums(agreement, network)
+    return EncryptedSums(agreement, network, wait)
+
+
+class MaskedSums:
+    """`RoundSums` by masking. The next round's keys travel with this round's messages."""
+
+    upload_bytes = 0
+
+    def __init__(self, agreement: Agreement, network: SiteNetwork) -> None:
+        self._agreement = agreement
+        self._network = network
+        self._sums: list[SignedSumServer] = []
+
+    def prepare(self, index: int, *, for_latecomers: bool = False) -> bool:
+        """Ready the secure sums of round `index`, unless the last round's messages have. True if that took any."""
+        present = self._network.present
+        kept = {
+            own.group.members: own
+            for own in self._sums
+            if own.index == index and own.is_viable(present) and not (for_latecomers and own.leaves_out(present))
+        }
+        self._sums = [
+            kept.get(group.members) or SignedSumServer(index, group) for group in self._agreement.groups(index)
+        ]
+        return advance_sums(self._network, [own for own in self._sums if own.is_viable(present)])
+
+    def collect(self, index: int, request: bytes) -> Totals:
+        """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
+        self.prepare(index)
+        sums = self._sums
+        present = self._network.present
+        following = self._agreement.groups(index + 1) if index + 1 < self._agreement.terms.rounds else []
+        self._sums = [SignedSumServer(index + 1, group) for group in following]
+        for own in sums:
+            own.request = request
+        advance_sums(self._network, [own for own in sums if own.is_viable(present)], piggybacked=self._sums)
+        return [(own.group, own.result) for own in sums]
 
 
 class SignedSumServer:
@@ -22,7 +91,7 @@ class SignedSumServer:
     """
 
     def __init__(self, index: int, group: SumGroup) -> None:
-        assert group.terms is not None
+        assert isinstance(group.terms, SumTerms)
         self.index = index
         self.group = group
         self.request: bytes | None = None

@@ -127,7 +127,7 @@ class _DirectSum:
 
 class _EncryptingSum:
     def __init__(self, agreed: SumBounds) -> None:
-        self._key_holder = homomorphic.KeyHolder(agreed)
+        self._key_holder = homomorphic.DecryptionKey(agreed)
         self._key = homomorphic.EncryptionKey(agreed, self._key_holder.public_key)
         self._server = homomorphic.EncryptedSum(self._key)
 

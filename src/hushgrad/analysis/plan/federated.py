@@ -101,7 +101,12 @@ class FederationPlanner:
             run = SimulatedFederation(task, FederatedSettings(**given))
         trained = trained_parameters(run.server_optimizer, run.model)
         return run.terms, federation_quantities(
-            run.terms, trained, run.client_optimizer, run.server_optimizer, decays=run.scheduler is not None
+            run.terms,
+            trained,
+            run.client_optimizer,
+            run.server_optimizer,
+            decays=run.scheduler is not None,
+            model=run.model,
         )
 
     def _from_numbers(self, given: KeywordArguments) -> tuple[Terms, KeywordArguments]:

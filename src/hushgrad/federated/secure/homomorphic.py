@@ -10,6 +10,7 @@ a theft of the key holder's disk, and with a lasting key either would open every
 """
 
 import math
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -55,8 +56,8 @@ def encrypted_bytes(length: int) -> int:
     return OVERHEAD + math.prod(_blocks_shape(length))
 
 
-class KeyHolder:
-    """The party that makes the keys of one sum, and decrypts its total once. The secret key is never stored.
+class DecryptionKey:
+    """The key holder in one sum: a fresh pair of keys that decrypts one total. The secret key is never stored.
 
     Args:
         terms: The bounds of the sum, which must equal the server's and every client's.
@@ -229,9 +230,15 @@ def _new_context() -> "tenseal.Context":
     return tenseal.context(tenseal.SCHEME_TYPE.BFV, BLOCK_LENGTH, _PLAIN_MODULUS, _PRIME_BITS, n_threads=1)
 
 
+@cache
+def _parameters_digest() -> list[int]:
+    """Return SEAL's hash of the scheme, the block's length and the moduli that are fixed here."""
+    return _new_context().seal_context().data.key_parms_id()
+
+
 def _public_context(public_key: bytes) -> "tenseal.Context":
     """Load a public key. It names its own parameters, so they are compared with those that are fixed here."""
-    expected = _new_context().seal_context().data.key_parms_id()
+    expected = _parameters_digest()
     import tenseal
 
     if len(public_key) > MAX_PUBLIC_KEY_BYTES:
