@@ -4,7 +4,7 @@ The target and any other columns are learned as a table's are. This adds the enc
 strongest directions are learned by two more noised queries. Computing the embeddings asks nothing and costs no budget.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from hushgrad.aliases import JsonObject, JsonValue, StateDict, UserData
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
-from hushgrad.pretrained.classifier_model import RECIPES, Classifier, Whitening, head_inputs, sgd
+from hushgrad.pretrained.classifier_model import RECIPES, Classifier, Whitening, encoder_scale, head_inputs, sgd
 from hushgrad.pretrained.encoder import PretrainedEncoder, embed_all, records_in
 from hushgrad.tables import models
 from hushgrad.tables.encoder import Encoder
@@ -116,6 +116,10 @@ class EncoderPreprocessor:
         """Return what the user asked for, so that a resumed run can be compared with it. It reads no record."""
         return self.table.describe()
 
+    def labels(self) -> np.ndarray | None:
+        """Return each training row's raw label, for a partition by label."""
+        return self.table.labels()
+
     def opened(self, unit: str | None, group: str | None, internal: JsonObject) -> Task:
         """Return the task, with this as its preprocessing."""
         encoder = self.encoder
@@ -126,7 +130,7 @@ class EncoderPreprocessor:
         return replace(
             raw,
             model=partial(Classifier, encoder, placeholder),
-            optimizer=partial(sgd, encoder.adapt),
+            optimizer=partial(sgd, encoder_scale(encoder, Whitening(encoder.output.width))),
             recipe=RECIPES[encoder.adapt],
             provenance=replace(
                 raw.provenance,
@@ -192,7 +196,8 @@ class EncoderPreprocessor:
         notes = self.table.notes(schema, train, test)
         return replace(
             task,
-            model=partial(_whitened_classifier, self.encoder, schema, learned["whitening"]),
+            model=partial(_whitened_classifier, self.encoder, schema, whitening),
+            optimizer=partial(sgd, encoder_scale(self.encoder, whitening)),
             data=data_of(self.train, *train),
             test=None if self.test is None or test is None else data_of(self.test, *test),
             loss=models.loss_for(target),
@@ -234,15 +239,15 @@ class EncoderCalibrator(Calibrator):
         assert isinstance(model, Classifier)
         data = task.data
         if model.hugging_face_part is not None:
-            records: Iterator[Tensor] = records_in(data.content, data.positions)
+            records = records_in(data.content, data.positions)
             embeddings = embed_all(model.hugging_face_part, records, len(data), self.encoder.output)
             data = (head_inputs(model.whitening, embeddings, data.codes), data.labels)
         return super().finish(queries, replace(task, data=data), model)
 
 
-def _whitened_classifier(encoder: PretrainedEncoder, schema: Schema, whitening: StateDict) -> Classifier:
-    model = Classifier(encoder, schema)
-    model.whitening.load_state_dict(whitening)
+def _whitened_classifier(encoder: PretrainedEncoder, schema: Schema, whitening: Whitening) -> Classifier:
+    model = Classifier(encoder, schema, encoder_scale(encoder, whitening))
+    model.whitening.load_state_dict(whitening.state_dict())
     return model
 
 

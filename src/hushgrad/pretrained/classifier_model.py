@@ -1,5 +1,6 @@
 """The model of a classifier or a regression on text or images: an encoder, a whitening and a linear head."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,16 +17,16 @@ from hushgrad.tasks.optimizers import RATE_FACTOR
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.whitening import learn_directions, learn_mean
 
-_recipe = partial(Recipe, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear")
+_recipe = partial(Recipe, momentum=0.9, schedule="linear", learning_rate=6.0, drift=0.3)
+_FINE_TUNING = _recipe(epochs=8, most_steps=1000, batch_size=1024, batch_share=1 / 16)
 RECIPES = {
-    "head": _recipe(epochs=30, most_steps=1000, learning_rate=6.0, drift=0.3),
-    "lora": _recipe(epochs=8, most_steps=500, learning_rate=3.0, drift=0.3),
-    "full": _recipe(epochs=8, most_steps=500, learning_rate=3.0, drift=0.3),
+    "head": _recipe(epochs=50, most_steps=1000, batch_size=2048, batch_share=1 / 8),
+    "lora": _FINE_TUNING,
+    "full": _FINE_TUNING,
 }
-# The encoder's learning rate, over the head's. Its pretrained weights bear far less noise than new ones.
-ENCODER_RATES = {"lora": 0.03, "full": 0.003}
-# What the encoder's gradients are multiplied by before clipping, so that they leave the head most of the bound.
-ENCODER_GRADIENTS = {"lora": 0.3, "full": 0.1}
+# The encoder's learning rate over the head's, in multiples of `encoder_scale`.
+ENCODER_RATE = 1.5
+_MIN_SPREAD = 0.1
 
 _DIRECTIONS = 64
 _POWER = 0.25
@@ -72,13 +73,14 @@ class Classifier(nn.Module):
     Args:
         encoder: The pretrained encoder, and which of its weights are trained.
         schema: The target, and the other columns.
+        gradient_scale: What the encoder's gradients are multiplied by, before they are clipped with the head's.
     """
 
-    def __init__(self, encoder: PretrainedEncoder, schema: Schema) -> None:
+    def __init__(self, encoder: PretrainedEncoder, schema: Schema, gradient_scale: float = 1.0) -> None:
         super().__init__()
         assert schema.target is not None
         self.width, self.pooling = encoder.output
-        self.adapt = encoder.adapt
+        self.gradient_scale = gradient_scale
         self.whitening = Whitening(self.width)
         self.features = Features(Encoder(schema.columns)) if schema.columns else None
         width = self.width + sum(column.width for column in schema.columns)
@@ -108,7 +110,8 @@ class Classifier(nn.Module):
             records, codes = inputs
             embeddings = embed(self.hugging_face_part, records, self.pooling)
             # The value stays, and only the gradient is scaled.
-            whitened = self.whitening(embeddings.detach().lerp(embeddings, ENCODER_GRADIENTS[self.adapt]))
+            fixed = embeddings.detach()
+            whitened = self.whitening(fixed + self.gradient_scale * (embeddings - fixed))
         return self.head(whitened if self.features is None else torch.cat([whitened, self.features(codes)], 1))
 
     def train(self, mode: bool = True) -> "Classifier":
@@ -127,10 +130,22 @@ def head_inputs(whitening: Whitening, embeddings: Tensor, codes: Tensor) -> Tens
     return rows
 
 
-def sgd(adapt: str, parameters: Iterator[nn.Parameter]) -> torch.optim.SGD:
-    """Return the optimizer of a `Classifier`, whose first two parameters are its head's."""
+def encoder_scale(encoder: PretrainedEncoder, whitening: Whitening) -> float:
+    """Return the factor on an encoder's gradients and learning rate that puts its weights on a par with the head's.
+
+    Unscaled, its gradients would take nearly all of the clipping norm, and noise would wreck what it has learned.
+    """
+    if encoder.adapt == "head":
+        return 1.0
+    # Centred embeddings are shorter, and scaling them up again magnifies every change.
+    spread = math.sqrt(max(1 - whitening.mean.square().sum().item(), _MIN_SPREAD**2))
+    return spread / encoder.jacobian_norm
+
+
+def sgd(scale: float, parameters: Iterator[nn.Parameter]) -> torch.optim.SGD:
+    """Return the optimizer of a `Classifier`, whose first two parameters are its head's, for an `encoder_scale`."""
     weight, bias, *others = parameters
     groups: list[dict[str, object]] = [{"params": [weight, bias]}]
     if trained := [parameter for parameter in others if parameter.requires_grad]:
-        groups.append({"params": trained, RATE_FACTOR: ENCODER_RATES[adapt]})
+        groups.append({"params": trained, RATE_FACTOR: ENCODER_RATE * scale})
     return torch.optim.SGD(groups)

@@ -4,8 +4,10 @@ A record's embedding depends on that record alone, down to its rounding. Its pad
 it is always computed in a batch of the same shape, whichever other records there are.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +38,10 @@ _BATCH_TOKENS = 512
 _BATCH_PIXEL_VALUES = 4 * 3 * 224**2
 _GPU_BATCH_FACTOR = 16
 _ROWS_AT_ONCE = 64
+# Records that are made up, to try a network on.
+_PROBES = 4
+_PROBE_TOKENS = 32
+_PROBE_CELLS = 8
 
 
 class Output(NamedTuple):
@@ -90,8 +96,7 @@ class PretrainedEncoder:
     def load(self) -> nn.Module:
         """Return a new copy of the network as it was pretrained, without a task's head."""
         # Layers that the files lack, and that no embedding passes through, are drawn at random.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with _fixed_seed():
             return self.base.load(transformers.AutoModel)
 
     @cached_property
@@ -114,6 +119,31 @@ class PretrainedEncoder:
                 f"{self.base.name!r} does not turn one {self.kind} into an embedding: "
                 f"{first_line(error).rstrip('.'):.200}. Choose an encoder, such as {DEFAULT_MODELS[self.kind]}."
             ) from error
+
+    @cached_property
+    def jacobian_norm(self) -> float:
+        """How far an embedding moves if each trained weight gets noise of size 1, to first order.
+
+        It differs a hundredfold between models and adaptations. It is measured on random records, so it is public.
+        """
+        squares = 0.0
+        with _fixed_seed(), torch.enable_grad():
+            network = self.base.adapt(self.load(), self.adapt)
+            trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+            for _ in range(_PROBES):
+                embedding = embed(network, self._random_record()[None], self.output.pooling)
+                gradients = torch.autograd.grad(embedding, trained, torch.randn_like(embedding), materialize_grads=True)
+                squares += sum(gradient.square().sum().item() for gradient in gradients)
+        if not 0 < squares < math.inf:
+            raise ModelError(f"The embeddings of {self.base.name!r} have no usable gradient. Give --adapt head.")
+        # Rounded, so that other machines find the same.
+        return float(f"{math.sqrt(squares / _PROBES):.2g}")
+
+    def _random_record(self) -> Tensor:
+        if self.max_length is not None:
+            return torch.randint(len(self.processor), (min(_PROBE_TOKENS, self.max_length),))
+        channels, *size = blank_pixel_values(self.processor).shape
+        return F.interpolate(torch.randn(1, channels, _PROBE_CELLS, _PROBE_CELLS), size, mode="bilinear")[0]
 
     @cached_property
     def processor(self) -> "transformers.PreTrainedTokenizerBase | transformers.BaseImageProcessor":
@@ -182,6 +212,14 @@ def records_in(content: Content, rows: Sequence[int]) -> Iterator[Tensor]:
     """Yield the records in `rows`, holding only a few at a time."""
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         yield from content.read(rows[start : start + _ROWS_AT_ONCE])
+
+
+@contextmanager
+def _fixed_seed() -> Iterator[None]:
+    """Draw the same numbers every time, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _batch_size(record: Tensor, device: torch.device) -> int:
