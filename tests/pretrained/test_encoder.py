@@ -52,6 +52,8 @@ def test_an_image_is_what_the_models_own_processor_and_network_make_of_it(tmp_pa
     outputs = transformers.AutoModel.from_pretrained(folder)(**inputs)
     expected = outputs.last_hidden_state[:, 0] if kind == "vit" else outputs.pooler_output.flatten(1)
     torch.testing.assert_close(found[1], F.normalize(expected)[0])
+    as_in_parquet = [{"bytes": (tmp_path / "blue/p1_0.png").read_bytes(), "path": "elsewhere.png"}]
+    assert torch.equal(embeddings_of(find_encoder("image", "file", folder, None, None), as_in_parquet)[0], found[1])
 
 
 def test_other_records_change_neither_a_records_embedding_nor_the_shape_of_its_batch(bert):

@@ -112,6 +112,11 @@ class EncoderPreprocessor:
         """Whether it needs histograms with a count threshold, which take a part of delta."""
         return self.table.thresholds
 
+    @property
+    def unknown(self) -> tuple[str, ...]:
+        """The names of the other columns that are to be learned."""
+        return self.table.unknown
+
     def describe(self) -> JsonObject:
         """Return what the user asked for, so that a resumed run can be compared with it. It reads no record."""
         return self.table.describe()

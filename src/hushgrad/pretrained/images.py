@@ -1,10 +1,11 @@
 """A column of image files: decoding each as it looks in a viewer, and preparing it for a pretrained model.
 
 Every file is decoded once when the table is opened, so that a bad one is found before any budget is spent. Only the
-paths are kept. What an image becomes depends on its own file alone.
+cells are kept. What an image becomes depends on its own file alone.
 """
 
 import hashlib
+import io
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +44,7 @@ _MAX_NAMED = 5
 
 
 class Images:
-    """The image files that a column names, by row.
+    """The image files that a column names or holds, by row.
 
     Args:
         column: The column's name.
@@ -56,50 +57,63 @@ class Images:
         self.digests: list[bytes] = []
         self._folder = folder.absolute()
         self._processor = processor
-        self._paths: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self._paths)
+        self._files: list[str | bytes] = []
 
     def add(self, cells: pl.Series) -> None:
-        """Take the next block of paths, and raise `BadCell` unless each names an image that can be read."""
-        if cells.dtype.is_nested() or cells.dtype == pl.Binary:
-            raise BadCell(0, f"is of type {cells.dtype}, but must hold the paths of image files.")
-        # A table that was made on Windows has backslashes.
-        paths = ["" if cell is None else str(cell).strip().replace("\\", "/") for cell in cells.to_list()]
-        if "" in paths:
-            raise BadCell(paths.index(""), "names no image file. Fill it in or remove the row.")
+        """Take the next block of cells, and raise `BadCell` unless each gives an image that can be read."""
+        files = [_file_in(index, cell) for index, cell in enumerate(cells.to_list())]
         found: list[bytes | DataError] = []
-        for start in range(0, len(paths), _FILES_AT_ONCE):
-            found += _on_threads(self._digest_or_fault, paths[start : start + _FILES_AT_ONCE])
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            found += _on_threads(self._digest_or_fault, files[start : start + _FILES_AT_ONCE])
         bad = [index for index, each in enumerate(found) if isinstance(each, DataError)]
         if bad:
-            others = quoted_list([Path(paths[index]).name for index in bad[1:]], _MAX_NAMED)
-            more = f" {len(bad) - 1:,} more cannot be read: {others}." if others else ""
-            raise BadCell(bad[0], f"names an image that cannot be read. {found[bad[0]]}{more}")
+            others = [Path(file).name for index in bad[1:] if isinstance(file := files[index], str)]
+            more = f" {len(others):,} more cannot be read: {quoted_list(others, _MAX_NAMED)}." if others else ""
+            raise BadCell(bad[0], f"has an image that cannot be read. {found[bad[0]]}{more}")
         self.digests += [each for each in found if isinstance(each, bytes)]
-        self._paths += paths
+        self._files += files
 
     def read(self, rows: Sequence[int]) -> list[Tensor]:
         """Return the images in `rows` as the model takes them, each of shape (channels, height, width)."""
-        return _on_threads(lambda row: pixel_values(self._processor, open_image(self._folder / self._paths[row])), rows)
+        return _on_threads(lambda row: pixel_values(self._processor, self._open(self._files[row])), rows)
 
     def notes(self) -> list[str]:
-        """Return internal remarks on how the column was read."""
+        """Return internal remarks on how the column was read. There are none, as a bad image is refused."""
         return []
 
-    def _digest_or_fault(self, path: str) -> bytes | DataError:
+    def _open(self, file: str | bytes) -> Image.Image:
+        return open_image(file if isinstance(file, bytes) else self._folder / file)
+
+    def _digest_or_fault(self, file: str | bytes) -> bytes | DataError:
         try:
-            open_image(self._folder / path)
+            self._open(file)
         except DataError as error:
-            return error.with_traceback(None)
-        with open(self._folder / path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+            return DataError(str(error))
+        return hashlib.sha256(file if isinstance(file, bytes) else (self._folder / file).read_bytes()).digest()
+
+
+def _file_in(index: int, cell: object) -> str | bytes:
+    """Return the path or the bytes of the file in a cell. Hugging Face's Parquet files have a field for each."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    if cell is None or isinstance(cell, list) or not str(cell).strip():
+        raise BadCell(index, "names no image file. Fill it in or remove the row.")
+    # A table that was made on Windows has backslashes.
+    return str(cell).strip().replace("\\", "/")
+
+
+def blank_image() -> bytes:
+    """Return the file of a black image, for a row that stands in for data."""
+    file = io.BytesIO()
+    Image.new("RGB", (32, 32)).save(file, "PNG")
+    return file.getvalue()
 
 
 def blank_pixel_values(processor: "BaseImageProcessor") -> Tensor:
     """Return a black image as the model takes it."""
-    return pixel_values(processor, Image.new("RGB", (32, 32)))
+    return pixel_values(processor, open_image(blank_image()))
 
 
 def pixel_values(processor: "BaseImageProcessor", image: Image.Image) -> Tensor:
@@ -107,18 +121,19 @@ def pixel_values(processor: "BaseImageProcessor", image: Image.Image) -> Tensor:
     return processor(images=image, return_tensors="pt")["pixel_values"][0].float()
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(source: Path | bytes) -> Image.Image:
     """Return the file's first picture in 8-bit RGB: upright, and on white where it is transparent.
 
     Raises:
         DataError: If the file is missing, damaged, too large, or of another format.
     """
-    name = f"{str(path)!r:.300}"
+    name = "Its file" if isinstance(source, bytes) else f"{str(source)!r:.300}"
     try:
-        if not path.is_file():
+        if isinstance(source, Path) and not source.is_file():
             raise DataError(f"There is no file {name}. A relative path starts from the table's folder.")
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is to be rotated.
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+        with file, Image.open(file, formats=_FORMATS) as image:
             _check_size(name, *image.size)
             image.draft(None, (_MIN_DRAFT_SIDE, _MIN_DRAFT_SIDE))
             is_negative = getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO

@@ -20,7 +20,7 @@ from hushgrad.tables import image_folder
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.input_checks import CheckedEncoder
 from hushgrad.tables.predictor import as_table, check_columns
-from hushgrad.tables.reading import TableSource, folder_of, read_table
+from hushgrad.tables.reading import TableSource, read_table
 from hushgrad.tables.schema import read_schema
 from hushgrad.tables.source import open_table
 from hushgrad.tables.table import OpenTable
@@ -76,7 +76,7 @@ class EncoderPredictor:
         is_empty = True
         for row_numbers, frame in table.blocks([*names, *keep]):
             is_empty = False
-            content = self.encoder.reader(folder_of(data))
+            content = self.encoder.reader(table.folder)
             table.hand_over((row_numbers, frame), content)
             notes += content.notes()
             codes = torch.zeros(len(frame), 0)
@@ -112,7 +112,7 @@ class EncoderPredictor:
             if os.path.isdir(data):
                 return image_folder.read_image_folder(Path(data), format, self.encoder.column)
             if str(data).lower().endswith(IMAGE_SUFFIXES):
-                data = [Path(data).name]
+                data = [data]
         if isinstance(data, list | tuple | np.ndarray | pl.Series) or hasattr(data, "to_frame"):
             values = list(data)
             if not values or any(isinstance(value, str | os.PathLike) for value in values):

@@ -40,9 +40,6 @@ class Texts:
         self._tokens: list[np.ndarray] = []
         self._empty = 0
 
-    def __len__(self) -> int:
-        return len(self._tokens)
-
     def add(self, cells: pl.Series) -> None:
         """Tokenise and keep the next block of texts."""
         if cells.dtype.is_nested() or cells.dtype == pl.Binary:
@@ -72,10 +69,10 @@ class Texts:
         cut = sum(len(tokens) == limit for tokens in self._tokens)
         notes = []
         if self._empty:
-            notes.append(f"{self._empty:,} of the {len(self):,} texts in {self.column!r} are empty.")
+            notes.append(f"{self._empty:,} of the {len(self._tokens):,} texts in {self.column!r} are empty.")
         if cut:
             notes.append(
-                f"{cut:,} of the {len(self):,} texts in {self.column!r} reach the limit of {limit:,} tokens, and the "
+                f"{cut:,} of the {len(self._tokens):,} texts in {self.column!r} reach the limit of {limit:,} tokens, and the "
                 "rest of each is not read. Training takes another limit as --max-length."
             )
         return notes

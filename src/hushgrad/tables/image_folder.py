@@ -36,7 +36,9 @@ def read_image_folder(folder: Path, format: TableFormat, file_column: str = FILE
     def read_columns(positions: list[int]) -> Iterator[Block]:
         yield np.arange(len(frame)) + 1, frame.select(pl.nth(positions))
 
-    return OpenTable(name, header, format, read_columns, names_given=True)
+    table = OpenTable(name, header, format, read_columns, names_given=True)
+    table.folder = folder
+    return table
 
 
 def train_and_test_folders(folder: Path) -> tuple[Path, Path | None]:
@@ -85,6 +87,7 @@ def _image_files(folder: Path, name: str) -> list[Path]:
         )
     images = sorted((file for file in files if file.name.lower().endswith(IMAGE_SUFFIXES)), key=lambda file: file.parts)
     for image in images:
-        if not str(image.relative_to(folder)).encode(errors="replace").decode() == str(image.relative_to(folder)):
+        relative = str(image.relative_to(folder))
+        if relative.encode(errors="replace").decode() != relative:
             raise DataError(f"The name of {str(image)!a} is not UTF-8 text. Rename it.")
     return images

@@ -51,6 +51,13 @@ def read_table(
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"A table must be a path, or a polars or pandas frame, but is a {type(source).__name__}.")
     path = Path(source)
+    table = _from_file(path, format, expected, min_columns)
+    if not table_format.is_pipe(path):
+        table.folder = path.parent
+    return table
+
+
+def _from_file(path: Path, format: TableFormat, expected: Sequence[str], min_columns: int) -> OpenTable:
     name = repr(str(path))
     ending = path.name.lower()
     if not os.path.isfile(path) and not table_format.is_pipe(path):
@@ -66,13 +73,6 @@ def read_table(
         file = DelimitedFile(path, name, format, ExpectedHeader(expected, min_columns))
         return _from_rows(file.header, file.blocks(), name, replace(format, separator=file.separator))
     raise DataError(f"{name} is not a kind of table that can be read. {table_format.conversion_advice(path)}")
-
-
-def folder_of(source: object) -> Path:
-    """Return the folder that a table's paths start from: its own, or for a frame or a pipe the working one."""
-    if not isinstance(source, str | os.PathLike) or table_format.is_pipe(source):
-        return Path()
-    return Path(source) if os.path.isdir(source) else Path(source).parent
 
 
 def _from_workbook(path: Path, name: str, format: TableFormat, expected: ExpectedHeader) -> OpenTable:

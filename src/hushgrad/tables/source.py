@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,7 +18,7 @@ from hushgrad.tables.cells import Cells
 from hushgrad.tables.holdout import hold_out, overlap_notes
 from hushgrad.tables.input_checks import check_identifiers
 from hushgrad.tables.preprocessor import TablePreprocessor
-from hushgrad.tables.reading import TableSource, folder_of, read_table
+from hushgrad.tables.reading import TableSource, read_table
 from hushgrad.tables.schema import Schema, Target, read_schema
 from hushgrad.tables.table import Content, OpenTable, Rows
 from hushgrad.tasks.column_names import undeclared_identifiers
@@ -101,22 +102,20 @@ def open_table(
         SettingError: If `target` or `unit` is needed and not given, or the arguments contradict each other or the
             schema.
     """
-    folder = folder_of(source)
-    test_folder = folder_of(test)
     if is_image_folder(source):
         if text is not None or chat is not None:
             raise SettingError("A folder of images has no text. Leave out --text and --chat.")
         image_folder.check_unit(unit)
-        folder, own_test = image_folder.train_and_test_folders(folder)
+        folder, own_test = image_folder.train_and_test_folders(Path(str(source)))
         if test is None and holdout is None and own_test is not None:
-            test = test_folder = own_test
+            test = own_test
         image = image or image_folder.FILE
         target = target or image_folder.LABEL
         task = task or "classification"
         drop = [name for name in image_folder.UNIT_COLUMNS if name != unit]
         source = image_folder.read_image_folder(folder, format or TableFormat(), image)
     if image is not None and is_image_folder(test):
-        test = image_folder.read_image_folder(test_folder, format or TableFormat(), image)
+        test = image_folder.read_image_folder(Path(str(test)), format or TableFormat(), image)
     if not isinstance(unit, str):
         raise SettingError(
             f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "
@@ -179,8 +178,8 @@ def open_table(
     encoder = reader = test_reader = None
     if content is not None:
         encoder = resolve_name(_FIND_ENCODER)("image" if text is None else "text", content, model, adapt, max_length)
-        reader = encoder.reader(folder)
-        test_reader = reader if other is None else encoder.reader(test_folder)
+        reader = encoder.reader(table.folder)
+        test_reader = reader if other is None else encoder.reader(other.folder)
     train = _read(table, names, column, reader, releasing_names=not set(unknown) <= set(declared.kinds))
     _check_target(train.cells[goal.name], goal, task, table)
     check_identifiers(train.cells, unknown, declared, column, has_content=content is not None)

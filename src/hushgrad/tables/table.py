@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
@@ -84,6 +85,9 @@ class OpenTable:
         format: The format, with the separator that was found, which is None for all but a text file.
         read_columns: Passes over the source, and yields the columns at some positions of the header.
         names_given: Whether the user wrote the names, so that they cannot be a record's values.
+
+    Attributes:
+        folder: Where the paths in its cells start from: its file's folder, or else the working directory.
     """
 
     def __init__(
@@ -97,6 +101,7 @@ class OpenTable:
     ) -> None:
         self.name = name
         self.format = format
+        self.folder = Path()
         self._header = header
         self._positions: dict[str, list[int]] = {}
         for position, column in enumerate(header):
