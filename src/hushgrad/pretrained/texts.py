@@ -67,12 +67,13 @@ class Texts:
         """Return internal remarks on the texts that were empty or were cut."""
         limit = self._buckets[-1]
         cut = sum(len(tokens) == limit for tokens in self._tokens)
+        total = len(self._tokens)
         notes = []
         if self._empty:
-            notes.append(f"{self._empty:,} of the {len(self._tokens):,} texts in {self.column!r} are empty.")
+            notes.append(f"{self._empty:,} of the {total:,} texts in {self.column!r} are empty.")
         if cut:
             notes.append(
-                f"{cut:,} of the {len(self._tokens):,} texts in {self.column!r} reach the limit of {limit:,} tokens, and the "
+                f"{cut:,} of the {total:,} texts in {self.column!r} reach the limit of {limit:,} tokens, and the "
                 "rest of each is not read. Training takes another limit as --max-length."
             )
         return notes

@@ -8,21 +8,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
 
-from hushgrad.data import Units
-from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError
 from hushgrad.tables import parsing
 from hushgrad.tables.cells import BadCell, Cells, spelt
 from hushgrad.tables.headers import COLUMNS_ADVICE, SKIP_ADVICE, folded, reads_like_record
 from hushgrad.tables.schema import indices_in
 from hushgrad.tasks.table_format import MAX_CELLS, MAX_COLUMNS, TableFormat
+
+# Predicting from a table loads no torch, so what only training needs is imported where it is used.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hushgrad.data import Units
 
 # Rows' numbers, as a spreadsheet would show them, and the rows as the source holds them.
 Block = tuple[np.ndarray, pl.DataFrame]
@@ -67,7 +69,7 @@ class Content(ContentReader, Protocol):
     digests: list[bytes]
     """A hash of each row's text or file. They are internal."""
 
-    def read(self, rows: Sequence[int]) -> list[Tensor]:
+    def read(self, rows: Sequence[int]) -> "list[Tensor]":
         """Return the records in `rows` as the encoder takes them: token ids, or pixel values."""
 
     def notes(self) -> list[str]:
@@ -358,16 +360,20 @@ class Rows:
             test.cells[name] = cells[tested]
         return train, test
 
-    def digests(self) -> tuple[Tensor]:
+    def digests(self) -> "tuple[Tensor]":
         """Return a hash of each row: a placeholder for the encoded data, which shows rows that two sources share."""
+        import torch
+
         total = np.zeros(len(self), np.uint64)
         for cells in self.cells.values():
             words = pl.Series([*cells.words, ""], dtype=pl.String).hash().to_numpy()
             total += words[cells.codes] + pl.Series(cells.numbers).hash().to_numpy()
         return (torch.from_numpy(total.view(np.int64))[:, None],)
 
-    def units(self, name: str | None, cap: int | None = None) -> Units | None:
+    def units(self, name: str | None, cap: int | None = None) -> "Units | None":
         """Return the rows' units under `name`, with at most `cap` rows of each in a step, or None without ids."""
+        from hushgrad.data.units import EXAMPLE, Units
+
         return None if self.ids is None else Units(self.ids, cap=cap, name=None if name == EXAMPLE else name)
 
     def groups(self, name: str | None, declared: tuple[str, ...]) -> np.ndarray | None:
