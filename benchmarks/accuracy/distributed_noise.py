@@ -24,7 +24,10 @@ CASES = {
         "local": {**SILOS, "trust": "local"},
     },
     "client": {
-        "distributed": {**ONCE, "trust": "distributed", "epsilon": 3},
+        "distributed": {**CLIENTS, "trust": "distributed", "epsilon": 3},
+        # What `hushgrad plan` advises for that run. It takes five times as long.
+        "advised": {**CLIENTS, "trust": "distributed", "epsilon": 3, "traffic": 150},
+        "once": {**ONCE, "trust": "distributed", "epsilon": 3},
         "unamplified": {**ONCE, "trust": "central", "noise_multiplier": UNAMPLIFIED},
         "local": {**ONCE, "trust": "local", "epsilon": 3},
         "amplified": {**CLIENTS, "trust": "central", "epsilon": 3},
@@ -45,9 +48,9 @@ def main():
             run = prepare(task, FederatedSettings(**CASES[options.level][name], delta=DELTA))
             run.training.fit(progress=False)
             accuracy, seconds = evaluate(task, run.model)["accuracy"], time.process_time() - start
-            print(
-                f"{name}: {accuracy:.2%}, multiplier {run.terms.noise_multiplier:.3f}, {seconds:.0f} CPU s", flush=True
-            )
+            terms = run.terms
+            schedule = f"{terms.rounds} rounds of {terms.cohort_size}, multiplier {terms.noise_multiplier:.3f}"
+            print(f"{name}: {accuracy:.2%}, {schedule}, {seconds:.0f} CPU s", flush=True)
 
 
 if __name__ == "__main__":

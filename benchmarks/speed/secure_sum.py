@@ -1,16 +1,18 @@
-"""The CPU time of one secure mean, every client and the server together, beside Flower's SecAgg+.
+"""The CPU time of one secure mean, every client and the server together, by masks and by encryption.
 
     python benchmarks/speed/secure_sum.py [--clients 100] [--parameters 100000] [--corrupt 0.1] [--dropout 0.1]
-        [--flower]
+        [--homomorphic] [--flower]
 
-Both arms round float32 updates to 22 bits (Flower's default), mask them modulo 2^32, save and restore each client's
-state at every stage, and are checked against the plain mean. The dropouts leave after sharing their secrets, which
-costs the server most. Flower's own workflow and client mod run in this process, with no network and no telemetry.
+Every arm rounds float32 updates to 22 bits (Flower's default), and is checked against the plain mean. Those that mask
+do so modulo 2^32, and save and restore each client's state at every stage. Their dropouts leave after sharing their
+secrets, which costs the server most. Flower's SecAgg+ workflow and client mod run in this process, with no network and
+no telemetry.
 
 No torch is needed, so Flower can have an environment of its own: install flwr there, and set PYTHONPATH=src.
 """
 
 import argparse
+import importlib
 import logging
 import os
 import time
@@ -21,15 +23,18 @@ from types import SimpleNamespace
 import numpy as np
 
 from hushgrad.federated.secure import SumClient, SumServer, SumTerms
+from hushgrad.federated.secure.homomorphic import DecryptionKey, EncryptedSum, EncryptionKey
 
 RANGE, BOUND = 8.0, 1 << 21
 
 
 class Meter:
-    """CPU seconds by party, and the largest masked vector sent."""
+    """CPU seconds by party, the size of a hidden vector, and the bytes that the first client sends and receives."""
 
     def __init__(self):
-        self.seconds, self.masked_bytes = Counter(), 0
+        self.seconds = Counter()
+        self.masked_bytes = 0
+        self.client_bytes = 0
 
     @contextmanager
     def charge(self, party):
@@ -38,10 +43,15 @@ class Meter:
         self.seconds[party] += time.process_time() - started
 
 
-def hushgrad_mean(terms, update, leaving, meter):
-    def rounded(index):
-        return np.rint(update(index).clip(-RANGE, RANGE) * (BOUND / RANGE)).astype(np.int32)
+def rounded(update):
+    return np.rint(update.clip(-RANGE, RANGE) * (BOUND / RANGE)).astype(np.int32)
 
+
+def mean_of(result):
+    return result.total * (RANGE / BOUND / len(result.survivors))
+
+
+def masked_mean(terms, update, leaving, meter):
     server, states = SumServer(terms), {}
     for stage in ("advertise", "share", "mask", "reveal"):
         if stage != "advertise":
@@ -52,13 +62,37 @@ def hushgrad_mean(terms, update, leaving, meter):
             arguments = [server.message_for(index)] if index in states else []
             with meter.charge("clients"):
                 client = SumClient.from_bytes(terms, index, states[index]) if arguments else SumClient(terms, index)
-                answer = getattr(client, stage)(*arguments, *([rounded(index)] if stage == "mask" else []))
+                answer = getattr(client, stage)(*arguments, *([rounded(update(index))] if stage == "mask" else []))
                 states[index] = client.to_bytes()
             if stage == "mask":
                 meter.masked_bytes = len(answer)
+            if index == 0:
+                meter.client_bytes += len(answer) + sum(map(len, arguments))
             server.receive(index, answer)
-    result = server.result()
-    return result.total * (RANGE / BOUND / len(result.survivors))
+    return mean_of(server.result())
+
+
+def encrypted_mean(terms, update, leaving, meter):
+    with meter.charge("key holder"):
+        holder = DecryptionKey(terms)
+    server = EncryptedSum(EncryptionKey(terms, holder.public_key))
+    for index in range(terms.clients):
+        if index not in leaving:
+            with meter.charge("clients"):
+                message = EncryptionKey(terms, holder.public_key).encrypt(index, rounded(update(index)))
+            server.receive(index, message)
+    meter.masked_bytes = len(message)
+    meter.client_bytes = len(holder.public_key) + len(message)
+    request = server.request()
+    with meter.charge("key holder"):
+        answer = holder.decrypt(request)
+    return mean_of(server.result(answer))
+
+
+def load_encryption():
+    """The homomorphic arm. Importing is not timed."""
+    importlib.import_module("tenseal")
+    return encrypted_mean
 
 
 def load_flower():
@@ -129,6 +163,7 @@ def main():
     parser.add_argument("--parameters", type=int, default=100_000)
     parser.add_argument("--corrupt", type=float, default=0.1)
     parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--homomorphic", action="store_true", help="also sum under homomorphic encryption")
     parser.add_argument("--flower", action="store_true", help="also run Flower, which takes far longer")
     options = parser.parse_args()
 
@@ -142,20 +177,26 @@ def main():
 
     expected = sum(update(index).astype(float) for index in range(terms.least_survivors)) / terms.least_survivors
     print(terms)
-    totals = []
-    for name, mean in {"hushgrad": hushgrad_mean, **({"flower": load_flower()} if options.flower else {})}.items():
+    arms = {"masks": masked_mean}
+    if options.homomorphic:
+        arms["homomorphic"] = load_encryption()
+    if options.flower:
+        arms["flower"] = load_flower()
+    totals = {}
+    for name, mean in arms.items():
         meter = Meter()
         with meter.charge("all"):
             found = mean(terms, update, leaving, meter)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
-        total, clients = meter.seconds["all"], meter.seconds["clients"]
-        totals.append(total)
+        total, clients, holder = (meter.seconds[party] for party in ("all", "clients", "key holder"))
+        totals[name] = total
+        traffic = f", {meter.client_bytes:,} to and from a client in all" if meter.client_bytes else ""
         print(
-            f"{name:9}{total:7.2f} CPU s (clients {clients:.2f}, server {total - clients:.2f}), "
-            f"masked vector {meter.masked_bytes:,} bytes"
+            f"{name:12}{total:7.2f} CPU s (clients {clients:.2f}, server {total - clients - holder:.2f}, key holder "
+            f"{holder:.2f}), hidden vector {meter.masked_bytes:,} bytes{traffic}"
         )
     if options.flower:
-        print(f"Flower takes {totals[1] / totals[0]:.0f} times as long.")
+        print(f"Flower takes {totals['flower'] / totals['masks']:.0f} times as long as masks.")
 
 
 if __name__ == "__main__":
