@@ -11,7 +11,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
-from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.models import Features
 from hushgrad.tasks import open_task
 from hushgrad.tasks.models import MODELS
 

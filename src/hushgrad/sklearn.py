@@ -147,7 +147,7 @@ class _Estimator(BaseEstimator):
         checked = CheckedEncoder(encoder)
         codes = checked.encode(read_table(self._frame(X, reset=False)).read(encoder.columns))
         checked.warn("X")
-        for part in codes.split(_BATCH_ROWS):
+        for part in torch.from_numpy(codes).split(_BATCH_ROWS):
             with torch.no_grad():
                 outputs = self.model_(part.double())
             yield interpret(self.description_, outputs)

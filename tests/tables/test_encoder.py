@@ -1,7 +1,7 @@
 import numpy as np
 
 from hushgrad.tables.cells import Cells
-from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.encoder import Encoder
 
 COLUMNS = [
     {"name": "dose", "thresholds": [1, 10, 100], "usual": 5},
@@ -13,7 +13,7 @@ TABLE = {"ward": ["a", "b", "?"], "side": ["left", "right", "both"], "dose": ["0
 
 def encode_table(columns, table):
     encoder = Encoder.from_dict({"columns": columns})
-    return Features(encoder)(encoder.encode({name: Cells.of(values) for name, values in table.items()})).numpy()
+    return encoder.features(encoder.encode({name: Cells.of(values) for name, values in table.items()}))
 
 
 def test_features_are_centred_on_declared_values():

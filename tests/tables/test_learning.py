@@ -12,7 +12,8 @@ from scipy.special import expit, softmax
 
 import hushgrad as hg
 from hushgrad.mechanism.queries import Queries
-from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.models import Features
 from hushgrad.tasks import Settings, fit_preprocessor
 from hushgrad.tasks.pipeline import prepare
 from hushgrad.tasks.table_predictions import interpret
@@ -46,7 +47,7 @@ def test_two_tables_that_get_the_same_answers_give_the_same_release(target, monk
 
     def release(table, answer):
         with monkeypatch.context() as patch:
-            for name in ("histograms", "counts", "totals"):
+            for name in ("histograms", "counts_of_each", "totals"):
                 patch.setattr(Queries, name, answer(getattr(Queries, name)))
             task = hg.open_table(table, target=target, unit="patient_id", holdout=0)
             run = prepare(task, replace(SETTINGS, epsilon=4, dataset_size=1000))
@@ -104,9 +105,9 @@ def test_grids_find_numbers_of_every_scale(random):
     )
     encoder = Encoder.from_dict(task.description["encoding"])
     assert encoder.columns == tuple(numbers)
-    for values, codes in zip(numbers.values(), task.data[0].T, strict=True):
+    for values, column in zip(numbers.values(), encoder.inputs, strict=True):
         ranks = np.searchsorted(np.sort(values), values)
-        assert np.corrcoef(ranks, codes)[0, 1] > 0.85
+        assert np.corrcoef(ranks, column.positions(values))[0, 1] > 0.85
     assert Features(encoder)(task.data[0]).mean(0).abs().max() < 0.1
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from hushgrad.aliases import JsonValue
 from hushgrad.errors import DataError
@@ -14,6 +13,30 @@ from hushgrad.tables.cells import Cells
 from hushgrad.tables.schema import InputColumn, read_schema
 
 MAX_FEATURES = 20_000
+
+
+class FeatureLayout(NamedTuple):
+    """The constants with which `Encoder.features`, and its twin in PyTorch, turn codes into centred features.
+
+    A listed value's code does not say where it lies among the knots. So each column that has values is read twice: as
+    its code, and as a position that is looked up by the code. The positions follow the codes, as further sources.
+
+    Attributes:
+        source: For each feature, the index of the code or position that it reads.
+        constants: For each feature: the code at which it starts to rise, the last code that it is defined for, its
+            scale, its shift, and its value beyond that last code. Shape (5, features).
+        valued: The indices of the columns that have values.
+        steps: For each of those, the last code that is a position itself.
+        offsets: For each of those, where its codes start in `positions`.
+        positions: The position of each whole code. It is beyond the last for a cell that is no number.
+    """
+
+    source: np.ndarray
+    constants: np.ndarray
+    valued: np.ndarray
+    steps: np.ndarray
+    offsets: np.ndarray
+    positions: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,40 +64,54 @@ class Encoder:
         """How many features the inputs make."""
         return sum(column.width for column in self.inputs)
 
-    def encode(self, cells: Mapping[str, Cells]) -> Tensor:
+    def encode(self, cells: Mapping[str, Cells]) -> np.ndarray:
         """Return the codes of `cells`, of shape (rows, columns)."""
         codes = np.empty((len(cells[self.inputs[0].name]), len(self.inputs)), np.float32)
         for position, column in enumerate(self.inputs):
             codes[:, position] = column.codes(cells[column.name])
-        return torch.from_numpy(codes)
+        return codes
 
+    @cached_property
+    def column_of_feature(self) -> np.ndarray:
+        """For each feature, the index of its column."""
+        return np.repeat(np.arange(len(self.inputs)), [column.width for column in self.inputs])
 
-class Features(nn.Module):
-    """A model's first layer, from codes to centred features. It has no weights, and stores nothing.
+    @cached_property
+    def layout(self) -> FeatureLayout:
+        """How codes become features."""
+        sources = []
+        constants = []
+        valued: list[int] = []
+        positions = [np.zeros(0)]
+        for index, column in enumerate(self.inputs):
+            start = np.arange(column.width)
+            is_ramp = start < column.steps
+            scale = np.where(is_ramp, column.scale, 1)
+            shift = -column.centring() * scale
+            last = np.where(is_ramp, column.steps, start + 1)
+            constants.append([start, last, scale, shift, np.where(is_ramp, 0, shift)])
+            sources.append(np.where(is_ramp & bool(column.values), len(self.inputs) + len(valued), index))
+            if column.values:
+                valued.append(index)
+                positions.append(np.full(column.width + 2, column.width + 1.0))
+                positions[-1][column.value_codes] = column.positions(np.array(column.values))
+        return FeatureLayout(
+            source=np.concatenate(sources),
+            constants=np.hstack(constants),
+            valued=np.array(valued, np.int64),
+            steps=np.array([self.inputs[index].steps for index in valued], float),
+            offsets=np.cumsum(list(map(len, positions)))[:-1],
+            positions=np.concatenate(positions),
+        )
 
-    A cell that is no number leaves the number's features at their centre. One that is in no category has none set.
-    """
+    def features(self, codes: np.ndarray) -> np.ndarray:
+        """Return the centred features of `codes`, of shape (rows, width).
 
-    source: Tensor
-    constants: Tensor
-
-    def __init__(self, encoder: Encoder, gain: float = 1.0) -> None:
-        super().__init__()
-        parts = []
-        for column in encoder.inputs:
-            position = np.arange(column.width)
-            centre = column.centring()
-            number = position < column.steps
-            scale = gain * np.where(number, column.scale, 1)
-            last = np.where(number, column.steps, position + 1)
-            parts.append([position, last, scale, -centre * scale, np.where(number, 0, -centre * scale)])
-        source = np.repeat(np.arange(len(parts)), [column.width for column in encoder.inputs])
-        self.register_buffer("source", torch.tensor(source), persistent=False)
-        self.register_buffer("constants", torch.tensor(np.hstack(parts), dtype=torch.float32), persistent=False)
-
-    def forward(self, codes: Tensor) -> Tensor:
-        """Return the features of `codes`, along the last dimension."""
-        start, last, scale, shift, otherwise = self.constants
-        own = codes.index_select(-1, self.source)
-        beyond = own > last
-        return torch.where(beyond, otherwise, own.sub_(start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift))
+        A cell that is no number leaves the number's features at their centre. One that is in no category has none set.
+        """
+        layout = self.layout
+        valued = codes[:, layout.valued]
+        positions = np.where(valued <= layout.steps, valued, layout.positions[valued.astype(int) + layout.offsets])
+        own = np.hstack([codes, positions])[:, layout.source]
+        start, last, scale, shift, otherwise = layout.constants
+        return np.where(own > last, otherwise, (own - start).clip(0, 1) * scale + shift)

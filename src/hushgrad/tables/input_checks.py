@@ -6,9 +6,9 @@ They read the rows without noise, so what they say is for the data's owner alone
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from hushgrad.errors import DataError, UtilityWarning
 from hushgrad.tables.cells import Cells
@@ -16,6 +16,9 @@ from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.schema import InputColumn, Schema
 from hushgrad.tables.table import Rows, quoted_list
 from hushgrad.tasks.column_names import is_personal, is_row_number, undeclared_identifiers
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAX_LABELS_NAMED = 5
 _MIN_CELLS_TO_WARN = 10
@@ -109,10 +112,10 @@ class CheckedEncoder:
         self._encoder = encoder
         self._checks = [ColumnCheck(column) for column in encoder.inputs]
 
-    def encode(self, cells: Mapping[str, Cells], rows: np.ndarray | None = None) -> Tensor:
+    def encode(self, cells: Mapping[str, Cells], rows: np.ndarray | None = None) -> np.ndarray:
         """Return the codes of a batch. `rows` gives its row numbers, for messages."""
         codes = self._encoder.encode(cells)
-        for check, column in zip(self._checks, codes.numpy().T, strict=True):
+        for check, column in zip(self._checks, codes.T, strict=True):
             check.count(cells[check.column.name], column, rows)
         return codes
 
@@ -123,7 +126,7 @@ class CheckedEncoder:
             warnings.warn(f"{message} {advice}", UtilityWarning, stacklevel=3)
 
 
-def unlabelled_notes(cells: Cells, labels: Tensor, part: str, fate: str) -> list[str]:
+def unlabelled_notes(cells: Cells, labels: "Tensor", part: str, fate: str) -> list[str]:
     """Return notes on the rows that have no usable label. They quote cells, so they are internal."""
     unusable = (labels.isnan() if labels.is_floating_point() else labels < 0).numpy()
     notes = []
@@ -142,7 +145,7 @@ def unlabelled_notes(cells: Cells, labels: Tensor, part: str, fate: str) -> list
     return notes
 
 
-def unused_class_notes(classes: tuple[str, ...], labels: Tensor) -> list[str]:
+def unused_class_notes(classes: tuple[str, ...], labels: "Tensor") -> list[str]:
     """Return a note on the classes that no row has: a constant target's second one, or one that a schema misspells."""
     used = set(labels.unique().tolist()) if classes else set()
     unused = [name for index, name in enumerate(classes) if index not in used]
@@ -150,13 +153,13 @@ def unused_class_notes(classes: tuple[str, ...], labels: Tensor) -> list[str]:
     return [f"No training row has the label {listed}, so the model cannot have learned it."] if unused else []
 
 
-def misdeclared_notes(declared: set[str], columns: tuple[InputColumn, ...], rows: Rows, codes: Tensor) -> list[str]:
+def misdeclared_notes(declared: set[str], columns: tuple[InputColumn, ...], rows: Rows, codes: np.ndarray) -> list[str]:
     """Return notes on `declared` columns whose schema spells values in another way, or expects other units."""
     notes = []
     for index, column in enumerate(columns):
         if column.name in declared:
             check = ColumnCheck(column)
-            check.count(rows.cells[column.name], codes[:, index].numpy())
+            check.count(rows.cells[column.name], codes[:, index])
             notes.append(check.warning("the training rows"))
     return list(filter(None, notes))
 

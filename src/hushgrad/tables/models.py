@@ -1,7 +1,7 @@
 """The built-in models for tables, with their losses, their default settings and the metrics that compare them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,57 +11,140 @@ from torch import Tensor, nn
 
 from hushgrad import checks
 from hushgrad.evaluation.metrics import Metric
-from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.architectures import (
+    BIAS_INPUT,
+    GATE_SCALE,
+    HIDDEN_UNITS,
+    MODELS,
+    RANK,
+    fixed_readout,
+    product_gain,
+)
+from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.schema import Target
+from hushgrad.tasks.optimizers import SHRINKAGE
 from hushgrad.tasks.recipes import Recipe
-from hushgrad.tasks.table_predictions import RARE_FREQUENCY
-
-# Each model's hidden units.
-MODELS = {"linear": 0, "mlp": 32}
-# The size over the noise of a count, from which a hidden layer gains more than its noise costs.
-_ENOUGH_FOR_MLP = 10_000
-# The bias is easy to learn, so it gets less of the clipped gradient than a feature of size 1 would.
-_BIAS_INPUT = 0.4
+from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY
 
 _recipe = partial(
     Recipe, epochs=30, most_steps=1000, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear"
 )
-RECIPES = {"linear": _recipe(learning_rate=3.0, drift=0.6), "mlp": _recipe(learning_rate=2.0, drift=0.5)}
+RECIPES = {
+    "interactions": _recipe(learning_rate=2.0, drift=0.6),
+    "linear": _recipe(learning_rate=3.0, drift=0.6),
+    "mlp": _recipe(learning_rate=2.0, drift=0.5),
+}
+# Of each parameter of "interactions", in the module's order. Without it, noise alone would make products.
+SHRINKAGES = {"gates": 0.4, "first.weight": 0.3, "first.bias": 0.0, "factors.weight": 4.0, "second.weight": 0.0}
 
 # In units of the target's variance. A wider range would add noise and tell little more.
 _MAX_ERROR = 4.0
 
 
+class Features(nn.Module):
+    """A model's first layer, which computes `Encoder.features` times `gain`. It has no weights, and stores nothing."""
+
+    source: Tensor
+    constants: Tensor
+    valued: Tensor
+    steps: Tensor
+    offsets: Tensor
+    positions: Tensor
+
+    def __init__(self, encoder: Encoder, gain: float = 1.0) -> None:
+        super().__init__()
+        layout = encoder.layout
+        scaled = layout._replace(constants=layout.constants * [[1], [1], [gain], [gain], [gain]])
+        for name, values in scaled._asdict().items():
+            kind = torch.float32 if values.dtype.kind == "f" else torch.int64
+            self.register_buffer(name, torch.tensor(values, dtype=kind), persistent=False)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        """Return the features of `codes`, along the last dimension."""
+        if len(self.valued):
+            valued = codes.index_select(-1, self.valued)
+            listed = self.positions[(valued.long() + self.offsets).clamp(0, len(self.positions) - 1)]
+            codes = torch.cat([codes, torch.where(valued <= self.steps, valued, listed)], -1)
+        start, last, scale, shift, otherwise = self.constants
+        own = codes.index_select(-1, self.source)
+        beyond = own > last
+        return torch.where(beyond, otherwise, own.sub_(start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift))
+
+
 class TableNetwork(nn.Module):
-    """A linear model of the features, plus for `mlp` one hidden layer. It starts out predicting the usual outcome."""
+    """The built-in model `name`, as `architectures` describes it. It starts out predicting the usual outcome."""
+
+    column_of_feature: Tensor
+    readout: Tensor
 
     def __init__(self, name: str, encoder: Encoder, target: Target) -> None:
         super().__init__()
-        hidden = MODELS[checks.choice("model", name, MODELS)]
+        self.name = checks.choice("model", name, MODELS)
         self.outputs = len(target.classes) or 1
-        self.features = Features(encoder, 1 / _BIAS_INPUT)
+        self._target = target
+        hidden = HIDDEN_UNITS if name == "mlp" else 0
+        self.features = Features(encoder, 1 / BIAS_INPUT)
         self.first = nn.Linear(encoder.width, self.outputs + hidden)
-        self.second = nn.Linear(hidden, self.outputs, bias=False) if hidden else None
+        if hidden:
+            self.second = nn.Linear(hidden, self.outputs, bias=False)
+        initial_std = 0.6 / math.sqrt(len(encoder.inputs))
         with torch.no_grad():
             for values in self.first.parameters():
-                values.normal_(0, 0.6 / math.sqrt(len(encoder.inputs)))[: self.outputs] = 0
-            self.first.bias[: self.outputs] = torch.tensor(target.shares or 1.0).log() / _BIAS_INPUT
+                values.normal_(0, initial_std)[: self.outputs] = 0
+            self.first.bias[: self.outputs] = torch.tensor(target.shares or 1.0).log() / BIAS_INPUT
+            if name == "interactions":
+                self._add_interactions(encoder, initial_std)
+
+    def _add_interactions(self, encoder: Encoder, initial_std: float) -> None:
+        self._product_gain = product_gain(len(encoder.inputs))
+        self.register_buffer("column_of_feature", torch.tensor(encoder.column_of_feature), persistent=False)
+        self.gates = nn.Parameter(torch.full((len(encoder.inputs),), 1 / GATE_SCALE))
+        self.factors = nn.Linear(encoder.width, 2 * RANK, bias=False)
+        self.factors.weight.normal_(0, initial_std)
+        readout = fixed_readout(self.outputs)
+        if readout is not None:
+            self.register_buffer("readout", torch.tensor(readout, dtype=torch.float32), persistent=False)
+            return
+        self.second = nn.Linear(RANK, self.outputs, bias=False)
+        weight = self.second.weight.normal_()
+        weight.copy_(F.normalize(weight - weight.mean(0), dim=0))
 
     def forward(self, codes: Tensor) -> Tensor:
         """Return each class's logit, or a regression's standardised value, of shape (rows, outputs)."""
-        found = self.first(self.features(codes)) * _BIAS_INPUT
-        if self.second is None:
-            return found
-        return found[..., : self.outputs] + self.second(found[..., self.outputs :].relu())
+        features = self.features(codes)
+        if self.name == "interactions":
+            features = features * (GATE_SCALE * self.gates).index_select(0, self.column_of_feature)
+        scores = self.first(features) * BIAS_INPUT
+        if self.name == "interactions":
+            left, right = (self.factors(features) * BIAS_INPUT).chunk(2, -1)
+            products = self._product_gain * left * right
+            scores = scores + (self.second(products) if self.outputs > 2 else products @ self.readout)
+        elif self.name == "mlp":
+            scores = scores[..., : self.outputs] + self.second(scores[..., self.outputs :].relu())
+        return through_link(scores, self._target)
 
 
-def default_model(size: int, noise_std: float) -> str:
-    """Return the name of the default model for `size` units, if a count with the whole budget has `noise_std`."""
-    return "mlp" if size >= _ENOUGH_FOR_MLP * noise_std else "linear"
+def through_link(scores: Tensor, target: Target) -> Tensor:
+    """Return a model's outputs: its `scores`, or under a log link the standardised amounts that they stand for."""
+    if target.link != "log":
+        return scores
+    return target.relative_mean * scores.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).expm1()
+
+
+def optimizer_for(name: str) -> Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]:
+    """Return what makes the optimizer of the built-in model `name`."""
+    return _sgd_with_shrinkage if name == "interactions" else torch.optim.SGD
+
+
+def _sgd_with_shrinkage(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    pairs = zip(parameters, SHRINKAGES.values(), strict=False)
+    return torch.optim.SGD([{"params": [parameter], SHRINKAGE: shrinkage} for parameter, shrinkage in pairs])
 
 
 def loss_for(target: Target) -> Callable[[nn.Module, tuple[Tensor, Tensor]], Tensor]:
     """Return the per-example loss for `target`, weighted by class if the classes' frequencies are known."""
+    if target.link == "log":
+        return partial(poisson_loss, mean=target.relative_mean)
     if not target.shares:
         return cross_entropy if target.classes else squared_error
     frequencies = torch.tensor(target.shares)
@@ -86,6 +169,18 @@ def squared_error(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     """Return half of each row's squared error, which is zero without a label."""
     codes, labels = batch
     return (model(codes)[:, 0] - labels.nan_to_num(0)).square() / 2 * ~labels.isnan()
+
+
+def poisson_loss(model: nn.Module, batch: tuple[Tensor, Tensor], mean: float) -> Tensor:
+    """Return half of each row's Poisson deviance, which is zero without a label. A negative amount counts as zero.
+
+    Amounts are in standard deviations, as is the target's `mean`. The gradient by a score is then the row's error, as
+    it is for `squared_error`.
+    """
+    codes, labels = batch
+    predicted = (model(codes)[:, 0] + mean).clamp(min=mean * math.exp(-MAX_LOG_RATIO))
+    observed = (labels.nan_to_num(0) + mean).clamp(min=0)
+    return (predicted - observed + observed.xlogy(observed) - observed * predicted.log()) * ~labels.isnan()
 
 
 def metrics_for(target: Target) -> dict[str, Any]:

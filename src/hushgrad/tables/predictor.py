@@ -55,7 +55,7 @@ class TablePredictor:
         encoder = CheckedEncoder(self._encoder)
         rows = 0
         for row_numbers, frame in table.blocks([*names, *keep]):
-            codes = encoder.encode(table.parse((row_numbers, frame), names), row_numbers)
+            codes = torch.from_numpy(encoder.encode(table.parse((row_numbers, frame), names), row_numbers))
             rows += len(codes)
             for start in range(0, len(codes), self._rows):
                 part = slice(start, start + self._rows)

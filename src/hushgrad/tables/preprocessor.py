@@ -12,6 +12,7 @@ from hushgrad.aliases import JsonObject, JsonValue, StateDict
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tables import models
+from hushgrad.tables.architectures import DEFAULT_MODEL
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.input_checks import misdeclared_notes, unlabelled_notes, unused_class_notes
 from hushgrad.tables.models import metrics_for
@@ -40,7 +41,7 @@ class TablePreprocessor:
         target: The target, of which at least the name is known.
         unknown: The names of the inputs that are to be learned.
         task: "classification" or "regression", or None to learn which.
-        model: The built-in model's name, or None to choose by the public size and the noise.
+        model: The built-in model's name, or None for the default.
     """
 
     train: Rows
@@ -138,8 +139,7 @@ class TablePreprocessor:
                 "No column has values that stand out from the noise. Declare the columns with --schema, or raise "
                 "--epsilon."
             )
-        model = self.model or models.default_model(queries.size, queries.deviation(1.0))
-        return {"encoding": schema.to_dict(), "architecture": {"name": model}}
+        return {"encoding": schema.to_dict(), "architecture": {"name": self.model or DEFAULT_MODEL}}
 
     def learn_schema(self, queries: Queries) -> Schema:
         """Spend all that `queries` has left, and return the complete schema. It may have no column."""
@@ -173,7 +173,8 @@ class TablePreprocessor:
         target = schema.target
 
         def encoded(rows: Rows) -> tuple[Tensor, Tensor]:
-            return encoder.encode(rows.cells), torch.from_numpy(target.labels(rows.cells[target.name]))
+            labels = target.labels(rows.cells[target.name])
+            return torch.from_numpy(encoder.encode(rows.cells)), torch.from_numpy(labels)
 
         data = encoded(self.train)
         test = None if self.test is None else encoded(self.test)
@@ -182,6 +183,7 @@ class TablePreprocessor:
         return replace(
             task,
             model=partial(models.TableNetwork, schema.model, encoder, target),
+            optimizer=models.optimizer_for(schema.model),
             data=data,
             test=test,
             loss=models.loss_for(target),
@@ -197,7 +199,8 @@ class TablePreprocessor:
         assert target is not None
         notes = unlabelled_notes(self.train.cells[target.name], data[1], "training", "taught the model nothing")
         notes += unused_class_notes(target.classes, data[1])
-        notes += misdeclared_notes({column.name for column in self.schema.columns}, schema.columns, self.train, data[0])
+        codes = data[0].numpy()
+        notes += misdeclared_notes({column.name for column in self.schema.columns}, schema.columns, self.train, codes)
         if self.test is not None and test is not None:
             notes += unlabelled_notes(self.test.cells[target.name], test[1], "test", "are not scored")
         return notes

@@ -31,6 +31,9 @@ _PLAIN = TableFormat(decimal_point=True)
 FORMAT = "hushgrad-schema"
 # In a release of version 1, the text None is not a missing value.
 VERSION = 2
+# Version 3 adds `values` and `link`. A schema that has neither keeps its version, as manifests and checkpoints hold it.
+_LATEST_VERSION = 3
+LINKS = ("identity", "log")
 _MAX_BYTES = 2**26
 
 
@@ -67,11 +70,12 @@ class SchemaEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class InputColumn(SchemaEntry):
-    """An input's encoding. Its features are a number's, then one for each category, then one for a missing value.
+    """An input's encoding. Its features are a number's, then one for each category, value and missing cell.
 
     Attributes:
         knots: A feature rises from 0 to 1 between each knot and the next.
         thresholds: In place of knots; a feature says whether the number reaches each.
+        values: Numbers that each have a feature of their own as well, such as hours or the codes of diagnoses.
         usual: The value whose features are zero. Centring shortens the gradients, so less is lost to clipping.
         centres: In place of `usual`, what is subtracted from each feature.
         scale: Multiplies the number's features.
@@ -82,6 +86,7 @@ class InputColumn(SchemaEntry):
     knots: tuple[float, ...] = ()
     thresholds: tuple[float, ...] = ()
     categories: tuple[str, ...] = ()
+    values: tuple[float, ...] = ()
     missing: bool = False
     usual: Any = None
     centres: tuple[float, ...] = ()
@@ -92,10 +97,13 @@ class InputColumn(SchemaEntry):
         self._put("knots", _rising("knots", self.knots))
         self._put("thresholds", _rising("thresholds", self.thresholds))
         self._put("categories", _labels("categories", self.categories))
+        self._put("values", _rising("values", self.values))
         self._put("centres", _within("centres", self.centres, self.width))
         checks.number("scale", self.scale, "above 0 and at most 100", lambda x: 0 < x <= 100)
         if len(self.knots) == 1 or (self.knots and self.thresholds):
             raise SettingError("give two knots or more, or else thresholds.")
+        if self.values and not self.steps:
+            raise SettingError("values go with knots or thresholds. Without those, list them as categories.")
         if not isinstance(self.missing, bool):
             raise SettingError(f"missing must be true or false, but is {self.missing!r:.40}.")
         if not self.width:
@@ -111,10 +119,15 @@ class InputColumn(SchemaEntry):
     @property
     def width(self) -> int:
         """How many features the column has."""
-        return self.steps + len(self.categories) + self.missing
+        return self.steps + len(self.categories) + len(self.values) + self.missing
+
+    @property
+    def value_codes(self) -> np.ndarray:
+        """The code of each of the `values`."""
+        return self.steps + len(self.categories) + 1 + np.arange(len(self.values))
 
     def codes(self, cells: Cells) -> np.ndarray:
-        """Return each cell's code, from which `Features` makes its features.
+        """Return each cell's code, from which the encoder makes its features.
 
         A number's runs from 0 to `steps`. Each other feature has one whole number, and `width + 1` is any other cell.
         """
@@ -123,6 +136,10 @@ class InputColumn(SchemaEntry):
         if self.steps:
             rows = ~np.isnan(cells.numbers)
             codes[rows] = self.positions(cells.numbers[rows])
+        if self.values:
+            nearest = np.searchsorted(self.values, cells.numbers).clip(max=len(self.values) - 1)
+            listed = np.array(self.values, float)[nearest] == cells.numbers
+            codes[listed] = self.value_codes[nearest[listed]]
         if self.categories:
             indices = indices_in(self.categories, cells)
             np.copyto(codes, indices + self.steps + 1, where=indices >= 0, casting="unsafe")
@@ -151,8 +168,12 @@ class InputColumn(SchemaEntry):
             return np.array(self.centres)
         indices = np.arange(self.width)
         if self.usual is not None:
-            code = self.codes(Cells.of([self.usual], _PLAIN))[0]
-            return np.clip(code - indices, 0, 1) if code <= self.steps else (indices == code - 1).astype(float)
+            usual = Cells.of([self.usual], _PLAIN)
+            code = self.codes(usual)[0]
+            if code <= self.steps:
+                return np.clip(code - indices, 0, 1)
+            position = self.positions(usual.numbers)[0] if code in self.value_codes else 0
+            return np.clip(position - indices, 0, 1) + (indices == code - 1)
         listed = (indices < self.steps + len(self.categories)) / max(len(self.categories), 1)
         return np.where(indices < self.steps, 1 - (indices + 0.5) / max(self.steps, 1), listed)
 
@@ -168,6 +189,8 @@ class Target(SchemaEntry):
         range: The least and the greatest prediction of a regression.
         mean: What is subtracted from a number to standardise it for the model.
         deviation: The standard deviation that it is then divided by.
+        link: "log" if the columns' effects multiply the number, and "identity" if they add to it. None leaves that to
+            be learned, or else means "identity".
     """
 
     classes: tuple[str, ...] = ()
@@ -176,6 +199,7 @@ class Target(SchemaEntry):
     range: tuple[float, ...] = ()
     mean: float | None = None
     deviation: float | None = None
+    link: str | None = None
 
     def __post_init__(self) -> None:
         self._put("classes", _labels("classes", self.classes))
@@ -193,11 +217,22 @@ class Target(SchemaEntry):
             self._put("deviation", checks.positive("deviation", deviation))
         elif self.mean is not None or self.deviation is not None:
             raise SettingError("mean and deviation need a range.")
+        if self.link is not None:
+            checks.choice("link", self.link, LINKS)
+            if not self.range or (self.link == "log" and (self.range[0] < 0 or (self.mean or 0) <= 0)):
+                raise SettingError("link needs a range, and a log link one with no negative number and a mean above 0.")
 
     @property
     def known(self) -> bool:
         """Whether the classes or the range are known."""
         return bool(self.classes or self.range)
+
+    @property
+    def relative_mean(self) -> float:
+        """A regression's mean, in standard deviations."""
+        assert self.mean is not None
+        assert self.deviation is not None
+        return self.mean / self.deviation
 
     def labels(self, cells: Cells) -> np.ndarray:
         """Return each cell's class number, or `UNLABELLED`; in a regression its standardised number, or NaN."""
@@ -234,7 +269,7 @@ def indices_in(labels: Sequence[str], cells: Cells) -> np.ndarray:
 def _listed(name: str, values: object) -> tuple[Any, ...]:
     if not isinstance(values, tuple) or not all(isinstance(value, str | int | float) for value in values):
         raise SettingError(f"{name} must be a list of numbers or texts.")
-    if len(values) > 2 * MAX_ENTRIES + 1 or (name != "centres" and len(values) > MAX_ENTRIES):
+    if len(values) > 3 * MAX_ENTRIES + 1 or (name != "centres" and len(values) > MAX_ENTRIES):
         raise SettingError(f"{name} may list at most {MAX_ENTRIES:,} values.")
     return values
 
@@ -301,9 +336,10 @@ class Schema:
     def to_dict(self) -> JsonObject:
         """Return the schema as the `encoding` of a `model.json`, which `read_schema` reads."""
         target = {} if self.target is None else self.target.to_dict()
+        is_latest = "link" in target or any(column.values for column in self.columns)
         return {
             "format": FORMAT,
-            "format_version": self.version,
+            "format_version": _LATEST_VERSION if is_latest else min(self.version, VERSION),
             "kind": ENCODING_KIND,
             "target": target.pop("name", None),
             **target,
@@ -342,8 +378,10 @@ def _parsed(content: JsonValue, name: str) -> Schema:
             if key not in _KEYS:
                 raise SettingError(f"there is no key {key!r:.40}.{checks.did_you_mean(str(key), _KEYS)}")
         version = content.get("format_version", 1)
-        if content.get("format", FORMAT) != FORMAT or version not in (1, VERSION):
-            raise SettingError(f"the format is not {FORMAT} version 1 or {VERSION}. Correct it, or upgrade Hushgrad.")
+        if content.get("format", FORMAT) != FORMAT or version not in (1, VERSION, _LATEST_VERSION):
+            raise SettingError(
+                f"the format is not {FORMAT} version 1 to {_LATEST_VERSION}. Correct it, or upgrade Hushgrad."
+            )
         if "kind" not in content:  # Only a release's schema has that key.
             version = VERSION
         usually = "ignore" if content.get("kind") == "schema" else "learn"

@@ -24,7 +24,7 @@ from hushgrad.tables.letter_case import (
     opposite_label,
 )
 from hushgrad.tables.schema import MAX_ENTRIES, InputColumn, Target
-from hushgrad.tasks.column_names import is_code, undeclared_identifiers
+from hushgrad.tasks.column_names import is_code, may_hold_codes, undeclared_identifiers
 from hushgrad.tasks.quantiles import Distribution, estimate, rounded
 from hushgrad.tasks.table_predictions import RARE_FREQUENCY
 
@@ -37,6 +37,16 @@ _MIN_FREQUENCY = 0.002
 _CONSTANT = 0.97
 _MAX_CATEGORIES = 100
 _MAX_STEPS = 16
+_MAX_VALUE = 1e15
+_MIN_NOISE = 0.5
+# Of a number's budget, the part that goes to finding its common values. A column that is named like a code gets more.
+_VALUES_PART = 0.3
+_CODE_WEIGHT = 8.0
+# Training learns a feature for one value only if so many times the noise of a count with the whole budget hold it.
+_VALUE_STDS = 70
+_CODE_STDS = 15
+# A column is not asked about unless a value could pass with less than this fraction of the units.
+_MAX_VALUE_FREQUENCY = 0.1
 _PADDING = re.compile(r"^0+(?=[0-9]+(\.[0-9]+)?$)")
 
 _MAX_NUMBERED_CLASSES = 10
@@ -63,6 +73,9 @@ _MIN_COVERED = 0.75
 # A tail of fewer units than this many standard deviations may be noise. It is cut `_FENCE` widths of the bulk away.
 _STRAY_STDS = 8.0
 _FENCE = 1.25
+# An amount has a log link if its tenth percentile and its standard deviation are below and above these times its mean.
+_NEAR_ZERO = 0.2
+_SKEWED = 0.65
 _REST = "(other)"
 
 
@@ -120,7 +133,7 @@ def _learn_inputs(
         ]
         found = dict(zip(texts, map(join_spellings, queries.histograms(columns, share=part)), strict=True))
         left -= part
-    estimate(queries, list(numbers.values()), left)
+    values = _learn_numbers(queries, numbers, left)
 
     room = MAX_FEATURES // len(cells) - 1
     build = partial(_column, steps=min(_steps_for(queries, len(cells)), room // 2), room=room)
@@ -129,15 +142,55 @@ def _learn_inputs(
             name,
             numbers.get(name),
             {token: count / total for token, count in found.get(name, {}).items()},
+            {value: count / total for value, count in values.get(name, {}).items()},
             counts["missing"] / total if min_count < counts["missing"] < total - min_count else 0,
         )
         for name, counts in held.items()
     }
 
 
+def _learn_numbers(
+    queries: Queries, numbers: Mapping[str, Distribution], fraction: float
+) -> dict[str, dict[float, float]]:
+    """Refine the distributions, and return the noised counts of the values that deserve a feature of their own.
+
+    Those are sought among whole numbers, such as hours and months, and in columns that are named like codes.
+    """
+    whole_noise = _noise_to_learn_through(queries)
+    has_enough = _VALUE_STDS * whole_noise < _MAX_VALUE_FREQUENCY * queries.size
+    weights = {
+        name: _CODE_WEIGHT if may_hold_codes(name) else 1.0
+        for name, number in numbers.items()
+        if may_hold_codes(name) or (number.kind == "whole" and has_enough)
+    }
+    weight = _VALUES_PART * sum(weights.values())
+    part = fraction * weight / (weight + len(numbers) - _VALUES_PART * len(weights)) if weights else 0.0
+    estimate(queries, list(numbers.values()), fraction - part)
+    weights = {name: weight for name, weight in weights.items() if not numbers[name].is_flag}
+    if not weights:
+        return {}
+    columns = [_number_tokens(numbers[name].numbers) for name in weights]
+    found = queries.histograms(columns, share=part, weights=list(weights.values()))
+    values = {}
+    for name, counts in zip(weights, found, strict=True):
+        min_count = whole_noise * (_CODE_STDS if may_hold_codes(name) else _VALUE_STDS)
+        values[name] = {float(token): count for token, count in counts.items() if count > min_count}
+    return values
+
+
+def _number_tokens(numbers: np.ndarray) -> Tokens:
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    return Tokens(codes, lambda found: map(repr, distinct[found].tolist()), np.abs(numbers) < _MAX_VALUE)
+
+
+def _noise_to_learn_through(queries: Queries) -> float:
+    """Return the noise on a count with the whole budget, or the floor below which sampling error matters more."""
+    return max(queries.deviation(1.0), _MIN_NOISE)
+
+
 def _steps_for(queries: Queries, columns: int) -> int:
     """Return how many features a number gets: more, the further the data outweighs the noise."""
-    return int(np.clip(math.sqrt(queries.size / queries.deviation(1.0) / columns) / 2, 3, _MAX_STEPS))
+    return int(np.clip(math.sqrt(queries.size / _noise_to_learn_through(queries) / columns) / 2, 3, _MAX_STEPS))
 
 
 def _count_kinds(queries: Queries, columns: Sequence[Cells], fraction: float) -> list[dict[str, float]]:
@@ -170,9 +223,19 @@ def _tokens(codes: np.ndarray, labels: Sequence[str]) -> Tokens:
 
 
 def _column(
-    name: str, number: Distribution | None, found: dict[str, float], missing: float, *, steps: int, room: int
+    name: str,
+    number: Distribution | None,
+    found: dict[str, float],
+    common: dict[float, float],
+    missing: float,
+    *,
+    steps: int,
+    room: int,
 ) -> InputColumn | None:
-    """Return an input's encoding, or None if it has no feature. `found` and `missing` are noised frequencies."""
+    """Return an input's encoding, or None if it has no feature.
+
+    `found`, `common` and `missing` are the noised frequencies of its texts, common numbers and missing cells.
+    """
     knots = () if number is None else number.knots(steps)
     commonest = sorted(found, key=found.__getitem__, reverse=True)[: min(_MAX_CATEGORIES, room - steps)]
     categories = tuple(token for token in found if token in commonest and found[token] > _MIN_FREQUENCY)
@@ -180,8 +243,11 @@ def _column(
         categories = ()
     if not (knots or categories):
         return None
-    column = InputColumn(name=name, knots=knots, categories=categories, missing=missing > 0)
-    centres = [found[token] for token in categories]
+    # With one ramp there are two values or so, which that tells apart.
+    max_values = min(_MAX_CATEGORIES, room - steps - len(categories)) if len(knots) > 2 else 0
+    values = tuple(sorted(sorted(common, key=common.__getitem__, reverse=True)[:max_values]))
+    column = InputColumn(name=name, knots=knots, categories=categories, values=values, missing=missing > 0)
+    centres = [*(found[token] for token in categories), *(common[value] for value in values)]
     if column.missing:
         centres.append(missing)
     if number is not None and knots:
@@ -301,7 +367,19 @@ def _number(target: Target, distribution: Distribution) -> Target:
     sample = _without_strays(distribution)
     std = max(float(sample.std()), float(np.ptp(sample)) / 20) or (limits[1] - limits[0]) / 20
     digits = 2 - math.floor(math.log10(std))
-    return replace(target, range=limits, mean=round(float(sample.mean()), digits), deviation=round(std, digits))
+    mean = round(float(sample.mean()), digits)
+    is_amount = mean > 0 and limits[1] > 0 and min(target.range, default=0) >= 0 and _is_amount(sample)
+    link = target.link or ("log" if is_amount else None)
+    if link == "log":
+        limits = (max(limits[0], 0.0), limits[1])
+        mean = max(mean, 10.0**-digits)
+    return replace(target, range=limits, mean=mean, deviation=round(std, digits), link=link)
+
+
+def _is_amount(sample: np.ndarray) -> bool:
+    """Return whether values crowd near zero and trail far above it, as those do whose causes multiply."""
+    lowest, low = np.quantile(sample, [0.02, 0.1])
+    return bool(lowest >= 0 and low < _NEAR_ZERO * sample.mean() and sample.std() > _SKEWED * sample.mean())
 
 
 def _without_strays(distribution: Distribution) -> np.ndarray:

@@ -35,6 +35,9 @@ _DESCRIPTIVE = re.compile(
     r"|(^| )(type|kind|category|class|status|source|disposition|level|sex|gender|race|ethnicity|diagnosis) (id|key)$"
     r"|(^| )id (type|status|verified)$"
 )
+_CODING_SYSTEM = re.compile(
+    r"(^| )(code|(zip|post|postal|area|diag|proc|occ) ?code|zip|fips|icd|diag|diagnosis|dx|drg|cpt|naics|sic|isco)( |$)"
+)
 
 
 def is_identifier(name: str) -> bool:
@@ -55,6 +58,11 @@ def is_row_number(name: str) -> bool:
 def is_code(name: str) -> bool:
     """Return whether a column that is no identifier numbers its categories, as admission_type_id does."""
     return _words(name).endswith((" id", " key"))
+
+
+def may_hold_codes(name: str) -> bool:
+    """Return whether a column's name suggests numbers that stand for things, as postcodes and diagnoses do."""
+    return bool(_CODING_SYSTEM.search(_words(name)))
 
 
 def undeclared_identifiers(names: Collection[str], declared: Collection[str]) -> list[str]:

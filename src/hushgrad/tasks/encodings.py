@@ -4,15 +4,20 @@ An encoding follows from the array's type and row shape alone, and treats each r
 a brightest pixel would carry one person's data into everyone's inputs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.aliases import JsonValue
 from hushgrad.errors import DataError, SettingError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAX_CHANNELS = 4
 

@@ -10,6 +10,8 @@ from hushgrad.tasks.recipes import Recipe
 
 RATE_FACTOR = "lr_scale"
 """A key of a parameter group whose learning rate is that many times the run's."""
+SHRINKAGE = "shrinkage"
+"""A key of an SGD parameter group: by how much weight decay alone lowers the logarithm of a weight over the run."""
 
 
 def clip_for_learning_rate(policy: ClipPolicy, default: float) -> float:
@@ -30,9 +32,16 @@ def override(optimizer: Optimizer, key: str, value: float | None) -> None:
 
 
 def linear_decay(optimizer: Optimizer, recipe: Recipe, steps: int) -> LambdaLR | None:
-    """Return a scheduler that takes the learning rate to zero over `steps`, if the recipe asks for one."""
+    """Return a scheduler that takes the learning rate to zero over `steps`, if the recipe asks for one.
+
+    A group that has a `SHRINKAGE` gets the weight decay that adds up to it under that schedule.
+    """
     if recipe.schedule != "linear":
         return None
+    for group in optimizer.param_groups:
+        if SHRINKAGE in group:
+            summed_rates = group["lr"] / (1 - group["momentum"]) * (steps + 1) / 2
+            group["weight_decay"] = group[SHRINKAGE] / summed_rates
     return LambdaLR(optimizer, lambda step: 1 - step / steps)
 
 

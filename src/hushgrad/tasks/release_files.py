@@ -20,7 +20,7 @@ from hushgrad.training import release
 from hushgrad.training.frozen_base import load_weights
 from hushgrad.training.weight_files import StoredWeights, weights_file_in
 
-MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 1}
+MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 2}
 INCOMPLETE_FILE = "incomplete.json"
 # The kinds of encoding in a table's `model.json`. "schema" lists nothing but the target's name and the columns.
 TABLE_ENCODINGS = ("schema", "columns")
@@ -133,7 +133,7 @@ def _description(file: Path) -> JsonObject:
     if not isinstance(described, dict) or described.get("format") != MODEL_FORMAT["format"]:
         raise _damaged(file, "it does not describe a Hushgrad model")
     version = described.get("format_version")
-    if version != MODEL_FORMAT["format_version"]:
+    if version not in (1, MODEL_FORMAT["format_version"]):
         raise _damaged(file, f"its version is {version!r:.20}")
     return described
 

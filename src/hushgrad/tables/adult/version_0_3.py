@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from hushgrad import checks
 from hushgrad.errors import DataError
 from hushgrad.tables.cells import Cells
-from hushgrad.tables.encoder import Encoder, Features
+from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.models import Features
 from hushgrad.tables.reading import read_table
 from hushgrad.tables.schema import Schema, Target, read_schema
 from hushgrad.tasks.examples import Column, Examples
@@ -84,4 +85,4 @@ def _encoded(rows: pl.DataFrame, schema: Schema) -> tuple[Tensor, Tensor]:
     encoder = Encoder(schema.columns)
     codes = encoder.encode({name: Cells.of(rows[name]) for name in encoder.columns})
     labels = schema.target.labels(Cells.of(rows[schema.target.name]))
-    return Features(encoder)(codes), torch.from_numpy(labels)
+    return Features(encoder)(torch.from_numpy(codes)), torch.from_numpy(labels)

@@ -6,7 +6,7 @@ probabilities and means do not: they need a new scale and shift, which are fitte
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from hushgrad.tasks.table_predictions import (
     Calibration,
     is_regression,
     labelled,
+    log_origin,
     standardised_range,
     warn_if_unreliable,
 )
@@ -32,6 +33,8 @@ _MAX_BATCH_VALUES = 2**20
 _HALF_FITTED = 200
 # On arrays: the number of units, over the noise of a count with all of calibration's budget, that is enough.
 _ENOUGH_RESOLUTION = 1500
+# The models that fit random labels no better than a linear one. Weight decay removes products that nothing supports.
+_LINEAR_ON_NOISE = ("linear", "interactions")
 _MIN_ARRAY_FRACTION = 0.02
 _MAX_ARRAY_FRACTION = 0.1
 _EXTRA_FRACTION_WITH_UNITS = 0.05
@@ -58,7 +61,7 @@ class Calibrator:
 
     def _features(self, architecture: Mapping[str, JsonValue], size: int) -> float:
         """The number of independent features with which the model can fit the labels of `size` units."""
-        return math.prod(architecture["shape"]) * (1 if architecture["name"] == "linear" else 2)
+        return math.prod(architecture["shape"]) * (1 if architecture["name"] in _LINEAR_ON_NOISE else 2)
 
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
@@ -79,11 +82,12 @@ class Calibrator:
         else:
             outputs = outputs_of(np.arange(len(inputs))).double().numpy()
             if is_regression(description):
-                fit = calibrate_value(queries, outputs, labels.numpy(), standardised_range(description), rows, optimism)
+                limits = standardised_range(description)
+                fit = calibrate_value(queries, outputs, labels.numpy(), limits, rows, optimism, log_origin(description))
             else:
                 prevalence = frequencies[1] / sum(frequencies) if frequencies else None
                 fit = calibrate_probability(queries, outputs, labels.numpy(), prevalence, rows, optimism)
-        return {"calibration": asdict(fit.calibration), "reliable": fit.reliable}
+        return {"calibration": fit.calibration.to_dict(), "reliable": fit.reliable}
 
     def warn_if_unreliable(self, description: Mapping[str, JsonValue]) -> None:
         """Warn if the released `description` says that the model may be no better than a constant."""
@@ -108,7 +112,7 @@ class ArrayCalibrator(Calibrator):
         """
         found = super().finish(queries, task, model)
         is_rare = found["calibration"]["threshold"] < 0.5
-        return found if found["reliable"] or is_rare else {**found, "calibration": asdict(Calibration())}
+        return found if found["reliable"] or is_rare else {**found, "calibration": Calibration().to_dict()}
 
 
 def with_array_calibration(task: Task) -> Task:

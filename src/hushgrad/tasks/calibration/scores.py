@@ -24,12 +24,14 @@ from hushgrad.tasks.calibration.evidence import (
     log_prior,
     shrunk,
 )
+from hushgrad.tasks.calibration.tails import excess_over
 from hushgrad.tasks.quantiles import Distribution
-from hushgrad.tasks.table_predictions import RARE_FREQUENCY, Calibration
+from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY, Calibration
 
 # Parts of the budget that is left at each point.
 _HISTOGRAM_PARTS = (0.08, 0.05, 0.07)
 _BOUND_PART = 0.16
+_TAIL_PART = 0.1
 # For the constant and for the model as it is, then for each fit in turn.
 _PASS_PARTS = (0.2, 0.3, 1.0)
 _PASS_PARTS_WITH_PLENTY = (0.04, 0.08, 0.12, 1.0)
@@ -59,6 +61,7 @@ class _Link(NamedTuple):
         variance: Of a label, at each score.
         usual_error: How far a model's mean prediction is usually off, as a difference of scores.
         usual_scale: What its scores usually need to be multiplied by.
+        heavy_tailed: Whether a few labels may be so large that clipping them would lower the mean.
     """
 
     predict: Callable[[np.ndarray], np.ndarray]
@@ -66,6 +69,7 @@ class _Link(NamedTuple):
     variance: Callable[[np.ndarray], np.ndarray]
     usual_error: float
     usual_scale: float
+    heavy_tailed: bool = False
 
 
 _LOGISTIC = _Link(
@@ -129,13 +133,40 @@ def calibrate_value(
     limits: tuple[float, float],
     rows: RowCounts,
     optimism: float,
+    log_origin: float | None = None,
 ) -> CalibrationFit:
-    """Return a slope and an intercept that give a regression's predictions, within `limits`, the labels' mean."""
-    low, high = limits
-    link = _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15, usual_scale=1.0)
-    scores = _counted(queries, np.where(np.isnan(labels), math.nan, outputs[:, 0]), rows)
+    """Return a slope and an intercept that give a regression's predictions, within `limits`, the labels' mean.
+
+    Under a log link, `log_origin` is the standardised value of zero, and the line is fitted to the logarithms.
+    """
+    link = _identity_link(*limits) if log_origin is None else _log_link(*limits, -log_origin)
+    scores = _counted(queries, np.where(np.isnan(labels), math.nan, link.invert(outputs[:, 0])), rows)
     line = _Fitter(scores, link, optimism).fit(queries, labels, None)
-    return CalibrationFit(Calibration(scale=line.scale, shift=line.shift), line.reliable)
+    shift = line.shift if log_origin is None else line.shift / -log_origin
+    return CalibrationFit(Calibration(scale=line.scale, shift=shift, log_origin=log_origin), line.reliable)
+
+
+def _identity_link(low: float, high: float) -> _Link:
+    return _Link(lambda scores: np.clip(scores, low, high), np.asarray, np.ones_like, usual_error=0.15, usual_scale=1.0)
+
+
+def _log_link(low: float, high: float, mean: float) -> _Link:
+    """Return the link of an amount whose `mean` is so many standard deviations above zero.
+
+    A score is the logarithm times `mean`, so that near the mean it moves as the standardised prediction does.
+    """
+
+    def ratios(scores: np.ndarray) -> np.ndarray:
+        return np.exp(np.clip(scores / mean, -MAX_LOG_RATIO, MAX_LOG_RATIO))
+
+    return _Link(
+        predict=lambda scores: np.clip(mean * (ratios(scores) - 1), low, high),
+        invert=lambda values: mean * np.log(np.maximum(1 + values / mean, math.exp(-MAX_LOG_RATIO))),
+        variance=lambda scores: np.minimum(ratios(scores), 1 + max(high, 0) / mean),
+        usual_error=0.2,
+        usual_scale=1.0,
+        heavy_tailed=True,
+    )
 
 
 def _counted(queries: Queries, values: np.ndarray, rows: RowCounts) -> _Scores:
@@ -207,6 +238,7 @@ class _Fitter:
 
     def fit(self, queries: Queries, labels: np.ndarray, known_bound: float | None) -> _Line:
         """Spend what is left of the budget. Without a known bound for a unit's total residual, one is learned."""
+        clipped_off: dict[float, np.ndarray] = {}
 
         def bound_for(line: _Line) -> float:
             fraction = queries.left * _BOUND_PART
@@ -214,8 +246,11 @@ class _Fitter:
             return known_bound or queries.bound_for_totals(residuals, smallest=_MIN_BOUND, share=fraction)
 
         def measure(line: _Line, bound: float, part: float) -> None:
+            if bound not in clipped_off:
+                clipped_off[bound] = self._clipped_off(queries, labels, bound)
             fraction = queries.left * part
             sums = queries.totals(self._residuals(line, labels), bound=bound, share=fraction).numpy()
+            sums += clipped_off[bound]
             predictions = self.link.predict(line.scale * self.scores.sample + line.shift)
             self._measurements.append(_Measurement(predictions, sums, bound * queries.deviation(fraction)))
 
@@ -232,6 +267,17 @@ class _Fitter:
                 bound = bound_for(line)
             measure(line, bound, part)
         return self._best_line(final=True)
+
+    def _clipped_off(self, queries: Queries, labels: np.ndarray, bound: float) -> np.ndarray:
+        """Return what clipping to `bound` takes from each of the two sums. It is much the same for every line."""
+        if not self.link.heavy_tailed:
+            return np.zeros(2)
+        residuals = self._residuals(_Line(1.0, 0.0), labels)(np.arange(len(labels)))
+        lengths = np.linalg.norm(residuals, axis=1) * np.sign(residuals[:, 0])
+        excess = excess_over(queries, lengths, bound, self.scores.rows, queries.left * _TAIL_PART)
+        # The largest labels are those of the rows with the largest predictions.
+        directions = self._weights / np.linalg.norm(self._weights, axis=1, keepdims=True)
+        return excess * np.average(directions, axis=0, weights=self.link.variance(self.scores.sample) ** 2)
 
     def _weights_at(self, scores: np.ndarray) -> np.ndarray:
         """What a residual is multiplied by in each of the two sums: shape (rows, 2)."""
