@@ -14,6 +14,7 @@ training = {{ protect = "client", trust = "central", epsilon = 3, rounds = 20 }}
 sites = [{{ name = "north", key = "{}" }}, {{ name = "south", key = "{}" }}]
 """
 JOIN = "join manifest.json table.npz --folder north"
+INVITE = "coordinate --target ill --unit row --epsilon 1 --site north --site south"
 
 
 @pytest.fixture(autouse=True)
@@ -65,13 +66,20 @@ def test_a_coordinators_preflight_names_the_sites_that_are_missing(hushgrad, app
         (f"{JOIN} --approve 0 --epsilon 3", "--coordinator"),
         (f"{JOIN} --approve 0 --coordinator hub:1", "--epsilon"),
         ("coordinate manifest.json --folder hub --listen 8443", "HOST:PORT"),
+        ("coordinate --target ill --epsilon 1", "give --unit, --site for each site"),
+        ("coordinate manifest.json --site north", "Leave out --site"),
+        (f"{INVITE} --site North", "the same name"),
+        (f"{INVITE} --site east,west", "--site once for each"),
+        (f"{INVITE} --listen 0.0.0.0:8443", "Give --address"),
+        (f"{INVITE} --evaluation-epsilon 1", "a part of --epsilon"),
         ("loopback draft.toml --epsilon 3", "Leave out --epsilon"),
         ("loopback table.npz --epsilon 3 --data table.npz", "with a draft"),
         ("loopback table.npz --epsilon 3 --sites 33", "2 to 32"),
-        ("loopback visits.csv --epsilon 3", "draft"),
+        ("loopback visits.csv --epsilon 3", "--target"),
     ],
 )
 def test_bad_input_is_refused_with_its_remedy(hushgrad, words, remedy):
+    Path("manifest.json").write_text("{}")
     assert remedy in hushgrad(words).refusal()
 
 

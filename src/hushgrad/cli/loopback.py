@@ -17,6 +17,7 @@ from hushgrad.errors import SettingError
 from hushgrad.files import check_run_folder
 from hushgrad.flower.installation import isolate_flower
 
+_CELL_FORMAT = ("separator", "decimal_comma", "decimal_point", "date_format", "ids")
 _WITHOUT_DRAFT = Bundle(
     "In place of a draft",
     {
@@ -27,6 +28,9 @@ _WITHOUT_DRAFT = Bundle(
         "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default) or local.")],
         "rounds": Annotated[int | None, option("--rounds", "N", "Rounds of training (50).", checks.count)],
         **federated.FEDERATION.only("tolerate_corrupt", "tolerate_dropout").options,
+        "target": options.Target,
+        "unit": options.Unit,
+        "drop": options.Drop,
         "model": options.Model,
         "classes": options.Classes,
     },
@@ -36,7 +40,7 @@ _WITHOUT_DRAFT = Bundle(
 def loopback(
     context: typer.Context,
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="example:adult, IDX files or an .npz to partition, or a draft.toml.")
+        str, typer.Argument(metavar="SOURCE", help="A table, example:adult, IDX files, an .npz, or a draft.toml.")
     ],
     settings: Annotated[Given, _WITHOUT_DRAFT],
     table_format: Annotated[Given, options.FORMAT],
@@ -45,6 +49,7 @@ def loopback(
     test: Annotated[list[Path] | None, option("--test", "FILE", "With a draft: each site's held-out data.")] = None,
     out: options.Out = Path("run"),
     timeout: deployment.Timeout = None,
+    device: options.Device = None,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -59,8 +64,6 @@ def loopback(
         raise SettingError(f"A draft holds its own settings. Leave out {', '.join(map(flag_of, settings))}.")
     if not is_draft and (data or test):
         raise SettingError(f"--data and --test go with a draft, whose name ends in .toml, not with {source!r}.")
-    if not is_draft and table_format:
-        raise SettingError(f"{', '.join(map(flag_of, table_format))} goes with a draft's tables, not with {source!r}.")
     if test and len(test) != len(data or ()):
         raise SettingError("Give --test once for each --data, or not at all.")
     if not is_draft:
@@ -70,17 +73,21 @@ def loopback(
 
     from hushgrad.flower.loopback import Loopback
     from hushgrad.flower.partition import partition_source
+    from hushgrad.tasks.table_format import TableFormat
 
+    # A partitioned table is written afresh, with its cells as they were.
+    site_format = {name: value for name, value in table_format.items() if is_draft or name in _CELL_FORMAT}
     site_options = [
         flag_of(name) if value is True else f"{flag_of(name)}={value}"
-        for name, value in (table_format | answer_times).items()
+        for name, value in (site_format | answer_times | {"device": device, "force": force}).items()
+        if value not in (None, False)
     ]
     with deployment.unwinding_on_termination():
         with output.prints_to_stderr(), tempfile.TemporaryDirectory(prefix="hushgrad-") as scratch:
             if is_draft:
                 parties = Loopback.from_draft(Path(source), data or [], test or [], Path(scratch))
             else:
-                parties = partition_source(source, Path(scratch), **settings)
+                parties = partition_source(source, Path(scratch), format=TableFormat(**table_format), **settings)
             parties.site_options += site_options
             output.tell(f"{parties.manifest}\n\nStarting {len(parties.manifest.sites)} sites.")
             result = parties.train(

@@ -15,7 +15,10 @@ def manifest(
     out: Annotated[
         Path | None, options.option("--out", "FILE", "Where to write. By default manifest.json, beside the draft.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    terms: Annotated[
+        Path | None, options.option("--terms", "FILE", "Also write the terms in plain words, as an HTML page to print.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those files.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write the manifest of a deployment from a draft, or show one with the hash that a site approves."""
@@ -24,6 +27,9 @@ def manifest(
         check_new_file(out, overwrite=overwrite)
     elif out:
         raise SettingError(f"--out is for a draft, whose name ends in .toml, but the file is {str(file)!r}.")
+    if terms:
+        terms = terms.absolute()
+        check_new_file(terms, overwrite=overwrite)
 
     from hushgrad.deployment import Manifest
 
@@ -32,4 +38,9 @@ def manifest(
     if out:
         agreed.write(out, overwrite=overwrite)
         output.tell(f"Wrote {out}.")
+    if terms:
+        from hushgrad.deployment.terms_page import terms_page
+
+        terms_page(agreed).save_html(terms, overwrite=overwrite)
+        output.tell(f"Wrote {terms}.")
     output.result({"manifest": agreed.to_dict(), "hash": agreed.digest, "internal": []}, str(agreed), as_json=as_json)

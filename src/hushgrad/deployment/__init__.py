@@ -9,6 +9,7 @@ from hushgrad.lazy import exports
 
 if TYPE_CHECKING:
     from hushgrad.deployment.coordinator import Coordinator, Result
+    from hushgrad.deployment.fine_tuning import FineTuned, fine_tune
     from hushgrad.deployment.identity import public_key
     from hushgrad.deployment.manifest import Manifest
     from hushgrad.deployment.network import Transport
@@ -16,18 +17,32 @@ if TYPE_CHECKING:
     from hushgrad.deployment.readiness import Preflight, preflight
     from hushgrad.deployment.site import Site
 
-__all__ = ["Coordinator", "Manifest", "Policy", "Preflight", "Result", "Site", "Transport", "preflight", "public_key"]
+__all__ = [
+    "Coordinator",
+    "FineTuned",
+    "Manifest",
+    "Policy",
+    "Preflight",
+    "Result",
+    "Site",
+    "Transport",
+    "fine_tune",
+    "preflight",
+    "public_key",
+]
 
 __getattr__ = exports(
     __name__,
     {
         "Coordinator": "coordinator",
+        "FineTuned": "fine_tuning",
         "Manifest": "manifest",
         "Policy": "policy",
         "Preflight": "readiness",
         "Result": "coordinator",
         "Site": "site",
         "Transport": "network",
+        "fine_tune": "fine_tuning",
         "preflight": "readiness",
         "public_key": "identity",
     },

@@ -6,7 +6,7 @@ from hushgrad.deployment import wire
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.files import replacing
 
-# A site writes only these names. None is code or a web page.
+# A site writes only these names, whatever it is sent.
 _FILES = (
     "model.safetensors",
     "model.json",
@@ -15,6 +15,9 @@ _FILES = (
     "evaluation.json",
     "rounds.json",
     "incomplete.json",
+    "manifest.json",
+    "report.html",
+    "contents.json",
 )
 _ENVELOPE_BYTES = 1024
 

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -68,11 +69,12 @@ class SiteTable:
         format: TableFormat | None = None,
         mapping: FilePath | None = None,
         also: Sequence[str] = (),
+        drop: Sequence[str] = (),
     ) -> Self:
         """Read a table's file through the site's `mapping` file. All names are the consortium's.
 
-        Without `inputs`, they are all the other columns, except identifiers and those that the mapping drops.
-        The inputs `also` are required, whatever they are called.
+        Without `inputs`, they are all the other columns, except identifiers and those in `drop` or that the mapping
+        drops. The inputs `also` are required, whatever they are called.
 
         Raises:
             DataError: If a file cannot be read, or a column is missing.
@@ -81,7 +83,7 @@ class SiteTable:
         keys = [target] if unit == EACH_ROW else [target, unit]
         needed = [rules.rule_for(name).source for name in (*keys, *also, *(inputs or ()))]
         table = read_table(path, format, expected=needed, min_columns=2)
-        dropped = {table.find(name) for name in rules.drop}
+        dropped = {table.find(name) for name in (*rules.drop, *drop)}
         offers_its_names = inputs is None
         if inputs is None:
             inputs = [*also, *_other_columns(table, rules, [*keys, *also], dropped)]
@@ -149,6 +151,26 @@ class SiteTable:
             raise DataError(f"There are too few units in {self.name} to hold some out and train on the rest.")
         return self._only(~is_held_out), self._only(is_held_out)
 
+    def partition(self, count: int) -> list[Self]:
+        """Return `count` tables that take the units in turn, each with all of a unit's rows."""
+        ids = self._labelled.ids
+        owners = np.arange(len(self._labelled)) if ids is None else np.unique(ids, return_inverse=True)[1]
+        if owners.max() < count:
+            raise DataError(f"There are too few units in {self.name} for {count} sites.")
+        return [self._only(owners % count == number) for number in range(count)]
+
+    def save(self, stem: Path) -> Path:
+        """Write the table as text with its own separator, or else as Parquet, and return the file, named `stem`."""
+        frame = pl.concat(frame for _, frame in self._blocks)
+        frame.columns = list(self.open().columns)
+        separator = self._format.separator
+        path = stem.with_suffix(".parquet" if separator is None else ".csv")
+        if separator is None:
+            frame.write_parquet(path)
+        else:
+            frame.write_csv(path, separator=separator)
+        return path
+
     def _only(self, kept: np.ndarray) -> Self:
         ends = np.cumsum([len(rows) for rows, _ in self._blocks])
         parts = zip(self._blocks, np.split(kept, ends[:-1]), strict=True)
@@ -196,12 +218,22 @@ def open_site_data(
             return SiteData(data, test, format)
         data = SiteTable.for_manifest(manifest, data, format, mapping)
     problems = data.problems(read_schema(task.get("schema", {})), table_columns(task)[1])
-    held = None
-    if test is not None:
-        held = SiteTable.for_manifest(manifest, test, format, mapping)
-    elif task.get("holdout"):
-        data, held = data.split(identity, task["holdout"])
+    data, held = train_and_test(manifest, identity, data, test, format, mapping)
     return SiteData(data.open(), None if held is None else held.open(), None, tuple(problems))
+
+
+def train_and_test(
+    manifest: Manifest,
+    identity: Identity,
+    table: SiteTable,
+    test: FilePath | None,
+    format: TableFormat | None,
+    mapping: FilePath | None,
+) -> tuple[SiteTable, SiteTable | None]:
+    """Return the part of a site's `table` to train on, and any to test on. The manifest's holdout always applies."""
+    holdout = manifest["task"].get("holdout")
+    train, held = table.split(identity, holdout) if holdout else (table, None)
+    return train, held if test is None else SiteTable.for_manifest(manifest, test, format, mapping)
 
 
 def _other_columns(table: OpenTable, mapping: ColumnMapping, taken: Sequence[str], dropped: set[str]) -> list[str]:

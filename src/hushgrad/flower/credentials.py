@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -95,6 +96,15 @@ def read_admitted(folder: Path) -> list[ec.EllipticCurvePublicKey]:
     if not keys:
         raise DataError(f"{str(folder)!r} holds no .pub file. Copy each site's node.pub into it, as NAME.pub.")
     return keys
+
+
+def parse_node_key(text: str) -> ec.EllipticCurvePublicKey:
+    """Return the public key in the content of a node.pub, or raise a DataError."""
+    with suppress(ValueError, UnsupportedAlgorithm):
+        key = serialization.load_ssh_public_key(text.encode())
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key
+    raise DataError("A node's key must be an ECDSA public key in OpenSSH format.")
 
 
 def read_certificates(path: Path) -> bytes:

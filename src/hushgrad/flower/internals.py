@@ -44,6 +44,7 @@ from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from flwr.supernode.start_client_internal import start_client_internal
 from starlette.types import ASGIApp
 
+from hushgrad.errors import DataError
 from hushgrad.flower.messages import error_reply
 
 PULL_PATH = "/v1/fleet/pull-messages"
@@ -158,10 +159,17 @@ class EmbeddedLink:
         self._state.progress = threading.Event()
         factory.state_instance = self._state
         for key in admitted:
-            self._state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key_to_bytes(key), 0)
+            self.admit(key)
         self._run_id = self._start_run()
         self.app: ASGIApp = app
         self.fleet_paths = {getattr(route, "path", None) for route in router.routes}
+
+    def admit(self, key: EllipticCurvePublicKey) -> None:
+        """Let the node with `key` connect from now on, or raise a DataError if another has that key. For any thread."""
+        try:
+            self._state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key_to_bytes(key), 0)
+        except ValueError as error:
+            raise DataError("Two nodes have the same key. Every party needs a key of its own.") from error
 
     def online_nodes(self) -> list[int]:
         """Return the ids of the connected nodes, in order."""

@@ -4,18 +4,19 @@ import asyncio
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import uvicorn
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from hushgrad.errors import SettingError
-from hushgrad.flower.addresses import Address
+from hushgrad.flower.addresses import ENROLMENT_PATH, Address
 from hushgrad.flower.credentials import ADMITTED, CERTIFICATE, TLS_KEY, check_certificate, read_admitted
 from hushgrad.flower.internals import PULL_HOLD_SECONDS, PULL_PATH, EmbeddedLink, pulling_node
 from hushgrad.flower.messages import CHUNK_BYTES, request_message, unpack_bytes
@@ -27,15 +28,19 @@ _POLL_SECONDS = 0.5
 class SuperLink:
     """Listens at `address`, as a context manager, for the sites that the coordinator's `folder` admits.
 
+    With `admitted`, those keys are let in instead, and any that are given to `admit` later.
+
     Attributes:
         address: Where it listens. If port 0 was asked for, this has the port that the system chose.
     """
 
-    def __init__(self, address: Address, folder: Path) -> None:
+    def __init__(
+        self, address: Address, folder: Path, admitted: Sequence[EllipticCurvePublicKey] | None = None
+    ) -> None:
         certificate = folder / CERTIFICATE
         key = folder / TLS_KEY
         check_certificate(certificate, key)
-        self._link = EmbeddedLink(read_admitted(folder / ADMITTED))
+        self._link = EmbeddedLink(read_admitted(folder / ADMITTED) if admitted is None else admitted)
         self._gate = FleetGate(self._link)
         self._server = uvicorn.Server(
             uvicorn.Config(
@@ -62,6 +67,14 @@ class SuperLink:
         self._gate.stop_holding()
         self._server.should_exit = True
         self._thread.join()
+
+    def admit(self, key: EllipticCurvePublicKey) -> None:
+        """Let the node with `key` connect from now on. For any thread."""
+        self._link.admit(key)
+
+    def serve_enrolment(self, answer: Callable[[bytes], bytes]) -> None:
+        """Give the body of each request for enrolment to `answer`, in another thread, and respond with its result."""
+        self._gate.enrolment = answer
 
     def nodes(self) -> list[int]:
         """Return the ids of the connected nodes, in order."""
@@ -111,11 +124,15 @@ class FleetGate:
     The SuperLink serves its Control and Runtime APIs, which let anyone start an app, on the same port as the nodes'
     Fleet API. The gate lets only Fleet requests of a bounded size through. It also keeps a node's request for messages
     open until there is one (long polling), as a SuperNode that is told of none sleeps for 3 seconds.
+
+    Attributes:
+        enrolment: What answers the parties that come with an invitation, if any are invited.
     """
 
     def __init__(self, link: EmbeddedLink) -> None:
         self._link = link
         self._holding = True
+        self.enrolment: Callable[[bytes], bytes] | None = None
         self._waiting: dict[int, asyncio.Future[None]] = {}
 
     def wake(self, node: int) -> None:
@@ -131,7 +148,8 @@ class FleetGate:
             self.wake(node)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] not in self._link.fleet_paths:
+        enrolment = self.enrolment if scope["path"] == ENROLMENT_PATH else None
+        if scope["method"] != "POST" or not (enrolment or scope["path"] in self._link.fleet_paths):
             return await Response(status_code=404)(scope, receive, send)
         body = bytearray()
         with suppress(ClientDisconnect):
@@ -139,6 +157,8 @@ class FleetGate:
                 body += chunk
                 if len(body) > _MAX_REQUEST_BYTES:
                     return await Response(status_code=413)(scope, receive, send)
+            if enrolment is not None:
+                return await Response(await asyncio.to_thread(enrolment, bytes(body)))(scope, receive, send)
             for part in await self._respond(scope, bytes(body), receive):
                 await send(part)
 

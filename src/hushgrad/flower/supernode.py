@@ -35,6 +35,13 @@ class Unreachable(SettingError):
     """Nothing answers at the coordinator's address, which may only mean that it has not started."""
 
 
+def connection_error(address: Address, error: httpx.TransportError, remedy: str) -> SettingError:
+    """Return `Unreachable`, or if the coordinator's certificate was refused, an error that ends with `remedy`."""
+    if "[SSL" not in str(error) or "EOF" in str(error):
+        return Unreachable(f"No coordinator answers at {address}: {first_line(error)}.")
+    return SettingError(f"The coordinator at {address} did not prove who it is: {first_line(error)}. {remedy}")
+
+
 @dataclass(frozen=True)
 class Connection:
     """How a site reaches its coordinator.
@@ -62,12 +69,7 @@ class Connection:
         try:
             admission = probe_admission(str(self.address), key, certificates)
         except httpx.TransportError as error:
-            if "[SSL" not in str(error) or "EOF" in str(error):
-                raise Unreachable(f"No coordinator answers at {self.address}: {first_line(error)}.") from error
-            raise SettingError(
-                f"{coordinator} did not prove who it is: {first_line(error)}. "
-                "Give --certificate, and a host that it names."
-            ) from None
+            raise connection_error(self.address, error, "Give --certificate, and a host that it names.") from None
         match admission:
             case Admission.OUT_OF_SERVICE:
                 raise Unreachable(f"{coordinator} is out of service.")
