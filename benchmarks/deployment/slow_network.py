@@ -91,7 +91,9 @@ def run(arguments: argparse.Namespace, home: Path) -> dict[str, object]:
         began = time.monotonic()
         proposal = [f"--target={arguments.target}", f"--unit={arguments.unit}", f"--epsilon={arguments.epsilon}"]
         proposal += [f"--site={name}" for name in SITES] + arguments.options
-        coordinator = start(hub, "coordinator", "coordinate", *proposal, "--folder=hub", f"--address={HUB_ADDRESS}:8443")
+        coordinator = start(
+            hub, "coordinator", "coordinate", *proposal, "--folder=hub", f"--address={HUB_ADDRESS}:8443"
+        )
         coordinator.says("hushgrad join")
         sites = [
             start(namespace, name, "join", f"hub/invitations/{name}.invitation", f"{name}.csv", f"--folder={name}")

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from hushgrad.deployment.network import Transport
     from hushgrad.deployment.policy import Policy
     from hushgrad.deployment.readiness import Preflight, preflight
+    from hushgrad.deployment.secagg_key_holder import KeyHolder
     from hushgrad.deployment.site import Site
 
 __all__ = [
     "Coordinator",
     "FineTuned",
+    "KeyHolder",
     "Manifest",
     "Policy",
     "Preflight",
@@ -36,6 +38,7 @@ __getattr__ = exports(
     {
         "Coordinator": "coordinator",
         "FineTuned": "fine_tuning",
+        "KeyHolder": "secagg_key_holder",
         "Manifest": "manifest",
         "Policy": "policy",
         "Preflight": "readiness",
