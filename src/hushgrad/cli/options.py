@@ -107,7 +107,7 @@ Model = Annotated[
     option(
         "--model",
         "NAME",
-        "linear or mlp, which tables choose by their size; for arrays of images also cnn (the default) or scatter. For "
+        "For a table, interactions (the default), linear or mlp. For arrays, linear, mlp, cnn or scatter. For "
         "text, chats and image files, a pretrained model's id on the Hugging Face hub, or its folder.",
     ),
 ]

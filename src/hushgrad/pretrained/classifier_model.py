@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from hushgrad.mechanism.queries import Queries
 from hushgrad.pretrained.encoder import PretrainedEncoder, embed
 from hushgrad.tables.encoder import Encoder
-from hushgrad.tables.models import Features
+from hushgrad.tables.models import Features, through_link
 from hushgrad.tables.schema import Schema
 from hushgrad.tasks.optimizers import RATE_FACTOR
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.whitening import learn_directions, learn_mean
 
-_recipe = partial(Recipe, momentum=0.9, schedule="linear", learning_rate=6.0, drift=0.3)
-_FINE_TUNING = _recipe(epochs=8, most_steps=1000, batch_size=1024, batch_share=1 / 16)
+_recipe = partial(Recipe, momentum=0.9, schedule="linear", drift=0.3, most_steps=1000)
+_FINE_TUNING = _recipe(epochs=8, batch_size=1024, batch_share=1 / 16, learning_rate=1.5)
 RECIPES = {
-    "head": _recipe(epochs=50, most_steps=1000, batch_size=2048, batch_share=1 / 8),
+    "head": _recipe(epochs=50, batch_size=2048, batch_share=1 / 8, learning_rate=6.0),
     "lora": _FINE_TUNING,
     "full": _FINE_TUNING,
 }
-# The encoder's learning rate over the head's, in multiples of `encoder_scale`.
-ENCODER_RATE = 1.5
+# The encoder's learning rate over the head's, in multiples of `encoder_scale`. At 2.5 it is worse than no tuning.
+ENCODER_RATE = 0.8
 _MIN_SPREAD = 0.1
 
 _DIRECTIONS = 64
@@ -81,6 +81,7 @@ class Classifier(nn.Module):
         assert schema.target is not None
         self.width, self.pooling = encoder.output
         self.gradient_scale = gradient_scale
+        self._target = schema.target
         self.whitening = Whitening(self.width)
         self.features = Features(Encoder(schema.columns)) if schema.columns else None
         width = self.width + sum(column.width for column in schema.columns)
@@ -112,7 +113,8 @@ class Classifier(nn.Module):
             # The value stays, and only the gradient is scaled.
             fixed = embeddings.detach()
             whitened = self.whitening(fixed + self.gradient_scale * (embeddings - fixed))
-        return self.head(whitened if self.features is None else torch.cat([whitened, self.features(codes)], 1))
+        scores = self.head(whitened if self.features is None else torch.cat([whitened, self.features(codes)], 1))
+        return through_link(scores, self._target)
 
     def train(self, mode: bool = True) -> "Classifier":
         """Stay in eval mode, in which a pretrained BatchNorm keeps its statistics and learns nothing from a record."""

@@ -82,8 +82,7 @@ def open_table(
         schema: What is public about the columns: a dict, a JSON file, or a release. One that a release learned can be
             trained on only with that release as `init_from`.
         task: "classification" or "regression". By default the schema decides, or else noised counts.
-        model: "linear", or "mlp", which adds a hidden layer of 32 units. The default is "mlp" from about 40,000 units
-            at epsilon 1, and from fewer at a larger epsilon. Under a complete schema it is "linear". With `text`,
+        model: "interactions" (the default), "linear", or "mlp", which has a hidden layer of 32 units. With `text`,
             `image` or `chat`, it is a pretrained model's id on the Hugging Face hub, or its folder.
         adapt: Which weights of a pretrained model to train: "head", which is a classifier's default, "lora" or "full".
         max_length: The most tokens that are read of a text or a chat. The rest is cut.
