@@ -9,10 +9,17 @@ from hushgrad.analysis.experiments.estimates import over_seeds, over_seeds_and_u
 from hushgrad.analysis.study.arms import MAX_RATE_STEPS, search_learning_rate
 
 
+def test_a_group_of_a_few_units_has_no_interval_however_many_examples_agree():
+    owners = np.arange(400) // 10
+    few = over_seeds_and_units(np.ones((3, 400)), owners, owners < 9)
+    assert (few.value, few.low, few.high) == (1, None, None)
+    assert over_seeds_and_units(np.ones((3, 400)), owners, owners < 10).low == 1
+
+
 def test_intervals_of_one_source_are_students():
-    values = np.array([0.3, 0.9, 0.4, 0.7])
+    values = np.array([0.3, 0.9, 0.4, 0.7, 0.1, 0.5, 0.2, 0.8, 0.6, 0.9])
     expected = tuple(stats.ttest_1samp(values, 0).confidence_interval())
-    for estimate in (over_seeds(values), over_units(values, np.arange(4))):
+    for estimate in (over_seeds(values), over_units(values, np.arange(10))):
         assert (estimate.low, estimate.high) == pytest.approx(expected)
 
 

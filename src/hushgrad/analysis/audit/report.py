@@ -31,8 +31,6 @@ _CAUSES = {
     "noise correlation": "Look for a key or a buffer of noise that is used twice, or a key from a global generator.",
 }
 
-_TITLES = {"reconstruction": "Rebuilding an input from a client's update", "class_mix": "Inferring a silo's class mix"}
-
 _CLASSES_SHOWN = 3
 
 _CLASS_MIX = (
@@ -53,6 +51,7 @@ class Audit(AuditResults, Reportable):
             "passed": self.passed,
             "epsilon_lower_bound": self.epsilon_lower_bound,
             "epsilon_claimed": self.epsilon_claimed,
+            "epsilon_released": self.epsilon_released,
             "confidence": self.confidence,
             "delta": self.planned_guarantee.delta,
             "checks": self.checks,
@@ -87,17 +86,24 @@ class Audit(AuditResults, Reportable):
             finding=self._finding(),
             highlights=[
                 Highlight("Checks passed", f"{held} of {len(self.checks)}"),
-                Highlight("Epsilon is at least", format_lower_bound(self.epsilon_lower_bound), self._confidently()),
-                Highlight("Claimed epsilon", format_epsilon(self.epsilon_claimed), f"at delta {guarantee.delta:.3g}"),
+                Highlight(
+                    "The release's epsilon", format_epsilon(self.epsilon_released), f"at delta {guarantee.delta:.3g}"
+                ),
+                Highlight("Shown by attack", format_lower_bound(self.epsilon_lower_bound), "a lower bound on epsilon"),
                 Highlight("Ceiling for any attack", _percent_rounded_up(self.ceiling[0.01]), "at 1% false positives"),
             ],
             advice=self._advice(),
             sections=[
                 _checks_section(self),
                 *_attack_sections(self),
-                Section("The claim", guarantee_blocks(guarantee), in_text=False),
+                Section("Appendix: the claim that was tested", self._claim(), in_text=False),
             ],
         )
+
+    def _claim(self) -> list[Block]:
+        # The statement's opening would say that this plan is void, or else that it was released.
+        _, *facts = guarantee_blocks(replace(self.planned_guarantee, void=None))
+        return [self.caution or "A real run with these settings would state this. The audit released nothing.", *facts]
 
     def _confidently(self) -> str:
         return f"with {100 * self.confidence:g}% confidence"
@@ -108,17 +114,19 @@ class Audit(AuditResults, Reportable):
         found = ", and ".join(
             f"{_percent_rounded_up(highest)} at {100 * rate:g}% false positives" for rate, highest in rates
         )
-        paragraphs = [
-            f"{verdict} The canaries show that epsilon is at least {format_lower_bound(self.epsilon_lower_bound)}, "
-            f"{self._confidently()}; the claim is at most {format_epsilon(self.epsilon_claimed)}.",
-            f"If the claim holds, the best possible test for whether one {self.planned_guarantee.unit} was in the data "
-            f"has a true-positive rate of at most {found}.",
+        claim = format_epsilon(self.epsilon_claimed)
+        tested = f"the claim is at most {claim}."
+        if self.release is not None:
+            tested = f"the claim for the training steps, which are the part that the audit tests, is at most {claim}."
+        return [
+            f"{verdict} A release with these settings would state epsilon {format_epsilon(self.epsilon_released)}.",
+            f"The canaries show that epsilon is at least {format_lower_bound(self.epsilon_lower_bound)}, "
+            f"{self._confidently()}; {tested}",
+            f"If the release's guarantee holds, the best possible test for whether one {self.planned_guarantee.unit} "
+            f"was in the data has a true-positive rate of at most {found}.",
             "An audit can refute a guarantee, but never prove one. A failed attack proves nothing: a better one may "
             "succeed, and the lower bound is no estimate of the true epsilon.",
         ]
-        if self.caution:
-            paragraphs.append(self.caution)
-        return paragraphs
 
     def _advice(self) -> list[str]:
         if self.passed:
@@ -159,14 +167,10 @@ def _attack_sections(results: AuditResults) -> Iterator[Section]:
     if results.membership is not None:
         yield Section("Telling who was in the data", _membership(results.membership, results.ceiling))
     if results.reconstruction is not None:
-        yield Section(_TITLES["reconstruction"], _reconstruction(results.reconstruction))
-    if results.class_mix is not None:
-        yield Section(_TITLES["class_mix"], _class_mix(results.class_mix))
-    for name, reason in results.left_out.items():
-        paragraphs = [f"No result: {reason}."]
-        if name == "class_mix":
-            paragraphs.append(_CLASS_MIX)
-        yield Section(_TITLES[name], paragraphs)
+        yield Section("Rebuilding an input from its gradient", _reconstruction(results.reconstruction))
+    # Central training has no silos. Its figures stay in the result, for whoever audits a silo's steps that way.
+    if results.class_mix is not None and results.planned_guarantee.federation is not None:
+        yield Section("Inferring a silo's class mix", _class_mix(results.class_mix))
 
 
 def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:
@@ -181,7 +185,7 @@ def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:
     others = "of the test data" if found.from_test_data else "that were held out"
     series = [
         *(Series(name, rates, roc.true_positive_rates) for name, roc in arms.items()),
-        Series("ceiling of the guarantee", rates, found.ceiling, style="dashed"),
+        Series("ceiling for these steps", rates, found.ceiling, style="dashed"),
         Series("chance", rates, rates, style="dashed", colour=6),
     ]
     return [
@@ -208,10 +212,10 @@ def _membership(found: Membership, ceiling: dict[float, float]) -> list[Block]:
 
 def _reconstruction(found: Reconstruction) -> list[Block]:
     blocks: list[Block] = [
-        f"{found.examples} clients with one example each send an update from the initial weights. By {found.method}, "
-        f"the rebuilt inputs correlate with the true ones by {found.unprotected:.2f} without privacy, and by "
-        f"{found.private:.2f} when the client clips its update and spends the whole epsilon on it. A server that is "
-        "trusted to add the noise sees the first kind."
+        f"The gradients of {found.examples} single examples are taken at the initial weights. By {found.method}, the "
+        f"rebuilt inputs correlate with the true ones by {found.unprotected:.2f} without privacy, and by "
+        f"{found.private:.2f} when the gradient is clipped and the whole epsilon is spent on it. Whoever is trusted to "
+        "add the noise sees the first kind."
     ]
     if found.pictures is not None:
         names = ("True input", "Rebuilt without privacy", "Rebuilt with privacy")

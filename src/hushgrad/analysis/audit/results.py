@@ -102,6 +102,7 @@ class AuditResults:
 
     Attributes:
         planned_guarantee: what a real run with these settings would have. It is marked void.
+        release: if the task also makes queries, the guarantee of a real run with them. The checks test only the steps.
         canaries: by kind, "gradient" and "input".
         ceiling: the most that any membership test can find, by false-positive rate.
         left_out: why each attack whose figures are None does not apply.
@@ -118,6 +119,12 @@ class AuditResults:
     class_mix: ClassMix | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     caution: str | None = None
+    release: Guarantee | None = None
+
+    @property
+    def epsilon_released(self) -> float:
+        """The epsilon that a release with these settings would state. It is above the claim if the task has queries."""
+        return (self.release or self.planned_guarantee).epsilon
 
     @property
     def epsilon_claimed(self) -> float:

@@ -10,10 +10,13 @@ from scipy.special import stdtrit
 SIGNIFICANCE = 0.05
 """The probability that an interval misses the true value."""
 
+# Fewer units often agree by chance, and their spread would then pass for certainty.
+_MIN_UNITS_FOR_INTERVAL = 10
+
 
 @dataclass(frozen=True)
 class IntervalEstimate:
-    """A value with its 95% confidence interval. The ends are None if one seed or unit leaves the spread unknown."""
+    """A value with its 95% confidence interval. The ends are None if there is one seed, or too few units."""
 
     value: float
     low: float | None = None
@@ -118,10 +121,12 @@ def _unit_variance(influence: np.ndarray, owners: np.ndarray, sides: list[np.nda
     """Return a mean's variance over samples of units, and its degrees of freedom.
 
     `influence` is what each example adds to the mean's error. The side with the fewest units sets the degrees of
-    freedom.
+    freedom, of which too few have none.
     """
     freedom = min(int(np.count_nonzero(np.bincount(side))) for side in sides) - 1
-    return float(np.square(np.bincount(owners, influence)).sum()) * (freedom + 1) / max(freedom, 1), freedom
+    if freedom + 1 < _MIN_UNITS_FOR_INTERVAL:
+        return 0.0, 0
+    return float(np.square(np.bincount(owners, influence)).sum()) * (freedom + 1) / freedom, freedom
 
 
 def _mean_variance(values: np.ndarray) -> tuple[float, int]:

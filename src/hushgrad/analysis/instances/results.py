@@ -36,7 +36,7 @@ class InstanceProtocol:
     """How the analysis was run.
 
     `epsilon` and `delta` are the worst case: what the same training, unseeded, would guarantee. If the task also
-    makes queries, they leave those out, and `caution` says so.
+    makes queries, they leave those out, and `caution` says so. `release_epsilon` includes them.
     """
 
     unit: str
@@ -55,6 +55,7 @@ class InstanceProtocol:
     interpolated: bool
     refreshes: int
     random_gradients: bool
+    release_epsilon: float
     caution: str | None = None
 
 
@@ -114,6 +115,7 @@ class GroupLeakage:
     name: str
     units: int
     epsilon: Spread
+    release_epsilon: Spread
     share: Spread
 
 
@@ -124,6 +126,7 @@ class Everyone:
     Attributes:
         kind: Of `epsilon` and `share`: a bound if every step was measured and nothing drawn, otherwise an estimate.
         epsilon: Holds in the (epsilon, delta) sense, so the privacy loss on a path may exceed it.
+        release_epsilon: The same with the task's queries charged in full, to set beside a release's guarantee.
         epsilon_in_full: With the unmeasured steps charged in full. A bound, unless the gradients are random.
         delta: Twice the guarantee's, since a unit gets the lower of its own epsilon and the guarantee's.
         largest_error: Of `epsilon` among the studied records, against measuring every step, where that is known.
@@ -133,6 +136,7 @@ class Everyone:
     ids: np.ndarray
     kind: FigureKind
     epsilon: Floats
+    release_epsilon: Floats
     epsilon_in_full: Floats
     share: Floats
     delta: float

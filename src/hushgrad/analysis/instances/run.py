@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from hushgrad import checks
-from hushgrad.accounting import Plan, limits, rdp
+from hushgrad.accounting import Guarantee, Plan, limits, rdp
 from hushgrad.accounting.numerics import minimise
 from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
 from hushgrad.analysis.experiments.input_checks import check_setting_names, check_task, refuse_shared_weights
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import MAX_GROUPS
 from hushgrad.analysis.experiments.output import describe_clipping, progress_printer
+from hushgrad.analysis.experiments.real_run import release_guarantee
 from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.measurement import InstanceDesign, MeasuredTrainer, Measurements, measure_runs
@@ -113,6 +114,7 @@ def instance_privacy(
 
     with warnings.catch_warnings(), seeded(chosen):
         warnings.simplefilter("ignore", UtilityWarning)
+        release = release_guarantee(task, chosen)
         task, chosen, caution = steps_alone(task, chosen)
         trainer, design = design_for(
             task,
@@ -135,7 +137,9 @@ def instance_privacy(
                 "bring the inputs to a scale near 1."
             ) from None
     tell("accounting")
-    found = results_of(trainer, design, measurements, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups)
+    found = results_of(
+        trainer, design, measurements, p=p, interpolate=interpolate, tolerance=tolerance, groups=groups, release=release
+    )
     return replace(found, protocol=replace(found.protocol, caution=caution))
 
 
@@ -148,8 +152,12 @@ def results_of(
     interpolate: bool = False,
     tolerance: float = 1.0,
     groups: np.ndarray | None = None,
+    release: Guarantee | None = None,
 ) -> InstancePrivacy:
-    """Return every figure that follows from `measurements`. `groups` has each example's group, if the task has any."""
+    """Return every figure that follows from `measurements`.
+
+    `groups` has each example's group, if the task has any. `release` is a real run's guarantee, if it has queries.
+    """
     task = trainer.task
     population = trainer.population
     plan = design.plan
@@ -157,7 +165,7 @@ def results_of(
     interpolate = interpolate and len(design.measured) < plan.steps
     figures = LeakageStatistics(design, measurements, p=p, interpolate=interpolate)
     ids = np.arange(len(population)) if population.ids is None else population.ids
-    everyone = figures.everyone(ids)
+    everyone = figures.everyone(ids, release)
     labels = measurements.labels if groups is None else groups
     names = {}
     if groups is None:
@@ -170,6 +178,7 @@ def results_of(
         noise_multiplier=plan.noise_multiplier,
         clip=describe_clipping(trainer.settings.policy(task.recipe)),
         epsilon=figures.worst_epsilon,
+        release_epsilon=figures.worst_epsilon if release is None else release.epsilon,
         delta=plan.delta,
         order=design.order,
         p=p,

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hushgrad.accounting import rdp
+from hushgrad.accounting import Guarantee, rdp
+from hushgrad.accounting.composition import log_moment, plan_of
 from hushgrad.accounting.numerics import Floats
 from hushgrad.analysis.experiments.estimates import SIGNIFICANCE
 from hushgrad.analysis.instances import output_specific
@@ -92,8 +93,11 @@ class LeakageStatistics:
         """Return the figures of the first, the middle and the last measured step."""
         return tuple(map(self._step, _spaced(len(self._design.measured), 3)))
 
-    def everyone(self, ids: np.ndarray) -> Everyone:
-        """Return the output-specific epsilon of every unit along the first run. `ids` names the units."""
+    def everyone(self, ids: np.ndarray, release: Guarantee | None = None) -> Everyone:
+        """Return the output-specific epsilon of every unit along the first run.
+
+        `ids` names the units, and `release` is a real run's guarantee if that pays for more than the steps.
+        """
         design = self._design
         measurements = self._measurements
         steps = self._plan.steps
@@ -112,6 +116,7 @@ class LeakageStatistics:
             ids=ids,
             kind="estimate" if stale or measurements.random else "bound",
             epsilon=self._epsilons(estimate),
+            release_epsilon=self._epsilons(estimate) if release is None else _with_queries(estimate, release),
             epsilon_in_full=self._epsilons(bound),
             share=share,
             delta=2 * self._plan.delta,
@@ -223,6 +228,15 @@ class LeakageStatistics:
         return Spread.of(chosen) if len(chosen) else None
 
 
+def _with_queries(sums: Floats, release: Guarantee) -> Floats:
+    """Return each path's epsilon with the queries of `release` charged in full, or the release's if that is lower."""
+    queries = plan_of([event for event in release.events if event.purpose != "training"])
+    tilts = output_specific.TILTS
+    divergences = [log_moment(queries, release.adjacency, tilt) / tilt for tilt in tilts.tolist()]
+    own = output_specific.epsilons(sums[:, :-1] + divergences, tilts, release.delta - release.failure)
+    return own.clip(max=release.epsilon)
+
+
 def group_leakage(
     everyone: Everyone, labels: np.ndarray, owners: np.ndarray, names: Mapping[int, str]
 ) -> tuple[GroupLeakage, ...]:
@@ -233,6 +247,7 @@ def group_leakage(
             name=str(names.get(label, label)),
             units=len(units),
             epsilon=Spread.of(everyone.epsilon[units]),
+            release_epsilon=Spread.of(everyone.release_epsilon[units]),
             share=Spread.of(everyone.share[units]),
         )
         for label, units in members.items()

@@ -200,7 +200,7 @@ def _guarantee_section(study: StudyResults) -> Section:
         "Settings chosen from it depend on the data, and a later run's guarantee does not cover that choice: study "
         "public or proxy data, or search with hushgrad tune, which is charged."
     )
-    return Section("The guarantee that a real run would have", [opening, *guarantee_blocks(planned)], in_text=False)
+    return Section("The guarantee that a real run would have", [opening, *guarantee_blocks(planned)[1:]], in_text=False)
 
 
 def _protocol_section(study: StudyResults) -> Section:
