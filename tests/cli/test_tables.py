@@ -45,16 +45,19 @@ def test_a_rare_outcome_is_found_and_its_metrics_are_scikit_learns(hushgrad):
     release, truth = hg.load("run"), (test["readmitted"] == "yes").to_numpy()
     chances, decided = release.predict_proba(test)[:, 1], release.predict(test) == "yes"
     women = (test["sex"] == "F").to_numpy()
+    weights = test.select(1 / pl.len().over("patient_id")).to_series().to_numpy()
     expected = {
-        "auc": metrics.roc_auc_score(truth, chances),
-        "average_precision": metrics.average_precision_score(truth, chances),
-        "recall": metrics.recall_score(truth, decided),
-        "precision": metrics.precision_score(truth, decided),
-        "accuracy": metrics.accuracy_score(truth, decided),
-        "brier": metrics.brier_score_loss(truth, chances),
+        "auc": metrics.roc_auc_score(truth, chances, sample_weight=weights),
+        "average_precision": metrics.average_precision_score(truth, chances, sample_weight=weights),
+        "recall": metrics.recall_score(truth, decided, sample_weight=weights),
+        "precision": metrics.precision_score(truth, decided, sample_weight=weights),
+        "accuracy": metrics.accuracy_score(truth, decided, sample_weight=weights),
+        "brier": metrics.brier_score_loss(truth, chances, sample_weight=weights),
+        "loss": metrics.log_loss(truth, chances, sample_weight=weights),
     }
     assert {name: result["test"][name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    assert result["test"]["groups"]["F"]["auc"] == pytest.approx(metrics.roc_auc_score(truth[women], chances[women]))
+    among_women = metrics.roc_auc_score(truth[women], chances[women], sample_weight=weights[women])
+    assert result["test"]["groups"]["F"]["auc"] == pytest.approx(among_women)
     assert (expected["auc"] > 0.75, expected["recall"] > 0.2) == (True, True)
     assert chances.mean() == pytest.approx(truth.mean(), abs=0.015)
     assert (result["model"]["left_out"], result["model"]["threshold"] < 0.3) == (["note"], True)
@@ -82,7 +85,9 @@ def test_unseen_labels_and_shared_units_are_reported_and_stay_internal(hushgrad,
     assert "3 of the test rows have no target" in out
     assert f"{visits(3000)[:100]['patient_id'].n_unique()} values of 'patient_id' are in both" in out
     test = json.loads(Path("run/internal/test.json").read_text())
-    assert (test["examples"], test["unscored"], test["majority_baseline"]) == (90, 10, 0.5)
+    by_patient = pl.read_csv("later.csv")[10:].group_by("patient_id").agg(yes=(pl.col("readmitted") == "yes").mean())
+    majority = max(by_patient["yes"].mean(), 1 - by_patient["yes"].mean())
+    assert (test["examples"], test["unscored"], test["majority_baseline"]) == (90, 10, pytest.approx(majority))
     assert not any(b"quagga" in file.read_bytes().lower() for file in Path("run/release").iterdir())
 
 

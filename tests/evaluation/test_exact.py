@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn import metrics as reference
+from sklearn.calibration import calibration_curve
 from torch import nn
 
 from hushgrad.data.records import as_records
-from hushgrad.evaluation.exact import Scores, score_examples, summarise
+from hushgrad.evaluation.exact import Scores, calibration_table, score_examples, summarise
 
 
 class SumOverTime(nn.Module):
@@ -60,3 +61,36 @@ def test_the_metrics_of_two_classes_are_scikit_learns_when_margins_tie():
     }
     found = summarise(scores)
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_weighted_metrics_are_scikit_learns():
+    draws = np.random.default_rng(0)
+    labels = draws.integers(2, size=500)
+    margins = (draws.normal(size=500) + labels).round(1)
+    weights = 1 / draws.integers(1, 6, 500)
+    probabilities = 1 / (1 + np.exp(-margins))
+    decisions = (margins > 0).astype(int)
+    scores = Scores(margins, labels=labels, predictions=decisions, margins=margins, probabilities=probabilities)
+    found = summarise(scores, weights) | summarise(Scores(margins, targets=labels * 1.0, predictions=margins), weights)
+    expected = {
+        "auc": (reference.roc_auc_score, margins),
+        "average_precision": (reference.average_precision_score, margins),
+        "accuracy": (reference.accuracy_score, decisions),
+        "recall": (reference.recall_score, decisions),
+        "precision": (reference.precision_score, decisions),
+        "brier": (reference.brier_score_loss, probabilities),
+        "r2": (reference.r2_score, margins),
+        "mae": (reference.mean_absolute_error, margins),
+    }
+    for name, (metric, given) in expected.items():
+        assert found[name] == pytest.approx(metric(labels, given, sample_weight=weights)), name
+
+
+def test_the_calibration_table_is_scikit_learns_curve():
+    draws = np.random.default_rng(0)
+    probabilities = draws.random(2000)
+    labels = (draws.random(2000) < probabilities**2).astype(int)
+    table = calibration_table(Scores(probabilities, labels=labels, probabilities=probabilities), np.ones(2000))
+    observed, predicted = calibration_curve(labels, probabilities, n_bins=10, strategy="quantile")
+    assert [band["observed"] for band in table] == pytest.approx(observed)
+    assert [band["predicted"] for band in table] == pytest.approx(predicted)

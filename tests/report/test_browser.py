@@ -1,5 +1,8 @@
+import re
+
 import browser
 import pytest
+from federations import federation
 from pages import NAMES, awkward_page
 from studied import QUICK, skewed
 
@@ -58,3 +61,21 @@ def test_faults_would_be_seen_and_the_policy_would_stop_a_script(tab, tmp_path, 
     assert tab.evaluate(FAULTS) == ["overflow", "injected"]
     assert (tab.evaluate("document.title") == "ran") != policy
     assert policy or (tmp_path / "missing.png").as_uri() in asked
+
+
+def test_a_federations_summary_fills_one_screen_and_is_signed_on_one_sheet_of_a4(tab, tmp_path):
+    federation(protect="record", trust="distributed", epsilon=1).release(tmp_path, predicts="it " * 40, inputs="x")
+    tab.visit(tmp_path / "release/report.html", 1280)
+    assert tab.evaluate("document.querySelector('.facts').getBoundingClientRect().bottom") < 800
+    tab.evaluate("document.querySelectorAll('.new-page, .new-page ~ *').forEach(each => each.remove()) ?? true")
+    sheets = re.findall(rb"/MediaBox \[0 0 (\d+)\S* (\d+)", tab.printed())
+    assert sheets == [(b"594", b"841")]
+
+
+def test_a_report_in_a_notebook_is_styled_and_leaves_the_rest_alone(tab, tmp_path):
+    notebook = f"<!DOCTYPE html><meta charset=utf-8><h1 id=own>Mine</h1>{awkward_page()._repr_html_()}"
+    (path := tmp_path / "notebook.html").write_text(notebook, encoding="utf-8")
+    tab.visit(path, 800)
+    sizes = tab.evaluate("[...document.querySelectorAll('h1')].map(each => getComputedStyle(each).fontSize)")
+    assert sizes == ["32px", "28px"]
+    assert tab.evaluate(FAULTS) == []

@@ -1,5 +1,6 @@
 """Headless Chromium, kept off the network and driven over a pipe."""
 
+import base64
 import json
 import os
 import select
@@ -49,6 +50,10 @@ class Tab:
         while not any(event["method"] == "Page.loadEventFired" for event in self._events):
             self._events.append(self._receive())
         return [e["params"]["request"]["url"] for e in self._events if e["method"] == "Network.requestWillBeSent"]
+
+    def printed(self):
+        """The page as a PDF, on the paper that its style sheet asks for."""
+        return base64.b64decode(self._call("Page.printToPDF", preferCSSPageSize=True)["data"])
 
     def evaluate(self, expression):
         return self._call("Runtime.evaluate", expression=expression, returnByValue=True)["result"]["value"]

@@ -2,7 +2,21 @@
 
 import math
 
-from hushgrad.report import Chart, Highlight, Mark, Page, Preformatted, Reference, Section, Series, Table
+from hushgrad.report import (
+    Blanks,
+    Chart,
+    Checklist,
+    Facts,
+    Heading,
+    Highlight,
+    Mark,
+    Page,
+    Preformatted,
+    Reference,
+    Section,
+    Series,
+    Table,
+)
 
 NAMES = [
     '<img class="injected" src="missing.png">',
@@ -39,5 +53,8 @@ def awkward_page(*, internal=True):
         finding=NAMES,
         highlights=[Highlight(name, name, name) for name in NAMES],
         advice=NAMES,
-        sections=[Section(every, [every, lines, bars, *tables, Preformatted("\n".join(NAMES))])],
+        sections=[
+            Section(every, [every, lines, bars, *tables, Preformatted("\n".join(NAMES))]),
+            Section("", [Heading(every), Facts([(name, name) for name in NAMES]), Checklist(NAMES), Blanks(NAMES)]),
+        ],
     )

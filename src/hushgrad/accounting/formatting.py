@@ -73,7 +73,7 @@ def _html_row(row: tuple[str, str]) -> str:
 
 def rows(pairs: Rows) -> str:
     """Return pairs of a label and a value as two aligned columns."""
-    return "\n".join(wrap(value, label.ljust(_LABEL_WIDTH)) for label, value in pairs)
+    return "\n".join(wrap(value, f"{_escaped(label):<{_LABEL_WIDTH - 1}} ") for label, value in pairs)
 
 
 def wrap(text: str, lead: str = "") -> str:

@@ -156,18 +156,22 @@ def where_people_appear(guarantee: GuaranteeFacts) -> str:
 def shared_noise_conditions(guarantee: GuaranteeFacts) -> list[str]:
     """Return the conditions on which distributed noise rests, in this release and in those that it inherits."""
     found = [
-        lead + _conditions(part.federation.shared_noise, part.federation.secure_sums)
+        lead + _conditions(part.federation.shared_noise, part.federation)
         for lead, part in [("", guarantee), *(("For an earlier release: ", part) for part in guarantee.inherited)]
         if part.federation is not None and part.federation.shared_noise is not None
     ]
     return list(dict.fromkeys(found))
 
 
-def _conditions(noise: SharedNoise, groups: int) -> str:
+def _conditions(noise: SharedNoise, federation: Federation) -> str:
+    groups = federation.secure_sums
     among = f"any one group's {noise.clients:,} or more" if groups else f"a round's {noise.clients:,}"
     text = f"It needs a server that follows the protocol, and at most {noise.corrupt:,} of {among}"
     alone = "" if noise.corrupt else " It does not hold against a client, which can take its own noise out of the sum."
-    return f"{text} clients sharing what they know, with it or with each other.{alone}"
+    apart = (
+        " The server and the key holder, which decrypts each sum, must not collude." if federation.key_holder else ""
+    )
+    return f"{text} clients sharing what they know, with it or with each other.{apart}{alone}"
 
 
 def _audiences(guarantee: GuaranteeFacts, federation: Federation) -> str:

@@ -89,7 +89,7 @@ def metric_lines(test: Mapping[str, JsonValue]) -> list[str]:
     lines = []
     known = {key: float("nan") if value is None else value for key, value in test.items()}
     known |= {key: cell_text(value) for key, value in test.items() if key.startswith("mean_baseline")}
-    if test.get("units", test["examples"]) < test["examples"]:
+    if "units" in test and test["units"] < test["examples"]:
         lines.append(f"Each of {test['units']:,} units counts once, with the mean of its rows.")
     for name, (label, _, beside) in _METRICS.items():
         if test.get(name) is not None:

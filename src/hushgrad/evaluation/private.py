@@ -357,9 +357,9 @@ class Evaluation(Reportable):
         )
 
     def _table(self) -> Table:
-        names = [name for name in self.overall if name != UNITS]
+        names = [name for name in next(iter(self.groups.values()), self.overall) if name != UNITS]
         rows = [
-            [group, _count_text(row), *(self._cell(name, row[name]) if name in row else None for name in names)]
+            [group, _count_text(row), *(self._cell(name, row[name]) for name in names)]
             for group, row in [("All", self.overall), *self.groups.items()]
         ]
         clamping = "".join(

@@ -24,6 +24,12 @@ _FALSE_ALARMS = 0.01
 # A word for the protection, by the most that an attacker can find at that rate of false alarms.
 _STRENGTHS = {"strong": 0.03, "moderate": 0.10, "limited": 0.50, "weak": 1.0}
 _NOT_STATED = "Not stated. Write it here before signing:"
+_NOT_COVERED = (
+    "Patterns that many people share: the model is meant to learn them, and they may apply to anyone.",
+    "Other releases from the same people's data, and settings that were chosen by trying them on it.",
+    "Any data that the model's starting weights were pretrained on.",
+    "The run's internal folder and exact test scores. The technical statement lists the rest.",
+)
 # What a file shows beside the model, by its name.
 _OTHER_FILES = {
     "diagnostics.json": "noised statistics of the training",
@@ -85,10 +91,10 @@ def sign_off_page(
         )
         summary += [
             ("Whom it protects", _whom(guarantee)),
-            ("From whom", _from_whom(guarantee)),
+            ("From whom", _from_whom(guarantee, is_deployed="manifest.json" in hashes)),
             ("How strongly", _how_strongly(guarantee, strength, found)),
             ("What else it shows", _also_shown(guarantee, model, hashes)),
-            *listed("Not covered", _not_covered(guarantee)),
+            *listed("Not covered", _NOT_COVERED),
             ("Ledger", _ledger_state(guarantee, ledger)),
         ]
     else:
@@ -139,7 +145,7 @@ def _whom(guarantee: Guarantee) -> str:
     return whom if guarantee.federation is None else f"{whom} {where_people_appear(guarantee)}"
 
 
-def _from_whom(guarantee: Guarantee) -> str:
+def _from_whom(guarantee: Guarantee, *, is_deployed: bool) -> str:
     readers = "Anyone who gets this release or queries the model, whatever else they know"
     federation = guarantee.federation
     if federation is None:
@@ -153,7 +159,7 @@ def _from_whom(guarantee: Guarantee) -> str:
         sentences = [f"{readers}, and also the server{others}. Not from the site that holds the records."]
         if any(earlier.federation and earlier.federation.binds == "readers" for earlier in guarantee.inherited):
             sentences.append("An earlier release that this one builds on trusted its server.")
-    if "In a simulation" in guarantee.trust:
+    if federation is not None and not is_deployed:
         sentences.append("This federation was simulated, so one machine held everybody's records.")
     return " ".join([*sentences, *shared_noise_conditions(guarantee)])
 
@@ -178,15 +184,6 @@ def _also_shown(guarantee: Guarantee, model: ModelDescription, hashes: Mapping[s
         shown.append("the size of the data")
     shown += [content for name, content in _OTHER_FILES.items() if name in hashes]
     return " ".join(filter(None, [_sentence("; ".join(shown)), model.shown_values]))
-
-
-def _not_covered(guarantee: Guarantee) -> list[str]:
-    return [
-        "Patterns that many people share: the model is meant to learn them, and they may apply to anyone.",
-        "Other releases from the same people's data, and settings that were chosen by trying them on it.",
-        f"Any data behind the starting weights, which were {guarantee.initial_weights.rstrip('.')}.",
-        "The run's internal folder and exact test scores. The technical statement lists the rest.",
-    ]
 
 
 def _ledger_state(guarantee: Guarantee, ledger: Ledger | None) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.data.units import EXAMPLE
 from hushgrad.errors import DataError, SettingError
-from hushgrad.evaluation.metrics import Metric
+from hushgrad.evaluation.metrics import Metric, MetricFunction, ScoreFunction
 from hushgrad.tables import adult
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.image_folder import train_and_test_folders
@@ -92,18 +92,28 @@ def open_test_table(
     if not usable.all():
         notes.append(f"{int((~usable).sum()):,} rows have no target, or one that the model does not know: not scored.")
     calibration = stored.calibration()
+    loss, scores = calibrated_scoring(calibration, stored.described)
     regression = is_regression(stored.described)
     tested = replace(
         task,
         test=(codes[usable], labels[usable]),
         test_units=None if units is None else replace(units, ids=units.ids[usable.numpy()]),
         test_groups=None if groups is None else groups[usable.numpy()],
-        loss=partial(_squared_error, calibration, stored.described) if regression else calibration.log_loss,
-        scores=None if regression else calibration.decisive_scores,
+        loss=loss,
+        scores=scores,
     )
     size = len(labels) if units is None else len(np.unique(units.ids))
     metrics = {"absolute error": _absolute_error(calibration, stored.described)} if regression else None
     return TestTable(tested, size, metrics, notes)
+
+
+def calibrated_scoring(
+    calibration: Calibration, description: Mapping[str, JsonValue]
+) -> tuple[MetricFunction, ScoreFunction | None]:
+    """Return the loss and the `scores` of a built-in model under its `calibration`. A regression has no scores."""
+    if is_regression(description):
+        return partial(_squared_error, calibration, description), None
+    return calibration.log_loss, calibration.decisive_scores
 
 
 def with_scored_rows(

@@ -36,6 +36,7 @@ _NOTICEABLE_LOSS = 5e-4
 
 _MIN_EXAMPLES_FOR_NOTES = 100
 _NEARLY_PERFECT = 0.995
+_ROUND_OFF = 1e-9
 # An R2 below this, on enough rows, is clearly worse than the mean's.
 _CLEARLY_WORSE = -0.05
 
@@ -149,7 +150,7 @@ def _notes_on_quality(metrics: Metrics) -> list[str]:
 
 def _is_nearly_perfect(metrics: Metrics) -> bool:
     known = [metrics[name] for name in ("auc", "r2", "accuracy") if metrics.get(name) is not None]
-    return bool(known) and known[0] >= _NEARLY_PERFECT and metrics["majority_baseline"] != 1
+    return bool(known) and known[0] >= _NEARLY_PERFECT and (metrics["majority_baseline"] or 0) < 1 - _ROUND_OFF
 
 
 def _is_worse_than_the_mean(metrics: Metrics) -> bool:
