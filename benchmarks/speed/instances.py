@@ -16,9 +16,9 @@ from measuring import interleaved
 
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.instances import output_specific
+from hushgrad.analysis.instances.appendix import update_rules_section
 from hushgrad.analysis.instances.levels import StepDivergences, to_levels
 from hushgrad.analysis.instances.measurement import MeasuredTrainer, measure_runs
-from hushgrad.analysis.instances.appendix import update_rules_section
 from hushgrad.analysis.instances.run import checked_p, design_for, results_of
 from hushgrad.report.text import block_text
 from hushgrad.tasks import Settings, open_task
