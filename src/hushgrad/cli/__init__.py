@@ -15,6 +15,7 @@ from hushgrad.cli.coordinate import coordinate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
 from hushgrad.cli.federate import federate
+from hushgrad.cli.finetune import finetune
 from hushgrad.cli.hold_key import hold_key
 from hushgrad.cli.instances import instances
 from hushgrad.cli.join import join
@@ -57,6 +58,7 @@ _COMMANDS = (
     manifest,
     coordinate,
     join,
+    finetune,
     hold_key,
     loopback,
 )
