@@ -118,4 +118,4 @@ def test_training_mode_stays_on_the_batched_path_without_replays(build, monkeypa
 def test_activation_checkpointing_is_exact(reentrant):
     model, batch = gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    assert_matches_loop(model.train(), own_loss, batch, fast=False)
+    assert_matches_loop(model.train(), own_loss, batch, cautious=True)

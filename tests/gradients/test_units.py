@@ -144,7 +144,7 @@ def branching(self, x):
 
 
 def unbatchable(self, x):
-    return self.a(x) + self.b(x) * len(x[x > 0])
+    return self.a(x) * float(x.numpy().sum())
 
 
 def replayed(self, x):

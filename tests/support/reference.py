@@ -81,7 +81,7 @@ def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, as_uni
         if fast and as_units:
             _assert_units_match(model, loss, batch, expected, tolerance, settings)
     assert fast is None or fast == (engine.fallback is None)
-    assert not fast or engine._cautious == cautious
+    assert not fast or cautious is None or (engine._tier > 0) == cautious
     return engine
 
 

@@ -1,11 +1,14 @@
 """The gradient engine: the clipped sum of any batch's per-sample gradients.
 
-It runs microbatches under `vmap`, with ghost clipping where that is cheaper than building the gradients, and falls back
-to one example at a time for a model that cannot run so.
+It runs microbatches under `vmap`, with ghost clipping where that is cheaper than building the gradients. An operation
+that cannot run so runs per example, and only where that fails too does the whole model run one example at a time.
 """
 
+import gc
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +24,11 @@ from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
 from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, spectral_norms_advanced_once
+from hushgrad.gradients.internals import uncompiled
 from hushgrad.gradients.microbatches import Microbatches
-from hushgrad.gradients.passes import Loss, Passes, PassResult, raise_if_refusal
+from hushgrad.gradients.passes import Loss, Passes, PassResult, Tier, raise_if_refusal
 from hushgrad.gradients.state import ModelState
-from hushgrad.gradients.tape import Unbatchable
+from hushgrad.gradients.tape import Differentiates, Unbatchable
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import RandomGenerator, dry_run
 
@@ -68,7 +72,8 @@ class ClippedGradient:
         self.fallback: str | None = None
         self._cached_bound: tuple[object, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
-        self._cautious = False
+        self._tier = Tier.PLAIN
+        self._out_of_memory = False
         self._before_drawing: SeedGenerators | None = None
 
     @property
@@ -139,7 +144,7 @@ class ClippedGradient:
         passes = self._guard.passes(parameters, total.device, total.dtype)
         records = population.records
         surroundings = Surroundings(passes.model, passes.loss, records.source)
-        with self._guard.state as state, surroundings.saved(state.covers), torch.enable_grad():
+        with self._guard.state as state, surroundings.saved(state.covers), torch.enable_grad(), uncompiled():
             with dry_run([torch.default_generator, *records.generators()]):
                 templates = list(records.groups(torch.arange(min(1, len(records)))))
             for template in templates:
@@ -176,7 +181,7 @@ class ClippedGradient:
     ) -> None:
         guard = self._guard
         setting = guard.modes, tuple(passes.parameters)
-        with state, torch.enable_grad():
+        with state, torch.enable_grad(), uncompiled():
             for group in collector.scheduled(groups):
                 if setting != guard.vetted:
                     guard.vet(passes, state, group[:1])
@@ -186,6 +191,9 @@ class ClippedGradient:
     def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> None:
         waiting = [group]
         while waiting:
+            if self._out_of_memory:
+                gc.collect()  # A failed pass's graph holds its tensors in cycles.
+                self._out_of_memory = False
             group = waiting.pop()
             size = 1 if self.fallback else collector.cut(group, self._microbatches.size(group, passes.device))
             if size < len(group):
@@ -210,7 +218,7 @@ class ClippedGradient:
         done: set[int] = set()
         while True:
             try:
-                result = passes.vectorized(group, branches, cautious=self._cautious, measure_memory=measure_memory)
+                result = passes.vectorized(group, branches, tier=self._tier, measure_memory=measure_memory)
                 if state.restore():
                     raise Unbatchable("the model writes to its own tensors")
             except BranchSplit as split:
@@ -241,6 +249,7 @@ class ClippedGradient:
             if len(group) == 1:
                 raise
             self._microbatches.halve(group)
+            self._out_of_memory = True
             raise _StartOver(*error.args) from None
 
     def _choose_safer_path(self, error: BaseException, group: Group) -> None:
@@ -248,12 +257,24 @@ class ClippedGradient:
         raise_if_refusal(error)
         if isinstance(error.__cause__ or error, torch.OutOfMemoryError) and len(group) > 1:
             self._microbatches.halve(group)
-        elif not self._cautious:
-            self._cautious = True
+            self._out_of_memory = True
+        elif self._tier < Tier.FLEXIBLE:
+            self._tier = Tier(self._tier + 1)
+        elif self._tier == Tier.FLEXIBLE and isinstance(error, Differentiates):
+            self._tier = Tier.DIFFERENTIATED
         else:
-            self._fall_back(first_line(error))
+            self._fall_back(first_line(error) + _users_line(error))
 
     def _fall_back(self, reason: str) -> None:
         self.fallback = reason
         message = f"Examples now run one at a time, which is exact but slower: {reason}"
         warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+
+def _users_line(error: BaseException) -> str:
+    """Return words for the innermost line outside PyTorch and Hushgrad that `error` came through, if there is one."""
+    libraries = [Path(torch.__file__).parent, Path(__file__).parents[1]]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(map(Path(frame.filename).is_relative_to, libraries)):
+            return f", at line {frame.lineno} of {frame.filename}" + (f": {frame.line}" if frame.line else "")
+    return ""

@@ -255,6 +255,28 @@ class Tied:
         return Tied(self.outer.select(examples), self.rows.select(examples))
 
 
+@dataclass(slots=True)
+class OneExpert:
+    """Gradients of one `matrix` in a stack, whose block has the shape (1, P, Q)."""
+
+    matrix: Gradients
+
+    def measure(self) -> MeasuredNorms:
+        return self.matrix.measure()
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        self.matrix.add_to(total[0], scales)
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return self.matrix.dot(direction[0])
+
+    def build(self) -> Tensor:
+        return self.matrix.build()
+
+    def select(self, examples: Tensor | slice) -> "OneExpert":
+        return OneExpert(self.matrix.select(examples))
+
+
 def combine(uses: list[Gradients]) -> Gradients:
     """Return the sum of several uses of one parameter, cross terms included, in its cheapest form."""
     if len(uses) == 1 and not isinstance(uses[0], Outer | EmbeddingRows):

@@ -1,7 +1,8 @@
 """The mode that sees every tensor operation of a vectorized pass and decides how it runs."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,7 @@ _HARMLESS = _members(
 )  # fmt: skip
 READS_VALUES = _members("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
 # Under vmap these would do nothing, or depend on how the examples lie in memory.
-_NEEDS_REAL_TENSORS = {
+NEEDS_REAL_TENSORS = {
     *_members("register_hook", "retain_grad", "backward", "grad", "as_strided", "as_strided_"),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     torch.as_strided,
@@ -56,7 +57,7 @@ _MASK_ARITHMETIC = {
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
 _SPECIAL = {
-    *READS_VALUES, *_NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
+    *READS_VALUES, *NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
     *_RESHAPES, _REQUIRES_GRAD,
 }  # fmt: skip
 
@@ -71,6 +72,13 @@ class Interception(TorchFunctionMode):
         self._measure_memory = measure_memory
         self._interruption: BaseException | None = None
         self._reshaped: list[tuple[Tensor, int]] = []
+
+    def result(self, loss: Tensor) -> Tensor:
+        """Return what the loss gave, as a tensor that can be used outside this mode."""
+        return loss
+
+    def begin(self) -> None:
+        """Get ready for the user's code, under `vmap`."""
 
     def check(self) -> None:
         """Raise if the pass went wrong, even if the model swallowed the error."""
@@ -91,13 +99,8 @@ class Interception(TorchFunctionMode):
             if func in INDEXING_FUNCTIONS:
                 check_indices(func, args, kwargs or {})
             result = (self._special if func in _SPECIAL else self._ordinary)(func, args, kwargs or {})
-        except (BranchSplit, Unbatchable) as interruption:
-            self._interruption = interruption
-            raise
-        except Exception as error:
-            # Were the model to handle this, one example's error would steer all the others.
-            self._interruption = Unbatchable(f"{_name(func)} cannot run under vmap")
-            raise self._interruption from error
+        except (Exception, BranchSplit, Unbatchable) as error:
+            self._interrupt(func, error)
         on_a_mask = func in _MASK_ARITHMETIC and _is_batched_integer(result)
         if on_a_mask and self.branches.is_deterministic([*args, *(kwargs or {}).values()]):
             self.branches.mark_deterministic(result)
@@ -105,8 +108,36 @@ class Interception(TorchFunctionMode):
             self._count_bytes(result)
         return result
 
+    def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
+        """Return what `handler` makes of an operation, with the care that `__torch_function__` takes."""
+        try:
+            if self.branches.masked:
+                self.branches.overwrite_masked([*args, *kwargs.values()])
+            result = handler(func, args, kwargs)
+        except (Exception, BranchSplit, Unbatchable) as error:
+            self._interrupt(func, error)
+        if self._measure_memory:
+            self._count_bytes(result)
+        return result
+
+    def _interrupt(self, func: TorchFunction, error: BaseException) -> NoReturn:
+        """End the pass. Were the model to handle an error, one example's would steer all the others."""
+        if isinstance(error, internals.StopRecomputation):
+            raise error
+        if isinstance(error, BranchSplit | Unbatchable):
+            self._interruption = error
+            raise error
+        self._interruption = Unbatchable(f"{_name(func)} cannot run on a batch")
+        raise self._interruption from error
+
+    def forget(self) -> None:
+        """Drop the error that ended the pass. Its traceback holds the pass's tensors, and this mode."""
+        self._interruption = None
+
+    _rule: Callable[[TorchFunction], TorchFunction | None] = staticmethod(RULES.get)
+
     def _ordinary(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
-        rule = RULES.get(func)
+        rule = self._rule(func)
         if rule is not None and internals.current_level() == self.tape.level:
             layer = internals.leave_vmap()
             try:
@@ -122,7 +153,7 @@ class Interception(TorchFunctionMode):
         return func(*self._with_views(args), **kwargs)
 
     def _special(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
-        if func in _NEEDS_REAL_TENSORS:
+        if func in NEEDS_REAL_TENSORS:
             raise Unbatchable(f"{_name(func)} needs an example's real tensors")
         if func in _COMPOSITES:
             with self:
@@ -178,8 +209,19 @@ class Interception(TorchFunctionMode):
                 self.tape.count_memory(internals.unbatched(tensor))
 
 
+@contextmanager
+def inference_kernels_off() -> Iterator[None]:
+    """Return a context without PyTorch's fused transformer kernels for inference, which have no batching rule."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
 def _is_batched_integer(result: object) -> bool:
-    return isinstance(result, Tensor) and not result.is_floating_point() and internals.is_batched(result)
+    return isinstance(result, Tensor) and internals.is_batched(result) and not result.is_floating_point()
 
 
 def _name(func: TorchFunction) -> str:

@@ -4,14 +4,16 @@
 that exceeds a small layer's arithmetic. What a step uses is bound directly, so that it costs no Python call.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -36,18 +38,37 @@ custom_function_call: object = torch._functorch.autograd_function.custom_functio
 
 
 @contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Return a context in which operations run on physical tensors. Where speed matters, use `leave_vmap`."""
+    layer = None if current_level() is None else leave_vmap()
+    try:
+        yield
+    finally:
+        if layer is not None:
+            return_to_vmap(layer)
+
+
+@contextmanager
 def vmap_level(size: int) -> Iterator[int]:
     """Enter `vmap` over `size` examples, each with its own randomness, and yield its level."""
     level = _functorch._vmap_increment_nesting(size, "different")
+    # An operation without a batching rule is looped over, which is right here, and nothing that a user should report.
+    _functorch._set_vmap_fallback_warning_enabled(False)
     try:
         yield level
     finally:
+        _functorch._set_vmap_fallback_warning_enabled(True)
         _functorch._vmap_decrement_nesting()
 
 
-def batched(physical: Tensor, level: int) -> Tensor:
-    """Return a tensor that stands for any one row of `physical`."""
-    return _functorch._add_batch_dim(physical, 0, level)
+def batched(physical: Tensor, level: int, dimension: int = 0) -> Tensor:
+    """Return a tensor that stands for any one row of `physical`, whose rows lie along `dimension`."""
+    return _functorch._add_batch_dim(physical, dimension, level)
+
+
+wrapped: Callable[[Tensor], Tensor] = _functorch.get_unwrapped
+"""The very tensor that autograd knows behind a batched one. Its examples lie along `batch_dimension`."""
+batch_dimension: Callable[[Tensor], int] = _functorch.maybe_get_bdim
 
 
 def unbatched(tensor: Tensor) -> Tensor:
@@ -62,6 +83,14 @@ def unbatched(tensor: Tensor) -> Tensor:
 version: Callable[[Tensor], int] = attrgetter("_version")
 """A count that rises with every write to a tensor or its views, except through `.data`."""
 is_view: Callable[[Tensor], bool] = Tensor._is_view
+share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+"""Whether a `TorchFunctionMode` sees the next operation. None does while it handles one."""
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+"""Makes an instance of a subclass of `Tensor` that has no values."""
+Operator = torch._ops.OpOverload
+"""The type of `torch.ops.library.name.default`."""
+grouped_mm: TorchFunction = torch._grouped_mm
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 """Whether nothing has written to a tensor since `copy_on_write` was taken of it."""
@@ -79,6 +108,26 @@ def gradients_of_sum(losses: Tensor, wanted: tuple[Tensor | GradientEdge, ...]) 
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:
     """Return whether only one tensor uses `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Return a context in which a module from `torch.compile` runs its own code, whose operations can be seen."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+# Activation checkpointing
+
+CHECKPOINT_SETUP = "_checkpoint_without_reentrant_generator"
+"""The name in `torch.utils.checkpoint` of what keeps a segment's function for the backward pass."""
+CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
+"""The name of the custom function with which a checkpoint keeps its inputs, before PyTorch 2.13."""
+StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
+"""Raised inside an operation once a segment has been run far enough."""
+
+
+def is_checkpointing() -> bool:
+    """Return whether what autograd saves now goes through hooks, as it does in a checkpointed segment."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 # Modules and optimizers

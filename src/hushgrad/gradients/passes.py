@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,7 +21,8 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
-from hushgrad.gradients.interception import Interception
+from hushgrad.gradients.flexible import FlexibleInterception
+from hushgrad.gradients.interception import Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.patches import Kernel
 from hushgrad.gradients.tape import Tape, Unbatchable
@@ -42,6 +44,18 @@ _BATCH_OF_ONE = (
     "code works on a larger batch, look for squeeze() without a dimension, a reshape across examples, or statistics "
     "of the batch."
 )
+
+
+class Tier(IntEnum):
+    """The ways to run a vectorized pass, from the fastest to the one that can run the most."""
+
+    PLAIN = 0
+    CAUTIOUS = 1
+    """Keeps the usual memory layout, and gives each example its own scratch tensors."""
+    FLEXIBLE = 2
+    """Also runs single operations per example, and follows checkpoints and custom functions."""
+    DIFFERENTIATED = 3
+    """Also follows gradients that the loss takes, with ghost clipping only for linear layers."""
 
 
 class OpaqueField:
@@ -85,7 +99,7 @@ class Passes:
     unseen_generators: list[RandomGenerator]
     """Generators whose draws `vmap` cannot give to each example separately."""
 
-    def vectorized(self, group: Group, branches: Branches, *, cautious: bool, measure_memory: bool) -> PassResult:
+    def vectorized(self, group: Group, branches: Branches, *, tier: Tier, measure_memory: bool) -> PassResult:
         """Return the gradients of a microbatch. They are right for the examples left in `branches.following`.
 
         Raises:
@@ -95,17 +109,29 @@ class Passes:
         if any(map(internals.gradient_hooks, self.parameters.values())):
             raise Unbatchable(HAS_GRADIENT_HOOK)
         torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
-        tape = Tape(self.parameters, len(group), self.dtype, cautious=cautious)
-        mode = Interception(tape, branches, measure_memory=measure_memory)
+        tape = Tape(self.parameters, len(group), self.dtype, cautious=tier >= Tier.CAUTIOUS)
+        tape.differentiated = tier == Tier.DIFFERENTIATED
+        if tier < Tier.FLEXIBLE:
+            return self._vectorized(group, Interception(tape, branches, measure_memory=measure_memory), measure_memory)
+        mode = FlexibleInterception(tape, branches, self.parameters, measure_memory=measure_memory)
+        with mode.installed():
+            return self._vectorized(group, mode, measure_memory)
+
+    def _vectorized(self, group: Group, mode: Interception, measure_memory: bool) -> PassResult:
+        tape = mode.tape
         fields = [
             rows_of(column, group.rows).to(self.device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
             for column in group.columns
         ]
         positions = list(map(position, self.unseen_generators))
-        losses = self.forward_vectorized(mode, group.structure, fields).reshape(-1)
-        if list(map(position, self.unseen_generators)) != positions:
-            raise Unbatchable(DRAWS_OUTSIDE_VMAP)
-        blocks = tape.backward(losses)
+        try:
+            losses = self.forward_vectorized(mode, group.structure, fields).reshape(-1)
+            if list(map(position, self.unseen_generators)) != positions:
+                raise Unbatchable(DRAWS_OUTSIDE_VMAP)
+            blocks = tape.backward(losses)
+            mode.check()  # A checkpointed segment has run again.
+        finally:
+            mode.forget()
         if measure_memory:
             tape.count_operands(fields, [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()])
         return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group))
@@ -122,8 +148,9 @@ class Passes:
         with inference_kernels_off(), internals.vmap_level(tape.size) as tape.level:
             batched = (mark(tape.batched(field)) if isinstance(field, Tensor) else field for field in fields)
             batch = put_together(structure, batched)
+            mode.begin()
             with mode:
-                value = self.loss(self.model, batch)
+                value = mode.result(self.loss(self.model, batch))
             mode.check()
             return tape.physical(checked_loss(value))
 
@@ -226,14 +253,3 @@ def _leaves(loss: Tensor) -> list[Tensor]:
                 seen.add(earlier)
                 nodes.append(earlier)
     return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
-
-
-@contextmanager
-def inference_kernels_off() -> Iterator[None]:
-    """Return a context without PyTorch's fused transformer kernels for inference, which have no batching rule."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -18,6 +18,7 @@ from hushgrad.gradients.factors import (
     EmbeddingRows,
     Gradients,
     MeasuredNorms,
+    OneExpert,
     Outer,
     Product,
     Tied,
@@ -130,6 +131,8 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
     """Return each unit's summed gradient, cross terms included, in its cheapest form."""
     if isinstance(gradients, Kernel):
         return Kernel(sum_by_unit(gradients.matrix, layout), gradients.shape)
+    if isinstance(gradients, OneExpert):
+        return OneExpert(sum_by_unit(gradients.matrix, layout))
     if isinstance(gradients, EmbeddingRows):
         return _Shared(_merged(gradients, layout), layout)
     if not isinstance(gradients, GhostGradients):

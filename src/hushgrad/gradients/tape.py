@@ -26,6 +26,10 @@ class Unbatchable(BaseException):
     """This pass cannot be trusted. It is no `Exception`, so that a model's own handlers let it by."""
 
 
+class Differentiates(Unbatchable):
+    """The loss takes gradients itself, which only a pass that is made for that can follow."""
+
+
 @dataclass(slots=True)
 class Weight:
     """An operand that all examples share. It is trained if it has a `block`."""
@@ -35,8 +39,8 @@ class Weight:
     transposed: bool = False
 
     def t(self) -> "Weight":
-        """Return the transposed weight."""
-        return Weight(self.value.t(), self.block, not self.transposed)
+        """Return the transposed matrix, or a stack of matrices with each one transposed."""
+        return Weight(self.value.mT, self.block, not self.transposed)
 
 
 @dataclass(slots=True)
@@ -50,10 +54,9 @@ class _Use:
     dtype: torch.dtype
     gradients: Gradients | None = None
 
-    def receive(self, gradient: Tensor) -> None:
-        operands = [
-            t.to(self.dtype) if t.dtype != self.dtype and t.is_floating_point() else t for t in (gradient, *self.saved)
-        ]
+    def receive(self, gradient: Tensor, *recomputed: Tensor) -> None:
+        tensors = (gradient, *(recomputed or self.saved))
+        operands = [t.to(self.dtype) if t.dtype != self.dtype and t.is_floating_point() else t for t in tensors]
         self.gradients = self.make(*operands)
         self.saved = ()
 
@@ -76,6 +79,28 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None
 
 
+class _CheckpointedTap(torch.autograd.Function):
+    """A tap whose use's tensors are saved by autograd, so that a checkpointed segment drops and recomputes them."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, anchor: Tensor, use: _Use, saved: tuple[Tensor, ...]) -> Tensor:
+        context.use = use
+        context.save_for_backward(*saved)
+        context.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        use = context.use
+        context.use = None
+        recomputed = context.saved_tensors
+        with FullPrecision(gradient.device):
+            use.receive(gradient, *recomputed)
+            # An adapter's gradients are far smaller than the activations that they are made from.
+            use.gradients = combine([use.gradients])
+        return gradient, None, None, None
+
+
 class Tape:
     """What a rule works with: physical tensors in and out, and a place to record uses of weights.
 
@@ -88,6 +113,10 @@ class Tape:
         # A cautious pass keeps the usual memory layout and gives each example its own scratch tensors.
         self.cautious = cautious
         self.changed_layout = False
+        # A loss that differentiates runs backward passes of its own, which must not set off taps.
+        self.differentiated = False
+        self.follows_checkpoints = False
+        self.recomputing = False
         self._parameters = parameters
         self._dtype = dtype
         # Rules compute with detached proxies, so a gradient that reaches a real parameter went round them.
@@ -127,10 +156,27 @@ class Tape:
         """
         weight = self._weights.get(id(tensor))
         if weight is not None:
+            if weight.transposed and weight.value.ndim > 2:
+                raise Decline
             return weight
         if not isinstance(tensor, Tensor) or internals.is_batched(tensor) or tensor.layout != torch.strided:
             raise Decline
         return Weight(tensor)
+
+    def matrices(self, tensor: Tensor) -> Weight:
+        """Return `weight(tensor)` for a stack of matrices, each of which may be transposed."""
+        weight = self._weights.get(id(tensor))
+        return weight if weight is not None and weight.transposed else self.weight(tensor)
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is a trained parameter, or a view of one that rules recognise."""
+        return id(tensor) in self._weights
+
+    def set_trained(self, parameter: Tensor, name: str, trained: bool) -> None:
+        """Say whether the uses of a parameter that are still to come pass a gradient to it."""
+        self._views.pop(id(parameter), None)
+        proxy = parameter.detach().requires_grad_(trained)
+        self._weights[id(parameter)] = Weight(proxy, Block(name) if trained else None)
 
     def optional_weight(self, tensor: Tensor | None) -> Weight | None:
         """Return `weight(tensor)`, or None for an operand that is absent."""
@@ -150,12 +196,22 @@ class Tape:
         """
         if weight is None or weight.block is None or output.grad_fn is None or not output.numel():
             return
+        if self.follows_checkpoints and saved and self._can_tap(output) and internals.is_checkpointing():
+            use = _Use(weight.block, gradients, (), [], self._dtype)
+            _CheckpointedTap.apply(output, self._anchor, use, saved)
+            self._uses.append(use)
+            return
+        if self.recomputing:
+            return
         use = _Use(weight.block, gradients, saved, list(map(internals.version, saved)), self._dtype)
         self._uses.append(use)
-        if output.numel() >= _TAPPED_ELEMENTS and not internals.is_view(output):
+        if output.numel() >= _TAPPED_ELEMENTS and self._can_tap(output):
             _Tap.apply(output, self._anchor, use)
         else:
             self._edges.append((GradientEdge(output.grad_fn, output.output_nr), use))
+
+    def _can_tap(self, output: Tensor) -> bool:
+        return not self.differentiated and not internals.is_view(output)
 
     def own_view(self, parameter: Tensor) -> Tensor:
         """Return the parameter as each example's own copy, so that autograd keeps their gradients apart."""
@@ -166,7 +222,7 @@ class Tape:
     def derive(self, weight: Weight) -> Tensor:
         """Return a batched view of a weight, which rules still recognise as that weight."""
         if internals.current_level() not in (None, self.level):
-            raise Unbatchable("a parameter is used inside another torch.func transform")
+            raise Differentiates("a parameter is used inside another torch.func transform")
         # The view is kept for later uses, which may want a gradient even if this one does not.
         with torch.inference_mode(False), torch.enable_grad():
             physical = weight.value.expand(self.size, *weight.value.shape)

@@ -4,6 +4,7 @@ from hushgrad.gradients.rules import (  # noqa: F401
     attention,
     convolution,
     embedding,
+    experts,
     linear,
     losses,
     normalisation,

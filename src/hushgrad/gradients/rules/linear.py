@@ -38,6 +38,28 @@ def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, b
     tape.record(output, bias, Dense if one_token else lambda gradient: Dense(by_token(gradient).sum(1)))
 
 
+class Segments:
+    """Rows that lie example after example, with `counts` for each. Each example may have any number, or none."""
+
+    def __init__(self, counts: list[int], device: torch.device) -> None:
+        self._shape = len(counts), max(counts)
+        self._slots = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).flatten().nonzero()[:, 0].to(device)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """Return `rows` as (examples, most rows of one, features), filled up with zeros."""
+        zeros = rows.new_zeros(self._shape[0] * self._shape[1], *rows.shape[1:])
+        return zeros.index_copy_(0, self._slots, rows).unflatten(0, self._shape)
+
+    def unpadded(self, padded: Tensor) -> Tensor:
+        """Return the rows that `padded` was made from."""
+        return padded.flatten(0, 1).index_select(0, self._slots)
+
+    def outer(self, weight: Weight, gradient: Tensor, inputs: Tensor) -> Outer:
+        """Return the per-sample gradients of `weight`, from the rows of `F.linear(inputs, weight)`."""
+        factors = self.padded(gradient), self.padded(inputs)
+        return Outer(*(reversed(factors) if weight.transposed else factors))
+
+
 @rule(F.linear)
 def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Run a linear layer on all the examples at once, and record the factors of its gradients."""

@@ -70,8 +70,12 @@ def _sweep(
     *,
     biased: bool,
     backwards: bool,
+    present: Tensor | None,
 ) -> tuple[Tensor, State]:
-    """Run one direction of one layer, over inputs of shape (rows, steps, features)."""
+    """Run one direction of one layer, over inputs of shape (rows, steps, features).
+
+    A row keeps its state through the steps that are not `present`, which has shape (rows, steps, 1).
+    """
     input_weight, hidden_weight, *rest = weights
     input_bias = rest.pop(0) if biased else None
     hidden_bias = rest.pop(0) if biased else None
@@ -81,16 +85,19 @@ def _sweep(
     projections = [_StepwiseProduct(tape, weight, None, rows, steps) for weight in rest]
     outputs = []
     for step in reversed(range(steps)) if backwards else range(steps):
+        before = state
         state = cell(fed[step], recurrence(step, state[0]), state)
         for projection in projections:
             state = (projection(step, state[0]), *state[1:])
+        if present is not None:
+            state = tuple(torch.where(present[:, step], new, old) for new, old in zip(state, before, strict=True))
         outputs.append(state[0])
     for product in (recurrence, *projections):
         product.record()
     return torch.stack(outputs[::-1] if backwards else outputs, 1), state
 
 
-def _recurrent(
+def unrolled(
     cell: Cell,
     tape: Tape,
     input: Tensor,
@@ -102,7 +109,10 @@ def _recurrent(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    *,
+    present: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    """Run a recurrent layer of any depth. `present` marks the steps of each example that are not padding."""
     if not isinstance(has_biases, bool):
         raise Decline  # A packed sequence, whose arguments come in another order.
     weights = iter([tape.weight(tensor) for tensor in params])
@@ -119,7 +129,11 @@ def _recurrent(
         outputs = []
         for direction in range(directions):
             own = list(islice(weights, each))
-            output, end = _sweep(tape, cell, values, next(starts), own, biased=has_biases, backwards=direction == 1)
+            backwards = direction == 1
+            start = next(starts)
+            output, end = _sweep(
+                tape, cell, values, start, own, biased=has_biases, backwards=backwards, present=present
+            )
             outputs.append(output)
             ends.append(end)
         values = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -145,12 +159,12 @@ def _single_step(
     return state[0] if isinstance(hx, Tensor) else state
 
 
-_CELLS: dict[str, Cell] = {
+CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda fed, recurrent, _: ((fed + recurrent).tanh(),),
     "rnn_relu": lambda fed, recurrent, _: ((fed + recurrent).relu(),),
 }
-for _name, _cell in _CELLS.items():
-    rule(getattr(torch, _name))(partial(_recurrent, _cell))
+for _name, _cell in CELLS.items():
+    rule(getattr(torch, _name))(partial(unrolled, _cell))
     rule(getattr(torch, f"{_name}_cell"))(partial(_single_step, _cell))

@@ -13,9 +13,10 @@ from hushgrad.gradients.tape import Decline, Tape, Weight
 
 @rule(torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__, torch.transpose, Tensor.transpose)  # type: ignore[attr-defined]
 def transpose(tape: Tape, input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor:
-    """Return the transpose of a trained matrix, as a weight."""
+    """Return the transpose of a trained matrix or stack of matrices, as a weight."""
     weight = _trained(tape, input)
-    if input.ndim != 2 or {dim0, dim1} not in ({0, 1}, {-2, -1}, {0, -1}, {-2, 1}):
+    last_two = ({0, 1}, {-2, -1}, {0, -1}, {-2, 1}) if input.ndim == 2 else ({1, 2}, {-2, -1}, {1, -1}, {-2, 2})
+    if input.ndim not in (2, 3) or {dim0, dim1} not in last_two:
         raise Decline
     return tape.derive(weight.t())
 

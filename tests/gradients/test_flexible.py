@@ -1,0 +1,233 @@
+"""Awkward operations run per example while the rest stays batched, with the results of a plain loop."""
+
+import bitsandbytes as bnb
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from reference import Model, assert_matches_loop, engine_sum, uneven_loss
+from torch import nn, randn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
+
+import hushgrad as hg
+
+
+def two_layers(forward):
+    return Model(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+
+
+class OldStyle(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return -gradient * weight, (gradient * x).sum(0)
+
+
+class MixesUnderVmap(torch.autograd.Function):
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda context, gradient: gradient * 2)
+    vmap = staticmethod(lambda info, dimensions, x: (x.flip(0) * 2, 0))
+
+
+def penalised(self, x):
+    x = x.clone().requires_grad_()
+    output = self.b(self.a(x).tanh())
+    return output + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square()
+
+
+class Centred(torch.autograd.Function):
+    """It would mix the examples of a batch, both ways."""
+
+    forward = staticmethod(lambda context, x: x - x.mean())
+    backward = staticmethod(lambda context, gradient: gradient - gradient.mean() / 2)
+
+
+def second_derivative(self, x):
+    x = x.clone().requires_grad_()
+    output = self.b(self.a(x).tanh()).sin()
+    (slope,) = torch.autograd.grad(output, x, torch.ones_like(output), create_graph=True)
+    return torch.autograd.grad(slope[..., 0].sum(), x, create_graph=True)[0] + output * self.a.bias
+
+
+def with_layer_switched_off(self, x):
+    self.a.requires_grad_(False)
+    reference = self.a(x) * self.a.bias
+    self.a.requires_grad_(True)
+    return self.b(reference) + self.a(x)
+
+
+def routed(self, x):
+    output = torch.zeros_like(x[0])
+    for layer, chosen in ((self.a, x[0, :, 0] > 0), (self.b, x[0, :, 0] <= 0)):
+        (tokens,) = torch.where(chosen)
+        output.index_add_(0, tokens, F.relu(layer(x[0, tokens]), inplace=True) * 2)
+    return output
+
+
+def assigned(self, x):
+    hidden = self.a(x)
+    hidden[x[..., 0] > 0] = self.b(hidden[x[..., 0] > 0])
+    return hidden
+
+
+def written_through_a_ragged_view(self, x):
+    kept = self.a(x)[x[..., 0] > -1]
+    kept[:, 0].mul_(3)
+    return kept.sum(0)
+
+
+def nested_checkpoints(self, x):
+    hidden = self.a(x)
+    return checkpoint(lambda v: checkpoint(self.b, v.tanh(), use_reentrant=False) * hidden, x, use_reentrant=False)
+
+
+BATCHED = {
+    "boolean mask": lambda s, x: s.a(x)[x > -0.5].square().mean(),
+    "layer on a masked input": lambda s, x: s.b(s.a(x)[x[..., 0] > 0].tanh()).sum(0),
+    "unique": lambda s, x: s.a(x) * x.round().unique().sum(),
+    "routing": routed,
+    "masked assignment": assigned,
+    "write through a ragged view": written_through_a_ragged_view,
+    "length of a ragged tensor": lambda s, x: s.a(x) * len(x[x > 1]),
+    "old-style function": lambda s, x: OldStyle.apply(s.a(x)[0], s.b.bias),
+    "function with a vmap rule": lambda s, x: MixesUnderVmap.apply(s.a(x)),
+    "function of the whole batch": lambda s, x: s.b(Centred.apply(s.a(x))),
+    "checkpoint": lambda s, x: checkpoint(s.b, s.a(x).tanh(), use_reentrant=False),
+    "nested checkpoints with a captured tensor": nested_checkpoints,
+    "checkpointed routing": lambda s, x: checkpoint(routed, s, x, use_reentrant=False),
+    "reentrant checkpoint": lambda s, x: checkpoint(s.b, s.a(x), use_reentrant=True),
+    "reentrant checkpoint that passes no gradient": lambda s, x: s.b(checkpoint(s.a, x, use_reentrant=True)),
+    "gradient in the loss": penalised,
+    "second derivative": second_derivative,
+    "torch.func in the loss": lambda s, x: torch.func.grad(lambda v: s.a(v).sin().sum())(x),
+    "layer switched off": with_layer_switched_off,
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("case", BATCHED)
+def test_an_awkward_operation_is_exact_and_leaves_the_pass_batched(case):
+    assert_matches_loop(two_layers(BATCHED[case]), uneven_loss, randn(9, 5, 4), cautious=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("stranger", [1e4, torch.nan, 0.0])
+@pytest.mark.parametrize("case", BATCHED)
+def test_one_more_example_moves_the_sum_by_the_clipping_norm_at_most(case, stranger):
+    model = two_layers(BATCHED[case])
+    batch = randn(6, 5, 4)
+    neighbour = torch.cat([batch[:2], randn(1, 5, 4) * stranger, batch[2:]])
+    sums = [engine_sum(model, uneven_loss, data, 0.01, microbatch_size=7) for data in (batch, neighbour)]
+    assert (sums[0] - sums[1]).norm() <= 0.01 * (1 + 1e-4)
+
+
+class Reaching(torch.autograd.Function):
+    """A checkpoint of the user's own, which finds the layer's parameters without their being its operands."""
+
+    @staticmethod
+    def forward(context, layer, x, *parameters):
+        context.saved = layer, x.detach().requires_grad_(), parameters
+        return layer(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        layer, x, parameters = context.saved
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(layer(x), [x, *parameters], gradient, allow_unused=True)
+
+
+def by_a_shared_tensor(self, x):
+    grid = torch.linspace(0, 1, 4).requires_grad_()
+    return torch.autograd.grad(self.a(x * grid).sin().sum(), grid, create_graph=True)[0]
+
+
+def into_a_shared_tensor(self, x):
+    totals = torch.arange(4.0)
+    totals.add_(x[x[..., 0] > 0].sum(0))
+    return self.a(totals)
+
+
+def into_a_view_of_a_shared_tensor(self, x):
+    totals = torch.arange(4.0)
+    kept = x[x[..., 0] > -2]
+    totals.expand_as(kept)[0].add_(kept[0])
+    return self.a(totals)
+
+
+ONE_AT_A_TIME = {
+    "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
+    "gradient by a shared tensor": by_a_shared_tensor,
+    "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
+    "write to a shared tensor": into_a_shared_tensor,
+    "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
+}
+
+
+@pytest.mark.parametrize("case", ONE_AT_A_TIME)
+def test_what_would_mix_examples_or_lose_a_gradient_runs_one_at_a_time(case):
+    assert_matches_loop(two_layers(ONE_AT_A_TIME[case]), uneven_loss, randn(9, 15, 4), fast=False, microbatch_size=9)
+
+
+def test_pytorch_is_left_as_it_was():
+    before = vars(torch.autograd.Function)["apply"], dict(vars(torch.utils.checkpoint))
+    engine_sum(two_layers(BATCHED["checkpoint"]), uneven_loss, randn(3, 4))
+    assert (vars(torch.autograd.Function)["apply"], vars(torch.utils.checkpoint)) == before
+
+
+def test_dropout_in_a_checkpoint_is_drawn_alike_when_it_runs_again():
+    model = Model(lambda s, x: checkpoint(lambda: F.dropout(s.w * x, 0.25), use_reentrant=False), w=torch.ones(8))
+    engine = hg.ClippedGradient(model, lambda m, x: m(x).sum(), clip=99)
+    result = engine(torch.ones(200, 8))
+    assert engine.fallback is None
+    assert len(result.losses.unique()) > 3
+    torch.testing.assert_close(result.norms.square(), result.losses * 4 / 3)
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
+def test_packed_sequences_stay_batched(layer):
+    def forward(self, x):
+        lengths = 1 + (x[:, :3, 0] > 0).sum(1)
+        output, end = self.a(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+        steps = pad_packed_sequence(output, batch_first=True, total_length=4)[0]
+        return torch.cat([steps.flatten(), end[-1].flatten()])
+
+    model = Model(forward, a=layer(2, 3, num_layers=2, bidirectional=True))
+    assert_matches_loop(model, uneven_loss, randn(7, 4, 2), cautious=True)
+
+
+def test_a_compiled_module_runs_as_the_plain_one():
+    model = torch.compile(two_layers(lambda s, x: s.b(s.a(x).relu())), backend="eager")
+    assert_matches_loop(model, uneven_loss, randn(5, 4))
+
+
+def language_loss(model, tokens):
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+SIZES = {"vocab_size": 40, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def test_a_mixture_of_experts_has_ghost_norms():
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_local_experts=4, **SIZES, **HEADS))
+    assert_matches_loop(model, language_loss, torch.randint(40, (6, 5)), cautious=None)
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_checkpointed_lora_on_any_base_stays_batched(bits, tmp_path):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS)).save_pretrained(tmp_path)
+    quantisation = bits and transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantisation)
+    assert any(isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt) for layer in model.modules()) == bool(bits)
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).train()
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    assert_matches_loop(model, language_loss, torch.randint(40, (5, 6)), cautious=True, as_units=False)
