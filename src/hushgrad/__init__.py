@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hushgrad.federated.tolerance import Tolerance
     from hushgrad.federated.training import FederatedTraining
     from hushgrad.gradients import ClippedGradient, replace_batch_norm
-    from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, PerLayerClip
+    from hushgrad.mechanism import AdaptiveClip, AutomaticClip, Diagnostics, NoisedLoss, PerLayerClip
     from hushgrad.tables.source import open_table
     from hushgrad.tasks import Recipe, Task
     from hushgrad.tasks.partition import partition
@@ -50,6 +50,7 @@ _HOMES = {
     "Checkpoints": "training",
     "ClippedGradient": "gradients",
     "Diagnostics": "mechanism",
+    "NoisedLoss": "mechanism",
     "Faults": "federated.faults",
     "FederatedTraining": "federated.training",
     "Guarantee": "accounting",
@@ -109,6 +110,7 @@ __all__ = [
     "ModelError",
     "MultiKrum",
     "NoiseAware",
+    "NoisedLoss",
     "OutputError",
     "PerLayerClip",
     "PrivateTraining",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from statistics import fmean, stdev
 
 import datasets
 import peft
@@ -73,7 +74,109 @@ def test_callbacks_and_schedule_run_and_no_exact_loss_is_logged(trainer):
     assert (event.steps, event.sampling.rate, output.global_step, made.run.steps_taken) == (6, 8 / 26, 6, 6)
     assert [logs["learning_rate"] for logs in seen[:6]] == pytest.approx([0.05 * (1 - i / 6) for i in range(6)])
     assert seen[-1]["epsilon_spent"] == made.guarantee.epsilon <= 3
-    assert "loss" not in json.dumps([seen, made.state.log_history, output.metrics])
+    assert output.training_loss == seen[-1]["train_loss"] == pytest.approx(fmean(logs["loss"] for logs in seen[:6]))
+
+
+def test_the_logged_loss_is_the_mean_loss_with_the_noise_that_is_charged(trainer):
+    model = small_model()
+    data = sentences()
+    with torch.no_grad():
+        exact = fmean(model(**pad_to_longest([row])).loss.item() for row in data)
+    arguments = {"learning_rate": 0, "max_steps": 150, "logging_steps": 1, "per_device_train_batch_size": 24}
+    made = trainer(arguments=arguments, model=model, train_dataset=data, epsilon=None, noise_multiplier=0.1)
+    made.train()
+    losses = [logs["loss"] for logs in made.state.log_history[:150]]
+    std = 0.1 * (3 + exact / 2) / 0.02**0.5 / 24
+    assert fmean(losses) == pytest.approx(exact, abs=0.4 * std)
+    assert stdev(losses) == pytest.approx(std, rel=0.25)
+    assert "loss takes 0.02" in made.guarantee.events[0].query.details[0]
+
+
+def test_without_diagnostics_no_loss_is_logged(trainer):
+    made = trainer(arguments={"logging_steps": 1}, diagnostics=False)
+    output = made.train()
+    assert "loss" not in json.dumps([made.state.log_history, output.metrics])
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_users_records_are_averaged_before_clipping(trainer, as_list):
+    model = small_model()
+    data = sentences().add_column("author", [f"person {i % 6}" for i in range(24)])
+    alone = gradients_by_loop(model, lambda m, b: m(**b).loss, [pad_to_longest([row]) for row in data])
+    before = parameters_to_vector(model.parameters()).detach().clone()
+    arguments = {"optim": "sgd", "learning_rate": 1, "per_device_train_batch_size": 6}
+    privacy = {"epsilon": None, "noise_multiplier": 1e-9, "units": "author", "clip": 0.5}
+    made = trainer(arguments=arguments, model=model, train_dataset=list(data) if as_list else data, **privacy)
+    made.train()
+    expected = clipped_sum(alone.view(4, 6, -1).mean(0), 0.5) / 6
+    assert_near((before - parameters_to_vector(model.parameters())).double(), expected)
+    assert (made.guarantee.unit, made.run.total_steps) == ("author", 1)
+
+
+class CrashAt(hf.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(("crash", "named"), [(1, False), (3, False), (3, True), (6, False)])
+def test_a_resumed_run_takes_the_same_steps_under_one_charge(trainer, tmp_path, crash, named):
+    data = sentences(8)
+    first_weights = small_model().state_dict()
+
+    def make(**settings):
+        model = small_model()
+        model.load_state_dict(first_weights)
+        arguments = {"max_steps": 6, "per_device_train_batch_size": 8, "learning_rate": 0.01, "adam_epsilon": 1e-3}
+        arguments |= {"save_strategy": "steps", "save_steps": 2}
+        privacy = {"epsilon": None, "noise_multiplier": 1e-7, "clip": 0.1}
+        return trainer(arguments=arguments, model=model, train_dataset=data, **privacy, **settings)
+
+    whole = make()
+    whole.train()
+    crashed = make(callbacks=[CrashAt(crash)])
+    with pytest.raises(ZeroDivisionError):
+        crashed.train()
+    resumed = make()
+    output = resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2") if named else True)
+    assert (output.global_step, resumed.run.steps_trained, resumed.run.run_id) == (6, 6, crashed.run.run_id)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=1e-5, rtol=0)
+    assert not [*tmp_path.rglob("*.pt"), *tmp_path.rglob("*.pth")]
+
+
+def test_a_ledger_is_charged_once_and_its_unfinished_run_is_not_replaced(trainer, tmp_path):
+    ledger = hg.Ledger(tmp_path / "ledger.json", epsilon=4, delta=1e-5)
+    data = sentences()
+    with pytest.raises(ZeroDivisionError):
+        trainer(train_dataset=data, ledger=ledger, clip=hg.AdaptiveClip(), callbacks=[CrashAt(2)]).train()
+    again = trainer(train_dataset=data, ledger=ledger, clip=hg.AdaptiveClip())
+    with pytest.raises(hg.OutputError, match="resume_from_checkpoint"):
+        again.train()
+    again.train(resume_from_checkpoint=True)
+    again.save_model()
+    assert (again.run.steps_trained, len(ledger.entries)) == (6, 1)
+    with pytest.raises(hg.BudgetExceeded):
+        trainer(train_dataset=data, ledger=ledger, epsilon=3.9, arguments={"max_steps": 9}).train()
+
+
+def test_a_resumed_run_remembers_its_best_checkpoint(trainer, tmp_path):
+    data = sentences()
+    held_out = data.map(lambda row: {"input_ids": [*row["input_ids"], 5, 5, 5, 5]})
+    arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    arguments |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    settings = {"arguments": arguments, "train_dataset": data, "eval_dataset": held_out}
+    crashed = trainer(callbacks=[CrashAt(5)], **settings)
+    with pytest.raises(ZeroDivisionError):
+        crashed.train()
+    resumed = trainer(**settings)
+    resumed.train(resume_from_checkpoint=True)
+    earlier = [entry["eval_loss"] for entry in crashed.internal_evaluations]
+    assert resumed.internal_evaluations[0]["eval_loss"] == pytest.approx(min(earlier))
+    best = min(*earlier, resumed.internal_evaluations[-1]["eval_loss"])
+    assert resumed.evaluate()["eval_loss"] == pytest.approx(best)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -170,7 +273,7 @@ def test_weights_that_would_stop_being_finite_are_refused_before_the_first_step(
 
 def test_the_budget_cannot_be_spent_twice(trainer):
     made = trainer()
-    with pytest.raises(hg.SettingError, match="resume_from_checkpoint"):
+    with pytest.raises(hg.DataError, match="resume_from_checkpoint"):
         made.train(resume_from_checkpoint=True)
     made.train()
     with pytest.raises(hg.BudgetExceeded):

@@ -194,13 +194,16 @@ def _data_fingerprint(task: Task) -> str:
 def _sum_of_records(data: UserData, units: Any) -> int:
     population = Population(data, units)
     records = population.records
-    if not isinstance(records, Columns):
+    # A data set that knows a hash of each of its records need not be read.
+    row_hashes = getattr(records.source, "row_hashes", None)
+    if row_hashes is None and not isinstance(records, Columns):
         # Reading a whole dataset may take as long as an epoch, and its records may differ with every reading.
         sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
         sample = fingerprints(records, sampled)
         repeatable = np.array_equal(sample, fingerprints(records, sampled))
         return len(records) + (int(sample.sum()) if repeatable else 0)
-    row_hashes = fingerprints(records)
+    if row_hashes is None:
+        row_hashes = fingerprints(records)
     if population.ids is not None:
         id_hashes = hashes(str(name).encode() for name in population.ids.tolist())
         row_hashes = row_hashes * (id_hashes[population.unit_of_each] | 1)

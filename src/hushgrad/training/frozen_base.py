@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import ModelError
+from hushgrad.gradients.internals import version
 from hushgrad.training.checkpoint import tensor_bytes
 
 # Frozen weights of no known origin stay in the files unless they take more room than this.
@@ -194,7 +195,7 @@ def tensors_by_name(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def versions_of(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, int]]:
     """Return a value that changes when one of `tensors` is replaced or written to, other than through `.data`."""
-    return [(name, id(tensor), 0 if tensor.is_inference() else tensor._version) for name, tensor in tensors.items()]
+    return [(name, id(tensor), 0 if tensor.is_inference() else version(tensor)) for name, tensor in tensors.items()]
 
 
 def files_sha256(files: Sequence[Path]) -> str:
@@ -316,7 +317,7 @@ def _tensors_sha256(tensors: Mapping[str, object]) -> str:
     for name, tensor in sorted(tensors.items()):
         if isinstance(tensor, Tensor):
             digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
-            digest.update(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

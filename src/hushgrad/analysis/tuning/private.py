@@ -256,6 +256,7 @@ class PrivateSearch:
             description={**trials.task.description, **(state.finishing or {})},
             internal={"trials": state.standings.records, "test": _final_test_metrics(trials.task, best.model)},
             internal_files=internal_documents(trials.task, None if self._folder is None else self._folder.request),
+            processors=trials.task.processors,
         )
 
     def _run_trials(self, *, progress: bool) -> None:

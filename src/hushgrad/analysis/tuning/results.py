@@ -95,6 +95,7 @@ class PrivateTuning(Tuning):
         internal: All the "trials", and the winner's exact "test" metrics. The guarantee holds only while the
             trials, and even their number, stay secret.
         internal_files: What the task keeps in `internal/`.
+        processors: What the task saves beside the weights, such as a tokenizer.
     """
 
     guarantee: Guarantee
@@ -104,6 +105,7 @@ class PrivateTuning(Tuning):
     description: Mapping[str, JsonValue]
     internal: Mapping[str, JsonValue]
     internal_files: Mapping[str, JsonValue] = field(default_factory=dict)
+    processors: Sequence[release.Processor] = ()
 
     def to_dict(self) -> JsonObject:
         void = [] if self.guarantee.void is None else ["best", "score"]
@@ -148,6 +150,7 @@ class PrivateTuning(Tuning):
                 **({"test.json": test} if test else {}),
             },
             overwrite=overwrite,
+            processors=self.processors,
             page=lambda guarantee: replace(self, guarantee=guarantee).page(),
         )
 
