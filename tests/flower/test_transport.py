@@ -45,7 +45,7 @@ def hub(tmp_path_factory):
         if request == b"slow":
             asked.set()
             released.wait(PATIENCE)
-        return request[::-1]
+        return bytes(CHUNK_BYTES + 1) if request == b"much" else request[::-1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", {**os.environ, "HOME": str(home), "no_proxy": "*"})
@@ -75,6 +75,20 @@ def test_bytes_arrive_whole_and_the_link_keeps_none(hub, size):
     data = os.urandom(size)
     assert hub.link.exchange({hub.node: data}, PATIENCE) == {hub.node: data[::-1]}
     assert (len(hub.link._link._state.object_store), hub.link._link._state.num_message_ins()) == (0, 0)
+
+
+def test_a_small_exchange_fetches_no_parts_and_a_large_reply_to_it_arrives_whole(hub, monkeypatch):
+    until(lambda: hub.node in hub.link._gate._waiting)
+    paths, forward = [], hub.link._gate._forward
+
+    def recorded(scope, body):
+        paths.append(scope["path"].rpartition("/")[2])
+        return forward(scope, body)
+
+    monkeypatch.setattr(hub.link._gate, "_forward", recorded)
+    assert hub.link.exchange({hub.node: b"ab"}, PATIENCE) == {hub.node: b"ba"}
+    assert {path for path in paths if "heartbeat" not in path} == {"pull-messages", "push-messages"}
+    assert hub.link.exchange({hub.node: b"much"}, PATIENCE) == {hub.node: bytes(CHUNK_BYTES + 1)}
 
 
 def test_a_site_never_runs_the_links_app_reports_no_runtime_and_opens_no_port(hub):

@@ -56,6 +56,7 @@ class SiteTable:
     unit: str | None
     inputs: tuple[str, ...]
     _format: TableFormat = field(repr=False)
+    _folder: Path = field(repr=False)
     _blocks: tuple[Block, ...] = field(repr=False)
 
     @classmethod
@@ -104,6 +105,7 @@ class SiteTable:
             unit=None if unit == EACH_ROW else unit,
             inputs=tuple(inputs),
             _format=table.format,
+            _folder=table.folder,
             _blocks=tuple(blocks),
         )
 
@@ -122,7 +124,9 @@ class SiteTable:
         def read_columns(positions: list[int]) -> Iterator[Block]:
             return ((rows, frame.select(pl.nth(positions))) for rows, frame in self._blocks)
 
-        return OpenTable(self.name, header, self._format, read_columns, names_given=True)
+        opened = OpenTable(self.name, header, self._format, read_columns, names_given=True)
+        opened.folder = self._folder
+        return opened
 
     def rows(self, inputs: Sequence[str]) -> Rows:
         """Return the parsed target, the columns `inputs`, and the ids of the units."""
@@ -211,10 +215,9 @@ def open_site_data(
     """Map, split and check a site's table as `manifest` says. Data of any other kind is returned as it is."""
     task = manifest["task"]
     if not isinstance(data, SiteTable):
-        # The paths of images start from their table's folder, which a mapped table no longer knows.
-        if task["kind"] != "table" or "image" in task or isinstance(data, Task):
+        if task["kind"] != "table" or isinstance(data, Task):
             if mapping is not None:
-                raise SettingError("A mapping is for a table's file, under a manifest for a table without images.")
+                raise SettingError("A mapping is for a table's file, under a manifest whose task is of kind 'table'.")
             return SiteData(data, test, format)
         data = SiteTable.for_manifest(manifest, data, format, mapping)
     problems = data.problems(read_schema(task.get("schema", {})), table_columns(task)[1])

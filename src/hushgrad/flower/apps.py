@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from hushgrad.aliases import JsonObject
 from hushgrad.errors import SettingError
-from hushgrad.flower.messages import error_reply, pack_bytes, request_message, unpack_bytes
+from hushgrad.flower.messages import error_reply, reply_message, request_message, unpack_bytes
 from hushgrad.flower.relay import ask_site
 
 SOCKET_KEY = "hushgrad-socket"
@@ -66,7 +66,7 @@ def client_app() -> ClientApp:
             request = unpack_bytes(message)
             if request is not None:
                 answer = ask_site(str(context.node_config[SOCKET_KEY]), request)
-                return Message(pack_bytes(answer), reply_to=message)
+                return reply_message(message, answer)
         except Exception:
             # Flower would send the exception's text to the server.
             logging.getLogger("flwr").exception("The site at the node's %s gave no answer.", SOCKET_KEY)

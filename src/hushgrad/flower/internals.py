@@ -18,10 +18,13 @@ from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey, EllipticCurvePublicKey
-from flwr.app import Context, Message, UserConfig
+from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.app.message import remove_content_from_message
 from flwr.common.constant import ISOLATION_MODE_PROCESS, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PullMessagesResponse, PushMessagesRequest
+from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
+from flwr.proto.node_pb2 import Node
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.error import ApiErrorCode, FlowerError
@@ -35,6 +38,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.object_store import ObjectStore, ObjectStoreFactory
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.retry import make_simple_http_retry_invoker
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode import fleet_http_connection
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -45,12 +49,13 @@ from flwr.supernode.start_client_internal import start_client_internal
 from starlette.types import ASGIApp
 
 from hushgrad.errors import DataError
-from hushgrad.flower.messages import error_reply
+from hushgrad.flower.messages import INLINE_HEADER, error_reply, is_inline
 
 PULL_PATH = "/v1/fleet/pull-messages"
 """Where a SuperNode asks for its messages. The response is empty if there are none."""
 PULL_HOLD_SECONDS = 25
 """How long such a request may be kept open. A SuperNode gives it up after 30 seconds."""
+_PUSH_ATTEMPTS = 4
 
 # A run must have an app. Only a `flower-supernode` that somebody runs by hand ever installs it.
 _RELAY_APP = {
@@ -125,6 +130,13 @@ class _LinkState(InMemoryLinkState):
         self.progress.set()
         return stored
 
+    def store_message_and_object_tree(
+        self, message: Message, object_tree: ObjectTree, session_id: str
+    ) -> tuple[bool, list[str]]:
+        stored = super().store_message_and_object_tree(message, object_tree, session_id)
+        self.progress.set()
+        return stored
+
     def requests_for(self, node: int, *, delivered: bool) -> set[str]:
         """Return the ids of the stored requests that `node` has fetched, or of those that it has not."""
         with self.lock:
@@ -194,18 +206,18 @@ class EmbeddedLink:
         self._state.progress.wait(timeout)
         self._state.progress.clear()
 
-    def new_replies(self, request_ids: set[str]) -> dict[str, str]:
-        """Return the id of each newly announced reply, by the id of its request. Its parts may still be on the way."""
+    def new_replies(self, request_ids: set[str]) -> dict[str, Message]:
+        """Return the header of each newly announced reply, by the id of its request. Its parts may be on the way."""
         # Flower removes ids from the set that it is given.
         replies = self._state.get_message_res(set(request_ids), self._run_id)
-        return {reply.metadata.reply_to_message_id: reply.metadata.message_id for reply in replies}
+        return {reply.metadata.reply_to_message_id: reply for reply in replies}
 
-    def take_reply(self, reply_id: str) -> Message | None:
-        """Remove a reply and return it, or return None while parts of it are still to come.
+    def take_reply(self, header: Message) -> Message | None:
+        """Remove the reply with this `header` and return it, or return None while parts of it are still to come.
 
         For a malformed reply, Flower's parsers raise all kinds of exceptions.
         """
-        return _take_message(self._state.object_store, reply_id)
+        return header if is_inline(header) else _take_message(self._state.object_store, header.metadata.message_id)
 
     def discard(self, request_ids: set[str]) -> None:
         """Forget these requests, their replies and every stored part."""
@@ -255,6 +267,57 @@ class _NoRedirectClient(FleetHttpClient):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self._client.follow_redirects = False
+
+
+class _InlineClient(_NoRedirectClient):
+    """Answers inline messages itself, and hands Flower's loop only the others.
+
+    A reply is sent by another thread while this one already asks for the next message. A subclass is made for each
+    node, since Flower's loop builds its client from a class.
+
+    Attributes:
+        answer: Makes the reply to a message.
+        unsent: The ids of the messages whose replies have not been sent.
+    """
+
+    answer: Callable[[Message], Message]
+    unsent: set[str]
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._client.headers[INLINE_HEADER] = "1"
+
+    def PullMessages(self, request: PullMessagesRequest) -> PullMessagesResponse:
+        while True:
+            response = super().PullMessages(request)
+            message = message_from_proto(response.messages_list[0]) if response.messages_list else None
+            if message is None or not is_inline(message):
+                return response
+            self.unsent.add(message.metadata.message_id)
+            threading.Thread(target=self._push, args=(request.node, self.answer(message)), daemon=True).start()
+
+    def _push(self, node: Node, reply: Message) -> None:
+        """A reply that cannot be sent is dropped, as Flower's loop drops one."""
+        retrying = make_simple_http_retry_invoker()
+        retrying.max_tries = _PUSH_ATTEMPTS
+        try:
+            with no_object_id_recompute():
+                _set_message_id(reply, reply.object_id)
+                tree = get_object_tree(reply)
+                parts = {} if is_inline(reply) else get_all_nested_objects(reply)
+                contents = {object_id: part.deflate() for object_id, part in parts.items()}
+            header = message_to_proto(remove_content_from_message(reply) if reply.has_content() else reply)
+            announcement = PushMessagesRequest(node=node, messages_list=[header], message_object_trees=[tree])
+            response = retrying.invoke(self.PushMessages, announcement)
+            for object_id in contents.keys() & set(response.objects_to_push):
+                place = {"node": node, "run_id": reply.metadata.run_id, "session_id": response.session_id}
+                retrying.invoke(
+                    self.PushObject, PushObjectRequest(object_id=object_id, object_content=contents[object_id], **place)
+                )
+        except Exception:
+            logging.getLogger("flwr").exception("A reply could not be sent.")
+        finally:
+            self.unsent.discard(reply.metadata.reply_to_message_id)
 
 
 class Admission(Enum):
@@ -337,6 +400,8 @@ class EmbeddedNode:
         self._factory = NodeStateFactory(ObjectStoreFactory())
         self._state = _NodeState(self._factory.objectstore_factory.store(), answer)
         self._factory.state_instance = self._state
+        self._answer = answer
+        self._unsent_inline: set[str] = set()
 
     def run(
         self,
@@ -351,8 +416,14 @@ class EmbeddedNode:
 
         This takes over the process: it patches one of Flower's modules, and Flower sets signal handlers and exits.
         """
+        context = Context(run_id=0, node_id=0, node_config=node_config, state=RecordDict(), run_config={})
+
+        class Client(_InlineClient):
+            answer = staticmethod(lambda message: self._answer(message, context))
+            unsent = self._unsent_inline
+
         # Flower's loop takes no client as an argument.
-        vars(fleet_http_connection).update(FleetHttpClient=_NoRedirectClient)
+        vars(fleet_http_connection).update(FleetHttpClient=Client)
         start_client_internal(
             state_factory=self._factory,
             server_address=address,
@@ -367,5 +438,5 @@ class EmbeddedNode:
     def wait_until_sent(self, timeout: float) -> None:
         """Wait until every request has been answered and the reply sent, or for `timeout` seconds. For any thread."""
         deadline = time.monotonic() + timeout
-        while self._state.msg_store and time.monotonic() < deadline:
+        while (self._state.msg_store or self._unsent_inline) and time.monotonic() < deadline:
             time.sleep(0.02)

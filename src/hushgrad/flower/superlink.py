@@ -11,6 +11,7 @@ from typing import Self
 
 import uvicorn
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from flwr.app import Message as FlowerMessage
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -19,7 +20,7 @@ from hushgrad.errors import SettingError
 from hushgrad.flower.addresses import ENROLMENT_PATH, Address
 from hushgrad.flower.credentials import ADMITTED, CERTIFICATE, TLS_KEY, check_certificate, read_admitted
 from hushgrad.flower.internals import PULL_HOLD_SECONDS, PULL_PATH, EmbeddedLink, pulling_node
-from hushgrad.flower.messages import CHUNK_BYTES, request_message, unpack_bytes
+from hushgrad.flower.messages import CHUNK_BYTES, INLINE_HEADER, request_message, unpack_bytes
 
 _MAX_REQUEST_BYTES = CHUNK_BYTES + (1 << 16)
 _POLL_SECONDS = 0.5
@@ -88,7 +89,7 @@ class SuperLink:
         deadline = time.monotonic() + timeout
         recipients = {}
         for node, data in requests.items():
-            request_id = self._link.send(request_message(node, data, timeout))
+            request_id = self._link.send(request_message(node, data, timeout, inline=node in self._gate.takes_inline))
             recipients[request_id] = node
             self._gate.wake(node)
         answers = self._collect(recipients, deadline)
@@ -98,17 +99,17 @@ class SuperLink:
     def _collect(self, recipients: Mapping[str, int], deadline: float) -> dict[int, bytes]:
         """Return the answers to the requests whose ids `recipients` maps to their nodes."""
         waiting = set(recipients)
-        reply_ids: dict[str, str] = {}
+        headers: dict[str, FlowerMessage] = {}
         answers = {}
         while waiting and time.monotonic() < deadline:
             self._link.wait_for_progress(_POLL_SECONDS)
-            reply_ids |= self._link.new_replies(waiting - set(reply_ids))
+            headers |= self._link.new_replies(waiting - set(headers))
             online = self.nodes()
-            for request_id in waiting & set(reply_ids):
+            for request_id in waiting & set(headers):
                 node = recipients[request_id]
                 # A malformed reply counts as none.
                 with suppress(Exception):
-                    reply = self._link.take_reply(reply_ids[request_id])
+                    reply = self._link.take_reply(headers[request_id])
                     if reply is None and node in online:
                         continue
                     answer = None if reply is None else unpack_bytes(reply)
@@ -127,11 +128,13 @@ class FleetGate:
 
     Attributes:
         enrolment: What answers the parties that come with an invitation, if any are invited.
+        takes_inline: The nodes that take inline messages, as Hushgrad's own do.
     """
 
     def __init__(self, link: EmbeddedLink) -> None:
         self._link = link
         self._holding = True
+        self.takes_inline: set[int] = set()
         self.enrolment: Callable[[bytes], bytes] | None = None
         self._waiting: dict[int, asyncio.Future[None]] = {}
 
@@ -164,10 +167,16 @@ class FleetGate:
 
     async def _respond(self, scope: Scope, body: bytes, receive: Receive) -> list[Message]:
         response = await self._forward(scope, body)
-        if scope["path"] != PULL_PATH or response[0]["status"] != 200 or any(part.get("body") for part in response):
+        if scope["path"] != PULL_PATH or response[0]["status"] != 200:
             return response
         # The SuperLink has accepted the request, so it does come from this node.
         node = pulling_node(body)
+        if INLINE_HEADER in Request(scope).headers:
+            self.takes_inline.add(node)
+        else:
+            self.takes_inline.discard(node)
+        if any(part.get("body") for part in response):
+            return response
         woken = asyncio.get_running_loop().create_future()
         self._waiting[node] = woken
         closed = asyncio.ensure_future(receive())
