@@ -257,7 +257,7 @@ def test_the_supernode_loop_answers_through_our_state_and_client_and_starts_no_p
         seen.append(context.node_config)
         return Message(pack_bytes(unpack_bytes(message)[::-1]), reply_to=message)
 
-    class Client(internals._NoRedirectClient):
+    class Client(internals._InlineClient):
         def PushMessages(self, request):
             seen.append(list(request.clientapp_runtime_list))
             return super().PushMessages(request)
@@ -267,7 +267,7 @@ def test_the_supernode_loop_answers_through_our_state_and_client_and_starts_no_p
     monkeypatch.setattr(supernode_loop, "time", SimpleNamespace(sleep=sleep))
     monkeypatch.setattr(supernode_loop, "register_signal_handlers", lambda **_: None)
     monkeypatch.setattr(subprocess, "Popen", None)
-    monkeypatch.setattr(internals, "_NoRedirectClient", Client)
+    monkeypatch.setattr(internals, "_InlineClient", Client)
     # Setting it to itself has it restored afterwards.
     monkeypatch.setattr(fleet_http_connection, "FleetHttpClient", FleetHttpClient)
     request_id = link.send(request_message(activate(fleet), b"ab", 60))

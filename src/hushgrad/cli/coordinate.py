@@ -39,6 +39,10 @@ _INVITING = Bundle(
         "valid_days": Annotated[
             float | None, option("--valid-days", "DAYS", "How long an unused invitation works (7).", _valid_days)
         ],
+        "key_holder": Annotated[
+            str | None,
+            option("--key-holder", "NAME", "Aggregate by homomorphic encryption, and invite its key holder."),
+        ],
         "drop": options.Drop,
         "schema": options.Schema,
         "task": options.TaskKind,

@@ -10,16 +10,21 @@ import typer
 
 from hushgrad import checks
 from hushgrad.cli import output
-from hushgrad.cli.bundles import Bundle
+from hushgrad.cli.bundles import Bundle, Given, flag_of
 from hushgrad.cli.options import option
 from hushgrad.errors import SettingError
+from hushgrad.flower.addresses import Address
 
 if TYPE_CHECKING:
-    from hushgrad.deployment import Result
+    from hushgrad.deployment import KeyHolder, Result, Site
     from hushgrad.deployment.enrolment.applicant import Enrolled
+    from hushgrad.deployment.enrolment.invitation import Invitation
     from hushgrad.flower.invitations import InvitedParty
+    from hushgrad.flower.supernode import Connection
 
-ManifestFile = Annotated[Path, typer.Argument(metavar="MANIFEST", help="The manifest that all parties share.")]
+InvitationFile = Annotated[
+    Path, typer.Argument(metavar="INVITATION", help="This party's invitation, or else a manifest.")
+]
 Folder = Annotated[Path, option("--folder", "FOLDER", "This party's own folder, which holds its keys.")]
 SITE_FOLDER = Path("hushgrad-site")
 Approve = Annotated[
@@ -34,6 +39,20 @@ Timeout = Annotated[
     float | None,
     option("--timeout", "SECONDS", "How late a site's answer may be. By default it is measured.", checks.positive),
 ]
+ROUTE = Bundle(
+    "With a manifest",
+    {
+        "coordinator": Annotated[str | None, option("--coordinator", "HOST:PORT", "Where the coordinator listens.")],
+        "certificate": Annotated[
+            Path | None,
+            option("--certificate", "FILE", "The coordinator's tls.crt, unless a public authority signed it."),
+        ],
+        "socket": Annotated[
+            Path | None,
+            option("--socket", "PATH", "In place of --coordinator: serve a SuperNode that you run yourself."),
+        ],
+    },
+)
 ANSWER_TIMES = Bundle(
     "How long a site's answers take, whatever its records",
     {
@@ -62,6 +81,41 @@ def report(result: "Result", out: Path, *, as_json: bool) -> None:
     output.result({**result.to_dict(), "paths": {"release": release}}, text, as_json=as_json)
     if result.stop is not None:
         raise result.stop
+
+
+def read_invitation(file: Path, route: Given, approve: str | None) -> "Invitation | None":
+    """Return the invitation in `file`, or None if it is a manifest. Refuse options that do not go with its kind."""
+    from hushgrad.deployment.enrolment.invitation import Invitation
+
+    invitation = Invitation.read(file)
+    if invitation is not None:
+        if route:
+            raise SettingError(f"An invitation says how to connect. Leave out {', '.join(map(flag_of, route))}.")
+    elif ("coordinator" in route) == ("socket" in route):
+        raise SettingError("Give --coordinator HOST:PORT, or --socket for a SuperNode of your own, but not both.")
+    elif approve is None:
+        raise SettingError("Give --approve with the manifest's hash, which `hushgrad manifest` shows with its terms.")
+    return invitation
+
+
+def connection_for(route: Given, folder: Path) -> "Connection | None":
+    """Return how the party in `folder` reaches the coordinator of `route`, or None if that names a socket."""
+    from hushgrad.flower.credentials import NODE_KEY
+    from hushgrad.flower.supernode import Connection
+
+    if "coordinator" not in route:
+        return None
+    return Connection(Address.parse(route["coordinator"]), folder / NODE_KEY, route.get("certificate"))
+
+
+def serve(party: "Site | KeyHolder", route: "Connection | Path", folder: Path) -> None:
+    """Have `party` answer the coordinator until the run is over, through a connection or at a socket."""
+    from hushgrad.flower.relay import serve_at
+
+    if isinstance(route, Path):
+        serve_at(route, party.answer, lambda: party.finished, output.tell)
+    else:
+        route.serve(party.answer, lambda: party.finished, folder / "supernode.log", output.tell)
 
 
 def ask_for_approval(

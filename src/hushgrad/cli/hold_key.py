@@ -7,24 +7,17 @@ import typer
 
 from hushgrad.cli import deployment_options as deployment
 from hushgrad.cli import options, output
-from hushgrad.cli.options import option
+from hushgrad.cli.bundles import Given
 from hushgrad.errors import SettingError
 from hushgrad.flower import processes
-from hushgrad.flower.addresses import Address
 from hushgrad.flower.installation import isolate_flower
 
 
 def hold_key(
-    manifest: deployment.ManifestFile,
-    folder: deployment.Folder,
-    approve: Annotated[str, option("--approve", "HASH", "The manifest's hash, from `hushgrad manifest`.")],
-    coordinator: Annotated[str | None, option("--coordinator", "HOST:PORT", "Where the coordinator listens.")] = None,
-    certificate: Annotated[
-        Path | None, option("--certificate", "FILE", "The coordinator's tls.crt, unless a public authority signed it.")
-    ] = None,
-    socket: Annotated[
-        Path | None, option("--socket", "PATH", "In place of --coordinator: serve a SuperNode that you run yourself.")
-    ] = None,
+    file: deployment.InvitationFile,
+    route: Annotated[Given, deployment.ROUTE],
+    folder: deployment.Folder = Path("hushgrad-key-holder"),
+    approve: deployment.Approve = None,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -32,25 +25,26 @@ def hold_key(
 
     It needs no data. It must be run by somebody who will not collude with the coordinator.
     """
-    if (coordinator is None) == (socket is None):
-        raise SettingError("Give --coordinator HOST:PORT, or --socket for a SuperNode of your own, but not both.")
-    address = Address.parse(coordinator) if coordinator else None
+    invitation = deployment.read_invitation(file, route, approve)
     isolate_flower()
     if supervised:
         processes.end_with_parent()
 
-    from hushgrad.deployment import Manifest
-    from hushgrad.deployment.secagg_key_holder import KeyHolder
-    from hushgrad.flower.credentials import NODE_KEY
-    from hushgrad.flower.relay import serve_at
-    from hushgrad.flower.supernode import Connection
+    from hushgrad.deployment import KeyHolder, Manifest
+    from hushgrad.flower.invitations import InvitedParty
 
     folder = folder.absolute()
-    connection = Connection(address, folder / NODE_KEY, certificate and certificate.absolute()) if address else None
     with deployment.unwinding_on_termination(), output.prints_to_stderr():
-        holder = KeyHolder(Manifest.read(manifest), folder, approve=approve, report=output.tell)
-        if connection:
-            connection.serve(holder.answer, lambda: holder.finished, folder / "supernode.log", output.tell)
-        elif socket:
-            serve_at(socket, holder.answer, lambda: holder.finished, output.tell)
+        if invitation is None:
+            holder = KeyHolder(Manifest.read(file), folder, approve=str(approve), report=output.tell)
+            connection = deployment.connection_for(route, folder)
+        elif invitation.party != invitation.proposal.key_holder:
+            raise SettingError(f"This invitation is for the site {invitation.party}. Use `hushgrad join`.")
+        else:
+            party = InvitedParty(invitation, folder, output.tell)
+            enrolled = party.enrol()
+            holder = KeyHolder(enrolled.manifest, folder, approve=enrolled.manifest.digest, report=output.tell)
+            deployment.ask_for_approval(party, enrolled, approve, ledger=None, notes=())
+            connection = party.connection
+        deployment.serve(holder, connection or route["socket"], folder)
     output.result({"key_holder": holder.name, "internal": []}, f"The run is over for {holder.name}.", as_json=as_json)

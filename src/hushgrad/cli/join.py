@@ -17,7 +17,6 @@ from hushgrad.cli.options import option
 from hushgrad.cli.summaries import Summary
 from hushgrad.errors import DataError, SettingError
 from hushgrad.flower import processes
-from hushgrad.flower.addresses import Address
 from hushgrad.flower.installation import isolate_flower
 
 if TYPE_CHECKING:
@@ -55,28 +54,14 @@ _POLICY = Bundle(
         ],
     },
 )
-_ROUTE = Bundle(
-    "With a manifest",
-    {
-        "coordinator": Annotated[str | None, option("--coordinator", "HOST:PORT", "Where the coordinator listens.")],
-        "certificate": Annotated[
-            Path | None,
-            option("--certificate", "FILE", "The coordinator's tls.crt, unless a public authority signed it."),
-        ],
-        "socket": Annotated[
-            Path | None,
-            option("--socket", "PATH", "In place of --coordinator: serve a SuperNode that you run yourself."),
-        ],
-    },
-)
 
 
 def join(
-    file: Annotated[Path, typer.Argument(metavar="INVITATION", help="This site's invitation, or else a manifest.")],
+    file: deployment.InvitationFile,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="This site's table, .npz file or folder of IDX files.")],
     limits: Annotated[Given, _POLICY],
     table_format: Annotated[Given, options.FORMAT],
-    route: Annotated[Given, _ROUTE],
+    route: Annotated[Given, deployment.ROUTE],
     folder: Annotated[
         Path, option("--folder", "FOLDER", "This site's own folder, for its keys, its ledger and what it receives.")
     ] = deployment.SITE_FOLDER,
@@ -101,14 +86,13 @@ def join(
     With an invitation, this shows the terms and asks for approval. After any stop, run the same command again.
     """
     from hushgrad.accounting import TRUSTS
-    from hushgrad.deployment.enrolment.invitation import Invitation
     from hushgrad.tasks.table_format import TableFormat
 
-    invitation = Invitation.read(file)
-    if invitation is None:
-        _check_manifest_options(route, limits, approve, size)
-    elif route:
-        raise SettingError(f"An invitation says how to connect. Leave out {', '.join(map(flag_of, route))}.")
+    invitation = deployment.read_invitation(file, route, approve)
+    if invitation is None and "epsilon" not in limits:
+        raise SettingError("Give --epsilon: the most that this site lets the run spend.")
+    if invitation is None and size is not None:
+        raise SettingError("A manifest has this site's size already. Leave out --size.")
     isolate_flower()
     if supervised:
         processes.end_with_parent()
@@ -121,19 +105,6 @@ def join(
     output.result(found, text, as_json=as_json)
     if found.get("ready") is False and not force:
         raise typer.Exit(2)
-
-
-def _check_manifest_options(route: Given, limits: Given, approve: str | None, size: int | None) -> None:
-    if ("coordinator" in route) == ("socket" in route):
-        raise SettingError("Give --coordinator HOST:PORT, or --socket for a SuperNode of your own, but not both.")
-    if "epsilon" not in limits:
-        raise SettingError("Give --epsilon: the most that this site lets the run spend.")
-    if approve is None:
-        raise SettingError("Give --approve with the manifest's hash, which `hushgrad manifest` shows with its terms.")
-    if size is not None:
-        raise SettingError("A manifest has this site's size already. Leave out --size.")
-    if "coordinator" in route:
-        Address.parse(route["coordinator"])
 
 
 @dataclass(frozen=True)
@@ -152,14 +123,8 @@ class _Command:
         """Join the run of a manifest that the site has approved by its hash."""
         from hushgrad.deployment import Manifest, Policy, Site
         from hushgrad.deployment.readiness import findings
-        from hushgrad.flower.credentials import NODE_KEY
-        from hushgrad.flower.relay import serve_at
-        from hushgrad.flower.supernode import Connection
 
-        connection = None
-        if "coordinator" in route:
-            address = Address.parse(route["coordinator"])
-            connection = Connection(address, self.folder / NODE_KEY, route.get("certificate"))
+        connection = deployment.connection_for(route, self.folder)
         terms = {"approve": str(self.approve), "policy": Policy(**self.limits), "report": output.tell}
         site = Site(Manifest.read(file), self.folder, self.data, **terms, **self.own)
         if self.preflight:
@@ -173,10 +138,7 @@ class _Command:
         for note in site.notes:
             output.tell(f"Note: {note}")
         output.tell(site.account.statement)
-        if connection:
-            connection.serve(site.answer, lambda: site.finished, self.folder / "supernode.log", output.tell)
-        else:
-            serve_at(route["socket"], site.answer, lambda: site.finished, output.tell)
+        deployment.serve(site, connection or route["socket"], self.folder)
         return _ending(site)
 
     def invited(self, invitation: "Invitation", size: int | None) -> Summary:
@@ -207,7 +169,7 @@ class _Command:
         )
         notes = [*site.notes, *([f"These columns of yours are not used: {', '.join(left_out)}."] if left_out else [])]
         deployment.ask_for_approval(party, enrolled, self.approve, ledger=site.account.statement, notes=notes)
-        party.connection.serve(site.answer, lambda: site.finished, self.folder / "supernode.log", output.tell)
+        deployment.serve(site, party.connection, self.folder)
         return self._scored(site, offer)
 
     def _refuse_problems(self, problems: Sequence[str]) -> None:

@@ -27,7 +27,7 @@ _WITHOUT_DRAFT = Bundle(
         **options.PRIVACY.only("epsilon", "delta").options,
         "trust": Annotated[str | None, option("--trust", "NAME", "distributed (the default) or local.")],
         "rounds": Annotated[int | None, option("--rounds", "N", "Rounds of training (50).", checks.count)],
-        **federated.FEDERATION.only("tolerate_corrupt", "tolerate_dropout").options,
+        **federated.FEDERATION.only("secure_sum", "tolerate_corrupt", "tolerate_dropout").options,
         "target": options.Target,
         "unit": options.Unit,
         "drop": options.Drop,

@@ -98,6 +98,8 @@ def _instructions(enrolment: Enrolment) -> str:
     lines = [f"Send each its own invitation, privately. It works once, until {format_time(enrolment.expires)}."]
     lines += [f"  {party}: {enrolment.invitation_file(party)}" for party in enrolment.awaited]
     lines.append("A site then runs: hushgrad join INVITATION TABLE")
+    if enrolment.proposal.key_holder in enrolment.awaited:
+        lines.append("The key holder runs: hushgrad hold-key INVITATION")
     if Address.parse(enrolment.address).is_loopback:
         lines.append("These work only on this machine. For others, start again with --address HOST:PORT --overwrite.")
     return "\n".join(lines)

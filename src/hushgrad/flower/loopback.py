@@ -65,7 +65,12 @@ class Loopback:
         self._site_files = site_files
         self.site_options: list[str] = []
         write_certificate(self.folder, [_HOST])
-        for folder in self.site_folders:
+        self._key_holder_folders = []
+        training = draft.get("training")
+        if isinstance(training, dict) and training.get("secure_sum") == "homomorphic":
+            self._key_holder_folders = [scratch / "key-holder"]
+            draft = {**draft, "key_holder": {"name": "key holder", "key": public_key(scratch / "key-holder")}}
+        for folder in self._party_folders:
             shutil.copy(write_site_key(folder), self.folder / ADMITTED / f"{folder.name}.pub")
         sites = [{**site, "key": public_key(folder)} for site, folder in zip(sites, self.site_folders, strict=True)]
         self.manifest = Manifest.create({**draft, "coordinator": public_key(self.folder), "sites": sites}, home)
@@ -81,19 +86,23 @@ class Loopback:
         site_files = [SiteFiles(train, test) for train, test in zip_longest(data, tests)]
         return cls(read_draft(path), site_files, scratch, path.parent)
 
+    @property
+    def _party_folders(self) -> list[Path]:
+        return [*self.site_folders, *self._key_holder_folders]
+
     def start_site(self, number: int, *route: object) -> subprocess.Popen[bytes]:
         """Start a site's `hushgrad join`, and return the process. `route` has the options by which it is reached."""
         folder = self.site_folders[number]
         files = self._site_files[number]
-        arguments: list[object] = ["join", self.manifest_file, files.data, "--folder", folder]
+        arguments: list[object] = ["join", self.manifest_file, files.data]
         if files.test:
             arguments += ["--test", files.test]
         # The policy accepts the manifest, whose author is the only party here.
-        manifest = self.manifest.to_dict()
-        budgets = [manifest[part] for part in ("training", "evaluation") if manifest.get(part)]
-        for name in ("epsilon", "delta"):
-            arguments.append(f"--{name}={2 * sum(budget[name] for budget in budgets)}")
-        arguments += ["--approve", self.manifest.digest, "--allow-central", "--supervised", *self.site_options, *route]
+        arguments += [f"--{name}={2 * value}" for name, value in self.manifest.budget._asdict().items()]
+        return self._start(folder, *arguments, "--allow-central", *self.site_options, *route)
+
+    def _start(self, folder: Path, *words: object) -> subprocess.Popen[bytes]:
+        arguments = [*words, "--folder", folder, "--approve", self.manifest.digest, "--supervised"]
         threads = max(1, (os.cpu_count() or 1) // len(self.site_folders))
         environment = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
@@ -107,10 +116,12 @@ class Loopback:
         """Start the sites, and yield the coordinator's transport once all have connected. They end with the block."""
         sites: list[subprocess.Popen[bytes]] = []
         with SuperLink(Address(_HOST, 0), self.folder) as link:
-            certificate = self.folder / CERTIFICATE
+            route = ("--coordinator", link.address, "--certificate", self.folder / CERTIFICATE)
             try:
                 for number in range(len(self.site_folders)):
-                    sites.append(self.start_site(number, "--coordinator", link.address, "--certificate", certificate))
+                    sites.append(self.start_site(number, *route))
+                for folder in self._key_holder_folders:
+                    sites.append(self._start(folder, "hold-key", self.manifest_file, *route))
                 while len(link.nodes()) < len(sites):
                     time.sleep(0.1)
                     self._check_alive(sites)
@@ -127,7 +138,7 @@ class Loopback:
             return Coordinator(self.manifest, link, out, folder=self.folder, wait=_WAIT_SECONDS, **options).run()
 
     def _check_alive(self, sites: Sequence[subprocess.Popen[bytes]]) -> None:
-        for process, folder, listed in zip(sites, self.site_folders, self.manifest.sites, strict=True):
+        for process, folder, listed in zip(sites, self._party_folders, self.manifest.parties, strict=True):
             if process.poll() is not None:
                 reason = (folder / _LOG).read_text(errors="replace").strip().rpartition("Error: ")[2]
                 raise DataError(f"The site {listed.name!r} did not start. {reason}")
