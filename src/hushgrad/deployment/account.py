@@ -1,5 +1,7 @@
 """What a site has spent on one manifest. The ledger on its disk is the only record that counts."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger, format_epsilon
@@ -21,7 +23,8 @@ _MAX_RUNS_IN_DELTA = 10
 class Account:
     """A site's charges for one manifest, and its count of the rounds that it has answered.
 
-    Training and evaluation are each charged whole before their first answer. Each round is claimed once.
+    Preprocessing, training and evaluation are each charged whole before their first answer. The training's charge
+    extends the preprocessing's entry, and covers the finishing queries. Each round is claimed once.
     Without a `ledger`, the one in `folder` is used. If there is none, the first charge makes it, with the budget of
     `policy`. This machine remembers that ledger under `owner`, the site's key, in case the folder is put back to an
     earlier state.
@@ -143,18 +146,37 @@ class Account:
 
     def charge(self) -> LedgerCharge:
         """Pay for all the training, unless that is done, and return that charge. The first claim does this itself."""
+        if self._paid is None:
+            self._paid = self._paid_by(LedgerCharge.pay)
+        return self._paid
+
+    def charge_preprocessing(self, max_epsilon: float) -> None:
+        """Pay for the preprocessing alone, if the ledger allows. The whole run will cost at most `max_epsilon`."""
+        if self.joined:
+            return
+        # A Renyi filter may admit the evaluation only together with all of the training.
+        if self._evaluation is not None and self.ledger is not None and self.ledger.to_dict()["composition"] != "sum":
+            self.charge()
+        else:
+            self._paid_by(partial(LedgerCharge.pay_for_preprocessing, max_epsilon=max_epsilon))
+
+    def claim_finishing(self, opening_sha256: str) -> None:
+        """Pay for the run, and bind its finishing queries to one opening, or refuse if they have had another."""
+        if not self.charge().claim_result(opening_sha256):
+            raise Refusal(Code.SPENT, "The queries about the trained model were answered already, for other weights.")
+
+    def _paid_by(self, pay: Callable[[LedgerCharge], None]) -> LedgerCharge:
+        """Return the run's charge, once `pay` has entered all or part of it in the ledger."""
         if self.ledger is None:
             epsilon, delta = self._new_budget
             self.ledger = Ledger(self._default_path, epsilon=epsilon, delta=delta, composition="sum")
             self.ledger.path.chmod(0o600)
-        if self._paid is None:
-            self.check_room()
-            self.ledger.remember_owner(self._owner)
-            charge = self._training_charge(self.ledger)
-            charge.pay()
-            replace_text(self._mark, f"{self.ledger.path}\n", mode=0o600)
-            self._paid = charge
-        return self._paid
+        self.check_room()
+        self.ledger.remember_owner(self._owner)
+        charge = self._training_charge(self.ledger)
+        pay(charge)
+        replace_text(self._mark, f"{self.ledger.path}\n", mode=0o600)
+        return charge
 
     def _training_charge(self, ledger: Ledger) -> LedgerCharge:
         return LedgerCharge(ledger, self._training, "federated training", followed_by=self._evaluation)

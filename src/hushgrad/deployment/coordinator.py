@@ -9,17 +9,19 @@ from pathlib import Path
 from hushgrad import checks
 from hushgrad.accounting import Guarantee, limits
 from hushgrad.accounting.formatting import counted, format_spend
+from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.delivery import pack_release
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, Transport
-from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions
+from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions, learn_encoding
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.evaluation.metric_vector import UNITS
-from hushgrad.tasks.pipeline import check_feasibility, train_and_release
+from hushgrad.tasks.pipeline import check_feasibility, check_room, train_and_release
 from hushgrad.tasks.run_directory import RunDirectory
+from hushgrad.training.checkpointer import Checkpointer
 from hushgrad.training.distributed import Ranks
 
 
@@ -89,7 +91,8 @@ class Coordinator:
             tolerates, or without it a majority.
         resume: Go on with the unfinished run in `out`.
         overwrite: Replace a run that is in `out`. This refunds nothing.
-        force: Run even if the model is very unlikely to learn.
+        force: Run even if the model is very unlikely to learn. On resuming a run that has taken all its rounds, release
+            the model uncalibrated if the sites for that stay away.
         progress: Whether to print a line for each round on standard error, or a function to give the lines to.
 
     Raises:
@@ -121,10 +124,9 @@ class Coordinator:
         manifest.check_code()
         say = _progress_reporter(progress)
         self._manifest = manifest
-        self._force = force
         # Paths are made absolute, since a task file may change the working directory as it loads.
         self._out = RunDirectory(Path(out).absolute(), overwrite, resume)
-        self._options = RunOptions(folder=Path(folder).absolute(), wait=wait, quorum=quorum, say=say)
+        self._options = RunOptions(folder=Path(folder).absolute(), wait=wait, quorum=quorum, force=force, say=say)
         timeout = None if timeout is None else checks.positive("timeout", timeout)
         self._network = SiteNetwork(manifest, identity, transport, timeout, say)
 
@@ -154,9 +156,7 @@ class Coordinator:
             if finished_earlier:
                 outcome = self._out.stored_outcome(Ranks())
             else:
-                run = DeployedRun(agreement, self._network, replace(self._out.checkpoints, every=1), self._options)
-                if not run.steps_taken:
-                    check_feasibility(run.feasibility(), refuse_hopeless=not self._force)
+                agreement, run = self._prepared(agreement)
                 outcome = train_and_release(self._out, agreement.task, agreement.model, run, Ranks(), progress=False)
                 documents = run.public_documents
         if outcome.guarantee.run_id != agreement.training.run_id:
@@ -172,6 +172,24 @@ class Coordinator:
             lost_rounds=documents[ROUNDS]["lost"],
             stop=outcome.stop,
         )
+
+    def _prepared(self, agreement: Agreement) -> tuple[Agreement, DeployedRun]:
+        """Fit any preprocessing across the sites, and return the agreement that follows with its run."""
+        checkpoints = replace(self._out.checkpoints, every=1)
+        refuse_hopeless = not self._options.force
+        preprocessing = None
+        if agreement.task.state == "raw":
+            if not self._options.queries(PREPROCESSING, self._manifest, self._network).has_begun:
+                check_room(Checkpointer(checkpoints), agreement.model)
+                # A milder verdict waits for the true model.
+                if (feasibility := agreement.feasibility()).verdict == "hopeless":
+                    check_feasibility(feasibility, refuse_hopeless=refuse_hopeless)
+            agreement, preprocessing = learn_encoding(agreement, self._network, self._options)
+            refuse_hopeless = False
+        run = DeployedRun(agreement, self._network, checkpoints, self._options, preprocessing)
+        if not run.steps_taken:
+            check_feasibility(run.feasibility(), refuse_hopeless=refuse_hopeless)
+        return agreement, run
 
     def _dismiss_sites(self) -> None:
         release = pack_release(self._out.path / "release", self._manifest.largest_message)

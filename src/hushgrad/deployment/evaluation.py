@@ -1,29 +1,42 @@
-"""Federated evaluation: each site noises one bounded sum over its held-out data, and the coordinator adds them up."""
+"""Federated evaluation: one bounded sum over the sites' held-out data, of the model as it is released.
+
+Under distributed trust it is a query: the sites add shares of the noise, and the coordinator sees only the total.
+Otherwise each site adds all the noise to its own sum, and the coordinator adds them up.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushgrad.accounting import Federation, Guarantee, Site
+from hushgrad.accounting import Federation, Guarantee, Site, local_noise
 from hushgrad.accounting.plan import delta_for
+from hushgrad.accounting.shared_noise import delta_left
+from hushgrad.aliases import JsonObject
 from hushgrad.data import Population
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.errors import DataError, SettingError
-from hushgrad.evaluation.metric_vector import AUC, MetricVector, auc_bin_count
+from hushgrad.evaluation.metric_vector import AUC, MetricVector
 from hushgrad.evaluation.metrics import accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.evaluation.private import Evaluation, evaluation_noise
+from hushgrad.evaluation.score_histogram import auc_bin_count
+from hushgrad.federated.trust import TrustModel
 from hushgrad.mechanism.assumptions import NO_TRAINING, Public, Trusted
+from hushgrad.mechanism.federated_queries import Party
 from hushgrad.mechanism.statistics import BoundedSum, NoisedSums
-from hushgrad.tasks.table_predictions import labelled
+from hushgrad.tables.evaluation import calibrated_scoring
+from hushgrad.tasks.table_predictions import Calibration, labelled
 from hushgrad.tasks.task import Task
 
 _WIRE_TYPE = np.dtype("<f8")
 # The size of the held-out data is private. Its bins are chosen for this fraction of the declared training data.
 _ASSUMED_HELD_OUT_FRACTION = 0.25
+# The accountant rounds against us, a little differently for a person at several sites.
+_SHARED_MARGIN = 1 + 1e-6
 
 
 def default_metrics(task: Task) -> list[str]:
@@ -34,41 +47,60 @@ def default_metrics(task: Task) -> list[str]:
     return ["accuracy", AUC] if classes == 2 else ["accuracy"]
 
 
+def evaluation_multiplier(terms: TrustModel, epsilon: float, delta: float) -> float:
+    """Return the noise multiplier at which the evaluation of a run under `terms` costs `epsilon` and `delta`."""
+    noise_for = partial(local_noise, epsilon=epsilon, participations=1, adjacency=terms.adjacency)
+    if not terms.always_summed:
+        return noise_for(delta=delta, sites_per_person=terms.sites_per_person).noise_multiplier
+    # A person's sites all move one sum, and part of delta goes to the failures of secure aggregation.
+    return terms.sites_per_person * noise_for(delta=delta_left(delta)).noise_multiplier * _SHARED_MARGIN
+
+
 class FederatedEvaluation:
-    """Both sides of the manifest's evaluation, for a run whose training has the guarantee `training`.
+    """Both sides of the manifest's evaluation, for a run under `terms` whose training has the guarantee `training`.
 
     Attributes:
         guarantee: What the evaluation alone costs.
+        shared: The noise that the sites add in shares, or None if each adds its own.
     """
 
-    def __init__(self, manifest: Manifest, task: Task, training: Guarantee) -> None:
+    def __init__(self, manifest: Manifest, task: Task, terms: TrustModel, training: Guarantee) -> None:
         spec = manifest["evaluation"]
         count = len(manifest.sites)
         self._task = task
         self._task_is_built_in = manifest["task"]["kind"] != "file"
         self._names = spec.get("metrics", default_metrics(task))
+        if task.state == "fitted" and self._task_is_built_in:
+            # Preprocessing has been paid for, so metrics that do not suit the target that it found are left out.
+            suited = {*default_metrics(task), "loss"}
+            is_usable = bool(suited.intersection(self._names) - {AUC})
+            self._names = [name for name in self._names if name in suited] if is_usable else default_metrics(task)
         self._noise_multiplier = manifest["noise"]["evaluation"]
+        # Under a manifest of version 1, each site has been charged for noise of its own.
+        is_shared = terms.always_summed and manifest["format_version"] > 1
+        self.shared = terms.query_noise([self._noise_multiplier]) if is_shared else None
         known = {"accuracy": accuracy(task.scores), "loss": bounded_loss(task.loss)}
         metrics = {name: known[name] for name in self._names if name != AUC}
         if not metrics:
             raise SettingError(f"evaluation's metrics must hold 'accuracy' or 'loss' beside {AUC!r}.")
         size = math.ceil(training.dataset_size * _ASSUMED_HELD_OUT_FRACTION)
-        bins = auc_bin_count(size, self._noise_multiplier * math.sqrt(count)) if AUC in self._names else 0
+        bins = auc_bin_count(size, self._noise_std(range(count))) if AUC in self._names else 0
         self._layout = MetricVector(metrics=metrics, groups=0, by_class=False, size=None, bins=bins, scores=task.scores)
         events = (self._noise().event,)
         sites = training.sites or (Site(name="each client", size=1, events=events, count=count),)
         federation = Federation(
-            trust="local",
+            trust="local" if self.shared is None else terms.trust,
             rounds=1,
             sites=tuple(replace(site, events=events) for site in sites),
             sites_per_person=training.sites_per_person,
+            shared_noise=None if self.shared is None else self.shared.shares(range(count), self._layout.length, 1.0),
         )
         self.guarantee = replace(
             training,
             events=events,
             delta=delta_for(training.dataset_size, spec["delta"]),
             federation=federation,
-            trust=Trusted.OWN_MACHINE_FOR_EVALUATION.value,
+            trust=(Trusted.OWN_MACHINE_FOR_EVALUATION if self.shared is None else Trusted.MOST_OF_THE_COHORT).value,
             initial_weights=NO_TRAINING,
             public=(Public.METRICS.value, "which sites answered"),
             run_id=manifest.digest[32:],
@@ -88,7 +120,8 @@ class FederatedEvaluation:
         rows = labelled(labels).nonzero()[:, 0]
         if len(rows) == len(labels):
             return held_out
-        if not len(rows):
+        # Once preprocessing has been answered, a refusal would tell the coordinator about the records.
+        if not len(rows) and self._task.state != "fitted":
             raise DataError("No row of this site's test data has a label that the manifest knows. Check its spelling.")
         units = held_out.units
         if units is not None:
@@ -108,10 +141,22 @@ class FederatedEvaluation:
                 "needs a classifier, and AUC two classes."
             )
 
-    def statistic(self, model: nn.Module, population: Population) -> BoundedSum:
-        """Return a site's sum over its held-out `population`, which has no noise yet."""
+    def statistic(self, model: nn.Module, population: Population, finishing: JsonObject | None = None) -> BoundedSum:
+        """Return a site's sum over its held-out `population`, which has no noise yet.
+
+        A built-in model is scored with the calibration that the `finishing` queries found, if there was one.
+        """
+        layout = self._layout
+        if (calibration := self._calibration(finishing)) is not None:
+            loss, scores = calibrated_scoring(calibration, self._task.description)
+            known = {"accuracy": accuracy(scores), "loss": bounded_loss(loss)}
+            layout = replace(layout, metrics={name: known[name] for name in layout.metrics}, scores=scores)
         functions = [self._task.scores, self._task.loss]
-        return BoundedSum(model, population, self._layout.vector, self._layout.length, functions=functions)
+        return BoundedSum(model, population, layout.vector, layout.length, functions=functions)
+
+    def summed(self, statistic: BoundedSum | None, party: Party) -> Tensor:
+        """Return the total of the sites' sums with its `shared` noise. A coordinator has no `statistic`."""
+        return party.noised_sum(torch.zeros(self._layout.length) if statistic is None else statistic.exact(), 1.0)
 
     def noised(self, statistic: BoundedSum) -> bytes:
         """Compute `statistic` and add noise, and return a site's answer. It must have been paid for."""
@@ -124,12 +169,21 @@ class FederatedEvaluation:
         values = np.frombuffer(answer, _WIRE_TYPE)
         return torch.tensor(values) if (np.abs(values) < 2**53).all() else None
 
-    def result(self, sums: Sequence[Tensor]) -> Evaluation:
-        """Return the estimates, with their intervals, from the noised `sums` of the sites that answered."""
-        noise_std = self._noise().std * math.sqrt(len(sums))
-        overall, _ = self._layout.read(torch.stack(list(sums)).sum(0), noise_std)
+    def result(self, total: Tensor, sites: Sequence[int], finishing: JsonObject) -> Evaluation:
+        """Return the estimates, with their intervals, from the noised `total` of the `sites` that answered."""
+        noise_std = self._noise_std(sites)
+        overall, _ = self._layout.read(total, noise_std)
         ranges = {name: (metric.low, metric.high) for name, metric in self._layout.metrics.items()}
-        return Evaluation(overall, {}, ranges, self.guarantee)
+        threshold = (self._calibration(finishing) or Calibration()).threshold
+        return Evaluation(overall, {}, ranges, self.guarantee, self._layout.calibration(total, noise_std, threshold))
+
+    def _calibration(self, finishing: JsonObject | None) -> Calibration | None:
+        if self._task_is_built_in and finishing and "calibration" in finishing:
+            return Calibration(**finishing["calibration"])
+        return None
+
+    def _noise_std(self, sites: Sequence[int]) -> float:
+        return self._noise_multiplier * math.sqrt(len(sites)) if self.shared is None else self.shared.in_answer(sites)
 
     def _noise(self) -> NoisedSums:
         return evaluation_noise(self._layout, self._noise_multiplier, None)

@@ -101,7 +101,7 @@ class Manifest:
         unsealed = cls(_canonical_json(content), Path(folder).absolute())
         manifest = cls.from_dict({**FORMAT, **complete_draft(unsealed)}, folder)
         # What no site would accept, or what would not learn, is best found before anybody is asked to approve it.
-        Agreement(manifest).warn_if_unlikely_to_learn()
+        Agreement(manifest).feasibility().warn()
         return manifest
 
     @classmethod

@@ -73,7 +73,7 @@ def validate(data: JsonValue, *, sealed: bool) -> JsonObject:
     checks.choice("trust", training["trust"], TRUSTS)
     for name, value in training.items():
         limits.instance(name, value, str, int, float)
-    checks.choice("noise", training.get("noise", "gaussian"), ("gaussian",))
+    checks.choice("noise", training.get("noise", "gaussian"), ("gaussian", "correlated"))
     checks.positive("client_learning_rate", training.get("client_learning_rate", 1))
     if protects_records and data["task"]["kind"] == "table" and "unit" not in data:
         raise SettingError(f"Give the unit: the column that says whose each row is, or {EACH_ROW!r} for one row each.")

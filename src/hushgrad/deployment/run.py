@@ -1,18 +1,23 @@
 """The coordinator's run: a federated run whose clients are reached through a network."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hushgrad.accounting import Event
+from hushgrad.accounting import Event, reserves
+from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
+from hushgrad.aliases import JsonObject
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.evaluation import FederatedEvaluation
+from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, SitesMissing
+from hushgrad.deployment.query_coordinator import AnswerLost, RemoteQueries
 from hushgrad.deployment.secagg_server import SignedSumServer, advance_sums
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
@@ -25,10 +30,13 @@ from hushgrad.federated.round import Round
 from hushgrad.federated.server import update_dtype
 from hushgrad.federated.terms import Terms
 from hushgrad.federated.trust import TrustModel
+from hushgrad.mechanism.budget import StepBudget
+from hushgrad.mechanism.federated_queries import QueryNoise
 from hushgrad.report import Page, Section, Table
 from hushgrad.training import Checkpoints
 from hushgrad.training.algorithm import Stateful
 from hushgrad.training.distributed import Ranks
+from hushgrad.training.finishing import TaskQueries
 from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.run import Run
 
@@ -50,7 +58,30 @@ class RunOptions:
     folder: Path
     wait: float
     quorum: int | None
+    force: bool
     say: Callable[[str], None]
+
+    def queries(self, purpose: str, manifest: Manifest, network: SiteNetwork) -> RemoteQueries:
+        """Return the coordinator's side of the queries for `purpose`, with whatever answers it has stored."""
+        return RemoteQueries(purpose, manifest, network, self.folder, wait=self.wait, say=self.say)
+
+
+def learn_encoding(raw: Agreement, network: SiteNetwork, options: RunOptions) -> tuple[Agreement, RemoteQueries]:
+    """Fit the preprocessing across the sites, or recall it. Returns the agreement that follows, and the queries."""
+    queries = options.queries(PREPROCESSING, raw.manifest, network)
+    quorum = max(_quorum(raw.terms, options.quorum), raw.min_query_members)
+    if not queries.has_begun:
+        network.gather(raw.terms.size, options.wait)
+        network.require(quorum, 0)
+    # With the links timed, a site that falls silent is soon noticed. A resumed run may need no site here.
+    network.gather(raw.terms.size, 0)
+    if network.present:
+        network.measure(0, wanted=1, repeats=True)
+    try:
+        learned = queries.run(partial(raw.learn, raw.task), raw.terms.reserved_noise(PREPROCESSING), b"", quorum)
+    except (DataError, SettingError) as error:
+        raise type(error)(f"{error} The sites have been charged for the preprocessing.") from error
+    return Agreement(raw.manifest, learned=learned), queries
 
 
 class DeployedRun(Run):
@@ -59,11 +90,16 @@ class DeployedRun(Run):
     algorithm: FedAvg
 
     def __init__(
-        self, agreement: Agreement, network: SiteNetwork, checkpoints: Checkpoints, options: RunOptions
+        self,
+        agreement: Agreement,
+        network: SiteNetwork,
+        checkpoints: Checkpoints,
+        options: RunOptions,
+        preprocessing: RemoteQueries | None = None,
     ) -> None:
         self._network = network
         self._options = options
-        self._sites = RemoteSites(agreement, network, options)
+        self._sites = RemoteSites(agreement, network, options, preprocessing)
         moving_average = agreement.settings.moving_average
         super().__init__(
             FedAvg(
@@ -80,6 +116,7 @@ class DeployedRun(Run):
             ledger=None,
             checkpoints=checkpoints,
             init_from=None,
+            queries=self._sites.finishing,
         )
 
     @property
@@ -100,8 +137,11 @@ class DeployedRun(Run):
     def fit(self, *, progress: bool = True) -> Self:
         """Take all the rounds that are left. Sites are waited for between rounds, where giving up loses none."""
         self._network.gather(self.terms.size, self._options.wait)
-        self._network.require(self._sites.quorum, 0)
-        self._catch_up()
+        self._sites.may_give_up = self._options.force and self.steps_taken == self.total_steps
+        if self.steps_taken < self.total_steps:
+            self._network.require(self._sites.quorum, 0)
+            self._sites.brief()
+            self._catch_up()
         if self.steps_taken < self.total_steps:
             # The sites pay as they answer, which is before the round's step begins.
             self.check_can_start()
@@ -152,6 +192,17 @@ class DeployedRun(Run):
         self._skip_to(min(first, self.total_steps))
 
 
+class _SitesFinishing(TaskQueries):
+    """A task's finishing queries, which the sites themselves answer only once. A failure here uses nothing up."""
+
+    def finish(self, model: nn.Module, budget: StepBudget, ranks: Ranks, file: Path | None) -> None:
+        assert self._ask is not None
+        with suppress(AnswerLost):
+            self.answer = self._ask()
+            self.answered = True
+        self.due = False
+
+
 class RemoteSites(ClientLink):
     """The sites of a manifest, reached through `network`. Each keeps its own budget.
 
@@ -161,9 +212,17 @@ class RemoteSites(ClientLink):
         released: The count of rounds that went into the weights.
         lost_in_a_row: How many of the latest rounds released nothing.
         published: What `public_documents` last returned.
+        finishing: The task's queries about the trained model.
+        may_give_up: Whether to release the model uncalibrated if the sites for that stay away.
     """
 
-    def __init__(self, agreement: Agreement, network: SiteNetwork, options: RunOptions) -> None:
+    def __init__(
+        self, agreement: Agreement, network: SiteNetwork, options: RunOptions, preprocessing: RemoteQueries | None
+    ) -> None:
+        self.may_give_up = False
+        self.finishing = _SitesFinishing(None, None if agreement.task.finishing is None else self._finishing_answer)
+        # Queries that are over, whose answers a site needs before it can go on.
+        self._answered = [] if preprocessing is None else [preprocessing]
         self.quorum = _quorum(agreement.terms, options.quorum)
         self.repeats = agreement.repeats_answers
         self.released = _Count()
@@ -210,6 +269,7 @@ class RemoteSites(ClientLink):
 
         Where sites repeat their answers, that is the whole exchange, so that an absence or a stop loses no round.
         """
+        self.brief()
         if self.repeats:
             self._collected = _Collected(index)
             self._network.refused_as_spent.clear()
@@ -226,10 +286,10 @@ class RemoteSites(ClientLink):
     def round(self) -> Round:
         request, cohort = self.server.invite()
         index = request.round
-        # A trusted server asks every site and keeps the updates of those that it drew. So all pay, and neither who
-        # answers, nor whether a round is lost, nor when the run stops depends on the secret draw.
+        # A server that samples asks every site and keeps the updates of those that it drew. So all pay, and neither
+        # who answers, nor whether a round is lost, nor when the run stops depends on the secret draw.
         terms = self._agreement.terms
-        asked = list(range(terms.size)) if terms.trusts_server else cohort
+        asked = list(range(terms.size)) if terms.samples_in_secret else cohort
         collected = self._collected
         self._collected = None
         if collected is None or collected.index != index:
@@ -246,6 +306,38 @@ class RemoteSites(ClientLink):
             self._awaited |= heard
         self._tell(index, asked, heard)
         return finished
+
+    def brief(self) -> None:
+        """Send the answers of earlier queries to the sites that lack some. A site may be slow to encode its rows."""
+        for queries in self._answered:
+            for _ in range(_ATTEMPTS):
+                if queries.brief():
+                    break
+                self._await_absent_sites()
+
+    def _finishing_answer(self) -> JsonObject:
+        """Return what the task's finishing queries find out about the model. Raises `AnswerLost` to go without."""
+        agreement = self._agreement
+        queries = self._options.queries(FINISHING, agreement.manifest, self._network)
+        noise = agreement.terms.reserved_noise(FINISHING)
+        min_members = max(self.quorum, agreement.min_query_members)
+        self._await_absent_sites()
+        self.brief()
+        try:
+            answer = queries.run(partial(agreement.finish, agreement.task), noise, self._final_weights(), min_members)
+        except (AnswerLost, SitesMissing) as error:
+            if isinstance(error, SitesMissing) and not self.may_give_up:
+                raise SitesMissing(
+                    f"{error} Adding --force then releases the model uncalibrated, if need be."
+                ) from error
+            self._options.say(f"The model is not calibrated. {error}")
+            raise AnswerLost(str(error)) from error
+        self._answered.append(queries)
+        return answer
+
+    def _final_weights(self) -> bytes:
+        weights = {name: parameter.detach() for name, parameter in self.server.parameters.items()}
+        return Request(self._agreement.terms.rounds, weights).to_bytes()
 
     def _await_absent_sites(self) -> None:
         """Wait for the sites that have gone. One that does not return is not waited for again until it has answered."""
@@ -305,7 +397,7 @@ class RemoteSites(ClientLink):
             return None
         try:
             sent = Reply.from_bytes(body)
-            sent.check(self._agreement.manifest["weights"])
+            sent.check(self._agreement.setup.parameter_count)
         except DataError:
             return None
         if sent.clients.tolist() != [site]:
@@ -331,26 +423,42 @@ class RemoteSites(ClientLink):
         public = {"manifest.json": self._agreement.manifest.to_dict(), ROUNDS: {**_ROUNDS_FORMAT, **counts}}
         evaluator = self._agreement.evaluator
         if finished and evaluator is not None:
-            sums = self._collect_sums(evaluator)
-            self._evaluation = evaluator.result(list(sums.values())) if sums else None
-            names = [self._agreement.manifest.sites[site].name for site in sorted(sums)]
+            self._network.gather(self.quorum, self._options.wait)
+            if evaluator.shared is None:
+                total, sites = self._sum_of_own_noise(evaluator)
+            else:
+                total, sites = self._sum_of_shared_noise(evaluator, evaluator.shared)
+            self._evaluation = None if total is None else evaluator.result(total, sites, self.finishing.answer)
+            names = [self._agreement.manifest.sites[site].name for site in sites]
             public[EVALUATION] = {**(self._evaluation.to_dict() if self._evaluation else FORMAT), "sites": names}
-            self._options.say(f"Evaluated at {len(sums)} of {self._agreement.terms.size} sites")
+            self._options.say(f"Evaluated at {len(sites)} of {self._agreement.terms.size} sites")
         self.published = public
         return public
 
-    def _collect_sums(self, evaluator: FederatedEvaluation) -> dict[int, Tensor]:
-        """Sites repeat their answer for the same weights, so it can be asked for again. No absence stops a release."""
-        weights = {name: parameter.detach() for name, parameter in self.server.parameters.items()}
-        part = Part(
-            Kind.EVALUATE, self._agreement.terms.rounds, Request(self._agreement.terms.rounds, weights).to_bytes()
-        )
+    def _sum_of_shared_noise(
+        self, evaluator: FederatedEvaluation, noise: QueryNoise
+    ) -> tuple[Tensor | None, list[int]]:
+        """Return the evaluation's total and the sites in it, if enough are there. No absence stops a release."""
+        queries = self._options.queries(reserves.EVALUATION, self._agreement.manifest, self._network)
+        self._await_absent_sites()
+        self._network.gather(self._agreement.terms.size, 0)
+        self.brief()
+        try:
+            code = partial(evaluator.summed, None)
+            return queries.run(code, noise, self._final_weights(), self._agreement.min_query_members), queries.members
+        except (AnswerLost, SitesMissing, DataError) as error:
+            self._options.say(f"The model is not evaluated. {error}")
+            return None, []
+
+    def _sum_of_own_noise(self, evaluator: FederatedEvaluation) -> tuple[Tensor | None, list[int]]:
+        """As `_sum_of_shared_noise`. Sites repeat their answer for the same weights, so it can be asked for again."""
+        part = Part(Kind.EVALUATE, self._agreement.terms.rounds, self._final_weights())
         network = self._network
         sums: dict[int, Tensor] = {}
-        network.gather(self.quorum, self._options.wait)
         for _ in range(_ATTEMPTS):
             self._await_absent_sites()
             network.gather(self._agreement.terms.size, 0)
+            self.brief()
             asked = network.present - set(sums)
             if not asked:
                 break
@@ -358,7 +466,7 @@ class RemoteSites(ClientLink):
                 total = evaluator.read(parts.get((part.kind, part.round), b""))
                 if total is not None:
                     sums[site] = total
-        return sums
+        return torch.stack(list(sums.values())).sum(0) if sums else None, sorted(sums)
 
     def extend_page(self, page: Page) -> Page:
         manifest = self._agreement.manifest

@@ -4,8 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.accounting import Ledger
+from hushgrad.accounting.reserves import EVALUATION, FINISHING, PREPROCESSING
 from hushgrad.aliases import FilePath
 from hushgrad.data import Population, Units
 from hushgrad.data.failures import failures_count_as_zero
@@ -21,22 +23,29 @@ from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.answer_store import AnswerStore
 from hushgrad.deployment.delivery import run_folder, save_release
+from hushgrad.deployment.evaluation import FederatedEvaluation
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy, check_policy
+from hushgrad.deployment.query_site import QuerySite, SiteStage
+from hushgrad.deployment.query_wire import PURPOSE_NAMES, read_request, transcript_folder
 from hushgrad.deployment.secagg_client import SignedSumClient
 from hushgrad.deployment.site_log import SiteLog
 from hushgrad.deployment.site_table import SiteTable, open_site_data
 from hushgrad.deployment.task import own_task
-from hushgrad.deployment.timing import HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
+from hushgrad.deployment.timing import DEFAULT_SECONDS, HELD_OUT_ROWS_PER_CLIENT, Deadline, Stopwatch
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.secure import MessageError, RoundAborted
+from hushgrad.mechanism.federated_queries import Party, QueryNoise
+from hushgrad.mechanism.statistics import BoundedSum
+from hushgrad.tasks.fitting import applied, warm_up
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import Task
 
 _ROWS_PER_READ = 1024
+_BEFORE_ENCODING = (Kind.PROBE, Kind.WAITING, Kind.QUERY, Kind.GOODBYE)
 _Given = TypeVar("_Given")
 
 
@@ -121,10 +130,14 @@ class Site:
         task = own_task(manifest, self._agreement.task, own.data, own.test, own.format)
         self.problems = own.problems
         self.notes: tuple[str, ...] = tuple(dict.fromkeys([*own.problems, *task.internal.get("notes", ())]))
+        self._policy = policy
+        self._queries: dict[str, QuerySite[Any]] = {}
         self._load(task)
-        # The work is timed as it will run, but what fails on made-up records is not worth a line in the log.
-        with failures_count_as_zero(lambda _: None):
-            self._set_deadlines(policy)
+        if task.state == "raw":
+            self._await_encoding()
+        else:
+            self._set_deadlines()
+            self._open_later_queries()
 
         self._lock = threading.Lock()
         # The next round's keys travel with this round's messages, so two sums can be under way.
@@ -133,8 +146,9 @@ class Site:
 
     @property
     def answer_times(self) -> AnswerTimes:
-        """The seconds that this site's answers to a round and to the evaluation take, whatever its records."""
-        return AnswerTimes(self._round_deadline.seconds, self._evaluation_deadline.seconds)
+        """The seconds that this site's answers to a round, the evaluation and a query take, whatever its records."""
+        deadlines = self._round_deadline, self._evaluation_deadline, self._query_deadline
+        return AnswerTimes(*(deadline.seconds for deadline in deadlines))
 
     def answer(self, request: bytes) -> bytes:
         """Answer one message from the coordinator. Calls from several threads take turns.
@@ -174,8 +188,7 @@ class Site:
         self.population = Population(task.data) if protected_whole else agreement.population(task)
         if not len(self.population):
             raise DataError("This site's data is empty. Give at least one record.")
-        data = task.data if protected_whole else self.population
-        self._clients = agreement.terms.build_clients(agreement.setup, {self._number: data}, {})
+        self._task = task
         self.held_out: Population | None = None
         if agreement.evaluator is not None:
             if task.test is None:
@@ -183,7 +196,17 @@ class Site:
             units = agreement.settings.central.units(replace(task, units=task.test_units))
             if protected_whole:
                 units = Units(np.zeros(len(Population(task.test)), int), cap=HELD_OUT_ROWS_PER_CLIENT)
-            self.held_out = agreement.evaluator.labelled_rows(Population(task.test, units))
+            self.held_out = Population(task.test, units)
+        if task.state == "raw":
+            return
+        data = task.data if protected_whole else self.population
+        self._clients = agreement.terms.build_clients(agreement.setup, {self._number: data}, {})
+        if agreement.evaluator is not None and self.held_out is not None:
+            self.held_out = agreement.evaluator.labelled_rows(self.held_out)
+        # Once preprocessing has been answered, a refusal would tell the coordinator about the records.
+        if task.state == "fitted":
+            return
+        if agreement.evaluator is not None and self.held_out is not None:
             agreement.evaluator.check(agreement.model, self.held_out)
         # A record that cannot be loaded is best found now, while the operator can mend it.
         for population in filter(None, (self.population, self.held_out)):
@@ -191,13 +214,115 @@ class Site:
                 list(population.records.groups(rows))
         self._clients.dry_run(self._number)
 
-    def _set_deadlines(self, policy: Policy) -> None:
+    def _set_deadlines(self) -> None:
+        """Fix how long each answer takes. After preprocessing the records have no say, not even by a refusal."""
         stopwatch = Stopwatch(self._agreement, self._number)
-        log = self._log.write
-        self._round_deadline = Deadline(stopwatch.round_deadline(self.population, policy.round_seconds), log)
-        self._evaluation_deadline = Deadline(0.0, log)
-        if self.held_out is not None:
-            self._evaluation_deadline.seconds = stopwatch.evaluation_deadline(self.held_out, policy.evaluation_seconds)
+        policy = self._policy
+        evaluation_seconds = 0.0
+        # The work is timed as it will run, but what fails on made-up records is not worth a line in the log.
+        with failures_count_as_zero(lambda _: None):
+            if self._task.state == "fitted":
+                round_seconds = policy.round_seconds or stopwatch.planned_round(self.population)
+                if self.held_out is not None:
+                    evaluation_seconds = policy.evaluation_seconds or stopwatch.planned_evaluation(self.population)
+            else:
+                round_seconds = stopwatch.round_deadline(self.population, policy.round_seconds)
+                if self.held_out is not None:
+                    evaluation_seconds = stopwatch.evaluation_deadline(self.held_out, policy.evaluation_seconds)
+        self._round_deadline = Deadline(round_seconds, self._log.write)
+        self._evaluation_deadline = Deadline(evaluation_seconds, self._log.write)
+        self._query_deadline = Deadline(stopwatch.planned_finishing(round_seconds), self._log.write)
+
+    def _await_encoding(self) -> None:
+        """Get ready for the preprocessing's queries, and take up those that an earlier process began."""
+        agreement = self._agreement
+        policy = self._policy
+        warm_up(self._task, agreement.settings.device)
+        planned = Stopwatch(agreement, self._number).planned_preprocessing()
+        self._round_deadline = Deadline(policy.round_seconds or DEFAULT_SECONDS, self._log.write)
+        self._evaluation_deadline = Deadline(0.0, self._log.write)
+        self._query_deadline = Deadline(max(planned, policy.round_seconds or 0.0), self._log.write)
+        queries = self._open_queries(
+            PREPROCESSING,
+            noise=agreement.terms.reserved_noise(PREPROCESSING),
+            start=lambda _: partial(agreement.learn, self._task),
+            pay=lambda _: self.account.charge_preprocessing(self.manifest["training"]["epsilon"]),
+            deadline=self._query_deadline,
+        )
+        if self.account.joined and not queries.has_entries:
+            raise DataError(
+                f"This site's ledger has paid for this run, but {str(self._folder)!r} no longer holds the answers to "
+                "its queries. Put the folder back as it was."
+            )
+        queries.replay()
+        self._encode_if_learned()
+
+    def _encode_if_learned(self) -> None:
+        """Once preprocessing has had its last answer, encode the records, and get ready for the rounds."""
+        if self._task.state != "raw" or not self._queries[PREPROCESSING].result:
+            return
+        (learned,) = self._queries[PREPROCESSING].result
+        self._agreement = Agreement(self.manifest, self._agreement.settings.device, learned)
+        with self._query_deadline.enforced():
+            encoded = applied(self._task, learned)
+            self._load(own_task(self.manifest, self._agreement.task, encoded, None, None))
+        self._set_deadlines()
+        self._open_later_queries()
+        self._log.write("Learned the encoding with the other sites.")
+
+    def _open_later_queries(self) -> None:
+        """Get ready for the queries about the trained model."""
+        agreement = self._agreement
+
+        def about(code: Callable[[Party], object], weights: bytes) -> Callable[[Party], object]:
+            self._load_request(agreement.terms.rounds, weights, invited=[])
+            return code
+
+        if self._task.finishing is not None:
+            self._open_queries(
+                FINISHING,
+                noise=agreement.terms.reserved_noise(FINISHING),
+                start=partial(about, partial(agreement.finish, self._task)),
+                pay=self.account.claim_finishing,
+                deadline=self._query_deadline,
+            ).replay()
+        evaluator = agreement.evaluator
+        if evaluator is not None and evaluator.shared is not None:
+
+            def evaluate(party: Party) -> Tensor:
+                with self._log.containing_failures():
+                    return evaluator.summed(self._statistic(evaluator), party)
+
+            self._open_queries(
+                EVALUATION,
+                noise=evaluator.shared,
+                start=partial(about, evaluate),
+                pay=lambda _: self.account.claim_evaluation(),
+                deadline=self._evaluation_deadline,
+            )
+
+    def _open_queries(
+        self,
+        purpose: str,
+        *,
+        noise: QueryNoise,
+        start: Callable[[bytes], Callable[[Party], Any]],
+        pay: Callable[[str], None],
+        deadline: Deadline,
+    ) -> QuerySite[Any]:
+        min_members = self._agreement.min_query_members
+        stage = SiteStage(
+            purpose=purpose, noise=noise, min_members=min_members, start=start, pay=pay, deadline=deadline
+        )
+        folder = transcript_folder(self._folder, self.manifest, purpose)
+        self._queries[purpose] = QuerySite(stage, self.manifest, self._identity, folder)
+        return self._queries[purpose]
+
+    def _statistic(self, evaluator: FederatedEvaluation) -> BoundedSum:
+        """Return the sum over the held-out data for the model as it is now, with its calibration if there is one."""
+        assert self.held_out is not None
+        found = self._queries[FINISHING].result if FINISHING in self._queries else []
+        return evaluator.statistic(self._agreement.model, self.held_out, *found)
 
     def _check_envelope(self, message: wire.Message, digest: bytes) -> None:
         if message.manifest != digest:
@@ -214,6 +339,8 @@ class Site:
                 return Part(Kind.HELLO, self._first_answerable_round, self.answer_times.to_bytes())
             if part.kind not in _HANDLERS:
                 raise Refusal(Code.NOT_INVITED, "This site answers no request of that kind.")
+            if self._task.state == "raw" and part.kind not in _BEFORE_ENCODING:
+                raise Refusal(Code.OUT_OF_ORDER, "This site has not yet learned how to encode its records.")
             return Part(part.kind, part.round, _HANDLERS[part.kind](self, part))
         except (Exception, SystemExit) as error:
             asked = f"{part.kind.name.lower()} (round {part.round + 1})"
@@ -228,6 +355,16 @@ class Site:
         names = [parties[number].name for number in wire.unpack_parties(part.body, len(parties))]
         self._log.write(f"The coordinator is waiting for {', '.join(names):.200}.")
         return b""
+
+    def _query(self, part: Part) -> bytes:
+        purpose, first, entries = read_request(part)
+        if purpose not in self._queries:
+            raise Refusal(Code.NOT_INVITED, f"This site has no queries for {purpose}, or not yet.")
+        progress = self._queries[purpose].answer(first, entries)
+        if progress.contribution and progress.held:
+            self._log.write(f"Answered query {progress.held} for {PURPOSE_NAMES[purpose]}.")
+        self._encode_if_learned()
+        return progress.to_bytes()
 
     def _train(self, part: Part) -> bytes:
         if self._agreement.secagg is not None:
@@ -280,6 +417,8 @@ class Site:
         evaluator = self._agreement.evaluator
         if evaluator is None or self.held_out is None:
             raise Refusal(Code.NOT_INVITED, "This manifest has no evaluation.")
+        if evaluator.shared is not None:
+            raise Refusal(Code.NOT_INVITED, "Under this manifest the evaluation leaves only masked, as a query.")
         store = AnswerStore(self._folder / f"evaluation-{evaluator.guarantee.run_id}.bin")
         stored = store.get("evaluation", part.body)
         if stored is not None:
@@ -287,7 +426,7 @@ class Site:
         self._load_request(part.round, part.body, invited=[])
         self.account.claim_evaluation()
         with self._evaluation_deadline.enforced(), self._log.containing_failures():
-            answer = evaluator.noised(evaluator.statistic(self._agreement.model, self.held_out))
+            answer = evaluator.noised(self._statistic(evaluator))
         store.put("evaluation", part.body, answer)
         self._log.write("Answered the evaluation.")
         return answer
@@ -310,9 +449,9 @@ class Site:
         return max(0, self.account.rounds_spent - (1 if self._latest_update else 0))
 
     def _check_turn(self, index: int) -> None:
-        """Turns are public, and no site has more of them than it is charged for. A trusted server draws in secret."""
+        """Turns are public, and no site has more than it is charged for. A trusted server may draw in secret."""
         terms = self._agreement.terms
-        if index >= terms.rounds or (not terms.trusts_server and self._number not in terms.turn(index)):
+        if index >= terms.rounds or (not terms.samples_in_secret and self._number not in terms.turn(index)):
             raise Refusal(Code.NOT_INVITED, "The manifest gives this site no turn in that round.")
         if index < self._first_answerable_round:
             raise Refusal(Code.SPENT, "That round was answered already, or a later one was.")
@@ -363,6 +502,7 @@ class Site:
 _HANDLERS: dict[Kind, Callable[[Site, Part], bytes]] = {
     Kind.PROBE: Site._probe,
     Kind.WAITING: Site._note_waiting,
+    Kind.QUERY: Site._query,
     Kind.TRAIN: Site._train,
     Kind.ADVERTISE: Site._advertise,
     Kind.SHARE: Site._share,

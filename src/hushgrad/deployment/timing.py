@@ -21,6 +21,8 @@ from hushgrad.data import Population, Units
 from hushgrad.data.records import Columns, Group, Records
 from hushgrad.data.structure import put_together
 from hushgrad.deployment.agreement import Agreement
+from hushgrad.deployment.manifest import table_columns
+from hushgrad.deployment.manifest_schema import EACH_ROW
 from hushgrad.errors import SettingError
 from hushgrad.federated.messages import Request
 from hushgrad.gradients import ClippedGradient
@@ -28,6 +30,13 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import RandomGenerator
 
 MIN_SECONDS = 0.1
+MIN_QUERY_SECONDS = 0.5
+# Several times what counting or summing one value of one row takes.
+_QUERY_SECONDS_PER_VALUE = 1e-6
+# The values in a row of features that is whitened.
+_FEATURES_PER_ROW = 2000
+# A clipped gradient takes at least as long as so many forward passes.
+_PASSES_PER_GRADIENT = 3
 # For work that no public figure bounds, unless the operator declares a time.
 DEFAULT_SECONDS = 1.0
 # A deadline is this many times the measured work. A site starts only if its own work leaves the smaller margin.
@@ -88,7 +97,7 @@ class Stopwatch:
             SettingError: if the site's own data would not leave a margin.
         """
         made_up = _zeros_like(population.records)
-        seconds = declared or self._planned_round(made_up, population)
+        seconds = declared or self.planned_round(population)
         largest_unit = 1 if population.owners is None else int(np.bincount(population.owners).max())
         rows_per_unit = min(largest_unit, self._cap(population) or largest_unit)
         records = population.records if made_up is None else made_up
@@ -99,20 +108,42 @@ class Stopwatch:
 
     def evaluation_deadline(self, held_out: Population, declared: float | None) -> float:
         """Return the seconds that the answer to the evaluation is to take. It raises as `round_deadline` does."""
-        made_up = _zeros_like(held_out.records)
-        seconds = declared or DEFAULT_SECONDS
-        if declared is None and made_up is not None:
-            rows = HELD_OUT_ROWS_PER_CLIENT
-            if self._declared_size is not None:
-                rows = self._declared_size * (1 if held_out.units is None else _HELD_OUT_ROWS_PER_UNIT)
-            batched = _fastest(partial(self._time_evaluation, made_up, rows))
-            slowest = max(batched, self._time_slow_path(made_up, rows))
-            seconds = max(DEFAULT_SECONDS, _MARGIN * slowest)
+        seconds = declared or self.planned_evaluation(held_out)
         _check_fits(seconds, partial(self._time_statistic, held_out), "the evaluation", "evaluation")
         return seconds
 
-    def _planned_round(self, made_up: Records | None, population: Population) -> float:
-        """The default time of a round. Of `population`, only the cap on a unit's rows is read, which is public."""
+    def planned_evaluation(self, population: Population) -> float:
+        """Return the default time of the evaluation. Of `population`, only public things are read."""
+        made_up = _zeros_like(population.records)
+        if made_up is None:
+            return DEFAULT_SECONDS
+        rows = HELD_OUT_ROWS_PER_CLIENT
+        if self._declared_size is not None:
+            rows = self._declared_size * (1 if population.units is None else _HELD_OUT_ROWS_PER_UNIT)
+        batched = _fastest(partial(self._time_evaluation, made_up, rows))
+        return max(DEFAULT_SECONDS, _MARGIN * max(batched, self._time_slow_path(made_up, rows)))
+
+    def planned_preprocessing(self) -> float:
+        """Return the time of one exchange of the preprocessing. No model exists yet, so the manifest decides it."""
+        manifest = self._agreement.manifest
+        task = manifest["task"]
+        rows = self._declared_size or HELD_OUT_ROWS_PER_CLIENT
+        if self._declared_size is not None and manifest["unit"] != EACH_ROW:
+            rows *= _HELD_OUT_ROWS_PER_UNIT
+        is_plain_table = task["kind"] == "table" and task.keys().isdisjoint({"text", "image"})
+        values = len(table_columns(task)[1]) if is_plain_table else _FEATURES_PER_ROW
+        return MIN_QUERY_SECONDS + rows * values * _QUERY_SECONDS_PER_VALUE
+
+    def planned_finishing(self, round_seconds: float) -> float:
+        """Return the time of one exchange about the trained model, which may pass over all the rows once."""
+        if self._declared_size is None:
+            return max(MIN_QUERY_SECONDS, round_seconds)
+        fraction_in_a_round = self._sample_rate * self._agreement.terms.local_steps(self._number)
+        return max(MIN_QUERY_SECONDS, round_seconds / fraction_in_a_round / _PASSES_PER_GRADIENT)
+
+    def planned_round(self, population: Population) -> float:
+        """Return the default time of a round. Of `population`, only the shape of a row and the cap are read."""
+        made_up = _zeros_like(population.records)
         local = self._agreement.terms.local
         cap = self._cap(population)
         size = self._declared_size or (local.batch_size if local.steps else None)

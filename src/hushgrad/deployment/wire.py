@@ -22,7 +22,7 @@ MAX_SECONDS = 86_400
 _MAGIC = b"HGFD"
 _HEADER = struct.Struct(f"<4sB32s{KEY_SIZE}s{KEY_SIZE}s{NONCE_SIZE}s")
 _PART = struct.Struct("<BBII")
-_ANSWER_TIMES = struct.Struct("<dd")
+_ANSWER_TIMES = struct.Struct("<ddd")
 _PARTY = struct.Struct("<H")
 _POSITION_AND_SIGNATURE = struct.Struct(f"<H{SIGNATURE_SIZE}s")
 
@@ -156,6 +156,7 @@ class AnswerTimes(NamedTuple):
 
     round: float = 0.0
     evaluation: float = 0.0
+    query: float = 0.0
 
     def to_bytes(self) -> bytes:
         """Return the body of the answer to a greeting."""
@@ -171,6 +172,8 @@ class AnswerTimes(NamedTuple):
         """Return the seconds for which the answer to a part of this `kind` is held back."""
         if kind in (Kind.TRAIN, Kind.MASK, Kind.ENCRYPT):
             return self.round
+        if kind == Kind.QUERY:
+            return max(self.query, self.evaluation)
         return self.evaluation if kind == Kind.EVALUATE else 0.0
 
 

@@ -81,6 +81,25 @@ class QueryNoise:
         honest = len(members) - self.corrupt if self.source is NoiseSource.SHARES else 1
         return self.multipliers[0] * math.sqrt(len(members) / honest)
 
+    def grid_steps(self, members: Sequence[int], part: float) -> int:
+        """Return the steps of the integer grid to one unit's bound, in a sum that takes `part` of the cost."""
+        bits = math.floor(_MAX_NOISE_BITS - math.log2(self.in_answer(members) / math.sqrt(part)))
+        return 1 << max(0, min(bits, _MAX_BOUND_BITS))
+
+    def shares(self, members: Sequence[int], length: int, part: float) -> SharedNoise:
+        """Return the noise that `members` add in shares to a sum of `length` values, for `part` of the cost."""
+        shared = SharedNoise(
+            clients=len(members),
+            corrupt=self.corrupt,
+            dropouts=0,
+            length=length,
+            threshold=self.grid_steps(members, part),
+            rounding="unconditional",
+            scale=MIN_SCALE,
+        )
+        # A whole number, so that machines whose arithmetic differs in the last bit still agree.
+        return replace(shared, scale=math.ceil(shared.scale_for(self.multipliers[0] / math.sqrt(part))))
+
 
 class SumRequest(NamedTuple):
     """One vector of int64 to be added up over the sites.
@@ -121,11 +140,11 @@ class Party:
         """Return the noised sum of all members' `vector`, which one unit moves by at most 1, for `part` of the cost."""
         noise = self.noise
         widening = 1 / math.sqrt(part)
-        bits = math.floor(_MAX_NOISE_BITS - math.log2(noise.in_answer(self.members) * widening))
-        steps = 2 ** max(0, min(bits, _MAX_BOUND_BITS))
+        steps = noise.grid_steps(self.members, part)
         on_grid = vector.double() * steps
         if noise.source is NoiseSource.SHARES:
-            request = self._with_noise_share(on_grid, steps, noise.multipliers[0] * widening)
+            scale = noise.shares(self.members, len(vector), part).scale
+            request = SumRequest(len(vector), f"{steps}/{scale}", partial(_with_noise_share, on_grid, scale))
         elif noise.source is NoiseSource.EACH_SITE:
             request = SumRequest(len(vector), f"{steps}", partial(self._with_own_noise, on_grid, steps, widening))
         else:
@@ -139,25 +158,10 @@ class Party:
         assert self.site is not None
         return _noised_integers(on_grid.numpy(), sensitivity=steps, multiplier=self.noise.at_site(self.site) * widening)
 
-    def _with_noise_share(self, on_grid: Tensor, steps: int, multiplier: float) -> SumRequest:
-        shared = SharedNoise(
-            clients=len(self.members),
-            corrupt=self.noise.corrupt,
-            dropouts=0,
-            length=len(on_grid),
-            threshold=steps,
-            rounding="unconditional",
-            scale=MIN_SCALE,
-        )
-        # A whole number, so that machines whose arithmetic differs in the last bit still agree.
-        scale = math.ceil(shared.scale_for(multiplier))
 
-        def own() -> np.ndarray:
-            return _integers(on_grid) + DiscreteGaussians(Keystream(), scale, _REACH_IN_SCALES * scale).take(
-                len(on_grid)
-            )
-
-        return SumRequest(len(on_grid), f"{steps}/{scale}", own)
+def _with_noise_share(on_grid: Tensor, scale: float) -> np.ndarray:
+    shares = DiscreteGaussians(Keystream(), scale, math.ceil(_REACH_IN_SCALES * scale))
+    return _integers(on_grid) + shares.take(len(on_grid))
 
 
 def _integers(values: Tensor) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from hushgrad import checks
-from hushgrad.accounting import Guarantee, Ledger
+from hushgrad.accounting import Guarantee, Ledger, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
 from hushgrad.aliases import FilePath, JsonObject, StateDict
@@ -262,6 +262,8 @@ class ResolvedFederation:
         size: The number of clients.
         silo_sizes: At record level, the number of units in each silo.
         terms: The terms, if they are resolved already, as they are once the task has been preprocessed.
+        reserves: Each plan's reserves, if they are calibrated already, as a manifest's are. They come on top of the
+            noise that `settings` gives.
 
     Attributes:
         terms: The plan of the run, under its trust model.
@@ -281,6 +283,7 @@ class ResolvedFederation:
         size: int,
         silo_sizes: Sequence[int] | None,
         terms: TrustModel | None = None,
+        reserves: Sequence[Sequence[Reserve]] | None = None,
     ) -> None:
         self.task = task
         self.settings = settings
@@ -289,7 +292,8 @@ class ResolvedFederation:
         traffic = TrafficAllowance.for_model(model, settings.traffic)
         federation = replace(settings.federation(recipe, silo_sizes), traffic=traffic)
         if terms is None:
-            terms = _with_room_for_queries(resolve_terms(federation, size, silo_sizes or ()), task, settings)
+            terms = resolve_terms(federation, size, silo_sizes or ())
+            terms = terms.with_reserves(reserves) if reserves else _with_room_for_queries(terms, task, settings)
         check_finishing_reserve(task, terms.reserves)
         # Preprocessing may change the recipe's clipping norm, on which no cost depends.
         self.terms = replace(terms, policy=as_policy(federation.clip))
@@ -382,7 +386,7 @@ class SimulatedFederation(ResolvedFederation):
         """
         queries = partial(self._queries, self.terms, PREPROCESSING)
         learned = learn_once(self.task, queries, self.settings.central, Ranks(), resumed)
-        return SimulatedFederation(preprocessed_task(self.task, learned, self.terms), self.settings, raw=self)
+        return SimulatedFederation(preprocessed_task(self.task, learned, self.terms.reserves), self.settings, raw=self)
 
     def _queries(self, terms: TrustModel, purpose: str) -> SimulatedQueries:
         return SimulatedQueries(
@@ -436,17 +440,17 @@ def resolve_for_sites(
     settings: FederatedSettings,
     size: int,
     silo_sizes: Sequence[int] | None = None,
-    terms: TrustModel | None = None,
+    reserves: Sequence[Sequence[Reserve]] | None = None,
 ) -> ResolvedFederation:
     """Return a new model and its terms for `size` sites that hold their own data. The task's data is not read."""
     _check_settings(settings)
     model, optimizer = _new_model(task, settings)
-    return ResolvedFederation(task, settings, model, optimizer, size, silo_sizes, terms)
+    return ResolvedFederation(task, settings, model, optimizer, size, silo_sizes, reserves=reserves)
 
 
-def preprocessed_task(task: Task, learned: StateDict, terms: Terms) -> Task:
-    """Return the raw `task` as its preprocessing encodes it, given what that has `learned` under `terms`."""
-    record = FittedPreprocessor(learned, terms.plans[0].reserves, {"the federation's terms": terms.describe()})
+def preprocessed_task(task: Task, learned: StateDict, reserves: tuple[Reserve, ...]) -> Task:
+    """Return the raw `task` as its preprocessing encodes it, given what that has `learned` with `reserves`."""
+    record = FittedPreprocessor(learned, reserves, {"the kind of run": "federated"})
     return replace(applied(task, learned), fitted=record)
 
 
