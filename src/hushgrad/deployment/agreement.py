@@ -213,7 +213,7 @@ class Agreement:
                 "Between machines, trust 'central' takes neither secure_sum nor weight_cap: a site would have to mask "
                 "one update twice, or to tell its size. Leave it out, or choose trust 'distributed'."
             )
-        for _, terms in self.groups(0):
+        for _, terms in self.groups(0) if self.manifest.key_holder is None else ():
             # Two lists of survivors could otherwise each be confirmed by enough sites, with no honest one in both.
             if terms is not None and terms.least_survivors + terms.least_honest <= terms.clients:
                 raise SettingError(

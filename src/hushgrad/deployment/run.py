@@ -18,7 +18,7 @@ from hushgrad.deployment.evaluation import FederatedEvaluation
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, SitesMissing
 from hushgrad.deployment.query_coordinator import AnswerLost, RemoteQueries
-from hushgrad.deployment.secagg_server import SignedSumServer, advance_sums
+from hushgrad.deployment.secagg_server import round_sums
 from hushgrad.deployment.wire import Kind, Part
 from hushgrad.errors import BudgetExceeded, DataError, SettingError
 from hushgrad.evaluation.private import FORMAT, Evaluation
@@ -27,6 +27,7 @@ from hushgrad.federated.clients import Setup
 from hushgrad.federated.fedavg import ClientLink, FedAvg
 from hushgrad.federated.messages import Reply, Request
 from hushgrad.federated.round import Round
+from hushgrad.federated.secagg import Totals
 from hushgrad.federated.server import update_dtype
 from hushgrad.federated.terms import Terms
 from hushgrad.federated.trust import TrustModel
@@ -162,6 +163,7 @@ class DeployedRun(Run):
     def _measure_links(self) -> None:
         """Time an exchange of the model's size. A link that cannot carry it is so found before any site pays."""
         size = sum(parameter.nbytes for parameter in self.algorithm.server.parameters.values())
+        size = max(size, self._sites.sums.upload_bytes)
         quorum = self._sites.quorum
         measure = partial(self._network.measure, size, wanted=quorum, repeats=self._sites.repeats)
         name = f"The exchange of the model's {size / 1e6:,.1f} MB"
@@ -211,6 +213,7 @@ class RemoteSites(ClientLink):
         repeats: Whether a round can be tried again at no cost.
         released: The count of rounds that went into the weights.
         lost_in_a_row: How many of the latest rounds released nothing.
+        sums: The rounds' secure sums, if there are any.
         published: What `public_documents` last returned.
         finishing: The task's queries about the trained model.
         may_give_up: Whether to release the model uncalibrated if the sites for that stay away.
@@ -231,7 +234,7 @@ class RemoteSites(ClientLink):
         self._agreement = agreement
         self._network = network
         self._options = options
-        self._sums: list[SignedSumServer] = []
+        self.sums = round_sums(agreement, network, options.wait)
         self._collected: _Collected | None = None
         self._evaluation: Evaluation | None = None
         # An operator who gives a quorum, or a manifest that tolerates dropouts, has chosen to go on without a site.
@@ -245,19 +248,6 @@ class RemoteSites(ClientLink):
 
     def events(self, terms: TrustModel) -> list[Event]:
         return list(self._agreement.training_guarantee(terms).events)
-
-    def exchange_keys(self, index: int, *, for_latecomers: bool = False) -> bool:
-        """Ready the secure sums of round `index`, unless the last round's messages have. True if that took any."""
-        present = self._network.present
-        kept = {
-            own.group.members: own
-            for own in self._sums
-            if own.index == index and own.is_viable(present) and not (for_latecomers and own.leaves_out(present))
-        }
-        self._sums = [
-            kept.get(group.members) or SignedSumServer(index, group) for group in self._agreement.groups(index)
-        ]
-        return advance_sums(self._network, [own for own in self._sums if own.is_viable(present)])
 
     def begin(self) -> None:
         """Start a stretch of rounds with the sites that are there."""
@@ -280,7 +270,7 @@ class RemoteSites(ClientLink):
         for attempt_number in range(_ATTEMPTS):
             self._network.require(self.quorum, self._options.wait)
             self._await_absent_sites()
-            if not self.exchange_keys(index, for_latecomers=not attempt_number):
+            if not self.sums.prepare(index, for_latecomers=not attempt_number):
                 break
 
     def round(self) -> Round:
@@ -299,7 +289,7 @@ class RemoteSites(ClientLink):
             drawn = sorted(collected.replies.keys() & set(cohort))
             finished = self.server.conclude([collected.replies[site] for site in drawn])
         else:
-            finished = self.server.conclude([(own.group, own.result) for own in collected.sums])
+            finished = self.server.conclude(collected.sums)
         heard = collected.heard
         self.lost_in_a_row = 0 if self._is_enough(heard) else self.lost_in_a_row + 1
         if self._waits_for_each:
@@ -351,7 +341,7 @@ class RemoteSites(ClientLink):
         spent = self._network.refused_as_spent
         if self._agreement.secagg is not None:
             reachable = self._network.present | self._awaited
-            unfinished = [set(own.group.members) for own in collected.sums if own.result is None]
+            unfinished = [set(group.members) for group, total in collected.sums if total is None]
             worth_retrying = [members for members in unfinished if not members & spent]
             if collected.heard:
                 return not any(members <= reachable for members in worth_retrying)
@@ -365,7 +355,7 @@ class RemoteSites(ClientLink):
         index = collected.index
         collected.attempts += 1
         if self._agreement.secagg is not None:
-            collected.sums = self._summed(index, request)
+            collected.sums = self.sums.collect(index, request)
             return
         part = Part(Kind.TRAIN, index, request)
         for site, parts in self._network.ask({site: [part] for site in asked if site not in collected.replies}).items():
@@ -378,18 +368,6 @@ class RemoteSites(ClientLink):
 
     def _round_name(self, index: int) -> str:
         return f"Round {index + 1}/{self._agreement.terms.rounds}"
-
-    def _summed(self, index: int, request: bytes) -> list[SignedSumServer]:
-        """A sum that cannot succeed is not begun, so its sites spend nothing on it."""
-        self.exchange_keys(index)
-        sums = self._sums
-        present = self._network.present
-        following = self._agreement.groups(index + 1) if index + 1 < self._agreement.terms.rounds else []
-        self._sums = [SignedSumServer(index + 1, group) for group in following]
-        for own in sums:
-            own.request = request
-        advance_sums(self._network, [own for own in sums if own.is_viable(present)], piggybacked=self._sums)
-        return sums
 
     def _reply(self, site: int, body: bytes | None) -> Reply | None:
         """A site speaks only for itself, and tells no count or loss. One that sends anything else has dropped out."""
@@ -486,12 +464,12 @@ class _Collected:
     index: int
     attempts: int = 0
     replies: dict[int, Reply] = field(default_factory=dict)
-    sums: list[SignedSumServer] = field(default_factory=list)
+    sums: Totals = ()
 
     @property
     def heard(self) -> set[int]:
         """The sites whose updates are here."""
-        summed = {own.group.members[at] for own in self.sums if own.result for at in own.result.survivors}
+        summed = {group.members[at] for group, total in self.sums if total for at in total.survivors}
         return summed | set(self.replies)
 
 

@@ -22,6 +22,7 @@ from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.answer_store import AnswerStore
+from hushgrad.deployment.answering import answer_message, check_approved
 from hushgrad.deployment.delivery import run_folder, save_release
 from hushgrad.deployment.evaluation import FederatedEvaluation
 from hushgrad.deployment.identity import Identity
@@ -30,6 +31,7 @@ from hushgrad.deployment.policy import Policy, check_policy
 from hushgrad.deployment.query_site import QuerySite, SiteStage
 from hushgrad.deployment.query_wire import PURPOSE_NAMES, read_request, transcript_folder
 from hushgrad.deployment.secagg_client import SignedSumClient
+from hushgrad.deployment.secagg_homomorphic import checked_key
 from hushgrad.deployment.site_log import SiteLog
 from hushgrad.deployment.site_table import SiteTable, open_site_data
 from hushgrad.deployment.task import own_task
@@ -37,7 +39,7 @@ from hushgrad.deployment.timing import DEFAULT_SECONDS, HELD_OUT_ROWS_PER_CLIENT
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import DataError, SettingError
 from hushgrad.federated.messages import Reply, Request
-from hushgrad.federated.secure import MessageError, RoundAborted
+from hushgrad.federated.secure import SumTerms
 from hushgrad.mechanism.federated_queries import Party, QueryNoise
 from hushgrad.mechanism.statistics import BoundedSum
 from hushgrad.tasks.fitting import applied, warm_up
@@ -100,11 +102,7 @@ class Site:
         device: str | None = None,
         report: Callable[[str], None] | None = None,
     ) -> None:
-        if approve != manifest.digest:
-            raise SettingError(
-                f"The manifest's hash is {manifest.digest}, but this site has approved {approve!r:.80}. Get the "
-                "manifest that was approved, or read this one and approve it."
-            )
+        check_approved(manifest, approve)
         # A task file may change the working directory as it loads.
         self._folder = Path(folder).absolute()
         data = _absolute_if_path(data)
@@ -159,17 +157,8 @@ class Site:
         Returns:
             The signed reply. This never raises: a refusal is a fixed code, and its reason goes to the site's log.
         """
-        digest = bytes.fromhex(self.manifest.digest)
-        nonce = bytes(wire.NONCE_SIZE)
         with self._lock:
-            try:
-                message = wire.unpack(request, self.manifest.largest_message)
-                nonce = message.nonce
-                self._check_envelope(message, digest)
-                parts = [self._answer_part(part) for part in message.parts]
-            except Exception as error:
-                parts = [Part(Kind.HELLO, code=self._log.refusal_code("a message", error))]
-        return wire.pack(self._identity, digest, self.manifest.coordinator, nonce, parts)
+            return answer_message(request, self.manifest, self._identity, self._log, self._answer_part)
 
     def _open_account(self, ledger: Ledger | FilePath | None, policy: Policy) -> Account:
         agreement = self._agreement
@@ -324,27 +313,15 @@ class Site:
         found = self._queries[FINISHING].result if FINISHING in self._queries else []
         return evaluator.statistic(self._agreement.model, self.held_out, *found)
 
-    def _check_envelope(self, message: wire.Message, digest: bytes) -> None:
-        if message.manifest != digest:
-            raise Refusal(Code.OTHER_MANIFEST, f"It is for the manifest {message.manifest.hex()}.")
-        if message.sender != self.manifest.coordinator:
-            raise Refusal(Code.UNKNOWN_SENDER, f"It is from {message.sender.hex()}, which is not the coordinator.")
-        if message.recipient != self._identity.key and any(part.kind != Kind.HELLO for part in message.parts):
-            raise Refusal(Code.NOT_INVITED, "It is addressed to another site.")
-
     def _answer_part(self, part: Part) -> Part:
-        try:
-            if part.kind == Kind.HELLO:
-                self.account.check_room()
-                return Part(Kind.HELLO, self._first_answerable_round, self.answer_times.to_bytes())
-            if part.kind not in _HANDLERS:
-                raise Refusal(Code.NOT_INVITED, "This site answers no request of that kind.")
-            if self._task.state == "raw" and part.kind not in _BEFORE_ENCODING:
-                raise Refusal(Code.OUT_OF_ORDER, "This site has not yet learned how to encode its records.")
-            return Part(part.kind, part.round, _HANDLERS[part.kind](self, part))
-        except (Exception, SystemExit) as error:
-            asked = f"{part.kind.name.lower()} (round {part.round + 1})"
-            return Part(part.kind, part.round, code=self._log.refusal_code(asked, _as_refusal(error)))
+        if part.kind == Kind.HELLO:
+            self.account.check_room()
+            return Part(Kind.HELLO, self._first_answerable_round, self.answer_times.to_bytes())
+        if part.kind not in _HANDLERS:
+            raise Refusal(Code.NOT_INVITED, "This site answers no request of that kind.")
+        if self._task.state == "raw" and part.kind not in _BEFORE_ENCODING:
+            raise Refusal(Code.OUT_OF_ORDER, "This site has not yet learned how to encode its records.")
+        return Part(part.kind, part.round, _HANDLERS[part.kind](self, part))
 
     def _probe(self, part: Part) -> bytes:
         """Echo the body, so that the coordinator learns whether the link can carry a model in time."""
@@ -373,12 +350,19 @@ class Site:
         update = self._compute_update(part.round, part.body)
         return Reply(torch.tensor([self._number]), update[None]).to_bytes()
 
+    def _encrypt(self, part: Part) -> bytes:
+        signed_key, request = wire.split(part.body, 2)
+        self._check_turn(part.round)
+        key = checked_key(self._agreement, part.round, signed_key)
+        (group,) = self._agreement.groups(part.round)
+        return key.encrypt(group.members.index(self._number), self._compute_update(part.round, request).numpy())
+
     def _advertise(self, part: Part) -> bytes:
-        if self._agreement.secagg is None:
-            raise Refusal(Code.NOT_INVITED, "This manifest has no secure aggregation.")
+        if self._agreement.secagg is None or self.manifest.key_holder is not None:
+            raise Refusal(Code.NOT_INVITED, "This manifest has no secure aggregation by masks.")
         self._check_turn(part.round)
         group = next(group for group in self._agreement.groups(part.round) if self._number in group.members)
-        assert group.terms is not None
+        assert isinstance(group.terms, SumTerms)
         keys = [self.manifest.sites[member].key for member in group.members]
         self._sum_before_masking = SignedSumClient(part.round, group.terms, keys, self._identity)
         return self._sum_before_masking.advertise()
@@ -504,6 +488,7 @@ _HANDLERS: dict[Kind, Callable[[Site, Part], bytes]] = {
     Kind.WAITING: Site._note_waiting,
     Kind.QUERY: Site._query,
     Kind.TRAIN: Site._train,
+    Kind.ENCRYPT: Site._encrypt,
     Kind.ADVERTISE: Site._advertise,
     Kind.SHARE: Site._share,
     Kind.MASK: Site._mask,
@@ -523,12 +508,3 @@ def _require_stage(client: SignedSumClient | None, index: int, *stages: str) -> 
     if client is None or client.round != index or client.stage not in stages:
         raise Refusal(Code.OUT_OF_ORDER, "This site is not at that stage of that round's sum. It may have restarted.")
     return client
-
-
-def _as_refusal(error: BaseException) -> BaseException:
-    """Give an error of secure aggregation a code of its own, since it depends on the messages alone."""
-    if isinstance(error, MessageError):
-        return Refusal(Code.MALFORMED, str(error))
-    if isinstance(error, RoundAborted):
-        return Refusal(Code.UNPROVEN, str(error))
-    return error
