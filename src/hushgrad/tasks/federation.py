@@ -39,7 +39,7 @@ from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.mechanism.federated_queries import SimulatedQueries
 from hushgrad.tasks.adam import AdamRecipe
 from hushgrad.tasks.central import finishing_query
-from hushgrad.tasks.fitting import applied, check_borrowed, for_federation, learn_once
+from hushgrad.tasks.fitting import applied, check_borrowed, for_federation, learn_once, without_queries
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.partition import class_count, partition
 from hushgrad.tasks.pipeline import check_feasibility, check_room, fit_and_charge, train_and_release
@@ -433,6 +433,13 @@ class SimulatedFederation(ResolvedFederation):
         self.training = FederatedTraining.from_terms(self.model, clients, self.task.loss, self.terms, options)
         check_resumed_rate(self.server_optimizer, settings.learning_rate)
         return self.training
+
+
+def federated_draft(task: Task, settings: FederatedSettings) -> Task:
+    """Return `task` with no queries, after a preprocessing that nothing pays for, for an analysis of the rounds."""
+    if task.state == "raw" and settings.noise != "laplace":
+        task = without_queries(SimulatedFederation(task, settings).preprocessed().task)
+    return for_federation(task)
 
 
 def resolve_for_sites(
