@@ -1,6 +1,10 @@
-"""Tables at the defaults: accuracy beside diffprivlib and beside no privacy, a rare outcome, and large tables.
+"""Tables at the defaults: accuracy beside other private learners and boosted trees, a rare outcome, and large tables.
 
-python benchmarks/accuracy/tables.py accuracy runs/tables --peer .venv/peer/bin/python    # see tables_peer.py
+public_tables.py writes the tables, and tables_peer.py scores the other learners. Each score is kept in the folder, so
+a run can be stopped and continued. To compare with another version of Hushgrad, run `accuracy --label earlier` with it.
+
+python benchmarks/accuracy/tables.py accuracy runs/tables
+python benchmarks/accuracy/tables.py compare runs/tables
 python benchmarks/accuracy/tables.py rare
 python benchmarks/accuracy/tables.py size --rows 100000 1000000
 """
@@ -12,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,54 +25,66 @@ import polars as pl
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from rare_outcome import visits
 
+LEARNERS = ("hushgrad", "earlier", "dp-ebm", "diffprivlib", "trees")
 RARE_METRICS = ("auc", "average_precision", "recall", "precision", "accuracy", "mean_probability", "brier")
 
 
 def trained(source, test, epsilon, **options):
-    """One run's test metrics and model, with fresh noise."""
+    """One run's test metrics, with fresh noise."""
     import hushgrad as hg
-    from hushgrad.tasks import Settings, train_task
+    from hushgrad.tasks import Settings
+    from hushgrad.tasks.evaluation import evaluate
+    from hushgrad.tasks.pipeline import finished_task, prepare
 
-    with tempfile.TemporaryDirectory() as out:
-        task = hg.open_table(source, test=test, **options)
-        metrics = train_task(task, Settings(epsilon=epsilon), Path(out), progress=False).test
-        return metrics, hg.load(out)
+    run = prepare(hg.open_table(source, test=test, **options), Settings(epsilon=epsilon))
+    run.training.fit(progress=False)
+    return evaluate(finished_task(run.task, run.training), run.model)
 
 
-def likeliest_class_accuracy(release, test, target):
-    """As diffprivlib decides. For a rare outcome, Hushgrad's own threshold gives up accuracy for recall."""
-    from hushgrad.tables.cells import Cells
-    from hushgrad.tables.schema import indices_in
-
-    truth = indices_in(release.description["class_names"], Cells.of(pl.read_csv(test, infer_schema=False)[target]))
-    return np.mean(release.predict_proba(test).argmax(1) == truth)
+def score_of(metrics):
+    """R2, or the AUC of two classes, or else accuracy, for which a label that the model does not know is an error."""
+    if metrics.get("r2") is not None or metrics["auc"] is not None:
+        return metrics.get("r2", metrics["auc"])
+    return metrics["accuracy"] * metrics["examples"] / (metrics["examples"] + metrics.get("unscored", 0))
 
 
 def accuracy(options):
-    print("| Table | Rows | Tuned on | Metric | Hushgrad (range) | diffprivlib | Its best estimator | No privacy |")
-    print("|---" * 8 + "|")
+    warnings.simplefilter("ignore")
     for name, about in json.loads((options.folder / "index.json").read_text()).items():
         if options.only and name not in options.only:
             continue
         train, test = (options.folder / f"{name}-{part}.csv" for part in ("train", "test"))
-        stored = options.folder / f"{name}-peer-{options.epsilon:g}-{options.runs}.json"
-        if not stored.exists():
-            script = Path(__file__).with_name("tables_peer.py")
-            command = [options.peer, script, "score", options.folder, name, str(options.epsilon), str(options.runs)]
-            stored.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        peer, runs = json.loads(stored.read_text()), []
-        for _ in range(options.runs):
-            metrics, release = trained(train, test, options.epsilon, target=about["target"], unit="row")
-            if not about["regression"]:
-                metrics["accuracy"] = likeliest_class_accuracy(release, test, about["target"])
-            runs.append(metrics)
-        start = f"| {name} | {len(pl.read_csv(train, infer_schema=False)):,} | {'yes' if about['tuned_on'] else 'no'} |"
-        for metric, label, style in (("auc", "AUC", ".3f"), ("accuracy", "accuracy", ".1%"), ("r2", "R2", ".3f")):
-            if metric in peer["plain"]:
-                own, (theirs, estimator) = [run[metric] for run in runs], peer["diffprivlib"][metric]
-                figures = f"{np.mean(own):{style}} ({min(own):{style}} to {max(own):{style}}) | {theirs:{style}}"
-                print(f"{start} {label} | {figures} | {estimator} | {peer['plain'][metric]:{style}} |", flush=True)
-                start = "| | | |"
+        stored = options.folder / f"{name}-{options.label}-{options.epsilon:g}.json"
+        runs = json.loads(stored.read_text()) if stored.exists() else []
+        while len(runs) < options.runs:
+            start = time.process_time()
+            metrics = trained(train, test, options.epsilon, target=about["target"], unit="row")
+            runs.append({"score": score_of(metrics), "seconds": time.process_time() - start})
+            stored.write_text(json.dumps(runs))
+
+
+def compare(options):
+    """Print each learner's mean score and median CPU time, and the mean gaps to boosted trees."""
+    rows = []
+    for name, about in json.loads((options.folder / "index.json").read_text()).items():
+        size = len(pl.read_csv(options.folder / f"{name}-train.csv", infer_schema=False))
+        for learner in LEARNERS:
+            stored = options.folder / f"{name}-{learner}-{options.epsilon:g}.json"
+            if stored.exists():
+                runs = pl.DataFrame(json.loads(stored.read_text()))
+                found = {"score": runs["score"].mean(), "seconds": runs["seconds"].median()}
+                rows.append({"table": name, "rows": size, "tuned_on": about["tuned_on"], "learner": learner, **found})
+    results = pl.DataFrame(rows)
+    scores = results.pivot("learner", index=["table", "rows", "tuned_on"], values="score")
+    gaps = [(pl.col("trees") - pl.col(learner)).mean().alias(learner) for learner in scores.columns[3:]]
+    style = {"tbl_formatting": "MARKDOWN", "tbl_rows": -1, "tbl_cols": -1, "tbl_hide_column_data_types": True}
+    with pl.Config(**style, float_precision=3, tbl_width_chars=200, tbl_hide_dataframe_shape=True):
+        print(scores)
+        print("Mean gap to boosted trees", scores.group_by("tuned_on").agg(gaps), scores.select(gaps), sep="\n")
+        seconds = results.group_by("learner", maintain_order=True).agg(
+            median=pl.col("seconds").median(), longest=pl.col("seconds").max()
+        )
+        print("CPU seconds for one fit", seconds, sep="\n")
 
 
 def rare_without_privacy(train, test):
@@ -87,7 +104,7 @@ def rare(options):
     print(f"Logistic regression without privacy: {rare_without_privacy(train, test)}")
     print(f"| Epsilon | {' | '.join(RARE_METRICS)} |")
     for epsilon in (1, 3, 8):
-        runs = [trained(train, test, epsilon, target="readmitted", unit="patient_id")[0] for _ in range(options.runs)]
+        runs = [trained(train, test, epsilon, target="readmitted", unit="patient_id") for _ in range(options.runs)]
         columns = ([run[metric] or 0 for run in runs] for metric in RARE_METRICS)
         print(f"| {epsilon} |", *(f"{np.mean(c):.3f} ({min(c):.3f} to {max(c):.3f}) |" for c in columns), flush=True)
 
@@ -124,9 +141,9 @@ def size(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["accuracy", "rare", "size"])
-    parser.add_argument("folder", type=Path, nargs="?", help="the fetched tables")
-    parser.add_argument("--peer", help="the Python that has diffprivlib")
+    parser.add_argument("what", choices=["accuracy", "compare", "rare", "size"])
+    parser.add_argument("folder", type=Path, nargs="?", help="where public_tables.py wrote the tables")
+    parser.add_argument("--label", choices=LEARNERS[:2], default="hushgrad")
     parser.add_argument("--only", nargs="+", help="some of the tables")
     parser.add_argument("--epsilon", type=float, default=1)
     parser.add_argument("--runs", type=int, default=10)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import polars as pl
-import torch
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -22,16 +21,17 @@ from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning
 from hushgrad.tables import parsing
 from hushgrad.tables.cells import spelt
-from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.explanation.results import Explanation, explain, read_row
 from hushgrad.tables.input_checks import CheckedEncoder
 from hushgrad.tables.reading import read_table
+from hushgrad.tables.released_model import ReleasedModel
 from hushgrad.tables.schema import Schema, Target, read_schema
 from hushgrad.tables.source import open_table
 from hushgrad.tasks.pipeline import finished_task, prepare
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.table_predictions import Predictions, interpret, warn_if_unreliable
+from hushgrad.tasks.table_predictions import Predictions, warn_if_unreliable
 
 __all__ = ["PrivateClassifier", "PrivateRegressor"]
 
@@ -137,20 +137,75 @@ class _Estimator(BaseEstimator):
             X = np.array(X, object) if isinstance(X, list | tuple) else X
             values = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
             columns = [_series(column) for column in values.T]
-        names = getattr(self, "feature_names_in_", [f"x{index}" for index in range(self.n_features_in_)])
-        return pl.DataFrame([column.alias(name) for column, name in zip(columns, names, strict=True)])
+        return pl.DataFrame([column.alias(name) for column, name in zip(columns, self._column_names(), strict=True)])
+
+    def _column_names(self) -> list[str]:
+        return list(getattr(self, "feature_names_in_", [f"x{index}" for index in range(self.n_features_in_)]))
 
     def _predictions(self, X: Any) -> Iterator[Predictions]:
         """Yield the predictions for some rows at a time, so that the caller need not keep every probability."""
-        check_is_fitted(self)
-        encoder = Encoder.from_dict(self.description_["encoding"])
-        checked = CheckedEncoder(encoder)
-        codes = checked.encode(read_table(self._frame(X, reset=False)).read(encoder.columns))
+        model = self._released()
+        checked = CheckedEncoder(model.encoder)
+        codes = checked.encode(read_table(self._frame(X, reset=False)).read(model.encoder.columns))
         checked.warn("X")
-        for part in torch.from_numpy(codes).split(_BATCH_ROWS):
-            with torch.no_grad():
-                outputs = self.model_(part.double())
-            yield interpret(self.description_, outputs)
+        for start in range(0, len(codes), _BATCH_ROWS):
+            yield model.predict(codes[start : start + _BATCH_ROWS])
+
+    def _released(self) -> ReleasedModel:
+        check_is_fitted(self)
+        weights = {name: values.cpu().numpy() for name, values in self.model_.state_dict().items()}
+        return ReleasedModel.of(self.description_, weights)
+
+    def explain(self, X: Any = None, *, row: int = 0) -> Explanation:
+        """Explain the fitted model, as `Release.explain` does. This costs no privacy.
+
+        Args:
+            X: Inputs as `predict` takes them, to add the reasons for one prediction.
+            row: The index of that row in `X`, from 0.
+
+        Returns:
+            Each column's effect and importance, and the strongest interactions.
+        """
+        model = self._released()
+        found = None if X is None else read_row(read_table(self._frame(X, reset=False)), model.encoder, row)
+        return explain(model, self.guarantee_, found)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's importance, in the order of `X`. They add up to 1, and a column that was left out has 0."""
+        importances = self.explain().importances
+        return np.array([importances.get(name, 0.0) for name in self._column_names()])
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The mean slope of the score along each column, in the shape that scikit-learn's linear models give."""
+        return self._straight_lines()[0]
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        """The intercept that goes with `coef_`."""
+        return self._straight_lines()[1]
+
+    def _straight_lines(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slopes and intercepts of the linear model that is nearest to the columns' effects."""
+        explanation = self.explain()
+        names = self._column_names()
+        slopes = np.zeros((len(names), len(explanation.outputs)))
+        intercepts = explanation.baseline
+        for name, effect in explanation.effects.items():
+            if effect.column.categories:
+                raise AttributeError(f"{name!r} has categories, which have no slope. explain() gives their effects.")
+            numbers = np.array([level for level in effect.levels if not isinstance(level, str)])
+            weights = effect.frequencies[: len(numbers)] / effect.frequencies[: len(numbers)].sum()
+            centred = numbers - weights @ numbers
+            slope = (weights * centred) @ effect.values[: len(numbers)] / (weights @ centred**2)
+            slopes[names.index(name)] = slope
+            intercepts = intercepts - slope * (weights @ numbers)
+        return self._by_output(explanation, slopes.T), self._by_output(explanation, intercepts)
+
+    def _by_output(self, explanation: Explanation, values: np.ndarray) -> np.ndarray:
+        """Return `values`, which has a row for each of the explanation's outputs, as scikit-learn arranges those."""
+        return values[0]
 
 
 class PrivateClassifier(ClassifierMixin, _Estimator):
@@ -161,7 +216,7 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
         delta: By default min(1e-5, 1 / (10 N)) for N units.
         schema: What is public about the columns and the target: a dict or a JSON file. An array's columns are `x0`,
             `x1` and so on. To declare only the labels: `{"target": "y", "classes": ["Well", "Ill"]}`.
-        model: "linear" or "mlp". By default the size and the noise decide.
+        model: "interactions" (the default), "linear" or "mlp".
         epochs: Passes over the data. By default the model's own.
         dataset_size: A public figure to use for N, which keeps the true size private.
         ledger: An `hg.Ledger` or its path, which every `fit` is charged to.
@@ -176,6 +231,9 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
         threshold_: Of two classes, the decision threshold, which for a rare outcome is below one half. None for more.
         description_: The encoding and the calibration, as a release's `model.json` would give them.
         model_: The PyTorch module.
+        feature_importances_: Each column's importance, as `explain` gives it. They add up to 1.
+        coef_: The mean slope of the score along each column, if all the columns are numbers.
+        intercept_: The score at which those straight lines meet zero.
     """
 
     def fit(self, X: Any, y: Any, units: Any = None) -> Self:
@@ -232,6 +290,12 @@ class PrivateClassifier(ClassifierMixin, _Estimator):
         )
         return np.array([*labels.tolist(), target.classes[-1]], object)
 
+    def _by_output(self, explanation: Explanation, values: np.ndarray) -> np.ndarray:
+        """Of two classes, the log odds of the second of `classes_`. Of more, a centred row for each of `classes_`."""
+        reference = self.description_["class_names"].index(explanation.reference_class)
+        values = np.insert(values, reference, 0, axis=0)[self._order]
+        return values[1:] - values[:1] if len(values) == 2 else values - values.mean(0)
+
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return calibrated probabilities of shape (rows, classes), in the order of `classes_`."""
         return np.concatenate([batch.probabilities for batch in self._predictions(X)])[:, self._order]
@@ -250,7 +314,7 @@ class PrivateRegressor(RegressorMixin, _Estimator):
         delta: By default min(1e-5, 1 / (10 N)) for N units.
         schema: What is public about the columns and the target: a dict or a JSON file. An array's columns are `x0`,
             `x1` and so on.
-        model: "linear" or "mlp". By default the size and the noise decide.
+        model: "interactions" (the default), "linear" or "mlp".
         epochs: Passes over the data. By default the model's own.
         dataset_size: A public figure to use for N, which keeps the true size private.
         ledger: An `hg.Ledger` or its path, which every `fit` is charged to.
@@ -261,6 +325,9 @@ class PrivateRegressor(RegressorMixin, _Estimator):
         guarantee_: The `hg.Guarantee` of the last fit. The estimator holds nothing of the data that it does not cover.
         description_: The encoding and the calibration, as a release's `model.json` would give them.
         model_: The PyTorch module.
+        feature_importances_: Each column's importance, as `explain` gives it. They add up to 1.
+        coef_: The mean slope of the score along each column, if all the columns are numbers.
+        intercept_: The score at which those straight lines meet zero.
     """
 
     def fit(self, X: Any, y: Any, units: Any = None) -> Self:

@@ -8,15 +8,27 @@ Each model gives a score for each class, or one for a number, from the encoder's
   features are first multiplied by a learned gate. Weight decay closes the gates of useless columns, which takes their
   noise out of the scores and leaves more of the clipped gradient to the others.
 
-The constants are part of the format of a release: its weights mean nothing without them.
+The constants below the recipes are part of the format of a release, whose weights mean nothing without them.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
+from hushgrad.tasks.recipes import Recipe
+
 MODELS = ("interactions", "linear", "mlp")
 DEFAULT_MODEL = "interactions"
+
+_recipe = partial(
+    Recipe, epochs=30, most_steps=1000, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear"
+)
+RECIPES = {
+    "interactions": _recipe(learning_rate=2.0, drift=0.6),
+    "linear": _recipe(learning_rate=3.0, drift=0.6),
+    "mlp": _recipe(learning_rate=2.0, drift=0.5),
+}
 
 HIDDEN_UNITS = 32
 RANK = 3

@@ -1,4 +1,4 @@
-"""The built-in models for tables, with their losses, their default settings and the metrics that compare them."""
+"""The built-in models for tables, in PyTorch, with their optimizers, their losses and the metrics that compare them."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -23,17 +23,8 @@ from hushgrad.tables.architectures import (
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.schema import Target
 from hushgrad.tasks.optimizers import SHRINKAGE
-from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY
 
-_recipe = partial(
-    Recipe, epochs=30, most_steps=1000, batch_size=2048, batch_share=1 / 8, momentum=0.9, schedule="linear"
-)
-RECIPES = {
-    "interactions": _recipe(learning_rate=2.0, drift=0.6),
-    "linear": _recipe(learning_rate=3.0, drift=0.6),
-    "mlp": _recipe(learning_rate=2.0, drift=0.5),
-}
 # Of each parameter of "interactions", in the module's order. Without it, noise alone would make products.
 SHRINKAGES = {"gates": 0.4, "first.weight": 0.3, "first.bias": 0.0, "factors.weight": 4.0, "second.weight": 0.0}
 

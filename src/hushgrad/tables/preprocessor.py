@@ -12,7 +12,7 @@ from hushgrad.aliases import JsonObject, JsonValue, StateDict
 from hushgrad.errors import DataError, SettingError
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tables import models
-from hushgrad.tables.architectures import DEFAULT_MODEL
+from hushgrad.tables.architectures import DEFAULT_MODEL, RECIPES
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.input_checks import misdeclared_notes, unlabelled_notes, unused_class_notes
 from hushgrad.tables.models import metrics_for
@@ -109,7 +109,7 @@ class TablePreprocessor:
             groups=train.groups(group, names),
             test_groups=None if test is None else test.groups(group, names),
             group_names=names or None,
-            recipe=models.RECIPES[self.model or "linear"],
+            recipe=RECIPES[self.model or "linear"],
             provenance=Provenance(
                 initial_weights="set without regard to any data, beyond the declared or learned schema",
                 threshold_choice="fixed before training: the built-in default",
@@ -188,7 +188,7 @@ class TablePreprocessor:
             test=test,
             loss=models.loss_for(target),
             **metrics_for(target),
-            recipe=models.RECIPES[schema.model],
+            recipe=RECIPES[schema.model],
             description={"architecture": architecture, "encoding": schema.to_dict(), **names},
             internal={**task.internal, "notes": [*task.internal.get("notes", ()), *self.notes(schema, data, test)]},
         )

@@ -31,7 +31,7 @@ _PLAIN = TableFormat(decimal_point=True)
 FORMAT = "hushgrad-schema"
 # In a release of version 1, the text None is not a missing value.
 VERSION = 2
-# Version 3 adds `values` and `link`. A schema that has neither keeps its version, as manifests and checkpoints hold it.
+# Version 3 adds `values`, `dates` and `link`. A schema without them keeps its version, which checkpoints compare.
 _LATEST_VERSION = 3
 LINKS = ("identity", "log")
 _MAX_BYTES = 2**26
@@ -76,6 +76,7 @@ class InputColumn(SchemaEntry):
         knots: A feature rises from 0 to 1 between each knot and the next.
         thresholds: In place of knots; a feature says whether the number reaches each.
         values: Numbers that each have a feature of their own as well, such as hours or the codes of diagnoses.
+        dates: Whether the numbers are dates, in days since 1970. It changes only how they are shown.
         usual: The value whose features are zero. Centring shortens the gradients, so less is lost to clipping.
         centres: In place of `usual`, what is subtracted from each feature.
         scale: Multiplies the number's features.
@@ -87,6 +88,7 @@ class InputColumn(SchemaEntry):
     thresholds: tuple[float, ...] = ()
     categories: tuple[str, ...] = ()
     values: tuple[float, ...] = ()
+    dates: bool = False
     missing: bool = False
     usual: Any = None
     centres: tuple[float, ...] = ()
@@ -104,8 +106,9 @@ class InputColumn(SchemaEntry):
             raise SettingError("give two knots or more, or else thresholds.")
         if self.values and not self.steps:
             raise SettingError("values go with knots or thresholds. Without those, list them as categories.")
-        if not isinstance(self.missing, bool):
-            raise SettingError(f"missing must be true or false, but is {self.missing!r:.40}.")
+        for key in ("missing", "dates"):
+            if not isinstance(getattr(self, key), bool):
+                raise SettingError(f"{key} must be true or false, but is {getattr(self, key)!r:.40}.")
         if not self.width:
             raise SettingError("give its categories, knots or thresholds, or its kind.")
         if self.usual is not None and self.codes(Cells.of([self.usual], _PLAIN))[0] > self.width:
@@ -336,7 +339,7 @@ class Schema:
     def to_dict(self) -> JsonObject:
         """Return the schema as the `encoding` of a `model.json`, which `read_schema` reads."""
         target = {} if self.target is None else self.target.to_dict()
-        is_latest = "link" in target or any(column.values for column in self.columns)
+        is_latest = "link" in target or any(column.values or column.dates for column in self.columns)
         return {
             "format": FORMAT,
             "format_version": _LATEST_VERSION if is_latest else min(self.version, VERSION),

@@ -246,7 +246,8 @@ def _column(
     # With one ramp there are two values or so, which that tells apart.
     max_values = min(_MAX_CATEGORIES, room - steps - len(categories)) if len(knots) > 2 else 0
     values = tuple(sorted(sorted(common, key=common.__getitem__, reverse=True)[:max_values]))
-    column = InputColumn(name=name, knots=knots, categories=categories, values=values, missing=missing > 0)
+    dates = bool(knots) and number is not None and number.kind == "date"
+    column = InputColumn(name=name, knots=knots, categories=categories, values=values, dates=dates, missing=missing > 0)
     centres = [*(found[token] for token in categories), *(common[value] for value in values)]
     if column.missing:
         centres.append(missing)

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from hushgrad.errors import DataError, SettingError
-from hushgrad.tasks.predictors import Scored
+from hushgrad.tasks.scored import Scored
 
 _DECIMALS = 6
 # Where semicolons or tabs divide cells, a spreadsheet also starts a new cell after one, whatever the quotes say.

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from hushgrad.tasks.arrays import NamedArray, encode_inputs
 from hushgrad.tasks.encodings import encoding_from
 from hushgrad.tasks.models import MODELS
 from hushgrad.tasks.release_files import StoredRelease
+from hushgrad.tasks.scored import Scored, as_array
 from hushgrad.tasks.sources.idx import read_idx_inputs
 from hushgrad.tasks.sources.npz import read_npz_inputs
 from hushgrad.tasks.table_format import TableFormat
@@ -24,32 +25,6 @@ from hushgrad.training.release import check_fit
 
 _BATCH_VALUES = 2**18
 _MAX_BATCH_ROWS = 1024
-
-
-class Scored(NamedTuple):
-    """The results for one batch of rows.
-
-    Attributes:
-        predictions: Values, or classes: their indices from a predictor, and their labels from a release.
-        probabilities: An array of shape (rows, classes), or None unless the model classifies.
-        kept: The columns that were to be copied across, by name.
-        class_names: The predicted labels as text, from a release that classifies.
-    """
-
-    predictions: np.ndarray
-    probabilities: Any
-    kept: Mapping[str, Any]
-    class_names: np.ndarray | None = None
-
-
-class Predictor(Protocol):
-    """Reads new data as a release's training data was read, and runs its model on it."""
-
-    model: nn.Module
-    columns: tuple[str, ...] | None
-
-    def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
-        """Yield the results for some rows at a time, in order, and at least once."""
 
 
 class OwnPredictor:
@@ -137,17 +112,6 @@ def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
     """Return the model's outputs on the CPU, whichever device the user has moved the model to."""
     outputs = model(inputs.to(next(model.parameters()).device)).cpu()
     return outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-
-
-def as_array(data: Any) -> np.ndarray:
-    """Return a tensor, a frame or a list of rows as an array. Rows that mix text and numbers keep their types."""
-    try:
-        if isinstance(data, list | tuple) and not any(isinstance(row, Tensor) for row in data[:1]):
-            values = np.array(data)
-            return np.array(data, object) if values.dtype.kind == "U" else values
-        return data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"data must be a path, a data frame or an array with rows of one shape: {error}") from error
 
 
 def _read_inputs(data: Any, keep: Sequence[str]) -> tuple[NamedArray, dict[str, np.ndarray]]:

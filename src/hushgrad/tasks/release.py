@@ -1,18 +1,26 @@
 """A release, ready to predict. Using it costs no privacy, and protects nothing about the rows that it is given."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from torch import nn
 
 from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, ModelError, SettingError
-from hushgrad.tasks.predictors import ArrayPredictor, OwnPredictor, Predictor, Scored
 from hushgrad.tasks.release_files import TABLE_ENCODINGS, StoredRelease, read_release, warn_if_incomplete
+from hushgrad.tasks.scored import Predictor, Scored
 from hushgrad.tasks.table_format import TableFormat
+
+# A table's model is scored without torch, and its predictor is in a higher layer.
+if TYPE_CHECKING:
+    from torch import nn
+
+    from hushgrad.tables.explanation.results import Explanation
+    from hushgrad.tables.predictor import TablePredictor
 
 # The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes the release. Its
 # module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
@@ -20,6 +28,7 @@ PREDICTORS = {
     **dict.fromkeys(TABLE_ENCODINGS, "hushgrad.tables.predictor:TablePredictor"),
     "language": "hushgrad.pretrained.language_predictor:LanguagePredictor",
 }
+ARRAY_PREDICTOR = "hushgrad.tasks.predictors:ArrayPredictor"
 # The predictor of a model that also reads a text or an image, which `model.json` describes as its "content".
 CONTENT_PREDICTOR = "hushgrad.pretrained.predictor:EncoderPredictor"
 
@@ -31,7 +40,6 @@ class Release:
 
     Attributes:
         guarantee: The `hg.Guarantee` that the weights were released under.
-        model: The `torch.nn.Module`, in evaluation mode. A built-in one takes encoded inputs.
         classes: The labels, in the order of `predict_proba`'s columns; None unless the model classifies.
             They are numbers or booleans if all of them can be.
         class_names: The same labels as text, spelt as in the table that was trained on.
@@ -42,13 +50,23 @@ class Release:
 
     def __init__(self, stored: StoredRelease, predictor: Predictor) -> None:
         self.guarantee = stored.guarantee
-        self.model = predictor.model.eval()
         self.columns = predictor.columns
         self.description = stored.described
         with stored.blaming_description():
             self.classes = _labels(stored.described.get("class_names"))
         self.class_names = None if self.classes is None else list(map(str, stored.described["class_names"]))
         self._predictor = predictor
+        self._of_table = stored.of_table and predictor.columns is not None
+        if not self._of_table:
+            predictor.model.eval()
+
+    @property
+    def model(self) -> nn.Module:
+        """The `torch.nn.Module`, in evaluation mode. A built-in one takes encoded inputs.
+
+        A table's model is scored in NumPy, so changing its module changes no prediction.
+        """
+        return self._predictor.model
 
     def predict(self, data: Any, *, format: TableFormat | None = None) -> np.ndarray:
         """Predict each row of `data`.
@@ -110,6 +128,51 @@ class Release:
                 batch = batch._replace(predictions=self.classes[batch.predictions], class_names=names)
             yield batch
 
+    def explain(self, data: Any = None, *, row: int = 0, format: TableFormat | None = None) -> Explanation:
+        """Explain a table model: each column's effect and importance, and the strongest interactions.
+
+        It reads the release alone, so it costs no privacy.
+
+        Args:
+            data: A table in any form that `predict` takes, or one row as a dict, to add the reasons for one prediction.
+            row: The index of that row in `data`, from 0.
+            format: How a table's file was saved.
+
+        Returns:
+            The explanation, which prints itself and has `save_html`.
+
+        Raises:
+            DataError: If `data` cannot be read, or has no such row.
+            ModelError: If the release is not a built-in model of a table's columns.
+        """
+        return self._table_predictor("explained").explain(data, row, format)
+
+    def export(self, path: FilePath, *, overwrite: bool = False) -> dict[str, str]:
+        """Write a table model as one ONNX file, with its encoding, its calibration and its guarantee.
+
+        It needs the extra `onnx`. Its outputs are `prediction` and, for a classifier, `probabilities`.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that exists.
+
+        Returns:
+            The type of each input by its column's name: "double" or "string".
+
+        Raises:
+            ModelError: If the release is not a built-in model of a table's columns.
+            OutputError: If the file exists and `overwrite` is False, or it cannot be written.
+        """
+        return self._table_predictor("exported").export(path, self.classes, overwrite=overwrite)
+
+    def _table_predictor(self, verb: str) -> TablePredictor:
+        if not self._of_table:
+            raise ModelError(
+                f"Only a built-in model of a table's columns can be {verb}, and this release holds another. "
+                "Its PyTorch module is hg.load(path).model."
+            )
+        return cast("TablePredictor", self._predictor)
+
     def __repr__(self) -> str:
         gives = "values" if self.classes is None else f"{len(self.classes)} classes"
         privacy = "void guarantee" if self.guarantee.void else f"epsilon {self.guarantee.epsilon:.3g}"
@@ -143,10 +206,7 @@ def load(path: FilePath, *, model: nn.Module | Callable[[], nn.Module] | None = 
 
 def _predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module] | None) -> Predictor:
     if model is not None:
-        made = model() if callable(model) and not isinstance(model, nn.Module) else model
-        if not isinstance(made, nn.Module):
-            raise SettingError(f"model must be a torch.nn.Module or make one, but gives a {type(made).__name__}.")
-        return OwnPredictor(stored.fill(made), classifies="class_names" in stored.described)
+        return _own_predictor(stored, model)
     if not stored.built_in:
         raise DataError(
             f"The release {str(stored.folder)!r} does not hold a built-in model, and a release holds no code. "
@@ -154,8 +214,18 @@ def _predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module]
         )
     if "content" in stored.described:
         return resolve_name(CONTENT_PREDICTOR)(stored)
-    entry_point = PREDICTORS.get(str(stored.described["encoding"].get("kind")))
-    return ArrayPredictor(stored) if entry_point is None else resolve_name(entry_point)(stored)
+    return resolve_name(PREDICTORS.get(str(stored.described["encoding"].get("kind")), ARRAY_PREDICTOR))(stored)
+
+
+def _own_predictor(stored: StoredRelease, model: nn.Module | Callable[[], nn.Module]) -> Predictor:
+    from torch import nn
+
+    from hushgrad.tasks.predictors import OwnPredictor
+
+    made = model() if callable(model) and not isinstance(model, nn.Module) else model
+    if not isinstance(made, nn.Module):
+        raise SettingError(f"model must be a torch.nn.Module or make one, but gives a {type(made).__name__}.")
+    return OwnPredictor(stored.fill(made), classifies="class_names" in stored.described)
 
 
 def _labels(names: JsonValue) -> np.ndarray | None:

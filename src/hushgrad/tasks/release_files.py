@@ -1,24 +1,32 @@
 """The files of a release: reading a folder that may have come from anybody, and marking one that is incomplete."""
 
+from __future__ import annotations
+
+import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
+import safetensors.numpy
 from safetensors import SafetensorError
-from torch import nn
 
 from hushgrad.accounting import Guarantee, guarantee_file
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, UtilityWarning, first_line
 from hushgrad.tasks.table_predictions import Calibration, is_built_in
-from hushgrad.training import release
-from hushgrad.training.frozen_base import load_weights
-from hushgrad.training.weight_files import StoredWeights, weights_file_in
+
+# A table's model is scored without torch, so whatever needs it is imported where it is used.
+if TYPE_CHECKING:
+    from torch import nn
+
+    from hushgrad.training.weight_files import StoredWeights
 
 MODEL_FORMAT = {"format": "hushgrad-model", "format_version": 2}
 INCOMPLETE_FILE = "incomplete.json"
@@ -33,8 +41,32 @@ class StoredRelease:
 
     folder: Path
     guarantee: Guarantee
-    weights: StoredWeights
     described: JsonObject
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        """The weights as tensors, checked against the hash in the guarantee."""
+        from hushgrad.training.release import read_weights
+        from hushgrad.training.weight_files import weights_file_in
+
+        with _reading_weights(weights_file_in(self.folder)):
+            weights, guarantee = read_weights(self.folder)
+        if guarantee.weights_sha256 != self.guarantee.weights_sha256:
+            raise DataError(f"The release {str(self.folder)!r} was replaced after it was opened. Open it again.")
+        return weights
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The weights of a table's model as arrays, checked against the hash in the guarantee."""
+        file = self.folder / "model.safetensors"
+        with _reading_weights(file):
+            data = file.read_bytes()
+            if hashlib.sha256(data).hexdigest() != self.guarantee.weights_sha256:
+                raise DataError(
+                    f"{str(file)!r} is not the file that its guarantee is for: their hashes differ. "
+                    "Get the original release."
+                )
+            return safetensors.numpy.load(data)
 
     @property
     def built_in(self) -> bool:
@@ -55,11 +87,15 @@ class StoredRelease:
 
     def fill(self, model: nn.Module) -> nn.Module:
         """Load the weights into `model` and return it. Weights that do not fit are refused."""
+        from hushgrad.training.frozen_base import load_weights
+
         load_weights(model, self.weights.for_model(model))
         return model
 
     def rebuild(self, build: Callable[[], nn.Module]) -> nn.Module:
         """Return the model that `build` makes, with the weights. The caller's random state is left alone."""
+        import torch
+
         with self.blaming_description(), torch.random.fork_rng(devices=[]):
             return self.fill(build())
 
@@ -78,13 +114,21 @@ def read_release(path: FilePath) -> StoredRelease:
     if Path(path).is_file() and Path(path).suffix != ".json":
         raise DataError(f"{str(path)!r} is a file, where a run's folder or its release/ is needed.")
     folder = guarantee_file.load(path)[0].parent
-    if not weights_file_in(folder).is_file():
-        raise DataError(f"The release {str(folder)!r} has no file model.safetensors. Get the whole release.")
+    stored = StoredRelease(folder, Guarantee.read(path), _description(folder / "model.json"))
+    _ = stored.arrays if stored.of_table else stored.weights
+    return stored
+
+
+@contextmanager
+def _reading_weights(file: Path) -> Iterator[None]:
+    if not file.is_file():
+        raise DataError(f"The release {str(file.parent)!r} has no file model.safetensors. Get the whole release.")
     try:
-        weights, guarantee = release.read_weights(path)
-    except (SafetensorError, KeyError) as error:
-        raise _damaged(weights_file_in(folder), first_line(error)) from error
-    return StoredRelease(folder, guarantee, weights, _description(folder / "model.json"))
+        yield
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise _damaged(file, first_line(error)) from error
+    except OSError as error:
+        raise DataError(f"Cannot read the weights {str(file)!r}: {error.strerror}.") from error
 
 
 def incomplete_document(steps_trained: int, steps_planned: int) -> JsonObject:
