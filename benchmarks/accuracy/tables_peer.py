@@ -111,7 +111,7 @@ def dp_ebm(folder, name, about, epsilon, runs):
     if not about["regression"] and len(np.unique(y)) > 2:
         return []
     numbers = x.select_dtypes("number").columns
-    x = x.fillna(x[numbers].median()).fillna("missing").astype({c: str for c in x.columns.difference(numbers)})
+    x = x.fillna(x[numbers].median()).fillna("missing").astype(dict.fromkeys(x.columns.difference(numbers), str))
     options = {
         "epsilon": epsilon,
         "delta": min(1e-5, 0.1 / len(train)),
