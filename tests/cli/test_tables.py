@@ -269,7 +269,7 @@ def test_a_mistake_is_named_and_writes_nothing(hushgrad, saved, words, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "upgrade Hushgrad"),
+        ({"format_version": 4}, "upgrade Hushgrad"),
         ({"clases": []}, "Did you mean 'classes'"),
         ({"classes": ["No", "No "]}, "twice"),
         ({"classes": ["a", "b"]}, "none of the schema's classes"),
@@ -279,6 +279,8 @@ def test_a_mistake_is_named_and_writes_nothing(hushgrad, saved, words, message):
         ({"columns": [{"name": "age", "knots": [0, 1], "centres": [0, 1]}]}, "must list 1 numbers"),
         ({"columns": [{"name": "sex", "categories": ["f", "NA"]}]}, "means a missing value"),
         ({"columns": [{"name": "sex", "categories": ["f"], "usual": "x"}]}, "usual must be"),
+        ({"columns": [{"name": "sex", "categories": ["f"], "values": [1]}]}, "values go with knots"),
+        ({"link": "log"}, "link needs a range"),
         ({"columns": [{"name": "sex"}]}, "give its categories"),
         ({"columns": [{"name": "patient_id", "kind": "category"}]}, "neither is ever an input"),
         ({"columns": [{"name": "agee", "kind": "number"}]}, "Did you mean 'age'"),

@@ -12,6 +12,7 @@ from runs import classifier_run
 from scipy.stats import norm
 
 import hushgrad as hg
+from hushgrad.accounting.tradeoff import true_positive_rate
 
 
 def words(markup):
@@ -54,6 +55,12 @@ def test_the_strength_is_that_of_the_best_test_against_a_gaussian_mechanism(tmp_
     best = 100 * norm.cdf(norm.ppf(0.01) + 1 / noise)
     assert best <= float(re.search(r"finds at most ([\d.]+)%", summary).group(1)) < 1.03 * best + 0.1
     assert f"{word} protection" in summary
+
+
+def test_a_large_epsilon_is_never_called_strong_though_few_are_sampled(tmp_path):
+    guarantee = classifier_run(noise_multiplier=0.4, steps=1, batch_size=1).release(tmp_path)
+    assert true_positive_rate(guarantee, 0.01) < 0.03 < 2 < guarantee.epsilon
+    assert "strong protection" not in page_of(tmp_path)[0]
 
 
 def test_a_python_run_states_its_purpose_or_leaves_room_for_it(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hushgrad.accounting.formatting import counted
 from hushgrad.aliases import JsonObject, JsonValue
-from hushgrad.report.blocks import Table
+from hushgrad.report.blocks import Block, Facts
 from hushgrad.report.text import cell_text, shortened
 
 _MAX_NAME_WIDTH = 40
@@ -58,10 +58,10 @@ class ModelDescription:
             origin = "Values that were not declared as public were found with noise, within the guarantee."
         return f"In plain text: {'; '.join(parts)}. {origin} Appendix A lists them."
 
-    def values_table(self) -> Table | None:
-        """Return each column with the values that model.json shows of it, or None unless the model has columns."""
+    def value_blocks(self) -> list[Block]:
+        """Return each column with the values that model.json shows of it; nothing unless the model has columns."""
         if not self._columns:
-            return None
+            return []
         outcome = _names(self._classes, most=_MAX_VALUES_IN_TABLE, width=None)
         rows = [(f"{self._encoding.get('target')} (predicted)", outcome or _numbers(self._encoding.get("range")))]
         for column in self._columns:
@@ -71,7 +71,7 @@ class ModelDescription:
         if isinstance(left_out, list):
             rows += [(str(name), "Only its name: the model does not use it") for name in left_out]
         note = "model.json has every value in full, with estimates of how common each is. Dates stand there as numbers."
-        return Table(("Column", "Values that the release shows"), rows, note=note)
+        return [Facts(rows), note]
 
     @property
     def _encoding(self) -> Mapping[str, JsonValue]:

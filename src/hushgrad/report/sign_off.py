@@ -21,8 +21,9 @@ from hushgrad.report.model_description import ModelDescription
 from hushgrad.report.page import Page
 
 _FALSE_ALARMS = 0.01
-# A word for the protection, by the most that an attacker can find at that rate of false alarms.
-_STRENGTHS = {"strong": 0.03, "moderate": 0.10, "limited": 0.50, "weak": 1.0}
+# The words for the protection. Each has the most that an attacker may find at that rate of false alarms, and the
+# largest epsilon, which limits what one who risks fewer false alarms can find. Anything beyond them is "weak".
+_STRENGTHS = {"strong": (0.03, 2), "moderate": (0.10, 5), "limited": (0.50, 10)}
 _NOT_STATED = "Not stated. Write it here before signing:"
 _NOT_COVERED = (
     "Patterns that many people share: the model is meant to learn them, and they may apply to anyone.",
@@ -84,7 +85,7 @@ def sign_off_page(
     ]
     if holds:
         found = true_positive_rate(guarantee, _FALSE_ALARMS)
-        strength = next(word for word, most in _STRENGTHS.items() if found <= most)
+        strength = _strength(found, guarantee.epsilon)
         headline = (
             f"This model gives each {_unit(guarantee)} in its training data {strength} protection"
             f"{_exception(guarantee)}."
@@ -113,6 +114,11 @@ def sign_off_page(
         finding=[headline],
         sections=[*sections, *_appendices(guarantee, model, hashes, details)],
     )
+
+
+def _strength(found: float, epsilon: float) -> str:
+    fitting = (word for word, (most, largest) in _STRENGTHS.items() if found <= most and epsilon <= largest)
+    return next(fitting, "weak")
 
 
 def _sentence(phrase: str) -> str:
@@ -159,9 +165,10 @@ def _from_whom(guarantee: Guarantee, *, is_deployed: bool) -> str:
         sentences = [f"{readers}, and also the server{others}. Not from the site that holds the records."]
         if any(earlier.federation and earlier.federation.binds == "readers" for earlier in guarantee.inherited):
             sentences.append("An earlier release that this one builds on trusted its server.")
+    sentences += shared_noise_conditions(guarantee)
     if federation is not None and not is_deployed:
         sentences.append("This federation was simulated, so one machine held everybody's records.")
-    return " ".join([*sentences, *shared_noise_conditions(guarantee)])
+    return " ".join(sentences)
 
 
 def _how_strongly(guarantee: Guarantee, strength: str, found: float) -> str:
@@ -220,15 +227,15 @@ def _approval(guarantee: Guarantee, model: ModelDescription, fingerprint: str) -
 def _appendices(
     guarantee: Guarantee, model: ModelDescription, hashes: Mapping[str, str], details: Page | None
 ) -> list[Section]:
-    values = model.values_table()
-    limits = ", ".join(f"{word} up to {most:.0%}" for word, most in list(_STRENGTHS.items())[:-1])
+    values = model.value_blocks()
+    limits = "; ".join(f"{word} up to {most:.0%} and {epsilon}" for word, (most, epsilon) in _STRENGTHS.items())
     scale = (
-        f"The word for the strength is Hushgrad's own, and no legal standard. It follows from the most that an "
-        f"attacker finds at {_FALSE_ALARMS:.0%} false alarms: {limits}, and weak above that. Long numbers are rounded "
-        "here, and guarantee.json has them in full."
+        "The word for the strength is Hushgrad's own, and no legal standard. It follows from the most that an attacker "
+        f"finds at {_FALSE_ALARMS:.0%} false alarms, and from epsilon: {limits}; and weak beyond that. Long numbers "
+        "are rounded here, and guarantee.json has them in full."
     )
     files: Rows = list(hashes.items())
-    appendices = [] if values is None else [Section("the values that the release shows", [values])]
+    appendices = [Section("the values that the release shows", values)] if values else []
     appendices.append(Section("the technical statement", [*guarantee_blocks(guarantee), scale]))
     if details is not None:
         remarks = [*details.finding, *details.advice]

@@ -16,6 +16,7 @@ from hushgrad.analysis.audit.report import Audit
 from hushgrad.analysis.experiments.input_checks import check_task
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, progress_printer
+from hushgrad.analysis.experiments.real_run import release_guarantee
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.federated.trust.central import CentralDP
 from hushgrad.tasks import Settings, Task
@@ -80,9 +81,11 @@ def audit(
         warnings.simplefilter("ignore", UtilityWarning)
         harness: Harness
         if isinstance(chosen, Settings):
+            release = release_guarantee(task, chosen)
             task, chosen, caution = steps_alone(task, chosen)
             harness = CentralHarness(task, chosen, canaries)
         else:
+            release = None
             caution = None
             harness = ClientHarness(for_federation(task), chosen, canaries)
         tell("sensitivity")
@@ -95,13 +98,15 @@ def audit(
         sampling = sampling_check(harness, batch_sizes, units)
         with harness.same_global_state():
             of_noise = noise_checks(harness, noise)
+        promised = release or harness.guarantee
         result = Audit(
             planned_guarantee=replace(harness.guarantee, void=_VOID),
             confidence=confidence,
             caution=caution,
+            release=release,
             checks=(*by_canaries, sensitivity, sampling, *of_noise),
             canaries=guesses,
-            ceiling={rate: true_positive_rate(harness.guarantee, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES},
+            ceiling={rate: true_positive_rate(promised, rate) for rate in DEFAULT_FALSE_POSITIVE_RATES},
         )
         return result if quick else _with_attacks(result, harness, tell)
 

@@ -11,7 +11,7 @@ SIGNIFICANCE = 0.05
 """The probability that an interval misses the true value."""
 
 # Fewer units often agree by chance, and their spread would then pass for certainty.
-_MIN_UNITS_FOR_INTERVAL = 10
+MIN_UNITS_FOR_INTERVAL = 10
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _unit_variance(influence: np.ndarray, owners: np.ndarray, sides: list[np.nda
     freedom, of which too few have none.
     """
     freedom = min(int(np.count_nonzero(np.bincount(side))) for side in sides) - 1
-    if freedom + 1 < _MIN_UNITS_FOR_INTERVAL:
+    if freedom + 1 < MIN_UNITS_FOR_INTERVAL:
         return 0.0, 0
     return float(np.square(np.bincount(owners, influence)).sum()) * (freedom + 1) / freedom, freedom
 

@@ -1,7 +1,7 @@
 """`Study`, and the tables and charts of its report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -200,7 +200,8 @@ def _guarantee_section(study: StudyResults) -> Section:
         "Settings chosen from it depend on the data, and a later run's guarantee does not cover that choice: study "
         "public or proxy data, or search with hushgrad tune, which is charged."
     )
-    return Section("The guarantee that a real run would have", [opening, *guarantee_blocks(planned)[1:]], in_text=False)
+    _, *facts = guarantee_blocks(replace(planned, void=None))
+    return Section("The guarantee that a real run would have", [opening, *facts], in_text=False)
 
 
 def _protocol_section(study: StudyResults) -> Section:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hushgrad.analysis.error_split import StepError
 from hushgrad.analysis.experiments.estimates import (
+    MIN_UNITS_FOR_INTERVAL,
     SIGNIFICANCE,
     IntervalEstimate,
     interval,
@@ -163,12 +164,14 @@ def _clip_rate_and_norm(
     """Return the clip rate and the median gradient norm over the whole run, of the units `members` or of all."""
     rates = []
     medians = []
+    probed: set[int] = set()
     for probes in filter(None, (run.probes for run in arm_runs.finished)):
         units = np.array([probe.units for probe in probes])
         weights = _step_weights(probes)[:, None] * (
             np.ones(units.shape) if members is None else np.isin(units, members)
         )
         if weights.any():
+            probed.update(units[weights > 0].tolist())
             rates.append(np.average([probe.clipped for probe in probes], weights=weights))
             norms = np.array([probe.norms for probe in probes])
             medians.append(np.quantile(norms.ravel(), 0.5, weights=weights.ravel(), method="inverted_cdf"))
@@ -176,6 +179,8 @@ def _clip_rate_and_norm(
     median = over_seeds(medians)
     if rate is None or median is None:
         return None, None
+    if len(probed) < MIN_UNITS_FOR_INTERVAL:
+        return IntervalEstimate(rate.value), IntervalEstimate(median.value)
     return rate.within(0, 1), median.within(0, math.inf)
 
 
