@@ -14,6 +14,8 @@ from hushgrad.cli.calibrate import calibrate
 from hushgrad.cli.coordinate import coordinate
 from hushgrad.cli.epsilon import epsilon
 from hushgrad.cli.evaluate import evaluate
+from hushgrad.cli.explain import explain
+from hushgrad.cli.export import export
 from hushgrad.cli.federate import federate
 from hushgrad.cli.finetune import finetune
 from hushgrad.cli.hold_key import hold_key
@@ -43,6 +45,8 @@ app = typer.Typer(
 _COMMANDS = (
     train,
     predict,
+    explain,
+    export,
     federate,
     evaluate,
     plan,

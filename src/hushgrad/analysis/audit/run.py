@@ -20,8 +20,8 @@ from hushgrad.analysis.experiments.real_run import release_guarantee
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.federated.trust.central import CentralDP
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.federation import FederatedSettings
-from hushgrad.tasks.fitting import for_federation, steps_alone
+from hushgrad.tasks.federation import FederatedSettings, federated_draft
+from hushgrad.tasks.fitting import steps_alone
 from hushgrad.tasks.run_kinds import FEDERATED_ONLY, is_federated
 from hushgrad.tasks.settings import usable_device
 
@@ -87,7 +87,7 @@ def audit(
         else:
             release = None
             caution = None
-            harness = ClientHarness(for_federation(task), chosen, canaries)
+            harness = ClientHarness(federated_draft(task, chosen), chosen, canaries)
         tell("sensitivity")
         sensitivity = sensitivity_check(harness)
         tell("training with canaries")
