@@ -1,5 +1,6 @@
 """A small task to audit, and faults to plant in the real code."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 import hushgrad as hg
 from hushgrad.gradients.bounds import Bound
 from hushgrad.mechanism import GradientMechanism, sampling
+from hushgrad.mechanism.correlated_noise import CorrelatedNoise
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream, Normals
 
@@ -68,6 +70,25 @@ def repeated_noise(patch):
 def sampling_twice_as_often(patch):
     draw = sampling.bernoulli_indices
     patch.setattr(sampling, "bernoulli_indices", lambda stream, size, rate: draw(stream, size, min(1, 2 * rate)))
+
+
+def reshuffling_every_epoch(patch):
+    """Under correlated noise, units take new places in each round of the pattern, as with an ordinary loader."""
+    units = sampling.Places.units
+    random = np.random.default_rng(0)
+
+    def reshuffled(self, start, stop):
+        if start == 0 < stop:
+            random.shuffle(self._units)
+        return units(self, start, stop)
+
+    patch.setattr(sampling.Places, "units", reshuffled)
+
+
+def uncorrelated_by_restarts(patch):
+    """Correlated noise forgets its past at every step, so it is not the noise that is stated."""
+    add_to_step = CorrelatedNoise.add_to_step
+    patch.setattr(CorrelatedNoise, "add_to_step", lambda self, _, *parts, **more: add_to_step(self, 0, *parts, **more))
 
 
 # Each with the check that must expose it.

@@ -3,6 +3,7 @@
 import signal
 import sys
 import warnings
+from itertools import islice
 from os import environ
 from pathlib import Path
 
@@ -74,6 +75,20 @@ def draws(data, **settings):
     return torch.stack([(model.weight.grad[0] * 15).round() for _ in run])
 
 
+def turns_across_a_checkpoint(data, path):
+    """Two epochs of correlated noise, of which a new run takes the second."""
+    seen = []
+    for epoch in range(2):
+        model, loss = dot_product(60)
+        run = build(model, data, loss, steps=8, batch_size=15, noise="correlated")
+        if epoch:
+            run.load(path)
+        seen += [(model.weight.grad[0] * 15).round() for _ in islice(run, 4)]
+        run.save(path)
+        dist.barrier()
+    return torch.stack(seen)
+
+
 def noise(seed):
     torch.manual_seed(seed)
     model, loss = dot_product(20_000)
@@ -139,6 +154,10 @@ def main(folder):
             "seeded": first_gradient(X[own], rank, batch_size=10, insecure_seed=3, noise_multiplier=1),
         },
         "draws": [draws(torch.eye(60)), draws(torch.eye(60)[own]), draws(torch.eye(60)[own], sampling="fixed")],
+        "turns": [
+            turns_across_a_checkpoint(torch.eye(60), folder / "replicated"),
+            turns_across_a_checkpoint(torch.eye(60)[own], folder / "sharded"),
+        ],
         "noise": [noise(0), noise(0), noise(rank)],
         "refusals": {
             "reordered": refusal(X.roll(rank, 0)),

@@ -54,6 +54,12 @@ def test_only_the_leader_asks_queries_and_every_rank_gets_the_answers(ranks):
     assert others == [(first, 0)] * len(others)
 
 
+def test_with_correlated_noise_each_unit_has_one_turn_an_epoch_and_keeps_it_on_resuming(ranks):
+    for joined in ranks[-1]["turns"]:
+        assert joined[:4].sum(0).tolist() == [1] * 60
+        assert torch.equal(joined[:4], joined[4:])
+
+
 def test_each_unit_is_drawn_once_at_most_and_at_the_accounted_rate(ranks):
     for drawn in ranks[0]["draws"]:
         assert set(drawn.unique().tolist()) == {0, 1}
