@@ -86,9 +86,10 @@ RECIPES = {
         "mlp": _built_in(epochs=20, batch_size=2048, learning_rate=1.0, drift=0.2),
     },
     "image": {
-        "cnn": _built_in(epochs=40, batch_size=2048, learning_rate=0.8, drift=0.16),
-        "mlp": _built_in(epochs=40, batch_size=2048, learning_rate=0.6, drift=0.09),
-        "linear": _built_in(epochs=20, batch_size=2048, learning_rate=0.8, drift=0.08),
+        "cnn": _built_in(epochs=40, batch_size=2048, learning_rate=0.8, drift=0.16, noise="auto"),
+        "mlp": _built_in(epochs=40, batch_size=2048, learning_rate=0.6, drift=0.09, noise="auto"),
+        "linear": _built_in(epochs=20, batch_size=2048, learning_rate=0.8, drift=0.08, noise="auto"),
+        # Its features may round differently on another machine, where a run with correlated noise could not resume.
         "scatter": _built_in(epochs=40, batch_size=4096, learning_rate=6.0, drift=0.23),
     },
 }
