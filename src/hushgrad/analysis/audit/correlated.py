@@ -39,6 +39,7 @@ def canary_scores(series: np.ndarray, std: float, plan: Plan) -> np.ndarray:
     assert plan.correlation is not None
     pattern = plan.correlation.pattern
     steps = len(series)
+    energy = np.square(plan.correlation.matrix.coefficients(steps)).sum()
     variance = max(std, _MIN_STD) ** 2
     # C^T C times the series: the filter that is matched to joining each step.
     matched = decorrelated(decorrelated(series, plan)[::-1], plan)[::-1]
@@ -50,7 +51,6 @@ def canary_scores(series: np.ndarray, std: float, plan: Plan) -> np.ndarray:
             turns = ((place + laps) // plan.batch_size for place in places)
             return logsumexp([values[own[own < steps]].sum(0) / variance for own in turns], axis=0)
         rate = min(pattern.rate, 1 - 1e-9)
-        energy = np.square(plan.correlation.matrix.coefficients(steps)).sum()
         each = np.logaddexp(np.log1p(-rate), np.log(rate) + (values - energy / 2) / variance)
         return logsumexp([each[group :: pattern.groups].sum(0) for group in range(pattern.groups)], axis=0)
 
