@@ -1,4 +1,4 @@
-"""Test accuracy of one epoch of LoRA with Adam on a text encoder, with independent and with correlated noise at epsilon 3.
+"""Test accuracy of one epoch of LoRA with Adam, with independent and with correlated noise at epsilon 3.
 
 python benchmarks/accuracy/correlated_lora.py FILE.csv --text COLUMN --target COLUMN
 

@@ -24,6 +24,7 @@ from hushgrad.analysis.audit import attacks, audit
 from hushgrad.data import Population
 from hushgrad.gradients.bounds import Bound
 from hushgrad.mechanism import GradientMechanism, dpsgd
+from hushgrad.mechanism.sampling import PoissonSampler
 from hushgrad.randomness import Keystream
 
 full = partial(audit, canaries=200, progress=False, insecure_seed=0)
@@ -78,7 +79,7 @@ def test_missing_clipping_shows_however_short_the_clients_steps_are(kind, monkey
 
 
 def test_canaries_expose_a_sampler_that_draws_everyone(monkeypatch):
-    monkeypatch.setattr(GradientMechanism, "draw", lambda self: torch.arange(self._population))
+    monkeypatch.setattr(PoissonSampler, "draw", lambda self, step: torch.arange(self._population))
     settings = {"epsilon": 1, "steps": 40, "batch_size": 10}
     assert quick(small_task(), **settings).failed == ["gradient canaries", "sampling"]
 
