@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
-from reference import assert_matches_loop, assert_near, engine_sum, rows, uneven_loss
+from reference import assert_matches_loop, assert_near, engine_sum, flat, rows, uneven_loss
 from runs import classifier_run
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
@@ -75,3 +78,61 @@ def test_noise_on_cuda_has_its_size_and_is_fresh():
     seen = torch.stack([model.bias.grad.clone() for _ in classifier_run(model, noise_multiplier=50)]).cpu()
     assert seen.std(1).tolist() == pytest.approx([1] * 3, rel=0.03)
     assert (seen.corrcoef() - torch.eye(3)).abs().max() < 0.045
+
+
+class RoundsByShape(TorchDispatchMode):
+    """Stands for a library that picks its kernel by shape: each number of rows splits a product's sum elsewhere."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.mm.default or args[0].dtype != torch.bfloat16:
+            return func(*args, **(kwargs or {}))
+        left, right = (operand.float() for operand in args)
+        cut = len(left) % left.shape[1]
+        return (left[:, :cut] @ right[:cut]).bfloat16() + (left[:, cut:] @ right[cut:]).bfloat16()
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 8])
+@pytest.mark.parametrize("precision", ["weights", "autocast in the loss", "autocast around it"])
+def test_in_bfloat16_one_more_example_does_not_change_how_the_others_are_rounded(precision, microbatch_size):
+    model = nn.Sequential(nn.Linear(32, 64, bias=False), nn.ReLU(), nn.Linear(64, 32, bias=False))
+    batch = torch.randn(41, 32)
+    if precision == "weights":
+        model = model.bfloat16()
+        batch = batch.bfloat16()
+
+    def loss(model, x):
+        with torch.autocast("cpu", enabled=precision != "weights"):
+            return model(x).float().square().sum(1)
+
+    def clipped(rows):
+        with RoundsByShape(), torch.autocast("cpu", enabled=precision == "autocast around it"):
+            return engine_sum(model, loss, rows, 0.01, microbatch_size=microbatch_size)
+
+    added = clipped(batch) - clipped(batch[1:])
+    assert (added - clipped(batch[:1])).norm() <= 1e-4 * 0.01
+
+
+def test_after_running_out_of_memory_the_failed_pass_is_freed_and_the_microbatch_halved():
+    alive = weakref.WeakSet()
+
+    class Limited(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten.tanh.default:
+                if sum(storage.nbytes() for storage in alive) + result.nbytes > 3 * 5 * 8 * 4:
+                    raise torch.OutOfMemoryError("out of memory")
+                alive.add(result.untyped_storage())
+            return result
+
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(8, 8), nn.Tanh())))
+    batch = torch.randn(24, 8)
+    engine = hg.ClippedGradient(model, uneven_loss, clip=1, microbatch_size=12)
+    engine(batch[:1])
+    gc.disable()
+    try:
+        with Limited():
+            found = flat(engine(batch).gradients)
+    finally:
+        gc.enable()
+    assert engine.fallback is None
+    assert_near(found, engine_sum(model, uneven_loss, batch))

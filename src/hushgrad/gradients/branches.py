@@ -27,14 +27,16 @@ class Branches:
     them with the same draws. To spare padding masks that cost, the batch's fields and the integers computed from them
     alone are known to be deterministic.
 
+    The last `padding` of the `size` rows are no examples, and never follow.
+
     Attributes:
         following: the examples whose results this pass gives.
         masked: the examples that would have left the path. What they compute from there on is discarded.
         replays: how often the pass has been run again.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.following = list(range(size))
+    def __init__(self, size: int, device: torch.device, *, padding: int = 0) -> None:
+        self.following = list(range(size - padding))
         self._waiting: list[int] = []
         self.masked: list[int] = []
         self._size = size

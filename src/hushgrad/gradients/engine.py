@@ -24,9 +24,9 @@ from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import GradientSum, select
 from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
 from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, spectral_norms_advanced_once
-from hushgrad.gradients.internals import uncompiled
+from hushgrad.gradients.internals import is_any_autocast_enabled, uncompiled
 from hushgrad.gradients.microbatches import Microbatches
-from hushgrad.gradients.passes import Loss, Passes, PassResult, Tier, raise_if_refusal
+from hushgrad.gradients.passes import Loss, Passes, PassResult, PassSettings, Tier, raise_if_refusal
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Differentiates, Unbatchable
 from hushgrad.randomness import Keystream
@@ -150,6 +150,10 @@ class ClippedGradient:
             for template in templates:
                 check_loss_is_per_example(passes, state, template)
 
+    def expect(self, batch_size: int) -> None:
+        """Say how many units a batch has on average. Where microbatches are padded to one size, this bounds it."""
+        self._microbatches.expected_batch_size = batch_size
+
     def trained(self, choose: ParameterFilter = dict) -> Parameters:
         """Return the parameters that a sum would now be taken over."""
         return self._guard.trained(choose)
@@ -181,11 +185,12 @@ class ClippedGradient:
     ) -> None:
         guard = self._guard
         setting = guard.modes, tuple(passes.parameters)
+        self._microbatches.fixed |= passes.device.type != "cpu" or is_any_autocast_enabled()
         with state, torch.enable_grad(), uncompiled():
             for group in collector.scheduled(groups):
                 if setting != guard.vetted:
                     guard.vet(passes, state, group[:1])
-                    self._microbatches.start_over(guard.parameters.values())
+                    self._microbatches.start_over(guard.parameters.values(), passes.device)
                 self._add_group(passes, state, group, collector)
 
     def _add_group(self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector) -> None:
@@ -195,7 +200,7 @@ class ClippedGradient:
                 gc.collect()  # A failed pass's graph holds its tensors in cycles.
                 self._out_of_memory = False
             group = waiting.pop()
-            size = 1 if self.fallback else collector.cut(group, self._microbatches.size(group, passes.device))
+            size = 1 if self.fallback else collector.cut(group, self._microbatches.size(group))
             if size < len(group):
                 waiting.append(group[size:])
                 group = group[:size]
@@ -213,12 +218,15 @@ class ClippedGradient:
         self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector
     ) -> list[Group]:
         """Add what can be added of one microbatch, and give back the examples that must run again."""
-        branches = Branches(len(group), passes.device)
-        measure_memory = self._microbatches.needs_measuring(group)
+        microbatches = self._microbatches
+        padded = microbatches.padded(group)
+        branches = Branches(len(padded), passes.device, padding=len(padded) - len(group))
+        is_new = microbatches.is_new(group)
+        settings = PassSettings(self._tier, microbatches.fixed, microbatches.needs_measuring(group), is_new)
         done: set[int] = set()
         while True:
             try:
-                result = passes.vectorized(group, branches, tier=self._tier, measure_memory=measure_memory)
+                result = passes.vectorized(padded, branches, settings)
                 if state.restore():
                     raise Unbatchable("the model writes to its own tensors")
             except BranchSplit as split:
@@ -228,8 +236,12 @@ class ClippedGradient:
                 state.restore()
                 self._choose_safer_path(error, group)
                 return [group[sorted(set(range(len(group))) - done)]]
-            if measure_memory:
-                self._microbatches.learn(group, result.bytes_per_example)
+            if is_new:
+                is_new = False
+                microbatches.learn(group, result.bytes_per_example)
+                microbatches.fixed |= result.reduced_precision
+                if microbatches.fixed and (settings.measure_memory or not settings.fixed_shapes):
+                    return [group]  # The pass did not have the shape that these examples must run in.
             self._collect(result, group, branches.following, collector)
             if len(branches.following) == len(group):
                 return []
@@ -241,22 +253,20 @@ class ClippedGradient:
 
     def _collect(self, result: PassResult, group: Group, examples: list[int], collector: ExampleCollector) -> None:
         try:
-            if len(examples) == len(group):
+            if len(examples) == len(result.losses):
                 return collector.add(result.blocks, result.losses, group.positions)
-            kept = torch.tensor(examples)
+            kept = slice(len(group)) if len(examples) == len(group) else torch.tensor(examples)
             collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
         except torch.OutOfMemoryError as error:
-            if len(group) == 1:
+            if not self._microbatches.halve(group):
                 raise
-            self._microbatches.halve(group)
             self._out_of_memory = True
             raise _StartOver(*error.args) from None
 
     def _choose_safer_path(self, error: BaseException, group: Group) -> None:
         """Choose a safer way to run. An error of the user's own comes back from the last of them."""
         raise_if_refusal(error)
-        if isinstance(error.__cause__ or error, torch.OutOfMemoryError) and len(group) > 1:
-            self._microbatches.halve(group)
+        if isinstance(error.__cause__ or error, torch.OutOfMemoryError) and self._microbatches.halve(group):
             self._out_of_memory = True
         elif self._tier < Tier.FLEXIBLE:
             self._tier = Tier(self._tier + 1)

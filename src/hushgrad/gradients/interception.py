@@ -63,12 +63,18 @@ _SPECIAL = {
 
 
 class Interception(TorchFunctionMode):
-    """Gives an operation to its rule, or else runs it under `vmap` on per-sample views of the parameters."""
+    """Gives an operation to its rule, or else runs it under `vmap` on per-sample views of the parameters.
+
+    Attributes:
+        reduced_precision: Whether an operation gave a result in less than float32 while `watch_precision` was set.
+    """
 
     def __init__(self, tape: Tape, branches: Branches, *, measure_memory: bool) -> None:
         super().__init__()
         self.tape = tape
         self.branches = branches
+        self.watch_precision = False
+        self.reduced_precision = False
         self._measure_memory = measure_memory
         self._interruption: BaseException | None = None
         self._reshaped: list[tuple[Tensor, int]] = []
@@ -106,6 +112,8 @@ class Interception(TorchFunctionMode):
             self.branches.mark_deterministic(result)
         if self._measure_memory and internals.current_level() == self.tape.level:
             self._count_bytes(result)
+        if self.watch_precision and type(result) is Tensor and result.dtype in (torch.bfloat16, torch.float16):
+            self.reduced_precision = True
         return result
 
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:

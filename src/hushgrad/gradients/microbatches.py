@@ -1,4 +1,9 @@
-"""Choosing how many examples to run at once."""
+"""Choosing how many examples to run at once.
+
+Kernels are chosen by shape, and round differently. In float32 on a CPU that moves a sum by about 1e-6 clipping norms.
+In reduced precision it can move it by a good part of one, so there one more example must not change the shape that the
+others run in: every microbatch of one example shape has the same size, and a short one is padded.
+"""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -17,45 +22,85 @@ _CPU_BYTES = 96 << 20
 _BYTES_PER_MODEL_BYTE = 2
 # Every pass also pays Python's overhead on each parameter.
 _BYTES_PER_PARAMETER = 2 << 20
-_DEVICE_MEMORY_DIVISOR = 4
+# The rest is for the sum, the noise and the optimizer's state, which do not exist yet when memory is first measured.
+_FREE_MEMORY_FRACTION = 0.5
+# With microbatches of this fraction of a batch, an eighth of the work goes on padding.
+_FIXED_FRACTION = 0.25
+_DEFAULT_BATCH_SIZE = 64
 
 
 class Microbatches:
-    """Sizes microbatches: to at most `size` examples, or if that is None by the memory that examples took."""
+    """Sizes microbatches: to at most `size` examples, or if that is None by the memory that examples took.
+
+    Attributes:
+        fixed: Whether all microbatches of one example shape must have one size. Once set, it stays.
+        expected_batch_size: A public figure for the units in a batch, which bounds that size.
+    """
 
     def __init__(self, size: int | None) -> None:
+        self.fixed = False
+        self.expected_batch_size = _DEFAULT_BATCH_SIZE
         self._automatic = size is None
         self._limit = math.inf if size is None else checks.count("microbatch_size", size)
-        self._cpu_bytes = _CPU_BYTES
+        self._budget = _CPU_BYTES
         self._example_bytes: dict[Hashable, int] = {}
 
-    def size(self, group: Group, device: torch.device) -> int:
-        """Return the size of the next microbatch of `group`, chosen so that the rest come out even."""
-        limit = self._limit
-        if self._automatic:
-            example_bytes = self._example_bytes.get(group.shapes())
-            limit = min(limit, _TRIAL_SIZE if example_bytes is None else max(1, self._budget(device) // example_bytes))
-        return math.ceil(len(group) / math.ceil(len(group) / limit))
+    def size(self, group: Group) -> int:
+        """Return how many of `group` to run next. Unless sizes are fixed, the rest then come out even."""
+        limit = self._most(group)
+        return min(len(group), limit) if self.fixed else math.ceil(len(group) / math.ceil(len(group) / limit))
+
+    def padded(self, group: Group) -> Group:
+        """Return the microbatch `group`, followed by copies of its first example if it is shorter than it must be."""
+        missing = self._most(group) - len(group) if self.fixed else 0
+        return group[[*range(len(group)), *[0] * missing]] if missing > 0 else group
+
+    def is_new(self, group: Group) -> bool:
+        """Return whether no pass has run on examples of this shape."""
+        return group.shapes() not in self._example_bytes
 
     def needs_measuring(self, group: Group) -> bool:
         """Return whether the memory of examples of this shape is still to be measured."""
-        return self._automatic and group.shapes() not in self._example_bytes
+        return self._automatic and self.is_new(group)
 
     def learn(self, group: Group, bytes_per_example: int) -> None:
         """Remember the memory that each example of this shape takes."""
         self._example_bytes[group.shapes()] = max(1, bytes_per_example)
 
-    def halve(self, group: Group) -> None:
-        """From now on, run at most half as many examples as `group`, which did not fit."""
-        self._limit = math.ceil(len(group) / 2)
+    def halve(self, group: Group) -> bool:
+        """From now on, run half as many examples as in the pass on `group`, which did not fit. False if it had one."""
+        size = len(self.padded(group))
+        self._limit = math.ceil(size / 2)
+        return size > 1
 
-    def start_over(self, parameters: Iterable[Tensor]) -> None:
+    def start_over(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         """Forget what was learned, as the model has changed."""
         self._example_bytes.clear()
         sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
-        self._cpu_bytes = max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * sum(sizes), _BYTES_PER_PARAMETER * len(sizes))
+        free = free_memory(device)
+        if free is None:
+            self._budget = max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * sum(sizes), _BYTES_PER_PARAMETER * len(sizes))
+        else:
+            self._budget = int(free * _FREE_MEMORY_FRACTION)
 
-    def _budget(self, device: torch.device) -> int:
-        if device.type == "cuda":
-            return torch.cuda.get_device_properties(device).total_memory // _DEVICE_MEMORY_DIVISOR
-        return self._cpu_bytes
+    def _most(self, group: Group) -> int:
+        if not self._automatic:
+            return int(self._limit)
+        example_bytes = self._example_bytes.get(group.shapes())
+        if example_bytes is None:
+            return int(min(self._limit, _TRIAL_SIZE))
+        fitting = max(1, self._budget // example_bytes)
+        if self.fixed:
+            # A power of two, so that the size hardly depends on which examples were measured.
+            fitting = min(1 << fitting.bit_length() - 1, math.ceil(self.expected_batch_size * _FIXED_FRACTION))
+        return int(min(self._limit, fitting))
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Return the bytes that PyTorch can still allocate on an accelerator, or None where that is not known."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    if device.type not in ("cuda", "xpu"):
+        return None
+    backend = torch.get_device_module(device)
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +58,21 @@ class Tier(IntEnum):
     """Also follows gradients that the loss takes, with ghost clipping only for linear layers."""
 
 
+class PassSettings(NamedTuple):
+    """How to run one vectorized pass.
+
+    Attributes:
+        fixed_shapes: Whether no kernel's shape may depend on the other examples.
+        measure_memory: Whether to count the memory that an example takes.
+        watch_precision: Whether to notice results in less than float32.
+    """
+
+    tier: Tier
+    fixed_shapes: bool
+    measure_memory: bool
+    watch_precision: bool
+
+
 class OpaqueField:
     """A placeholder for text and other objects in a vectorized pass, which is valid only if nothing reads them."""
 
@@ -69,11 +84,12 @@ class OpaqueField:
 
 @dataclass(slots=True)
 class PassResult:
-    """The per-sample gradients and losses of one pass, and the memory that an example took if that was measured."""
+    """The per-sample gradients and losses of one pass, and what its settings asked it to measure."""
 
     blocks: dict[Block, Gradients]
     losses: Tensor
     bytes_per_example: int = 0
+    reduced_precision: bool = False
 
 
 class _LossValidator(TorchFunctionMode):
@@ -99,7 +115,7 @@ class Passes:
     unseen_generators: list[RandomGenerator]
     """Generators whose draws `vmap` cannot give to each example separately."""
 
-    def vectorized(self, group: Group, branches: Branches, *, tier: Tier, measure_memory: bool) -> PassResult:
+    def vectorized(self, group: Group, branches: Branches, settings: PassSettings) -> PassResult:
         """Return the gradients of a microbatch. They are right for the examples left in `branches.following`.
 
         Raises:
@@ -109,16 +125,20 @@ class Passes:
         if any(map(internals.gradient_hooks, self.parameters.values())):
             raise Unbatchable(HAS_GRADIENT_HOOK)
         torch.clear_autocast_cache()  # Or autocast around the loop would keep a cast of every pass's weights.
-        tape = Tape(self.parameters, len(group), self.dtype, cautious=tier >= Tier.CAUTIOUS)
-        tape.differentiated = tier == Tier.DIFFERENTIATED
-        if tier < Tier.FLEXIBLE:
-            return self._vectorized(group, Interception(tape, branches, measure_memory=measure_memory), measure_memory)
-        mode = FlexibleInterception(tape, branches, self.parameters, measure_memory=measure_memory)
+        tape = Tape(self.parameters, len(group), self.dtype, cautious=settings.tier >= Tier.CAUTIOUS)
+        tape.differentiated = settings.tier == Tier.DIFFERENTIATED
+        tape.fixed_shapes = settings.fixed_shapes
+        if settings.tier < Tier.FLEXIBLE:
+            return self._vectorized(
+                group, Interception(tape, branches, measure_memory=settings.measure_memory), settings
+            )
+        mode = FlexibleInterception(tape, branches, self.parameters, measure_memory=settings.measure_memory)
         with mode.installed():
-            return self._vectorized(group, mode, measure_memory)
+            return self._vectorized(group, mode, settings)
 
-    def _vectorized(self, group: Group, mode: Interception, measure_memory: bool) -> PassResult:
+    def _vectorized(self, group: Group, mode: Interception, settings: PassSettings) -> PassResult:
         tape = mode.tape
+        mode.watch_precision = settings.watch_precision
         fields = [
             rows_of(column, group.rows).to(self.device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
             for column in group.columns
@@ -132,9 +152,9 @@ class Passes:
             mode.check()  # A checkpointed segment has run again.
         finally:
             mode.forget()
-        if measure_memory:
+        if settings.measure_memory:
             tape.count_operands(fields, [part.matrix if isinstance(part, Kernel) else part for part in blocks.values()])
-        return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group))
+        return PassResult(blocks, losses.detach(), tape.bytes_used() // len(group), mode.reduced_precision)
 
     def forward_vectorized(
         self, mode: Interception, structure: Structure, fields: list[Tensor | OpaqueField]

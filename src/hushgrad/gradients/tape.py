@@ -117,6 +117,8 @@ class Tape:
         self.differentiated = False
         self.follows_checkpoints = False
         self.recomputing = False
+        # Then a rule must not give a kernel a shape that depends on the other examples.
+        self.fixed_shapes = False
         self._parameters = parameters
         self._dtype = dtype
         # Rules compute with detached proxies, so a gradient that reaches a real parameter went round them.

@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hushgrad.gradients import internals
@@ -42,7 +41,7 @@ def grouped_mm(
                 block = None if stack.block is None else Block(stack.block.name, (expert, expert + 1))
                 weight = Weight(matrix, block, stack.transposed).t()
                 segments = Segments(counts[:, expert].tolist(), rows.device)
-                outputs.append(F.linear(rows, weight.value))
+                outputs.append(segments.linear(tape, rows, weight.value))
                 tape.record(outputs[-1], weight, partial(_of_expert, segments, weight), rows)
     return tape.batched(torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, inputs.shape[:2]))
 

@@ -42,6 +42,7 @@ class Segments:
     """Rows that lie example after example, with `counts` for each. Each example may have any number, or none."""
 
     def __init__(self, counts: list[int], device: torch.device) -> None:
+        self._counts = counts
         self._shape = len(counts), max(counts)
         self._slots = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).flatten().nonzero()[:, 0].to(device)
 
@@ -53,6 +54,12 @@ class Segments:
     def unpadded(self, padded: Tensor) -> Tensor:
         """Return the rows that `padded` was made from."""
         return padded.flatten(0, 1).index_select(0, self._slots)
+
+    def linear(self, tape: Tape, rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `F.linear` of `rows`: in one product, unless its shape must not depend on the other examples."""
+        if not tape.fixed_shapes:
+            return F.linear(rows, matrix, bias)
+        return torch.cat([F.linear(own, matrix, bias) for own in rows.split(self._counts)])
 
     def outer(self, weight: Weight, gradient: Tensor, inputs: Tensor) -> Outer:
         """Return the per-sample gradients of `weight`, from the rows of `F.linear(inputs, weight)`."""

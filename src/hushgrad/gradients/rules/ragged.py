@@ -31,8 +31,8 @@ def _linear(tape: Tape, each: PerExample, input: Tensor, weight: Tensor, bias: T
         raise Decline
     counts = [part.shape[:-1].numel() for part in input.parts]
     rows = autocast(torch.cat([part if part.ndim == 2 else part.reshape(-1, part.shape[-1]) for part in input.parts]))
-    output = F.linear(rows, matrix.value, value_of(shift))
     segments = Segments(counts, rows.device)
+    output = segments.linear(tape, rows, matrix.value, value_of(shift))
     tape.record(output, matrix, partial(segments.outer, matrix), rows)
     tape.record(output, shift, lambda gradient: Dense(segments.padded(gradient).sum(1)))
     pieces = zip(_split_copy(output, counts), input.parts, strict=True)
