@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from consortium import SIZE, Consortium, Killed
+from encoders import reviews, save_text_encoder
 
 import hushgrad as hg
 from hushgrad.accounting.reserves import EVALUATION, FINISHING, PREPROCESSING
@@ -92,6 +93,20 @@ def test_raw_tables_become_a_calibrated_model_for_one_charge_at_each_site(tmp_pa
         assert [event["purpose"] for event in training.events] == ["training", PREPROCESSING, FINISHING]
         assert (training.epsilon, evaluation.epsilon) == pytest.approx((30, 20), rel=0.01)
         assert site.account.ledger.spent <= 50
+
+
+def test_a_head_on_a_pretrained_encoder_is_whitened_and_calibrated_across_sites(tmp_path):
+    task = {"kind": "table", "target": "mood", "text": "review", "model": save_text_encoder(tmp_path / "encoder")}
+    consortium = Consortium(tmp_path, 2, task=task, unit="author", epsilon=30, rounds=10)
+    for number in range(2):
+        reviews(2 * SIZE, number).write_csv(tmp_path / f"{number}.csv")
+        consortium.start(number, data=tmp_path / f"{number}.csv")
+    consortium.run()
+    release = hg.load(tmp_path / "run")
+    fresh = reviews(100, 9)
+    assert release.model.whitening.mean.any()
+    assert "calibration" in release.description
+    assert np.mean(release.predict(fresh) == fresh["mood"].to_numpy()) > 0.9
 
 
 def test_every_party_can_restart_in_the_middle_and_no_noise_is_drawn_twice(tmp_path):

@@ -226,6 +226,12 @@ class Site:
         """Get ready for the preprocessing's queries, and take up those that an earlier process began."""
         agreement = self._agreement
         policy = self._policy
+        if self.manifest["task"].get("adapt", "head") != "head" and policy.round_seconds is None:
+            raise SettingError(
+                "The time that fine-tuning takes depends on the records, and cannot be tried before the encoding is "
+                "learned. Give --round-seconds (round_seconds= in its Policy) a generous round figure, which the "
+                "coordinator will learn."
+            )
         warm_up(self._task, agreement.settings.device)
         planned = Stopwatch(agreement, self._number).planned_preprocessing()
         self._round_deadline = Deadline(policy.round_seconds or DEFAULT_SECONDS, self._log.write)
