@@ -11,8 +11,9 @@ import typer
 from hushgrad import checks
 from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Given
+from hushgrad.cli.derived_files import check_derived_file, load_release
 from hushgrad.errors import OutputError, SettingError
-from hushgrad.files import check_new_file, replacing
+from hushgrad.files import replacing
 from hushgrad.tasks.table_format import TableFormat
 
 New = Annotated[
@@ -55,17 +56,16 @@ def predict(
         raise SettingError("With --json, standard output holds a summary. Name a file for the predictions with --out.")
 
     from hushgrad.tasks.prediction_files import csv_parts, header
-    from hushgrad.tasks.release import load
 
-    release = load(run)
-    if release.guarantee.void is not None:
-        output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
+    release = load_release(run)
     if max_new_tokens is not None:
         from hushgrad.tasks.perplexity import is_of_language  # Not above, as it imports PyTorch.
 
         if not is_of_language(release.description):
             raise SettingError("--max-new-tokens is for a language model, and this release is none. Leave it out.")
         release.model.generation_config.max_new_tokens = max_new_tokens  # type: ignore[union-attr]
+    if "content" in release.description and release.columns and new.is_dir():
+        keep = list(dict.fromkeys([release.columns[0], *keep]))  # Otherwise no row would say which file it is for.
     names = header(release.class_names, keep)
     rows = 0
     told = time.monotonic()
@@ -84,12 +84,7 @@ def predict(
 
 
 def _check_out(out: Path, new: Path, *, overwrite: bool) -> None:
-    if out.suffix.lower() != ".csv":
-        raise SettingError(f"--out must end in .csv, but is {out.name!r}.")
     with suppress(OSError):
         if out.samefile(new):
             raise OutputError(f"--out would replace the input {str(new)!r}. Choose another name.")
-    parent = out.parent.resolve()
-    if any(folder.name == "release" and (folder / "guarantee.json").exists() for folder in (parent, *parent.parents)):
-        raise OutputError(f"{str(out)!r} is in a release, which is made to be shared. {_NOTICE} Choose another place.")
-    check_new_file(out, overwrite=overwrite)
+    check_derived_file(out, ".csv", overwrite=overwrite)

@@ -176,12 +176,9 @@ def plan(
 
     from hushgrad.analysis.plan.dry_run import dry_run
     from hushgrad.analysis.plan.task_inputs import TaskInputs
-    from hushgrad.tasks.fitting import for_federation
 
     inputs = TaskInputs.of(task, stand_in, settings)
     if federated:
-        inputs = replace(inputs, task=for_federation(inputs.task))
-        stand_in = None if stand_in is None else for_federation(stand_in)
         forecast = _federated(inputs, {}, {**settings, **federation}, budgets)
     else:
         outlooks = [inputs.outlook(**budget) for budget in budgets]

@@ -85,6 +85,11 @@ class TaskInputs:
             return None
         reserve = plan.reserve(PREPROCESSING)
         min_units = math.floor(Queries(self.population, reserve, plan.size).threshold(reserve.share))
+        if "content" in self.task.description:
+            return (
+                "The verdict does not use what the records hold. A label or a category needs over "
+                f"{min_units:,} units to be learned."
+            )
         return (
             "The verdict does not use what the columns hold, and assumes that some hold numbers, dates or common "
             f"categories. A category or label needs over {min_units:,} units to be learned, and more with every "
