@@ -51,7 +51,7 @@ class _Movement(NamedTuple):
 
 
 # By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
-_FINE_TUNING = {"lora": _Movement(0.1, 1.0, 3.0), "full": _Movement(0.001, 0.015, 0.2)}
+FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 3.0), "full": _Movement(0.003, 0.025, 0.12)}
 
 
 class Check(NamedTuple):
@@ -269,7 +269,7 @@ def assess(
             results["drift"] = _at_most(learning_rate * drift / weight_scale, _DOUBTFUL_DRIFT)
     elif adaptive_optimizer and weight_scale:
         # A pretrained model needs to move far less, and survives far less. Only Adam's rates were measured.
-        limits = _FINE_TUNING[fine_tuning]
+        limits = FINE_TUNING_MOVEMENT[fine_tuning]
         suggested = limits.advised * weight_scale / walk
         if learning_rate:
             results["movement"] = _at_least(learning_rate * walk / weight_scale, limits.least, hopeless=False)

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import nn
 
 from hushgrad import checks
 from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import HushgradError, ModelError, SettingError, first_line
+from hushgrad.feasibility import weight_scale_of
 from hushgrad.training.frozen_base import Base, files_sha256
 
 try:
@@ -111,6 +113,15 @@ class BaseModel:
         """Return the model's configuration."""
         with self._loading("configuration"):
             return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    def weight_scale(self) -> float:
+        """Return the root mean square of a typical layer's weights."""
+        with self._loading("weights"):
+            files = _weight_files(self.name, self.folder)
+            scale = weight_scale_of(tensor for file in files for tensor in safetensors.torch.load_file(file).values())
+        if scale is None:
+            raise ModelError(f"The weights of {self.name!r} are all zero or not finite. Choose another with --model.")
+        return scale
 
     def load(self, auto_class: type, *, dtype: torch.dtype = torch.float32, **settings: object) -> nn.Module:
         """Return a new copy of the model in eval mode, so without dropout and with BatchNorm's statistics fixed.

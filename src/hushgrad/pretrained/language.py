@@ -110,7 +110,7 @@ def open_language(
         groups=train.groups(group, ()),
         test_groups=None if held is None else held.groups(group, ()),
         partition_values=train.groups(partition, ()),
-        recipe=language_model.recipe_for(base.config(), adapt),
+        recipe=language_model.recipe_for(base, adapt),
         provenance=Provenance(
             initial_weights=base.initial_weights,
             threshold_choice="fixed before training: the built-in default",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hushgrad.errors import ModelError
 from hushgrad.evaluation.metrics import Metric
+from hushgrad.feasibility import FINE_TUNING_MOVEMENT
 from hushgrad.pretrained.base import BaseModel, transformers
 from hushgrad.pretrained.language_data import IGNORED
 from hushgrad.tasks.adam import AdamRecipe
@@ -17,7 +18,6 @@ DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTATIONS = ("lora", "full")
 
-_FULL_DRIFT = 0.002
 _MAX_STEP = 0.4  # The highest learning rate, as a fraction of the drift.
 # Outside the gradient engine, which sizes its own microbatches, this many tokens are run at once.
 _TOKENS_AT_ONCE = 1024
@@ -25,10 +25,14 @@ _TOKENS_AT_ONCE = 1024
 _LOSS_LIMIT = 10.0
 
 
-def recipe_for(config: "transformers.PretrainedConfig", adaptation: str) -> AdamRecipe:
+def recipe_for(base: BaseModel, adaptation: str) -> AdamRecipe:
     """Return the default settings of a run, which were set on benchmarks/accuracy/language_sweep.csv."""
-    # An adapter may move by the size of its first factor's initial weights, which PEFT draws by the layer's width.
-    drift = 1 / math.sqrt(3 * config.get_text_config().hidden_size) if adaptation == "lora" else _FULL_DRIFT
+    if adaptation == "lora":
+        # PEFT draws an adapter's first factor uniformly, within one over the root of its layer's width.
+        weight_scale = 1 / math.sqrt(3 * base.config().get_text_config().hidden_size)
+    else:
+        weight_scale = base.weight_scale()
+    drift = FINE_TUNING_MOVEMENT[adaptation].advised * weight_scale
     return AdamRecipe(
         epochs=2,
         most_steps=2000,

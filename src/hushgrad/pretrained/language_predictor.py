@@ -16,8 +16,8 @@ from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.chat import ASSISTANT, BadRecord, parse_chat, render
 from hushgrad.pretrained.language_data import text_of
 from hushgrad.tables.reading import read_table
-from hushgrad.tasks.predictors import Scored
 from hushgrad.tasks.release_files import StoredRelease
+from hushgrad.tasks.scored import Scored
 from hushgrad.tasks.table_format import TableFormat
 from hushgrad.tasks.task import default_device
 
