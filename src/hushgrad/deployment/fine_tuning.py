@@ -7,7 +7,7 @@ release as it is and with a ridge-penalised linear model that the site could hav
 import copy
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -42,8 +42,8 @@ MODELS = {"release": "The release", "fine_tuned": "Fine-tuned", "alone": "This s
 _VOID = "the weights were fine-tuned without noise on one site's records, for that site's own use"
 # The precisions of a Gaussian prior around the starting weights, from the strongest.
 _PENALTIES = tuple(10 ** (exponent / 2) for exponent in range(8, -3, -1))
-# The calibration's scale and shift are nearly free, so that they can follow the site's case mix.
-_CALIBRATION_PENALTY = 4.0
+# Biases are nearly free, so that they can follow how common the outcome is at the site.
+_MAX_BIAS_PENALTY = 0.5
 _FOLDS = 4
 # From so many rows, one fold is enough to choose the penalty.
 _ROWS_FOR_ONE_FOLD = 20_000
@@ -172,10 +172,10 @@ def fine_tune(
 
     released = _Calibrated(TablePredictor(stored).model, stored.calibration())
     with torch.random.fork_rng(devices=[]):
-        untrained = _Calibrated(task.model(), Calibration())
+        untrained = _Calibrated(task.model(), Calibration(threshold=released.calibration.threshold))
     models = {"release": released, "fine_tuned": _cross_validated(released, train)}
     models["alone"] = _cross_validated(untrained, train)
-    descriptions = {name: {**stored.described, "calibration": model.calibration()} for name, model in models.items()}
+    descriptions = {name: {**stored.described, "calibration": model.calibration.to_dict()} for name, model in models.items()}
     metrics = {name: evaluate(replace(task, description=descriptions[name]), models[name].network) for name in models}
     losses = {name: tested.unit_losses(model) for name, model in models.items()}
     _save(out, stored, models["fine_tuned"].network, descriptions["fine_tuned"])
@@ -229,20 +229,15 @@ def _holdout_of(stored: StoredRelease, folder: FilePath | None) -> tuple[Identit
 
 
 class _Calibrated(nn.Module):
-    """A `network` followed by a calibration that can be trained."""
+    """A `network` followed by a fixed `calibration`."""
 
     def __init__(self, network: nn.Module, calibration: Calibration) -> None:
         super().__init__()
         self.network = network
-        self._threshold = calibration.threshold
-        self.log_scale = nn.Parameter(torch.tensor(math.log(calibration.scale)))
-        self.shift = nn.Parameter(torch.tensor(calibration.shift) + torch.zeros(int(network.outputs)))
+        self.calibration = calibration
 
     def forward(self, codes: Tensor) -> Tensor:
-        return self.log_scale.exp() * self.network(codes) + self.shift
-
-    def calibration(self) -> JsonObject:
-        return {"scale": self.log_scale.exp().item(), "shift": self.shift.tolist(), "threshold": self._threshold}
+        return self.calibration.outputs(self.network, codes)
 
 
 class _Examples(NamedTuple):
@@ -305,13 +300,12 @@ def _minimise(model: _Calibrated, start: _Calibrated, examples: _Examples, penal
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=_MAX_ITERATIONS, line_search_fn="strong_wolfe")
     units = examples.weights.sum()
 
-    def distance(own: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
-        return torch.stack([(a - b.detach()).square().sum() for a, b in zip(own, other, strict=True)]).sum() / 2
-
     def objective() -> Tensor:
         optimizer.zero_grad()
-        prior = penalty * distance(list(model.network.parameters()), list(start.network.parameters()))
-        prior = prior + _CALIBRATION_PENALTY * distance([model.log_scale, model.shift], [start.log_scale, start.shift])
+        prior = torch.zeros(())
+        for (name, own), original in zip(model.named_parameters(), start.parameters(), strict=True):
+            precision = min(penalty, _MAX_BIAS_PENALTY) if name.endswith("bias") else penalty
+            prior = prior + precision * (own - original.detach()).square().sum() / 2
         total = torch.zeros(())
         for part in chain([prior], (losses.sum() for losses in examples.losses(model))):
             (part / units).backward()

@@ -282,12 +282,12 @@ def _column_problem(column: InputColumn, cells: Cells) -> str | None:
     check = ColumnCheck(column)
     check.count(cells, codes)
     # A number that is listed as a category, such as a code for "not measured", is no measurement.
-    is_measured = codes <= column.steps
+    measured = cells.numbers[(codes <= column.steps) | np.isin(codes, column.value_codes)]
     problem = None
     if column.steps and column.centres:
-        problem = _distribution_problem(column, codes[is_measured])
+        problem = _distribution_problem(column, column.positions(measured))
     elif column.knots:
-        problem = _range_problem(column.name, cells.numbers[is_measured], column.knots[0], column.knots[-1])
+        problem = _range_problem(column.name, measured, column.knots[0], column.knots[-1])
     return problem or check.warning("the training rows")
 
 
@@ -308,11 +308,10 @@ def _range_problem(name: str, numbers: np.ndarray, low: float, high: float) -> s
 
 def _distribution_problem(column: InputColumn, positions: np.ndarray) -> str | None:
     """Compare a site's numbers with a learned column, whose centres are the means of its features over all sites."""
-    measured = 1 - sum(column.centres[column.steps :])
-    if len(positions) < _MIN_NUMBERS or measured < 0.5:
+    if len(positions) < _MIN_NUMBERS:
         return None
     own = np.array([np.clip(positions - step, 0, 1).mean() for step in range(column.steps)])
-    gaps = own - np.array(column.centres[: column.steps]) / measured
+    gaps = own - np.array(column.centres[: column.steps])
     gap = gaps[np.abs(gaps).argmax()]
     if abs(gap) <= _MAX_DISTANCE:
         return None
