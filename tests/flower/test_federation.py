@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import psutil
 import pytest
 
@@ -70,7 +72,9 @@ class Party:
         settings = {"HOME": str(Path("home").absolute()), "TMPDIR": scratch, "no_proxy": "*", "OMP_NUM_THREADS": "1"}
         with self.out.open("w") as out, self.err.open("w") as err:
             command = [sys.executable, "-m", "hushgrad", *words.split(), "--json"]
-            self.process = psutil.Popen(command, stdout=out, stderr=err, env=os.environ | settings)
+            self.process = psutil.Popen(
+                command, stdin=subprocess.PIPE, stdout=out, stderr=err, env=os.environ | settings
+            )
 
     def says(self, text):
         """Wait for a whole line that holds `text`, and return it."""
@@ -122,15 +126,71 @@ def start(tmp_path, monkeypatch):
         for party in parties:
             if party.process.poll() is None:
                 party.kill()
+            party.process.stdin.close()
     assert not Path("home/.flwr").exists()
 
 
-def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(start, capfd):
-    def here(words):
-        with pytest.raises(SystemExit, match="0"):
-            main([*words.split(), "--json"])
-        return json.loads(capfd.readouterr().out)
+@pytest.fixture
+def here(capfd):
+    """Run a command in this process, and return its JSON, or what it said if it is to end with another status."""
 
+    def here(words, status=0):
+        with pytest.raises(SystemExit, match=str(status)):
+            main([*words.split(), "--json"])
+        printed = capfd.readouterr()
+        return printed.err if status else json.loads(printed.out)
+
+    return here
+
+
+def visits(seed, patients):
+    generator = np.random.default_rng(seed)
+    glucose = generator.uniform(70, 220, patients).round()
+    ward = generator.choice(["heart", "lung"], patients)
+    died = generator.logistic(size=patients) < (glucose - 150) / 25 + (ward == "heart")
+    return pl.DataFrame({"patient": np.arange(patients), "glucose": glucose, "ward": ward, "died": died.astype(int)})
+
+
+def test_three_raw_tables_become_one_calibrated_model_with_one_command_each(start, here):
+    visits(0, 2500).write_csv("north.csv")
+    visits(1, 1500).with_columns(local_score=1).write_csv("south.csv")
+    visits(2, 1000).with_columns(pl.col("glucose") / 18).rename({"glucose": "BZ"}).write_csv("west.csv")
+    Path("west.toml").write_text('columns.glucose = { from = "BZ", multiply = 18 }')
+    coordinator = start(
+        "coordinate --target died --unit patient --epsilon 4 --rounds 12 --site " + " --site ".join(NAMES)
+    )
+    coordinator.says("hushgrad join")
+    shutil.copytree("hushgrad-coordinator/invitations", "post")
+    joins = {name: f"join post/{name}.invitation {name}.csv --folder {name}" for name in NAMES}
+    joins["west"] += " --mapping west.toml"
+    assert here(f"{joins['west']} --preflight")["columns"] == ["glucose", "ward"]
+    sites = [start(join) for join in joins.values()]
+
+    fingerprints = [site.says("Fingerprint").split()[-1] for site in sites]
+    assert "has been used already" in here("join post/north.invitation south.csv --folder thief", 2)
+    assert not list(Path().glob("*/ledger.json"))
+    for site, read_out in zip(sites, [*fingerprints[1:], fingerprints[0]], strict=True):
+        site.process.stdin.write(f"{read_out}\n".encode())
+        site.process.stdin.flush()
+    result = coordinator.result()
+    assert (result["state"], result["lost_rounds"], result["guarantee"]["unit"]) == ("trained", 0, "patient")
+    assert 3.9 < result["guarantee"]["epsilon"] <= 4
+    release, later = hg.load("run"), visits(3, 5000)
+    assert "calibration" in release.description
+    assert release.predict_proba(later)[:, 1].mean() == pytest.approx(later["died"].mean(), abs=0.05)
+
+    for name, site in zip(NAMES, sites, strict=True):
+        found = site.result()
+        assert found["test"]["auc"] > 0.75
+        ledger = hg.Ledger(f"{name}/ledger.json")
+        assert (len(ledger.entries), ledger.epsilon) == (1, 12)
+    assert sites[1].says("not used").endswith("local_score.")
+    here(f"verify {found['paths']['release']}")
+    tuned = here(f"finetune {found['paths']['release']} west.csv --folder west --mapping west.toml")
+    assert tuned["metrics"]["release"]["auc"] == pytest.approx(found["test"]["auc"])
+
+
+def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(start, here):
     hub = here("keys hub --host 127.0.0.1")["key"]
     sites = []
     for seed, name in enumerate(NAMES):

@@ -3,6 +3,7 @@
 import secrets
 
 import numpy as np
+import pytest
 
 from hushgrad.deployment import Coordinator, Manifest, Policy, Site, public_key, wire
 from hushgrad.deployment.identity import Identity
@@ -24,7 +25,7 @@ def rows(seed, count):
 class Consortium:
     """It is also the transport. `before(requests)` and `after(requests, replies)` see each exchange."""
 
-    def __init__(self, home, count=4, *, evaluation=None, task=None, unit=None, **training):
+    def __init__(self, home, count=4, *, evaluation=None, task=None, unit=None, calibrates=False, **training):
         self.home, self.count, self.exchanges = home, count, []
         training = {"protect": "record", "trust": "local", "epsilon": 8, "rounds": 3, **training}
         sized = {"size": SIZE} if training["protect"] == "record" else {}
@@ -37,7 +38,11 @@ class Consortium:
             **({"evaluation": evaluation} if evaluation else {}),
             **({"unit": unit} if unit else {}),
         }
-        self.manifest = Manifest.create(self.draft, home)
+        with pytest.MonkeyPatch.context() as patch:
+            if not calibrates:
+                # A manifest for arrays then lists no queries, which take most of the time of so small a run.
+                patch.setattr("hushgrad.deployment.task.with_array_calibration", lambda task: task)
+            self.manifest = Manifest.create(self.draft, home)
         for number in range(count):
             (x, y), (x_test, y_test) = rows(number, SIZE), rows(100 + number, SIZE)
             np.savez(self.data(number), x_train=x, y_train=y, x_test=x_test, y_test=y_test)

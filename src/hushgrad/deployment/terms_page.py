@@ -117,7 +117,7 @@ def _disclosure_rows(manifest: Manifest) -> Rows:
     return [
         ("As it is", f"Its name, network address and public keys{size}, its column names, and when it takes part."),
         *listed("Protected", with_noise),
-        ("Never", "A record, an id, an exact count, or the text of an error."),
+        ("Never", "A record, an id, the text of an error, or any other exact figure."),
         (
             "The result",
             "The model, with its privacy statement. The coordinator and every site get it, and may share it.",
