@@ -13,10 +13,7 @@ ROUNDS = 10
 
 def run_with(sites_per_person, protect, width=4):
     model, loss = projection(width)
-    if protect == "record":
-        own = {"local": hg.LocalTraining(steps=1, batch_size=20)}
-    else:
-        own = {"client_optimizer": sgd(1)}
+    own = {"local": hg.LocalTraining(steps=1, batch_size=20)} if protect == "record" else {"client_optimizer": sgd(1)}
     settings = {"epsilon": 2, "delta": 1e-6, "rounds": ROUNDS, "clip": 1.0, "server_optimizer": sgd(0), **own}
     clients = [torch.zeros(100, width)] * 3
     level = {"protect": protect, "trust": "distributed", "sites_per_person": sites_per_person}

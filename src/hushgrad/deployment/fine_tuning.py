@@ -175,7 +175,9 @@ def fine_tune(
         untrained = _Calibrated(task.model(), Calibration(threshold=released.calibration.threshold))
     models = {"release": released, "fine_tuned": _cross_validated(released, train)}
     models["alone"] = _cross_validated(untrained, train)
-    descriptions = {name: {**stored.described, "calibration": model.calibration.to_dict()} for name, model in models.items()}
+    descriptions = {
+        name: {**stored.described, "calibration": model.calibration.to_dict()} for name, model in models.items()
+    }
     metrics = {name: evaluate(replace(task, description=descriptions[name]), models[name].network) for name in models}
     losses = {name: tested.unit_losses(model) for name, model in models.items()}
     _save(out, stored, models["fine_tuned"].network, descriptions["fine_tuned"])

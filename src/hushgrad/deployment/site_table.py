@@ -128,6 +128,14 @@ class SiteTable:
         opened.folder = self._folder
         return opened
 
+    def select(self, inputs: Sequence[str]) -> Self:
+        """Return the table with only the columns `inputs`, in that order and spelling."""
+        table = self.open()
+        keys = len(table.columns) - len(self.inputs)
+        positions = [*range(keys), *(table.columns.index(table.find(name)) for name in inputs)]
+        blocks = tuple((rows, frame.select(pl.nth(positions))) for rows, frame in self._blocks)
+        return replace(self, inputs=tuple(inputs), _blocks=blocks)
+
     def rows(self, inputs: Sequence[str]) -> Rows:
         """Return the parsed target, the columns `inputs`, and the ids of the units."""
         return Rows.read(self.open(), [self.target, *inputs], self.unit)
@@ -220,7 +228,8 @@ def open_site_data(
                 raise SettingError("A mapping is for a table's file, under a manifest whose task is of kind 'table'.")
             return SiteData(data, test, format)
         data = SiteTable.for_manifest(manifest, data, format, mapping)
-    problems = data.problems(read_schema(task.get("schema", {})), table_columns(task)[1])
+    data = data.select(table_columns(task)[1])
+    problems = data.problems(read_schema(task.get("schema", {})), data.inputs)
     data, held = train_and_test(manifest, identity, data, test, format, mapping)
     return SiteData(data.open(), None if held is None else held.open(), None, tuple(problems))
 
