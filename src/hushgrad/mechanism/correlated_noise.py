@@ -6,6 +6,7 @@ resuming or skipping, they start again from zero. That only zeroes entries of th
 """
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -48,7 +49,7 @@ class CorrelatedNoise(GaussianNoise):
         self._expected = (step + 1, *context)
 
 
-class _Filter:
+class _Filter(ABC):
     """Turns independent draws z into y = z - weights @ buffers, for one coordinate of a step after another."""
 
     def __init__(self, weights: Sequence[float], draws: Draws, size: int, device: torch.device) -> None:
@@ -73,8 +74,9 @@ class _Filter:
     def finish_step(self) -> None:
         self._position = 0
 
+    @abstractmethod
     def _remember(self, noise: Tensor, buffers: Tensor) -> None:
-        raise NotImplementedError
+        """Bring the `buffers` of some coordinates up to date with their `noise` in this step."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Correlated noise cannot be copied or saved: its state is as secret as the noise.")

@@ -5,11 +5,12 @@ from torch import nn
 from hushgrad.accounting import Plan, Reserve
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.plan import whole_multiplier
-from hushgrad.accounting.reserves import FINISHING, PREPROCESSING
+from hushgrad.accounting.reserves import FINISHING
 from hushgrad.data.records import Records, as_records
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.metrics import Metric, accuracy, as_metric, bounded_loss, count_classes
 from hushgrad.evaluation.validation import Validation
+from hushgrad.tasks.preprocessing import reserves_for
 from hushgrad.tasks.settings import PlanArguments, Settings
 from hushgrad.tasks.task import Task
 from hushgrad.training.distributed import Ranks
@@ -43,17 +44,11 @@ def _reserves(task: Task, settings: Settings, size: int, arguments: PlanArgument
     probe = Plan.resolve(size, **arguments)
     epsilon = settings.epsilon or probe.epsilon_after(probe.steps)
     noise_std = whole_multiplier(epsilon, probe.delta, probe.adjacency)
-    reserves = []
-    if preprocessing is not None:
-        max_failure = float(preprocessing.thresholds)
-        ledger = settings.ledger
-        if max_failure and ledger is not None:
-            max_failure = ranks.on_rank_zero(lambda: as_ledger(ledger).most_failure(epsilon))
-        share = preprocessing.share(probe.size, noise_std)
-        reserves.append(Reserve(purpose=PREPROCESSING, share=share, most_failure=max_failure))
-    if task.finishing is not None:
-        reserves.append(Reserve(purpose=FINISHING, share=task.finishing.share(probe.size, noise_std)))
-    return tuple(reserves)
+    max_failure = 1.0
+    ledger = settings.ledger
+    if preprocessing is not None and preprocessing.thresholds and ledger is not None:
+        max_failure = ranks.on_rank_zero(lambda: as_ledger(ledger).most_failure(epsilon))
+    return reserves_for(preprocessing, task.finishing, probe.size, noise_std, max_failure)
 
 
 def check_finishing_reserve(task: Task, reserves: tuple[Reserve, ...]) -> None:

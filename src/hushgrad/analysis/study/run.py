@@ -28,8 +28,8 @@ from hushgrad.analysis.study.statistics import (
 )
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.tasks import Settings, Task
-from hushgrad.tasks.federation import FederatedSettings
-from hushgrad.tasks.fitting import draft, for_federation
+from hushgrad.tasks.federation import FederatedSettings, federated_draft
+from hushgrad.tasks.fitting import draft
 from hushgrad.tasks.optimizers import clip_for_learning_rate
 from hushgrad.tasks.run_kinds import is_federated
 from hushgrad.tasks.settings import usable_device
@@ -98,7 +98,7 @@ def study(
         # A hopeless setting is a fair thing to study, and the result says more than the warning.
         warnings.simplefilter("ignore", UtilityWarning)
         with seeded(central):
-            task = draft(task, resolved) if isinstance(resolved, Settings) else for_federation(task)
+            task = draft(task, resolved) if isinstance(resolved, Settings) else federated_draft(task, resolved)
             held = HeldOut(task, _checked_model(task, central))
             if isinstance(resolved, Settings):
                 design = central_design(held, resolved, compare, probing)
