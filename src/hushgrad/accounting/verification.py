@@ -118,26 +118,29 @@ def verify(path: FilePath, *, fingerprint: str | None = None, ledger: Ledger | F
     hashes = release_contents.file_hashes(folder)
     found = release_contents.fingerprint(hashes)
 
-    try:
-        guarantee = Guarantee.from_json(text)
-    except DataError as error:
-        guarantee = None
-        checks = [Check("epsilon", "failed", str(error)), _check_files(folder, hashes, may_lack_contents=True)]
-    else:
-        is_old = guarantee_file.strict_json(text)["format_version"] < _FIRST_VERSION_WITH_CONTENTS
-        is_from_trainer = not hashes.keys() & {release_contents.REPORT_NAME, "model.json"}
-        checks = [
-            _check_epsilon(guarantee),
-            _check_weights(folder, hashes, guarantee),
-            _check_files(folder, hashes, may_lack_contents=is_old or is_from_trainer),
-        ]
-        if opened_ledger is not None:
-            checks.append(_check_ledger(opened_ledger, guarantee))
+    guarantee, checks = _check_guarantee(text, folder, hashes)
+    if guarantee is not None and opened_ledger is not None:
+        checks.append(_check_ledger(opened_ledger, guarantee))
     if expected == found:
         checks.append(Check("approval", "passed", "The files have the fingerprint that was given."))
     elif expected is not None:
         checks.append(Check("approval", "failed", "These are not the files whose fingerprint was given."))
     return Verification(checks=tuple(checks), fingerprint=found, guarantee=guarantee)
+
+
+def _check_guarantee(text: str, folder: Path, hashes: Mapping[str, str]) -> tuple[Guarantee | None, list[Check]]:
+    """Return the guarantee in `text`, if it is sound, and the checks of its epsilon, its weights and the files."""
+    try:
+        guarantee = Guarantee.from_json(text)
+    except DataError as error:
+        return None, [Check("epsilon", "failed", str(error)), _check_files(folder, hashes, may_lack_contents=True)]
+    is_old = guarantee_file.strict_json(text)["format_version"] < _FIRST_VERSION_WITH_CONTENTS
+    is_from_trainer = not hashes.keys() & {release_contents.REPORT_NAME, "model.json"}
+    return guarantee, [
+        _check_epsilon(guarantee),
+        _check_weights(folder, hashes, guarantee),
+        _check_files(folder, hashes, may_lack_contents=is_old or is_from_trainer),
+    ]
 
 
 def _checked_fingerprint(text: str) -> str:
@@ -212,7 +215,7 @@ def _check_ledger(ledger: Ledger, guarantee: Guarantee) -> Check:
 
 
 def _names(names: Iterable[str]) -> str:
-    listed = list(names)
+    listed = sorted(names)
     more = len(listed) - _MAX_NAMES_SHOWN
     shown = ", ".join(listed[:_MAX_NAMES_SHOWN])
     return f"{shown} and {more:,} more" if more > 0 else shown

@@ -209,10 +209,11 @@ def calibration_table(scores: Scores, weights: np.ndarray) -> list[dict[str, flo
     The prediction is a regression's value, the probability of the second of two classes, or among more classes the
     probability that the decision is right. Equal predictions share a band. Too few examples give no bands.
     """
+    observed: np.ndarray | None
     if scores.targets is not None:
         predicted, observed = scores.predictions, scores.targets
     elif scores.probabilities is not None:
-        predicted, observed = scores.probabilities, scores.labels == 1
+        predicted, observed = scores.probabilities, np.asarray(scores.labels == 1)
     else:
         predicted, observed = scores.confidences, scores.right
     count = next((count for count, least in _MIN_EXAMPLES_FOR_BANDS.items() if len(scores.loss) >= least), 0)

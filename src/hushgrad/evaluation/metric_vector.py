@@ -16,9 +16,7 @@ from torch import Tensor, nn
 from hushgrad.aliases import Batch
 from hushgrad.evaluation.estimates import MetricEstimate, NoisedValue, count_estimate, mean_estimate
 from hushgrad.evaluation.metrics import Metric, ScoreFunction, scores_and_labels
-from hushgrad.evaluation.score_histogram import CalibrationBand, ScoreHistogram, auc_bin_count, encoded
-
-__all__ = ["ACCURACY", "AUC", "UNITS", "MetricVector", "auc_bin_count"]
+from hushgrad.evaluation.score_histogram import CalibrationBand, ScoreHistogram, encoded
 
 UNITS = "units"
 ACCURACY = "accuracy"

@@ -44,11 +44,11 @@ class ModelDescription:
     @property
     def shown_values(self) -> str | None:
         """A sentence on the values from the data that model.json shows as they are, or None if it shows none."""
-        if not self._columns:
+        if not self._is_schema:
             return None
         categories = {column["name"]: len(_categories(column)) for column in self._columns if _categories(column)}
         numeric = [column for column in self._columns if _cut_points(column)]
-        parts = ["the columns' names"]
+        parts = ["the columns' names and the classes" if self._classes else "the columns' names"]
         if categories:
             parts.append(f"{counted(sum(categories.values()), 'category value')} of {_names(categories, most=4)}")
         if numeric:
@@ -59,8 +59,8 @@ class ModelDescription:
         return f"In plain text: {'; '.join(parts)}. {origin} Appendix A lists them."
 
     def value_blocks(self) -> list[Block]:
-        """Return each column with the values that model.json shows of it; nothing unless the model has columns."""
-        if not self._columns:
+        """Return each column with the values that model.json shows of it; nothing unless the model has a schema."""
+        if not self._is_schema:
             return []
         outcome = _names(self._classes, most=_MAX_VALUES_IN_TABLE, width=None)
         rows = [(f"{self._encoding.get('target')} (predicted)", outcome or _numbers(self._encoding.get("range")))]
@@ -84,10 +84,13 @@ class ModelDescription:
         return classes if isinstance(classes, list) else []
 
     @property
+    def _is_schema(self) -> bool:
+        """Whether Hushgrad wrote the encoding, from a table's columns. A task file's own has no such format."""
+        return self._encoding.get("format") == "hushgrad-schema" or self._encoding.get("kind") == "schema"
+
+    @property
     def _columns(self) -> list[JsonObject]:
-        """The columns of a built-in table model. A task file's "encoding" has no such format."""
-        is_schema = self._encoding.get("format") == "hushgrad-schema" or self._encoding.get("kind") == "schema"
-        return self._encoding.get("columns", []) if is_schema else []
+        return self._encoding.get("columns", []) if self._is_schema else []
 
 
 def _text(value: JsonValue) -> str | None:

@@ -84,6 +84,7 @@ def sign_off_page(
         ("From", _sentence(model.inputs) if model.inputs else _NOT_STATED),
     ]
     if holds:
+        is_deployed = "manifest.json" in hashes
         found = true_positive_rate(guarantee, _FALSE_ALARMS)
         strength = _strength(found, guarantee.epsilon)
         headline = (
@@ -92,11 +93,11 @@ def sign_off_page(
         )
         summary += [
             ("Whom it protects", _whom(guarantee)),
-            ("From whom", _from_whom(guarantee, is_deployed="manifest.json" in hashes)),
+            ("From whom", _from_whom(guarantee, is_deployed=is_deployed)),
             ("How strongly", _how_strongly(guarantee, strength, found)),
             ("What else it shows", _also_shown(guarantee, model, hashes)),
             *listed("Not covered", _NOT_COVERED),
-            ("Ledger", _ledger_state(guarantee, ledger)),
+            ("Ledger", _ledger_state(guarantee, ledger, is_deployed=is_deployed)),
         ]
     else:
         cause = "epsilon is infinite" if guarantee.void is None else f"the guarantee is void: {guarantee.void}"
@@ -193,7 +194,9 @@ def _also_shown(guarantee: Guarantee, model: ModelDescription, hashes: Mapping[s
     return " ".join(filter(None, [_sentence("; ".join(shown)), model.shown_values]))
 
 
-def _ledger_state(guarantee: Guarantee, ledger: Ledger | None) -> str:
+def _ledger_state(guarantee: Guarantee, ledger: Ledger | None, *, is_deployed: bool) -> str:
+    if ledger is None and is_deployed:
+        return "Each site keeps its own ledger, which this page cannot see. Ask each for the output of hushgrad ledger."
     if ledger is None and guarantee.federation is not None:
         return (
             "No ledger for the whole population was charged. A site that keeps its own can show what it has spent, "
