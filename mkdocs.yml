@@ -50,10 +50,13 @@ nav:
       - tables.md
       - files.md
       - images.md
+      - pretrained.md
+      - language-models.md
       - predict.md
       - training.md
       - models.md
       - clipping.md
+      - correlated-noise.md
       - tasks.md
       - checkpoints.md
       - distributed.md
@@ -63,6 +66,7 @@ nav:
       - budgets.md
       - tuning.md
       - evaluation.md
+      - approval.md
   - Explain a run:
       - study.md
       - instances.md

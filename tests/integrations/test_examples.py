@@ -1,5 +1,6 @@
 """The examples run, and do what they say."""
 
+import gan
 import lightning
 import lightning_recipe
 import lora_fine_tuning
@@ -64,3 +65,10 @@ def test_lora_fine_tuning_moves_only_the_adapters_and_then_generates():
     assert all(torch.equal(parameter, value) for parameter, value in before.items())
     assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
     assert lora_fine_tuning.continuation(model, tokenizer).startswith("Clinic note")
+
+
+@pytest.mark.filterwarnings("error::hushgrad.SlowPathWarning")
+def test_the_gans_points_move_to_the_records():
+    generator, _ = gan.train(gan.made_up_points(), steps=400)
+    points = generator(torch.randn(2000, gan.LATENT_SIZE))
+    assert points.mean(0).tolist() == pytest.approx([2, -1], abs=0.5)

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import subprocess
+import sys
+from pathlib import Path
 from statistics import fmean, stdev
 
 import datasets
@@ -290,3 +293,19 @@ def test_a_hugging_face_dataset_trains_without_the_trainer(form):
     optimizer = torch.optim.SGD(model.parameters(), 0)
     hg.PrivateTraining(model, optimizer, data.with_format(form), loss, noise_multiplier=1e-9, steps=1).fit()
     assert_near(parameters_to_vector(p.grad for p in model.parameters()).double(), clipped_sum(alone, 1.0) / 24)
+
+
+def test_two_processes_take_the_steps_of_one_and_resume(tmp_path):
+    script = Path(__file__).with_name("trainer_ranks_script.py")
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", script, tmp_path]
+    subprocess.run(command, check=True, timeout=300)
+    x = torch.tensor([[i, 1.0] for i in range(12)]).double()
+    weight = torch.zeros(2).double()
+    for _ in range(3):
+        by_record = 2 * (x @ weight - torch.arange(12) % 3)[:, None] * x
+        weight -= 0.1 * clipped_sum(by_record.view(3, 4, 2).mean(0), 1.0) / 4
+    for rank in range(2):
+        found, batch_size = torch.load(tmp_path / f"{rank}.pt")
+        assert batch_size == 4
+        assert_near(found[0].detach().double(), weight)
