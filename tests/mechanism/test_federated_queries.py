@@ -129,6 +129,14 @@ def test_a_value_that_is_common_at_one_site_is_counted_at_all_and_one_spread_thi
     assert found == {"local": pytest.approx(218, abs=15)}
 
 
+def test_a_public_candidate_is_found_by_its_count_over_all_the_sites():
+    values = ["spread"] * 48
+    population = Population((torch.zeros(48),))
+    queries = SimulatedQueries(population, np.arange(48) % 4, RESERVE, 48, noise_from(NoiseSource.SHARES), SITES, 0)
+    (found,) = queries.histograms([tokens_of(values)._replace(candidates=["spread", "absent"])], share=0.5)
+    assert found == {"spread": pytest.approx(42, abs=15)}
+
+
 def test_clients_spell_their_common_tokens_and_no_others():
     holders = {"no": 400, "Zürich, ward 3": 200, 7: 200, "rare": 3, "x" * 33: 500}
     vectors = [spelling.spell([(token, 1)]) for token in holders]

@@ -42,6 +42,8 @@ _MAX_BOUND_BITS = 24
 _MAX_NOISE_BITS = 28
 # A noise share is cut off at this many scales, which loses far less than the failure that is charged for it.
 _REACH_IN_SCALES = 16
+# In standard deviations: the count of a public candidate that is taken for more than noise.
+_CANDIDATE_STDS = 3.0
 
 
 class NoiseSource(Enum):
@@ -202,6 +204,13 @@ class SiteHistogram:
         return torch.tensor([self._excess[token] for token in tokens], dtype=torch.float64)
 
 
+class _Totals(NamedTuple):
+    """The tokens of a column that some site has named, and the sites' total excess of those and of the candidates."""
+
+    named: list[Token]
+    excess: dict[Token, float]
+
+
 class _FederatedQueries(Queries, ABC):
     """What a simulation and a deployment have in common. `deviation` tells of all the noise in an answer."""
 
@@ -229,19 +238,21 @@ class _FederatedQueries(Queries, ABC):
         if self._noise.protects_clients:
             found = [self._spelt(column, drawn, share) for column, share in zip(columns, shares, strict=True)]
         else:
-            totals = self._excess_at_sites(columns, drawn, shares)
-            # A token has passed the threshold at some site, whatever the others' noise takes away.
-            found = [
-                {token: max(excess + MIN_HOLDERS, self.threshold(share)) for token, excess in total.items()}
-                for total, share in zip(totals, shares, strict=True)
-            ]
+            found = list(map(self._common, self._excess_at_sites(columns, drawn, shares), shares))
         return [{token: counts[token] for token in in_order(counts)} for counts in found]
 
     @abstractmethod
-    def _excess_at_sites(
-        self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]
-    ) -> list[dict[Token, float]]:
-        """Return for each column the tokens that any site names, with the sum of the sites' `excess_of` them."""
+    def _excess_at_sites(self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]) -> list[_Totals]:
+        """Return for each column what the sites name, and the sum of their `excess_of` that and the candidates."""
+
+    def _common(self, totals: _Totals, share: float) -> dict[Token, float]:
+        """Return the counts of the tokens that were named, and of the candidates that stand out from the noise."""
+        noise_std = math.hypot(*(self._site_deviation(site, share) for site in self._members))
+        counts = {token: excess + MIN_HOLDERS for token, excess in totals.excess.items()}
+        found = {token: count for token, count in counts.items() if count > MIN_HOLDERS + _CANDIDATE_STDS * noise_std}
+        # A named token has passed the threshold at some site, whatever the others' noise takes away.
+        threshold = self.threshold(share)
+        return found | {token: max(counts[token], threshold) for token in totals.named}
 
     def _spelt(self, column: Tokens, drawn: np.ndarray, share: float) -> dict[Token, float]:
         codes, counts = self._holders(column, drawn, 1)
@@ -288,17 +299,16 @@ class SimulatedQueries(_FederatedQueries):
         super().__init__(population, reserve, size, noise, members, insecure_seed)
         self._homes = homes
 
-    def _excess_at_sites(
-        self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]
-    ) -> list[dict[Token, float]]:
+    def _excess_at_sites(self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]) -> list[_Totals]:
         homes = self._homes[drawn]
         rows = {site: drawn[homes == site] for site in self._members}
         found = []
         for column, share in zip(columns, shares, strict=True):
             histograms = [self._site_histogram(site, column, own, share) for site, own in rows.items()]
-            tokens = in_order(token for histogram in histograms for token in histogram.shown)
+            shown = in_order(token for histogram in histograms for token in histogram.shown)
+            tokens = in_order([*shown, *column.candidates])
             totals = torch.stack([histogram.excess_of(tokens) for histogram in histograms]).sum(0)
-            found.append(dict(zip(tokens, totals.tolist(), strict=True)))
+            found.append(_Totals(shown, dict(zip(tokens, totals.tolist(), strict=True))))
         return found
 
 
@@ -323,9 +333,7 @@ class DeployedQueries(_FederatedQueries):
             for answer, factor, each in zip(answers, factors, exact, strict=True)
         ]
 
-    def _excess_at_sites(
-        self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]
-    ) -> list[dict[Token, float]]:
+    def _excess_at_sites(self, columns: Sequence[Tokens], drawn: np.ndarray, shares: Sequence[float]) -> list[_Totals]:
         site = self._party.site
         histograms: list[SiteHistogram] = []
 
@@ -335,10 +343,11 @@ class DeployedQueries(_FederatedQueries):
                 histograms.append(self._site_histogram(site, column, drawn, share))
             return [histogram.shown for histogram in histograms]
 
-        tokens = self._party.exchange.union(len(columns), shown)
+        united = self._party.exchange.union(len(columns), shown)
+        tokens = [in_order([*names, *column.candidates]) for names, column in zip(united, columns, strict=True)]
         lengths = list(map(len, tokens))
         if not any(lengths):
-            return [{} for _ in columns]
+            return [_Totals([], {}) for _ in columns]
 
         def own() -> np.ndarray:
             # A site that has restarted since it named its tokens has lost their noise, and must not draw it again.
@@ -348,7 +357,8 @@ class DeployedQueries(_FederatedQueries):
 
         totals = self._party.exchange.sum(SumRequest(sum(lengths), "counts of tokens", own))
         by_column = np.split(totals.astype(float), np.cumsum(lengths)[:-1])
-        return [dict(zip(names, total.tolist(), strict=True)) for names, total in zip(tokens, by_column, strict=True)]
+        excess = [dict(zip(names, total.tolist(), strict=True)) for names, total in zip(tokens, by_column, strict=True)]
+        return list(map(_Totals, united, excess))
 
 
 def in_order(tokens: Iterable[Token]) -> list[Token]:

@@ -55,11 +55,14 @@ class Tokens(NamedTuple):
             numbered from the data, since such numbers tell of other rows. None says that a code is a function of its
             own row alone, such as its cell on a fixed grid, and is itself the token.
         where: False for the rows that hold no token.
+        candidates: Tokens that may well be common, going by public things and earlier answers. A federation finds one
+            of these by its count over all the silos, where any other token must be common at one of them.
     """
 
     codes: ArrayLike
     name: Callable[[np.ndarray], Iterable[Token]] | None
     where: ArrayLike | None = None
+    candidates: Sequence[Token] = ()
 
 
 class Bins(NamedTuple):
