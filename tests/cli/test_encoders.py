@@ -150,6 +150,30 @@ def test_a_folder_of_classes_trains_by_person_and_predicts_from_files(hushgrad, 
     assert evaluated["guarantee"]["dataset_size"] == 10
 
 
+def test_names_that_would_split_one_person_into_several_are_refused(hushgrad, resnet, tmp_path):
+    save_photographs(tmp_path / "photos", 8)
+    Path("photos/red/p0_1.png").rename("photos/red/p0-1.png")
+    assert "has 'red/p0-1.png'" in hushgrad(f"train photos --unit prefix --model {resnet} {QUICK}").refusal()
+    assert "CLASS/PERSON/any.png" in hushgrad(f"train photos --unit folder --model {resnet} {QUICK}").refusal()
+    Path("photos/again").symlink_to("red")
+    assert "count twice" in hushgrad(f"train photos --unit row --model {resnet} {QUICK}").refusal()
+
+
+def test_a_federation_learns_the_whitening_and_sends_only_the_head(hushgrad, text):
+    federate = f"federate {text} --protect record --clients 3 --rounds 10 --epsilon 8 --insecure-seed 0 --json"
+    assert hushgrad(federate).json()["test"]["accuracy"] > 0.95
+    model = hg.load("run").model
+    assert model.whitening.mean.norm() > 0.5
+    assert [name for name, _ in model.named_parameters()] == ["head.weight", "head.bias"]
+
+
+@pytest.mark.parametrize(
+    "command", ["plan", "audit --quick --canaries 20", "study --seeds 2 --no-tuning --compare none --probes 2"]
+)
+def test_the_analyses_take_text(hushgrad, text, command):
+    assert hushgrad(f"{command} {text} --epsilon 8 --steps 4 --json").json()
+
+
 def test_bad_images_are_named_by_row_and_file_before_anything_is_charged(hushgrad, resnet, tmp_path):
     save_photographs(tmp_path / "scans", 4)
     (tmp_path / "scans" / "red" / "p0_1.png").write_bytes(b"\x89PNG")

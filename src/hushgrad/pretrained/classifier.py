@@ -4,6 +4,7 @@ The target and any other columns are learned as a table's are. This adds the enc
 strongest directions are learned by two more noised queries. Computing the embeddings asks nothing and costs no budget.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,13 +25,15 @@ from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.preprocessor import TablePreprocessor
 from hushgrad.tables.schema import Schema, Target, read_schema
 from hushgrad.tables.table import Content, Rows
-from hushgrad.tasks.calibration.calibrator import ArrayCalibrator, Calibrator
+from hushgrad.tasks.calibration.calibrator import Calibrator
 from hushgrad.tasks.task import Task, default_device
 from hushgrad.training.progress import with_progress
 
 MAX_EMBEDDING_VALUES = 2**30
 
 _WHITENING_SHARE = 0.03
+# On random labels, a head on whitened embeddings fits at most about this many features per root of the units.
+_FEATURES_PER_ROOT = 4
 # Progress counts these and not rows, whose number may be private.
 _PARTS = 100
 
@@ -237,7 +240,8 @@ class EncoderCalibrator(Calibrator):
     encoder: PretrainedEncoder
 
     def _features(self, architecture: Mapping[str, JsonValue], size: int) -> float:
-        return ArrayCalibrator(self.has_units)._features(architecture, size)
+        """A wide embedding's weak directions fit little, so they count for less than their number."""
+        return min(super()._features(architecture, size), _FEATURES_PER_ROOT * math.sqrt(size))
 
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""

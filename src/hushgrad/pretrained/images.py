@@ -127,7 +127,7 @@ def open_image(source: Path | bytes) -> Image.Image:
     Raises:
         DataError: If the file is missing, damaged, too large, or of another format.
     """
-    name = "Its file" if isinstance(source, bytes) else f"{str(source)!r:.300}"
+    name = "Its file" if isinstance(source, bytes) else repr(str(source))[:300]
     try:
         if isinstance(source, Path) and not source.is_file():
             raise DataError(f"There is no file {name}. A relative path starts from the table's folder.")

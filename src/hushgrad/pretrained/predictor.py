@@ -26,6 +26,7 @@ from hushgrad.tables.source import open_table
 from hushgrad.tables.table import OpenTable
 from hushgrad.tasks.predictors import Scored, outputs_of
 from hushgrad.tasks.release_files import StoredRelease
+from hushgrad.tasks.splits import stored_split
 from hushgrad.tasks.table_format import IMAGE_SUFFIXES, TableFormat
 from hushgrad.tasks.table_predictions import interpret, warn_if_unreliable
 from hushgrad.tasks.task import Task, default_device
@@ -128,13 +129,15 @@ def open_as_released(stored: StoredRelease, source: TableSource, **options: Any)
     """
     predictor = EncoderPredictor(stored)
     encoder = predictor.encoder
-    task = open_table(source, schema=stored.described, model=encoder, **{encoder.kind: encoder.column}, **options)
+    split = stored_split(options["split_from"]) if options.get("split_from") else None
+    options |= {"model": encoder, encoder.kind: encoder.column, "holdout": split["chance"] if split else 0}
+    task = open_table(source, schema=stored.described, **options)
     preprocessor = task.preprocessing
     assert isinstance(preprocessor, EncoderPreprocessor)
     task = replace(task, model=lambda: predictor.model, preprocessing=None, description=stored.described)
-    part, side = ("test", preprocessor.test) if options.get("split_from") else ("data", preprocessor.train)
+    side = preprocessor.test if split else preprocessor.train
     if side is None:
         return task
     codes, labels = side.encoded(predictor.schema)
     inputs = predictor.inputs(side.embedded(encoder, predictor.network, "Embedding"), codes)
-    return replace(task, **{part: (inputs, labels)})
+    return replace(task, test=(inputs, labels)) if split else replace(task, data=(inputs, labels))

@@ -18,18 +18,26 @@ from hushgrad.tasks.table_format import IMAGE_SUFFIXES, TableFormat
 
 FILE = "file"
 LABEL = "label"
-UNIT_COLUMNS = ("folder", "prefix")
+_LAYOUTS = {"folder": "CLASS/PERSON/any.png", "prefix": "CLASS/PERSON_any.png"}
+UNIT_COLUMNS = tuple(_LAYOUTS)
 
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 _PICTURES_NOT_READ = (".avif", ".dcm", ".dng", ".gif", ".heic", ".heif", ".jp2", ".nii", ".nii.gz")
 
 
-def read_image_folder(folder: Path, format: TableFormat, file_column: str = FILE) -> OpenTable:
-    """Open the images under `folder` as a table, in order of path. Its paths are relative to `folder`."""
+def read_image_folder(folder: Path, format: TableFormat, file_column: str, unit: str = EACH_ROW) -> OpenTable:
+    """Open the images under `folder` as a table, sorted by path. One whose path lacks its `unit` is refused."""
     name = f"the folder {str(folder)!r}"
     rows = [_row(path.relative_to(folder)) for path in _image_files(folder, name)]
     if not rows:
         raise DataError(f"There is no PNG, JPEG or TIFF file in {name}.")
+    if unit != EACH_ROW:
+        for file, _, *ids in rows:
+            if not ids[UNIT_COLUMNS.index(unit)]:
+                raise DataError(
+                    f"With --unit {unit}, each image must be {_LAYOUTS[unit]}, but {name} has {file!r}. Move or "
+                    "rename it, or list the images in a table with a column of ids, and give --image."
+                )
     header = [file_column, LABEL, *UNIT_COLUMNS]
     frame = pl.DataFrame(rows, schema=dict.fromkeys("0123", pl.String), orient="row")
 
@@ -54,14 +62,16 @@ def check_unit(unit: str | None) -> None:
     if unit not in (EACH_ROW, *UNIT_COLUMNS):
         raise SettingError(
             "A folder of images needs --unit (unit= in Python), so that all of a person's images are protected "
-            "together: folder for CLASS/PERSON/any.png, prefix for CLASS/PERSON_any.png, or "
-            f"{EACH_ROW} if each image is of another person. Otherwise list the images in a table, and give --image."
+            f"together: folder for {_LAYOUTS['folder']}, prefix for {_LAYOUTS['prefix']}, or {EACH_ROW} if each image "
+            "is of another person. Otherwise list the images in a table, and give --image."
         )
 
 
 def _row(path: Path) -> tuple[str | None, ...]:
     label, folder, *_ = (*path.parent.parts, None, None)
-    return path.as_posix(), label, folder, path.stem.partition("_")[0]
+    # A whole name is no prefix: P1-a.png and P1-b.png would pass for two people.
+    prefix, underscore, _ = path.stem.partition("_")
+    return path.as_posix(), label, folder, prefix if underscore else None
 
 
 def _image_files(folder: Path, name: str) -> list[Path]:

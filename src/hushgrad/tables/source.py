@@ -112,9 +112,10 @@ def open_table(
         target = target or image_folder.LABEL
         task = task or "classification"
         drop = [name for name in image_folder.UNIT_COLUMNS if name != unit]
-        source = image_folder.read_image_folder(folder, format or TableFormat(), image)
+        source = image_folder.read_image_folder(folder, format or TableFormat(), image, unit)
     if image is not None and is_image_folder(test):
-        test = image_folder.read_image_folder(Path(str(test)), format or TableFormat(), image)
+        in_path = unit if unit in image_folder.UNIT_COLUMNS else EACH_ROW
+        test = image_folder.read_image_folder(Path(str(test)), format or TableFormat(), image, in_path)
     if not isinstance(unit, str):
         raise SettingError(
             f"A table needs --unit (unit= in Python): the column that says whose each row is, such as a patient's id, "
