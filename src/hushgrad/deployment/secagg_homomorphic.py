@@ -4,7 +4,9 @@ In each round the coordinator gets a key from the key holder, passes it to the s
 send, and has the key holder decrypt the total. A site checks the key holder's signature before it pays for the round.
 """
 
+import struct
 from contextlib import suppress
+from dataclasses import replace
 
 from hushgrad.deployment import wire
 from hushgrad.deployment.agreement import Agreement
@@ -20,6 +22,8 @@ from hushgrad.federated.secure.homomorphic import DecryptionKey, EncryptedSum, E
 _ROUND_KEY = "round key"
 # A request to the key holder may be lost on its way, and can then be made again.
 _ATTEMPTS = 3
+# A request for a key: the length of a vector, the bound on its values, and the scale of its noise.
+_GRID = struct.Struct("<IId")
 
 
 def round_bounds(agreement: Agreement, index: int) -> SumBounds:
@@ -27,6 +31,18 @@ def round_bounds(agreement: Agreement, index: int) -> SumBounds:
     (group,) = agreement.groups(index)
     assert group.terms is not None
     return group.terms
+
+
+def requested_bounds(agreement: Agreement, index: int, body: bytes) -> SumBounds:
+    """Return the bounds of round `index` for a key holder, with the grid that the coordinator's request names.
+
+    The grid follows from what preprocessing learned, which the key holder is not told. Who must be in the sum follows
+    from the manifest alone, and a site refuses a key that was signed for another grid than its own.
+    """
+    if len(body) != _GRID.size:
+        raise Refusal(Code.MALFORMED, "A request for a key must name the length, the bound and the noise.")
+    length, bound, noise = _GRID.unpack(body)
+    return replace(round_bounds(agreement, index), length=length, bound=bound, noise=noise)
 
 
 def signed_key(key: DecryptionKey, key_holder: Identity) -> bytes:
@@ -61,7 +77,8 @@ class EncryptedSums:
         """Get the round's key. No site is asked anything, so one that comes late needs nothing more."""
         if index in self._signed_keys:
             return False
-        signed = self._ask(Part(Kind.ROUND_KEY, index))
+        bounds = round_bounds(self._agreement, index)
+        signed = self._ask(Part(Kind.ROUND_KEY, index, _GRID.pack(bounds.length, bounds.bound, bounds.noise)))
         if signed is None and not self._is_spent:
             cause = self._network.take_failures() or "it is not connected"
             raise SitesMissing(

@@ -15,7 +15,7 @@ from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.answering import answer_message, check_approved
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
-from hushgrad.deployment.secagg_homomorphic import round_bounds, signed_key
+from hushgrad.deployment.secagg_homomorphic import requested_bounds, signed_key
 from hushgrad.deployment.site_log import SiteLog
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal
 from hushgrad.errors import SettingError
@@ -26,7 +26,7 @@ class KeyHolder:
     """The party that decrypts each round's total for the coordinator of one approved manifest, and nothing else.
 
     It must be run by somebody who will not collude with the coordinator. It sees what the coordinator sees: each
-    round's sum, and which sites are in it. Making one runs the manifest's task file, for the size of the model.
+    round's sum, and which sites are in it. Making one runs the manifest's task file.
 
     Args:
         manifest: The federation's manifest, with `secure_sum = "homomorphic"`.
@@ -87,7 +87,7 @@ class KeyHolder:
             case Kind.HELLO:
                 return Part(Kind.HELLO, self.rounds_spent, AnswerTimes().to_bytes())
             case Kind.ROUND_KEY:
-                return Part(part.kind, part.round, self._round_key(part.round))
+                return Part(part.kind, part.round, self._round_key(part.round, part.body))
             case Kind.DECRYPT:
                 return Part(part.kind, part.round, self._decrypt(part.round, part.body))
             case Kind.GOODBYE:
@@ -97,10 +97,11 @@ class KeyHolder:
                 return Part(part.kind, part.round)
         raise Refusal(Code.NOT_INVITED, "A key holder answers no request of that kind.")
 
-    def _round_key(self, index: int) -> bytes:
+    def _round_key(self, index: int, request: bytes) -> bytes:
         self._check_unspent(index)
-        if index not in self._keys:
-            self._keys = {index: DecryptionKey(round_bounds(self._agreement, index))}
+        bounds = requested_bounds(self._agreement, index, request)
+        if index not in self._keys or self._keys[index].terms != bounds:
+            self._keys = {index: DecryptionKey(bounds)}
         return signed_key(self._keys[index], self._identity)
 
     def _decrypt(self, index: int, request: bytes) -> bytes:
