@@ -257,6 +257,7 @@ class PrivateSearch:
             internal={"trials": state.standings.records, "test": _final_test_metrics(trials.task, best.model)},
             internal_files=internal_documents(trials.task, None if self._folder is None else self._folder.request),
             processors=trials.task.processors,
+            ledger=self._ledger,
         )
 
     def _run_trials(self, *, progress: bool) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from torch import nn
 
-from hushgrad.accounting import Guarantee, format_epsilon
+from hushgrad.accounting import Guarantee, Ledger, format_epsilon
 from hushgrad.accounting.formatting import format_spend
 from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.analysis.tuning.space import Choice, Space, described, listed
@@ -96,6 +96,7 @@ class PrivateTuning(Tuning):
             trials, and even their number, stay secret.
         internal_files: What the task keeps in `internal/`.
         processors: What the task saves beside the weights, such as a tokenizer.
+        ledger: The ledger that was charged.
     """
 
     guarantee: Guarantee
@@ -106,6 +107,7 @@ class PrivateTuning(Tuning):
     internal: Mapping[str, JsonValue]
     internal_files: Mapping[str, JsonValue] = field(default_factory=dict)
     processors: Sequence[release.Processor] = ()
+    ledger: Ledger | None = None
 
     def to_dict(self) -> JsonObject:
         void = [] if self.guarantee.void is None else ["best", "score"]
@@ -151,7 +153,9 @@ class PrivateTuning(Tuning):
             },
             overwrite=overwrite,
             processors=self.processors,
-            page=lambda guarantee: replace(self, guarantee=guarantee).page(),
+            ledger=self.ledger,
+            # The signable page states the guarantee itself.
+            page=lambda _: replace(self.page(), sections=self.page().sections[:1]),
         )
 
     def page(self) -> Page:
