@@ -13,6 +13,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -142,6 +143,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the tables, logs and run")
     parser.add_argument("options", nargs="*", help="after --, more options for `hushgrad coordinate`")
     arguments = parser.parse_args()
+    # So that the namespaces are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
         home = (arguments.keep or Path(scratch)).absolute()
         home.mkdir(exist_ok=True)

@@ -37,7 +37,7 @@ def terms_page(
     commitments = [("Budget", ledger)] if ledger else []
     commitments += [
         ("Stopping", "A site may stop at any time. What it has sent cannot be taken back, and nothing is refunded."),
-        ("Other uses", "None is allowed. Another model or other settings need new terms and a new approval."),
+        ("Other runs", "These terms allow one. Another model or other settings need new terms and a new approval."),
     ]
     return Page(
         title=f"Terms: {manifest['name']}",
