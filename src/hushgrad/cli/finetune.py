@@ -34,6 +34,8 @@ def finetune(
     from hushgrad.deployment.fine_tuning import fine_tune
     from hushgrad.tasks.table_format import TableFormat
 
-    own = {"folder": folder, "test": test, "unit": unit, "mapping": mapping, "format": TableFormat(**table_format)}
-    found = fine_tune(run, data, out, overwrite=overwrite, **own)
+    format = TableFormat(**table_format)
+    found = fine_tune(
+        run, data, out, folder=folder, test=test, unit=unit, format=format, mapping=mapping, overwrite=overwrite
+    )
     output.result(found.to_dict(), str(found), as_json=as_json)

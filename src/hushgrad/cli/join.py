@@ -125,8 +125,11 @@ class _Command:
         from hushgrad.deployment.readiness import findings
 
         connection = deployment.connection_for(route, self.folder)
-        terms = {"approve": str(self.approve), "policy": Policy(**self.limits), "report": output.tell}
-        site = Site(Manifest.read(file), self.folder, self.data, **terms, **self.own)
+        manifest = Manifest.read(file)
+        policy = Policy(**self.limits)
+        site = Site(
+            manifest, self.folder, self.data, approve=str(self.approve), policy=policy, report=output.tell, **self.own
+        )
         if self.preflight:
             found = findings(site)
             text = str(found)

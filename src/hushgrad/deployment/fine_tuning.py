@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -158,12 +159,13 @@ def fine_tune(
     schema = read_schema(stored.described)
     assert schema.target is not None
     unit = unit or (EACH_ROW if stored.guarantee.unit == EXAMPLE else stored.guarantee.unit)
-    names = {"target": schema.target.name, "unit": unit, "inputs": [column.name for column in schema.columns]}
-    table = SiteTable.read(data, format=format, mapping=mapping, **names)
+    inputs = [column.name for column in schema.columns]
+    read = partial(SiteTable.read, target=schema.target.name, unit=unit, inputs=inputs, format=format, mapping=mapping)
+    table = read(data)
     if test is None:
         table, held = table.split(*_holdout_of(stored, folder))
     else:
-        held = SiteTable.read(test, format=format, mapping=mapping, **names)
+        held = read(test)
     task = _encoded(stored, table, held)
     train = _Examples.of(task.data, task.units)
     tested = _Examples.of(task.test, task.test_units)

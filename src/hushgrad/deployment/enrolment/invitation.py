@@ -233,7 +233,7 @@ class Invitation:
             checks.choice("party", data["party"], proposal.parties)
         except SettingError as error:
             raise DataError(f"The invitation {str(path)!r} cannot be used. {error} Ask for it again.") from error
-        return cls(**{name: data[name] for name in names} | {"proposal": proposal})
+        return cls(proposal=proposal, **{name: data[name] for name in names if name != "proposal"})
 
     def write(self, path: Path) -> None:
         """Write the invitation as an owner-only JSON file."""

@@ -98,7 +98,7 @@ def invited_policy(proposal: Proposal, folder: Path, limits: KeywordArguments, *
 
     By default it accepts the invitation's epsilon, and a new ledger has room for three such runs.
     """
-    defaults = {"epsilon": _EPSILON_SLACK * proposal.epsilon}
+    defaults: KeywordArguments = {"epsilon": _EPSILON_SLACK * proposal.epsilon}
     if not has_ledger and recover_ledger(folder / LEDGER, public_key(folder)) is None:
         defaults["budget"] = float(f"{DEFAULT_RUNS * proposal.epsilon:.12g}")
     return Policy(**defaults | limits)
