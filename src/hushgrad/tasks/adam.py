@@ -29,4 +29,5 @@ class AdamRecipe(Recipe):
             return self.learning_rate
         # The steps add in quadrature, and the square of a linear decay averages a third.
         walk = math.sqrt(plan.steps / 3 if self.schedule == "linear" else plan.steps)
-        return min(self.learning_rate, self.drift / walk)
+        # Correlated noise is larger in each step, which Adam divides by, and less of it stays in the weights.
+        return min(self.learning_rate, self.drift / walk) * plan.noise_multiplier / plan.effective_multiplier

@@ -121,7 +121,13 @@ def _correlated_noise(outlook: Outlook) -> Outlook:
         return outlook
     changed = outlook.replanned(noise="correlated")
     rate = outlook.quantities.get("learning_rate")
-    return changed if rate is None else changed.given(learning_rate=rounded(rate * changed.signal / outlook.signal))
+    if rate is None:
+        return changed
+    factor = changed.signal / outlook.signal
+    if outlook.quantities.get("adaptive_optimizer"):
+        # Adam divides by each step's own noise, which has grown.
+        factor *= changed.assessment.noise / outlook.assessment.noise
+    return changed.given(learning_rate=rounded(rate * factor))
 
 
 def growth_needed(outlook: Outlook) -> float:
