@@ -102,8 +102,7 @@ def compare(task, out, **settings):
     yield "Private by user", held_out_loss(task, model), answer(model, tokenizer)
 
 
-def main(prepare=lambda task: task):
-    """Run the comparison that the command line asks for, on what `prepare` makes of its task."""
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--chats", type=Path, help="a JSON Lines file of public chats")
     parser.add_argument("--model", help="a chat model on the hub, or in a folder")
@@ -113,7 +112,7 @@ def main(prepare=lambda task: task):
     options = parser.parse_args()
     chats = made_up_chats(800) if options.chats is None else map(json.loads, options.chats.read_bytes().splitlines())
     secret = f"{secrets.randbelow(10**8):08d}"
-    task = prepare(open_chats(chats, secret, options.repeats, options.model))
+    task = open_chats(chats, secret, options.repeats, options.model)
     print(f"The secret is {secret}, and one user's chats hold it {options.repeats} times.")
     losses = []
     with tempfile.TemporaryDirectory() as scratch:

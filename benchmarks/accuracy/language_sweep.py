@@ -4,7 +4,7 @@ python benchmarks/accuracy/language_sweep.py notes.jsonl --model distilbert/dist
 
 The file is one that language_corpora.py wrote. With `--noise`, a run has that noise on each coordinate of its mean
 gradient, so that a short run with small batches stands for one on more users. Otherwise it has `--epsilon`. Each run
-is added to the CSV file.
+is added to the CSV file. The recorded runs had their products in bfloat16.
 """
 
 import argparse
@@ -13,10 +13,7 @@ import itertools
 import json
 import warnings
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 import hushgrad as hg
 from hushgrad.errors import DivergedError
@@ -27,29 +24,11 @@ from hushgrad.tasks.pipeline import prepare
 RECORDED = Path(__file__).with_name("language_sweep.csv")
 
 
-def open_corpus(file, model, adapt, *, bfloat16):
+def open_corpus(file, model, adapt):
     """Return the task of a file, with a tenth of its users held out."""
     column = "messages" if "messages" in json.loads(file.read_text().partition("\n")[0]) else "text"
     form = {"chat" if column == "messages" else "text": column}
-    task = hg.open_table(file, **form, unit="user", model=model, adapt=adapt, holdout=0.1, insecure_seed=0)
-    return in_bfloat16(task) if bfloat16 else task
-
-
-def in_bfloat16(task):
-    """Return `task` with its frozen weights and its products in bfloat16, which some CPUs run twice as fast."""
-
-    def model():
-        built = task.model()
-        for parameter in built.parameters():
-            if not parameter.requires_grad:
-                parameter.data = parameter.data.bfloat16()
-        return built
-
-    def loss(model, batch):
-        with torch.autocast(batch["input_ids"].device.type, torch.bfloat16):
-            return task.loss(model, batch)
-
-    return replace(task, model=model, loss=loss)
+    return hg.open_table(file, **form, unit="user", model=model, adapt=adapt, holdout=0.1, insecure_seed=0)
 
 
 def held_out_loss(task, **settings):
@@ -78,12 +57,11 @@ def main():
     parser.add_argument("--shapes", nargs="+", default=["16x24"], help="each as BATCHxSTEPS")
     parser.add_argument("--noise", type=float, nargs="+", default=[None])
     parser.add_argument("--epsilon", type=float, default=8)
-    parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--out", type=Path, default=RECORDED)
     options = parser.parse_args()
     warnings.simplefilter("ignore", hg.UtilityWarning)
 
-    task = open_corpus(options.file, options.model, options.adapt, bfloat16=options.bfloat16)
+    task = open_corpus(options.file, options.model, options.adapt)
     before = evaluate(task, task.build()[0])["loss"]
     for shape, noise, rate in itertools.product(options.shapes, options.noise, options.rates):
         batch_size, steps = map(int, shape.split("x"))
