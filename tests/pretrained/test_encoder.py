@@ -68,6 +68,13 @@ def test_other_records_change_neither_a_records_embedding_nor_the_shape_of_its_b
     assert len({shape for shape in shapes if shape[1] == shapes[0][1]}) == 1
 
 
+def test_a_network_that_mixes_the_records_of_a_batch_is_refused(tmp_path, monkeypatch):
+    folder = save_image_encoder(tmp_path)
+    monkeypatch.setattr(torch.nn.BatchNorm2d, "forward", lambda _, x: F.batch_norm(x, None, None, training=True))
+    with pytest.raises(hg.ModelError, match="other records in its batch"):
+        find_encoder("image", "file", folder, None, None)
+
+
 def test_one_person_moves_the_whitening_no_further_than_its_queries_allow(bert, monkeypatch):
     sums = []
     monkeypatch.setattr(

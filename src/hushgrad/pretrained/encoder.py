@@ -1,7 +1,7 @@
 """A pretrained encoder of text or images, which turns each record into one embedding of norm 1.
 
-A record's embedding depends on that record alone, down to its rounding. Its padding follows from its own length, and
-it is always computed in a batch of the same shape, whichever other records there are.
+A record's embedding depends on that record alone. Its padding follows from its own length, it is computed in float32
+in a batch of a fixed shape, and a network that lets the records of a batch affect each other is refused.
 """
 
 import math
@@ -42,6 +42,7 @@ _ROWS_AT_ONCE = 64
 _PROBES = 4
 _PROBE_TOKENS = 32
 _PROBE_CELLS = 8
+_ROUNDING = 1e-5
 
 
 class Output(NamedTuple):
@@ -101,7 +102,7 @@ class PretrainedEncoder:
 
     @cached_property
     def output(self) -> Output:
-        """What the network's embeddings are, found by running it on a blank record. One that cannot is refused."""
+        """What the network's embeddings are, found by running it on made-up records. One that fails is refused."""
         network = self.load()
         # A vision transformer is trained to gather an image in its class token.
         has_class_token = any(name.endswith("cls_token") for name, _ in network.named_parameters())
@@ -112,13 +113,23 @@ class PretrainedEncoder:
             # The highest id shows whether the tokenizer belongs to the network.
             blank = torch.full((self.max_length,), len(self.processor) - 1)
         try:
-            with torch.no_grad():
-                return Output(embed(network, blank[None], pooling).shape[1], pooling)
+            with torch.no_grad(), _fixed_seed():
+                width = embed(network, blank[None], pooling).shape[1]
+                record = self._random_record()
+                first, second = (
+                    embed(network, torch.stack([record, self._random_record()]), pooling) for _ in range(2)
+                )
         except Exception as error:
             raise ModelError(
                 f"{self.base.name!r} does not turn one {self.kind} into an embedding: "
                 f"{first_line(error).rstrip('.'):.200}. Choose an encoder, such as {DEFAULT_MODELS[self.kind]}."
             ) from error
+        if not (first[0] - second[0]).norm() <= _ROUNDING:
+            raise ModelError(
+                f"The embedding that {self.base.name!r} gives a record is random, is not finite, or changes with the "
+                f"other records in its batch. Choose another model, such as {DEFAULT_MODELS[self.kind]}."
+            )
+        return Output(width, pooling)
 
     @cached_property
     def jacobian_norm(self) -> float:
@@ -187,7 +198,7 @@ def embed(network: nn.Module, records: Tensor, pooling: str) -> Tensor:
 
 @torch.no_grad()
 def embed_all(network: nn.Module, records: Iterable[Tensor], count: int, output: Output) -> Tensor:
-    """Return the embeddings of `count` records on the CPU. No bit of one depends on the others."""
+    """Return the embeddings of `count` records on the CPU, each computed in a batch of a fixed shape."""
     device = next(network.parameters()).device
     embeddings = torch.empty(count, output.width)
     waiting: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
