@@ -169,7 +169,7 @@ def _learn_numbers(
     weights = {name: weight for name, weight in weights.items() if not numbers[name].is_flag}
     if not weights:
         return {}
-    columns = [_number_tokens(numbers[name].numbers) for name in weights]
+    columns = [_number_tokens(numbers[name]) for name in weights]
     found = queries.histograms(columns, share=part, weights=list(weights.values()))
     values = {}
     for name, counts in zip(weights, found, strict=True):
@@ -178,9 +178,13 @@ def _learn_numbers(
     return values
 
 
-def _number_tokens(numbers: np.ndarray) -> Tokens:
-    distinct, codes = np.unique(numbers, return_inverse=True)
-    return Tokens(codes, lambda found: map(repr, distinct[found].tolist()), np.abs(numbers) < _MAX_VALUE)
+def _number_tokens(number: Distribution) -> Tokens:
+    distinct, codes = np.unique(number.numbers, return_inverse=True)
+    # The quantiles that were learned show which whole numbers may be common, if there are few.
+    likely = np.unique(number.sample()).tolist() if number.kind == "whole" else []
+    candidates = list(map(repr, likely)) if len(likely) <= _MAX_CATEGORIES else []
+    where = np.abs(number.numbers) < _MAX_VALUE
+    return Tokens(codes, lambda found: map(repr, distinct[found].tolist()), where, candidates)
 
 
 def _noise_to_learn_through(queries: Queries) -> float:

@@ -25,12 +25,16 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(frozen=True, kw_only=True)
 class SeedRun:
-    """One training run. `scores` are of all the held-out examples, or None if the run failed."""
+    """One training run. `scores` are of all the held-out examples, or None if the run failed.
+
+    `model` is the trained model, if that was asked for.
+    """
 
     learning_rate: float | None
     scores: Scores | None
     seconds: float
     probes: list[GradientProbe]
+    model: nn.Module | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,14 @@ class ArmRuns:
 
 
 def train_arm(
-    setup: RunSetup, held: HeldOut, seeds: range, start: float | None, *, tune: bool, tell: Progress
+    setup: RunSetup,
+    held: HeldOut,
+    seeds: range,
+    start: float | None,
+    *,
+    tune: bool,
+    tell: Progress,
+    keep_models: bool = False,
 ) -> ArmRuns:
     """Choose a learning rate on the first seed, train with it on the others, and return all the runs.
 
@@ -57,7 +68,8 @@ def train_arm(
 
     def attempt(seed: int, power: int, purpose: str) -> SeedRun:
         tell(f"{setup.name}, {purpose}")
-        return train(setup, held.score, seed, None if start is None else start * float(RATE_FACTOR) ** power)
+        run = train(setup, held.score, seed, None if start is None else start * float(RATE_FACTOR) ** power)
+        return run if keep_models else replace(run, model=None)
 
     def try_rate(power: int) -> Scores | None:
         search_runs[power] = attempt(seeds[0], power, f"learning rate {len(search_runs) + 1}" if tune else "seed 1")
@@ -99,7 +111,9 @@ def train(setup: RunSetup, score: Callable[[nn.Module], Scores], seed: int, rate
     # A study squares its losses, and beyond this a run has failed in all but name.
     usable = scores is not None and (np.abs(scores.loss) < 1e30).all()
     probes = [] if recorder is None else recorder.probes
-    return SeedRun(learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes)
+    return SeedRun(
+        learning_rate=rate, scores=scores if usable else None, seconds=seconds, probes=probes, model=run.model
+    )
 
 
 def search_learning_rate(attempt: Callable[[int], Outcome | None], beats: Callable[[Outcome, Outcome], bool]) -> int:

@@ -16,19 +16,44 @@ _MAX_NAME = 60
 
 def finding(study: StudyResults) -> list[str]:
     """Return the report's opening paragraphs. The first is the headline."""
-    parts = [_headline(study), _split(study), _who_pays(study), _direction(study), _warnings(study), _queries(study)]
+    parts = (part(study) for part in (_headline, _split, _gaps, _who_pays, _direction, _warnings, _queries))
     return [" ".join(sentences) for sentences in parts if sentences]
+
+
+def _gaps(study: StudyResults) -> list[str]:
+    gaps = study.gaps
+    if gaps is None:
+        return []
+    sentences = []
+    if gaps.calibrated and gaps.calibration:
+        sentences.append(
+            f"A real run ends with a calibration, after which the private model reaches "
+            f"{format_score(study, gaps.calibrated.value)}."
+        )
+    trees = gaps.trees or gaps.encoded_trees
+    if trees and gaps.form:
+        encoding = f"the encoding {_cost_phrase(study, gaps.encoding)}, and " if gaps.encoding else ""
+        sentences.append(
+            f"Boosted trees without privacy reach {format_score(study, trees.value)}. Beside them, {encoding}the "
+            f"model's form {_cost_phrase(study, gaps.form)}."
+        )
+    return sentences
 
 
 def _queries(study: StudyResults) -> list[str]:
     purposes = {event.purpose for event in study.planned_guarantee.events}
-    caveats = {
-        PREPROCESSING: "Every arm, the one without privacy too, uses one encoding that was learned with noise. What "
-        "that noise costs is not measured; its share of epsilon is taken from the private arm.",
-        FINISHING: "The arms are scored without the query that ends a real run. On a table, that calibrates the "
-        "predictions, which repairs part of the rise in the loss.",
-    }
-    return [caveat for purpose, caveat in caveats.items() if purpose in purposes]
+    gaps = study.gaps
+    caveats = []
+    if PREPROCESSING in purposes:
+        caveats.append(
+            "Every arm, the one without privacy too, uses one encoding that was learned with noise. Its share of "
+            "epsilon is taken from the private arm."
+        )
+        if gaps is None or gaps.encoding is None:
+            caveats.append("What that noise costs is not measured.")
+    if FINISHING in purposes and (gaps is None or gaps.calibrated is None):
+        caveats.append("The arms are scored without the query that ends a real run, such as a calibration.")
+    return caveats
 
 
 def _headline(study: StudyResults) -> list[str]:
@@ -172,6 +197,8 @@ def advice(study: StudyResults) -> list[str]:
             f"Against noise, try {first}, fewer trained parameters (a smaller model, or fine-tuning part of a "
             f'pretrained one), {more}, or a larger epsilon. "hushgrad plan" puts numbers on these.'
         )
+    if study.gaps is not None and is_positive(study.gaps.encoding):
+        items.append("Against the encoding's cost, declare the columns in a schema, or drop the useless ones.")
     if any(arm.failed for arm in study.arms.values()):
         items.append("Against failed runs, start from a lower learning rate, and bring the inputs to a scale near 1.")
     if lost.total is not None and lost.total.sign <= 0 and lost.total.high is not None:

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from hushgrad.analysis.experiments.estimates import over_units
 from hushgrad.analysis.experiments.measures import ACCURACY, LOSS, MAX_GROUPS, QualityMeasure, RecordSubset, measure_for
@@ -38,11 +39,14 @@ class HeldOut:
         groups: The group of each scored example, as an index into `group_names`.
         by_class: Whether the groups are the classes, for want of any others.
         training_groups: The group of each training example, or -1 if it is in none that is scored.
+        training_size: The number of training examples.
+        order: The index of each training example and then of each held-out one, in the data followed by the test data.
     """
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         whole = Population(task.data, task.units)
         self._whole = whole
+        self._given = task
         groups = None if task.groups is None else labels_of("groups", task.groups, whole.records)
         self._kept = np.arange(len(whole.records))
         self.task = task
@@ -59,12 +63,15 @@ class HeldOut:
             groups = None if groups is None else groups[self._kept]
         else:
             test = Population(task.test, task.test_units)
+            rows = len(whole.records) + np.arange(len(test.records))
             self._records = test.records
             owners = test.unit_of_each
             labels = task.test_groups
             held_groups = None if labels is None else labels_of("test_groups", labels, test.records)
             if groups is not None and held_groups is None:
                 raise DataError("The task has groups for its data but none for its test data. Give it test_groups.")
+        self.training_size = len(self._kept)
+        self.order = np.concatenate([self._kept, rows])
         choosing = _random_unit_mask(owners, _VALIDATION_FRACTION, "test data", MIN_UNITS)
         first = self.score(model)
         self.untrained = first
@@ -89,6 +96,11 @@ class HeldOut:
     def score(self, model: nn.Module) -> Scores:
         """Return the scores of `model` on all the held-out examples."""
         return score_examples(self.task, model, self._records)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Return the inputs and the labels of a built-in model's task, in `order`."""
+        sides = [side for side in (self._given.data, self._given.test) if side is not None]
+        return tuple(torch.cat(parts)[self.order] for parts in zip(*sides, strict=True))
 
     def signed_values(self, scores: Scores, measure: QualityMeasure, among: np.ndarray | None = None) -> np.ndarray:
         """Return each scored example's value of `measure`. Those in the mask `among` are measured on their own."""

@@ -102,6 +102,30 @@ class PrivacyCost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gaps:
+    """Scores beside the four arms', and paired differences in which above zero is worse. None was not measured.
+
+    Attributes:
+        of_table: Whether the model reads a table's columns, so that trees could stand beside it.
+        trees: The score of boosted trees on a table's raw cells, without privacy. It needs scikit-learn, and an
+            encoding that was learned.
+        encoded_trees: That of the same trees on the encoded cells.
+        calibrated: That of the private arm after the noised calibration that ends a real run.
+        encoding: From `trees` to `encoded_trees`.
+        form: From `encoded_trees` to the ordinary arm.
+        calibration: From the private arm to `calibrated`.
+    """
+
+    of_table: bool
+    trees: IntervalEstimate | None
+    encoded_trees: IntervalEstimate | None
+    calibrated: IntervalEstimate | None
+    encoding: IntervalEstimate | None
+    form: IntervalEstimate | None
+    calibration: IntervalEstimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class GroupFigures:
     """One group's figures in one arm. `clip_rate` and `median_norm` are of its training units, over the whole run."""
 
@@ -185,6 +209,8 @@ class StudyResults:
         majority_baseline: The accuracy of always giving the commonest class.
         lost: What clipping and noise cost, in that measure.
         lost_in_loss: As `lost`, but always in the held-out loss.
+        gaps: What a table's encoding and its model's form cost, and the calibrated model's score. None for a task that
+            has neither columns nor a calibration.
         group_kind: "group" if the task has groups, and otherwise "class".
         errors: The private arm's one-step error at each clipping norm of a grid, averaged over its steps.
         planned_guarantee: What a real run with the private arm's settings would have. It is marked void.
@@ -201,6 +227,7 @@ class StudyResults:
     comparisons: tuple[SettingComparison, ...]
     protocol: StudyProtocol
     planned_guarantee: Guarantee
+    gaps: Gaps | None = None
 
     def ranked_groups(self) -> list[GroupCost]:
         """Return the groups, with those that lose most first."""

@@ -8,6 +8,7 @@ import numpy as np
 from hushgrad.accounting import format_epsilon
 from hushgrad.report import Chart, Page, Reference, Section, Series, Table
 from hushgrad.report.blocks import Block, Cell
+from hushgrad.tables.explanation.levels import MISSING_LABEL
 from hushgrad.tables.explanation.results import Effect, Explanation, Interaction, Level, Reasons
 from hushgrad.tables.schema import InputColumn
 from hushgrad.tasks.column_names import may_hold_codes
@@ -18,6 +19,7 @@ _MAX_BARS = 12
 _MAX_OUTPUTS = 4
 _MAX_PAIR_CHARTS = 4
 _MAX_COMPARISONS = 60
+_MIN_END_FREQUENCY = 0.01
 _DAYS_IN_A_YEAR = 365.2425
 
 _INTERVALS = (
@@ -113,7 +115,12 @@ def _curve_and_bars(effect: Effect) -> tuple[np.ndarray, np.ndarray]:
     on_curve = np.array([effect.reference is None and not isinstance(x, str) and x not in codes for x in effect.levels])
     bars = np.flatnonzero(~on_curve)
     commonest = np.argsort(-effect.frequencies[bars], kind="stable")[:_MAX_BARS]
-    return np.flatnonzero(on_curve), bars[np.sort(commonest)]
+    curve = np.flatnonzero(on_curve)
+    # Noise can put a knot far beyond any row, where it would squeeze the rest of the curve into a corner.
+    occupied = curve[effect.frequencies[curve] >= _MIN_END_FREQUENCY]
+    if len(occupied) > 1:
+        curve = curve[(occupied[0] <= curve) & (curve <= occupied[-1])]
+    return curve, bars[np.sort(commonest)]
 
 
 def _chart(
@@ -222,18 +229,24 @@ def _reasons_section(explanation: Explanation, reasons: Reasons) -> Section:
         listed = ", ".join(f"{name!r} {probabilities[name]:.1%}" for name in likeliest)
         lead = f"The model predicts {predicted!r}. The probabilities are {listed}."
 
-    def signed(values: np.ndarray) -> list[Cell]:
+    as_shown = np.exp if explanation.scale == "log" else np.asarray
+
+    def level(values: np.ndarray) -> list[Cell]:
+        return list(map(_rounded, as_shown(values[shown])))
+
+    def change(values: np.ndarray) -> list[Cell]:
+        if explanation.scale == "log":
+            return [f"times {ratio}" for ratio in level(values)]
         return [f"{'+' if value > 0 else ''}{_rounded(value)}" for value in values[shown]]
 
     parts = list(reasons.contributions.items())
-    rows: list[list[Cell]] = [["The average row", "", *map(_rounded, explanation.baseline[shown])]]
-    rows += [[name, reasons.cells[name] or "(missing)", *signed(values)] for name, values in parts[:_MAX_BARS]]
+    rows: list[list[Cell]] = [["The average row", "", *level(explanation.baseline)]]
+    rows += [[name, reasons.cells[name] or MISSING_LABEL, *change(values)] for name, values in parts[:_MAX_BARS]]
     if rest := parts[_MAX_BARS:]:
-        rows.append([f"{len(rest):,} more", "", *signed(np.sum([values for _, values in rest], 0))])
-    score = explanation.baseline + sum(reasons.contributions.values())
-    rows.append(["This row", "", *map(_rounded, score[shown])])
+        rows.append([f"{len(rest):,} more", "", *change(np.sum([values for _, values in rest], 0))])
+    rows.append(["This row", "", *level(explanation.baseline + sum(reasons.contributions.values()))])
     headings = ["Contribution"] if len(outputs) == 1 else [outputs[index] for index in shown]
-    note = f"Shapley values, in {_score_name(explanation)}. They add up from the average row to this one."
+    note = f"Shapley values in {_score_name(explanation)}, which lead from the average row to this one."
     return Section("The reasons for one prediction", [lead, Table(["Column", "Value", *headings], rows, note=note)])
 
 

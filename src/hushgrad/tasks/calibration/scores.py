@@ -31,7 +31,7 @@ from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY, Cali
 # Parts of the budget that is left at each point.
 _HISTOGRAM_PARTS = (0.08, 0.05, 0.07)
 _BOUND_PART = 0.16
-_TAIL_PART = 0.1
+_TAIL_PART = 0.14
 # For the constant and for the model as it is, then for each fit in turn.
 _PASS_PARTS = (0.2, 0.3, 1.0)
 _PASS_PARTS_WITH_PLENTY = (0.04, 0.08, 0.12, 1.0)
@@ -248,11 +248,14 @@ class _Fitter:
         def measure(line: _Line, bound: float, part: float) -> None:
             if bound not in clipped_off:
                 clipped_off[bound] = self._clipped_off(queries, labels, bound)
-            fraction = queries.left * part
-            sums = queries.totals(self._residuals(line, labels), bound=bound, share=fraction).numpy()
-            sums += clipped_off[bound]
             predictions = self.link.predict(line.scale * self.scores.sample + line.shift)
-            self._measurements.append(_Measurement(predictions, sums, bound * queries.deviation(fraction)))
+            # The bound suits the model's own residuals. Those of a line that is far from a good model are larger.
+            distance = np.abs(predictions - self.link.predict(self.scores.sample)).max()
+            widened = known_bound or max(bound, math.sqrt(2) * distance + bound / 2)
+            fraction = queries.left * part
+            sums = queries.totals(self._residuals(line, labels), bound=widened, share=fraction).numpy()
+            noise = widened * queries.deviation(fraction)
+            self._measurements.append(_Measurement(predictions, sums + clipped_off[bound], noise))
 
         plenty = queries.size > _PLENTY * queries.deviation(queries.left)
         constant_part, own_part, *fit_parts = _PASS_PARTS_WITH_PLENTY if plenty else _PASS_PARTS
