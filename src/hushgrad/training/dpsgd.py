@@ -91,8 +91,10 @@ class DPSGD:
             # Batches are read ahead, each for one step of one mechanism. They are dropped if another comes instead.
             if expected != (self.mechanism, self.steps_taken):
                 batches = self._batches()
-            expected = self.mechanism, self.steps_taken + 1
-            return self._step(batches)
+            expected = None
+            taken = self._step(batches)
+            expected = self.mechanism, self.steps_taken
+            return taken
 
         return step
 
