@@ -74,6 +74,7 @@ class Study(StudyResults, Reportable):
             advice=advice(self),
             sections=[
                 _arms_section(self),
+                *_gaps_sections(self),
                 *_groups_sections(self),
                 *_comparisons_sections(self),
                 *_gradient_sections(self),
@@ -122,6 +123,31 @@ def _arms_section(study: StudyResults) -> Section:
         "noise without clipping protects nothing."
     )
     return Section("The four arms", [*charts, Table(["Arm", *_score_columns(study), *_RUN_COLUMNS], rows, note=note)])
+
+
+def _gaps_sections(study: StudyResults) -> list[Section]:
+    gaps = study.gaps
+    if gaps is None:
+        return []
+    scores = {name: study.score(arm) for name, arm in study.arms.items()}
+    steps = [
+        ("Boosted trees, on the raw cells", gaps.trees, "", None),
+        ("Boosted trees, on the encoded cells", gaps.encoded_trees, "the encoding", gaps.encoding),
+        (ARMS["ordinary"], scores["ordinary"], "the model's form", gaps.form),
+        (ARMS["clipping_only"], scores["clipping_only"], "clipping", study.lost.clipping),
+        (ARMS["private"], scores["private"], "noise", study.lost.noise),
+        ("Private and calibrated, as released", gaps.calibrated, "calibration", gaps.calibration),
+    ]
+    rows = [
+        [name, _cell(score, study.primary_measure.shown), cause if lost else "-", _difference_cell(study, lost)]
+        for name, score, cause, lost in steps
+        if score is not None
+    ]
+    columns = ["Model", study.primary_measure.title, "Step", "Lost, points" if study.measure == "accuracy" else "Lost"]
+    note = "Each loss is from the row above, and below zero it is a gain."
+    if gaps.of_table and gaps.encoded_trees is None:
+        note += " Boosted trees need scikit-learn, and at most 20 classes."
+    return [Section("Step by step, to the released model", [Table(columns, rows, note=note)])]
 
 
 def _groups_sections(study: StudyResults) -> list[Section]:
