@@ -452,8 +452,7 @@ class RemoteSites(ClientLink):
         added = [Section("Sites", [Table(("Number", "Name"), named, note=f"Under the manifest {manifest.digest}.")])]
         if self._evaluation is not None:
             measured = self._evaluation.page()
-            page = replace(page, highlights=[*measured.highlights, *page.highlights])
-            added = [replace(measured.sections[0], title="Private evaluation"), *added]
+            added = [replace(measured.sections[0], title="Private evaluation"), *measured.sections[1:-1], *added]
         return replace(page, advice=[], sections=[*added, *page.sections])
 
 
