@@ -3,7 +3,7 @@
 python benchmarks/accuracy/federated_tables.py runs/tables --only adult wa_churn --runs 5
 
 The folder is that of tables.py. The sites hold a half, three tenths and a fifth of the training rows: drawn at random,
-or with a differing case mix. Every run is at the defaults, with no schema, and is scored on the table's whole test set.
+or with a differing case mix. Every run is at a deployment's defaults, with no schema, and is scored on the whole test set.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from hushgrad.tables.cells import Cells
 from hushgrad.tables.schema import indices_in
 
 SITE_FRACTIONS = (0.5, 0.3, 0.2)
-FEDERATION = {"protect": "record", "trust": "distributed", "partition": "column"}
+# A deployment of raw tables takes this many rounds by default.
+FEDERATION = {"protect": "record", "trust": "distributed", "partition": "column", "rounds": 50}
 
 
 def dealt(order):

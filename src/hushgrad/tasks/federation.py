@@ -1,5 +1,6 @@
 """A federated run of a task: its simulated clients, its terms, and defaults that follow from the task's recipe."""
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -50,6 +51,7 @@ from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import CHECKPOINT, Outcome, RunDirectory, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.splits import on_same_split
+from hushgrad.tasks.table_predictions import is_of_table
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, checkpoint
 from hushgrad.training.averaging import MovingAverage
@@ -70,6 +72,13 @@ _SILO_DRIFT = 1.6
 # clipping norms. Beyond that they overshoot, and a table's probabilities come out too sure.
 _SINGLE_STEP_PACE = 6.0
 _MAX_STEP = 5.0
+# Silos that take few rounds draw larger batches, so as to pass over their data this often, or half as often as the
+# recipe does if that is less.
+_MIN_SILO_EPOCHS = 12
+# In so few rounds a table's usual momentum has no time to settle, and its weights are best kept a little stiller.
+_FEW_ROUNDS = 75
+_MOMENTUM_IN_FEW_ROUNDS = 0.8
+_DRIFT_IN_FEW_ROUNDS = 0.8
 _LAPLACE_UNCALIBRATED = (
     "Calibration asks queries with Gaussian noise, which a run with Laplace noise cannot pay for. The model will not "
     "be calibrated, and its probabilities may be far off. To calibrate it, leave out noise."
@@ -290,7 +299,9 @@ class ResolvedFederation:
         self.model = model
         recipe = task.recipe
         traffic = TrafficAllowance.for_model(model, settings.traffic)
-        federation = replace(settings.federation(recipe, silo_sizes), traffic=traffic)
+        federation = replace(
+            _with_enough_epochs(settings, task, silo_sizes).federation(recipe, silo_sizes), traffic=traffic
+        )
         if terms is None:
             terms = resolve_terms(federation, size, silo_sizes or ())
             terms = terms.with_reserves(reserves) if reserves else _with_room_for_queries(terms, task, settings)
@@ -298,6 +309,8 @@ class ResolvedFederation:
         # Preprocessing may change the recipe's clipping norm, on which no cost depends.
         self.terms = replace(terms, policy=as_policy(federation.clip))
         self.terms.check_client_optimizer(settings.client_learning_rate)
+        if self.terms.rounds <= _FEW_ROUNDS and _takes_single_steps(self.terms) and is_of_table(task.description):
+            recipe = _for_few_rounds(recipe)
 
         is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
         if is_tuned or isinstance(recipe, AdamRecipe) or _takes_single_steps(self.terms):
@@ -537,6 +550,26 @@ def _new_model(task: Task, settings: FederatedSettings) -> tuple[nn.Module, Opti
 def _default_clip(protect: str, recipe: Recipe) -> float:
     """A recipe's clipping norm is for gradients, which silos clip. A protected client clips its whole update."""
     return recipe.clip if protect == "record" else DEFAULT_CLIPS[protect]
+
+
+def _with_enough_epochs(settings: FederatedSettings, task: Task, silo_sizes: Sequence[int] | None) -> FederatedSettings:
+    """Return `settings` with a larger batch, if few rounds of the default one would leave the silos' data little used.
+
+    A run without queries keeps the default, since a manifest or a checkpoint of one may have been charged for that.
+    """
+    is_left_open = not (settings.batch_size or settings.local_steps or settings.local_epochs)
+    if not (is_left_open and task.asks_queries and task.recipe.epochs and settings.rounds and silo_sizes):
+        return settings
+    epochs = min(_MIN_SILO_EPOCHS, task.recipe.epochs / 2)
+    needed = math.ceil(epochs * sum(silo_sizes) / len(silo_sizes) / checks.count("rounds", settings.rounds))
+    return replace(settings, batch_size=max(silo_batch_size(silo_sizes), needed))
+
+
+def _for_few_rounds(recipe: Recipe) -> Recipe:
+    if not (recipe.momentum and recipe.drift):
+        return recipe
+    momentum = min(recipe.momentum, _MOMENTUM_IN_FEW_ROUNDS)
+    return replace(recipe, momentum=momentum, drift=_DRIFT_IN_FEW_ROUNDS * recipe.drift)
 
 
 def _takes_single_steps(terms: Terms) -> bool:
