@@ -30,7 +30,7 @@ from hushgrad.federated.trust.base import CLIENT
 from hushgrad.mechanism.assumptions import NotCovered
 from hushgrad.mechanism.federated_queries import DeployedQueries, Party
 from hushgrad.tasks.central import finishing_query
-from hushgrad.tasks.federation import FederatedSettings, ResolvedFederation, preprocessed_task, resolve_for_sites
+from hushgrad.tasks.federated_plan import FederatedSettings, ResolvedFederation, preprocessed_task, resolve_for_sites
 from hushgrad.tasks.task import Task
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.finishing import ask_about
@@ -41,7 +41,7 @@ _EPSILON_SLACK = 1 + 5e-4
 # The most rows of one unit in a step. Without a bound, no time could be fixed for a site's answer.
 DEFAULT_CAP = 8
 # Each round takes two exchanges with the sites, and a table gains little from more.
-_RAW_TABLE_ROUNDS = 50
+_TABLE_ROUNDS = 50
 # In a larger sum, each attempt draws another sparse graph, and so has another small probability of exposing a site.
 _MAX_COMPLETE_GRAPH = 32
 
@@ -235,8 +235,8 @@ def complete_draft(draft: Manifest) -> JsonObject:
     training.setdefault("delta", delta)
     if training["protect"] == "record" and data["unit"] != EACH_ROW:
         training.setdefault("cap", DEFAULT_CAP)
-    if training["protect"] == "record" and data["task"]["kind"] == "table" and task.state == "raw":
-        training.setdefault("rounds", _RAW_TABLE_ROUNDS)
+    if training["protect"] == "record" and data["task"]["kind"] == "table":
+        training.setdefault("rounds", _TABLE_ROUNDS)
     parts = _build_model_and_terms(draft, task, FederatedSettings(**training))
     terms = parts.terms
     training |= {"rounds": terms.rounds, "cohort_size": terms.cohort_size, "clip": terms.policy.sensitivity}

@@ -323,7 +323,7 @@ def _read_file(path: Path, kind: str) -> bytes:
 def _parse_file(path: Path, parse: Callable[[str], JsonValue], kind: str, form: str) -> JsonValue:
     content = _read_file(path, kind)
     try:
-        return parse(content.decode())
+        return parse(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DataError(f"The {kind} {str(path)!r} is not {form} in UTF-8: {error}.") from error
 

@@ -138,8 +138,6 @@ def _check_table(task: JsonObject, sealed: bool) -> None:
     if "task" in task:
         checks.choice("a table's task", task["task"], ("classification", "regression"))
     checks.number("holdout", task.get("holdout", 0), "from 0 to 0.9", lambda x: 0 <= x <= 0.9)
-    if "image" in task and task.get("holdout"):
-        raise SettingError("holdout cannot go with image. Leave it out, and have each site give --test.")
     # A path in a manifest would let each site read another schema under the same hash.
     limits.instance("schema", task.get("schema", {}), *((dict,) if sealed else (str, dict)))
 
