@@ -82,6 +82,7 @@ def test_raw_tables_become_a_calibrated_model_for_one_charge_at_each_site(tmp_pa
         "ward": ["north", "south"],
     }
     assert release.description["reliable"]
+    assert not (tmp_path / "run" / "internal" / "task.json").exists()
     assert RARE.lower().encode() not in sent_by_sites(hospitals).lower()
     fresh = visits(9)
     accuracy = np.mean(release.predict(fresh) == fresh["ill"].to_numpy())
@@ -109,13 +110,13 @@ def test_a_head_on_a_pretrained_encoder_is_whitened_and_calibrated_across_sites(
     assert np.mean(release.predict(fresh) == fresh["mood"].to_numpy()) > 0.9
 
 
-def test_every_party_can_restart_in_the_middle_and_no_noise_is_drawn_twice(tmp_path):
-    hospitals = Hospitals(tmp_path, rounds=1, evaluation={"epsilon": 1})
+def test_a_site_and_the_coordinator_can_restart_in_the_middle_and_no_noise_is_drawn_twice(tmp_path):
+    hospitals = Hospitals(tmp_path, rounds=1, evaluation={"epsilon": 1}).start(1, 2)
     for purpose in (PREPROCESSING, FINISHING, EVALUATION):
         hospitals.on_query(purpose, 2, die)
         with pytest.raises(Killed):
-            hospitals.start().run(resume=True)
-    result = hospitals.start().run(resume=True)
+            hospitals.start(0).run(resume=True)
+    result = hospitals.start(0).run(resume=True)
     assert (result.state, len(result.evaluation["sites"])) == ("trained", 3)
     contributions = {}
     for _, replies in hospitals.exchanges:

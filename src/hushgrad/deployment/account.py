@@ -150,7 +150,7 @@ class Account:
             self._paid = self._paid_by(LedgerCharge.pay)
         return self._paid
 
-    def charge_preprocessing(self, max_epsilon: float) -> None:
+    def pay_for_preprocessing(self, max_epsilon: float) -> None:
         """Pay for the preprocessing alone, if the ledger allows. The whole run will cost at most `max_epsilon`."""
         if self.joined:
             return

@@ -70,7 +70,8 @@ class Agreement:
         self.task = public_task(manifest)
         reserves = _listed_reserves(manifest, self.task)
         if learned is not None:
-            self.task = preprocessed_task(self.task, learned, reserves[0])
+            # Notes on the placeholder rows would be taken for notes on data.
+            self.task = replace(preprocessed_task(self.task, learned, reserves[0]), internal={})
         training = manifest["training"]
         noise = manifest["noise"]["training"]
         budget = {"epsilon": None, "noise_multiplier": noise[0] if len(noise) == 1 else noise}

@@ -241,7 +241,7 @@ class Site:
             PREPROCESSING,
             noise=agreement.terms.reserved_noise(PREPROCESSING),
             start=lambda _: partial(agreement.learn, self._task),
-            pay=lambda _: self.account.charge_preprocessing(self.manifest["training"]["epsilon"]),
+            pay=lambda _: self.account.pay_for_preprocessing(self.manifest["training"]["epsilon"]),
             deadline=self._query_deadline,
         )
         if self.account.joined and not queries.has_entries:

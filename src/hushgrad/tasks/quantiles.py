@@ -82,7 +82,7 @@ class Distribution:
         masses = counts / self.total
         self._crowded = np.delete(masses, np.searchsorted(cuts, 0)).max() > 0.7
         if self.below is None and self.kind == "score":
-            self.edges, self.below = _bell_curve(masses, 1 / self.resolution, cuts)
+            self.edges, self.below = _first_scores(masses, 1 / self.resolution, cuts)
             return
         if self.below is None:
             self.below = _cumulative(_occupied(masses, 1 / self.resolution, self.edges))
@@ -174,6 +174,18 @@ def _thinned(values: np.ndarray, limit: int) -> np.ndarray:
 
 def _cumulative(masses: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], masses.cumsum() / masses.sum()])
+
+
+def _first_scores(masses: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return edges, and the mass below each: of a bell curve, unless `masses` show rows where that has next to none.
+
+    A model that tells one group from the rest has scores with two peaks, and later counts would never find the second.
+    """
+    edges, below = _bell_curve(masses, noise, cuts)
+    expected = np.diff(np.interp(cuts, edges, below), prepend=0, append=1)
+    if not (masses > 4 * (expected + noise)).any():
+        return edges, below
+    return _GRIDS["score"], _cumulative(np.where(masses > 2.5 * noise, masses, expected))
 
 
 def _bell_curve(masses: np.ndarray, noise: float, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
