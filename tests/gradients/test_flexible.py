@@ -162,12 +162,19 @@ def into_a_view_of_a_shared_tensor(self, x):
     return self.a(totals)
 
 
+def binarised(self, x):
+    hidden = self.a(x)
+    hidden.data = hidden.data.sign()
+    return self.b(hidden)
+
+
 ONE_AT_A_TIME = {
     "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
     "gradient by a shared tensor": by_a_shared_tensor,
     "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
     "write to a shared tensor": into_a_shared_tensor,
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
+    "assignment to data": binarised,
 }
 
 

@@ -159,12 +159,14 @@ class FlexibleInterception(Interception):
     def _each(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         if not self._at_own_level() or kwargs.get("generator") is not None or kwargs.get("out") is not None:
             raise Unbatchable(f"{func} cannot run per example")
+        if getattr(func, "__name__", "") == "__set__":
+            raise Unbatchable("an attribute of a tensor, such as its `data`, is assigned")
         with internals.outside_vmap():
             return self._per_example.run(func, args, kwargs)
 
     def _on_ragged(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         # A masked example's part could hold an index that only its own branch keeps in range.
-        if func in NEEDS_REAL_TENSORS or self.branches.masked or getattr(func, "__name__", "") == "__set__":
+        if func in NEEDS_REAL_TENSORS or self.branches.masked:
             raise Unbatchable("a tensor whose shape depends on the data is used in a way that cannot be followed")
         if func in WEIGHTED_LOSSES:
             refuse_weighted_mean(func, args, kwargs)
