@@ -168,12 +168,19 @@ def binarised(self, x):
     return self.b(hidden)
 
 
+def into_shared_statistics(self, x):
+    mean = torch.arange(4.0)
+    F.batch_norm(x[0], mean, mean + 1, training=True, momentum=1.0)
+    return self.a(x - mean)
+
+
 ONE_AT_A_TIME = {
     "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
     "gradient by a shared tensor": by_a_shared_tensor,
     "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
     "write to a shared tensor": into_a_shared_tensor,
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
+    "write that no version counts": into_shared_statistics,
     "assignment to data": binarised,
 }
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.aliases import KeywordArguments
+from hushgrad.data.snapshots import same_bits
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.internals import TorchFunction
@@ -100,11 +101,14 @@ class PerExample:
             if not isinstance(tensor, Ragged) and tensor is not target
         ]
         versions = list(map(internals.version, lent))
+        # Versions miss some writes, as to running statistics. Frozen parameters are large, and guarded with the model.
+        shared = [t for t in lent if id(t) in operands and type(t) is Tensor and t.layout == torch.strided]
+        copies = [tensor.detach().clone() for tensor in shared]
         results = []
         for example in range(tape.size):
             example_args, example_kwargs = _replaced([args, kwargs], own, example)
             results.append(func(*example_args, **example_kwargs))
-        if list(map(internals.version, lent)) != versions:
+        if list(map(internals.version, lent)) != versions or not all(map(same_bits, shared, copies)):
             raise Unbatchable("an operation that runs per example writes to a tensor that the examples share")
         if target is not None:
             internals.unbatched(target).copy_(torch.stack(list(own[id(target)])))
