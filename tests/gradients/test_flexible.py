@@ -1,5 +1,7 @@
 """Awkward operations run per example while the rest stays batched, with the results of a plain loop."""
 
+from types import SimpleNamespace
+
 import bitsandbytes as bnb
 import peft
 import pytest
@@ -174,12 +176,29 @@ def into_shared_statistics(self, x):
     return self.a(x - mean)
 
 
+class KeepsItsMask(torch.autograd.Function):
+    """A ReLU that keeps its mask on `holder` or on its class. That is right for one call at a time."""
+
+    @staticmethod
+    def forward(context, x, holder):
+        context.holder = holder or KeepsItsMask
+        context.holder.mask = x > 0
+        return x.relu()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.holder.mask, None
+
+
 ONE_AT_A_TIME = {
     "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
     "gradient by a shared tensor": by_a_shared_tensor,
     "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
     "write to a shared tensor": into_a_shared_tensor,
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
+    "function that writes to a module": lambda s, x: KeepsItsMask.apply(s.a(x), s.b),
+    "function that writes to an object": lambda s, x: KeepsItsMask.apply(s.a(x), SimpleNamespace()),
+    "function that writes to its class": lambda s, x: KeepsItsMask.apply(s.a(x), None),
     "write that no version counts": into_shared_statistics,
     "assignment to data": binarised,
 }

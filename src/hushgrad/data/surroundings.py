@@ -159,6 +159,15 @@ class SavedSurroundings(Snapshot):
         changed = not all(same_items(collection, items) for collection, items in self._collections)
         return bool(self.restore()) or replaced or written or changed
 
+    def has_changed(self) -> bool:
+        """Return whether anything has been written, a new entry or variable included."""
+        added = any(
+            value is not before.get(name, self)
+            for holder, before in self._variables
+            for name, value in _contents(holder).items()
+        )
+        return added or not self.is_current() or self.is_overwritten()
+
     def advance_counters(self, amount: int) -> bool:
         """Add `amount` to every whole number that has risen since the snapshot, and say whether there was any."""
         counters = []

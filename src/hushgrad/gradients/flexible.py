@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from hushgrad.aliases import KeywordArguments
+from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
-from hushgrad.gradients.per_example import PerExample, Ragged, tensors_in
+from hushgrad.gradients.per_example import PerExample, Ragged, holds_no_object, tensors_in
 from hushgrad.gradients.rules.differentiated import differentiable_linear, gradients_in_loss
 from hushgrad.gradients.rules.ragged import RAGGED_RULES
 from hushgrad.gradients.tape import Decline, Differentiates, Tape, Unbatchable
@@ -37,6 +38,8 @@ _ROW_WISE = {
     "bitsandbytes.autograd._functions.MatMul8bitFp",
     "bitsandbytes.gemm_4bit.default",
 }
+# These are given a layer's state, but carry only its quantised weight to the next call or to the backward pass.
+_KEEP_ONLY_WEIGHTS = {*_ROW_WISE, "bitsandbytes.autograd._functions.MatMul8bitLt"}
 _ORIGINAL_APPLY = vars(torch.autograd.Function)["apply"]
 _ORIGINAL_CHECKPOINT_SETUP = getattr(torch.utils.checkpoint, internals.CHECKPOINT_SETUP)
 
@@ -72,6 +75,7 @@ class FlexibleInterception(Interception):
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._per_example = PerExample(tape, branches)
+        self._surroundings: dict[_Apply, Surroundings] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -191,7 +195,25 @@ class FlexibleInterception(Interception):
                 return self._row_wise(func, args, kwargs)
             except Decline:
                 pass
-        return self._each(partial(_without_trained_parameters, func, self.tape.parameter_ids), args, kwargs)
+        with self._sharing_nothing(func, args, kwargs):
+            return self._each(partial(_without_trained_parameters, func, self.tape.parameter_ids), args, kwargs)
+
+    @contextmanager
+    def _sharing_nothing(self, func: _Apply, args: Any, kwargs: KeywordArguments) -> Iterator[None]:
+        """Refuse a custom function that can keep something outside its context object.
+
+        All the examples go forward before any goes back, and nothing is restored in between. So what it kept there for
+        one example would reach the others.
+        """
+        if func not in self._surroundings:
+            self._surroundings[func] = Surroundings(func.function)
+        surroundings = self._surroundings[func]
+        if surroundings.modules or not (str(func) in _KEEP_ONLY_WEIGHTS or holds_no_object([*args, *kwargs.values()])):
+            raise Unbatchable(f"{func} is given a module or another object, through which examples could mix")
+        with surroundings.saved() as saved:
+            yield
+            if saved.has_changed():
+                raise Unbatchable(f"{func} writes to its class, a closure or a global variable")
 
     def _row_wise(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Tensor:
         """Run `func` once on the rows of all the examples. Its other operands must be frozen, and shared."""

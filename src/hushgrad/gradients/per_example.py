@@ -58,6 +58,13 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from tensors_in((value.start, value.stop, value.step))
 
 
+def holds_no_object(value: object) -> bool:
+    """Return whether `value` is made of tensors and plain values only, and so has nowhere else to keep state."""
+    if isinstance(value, list | tuple):
+        return all(map(holds_no_object, value))
+    return isinstance(value, (Tensor, *_PLAIN_VALUES))
+
+
 class PerExample:
     """Runs operations per example for one pass. Its methods are called outside `vmap`.
 
