@@ -1,5 +1,6 @@
 """Awkward operations run per example while the rest stays batched, with the results of a plain loop."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import bitsandbytes as bnb
@@ -190,12 +191,25 @@ class KeepsItsMask(torch.autograd.Function):
         return gradient * context.holder.mask, None
 
 
+def compressed(function, x):
+    """Call `function` while autograd rounds what it saves, on a scale that the largest element sets."""
+
+    def rounded(tensor):
+        step = tensor.abs().max() / 2
+        return (tensor / step).round() * step
+
+    with torch.autograd.graph.saved_tensors_hooks(rounded, lambda tensor: tensor):
+        return function(x)
+
+
 ONE_AT_A_TIME = {
     "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
     "gradient by a shared tensor": by_a_shared_tensor,
     "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
     "write to a shared tensor": into_a_shared_tensor,
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
+    "compressed activations": lambda s, x: compressed(torch.sin, s.a(x)),
+    "compressed checkpoint": lambda s, x: compressed(partial(checkpoint, torch.sin, use_reentrant=False), s.a(x)),
     "function that writes to a module": lambda s, x: KeepsItsMask.apply(s.a(x), s.b),
     "function that writes to an object": lambda s, x: KeepsItsMask.apply(s.a(x), SimpleNamespace()),
     "function that writes to its class": lambda s, x: KeepsItsMask.apply(s.a(x), None),

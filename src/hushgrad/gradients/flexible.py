@@ -22,7 +22,7 @@ from hushgrad.aliases import KeywordArguments
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
-from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, Interception, inference_kernels_off
+from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, SAVED_TENSOR_HOOKS, Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.per_example import PerExample, Ragged, holds_no_object, tensors_in
 from hushgrad.gradients.rules.differentiated import differentiable_linear, gradients_in_loss
@@ -293,6 +293,8 @@ def _apply(function: type[torch.autograd.Function], *args: Any, **kwargs: Any) -
 def _checkpoint_setup(segment: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
     mode = getattr(_THREAD, "mode", None)
     if mode is not None and internals.current_level() == mode.tape.level:
+        if internals.has_foreign_saved_tensor_hooks():
+            raise Unbatchable(SAVED_TENSOR_HOOKS)
         segment = partial(mode.recompute, segment)
     return _ORIGINAL_CHECKPOINT_SETUP(segment, *args, **kwargs)
 

@@ -40,6 +40,7 @@ NEEDS_REAL_TENSORS = {
     # A custom autograd function may bring a vmap rule of its own, which need not keep examples apart.
     internals.custom_function_call,
 }
+SAVED_TENSOR_HOOKS = "a hook on saved tensors would be given all the examples at once"
 (_REQUIRES_GRAD,) = _members("requires_grad")
 _CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16")
 # Whether these copy or alias, and whether `view` works at all, depends on the memory layout.
@@ -100,6 +101,8 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
+            if internals.has_foreign_saved_tensor_hooks():
+                raise Unbatchable(SAVED_TENSOR_HOOKS)
             if self.branches.masked and internals.current_level() == self.tape.level:
                 self.branches.overwrite_masked([*args, *(kwargs or {}).values()])
             if func in INDEXING_FUNCTIONS:
@@ -119,6 +122,8 @@ class Interception(TorchFunctionMode):
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         """Return what `handler` makes of an operation, with the care that `__torch_function__` takes."""
         try:
+            if internals.has_foreign_saved_tensor_hooks():
+                raise Unbatchable(SAVED_TENSOR_HOOKS)
             if self.branches.masked:
                 self.branches.overwrite_masked([*args, *kwargs.values()])
             result = handler(func, args, kwargs)

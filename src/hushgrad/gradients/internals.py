@@ -123,11 +123,19 @@ CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
 """The name of the custom function with which a checkpoint keeps its inputs, before PyTorch 2.13."""
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 """Raised inside an operation once a segment has been run far enough."""
+_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+_LOSSLESS_HOOK_MODULES = ("torch.utils.checkpoint", "torch.autograd.graph")
 
 
 def is_checkpointing() -> bool:
     """Return whether what autograd saves now goes through hooks, as it does in a checkpointed segment."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saved_tensor_hooks(True) is not None
+
+
+def has_foreign_saved_tensor_hooks() -> bool:
+    """Return whether what autograd saves now goes through hooks that are not PyTorch's own, and may alter it."""
+    hooks = _saved_tensor_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) not in _LOSSLESS_HOOK_MODULES
 
 
 # Modules and optimizers
