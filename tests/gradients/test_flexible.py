@@ -9,9 +9,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from reference import Model, assert_matches_loop, engine_sum, uneven_loss
+from reference import (
+    Model,
+    assert_matches_loop,
+    assert_near,
+    clipped_sum,
+    engine_sum,
+    examples_of,
+    flat,
+    gradients_by_loop,
+    uneven_loss,
+)
 from torch import nn, randn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import hushgrad as hg
@@ -130,6 +141,48 @@ def test_one_more_example_moves_the_sum_by_the_clipping_norm_at_most(case, stran
     neighbour = torch.cat([batch[:2], randn(1, 5, 4) * stranger, batch[2:]])
     sums = [engine_sum(model, uneven_loss, data, 0.01, microbatch_size=7) for data in (batch, neighbour)]
     assert (sums[0] - sums[1]).norm() <= 0.01 * (1 + 1e-4)
+
+
+class ProductShapes(TorchDispatchMode):
+    """Collects the shapes of the matrix products in bfloat16."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in (torch.ops.aten.addmm, torch.ops.aten.mm) and result.dtype == torch.bfloat16:
+            self.shapes.add(result.shape)
+        return result
+
+
+@pytest.mark.parametrize("counts", [[3, 3, 3, 3], [3, 3, 3, 2]])
+def test_in_reduced_precision_masked_rows_run_in_their_own_shape_whatever_the_others_hold(counts):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.a(x[x[..., 0] > 0]).float()
+
+    batch = randn(4, 5, 4)
+    batch[..., 0] = torch.tensor(counts)[:, None] - torch.arange(5)
+    engine = hg.ClippedGradient(two_layers(forward), lambda m, x: m(x).sum(), clip=1, microbatch_size=4)
+    engine(batch)
+    with ProductShapes() as products:
+        engine(batch)
+    assert engine.fallback is None
+    assert {rows for rows, _ in products.shapes} == set(counts)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("case", BATCHED)
+def test_an_awkward_operation_is_exact_where_shapes_are_fixed(case):
+    model = two_layers(BATCHED[case])
+    batch = randn(5, 5, 4)
+    engine = hg.ClippedGradient(model, uneven_loss, clip=0.01, microbatch_size=4)
+    engine._microbatches.fixed = True
+    expected = clipped_sum(gradients_by_loop(model, uneven_loss, examples_of(batch)), 0.01)
+    assert_near(flat(engine(batch).gradients), expected)
+    assert engine.fallback is None
 
 
 class Reaching(torch.autograd.Function):

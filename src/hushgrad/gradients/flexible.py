@@ -95,7 +95,7 @@ class FlexibleInterception(Interception):
                 self.tape.own_view(parameter)
 
     def result(self, loss: Tensor) -> Tensor:
-        return loss.clone() if isinstance(loss, Ragged) else loss
+        return loss.reshape(()).clone() if isinstance(loss, Ragged) else loss
 
     def check(self) -> None:
         super().check()
@@ -151,6 +151,10 @@ class FlexibleInterception(Interception):
             # What `vmap` refuses, it refuses before it writes. An error in the data comes again from one example.
             return self._each(func, args, kwargs)
 
+    def _note_precision(self, result: object) -> None:
+        for tensor in tensors_in(result):
+            super()._note_precision(tensor.parts[0] if isinstance(tensor, Ragged) else tensor)
+
     def _rule(self, func: TorchFunction) -> TorchFunction | None:
         if not self.tape.differentiated:
             return super()._rule(func)
@@ -160,13 +164,13 @@ class FlexibleInterception(Interception):
     def _at_own_level(self) -> bool:
         return internals.current_level() == self.tape.level
 
-    def _each(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
+    def _each(self, func: TorchFunction, args: Any, kwargs: KeywordArguments, *, one_shape: bool = False) -> Any:
         if not self._at_own_level() or kwargs.get("generator") is not None or kwargs.get("out") is not None:
             raise Unbatchable(f"{func} cannot run per example")
         if getattr(func, "__name__", "") == "__set__":
             raise Unbatchable("an attribute of a tensor, such as its `data`, is assigned")
         with internals.outside_vmap():
-            return self._per_example.run(func, args, kwargs)
+            return self._per_example.run(func, args, kwargs, one_shape=one_shape)
 
     def _on_ragged(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         # A masked example's part could hold an index that only its own branch keeps in range.
@@ -195,8 +199,9 @@ class FlexibleInterception(Interception):
                 return self._row_wise(func, args, kwargs)
             except Decline:
                 pass
+        guarded = partial(_without_trained_parameters, func, self.tape.parameter_ids)
         with self._sharing_nothing(func, args, kwargs):
-            return self._each(partial(_without_trained_parameters, func, self.tape.parameter_ids), args, kwargs)
+            return self._each(guarded, args, kwargs, one_shape=True)
 
     @contextmanager
     def _sharing_nothing(self, func: _Apply, args: Any, kwargs: KeywordArguments) -> Iterator[None]:

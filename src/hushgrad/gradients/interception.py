@@ -115,8 +115,8 @@ class Interception(TorchFunctionMode):
             self.branches.mark_deterministic(result)
         if self._measure_memory and internals.current_level() == self.tape.level:
             self._count_bytes(result)
-        if self.watch_precision and type(result) is Tensor and result.dtype in (torch.bfloat16, torch.float16):
-            self.reduced_precision = True
+        if self.watch_precision:
+            self._note_precision(result)
         return result
 
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
@@ -131,7 +131,13 @@ class Interception(TorchFunctionMode):
             self._interrupt(func, error)
         if self._measure_memory:
             self._count_bytes(result)
+        if self.watch_precision:
+            self._note_precision(result)
         return result
+
+    def _note_precision(self, result: object) -> None:
+        if type(result) is Tensor and result.dtype in (torch.bfloat16, torch.float16):
+            self.reduced_precision = True
 
     def _interrupt(self, func: TorchFunction, error: BaseException) -> NoReturn:
         """End the pass. Were the model to handle an error, one example's would steer all the others."""

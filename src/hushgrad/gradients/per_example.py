@@ -84,17 +84,25 @@ class PerExample:
         """Return each example's value of an operand."""
         return tensor.parts if isinstance(tensor, Ragged) else self._tape.physical(tensor).unbind()
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """Return one tensor that stands for each example's part: batched if their shapes agree, or else ragged."""
+    def joined(self, parts: Sequence[Tensor], *, one_shape: bool = False) -> Tensor:
+        """Return one tensor that stands for each example's part: batched if their shapes agree, or else ragged.
+
+        Shapes may agree by chance, and then one more example would change the kernels that the others go on in. So
+        where those must be fixed, only scalars are batched, and parts that are known to have `one_shape`.
+        """
         first = parts[0]
         if any(part.dtype != first.dtype or part.requires_grad != first.requires_grad for part in parts):
             raise Unbatchable("the type of a result depends on the data")
-        if first.layout == torch.strided and all(part.shape == first.shape for part in parts):
+        may_batch = one_shape or not first.ndim or not self._tape.fixed_shapes
+        if may_batch and first.layout == torch.strided and all(part.shape == first.shape for part in parts):
             return self._tape.batched(torch.stack(list(parts)))
         return self._ragged(parts)
 
-    def run(self, func: TorchFunction, args: Sequence[Any], kwargs: KeywordArguments) -> Any:
-        """Return what `func` gives when it is called on each example's own operands."""
+    def run(self, func: TorchFunction, args: Sequence[Any], kwargs: KeywordArguments, *, one_shape: bool) -> Any:
+        """Return what `func` gives when it is called on each example's own operands.
+
+        `one_shape` is whether the shapes of its results are taken to follow from those of its operands.
+        """
         tape = self._tape
         operands = {id(tensor): tensor for tensor in tensors_in([args, kwargs])}
         own = {key: self.rows(tensor) for key, tensor in operands.items() if self._differs(tensor)}
@@ -121,18 +129,18 @@ class PerExample:
             internals.unbatched(target).copy_(torch.stack(list(own[id(target)])))
             return None if results[0] is None else target
         ragged = [tensor for tensor in operands.values() if isinstance(tensor, Ragged)]
-        return self._merged(results, lambda parts: self._result(parts, ragged, lent))
+        return self._merged(results, lambda parts: self._result(parts, ragged, lent, one_shape and not ragged))
 
     def _differs(self, tensor: Tensor) -> bool:
         return isinstance(tensor, Ragged) or internals.is_batched(tensor) or id(tensor) in self._tape.parameter_ids
 
-    def _result(self, parts: Sequence[Tensor], ragged: list[Ragged], lent: list[Tensor]) -> Tensor:
+    def _result(self, parts: Sequence[Tensor], ragged: list[Ragged], lent: list[Tensor], one_shape: bool) -> Tensor:
         """Return the tensor for one result, which may be a view of one of the operands `ragged` or `lent`."""
         for operand in ragged:
             if all(part is source for part, source in zip(parts, operand.parts, strict=True)):
                 return operand
         is_ragged_view = any(any(map(internals.share_memory, parts, operand.parts)) for operand in ragged)
-        result = self._ragged(parts) if is_ragged_view else self.joined(parts)
+        result = self._ragged(parts) if is_ragged_view else self.joined(parts, one_shape=one_shape)
         viewed = [tensor for tensor in lent if any(internals.share_memory(part, tensor) for part in parts)]
         if viewed:
             watched = [*viewed, *(parts if isinstance(result, Ragged) else [internals.unbatched(result)])]

@@ -43,6 +43,8 @@ def _packed(
     cell: Cell, tape: Tape, each: PerExample, data: Tensor, batch_sizes: Tensor, hx: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
     """Run a recurrent layer on one packed sequence from each example, by padding them."""
+    if tape.fixed_shapes:
+        raise Decline  # The longest sequence would set the shape that the others run in.
     if not isinstance(data, Ragged) or not isinstance(batch_sizes, Ragged) or len(settings) != 6:
         raise Decline
     starts: Sequence[Tensor] = [hx] if isinstance(hx, Tensor) else hx
