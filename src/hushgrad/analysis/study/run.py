@@ -16,6 +16,7 @@ from hushgrad.analysis.experiments.probes import FOLDS
 from hushgrad.analysis.study.arms import train_arm
 from hushgrad.analysis.study.design import Compare, ProbeOptions, StudyDesign, central_design
 from hushgrad.analysis.study.federated import federated_design
+from hushgrad.analysis.study.gaps import is_calibrated, measure_gaps
 from hushgrad.analysis.study.held_out import HeldOut
 from hushgrad.analysis.study.report import Study
 from hushgrad.analysis.study.results import ARMS, StudyProtocol
@@ -98,6 +99,7 @@ def study(
         # A hopeless setting is a fair thing to study, and the result says more than the warning.
         warnings.simplefilter("ignore", UtilityWarning)
         with seeded(central):
+            opened = task
             task = draft(task, resolved) if isinstance(resolved, Settings) else federated_draft(task, resolved)
             held = HeldOut(task, _checked_model(task, central))
             if isinstance(resolved, Settings):
@@ -105,10 +107,10 @@ def study(
             else:
                 design = federated_design(held, resolved, task, compare, probing)
             tell = progress_printer("Study", enabled=progress)
-            return _run_study(held, design, range(first_seed, first_seed + seeds), tune, tell)
+            return _run_study(opened, held, design, range(first_seed, first_seed + seeds), tune, tell)
 
 
-def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tell: Progress) -> Study:
+def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tell: Progress) -> Study:
     private = design.private
     start_rate = design.learning_rate
     recipe = held.task.recipe
@@ -126,7 +128,11 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
         "private": private,
     }
     runs_of = partial(train_arm, held=held, seeds=seeds, tune=tune, tell=tell)
-    by_arm = {name: runs_of(setup, start=start_rate) for name, setup in setups.items()}
+    calibrates = planned.federation is None and is_calibrated(opened, held.task)
+    by_arm = {
+        name: runs_of(setup, start=start_rate, keep_models=calibrates and setup is private)
+        for name, setup in setups.items()
+    }
     comparisons = []
     for other, unit in design.others:
         rate = by_arm["private"].runs[0].learning_rate
@@ -156,6 +162,7 @@ def _run_study(held: HeldOut, design: StudyDesign, seeds: range, tune: bool, tel
         arms={name: summarise_arm(by_arm[name], held, grid if name == "private" else ()) for name in ARMS},
         lost=privacy_cost(by_arm, held),
         lost_in_loss=privacy_cost(by_arm, held, in_loss=True),
+        gaps=measure_gaps(opened, held, private, by_arm["ordinary"], by_arm["private"], seeds, tell),
         group_kind="class" if held.by_class else "group",
         groups=group_costs(by_arm, held, design.owners),
         errors=errors_over_the_run([run.probes for run in by_arm["private"].finished], grid),
