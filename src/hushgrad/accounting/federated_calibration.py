@@ -9,7 +9,7 @@ from hushgrad import checks
 from hushgrad.accounting import analytic, limits
 from hushgrad.accounting.calibration import calibrate, find_multiplier, least_noise
 from hushgrad.accounting.composition import plan_epsilon
-from hushgrad.accounting.events import ADJACENCIES, NOISES, Gaussian, Laplace, Noise, Poisson
+from hushgrad.accounting.events import ADJACENCIES, NOISES, Gaussian, Laplace, Noise, Poisson, independent_steps
 from hushgrad.accounting.federation import Spend, group_epsilon, rivals, worst_sites_epsilon
 from hushgrad.accounting.plan import Plan, delta_for
 from hushgrad.aliases import KeywordArguments
@@ -196,7 +196,7 @@ def _calibrated(plans: tuple[Plan, ...], target: float, most: int) -> tuple[Plan
 
 
 def _spend(plan: Plan) -> Spend:
-    return (((plan.sampler, Gaussian(noise_multiplier=plan.noise_multiplier)), plan.steps),)
+    return (independent_steps(plan.sampler, plan.noise, plan.steps),)
 
 
 def _for_each_site(name: str, value: int | Sequence[int] | None, sites: int) -> Sequence[int | None]:

@@ -10,6 +10,7 @@ import hashlib
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from hushgrad.deployment.query_wire import Opening, PairMasks, Progress, Transcr
 from hushgrad.deployment.timing import Deadline
 from hushgrad.deployment.wire import Code, Refusal
 from hushgrad.mechanism.budget import OneTimeValues
-from hushgrad.mechanism.federated_queries import Party, QueryNoise, SumRequest
+from hushgrad.mechanism.federated_queries import Exchange, Party, QueryNoise, SumRequest
 from hushgrad.mechanism.queries import Token
 
 _Result = TypeVar("_Result")
@@ -40,7 +41,7 @@ class SiteStage(Generic[_Result]):
         noise: Their noise, as the site has worked it out from the manifest.
         min_members: The fewest members among whom the site hides its part.
         start: Takes the opening's subject, and returns the code that asks the queries. It reads no record.
-        pay: Is given the opening's hash, and charges the ledger or refuses. It comes before each contribution.
+        pay: Is given the opening's hash, and charges the ledger or refuses. It comes before any contribution.
         deadline: How long each exchange takes, whatever the records.
     """
 
@@ -60,14 +61,15 @@ class QuerySite(Generic[_Result]):
     """
 
     def __init__(self, stage: SiteStage[_Result], manifest: Manifest, identity: Identity, folder: Path) -> None:
-        self.result: list[_Result] = []
+        self._program: _Program[_Result] = _Program()
+        self.result = self._program.result
+        self._paid = False
         self._stage = stage
         self._manifest = manifest
         self._identity = identity
         self._number = [site.key for site in manifest.sites].index(identity.key)
         self._transcript = Transcript(folder)
         self._fixed = OneTimeValues(f"{manifest.digest}/{identity.key.hex()}/{stage.purpose}")
-        self._program: _Program[_Result] | None = None
         self._masks: PairMasks | None = None
         # The number of entries that the code has been given, the opening included.
         self._followed = 0
@@ -80,7 +82,7 @@ class QuerySite(Generic[_Result]):
     def replay(self) -> None:
         """Follow the entries that an earlier process stored. Nothing is sent, so it takes no fixed time."""
         while self._followed < len(self._transcript.entries):
-            self._follow(self._transcript.entries[self._followed])
+            self._accept(self._transcript.entries[self._followed])()
 
     def answer(self, first: int, entries: list[bytes]) -> Progress:
         """Take `entries`, which begin at the index `first`, and return this site's contribution to the next."""
@@ -90,36 +92,41 @@ class QuerySite(Generic[_Result]):
         if any(sent != own for sent, own in zip(entries, held[first:], strict=False)):
             raise _already_fixed()
         new = [*held[self._followed :], *entries[len(held) - first :]]
-        for entry in new[:-1]:
-            with self._stage.deadline.enforced():
-                self._follow(entry)
         if not held and not new:
             return Progress(0, False, self._sent_once(self._advert))
+        for entry in new[:-1]:
+            run_code = self._accept(entry)
+            with self._stage.deadline.enforced():
+                run_code()
+        run_code = self._accept(new[-1]) if new else lambda: None
+        # A charge reads no record, and would take up much of the time that the answer has.
+        # If it is refused, the contribution below meets the same refusal.
+        if self._followed == 1 and self._masks is not None and not self._file("contribution-1").exists():
+            with suppress(Exception):
+                self._pay()
         with self._stage.deadline.enforced():
-            if new:
-                self._follow(new[-1])
+            run_code()
             contribution = b"" if self.result or self._masks is None else self._sent_once(self._contribution)
         return Progress(len(held), bool(self.result), contribution)
 
-    def _follow(self, entry: bytes) -> None:
-        """Fix `entry` as the next, and run the code until it needs the one after."""
+    def _accept(self, entry: bytes) -> Callable[[], None]:
+        """Fix `entry` as the next. Returns a function that runs the code on the records until it needs another."""
         if self.result:
             raise Refusal(Code.OUT_OF_ORDER, "These queries have had all their answers.")
-        begin = self._opened(entry) if self._program is None else None
+        code = None if self._followed else self._opened(entry)
         if not self._fixed.holds(f"entry {self._followed}", entry):
             raise _already_fixed()
         if self._followed == len(self._transcript.entries):
             self._transcript.append(entry)
         self._followed += 1
-        if begin is not None:
-            self._program = begin()
-        else:
-            assert self._program is not None
-            self._program.resume(entry)
-        self.result = self._program.result
+        if code is None:
+            return partial(self._program.resume, entry)
+        if self._number in Opening.from_bytes(entry).adverts:
+            self._masks = PairMasks(self._file("secret").read_bytes(), self._number, entry)
+        return partial(self._program.start, code)
 
-    def _opened(self, entry: bytes) -> Callable[[], "_Program[_Result]"]:
-        """Check the opening `entry`, and return a function that starts the code under it."""
+    def _opened(self, entry: bytes) -> Callable[[Exchange], _Result]:
+        """Check the opening `entry`, and return the code to run under it."""
         stage = self._stage
         opening = Opening.from_bytes(entry)
         sites = self._manifest.sites
@@ -137,14 +144,8 @@ class QuerySite(Generic[_Result]):
         is_member = self._number in opening.adverts
         if is_member and opening.adverts[self._number] != self._advert():
             raise Refusal(Code.SPENT, "This site no longer has the key with which it joined these queries.")
-
-        def begin() -> _Program[_Result]:
-            if is_member:
-                self._masks = PairMasks(self._file("secret").read_bytes(), self._number, entry)
-            site = self._number if is_member else None
-            return _Program(lambda exchange: ask(Party(stage.noise, list(opening.adverts), site, exchange)))
-
-        return begin
+        site = self._number if is_member else None
+        return lambda exchange: ask(Party(stage.noise, list(opening.adverts), site, exchange))
 
     def _advert(self) -> bytes:
         if not self._file("secret").exists():
@@ -154,10 +155,14 @@ class QuerySite(Generic[_Result]):
         return public_key + self._identity.sign(query_wire.QUERY_KEY, statement)
 
     def _contribution(self) -> bytes:
-        assert self._program is not None
         assert self._masks is not None
-        self._stage.pay(hashlib.sha256(self._transcript.entries[0]).hexdigest())
+        self._pay()
         return self._program.contribution(self._masks, self._followed)
+
+    def _pay(self) -> None:
+        if not self._paid:
+            self._stage.pay(hashlib.sha256(self._transcript.entries[0]).hexdigest())
+            self._paid = True
 
     def _sent_once(self, make: Callable[[], bytes]) -> bytes:
         """Return the one contribution to the next entry: the stored one, or else what `make` gives."""
@@ -186,12 +191,15 @@ class _Program(Generic[_Result]):
         result: Empty until the code has returned, and then what it returned.
     """
 
-    def __init__(self, code: Callable[["_Program[_Result]"], _Result]) -> None:
+    def __init__(self) -> None:
         self.result: list[_Result] = []
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         self._paused: SimpleQueue[None] = SimpleQueue()
         self._contribute: Callable[[PairMasks, int], bytes] | None = None
         self._error: BaseException | None = None
+
+    def start(self, code: Callable[[Exchange], _Result]) -> None:
+        """Let `code` run to its first query or to its end."""
         threading.Thread(target=self._run, args=(code,), daemon=True).start()
         self._wait()
 
@@ -219,7 +227,7 @@ class _Program(Generic[_Result]):
         self._paused.put(None)
         return self._answers.get()
 
-    def _run(self, code: Callable[["_Program[_Result]"], _Result]) -> None:
+    def _run(self, code: Callable[[Exchange], _Result]) -> None:
         try:
             self.result.append(code(self))
         except (Exception, SystemExit) as error:

@@ -86,7 +86,10 @@ class Progress(NamedTuple):
     @classmethod
     def from_bytes(cls, body: bytes) -> "Progress | None":
         """Read a reply's body. Returns None if it cannot be one."""
-        return cls(*_PROGRESS.unpack_from(body), body[_PROGRESS.size :]) if len(body) >= _PROGRESS.size else None
+        if len(body) < _PROGRESS.size:
+            return None
+        held, finished = _PROGRESS.unpack_from(body)
+        return cls(held, finished, body[_PROGRESS.size :])
 
 
 def request_for(purpose: str, entries: Sequence[bytes], first: int) -> Part:

@@ -142,7 +142,8 @@ class SimulatedFederation(ResolvedFederation):
         else:
             self.clients = raw.clients.of(task)
         silo_sizes = self.clients.sizes.tolist() if settings.protect == "record" else None
-        super().__init__(task, settings, model, optimizer, len(self.clients), silo_sizes, raw and raw.terms)
+        terms = None if raw is None else raw.terms
+        super().__init__(task, settings, model, optimizer, len(self.clients), silo_sizes, terms)
 
     def planned_guarantee(self) -> Guarantee:
         """Return what the run will cost, and refuse whatever `build_training` would, no matter what is learned."""

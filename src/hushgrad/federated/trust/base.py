@@ -23,7 +23,7 @@ from hushgrad.accounting import (
     limits,
     local_noise,
 )
-from hushgrad.accounting.composition import delta_after
+from hushgrad.accounting.composition import delta_after, plan_of
 from hushgrad.accounting.correlation import Correlation
 from hushgrad.accounting.federated_calibration import multiplier_within
 from hushgrad.accounting.federation import Spend, failure_at_sites
@@ -205,11 +205,11 @@ class TrustModel(Terms):
         )
         if on_top:
             return terms
+        factor = multiplier_within(lambda x: terms._louder(x)._budget_used(), 1.0, 1 / math.sqrt(left), _UNSPENT)
+        return terms._louder(factor)
 
-        def louder(factor: float) -> Self:
-            return terms.with_noise([factor * plan.noise_multiplier for plan in terms.plans])
-
-        return louder(multiplier_within(lambda x: louder(x)._budget_used(), 1.0, 1 / math.sqrt(left), _UNSPENT))
+    def _louder(self, factor: float) -> Self:
+        return self.with_noise([factor * plan.noise_multiplier for plan in self.plans])
 
     @property
     def samples_in_secret(self) -> bool:
@@ -495,8 +495,8 @@ class TrustModel(Terms):
         for plan, participations in zip(self.plans, self.participations, strict=True):
             if participations:
                 step = Poisson(rate=plan.sample_rate), noise(noise_multiplier=plan.noise_multiplier)
-                steps = Counter({step: plan.steps // participations * min(participations, turns)})
-                steps.update((event.sampling, event.noise) for event in self._query_events(plan))
+                steps = Counter(plan_of(self._query_events(plan)))
+                steps[step] += plan.steps // participations * min(participations, turns)
                 spends.append(tuple(steps.items()))
         return spends
 
