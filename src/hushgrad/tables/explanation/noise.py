@@ -22,11 +22,13 @@ COVERAGE = 0.95
 STDS = 1.96
 
 # The fraction of the curvature that is left after clipping, and after other columns have explained part of a column.
-_CURVATURE_LEFT = 0.1
+_CURVATURE_LEFT = 0.2
 # A gate that one run closes may stay open in another.
-_MIN_GATE = 0.8
+_MIN_GATE = 0.5
 # The relative error of a whole effect, mostly from calibration, times the root of the units over the training noise.
-_RELATIVE_ERROR = 3.0
+_RELATIVE_ERROR = 5.0
+# Calibration shrinks a model that it cannot show to be reliable. In another run, it may leave it at about this scale.
+_UNSHRUNK_SCALE = 0.7
 _TIME_POINTS = 400
 
 
@@ -72,7 +74,11 @@ class TrainingNoise:
         variances = self._weight_variances(self._label_curvature() * spreads**2)
         of_weights = (contrasts @ features @ directions.T) ** 2 @ variances * self._score_scale() ** 2
         resolution = self.plan.batch_size * math.sqrt(self.plan.steps) / self.plan.noise_multiplier
-        return np.sqrt(of_weights[:, None] + (_RELATIVE_ERROR * effects) ** 2 / resolution)
+        shrinkage = 1.0
+        if model.description.get("reliable") is False:
+            shrinkage = max(_UNSHRUNK_SCALE / model.calibration.scale, 1)
+        relative_variance = _RELATIVE_ERROR**2 / resolution + ((shrinkage - 1) / STDS) ** 2
+        return np.sqrt(shrinkage**2 * of_weights[:, None] + relative_variance * effects**2)
 
     def _label_curvature(self) -> float:
         """Return the loss's mean curvature along a score."""
