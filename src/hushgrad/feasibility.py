@@ -5,6 +5,7 @@ benchmarks/feasibility/utility.csv. Changing one calls for a fresh set of runs t
 """
 
 import math
+import statistics
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class _Movement(NamedTuple):
 
 
 # By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
-FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 3.0), "full": _Movement(0.003, 0.025, 0.12)}
+FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 3.5), "full": _Movement(0.003, 0.025, 0.12)}
 
 
 class Check(NamedTuple):
@@ -250,12 +251,12 @@ def assess(
     # Both are for a learning rate of 1. A linear decay averages a half, and its square a third.
     length = (steps + 1) / 2 if decays else steps
     walk = math.sqrt((steps + 2) / 3 if decays else steps)
+    walk *= plan.effective_multiplier / plan.noise_multiplier  # Later steps take back part of correlated noise.
     suggested = None
     if fine_tuning is None:
         gain = optimizer_gain(steps, noise, clip, parameters, momentum=momentum, adaptive_optimizer=adaptive_optimizer)
         reach = gain * clip * length
         drift = gain * noise * walk
-        drift *= plan.effective_multiplier / plan.noise_multiplier  # Later steps take back part of correlated noise.
         # Without the weights' scale the model may be a pretrained one, which Adam at this rule's rates would ruin.
         if weight_scale or not adaptive_optimizer:
             scale = weight_scale or _TYPICAL_WEIGHT_SCALE
@@ -346,7 +347,7 @@ def public_quantities(
     trained = set(map(id, parameters.values()))
     common = {
         "parameters": max(1, sum(parameter.numel() for parameter in parameters.values())),
-        "weight_scale": weight_scale_of(parameters.values()),
+        "weight_scale": _adapter_scale(parameters) or weight_scale_of(parameters.values()),
         "decays": decays,
         "fine_tuning": fine_tuning_of(parameters, model),
         **clipping_of(clip),
@@ -396,6 +397,12 @@ def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
         if left <= 0:
             return scale
     return None
+
+
+def _adapter_scale(parameters: "Mapping[str, Tensor]") -> float | None:
+    """Return the scale of the median LoRA's first factor. Most read the model's width, but the largest read more."""
+    scales = [weight_scale_of([parameter]) for name, parameter in parameters.items() if "lora_A" in name]
+    return statistics.median(filter(None, scales)) if any(scales) else None
 
 
 def stepping_of(group: KeywordArguments) -> KeywordArguments:
