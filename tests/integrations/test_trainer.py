@@ -283,6 +283,25 @@ def test_the_budget_cannot_be_spent_twice(trainer):
         made.train()
 
 
+def test_a_refused_resumption_leaves_the_weights_with_their_own_run(trainer):
+    data = sentences()
+    held_out = data.map(lambda row: {"input_ids": [*row["input_ids"], 5, 5, 5, 5]})
+    arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    made = trainer(arguments=arguments, train_dataset=data, eval_dataset=held_out)
+    made.train()
+    fresh = trainer(arguments=arguments, train_dataset=data, eval_dataset=held_out)
+    for each in (made, fresh):
+        run = each.run
+        weights = {name: value.clone() for name, value in each.model.state_dict().items()}
+        each.args.num_train_epochs = 2
+        with pytest.raises(hg.SettingError):
+            each.train(resume_from_checkpoint=True)
+        assert each.run is run
+        assert_unchanged(each.model, weights)
+    with pytest.raises(hg.BudgetExceeded):
+        made.train()
+
+
 @pytest.mark.parametrize("form", [None, "torch", "numpy"])
 def test_a_hugging_face_dataset_trains_without_the_trainer(form):
     def loss(model, batch):

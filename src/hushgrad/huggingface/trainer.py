@@ -37,6 +37,7 @@ from hushgrad.huggingface.resuming import ResumePoint, checkpoint_in, resume_poi
 from hushgrad.mechanism.diagnostics import Diagnostics
 from hushgrad.mechanism.loss import NoisedLoss
 from hushgrad.training import Checkpoints, PrivateTraining, Provenance, Step
+from hushgrad.training.averaging import holding
 from hushgrad.training.checkpointer import remove_checkpoint
 from hushgrad.training.divergence import check_finite
 from hushgrad.training.release import write_guarantee
@@ -188,11 +189,15 @@ class PrivateTrainer(Trainer):
         self.create_optimizer()
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
         # Scripts often change the arguments or the data after making the trainer.
-        self.run = self._planned_run(optimizer, self._checkpoints(point))
+        run = self._planned_run(optimizer, self._checkpoints(point))
         self._refuse_choosing_by_training_records()
+        if point is not None:
+            self._load(run, point)
+        # Only now, so that a refusal leaves the trainer with the run that its weights came from.
+        self.run = run
         with tempfile.TemporaryDirectory() as folder:
             if point is not None:
-                self._resume(point).save_to_json(Path(folder, _STATE_FILE))
+                self._resumed_state(point).save_to_json(Path(folder, _STATE_FILE))
             if self.run.finished:
                 self._load_best_if_wanted()
                 output = TrainOutput(self.run.steps_taken, math.nan, {})
@@ -276,8 +281,15 @@ class PrivateTrainer(Trainer):
             )
         return Checkpoints(path, overwrite=True)
 
-    def _resume(self, point: ResumePoint) -> TrainerState:
-        """Load the run, and return the state that the trainer is to go on from."""
+    def _load(self, run: PrivateTraining, point: ResumePoint) -> None:
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        run.load(point.file)
+        # The schedule is followed again from its start, in `_load_optimizer_and_scheduler`.
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _resumed_state(self, point: ResumePoint) -> TrainerState:
+        """Return the state that the trainer is to go on from, once the run is loaded."""
         if point.folder is not None and (point.folder / _STATE_FILE).exists():
             self.state = TrainerState.load_from_json(point.folder / _STATE_FILE)
         else:
@@ -288,14 +300,12 @@ class PrivateTrainer(Trainer):
         best = self.state.best_model_checkpoint
         if best is not None and Path(best).is_dir():
             # The best metric is exact and was not stored, so it is measured again.
-            self._load_best_model()
             name = self.args.metric_for_best_model.removeprefix("eval_")
-            self.state.best_metric = self.evaluate()[f"eval_{name}"]
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.run.load(point.file)
-        # The schedule is followed again from its start, in `_load_optimizer_and_scheduler`.
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+            stored = self.model.state_dict(keep_vars=True)
+            trained = {key: value.detach() for key, value in stored.items() if getattr(value, "requires_grad", False)}
+            with holding(self.model, trained):
+                self._load_best_model()
+                self.state.best_metric = self.evaluate()[f"eval_{name}"]
         self.state.global_step = self.run.steps_taken
         return self.state
 
