@@ -40,6 +40,6 @@ def resume_point(output_dir: FilePath, requested: FilePath | bool) -> ResumePoin
     if not folders or not checkpoint_in(folders[0]).exists():
         raise DataError(
             f"resume_from_checkpoint finds no private run in {str(folders[0] if folders else output_dir)!r}. To train "
-            "on from a saved model, give it as init_from, which carries over what it spent."
+            "on from a finished run, give what trainer.run.release wrote as init_from, which carries over its spend."
         )
     return ResumePoint(checkpoint_in(folders[0]), folders[0])
