@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers as hf
 import trl
-from reference import assert_near, clipped_sum, gradients_by_loop
+from reference import assert_near, by_unit, clipped_sum, gradients_by_loop
 from torch.nn.utils import parameters_to_vector
 
 import hushgrad as hg
@@ -74,3 +74,21 @@ def test_trls_exact_figures_reach_the_caller_but_no_log(trainer):
 def test_joining_records_is_refused(trainer, name):
     with pytest.raises(hg.SettingError, match=name):
         trainer({name: True}, epsilon=3)
+
+
+@pytest.mark.parametrize("loss_type", ["nll", "chunked_nll"])
+def test_the_published_size_does_not_tell_how_many_records_were_too_long(trainer, loss_type):
+    arguments = {"max_length": 3, "loss_type": loss_type, "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0.01}
+    assert trainer(arguments, epsilon=3).guarantee.dataset_size == 12
+    # Such a record adds nothing, and does not take its user's other records with it.
+    made = trainer(arguments, noise_multiplier=1e-9, units="user")
+    records = [
+        (row["user"], {key: torch.tensor([row[key]]) for key in ("input_ids", "labels")}) for row in made.train_dataset
+    ]
+    assert {example["input_ids"].shape[1] for _, example in records} == {3}
+    labelled = [(user, example) for user, example in records if (example["labels"] >= 0).any()]
+    alone = gradients_by_loop(made.model, lambda m, b: m(**b).loss, [example for _, example in labelled])
+    expected = clipped_sum(by_unit(alone, torch.tensor([user for user, _ in labelled])), 0.01) / 4
+    before = parameters_to_vector(made.model.parameters()).detach().clone()
+    made.train()
+    assert_near((before - parameters_to_vector(made.model.parameters())).double(), expected, 1e-3)

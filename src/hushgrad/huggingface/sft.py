@@ -38,12 +38,25 @@ class PrivateSFTTrainer(PrivateTrainer, SFTTrainer):
 
     def __init__(self, model: nn.Module | str, args: SFTConfig | None = None, *more: Any, **kwargs: Any) -> None:
         if kwargs.get("units") is not None and unit_column(kwargs["units"]) is None:
-            raise SettingError("units must name a column, because TRL drops and reorders records.")
+            raise SettingError("units must name a column, because TRL may reorder records.")
         refuse_arguments(args, _REFUSED)
         if getattr(args, "pad_to_multiple_of", None) == "auto":
             args = copy.copy(args)
             args.pad_to_multiple_of = None  # type: ignore[union-attr]
         super().__init__(model, args, *more, **kwargs)
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *more: Any) -> Any:
+        """Prepare as TRL does, but keep the training records that have no label left once they are cut to length.
+
+        TRL drops those, and the size that the guarantee publishes would then tell exactly how many there are.
+        """
+        if args.max_length is None or more[-1] != "train":
+            return super()._prepare_dataset(dataset, processing_class, args, *more)
+        uncut = copy.copy(args)
+        uncut.max_length = None
+        kept = slice(-args.max_length, None) if args.truncation_mode == "keep_end" else slice(args.max_length)
+        prepared = super()._prepare_dataset(dataset, processing_class, uncut, *more)
+        return prepared.map(lambda record: {name: record[name][kept] for name in ("input_ids", "labels")})
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         """Return the model's own loss in training, and TRL's in evaluation, which records exact figures."""
