@@ -109,6 +109,24 @@ def test_a_frozen_weight_that_the_user_changed_is_in_the_release(llama, tmp_path
     assert_same_logits(model, hg.load(tmp_path, model=with_lora(llama)).model)
 
 
+def test_a_frozen_weight_that_is_changed_behind_its_version_is_in_the_release(llama, tmp_path):
+    model = with_lora(llama)
+    run = run_of(model)
+    model.get_input_embeddings().weight.data[7] += 1
+    run.fit(progress=False).release(tmp_path)
+    assert_same_logits(model, hg.load(tmp_path, model=with_lora(llama)).model)
+
+
+def test_a_model_that_is_cast_before_its_release_loads(tmp_path):
+    model = frozen_network(0)
+    run = network_run(model).fit(progress=False)
+    model.double()
+    run.release(tmp_path)
+    torch.testing.assert_close(
+        hg.load(tmp_path, model=frozen_network(1).double()).model.state_dict(), model.state_dict()
+    )
+
+
 def test_a_model_that_is_trained_in_full_loads_with_from_pretrained(llama, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama)
     run_of(model).fit(progress=False).release(tmp_path)

@@ -24,6 +24,7 @@ from hushgrad.training.checkpoint import tensor_bytes
 
 # Frozen weights of no known origin stay in the files unless they take more room than this.
 _MAX_KEPT_BYTES = 2**20
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class FrozenBase:
         self._model = model
         self._frozen = dict(model.named_parameters(remove_duplicate=False))
         self._found_for: object = None
-        self._left_out: set[str] = set()
+        self._left_out: dict[str, int] = {}
         self._bases: tuple[Base, ...] = ()
         self.note_trainable()
 
@@ -88,11 +89,14 @@ class FrozenBase:
     def split(self) -> SplitWeights:
         """Return the model's present state, divided. The base is examined again only after it has changed."""
         self.note_trainable()
+        # A frozen layer may have been replaced by a new one of the same name.
+        self.keep(name for name, tensor in tensors_by_name(self._model) if tensor.requires_grad)
         state = self._model.state_dict()
         frozen = self._frozen_state(state)
         versions = versions_of({name: tensor for name, tensor in tensors_by_name(self._model) if name in frozen})
-        if versions != self._found_for:
-            self._left_out, self._bases = self._find_bases(state, frozen)
+        if versions != self._found_for or any(_checksum(state[name]) != was for name, was in self._left_out.items()):
+            left_out, self._bases = self._find_bases(state, frozen)
+            self._left_out = {name: _checksum(state[name]) for name in left_out}
             self._found_for = versions
         kept = {name: value for name, value in state.items() if name not in self._left_out}
         unnamed = any(base.name is None for base in self._bases)
@@ -319,6 +323,12 @@ def _tensors_sha256(tensors: Mapping[str, object]) -> str:
             digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
             digest.update(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Return a quick sum of a tensor's bits. Unlike its version, it notices a write through `.data`, and a cast."""
+    bits = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int64)
+    return int(tensor.to_dense().contiguous().flatten().view(bits).sum(dtype=bits))
 
 
 def _equal(stored: Tensor, tensor: Tensor) -> bool:
