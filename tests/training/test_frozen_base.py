@@ -163,6 +163,16 @@ def test_an_adapters_checkpoint_is_small_and_resumes(llama, tmp_path, four_bit):
     assert resumed.fit(progress=False).steps_trained == 3
 
 
+def test_a_release_refuses_another_quantised_base(llama, tmp_path):
+    sibling = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    sibling.model.layers[0].mlp.up_proj.weight.data += 1
+    sibling.save_pretrained(tmp_path / "sibling")
+    loading = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
+    run_of(with_lora(llama, **loading).train()).release(tmp_path / "run")
+    with pytest.raises(hg.ModelError, match="Load that base"):
+        hg.load(tmp_path / "run", model=with_lora(tmp_path / "sibling", **loading))
+
+
 def test_frozen_weights_of_unknown_origin_are_left_out_but_never_lost(tmp_path):
     model = frozen_network(0)
     run = network_run(model)

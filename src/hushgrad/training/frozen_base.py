@@ -291,8 +291,10 @@ def _not_in_bases(model: nn.Module, tensors: StateDict, bases: Sequence[Base], s
     """Return the names of those `tensors` that are not the bases'. A base may have moved to another name."""
     parts = list(_pretrained_parts(model)) or [("", "")]
     held: set[str] = set()
+    # Quantised weights cannot be compared, so they must have been loaded from the very files.
+    is_comparable = not any(map(_is_quantised, model.parameters()))
     for base in bases:
-        names = filter(None, dict.fromkeys([*(name for _, name in parts), base.name]))
+        names = filter(None, dict.fromkeys([*(name for _, name in parts), base.name if is_comparable else None]))
         found = next((each for name in names for each in _sources(name) if each.base().sha256 == base.sha256), None)
         if found is None:
             raise ModelError(
