@@ -76,6 +76,7 @@ def test_joining_records_is_refused(trainer, name):
         trainer({name: True}, epsilon=3)
 
 
+@pytest.mark.filterwarnings("error::hushgrad.SlowPathWarning")
 @pytest.mark.parametrize("loss_type", ["nll", "chunked_nll"])
 def test_the_published_size_does_not_tell_how_many_records_were_too_long(trainer, loss_type):
     arguments = {"max_length": 3, "loss_type": loss_type, "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0.01}

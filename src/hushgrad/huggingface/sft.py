@@ -1,6 +1,7 @@
 """TRL's `SFTTrainer` with private gradients."""
 
 import copy
+from collections.abc import Sized
 from statistics import fmean
 from typing import Any
 
@@ -50,8 +51,9 @@ class PrivateSFTTrainer(PrivateTrainer, SFTTrainer):
 
         TRL drops those, and the size that the guarantee publishes would then tell exactly how many there are.
         """
-        if args.max_length is None or more[-1] != "train":
-            return super()._prepare_dataset(dataset, processing_class, args, *more)
+        prepared = super()._prepare_dataset(dataset, processing_class, args, *more)
+        if more[-1] != "train" or not isinstance(dataset, Sized) or len(prepared) == len(dataset):
+            return prepared
         uncut = copy.copy(args)
         uncut.max_length = None
         kept = slice(-args.max_length, None) if args.truncation_mode == "keep_end" else slice(args.max_length)
