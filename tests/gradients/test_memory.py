@@ -15,6 +15,7 @@ import hushgrad as hg
 from hushgrad.data import Population
 from hushgrad.gradients import internals, microbatches
 from hushgrad.gradients.factors import Product
+from hushgrad.gradients.passes import Passes
 from hushgrad.randomness import Keystream
 
 
@@ -105,3 +106,23 @@ def test_weights_mapped_from_a_file_are_not_copied_at_every_step(tmp_path):
     model[0].requires_grad_(False)
     engine = assert_matches_loop(model, uneven_loss, batch)
     assert peak_bytes(lambda: engine(batch)) < model[0].weight.nbytes / 4
+
+
+@pytest.mark.parametrize(("as_list", "size"), [(False, 16), (True, 4)])
+def test_tokens_that_may_have_many_lengths_are_padded_to_smaller_microbatches(as_list, size, monkeypatch):
+    tokens = torch.randint(5, (64, 3))
+    model = torch.nn.Embedding(5, 4).bfloat16()
+    data = [{"tokens": row} for row in tokens] if as_list else {"tokens": tokens}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = hg.PrivateTraining(
+        model, optimizer, data, lambda m, b: m(b["tokens"]).sum((1, 2)), noise_multiplier=1, steps=2, batch_size=64
+    )
+    steps = iter(run)
+    next(steps)
+    sizes = set()
+    vectorized = Passes.vectorized
+    monkeypatch.setattr(
+        Passes, "vectorized", lambda self, group, *rest: sizes.add(len(group)) or vectorized(self, group, *rest)
+    )
+    next(steps)
+    assert sizes == {size}

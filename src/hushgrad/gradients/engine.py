@@ -150,9 +150,13 @@ class ClippedGradient:
             for template in templates:
                 check_loss_is_per_example(passes, state, template)
 
-    def expect(self, batch_size: int) -> None:
-        """Say how many units a batch has on average. Where microbatches are padded to one size, this bounds it."""
+    def expect(self, batch_size: int, population: Population) -> None:
+        """Say how many units a batch has on average. Where microbatches are padded to one size, this bounds it.
+
+        Of `population`, only the type of its records is used.
+        """
         self._microbatches.expected_batch_size = batch_size
+        self._microbatches.one_shape = isinstance(population.records, Columns)
 
     def trained(self, choose: ParameterFilter = dict) -> Parameters:
         """Return the parameters that a sum would now be taken over."""

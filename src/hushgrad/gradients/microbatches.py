@@ -26,6 +26,8 @@ _BYTES_PER_PARAMETER = 2 << 20
 _FREE_MEMORY_FRACTION = 0.5
 # With microbatches of this fraction of a batch, an eighth of the work goes on padding.
 _FIXED_FRACTION = 0.25
+# Tokens of many lengths make many short microbatches, and each of them is padded.
+_FIXED_FRACTION_OF_TOKENS = 1 / 16
 _DEFAULT_BATCH_SIZE = 64
 
 
@@ -35,11 +37,13 @@ class Microbatches:
     Attributes:
         fixed: Whether all microbatches of one example shape must have one size. Once set, it stays.
         expected_batch_size: A public figure for the units in a batch, which bounds that size.
+        one_shape: Whether the type of the data, and not its records, shows that all examples have one shape.
     """
 
     def __init__(self, size: int | None) -> None:
         self.fixed = False
         self.expected_batch_size = _DEFAULT_BATCH_SIZE
+        self.one_shape = True
         self._automatic = size is None
         self._limit = math.inf if size is None else checks.count("microbatch_size", size)
         self._budget = _CPU_BYTES
@@ -92,8 +96,19 @@ class Microbatches:
         fitting = max(1, self._budget // example_bytes)
         if self.fixed:
             # A power of two, so that the size hardly depends on which examples were measured.
-            fitting = min(1 << fitting.bit_length() - 1, math.ceil(self.expected_batch_size * _FIXED_FRACTION))
+            fitting = min(1 << fitting.bit_length() - 1, self._fixed_limit(group))
         return int(min(self._limit, fitting))
+
+    def _fixed_limit(self, group: Group) -> int:
+        """Return the largest fixed size. It follows from public figures and an example's own shape and type."""
+        usual = math.ceil(self.expected_batch_size * _FIXED_FRACTION)
+        has_tokens = any(
+            isinstance(column, Tensor) and column.ndim == 2 and column.dtype in (torch.int32, torch.int64)
+            for column in group.columns
+        )
+        if self.one_shape or not has_tokens:
+            return usual
+        return min(usual, max(2, math.ceil(self.expected_batch_size * _FIXED_FRACTION_OF_TOKENS)))
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -161,7 +161,7 @@ class GradientMechanism:
         Raises:
             BudgetExceeded: All the event's steps are spent.
         """
-        engine.engine.expect(self._batch_size)
+        engine.engine.expect(self._batch_size, engine.population)
         batch = self.draw() if loaded is None else loaded
         direction = None if self.diagnostics is None else self.diagnostics.direction
         total = engine.clipped_sum(batch, self.clip, direction)
@@ -169,7 +169,7 @@ class GradientMechanism:
 
     def step_with_noise_share(self, engine: GuardedEngine, share: NoiseShare, round_index: int) -> np.ndarray:
         """Take one step that adds only a `share` of the noise. Returns integers, for secure aggregation only."""
-        engine.engine.expect(self._batch_size)
+        engine.engine.expect(self._batch_size, engine.population)
         self.steps.charge()
         total = engine.clipped_sum(self.draw(), self.clip)
         return share.encode(total, share.rotation(round_index))
