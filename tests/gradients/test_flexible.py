@@ -111,6 +111,7 @@ BATCHED = {
     "masked assignment": assigned,
     "write through a ragged view": written_through_a_ragged_view,
     "length of a ragged tensor": lambda s, x: s.a(x) * len(x[x > 1]),
+    "scratch tensor of a ragged size": lambda s, x: s.a(x) * torch.ones((x > 0).sum()).cumsum(0).sum() / 50,
     "old-style function": lambda s, x: OldStyle.apply(s.a(x)[0], s.b.bias),
     "function with a vmap rule": lambda s, x: MixesUnderVmap.apply(s.a(x)),
     "function of the whole batch": lambda s, x: s.b(Centred.apply(s.a(x))),

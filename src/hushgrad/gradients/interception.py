@@ -181,7 +181,8 @@ class Interception(TorchFunctionMode):
             refuse_weighted_mean(func, args, kwargs)
         elif func in _FACTORIES:
             made = self._ordinary(func, args, kwargs)
-            return self.tape.batched(self.tape.physical(made).clone()) if self.tape.cautious else made
+            needs_copies = self.tape.cautious and type(made) is Tensor  # A ragged one is each example's own.
+            return self.tape.batched(self.tape.physical(made).clone()) if needs_copies else made
         elif func in _RESHAPES and self.tape.changed_layout and internals.is_batched(args[0]):
             return self._reshape(func, args, kwargs)
         elif func in _CONVERSIONS or func in _RESHAPES:
