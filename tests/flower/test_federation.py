@@ -156,9 +156,8 @@ def test_three_raw_tables_become_one_calibrated_model_with_one_command_each(star
     visits(1, 1500).with_columns(local_score=1).write_csv("south.csv")
     visits(2, 1000).with_columns(pl.col("glucose") / 18).rename({"glucose": "BZ"}).write_csv("west.csv")
     Path("west.toml").write_text('columns.glucose = { from = "BZ", multiply = 18 }')
-    coordinator = start(
-        "coordinate --target died --unit patient --epsilon 4 --rounds 12 --site " + " --site ".join(NAMES)
-    )
+    coordinate = "coordinate --target died --unit patient --epsilon 4 --rounds 12 --site " + " --site ".join(NAMES)
+    coordinator = start(coordinate)
     coordinator.says("hushgrad join")
     shutil.copytree("hushgrad-coordinator/invitations", "post")
     joins = {name: f"join post/{name}.invitation {name}.csv --folder {name}" for name in NAMES}
@@ -169,6 +168,9 @@ def test_three_raw_tables_become_one_calibrated_model_with_one_command_each(star
     fingerprints = [site.says("Fingerprint").split()[-1] for site in sites]
     assert "has been used already" in here("join post/north.invitation south.csv --folder thief", 2)
     assert not list(Path().glob("*/ledger.json"))
+    # Approval may take weeks, so nothing may depend on the coordinator's process.
+    coordinator.kill()
+    coordinator = start(coordinate)
     for site, read_out in zip(sites, [*fingerprints[1:], fingerprints[0]], strict=True):
         site.process.stdin.write(f"{read_out}\n".encode())
         site.process.stdin.flush()

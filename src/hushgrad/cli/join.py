@@ -147,6 +147,7 @@ class _Command:
     def invited(self, invitation: "Invitation", size: int | None) -> Summary:
         """Enrol, show the terms, ask for their approval, and join the run."""
         from hushgrad.deployment import Site
+        from hushgrad.deployment.delivery import received_release
         from hushgrad.deployment.enrolment.invited_site import Offer, invited_policy
         from hushgrad.flower.invitations import InvitedParty
 
@@ -172,7 +173,9 @@ class _Command:
         )
         notes = [*site.notes, *([f"These columns of yours are not used: {', '.join(left_out)}."] if left_out else [])]
         deployment.ask_for_approval(party, enrolled, self.approve, ledger=site.account.statement, notes=notes)
-        deployment.serve(site, party.connection, self.folder)
+        site.release = received_release(self.folder, manifest)
+        if site.release is None:
+            deployment.serve(site, party.connection, self.folder)
         return self._scored(site, offer)
 
     def _refuse_problems(self, problems: Sequence[str]) -> None:

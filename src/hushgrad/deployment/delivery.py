@@ -35,6 +35,12 @@ def pack_release(folder: Path, max_bytes: int) -> bytes:
     return wire.joined(*(path.read_bytes() if path.exists() else b"" for path in paths))
 
 
+def received_release(site_folder: Path, manifest: Manifest) -> Path | None:
+    """Return the folder of a site's copy of the release, or None until all of it has arrived."""
+    release = run_folder(site_folder, manifest) / "release"
+    return release if (release / _FILES[-1]).exists() else None
+
+
 def save_release(body: bytes, folder: Path) -> None:
     """Write the files in a `body` from `pack_release` to `folder`."""
     for name, content in zip(_FILES, wire.split(body, len(_FILES)), strict=True):

@@ -64,12 +64,12 @@ class Gain(NamedTuple):
 
     def verdict(self, other: str) -> str:
         """Return a sentence on whether the fine-tuned model beats `other`."""
-        figures = f"{self.value:.4f} (95% interval {self.low:.4f} to {self.high:.4f})"
+        figures = f"Its loss is lower by {self.value:.4f} (95% interval {self.low:.4f} to {self.high:.4f})."
         if self.low > 0:
-            return f"The fine-tuned model beats {other}: its loss is lower by {figures}."
+            return f"The fine-tuned model beats {other}. {figures}"
         if self.high < 0:
-            return f"The fine-tuned model is WORSE than {other}: it gains {figures} in loss."
-        return f"The held-out data cannot tell the fine-tuned model from {other}: it gains {figures} in loss."
+            return f"The fine-tuned model is WORSE than {other}. {figures}"
+        return f"The held-out data cannot tell the fine-tuned model from {other}. {figures}"
 
 
 @dataclass(frozen=True, kw_only=True)
