@@ -100,8 +100,8 @@ def test_under_local_trust_a_round_waits_for_a_site_but_not_for_ever(tmp_path, r
     consortium, lines = three(tmp_path, "local"), []
     goes_away(consortium, Kind.TRAIN, after_answering=False, returns=returns)
     consortium.run(wait=60 if returns else 0.05, progress=lines.append)
-    assert last in lines
-    assert lines.count("Waiting for site 2") == 1
+    start = lines.index("Waiting for site 2")
+    assert lines[start + 1 : start + 3] == [last, last.replace("2/3", "3/3")]
 
 
 def test_where_a_sum_may_leave_a_site_out_no_update_is_masked_twice(tmp_path):

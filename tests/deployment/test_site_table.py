@@ -62,12 +62,14 @@ def test_names_codes_and_units_become_the_consortiums(tmp_path, separator, mark,
         ("[columns.age]\nmultiply = 0", "finite and not 0"),
         ("[columns.age]\ncodes = { 1 = 'a', '1.0' = 'b' }", "listed twice"),
         ("[columns.age]\nfrom = 'Alter'", "no column 'Alter'"),
+        ("[columns.aeg]\nmultiply = 12", "no column 'aeg'"),
+        ("[columns.years]\nfrom = 'age'", "calls that column 'age'"),
         ("drop = ['ill']", "needs the column 'ill'"),
     ],
 )
 def test_a_faulty_mapping_is_named(tmp_path, mapping, complaint):
     with pytest.raises(hg.DataError, match=complaint):
-        read(tmp_path, "patient,age,ill\n1,50,no\n2,60,yes", mapping)
+        read(tmp_path, "patient,age,ill\n1,50,no\n2,60,yes", mapping, inputs=["age"])
 
 
 def test_glucose_in_other_units_is_not_ready_until_it_is_mapped(tmp_path):

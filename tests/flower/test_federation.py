@@ -243,7 +243,8 @@ def test_a_secure_federation_outlives_a_killed_site_and_a_killed_coordinator(sta
     for name in NAMES:
         training, evaluation = hg.Ledger(f"{name}/ledger.json").entries
         assert (training.run_id, training.epsilon) == (charged.run_id, charged.epsilon)
-        assert evaluation.epsilon == pytest.approx(2)
+        # Shared noise sets a millionth of delta aside, so it is calibrated to just below the target.
+        assert 1.99999 < evaluation.epsilon <= 2
         assert (training.steps_claimed, evaluation.steps_claimed) == (8, 1)
 
 

@@ -193,9 +193,10 @@ class Coordinator:
 
     def _dismiss_sites(self) -> None:
         release = pack_release(self._out.path / "release", self._manifest.largest_message)
-        absent = self._network.dismiss(release)
+        absent = self._network.dismiss(release, self._options.wait)
         if absent:
-            self._options.say(f"Not there to hear that the run is over: {', '.join(absent):.200}")
+            names = ", ".join(absent)
+            self._options.say(f"Not connected: {names:.200}. A site that still lacks the release gets it on --resume.")
 
     def _earlier_documents(self) -> JsonObject:
         """The documents of a release that an earlier process wrote, by name."""

@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.5
 _MAX_BACKOFF_EXCHANGES = 16
 _MAX_NAMES_SHOWN = 10
 _MAX_ATTEMPTS = 5
+# Long enough for a waiting site to find a coordinator that has just been started again.
+_GOODBYE_SECONDS = 15
 # Until the links are measured, an answer may be this late, plus the time that its bytes take both ways on a slow link.
 _UNMEASURED_SECONDS = 120
 _SLOW_BYTES_PER_SECOND = 50_000
@@ -207,10 +209,13 @@ class SiteNetwork:
         )
         return True
 
-    def dismiss(self, release: bytes) -> list[str]:
-        """Tell every party that the run is over, and send the sites `release`. Return the names of the absent."""
+    def dismiss(self, release: bytes, wait: float) -> list[str]:
+        """Tell every party that the run is over, and send the sites `release`. Return the names of the absent.
+
+        Those are waited for a short while, and for at most `wait` seconds.
+        """
         parties = self._manifest.parties
-        self.await_parties(range(len(parties)), 0)
+        self.await_parties(range(len(parties)), min(wait, _GOODBYE_SECONDS))
         there = set(self._node_of_site)
         bodies = {number: b"" if number == self._key_holder else release for number in there}
         self.ask({number: [Part(Kind.GOODBYE, body=body)] for number, body in bodies.items()})

@@ -92,6 +92,7 @@ class SiteTable:
         for name, source in sources.items():
             if source in dropped:
                 raise DataError(f"The consortium needs the column {name!r}, but the mapping drops {source!r}.")
+        _refuse_misnamed_rules(table, rules, sources)
         blocks = []
         size = 0
         for block in table.blocks(list(dict.fromkeys(sources.values())), releasing_names=offers_its_names):
@@ -260,6 +261,20 @@ def _other_columns(table: OpenTable, mapping: ColumnMapping, taken: Sequence[str
             names += renamed.get(column, [] if folded(column) in replaced else [column])
     excluded = set(map(folded, taken))
     return [name for name in names if folded(name) not in excluded and not is_identifier(name)]
+
+
+def _refuse_misnamed_rules(table: OpenTable, mapping: ColumnMapping, sources: dict[str, str]) -> None:
+    """A rule under a misspelt heading would leave its column unconverted, in silence."""
+    needed = set(map(folded, sources))
+    with_rules = set(map(folded, mapping.rules))
+    without_rule = {source: name for name, source in sources.items() if folded(name) not in with_rules}
+    for heading, rule in mapping.rules.items():
+        source = table.find(rule.source)
+        if folded(heading) not in needed and source in without_rule:
+            raise DataError(
+                f"The mapping makes {heading!r} from {source!r}, but the consortium calls that column "
+                f"{without_rule[source]!r}. Correct the heading."
+            )
 
 
 def _mapped(table: OpenTable, block: Block, sources: dict[str, str], mapping: ColumnMapping) -> Block:

@@ -5,6 +5,7 @@ costs no more than the epsilon that it states.
 """
 
 import math
+from typing import NamedTuple
 
 from hushgrad.accounting.formatting import Rows, counted, format_bound, format_spend, listed
 from hushgrad.deployment.manifest import Manifest, table_columns
@@ -15,6 +16,32 @@ from hushgrad.report import Blanks, Checklist, Facts, Page, Section, Table
 _FALSE_ALARMS = 0.01
 # From about here, the bound on an attacker's success is 100%.
 _MAX_MEANINGFUL_EPSILON = 10
+
+
+class _Wording(NamedTuple):
+    """What the terms say of a trust model. `relies_on` is None where that depends on the tolerance."""
+
+    from_whom: str
+    updates: str
+    relies_on: str | None
+
+
+_FROM_EVERYONE = "from the coordinator as well as from anyone who gets the model"
+_WORDINGS = {
+    "distributed": _Wording(
+        _FROM_EVERYONE,
+        "Each has a share of the noise and is masked, so that only the sum over sites can be read.",
+        None,
+    ),
+    "local": _Wording(
+        _FROM_EVERYONE, "Each has all of its noise before it leaves.", "Each site's own machine, and nobody else."
+    ),
+    "central": _Wording(
+        "but NOT FROM THE COORDINATOR, who must be trusted",
+        "THEY LEAVE WITHOUT NOISE, which the coordinator adds.",
+        "THE COORDINATOR, who sees each site's updates without noise, and each site's own machine.",
+    ),
+}
 
 
 def terms_page(
@@ -44,8 +71,8 @@ def terms_page(
         subtitle="Federated training under differential privacy" + (f". The copy of {party}" if party else ""),
         internal=False,
         finding=[
-            f"{len(names)} sites train one model together, and each keeps its records on its own machine. "
-            f"{_headline(manifest)}"
+            f"{len(names)} sites train one model together, and each keeps its records on its own machine. Each "
+            f"{_unit(manifest)} is protected with {format_spend(*manifest.budget)}, {_wording(manifest).from_whom}."
         ],
         sections=[
             Section("What is trained", [Facts(_task_rows(manifest))]),
@@ -59,17 +86,14 @@ def terms_page(
     )
 
 
+def _wording(manifest: Manifest) -> _Wording:
+    return _WORDINGS[manifest["training"]["trust"]]
+
+
 def _unit(manifest: Manifest) -> str:
     if manifest["training"]["protect"] == "client":
         return "site"
     return "row" if manifest["unit"] == EACH_ROW else f"“{manifest['unit']}”"
-
-
-def _headline(manifest: Manifest) -> str:
-    promise = f"Each {_unit(manifest)} is protected with {format_spend(*manifest.budget)}"
-    if manifest["training"]["trust"] == "central":
-        return f"{promise}, but NOT FROM THE COORDINATOR, who must be trusted."
-    return f"{promise}, from the coordinator as well as from anyone who gets the model."
 
 
 def _other_parties(manifest: Manifest) -> str:
@@ -101,12 +125,7 @@ def _disclosure_rows(manifest: Manifest) -> Rows:
     training = manifest["training"]
     size = ", its declared size" if training["protect"] == "record" else ""
     rounds = counted(training["rounds"], "round") if isinstance(training.get("rounds"), int) else "each round"
-    how = {
-        "distributed": "Each has a share of the noise and is masked, so that only the sum over sites can be read.",
-        "local": "Each has all of its noise before it leaves.",
-        "central": "THEY LEAVE WITHOUT NOISE, which the coordinator adds.",
-    }[training["trust"]]
-    with_noise = [f"Updates to the model, in {rounds}. {how}"]
+    with_noise = [f"Updates to the model, in {rounds}. {_wording(manifest).updates}"]
     if manifest["noise"].get("queries"):
         with_noise.append(
             "Counts and sums with noise, to find each column's range and categories and to calibrate the model. A "
@@ -155,10 +174,9 @@ def _protection_rows(manifest: Manifest) -> Rows:
 
 def _reliance(manifest: Manifest) -> str:
     training = manifest["training"]
-    if training["trust"] == "central":
-        return "THE COORDINATOR, who sees each site's updates without noise, and each site's own machine."
-    if training["trust"] == "local":
-        return "Each site's own machine, and nobody else."
+    relies_on = _wording(manifest).relies_on
+    if relies_on is not None:
+        return relies_on
     corrupt = training.get("tolerate_corrupt", Tolerance().corrupt)
     if not corrupt:
         colluders = "EVERY OTHER SITE, since the noise allows for none that uses what it knows of its own share"
