@@ -56,7 +56,9 @@ def scored(train, test, target, epsilon, **settings):
 
 def summary(results):
     quality, slopes = np.array(results).T
-    error = quality.std(ddof=1) / np.sqrt(len(quality)) if len(quality) > 1 else np.nan
+    if len(quality) == 1:
+        return f"{quality[0]:.3f} | {slopes[0]:.2f}"
+    error = quality.std(ddof=1) / np.sqrt(len(quality))
     return f"{quality.mean():.3f} ± {error:.3f} | {np.median(slopes):.2f} ({slopes.min():.2f} to {slopes.max():.2f})"
 
 
