@@ -2,7 +2,7 @@
 
 python benchmarks/accuracy/federated_tables.py runs/tables --only adult wa_churn --runs 5
 
-public_tables.py fills the folder. The sites hold a half, three tenths and a fifth of the training rows: drawn at random,
+public_tables.py fills the folder. The sites hold a half, three tenths and a fifth of the rows: drawn at random,
 or with a differing case mix. Every run is at a deployment's defaults, with no schema. All are scored on one test set.
 """
 
