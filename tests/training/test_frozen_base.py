@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hushgrad as hg
 
@@ -217,6 +218,18 @@ def test_the_best_weights_include_a_layer_that_was_unfrozen_after_them():
         model.requires_grad_(True)
         score[0] = next(scores, 0.0)
     torch.testing.assert_close(model.state_dict(), best)
+
+
+@pytest.mark.parametrize("setting", ["validation", "moving_average"])
+def test_a_run_ends_with_its_chosen_weights_under_a_wrapper_that_renames_them(setting):
+    value = hg.Validation((ROWS[0] + 1, ROWS[1]), checks=3, public=True) if setting == "validation" else 0.9
+    ends = []
+    for wrap in (lambda layer: layer, checkpoint_wrapper):
+        torch.manual_seed(0)
+        model = nn.Sequential(wrap(nn.Linear(600, 2)))
+        network_run(model, insecure_seed=0, **{setting: value}).fit(progress=False)
+        ends.append(model.state_dict())
+    torch.testing.assert_close(*ends)
 
 
 def test_reading_the_guarantee_serialises_nothing_until_the_weights_change(monkeypatch):

@@ -46,7 +46,7 @@ class MovingAverage:
 
 def put_weights(model: nn.Module, weights: StateDict) -> None:
     """Copy `weights` into the tensors of `model` that have the same names."""
-    state = model.state_dict()
+    state = _by_any_name(model)
     for name, value in weights.items():
         if isinstance(value, Tensor):
             state[name].copy_(value)
@@ -54,8 +54,13 @@ def put_weights(model: nn.Module, weights: StateDict) -> None:
 
 def displaced_by(model: nn.Module, weights: StateDict) -> dict[str, Tensor]:
     """Return copies of the tensors of `model` that `put_weights` would overwrite."""
-    state = model.state_dict() if weights else {}
+    state = _by_any_name(model) if weights else {}
     return {name: state[name].clone() for name, value in weights.items() if isinstance(value, Tensor)}
+
+
+def _by_any_name(model: nn.Module) -> StateDict:
+    """Return the model's tensors. A wrapper, as for activation checkpointing, may store them under other names."""
+    return {**{name: parameter.detach() for name, parameter in model.named_parameters()}, **model.state_dict()}
 
 
 @contextmanager
