@@ -58,7 +58,16 @@ def packed(data):
     return (len(data).to_bytes(4, "little") + data).ljust(homomorphic._BLOCK_BYTES, b"\0")
 
 
+def reframed(key, sizes, after=b""):
+    """A sound ciphertext, in a protocol buffer that lists other `sizes` than [4096], or goes on `after` it."""
+    sound = tenseal.bfv_vector(key.context, [1] * BLOCK_LENGTH).serialize()
+    return with_blocks(key, packed(bytes([0x0A, len(sizes)]) + sizes + sound[4:] + after))
+
+
 MALFORMED = {
+    "sizes 1 and 4095": lambda key: reframed(key, b"\x01\xff\x1f"),
+    "sizes 4100 and 2^32 - 4": lambda key: reframed(key, b"\x84\x20\xfc\xff\xff\xff\x0f"),
+    "a further size at the end": lambda key: reframed(key, b"\x80\x20", after=b"\x08\x00"),
     "cut short": lambda key: key.encrypt(4, VECTORS[4])[:-1],
     "another client's": lambda key: key.encrypt(3, VECTORS[3]),
     "for another key": lambda key: parties()[1].encrypt(4, VECTORS[4]),

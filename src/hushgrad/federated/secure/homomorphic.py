@@ -35,6 +35,8 @@ _PLAIN_MODULUS = 8_589_852_673
 # A ciphertext is two polynomials of 8-byte coefficients, and SEAL's headers. It travels after its length, and padded.
 _BLOCK_BYTES = 2 * 8 * BLOCK_LENGTH + 256
 _LENGTH_BYTES = 4
+# How TenSEAL's protocol buffer of one block begins: a list of sizes that holds only 4096, then a ciphertext's tag.
+_ONE_BLOCK = b"\x0a\x02\x80\x20\x12"
 MAX_PUBLIC_KEY_BYTES = 2 * _BLOCK_BYTES
 _TOTAL = np.dtype("<i8")
 # The header of a message between the server and the key holder names no client.
@@ -273,16 +275,32 @@ def _ciphertext(context: "tenseal.Context", block: np.ndarray) -> "tenseal.BFVVe
     import tenseal
 
     size = int.from_bytes(block[:_LENGTH_BYTES].tobytes(), "little")
+    data = block[_LENGTH_BYTES : _LENGTH_BYTES + size].tobytes()
+    if not _is_one_block(data):
+        raise MessageError(f"A ciphertext is malformed: it is not one block of {BLOCK_LENGTH:,} values.")
     try:
-        vector = tenseal.bfv_vector_from(context, block[_LENGTH_BYTES : _LENGTH_BYTES + size].tobytes())
+        vector = tenseal.bfv_vector_from(context, data)
         parts = vector.ciphertext()
     except _SEAL_ERRORS as error:
         raise MessageError(f"A ciphertext is malformed: {error}.") from error
-    # TenSEAL also loads what is empty, or is the result of another operation. The total would take on that form.
+    # TenSEAL also loads the result of another operation. The total would take on that form.
     forms = [(part.size(), part.is_ntt_form(), part.is_transparent()) for part in parts]
-    if vector.size() != BLOCK_LENGTH or forms != [(2, False, False)]:
-        raise MessageError(f"A ciphertext is malformed: it is not one encrypted block of {BLOCK_LENGTH:,} values.")
+    if forms != [(2, False, False)]:
+        raise MessageError("A ciphertext is malformed: it is neither a fresh encryption nor a sum of them.")
     return vector
+
+
+def _is_one_block(data: bytes) -> bool:
+    """Return whether `data` lists the size of one block, and holds one ciphertext and nothing else.
+
+    TenSEAL believes the sizes that a message lists. Given a larger one, it decrypts past the end of the block, and
+    returns the key holder's memory as part of the total.
+    """
+    # The ciphertext's length takes three bytes of seven bits, the lowest first. The top bit says that more follow.
+    length = len(data) - len(_ONE_BLOCK) - 3
+    return length > 0 and data.startswith(
+        _ONE_BLOCK + bytes([length & 127 | 128, length >> 7 & 127 | 128, length >> 14])
+    )
 
 
 def _require_survivors(terms: SumBounds, survivors: int) -> None:
