@@ -187,6 +187,18 @@ def test_a_finished_folder_is_reported_only_for_the_same_request(out):
     assert hg.Guarantee.read(out) == released
 
 
+def test_a_run_with_correlated_noise_is_known_by_its_guarantee(out):
+    data = torch.zeros(400, 3), torch.zeros(400, dtype=torch.int64)
+    plain = {"test": None, "preprocessing": None, "finishing": None}
+    task = replace(learning_task(), data=data, model=lambda: torch.nn.Linear(3, 2), **plain)
+    settings = {"epsilon": None, "noise_multiplier": 2.0, "noise": "correlated", "epochs": 1, "batch_size": 50}
+    train(task, out, **settings)
+    shutil.rmtree(out / "internal")
+    assert train(task, out, **settings).state == "finished earlier"
+    with pytest.raises(hg.SettingError, match="noise_multiplier"):
+        train(task, out, **settings | {"noise_multiplier": 3.0})
+
+
 def test_a_folder_without_a_record_is_compared_with_its_guarantee(out):
     shutil.copytree(HERE / "stored_releases" / "table", out / "release")
 

@@ -140,17 +140,16 @@ class RunRequest:
         settings = self.settings
         training = next(event for event in guarantee.events if event.purpose == "training")
         size = guarantee.dataset_size
-        rate = training.sampling.rate
-        epochs_agree = settings.epochs is None or abs(settings.epochs / rate - training.steps) <= 1
-        return {
-            "steps": (settings.steps, training.steps),
-            "batch_size": (settings.batch_size, round(rate * size)),
-            "epochs": (None if epochs_agree else settings.epochs, round(training.steps * rate, 2)),
+        terms: dict[str, tuple[object, object]] = {"steps": (settings.steps, training.steps)}
+        # A participation pattern does not show the size of a batch.
+        if isinstance(training.noise, Gaussian):
+            rate = training.sampling.rate
+            epochs_agree = settings.epochs is None or abs(settings.epochs / rate - training.steps) <= 1
+            terms["batch_size"] = settings.batch_size, round(rate * size)
+            terms["epochs"] = None if epochs_agree else settings.epochs, round(training.steps * rate, 2)
+        return terms | {
             "clip": (settings.clip if isinstance(settings.clip, int | float) else None, training.query.bound),
-            "noise_multiplier": (
-                settings.noise_multiplier,
-                training.noise.noise_multiplier if isinstance(training.noise, Gaussian) else None,
-            ),
+            "noise_multiplier": (settings.noise_multiplier, training.noise.noise_multiplier),
             "the number of units": (self._size_unlike(size), size),
         }
 
