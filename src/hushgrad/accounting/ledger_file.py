@@ -10,8 +10,9 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Self, TypeVar
 
 from hushgrad import checks
@@ -19,7 +20,7 @@ from hushgrad.accounting import guarantee_file, limits
 from hushgrad.accounting.filters import COMPOSITIONS, PrivacyFilter, RenyiFilter, SumFilter
 from hushgrad.accounting.formatting import counted
 from hushgrad.accounting.guarantee import Guarantee
-from hushgrad.accounting.storage import StateFile, StoredFile
+from hushgrad.accounting.storage import JsonText, StateFile, StoredFile, canonical_json
 from hushgrad.aliases import FilePath, JsonObject, JsonValue
 from hushgrad.errors import DataError, UtilityWarning
 
@@ -97,7 +98,18 @@ class LedgerEntry:
 
     def encode(self) -> JsonObject:
         """Return the entry as it is stored."""
-        return {key: value for key, value in vars(self).items() if key not in _OPTIONAL or value}
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: value for key, value in stored.items() if key not in _OPTIONAL or value}
+
+    @cached_property
+    def text(self) -> JsonText:
+        """The entry as it is written. A run rewrites its ledger often, and changes only its own entry."""
+        return canonical_json(self.encode())
+
+    @cached_property
+    def without_note(self) -> "LedgerEntry":
+        """The entry as this machine's record keeps it."""
+        return replace(self, note=_RECOVERED_NOTE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +137,7 @@ class LedgerContents:
 
     def encode(self) -> JsonObject:
         """Return the fields to store."""
-        return {**vars(self), "entries": [entry.encode() for entry in self.entries]}
+        return {**vars(self), "entries": [entry.text for entry in self.entries]}
 
     @property
     def identity(self) -> str:
@@ -203,6 +215,7 @@ class LedgerFile:
         self.path = self._file.path
         self.name = self._file.name
         self._copy: StateFile[LedgerContents] | None = None
+        self._written: tuple[LedgerContents, LedgerContents] | None = None
         self._warned = False
 
     def create(self, contents: LedgerContents, *, mode: int | None = None) -> None:
@@ -222,6 +235,8 @@ class LedgerFile:
         remembered = self._copy.read()
         contents = self._file.read()
         if contents is None or remembered is None or contents.identity != remembered.identity:
+            return contents
+        if self._written is not None and contents is self._written[0] and remembered is self._written[1]:
             return contents
         merged = self._merged(contents, remembered)
         lost = len(merged.entries) - len(contents.entries)
@@ -247,10 +262,11 @@ class LedgerFile:
 
     def write(self, contents: LedgerContents) -> None:
         """Store `contents` durably. Call it while `locked`."""
-        self._file.write(contents.encode())
+        self._file.write(contents.encode(), content=contents)
         if self._copy is not None:
-            entries = tuple(replace(entry, note=_RECOVERED_NOTE) for entry in contents.entries)
-            self._copy.write(replace(contents, entries=entries).encode())
+            record = replace(contents, entries=tuple(entry.without_note for entry in contents.entries))
+            self._copy.write(record.encode(), content=record)
+            self._written = contents, record
 
     def _merged(self, contents: LedgerContents, remembered: LedgerContents) -> LedgerContents:
         """Return `contents` with what only the machine's copy, `remembered`, holds."""
@@ -324,4 +340,7 @@ def _precedes(contents: LedgerContents, other: LedgerContents) -> bool:
 def _further_on(entry: LedgerEntry, other: LedgerEntry) -> LedgerEntry:
     """Of two copies of one run's entry, the one that has spent more, with the note of the first."""
     further = max(entry, other, key=lambda each: (not each.is_partial, each.steps_claimed))
-    return replace(further, note=entry.note, result_sha256=entry.result_sha256 or other.result_sha256)
+    result_sha256 = entry.result_sha256 or other.result_sha256
+    if further is entry and result_sha256 == entry.result_sha256:
+        return entry
+    return replace(further, note=entry.note, result_sha256=result_sha256)

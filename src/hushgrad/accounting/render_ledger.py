@@ -1,5 +1,7 @@
 """A ledger in words and as plain data: what is guaranteed, what was spent on what, and what is left."""
 
+from copy import deepcopy
+
 from hushgrad.accounting.filters import RenyiFilter
 from hushgrad.accounting.formatting import Rows, Statement, counted, format_spend, listed
 from hushgrad.accounting.guarantee import Guarantee
@@ -25,7 +27,9 @@ def remaining(contents: LedgerContents) -> float:
 
 def summary(contents: LedgerContents) -> JsonObject:
     """Return the ledger as plain data, with the running total after each entry."""
-    entries = [entry.encode() | _progress(contents, number) for number, entry in enumerate(contents.entries, 1)]
+    entries = [
+        deepcopy(entry.encode()) | _progress(contents, number) for number, entry in enumerate(contents.entries, 1)
+    ]
     return {
         **contents.encode(),
         **_progress(contents, len(entries)),

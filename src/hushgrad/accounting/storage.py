@@ -36,10 +36,15 @@ STATE_VARIABLE = "HUSHGRAD_STATE_DIR"
 _MAX_RECORDS_PER_FOLDER = 64
 
 
+class JsonText(str):
+    """An item of a list that `canonical_json` has turned into text already, so that a long list is quick to store."""
+
+
 class StoredFile(Generic[Content]):
     """A versioned, checksummed file of the given `kind`, whose fields `decode` takes as keywords.
 
-    Every write replaces the whole file, so reading needs no lock.
+    Every write replaces the whole file, so reading needs no lock. Every read reads it all, but bytes that are the same
+    as the last time are not decoded again, so the content must be immutable.
     """
 
     _durable = True
@@ -53,6 +58,7 @@ class StoredFile(Generic[Content]):
         self._version = version
         self._decode = decode
         self._format = f"hushgrad-{kind.replace(' ', '-')}"
+        self._known: tuple[bytes, Content] | None = None
 
     def read(self) -> Content | None:
         """Return the decoded content, or None if there is no file. Raise DataError if it is damaged."""
@@ -61,7 +67,11 @@ class StoredFile(Generic[Content]):
             # Regular files only: reading a pipe could wait for ever.
             if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
                 raise DataError(f"{self.name} must be a regular file of at most {MAX_FILE_BYTES:,} bytes.")
-            data = strict_json(files.when_free(lambda: self.path.read_text(encoding="utf-8")))
+            stored = files.when_free(self.path.read_bytes)
+            known = self._known
+            if known is not None and stored == known[0]:
+                return known[1]
+            data = strict_json(stored.decode())
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -73,9 +83,11 @@ class StoredFile(Generic[Content]):
         if not isinstance(data, dict) or data.get("format") != self._format:
             raise DataError(f"{str(self.path)!r} is not a Hushgrad {self._kind}. Is it the right file?")
         try:
-            return self._decoded(data)
+            content = self._decoded(data)
         except (SettingError, TypeError, LookupError) as error:
             raise self._damaged(f"is malformed ({str(error).rstrip('.')})") from error
+        self._known = stored, content
+        return content
 
     def _decoded(self, data: JsonObject) -> Content:
         version = checks.count("format_version", data.get("format_version"))
@@ -114,13 +126,16 @@ class StoredFile(Generic[Content]):
         finally:
             lock.release()
 
-    def write(self, fields: JsonObject, *, mode: int | None = None) -> None:
-        """Store `fields` durably. A new file gets `mode`, and an old one keeps its own. Call it while `locked`."""
+    def write(self, fields: JsonObject, *, mode: int | None = None, content: Content | None = None) -> None:
+        """Store `fields` durably. Call it while `locked`.
+
+        A new file gets `mode`, and an old one keeps its own. `content` is what `fields` decode to, if that is at hand.
+        """
         data = {"format": self._format, "format_version": self._version, **fields}
         lines = [
             f"  {json.dumps(key)}: {_json_lines(value)}" for key, value in {**data, "sha256": _checksum(data)}.items()
         ]
-        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        text = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
         if len(text) > MAX_FILE_BYTES:
             raise OutputError(f"{self.name} is full: it holds at most {MAX_FILE_BYTES:,} bytes.")
         before = self._status()
@@ -130,7 +145,8 @@ class StoredFile(Generic[Content]):
         files.remove_partials(self.path)
         mode = stat.S_IMODE(before.st_mode) if before else mode
         with files.replacing(self.path, mode=mode, durable=self._durable) as file:
-            file.write(text.encode())
+            file.write(text)
+        self._known = None if content is None else (text, content)
         if before and os.name == "posix":
             # A shared file must stay with its group. Only root can also give it back to its owner.
             with suppress(OSError):
@@ -140,14 +156,23 @@ class StoredFile(Generic[Content]):
         return self.path.stat() if os.path.exists(self.path) else None
 
 
+def canonical_json(value: object, *, allow_nan: bool = False) -> JsonText:
+    """Return `value` as the text that a file's checksum is taken of."""
+    if isinstance(value, list) and value and isinstance(value[0], JsonText):
+        return JsonText(f"[{','.join(value)}]")
+    return JsonText(json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=allow_nan))
+
+
 def _checksum(data: JsonObject) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    members = ",".join(f"{json.dumps(key)}:{canonical_json(data[key], allow_nan=True)}" for key in sorted(data))
+    return hashlib.sha256(f"{{{members}}}".encode()).hexdigest()
 
 
 def _json_lines(value: object) -> str:
     """Return `value` as JSON, with a line for each item of a list. `json`'s own indenting is several times slower."""
     if isinstance(value, list) and value:
-        return "[\n    " + ",\n    ".join(json.dumps(item, allow_nan=False) for item in value) + "\n  ]"
+        items = (item if isinstance(item, JsonText) else json.dumps(item, allow_nan=False) for item in value)
+        return "[\n    " + ",\n    ".join(items) + "\n  ]"
     return json.dumps(value, allow_nan=False)
 
 
@@ -190,11 +215,11 @@ class StateFile(StoredFile[Content]):
                 self._writable = True
             yield
 
-    def write(self, fields: dict[str, object], *, mode: int | None = 0o600) -> None:
+    def write(self, fields: JsonObject, *, mode: int | None = 0o600, content: Content | None = None) -> None:
         """Store `fields`, owner-only, unless the folder cannot be written. Call it while `locked`."""
         if self._writable:
             with self._warning_on_failure():
-                super().write(fields, mode=mode)
+                super().write(fields, mode=mode, content=content)
 
     def _make_room(self) -> None:
         """Before a new record, make its folder and remove the records there that were written longest ago."""
