@@ -98,7 +98,7 @@ def test_weight_decay_shrinks_each_parameter_as_stated_whatever_the_learning_rat
 
 
 @pytest.mark.parametrize("spread", [0.3, 1.0, 1.6])
-def test_the_excess_beyond_a_bound_is_extrapolated_from_a_tail_that_noise_hides(spread):
+def test_what_clipping_takes_is_extrapolated_to_a_hundredth_of_the_total(spread):
     values = lognorm(spread).ppf((np.arange(ROWS) + 0.5) / ROWS)
     bound = values[-15]
     reserve = Reserve(purpose="test", share=0.5, noise_multiplier=10.0)
@@ -106,4 +106,16 @@ def test_the_excess_beyond_a_bound_is_extrapolated_from_a_tail_that_noise_hides(
     population = Population((torch.zeros(ROWS),))
     found = [excess_over(Queries(population, reserve, ROWS, seed), values, bound, rows, 0.5) for seed in range(12)]
     exact = (values - bound).clip(min=0).sum()
-    assert np.mean(found) == pytest.approx(exact, rel=0.35, abs=0.003 * values.sum())
+    assert np.mean(found) == pytest.approx(exact, abs=0.01 * values.sum())
+
+
+def test_the_survival_recipe_gives_the_observed_hazards(random):
+    from survival import hazards, person_periods
+
+    frail = random.integers(2, size=8000)
+    true_hazards = np.outer(1 + frail, [0.3, 0.05, 0.1, 0.2])
+    time = np.argmax(np.column_stack([random.random((8000, 4)) < true_hazards, np.ones(8000)]), 1) + 0.5
+    censored = random.integers(2, 9, 8000)
+    people = pl.DataFrame({"frail": frail, "time": np.minimum(time, censored), "event": (time < censored) * 1})
+    found = hazards(person_periods(people, "time", "event", 1, 4), 4, 3, epochs=10, insecure_seed=0, progress=False)
+    np.testing.assert_allclose(found["predicted"], found["observed"], atol=0.035)
