@@ -27,6 +27,11 @@ _NOTICE = "INTERNAL: a hash of the records, and the key to their turns. No guara
 _SAMPLED_RECORDS = 256
 
 
+def unit_order_file(folder: Path, run_id: str) -> Path:
+    """Return the hidden, internal file that keeps a run's key and order beside its checkpoints in `folder`."""
+    return folder / f".unit-order-{run_id}.json"
+
+
 class UnitOrder:
     """The places of a run's units. All ranks make one together.
 
@@ -50,7 +55,7 @@ class UnitOrder:
         """Write the file into a checkpoint's `folder`, and return what the checkpoint says of it."""
         if self._is_over:
             return {}
-        file = folder / f".unit-order-{run_id}.json"
+        file = unit_order_file(folder, run_id)
         text = json.dumps({**_FORMAT, "notice": _NOTICE, "key": self.key, "order": self._order})
         if not file.exists() or file.read_text(errors="replace") != text:
             replace_text(file, text, mode=0o600)
