@@ -64,8 +64,8 @@ class Trusted(StrEnum):
     MOST_OF_THE_GROUP = _SHARED_NOISE.format(clients="the clients in the unit's own group")
     KEY_HOLDER = (
         "Updates are encrypted for a key holder, which decrypts one sum a round and so sees what the server sees. "
-        "Single updates stay hidden only if the server and the key holder do not collude, if both follow the protocol, "
-        "and if ring learning with errors is hard"
+        "It must be trusted wherever the server is. Single updates stay hidden only if the server and the key holder "
+        "do not collude, if both follow the protocol, and if ring learning with errors is hard"
     )
     SIMULATION = "In a simulation, one machine holds everybody's data"
     NOT_THE_SUMS = (
