@@ -387,7 +387,8 @@ def weight_scale_of(parameters: "Iterable[Tensor]") -> float | None:
     """Return the root mean square of the tensor that holds the median weight, ignoring tensors that are zero."""
     scales = []
     for parameter in parameters:
-        values = parameter.detach().flatten()
+        # Of a sharded parameter, this rank's rows are sample enough.
+        values = getattr(parameter, "to_local", parameter.detach)().detach().flatten()
         scale = values[:: 1 + len(values) // _SAMPLED_WEIGHTS].abs().float().square().mean().sqrt().item()
         if 0 < scale < math.inf:
             scales.append((scale, len(values)))

@@ -59,7 +59,7 @@ def context_length(config: "transformers.PretrainedConfig") -> float:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
-def build_model(base: BaseModel, adaptation: str) -> nn.Module:
+def build_model(base: BaseModel, adaptation: str) -> "transformers.PreTrainedModel":
     """Return the base model in float32, with LoRA adapters or with every weight trainable."""
     return base.adapt(base.load(transformers.AutoModelForCausalLM), adaptation, task_type="CAUSAL_LM")
 

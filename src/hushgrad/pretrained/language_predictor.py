@@ -58,7 +58,8 @@ class LanguagePredictor:
         else:
             self.base = BaseModel.from_description(named)
         with torch.random.fork_rng(devices=[]):
-            self.model: Any = stored.fill(language_model.build_model(self.base, self.adaptation))
+            self.model = language_model.build_model(self.base, self.adaptation)
+        stored.fill(self.model)
         self.model.to(default_device())
         self._tokenizer = self.base.tokenizer()
         self._context = language_model.context_length(self.model.config)
