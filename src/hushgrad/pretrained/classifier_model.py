@@ -17,15 +17,12 @@ from hushgrad.tasks.optimizers import RATE_FACTOR
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.whitening import learn_directions, learn_mean
 
-_recipe = partial(Recipe, momentum=0.9, schedule="linear", drift=0.3, most_steps=1000)
-_FINE_TUNING = _recipe(epochs=8, batch_size=1024, batch_share=1 / 16, learning_rate=1.5)
-RECIPES = {
-    "head": _recipe(epochs=50, batch_size=2048, batch_share=1 / 8, learning_rate=6.0),
-    "lora": _FINE_TUNING,
-    "full": _FINE_TUNING,
-}
-# The encoder's learning rate over the head's, in multiples of `encoder_scale`. At 2.5 it is worse than no tuning.
-ENCODER_RATE = 0.8
+_recipe = partial(Recipe, batch_size=2048, batch_share=1 / 8, most_steps=1000, momentum=0.9, schedule="linear")
+# With fewer epochs, the head loses more than the encoder gains.
+_FINE_TUNING = _recipe(epochs=20, learning_rate=1.5, drift=0.4)
+RECIPES = {"head": _recipe(epochs=50, learning_rate=6.0, drift=0.3), "lora": _FINE_TUNING, "full": _FINE_TUNING}
+# The encoder's learning rate over the head's, in multiples of `encoder_scale`. Three times this was worse than zero.
+ENCODER_RATE = 0.6
 _MIN_SPREAD = 0.1
 
 _DIRECTIONS = 64

@@ -116,9 +116,8 @@ class PretrainedEncoder:
             with torch.no_grad(), _fixed_seed():
                 width = embed(network, blank[None], pooling).shape[1]
                 record = self._random_record()
-                first, second = (
-                    embed(network, torch.stack([record, self._random_record()]), pooling) for _ in range(2)
-                )
+                batches = [torch.stack([record, self._random_record()]) for _ in range(2)]
+                first, second = (embed(network, batch, pooling) for batch in batches)
         except Exception as error:
             raise ModelError(
                 f"{self.base.name!r} does not turn one {self.kind} into an embedding: "
