@@ -33,6 +33,12 @@ def test_a_malformed_line_is_named(tmp_path, line, fault):
         hg.open_table(path, target="ill", unit="person")
 
 
+def test_one_records_own_spelling_of_a_named_key_never_becomes_a_column(tmp_path):
+    path = written(tmp_path / "t.jsonl", [*RECORDS, {**RECORDS[0], "ILL": 1}])
+    with pytest.raises(hg.DataError, match="different keys"):
+        hg.open_table(path, target="ill", unit="person")
+
+
 def test_a_key_of_one_record_never_becomes_a_column(tmp_path):
     path = written(tmp_path / "t.jsonl", [*RECORDS, {**RECORDS[0], "secret diagnosis": 1}])
     with pytest.raises(hg.DataError, match=r"Lines 1 and 5 .* different keys") as refusal:

@@ -18,7 +18,6 @@ from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import DataError
 from hushgrad.tables.cells import spelt
 from hushgrad.tables.delimited import open_text, reporting_errors
-from hushgrad.tables.headers import folded
 from hushgrad.tables.table import Block, OpenTable
 from hushgrad.tasks.table_format import MAX_ROW_CHARACTERS, TableFormat
 
@@ -48,11 +47,11 @@ class JsonLinesTable(OpenTable):
             raise DataError(f"{name} is empty.")
         self._line_blocks = chain([first], blocks)
         self._first_line = first[0]
-        self._named = {folded(column) for column in named}
         self._needs_same_keys = False
         # Sorted, so that no record decides their order.
         keys = format.columns or sorted({key for _, record in first for key in record})
         super().__init__(name, keys, replace(format, separator=None), self._read_keys, names_given=True)
+        self._named = {self.get(column) for column in named}
 
     def blocks(self, names: Sequence[str], *, releasing_names: bool = False) -> Iterator[Block]:
         """Yield the columns `names` as text. If names are to be released, lines that differ in keys are refused."""
@@ -72,7 +71,7 @@ class JsonLinesTable(OpenTable):
         """The message quotes no key, as it may be one person's."""
         first_number, first = self._first_line
         for number, record in lines:
-            if any(folded(key) not in self._named for key in record.keys() ^ first.keys()):
+            if not self._named.issuperset(record.keys() ^ first.keys()):
                 raise DataError(
                     f"Lines {first_number} and {number} of {self.name} have different keys. Column names are released "
                     "with the model, so they must not depend on a record. List the keys to read with --columns "
