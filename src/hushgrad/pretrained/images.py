@@ -69,7 +69,7 @@ class Images:
         if bad:
             others = [Path(file).name for index in bad[1:] if isinstance(file := files[index], str)]
             more = f" {len(others):,} more cannot be read: {quoted_list(others, _MAX_NAMED)}." if others else ""
-            raise BadCell(bad[0], f"has an image that cannot be read. {found[bad[0]]}{more}")
+            raise BadCell(bad[0], f"has an image that cannot be read. {found[bad[0]]!s}{more}")
         self.digests += [each for each in found if isinstance(each, bytes)]
         self._files += files
 
