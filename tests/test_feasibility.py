@@ -1,9 +1,11 @@
+import csv
 import math
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import advice
 import pytest
 import torch
 import utility as benchmark
@@ -190,3 +192,10 @@ def test_a_plan_from_numbers_loads_no_torch():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "hushgrad.feasibility" in loaded
     assert not {"torch", "matplotlib"} & set(loaded)
+
+
+def test_the_manual_shows_that_following_the_advice_wins_nine_times_in_ten():
+    assert advice.table() in (Path(__file__).parents[1] / "docs" / "planning.md").read_text()
+    pairs = list(csv.DictReader(advice.RECORDED.read_text().splitlines()))
+    gains = [(float(p["followed"]) - float(p["ignored"])) * (1 if p["kind"] == "classifier" else -1) for p in pairs]
+    assert sum(gain > 0 for gain in gains) >= 0.9 * len(gains)

@@ -34,6 +34,10 @@ def outcome(run):
 
 
 def verdict(run):
+    return assessment(run).verdict
+
+
+def assessment(run):
     sizes = {name: int(run[name]) for name in ("size", "batch_size", "steps")}
     return assess(
         Plan(**sizes, noise_multiplier=run["multiplier"], delta=1e-5, adjacency="zero-out"),
@@ -44,7 +48,7 @@ def verdict(run):
         adaptive_optimizer=run["optimizer"] == "adam",
         weight_scale=run["weight_scale"],
         decays=bool(run["decays"]),
-    ).verdict
+    )
 
 
 def table(runs):
