@@ -108,11 +108,7 @@ def main():
         ignored, followed = (f"{math.inf if score is None else score:.3f}" for score in scores)
         row = {"kind": kind, "task": task, **{name: f"{settings[name]:g}" for name in ("batch_size", "steps")}}
         row |= {"rate": settings["learning_rate"], "advised": f"{rate:.2g}", "ignored": ignored, "followed": followed}
-        with options.out.open("a") as file:
-            writer = csv.DictWriter(file, row, lineterminator="\n")
-            if not file.tell():
-                writer.writeheader()
-            writer.writerow(row)
+        utility.append(options.out, row)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,15 @@ def recorded(name):
     return [{k: v if k in words else float(v) for k, v in run.items()} for run in runs if run["set"] == name]
 
 
+def append(path, row):
+    """Add `row` to a CSV file, below a header if the file is new."""
+    with path.open("a") as file:
+        writer = csv.DictWriter(file, row, lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row)
+
+
 def progress(run):
     """The share of the way from chance to non-private accuracy that the run went."""
     return (run["accuracy"] - run["chance"]) / (run["ordinary"] - run["chance"])

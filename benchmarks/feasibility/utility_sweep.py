@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from utility import append
 from utility_tasks import accuracy, loss, problems, train_openly
 
 import hushgrad as hg
@@ -104,11 +105,7 @@ def main():
         settings = draw_settings(draws, problem, index)
         outcome = private_run(problem, settings, seed=draws.getrandbits(32))
         row = {"set": options.set, "task": name, **settings, **outcome, **known[name]}
-        with options.out.open("a") as file:
-            writer = csv.DictWriter(file, row, lineterminator="\n")
-            if not file.tell():
-                writer.writeheader()
-            writer.writerow(row)
+        append(options.out, row)
 
 
 if __name__ == "__main__":
