@@ -12,15 +12,12 @@ import numpy as np
 from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, ModelError, SettingError
 from hushgrad.tasks.release_files import TABLE_ENCODINGS, StoredRelease, read_release, warn_if_incomplete
-from hushgrad.tasks.scored import Predictor, Scored
+from hushgrad.tasks.scored import ExplainablePredictor, Predictor, Scored
 from hushgrad.tasks.table_format import TableFormat
 
-# A table's model is scored without torch, and its predictor is in a higher layer.
+# A table's model is scored without torch.
 if TYPE_CHECKING:
     from torch import nn
-
-    from hushgrad.tables.explanation.results import Explanation
-    from hushgrad.tables.predictor import TablePredictor
 
 # The predictor of a built-in model, as "module:class", by the kind of its encoding. The class takes the release. Its
 # module is imported only when it is needed, so it may be in a higher layer. Any other kind is an encoding of arrays.
@@ -128,7 +125,7 @@ class Release:
                 batch = batch._replace(predictions=self.classes[batch.predictions], class_names=names)
             yield batch
 
-    def explain(self, data: Any = None, *, row: int = 0, format: TableFormat | None = None) -> Explanation:
+    def explain(self, data: Any = None, *, row: int = 0, format: TableFormat | None = None) -> Any:
         """Explain a table model: each column's effect and importance, and the strongest interactions.
 
         It reads the release alone, so it costs no privacy.
@@ -139,7 +136,7 @@ class Release:
             format: How a table's file was saved.
 
         Returns:
-            The explanation, which prints itself and has `save_html`.
+            An `Explanation`, which prints itself and has `save_html`.
 
         Raises:
             DataError: If `data` cannot be read, or has no such row.
@@ -165,13 +162,13 @@ class Release:
         """
         return self._table_predictor("exported").export(path, self.classes, overwrite=overwrite)
 
-    def _table_predictor(self, verb: str) -> TablePredictor:
+    def _table_predictor(self, verb: str) -> ExplainablePredictor:
         if not self._of_table:
             raise ModelError(
                 f"Only a built-in model of a table's columns can be {verb}, and this release holds another. "
                 "Its PyTorch module is hg.load(path).model."
             )
-        return cast("TablePredictor", self._predictor)
+        return cast(ExplainablePredictor, self._predictor)
 
     def __repr__(self) -> str:
         gives = "values" if self.classes is None else f"{len(self.classes)} classes"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hushgrad.aliases import FilePath
 from hushgrad.errors import DataError
 from hushgrad.tasks.table_format import TableFormat
 
@@ -41,6 +42,16 @@ class Predictor(Protocol):
 
     def score(self, data: Any, format: TableFormat | None, keep: Sequence[str]) -> Iterator[Scored]:
         """Yield the results for some rows at a time, in order, and at least once."""
+
+
+class ExplainablePredictor(Predictor, Protocol):
+    """The predictor of a table's model, as `Release.explain` and `Release.export` need it."""
+
+    def explain(self, data: Any, row: int, format: TableFormat | None) -> object:
+        """Return an `Explanation`, whose class is in a higher layer."""
+
+    def export(self, path: FilePath, classes: np.ndarray | None, *, overwrite: bool) -> dict[str, str]:
+        """Write the model as ONNX, with the labels `classes`, and return the type of each input."""
 
 
 def as_array(data: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,15 @@ _NOT_CAUSES = (
     "An effect is what the model does when one column changes and the others keep their usual spread. It is no "
     "cause, and columns that go together divide their effect between them."
 )
+
+
+class _Line(NamedTuple):
+    """A series of a chart, as changes in the score, with the ends of their intervals if they have any."""
+
+    name: str
+    values: np.ndarray
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
 
 
 def page_of(explanation: Explanation) -> Page:
@@ -92,14 +102,9 @@ def _effects_section(explanation: Explanation, shown: Sequence[Effect]) -> Secti
         curve, bars = _curve_and_bars(effect)
         against = "the average" if effect.reference is None else _level_text(effect.column, effect.reference)
         for levels in filter(len, (curve, bars)):
+            parts = (effect.values, effect.low, effect.high)
             series = [
-                (
-                    name,
-                    *(
-                        None if each is None else each[levels, index]
-                        for each in (effect.values, effect.low, effect.high)
-                    ),
-                )
+                _Line(name, *(each[levels, index] for each in parts if each is not None))
                 for index, name in enumerate(explanation.outputs[:_MAX_OUTPUTS])
             ]
             title = f"{effect.column.name}, against {against}"
@@ -128,11 +133,11 @@ def _chart(
     title: str,
     effect: Effect,
     levels: np.ndarray,
-    series: Sequence[tuple[str, *tuple[np.ndarray | None, ...]]],
+    series: Sequence[_Line],
     *,
     is_curve: bool,
 ) -> Chart:
-    """Return a chart along some `levels` of `effect`. Each of `series` is a name, values, and their interval's ends."""
+    """Return a chart along some `levels` of `effect`."""
     column = effect.column
     x: list[float] | list[str] = [_level_text(column, effect.levels[index]) for index in levels]
     repeats = np.arange(len(levels))
@@ -208,7 +213,7 @@ def _pair_chart(explanation: Explanation, pair: Interaction) -> Chart:
     # Of several classes, the one in which the pair does most.
     output = int(np.ptp(np.diff(pair.values, axis=0), axis=1).sum(0).argmax())
     series = [
-        (f"{second.column.name} {_level_text(second.column, level)}", values[levels, output], None, None)
+        _Line(f"{second.column.name} {_level_text(second.column, level)}", values[levels, output])
         for level, values in zip(pair.given, pair.values, strict=True)
     ]
     title = f"{first.column.name}, by {second.column.name}"

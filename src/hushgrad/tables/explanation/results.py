@@ -271,12 +271,18 @@ def _reasons(decomposition: Decomposition, row: Row) -> Reasons:
     classes = model.target.classes
     contributions = decomposition.shapley_values(row.codes)
     ranked = np.argsort(-np.linalg.norm(contributions, axis=1), kind="stable")
-    probabilities, decisions, values = (
-        None if part is None else part[0].tolist() for part in model.predict(row.codes[None])
-    )
+    found = model.predict(row.codes[None])
+    probabilities = None
+    prediction: Level
+    if found.probabilities is not None and found.decisions is not None:
+        probabilities = dict(zip(classes, found.probabilities[0].tolist(), strict=True))
+        prediction = classes[found.decisions[0]]
+    else:
+        assert found.values is not None
+        prediction = float(found.values[0])
     return Reasons(
-        prediction=values if decisions is None else classes[decisions],
-        probabilities=None if probabilities is None else dict(zip(classes, probabilities, strict=True)),
+        prediction=prediction,
+        probabilities=probabilities,
         cells=dict(zip(names, row.cells, strict=True)),
         contributions={names[index]: contributions[index] for index in ranked},
     )
