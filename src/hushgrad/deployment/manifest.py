@@ -91,6 +91,7 @@ class Manifest:
             DataError: If a file that it names cannot be read.
         """
         from hushgrad.deployment.agreement import Agreement, complete_draft
+        from hushgrad.deployment.task import pinned_base
 
         data = manifest_schema.validate(_as_plain_data(draft), sealed=False)
         task = data["task"]
@@ -98,6 +99,8 @@ class Manifest:
             task["schema"] = _embedded_schema(task, Path(folder))
         code = {"version": __version__, **code_hashes(task, Path(folder))}
         content = {**data, "code": code, "nonce": secrets.token_hex(16)}
+        if "text" in task or "image" in task:
+            task |= pinned_base(cls(_canonical_json(content), Path(folder).absolute()))
         unsealed = cls(_canonical_json(content), Path(folder).absolute())
         manifest = cls.from_dict({**FORMAT, **complete_draft(unsealed)}, folder)
         # What no site would accept, or what would not learn, is best found before anybody is asked to approve it.

@@ -43,10 +43,11 @@ _OPTIONAL_TRAINING_KEYS = (
     "tolerate_dropout",
     "moving_average",
 )
+_ENCODER_KEYS = ("text", "image", "adapt", "max_length", "model_sha256")
 # For each kind of task, the keys that it needs and those that it may have.
 _TASK_KEYS = {
     "arrays": (("shape", "classes"), ("dtype", "model")),
-    "table": ((), ("target", "columns", "schema", "task", "model", "holdout", "text", "image", "adapt", "max_length")),
+    "table": ((), ("target", "columns", "schema", "task", "model", "holdout", *_ENCODER_KEYS)),
     "file": (("file",), ("imports",)),
 }
 _DRAFT_KEYS = ("name", "task", "training", "coordinator", "sites")
@@ -135,6 +136,8 @@ def _check_table(task: JsonObject, sealed: bool) -> None:
         names = [limits.text("each column", name) for name in _check_list("columns", task["columns"], 1, MAX_COLUMNS)]
         if len({*names, task.get("target")}) <= len(names):
             raise SettingError("columns lists a name twice, or lists the target. List each input once.")
+    if "model_sha256" in task:
+        limits.hex_digits("model_sha256", task["model_sha256"], 64)
     if "task" in task:
         checks.choice("a table's task", task["task"], ("classification", "regression"))
     checks.number("holdout", task.get("holdout", 0), "from 0 to 0.9", lambda x: 0 <= x <= 0.9)

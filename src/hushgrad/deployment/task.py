@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hushgrad.aliases import FilePath
+from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.data import Units
 from hushgrad.data.records import as_records
 from hushgrad.deployment.manifest import Manifest, table_columns
@@ -41,10 +41,23 @@ def public_task(manifest: Manifest) -> Task:
         task = with_array_calibration(replace(task, units=None if unit == EACH_ROW else Units([0], name=unit)))
     else:
         task = _opened(manifest, _placeholder_table(manifest) if spec["kind"] == "table" else None, None, None)
+    found = task.description.get("base_model", {}).get("sha256")
+    if spec.get("model_sha256", found) != found:
+        raise SettingError(
+            f"The model {spec.get('model')!r} on this machine is not the one that the manifest lists: their hashes "
+            "differ. Get the same files as the other parties."
+        )
     # The coordinator runs the code of the queries too, which needs rows of the right shape.
     if task.data is None or not len(as_records(task.data)):
         task = for_federation(task)
     return replace(_as_manifest_asks(manifest, task), test=None, test_units=None, internal={})
+
+
+def pinned_base(draft: Manifest) -> JsonObject:
+    """Return the entries of a task that hold every party to the pretrained model that this machine finds."""
+    base = public_task(draft).description["base_model"]
+    on_hub = {} if base["revision"] is None else {"model": f"{base['name']}@{base['revision']}"}
+    return {**on_hub, "model_sha256": base["sha256"]}
 
 
 def _as_manifest_asks(manifest: Manifest, task: Task) -> Task:
