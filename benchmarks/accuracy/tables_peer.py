@@ -35,7 +35,7 @@ def prepared(folder, name, target):
     train, test = read_split(folder, name)
     both = pd.concat([train, test])
     x = pd.get_dummies(both.drop(columns=target)).astype(float)
-    x = x.fillna(x.median()).loc[:, x.std() > 0]
+    x = x.fillna(x.median()).loc[:, x[: len(train)].std().to_numpy() > 0]
     x = ((x - x.min()) / (x.max() - x.min())).to_numpy()
     y = both[target].to_numpy()
     return x[: len(train)], y[: len(train)], x[len(train) :], y[len(train) :]
