@@ -107,6 +107,13 @@ def test_a_release_of_version_0_3_is_exported_and_explained_as_it_predicts(tmp_p
         assert 1 / (1 + np.exp(-score)) == pytest.approx(release.predict_proba(table)[2, 1])
 
 
+def test_turkish_and_full_width_categories_are_known(tmp_path):
+    labels = ["\u0130zmir", "\uff21\u578b", "1\uff08a\uff09", "\u00c9", "\u00e9"]
+    release = random_release(tmp_path / "release", [{"name": "place", "categories": labels}])
+    cells = [*labels, "\u0130ZMIR", "izmir", "a\u578b", "1(A)", "other"]
+    assert_agrees(release, tmp_path / "model.onnx", pl.DataFrame({"place": cells}))
+
+
 def test_no_rows_give_no_predictions(tmp_path, table):
     outputs = run_exported(random_release(tmp_path / "release", COLUMNS), tmp_path / "model.onnx", table[:0])
     assert (outputs["prediction"].shape, outputs["probabilities"].shape) == ((0,), (0, 2))

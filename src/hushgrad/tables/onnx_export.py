@@ -156,7 +156,10 @@ def _text_codes(graph: _Graph, column: InputColumn, texts: str) -> str:
     any_case = dict.fromkeys(parsing.MISSING, _code_of(column, None))
     for index, label in enumerate(column.categories):
         if label in words:
-            any_case.setdefault(parsing.fold(label), column.steps + 1.0 + index)
+            code = any_case.setdefault(parsing.fold(label), column.steps + 1.0 + index)
+            # Folding narrows full-width letters and splits a dotted capital I, and no pattern's flag undoes either.
+            if not label.isascii():
+                any_case[parsing.tidy(label)] = code
     spellings = sorted({*words, *parsing.MISSING_IN_PANDAS})
     found = column.codes(Cells.of(spellings, _PLAIN)).tolist()
     own_case = {
