@@ -144,3 +144,12 @@ def test_clients_spell_their_common_tokens_and_no_others():
     table = spelling.spell(holders.items())
     found = spelling.read_spelt(table + np.random.default_rng(0).normal(0, 4, table.shape), 4)
     assert found == pytest.approx({"no": 400, "Zürich, ward 3": 200, 7: 200}, abs=15)
+
+
+@pytest.mark.parametrize("holders", [1, 2])
+def test_a_site_answers_alike_whether_or_not_rare_values_share_a_name(holders):
+    codes = np.array([0] * 100 + [1] * 2 + [2] * holders)
+    column = Tokens(codes, np.array(["common", "10:00:00", "10:00:00"]).__getitem__)
+    exchange = Alone(names=[["common"]])
+    at_site(NoiseSource.SHARES, len(codes), exchange).histograms([column], share=0.5)
+    assert exchange.shown == [["common"]]

@@ -19,6 +19,7 @@ Where a client is itself the unit, it names nothing, and `spelling` finds the to
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -34,7 +35,7 @@ from hushgrad.accounting.shared_noise import MIN_SCALE
 from hushgrad.data import Population
 from hushgrad.mechanism import spelling
 from hushgrad.mechanism.noise import GaussianNoise
-from hushgrad.mechanism.queries import MIN_HOLDERS, ExactSum, Queries, Token, Tokens, named, token_order
+from hushgrad.mechanism.queries import MIN_HOLDERS, ExactSum, Queries, Token, Tokens, token_order, tokens_of
 from hushgrad.randomness import DiscreteGaussians, Keystream
 
 # In powers of two: the most grid steps to a unit's bound, and to the standard deviation of a sum's noise.
@@ -180,7 +181,7 @@ class SiteHistogram:
     """One site's counts of one column's tokens, each noised at most once.
 
     Args:
-        holders: The tokens that at least two of the site's units hold, sorted, with their counts.
+        excess: The tokens that at least two of the site's units hold, with their counts less 2.
         add_noise: Returns the counts that it is given, with the site's own noise.
         threshold: The noised count that a token must exceed to be named.
 
@@ -188,11 +189,9 @@ class SiteHistogram:
         shown: The tokens that the site may name.
     """
 
-    def __init__(
-        self, holders: Sequence[tuple[Token, int]], add_noise: Callable[[Tensor], Tensor], threshold: float
-    ) -> None:
-        excess = torch.tensor([count - MIN_HOLDERS for _, count in holders], dtype=torch.float64)
-        self._excess = dict(zip((token for token, _ in holders), add_noise(excess).tolist(), strict=True))
+    def __init__(self, excess: dict[Token, int], add_noise: Callable[[Tensor], Tensor], threshold: float) -> None:
+        exact = torch.tensor(list(excess.values()), dtype=torch.float64)
+        self._excess = dict(zip(excess, add_noise(exact).tolist(), strict=True))
         self._add_noise = add_noise
         self.shown = [token for token, noised in self._excess.items() if noised > threshold - MIN_HOLDERS]
 
@@ -256,13 +255,14 @@ class _FederatedQueries(Queries, ABC):
 
     def _spelt(self, column: Tokens, drawn: np.ndarray, share: float) -> dict[Token, float]:
         codes, counts = self._holders(column, drawn, 1)
-        table = torch.from_numpy(spelling.spell(named(column, codes, counts.tolist())))
+        table = torch.from_numpy(spelling.spell(_by_token(column, codes, counts).items()))
         return spelling.read_spelt(self._noised(table, 1.0, share).numpy(), self.deviation(share))
 
     def _site_histogram(self, site: int, column: Tokens, drawn: np.ndarray, share: float) -> SiteHistogram:
         codes, counts = self._holders(column, drawn, MIN_HOLDERS)
         add_noise = partial(self._with_noise, sensitivity=1.0, noise_multiplier=self._site_deviation(site, share))
-        return SiteHistogram(named(column, codes, counts.tolist()), add_noise, self._site_threshold(site, share))
+        excess = _by_token(column, codes, counts - MIN_HOLDERS)
+        return SiteHistogram(excess, add_noise, self._site_threshold(site, share))
 
     def _site_deviation(self, site: int, share: float) -> float:
         return self._noise.at_site(site) / math.sqrt(self._part(share))
@@ -359,6 +359,18 @@ class DeployedQueries(_FederatedQueries):
         by_column = np.split(totals.astype(float), np.cumsum(lengths)[:-1])
         excess = [dict(zip(names, total.tolist(), strict=True)) for names, total in zip(tokens, by_column, strict=True)]
         return list(map(_Totals, united, excess))
+
+
+def _by_token(column: Tokens, codes: np.ndarray, counts: np.ndarray) -> dict[Token, int]:
+    """Return the exact `counts` of `codes` by token, in order.
+
+    Codes that share a token, as two times within a millisecond do, are added up. Nothing has been noised yet, so
+    refusing them would show that a few units hold them.
+    """
+    totals: Counter[Token] = Counter()
+    for token, count in zip(tokens_of(column, codes), counts.tolist(), strict=True):
+        totals[token] += count
+    return {token: totals[token] for token in in_order(totals)}
 
 
 def in_order(tokens: Iterable[Token]) -> list[Token]:

@@ -398,10 +398,15 @@ def _end_of_histogram(counts: np.ndarray, significant: float) -> float:
     return max(last - (_CLIPPED - following) / max(float(counts[last]), _SIGNIFICANT_BESIDE), 0.0)
 
 
+def tokens_of(column: Tokens, codes: np.ndarray) -> list[Token]:
+    """Return the token of each of `codes`."""
+    names = codes if column.name is None or not len(codes) else column.name(codes)
+    return [name.item() if isinstance(name, np.generic) else name for name in names]
+
+
 def named(column: Tokens, codes: np.ndarray, values: Iterable[Any]) -> list[tuple[Token, Any]]:
     """Each code's token with its value, in an order that depends on the tokens alone."""
-    names = codes if column.name is None or not len(codes) else column.name(codes)
-    tokens = [name.item() if isinstance(name, np.generic) else name for name in names]
+    tokens = tokens_of(column, codes)
     if len(set(tokens)) != len(codes):
         raise SettingError("name must give each code a token of its own. Give equal tokens the same code.")
     return sorted(zip(tokens, values, strict=True), key=lambda pair: token_order(pair[0]))
