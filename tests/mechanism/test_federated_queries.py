@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 import torch
+from scipy.stats import norm
 
 from hushgrad.accounting import Reserve
 from hushgrad.data import Population
 from hushgrad.errors import BudgetExceeded
+from hushgrad.federated.terms import FederationSettings
+from hushgrad.federated.trust.distributed import DistributedRecordDP
 from hushgrad.mechanism import spelling
 from hushgrad.mechanism.federated_queries import DeployedQueries, NoiseSource, Party, QueryNoise, SimulatedQueries
 from hushgrad.mechanism.queries import Bins, Tokens
@@ -153,3 +156,12 @@ def test_a_site_answers_alike_whether_or_not_rare_values_share_a_name(holders):
     exchange = Alone(names=[["common"]])
     at_site(NoiseSource.SHARES, len(codes), exchange).histograms([column], share=0.5)
     assert exchange.shown == [["common"]]
+
+
+@pytest.mark.parametrize(("adjacency", "tokens_at_risk"), [("zero-out", 1), ("replace", 2)])
+def test_the_failure_that_is_charged_covers_every_token_that_one_unit_can_move(adjacency, tokens_at_risk):
+    settings = FederationSettings(protect="record", trust="distributed", epsilon=8, rounds=2, adjacency=adjacency)
+    noise = DistributedRecordDP.resolve(settings, 4, [100] * 4).query_noise([MULTIPLIER])
+    queries = DeployedQueries(Population((torch.zeros(9),)), RESERVE, 9, Party(noise, SITES, 0, Alone()))
+    failure = tokens_at_risk * norm.sf(queries.threshold(0.5), loc=2, scale=MULTIPLIER)
+    assert 0.9 * RESERVE.failure < failure <= RESERVE.failure

@@ -13,6 +13,8 @@ That second step reuses the noise of the first, and so costs nothing more. To se
 each possible token's count over 2. That is one Gaussian query, and both steps are computed from it and from the set of
 tokens with two holders. One unit adds at most one token to that set, whose excess is 0 with and without the unit. The
 set matters only if that token passes, which has the same small probability on both sides and is charged to delta.
+Replacing a unit may take one token from the set and add another. The second step shows the noise of both, on both
+sides, so each then has half of that probability.
 
 Where a client is itself the unit, it names nothing, and `spelling` finds the tokens.
 """
@@ -64,12 +66,14 @@ class QueryNoise:
         multipliers: The noise multiplier that is accounted for all the queries together: one, or one for each site.
         protects_clients: Whether each site is one unit.
         corrupt: How many of the sites' noise shares may be known to the server.
+        replaces: Whether the adjacency is "replace".
     """
 
     source: NoiseSource
     multipliers: tuple[float, ...]
     protects_clients: bool
     corrupt: int = 0
+    replaces: bool = False
 
     def at_site(self, site: int) -> float:
         """Return the multiplier that is accounted for `site`."""
@@ -268,7 +272,8 @@ class _FederatedQueries(Queries, ABC):
         return self._noise.at_site(site) / math.sqrt(self._part(share))
 
     def _site_threshold(self, site: int, share: float) -> float:
-        return MIN_HOLDERS + self._threshold_stds(share) * self._site_deviation(site, share)
+        failure = self._reserve.failure / (2 if self._noise.replaces else 1)
+        return MIN_HOLDERS + self._threshold_stds(share, failure) * self._site_deviation(site, share)
 
 
 class SimulatedQueries(_FederatedQueries):

@@ -138,7 +138,7 @@ class Queries:
         that unit, and so a count of exactly 2. It passes with at most the column's part of the reserve's `failure`,
         and unless it does, nothing shows that it was there.
         """
-        return MIN_HOLDERS + self._threshold_stds(share) * self.deviation(share)
+        return MIN_HOLDERS + self._threshold_stds(share, self._reserve.failure) * self.deviation(share)
 
     def histograms(
         self, columns: Sequence[Tokens], *, share: float, weights: Sequence[float] | None = None
@@ -253,10 +253,10 @@ class Queries:
         codes, counts = np.unique(codes, return_counts=True)
         return codes[counts >= at_least], counts[counts >= at_least]
 
-    def _threshold_stds(self, share: float) -> float:
-        if not self._reserve.failure:
+    def _threshold_stds(self, share: float, failure: float) -> float:
+        if not failure:
             raise SettingError(f"Histograms need a part of delta, but {self._reserve.purpose} has `thresholds` off.")
-        return _THRESHOLD_MARGIN - float(ndtri(self._reserve.failure * self._part(share)))
+        return _THRESHOLD_MARGIN - float(ndtri(failure * self._part(share)))
 
     def _histogram(self, column: Tokens, drawn: np.ndarray | slice, share: float) -> dict[Token, float]:
         threshold = self.threshold(share)

@@ -171,6 +171,7 @@ class TrustModel(Terms):
             multipliers=tuple(multipliers),
             protects_clients=self.protect == "client",
             corrupt=corrupt,
+            replaces=self.adjacency == "replace",
         )
 
     def reserved_noise(self, purpose: str) -> QueryNoise:
