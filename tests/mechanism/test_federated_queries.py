@@ -165,3 +165,17 @@ def test_the_failure_that_is_charged_covers_every_token_that_one_unit_can_move(a
     queries = DeployedQueries(Population((torch.zeros(9),)), RESERVE, 9, Party(noise, SITES, 0, Alone()))
     failure = tokens_at_risk * norm.sf(queries.threshold(0.5), loc=2, scale=MULTIPLIER)
     assert 0.9 * RESERVE.failure < failure <= RESERVE.failure
+
+
+def test_a_site_that_is_asked_again_for_its_names_draws_no_second_noise():
+    class Retrying(Alone):
+        def union(self, columns, own):
+            self.shown = [own(), own()]
+            return self.names
+
+    # At the threshold, about half of them pass.
+    values = [f"value {n}" for n in range(100)] * 16
+    exchange = Retrying(names=[[]])
+    at_site(NoiseSource.SHARES, len(values), exchange).histograms([tokens_of(values)], share=0.5)
+    first, second = exchange.shown
+    assert first == second != [[]]

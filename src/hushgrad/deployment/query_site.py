@@ -167,9 +167,11 @@ class QuerySite(Generic[_Result]):
     def _sent_once(self, make: Callable[[], bytes]) -> bytes:
         """Return the one contribution to the next entry: the stored one, or else what `make` gives."""
         name = f"contribution-{self._followed}"
-        if not self._file(name).exists():
-            self._transcript.store(name, make())
-        contribution = self._file(name).read_bytes()
+        if self._file(name).exists():
+            contribution = self._file(name).read_bytes()
+        else:
+            contribution = make()
+            self._transcript.store(name, contribution)
         if not self._fixed.holds(name, contribution):
             # Noise that was drawn for it must not reach a later contribution either.
             self._masks = None

@@ -344,7 +344,8 @@ class DeployedQueries(_FederatedQueries):
 
         def shown() -> list[list[Token]]:
             assert site is not None
-            for column, share in zip(columns, shares, strict=True):
+            # A site that could not store its answer is asked again, and must not draw more noise.
+            for column, share in list(zip(columns, shares, strict=True))[len(histograms) :]:
                 histograms.append(self._site_histogram(site, column, drawn, share))
             return [histogram.shown for histogram in histograms]
 
