@@ -1,12 +1,14 @@
 """Sites learn an encoding and a calibration together, and no coordinator gets more from one than it has paid for."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
 from consortium import SIZE, Consortium, Killed
 from encoders import reviews, save_text_encoder
+from scipy.stats import norm
 
 import hushgrad as hg
 from hushgrad.accounting.reserves import EVALUATION, FINISHING, PREPROCESSING
@@ -14,6 +16,7 @@ from hushgrad.deployment import Manifest, query_wire
 from hushgrad.deployment.network import SitesMissing
 from hushgrad.deployment.query_wire import Opening, Progress
 from hushgrad.deployment.wire import Code, Kind, Part
+from hushgrad.mechanism import federated_queries
 from hushgrad.mechanism.federated_queries import SumRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.errors.UtilityWarning")
@@ -214,3 +217,29 @@ def test_a_manifest_that_understates_its_queries_is_refused(tmp_path, edit):
     forged = Manifest.from_dict(content)
     with pytest.raises(hg.SettingError, match="It was edited"):
         hospitals.start(0, manifest=forged, approve=forged.digest)
+
+
+def test_a_used_renyi_ledger_pays_for_the_higher_threshold_that_its_site_keeps_to(tmp_path, monkeypatch):
+    ledger = hg.Ledger(tmp_path / "renyi.json", epsilon=40, delta=1e-5)
+    (tmp_path / "earlier").mkdir()
+    Consortium(tmp_path / "earlier", 2, unit="row", rounds=1).start(1).start(0, ledger=ledger).run()
+    thresholds = []
+    histogram = federated_queries.SiteHistogram.__init__
+
+    def recording(self, excess, add_noise, threshold):
+        thresholds.append(threshold)
+        histogram(self, excess, add_noise, threshold)
+
+    monkeypatch.setattr(federated_queries.SiteHistogram, "__init__", recording)
+    hospitals = Hospitals(tmp_path, unit="row", rounds=1, epsilon=12).start(1, 2).start(0, ledger=ledger)
+    result = hospitals.run()
+    assert result.state == "trained"
+    charged = ledger.entries[-1].events[1]["failure"]
+    stated = hospitals.manifest["noise"]["queries"][0]["failure"]
+    usual, _, own = sorted(thresholds[:3])
+    assert (own - 2) / (usual - 2) == pytest.approx(norm.isf(charged) / norm.isf(stated), rel=0.1)
+    # The site can restart, and a later run can build on the release without paying for it again.
+    hospitals.start(0, ledger=ledger)
+    later = replace(result.guarantee.at_site(result.guarantee.sites[0].name), run_id="0" * 32, federation=None)
+    later = later.with_failure_at_most(0)
+    ledger.check(later.after(result.guarantee))

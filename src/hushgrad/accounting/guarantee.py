@@ -279,6 +279,25 @@ class Guarantee:
         alone = replace(self.federation, sites=(replace(site, count=1),), sites_per_person=1, reader_events=())
         return replace(self, events=site.events, dataset_size=site.size, federation=alone)
 
+    def with_failure_at_most(self, failure: float) -> Self:
+        """Give the count thresholds a lower failure probability, for a site that raises its own thresholds to match.
+
+        Args:
+            failure: The most that any event may have, at one site.
+
+        Returns:
+            The guarantee for that site's data.
+        """
+
+        def lowered(events: tuple[Event, ...]) -> tuple[Event, ...]:
+            return tuple(replace(event, failure=min(event.failure, failure)) for event in events)
+
+        federation = self.federation
+        if federation is not None:
+            sites = tuple(replace(site, events=lowered(site.events)) for site in federation.sites)
+            federation = replace(federation, sites=sites)
+        return replace(self, events=lowered(self.events), federation=federation)
+
     def after(self, earlier: "Guarantee") -> Self:
         """Add the cost of a release that this result builds on, such as by starting from its weights.
 

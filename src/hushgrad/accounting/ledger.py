@@ -399,8 +399,9 @@ class Ledger:
         """
         entry = contents.entry_of(part.run_id)
         if entry is not None:
-            # A site's own ledger holds only that site's part of an earlier federated run.
-            own_parts = (part.at_site(site.name) for site in part.sites if by_weights)
+            # A site's own ledger holds only that site's part of an earlier federated run, with the site's thresholds.
+            failure = max((event.get("failure", 0.0) for event in entry.events), default=0.0)
+            own_parts = (part.at_site(site.name).with_failure_at_most(failure) for site in part.sites if by_weights)
             if not entry.is_for(part) and not any(map(entry.is_for, own_parts)):
                 raise SettingError(
                     f"{self._file.name} has charged run {part.run_id} for other events. Resume that run with the "

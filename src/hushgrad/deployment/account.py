@@ -28,6 +28,10 @@ class Account:
     Without a `ledger`, the one in `folder` is used. If there is none, the first charge makes it, with the budget of
     `policy`. This machine remembers that ledger under `owner`, the site's key, in case the folder is put back to an
     earlier state.
+
+    Attributes:
+        most_failure: The failure probability of count thresholds that is charged, where that is below the manifest's.
+            A Renyi ledger can carry very little, given the `epsilon` of the training. The site must keep to it.
     """
 
     def __init__(
@@ -38,18 +42,22 @@ class Account:
         policy: Policy,
         training: Guarantee,
         evaluation: Guarantee | None,
+        epsilon: float,
     ) -> None:
         assert training.federation is not None
+        self._rounds = training.federation.rounds
+        self._default_path = folder / LEDGER
+        self.ledger = recover_ledger(self._default_path, owner) if ledger is None else as_ledger(ledger)
+        self.most_failure = 1.0 if self.ledger is None else self.ledger.most_failure(epsilon)
+        training = training.with_failure_at_most(self.most_failure)
         self._training = training
         self._evaluation = evaluation
-        self._rounds = training.federation.rounds
+        self._epsilon = epsilon
         self.cost = training if evaluation is None else training.after(evaluation)
         self._policy = policy
-        self._default_path = folder / LEDGER
         self._paid: LedgerCharge | None = None
         self._mark = folder / f"joined-{training.run_id}.txt"
         self._owner = owner
-        self.ledger = recover_ledger(self._default_path, owner) if ledger is None else as_ledger(ledger)
 
     def check(self) -> None:
         """Refuse a ledger that has no room for the run, or that has forgotten it."""
@@ -150,15 +158,15 @@ class Account:
             self._paid = self._paid_by(LedgerCharge.pay)
         return self._paid
 
-    def pay_for_preprocessing(self, max_epsilon: float) -> None:
-        """Pay for the preprocessing alone, if the ledger allows. The whole run will cost at most `max_epsilon`."""
+    def pay_for_preprocessing(self) -> None:
+        """Pay for the preprocessing alone, if the ledger allows."""
         if self.joined:
             return
         # A Renyi filter may admit the evaluation only together with all of the training.
         if self._evaluation is not None and self.ledger is not None and self.ledger.to_dict()["composition"] != "sum":
             self.charge()
         else:
-            self._paid_by(partial(LedgerCharge.pay_for_preprocessing, max_epsilon=max_epsilon))
+            self._paid_by(partial(LedgerCharge.pay_for_preprocessing, max_epsilon=self._epsilon))
 
     def claim_finishing(self, opening_sha256: str) -> None:
         """Pay for the run, and bind its finishing queries to one opening, or refuse if they have had another."""

@@ -40,6 +40,7 @@ class SiteStage(Generic[_Result]):
         purpose: What the queries are for.
         noise: Their noise, as the site has worked it out from the manifest.
         min_members: The fewest members among whom the site hides its part.
+        most_failure: The failure probability of count thresholds that the site's ledger can pay for.
         start: Takes the opening's subject, and returns the code that asks the queries. It reads no record.
         pay: Is given the opening's hash, and charges the ledger or refuses. It comes before any contribution.
         deadline: How long each exchange takes, whatever the records.
@@ -48,6 +49,7 @@ class SiteStage(Generic[_Result]):
     purpose: str
     noise: QueryNoise
     min_members: int
+    most_failure: float
     start: Callable[[bytes], Callable[[Party], _Result]]
     pay: Callable[[str], None]
     deadline: Deadline
@@ -145,7 +147,7 @@ class QuerySite(Generic[_Result]):
         if is_member and opening.adverts[self._number] != self._advert():
             raise Refusal(Code.SPENT, "This site no longer has the key with which it joined these queries.")
         site = self._number if is_member else None
-        return lambda exchange: ask(Party(stage.noise, list(opening.adverts), site, exchange))
+        return lambda exchange: ask(Party(stage.noise, list(opening.adverts), site, exchange, stage.most_failure))
 
     def _advert(self) -> bytes:
         if not self._file("secret").exists():

@@ -166,7 +166,8 @@ class Site:
         evaluation = None
         if agreement.evaluator is not None:
             evaluation = agreement.at_site(agreement.evaluator.guarantee, self._number)
-        account = Account(self._folder, self._identity.key.hex(), ledger, policy, training, evaluation)
+        epsilon = self.manifest["training"]["epsilon"]
+        account = Account(self._folder, self._identity.key.hex(), ledger, policy, training, evaluation, epsilon)
         check_policy(policy, account.cost, agreement.terms)
         account.check()
         return account
@@ -241,7 +242,7 @@ class Site:
             PREPROCESSING,
             noise=agreement.terms.reserved_noise(PREPROCESSING),
             start=lambda _: partial(agreement.learn, self._task),
-            pay=lambda _: self.account.pay_for_preprocessing(self.manifest["training"]["epsilon"]),
+            pay=lambda _: self.account.pay_for_preprocessing(),
             deadline=self._query_deadline,
         )
         if self.account.joined and not queries.has_entries:
@@ -305,9 +306,14 @@ class Site:
         pay: Callable[[str], None],
         deadline: Deadline,
     ) -> QuerySite[Any]:
-        min_members = self._agreement.min_query_members
         stage = SiteStage(
-            purpose=purpose, noise=noise, min_members=min_members, start=start, pay=pay, deadline=deadline
+            purpose=purpose,
+            noise=noise,
+            min_members=self._agreement.min_query_members,
+            most_failure=self.account.most_failure,
+            start=start,
+            pay=pay,
+            deadline=deadline,
         )
         folder = transcript_folder(self._folder, self.manifest, purpose)
         self._queries[purpose] = QuerySite(stage, self.manifest, self._identity, folder)

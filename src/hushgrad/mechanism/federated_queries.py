@@ -136,12 +136,17 @@ class Exchange(Protocol):
 
 @dataclass(frozen=True)
 class Party:
-    """One of `members`, or with no `site` the coordinator or a site that only listens, in sums under `noise`."""
+    """One of `members`, or with no `site` the coordinator or a site that only listens, in sums under `noise`.
+
+    A site whose `most_failure` is below the reserve's failure names tokens at a higher threshold, which nobody else
+    needs to know.
+    """
 
     noise: QueryNoise
     members: Sequence[int]
     site: int | None
     exchange: Exchange
+    most_failure: float = 1.0
 
     def noised_sum(self, vector: Tensor, part: float) -> Tensor:
         """Return the noised sum of all members' `vector`, which one unit moves by at most 1, for `part` of the cost."""
@@ -262,17 +267,19 @@ class _FederatedQueries(Queries, ABC):
         table = torch.from_numpy(spelling.spell(_by_token(column, codes, counts).items()))
         return spelling.read_spelt(self._noised(table, 1.0, share).numpy(), self.deviation(share))
 
-    def _site_histogram(self, site: int, column: Tokens, drawn: np.ndarray, share: float) -> SiteHistogram:
+    def _site_histogram(
+        self, site: int, column: Tokens, drawn: np.ndarray, share: float, most_failure: float = 1.0
+    ) -> SiteHistogram:
         codes, counts = self._holders(column, drawn, MIN_HOLDERS)
         add_noise = partial(self._with_noise, sensitivity=1.0, noise_multiplier=self._site_deviation(site, share))
         excess = _by_token(column, codes, counts - MIN_HOLDERS)
-        return SiteHistogram(excess, add_noise, self._site_threshold(site, share))
+        return SiteHistogram(excess, add_noise, self._site_threshold(site, share, most_failure))
 
     def _site_deviation(self, site: int, share: float) -> float:
         return self._noise.at_site(site) / math.sqrt(self._part(share))
 
-    def _site_threshold(self, site: int, share: float) -> float:
-        failure = self._reserve.failure / (2 if self._noise.replaces else 1)
+    def _site_threshold(self, site: int, share: float, most_failure: float = 1.0) -> float:
+        failure = min(self._reserve.failure, most_failure) / (2 if self._noise.replaces else 1)
         return MIN_HOLDERS + self._threshold_stds(share, failure) * self._site_deviation(site, share)
 
 
@@ -346,7 +353,7 @@ class DeployedQueries(_FederatedQueries):
             assert site is not None
             # A site that could not store its answer is asked again, and must not draw more noise.
             for column, share in list(zip(columns, shares, strict=True))[len(histograms) :]:
-                histograms.append(self._site_histogram(site, column, drawn, share))
+                histograms.append(self._site_histogram(site, column, drawn, share, self._party.most_failure))
             return [histogram.shown for histogram in histograms]
 
         united = self._party.exchange.union(len(columns), shown)
