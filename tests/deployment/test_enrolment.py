@@ -237,3 +237,15 @@ def test_the_terms_state_the_cost_and_whom_they_rely_on_and_keep_text_as_text(tm
     content = manifest.to_dict()
     content["training"]["tolerate_corrupt"] = 0
     assert "EVERY OTHER SITE" in " ".join(str(terms_page(Manifest.from_dict(content))).split())
+
+
+def test_the_terms_say_what_the_coordinator_sees_of_the_queries(hub):
+    content = hub.seal().to_dict()
+    assert "learns at which sites" in " ".join(str(terms_page(Manifest.from_dict(content))).split())
+    content["training"].update(protect="client", trust="central")
+    for site in content["sites"]:
+        del site["size"]
+    text = " ".join(str(terms_page(Manifest.from_dict(content))).split())
+    assert "THEY TOO LEAVE WITHOUT NOISE" in text
+    assert "sums with noise" not in text
+    assert "any other exact figure" not in text

@@ -127,21 +127,32 @@ def _disclosure_rows(manifest: Manifest) -> Rows:
     rounds = counted(training["rounds"], "round") if isinstance(training.get("rounds"), int) else "each round"
     with_noise = [f"Updates to the model, in {rounds}. {_wording(manifest).updates}"]
     if manifest["noise"].get("queries"):
-        with_noise.append(
-            "Counts and sums with noise, to find each column's range and categories and to calibrate the model. A "
-            "category is shown only if many hold it."
-        )
+        with_noise.append(_queries(manifest))
     if "evaluation" in manifest.to_dict():
         with_noise.append("Sums with noise, from which the model's accuracy is estimated.")
+    never = "A record, an id, the text of an error, or any other exact figure."
+    if training["trust"] == "central":
+        never = "A record as such, or the text of an error. What leaves without noise may still give a record away."
     return [
         ("As it is", f"Its name, network address and public keys{size}, its column names, and when it takes part."),
         *listed("Protected", with_noise),
-        ("Never", "A record, an id, the text of an error, or any other exact figure."),
+        ("Never", never),
         (
             "The result",
             "The model, with its privacy statement. The coordinator and every site get it, and may share it.",
         ),
     ]
+
+
+def _queries(manifest: Manifest) -> str:
+    training = manifest["training"]
+    purpose = "to find each column's range and categories and to calibrate the model"
+    if training["trust"] == "central":
+        return f"Counts and sums, {purpose}. THEY TOO LEAVE WITHOUT NOISE, and show a site's categories."
+    text = f"Counts and sums with noise, {purpose}. A category is shown only if many hold it."
+    if training["protect"] == "record":
+        text += " The coordinator learns at which sites that is so."
+    return text
 
 
 def _protection_rows(manifest: Manifest) -> Rows:
