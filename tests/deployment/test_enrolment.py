@@ -249,3 +249,10 @@ def test_the_terms_say_what_the_coordinator_sees_of_the_queries(hub):
     assert "THEY TOO LEAVE WITHOUT NOISE" in text
     assert "sums with noise" not in text
     assert "any other exact figure" not in text
+
+
+def test_a_manifest_may_not_use_a_column_that_the_invitation_drops(tmp_path):
+    hub = Hub(tmp_path, drop=["age"])
+    hub.seal()
+    with pytest.raises(hg.SettingError, match="differs from the invitation in its columns"):
+        hub.turn("north", tamper=lambda response: response["manifest"]["task"]["columns"].append("Age"))

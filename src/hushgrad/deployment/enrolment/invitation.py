@@ -17,6 +17,7 @@ from hushgrad.deployment.manifest import Manifest, code_hashes, read_json, table
 from hushgrad.deployment.manifest_schema import check_keys
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replacing
+from hushgrad.tables.headers import folded
 from hushgrad.version import __version__
 
 FORMAT = {"format": "hushgrad-invitation", "format_version": 1}
@@ -176,7 +177,10 @@ class Proposal:
             raise _departs("parties")
         keys = {party.name: party.key.hex() for party in manifest.parties}
         sizes = {site.name: site.size or 0 for site in manifest.sites}
-        expected = self.draft(coordinator, keys, sizes, found["task"].get("columns", []))
+        columns = found["task"].get("columns", [])
+        if not set(map(folded, self.drop)).isdisjoint(map(folded, columns)):
+            raise _departs("columns")
+        expected = self.draft(coordinator, keys, sizes, columns)
         for key in ("name", "unit", "coordinator", "task", "key_holder"):
             if found.get(key) != expected.get(key):
                 raise _departs(key)
