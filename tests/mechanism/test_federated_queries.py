@@ -179,3 +179,15 @@ def test_a_site_that_is_asked_again_for_its_names_draws_no_second_noise():
     at_site(NoiseSource.SHARES, len(values), exchange).histograms([tokens_of(values)], share=0.5)
     first, second = exchange.shown
     assert first == second != [[]]
+
+
+@pytest.mark.parametrize("source", [NoiseSource.EACH_SITE, NoiseSource.SHARES])
+def test_the_noise_of_a_token_s_count_is_what_the_queries_say(source):
+    values = np.arange(2000).repeat(200)
+    population = Population((torch.zeros(len(values)),))
+    queries = SimulatedQueries(
+        population, np.arange(len(values)) % 4, RESERVE, len(values), noise_from(source), SITES, 0
+    )
+    (found,) = queries.histograms([tokens_of(values)], share=0.5)
+    stated = math.hypot(queries.deviation(0.5), queries.extra_deviation(0.5))
+    assert np.std(list(found.values())) == pytest.approx(stated, rel=0.05)

@@ -235,6 +235,11 @@ class _FederatedQueries(Queries, ABC):
         self._noise = noise
         self._members = members
 
+    def extra_deviation(self, share: float) -> float:
+        if self._noise.protects_clients or self._noise.source is not NoiseSource.SHARES:
+            return 0.0
+        return math.sqrt(max(0.0, self._total_deviation(share) ** 2 - self.deviation(share) ** 2))
+
     def threshold(self, share: float) -> float:
         """Return the lowest count with which a token is found. At record level it must have that at one site."""
         if self._noise.protects_clients:
@@ -255,7 +260,7 @@ class _FederatedQueries(Queries, ABC):
 
     def _common(self, totals: _Totals, share: float) -> dict[Token, float]:
         """Return the counts of the tokens that were named, and of the candidates that stand out from the noise."""
-        noise_std = math.hypot(*(self._site_deviation(site, share) for site in self._members))
+        noise_std = self._total_deviation(share)
         counts = {token: excess + MIN_HOLDERS for token, excess in totals.excess.items()}
         found = {token: count for token, count in counts.items() if count > MIN_HOLDERS + _CANDIDATE_STDS * noise_std}
         # A named token has passed the threshold at some site, whatever the others' noise takes away.
@@ -277,6 +282,9 @@ class _FederatedQueries(Queries, ABC):
 
     def _site_deviation(self, site: int, share: float) -> float:
         return self._noise.at_site(site) / math.sqrt(self._part(share))
+
+    def _total_deviation(self, share: float) -> float:
+        return math.hypot(*(self._site_deviation(site, share) for site in self._members))
 
     def _site_threshold(self, site: int, share: float, most_failure: float = 1.0) -> float:
         failure = min(self._reserve.failure, most_failure) / (2 if self._noise.replaces else 1)

@@ -130,6 +130,13 @@ class Queries:
         """Return the standard deviation of the noise on a count, or on a sum with bound 1, that takes `share`."""
         return self._multiplier / math.sqrt(self._part(share))
 
+    def extra_deviation(self, share: float) -> float:
+        """Return the standard deviation of the noise that a token's count has beyond `deviation(share)`.
+
+        It is 0 except where silos otherwise share their noise: each adds all of it to its own count of a token.
+        """
+        return 0.0
+
     def threshold(self, share: float) -> float:
         """Return the noised count that a token must exceed, in a column that takes `share`.
 
