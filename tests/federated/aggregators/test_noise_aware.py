@@ -183,6 +183,48 @@ def test_clients_whose_minima_lie_far_apart_are_kept():
     assert descent(NoiseAware(), 0)[0].float().mean() < 0.02
 
 
+def classify(rule, positives, *, flipped=0, rounds=30):
+    """Train a logistic regression with little noise, where each client has its fraction of `positives`.
+
+    The first `flipped` clients train on flipped labels. Returns the rejections.
+    """
+    labels = (torch.rand(len(positives), 2000) < torch.tensor(positives)[:, None]).float()
+    inputs = torch.randn(*labels.shape, 20) + 0.5 * (labels[..., None] - 0.5)
+    inputs[..., 0] = 2
+    labels[:flipped] = 1 - labels[:flipped]
+    noise_stds = torch.full((len(positives),), 0.01)
+    model = torch.zeros(20)
+    rejected = []
+    for _ in range(rounds):
+        gradients = ((torch.sigmoid(inputs @ model) - labels)[..., None] * inputs).mean(1)
+        updates = gradients + 0.01 * torch.randn_like(gradients)
+        step, kept = rule(updates, noise_stds=noise_stds, clients=range(len(positives)))
+        model -= step
+        rejected.append(~kept)
+    return torch.stack(rejected)
+
+
+FEW_HOLD_THE_POSITIVES = [0.75, 1, 0.7, 0.01, 0.01, 0, 0.05, 0.17, 0.12, 0.09]
+
+
+def test_the_few_clients_that_hold_one_class_are_kept():
+    assert classify(NoiseAware(), FEW_HOLD_THE_POSITIVES).float().mean() < 0.02
+
+
+def test_flipped_labels_are_found_among_clients_who_are_alike():
+    rejected = classify(NoiseAware(), [0.25] * 10, flipped=2)
+    assert rejected[10:, :2].all()
+    assert not rejected[:, 2:].any()
+
+
+def test_a_restored_rule_remembers_how_long_updates_have_been():
+    rule = NoiseAware()
+    classify(rule, FEW_HOLD_THE_POSITIVES, rounds=3)
+    restored = NoiseAware()
+    restored.load_state_dict(rule.state_dict())
+    assert restored._history.longest == rule._history.longest > 0
+
+
 def test_the_pull_of_pure_noise_is_zero_within_its_stated_error():
     pulls = []
     for _ in range(40):

@@ -29,6 +29,10 @@ _DECAYS = (0.9, 1.0)
 _WHOLE_RUN = _DECAYS.index(1.0)
 # How many rows `_alignment` returns.
 _ALIGNMENT_ROWS = 3
+# An honest minority may be this many times as far from the others as those typically are from each other.
+_MINORITY_DISTANCE = 12
+# The model's first steps suit the majority. A minority's direction is judged only once it has had time to pull back.
+_ROUNDS_TO_ALIGN = 4
 
 
 class NoiseAware(Aggregator):
@@ -41,6 +45,9 @@ class NoiseAware(Aggregator):
     3. Agreement: an update is near those of half the clients, in this round and on average over earlier ones.
     4. Direction: a client's updates have not, on balance, pointed against the aggregate.
     5. Pull: a client does not keep pulling the model along the way that it has come, far harder than the others do.
+
+    Where clients differ, the model soon fits the majority, whose updates then fade while a minority's stay long. So
+    tests 1 and 3 also allow for how long the typical update has been earlier in the run.
 
     Args:
         spread: How many times the typical length or distance, without noise, an honest client may reach.
@@ -66,20 +73,27 @@ class NoiseAware(Aggregator):
         size = round.updates.shape[1]
         products = gram(round.updates)
         noise = round.variances.diag()
-        plausible = self._sized(products.diagonal(), round.variances, size)
-        kept = self._independent(products, noise, size, plausible) & self._agreeing(products, noise, size)
-        if round.clients is not None:
-            for rows, past_products, past_noise in self._history.averages(round.clients, size):
-                if len(rows) >= self.min_clients:
-                    kept[rows] &= self._agreeing(past_products, past_noise, size)
-            rows, totals = self._history.alignment_totals(round.clients)
-            if len(rows) >= self.min_clients:
-                kept[rows] &= self._aligned(*totals)
-                kept[rows] &= self._not_dragging(*self._history.pulls(round.clients))
+        averages = [] if round.clients is None else list(self._history.averages(round.clients, size))
+        averages = [average for average in averages if len(average[0]) >= self.min_clients]
+        signals = products.diagonal() - size * round.variances
+        longest = max(self._history.longest, float((signals - self._slack(size) * round.variances).median()))
+        lasting = averages[_WHOLE_RUN][1:] if averages else (products, noise)
+        length, distance = self._reach_of_minority(longest, _without_noise(*lasting, size)[0])
+
+        plausible = self._sized(signals, round.variances, size, length)
+        kept = self._independent(products, noise, size, plausible) & self._agreeing(products, noise, size, distance)
+        for rows, past_products, past_noise in averages:
+            kept[rows] &= self._agreeing(past_products, past_noise, size, distance)
+        if round.clients is not None and averages:
+            rows, totals, rounds = self._history.alignment_totals(round.clients)
+            may_be_minority = signals[rows].abs() < length
+            kept[rows] &= self._aligned(*totals) | (may_be_minority & (rounds < _ROUNDS_TO_ALIGN))
+            kept[rows] &= self._not_dragging(*self._history.pulls(round.clients))
         weights = normalise_kept(round.weights, kept)
         value = weighted_sum(round.updates, weights)
         # An absurd update is not remembered, or one slip would count against its sender for ever.
         self._history.add(round, plausible, weights, value, _alignment(products, round.variances, weights, size))
+        self._history.note_longest(longest)
         return Aggregate(value, kept)
 
     def describe(self) -> str:
@@ -94,12 +108,21 @@ class NoiseAware(Aggregator):
         """Restore what `state_dict` returned, or raise a DataError if it is another rule's."""
         self._history.load_state_dict(state)
 
-    def _sized(self, squares: Tensor, variances: Tensor, size: int) -> Tensor:
-        """Test 1: return which updates have a plausible squared length."""
-        signals = squares - size * variances
+    def _reach_of_minority(self, longest: float, distances: Tensor) -> tuple[float, float]:
+        """Return the squared length, and the squared distance from the others, that an honest minority may reach.
+
+        `distances` are the squared ones between the clients' mean updates. If most clients are alike, both are small.
+        """
+        unlike = _MINORITY_DISTANCE**2 * max(0.0, float(_typical(distances)))
+        length = self.spread**2 * longest
+        # Two updates are at most twice their length apart.
+        return min(length, unlike), min(2**2 * length, unlike)
+
+    def _sized(self, signals: Tensor, variances: Tensor, size: int, reach: float) -> Tensor:
+        """Test 1: return which squared lengths without noise are plausible. None up to `reach` is too long."""
         low, high = self._range(signals.median())
         slack = self._slack(size) * variances
-        return (signals >= low - slack) & (signals <= high + slack)
+        return (signals >= low - slack) & (signals <= high.clamp(min=reach) + slack)
 
     def _independent(self, products: Tensor, noise: Tensor, size: int, among: Tensor) -> Tensor:
         """Test 2: return which of the updates `among` are not too close to another."""
@@ -115,13 +138,13 @@ class NoiseAware(Aggregator):
             pairs = (pairs - close[blamed].sum(0)) * kept
         return kept
 
-    def _agreeing(self, products: Tensor, noise: Tensor, size: int) -> Tensor:
-        """Test 3: return which updates are near at least half of them."""
+    def _agreeing(self, products: Tensor, noise: Tensor, size: int, reach: float) -> Tensor:
+        """Test 3: return which updates are near at least half of them. A squared distance up to `reach` is near."""
         distances, _ = _without_noise(products, noise, size)
         _, high = self._range(_typical(distances))
         # The vote averages out the other's noise, so only one client's worth needs forgiving.
         variances = torch.maximum(noise.diagonal()[:, None], noise.diagonal())
-        near = distances <= high + self._slack(size) * variances + _rounding(products)
+        near = distances <= high.clamp(min=reach) + self._slack(size) * variances + _rounding(products)
         return 2 * near.sum(1) >= len(near)
 
     def _aligned(self, alignments: Tensor, usual: Tensor, variances: Tensor) -> Tensor:
@@ -165,6 +188,9 @@ class ClientHistory:
     A shift that lasts adds up as the number of rounds, and noise only as its root. It keeps decaying sums of each
     client's update less the aggregate, so that clients who missed rounds still compare. It also keeps the model's path,
     which is the sum of the aggregates.
+
+    Attributes:
+        longest: The largest squared length, without noise, that a round's typical update has surely had.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -188,10 +214,10 @@ class ClientHistory:
                 scale = rounds[slots].outer(rounds[slots])
                 yield rows, gram(sums, slots) / scale, noise[slots][:, slots] / scale
 
-    def alignment_totals(self, clients: list[int]) -> tuple[Tensor, Tensor]:
-        """Return the rows of `clients` that are known, and their results of `_alignment`, summed over the rounds."""
+    def alignment_totals(self, clients: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows of `clients` that are known, their sums of `_alignment`, and the rounds in each sum."""
         rows, slots = self._find(dict(enumerate(clients)))
-        return rows, self._alignments[:, slots]
+        return rows, self._alignments[:, slots], self._rounds[_WHOLE_RUN, slots]
 
     def pulls(self, clients: list[int]) -> tuple[Tensor, Tensor]:
         """Return each known client's inner product with the path, less the noise's part, and that figure's variance.
@@ -233,12 +259,18 @@ class ClientHistory:
             noise[slots[:, None], slots] += added
             rounds[slots] = decay * rounds[slots] + 1
 
+    def note_longest(self, longest: float) -> None:
+        """Remember a new value of `longest`, unless no client is known, and so nothing is remembered."""
+        if self._slots:
+            self.longest = longest
+
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the history on the CPU, or nothing if no client is known."""
         if not self._slots:
             return {}
         parts = {"sums": self._sums, "noise": self._noise, "rounds": self._rounds, "tallies": self._alignments}
         parts |= {"path": self._path, "path_noise": self._path_noise, "noise_with_path": self._noise_with_path}
+        parts["longest"] = torch.tensor(self.longest, dtype=torch.float64)
         copies = {name: part.to("cpu", copy=True) for name, part in parts.items()}
         return {"clients": torch.tensor(list(self._slots)), **copies}
 
@@ -255,11 +287,11 @@ class ClientHistory:
             "rounds": (len(_DECAYS), count),
             "tallies": (_ALIGNMENT_ROWS, count),
         }
-        path_shapes = {"path": (size,), "path_noise": (), "noise_with_path": (count,)}
-        # In a state that has no path, the path starts here.
-        missing = path_shapes if state else shapes | path_shapes
+        optional = {"path": (size,), "path_noise": (), "noise_with_path": (count,), "longest": ()}
+        # In a state that lacks one of these, it starts here.
+        missing = optional if state else shapes | optional
         state = {name: torch.zeros(shape) for name, shape in missing.items()} | dict(state)
-        if {name: tuple(part.shape) for name, part in state.items()} != shapes | path_shapes:
+        if {name: tuple(part.shape) for name, part in state.items()} != shapes | optional:
             raise DataError("The saved state is not that of a noise-aware aggregator, or is damaged.")
         self._slots = {client: slot for slot, client in enumerate(state["clients"].tolist())}
         self._sums = state["sums"].clone()
@@ -269,6 +301,7 @@ class ClientHistory:
         self._path = state["path"].clone()
         self._path_noise = state["path_noise"].to("cpu", torch.float64, copy=True)
         self._noise_with_path = state["noise_with_path"].to("cpu", torch.float64, copy=True)
+        self.longest = float(state["longest"])
 
     def _find(self, clients: dict[int, int]) -> tuple[Tensor, Tensor]:
         """Return the rows whose client is known, and those clients' slots."""
