@@ -150,6 +150,18 @@ def test_a_resumed_run_takes_the_same_steps_under_one_charge(trainer, tmp_path, 
     assert not [*tmp_path.rglob("*.pt"), *tmp_path.rglob("*.pth")]
 
 
+def test_a_folder_that_may_be_uploaded_holds_nothing_internal_of_correlated_noise(trainer, tmp_path):
+    settings = {"arguments": {"save_strategy": "steps", "save_steps": 2}, "train_dataset": sentences()}
+    with pytest.raises(ZeroDivisionError):
+        trainer(callbacks=[CrashAt(3)], noise="correlated", **settings).train()
+    resumed = trainer(noise="correlated", **settings)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert resumed.run.steps_trained == 6
+    files = [file for file in tmp_path.glob("checkpoint-*/**/*") if file.is_file()]
+    assert files
+    assert not [file for file in files if b"INTERNAL" in file.read_bytes()]
+
+
 def test_a_ledger_is_charged_once_and_its_unfinished_run_is_not_replaced(trainer, tmp_path):
     ledger = hg.Ledger(tmp_path / "ledger.json", epsilon=4, delta=1e-5)
     data = sentences()

@@ -41,6 +41,7 @@ from hushgrad.training.averaging import holding
 from hushgrad.training.checkpointer import remove_checkpoint
 from hushgrad.training.divergence import check_finite
 from hushgrad.training.release import write_guarantee
+from hushgrad.training.unit_order import unit_order_file
 
 Refusals = Mapping[str, tuple[Callable[[Any], object], str]]
 """For each training argument, a test of its value, and what it would break when that holds."""
@@ -331,7 +332,10 @@ class PrivateTrainer(Trainer):
                 self.lr_scheduler.step()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.run.save(checkpoint_in(output_dir), overwrite=True)
+        file = checkpoint_in(output_dir)
+        self.run.save(file, overwrite=True)
+        # The trainer and its loggers may upload this folder whole. The run's own checkpoint keeps the internal file.
+        unit_order_file(file.parent, self.run.run_id).unlink(missing_ok=True)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         check_finite(self.model, "They are not saved.")
