@@ -107,7 +107,7 @@ def dp_ebm(folder, name, about, epsilon, runs):
 
     train, test = read_split(folder, name)
     x = pd.concat([train, test])
-    y = x.pop(about["target"]).to_numpy()
+    y = x.pop(about["target"]).to_numpy(float if about["regression"] else str)
     if not about["regression"] and len(np.unique(y)) > 2:
         return []
     numbers = x.select_dtypes("number").columns
