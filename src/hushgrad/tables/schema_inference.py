@@ -45,6 +45,7 @@ _CODE_WEIGHT = 8.0
 # Training learns a feature for one value only if so many times the noise of a count with the whole budget hold it.
 _VALUE_STDS = 70
 _CODE_STDS = 15
+_BENEFIT_OF_DOUBT = 2.5
 # A column is not asked about unless a value could pass with less than this fraction of the units.
 _MAX_VALUE_FREQUENCY = 0.1
 _PADDING = re.compile(r"^0+(?=[0-9]+(\.[0-9]+)?$)")
@@ -174,6 +175,8 @@ def _learn_numbers(
     values = {}
     for name, counts in zip(weights, found, strict=True):
         min_count = whole_noise * (_CODE_STDS if may_hold_codes(name) else _VALUE_STDS)
+        # Silos' counts are noisier, which would otherwise drop some of a column's equally common values by chance.
+        min_count -= _BENEFIT_OF_DOUBT * queries.extra_deviation(part * weights[name] / sum(weights.values()))
         values[name] = {float(token): count for token, count in counts.items() if count > min_count}
     return values
 
