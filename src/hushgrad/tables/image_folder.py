@@ -51,10 +51,18 @@ def read_image_folder(folder: Path, format: TableFormat, file_column: str, unit:
 
 def train_and_test_folders(folder: Path) -> tuple[Path, Path | None]:
     """Return the folders of training and test images: `train/` and `test/` if it is divided so, or else itself."""
-    parts = {path.name.lower(): path for path in folder.glob("[!.]*") if path.is_dir()}
-    if "train" not in parts or not set(parts) <= {"train", *_TEST_FOLDERS}:
+    parts = {path.name.lower(): path for path in folder.glob("*") if path.is_dir() and not _is_hidden(path.name)}
+    test = next((parts[name] for name in _TEST_FOLDERS if name in parts), None)
+    has_others = not set(parts) <= {"train", *_TEST_FOLDERS}
+    # Among other classes, train may be one too.
+    if "train" not in parts or (has_others and test is None):
         return folder, None
-    return parts["train"], next((parts[name] for name in _TEST_FOLDERS if name in parts), None)
+    if has_others and test is not None:
+        raise DataError(
+            f"The folder {str(folder)!r} has other folders beside train/ and {test.name}/, so it is not clear which "
+            f"are classes. Give {str(parts['train'])!r} as the source, and {str(test)!r} as --test."
+        )
+    return parts["train"], test
 
 
 def check_unit(unit: str | None) -> None:
@@ -74,6 +82,10 @@ def _row(path: Path) -> tuple[str | None, ...]:
     return path.as_posix(), label, folder, prefix if underscore else None
 
 
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
+
+
 def _image_files(folder: Path, name: str) -> list[Path]:
     """Return the images under `folder`, sorted. Hidden files are passed over, and links are followed."""
 
@@ -86,8 +98,8 @@ def _image_files(folder: Path, name: str) -> list[Path]:
         if os.path.realpath(parent) in seen:
             raise DataError(f"{parent!r} leads to images that {name} has already, which would count twice. Remove it.")
         seen.add(os.path.realpath(parent))
-        subfolders[:] = [each for each in subfolders if not each.startswith((".", "__MACOSX"))]
-        files += [Path(parent, each) for each in names if not each.startswith(".")]
+        subfolders[:] = [each for each in subfolders if not _is_hidden(each)]
+        files += [Path(parent, each) for each in names if not _is_hidden(each)]
     if unread := [file for file in files if file.name.lower().endswith(_PICTURES_NOT_READ)]:
         warnings.warn(
             f"Passed over {len(unread):,} files in {name}, such as {unread[0].name!r}. To use them, convert them to "
