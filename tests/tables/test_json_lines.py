@@ -39,6 +39,12 @@ def test_one_records_own_spelling_of_a_named_key_never_becomes_a_column(tmp_path
         hg.open_table(path, target="ill", unit="person")
 
 
+def test_a_key_with_half_a_surrogate_pair_is_refused(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"ill": 1, "\\ud800": 1}\n')
+    with pytest.raises(hg.DataError, match="not Unicode text"):
+        hg.open_table(tmp_path / "t.jsonl", target="ill", unit="row")
+
+
 def test_a_key_of_one_record_never_becomes_a_column(tmp_path):
     path = written(tmp_path / "t.jsonl", [*RECORDS, {**RECORDS[0], "secret diagnosis": 1}])
     with pytest.raises(hg.DataError, match=r"Lines 1 and 5 .* different keys") as refusal:

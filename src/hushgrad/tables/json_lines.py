@@ -50,6 +50,8 @@ class JsonLinesTable(OpenTable):
         self._needs_same_keys = False
         # Sorted, so that no record decides their order.
         keys = format.columns or sorted({key for _, record in first for key in record})
+        if any(key.encode(errors="replace").decode() != key for key in keys):
+            raise DataError(f"A key in {name} is not Unicode text. Mend it, or list the keys to read with --columns.")
         super().__init__(name, keys, replace(format, separator=None), self._read_keys, names_given=True)
         self._named = {self.get(column) for column in named}
 
