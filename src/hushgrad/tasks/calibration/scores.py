@@ -39,6 +39,8 @@ _PASS_PARTS_WITH_PLENTY = (0.04, 0.08, 0.12, 1.0)
 _PLENTY = 400
 # Below this many rows for each standard deviation of a bin's noise, the scores' histogram means little.
 _MIN_RESOLUTION = 5
+# Below this many, the ends of that histogram may be nothing but noise.
+_TAIL_RESOLUTION = 15
 # About how many independent errors that histogram has.
 _HISTOGRAM_ERRORS = 6
 # The relative standard deviation that clipping adds to a sum.
@@ -251,7 +253,9 @@ class _Fitter:
             predictions = self.link.predict(line.scale * self.scores.sample + line.shift)
             # The bound suits the model's own residuals. Those of a line that is far from a good model are larger.
             distance = np.abs(predictions - self.link.predict(self.scores.sample)).max()
-            widened = known_bound or max(bound, math.sqrt(2) * distance + bound / 2)
+            widened = bound
+            if known_bound is None and self.scores.resolution >= _TAIL_RESOLUTION:
+                widened = max(bound, math.sqrt(2) * distance + bound / 2)
             fraction = queries.left * part
             sums = queries.totals(self._residuals(line, labels), bound=widened, share=fraction).numpy()
             noise = widened * queries.deviation(fraction)
