@@ -53,6 +53,7 @@ nav:
       - pretrained.md
       - language-models.md
       - predict.md
+      - explain.md
       - training.md
       - models.md
       - clipping.md

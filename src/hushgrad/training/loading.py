@@ -59,7 +59,7 @@ class _Reader(Dataset[bytes]):
 
 
 def pad_to_buckets(
-    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str, float] | Mapping[int, float]
+    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str | int, float]
 ) -> Dataset[Field]:
     """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 

@@ -25,6 +25,7 @@ from hushgrad.mechanism import AdaptiveClip, Diagnostics
 from hushgrad.mechanism.clipping import QuantileEstimator
 from hushgrad.mechanism.diagnostics import DiagnosticsQuery
 from hushgrad.mechanism.dpsgd import keyed_randomness
+from hushgrad.mechanism.loss import NoisedLoss
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import PYTHON_GENERATORS, position, torch_generators
 from hushgrad.tasks import Settings
@@ -73,6 +74,8 @@ def diagnostics_fraction(setting: bool | Diagnostics | None, plan: Plan, step: i
     diagnostics = diagnostics_from(setting)
     if diagnostics is None:
         return 0.0
+    if isinstance(diagnostics, NoisedLoss):
+        return diagnostics.share
     query = DiagnosticsQuery(diagnostics, plan)
     return query.fraction if query.due(step) else 0.0
 
