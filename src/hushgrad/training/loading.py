@@ -58,9 +58,7 @@ class _Reader(Dataset[bytes]):
             return pickle.dumps(UnitBatch(list(groups), members))
 
 
-def pad_to_buckets(
-    dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str | int, float]
-) -> Dataset[Field]:
+def pad_to_buckets(dataset: UserData, *, lengths: Sequence[int], fill: Mapping[str | int, float]) -> Dataset[Field]:
     """Pad each record of a dataset on the right to the shortest of `lengths` that holds it.
 
     Records of equal shape run together, so a few buckets are much faster than many exact lengths.
