@@ -2,7 +2,9 @@
 
 import signal
 import sys
+import time
 import warnings
+from datetime import timedelta
 from itertools import islice
 from os import environ
 from pathlib import Path
@@ -96,6 +98,45 @@ def noise(seed):
     return model.weight.grad[0]
 
 
+def noise_by_layer():
+    """Layers of 7,000 and 13,000 weights, whose border lies inside a rank's shard."""
+    model = nn.Sequential(nn.Linear(70, 100, bias=False), nn.Linear(100, 130, bias=False))
+    clip = hg.PerLayerClip({"0": 1, "1": 3}, noise="proportional")
+    build(model, torch.zeros(4, 70), noise_multiplier=2, batch_size=4, clip=clip).fit(progress=False)
+    return [layer.weight.grad.flatten() for layer in model]
+
+
+def aligned_sum():
+    """So many gradients that point the same way need float64."""
+    model, loss = dot_product(3)
+    data = torch.tensor([[3.0, 4.0, 0.0]]).repeat(4001, 1)
+    build(model, data, loss, batch_size=4001, parallel="replicated").fit(progress=False)
+    return model.weight.grad[0]
+
+
+def out_of_step(rank):
+    model = network(0)
+    run = build(model, X, batch_size=60)
+    model[0].bias.requires_grad_(rank == 0)
+    try:
+        run.fit(progress=False)
+    except hg.HushgradError as error:
+        return str(error)
+
+
+def slow_validation():
+    """Rank 0 takes longer over a check than the default group would wait."""
+    run = build(network(0), X, steps=2, validation=hg.Validation(-X, metric=hg.Metric(uneven_loss, low=-2, high=2)))
+    if run.leads:
+        check = run.algorithm.validator.check
+        run.algorithm.validator.check = lambda steps: time.sleep(4 * (steps == 2)) or check(steps)
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+    run.fit(progress=False)
+    dist.distributed_c10d._set_pg_timeout(timedelta(minutes=5))
+    return run.steps_taken
+
+
 def interrupted_and_resumed(rank, size, own, folder):
     ledger = folder / "ledger.json"
     if rank == 0:
@@ -159,7 +200,11 @@ def main(folder):
             turns_across_a_checkpoint(torch.eye(60)[own], folder / "sharded"),
         ],
         "noise": [noise(0), noise(0), noise(rank)],
+        "noise by layer": noise_by_layer(),
+        "aligned": aligned_sum(),
+        "slow validation": slow_validation(),
         "refusals": {
+            "out of step": out_of_step(rank),
             "reordered": refusal(X.roll(rank, 0)),
             "reordered, declared": refusal(X.roll(rank, 0), parallel="sharded"),
             "categorical": refusal(X.sign()[:, :1].roll(rank, 0).expand(-1, 8)),

@@ -74,6 +74,26 @@ def test_the_noise_is_that_of_one_process_however_the_ranks_are_seeded(ranks):
     assert all(torch.equal(torch.stack(seen["noise"]), noises) for seen in ranks)
 
 
+def test_no_two_shards_share_noise(ranks):
+    shards = ranks[0]["noise"][0].view(len(ranks), -1)
+    assert shards.std(1).tolist() == pytest.approx([2 / 4] * len(ranks), rel=0.06)
+    assert (torch.corrcoef(shards) - torch.eye(len(ranks))).abs().max() < 0.08
+
+
+def test_each_layer_has_its_own_noise_wherever_the_shards_end(ranks):
+    for noise, bound in zip(ranks[-1]["noise by layer"], (1, 3), strict=True):
+        expected = 2 * bound * 2**0.5 / 4
+        assert noise.view(-1, 1000).std(1).tolist() == pytest.approx([expected] * (len(noise) // 1000), rel=0.13)
+
+
+def test_a_large_sum_keeps_its_precision(ranks):
+    torch.testing.assert_close(ranks[-1]["aligned"], torch.tensor([0.6, 0.8, 0]), rtol=0, atol=2e-7)
+
+
+def test_the_ranks_wait_for_rank_zero_past_the_default_timeout(ranks):
+    assert [seen["slow validation"] for seen in ranks] == [2] * len(ranks)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -89,6 +109,7 @@ def test_the_noise_is_that_of_one_process_however_the_ranks_are_seeded(ranks):
         ("not sharded", "the ranks have the same records"),
         ("subsets", "the ranks have the same records"),
         ("not replicated", "the ranks' data differ"),
+        ("out of step", "The ranks are out of step"),
         ("settings", "SettingError: clip is"),
         ("ledger", "There is no ledger"),
     ],

@@ -1,5 +1,6 @@
 """The private step of DP-SGD (Abadi et al., 2016): draw a batch, clip each unit's gradient, and noise the sum."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from hushgrad.mechanism.correlated_noise import CorrelatedNoise
 from hushgrad.mechanism.diagnostics import Diagnostics, DiagnosticsQuery
 from hushgrad.mechanism.events import training_event
 from hushgrad.mechanism.loss import LossQuery, NoisedLoss
-from hushgrad.mechanism.noise import AdditiveNoise, add_jointly, noise_of
+from hushgrad.mechanism.noise import AdditiveNoise, AuxiliaryQuery, add_jointly, noise_of
 from hushgrad.mechanism.noise_share import NoiseShare
 from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
 from hushgrad.mechanism.sampling import BatchSampler, sampler_for
@@ -137,7 +138,7 @@ class GradientMechanism:
         self._batch_size = plan.batch_size
         self._estimator = QuantileEstimator(policy, plan) if isinstance(policy, AdaptiveClip) else None
         self._new_sampler = partial(sampler_for(plan.sampler), plan, population, places_key=places_key)
-        self._sampling_seed = insecure_seed
+        self._insecure_seed = insecure_seed
         self._noise = _step_noise(self.event, Keystream(insecure_seed, "noise"))
 
     @property
@@ -195,28 +196,45 @@ class GradientMechanism:
         probes = [] if self.diagnostics is None else self.diagnostics.queries(index, total, clipping_norm)
         auxiliary = [*counts, *probes]
         if group.size > 1:
-            # The processes must agree on a type, so it follows from the plan and not from their sums.
-            total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
-        sums = [total.flat, *(query.values for query in auxiliary)]
-
-        group.reduce(sums)
-        if group.leads:
+            self._add_noise_by_shard(total, policy, auxiliary, group)
+        else:
             self.steps.charge()
-            widened = group.size == 1 and total.flat.dtype != total.dtype
+            widened = total.flat.dtype != total.dtype
             divisor = 1 if widened else self._batch_size
             add_jointly(self._noise, noised_parts(total, policy), auxiliary, divisor=divisor, step=index)
             if widened:
                 # Whether the sum needed float64 depends on the data, and would show in how the division rounds.
                 total.assign(total.flat.to(total.dtype))
                 total.flat.mul_(1 / self._batch_size)
-        group.broadcast(sums)
-        self.steps.forfeit(index + 1)
 
         if self.diagnostics is not None:
             self.diagnostics.record(index, clipping_norm, probes, total.flat)
         if self._estimator is not None:
             total.flat.mul_(self._estimator.update(counts[0].values.item()))
         return NoisedGradient(total.parameters, total.gradients, clipping_norm, total.bound)
+
+    def _add_noise_by_shard(
+        self, total: GradientSum, policy: ClipPolicy, auxiliary: list[AuxiliaryQuery], group: ProcessGroup
+    ) -> None:
+        """Add up the processes' sums. Each process noises one shard of the total, and rank zero the queries too."""
+        index = self.steps.spent
+        shapes = [(name, *parameter.shape) for name, parameter in total.parameters.items()]
+        layout = zlib.crc32(repr([shapes, [len(query.values) for query in auxiliary]]).encode())
+        group.agree_on_step(f"step {index + 1}, clipped at {policy.sensitivity!r}, with the trained layers {layout:x}")
+        answers = [query.values for query in auxiliary]
+        group.reduce(answers)
+        # The processes must agree on a type, so it follows from the plan and not from their sums.
+        total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
+        own = group.reduce_scatter(total.flat)
+        parts = noised_parts(total, policy)
+        # With a seed the processes share one stream. Each then noises every shard, as a single process would, and
+        # all but its own are overwritten.
+        if self._insecure_seed is None:
+            parts = _within(parts, own)
+        self.steps.charge()
+        add_jointly(self._noise, parts, auxiliary, divisor=self._batch_size, step=index)
+        group.all_gather(total.flat)
+        group.broadcast(answers)
 
     def state_dict(self) -> StateDict:
         """Return what was learned from noised values. It holds no key and no exact figure."""
@@ -239,7 +257,17 @@ class GradientMechanism:
     @cached_property
     def _sampler(self) -> BatchSampler:
         """It is made at the first draw, since a server whose clients take public turns draws nothing."""
-        return self._new_sampler(Keystream(self._sampling_seed, "sampling"))
+        return self._new_sampler(Keystream(self._insecure_seed, "sampling"))
+
+
+def _within(parts: list[tuple[Tensor, float]], shard: range) -> list[tuple[Tensor, float]]:
+    """Return what lies in `shard` of each of `parts`, which cover a vector from end to end."""
+    cut = []
+    start = 0
+    for part, sensitivity in parts:
+        cut.append((part[max(0, shard.start - start) : max(0, shard.stop - start)], sensitivity))
+        start += len(part)
+    return cut
 
 
 def _step_noise(event: Event, stream: Keystream) -> AdditiveNoise:
