@@ -10,7 +10,8 @@ from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.models import TableNetwork
 from hushgrad.tables.schema import read_schema
 from hushgrad.tasks.release_files import MODEL_FORMAT
-from hushgrad.training.release import state_bytes, write_guarantee
+from hushgrad.training.release import write_guarantee
+from hushgrad.training.weight_files import state_bytes
 
 STORED = Path(__file__).parents[1] / "stored/v0.3.0"
 TARGETS = {

@@ -22,9 +22,8 @@ def launched(request, tmp_path_factory):
     folder, size = tmp_path_factory.mktemp("ranks"), request.param
     launcher = f"-m torch.distributed.run --nproc-per-node {size} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", SCRIPT, folder]
-    subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": str(SCRIPT.parents[1] / "support")}, check=True, timeout=300
-    )
+    paths = os.pathsep.join([str(Path(hg.__file__).parents[1]), str(SCRIPT.parents[1] / "support")])
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, check=True, timeout=300)
     return folder, [torch.load(folder / f"{rank}.pt") for rank in range(size)]
 
 

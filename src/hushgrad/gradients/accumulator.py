@@ -13,7 +13,7 @@ from torch import Tensor
 from hushgrad.gradients.factors import EmbeddingRows, Gradients
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
-_UNCHECKED_UNITS = 64
+UNCHECKED_UNITS = 64
 # More units between two checks would send even large parameters to float64.
 _MAX_UNITS_AT_ONCE = 2048
 # A parameter's sum stays in float32 within these limits, in clipping norms. Different elements are rounded
@@ -88,7 +88,7 @@ class Accumulator:
         self._is_zero = False
         self._unchecked_units += units
         # Apple's GPUs have no float64.
-        if self._unchecked_units <= _UNCHECKED_UNITS or self._flat.dtype == torch.float64 or self._flat.is_mps:
+        if self._unchecked_units <= UNCHECKED_UNITS or self._flat.dtype == torch.float64 or self._flat.is_mps:
             self._add_terms(terms)
             return
         # Between two checks, a partial sum can be large and then cancel. Where so many units, spread evenly over a
@@ -98,7 +98,7 @@ class Accumulator:
         self._switch_to_float64([name for name, part in self._parts.items() if part.numel() < small_size])
         if len(self._float64_parts) == len(self._parts):
             self._add_terms(terms)
-        elif units <= _UNCHECKED_UNITS:
+        elif units <= UNCHECKED_UNITS:
             self._add_terms(terms)
             self._switch_to_float64(self._too_large(self._parts))
         elif is_first:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hushgrad.errors import SettingError
 from hushgrad.gradients.accumulator import Accumulator, Term
 from hushgrad.gradients.bounds import Bound
 from hushgrad.gradients.factors import Dense, Gradients, row_norms
+from hushgrad.gradients.sharded import ScatteringAccumulator, ShardedWeight
 
 # Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
 _MAX_CANCELLATION = 32**0.5
@@ -51,6 +53,9 @@ class GradientSum:
         parameters: the parameters that the gradients are taken by.
         bound: the clipping norms.
         direction: a vector like `flat` to project each unit's gradient on.
+
+    Attributes:
+        is_sharded: Whether the parameters are. `flat` and `gradients` are then this rank's shard of all the ranks' sum.
     """
 
     def __init__(self, parameters: dict[str, Tensor], bound: Bound, direction: Tensor | None = None) -> None:
@@ -58,6 +63,7 @@ class GradientSum:
         self.parameters = parameters
         tensors = list(parameters.values())
         self.device = tensors[0].device
+        self.is_sharded = isinstance(tensors[0], ShardedWeight)
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in tensors) else torch.float32
         self._direction = None
         if direction is not None and direction.shape == (sum(p.numel() for p in tensors),):
@@ -65,9 +71,13 @@ class GradientSum:
         self.observations = Observations()
 
     @cached_property
-    def _accumulator(self) -> Accumulator:
+    def _accumulator(self) -> Accumulator | ScatteringAccumulator:
         """Made at its first use, when the backward pass is over its peak of memory."""
-        return Accumulator(self.parameters, math.hypot(*self.bound.limits.values()), self.dtype, self.device)
+        clip = math.hypot(*self.bound.limits.values())
+        first = next(iter(self.parameters.values()))
+        if isinstance(first, ShardedWeight):
+            return ScatteringAccumulator(self.parameters, clip, self.dtype, first.shards)
+        return Accumulator(self.parameters, clip, self.dtype, self.device)
 
     @property
     def flat(self) -> Tensor:
@@ -152,6 +162,11 @@ class GradientSum:
 
     def clear(self) -> None:
         """Forget all that was added."""
+        if self.is_sharded:
+            raise SettingError(
+                "Memory ran out after part of the sum had gone to other ranks, so the step cannot start over. Go on "
+                "from a checkpoint with a smaller microbatch_size."
+            )
         vars(self).pop("_accumulator", None)
         self.observations = Observations()
 

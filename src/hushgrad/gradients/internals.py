@@ -90,6 +90,12 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 """Makes an instance of a subclass of `Tensor` that has no values."""
 Operator = torch._ops.OpOverload
 """The type of `torch.ops.library.name.default`."""
+cast: Operator = torch.ops.aten._to_copy.default
+"""What `Tensor.to` and autocast come down to when they must copy."""
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that only has a `__torch_dispatch__`."""
+modes_off: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunction
+"""Returns a context in which no `TorchFunctionMode` sees an operation."""
 grouped_mm: TorchFunction = torch._grouped_mm
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -103,6 +109,13 @@ def gradients_of_sum(losses: Tensor, wanted: tuple[Tensor | GradientEdge, ...]) 
     """Return `torch.autograd.grad(losses.sum(), wanted, allow_unused=True)`, without its checks on each argument."""
     run = torch.autograd.graph._engine_run_backward
     return list(run((losses,), (torch.ones_like(losses),), False, False, wanted, True, accumulate_grad=False))
+
+
+def written_operands(operator: Operator, args: Iterable[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Return the arguments that `operator` writes to."""
+    declared = operator._schema.arguments
+    given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    return [given.get(each.name) for each in declared if each.alias_info is not None and each.alias_info.is_write]
 
 
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.data.records import Group
+from hushgrad.gradients.sharded import held_bytes
 
 # Examples of a new shape are first run this many at a time, to measure their memory.
 _TRIAL_SIZE = 2
@@ -80,7 +81,7 @@ class Microbatches:
     def start_over(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         """Forget what was learned, as the model has changed."""
         self._example_bytes.clear()
-        sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+        sizes = list(map(held_bytes, parameters))
         free = free_memory(device)
         if free is None:
             self._budget = max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * sum(sizes), _BYTES_PER_PARAMETER * len(sizes))

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hushgrad.data.snapshots import ATOMS, SavedTensor, Snapshot, same_bits
 from hushgrad.gradients import internals
+from hushgrad.gradients.sharded import ShardedWeight
 from hushgrad.randomness.generators import GENERATOR_TYPES
 
 # Code, data and the program's own machinery are not part of a model, even if it refers to them.
@@ -62,7 +63,11 @@ class CopyOnWriteTensor(SavedTensor):
         self.tensor = tensor
         self._alias = tensor.detach()
         self._requires_grad = tensor.requires_grad
-        self._value = internals.copy_on_write(self._alias) if self._lazy else self._alias.clone()
+        if self._lazy:
+            self._value = internals.copy_on_write(self._alias)
+        else:
+            # A sharded weight refuses every write.
+            self._value = self._alias if isinstance(tensor, ShardedWeight) else self._alias.clone()
         self._version = 0 if self._plain else internals.version(tensor)
 
     def restore(self) -> bool:
@@ -72,6 +77,8 @@ class CopyOnWriteTensor(SavedTensor):
         if tensor.requires_grad != self._requires_grad:
             tensor.detach_().requires_grad_(self._requires_grad)
         if not self._plain:
+            if isinstance(tensor, ShardedWeight):
+                return False
             written = internals.version(tensor) != self._version
             tensor.detach().copy_(self._value)
             self._version = internals.version(tensor)

@@ -4,6 +4,9 @@ Wherever the state is kept, the question is the same: with every known generator
 give the same result before and after other examples?
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ from hushgrad.data.surroundings import STRAY_GENERATOR_MESSAGE, SavedSurrounding
 from hushgrad.errors import ModelError
 from hushgrad.gradients import internals, made_up
 from hushgrad.gradients.passes import Passes
+from hushgrad.gradients.sharded import ShardedWeight
 from hushgrad.gradients.state import ModelState
 from hushgrad.randomness.generators import (
     RandomGenerator,
@@ -43,14 +47,32 @@ def try_gradient(passes: Passes, state: ModelState, group: Group) -> dict[str, T
     generators = [*torch_generators(passes.device), *passes.unseen_generators]
     try:
         # Made-up indices must raise an error, where a sparse tensor would otherwise read out of bounds.
-        with dry_run(generators), torch.sparse.check_sparse_tensor_invariants():
+        with dry_run(generators), torch.sparse.check_sparse_tensor_invariants(), _sketching(passes) as sketches:
             result = passes.backward_sequential(group)
     except (Exception, SystemExit):
         return None
     finally:
         state.restore()
-    found = {"": result.losses, **{block.name: _sketch(gradient.build()) for block, gradient in result.blocks.items()}}
+    sketches |= {block.name: _sketch(gradient.build()) for block, gradient in result.blocks.items()}
+    found = {"": result.losses, **sketches}
     return found if all(values.isfinite().all() for values in found.values()) else None
+
+
+@contextmanager
+def _sketching(passes: Passes) -> Iterator[dict[str, Tensor]]:
+    """Sketch each sharded weight's gradient as soon as it is there, and drop it, as no rank has room for them all."""
+    sketches: dict[str, Tensor] = {}
+
+    def take(name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        sketches[name] = _sketch(parameter.grad.detach().to_dense().to(passes.dtype)) + sketches.get(name, 0)
+        parameter.grad = None
+
+    with ExitStack() as hooks:
+        for name, parameter in passes.parameters.items():
+            if isinstance(parameter, ShardedWeight):
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, name)))
+        yield sketches
 
 
 def _sketch(gradient: Tensor) -> Tensor:

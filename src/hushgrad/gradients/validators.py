@@ -38,8 +38,11 @@ def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: b
         elif _has_base(module, "DDP", "FSDPModule", "FullyShardedDataParallel"):
             problem = (
                 "is replicated or sharded by torch.distributed (replicate, fully_shard or FSDP), which would exchange "
-                "gradients before they are clipped. Pass the plain model, under torchrun too"
+                "gradients before they are clipped. Pass the plain model. Only the model of a central training run "
+                "may be sharded, and only by fully_shard"
             )
+        elif type(module).__module__.startswith("deepspeed."):
+            problem = "is DeepSpeed's, which would exchange gradients before they are clipped. Use fully_shard"
         else:
             problem = _placement_problem(module)
         if problem is not None:
@@ -72,7 +75,9 @@ def _placement_problem(module: nn.Module) -> str | None:
                 "device"
             )
         if _has_base(parameter, "DTensor"):
-            return "has weights that are sharded as a DTensor. Pass the plain model, under torchrun too"
+            return "has DTensor weights, as under tensor parallelism. Pass the plain model, or use only fully_shard"
+        if hasattr(parameter, "ds_id"):
+            return "has weights that DeepSpeed's ZeRO has partitioned. Load the plain model, and use fully_shard"
     return None
 
 
@@ -99,7 +104,10 @@ def validate_parameters(parameters: dict[str, Tensor]) -> None:
             )
     devices = {parameter.device for parameter in parameters.values()}
     if len(devices) > 1:
-        raise ModelError(f"The parameters lie on {sorted(map(str, devices))}. Move the model to one device.")
+        raise ModelError(
+            f"The parameters lie on {sorted(map(str, devices))}, as device_map can leave them. Move the model to one "
+            "device, or shard it with fully_shard."
+        )
 
 
 def refuse_weighted_mean(loss: TorchFunction, args: tuple[Any, ...], kwargs: KeywordArguments) -> None:

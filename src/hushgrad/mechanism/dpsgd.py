@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -62,6 +62,7 @@ class GuardedEngine:
         stream: The source of the seeds, and of the draws among a unit's examples.
         choose: Picks from the model's parameters those to take gradients of.
         device: Returns the device that the model is on now.
+        summing: Returns the context that the engine runs in, where the ranks of a sharded model serve each other.
     """
 
     engine: ClippedGradient
@@ -69,6 +70,7 @@ class GuardedEngine:
     stream: Keystream
     choose: Callable[[Parameters], Parameters]
     device: Callable[[], torch.device]
+    summing: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def clipped_sum(self, batch: Tensor | UnitBatch, clip: ClipPolicy, direction: Tensor | None = None) -> GradientSum:
         """Return the sum of a batch's gradients, each clipped by `clip`. It has no noise, and is as secret as the data.
@@ -79,7 +81,7 @@ class GuardedEngine:
             direction: A vector to project each unit's unclipped gradient on.
         """
         self.engine.clip = clip
-        with keyed_randomness(self.stream, self.device()) as reseed:
+        with self.summing(), keyed_randomness(self.stream, self.device()) as reseed:
             reseed(self.population.records.generators())
             if isinstance(batch, Tensor):
                 batch = self.population.batch(batch, self.stream)
@@ -113,6 +115,7 @@ class GradientMechanism:
         diagnostics: What else to learn from each batch.
         places_key: With correlated noise, the secret that gives each unit its place in the participation pattern. A
             run must keep it, and the order of its units, from its first step to its last.
+        shard: Which shard of the trained weights this process holds, if they are sharded.
         insecure_seed: Makes the batches and the noise repeatable.
 
     Attributes:
@@ -129,6 +132,7 @@ class GradientMechanism:
         population: int,
         diagnostics: Diagnostics | NoisedLoss | None = None,
         places_key: int | None = None,
+        shard: int = 0,
         insecure_seed: int | None = None,
     ) -> None:
         self.event = training_event(policy, plan, query, diagnostics)
@@ -139,7 +143,7 @@ class GradientMechanism:
         self._estimator = QuantileEstimator(policy, plan) if isinstance(policy, AdaptiveClip) else None
         self._new_sampler = partial(sampler_for(plan.sampler), plan, population, places_key=places_key)
         self._insecure_seed = insecure_seed
-        self._noise = _step_noise(self.event, Keystream(insecure_seed, "noise"))
+        self._noise = _step_noise(self.event, Keystream(insecure_seed, "noise" + "+" * shard))
 
     @property
     def clip(self) -> ClipPolicy:
@@ -195,7 +199,7 @@ class GradientMechanism:
         counts = [] if self._estimator is None else [self._estimator.query(total.unordered_norms())]
         probes = [] if self.diagnostics is None else self.diagnostics.queries(index, total, clipping_norm)
         auxiliary = [*counts, *probes]
-        if group.size > 1:
+        if group.size > 1 or total.is_sharded:
             self._add_noise_by_shard(total, policy, auxiliary, group)
         else:
             self.steps.charge()
@@ -223,17 +227,19 @@ class GradientMechanism:
         group.agree_on_step(f"step {index + 1}, clipped at {policy.sensitivity!r}, with the trained layers {layout:x}")
         answers = [query.values for query in auxiliary]
         group.reduce(answers)
-        # The processes must agree on a type, so it follows from the plan and not from their sums.
-        total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
-        own = group.reduce_scatter(total.flat)
-        parts = noised_parts(total, policy)
-        # With a seed the processes share one stream. Each then noises every shard, as a single process would, and
-        # all but its own are overwritten.
-        if self._insecure_seed is None:
-            parts = _within(parts, own)
+        if total.is_sharded:
+            parts = noised_parts(total, policy)
+        else:
+            # The processes must agree on a type, so it follows from the plan and not from their sums.
+            total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
+            own = group.reduce_scatter(total.flat)
+            # With a seed the processes share one stream. Each then noises every shard, as a single process would, and
+            # all but its own are overwritten.
+            parts = _within(noised_parts(total, policy), own if self._insecure_seed is None else range(len(total.flat)))
         self.steps.charge()
         add_jointly(self._noise, parts, auxiliary, divisor=self._batch_size, step=index)
-        group.all_gather(total.flat)
+        if not total.is_sharded:
+            group.all_gather(total.flat)
         group.broadcast(answers)
 
     def state_dict(self) -> StateDict:

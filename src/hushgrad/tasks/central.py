@@ -23,6 +23,7 @@ from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, sharding
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.distributed import Ranks, join_ranks, launched_ranks
+from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.divergence import check_optimizer, trained_weights
 from hushgrad.training.finishing import Finish
 from hushgrad.training.plan import RunPlan, TrainingOptions, diagnostics_from
@@ -68,6 +69,8 @@ class ResolvedRun:
         check_borrowed(task, settings.init_from)
         settings.seed_torch()
         self.model, self.optimizer = task.build(usable_device(settings.device))
+        if is_fully_sharded(self.model):
+            raise SettingError("A task's model cannot be sharded by fully_shard. Train it with hg.PrivateTraining.")
         self.policy = settings.policy(task.recipe)
 
         self.ranks = _join_ranks(settings, self.model)

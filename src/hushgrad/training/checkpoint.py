@@ -1,14 +1,16 @@
 """The checkpoint's file format: safetensors, with the rest as JSON in its header and a checksum over it all."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.torch
@@ -18,6 +20,7 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.aliases import FilePath, JsonValue, StateDict
 from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.training.streaming import safetensors_pieces
 
 FORMAT = "hushgrad-checkpoint"
 FORMAT_VERSION = 3
@@ -25,6 +28,7 @@ FORMAT_VERSION = 3
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'(?<!\\)"sha256":"([0-9a-f]{64})"')
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
+_PIECE_BYTES = 16 << 20
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -55,16 +59,56 @@ class Checkpoints:
 
 def encode(state: StateDict, run_id: str) -> bytes:
     """Return `state`, a tree of tensors and plain data, as the bytes of a checkpoint of the run `run_id`."""
+    tensors, metadata = _contents(state, run_id)
+    data = safetensors.torch.save(_copies(tensors), metadata=metadata)
+    return _with_checksum(data, hashlib.sha256(data).hexdigest())
+
+
+def write_in_pieces(file: BinaryIO, state: StateDict, run_id: str, whole: Callable[[Tensor], Tensor]) -> None:
+    """Write what `encode` returns to an empty `file`, holding one tensor at a time, which `whole` fetches."""
+    tensors, metadata = _contents(state, run_id)
+    pieces = safetensors_pieces({str(index): tensor for index, tensor in enumerate(tensors)}, metadata, whole)
+    header = next(pieces)
+    checksum = hashlib.sha256()
+    for piece in itertools.chain([header], pieces):
+        checksum.update(piece)
+        file.write(piece)
+    file.seek(0)
+    file.write(_with_checksum(header, checksum.hexdigest()))
+
+
+def _contents(state: StateDict, run_id: str) -> tuple[list[Tensor], dict[str, str]]:
+    """Return a checkpoint's tensors, and its metadata with a blank checksum."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors))
-    header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "run_id": run_id, "state": tree}
-    data = safetensors.torch.save({str(i): t for i, t in enumerate(tensors)}, metadata={**header, "sha256": _BLANK})
-    return _with_checksum(data, hashlib.sha256(data).hexdigest())
+    version = str(FORMAT_VERSION)
+    return tensors, {"format": FORMAT, "format_version": version, "run_id": run_id, "state": tree, "sha256": _BLANK}
+
+
+def _copies(tensors: list[Tensor]) -> dict[str, Tensor]:
+    return {
+        str(index): tensor.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for index, tensor in enumerate(tensors)
+    }
 
 
 def decode(data: bytes, path: Path) -> StateDict:
     """Return the state in `data`, which was read from `path`. Raises DataError unless it is an intact checkpoint."""
-    header = _header(data)
+    header = _checked_header(data, (), path)
+    return restored(json.loads(header["state"]), safetensors.torch.load(data))
+
+
+def verify(path: Path) -> None:
+    """Raise DataError unless the file at `path` is an intact checkpoint. It is read in pieces."""
+    with _opened(path) as file:
+        start = file.read(8)
+        start += file.read(min(_MAX_HEADER_BYTES, int.from_bytes(start, "little")))
+        _checked_header(start, iter(lambda: file.read(_PIECE_BYTES), b""), path)
+
+
+def _checked_header(start: bytes, rest: Iterable[bytes], path: Path) -> dict[str, str]:
+    """Return the metadata of a checkpoint whose bytes are `start`, with the whole header, and then `rest`."""
+    header = _header(start)
     name = f"The checkpoint {str(path)!r}"
     if header is None:
         raise DataError(f"{str(path)!r} is not a Hushgrad checkpoint, or is cut short. Is it the right file?")
@@ -73,35 +117,48 @@ def decode(data: bytes, path: Path) -> StateDict:
             f"{name} has format version {header.get('format_version')!r:.20}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade Hushgrad to open it."
         )
-    if hashlib.sha256(_with_checksum(data, _BLANK)).hexdigest() != header.get("sha256"):
+    checksum = hashlib.sha256(_with_checksum(start, _BLANK))
+    for piece in rest:
+        checksum.update(piece)
+    if checksum.hexdigest() != header.get("sha256"):
         raise DataError(f"{name} is cut short, damaged or edited: its checksum fails. Use an intact copy.")
-    return _restored(json.loads(header["state"]), safetensors.torch.load(data))
+    return header
 
 
 def digest(state: object) -> str:
     """Return a short hash of a tree of tensors and plain data."""
     tensors: list[Tensor] = []
     tree = json.dumps(_plain(state, tensors)).encode()
-    return hashlib.sha256(tree + safetensors.torch.save({str(i): t for i, t in enumerate(tensors)})).hexdigest()[:32]
+    return hashlib.sha256(tree + safetensors.torch.save(_copies(tensors))).hexdigest()[:32]
 
 
 def tensor_bytes(state: object) -> int:
     """Return the room that the tensors in `state` take in a file, however deep they lie."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))
+
+
+def tensors_in(state: object) -> Iterator[Tensor]:
+    """Yield the tensors in `state`, however deep they lie."""
     if isinstance(state, Tensor):
-        return state.numel() * state.element_size()
-    if isinstance(state, Mapping):
-        return sum(map(tensor_bytes, state.values()))
-    if isinstance(state, list | tuple):
-        return sum(map(tensor_bytes, state))
-    return 0
+        yield state
+    elif isinstance(state, Mapping | list | tuple):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from tensors_in(part)
 
 
 def read(path: Path) -> bytes:
     """Return the bytes of the checkpoint at `path`, or raise DataError."""
+    with _opened(path) as file:
+        return file.read()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
         if not path.is_file():
             raise DataError(f"There is no checkpoint at {str(path)!r}.")
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise DataError(f"Cannot read the checkpoint {str(path)!r}: {error.strerror}.") from error
 
@@ -143,7 +200,7 @@ def _plain(value: object, tensors: list[Tensor]) -> JsonValue:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor):
-        tensors.append(value.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True))
+        tensors.append(value)
         return {"tensor": str(len(tensors) - 1)}
     if isinstance(value, Mapping):
         pairs = [[_plain(key, tensors), _plain(part, tensors)] for key, part in value.items()]
@@ -157,13 +214,14 @@ def _plain(value: object, tensors: list[Tensor]) -> JsonValue:
     )
 
 
-def _restored(value: JsonValue, tensors: dict[str, Tensor]) -> Any:
+def restored(value: JsonValue, tensors: dict[str, Tensor]) -> Any:
+    """Return the state that a checkpoint's header describes as `value`, with the file's `tensors` in their places."""
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
     if tag == "tensor":
         return tensors[content]
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](_restored(part, tensors) for part in content)
-    pairs = {_restored(key, tensors): _restored(part, tensors) for key, part in content}
+        return _SEQUENCES[tag](restored(part, tensors) for part in content)
+    pairs = {restored(key, tensors): restored(part, tensors) for key, part in content}
     return Counter(pairs) if tag == "counter" else pairs

@@ -9,9 +9,10 @@ from pathlib import Path
 from hushgrad import outputs
 from hushgrad.aliases import StateDict
 from hushgrad.errors import OutputError
-from hushgrad.files import remove_partials, replace_bytes, writing
+from hushgrad.files import remove_partials, replacing, writing
 from hushgrad.training import checkpoint
 from hushgrad.training.checkpoint import Checkpoints
+from hushgrad.training.layout import Layout
 
 _MIN_SECONDS = 1.0
 _WORK_PER_SAVE = 30
@@ -115,11 +116,15 @@ def make_folder(path: Path) -> Path:
     return folder
 
 
-def write_checkpoint(path: Path, state: StateDict, run_id: str) -> None:
+def write_checkpoint(path: Path, state: StateDict, run_id: str, layout: Layout) -> None:
     """Replace the file at `path` by a checkpoint of `state`, whole or not at all."""
     path = Path(os.path.realpath(path))
     remove_partials(path)
-    replace_bytes(path, checkpoint.encode(state, run_id))
+    with replacing(path) as file:
+        if layout.is_sharded:
+            checkpoint.write_in_pieces(file, state, run_id, layout.whole)
+        else:
+            file.write(checkpoint.encode(state, run_id))
 
 
 def spare_file(path: Path, base_sha256: str, run_id: str | None) -> Path:

@@ -23,6 +23,7 @@ from torch import Tensor
 from hushgrad import errors
 from hushgrad.aliases import JsonValue
 from hushgrad.mechanism.process_group import ProcessGroup
+from hushgrad.training.layout import is_distributed
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # This bounds the wait for a rank that lives. One that has died is noticed at once, as its connections close.
@@ -31,6 +32,10 @@ _NO_REQUEST = -1
 
 Server = Callable[[list[int | None]], None]
 """Does one rank's part for the request, or None, of every rank."""
+
+
+class OutOfStep(errors.HushgradError):
+    """The ranks came to a meeting for different purposes. All of them raise this at that meeting."""
 
 
 class Ranks(ProcessGroup):
@@ -61,7 +66,7 @@ class Ranks(ProcessGroup):
         """Serve requests until all the ranks have come, and return the `number` of each.
 
         Raises:
-            HushgradError: On every rank, if they came for different purposes.
+            OutOfStep: On every rank, if they came for different purposes.
         """
         return [number]
 
@@ -86,7 +91,7 @@ class Ranks(ProcessGroup):
         return [data]
 
     def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
-        """Make tensors of any type and device equal those of rank zero."""
+        """Make tensors of any type and device equal those of rank zero. Sharded ones stay as they are."""
 
 
 class _Several(Ranks):
@@ -116,7 +121,7 @@ class _Several(Ranks):
                 break
         others = [rank for rank, theirs in enumerate(codes) if theirs != code]
         if others:
-            raise errors.HushgradError(
+            raise OutOfStep(
                 f"The ranks are out of step: rank {self.rank} is about to {purpose}, and rank {others[0]} is not. "
                 "Make the same calls on every rank, in the same order."
             )
@@ -201,7 +206,8 @@ class _Several(Ranks):
         return [part.numpy().tobytes() for part in joined.split(lengths)]
 
     def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
-        dense = [tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel()]
+        replicated = (tensor for tensor in tensors if not is_distributed(tensor))
+        dense = [tensor for tensor in replicated if tensor.layout == torch.strided and tensor.numel()]
         self.meet(f"copy {sum(tensor.nbytes for tensor in dense):,} bytes from rank 0")
         for tensor in dense:
             sent = tensor.detach().to(self._device).contiguous()

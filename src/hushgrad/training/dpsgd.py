@@ -4,6 +4,7 @@ import itertools
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.evaluation.validation import Validator
 from hushgrad.feasibility import Assessment, assess_run
 from hushgrad.gradients import ClippedGradient
+from hushgrad.gradients.guard import Parameters
 from hushgrad.mechanism import AutomaticClip, GradientMechanism
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.diagnostics import DiagnosticsQuery
@@ -30,6 +32,7 @@ from hushgrad.training import checkpoint, divergence, loading
 from hushgrad.training.algorithm import RunDocuments, Stateful, seed_from
 from hushgrad.training.averaging import MovingAverage, holding
 from hushgrad.training.diagnostics import Findings
+from hushgrad.training.layout import Layout, is_distributed
 from hushgrad.training.optimizer import OptimizerStep
 from hushgrad.training.plan import RunPlan, TrainingOptions
 from hushgrad.training.report import release_page
@@ -58,8 +61,10 @@ class DPSGD:
         optimizing: OptimizerStep,
         resolved: RunPlan,
         options: TrainingOptions,
+        layout: Layout,
     ) -> None:
         self.model = model
+        self._layout = layout
         self.optimizing = optimizing
         self.average = None if options.moving_average is None else MovingAverage(options.moving_average)
         self.stopping = False
@@ -107,6 +112,10 @@ class DPSGD:
         index = self.steps_taken
         self.optimizing.clear()
         noised, observations = self.mechanism.step(self._guarded, loaded=next(batches), group=self._ranks)
+        if self._layout.is_sharded:
+            parameters = self._layout.own_parameters(noised.parameters)
+            gradients = self._layout.own_gradients(parameters, noised.gradients)
+            noised = noised._replace(parameters=parameters, gradients=gradients)
         if self.validator is not None:
             self.validator.note_training(noised.parameters)
         learning_rate = self.optimizing.step(noised.parameters, noised.gradients)
@@ -148,6 +157,7 @@ class DPSGD:
             population=self._shard.size,
             diagnostics=options.diagnostics,
             places_key=None if self._unit_order is None else self._unit_order.key,
+            shard=ranks.rank if any(map(is_distributed, self._trained().values())) else 0,
             insecure_seed=seed,
         )
         self.mechanism.steps.forfeit(start)
@@ -155,6 +165,8 @@ class DPSGD:
             self.mechanism.draw_alike(ranks.on_rank_zero(partial(secrets.randbits, 256)))
         stream = Keystream(seed, "model" + "+" * ranks.rank)
         self._guarded = GuardedEngine(self._engine, population, stream, self.optimizing.held, self.optimizing.device)
+        if self._layout.is_sharded:
+            self._guarded = replace(self._guarded, choose=self._held_placeholders, summing=self._summing)
         self.validator: Validator | None = None
 
         def checks_due() -> list[int]:
@@ -165,11 +177,23 @@ class DPSGD:
 
         self._checks_due = set(ranks.on_rank_zero(checks_due))
 
+    def _trained(self) -> Parameters:
+        """Return the parameters that a step would change now, as the optimizer knows them."""
+        held = self.optimizing.held(self._layout.parameters(self.model))
+        return {name: parameter for name, parameter in held.items() if parameter.requires_grad}
+
+    def _held_placeholders(self, parameters: Parameters) -> Parameters:
+        return {name: parameters[name] for name in self.optimizing.held(self._layout.own_parameters(parameters))}
+
+    def _summing(self) -> AbstractContextManager[None]:
+        return self._layout.summing(self._trained(), self.plan.batch_size)
+
     def dry_run(self) -> None:
         """Run a few units and discard their sum, so that what must be refused is refused before any step."""
         first = torch.arange(min(len(self._population), _DRY_RUN_UNITS))
         norms = self._guarded.clipped_sum(self._population.batch(first, Keystream(0)), self.mechanism.clip).norms
-        self._engine.check_loss(self._population, self.optimizing.held)
+        with self._layout.gathering("check the loss"):
+            self._engine.check_loss(self._population, self._guarded.choose)
         if len(norms) == _DRY_RUN_UNITS and not norms.any():
             warnings.warn(
                 "The first examples all have zero gradient, so the model may learn only noise. Each example is "
@@ -193,7 +217,7 @@ class DPSGD:
         return build_guarantee(self.events(), self.plan, provenance, assumptions, unit=unit, seed=seed)
 
     def feasibility(self) -> Assessment:
-        trained = self._engine.trained(self.optimizing.held)
+        trained = self._trained()
         decays = self.optimizing.scheduler is not None
         return assess_run(
             self.plan, self._options.clip, trained, self.optimizing.optimizer, decays=decays, model=self.model

@@ -4,7 +4,7 @@ import json
 from typing import Self
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Plan
@@ -13,6 +13,7 @@ from hushgrad.accounting.reserves import FINISHING
 from hushgrad.aliases import FilePath, JsonObject, UserData
 from hushgrad.data import Population
 from hushgrad.data.units import UnitIds
+from hushgrad.errors import SettingError
 from hushgrad.evaluation.validation import Validation, as_validation
 from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import ClipPolicy, as_policy
@@ -26,6 +27,7 @@ from hushgrad.training.diagnostics import Findings
 from hushgrad.training.distributed import Ranks, join_ranks
 from hushgrad.training.dpsgd import DPSGD
 from hushgrad.training.finishing import TaskQueries, ask_about
+from hushgrad.training.layout import Layout, is_fully_sharded
 from hushgrad.training.optimizer import OptimizerStep, Scheduler
 from hushgrad.training.plan import OpenedLedger, RunPlan, TrainingOptions, diagnostics_from, open_ledger, side_releases
 from hushgrad.training.resume_key import central_settings, digest, refuse_difference
@@ -38,7 +40,7 @@ class PrivateTraining(Run):
     Call `fit`, or take the steps with `for step in run`. Below, N is the number of units.
 
     Args:
-        model: The module to train, in place.
+        model: The module to train, in place. Under `torchrun`, it may be sharded by `fully_shard`.
         optimizer: Built from the model's parameters. It is given only noised gradients.
         data: A tuple or dict of tensors with one row per example, or a map-style dataset. A `DataLoader` or a sampler
             is refused, since the guarantee holds only for batches that Hushgrad draws.
@@ -134,10 +136,10 @@ class PrivateTraining(Run):
             insecure_seed=insecure_seed,
         )
         population = Population(data, units, views)
-        engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=microbatch_size)
         optimizing = OptimizerStep(optimizer, scheduler)
         alone = checks.choice("parallel", parallel, sharding.MODES) == "off"
         ranks = Ranks() if alone else join_ranks(optimizing.device())
+        layout, engine = _engine_for(model, loss, optimizer, ranks, options)
         shard = sharding.shard_of(population, ranks, parallel)
         opened = open_ledger(ledger, ranks)
         plan = Plan.resolve(
@@ -163,7 +165,7 @@ class PrivateTraining(Run):
             requested_noise_multiplier=noise_multiplier,
             requested_noise=noise,
         )
-        self._build(model, engine, optimizing, resolved, options, opened)
+        self._build(model, layout, engine, optimizing, resolved, options, opened)
         self._warn_if_infeasible()
 
     @classmethod
@@ -174,15 +176,16 @@ class PrivateTraining(Run):
 
         It gives no warning of a run that is unlikely to learn: ask `feasibility`.
         """
-        engine = ClippedGradient(model, loss, clip=options.clip, microbatch_size=options.microbatch_size)
+        layout, engine = _engine_for(model, loss, optimizer, resolved.ranks, options)
         optimizing = OptimizerStep(optimizer, options.scheduler)
         run = cls.__new__(cls)
-        run._build(model, engine, optimizing, resolved, options, open_ledger(options.ledger, resolved.ranks))
+        run._build(model, layout, engine, optimizing, resolved, options, open_ledger(options.ledger, resolved.ranks))
         return run
 
     def _build(
         self,
         model: nn.Module,
+        layout: Layout,
         engine: ClippedGradient,
         optimizing: OptimizerStep,
         resolved: RunPlan,
@@ -195,7 +198,7 @@ class PrivateTraining(Run):
         settings = central_settings(resolved, options, optimizing, unit)
         if ranks.size > 1:
             _refuse_unlike_ranks(ranks, settings, model, optimizing, options)
-        algorithm = DPSGD(model, engine, optimizing, resolved, options)
+        algorithm = DPSGD(model, engine, optimizing, resolved, options, layout)
         validation_units = None if algorithm.validator is None else algorithm.validator.size
         settings["the number of validation units"] = ranks.on_rank_zero(lambda: validation_units)
         algorithm.dry_run()
@@ -212,6 +215,7 @@ class PrivateTraining(Run):
             algorithm.guarantee(unit, seed),
             settings,
             ranks=ranks,
+            layout=layout,
             ledger=opened.ledger,
             checkpoints=options.checkpoints,
             init_from=options.init_from,
@@ -242,6 +246,32 @@ class PrivateTraining(Run):
     def diagnostics(self) -> Findings | None:
         """What the private diagnostics show so far, if there are any. The guarantee covers it."""
         return self.algorithm.diagnostics()
+
+
+def _engine_for(
+    model: nn.Module, loss: Loss, optimizer: Optimizer, ranks: Ranks, options: TrainingOptions
+) -> tuple[Layout, ClippedGradient]:
+    """Return how the ranks hold `model`, and its engine."""
+    layout = Layout()
+    if is_fully_sharded(model):
+        from hushgrad.training.fsdp import ShardedLayout  # FSDP is slow to import.
+
+        _refuse_what_needs_a_whole_model(optimizer, options)
+        layout = ShardedLayout(model, ranks)
+    with layout.gathering("check the model"):
+        return layout, ClippedGradient(model, loss, clip=options.clip, microbatch_size=options.microbatch_size)
+
+
+def _refuse_what_needs_a_whole_model(optimizer: Optimizer, options: TrainingOptions) -> None:
+    refusals = {
+        "validation": (options.validation is not None, "Score public data in `for step in run:`, on every rank"),
+        "hg.Diagnostics": (isinstance(options.diagnostics, Diagnostics), "Use hg.NoisedLoss"),
+        "init_from": (options.init_from is not None, "Load the weights before sharding, and use one ledger for both"),
+        type(optimizer).__name__: (isinstance(optimizer, LBFGS | SparseAdam | Adafactor), "Use AdamW or SGD"),
+    }
+    for name, (is_used, remedy) in refusals.items():
+        if is_used:
+            raise SettingError(f"{name} does not work with a model that fully_shard has sharded. {remedy}.")
 
 
 def _refuse_unlike_ranks(

@@ -11,6 +11,7 @@ from typing import Protocol
 from torch import nn
 
 from hushgrad.accounting import Guarantee, Ledger, guarantee_file
+from hushgrad.accounting.release_contents import sha256_of
 from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_text, staged_run_folder
@@ -19,7 +20,7 @@ from hushgrad.report.sign_off import seal_release
 from hushgrad.training.divergence import check_finite
 from hushgrad.training.frozen_base import Base, FrozenBase, SplitWeights, check_shapes
 from hushgrad.training.model_card import model_card
-from hushgrad.training.weight_files import SPARE_FILE, StoredWeights, state_bytes, weight_files, weights_file_in
+from hushgrad.training.weight_files import SPARE_FILE, StoredWeights, state_pieces, weight_files, weights_file_in
 
 Documents = Mapping[str, Mapping[str, JsonValue]]
 
@@ -39,7 +40,7 @@ class Processor(Protocol):
 
 def serialised(model: nn.Module) -> bytes:
     """Return the bytes of the weights' file in a release of `model`."""
-    return weight_files(model, FrozenBase(model).split()).data
+    return b"".join(weight_files(model, FrozenBase(model).split()).pieces())
 
 
 def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
@@ -53,7 +54,7 @@ def bound_to(guarantee: Guarantee, weights: Iterable[bytes]) -> Guarantee:
 def write_guarantee(folder: Path, guarantee: Guarantee, weights: list[Path]) -> Guarantee:
     """Write the guarantee with the hash of the files `weights`, taken end to end."""
     if weights:
-        guarantee = bound_to(guarantee, (file.read_bytes() for file in weights))
+        guarantee = dataclasses.replace(guarantee, weights_sha256=sha256_of(*weights))
     replace_text(folder / "guarantee.json", guarantee.to_json())
     replace_text(folder / "guarantee.txt", f"{guarantee}\n")
     return guarantee
@@ -106,10 +107,10 @@ def write_run(
         folder = stage / "release"
         for processor in processors:
             processor.save_pretrained(str(folder))
-        (folder / files.name).write_bytes(files.data)
-        guarantee = write_guarantee(folder, bound_to(guarantee, [files.data]), [])
+        _write_pieces(folder / files.name, files.pieces())
+        guarantee = write_guarantee(folder, guarantee, [folder / files.name])
         if weights.spare:
-            (stage / "internal" / SPARE_FILE).write_bytes(state_bytes(weights.spare))
+            _write_pieces(stage / "internal" / SPARE_FILE, state_pieces(weights.spare))
         # A head on a pretrained model's features does not hold that model, but its description names it.
         encoder = public.get("model.json", {}).get("base_model")
         bases = weights.bases or ([Base(**encoder)] if isinstance(encoder, dict) and not files.library else [])
@@ -120,6 +121,11 @@ def write_run(
         details = None if page is None else page(guarantee)
         seal_release(folder, guarantee, details=details, ledger=ledger, predicts=predicts, inputs=inputs)
     return guarantee
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
+    with path.open("wb") as file:
+        file.writelines(pieces)
 
 
 def read_weights(path: FilePath) -> tuple[StoredWeights, Guarantee]:

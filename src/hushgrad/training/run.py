@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
@@ -21,7 +21,7 @@ from hushgrad.errors import (
     UtilityWarning,
 )
 from hushgrad.feasibility import Assessment
-from hushgrad.files import replace_bytes
+from hushgrad.files import replacing
 from hushgrad.mechanism.assumptions import Provenance
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget, journal_in
 from hushgrad.outputs import SMALL_FILES_BYTES
@@ -34,10 +34,12 @@ from hushgrad.training.distributed import Ranks
 from hushgrad.training.finishing import TaskQueries, answer_file
 from hushgrad.training.frozen_base import Base, FrozenBase, load_weights, tensors_by_name, versions_of, whole_state
 from hushgrad.training.interrupts import Terminated, handlers_deferred, interrupt_deferred, termination_caught
+from hushgrad.training.layout import Layout
 from hushgrad.training.progress import with_progress
 from hushgrad.training.resume_key import comparable, refuse_difference
+from hushgrad.training.sharded_checkpoint import read_shards
 from hushgrad.training.step import Step
-from hushgrad.training.weight_files import state_bytes, weight_files
+from hushgrad.training.weight_files import state_pieces, weight_files
 
 # Looking at the weights makes the host wait for an accelerator, so not every step does.
 _STEPS_PER_FINITE_CHECK = 16
@@ -55,6 +57,7 @@ class Run:
         guarantee: That of the whole planned run, before anything is inherited. Rank zero's counts.
         settings: Plain data that must be the same for a checkpoint to go on.
         ranks: The processes that train together.
+        layout: How they hold the model.
         ledger: On rank zero, the ledger to charge.
         checkpoints: Where to save the run as it goes, and whether to resume it.
         init_from: An earlier release, whose weights and spend the run takes over.
@@ -72,6 +75,7 @@ class Run:
         checkpoints: Checkpoints | FilePath | None,
         init_from: FilePath | None,
         queries: TaskQueries | None = None,
+        layout: Layout = Layout(),  # noqa: B008
     ) -> None:
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             checkpoints = Checkpoints(checkpoints)
@@ -80,6 +84,7 @@ class Run:
         self._base = FrozenBase(self._model)
         self._guarantee = guarantee
         self._ranks = ranks
+        self._layout = layout
         self._ledger = ledger
         self._checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
         self._queries = queries
@@ -95,7 +100,8 @@ class Run:
         self._termination: Terminated | None = None
 
         inherited: dict[str, Tensor] = {}
-        resumes, has_ledger = ranks.on_rank_zero(lambda: self._check_start(init_from, inherited))
+        with layout.gathering("check the first weights"):
+            resumes, has_ledger = ranks.on_rank_zero(lambda: self._check_start(init_from, inherited))
         self._settings = {**settings, "use of a ledger": has_ledger}
         put_weights(self._model, inherited)
         if ranks.size > 1:
@@ -153,8 +159,11 @@ class Run:
 
     @property
     def guarantee(self) -> Guarantee:
-        """The guarantee of the whole planned run. Once that has ended, it carries the weights' hash."""
-        if not self._finished:
+        """The guarantee of the whole planned run. Once that has ended, it carries the weights' hash.
+
+        No one rank can hash sharded weights, so then only the guarantee from `release` has it.
+        """
+        if not self._finished or self._layout.is_sharded:
             return self._guarantee
         self._hash_weights()
         return replace(self._guarantee, weights_sha256=self._weights_sha256)
@@ -162,9 +171,9 @@ class Run:
     def _hash_weights(self) -> None:
         """Work out the hash that a release would state, unless the weights are as they were the last time."""
         versions = versions_of(dict(tensors_by_name(self._model)))
-        if versions != self._hashed_versions:
-            data = weight_files(self._model, self._base.split()).data
-            self._weights_sha256 = release.bound_to(self._guarantee, [data]).weights_sha256
+        if versions != self._hashed_versions and not self._layout.is_sharded:
+            pieces = weight_files(self._model, self._base.split()).pieces()
+            self._weights_sha256 = release.bound_to(self._guarantee, pieces).weights_sha256
             self._hashed_versions = versions
 
     def __len__(self) -> int:
@@ -212,7 +221,7 @@ class Run:
 
     @handlers_deferred()
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write a checkpoint, which the guarantee covers. Of several ranks, only rank 0 writes.
+        """Write a checkpoint, which the guarantee covers. Only rank 0 writes; with a sharded model, all call this.
 
         Args:
             path: The file to write.
@@ -222,12 +231,13 @@ class Run:
             OutputError: Another file is in the way, or `path` cannot be written.
         """
         self._refuse_within_step("save")
-        if self._ranks.leads:
-            if not overwrite:
-                check_replaceable(Path(path), self._guarantee.run_id)
-            divergence.check_finite(self._model, "They are not saved.")
-            self._write(Path(path))
-            self._budget.refund(self.steps_taken)
+        with self._gathering("save a checkpoint"):
+            if self._ranks.leads:
+                if not overwrite:
+                    check_replaceable(Path(path), self._guarantee.run_id)
+                divergence.check_finite(self._model, "They are not saved.")
+                self._write(Path(path))
+                self._budget.refund(self.steps_taken)
 
     @handlers_deferred()
     def load(self, path: FilePath, *, unused: bool = False) -> Self:
@@ -248,14 +258,15 @@ class Run:
         path = Path(path)
         if self._checkpointer is not None:
             self._checkpointer.note_use(path)
-        state = checkpoint.decode(self._ranks.bytes_from_rank_zero(lambda: checkpoint.read(path)), path)
+        state = self._read(path)
         remedy = "A run must go on as it was charged. To train on with other settings, release it and use init_from."
         stored = comparable(state["settings"])
         refuse_difference(comparable(self._settings), stored, where="in the checkpoint", remedy=remedy)
         saved = Guarantee.from_dict(state["guarantee"])
         bases = [Base(**base) for base in state.get("bases", ())]
         spare = spare_file(path, bases[0].sha256 if bases else "", saved.run_id)
-        weights = whole_state(self._model, state["model"], bases, spare, f"The checkpoint {str(path)!r}")
+        with self._gathering("check a checkpoint"):
+            weights = whole_state(self._model, state["model"], bases, spare, f"The checkpoint {str(path)!r}")
         self.algorithm.check_checkpoint(state, path)
         if any(earlier not in saved.inherited for earlier in self._guarantee.inherited):
             raise SettingError(f"init_from names a release that the checkpoint did not start from. {remedy}")
@@ -299,7 +310,7 @@ class Run:
         self._finished = state["finished"]
         self._out_of_step = False
         self._base.keep(state["model"])
-        self._load_tensors({**state, "model": weights})
+        self._load_tensors({**state, "model": self._layout.own_state(weights)})
         self._ranks.on_rank_zero(lambda: _check_events(self.algorithm.events(), guarantee, path))
         self._skip_to(gone)
         self._half_loaded = False
@@ -320,7 +331,7 @@ class Run:
         """Write `path/release`, which the guarantee covers, and the owner-only `path/internal`.
 
         The release holds what was trained, and names a frozen base in place of holding it. Of several ranks, only
-        rank 0 writes.
+        rank 0 writes; with a sharded model, all must call this.
 
         Args:
             path: The folder to write in.
@@ -338,11 +349,11 @@ class Run:
             OutputError: Another run is in the way, or `path` cannot be written.
         """
         self._refuse_within_step("release")
-        if not self._ranks.leads:
-            return None
-        self._refuse_untrained()
-        own = self.algorithm.documents(self.steps_trained, finished=self._finished)
-        with self.result():
+        with self.result(), self._gathering("write a release"):
+            if not self._ranks.leads:
+                return None
+            self._refuse_untrained()
+            own = self.algorithm.documents(self.steps_trained, finished=self._finished)
             return release.write_run(
                 Path(path),
                 self._model,
@@ -417,6 +428,19 @@ class Run:
             LedgerCharge(self._ledger, self._guarantee, "training").check(may_resume=True)
         return resumes, self._ledger is not None
 
+    def _gathering(self, purpose: str) -> AbstractContextManager[None]:
+        """Return a context in which any rank can read all that a checkpoint holds of a sharded model."""
+        if not self._layout.is_sharded:
+            return nullcontext()
+        algorithm = self.algorithm
+        others = [algorithm.optimizing.optimizer.state, algorithm.result_weights(), self._displaced]
+        return self._layout.gathering(purpose, checkpoint.tensors_in(others))
+
+    def _read(self, path: Path) -> StateDict:
+        if self._layout.is_sharded:
+            return read_shards(path, self._ranks, self._layout, self._model, self.algorithm.optimizing.optimizer)
+        return checkpoint.decode(self._ranks.bytes_from_rank_zero(lambda: checkpoint.read(path)), path)
+
     @contextmanager
     def _within_step(self) -> Iterator[None]:
         self._refuse_within_step("step")
@@ -463,13 +487,16 @@ class Run:
         stop = self._termination or KeyboardInterrupt()
         self._termination = None
         self._ranks.withdraw_stop()
-        self._save_checkpoint()
+        # A finished run has been saved, and the other ranks may have left it.
+        if not (self._finished and self._layout.is_sharded):
+            self._save_checkpoint()
         self._budget.refund(self.steps_taken)
         raise stop
 
     def _advance(self, take_step: Callable[[], Step]) -> Step | None:
         if not self._started:
-            self._ranks.on_rank_zero(self._start)
+            with self._gathering("start"):
+                self._ranks.on_rank_zero(self._start)
             self._started = True
         if not self.algorithm.stopping:
             self._skip_to(self._budget.next_step(self.steps_taken))
@@ -479,12 +506,20 @@ class Run:
             step = take_step()
             self._steps_trained += 1
         if self._ending() or self._steps_trained % _STEPS_PER_FINITE_CHECK == 1:
-            self._stop_if_diverged()
+            with self._gathering("check the weights"):
+                self._stop_if_diverged()
         if self._ending():
             self._end()
-        elif self._checkpointer is not None and self._checkpointer.due(self.steps_taken, self.total_steps):
+        elif self._is_save_due():
             self._save_checkpoint()
         return step
+
+    def _is_save_due(self) -> bool:
+        if self._checkpointer is None:
+            return False
+        is_due = self._checkpointer.due(self.steps_taken, self.total_steps)
+        # The ranks of a sharded model save together, by rank zero's clock.
+        return bool(self._ranks.meet("decide whether to save", is_due)[0]) if self._layout.is_sharded else is_due
 
     def _ending(self) -> bool:
         return self.algorithm.stopping or self.steps_taken == self.total_steps
@@ -533,7 +568,8 @@ class Run:
         """Whether finite weights were kept to end with. Only rank zero has those that validation chose."""
         best = self.algorithm.result_weights()
         trained = divergence.trained_weights(self._model)
-        return bool(best) and not divergence.first_non_finite({name: best[name] for name in trained if name in best})
+        found = ({name: self._layout.whole(best[name])} for name in trained if name in best)
+        return bool(best) and not any(map(divergence.first_non_finite, found))
 
     def _refuse_non_finite_start(self) -> None:
         name = divergence.first_non_finite(divergence.trained_weights(self._model))
@@ -575,11 +611,12 @@ class Run:
     @handlers_deferred()
     def _save_checkpoint(self) -> None:
         """Bring the run's checkpoint up to date, unless that would replace finite weights with others."""
-        if self._checkpointer is None or not self._ranks.leads or self._half_loaded:
+        if self._checkpointer is None or self._half_loaded:
             return
-        if divergence.first_non_finite(divergence.trained_weights(self._model)) is None:
-            self._checkpointer.check_replaceable(self._guarantee.run_id)
-            self._checkpointer.save(self._write, self.steps_taken)
+        with self._gathering("save a checkpoint"):
+            if self._ranks.leads and divergence.first_non_finite(divergence.trained_weights(self._model)) is None:
+                self._checkpointer.check_replaceable(self._guarantee.run_id)
+                self._checkpointer.save(self._write, self.steps_taken)
 
     def _write(self, path: Path) -> None:
         self._budget.count_in(make_folder(path), self.steps_taken)
@@ -587,7 +624,8 @@ class Run:
         if weights.spare:
             spare = spare_file(path, weights.bases[0].sha256, self.run_id)
             if not spare.exists():
-                replace_bytes(spare, state_bytes(weights.spare))
+                with replacing(spare) as file:
+                    file.writelines(state_pieces(weights.spare))
         state = {
             "counted_in": list(map(str, self._budget.folders)),
             "settings": self._settings,
@@ -602,7 +640,7 @@ class Run:
             **self._state(),
             **self.algorithm.write_beside(path.resolve().parent, self.run_id),
         }
-        write_checkpoint(path, state, self.run_id)
+        write_checkpoint(path, state, self.run_id, self._layout)
         if self._checkpointer is not None:
             self._checkpointer.note_use(path)
 

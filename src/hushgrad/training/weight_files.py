@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import DataError, ModelError, first_line
+from hushgrad.gradients.sharded import has_sharded
 from hushgrad.training.frozen_base import Base, SplitWeights, whole_state
+from hushgrad.training.streaming import safetensors_pieces
 
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -21,6 +22,7 @@ BASE_FILE = "base.json"
 SPARE_FILE = "base.safetensors"
 
 _BASE_FORMAT = {"format": "hushgrad-base", "format_version": 1}
+_METADATA = {"format": "pt"}
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -40,10 +42,9 @@ class WeightFiles:
     documents: dict[str, JsonObject] = field(default_factory=dict)
     library: str | None = None
 
-    @cached_property
-    def data(self) -> bytes:
-        """The bytes of the weights' file."""
-        return state_bytes(self.tensors)
+    def pieces(self) -> Iterable[bytes]:
+        """Return the bytes of the weights' file, as `state_pieces` does."""
+        return state_pieces(self.tensors)
 
 
 class StoredWeights(dict[str, Tensor]):
@@ -109,13 +110,28 @@ def weight_files(model: nn.Module, weights: SplitWeights) -> WeightFiles:
 
 def state_bytes(state: Mapping[str, object]) -> bytes:
     """Return a `state_dict` as the bytes of a safetensors file."""
+    # Copied, so that tied weights stand under each of their names and `load_state_dict` finds them all.
+    tensors = {
+        name: value.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in _only_tensors(state).items()
+    }
+    return safetensors.torch.save(tensors, metadata=_METADATA)
+
+
+def state_pieces(state: Mapping[str, object]) -> Iterable[bytes]:
+    """Return a `state_dict` as a safetensors file in pieces: one, or if it has sharded weights a tensor at a time."""
+    if has_sharded(list(state.values())):
+        return safetensors_pieces(_only_tensors(state), _METADATA, lambda tensor: tensor)
+    return [state_bytes(state)]
+
+
+def _only_tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
     tensors = {}
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise ModelError(f"The model's state {name!r} is a {type(value).__name__}; a release holds only tensors.")
-        # Copied, so that tied weights stand under each of their names and `load_state_dict` finds them all.
-        tensors[name] = value.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return safetensors.torch.save(tensors, metadata={"format": "pt"})
+        tensors[name] = value
+    return tensors
 
 
 def weights_file_in(folder: Path) -> Path:

@@ -1,0 +1,56 @@
+"""Reading a checkpoint into a sharded run. Rank zero reads one tensor at a time, and each rank keeps its shard."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hushgrad.aliases import JsonValue, StateDict
+from hushgrad.training import checkpoint
+from hushgrad.training.distributed import Ranks
+from hushgrad.training.layout import Layout
+
+
+def read_shards(path: Path, ranks: Ranks, layout: Layout, model: nn.Module, optimizer: Optimizer) -> StateDict:
+    """Return the state in the checkpoint at `path`, with what belongs to a sharded parameter sharded like it.
+
+    All the ranks call this. The checkpoint may be from any number of ranks, and from a model that was not sharded.
+    """
+    with ExitStack() as stack:
+        opened = []
+
+        def describe() -> JsonValue:
+            checkpoint.verify(path)
+            file = stack.enter_context(safetensors.safe_open(path, "pt"))
+            opened.append(file)
+            mapped = ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+            kinds = {key: [list(tensor.shape), str(tensor.dtype).removeprefix("torch.")] for key, tensor in mapped}
+            return [json.loads(file.metadata()["state"]), kinds]
+
+        tree, kinds = ranks.on_rank_zero(describe)
+        templates = {
+            key: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for key, (shape, dtype) in kinds.items()
+        }
+        owners = _owners(checkpoint.restored(tree, templates), model, optimizer)
+        tensors = {}
+        for key, template in templates.items():
+            values = opened[0].get_tensor(key).clone() if ranks.leads else torch.empty_like(template, device="cpu")
+            ranks.copy_from_rank_zero([values])
+            tensors[key] = layout.own_part(values, owners.get(id(template)))
+    return checkpoint.restored(tree, tensors)
+
+
+def _owners(state: StateDict, model: nn.Module, optimizer: Optimizer) -> dict[int, Tensor | None]:
+    """Return the model's tensor that each weight, average and optimizer's buffer in `state` belongs to, by its id."""
+    own = model.state_dict()
+    owners = {}
+    for weights in (state.get("model", {}), state.get("average", {}).get("weights", {})):
+        owners |= {id(tensor): own.get(name) for name, tensor in weights.items()}
+    parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
+    for index, buffers in state.get("optimizing", {}).get("optimizer", {}).get("state", {}).items():
+        owners |= {id(tensor): parameters.get(index) for tensor in checkpoint.tensors_in(buffers)}
+    return owners

@@ -1,0 +1,294 @@
+"""What the ranks of `test_fsdp.py` run. They are forked, which spares each the imports, and save what they saw."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import peft
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from transformers import LlamaForCausalLM
+
+import hushgrad as hg
+
+GENERATOR = torch.Generator().manual_seed(0)
+TEXTS = [(torch.randint(0, 37, (length,), generator=GENERATOR),) for length in (5, 5, 3, 7, 5, 3, 5, 4, 7)]
+X = torch.randn(90, 7, generator=GENERATOR)
+FEW = X[:12]
+IDS = torch.arange(12) // 3
+# Each rank's own records. Of four ranks, one has none.
+TEXT_EDGES = {2: (0, 2, 9), 4: (0, 1, 1, 3, 9)}
+ROW_EDGES = {2: (0, 3, 90), 4: (0, 3, 3, 9, 90)}
+PER_LAYER = hg.PerLayerClip({"0": 1, "2": 3}, noise="proportional")
+
+
+def save_base(folder):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 37, "hidden_size": 12, "intermediate_size": 18, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.3, tie_word_embeddings=True)
+    LlamaForCausalLM(config).save_pretrained(folder / "base")
+
+
+def llama(folder, lora=False):
+    model = LlamaForCausalLM.from_pretrained(folder / "base")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config) if lora else model
+
+
+def sharded_llama(folder, kind):
+    model = llama(folder, lora=kind != "full")
+    adapters = {p for p in model.parameters() if p.requires_grad} if kind == "whole adapters" else None
+    for module in list(model.modules()):
+        if type(module).__name__ == "LlamaDecoderLayer":
+            fully_shard(module, ignored_params=adapters)
+    return fully_shard(model, ignored_params=adapters)
+
+
+def text_loss(model, batch):
+    (tokens,) = batch
+    return F.cross_entropy(model(tokens).logits[:, :-1].mT, tokens[:, 1:], reduction="none").mean(1)
+
+
+def network(width=5):
+    """The last layer has too few rows for four ranks."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(7, width), nn.Tanh(), nn.Linear(width, 2))
+
+
+def sharded(model, **options):
+    fully_shard(model[0], **options)
+    return fully_shard(model, **options)
+
+
+def row_loss(model, x):
+    return (model(x).float() + torch.arange(2)).sin().sum(1)
+
+
+def branching_loss(model, x):
+    """Examples run different layers, and one can only run one at a time."""
+    if x[0, 0] == FEW[7, 0]:
+        return row_loss(model, x) * float(x.numpy()[0, 1])
+    return row_loss(model, x) if x[0, 2] > 0 else model[0](x).square().sum(1)
+
+
+def checkpointed_loss(model, x):
+    return torch.utils.checkpoint.checkpoint(row_loss, model, x, use_reentrant=False)
+
+
+def autocast_loss(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return row_loss(model, x)
+
+
+def build(model, data, loss=row_loss, optimizer=torch.optim.SGD, **settings):
+    settings = {"noise_multiplier": 1e-9, "steps": 1, **settings}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return hg.PrivateTraining(model, optimizer(trained, lr=0.05), data, loss, **settings)
+
+
+def whole(tensor):
+    return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def weights_of(model):
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}
+
+
+def first_gradient(model, *arguments, **settings):
+    build(model, *arguments, **settings).fit(progress=False)
+    return torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.requires_grad])
+
+
+def refusal(attempt):
+    try:
+        attempt()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def long_run(model, **settings):
+    """With next to no noise and all the units in each batch, its weights do not depend on the number of ranks."""
+    return build(model, X, optimizer=torch.optim.Adam, steps=6, batch_size=90, moving_average=0.9, **settings)
+
+
+def wide_gradient(own):
+    """Its first layer is too large to be kept, so it is gathered anew for each pass."""
+    return first_gradient(sharded(network(2400)), FEW[own], branching_loss, batch_size=12)
+
+
+def noises(**settings):
+    """Return two steps' noise on the first layer, whose gradient is zero."""
+    model = sharded(network(2400))
+    run = build(model, X[:4] * 0, noise_multiplier=2, batch_size=4, steps=2, **settings)
+    return torch.stack([whole(model[0].weight.grad).flatten() for _ in run])
+
+
+def released(folder, kind, size):
+    model = sharded_llama(folder, kind)
+    settings = {"batch_size": 4, "steps": 2, "noise_multiplier": 1, "parallel": "replicated"}
+    settings["checkpoints"] = hg.Checkpoints(folder / f"{kind}-{size}.checkpoint", resume=True)
+    next(iter(build(model, TEXTS, text_loss, **settings)))
+    model = sharded_llama(folder, kind)
+    run = build(model, TEXTS, text_loss, **settings)
+    for _ in run:
+        with torch.no_grad():
+            model(TEXTS[0][0][None])
+    run.fit(progress=False).release(folder / f"{kind}-{size}")
+    with torch.no_grad():
+        return model(TEXTS[0][0][None]).logits
+
+
+def failing_on_one_rank(rank):
+    class Flaky(list):
+        def __getitem__(self, index):
+            return (torch.zeros(6),) if run is not None and rank == 1 else super().__getitem__(index)
+
+    run = None
+    data = Flaky((row,) for row in X)
+    run = build(sharded(network()), data, lambda model, batch: row_loss(model, *batch), batch_size=90)
+    run.fit(progress=False)
+
+
+def saving_alone(rank, folder):
+    run = build(sharded(network()), X)
+    return run.save(folder / "alone") if rank == 0 else run.fit(progress=False)
+
+
+def writing_loss(model, x):
+    model[0].weight.data.add_(x.sum())
+    return row_loss(model, x)
+
+
+def stateful_loss(model, x, seen=[0.0]):  # noqa: B006
+    seen[0] += float(x.abs().sum())
+    return row_loss(model, x) * seen[0]
+
+
+def tensor_parallel(size):
+    return parallelize_module(network(8), init_device_mesh("cpu", (size,)), {"0": ColwiseParallel()})
+
+
+def partly_sharded():
+    model = network()
+    fully_shard(model[0])
+    return model
+
+
+def every_case(rank, size, folder):
+    texts = TEXTS[slice(*TEXT_EDGES[size][rank : rank + 2])]
+    own = slice(*ROW_EDGES[size][rank : rank + 2])
+    sums = {
+        kind: first_gradient(sharded_llama(folder, kind), texts, text_loss, batch_size=9, parallel="sharded")
+        for kind in ("full", "sharded adapters", "whole adapters")
+    }
+    sums |= {
+        "rows": first_gradient(sharded(network()), X[own], batch_size=90, microbatch_size=30),
+        "units": first_gradient(sharded(network()), FEW[own], units=IDS[own], batch_size=4, microbatch_size=2),
+        "branches": wide_gradient(own),
+        "checkpointed": first_gradient(sharded(network()), X[own], checkpointed_loss, batch_size=90),
+        "autocast": first_gradient(sharded(network()), X[own], autocast_loss, batch_size=90),
+        "per layer": first_gradient(sharded(network()), X[own], batch_size=90, clip=PER_LAYER),
+    }
+    run = long_run(sharded(network()), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
+    metrics = [step.metrics for step in islice(run, 3)]
+    run.save(folder / f"from-{size}")
+    resumed = long_run(model := sharded(network()), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
+    resumed.load(folder / f"from-{6 - size}" if size == 4 else folder / "from-1").fit(progress=False)
+    hybrid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("replicas", "shards"))
+    half_precision = MixedPrecisionPolicy(torch.bfloat16)
+    attempts = {
+        "one rank fails": lambda: failing_on_one_rank(rank),
+        "one rank saves": lambda: saving_alone(rank, folder),
+        "writes": lambda: build(sharded(network()), X, writing_loss),
+        "stateful": lambda: build(sharded(network()), X, stateful_loss),
+        "tensor parallel": lambda: build(tensor_parallel(size), X),
+        "hybrid": lambda: build(sharded(network(), mesh=hybrid), X),
+        "offloaded": lambda: build(sharded(network(), offload_policy=CPUOffloadPolicy(pin_memory=False)), X),
+        "mixed precision": lambda: build(sharded(network(), mp_policy=half_precision), X),
+        "partly": lambda: build(partly_sharded(), X),
+        "off": lambda: build(sharded(network()), X, parallel="off"),
+        "validation": lambda: build(sharded(network()), X, validation=hg.Validation(-X)),
+        "missing": lambda: build(sharded(network()), X).load(folder / "missing"),
+    }
+    return {
+        "sums": sums,
+        "metrics": metrics,
+        "resumed": weights_of(model),
+        "noise": {
+            "secret": noises(),
+            "seeded": noises(insecure_seed=1),
+            "per layer": noises(clip=PER_LAYER),
+        },
+        "seeded again": noises(insecure_seed=1),
+        "logits": {kind: released(folder, kind, size) for kind in ("full", "sharded adapters")},
+        "refusals": {name: refusal(attempt) for name, attempt in attempts.items()},
+    }
+
+
+def paid_run(rank, size, folder):
+    """With four ranks, the last is killed in the middle of the fourth step."""
+
+    def loss(model, x):
+        if size == 4 and rank == 3 and run is not None and run.steps_taken == 3:
+            signal.raise_signal(signal.SIGKILL)
+        return row_loss(model, x)
+
+    run = None
+    settings = {"noise_multiplier": None, "epsilon": 2, "steps": 8, "batch_size": 45, "ledger": folder / "ledger.json"}
+    checkpoints = hg.Checkpoints(folder / "paid", every=1, resume=True)
+    run = build(sharded(network()), X, loss, checkpoints=checkpoints, **settings)
+    indices = []
+    error = refusal(lambda: indices.extend(step.index for step in run))
+    if error is None:
+        run.release(folder / "paid-run")
+    return {"indices": indices, "error": error}
+
+
+def as_rank(work, rank, size, folder):
+    name = f"{work.__name__}-{size}"
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / f"{name}.store"), size), rank=rank, world_size=size
+    )
+    torch.save(work(rank, size, folder), folder / f"{name}-{rank}.pt")
+    if work is every_case:
+        dist.barrier()
+
+
+def launch(work, size, folder):
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=as_rank, args=(work, rank, size, folder), daemon=True) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+
+
+def main(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    save_base(folder)
+    llama(folder, lora=True)  # It imports more, which is then done once for all the ranks.
+    hg.Ledger(folder / "ledger.json", epsilon=3, delta=1e-5)
+    alone = long_run(network(), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
+    list(islice(alone, 3))
+    alone.save(folder / "from-1")
+    for work, size in ((every_case, 2), (every_case, 4), (paid_run, 4), (paid_run, 3)):
+        launch(work, size, folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,139 @@
+"""Models sharded by `fully_shard`, on real processes over gloo."""
+
+import os
+import runpy
+import subprocess
+import sys
+from hashlib import sha256
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers
+from reference import assert_near, by_unit, clipped_sum, examples_of, gradients_by_loop
+
+import hushgrad as hg
+
+SCRIPT = Path(__file__).with_name("fsdp_script.py")
+script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fsdp")
+    subprocess.run([sys.executable, SCRIPT, folder], env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True, timeout=600)
+    return folder
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def ranks(request, folder):
+    return [torch.load(folder / f"every_case-{request.param}-{rank}.pt") for rank in range(request.param)]
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded adapters", "whole adapters"])
+def test_a_llama_has_the_clipped_sum_of_one_process(kind, ranks, folder):
+    examples = [(tokens[None],) for (tokens,) in script.TEXTS]
+    gradients = gradients_by_loop(script.llama(folder, lora=kind != "full"), script.text_loss, examples)
+    assert gradients.norm(dim=1).max() > 1
+    for seen in ranks:
+        assert_near(seen["sums"][kind].double(), clipped_sum(gradients, 1) / 9)
+
+
+@pytest.mark.parametrize("case", ["rows", "units", "branches", "checkpointed"])
+def test_ranks_that_take_different_paths_have_the_sum_of_one_process(case, ranks):
+    model, loss = (
+        (script.network(2400), script.branching_loss) if case == "branches" else (script.network(), script.row_loss)
+    )
+    gradients = gradients_by_loop(model, loss, examples_of(script.FEW if case in ("units", "branches") else script.X))
+    gradients = by_unit(gradients, script.IDS) if case == "units" else gradients
+    assert_near(ranks[-1]["sums"][case].double(), clipped_sum(gradients, 1) / len(gradients))
+
+
+def test_autocast_and_layers_with_their_own_bounds_have_the_sum_of_one_process(ranks):
+    gradients = gradients_by_loop(script.network(), script.row_loss, examples_of(script.X))
+    by_layer = torch.cat([clipped_sum(gradients[:, :40], 1), clipped_sum(gradients[:, 40:], 3)])
+    assert_near(ranks[0]["sums"]["per layer"].double(), by_layer / 90)
+    torch.testing.assert_close(ranks[0]["sums"]["autocast"].double(), clipped_sum(gradients, 1) / 90, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize(("case", "sensitivity"), [("secret", 1), ("seeded", 1), ("per layer", 2**0.5)])
+def test_each_shard_of_each_step_has_noise_of_its_own_with_the_right_variance(case, sensitivity, ranks):
+    shards = ranks[0]["noise"][case].view(2 * len(ranks), -1)
+    assert shards.std(1).tolist() == pytest.approx([2 * sensitivity / 4] * len(shards), rel=0.06)
+    assert (torch.corrcoef(shards) - torch.eye(len(shards))).abs().max() < 0.08
+
+
+def test_a_seed_repeats_the_noise(ranks):
+    assert torch.equal(ranks[0]["seeded again"], ranks[0]["noise"]["seeded"])
+
+
+def adaptive_run(model):
+    return script.long_run(model, clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
+
+
+def test_a_checkpoint_from_another_number_of_ranks_goes_on_as_one_process_does(ranks):
+    model = script.network()
+    metrics = [step.metrics for step in adaptive_run(model)]
+    for seen in ranks:
+        torch.testing.assert_close(seen["resumed"], model.state_dict(), rtol=0, atol=1e-4)
+        for name in ("clip", "loss"):
+            assert [step[name] for step in seen["metrics"]] == pytest.approx([step[name] for step in metrics[:3]], 1e-4)
+
+
+def test_one_process_resumes_what_four_ranks_saved(folder):
+    expected = script.network()
+    adaptive_run(expected).fit(progress=False)
+    model = script.network()
+    adaptive_run(model).load(folder / "from-4").fit(progress=False)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded adapters"])
+def test_a_release_loads_without_hushgrad_and_predicts_the_same(kind, ranks, folder):
+    release = folder / f"{kind}-{len(ranks)}" / "release"
+    if kind == "full":
+        model = transformers.AutoModelForCausalLM.from_pretrained(release)
+    else:
+        model = peft.PeftModel.from_pretrained(script.llama(folder), release)
+        assert not (release / "model.safetensors").exists()
+    torch.testing.assert_close(model(script.TEXTS[0][0][None]).logits, ranks[-1]["logits"][kind])
+    assert (
+        hg.Guarantee.read(release).weights_sha256
+        == sha256(next(release.glob("*.safetensors")).read_bytes()).hexdigest()
+    )
+
+
+def test_a_killed_rank_stops_the_others_and_the_run_goes_on_under_its_one_charge(folder):
+    for rank in range(3):
+        killed = torch.load(folder / f"paid_run-4-{rank}.pt")
+        assert killed["indices"] == [0, 1, 2]
+        assert "An exchange between the ranks failed" in killed["error"]
+    # The step that was under way may have been released, so it is not taken again.
+    assert torch.load(folder / "paid_run-3-0.pt") == {"indices": [4, 5, 6, 7], "error": None}
+    assert len(hg.Ledger(folder / "ledger.json").entries) == 1
+    assert hg.Guarantee.read(folder / "paid-run").epsilon <= 2
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("one rank fails", "shapes cannot be multiplied"),
+        ("one rank saves", "The ranks are out of step"),
+        ("writes", "writes to a sharded weight"),
+        ("stateful", "gives another result for the same example"),
+        ("tensor parallel", "tensor parallelism"),
+        ("hybrid", "hybrid sharding"),
+        ("offloaded", "CPUOffloadPolicy"),
+        ("mixed precision", "MixedPrecisionPolicy"),
+        ("partly", "'0.weight' is sharded, and '2.weight' is not"),
+        ("off", "parallel='off'"),
+        ("validation", "validation does not work"),
+        ("missing", "There is no checkpoint"),
+    ],
+)
+def test_every_rank_raises(case, message, ranks):
+    for seen in ranks:
+        assert message in (seen["refusals"][case] or "")
