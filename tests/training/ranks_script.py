@@ -218,6 +218,7 @@ def main(folder):
             "not sharded": refusal(records(X), parallel="sharded"),
             "not replicated": refusal(X[own], parallel="replicated"),
             "settings": refusal(X, clip=1 + (rank == size - 1)),
+            "read ahead": refusal(X[own] if rank else records(X[own]), parallel="sharded", workers=1),
             "ledger": refusal(X, ledger=folder / "missing.json"),
         },
         "preprocessed": preprocessed(rank),

@@ -110,6 +110,7 @@ def test_the_ranks_wait_for_rank_zero_past_the_default_timeout(ranks):
         ("not replicated", "the ranks' data differ"),
         ("out of step", "The ranks are out of step"),
         ("settings", "SettingError: clip is"),
+        ("read ahead", "SettingError: workers is"),
         ("ledger", "There is no ledger"),
     ],
 )

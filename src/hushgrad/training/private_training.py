@@ -12,6 +12,7 @@ from hushgrad.accounting.plan import NOISE_OPTIONS
 from hushgrad.accounting.reserves import FINISHING
 from hushgrad.aliases import FilePath, JsonObject, UserData
 from hushgrad.data import Population
+from hushgrad.data.records import Columns
 from hushgrad.data.units import UnitIds
 from hushgrad.errors import SettingError
 from hushgrad.evaluation.validation import Validation, as_validation
@@ -197,7 +198,7 @@ class PrivateTraining(Run):
         unit = unit_for(resolved.population, opened.unit)
         settings = central_settings(resolved, options, optimizing, unit)
         if ranks.size > 1:
-            _refuse_unlike_ranks(ranks, settings, model, optimizing, options)
+            _refuse_unlike_ranks(resolved, settings, model, optimizing, options)
         algorithm = DPSGD(model, engine, optimizing, resolved, options, layout)
         validation_units = None if algorithm.validator is None else algorithm.validator.size
         settings["the number of validation units"] = ranks.on_rank_zero(lambda: validation_units)
@@ -275,18 +276,19 @@ def _refuse_what_needs_a_whole_model(optimizer: Optimizer, options: TrainingOpti
 
 
 def _refuse_unlike_ranks(
-    ranks: Ranks, settings: JsonObject, model: nn.Module, optimizing: OptimizerStep, options: TrainingOptions
+    resolved: RunPlan, settings: JsonObject, model: nn.Module, optimizing: OptimizerStep, options: TrainingOptions
 ) -> None:
     """Refuse ranks that would not take the same steps."""
     layout = [[list(tensor.shape), str(tensor.dtype), tensor.requires_grad] for tensor in tensors_of(model)]
     own = {
         **settings,
-        "workers": options.workers,
+        # Tensors are never read ahead, and ranks that read ahead unequally would come to draw different batches.
+        "workers": 0 if isinstance(resolved.population.records, Columns) else options.workers,
         "the learning rate": [float(group.get("lr") or 0) for group in optimizing.optimizer.param_groups],
         "the model's layout": digest(layout),
         "insecure_seed": options.insecure_seed,
     }
-    first, *others = map(json.loads, ranks.gather(json.dumps(own).encode()))
+    first, *others = map(json.loads, resolved.ranks.gather(json.dumps(own).encode()))
     remedy = "Give every rank the same settings, or parallel='off' for separate runs."
     for rank, theirs in enumerate(others, 1):
         refuse_difference(first, theirs, where=f"on rank {rank}", remedy=remedy)
