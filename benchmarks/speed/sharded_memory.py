@@ -1,4 +1,4 @@
-"""The peak tensor memory of private training of a Llama of 100M weights with AdamW: in one process, and on sharded ranks.
+"""The peak tensor memory of training a Llama of 100M weights with AdamW: in one process, and on sharded ranks.
 
 Run `python benchmarks/speed/sharded_memory.py [RANKS]`. It runs on the CPU over gloo. The peak is that of PyTorch's own
 allocator, from before the model is made until the first step has ended, checks before the step included.

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import LlamaForCausalLM
 
 import hushgrad as hg
+from hushgrad.huggingface import PrivateTrainer
 
 GENERATOR = torch.Generator().manual_seed(0)
 TEXTS = [(torch.randint(0, 37, (length,), generator=GENERATOR),) for length in (5, 5, 3, 7, 5, 3, 5, 4, 7)]
@@ -186,6 +187,10 @@ def partly_sharded():
     return model
 
 
+def sharded_task():
+    return hg.Task(model=lambda: sharded(network()), optimizer=lambda p: torch.optim.SGD(p, 0.1), data=X, loss=row_loss)
+
+
 def every_case(rank, size, folder):
     texts = TEXTS[slice(*TEXT_EDGES[size][rank : rank + 2])]
     own = slice(*ROW_EDGES[size][rank : rank + 2])
@@ -220,6 +225,7 @@ def every_case(rank, size, folder):
         "partly": lambda: build(partly_sharded(), X),
         "off": lambda: build(sharded(network()), X, parallel="off"),
         "validation": lambda: build(sharded(network()), X, validation=hg.Validation(-X)),
+        "task": lambda: hg.train(sharded_task(), folder / "task", epsilon=1),
         "missing": lambda: build(sharded(network()), X).load(folder / "missing"),
     }
     return {
@@ -235,6 +241,31 @@ def every_case(rank, size, folder):
         "logits": {kind: released(folder, kind, size) for kind in ("full", "sharded adapters")},
         "refusals": {name: refusal(attempt) for name, attempt in attempts.items()},
     }
+
+
+class StopEarly(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = True
+
+
+def trainer(model, folder, size, **settings):
+    """Its batch is all eight records, on any number of ranks."""
+    arguments = {"per_device_train_batch_size": 8 // size, "max_steps": 2, "save_steps": 1, "logging_steps": 1}
+    arguments |= {"optim": "sgd", "learning_rate": 0.5, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    args = transformers.TrainingArguments(str(folder), **arguments)
+    records = [{"input_ids": tokens[:3], "labels": tokens[:3]} for (tokens,) in TEXTS[:8]]
+    return PrivateTrainer(model, args, train_dataset=records, noise_multiplier=1e-9, **settings)
+
+
+def under_a_trainer(rank, size, folder):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": 1}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    trainer(sharded_llama(folder, "full"), folder / "trainer", size, callbacks=[StopEarly()]).train()
+    dist.barrier()
+    resumed = trainer(sharded_llama(folder, "full"), folder / "trainer", size)
+    resumed.train(resume_from_checkpoint=True)
+    resumed.save_model()
+    return resumed.evaluate([{"input_ids": TEXTS[0][0], "labels": TEXTS[0][0]}] * 2)["eval_loss"]
 
 
 def paid_run(rank, size, folder):
@@ -262,7 +293,7 @@ def as_rank(work, rank, size, folder):
         "gloo", store=dist.FileStore(str(folder / f"{name}.store"), size), rank=rank, world_size=size
     )
     torch.save(work(rank, size, folder), folder / f"{name}-{rank}.pt")
-    if work is every_case:
+    if work is not paid_run:
         dist.barrier()
 
 
@@ -286,7 +317,7 @@ def main(folder):
     alone = long_run(network(), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
     list(islice(alone, 3))
     alone.save(folder / "from-1")
-    for work, size in ((every_case, 2), (every_case, 4), (paid_run, 4), (paid_run, 3)):
+    for work, size in ((every_case, 2), (every_case, 4), (under_a_trainer, 2), (paid_run, 4), (paid_run, 3)):
         launch(work, size, folder)
 
 

@@ -106,6 +106,19 @@ def test_a_release_loads_without_hushgrad_and_predicts_the_same(kind, ranks, fol
     )
 
 
+def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_path):
+    alone = script.trainer(script.llama(folder), tmp_path, 1)
+    alone.train()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "trainer")
+    torch.testing.assert_close(saved.state_dict(), alone.model.state_dict(), rtol=0, atol=1e-5)
+    assert not torch.allclose(saved.lm_head.weight, script.llama(folder).lm_head.weight, atol=1e-3)
+    assert (folder / "trainer" / "guarantee.json").exists()
+    tokens = script.TEXTS[0][0][None]
+    assert torch.load(folder / "under_a_trainer-2-1.pt") == pytest.approx(
+        saved(tokens, labels=tokens).loss.item(), 1e-4
+    )
+
+
 def test_a_killed_rank_stops_the_others_and_the_run_goes_on_under_its_one_charge(folder):
     for rank in range(3):
         killed = torch.load(folder / f"paid_run-4-{rank}.pt")
@@ -131,6 +144,7 @@ def test_a_killed_rank_stops_the_others_and_the_run_goes_on_under_its_one_charge
         ("partly", "'0.weight' is sharded, and '2.weight' is not"),
         ("off", "parallel='off'"),
         ("validation", "validation does not work"),
+        ("task", "cannot be sharded by fully_shard"),
         ("missing", "There is no checkpoint"),
     ],
 )

@@ -9,7 +9,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -40,13 +40,18 @@ from hushgrad.training import Checkpoints, PrivateTraining, Provenance, Step
 from hushgrad.training.averaging import holding
 from hushgrad.training.checkpointer import remove_checkpoint
 from hushgrad.training.divergence import check_finite
+from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.release import write_guarantee
+from hushgrad.training.run import save_model
 from hushgrad.training.unit_order import unit_order_file
 
 Refusals = Mapping[str, tuple[Callable[[Any], object], str]]
 """For each training argument, a test of its value, and what it would break when that holds."""
 
-_NOT_SHARDED = "would combine gradients before they are clipped. Use plain torchrun, with one device to a process"
+_NOT_SHARDED = (
+    "would combine gradients before they are clipped. Use plain torchrun, with one device to a process, and if need be "
+    "give the trainer a model that fully_shard has sharded"
+)
 _REFUSED: Refusals = {
     "n_gpu": (lambda count: count > 1, _NOT_SHARDED),
     "deepspeed": (bool, _NOT_SHARDED),
@@ -62,6 +67,10 @@ _REFUSED: Refusals = {
         "follows exact metrics, and stores them in checkpoints. Choose a fixed schedule",
     ),
     "debug": (bool, "prints exact activations. Turn it off"),
+}
+_REFUSED_WHEN_SHARDED: Refusals = {
+    "metric_for_best_model": (bool, "would load a saved model whole, which a sharded one cannot. Leave it out"),
+    "push_to_hub": (bool, "does not work with a sharded model. Upload the saved folder afterwards"),
 }
 _OWN_METHODS = ("get_train_dataloader", "_get_train_sampler", "training_step")
 _STATE_FILE = "trainer_state.json"
@@ -136,6 +145,7 @@ class PrivateTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if diagnostics is None:
             diagnostics = NoisedLoss()
+        self._is_sharded = is_fully_sharded(self.model)
         self._units = units
         self._ledger = ledger
         self._dataset_size = None if dataset_size is None else checks.count("dataset_size", dataset_size)
@@ -205,7 +215,8 @@ class PrivateTrainer(Trainer):
             else:
                 with self._stepping():
                     output = super().train(resume_from_checkpoint=point and folder, **kwargs)
-        check_finite(self.model, "The run has ended.")
+        if not self._is_sharded:  # No rank can check those alone. They are checked when they are saved.
+            check_finite(self.model, "The run has ended.")
         return output._replace(training_loss=fmean(self._losses) if self._losses else math.nan)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -345,6 +356,25 @@ class PrivateTrainer(Trainer):
         folder = Path(output_dir or self.args.output_dir)
         weights = sorted(folder.glob("adapter_model.safetensors")) or sorted(folder.glob("model*.safetensors"))
         write_guarantee(folder, self.run._guarantee, weights)
+        self._remove_finished_checkpoint()
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Save the model with its guarantee. With a sharded model, every rank must call this."""
+        if not self._is_sharded:
+            return super().save_model(output_dir, *args, **kwargs)
+        folder = Path(output_dir or self.args.output_dir)
+        save_model(self.run, folder)
+        if self.run.leads and self.processing_class is not None:
+            self.processing_class.save_pretrained(folder)
+        self._remove_finished_checkpoint()
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any) -> nn.Module:
+        """Hide a sharded model from Accelerate, which leaves a wrapped one alone and would replicate any other."""
+        if self._is_sharded and training:
+            return nn.ModuleList([self.model])
+        return super()._wrap_model(model, training, *args, **kwargs)
+
+    def _remove_finished_checkpoint(self) -> None:
         if self.run.finished and self.run.leads:
             remove_checkpoint(checkpoint_in(self.args.output_dir), self.run.run_id)
 
@@ -420,13 +450,17 @@ class PrivateTrainer(Trainer):
     def _example_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         self._in_loss = True
         try:
-            with self.compute_loss_context_manager():
+            # Accelerate puts autocast into the forward of a model that it prepares, and it prepares no sharded one.
+            autocast = self.accelerator.autocast() if self._is_sharded else nullcontext()
+            with autocast, self.compute_loss_context_manager():
                 return self.compute_loss(model, batch)
         finally:
             self._in_loss = False
 
     def _refuse_what_breaks_the_guarantee(self) -> None:
         refuse_arguments(self.args, _REFUSED)
+        if self._is_sharded:
+            refuse_arguments(self.args, _REFUSED_WHEN_SHARDED)
         for kind in type(self).__mro__:
             names = [name for name in _OWN_METHODS if name in vars(kind)]
             if names and kind not in (PrivateTrainer, *self._library_classes):

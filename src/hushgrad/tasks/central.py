@@ -23,9 +23,9 @@ from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints, PrivateTraining, sharding
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.distributed import Ranks, join_ranks, launched_ranks
-from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.divergence import check_optimizer, trained_weights
 from hushgrad.training.finishing import Finish
+from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.plan import RunPlan, TrainingOptions, diagnostics_from
 
 _DRAFT = "the encoding that this analysis used, which is a draft: it was learned with noise, but never charged"

@@ -14,7 +14,7 @@ from hushgrad.accounting import Guarantee, Ledger, guarantee_file
 from hushgrad.accounting.release_contents import sha256_of
 from hushgrad.aliases import FilePath, JsonValue
 from hushgrad.errors import DataError, SettingError
-from hushgrad.files import replace_text, staged_run_folder
+from hushgrad.files import replace_text, replacing, staged_run_folder
 from hushgrad.report import Page
 from hushgrad.report.sign_off import seal_release
 from hushgrad.training.divergence import check_finite
@@ -121,6 +121,17 @@ def write_run(
         details = None if page is None else page(guarantee)
         seal_release(folder, guarantee, details=details, ledger=ledger, predicts=predicts, inputs=inputs)
     return guarantee
+
+
+def write_model(folder: Path, model: nn.Module, weights: SplitWeights, guarantee: Guarantee) -> None:
+    """Write a model into `folder` as a release holds it, with its guarantee and nothing internal."""
+    check_finite(model, "They are not saved.")
+    files = weight_files(model, weights)
+    with replacing(folder / files.name, parents=True) as file:
+        file.writelines(files.pieces())
+    for name, document in files.documents.items():
+        replace_text(folder / name, _json(document))
+    write_guarantee(folder, guarantee, [folder / files.name])
 
 
 def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:

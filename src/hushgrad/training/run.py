@@ -670,6 +670,13 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
+def save_model(run: Run, folder: Path) -> None:
+    """Have rank zero write the present weights and the guarantee to `folder`. All the ranks call this."""
+    with run._gathering("save the model"):
+        if run.leads:
+            release.write_model(folder, run._model, run._base.split(), run._guarantee)
+
+
 def secret_snapshot(run: Run) -> StateDict:
     """Return where `run` stands between two steps. Its tensors are the run's own, not copies.
 
