@@ -100,6 +100,23 @@ def test_a_record_is_the_same_whatever_else_the_table_holds(base):
     assert byte_tokenizer().decode(alone["targets"][alone["targets"] != IGNORED]) == " short note.</s>"
 
 
+@pytest.mark.parametrize("read", [str, pd.read_parquet])
+def test_a_tool_call_takes_nothing_from_the_other_records_of_a_parquet_file(tmp_path, read):
+    template = "{% for m in messages %}<s>{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}"
+    base = save_language_model(tmp_path / "base", chat_template=template)
+
+    def last(*arguments):
+        calls = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": each}]} for each in arguments]
+        pd.DataFrame({"messages": [[CHAT[1], call] for call in calls]}).to_parquet(tmp_path / "chats.parquet")
+        task = hg.open_table(read(tmp_path / "chats.parquet"), chat="messages", unit="row", model=base, holdout=0)
+        targets = task.data[len(calls) - 1]["targets"]
+        return byte_tokenizer().decode(targets[targets != IGNORED])
+
+    own = {"city": "Rome", "days": 1}
+    assert last(own) == '[{"name": "f", "arguments": {"city": "Rome", "days": 1}}]</s>'
+    assert last({"days": 1.5, "secret": "x"}, own) == last(own)
+
+
 @pytest.mark.parametrize("form", ["chat", "text"])
 def test_the_loss_is_that_of_transformers_on_the_unpadded_record(base, form):
     chats = [CHAT, CHAT[:3], CHAT[1:3], [CHAT[3], CHAT[2]]]

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from hushgrad.aliases import JsonObject
+from hushgrad.aliases import JsonObject, JsonValue
 from hushgrad.errors import DataError
 
 if TYPE_CHECKING:
@@ -44,21 +44,36 @@ def parse_chat(cell: object) -> Chat:
         raise BadRecord(f"is not a list of messages. {_FORM}")
     if len(cell) > MAX_MESSAGES:
         raise BadRecord(f"has more than {MAX_MESSAGES:,} messages. Divide it into several chats of the same unit.")
-    return [_message(entry, number) for number, entry in enumerate(cell, start=1)]
+    try:
+        return [_message(entry, number) for number, entry in enumerate(_own_part(cell), start=1)]
+    except RecursionError:
+        raise BadRecord(f"is nested too deeply. {_FORM}") from None
+
+
+def _own_part(value: JsonValue) -> JsonValue:
+    """Return `value` without what other records can put into it, and a template would write out.
+
+    Parquet and data frames give every object the keys that any has, in the order in which they were first seen, and
+    write 1 as 1.0 if any has a fraction there. So nulls are dropped, and keys are sorted, with a tool's name first.
+    """
+    if isinstance(value, Mapping):
+        keys = sorted(value, key=lambda key: (key != "name", str(key)))
+        return {key: _own_part(value[key]) for key in keys if value[key] is not None}
+    if isinstance(value, list):
+        return [_own_part(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _message(entry: object, number: int) -> JsonObject:
     if not isinstance(entry, Mapping) or entry.get("role") not in ROLES:
         raise BadRecord(f"has no known role in message {number}. A role is one of {', '.join(ROLES)}. {_FORM}")
-    # Parquet gives every message the keys that any has.
-    message = {key: value for key, value in entry.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
+    content = entry.get("content", "" if entry.get("tool_calls") else None)
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         content = "".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(content, str):
         raise BadRecord(f"has no text as the content of message {number}. {_FORM}")
-    return {**message, "content": content}
+    return {**entry, "content": content}
 
 
 def render(tokenizer: "PreTrainedTokenizerBase", chat: Chat, *, as_prompt: bool = False) -> str:
