@@ -39,6 +39,23 @@ def test_pickled_weights_are_refused_even_behind_an_index(folder):
         BaseModel.find(str(folder))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transformers_weights": "adapter_model.bin"},
+        {"configuration_files": ["config.4.0.0.json"]},
+        {"text_config": {"quantization_config": {"quant_method": "mxfp4"}}},
+    ],
+)
+def test_no_setting_leads_to_other_weights_or_kernels_in_a_base_or_a_release(folder, settings):
+    described = BaseModel.find(str(folder)).describe()
+    change_config(folder, **settings)
+    with pytest.raises(ModelError, match="plain weights"):
+        BaseModel.find(str(folder))
+    with pytest.raises(ModelError, match="plain weights"):
+        BaseModel.from_full_release(described, folder)
+
+
 def test_code_that_comes_with_a_model_is_never_run(folder):
     (folder / "own.py").write_text("raise SystemExit('the code ran')")
     change_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})

@@ -33,8 +33,9 @@ LORA_ALPHA = 16
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _DOWNLOADED = ["*.json", "*.txt", "*.jinja", "*.model", _WEIGHTS, "model-*.safetensors"]
-# Settings of `config.json` by which transformers would read other weights, or fetch compiled kernels.
-_REFUSED_SETTINGS = ("transformers_weights", "quantization_config")
+# Settings of `config.json`, or of a part's configuration within it, by which transformers would read other weights,
+# fetch compiled kernels, or take its settings from another file.
+_REFUSED_SETTINGS = ("transformers_weights", "quantization_config", "configuration_files")
 
 
 @dataclass(frozen=True)
@@ -248,10 +249,13 @@ def _refuse_release(name: str, folder: Path) -> None:
 def _check_folder(name: str, folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise ModelError(f"{name!r} is an adapter. Merge it into its base model, and give the folder of the result.")
-    config = _read_json(name, folder / "config.json")
-    for setting in _REFUSED_SETTINGS:
-        if config.get(setting):
-            raise ModelError(f"The config.json of {name!r} sets {setting}. Choose a model with plain weights.")
+    configs = [_read_json(name, folder / "config.json")]
+    while configs:
+        config = configs.pop()
+        for setting in _REFUSED_SETTINGS:
+            if config.get(setting):
+                raise ModelError(f"The config.json of {name!r} sets {setting}. Choose a model with plain weights.")
+        configs += [part for part in config.values() if isinstance(part, dict)]
 
 
 def _weight_files(name: str, folder: Path) -> list[Path]:
@@ -274,7 +278,7 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
 def _read_json(name: str, file: Path) -> JsonObject:
     try:
         document = json.loads(file.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
         raise ModelError(f"{name!r} has no readable {file.name}. Give a folder that save_pretrained wrote.")
