@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 from language_models import save_language_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
 from hushgrad.errors import ModelError
 from hushgrad.pretrained.base import BaseModel
@@ -69,6 +69,12 @@ def test_a_configuration_cannot_choose_the_attention_kernel(folder, setting):
     assert BaseModel.find(str(folder)).load(AutoModelForCausalLM).config._attn_implementation == "sdpa"
 
 
+def test_a_layer_that_the_files_lack_is_not_drawn_at_random(folder):
+    change_config(folder, tie_word_embeddings=False)
+    with pytest.raises(ModelError, match=r"lack weights .* 'lm_head\.weight'"):
+        BaseModel.find(str(folder)).load(AutoModelForCausalLM)
+
+
 def test_a_release_is_not_taken_for_a_public_model(folder):
     (folder / "guarantee.json").write_text("{}")
     with pytest.raises(ModelError, match="--init-from"):
@@ -78,17 +84,17 @@ def test_a_release_is_not_taken_for_a_public_model(folder):
 @pytest.mark.parametrize(
     ("adaptation", "is_trained"),
     [
-        ("head", lambda name: name.startswith("score")),
-        ("lora", lambda name: "lora_" in name or "score.modules_to_save" in name),
+        ("head", lambda name: False),
+        ("lora", lambda name: "lora_" in name),
         ("full", lambda name: True),
     ],
 )
 def test_an_adaptation_trains_its_weights_and_starts_from_the_base_model(folder, adaptation, is_trained):
     base = BaseModel.find(str(folder))
-    model = base.load(AutoModelForSequenceClassification, num_labels=3)
+    model = base.load(AutoModelForCausalLM)
     tokens = torch.arange(9)[None]
     before = model(tokens).logits
-    adapted = base.adapt(model, adaptation, head=["score"], task_type="SEQ_CLS")
+    adapted = base.adapt(model, adaptation, task_type="CAUSAL_LM")
     trained = {name: weight.requires_grad for name, weight in adapted.named_parameters()}
     assert trained == {name: is_trained(name) for name in trained}
     assert any("lora_" in name for name in trained) == (adaptation == "lora")

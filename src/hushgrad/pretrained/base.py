@@ -5,7 +5,7 @@ Nothing here runs code that came with a model, and nothing unpickles: only JSON,
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,24 +124,32 @@ class BaseModel:
             raise ModelError(f"The weights of {self.name!r} are all zero or not finite. Choose another with --model.")
         return scale
 
-    def load(self, auto_class: type, *, dtype: torch.dtype = torch.float32, **settings: object) -> nn.Module:
+    def load(self, auto_class: type) -> nn.Module:
         """Return a new copy of the model in eval mode, so without dropout and with BatchNorm's statistics fixed.
 
         Args:
             auto_class: Which head it gets, such as `transformers.AutoModel` or `AutoModelForCausalLM`.
-            dtype: The type of its weights.
-            **settings: Further arguments of `from_pretrained`, such as `num_labels`.
+
+        Raises:
+            ModelError: If the files lack a layer, which transformers would draw at random.
         """
         with self._loading("weights"):
-            model = auto_class.from_pretrained(  # type: ignore[attr-defined]
+            model, report = auto_class.from_pretrained(  # type: ignore[attr-defined]
                 self.folder,
-                dtype=dtype,
+                dtype=torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
                 # A configuration may name a kernel on the hub here, which is code.
                 attn_implementation=None,
                 experts_implementation=None,
-                **settings,
+                output_loading_info=True,
+            )
+        # No embedding passes through a pooler, so many encoders are saved without one.
+        missing = sorted(key for key in report["missing_keys"] if key.endswith(".weight") and "pooler" not in key)
+        if missing:
+            raise ModelError(
+                f"The files of {self.name!r} lack weights that a {type(model).__name__} needs, such as {missing[0]!r}. "
+                "Choose another with --model."
             )
         # PEFT writes this into an adapter's configuration, where the cache's path would be of no use to others.
         model.name_or_path = self.name
@@ -162,15 +170,12 @@ class BaseModel:
         with self._loading("image processor"):
             return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
-    def adapt(
-        self, model: nn.Module, adaptation: str, *, head: Sequence[str] = (), task_type: str | None = None
-    ) -> nn.Module:
+    def adapt(self, model: nn.Module, adaptation: str, *, task_type: str | None = None) -> nn.Module:
         """Return `model`, which `load` made and which is changed in place, with only the chosen weights trainable.
 
         Args:
             model: The loaded model.
-            adaptation: "head" trains `head` alone, "lora" also low-rank adapters, and "full" every weight.
-            head: The names of the new modules, which are trained whole.
+            adaptation: "head" trains none of it, "lora" low-rank adapters, and "full" every weight.
             task_type: PEFT's name for the job, such as "CAUSAL_LM", by which its auto classes load the adapter.
 
         Returns:
@@ -183,16 +188,12 @@ class BaseModel:
             config = peft.LoraConfig(
                 r=LORA_RANK,
                 lora_alpha=LORA_ALPHA,
-                target_modules=_lora_targets(model, head),
-                modules_to_save=list(head) or None,
+                target_modules=_lora_targets(model),
                 fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
                 task_type=task_type,
             )
             return peft.get_peft_model(model, config, revision=self.revision).eval()
-        model.requires_grad_(adaptation == "full")
-        for name in head:
-            model.get_submodule(name).requires_grad_(True)
-        return model
+        return model.requires_grad_(adaptation == "full")
 
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
@@ -285,12 +286,10 @@ def _read_json(name: str, file: Path) -> JsonObject:
     return document
 
 
-def _lora_targets(model: nn.Module, head: Sequence[str]) -> list[str]:
-    """Return the names of the linear layers outside the head or, in a network that has none, of its convolutions."""
-    outputs = [model.get_submodule(name) for name in head]
-    if isinstance(model, transformers.PreTrainedModel) and model.get_output_embeddings() is not None:
-        outputs.append(model.get_output_embeddings())
-    excluded = {module for output in outputs for module in output.modules()}
+def _lora_targets(model: nn.Module) -> list[str]:
+    """Return the names of the linear layers but the output or, in a network that has none, of its convolutions."""
+    output = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
+    excluded = set() if output is None else set(output.modules())
     body = {name: module for name, module in model.named_modules() if module not in excluded}
     linear = [name for name, module in body.items() if isinstance(module, nn.Linear | transformers.Conv1D)]
     return linear or [name for name, module in body.items() if isinstance(module, nn.Conv2d) and module.groups == 1]
