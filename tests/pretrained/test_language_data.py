@@ -167,6 +167,12 @@ def test_a_bad_chat_is_refused_by_file_and_line_without_being_quoted(base, tmp_p
     assert "SECRET" not in str(refusal.value)
 
 
+def test_protecting_rows_beside_a_column_of_people_is_warned_of(base):
+    frame = pl.DataFrame({"note": ["One.", "Two."], "patient_id": [1, 1]})
+    with pytest.warns(hg.UtilityWarning, match="protected alone.*'patient_id'"):
+        hg.open_table(frame, text="note", unit="row", model=base, holdout=0)
+
+
 def test_settings_that_cannot_work_are_refused(base, tmp_path):
     frame = pl.DataFrame({"messages": [CHAT]})
     with pytest.raises(SettingError, match="reads at most 128 tokens"):

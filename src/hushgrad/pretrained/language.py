@@ -4,6 +4,7 @@ The tokenizer, the chat template and the length limit come from the base model a
 from the records before training, and whatever can be refused is refused here, before any budget is spent.
 """
 
+import warnings
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import polars as pl
 
 from hushgrad import checks
 from hushgrad.aliases import FilePath, JsonObject
-from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.pretrained import language_model
 from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.language_data import TokenFile, Tokenisation, TokenRecords
@@ -21,6 +22,7 @@ from hushgrad.tables.holdout import hold_out, overlap_notes
 from hushgrad.tables.reading import TableSource, read_table
 from hushgrad.tables.table import OpenTable, Rows
 from hushgrad.tasks.adam import adam
+from hushgrad.tasks.column_names import is_personal
 from hushgrad.tasks.perplexity import LANGUAGE_ENCODING
 from hushgrad.tasks.sources import EACH_ROW
 from hushgrad.tasks.table_format import TableFormat
@@ -76,6 +78,15 @@ def open_language(
     table = read_table(source, format, expected=[column, *names, *([unit] if unit_column else [])])
     if table.find(column) in [table.find(name) for name in (unit_column, *names) if name is not None]:
         raise SettingError(f"The column {column!r} is what the model learns, so it cannot also name units or groups.")
+    # Other columns are not read, so only their names can show that a row is not a person.
+    personal = [name for name in table.columns if is_personal(name) and name != table.find(column)]
+    if unit_column is None and personal:
+        warnings.warn(
+            f"Each row is protected alone, but the table has the column {personal[0]!r:.40}. If several rows are one "
+            "person's, the guarantee does not hold for that person. Name the column of people's ids with --unit.",
+            UtilityWarning,
+            stacklevel=3,
+        )
 
     default = language_model.DEFAULT_CHAT_MODEL if is_chat else language_model.DEFAULT_TEXT_MODEL
     base = model if isinstance(model, BaseModel) else BaseModel.find(model or default)
