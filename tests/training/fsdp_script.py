@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import warnings
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import torch
@@ -21,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import LlamaForCausalLM
 
 import hushgrad as hg
+from hushgrad.gradients.sharded import ScatteringAccumulator
 from hushgrad.huggingface import PrivateTrainer
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -243,6 +245,44 @@ def every_case(rank, size, folder):
     }
 
 
+def out_of_memory(rank):
+    """Rank 1 runs out while it adds its second microbatch. Its first has gone to the other ranks by then."""
+    run = build(sharded(network()), FEW, batch_size=12, microbatch_size=2)
+    add = ScatteringAccumulator.add
+    calls = count()
+
+    def failing(self, terms, units):
+        if rank == 1 and next(calls) == 1:
+            raise torch.OutOfMemoryError
+        add(self, terms, units)
+
+    with patch.object(ScatteringAccumulator, "add", failing):
+        run.fit(progress=False)
+
+
+def on_a_random_base(seed, folder):
+    """The frozen layer has no known origin, and is too large for the checkpoint itself."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(7, 90_000).requires_grad_(False), nn.Linear(90_000, 2)).bfloat16()
+    checkpoints = hg.Checkpoints(folder / "random-base", resume=True)
+    return model, build(sharded(model), FEW.bfloat16(), steps=2, batch_size=4, checkpoints=checkpoints)
+
+
+def rarer_cases(rank, size, folder):
+    model, run = on_a_random_base(0, folder)
+    next(iter(run))
+    run.save(folder / "random-base")
+    resumed, _ = on_a_random_base(1, folder)
+    correlated = sharded(network(2400))
+    run = build(correlated, FEW * 0, noise_multiplier=2, batch_size=2, steps=6, noise="correlated")
+    return {
+        "saved": weights_of(model),
+        "resumed": weights_of(resumed),
+        "correlated": torch.stack([whole(correlated[0].weight.grad).flatten() for _ in islice(run, 2)]),
+        "out of memory": refusal(lambda: out_of_memory(rank)),
+    }
+
+
 class StopEarly(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         control.should_training_stop = True
@@ -317,7 +357,14 @@ def main(folder):
     alone = long_run(network(), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
     list(islice(alone, 3))
     alone.save(folder / "from-1")
-    for work, size in ((every_case, 2), (every_case, 4), (under_a_trainer, 2), (paid_run, 4), (paid_run, 3)):
+    for work, size in (
+        (every_case, 2),
+        (every_case, 4),
+        (rarer_cases, 2),
+        (under_a_trainer, 2),
+        (paid_run, 4),
+        (paid_run, 3),
+    ):
         launch(work, size, folder)
 
 

@@ -106,6 +106,27 @@ def test_a_release_loads_without_hushgrad_and_predicts_the_same(kind, ranks, fol
     )
 
 
+@pytest.fixture(scope="module")
+def rarer(folder):
+    return torch.load(folder / "rarer_cases-2-0.pt")
+
+
+def test_resuming_brings_back_a_frozen_base_of_unknown_origin(rarer):
+    torch.testing.assert_close(rarer["resumed"], rarer["saved"], rtol=0, atol=0)
+
+
+def test_correlated_noise_takes_back_part_of_each_shards_own(rarer):
+    # The rows are the two shards of the first step, and then those of the second.
+    correlations = torch.corrcoef(rarer["correlated"].view(4, -1))
+    assert correlations[0, 2] < -0.15
+    assert correlations[1, 3] < -0.15
+    assert correlations[::2, 1::2].abs().max() < 0.06
+
+
+def test_a_step_does_not_start_over_once_part_of_it_is_with_other_ranks(rarer):
+    assert rarer["out of memory"].startswith("SettingError: On rank 1: Memory ran out")
+
+
 def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_path):
     alone = script.trainer(script.llama(folder), tmp_path, 1)
     alone.train()
