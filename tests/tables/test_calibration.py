@@ -162,6 +162,61 @@ def test_a_good_model_of_a_small_table_with_wide_scores_is_kept(random):
         assert reliable
 
 
+def skills(runs, truth):
+    """Each run's R2, or for probabilities the same figure for the Brier score."""
+    predictions = (found.values if truth.ndim == 1 else found.probabilities for found, _ in runs)
+    return np.array([1 - np.mean((each - truth) ** 2) / truth.var(0).mean() for each in predictions])
+
+
+def standardised_calibrations(predictions, amounts, runs, **target):
+    target = {"range": [0, 100], "mean": amounts.mean(), "deviation": amounts.std(), **target}
+    outputs = (predictions[:, None] - target["mean"]) / target["deviation"]
+    return list(calibrations(outputs, amounts, target, epsilon=1, runs=runs))
+
+
+@pytest.mark.parametrize("link", ["identity", "log"])
+@pytest.mark.parametrize(("units", "fraction"), [(500, 0.125), (1200, 0.125), (5000, 0.02)])
+def test_a_good_regression_keeps_a_second_peak_that_the_histogram_misses(link, units, fraction, random):
+    rates = np.where(np.arange(units) < fraction * units, 61, 5)
+    counts = random.poisson(rates).astype(float)
+    predictions = rates * np.exp(0.1 * random.normal(size=units))
+    as_trained = 1 - np.mean((predictions - counts) ** 2) / counts.var()
+    found = skills(standardised_calibrations(predictions, counts, 5, link=link), counts)
+    assert np.median(found) > as_trained - 0.03
+    assert found.mean() > as_trained - 0.2
+
+
+@pytest.mark.parametrize("link", ["identity", "log"])
+def test_a_second_peak_is_kept_when_the_targets_standard_deviation_left_it_out_too(link, random):
+    rates = np.where(np.arange(1200) < 150, 61, 5)
+    counts = random.poisson(rates).astype(float)
+    predictions = rates + 0.5 * random.normal(size=len(rates))
+    runs = standardised_calibrations(predictions, counts, 6, link=link, mean=6, deviation=4)
+    assert skills(runs, counts).min() > 0.85
+
+
+def test_a_good_classifier_keeps_a_rare_class_that_the_histogram_misses(random):
+    truth = np.eye(2)[1 * (np.arange(600) < 72)]
+    outputs = 4 * truth + 0.5 * random.normal(size=truth.shape)
+    runs = calibrations(outputs, truth.argmax(1), {"classes": [0, 1], "shares": [0.88, 0.12]}, epsilon=1, runs=5)
+    assert skills(runs, truth).min() > 0.75
+
+
+def test_a_second_peak_that_the_labels_do_not_have_is_shrunk_and_said_to_be_unreliable(random):
+    amounts = np.exp(1.3 * random.normal(size=800))
+    predictions = np.where(np.arange(800) < 80, 15, 1.2) * np.exp(0.1 * random.normal(size=800))
+    runs = standardised_calibrations(predictions, amounts, 5)
+    assert skills(runs, amounts).min() > -0.1
+    assert not any(reliable for _, reliable in runs)
+
+
+def test_labels_that_fill_little_of_a_declared_range_are_no_sign_of_a_hidden_peak(random):
+    outputs = random.normal(0, 0.2, (600, 1))
+    runs = list(calibrations(outputs, random.normal(0, 0.2, 600), {"range": [-2, 2]}, epsilon=1, runs=5))
+    assert np.median([found.values.std() for found, _ in runs]) < outputs.std() / 4
+    assert not any(reliable for _, reliable in runs)
+
+
 def test_a_rare_outcomes_threshold_is_among_the_scores(random):
     logits = random.normal(-4.6, 1.4, 2000)
     labels = 1 * (random.random(len(logits)) < expit(logits))

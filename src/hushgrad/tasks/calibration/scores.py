@@ -24,6 +24,7 @@ from hushgrad.tasks.calibration.evidence import (
     log_prior,
     shrunk,
 )
+from hushgrad.tasks.calibration.peaks import HiddenPeak, PeakSearch
 from hushgrad.tasks.calibration.tails import excess_over
 from hushgrad.tasks.quantiles import Distribution
 from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY, Calibration
@@ -41,6 +42,8 @@ _PLENTY = 400
 _MIN_RESOLUTION = 5
 # Below this many, the ends of that histogram may be nothing but noise.
 _TAIL_RESOLUTION = 15
+# From this many, it shows a second peak of half a percent of the rows.
+_PEAK_RESOLUTION = 1000
 # About how many independent errors that histogram has.
 _HISTOGRAM_ERRORS = 6
 # The relative standard deviation that clipping adds to a sum.
@@ -143,7 +146,9 @@ def calibrate_value(
     """
     link = _identity_link(*limits) if log_origin is None else _log_link(*limits, -log_origin)
     scores = _counted(queries, np.where(np.isnan(labels), math.nan, link.invert(outputs[:, 0])), rows)
-    line = _Fitter(scores, link, optimism).fit(queries, labels, None)
+    # A schema that gives a range and no standard deviation takes a quarter of the range.
+    guessed_variance = math.isclose(limits[1] - limits[0], 4)
+    line = _Fitter(scores, link, optimism, guessed_variance=guessed_variance).fit(queries, labels, None)
     shift = line.shift if log_origin is None else line.shift / -log_origin
     return CalibrationFit(Calibration(scale=line.scale, shift=shift, log_origin=log_origin), line.reliable)
 
@@ -210,12 +215,14 @@ class _Fitter:
         optimism: The covariance of the labels with their own scores that comes of training on them, summed over the
             rows. New rows will not have it.
         usual: About what the labels' mean is over the units, if that is known. Otherwise the model's own is taken.
+        guessed_variance: Whether a regression's labels were standardised by a guess.
     """
 
     scores: _Scores
     link: _Link
     optimism: float
     usual: float | None = None
+    guessed_variance: bool = False
 
     def __post_init__(self) -> None:
         sample = self.scores.sample
@@ -261,6 +268,7 @@ class _Fitter:
             noise = widened * queries.deviation(fraction)
             self._measurements.append(_Measurement(predictions, sums + clipped_off[bound], noise))
 
+        peak = self._hidden_peak(queries, labels)
         plenty = queries.size > _PLENTY * queries.deviation(queries.left)
         constant_part, own_part, *fit_parts = _PASS_PARTS_WITH_PLENTY if plenty else _PASS_PARTS
         own = _Line(1.0, 0.0)
@@ -268,12 +276,38 @@ class _Fitter:
         measure(_Line(0.0, float(self.link.invert(self._usual))), bound, constant_part)
         measure(own, bound, own_part)
         for part in fit_parts:
-            line = self._best_line(final=False)
+            line = self._best_line(peak, final=False)
             if part == 1 and bound > _LARGE_BOUND and queries.has_units:
                 # The fit has moved towards the units with many rows, whose totals are then smaller.
                 bound = bound_for(line)
             measure(line, bound, part)
-        return self._best_line(final=True)
+        return self._best_line(peak, final=True)
+
+    def _hidden_peak(self, queries: Queries, labels: np.ndarray) -> HiddenPeak:
+        """Look for scores that the histogram missed."""
+        if self.scores.resolution >= _PEAK_RESOLUTION:
+            return HiddenPeak()
+        # A regression's labels are standardised. Probabilities say themselves how large their residuals are.
+        variance = 1.0
+        residual_variance = None
+        limits = self.link.predict(np.array([-math.inf, math.inf]))
+        if self.link is _LOGISTIC:
+            variance = float(self._label_variance)
+            residual_variance = float(self.link.variance(self.scores.sample).mean()) / variance
+            # The prevalence gives the whole variance, so the range of a probability is no sign of a peak.
+            limits = self.link.predict(self.scores.sample)
+        std = math.sqrt(variance)
+        search = PeakSearch(
+            predictions=self.link.predict(self.scores.values) / std,
+            labels=labels / std,
+            sample=self.link.predict(self.scores.sample) / std,
+            spread=float(self.scores.sample.var()) * variance,
+            limits=limits / std,
+            rows=self.scores.rows,
+            optimism=self.optimism * self.scores.rows.limited / self.scores.rows.total,
+            guessed_variance=self.guessed_variance,
+        )
+        return search.find(queries, residual_variance)
 
     def _clipped_off(self, queries: Queries, labels: np.ndarray, bound: float) -> np.ndarray:
         """Return what clipping to `bound` takes from each of the two sums. It is much the same for every line."""
@@ -347,8 +381,11 @@ class _Fitter:
         levels, scales = np.meshgrid(*axes.T)
         return levels.ravel(), scales.ravel()
 
-    def _best_line(self, *, final: bool) -> _Line:
-        """The posterior's centre. The `final` one is shrunk further if it may well be worse than the best constant."""
+    def _best_line(self, peak: HiddenPeak, *, final: bool) -> _Line:
+        """The posterior's centre. The `final` one is shrunk further if it may well be worse than the best constant.
+
+        The posterior is of the visible scores alone, so a hidden `peak` draws the scale back towards 1.
+        """
         levels, scales = self._grid()
         truths = self._predictions(levels, scales)
         means = truths.mean(1)
@@ -369,7 +406,8 @@ class _Fitter:
             much_worse = min(_MUCH_WORSE_WEIGHT * float(posterior @ (excess > _MUCH_WORSE)), 0.1)
             risk = max(float(posterior @ (excess >= 0)), much_worse)
             scale, reliable = shrunk(scale, risk if self.scores.resolution >= _MIN_RESOLUTION else max(risk, 0.5))
-        return _Line(scale, self._level_for(mean, scale) - scale * self._centre, reliable)
+        scale += peak.weight * (1 - scale)
+        return _Line(scale, self._level_for(mean, scale) - scale * self._centre, reliable or peak.certain)
 
     def _level_for(self, mean: float, scale: float) -> float:
         """The level at which the sample's predictions have `mean`, or come nearest to it."""
