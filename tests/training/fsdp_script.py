@@ -268,6 +268,21 @@ def on_a_random_base(seed, folder):
     return model, build(sharded(model), FEW.bfloat16(), steps=2, batch_size=4, checkpoints=checkpoints)
 
 
+def written_through_a_closure():
+    """One late record writes to its rank's shard. Returns the refusal, and how far the weights moved."""
+    model = sharded(network())
+    before = weights_of(model)["0.weight"]
+    weight = model[0].weight
+
+    def loss(model, x):
+        if x[0, 0] == FEW[10, 0]:
+            weight.detach().add_(1000)
+        return row_loss(model, x)
+
+    error = refusal(lambda: build(model, FEW, loss, batch_size=12).fit(progress=False))
+    return error, float((weights_of(model)["0.weight"] - before).abs().max())
+
+
 def rarer_cases(rank, size, folder):
     model, run = on_a_random_base(0, folder)
     next(iter(run))
@@ -280,6 +295,7 @@ def rarer_cases(rank, size, folder):
         "resumed": weights_of(resumed),
         "correlated": torch.stack([whole(correlated[0].weight.grad).flatten() for _ in islice(run, 2)]),
         "out of memory": refusal(lambda: out_of_memory(rank)),
+        "closure": written_through_a_closure(),
     }
 
 

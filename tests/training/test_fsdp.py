@@ -127,6 +127,12 @@ def test_a_step_does_not_start_over_once_part_of_it_is_with_other_ranks(rarer):
     assert rarer["out of memory"].startswith("SettingError: On rank 1: Memory ran out")
 
 
+def test_a_write_to_a_shard_through_a_closure_is_undone_and_refused(rarer):
+    error, moved = rarer["closure"]
+    assert moved == 0
+    assert "writes to a sharded weight" in error
+
+
 def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_path):
     alone = script.trainer(script.llama(folder), tmp_path, 1)
     alone.train()

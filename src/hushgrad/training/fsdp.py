@@ -28,6 +28,7 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.accumulator import UNCHECKED_UNITS
 from hushgrad.gradients.guard import Parameters
 from hushgrad.gradients.sharded import ShardedWeight
+from hushgrad.gradients.state import CopyOnWriteTensor
 from hushgrad.training.distributed import OutOfStep, Ranks, describe_error, error_from
 from hushgrad.training.layout import Layout
 
@@ -78,7 +79,7 @@ class ShardedLayout(Layout):
         self._trained = sharded
         if sharded:
             self._sum = _zero_sum(sharded, batch_size)
-        with self.gathering(f"clip gradients of the layers {_digest(list(trained))}"):
+        with self.gathering(f"clip gradients of the layers {_digest(list(trained))}"), _unwritten(self._tensors):
             yield
 
     def parameters(self, model: nn.Module) -> Parameters:
@@ -270,6 +271,22 @@ class ShardedLayout(Layout):
             and tensor.device_mesh.mesh.tolist() == list(range(self.count))
             and _local(tensor).numel() == self._lengths(tensor)[self._ranks.rank]
         )
+
+
+@contextmanager
+def _unwritten(tensors: list[DTensor]) -> Iterator[None]:
+    """Undo and refuse a write to this rank's shards, which a loss can reach past the placeholders through a closure.
+
+    Other ranks may have been sent what was written, so the step cannot go on.
+    """
+    saved = [CopyOnWriteTensor(_local(tensor)) for tensor in tensors]
+    try:
+        yield
+    finally:
+        written = [each.restore() for each in saved]
+        CopyOnWriteTensor.free(saved)
+    if any(written):
+        raise ModelError("The loss writes to a sharded weight. Remove the write, or make it between steps.")
 
 
 def _check_policies(name: str, precision: Any, groups: list[Any]) -> None:
