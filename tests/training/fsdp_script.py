@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from unittest.mock import patch
@@ -22,6 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import LlamaForCausalLM
 
 import hushgrad as hg
+from hushgrad.accounting import Plan
 from hushgrad.gradients.sharded import ScatteringAccumulator
 from hushgrad.huggingface import PrivateTrainer
 
@@ -283,6 +285,17 @@ def written_through_a_closure():
     return error, float((weights_of(model)["0.weight"] - before).abs().max())
 
 
+def noises_if_calibrated_unlike(rank):
+    """Rank 1 finds half the noise of rank 0, as another version might find a little less."""
+    resolve = Plan.resolve
+
+    def unlike(*arguments, **settings):
+        return replace(resolve(*arguments, **settings), noise_multiplier=2 / (1 + rank))
+
+    with patch.object(Plan, "resolve", unlike):
+        return noises()
+
+
 def rarer_cases(rank, size, folder):
     model, run = on_a_random_base(0, folder)
     next(iter(run))
@@ -296,6 +309,7 @@ def rarer_cases(rank, size, folder):
         "correlated": torch.stack([whole(correlated[0].weight.grad).flatten() for _ in islice(run, 2)]),
         "out of memory": refusal(lambda: out_of_memory(rank)),
         "closure": written_through_a_closure(),
+        "calibrated unlike": noises_if_calibrated_unlike(rank),
     }
 
 

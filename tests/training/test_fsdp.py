@@ -133,6 +133,10 @@ def test_a_write_to_a_shard_through_a_closure_is_undone_and_refused(rarer):
     assert "writes to a sharded weight" in error
 
 
+def test_every_rank_adds_the_noise_that_rank_zero_charges_for(rarer):
+    assert rarer["calibrated unlike"].view(4, -1).std(1).tolist() == pytest.approx([2 / 4] * 4, rel=0.06)
+
+
 def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_path):
     alone = script.trainer(script.llama(folder), tmp_path, 1)
     alone.train()

@@ -77,7 +77,11 @@ class DPSGD:
         self._resolved = resolved
         self._unit_order = None if resolved.plan.correlation is None else UnitOrder(resolved, options.insecure_seed)
         self._resumed_order: UnitOrder | None = None
-        self._follow(resolved.plan, 0)
+        self.plan = resolved.plan
+        if self._ranks.size > 1:
+            # Every rank adds noise, and its own calibration may differ a little from the one that rank zero charges.
+            self.plan = self._plan_with(self._ranks.on_rank_zero(self.noise))
+        self._follow(self.plan, 0)
 
     @property
     def total_steps(self) -> int:
@@ -286,13 +290,18 @@ class DPSGD:
             self._resumed_order = order
 
     def restart(self, noise: JsonObject, start: int) -> None:
-        reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
-        correlation = decode_correlation(noise["correlation"]) if "correlation" in noise else None
-        if correlation is not None and self._resumed_order is None:
+        plan = self._plan_with(noise)
+        if plan.correlation is not None and self._resumed_order is None:
             raise RuntimeError("Correlated noise can go on only from a checkpoint, which keeps the units' places.")
         self._unit_order = self._resumed_order
+        self._follow(plan, start)
+
+    def _plan_with(self, noise: JsonObject) -> Plan:
+        """Return the plan with the `noise` of a checkpoint, or of another rank."""
+        reserves = tuple(Reserve(**reserve) for reserve in noise.get("reserves", ()))
+        correlation = decode_correlation(noise["correlation"]) if "correlation" in noise else None
         plan = replace(self.plan, **{name: noise[name] for name in multipliers(self.plan)}, reserves=reserves)
-        self._follow(plan.with_correlation(correlation), start)
+        return plan.with_correlation(correlation)
 
     def documents(self, steps_trained: int, *, finished: bool) -> RunDocuments:
         findings = self.diagnostics()
