@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -296,6 +297,24 @@ def noises_if_calibrated_unlike(rank):
         return noises()
 
 
+def with_a_wrapped_layer(folder=None):
+    """The wrapper gives its parameters other names than the `state_dict` has. With a `folder`, it resumes halfway."""
+
+    def start():
+        model = network()
+        model[0] = checkpoint_wrapper(model[0])
+        return model, long_run(sharded(model))
+
+    model, run = start()
+    if folder is not None:
+        list(islice(run, 3))
+        run.save(folder / "wrapped")
+        model, run = start()
+        run.load(folder / "wrapped")
+    run.fit(progress=False)
+    return weights_of(model)
+
+
 def rarer_cases(rank, size, folder):
     model, run = on_a_random_base(0, folder)
     next(iter(run))
@@ -310,6 +329,7 @@ def rarer_cases(rank, size, folder):
         "out of memory": refusal(lambda: out_of_memory(rank)),
         "closure": written_through_a_closure(),
         "calibrated unlike": noises_if_calibrated_unlike(rank),
+        "wrapped": [with_a_wrapped_layer(), with_a_wrapped_layer(folder)],
     }
 
 

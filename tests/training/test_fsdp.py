@@ -137,6 +137,10 @@ def test_every_rank_adds_the_noise_that_rank_zero_charges_for(rarer):
     assert rarer["calibrated unlike"].view(4, -1).std(1).tolist() == pytest.approx([2 / 4] * 4, rel=0.06)
 
 
+def test_the_average_of_a_layer_with_activation_checkpointing_resumes(rarer):
+    torch.testing.assert_close(*rarer["wrapped"], rtol=0, atol=1e-5)
+
+
 def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_path):
     alone = script.trainer(script.llama(folder), tmp_path, 1)
     alone.train()

@@ -46,7 +46,8 @@ def read_shards(path: Path, ranks: Ranks, layout: Layout, model: nn.Module, opti
 
 def _owners(state: StateDict, model: nn.Module, optimizer: Optimizer) -> dict[int, Tensor | None]:
     """Return the model's tensor that each weight, average and optimizer's buffer in `state` belongs to, by its id."""
-    own = model.state_dict()
+    # An average goes by the parameters' names, which a wrapper, as for activation checkpointing, changes.
+    own = model.state_dict() | dict(model.named_parameters())
     owners: dict[int, Tensor | None] = {}
     for weights in (state.get("model", {}), state.get("average", {}).get("weights", {})):
         owners |= {id(tensor): own.get(name) for name, tensor in weights.items()}
