@@ -73,7 +73,7 @@ class ShardedWeight(Tensor):
     def data(self, _: Tensor) -> None:
         _refuse_write()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"ShardedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
