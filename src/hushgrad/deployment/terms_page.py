@@ -24,6 +24,7 @@ class _Wording(NamedTuple):
     from_whom: str
     updates: str
     relies_on: str | None
+    leaves_noised: bool = True
 
 
 _FROM_EVERYONE = "from the coordinator as well as from anyone who gets the model"
@@ -40,6 +41,7 @@ _WORDINGS = {
         "but NOT FROM THE COORDINATOR, who must be trusted",
         "THEY LEAVE WITHOUT NOISE, which the coordinator adds.",
         "THE COORDINATOR, who sees each site's updates without noise, and each site's own machine.",
+        leaves_noised=False,
     ),
 }
 
@@ -131,7 +133,7 @@ def _disclosure_rows(manifest: Manifest) -> Rows:
     if "evaluation" in manifest.to_dict():
         with_noise.append("Sums with noise, from which the model's accuracy is estimated.")
     never = "A record, an id, the text of an error, or any other exact figure."
-    if training["trust"] == "central":
+    if not _wording(manifest).leaves_noised:
         never = "A record as such, or the text of an error. What leaves without noise may still give a record away."
     return [
         ("As it is", f"Its name, network address and public keys{size}, its column names, and when it takes part."),
@@ -147,7 +149,7 @@ def _disclosure_rows(manifest: Manifest) -> Rows:
 def _queries(manifest: Manifest) -> str:
     training = manifest["training"]
     purpose = "to find each column's range and categories and to calibrate the model"
-    if training["trust"] == "central":
+    if not _wording(manifest).leaves_noised:
         return f"Counts and sums, {purpose}. THEY TOO LEAVE WITHOUT NOISE, and show a site's categories."
     text = f"Counts and sums with noise, {purpose}. A category is shown only if many hold it."
     if training["protect"] == "record":
