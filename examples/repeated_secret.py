@@ -2,7 +2,7 @@
 
 python examples/repeated_secret.py [--chats FILE.jsonl]
 
-Needs the `huggingface` extra, and about ten minutes on two cores. The chats are made up, unless a file of
+Needs the `huggingface` extra, and a quarter of an hour or more on two cores. The chats are made up, unless a file of
 PUBLIC ones is given, with `user` and `messages` on each line: the losses that are printed are exact.
 """
 

@@ -5,6 +5,9 @@ import torch
 
 from hushgrad.accounting.storage import STATE_VARIABLE
 
+# onnxruntime and the Hugging Face hub would otherwise report their use, from a thread that outlives its test.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -77,7 +77,7 @@ def test_every_public_name_exists_and_is_in_the_reference():
 
 def test_every_command_is_listed():
     listed = (ROOT / "docs" / "command-line.md").read_text()
-    names = [command.callback.__name__ for command in app.registered_commands]
+    names = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
     assert [name for name in names if f"`{name}`" not in listed] == []
 
 

@@ -164,7 +164,7 @@ def edited(**changes):
         (lambda text: "[]", "not a Hushgrad ledger"),
         (lambda text: release().to_json(), "not a Hushgrad ledger"),
         (lambda text: text.replace("{", '{"epsilon": 1,', 1), "appears twice"),
-        (lambda text: text.replace('"steps": 100', '"steps": 10'), "checksum"),
+        (lambda text: text.replace('"steps":100', '"steps":10'), "checksum"),
         (edited(entries=[]), "checksum"),
         (edited(epsilon=40.0), "checksum"),
         (edited(sha256=None), "checksum"),

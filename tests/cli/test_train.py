@@ -108,7 +108,7 @@ def test_the_release_alone_reproduces_the_predictions(hushgrad, side):
     assert "one example at a time" not in result.err
 
     card = json.loads(released()["model.json"])
-    assert (card["format_version"], card["class_names"]) == (1, ["0", "1", "2"])
+    assert (card["format_version"], card["class_names"]) == (2, ["0", "1", "2"])
     assert card["encoding"].pop("kind") == "byte-images"
     architecture = card["architecture"]
     model = MODELS[architecture["name"]](architecture["shape"], architecture["classes"])

@@ -13,7 +13,7 @@ from hushgrad.accounting import Plan
 from hushgrad.data import Population
 from hushgrad.errors import HopelessWarning
 from hushgrad.federated import training as federated_training
-from hushgrad.tasks import Settings, federation, fit_preprocessor
+from hushgrad.tasks import Settings, federated_plan, fit_preprocessor
 from hushgrad.tasks.federation import FederatedSettings
 from hushgrad.tasks.fitting import without_queries
 from hushgrad.tasks.pipeline import prepare
@@ -70,7 +70,7 @@ def test_nothing_after_the_planning_resolves_a_plan_again(plain_task, tmp_path):
 @pytest.mark.parametrize("settings", [{"protect": "record", "clients": 2}, {"protect": "client", "clients": 50}])
 def test_a_federation_resolves_its_terms_once_and_builds_one_model(plain_task, tmp_path, settings):
     with counting(
-        terms=(federation, "resolve_terms"), again=(federated_training, "resolve_terms"), models=(hg.Task, "build")
+        terms=(federated_plan, "resolve_terms"), again=(federated_training, "resolve_terms"), models=(hg.Task, "build")
     ) as calls:
         hg.train(plain_task, tmp_path, epsilon=3, rounds=2, force=True, progress=False, **settings)
     assert calls == {"terms": 1, "models": 1}

@@ -270,8 +270,11 @@ def test_a_plan_shows_the_shares_and_asks_nothing_of_the_private_data():
     ("analyse", "says"),
     [
         (lambda task: hg.study(task, epsilon=3, seeds=1, tune=False, compare=[], progress=False), "one encoding"),
-        (lambda task: hg.instance_privacy(task, epsilon=3, runs=2, compare=False, progress=False), "steps alone"),
-        (lambda task: hg.audit(task, epsilon=3, canaries=20, quick=True, progress=False), "steps alone"),
+        (
+            lambda task: hg.instance_privacy(task, epsilon=3, runs=2, compare=False, progress=False),
+            "other noised queries",
+        ),
+        (lambda task: hg.audit(task, epsilon=3, canaries=20, quick=True, progress=False), "training steps, which"),
         (lambda task: hg.tune(task, {"clip": [1, 2]}, epsilon=3, public=True, progress=False), "Best settings"),
     ],
 )

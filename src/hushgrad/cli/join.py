@@ -14,12 +14,12 @@ from hushgrad.cli import deployment_options as deployment
 from hushgrad.cli import options, output
 from hushgrad.cli.bundles import Bundle, Given, flag_of
 from hushgrad.cli.options import option
-from hushgrad.cli.summaries import Summary
 from hushgrad.errors import DataError, SettingError
 from hushgrad.flower import processes
 from hushgrad.flower.installation import isolate_flower
 
 if TYPE_CHECKING:
+    from hushgrad.cli.summaries import Summary
     from hushgrad.deployment import Site
     from hushgrad.deployment.enrolment.invitation import Invitation
     from hushgrad.deployment.enrolment.invited_site import Offer
@@ -119,7 +119,7 @@ class _Command:
     preflight: bool
     force: bool
 
-    def with_manifest(self, file: Path, route: Given) -> Summary:
+    def with_manifest(self, file: Path, route: Given) -> "Summary":
         """Join the run of a manifest that the site has approved by its hash."""
         from hushgrad.deployment import Manifest, Policy, Site
         from hushgrad.deployment.readiness import findings
@@ -144,7 +144,7 @@ class _Command:
         deployment.serve(site, connection or route["socket"], self.folder)
         return _ending(site)
 
-    def invited(self, invitation: "Invitation", size: int | None) -> Summary:
+    def invited(self, invitation: "Invitation", size: int | None) -> "Summary":
         """Enrol, show the terms, ask for their approval, and join the run."""
         from hushgrad.deployment import Site
         from hushgrad.deployment.delivery import received_release
@@ -183,7 +183,7 @@ class _Command:
             advice = "Mend the table or give --mapping. If the values are right, add --force."
             raise DataError("\n".join(["This site is not ready, and nothing was spent.", *problems, advice]))
 
-    def _scored(self, site: "Site", offer: "Offer") -> Summary:
+    def _scored(self, site: "Site", offer: "Offer") -> "Summary":
         """The end of the run, with the release's exact metrics on this site's held-out units."""
         from hushgrad.cli.model_summary import metric_lines
         from hushgrad.deployment.fine_tuning import score_release
@@ -203,7 +203,7 @@ class _Command:
         return {**found, "test": metrics, "notes": notes, "internal": ["test", "notes"]}, "\n".join(lines)
 
 
-def _ending(site: "Site") -> Summary:
+def _ending(site: "Site") -> "Summary":
     text = f"The run is over for {site.name}."
     if site.release is None:
         return {"site": site.name, "paths": {}, "internal": []}, text

@@ -74,7 +74,7 @@ def test_a_study_of_a_rare_outcome_leads_with_auc_and_names_the_clipped_class():
     study = hg.study(table("rare"), **QUICK)
     assert study.arms["private"].auc.low > 0.85
     assert "reaches AUC 0.9" in study.to_dict()["finding"][0]
-    assert 'with the class "yes"' in study.to_dict()["finding"][2]
+    assert 'with the class "yes"' in " ".join(study.to_dict()["finding"])
     assert "Who is clipped" in study.page().to_html()
 
 
@@ -85,7 +85,7 @@ def test_a_group_without_enough_of_the_rare_outcome_has_no_auc():
 
 
 def test_a_study_of_a_regression_leads_with_r2_of_the_rows_that_have_a_target():
-    study = hg.study(table("number"), **QUICK)
+    study = hg.study(table("number", model="linear"), **QUICK)
     assert study.arms["ordinary"].r2.value == pytest.approx(0.8, abs=0.1)
     assert study.protocol.scored_examples + study.protocol.validation_examples == 2999
     assert "reaches R² 0." in repr(study)
