@@ -172,6 +172,18 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the module's own tables of the hooks that run before it, and after it."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def fsdp_attribute_names() -> tuple[str, str]:
+    """Return the names under which `fully_shard` keeps its state in a module."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY  # It is slow to import.
+
+    return STATE_KEY, REGISTRY_KEY
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Return whether any hook, its own or a global one, runs before or after a step of `optimizer`."""
     return bool(

@@ -18,7 +18,6 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
@@ -301,9 +300,9 @@ def _take_fsdp_off(module: nn.Module, undo: ExitStack) -> None:
     """Give `module` back its own class, and remove FSDP's hooks and state, until `undo` closes."""
     undo.callback(setattr, module, "__class__", type(module))
     module.__class__ = type(module).__bases__[-1]
-    for key in (STATE_KEY, REGISTRY_KEY):
+    for key in internals.fsdp_attribute_names():
         undo.callback(vars(module).__setitem__, key, vars(module).pop(key))
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in internals.forward_hook_tables(module):
         # The callbacks run last first, and bring the hooks back in their order.
         undo.callback(hooks.update, dict(hooks))
         undo.callback(hooks.clear)

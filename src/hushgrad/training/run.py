@@ -81,7 +81,7 @@ class Run:
             checkpoints = Checkpoints(checkpoints)
         self.algorithm = algorithm
         self._model = algorithm.model
-        self._base = FrozenBase(self._model)
+        self._frozen_base = FrozenBase(self._model)
         self._guarantee = guarantee
         self._ranks = ranks
         self._layout = layout
@@ -172,7 +172,7 @@ class Run:
         """Work out the hash that a release would state, unless the weights are as they were the last time."""
         versions = versions_of(dict(tensors_by_name(self._model)))
         if versions != self._hashed_versions and not self._layout.is_sharded:
-            pieces = weight_files(self._model, self._base.split()).pieces()
+            pieces = weight_files(self._model, self._frozen_base.split()).pieces()
             self._weights_sha256 = release.bound_to(self._guarantee, pieces).weights_sha256
             self._hashed_versions = versions
 
@@ -309,7 +309,7 @@ class Run:
         self._started = False
         self._finished = state["finished"]
         self._out_of_step = False
-        self._base.keep(state["model"])
+        self._frozen_base.keep(state["model"])
         self._load_tensors({**state, "model": self._layout.own_state(weights)})
         self._ranks.on_rank_zero(lambda: _check_events(self.algorithm.events(), guarantee, path))
         self._skip_to(gone)
@@ -362,7 +362,7 @@ class Run:
                 internal={**own.internal, **(internal or {})},
                 overwrite=overwrite,
                 page=lambda guarantee: self.algorithm.page(guarantee, self.steps_trained),
-                weights=self._base.split(),
+                weights=self._frozen_base.split(),
                 processors=processors,
                 ledger=self._ledger,
                 predicts=predicts,
@@ -413,11 +413,11 @@ class Run:
         if init_from is not None:
             found, earlier = release.read_weights(init_from)
             inherited.update(found.for_model(self._model))
-            self._base.keep(found)
+            self._frozen_base.keep(found)
             origin = f"those of an earlier release, whose cost is inherited (SHA-256 {earlier.weights_sha256})"
             self._guarantee = replace(self._guarantee, initial_weights=origin).after(earlier)
         elif self._guarantee.initial_weights == Provenance.initial_weights:
-            named = " and ".join(str(base) for base in self._base.split().bases if base.name is not None)
+            named = " and ".join(str(base) for base in self._frozen_base.split().bases if base.name is not None)
             if named:
                 origin = f"{named}, with other weights; all are {Provenance.initial_weights}"
                 self._guarantee = replace(self._guarantee, initial_weights=origin)
@@ -502,7 +502,7 @@ class Run:
             self._skip_to(self._budget.next_step(self.steps_taken))
         step = None
         if not self._ending():
-            self._base.note_trainable()
+            self._frozen_base.note_trainable()
             step = take_step()
             self._steps_trained += 1
         if self._ending() or self._steps_trained % _STEPS_PER_FINITE_CHECK == 1:
@@ -594,7 +594,7 @@ class Run:
         if self._ledger is not None:
             self._ledger.check(self._guarantee)
         if self._checkpointer is not None:
-            weights = self._base.split()
+            weights = self._frozen_base.split()
             present = checkpoint.tensor_bytes([weights.kept, weights.spare, self._state()])
             self._checkpointer.check_room(present + self._future_bytes() + SMALL_FILES_BYTES)
 
@@ -620,7 +620,7 @@ class Run:
 
     def _write(self, path: Path) -> None:
         self._budget.count_in(make_folder(path), self.steps_taken)
-        weights = self._base.split()
+        weights = self._frozen_base.split()
         if weights.spare:
             spare = spare_file(path, weights.bases[0].sha256, self.run_id)
             if not spare.exists():
@@ -674,7 +674,7 @@ def save_model(run: Run, folder: Path) -> None:
     """Have rank zero write the present weights and the guarantee to `folder`. All the ranks call this."""
     with run._gathering("save the model"):
         if run.leads:
-            release.write_model(folder, run._model, run._base.split(), run._guarantee)
+            release.write_model(folder, run._model, run._frozen_base.split(), run._guarantee)
 
 
 def secret_snapshot(run: Run) -> StateDict:
