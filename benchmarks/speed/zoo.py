@@ -117,7 +117,9 @@ ZOO = {
     },
     **{kind: partial(hugging_face, kind, "ImageClassification", pictures, **STAGES) for kind in ("resnet", "convnext")},
     **{kind: partial(hugging_face, kind, "AudioClassification", sounds, **SPEECH) for kind in ("wav2vec2", "hubert")},
-    "whisper": partial(hugging_face, "whisper", "SpeechSeq2Seq", spectrograms, max_source_positions=32),
+    "whisper": partial(
+        hugging_face, "whisper", "SpeechSeq2Seq", spectrograms, max_source_positions=32, decoder_start_token_id=0
+    ),
     **{f"timm-{name}": partial(from_timm, name) for name in ("resnet10t", "convnext_atto", "mobilenetv3_small_050")},
     "diffusers-unet": diffusion,
     **{f"geometric-{name}": partial(graph_network, name) for name in ("GCN", "GraphSAGE", "GAT", "GIN")},
