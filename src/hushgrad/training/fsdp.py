@@ -306,9 +306,9 @@ def _take_fsdp_off(module: nn.Module, undo: ExitStack) -> None:
         # The callbacks run last first, and bring the hooks back in their order.
         undo.callback(hooks.update, dict(hooks))
         undo.callback(hooks.clear)
-        for key, hook in list(hooks.items()):
+        for number, hook in list(hooks.items()):
             if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
-                del hooks[key]
+                del hooks[number]
 
 
 def _zero_sum(trained: dict[str, DTensor], batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
