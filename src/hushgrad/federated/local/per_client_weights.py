@@ -73,7 +73,7 @@ class PerClientTape(Tape):
         if internals.current_level() not in (None, self.level):
             raise Unbatchable("a parameter is used inside another torch.func transform")
         assert weight.block is not None
-        with torch.inference_mode(False), torch.enable_grad(), _outside_vmap():
+        with torch.inference_mode(False), torch.enable_grad(), internals.outside_vmap():
             values = self._held[weight.block.name].values(self.active).detach().requires_grad_()
             physical = values.expand(values.shape)
         self._lent.append((physical, internals.version(physical)))
@@ -117,21 +117,11 @@ class PerClientInterception(SharedWeightsInterception):
     def _ordinary(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         if func in _RULES and internals.current_level() == self.tape.level:
             try:
-                with _outside_vmap():
+                with internals.outside_vmap():
                     return _RULES[func](self.tape, *args, **kwargs)
             except (Decline, TypeError):
                 pass
         return super()._ordinary(func, args, kwargs)
-
-
-@contextmanager
-def _outside_vmap() -> Iterator[None]:
-    layer = None if internals.current_level() is None else internals.leave_vmap()
-    try:
-        yield
-    finally:
-        if layer is not None:
-            internals.return_to_vmap(layer)
 
 
 def _linear(tape: PerClientTape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from hushgrad.tables.architectures import RECIPES
 from hushgrad.tables.explanation.decomposition import Decomposition
 from hushgrad.tasks.table_predictions import is_of_table
 
-COVERAGE = 0.95
+# The half-width of a 95% interval, in standard deviations.
 STDS = 1.96
 
 # The fraction of the curvature that is left after clipping, and after other columns have explained part of a column.
