@@ -104,7 +104,7 @@ def test_the_release_alone_reproduces_the_predictions(hushgrad, side):
     generator = np.random.default_rng(0)
     x, y = generator.integers(256, size=(64, side, side, 3), dtype=np.uint8), np.arange(64) % 3
     np.savez("images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    result = hushgrad("train images.npz --epsilon 3 --steps 2 --force --json")
+    result = hushgrad("train images.npz --classes 3 --epsilon 3 --steps 2 --force --json")
     assert "one example at a time" not in result.err
 
     card = json.loads(released()["model.json"])
