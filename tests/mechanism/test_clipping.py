@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.gradients.bounds import as_policy
+from hushgrad.mechanism.clipping import QuantileEstimator
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream, subset_indices
 
@@ -177,6 +179,17 @@ def test_by_default_the_size_of_a_step_does_not_follow_the_threshold(norm):
     settings = {"noise_multiplier": 0.01, "steps": 30, "batch_size": 100}
     _, seen = gradients_seen(torch.full((100, 1), norm), clip=hg.AdaptiveClip(), **settings)
     assert all(0.7 < size < 1.01 for size in seen[-10:].flatten().tolist())
+
+
+def test_one_count_that_noise_moved_does_not_end_the_search_for_a_threshold():
+    plan = SimpleNamespace(noise_multiplier=1, batch_size=100)
+    estimator = QuantileEstimator(hg.AdaptiveClip(1), plan)
+    for count in (50, 25, 50, 50):  # All the norms are within the threshold, but one count says three quarters.
+        estimator.update(count)
+    assert estimator.value == pytest.approx(4**-3)
+    for count in (25, 25, 50):
+        estimator.update(count)
+    assert estimator.value == pytest.approx(4**-3 * math.exp(-0.2 * 0.25))
 
 
 def test_an_adaptive_threshold_settles_at_its_quantile():

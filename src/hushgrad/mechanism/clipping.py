@@ -166,7 +166,8 @@ class QuantileEstimator:
     """The clipping norm of an `AdaptiveClip`, which follows a quantile of the gradient norms from noised counts.
 
     A first guess may be off by orders of magnitude, which the usual rule takes dozens of steps to mend. So while
-    the counts are far on one side of the quantile, from the start, it moves by whole factors instead.
+    the counts are far on one side of the quantile, from the start, it moves by whole factors instead. Noise can
+    make one count look near the quantile, so it takes two in a row to end that search.
 
     Attributes:
         value: The clipping norm for the coming step.
@@ -181,6 +182,7 @@ class QuantileEstimator:
         self._batch_size = plan.batch_size
         # The way that the search last moved: 0 before it starts, None once it is over.
         self._heading: int | None = 0
+        self._was_near = False
 
     def query(self, norms: Tensor) -> AuxiliaryQuery:
         """Return the count to noise. Each unit counts a half, for or against, or nothing if it ties or is NaN."""
@@ -199,27 +201,30 @@ class QuantileEstimator:
             heading = 1
         if self._heading is None or not heading:
             factor = math.exp(-self._policy.rate * min(1, max(-1, within - quantile)))
-            self._heading = None
+            if self._was_near:
+                self._heading = None
         elif heading == -self._heading:
             factor = math.sqrt(_SEARCH_FACTOR) ** heading
             self._heading = None
         else:
             factor = _SEARCH_FACTOR**heading
             self._heading = heading
+        self._was_near = not heading
         self.value = min(MAX_CLIPPING_NORM, max(MIN_CLIPPING_NORM, self.value * factor))
         if self._policy.normalise:
             return 1 / clipped_at
         # One step with noise scaled to a clipping norm that is far too high would ruin the weights.
-        return 0.0 if self._heading == -1 else 1.0
+        return 0.0 if self._heading == heading == -1 else 1.0
 
     def state_dict(self) -> StateDict:
         """Return the estimate, which follows from noised counts alone."""
-        return {"value": self.value, "heading": self._heading}
+        return {"value": self.value, "heading": self._heading, "was_near": self._was_near}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Go on from a `state_dict`."""
         self.value = state["value"]
         self._heading = state["heading"]
+        self._was_near = state.get("was_near", False)
 
 
 def check_clipped(total: GradientSum, sensitivity: float) -> None:
