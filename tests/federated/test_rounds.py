@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from drawing import drawn
 from federations import CENTRAL, LOCAL, MODELS, NOISELESS, SILOS, federation, sgd, updates_seen
 from runs import classification_loss, separable
 from scipy import stats
@@ -146,7 +147,7 @@ def test_laplace_noise_goes_with_an_l1_bound():
 
 
 def test_the_laplace_tail_has_no_cut_off_and_no_kink():
-    values = torch.cat([Laplaces(Keystream(seed), 1).take(1 << 18, torch.device("cpu")) for seed in range(8)]).abs()
+    values = torch.cat([drawn(Laplaces(Keystream(seed), 1), 1 << 18) for seed in range(8)]).abs()
     assert stats.kstest(values[values > 5] - 5, "expon").pvalue > 0.01
 
     class Unlucky(Keystream):
@@ -156,7 +157,7 @@ def test_the_laplace_tail_has_no_cut_off_and_no_kink():
             self.zeros -= 1
             return super().read(count, dtype) * (self.zeros < 0)
 
-    assert Laplaces(Unlucky(0), 1).take(1, torch.device("cpu")).abs() > 100
+    assert drawn(Laplaces(Unlucky(0), 1), 1).abs() > 100
 
 
 @client_level

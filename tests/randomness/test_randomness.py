@@ -5,15 +5,22 @@ import hashlib
 import math
 import os
 import pickle
+import threading
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from drawing import drawn
 from scipy import stats
 
 from hushgrad.mechanism import GaussianNoise
-from hushgrad.randomness import Keystream, Normals, bernoulli_indices, keystream
+from hushgrad.mechanism.noise import AuxiliaryQuery, add_jointly
+from hushgrad.randomness import Keystream, Normals, bernoulli_indices, keystream, normal
+
+CPU = torch.device("cpu")
 
 
 class Planted:
@@ -25,15 +32,24 @@ class Planted:
     def read(self, count, dtype=np.uint8):
         return np.full(count, self._values.pop(0), dtype)
 
-
-CPU = torch.device("cpu")
+    def read_into(self, array):
+        array[:] = self._values.pop(0)
 
 
 def normals(count, seed=0):
-    source, parts = Normals(Keystream(seed), 1.0), []
-    while missing := count - sum(map(len, parts)):
-        parts.append(source.take(missing, CPU))
-    return torch.cat(parts).double().numpy()
+    return drawn(Normals(Keystream(seed), 1.0), count).numpy()
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_way(request, monkeypatch):
+    """Makes normal values as a CPU does, and as an accelerator does but on a CPU."""
+    if request.param == "accelerator":
+        monkeypatch.setattr(normal, "_CpuBlocks", partial(normal._DeviceBlocks, expected=1 << 18, device=CPU))
+        monkeypatch.setattr(normal._DeviceBlocks, "make", in_numpy(normal._DeviceBlocks.make))
+
+
+def in_numpy(make):
+    return lambda blocks, count, use: make(blocks, count, lambda index, values: use(index, values.numpy()))
 
 
 def test_the_stream_is_aes_256_of_a_counter_however_it_is_read():
@@ -41,9 +57,7 @@ def test_the_stream_is_aes_256_of_a_counter_however_it_is_read():
     expected = cipher.update(b"".join(block.to_bytes(16) for block in range(40_000)))
     stream = Keystream(5, "noise")
     found = stream.read(3).tobytes() + stream.read(70_000, np.int32).tobytes()
-    stream.read_ahead(1000)
     found += stream.read(10, np.uint64).tobytes()
-    stream.read_ahead(5000)
     found += stream.read(300_000).tobytes()
     assert found == expected[: len(found)]
 
@@ -90,11 +104,11 @@ def test_a_stream_cannot_be_duplicated(duplicate):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("source", ["stream", "normals"])
-def test_a_forked_process_repeats_nothing_that_was_prepared(source):
+def test_a_forked_process_repeats_nothing_that_was_prepared(source, either_way):
     stream = Keystream()
     prepared = Normals(stream, 1.0)
-    read = (lambda: stream.read(16)) if source == "stream" else (lambda: prepared.take(4, CPU).numpy())
-    read(), stream.read_ahead(64)
+    read = (lambda: stream.read(16)) if source == "stream" else (lambda: drawn(prepared, 2).numpy())
+    read()
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
@@ -106,7 +120,7 @@ def test_a_forked_process_repeats_nothing_that_was_prepared(source):
     assert theirs != read().tobytes()
 
 
-def test_noise_is_normal():
+def test_noise_is_normal(either_way):
     values = normals(2_000_001)
     assert stats.kstest(values, "norm").pvalue > 1e-3
     assert stats.normaltest(values).pvalue > 1e-3
@@ -120,15 +134,16 @@ def test_noise_has_normal_tails():
     assert (np.abs(counts - expected) < 4 * np.sqrt(expected)).all()
 
 
-def test_the_two_halves_of_a_pair_are_independent():
+def test_the_two_halves_of_a_pair_are_independent(either_way):
     first, second = normals(2**21).reshape(-1, 2, 2**17).swapaxes(0, 1).reshape(2, -1)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.004
     assert abs(np.corrcoef(first**2, second**2)[0, 1]) < 0.004
 
 
 @pytest.mark.parametrize("depth", [1, 3, 40])
-def test_the_tails_have_no_cut_off(depth):
-    values = Normals(Planted(*[0] * depth, 2**31), 1.0).take(1, CPU)
+def test_the_tails_have_no_cut_off(depth, either_way, monkeypatch):
+    monkeypatch.setattr(normal, "Keystream", lambda *_: Planted(*[0] * depth, 2**31))
+    values = drawn(Normals(Keystream(0), 1.0), 1)
     uniform = 2.0 ** (-18 * depth - 1)
     assert values[0].item() == pytest.approx(math.sqrt(-2 * math.log(uniform)), rel=1e-5)
 
@@ -145,8 +160,72 @@ def test_noise_reaches_every_coordinate_with_the_stated_deviation(dtype):
 
 def test_no_normal_is_given_out_twice_however_they_are_asked_for():
     source = Normals(Keystream(0), 1.0)
-    pieces = torch.cat([source.take(count, CPU) for count in (1, 7, 100_000, 200_000, 5, 300_000)])
+    pieces = torch.cat([drawn(source, count) for count in (1, 7, 0, 100_000, 200_000, 5, 1_300_000)])
     assert np.array_equal(pieces, normals(len(pieces)))
+
+
+def test_no_block_repeats_another(either_way):
+    source = Normals(Keystream(0), 1.0)
+    blocks = torch.cat([drawn(source, count << 18) for count in (1, 5, 2, 5)]).view(-1, 1 << 18)
+    assert (blocks.corrcoef() - torch.eye(len(blocks))).abs().max() < 0.012
+
+
+def test_seeded_noise_does_not_depend_on_the_number_of_threads(monkeypatch):
+    def noised(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        noise, total = GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1), torch.ones(3_000_001)
+        noise.add_to(total)
+        noise.add_to(total)
+        return total
+
+    assert torch.equal(noised(1), noised(5))
+
+
+def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(monkeypatch):
+    failed = threading.Event()
+
+    def use(start, values):
+        if threading.current_thread() is not threading.main_thread():
+            failed.set()
+            raise MemoryError
+        failed.wait(10)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with pytest.raises(MemoryError):
+        Normals(Keystream(0), 1.0).draw(1 << 21, CPU, use)
+
+
+def test_the_memory_that_noise_takes_does_not_grow_with_the_sum(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    total = torch.zeros(1 << 24)
+    tracemalloc.start()
+    GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < total.nbytes / 8
+
+
+def test_a_small_query_beside_the_gradient_finds_its_bits_made_ahead(monkeypatch):
+    """On the meta device nothing is computed, but the bits are made as for any accelerator."""
+    started = []
+    start = normal._DeviceBlocks._start
+    monkeypatch.setattr(normal._DeviceBlocks, "_start", lambda self: started.append(start(self)) or started[-1])
+    noise = GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1)
+    layers = [(torch.zeros(3_000_000, device="meta"), 1.0)] * 3
+    count = AuxiliaryQuery(torch.zeros(1, device="meta"), 0.5, 0.1)
+    add_jointly(noise, layers, [count], divisor=1)
+    for _ in range(2):
+        ahead = set(started)
+        add_jointly(noise, layers, [count], divisor=1)
+        assert set(started) - ahead <= set(noise._draws._blocks._under_way)
+        assert len(noise._draws._blocks._under_way) == 4
+
+
+def test_the_uniforms_next_to_one_give_finite_noise():
+    radii = np.arange(2**32 - 2**24, 2**32, 128).astype(np.float32)
+    values = np.concatenate([radii, np.zeros_like(radii)])
+    normal._box_muller(values, [], 1.0, scratch=np.empty_like(radii))
+    assert values[: len(radii)] == pytest.approx(np.sqrt(-2 * np.log(radii.astype(float) / 2**32)), rel=1e-6)
 
 
 def test_the_noised_sum_lies_on_a_grid_that_the_sum_does_not_shift():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hushgrad import checks
 from hushgrad.data.records import Group
+from hushgrad.devices import free_memory
 from hushgrad.gradients.sharded import held_bytes
 
 # Examples of a new shape are first run this many at a time, to measure their memory.
@@ -110,13 +111,3 @@ class Microbatches:
         if self.one_shape or not has_tokens:
             return usual
         return min(usual, max(2, math.ceil(self.expected_batch_size * _FIXED_FRACTION_OF_TOKENS)))
-
-
-def free_memory(device: torch.device) -> int | None:
-    """Return the bytes that PyTorch can still allocate on an accelerator, or None where that is not known."""
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    if device.type not in ("cuda", "xpu"):
-        return None
-    backend = torch.get_device_module(device)
-    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)

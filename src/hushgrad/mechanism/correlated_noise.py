@@ -16,9 +16,7 @@ from torch import Tensor
 from hushgrad.accounting.correlation import Banded, BufferedToeplitz, CorrelatedGaussian
 from hushgrad.mechanism.noise import Draws, GaussianNoise
 from hushgrad.randomness import Keystream
-
-# A CPU filters a block whose buffers fit its cache.
-_CPU_BLOCK = 1 << 16
+from hushgrad.randomness.vectors import UsePiece, Vector, add_scaled, as_vector
 
 
 class CorrelatedNoise(GaussianNoise):
@@ -43,6 +41,7 @@ class CorrelatedNoise(GaussianNoise):
             self._filter = _FILTERS[type(self._description)](self._description, self._draws, size, device)
         # A step that fails halfway leaves buffers that are of no step at all.
         self._expected = ()
+        self._filter.expect(size, device)
         for part, sensitivity in parts:
             self._add(self._filter, part, divisor, sensitivity)
         self._filter.finish_step()
@@ -55,27 +54,31 @@ class _Filter(ABC):
     def __init__(self, weights: Sequence[float], draws: Draws, size: int, device: torch.device) -> None:
         self._weights = list(weights)
         self._draws = draws
-        self._buffers = torch.zeros(len(weights), size, dtype=torch.float32, device=device)
+        self._buffers = as_vector(torch.zeros(len(weights), size, dtype=torch.float32, device=device))
         self._position = 0
 
-    def take(self, limit: int, device: torch.device, /) -> Tensor:
-        noise = self._draws.take(min(limit, _CPU_BLOCK) if device.type == "cpu" else limit, device)
-        buffers = self._buffers[:, self._position : self._position + len(noise)]
-        self._position += len(noise)
-        # Not a matrix product, which an accelerator may take in lower precision.
-        for buffer, weight in zip(buffers, self._weights, strict=True):
-            noise.sub_(buffer, alpha=weight)
-        self._remember(noise, buffers)
-        return noise
+    def expect(self, count: int, device: torch.device, /) -> None:
+        self._draws.expect(count, device)
 
-    def prepare(self, count: int, /) -> None:
-        self._draws.prepare(count)
+    def draw(self, count: int, device: torch.device, use: UsePiece, /) -> None:
+        ahead = self._buffers[:, self._position :]
+        self._position += count
+
+        def filter_piece(start: int, noise: Vector) -> None:
+            buffers = ahead[:, start : start + len(noise)]
+            # Not a matrix product, which an accelerator may take in lower precision.
+            for buffer, weight in zip(buffers, self._weights, strict=True):
+                add_scaled(noise, buffer, -weight)
+            self._remember(noise, buffers)
+            use(start, noise)
+
+        self._draws.draw(count, device, filter_piece)
 
     def finish_step(self) -> None:
         self._position = 0
 
     @abstractmethod
-    def _remember(self, noise: Tensor, buffers: Tensor) -> None:
+    def _remember(self, noise: Vector, buffers: Vector) -> None:
         """Bring the `buffers` of some coordinates up to date with their `noise` in this step."""
 
     def __reduce__(self) -> NoReturn:
@@ -94,7 +97,7 @@ class _BandedFilter(_Filter):
         self._oldest = (self._oldest + 1) % len(self._weights)
         self._weights.insert(0, self._weights.pop())
 
-    def _remember(self, noise: Tensor, buffers: Tensor) -> None:
+    def _remember(self, noise: Vector, buffers: Vector) -> None:
         buffers[self._oldest] = noise
 
 
@@ -105,9 +108,10 @@ class _BufferedFilter(_Filter):
         super().__init__(description.weights, draws, size, device)
         self._decays = description.decays
 
-    def _remember(self, noise: Tensor, buffers: Tensor) -> None:
+    def _remember(self, noise: Vector, buffers: Vector) -> None:
         for buffer, decay in zip(buffers, self._decays, strict=True):
-            torch.add(noise, buffer, alpha=decay, out=buffer)
+            buffer *= float(decay)
+            buffer += noise
 
 
 _FILTERS: dict[type, type] = {Banded: _BandedFilter, BufferedToeplitz: _BufferedFilter}

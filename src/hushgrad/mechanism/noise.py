@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Event, Gaussian, Laplace
 from hushgrad.randomness import Keystream, Laplaces, Normals
+from hushgrad.randomness.vectors import UsePiece, Vector, add_scaled, as_vector, library_of
 
 # The noised sum is rounded to about 2^-10 standard deviations, so its low bits say nothing of the sampler.
 _GRID_BITS = 10
@@ -39,9 +40,9 @@ class AuxiliaryQuery(NamedTuple):
 class Draws(Protocol):
     """A source of noise, in steps of the grid. `randomness.Normals` describes its methods."""
 
-    def take(self, count: int, device: torch.device, /) -> Tensor: ...
+    def expect(self, count: int, device: torch.device, /) -> None: ...
 
-    def prepare(self, count: int, /) -> None: ...
+    def draw(self, count: int, device: torch.device, use: UsePiece, /) -> None: ...
 
 
 class AdditiveNoise(ABC):
@@ -62,6 +63,7 @@ class AdditiveNoise(ABC):
 
     def add_to_step(self, step: int, parts: Sequence[tuple[Tensor, float]], *, divisor: float) -> None:
         """Do as `add_to` does for all the `parts` of the sum of step `step`, each given with its sensitivity."""
+        self._draws.expect(sum(part.numel() for part, _ in parts), parts[0][0].device)
         for part, sensitivity in parts:
             self.add_to(part, divisor=divisor, sensitivity=sensitivity)
 
@@ -71,19 +73,17 @@ class AdditiveNoise(ABC):
         if sensitivity is not None and sensitivity != self._sensitivity:
             grid = self._grid_for(sensitivity)
             stretch = (sensitivity / grid) / (self._sensitivity / self._grid)
-        size = total.numel()
-        start = 0
-        while start < size:
-            noise = draws.take(size - start, total.device)
-            stop = start + noise.numel()
-            part = total[start:stop]
-            if stretch != 1:
-                noise.mul_(stretch)
-            torch.add(noise, part, alpha=1 / grid, out=part).round_().mul_(grid / divisor)
-            start = stop
-        if not total.is_cpu:
-            # The host would otherwise make the accelerator wait for the next release's keystream.
-            draws.prepare(size)
+        vector = as_vector(total.view(-1))
+        library = library_of(vector)
+
+        def add_piece(start: int, noise: Vector) -> None:
+            part = vector[start : start + len(noise)]
+            part *= 1 / grid
+            add_scaled(part, noise, stretch)
+            library.round(part, out=part)
+            part *= float(grid / divisor)
+
+        draws.draw(len(vector), total.device, add_piece)
 
     @abstractmethod
     def _distribution(self, stream: Keystream, scale: float) -> Draws:

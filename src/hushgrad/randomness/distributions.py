@@ -1,82 +1,18 @@
-"""Normal and Laplace noise, and random subsets, drawn from a keystream."""
+"""Laplace noise and random subsets, drawn from a keystream."""
 
 import math
-import os
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hushgrad.randomness.keystream import Keystream
+from hushgrad.randomness.vectors import UsePiece, as_vector
 
-# Below 2^-18 a 32-bit uniform has too few bits left, so it is drawn afresh.
-_NORMAL_TAIL_BITS = 18
 # A uniform below 2^-8 is 2^-8 times a fresh one. Redrawn for as long as that holds, the Laplace tail has no cut-off,
 # which a pure epsilon could not pay for, and every uniform keeps 45 bits.
 _LAPLACE_TAIL_BITS = 8
 _FLOAT64_BITS = 53
-# A CPU works through blocks that fit its cache; an accelerator wants few, large kernels.
-_CPU_BLOCK = 1 << 18
-_DEVICE_BLOCK = 1 << 24
-
-
-class Normals:
-    """Independent normal values of one standard deviation, by the Box-Muller transform in float32.
-
-    They are made a block at a time, and each is given out once.
-    """
-
-    def __init__(self, stream: Keystream, std: float) -> None:
-        self._stream = stream
-        self._std = std
-        self._unused = torch.empty(0)
-        self._process = os.getpid()
-
-    def take(self, limit: int, device: torch.device) -> Tensor:
-        """Return at least one value and at most `limit`. The caller owns them."""
-        if not self._unused.numel() or self._unused.device != device or self._process != os.getpid():
-            size = _CPU_BLOCK if device.type == "cpu" else min(_DEVICE_BLOCK, max(_CPU_BLOCK, limit))
-            self._unused = self._block((size + 1) // 2, device)
-            self._process = os.getpid()
-        count = min(limit, self._unused.numel())
-        taken, self._unused = self._unused.split_with_sizes([count, self._unused.numel() - count])
-        return taken
-
-    def prepare(self, count: int) -> None:
-        """Start on the keystream for the next `count` values, on another thread."""
-        self._stream.read_ahead(4 * count)
-
-    def _block(self, pairs: int, device: torch.device) -> Tensor:
-        words = self._stream.read(2 * pairs, np.uint32)
-        deepened = _deepen(self._stream, words[:pairs])
-        integers = torch.from_numpy(words.view(np.int32)).to(device)
-        values = integers.view(torch.float32).copy_(integers.view(torch.uint32))
-        radius = values[:pairs]
-        angle = values[pairs:]
-        radius.mul_(2.0**-32).log_()
-        for indices in deepened:
-            radius[indices] -= _NORMAL_TAIL_BITS * math.log(2)
-        radius.mul_(-2 * self._std**2).sqrt_()
-        cosine = angle.mul_(math.tau / 2**32).cos()
-        angle.sin_().mul_(radius)
-        radius.mul_(cosine)
-        return values
-
-
-def _deepen(stream: Keystream, words: np.ndarray) -> list[Tensor]:
-    """Redraw the uniforms below 2^-18, and list the indices of each redraw.
-
-    A uniform known to lie below 2^-18 is 2^-18 times a fresh one. Repeated for as long as it takes,
-    that keeps the resolution of the tail, and leaves it with no cut-off.
-    """
-    cutoff = 2 ** (32 - _NORMAL_TAIL_BITS)
-    redraws = []
-    indices = np.flatnonzero(words < cutoff)
-    while len(indices):
-        words[indices] = stream.read(len(indices), np.uint32)
-        redraws.append(torch.from_numpy(indices))
-        indices = indices[words[indices] < cutoff]
-    return redraws
+_LAPLACE_BLOCK = 1 << 18
 
 
 class Laplaces:
@@ -86,15 +22,15 @@ class Laplaces:
         self._stream = stream
         self._scale = scale
 
-    def take(self, limit: int, device: torch.device) -> Tensor:
-        """Return at least one value and at most `limit`. The caller owns them."""
-        count = min(limit, _CPU_BLOCK)
-        signs = np.where(self._stream.read(count) & 1, self._scale, -self._scale)
-        return torch.from_numpy(self._exponentials(count) * signs).to(device)
+    def expect(self, count: int, device: torch.device) -> None:
+        """Do nothing, as no values are made ahead."""
 
-    def prepare(self, count: int) -> None:
-        """Start on the keystream for the next `count` values, on another thread."""
-        self._stream.read_ahead(9 * count)
+    def draw(self, count: int, device: torch.device, use: UsePiece) -> None:
+        """Give the next `count` values to `use`, a piece at a time."""
+        for start in range(0, count, _LAPLACE_BLOCK):
+            size = min(count - start, _LAPLACE_BLOCK)
+            signs = np.where(self._stream.read(size) & 1, self._scale, -self._scale)
+            use(start, as_vector(torch.from_numpy(self._exponentials(size) * signs).to(device)))
 
     def _exponentials(self, count: int) -> np.ndarray:
         uniforms = np.empty(count)
