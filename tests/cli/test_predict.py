@@ -167,3 +167,10 @@ def test_predict_finds_the_header_by_the_releases_columns(hushgrad, here):
     european = pl.read_csv("new.csv").write_csv(separator=";", decimal_comma=True)
     Path("export.csv").write_text(f"New visits; by age\n\n{european}")
     assert hushgrad("predict outcome export.csv").out == hushgrad("predict outcome new.csv").out
+
+
+def test_a_device_is_checked_and_changes_no_prediction(hushgrad, here, monkeypatch):
+    assert hushgrad("predict outcome new.csv --device cpu").out == hushgrad("predict outcome new.csv").out
+    assert "device 'abacus' cannot be used" in hushgrad("predict outcome new.csv --device abacus").refusal()
+    monkeypatch.setattr("hushgrad.tasks.settings.usable_device", str)
+    assert all(parameter.is_meta for parameter in hg.load("outcome", device="meta").model.parameters())

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from hushgrad.tasks.release import Release
 
 
-def load_release(run: Path) -> "Release":
-    """Return the release of `run`, with a warning if its guarantee is void."""
+def load_release(run: Path, device: str | None = None) -> "Release":
+    """Return the release of `run` on `device`, with a warning if its guarantee is void."""
     from hushgrad.tasks.release import load
 
-    release = load(run)
+    release = load(run, device=device)
     if release.guarantee.void is not None:
         output.tell("Warning: this release's guarantee is void, so its predictions could reveal its training data.")
     return release

@@ -145,7 +145,7 @@ MicrobatchSize = Annotated[
 ]
 Device = Annotated[
     str | None,
-    option("--device", "NAME", "Where to train: cpu (the default), or cuda, which pretrained models use if present."),
+    option("--device", "NAME", "Where to run: cpu (the default), or cuda, which pretrained models use if present."),
 ]
 InsecureSeed = Annotated[
     int | None,

@@ -40,6 +40,7 @@ def predict(
     out: Out = None,
     keep: Keep = None,
     max_new_tokens: MaxNewTokens = None,
+    device: options.Device = None,
     overwrite: options.OverwriteFile = False,
     as_json: options.Json = False,
 ) -> None:
@@ -57,7 +58,7 @@ def predict(
 
     from hushgrad.tasks.prediction_files import csv_parts, header
 
-    release = load_release(run)
+    release = load_release(run, device)
     if max_new_tokens is not None:
         from hushgrad.tasks.perplexity import is_of_language  # Not above, as it imports PyTorch.
 

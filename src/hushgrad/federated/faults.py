@@ -12,6 +12,7 @@ from hushgrad import checks
 from hushgrad.aliases import Batch, UserData
 from hushgrad.data.records import Transformed
 from hushgrad.data.structure import Field, take_apart
+from hushgrad.devices import widened
 from hushgrad.errors import DataError, SettingError
 from hushgrad.randomness import Keystream, bernoulli_indices
 
@@ -165,7 +166,7 @@ def _flip_labels(record: Batch, classes: int) -> Batch:
             f"{', '.join(_LABEL_FIELDS)}. Choose another fault."
         )
     # Anything else, such as the -100 that a loss ignores, is no class and stays.
-    flipped = torch.where((labels >= 0) & (labels <= classes - 1), classes - 1 - labels.double(), labels).to(labels)
+    flipped = torch.where((labels >= 0) & (labels <= classes - 1), classes - 1 - widened(labels), labels).to(labels)
     if isinstance(record, Mapping):
         return {**record, field: flipped}
     fields = [record[0], flipped, *record[2:]]

@@ -247,7 +247,7 @@ class AggregatingServer(Server[Iterable[Reply]]):
             )
             step = value if step is None else step + value
             if self._estimator is not None and reply.votes is not None:
-                votes += float(reply.votes.nan_to_num(0, 0, 0).double().sum())
+                votes += float(reply.votes.nan_to_num(0, 0, 0).cpu().double().sum())
             rejected += reply.clients[~kept].tolist()
         seen = {**self._attendance(invited), "rejected": sorted(rejected)}
         self.forfeit(index + 1)

@@ -10,6 +10,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from hushgrad.devices import widest_float
 from hushgrad.gradients.factors import EmbeddingRows, Gradients
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
@@ -87,8 +88,7 @@ class Accumulator:
         is_first = self._is_zero
         self._is_zero = False
         self._unchecked_units += units
-        # Apple's GPUs have no float64.
-        if self._unchecked_units <= UNCHECKED_UNITS or self._flat.dtype == torch.float64 or self._flat.is_mps:
+        if self._unchecked_units <= UNCHECKED_UNITS or self._flat.dtype == widest_float(self._flat.device):
             self._add_terms(terms)
             return
         # Between two checks, a partial sum can be large and then cancel. Where so many units, spread evenly over a

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hushgrad.devices import widest_float
 from hushgrad.errors import SettingError
 from hushgrad.gradients.accumulator import Accumulator, Term
 from hushgrad.gradients.bounds import Bound
@@ -95,7 +96,8 @@ class GradientSum:
 
     def assign(self, flat: Tensor) -> None:
         """Replace the sum by a vector of float32 or float64, without rounding it."""
-        self._accumulator.assign(flat.to(self.device, self.dtype if self.device.type == "mps" else flat.dtype))
+        has_float64 = widest_float(self.device) == torch.float64
+        self._accumulator.assign(flat.to(self.device, flat.dtype if has_float64 else self.dtype))
 
     def zeros(self, *shape: int) -> Tensor:
         """Return zeros of the type and on the device that the units' gradients have."""

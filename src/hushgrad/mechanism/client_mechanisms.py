@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushgrad.accounting import Event, Laplace
 from hushgrad.aliases import StateDict
+from hushgrad.devices import in_float64
 from hushgrad.errors import BudgetExceeded
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import ClipPolicy, FlatClip, checked_limit
@@ -107,10 +108,10 @@ class LocalUpdateMechanism(UpdateMechanism):
         policy = self._clip
         if self._laplace:
             # An L2 norm is never above the L1 norm, so the clipping so far took nothing that this would have left.
-            update = clipped.flat.double()
+            update = in_float64(clipped.flat)
             update.mul_((policy.sensitivity / update.abs().sum()).clamp_max_(1) * weight)
             self._noise.add_to(update)
-            return clipped.flat.copy_(update), 0.0
+            return clipped.flat.copy_(update.to(clipped.flat.dtype)), 0.0
         if weight < 1:
             clipped.flat.mul_(weight)
         vote = 0.0

@@ -10,6 +10,7 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
 from hushgrad.aliases import StateDict
+from hushgrad.devices import sent, widened
 from hushgrad.errors import SettingError
 from hushgrad.gradients import GradientSum
 from hushgrad.mechanism.noise import AuxiliaryQuery
@@ -114,10 +115,12 @@ class DiagnosticsQuery:
         counted = ~total.norms.isnan()
         low, high = self._settings.loss_range
         reach = self._settings.reach
-        bins = torch.bucketize(total.norms[counted] / clipping_norm, total.norms.new_tensor(EDGES))
-        histogram = bins.bincount(minlength=len(EDGES) + 1).to(total.device, total.dtype)
-        losses = ((total.losses[counted].double() - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)
-        along = (total.projections[counted].double() / clipping_norm).nan_to_num(0.0).clamp(-reach, reach)
+        # Masks, and not selections or `bincount`, whose sizes the host would have to wait for.
+        bins = torch.bucketize(total.norms / clipping_norm, sent(torch.tensor(EDGES, dtype=total.dtype), total.device))
+        in_bin = bins[:, None] == torch.arange(len(EDGES) + 1, device=total.device)
+        histogram = (in_bin & counted[:, None]).sum(0).to(total.dtype)
+        losses = ((widened(total.losses) - low) / (high - low)).nan_to_num(1.0).clamp(0, 1) * counted
+        along = (widened(total.projections) / clipping_norm).nan_to_num(0.0).clamp(-reach, reach) * counted
         return [
             AuxiliaryQuery(histogram, 1.0, _HISTOGRAM_FRACTION * self.fraction),
             AuxiliaryQuery(losses.sum(0, keepdim=True), 1.0, _LOSS_FRACTION * self.fraction),

@@ -7,6 +7,7 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.accounting import Plan, limits
 from hushgrad.aliases import StateDict
+from hushgrad.devices import widened
 from hushgrad.gradients import GradientSum
 from hushgrad.mechanism.noise import AuxiliaryQuery
 
@@ -66,7 +67,7 @@ class LossQuery:
     def queries(self, index: int, total: GradientSum, clipping_norm: float) -> list[AuxiliaryQuery]:
         """Return the sum of the losses' distances from the centre, in reaches. A loss that is NaN adds nothing."""
         distances = ((total.losses.float() - self._centre) / self._reach()).nan_to_num(0.0).clamp(-1, 1)
-        return [AuxiliaryQuery(distances.double().sum(0, keepdim=True), 1.0, self._fraction)]
+        return [AuxiliaryQuery(widened(distances).sum(0, keepdim=True), 1.0, self._fraction)]
 
     def record(self, index: int, clipping_norm: float, noised: list[AuxiliaryQuery], gradient: Tensor) -> None:
         """Keep what step `index` released: its query, now noised."""

@@ -18,6 +18,7 @@ from hushgrad.accounting import ClippedSum
 from hushgrad.aliases import Batch, UserModel
 from hushgrad.data import Population, Units
 from hushgrad.data.records import Group, Records
+from hushgrad.devices import widest_float
 from hushgrad.errors import ModelError
 from hushgrad.gradients import ClippedGradient
 from hushgrad.gradients.bounds import FlatClip
@@ -71,8 +72,8 @@ class BoundedSum:
         """Return the sum without noise, which no guarantee covers."""
         model = self._probed.model
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
-        # In single precision, a count would stop being exact at 16 million. Apple's GPUs have nothing else.
-        dtype = torch.float32 if device.type == "mps" else torch.float64
+        # In single precision, a count would stop being exact at 16 million.
+        dtype = widest_float(device)
         with torch.inference_mode(False), evaluation_mode(model):
             self._probed.probe = nn.Parameter(torch.zeros(self._size, dtype=dtype, device=device))
             engine = GuardedEngine(self._engine, self._population, self._randomness, _probe_alone, lambda: device)

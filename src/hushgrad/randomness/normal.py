@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.devices import free_memory, has_streams
+from hushgrad.devices import free_memory, has_streams, sent
 from hushgrad.randomness.keystream import Keystream
 from hushgrad.randomness.vectors import UsePiece, Vector, library_of
 
@@ -139,7 +139,7 @@ class _DeviceBlocks:
             half = self.size // 2
             values[:half] = words[:half].view(torch.uint32)
             values[half:] = words[half:]
-            redrawn = [torch.from_numpy(each).to(self._device, non_blocking=bool(self._copier)) for each in deepened]
+            redrawn = [sent(torch.from_numpy(each), self._device) for each in deepened]
             _box_muller(values, redrawn, self._std, scratch=values.new_empty(half))
             use(index, values)
 

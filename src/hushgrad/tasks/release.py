@@ -176,7 +176,9 @@ class Release:
         return f"<Release: {gives}, {privacy}>"
 
 
-def load(path: FilePath, *, model: nn.Module | Callable[[], nn.Module] | None = None) -> Release:
+def load(
+    path: FilePath, *, model: nn.Module | Callable[[], nn.Module] | None = None, device: str | None = None
+) -> Release:
     """Open a run's folder or its `release/`, and check the weights against the hash in the guarantee.
 
     Nothing is unpickled. The hash does not cover `model.json` and is no signature: it finds damage, and does not show
@@ -187,16 +189,24 @@ def load(path: FilePath, *, model: nn.Module | Callable[[], nn.Module] | None = 
         model: For an architecture of your own, as a release holds no code: a module, which receives the weights, or a
             function that makes one. It is given arrays as they are. If the release's description has `class_names`,
             its outputs are taken as class scores; otherwise `predict` returns them unchanged.
+        device: Where to put the model, such as "cuda". By default a pretrained model goes to CUDA if that is present,
+            and any other stays where it is made. A table's model is always scored on the CPU.
 
     Returns:
         The release, ready to predict.
 
     Raises:
         DataError: If the release is missing, damaged or in a newer format, or if it needs `model` and none is given.
-        SettingError: If `model` is no module and makes none.
+        SettingError: If `model` is no module and makes none, or `device` cannot be used.
     """
     stored = read_release(path)
     release = Release(stored, _predictor(stored, model))
+    is_pretrained = model is None and "base_model" in stored.described
+    if device is not None or is_pretrained:
+        from hushgrad.tasks.settings import usable_device
+        from hushgrad.tasks.task import default_device
+
+        release.model.to(usable_device(device or default_device()))
     warn_if_incomplete(stored)
     return release
 

@@ -25,6 +25,7 @@ from hushgrad.analysis.audit.units import AuditRecords, UnitSet
 from hushgrad.data import Population
 from hushgrad.data.records import Columns, Group, Records
 from hushgrad.data.structure import put_together
+from hushgrad.devices import in_float64
 from hushgrad.errors import DivergedError
 from hushgrad.evaluation.exact import score_examples
 from hushgrad.federated.local import LocalTraining
@@ -271,7 +272,8 @@ def _first_layer_input(harness: Harness, sender: UpdateSender, example: Group) -
 
 def _solved(weight: Tensor, bias: Tensor) -> Tensor:
     """Solve for a linear layer's input: each row of the weight's gradient is that input, times the bias's gradient."""
-    return bias.double() @ weight.double() / bias.double().square().sum()
+    bias = in_float64(bias)
+    return bias @ in_float64(weight) / bias.square().sum()
 
 
 def _matched(harness: Harness, sender: UpdateSender, update: dict[str, Tensor], example: Group, field: int) -> Tensor:

@@ -22,6 +22,7 @@ from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
 from hushgrad.data import Population
 from hushgrad.data.units import UnitBatch
+from hushgrad.devices import in_float64
 from hushgrad.errors import DivergedError
 from hushgrad.evaluation.exact import score_examples
 from hushgrad.gradients.bounds import Bound, FlatClip, as_policy
@@ -388,5 +389,5 @@ def _sample_batches(
     batches = [torch.from_numpy(others)[torch.rand(len(others), dtype=torch.float64) < rate] for _ in range(count)]
     sums = torch.stack([meter.summed(units) for units in (*batches, *torch.from_numpy(records)[:, None])])
     # Updates that look alike cancel in the exponents, so their products need double precision.
-    gram = sum(part.double() @ part.double().T for part in sums.split(1 << 16, 1))
-    return update_rules.BatchSums(np.asarray(gram), np.array([len(batch) for batch in batches]))
+    gram = sum(part @ part.T for part in map(in_float64, sums.split(1 << 16, 1)))
+    return update_rules.BatchSums(torch.as_tensor(gram).cpu().numpy(), np.array([len(batch) for batch in batches]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
+from hushgrad.devices import in_float64
 from hushgrad.errors import DataError, SettingError
 
 # Updates are worked through this many values at a time, so that no rule needs a second copy of them.
@@ -163,9 +164,9 @@ def column_blocks(rows: Tensor) -> Sequence[Tensor]:
 def gram(rows: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
     """Return every inner product of the `chosen` rows, in float64, where the square of a float32 cannot overflow."""
     count = len(rows[:, :0][chosen])
-    total = rows.new_zeros(count, count, dtype=torch.float64)
+    total = in_float64(rows.new_zeros(count, count))
     for block in column_blocks(rows):
-        block = block[chosen].double()
+        block = in_float64(block[chosen])
         total.addmm_(block, block.T)
     return total.cpu()
 

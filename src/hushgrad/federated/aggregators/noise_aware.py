@@ -226,11 +226,11 @@ class ClientHistory:
         """
         _, slots = self._find(dict(enumerate(clients)))
         sums = self._sums[_WHOLE_RUN]
-        products = (sums @ self._path.to(sums)).double().cpu()
+        products = (sums @ self._path.to(sums)).cpu().double()
         size = len(self._path)
         noise = self._noise[_WHOLE_RUN].diagonal()
         # Each vector's noise meets the other vector. Where noise meets noise, it is counted with the path.
-        signals = (sums.norm(dim=1).double().cpu().square() - size * noise).clamp(min=0)
+        signals = (sums.norm(dim=1).cpu().double().square() - size * noise).clamp(min=0)
         variances = noise * float(self._path.norm()) ** 2 + signals * self._path_noise
         variances += size * self._noise_with_path.square()
         rounds = self._rounds[_WHOLE_RUN]
