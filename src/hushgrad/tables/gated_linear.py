@@ -1,0 +1,71 @@
+"""The wide part of the "interactions" model as one operation, with a rule for its per-sample gradients.
+
+Written as a product and two linear layers, it costs the engine three times as many passes over a batch's features,
+which is most of a step on a large table.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from hushgrad.gradients.factors import Dense, Outer, Product
+from hushgrad.gradients.rules.registry import autocast, rule
+from hushgrad.gradients.tape import Decline, Tape
+
+
+def gated_linear(
+    features: Tensor, gates: Tensor, weights: list[Tensor], column_of_feature: Tensor, widths: Sequence[int]
+) -> Tensor:
+    """Multiply each feature by its column's gate, and return the products with all the `weights`, side by side.
+
+    Args:
+        features: Of shape (rows, features), column after column.
+        gates: One value for each column.
+        weights: Matrices of shape (outputs, features).
+        column_of_feature: For each feature, the index of its column.
+        widths: How many features each column has.
+    """
+    operands = (features, gates, *weights)
+    if has_torch_function(operands):
+        return handle_torch_function(gated_linear, operands, features, gates, weights, column_of_feature, widths)
+    return F.linear(features * gates.index_select(0, column_of_feature), torch.cat(weights))
+
+
+@rule(gated_linear)
+def _gated_linear(
+    tape: Tape, features: Tensor, gates: Tensor, weights: list[Tensor], column_of_feature: Tensor, widths: Sequence[int]
+) -> Tensor:
+    inputs = tape.physical(features)
+    shared_gates = tape.weight(gates)
+    matrices = [tape.weight(weight) for weight in weights]
+    if not inputs.numel() or autocast(inputs) is not inputs or any(matrix.transposed for matrix in matrices):
+        raise Decline
+    rows = inputs.flatten(0, -2)
+    gated = rows * shared_gates.value.index_select(0, tape.weight(column_of_feature).value)
+    joined = torch.cat([matrix.value for matrix in matrices])
+    output = F.linear(gated, joined)
+
+    def by_example(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (tape.size, -1))
+
+    def of_matrix(outputs: slice, gradient: Tensor, gated: Tensor) -> Product | Outer:
+        left = gradient[:, outputs]
+        return Product(left, gated) if len(gated) == tape.size else Outer(by_example(left), by_example(gated))
+
+    def of_gates(gradient: Tensor, rows: Tensor) -> Dense:
+        by_feature = (gradient @ joined.to(gradient.dtype)).mul_(rows)
+        # On a CPU this takes a third of the time of `scatter_add`, or of a product with a matrix of zeros and ones.
+        by_column = torch.stack([part.sum(1) for part in by_feature.split_with_sizes(widths, 1)], 1)
+        return Dense(by_column if len(rows) == tape.size else by_example(by_column).sum(1))
+
+    start = 0
+    for matrix in matrices:
+        stop = start + len(matrix.value)
+        tape.record(output, matrix, partial(of_matrix, slice(start, stop)), gated)
+        start = stop
+    tape.record(output, shared_gates, of_gates, rows)
+    return tape.batched(output.view(*inputs.shape[:-1], -1))
