@@ -9,6 +9,11 @@ def has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Return whether `device` multiplies bfloat16 matrices into a float32 result, as `out_dtype` asks."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """Return `tensor` on `device`. Where the device allows, the host does not wait for the kernels that are queued."""
     if tensor.is_cpu and has_streams(device):

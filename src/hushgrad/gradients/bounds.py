@@ -65,6 +65,10 @@ class Bound:
             return torch.div(self._limits_like(norms), norms + self.stability)
         return torch.div(self._limits_like(norms), norms).clamp_max_(1)
 
+    def admits(self, norms: Tensor) -> Tensor:
+        """Return whether each of `norms` is within its limit. NaN is not."""
+        return norms <= self._limits_like(norms)
+
     def scale_after_dividing(self, column: int, peak: Tensor, length: Tensor) -> Tensor:
         """Return the scale for a layer that was divided by `peak`, which left it with the norm `length`."""
         if self.stability is not None:

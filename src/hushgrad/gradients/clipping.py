@@ -12,8 +12,9 @@ from hushgrad.devices import widest_float
 from hushgrad.errors import SettingError
 from hushgrad.gradients.accumulator import Accumulator, Term
 from hushgrad.gradients.bounds import Bound
-from hushgrad.gradients.factors import Dense, Gradients, row_norms
+from hushgrad.gradients.factors import Dense, Gradients, MeasuredNorms, row_norms
 from hushgrad.gradients.sharded import ScatteringAccumulator, ShardedWeight
+from hushgrad.gradients.tensor_cores import HEADROOM, TARGET, Bfloat16Gradients, is_in_bfloat16
 
 # Gram matrices lose what cancels, so a squared norm is trusted only above 1/32 of its terms' magnitudes.
 _MAX_CANCELLATION = 32**0.5
@@ -136,6 +137,8 @@ class GradientSum:
         positions: Tensor,
         weights: Tensor | None = None,
         weights_after: Tensor | None = None,
+        *,
+        rows: Tensor | slice | None = None,
     ) -> None:
         """Clip and add some units' gradients.
 
@@ -145,10 +148,16 @@ class GradientSum:
             positions: each unit's index in the batch.
             weights: what each gradient is multiplied by before it is clipped.
             weights_after: what each gradient is multiplied by after it is clipped, from 0 to 1.
+            rows: which rows of `blocks` are the units, if the others are padding.
         """
         seen = self.observations
+        in_bfloat16 = weights is None and weights_after is None and any(map(is_in_bfloat16, blocks.values()))
+        padded = blocks
+        blocks = blocks if rows is None else select(blocks, rows)
         with FullPrecision(self.device):
-            if blocks:
+            if in_bfloat16:
+                norms = self._clip_in_bfloat16_and_add(padded, blocks, slice(None) if rows is None else rows)
+            elif blocks:
                 norms = self._clip_and_add(
                     blocks, weights, None if weights_after is None else weights_after.clamp(0, 1)
                 )
@@ -176,7 +185,7 @@ class GradientSum:
         self, blocks: dict[Block, Gradients], weights: Tensor | None, weights_after: Tensor | None
     ) -> Tensor:
         bound = self.bound
-        norms, min_trusted = self._measure(blocks)
+        norms, min_trusted = self._by_layer({block: gradients.measure() for block, gradients in blocks.items()})
         if weights is not None:
             weights = weights.unsqueeze(1)
             norms = norms.mul_(weights)
@@ -186,6 +195,46 @@ class GradientSum:
         scales = bound.scales(norms) if weights is None else bound.scales(norms).mul_(weights)
         if weights_after is not None:
             scales.mul_(weights_after.unsqueeze(1))
+        self._add_trusted(blocks, blocks, norms, scales, trusted, weights, weights_after)
+        return norms
+
+    def _clip_in_bfloat16_and_add(
+        self, padded: dict[Block, Gradients], blocks: dict[Block, Gradients], rows: Tensor | slice
+    ) -> Tensor:
+        """Clip as `gradients.tensor_cores` describes. `blocks` are the `rows` of `padded`."""
+        bound = self.bound
+        narrow = [block for block, gradients in padded.items() if is_in_bfloat16(gradients)]
+        products = Bfloat16Gradients([padded[block] for block in narrow])
+        others = {block: gradients.measure() for block, gradients in padded.items() if not is_in_bfloat16(gradients)}
+        norms, min_trusted = self._by_layer(others | dict(zip(narrow, products.measures, strict=True)))
+        trusted = min_trusted <= bound.divisors(norms, fraction=1 if bound.layer_of else _NEGLIGIBLE)
+        scales = bound.scales(norms / TARGET)
+
+        by_layer = scales.unbind(1)
+        scaled, measures = products.scaled([by_layer[bound.column(block.name)] for block in narrow])
+        added_norms, min_trusted = self._by_layer(dict(zip(narrow, measures, strict=True)))
+        if others:
+            other_norms = bound.lengths([(block.name, measure.norms) for block, measure in others.items()])
+            added_norms = added_norms.hypot(other_norms * scales)
+        trusted &= bound.admits(torch.maximum(added_norms, min_trusted) / (1 - HEADROOM))
+
+        added = blocks | {block: gradients.select(rows) for block, gradients in zip(narrow, scaled, strict=True)}
+        norms = norms[rows]
+        headroom = norms.new_full((len(norms),), 1 - HEADROOM)
+        self._add_trusted(blocks, added, norms, scales[rows], trusted[rows], None, headroom)
+        return norms
+
+    def _add_trusted(
+        self,
+        blocks: dict[Block, Gradients],
+        added: dict[Block, Gradients],
+        norms: Tensor,
+        scales: Tensor,
+        trusted: Tensor,
+        weights: Tensor | None,
+        weights_after: Tensor | None,
+    ) -> None:
+        """Add the `trusted` units from `added`. The others are built from `blocks`, and their `norms` corrected."""
         # The one place where a pass waits for the device.
         if not trusted.all():
             trusted = trusted.all(1)
@@ -195,17 +244,16 @@ class GradientSum:
                 norms[unit] = self._build_and_add(select(blocks, unit), weight, weight_after)
             # Leaving these out, rather than scaling them by zero, keeps NaN from spreading.
             kept = trusted.nonzero()[:, 0]
-            blocks = select(blocks, kept) if len(kept) else {}
+            added = select(added, kept) if len(kept) else {}
             scales = scales[kept]
         by_layer = scales.unbind(1)
-        terms = [(*block, gradients, by_layer[bound.column(block.name)]) for block, gradients in blocks.items()]
+        terms = [(*block, gradients, by_layer[self.bound.column(block.name)]) for block, gradients in added.items()]
         self._accumulator.add(terms, len(scales))
-        return norms
 
-    def _measure(self, blocks: dict[Block, Gradients]) -> tuple[Tensor, Tensor]:
+    def _by_layer(self, by_block: dict[Block, MeasuredNorms]) -> tuple[Tensor, Tensor]:
         """Return each unit's norm in each layer, and the least norm that can be trusted there."""
         bound = self.bound
-        measures = [(block.name, gradients.measure()) for block, gradients in blocks.items()]
+        measures = [(block.name, measure) for block, measure in by_block.items()]
         norms = bound.lengths([(name, measure.norms) for name, measure in measures])
         min_trusted = norms * 0  # NaN where the norm is not finite.
         factors = [(name, factor) for name, measure in measures for factor in measure.factors]

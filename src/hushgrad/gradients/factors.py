@@ -15,6 +15,8 @@ from torch import Tensor
 
 # `vector_norm` adds naively, and drifts on longer runs.
 _MAX_RUN = 4096
+# An accelerator spreads a row over 32 threads or more.
+_MAX_DEVICE_RUN = 32 * _MAX_RUN
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
 _MEMORY_COST = 48
 # A CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
@@ -61,7 +63,7 @@ def row_norms(values: Tensor) -> Tensor:
     """Return the L2 norm of each row of `values`, accurately however long the rows are."""
     rows = values if values.ndim == 2 else values.reshape(values.shape[0], -1)
     width = rows.shape[1]
-    if width <= _MAX_RUN:
+    if width <= _MAX_RUN or (width <= _MAX_DEVICE_RUN and not rows.is_cpu):
         return torch.linalg.vector_norm(rows, dim=1)
     run = math.gcd(width, _MAX_RUN)
     if run >= 64:
@@ -148,6 +150,8 @@ class Product:
 class Outer:
     """A sum over tokens of outer products, whose ghost norm comes from the Gram matrices of its two factors.
 
+    The factors are in bfloat16 where the model is and the device has tensor cores. All results are in float32 even so.
+
     Attributes:
         left: (examples, tokens, P) for a parameter of shape (P, Q). In a linear layer, the output's gradient.
         right: (examples, tokens, Q). In a linear layer, the input.
@@ -163,6 +167,8 @@ class Outer:
 
     def gram_terms(self) -> tuple[Tensor, Tensor]:
         """Return terms (B, T * T) that add up to the squared norm, and the size of the factors, (B,)."""
+        if self.left.dtype == torch.bfloat16:
+            return self.widened().gram_terms()
         left = gram(self.left)
         right = gram(self.right) if self.right_gram is None else self.right_gram()
         size = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1).sqrt_()
@@ -173,10 +179,19 @@ class Outer:
         total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
 
     def dot(self, direction: Tensor) -> Tensor:
+        if self.left.dtype == torch.bfloat16:
+            projected = torch.mm(self.right.flatten(0, 1), direction.t().bfloat16(), out_dtype=torch.float32)
+            return projected.view(self.left.shape).mul_(self.left).sum((1, 2))
         return (self.right @ direction.t()).mul_(self.left).sum((1, 2))
 
     def build(self, out: Tensor | None = None) -> Tensor:
+        if self.left.dtype == torch.bfloat16:
+            return torch.bmm(self.left.mT, self.right, out_dtype=torch.float32, out=out)
         return torch.bmm(self.left.mT, self.right, out=out)
+
+    def widened(self) -> "Outer":
+        """Return the same gradients with factors of float32 or more."""
+        return Outer(self.left.float(), self.right.float()) if self.left.dtype == torch.bfloat16 else self
 
     def dimensions(self) -> tuple[int, int, int]:
         """Return T, P and Q."""
@@ -231,15 +246,19 @@ class Tied:
 
     def measure(self) -> MeasuredNorms:
         terms, size = self.outer.gram_terms()
-        cross = self.cross_terms().flatten(1)
-        return _measure_terms(torch.cat([terms, cross, row_norms(self.rows.values).square_()[:, None]], 1), size)
+        return _measure_terms(self.with_rows(terms), size)
+
+    def with_rows(self, terms: Tensor) -> Tensor:
+        """Return the `terms` (B, T * T) of the product's squared norm, followed by those that the rows add."""
+        return torch.cat([terms, self.cross_terms().flatten(1), row_norms(self.rows.values).square_()[:, None]], 1)
 
     def cross_terms(self) -> Tensor:
         """Return what each token of the product and each looked-up row add to the squared norm together."""
         left = self.outer.left
         right = self.outer.right
         shared = left.gather(2, self.rows.indices[:, None].expand(-1, left.shape[1], -1))
-        return shared.mul_(right @ self.rows.values.mT).mul_(2)
+        values = self.rows.values
+        return (right.to(values.dtype) @ values.mT).mul_(shared).mul_(2)
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.outer.add_to(total, scales)
@@ -305,6 +324,13 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(built)
 
 
+def without_bfloat16(gradients: Gradients) -> Gradients:
+    """Return the same gradients with no factor in bfloat16."""
+    if isinstance(gradients, Tied):
+        return Tied(gradients.outer.widened(), gradients.rows)
+    return gradients.widened() if isinstance(gradients, Outer) else gradients
+
+
 def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
     """Let layers that read the same input, as queries, keys and values do, make its Gram matrices once."""
     readers = defaultdict(list)
@@ -321,6 +347,8 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
 def gram(factor: Tensor) -> Tensor:
     """Return the Gram matrices (B, T, T) of a factor (B, T, P)."""
     size, tokens, width = factor.shape
+    if factor.dtype == torch.bfloat16:
+        return torch.bmm(factor, factor.mT, out_dtype=torch.float32)
     if factor.is_cpu and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
         return _gram_of_columns(factor)
     if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
@@ -354,7 +382,7 @@ def _scaled(left: Tensor, right: Tensor, scales: Tensor, dtype: torch.dtype) -> 
         left = left * scales
     else:
         right = right * scales
-    return (left, right) if left.dtype == dtype else (left.to(dtype), right.to(dtype))
+    return (left, right) if left.dtype == right.dtype == dtype else (left.to(dtype), right.to(dtype))
 
 
 def _join(tensors: list[Tensor]) -> Tensor:
