@@ -25,6 +25,9 @@ _TRANSPOSED_TOKENS = range(16, 128)
 _TRANSPOSED_ELEMENTS = range(1 << 12, 1 << 19)
 # From this many elements an example, plain products on a CPU beat the batched kernel by a third.
 _LARGE_FACTOR = 48_000
+# Factors are converted to float64 this many elements at a time, so that a CPU multiplies them from its cache.
+_CONVERTED_ELEMENTS = 1 << 17
+_MIN_CONVERTED_ROWS = 256
 
 
 class MeasuredNorms(NamedTuple):
@@ -125,8 +128,7 @@ class Product:
         return MeasuredNorms(left * right, factors=(left, right))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        left, right = _scaled(self.left, self.right, scales.unsqueeze(1), total.dtype)
-        total.addmm_(left.t(), right)
+        _add_product(total, *_scaled(self.left, self.right, scales.unsqueeze(1)))
 
     def dot(self, direction: Tensor) -> Tensor:
         return self.as_outer().dot(direction)
@@ -175,8 +177,8 @@ class Outer:
         return left.mul_(right).flatten(1), size
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1), total.dtype)
-        total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1))
+        _add_product(total, left.flatten(0, 1), right.flatten(0, 1))
 
     def dot(self, direction: Tensor) -> Tensor:
         if self.left.dtype == torch.bfloat16:
@@ -377,12 +379,19 @@ def examples_at_once(elements: int, each: int) -> int:
     return count + -count % torch.get_num_threads()
 
 
-def _scaled(left: Tensor, right: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if left.shape[-1] <= right.shape[-1]:
-        left = left * scales
-    else:
-        right = right * scales
-    return (left, right) if left.dtype == right.dtype == dtype else (left.to(dtype), right.to(dtype))
+def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return (left * scales, right) if left.shape[-1] <= right.shape[-1] else (left, right * scales)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left.T @ right` to `total`, computed in the type of `total`."""
+    if left.dtype == right.dtype == total.dtype:
+        total.addmm_(left.t(), right)
+        return
+    rows = max(_MIN_CONVERTED_ROWS, _CONVERTED_ELEMENTS // (left.shape[1] + right.shape[1]))
+    step = rows if total.is_cpu else max(1, len(left))
+    for some_left, some_right in zip(left.split(step), right.split(step), strict=True):
+        total.addmm_(some_left.to(total.dtype).t(), some_right.to(total.dtype))
 
 
 def _join(tensors: list[Tensor]) -> Tensor:
