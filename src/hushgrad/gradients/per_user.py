@@ -81,8 +81,10 @@ class Layout:
             self._halves[at] = Layout(self.sizes[:at], self.device), Layout(self.sizes[at:], self.device)
         return self._halves[at]
 
-    def select(self, units: Tensor) -> tuple[Tensor, "Layout"]:
-        """Return the examples of some units, which ascend, and their layout."""
+    def select(self, units: Tensor | slice) -> tuple[Tensor | slice, "Layout"]:
+        """Return the examples of some units, which ascend, and their layout. A slice has a start and a stop."""
+        if isinstance(units, slice):
+            return slice(self.starts[units.start], self.starts[units.stop]), Layout(self.sizes[units], self.device)
         chosen = np.zeros(len(self), bool)
         chosen[units.cpu().numpy()] = True
         return self._tensor(np.flatnonzero(chosen.repeat(self.sizes))), Layout(self.sizes[chosen], self.device)
@@ -197,7 +199,6 @@ class _Shared:
         return _with_rows(rows.values.new_zeros(len(self.layout), rows.height, rows.values.shape[2]), rows, self.layout)
 
     def select(self, units: Tensor | slice) -> "_Shared":
-        units = _indices(units)
         examples, layout = self.layout.select(units)
         return _Shared(self.examples.select(examples), layout)
 
