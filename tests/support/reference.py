@@ -2,12 +2,15 @@
 
 import copy
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
 
 import hushgrad as hg
 from hushgrad.data import Population
+from hushgrad.gradients import replay
 from hushgrad.randomness import Keystream
 
 
@@ -59,12 +62,28 @@ def assert_near(found, expected, tolerance=1e-4):
     assert (found - expected).norm() <= tolerance * expected.norm()
 
 
+@contextmanager
+def replaying():
+    """Engines made here record each pass at once. Yields a list that says of each try whether it was replayed."""
+    tries = []
+    run = replay.Replays.run
+
+    def noted(*args):
+        result = run(*args)
+        tries.append(result is not None)
+        return result
+
+    eager = {"_FIRST_BATCH": 1, "_MIN_PASSES": 1, "_BYTES_PER_PASS": 1 << 60}
+    with mock.patch.multiple(replay, **eager), mock.patch.object(replay.Replays, "run", noted):
+        yield tries
+
+
 def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, as_units=True, tolerance=1e-4, **settings):
     """Compare sum and norms, with a bound that clips half the examples.
 
     `fast` is whether the batched path must have done the work; None accepts either. `cautious` is
     whether it must have needed its second attempt, which would otherwise hide a fault in the first.
-    `as_units` also compares the examples joined into units.
+    `as_units` also compares the examples joined into units, replayed wherever the model allows it.
     """
     expected = gradients_by_loop(model, loss, examples_of(batch))
     norms = expected.norm(dim=1)
@@ -79,7 +98,8 @@ def assert_matches_loop(model, loss, batch, *, fast=True, cautious=False, as_uni
             assert_near(flat(result.gradients), clipped_sum(expected, clip), tolerance)
             torch.testing.assert_close(result.norms.double(), norms, rtol=tolerance, atol=tolerance * clip)
         if fast and as_units:
-            _assert_units_match(model, loss, batch, expected, tolerance, settings)
+            with replaying():
+                _assert_units_match(model, loss, batch, expected, tolerance, settings)
     assert fast is None or fast == (engine.fallback is None)
     assert not fast or cautious is None or (engine._tier > 0) == cautious
     return engine

@@ -23,7 +23,7 @@ class Branches:
     """Which examples of a microbatch are on the path that the current pass follows.
 
     Running a part on its own would redraw its randomness, and make a branch that depends on a draw rarer than it is.
-    So once a branch may have depended on a draw, the pass goes on with the other examples masked, and is replayed for
+    So once a branch may have depended on a draw, the pass goes on with the other examples masked, and is run again for
     them with the same draws. To spare padding masks that cost, the batch's fields and the integers computed from them
     alone are known to be deterministic.
 
@@ -32,7 +32,7 @@ class Branches:
     Attributes:
         following: the examples whose results this pass gives.
         masked: the examples that would have left the path. What they compute from there on is discarded.
-        replays: how often the pass has been run again.
+        reruns: how often the pass has been run again.
     """
 
     def __init__(self, size: int, device: torch.device, *, padding: int = 0) -> None:
@@ -41,7 +41,7 @@ class Branches:
         self.masked: list[int] = []
         self._size = size
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(device)]
-        self.replays = 0
+        self.reruns = 0
         self._deterministic: dict[int, tuple[Tensor, int]] = {}
         self._read_a_draw = False
 
@@ -84,7 +84,7 @@ class Branches:
 
         The branch may be what keeps an index in range, and on an accelerator a kernel that checks its values ends the
         process. A CPU only raises, so there floats are not worth the copying. Which rows are covered, and by which,
-        depends on the path alone, so a replay computes the same values and repeats its draws.
+        depends on the path alone, so a rerun computes the same values and repeats its draws.
         """
         if isinstance(value, list | tuple):
             for part in value:
@@ -97,17 +97,17 @@ class Branches:
                 on_path = next((row for row, masked in enumerate(self.masked) if row != masked), len(self.masked))
                 rows[self.masked] = rows[on_path].clone()
 
-    def replay(self) -> bool:
+    def rerun(self) -> bool:
         """Turn to the examples that were masked, and return whether there are any."""
         self.following = sorted(self._waiting)
         self._waiting = []
         self.masked = []
         self._deterministic.clear()
         if self.following:
-            self.replays += 1
+            self.reruns += 1
             for generator, start in self._starts:
                 generator.set_state(start)
-        elif self.replays:
+        elif self.reruns:
             # The last path may have drawn less than another, whose draws must not be used again.
             stream = Keystream(int.from_bytes(torch.randint(256, (32,), dtype=torch.uint8).numpy().tobytes()))
             for generator, _ in self._starts:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hushgrad.data.records import Group
 from hushgrad.data.units import BatchUnits
 from hushgrad.gradients.clipping import Block, FullPrecision, GradientSum, select
-from hushgrad.gradients.factors import Dense, Gradients
+from hushgrad.gradients.factors import Dense, Gradients, reuse_input_grams
 from hushgrad.gradients.per_user import Layout, sum_by_unit
 
 # Units whose examples run in different passes each hold a whole gradient meanwhile. This bounds them together.
@@ -37,6 +37,7 @@ class ExampleCollector:
 
     def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
         """Take the per-sample gradients and losses of the examples at `positions` in the batch."""
+        reuse_input_grams(blocks.values())
         for total in self._totals:
             total.add(blocks, losses, positions)
 

@@ -27,6 +27,7 @@ from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, sp
 from hushgrad.gradients.internals import is_any_autocast_enabled, uncompiled
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes, PassResult, PassSettings, Tier, raise_if_refusal
+from hushgrad.gradients.replay import Replays
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Differentiates, Unbatchable
 from hushgrad.randomness import Keystream
@@ -34,8 +35,8 @@ from hushgrad.randomness.generators import RandomGenerator, dry_run
 
 SeedGenerators = Callable[[list[RandomGenerator]], None]
 
-# Past this many replays of one microbatch, one example at a time is the faster way.
-_MAX_REPLAYS = 8
+# Past this many runs of one microbatch, one example at a time is the faster way.
+_MAX_RERUNS = 8
 
 
 class _StartOver(torch.OutOfMemoryError):
@@ -73,6 +74,7 @@ class ClippedGradient:
         self._cached_bound: tuple[object, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
         self._tier = Tier.PLAIN
+        self._replays = Replays()
         self._out_of_memory = False
         self._before_drawing: SeedGenerators | None = None
 
@@ -174,6 +176,7 @@ class ClippedGradient:
             self._add_batch(passes, guard.state, batch, totals)
 
     def _add_batch(self, passes: Passes, state: ModelState, batch: UnitBatch, totals: list[GradientSum]) -> None:
+        self._replays.start_batch(passes, state)
         while True:
             collector = ExampleCollector(totals) if batch.members is None else UnitCollector(totals, batch.members)
             try:
@@ -215,8 +218,20 @@ class ClippedGradient:
                 result = passes.sequential(group)
                 state.restore()
                 collector.add(result.blocks, result.losses, group.positions)
+            elif (replayed := self._replayed(passes, state, group)) is not None:
+                self._collect(replayed, group, range(len(group)), collector)
             else:
                 waiting += reversed(collector.interleaved(self._add_vectorized(passes, state, group, collector)))
+
+    def _replayed(self, passes: Passes, state: ModelState, group: Group) -> PassResult | None:
+        """Return a microbatch's gradients from a recording of its pass, or None if there is none."""
+        microbatches = self._microbatches
+        if not self._replays.is_active or self._tier >= Tier.FLEXIBLE or microbatches.is_new(group):
+            return None
+        if microbatches.fixed and not microbatches.one_shape:
+            return None  # The records would decide which shapes have a recording, and so how the others are rounded.
+        settings = PassSettings(self._tier, microbatches.fixed, measure_memory=False, watch_precision=False)
+        return self._replays.run(passes, state, microbatches.padded(group), settings, microbatches.example_bytes(group))
 
     def _add_vectorized(
         self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector
@@ -250,12 +265,12 @@ class ClippedGradient:
             if len(branches.following) == len(group):
                 return []
             done.update(branches.following)
-            if not branches.replay():
-                if branches.replays > _MAX_REPLAYS:
+            if not branches.rerun():
+                if branches.reruns > _MAX_RERUNS:
                     self._fall_back("examples take many different random branches")
                 return []
 
-    def _collect(self, result: PassResult, group: Group, examples: list[int], collector: ExampleCollector) -> None:
+    def _collect(self, result: PassResult, group: Group, examples: Sequence[int], collector: ExampleCollector) -> None:
         try:
             if len(examples) == len(result.losses):
                 return collector.add(result.blocks, result.losses, group.positions)

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from types import FunctionType
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # A PyTorch operation, as `__torch_function__` is given it.
 TorchFunction: TypeAlias = Callable[..., Any]
@@ -126,6 +128,74 @@ def has_one_tensor(storage: torch.UntypedStorage) -> bool:
 def uncompiled() -> AbstractContextManager[object]:
     """Return a context in which a module from `torch.compile` runs its own code, whose operations can be seen."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+# Recording and replaying kernels
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees every kernel call. Unlike its base, it does not import the compiler, which takes a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+PURE_MODULES = (
+    "torch.nn.modules", "torch.nn.functional", "torch.nn.parameter", "torch.nn._reduction", "torch.functional",
+    "torch._tensor", "torch._VF", "torch.overrides", "torch._jit_internal", "torch.autograd.grad_mode",
+    "torch.utils._contextlib", "torch.backends.mha", "torch.amp.autocast_mode",
+)  # fmt: skip
+"""The Python modules whose functions read only their arguments and the `kernel_settings`."""
+PURE_C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+kernel_of: Callable[[Operator], TorchFunction] = attrgetter("_op")
+"""The function that an operator calls, without the Python wrapper."""
+
+
+def is_tensor_operation(function: Callable[..., object]) -> bool:
+    """Return whether a function of the `torch` module computes tensors, as opposed to reading or changing a setting."""
+    return getattr(torch._C._VariableFunctions, function.__name__, None) is function
+
+
+def below_autograd() -> AbstractContextManager[object]:
+    """Return a context in which an operator goes straight to its kernel, past autocast and autograd."""
+    return torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+_ABOVE_KERNELS = reduce(
+    or_,
+    [
+        torch._C.DispatchKeySet(key)
+        for name, key in torch._C.DispatchKey.__members__.items()
+        if name.startswith("Autocast") or name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+    ],
+)
+
+
+def kernel_settings(device: torch.device) -> tuple[object, ...]:
+    """Return the global settings that decide which kernels some code calls."""
+    return (
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled(device.type),
+        torch.get_autocast_dtype(device.type),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_deterministic_algorithms(),
+    )
+
+
+def is_observed() -> bool:
+    """Return whether a mode, a global hook or anomaly detection expects to see each operation or layer."""
+    return bool(
+        torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.is_anomaly_enabled()
+        or nn.modules.module._has_any_global_hook()
+        or is_checkpointing()
+    )
 
 
 # Activation checkpointing

@@ -73,6 +73,10 @@ class Microbatches:
         """Remember the memory that each example of this shape takes."""
         self._example_bytes[group.shapes()] = max(1, bytes_per_example)
 
+    def example_bytes(self, group: Group) -> int:
+        """Return the memory that each example of this shape took, or 1 if that was not measured."""
+        return self._example_bytes[group.shapes()]
+
     def halve(self, group: Group) -> bool:
         """From now on, run half as many examples as in the pass on `group`, which did not fit. False if it had one."""
         size = len(self.padded(group))

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from hushgrad.gradients import internals
 from hushgrad.gradients.clipping import Block, FullPrecision
-from hushgrad.gradients.factors import Dense, Gradients, combine, reuse_input_grams
+from hushgrad.gradients.factors import Dense, Gradients, combine
 
 # A smaller output's gradient is kept until the backward pass ends, which costs less than tapping it.
 _TAPPED_ELEMENTS = 1 << 19
@@ -276,9 +276,7 @@ class Tape:
                 if use.gradients is not None:
                     by_block[use.block].append(use.gradients)
             self._join_overlaps(by_block)
-            blocks = {block: combine(by_block.pop(block)) for block in list(by_block)}
-        reuse_input_grams(blocks.values())
-        return blocks
+            return {block: combine(by_block.pop(block)) for block in list(by_block)}
 
     def _join_overlaps(self, by_block: dict[Block, list[Gradients]]) -> None:
         """Overlapping ranges of one parameter have cross terms, so build them into a single block."""

@@ -1,0 +1,193 @@
+"""Recording the kernels that some code calls, as a straight-line Python function that calls them again.
+
+The recorder sits below `vmap` and autograd, so the function has neither. It refuses whatever would make the list of
+kernels, or a constant in it, depend on a tensor's values.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hushgrad.aliases import KeywordArguments
+from hushgrad.gradients import internals
+from hushgrad.gradients.interception import READS_VALUES
+from hushgrad.gradients.internals import Operator, TorchFunction
+
+Program = Callable[..., list[Tensor]]
+
+# These hand a tensor's values to Python without calling a kernel.
+_EXPORTS = {*READS_VALUES, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__}
+_MAX_CALLS = 20_000
+_VARIABLE = "_hushgrad_variable"
+
+
+class Unrecordable(BaseException):
+    """The code cannot be replayed. This is no `Exception`, so that a model's own handlers let it by."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Variable:
+    """A tensor of the program.
+
+    Attributes:
+        geometry: Its shape, strides, offset and type when it was made.
+        view_of: The tensor that it is a view of, if any.
+    """
+
+    name: str
+    recorder: "Recorder"
+    geometry: tuple[object, ...]
+    view_of: "_Variable | None" = None
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One line of the program. It is `needed` if it does more than give its results."""
+
+    text: str
+    operands: list[_Variable]
+    results: list[_Variable]
+    needed: bool
+
+
+class _NoExports(TorchFunctionMode):
+    def __torch_function__(
+        self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _EXPORTS:
+            raise Unrecordable("a tensor's values are read")
+        return func(*args, **(kwargs or {}))
+
+
+class Recorder(internals.DispatchMode):
+    """Records kernel calls.
+
+    Args:
+        inputs: The tensors that stand for the program's arguments.
+        shared: The other tensors that the code may read, but not write. The program reads them afresh in every call.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], shared: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._calls: list[_Call] = []
+        self._scope: dict[str, object] = {}
+        self._count = 0
+        self._given = {id(tensor): (tensor, self._variable(tensor)) for tensor in (*inputs, *shared)}
+        self._arguments = [self._given[id(tensor)][1].name for tensor in inputs]
+        self._scope.update({variable.name: tensor for tensor, variable in self._given.values()})
+        self._given_storages = {id(tensor.untyped_storage()) for tensor, _ in self._given.values()}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Return a context in which the kernel calls are recorded.
+
+        Raises:
+            Unrecordable: if a call depends on values, or uses a tensor that was neither given nor computed.
+        """
+        with _NoExports(), self:
+            yield
+
+    def program(self, outputs: Sequence[Tensor]) -> Program:
+        """Return a function of the inputs that computes `outputs`, and frees each tensor after its last use."""
+        returned = [self._variable_of(tensor) for tensor in outputs]
+        live = set(returned)
+        given = {variable for _, variable in self._given.values()}
+        lines = [f"return [{', '.join(variable.name for variable in returned)}]"]
+        for call in reversed(self._calls):
+            if call.needed or live.intersection(call.results):
+                last_uses = dict.fromkeys([*call.operands, *call.results]).keys() - live - given
+                lines += [f"del {variable.name}" for variable in last_uses]
+                lines.append(call.text)
+                live.update(call.operands)
+        source = "\n    ".join([f"def program({', '.join(self._arguments)}):", *reversed(lines)])
+        scope = {name: value for name, value in self._scope.items() if name not in self._arguments}
+        # The source holds only names that were made up here. Every constant is an object in the scope.
+        exec(compile(source, "<recorded pass>", "exec"), scope)
+        program: Any = scope.pop("program")
+        return program
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Collection[type], args: Any = (), kwargs: KeywordArguments | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = [tensor for operand in internals.written_operands(func, args, kwargs) for tensor in _tensors(operand)]
+        if len(self._calls) > _MAX_CALLS or _depends_on_values(func, args):
+            raise Unrecordable(f"{func} cannot be recorded")
+        if any(id(tensor.untyped_storage()) in self._given_storages for tensor in written):
+            raise Unrecordable(f"{func} writes to a tensor that outlives the pass")
+        operands = [self._variable_of(tensor) for tensor in _tensors([*args, *kwargs.values()])]
+        arguments = [*map(self._text, args), *(f"{name}={self._text(value)}" for name, value in kwargs.items())]
+        result = func(*args, **kwargs)
+        if func.is_view and isinstance(result, Tensor) and (same := _same_view(operands[0], result)):
+            setattr(result, _VARIABLE, same)
+            return result
+        results: list[_Variable] = []
+        target = self._target(result, written, operands[0] if func.is_view else None, results)
+        text = f"{target} = {self._constant(internals.kernel_of(func))}({', '.join(arguments)})"
+        needed = bool(written) or not results or torch.Tag.nondeterministic_seeded in func.tags
+        self._calls.append(_Call(text, operands, results, needed))
+        return result
+
+    def _target(self, result: object, written: list[Tensor], view_of: _Variable | None, made: list[_Variable]) -> str:
+        """Return what to assign a kernel's `result` to, and append the new variables to `made`."""
+        if isinstance(result, list | tuple):
+            return "[" + ", ".join(self._target(part, written, view_of, made) for part in result) + "]"
+        if result is None or any(result is tensor for tensor in written):
+            return "_"
+        if type(result) is not Tensor or result.layout != torch.strided or id(result) in self._given:
+            raise Unrecordable(f"a kernel returns a {type(result).__name__}")
+        made.append(self._variable(result, view_of))
+        setattr(result, _VARIABLE, made[-1])
+        return made[-1].name
+
+    def _variable(self, tensor: Tensor, view_of: _Variable | None = None) -> _Variable:
+        self._count += 1
+        return _Variable(f"tensor{self._count}", self, _geometry(tensor), view_of)
+
+    def _variable_of(self, tensor: Tensor) -> _Variable:
+        variable = self._given[id(tensor)][1] if id(tensor) in self._given else getattr(tensor, _VARIABLE, None)
+        if variable is None or variable.recorder is not self or variable.geometry != _geometry(tensor):
+            raise Unrecordable("a tensor was made or reshaped where no kernel was seen")
+        return variable
+
+    def _text(self, value: object) -> str:
+        if isinstance(value, Tensor):
+            return self._variable_of(value).name
+        if isinstance(value, list | tuple) and _tensors(value):
+            return "[" + ", ".join(map(self._text, value)) + "]"
+        return self._constant(value)
+
+    def _constant(self, value: object) -> str:
+        name = f"constant{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+
+def _tensors(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def _same_view(variable: _Variable | None, view: Tensor) -> _Variable | None:
+    """Return the tensor, of `variable` and those that it is a view of, which `view` merely repeats."""
+    while variable is not None and variable.geometry != _geometry(view):
+        variable = variable.view_of
+    return variable
+
+
+def _depends_on_values(operator: Operator, args: Sequence[object]) -> bool:
+    """Return whether values decide the shape of an operator's result, or it changes a shape in place."""
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+    refused = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view)
+    return operator.namespace != "aten" or any(tag in operator.tags for tag in refused)
