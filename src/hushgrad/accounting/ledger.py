@@ -109,7 +109,8 @@ class Ledger:
     @property
     def entries(self) -> tuple[LedgerEntry, ...]:
         """The charges so far, one for each release."""
-        return self._read().entries
+        # Copies, since what was read is kept, and a change to an entry's lists would be written with the next charge.
+        return tuple(entry.copy() for entry in self._read().entries)
 
     @property
     def spent(self) -> float:

@@ -101,6 +101,10 @@ class LedgerEntry:
         stored = {field.name: getattr(self, field.name) for field in fields(self)}
         return {key: value for key, value in stored.items() if key not in _OPTIONAL or value}
 
+    def copy(self) -> "LedgerEntry":
+        """Return an equal entry that shares no list or dict with this one."""
+        return LedgerEntry(**json.loads(self.text))
+
     @cached_property
     def text(self) -> JsonText:
         """The entry as it is written. A run rewrites its ledger often, and changes only its own entry."""

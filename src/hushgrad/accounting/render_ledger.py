@@ -1,8 +1,10 @@
 """A ledger in words and as plain data: what is guaranteed, what was spent on what, and what is left."""
 
-from copy import deepcopy
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from hushgrad.accounting.filters import RenyiFilter
+from hushgrad.accounting.filters import Cost, PrivacyFilter, RenyiFilter, total_of
 from hushgrad.accounting.formatting import Rows, Statement, counted, format_spend, listed
 from hushgrad.accounting.guarantee import Guarantee
 from hushgrad.accounting.ledger_file import LedgerContents, LedgerEntry
@@ -27,21 +29,35 @@ def remaining(contents: LedgerContents) -> float:
 
 def summary(contents: LedgerContents) -> JsonObject:
     """Return the ledger as plain data, with the running total after each entry."""
-    entries = [
-        deepcopy(entry.encode()) | _progress(contents, number) for number, entry in enumerate(contents.entries, 1)
-    ]
+    entries = [entry.copy().encode() | progress for entry, progress in _running_progress(contents)]
     return {
         **contents.encode(),
-        **_progress(contents, len(entries)),
+        **_progress(contents.filter, contents.entries),
         "remaining": remaining(contents),
         "entries": entries,
     }
 
 
-def _progress(contents: LedgerContents, entries: int) -> dict[str, float]:
-    """Where the ledger stood after its first `entries` entries."""
-    epsilon, delta = contents.filter.spent(contents.entries[:entries])
-    return {"spent": epsilon, "spent_delta": delta, "share_used": contents.filter.used(contents.entries[:entries])}
+def _progress(privacy_filter: PrivacyFilter, costs: Sequence[Cost]) -> dict[str, float]:
+    """Where a ledger stands that holds `costs`."""
+    epsilon, delta = privacy_filter.spent(costs)
+    return {"spent": epsilon, "spent_delta": delta, "share_used": privacy_filter.used(costs)}
+
+
+class _SummedCost(NamedTuple):
+    epsilon: float
+    delta: float
+    divergences: list[float]
+
+
+def _running_progress(contents: LedgerContents) -> Iterator[tuple[LedgerEntry, dict[str, float]]]:
+    """Yield each entry with where the ledger stood after it. The earlier ones count as one, to take linear time."""
+    costs: list[Cost] = []
+    for entry in contents.entries:
+        costs.append(entry)
+        yield entry, _progress(contents.filter, costs)
+        divergences = zip(*(cost.divergences for cost in costs), strict=True)
+        costs = [_SummedCost(*total_of(costs), list(map(math.fsum, divergences)))]
 
 
 def refusal(name: str, before: LedgerContents, after: LedgerContents, asking: Guarantee) -> str:
@@ -75,7 +91,7 @@ def refusal(name: str, before: LedgerContents, after: LedgerContents, asking: Gu
 
 def ledger_statement(contents: LedgerContents) -> Statement:
     """Return the ledger in words: a paragraph, its terms, each release, and what it does not cover."""
-    entries = [_entry_rows(contents, number, entry) for number, entry in enumerate(contents.entries, 1)]
+    entries = [_entry_rows(number, *each) for number, each in enumerate(_running_progress(contents), 1)]
     return [_opening(contents), _terms(contents), *entries, listed("Not covered", _NOT_COVERED)]
 
 
@@ -114,16 +130,15 @@ def _terms(contents: LedgerContents) -> Rows:
     ]
     if contents.entries:
         progress = "This is a progress figure, not a guarantee: it bounds what the releases would cost had all been"
-        terms.append(
-            ("Spent so far", f"{_total(contents, len(contents.entries))}. {progress} planned in advance{meaning}")
-        )
+        total = _total(_progress(renyi, contents.entries))
+        terms.append(("Spent so far", f"{total}. {progress} planned in advance{meaning}"))
     largest = max((entry.dataset_size for entry in contents.entries), default=0)
     if contents.delta * largest >= 1:
         terms.append(("Caution", f"delta is not below 1/N for {largest:,} units, so it allows one to be exposed"))
     return terms
 
 
-def _entry_rows(contents: LedgerContents, number: int, entry: LedgerEntry) -> Rows:
+def _entry_rows(number: int, entry: LedgerEntry, progress: dict[str, float]) -> Rows:
     purposes = [f"{event['purpose']} ({counted(event['steps'], 'step')})" for event in entry.events]
     if entry.search is not None:
         purposes = [f"a search for settings, with {entry.search['mean_trials']:g} trials on average"]
@@ -142,7 +157,7 @@ def _entry_rows(contents: LedgerContents, number: int, entry: LedgerEntry) -> Ro
         ("  Spent on", "; ".join(purposes)),
         ("  Data set size", counted(entry.dataset_size, "unit")),
         ("  Cost alone", format_spend(entry.epsilon, entry.delta)),
-        ("  Running total", _total(contents, number)),
+        ("  Running total", _total(progress)),
         ("  Steps taken", steps),
         ("  Run", entry.run_id),
         ("  Weights SHA-256", entry.weights_sha256),
@@ -150,8 +165,7 @@ def _entry_rows(contents: LedgerContents, number: int, entry: LedgerEntry) -> Ro
     return [(label, value) for label, value in every_row if value]
 
 
-def _total(contents: LedgerContents, entries: int) -> str:
-    progress = _progress(contents, entries)
+def _total(progress: dict[str, float]) -> str:
     return f"{format_spend(progress['spent'], progress['spent_delta'])}; {progress['share_used']:.1%} of the budget"
 
 

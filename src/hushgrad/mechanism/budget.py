@@ -11,6 +11,7 @@
 import hashlib
 import math
 import os
+import time
 from pathlib import Path
 
 from hushgrad.accounting import Guarantee, Ledger
@@ -21,6 +22,9 @@ from hushgrad.mechanism.process_group import SINGLE_PROCESS, ProcessGroup
 
 # Each claim is a write to disk, and a crash forfeits what is left of one.
 _CLAIMS_PER_RUN = 100
+# A claim rewrites the whole ledger. So for each hundred entries of that it lasts this long, up to a tenth of the run.
+_SECONDS_PER_HUNDRED_ENTRIES = 0.05
+_MIN_CLAIMS_PER_RUN = 10
 
 
 class StepCounter:
@@ -147,15 +151,18 @@ class StepBudget:
         self._group = group
         self._charge: LedgerCharge | None = None
         self._in_ledger: list[Journal] = []
+        self._min_claim_seconds = 0.0
         if ledger is not None and group.leads:
             self._charge = LedgerCharge(ledger, guarantee, "training")
             self._in_ledger = [ledger.journal(self._run_id, total)]
+            self._min_claim_seconds = len(ledger.entries) // 100 * _SECONDS_PER_HUNDRED_ENTRIES
         self._result = MachineClaim(self._run_id, kind="result")
         self._on_machine: list[Journal] = []
         self._in_folders: dict[Path, Journal] = {}
         self._claims: dict[Journal, range] = {}
         # The steps that every journal has handed to this process.
         self._held = range(0)
+        self._claimed_at = 0.0
         self._process = os.getpid()
 
     @property
@@ -253,7 +260,7 @@ class StepBudget:
         """Pay, and return the start and stop of a block of steps that every journal has handed out."""
         if self._charge is not None:
             self._charge.pay()
-        count = math.ceil(self._total / _CLAIMS_PER_RUN)
+        count = self._block_size()
         while True:
             start = self.spent(start)
             self._claims = {journal: journal.claim(count, at_least=start) for journal in self._journals()}
@@ -261,10 +268,17 @@ class StepBudget:
             start = max(claim.start for claim in claims)
             stop = min(claim.stop for claim in claims)
             if start < stop or start == self._total:
+                self._claimed_at = time.perf_counter()
                 return start, max(start, stop)
             # Another process claimed from one journal in between.
             for journal, claim in self._claims.items():
                 journal.give_back(claim)
+
+    def _block_size(self) -> int:
+        """Return how many steps to claim: a hundredth of the run, or more if they are quick and the ledger is long."""
+        steps_per_second = len(self._held) / max(time.perf_counter() - self._claimed_at, 1e-9)
+        worth_a_write = min(steps_per_second * self._min_claim_seconds, self._total / _MIN_CLAIMS_PER_RUN)
+        return math.ceil(max(self._total / _CLAIMS_PER_RUN, worth_a_write))
 
     def _count_on_machine(self, taken: int) -> None:
         if not self._on_machine:
