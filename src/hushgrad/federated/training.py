@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 from torch import nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from hushgrad.accounting import Ledger
 from hushgrad.aliases import FilePath, JsonObject, JsonValue, StateDict, UserData
@@ -35,6 +35,7 @@ from hushgrad.training.optimizer import OptimizerStep, Scheduler
 from hushgrad.training.plan import CommonOptions, OpenedLedger, open_ledger
 from hushgrad.training.resume_key import digest, plain
 from hushgrad.training.run import Run
+from hushgrad.training.sgd import SGD
 
 # The argument `ledger=`: one ledger or its path, or a list with an entry for each silo.
 LedgerArgument = Ledger | FilePath | list[Ledger | FilePath | None] | tuple[Ledger | FilePath | None, ...] | None

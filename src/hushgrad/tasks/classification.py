@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from hushgrad.tasks.recipes import RECIPES
 from hushgrad.tasks.scatter.preprocessing import ScatterPreprocessing
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
+from hushgrad.training.sgd import SGD
 
 # Until the number is learned, a run's feasibility is assessed for this many classes.
 _DEFAULT_CLASSES = {"table": 2, "image": 10}
@@ -35,7 +35,7 @@ def classification_task(examples: Examples, model: str | None = None) -> Task:
     features = ScatterPreprocessing(examples) if name == "scatter" else None
     task = Task(
         model=partial(MODELS[name], examples.shape, _DEFAULT_CLASSES[kind]),
-        optimizer=torch.optim.SGD,
+        optimizer=SGD,
         data=examples.train,
         loss=_cross_entropy,
         test=examples.test,

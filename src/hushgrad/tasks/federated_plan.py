@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from hushgrad import checks
 from hushgrad.accounting import Ledger, Reserve
@@ -41,6 +41,7 @@ from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.settings import Settings, usable_device
 from hushgrad.tasks.table_predictions import is_of_table
 from hushgrad.tasks.task import Task
+from hushgrad.training.sgd import SGD, is_plain_sgd
 
 _DEFAULT_TRUST = {"client": "central", "record": "local"}
 _CLIENT_STEPS = 2
@@ -227,7 +228,7 @@ class ResolvedFederation:
         if self.terms.rounds <= _FEW_ROUNDS and _takes_single_steps(self.terms) and is_plain_table:
             recipe = _for_few_rounds(recipe)
 
-        is_tuned = type(optimizer) is SGD and recipe.learning_rate is not None
+        is_tuned = is_plain_sgd(optimizer) and recipe.learning_rate is not None
         if is_tuned or isinstance(recipe, AdamRecipe) or _takes_single_steps(self.terms):
             # An update is much like a gradient, so the task's optimizer and recipe serve the server.
             client_rate = settings.client_learning_rate or DEFAULT_CLIENT_RATES[settings.protect]

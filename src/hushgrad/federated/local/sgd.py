@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from hushgrad.gradients import internals
+from hushgrad.training.sgd import is_plain_sgd
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class Sgd:
 def sgd_rules(optimizer: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Sgd] | None:
     """Return each parameter's rule, or None unless `Sgd` does exactly what the optimizer would."""
     if (
-        type(optimizer) is not SGD
+        not is_plain_sgd(optimizer)
         or "step" in vars(optimizer)
         or optimizer.state
         or internals.has_step_hooks(optimizer)

@@ -14,7 +14,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD
 
 from hushgrad.accounting import Ledger, Plan, plan_sites
 from hushgrad.accounting.federation import rivals, worst_sites_epsilon
@@ -35,6 +34,7 @@ from hushgrad.mechanism.assumptions import Trusted
 from hushgrad.mechanism.client_mechanisms import LocalUpdateMechanism, relative_noise
 from hushgrad.mechanism.clipping import QuantileEstimator
 from hushgrad.training.optimizer import OptimizerStep
+from hushgrad.training.sgd import SGD, is_plain_sgd
 
 # Laplace noise passes this many standard deviations with a probability of e^-45, and Gaussian noise never does.
 _RANGE_IN_STDS = 32
@@ -287,7 +287,7 @@ class LocalRecordDP(LocalDP):
     def noise_stds(self, setup: Setup) -> Tensor | None:
         optimizer = setup.optimizer(list(setup.parameters.values()))
         adaptive = self.policy if isinstance(self.policy, AdaptiveClip) else None
-        if type(optimizer) is not SGD or (adaptive is not None and not adaptive.normalise):
+        if not is_plain_sgd(optimizer) or (adaptive is not None and not adaptive.normalise):
             return None
         steps = [self.local_steps(silo) for silo in range(self.size)]
         gains = {count: _sgd_noise_gain(optimizer.param_groups, count) for count in set(steps)}
