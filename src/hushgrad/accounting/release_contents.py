@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hushgrad.accounting import guarantee_file, limits
@@ -12,6 +13,8 @@ from hushgrad.files import replace_text
 
 FILE_NAME = "contents.json"
 REPORT_NAME = "report.html"
+MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 FORMAT = "hushgrad-contents"
 FORMAT_VERSION = 1
 MAX_FILES = 10_000
@@ -36,6 +39,17 @@ def _file_names(folder: Path) -> list[str]:
         if len(names) > MAX_FILES:
             raise DataError(f"{str(folder)!r} holds more than {MAX_FILES:,} files, which no release does.")
     return sorted(name for name in names if name != FILE_NAME)
+
+
+def weight_file_names(names: Iterable[str]) -> list[str]:
+    """Return those of a folder's file `names` that a guarantee's hash is taken of, end to end.
+
+    That is the adapter if there is one, which loaders prefer too, and otherwise the model's file or its shards.
+    """
+    listed = sorted(names)
+    if ADAPTER_FILE in listed:
+        return [ADAPTER_FILE]
+    return [name for name in listed if "/" not in name and fnmatchcase(name, "model*.safetensors")]
 
 
 def sha256_of(*files: Path) -> str:

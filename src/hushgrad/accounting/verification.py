@@ -160,19 +160,15 @@ def _check_epsilon(guarantee: Guarantee) -> Check:
 
 
 def _check_weights(folder: Path, hashes: Mapping[str, str], guarantee: Guarantee) -> Check:
-    """The guarantee has the hash of a model's file, of an adapter's, or of a sharded model's files end to end."""
     if guarantee.weights_sha256 is None:
         return Check("weights", "not checked", "The guarantee records no hash of the weights.")
-    whole = [name for name in ("model.safetensors", "adapter_model.safetensors") if name in hashes]
-    shards = [name for name in hashes if re.fullmatch(r"model-\d+-of-\d+\.safetensors", name)]
-    matching = [name for name in whole if hashes[name] == guarantee.weights_sha256]
-    if not matching and release_contents.sha256_of(*(folder / name for name in shards)) == guarantee.weights_sha256:
-        matching = shards
-    if matching:
-        return Check("weights", "passed", f"The guarantee has the hash of {_names(matching)}.")
-    if not whole and not shards:
+    names = release_contents.weight_file_names(hashes)
+    if not names:
         return Check("weights", "failed", "The file of weights is missing.")
-    return Check("weights", "failed", f"The guarantee is for other weights than {_names([*whole, *shards])}.")
+    found = hashes[names[0]] if len(names) == 1 else release_contents.sha256_of(*(folder / name for name in names))
+    if found == guarantee.weights_sha256:
+        return Check("weights", "passed", f"The guarantee has the hash of {_names(names)}.")
+    return Check("weights", "failed", f"The guarantee is for other weights than {_names(names)}.")
 
 
 def _check_files(folder: Path, hashes: Mapping[str, str], *, may_lack_contents: bool) -> Check:

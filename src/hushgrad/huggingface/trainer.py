@@ -44,6 +44,7 @@ from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.release import write_guarantee
 from hushgrad.training.run import save_model
 from hushgrad.training.unit_order import unit_order_file
+from hushgrad.training.weight_files import weight_paths_in
 
 Refusals = Mapping[str, tuple[Callable[[Any], object], str]]
 """For each training argument, a test of its value, and what it would break when that holds."""
@@ -354,8 +355,7 @@ class PrivateTrainer(Trainer):
         if not self.args.should_save:
             return
         folder = Path(output_dir or self.args.output_dir)
-        weights = sorted(folder.glob("adapter_model.safetensors")) or sorted(folder.glob("model*.safetensors"))
-        write_guarantee(folder, self.run._guarantee, weights)
+        write_guarantee(folder, self.run._guarantee, weight_paths_in(folder))
         self._remove_finished_checkpoint()
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

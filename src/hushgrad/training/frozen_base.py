@@ -17,6 +17,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from hushgrad.accounting.release_contents import NOT_A_FILE, sha256_of
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import ModelError
 from hushgrad.gradients.internals import version
@@ -209,11 +210,10 @@ def files_sha256(files: Sequence[Path]) -> str:
 
 @functools.cache
 def _files_sha256(files: tuple[tuple[Path, int, int], ...]) -> str:
-    digest = hashlib.sha256()
-    for file, _, _ in files:
-        with file.open("rb") as stream:
-            hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest()
+    digest = sha256_of(*(file for file, _, _ in files))
+    if digest == NOT_A_FILE:
+        raise ModelError(f"The weights in {str(files[0][0].parent)!r} are not all regular files. Fetch them again.")
+    return digest
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hushgrad.accounting.release_contents import ADAPTER_FILE, MODEL_FILE, weight_file_names
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import DataError, ModelError, first_line
 from hushgrad.gradients.sharded import has_sharded
 from hushgrad.training.frozen_base import Base, SplitWeights, whole_state
 from hushgrad.training.streaming import safetensors_pieces
 
-MODEL_FILE = "model.safetensors"
-ADAPTER_FILE = "adapter_model.safetensors"
 BASE_FILE = "base.json"
 SPARE_FILE = "base.safetensors"
 
@@ -135,8 +134,13 @@ def _only_tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
 
 
 def weights_file_in(folder: Path) -> Path:
-    """Return the path of the weights in the release `folder`."""
-    return folder / ADAPTER_FILE if (folder / ADAPTER_FILE).is_file() else folder / MODEL_FILE
+    """Return the path of the weights in the release `folder`, which has them in one file."""
+    return folder / (ADAPTER_FILE if weight_paths_in(folder) == [folder / ADAPTER_FILE] else MODEL_FILE)
+
+
+def weight_paths_in(folder: Path) -> list[Path]:
+    """Return the files in `folder` that a guarantee's hash is taken of."""
+    return [folder / name for name in weight_file_names(file.name for file in folder.glob("*.safetensors"))]
 
 
 @dataclass(frozen=True)
