@@ -13,7 +13,7 @@ from hushgrad.data import Population
 from hushgrad.errors import BudgetExceeded
 from hushgrad.federated.terms import FederationSettings
 from hushgrad.federated.trust.distributed import DistributedRecordDP
-from hushgrad.mechanism import spelling
+from hushgrad.mechanism import heavy_hitters
 from hushgrad.mechanism.federated_queries import DeployedQueries, NoiseSource, Party, QueryNoise, SimulatedQueries
 from hushgrad.mechanism.queries import Bins, Tokens
 
@@ -142,10 +142,10 @@ def test_a_public_candidate_is_found_by_its_count_over_all_the_sites():
 
 def test_clients_spell_their_common_tokens_and_no_others():
     holders = {"no": 400, "Zürich, ward 3": 200, 7: 200, "rare": 3, "x" * 33: 500}
-    vectors = [spelling.spell([(token, 1)]) for token in holders]
+    vectors = [heavy_hitters.spell([(token, 1)]) for token in holders]
     assert [np.linalg.norm(vector) for vector in vectors] == pytest.approx([1, 1, 1, 1, 0])
-    table = spelling.spell(holders.items())
-    found = spelling.read_spelt(table + np.random.default_rng(0).normal(0, 4, table.shape), 4)
+    table = heavy_hitters.spell(holders.items())
+    found = heavy_hitters.read_spelt(table + np.random.default_rng(0).normal(0, 4, table.shape), 4)
     assert found == pytest.approx({"no": 400, "Zürich, ward 3": 200, 7: 200}, abs=15)
 
 

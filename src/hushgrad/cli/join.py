@@ -147,8 +147,8 @@ class _Command:
     def invited(self, invitation: "Invitation", size: int | None) -> "Summary":
         """Enrol, show the terms, ask for their approval, and join the run."""
         from hushgrad.deployment import Site
-        from hushgrad.deployment.delivery import received_release
         from hushgrad.deployment.enrolment.invited_site import Offer, invited_policy
+        from hushgrad.deployment.release_transfer import received_release
         from hushgrad.flower.invitations import InvitedParty
 
         proposal = invitation.proposal

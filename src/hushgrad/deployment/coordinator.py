@@ -12,10 +12,10 @@ from hushgrad.accounting.formatting import counted, format_spend
 from hushgrad.accounting.reserves import PREPROCESSING
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.delivery import pack_release
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.network import SiteNetwork, Transport
+from hushgrad.deployment.release_transfer import pack_release
 from hushgrad.deployment.run import EVALUATION, ROUNDS, DeployedRun, RunOptions, learn_encoding
 from hushgrad.errors import OutputError, SettingError
 from hushgrad.evaluation.metric_vector import UNITS

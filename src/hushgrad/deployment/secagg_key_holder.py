@@ -12,9 +12,9 @@ from hushgrad.accounting import limits
 from hushgrad.accounting.storage import StoredFile
 from hushgrad.aliases import FilePath
 from hushgrad.deployment.agreement import Agreement
-from hushgrad.deployment.answering import answer_message, check_approved
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
+from hushgrad.deployment.request_handling import answer_message, check_approved
 from hushgrad.deployment.secagg_homomorphic import requested_bounds, signed_key
 from hushgrad.deployment.site_log import SiteLog
 from hushgrad.deployment.wire import AnswerTimes, Code, Kind, Part, Refusal

@@ -22,14 +22,14 @@ from hushgrad.deployment import wire
 from hushgrad.deployment.account import Account
 from hushgrad.deployment.agreement import Agreement
 from hushgrad.deployment.answer_store import AnswerStore
-from hushgrad.deployment.answering import answer_message, check_approved
-from hushgrad.deployment.delivery import run_folder, save_release
 from hushgrad.deployment.evaluation import FederatedEvaluation
 from hushgrad.deployment.identity import Identity
 from hushgrad.deployment.manifest import Manifest
 from hushgrad.deployment.policy import Policy, check_policy
 from hushgrad.deployment.query_site import QuerySite, SiteStage
 from hushgrad.deployment.query_wire import PURPOSE_NAMES, read_request, transcript_folder
+from hushgrad.deployment.release_transfer import run_folder, save_release
+from hushgrad.deployment.request_handling import answer_message, check_approved
 from hushgrad.deployment.secagg_client import SignedSumClient
 from hushgrad.deployment.secagg_homomorphic import checked_key
 from hushgrad.deployment.site_log import SiteLog

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import httpx
 
-from hushgrad.deployment.delivery import run_folder
 from hushgrad.deployment.enrolment.applicant import Applicant, Enrolled
 from hushgrad.deployment.enrolment.invitation import Invitation, token_hash
 from hushgrad.deployment.manifest import MAX_FILE_BYTES
+from hushgrad.deployment.release_transfer import run_folder
 from hushgrad.deployment.terms_page import terms_page
 from hushgrad.errors import DataError, SettingError
 from hushgrad.files import replace_text

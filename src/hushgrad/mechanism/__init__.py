@@ -22,7 +22,7 @@ The other mechanisms are made of the same parts:
 | `correlated_noise` | Noise of which each step takes back a part, after `accounting.correlation` |
 | `diagnostics`, `loss` | Noised figures about the clipping and the loss, released jointly with the gradient |
 | `queries` | Counts, sums and histograms over all the data, for preprocessing and calibration |
-| `federated_queries`, `spelling` | The same queries over data at several sites, under each trust model |
+| `federated_queries`, `heavy_hitters` | The same queries over data at several sites, under each trust model |
 | `statistics` | Bounded sums of a model's outputs, for validation and private evaluation |
 | `selection` | The private choice among a secret number of trials |
 | `client_mechanisms`, `noise_share` | The noise that clients add under local and distributed trust |

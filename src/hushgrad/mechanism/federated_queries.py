@@ -16,7 +16,7 @@ set matters only if that token passes, which has the same small probability on b
 Replacing a unit may take one token from the set and add another. The second step shows the noise of both, on both
 sides, so each then has half of that probability.
 
-Where a client is itself the unit, it names nothing, and `spelling` finds the tokens.
+Where a client is itself the unit, it names nothing, and `heavy_hitters` finds the tokens.
 """
 
 import math
@@ -35,7 +35,7 @@ from torch import Tensor
 from hushgrad.accounting import Reserve, SharedNoise
 from hushgrad.accounting.shared_noise import MIN_SCALE
 from hushgrad.data import Population
-from hushgrad.mechanism import spelling
+from hushgrad.mechanism import heavy_hitters
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.mechanism.queries import MIN_HOLDERS, ExactSum, Queries, Token, Tokens, token_order, tokens_of
 from hushgrad.randomness import DiscreteGaussians, Keystream
@@ -243,7 +243,7 @@ class _FederatedQueries(Queries, ABC):
     def threshold(self, share: float) -> float:
         """Return the lowest count with which a token is found. At record level it must have that at one site."""
         if self._noise.protects_clients:
-            return MIN_HOLDERS + spelling.MIN_STDS * self.deviation(share)
+            return MIN_HOLDERS + heavy_hitters.MIN_STDS * self.deviation(share)
         return min(self._site_threshold(site, share) for site in self._members)
 
     def _histograms(self, columns: Sequence[Tokens], shares: Sequence[float]) -> list[dict[Token, float]]:
@@ -269,8 +269,8 @@ class _FederatedQueries(Queries, ABC):
 
     def _spelt(self, column: Tokens, drawn: np.ndarray, share: float) -> dict[Token, float]:
         codes, counts = self._holders(column, drawn, 1)
-        table = torch.from_numpy(spelling.spell(_by_token(column, codes, counts).items()))
-        return spelling.read_spelt(self._noised(table, 1.0, share).numpy(), self.deviation(share))
+        table = torch.from_numpy(heavy_hitters.spell(_by_token(column, codes, counts).items()))
+        return heavy_hitters.read_spelt(self._noised(table, 1.0, share).numpy(), self.deviation(share))
 
     def _site_histogram(
         self, site: int, column: Tokens, drawn: np.ndarray, share: float, most_failure: float = 1.0

@@ -16,7 +16,7 @@ from hushgrad.analysis.audit.report import Audit
 from hushgrad.analysis.experiments.input_checks import check_task
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, progress_printer
-from hushgrad.analysis.experiments.real_run import release_guarantee
+from hushgrad.analysis.experiments.release_guarantee import release_guarantee
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.federated.trust.central import CentralDP
 from hushgrad.tasks import Settings, Task

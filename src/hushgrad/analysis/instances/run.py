@@ -18,7 +18,7 @@ from hushgrad.analysis.experiments.input_checks import check_setting_names, chec
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.measures import MAX_GROUPS
 from hushgrad.analysis.experiments.output import describe_clipping, progress_printer
-from hushgrad.analysis.experiments.real_run import release_guarantee
+from hushgrad.analysis.experiments.release_guarantee import release_guarantee
 from hushgrad.analysis.experiments.runs import learning_rate_of
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.measurement import InstanceDesign, MeasuredTrainer, Measurements, measure_runs

@@ -1,4 +1,4 @@
-"""Finding common tokens from one noised sum, where no client may name its own.
+"""Private heavy hitters: finding common tokens from one noised sum, where no client may name its own.
 
 A client that is protected as a whole is the only holder of whatever it shows. So it spells its token into a vector of
 norm 1: a hash picks one row of a table, and the bits of a checksum and of the token fill that row with equal values of
