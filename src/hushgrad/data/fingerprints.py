@@ -29,20 +29,21 @@ def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
     return found
 
 
-def _contents(group: Group) -> list[bytes | memoryview]:
+def _contents(group: Group) -> list[bytes]:
     """Return the bytes of each example, or an empty list if the examples have neither tensors nor texts."""
     fields = group.compact().columns
     parts = [
         as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
     ]
-    rows: list[bytes | memoryview] = [row.data for row in torch.cat(parts, 1).numpy()] if parts else []
+    table = torch.cat(parts, 1).numpy() if parts else None
+    rows: list[bytes] = [] if table is None else table.view(f"V{table.shape[1]}")[:, 0].tolist()
     texts = [field for field in fields if isinstance(field, list) and isinstance(field[0], str | bytes)]
     if not texts:
         return rows
     encoded = [repr([str(text) for text in record]).encode() for record in zip(*texts, strict=True)]
-    return [bytes(row) + text for row, text in zip(rows or [b""] * len(group), encoded, strict=True)]
+    return [row + text for row, text in zip(rows or [b""] * len(group), encoded, strict=True)]
 
 
-def hashes(items: Iterable[bytes | memoryview]) -> np.ndarray:
+def hashes(items: Iterable[bytes]) -> np.ndarray:
     """Return the first 64 bits of each item's SHA-256."""
-    return np.frombuffer(b"".join(hashlib.sha256(item).digest()[:8] for item in items), np.int64)
+    return np.frombuffer(b"".join([hashlib.sha256(item).digest()[:8] for item in items]), np.int64)

@@ -170,8 +170,11 @@ class Population:
         rows = self._rows[self._starts[units].repeat(sizes) + ranks]
         if cap is None or not len(units) or sizes[-1] <= cap:
             return rows, sizes
-        shuffled = np.lexsort((stream.read(len(rows), np.uint64), np.arange(len(units)).repeat(sizes)))
-        return rows[shuffled[ranks < cap]], np.minimum(sizes, cap)
+        # Only the units over the cap, which come last, need their rows shuffled.
+        over = sizes[sizes > cap]
+        shuffled = rows[len(rows) - over.sum() :]
+        shuffled[:] = shuffled[np.lexsort((stream.read(len(shuffled), np.uint64), np.arange(len(over)).repeat(over)))]
+        return rows[ranks < cap], np.minimum(sizes, cap)
 
 
 def labels_of(setting: str, labels: Labels, data: UserData) -> np.ndarray:

@@ -177,15 +177,14 @@ class Queries:
         """Return the `counts` of several columns, each of which takes `share`. A federation asks them all at once."""
         max_rows = checks.positive("max_rows", max_rows)
         owners = self._population.unit_of_each
-        counted_rows = np.minimum(np.bincount(owners), max_rows)[owners]
+        weights = self._weights().numpy() * np.minimum(np.bincount(owners), max_rows)[owners]
 
         def counted(column: Bins) -> ExactSum:
             codes = self._column("codes", column.codes, "biu").astype(np.int64)
             bins = checks.count("bins", column.bins)
             self._spend(share)
-            weights = self._weights().numpy() * counted_rows
-            inside = (codes >= 0) & (codes < bins)
-            total = np.bincount(codes[inside], weights[inside], bins)
+            # The codes outside the bins go to one more bin at each end.
+            total = np.bincount(codes.clip(-1, bins) + 1, weights, bins + 2)[1:-1].copy()
             return ExactSum(torch.from_numpy(total).double(), max_rows, share)
 
         return self._release(map(counted, columns))

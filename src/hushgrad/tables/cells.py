@@ -195,9 +195,9 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
     rows = others.arg_true().to_numpy()
     if not len(rows):
         return _compact(numbers, dated, codes, [])
-    text = column.gather(rows).cast(pl.String)
+    text = (column if len(rows) == len(column) else column.gather(rows)).cast(pl.String)
     distinct = text.unique(maintain_order=True)
-    inverse = text.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    inverse = text.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.intp)
     meanings: list[Any] = []
     try:
         for cell in distinct.to_list():
@@ -208,9 +208,10 @@ def _with_text(plain: pl.Series, others: pl.Series, column: pl.Series, format: T
         raise BadCell(int(rows[np.argmax(inverse == len(meanings))]), f"has the form {form}, {error}") from None
     spellings = sorted({meaning for meaning in meanings if isinstance(meaning, str)})
     indices = {text: index for index, text in enumerate(spellings)}
-    numbers[rows] = np.array([_as_number(meaning) for meaning in meanings])[inverse]
-    dated[rows] = np.array([isinstance(meaning, datetime) for meaning in meanings])[inverse]
-    codes[rows] = np.array([indices.get(meaning, -1) for meaning in meanings])[inverse]
+    where = slice(None) if len(rows) == len(column) else rows
+    numbers[where] = np.array([_as_number(meaning) for meaning in meanings])[inverse]
+    dated[where] = np.array([isinstance(meaning, datetime) for meaning in meanings])[inverse]
+    codes[where] = np.array([indices.get(meaning, -1) for meaning in meanings])[inverse]
     return _compact(numbers, dated, codes, spellings)
 
 

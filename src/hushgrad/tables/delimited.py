@@ -263,7 +263,7 @@ def _split(row: str, separator: str) -> list[str]:
 def _whole_rows(file: TextIO, characters: int, name: str) -> str:
     """Read at least so many `characters`, up to a line's end that is not within quotes."""
     parts = [file.read(characters)]
-    quotes = parts[0].count('"')
+    quotes = parts[0].count('"') if '"' in parts[0] else 0  # Looking is far quicker than counting.
     room = MAX_ROW_CHARACTERS
     while line := file.readline(room):
         parts.append(line)
@@ -288,14 +288,24 @@ def _parse(block: str, width: int, first_row: int, name: str, separator: str, wi
         frame = pl.read_csv(data, separator=separator, infer_schema=False)
     except pl.exceptions.PolarsError as error:
         raise DataError(f"Cannot read {name} from row {first_row} on: {first_line(error)}.") from error
-    if ' "' in block:
+    if '"' in block and ' "' in block:  # One character is found far more quickly than two.
         frame = frame.select(pl.all().str.replace(r'^ +"([^"]*)" *$', "$1"))
     return frame
 
 
+def _lines_have_width(block: str, width: int, separator: str) -> bool:
+    """Whether `separator` divides every line of `block` into `width` parts."""
+    characters = np.frombuffer(block.encode(), np.uint8)
+    before_each_end = np.flatnonzero(characters == ord(separator)).searchsorted(np.flatnonzero(characters == ord("\n")))
+    return bool((np.diff(before_each_end, prepend=0) == width - 1).all())
+
+
 def _check_rows(block: str, width: int, first_row: int, name: str, separator: str, widths_source: str) -> None:
     """Polars names no row, fills a short one with nulls, and lets a stray quotation mark join a row to the next."""
-    text = pl.Series([block.removesuffix("\n") + "\n"])
+    block = block if block.endswith("\n") else f"{block}\n"
+    if '"' not in block and _lines_have_width(block, width, separator):
+        return
+    text = pl.Series([block])
     mark = f"\\x{ord(separator):02x}"
     plain = f'[^"{mark}\\n]'
     cell = f'(?:"(?:[^"]|"")*"|{plain}(?:{plain}|"{plain}*")*)?'

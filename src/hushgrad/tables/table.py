@@ -46,6 +46,7 @@ _NO_GROUP = "(missing)"
 
 _NOBODY = sorted(parsing.MISSING | {"none", "unknown", "missing", "-", "--", "inf", "-inf"})
 _SIGNIFICANT_BITS = {"Float64": 53, "Float32": 24}
+_MAY_BE_LOOSE = "^0.|[^a-z0-9_-]"  # Any other id is its own loose form.
 _LONG_FLOAT = r"^-?([0-9]([.,][0-9]+)?[eE]\+[0-9]+|(9|[0-9]{2,})[0-9]{15}[.,]0)$"
 _ROUNDED = (
     "is a number so long that digits may have been lost, which would mix up units. Export the ids again, as text."
@@ -277,7 +278,7 @@ class OpenTable:
 
     def _joined_ids(self, name: str, exact: pl.Series, row_numbers: list[np.ndarray]) -> pl.Series:
         """Return the ids, with those that the format takes for one unit spelt alike."""
-        if self.format.ids == "exact":
+        if self.format.ids == "exact" or not exact.str.contains(_MAY_BE_LOOSE).any():
             return exact
         loose = _loose_ids(exact, self.format)
         if self.format.ids is None and (pair := _first_ambiguity(exact, loose)):
@@ -356,8 +357,7 @@ class Rows:
         train, test = (Rows({}, None if self.ids is None else self.ids[rows], rows) for rows in sides)
         for name in list(self.cells):
             cells = self.cells.pop(name)
-            train.cells[name] = cells[~tested]
-            test.cells[name] = cells[tested]
+            train.cells[name], test.cells[name] = (cells[rows] for rows in sides)
         return train, test
 
     def digests(self) -> "tuple[Tensor]":
