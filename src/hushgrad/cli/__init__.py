@@ -32,6 +32,7 @@ from hushgrad.cli.train import train
 from hushgrad.cli.tune import tune
 from hushgrad.cli.verify import verify
 from hushgrad.errors import HushgradError
+from hushgrad.stages import stages_shown
 from hushgrad.version import __version__
 
 # Typer's own tracebacks can print local variables, which here hold private data.
@@ -93,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0 on success, 1 if an audit or a check fails, 2 on bad input, and 130 on Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), stages_shown():
             warnings.showwarning = lambda message, *_, **__: output.tell(f"Warning: {message}")
             app(arguments, prog_name="hushgrad", obj=arguments)
     except HushgradError as error:

@@ -13,6 +13,7 @@ import polars as pl
 
 from hushgrad import checks
 from hushgrad.errors import DataError, SettingError
+from hushgrad.stages import stage
 from hushgrad.tables import image_folder, models
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.holdout import hold_out, overlap_notes
@@ -181,13 +182,15 @@ def open_table(
         reader = encoder.reader(table.folder)
         test_reader = reader if other is None else encoder.reader(other.folder)
     train = _read(table, names, column, reader, releasing_names=not set(unknown) <= set(declared.kinds))
-    _check_target(train.cells[goal.name], goal, task, table)
-    check_identifiers(train.cells, unknown, declared, column, has_content=content is not None)
+    with stage("Checking the columns"):
+        _check_target(train.cells[goal.name], goal, task, table)
+        check_identifiers(train.cells, unknown, declared, column, has_content=content is not None)
     if content is not None and len(undeclared_identifiers(unknown, declared.kinds)) == len(unknown):
         unknown = ()
 
     if other is None:
-        train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
+        with stage("Holding out test data"):
+            train, held, internal = hold_out(train, column, table.format.ids, holdout, split_from, insecure_seed)
     else:
         held = _read(other, names, other.get(column) if column else None, test_reader)
         internal = {"notes": overlap_notes(train, held, column)}
@@ -212,7 +215,8 @@ def _read(
     table: OpenTable, names: list[str], unit: str | None, content: Content | None, *, releasing_names: bool = False
 ) -> Rows:
     """Read the rows. A column of texts or images goes to `content`, and a hash of each stands in for it among them."""
-    rows = Rows.read(table, names, unit, releasing_names=releasing_names, content=content)
+    with stage("Reading the table"):
+        rows = Rows.read(table, names, unit, releasing_names=releasing_names, content=content)
     if content is not None:
         rows.cells[content.column] = Cells.of(pl.Series([int.from_bytes(each[:6]) for each in content.digests]))
     return rows

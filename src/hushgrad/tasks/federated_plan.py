@@ -39,7 +39,7 @@ from hushgrad.tasks.plan import check_finishing_reserve
 from hushgrad.tasks.preprocessing import FittedPreprocessor, reserves_for
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.table_predictions import is_of_table
+from hushgrad.tasks.table_predictions import is_plain_table
 from hushgrad.tasks.task import Task
 from hushgrad.training.sgd import SGD, is_plain_sgd
 
@@ -224,8 +224,7 @@ class ResolvedFederation:
         # Preprocessing may change the recipe's clipping norm, on which no cost depends.
         self.terms = replace(terms, policy=as_policy(federation.clip))
         self.terms.check_client_optimizer(settings.client_learning_rate)
-        is_plain_table = is_of_table(task.description) and "content" not in task.description
-        if self.terms.rounds <= _FEW_ROUNDS and _takes_single_steps(self.terms) and is_plain_table:
+        if self.terms.rounds <= _FEW_ROUNDS and _takes_single_steps(self.terms) and is_plain_table(task.description):
             recipe = _for_few_rounds(recipe)
 
         is_tuned = is_plain_sgd(optimizer) and recipe.learning_rate is not None

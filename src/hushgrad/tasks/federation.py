@@ -16,6 +16,7 @@ from hushgrad.federated.trust import TrustModel
 from hushgrad.federated.trust.base import CLIENT
 from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.mechanism.federated_queries import SimulatedQueries
+from hushgrad.stages import stages_shown
 from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.federated_plan import (
     FederatedSettings,
@@ -70,7 +71,7 @@ def federate_task(
     directory = RunDirectory(out, overwrite, resume, request)
     saved = out / CHECKPOINT
     task = on_same_split(task, saved if resume and saved.exists() else None, settings.init_from)
-    with directory.reserved() as finished_earlier:
+    with stages_shown(progress), directory.reserved() as finished_earlier:
         if finished_earlier:
             return directory.stored_outcome(Ranks())
         if resume and saved.exists():

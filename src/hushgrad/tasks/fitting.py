@@ -23,6 +23,7 @@ from hushgrad.errors import DataError, HushgradError, SettingError
 from hushgrad.mechanism.assumptions import build_guarantee, central_assumptions
 from hushgrad.mechanism.budget import LedgerCharge
 from hushgrad.mechanism.queries import Queries
+from hushgrad.stages import stage
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.preprocessing import FittedPreprocessor, Preprocessor
 from hushgrad.tasks.release_files import read_release
@@ -129,7 +130,8 @@ def fit_under_plan(
 
     learned = learn_once(task, queries, settings, ranks, resumed)
     record = FittedPreprocessor(learned, plan.reserves, _terms(plan, settings, population, ranks))
-    return replace(applied(task, learned), fitted=record)
+    with stage("Encoding"):
+        return replace(applied(task, learned), fitted=record)
 
 
 def learn_once(
@@ -145,7 +147,8 @@ def learn_once(
         if settings.init_from is not None:
             learned = _recalled(task.preprocessing, settings.init_from)
         else:
-            learned = task.preprocessing.learn(queries())
+            with stage("Learning the encoding"):
+                learned = task.preprocessing.learn(queries())
         # A fresh run then sees exactly what a resumed one will.
         return checkpoint.encode({"learned": learned}, "")
 

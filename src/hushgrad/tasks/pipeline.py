@@ -26,6 +26,7 @@ from hushgrad.accounting.reserves import FINISHING
 from hushgrad.errors import ModelError, SettingError, UtilityWarning
 from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.assumptions import unit_for
+from hushgrad.stages import stage, stages_shown
 from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.evaluation import evaluate
@@ -34,6 +35,7 @@ from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
 from hushgrad.tasks.splits import on_same_split
+from hushgrad.tasks.table_predictions import is_plain_table
 from hushgrad.tasks.task import Task
 from hushgrad.training import Checkpoints
 from hushgrad.training.checkpointer import Checkpointer
@@ -67,7 +69,7 @@ def train_task(
     """Train `task` centrally, and write `release/` and `internal/` under `out`. `hg.train` describes the options."""
     directory = RunDirectory(out, overwrite, resume, RunRequest("train", task, settings, given_settings(settings)))
     ranks = ranks_of(task, settings)
-    with directory.reserved(ranks) as finished_earlier:
+    with stages_shown(progress and ranks.leads), directory.reserved(ranks) as finished_earlier:
         if finished_earlier:
             return directory.stored_outcome(ranks)
         run = prepare(task, settings, directory, refuse_hopeless=not force)
@@ -168,7 +170,8 @@ def fit_and_charge(
         feasibility = training.feasibility()
         charge(training.guarantee)
         if directory is not None:
-            ranks.on_rank_zero(lambda: directory.save_paid_run(run.task, training))
+            with stage("Saving the run"):
+                ranks.on_rank_zero(lambda: directory.save_paid_run(run.task, training))
     if feasibility.verdict != "plausible":
         # Never a `HopelessWarning`, which a caller may have made an error: it is too late to refuse for nothing.
         warnings.warn(f"{feasibility.message} hg.plan compares the remedies.", UtilityWarning, stacklevel=3)
@@ -188,12 +191,13 @@ def train_and_release(
     # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
     test_model = copy_of(model) if task.test is not None and run.leads else None
     baseline = {}
-    if test_model is not None:
-        # Test data that cannot be scored must fail now, not after the training.
-        initial = evaluate(task, test_model)
+    # Test data that cannot be scored must fail now, not after the training. A table's codes always can be.
+    if test_model is not None and not is_plain_table(task.description):
+        with stage("Scoring the untrained model"):
+            initial = evaluate(task, test_model)
         if "perplexity" in initial and not run.steps_taken:
             baseline = {"initial_perplexity": initial["perplexity"]}
-    elif run.leads:
+    elif test_model is None and run.leads:
         # Otherwise they come with the test metrics.
         for note in task.internal.get("notes", ()):
             warnings.warn(f"{note} (Internal: no guarantee covers this.)", UtilityWarning, stacklevel=2)
@@ -219,7 +223,8 @@ def train_and_release(
     if test_model is not None:
         with run.result():
             test_model.load_state_dict(model.state_dict())
-        test = evaluate(task, test_model) | baseline
+        with stage("Scoring"):
+            test = evaluate(task, test_model) | baseline
     guarantee = directory.release(task, run, state, test)
     if task.finishing is not None and hasattr(task.finishing, "warn_if_unreliable"):
         task.finishing.warn_if_unreliable(task.description)

@@ -106,6 +106,11 @@ def is_of_table(description: Mapping[str, JsonValue]) -> bool:
     return isinstance(encoding, Mapping) and encoding.get("kind") == ENCODING_KIND
 
 
+def is_plain_table(description: Mapping[str, JsonValue]) -> bool:
+    """Return whether a model's `description` is that of a table's model which reads no text or image."""
+    return is_of_table(description) and "content" not in description
+
+
 def is_of_arrays(description: Mapping[str, JsonValue]) -> bool:
     """Return whether a model's `description` is that of a built-in classifier for arrays."""
     encoding = description.get("encoding")

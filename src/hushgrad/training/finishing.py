@@ -20,6 +20,7 @@ from hushgrad.errors import ModelError
 from hushgrad.files import replace_text
 from hushgrad.mechanism.budget import StepBudget
 from hushgrad.mechanism.queries import Queries
+from hushgrad.stages import stage
 from hushgrad.training import checkpoint
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.release import internal_json
@@ -74,7 +75,7 @@ def ask_about(model: nn.Module, finish: Finish, queries: Queries) -> JsonObject:
     """Return what `finish` finds out about `model` with `queries`, as plain data."""
     # A module that remembers its inputs must not carry them into the release.
     copied = copy.deepcopy(model).eval()
-    with torch.no_grad():
+    with torch.no_grad(), stage("Calibrating"):
         found = finish(queries, copied)
     try:
         return json.loads(json.dumps(dict(found), allow_nan=False))

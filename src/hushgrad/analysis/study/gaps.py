@@ -30,7 +30,13 @@ from hushgrad.tasks import Task
 from hushgrad.tasks.calibration.calibrator import Calibrator
 from hushgrad.tasks.central import ResolvedRun
 from hushgrad.tasks.column_names import undeclared_identifiers
-from hushgrad.tasks.table_predictions import Calibration, is_of_table, is_regression, labelled, standardised_range
+from hushgrad.tasks.table_predictions import (
+    Calibration,
+    is_plain_table,
+    is_regression,
+    labelled,
+    standardised_range,
+)
 from hushgrad.training.finishing import ask_about
 
 # scikit-learn's limit, less one for the rest.
@@ -53,7 +59,7 @@ def measure_gaps(
     """Return the gaps for the task as it was `opened`, or None if it has neither columns nor a calibration."""
     trees = encoded_trees = None
     description = held.task.description
-    is_table = is_of_table(description) and "content" not in description
+    is_table = is_plain_table(description)
     if is_table and len(description.get("class_names", ())) <= _MAX_CLASSES and find_spec("sklearn"):
         tell("Boosted trees")
         encoded_trees = _tree_scores(held, _encoded_columns(held))
