@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,6 +60,9 @@ class Gradients(Protocol):
 
     def select(self, examples: Tensor | slice) -> "Gradients":
         """Return the gradients of some of the examples."""
+
+
+Form = TypeVar("Form", bound=Gradients)
 
 
 def row_norms(values: Tensor) -> Tensor:
@@ -326,7 +329,7 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(built)
 
 
-def without_bfloat16(gradients: Gradients) -> Gradients:
+def without_bfloat16(gradients: Form) -> Form | Outer | Tied:
     """Return the same gradients with no factor in bfloat16."""
     if isinstance(gradients, Tied):
         return Tied(gradients.outer.widened(), gradients.rows)

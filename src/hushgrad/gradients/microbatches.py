@@ -26,7 +26,11 @@ _BYTES_PER_MODEL_BYTE = 2
 _BYTES_PER_PARAMETER = 2 << 20
 # The rest is for the sum, the noise and the optimizer's state, which do not exist yet when memory is first measured.
 _FREE_MEMORY_FRACTION = 0.5
-# With microbatches of this fraction of a batch, an eighth of the work goes on padding.
+# An accelerator finishes a smaller pass than this before the host has launched it, so a pass is no cheaper for less.
+_DEVICE_BYTES_PER_PARAMETER = 64 << 20
+# A batch is larger than its mean by this many standard deviations in one step in forty, which takes one more pass.
+_BATCH_DEVIATIONS = 2
+# On a CPU, with microbatches of this fraction of a batch, an eighth of the work goes on padding.
 _FIXED_FRACTION = 0.25
 # Tokens of many lengths make many short microbatches, and each of them is padded.
 _FIXED_FRACTION_OF_TOKENS = 1 / 16
@@ -49,6 +53,7 @@ class Microbatches:
         self._automatic = size is None
         self._limit = math.inf if size is None else checks.count("microbatch_size", size)
         self._budget = _CPU_BYTES
+        self._busy_bytes: int | None = None
         self._example_bytes: dict[Hashable, int] = {}
 
     def size(self, group: Group) -> int:
@@ -87,6 +92,7 @@ class Microbatches:
         """Forget what was learned, as the model has changed."""
         self._example_bytes.clear()
         sizes = list(map(held_bytes, parameters))
+        self._busy_bytes = None if device.type == "cpu" else _DEVICE_BYTES_PER_PARAMETER * len(sizes)
         free = free_memory(device)
         if free is None:
             self._budget = max(_CPU_BYTES, _BYTES_PER_MODEL_BYTE * sum(sizes), _BYTES_PER_PARAMETER * len(sizes))
@@ -100,18 +106,29 @@ class Microbatches:
         if example_bytes is None:
             return int(min(self._limit, _TRIAL_SIZE))
         fitting = max(1, self._budget // example_bytes)
-        if self.fixed:
-            # A power of two, so that the size hardly depends on which examples were measured.
-            fitting = min(1 << fitting.bit_length() - 1, self._fixed_limit(group))
-        return int(min(self._limit, fitting))
+        return int(min(self._limit, self._fixed_size(group, fitting, example_bytes) if self.fixed else fitting))
 
-    def _fixed_limit(self, group: Group) -> int:
-        """Return the largest fixed size. It follows from public figures and an example's own shape and type."""
-        usual = math.ceil(self.expected_batch_size * _FIXED_FRACTION)
+    def _fixed_size(self, group: Group, fitting: int, example_bytes: int) -> int:
+        """Return the one size for `group`'s shape. It follows from public figures and that shape's type and memory."""
+        # Powers of two, so that the size hardly depends on which examples were measured.
+        fitting = _power_of_two(fitting)
+        expected = self.expected_batch_size
+        usual = math.ceil(expected * _FIXED_FRACTION)
         has_tokens = any(
             isinstance(column, Tensor) and column.ndim == 2 and column.dtype in (torch.int32, torch.int64)
             for column in group.columns
         )
-        if self.one_shape or not has_tokens:
-            return usual
-        return min(usual, max(2, math.ceil(self.expected_batch_size * _FIXED_FRACTION_OF_TOKENS)))
+        has_many_shapes = has_tokens and not self.one_shape
+        if self._busy_bytes is None:
+            small = max(2, math.ceil(expected * _FIXED_FRACTION_OF_TOKENS)) if has_many_shapes else usual
+            return min(fitting, usual, small)
+        most = min(fitting, _power_of_two(self._busy_bytes // example_bytes))
+        if has_many_shapes:
+            return min(most, usual)
+        large_batch = expected + _BATCH_DEVIATIONS * math.sqrt(expected)
+        return math.ceil(large_batch / math.ceil(large_batch / most))
+
+
+def _power_of_two(count: int) -> int:
+    """Return the largest power of two that is at most `count`, and at least 1."""
+    return 1 << max(1, count).bit_length() - 1

@@ -24,6 +24,9 @@ class Keystream:
     With `insecure_seed` the bytes are a public function of the seed and `purpose`, and protect nothing.
     """
 
+    _first_bytes: bytes
+    _process: int
+
     def __init__(self, insecure_seed: int | None = None, purpose: str = "") -> None:
         self._label = None if insecure_seed is None else f"{insecure_seed}/{purpose}".encode()
         self._rekey()
