@@ -21,9 +21,11 @@ from hushgrad.tables.architectures import (
     product_gain,
 )
 from hushgrad.tables.encoder import Encoder
+from hushgrad.tables.gated_linear import gated_linear
 from hushgrad.tables.schema import Target
 from hushgrad.tasks.optimizers import SHRINKAGE
 from hushgrad.tasks.table_predictions import MAX_LOG_RATIO, RARE_FREQUENCY
+from hushgrad.training.sgd import SGD
 
 # Of each parameter of "interactions", in the module's order. Without it, noise alone would make products.
 SHRINKAGES = {"gates": 0.4, "first.weight": 0.3, "first.bias": 0.0, "factors.weight": 4.0, "second.weight": 0.0}
@@ -57,9 +59,12 @@ class Features(nn.Module):
             listed = self.positions[(valued.long() + self.offsets).clamp(0, len(self.positions) - 1)]
             codes = torch.cat([codes, torch.where(valued <= self.steps, valued, listed)], -1)
         start, last, scale, shift, otherwise = self.constants
-        own = codes.index_select(-1, self.source)
-        beyond = own > last
-        return torch.where(beyond, otherwise, own.sub_(start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift))
+        # On a CPU, `index_select` along the last dimension and `where` would each take longer than all of this.
+        own = codes.gather(-1, self.source.expand(*codes.shape[:-1], -1))
+        features = (own - start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift - otherwise)
+        # A code beyond the last is so by a whole number, which makes this 0 there and 1 elsewhere.
+        is_defined = own.neg_().add_(last + 1).clamp_min_(0).clamp_max_(1)
+        return features.mul_(is_defined).add_(otherwise)
 
 
 class TableNetwork(nn.Module):
@@ -89,6 +94,7 @@ class TableNetwork(nn.Module):
     def _add_interactions(self, encoder: Encoder, initial_std: float) -> None:
         self._product_gain = product_gain(len(encoder.inputs))
         self.register_buffer("column_of_feature", torch.tensor(encoder.column_of_feature), persistent=False)
+        self._widths = tuple(column.width for column in encoder.inputs)
         self.gates = nn.Parameter(torch.full((len(encoder.inputs),), 1 / GATE_SCALE))
         self.factors = nn.Linear(encoder.width, 2 * RANK, bias=False)
         self.factors.weight.normal_(0, initial_std)
@@ -104,15 +110,19 @@ class TableNetwork(nn.Module):
         """Return each class's logit, or a regression's standardised value, of shape (rows, outputs)."""
         features = self.features(codes)
         if self.name == "interactions":
-            features = features * (GATE_SCALE * self.gates).index_select(0, self.column_of_feature)
+            return through_link(self._with_interactions(features), self._target)
         scores = self.first(features) * BIAS_INPUT
-        if self.name == "interactions":
-            left, right = (self.factors(features) * BIAS_INPUT).chunk(2, -1)
-            products = self._product_gain * left * right
-            scores = scores + (self.second(products) if self.outputs > 2 else products @ self.readout)
-        elif self.name == "mlp":
+        if self.name == "mlp":
             scores = scores[..., : self.outputs] + self.second(scores[..., self.outputs :].relu())
         return through_link(scores, self._target)
+
+    def _with_interactions(self, features: Tensor) -> Tensor:
+        weights = [self.first.weight, self.factors.weight]
+        projected = gated_linear(features, self.gates, weights, self.column_of_feature, self._widths)
+        linear, left, right = (projected * (GATE_SCALE * BIAS_INPUT)).split([self.outputs, RANK, RANK], -1)
+        products = self._product_gain * left * right
+        scores = linear + self.first.bias * BIAS_INPUT
+        return scores + (self.second(products) if self.outputs > 2 else products @ self.readout)
 
 
 def through_link(scores: Tensor, target: Target) -> Tensor:
@@ -124,12 +134,12 @@ def through_link(scores: Tensor, target: Target) -> Tensor:
 
 def optimizer_for(name: str) -> Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]:
     """Return what makes the optimizer of the built-in model `name`."""
-    return _sgd_with_shrinkage if name == "interactions" else torch.optim.SGD
+    return _sgd_with_shrinkage if name == "interactions" else SGD
 
 
 def _sgd_with_shrinkage(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     pairs = zip(parameters, SHRINKAGES.values(), strict=False)
-    return torch.optim.SGD([{"params": [parameter], SHRINKAGE: shrinkage} for parameter, shrinkage in pairs])
+    return SGD([{"params": [parameter], SHRINKAGE: shrinkage} for parameter, shrinkage in pairs])
 
 
 def loss_for(target: Target) -> Callable[[nn.Module, tuple[Tensor, Tensor]], Tensor]:

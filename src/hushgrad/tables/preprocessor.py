@@ -24,6 +24,7 @@ from hushgrad.tasks.calibration.calibrator import Calibrator
 from hushgrad.tasks.column_names import undeclared_identifiers
 from hushgrad.tasks.task import Task
 from hushgrad.training import Provenance
+from hushgrad.training.sgd import SGD
 
 _TYPICAL_WIDTH = 4
 # The most rows of one unit in a step. It bounds the time that a run takes, however long some histories are.
@@ -100,7 +101,7 @@ class TablePreprocessor:
         # The model and the data are placeholders until `apply`. They let the run be planned before anything is learned.
         return Task(
             model=partial(array_models.linear, (width,), 2),
-            optimizer=torch.optim.SGD,
+            optimizer=SGD,
             data=train.digests(),
             loss=models.cross_entropy,
             test=None if test is None else test.digests(),
