@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from hushgrad.gradients.products import add_product, batched_product, prefers_onednn
+
 # `vector_norm` adds naively, and drifts on longer runs.
 _MAX_RUN = 4096
 # An accelerator spreads a row over 32 threads or more.
@@ -192,7 +194,7 @@ class Outer:
     def build(self, out: Tensor | None = None) -> Tensor:
         if self.left.dtype == torch.bfloat16:
             return torch.bmm(self.left.mT, self.right, out_dtype=torch.float32, out=out)
-        return torch.bmm(self.left.mT, self.right, out=out)
+        return batched_product(self.left.mT, self.right, out)
 
     def widened(self) -> "Outer":
         """Return the same gradients with factors of float32 or more."""
@@ -354,6 +356,8 @@ def gram(factor: Tensor) -> Tensor:
     size, tokens, width = factor.shape
     if factor.dtype == torch.bfloat16:
         return torch.bmm(factor, factor.mT, out_dtype=torch.float32)
+    if prefers_onednn(factor, tokens * tokens * width):
+        return batched_product(factor, factor.mT)
     if factor.is_cpu and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
         return _gram_of_columns(factor)
     if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
@@ -389,7 +393,7 @@ def _scaled(left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left.T @ right` to `total`, computed in the type of `total`."""
     if left.dtype == right.dtype == total.dtype:
-        total.addmm_(left.t(), right)
+        add_product(total, left, right)
         return
     rows = max(_MIN_CONVERTED_ROWS, _CONVERTED_ELEMENTS // (left.shape[1] + right.shape[1]))
     step = rows if total.is_cpu else max(1, len(left))

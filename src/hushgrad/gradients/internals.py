@@ -130,6 +130,31 @@ def uncompiled() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+# oneDNN
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # The kernel asks to write to its operands, which would copy a weight that is saved copy-on-write.
+    unsaved_bias = None if bias is None else _borrowed(bias)
+    return torch.ops.mkldnn._linear_pointwise.default(rows, _borrowed(weight), unsaved_bias, "none", [], "")
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """Return a tensor on the memory of `tensor` that does not own it. It must only be read, while `tensor` lives."""
+    if not is_unwritten(tensor):
+        return tensor
+    address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, tensor.untyped_storage().nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+_library = torch.library.Library("hushgrad", "FRAGMENT")
+_library.define("onednn_linear(Tensor rows, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("onednn_linear", _onednn_linear, "CPU")
+onednn_linear: TorchFunction = torch.ops.hushgrad.onednn_linear.default
+"""`F.linear` by oneDNN's kernel, without a gradient. It is an operator, so that a recording holds it as one call."""
+
+
 # Recording and replaying kernels
 
 

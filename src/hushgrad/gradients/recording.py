@@ -190,4 +190,4 @@ def _depends_on_values(operator: Operator, args: Sequence[object]) -> bool:
     if operator is torch.ops.aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     refused = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view)
-    return operator.namespace != "aten" or any(tag in operator.tags for tag in refused)
+    return operator.namespace not in ("aten", "hushgrad") or any(tag in operator.tags for tag in refused)

@@ -184,6 +184,14 @@ class Tape:
         """Return `weight(tensor)`, or None for an operand that is absent."""
         return None if tensor is None else self.weight(tensor)
 
+    def makes_gradients_of(self, *weights: Weight | None) -> bool:
+        """Return whether autograd need pass no gradient to these operands.
+
+        It must for a loss that differentiates, and for an operand that was made from a parameter round the tape.
+        """
+        are_known = (weight is None or weight.block is not None or not weight.value.requires_grad for weight in weights)
+        return not self.differentiated and all(are_known)
+
     def record(
         self, output: Tensor, weight: Weight | None, gradients: Callable[..., Gradients], *saved: Tensor
     ) -> None:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hushgrad.gradients import products
 from hushgrad.gradients.factors import Dense, Outer, Product
 from hushgrad.gradients.rules.registry import autocast, rule, value_of
 from hushgrad.gradients.tape import Decline, Tape, Weight
@@ -16,7 +17,8 @@ def project(tape: Tape, inputs: Tensor, weight: Weight, bias: Weight | None = No
     if bias is not None and bias.value.shape != weight.value.shape[:1]:
         raise Decline
     rows = autocast(inputs).flatten(0, -2)
-    output = F.linear(rows, weight.value, value_of(bias))
+    multiply = products.linear if tape.makes_gradients_of(weight, bias) else F.linear
+    output = multiply(rows, weight.value, value_of(bias))
     record_product(tape, output, rows, weight, bias)
     return output.view(*inputs.shape[:-1], -1)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hushgrad.gradients import products
 from hushgrad.gradients.rules.linear import project, record_product
 from hushgrad.gradients.rules.registry import rule
 from hushgrad.gradients.tape import Decline, Tape, Weight
@@ -50,10 +51,14 @@ class _StepwiseProduct:
         self._terms = term.expand(rows, steps, -1)
         self._each = self._terms.unbind(1)
         self._matrix = weight.value.t()
+        is_large = products.prefers_onednn(weight.value, rows * weight.value.numel())
+        self._is_fast = is_large and tape.makes_gradients_of(weight)
         self._inputs: dict[int, Tensor] = {}
 
     def __call__(self, step: int, inputs: Tensor) -> Tensor:
         self._inputs[step] = inputs.detach()
+        if self._is_fast:
+            return products.linear(inputs, self._weight.value, None).add_(self._each[step])
         return torch.addmm(self._each[step], inputs, self._matrix)
 
     def record(self) -> None:
