@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import assert_near, engine_sum, flat
+from reference import assert_near, clipped_sum, engine_sum, examples_of, flat, gradients_by_loop
 from torch import nn
 
 import hushgrad as hg
@@ -24,7 +24,12 @@ FAULTS = {
     "refusal": lambda output: F.cross_entropy(output, torch.zeros(len(output), dtype=torch.int64), torch.ones(2)),
     "label": lambda output: F.nll_loss(output, torch.full((len(output),), 2)),
     "token": lambda output: F.embedding(torch.tensor([-1]), output),
+    "one_hot": lambda output: F.one_hot(torch.tensor([2]), 2),
+    "gather": lambda output: output.gather(1, torch.full((len(output), 1), 2)),
+    "subscript": lambda output: output[None, ..., torch.tensor([0, -3])],
+    "probability": lambda output: F.binary_cross_entropy(output.sigmoid() + 1, output.sigmoid()),
 }
+OUT_OF_RANGE = ("label", "token", "one_hot", "gather", "subscript", "probability")
 
 
 class Records:
@@ -65,7 +70,22 @@ def test_a_unit_with_a_failing_example_counts_as_zero(fault, row):
     )
     assert errors
     # A CPU's own error would do here, but an accelerator's would end the process.
-    assert fault not in ("label", "token") or "outside 0 to" in str(errors[-1])
+    assert fault not in OUT_OF_RANGE or "probability is outside" in str(errors[-1])
+
+
+def test_indices_that_are_in_range_pass_the_checks():
+    def loss(model, x):
+        output = model(x)
+        best = output.argmax(1)
+        picked = output[torch.arange(len(x)), best - 2] + output[..., None, torch.tensor([-2, 1])].sum((1, 2))
+        masked = output[None][torch.ones(1, len(x), dtype=torch.bool), torch.tensor(1)]
+        return picked + masked + (F.one_hot(best, 2) * output.gather(dim=-1, index=best[:, None])).sum(1)
+
+    model, x, errors = nn.Linear(3, 2), torch.randn(8, 3), []
+    with failures_count_as_zero(errors.append):
+        found = engine_sum(model, loss, x)
+    assert not errors
+    assert_near(found, clipped_sum(gradients_by_loop(model, loss, examples_of(x)), 1))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

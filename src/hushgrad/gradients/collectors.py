@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hushgrad.data.records import Group
 from hushgrad.data.units import BatchUnits
+from hushgrad.devices import sent
 from hushgrad.gradients.clipping import Block, FullPrecision, GradientSum, select
 from hushgrad.gradients.factors import Dense, Gradients, reuse_input_grams
 from hushgrad.gradients.per_user import Layout, sum_by_unit
@@ -35,11 +36,16 @@ class ExampleCollector:
         """Return how many of a group's first examples to run together, at most `limit`."""
         return limit
 
-    def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
-        """Take the per-sample gradients and losses of the examples at `positions` in the batch."""
+    def add(
+        self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor, rows: Tensor | slice | None = None
+    ) -> None:
+        """Take the per-sample gradients and losses of the examples at `positions` in the batch.
+
+        If `blocks` has padding, the examples are its `rows`.
+        """
         reuse_input_grams(blocks.values())
         for total in self._totals:
-            total.add(blocks, losses, positions)
+            total.add(blocks, losses, positions, rows=rows)
 
 
 @dataclass
@@ -93,7 +99,10 @@ class UnitCollector(ExampleCollector):
         owners = self._owners[group.positions[: limit + 1].numpy()]
         return int(np.searchsorted(owners, owners[-1])) or limit
 
-    def add(self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor) -> None:
+    def add(
+        self, blocks: dict[Block, Gradients], losses: Tensor, positions: Tensor, rows: Tensor | slice | None = None
+    ) -> None:
+        blocks = blocks if rows is None else select(blocks, rows)
         owners = self._owners[positions.numpy()]
         counts = np.bincount(owners - owners[0])
         (units,) = counts.nonzero()
@@ -135,7 +144,7 @@ class UnitCollector(ExampleCollector):
         sizes = torch.from_numpy(self._members.sizes[units])
         weights = torch.from_numpy(self._members.weights[units])
         positions = torch.from_numpy(self._members.positions[units])
-        losses = summed_losses / sizes.to(summed_losses.device)
-        weights = weights.to(self._first.device, self._first.dtype)
+        losses = summed_losses / sent(sizes, summed_losses.device)
+        weights = sent(weights.to(self._first.dtype), self._first.device)
         for total in self._totals:
             total.add(blocks, losses, positions, weights)

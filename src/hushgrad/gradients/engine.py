@@ -21,7 +21,7 @@ from hushgrad.errors import SlowPathWarning, first_line
 from hushgrad.gradients.batch_losses import check_loss_is_per_example
 from hushgrad.gradients.bounds import Bound, ClipPolicy, as_policy
 from hushgrad.gradients.branches import Branches, BranchSplit
-from hushgrad.gradients.clipping import GradientSum, select
+from hushgrad.gradients.clipping import GradientSum
 from hushgrad.gradients.collectors import ExampleCollector, UnitCollector
 from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, spectral_norms_advanced_once
 from hushgrad.gradients.internals import is_any_autocast_enabled, uncompiled
@@ -275,7 +275,7 @@ class ClippedGradient:
             if len(examples) == len(result.losses):
                 return collector.add(result.blocks, result.losses, group.positions)
             kept = slice(len(group)) if len(examples) == len(group) else torch.tensor(examples)
-            collector.add(select(result.blocks, kept), result.losses[kept], group.positions[kept])
+            collector.add(result.blocks, result.losses[kept], group.positions[kept], kept)
         except torch.OutOfMemoryError as error:
             if not self._microbatches.halve(group):
                 raise

@@ -22,13 +22,14 @@ from hushgrad.aliases import KeywordArguments
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
+from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, SAVED_TENSOR_HOOKS, Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.per_example import PerExample, Ragged, holds_no_object, tensors_in
 from hushgrad.gradients.rules.differentiated import differentiable_linear, gradients_in_loss
 from hushgrad.gradients.rules.ragged import RAGGED_RULES
 from hushgrad.gradients.tape import Decline, Differentiates, Tape, Unbatchable
-from hushgrad.gradients.validators import INDEXING_FUNCTIONS, WEIGHTED_LOSSES, check_indices, refuse_weighted_mean
+from hushgrad.gradients.validators import WEIGHTED_LOSSES, refuse_weighted_mean
 
 _SETS_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 # Products with a quantised weight that treat each row of their first argument alone. With an outlier threshold,

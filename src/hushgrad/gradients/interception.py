@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from hushgrad.aliases import KeywordArguments
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
+from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.rules import RULES
 from hushgrad.gradients.tape import Decline, Tape, Unbatchable
-from hushgrad.gradients.validators import INDEXING_FUNCTIONS, WEIGHTED_LOSSES, check_indices, refuse_weighted_mean
+from hushgrad.gradients.validators import WEIGHTED_LOSSES, refuse_weighted_mean
 
 
 def _members(*names: str) -> set[TorchFunction]:

@@ -16,20 +16,20 @@ from hushgrad.aliases import Batch, UserModel
 from hushgrad.data import failures
 from hushgrad.data.records import Group, rows_of
 from hushgrad.data.structure import Structure, put_together
+from hushgrad.devices import has_tensor_cores, sent
 from hushgrad.errors import HushgradError, ModelError
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Dense, Gradients
 from hushgrad.gradients.flexible import FlexibleInterception
+from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.interception import Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.patches import Kernel
 from hushgrad.gradients.tape import Tape, Unbatchable
 from hushgrad.gradients.validators import (
-    INDEXING_FUNCTIONS,
     WEIGHTED_LOSSES,
-    check_indices,
     checked_loss,
     refuse_weighted_mean,
 )
@@ -128,6 +128,7 @@ class Passes:
         tape = Tape(self.parameters, len(group), self.dtype, cautious=settings.tier >= Tier.CAUTIOUS)
         tape.differentiated = settings.tier == Tier.DIFFERENTIATED
         tape.fixed_shapes = settings.fixed_shapes
+        tape.tensor_cores = settings.fixed_shapes and self.dtype == torch.float32 and has_tensor_cores(self.device)
         if settings.tier < Tier.FLEXIBLE:
             return self._vectorized(
                 group, Interception(tape, branches, measure_memory=settings.measure_memory), settings
@@ -140,7 +141,7 @@ class Passes:
         tape = mode.tape
         mode.watch_precision = settings.watch_precision
         fields = [
-            rows_of(column, group.rows).to(self.device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
+            sent(rows_of(column, group.rows), self.device).unsqueeze(1) if isinstance(column, Tensor) else OpaqueField()
             for column in group.columns
         ]
         positions = list(map(position, self.unseen_generators))

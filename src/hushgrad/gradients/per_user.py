@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hushgrad.devices import sent, widened
 from hushgrad.gradients.factors import (
     Dense,
     EmbeddingRows,
@@ -25,6 +26,7 @@ from hushgrad.gradients.factors import (
     cheaper_to_build,
     gram,
     row_norms,
+    without_bfloat16,
 )
 from hushgrad.gradients.patches import Kernel, Patches
 
@@ -126,7 +128,7 @@ class Layout:
         return _Bins(width, self._tensor(rows), self._tensor(owners), self._tensor(apart))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+        return sent(torch.from_numpy(values), self.device)
 
 
 def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
@@ -139,6 +141,7 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
         return _Shared(_merged(gradients, layout), layout)
     if not isinstance(gradients, GhostGradients):
         return Dense(layout.summed(gradients.build()))
+    gradients = without_bfloat16(gradients)
     tokens, height, width = (gradients.outer if isinstance(gradients, Tied) else gradients).dimensions()
     if layout.sizes[0] < layout.sizes[-1] and height * width <= 2 * tokens * (height + width):
         return Dense(layout.summed(gradients.build()))
@@ -205,7 +208,7 @@ class _Shared:
     def _squares(self, rows: EmbeddingRows) -> Tensor:
         squares = row_norms(rows.values).square_()
         # A unit may have any number of examples, which are added one after another.
-        return self.layout.summed(squares.double()).to(squares.dtype)
+        return self.layout.summed(widened(squares)).to(squares.dtype)
 
 
 @dataclass(slots=True)

@@ -119,6 +119,8 @@ class Tape:
         self.recomputing = False
         # Then a rule must not give a kernel a shape that depends on the other examples.
         self.fixed_shapes = False
+        # Then the factors of a product in bfloat16 stay in that type.
+        self.tensor_cores = False
         self._parameters = parameters
         self._dtype = dtype
         # Rules compute with detached proxies, so a gradient that reaches a real parameter went round them.
@@ -193,7 +195,12 @@ class Tape:
         return not self.differentiated and all(are_known)
 
     def record(
-        self, output: Tensor, weight: Weight | None, gradients: Callable[..., Gradients], *saved: Tensor
+        self,
+        output: Tensor,
+        weight: Weight | None,
+        gradients: Callable[..., Gradients],
+        *saved: Tensor,
+        takes_bfloat16: bool = False,
     ) -> None:
         """Record one use of a weight, from which its per-sample gradients are made in the backward pass.
 
@@ -203,17 +210,20 @@ class Tape:
             weight: what was used. Nothing is recorded for None, or for a weight that is not trained.
             gradients: `gradients(gradient of output, *saved)` returns the per-sample gradients, such as a `Dense`.
             *saved: the physical tensors that `gradients` needs.
+            takes_bfloat16: whether `gradients` may be given bfloat16. Otherwise it gets float32 or float64.
         """
         if weight is None or weight.block is None or output.grad_fn is None or not output.numel():
             return
+        keeps_type = takes_bfloat16 and self.tensor_cores and output.dtype == torch.bfloat16
+        dtype = output.dtype if keeps_type else self._dtype
         if self.follows_checkpoints and saved and self._can_tap(output) and internals.is_checkpointing():
-            use = _Use(weight.block, gradients, (), [], self._dtype)
+            use = _Use(weight.block, gradients, (), [], dtype)
             _CheckpointedTap.apply(output, self._anchor, use, saved)
             self._uses.append(use)
             return
         if self.recomputing:
             return
-        use = _Use(weight.block, gradients, saved, list(map(internals.version, saved)), self._dtype)
+        use = _Use(weight.block, gradients, saved, list(map(internals.version, saved)), dtype)
         self._uses.append(use)
         if output.numel() >= _TAPPED_ELEMENTS and self._can_tap(output):
             _Tap.apply(output, self._anchor, use)

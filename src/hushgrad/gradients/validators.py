@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hushgrad.aliases import KeywordArguments
-from hushgrad.data import failures
 from hushgrad.errors import ModelError
 from hushgrad.gradients import internals
 from hushgrad.gradients.internals import TorchFunction
@@ -16,7 +15,6 @@ from hushgrad.gradients.internals import TorchFunction
 WEIGHTED_LOSSES: dict[TorchFunction, int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
     WEIGHTED_LOSSES[F.linear_cross_entropy] = 2
-INDEXING_FUNCTIONS = frozenset({F.embedding, F.embedding_bag, F.cross_entropy, F.nll_loss})
 
 
 def validate_modules(modules: Iterable[tuple[str, nn.Module]], *, minibatches: bool = False) -> None:
@@ -132,23 +130,3 @@ def checked_loss(value: object) -> Tensor:
             "compare the examples of a batch."
         )
     return value
-
-
-def check_indices(func: TorchFunction, args: tuple[Any, ...], kwargs: KeywordArguments) -> None:
-    """Raise for a token or label that is out of range, which an accelerator would answer by ending the process.
-
-    This waits for the device, so it is done only where failures count as zero.
-    """
-    if not failures.are_contained():
-        return
-    is_lookup = func in (F.embedding, F.embedding_bag)
-    indices: Tensor = args[0] if is_lookup else args[1]
-    if indices.is_floating_point():
-        return
-    count = args[1].shape[0] if is_lookup else args[0].shape[min(1, args[0].ndim - 1)]
-    values = internals.unbatched(indices) if internals.is_batched(indices) else indices
-    invalid = (values.long() < 0) | (values.long() >= count)
-    if not is_lookup:
-        invalid &= values.long() != kwargs.get("ignore_index", -100)
-    if invalid.any():
-        raise IndexError(f"A token or label is outside 0 to {count - 1}.")

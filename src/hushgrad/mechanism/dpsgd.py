@@ -1,5 +1,6 @@
 """The private step of DP-SGD (Abadi et al., 2016): draw a batch, clip each unit's gradient, and noise the sum."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -16,6 +17,7 @@ from hushgrad.accounting.correlation import CorrelatedGaussian
 from hushgrad.aliases import StateDict
 from hushgrad.data import Population
 from hushgrad.data.units import UnitBatch
+from hushgrad.devices import widest_float
 from hushgrad.gradients import ClippedGradient, GradientSum
 from hushgrad.gradients.accumulator import MAX_FLOAT32_SUM
 from hushgrad.gradients.bounds import Bound, ClipPolicy, FlatClip
@@ -166,7 +168,7 @@ class GradientMechanism:
         Raises:
             BudgetExceeded: All the event's steps are spent.
         """
-        engine.engine.expect(self._batch_size, engine.population)
+        engine.engine.expect(math.ceil(self._batch_size / group.size), engine.population)
         batch = self.draw() if loaded is None else loaded
         direction = None if self.diagnostics is None else self.diagnostics.direction
         total = engine.clipped_sum(batch, self.clip, direction)
@@ -231,7 +233,9 @@ class GradientMechanism:
             parts = noised_parts(total, policy)
         else:
             # The processes must agree on a type, so it follows from the plan and not from their sums.
-            total.assign(total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else torch.float64))
+            total.assign(
+                total.flat.to(total.dtype if self._batch_size <= MAX_FLOAT32_SUM else widest_float(total.device))
+            )
             own = group.reduce_scatter(total.flat)
             # With a seed the processes share one stream. Each then noises every shard, as a single process would, and
             # all but its own are overwritten.

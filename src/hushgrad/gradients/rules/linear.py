@@ -36,8 +36,11 @@ def record_product(tape: Tape, output: Tensor, inputs: Tensor, weight: Weight, b
         right = gradient if weight.transposed else inputs
         return Product(left, right) if one_token else Outer(by_token(left), by_token(right))
 
-    tape.record(output, weight, of_weight, inputs)
-    tape.record(output, bias, Dense if one_token else lambda gradient: Dense(by_token(gradient).sum(1)))
+    def of_bias(gradient: Tensor) -> Dense:
+        return Dense(by_token(gradient).sum(1, dtype=torch.float32 if gradient.dtype == torch.bfloat16 else None))
+
+    tape.record(output, weight, of_weight, inputs, takes_bfloat16=not one_token)
+    tape.record(output, bias, Dense if one_token else of_bias, takes_bfloat16=not one_token)
 
 
 class Segments:
