@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -264,6 +264,7 @@ def _with_index_check(func: TorchFunction) -> TorchFunction:
     if func not in INDEXING_FUNCTIONS:
         return func
 
+    @wraps(func)  # Its name says whether it writes in place.
     def checked(*args: Any, **kwargs: Any) -> Any:
         check_indices(func, args, kwargs)
         return func(*args, **kwargs)

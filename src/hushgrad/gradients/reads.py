@@ -30,7 +30,7 @@ from types import (
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function
+from torch.overrides import handle_torch_function, has_torch_function
 
 from hushgrad.aliases import Batch, UserModel
 from hushgrad.data.snapshots import ATOMS, Snapshot
@@ -240,6 +240,8 @@ def _is_pure(namespace: Mapping[str, object]) -> bool:
 def _is_pure_c_function(function: BuiltinFunctionType) -> bool:
     if function.__module__ == "builtins":
         return function.__name__ in _PURE_BUILTINS
+    if function is has_torch_function:  # A function that has a rule asks this, and in a pass it is always true.
+        return True
     return function.__module__ in _PURE_C_MODULES or internals.is_tensor_operation(function)
 
 

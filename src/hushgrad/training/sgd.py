@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 class SGD(torch.optim.SGD):
     """`torch.optim.SGD`, with the same code and state.
 
-    PyTorch wraps these methods to hide them from `torch.compile`, and each wrapper imports `torch._dynamo` when it is
+    PyTorch wraps these methods to hide them from `torch.compile`, and each wrapper imports the compiler when it is
     first called. That takes as long as training on a small table. Hushgrad never compiles an optimizer's step.
     """
 
