@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from language_models import save_language_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -24,9 +25,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import LlamaForCausalLM
 
 import hushgrad as hg
+from hushgrad import cli
 from hushgrad.accounting import Plan
 from hushgrad.gradients.sharded import ScatteringAccumulator
 from hushgrad.huggingface import PrivateTrainer
+from hushgrad.training import shard_model
 
 GENERATOR = torch.Generator().manual_seed(0)
 TEXTS = [(torch.randint(0, 37, (length,), generator=GENERATOR),) for length in (5, 5, 3, 7, 5, 3, 5, 4, 7)]
@@ -358,6 +361,76 @@ def under_a_trainer(rank, size, folder):
     return resumed.evaluate([{"input_ids": TEXTS[0][0], "labels": TEXTS[0][0]}] * 2)["eval_loss"]
 
 
+class Remembering(nn.Module):
+    """Outside training it keeps the largest input that it has seen, which would release the test data."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 2))
+        self.register_buffer("largest", torch.zeros(()))
+
+    def forward(self, x):
+        if not self.training:
+            self.largest.copy_(x.max())
+        return self.layers(x)
+
+
+def remembering_task():
+    """The file `stop` in the working folder has a rank press Ctrl-C a few steps in."""
+    calls = count()
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, 0.5, momentum=0.5)
+        if Path("stop").exists():
+            made.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGINT) if next(calls) == 1 else None)
+        return made
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    labels = (X[:, 0] > 0).long()
+    return hg.Task(Remembering, optimizer, (X[:60], labels[:60]), loss, (X[60:], labels[60:]))
+
+
+def commands(folder):
+    """Each command's words. With every record in each batch and next to no noise, the ranks do not show in a result."""
+    exact = "--noise-multiplier 1e-9 --insecure-seed 0 --force"
+    language = f"texts.csv --text text --unit author --model {folder / 'chat-base'} --test texts.csv --batch-size 6"
+    return {
+        "task": f"train {__file__}:remembering_task --steps 5 --batch-size 60 --moving-average 0.5 {exact}",
+        "lora": f"train {language} --steps 2 --learning-rate 0.01 {exact}",
+        "full": f"train {language} --steps 2 --learning-rate 0.01 --adapt full {exact}",
+    }
+
+
+def status_of(words):
+    try:
+        cli.main(words.split())
+    except SystemExit as stopped:
+        return stopped.code
+
+
+def from_the_command_line(rank, size, folder):
+    """Two ranks stop the task's run early, and three finish it."""
+    os.chdir(folder)
+    words = {name: f"{words} --shard-model --resume --out sharded-{name}" for name, words in commands(folder).items()}
+    if size == 3:
+        return {"task": status_of(words["task"])}
+    held = []
+    build = hg.PrivateTraining.from_plan
+
+    def watched(model, *arguments):
+        held.append({name for name, parameter in model.named_parameters() if not isinstance(parameter, DTensor)})
+        return build(model, *arguments)
+
+    with patch.object(hg.PrivateTraining, "from_plan", watched), patch.object(shard_model, "_WHOLE_FRACTION", 0.9):
+        statuses = {name: status_of(words[name]) for name in ("lora", "full")}
+        Path("stop").touch()
+        statuses["task"] = status_of(words["task"])
+    statuses["diagnostics"] = status_of(f"{commands(folder)['task']} --shard-model --diagnostics")
+    return {**statuses, "whole": held}
+
+
 def paid_run(rank, size, folder):
     """With four ranks, the last is killed in the middle of the fourth step."""
 
@@ -407,7 +480,12 @@ def main(folder):
     alone = long_run(network(), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
     list(islice(alone, 3))
     alone.save(folder / "from-1")
+    save_language_model(folder / "chat-base")
+    rows = (f"{row % 6},visit {row} went {'well' * (row % 3)}" for row in range(9))
+    (folder / "texts.csv").write_text("\n".join(["author,text", *rows]))
     for work, size in (
+        (from_the_command_line, 2),
+        (from_the_command_line, 3),
         (every_case, 2),
         (every_case, 4),
         (rarer_cases, 2),
@@ -416,6 +494,7 @@ def main(folder):
         (paid_run, 3),
     ):
         launch(work, size, folder)
+        (folder / "stop").unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Models sharded by `fully_shard`, on real processes over gloo."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import torch
 import transformers
 from reference import assert_near, by_unit, clipped_sum, examples_of, gradients_by_loop
+from safetensors.torch import load_file
 
 import hushgrad as hg
 
@@ -24,7 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.UtilityWarning")
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
-    subprocess.run([sys.executable, SCRIPT, folder], env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True, timeout=600)
+    paths = os.pathsep.join([str(Path(hg.__file__).parents[1]), str(SCRIPT.parents[1] / "support")])
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": paths}
+    subprocess.run([sys.executable, SCRIPT, folder], env=environment, check=True, timeout=600)
     return folder
 
 
@@ -154,6 +158,30 @@ def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_
     )
 
 
+@pytest.mark.parametrize("name", ["task", "lora", "full"])
+def test_the_command_shards_a_model_and_releases_what_one_process_does(name, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert script.status_of(f"{script.commands(folder)[name]} --out alone-{name}") == 0
+    runs = folder / f"sharded-{name}", folder / f"alone-{name}"
+    found, expected = (load_file(next(run.glob("release/*.safetensors"))) for run in runs)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+    assert not found.get("largest")
+    found, expected = (json.loads((run / "internal" / "test.json").read_text()) for run in runs)
+    assert found.keys() == expected.keys()
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+def test_the_command_keeps_only_adapters_whole_and_resumes_on_more_ranks(folder):
+    for rank in range(2):
+        seen = torch.load(folder / f"from_the_command_line-2-{rank}.pt")
+        lora, full, task = seen.pop("whole")
+        assert seen == {"lora": 0, "full": 0, "task": 130, "diagnostics": 2}
+        assert not full | task
+        assert {"lora_" in name for name in lora} == {True}
+    assert torch.load(folder / "from_the_command_line-3-2.pt") == {"task": 0}
+
+
 def test_a_killed_rank_stops_the_others_and_the_run_goes_on_under_its_one_charge(folder):
     for rank in range(3):
         killed = torch.load(folder / f"paid_run-4-{rank}.pt")
@@ -179,7 +207,7 @@ def test_a_killed_rank_stops_the_others_and_the_run_goes_on_under_its_one_charge
         ("partly", "'0.weight' is sharded, and '2.weight' is not"),
         ("off", "parallel='off'"),
         ("validation", "validation does not work"),
-        ("task", "cannot be sharded by fully_shard"),
+        ("task", "Train it with --shard-model"),
         ("missing", "There is no checkpoint"),
     ],
 )

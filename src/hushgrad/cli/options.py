@@ -218,6 +218,9 @@ Parallel = Annotated[
     str | None,
     option("--parallel", "NAME", "Under torchrun, the ranks' data: auto (the default), replicated, sharded or off."),
 ]
+ShardModel = Annotated[
+    bool, typer.Option("--shard-model", help="Under torchrun, split the model's weights among the ranks.")
+]
 FirstSeed = Annotated[
     int | None, option("--insecure-seed", "N", "The first seed; by default 0.", partial(checks.count, least=0))
 ]

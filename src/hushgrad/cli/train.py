@@ -20,6 +20,7 @@ def train(
     data: Annotated[Given, options.DATA],
     saved_as: Annotated[Given, options.FORMAT],
     training: Annotated[Given, options.TRAINING],
+    shard_model: options.ShardModel = False,
     out: options.Out = Path("run"),
     resume: options.Resume = False,
     insecure_seed: options.InsecureSeed = None,
@@ -38,7 +39,9 @@ def train(
     from hushgrad.cli.summaries import training_summary
     from hushgrad.tasks import Settings, train_task
 
-    settings = Settings(**privacy, **{"parallel": "auto", **training}, insecure_seed=insecure_seed)
+    settings = Settings(
+        **privacy, **{"parallel": "auto", **training}, shard_model=shard_model, insecure_seed=insecure_seed
+    )
     folder = out.absolute()
     with opened(source, data, saved_as, insecure_seed, earlier_run(source, folder, resume, training)) as task:
         outcome = train_task(task, settings, folder, overwrite=overwrite, resume=resume, force=force)

@@ -3,7 +3,9 @@
 import warnings
 from dataclasses import replace
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad import checks
@@ -68,9 +70,7 @@ class ResolvedRun:
         self.population = settings.population(task) if population is None else population
         check_borrowed(task, settings.init_from)
         settings.seed_torch()
-        self.model, self.optimizer = task.build(usable_device(settings.device))
-        if is_fully_sharded(self.model):
-            raise SettingError("A task's model cannot be sharded by fully_shard. Train it with hg.PrivateTraining.")
+        self.model, self.optimizer = _build(task, settings)
         self.policy = settings.policy(task.recipe)
 
         self.ranks = _join_ranks(settings, self.model)
@@ -176,8 +176,38 @@ def ranks_of(task: Task, settings: Settings) -> Ranks:
     """Return the processes that will train `task`. Joining several takes a model, whose device picks the backend."""
     if launched_ranks() == 1:
         return Ranks()
+    if settings.shard_model:
+        return join_ranks(_device_for_shards(task, settings))
     model, _ = task.build(usable_device(settings.device))
     return _join_ranks(settings, model)
+
+
+def _build(task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
+    """Return a new model of `task` and its optimizer. It is sharded if `settings` asks, and there are several ranks."""
+    if not settings.shard_model or launched_ranks() == 1:
+        model, optimizer = task.build(usable_device(settings.device))
+        if is_fully_sharded(model) and not settings.shard_model:
+            raise SettingError("The task's model is sharded by fully_shard. Train it with --shard-model.")
+        return model, optimizer
+    from hushgrad.training.shard_model import sharded_model  # FSDP is slow to import.
+
+    device = _device_for_shards(task, settings)
+    model = sharded_model(task.new_model, join_ranks(device), device)
+    return model, task.new_optimizer(model)
+
+
+def _device_for_shards(task: Task, settings: Settings) -> torch.device:
+    """Return this rank's device, or refuse a run that cannot be sharded, before any model is made."""
+    if task.asks_queries:
+        raise SettingError(
+            "--shard-model is for language models and task files. This source's preprocessing or calibration needs "
+            "the whole model on one rank, so leave the option out."
+        )
+    others = {"--validate": settings.validate, "--diagnostics": settings.diagnostics, "--init-from": settings.init_from}
+    for option, is_given in {**others, "--parallel off": settings.parallel == "off"}.items():
+        if is_given:
+            raise SettingError(f"--shard-model does not work with {option}. Leave one of them out.")
+    return torch.device(usable_device(settings.device or task.device) or "cpu")
 
 
 def _join_ranks(settings: Settings, model: nn.Module) -> Ranks:

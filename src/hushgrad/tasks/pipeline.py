@@ -11,7 +11,6 @@ Whatever can be refused on public grounds is refused before stage 3, and so cost
 of its own, and then joins at `fit_and_charge` and `train_and_release`.
 """
 
-import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,14 +22,14 @@ from torch import nn
 from hushgrad.accounting import Guarantee
 from hushgrad.accounting.ledger import as_ledger
 from hushgrad.accounting.reserves import FINISHING
-from hushgrad.errors import ModelError, SettingError, UtilityWarning
+from hushgrad.errors import SettingError, UtilityWarning
 from hushgrad.feasibility import Assessment
 from hushgrad.mechanism.assumptions import unit_for
 from hushgrad.stages import stage, stages_shown
 from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
-from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes, warm_up
+from hushgrad.tasks.held_out_scoring import scorer_for
 from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
@@ -42,7 +41,7 @@ from hushgrad.training.checkpointer import Checkpointer
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.interrupts import Terminated, stops_postponed
 from hushgrad.training.plan import open_ledger
-from hushgrad.training.run import Run
+from hushgrad.training.run import Run, gathering
 
 
 class Trainable(Protocol):
@@ -188,16 +187,15 @@ def train_and_release(
     if ranks.on_rank_zero(lambda: directory.drop_if_surpassed(run)):
         return directory.stored_outcome(ranks)
 
-    # Test data only ever meets a copy, so that a module which remembers its inputs cannot release them.
-    test_model = copy_of(model) if task.test is not None and run.leads else None
+    score = scorer_for(task, model, run)
     baseline = {}
     # Test data that cannot be scored must fail now, not after the training. A table's codes always can be.
-    if test_model is not None and not is_plain_table(task.description):
+    if task.test is not None and not is_plain_table(task.description):
         with stage("Scoring the untrained model"):
-            initial = evaluate(task, test_model)
+            initial = score(task) or {}
         if "perplexity" in initial and not run.steps_taken:
             baseline = {"initial_perplexity": initial["perplexity"]}
-    elif test_model is None and run.leads:
+    elif task.test is None and run.leads:
         # Otherwise they come with the test metrics.
         for note in task.internal.get("notes", ()):
             warnings.warn(f"{note} (Internal: no guarantee covers this.)", UtilityWarning, stacklevel=2)
@@ -206,7 +204,8 @@ def train_and_release(
     stop = None
     try:
         if not run.finished:
-            ranks.on_rank_zero(lambda: _begin(directory, task, run))
+            with gathering(run, "begin the run"):
+                ranks.on_rank_zero(lambda: _begin(directory, task, run))
             run.fit(progress=progress)
     except (KeyboardInterrupt, Terminated) as error:
         # A finished run is not given up for part of one.
@@ -214,17 +213,16 @@ def train_and_release(
             raise
         stop = error
     state = _state_of(task, run)
-    if not run.leads:
-        return Outcome(guarantee=run.guarantee, test=None, state=state, leads=False, stop=stop)
     task = finished_task(task, run)
 
     # Release.
     test = None
-    if test_model is not None:
-        with run.result():
-            test_model.load_state_dict(model.state_dict())
+    if task.test is not None:
         with stage("Scoring"):
-            test = evaluate(task, test_model) | baseline
+            test = (score(task) or {}) | baseline
+    if not run.leads:
+        run.release(directory.path)  # Rank zero writes it, and may need this rank's shards.
+        return Outcome(guarantee=run.guarantee, test=None, state=state, leads=False, stop=stop)
     guarantee = directory.release(task, run, state, test)
     if task.finishing is not None and hasattr(task.finishing, "warn_if_unreliable"):
         task.finishing.warn_if_unreliable(task.description)
@@ -247,17 +245,6 @@ def finished_task(task: Task, run: Run) -> Task:
     """Return `task` with the answer of its finishing query in its description, if `run` asked it."""
     answer = run.finishing
     return replace(task, description={**task.description, **answer}) if answer else task
-
-
-def copy_of(model: nn.Module) -> nn.Module:
-    """Return a copy of `model` to score test data on."""
-    try:
-        return copy.deepcopy(model)
-    except (RuntimeError, TypeError) as error:
-        raise ModelError(
-            f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
-            "Make the model copyable, or give the task no test data."
-        ) from error
 
 
 def _begin(directory: RunDirectory, task: Task, run: Run) -> None:

@@ -32,7 +32,7 @@ REQUEST_FILE = "request.json"
 _FORMAT = {"format": "hushgrad-request", "format_version": 1}
 # These change how a run is computed, but not what it computes. A partition's column is part of the data, and
 # init_from is compared by its weights.
-_IGNORED_SETTINGS = ("device", "microbatch_size", "parallel", "column", "init_from")
+_IGNORED_SETTINGS = ("device", "microbatch_size", "parallel", "shard_model", "column", "init_from")
 _SAMPLED_RECORDS = 128
 # Calibration spends nearly all of the epsilon that it is given.
 _EPSILON_SLACK = 0.02

@@ -52,6 +52,7 @@ class Settings:
         cap: As in `hg.Units`.
         validate: Whether to use the task's test data as validation data.
         device: Where to train, such as "cuda".
+        shard_model: Under torchrun, whether to split the model's weights among the ranks.
     """
 
     epsilon: float | None = None
@@ -76,6 +77,7 @@ class Settings:
     ledger: Ledger | FilePath | None = None
     init_from: FilePath | None = None
     parallel: str = "off"
+    shard_model: bool = False
     microbatch_size: int | None = None
     device: str | None = None
     insecure_seed: int | None = None

@@ -20,6 +20,7 @@ from hushgrad.evaluation.metrics import Metric
 from hushgrad.tasks.preprocessing import Finisher, FittedPreprocessor, Preprocessor
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.training import Provenance
+from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.release import Processor
 
 TaskState = Literal["plain", "raw", "fitted", "draft"]
@@ -151,15 +152,24 @@ class Task:
     def build(self, device: str | None = None) -> tuple[nn.Module, Optimizer]:
         """Return a new model, moved to `device` or else to the task's own, and its optimizer."""
         device = device or self.device
+        model = self.new_model()
+        if device is not None and not is_fully_sharded(model):
+            model.to(device)
+        return model, self.new_optimizer(model)
+
+    def new_model(self) -> nn.Module:
+        """Return a new model, where `model` made it."""
         model = self.model()
         if not isinstance(model, nn.Module):
             raise ModelError(f"model must return a torch.nn.Module, but returned {type(model).__name__}.")
-        if device is not None:
-            model.to(device)
+        return model
+
+    def new_optimizer(self, model: nn.Module) -> Optimizer:
+        """Return a new optimizer for `model`."""
         optimizer = self.optimizer(model.parameters())
         if not isinstance(optimizer, Optimizer):
             raise ModelError(f"optimizer must return an Optimizer, but returned {type(optimizer).__name__}.")
-        return model, optimizer
+        return optimizer
 
 
 def default_device() -> str | None:

@@ -670,6 +670,11 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
+def gathering(run: Run, purpose: str) -> AbstractContextManager[None]:
+    """Return a context that all the ranks enter, in which any one may use the whole model, even if it is sharded."""
+    return run._gathering(purpose)
+
+
 def save_model(run: Run, folder: Path) -> None:
     """Have rank zero write the present weights and the guarantee to `folder`. All the ranks call this."""
     with run._gathering("save the model"):

@@ -30,7 +30,7 @@ MAX_CANARIES = 100_000
 _VOID = "this is the plan that was audited, and nothing was released under it"
 
 # An audit releases nothing, so it has nothing to charge, to inherit or to stop early for.
-_NOT_AUDITED = ("validate", "ledger", "init_from", "parallel", "faulty", "fault", "dropout")
+_NOT_AUDITED = ("validate", "ledger", "init_from", "parallel", "shard_model", "faulty", "fault", "dropout")
 
 Figures = TypeVar("Figures")
 

@@ -10,7 +10,7 @@ from hushgrad.errors import ModelError, SettingError
 from hushgrad.tasks import Task
 
 # An experiment releases nothing, so it has nothing to charge, to inherit or to stop early for.
-_UNSUPPORTED_SETTINGS = ("validate", "diagnostics", "ledger", "init_from", "parallel")
+_UNSUPPORTED_SETTINGS = ("validate", "diagnostics", "ledger", "init_from", "parallel", "shard_model")
 
 
 def check_task(task: object) -> None:

@@ -41,7 +41,8 @@ from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import finishing_query
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.fitting import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
-from hushgrad.tasks.pipeline import copy_of, hopeless_error
+from hushgrad.tasks.held_out_scoring import copy_of
+from hushgrad.tasks.pipeline import hopeless_error
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.request import REQUEST_FILE, RunRequest
 from hushgrad.tasks.run_directory import SEARCH_CHECKPOINT, RunDirectory, internal_documents

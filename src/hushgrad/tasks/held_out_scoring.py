@@ -1,0 +1,54 @@
+"""Scoring a run's model on test data, so that a module which remembers its inputs cannot release them."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+
+from hushgrad.errors import ModelError
+from hushgrad.gradients.state import ModelState
+from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.task import Task
+from hushgrad.training.layout import is_fully_sharded
+from hushgrad.training.run import Run, gathering
+
+Scorer = Callable[[Task], Metrics | None]
+"""Returns the task's test metrics for the weights that the run would end with now. Only rank zero gets them."""
+
+
+def scorer_for(task: Task, model: nn.Module, run: Run) -> Scorer:
+    """Return what scores `model`, which `run` trains. All the ranks call this, and the function that it returns."""
+    if task.test is not None and is_fully_sharded(model):
+        return partial(_score_in_place, model, run)
+    if task.test is not None and run.leads:
+        return partial(_score_copy, copy_of(model), model, run)
+    return lambda _: None
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """Return a copy of `model` to score test data on."""
+    try:
+        return copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(
+            f"Test data is scored on a copy of the model, but copy.deepcopy fails: {error}. "
+            "Make the model copyable, or give the task no test data."
+        ) from error
+
+
+def _score_copy(copied: nn.Module, model: nn.Module, run: Run, task: Task) -> Metrics:
+    with run.result():
+        copied.load_state_dict(model.state_dict())
+    return evaluate(task, copied)
+
+
+def _score_in_place(model: nn.Module, run: Run, task: Task) -> Metrics | None:
+    """No rank has room for a copy, so whatever the model writes is undone, as it is after a step."""
+    with run.result(), gathering(run, "score the test data"):
+        if not run.leads:
+            return None
+        with ModelState(model, task.loss) as state:
+            metrics = evaluate(task, model)
+            state.restore()
+        return metrics
