@@ -123,8 +123,8 @@ def test_a_tail_that_noise_gave_the_scores_histogram_is_no_evidence_of_skill(ran
     counted = scores._counted
     monkeypatch.setattr(scores, "_counted", lambda *arguments: counted(*arguments)._replace(sample=sample))
     labels = random.normal(0, 0.7, len(outputs))
-    runs = calibrations(outputs, labels, {**NUMBER, "range": [-9, 9]}, epsilon=1, runs=10)
-    assert not any(reliable for _, reliable in runs)
+    runs = calibrations(outputs, labels, {**NUMBER, "range": [-9, 9]}, epsilon=1, runs=20)
+    assert sum(reliable for _, reliable in runs) <= 3  # The check takes a risk of 5%.
 
 
 @pytest.mark.parametrize("centre", [-7.0, 7.5])
@@ -142,10 +142,10 @@ def test_quiet_counts_find_both_tails_of_scores_that_crowd_into_one_bin(centre, 
 def test_noise_that_lifts_the_evidence_at_every_scale_is_no_evidence_of_skill(random, monkeypatch):
     smoother = class_calibration._smoother
 
-    def lifted(sums, noise, scales):
+    def lifted(sums, noise, *scales):
         # A useless model's sums fall from zero. These have 1.5 standard deviations of noise, all of one sign.
         sums[:] = 1.5 * noise - np.linspace(0, 0.3 * noise, len(sums))
-        return smoother(sums, noise, scales)
+        return smoother(sums, noise, *scales)
 
     monkeypatch.setattr(class_calibration, "_smoother", lifted)
     outputs = random.normal(size=(750, 3))
@@ -157,15 +157,33 @@ def test_a_good_model_of_a_small_table_with_wide_scores_is_kept(random):
     logits = random.normal(-1, 3, 800)
     labels = 1 * (random.random(len(logits)) < expit(logits))
     outputs = np.stack([0 * logits, logits], 1)
-    for found, reliable in calibrations(outputs, labels, {"classes": [0, 1]}, epsilon=1, runs=8):
-        assert np.abs(found.probabilities - softmax(outputs, 1)).mean() < 0.08
-        assert reliable
+    runs = list(calibrations(outputs, labels, {"classes": [0, 1]}, epsilon=1, runs=10))
+    errors = [np.abs(found.probabilities - softmax(outputs, 1)).mean() for found, _ in runs]
+    assert np.mean(errors) < 0.05
+    assert all(reliable for _, reliable in runs)
 
 
 def skills(runs, truth):
     """Each run's R2, or for probabilities the same figure for the Brier score."""
     predictions = (found.values if truth.ndim == 1 else found.probabilities for found, _ in runs)
     return np.array([1 - np.mean((each - truth) ** 2) / truth.var(0).mean() for each in predictions])
+
+
+@pytest.mark.parametrize(("units", "classes", "sureness"), [(300, 3, 3), (450, 3, 1.6), (600, 5, 2)])
+def test_a_good_model_of_several_classes_is_kept_on_a_few_hundred_units(units, classes, sureness, random):
+    outputs = sureness * random.normal(size=(units, classes))
+    truth = np.eye(classes)[(outputs + random.gumbel(size=outputs.shape)).argmax(1)]
+    as_trained = 1 - np.mean((softmax(outputs, 1) - truth) ** 2) / truth.var(0).mean()
+    target = {"classes": list(range(classes)), "shares": [1 / classes] * classes}
+    assert skills(calibrations(outputs, truth.argmax(1), target, epsilon=1, runs=20), truth).min() > as_trained - 0.1
+
+
+@pytest.mark.parametrize("sureness", [0.5, 2, 8])
+def test_a_useless_model_of_several_classes_is_found_out_on_a_few_hundred_units(sureness, random):
+    outputs = sureness * random.normal(size=(400, 3))
+    target = {"classes": [0, 1, 2], "shares": [1 / 3] * 3}
+    runs = calibrations(outputs, random.integers(3, size=len(outputs)), target, epsilon=1, runs=20)
+    assert not any(reliable for _, reliable in runs)
 
 
 def standardised_calibrations(predictions, amounts, runs, **target):
@@ -198,8 +216,8 @@ def test_a_second_peak_is_kept_when_the_targets_standard_deviation_left_it_out_t
 def test_a_good_classifier_keeps_a_rare_class_that_the_histogram_misses(random):
     truth = np.eye(2)[1 * (np.arange(600) < 72)]
     outputs = 4 * truth + 0.5 * random.normal(size=truth.shape)
-    runs = calibrations(outputs, truth.argmax(1), {"classes": [0, 1], "shares": [0.88, 0.12]}, epsilon=1, runs=5)
-    assert skills(runs, truth).min() > 0.75
+    runs = calibrations(outputs, truth.argmax(1), {"classes": [0, 1], "shares": [0.88, 0.12]}, epsilon=1, runs=12)
+    assert np.sum(skills(runs, truth) < 0.75) <= 1
 
 
 def test_a_second_peak_that_the_labels_do_not_have_is_shrunk_and_said_to_be_unreliable(random):

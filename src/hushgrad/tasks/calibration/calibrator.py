@@ -35,6 +35,9 @@ _HALF_FITTED = 200
 _ENOUGH_RESOLUTION = 1500
 # The models that fit random labels no better than a linear one. Weight decay removes products that nothing supports.
 _LINEAR_ON_NOISE = ("linear", "interactions")
+# With three classes or more, that decay also leaves "interactions" fitting at most about this part of what a linear
+# model does.
+_FITTED_UNDER_DECAY = 0.6
 _MIN_ARRAY_FRACTION = 0.02
 _MAX_ARRAY_FRACTION = 0.1
 _EXTRA_FRACTION_WITH_UNITS = 0.05
@@ -76,6 +79,8 @@ class Calibrator:
         features = self._features(description["architecture"], queries.size)
         optimism = _degrees_of_freedom(queries, features, classes) * rows.per_unit
         if classes > 2:
+            if description["architecture"]["name"] == "interactions":
+                optimism *= _FITTED_UNDER_DECAY
             fit = calibrate_classes(
                 queries, outputs_of, labels, frequencies or np.ones(classes).tolist(), rows, optimism
             )

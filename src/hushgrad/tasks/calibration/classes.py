@@ -47,6 +47,13 @@ _SELECTION_MARGIN = 0.7
 _LOUD_NOISE = 0.05
 _LOUD_MARGIN = 1.5
 _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
+# Below this many units, over the noise of a count, the budget is scarce. Each scale that is tried adds to the noise,
+# and a learned bound is several times too wide. So only a constant and the model as trained are tried, under a bound
+# that clips little but the rows which a model gets wrong with confidence.
+_SCARCE = 150
+_SCALES_IF_SCARCE = np.array([0.0, 1.0])
+_SCALE_PART_IF_SCARCE = 0.7
+_BOUND_IF_SCARCE = 0.75
 
 
 def calibrate_classes(
@@ -78,9 +85,8 @@ def calibrate_classes(
     base = np.log(frequencies)
     offsets = _correction(counts, missing, noise, response)
 
-    impurity = 1 - frequencies @ frequencies
     shifted = _transformed(outputs, 1.0, offsets)
-    scale, reliable = _best_scale(queries, shifted, labels, base, optimism * impurity, rows.total * impurity)
+    scale, reliable = _best_scale(queries, shifted, labels, base, rows, optimism)
     response = response if scale > 0.5 else 1.0
     shift = base + scale * (offsets - base)
     bound = bound_for(_transformed(outputs, scale, shift))
@@ -139,47 +145,53 @@ def _residuals(logits: Logits, labels: Tensor, rows: np.ndarray) -> Tensor:
 
 
 def _best_scale(
-    queries: Queries, logits: Logits, labels: Tensor, base: np.ndarray, optimism: float, variance: float
+    queries: Queries, logits: Logits, labels: Tensor, base: np.ndarray, rows: RowCounts, optimism: float
 ) -> tuple[float, bool]:
     """The scale at which residuals do not point the way that the model departs from `base`, and whether it is reliable.
 
-    `optimism` is how far they point that way only because the model was trained on these labels. `variance` is the
-    labels' own, summed over the rows.
+    `optimism` is as for `calibrate_classes`: they point that way in part because the model was trained on these labels.
     """
     base_logits = torch.from_numpy(base).float()
+    impurity = 1 - np.exp(2 * base).sum()
+    overfitted = optimism * impurity
+    scarce = queries.size < _SCARCE * queries.deviation(queries.left)
+    tried = _SCALES_IF_SCARCE if scarce else _SCALES
 
     def agreements(rows: np.ndarray) -> Tensor:
         found = logits(rows)
         departure = found.softmax(1) - base_logits.exp()
         observed = departure.gather(1, labels[rows, None].clamp(min=0))
-        expected = [(torch.lerp(base_logits.to(found), found, s).softmax(1) * departure).sum(1) for s in _SCALES]
+        expected = [(torch.lerp(base_logits.to(found), found, s).softmax(1) * departure).sum(1) for s in tried]
         return torch.where(labels[rows, None] >= 0, observed - torch.stack(expected, 1), 0)
 
-    bound = queries.bound_for_totals(agreements, smallest=0.1, share=queries.left * _SCALE_BOUND_PART)
-    fraction = queries.left * _SCALE_PART
+    if scarce:
+        bound = _BOUND_IF_SCARCE * rows.per_unit
+    else:
+        bound = queries.bound_for_totals(agreements, smallest=0.1, share=queries.left * _SCALE_BOUND_PART)
+    fraction = queries.left * (_SCALE_PART_IF_SCARCE if scarce else _SCALE_PART)
     sums = queries.totals(agreements, bound=bound, share=fraction).numpy()
     scales = np.linspace(0, _SCALES[-1], 2001)
     noise = bound * queries.deviation(fraction)
-    smoother = _smoother(sums, noise, scales)
-    curve = smoother @ sums - optimism
+    smoother = _smoother(sums, noise, tried, scales)
+    curve = smoother @ sums - overfitted
     # No curve is known more exactly than the steps between the scales that were tried allow.
-    variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * optimism) ** 2 + (np.ptp(sums) / 200) ** 2
+    variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * overfitted) ** 2 + (np.ptp(sums) / 200) ** 2
     posterior = softmax(log_prior(scales, TYPICAL_CLASSIFIER_SCALE) - curve**2 / variances / 2 - np.log(variances) / 2)
     scale = float(posterior @ scales)
     # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
     passed = scales <= scale
     # It is zero at the best scale. What the prior overruled there is noise that lifted the whole curve, and is no gain.
     gain = curve[passed].mean() - max(curve[passed][-1], 0)
-    gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * optimism)
-    margin = _LOUD_MARGIN if gain_std > _LOUD_NOISE * variance else _SELECTION_MARGIN
+    gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * overfitted)
+    margin = _LOUD_MARGIN if gain_std > _LOUD_NOISE * rows.total * impurity else _SELECTION_MARGIN
     return shrunk(scale, float(ndtr(margin - gain / gain_std)))
 
 
-def _smoother(sums: np.ndarray, noise: float, scales: np.ndarray) -> np.ndarray:
-    """The matrix that takes the noised `sums` at `_SCALES` to the simplest polynomial that fits them, at `scales`."""
-    for terms in range(2, len(_SCALES) + 1):
-        tried = np.vander(_SCALES / (1 + _SCALES), terms)
-        inverse = np.linalg.pinv(tried)
-        if np.sum((tried @ inverse @ sums - sums) ** 2) < 2 * (len(_SCALES) - terms) * noise**2:
+def _smoother(sums: np.ndarray, noise: float, tried: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The matrix that takes the noised `sums` at `tried` to the simplest polynomial that fits them, at `scales`."""
+    for terms in range(2, len(tried) + 1):
+        powers = np.vander(tried / (1 + tried), terms)
+        inverse = np.linalg.pinv(powers)
+        if np.sum((powers @ inverse @ sums - sums) ** 2) < 2 * (len(tried) - terms) * noise**2:
             break
     return np.vander(scales / (1 + scales), terms) @ inverse
