@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Subset, TensorDataset
 
 import hushgrad as hg
-from hushgrad.federated.local import CohortTrainer, LocalTraining, clients, trainer, updates
+from hushgrad.federated.local import CohortTrainer, LocalTraining, clients, trainer, updates, weights
 from hushgrad.federated.local.weights import WeightDecayed
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import as_policy
@@ -33,6 +33,12 @@ HEAVY = partial(SGD, lr=0.05, momentum=0.8, weight_decay=0.3)
 EPOCHS = LocalTraining(epochs=2, batch_size=3)
 SIZES = [7, 3, 0, 5, 7, 1, 8, 4]
 WIDE = 64
+MIN_FACTORED_ELEMENTS = weights._MIN_FACTORED_ELEMENTS
+
+
+@pytest.fixture(autouse=True)
+def small_matrices_are_factored(monkeypatch):
+    monkeypatch.setattr(weights, "_MIN_FACTORED_ELEMENTS", 0)
 
 
 class BySize:
@@ -312,6 +318,17 @@ def test_updates_stay_factored_where_that_is_smaller(case, optimizer, name, form
     model, cohort = CASES[case]()
     chunks = CohortTrainer(model, sines, optimizer, EPOCHS).updates(cohort, BySize())
     assert {type(chunk.blocks[Block(name)]) for chunk in chunks if chunk.blocks} == {form}
+
+
+@pytest.mark.parametrize(("width", "apart", "forms"), [(8, False, {Dense}), (256, True, {Outer, Dense})])
+def test_clients_of_any_size_share_passes_unless_a_matrix_is_worth_factoring(width, apart, forms, monkeypatch):
+    monkeypatch.setattr(weights, "_MIN_FACTORED_ELEMENTS", MIN_FACTORED_ELEMENTS)
+    model, cohort = nn.Linear(width, width), normal(width, sizes=[2, 600, 600, 600])
+    local = LocalTraining(batch_size=600)
+    chunks = list(CohortTrainer(model, sines, PLAIN, local).updates(cohort, BySize()))
+    assert ([2] in [chunk.examples.tolist() for chunk in chunks]) == apart
+    assert {type(chunk.blocks[Block("weight")]) for chunk in chunks} == forms
+    assert_near(in_order(chunks), by_loop(model, sines, cohort, PLAIN, local)[0])
 
 
 def test_only_what_the_optimizer_holds_is_trained():

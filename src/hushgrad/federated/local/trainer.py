@@ -92,7 +92,7 @@ class CohortTrainer:
         rules = sgd_rules(optimizer.optimizer, parameters)
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
         while window := next_window(cohort, self._local, stream):
-            for waiting in _alike(window):
+            for waiting in _alike(window, parameters):
                 while waiting:
                     with self._guarded(parameters, waiting, stream) as (passes, state):
                         count, blocks, losses = self._train_some(waiting, passes, state, rules)
@@ -154,7 +154,7 @@ class CohortTrainer:
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]
     ) -> tuple[int, dict[Block, Gradients], Tensor]:
         largest = clients[0]
-        key = self._guard.vetted, largest.kind, size_class(largest), len(largest.minibatches) > 1
+        key = self._guard.vetted, largest.kind, size_class(largest, passes.parameters), len(largest.minibatches) > 1
         size, seen = self._footprints.get(key, (0, 0))
         # A few clients of a new sort are weighed first, and again if much larger ones come.
         measure_memory = 2 * seen <= largest.seen
@@ -184,9 +184,9 @@ class CohortTrainer:
         return OptimizerStep(optimizer, None)
 
 
-def _alike(window: list[Client]) -> Iterable[list[Client]]:
+def _alike(window: list[Client], parameters: dict[str, Tensor]) -> Iterable[list[Client]]:
     """Return the clients that can share passes, largest first."""
     found = defaultdict(list)
     for client in sorted(window, key=lambda client: -client.seen):
-        found[client.kind, size_class(client) if client.minibatches else 0].append(client)
+        found[client.kind, size_class(client, parameters) if client.minibatches else 0].append(client)
     return found.values()

@@ -13,7 +13,7 @@ from torch import Tensor
 from hushgrad.federated.local.clients import Client
 from hushgrad.federated.local.per_client_weights import PerClientInterception, PerClientTape, SharedWeightsInterception
 from hushgrad.federated.local.sgd import Sgd
-from hushgrad.federated.local.weights import ClientIndex, LocalWeights
+from hushgrad.federated.local.weights import ClientIndex, LocalWeights, most_terms
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.clipping import Block, FullPrecision
@@ -39,9 +39,13 @@ _MAX_BRANCHES = 8
 Turn = dict[int, list[tuple[int, int]]]
 
 
-def size_class(client: Client) -> int:
-    """Return the power of two that bounds the examples seen. It alone decides a client's form, and so its rounding."""
-    return max(_MIN_SIZE_CLASS, 1 << (client.seen - 1).bit_length())
+def size_class(client: Client, parameters: dict[str, Tensor]) -> int:
+    """Return the power of two that bounds the examples seen. It alone decides a client's form, and so its rounding.
+
+    Clients that are too large to keep any of the `parameters` as factors are of one class, so that they share passes.
+    """
+    examples = min(client.seen, 2 * most_terms(parameters) + 1)
+    return max(_MIN_SIZE_CLASS, 1 << (examples - 1).bit_length())
 
 
 class _DeterministicBranches(Branches):
@@ -77,7 +81,7 @@ class VectorizedTraining:
                 turns[turn][size].append((row, start))
         self._turns = [turns[turn] for turn in sorted(turns)]
         room = sum(map(max, self._turns))
-        typical = 0.75 * size_class(clients[0])
+        typical = 0.75 * size_class(clients[0], passes.parameters)
         self._weights = LocalWeights(passes.parameters, rules, len(clients), room, typical)
         self._losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(passes.device)]

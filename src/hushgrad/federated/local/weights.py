@@ -14,6 +14,15 @@ from hushgrad.gradients.factors import Dense, EmbeddingRows, Gradients, Measured
 
 ClientIndex = slice | Tensor
 
+# A copy of a smaller matrix costs each client less than the passes that clients of each size would need for factors.
+_MIN_FACTORED_ELEMENTS = 1 << 15
+
+
+def most_terms(parameters: dict[str, Tensor]) -> int:
+    """Return a bound on the terms with which any of `parameters` is still kept as factors."""
+    matrices = [each for each in parameters.values() if each.ndim == 2 and each.numel() >= _MIN_FACTORED_ELEMENTS]
+    return max(map(len, matrices), default=0)
+
 
 class Copies:
     """How far each client's weights have moved from the global ones, in full, (C, ...)."""
@@ -76,6 +85,8 @@ class Factors:
         """Return whether `steps` gradients like this one are cheaper kept as terms than added to copies."""
         if self.form is not None:
             return isinstance(gradient, self.form)
+        if self._start.numel() < _MIN_FACTORED_ELEMENTS:
+            return False
         if isinstance(gradient, EmbeddingRows):
             return steps * gradient.indices.shape[1] <= gradient.height
         if not isinstance(gradient, Outer):
