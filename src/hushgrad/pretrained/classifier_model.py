@@ -1,5 +1,6 @@
 """The model of a classifier or a regression on text or images: an encoder, a whitening and a linear head."""
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -123,9 +124,11 @@ def head_inputs(whitening: Whitening, embeddings: Tensor, codes: Tensor) -> Tens
     """Return what a `Classifier` takes in place of records: each whitened embedding, and then its row's `codes`."""
     rows = torch.empty(len(embeddings), embeddings.shape[1] + codes.shape[1])
     rows[:, embeddings.shape[1] :] = codes
+    # Not every accelerator has float64.
+    whitening = copy.deepcopy(whitening).cpu()
     for chunk, result in zip(embeddings.split(_CHUNK_ROWS), rows.split(_CHUNK_ROWS), strict=True):
         # In float64, so that the size of a chunk does not show in how its rows are rounded.
-        result[:, : chunk.shape[1]] = whitening(chunk.to(whitening.mean.device, torch.float64))
+        result[:, : chunk.shape[1]] = whitening(chunk.cpu().double())
     return rows
 
 

@@ -19,7 +19,6 @@ from hushgrad.tables.reading import read_table
 from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.scored import Scored
 from hushgrad.tasks.table_format import TableFormat
-from hushgrad.tasks.task import default_device
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -60,7 +59,6 @@ class LanguagePredictor:
         with torch.random.fork_rng(devices=[]):
             self.model = language_model.build_model(self.base, self.adaptation)
         stored.fill(self.model)
-        self.model.to(default_device())
         self._tokenizer = self.base.tokenizer()
         self._context = language_model.context_length(self.model.config)
         generation = self.model.generation_config

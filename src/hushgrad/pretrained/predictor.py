@@ -29,7 +29,7 @@ from hushgrad.tasks.release_files import StoredRelease
 from hushgrad.tasks.splits import stored_split
 from hushgrad.tasks.table_format import IMAGE_SUFFIXES, TableFormat
 from hushgrad.tasks.table_predictions import interpret, warn_if_unreliable
-from hushgrad.tasks.task import Task, default_device
+from hushgrad.tasks.task import Task
 
 _BATCH_ROWS = 4096
 
@@ -49,7 +49,7 @@ class EncoderPredictor:
         self.encoder = PretrainedEncoder.from_release(stored)
         with stored.blaming_description():
             self.schema = read_schema(stored.described)
-        self.model = stored.rebuild(lambda: Classifier(self.encoder, self.schema)).to(default_device())
+        self.model = stored.rebuild(lambda: Classifier(self.encoder, self.schema))
         assert isinstance(self.model, Classifier)
         self._whitening = self.model.whitening
         self._trained_network = self.model.hugging_face_part
@@ -138,6 +138,7 @@ def open_as_released(stored: StoredRelease, source: TableSource, **options: Any)
     side = preprocessor.test if split else preprocessor.train
     if side is None:
         return task
+    predictor.model.to(task.device)
     codes, labels = side.encoded(predictor.schema)
     inputs = predictor.inputs(side.embedded(encoder, predictor.network, "Embedding"), codes)
     return replace(task, test=(inputs, labels)) if split else replace(task, data=(inputs, labels))
