@@ -93,7 +93,7 @@ class _Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-class _Decoder(nn.Module):
+class Decoder(nn.Module):
     def __init__(self, vocabulary=8192, width=256, depth=4, length=64):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
@@ -107,7 +107,7 @@ class _Decoder(nn.Module):
 
 def transformer():
     """A 7.4M-parameter decoder on 64 tokens."""
-    return _Decoder(), (torch.randint(8192, (32, 64)), torch.randint(8192, (32, 64)))
+    return Decoder(), (torch.randint(8192, (32, 64)), torch.randint(8192, (32, 64)))
 
 
 class _Recommender(nn.Module):

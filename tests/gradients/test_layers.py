@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from reference import Model, assert_matches_loop, rows, uneven_loss
 from torch import nn, randn
-from workloads import WORKLOADS, per_example_loss
+from workloads import WORKLOADS, Decoder, per_example_loss
 
 B = 6
 
@@ -169,6 +169,14 @@ CASES = {
     "conv2d pointwise": lambda: conv(nn.Conv2d, (6, 5, 5), 4, 1, stride=2),
     "conv2d grouped": lambda: conv(nn.Conv2d, (6, 7, 7), 4, 3, groups=2),
     "conv2d depthwise": lambda: conv(nn.Conv2d, (4, 7, 7), 8, 3, groups=4, padding=1),
+    "conv1d of each channel": lambda: conv(nn.Conv1d, (3, 11), 3, 4, groups=3, stride=2, padding=2),
+    "conv2d of each channel": lambda: conv(nn.Conv2d, (4, 9, 8), 4, (3, 2), (2, 1), 1, dilation=(1, 2), groups=4),
+    "conv3d of each channel": lambda: conv(nn.Conv3d, (2, 5, 6, 4), 2, (2, 3, 2), groups=2),
+    "transposed conv2d of each channel": lambda: conv(nn.ConvTranspose2d, (4, 4, 5), 4, 3, 2, 1, groups=4),
+    "conv of each channel on frames": lambda: (
+        nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(2, 2, 2, groups=2)),
+        randn(B, 3, 2, 4, 5),
+    ),
     "conv2d dilated": lambda: conv(nn.Conv2d, (2, 9, 9), 3, 3, dilation=(2, 3), padding="valid"),
     "conv2d same": lambda: conv(nn.Conv2d, (2, 6, 6), 3, (4, 3), padding="same"),
     "conv2d reflected": lambda: conv(nn.Conv2d, (2, 6, 6), 3, 3, padding=1, padding_mode="reflect"),
@@ -390,5 +398,6 @@ def test_bfloat16_autocast_equals_the_loop(name):
         with torch.autocast("cpu", torch.bfloat16):
             return per_example_loss(model, batch)
 
-    model, batch = WORKLOADS[name]()
+    # A processor without bfloat16 kernels would take minutes over the full transformer.
+    model, batch = WORKLOADS[name]() if name == "cnn" else (Decoder(50, 32, 2), (ids(16, high=50), ids(16, high=50)))
     assert_matches_loop(model, loss, rows(batch, slice(3)), tolerance=2e-2)

@@ -51,10 +51,14 @@ class _Geometry:
             reach = dilation[axis] * (kernel[axis] - 1) + 1
             windows = patches.unfold(2 + axis, reach, stride[axis]).narrow(2 + axis, 0, positions[axis])
             patches = windows[..., :: dilation[axis]].movedim(-1, 2 + len(kernel))
-            if len(kernel) == 2 and axis == 1 and kernel[1] * self.shape[1] < _SHORT_RUN:
+            if len(kernel) == 2 and axis == 1 and kernel[1] * self.shape[1] < _SHORT_RUN and not self._is_depthwise:
                 # Copying is slow in short runs. With each column of windows laid end to end, a patch is one run.
                 patches = patches.transpose(2, 3).contiguous().transpose(2, 3)
         return patches
+
+    @property
+    def _is_depthwise(self) -> bool:
+        return self.shape[1] == 1 and self.shape[0] == self.groups > 1
 
     def _each(self, sizes: Sizes) -> list[int]:
         listed = [sizes] if isinstance(sizes, int) else list(sizes)
