@@ -10,10 +10,9 @@ and copy them over during the step, and the device turns them into normal values
 import itertools
 import math
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
 import numpy as np
@@ -190,12 +189,9 @@ def _for_each(work: Callable[[int], None], count: int, *, threads: int) -> None:
         except BaseException as error:
             errors.append(error)
 
-    others = [threading.Thread(target=take_turns, name="hushgrad-noise") for _ in range(threads - 1)]
-    for thread in others:
-        thread.start()
+    others = [_workers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
     take_turns()
-    for thread in others:
-        thread.join()
+    wait([other for other in others if not other.cancel()])
     if errors:
         raise errors[0]
 
