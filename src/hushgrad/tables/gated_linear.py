@@ -32,7 +32,7 @@ def gated_linear(
     operands = (features, gates, *weights)
     if has_torch_function(operands):
         return handle_torch_function(gated_linear, operands, features, gates, weights, column_of_feature, widths)
-    return F.linear(features * gates.index_select(0, column_of_feature), torch.cat(weights))
+    return F.linear(features, torch.cat(weights) * gates.index_select(0, column_of_feature))
 
 
 @rule(gated_linear)
