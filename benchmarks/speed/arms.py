@@ -1,6 +1,8 @@
-"""One whole training step, three ways. A step fetches its batch from tensors, and returns the examples it used."""
+"""One whole training step, ordinary or private. A step fetches its batch, and returns how many examples it used."""
 
+import contextlib
 import copy
+import io
 
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from workloads import per_example_loss
 import hushgrad as hg
 
 OPACUS_MODES = ("ghost", "hooks", "ew")
+FASTDP_MODES = ("origin", "plain")
 
 
 def _own_copy(model):
@@ -73,3 +76,30 @@ def opacus(model, data, batch_size, mode):
     model, optimizer = made[:2]
     criterion = made[2] if mode == "ghost" else criterion
     return _stepper(optimizer, data, batch_size, lambda x, y: criterion(model(x), y))
+
+
+def fastdp(model, data, batch_size, mode):
+    """fastDP's mixed ghost clipping, with non-cryptographic noise. In the mode "origin" it skips ordinary gradients."""
+    from fastDP import PrivacyEngine
+
+    model, optimizer = _own_copy(model)
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    first_layer = [name for name in trained if name.rpartition(".")[0] == trained[0].rpartition(".")[0]]
+    tables = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    step = _stepper(optimizer, data, batch_size, lambda x, y: per_example_loss(model, (x, y)).mean())
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine = PrivacyEngine(
+            model,
+            batch_size=batch_size,
+            sample_size=len(data[0]),
+            num_steps=10**7,
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            clipping_fn="Abadi",
+            origin_params=[first_layer[-1], *tables] if mode == "origin" else None,
+        )
+        engine.attach(optimizer)
+        step()
+    if len(engine.named_params) < len(trained):
+        raise NotImplementedError("It leaves some of the parameters untrained.")
+    return step

@@ -35,7 +35,7 @@ class _Logits(nn.Module):
 
 
 def decoder(tokens):
-    return workloads._Decoder(length=tokens), (torch.randint(8192, (64, tokens)), torch.randint(8192, (64, tokens)))
+    return workloads.Decoder(length=tokens), (torch.randint(8192, (64, tokens)), torch.randint(8192, (64, tokens)))
 
 
 def distilgpt2(lora):
@@ -85,6 +85,33 @@ def lstm():
     return _Reader(), (torch.randint(10_000, (128, 64)), torch.randint(2, (128,)))
 
 
+def depthwise():
+    """Four depthwise-separable blocks, as in MobileNet, on 32x32 images."""
+    layers = [nn.Conv2d(3, 32, 3, 1, 1)]
+    for before, after, stride in ((32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)):
+        layers += [nn.Conv2d(before, before, 3, stride, 1, groups=before), nn.ReLU()]
+        layers += [nn.Conv2d(before, after, 1), nn.GroupNorm(8, after), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+    return model, (torch.randn(64, 3, 32, 32), torch.randint(10, (64,)))
+
+
+def conv1d():
+    """A classifier of signals with 12 channels and 1,000 samples, the shape of an electrocardiogram."""
+    layers = []
+    for before, after in ((12, 32), (32, 64), (64, 128)):
+        layers += [nn.Conv1d(before, after, 7, 2, 3), nn.GroupNorm(8, after), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(128, 5))
+    return model, (torch.randn(64, 12, 1000), torch.randint(5, (64,)))
+
+
+def wide_mlp():
+    """Three layers of 1,024 units with LayerNorm."""
+    layers = []
+    for before in (512, 1024, 1024):
+        layers += [nn.Linear(before, 1024), nn.LayerNorm(1024), nn.GELU()]
+    return nn.Sequential(*layers, nn.Linear(1024, 10)), (torch.randn(512, 512), torch.randint(10, (512,)))
+
+
 REFERENCE = {
     "mlp": Case(workloads.mlp, 512),
     "cnn": Case(workloads.cnn, 512),
@@ -102,6 +129,9 @@ WIDER = {
     "masked-bert": Case(masked_bert, 32),
     "lstm": Case(lstm, 128),
     "vit": Case(vit, 64),
+    "depthwise": Case(depthwise, 64),
+    "conv1d": Case(conv1d, 64),
+    "wide-mlp": Case(wide_mlp, 512),
 }
 
 

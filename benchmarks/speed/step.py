@@ -1,5 +1,6 @@
-"""Time a whole private step beside an ordinary step and Opacus's fastest mode, interleaved.
+"""Time a whole private step beside an ordinary step and each peer's fastest mode, interleaved.
 
+fastDP runs if its package is on the path. A peer's cell is empty where it cannot train the whole model.
 A Poisson batch varies in size, so every time is scaled to the expected batch size.
 """
 
@@ -13,45 +14,64 @@ import cases
 from measuring import interleaved
 
 BATCHES_OF_DATA = 20
+WARM_UP_SECONDS = 1
 # Opacus's other modes hold every example's gradient, and are left out where that would not fit.
-MOST_PER_EXAMPLE_BYTES = 8 << 30
+MAX_PER_EXAMPLE_BYTES = 8 << 30
 
 
-def fastest_opacus(model, data, batch_size):
+def fastest_mode(arm, modes, setup):
+    """Return the mode in which a peer's step is fastest, or None if it runs in none."""
     found = []
-    per_example = batch_size * sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    for mode in arms.OPACUS_MODES if per_example <= MOST_PER_EXAMPLE_BYTES else ["ghost"]:
+    for mode in modes:
         try:
-            step = arms.opacus(model, data, batch_size, mode)
+            step = arm(*setup, mode)
             step()
             found.append((interleaved({mode: step}, seconds=1, least_rounds=2)[mode], mode))
         except Exception as error:
-            logging.info("Opacus %s does not run: %s", mode, error)
+            logging.info("%s does not run in the mode %s: %s", arm.__name__, mode, error)
     return min(found)[1] if found else None
+
+
+def peer_modes(model, batch_size):
+    """Return each peer's arm and the modes to try."""
+    per_example = batch_size * sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    opacus_modes = arms.OPACUS_MODES if per_example <= MAX_PER_EXAMPLE_BYTES else ["ghost"]
+    return {"Opacus": (arms.opacus, opacus_modes), "fastDP": (arms.fastdp, arms.FASTDP_MODES)}
+
+
+def row_for(case, options):
+    model, data = cases.prepared(case, BATCHES_OF_DATA * case.batch_size, options.device)
+    setup = model, data, case.batch_size
+    steps = {"ordinary": arms.ordinary(*setup), "hushgrad": arms.hushgrad(*setup)}
+    modes = {}
+    for peer, (arm, candidates) in peer_modes(model, case.batch_size).items():
+        modes[peer] = None if options.no_peers else fastest_mode(arm, candidates, setup)
+        if modes[peer]:
+            steps[peer] = arm(*setup, modes[peer])
+    for step in steps.values():
+        warm = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < warm:
+            step()
+    times = interleaved(steps, options.seconds)
+    ordinary = times["ordinary"]
+    cells = [f"{1000 * ordinary * case.batch_size:.4g} ms", f"{times['hushgrad'] / ordinary:.2f}"]
+    cells += [f"{times[peer] / ordinary:.2f} ({mode})" if mode else "" for peer, mode in modes.items()]
+    peers = [times[peer] for peer, mode in modes.items() if mode]
+    return [*cells, f"{min(peers) / times['hushgrad']:.1f}" if peers else ""]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=24, help="time to spend on each case")
-    parser.add_argument("--no-opacus", action="store_true")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--verbose", action="store_true", help="say why a peer does not run")
     options, chosen = cases.choose(parser)
-    warnings.filterwarnings("ignore", category=UserWarning, module="opacus|torch|arms")
-    print("| Case | Batch | Ordinary step | Hushgrad | Opacus | Hushgrad's speed-up |\n|---|---|---|---|---|---|")
+    logging.basicConfig(level=logging.INFO if options.verbose else logging.WARNING)
+    warnings.simplefilter("ignore")
+    print("| Case | Batch | Ordinary step | Hushgrad | Opacus | fastDP | Speed-up over the faster |")
+    print("|---" * 7 + "|")
     for name, case in chosen.items():
-        model, data = cases.prepared(case, BATCHES_OF_DATA * case.batch_size, options.device)
-        setup = model, data, case.batch_size
-        steps = {"ordinary": arms.ordinary(*setup), "hushgrad": arms.hushgrad(*setup)}
-        if mode := not options.no_opacus and fastest_opacus(*setup):
-            steps["opacus"] = arms.opacus(*setup, mode)
-        for step in steps.values():
-            warm = time.perf_counter() + 1
-            while step() >= 0 and time.perf_counter() < warm:
-                pass
-        times = interleaved(steps, options.seconds)
-        ordinary, ours = times["ordinary"], times["hushgrad"]
-        peer = f"{times['opacus'] / ordinary:.2f} ({mode}) | {times['opacus'] / ours:.1f}" if mode else "not run | "
-        milliseconds = 1000 * ordinary * case.batch_size
-        print(f"| {name} | {case.batch_size} | {milliseconds:.4g} ms | {ours / ordinary:.2f} | {peer} |", flush=True)
+        print(f"| {name} | {case.batch_size} | {' | '.join(row_for(case, options))} |", flush=True)
 
 
 if __name__ == "__main__":
