@@ -8,6 +8,7 @@ python benchmarks/accuracy/language_corpora.py clinical-notes MTS-Dialog-Trainin
 - requests: the users' turns in those files, as plain texts.
 - negotiations: `data.txt` of Deal or No Deal (Lewis et al., 2017).
 - clinical-notes: the summaries in MTS-Dialog (Ben Abacha et al., 2023), a sentence to a row.
+- consultations: the dialogues in that file, with the doctor as the assistant.
 
 None names its people, so each dialogue or note stands for one `user`. To keep runs short, a chat is one exchange.
 """
@@ -51,11 +52,19 @@ def clinical_notes(file):
             yield [{"text": text} for text in re.split(r"(?<=\.)\s{2,}", row["section_text"].strip()) if text]
 
 
+def consultations(file):
+    with file.open(newline="") as stream:
+        for row in csv.DictReader(stream):
+            pairs = re.findall(r"Patient: *(\S.*?)\s*\n\s*Doctor: *(\S.*)", row["dialogue"])
+            yield [exchange(said, reply.strip()) for said, reply in pairs]
+
+
 READERS = {
     "schema-guided": schema_guided,
     "requests": requests,
     "negotiations": negotiations,
     "clinical-notes": clinical_notes,
+    "consultations": consultations,
 }
 
 
