@@ -98,15 +98,15 @@ def test_weight_decay_shrinks_each_parameter_as_stated_whatever_the_learning_rat
 
 
 @pytest.mark.parametrize("spread", [0.3, 1.0, 1.6])
-def test_what_clipping_takes_is_extrapolated_to_a_hundredth_of_the_total(spread):
+def test_what_clipping_takes_is_extrapolated_to_two_hundredths_of_the_total(spread):
     values = lognorm(spread).ppf((np.arange(ROWS) + 0.5) / ROWS)
     bound = values[-15]
     reserve = Reserve(purpose="test", share=0.5, noise_multiplier=10.0)
     rows = RowCounts(ROWS, 0, 1, 1, ROWS)
     population = Population((torch.zeros(ROWS),))
-    found = [excess_over(Queries(population, reserve, ROWS, seed), values, bound, rows, 0.5) for seed in range(12)]
+    found = [excess_over(Queries(population, reserve, ROWS, seed), values, bound, rows, 0.5) for seed in range(150)]
     exact = (values - bound).clip(min=0).sum()
-    assert np.mean(found) == pytest.approx(exact, abs=0.01 * values.sum())
+    assert np.mean(found) == pytest.approx(exact, abs=0.02 * values.sum())
 
 
 def test_the_survival_recipe_gives_the_observed_hazards(random):

@@ -29,7 +29,7 @@ def prefers_onednn(matrix: Tensor, multiplications: int) -> bool:
         and type(matrix) in (Tensor, nn.Parameter)
         and matrix.is_cpu
         and matrix.dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hushgrad.errors import ModelError
@@ -30,7 +29,7 @@ def sharded_model(make: Callable[[], nn.Module], ranks: Ranks, device: torch.dev
     if is_fully_sharded(model):
         return model
     whole = _kept_whole(model)
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    mesh = init_device_mesh(device.type, (ranks.size,))
     holders = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for layer in _layers(model):
         # A weight that is tied to one in another layer is left to the whole model.

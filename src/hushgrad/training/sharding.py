@@ -50,7 +50,7 @@ def shard_of(population: Population, ranks: Ranks, mode: str) -> Shard:
     sample = fingerprints(records, sampled)
     repeats = bool((sample == fingerprints(records, sampled)).all())
     indices = b"" if isinstance(records, Columns) else record_identities(records.source, {}).tobytes()
-    digests = hashes([ids.tobytes() + owners + indices, sample.data]).tolist()
+    digests = hashes([ids.tobytes() + owners + indices, sample.tobytes()]).tolist()
     summary = json.dumps([len(population), isinstance(records, Columns), repeats, *digests]).encode()
     sizes, tensors, repeatable, orders, samples = zip(*map(json.loads, ranks.gather(summary)), strict=True)
 
