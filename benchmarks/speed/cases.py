@@ -49,6 +49,37 @@ def distilgpt2(lora):
     return _Logits(model), (torch.randint(1, 50257, (16, 64)), torch.randint(50257, (16, 64)))
 
 
+class _CausalLogits(_Logits):
+    """A language model on texts without padding, which need no mask."""
+
+    def forward(self, x):
+        return self.model(input_ids=x, position_ids=torch.arange(x.shape[1], device=x.device).expand_as(x)).logits
+
+
+def _in_bfloat16(model, tokens):
+    texts = torch.randint(model.config.vocab_size, (2, 64, tokens))
+    return _CausalLogits(model.bfloat16()), tuple(texts)
+
+
+def gpt2(tokens):
+    """The architecture of GPT-2, with 124M parameters in bfloat16 and no dropout."""
+    import transformers
+
+    config = transformers.GPT2Config(use_cache=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    return _in_bfloat16(transformers.GPT2LMHeadModel(config), tokens)
+
+
+def llama_lora(tokens):
+    """A Llama of 1.1B parameters in bfloat16, with adapters of rank 16 on its attention."""
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes))
+    adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    return _in_bfloat16(peft.get_peft_model(model, adapters), tokens)
+
+
 def masked_bert():
     """An 11M-parameter BERT on padded sentences, with 15% of the tokens to predict."""
     import transformers
@@ -133,16 +164,24 @@ WIDER = {
     "conv1d": Case(conv1d, 64),
     "wide-mlp": Case(wide_mlp, 512),
 }
+# These need a GPU, or priced_step.py.
+LARGE = {
+    **{f"gpt2-{tokens}-tokens": Case(partial(gpt2, tokens), 64) for tokens in (128, 512)},
+    "llama-lora-128-tokens": Case(partial(llama_lora, 128), 64),
+    "llama-lora-512-tokens": Case(partial(llama_lora, 512), 16),
+}
 
 
 def choose(parser):
     """Parse the command line, and give its options and the cases that it names."""
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(REFERENCE | WIDER)}")
+    every_case = REFERENCE | WIDER | LARGE
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(every_case)}")
     parser.add_argument("--wider", action="store_true", help="run the wider set instead of the reference workloads")
+    parser.add_argument("--large", action="store_true", help="likewise, the language models that need a GPU")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    names = options.cases or (WIDER if options.wider else REFERENCE)
-    return options, {name: (REFERENCE | WIDER)[name] for name in names}
+    names = options.cases or (LARGE if options.large else WIDER if options.wider else REFERENCE)
+    return options, {name: every_case[name] for name in names}
 
 
 def prepared(case, rows, device):

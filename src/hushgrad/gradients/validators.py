@@ -70,7 +70,7 @@ def _placement_problem(module: nn.Module) -> str | None:
         if parameter is not None and parameter.is_meta:
             return (
                 "has weights on the meta device, as after offloading by device_map. Load the whole model onto one "
-                "device"
+                "device, or shard it with fully_shard"
             )
         if _has_base(parameter, "DTensor"):
             return "has DTensor weights, as under tensor parallelism. Pass the plain model, or use only fully_shard"
