@@ -7,6 +7,7 @@ import sys
 import time
 import types
 import warnings
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 
@@ -71,12 +72,13 @@ def test_the_reference_models_are_replayed_on_new_examples_and_weights(name, tri
     assert tries == [True]
 
 
-@pytest.mark.parametrize("size", [65, 127, 129])
-def test_padding_adds_nothing(size, tries):
+@pytest.mark.parametrize("size", [1, 30, 65, 129])
+def test_a_batch_of_any_size_is_replayed_and_padding_adds_nothing(size, tries):
     model, x = network(), randn(size, 4)
-    engine = warmed_up(model, uneven_loss, x)
+    engine = warmed_up(model, uneven_loss, randn(60, 4))
+    tries.clear()
     assert_equals_loop(engine, model, uneven_loss, x)
-    assert tries[-1]
+    assert set(tries) == {True}
     assert len(engine(x).losses) == size
 
 
@@ -87,9 +89,40 @@ def test_one_more_example_moves_a_replayed_sum_by_at_most_the_bound(value, place
     engine = warmed_up(model, uneven_loss, x)
     more = torch.cat([x[:place], torch.full((1, 4), value), x[place:]])
     with_it, without = engine(more), engine(x)
-    assert tries[-2:] == [True, True]
+    assert all(tries[-3:])
     assert (with_it.flat - without.flat).norm() <= 0.7 * (1 + 1e-4)
     torch.testing.assert_close(torch.cat([with_it.norms[:place], with_it.norms[place + 1 :]]), without.norms)
+
+
+def test_even_a_change_that_goes_unnoticed_keeps_the_bound(tries, monkeypatch):
+    settings, x = Settings(), randn(80, 4)
+    engine = warmed_up(network(), lambda m, x: scaled_loss(m, x, settings.scale), x[:60])
+    monkeypatch.setattr(replay.Reads, "are_unchanged", lambda _: True)
+    settings.scale = -1.0
+    sums = torch.stack([engine(x[:size]).flat for size in range(1, 80)])
+    assert sums.diff(dim=0).norm(dim=1).max() <= 0.7 * (1 + 1e-4)
+
+
+def test_records_that_may_have_many_shapes_are_never_replayed(tries):
+    model, data = network(), [(row,) for row in randn(40, 4)]
+    settings = {"noise_multiplier": 1, "steps": 5, "batch_size": 10}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with warnings.catch_warnings(action="ignore", category=hg.UtilityWarning):
+        list(hg.PrivateTraining(model, optimizer, data, lambda m, batch: uneven_loss(m, batch[0]), **settings))
+    assert set(tries) == {False}
+
+
+def test_a_copy_that_is_made_in_inference_mode_is_replayed_as_a_copy(tries):
+    matrix = randn(4, 4)
+
+    def loss(model, x):
+        with torch.inference_mode():
+            target = x @ matrix.t().contiguous()
+        return (model(x) - target).square().sum(1)
+
+    model, x = nn.Linear(4, 4), randn(5, 4)
+    assert_equals_loop(warmed_up(model, loss, x), model, loss, x)
+    assert tries[-1]
 
 
 def test_in_reduced_precision_every_replay_has_one_shape(tries):
@@ -101,7 +134,7 @@ def test_in_reduced_precision_every_replay_has_one_shape(tries):
         tries.clear()
         with_it, without = engine(x), engine(x[1:])
     assert tries == [True] * 6
-    assert len(engine._replays._recordings) == 1
+    assert engine._replays._current.sizes == [16]
     assert torch.equal(with_it.norms[1:], without.norms)
 
 
@@ -118,8 +151,8 @@ def test_recurrent_layers_and_autocast_in_the_loss_are_replayed(tries):
 
 def test_a_recording_holds_nothing_of_the_examples(tries, monkeypatch):
     recorded = []
-    record = replay.Replays._record
-    monkeypatch.setattr(replay.Replays, "_record", lambda *args: recorded.append(args[3]) or record(*args))
+    record = replay._record
+    monkeypatch.setattr(replay, "_record", lambda *args: recorded.append(args[2]) or record(*args))
     warmed_up(network(), uneven_loss, randn(5, 4))
     assert recorded
     assert not any(column.any() for group in recorded for column in group.columns)
@@ -172,6 +205,19 @@ def a_closure(patch):
 def an_entry(patch):
     table = {"scales": [1.0]}
     return network(), lambda m, x: scaled_loss(m, x, table["scales"][0]), lambda: table["scales"].insert(0, 3.0)
+
+
+def a_key(patch):
+    key = type("Key", (), {})()
+    key.scale = 1.0
+    table = {key: 0}
+    return network(), lambda m, x: scaled_loss(m, x, sum(k.scale for k in table)), lambda: setattr(key, "scale", 3.0)
+
+
+def a_callback_of_an_operation(patch):
+    settings = Settings()
+    triplet = nn.TripletMarginWithDistanceLoss(distance_function=lambda a, b: (a - b).sum(1) * settings.scale, margin=9)
+    return network(), lambda m, x: triplet(m(x), m(2 * x), m(-x)), lambda: setattr(settings, "scale", 3.0)
 
 
 def a_slot(patch):
@@ -277,6 +323,8 @@ def the_learning_rate(patch):
         a_global,
         a_closure,
         an_entry,
+        a_key,
+        a_callback_of_an_operation,
         a_slot,
         an_attribute_of_a_python_module,
         an_attribute_that_a_python_module_gains,
@@ -320,6 +368,14 @@ def imports(model, x):
     return scaled_loss(model, x, len(os.sep))
 
 
+def swallows_errors(model, x):
+    try:
+        scale = 2 * TENSOR.item()
+    except BaseException:
+        scale = 1.0
+    return scaled_loss(model, x, scale)
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -337,6 +393,7 @@ def imports(model, x):
         lambda m, x: scaled_loss(m, x, globals()["SCALE"]),
         lambda m, x: scaled_loss(m, x, getattr(sys.modules[__name__], "SCA" + "LE")),
         imports,
+        swallows_errors,
     ],
 )
 def test_a_loss_that_can_read_what_cannot_be_watched_is_not_replayed(loss, tries):
@@ -368,6 +425,12 @@ def test_a_loss_that_keeps_a_log_writes_it_once_for_each_pass(log, tries):
         engine(x)
     assert count() == before + 6
     assert not any(tries)
+
+
+def test_a_batch_of_the_users_own_class_is_not_replayed(tries):
+    batch = namedtuple("Batch", "x")(randn(5, 4))
+    warmed_up(network(), lambda m, batch: uneven_loss(m, batch.x), batch)
+    assert set(tries) == {False}
 
 
 def test_a_bad_index_is_still_an_error(tries):

@@ -10,7 +10,7 @@ from torch import nn
 
 import hushgrad as hg
 from hushgrad.data import Population
-from hushgrad.gradients import replay
+from hushgrad.gradients import microbatches, replay
 from hushgrad.randomness import Keystream
 
 
@@ -64,7 +64,7 @@ def assert_near(found, expected, tolerance=1e-4):
 
 @contextmanager
 def replaying():
-    """Engines made here record each pass at once. Yields a list that says of each try whether it was replayed."""
+    """Engines here record their first batch. Yields a list that says of each pass whether it was replayed."""
     tries = []
     run = replay.Replays.run
 
@@ -73,8 +73,9 @@ def replaying():
         tries.append(result is not None)
         return result
 
-    eager = {"_FIRST_BATCH": 1, "_MIN_PASSES": 1, "_BYTES_PER_PASS": 1 << 60}
-    with mock.patch.multiple(replay, **eager), mock.patch.object(replay.Replays, "run", noted):
+    eager = {"_FIRST_BATCH": 1, "_MAX_DELAY": 0}
+    whole_batches = mock.patch.object(microbatches, "_TRIAL_SIZE", 1000)
+    with mock.patch.multiple(replay, **eager), mock.patch.object(replay.Replays, "run", noted), whole_batches:
         yield tries
 
 

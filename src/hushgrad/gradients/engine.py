@@ -74,7 +74,7 @@ class ClippedGradient:
         self._cached_bound: tuple[object, Bound] | None = None
         self._microbatches = Microbatches(microbatch_size)
         self._tier = Tier.PLAIN
-        self._replays = Replays()
+        self._replays = Replays(self._microbatches)
         self._out_of_memory = False
         self._before_drawing: SeedGenerators | None = None
 
@@ -176,7 +176,6 @@ class ClippedGradient:
             self._add_batch(passes, guard.state, batch, totals)
 
     def _add_batch(self, passes: Passes, state: ModelState, batch: UnitBatch, totals: list[GradientSum]) -> None:
-        self._replays.start_batch(passes, state)
         while True:
             collector = ExampleCollector(totals) if batch.members is None else UnitCollector(totals, batch.members)
             try:
@@ -184,6 +183,7 @@ class ClippedGradient:
             except _StartOver:
                 if isinstance(batch.groups, Iterator):
                     raise  # What it has given is gone, and would be missing from the sum.
+            self._replays.postpone()
             for total in totals:
                 total.clear()
 
@@ -194,6 +194,7 @@ class ClippedGradient:
         setting = guard.modes, tuple(passes.parameters)
         self._microbatches.fixed |= passes.device.type != "cpu" or is_any_autocast_enabled()
         with state, torch.enable_grad(), uncompiled():
+            self._replays.start_batch(passes, state, self._tier, is_vetted=setting == guard.vetted)
             for group in collector.scheduled(groups):
                 if setting != guard.vetted:
                     guard.vet(passes, state, group[:1])
@@ -207,7 +208,7 @@ class ClippedGradient:
                 gc.collect()  # A failed pass's graph holds its tensors in cycles.
                 self._out_of_memory = False
             group = waiting.pop()
-            size = 1 if self.fallback else collector.cut(group, self._microbatches.size(group))
+            size = 1 if self.fallback else collector.cut(group, self._replays.limit(self._microbatches.size(group)))
             if size < len(group):
                 waiting.append(group[size:])
                 group = group[:size]
@@ -218,20 +219,10 @@ class ClippedGradient:
                 result = passes.sequential(group)
                 state.restore()
                 collector.add(result.blocks, result.losses, group.positions)
-            elif (replayed := self._replayed(passes, state, group)) is not None:
+            elif (replayed := self._replays.run(group)) is not None:
                 self._collect(replayed, group, range(len(group)), collector)
             else:
                 waiting += reversed(collector.interleaved(self._add_vectorized(passes, state, group, collector)))
-
-    def _replayed(self, passes: Passes, state: ModelState, group: Group) -> PassResult | None:
-        """Return a microbatch's gradients from a recording of its pass, or None if there is none."""
-        microbatches = self._microbatches
-        if not self._replays.is_active or self._tier >= Tier.FLEXIBLE or microbatches.is_new(group):
-            return None
-        if microbatches.fixed and not microbatches.one_shape:
-            return None  # The records would decide which shapes have a recording, and so how the others are rounded.
-        settings = PassSettings(self._tier, microbatches.fixed, measure_memory=False, watch_precision=False)
-        return self._replays.run(passes, state, microbatches.padded(group), settings, microbatches.example_bytes(group))
 
     def _add_vectorized(
         self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector
@@ -261,6 +252,7 @@ class ClippedGradient:
                 microbatches.fixed |= result.reduced_precision
                 if microbatches.fixed and (settings.measure_memory or not settings.fixed_shapes):
                     return [group]  # The pass did not have the shape that these examples must run in.
+            self._replays.note(padded)
             self._collect(result, group, branches.following, collector)
             if len(branches.following) == len(group):
                 return []

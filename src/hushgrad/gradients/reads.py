@@ -61,7 +61,7 @@ class HiddenState(Exception):
 
 
 class CallLog:
-    """A loss that notes the Python functions which it runs. What runs inside a tensor operation is left out.
+    """A loss that notes the Python functions which it runs. Inside a tensor operation, only callbacks count.
 
     Attributes:
         namespaces: The global variables of each function that ran, by its code.
@@ -85,6 +85,8 @@ class CallLog:
         if self._operation is not None:
             if event == "return" and frame is self._operation:
                 self._operation = None
+            elif event == "call" and not _is_machinery(frame.f_globals):
+                self.namespaces[frame.f_code] = frame.f_globals
         elif event == "call" and frame.f_code in _OPERATIONS:
             self._operation = frame
         elif event == "call":
@@ -174,7 +176,8 @@ class Reads:
         parts = list((Snapshot() if self._is_watched(value) else self._contents).save(value))
         attributes = getattr(value, "__dict__", {})
         if is_container:
-            return [*parts, *self._watch_names(attributes, attributes.keys())]
+            keys = value if isinstance(value, dict) else ()
+            return [*parts, *keys, *self._watch_names(attributes, attributes.keys())]
         skipped = {id(part) for name, part in attributes.items() if name not in self._names}
         skipped -= {id(part) for name, part in attributes.items() if name in self._names}
         if self._is_watched(value) and isinstance(value, nn.Module):
@@ -235,6 +238,12 @@ class Reads:
 def _is_pure(namespace: Mapping[str, object]) -> bool:
     name = str(namespace.get("__name__"))
     return any(name == module or name.startswith(module + ".") for module in _PURE_MODULES)
+
+
+def _is_machinery(namespace: Mapping[str, object]) -> bool:
+    """Return whether `namespace` is of a module that tensor operations themselves use."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package in ("torch", "hushgrad", *sys.stdlib_module_names) or package.startswith("namedtuple_")
 
 
 def _is_pure_c_function(function: BuiltinFunctionType) -> bool:

@@ -56,11 +56,16 @@ class _Call:
 
 
 class _NoExports(TorchFunctionMode):
+    def __init__(self, errors: list[BaseException]) -> None:
+        super().__init__()
+        self._errors = errors
+
     def __torch_function__(
         self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _EXPORTS:
-            raise Unrecordable("a tensor's values are read")
+            self._errors.append(Unrecordable("a tensor's values are read"))
+            raise self._errors[-1]
         return func(*args, **(kwargs or {}))
 
 
@@ -77,6 +82,7 @@ class Recorder(internals.DispatchMode):
         self._calls: list[_Call] = []
         self._scope: dict[str, object] = {}
         self._count = 0
+        self._errors: list[BaseException] = []
         self._given = {id(tensor): (tensor, self._variable(tensor)) for tensor in (*inputs, *shared)}
         self._arguments = [self._given[id(tensor)][1].name for tensor in inputs]
         self._scope.update({variable.name: tensor for tensor, variable in self._given.values()})
@@ -89,8 +95,10 @@ class Recorder(internals.DispatchMode):
         Raises:
             Unrecordable: if a call depends on values, or uses a tensor that was neither given nor computed.
         """
-        with _NoExports(), self:
+        with _NoExports(self._errors), self:
             yield
+        if self._errors:
+            raise Unrecordable("the code swallowed an error, and went another way than it usually does")
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
         """Return a function of the inputs that computes `outputs`, and frees each tensor after its last use."""
@@ -114,7 +122,14 @@ class Recorder(internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Operator, types: Collection[type], args: Any = (), kwargs: KeywordArguments | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._call(func, args, kwargs or {})
+        except BaseException as error:
+            self._errors.append(error)
+            raise
+
+    def _call(self, func: Operator, args: Any, kwargs: KeywordArguments) -> Any:
+        """Run a kernel, and note the line that calls it again."""
         written = [tensor for operand in internals.written_operands(func, args, kwargs) for tensor in _tensors(operand)]
         if len(self._calls) > _MAX_CALLS or _depends_on_values(func, args):
             raise Unrecordable(f"{func} cannot be recorded")
@@ -123,11 +138,13 @@ class Recorder(internals.DispatchMode):
         operands = [self._variable_of(tensor) for tensor in _tensors([*args, *kwargs.values()])]
         arguments = [*map(self._text, args), *(f"{name}={self._text(value)}" for name, value in kwargs.items())]
         result = func(*args, **kwargs)
-        if func.is_view and isinstance(result, Tensor) and (same := _same_view(operands[0], result)):
+        # In inference mode `reshape` and `contiguous` arrive whole, and count as views even where they copy.
+        is_view = func.is_view and (not isinstance(result, Tensor) or internals.share_memory(args[0], result))
+        if is_view and isinstance(result, Tensor) and (same := _same_view(operands[0], result)):
             setattr(result, _VARIABLE, same)
             return result
         results: list[_Variable] = []
-        target = self._target(result, written, operands[0] if func.is_view else None, results)
+        target = self._target(result, written, operands[0] if is_view else None, results)
         text = f"{target} = {self._constant(internals.kernel_of(func))}({', '.join(arguments)})"
         needed = bool(written) or not results or torch.Tag.nondeterministic_seeded in func.tags
         self._calls.append(_Call(text, operands, results, needed))

@@ -2,11 +2,16 @@
 
 A recording is made on zeros, so it holds nothing of the records. It stands in only for the per-sample gradients, which
 are then measured and clipped like any others. It is used only while all that the loss can read is unchanged.
+
+The bound must not rest on noticing every such change. So all sizes are recorded together, before a batch, and either
+all of a batch's passes are replayed or none is. One more example then never changes what the others are run by.
 """
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,25 +21,29 @@ from torch import Tensor
 
 from hushgrad.data import failures
 from hushgrad.data.records import Group
+from hushgrad.data.structure import Structure
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
-from hushgrad.gradients.passes import Passes, PassResult, PassSettings
+from hushgrad.gradients.microbatches import Microbatches
+from hushgrad.gradients.passes import Passes, PassResult, PassSettings, Tier
 from hushgrad.gradients.reads import CallLog, HiddenState, Reads
 from hushgrad.gradients.recording import Program, Recorder, Unrecordable
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness.generators import dry_run, torch_generators
 
-# A shorter run would not repay its recordings.
+# Recordings cost some twenty passes, and save the same time whatever their size. So they are made after this many
+# batches, and one more for every so many bytes of a batch's tensors, up to a limit.
 _FIRST_BATCH = 16
-# A microbatch is padded to a size with this many significant bits, which wastes 3% at most.
-_SIZE_BITS = 6
-# A recording costs a few passes, and saves the same time whatever their size. So a size must first come up this
-# often, and once more for every so many bytes of its tensors.
-_MIN_PASSES = 3
-_BYTES_PER_PASS = 2 << 20
-_MAX_RECORDINGS = 256
+_BYTES_PER_BATCH = 1 << 18
+_MAX_DELAY = 400
+# This many sizes are recorded, at even quantiles of those that came up last.
+_SIZES = 8
+_REMEMBERED_SIZES = 256
+# One more is for what a microbatch has beyond the largest.
+_REST_FRACTION = 1 / 8
+_FAILURES = (Exception, SystemExit, Unbatchable, BranchSplit, Unrecordable)
 
 
 class _Recording(NamedTuple):
@@ -44,94 +53,129 @@ class _Recording(NamedTuple):
     assemble: Callable[[list[Tensor]], PassResult]
 
 
+class _Recordings(NamedTuple):
+    """A recording for each of some ascending sizes, and what they all rest on."""
+
+    sizes: list[int]
+    recordings: list[_Recording]
+    kind: object
+    conditions: tuple[object, ...]
+    reads: Reads
+
+
 class Replays:
     """The recordings of one model and loss. Whatever goes wrong with one, the pass just runs in the usual way."""
 
-    def __init__(self) -> None:
+    def __init__(self, microbatches: Microbatches) -> None:
+        self._microbatches = microbatches
         self._batches = 0
-        self._first_batch = _FIRST_BATCH
-        self._forget()
+        self._next_try = 0
+        self._sizes: deque[int] = deque(maxlen=_REMEMBERED_SIZES)
+        self._example: Group | None = None
+        self._current: _Recordings | None = None
 
-    def _forget(self) -> None:
-        self._conditions: tuple[object, ...] | None = None
-        self._reads: dict[Hashable, Reads] = {}
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._passes: Counter[Hashable] = Counter()
+    def note(self, group: Group) -> None:
+        """Note the size and the shapes of a microbatch that ran in the usual way."""
+        self._sizes.append(len(group))
+        if self._example is None or _kind(group) != _kind(self._example):
+            self._example = _zeros(group, 1)
 
-    def _postpone(self) -> None:
-        """Try again once the run is twice as long, so that a loss which keeps changing costs little."""
-        self._forget()
-        self._first_batch = 2 * self._batches
+    def postpone(self) -> None:
+        """Drop any recordings, and try again once the run is twice as long, so that a changing loss costs little."""
+        self._current = None
+        self._next_try = 2 * self._batches
 
-    @property
-    def is_active(self) -> bool:
-        """Whether passes are recorded and replayed in this batch. That follows from no record."""
-        return self._batches >= self._first_batch
-
-    def start_batch(self, passes: Passes, state: ModelState) -> None:
-        """Drop the recordings if anything that they rest on has changed. `state` must be current."""
+    def start_batch(self, passes: Passes, state: ModelState, tier: Tier, *, is_vetted: bool) -> None:
+        """Decide whether this batch is replayed, without looking at it. Call it inside a `with state` block."""
         self._batches += 1
-        if not self.is_active:
+        if self._current is None and not self._is_due():
             return
-        conditions = state, tuple(passes.parameters), failures.are_contained(), internals.kernel_settings(passes.device)
-        if self._conditions is None:
-            self._conditions = conditions
-        if conditions != self._conditions or internals.is_observed() or not self._reads_are_unchanged(passes):
-            self._postpone()
+        settings = PassSettings(tier, self._microbatches.fixed, measure_memory=False, watch_precision=False)
+        conditions = state, tuple(passes.parameters), settings, internals.kernel_settings(passes.device)
+        if not is_vetted or tier >= Tier.FLEXIBLE or not self._is_allowed(passes):
+            self.postpone()
+        elif self._current is None:
+            try:
+                self._current = self._record_all(passes, state, settings, conditions)
+            except _FAILURES:
+                self.postpone()
+        elif conditions != self._current.conditions or not self._current.reads.are_unchanged():
+            self.postpone()
 
-    def _reads_are_unchanged(self, passes: Passes) -> bool:
-        has_hooks = any(map(internals.gradient_hooks, passes.parameters.values()))
-        return not has_hooks and all(reads.are_unchanged() for reads in self._reads.values())
+    def limit(self, size: int) -> int:
+        """Return how many examples to run next, of the `size` that would fit."""
+        return size if self._current is None else min(size, self._current.sizes[-1])
 
-    def run(
-        self, passes: Passes, state: ModelState, group: Group, settings: PassSettings, example_bytes: int
-    ) -> PassResult | None:
-        """Return the gradients of `group`, followed by those of any padding, or None if there is no recording for it.
-
-        With fixed shapes the first call records, so that the data does not decide which kernels run.
-        """
-        size = len(group) if settings.fixed_shapes else _rounded_up(len(group))
-        columns = [column for column in group.columns if isinstance(column, Tensor)]
-        kind = group.structure, tuple([(column.shape[1:], column.dtype, column.device) for column in columns])
-        key = kind, size, settings
-        recording = self._recordings.get(key)
+    def run(self, group: Group) -> PassResult | None:
+        """Return the gradients of `group`, followed by those of any padding, or None if this batch is not replayed."""
+        current = self._current
+        if current is None:
+            return None
+        if _kind(group) != current.kind:  # Then so it is for the whole batch.
+            self.postpone()
+            return None
+        index = bisect_left(current.sizes, len(group))
+        missing = current.sizes[index] - len(group)
+        rows = torch.cat([group.rows, group.rows[:1].expand(missing)]) if missing else group.rows
+        program, assemble = current.recordings[index]
         try:
-            if recording is None:
-                self._passes[key] += 1
-                is_common = self._passes[key] >= _MIN_PASSES + size * example_bytes // _BYTES_PER_PASS
-                if not (settings.fixed_shapes or is_common) or len(self._recordings) == _MAX_RECORDINGS:
-                    return None
-                recording = self._recordings[key] = self._record(passes, state, _zeros(group, size), settings, kind)
-            rows = group.rows
-            if size > len(group):
-                rows = torch.cat([rows, rows[:1].expand(size - len(group))])
             with internals.below_autograd():
-                return recording.assemble(recording.program(rows, *columns))
-        except (Exception, SystemExit, Unbatchable, BranchSplit, Unrecordable):
-            self._postpone()
+                return assemble(program(rows, *_tensor_columns(group)))
+        except _FAILURES:
+            self.postpone()
             return None
 
-    def _record(
-        self, passes: Passes, state: ModelState, zeros: Group, settings: PassSettings, kind: Hashable
-    ) -> _Recording:
-        """Record a pass. The loss's writes are undone, and if it makes any outside `state` it is not replayed."""
+    def _is_due(self) -> bool:
+        microbatches = self._microbatches
+        if self._example is None or self._batches < self._next_try or microbatches.is_new(self._example):
+            return False
+        batch_bytes = microbatches.expected_batch_size * microbatches.example_bytes(self._example)
+        return self._batches >= _FIRST_BATCH + min(batch_bytes // _BYTES_PER_BATCH, _MAX_DELAY)
+
+    def _is_allowed(self, passes: Passes) -> bool:
+        """A record's shape, or its error where that counts as zero, would end the replay in the middle of a batch."""
+        return (
+            self._microbatches.one_shape
+            and not failures.are_contained()
+            and not internals.is_observed()
+            and not any(map(internals.gradient_hooks, passes.parameters.values()))
+        )
+
+    def _sizes_to_record(self) -> list[int]:
+        if self._microbatches.fixed:
+            return [self._sizes[-1]]
+        seen = sorted(self._sizes)
+        quantiles = {seen[(len(seen) * step - 1) // _SIZES] for step in range(1, _SIZES + 1)}
+        return sorted({*quantiles, math.ceil(seen[-1] * _REST_FRACTION)})
+
+    def _record_all(
+        self, passes: Passes, state: ModelState, settings: PassSettings, conditions: tuple[object, ...]
+    ) -> _Recordings:
+        """Record each size. The loss's writes are undone, and if it makes any outside `state` it is not replayed."""
+        example = self._example
+        assert example is not None
+        if not _is_plain(example.structure):
+            raise HiddenState("a batch's own class may hold state")
+        sizes = self._sizes_to_record()
         with _undone(passes, state):
-            if kind not in self._reads:
-                log = CallLog(passes.loss)
-                replace(passes, loss=log).vectorized(zeros[:1], Branches(1, passes.device), settings)
-                state.restore()
-                self._reads[kind] = Reads([passes.model, passes.loss], log, state.covers)
-            reads = self._reads[kind]
-            inputs = [zeros.rows, *(column for column in zeros.columns if isinstance(column, Tensor))]
-            recorder = Recorder(inputs, [*passes.parameters.values(), *reads.tensors])
-            branches = Branches(len(zeros), passes.device)
-            with recorder.recording():
-                result = passes.vectorized(zeros, branches, settings)
-            if state.restore() or not reads.are_unchanged():
-                raise HiddenState("the loss writes to what it can reach")
-        outputs: list[Tensor] = []
-        assemble = _assembler(result, outputs)
-        return _Recording(recorder.program(outputs), assemble)
+            log = CallLog(passes.loss)
+            replace(passes, loss=log).vectorized(example, Branches(1, passes.device), settings)
+            state.restore()
+            reads = Reads([passes.model, passes.loss], log, state.covers)
+            recordings = [_record(passes, state, _zeros(example, size), settings, reads) for size in sizes]
+        return _Recordings(sizes, recordings, _kind(example), conditions, reads)
+
+
+def _record(passes: Passes, state: ModelState, zeros: Group, settings: PassSettings, reads: Reads) -> _Recording:
+    recorder = Recorder([zeros.rows, *_tensor_columns(zeros)], [*passes.parameters.values(), *reads.tensors])
+    branches = Branches(len(zeros), passes.device)
+    with recorder.recording():
+        result = passes.vectorized(zeros, branches, settings)
+    if state.restore() or not reads.are_unchanged():
+        raise HiddenState("the loss writes to what it can reach")
+    outputs: list[Tensor] = []
+    assemble = _assembler(result, outputs)
+    return _Recording(recorder.program(outputs), assemble)
 
 
 @contextmanager
@@ -145,9 +189,17 @@ def _undone(passes: Passes, state: ModelState) -> Iterator[None]:
             state.restore()
 
 
-def _rounded_up(size: int) -> int:
-    step = 1 << max(0, size.bit_length() - _SIZE_BITS)
-    return size + -size % step
+def _is_plain(structure: Structure) -> bool:
+    return structure is None or (structure[0] in (dict, tuple, list, type(None)) and all(map(_is_plain, structure[2])))
+
+
+def _tensor_columns(group: Group) -> list[Tensor]:
+    return [column for column in group.columns if isinstance(column, Tensor)]
+
+
+def _kind(group: Group) -> object:
+    """Return all that a recording takes as given about its examples."""
+    return group.structure, [(column.shape[1:], column.dtype, column.device) for column in _tensor_columns(group)]
 
 
 def _zeros(group: Group, size: int) -> Group:
