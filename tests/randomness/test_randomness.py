@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -193,6 +194,16 @@ def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(m
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     with pytest.raises(MemoryError):
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, use)
+
+
+def test_noise_is_made_where_no_other_thread_can_be_had(monkeypatch):
+    ended = ThreadPoolExecutor()
+    ended.shutdown()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("hushgrad.randomness.normal._workers", lambda _: ended)
+    total = torch.zeros(1 << 21)
+    GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
+    assert total.view(8, -1).std(1).tolist() == pytest.approx([1] * 8, abs=0.01)
 
 
 def test_the_memory_that_noise_takes_does_not_grow_with_the_sum(monkeypatch):

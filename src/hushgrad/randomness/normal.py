@@ -13,6 +13,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -189,9 +190,16 @@ def _for_each(work: Callable[[int], None], count: int, *, threads: int) -> None:
         except BaseException as error:
             errors.append(error)
 
-    others = [_workers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    others: list[Future[None]] = []
+    with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
+        for _ in range(threads - 1):
+            others.append(_workers(os.getpid()).submit(take_turns))
     take_turns()
-    wait([other for other in others if not other.cancel()])
+    started = [other for other in others if not other.cancel()]
+    try:
+        wait(started)
+    finally:
+        wait(started)  # Even after Ctrl-C, no thread may go on writing.
     if errors:
         raise errors[0]
 
