@@ -1,9 +1,9 @@
 """Price a step on an H100 without one, by its operations, the bytes that they move and its synchronisations.
 
 The real engine, noise and optimizer run on PyTorch's meta device, which has shapes and no values. Each kernel is priced
-by the slower of its arithmetic and its memory traffic, and the host by a fixed time for each launch. The host runs ahead
-of the device until a value is read back. This is a model for finding waste, and no measurement: it leaves out
-Hushgrad's own Python, and it takes the keystream's copies to be hidden.
+by the slower of its arithmetic and its memory traffic, and the host by a fixed time for each launch. The host runs
+ahead of the device until a value is read back. This is a model for finding waste, and no measurement: it leaves out
+Hushgrad's own Python, takes the keystream's copies to be hidden, and has no fused attention in either step.
 
 python benchmarks/speed/priced_step.py [CASE ...] [--kernels]
 """
@@ -30,7 +30,8 @@ BYTES_PER_SECOND = 2.7e12
 LAUNCH_SECONDS = 6e-6
 FREE_BYTES = 70 << 30
 WARM_UP_STEPS = 2
-PRICED_STEPS = 2
+PRICED_STEPS = 4
+COLUMN_UNITS = {"kernels": 1, "operations": 1e12, "bytes": 1e9, "synchronisations": 1}
 # The meta device has no random generator of its own.
 META_BACKEND = SimpleNamespace(get_rng_state=lambda _: None, set_rng_state=lambda *_: None)
 
@@ -48,7 +49,9 @@ def on_device(values):
 
 def stored_bytes(tensor):
     """A dimension that is only broadcast is read once."""
-    return tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return tensor.itemsize * math.prod(
+        size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride
+    )
 
 
 class PricedDevice(TorchDispatchMode):
@@ -159,12 +162,13 @@ def main():
     print("| Case | Step | Kernels | TFLOP | GB moved | Synchronisations | Priced time | Throughput |")
     print("|---" * 8 + "|")
     for name in options.cases or cases.LARGE:
-        devices = {"ordinary": priced(arms.ordinary, cases.LARGE[name]), "private": priced(arms.hushgrad, cases.LARGE[name])}
+        case = cases.LARGE[name]
+        devices = {"ordinary": priced(arms.ordinary, case), "private": priced(arms.hushgrad, case)}
         for kind, device in devices.items():
-            each = {key: device.totals[key] / PRICED_STEPS for key in ("kernels", "operations", "bytes", "synchronisations")}
-            counts = f"{each['kernels']:,.0f} | {each['operations'] / 1e12:.1f} | {each['bytes'] / 1e9:.0f} | {each['synchronisations']:.0f}"
+            cells = [f"{device.totals[key] / PRICED_STEPS / unit:,.0f}" for key, unit in COLUMN_UNITS.items()]
+            cells.append(f"{1000 * device.device_time / PRICED_STEPS:.0f} ms")
             throughput = devices["ordinary"].device_time / device.device_time
-            print(f"| {name} | {kind} | {counts} | {1000 * device.device_time / PRICED_STEPS:.0f} ms | {throughput:.2f} |", flush=True)
+            print(f"| {name} | {kind} | {' | '.join(cells)} | {throughput:.2f} |", flush=True)
             if options.kernels:
                 costliest = device.seconds_by_kernel.most_common(12)
                 print(", ".join(f"{kernel} {1000 * seconds / PRICED_STEPS:.1f}" for kernel, seconds in costliest))

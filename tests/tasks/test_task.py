@@ -11,6 +11,7 @@ from torch import nn
 import hushgrad as hg
 from hushgrad.tasks import Recipe, Settings, train_task
 from hushgrad.tasks.evaluation import evaluate
+from hushgrad.training.finishing import ask_about
 
 
 def cross_entropy(model, batch, reduction="none"):
@@ -112,6 +113,30 @@ def test_test_data_cannot_reach_the_release_through_a_buffer(tmp_path):
     outcome = train_task(replace(TASK, model=Remembers), settings, tmp_path, force=True, progress=False)
     assert outcome.test["examples"] == 5
     assert load_file(tmp_path / "release" / "model.safetensors")["seen"].tolist() == [0, 0]
+
+
+def hooked_model():
+    """Its hook refers to this very model, even in a copy."""
+    model = nn.Linear(2, 2)
+    model.register_buffer("seen", torch.zeros(2))
+
+    def remember(module, inputs):
+        if not module.training:
+            model.seen.copy_(inputs[0][0])
+
+    model.register_forward_pre_hook(remember)
+    return model
+
+
+def test_test_data_cannot_reach_the_release_through_a_hook(tmp_path):
+    train_task(replace(TASK, model=hooked_model), Settings(epsilon=3, steps=2), tmp_path, force=True, progress=False)
+    assert load_file(tmp_path / "release" / "model.safetensors")["seen"].tolist() == [0, 0]
+
+
+def test_a_finishing_query_leaves_no_record_in_the_model_through_a_hook():
+    model = hooked_model()
+    assert ask_about(model, lambda _, copied: {"rows": len(copied(torch.ones(3, 2)))}, None) == {"rows": 3}
+    assert not model.seen.any()
 
 
 def test_a_model_that_cannot_be_copied_never_meets_test_data(tmp_path):

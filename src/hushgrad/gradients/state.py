@@ -5,7 +5,8 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -155,6 +156,17 @@ class ModelState(Snapshot):
                 elif isinstance(part, nn.Module):
                     passed.append(part)
         return passed
+
+
+@contextmanager
+def writes_undone(model: nn.Module, loss: object = None) -> Iterator[None]:
+    """Return a context after which `model` is as it was.
+
+    Running a copy is not enough for that, since a copy's hooks and closures still refer to the original.
+    """
+    with ModelState(model, loss) as state:
+        yield
+        state.restore()
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:

@@ -7,11 +7,11 @@ from functools import partial
 from torch import nn
 
 from hushgrad.errors import ModelError
-from hushgrad.gradients.state import ModelState
+from hushgrad.gradients.state import writes_undone
 from hushgrad.tasks.evaluation import Metrics, evaluate
 from hushgrad.tasks.task import Task
 from hushgrad.training.layout import is_fully_sharded
-from hushgrad.training.run import Run, gathering
+from hushgrad.training.run import Run, running_model
 
 Scorer = Callable[[Task], Metrics | None]
 """Returns the task's test metrics for the weights that the run would end with now. Only rank zero gets them."""
@@ -40,15 +40,14 @@ def copy_of(model: nn.Module) -> nn.Module:
 def _score_copy(copied: nn.Module, model: nn.Module, run: Run, task: Task) -> Metrics:
     with run.result():
         copied.load_state_dict(model.state_dict())
-    return evaluate(task, copied)
+    with writes_undone(model, task.loss):
+        return evaluate(task, copied)
 
 
 def _score_in_place(model: nn.Module, run: Run, task: Task) -> Metrics | None:
     """No rank has room for a copy, so whatever the model writes is undone, as it is after a step."""
-    with run.result(), gathering(run, "score the test data"):
+    with run.result(), running_model(run, "score the test data"):
         if not run.leads:
             return None
-        with ModelState(model, task.loss) as state:
-            metrics = evaluate(task, model)
-            state.restore()
-        return metrics
+        with writes_undone(model, task.loss):
+            return evaluate(task, model)

@@ -41,7 +41,7 @@ from hushgrad.training.checkpointer import Checkpointer
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.interrupts import Terminated, stops_postponed
 from hushgrad.training.plan import open_ledger
-from hushgrad.training.run import Run, gathering
+from hushgrad.training.run import Run, running_model
 
 
 class Trainable(Protocol):
@@ -204,7 +204,7 @@ def train_and_release(
     stop = None
     try:
         if not run.finished:
-            with gathering(run, "begin the run"):
+            with running_model(run, "begin the run"):
                 ranks.on_rank_zero(lambda: _begin(directory, task, run))
             run.fit(progress=progress)
     except (KeyboardInterrupt, Terminated) as error:

@@ -18,6 +18,7 @@ from torch import nn
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import ModelError
 from hushgrad.files import replace_text
+from hushgrad.gradients.state import writes_undone
 from hushgrad.mechanism.budget import StepBudget
 from hushgrad.mechanism.queries import Queries
 from hushgrad.stages import stage
@@ -75,7 +76,7 @@ def ask_about(model: nn.Module, finish: Finish, queries: Queries) -> JsonObject:
     """Return what `finish` finds out about `model` with `queries`, as plain data."""
     # A module that remembers its inputs must not carry them into the release.
     copied = copy.deepcopy(model).eval()
-    with torch.no_grad(), stage("Calibrating"):
+    with writes_undone(model), torch.no_grad(), stage("Calibrating"):
         found = finish(queries, copied)
     try:
         return json.loads(json.dumps(dict(found), allow_nan=False))

@@ -78,7 +78,12 @@ class ShardedLayout(Layout):
         self._trained = sharded
         if sharded:
             self._sum = _zero_sum(sharded, batch_size)
-        with self.gathering(f"clip gradients of the layers {_digest(list(trained))}"), _unwritten(self._tensors):
+        with self.running(f"clip gradients of the layers {_digest(list(trained))}"):
+            yield
+
+    @contextmanager
+    def running(self, purpose: str) -> Iterator[None]:
+        with self.gathering(purpose), _unwritten(self._tensors):
             yield
 
     def parameters(self, model: nn.Module) -> Parameters:

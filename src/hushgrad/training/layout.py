@@ -22,6 +22,10 @@ class Layout:
         """
         return nullcontext()
 
+    def running(self, purpose: str) -> AbstractContextManager[None]:
+        """Return a `gathering` for the user's own code, whose writes to shards are undone and refused."""
+        return nullcontext()
+
     def summing(self, trained: Parameters, batch_size: int) -> AbstractContextManager[None]:
         """Return a `gathering` in which each rank clips its part of a batch of about `batch_size` units."""
         return nullcontext()

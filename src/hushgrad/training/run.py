@@ -670,9 +670,9 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
-def gathering(run: Run, purpose: str) -> AbstractContextManager[None]:
-    """Return a context that all the ranks enter, in which any one may use the whole model, even if it is sharded."""
-    return run._gathering(purpose)
+def running_model(run: Run, purpose: str) -> AbstractContextManager[None]:
+    """Return a context that all the ranks enter, in which any one may run the whole model, even if it is sharded."""
+    return run._layout.running(purpose)
 
 
 def save_model(run: Run, folder: Path) -> None:

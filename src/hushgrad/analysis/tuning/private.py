@@ -33,6 +33,7 @@ from hushgrad.analysis.tuning.trials import Trials, quietly
 from hushgrad.errors import BudgetExceeded, ModelError, OutputError, UtilityWarning
 from hushgrad.evaluation.metrics import MetricArgument
 from hushgrad.files import writing
+from hushgrad.gradients.state import writes_undone
 from hushgrad.mechanism.assumptions import NotCovered, unit_for
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget
 from hushgrad.mechanism.queries import Queries
@@ -348,7 +349,10 @@ class PrivateSearch:
 
 
 def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
-    return None if task.test is None else evaluate(task, copy_of(model))
+    if task.test is None:
+        return None
+    with writes_undone(model, task.loss):
+        return evaluate(task, copy_of(model))
 
 
 def _final_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
