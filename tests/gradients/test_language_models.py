@@ -102,8 +102,8 @@ def test_training_biases_alone_equals_the_loop(build):
 
 
 @pytest.mark.parametrize("build", MODELS)
-def test_training_mode_stays_on_the_batched_path_without_replays(build, monkeypatch):
-    monkeypatch.delattr("hushgrad.gradients.branches.Branches.replay")
+def test_training_mode_stays_on_the_batched_path_without_reruns(build, monkeypatch):
+    monkeypatch.delattr("hushgrad.gradients.branches.Branches.rerun")
     model, batch = build()
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):

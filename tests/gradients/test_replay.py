@@ -103,6 +103,26 @@ def test_even_a_change_that_goes_unnoticed_keeps_the_bound(tries, monkeypatch):
     assert sums.diff(dim=0).norm(dim=1).max() <= 0.7 * (1 + 1e-4)
 
 
+def test_an_example_that_a_kernel_refuses_runs_alone_and_the_others_are_still_replayed(tries, monkeypatch):
+    settings, x = Settings(), torch.rand(21, 4)
+
+    def loss(model, x):
+        try:
+            root = torch.linalg.cholesky(1 + x[:, :1, None])[:, 0, 0]
+        except RuntimeError:
+            root = 1
+        return scaled_loss(model, x, settings.scale) * root
+
+    model = network()
+    engine = warmed_up(model, loss, x)
+    x[7, 0] = -5
+    assert_equals_loop(engine, model, loss, x)
+    monkeypatch.setattr(replay.Reads, "are_unchanged", lambda _: True)
+    settings.scale = -1.0
+    assert (engine(x).flat - engine(x[x[:, 0] >= 0]).flat).norm() <= 0.7 * (1 + 1e-4)
+    assert tries[-1]
+
+
 def test_records_that_may_have_many_shapes_are_never_replayed(tries):
     model, data = network(), [(row,) for row in randn(40, 4)]
     settings = {"noise_multiplier": 1, "steps": 5, "batch_size": 10}

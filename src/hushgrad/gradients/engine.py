@@ -8,6 +8,7 @@ import gc
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ from hushgrad.gradients.guard import ModelGuard, ParameterFilter, Parameters, sp
 from hushgrad.gradients.internals import is_any_autocast_enabled, uncompiled
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Loss, Passes, PassResult, PassSettings, Tier, raise_if_refusal
-from hushgrad.gradients.replay import Replays
+from hushgrad.gradients.replay import ExampleRefused, Replays
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Differentiates, Unbatchable
 from hushgrad.randomness import Keystream
@@ -97,6 +98,7 @@ class ClippedGradient:
             ModelError: if the loss keeps state between examples, writes to the model, or returns another shape.
         """
         population = Population(Columns(batch), units)
+        self._microbatches.one_shape = True
         return self.of_batch(population.batch(torch.arange(len(population)), Keystream()))
 
     def of_batch(
@@ -194,7 +196,7 @@ class ClippedGradient:
         setting = guard.modes, tuple(passes.parameters)
         self._microbatches.fixed |= passes.device.type != "cpu" or is_any_autocast_enabled()
         with state, torch.enable_grad(), uncompiled():
-            self._replays.start_batch(passes, state, self._tier, is_vetted=setting == guard.vetted)
+            self._replays.start_batch(passes, state, self._tier, setting, guard.vetted)
             for group in collector.scheduled(groups):
                 if setting != guard.vetted:
                     guard.vet(passes, state, group[:1])
@@ -213,16 +215,32 @@ class ClippedGradient:
                 waiting.append(group[size:])
                 group = group[:size]
             if self.fallback:
-                if self._before_drawing is not None:
-                    self._before_drawing(passes.unseen_generators)
-                    self._before_drawing = None
-                result = passes.sequential(group)
-                state.restore()
-                collector.add(result.blocks, result.losses, group.positions)
-            elif (replayed := self._replays.run(group)) is not None:
-                self._collect(replayed, group, range(len(group)), collector)
+                self._add_alone(passes, state, group, collector)
             else:
-                waiting += reversed(collector.interleaved(self._add_vectorized(passes, state, group, collector)))
+                waiting += reversed(self._add_together(passes, state, group, collector))
+
+    def _add_alone(self, passes: Passes, state: ModelState, example: Group, collector: ExampleCollector) -> None:
+        if self._before_drawing is not None:
+            self._before_drawing(passes.unseen_generators)
+            self._before_drawing = None
+        result = passes.sequential(example)
+        state.restore()
+        collector.add(result.blocks, result.losses, example.positions)
+
+    def _add_together(
+        self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector
+    ) -> list[Group]:
+        """Add a microbatch by a replay or else under `vmap`, and give back the examples that must run again."""
+        with suppress(ExampleRefused):
+            replayed = self._replays.run(group)
+            if replayed is None:
+                return collector.interleaved(self._add_vectorized(passes, state, group, collector))
+            self._collect(replayed, group, range(len(group)), collector)
+            return []
+        if len(group) > 1:
+            return [group[: len(group) // 2], group[len(group) // 2 :]]
+        self._add_alone(passes, state, group, collector)
+        return []
 
     def _add_vectorized(
         self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector

@@ -49,7 +49,7 @@ class Microbatches:
     def __init__(self, size: int | None) -> None:
         self.fixed = False
         self.expected_batch_size = _DEFAULT_BATCH_SIZE
-        self.one_shape = True
+        self.one_shape = False
         self._automatic = size is None
         self._limit = math.inf if size is None else checks.count("microbatch_size", size)
         self._budget = _CPU_BYTES

@@ -46,6 +46,10 @@ _REST_FRACTION = 1 / 8
 _FAILURES = (Exception, SystemExit, Unbatchable, BranchSplit, Unrecordable)
 
 
+class ExampleRefused(Exception):
+    """A kernel refused one of a replayed microbatch's examples. The others must still be replayed."""
+
+
 class _Recording(NamedTuple):
     """A program from a microbatch's rows and columns to tensors, and what makes a pass's result of those."""
 
@@ -64,12 +68,13 @@ class _Recordings(NamedTuple):
 
 
 class Replays:
-    """The recordings of one model and loss. Whatever goes wrong with one, the pass just runs in the usual way."""
+    """The recordings of one model and loss. If they cannot be made, passes just run in the usual way."""
 
     def __init__(self, microbatches: Microbatches) -> None:
         self._microbatches = microbatches
         self._batches = 0
         self._next_try = 0
+        self._setting: object = None
         self._sizes: deque[int] = deque(maxlen=_REMEMBERED_SIZES)
         self._example: Group | None = None
         self._current: _Recordings | None = None
@@ -85,14 +90,21 @@ class Replays:
         self._current = None
         self._next_try = 2 * self._batches
 
-    def start_batch(self, passes: Passes, state: ModelState, tier: Tier, *, is_vetted: bool) -> None:
-        """Decide whether this batch is replayed, without looking at it. Call it inside a `with state` block."""
+    def start_batch(self, passes: Passes, state: ModelState, tier: Tier, setting: object, vetted: object) -> None:
+        """Decide whether this batch is replayed, without looking at it. Call it inside a `with state` block.
+
+        `setting` holds the model's modes and trained parameters, and `vetted` the last such that was tried on a record.
+        """
         self._batches += 1
+        if setting != self._setting:
+            # Vetting waits for a batch that is not empty, which must not decide when recordings are made.
+            self._next_try = max(self._next_try, self._batches + _FIRST_BATCH)
+            self._setting = setting
         if self._current is None and not self._is_due():
             return
         settings = PassSettings(tier, self._microbatches.fixed, measure_memory=False, watch_precision=False)
-        conditions = state, tuple(passes.parameters), settings, internals.kernel_settings(passes.device)
-        if not is_vetted or tier >= Tier.FLEXIBLE or not self._is_allowed(passes):
+        conditions = state, setting, settings, self._fixed_size(), internals.kernel_settings(passes.device)
+        if setting != vetted or tier >= Tier.FLEXIBLE or not self._is_allowed(passes):
             self.postpone()
         elif self._current is None:
             try:
@@ -107,7 +119,11 @@ class Replays:
         return size if self._current is None else min(size, self._current.sizes[-1])
 
     def run(self, group: Group) -> PassResult | None:
-        """Return the gradients of `group`, followed by those of any padding, or None if this batch is not replayed."""
+        """Return the gradients of `group`, followed by those of any padding, or None if this batch is not replayed.
+
+        Raises:
+            ExampleRefused: if a kernel fails on these examples, as it did not on zeros.
+        """
         current = self._current
         if current is None:
             return None
@@ -121,9 +137,11 @@ class Replays:
         try:
             with internals.below_autograd():
                 return assemble(program(rows, *_tensor_columns(group)))
-        except _FAILURES:
+        except torch.OutOfMemoryError:
             self.postpone()
             return None
+        except Exception as error:
+            raise ExampleRefused from error
 
     def _is_due(self) -> bool:
         microbatches = self._microbatches
@@ -133,7 +151,7 @@ class Replays:
         return self._batches >= _FIRST_BATCH + min(batch_bytes // _BYTES_PER_BATCH, _MAX_DELAY)
 
     def _is_allowed(self, passes: Passes) -> bool:
-        """A record's shape, or its error where that counts as zero, would end the replay in the middle of a batch."""
+        """A record of another shape would end the replay within a batch, and a bad index must be checked for."""
         return (
             self._microbatches.one_shape
             and not failures.are_contained()
@@ -141,9 +159,13 @@ class Replays:
             and not any(map(internals.gradient_hooks, passes.parameters.values()))
         )
 
+    def _fixed_size(self) -> int | None:
+        assert self._example is not None
+        return len(self._microbatches.padded(self._example)) if self._microbatches.fixed else None
+
     def _sizes_to_record(self) -> list[int]:
-        if self._microbatches.fixed:
-            return [self._sizes[-1]]
+        if size := self._fixed_size():
+            return [size]
         seen = sorted(self._sizes)
         quantiles = {seen[(len(seen) * step - 1) // _SIZES] for step in range(1, _SIZES + 1)}
         return sorted({*quantiles, math.ceil(seen[-1] * _REST_FRACTION)})
