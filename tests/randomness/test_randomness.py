@@ -5,6 +5,8 @@ import hashlib
 import math
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -196,14 +198,29 @@ def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(m
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, use)
 
 
-def test_noise_is_made_where_no_other_thread_can_be_had(monkeypatch):
+def test_noise_is_made_on_a_thread_that_outlives_the_main_one():
+    code = """
+import threading, torch
+from hushgrad.mechanism.noise import GaussianNoise
+from hushgrad.randomness import Keystream
+def late():
+    threading.main_thread().join()
+    total = torch.zeros(1 << 21)
+    GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
+    print(total.view(8, -1).std(1).min().item())
+torch.set_num_threads(2)
+threading.Thread(target=late).start()
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(1, abs=0.01)
+
+
+def test_a_pool_that_refuses_work_is_an_error(monkeypatch):
     ended = ThreadPoolExecutor()
     ended.shutdown()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr("hushgrad.randomness.normal._workers", lambda _: ended)
-    total = torch.zeros(1 << 21)
-    GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
-    assert total.view(8, -1).std(1).tolist() == pytest.approx([1] * 8, abs=0.01)
+    with pytest.raises(RuntimeError):
+        Normals(Keystream(0), 1.0).draw(1 << 21, CPU, lambda *_: None)
 
 
 def test_the_memory_that_noise_takes_does_not_grow_with_the_sum(monkeypatch):

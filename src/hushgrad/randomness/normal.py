@@ -10,10 +10,10 @@ and copy them over during the step, and the device turns them into normal values
 import itertools
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -191,15 +191,15 @@ def _for_each(work: Callable[[int], None], count: int, *, threads: int) -> None:
             errors.append(error)
 
     others: list[Future[None]] = []
-    with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
-        for _ in range(threads - 1):
-            others.append(_workers(os.getpid()).submit(take_turns))
-    take_turns()
-    started = [other for other in others if not other.cancel()]
     try:
-        wait(started)
-    finally:
-        wait(started)  # Even after Ctrl-C, no thread may go on writing.
+        # Once the main thread has ended, a pool takes no more work.
+        for _ in range(threads - 1 if threading.main_thread().is_alive() else 0):
+            others.append(_workers(os.getpid()).submit(take_turns))
+        take_turns()
+        wait([other for other in others if not other.cancel()])
+    except BaseException as error:
+        errors.append(error)
+        wait([other for other in others if not other.cancel()])
     if errors:
         raise errors[0]
 
