@@ -24,6 +24,8 @@ _OTHER_RUN_COST = 7.0
 _TYPICAL_MAGNITUDES = 0.009, 1.1e6
 # How far a bin's mass may be from that of the nearest bell curve tried, even without noise.
 _CURVE_ERROR = 0.03
+# In standard deviations: a count that noise alone does not give.
+_CLEAR_STDS = 4
 _TINY = 1e-30
 _ROUND_OFF = 1e-12
 _MAGNITUDES = np.sort([*(10.0 ** np.arange(-9, 19)), *(3 * 10.0 ** np.arange(-3, 7))])
@@ -83,6 +85,7 @@ class Distribution:
 
     def _update(self, cuts: np.ndarray, counts: np.ndarray) -> None:
         """Take in the noised `counts` between `cuts`."""
+        self._raise_total(counts)
         masses = counts / self.total
         self._crowded = np.delete(masses, np.searchsorted(cuts, 0)).max() > 0.7
         if self.below is None and self.kind == "score":
@@ -99,6 +102,14 @@ class Distribution:
         edges = np.union1d(self.edges, cuts)
         self.below = np.interp(np.interp(edges, self.edges, self.below), before, after)
         self.edges = edges
+
+    def _raise_total(self, counts: np.ndarray) -> None:
+        """Correct a `total` that `counts` show to be too low. The fullest bin would otherwise take all the mass."""
+        noise_std = self.total / self.resolution
+        clear = counts[counts > _CLEAR_STDS * noise_std]
+        if clear.sum() - _CLEAR_STDS * noise_std * math.sqrt(len(clear)) > self.total:
+            self.total = float(clear.sum())
+            self.resolution = self.total / noise_std
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Return the estimated quantiles at `levels`, which run from 0 to 1."""
