@@ -25,6 +25,7 @@ from reference import (
 from torch import nn, randn
 
 import hushgrad as hg
+from hushgrad.gradients.state import buffers_kept
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")
 
@@ -327,3 +328,11 @@ def test_a_replacement_never_normalises_a_single_value(features):
     with pytest.raises(hg.ModelError, match="single") if features == 1 else contextlib.nullcontext():
         hg.replace_batch_norm(model)
         assert features // model[0].num_groups > 1
+
+
+def test_buffers_that_are_written_or_replaced_are_put_back():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    with buffers_kept(model):
+        model(torch.randn(5, 2))
+        model[0].running_var = torch.zeros(2)
+    assert [buffer.tolist() for buffer in model.buffers()] == [[0, 0], [1, 1], 0]

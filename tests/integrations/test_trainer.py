@@ -177,6 +177,19 @@ def test_a_ledger_is_charged_once_and_its_unfinished_run_is_not_replaced(trainer
         trainer(train_dataset=data, ledger=ledger, epsilon=3.9, arguments={"max_steps": 9}).train()
 
 
+def test_an_evaluation_leaves_no_record_in_the_model(trainer):
+    model = small_model()
+    model.register_buffer("seen", torch.zeros(()))
+
+    def remember(module, inputs):
+        if not module.training:
+            model.seen.copy_(inputs[0].max())
+
+    model.transformer.wte.register_forward_pre_hook(remember)
+    assert trainer(model=model).evaluate(sentences())["eval_loss"] > 0
+    assert model.seen == 0
+
+
 def test_a_resumed_run_remembers_its_best_checkpoint(trainer, tmp_path):
     data = sentences()
     held_out = data.map(lambda row: {"input_ids": [*row["input_ids"], 5, 5, 5, 5]})

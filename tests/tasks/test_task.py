@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import hushgrad as hg
-from hushgrad.tasks import Recipe, Settings, train_task
+from hushgrad.data import Population
+from hushgrad.tasks import Recipe, Settings, partition, train_task
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.training.finishing import ask_about
 
@@ -131,6 +132,23 @@ def hooked_model():
 def test_test_data_cannot_reach_the_release_through_a_hook(tmp_path):
     train_task(replace(TASK, model=hooked_model), Settings(epsilon=3, steps=2), tmp_path, force=True, progress=False)
     assert load_file(tmp_path / "release" / "model.safetensors")["seen"].tolist() == [0, 0]
+
+
+def test_test_data_is_not_kept_by_a_module_that_the_loss_calls(tmp_path):
+    other = hooked_model().eval()
+
+    def loss(model, batch):
+        return cross_entropy(model if model.training else other, batch)
+
+    train_task(replace(TASK, loss=loss), Settings(epsilon=3, steps=2), tmp_path, force=True, progress=False)
+    assert not other.seen.any()
+
+
+def test_a_partition_by_label_leaves_no_record_in_a_shared_module():
+    model = hooked_model()
+    task = replace(TASK, model=lambda: model, scores=lambda model, batch: (model(batch[0]), batch[1]))
+    assert partition._labels(task, Population(task.data).records).tolist() == TEST[1].tolist()
+    assert not model.seen.any()
 
 
 def test_a_finishing_query_leaves_no_record_in_the_model_through_a_hook():

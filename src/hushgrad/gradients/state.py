@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from hushgrad.data.snapshots import ATOMS, SavedTensor, Snapshot, same_bits
+from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.sharded import ShardedWeight
 from hushgrad.randomness.generators import GENERATOR_TYPES
@@ -160,13 +161,28 @@ class ModelState(Snapshot):
 
 @contextmanager
 def writes_undone(model: nn.Module, loss: object = None) -> Iterator[None]:
-    """Return a context after which `model` is as it was.
+    """Return a context after which `model`, and the modules that `loss` refers to, are as they were.
 
     Running a copy is not enough for that, since a copy's hooks and closures still refer to the original.
     """
-    with ModelState(model, loss) as state:
+    with ModelState(model, loss, Surroundings(model, loss).modules) as state:
         yield
         state.restore()
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Return a context after which the buffers are as they were. It is for a model whose other state FSDP manages."""
+    saved = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, values in saved:
+            setattr(module, name, buffer.copy_(values))
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:

@@ -32,6 +32,7 @@ from hushgrad.data.records import as_records
 from hushgrad.data.units import UnitIds
 from hushgrad.errors import BudgetExceeded, DataError, HushgradError, ModelError, OutputError, SettingError
 from hushgrad.gradients.bounds import ClipPolicy
+from hushgrad.gradients.state import buffers_kept, writes_undone
 from hushgrad.huggingface.records import CollatedAlone, unit_column, with_ids, with_length_buckets
 from hushgrad.huggingface.resuming import ResumePoint, checkpoint_in, resume_point
 from hushgrad.mechanism.diagnostics import Diagnostics
@@ -228,6 +229,11 @@ class PrivateTrainer(Trainer):
             return super().evaluate(*args, **kwargs)
         finally:
             self._in_evaluation = outer
+
+    def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Run a batch of an evaluation or a prediction, and undo whatever that writes into the model."""
+        with buffers_kept(self.model) if self._is_sharded else writes_undone(self.model):
+            return super().prediction_step(model, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return a loader of empty batches, which only drive the trainer's loop."""

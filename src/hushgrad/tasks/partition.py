@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from hushgrad import checks
-from hushgrad.aliases import UserData
+from hushgrad.aliases import Batch, UserData
 from hushgrad.data import Population, Units
 from hushgrad.data.records import Columns, Records, as_records
 from hushgrad.data.units import labels_of
 from hushgrad.errors import DataError, SettingError
 from hushgrad.evaluation.metrics import count_classes
 from hushgrad.federated.faults import label_field
+from hushgrad.gradients.state import writes_undone
 from hushgrad.tasks.task import Task
 
 SCHEMES = ("iid", "equal", "dirichlet", "shards", "column")
@@ -268,18 +269,25 @@ def _unit_labels(task: Task, population: Population) -> np.ndarray:
 def _labels(task: Task, records: Records) -> np.ndarray:
     if task.preprocessing is not None and hasattr(task.preprocessing, "labels"):
         return labels_of("labels", task.preprocessing.labels(), records)
-    model = None if task.scores is None else task.build("cpu")[0].eval()
+    if task.scores is None:
+        return _labels_in_batches(records, _label_field_of)
+    scores = task.scores
+    model = task.build("cpu")[0].eval()
+    # This model may share a module with the one that is released.
+    with writes_undone(model, scores), torch.no_grad():
+        return _labels_in_batches(records, lambda batch: scores(model, batch)[1])
+
+
+def _label_field_of(batch: Batch) -> Any:
+    field = label_field(batch)
+    return None if field is None else batch[field]
+
+
+def _labels_in_batches(records: Records, find: Callable[[Batch], Any]) -> np.ndarray:
     labels: list[Any] = [None] * len(records)
     for indices in torch.arange(len(records)).split(1024):
         for group in records.groups(indices):
-            batch = group.batch(torch.device("cpu"))
-            found: Any
-            if task.scores is not None:
-                with torch.no_grad():
-                    found = task.scores(model, batch)[1]
-            else:
-                field = label_field(batch)
-                found = None if field is None else batch[field]
+            found = find(group.batch(torch.device("cpu")))
             if found is None or (isinstance(found, Tensor) and found.numel() != len(group)):
                 raise DataError(
                     "A partition by label needs one label for each example: data of the form (inputs, labels), a "
