@@ -88,6 +88,8 @@ class Records:
 
     source: UserData
     """The data as it was given."""
+    one_shape = False
+    """Whether the type of the data, and not its records, shows that all examples have one shape."""
 
     def generators(self) -> list[RandomGenerator]:
         """Return the generators that reading a record may draw from, besides PyTorch's global one."""
@@ -109,6 +111,8 @@ class Records:
 
 class Columns(Records):
     """Tensors with one row per example, batched by indexing."""
+
+    one_shape = True
 
     def __init__(self, data: UserData, rows: Tensor | None = None) -> None:
         self._columns: list[ColumnData] = []

@@ -160,7 +160,7 @@ class ClippedGradient:
         Of `population`, only the type of its records is used.
         """
         self._microbatches.expected_batch_size = batch_size
-        self._microbatches.one_shape = isinstance(population.records, Columns)
+        self._microbatches.one_shape = population.records.one_shape
 
     def trained(self, choose: ParameterFilter = dict) -> Parameters:
         """Return the parameters that a sum would now be taken over."""

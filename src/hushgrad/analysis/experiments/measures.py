@@ -29,6 +29,7 @@ class RecordSubset(Records):
     def __init__(self, records: Records, rows: np.ndarray) -> None:
         # The engine screens this for state that carries between examples. Its rows are not those of the subset.
         self.source = records.source
+        self.one_shape = records.one_shape
         self._records = records
         self._rows = torch.from_numpy(rows)
 

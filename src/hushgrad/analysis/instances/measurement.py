@@ -48,6 +48,7 @@ class ContributionMeter:
         self._run = run
         self._population = population
         self._engine = NormEngine(run.model, task.loss, clip=policy, microbatch_size=settings.microbatch_size)
+        self._engine.expect(plan.batch_size, population)
         self._held = optimizer_filter(run.optimizer)
         self._stream = Keystream(settings.insecure_seed, "instances")
         self.used_randomness = population.units is not None and population.units.cap is not None
