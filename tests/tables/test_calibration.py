@@ -17,7 +17,7 @@ from hushgrad.data import Population
 from hushgrad.mechanism.queries import Queries
 from hushgrad.tasks.calibration import classes as class_calibration
 from hushgrad.tasks.calibration import scores
-from hushgrad.tasks.calibration.evidence import log_prior
+from hushgrad.tasks.calibration.evidence import RowCounts, log_prior
 from hushgrad.tasks.evaluation import evaluate
 from hushgrad.tasks.quantiles import Distribution
 from hushgrad.tasks.table_predictions import interpret
@@ -176,6 +176,20 @@ def test_a_good_model_of_several_classes_is_kept_on_a_few_hundred_units(units, c
     as_trained = 1 - np.mean((softmax(outputs, 1) - truth) ** 2) / truth.var(0).mean()
     target = {"classes": list(range(classes)), "shares": [1 / classes] * classes}
     assert skills(calibrations(outputs, truth.argmax(1), target, epsilon=1, runs=20), truth).min() > as_trained - 0.1
+
+
+@pytest.mark.parametrize(("fitted", "is_good"), [(0.2, True), (0.9, False)])
+def test_a_wide_model_of_several_classes_is_kept_unless_it_could_have_memorised_its_rows(fitted, is_good, random):
+    outputs = 4 * random.normal(size=(400, 4))
+    labels = torch.tensor((outputs + random.gumbel(size=outputs.shape)).argmax(1))
+    reserve = Reserve(purpose="finishing", share=0.1, noise_multiplier=2)
+    for seed in range(5):
+        queries = Queries(Population((labels,)), reserve, 400, seed)
+        given = torch.tensor(outputs).float().__getitem__
+        rows = RowCounts(400, 0, 1, 1, 400)
+        fit = class_calibration.calibrate_classes(queries, given, labels, [1] * 4, rows, optimism=fitted * 400)
+        assert fit.reliable == is_good
+        assert (fit.calibration.scale > 0.6) == is_good
 
 
 @pytest.mark.parametrize("sureness", [0.5, 2, 8])

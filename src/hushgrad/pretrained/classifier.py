@@ -243,6 +243,10 @@ class EncoderCalibrator(Calibrator):
         """A wide embedding's weak directions fit little, so they count for less than their number."""
         return min(super()._features(architecture, size), _FEATURES_PER_ROOT * math.sqrt(size))
 
+    def _is_restrained(self, architecture: Mapping[str, JsonValue]) -> bool:
+        """A head alone is, on whitened embeddings."""
+        return self.encoder.adapt == "head"
+
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
         assert isinstance(model, Classifier)

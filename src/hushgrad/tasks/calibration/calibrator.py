@@ -35,9 +35,8 @@ _HALF_FITTED = 200
 _ENOUGH_RESOLUTION = 1500
 # The models that fit random labels no better than a linear one. Weight decay removes products that nothing supports.
 _LINEAR_ON_NOISE = ("linear", "interactions")
-# With three classes or more, that decay also leaves "interactions" fitting at most about this part of what a linear
-# model does.
-_FITTED_UNDER_DECAY = 0.6
+# With three classes or more, some models fit at most about this part of what their features would allow.
+_FITTED_IF_RESTRAINED = 0.6
 _MIN_ARRAY_FRACTION = 0.02
 _MAX_ARRAY_FRACTION = 0.1
 _EXTRA_FRACTION_WITH_UNITS = 0.05
@@ -66,6 +65,10 @@ class Calibrator:
         """The number of independent features with which the model can fit the labels of `size` units."""
         return math.prod(architecture["shape"]) * (1 if architecture["name"] in _LINEAR_ON_NOISE else 2)
 
+    def _is_restrained(self, architecture: Mapping[str, JsonValue]) -> bool:
+        """Whether the model fits random labels of several classes less than most do. Weight decay sees to that."""
+        return architecture["name"] == "interactions"
+
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
         inputs, labels = task.data
@@ -79,8 +82,8 @@ class Calibrator:
         features = self._features(description["architecture"], queries.size)
         optimism = _degrees_of_freedom(queries, features, classes) * rows.per_unit
         if classes > 2:
-            if description["architecture"]["name"] == "interactions":
-                optimism *= _FITTED_UNDER_DECAY
+            if self._is_restrained(description["architecture"]):
+                optimism *= _FITTED_IF_RESTRAINED
             fit = calibrate_classes(
                 queries, outputs_of, labels, frequencies or np.ones(classes).tolist(), rows, optimism
             )

@@ -46,6 +46,9 @@ _SELECTION_MARGIN = 0.7
 # a constant, so the margin is wider.
 _LOUD_NOISE = 0.05
 _LOUD_MARGIN = 1.5
+_MIN_UNEXPLAINED = 0.25
+# A scale is worse than a constant if the best one is below about this fraction of it.
+_HARMFUL_FRACTION = 1 / 3
 _SCALES = np.array([0, 0.2, 0.5, 1, 1.8, 4])
 # Below this many units, over the noise of a count, the budget is scarce. Each scale that is tried adds to the noise,
 # and a learned bound is several times too wide. So only a constant and the model as trained are tried, under a bound
@@ -153,7 +156,6 @@ def _best_scale(
     """
     base_logits = torch.from_numpy(base).float()
     impurity = 1 - np.exp(2 * base).sum()
-    overfitted = optimism * impurity
     scarce = queries.size < _SCARCE * queries.deviation(queries.left)
     tried = _SCALES_IF_SCARCE if scarce else _SCALES
 
@@ -173,18 +175,27 @@ def _best_scale(
     scales = np.linspace(0, _SCALES[-1], 2001)
     noise = bound * queries.deviation(fraction)
     smoother = _smoother(sums, noise, tried, scales)
-    curve = smoother @ sums - overfitted
+    measured = smoother @ sums
+    # Only what a model leaves unexplained can be overfitted. If a scale is right, it explains about this much.
+    fall = measured[0] - measured
+    explained = fall * np.minimum(scales, 1) / (rows.total * impurity)
+    overfitted = optimism * impurity * np.clip(1 - explained, _MIN_UNEXPLAINED, 1)
     # No curve is known more exactly than the steps between the scales that were tried allow.
     variances = noise**2 * (smoother**2).sum(1) + (OPTIMISM_ERROR * overfitted) ** 2 + (np.ptp(sums) / 200) ** 2
-    posterior = softmax(log_prior(scales, TYPICAL_CLASSIFIER_SCALE) - curve**2 / variances / 2 - np.log(variances) / 2)
+    misfits = (measured - overfitted) ** 2 / variances + np.log(variances)
+    posterior = softmax(log_prior(scales, TYPICAL_CLASSIFIER_SCALE) - misfits / 2)
     scale = float(posterior @ scales)
     # The curve says how fast the loss falls as the scale grows, so its mean so far is the gain over a constant.
     passed = scales <= scale
+    allowance = overfitted[passed][-1]
+    curve = measured - allowance
     # It is zero at the best scale. What the prior overruled there is noise that lifted the whole curve, and is no gain.
     gain = curve[passed].mean() - max(curve[passed][-1], 0)
-    gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * overfitted)
+    gain_std = math.hypot(noise * np.linalg.norm(smoother[passed].mean(0)), OPTIMISM_ERROR * allowance)
     margin = _LOUD_MARGIN if gain_std > _LOUD_NOISE * rows.total * impurity else _SELECTION_MARGIN
-    return shrunk(scale, float(ndtr(margin - gain / gain_std)))
+    # A model that memorised its rows looks like one that explains them, and has a far smaller best scale.
+    memorised = posterior[scales < _HARMFUL_FRACTION * scale].sum()
+    return shrunk(scale, float(max(ndtr(margin - gain / gain_std), memorised)))
 
 
 def _smoother(sums: np.ndarray, noise: float, tried: np.ndarray, scales: np.ndarray) -> np.ndarray:
