@@ -4,7 +4,7 @@ READY := .venv/.installed
 LOWEST := .venv/lowest
 PYTEST := pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test docs test-lowest bench
+.PHONY: demo test docs test-lowest bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/hushgrad train example:adult --epsilon 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -28,6 +28,11 @@ test-lowest:
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed/step.py $(ARGS)
+
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/speed/step.py --device cuda $(ARGS)
+	$(BIN)/python benchmarks/speed/step.py --device cuda --large $(ARGS)
+	$(BIN)/python benchmarks/speed/memory.py --device cuda --large
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -60,6 +60,7 @@ nav:
       - correlated-noise.md
       - tasks.md
       - checkpoints.md
+      - gpus.md
       - distributed.md
       - frameworks.md
   - Spend the budget:

@@ -30,7 +30,6 @@ BYTES_PER_SECOND = 2.7e12
 LAUNCH_SECONDS = 6e-6
 FREE_BYTES = 70 << 30
 WARM_UP_STEPS = 2
-PRICED_STEPS = 4
 COLUMN_UNITS = {"kernels": 1, "operations": 1e12, "bytes": 1e9, "synchronisations": 1}
 # The meta device has no random generator of its own.
 META_BACKEND = SimpleNamespace(get_rng_state=lambda _: None, set_rng_state=lambda *_: None)
@@ -138,17 +137,17 @@ def like_an_h100():
 
 
 def priced(arm, case):
-    """Return the device after `PRICED_STEPS` steps of `arm`."""
+    """Return the device after one step of `arm`."""
     with torch.device("meta"):
         model, batch = case.build()
-    data = tuple(torch.ones(20 * case.batch_size, *field.shape[1:], dtype=field.dtype) for field in batch)
+    # With as many examples as the batch size, every Poisson batch is exactly that large.
+    data = tuple(torch.ones(case.batch_size, *field.shape[1:], dtype=field.dtype) for field in batch)
     with like_an_h100(), PricedDevice() as device:
         step = arm(model, data if arm is arms.hushgrad else [field.to("meta") for field in data], case.batch_size)
         for _ in range(WARM_UP_STEPS):
             step()
         device.start_over()
-        for _ in range(PRICED_STEPS):
-            step()
+        step()
     return device
 
 
@@ -165,13 +164,13 @@ def main():
         case = cases.LARGE[name]
         devices = {"ordinary": priced(arms.ordinary, case), "private": priced(arms.hushgrad, case)}
         for kind, device in devices.items():
-            cells = [f"{device.totals[key] / PRICED_STEPS / unit:,.0f}" for key, unit in COLUMN_UNITS.items()]
-            cells.append(f"{1000 * device.device_time / PRICED_STEPS:.0f} ms")
+            cells = [f"{device.totals[key] / unit:,.0f}" for key, unit in COLUMN_UNITS.items()]
+            cells.append(f"{1000 * device.device_time:.0f} ms")
             throughput = devices["ordinary"].device_time / device.device_time
             print(f"| {name} | {kind} | {' | '.join(cells)} | {throughput:.2f} |", flush=True)
             if options.kernels:
                 costliest = device.seconds_by_kernel.most_common(12)
-                print(", ".join(f"{kernel} {1000 * seconds / PRICED_STEPS:.1f}" for kernel, seconds in costliest))
+                print(", ".join(f"{kernel} {1000 * seconds:.1f}" for kernel, seconds in costliest))
 
 
 if __name__ == "__main__":

@@ -15,21 +15,23 @@ from measuring import interleaved
 
 BATCHES_OF_DATA = 20
 WARM_UP_SECONDS = 1
+# A peer that is this many times slower than the other is timed only while its mode is chosen.
+FAR_BEHIND = 3
 # Opacus's other modes hold every example's gradient, and are left out where that would not fit.
 MAX_PER_EXAMPLE_BYTES = 8 << 30
 
 
 def fastest_mode(arm, modes, setup):
-    """Return the mode in which a peer's step is fastest, or None if it runs in none."""
+    """Return a peer's least seconds for each example and the mode that gave them, or None if it runs in none."""
     found = []
     for mode in modes:
         try:
             step = arm(*setup, mode)
             step()
-            found.append((interleaved({mode: step}, seconds=1, least_rounds=2)[mode], mode))
+            found.append((interleaved({mode: step}, seconds=0.5, least_rounds=1)[mode], mode))
         except Exception as error:
             logging.info("%s does not run in the mode %s: %s", arm.__name__, mode, error)
-    return min(found)[1] if found else None
+    return min(found, default=None)
 
 
 def peer_modes(model, batch_size):
@@ -43,21 +45,25 @@ def row_for(case, options):
     model, data = cases.prepared(case, BATCHES_OF_DATA * case.batch_size, options.device)
     setup = model, data, case.batch_size
     steps = {"ordinary": arms.ordinary(*setup), "hushgrad": arms.hushgrad(*setup)}
-    modes = {}
-    for peer, (arm, candidates) in peer_modes(model, case.batch_size).items():
-        modes[peer] = None if options.no_peers else fastest_mode(arm, candidates, setup)
-        if modes[peer]:
-            steps[peer] = arm(*setup, modes[peer])
+    peers = peer_modes(model, case.batch_size)
+    modes = dict.fromkeys(peers)
+    times = {}
+    for peer, (arm, candidates) in peers.items():
+        if not options.no_peers and (fastest := fastest_mode(arm, candidates, setup)):
+            times[peer], modes[peer] = fastest
+    for peer, seconds in times.items():
+        if seconds < FAR_BEHIND * min(times.values()):
+            steps[peer] = peers[peer][0](*setup, modes[peer])
     for step in steps.values():
         warm = time.perf_counter() + WARM_UP_SECONDS
         while time.perf_counter() < warm:
             step()
-    times = interleaved(steps, options.seconds)
+    times |= interleaved(steps, options.seconds, least_rounds=3)
     ordinary = times["ordinary"]
     cells = [f"{1000 * ordinary * case.batch_size:.4g} ms", f"{times['hushgrad'] / ordinary:.2f}"]
     cells += [f"{times[peer] / ordinary:.2f} ({mode})" if mode else "" for peer, mode in modes.items()]
-    peers = [times[peer] for peer, mode in modes.items() if mode]
-    return [*cells, f"{min(peers) / times['hushgrad']:.1f}" if peers else ""]
+    rivals = [times[peer] for peer, mode in modes.items() if mode]
+    return [*cells, f"{min(rivals) / times['hushgrad']:.1f}" if rivals else ""]
 
 
 def main():

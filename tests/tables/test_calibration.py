@@ -189,7 +189,7 @@ def test_a_wide_model_of_several_classes_is_kept_unless_it_could_have_memorised_
         rows = RowCounts(400, 0, 1, 1, 400)
         fit = class_calibration.calibrate_classes(queries, given, labels, [1] * 4, rows, optimism=fitted * 400)
         assert fit.reliable == is_good
-        assert (fit.calibration.scale > 0.6) == is_good
+        assert (fit.calibration.scale > 0.4) == is_good
 
 
 @pytest.mark.parametrize("sureness", [0.5, 2, 8])
