@@ -2,18 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 LOWEST := .venv/lowest
-PYTEST := pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+# Even two cores take three workers, since the federations' tests mostly wait.
+PYTEST := pytest -q --numprocesses 3 --dist loadfile
 
-.PHONY: demo test docs test-lowest bench bench-gpu
+.PHONY: demo test lint pytest docs test-lowest bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/hushgrad train example:adult --epsilon 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: $(READY) docs
+test: $(READY)
+	$(MAKE) --jobs 2 lint pytest
+
+lint: $(READY) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 docs: $(READY)
