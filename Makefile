@@ -5,6 +5,9 @@ LOWEST := .venv/lowest
 # Even two cores take three workers, since the federations' tests mostly wait.
 PYTEST := pytest -q --numprocesses 3 --dist loadfile
 
+# The tests start many processes, each of which would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint pytest docs test-lowest bench bench-gpu
 
 demo: $(READY)

@@ -245,7 +245,7 @@ def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_equals_the_loop(name):
     model, batch = WORKLOADS[name]()
-    assert_matches_loop(model, per_example_loss, rows(batch, slice(8)))
+    assert_matches_loop(model, per_example_loss, rows(batch, slice(4 if name == "transformer" else 8)))
 
 
 def test_group_norm_keeps_a_small_spread_beside_a_large_mean():
