@@ -52,6 +52,7 @@ _C_METHODS = (WrapperDescriptorType, MethodDescriptorType, ClassMethodDescriptor
 # These reach values by a name that is computed, or through the interpreter's own objects.
 _REFLECTION = frozenset({"__dict__", "__globals__", "__closure__", "__getattribute__", "__getattr__"})
 _OPERATIONS = (Interception.__torch_function__.__code__, handle_torch_function.__code__)
+_MACHINERY = sys.stdlib_module_names | {"torch", "hushgrad"}
 _MAX_OBJECTS = 20_000
 _ABSENT = object()
 
@@ -243,7 +244,7 @@ def _is_pure(namespace: Mapping[str, object]) -> bool:
 def _is_machinery(namespace: Mapping[str, object]) -> bool:
     """Return whether `namespace` is of a module that tensor operations themselves use."""
     package = str(namespace.get("__name__")).partition(".")[0]
-    return package in ("torch", "hushgrad", *sys.stdlib_module_names) or package.startswith("namedtuple_")
+    return package in _MACHINERY or package.startswith("namedtuple_")
 
 
 def _is_pure_c_function(function: BuiltinFunctionType) -> bool:

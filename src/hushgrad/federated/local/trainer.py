@@ -20,6 +20,7 @@ from hushgrad.federated.local.sequential import train_sequentially
 from hushgrad.federated.local.sgd import Sgd, sgd_rules
 from hushgrad.federated.local.updates import CHUNK_BYTES, Updates, dense_clients
 from hushgrad.federated.local.vectorized import VectorizedTraining, size_class
+from hushgrad.federated.local.weights import most_terms
 from hushgrad.gradients.clipping import Block
 from hushgrad.gradients.factors import Gradients
 from hushgrad.gradients.guard import ModelGuard
@@ -92,7 +93,7 @@ class CohortTrainer:
         rules = sgd_rules(optimizer.optimizer, parameters)
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
         while window := next_window(cohort, self._local, stream):
-            for waiting in _alike(window, parameters):
+            for waiting in _alike(window, most_terms(parameters)):
                 while waiting:
                     with self._guarded(parameters, waiting, stream) as (passes, state):
                         count, blocks, losses = self._train_some(waiting, passes, state, rules)
@@ -154,7 +155,8 @@ class CohortTrainer:
         self, clients: list[Client], passes: Passes, state: ModelState, rules: dict[str, Sgd]
     ) -> tuple[int, dict[Block, Gradients], Tensor]:
         largest = clients[0]
-        key = self._guard.vetted, largest.kind, size_class(largest, passes.parameters), len(largest.minibatches) > 1
+        own_class = size_class(largest, most_terms(passes.parameters))
+        key = self._guard.vetted, largest.kind, own_class, len(largest.minibatches) > 1
         size, seen = self._footprints.get(key, (0, 0))
         # A few clients of a new sort are weighed first, and again if much larger ones come.
         measure_memory = 2 * seen <= largest.seen
@@ -184,9 +186,9 @@ class CohortTrainer:
         return OptimizerStep(optimizer, None)
 
 
-def _alike(window: list[Client], parameters: dict[str, Tensor]) -> Iterable[list[Client]]:
+def _alike(window: list[Client], max_terms: int) -> Iterable[list[Client]]:
     """Return the clients that can share passes, largest first."""
     found = defaultdict(list)
     for client in sorted(window, key=lambda client: -client.seen):
-        found[client.kind, size_class(client, parameters) if client.minibatches else 0].append(client)
+        found[client.kind, size_class(client, max_terms) if client.minibatches else 0].append(client)
     return found.values()

@@ -39,12 +39,12 @@ _MAX_BRANCHES = 8
 Turn = dict[int, list[tuple[int, int]]]
 
 
-def size_class(client: Client, parameters: dict[str, Tensor]) -> int:
+def size_class(client: Client, max_terms: int) -> int:
     """Return the power of two that bounds the examples seen. It alone decides a client's form, and so its rounding.
 
-    Clients that are too large to keep any of the `parameters` as factors are of one class, so that they share passes.
+    `max_terms` is the model's `most_terms`. Clients too large to keep any factors are of one class, and share passes.
     """
-    examples = min(client.seen, 2 * most_terms(parameters) + 1)
+    examples = min(client.seen, 2 * max_terms + 1)
     return max(_MIN_SIZE_CLASS, 1 << (examples - 1).bit_length())
 
 
@@ -81,7 +81,7 @@ class VectorizedTraining:
                 turns[turn][size].append((row, start))
         self._turns = [turns[turn] for turn in sorted(turns)]
         room = sum(map(max, self._turns))
-        typical = 0.75 * size_class(clients[0], passes.parameters)
+        typical = 0.75 * size_class(clients[0], most_terms(passes.parameters))
         self._weights = LocalWeights(passes.parameters, rules, len(clients), room, typical)
         self._losses = torch.zeros(len(clients), dtype=passes.dtype, device=passes.device)
         self._starts = [(generator, generator.get_state()) for generator in torch_generators(passes.device)]
