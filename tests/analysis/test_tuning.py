@@ -237,6 +237,6 @@ def test_the_score_does_not_follow_a_declared_size(count):
 def test_a_search_that_is_paid_for_survives_test_data_that_fails_at_the_end(count, monkeypatch):
     count(1)
     outcomes = iter([{}])
-    monkeypatch.setattr("hushgrad.analysis.tuning.private.evaluate", lambda *_: next(outcomes))
+    monkeypatch.setattr("hushgrad.tasks.isolated_evaluation.evaluate", lambda *_: next(outcomes))
     with pytest.warns(hg.UtilityWarning, match="cannot be scored"):
         assert tune().internal["test"] is None

@@ -29,7 +29,7 @@ from hushgrad import cli
 from hushgrad.accounting import Plan
 from hushgrad.gradients.sharded import ScatteringAccumulator
 from hushgrad.huggingface import PrivateTrainer
-from hushgrad.training import shard_model
+from hushgrad.training import fsdp_wrapping
 
 GENERATOR = torch.Generator().manual_seed(0)
 TEXTS = [(torch.randint(0, 37, (length,), generator=GENERATOR),) for length in (5, 5, 3, 7, 5, 3, 5, 4, 7)]
@@ -423,7 +423,7 @@ def from_the_command_line(rank, size, folder):
         held.append({name for name, parameter in model.named_parameters() if not isinstance(parameter, DTensor)})
         return build(model, *arguments)
 
-    with patch.object(hg.PrivateTraining, "from_plan", watched), patch.object(shard_model, "_WHOLE_FRACTION", 0.9):
+    with patch.object(hg.PrivateTraining, "from_plan", watched), patch.object(fsdp_wrapping, "_WHOLE_FRACTION", 0.9):
         statuses = {name: status_of(words[name]) for name in ("lora", "full")}
         Path("stop").touch()
         statuses["task"] = status_of(words["task"])

@@ -189,7 +189,7 @@ def _build(task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
         if is_fully_sharded(model) and not settings.shard_model:
             raise SettingError("The task's model is sharded by fully_shard. Train it with --shard-model.")
         return model, optimizer
-    from hushgrad.training.shard_model import sharded_model  # FSDP is slow to import.
+    from hushgrad.training.fsdp_wrapping import sharded_model  # FSDP is slow to import.
 
     device = _device_for_shards(task, settings)
     model = sharded_model(task.new_model, join_ranks(device), device)

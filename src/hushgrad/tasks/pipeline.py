@@ -29,7 +29,7 @@ from hushgrad.stages import stage, stages_shown
 from hushgrad.tasks.calibration.calibrator import ArrayCalibrator
 from hushgrad.tasks.central import ResolvedRun, ranks_of
 from hushgrad.tasks.fitting import fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes, warm_up
-from hushgrad.tasks.held_out_scoring import scorer_for
+from hushgrad.tasks.isolated_evaluation import evaluator_for
 from hushgrad.tasks.request import RunRequest, given_settings
 from hushgrad.tasks.run_directory import Outcome, RunDirectory, RunState, checkpoint_guarantee
 from hushgrad.tasks.settings import Settings
@@ -187,12 +187,12 @@ def train_and_release(
     if ranks.on_rank_zero(lambda: directory.drop_if_surpassed(run)):
         return directory.stored_outcome(ranks)
 
-    score = scorer_for(task, model, run)
+    test_metrics = evaluator_for(task, model, run)
     baseline = {}
     # Test data that cannot be scored must fail now, not after the training. A table's codes always can be.
     if task.test is not None and not is_plain_table(task.description):
         with stage("Scoring the untrained model"):
-            initial = score(task) or {}
+            initial = test_metrics(task) or {}
         if "perplexity" in initial and not run.steps_taken:
             baseline = {"initial_perplexity": initial["perplexity"]}
     elif task.test is None and run.leads:
@@ -219,7 +219,7 @@ def train_and_release(
     test = None
     if task.test is not None:
         with stage("Scoring"):
-            test = (score(task) or {}) | baseline
+            test = (test_metrics(task) or {}) | baseline
     if not run.leads:
         run.release(directory.path)  # Rank zero writes it, and may need this rank's shards.
         return Outcome(guarantee=run.guarantee, test=None, state=state, leads=False, stop=stop)

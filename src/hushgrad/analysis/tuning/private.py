@@ -33,16 +33,15 @@ from hushgrad.analysis.tuning.trials import Trials, quietly
 from hushgrad.errors import BudgetExceeded, ModelError, OutputError, UtilityWarning
 from hushgrad.evaluation.metrics import MetricArgument
 from hushgrad.files import writing
-from hushgrad.gradients.state import writes_undone
 from hushgrad.mechanism.assumptions import NotCovered, unit_for
 from hushgrad.mechanism.budget import LedgerCharge, StepBudget
 from hushgrad.mechanism.queries import Queries
 from hushgrad.mechanism.selection import PrivateSelection
 from hushgrad.tasks import Settings, Task
 from hushgrad.tasks.central import finishing_query
-from hushgrad.tasks.evaluation import Metrics, evaluate
+from hushgrad.tasks.evaluation import Metrics
 from hushgrad.tasks.fitting import check_fitted, fit_under_plan, paid_for, planned_guarantee, preprocessed_bytes
-from hushgrad.tasks.held_out_scoring import copy_of
+from hushgrad.tasks.isolated_evaluation import evaluate_on_copy
 from hushgrad.tasks.pipeline import hopeless_error
 from hushgrad.tasks.plan import resolve_plan
 from hushgrad.tasks.request import REQUEST_FILE, RunRequest
@@ -349,10 +348,7 @@ class PrivateSearch:
 
 
 def _exact_test_metrics(task: Task, model: nn.Module) -> Metrics | None:
-    if task.test is None:
-        return None
-    with writes_undone(model, task.loss):
-        return evaluate(task, copy_of(model))
+    return None if task.test is None else evaluate_on_copy(task, model)
 
 
 def _final_test_metrics(task: Task, model: nn.Module) -> Metrics | None:

@@ -1,4 +1,4 @@
-"""Scoring a run's model on test data, so that a module which remembers its inputs cannot release them."""
+"""Evaluating a run's model on test data, so that a module which remembers its inputs cannot release them."""
 
 import copy
 from collections.abc import Callable
@@ -13,21 +13,26 @@ from hushgrad.tasks.task import Task
 from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.run import Run, running_model
 
-Scorer = Callable[[Task], Metrics | None]
+Evaluator = Callable[[Task], Metrics | None]
 """Returns the task's test metrics for the weights that the run would end with now. Only rank zero gets them."""
 
 
-def scorer_for(task: Task, model: nn.Module, run: Run) -> Scorer:
-    """Return what scores `model`, which `run` trains. All the ranks call this, and the function that it returns."""
+def evaluator_for(task: Task, model: nn.Module, run: Run) -> Evaluator:
+    """Return what evaluates `model`, which `run` trains. All the ranks call this, and the function that it returns."""
     if task.test is not None and is_fully_sharded(model):
-        return partial(_score_in_place, model, run)
+        return partial(_evaluate_in_place, model, run)
     if task.test is not None and run.leads:
-        return partial(_score_copy, copy_of(model), model, run)
+        return partial(_evaluate_run_on_copy, _copy_of(model), model, run)
     return lambda _: None
 
 
-def copy_of(model: nn.Module) -> nn.Module:
-    """Return a copy of `model` to score test data on."""
+def evaluate_on_copy(task: Task, model: nn.Module, copied: nn.Module | None = None) -> Metrics:
+    """Return the test metrics of a copy of `model`, which is made here unless given, and leave `model` as it was."""
+    with writes_undone(model, task.loss):
+        return evaluate(task, _copy_of(model) if copied is None else copied)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(model)
     except (RuntimeError, TypeError) as error:
@@ -37,14 +42,13 @@ def copy_of(model: nn.Module) -> nn.Module:
         ) from error
 
 
-def _score_copy(copied: nn.Module, model: nn.Module, run: Run, task: Task) -> Metrics:
+def _evaluate_run_on_copy(copied: nn.Module, model: nn.Module, run: Run, task: Task) -> Metrics:
     with run.result():
         copied.load_state_dict(model.state_dict())
-    with writes_undone(model, task.loss):
-        return evaluate(task, copied)
+    return evaluate_on_copy(task, model, copied)
 
 
-def _score_in_place(model: nn.Module, run: Run, task: Task) -> Metrics | None:
+def _evaluate_in_place(model: nn.Module, run: Run, task: Task) -> Metrics | None:
     """No rank has room for a copy, so whatever the model writes is undone, as it is after a step."""
     with run.result(), running_model(run, "score the test data"):
         if not run.leads:
