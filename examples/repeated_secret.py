@@ -66,7 +66,8 @@ def train_without_privacy(task, *, steps, batch_share, learning_rate):
     """Return the model after ordinary steps of Adam, each on a fraction of the chats, with no clipping or noise."""
     model, optimizer = task.build()
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * group.get("lr_scale", 1) * (1 - step / steps)
         rows = random.sample(range(len(task.data)), round(batch_share * len(task.data)))
         optimizer.zero_grad()
         for batch in batches(task.data, rows):

@@ -31,14 +31,14 @@ def load(options):
     import transformers
 
     from hushgrad.pretrained.base import BaseModel
-    from hushgrad.pretrained.language_model import build_model
+    from hushgrad.pretrained.language_model import ModelFactory
 
     base = BaseModel.find(options.model)
     tokenizer = base.tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     texts = [json.loads(line)["text"] + tokenizer.eos_token for line in options.file.read_text().splitlines()]
     records = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts)["input_ids"]]
-    model = build_model(base, "lora")
+    model = ModelFactory(base, "lora")()
     # The command line trains without dropout, and the trainers would turn it on.
     model.train = lambda mode=True: model
     return model, records, transformers.DataCollatorForSeq2Seq(tokenizer)

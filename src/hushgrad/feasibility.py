@@ -41,6 +41,8 @@ _MIN_RATE_CHANGE = 3.0  # A smaller change of the learning rate does about as of
 _SAMPLED_WEIGHTS = 4096
 _MAX_HEAD = 0.1  # The fraction of a pretrained model's weights above which more than a head is taken to be trained.
 UNNORMALISED = "unnormalised adaptive"
+RATE_FACTOR = "lr_scale"
+"""A key of a parameter group whose learning rate is that many times the run's, to suit the size of its weights."""
 
 
 class _Movement(NamedTuple):
@@ -52,7 +54,7 @@ class _Movement(NamedTuple):
 
 
 # By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
-FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 3.5), "full": _Movement(0.003, 0.025, 0.12)}
+FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 1.8), "full": _Movement(0.003, 0.025, 0.12)}
 
 
 class Check(NamedTuple):
@@ -353,6 +355,7 @@ def public_quantities(
         **clipping_of(clip),
     }
     groups = [group for group in optimizer.param_groups if not trained.isdisjoint(map(id, group["params"]))]
+    groups = [group for group in groups if RATE_FACTOR not in group] or groups
     options: list[KeywordArguments] = [{**common, **stepping_of(group)} for group in groups] or [common]
     return max(options, key=lambda option: assess(plan, **option).margin)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -124,11 +125,13 @@ class BaseModel:
             raise ModelError(f"The weights of {self.name!r} are all zero or not finite. Choose another with --model.")
         return scale
 
-    def load(self, auto_class: type) -> nn.Module:
+    def load(self, auto_class: type, *, mapped: bool = False) -> nn.Module:
         """Return a new copy of the model in eval mode, so without dropout and with BatchNorm's statistics fixed.
 
         Args:
             auto_class: Which head it gets, such as `transformers.AutoModel` or `AutoModelForCausalLM`.
+            mapped: Leave the weights in their files and their stored type, where they take no memory of this
+                process's own. `float()` then gives the usual model.
 
         Raises:
             ModelError: If the files lack a layer, which transformers would draw at random.
@@ -136,7 +139,7 @@ class BaseModel:
         with self._loading("weights"):
             model, report = auto_class.from_pretrained(  # type: ignore[attr-defined]
                 self.folder,
-                dtype=torch.float32,
+                dtype="auto" if mapped else torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
                 # A configuration may name a kernel on the hub here, which is code.
@@ -151,10 +154,24 @@ class BaseModel:
                 f"The files of {self.name!r} lack weights that a {type(model).__name__} needs, such as {missing[0]!r}. "
                 "Choose another with --model."
             )
+        if model.dtype != torch.float32:
+            self._compute_buffers_in_float32(model, auto_class)
         # PEFT writes this into an adapter's configuration, where the cache's path would be of no use to others.
         model.name_or_path = self.name
         model.config.name_or_path = self.name
         return model.eval()
+
+    def _compute_buffers_in_float32(self, model: "transformers.PreTrainedModel", auto_class: Any) -> None:
+        """A table that the files do not hold, such as of positions, was computed in the weights' narrower type."""
+        import accelerate  # It is slow to import.
+
+        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            wide = auto_class.from_config(self.config(), dtype=torch.float32, attn_implementation=None)
+        stored = model.state_dict()
+        for name, buffer in wide.named_buffers():
+            if name not in stored:
+                model.get_buffer(name).data = buffer
+        model.config.dtype = torch.float32
 
     def tokenizer(self) -> "transformers.PreTrainedTokenizerBase":
         """Return the model's tokenizer."""
@@ -188,7 +205,7 @@ class BaseModel:
             config = peft.LoraConfig(
                 r=LORA_RANK,
                 lora_alpha=LORA_ALPHA,
-                target_modules=_lora_targets(model),
+                target_modules=lora_targets(model),
                 fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
                 task_type=task_type,
             )
@@ -286,7 +303,7 @@ def _read_json(name: str, file: Path) -> JsonObject:
     return document
 
 
-def _lora_targets(model: nn.Module) -> list[str]:
+def lora_targets(model: nn.Module) -> list[str]:
     """Return the names of the linear layers but the output or, in a network that has none, of its convolutions."""
     output = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
     excluded = set() if output is None else set(output.modules())

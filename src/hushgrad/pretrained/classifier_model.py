@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hushgrad.feasibility import RATE_FACTOR
 from hushgrad.mechanism.queries import Queries
 from hushgrad.pretrained.encoder import PretrainedEncoder, embed
 from hushgrad.tables.encoder import Encoder
 from hushgrad.tables.models import Features, through_link
 from hushgrad.tables.schema import Schema
-from hushgrad.tasks.optimizers import RATE_FACTOR
 from hushgrad.tasks.recipes import Recipe
 from hushgrad.tasks.whitening import learn_directions, learn_mean
 

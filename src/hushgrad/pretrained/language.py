@@ -5,7 +5,6 @@ from the records before training, and whatever can be refused is refused here, b
 """
 
 import warnings
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from hushgrad import checks
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.pretrained import language_model
+from hushgrad.pretrained.adapter_balance import AdapterBalance
 from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.language_data import TokenFile, Tokenisation, TokenRecords
 from hushgrad.tables.cells import Cells
@@ -108,9 +108,12 @@ def open_language(
         )
         internal["notes"] = [*internal.get("notes", ()), note]
 
+    balance = None
+    if adapt == "lora":
+        balance = AdapterBalance.of(base, tokenisation.tokenizer, language_model.context_length(base.config()))
     return Task(
-        model=partial(language_model.build_model, base, adapt),
-        optimizer=adam,
+        model=language_model.ModelFactory(base, adapt, balance),
+        optimizer=adam if balance is None else balance.optimizer,
         data=read.records.subset(train.positions),
         loss=language_model.next_token_loss,
         test=test_records,
@@ -121,7 +124,7 @@ def open_language(
         groups=train.groups(group, ()),
         test_groups=None if held is None else held.groups(group, ()),
         partition_values=train.groups(partition, ()),
-        recipe=language_model.recipe_for(base, adapt),
+        recipe=language_model.recipe_for(base, balance),
         provenance=Provenance(
             initial_weights=base.initial_weights,
             threshold_choice="fixed before training: the built-in default",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from hushgrad.errors import ModelError
 from hushgrad.evaluation.metrics import Metric
 from hushgrad.feasibility import FINE_TUNING_MOVEMENT
+from hushgrad.pretrained.adapter_balance import AdapterBalance
 from hushgrad.pretrained.base import BaseModel, transformers
 from hushgrad.pretrained.language_data import IGNORED
 from hushgrad.tasks.adam import AdamRecipe
@@ -25,14 +27,15 @@ _TOKENS_AT_ONCE = 1024
 _LOSS_LIMIT = 10.0
 
 
-def recipe_for(base: BaseModel, adaptation: str) -> AdamRecipe:
-    """Return the default settings of a run, which were set on benchmarks/accuracy/language_sweep.csv."""
-    if adaptation == "lora":
-        # PEFT draws an adapter's first factor uniformly, within one over the root of its layer's width.
-        weight_scale = 1 / math.sqrt(3 * base.config().get_text_config().hidden_size)
+def recipe_for(base: BaseModel, balance: AdapterBalance | None) -> AdamRecipe:
+    """Return the default settings for adapters with this `balance`, or without one for training every weight.
+
+    They were set on benchmarks/accuracy/language_sweep.csv.
+    """
+    if balance is None:
+        drift = FINE_TUNING_MOVEMENT["full"].advised * base.weight_scale()
     else:
-        weight_scale = base.weight_scale()
-    drift = FINE_TUNING_MOVEMENT[adaptation].advised * weight_scale
+        drift = FINE_TUNING_MOVEMENT["lora"].advised * balance.weight_scale
     return AdamRecipe(
         epochs=2,
         most_steps=2000,
@@ -59,9 +62,27 @@ def context_length(config: "transformers.PretrainedConfig") -> float:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
-def build_model(base: BaseModel, adaptation: str) -> "transformers.PreTrainedModel":
-    """Return the base model in float32, with LoRA adapters or with every weight trainable."""
-    return base.adapt(base.load(transformers.AutoModelForCausalLM), adaptation, task_type="CAUSAL_LM")
+@dataclass(frozen=True)
+class ModelFactory:
+    """Makes the base model, with LoRA adapters that have this `balance` or with every weight trainable."""
+
+    base: BaseModel
+    adaptation: str
+    balance: AdapterBalance | None = None
+
+    def __call__(self) -> "transformers.PreTrainedModel":
+        """Return a new model in float32."""
+        return self._adapted(self.base.load(transformers.AutoModelForCausalLM))
+
+    def mapped(self) -> "transformers.PreTrainedModel":
+        """Return a new model whose base is still in its files, in their type."""
+        return self._adapted(self.base.load(transformers.AutoModelForCausalLM, mapped=True))
+
+    def _adapted(self, model: nn.Module) -> "transformers.PreTrainedModel":
+        model = self.base.adapt(model, self.adaptation, task_type="CAUSAL_LM")
+        if self.balance is not None:
+            self.balance.apply(model)
+        return model
 
 
 def next_token_loss(model: "transformers.PreTrainedModel", batch: Mapping[str, Tensor]) -> Tensor:

@@ -57,7 +57,7 @@ class LanguagePredictor:
         else:
             self.base = BaseModel.from_description(named)
         with torch.random.fork_rng(devices=[]):
-            self.model = language_model.build_model(self.base, self.adaptation)
+            self.model = language_model.ModelFactory(self.base, self.adaptation)()
         stored.fill(self.model)
         self._tokenizer = self.base.tokenizer()
         self._context = language_model.context_length(self.model.config)

@@ -12,8 +12,11 @@ from hushgrad.tasks.recipes import Recipe
 
 
 def adam(parameters: Iterator[nn.Parameter]) -> Adam:
-    """Return Adam over those of `parameters` that are trained."""
-    return Adam([parameter for parameter in parameters if parameter.requires_grad])
+    """Return Adam over those of `parameters` that are trained.
+
+    It has no momentum. A decaying rate averages the noise already, and in a short run momentum only lags.
+    """
+    return Adam([parameter for parameter in parameters if parameter.requires_grad], betas=(0.0, 0.999))
 
 
 @dataclass(frozen=True, kw_only=True)

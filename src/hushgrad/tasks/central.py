@@ -21,7 +21,7 @@ from hushgrad.tasks.fitting import check_borrowed, check_fitted
 from hushgrad.tasks.optimizers import check_resumed_rate, clip_for_learning_rate, linear_decay, override
 from hushgrad.tasks.plan import check_finishing_reserve, resolve_plan, validation_for
 from hushgrad.tasks.settings import Settings, usable_device
-from hushgrad.tasks.task import Task
+from hushgrad.tasks.task import MapsWeights, Task
 from hushgrad.training import Checkpoints, PrivateTraining, sharding
 from hushgrad.training.averaging import MovingAverage
 from hushgrad.training.distributed import Ranks, join_ranks, launched_ranks
@@ -192,7 +192,10 @@ def _build(task: Task, settings: Settings) -> tuple[nn.Module, Optimizer]:
     from hushgrad.training.fsdp_wrapping import sharded_model  # FSDP is slow to import.
 
     device = _device_for_shards(task, settings)
-    model = sharded_model(task.new_model, join_ranks(device), device)
+    if isinstance(task.model, MapsWeights):
+        model = sharded_model(task.model.mapped, join_ranks(device), device).float()
+    else:
+        model = sharded_model(task.new_model, join_ranks(device), device)
     return model, task.new_optimizer(model)
 
 

@@ -4,12 +4,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from hushgrad.errors import SettingError
+from hushgrad.feasibility import RATE_FACTOR
 from hushgrad.gradients.bounds import ClipPolicy
 from hushgrad.mechanism import AdaptiveClip
 from hushgrad.tasks.recipes import Recipe
 
-RATE_FACTOR = "lr_scale"
-"""A key of a parameter group whose learning rate is that many times the run's."""
 SHRINKAGE = "shrinkage"
 """A key of an SGD parameter group: by how much weight decay alone lowers the logarithm of a weight over the run."""
 

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ TaskState = Literal["plain", "raw", "fitted", "draft"]
 MEASURES = ("accuracy", "auc", "r2", "loss")
 _KINDS: dict[str, type] = {"recipe": Recipe, "provenance": Provenance, "description": Mapping, "internal": Mapping}
 _MEMBERS = {"preprocessing": ("share", "thresholds", "learn", "apply"), "finishing": ("share", "finish")}
+
+
+@runtime_checkable
+class MapsWeights(Protocol):
+    """A task's `model` that can also leave the weights in their files, so that a rank reads only its own shards."""
+
+    def mapped(self) -> nn.Module:
+        """Return a new model whose weights are mapped into memory in their stored type. `float()` completes it."""
 
 
 @dataclass(frozen=True, eq=False)
