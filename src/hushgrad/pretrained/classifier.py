@@ -244,8 +244,8 @@ class EncoderCalibrator(Calibrator):
         return min(super()._features(architecture, size), _FEATURES_PER_ROOT * math.sqrt(size))
 
     def _is_restrained(self, architecture: Mapping[str, JsonValue]) -> bool:
-        """A head alone is, on whitened embeddings."""
-        return self.encoder.adapt == "head"
+        """A head is, on whitened embeddings. With a trained encoder it takes fewer steps, and fits less still."""
+        return True
 
     def finish(self, queries: Queries, task: Task, model: nn.Module) -> JsonObject:
         """Return the entries of `model.json` that hold the calibration, and say whether the model beats a constant."""
