@@ -25,7 +25,7 @@ from reference import (
 from torch import nn, randn
 
 import hushgrad as hg
-from hushgrad.gradients.state import buffers_kept
+from hushgrad.gradients.state import writes_undone
 
 pytestmark = pytest.mark.filterwarnings("ignore::hushgrad.SlowPathWarning")
 
@@ -332,7 +332,7 @@ def test_a_replacement_never_normalises_a_single_value(features):
 
 def test_buffers_that_are_written_or_replaced_are_put_back():
     model = nn.Sequential(nn.BatchNorm1d(2))
-    with buffers_kept(model):
+    with writes_undone(model):
         model(torch.randn(5, 2))
         model[0].running_var = torch.zeros(2)
     assert [buffer.tolist() for buffer in model.buffers()] == [[0, 0], [1, 1], 0]

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from language_models import save_language_model
+from language_models import byte_tokenizer, save_language_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -358,7 +358,17 @@ def under_a_trainer(rank, size, folder):
     resumed = trainer(sharded_llama(folder, "full"), folder / "trainer", size)
     resumed.train(resume_from_checkpoint=True)
     resumed.save_model()
-    return resumed.evaluate([{"input_ids": TEXTS[0][0], "labels": TEXTS[0][0]}] * 2)["eval_loss"]
+    norm = resumed.model.model.norm
+    norm.register_buffer("total", torch.zeros(()))
+    norm.seen = []
+
+    def remember(module, inputs):
+        module.total += inputs[0].sum()
+        module.seen.append(inputs[0])
+
+    norm.register_forward_pre_hook(remember)
+    records = [{"input_ids": TEXTS[0][0], "labels": TEXTS[0][0]}] * 2
+    return {"losses": [resumed.evaluate(records)["eval_loss"] for _ in range(2)], "kept": [norm.total, *norm.seen]}
 
 
 class Remembering(nn.Module):
@@ -480,7 +490,10 @@ def main(folder):
     alone = long_run(network(), clip=hg.AdaptiveClip(), diagnostics=hg.NoisedLoss())
     list(islice(alone, 3))
     alone.save(folder / "from-1")
-    save_language_model(folder / "chat-base")
+    LlamaForCausalLM.from_pretrained(save_language_model(folder / "wide")).bfloat16().save_pretrained(
+        folder / "chat-base"
+    )
+    byte_tokenizer().save_pretrained(folder / "chat-base")
     rows = (f"{row % 6},visit {row} went {'well' * (row % 3)}" for row in range(9))
     (folder / "texts.csv").write_text("\n".join(["author,text", *rows]))
     for work, size in (

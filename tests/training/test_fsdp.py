@@ -153,9 +153,9 @@ def test_a_trainer_stops_resumes_and_saves_the_model_of_one_process(folder, tmp_
     assert not torch.allclose(saved.lm_head.weight, script.llama(folder).lm_head.weight, atol=1e-3)
     assert (folder / "trainer" / "guarantee.json").exists()
     tokens = script.TEXTS[0][0][None]
-    assert torch.load(folder / "under_a_trainer-2-1.pt") == pytest.approx(
-        saved(tokens, labels=tokens).loss.item(), 1e-4
-    )
+    evaluated = torch.load(folder / "under_a_trainer-2-1.pt")
+    assert evaluated["losses"] == pytest.approx([saved(tokens, labels=tokens).loss.item()] * 2, 1e-4)
+    assert evaluated["kept"] == [0]
 
 
 @pytest.mark.parametrize("name", ["task", "lora", "full"])

@@ -170,21 +170,6 @@ def writes_undone(model: nn.Module, loss: object = None) -> Iterator[None]:
         state.restore()
 
 
-@contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Return a context after which the buffers are as they were. It is for a model whose other state FSDP manages."""
-    saved = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, values in saved:
-            setattr(module, name, buffer.copy_(values))
-
-
 def _owns_its_memory(tensor: Tensor) -> bool:
     """False for memory that NumPy, a file or another process shares, which can change behind PyTorch's back."""
     storage = tensor.untyped_storage()

@@ -32,7 +32,6 @@ from hushgrad.data.records import as_records
 from hushgrad.data.units import UnitIds
 from hushgrad.errors import BudgetExceeded, DataError, HushgradError, ModelError, OutputError, SettingError
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.gradients.state import buffers_kept, writes_undone
 from hushgrad.huggingface.records import CollatedAlone, unit_column, with_ids, with_length_buckets
 from hushgrad.huggingface.resuming import ResumePoint, checkpoint_in, resume_point
 from hushgrad.mechanism.diagnostics import Diagnostics
@@ -43,7 +42,7 @@ from hushgrad.training.checkpointer import remove_checkpoint
 from hushgrad.training.divergence import check_finite
 from hushgrad.training.layout import is_fully_sharded
 from hushgrad.training.release import write_guarantee
-from hushgrad.training.run import save_model
+from hushgrad.training.run import evaluating_model, save_model
 from hushgrad.training.unit_order import unit_order_file
 from hushgrad.training.weight_files import weight_paths_in
 
@@ -232,7 +231,7 @@ class PrivateTrainer(Trainer):
 
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Run a batch of an evaluation or a prediction, and undo whatever that writes into the model."""
-        with buffers_kept(self.model) if self._is_sharded else writes_undone(self.model):
+        with evaluating_model(self.run):
             return super().prediction_step(model, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:

@@ -27,7 +27,7 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.accumulator import UNCHECKED_UNITS
 from hushgrad.gradients.guard import Parameters
 from hushgrad.gradients.sharded import ShardedWeight
-from hushgrad.gradients.state import CopyOnWriteTensor
+from hushgrad.gradients.state import CopyOnWriteTensor, writes_undone
 from hushgrad.training.distributed import OutOfStep, Ranks, describe_error, error_from
 from hushgrad.training.layout import Layout
 
@@ -85,6 +85,19 @@ class ShardedLayout(Layout):
     def running(self, purpose: str) -> Iterator[None]:
         with self.gathering(purpose), _unwritten(self._tensors):
             yield
+
+    @contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """FSDP runs the model here, so that the block may make collective calls. Its own state is not put back."""
+        with ExitStack() as saved:
+            with self._as_plain_model(self._sharded_parameters()):
+                saved.enter_context(writes_undone(model))
+            try:
+                with _unwritten(self._sharded_parameters()):
+                    yield
+            finally:
+                with self._as_plain_model(self._sharded_parameters()):
+                    saved.close()
 
     def parameters(self, model: nn.Module) -> Parameters:
         self._sharded_parameters()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hushgrad.aliases import StateDict
 from hushgrad.gradients.guard import Parameters
+from hushgrad.gradients.state import writes_undone
 
 
 class Layout:
@@ -25,6 +26,10 @@ class Layout:
     def running(self, purpose: str) -> AbstractContextManager[None]:
         """Return a `gathering` for the user's own code, whose writes to shards are undone and refused."""
         return nullcontext()
+
+    def evaluating(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which all the ranks run `model` in step, and after which it is as it was."""
+        return writes_undone(model)
 
     def summing(self, trained: Parameters, batch_size: int) -> AbstractContextManager[None]:
         """Return a `gathering` in which each rank clips its part of a batch of about `batch_size` units."""

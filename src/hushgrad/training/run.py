@@ -675,6 +675,11 @@ def running_model(run: Run, purpose: str) -> AbstractContextManager[None]:
     return run._layout.running(purpose)
 
 
+def evaluating_model(run: Run) -> AbstractContextManager[None]:
+    """Return a context in which all the ranks run the model in step, and after which it is as it was."""
+    return run._layout.evaluating(run._model)
+
+
 def save_model(run: Run, folder: Path) -> None:
     """Have rank zero write the present weights and the guarantee to `folder`. All the ranks call this."""
     with run._gathering("save the model"):
