@@ -96,7 +96,7 @@ def test_balanced_adapters_train_as_those_with_an_alpha_for_each_layer(uneven):
     for model, optimizer in zip((balanced, reference), optimizers, strict=True):
         override(optimizer, "lr", 0.01)
         settings = {"noise_multiplier": 0.1, "steps": 3, "batch_size": 4, "insecure_seed": 0}
-        with pytest.warns(UserWarning):
+        with pytest.warns(hg.UtilityWarning):
             hg.PrivateTraining(model, optimizer, ROWS, text_loss, **settings).fit(progress=False)
     torch.testing.assert_close(text_loss(balanced, ROWS), text_loss(reference, ROWS), rtol=1e-3, atol=0)
     assert (text_loss(balanced, ROWS) - before).abs().min() > 0.1

@@ -5,7 +5,7 @@ Shapes: B examples, T tokens or positions, and a parameter seen as a (P, Q) matr
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -343,12 +343,17 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
     readers = defaultdict(list)
     for outer in blocks:
         if isinstance(outer, Outer):
-            readers[outer.right.data_ptr(), outer.right.shape, outer.right.stride()].append(outer)
+            readers[place_of(outer.right)].append(outer)
     for alike in readers.values():
         if len(alike) > 1:
             once = cache(partial(gram, alike[0].right))
             for outer in alike:
                 outer.right_gram = once
+
+
+def place_of(tensor: Tensor) -> Hashable:
+    """Return what two tensors that both exist have in common only if they are the same elements of memory."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def gram(factor: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from hushgrad.gradients.factors import (
     Tied,
     cheaper_to_build,
     gram,
+    place_of,
     row_norms,
     without_bfloat16,
 )
@@ -67,6 +68,7 @@ class Layout:
         self.starts: list[int] = [0, *np.cumsum(sizes).tolist()]
         self.owners = self._tensor(np.arange(len(sizes)).repeat(sizes))
         self._halves: dict[int, tuple[Layout, Layout]] = {}
+        self._last_input: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -76,6 +78,13 @@ class Layout:
         if self.sizes[0] == self.sizes[-1]:
             return values.unflatten(0, (len(self), -1)).sum(1)
         return values.new_zeros(len(self), *values.shape[1:]).index_add_(0, self.owners, values)
+
+    def input_gram(self, right: Tensor) -> Tensor:
+        """Return the Gram matrices of the bins of `right`. Layers in a row that read one input share them."""
+        # The input is held, so that no other tensor can come to lie in its place.
+        if self._last_input is None or place_of(self._last_input[0]) != place_of(right):
+            self._last_input = right, gram(self.bins.take(right))
+        return self._last_input[1]
 
     def divided(self, at: int) -> tuple["Layout", "Layout"]:
         """Return the layouts of the first `at` units and of the rest."""
@@ -143,7 +152,7 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
         return Dense(layout.summed(gradients.build()))
     gradients = without_bfloat16(gradients)
     tokens, height, width = (gradients.outer if isinstance(gradients, Tied) else gradients).dimensions()
-    if layout.sizes[0] < layout.sizes[-1] and height * width <= 2 * tokens * (height + width):
+    if layout.sizes[0] < layout.sizes[-1] and height * width <= tokens * (height + width):
         return Dense(layout.summed(gradients.build()))
     if isinstance(gradients, Tied):
         gradients = Tied(gradients.outer, _merged(gradients.rows, layout))
@@ -171,16 +180,14 @@ class _Shared:
         bins = self.layout.bins
         outer = _outer(self.examples)
         left = bins.take(outer.left)
-        right = bins.take(outer.right)
         left_gram = gram(left)
-        right_gram = gram(right)
+        right_gram = self.layout.input_gram(outer.right)
         sizes = (left_gram.diagonal(0, 1, 2) + right_gram.diagonal(0, 1, 2)).view(len(bins.owners), -1)
         terms = bins.by_slot(left_gram.mul_(right_gram))
         if isinstance(self.examples, Tied):
             rows = self.examples.rows
-            binned = Tied(
-                Outer(left, right), EmbeddingRows(bins.take(rows.indices), bins.take(rows.values), rows.height)
-            )
+            binned_rows = EmbeddingRows(bins.take(rows.indices), bins.take(rows.values), rows.height)
+            binned = Tied(Outer(left, bins.take(outer.right)), binned_rows)
             terms = torch.cat([terms, bins.by_slot(binned.cross_terms())], 1)
         by_slot = torch.stack([terms.sum(1), terms.abs_().sum(1), sizes.sum(1)])
         squares = by_slot.new_zeros(3, len(self.layout) + 1).index_add_(1, bins.owners, by_slot)[:, :-1]

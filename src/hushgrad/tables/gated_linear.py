@@ -23,7 +23,7 @@ def gated_linear(
     """Multiply each feature by its column's gate, and return the products with all the `weights`, side by side.
 
     Args:
-        features: Of shape (rows, features), column after column.
+        features: Of shape (rows, features), column after column. They may be overwritten.
         gates: One value for each column.
         weights: Matrices of shape (outputs, features).
         column_of_feature: For each feature, the index of its column.
@@ -45,9 +45,14 @@ def _gated_linear(
     if not inputs.numel() or autocast(inputs) is not inputs or any(matrix.transposed for matrix in matrices):
         raise Decline
     rows = inputs.flatten(0, -2)
-    gated = rows * shared_gates.value.index_select(0, tape.weight(column_of_feature).value)
     joined = torch.cat([matrix.value for matrix in matrices])
-    output = F.linear(gated, joined)
+    columns = zip(joined.split_with_sizes(widths, 1), rows.t().split_with_sizes(widths), strict=True)
+    # (columns, outputs, rows): with the rows last, the sums over the other two are quick.
+    by_column = torch.stack([weight @ values for weight, values in columns])
+    output = (shared_gates.value[None] @ by_column.flatten(1)).view(len(joined), -1).t().contiguous()
+    gate_of_feature = shared_gates.value.detach().index_select(0, tape.weight(column_of_feature).value)
+    is_spare = rows.is_contiguous() and not rows.requires_grad
+    gated = rows.mul_(gate_of_feature) if is_spare else rows * gate_of_feature
 
     def by_example(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (tape.size, -1))
@@ -56,16 +61,14 @@ def _gated_linear(
         left = gradient[:, outputs]
         return Product(left, gated) if len(gated) == tape.size else Outer(by_example(left), by_example(gated))
 
-    def of_gates(gradient: Tensor, rows: Tensor) -> Dense:
-        by_feature = (gradient @ joined.to(gradient.dtype)).mul_(rows)
-        # On a CPU this takes a third of the time of `scatter_add`, or of a product with a matrix of zeros and ones.
-        by_column = torch.stack([part.sum(1) for part in by_feature.split_with_sizes(widths, 1)], 1)
-        return Dense(by_column if len(rows) == tape.size else by_example(by_column).sum(1))
+    def of_gates(gradient: Tensor, by_column: Tensor) -> Dense:
+        by_row = (by_column * gradient.t().contiguous()).sum(1).t().contiguous()
+        return Dense(by_row if len(by_row) == tape.size else by_example(by_row).sum(1))
 
     start = 0
     for matrix in matrices:
         stop = start + len(matrix.value)
         tape.record(output, matrix, partial(of_matrix, slice(start, stop)), gated)
         start = stop
-    tape.record(output, shared_gates, of_gates, rows)
+    tape.record(output, shared_gates, of_gates, by_column)
     return tape.batched(output.view(*inputs.shape[:-1], -1))

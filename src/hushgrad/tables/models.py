@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,6 +40,7 @@ class Features(nn.Module):
 
     source: Tensor
     constants: Tensor
+    last_numbers: Tensor
     valued: Tensor
     steps: Tensor
     offsets: Tensor
@@ -47,8 +49,17 @@ class Features(nn.Module):
     def __init__(self, encoder: Encoder, gain: float = 1.0) -> None:
         super().__init__()
         layout = encoder.layout
-        scaled = layout._replace(constants=layout.constants * [[1], [1], [gain], [gain], [gain]])
-        for name, values in scaled._asdict().items():
+        start, _, scale, shift, _ = layout.constants
+        steps = np.array([column.steps for column in encoder.inputs])
+        is_ramp = start < steps[encoder.column_of_feature]
+        last_numbers = np.concatenate([steps, layout.steps])
+        own = {
+            # A ramp reads the copy of its source in which only numbers are left.
+            "source": layout.source + is_ramp * len(last_numbers),
+            "constants": np.array([start + 1, ~is_ramp, -gain * scale, gain * (scale + shift)]),
+            "last_numbers": last_numbers,
+        }
+        for name, values in (layout._asdict() | own).items():
             kind = torch.float32 if values.dtype.kind == "f" else torch.int64
             self.register_buffer(name, torch.tensor(values, dtype=kind), persistent=False)
 
@@ -58,13 +69,13 @@ class Features(nn.Module):
             valued = codes.index_select(-1, self.valued)
             listed = self.positions[(valued.long() + self.offsets).clamp(0, len(self.positions) - 1)]
             codes = torch.cat([codes, torch.where(valued <= self.steps, valued, listed)], -1)
-        start, last, scale, shift, otherwise = self.constants
-        # On a CPU, `index_select` along the last dimension and `where` would each take longer than all of this.
+        codes = torch.cat([codes, torch.where(codes <= self.last_numbers, codes, torch.nan)], -1)
+        # A feature is highest at its peak, and falls to its lowest one code below. A category's does so above, too.
+        peak, reach_above, slope, highest = self.constants
+        # All the work is in place on one wide tensor, as a second one or a `where` would take as long as all of it.
         own = codes.gather(-1, self.source.expand(*codes.shape[:-1], -1))
-        features = (own - start).clamp_min_(0).clamp_max_(1).mul_(scale).add_(shift - otherwise)
-        # A code beyond the last is so by a whole number, which makes this 0 there and 1 elsewhere.
-        is_defined = own.neg_().add_(last + 1).clamp_min_(0).clamp_max_(1)
-        return features.mul_(is_defined).add_(otherwise)
+        distances = own.sub_(peak).clamp_min_(-1).clamp_max_(reach_above).abs_()
+        return distances.mul_(slope).add_(highest).nan_to_num_(0)
 
 
 class TableNetwork(nn.Module):
