@@ -5,8 +5,11 @@ A unit is measured whether or not the step draws it. What is kept is its level, 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ from hushgrad.analysis.experiments.internals import NormEngine, count_fraction, 
 from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for
 from hushgrad.analysis.experiments.output import Progress, describe_clipping
 from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, is_finite, set_learning_rate
+from hushgrad.analysis.experiments.side_by_side import run_all
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction
@@ -274,70 +278,103 @@ class _FirstRunWatcher:
                 self.batches = _sample_batches(meter, others, some, design.plan.sample_rate, count)
 
 
+class _RunWith(NamedTuple):
+    """What a run on all the data showed. `levels` is (measured, studied and forgotten units)."""
+
+    levels: np.ndarray
+    right: np.ndarray | None
+
+
+class _FirstRun(NamedTuple):
+    """What the first run on all the data showed. The fields after `variation` are those of `Measurements`."""
+
+    run: _RunWith
+    variation: Variation
+    everyone: np.ndarray
+    batches: update_rules.BatchSums | None
+    labels: np.ndarray | None
+    random: bool
+
+
 def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Progress) -> Measurements:
     """Train every run of `design`, and return what was measured in them."""
-    population = trainer.population
-    task = trainer.task
-    count = len(design.studied)
-    everyone = Trace(np.arange(len(population)), design.refreshed)
-    first_run = _FirstRunWatcher(design, len(population))
-    traces: list[np.ndarray] = []
-    correct_by_run = []
-    labels = None
-    variations = []
-    for seed in design.seeds:
-        tell(f"run {len(traces) + 1} of {len(design.seeds)} with the records")
-        trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
-        if traces:
-            model = trainer.train(seed, trace)
-        else:
-            model = trainer.train(seed, trace, everyone, first_run)
-            labels = score_examples(task, model, population.records).labels if task.groups is None else None
-            variations.append(_variation("As given", trainer, trace.levels[:, :count], model))
-        traces.append(trace.levels)
-        correct_by_run.append(_fraction_correct(trainer, model, design.studied))
-    with_them = np.stack(traces)
-    studied: dict[Direction, np.ndarray] = {"add": with_them[..., :count]}
-    forgotten: dict[Direction, np.ndarray] = {"add": with_them[..., count:]}
-
-    if design.runs_without:
-        studied["remove"] = _traces_without(trainer, design, design.studied, "the records", tell)
-    if len(design.forgotten):
-        each = enumerate(design.forgotten[:, None], 1)
-        alone = [_traces_without(trainer, design, unit, f"request {number}", tell) for number, unit in each]
-        forgotten["remove"] = np.concatenate(alone, 2)
+    runs = _Runs(trainer, design, tell)
+    left_out = {"the records": design.studied}
+    left_out |= {f"request {number}": unit for number, unit in enumerate(design.forgotten[:, None], 1)}
     others = _comparison_trainers(trainer, design) if design.compare else {}
-    for name, other in others.items():
-        tell(name.lower())
-        variations.append(_variation(name, other, None, None))
-        # Too little noise or too large a clipping norm may diverge, which is itself a finding.
-        with suppress(DivergedError):
-            trace = Trace(design.studied, design.measured)
-            model = other.train(design.seeds[0], trace)
-            variations[-1] = _variation(name, other, trace.levels, model)
+    jobs: list[Callable[[], Any]] = [runs.first]
+    jobs += [partial(runs.with_all, index) for index in range(1, len(design.seeds))]
+    for name, units in left_out.items():
+        jobs += [partial(runs.without, units, name, index) for index in range(design.runs_without)]
+    jobs += [partial(runs.varied, name, other) for name, other in others.items()]
+    results = iter(run_all(jobs, trainer.task, trainer.settings.device))
+
+    first: _FirstRun = next(results)
+    with_all: list[_RunWith] = [first.run, *islice(results, len(design.seeds) - 1)]
+    levels = np.stack([run.levels for run in with_all])
+    count = len(design.studied)
+    studied: dict[Direction, np.ndarray] = {"add": levels[..., :count]}
+    forgotten: dict[Direction, np.ndarray] = {"add": levels[..., count:]}
+    if design.runs_without:
+        studied["remove"], *requests = (np.stack(list(islice(results, design.runs_without))) for _ in left_out)
+        if requests:
+            forgotten["remove"] = np.concatenate(requests, 2)
     return Measurements(
         studied=studied,
         forgotten=forgotten,
-        everyone=everyone.levels,
-        batches=first_run.batches,
-        variations=variations,
-        right=None if correct_by_run[0] is None else np.mean(np.array(correct_by_run), 0),
-        labels=labels if labels is not None and len(np.unique(labels)) <= MAX_GROUPS else None,
-        random=first_run.random,
+        everyone=first.everyone,
+        batches=first.batches,
+        variations=[first.variation, *results],
+        right=None if first.run.right is None else np.mean(np.array([run.right for run in with_all]), 0),
+        labels=first.labels,
+        random=first.random,
     )
 
 
-def _traces_without(
-    trainer: MeasuredTrainer, design: InstanceDesign, units: np.ndarray, name: str, tell: Progress
-) -> np.ndarray:
-    trainer = trainer.without(units)
-    traces = []
-    for number, seed in enumerate(design.seeds[: design.runs_without], 1):
-        tell(f"run {number} of {design.runs_without} without {name}")
-        trace = Trace(units, design.measured)
-        trainer.train(seed, trace)
-        traces.append(trace.levels)
-    return np.stack(traces)
+@dataclass(frozen=True)
+class _Runs:
+    """The kinds of run in a design. An `index` is that of a seed."""
+
+    trainer: MeasuredTrainer
+    design: InstanceDesign
+    tell: Progress
+
+    def first(self) -> _FirstRun:
+        trainer = self.trainer
+        population = trainer.population
+        everyone = Trace(np.arange(len(population)), self.design.refreshed)
+        watcher = _FirstRunWatcher(self.design, len(population))
+        run, model = self._train_with_all(0, everyone, watcher)
+        labels = score_examples(trainer.task, model, population.records).labels if trainer.task.groups is None else None
+        if labels is not None and len(np.unique(labels)) > MAX_GROUPS:
+            labels = None
+        variation = _variation("As given", trainer, run.levels[:, : len(self.design.studied)], model)
+        return _FirstRun(run, variation, everyone.levels, watcher.batches, labels, watcher.random)
+
+    def with_all(self, index: int) -> _RunWith:
+        return self._train_with_all(index)[0]
+
+    def without(self, units: np.ndarray, name: str, index: int) -> np.ndarray:
+        self.tell(f"run {index + 1} of {self.design.runs_without} without {name}")
+        trace = Trace(units, self.design.measured)
+        self.trainer.without(units).train(self.design.seeds[index], trace)
+        return trace.levels
+
+    def varied(self, name: str, other: MeasuredTrainer) -> Variation:
+        self.tell(name.lower())
+        trace = Trace(self.design.studied, self.design.measured)
+        try:
+            model = other.train(self.design.seeds[0], trace)
+        except DivergedError:  # Too little noise or too large a clipping norm may, which is itself a finding.
+            return _variation(name, other, None, None)
+        return _variation(name, other, trace.levels, model)
+
+    def _train_with_all(self, index: int, *watchers: Watcher) -> tuple[_RunWith, nn.Module]:
+        design = self.design
+        self.tell(f"run {index + 1} of {len(design.seeds)} with the records")
+        trace = Trace(np.concatenate([design.studied, design.forgotten]), design.measured)
+        model = self.trainer.train(design.seeds[index], trace, *watchers)
+        return _RunWith(trace.levels, _fraction_correct(self.trainer, model, design.studied)), model
 
 
 def _comparison_trainers(trainer: MeasuredTrainer, design: InstanceDesign) -> dict[str, MeasuredTrainer]:

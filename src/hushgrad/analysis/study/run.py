@@ -13,6 +13,7 @@ from hushgrad.analysis.experiments.input_checks import check_setting_names, chec
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, describe_clipping, progress_printer
 from hushgrad.analysis.experiments.probes import FOLDS
+from hushgrad.analysis.experiments.side_by_side import run_all
 from hushgrad.analysis.study.arms import train_arm
 from hushgrad.analysis.study.design import Compare, ProbeOptions, StudyDesign, central_design
 from hushgrad.analysis.study.federated import federated_design
@@ -129,18 +130,23 @@ def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, t
     }
     runs_of = partial(train_arm, held=held, seeds=seeds, tune=tune, tell=tell)
     calibrates = planned.federation is None and is_calibrated(opened, held.task)
-    by_arm = {
-        name: runs_of(setup, start=start_rate, keep_models=calibrates and setup is private)
-        for name, setup in setups.items()
-    }
-    comparisons = []
-    for other, unit in design.others:
+    jobs = [
+        partial(runs_of, setup, start=start_rate, keep_models=calibrates and setup is private)
+        for setup in setups.values()
+    ]
+    by_arm = dict(zip(setups, run_all(jobs, held.task, settings.device), strict=True))
+    jobs = []
+    for other, _ in design.others:
         rate = by_arm["private"].runs[0].learning_rate
         if rate is not None and issubclass(design.optimizer, torch.optim.SGD):
             # Its clipped steps grow with the clipping norm, so this starts the search at steps of the same length.
             usual = clip_for_learning_rate(policy, recipe.clip)
             rate *= usual / clip_for_learning_rate(other.settings.policy(recipe), usual)
-        comparisons.append(compare_setting(other.name, unit, runs_of(other, start=rate), by_arm["private"], held))
+        jobs.append(partial(runs_of, other, start=rate))
+    comparisons = [
+        compare_setting(other.name, unit, runs, by_arm["private"], held)
+        for (other, unit), runs in zip(design.others, run_all(jobs, held.task, settings.device), strict=True)
+    ]
 
     protocol = StudyProtocol(
         epsilon=float(settings.epsilon) if isinstance(settings.epsilon, Real) else planned.epsilon,
