@@ -89,7 +89,8 @@ def compare(task, out, **settings):
     base, _ = task.build()
     yield "Before", held_out_loss(task, base), answer(base, tokenizer)
 
-    planned = hg.plan(task, **settings).outlooks[0].settings
+    # The same steps, at the lower learning rate that suits a run without noise.
+    planned = hg.plan(task, **{**settings, "epsilon": None, "noise_multiplier": 0.01}).outlooks[0].settings
     model = train_without_privacy(
         task,
         steps=planned["steps"],

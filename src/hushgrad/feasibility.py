@@ -38,6 +38,7 @@ _AMPLE_REACH = 500.0
 _MODEST_DRIFT = 2.0
 _TYPICAL_WEIGHT_SCALE = 0.03
 _MIN_RATE_CHANGE = 3.0  # A smaller change of the learning rate does about as often harm as good.
+_LEAST_MOVEMENT_FRACTION = 0.25
 _SAMPLED_WEIGHTS = 4096
 _MAX_HEAD = 0.1  # The fraction of a pretrained model's weights above which more than a head is taken to be trained.
 UNNORMALISED = "unnormalised adaptive"
@@ -45,16 +46,30 @@ RATE_FACTOR = "lr_scale"
 """A key of a parameter group whose learning rate is that many times the run's, to suit the size of its weights."""
 
 
-class _Movement(NamedTuple):
-    """How far Adam should move a weight over a run, in weight scales, taking its steps for a random walk."""
+class Movement(NamedTuple):
+    """How far Adam should move a weight over a run, in weight scales, taking its steps for a random walk.
+
+    Attributes:
+        ample_signal: With more signal than this, the steps agree more often, and less than `advised` is better.
+    """
 
     least: float
     advised: float
     most: float
+    ample_signal: float = math.inf
+
+    def fraction_for(self, plan: Plan) -> float:
+        """Return how much of `advised` suits `plan`."""
+        return min(1.0, max(_LEAST_MOVEMENT_FRACTION, math.sqrt(self.ample_signal / _signal(plan))))
+
+
+def _signal(plan: Plan) -> float:
+    """Return the ratio of a run's summed gradients to its noise along one direction, if the gradients all agreed."""
+    return plan.batch_size * math.sqrt(plan.steps) / plan.effective_multiplier
 
 
 # By which weights of a pretrained model are trained. Set on benchmarks/accuracy/language_sweep.csv.
-FINE_TUNING_MOVEMENT = {"lora": _Movement(0.1, 1.0, 1.8), "full": _Movement(0.003, 0.025, 0.12)}
+FINE_TUNING_MOVEMENT = {"lora": Movement(0.1, 1.0, 1.8, ample_signal=600), "full": Movement(0.003, 0.025, 0.12)}
 
 
 class Check(NamedTuple):
@@ -246,7 +261,7 @@ def assess(
     steps = plan.steps
 
     # "Hopeless" refuses a run, so it rests on the most that the gradients could be, and not on `filled`.
-    signal = plan.batch_size * math.sqrt(steps) / plan.effective_multiplier
+    signal = _signal(plan)
     growth = parameters**_SIGNAL_GROWTH
     results = {"signal": _at_least(signal * filled, _DOUBTFUL_SIGNAL * growth, signal < _HOPELESS_SIGNAL * growth)}
 
@@ -273,7 +288,7 @@ def assess(
     elif adaptive_optimizer and weight_scale:
         # A pretrained model needs to move far less, and survives far less. Only Adam's rates were measured.
         limits = FINE_TUNING_MOVEMENT[fine_tuning]
-        suggested = limits.advised * weight_scale / walk
+        suggested = limits.advised * limits.fraction_for(plan) * weight_scale / walk
         if learning_rate:
             results["movement"] = _at_least(learning_rate * walk / weight_scale, limits.least, hopeless=False)
             results["drift"] = _at_most(learning_rate * walk / weight_scale, limits.most)
@@ -319,7 +334,8 @@ def _at_most(value: float, limit: float) -> Check:
 def _is_advisable(factor: float, results: Mapping[str, Check]) -> bool:
     """Return whether to advise multiplying the learning rate by `factor`: a large change, the way that a check asks."""
     if "drift" in results and results["drift"].margin < 1:
-        return factor <= 1 / _MIN_RATE_CHANGE
+        # Twice the advised movement can ruin a pretrained model.
+        return "movement" in results or factor <= 1 / _MIN_RATE_CHANGE
     return factor >= _MIN_RATE_CHANGE
 
 

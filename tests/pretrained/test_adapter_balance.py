@@ -110,9 +110,17 @@ def test_a_layer_whose_output_is_magnified_gets_a_smaller_adapter(base, uneven):
 
 
 def test_the_plan_judges_the_runs_own_rate_and_not_the_slowest_layers(uneven):
-    table = pl.DataFrame({"text": [f"visit {row}" for row in range(4000)]})
+    table = pl.DataFrame({"text": [f"visit {row}" for row in range(800)]})
     task = hg.open_table(table, text="text", unit="row", model=uneven.name)
     usual = hg.plan(task, epsilon=8).outlooks[0]
     hot = hg.plan(task, epsilon=8, learning_rate=4 * usual.settings["learning_rate"]).outlooks[0]
     assert usual.assessment.checks["drift"].value == pytest.approx(1, rel=0.3)
     assert hot.assessment.checks["drift"].margin < 1
+
+
+def test_with_little_noise_the_rate_is_lower_and_the_plan_agrees(uneven):
+    table = pl.DataFrame({"text": [f"visit {row}" for row in range(800)]})
+    task = hg.open_table(table, text="text", unit="row", model=uneven.name)
+    loud, quiet = (hg.plan(task, noise_multiplier=multiplier).outlooks[0] for multiplier in (1, 0.01))
+    assert quiet.settings["learning_rate"] == pytest.approx(loud.settings["learning_rate"] / 4)
+    assert quiet.assessment.suggested_learning_rate is None

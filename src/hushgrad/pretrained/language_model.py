@@ -32,11 +32,10 @@ def recipe_for(base: BaseModel, balance: AdapterBalance | None) -> AdamRecipe:
 
     They were set on benchmarks/accuracy/language_sweep.csv.
     """
-    if balance is None:
-        drift = FINE_TUNING_MOVEMENT["full"].advised * base.weight_scale()
-    else:
-        drift = FINE_TUNING_MOVEMENT["lora"].advised * balance.weight_scale
+    movement = FINE_TUNING_MOVEMENT["full" if balance is None else "lora"]
+    drift = movement.advised * (base.weight_scale() if balance is None else balance.weight_scale)
     return AdamRecipe(
+        movement=movement,
         epochs=2,
         most_steps=2000,
         batch_size=256,

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Adam
 
 from hushgrad.accounting import Plan
+from hushgrad.feasibility import Movement
 from hushgrad.tasks.recipes import Recipe
 
 
@@ -23,8 +24,13 @@ def adam(parameters: Iterator[nn.Parameter]) -> Adam:
 class AdamRecipe(Recipe):
     """A recipe for Adam, which divides by the gradient's size: noise of any size moves a weight by the learning rate.
 
-    So the rate follows neither the noise nor the clipping norm, and it serves a federation's server as it is.
+    So the rate does not follow the clipping norm, and it serves a federation's server as it is.
+
+    Attributes:
+        movement: The limits that `drift` comes from, which lower the rate of a run with little noise.
     """
+
+    movement: Movement
 
     def learning_rate_for(self, plan: Plan, clip: float) -> float | None:
         """Return the first step's learning rate, lowered so that a long run's noise stays within `drift`."""
@@ -32,5 +38,6 @@ class AdamRecipe(Recipe):
             return self.learning_rate
         # The steps add in quadrature, and the square of a linear decay averages a third.
         walk = math.sqrt(plan.steps / 3 if self.schedule == "linear" else plan.steps)
+        rate = min(self.learning_rate, self.drift / walk) * self.movement.fraction_for(plan)
         # Correlated noise is larger in each step, which Adam divides by, and less of it stays in the weights.
-        return min(self.learning_rate, self.drift / walk) * plan.noise_multiplier / plan.effective_multiplier
+        return rate * plan.noise_multiplier / plan.effective_multiplier
