@@ -43,7 +43,8 @@ bench-gpu: $(READY)
 	$(BIN)/python benchmarks/speed/step.py --device cuda --large $(ARGS)
 	$(BIN)/python benchmarks/speed/memory.py --device cuda --large
 
+# Most of the installed modules are never imported, and compiling them would take a third of the time.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
