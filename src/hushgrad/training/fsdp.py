@@ -87,13 +87,14 @@ class ShardedLayout(Layout):
             yield
 
     @contextmanager
-    def evaluating(self, model: nn.Module) -> Iterator[None]:
+    def evaluating(self, modules: nn.Module) -> Iterator[None]:
         """FSDP runs the model here, so that the block may make collective calls. Its own state is not put back."""
-        with ExitStack() as saved:
-            with self._as_plain_model(self._sharded_parameters()):
-                saved.enter_context(writes_undone(model))
+        parameters = self._sharded_parameters()
+        with _tables_kept(self._model), ExitStack() as saved:
+            with self._as_plain_model(parameters):
+                saved.enter_context(writes_undone(modules))
             try:
-                with _unwritten(self._sharded_parameters()):
+                with _unwritten(parameters):
                     yield
             finally:
                 with self._as_plain_model(self._sharded_parameters()):
@@ -288,6 +289,18 @@ class ShardedLayout(Layout):
             and tensor.device_mesh.mesh.tolist() == list(range(self.count))
             and _local(tensor).numel() == self._lengths(tensor)[self._ranks.rank]
         )
+
+
+@contextmanager
+def _tables_kept(model: nn.Module) -> Iterator[None]:
+    """Return a context after which each module has the parameters and forward hooks that it had, FSDP's included."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            tables: list[Any] = [internals.own_parameters(module), *internals.forward_hook_tables(module)]
+            for table in tables:
+                undo.callback(table.update, dict(table))
+                undo.callback(table.clear)
+        yield
 
 
 @contextmanager
