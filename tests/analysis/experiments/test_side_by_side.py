@@ -1,5 +1,6 @@
 import os
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from hushgrad.analysis.experiments.side_by_side import run_all
 from hushgrad.tasks import Settings
 from hushgrad.tasks.fitting import draft
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are forked on Linux only")
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or torch.accelerator.is_available(), reason="nothing is forked")
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +32,23 @@ def test_only_a_tables_own_model_is_trained_in_other_processes(task, monkeypatch
     on_two_threads(monkeypatch)
     task = draft(task, Settings(epsilon=3, insecure_seed=0))
     jobs = [partial(lambda index: (index, os.getpid()), index) for index in range(5)]
-    indices, processes = zip(*run_all(jobs, task, None), strict=True)
+    indices, processes = zip(*run_all(jobs, task), strict=True)
     assert indices == (0, 1, 2, 3, 4)
     assert len(set(processes) - {os.getpid()}) == 2
     own = replace(task, model=lambda: torch.nn.Linear(2, 2))
-    assert {process for _, process in run_all(jobs, own, None)} == {os.getpid()}
+    assert {process for _, process in run_all(jobs, own)} == {os.getpid()}
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert {process for _, process in run_all(jobs, task)} == {os.getpid()}
 
 
-def test_a_runs_error_arrives_as_it_was_raised(task, monkeypatch):
+def test_a_runs_error_and_warning_arrive_as_they_were_raised(task, monkeypatch):
     def refuse():
+        warnings.warn("Few rows.", hg.UtilityWarning, stacklevel=1)
         raise hg.DataError("Too few rows.")
 
     on_two_threads(monkeypatch)
-    with pytest.raises(hg.DataError, match=r"^Too few rows\.$"):
-        run_all([int, refuse], draft(task, Settings(epsilon=3, insecure_seed=0)), None)
+    with pytest.warns(hg.UtilityWarning, match="Few"), pytest.raises(hg.DataError, match=r"^Too few rows\.$"):
+        run_all([int, refuse], draft(task, Settings(epsilon=3, insecure_seed=0)))
 
 
 def test_analyses_find_the_same_side_by_side(task, monkeypatch):

@@ -7,6 +7,7 @@ that does not expect to be copied, so its runs take turns.
 import multiprocessing
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -20,10 +21,10 @@ from hushgrad.tasks import Task
 Result = TypeVar("Result")
 
 
-def run_all(jobs: Sequence[Callable[[], Result]], task: Task, device: str | None) -> list[Result]:
-    """Return the result of each of `jobs`, which train `task` on `device` and seed all that they draw."""
+def run_all(jobs: Sequence[Callable[[], Result]], task: Task) -> list[Result]:
+    """Return the result of each of `jobs`, which train `task` and seed all that they draw."""
     processes = min(len(jobs), torch.get_num_threads())
-    if processes < 2 or not _can_fork(task, device):
+    if processes < 2 or not _can_fork(task):
         return [job() for job in jobs]
     # A loader's workers use one thread, are noticed if they die, and end when this process does.
     loader = DataLoader(
@@ -37,18 +38,20 @@ def run_all(jobs: Sequence[Callable[[], Result]], task: Task, device: str | None
         generator=torch.Generator(),
     )
     results = {}
-    for index, result in map(pickle.loads, loader):
+    for index, result, messages in map(pickle.loads, loader):
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
         if isinstance(result, HushgradError):
             raise result
         results[index] = result
     return [results[index] for index in range(len(jobs))]
 
 
-def _can_fork(task: Task, device: str | None) -> bool:
-    """Only on Linux does a copy of a process that has used PyTorch work, and then only on the CPU."""
+def _can_fork(task: Task) -> bool:
+    """A copy of a process that has used PyTorch works only on Linux, and only if autograd has no device's thread."""
     return (
         getattr(task.model, "func", None) is TableNetwork
-        and torch.device(device or task.device or "cpu").type == "cpu"
+        and not torch.accelerator.is_available()
         and sys.platform == "linux"
         and not multiprocessing.current_process().daemon
     )
@@ -62,7 +65,9 @@ class _Jobs(Dataset[bytes]):
         return len(self._jobs)
 
     def __getitem__(self, index: int) -> bytes:
-        try:
-            return pickle.dumps((index, self._jobs[index]()))
-        except HushgradError as error:  # The loader would put a traceback into its message.
-            return pickle.dumps((index, error))
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                result = self._jobs[index]()
+            except HushgradError as error:  # The loader would put a traceback into its message.
+                result = error
+        return pickle.dumps((index, result, [warning.message for warning in caught]))

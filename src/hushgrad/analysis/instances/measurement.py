@@ -307,7 +307,7 @@ def measure_runs(trainer: MeasuredTrainer, design: InstanceDesign, tell: Progres
     for name, units in left_out.items():
         jobs += [partial(runs.without, units, name, index) for index in range(design.runs_without)]
     jobs += [partial(runs.varied, name, other) for name, other in others.items()]
-    results = iter(run_all(jobs, trainer.task, trainer.settings.device))
+    results = iter(run_all(jobs, trainer.task))
 
     first: _FirstRun = next(results)
     with_all: list[_RunWith] = [first.run, *islice(results, len(design.seeds) - 1)]

@@ -134,7 +134,7 @@ def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, t
         partial(runs_of, setup, start=start_rate, keep_models=calibrates and setup is private)
         for setup in setups.values()
     ]
-    by_arm = dict(zip(setups, run_all(jobs, held.task, settings.device), strict=True))
+    by_arm = dict(zip(setups, run_all(jobs, held.task), strict=True))
     jobs = []
     for other, _ in design.others:
         rate = by_arm["private"].runs[0].learning_rate
@@ -145,7 +145,7 @@ def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, t
         jobs.append(partial(runs_of, other, start=rate))
     comparisons = [
         compare_setting(other.name, unit, runs, by_arm["private"], held)
-        for (other, unit), runs in zip(design.others, run_all(jobs, held.task, settings.device), strict=True)
+        for (other, unit), runs in zip(design.others, run_all(jobs, held.task), strict=True)
     ]
 
     protocol = StudyProtocol(
