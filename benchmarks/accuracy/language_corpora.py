@@ -6,6 +6,7 @@ python benchmarks/accuracy/language_corpora.py clinical-notes MTS-Dialog-Trainin
 
 - schema-guided: the `dialogues_*.json` files of the Schema-Guided Dialogue data set (Rastogi et al., 2020).
 - requests: the users' turns in those files, as plain texts.
+- coffee-orders: the `data_*.json` files of Taskmaster-4 (Google, 2024).
 - negotiations: `data.txt` of Deal or No Deal (Lewis et al., 2017).
 - clinical-notes: the summaries in MTS-Dialog (Ben Abacha et al., 2023), a sentence to a row.
 - consultations: the dialogues in that file, with the doctor as the assistant.
@@ -18,6 +19,7 @@ import csv
 import json
 import random
 import re
+from itertools import pairwise
 from pathlib import Path
 
 SYSTEM = {"role": "system", "content": "Help."}
@@ -37,6 +39,14 @@ def schema_guided(folder):
 def requests(folder):
     for rows in schema_guided(folder):
         yield [{"text": row["messages"][1]["content"]} for row in rows]
+
+
+def coffee_orders(folder):
+    for file in sorted(folder.glob("data_*.json")):
+        for dialogue in json.loads(file.read_text()):
+            pairs = pairwise(dialogue["utterances"])
+            answered = (pair for pair in pairs if [turn["speaker"] for turn in pair] == ["user", "assistant"])
+            yield [exchange(question["text"], answer["text"]) for question, answer in answered]
 
 
 def negotiations(file):
@@ -62,6 +72,7 @@ def consultations(file):
 READERS = {
     "schema-guided": schema_guided,
     "requests": requests,
+    "coffee-orders": coffee_orders,
     "negotiations": negotiations,
     "clinical-notes": clinical_notes,
     "consultations": consultations,

@@ -128,9 +128,9 @@ def test_three_buffers_come_within_a_tenth_of_the_best_band_of_any_width(batch_s
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "steps", "is_chosen"), [(30, 2000, True), (512, 1170, False), (2048, 1160, False)]
+    ("batch_size", "steps", "is_chosen"), [(30, 2000, True), (512, 1170, True), (2048, 1160, False)]
 )
-def test_a_recipe_takes_correlated_noise_only_where_it_cuts_the_error_by_a_third(batch_size, steps, is_chosen):
+def test_a_recipe_takes_correlated_noise_only_where_it_cuts_the_error_by_a_quarter(batch_size, steps, is_chosen):
     plan = Plan.resolve(60_000, epsilon=3, delta=1e-5, batch_size=batch_size, steps=steps, noise="auto")
     assert (plan.correlation is not None) == is_chosen
 

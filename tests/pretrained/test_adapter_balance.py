@@ -13,6 +13,7 @@ import hushgrad as hg
 from hushgrad.pretrained.adapter_balance import AdapterBalance, sensitivities
 from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.language_model import ModelFactory
+from hushgrad.tasks.adam import adam
 from hushgrad.tasks.optimizers import override
 
 ROWS = torch.randint(0, 250, (4, 9), generator=torch.Generator().manual_seed(0))
@@ -77,6 +78,14 @@ def test_a_mapped_model_becomes_the_usual_one(config, tmp_path):
     assert torch.equal(mapped.float()(ROWS).logits, factory()(ROWS).logits)
 
 
+def test_mapped_weights_are_not_rounded_to_the_type_that_a_configuration_claims(tmp_path):
+    save_language_model(tmp_path)
+    transformers.AutoConfig.from_pretrained(tmp_path, dtype="bfloat16").save_pretrained(tmp_path)
+    factory = ModelFactory(BaseModel.find(str(tmp_path)), "full")
+    assert "bfloat16" in (tmp_path / "config.json").read_text()
+    torch.testing.assert_close(factory.mapped().state_dict(), factory().state_dict(), rtol=0, atol=0)
+
+
 def test_balanced_adapters_train_as_those_with_an_alpha_for_each_layer(uneven):
     balance = AdapterBalance.of(uneven, uneven.tokenizer(), 128)
     assert len(set(balance.paces.values())) > 1
@@ -90,7 +99,7 @@ def test_balanced_adapters_train_as_those_with_an_alpha_for_each_layer(uneven):
     for name, parameter in reference.named_parameters():
         parameter.data *= balance.gain if "lora_A" in name else 1
     trained = [parameter for parameter in reference.parameters() if parameter.requires_grad]
-    optimizers = balance.optimizer(balanced.parameters()), torch.optim.Adam(trained, betas=(0.0, 0.999))
+    optimizers = adam(balanced.parameters()), torch.optim.Adam(trained, betas=(0.0, 0.999))
 
     before = text_loss(balanced, ROWS)
     for model, optimizer in zip((balanced, reference), optimizers, strict=True):
@@ -124,3 +133,10 @@ def test_with_little_noise_the_rate_is_lower_and_the_plan_agrees(uneven):
     loud, quiet = (hg.plan(task, noise_multiplier=multiplier).outlooks[0] for multiplier in (1, 0.01))
     assert quiet.settings["learning_rate"] == pytest.approx(loud.settings["learning_rate"] / 4)
     assert quiet.assessment.suggested_learning_rate is None
+
+
+def test_lora_takes_correlated_noise_at_epsilon_8_and_can_be_audited(uneven):
+    table = pl.DataFrame({"text": [f"visit {row % 7}" for row in range(400)]})
+    task = hg.open_table(table, text="text", unit="row", model=uneven.name, holdout=0)
+    assert hg.plan(task, epsilon=8).outlooks[0].settings["noise"] == "correlated"
+    assert hg.audit(task, epsilon=8, steps=2, quick=True, progress=False).passed

@@ -26,7 +26,7 @@ DEFAULT_SIDE_FRACTION = 0.05
 # What `noise=` and `--noise` take in central training. Only a recipe, which also sets the learning rate, takes "auto".
 NOISE_OPTIONS = ("gaussian", "correlated")
 # "auto" takes correlated noise where that leaves at most this fraction of the predicted error.
-WORTHWHILE_ERROR = 2 / 3
+WORTHWHILE_ERROR = 3 / 4
 _DEFAULT_EPOCHS = 20
 _DEFAULT_STEPS_PER_EPOCH = 30
 _MIN_DEFAULT_BATCH = 64
@@ -153,7 +153,7 @@ class Plan:
             adjacency: By default "add-remove" with a `dataset_size`, and "zero-out" without. It may be "replace".
             sampling: "poisson" or "fixed".
             noise: "gaussian" for independent noise, or "correlated", which brings its own sampling. "auto" takes the
-                latter where `epsilon` is given and it cuts the predicted error by a third. Another plan's
+                latter where `epsilon` is given and it cuts the predicted error by a quarter. Another plan's
                 `correlation` keeps that plan's matrix.
             side_releases: The number of Gaussian releases on all the data.
             side_share: About the fraction of the budget that those take together.

@@ -10,7 +10,7 @@ done by the first factor's initial size, gradient and learning rate, and the tra
 
 import math
 import statistics
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,13 +18,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Adam
 
 from hushgrad.aliases import KeywordArguments
 from hushgrad.feasibility import RATE_FACTOR
 from hushgrad.gradients import internals
 from hushgrad.pretrained.base import LORA_ALPHA, LORA_RANK, BaseModel, lora_targets, transformers
-from hushgrad.tasks.adam import adam
 
 # By how many nats a token the noise of a whole run would raise the loss, were the model quadratic in its weights.
 _HARM = 0.15
@@ -51,7 +49,7 @@ class AdapterBalance:
     Attributes:
         gain: What every adapter's first factor is multiplied by at the start.
         weight_scale: The root mean square of a typical first factor, after that.
-        paces: For each adapted layer, in the model's order, a further factor on its first factor's initial size,
+        paces: For each adapted layer, a further factor on its first factor's initial size,
             gradient and learning rate.
     """
 
@@ -80,22 +78,14 @@ class AdapterBalance:
         return cls(gain, gain * usual_scale, paces)
 
     def apply(self, model: Any) -> None:
-        """Balance the new adapters of a `peft.PeftModel`."""
+        """Balance the new adapters of a `peft.PeftModel`, for the optimizer that `tasks.adam` makes."""
         for name, pace in self.paces.items():
             (first_factor,) = model.get_base_model().get_submodule(name).lora_A.values()
             with torch.no_grad():
                 first_factor.weight.mul_(self.gain * pace)
+            setattr(first_factor.weight, RATE_FACTOR, pace)
             if pace != 1:
                 first_factor.register_forward_hook(partial(_scale_gradient, pace))
-
-    def optimizer(self, parameters: Iterator[nn.Parameter]) -> Adam:
-        """Return Adam over the adapters among a balanced model's `parameters`."""
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        optimizer = adam(iter(trained[1::2]))
-        for first_factor, pace in zip(trained[::2], self.paces.values(), strict=True):
-            rate = optimizer.defaults["lr"] * pace
-            optimizer.add_param_group({"params": [first_factor], "lr": rate, RATE_FACTOR: pace})
-        return optimizer
 
 
 def sensitivities(model: nn.Module, rows: Tensor) -> dict[str, float]:

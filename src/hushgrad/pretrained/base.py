@@ -37,6 +37,9 @@ _DOWNLOADED = ["*.json", "*.txt", "*.jinja", "*.model", _WEIGHTS, "model-*.safet
 # Settings of `config.json`, or of a part's configuration within it, by which transformers would read other weights,
 # fetch compiled kernels, or take its settings from another file.
 _REFUSED_SETTINGS = ("transformers_weights", "quantization_config", "configuration_files")
+# A configuration may name a kernel on the hub as an implementation, which is code.
+_NO_FOREIGN_CODE = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
+_NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -139,13 +142,10 @@ class BaseModel:
         with self._loading("weights"):
             model, report = auto_class.from_pretrained(  # type: ignore[attr-defined]
                 self.folder,
-                dtype="auto" if mapped else torch.float32,
+                dtype=self._stored_type() if mapped else torch.float32,
                 use_safetensors=True,
-                trust_remote_code=False,
-                # A configuration may name a kernel on the hub here, which is code.
-                attn_implementation=None,
-                experts_implementation=None,
                 output_loading_info=True,
+                **_NO_FOREIGN_CODE,
             )
         # No embedding passes through a pooler, so many encoders are saved without one.
         missing = sorted(key for key in report["missing_keys"] if key.endswith(".weight") and "pooler" not in key)
@@ -161,12 +161,21 @@ class BaseModel:
         model.config.name_or_path = self.name
         return model.eval()
 
+    def _stored_type(self) -> torch.dtype:
+        """Return the one floating type of all the files' weights, or else float32. The configuration may be wrong."""
+        names = set()
+        for file in _weight_files(self.name, self.folder):
+            with safetensors.safe_open(file, "pt") as opened:
+                names |= {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+        types = {_NARROW_TYPES.get(name, torch.float32) for name in names if "F" in name}
+        return types.pop() if len(types) == 1 else torch.float32
+
     def _compute_buffers_in_float32(self, model: "transformers.PreTrainedModel", auto_class: Any) -> None:
         """A table that the files do not hold, such as of positions, was computed in the weights' narrower type."""
         import accelerate  # It is slow to import.
 
-        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            wide = auto_class.from_config(self.config(), dtype=torch.float32, attn_implementation=None)
+        with self._loading("configuration"), accelerate.init_empty_weights(include_buffers=False):
+            wide = auto_class.from_config(self.config(), dtype=torch.float32, **_NO_FOREIGN_CODE)
         stored = model.state_dict()
         for name, buffer in wide.named_buffers():
             if name not in stored:

@@ -113,7 +113,7 @@ def open_language(
         balance = AdapterBalance.of(base, tokenisation.tokenizer, language_model.context_length(base.config()))
     return Task(
         model=language_model.ModelFactory(base, adapt, balance),
-        optimizer=adam if balance is None else balance.optimizer,
+        optimizer=adam,
         data=read.records.subset(train.positions),
         loss=language_model.next_token_loss,
         test=test_records,

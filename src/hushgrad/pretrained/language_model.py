@@ -43,6 +43,8 @@ def recipe_for(base: BaseModel, balance: AdapterBalance | None) -> AdamRecipe:
         learning_rate=_MAX_STEP * drift,
         drift=drift,
         schedule="linear",
+        # Correlated noise keeps copies of the trained weights, for which a whole model may leave no room.
+        noise="gaussian" if balance is None else "auto",
     )
 
 

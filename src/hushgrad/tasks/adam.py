@@ -8,16 +8,23 @@ from torch import nn
 from torch.optim import Adam
 
 from hushgrad.accounting import Plan
-from hushgrad.feasibility import Movement
+from hushgrad.feasibility import RATE_FACTOR, Movement
 from hushgrad.tasks.recipes import Recipe
 
 
 def adam(parameters: Iterator[nn.Parameter]) -> Adam:
     """Return Adam over those of `parameters` that are trained.
 
-    It has no momentum. A decaying rate averages the noise already, and in a short run momentum only lags.
+    It has no momentum. A decaying rate averages the noise already, and in a short run momentum only lags. A parameter
+    that has the attribute `RATE_FACTOR` gets a group of its own, with that factor.
     """
-    return Adam([parameter for parameter in parameters if parameter.requires_grad], betas=(0.0, 0.999))
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    optimizer = Adam([parameter for parameter in trained if not hasattr(parameter, RATE_FACTOR)], betas=(0.0, 0.999))
+    for parameter in trained:
+        if factor := getattr(parameter, RATE_FACTOR, None):
+            rate = optimizer.defaults["lr"] * factor
+            optimizer.add_param_group({"params": [parameter], "lr": rate, RATE_FACTOR: factor})
+    return optimizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class Recipe:
         drift: The most that the noise of a whole run of SGD may move a weight, as a standard deviation.
             `learning_rate` is lowered to keep within it, which matters on small data or a small epsilon. It needs
             a `learning_rate`. Correlated noise moves the weights less, and so allows a higher rate.
-        noise: "gaussian"; or "auto", for correlated noise wherever it cuts the predicted error by a third and the run
+        noise: "gaussian"; or "auto", for correlated noise wherever it cuts the predicted error by a quarter and the run
             is given no learning rate, sampling, adaptive clipping or diagnostics.
 
     Raises:
