@@ -178,6 +178,34 @@ def test_an_interrupted_run_resumes_on_the_same_users(folder, tmp_path, monkeypa
     assert hg.Guarantee.read(tmp_path).epsilon <= 8
 
 
+@pytest.mark.parametrize("unit", ["row", "user"])
+def test_with_correlated_noise_swapped_rows_resume_only_if_their_units_keep_their_turns(unit, tmp_path, monkeypatch):
+    """Rows 1 and 3 are not among those that a sample of the records would compare."""
+    base = save_language_model(tmp_path / "base")
+    table = pl.DataFrame({"user": range(1500), "text": [f"n{row}" for row in range(1500)]})
+    settings = {"epsilon": 8, "steps": 3, "batch_size": 4, "noise": "correlated", "force": True, "progress": False}
+
+    def train(rows, **more):
+        task = hg.open_table(
+            rows if unit == "user" else rows.select("text"), text="text", unit=unit, model=base, holdout=0
+        )
+        hg.train(task, tmp_path / "run", **settings, **more)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.optim.Adam, "step", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train(table)
+    swapped = table[[0, 3, 2, 1, *range(4, 1500)]]
+    if unit == "row":
+        with pytest.raises(hg.DataError, match="keep its turns"):
+            train(swapped, resume=True)
+    train(swapped if unit == "user" else table, resume=True)
+    assert hg.Guarantee.read(tmp_path / "run").epsilon <= 8
+
+
 def test_an_adapter_refuses_a_base_that_has_changed_and_a_full_release_needs_none(tmp_path):
     base = save_language_model(tmp_path / "base")
     for adapt in ("lora", "full"):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.data.records import Group, Records
+from hushgrad.data.records import Columns, Group, MapStyle, Records
 from hushgrad.data.snapshots import as_bytes
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
@@ -27,6 +27,16 @@ def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
                 if contents := _contents(group):
                     found[start + group.positions.numpy()] = hashes(contents)
     return found
+
+
+def cheap_fingerprints(records: Records) -> np.ndarray | None:
+    """Return 64 bits for every record, or None if that would take reading a whole dataset.
+
+    A dataset may have them at hand as `row_hashes`.
+    """
+    if isinstance(records, MapStyle):
+        return getattr(records.source, "row_hashes", None)
+    return fingerprints(records) if isinstance(records, Columns) else None
 
 
 def _contents(group: Group) -> list[bytes]:

@@ -18,8 +18,7 @@ import torch
 from hushgrad.accounting import Gaussian, Guarantee
 from hushgrad.aliases import JsonObject, JsonValue, UserData
 from hushgrad.data import Population
-from hushgrad.data.fingerprints import fingerprints, hashes
-from hushgrad.data.records import Columns
+from hushgrad.data.fingerprints import cheap_fingerprints, fingerprints, hashes
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.release_files import read_release
 from hushgrad.tasks.settings import Settings
@@ -193,16 +192,13 @@ def _data_fingerprint(task: Task) -> str:
 def _sum_of_records(data: UserData, units: Any) -> int:
     population = Population(data, units)
     records = population.records
-    # A data set that knows a hash of each of its records need not be read.
-    row_hashes = getattr(records.source, "row_hashes", None)
-    if row_hashes is None and not isinstance(records, Columns):
+    row_hashes = cheap_fingerprints(records)
+    if row_hashes is None:
         # Reading a whole dataset may take as long as an epoch, and its records may differ with every reading.
         sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
         sample = fingerprints(records, sampled)
         repeatable = np.array_equal(sample, fingerprints(records, sampled))
         return len(records) + (int(sample.sum()) if repeatable else 0)
-    if row_hashes is None:
-        row_hashes = fingerprints(records)
     if population.ids is not None:
         id_hashes = hashes(str(name).encode() for name in population.ids.tolist())
         row_hashes = row_hashes * (id_hashes[population.unit_of_each] | 1)

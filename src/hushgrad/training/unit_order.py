@@ -16,8 +16,8 @@ import torch
 
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.data import Population
-from hushgrad.data.fingerprints import fingerprints, hashes
-from hushgrad.data.records import Columns, record_identities
+from hushgrad.data.fingerprints import cheap_fingerprints, fingerprints, hashes
+from hushgrad.data.records import record_identities
 from hushgrad.errors import DataError
 from hushgrad.files import replace_text
 from hushgrad.training.plan import RunPlan
@@ -97,13 +97,14 @@ class UnitOrder:
 
 
 def _hash_of_order(population: Population) -> bytes:
-    """Return a hash of which unit has which index. Of a dataset, only some records are read."""
+    """Return a hash of which unit has which index. Of a user's own dataset, only some records are read."""
     records = population.records
     parts = [hashes(str(name).encode() for name in ([] if population.ids is None else population.ids.tolist()))]
-    if isinstance(records, Columns):
+    by_record = cheap_fingerprints(records)
+    if by_record is not None:
         # A sum, since the order of one unit's records does not make it another unit.
         by_unit = np.zeros(len(population), np.int64)
-        np.add.at(by_unit, population.unit_of_each, fingerprints(records))
+        np.add.at(by_unit, population.unit_of_each, by_record)
         parts.append(by_unit)
     else:
         parts += [population.unit_of_each, record_identities(records.source, {})]
