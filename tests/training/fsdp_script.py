@@ -365,16 +365,18 @@ def under_a_trainer(rank, size, folder):
     def remember(module, inputs):
         module.total += inputs[0].sum()
         module.seen.append(inputs[0])
+        resumed.tally += 1
         resumed.teacher(inputs[0].reshape(-1, 1))
         module.register_forward_hook(lambda *_: None)
 
     resumed.teacher = nn.BatchNorm1d(1)
+    resumed.tally = 0
     norm.register_forward_pre_hook(remember)
     records = [{"input_ids": TEXTS[0][0], "labels": TEXTS[0][0]}] * 2
     losses = [resumed.evaluate(records)["eval_loss"] for _ in range(2)]
     return {
         "losses": losses,
-        "kept": [norm.total + resumed.teacher.num_batches_tracked, *norm.seen, *norm._forward_hooks],
+        "kept": [norm.total + resumed.tally + resumed.teacher.num_batches_tracked, *norm.seen, *norm._forward_hooks],
     }
 
 

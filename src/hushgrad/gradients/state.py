@@ -116,7 +116,7 @@ class ModelState(Snapshot):
     def __init__(self, model: nn.Module, loss: object, outside: Iterable[nn.Module] = ()) -> None:
         super().__init__()
         self._seen: set[int] = set()
-        self.modules: list[nn.Module] = []
+        self._modules: list[nn.Module] = []
         owners = _behind(loss)
         self._walk([model, *outside, *(owner for owner in owners if isinstance(owner, nn.Module))], _belongs_to_model)
         self._walk(self._walk(owners, _belongs_to_loss), _belongs_to_model)
@@ -145,7 +145,7 @@ class ModelState(Snapshot):
                 continue
             self._seen.add(id(value))
             if isinstance(value, nn.Module):
-                self.modules.append(value)  # An id is unique only while its object lives.
+                self._modules.append(value)  # An id is unique only while its object lives.
             for part in self.save(value):
                 if type(part) in ATOMS:
                     continue
@@ -168,11 +168,6 @@ def writes_undone(model: nn.Module, loss: object = None) -> Iterator[None]:
     with ModelState(model, loss, Surroundings(model, loss).modules) as state:
         yield
         state.restore()
-
-
-def modules_reached(model: nn.Module, loss: object) -> nn.Module:
-    """Return one module that holds `model`, and every other module that `loss` refers to."""
-    return nn.ModuleList(ModelState(model, loss, Surroundings(model, loss).modules).modules)
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:

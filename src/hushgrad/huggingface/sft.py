@@ -1,6 +1,7 @@
 """TRL's `SFTTrainer` with private gradients."""
 
 import copy
+from collections import UserDict
 from collections.abc import Sized
 from statistics import fmean
 from typing import Any
@@ -45,6 +46,8 @@ class PrivateSFTTrainer(PrivateTrainer, SFTTrainer):
             args = copy.copy(args)
             args.pad_to_multiple_of = None  # type: ignore[union-attr]
         super().__init__(model, args, *more, **kwargs)
+        # What an evaluation writes to the trainer's plain containers is undone, but TRL's figures must add up.
+        self._metrics: Any = UserDict(self._metrics)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *more: Any) -> Any:
         """Prepare as TRL does, but keep the training records that have no label left once they are cut to length.

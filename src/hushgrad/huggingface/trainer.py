@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
-from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -33,7 +32,6 @@ from hushgrad.data.records import as_records
 from hushgrad.data.units import UnitIds
 from hushgrad.errors import BudgetExceeded, DataError, HushgradError, ModelError, OutputError, SettingError
 from hushgrad.gradients.bounds import ClipPolicy
-from hushgrad.gradients.state import modules_reached
 from hushgrad.huggingface.records import CollatedAlone, unit_column, with_ids, with_length_buckets
 from hushgrad.huggingface.resuming import ResumePoint, checkpoint_in, resume_point
 from hushgrad.mechanism.diagnostics import Diagnostics
@@ -231,18 +229,9 @@ class PrivateTrainer(Trainer):
         finally:
             self._in_evaluation = outer
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Run an evaluation or a prediction, as `transformers.Trainer` does."""
-        self.__dict__.pop("_modules_reached", None)
-        return super().evaluation_loop(*args, **kwargs)
-
-    @cached_property
-    def _modules_reached(self) -> nn.Module:
-        return modules_reached(self.model, self._example_loss)
-
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """Run a batch of an evaluation or a prediction, and undo whatever that writes into a module of the loss's."""
-        with evaluating_model(self.run, self._modules_reached):
+        """Run a batch of an evaluation or a prediction, and undo what that writes to the model or the trainer."""
+        with evaluating_model(self.run, self._example_loss):
             return super().prediction_step(model, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:

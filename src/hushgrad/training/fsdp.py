@@ -87,12 +87,12 @@ class ShardedLayout(Layout):
             yield
 
     @contextmanager
-    def evaluating(self, modules: nn.Module) -> Iterator[None]:
+    def evaluating(self, model: nn.Module, loss: object) -> Iterator[None]:
         """FSDP runs the model here, so that the block may make collective calls. Its own state is not put back."""
         parameters = self._sharded_parameters()
         with _tables_kept(self._model), ExitStack() as saved:
             with self._as_plain_model(parameters):
-                saved.enter_context(writes_undone(modules))
+                saved.enter_context(writes_undone(model, loss))
             try:
                 with _unwritten(parameters):
                     yield

@@ -27,9 +27,9 @@ class Layout:
         """Return a `gathering` for the user's own code, whose writes to shards are undone and refused."""
         return nullcontext()
 
-    def evaluating(self, modules: nn.Module) -> AbstractContextManager[None]:
-        """Return a context in which all the ranks run the model in step, and after which `modules` are as they were."""
-        return writes_undone(modules)
+    def evaluating(self, model: nn.Module, loss: object) -> AbstractContextManager[None]:
+        """Return a context in which all the ranks run `loss` on `model` in step. Whatever that writes is undone."""
+        return writes_undone(model, loss)
 
     def summing(self, trained: Parameters, batch_size: int) -> AbstractContextManager[None]:
         """Return a `gathering` in which each rank clips its part of a batch of about `batch_size` units."""

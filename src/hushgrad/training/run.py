@@ -675,9 +675,9 @@ def running_model(run: Run, purpose: str) -> AbstractContextManager[None]:
     return run._layout.running(purpose)
 
 
-def evaluating_model(run: Run, modules: nn.Module) -> AbstractContextManager[None]:
-    """Return a context in which all the ranks run the model in step, and after which `modules` are as they were."""
-    return run._layout.evaluating(modules)
+def evaluating_model(run: Run, loss: object) -> AbstractContextManager[None]:
+    """Return a context in which all the ranks run `loss` on the model in step. Whatever that writes is undone."""
+    return run._layout.evaluating(run._model, loss)
 
 
 def save_model(run: Run, folder: Path) -> None:
