@@ -122,11 +122,12 @@ def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, t
     planned = replace(design.guarantee, void=_VOID, run_id=None)
 
     control = partial(replace, private, schedule=None if schedule is None else replace(schedule, grid=()))
+    # The slowest come first, so that arms which train side by side end together.
     setups = {
-        "ordinary": control(name=ARMS["ordinary"], clipped=False, noised=False),
+        "private": private,
         "clipping_only": control(name=ARMS["clipping_only"], noised=False),
         "noise_only": control(name=ARMS["noise_only"], clipped=False),
-        "private": private,
+        "ordinary": control(name=ARMS["ordinary"], clipped=False, noised=False),
     }
     runs_of = partial(train_arm, held=held, seeds=seeds, tune=tune, tell=tell)
     calibrates = planned.federation is None and is_calibrated(opened, held.task)
@@ -134,7 +135,8 @@ def _run_study(opened: Task, held: HeldOut, design: StudyDesign, seeds: range, t
         partial(runs_of, setup, start=start_rate, keep_models=calibrates and setup is private)
         for setup in setups.values()
     ]
-    by_arm = dict(zip(setups, run_all(jobs, held.task), strict=True))
+    trained = dict(zip(setups, run_all(jobs, held.task), strict=True))
+    by_arm = {name: trained[name] for name in ARMS}
     jobs = []
     for other, _ in design.others:
         rate = by_arm["private"].runs[0].learning_rate
