@@ -4,7 +4,7 @@ python benchmarks/accuracy/language_sweep.py notes.jsonl --model distilbert/dist
 
 The file is one that language_corpora.py wrote. With `--noise`, a run has that noise on each coordinate of its mean
 gradient, so that a short run with small batches stands for one on more users. Otherwise it has `--epsilon`. Each run
-is added to the CSV file. The recorded runs had their products in bfloat16.
+is added to the CSV file.
 """
 
 import argparse
