@@ -38,7 +38,7 @@ _AMPLE_REACH = 500.0
 _MODEST_DRIFT = 2.0
 _TYPICAL_WEIGHT_SCALE = 0.03
 _MIN_RATE_CHANGE = 3.0  # A smaller change of the learning rate does about as often harm as good.
-_LEAST_MOVEMENT_FRACTION = 0.25
+_MIN_MOVEMENT_FRACTION = 0.25
 _SAMPLED_WEIGHTS = 4096
 _MAX_HEAD = 0.1  # The fraction of a pretrained model's weights above which more than a head is taken to be trained.
 UNNORMALISED = "unnormalised adaptive"
@@ -60,7 +60,7 @@ class Movement(NamedTuple):
 
     def fraction_for(self, plan: Plan) -> float:
         """Return how much of `advised` suits `plan`."""
-        return min(1.0, max(_LEAST_MOVEMENT_FRACTION, math.sqrt(self.ample_signal / _signal(plan))))
+        return min(1.0, max(_MIN_MOVEMENT_FRACTION, math.sqrt(self.ample_signal / _signal(plan))))
 
 
 def _signal(plan: Plan) -> float:

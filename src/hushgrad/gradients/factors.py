@@ -343,7 +343,7 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
     readers = defaultdict(list)
     for outer in blocks:
         if isinstance(outer, Outer):
-            readers[place_of(outer.right)].append(outer)
+            readers[memory_key(outer.right)].append(outer)
     for alike in readers.values():
         if len(alike) > 1:
             once = cache(partial(gram, alike[0].right))
@@ -351,7 +351,7 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
                 outer.right_gram = once
 
 
-def place_of(tensor: Tensor) -> Hashable:
+def memory_key(tensor: Tensor) -> Hashable:
     """Return what two tensors that both exist have in common only if they are the same elements of memory."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 

@@ -25,7 +25,7 @@ from hushgrad.gradients.factors import (
     Tied,
     cheaper_to_build,
     gram,
-    place_of,
+    memory_key,
     row_norms,
     without_bfloat16,
 )
@@ -82,7 +82,7 @@ class Layout:
     def input_gram(self, right: Tensor) -> Tensor:
         """Return the Gram matrices of the bins of `right`. Layers in a row that read one input share them."""
         # The input is held, so that no other tensor can come to lie in its place.
-        if self._last_input is None or place_of(self._last_input[0]) != place_of(right):
+        if self._last_input is None or memory_key(self._last_input[0]) != memory_key(right):
             self._last_input = right, gram(self.bins.take(right))
         return self._last_input[1]
 

@@ -14,9 +14,9 @@ from hushgrad import checks
 from hushgrad.aliases import FilePath, JsonObject
 from hushgrad.errors import DataError, ModelError, SettingError, UtilityWarning
 from hushgrad.pretrained import language_model
-from hushgrad.pretrained.adapter_balance import AdapterBalance
 from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.language_data import TokenFile, Tokenisation, TokenRecords
+from hushgrad.pretrained.lora_balance import AdapterBalance
 from hushgrad.tables.cells import Cells
 from hushgrad.tables.holdout import hold_out, overlap_notes
 from hushgrad.tables.reading import TableSource, read_table

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from hushgrad.errors import ModelError
 from hushgrad.evaluation.metrics import Metric
 from hushgrad.feasibility import FINE_TUNING_MOVEMENT
-from hushgrad.pretrained.adapter_balance import AdapterBalance
 from hushgrad.pretrained.base import BaseModel, transformers
 from hushgrad.pretrained.language_data import IGNORED
+from hushgrad.pretrained.lora_balance import AdapterBalance
 from hushgrad.tasks.adam import AdamRecipe
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M"

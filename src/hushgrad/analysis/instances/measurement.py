@@ -19,8 +19,8 @@ from hushgrad.accounting import Plan
 from hushgrad.analysis.experiments.internals import NormEngine, count_fraction, optimizer_filter, seeded
 from hushgrad.analysis.experiments.measures import ACCURACY, MAX_GROUPS, RecordSubset, measure_for
 from hushgrad.analysis.experiments.output import Progress, describe_clipping
+from hushgrad.analysis.experiments.parallel_runs import run_all
 from hushgrad.analysis.experiments.runs import RunSetup, StartedRun, is_finite, set_learning_rate
-from hushgrad.analysis.experiments.side_by_side import run_all
 from hushgrad.analysis.instances import update_rules
 from hushgrad.analysis.instances.levels import to_levels
 from hushgrad.analysis.instances.one_step import Direction

@@ -12,8 +12,8 @@ from hushgrad import checks
 from hushgrad.analysis.experiments.input_checks import check_setting_names, check_task, refuse_shared_weights
 from hushgrad.analysis.experiments.internals import seeded
 from hushgrad.analysis.experiments.output import Progress, describe_clipping, progress_printer
+from hushgrad.analysis.experiments.parallel_runs import run_all
 from hushgrad.analysis.experiments.probes import FOLDS
-from hushgrad.analysis.experiments.side_by_side import run_all
 from hushgrad.analysis.study.arms import train_arm
 from hushgrad.analysis.study.design import Compare, ProbeOptions, StudyDesign, central_design
 from hushgrad.analysis.study.federated import federated_design

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hushgrad as hg
-from hushgrad.analysis.experiments.side_by_side import run_all
+from hushgrad.analysis.experiments.parallel_runs import run_all
 from hushgrad.tasks import Settings
 from hushgrad.tasks.fitting import draft
 

@@ -10,9 +10,9 @@ import transformers
 from language_models import byte_tokenizer, save_language_model
 
 import hushgrad as hg
-from hushgrad.pretrained.adapter_balance import AdapterBalance, sensitivities
 from hushgrad.pretrained.base import BaseModel
 from hushgrad.pretrained.language_model import ModelFactory
+from hushgrad.pretrained.lora_balance import AdapterBalance, squared_gradient_norms
 from hushgrad.tasks.adam import adam
 from hushgrad.tasks.optimizers import override
 
@@ -60,9 +60,9 @@ def uneven(base, tmp_path_factory):
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_sensitivities_of_mapped_weights_are_those_of_autograd_in_float32(config, tmp_path):
+def test_gradient_norms_of_mapped_weights_are_those_of_autograd_in_float32(config, tmp_path):
     base = saved_in_bfloat16(tmp_path, config)
-    found = sensitivities(base.load(AUTO, mapped=True), ROWS)
+    found = squared_gradient_norms(base.load(AUTO, mapped=True), ROWS)
     model = base.load(AUTO)
     text_loss(model, ROWS).sum().backward()
     expected = {name: model.get_submodule(name).weight.grad.square().sum().item() / 32 for name in found}

@@ -2,7 +2,7 @@
 
 The layers of a pretrained model differ ten thousand times in how much a change of their weights moves its output. With
 adapters all alike, a few layers take most of the clipping norm and suffer most from the noise, while the others hardly
-learn. So each layer's sensitivity is measured, on a passage that is fixed here, and never on the records.
+learn. So each layer's gradient norm is measured, on a passage that is fixed here, and never on the records.
 
 The result is that of giving each adapter its own `lora_alpha`. Not every server reads such a pattern, so the same is
 done by the first factor's initial size, gradient and learning rate, and the trained adapter is an ordinary one.
@@ -27,7 +27,7 @@ from hushgrad.pretrained.base import LORA_ALPHA, LORA_RANK, BaseModel, lora_targ
 # By how many nats a token the noise of a whole run would raise the loss, were the model quadratic in its weights.
 _HARM = 0.15
 # A layer that the passage hardly uses may matter more to other texts.
-_MOST_BOOST = 8
+_MAX_PACE = 8
 _ROW_TOKENS = 32
 _MAX_ROWS = 6
 _PASSAGE = (
@@ -63,7 +63,7 @@ class AdapterBalance:
         tokens = tokenizer(_PASSAGE, add_special_tokens=False, verbose=False)["input_ids"]
         width = int(min(_ROW_TOKENS, context, len(tokens)))
         rows = torch.tensor(tokens).unfold(0, width, width)[:_MAX_ROWS]
-        found = sensitivities(base.load(transformers.AutoModelForCausalLM, mapped=True), rows)
+        found = squared_gradient_norms(base.load(transformers.AutoModelForCausalLM, mapped=True), rows)
         known = {name: value for name, value in found.items() if 0 < value < math.inf}
         # PEFT draws an adapter's first factor uniformly, within one over the root of its layer's width.
         usual_scale = 1 / math.sqrt(3 * base.config().get_text_config().hidden_size)
@@ -71,10 +71,10 @@ class AdapterBalance:
             return cls(1.0, usual_scale, dict.fromkeys(found, 1.0))
         typical = statistics.median(known.values())
         # Noise moves both factors by their scale s. That changes each weight with a variance of 2 r (alpha / r)^2 s^4,
-        # and the loss by half that times the sensitivity.
+        # and the loss by half that times the squared gradient norm.
         scale = (_HARM * LORA_RANK / (len(found) * typical * LORA_ALPHA**2)) ** 0.25
         gain = _rounded(scale / usual_scale, steps=4)
-        paces = {name: min(_MOST_BOOST, _rounded(math.sqrt(typical / known.get(name, typical)))) for name in found}
+        paces = {name: min(_MAX_PACE, _rounded(math.sqrt(typical / known.get(name, typical)))) for name in found}
         return cls(gain, gain * usual_scale, paces)
 
     def apply(self, model: Any) -> None:
@@ -88,7 +88,7 @@ class AdapterBalance:
                 first_factor.register_forward_hook(partial(_scale_gradient, pace))
 
 
-def sensitivities(model: nn.Module, rows: Tensor) -> dict[str, float]:
+def squared_gradient_norms(model: nn.Module, rows: Tensor) -> dict[str, float]:
     """Return the squared norm of the loss's gradient by the weights of each layer that LoRA adapts, for each token.
 
     The loss is summed over the `rows` of tokens. No weight's gradient is built, and `model` is of no use afterwards.
