@@ -39,6 +39,13 @@ def cheap_fingerprints(records: Records) -> np.ndarray | None:
     return fingerprints(records) if isinstance(records, Columns) else None
 
 
+def sampled_fingerprints(records: Records, count: int) -> tuple[np.ndarray, bool]:
+    """Return the fingerprints of up to `count` evenly spaced records, and whether a second reading gave the same."""
+    indices = torch.linspace(0, len(records) - 1, min(len(records), count)).long()
+    sample = fingerprints(records, indices)
+    return sample, np.array_equal(sample, fingerprints(records, indices))
+
+
 def _contents(group: Group) -> list[bytes]:
     """Return the bytes of each example, or an empty list if the examples have neither tensors nor texts."""
     fields = group.compact().columns

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from hushgrad.aliases import KeywordArguments
 from hushgrad.feasibility import RATE_FACTOR
 from hushgrad.gradients import internals
+from hushgrad.gradients.factors import Outer
 from hushgrad.pretrained.base import LORA_ALPHA, LORA_RANK, BaseModel, lora_targets, transformers
 
 # By how many nats a token the noise of a whole run would raise the loss, were the model quadratic in its weights.
@@ -98,9 +99,8 @@ def squared_gradient_norms(model: nn.Module, rows: Tensor) -> dict[str, float]:
     zero = torch.zeros((), requires_grad=True)
 
     def measure(name: str, inputs: Tensor, gradient: Tensor) -> None:
-        inputs = inputs.flatten(0, -2).float()
-        gradient = gradient.flatten(0, -2).float()
-        squares[name] += ((inputs @ inputs.T) * (gradient @ gradient.T)).sum().item()
+        all_rows = Outer(gradient.flatten(0, -2)[None].float(), inputs.flatten(0, -2)[None].float())
+        squares[name] += all_rows.measure().norms.item() ** 2
 
     def watch(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         output = output + zero

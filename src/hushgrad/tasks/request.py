@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from hushgrad.accounting import Gaussian, Guarantee
 from hushgrad.aliases import JsonObject, JsonValue, UserData
 from hushgrad.data import Population
-from hushgrad.data.fingerprints import cheap_fingerprints, fingerprints, hashes
+from hushgrad.data.fingerprints import cheap_fingerprints, hashes, sampled_fingerprints
 from hushgrad.errors import DataError, SettingError
 from hushgrad.tasks.release_files import read_release
 from hushgrad.tasks.settings import Settings
@@ -195,9 +194,7 @@ def _sum_of_records(data: UserData, units: Any) -> int:
     row_hashes = cheap_fingerprints(records)
     if row_hashes is None:
         # Reading a whole dataset may take as long as an epoch, and its records may differ with every reading.
-        sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
-        sample = fingerprints(records, sampled)
-        repeatable = np.array_equal(sample, fingerprints(records, sampled))
+        sample, repeatable = sampled_fingerprints(records, _SAMPLED_RECORDS)
         return len(records) + (int(sample.sum()) if repeatable else 0)
     if population.ids is not None:
         id_hashes = hashes(str(name).encode() for name in population.ids.tolist())

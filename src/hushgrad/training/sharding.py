@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.data import Population
-from hushgrad.data.fingerprints import fingerprints, hashes
+from hushgrad.data.fingerprints import fingerprints, hashes, sampled_fingerprints
 from hushgrad.data.records import Columns, Records, record_identities
 from hushgrad.errors import DataError, SettingError
 from hushgrad.training.distributed import Ranks
@@ -46,9 +46,7 @@ def shard_of(population: Population, ranks: Ranks, mode: str) -> Shard:
     records = population.records
     ids = hashes(str(name).encode() for name in ([] if population.ids is None else population.ids.tolist()))
     owners = b"" if population.owners is None else population.owners.tobytes()
-    sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
-    sample = fingerprints(records, sampled)
-    repeats = bool((sample == fingerprints(records, sampled)).all())
+    sample, repeats = sampled_fingerprints(records, _SAMPLED_RECORDS)
     indices = b"" if isinstance(records, Columns) else record_identities(records.source, {}).tobytes()
     digests = hashes([ids.tobytes() + owners + indices, sample.tobytes()]).tolist()
     summary = json.dumps([len(population), isinstance(records, Columns), repeats, *digests]).encode()

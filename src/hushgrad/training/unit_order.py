@@ -12,11 +12,10 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.data import Population
-from hushgrad.data.fingerprints import cheap_fingerprints, fingerprints, hashes
+from hushgrad.data.fingerprints import cheap_fingerprints, hashes, sampled_fingerprints
 from hushgrad.data.records import record_identities
 from hushgrad.errors import DataError
 from hushgrad.files import replace_text
@@ -108,9 +107,8 @@ def _hash_of_order(population: Population) -> bytes:
         parts.append(by_unit)
     else:
         parts += [population.unit_of_each, record_identities(records.source, {})]
-        sampled = torch.linspace(0, len(records) - 1, min(len(records), _SAMPLED_RECORDS)).long()
-        sample = fingerprints(records, sampled)
+        sample, repeatable = sampled_fingerprints(records, _SAMPLED_RECORDS)
         # Records that differ from one reading to the next cannot be compared.
-        if np.array_equal(sample, fingerprints(records, sampled)):
+        if repeatable:
             parts.append(sample)
     return hashlib.sha256(b"".join(part.astype(np.int64).tobytes() for part in parts)).digest()
