@@ -4,9 +4,6 @@ Each sum is checked against the loop. Times are CPU time on one thread, as multi
 pass of the same model. The compiled model is held against the clipped sum of the same model uncompiled.
 """
 
-import argparse
-import time
-import warnings
 from functools import partial
 
 import peft
@@ -14,9 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
-from zoo import seconds, sum_by_loop
-
-import hushgrad as hg
+from zoo import print_table
 
 
 def network(inputs, outputs):
@@ -110,32 +105,5 @@ KINDS = {
 }
 
 
-def row_for(name):
-    torch.manual_seed(0)
-    model, batch, loss = KINDS[name]()
-    plain = getattr(model, "_orig_mod", model)
-    started = time.process_time()
-    expected = sum_by_loop(plain, batch, loss)
-    loop = time.process_time() - started
-    engine = hg.ClippedGradient(model, loss, clip=0.01)
-    error = (engine(batch).flat - expected).norm() / expected.norm()
-    private = seconds(lambda: engine(batch))
-    if plain is model:
-        usual = seconds(lambda: (model.zero_grad(), loss(model, batch).backward()))
-    else:
-        usual = seconds(partial(hg.ClippedGradient(plain, loss, clip=0.01), batch))
-    return f"{error:.0e} | {private / usual:.2f} | {loop / usual:.1f} | {engine.fallback or 'batched'}"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", help=f"any of {', '.join(KINDS)}")
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    print("| Kind | Relative error | Hushgrad | A plain loop | Path |\n|---|---|---|---|---|")
-    for name in parser.parse_args().kinds or KINDS:
-        print(f"| {name} | {row_for(name)} |", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    print_table(KINDS, __doc__)

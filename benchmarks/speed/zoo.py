@@ -143,30 +143,37 @@ def sum_by_loop(model, batch, loss):
 
 
 def row_for(build):
+    """Return a model's cells. A compiled one is held against the clipped sum of the same model uncompiled."""
     model, batch, loss = build()
+    plain = getattr(model, "_orig_mod", model)
     started = time.process_time()
-    expected = sum_by_loop(model, batch, loss)
+    expected = sum_by_loop(plain, batch, loss)
     loop = time.process_time() - started
     engine = hg.ClippedGradient(model, loss, clip=0.01)
     error = (engine(batch).flat - expected).norm() / expected.norm()
     private = seconds(lambda: engine(batch))
-    ordinary = seconds(lambda: (model.zero_grad(), loss(model, batch).backward()))
+    if plain is model:
+        ordinary = seconds(lambda: (model.zero_grad(), loss(model, batch).backward()))
+    else:
+        ordinary = seconds(partial(hg.ClippedGradient(plain, loss, clip=0.01), batch))
     return f"{error:.0e} | {private / ordinary:.2f} | {loop / ordinary:.1f} | {engine.fallback or 'batched'}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(ZOO)}")
+def print_table(builders, description):
+    """Print a row for each of `builders` that the command line names, or for all."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(builders)}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     print("| Model | Relative error | Hushgrad | A plain loop | Path |\n|---|---|---|---|---|")
-    for name in parser.parse_args().models or ZOO:
+    for name in parser.parse_args().models or builders:
+        torch.manual_seed(0)
         try:
-            print(f"| {name} | {row_for(ZOO[name])} |", flush=True)
+            print(f"| {name} | {row_for(builders[name])} |", flush=True)
         except Exception as error:
             print(f"| {name} | | | | Did not run: {type(error).__name__}: {str(error)[:150]} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    print_table(ZOO, __doc__)
