@@ -65,15 +65,6 @@ def test_the_stream_is_aes_256_of_a_counter_however_it_is_read():
     assert found == expected[: len(found)]
 
 
-def test_the_counter_moves_on_from_lap_to_lap(monkeypatch):
-    monkeypatch.setattr(keystream, "_LAP_BYTES", 160)
-    counters = [0, 1, *((lap << 32) + block for lap in range(5) for block in range(2, 12))]
-    cipher = Cipher(algorithms.AES(hashlib.sha256(b"5/").digest()), modes.ECB()).encryptor()
-    stream = Keystream(5)
-    found = b"".join(stream.read(size).tobytes() for size in (7, 185, 1, 500, 139))
-    assert found == cipher.update(b"".join(counter.to_bytes(16) for counter in counters))
-
-
 def test_a_forked_process_that_is_interrupted_while_it_takes_a_new_key_takes_one_again(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

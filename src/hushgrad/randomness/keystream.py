@@ -12,10 +12,6 @@ _ZEROS = memoryview(bytes(1 << 20))
 # `update_into` wants room for one cipher block more than it writes, so the end of a read is made apart and copied.
 _SLACK = 16
 _COPIED = 1 << 12
-# GCM is counter mode from block 2 on, and OpenSSL runs it a third faster on recent processors. No tag is ever made.
-# It counts only 2^32 blocks, so the stream goes in shorter laps, and the lap's number is the rest of the counter.
-_BEFORE_GCM = 32
-_LAP_BYTES = 1 << 35
 
 
 class Keystream:
@@ -24,7 +20,6 @@ class Keystream:
     With `insecure_seed` the bytes are a public function of the seed and `purpose`, and protect nothing.
     """
 
-    _first_bytes: bytes
     _process: int
 
     def __init__(self, insecure_seed: int | None = None, purpose: str = "") -> None:
@@ -42,15 +37,9 @@ class Keystream:
         if self._process != os.getpid():
             self._rekey()
         output = array.view(np.uint8).data
-        offset = min(len(output), len(self._first_bytes))
-        if offset:
-            output[:offset] = self._first_bytes[:offset]
-            self._first_bytes = self._first_bytes[offset:]
+        offset = 0
         while missing := len(output) - offset:
-            if not self._left_in_lap:
-                self._start_lap(self._lap + 1)
-            zeros = _ZEROS[: min(missing if missing <= _COPIED else missing - _SLACK, self._left_in_lap)]
-            self._left_in_lap -= len(zeros)
+            zeros = _ZEROS[: missing if missing <= _COPIED else missing - _SLACK]
             if missing <= _COPIED:
                 output[offset : offset + len(zeros)] = self._cipher.update(zeros)
             else:
@@ -62,12 +51,5 @@ class Keystream:
 
     def _rekey(self) -> None:
         key = os.urandom(32) if self._label is None else hashlib.sha256(self._label).digest()
-        self._key = algorithms.AES(key)
-        self._first_bytes = Cipher(self._key, modes.CTR(bytes(16))).encryptor().update(bytes(_BEFORE_GCM))
-        self._start_lap(0)
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         self._process = os.getpid()  # Last, or an interruption would leave a child with its parent's stream.
-
-    def _start_lap(self, lap: int) -> None:
-        self._cipher = Cipher(self._key, modes.GCM(lap.to_bytes(12))).encryptor()
-        self._lap = lap
-        self._left_in_lap = _LAP_BYTES
