@@ -184,6 +184,12 @@ CASES = {
     "transposed conv1d": lambda: conv(nn.ConvTranspose1d, (3, 5), 2, 3, stride=2),
     "transposed conv2d": lambda: conv(nn.ConvTranspose2d, (4, 4, 5), 6, 3, 2, 1, output_padding=1, groups=2),
     "transposed conv3d": lambda: conv(nn.ConvTranspose3d, (2, 3, 3, 3), 2, 2, dilation=2, output_padding=1),
+    "conv1d averaged": lambda: (nn.Sequential(nn.Conv1d(2, 3, 2), nn.AdaptiveAvgPool1d(1)), randn(B, 2, 5)),
+    "conv2d averaged": lambda: (nn.Sequential(nn.Conv2d(2, 3, 2), nn.AdaptiveAvgPool2d((1, 1))), randn(B, 2, 5, 4)),
+    "conv2d averaged by row": lambda: (
+        nn.Sequential(nn.Conv2d(2, 3, 2), nn.AdaptiveAvgPool2d((None, 1))),
+        randn(B, 2, 5, 4),
+    ),
     "conv on frames": lambda: (nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(2, 3, 2)), randn(B, 3, 2, 4, 4)),
     "conv without a batch": lambda: (nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(2, 3, 2)), randn(B, 2, 4, 4)),
     "conv twice": lambda: (Model(lambda s, x: s.a(s.a(x).tanh()), a=nn.Conv2d(2, 2, 2)), randn(B, 2, 5, 5)),
@@ -248,9 +254,31 @@ def test_workload_equals_the_loop(name):
     assert_matches_loop(model, per_example_loss, rows(batch, slice(4 if name == "transformer" else 8)))
 
 
-def test_group_norm_keeps_a_small_spread_beside_a_large_mean():
-    model = nn.Sequential(nn.Conv2d(4, 4, 1).requires_grad_(False), nn.GroupNorm(4, 4))
-    assert_matches_loop(model, uneven_loss, randn(B, 4, 16, 16) - 1000, tolerance=2e-3)
+@pytest.mark.parametrize(("kind", "shape"), [(nn.Conv2d, (16, 16)), (nn.Conv1d, (256,))])
+def test_group_norm_keeps_a_small_spread_beside_a_large_mean(kind, shape):
+    model = nn.Sequential(kind(4, 4, 1).requires_grad_(False), nn.GroupNorm(4, 4))
+    assert_matches_loop(model, uneven_loss, randn(B, 4, *shape) - 1000, tolerance=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("seed", range(80))
+def test_convolution_of_any_geometry_equals_the_loop(seed):
+    torch.manual_seed(seed)
+    choose = random.Random(seed).choice
+    axes, transposed = choose([1, 1, 2, 2, 3]), choose([False, False, True])
+    kernel, stride, dilation, padding = (
+        [choose(sizes) for _ in range(axes)] for sizes in ([1, 2, 3, 5], [1, 1, 2, 7], [1, 1, 3], [0, 1, 2])
+    )
+    settings = {"stride": stride, "dilation": dilation, "padding": padding, "groups": choose([1, 2, 4, 4])}
+    if transposed:
+        settings["output_padding"] = [choose(range(max(pair))) for pair in zip(stride, dilation, strict=True)]
+    elif choose([False, False, True]):
+        settings |= {"stride": 1, "padding": "same"}
+    kind = getattr(nn, f"Conv{'Transpose' if transposed else ''}{axes}d")
+    layer = kind(4, choose([4, 4, 8]), kernel, **settings)
+    lengths = [5 if transposed else d * (k - 1) + choose([1, 2, 6]) for d, k in zip(dilation, kernel, strict=True)]
+    model = nn.Sequential(nn.Flatten(0, 1), layer, scrambled(nn.GroupNorm(1, layer.out_channels, eps=0.1)))
+    assert_matches_loop(model, uneven_loss, randn(3, choose([1, 2]), 4, *lengths))
 
 
 def random_model(choose):

@@ -42,25 +42,14 @@ class Patches:
     def as_outer(self) -> Outer:
         """Copy the patches out, and return their outer products."""
         left = self.left.flatten(0, 1)
-        return Outer(left, self.right.reshape(*left.shape[:2], -1))
+        # In one dimension the patches reshape to overlapping rows, which would be multiplied one example at a time.
+        return Outer(left, self.right.reshape(*left.shape[:2], -1).contiguous())
 
     def build(self) -> Tensor:
-        if self.left.shape[1] > 1 and self.left.shape[3] == self.right.shape[-1] == 1:
-            return torch.cat([self.select(examples)._build_depthwise() for examples in self._parts()])
         built = self.left.new_empty(*self.left.shape[:2], *self.dimensions()[1:])
         for examples in self._parts():
             self._outer(examples).build(out=built[examples].flatten(0, 1))
         return built
-
-    def _build_depthwise(self) -> Tensor:
-        """With one channel to a group, a product across the channels is several times faster than a matrix for each."""
-        size, channels, tokens, _ = self.left.shape
-        # The dimensions of `right` are the examples, the channels, the images, the positions and then as many of taps.
-        axes = (self.right.ndim - 4) // 2
-        patches = self.right[..., 0].movedim(1, -1)
-        left = self.left[..., 0].mT.reshape(*patches.shape[: 2 + axes], *[1] * axes, channels)
-        products = left.new_empty(patches.shape)
-        return torch.mul(left, patches, out=products).view(size, tokens, -1, channels).sum(1).mT[:, :, None]
 
     def select(self, examples: Tensor | slice) -> "Patches":
         return Patches(self.left[examples], self.right[examples])

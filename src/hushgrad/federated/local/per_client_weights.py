@@ -162,15 +162,16 @@ def _convolution(
     tape.trained(weight)
     kernels = tape.values(weight)
     biases = [None] * tape.size if bias is None else tape.values(bias)
-
-    def client_by_client(images: Tensor, *_: object, **geometry: Any) -> Tensor:
-        # On a CPU this is up to twice as fast as the grouped convolution that vmap would make.
-        operands = zip(images.chunk(tape.size), kernels, biases, strict=True)
-        return torch.cat([operation(*own, **geometry) for own in operands])
-
     central: Any = RULES[operation]
+    convolve, axes = central.args
+
+    def client_by_client(images: Tensor, shared: Tensor, *_: object, **geometry: Any) -> Tensor:
+        # On a CPU this is up to twice as fast as the grouped convolution that vmap would make.
+        operands = zip(images.chunk(tape.size), kernels.view(-1, *shared.shape), biases, strict=True)
+        return torch.cat([convolve(*own, **geometry) for own in operands])
+
     with tape.as_shared():
-        return central.func(client_by_client, tape, input, weight, bias, *args, **kwargs)
+        return central.func(client_by_client, axes, tape, input, weight, bias, *args, **kwargs)
 
 
 _CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d

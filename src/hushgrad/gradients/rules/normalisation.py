@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,13 +56,54 @@ def group_norm(
 ) -> Tensor:
     """Run group normalisation, and record the gradients of its scale and shift."""
     inputs = tape.physical(input)
-    if tape.changed_layout and input.ndim > 2:
-        # The channels-last kernel loses a small variance beside a large mean, so the mean is taken off first.
-        with torch.no_grad():
-            groups = inputs.mean(tuple(range(3, inputs.ndim)), keepdim=True).unflatten(2, (num_groups, -1))
-            means = groups.mean(3, keepdim=True).expand_as(groups).flatten(2, 3)
-        inputs = inputs - means
-    return _over_channels(tape, partial(F.group_norm, num_groups=num_groups, eps=eps), inputs, weight, bias)
+    if not tape.changed_layout or input.ndim < 3:
+        return _over_channels(tape, partial(F.group_norm, num_groups=num_groups, eps=eps), inputs, weight, bias)
+    channels = input.shape[1]
+    affine = [
+        inputs.new_full((channels,), fill) if given is None else given for given, fill in ((weight, 1), (bias, 0))
+    ]
+    if any(part.shape != (channels,) for part in affine) or channels % num_groups or not inputs.numel():
+        raise Decline
+    precise = torch.promote_types(inputs.dtype, torch.float32)
+    scale, shift = (tape.physical(part).to(precise).view(tape.size, 1, 1, channels) for part in affine)
+    pixels = inputs.movedim(2, -1)
+    output = _ChannelsLastGroupNorm.apply(pixels.flatten(2, -2).to(precise), scale, shift, num_groups, eps)
+    return tape.batched(output.to(inputs.dtype).view(pixels.shape).movedim(-1, 2))
+
+
+class _ChannelsLastGroupNorm(torch.autograd.Function):
+    """Group normalisation of (examples, images, pixels, channels), with a scale and a shift for each example.
+
+    PyTorch's kernel for this layout is slow where groups are narrow, loses a small variance beside a large mean, and
+    does not give the sums that are each example's gradients.
+    """
+
+    @staticmethod
+    def forward(context: Any, pixels: Tensor, scale: Tensor, shift: Tensor, groups: int, eps: float) -> Tensor:
+        centred = pixels - _group_means(pixels.mean(2, keepdim=True), groups)
+        output = centred.square()
+        inverse_std = (_group_means(output.mean(2, keepdim=True), groups) + eps).rsqrt()
+        context.groups = groups
+        context.save_for_backward(centred, inverse_std, scale)
+        return torch.addcmul(shift, centred, scale * inverse_std, out=output)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        centred, inverse_std, scale = context.saved_tensors
+        of_pixels = centred * gradient
+        of_scale = of_pixels.sum(2, keepdim=True) * inverse_std
+        of_shift = gradient.sum(2, keepdim=True)
+        per_pixel = inverse_std / -centred.shape[2]
+        through_mean = _group_means(of_shift * scale, context.groups) * per_pixel
+        through_variance = _group_means(of_scale * scale, context.groups) * per_pixel * inverse_std
+        torch.addcmul(through_mean, centred, through_variance, out=of_pixels).addcmul_(gradient, scale * inverse_std)
+        return of_pixels, of_scale.sum(1, keepdim=True), of_shift.sum(1, keepdim=True), None, None
+
+
+def _group_means(by_channel: Tensor, groups: int) -> Tensor:
+    """Return, for each channel along the last dimension, the mean over its group."""
+    grouped = by_channel.unflatten(-1, (groups, -1))
+    return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
 
 
 @rule(F.batch_norm)
