@@ -248,6 +248,13 @@ def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
     assert_matches_loop(model, uneven_loss, batch, cautious="written" in case or "scratch" in case)
 
 
+@pytest.mark.parametrize("is_intel", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(20, 256), (130, 400)])
+def test_each_processors_gram_matrices_equal_the_loop(tokens, width, is_intel, monkeypatch):
+    monkeypatch.setattr("hushgrad.gradients.factors.has_intel_kernels", lambda: is_intel)
+    assert_matches_loop(nn.Linear(width, 1024), uneven_loss, randn(3, tokens, width))
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_equals_the_loop(name):
     model, batch = WORKLOADS[name]()

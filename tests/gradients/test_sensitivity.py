@@ -170,6 +170,16 @@ def test_hostile_images_keep_the_bound_and_leave_the_others_alone(name):
     assert_near(engine_sum(model, per_example_loss, (x, y), microbatch_size=7), expected, 1e-3)
 
 
+@pytest.mark.parametrize(("kernel", "multiplier"), [((3,), 1), ((7,), 2), ((3, 3), 1), ((3, 3), 3), ((5, 5), 1)])
+def test_depthwise_channels_that_lie_side_by_side_do_not_spread_nan(kernel, multiplier):
+    kind = nn.Conv1d if len(kernel) == 1 else nn.Conv2d
+    model = nn.Sequential(kind(5, 5 * multiplier, kernel, padding=1, groups=5), nn.GroupNorm(5, 5 * multiplier))
+    x = randn(7, 5, *[9] * len(kernel))
+    x[1], x[4] = math.nan, math.inf
+    expected = clipped_sum(gradients_by_loop(model, uneven_loss, examples_of(x[[0, 2, 3, 5, 6]])), 1.0)
+    assert_near(engine_sum(model, uneven_loss, x, microbatch_size=7), expected)
+
+
 def test_a_model_that_mixes_its_batch_cannot_mix_examples():
     model = Model(lambda s, x: s.a(x * x.sum(0) + x.flip(0)), a=nn.Linear(4, 3))
     assert_bounded_on_neighbours(model, uneven_loss, randn(6, 4) * 5)

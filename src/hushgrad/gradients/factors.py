@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.products import add_product, batched_product, prefers_onednn
+from hushgrad.gradients.products import add_product, batched_product, has_intel_kernels, prefers_onednn
 
 # `vector_norm` adds naively, and drifts on longer runs.
 _MAX_RUN = 4096
@@ -21,11 +21,11 @@ _MAX_RUN = 4096
 _MAX_DEVICE_RUN = 32 * _MAX_RUN
 # Writing, measuring and adding one element of a built gradient takes as long as this many multiplications.
 _MEMORY_COST = 48
-# A CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
+# An Intel CPU makes a small Gram matrix from columns twice as fast as from rows. That repays a transposition at these
 # numbers of tokens and of elements an example; the last is also how many are transposed at once, to stay in the cache.
 _TRANSPOSED_TOKENS = range(16, 128)
 _TRANSPOSED_ELEMENTS = range(1 << 12, 1 << 19)
-# From this many elements an example, plain products on a CPU beat the batched kernel by a third.
+# From this many elements an example, plain products on an Intel CPU beat the batched kernel by a third.
 _LARGE_FACTOR = 48_000
 # Factors are converted to float64 this many elements at a time, so that a CPU multiplies them from its cache.
 _CONVERTED_ELEMENTS = 1 << 17
@@ -363,9 +363,10 @@ def gram(factor: Tensor) -> Tensor:
         return torch.bmm(factor, factor.mT, out_dtype=torch.float32)
     if prefers_onednn(factor, tokens * tokens * width):
         return batched_product(factor, factor.mT)
-    if factor.is_cpu and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
+    is_intel = factor.is_cpu and has_intel_kernels()
+    if is_intel and tokens in _TRANSPOSED_TOKENS and tokens * width in _TRANSPOSED_ELEMENTS:
         return _gram_of_columns(factor)
-    if not factor.is_cpu or tokens * width < _LARGE_FACTOR:
+    if not is_intel or tokens * width < _LARGE_FACTOR:
         return factor @ factor.mT
     grams = factor.new_empty(size, tokens, tokens)
     for rows, square in zip(factor.unbind(), grams.unbind(), strict=True):

@@ -82,6 +82,12 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @cache
+def has_intel_kernels() -> bool:
+    """Return whether MKL runs the kernels that it has for Intel's processors, which favour other shapes."""
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkl.is_available()
+
+
+@cache
 def _is_amd_with_avx512() -> bool:
     capabilities = torch.cpu.get_capabilities()
     is_amd = "AMD" in capabilities.get("cpu_name", "")

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from hushgrad.gradients.factors import Dense
 from hushgrad.gradients.patches import Kernel, Patches
@@ -21,7 +22,7 @@ _MAX_FAST_DEPTHWISE_WIDTH = 3
 # By the number of axes. A signal is treated as an image of one row.
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv2d, 3: F.conv3d}
 _TRANSPOSED_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv_transpose2d, 3: F.conv_transpose3d}
-_WEIGHT_GRADIENTS: dict[int, Callable[..., Tensor]] = {2: torch.nn.grad.conv2d_weight, 3: torch.nn.grad.conv3d_weight}
+_WEIGHT_GRADIENTS: dict[int, Callable[..., Tensor]] = {2: conv2d_weight, 3: conv3d_weight}
 
 
 @dataclass(frozen=True, slots=True)
