@@ -5,7 +5,7 @@ by the slower of its arithmetic and its memory traffic, and the host by a fixed 
 ahead of the device until a value is read back. This is a model for finding waste, and no measurement: it leaves out
 Hushgrad's own Python, takes the keystream's copies to be hidden, and has no fused attention in either step.
 
-python benchmarks/speed/priced_step.py [CASE ...] [--kernels]
+python benchmarks/speed/priced_step.py [CASE ...] [--batch-size N] [--kernels]
 """
 
 import argparse
@@ -136,14 +136,14 @@ def like_an_h100():
     return stack
 
 
-def priced(arm, case):
+def priced(arm, case, batch_size):
     """Return the device after one step of `arm`."""
     with torch.device("meta"):
         model, batch = case.build()
     # With as many examples as the batch size, every Poisson batch is exactly that large.
-    data = tuple(torch.ones(case.batch_size, *field.shape[1:], dtype=field.dtype) for field in batch)
+    data = tuple(torch.ones(batch_size, *field.shape[1:], dtype=field.dtype) for field in batch)
     with like_an_h100(), PricedDevice() as device:
-        step = arm(model, data if arm is arms.hushgrad else [field.to("meta") for field in data], case.batch_size)
+        step = arm(model, data if arm is arms.hushgrad else [field.to("meta") for field in data], batch_size)
         for _ in range(WARM_UP_STEPS):
             step()
         device.start_over()
@@ -154,6 +154,7 @@ def priced(arm, case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of {', '.join(cases.LARGE)}")
+    parser.add_argument("--batch-size", type=int, help="in place of each case's own")
     parser.add_argument("--kernels", action="store_true", help="list the kernels that cost most")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -162,7 +163,11 @@ def main():
     print("|---" * 8 + "|")
     for name in options.cases or cases.LARGE:
         case = cases.LARGE[name]
-        devices = {"ordinary": priced(arms.ordinary, case), "private": priced(arms.hushgrad, case)}
+        batch_size = options.batch_size or case.batch_size
+        devices = {
+            "ordinary": priced(arms.ordinary, case, batch_size),
+            "private": priced(arms.hushgrad, case, batch_size),
+        }
         for kind, device in devices.items():
             cells = [f"{device.totals[key] / unit:,.0f}" for key, unit in COLUMN_UNITS.items()]
             cells.append(f"{1000 * device.device_time:.0f} ms")

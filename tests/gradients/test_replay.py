@@ -32,7 +32,7 @@ from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
 from hushgrad.data import Population
-from hushgrad.gradients import replay
+from hushgrad.gradients import recording, replay
 
 SCALE = 1.0
 
@@ -494,3 +494,19 @@ engine(torch.randn(8, 4))
 assert not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_batch_that_runs_out_of_memory_halfway_runs_again_with_no_pass_replayed(tries, monkeypatch):
+    model = network()
+    engine = warmed_up(model, uneven_loss, randn(2, 4), microbatch_size=2)
+    call, calls = recording.Program.__call__, itertools.count()
+
+    def fails_second(*arguments):
+        if next(calls) == 1:
+            raise torch.OutOfMemoryError
+        return call(*arguments)
+
+    monkeypatch.setattr(recording.Program, "__call__", fails_second)
+    tries.clear()
+    assert_equals_loop(engine, model, uneven_loss, randn(6, 4))
+    assert tries == [True, False, False, False]

@@ -41,7 +41,7 @@ _MAX_RERUNS = 8
 
 
 class _StartOver(torch.OutOfMemoryError):
-    """Memory ran out while a microbatch was being added. Part of it may be in the sums, so they must be discarded."""
+    """Memory ran out while a microbatch was being replayed or added, so the sums must be discarded."""
 
 
 class ClippedGradient:
@@ -232,7 +232,10 @@ class ClippedGradient:
     ) -> list[Group]:
         """Add a microbatch by a replay or else under `vmap`, and give back the examples that must run again."""
         with suppress(ExampleRefused):
-            replayed = self._replays.run(group)
+            try:
+                replayed = self._replays.run(group)
+            except torch.OutOfMemoryError as error:
+                raise _StartOver(*error.args) from None
             if replayed is None:
                 return collector.interleaved(self._add_vectorized(passes, state, group, collector))
             self._collect(replayed, group, range(len(group)), collector)

@@ -120,6 +120,11 @@ def written_operands(operator: Operator, args: Iterable[object], kwargs: Mapping
     return [given.get(each.name) for each in declared if each.alias_info is not None and each.alias_info.is_write]
 
 
+def address(tensor: Tensor) -> int:
+    """Return where the memory of `tensor` starts. `data_ptr` would copy one that is saved copy-on-write."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
+
+
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:
     """Return whether only one tensor uses `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # The other user is `storage` itself.
@@ -143,8 +148,8 @@ def _borrowed(tensor: Tensor) -> Tensor:
     """Return a tensor on the memory of `tensor` that does not own it. It must only be read, while `tensor` lives."""
     if not is_unwritten(tensor):
         return tensor
-    address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
-    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, tensor.untyped_storage().nbytes())
+    size = tensor.untyped_storage().nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(address(tensor), tensor.device, size)
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

@@ -18,8 +18,6 @@ from hushgrad.gradients import internals
 from hushgrad.gradients.interception import READS_VALUES
 from hushgrad.gradients.internals import Operator, TorchFunction
 
-Program = Callable[..., list[Tensor]]
-
 # These hand a tensor's values to Python without calling a kernel.
 _EXPORTS = {*READS_VALUES, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__}
 _MAX_CALLS = 20_000
@@ -28,6 +26,27 @@ _VARIABLE = "_hushgrad_variable"
 
 class Unrecordable(BaseException):
     """The code cannot be replayed. This is no `Exception`, so that a model's own handlers let it by."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Recorded kernel calls. It is called with tensors like the recording's inputs, and returns its outputs.
+
+    Attributes:
+        shared: The tensors besides its arguments that it may read.
+        operators: The kernels that it calls, other than views.
+        written_bytes: The size of all their results.
+        devices: Those of their operands and results. A scalar that the program itself makes on the host does not count.
+    """
+
+    function: Callable[..., list[Tensor]]
+    shared: list[Tensor]
+    operators: list[Operator]
+    written_bytes: int
+    devices: set[torch.device]
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return self.function(*inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +101,9 @@ class Recorder(internals.DispatchMode):
         self._calls: list[_Call] = []
         self._scope: dict[str, object] = {}
         self._count = 0
+        self._operators: list[Operator] = []
+        self._written_bytes = 0
+        self._devices: set[torch.device] = set()
         self._errors: list[BaseException] = []
         self._given = {id(tensor): (tensor, self._variable(tensor)) for tensor in (*inputs, *shared)}
         self._arguments = [self._given[id(tensor)][1].name for tensor in inputs]
@@ -116,8 +138,9 @@ class Recorder(internals.DispatchMode):
         scope = {name: value for name, value in self._scope.items() if name not in self._arguments}
         # The source holds only names that were made up here. Every constant is an object in the scope.
         exec(compile(source, "<recorded pass>", "exec"), scope)
-        program: Any = scope.pop("program")
-        return program
+        function: Any = scope.pop("program")
+        shared = [tensor for tensor, variable in self._given.values() if variable in live and variable.name in scope]
+        return Program(function, shared, self._operators, self._written_bytes, self._devices)
 
     def __torch_dispatch__(
         self, func: Operator, types: Collection[type], args: Any = (), kwargs: KeywordArguments | None = None
@@ -143,12 +166,20 @@ class Recorder(internals.DispatchMode):
         if is_view and isinstance(result, Tensor) and (same := _same_view(operands[0], result)):
             setattr(result, _VARIABLE, same)
             return result
+        if not is_view:
+            self._count_kernel(func, _tensors([*args, *kwargs.values()]), _tensors(result))
         results: list[_Variable] = []
         target = self._target(result, written, operands[0] if is_view else None, results)
         text = f"{target} = {self._constant(internals.kernel_of(func))}({', '.join(arguments)})"
         needed = bool(written) or not results or torch.Tag.nondeterministic_seeded in func.tags
         self._calls.append(_Call(text, operands, results, needed))
         return result
+
+    def _count_kernel(self, func: Operator, operands: list[Tensor], results: list[Tensor]) -> None:
+        self._operators.append(func)
+        self._written_bytes += sum(tensor.numel() * tensor.element_size() for tensor in results)
+        given = [tensor for tensor in operands if id(tensor.untyped_storage()) in self._given_storages]
+        self._devices.update(tensor.device for tensor in (*given, *(t for t in (*operands, *results) if t.ndim)))
 
     def _target(self, result: object, written: list[Tensor], view_of: _Variable | None, made: list[_Variable]) -> str:
         """Return what to assign a kernel's `result` to, and append the new variables to `made`."""

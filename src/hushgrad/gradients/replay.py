@@ -25,16 +25,17 @@ from hushgrad.data.structure import Structure
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches, BranchSplit
+from hushgrad.gradients.cuda_graphs import GraphedProgram, has_graphs
 from hushgrad.gradients.microbatches import Microbatches
 from hushgrad.gradients.passes import Passes, PassResult, PassSettings, Tier
 from hushgrad.gradients.reads import CallLog, HiddenState, Reads
-from hushgrad.gradients.recording import Program, Recorder, Unrecordable
+from hushgrad.gradients.recording import Recorder, Unrecordable
 from hushgrad.gradients.state import ModelState
 from hushgrad.gradients.tape import Unbatchable
 from hushgrad.randomness.generators import dry_run, torch_generators
 
 # Recordings cost some twenty passes, and save the same time whatever their size. So they are made after this many
-# batches, and one more for every so many bytes of a batch's tensors, up to a limit.
+# batches, and on a CPU one more for every so many bytes of a batch's tensors, up to a limit.
 _FIRST_BATCH = 16
 _BYTES_PER_BATCH = 1 << 18
 _MAX_DELAY = 400
@@ -53,7 +54,7 @@ class ExampleRefused(Exception):
 class _Recording(NamedTuple):
     """A program from a microbatch's rows and columns to tensors, and what makes a pass's result of those."""
 
-    program: Program
+    program: Callable[..., list[Tensor]]
     assemble: Callable[[list[Tensor]], PassResult]
 
 
@@ -100,7 +101,7 @@ class Replays:
             # Vetting waits for a batch that is not empty, which must not decide when recordings are made.
             self._next_try = max(self._next_try, self._batches + _FIRST_BATCH)
             self._setting = setting
-        if self._current is None and not self._is_due():
+        if self._current is None and not self._is_due(passes.device):
             return
         settings = PassSettings(tier, self._microbatches.fixed, measure_memory=False, watch_precision=False)
         conditions = state, setting, settings, self._fixed_size(), internals.kernel_settings(passes.device)
@@ -123,6 +124,7 @@ class Replays:
 
         Raises:
             ExampleRefused: if a kernel fails on these examples, as it did not on zeros.
+            OutOfMemoryError: if they do not fit. The whole batch must then run again, without a replay.
         """
         current = self._current
         if current is None:
@@ -136,17 +138,20 @@ class Replays:
         program, assemble = current.recordings[index]
         try:
             with internals.below_autograd():
-                return assemble(program(rows, *_tensor_columns(group)))
+                result = assemble(program(rows, *_tensor_columns(group)))
+                result.losses = result.losses.clone()  # These outlive the pass, and a graph would overwrite them.
+                return result
         except torch.OutOfMemoryError:
-            self.postpone()
-            return None
+            raise
         except Exception as error:
             raise ExampleRefused from error
 
-    def _is_due(self) -> bool:
+    def _is_due(self, device: torch.device) -> bool:
         microbatches = self._microbatches
         if self._example is None or self._batches < self._next_try or microbatches.is_new(self._example):
             return False
+        if device.type != "cpu":
+            return self._batches >= _FIRST_BATCH
         batch_bytes = microbatches.expected_batch_size * microbatches.example_bytes(self._example)
         return self._batches >= _FIRST_BATCH + min(batch_bytes // _BYTES_PER_BATCH, _MAX_DELAY)
 
@@ -189,7 +194,10 @@ class Replays:
 
 
 def _record(passes: Passes, state: ModelState, zeros: Group, settings: PassSettings, reads: Reads) -> _Recording:
-    recorder = Recorder([zeros.rows, *_tensor_columns(zeros)], [*passes.parameters.values(), *reads.tensors])
+    if has_graphs(passes.device):
+        zeros = _on_device(zeros, passes.device)
+    inputs = [zeros.rows, *_tensor_columns(zeros)]
+    recorder = Recorder(inputs, [*passes.parameters.values(), *reads.tensors])
     branches = Branches(len(zeros), passes.device)
     with recorder.recording():
         result = passes.vectorized(zeros, branches, settings)
@@ -197,7 +205,9 @@ def _record(passes: Passes, state: ModelState, zeros: Group, settings: PassSetti
         raise HiddenState("the loss writes to what it can reach")
     outputs: list[Tensor] = []
     assemble = _assembler(result, outputs)
-    return _Recording(recorder.program(outputs), assemble)
+    program = recorder.program(outputs)
+    del result, outputs  # A capture needs as much memory again.
+    return _Recording(GraphedProgram(program, inputs) if has_graphs(passes.device) else program, assemble)
 
 
 @contextmanager
@@ -230,6 +240,14 @@ def _zeros(group: Group, size: int) -> Group:
         column.new_zeros(1, *column.shape[1:]) if isinstance(column, Tensor) else [None] for column in group.columns
     ]
     return Group(group.structure, columns, torch.zeros(size, dtype=torch.int64), torch.arange(size))
+
+
+def _on_device(zeros: Group, device: torch.device) -> Group:
+    """Return the same examples on `device`, each in a row of its own."""
+    columns = [
+        column[zeros.rows].to(device) if isinstance(column, Tensor) else [None] * len(zeros) for column in zeros.columns
+    ]
+    return Group(zeros.structure, columns, torch.arange(len(zeros), device=device), zeros.positions)
 
 
 def _assembler(value: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:

@@ -64,7 +64,7 @@ def group_norm(
     ]
     if any(part.shape != (channels,) for part in affine) or channels % num_groups or not inputs.numel():
         raise Decline
-    precise = torch.promote_types(inputs.dtype, torch.float32)
+    precise = torch.float64 if inputs.dtype == torch.float64 else torch.float32
     scale, shift = (tape.physical(part).to(precise).view(tape.size, 1, 1, channels) for part in affine)
     pixels = inputs.movedim(2, -1)
     output = _ChannelsLastGroupNorm.apply(pixels.flatten(2, -2).to(precise), scale, shift, num_groups, eps)
