@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import dot_product, flat
+from reference import Model, assert_near, dot_product, flat, uneven_loss
 from torch import nn
 
 import hushgrad as hg
@@ -54,6 +54,18 @@ def assert_neighbours_differ_by_one_contribution(engine, data, units=None):
 def test_an_example_moves_a_large_sum_by_its_own_contribution(make, count, size, microbatch_size):
     engine = hg.ClippedGradient(*dot_product(size), clip=1, microbatch_size=microbatch_size)
     assert_neighbours_differ_by_one_contribution(engine, make(count, size))
+
+
+@pytest.mark.parametrize("clip", [1, hg.PerLayerClip()])
+@pytest.mark.parametrize("units", [None, torch.arange(3000) // 3])
+def test_layers_that_read_one_input_are_summed_together_as_precisely(units, clip):
+    layers = {name: nn.Linear(40, width, bias=False) for name, width in zip("abcd", (2, 6, 3, 50), strict=True)}
+    model = Model(lambda s, x: torch.cat([s.a(x), s.b(x), s.c(x.tanh()), s.d(x)], 1), **layers)
+    data = aligned(3000, 40)
+    engine = hg.ClippedGradient(model, uneven_loss, clip=clip)
+    assert_neighbours_differ_by_one_contribution(engine, data, units)
+    few_at_a_time = [engine(part, None if units is None else units[:60]).flat.double() for part in data.split(60)]
+    assert_near(engine(data, units).flat, sum(few_at_a_time), 1e-6)
 
 
 def test_a_user_moves_a_large_sum_by_their_own_contribution():

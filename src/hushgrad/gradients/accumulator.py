@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hushgrad.devices import widest_float
-from hushgrad.gradients.factors import EmbeddingRows, Gradients
+from hushgrad.gradients.factors import EmbeddingRows, Gradients, add_all
 
 # So many units cannot add up to a sum that float32 rounds too coarsely.
 UNCHECKED_UNITS = 64
@@ -69,7 +69,9 @@ class Accumulator:
         if self._float64_parts:
             parts = dict(self._float64_parts)
             norm = torch.stack([torch.linalg.vector_norm(part) for part in parts.values()]).norm()
-            self.assign(self._flat.double() if norm > MAX_FLOAT32_SUM * self._clip else self._flat)
+            if norm > MAX_FLOAT32_SUM * self._clip:
+                self.assign(self._flat.double())
+            self._float64_parts.clear()
             for name, part in parts.items():
                 self._parts[name].copy_(part)
         return self._flat, self._parts
@@ -142,9 +144,11 @@ class Accumulator:
                 self._float64_parts[name] = self._parts[name].double()
 
     def _add_terms(self, terms: list[Term]) -> None:
-        for name, span, gradients, scales in terms:
-            total = self._float64_parts.get(name, self._parts[name])
-            gradients.add_to(total if span is None else total[span[0] : span[1]], scales)
+        add_all((self._total(name, span), gradients, scales) for name, span, gradients, scales in terms)
+
+    def _total(self, name: str, span: tuple[int, int] | None) -> Tensor:
+        total = self._float64_parts.get(name, self._parts[name])
+        return total if span is None else total[span[0] : span[1]]
 
     def _too_large(self, written: dict[str, Tensor]) -> list[str]:
         """Return the parameters whose sums have outgrown float32. `written` has all their elements that are not 0."""

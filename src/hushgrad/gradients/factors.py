@@ -64,6 +64,16 @@ class Gradients(Protocol):
         """Return the gradients of some of the examples."""
 
 
+class RowProducts:
+    """A form whose sum may be one product of two matrices with a row for each token."""
+
+    __slots__ = ()
+
+    def scaled_factors(self, scales: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return `left` and `right` for which `left.T @ right` is the gradients' scaled sum, if there are such."""
+        raise NotImplementedError
+
+
 Form = TypeVar("Form", bound=Gradients)
 
 
@@ -121,7 +131,7 @@ class Dense:
 
 
 @dataclass(slots=True)
-class Product:
+class Product(RowProducts):
     """One outer product per example, whose norm is the product of its factors' norms."""
 
     left: Tensor  # (B, P)
@@ -133,7 +143,10 @@ class Product:
         return MeasuredNorms(left * right, factors=(left, right))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        _add_product(total, *_scaled(self.left, self.right, scales.unsqueeze(1)))
+        _add_product(total, *self.scaled_factors(scales))
+
+    def scaled_factors(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        return _scaled(self.left, self.right, scales.unsqueeze(1))
 
     def dot(self, direction: Tensor) -> Tensor:
         return self.as_outer().dot(direction)
@@ -154,7 +167,7 @@ class Product:
 
 
 @dataclass(slots=True)
-class Outer:
+class Outer(RowProducts):
     """A sum over tokens of outer products, whose ghost norm comes from the Gram matrices of its two factors.
 
     The factors are in bfloat16 where the model is and the device has tensor cores. All results are in float32 even so.
@@ -182,8 +195,11 @@ class Outer:
         return left.mul_(right).flatten(1), size
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
+        _add_product(total, *self.scaled_factors(scales))
+
+    def scaled_factors(self, scales: Tensor) -> tuple[Tensor, Tensor]:
         left, right = _scaled(self.left, self.right, scales.view(-1, 1, 1))
-        _add_product(total, left.flatten(0, 1), right.flatten(0, 1))
+        return left.flatten(0, 1), right.flatten(0, 1)
 
     def dot(self, direction: Tensor) -> Tensor:
         if self.left.dtype == torch.bfloat16:
@@ -349,6 +365,35 @@ def reuse_input_grams(blocks: Iterable[Gradients]) -> None:
             once = cache(partial(gram, alike[0].right))
             for outer in alike:
                 outer.right_gram = once
+
+
+def add_all(terms: Iterable[tuple[Tensor, Gradients, Tensor]]) -> None:
+    """Call `gradients.add_to(total, scales)` for each term. Layers in a row that read one input widen it only once."""
+    waiting: list[tuple[Tensor, Tensor, Tensor]] = []
+    for total, gradients, scales in terms:
+        factors = None
+        if total.dtype != scales.dtype and isinstance(gradients, RowProducts):
+            factors = gradients.scaled_factors(scales)
+        if factors is None:
+            gradients.add_to(total, scales)
+            continue
+        if waiting and memory_key(waiting[0][2]) != memory_key(factors[1]):
+            _add_side_by_side(waiting)
+        waiting.append((total, *factors))
+    _add_side_by_side(waiting)
+
+
+def _add_side_by_side(products: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    """Add each `left.T @ right` to its total, and empty the list. They all have the same `right`."""
+    if len(products) == 1:
+        _add_product(*products[0])
+    elif products:
+        totals, lefts, (right, *_) = zip(*products, strict=True)
+        joined = totals[0].new_zeros(sum(map(len, totals)), right.shape[1])
+        _add_product(joined, torch.cat(lefts, 1), right)
+        for total, part in zip(totals, joined.split(list(map(len, totals))), strict=True):
+            total.add_(part)
+    products.clear()
 
 
 def memory_key(tensor: Tensor) -> Hashable:

@@ -22,6 +22,7 @@ from hushgrad.gradients.factors import (
     OneExpert,
     Outer,
     Product,
+    RowProducts,
     Tied,
     cheaper_to_build,
     gram,
@@ -168,7 +169,7 @@ def sum_by_unit(gradients: Gradients, layout: Layout) -> Gradients:
 
 
 @dataclass(slots=True)
-class _Shared:
+class _Shared(RowProducts):
     """Units that are measured from Gram matrices, and added by one product over all their examples."""
 
     examples: GhostGradients | EmbeddingRows
@@ -198,6 +199,11 @@ class _Shared:
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
         self.examples.add_to(total, scales.index_select(0, self.layout.owners))
+
+    def scaled_factors(self, scales: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(self.examples, RowProducts):
+            return None
+        return self.examples.scaled_factors(scales.index_select(0, self.layout.owners))
 
     def dot(self, direction: Tensor) -> Tensor:
         return self.layout.summed(self.examples.dot(direction))

@@ -44,15 +44,18 @@ def _gated_linear(
     matrices = [tape.weight(weight) for weight in weights]
     if not inputs.numel() or autocast(inputs) is not inputs or any(matrix.transposed for matrix in matrices):
         raise Decline
+    if shared_gates.block is None or inputs.requires_grad or not tape.makes_gradients_of(*matrices):
+        raise Decline  # Only the gates tie the output to autograd.
     rows = inputs.flatten(0, -2)
-    joined = torch.cat([matrix.value for matrix in matrices])
-    columns = zip(joined.split_with_sizes(widths, 1), rows.t().split_with_sizes(widths), strict=True)
-    # (columns, outputs, rows): with the rows last, the sums over the other two are quick.
-    by_column = torch.stack([weight @ values for weight, values in columns])
+    joined = torch.cat([matrix.value.detach() for matrix in matrices])
+    # With the rows last, the sums over the other two dimensions are quick.
+    by_column = rows.new_empty(len(widths), len(joined), len(rows))
+    columns = zip(joined.split_with_sizes(widths, 1), rows.t().split_with_sizes(widths), by_column, strict=True)
+    for weight, values, product in columns:
+        torch.mm(weight, values, out=product)
     output = (shared_gates.value[None] @ by_column.flatten(1)).view(len(joined), -1).t().contiguous()
     gate_of_feature = shared_gates.value.detach().index_select(0, tape.weight(column_of_feature).value)
-    is_spare = rows.is_contiguous() and not rows.requires_grad
-    gated = rows.mul_(gate_of_feature) if is_spare else rows * gate_of_feature
+    gated = rows.mul_(gate_of_feature) if rows.is_contiguous() else rows * gate_of_feature
 
     def by_example(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (tape.size, -1))
@@ -62,7 +65,10 @@ def _gated_linear(
         return Product(left, gated) if len(gated) == tape.size else Outer(by_example(left), by_example(gated))
 
     def of_gates(gradient: Tensor, by_column: Tensor) -> Dense:
-        by_row = (by_column * gradient.t().contiguous()).sum(1).t().contiguous()
+        sums = by_column.new_zeros(len(widths), len(gradient))
+        for products, of_output in zip(by_column.unbind(1), gradient.t().contiguous(), strict=True):
+            sums.addcmul_(products, of_output)
+        by_row = sums.t().contiguous()
         return Dense(by_row if len(by_row) == tape.size else by_example(by_row).sum(1))
 
     start = 0

@@ -73,7 +73,7 @@ class Features(nn.Module):
         # A feature is highest at its peak, and falls to its lowest one code below. A category's does so above, too.
         peak, reach_above, slope, highest = self.constants
         # All the work is in place on one wide tensor, as a second one or a `where` would take as long as all of it.
-        own = codes.gather(-1, self.source.expand(*codes.shape[:-1], -1))
+        own = codes.index_select(-1, self.source)
         distances = own.sub_(peak).clamp_min_(-1).clamp_max_(reach_above).abs_()
         return distances.mul_(slope).add_(highest).nan_to_num_(0)
 

@@ -5,6 +5,7 @@ from hushgrad.gradients.rules import (  # noqa: F401
     convolution,
     embedding,
     experts,
+    indexing,
     linear,
     losses,
     normalisation,
