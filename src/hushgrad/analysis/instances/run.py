@@ -48,7 +48,7 @@ MAX_ORDER = 256.0
 _DEFAULT_MAX_RECORDS = 500
 _DEFAULT_ONE_IN = 10
 
-# Measuring this many units takes seconds on a small model, so small data is measured at every step.
+# Measuring this many examples takes seconds on a small model, so small data is measured at every step.
 _FREE_READS = 3_000_000
 
 
@@ -251,7 +251,8 @@ def design_for(
     if len(forgotten) and runs < 2:
         raise SettingError("A deletion request needs runs with the record and without it. Give runs of at least 2.")
     if refreshes is None:
-        refreshes = max(2, min(max(_FREE_READS, steps * plan.batch_size), MAX_VALUES) // size)
+        free_units = _FREE_READS * size // len(population.records)
+        refreshes = max(2, min(max(free_units, steps * plan.batch_size), MAX_VALUES) // size)
     refreshed = np.linspace(0, steps - 1, min(checks.count("refreshes", refreshes), steps)).round().astype(np.int64)
     _check_at_most("runs times steps times records", runs * steps * len(studied), MAX_VALUES, "Lower runs or records.")
     _check_at_most("refreshes times the number of units", len(refreshed) * size, MAX_VALUES, "Lower refreshes.")
