@@ -177,7 +177,13 @@ def test_a_ledger_is_charged_once_and_its_unfinished_run_is_not_replaced(trainer
         trainer(train_dataset=data, ledger=ledger, epsilon=3.9, arguments={"max_steps": 9}).train()
 
 
-def test_an_evaluation_leaves_no_record_in_the_model(trainer):
+class OwnPredictions(PrivateTrainer):
+    def prediction_step(self, model, inputs, prediction_loss_only, ignore_keys=None):
+        return model(**inputs).loss.detach(), None, None
+
+
+@pytest.mark.parametrize("kind", [PrivateTrainer, OwnPredictions])
+def test_an_evaluation_leaves_no_record_in_the_model(kind, trainer):
     model = small_model()
     model.register_buffer("seen", torch.zeros(()))
 
@@ -186,7 +192,7 @@ def test_an_evaluation_leaves_no_record_in_the_model(trainer):
             model.seen.copy_(inputs[0].max())
 
     model.transformer.wte.register_forward_pre_hook(remember)
-    assert trainer(model=model).evaluate(sentences())["eval_loss"] > 0
+    assert trainer(kind, model=model).evaluate(sentences())["eval_loss"] > 0
     assert model.seen == 0
 
 

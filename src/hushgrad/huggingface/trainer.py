@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -144,6 +145,8 @@ class PrivateTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        # On the instance, so that a subclass's own method is guarded too.
+        self.prediction_step: Callable[..., Any] = partial(self._without_writes, self.prediction_step)
         if diagnostics is None:
             diagnostics = NoisedLoss()
         self._is_sharded = is_fully_sharded(self.model)
@@ -229,10 +232,10 @@ class PrivateTrainer(Trainer):
         finally:
             self._in_evaluation = outer
 
-    def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _without_writes(self, prediction_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a batch of an evaluation or a prediction, and undo what that writes to the model or the trainer."""
         with evaluating_model(self.run, self._example_loss):
-            return super().prediction_step(model, *args, **kwargs)
+            return prediction_step(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return a loader of empty batches, which only drive the trainer's loop."""
