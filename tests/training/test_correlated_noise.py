@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from torch import nn
 import hushgrad as hg
 from hushgrad.accounting import Plan
 from hushgrad.accounting.correlation import Banded, BufferedToeplitz, Correlation, CyclicPoisson, FixedTurns
+from hushgrad.data.fingerprints import fingerprints
+from hushgrad.data.records import as_records
 from hushgrad.gradients import GradientSum
 from hushgrad.gradients.bounds import FlatClip
 from hushgrad.mechanism import GradientMechanism, PerLayerClip
@@ -121,6 +124,14 @@ def test_units_keep_their_turns_when_two_copies_of_a_run_take_its_steps_between_
     after |= {step.index: handed[-1].nonzero()[:, 0].tolist() for step in steps}
     assert sorted(unit for batch in before.values() for unit in batch) == list(range(UNITS))
     assert after == {step: before[step - 10] for step in range(11, 20)}
+
+
+@pytest.mark.parametrize("kind", [str, Path, float, lambda text: [text]])
+def test_records_that_differ_only_in_an_object_have_fingerprints_of_their_own(kind):
+    notes = np.empty(5, object)
+    for row in range(1, 5):
+        notes[row] = kind(str(row))
+    assert len(set(fingerprints(as_records({"y": torch.zeros(5), "note": notes})))) == 5
 
 
 @pytest.mark.parametrize("as_dataset", [False, True])

@@ -3,6 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import ExitStack
+from datetime import date
+from numbers import Number
+from pathlib import PurePath
 
 import numpy as np
 import torch
@@ -47,18 +50,27 @@ def sampled_fingerprints(records: Records, count: int) -> tuple[np.ndarray, bool
 
 
 def _contents(group: Group) -> list[bytes]:
-    """Return the bytes of each example, or an empty list if the examples have neither tensors nor texts."""
+    """Return the bytes of each example, or an empty list if the examples have no field with a value."""
     fields = group.compact().columns
     parts = [
         as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
     ]
     table = torch.cat(parts, 1).numpy() if parts else None
     rows: list[bytes] = [] if table is None else table.view(f"V{table.shape[1]}")[:, 0].tolist()
-    texts = [field for field in fields if isinstance(field, list) and isinstance(field[0], str | bytes)]
-    if not texts:
+    others = [field for field in fields if isinstance(field, list)]
+    if not others:
         return rows
-    encoded = [repr([str(text) for text in record]).encode() for record in zip(*texts, strict=True)]
+    encoded = [_as_text(record).encode() for record in zip(*others, strict=True)]
     return [row + text for row, text in zip(rows or [b""] * len(group), encoded, strict=True)]
+
+
+def _as_text(value: object) -> str:
+    """Return a text that follows from a plain value. Any other object gives none, as its own may hold an address."""
+    if isinstance(value, np.ndarray | Tensor):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return repr(list(map(_as_text, value)))
+    return str(value) if isinstance(value, str | bytes | Number | PurePath | date | None) else ""
 
 
 def hashes(items: Iterable[bytes]) -> np.ndarray:
