@@ -117,10 +117,18 @@ def test_every_example_gets_dropout_of_its_own(frozen_draws, graphs):
     assert graphs.launches == (0 if frozen_draws else 3)
 
 
-def test_a_kernel_that_may_wait_for_the_device_is_never_captured(graphs, monkeypatch):
+WAITING = {
+    "exponential": lambda self, x: torch.linalg.matrix_exp(self.a(x).view(-1, 2, 2) / 8).flatten(1),
+    "fill": lambda self, x: self.a(x).masked_fill(x > 0, self.filler),
+}
+
+
+@pytest.mark.parametrize("kernel", WAITING)
+def test_a_kernel_that_may_wait_for_the_device_is_never_captured(kernel, graphs, monkeypatch):
     captured = []
     monkeypatch.setattr(cuda_graphs, "capture", lambda *given: captured.append(given))
-    model = Model(lambda self, x: torch.linalg.matrix_exp(self.a(x).view(-1, 2, 2) / 8).flatten(1), a=nn.Linear(4, 4))
+    model = Model(WAITING[kernel], a=nn.Linear(4, 4))
+    model.register_buffer("filler", torch.tensor(0.5))
     engine = warmed_up(graphs, model, uneven_loss, randn(2, 4))
     assert_equals_loop(engine, model, uneven_loss, randn(4, 4))
     assert engine._replays._current is not None

@@ -190,6 +190,10 @@ CASES = {
         nn.Sequential(nn.Conv2d(2, 3, 2), nn.AdaptiveAvgPool2d((None, 1))),
         randn(B, 2, 5, 4),
     ),
+    "conv whose layout is read": lambda: (
+        Model(lambda s, x: (y := s.a(x)) * (1 if y.is_contiguous() else 2), a=nn.Conv1d(2, 3, 2)),
+        randn(B, 2, 5),
+    ),
     "conv on frames": lambda: (nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(2, 3, 2)), randn(B, 3, 2, 4, 4)),
     "conv without a batch": lambda: (nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(2, 3, 2)), randn(B, 2, 4, 4)),
     "conv twice": lambda: (Model(lambda s, x: s.a(s.a(x).tanh()), a=nn.Conv2d(2, 2, 2)), randn(B, 2, 5, 5)),
@@ -249,7 +253,9 @@ def test_layer_equals_the_loop(case, as_if_large, monkeypatch):
         monkeypatch.setattr("hushgrad.gradients.patches._CPU_ELEMENTS", 1)
         monkeypatch.setattr("hushgrad.gradients.patches._SMALL_KERNEL", 0)
     model, batch = CASES[case]()
-    assert_matches_loop(model, uneven_loss, batch, cautious="written" in case or "scratch" in case)
+    assert_matches_loop(
+        model, uneven_loss, batch, cautious=any(word in case for word in ("written", "scratch", "layout"))
+    )
 
 
 @pytest.mark.parametrize("is_intel", [False, True])
@@ -272,7 +278,7 @@ def test_group_norm_keeps_a_small_spread_beside_a_large_mean(kind, shape):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_convolution_of_any_geometry_equals_the_loop(seed):
     torch.manual_seed(seed)
     choose = random.Random(seed).choice

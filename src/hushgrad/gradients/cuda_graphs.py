@@ -5,6 +5,7 @@ less time than launching them. It is used only if it gives what the program give
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ _SAFE_NAMES = (
     *("cat", "stack", "constant_pad", "copy", "_to_copy", "_unsafe_view", "select_backward", "slice_backward"),
     *("gelu_backward", "leaky_relu", "elu_backward", "hardtanh_backward", "silu_backward"),
 )
+_READ_A_VALUE = {torch.ops.aten.masked_fill.Tensor, torch.ops.aten.masked_fill_.Tensor}
 # Graphs are compared with their programs under this many seeds, which shows a draw that was frozen.
 _SEEDS = 2
 
@@ -97,7 +99,7 @@ def has_graphs(device: torch.device) -> bool:
 def capture(run: Callable[[], list[Tensor]], device: torch.device) -> Callable[[], list[Tensor]]:
     """Return a function that launches the kernels of `run` again, and returns the same tensors with new values."""
     graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)
+    stream = _capture_stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.device(device), torch.cuda.stream(stream):
         run()  # Libraries set up their workspaces at their first call on a stream.
@@ -117,9 +119,16 @@ def capture(run: Callable[[], list[Tensor]], device: torch.device) -> Callable[[
     return launch
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch lends its streams in turn. One of another priority is never the one that copies the noise's bits."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def _can_capture(operator: Operator) -> bool:
     name = operator.overloadpacket.__name__
-    return bool(_SAFE_TAGS.intersection(operator.tags)) or name.startswith(_SAFE_NAMES)
+    is_safe_kind = bool(_SAFE_TAGS.intersection(operator.tags)) or name.startswith(_SAFE_NAMES)
+    return is_safe_kind and operator not in _READ_A_VALUE
 
 
 def _are_close(found: Tensor, expected: Tensor) -> bool:

@@ -49,6 +49,7 @@ _RESHAPES = {
     *_members("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"),
     *(torch.reshape, torch.flatten, torch.ravel),
 }
+_READS_LAYOUT = _members("is_contiguous", "stride")
 # What models do to their masks and lengths before branching on them. None of it draws.
 _MASK_ARITHMETIC = {
     *_members("to", "bool", "int", "long", "all", "any", "sum", "cumsum", "max", "min", "__getitem__", "__invert__"),
@@ -60,7 +61,7 @@ _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
 _SPECIAL = {
     *READS_VALUES, *NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
-    *_RESHAPES, _REQUIRES_GRAD,
+    *_RESHAPES, *_READS_LAYOUT, _REQUIRES_GRAD,
 }  # fmt: skip
 
 
@@ -186,6 +187,9 @@ class Interception(TorchFunctionMode):
             return self.tape.batched(self.tape.physical(made).clone()) if needs_copies else made
         elif func in _RESHAPES and self.tape.changed_layout and internals.is_batched(args[0]):
             return self._reshape(func, args, kwargs)
+        elif func in _READS_LAYOUT:
+            if self.tape.changed_layout and internals.is_batched(args[0]):
+                raise Unbatchable("the model reads a memory layout that a rule has changed")
         elif func in _CONVERSIONS or func in _RESHAPES:
             # A conversion that changes nothing should leave a parameter recognisable to the rules.
             if id(args[0]) in self.tape.parameter_ids and func(*args, **kwargs) is args[0]:

@@ -36,7 +36,7 @@ class Program:
         shared: The tensors besides its arguments that it may read.
         operators: The kernels that it calls, other than views.
         written_bytes: The size of all their results.
-        devices: Those of their operands and results. A scalar that the program itself makes on the host does not count.
+        devices: Those of their operands and results.
     """
 
     function: Callable[..., list[Tensor]]
@@ -178,8 +178,7 @@ class Recorder(internals.DispatchMode):
     def _count_kernel(self, func: Operator, operands: list[Tensor], results: list[Tensor]) -> None:
         self._operators.append(func)
         self._written_bytes += sum(tensor.numel() * tensor.element_size() for tensor in results)
-        given = [tensor for tensor in operands if id(tensor.untyped_storage()) in self._given_storages]
-        self._devices.update(tensor.device for tensor in (*given, *(t for t in (*operands, *results) if t.ndim)))
+        self._devices.update(tensor.device for tensor in (*operands, *results))
 
     def _target(self, result: object, written: list[Tensor], view_of: _Variable | None, made: list[_Variable]) -> str:
         """Return what to assign a kernel's `result` to, and append the new variables to `made`."""
