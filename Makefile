@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 LOWEST := .venv/lowest
-# Even two cores take three workers, since the federations' tests mostly wait.
-PYTEST := pytest -q --numprocesses 3 --dist loadfile
+# Even two cores take three workers, since the federations' tests mostly wait. Reordered, the files with the fewest
+# tests would come last, and those are the slowest.
+PYTEST := pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The tests start many processes, each of which would otherwise compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE

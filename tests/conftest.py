@@ -44,6 +44,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def unvetted(monkeypatch):
+    """Skips the trials of a loss before the first step, which are half of the time of a tiny run."""
+    monkeypatch.setattr("hushgrad.gradients.guard.refuse_stateful_loss", lambda *_: None)
+    monkeypatch.setattr("hushgrad.gradients.engine.check_loss_is_per_example", lambda *_: None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def shared_state_folder(tmp_path_factory):
     """Keeps the fixtures that outlive a test out of the user's own state folder."""

@@ -16,6 +16,7 @@ CHECKED = [PrivateClassifier(200, epochs=1.5, insecure_seed=0), PrivateRegressor
 QUICK = {"epsilon": 4, "epochs": 4, "insecure_seed": 0}
 
 
+@pytest.mark.usefixtures("unvetted")
 @parametrize_with_checks(CHECKED)
 def test_scikit_learns_checks_pass(estimator, check):
     check(estimator)

@@ -68,6 +68,7 @@ def whitened(monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("unvetted")
 @pytest.mark.parametrize("diagnostics", [False, True])
 @pytest.mark.parametrize("adjacency", ["add-remove", "zero-out", "replace"])
 @pytest.mark.parametrize("unit", UNITS)

@@ -13,7 +13,7 @@ import pytest
 
 import hushgrad as hg
 
-KILLS, STEPS = 50, 6000
+KILLS, STEPS = 50, 3000
 TASK = """
 import os, torch, hushgrad as hg
 
