@@ -145,7 +145,8 @@ def _over_features(
     width = input.shape[-dimensions:].numel()
 
     def total(values: Tensor) -> Tensor:
-        return values.reshape(size, -1, width).sum(1)
+        by_token = values.reshape(size, -1, width)
+        return by_token[:, 0] if by_token.shape[1] == 1 else by_token.sum(1)
 
     return tape.batched(_scale_and_shift(tape, normalise, total, tape.physical(input), weight, bias))
 
