@@ -8,6 +8,7 @@ import warnings
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
+from unittest import mock
 from unittest.mock import patch
 
 import peft
@@ -29,7 +30,7 @@ from hushgrad import cli
 from hushgrad.accounting import Plan
 from hushgrad.gradients.sharded import ScatteringAccumulator
 from hushgrad.huggingface import PrivateTrainer
-from hushgrad.training import fsdp_wrapping
+from hushgrad.training import checkpointer, fsdp, fsdp_wrapping
 
 GENERATOR = torch.Generator().manual_seed(0)
 TEXTS = [(torch.randint(0, 37, (length,), generator=GENERATOR),) for length in (5, 5, 3, 7, 5, 3, 5, 4, 7)]
@@ -318,7 +319,19 @@ def with_a_wrapped_layer(folder=None):
     return weights_of(model)
 
 
+def without_a_shared_disk(rank, folder):
+    """The second save finds that rank 1 cannot reach the folder."""
+    run = long_run(sharded(network()))
+    list(islice(run, 2))
+    run.save(folder / "apart")
+    next(iter(run))
+    write = fsdp.write_shard
+    with mock.patch.object(fsdp, "write_shard", lambda at, *rest: write(at / "absent" if rank else at, *rest)):
+        run.save(folder / "apart")
+
+
 def rarer_cases(rank, size, folder):
+    without_a_shared_disk(rank, folder)
     model, run = on_a_random_base(0, folder)
     next(iter(run))
     run.save(folder / "random-base")
@@ -491,6 +504,7 @@ def launch(work, size, folder):
 def main(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    checkpointer._MAX_GATHERED_BYTES = 0
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     save_base(folder)

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from hashlib import sha256
@@ -92,6 +93,32 @@ def test_one_process_resumes_what_four_ranks_saved(folder):
     adaptive_run(expected).fit(progress=False)
     model = script.network()
     adaptive_run(model).load(folder / "from-4").fit(progress=False)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_each_rank_saves_its_own_rows_and_only_the_last_save_is_kept(folder):
+    (save,) = (folder / "full-4.checkpoint.shards").iterdir()
+    sizes = [sum(map(torch.numel, load_file(save / f"{rank}.safetensors").values())) for rank in range(4)]
+    assert sum(sizes) == sum(map(torch.numel, script.llama(folder, lora=False).state_dict().values()))
+    assert max(sizes) < 0.3 * sum(sizes)
+    assert sum(map(torch.numel, load_file(folder / "full-4.checkpoint").values())) < 0.01 * sum(sizes)
+
+
+def test_a_missing_or_damaged_shard_is_named(folder, tmp_path):
+    shutil.copy(folder / "from-2", tmp_path)
+    with pytest.raises(hg.DataError, match=r"0\.safetensors.*from-2\.shards"):
+        adaptive_run(script.network()).load(tmp_path / "from-2")
+    (file,) = shutil.copytree(folder / "from-2.shards", tmp_path / "from-2.shards").glob("*/1.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"junk")
+    with pytest.raises(hg.DataError, match=r"1\.safetensors.*damaged"):
+        adaptive_run(script.network()).load(tmp_path / "from-2")
+
+
+def test_where_the_ranks_share_no_disk_rank_zero_writes_one_file(folder):
+    assert not (folder / "apart.shards").exists()
+    expected, model = script.network(), script.network()
+    script.long_run(expected).fit(progress=False)
+    script.long_run(model).load(folder / "apart").fit(progress=False)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
 
 

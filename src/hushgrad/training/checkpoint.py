@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from hushgrad import checks
-from hushgrad.aliases import FilePath, JsonValue, StateDict
+from hushgrad.aliases import FilePath, JsonObject, JsonValue, StateDict
 from hushgrad.errors import DataError, ModelError, SettingError
+from hushgrad.training.shard_files import templates_of
 from hushgrad.training.streaming import safetensors_pieces
 
 FORMAT = "hushgrad-checkpoint"
@@ -37,7 +38,7 @@ class Checkpoints:
     """Saves a run to `path` before its first step, at intervals, on Ctrl-C, SIGTERM or SIGHUP, and at its end.
 
     Attributes:
-        path: One file, which each save replaces whole.
+        path: One file, which each save replaces whole. A large sharded model also has the folder `PATH.shards`.
         every: The steps between saves. By default, at most once a second and under 3% of the time; a checkpoint
             of up to 4 MB is also saved after each tenth of the run.
         resume: Go on from the checkpoint at `path`, if there is one. Otherwise one that is there is refused.
@@ -64,10 +65,24 @@ def encode(state: StateDict, run_id: str) -> bytes:
     return _with_checksum(data, hashlib.sha256(data).hexdigest())
 
 
-def write_in_pieces(file: BinaryIO, state: StateDict, run_id: str, whole: Callable[[Tensor], Tensor]) -> None:
-    """Write what `encode` returns to an empty `file`, holding one tensor at a time, which `whole` fetches."""
+def write_in_pieces(
+    file: BinaryIO,
+    state: StateDict,
+    run_id: str,
+    whole: Callable[[Tensor], Tensor],
+    write_shards: Callable[[dict[str, Tensor]], JsonObject | None],
+) -> JsonObject | None:
+    """Write what `encode` returns to an empty `file`, holding one tensor at a time, which `whole` fetches.
+
+    `write_shards` may store some of the tensors elsewhere, and then gives what `shard_files.described` does. That is
+    returned.
+    """
     tensors, metadata = _contents(state, run_id)
-    pieces = safetensors_pieces({str(index): tensor for index, tensor in enumerate(tensors)}, metadata, whole)
+    by_key = {str(index): tensor for index, tensor in enumerate(tensors)}
+    if shards := write_shards(by_key):
+        metadata["shards"] = json.dumps(shards)
+        by_key = {key: tensor for key, tensor in by_key.items() if key not in shards["tensors"]}
+    pieces = safetensors_pieces(by_key, metadata, whole)
     header = next(pieces)
     checksum = hashlib.sha256()
     for piece in itertools.chain([header], pieces):
@@ -75,6 +90,7 @@ def write_in_pieces(file: BinaryIO, state: StateDict, run_id: str, whole: Callab
         file.write(piece)
     file.seek(0)
     file.write(_with_checksum(header, checksum.hexdigest()))
+    return shards
 
 
 def _contents(state: StateDict, run_id: str) -> tuple[list[Tensor], dict[str, str]]:
@@ -93,9 +109,13 @@ def _copies(tensors: list[Tensor]) -> dict[str, Tensor]:
 
 
 def decode(data: bytes, path: Path) -> StateDict:
-    """Return the state in `data`, which was read from `path`. Raises DataError unless it is an intact checkpoint."""
+    """Return the state in `data`, which was read from `path`. Raises DataError unless it is an intact checkpoint.
+
+    Tensors that are kept in shards have no values here. `sharded_checkpoint.read_shards` reads those too.
+    """
     header = _checked_header(data, (), path)
-    return restored(json.loads(header["state"]), safetensors.torch.load(data))
+    in_shards = templates_of(json.loads(header["shards"])["tensors"]) if "shards" in header else {}
+    return restored(json.loads(header["state"]), safetensors.torch.load(data) | in_shards)
 
 
 def verify(path: Path) -> None:
@@ -171,6 +191,11 @@ def run_id_at(path: Path) -> str | None:
 def checksum_at(path: Path) -> str | None:
     """Return what tells the checkpoint at `path` from every other, if it is one."""
     return _metadata_at(path).get("sha256")
+
+
+def has_shards(path: Path) -> bool:
+    """Return whether the checkpoint at `path` keeps tensors in other files."""
+    return "shards" in _metadata_at(path)
 
 
 def _metadata_at(path: Path) -> dict[str, str]:

@@ -1,16 +1,20 @@
 """Writing checkpoints: who may write to a path, and when the one that a run keeps up to date is due."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from hushgrad import outputs
-from hushgrad.aliases import StateDict
+from hushgrad.aliases import JsonObject, StateDict
 from hushgrad.errors import OutputError
 from hushgrad.files import remove_partials, replacing, writing
-from hushgrad.training import checkpoint
+from hushgrad.training import checkpoint, shard_files
 from hushgrad.training.checkpoint import Checkpoints
 from hushgrad.training.layout import Layout
 
@@ -19,6 +23,8 @@ _WORK_PER_SAVE = 30
 # A run can be over within a second, and a crash would then cost all of it. Small files take no time to write.
 _SMALL_BYTES = 4 << 20
 _SAVES_OF_SMALL_RUN = 10
+# Up to this size, rank zero writes sharded tensors quickly enough, and the checkpoint stays one file.
+_MAX_GATHERED_BYTES = 64 << 20
 
 
 class Checkpointer:
@@ -71,8 +77,7 @@ class Checkpointer:
 
     def check_room(self, checkpoint_bytes: int) -> None:
         """Refuse unless a checkpoint fits beside the one that it replaces. So then does a release: it is smaller."""
-        stored = self.path.stat().st_size if self.path.exists() else 0
-        growth = max(checkpoint_bytes - stored, 1)
+        growth = max(checkpoint_bytes - shard_files.stored_bytes(self.path), 1)
         outputs.check_room(self.path.resolve().parent, [growth, checkpoint_bytes])
 
     def due(self, steps_taken: int, total_steps: int) -> bool:
@@ -89,7 +94,7 @@ class Checkpointer:
         write(self.path)
         self._overwrite = False
         self._saved_steps = steps_taken
-        self._small = self.path.stat().st_size <= _SMALL_BYTES
+        self._small = shard_files.stored_bytes(self.path) <= _SMALL_BYTES
         self._next_time = next_save_time(started)
 
 
@@ -120,11 +125,26 @@ def write_checkpoint(path: Path, state: StateDict, run_id: str, layout: Layout) 
     """Replace the file at `path` by a checkpoint of `state`, whole or not at all."""
     path = Path(os.path.realpath(path))
     remove_partials(path)
+    shards = None
     with replacing(path) as file:
         if layout.is_sharded:
-            checkpoint.write_in_pieces(file, state, run_id, layout.whole)
+            shards = checkpoint.write_in_pieces(file, state, run_id, layout.whole, partial(_write_shards, path, layout))
         else:
             file.write(checkpoint.encode(state, run_id))
+    shard_files.remove_shards(path, keep=shards["save"] if shards else None)
+
+
+def _write_shards(path: Path, layout: Layout, tensors: dict[str, Tensor]) -> JsonObject | None:
+    """Have every rank write its rows of `tensors`. Returns None if they are small, or the ranks share no disk."""
+    sharded = {key: tensor for key, tensor in tensors.items() if layout.is_split(tensor)}
+    if checkpoint.tensor_bytes(sharded) <= _MAX_GATHERED_BYTES:
+        return None
+    folder = shard_files.new_folder(path)
+    checksums = layout.write_shards(folder, sharded)
+    if all(checksums):
+        return shard_files.described(folder, checksums, sharded)
+    shutil.rmtree(folder, ignore_errors=True)
+    return None
 
 
 def spare_file(path: Path, base_sha256: str, run_id: str | None) -> Path:
@@ -138,5 +158,6 @@ def remove_checkpoint(path: Path, run_id: str) -> None:
         remove_partials(file)
         with writing(file):
             file.unlink(missing_ok=True)
+    shard_files.remove_shards(path)
     with suppress(OSError):
         path.parent.rmdir()

@@ -10,10 +10,12 @@ This module reads FSDP's private state, as `gradients.internals` does the rest o
 """
 
 import hashlib
+import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeGuard
 
 import torch
@@ -30,16 +32,18 @@ from hushgrad.gradients.sharded import ShardedWeight
 from hushgrad.gradients.state import CopyOnWriteTensor, writes_undone
 from hushgrad.training.distributed import OutOfStep, Ranks, describe_error, error_from
 from hushgrad.training.layout import Layout
+from hushgrad.training.shard_files import write_shard
 
 # A weight this small, such as a bias, is gathered once in a gathering and then kept: an exchange costs more than it.
 _KEPT_BYTES = 64 << 10
+_WRITE_SHARDS = 1 << 62
 
 
 class ShardedLayout(Layout):
     """The layout of a model whose weights, or some of them, are split by rows over all the `ranks`.
 
     A request is a number: below the count of the gathering's tensors it asks for that tensor, and from there on it
-    announces a gradient of a trained parameter.
+    announces a gradient of a trained parameter. `_WRITE_SHARDS` has all the ranks save their rows.
 
     Raises:
         ModelError: If the model is sharded in another way, or has a policy that only FSDP's hooks would apply.
@@ -58,6 +62,7 @@ class ShardedLayout(Layout):
         self._trained: dict[str, DTensor] = {}
         self._sum: tuple[Tensor, dict[str, Tensor]] | None = None
         self._mailbox = torch.empty(0)
+        self._messages: list[bytes] = []
         self._sharded_parameters()
 
     @property
@@ -117,6 +122,34 @@ class ShardedLayout(Layout):
     def whole(self, tensor: Tensor) -> Tensor:
         return self._gather(tensor) if isinstance(tensor, DTensor) else tensor
 
+    def is_split(self, tensor: Tensor) -> bool:
+        return self._number_of(tensor) is not None
+
+    def write_shards(self, folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+        numbers = {key: self._number_of(tensor) for key, tensor in tensors.items()}
+        self._messages = [json.dumps([str(folder), numbers]).encode()]
+        self._ranks.request(_WRITE_SHARDS)
+        return [checksum.decode() for checksum in self._messages]
+
+    def _number_of(self, tensor: Tensor) -> int | None:
+        """Return the gathering's number of the tensor that `tensor` is, or stands for as a whole."""
+        if isinstance(tensor, ShardedWeight):
+            for original, placeholder in self._placeholders.values():
+                if placeholder.data_ptr() == tensor.data_ptr() and _form(placeholder) == _form(tensor):
+                    return self._numbers[id(original)]
+        return self._numbers.get(id(tensor))
+
+    def _write_own_shard(self) -> None:
+        folder, numbers = json.loads(self._exchange_messages(self._messages[0] if self._ranks.leads else b"")[0])
+        rows = {key: _local(self._tensors[number]) for key, number in numbers.items()}
+        self._messages = self._exchange_messages(write_shard(Path(folder), self._ranks.rank, rows).encode())
+
+    def _exchange_messages(self, own: bytes) -> list[bytes]:
+        """Return every rank's message. `Ranks.gather` would call a meeting, which cannot be held within a request."""
+        lengths = self._ranks.all_to_all([torch.tensor([len(own)])] * self.count, [1] * self.count).tolist()
+        joined = self._ranks.all_to_all([torch.tensor(list(own), dtype=torch.uint8)] * self.count, lengths)
+        return [part.numpy().tobytes() for part in joined.split(lengths)]
+
     def own_part(self, values: Tensor, like: object) -> Tensor:
         if not isinstance(like, DTensor) or isinstance(values, DTensor) or values.shape != like.shape:
             return values
@@ -163,6 +196,9 @@ class ShardedLayout(Layout):
 
     def _serve(self, requests: list[int | None]) -> None:
         """Send this rank's shards to those who ask, and add up the gradients that come for them."""
+        if _WRITE_SHARDS in requests:
+            self._write_own_shard()
+            requests = [None if each == _WRITE_SHARDS else each for each in requests]
         count = len(self._tensors)
         names = list(self._trained)
         wanted = [None if each is None or each >= count else self._tensors[each] for each in requests]
@@ -356,6 +392,10 @@ def _cast_in_place(values: Tensor, dtype: torch.dtype) -> Tensor:
     if values.dtype == dtype or not values.numel():
         return values.to(dtype)
     return values.view(-1).view(dtype)[: values.numel()].view(values.shape).copy_(values.to(dtype))
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _local(tensor: DTensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Where a model's weights are: whole on every rank, or sharded by FSDP2 as `training.fsdp` describes."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -50,6 +51,17 @@ class Layout:
     def whole(self, tensor: Tensor) -> Tensor:
         """Return all the values of `tensor`, during a `gathering`."""
         return tensor
+
+    def is_split(self, tensor: Tensor) -> bool:
+        """Return whether each rank holds some rows of `tensor`, during a `gathering`."""
+        return False
+
+    def write_shards(self, folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+        """Have every rank write its rows of split `tensors`, and return what `shard_files.write_shard` gave each.
+
+        Only rank zero calls this, during a `gathering`.
+        """
+        raise NotImplementedError
 
     def own_part(self, values: Tensor, like: object) -> Tensor:
         """Return what this rank is to hold of `values`, if they are to be laid out as the tensor `like` is."""

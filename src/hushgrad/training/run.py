@@ -221,7 +221,7 @@ class Run:
 
     @handlers_deferred()
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write a checkpoint, which the guarantee covers. Only rank 0 writes; with a sharded model, all call this.
+        """Write a checkpoint, which the guarantee covers. With a sharded model, all the ranks call this.
 
         Args:
             path: The file to write.
@@ -437,7 +437,7 @@ class Run:
         return self._layout.gathering(purpose, checkpoint.tensors_in(others))
 
     def _read(self, path: Path) -> StateDict:
-        if self._layout.is_sharded:
+        if self._layout.is_sharded or self._ranks.on_rank_zero(lambda: checkpoint.has_shards(path)):
             return read_shards(path, self._ranks, self._layout, self._model, self.algorithm.optimizing.optimizer)
         return checkpoint.decode(self._ranks.bytes_from_rank_zero(lambda: checkpoint.read(path)), path)
 

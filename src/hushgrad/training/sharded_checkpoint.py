@@ -1,6 +1,7 @@
-"""Reading a checkpoint into a sharded run. Rank zero reads one tensor at a time, and each rank keeps its shard."""
+"""Reading a checkpoint from or into a sharded run. Rank zero reads a tensor at a time, and each rank keeps its part."""
 
 import json
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hushgrad.aliases import JsonValue, StateDict
-from hushgrad.training import checkpoint
+from hushgrad.training import checkpoint, shard_files
 from hushgrad.training.distributed import Ranks
 from hushgrad.training.layout import Layout
 
@@ -21,24 +22,26 @@ def read_shards(path: Path, ranks: Ranks, layout: Layout, model: nn.Module, opti
     All the ranks call this. The checkpoint may be from any number of ranks, and from a model that was not sharded.
     """
     with ExitStack() as stack:
-        opened = []
+        readers: dict[str, Callable[[str], Tensor]] = {}
 
         def describe() -> JsonValue:
             checkpoint.verify(path)
             file = stack.enter_context(safetensors.safe_open(path, "pt"))
-            opened.append(file)
-            mapped = ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
-            kinds = {key: [list(tensor.shape), str(tensor.dtype).removeprefix("torch.")] for key, tensor in mapped}
-            return [json.loads(file.metadata()["state"]), kinds]
+            metadata = file.metadata()
+            kinds = shard_files.kinds_of({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+            readers.update(dict.fromkeys(kinds, lambda key: file.get_tensor(key).clone()))
+            if "shards" in metadata:
+                shards = json.loads(metadata["shards"])
+                readers.update(dict.fromkeys(shards["tensors"], stack.enter_context(shard_files.opened(path, shards))))
+                kinds |= shards["tensors"]
+            return [json.loads(metadata["state"]), kinds]
 
         tree, kinds = ranks.on_rank_zero(describe)
-        templates = {
-            key: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for key, (shape, dtype) in kinds.items()
-        }
+        templates = shard_files.templates_of(kinds)
         owners = _owners(checkpoint.restored(tree, templates), model, optimizer)
         tensors = {}
         for key, template in templates.items():
-            values = opened[0].get_tensor(key).clone() if ranks.leads else torch.empty_like(template, device="cpu")
+            values = readers[key](key) if ranks.leads else torch.empty_like(template, device="cpu")
             ranks.copy_from_rank_zero([values])
             tensors[key] = layout.own_part(values, owners.get(id(template)))
     return checkpoint.restored(tree, tensors)
