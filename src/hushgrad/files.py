@@ -73,7 +73,7 @@ def replacing(
                     os.fsync(file.fileno())
             when_free(lambda: os.replace(written, path))
             if durable:
-                _sync_folder(path.parent)
+                sync_folder(path.parent)
     finally:
         _remove_partial(partial)
 
@@ -130,7 +130,7 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """A rename survives a power cut only once its folder is written. Not every system can sync a folder."""
     if _WINDOWS or not os.access(folder, os.R_OK):
         return
@@ -221,14 +221,14 @@ def staged_run_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             with file.open("r+b") as written:
                 _sync(written.fileno())
         for name in RUN_FOLDERS:
-            _sync_folder(stage / name)
+            sync_folder(stage / name)
         check_run_folder(path, overwrite=overwrite)
         old = [(path / name, stage / f"old-{name}") for name in RUN_FOLDERS if os.path.lexists(path / name)]
         new = [(stage / name, path / name) for name in RUN_FOLDERS]
         for source, target in old + new:
             source.rename(target)
             moved.append((source, target))
-        _sync_folder(path)
+        sync_folder(path)
     except BaseException as error:
         for source, target in reversed(moved):
             target.rename(source)

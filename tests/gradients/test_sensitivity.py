@@ -180,6 +180,28 @@ def test_depthwise_channels_that_lie_side_by_side_do_not_spread_nan(kernel, mult
     assert_near(engine_sum(model, uneven_loss, x, microbatch_size=7), expected)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "outputs", "groups"),
+    [((4, 32, 32), 3, 4, 4), ((4, 32, 32), 3, 8, 4), ((4, 16, 16), 7, 4, 4), ((8, 200), 3, 8, 8), ((8, 31), 1, 4, 1)],
+)
+def test_an_image_whose_terms_nearly_cancel_gets_one_gradient_in_any_batch(shape, kernel, outputs, groups, threads):
+    kind = nn.Conv1d if len(shape) == 2 else nn.Conv2d
+    model = kind(shape[0], outputs, kernel, padding=kernel // 2, padding_mode="circular", groups=groups, bias=False)
+    image = randn(1, *shape) * 1e7
+    image -= image.mean(tuple(range(2, image.ndim)), keepdim=True)
+    engine = hg.ClippedGradient(model, lambda model, x: model(x).flatten(1).sum(1), clip=1)
+    engine(torch.zeros(4, *shape))
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        alone, *others = (engine(torch.cat([torch.zeros(count, *shape), image])).flat for count in (0, 1, 3, 16))
+    finally:
+        torch.set_num_threads(usual)
+    assert alone.norm() == pytest.approx(1)
+    assert max((other - alone).norm() for other in others) <= 1e-4
+
+
 def test_a_model_that_mixes_its_batch_cannot_mix_examples():
     model = Model(lambda s, x: s.a(x * x.sum(0) + x.flip(0)), a=nn.Linear(4, 3))
     assert_bounded_on_neighbours(model, uneven_loss, randn(6, 4) * 5)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -126,7 +127,7 @@ def test_units_keep_their_turns_when_two_copies_of_a_run_take_its_steps_between_
     assert after == {step: before[step - 10] for step in range(11, 20)}
 
 
-@pytest.mark.parametrize("kind", [str, Path, float, lambda text: [text]])
+@pytest.mark.parametrize("kind", [str, Path, float, np.datetime64, lambda text: {"a": [UUID(text * 32)]}])
 def test_records_that_differ_only_in_an_object_have_fingerprints_of_their_own(kind):
     notes = np.empty(5, object)
     for row in range(1, 5):

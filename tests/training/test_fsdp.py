@@ -18,6 +18,7 @@ from reference import assert_near, by_unit, clipped_sum, examples_of, gradients_
 from safetensors.torch import load_file
 
 import hushgrad as hg
+from hushgrad.training.checkpointer import Checkpointer
 
 SCRIPT = Path(__file__).with_name("fsdp_script.py")
 script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
@@ -112,6 +113,14 @@ def test_a_missing_or_damaged_shard_is_named(folder, tmp_path):
     file.write_bytes(file.read_bytes()[:-4] + b"junk")
     with pytest.raises(hg.DataError, match=r"1\.safetensors.*damaged"):
         adaptive_run(script.network()).load(tmp_path / "from-2")
+
+
+def test_the_shards_of_a_save_that_was_cut_short_go_before_the_next_needs_room(folder, tmp_path):
+    path = Path(shutil.copy(folder / "from-2", tmp_path))
+    (needed,) = shutil.copytree(folder / "from-2.shards", tmp_path / "from-2.shards").iterdir()
+    shutil.copytree(needed, needed.with_name("0" * 16))
+    with Checkpointer(hg.Checkpoints(path, overwrite=True)).locked(None):
+        assert list(needed.parent.iterdir()) == [needed]
 
 
 def test_where_the_ranks_share_no_disk_rank_zero_writes_one_file(folder):

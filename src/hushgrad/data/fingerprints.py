@@ -1,11 +1,13 @@
 """Short hashes of records, to notice copies. They are internal: a hash of a record gives the record away."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from datetime import date
+from datetime import date, time, timedelta
+from enum import Enum
 from numbers import Number
 from pathlib import PurePath
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
 _RECORDS_AT_ONCE = 1024
+_PLAIN_VALUES = (str, bytes, Number, np.generic, PurePath, UUID, Enum, date, time, timedelta, type(None))
 
 
 def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
@@ -68,9 +71,9 @@ def _as_text(value: object) -> str:
     """Return a text that follows from a plain value. Any other object gives none, as its own may hold an address."""
     if isinstance(value, np.ndarray | Tensor):
         value = value.tolist()
-    if isinstance(value, list | tuple):
-        return repr(list(map(_as_text, value)))
-    return str(value) if isinstance(value, str | bytes | Number | PurePath | date | None) else ""
+    if isinstance(value, list | tuple | Mapping):
+        return repr(list(map(_as_text, value.items() if isinstance(value, Mapping) else value)))
+    return str(value) if isinstance(value, _PLAIN_VALUES) else ""
 
 
 def hashes(items: Iterable[bytes]) -> np.ndarray:

@@ -216,28 +216,16 @@ class ClippedGradient:
                 group = group[:size]
             if self.fallback:
                 self._add_alone(passes, state, group, collector)
-            elif self._microbatches.is_faster_alone(group):
-                result = self._run_alone(passes, state, group)
-                if result.reduced_precision:
-                    # It would be rounded otherwise if another example had its shape.
-                    self._microbatches.fixed = True
-                    waiting.append(group)
-                else:
-                    collector.add(result.blocks, result.losses, group.positions)
             else:
                 waiting += reversed(self._add_together(passes, state, group, collector))
 
     def _add_alone(self, passes: Passes, state: ModelState, example: Group, collector: ExampleCollector) -> None:
-        result = self._run_alone(passes, state, example)
-        collector.add(result.blocks, result.losses, example.positions)
-
-    def _run_alone(self, passes: Passes, state: ModelState, example: Group) -> PassResult:
         if self._before_drawing is not None:
             self._before_drawing(passes.unseen_generators)
             self._before_drawing = None
         result = passes.sequential(example)
         state.restore()
-        return result
+        collector.add(result.blocks, result.losses, example.positions)
 
     def _add_together(
         self, passes: Passes, state: ModelState, group: Group, collector: ExampleCollector

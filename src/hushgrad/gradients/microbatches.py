@@ -6,7 +6,7 @@ others run in: every microbatch of one example shape has the same size, and a sh
 """
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from hushgrad import checks
 from hushgrad.data.records import Group
 from hushgrad.devices import free_memory
-from hushgrad.gradients.sharded import ShardedWeight, held_bytes
+from hushgrad.gradients.sharded import held_bytes
 
 # Examples of a new shape are first run this many at a time, to measure their memory.
 _TRIAL_SIZE = 2
@@ -35,8 +35,6 @@ _FIXED_FRACTION = 0.25
 # Tokens of many lengths make many short microbatches, and each of them is padded.
 _FIXED_FRACTION_OF_TOKENS = 1 / 16
 _DEFAULT_BATCH_SIZE = 64
-# Up to this mean size of a trained parameter, building one example's gradient costs less than `vmap`'s own Python.
-_MAX_ELEMENTS_ALONE = 1 << 17
 
 
 class Microbatches:
@@ -56,21 +54,12 @@ class Microbatches:
         self._limit = math.inf if size is None else checks.count("microbatch_size", size)
         self._budget = _CPU_BYTES
         self._busy_bytes: int | None = None
-        self._is_cheap_alone = False
         self._example_bytes: dict[Hashable, int] = {}
 
     def size(self, group: Group) -> int:
         """Return how many of `group` to run next. Unless sizes are fixed, the rest then come out even."""
         limit = self._most(group)
         return min(len(group), limit) if self.fixed else math.ceil(len(group) / math.ceil(len(group) / limit))
-
-    def is_faster_alone(self, group: Group) -> bool:
-        """Return whether `group` is one example with a shape of its own, which plain autograd should run.
-
-        Only once a vectorized pass has run, so that what the model cannot do under `vmap` is still found and said.
-        """
-        may_differ = not self.fixed and not self.one_shape
-        return len(group) == 1 and may_differ and self._is_cheap_alone and bool(self._example_bytes)
 
     def padded(self, group: Group) -> Group:
         """Return the microbatch `group`, followed by copies of its first example if it is shorter than it must be."""
@@ -99,12 +88,9 @@ class Microbatches:
         self._limit = math.ceil(size / 2)
         return size > 1
 
-    def start_over(self, parameters: Collection[Tensor], device: torch.device) -> None:
+    def start_over(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         """Forget what was learned, as the model has changed."""
         self._example_bytes.clear()
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        is_small = sum(parameter.numel() for parameter in trained) <= _MAX_ELEMENTS_ALONE * len(trained)
-        self._is_cheap_alone = is_small and not any(isinstance(parameter, ShardedWeight) for parameter in trained)
         sizes = list(map(held_bytes, parameters))
         self._busy_bytes = None if device.type == "cpu" else _DEVICE_BYTES_PER_PARAMETER * len(sizes)
         free = free_memory(device)

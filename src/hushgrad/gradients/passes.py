@@ -93,8 +93,6 @@ class PassResult:
 
 
 class _LossValidator(TorchFunctionMode):
-    reduced_precision = False
-
     def __torch_function__(
         self, func: TorchFunction, types: Collection[type], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -102,10 +100,7 @@ class _LossValidator(TorchFunctionMode):
             refuse_weighted_mean(func, args, kwargs or {})
         if func in INDEXING_FUNCTIONS:
             check_indices(func, args, kwargs or {})
-        result = func(*args, **(kwargs or {}))
-        if type(result) is Tensor and result.element_size() == 2 and result.is_floating_point():
-            self.reduced_precision = True
-        return result
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,12 +175,12 @@ class Passes:
             mode.check()
             return tape.physical(checked_loss(value))
 
-    def forward_sequential(self, example: Group, validator: _LossValidator | None = None) -> Tensor:
+    def forward_sequential(self, example: Group) -> Tensor:
         """Return the loss of one example, computed on ordinary tensors."""
         torch.clear_autocast_cache()  # Or a cast made before the last optimizer step would be reused.
         batch = example.batch(self.device)
         try:
-            with validator or _LossValidator():
+            with _LossValidator():
                 value = self.loss(self.model, batch)
         except Exception as error:
             if len(example) == 1 and not isinstance(error, HushgradError):
@@ -206,9 +201,8 @@ class Passes:
 
     def backward_sequential(self, example: Group) -> PassResult:
         """Return one example's gradients by plain `backward`, which is what checkpointing and hooks expect."""
-        validator = _LossValidator()
         with gradients_set_aside(list(self.model.parameters())):
-            loss = self.forward_sequential(example, validator)
+            loss = self.forward_sequential(example)
             # The loss may itself have called `backward`, or may use trainable tensors from outside the model.
             with gradients_set_aside([*self.parameters.values(), *_leaves(loss)]):
                 if loss.requires_grad:
@@ -217,7 +211,7 @@ class Passes:
         blocks: dict[Block, Gradients] = {
             Block(name): Dense(gradient.detach().to_dense().to(self.dtype)[None]) for name, gradient in found.items()
         }
-        return PassResult(blocks, loss.detach(), reduced_precision=validator.reduced_precision)
+        return PassResult(blocks, loss.detach())
 
 
 def raise_if_refusal(error: BaseException) -> None:

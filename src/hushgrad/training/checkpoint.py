@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -71,11 +71,10 @@ def write_in_pieces(
     run_id: str,
     whole: Callable[[Tensor], Tensor],
     write_shards: Callable[[dict[str, Tensor]], JsonObject | None],
-) -> JsonObject | None:
+) -> None:
     """Write what `encode` returns to an empty `file`, holding one tensor at a time, which `whole` fetches.
 
-    `write_shards` may store some of the tensors elsewhere, and then gives what `shard_files.described` does. That is
-    returned.
+    `write_shards` may store some of the tensors elsewhere, and then returns what `shard_files.described` does.
     """
     tensors, metadata = _contents(state, run_id)
     by_key = {str(index): tensor for index, tensor in enumerate(tensors)}
@@ -90,7 +89,6 @@ def write_in_pieces(
         file.write(piece)
     file.seek(0)
     file.write(_with_checksum(header, checksum.hexdigest()))
-    return shards
 
 
 def _contents(state: StateDict, run_id: str) -> tuple[list[Tensor], dict[str, str]]:
@@ -193,9 +191,11 @@ def checksum_at(path: Path) -> str | None:
     return _metadata_at(path).get("sha256")
 
 
-def has_shards(path: Path) -> bool:
-    """Return whether the checkpoint at `path` keeps tensors in other files."""
-    return "shards" in _metadata_at(path)
+def shards_at(path: Path) -> str | None:
+    """Return the name of the save whose shards the checkpoint at `path` needs, if it needs any."""
+    with suppress(KeyError, TypeError, ValueError):
+        return json.loads(_metadata_at(path)["shards"])["save"]
+    return None
 
 
 def _metadata_at(path: Path) -> dict[str, str]:

@@ -69,6 +69,7 @@ class Checkpointer:
                     f"Another run has saved to {str(self.path)!r} since this one was set up. Load that checkpoint to "
                     "go on from it, or choose another path."
                 )
+            _remove_stale_shards(self.path)  # Or they could take the room that the run checks for.
             self._locked = True
             try:
                 yield
@@ -125,13 +126,19 @@ def write_checkpoint(path: Path, state: StateDict, run_id: str, layout: Layout) 
     """Replace the file at `path` by a checkpoint of `state`, whole or not at all."""
     path = Path(os.path.realpath(path))
     remove_partials(path)
-    shards = None
+    _remove_stale_shards(path)
     with replacing(path) as file:
         if layout.is_sharded:
-            shards = checkpoint.write_in_pieces(file, state, run_id, layout.whole, partial(_write_shards, path, layout))
+            checkpoint.write_in_pieces(file, state, run_id, layout.whole, partial(_write_shards, path, layout))
         else:
             file.write(checkpoint.encode(state, run_id))
-    shard_files.remove_shards(path, keep=shards["save"] if shards else None)
+    _remove_stale_shards(path)
+
+
+def _remove_stale_shards(path: Path) -> None:
+    """Remove the shards of earlier saves, and of any that failed. Beside a file that cannot be read, all stay."""
+    if shard_files.has_any(path) and (checkpoint.checksum_at(path) is not None or not path.exists()):
+        shard_files.remove_shards(path, keep=checkpoint.shards_at(path))
 
 
 def _write_shards(path: Path, layout: Layout, tensors: dict[str, Tensor]) -> JsonObject | None:

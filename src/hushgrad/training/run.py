@@ -437,7 +437,7 @@ class Run:
         return self._layout.gathering(purpose, checkpoint.tensors_in(others))
 
     def _read(self, path: Path) -> StateDict:
-        if self._layout.is_sharded or self._ranks.on_rank_zero(lambda: checkpoint.has_shards(path)):
+        if self._layout.is_sharded or self._ranks.on_rank_zero(lambda: checkpoint.shards_at(path)):
             return read_shards(path, self._ranks, self._layout, self._model, self.algorithm.optimizing.optimizer)
         return checkpoint.decode(self._ranks.bytes_from_rank_zero(lambda: checkpoint.read(path)), path)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hushgrad.aliases import JsonObject
 from hushgrad.errors import DataError, OutputError
-from hushgrad.files import replacing, writing
+from hushgrad.files import replacing, sync_folder, writing
 from hushgrad.training.streaming import safetensors_pieces
 
 _SAVE_BYTES = 8
@@ -30,6 +30,8 @@ def new_folder(path: Path) -> Path:
     folder = _folder_of(path) / secrets.token_hex(_SAVE_BYTES)
     with writing(folder):
         folder.mkdir(parents=True)
+        sync_folder(folder.parent)
+        sync_folder(folder.parent.parent)
     return folder
 
 
@@ -82,6 +84,11 @@ def opened(path: Path, shards: JsonObject) -> Iterator[Callable[[str], Tensor]]:
                 )
             files.append(stack.enter_context(safetensors.safe_open(file, "pt")))
         yield lambda key: torch.cat([file.get_tensor(key).flatten() for file in files]).view(shards["tensors"][key][0])
+
+
+def has_any(path: Path) -> bool:
+    """Return whether there are shards of any save to the checkpoint `path`."""
+    return _folder_of(path).is_dir()
 
 
 def stored_bytes(path: Path) -> int:

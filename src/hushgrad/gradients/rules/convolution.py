@@ -19,6 +19,8 @@ Sizes = int | Sequence[int]
 _SHORT_RUN = 16
 # oneDNN has a fast kernel for a depthwise convolution's weight gradient up to this width.
 _MAX_FAST_DEPTHWISE_WIDTH = 3
+_DEPTHWISE_ELEMENTS = 1 << 19
+_MAX_DEPTHWISE_IMAGES = 8
 # By the number of axes. A signal is treated as an image of one row.
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv2d, 3: F.conv3d}
 _TRANSPOSED_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -58,7 +60,19 @@ class _Geometry:
         return Kernel.cheapest(Patches(left, patches), self.shape)
 
     def _depthwise(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        """Return each image's gradient. With the images' channels side by side, they are one convolution's gradient."""
+        """Return each image's gradient.
+
+        The number of channels decides how a kernel's threads split its sums, which shows where terms nearly cancel. So
+        on a CPU every call gets as many images, however many the microbatch has. Elsewhere that has one size already.
+        """
+        count = len(fine)
+        step = max(1, min(_MAX_DEPTHWISE_IMAGES, _DEPTHWISE_ELEMENTS // fine[0].numel())) if fine.is_cpu else count
+        parts = zip(coarse.split(step), fine.split(step), strict=True)
+        built = [self._side_by_side(*(_filled_up(images, step) for images in part)).reshape(step, -1) for part in parts]
+        return torch.cat(built)[:count]
+
+    def _side_by_side(self, coarse: Tensor, fine: Tensor) -> Tensor:
+        """Return the images' depthwise gradients, as that of one convolution over all their channels."""
         axes = len(self.kernel)
         groups = len(fine) * self.groups
         covered = self._covered(coarse.shape[2:])
@@ -113,6 +127,11 @@ def _for_each_axis(weight: Tensor, sizes: Sizes, for_the_row: int) -> list[int]:
     listed = [sizes] if isinstance(sizes, int) else list(sizes)
     listed = listed * (weight.ndim - 2) if len(listed) == 1 else listed
     return [for_the_row, *listed] if weight.ndim == 3 else listed
+
+
+def _filled_up(images: Tensor, count: int) -> Tensor:
+    """Return `images`, followed by as many of zeros as make `count`."""
+    return images if len(images) == count else F.pad(images, [0, 0] * (images.ndim - 1) + [0, count - len(images)])
 
 
 def _as_one_image(pixels: Tensor) -> Tensor:
