@@ -202,6 +202,16 @@ def test_an_image_whose_terms_nearly_cancel_gets_one_gradient_in_any_batch(shape
     assert max((other - alone).norm() for other in others) <= 1e-4
 
 
+def test_one_at_a_time_a_huge_input_that_the_first_layer_cancels_gets_one_gradient_in_any_batch():
+    model = nn.Sequential(nn.Linear(512, 16, bias=False).requires_grad_(False), nn.Linear(16, 2, bias=False))
+    weight, huge = model[0].weight.double(), randn(1, 512).double() * 1e7
+    x = (huge - huge @ torch.linalg.pinv(weight) @ weight + randn(1, 512)).float()
+    batches = (torch.cat([torch.zeros(count, 512), x]) for count in (0, 1, 5, 20))
+    alone, *others = (engine_sum(model, lambda m, x: m(x).sum(1), batch, microbatch_size=1) for batch in batches)
+    assert alone.norm() == pytest.approx(1)
+    assert all(torch.equal(other, alone) for other in others)
+
+
 def test_a_model_that_mixes_its_batch_cannot_mix_examples():
     model = Model(lambda s, x: s.a(x * x.sum(0) + x.flip(0)), a=nn.Linear(4, 3))
     assert_bounded_on_neighbours(model, uneven_loss, randn(6, 4) * 5)

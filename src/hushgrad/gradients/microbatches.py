@@ -1,8 +1,9 @@
 """Choosing how many examples to run at once.
 
-Kernels are chosen by shape, and round differently. In float32 on a CPU that moves a sum by about 1e-6 clipping norms.
-In reduced precision it can move it by a good part of one, so there one more example must not change the shape that the
-others run in: every microbatch of one example shape has the same size, and a short one is padded.
+Kernels are chosen by shape, and round differently. In float32 on a CPU that moves a sum by about 1e-6 clipping norms,
+unless an input is huge and cancels, which the threat model lists as a limit. In reduced precision it can move it by a
+good part of one, so there one more example must not change the shape that the others run in: every microbatch of one
+example shape has the same size, and a short one is padded.
 """
 
 import math
