@@ -123,6 +123,15 @@ def test_the_shards_of_a_save_that_was_cut_short_go_before_the_next_needs_room(f
         assert list(needed.parent.iterdir()) == [needed]
 
 
+@pytest.mark.parametrize("metadata", [{}, {"sha256": "0", "shards": "{"}])
+def test_no_shard_is_removed_beside_a_checkpoint_that_cannot_be_read(metadata, folder, tmp_path, monkeypatch):
+    path = Path(shutil.copy(folder / "from-2", tmp_path))
+    (needed,) = shutil.copytree(folder / "from-2.shards", tmp_path / "from-2.shards").iterdir()
+    monkeypatch.setattr("hushgrad.training.checkpoint._metadata_at", lambda _: metadata)
+    with Checkpointer(hg.Checkpoints(path, overwrite=True)).locked(None):
+        assert len(list(needed.iterdir())) == 2
+
+
 def test_where_the_ranks_share_no_disk_rank_zero_writes_one_file(folder):
     assert not (folder / "apart.shards").exists()
     expected, model = script.network(), script.network()

@@ -69,10 +69,12 @@ def _contents(group: Group) -> list[bytes]:
 
 def _as_text(value: object) -> str:
     """Return a text that follows from a plain value. Any other object gives none, as its own may hold an address."""
-    if isinstance(value, np.ndarray | Tensor):
+    if isinstance(value, np.ndarray | np.void | Tensor):
         value = value.tolist()
-    if isinstance(value, list | tuple | Mapping):
-        return repr(list(map(_as_text, value.items() if isinstance(value, Mapping) else value)))
+    if isinstance(value, Mapping):
+        return repr(sorted(map(_as_text, value.items())))
+    if isinstance(value, list | tuple):
+        return repr(list(map(_as_text, value)))
     return str(value) if isinstance(value, _PLAIN_VALUES) else ""
 
 

@@ -192,9 +192,11 @@ def checksum_at(path: Path) -> str | None:
 
 
 def shards_at(path: Path) -> str | None:
-    """Return the name of the save whose shards the checkpoint at `path` needs, if it needs any."""
-    with suppress(KeyError, TypeError, ValueError):
-        return json.loads(_metadata_at(path)["shards"])["save"]
+    """Return the name of the save whose shards the checkpoint at `path` needs: "" if none, and None if unreadable."""
+    metadata = _metadata_at(path)
+    if "sha256" in metadata:
+        with suppress(KeyError, TypeError, ValueError):
+            return json.loads(metadata["shards"])["save"] if "shards" in metadata else ""
     return None
 
 

@@ -137,8 +137,10 @@ def write_checkpoint(path: Path, state: StateDict, run_id: str, layout: Layout) 
 
 def _remove_stale_shards(path: Path) -> None:
     """Remove the shards of earlier saves, and of any that failed. Beside a file that cannot be read, all stay."""
-    if shard_files.has_any(path) and (checkpoint.checksum_at(path) is not None or not path.exists()):
-        shard_files.remove_shards(path, keep=checkpoint.shards_at(path))
+    if shard_files.has_any(path):
+        needed = checkpoint.shards_at(path)
+        if needed is not None or not path.exists():
+            shard_files.remove_shards(path, keep=needed)
 
 
 def _write_shards(path: Path, layout: Layout, tensors: dict[str, Tensor]) -> JsonObject | None:
