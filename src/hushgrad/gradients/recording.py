@@ -158,7 +158,8 @@ class Recorder(internals.DispatchMode):
             raise Unrecordable(f"{func} cannot be recorded")
         if any(id(tensor.untyped_storage()) in self._given_storages for tensor in written):
             raise Unrecordable(f"{func} writes to a tensor that outlives the pass")
-        operands = [self._variable_of(tensor) for tensor in _tensors([*args, *kwargs.values()])]
+        tensors = _tensors([*args, *kwargs.values()])
+        operands = [self._variable_of(tensor) for tensor in tensors]
         arguments = [*map(self._text, args), *(f"{name}={self._text(value)}" for name, value in kwargs.items())]
         result = func(*args, **kwargs)
         # In inference mode `reshape` and `contiguous` arrive whole, and count as views even where they copy.
@@ -167,7 +168,7 @@ class Recorder(internals.DispatchMode):
             setattr(result, _VARIABLE, same)
             return result
         if not is_view:
-            self._count_kernel(func, _tensors([*args, *kwargs.values()]), _tensors(result))
+            self._count_kernel(func, tensors, _tensors(result))
         results: list[_Variable] = []
         target = self._target(result, written, operands[0] if is_view else None, results)
         text = f"{target} = {self._constant(internals.kernel_of(func))}({', '.join(arguments)})"

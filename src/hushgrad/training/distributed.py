@@ -90,6 +90,10 @@ class Ranks(ProcessGroup):
         """Return every rank's `data`."""
         return [data]
 
+    def gather_while_serving(self, data: bytes) -> list[bytes]:
+        """Return every rank's `data` while they all serve one request, when no meeting can be held."""
+        return [data]
+
     def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         """Make tensors of any type and device equal those of rank zero. Sharded ones stay as they are."""
 
@@ -201,7 +205,13 @@ class _Several(Ranks):
         return data
 
     def gather(self, data: bytes) -> list[bytes]:
-        lengths = self.meet("compare what the ranks hold", len(data))
+        return self._gather(data, self.meet("compare what the ranks hold", len(data)))
+
+    def gather_while_serving(self, data: bytes) -> list[bytes]:
+        lengths = self.all_to_all([torch.tensor([len(data)])] * self.size, [1] * self.size)
+        return self._gather(data, lengths.tolist())
+
+    def _gather(self, data: bytes, lengths: list[int]) -> list[bytes]:
         joined = self.all_to_all([_as_tensor(data)] * self.size, lengths)
         return [part.numpy().tobytes() for part in joined.split(lengths)]
 

@@ -140,15 +140,11 @@ class ShardedLayout(Layout):
         return self._numbers.get(id(tensor))
 
     def _write_own_shard(self) -> None:
-        folder, numbers = json.loads(self._exchange_messages(self._messages[0] if self._ranks.leads else b"")[0])
+        own_order = self._messages[0] if self._ranks.leads else b""
+        folder, numbers = json.loads(self._ranks.gather_while_serving(own_order)[0])
         rows = {key: _local(self._tensors[number]) for key, number in numbers.items()}
-        self._messages = self._exchange_messages(write_shard(Path(folder), self._ranks.rank, rows).encode())
-
-    def _exchange_messages(self, own: bytes) -> list[bytes]:
-        """Return every rank's message. `Ranks.gather` would call a meeting, which cannot be held within a request."""
-        lengths = self._ranks.all_to_all([torch.tensor([len(own)])] * self.count, [1] * self.count).tolist()
-        joined = self._ranks.all_to_all([torch.tensor(list(own), dtype=torch.uint8)] * self.count, lengths)
-        return [part.numpy().tobytes() for part in joined.split(lengths)]
+        checksum = write_shard(Path(folder), self._ranks.rank, rows)
+        self._messages = self._ranks.gather_while_serving(checksum.encode())
 
     def own_part(self, values: Tensor, like: object) -> Tensor:
         if not isinstance(like, DTensor) or isinstance(values, DTensor) or values.shape != like.shape:
