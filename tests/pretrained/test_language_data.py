@@ -1,4 +1,5 @@
 import json
+import tempfile
 import tracemalloc
 
 import pandas as pd
@@ -165,6 +166,21 @@ def test_a_bad_chat_is_refused_by_file_and_line_without_being_quoted(base, tmp_p
     with pytest.raises(DataError, match=rf"row 2 of .*chats\.jsonl.*{problem}") as refusal:
         hg.open_table(file, chat="messages", unit="id", model=base)
     assert "SECRET" not in str(refusal.value)
+
+
+def test_a_refused_file_leaves_no_tokens_on_disk(base, tmp_path, monkeypatch):
+    opened = []
+    temporary_file = tempfile.TemporaryFile
+
+    def watched(*args, **kwargs):
+        opened.append(temporary_file(*args, **kwargs))
+        return opened[-1]
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", watched)
+    file = write_lines(tmp_path / "chats.jsonl", [{"id": 1, "messages": CHAT}, {"id": 2, "messages": CHAT[:2]}])
+    with pytest.raises(DataError, match="no turn of the assistant"):
+        hg.open_table(file, chat="messages", unit="id", model=base)
+    assert [file.closed for file in opened] == [True]
 
 
 def test_protecting_rows_beside_a_column_of_people_is_warned_of(base):

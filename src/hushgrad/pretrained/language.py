@@ -5,6 +5,7 @@ from the records before training, and whatever can be refused is refused here, b
 """
 
 import warnings
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -159,11 +160,11 @@ def _tokenisation(base: BaseModel, is_chat: bool, max_length: int | None) -> Tok
 
 
 def _read(table: OpenTable, column: str, names: list[str], unit: str | None, tokenisation: Tokenisation) -> _Read:
-    file = TokenFile(column, tokenisation)
-    cells, ids = table.read_with_ids(names, unit, content=file)
-    if not file.count:
-        raise DataError(f"There are no rows in {table.name}.")
-    records = file.records()
+    with closing(TokenFile(column, tokenisation)) as file:
+        cells, ids = table.read_with_ids(names, unit, content=file)
+        if not file.count:
+            raise DataError(f"There are no rows in {table.name}.")
+        records = file.records()
     # A hold-out by rows' positions notices by this first column that the table has changed. A float holds 53 bits.
     hashes = Cells.of(pl.Series((records.row_hashes >> 11).astype(np.float64)))
     return _Read(Rows.of(table, {_HASHES: hashes, **cells}, ids, unit), records, file.cut)

@@ -158,8 +158,6 @@ class TokenFile:
             self._file.write(np.concatenate(stored).tobytes())
             self._file.flush()
         except OSError as error:
-            with suppress(OSError):
-                self._file.close()
             raise OutputError(
                 f"Cannot keep the tokens in {tempfile.gettempdir()!r}: {error.strerror}. They take four bytes each. "
                 "Set TMPDIR to a folder with room."
@@ -173,13 +171,18 @@ class TokenFile:
             self._told = time.monotonic()
 
     def records(self) -> "TokenRecords":
-        """Close the file, and return all its records."""
-        with self._file:
-            stored = np.memmap(self._file, np.int32, "r")
+        """Return all the records. They are mapped into memory, so they can still be read after `close`."""
+        stored = np.memmap(self._file, np.int32, "r")
         lengths = np.concatenate(self._lengths)
         ends = lengths.cumsum()
         buckets = length_buckets(self._tokenisation.max_length)
         return TokenRecords(stored, np.stack([ends - lengths, ends], 1), np.concatenate(self._digests), buckets)
+
+    def close(self) -> None:
+        """Close the file. Its room on disk is freed once no records map it."""
+        # After a failed write, closing tries the same write again.
+        with suppress(OSError):
+            self._file.close()
 
 
 class TokenRecords(Dataset[dict[str, Tensor]]):
