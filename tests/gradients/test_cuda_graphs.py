@@ -17,7 +17,7 @@ from torch import nn, randn
 from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
-from hushgrad.gradients import cuda_graphs, replay
+from hushgrad.gradients import cuda_graphs, products, replay
 
 
 class Graphs:
@@ -67,6 +67,8 @@ def graphs(request, monkeypatch):
     if graphs.device == "cpu":
         monkeypatch.setattr(replay, "has_graphs", lambda _: True)
         monkeypatch.setattr(cuda_graphs, "free_memory", lambda _: 64 << 30)
+        # A GPU has no products by oneDNN, so no graph may hold one.
+        monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", torch.inf)
     with replaying(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield graphs
 
