@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from hushgrad.gradients.products import add_product, batched_product, has_intel_kernels, prefers_onednn
+from hushgrad.gradients.products import add_product, batched_product, has_intel_kernels, prefers_onednn, transposed
 
 # `vector_norm` adds naively, and drifts on longer runs.
 _MAX_RUN = 4096
@@ -424,9 +424,7 @@ def _gram_of_columns(factor: Tensor) -> Tensor:
     grams = factor.new_empty(size, tokens, tokens)
     step = examples_at_once(_TRANSPOSED_ELEMENTS.stop, tokens * width)
     for rows, squares in zip(factor.split(step), grams.split(step), strict=True):
-        # Shuffling the channels of one pixel is a transposition, and much faster than `contiguous`.
-        pixels = rows.contiguous().view(-1, 1, 1, tokens * width).permute(0, 3, 1, 2)
-        columns = torch.channel_shuffle(pixels, tokens).view(-1, width, tokens)
+        columns = transposed(rows)
         torch.bmm(columns.mT, columns, out=squares)
     return grams
 

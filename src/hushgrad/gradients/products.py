@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from hushgrad.gradients import internals
 
-# oneDNN takes longer to call, and half a millisecond to prepare each new shape.
-_MIN_MULTIPLICATIONS = 1 << 21
+# oneDNN takes 25 microseconds longer to call, and half a millisecond to prepare each new shape.
+_MIN_MULTIPLICATIONS = 1 << 23
 _MIN_ROWS = 16
 # oneDNN adds long runs of terms one after another. In runs of this length it rounds no worse than MKL does, which the
 # accumulator's limits rest on.
@@ -63,6 +63,14 @@ def batched_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> T
     return out
 
 
+def transposed(matrices: Tensor) -> Tensor:
+    """Return `matrices.mT.contiguous()` for a matrix or a stack of them on a CPU, several times faster."""
+    height, width = matrices.shape[-2:]
+    # Shuffling the channels of one pixel is a transposition.
+    pixels = matrices.contiguous().view(-1, 1, 1, height * width).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixels, height).view(matrices.mT.shape)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -78,7 +86,8 @@ class _Linear(torch.autograd.Function):
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     # With gaps between its rows, oneDNN would give the weight to a kernel that is hundreds of times slower.
     weight = right.t() if right.is_contiguous() else right.t().contiguous()
-    return internals.onednn_linear(left, weight, None if bias is None else bias.contiguous())
+    rows = transposed(left.t()) if left.t().is_contiguous() else left
+    return internals.onednn_linear(rows, weight, None if bias is None else bias.contiguous())
 
 
 @cache
