@@ -21,7 +21,7 @@ from scipy import stats
 
 from hushgrad.mechanism import GaussianNoise
 from hushgrad.mechanism.noise import AuxiliaryQuery, add_jointly
-from hushgrad.randomness import Keystream, Normals, bernoulli_indices, keystream, normal
+from hushgrad.randomness import Keystream, Normals, bernoulli_indices, keystream, normal, threads
 
 CPU = torch.device("cpu")
 
@@ -164,9 +164,15 @@ def test_no_block_repeats_another(either_way):
     assert (blocks.corrcoef() - torch.eye(len(blocks))).abs().max() < 0.012
 
 
-def test_seeded_noise_does_not_depend_on_the_number_of_threads(monkeypatch):
-    def noised(threads):
-        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+@pytest.fixture(params=["PyTorch's threads", "a pool"])
+def either_threads(request, monkeypatch):
+    if request.param == "a pool":
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+
+
+def test_seeded_noise_does_not_depend_on_the_number_of_threads(monkeypatch, either_threads):
+    def noised(count):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: count)
         noise, total = GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1), torch.ones(3_000_001)
         noise.add_to(total)
         noise.add_to(total)
@@ -175,7 +181,7 @@ def test_seeded_noise_does_not_depend_on_the_number_of_threads(monkeypatch):
     assert torch.equal(noised(1), noised(5))
 
 
-def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(monkeypatch):
+def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(monkeypatch, either_threads):
     failed = threading.Event()
 
     def use(start, values):
@@ -189,8 +195,31 @@ def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(m
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, use)
 
 
-def test_noise_is_made_on_a_thread_that_outlives_the_main_one():
+def test_threads_that_end_early_without_a_word_are_an_error(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(threads, "_openmp_parallel", lambda: lambda *_: None)
+    with pytest.raises(RuntimeError, match="before all of it was made"):
+        Normals(Keystream(0), 1.0).draw(1 << 21, CPU, lambda *_: None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's threads are reached on Linux only")
+def test_noise_starts_no_threads_beside_those_of_pytorch():
     code = """
+import os, torch
+from hushgrad.mechanism.noise import GaussianNoise
+from hushgrad.randomness import Keystream
+torch.set_num_threads(3)
+total = torch.zeros(1 << 20).add_(1)
+before = set(os.listdir("/proc/self/task"))
+GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
+assert set(os.listdir("/proc/self/task")) == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("team", [2, 9])
+def test_noise_is_made_on_a_thread_that_outlives_the_main_one(team):
+    code = f"""
 import threading, torch
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream
@@ -199,7 +228,7 @@ def late():
     total = torch.zeros(1 << 21)
     GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
     print(total.view(8, -1).std(1).min().item())
-torch.set_num_threads(2)
+torch.set_num_threads({team})
 threading.Thread(target=late).start()
 """
     assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(1, abs=0.01)
@@ -209,7 +238,8 @@ def test_a_pool_that_refuses_work_is_an_error(monkeypatch):
     ended = ThreadPoolExecutor()
     ended.shutdown()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr("hushgrad.randomness.normal._workers", lambda _: ended)
+    monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+    monkeypatch.setattr(threads, "thread_pool", lambda _: ended)
     with pytest.raises(RuntimeError):
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, lambda *_: None)
 

@@ -7,14 +7,11 @@ A CPU makes a block and uses it while it is in the cache. For an accelerator, th
 and copy them over during the step, and the device turns them into normal values.
 """
 
-import itertools
 import math
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -22,6 +19,7 @@ from torch import Tensor
 
 from hushgrad.devices import free_memory, has_streams, sent
 from hushgrad.randomness.keystream import Keystream
+from hushgrad.randomness.threads import for_each, thread_pool
 from hushgrad.randomness.vectors import UsePiece, Vector, library_of
 
 # Below 2^-18 a 32-bit uniform has too few bits left, so it is drawn afresh.
@@ -29,9 +27,6 @@ _TAIL_BITS = 18
 # A CPU works through blocks that fit its cache; an accelerator wants few, large kernels.
 _CPU_BLOCK = 1 << 18
 _DEVICE_BLOCK = 1 << 22
-_BLOCKS_PER_THREAD = 2
-# Threads take turns at Python's lock between NumPy calls, so more would only wait. Each holds one block in host memory.
-_MAX_THREADS = 8
 # Bits that are made ahead take this fraction of the device's free memory at most, or so many bytes on the host.
 _AHEAD_FRACTION = 1 / 8
 _AHEAD_HOST_BYTES = 1 << 28
@@ -110,7 +105,7 @@ class _CpuBlocks:
             _box_muller(values, deepened, self._std, scratch=words[:half].view(np.float32))
             use(index, values)
 
-        _for_each(make_one, count, threads=min(torch.get_num_threads(), _MAX_THREADS, count // _BLOCKS_PER_THREAD))
+        for_each(make_one, count)
 
 
 class _DeviceBlocks:
@@ -147,7 +142,7 @@ class _DeviceBlocks:
         """Start on the next block. Its place on the device is taken here, where running out of memory is seen."""
         self._started += 1
         stream = Keystream(self._secret, str(self._started - 1))
-        workers = _workers(os.getpid())
+        workers = thread_pool(os.getpid())
         if self._copier is None:
             return workers.submit(_made_on_host, self.size, stream)
         with torch.inference_mode(False):
@@ -170,38 +165,6 @@ def _copied(
     pinned, deepened = _made_on_host(len(words), stream, pinned=True)
     copier.wait_event(free)
     return words.copy_(pinned), deepened
-
-
-@cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """Return the threads of a `process`. They do not follow `OMP_NUM_THREADS`, which torchrun sets to 1."""
-    return ThreadPoolExecutor(max(2, min(_MAX_THREADS, (os.cpu_count() or 1) // 2)), "hushgrad-noise")
-
-
-def _for_each(work: Callable[[int], None], count: int, *, threads: int) -> None:
-    """Call `work` with each index below `count`, on this thread and on others, and raise if any call did."""
-    indices = itertools.count()
-    errors: list[BaseException] = []
-
-    def take_turns() -> None:
-        try:
-            while not errors and (index := next(indices)) < count:
-                work(index)
-        except BaseException as error:
-            errors.append(error)
-
-    others: list[Future[None]] = []
-    try:
-        # Once the main thread has ended, a pool takes no more work.
-        for _ in range(threads - 1 if threading.main_thread().is_alive() else 0):
-            others.append(_workers(os.getpid()).submit(take_turns))
-        take_turns()
-        wait([other for other in others if not other.cancel()])
-    except BaseException as error:
-        errors.append(error)
-        wait([other for other in others if not other.cancel()])
-    if errors:
-        raise errors[0]
 
 
 def _fill(words: np.ndarray, stream: Keystream) -> list[np.ndarray]:
