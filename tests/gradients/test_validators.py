@@ -151,6 +151,15 @@ def test_an_error_in_the_loss_says_that_batches_hold_one_example():
         engine_sum(nn.Linear(3, 1), loss, (randn(4, 3), torch.ones(4)))
 
 
+def test_a_fingerprint_ignores_the_order_of_named_fields_but_not_which_holds_what():
+    record = {"x": torch.ones(2), "more": {"y": 1, "z": 2}, "a": "one", "b": "two"}
+    reordered = {"b": "two", "more": {"z": 2, "y": 1}, "a": "one", "x": torch.ones(2)}
+    swapped = [record | {"more": {"z": 1, "y": 2}}, record | {"a": "two", "b": "one"}]
+    own, same, *others = (fingerprints(records.as_records([each]))[0] for each in (record, reordered, *swapped))
+    assert own == same
+    assert own not in others
+
+
 def test_records_that_differ_only_in_text_have_different_fingerprints():
     first, second, third = fingerprints(records.as_records([(1, "a"), (1, "b"), (1, "a")]))
     assert first == third != second

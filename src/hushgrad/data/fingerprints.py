@@ -1,7 +1,7 @@
 """Short hashes of records, to notice copies. They are internal: a hash of a record gives the record away."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from datetime import date, time, timedelta
 from enum import Enum
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hushgrad.data.records import Columns, Group, MapStyle, Records
 from hushgrad.data.snapshots import as_bytes
+from hushgrad.data.structure import ColumnData, Structure
 from hushgrad.randomness import Keystream
 from hushgrad.randomness.generators import seed_secretly
 
@@ -54,7 +55,7 @@ def sampled_fingerprints(records: Records, count: int) -> tuple[np.ndarray, bool
 
 def _contents(group: Group) -> list[bytes]:
     """Return the bytes of each example, or an empty list if the examples have no field with a value."""
-    fields = group.compact().columns
+    fields = _by_name(group.structure, iter(group.compact().columns))
     parts = [
         as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
     ]
@@ -65,6 +66,16 @@ def _contents(group: Group) -> list[bytes]:
         return rows
     encoded = [_as_text(record).encode() for record in zip(*others, strict=True)]
     return [row + text for row, text in zip(rows or [b""] * len(group), encoded, strict=True)]
+
+
+def _by_name(structure: Structure, fields: Iterator[ColumnData]) -> list[ColumnData]:
+    """Return the fields of `structure`, with named ones sorted by name. Equal dicts may list their keys differently."""
+    if structure is None:
+        return [next(fields)]
+    _, names, structures = structure
+    parts = [_by_name(part, fields) for part in structures]
+    order = range(len(parts)) if names is None else sorted(range(len(parts)), key=lambda index: _as_text(names[index]))
+    return [field for index in order for field in parts[index]]
 
 
 def _as_text(value: object) -> str:
