@@ -31,6 +31,7 @@ MODELS = {
     "frozen": lambda: nn.Sequential(nn.Linear(6, 9), nn.Linear(9, 9).requires_grad_(False), nn.Linear(9, 1)),
     "transposed": lambda: Model(lambda self, x: (x @ self.a).tanh() @ self.b.T, a=randn(6, 7), b=randn(5, 7)),
     "with gaps": lambda: Model(lambda self, x: self.a(x) @ self.b.detach()[:, ::2], a=nn.Linear(6, 7), b=randn(7, 8)),
+    "unused": lambda: Model(lambda self, x: self.a(x) * self.b(x).ndim, a=nn.Linear(6, 7), b=nn.Linear(6, 7)),
     "attention": lambda: Model(lambda self, x: self.a(x, x, x.sin())[0], a=nn.MultiheadAttention(6, 2)),
     "recurrent": lambda: Model(lambda self, x: self.a(x)[0], a=nn.LSTM(6, 5, batch_first=True, proj_size=3)),
     "convolution": lambda: nn.Sequential(nn.Conv1d(4, 40, 3), nn.Tanh(), nn.Conv1d(40, 200, 3)),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hushgrad.gradients import internals
 from hushgrad.gradients.clipping import Block, FullPrecision
@@ -228,7 +228,7 @@ class Tape:
         if output.numel() >= _TAPPED_ELEMENTS and self._can_tap(output):
             _Tap.apply(output, self._anchor, use)
         else:
-            self._edges.append((GradientEdge(output.grad_fn, output.output_nr), use))
+            self._edges.append((get_gradient_edge(output), use))
 
     def _can_tap(self, output: Tensor) -> bool:
         return not self.differentiated and not internals.is_view(output)
