@@ -117,5 +117,5 @@ def test_training_mode_stays_on_the_batched_path_without_reruns(build, monkeypat
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing_is_exact(reentrant):
     model, batch = gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_matches_loop(model.train(), own_loss, batch, cautious=True)
