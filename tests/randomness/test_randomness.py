@@ -195,17 +195,23 @@ def test_an_error_on_another_thread_is_raised_so_no_part_is_left_without_noise(m
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, use)
 
 
-def test_threads_that_end_early_without_a_word_are_an_error(monkeypatch):
+@pytest.mark.parametrize("others_finish", [False, True])
+def test_a_thread_that_ends_early_without_a_word_is_an_error(monkeypatch, others_finish):
+    def without_this_thread(body, *_):
+        with ThreadPoolExecutor() as pool:
+            if others_finish:
+                pool.submit(body, None)
+
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(threads, "_openmp_parallel", lambda: lambda *_: None)
-    with pytest.raises(RuntimeError, match="before all of it was made"):
+    monkeypatch.setattr(threads, "_openmp_parallel", lambda: without_this_thread)
+    with pytest.raises(RuntimeError, match="interrupted"):
         Normals(Keystream(0), 1.0).draw(1 << 21, CPU, lambda *_: None)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's threads are reached on Linux only")
-def test_noise_starts_no_threads_beside_those_of_pytorch():
+def test_noise_is_made_on_the_threads_of_pytorch_except_in_a_forked_process():
     code = """
-import os, torch
+import os, signal, torch
 from hushgrad.mechanism.noise import GaussianNoise
 from hushgrad.randomness import Keystream
 torch.set_num_threads(3)
@@ -213,6 +219,11 @@ total = torch.zeros(1 << 20).add_(1)
 before = set(os.listdir("/proc/self/task"))
 GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
 assert set(os.listdir("/proc/self/task")) == before
+if os.fork() == 0:
+    signal.alarm(20)
+    GaussianNoise(Keystream(0), sensitivity=1, noise_multiplier=1).add_to(total)
+    os._exit(0)
+assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

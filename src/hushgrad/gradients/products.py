@@ -64,7 +64,7 @@ def batched_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> T
 
 
 def transposed(matrices: Tensor) -> Tensor:
-    """Return `matrices.mT.contiguous()` for a matrix or a stack of them on a CPU, several times faster."""
+    """Return `matrices.mT.contiguous()` several times faster, on a CPU. No matrix may be empty."""
     height, width = matrices.shape[-2:]
     # Shuffling the channels of one pixel is a transposition.
     pixels = matrices.contiguous().view(-1, 1, 1, height * width).permute(0, 3, 1, 2)

@@ -18,6 +18,8 @@ import torch
 # Threads take turns at Python's lock between NumPy calls, so more would only wait. Each holds one block in host memory.
 _MAX_THREADS = 8
 _MIN_CALLS_PER_THREAD = 2
+# OpenMP's threads do not survive a fork, and a child would wait for them for ever.
+_FIRST_PROCESS = os.getpid()
 _OpenMpBody = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -31,6 +33,7 @@ def for_each(work: Callable[[int], None], count: int) -> None:
     """Call `work` with each index below `count`, on this thread and on others. Raise unless every call returned."""
     indices = itertools.count()
     finished: list[int] = []
+    returned: set[int] = set()
     errors: list[BaseException] = []
 
     def take_turns(_: object = None) -> None:
@@ -38,6 +41,7 @@ def for_each(work: Callable[[int], None], count: int) -> None:
             while not errors and (index := next(indices)) < count:
                 work(index)
                 finished.append(index)
+            returned.add(threading.get_ident())
         except BaseException as error:
             errors.append(error)
 
@@ -45,16 +49,16 @@ def for_each(work: Callable[[int], None], count: int) -> None:
     threads = min(team, _MAX_THREADS, count // _MIN_CALLS_PER_THREAD)
     if threads < 2:
         take_turns()
-    elif team <= _MAX_THREADS and (run_in_parallel := _openmp_parallel()):
+    elif team <= _MAX_THREADS and os.getpid() == _FIRST_PROCESS and (run_in_parallel := _openmp_parallel()):
         # The whole team takes part, since OpenMP ends the threads that a smaller one leaves out.
         run_in_parallel(_OpenMpBody(take_turns), None, team, 0)
     else:
         _run_on_pool(take_turns, threads, errors)
     if errors:
         raise errors[0]
-    # An exception that leaves a callback from C is only printed. A signal's handler can raise one at any point.
-    if len(finished) < count:
-        raise RuntimeError("The noise was interrupted before all of it was made.")
+    # A signal's handler can raise just as this thread enters the callback from C, where the exception is only printed.
+    if len(finished) < count or threading.get_ident() not in returned:
+        raise RuntimeError("Making the noise was interrupted.")
 
 
 def _run_on_pool(body: Callable[[], None], threads: int, errors: list[BaseException]) -> None:
