@@ -249,7 +249,7 @@ def compressed(function, x):
     """Call `function` while autograd rounds what it saves, on a scale that the largest element sets."""
 
     def rounded(tensor):
-        step = tensor.abs().max() / 2
+        step = tensor.abs().max() / 2 if tensor.numel() else 1
         return (tensor / step).round() * step
 
     with torch.autograd.graph.saved_tensors_hooks(rounded, lambda tensor: tensor):

@@ -155,9 +155,17 @@ def test_a_fingerprint_ignores_the_order_of_named_fields_but_not_which_holds_wha
     record = {"x": torch.ones(2), "more": {"y": 1, "z": 2}, "a": "one", "b": "two"}
     reordered = {"b": "two", "more": {"z": 2, "y": 1}, "a": "one", "x": torch.ones(2)}
     swapped = [record | {"more": {"z": 1, "y": 2}}, record | {"a": "two", "b": "one"}]
-    own, same, *others = (fingerprints(records.as_records([each]))[0] for each in (record, reordered, *swapped))
+    own, same, *others = (
+        fingerprints(records.as_records([each]), sort_fields=True)[0] for each in (record, reordered, *swapped)
+    )
     assert own == same
     assert own not in others
+
+
+def test_the_fingerprints_that_checkpoints_store_do_not_change():
+    stored = [{"x": torch.ones(2), "label": 1}, {"x": torch.ones(2), "note": "a"}, {"n": "b", "a": "c"}]
+    found = [fingerprints(records.as_records([each]))[0] for each in stored]
+    assert found == [5296009427751254109, -4741526630505282878, -2634750858639613560]
 
 
 def test_records_that_differ_only_in_text_have_different_fingerprints():

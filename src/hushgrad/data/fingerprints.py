@@ -23,15 +23,19 @@ _RECORDS_AT_ONCE = 1024
 _PLAIN_VALUES = (str, bytes, Number, np.generic, PurePath, UUID, Enum, date, time, timedelta, type(None))
 
 
-def fingerprints(records: Records, indices: Tensor | None = None) -> np.ndarray:
-    """Return 64 bits for each record's tensors and texts, the same in every process. Augmentation has a fixed seed."""
+def fingerprints(records: Records, indices: Tensor | None = None, *, sort_fields: bool = False) -> np.ndarray:
+    """Return 64 bits for each record's tensors and texts, the same in every process. Augmentation has a fixed seed.
+
+    Checkpoints store these values, so they must not change. To find copies in another data set, whose dicts may list
+    their keys in another order, use `sort_fields`.
+    """
     indices = torch.arange(len(records)) if indices is None else indices
     found = np.zeros(len(indices), np.int64)
     with ExitStack() as undo:
         seed_secretly(Keystream(0), [torch.default_generator, *records.generators()], undo)
         for start in range(0, len(indices), _RECORDS_AT_ONCE):
             for group in records.groups(indices[start : start + _RECORDS_AT_ONCE]):
-                if contents := _contents(group):
+                if contents := _contents(group, sort_fields):
                     found[start + group.positions.numpy()] = hashes(contents)
     return found
 
@@ -53,9 +57,10 @@ def sampled_fingerprints(records: Records, count: int) -> tuple[np.ndarray, bool
     return sample, np.array_equal(sample, fingerprints(records, indices))
 
 
-def _contents(group: Group) -> list[bytes]:
+def _contents(group: Group, sort_fields: bool) -> list[bytes]:
     """Return the bytes of each example, or an empty list if the examples have no field with a value."""
-    fields = _by_name(group.structure, iter(group.compact().columns))
+    columns = group.compact().columns
+    fields = _by_name(group.structure, iter(columns)) if sort_fields else columns
     parts = [
         as_bytes(field.cpu()).view(len(group), -1) for field in fields if isinstance(field, Tensor) and field.numel()
     ]
@@ -69,7 +74,7 @@ def _contents(group: Group) -> list[bytes]:
 
 
 def _by_name(structure: Structure, fields: Iterator[ColumnData]) -> list[ColumnData]:
-    """Return the fields of `structure`, with named ones sorted by name. Equal dicts may list their keys differently."""
+    """Return the fields of `structure`, with named ones sorted by name."""
     if structure is None:
         return [next(fields)]
     _, names, structures = structure

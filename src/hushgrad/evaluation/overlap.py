@@ -68,9 +68,9 @@ def _mostly_copied(held_out: Records, training: Records) -> bool:
     # Any other data set may decode a file for each record, which is too slow for a courtesy.
     if not len(training) or not _is_in_memory(held_out) or not _is_in_memory(training):
         return False
-    seen, counts = np.unique(fingerprints(training), return_counts=True)
+    seen, counts = np.unique(fingerprints(training, sort_fields=True), return_counts=True)
     duplicate_rate = counts[counts > 1].sum() / len(training)
-    copied = np.isin(fingerprints(held_out), seen).sum()
+    copied = np.isin(fingerprints(held_out, sort_fields=True), seen).sum()
     if copied <= len(held_out) * (1 + duplicate_rate) / 2:
         return False
     # The binomial probability of at least this many, if held-out rows matched at the training rows' own rate.

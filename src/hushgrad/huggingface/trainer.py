@@ -422,14 +422,15 @@ class PrivateTrainer(Trainer):
         if self.args.metric_for_best_model is None or self.eval_dataset is None:
             return
         ordinary = Trainer.get_train_dataloader(self)
-        seen, counts = np.unique(fingerprints(as_records(ordinary.dataset)), return_counts=True)
+        seen, counts = np.unique(fingerprints(as_records(ordinary.dataset), sort_fields=True), return_counts=True)
         # Different people can have equal records, such as short texts, about as often as within the training data.
         natural = counts[counts > 1].sum() / counts.sum()
         for name in self.eval_dataset if isinstance(self.eval_dataset, dict) else [None]:
             held_out = self.get_eval_dataloader(name).dataset
             if isinstance(held_out, IterableDataset):
                 continue
-            if np.isin(fingerprints(as_records(held_out)), seen).mean() > natural + _MAX_COPIED_FRACTION:
+            is_copy = np.isin(fingerprints(as_records(held_out), sort_fields=True), seen)
+            if is_copy.mean() > natural + _MAX_COPIED_FRACTION:
                 raise SettingError(
                     "eval_dataset holds records of train_dataset, so metric_for_best_model would choose the weights by "
                     "their exact metrics. Split the data first, and train on one part only."

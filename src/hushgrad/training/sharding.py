@@ -65,7 +65,7 @@ def shard_of(population: Population, ranks: Ranks, mode: str) -> Shard:
     if population.ids is not None:
         _refuse_shared_units(_from_all(ranks, ids), population.unit)
     elif all(tensors):
-        _refuse_shared_records(_from_all(ranks, fingerprints(records)), declared=mode == "sharded")
+        _refuse_shared_records(_from_all(ranks, fingerprints(records, sort_fields=True)), declared=mode == "sharded")
     elif mode == "auto":
         raise SettingError(
             "The ranks' datasets differ, but whether they overlap cannot be seen. If no record is on two ranks, pass "
@@ -87,7 +87,8 @@ def _refuse_shared_indices(records: Records, ranks: Ranks) -> None:
     indices, holders = np.unique(np.concatenate(_from_all(ranks, own)), return_counts=True)
     (probed,) = np.isin(own, indices[holders > 1][:_SAMPLED_RECORDS]).nonzero()
     # One at a time, so that a record's augmentation does not depend on its neighbours.
-    seen = np.array([(own[row], fingerprints(records, torch.tensor([row]))[0]) for row in probed], np.int64)
+    found = [(own[row], fingerprints(records, torch.tensor([row]), sort_fields=True)[0]) for row in probed]
+    seen = np.array(found, np.int64)
     pairs, copies = np.unique(np.concatenate(_from_all(ranks, seen)).reshape(-1, 2), axis=0, return_counts=True)
     if 2 * np.count_nonzero(copies > 1) > len(pairs) and len(np.unique(pairs[:, 1])) > 1:
         raise DataError(
