@@ -34,7 +34,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	grep -v '^flower' pyproject.toml | sed -n '/^dependencies/,/^test/p' | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[test]"
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) --ignore tests/flower $(ARGS)
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) --ignore tests/flower --ignore tests/cli/test_deployment_commands.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed/step.py $(ARGS)
