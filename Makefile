@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 LOWEST := .venv/lowest
+NEWEST := .venv/newest
 # Even two cores take three workers, since the federations' tests mostly wait. Reordered, the files with the fewest
 # tests would come last, and those are the slowest.
 PYTEST := pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
@@ -9,7 +10,7 @@ PYTEST := pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # The tests start many processes, each of which would otherwise compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest docs test-lowest bench bench-gpu
+.PHONY: demo test lint pytest docs test-lowest test-newest bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/hushgrad train example:adult --epsilon 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -35,6 +36,12 @@ test-lowest:
 	grep -v '^flower' pyproject.toml | sed -n '/^dependencies/,/^test/p' | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[test]"
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) --ignore tests/flower --ignore tests/cli/test_deployment_commands.py $(ARGS)
+
+# The tests against what a user's `pip install` takes today, PyTorch included.
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[flower,test]"
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/$(PYTEST) $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed/step.py $(ARGS)

@@ -52,7 +52,7 @@ class _Apply:
     function: type[torch.autograd.Function]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _ORIGINAL_APPLY.__func__(self.function, *args, **kwargs)
+        return _ORIGINAL_APPLY.__get__(None, self.function)(*args, **kwargs)
 
     def __str__(self) -> str:
         return f"{self.function.__module__}.{self.function.__qualname__}"

@@ -230,8 +230,12 @@ def is_observed() -> bool:
 
 # Activation checkpointing
 
-CHECKPOINT_SETUP = "_checkpoint_without_reentrant_generator"
-"""The name in `torch.utils.checkpoint` of what keeps a segment's function for the backward pass."""
+CHECKPOINT_SETUP = next(
+    name
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+    if hasattr(torch.utils.checkpoint, name)
+)
+"""What keeps a segment's function for the backward pass, by its name since PyTorch 2.14 or else by its earlier one."""
 CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
 """The name of the custom function with which a checkpoint keeps its inputs, before PyTorch 2.13."""
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
