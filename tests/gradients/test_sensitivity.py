@@ -202,10 +202,27 @@ def test_an_image_whose_terms_nearly_cancel_gets_one_gradient_in_any_batch(shape
     assert max((other - alone).norm() for other in others) <= 1e-4
 
 
+def cancelled_by_the_first_layer(count, width=16):
+    """Return a model, and huge inputs whose gradients are made of the first layer's rounding errors."""
+    model = nn.Sequential(nn.Linear(512, width, bias=False).requires_grad_(False), nn.Linear(width, 2, bias=False))
+    weight, huge = model[0].weight.double(), randn(count, 512).double() * 1e7
+    return model, (huge - huge @ torch.linalg.pinv(weight) @ weight + randn(count, 512)).float()
+
+
+@pytest.mark.parametrize("width", [1, 16, 256])
+@pytest.mark.parametrize("value", [1.0, 1e7, torch.nan])
+def test_zeroing_a_record_keeps_the_bound_among_huge_inputs_that_the_first_layer_cancels(width, value):
+    model, x = cancelled_by_the_first_layer(150, width)
+
+    def with_row(row, values):
+        return engine_sum(model, lambda m, x: m(x).sum(1), x.index_copy(0, torch.tensor([row]), values))
+
+    for row in (0, 70, 149):
+        assert (with_row(row, randn(1, 512) * value) - with_row(row, torch.zeros(1, 512))).norm() <= 1 + 1e-4
+
+
 def test_one_at_a_time_a_huge_input_that_the_first_layer_cancels_gets_one_gradient_in_any_batch():
-    model = nn.Sequential(nn.Linear(512, 16, bias=False).requires_grad_(False), nn.Linear(16, 2, bias=False))
-    weight, huge = model[0].weight.double(), randn(1, 512).double() * 1e7
-    x = (huge - huge @ torch.linalg.pinv(weight) @ weight + randn(1, 512)).float()
+    model, x = cancelled_by_the_first_layer(1)
     batches = (torch.cat([torch.zeros(count, 512), x]) for count in (0, 1, 5, 20))
     alone, *others = (engine_sum(model, lambda m, x: m(x).sum(1), batch, microbatch_size=1) for batch in batches)
     assert alone.norm() == pytest.approx(1)
