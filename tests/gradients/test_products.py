@@ -11,6 +11,7 @@ from workloads import WORKLOADS, per_example_loss
 
 import hushgrad as hg
 from hushgrad.gradients import internals, products
+from hushgrad.gradients.rules import convolution
 
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="oneDNN is used on x86 only")
 
@@ -46,6 +47,31 @@ MODELS = {
 def test_a_model_equals_the_loop(name, calls):
     assert_matches_loop(MODELS[name](), uneven_loss, randn(6, 4, 6), cautious=None)
     assert calls
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(16, 32, 3, padding=1),
+        lambda: nn.Conv2d(16, 16, (2, 5), padding="same", dilation=(2, 1)),
+        lambda: nn.ConvTranspose2d(16, 32, (3, 2), padding=(1, 0)),
+    ],
+)
+def test_a_convolution_of_large_images_equals_the_loop_without_patches(layer, monkeypatch):
+    monkeypatch.delattr(convolution._Geometry, "_patches")
+    assert_matches_loop(layer(), uneven_loss, randn(6, 16, 32, 33))
+
+
+def test_large_images_that_lie_side_by_side_do_not_reach_each_other():
+    """The last image is huge and its terms nearly cancel, so its gradient would show any change of rounding."""
+    model = nn.Conv2d(16, 16, 3, padding=1, padding_mode="circular", bias=False)
+    image = randn(1, 16, 32, 32) * 1e7
+    image -= image.mean((2, 3), keepdim=True)
+    engine = hg.ClippedGradient(model, lambda model, x: model(x).flatten(1).sum(1), clip=1, microbatch_size=20)
+    company = (torch.full((count, 16, 32, 32), torch.nan) for count in (0, 1, 3, 9))
+    alone, *others = (engine(torch.cat([images, image])).flat for images in company)
+    assert alone.norm() == pytest.approx(1)
+    assert max((other - alone).norm() for other in others) <= 1e-4
 
 
 def test_the_reference_network_equals_the_loop(calls):

@@ -11,6 +11,7 @@ from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from hushgrad.gradients.factors import Dense
 from hushgrad.gradients.patches import Kernel, Patches
+from hushgrad.gradients.products import prefers_onednn
 from hushgrad.gradients.rules.registry import autocast, rule, value_of
 from hushgrad.gradients.tape import Decline, Tape
 
@@ -19,8 +20,12 @@ Sizes = int | Sequence[int]
 _SHORT_RUN = 16
 # oneDNN has a fast kernel for a depthwise convolution's weight gradient up to this width.
 _MAX_FAST_DEPTHWISE_WIDTH = 3
-_DEPTHWISE_ELEMENTS = 1 << 19
+_SIDE_BY_SIDE_ELEMENTS = 1 << 19
 _MAX_DEPTHWISE_IMAGES = 8
+# Where oneDNN is preferred, it also builds an ordinary layer's gradients twice as fast, for such images and channels.
+_MAX_DENSE_IMAGES = 4
+_MIN_DENSE_POSITIONS = 1024
+_DENSE_CHANNELS = range(16, 129, 16)
 # By the number of axes. A signal is treated as an image of one row.
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv2d, 3: F.conv3d}
 _TRANSPOSED_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -52,38 +57,51 @@ class _Geometry:
 
     def gradients(self, size: int, coarse: Tensor, fine: Tensor) -> Kernel:
         """`coarse` has one position for each placing of the kernel on `fine`."""
-        if self.shape[1] == 1 and self.groups > 1:
-            by_image = self._depthwise(coarse, fine)
+        is_depthwise = self.shape[1] == 1 and self.groups > 1
+        if is_depthwise or self._patches_cost_more(coarse):
+            by_image = self._by_image(coarse, fine, _MAX_DEPTHWISE_IMAGES if is_depthwise else _MAX_DENSE_IMAGES)
             return Kernel(Dense(by_image.reshape(size, -1, self.shape.numel()).sum(1)), self.shape)
         patches = self._patches(fine, coarse.shape[2:]).unflatten(0, (size, -1)).movedim(2, 1)
         left = coarse.movedim(1, -1).reshape(size, -1, self.groups, self.shape[0] // self.groups).transpose(1, 2)
         return Kernel.cheapest(Patches(left, patches), self.shape)
 
-    def _depthwise(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        """Return each image's gradient.
+    def _patches_cost_more(self, coarse: Tensor) -> bool:
+        """Return whether copying the patches out is slower than a grouped convolution, which needs none."""
+        positions = coarse.shape[2:].numel()
+        return (
+            positions >= _MIN_DENSE_POSITIONS
+            and prefers_onednn(coarse, positions * self.shape.numel())
+            and self.groups == 1
+            and self.stride == [1, 1]
+            and min(self.kernel) > 1
+            and all(channels in _DENSE_CHANNELS for channels in self.shape[:2])
+        )
+
+    def _by_image(self, coarse: Tensor, fine: Tensor, max_images: int) -> Tensor:
+        """Return each image's gradient, with the input channels last. A CPU takes at most `max_images` at once.
 
         The number of channels decides how a kernel's threads split its sums, which shows where terms nearly cancel. So
         on a CPU every call gets as many images, however many the microbatch has. Elsewhere that has one size already.
         """
         count = len(fine)
-        step = max(1, min(_MAX_DEPTHWISE_IMAGES, _DEPTHWISE_ELEMENTS // fine[0].numel())) if fine.is_cpu else count
+        step = max(1, min(max_images, _SIDE_BY_SIDE_ELEMENTS // fine[0].numel())) if fine.is_cpu else count
         parts = zip(coarse.split(step), fine.split(step), strict=True)
-        built = [self._side_by_side(*(_filled_up(images, step) for images in part)).reshape(step, -1) for part in parts]
-        return torch.cat(built)[:count]
+        built = (self._side_by_side(*(_filled_up(images, step) for images in part)) for part in parts)
+        return torch.cat([kernels.movedim(1, -1).reshape(step, -1) for kernels in built])[:count]
 
     def _side_by_side(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        """Return the images' depthwise gradients, as that of one convolution over all their channels."""
+        """Return the images' gradients, as that of one grouped convolution over all their channels."""
         axes = len(self.kernel)
         groups = len(fine) * self.groups
         covered = self._covered(coarse.shape[2:])
         padded = self._padded(fine.movedim((0, 1), (-2, -1)), covered, trailing=2)
         pixels = _as_one_image(padded[tuple(map(slice, covered))])
-        if self.kernel[-1] > _MAX_FAST_DEPTHWISE_WIDTH and fine.is_cpu:
+        if self.shape[1] == 1 and self.kernel[-1] > _MAX_FAST_DEPTHWISE_WIDTH and fine.is_cpu:
             # The gradient is also a convolution, whose kernel is the output's gradient.
             kernels = coarse.reshape(-1, 1, *coarse.shape[2:])
             return _CONVOLUTIONS[axes](pixels, kernels, stride=self.dilation, dilation=self.stride, groups=groups)
         gradient = _as_one_image(coarse.movedim((0, 1), (-2, -1)))
-        shape = gradient.shape[1], 1, *self.kernel
+        shape = gradient.shape[1], self.shape[1], *self.kernel
         return _WEIGHT_GRADIENTS[axes](pixels, shape, gradient, self.stride, 0, self.dilation, groups)
 
     def _patches(self, images: Tensor, positions: torch.Size) -> Tensor:
