@@ -15,7 +15,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
-    raise ImportError("hushgrad.sklearn needs scikit-learn: pip install 'scikit-learn>=1.6'.") from error
+    raise ImportError("hushgrad.sklearn needs scikit-learn: pip install 'scikit-learn>=1.9'.") from error
 
 from hushgrad.accounting import Guarantee
 from hushgrad.errors import DataError, SettingError, UtilityWarning

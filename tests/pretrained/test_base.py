@@ -1,13 +1,17 @@
 import hashlib
+import importlib.metadata
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 from language_models import save_language_model
 from transformers import AutoModelForCausalLM
 
-from hushgrad.errors import ModelError
+from hushgrad.errors import ModelError, SettingError
 from hushgrad.pretrained.base import BaseModel
+from hushgrad.version import TRANSFORMERS_REQUIREMENT
 
 
 @pytest.fixture
@@ -100,3 +104,12 @@ def test_an_adaptation_trains_its_weights_and_starts_from_the_base_model(folder,
     assert any("lora_" in name for name in trained) == (adaptation == "lora")
     assert not any(module.training for module in adapted.modules())
     torch.testing.assert_close(adapted(tokens).logits, before)
+
+
+@pytest.mark.parametrize("module", ["hushgrad.pretrained.base", "hushgrad.huggingface"])
+def test_a_transformers_older_than_the_extra_asks_for_is_refused(module, monkeypatch):
+    assert f'"{TRANSFORMERS_REQUIREMENT}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    source = importlib.import_module(module).__file__
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "5.0.0")
+    with pytest.raises((ImportError, SettingError), match=TRANSFORMERS_REQUIREMENT):
+        runpy.run_path(source)

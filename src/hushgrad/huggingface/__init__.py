@@ -3,8 +3,17 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-if find_spec("transformers") is None:
-    raise ImportError("hushgrad.huggingface needs its extra. In a clone: pip install '.[huggingface]'")
+from hushgrad.version import TRANSFORMERS_REQUIREMENT
+
+try:
+    from transformers.utils.versions import require_version
+
+    require_version(TRANSFORMERS_REQUIREMENT)
+except ImportError as error:
+    raise ImportError(
+        f"hushgrad.huggingface needs its extra, with {TRANSFORMERS_REQUIREMENT}. "
+        "In a clone: pip install '.[huggingface]'"
+    ) from error
 
 from hushgrad.huggingface.trainer import PrivateTrainer
 

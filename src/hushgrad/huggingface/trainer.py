@@ -18,10 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
@@ -78,17 +77,6 @@ _REFUSED_WHEN_SHARDED: Refusals = {
 _OWN_METHODS = ("get_train_dataloader", "_get_train_sampler", "training_step")
 _STATE_FILE = "trainer_state.json"
 _MAX_COPIED_FRACTION = 0.05
-
-
-class _SkipOptimizerStep(TrainerCallback):
-    """Makes the trainer's own call of the optimizer do nothing, since the private run has stepped it already."""
-
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        # Some versions of the trainer turn this on again after `training_step`, so it cannot be done there.
-        self._accelerator.sync_gradients = False
 
 
 class PrivateTrainer(Trainer):
@@ -269,6 +257,8 @@ class PrivateTrainer(Trainer):
                 raise BudgetExceeded(f"All {self.run.total_steps} steps that were accounted for have been taken.")
             if self._last_step.noised_loss is not None:
                 self._losses.append(self._last_step.noised_loss)
+            # The run has stepped the optimizer. With this off, the trainer's own call does nothing.
+            self.accelerator.sync_gradients = False
         return torch.zeros((), device=self.args.device)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -288,13 +278,10 @@ class PrivateTrainer(Trainer):
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        skip = _SkipOptimizerStep(self.accelerator)
-        self.add_callback(skip)
         try:
             with closing(iter(self.run)) as self._steps:
                 yield
         finally:
-            self.remove_callback(skip)
             self.accelerator.sync_gradients = True
             if self._saves_as_it_goes() and self.run.steps_taken and not self.run.finished:
                 with suppress(HushgradError):  # An earlier checkpoint is there, and the cause of stopping matters more.
