@@ -18,6 +18,7 @@ from reference import (
     examples_of,
     flat,
     gradients_by_loop,
+    replaying,
     uneven_loss,
 )
 from torch import nn, randn
@@ -256,7 +257,19 @@ def compressed(function, x):
         return function(x)
 
 
+def normalise_gradients(node):
+    node.register_prehook(lambda gradients: tuple(None if g is None else g / (g.norm() + 1) for g in gradients))
+
+
+def with_a_hook_on_its_node(self, x):
+    output = self.a(x).sin()
+    if output.grad_fn is not None:
+        normalise_gradients(output.grad_fn)
+    return output
+
+
 ONE_AT_A_TIME = {
+    "hook on a node": with_a_hook_on_its_node,
     "function that reaches for parameters": lambda s, x: Reaching.apply(s.b, s.a(x), *s.b.parameters()),
     "gradient by a shared tensor": by_a_shared_tensor,
     "gradient by a parameter": lambda s, x: torch.autograd.grad(s.a(x).sin().sum(), s.a.weight, create_graph=True)[0],
@@ -275,6 +288,34 @@ ONE_AT_A_TIME = {
 @pytest.mark.parametrize("case", ONE_AT_A_TIME)
 def test_what_would_mix_examples_or_lose_a_gradient_runs_one_at_a_time(case):
     assert_matches_loop(two_layers(ONE_AT_A_TIME[case]), uneven_loss, randn(9, 15, 4), fast=False, microbatch_size=9)
+
+
+needs_node_hooks = pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="needs 2.14")
+
+
+@needs_node_hooks
+def test_a_hook_on_new_nodes_in_the_model_sees_one_example_at_a_time():
+    def forward(self, x):
+        hidden = self.a(x)
+        with torch.autograd.graph.node_creation_hook(normalise_gradients):
+            return hidden.sin()
+
+    assert_matches_loop(two_layers(forward), uneven_loss, randn(9, 15, 4), fast=False, microbatch_size=9)
+
+
+@needs_node_hooks
+def test_a_hook_on_new_nodes_around_the_loop_ends_a_replay_and_sees_one_example_at_a_time():
+    engine = hg.ClippedGradient(two_layers(lambda s, x: s.a(x).sin()), uneven_loss, clip=1)
+    x = randn(9, 15, 4)
+    with replaying() as replayed:
+        for _ in range(3):
+            engine(x)
+        assert replayed[-1]
+        with torch.autograd.graph.node_creation_hook(normalise_gradients):
+            with pytest.warns(hg.SlowPathWarning, match="node_creation_hook"):
+                together = engine(x).flat
+            alone = sum(engine(example).flat for example in x.split(1))
+    torch.testing.assert_close(together, alone)
 
 
 def test_pytorch_is_left_as_it_was():

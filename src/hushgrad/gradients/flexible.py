@@ -23,7 +23,12 @@ from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
-from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, SAVED_TENSOR_HOOKS, Interception, inference_kernels_off
+from hushgrad.gradients.interception import (
+    NEEDS_REAL_TENSORS,
+    Interception,
+    inference_kernels_off,
+    refuse_autograd_hooks,
+)
 from hushgrad.gradients.internals import TorchFunction
 from hushgrad.gradients.per_example import PerExample, Ragged, holds_no_object, tensors_in
 from hushgrad.gradients.rules.differentiated import differentiable_linear, gradients_in_loss
@@ -300,8 +305,7 @@ def _apply(function: type[torch.autograd.Function], *args: Any, **kwargs: Any) -
 def _checkpoint_setup(segment: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
     mode = getattr(_THREAD, "mode", None)
     if mode is not None and internals.current_level() == mode.tape.level:
-        if internals.has_foreign_saved_tensor_hooks():
-            raise Unbatchable(SAVED_TENSOR_HOOKS)
+        refuse_autograd_hooks()
         segment = partial(mode.recompute, segment)
     return _ORIGINAL_CHECKPOINT_SETUP(segment, *args, **kwargs)
 

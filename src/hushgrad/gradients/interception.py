@@ -33,7 +33,7 @@ _HARMLESS = _members(
 READS_VALUES = _members("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
 # Under vmap these would do nothing, or depend on how the examples lie in memory.
 NEEDS_REAL_TENSORS = {
-    *_members("register_hook", "retain_grad", "backward", "grad", "as_strided", "as_strided_"),
+    *_members("register_hook", "retain_grad", "backward", "grad", "grad_fn", "as_strided", "as_strided_"),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     torch.as_strided,
     torch.autograd.backward,
@@ -41,7 +41,6 @@ NEEDS_REAL_TENSORS = {
     # A custom autograd function may bring a vmap rule of its own, which need not keep examples apart.
     internals.custom_function_call,
 }
-SAVED_TENSOR_HOOKS = "a hook on saved tensors would be given all the examples at once"
 (_REQUIRES_GRAD,) = _members("requires_grad")
 _CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16")
 # Whether these copy or alias, and whether `view` works at all, depends on the memory layout.
@@ -103,8 +102,7 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
-            if internals.has_foreign_saved_tensor_hooks():
-                raise Unbatchable(SAVED_TENSOR_HOOKS)
+            refuse_autograd_hooks()
             if self.branches.masked and internals.current_level() == self.tape.level:
                 self.branches.overwrite_masked([*args, *(kwargs or {}).values()])
             if func in INDEXING_FUNCTIONS:
@@ -124,8 +122,7 @@ class Interception(TorchFunctionMode):
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         """Return what `handler` makes of an operation, with the care that `__torch_function__` takes."""
         try:
-            if internals.has_foreign_saved_tensor_hooks():
-                raise Unbatchable(SAVED_TENSOR_HOOKS)
+            refuse_autograd_hooks()
             if self.branches.masked:
                 self.branches.overwrite_masked([*args, *kwargs.values()])
             result = handler(func, args, kwargs)
@@ -232,6 +229,14 @@ class Interception(TorchFunctionMode):
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and internals.is_batched(tensor):
                 self.tape.count_memory(internals.unbatched(tensor))
+
+
+def refuse_autograd_hooks() -> None:
+    """Raise `Unbatchable` if a hook is active that autograd would give all the examples at once."""
+    if internals.has_foreign_saved_tensor_hooks():
+        raise Unbatchable("a hook on saved tensors would be given all the examples at once")
+    if not internals.has_no_node_hooks():
+        raise Unbatchable("a node_creation_hook may be active, and would be given all the examples at once")
 
 
 @contextmanager

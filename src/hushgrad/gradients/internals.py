@@ -4,6 +4,7 @@
 that exceeds a small layer's arithmetic. What a step uses is bound directly, so that it costs no Python call.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -217,6 +218,24 @@ def kernel_settings(device: torch.device) -> tuple[object, ...]:
     )
 
 
+def _node_hook_check() -> Callable[[], bool]:
+    """Return a function that says whether this thread has no `node_creation_hook`. Only C++ can ask PyTorch that."""
+    if not hasattr(torch.autograd.graph, "node_creation_hook"):  # It came with PyTorch 2.14.
+        return lambda: True
+    # These are the linker's names for `at::impl::NodeCreationHooks::empty()`.
+    if sys.platform == "win32":
+        is_empty = getattr(ctypes.PyDLL("torch_cpu.dll"), "?empty@NodeCreationHooks@impl@at@@SA_NXZ", None)
+    else:
+        is_empty = getattr(ctypes.PyDLL(torch._C.__file__), "_ZN2at4impl17NodeCreationHooks5emptyEv", None)
+    if is_empty is None:
+        return lambda: False  # Examples then run one at a time, which is safe with any hook.
+    is_empty.restype = ctypes.c_bool
+    return is_empty
+
+
+has_no_node_hooks = _node_hook_check()
+
+
 def is_observed() -> bool:
     """Return whether a mode, a global hook or anomaly detection expects to see each operation or layer."""
     return bool(
@@ -225,6 +244,7 @@ def is_observed() -> bool:
         or torch.is_anomaly_enabled()
         or nn.modules.module._has_any_global_hook()
         or is_checkpointing()
+        or not has_no_node_hooks()
     )
 
 
