@@ -99,7 +99,8 @@ class _Geometry:
         if self.shape[1] == 1 and self.kernel[-1] > _MAX_FAST_DEPTHWISE_WIDTH and fine.is_cpu:
             # The gradient is also a convolution, whose kernel is the output's gradient.
             kernels = coarse.reshape(-1, 1, *coarse.shape[2:])
-            return _CONVOLUTIONS[axes](pixels, kernels, stride=self.dilation, dilation=self.stride, groups=groups)
+            found = _CONVOLUTIONS[axes](pixels, kernels, stride=self.dilation, dilation=self.stride, groups=groups)
+            return found.transpose(0, 1)
         gradient = _as_one_image(coarse.movedim((0, 1), (-2, -1)))
         shape = gradient.shape[1], self.shape[1], *self.kernel
         return _WEIGHT_GRADIENTS[axes](pixels, shape, gradient, self.stride, 0, self.dilation, groups)
