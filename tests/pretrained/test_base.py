@@ -106,7 +106,7 @@ def test_an_adaptation_trains_its_weights_and_starts_from_the_base_model(folder,
     torch.testing.assert_close(adapted(tokens).logits, before)
 
 
-@pytest.mark.parametrize("module", ["hushgrad.pretrained.base", "hushgrad.huggingface"])
+@pytest.mark.parametrize("module", ["hushgrad.pretrained", "hushgrad.huggingface"])
 def test_a_transformers_older_than_the_extra_asks_for_is_refused(module, monkeypatch):
     assert f'"{TRANSFORMERS_REQUIREMENT}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
     source = importlib.import_module(module).__file__

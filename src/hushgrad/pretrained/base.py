@@ -11,27 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 
 from hushgrad import checks
 from hushgrad.aliases import JsonObject, JsonValue
-from hushgrad.errors import HushgradError, ModelError, SettingError, first_line
+from hushgrad.errors import HushgradError, ModelError, first_line
 from hushgrad.feasibility import weight_scale_of
 from hushgrad.training.frozen_base import Base, files_sha256
-from hushgrad.version import TRANSFORMERS_REQUIREMENT
-
-try:
-    import huggingface_hub
-    import transformers
-    from transformers.utils.versions import require_version
-
-    require_version(TRANSFORMERS_REQUIREMENT)
-except ImportError as error:
-    raise SettingError(
-        f"Pretrained models need an extra, with {TRANSFORMERS_REQUIREMENT}. In a clone: pip install '.[huggingface]'"
-    ) from error
 
 ADAPTATIONS = ("head", "lora", "full")
 LORA_RANK = 8
