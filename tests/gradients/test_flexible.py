@@ -257,6 +257,9 @@ def compressed(function, x):
         return function(x)
 
 
+SCRIPTED_SINE = torch.jit.CompilationUnit("def sine(x):\n    return x.sin()\n").sine
+
+
 def normalise_gradients(node):
     node.register_prehook(lambda gradients: tuple(None if g is None else g / (g.norm() + 1) for g in gradients))
 
@@ -276,6 +279,7 @@ ONE_AT_A_TIME = {
     "write to a shared tensor": into_a_shared_tensor,
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
     "compressed activations": lambda s, x: compressed(torch.sin, s.a(x)),
+    "compressed TorchScript": lambda s, x: compressed(SCRIPTED_SINE, s.a(x)),
     "compressed checkpoint": lambda s, x: compressed(partial(checkpoint, torch.sin, use_reentrant=False), s.a(x)),
     "function that writes to a module": lambda s, x: KeepsItsMask.apply(s.a(x), s.b),
     "function that writes to an object": lambda s, x: KeepsItsMask.apply(s.a(x), SimpleNamespace()),
@@ -294,11 +298,12 @@ needs_node_hooks = pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_cr
 
 
 @needs_node_hooks
-def test_a_hook_on_new_nodes_in_the_model_sees_one_example_at_a_time():
+@pytest.mark.parametrize("sine", [torch.sin, SCRIPTED_SINE], ids=["eager", "TorchScript"])
+def test_a_hook_on_new_nodes_in_the_model_sees_one_example_at_a_time(sine):
     def forward(self, x):
         hidden = self.a(x)
         with torch.autograd.graph.node_creation_hook(normalise_gradients):
-            return hidden.sin()
+            return sine(hidden)
 
     assert_matches_loop(two_layers(forward), uneven_loss, randn(9, 15, 4), fast=False, microbatch_size=9)
 
@@ -318,10 +323,22 @@ def test_a_hook_on_new_nodes_around_the_loop_ends_a_replay_and_sees_one_example_
     torch.testing.assert_close(together, alone)
 
 
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs PyTorch's chunked loss")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_chunked_linear_cross_entropy_keeps_its_gradients(reduction):
+    def loss(model, batch):
+        settings = {"linear_bias": model.b.bias, "reduction": reduction, "options": nn.LinearCrossEntropyOptions()}
+        return F.linear_cross_entropy(model.a(batch[0][0]), model.b.weight, batch[1][0], **settings).sum()
+
+    model = Model(None, a=nn.Linear(4, 6), b=nn.Linear(6, 3))
+    assert_matches_loop(model, loss, (randn(9, 5, 4), torch.randint(3, (9, 5))))
+
+
 def test_pytorch_is_left_as_it_was():
-    before = vars(torch.autograd.Function)["apply"], dict(vars(torch.utils.checkpoint))
+    owners = torch.autograd.Function, torch.utils.checkpoint, torch._C._autograd
+    before = [dict(vars(owner)) for owner in owners]
     engine_sum(two_layers(BATCHED["checkpoint"]), uneven_loss, randn(3, 4))
-    assert (vars(torch.autograd.Function)["apply"], vars(torch.utils.checkpoint)) == before
+    assert [dict(vars(owner)) for owner in owners] == before
 
 
 def test_dropout_in_a_checkpoint_is_drawn_alike_when_it_runs_again():

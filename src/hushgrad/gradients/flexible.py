@@ -23,13 +23,9 @@ from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
-from hushgrad.gradients.interception import (
-    NEEDS_REAL_TENSORS,
-    Interception,
-    inference_kernels_off,
-    refuse_autograd_hooks,
-)
+from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, Interception, inference_kernels_off
 from hushgrad.gradients.internals import TorchFunction
+from hushgrad.gradients.monkeypatches import Monkeypatches
 from hushgrad.gradients.per_example import PerExample, Ragged, holds_no_object, tensors_in
 from hushgrad.gradients.rules.differentiated import differentiable_linear, gradients_in_loss
 from hushgrad.gradients.rules.ragged import RAGGED_RULES
@@ -114,7 +110,7 @@ class FlexibleInterception(Interception):
         outer = self.tape.recomputing
         self.tape.recomputing = True
         try:
-            with self.installed(), inference_kernels_off(), internals.vmap_level(self.tape.size), self:
+            with self.installed(), inference_kernels_off(), internals.vmap_level(self.tape.size), self.watching():
                 segment(*args, **kwargs)
         finally:
             self.tape.recomputing = outer
@@ -305,32 +301,14 @@ def _apply(function: type[torch.autograd.Function], *args: Any, **kwargs: Any) -
 def _checkpoint_setup(segment: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
     mode = getattr(_THREAD, "mode", None)
     if mode is not None and internals.current_level() == mode.tape.level:
-        refuse_autograd_hooks()
         segment = partial(mode.recompute, segment)
     return _ORIGINAL_CHECKPOINT_SETUP(segment, *args, **kwargs)
 
 
-class _Patches:
-    """While any thread is inside, `Function.apply` and checkpoints look for that thread's mode. PyTorch has no hook."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-
-    def __enter__(self) -> None:
-        self._count(1)
-
-    def __exit__(self, *_: object) -> None:
-        self._count(-1)
-
-    def _count(self, change: int) -> None:
-        with self._lock:
-            self._users += change
-            apply: object = classmethod(_apply) if self._users else _ORIGINAL_APPLY
-            setup = _checkpoint_setup if self._users else _ORIGINAL_CHECKPOINT_SETUP
-            torch.autograd.Function.apply = apply  # type: ignore[assignment,method-assign]
-            setattr(torch.utils.checkpoint, internals.CHECKPOINT_SETUP, setup)
-
-
 _THREAD = threading.local()
-_PATCHES = _Patches()
+_PATCHES = Monkeypatches(
+    {
+        (torch.autograd.Function, "apply"): classmethod(_apply),
+        (torch.utils.checkpoint, internals.CHECKPOINT_SETUP): _checkpoint_setup,
+    }
+)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hushgrad.aliases import KeywordArguments
 from hushgrad.gradients import internals
+from hushgrad.gradients.autograd_hooks import autograd_hooks_refused
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.internals import TorchFunction
@@ -42,6 +43,7 @@ NEEDS_REAL_TENSORS = {
     internals.custom_function_call,
 }
 (_REQUIRES_GRAD,) = _members("requires_grad")
+(_GRAD_FN,) = _members("grad_fn")
 _CONVERSIONS = _members("to", "type", "type_as", "float", "double", "half", "bfloat16")
 # Whether these copy or alias, and whether `view` works at all, depends on the memory layout.
 _RESHAPES = {
@@ -57,7 +59,13 @@ _MASK_ARITHMETIC = {
     *(torch.all, torch.any, torch.sum, torch.max, torch.min, torch.eq, torch.ne, torch.cat, torch.diff, F.pad),
 }
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
-_COMPOSITES = {F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)}
+_COMPOSITES: dict[TorchFunction, TorchFunction] = {
+    F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)
+}
+if hasattr(F, "linear_cross_entropy"):
+    _plain_loss = internals.without_dispatch(F.linear_cross_entropy)
+    # Its `options` choose a kernel that asks which operands need a gradient, and under vmap none seems to.
+    _COMPOSITES[F.linear_cross_entropy] = lambda *args, **kwargs: _plain_loss(*args, **kwargs | {"options": None})
 _SPECIAL = {
     *READS_VALUES, *NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
     *_RESHAPES, *_READS_LAYOUT, _REQUIRES_GRAD,
@@ -85,6 +93,12 @@ class Interception(TorchFunctionMode):
         """Return what the loss gave, as a tensor that can be used outside this mode."""
         return loss
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Return the context for the user's code, in which this mode sees its operations and its hooks."""
+        with autograd_hooks_refused(self._refuse), self:
+            yield
+
     def begin(self) -> None:
         """Get ready for the user's code, under `vmap`."""
 
@@ -102,7 +116,6 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
-            refuse_autograd_hooks()
             if self.branches.masked and internals.current_level() == self.tape.level:
                 self.branches.overwrite_masked([*args, *(kwargs or {}).values()])
             if func in INDEXING_FUNCTIONS:
@@ -122,7 +135,6 @@ class Interception(TorchFunctionMode):
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         """Return what `handler` makes of an operation, with the care that `__torch_function__` takes."""
         try:
-            refuse_autograd_hooks()
             if self.branches.masked:
                 self.branches.overwrite_masked([*args, *kwargs.values()])
             result = handler(func, args, kwargs)
@@ -148,6 +160,10 @@ class Interception(TorchFunctionMode):
         self._interruption = Unbatchable(f"{_name(func)} cannot run on a batch")
         raise self._interruption from error
 
+    def _refuse(self, reason: str) -> NoReturn:
+        self._interruption = Unbatchable(reason)
+        raise self._interruption
+
     def forget(self) -> None:
         """Drop the error that ended the pass. Its traceback holds the pass's tensors, and this mode."""
         self._interruption = None
@@ -171,6 +187,8 @@ class Interception(TorchFunctionMode):
         return func(*self._with_views(args), **kwargs)
 
     def _special(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
+        if func == _GRAD_FN and not internals.is_batched(args[0]):
+            return func(*args)  # No example's gradient passes through such a tensor.
         if func in NEEDS_REAL_TENSORS:
             raise Unbatchable(f"{_name(func)} needs an example's real tensors")
         if func in _COMPOSITES:
@@ -229,14 +247,6 @@ class Interception(TorchFunctionMode):
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and internals.is_batched(tensor):
                 self.tape.count_memory(internals.unbatched(tensor))
-
-
-def refuse_autograd_hooks() -> None:
-    """Raise `Unbatchable` if a hook is active that autograd would give all the examples at once."""
-    if internals.has_foreign_saved_tensor_hooks():
-        raise Unbatchable("a hook on saved tensors would be given all the examples at once")
-    if not internals.has_no_node_hooks():
-        raise Unbatchable("a node_creation_hook may be active, and would be given all the examples at once")
 
 
 @contextmanager

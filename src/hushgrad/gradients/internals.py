@@ -257,11 +257,15 @@ CHECKPOINT_SETUP = next(
 )
 """What keeps a segment's function for the backward pass, by its name since PyTorch 2.14 or else by its earlier one."""
 CHECKPOINT_INPUT_SAVER = "_NoopSaveInputs"
-"""The name of the custom function with which a checkpoint keeps its inputs, before PyTorch 2.13."""
+"""The name of the custom function with which a checkpoint keeps its inputs, before PyTorch 2.12."""
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 """Raised inside an operation once a segment has been run far enough."""
 _saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
 _LOSSLESS_HOOK_MODULES = ("torch.utils.checkpoint", "torch.autograd.graph")
+hook_stacks: Any = torch._C._autograd
+"""The module whose functions, named below, install autograd's hooks for a thread."""
+PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
+PUSH_NODE_HOOK = "_push_node_creation_hook"
 
 
 def is_checkpointing() -> bool:
@@ -272,7 +276,12 @@ def is_checkpointing() -> bool:
 def has_foreign_saved_tensor_hooks() -> bool:
     """Return whether what autograd saves now goes through hooks that are not PyTorch's own, and may alter it."""
     hooks = _saved_tensor_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) not in _LOSSLESS_HOOK_MODULES
+    return hooks is not None and not is_lossless_hook(hooks[0])
+
+
+def is_lossless_hook(hook: object) -> bool:
+    """Return whether `hook` is one of PyTorch's own, which move or recompute a saved tensor but never alter it."""
+    return getattr(hook, "__module__", None) in _LOSSLESS_HOOK_MODULES
 
 
 # Modules and optimizers
@@ -342,5 +351,7 @@ def script_attributes(module: object) -> list[tuple[ScriptAttribute, object]]:
 
 def without_dispatch(function: Any) -> TorchFunction:
     """Return a copy of a function of `torch.nn.functional` that runs its body and ignores the active mode."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    copy = FunctionType(function.__code__, function.__globals__ | checks, function.__name__, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -170,7 +170,7 @@ class Passes:
             batched = (mark(tape.batched(field)) if isinstance(field, Tensor) else field for field in fields)
             batch = put_together(structure, batched)
             mode.begin()
-            with mode:
+            with mode.watching():
                 value = mode.result(self.loss(self.model, batch))
             mode.check()
             return tape.physical(checked_loss(value))

@@ -96,8 +96,7 @@ class SharedWeightsInterception(Interception):
     ) -> Any:
         # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
         if internals.is_any_autocast_enabled():
-            self._interruption = Unbatchable("the loss runs under autocast")
-            raise self._interruption
+            self._refuse("the loss runs under autocast")
         return super().__torch_function__(func, types, args, kwargs)
 
 
