@@ -257,6 +257,14 @@ def compressed(function, x):
         return function(x)
 
 
+def with_its_own_unpacking(self, x):
+    hidden = self.a(x)
+    hooks = torch.autograd.graph.save_on_cpu()
+    hooks.unpack_hook = lambda packed: packed[1] / packed[1].abs().max()
+    with hooks:
+        return hidden.sin()
+
+
 SCRIPTED_SINE = torch.jit.CompilationUnit("def sine(x):\n    return x.sin()\n").sine
 
 
@@ -280,6 +288,7 @@ ONE_AT_A_TIME = {
     "write to a view of a shared tensor": into_a_view_of_a_shared_tensor,
     "compressed activations": lambda s, x: compressed(torch.sin, s.a(x)),
     "compressed TorchScript": lambda s, x: compressed(SCRIPTED_SINE, s.a(x)),
+    "own unpacking": with_its_own_unpacking,
     "compressed checkpoint": lambda s, x: compressed(partial(checkpoint, torch.sin, use_reentrant=False), s.a(x)),
     "function that writes to a module": lambda s, x: KeepsItsMask.apply(s.a(x), s.b),
     "function that writes to an object": lambda s, x: KeepsItsMask.apply(s.a(x), SimpleNamespace()),
@@ -325,17 +334,27 @@ def test_a_hook_on_new_nodes_around_the_loop_ends_a_replay_and_sees_one_example_
 
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs PyTorch's chunked loss")
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_a_chunked_linear_cross_entropy_keeps_its_gradients(reduction):
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_linear_cross_entropy_has_the_gradients_of_a_loop(reduction, is_chunked):
+    """For an example whose targets are all ignored, the chunked kernel and the plain one disagree."""
+
     def loss(model, batch):
-        settings = {"linear_bias": model.b.bias, "reduction": reduction, "options": nn.LinearCrossEntropyOptions()}
-        return F.linear_cross_entropy(model.a(batch[0][0]), model.b.weight, batch[1][0], **settings).sum()
+        options = nn.LinearCrossEntropyOptions() if is_chunked else None
+        settings = {"linear_bias": model.b.bias, "reduction": reduction, "options": options}
+        hidden = model.a(batch[0][0])
+        return F.linear_cross_entropy(hidden, model.b.weight, batch[1][0], **settings).sum() + hidden.sin().sum()
 
     model = Model(None, a=nn.Linear(4, 6), b=nn.Linear(6, 3))
-    assert_matches_loop(model, loss, (randn(9, 5, 4), torch.randint(3, (9, 5))))
+    x, targets = randn(9, 5, 4), torch.randint(3, (9, 5))
+    assert_matches_loop(model, loss, (x, targets), cautious=is_chunked)
+    targets[0] = -100
+    batched, looped = (hg.ClippedGradient(model, loss, clip=1) for _ in range(2))
+    looped.fallback = "asked for"
+    torch.testing.assert_close(batched((x, targets)).flat, looped((x, targets)).flat)
 
 
 def test_pytorch_is_left_as_it_was():
-    owners = torch.autograd.Function, torch.utils.checkpoint, torch._C._autograd
+    owners = torch.autograd.Function, torch.utils.checkpoint, torch.autograd, torch._C._autograd
     before = [dict(vars(owner)) for owner in owners]
     engine_sum(two_layers(BATCHED["checkpoint"]), uneven_loss, randn(3, 4))
     assert [dict(vars(owner)) for owner in owners] == before

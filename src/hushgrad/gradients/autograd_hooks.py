@@ -1,51 +1,54 @@
 """Noticing the hooks that autograd would give a whole microbatch: those on saved tensors, and those on new nodes.
 
-Through such a hook one example could change the others' gradients, so a vectorized pass ends when it meets one. A hook
-is caught as it is installed, since the code under it, such as TorchScript, need not show the pass any operation.
+Through such a hook one example could change the others' gradients, so a vectorized pass ends when it meets one. It
+looks at every operation, and also whenever a hook is installed, since TorchScript under a hook shows it no operation.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
 
 from hushgrad.gradients import internals
 from hushgrad.gradients.monkeypatches import Monkeypatches
+from hushgrad.gradients.tape import Unbatchable
 
-_SAVED_TENSORS = "a hook on saved tensors would be given all the examples at once"
-_NEW_NODES = "a node_creation_hook may be active, and would be given all the examples at once"
-_REASONS = {internals.PUSH_SAVED_TENSOR_HOOKS: _SAVED_TENSORS, internals.PUSH_NODE_HOOK: _NEW_NODES}
 _THREAD = threading.local()
 
 
-@contextmanager
-def autograd_hooks_refused(refuse: Callable[[str], NoReturn]) -> Iterator[None]:
-    """Return a context that calls `refuse` with a reason if such a hook is active, or this thread installs one."""
+def refuse_autograd_hooks() -> None:
+    """Raise `Unbatchable` if such a hook is active on this thread."""
     if internals.has_foreign_saved_tensor_hooks():
-        refuse(_SAVED_TENSORS)
+        raise Unbatchable("a hook on saved tensors would be given all the examples at once")
     if not internals.has_no_node_hooks():
-        refuse(_NEW_NODES)
-    outer = getattr(_THREAD, "refuse", None)
-    _THREAD.refuse = refuse
+        raise Unbatchable("a node_creation_hook may be active, and would be given all the examples at once")
+
+
+@contextmanager
+def new_hooks_noticed(notice: Callable[[Unbatchable], None]) -> Iterator[None]:
+    """Return a context that refuses an active hook, and gives `notice` the error for any that this thread installs.
+
+    That error is not raised, since the user's code may go on to remove its hook whatever happens.
+    """
+    refuse_autograd_hooks()
+    outer = getattr(_THREAD, "notice", None)
+    _THREAD.notice = notice
     try:
         with _PATCHES:
             yield
     finally:
-        _THREAD.refuse = outer
+        _THREAD.notice = outer
 
 
-def _install(original: Callable[..., None], reason: str, hook: object, *more: object) -> None:
-    refuse = getattr(_THREAD, "refuse", None)
-    if refuse is not None and not internals.is_lossless_hook(hook):
-        refuse(reason)
-    original(hook, *more)
+def _install(original: Callable[..., None], *hooks: object) -> None:
+    original(*hooks)
+    if getattr(_THREAD, "notice", None) is not None:
+        try:
+            refuse_autograd_hooks()
+        except Unbatchable as error:
+            _THREAD.notice(error)
 
 
 _PATCHES = Monkeypatches(
-    {
-        (internals.hook_stacks, name): partial(_install, getattr(internals.hook_stacks, name), reason)
-        for name, reason in _REASONS.items()
-        if hasattr(internals.hook_stacks, name)
-    }
+    {(module, name): partial(_install, getattr(module, name)) for module, name in internals.HOOK_INSTALLERS}
 )

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from hushgrad.aliases import KeywordArguments
 from hushgrad.data.surroundings import Surroundings
 from hushgrad.gradients import internals
+from hushgrad.gradients.autograd_hooks import refuse_autograd_hooks
 from hushgrad.gradients.branches import Branches
 from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.interception import NEEDS_REAL_TENSORS, Interception, inference_kernels_off
@@ -301,6 +302,7 @@ def _apply(function: type[torch.autograd.Function], *args: Any, **kwargs: Any) -
 def _checkpoint_setup(segment: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
     mode = getattr(_THREAD, "mode", None)
     if mode is not None and internals.current_level() == mode.tape.level:
+        refuse_autograd_hooks()
         segment = partial(mode.recompute, segment)
     return _ORIGINAL_CHECKPOINT_SETUP(segment, *args, **kwargs)
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hushgrad.aliases import KeywordArguments
 from hushgrad.gradients import internals
-from hushgrad.gradients.autograd_hooks import autograd_hooks_refused
+from hushgrad.gradients.autograd_hooks import new_hooks_noticed, refuse_autograd_hooks
 from hushgrad.gradients.branches import Branches, BranchSplit
 from hushgrad.gradients.indices import INDEXING_FUNCTIONS, check_indices
 from hushgrad.gradients.internals import TorchFunction
@@ -63,9 +63,7 @@ _COMPOSITES: dict[TorchFunction, TorchFunction] = {
     F.multi_head_attention_forward: internals.without_dispatch(F.multi_head_attention_forward)
 }
 if hasattr(F, "linear_cross_entropy"):
-    _plain_loss = internals.without_dispatch(F.linear_cross_entropy)
-    # Its `options` choose a kernel that asks which operands need a gradient, and under vmap none seems to.
-    _COMPOSITES[F.linear_cross_entropy] = lambda *args, **kwargs: _plain_loss(*args, **kwargs | {"options": None})
+    _COMPOSITES[F.linear_cross_entropy] = internals.without_dispatch(F.linear_cross_entropy)
 _SPECIAL = {
     *READS_VALUES, *NEEDS_REAL_TENSORS, *_CONVERSIONS, *_FACTORIES, *_COMPOSITES, *WEIGHTED_LOSSES,
     *_RESHAPES, *_READS_LAYOUT, _REQUIRES_GRAD,
@@ -96,7 +94,7 @@ class Interception(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Return the context for the user's code, in which this mode sees its operations and its hooks."""
-        with autograd_hooks_refused(self._refuse), self:
+        with new_hooks_noticed(self._note_interruption), self:
             yield
 
     def begin(self) -> None:
@@ -116,6 +114,7 @@ class Interception(TorchFunctionMode):
         if func in _HARMLESS:
             return func(*args, **(kwargs or {}))
         try:
+            refuse_autograd_hooks()
             if self.branches.masked and internals.current_level() == self.tape.level:
                 self.branches.overwrite_masked([*args, *(kwargs or {}).values()])
             if func in INDEXING_FUNCTIONS:
@@ -135,6 +134,7 @@ class Interception(TorchFunctionMode):
     def _guarded(self, handler: Callable[..., Any], func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
         """Return what `handler` makes of an operation, with the care that `__torch_function__` takes."""
         try:
+            refuse_autograd_hooks()
             if self.branches.masked:
                 self.branches.overwrite_masked([*args, *kwargs.values()])
             result = handler(func, args, kwargs)
@@ -160,9 +160,8 @@ class Interception(TorchFunctionMode):
         self._interruption = Unbatchable(f"{_name(func)} cannot run on a batch")
         raise self._interruption from error
 
-    def _refuse(self, reason: str) -> NoReturn:
-        self._interruption = Unbatchable(reason)
-        raise self._interruption
+    def _note_interruption(self, error: Unbatchable) -> None:
+        self._interruption = error
 
     def forget(self) -> None:
         """Drop the error that ended the pass. Its traceback holds the pass's tensors, and this mode."""
@@ -191,6 +190,10 @@ class Interception(TorchFunctionMode):
             return func(*args)  # No example's gradient passes through such a tensor.
         if func in NEEDS_REAL_TENSORS:
             raise Unbatchable(f"{_name(func)} needs an example's real tensors")
+        if func in WEIGHTED_LOSSES and kwargs.get("options") is not None:
+            # The chunked `linear_cross_entropy` asks which operands need a gradient, and under vmap none seems to.
+            refuse_weighted_mean(func, args, kwargs)
+            return self._each(func, args, kwargs)
         if func in _COMPOSITES:
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
@@ -216,6 +219,10 @@ class Interception(TorchFunctionMode):
         else:
             return func(internals.unbatched(args[0]) if func == _REQUIRES_GRAD else self.branches.choose(args[0]))
         return self._ordinary(func, args, kwargs)
+
+    def _each(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Any:
+        """Run an operation on each example's real tensors, which only the flexible mode can."""
+        raise Unbatchable(f"{_name(func)} needs an example's real tensors")
 
     def _reshape(self, func: TorchFunction, args: Any, kwargs: KeywordArguments) -> Tensor:
         """After a rule chose a faster layout, a copy may stand for a view or the reverse, while nothing writes."""

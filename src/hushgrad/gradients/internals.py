@@ -262,10 +262,13 @@ StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationEr
 """Raised inside an operation once a segment has been run far enough."""
 _saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
 _LOSSLESS_HOOK_MODULES = ("torch.utils.checkpoint", "torch.autograd.graph")
-hook_stacks: Any = torch._C._autograd
-"""The module whose functions, named below, install autograd's hooks for a thread."""
-PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
-PUSH_NODE_HOOK = "_push_node_creation_hook"
+HOOK_INSTALLERS = [
+    (module, name)
+    for module in (torch._C._autograd, torch.autograd)
+    for name in ("_push_saved_tensors_default_hooks", "_push_node_creation_hook")
+    if hasattr(module, name)
+]
+"""The functions that install hooks on saved tensors or on new nodes for a thread, each by its module and name."""
 
 
 def is_checkpointing() -> bool:
@@ -276,12 +279,7 @@ def is_checkpointing() -> bool:
 def has_foreign_saved_tensor_hooks() -> bool:
     """Return whether what autograd saves now goes through hooks that are not PyTorch's own, and may alter it."""
     hooks = _saved_tensor_hooks(True)
-    return hooks is not None and not is_lossless_hook(hooks[0])
-
-
-def is_lossless_hook(hook: object) -> bool:
-    """Return whether `hook` is one of PyTorch's own, which move or recompute a saved tensor but never alter it."""
-    return getattr(hook, "__module__", None) in _LOSSLESS_HOOK_MODULES
+    return hooks is not None and any(getattr(hook, "__module__", None) not in _LOSSLESS_HOOK_MODULES for hook in hooks)
 
 
 # Modules and optimizers

@@ -96,7 +96,8 @@ class SharedWeightsInterception(Interception):
     ) -> Any:
         # Autocast rounds factors and whole weights differently, so an update would show which way it was made.
         if internals.is_any_autocast_enabled():
-            self._refuse("the loss runs under autocast")
+            self._interruption = Unbatchable("the loss runs under autocast")
+            raise self._interruption
         return super().__torch_function__(func, types, args, kwargs)
 
 
